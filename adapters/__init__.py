@@ -1,0 +1,1 @@
+"""Presents a pipeline to sync code and to torch. Installed as `asyncpipe.adapters`."""

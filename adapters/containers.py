@@ -1,0 +1,62 @@
+"""Walks a batch's containers, and keeps their types."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+_PLAIN = (str, bytes, int, float, complex, type(None), np.generic)
+
+
+def map_tensors(batch: Any, method: str, apply: Callable[[Any], Any]) -> Any:
+    """`batch` with `apply` of each tensor, and of each object that has its own such `method`."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind not in "biufc":
+                return value
+            value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        if hasattr(value, method):
+            return apply(value)
+        if isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, Mapping):
+            result = copy.copy(value) if isinstance(value, MutableMapping) else {}
+            result.update({key: visit(member) for key, member in value.items()})
+            return result
+        if isinstance(value, (list, tuple)):
+            members = map(visit, value)
+            return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+        if is_dataclass(value):
+            record = copy.copy(value)
+            for field in fields(value):
+                object.__setattr__(record, field.name, visit(getattr(value, field.name)))
+            return record
+        if method == "to":
+            raise TypeError(
+                f"a {type(value).__name__} can't be moved to the device; give it a to() method, "
+                "or take it out of the batch"
+            )
+        return value
+
+    return visit(batch)
+
+
+def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Every tensor that `value` holds, a custom batch class's attributes included."""
+    if isinstance(value, (*_PLAIN, type)) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+        return
+    members = list(getattr(value, "__dict__", {}).values())
+    for kind in type(value).__mro__:
+        members += [getattr(value, name, None) for name in vars(kind).get("__slots__", ())]
+    if isinstance(value, (Mapping, list, tuple)):
+        members += value.values() if isinstance(value, Mapping) else value
+    for member in members:
+        yield from tensors_in(member, seen)

@@ -1,0 +1,1 @@
+"""Runs jobs in worker processes, and brings results back through shared memory."""

@@ -1,0 +1,78 @@
+"""Tensors as NumPy arrays and back, so that a worker can stack without importing torch."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Equal arrays that are yet to be stacked, so that it can be done straight into place."""
+
+    rows: Sequence[Array] | Array
+    dtype: np.dtype[Any]
+    tensor: str | None  # None for an array. Otherwise a tensor, as `to_tensor` takes it.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.rows), *self.rows[0].shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def write(self, buffer: Array) -> Array:
+        out = buffer.view(self.dtype).reshape(self.shape)
+        if isinstance(self.rows, np.ndarray):
+            out[...] = self.rows
+        else:
+            np.stack(self.rows, out=out)
+        return buffer
+
+    def build(self) -> Any:
+        buffer = self.write(np.empty(self.nbytes, np.uint8))
+        return from_buffer(buffer, self.dtype, self.shape, self.tensor)
+
+
+def from_buffer(
+    buffer: Any, dtype: np.dtype[Any], shape: tuple[int, ...], tensor: str | None
+) -> Any:
+    array = np.frombuffer(buffer, dtype).reshape(shape)
+    return array if tensor is None else to_tensor(array, tensor)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor that is nothing but its shape, type and bytes."""
+    torch = sys.modules.get("torch")
+    return (
+        type(value) is getattr(torch, "Tensor", None)
+        and torch is not None
+        and value.is_cpu
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_quantized or value.is_nested or value.__dict__)
+    )
+
+
+def from_tensor(tensor: Any) -> tuple[Array, str]:
+    """A view of a plain tensor, and its type's name if NumPy has no such type."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    try:
+        return tensor.numpy(), ""
+    except TypeError:
+        integer = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+        return tensor.view(integer).numpy(), str(tensor.dtype).removeprefix("torch.")
+
+
+def to_tensor(array: Array, dtype: str) -> Any:
+    import torch
+
+    # `from_numpy` keeps the array alive, and with it the lease. `torch.frombuffer` would not.
+    tensor = torch.from_numpy(array)
+    return tensor.view(getattr(torch, dtype)) if dtype else tensor

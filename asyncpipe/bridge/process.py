@@ -1,0 +1,177 @@
+"""The parent's handle on one worker process. Every call blocks, and is made from a thread."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from asyncpipe.bridge import wire
+from asyncpipe.bridge.serialization import load_reply
+from asyncpipe.bridge.shared_memory import Leases
+from asyncpipe.engine.randomness import PassKey
+from asyncpipe.engine.steps import Report
+from asyncpipe.errors import WorkerError
+
+# A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[3:]; from asyncpipe.bridge.worker import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+_ONE_MATH_THREAD = {
+    f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
+} | {"VECLIB_MAXIMUM_THREADS": "1"}
+# Without these, glibc hands a decoder's buffers back to the kernel after every image.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_TOP_PAD_": str(16 << 20),
+}
+
+
+class TaskLostError(Exception):
+    """A task gave no result, for a reason that may lie in one of its samples."""
+
+
+class NeverRanError(Exception):
+    """The worker was dead before it reached this task."""
+
+
+class StartError(Exception):
+    """The worker died while it was starting."""
+
+
+class WorkerProcess:
+    """Started by its first call. A second caller's task queues behind the one that is running."""
+
+    def __init__(self, job: list[Any], max_leases: int) -> None:
+        self.load = 0
+        self.dead = False
+        self._job = job
+        self._leases = Leases(max_leases)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ends: list[socket.socket] = []
+        self._sending = threading.Lock()
+        self._last_reply = threading.Event()
+        self._last_reply.set()
+
+    def call(self, key: PassKey, request: list[Any]) -> Report:
+        replied = threading.Event()
+        with self._sending:
+            if self.dead:
+                raise NeverRanError
+            if self._process is None:
+                self._start()
+            turn, self._last_reply = self._last_reply, replied
+            with suppress(OSError):  # A death shows when the reply is read.
+                wire.send(self._ends[0], (key, self._leases.returned()), request)
+        try:
+            turn.wait()
+            if self.dead:
+                raise NeverRanError
+            (placement, problem), body, fd = wire.receive(self._ends[0])
+            shared = [] if placement is None else self._leases.borrow(placement, fd)
+        except (EOFError, OSError) as error:
+            raise TaskLostError(f"The worker process {self._cause_of_death(error)}.") from None
+        finally:
+            replied.set()
+        if problem is not None:
+            raise TaskLostError(problem)
+        try:
+            report: Report = load_reply(body, shared)
+        except Exception as error:
+            raise TaskLostError(f"The worker's result can't be unpickled: {error!r}") from error
+        return report
+
+    def kill(self) -> None:
+        self.dead = True
+        if self._process is not None and self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # With anything that it started.
+
+    def join(self, deadline: float) -> None:
+        """Free all that a killed worker held, once no thread is using it."""
+        if self._sending.acquire(timeout=max(0.1, deadline - time.monotonic())):
+            self._sending.release()
+        self._last_reply.wait(max(0.1, deadline - time.monotonic()))
+        if self._process is not None:
+            self._process.wait()
+        self.close_ends()
+        self._leases.clear()
+
+    def close_ends(self) -> None:
+        for end in self._ends:
+            end.close()
+
+    def _start(self) -> None:
+        try:
+            self._spawn()
+        except OSError as error:
+            self.kill()
+            raise WorkerError(f"A worker process could not be started: {error}") from error
+        if self.dead:  # Closed while it was being spawned.
+            self.kill()
+        try:
+            wire.send(self._ends[0], sys.argv, self._job)
+            problem, _, _ = wire.receive(self._ends[0])
+        except (EOFError, OSError) as error:
+            raise StartError(self._cause_of_death(error)) from None
+        if problem is not None:
+            self.kill()
+            raise WorkerError(
+                "A worker process could not load the function. Modules that it uses must be "
+                f"importable from sys.path.\n{problem.rstrip()}"
+            )
+
+    def _spawn(self) -> None:
+        _all_workers.add(self)
+        theirs = []
+        try:
+            for _ in ("messages", "lifeline"):
+                ours, other = socket.socketpair()
+                self._ends.append(ours)
+                theirs.append(other)
+                ours.setblocking(True)  # Whatever the program's default timeout is.
+                other.setblocking(True)
+            fds = [end.fileno() for end in theirs]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, *map(str, fds), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                env=_KEEP_FREED_MEMORY | os.environ | _ONE_MATH_THREAD,
+                start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
+            )
+        finally:
+            for end in theirs:
+                end.close()
+
+    def _cause_of_death(self, error: Exception) -> str:
+        assert self._process is not None
+        self.dead = True
+        try:
+            code = self._process.wait(1.0)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            return f"could not be reached: {error!r}"
+        if code >= 0:
+            return f"exited with status {code}"
+        hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return f"was killed by {name}{hint}"
+
+
+_all_workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
+
+
+def _disown_workers() -> None:
+    """A fork that kept the lifelines would keep the workers alive after their parent."""
+    for worker in list(_all_workers):
+        worker.close_ends()
+
+
+os.register_at_fork(after_in_child=_disown_workers)

@@ -1,0 +1,158 @@
+"""Pickles jobs and tasks for workers, and their replies for the parent."""
+
+import io
+import pickle
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from asyncpipe.bridge.arrays import (
+    Array,
+    Stack,
+    from_buffer,
+    from_tensor,
+    is_plain_tensor,
+    to_tensor,
+)
+from asyncpipe.engine.steps import Failure
+
+# Smaller arrays go through the socket, so keeping a batch's labels does not hold its images.
+_SHARED_FROM_BYTES = 64 << 10
+
+# Classes that can't be imported, such as a script's, by the number that the parent gave them.
+# Sent back by value, they would overwrite the parent's methods with the worker's copies.
+_parent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_class_numbers: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None) -> None:
+        # A list of parts, since pickle hands large strings to `write` without copying them.
+        self.parts: list[Any] = []
+        file = SimpleNamespace(write=self.parts.append)
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_plain_tensor(value):  # torch would pickle a view's whole storage, and in band.
+            return to_tensor, from_tensor(value)
+        if type(value) is np.ndarray and not value.flags.forc:  # NumPy would, too, keep it in band.
+            return np.ascontiguousarray(value).__reduce_ex__(5)
+        return super().reducer_override(value)
+
+
+class _RequestPickler(_Pickler):
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.classes: dict[int, type] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            self.classes[id(value)] = _parent_classes[id(value)] = value
+        return reduced
+
+
+def dump_request(value: Any) -> list[Any]:
+    pickler = _RequestPickler()
+    pickler.dump(value)
+    pickler.dump(dict(pickler.classes))
+    return pickler.parts
+
+
+def load_request(body: bytes) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(body))
+    value = unpickler.load()
+    _class_numbers.update({cls: number for number, cls in unpickler.load().items()})
+    return value
+
+
+class _ReplyPickler(_Pickler):
+    def __init__(self, shared: list[Stack] | None) -> None:
+        self._shared = shared is not None
+        self._stacks: dict[pickle.PickleBuffer, Stack] = {}
+        stacks = self._stacks  # Not through `self`: a cycle would keep the samples alive.
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            assert shared is not None
+            if buffer in stacks:
+                shared.append(stacks[buffer])
+            elif buffer.raw().nbytes >= _SHARED_FROM_BYTES:
+                shared.append(Stack(np.frombuffer(buffer.raw(), np.uint8), np.dtype("u1"), None))
+            else:
+                return True
+            return False
+
+        super().__init__(keep_in_band if self._shared else None)
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Stack:
+            if self._shared and value.nbytes >= _SHARED_FROM_BYTES:
+                # A stand-in: the rows are stacked once there is a segment to hold them.
+                buffer = pickle.PickleBuffer(bytearray(1))
+                self._stacks[buffer] = value
+            else:
+                buffer = pickle.PickleBuffer(value.write(np.empty(value.nbytes, np.uint8)).data)
+            return from_buffer, (buffer, value.dtype, value.shape, value.tensor)
+        if type(value) is Failure:
+            return _load_failure, _dump_failure(value)
+        if isinstance(value, type) and value in _class_numbers:
+            return _parent_class, (_class_numbers[value],)
+        return super().reducer_override(value)
+
+
+def dump_reply(value: Any, shared: list[Stack] | None = None) -> list[Any]:
+    """The pickle's parts. Large arrays are left out and added to `shared`, if that is given."""
+    pickler = _ReplyPickler(shared)
+    pickler.dump(value)
+    return pickler.parts
+
+
+def load_reply(body: bytes, shared: Sequence[Array]) -> Any:
+    return pickle.loads(body, buffers=shared)
+
+
+def _parent_class(number: int) -> type:
+    return _parent_classes[number]
+
+
+def _dump_failure(failure: Failure) -> tuple[Any, ...]:
+    """Each part by itself, so that one that can't travel costs only that part."""
+    error = failure.error
+    summary = f"{type(error).__name__}: {error}"
+    trace = "".join(traceback.format_exception(error))
+    parts = (error, (type(error), error.args, vars(error)), failure.item)
+    return failure.stage, failure.origin, summary, trace, *map(_try_dump, parts)
+
+
+def _load_failure(stage: str, origin: Any, summary: str, trace: str, *parts: bytes) -> Failure:
+    error, fields, item = map(_try_load, parts)
+    # Unpickling calls `__init__` with `args`, which fails or garbles if it takes something else.
+    if fields is not None and f"{type(error).__name__}: {error}" != summary:
+        with suppress(Exception):
+            error = fields[0].__new__(fields[0])
+            error.args = fields[1]
+            vars(error).update(fields[2])
+    if not isinstance(error, BaseException):
+        error = RuntimeError(summary)
+    error.add_note(f"In the worker process:\n{trace.rstrip()}")
+    return Failure(stage, error, item, origin)
+
+
+def _try_dump(value: Any) -> bytes:
+    try:
+        return b"".join(pickle.PickleBuffer(part).raw() for part in dump_reply(value))
+    except Exception:
+        return b""
+
+
+def _try_load(body: bytes) -> Any:
+    try:
+        return pickle.loads(body)
+    except Exception:
+        return None

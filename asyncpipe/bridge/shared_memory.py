@@ -1,0 +1,141 @@
+"""Nameless shared memory that a worker writes results into and the parent lends to the consumer.
+
+A segment has no name to leak and takes no room in /dev/shm. It is recycled, since writing to a
+fresh mapping is several times slower than writing to a used one.
+"""
+
+import ctypes
+import mmap
+import os
+import tempfile
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a reply's large arrays lie."""
+
+    segment: int
+    capacity: int
+    spans: list[tuple[int, int]]
+    replaces: int | None  # A segment that proved too small, which the parent should unmap.
+
+
+class _Mapping:
+    """Python's `mmap` would keep a descriptor open for each segment; this keeps none."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.size = size
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+
+class _Lease:
+    """The root of every array and tensor in one reply, so it lives as long as any view does."""
+
+    def __init__(self, mapping: _Mapping) -> None:
+        self._mapping = mapping
+        self.__array_interface__: dict[str, Any] = mapping.__array_interface__
+
+
+class Arena:
+    """The worker's side: its segments, and which of them the parent has given back."""
+
+    def __init__(self) -> None:
+        self._segments: dict[int, _Mapping] = {}
+        self._numbers = count()
+        self.free: list[int] = []
+
+    def place(self, sizes: list[int]) -> tuple[Placement, list[Bytes], int | None]:
+        """Room for arrays of these sizes, and the descriptor to send if the segment is new."""
+        spans, end = [], 0
+        for size in sizes:
+            start = -(-end // 64) * 64
+            end = start + size
+            spans.append((start, end))
+        fd = replaced = None
+        number = next((n for n in reversed(self.free) if self._segments[n].size >= end), None)
+        if number is not None:
+            self.free.remove(number)
+        else:
+            # Untouched pages cost nothing, so rounding up makes room for sizes that vary.
+            capacity = 1 << end.bit_length()
+            number, fd = next(self._numbers), _nameless_file(capacity)
+            self._segments[number] = _Mapping(fd, capacity)
+            if self.free:
+                del self._segments[replaced := self.free.pop(0)]
+        memory = np.asarray(self._segments[number])
+        placement = Placement(number, len(memory), spans, replaced)
+        return placement, [memory[start:end] for start, end in spans], fd
+
+
+class Leases:
+    """The parent's side. At most `limit` segments are on loan; past that, results are copied."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._segments: dict[int, _Mapping] = {}
+        self._on_loan: set[int] = set()
+        self._returned: deque[int] = deque()
+
+    def borrow(self, placement: Placement, fd: int | None) -> list[Bytes]:
+        number = placement.segment
+        if fd is not None:
+            try:
+                self._segments[number] = _Mapping(fd, placement.capacity)
+            finally:
+                os.close(fd)
+        elif number not in self._segments:
+            raise OSError("this process has too many open files to receive shared memory")
+        if placement.replaces is not None:
+            del self._segments[placement.replaces]
+        lease = _Lease(self._segments[number])
+        self._on_loan.add(number)
+        weakref.finalize(lease, self._give_back, number).atexit = False
+        memory = np.asarray(lease)
+        views = [memory[start:end] for start, end in placement.spans]
+        return views if len(self._on_loan) <= self._limit else [view.copy() for view in views]
+
+    def returned(self) -> list[int]:
+        """The segments that have come free since this was last asked."""
+        return [self._returned.popleft() for _ in range(len(self._returned))]
+
+    def clear(self) -> None:
+        """Unmap each segment as soon as the consumer has let go of it."""
+        self._segments.clear()
+
+    def _give_back(self, number: int) -> None:
+        self._on_loan.discard(number)
+        self._returned.append(number)
+
+
+def _nameless_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("asyncpipe")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    os.ftruncate(fd, size)
+    return fd

@@ -1,0 +1,93 @@
+"""The worker process: receives a job once, then runs tasks until its parent is gone."""
+
+import fcntl
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from contextlib import suppress
+
+from asyncpipe.bridge import wire
+from asyncpipe.bridge.arrays import Stack
+from asyncpipe.bridge.seeding import GlobalSeeder
+from asyncpipe.bridge.serialization import dump_reply, load_request
+from asyncpipe.bridge.shared_memory import Arena
+from asyncpipe.engine.steps import Job
+
+
+def main(socket_fd: int, lifeline: int) -> None:
+    _die_with_parent(lifeline)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # The trainer may want more batches before it saves. A handler, unlike SIG_IGN, is not
+        # passed on to programs that the user's function starts.
+        signal.signal(number, lambda *_: None)
+    sock = socket.socket(fileno=socket_fd)
+    # The parent learns of this process's death from the socket, so no child may hold it open.
+    sock.set_inheritable(False)
+    os.register_at_fork(after_in_child=sock.close)
+    seeder = GlobalSeeder()
+
+    with suppress(EOFError, ConnectionError), sock:
+        sys.argv, body, _ = wire.receive(sock)
+        try:
+            job: Job = load_request(body)
+        except Exception:
+            wire.send(sock, traceback.format_exc(), [])
+            return
+        del body
+        wire.send(sock, None, [])
+        arena = Arena()
+        while True:
+            _serve(sock, job, arena, seeder)
+
+
+def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) -> None:
+    """Run one task. The reply's header says where its arrays are, or else what went wrong."""
+    (key, returned), body, _ = wire.receive(sock)
+    arena.free += returned
+    placement = fd = None
+    shared: list[Stack] = []
+    problem = "The item could not be unpickled in the worker"
+    try:
+        task = load_request(body)
+        del body
+        report = job.run(key, task, seeder)
+        problem = "The result can't be pickled, so it can't leave the worker"
+        reply = dump_reply(report, shared)
+        if shared:
+            problem = "The result could not be put in shared memory"
+            placement, buffers, fd = arena.place([stack.nbytes for stack in shared])
+            for stack, buffer in zip(shared, buffers, strict=True):
+                stack.write(buffer)
+    except Exception:
+        wire.send(sock, (placement, f"{problem}:\n{traceback.format_exc().rstrip()}"), [], fd)
+    else:
+        for stream in (sys.stdout, sys.stderr):  # A worker ends by being killed.
+            with suppress(Exception):
+                stream.flush()
+        wire.send(sock, (placement, None), reply, fd)
+    if fd is not None:
+        os.close(fd)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """Only the parent holds this pipe's other end, and it never writes to it."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    if sys.platform != "linux":
+        threading.Thread(target=watch, daemon=True).start()
+        return
+    # The kernel does the killing, so it works even while a function holds the GIL.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    poll = select.poll()
+    poll.register(lifeline)
+    if poll.poll(0):  # It died before we were listening.
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""What runs stages: tasks, queues, the concurrent map, randomness and statistics."""

@@ -1,0 +1,83 @@
+"""What a running stage is given."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.resources import Connections, Resources
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.tasks import Pacer, Tasks
+from asyncpipe.engine.threads import Threads
+from asyncpipe.errors import StateError
+
+if TYPE_CHECKING:
+    from asyncpipe.engine.stage import Stage
+
+T = TypeVar("T")
+
+_IO_THREADS = 32
+
+
+@dataclass
+class Memo:
+    """What a loader remembers from one pass to the next."""
+
+    stats: defaultdict[str, StageStats] = field(default_factory=lambda: defaultdict(StageStats))
+    listings: dict[str, Any] = field(default_factory=dict)
+    # A summary of each input's contents: as last found, and as a loaded state expects it.
+    found: dict[str, str] = field(default_factory=dict)
+    expected: dict[str, str] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is fixed before a pass starts."""
+
+    seed: int
+    epoch: int
+    share: int  # The bytes that each stage that looks ahead may hold.
+    max_skips: int
+    guest: bool  # Whether the loop is the caller's own.
+    resources: Resources
+    memo: Memo
+
+
+class Context:
+    def __init__(
+        self, settings: Settings, tasks: Tasks, connections: Connections, pacer: Pacer
+    ) -> None:
+        self.key = (settings.seed, settings.epoch)
+        self.input = 0
+        self.share = settings.share
+        self.max_skips = settings.max_skips
+        self.guest = settings.guest
+        self.resources = settings.resources
+        self.memo = settings.memo
+        self.stats = settings.memo.stats
+        self.connections = connections
+        self.background = tasks.scope
+        self.pacer = pacer
+        self.threads = self.resources.get("io", lambda: Threads(_IO_THREADS))
+        # Samples that the saved pass skipped inside a window that is now being replayed.
+        self.skip_again: set[tuple[int, ...]] = set()
+
+    def open(self, stage: Stage[T], cursor: Cursor) -> AbstractAsyncContextManager[Items[T]]:
+        """The stage's items, closed on leaving, since closing a generator does not cascade."""
+        return aclosing(stage.run(self, cursor))
+
+    def check_input(self, summary: str) -> None:
+        """Record what this input holds, and refuse a loaded state that saw something else."""
+        key = str(self.input)
+        expected = self.memo.expected.get(key, summary)
+        if expected != summary:
+            raise StateError(
+                f"The state was saved over {expected}, but the pipeline now reads {summary}. "
+                "Restore that data, or start without the state and call set_epoch()."
+            )
+        self.memo.expected.pop(key, None)
+        self.memo.found[key] = summary

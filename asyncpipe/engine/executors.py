@@ -1,0 +1,83 @@
+"""The places where the concurrent map can run a job."""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Protocol
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.randomness import PassKey
+from asyncpipe.engine.steps import Failure, Job, Report, Step, Task
+from asyncpipe.engine.threads import Threads
+
+_TASK_SECONDS = 0.01
+_MAX_CHUNK = 64
+
+
+class Executor(Protocol):
+    concurrency: int  # Tasks that may be running.
+    look_ahead: int  # Tasks that may be running or finished, ahead of the consumer.
+    chunk: int  # Items that one task should hold, for now.
+
+    async def run(self, task: Task) -> list[Any]:
+        """One outcome for each item. Raising ends the pass, whatever `on_error` says."""
+
+
+class LoopExecutor:
+    """Awaits an async function."""
+
+    chunk = 1
+
+    def __init__(self, ctx: Context, step: Step, concurrency: int) -> None:
+        self.concurrency = concurrency
+        self.look_ahead = 8 * concurrency  # Network calls have a long slow tail.
+        self._key = ctx.key
+        self._step = step
+        self._stats = ctx.stats[step.name]
+
+    async def run(self, task: Task) -> list[Any]:
+        started = perf_counter()
+        outcome = await self._step.acall(self._key, *task[0])
+        self._stats.busy_s += perf_counter() - started
+        if type(outcome) is not Failure:
+            self._stats.items += 1 if not self._step.filters else outcome is task[0][0]
+        elif isinstance(outcome.error, asyncio.CancelledError):
+            current = asyncio.current_task()
+            if current is not None and current.cancelling():
+                raise outcome.error
+        return [outcome]
+
+
+class ThreadExecutor:
+    """Makes a blocking call in a thread: to the job itself, or to a worker process that runs it.
+
+    Quick items travel in chunks, so that the hand-over costs little beside the work.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        job: Job,
+        call: Callable[[PassKey, Task], Report],
+        concurrency: int,
+        look_ahead: int,
+    ) -> None:
+        self.concurrency = concurrency
+        self.look_ahead = look_ahead
+        self.chunk = 1
+        self._key = ctx.key
+        self._call = call
+        self._stats = [ctx.stats[step.name] for step in job.steps]
+        self._threads = ctx.resources.get(
+            f"threads of {job.steps[0].name}", lambda: Threads(concurrency)
+        )
+
+    async def run(self, task: Task) -> list[Any]:
+        report = await self._threads.run(self._call, self._key, task)
+        for stats, items, busy_s in zip(self._stats, report.items, report.busy_s, strict=True):
+            stats.items += items
+            stats.busy_s += busy_s
+        if type(task[0][1][0]) is str:  # A batch is a chunk already.
+            ideal = _TASK_SECONDS * len(task) / max(sum(report.busy_s), 1e-9)
+            self.chunk = max(1, min(int(ideal), 2 * self.chunk, _MAX_CHUNK))
+        return report.outcomes

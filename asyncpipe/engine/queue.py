@@ -1,0 +1,127 @@
+"""The queue that joins stages, bounded in items and in bytes."""
+
+from collections import deque
+from contextlib import aclosing
+from time import perf_counter
+from typing import Generic, TypeVar
+
+from asyncpipe.engine.items import Item, Items
+from asyncpipe.engine.signal import Signal
+from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import Error
+
+T = TypeVar("T")
+
+
+class Queue(Generic[T]):
+    """Either end may be a task or a thread. An empty queue has room for an item of any size."""
+
+    def __init__(self, max_items: int, max_bytes: int, stats: StageStats) -> None:
+        self._max_items = max_items
+        self._max_bytes = max_bytes
+        self._stats = stats
+        self._entries: deque[tuple[Item[T], int]] = deque()
+        # Each end writes only its own total, so two threads need no lock.
+        self._bytes_in = 0
+        self._bytes_out = 0
+        self._error: BaseException | None = None
+        self._broken: str | None = None
+        self._room = Signal()
+        self._arrival = Signal()
+        self.ended = False
+        stats.watch(self)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def has_room(self) -> bool:
+        count = len(self._entries)
+        return not count or (
+            count < self._max_items and self._bytes_in - self._bytes_out < self._max_bytes
+        )
+
+    def put(self, item: Item[T]) -> None:
+        if self._broken is None:
+            size = weigh(item[0])
+            self._bytes_in += size
+            self._entries.append((item, size))
+            self._arrival.notify()
+
+    async def wait_for_room(self) -> None:
+        await self._room.wait(self.has_room)
+
+    def block_for_room(self) -> None:
+        self._room.block(self.has_room)
+
+    async def fill(self, items: Items[T]) -> None:
+        """Put all of `items`, asking for each only once there is room for it."""
+        async with aclosing(items):
+            async for item in items:
+                self.put(item)
+                del item
+                if not self.has_room():
+                    await self.wait_for_room()
+
+    async def fill_and_end(self, items: Items[T]) -> None:
+        try:
+            await self.fill(items)
+        except Exception as error:
+            self.end(error)
+        else:
+            self.end()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Nothing more will come. The reader meets `error` after the items before it."""
+        if not self.ended:
+            self._error = error
+            self.ended = True
+            self._arrival.notify()
+
+    def abandon(self, reason: str) -> None:
+        """Drop what is queued. A reader that comes back gets an error, never a clean end."""
+        self._broken = self._broken or reason
+        self._error = None
+        self._entries.clear()
+        self.ended = True
+        self._arrival.notify()
+        self._room.notify()
+
+    def ready(self) -> bool:
+        return bool(self._entries) or self.ended
+
+    async def wait(self) -> None:
+        started = perf_counter()
+        await self._arrival.wait(self.ready)
+        self._stats.wait_s += perf_counter() - started
+
+    def block(self) -> None:
+        started = perf_counter()
+        self._arrival.block(self.ready)
+        self._stats.wait_s += perf_counter() - started
+
+    def pop(self) -> Item[T] | None:
+        """The next item of a queue that is `ready`, or None at the end."""
+        if self._broken is not None:
+            raise Error(self._broken)
+        if self._entries:
+            item, size = self._entries.popleft()
+            self._bytes_out += size
+            self._room.notify()
+            return item
+        if self._error is not None:
+            self._broken = f"This pass has already failed: {self._error}"
+            try:
+                raise self._error
+            finally:
+                self._error = None  # Its traceback is about to hold the reader's frames.
+        return None
+
+    async def drain(self) -> Items[T]:
+        while True:
+            if not self.ready():
+                await self.wait()
+            item = self.pop()
+            if item is None:
+                return
+            yield item

@@ -1,0 +1,78 @@
+"""What outlives a stage's run: a loader's threads and workers, and a loop's connections."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import AsyncExitStack
+from typing import Any, Protocol, TypeVar, cast
+
+from asyncpipe.errors import Error
+
+_JOIN_SECONDS = 1.0
+
+
+class Resource(Protocol):
+    def close(self) -> None:
+        """Tell it to end, without waiting."""
+
+    def join(self, deadline: float) -> None:
+        """Wait until it has ended, or until the monotonic clock reaches `deadline`."""
+
+
+class Connection(Protocol):
+    async def aclose(self) -> None: ...
+
+
+R = TypeVar("R", bound=Resource)
+C = TypeVar("C", bound=Connection)
+
+
+class Resources:
+    """Belongs to no loop. A finalizer holds it, so it must not refer to the user's functions."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, Resource] = {}
+        self.closed = False
+
+    def get(self, key: str, create: Callable[[], R]) -> R:
+        if key not in self._held:
+            self._held[key] = create()
+            if self.closed:
+                self._held[key].close()
+        return cast(R, self._held[key])
+
+    def close(self) -> None:
+        self.closed = True
+        for resource in list(self._held.values()):
+            resource.close()
+
+    def join(self) -> None:
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for resource in list(self._held.values()):
+            resource.join(deadline)
+
+
+class Connections:
+    """Clients that are tied to the loop on which they were opened."""
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, Any] = {}
+        self._opening: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._stack = AsyncExitStack()
+        self._closed = False
+
+    async def get(self, key: Hashable, connect: Callable[[], Awaitable[C]]) -> C:
+        if key not in self._open:
+            async with self._opening[key]:
+                if self._closed:
+                    raise Error("The loader is closed.")
+                if key not in self._open:
+                    self._open[key] = connection = await connect()
+                    self._stack.push_async_callback(connection.aclose)
+        return cast(C, self._open[key])
+
+    async def aclose(self) -> None:
+        self._closed = True
+        self._open.clear()
+        await self._stack.aclose()

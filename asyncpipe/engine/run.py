@@ -1,0 +1,93 @@
+"""One pass: the task that owns all of its work, and the last queue, which the consumer reads."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import anyio
+
+from asyncpipe.engine.context import Context, Settings
+from asyncpipe.engine.items import Items
+from asyncpipe.engine.queue import Queue
+from asyncpipe.engine.resources import Connections
+from asyncpipe.engine.signal import Signal
+from asyncpipe.engine.tasks import Pacer, Tasks
+from asyncpipe.errors import Error
+
+T = TypeVar("T")
+
+# A loop holds its tasks only weakly, and an owner may outlive its loader while it winds down.
+_owners: set[asyncio.Task[None]] = set()
+
+
+class Run(Generic[T]):
+    """Holds nothing of the consumer's, so that dropping an iterator is noticed at once."""
+
+    def __init__(
+        self, settings: Settings, produce: Callable[[Context], Items[T]], output: Queue[T]
+    ) -> None:
+        self.output = output
+        self.pacer = Pacer()
+        self.finished = False
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._settings = settings
+        self._produce = produce
+        self._stopping = False
+        self._complete = False
+        self._error: BaseException | None = None
+        self._changed = Signal()
+
+    def start(self, connections: Connections | None, on_finish: Callable[["Run[T]"], None]) -> None:
+        """Begin on the running loop. Without `connections`, the pass opens and closes its own."""
+        self.loop = asyncio.get_running_loop()
+        owner = self.loop.create_task(self._own(connections), name="asyncpipe")
+        _owners.add(owner)
+        # A callback, because a task that is cancelled before its first step runs no `finally`.
+        owner.add_done_callback(lambda task: self._finish(task, on_finish))
+
+    def stop(self, reason: str) -> None:
+        """End the pass, from any thread. Reading on raises an error that gives `reason`."""
+        self.output.abandon(reason)
+        self._stopping = True
+        self._changed.notify()
+
+    async def wait(self) -> None:
+        await self._changed.wait(lambda: self.finished)
+
+    async def _own(self, shared: Connections | None) -> None:
+        connections = shared or Connections()
+        try:
+            async with anyio.create_task_group() as group:
+                tasks = Tasks(group)
+                try:
+                    with tasks.scope() as scope:
+                        ctx = Context(self._settings, tasks, connections, self.pacer)
+                        scope.spawn(self._fill, ctx)
+                        await self._changed.wait(lambda: self._stopping)
+                finally:
+                    await tasks.aclose()
+        finally:
+            if shared is None:
+                await connections.aclose()
+
+    async def _fill(self, ctx: Context) -> None:
+        try:
+            await self.output.fill(self._produce(ctx))
+        except Exception as error:
+            self._error = error
+        self._complete = self._stopping = True
+        self._changed.notify()
+
+    def _finish(self, owner: asyncio.Task[None], on_finish: Callable[["Run[T]"], None]) -> None:
+        """The consumer learns of the end only now, when no task of the pass is left."""
+        _owners.discard(owner)
+        crash = None if owner.cancelled() else owner.exception()
+        while isinstance(crash, BaseExceptionGroup):
+            crash = crash.exceptions[0]
+        error, self._error = self._error or crash, None
+        if error is None and not self._complete:
+            error = Error("The pass was cancelled from outside, as when its event loop ends.")
+        self.output.end(error)
+        self.finished = True
+        on_finish(self)
+        self._changed.notify()

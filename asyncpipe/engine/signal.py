@@ -1,0 +1,62 @@
+"""Waiting for a condition, from a task or a thread, that any other task or thread makes true."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+
+class Signal:
+    """Takes no lock, so that a finalizer may notify it wherever the collector happens to run."""
+
+    def __init__(self) -> None:
+        self._waiters: deque[Callable[[], None]] = deque()
+
+    def notify(self) -> None:
+        # Bounded, because a woken thread may queue itself again meanwhile.
+        for _ in range(len(self._waiters)):
+            try:
+                wake = self._waiters.popleft()
+            except IndexError:
+                return
+            wake()
+
+    async def wait(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            future = asyncio.get_running_loop().create_future()
+            wake = partial(_wake_task, future, threading.get_ident())
+            self._waiters.append(wake)
+            try:
+                # Another thread may have notified between the first check and the append.
+                if not ready():
+                    await future
+            finally:
+                self._forget(wake)
+
+    def block(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            lock = threading.Lock()
+            lock.acquire()
+            self._waiters.append(lock.release)
+            try:
+                if not ready():
+                    lock.acquire()
+            finally:
+                self._forget(lock.release)
+
+    def _forget(self, wake: Callable[[], None]) -> None:
+        if self._waiters:
+            with suppress(ValueError, IndexError):
+                self._waiters.remove(wake)
+
+
+def _wake_task(future: asyncio.Future[None], thread: int) -> None:
+    try:
+        if threading.get_ident() != thread:
+            future.get_loop().call_soon_threadsafe(_wake_task, future, thread)
+        elif not future.done():
+            future.set_result(None)
+    except RuntimeError:
+        pass  # The waiter's loop is closed, so nobody is left to wake.

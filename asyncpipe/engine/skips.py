@@ -1,0 +1,96 @@
+"""Applies `on_error`, and remembers skips so that a replay can repeat them.
+
+A fault may not recur when a buffer rereads its window after a resume. So a stage that has skipped
+marks its cursors with how far its log had got, and the buffer saves the entries between the marks
+at its window's two ends. Marks are not saved: `on_error` may change between a save and a resume.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor
+from asyncpipe.errors import Error
+
+OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Error], object]
+Log: TypeAlias = list[tuple[int, ...]]
+
+logger = logging.getLogger("asyncpipe")
+
+
+class Marked(NamedTuple):
+    cursor: Cursor
+    log: Log
+    length: int
+
+
+class SkippedBetween(NamedTuple):
+    """Part of a cursor: what was skipped between two others. Worked out only when it is saved."""
+
+    first: Cursor
+    last: Cursor
+
+
+class Skipper:
+    """One stage's error policy for one pass."""
+
+    def __init__(self, ctx: Context, name: str, on_error: OnError, log: Log) -> None:
+        self._stats = ctx.stats[name]
+        self._limit = ctx.max_skips
+        self._on_error = on_error
+        self._log = log
+        self.in_a_row = 0
+
+    async def skip_or_raise(self, error: Error, sample: tuple[int, ...]) -> None:
+        if self._on_error == "raise":
+            raise error
+        self.in_a_row += 1
+        if self.in_a_row >= self._limit:
+            error.args = (
+                f"{error.args[0]}\nThat makes {self.in_a_row} failures in a row, which looks like "
+                "an outage and not like bad samples. To go on regardless, raise max_skips=.",
+            )
+            raise error
+        if not callable(self._on_error):
+            logger.warning("Skipped. %s", error)
+        elif inspect.isawaitable(handled := self._on_error(error)):
+            await handled
+        self.record(sample)
+
+    def record(self, sample: tuple[int, ...]) -> None:
+        self._stats.skipped += 1
+        self._log.append(sample)
+
+
+def cursor_to_json(cursor: Cursor) -> Any:
+    if isinstance(cursor, Marked):
+        return cursor_to_json(cursor.cursor)
+    if isinstance(cursor, SkippedBetween):
+        return [list(sample) for sample in sorted(_skipped(cursor))]
+    return [cursor_to_json(part) for part in cursor] if isinstance(cursor, tuple) else cursor
+
+
+def cursor_from_json(data: Any) -> Cursor:
+    return tuple(map(cursor_from_json, data)) if isinstance(data, (list, tuple)) else data
+
+
+def _skipped(window: SkippedBetween) -> set[tuple[int, ...]]:
+    starts: dict[int, int] = {}
+    for mark in _marks(window.first):
+        starts[id(mark.log)] = min(mark.length, starts.get(id(mark.log), mark.length))
+    return {
+        sample
+        for mark in _marks(window.last)
+        for sample in mark.log[starts.get(id(mark.log), 0) : mark.length]
+    }
+
+
+def _marks(cursor: Cursor) -> Iterator[Marked]:
+    if isinstance(cursor, Marked):
+        yield cursor
+        yield from _marks(cursor.cursor)
+    elif isinstance(cursor, tuple):
+        for part in cursor:
+            yield from _marks(part)

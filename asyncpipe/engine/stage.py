@@ -1,0 +1,77 @@
+"""The stage contract: a frozen description, and an async generator that runs it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+from asyncpipe.engine.items import Cursor, Items
+
+if TYPE_CHECKING:
+    from asyncpipe.engine.context import Context
+
+T = TypeVar("T")
+
+# Gives the length of a source that has to be listed first.
+Count: TypeAlias = "Callable[[Stage[Any]], int]"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stage(ABC, Generic[T]):
+    name: str = ""
+    # Keys the stage's randomness, so it counts the user's stages and ignores planning and tuning.
+    number: int = 0
+
+    @abstractmethod
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """The items that follow `cursor`."""
+
+    @property
+    @abstractmethod
+    def signature(self) -> str | None:
+        """What a saved state must agree on, or None if the stage is only tuning."""
+
+    @property
+    def indexed(self) -> bool:
+        """Whether the output has a length and random access."""
+        return False
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether the stage queues items, and so takes a share of the memory budget."""
+        return False
+
+    @property
+    def replays(self) -> bool:
+        """Whether a resume rereads some of the input, and needs it in the same order."""
+        return False
+
+    def length(self, count: Count) -> int | None:
+        return None
+
+    def chain(self) -> Iterator[Stage[Any]]:
+        """Every stage from the source down to this one."""
+        yield self
+
+
+@dataclass(frozen=True, eq=False)
+class Operator(Stage[T]):
+    upstream: Stage[Any]
+
+    @property
+    def one_to_one(self) -> bool:
+        """Whether the i-th output depends on the i-th input alone."""
+        return False
+
+    @property
+    def indexed(self) -> bool:
+        return self.one_to_one and self.upstream.indexed
+
+    def length(self, count: Count) -> int | None:
+        return self.upstream.length(count) if self.one_to_one else None
+
+    def chain(self) -> Iterator[Stage[Any]]:
+        yield from self.upstream.chain()
+        yield self

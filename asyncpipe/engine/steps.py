@@ -1,0 +1,137 @@
+"""Calls a user's functions on samples. The same code runs on the loop, in threads and in workers.
+
+A call never raises: its outcome is a value, a `Dropped` or a `Failure`. So an error keeps its place
+in the order, and a `StopIteration` can't pass for the end of the data.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from types import CoroutineType
+from typing import Any, TypeAlias
+
+from asyncpipe.engine.fields import Field, get_field, with_field
+from asyncpipe.engine.items import Origin
+from asyncpipe.engine.randomness import PassKey, current_call
+
+Task: TypeAlias = Sequence[tuple[Any, Origin]]
+BeforeCall: TypeAlias = Callable[[PassKey, int, Origin], None]
+
+
+class Dropped:
+    """The outcome for a sample that a filter turned down."""
+
+
+@dataclass
+class Failure:
+    stage: str
+    error: BaseException
+    item: Any
+    origin: Origin
+
+
+class NeedsLoopError(TypeError):
+    """A plain function returned a coroutine, as `lambda url: fetch(url)` does."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One user stage's function."""
+
+    name: str
+    number: int
+    fn: Callable[[Any], Any]
+    field: Field | None = None
+    filters: bool = False
+
+    def call(self, key: PassKey, value: Any, origin: Origin) -> Any:
+        token = current_call.set([key, self.number, origin, None])
+        try:
+            result = self.fn(value if self.field is None else get_field(value, self.field))
+            if type(result) is CoroutineType:
+                result.close()
+                raise NeedsLoopError("an async function runs on the loop; leave executor= out")
+            return self._outcome(value, result)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and _is_main_thread():
+                raise
+            return Failure(self.name, error, value, origin)
+        finally:
+            current_call.reset(token)
+
+    async def acall(self, key: PassKey, value: Any, origin: Origin) -> Any:
+        """Cancellation too comes back as a `Failure`: only the caller knows if it asked for it."""
+        current_call.set([key, self.number, origin, None])  # The task serves this step alone.
+        try:
+            result = self.fn(value if self.field is None else get_field(value, self.field))
+            if type(result) is CoroutineType or inspect.isawaitable(result):
+                result = await result
+            return self._outcome(value, result)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            return Failure(self.name, error, value, origin)
+
+    def _outcome(self, value: Any, result: Any) -> Any:
+        if self.filters:
+            return value if result else Dropped()
+        return result if self.field is None else with_field(value, self.field, result)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@dataclass
+class Report:
+    """A task's outcomes, and each step's count of results and seconds of work."""
+
+    outcomes: list[Any]
+    items: list[int]
+    busy_s: list[float]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Steps that run back to back on each value.
+
+    If `batched`, each value is a batch: the last step takes it whole, and the others its samples.
+    """
+
+    steps: tuple[Step, ...]
+    batched: bool = False
+
+    def report(self, outcomes: list[Any]) -> Report:
+        return Report(outcomes, [0] * len(self.steps), [0.0] * len(self.steps))
+
+    def run(self, key: PassKey, task: Task, before_call: BeforeCall | None = None) -> Report:
+        report = self.report([])
+        everything = range(len(self.steps))
+
+        def apply(positions: range, value: Any, origin: Origin) -> Any:
+            for position in positions:
+                step = self.steps[position]
+                if before_call is not None:
+                    before_call(key, step.number, origin)
+                started = perf_counter()
+                value = step.call(key, value, origin)
+                report.busy_s[position] += perf_counter() - started
+                if type(value) is Failure or type(value) is Dropped:
+                    break
+                report.items[position] += 1
+            return value
+
+        def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
+            samples = []
+            for sample, origin in zip(batch, origins, strict=True):
+                samples.append(apply(everything[:-1], sample, origin))
+                if type(samples[-1]) is Failure:
+                    return samples[-1]
+            return apply(everything[-1:], samples, origins)
+
+        report.outcomes = [
+            apply_to_batch(*pair) if self.batched else apply(everything, *pair) for pair in task
+        ]
+        return report

@@ -1,0 +1,57 @@
+"""The exception tree, and the `Origin` by which errors name a sample."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a sample came from. A batch has its first sample's fields, and all in `samples`."""
+
+    input: int
+    index: int
+    record: int | None = None
+    url: str | None = None
+    samples: tuple["Origin", ...] = ()
+
+    def __str__(self) -> str:
+        if self.samples:
+            return f"the batch of {len(self.samples)} that starts at {self.samples[0]}"
+        place = self.url or f"item {self.index}"
+        return place if self.record is None else f"record {self.record} of {place}"
+
+
+class Error(Exception):
+    """The base of every asyncpipe error. `stage` and `origin` are set wherever they are known."""
+
+    stage: str | None = None
+    origin: Origin | None = None
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        if self.stage is None:
+            return message
+        sample = "" if self.origin is None else f" on {self.origin}"
+        return f"Stage '{self.stage}' failed{sample}: {message}"
+
+
+class StageError(Error):
+    """A user's function raised `__cause__` when it was given `item`."""
+
+    item: Any = None
+
+
+class StorageError(Error):
+    """An object could not be listed or read."""
+
+
+class FormatError(Error):
+    """A file is cut, damaged, or not in the format that its reader expects."""
+
+
+class WorkerError(Error):
+    """A worker process could not start, died, or could not exchange a value."""
+
+
+class StateError(Error):
+    """A state can't be taken, or can't be resumed exactly."""

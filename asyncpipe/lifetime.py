@@ -1,0 +1,82 @@
+"""All that a loader has to release: passes, connections, threads, workers and its own loop."""
+
+import asyncio
+import os
+import sys
+import threading
+from typing import Any
+
+from asyncpipe.adapters.sync import BackgroundLoop, running_loop
+from asyncpipe.engine.resources import Connections, Resources
+from asyncpipe.engine.run import Run
+from asyncpipe.engine.threads import Threads
+
+CLOSED = "The loader is closed. Make a new one with pipe.loader()."
+
+
+class Lifetime:
+    """Apart from the loader, so that a finalizer can hold it when the loader is collected."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.resources = Resources()
+        self._runs: set[Run[Any]] = set()
+        self._background: BackgroundLoop | None = None
+        # Only for loops on which they are sure to be closed. Elsewhere a pass has its own.
+        self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
+
+    def start_here(self, run: Run[Any]) -> None:
+        """Run a pass on the running loop."""
+        self._runs.add(run)
+        run.start(self._connections.get(asyncio.get_running_loop()), self._runs.discard)
+
+    def start_in_background(self, run: Run[Any]) -> None:
+        if self._background is None:
+            self._background = self.resources.get("loop", lambda: BackgroundLoop(self._wind_down))
+            self._background.call(self.keep_connections)
+        self._runs.add(run)
+        self._background.call(self.start_here, run)
+
+    def keep_connections(self) -> None:
+        """Keep the running loop's connections from pass to pass, until `aclose` runs on it."""
+        self._connections.setdefault(asyncio.get_running_loop(), Connections())
+
+    def close(self) -> None:
+        if self._signal():
+            self.resources.join()
+
+    async def aclose(self) -> None:
+        if self._signal():
+            joiner = Threads(1)
+            joined = joiner.submit(self.resources.join)
+            joiner.close()
+            await self._wind_down()
+            await asyncio.shield(asyncio.wrap_future(joined))
+
+    def collect(self) -> None:
+        """Close for a finalizer, which may run inside a loop, or on a thread that it would join."""
+        if self.resources.closed or not self._signal():
+            return
+        if running_loop() is None and threading.current_thread() is threading.main_thread():
+            self.resources.join()
+        elif not sys.is_finalizing():
+            threading.Thread(target=self.resources.join, name="asyncpipe", daemon=True).start()
+
+    def _signal(self) -> bool:
+        """Tell everything to end, without waiting. A fork leaves its parent's things alone."""
+        if self.pid != os.getpid():
+            return False
+        for run in list(self._runs):
+            run.stop(CLOSED)
+        self.resources.close()
+        return True
+
+    async def _wind_down(self) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            for run in list(self._runs):
+                if run.loop is loop:
+                    await run.wait()
+        finally:
+            if (connections := self._connections.pop(loop, None)) is not None:
+                await connections.aclose()

@@ -1,0 +1,286 @@
+"""`Loader`: runs a pipeline, and owns the epoch and the position."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+from asyncpipe import arguments, planner, state
+from asyncpipe.engine import machine
+from asyncpipe.engine.context import Memo, Settings
+from asyncpipe.engine.run import Run
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stats import Stats
+from asyncpipe.errors import Error, StateError
+from asyncpipe.lifetime import CLOSED, Lifetime
+from asyncpipe.ops.files import ListOnly
+from asyncpipe.ops.prefetch import Prefetch
+from asyncpipe.state import Position
+
+T_co = TypeVar("T_co", covariant=True)
+
+_FORKED = "This pass belongs to the parent process. Start a new loop over the loader here."
+
+
+class Loader(Generic[T_co]):
+    """Each `for` or `async for` over it is one epoch. Made by `Pipeline.loader`."""
+
+    def __init__(
+        self, stage: Stage[T_co], *, seed: int = 0, memory: int | None = None, max_skips: int = 100
+    ) -> None:
+        self._stage = stage
+        self._memory = arguments.positive_or_none("memory", memory)
+        self._max_skips = arguments.integer("max_skips", max_skips, minimum=1)
+        self._signatures = [each.signature for each in stage.chain() if each.signature]
+        self._unresumable = planner.why_not_resumable(stage)
+        self._plan = self._make_plan()
+        self._memo = Memo()
+        # What the consumer has received, and whether a pass has already set out from there.
+        self._position = Position(arguments.integer("seed", seed), 0)
+        self._started = False
+        self._run: Run[T_co] | None = None
+        self._closed = False
+        self._lifetime = self._new_lifetime()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the running pass, or else of the next."""
+        return self._position.epoch + (self._started and self._run is None)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A state that was loaded for that epoch still applies."""
+        epoch = arguments.integer("epoch", epoch, minimum=0)
+        if self._started or epoch != self._position.epoch:
+            self._move_to(Position(self._position.seed, epoch), "set_epoch()")
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the consumer has received, as JSON data."""
+        if self._unresumable is not None:
+            raise StateError(self._unresumable)
+        return state.save(self._position, self._signatures, self._memo.found | self._memo.expected)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved state, with that state's seed."""
+        position, inputs = state.load(state_dict, self._signatures)
+        self._move_to(position, "load_state_dict()")
+        self._memo.expected = inputs
+
+    def stats(self) -> Stats:
+        """Each stage's totals since the loader was made."""
+        names = dict.fromkeys([*(stage.name for stage in self._stage.chain()), self._plan.name])
+        return Stats({name: self._memo.stats[name].snapshot() for name in names})
+
+    def close(self) -> None:
+        """End the workers and free all else. The state stays readable."""
+        self._closed = True
+        self._stop(CLOSED)
+        self._lifetime.close()
+
+    async def aclose(self) -> None:
+        """`close`, without blocking the loop."""
+        self._closed = True
+        self._stop(CLOSED)
+        await self._lifetime.aclose()
+
+    def __iter__(self) -> Pass[T_co]:
+        return Pass(self)
+
+    def __aiter__(self) -> Pass[T_co]:
+        return Pass(self)
+
+    def __len__(self) -> int:
+        length = self._stage.length(self._count)
+        if length is None:
+            raise TypeError("This pipeline's length is not known until it has been read.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        self._lifetime.keep_connections()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def _make_plan(self) -> Prefetch[T_co]:
+        return planner.plan(self._stage)
+
+    def _receive(self, value: Any) -> Any:
+        """The last touch on an item, made on the consumer's own thread."""
+        return value
+
+    def _new_lifetime(self) -> Lifetime:
+        lifetime = Lifetime()
+        weakref.finalize(self, lifetime.collect)
+        return lifetime
+
+    def _begin(self, blocking: bool) -> Run[T_co]:
+        if self._closed:
+            raise Error(CLOSED)
+        if self._started:
+            self._move_to(Position(self._position.seed, self._position.epoch + 1), "a new loop")
+        self._run = self._launch(self._plan, self._position, blocking)
+        self._started = True
+        return self._run
+
+    def _launch(self, plan: Prefetch[Any], position: Position, blocking: bool) -> Run[Any]:
+        if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
+            self._lifetime = self._new_lifetime()
+        memory = self._memory or machine.default_memory()
+        settings = Settings(
+            seed=position.seed,
+            epoch=position.epoch,
+            share=max(1, memory // sum(stage.looks_ahead for stage in plan.chain())),
+            max_skips=self._max_skips,
+            guest=not blocking,
+            resources=self._lifetime.resources,
+            memo=self._memo,
+        )
+        output = plan.queue(settings.share, self._memo.stats[plan.name])
+        run = Run(settings, partial(plan.counted, cursor=position.cursor), output)
+        (self._lifetime.start_in_background if blocking else self._lifetime.start_here)(run)
+        return run
+
+    def _move_to(self, position: Position, cause: str) -> None:
+        self._stop(f"This pass was ended by {cause} on its loader, which runs one at a time.")
+        self._position, self._started = position, False
+
+    def _stop(self, reason: str) -> None:
+        run, self._run = self._run, None
+        if run is not None and self._lifetime.pid == os.getpid():
+            run.stop(reason)
+
+    def _count(self, source: Stage[Any]) -> int:
+        """List a source's files, once, in the background."""
+        if source.name not in self._memo.listings:
+            if self._closed:
+                raise Error(CLOSED)
+            plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=self._plan.name)
+            run = self._launch(plan, Position(0, 0), blocking=True)
+            try:
+                run.output.block()
+                run.output.pop()
+            finally:
+                run.stop("The listing is over.")
+        return len(self._memo.listings[source.name])
+
+
+class Pass(Generic[T_co]):
+    """One epoch's iterator. It only reads the last queue, so a cancelled `anext` loses nothing.
+
+    It starts at its first item, and stops when it is dropped, as by `break`. A traceback would
+    keep it from being dropped, so the methods that wait let go of `self` on their way out.
+    """
+
+    def __init__(self, loader: Loader[T_co], *, owns_loader: bool = False) -> None:
+        self._loader = loader
+        self._owns_loader = owns_loader
+        self._run: Run[T_co] | None = None
+        self._over = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        try:
+            run = self._run or self._start(blocking=True)
+            if not run.output.ready():
+                self._check_can_wait(run, blocking=True)
+                run.output.block()
+            if (item := self._take(run)) is None:
+                raise StopIteration
+            return item[0]
+        except BaseException:
+            if self._over and self._owns_loader:
+                self._loader.close()
+            raise
+        finally:
+            del self
+
+    async def __anext__(self) -> T_co:
+        try:
+            run = self._run or self._start(blocking=False)
+            if self._on_callers_loop and run.pacer.due():
+                await run.pacer.pause()  # Or a busy consumer would starve the stages of the loop.
+            if not run.output.ready():
+                self._check_can_wait(run, blocking=False)
+                await run.output.wait()
+            if (item := self._take(run)) is None:
+                raise StopAsyncIteration
+            return item[0]
+        except Exception:
+            if self._over and self._owns_loader:
+                await self._loader.aclose()
+            raise
+        finally:
+            del self
+
+    def close(self) -> None:
+        """End the pass now, as dropping the iterator does."""
+        if self._run is not None:
+            self._leave()
+        if self._owns_loader:
+            self._loader.close()
+
+    async def aclose(self) -> None:
+        """End the pass now, and wait for its tasks."""
+        if self._run is not None:
+            self._leave()
+            await self._run.wait()
+        if self._owns_loader:
+            await self._loader.aclose()
+
+    def _start(self, blocking: bool) -> Run[T_co]:
+        self._run = self._loader._begin(blocking)
+        self._on_callers_loop = not blocking
+        self._position = self._loader._position
+        self._pid = os.getpid()
+        self._leave = weakref.finalize(
+            self, _leave, weakref.ref(self._loader), weakref.ref(self._run)
+        )
+        return self._run
+
+    def _check_can_wait(self, run: Run[T_co], blocking: bool) -> None:
+        if self._pid != os.getpid():
+            raise Error(_FORKED)
+        if blocking and self._on_callers_loop:
+            raise Error("This pass was started by `async for`, so `next()` can't wait for it.")
+
+    def _take(self, run: Run[T_co]) -> tuple[T_co] | None:
+        loader = self._loader
+        try:
+            item = run.output.pop()
+        except BaseException:
+            self._over = True
+            self._leave()
+            raise
+        if item is None:
+            self._over = True
+            if loader._run is run:
+                loader._run = None
+                loader._move_to(Position(self._position.seed, self._position.epoch + 1), "its end")
+            return None
+        value = loader._receive(item[0])
+        self._position.cursor = item[1]
+        self._position.delivered += 1
+        return (value,)
+
+
+def _leave(loader_ref: weakref.ref[Loader[Any]], run_ref: weakref.ref[Run[Any]]) -> None:
+    loader = loader_ref()
+    if loader is not None and loader._run is run_ref():
+        loader._stop("This pass has been closed.")

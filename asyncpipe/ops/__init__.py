@@ -1,0 +1,1 @@
+"""The stages behind `Pipeline`'s sources and methods, one family a file."""

@@ -1,0 +1,52 @@
+"""The source of `File`s."""
+
+from dataclasses import dataclass
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items, Origin
+from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.ops.indexed import Index, Indexed
+from asyncpipe.storage.file import File, Storage
+from asyncpipe.storage.listing import list_files
+from asyncpipe.storage.urls import redact
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Files(Indexed[File]):
+    patterns: tuple[str, ...]
+    storage: Storage
+
+    @property
+    def signature(self) -> str:
+        return "files"
+
+    def length(self, count: Count) -> int:
+        return count(self)
+
+    async def index(self, ctx: Context) -> Index[File]:
+        # Listed once for each loader: a folder that grows does not move its epochs about.
+        if self.name not in ctx.memo.listings:
+            ctx.memo.listings[self.name] = await list_files(ctx, self.patterns, self.storage)
+        listing = ctx.memo.listings[self.name]
+        ctx.check_input(listing.summary)
+
+        def fetch(number: int) -> tuple[File, Origin]:
+            file = listing[number]
+            return file, (redact(file.url), ctx.input, number)
+
+        return Index(len(listing), fetch)
+
+
+@dataclass(frozen=True, eq=False)
+class ListOnly(Operator[File]):
+    """Has its upstream list its files, and gives none of them."""
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
+        assert isinstance(self.upstream, Files)
+        await self.upstream.index(ctx)
+        return
+        yield

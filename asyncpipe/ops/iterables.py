@@ -1,0 +1,199 @@
+"""The source of a user's iterable, sync or async. It resumes by replay, or by its own state."""
+
+import inspect
+import json
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator, Sized
+from contextlib import aclosing, closing
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Item, Items, locate
+from asyncpipe.engine.queue import Queue
+from asyncpipe.engine.stage import Count, Stage
+from asyncpipe.engine.threads import Threads
+from asyncpipe.errors import Error, StateError
+
+T = TypeVar("T")
+
+_LOOK_AHEAD = 64
+_END = object()
+
+
+@dataclass(frozen=True, eq=False)
+class IterableSource(Stage[T]):
+    source: Any  # An iterable, an async iterable, or a function that returns one.
+    inline: bool  # Whether a sync iterable runs on the loop, not in a thread of its own.
+    # Shared by all loaders, as the iterable is: "used", and the state that it began in.
+    history: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def signature(self) -> str:
+        return "source(iterable)"
+
+    @property
+    def looks_ahead(self) -> bool:
+        return not self.inline and not isinstance(self.source, AsyncIterable)
+
+    def length(self, count: Count) -> int | None:
+        return len(self.source) if isinstance(self.source, Sized) else None
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        walk = _Walk(self, ctx, cursor)
+        try:
+            iterable = await self._iterable(ctx)
+        except Exception as error:
+            raise locate(error, self.name, None, None) from error
+        if isinstance(iterable, AsyncIterable):
+            items = walk.of_async(iterable)
+        else:
+            items = walk.inline(iterable) if self.inline else walk.in_thread(iterable)
+        stats = ctx.stats[self.name]
+        async with aclosing(items):
+            async for item in items:
+                stats.items += 1
+                yield item
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
+
+    async def _iterable(self, ctx: Context) -> Any:
+        if isinstance(self.source, (Iterable, AsyncIterable)):
+            return self.source
+        iterable = self.source()
+        if inspect.isawaitable(iterable):
+            iterable = await iterable
+        if not isinstance(iterable, (Iterable, AsyncIterable)):
+            raise TypeError(f"the function must return an iterable, not {type(iterable).__name__}")
+        return iterable
+
+
+class _Walk:
+    """One pass over an iterable. The cursor is a count, and the iterable's state as JSON text."""
+
+    def __init__(self, stage: IterableSource[Any], ctx: Context, cursor: Cursor) -> None:
+        self._stage = stage
+        self._ctx = ctx
+        self._delivered: int = cursor[0] if cursor else 0
+        self._state: str | None = cursor[1] if cursor else None
+        self._count = 0
+        self._stateful: Any = None
+        if isinstance(stage.source, (Iterator, AsyncIterator)) and not _has_state(stage.source):
+            if stage.history.get("used"):
+                raise Error(
+                    "The source is an iterator that an earlier pass has used. For more than one "
+                    "pass, give ap.source() the function that makes it: ap.source(lambda: ...)."
+                )
+            stage.history["used"] = True
+
+    async def of_async(self, iterable: AsyncIterable[Any]) -> Items[Any]:
+        iterator = None
+        try:
+            self._restore(iterable)
+            iterator = aiter(iterable)
+            while (value := await anext(iterator, _END)) is not _END:
+                if (item := self._item(value)) is not None:
+                    yield item
+                elif self._ctx.pacer.due():
+                    await self._ctx.pacer.pause()
+        except Exception as error:
+            raise self._located(error)  # noqa: B904 - locate() sets the cause
+        finally:
+            if inspect.isasyncgen(iterator):
+                await iterator.aclose()
+        self._check_end()
+
+    async def inline(self, iterable: Iterable[Any]) -> Items[Any]:
+        with closing(self._of_sync(iterable)) as items:
+            for item in items:
+                if item is not None:
+                    yield item
+                elif self._ctx.pacer.due():
+                    await self._ctx.pacer.pause()
+
+    async def in_thread(self, iterable: Iterable[Any]) -> Items[Any]:
+        ctx, name = self._ctx, self._stage.name
+        queue: Queue[Any] = Queue(_LOOK_AHEAD, ctx.share, ctx.stats[name])
+        # One thread, so that a pass waits until the one before has let go of the iterable.
+        ctx.resources.get(f"thread of {name}", lambda: Threads(1)).submit(
+            self._fill, iterable, queue
+        )
+        try:
+            async with aclosing(queue.drain()) as items:
+                async for item in items:
+                    yield item
+        finally:
+            queue.abandon("The pass has ended.")
+
+    def _fill(self, iterable: Iterable[Any], queue: Queue[Any]) -> None:
+        try:
+            with closing(self._of_sync(iterable)) as items:
+                for item in items:
+                    if item is not None:
+                        queue.put(item)
+                        queue.block_for_room()
+                    if queue.ended:
+                        return
+        except BaseException as error:
+            queue.end(error if isinstance(error, Error) else self._located(error))
+        else:
+            queue.end()
+
+    def _of_sync(self, iterable: Iterable[Any]) -> Generator[Item[Any] | None, None, None]:
+        iterator = None
+        try:
+            self._restore(iterable)
+            iterator = iter(iterable)
+            while (value := next(iterator, _END)) is not _END:
+                yield self._item(value)
+        except Exception as error:
+            raise self._located(error)  # noqa: B904 - locate() sets the cause
+        finally:
+            if inspect.isgenerator(iterator):
+                iterator.close()
+        self._check_end()
+
+    def _restore(self, iterable: Any) -> None:
+        if not _has_state(iterable):
+            return
+        self._stateful = iterable
+        history = self._stage.history
+        if iterable is self._stage.source:
+            # Look-ahead leaves it further on than the consumer, so each epoch rewinds it.
+            rewind = history.get("first state")
+            history.setdefault("first state", self._dump())
+        else:
+            rewind = None
+        if self._state is not None:
+            iterable.load_state_dict(json.loads(self._state))
+            self._count = self._delivered
+        elif rewind is not None:
+            iterable.load_state_dict(json.loads(rewind))
+
+    def _item(self, value: Any) -> Item[Any] | None:
+        """None for a value that the saved pass had delivered."""
+        number = self._count
+        self._count += 1
+        if number < self._delivered:
+            return None
+        state = None if self._stateful is None else self._dump()
+        return value, (self._count, state), ("", self._ctx.input, number)
+
+    def _dump(self) -> str:
+        try:
+            return json.dumps(self._stateful.state_dict())
+        except TypeError as error:
+            raise StateError(f"The iterable's state_dict() must be JSON data: {error}.") from error
+
+    def _check_end(self) -> None:
+        if self._count < self._delivered:
+            raise StateError(
+                f"The state was saved after {self._delivered} items of the source, "
+                f"but it now has only {self._count}."
+            )
+
+    def _located(self, error: BaseException) -> Error:
+        return locate(error, self._stage.name, ("", self._ctx.input, self._count), None)
+
+
+def _has_state(iterable: Any) -> bool:
+    return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")

@@ -1,0 +1,191 @@
+"""The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
+
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeVar
+
+from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
+from asyncpipe.engine import machine
+from asyncpipe.engine.concurrent_map import ConcurrentMap
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
+from asyncpipe.engine.fields import Field
+from asyncpipe.engine.items import Cursor, Item, Items, identity, locate
+from asyncpipe.engine.skips import Log, Marked, OnError, Skipper
+from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.steps import Dropped, Failure, Job, NeedsLoopError, Step
+from asyncpipe.engine.unordered import Unordered
+
+T = TypeVar("T")
+
+EXECUTORS = ("inline", "thread", "process")
+_ASYNC_CONCURRENCY = 64
+_SLOW_CALL_SECONDS = 0.05
+_SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Operator[T]):
+    fn: Callable[[Any], Any]
+    executor: str = "inline"
+    concurrency: int | None = None
+    ordered: bool = True
+    field: Field | None = None
+    filters: bool = False
+    on_error: OnError = "raise"
+    # Set by the planner: earlier stages that run in the same task, and whether they run on the
+    # samples of the batch that this one takes.
+    fused: tuple["Map[Any]", ...] = ()
+    batched: bool = False
+
+    @property
+    def signature(self) -> str:
+        options = [] if self.field is None else [f"field={self.field!r}"]
+        options += [] if self.ordered else ["ordered=False"]
+        return f"{'filter' if self.filters else 'map'}({', '.join(options)})"
+
+    @property
+    def one_to_one(self) -> bool:
+        return all(
+            stage.ordered and not stage.filters and stage.on_error == "raise"
+            for stage in (*self.fused, self)
+        )
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.executor != "inline" or is_async(self.fn)
+
+    @property
+    def replays(self) -> bool:
+        return not self.ordered
+
+    @property
+    def imports(self) -> tuple[str, ...]:
+        """Modules that its results need in this process, loaded while the first are made."""
+        return ()
+
+    def step(self, ctx: Context, in_worker: bool) -> Step:
+        return Step(self.name, self.number, self.fn, self.field, self.filters)
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        for module in self.imports:
+            ctx.threads.submit(importlib.import_module, module)
+        log: Log = []
+        stages = (*self.fused, self)
+        skippers = {stage.name: Skipper(ctx, stage.name, stage.on_error, log) for stage in stages}
+        skipping = [stage.name for stage in stages if stage.on_error != "raise"]
+        unordered = None if self.ordered else Unordered(cursor)
+        if unordered is None:
+            items = self.upstream.run(ctx, cursor)
+        else:
+            items = unordered.number(self.upstream.run(ctx, unordered.position))
+
+        async with aclosing(self._outcomes(ctx, items)) as outcomes:
+            async for outcome, position, origin in outcomes:
+                if unordered is not None:
+                    position = unordered.hand_on(position)
+                if skipping and ctx.skip_again and identity(origin) in ctx.skip_again:
+                    skippers[skipping[0]].record(identity(origin))
+                    continue
+                failed = outcome.stage if type(outcome) is Failure else None
+                for name in skipping:
+                    if name == failed:
+                        break
+                    skippers[name].in_a_row = 0
+                if failed is not None:
+                    error = locate(outcome.error, failed, outcome.origin, outcome.item)
+                    await skippers[failed].skip_or_raise(error, identity(origin))
+                elif type(outcome) is not Dropped:
+                    yield outcome, Marked(position, log, len(log)) if log else position, origin
+
+    def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
+        in_worker = self.executor == "process"
+        job = Job(tuple(s.step(ctx, in_worker) for s in (*self.fused, self)), self.batched)
+        if not self.looks_ahead:
+            return self._inline(ctx, job, items)
+        return self._concurrent(ctx, job, items)
+
+    def _concurrent(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
+        executor: Executor
+        if self.executor == "process":
+            size = self.concurrency or machine.cores()
+            pool = ctx.resources.get(f"workers of {self.name}", lambda: Pool(size))
+            call = partial(pool.run, job)
+            executor = ThreadExecutor(
+                ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size
+            )
+        elif self.executor == "thread":
+            size = self.concurrency or min(32, machine.cores() + 4)
+            executor = ThreadExecutor(ctx, job, job.run, size, 4 * size)
+        else:
+            executor = LoopExecutor(ctx, job.steps[0], self.concurrency or _ASYNC_CONCURRENCY)
+        return ConcurrentMap(ctx, executor, ctx.stats[self.name], self.ordered).outcomes(items)
+
+    async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
+        """Calls the function as items are asked for, unless it turns out to give coroutines."""
+        (step,) = job.steps
+        stats = ctx.stats[self.name]
+        slow_calls = 0
+        rest = None
+        try:
+            async for value, cursor, origin in items:
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
+                started = perf_counter()
+                outcome = step.call(ctx.key, value, origin)
+                elapsed = perf_counter() - started
+                stats.busy_s += elapsed
+                if type(outcome) is Failure:
+                    if isinstance(outcome.error, NeedsLoopError):
+                        rest = _prepend((value, cursor, origin), items)
+                        break
+                elif type(outcome) is not Dropped:
+                    stats.items += 1
+                if elapsed > _SLOW_CALL_SECONDS:
+                    slow_calls += 1
+                    if slow_calls == _SLOW_CALLS_TO_WARN:
+                        self._warn_of_blocking(ctx, elapsed)
+                yield outcome, cursor, origin
+        finally:
+            if rest is None:
+                await items.aclose()
+        if rest is not None:
+            async with aclosing(self._concurrent(ctx, job, rest)) as outcomes:
+                async for item in outcomes:
+                    yield item
+
+    def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
+        if ctx.guest and self.name not in ctx.memo.warned:
+            ctx.memo.warned.add(self.name)
+            warnings.warn(
+                f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "
+                'Give it executor="thread" or executor="process".',
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+async def _prepend(first: Item[T], items: Items[T]) -> Items[T]:
+    async with aclosing(items):
+        yield first
+        async for item in items:
+            yield item
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetItems(Map[T]):
+    """The `__getitem__` of a map-style dataset, applied to its indices."""
+
+    @property
+    def signature(self) -> Any:
+        return None if self.ordered else super().signature  # A state fits the same items in a list.

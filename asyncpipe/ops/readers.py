@@ -1,0 +1,70 @@
+"""The stages that turn files into bytes or samples."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.steps import Step
+from asyncpipe.errors import FormatError
+from asyncpipe.formats.compression import Decompressed
+from asyncpipe.formats.samples import Sample, SampleParser
+from asyncpipe.ops.interleave import Interleave, Place
+from asyncpipe.ops.mapping import Map
+from asyncpipe.storage import client
+from asyncpipe.storage.file import File, Storage, as_file
+from asyncpipe.storage.urls import redact
+
+
+@dataclass(frozen=True)
+class BytesReader:
+    """`read_bytes`'s function, which is given its context when a pass starts."""
+
+    storage: Storage | None
+    ctx: Context | None = None
+
+    async def __call__(self, value: Any) -> bytes:
+        assert self.ctx is not None
+        return await client.read(self.ctx, as_file(value, self.storage))
+
+
+@dataclass(frozen=True, eq=False)
+class ReadBytes(Map[Any]):
+    fn: BytesReader
+
+    @property
+    def signature(self) -> str:
+        return f"read_bytes(field={self.field!r})"
+
+    def step(self, ctx: Context, in_worker: bool) -> Step:
+        return Step(self.name, self.number, BytesReader(self.fn.storage, ctx), self.field)
+
+
+@dataclass(frozen=True, eq=False)
+class ReadTar(Interleave[Sample]):
+    fields: frozenset[str] | None
+
+    @property
+    def signature(self) -> str:
+        fields = None if self.fields is None else sorted(self.fields)
+        return f"read_tar(fields={fields}, interleave={self.width})"
+
+    async def records(
+        self, ctx: Context, file: File, place: Place
+    ) -> AsyncGenerator[tuple[Sample, Place], None]:
+        offset, version, compressed = place or (0, None, False)
+        url = redact(file.url)
+        stream = client.Stream(ctx, file, version)
+        plain = Decompressed(stream, ctx.threads, compressed)
+        parser = SampleParser(url, offset, self.fields)
+        try:
+            async with aclosing(plain.chunks(offset)) as chunks:
+                async for chunk in chunks:
+                    for sample, offset in parser.feed(chunk):
+                        yield sample, (offset, stream.version, plain.compressed)
+            for sample in parser.close():
+                yield sample, None
+        except FormatError as error:
+            error.args = (f"Can't read {url}. {error.args[0]}",)
+            raise

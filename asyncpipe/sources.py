@@ -1,0 +1,124 @@
+"""The functions that begin a pipeline."""
+
+import os
+import sys
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar, Unpack, overload
+
+import numpy as np
+
+from asyncpipe import arguments
+from asyncpipe.ops.files import Files
+from asyncpipe.ops.indexed import SequenceSource
+from asyncpipe.ops.iterables import IterableSource
+from asyncpipe.ops.mapping import DatasetItems, is_async
+from asyncpipe.pipeline import MapOptions, Pipeline, check_map
+from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
+from asyncpipe.storage.urls import normalise
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Dataset(Protocol[T_co]):
+    def __getitem__(self, index: int, /) -> T_co: ...
+
+
+@overload
+def source(x: Iterable[T] | AsyncIterable[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
+@overload
+def source(x: _Dataset[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
+@overload
+def source(
+    x: Callable[[], Iterable[T] | AsyncIterable[T] | Awaitable[Iterable[T]]],
+    **map_options: Unpack[MapOptions],
+) -> Pipeline[T]: ...
+def source(x: Any, **map_options: Any) -> Pipeline[Any]:
+    """The items of a sequence, a map-style dataset, an iterable, or a function that returns one.
+
+    A dataset's `__getitem__` runs in processes unless `map`'s options say otherwise. A sync
+    iterable runs on a thread of its own, or on the loop with `executor="inline"`.
+    """
+    _refuse_lookalikes(x)
+    name = map_options.pop("name", None)
+    arguments.stage_name(name)
+    name = name or "source"
+    if not _has_random_access(x):
+        return Pipeline(IterableSource(x, _runs_inline(x, map_options), name=name))
+    in_memory = isinstance(x, (list, tuple, range, np.ndarray)) or _is_torch(x, "Tensor")
+    if in_memory and not map_options:
+        return Pipeline(SequenceSource(x, name=name))
+    fetch = x.__getitem__
+    executor = "inline" if in_memory or is_async(fetch) else "process"
+    options = check_map(fetch, **{"executor": executor, **map_options})
+    indices: SequenceSource[int] = SequenceSource(_Indices(x), name=f"indices of {name}")
+    return Pipeline(DatasetItems(indices, fetch, name=name, **options))
+
+
+def files(
+    urls: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    storage: Storage | None = None,
+) -> Pipeline[File]:
+    """The files of a path, URL, folder, glob or brace range, or of a list of them in its order."""
+    check_storage(storage)
+    if isinstance(urls, (set, frozenset)):
+        raise TypeError("A set has no fixed order. Pass sorted(urls).")
+    given = (
+        [urls] if isinstance(urls, (str, bytes)) or not isinstance(urls, Iterable) else list(urls)
+    )
+    for url in given:
+        if not isinstance(url, (str, os.PathLike)):
+            raise TypeError(f"files() takes paths and URLs, not {type(url).__name__}.")
+    if not given or "" in given:
+        raise ValueError("files() was given an empty list or an empty path.")
+    return Pipeline(Files(tuple(map(normalise, given)), storage or DEFAULT_STORAGE, name="files"))
+
+
+@dataclass(frozen=True)
+class _Indices:
+    """A dataset's indices. Its length is asked for only when a pass starts, as that may be I/O."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> int:
+        return index
+
+
+def _refuse_lookalikes(x: Any) -> None:
+    if isinstance(x, (str, bytes, os.PathLike)):
+        raise TypeError("source() takes a collection of items. For a path or URL, use ap.files().")
+    if isinstance(x, Mapping):
+        raise TypeError("source() can't tell which part of a dict you mean. Pass list(x.items()).")
+    if isinstance(x, (set, frozenset)):
+        raise TypeError("A set has no fixed order. Pass sorted(x).")
+
+
+def _has_random_access(x: Any) -> bool:
+    if _is_torch(x, "IterableDataset"):  # It inherits a `__getitem__` that only raises.
+        return False
+    return hasattr(type(x), "__len__") and hasattr(type(x), "__getitem__")
+
+
+def _is_torch(x: Any, class_name: str) -> bool:
+    module = sys.modules.get("torch" if class_name == "Tensor" else "torch.utils.data")
+    return isinstance(x, getattr(module, class_name, ()))
+
+
+def _runs_inline(x: Any, options: dict[str, Any]) -> bool:
+    if not isinstance(x, (Iterable, AsyncIterable)) and not callable(x):
+        raise TypeError(
+            "source() takes a sequence, a dataset, an iterable, an async iterable or a function "
+            f"that returns one, not {type(x).__name__}."
+        )
+    executor = options.pop("executor", "thread")
+    if options or executor not in ("inline", "thread"):
+        raise ValueError(
+            'An iterable gives its items one by one, so its only option is executor="thread" or '
+            '"inline". Put work that should run in parallel in a map() after it.'
+        )
+    return bool(executor == "inline")

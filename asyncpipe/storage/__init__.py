@@ -1,0 +1,1 @@
+"""URLs to bytes: listing, and a backend for each kind of store."""

@@ -1,0 +1,71 @@
+"""URLs as text: their kind, their brace ranges, and how to show them without secrets."""
+
+import os
+import re
+from collections.abc import Iterator
+
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
+_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_HTTP_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*")
+_SIGNING_PARAMETER = re.compile(
+    r"(?<=[?&])(x-amz-[^=&]*|x-goog-[^=&]*|awsaccesskeyid|googleaccessid|signature|expires|policy"
+    r"|key-pair-id|(access_)?token|sig|s[eprtv]|spr|sk[a-z]+)=[^&]*&?",
+    re.IGNORECASE,
+)
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def normalise(url: str | os.PathLike[str]) -> str:
+    """Local paths become absolute, so that a later change of directory does not matter."""
+    text = os.fspath(url).removeprefix("file://")
+    if not is_local(text):
+        return text
+    return os.path.abspath(os.path.expanduser(text)) + ("/" if text.endswith("/") else "")
+
+
+def is_pattern(url: str) -> bool:
+    """Whether `url` is visibly a folder or a glob. In HTTP, `?` and `[` mean other things."""
+    if is_http(url):
+        return "?" not in url and ("*" in url or url.endswith("/"))
+    return url.endswith("/") or "*" in url or "?" in url or "[" in url
+
+
+def expand_braces(pattern: str) -> Iterator[str]:
+    """`{08..10}` and `{a,b}`, as a shell expands them."""
+    match = _BRACES.search(pattern)
+    if match is None:
+        yield pattern
+        return
+    first, last, choices = match.groups()
+    if choices is not None:
+        parts: Iterator[str] = iter(choices.split(","))
+    else:
+        padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+        width = max(len(first), len(last)) if padded else 0
+        step = 1 if int(first) <= int(last) else -1
+        parts = (str(n).zfill(width) for n in range(int(first), int(last) + step, step))
+    tails = list(expand_braces(pattern[match.end() :]))
+    for part in parts:
+        for tail in tails:
+            yield pattern[: match.start()] + part + tail
+
+
+def redact(text: str) -> str:
+    """A URL, or a message that quotes some, without passwords and query strings."""
+    if "@" in text:
+        text = _USER_INFO.sub("", text)
+    return _HTTP_QUERY.sub(r"\1", text) if "?" in text else text
+
+
+def unsigned(url: str) -> str:
+    """What stays the same when a URL is signed again. For hashing, not for showing."""
+    if "@" in url:
+        url = _USER_INFO.sub("", url)
+    return _SIGNING_PARAMETER.sub("", url).rstrip("?&") if "?" in url else url
