@@ -88,6 +88,6 @@ def _die_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     poll = select.poll()
-    poll.register(lifeline)
+    poll.register(lifeline, select.POLLIN)
     if poll.poll(0):  # It died before we were listening.
         os._exit(1)

@@ -1,13 +1,12 @@
 """The places where the concurrent map can run a job."""
 
-import asyncio
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.steps import Failure, Job, Report, Step, Task
+from asyncpipe.engine.steps import Dropped, Failure, Job, Report, Step, Task
 from asyncpipe.engine.threads import Threads
 
 _TASK_SECONDS = 0.01
@@ -39,12 +38,8 @@ class LoopExecutor:
         started = perf_counter()
         outcome = await self._step.acall(self._key, *task[0])
         self._stats.busy_s += perf_counter() - started
-        if type(outcome) is not Failure:
-            self._stats.items += 1 if not self._step.filters else outcome is task[0][0]
-        elif isinstance(outcome.error, asyncio.CancelledError):
-            current = asyncio.current_task()
-            if current is not None and current.cancelling():
-                raise outcome.error
+        if type(outcome) is not Failure and type(outcome) is not Dropped:
+            self._stats.items += 1
         return [outcome]
 
 

@@ -52,7 +52,8 @@ def hash64(key: int, position: Word) -> Word:
     x = (position * 0x9E3779B97F4A7C15 + (key & _MASK)) & _MASK
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
-    return x ^ (x >> 31)
+    mixed: Word = x ^ (x >> 31)
+    return mixed
 
 
 class Permutation:

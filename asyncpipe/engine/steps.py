@@ -4,9 +4,11 @@ A call never raises: its outcome is a value, a `Dropped` or a `Failure`. So an e
 in the order, and a `StopIteration` can't pass for the end of the data.
 """
 
+import asyncio
 import inspect
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from types import CoroutineType
@@ -55,23 +57,22 @@ class Step:
                 raise NeedsLoopError("an async function runs on the loop; leave executor= out")
             return self._outcome(value, result)
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and _is_main_thread():
+            if is_interruption(error):
                 raise
             return Failure(self.name, error, value, origin)
         finally:
             current_call.reset(token)
 
     async def acall(self, key: PassKey, value: Any, origin: Origin) -> Any:
-        """Cancellation too comes back as a `Failure`: only the caller knows if it asked for it."""
         current_call.set([key, self.number, origin, None])  # The task serves this step alone.
         try:
             result = self.fn(value if self.field is None else get_field(value, self.field))
             if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
             return self._outcome(value, result)
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
         except BaseException as error:
+            if is_interruption(error):
+                raise
             return Failure(self.name, error, value, origin)
 
     def _outcome(self, value: Any, result: Any) -> Any:
@@ -80,8 +81,14 @@ class Step:
         return result if self.field is None else with_field(value, self.field, result)
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def is_interruption(error: BaseException) -> bool:
+    """Whether `error` came from outside a user's code. From inside, even an exit is a fault."""
+    if isinstance(error, asyncio.CancelledError):
+        with suppress(RuntimeError):  # Not on a loop.
+            return bool((task := asyncio.current_task()) and task.cancelling())
+    if isinstance(error, KeyboardInterrupt):
+        return threading.current_thread() is threading.main_thread()
+    return isinstance(error, GeneratorExit)
 
 
 @dataclass

@@ -5,12 +5,13 @@ import json
 from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator, Sized
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.stage import Count, Stage
+from asyncpipe.engine.steps import is_interruption
 from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import Error, StateError
 
@@ -95,8 +96,8 @@ class _Walk:
                     yield item
                 elif self._ctx.pacer.due():
                     await self._ctx.pacer.pause()
-        except Exception as error:
-            raise self._located(error)  # noqa: B904 - locate() sets the cause
+        except BaseException as error:
+            self._fail(error)
         finally:
             if inspect.isasyncgen(iterator):
                 await iterator.aclose()
@@ -134,7 +135,7 @@ class _Walk:
                     if queue.ended:
                         return
         except BaseException as error:
-            queue.end(error if isinstance(error, Error) else self._located(error))
+            queue.end(error)
         else:
             queue.end()
 
@@ -145,8 +146,8 @@ class _Walk:
             iterator = iter(iterable)
             while (value := next(iterator, _END)) is not _END:
                 yield self._item(value)
-        except Exception as error:
-            raise self._located(error)  # noqa: B904 - locate() sets the cause
+        except BaseException as error:
+            self._fail(error)
         finally:
             if inspect.isgenerator(iterator):
                 iterator.close()
@@ -191,8 +192,10 @@ class _Walk:
                 f"but it now has only {self._count}."
             )
 
-    def _located(self, error: BaseException) -> Error:
-        return locate(error, self._stage.name, ("", self._ctx.input, self._count), None)
+    def _fail(self, error: BaseException) -> NoReturn:
+        if is_interruption(error):
+            raise error
+        raise locate(error, self._stage.name, ("", self._ctx.input, self._count), None)
 
 
 def _has_state(iterable: Any) -> bool:

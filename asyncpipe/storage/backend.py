@@ -20,6 +20,10 @@ class Body:
     start: int  # Where the chunks begin: 0 if the store would not seek.
 
 
+class ShorterError(Exception):
+    """The object ends before the byte that was asked for."""
+
+
 class Backend(ABC):
     """Raises whatever its client raises; callers make that a `StorageError`."""
 

@@ -9,7 +9,7 @@ from typing import cast
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import Error, StateError, StorageError
-from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Entry
+from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Entry, ShorterError
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.urls import is_http, is_local, redact
 
@@ -33,25 +33,28 @@ class Stream:
         self.version = version
 
     async def chunks(self, start: int) -> AsyncGenerator[bytes, None]:
-        url = self._file.url
-        with _reported("read", url):
-            backend = await _backend(self._ctx, url, self._file.storage)
-            async with backend.open(url, start) as body:
-                self._check(hashlib.blake2b(body.version.encode(), digest_size=8).hexdigest())
-                unwanted = start - body.start
-                async for chunk in body.chunks:
-                    for offset in range(unwanted, len(chunk), CHUNK_BYTES):
-                        yield chunk[offset : offset + CHUNK_BYTES]
-                    unwanted = max(0, unwanted - len(chunk))
+        with _reported("read", self._file.url):
+            backend = await _backend(self._ctx, self._file.url, self._file.storage)
+            try:
+                async with backend.open(self._file.url, start) as body:
+                    version = hashlib.blake2b(body.version.encode(), digest_size=8).hexdigest()
+                    if self.version not in (None, version):
+                        raise self._changed()
+                    self.version = version
+                    unwanted = start - body.start
+                    async for chunk in body.chunks:
+                        for offset in range(unwanted, len(chunk), CHUNK_BYTES):
+                            yield chunk[offset : offset + CHUNK_BYTES]
+                        unwanted = max(0, unwanted - len(chunk))
+            except ShorterError:
+                raise self._changed() from None
 
-    def _check(self, version: str) -> None:
-        if self.version not in (None, version):
-            raise StateError(
-                f"{redact(self._file.url)} has changed since the state was saved, so its saved "
-                "position means nothing. Restore the file (a copy must keep its modification "
-                "time), or start without the state and call set_epoch()."
-            )
-        self.version = version
+    def _changed(self) -> StateError:
+        return StateError(
+            f"{redact(self._file.url)} has changed since the state was saved, so its saved "
+            "position means nothing. Restore the file (a copy must keep its modification "
+            "time), or start without the state and call set_epoch()."
+        )
 
 
 @contextmanager

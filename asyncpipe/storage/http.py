@@ -18,6 +18,7 @@ from asyncpipe.storage.backend import (
     Backend,
     Body,
     Entry,
+    ShorterError,
 )
 from asyncpipe.storage.filesystem import files_among
 from asyncpipe.storage.urls import is_pattern
@@ -50,6 +51,8 @@ class Http(Backend):
         # Quoting a presigned URL again would break its signature.
         target = URL(url, encoded="?" in url and url.isascii() and " " not in url)
         async with self._session.get(target, headers=headers, **self._request) as response:
+            if response.status == 416:
+                raise ShorterError
             if response.status not in (200, 206):
                 raise OSError(f"HTTP {response.status} {response.reason}")
             got = response.headers

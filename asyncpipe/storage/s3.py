@@ -8,7 +8,14 @@ from typing import Any
 from s3fs import S3FileSystem
 
 from asyncpipe.engine.threads import Threads
-from asyncpipe.storage.backend import CHUNK_BYTES, MAX_CONNECTIONS, Backend, Body, Entry
+from asyncpipe.storage.backend import (
+    CHUNK_BYTES,
+    MAX_CONNECTIONS,
+    Backend,
+    Body,
+    Entry,
+    ShorterError,
+)
 from asyncpipe.storage.filesystem import files_among
 from asyncpipe.storage.urls import is_pattern
 
@@ -33,7 +40,12 @@ class S3(Backend):
         if version_id:
             request["VersionId"] = version_id
         # s3fs's public reads give neither a stream nor the ETag, and cost a HEAD request more.
-        response = await self._fs._call_s3("get_object", Bucket=bucket, Key=key, **request)
+        try:
+            response = await self._fs._call_s3("get_object", Bucket=bucket, Key=key, **request)
+        except OSError as error:
+            if "InvalidRange" in str(error.__cause__):
+                raise ShorterError from error
+            raise
         stream = response["Body"]
 
         async def chunks() -> AsyncGenerator[bytes, None]:

@@ -1,0 +1,166 @@
+"""What the tests share. Workers import this module, so it must stay light."""
+
+import asyncio
+import io
+import json
+import subprocess
+import sys
+import tarfile
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+EXECUTORS = ("inline", "async", "thread", "process")
+
+
+class On:
+    """Adds stages to a pipeline on one executor: `on.map(pipe, fn)`."""
+
+    def __init__(self, executor):
+        self.executor = executor
+
+    def map(self, pipe, fn, **options):
+        fn, placement = self._place(fn)
+        return pipe.map(fn, **placement, **options)
+
+    def filter(self, pipe, fn, **options):
+        fn, placement = self._place(fn)
+        return pipe.filter(fn, **placement, **options)
+
+    def _place(self, fn):
+        if self.executor != "async":
+            concurrency = {"inline": None, "thread": 3, "process": 2}[self.executor]
+            return fn, {"executor": self.executor, "concurrency": concurrency}
+        calls = iter(range(10**9))
+
+        async def out_of_step(value):
+            await asyncio.sleep(0.001 if next(calls) % 3 == 0 else 0)
+            return fn(value)
+
+        return out_of_step, {"concurrency": 5}
+
+
+def check_pipeline(build, *, executors=EXECUTORS, seed=7):
+    """Hold `build(on)` to the promises that every operator must keep, and return its epoch 0.
+
+    Every executor must give the same two epochs and the same states. The state from every step,
+    through JSON, must give exactly the rest of the epoch on every executor, and then the next.
+    """
+    with build(On(executors[0])).loader(seed=seed) as loader:
+        items, first, states = record(loader)
+        second = plain(list(loader))
+
+    for step, state in enumerate(states):
+        with build(On(executors[0])).loader() as fresh:
+            fresh.load_state_dict(state)
+            assert fresh.state_dict() == state
+            _, rest, later_states = record(fresh)
+            assert rest == first[step:], f"resumed at step {step}"
+            assert later_states == states[step:], f"states after resuming at step {step}"
+            if step in (0, len(states) // 2, len(states) - 1):
+                assert plain(list(fresh)) == second
+
+    for executor in executors[1:]:
+        with build(On(executor)).loader(seed=seed) as loader:
+            assert record(loader)[1:] == (first, states), executor
+            assert plain(list(loader)) == second, executor
+            for step, state in enumerate(states):
+                loader.load_state_dict(state)
+                assert plain(list(loader)) == first[step:], f"{executor}, resumed at step {step}"
+
+    assert plain(asyncio.run(collect(build(On(executors[0])).loader(seed=seed)))) == first
+    return items
+
+
+def record(loader):
+    """One pass: its items, those as plain data, and the state before and after each."""
+    items, states = [], [through_json(loader.state_dict())]
+    for item in loader:
+        items.append(item)
+        states.append(through_json(loader.state_dict()))
+    return items, plain(items), states
+
+
+async def collect(loader):
+    async with loader:
+        return [item async for item in loader]
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def plain(value):
+    """Arrays and tensors as data that `==` compares, types and shapes included."""
+    if hasattr(value, "dtype") and hasattr(value, "tolist"):
+        return type(value).__name__, str(value.dtype), tuple(value.shape), value.tolist()
+    if isinstance(value, dict):
+        return type(value).__name__, {key: plain(member) for key, member in value.items()}
+    if isinstance(value, tuple):
+        return type(value).__name__, [plain(member) for member in value]
+    return [plain(member) for member in value] if isinstance(value, list) else value
+
+
+def tar_bytes(members, **options):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", **options) as tar:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def shard_bytes(shard, count, size=100):
+    """Samples keyed `<shard>-<n>`, each with `bin` and `cls` fields."""
+    random = np.random.default_rng(shard)
+    members = []
+    for n in range(count):
+        members += [(f"{shard}-{n}.bin", random.bytes(size)), (f"{shard}-{n}.cls", b"%d" % n)]
+    return tar_bytes(members)
+
+
+def write_shards(folder, counts, size=100):
+    """Writes `0.tar`, `1.tar` and so on, and returns all their keys in order."""
+    for shard, count in enumerate(counts):
+        (folder / f"{shard}.tar").write_bytes(shard_bytes(shard, count, size))
+    return [f"{shard}-{n}" for shard, count in enumerate(counts) for n in range(count)]
+
+
+def keys(samples):
+    return [sample["__key__"] for sample in samples]
+
+
+def eventually(condition, seconds=20):
+    """Waits for something that must come. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+async def settle(measure):
+    """The value that `measure` stops at, once the pipeline has nothing more to do."""
+    value = object()
+    while value != (value := measure()):
+        await asyncio.sleep(0.3)
+    return value
+
+
+def script(folder, source):
+    """The command that runs `source` as a user's script, with warnings as errors."""
+    path = folder / "script.py"
+    path.write_text("import asyncpipe as ap\n" + textwrap.dedent(source))
+    return [sys.executable, "-W", "error", str(path)]
+
+
+def run_script(folder, source, *args):
+    """Its output. It must succeed, and write nothing to stderr."""
+    done = subprocess.run(
+        [*script(folder, source), *args], capture_output=True, text=True, timeout=90, cwd=folder
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout

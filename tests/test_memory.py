@@ -1,0 +1,123 @@
+"""Promise 4: look-ahead is bounded in items and in bytes."""
+
+import asyncio
+import itertools
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from helpers import run_script, settle, tar_bytes
+from PIL import Image
+
+import asyncpipe as ap
+
+MB = 1 << 20
+
+
+async def stall(pipe, measure, **options):
+    async with pipe.loader(**options) as loader:
+        items = aiter(loader)
+        await anext(items)
+        return await settle(measure)
+
+
+@pytest.mark.parametrize(
+    "pipe",
+    [
+        "ap.source(map(big, itertools.count())).prefetch(1000)",
+        "ap.source(itertools.count()).map(abig, concurrency=200)",
+        "ap.source(itertools.count()).map(big, executor='thread', concurrency=30).prefetch(1000)",
+        "ap.source(itertools.count()).map(big, executor='process', concurrency=2).prefetch(1000)",
+        "ap.source(map(big, itertools.count())).map(lambda x: x, executor='process')",
+    ],
+)
+def test_a_stalled_consumer_of_endless_4_mb_items_stays_near_the_budget(tmp_path, pipe):
+    program = f"""
+        import itertools, time
+        import numpy as np, psutil
+
+        def big(n):
+            return np.full(4 << 20, n % 255, np.uint8)
+
+        async def abig(n):
+            return big(n)
+
+        def shared_by_workers():
+            children = psutil.Process().children()
+            return sum(child.memory_info().rss - (60 << 20) for child in children)
+
+        list(ap.source([1]))
+        before = psutil.Process().memory_info().rss
+        with {pipe}.loader(memory=64 << 20) as loader:
+            items = iter(loader)
+            for _ in range(5):
+                next(items)
+            time.sleep(1.5)
+            grown = psutil.Process().memory_info().rss - before
+            print((grown + max(0, shared_by_workers())) >> 20)
+    """
+    assert int(run_script(tmp_path, program)) < 64 * 2
+
+
+@dataclass
+class Wrapped:
+    payload: object
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: bytes(MB),
+        lambda: {"a": [np.zeros(MB // 2, np.uint8), (bytearray(MB // 2),)]},
+        lambda: Wrapped(np.zeros(MB, np.uint8)),
+        lambda: Image.new("L", (1024, 1024)),
+        lambda: [bytes(1024) for _ in range(1024)],
+    ],
+)
+def test_the_budget_sees_into_items(make):
+    made = []
+    pipe = ap.source(range(10**9)).map(lambda n: made.append(n) or make()).prefetch(1000)
+    assert 8 <= asyncio.run(stall(pipe, lambda: len(made), memory=10 * MB)) <= 12
+
+
+@pytest.mark.parametrize(("limit", "ahead"), [({"items": 5}, 5), ({"bytes": 3 * MB}, 3)])
+def test_prefetch_keeps_to_its_own_limits(limit, ahead):
+    made = []
+    pipe = ap.source(range(10**9)).map(lambda n: made.append(n) or bytes(MB)).prefetch(**limit)
+    assert asyncio.run(stall(pipe, lambda: len(made))) == 1 + ahead
+
+
+@pytest.mark.parametrize("executor", ["inline", "thread", "process"])
+def test_a_slow_consumer_stops_the_reading_of_small_items(executor):
+    read = itertools.count()
+    latest = [0]
+    source = ap.source(latest.__setitem__(0, n) or n for n in read)
+    pipe = source.map(abs, executor=executor, concurrency=2)
+    assert asyncio.run(stall(pipe, lambda: latest[0])) < 1000
+
+
+def test_items_larger_than_the_budget_still_flow():
+    async def grow(n):
+        return bytes(MB)
+
+    pipe = ap.source(range(20)).map(grow).map(bytes, executor="thread").prefetch(4).batch(3)
+    assert sum(map(len, pipe.loader(memory=100))) == 20
+
+
+def test_a_shard_is_streamed_and_never_held_whole(server):
+    url = server.put("big.tar", tar_bytes((f"{n}.bin", bytes(MB // 4)) for n in range(400)))
+    assert (
+        asyncio.run(stall(ap.files(url).read_tar(), lambda: server.sent, memory=8 * MB)) < 30 * MB
+    )
+
+
+def test_delivered_items_are_let_go():
+    alive = weakref.WeakSet()
+
+    class Sample:
+        def __init__(self, n):
+            alive.add(self)
+
+    pipe = ap.source(range(5000)).map(Sample, executor="thread", concurrency=1).shuffle(50)
+    assert max(len(alive) for _ in pipe) < 700

@@ -1,0 +1,171 @@
+import asyncio
+import itertools
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import check_pipeline, record
+
+import asyncpipe as ap
+
+
+class Squares:
+    def __len__(self):
+        return 11
+
+    def __getitem__(self, index):
+        return index**2, os.getpid()
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(7))
+
+
+async def count_async():
+    for n in range(7):
+        await asyncio.sleep(0)
+        yield n
+
+
+async def load_later():
+    return range(7)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        range(7),
+        list(range(7)),
+        np.arange(7),
+        torch.arange(7),
+        dict.fromkeys(range(7)).keys(),
+        Stream(),
+        lambda: (n for n in range(7)),
+        count_async,
+        load_later,
+    ],
+)
+def test_each_kind_of_source_gives_its_items_every_epoch_and_resumes(source):
+    items = check_pipeline(
+        lambda on: on.map(ap.source(source), int), executors=("inline", "thread")
+    )
+    assert items == list(range(7))
+
+
+def test_a_dataset_is_indexed_and_read_in_processes():
+    def build(on):
+        options = {} if on.executor == "process" else {"executor": on.executor}
+        return ap.source(Squares(), **options).shuffle().map(lambda pair: pair[0])
+
+    squares = check_pipeline(build, executors=("inline", "thread", "process"))
+    assert sorted(squares) == [n**2 for n in range(11)] != squares
+    assert os.getpid() not in {pid for _, pid in ap.source(Squares())}
+
+
+def test_a_datasets_error_names_the_index_before_shuffling():
+    class Holed(Squares):
+        def __getitem__(self, index):
+            return 1 / (index - 4)
+
+    with pytest.raises(ap.StageError, match="'source' failed on item 4"):
+        list(ap.source(Holed(), executor="thread").shuffle())
+
+
+def test_building_reads_nothing():
+    class Untouchable:
+        def __len__(self):
+            raise AssertionError
+
+        __getitem__ = __len__
+
+    assert ap.source(Untouchable()).shuffle().batch(2).loader()
+    assert ap.files("/no/such/*.tar").read_tar().loader()
+
+
+@pytest.mark.parametrize("make", [lambda: iter(range(7)), count_async])
+def test_a_second_pass_over_an_iterator_raises(make):
+    pipe = ap.source(make())
+    assert list(pipe) == list(range(7))
+    with pytest.raises(ap.Error, match=r"ap.source\(lambda"):
+        list(pipe)
+
+
+def test_a_generator_is_closed_when_the_pass_is_left():
+    closed = threading.Event()
+
+    def endless():
+        try:
+            yield from itertools.count()
+        finally:
+            closed.set()
+
+    assert list(ap.source(endless).take(3)) == [0, 1, 2]
+    assert closed.wait(20)
+
+
+def test_an_item_is_not_held_back_while_the_source_waits_for_the_next():
+    received = threading.Event()
+
+    def conversation():
+        yield "question"
+        assert received.wait(20)
+        yield "answer"
+
+    pipe = ap.source(conversation).map(str.upper, executor="process")
+    assert [received.set() or item for item in pipe] == ["QUESTION", "ANSWER"]
+
+
+class Counter:
+    def __init__(self):
+        self.next, self.made = 0, []
+
+    def __iter__(self):
+        while self.next < 9:
+            self.next += 1
+            self.made.append(self.next)
+            yield self.next
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def test_an_iterable_with_a_state_resumes_without_replay():
+    assert check_pipeline(lambda on: ap.source(Counter()), executors=["inline"]) == [*range(1, 10)]
+    state = record(ap.source(Counter()).loader())[2][6]
+    loader = ap.source(counter := Counter()).loader()
+    loader.load_state_dict(state)
+    assert list(loader) == counter.made == [7, 8, 9]
+
+
+def test_a_replayed_iterable_that_has_shrunk_is_refused():
+    state = record(ap.source(lambda: range(9)).loader())[2][6]
+    loader = ap.source(lambda: range(4)).loader()
+    loader.load_state_dict(state)
+    with pytest.raises(ap.StateError, match=r"after 6 items.*only 4"):
+        list(loader)
+
+
+def test_lengths(tmp_path):
+    for n in range(5):
+        (tmp_path / f"{n}.bin").touch()
+    ten = ap.source(range(10))
+    known = {
+        10: ten.map(abs).shuffle().shuffle(3).prefetch(),
+        4: ten.batch(3).collate(),
+        3: ten.batch(3, drop_last=True),
+        2: ten.shuffle(3).take(2),
+        5: ap.files(tmp_path).read_bytes().take(99),
+        0: ap.source([]).shuffle().shuffle(3).batch(2),
+    }
+    for length, pipe in known.items():
+        assert len(pipe.loader()) == len(list(pipe)) == length
+        assert pipe.loader()
+    for pipe in (ten.filter(bool), ten.map(abs, on_error="skip"), ap.files(tmp_path).read_tar()):
+        with pytest.raises(TypeError, match="not known"):
+            len(pipe.loader())
