@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import suppress
 from pickle import PickleBuffer
 from typing import Any
 
@@ -20,7 +21,7 @@ _START_TRIES = 3
 
 
 class Pool:
-    """`run` blocks, and may be called from many threads. Workers start as they are needed."""
+    """`run` blocks, and may be called from many threads."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -29,6 +30,19 @@ class Pool:
         self._workers: list[WorkerProcess] = []
         self._lock = threading.Lock()
         self._closed = False
+
+    @property
+    def missing(self) -> int:
+        return self._size - sum(not worker.dead for worker in list(self._workers))
+
+    def start_one(self, job: Job) -> None:
+        """Start a missing worker, so that it boots while the first samples are being fetched."""
+        with suppress(WorkerError):  # The first task will meet it again.
+            with self._lock:
+                if not self.missing:
+                    return
+                worker = self._add_worker(job)
+            worker.start()
 
     def run(self, job: Job, key: PassKey, task: Task) -> Report:
         try:
@@ -96,17 +110,22 @@ class Pool:
 
     def _acquire(self, job: Job) -> WorkerProcess:
         with self._lock:
-            if self._pickled_job is None:
-                self._pickled_job = _pickle(job)
             alive = [worker for worker in self._workers if not worker.dead]
             worker = min(alive, key=lambda worker: worker.load, default=None)
             if worker is None or (worker.load and len(alive) < self._size):
-                worker = WorkerProcess(self._pickled_job, self._max_leases)
-                self._workers.append(worker)
-            if self._closed:  # Checked last, since `close` takes no lock.
-                raise WorkerError("The loader is closed.")
+                worker = self._add_worker(job)
             worker.load += 1
             return worker
+
+    def _add_worker(self, job: Job) -> WorkerProcess:
+        if self._pickled_job is None:
+            self._pickled_job = _pickle(job)
+        worker = WorkerProcess(self._pickled_job, self._max_leases)
+        self._workers.append(worker)
+        if self._closed:  # Checked last, since `close` takes no lock.
+            worker.kill()
+            raise WorkerError("The loader is closed.")
+        return worker
 
     def _release(self, worker: WorkerProcess) -> None:
         with self._lock:

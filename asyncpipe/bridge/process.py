@@ -47,12 +47,13 @@ class StartError(Exception):
 
 
 class WorkerProcess:
-    """Started by its first call. A second caller's task queues behind the one that is running."""
+    """A second caller's task queues behind the one that is running."""
 
     def __init__(self, job: list[Any], max_leases: int) -> None:
         self.load = 0
         self.dead = False
         self._job = job
+        self._ready = False
         self._leases = Leases(max_leases)
         self._process: subprocess.Popen[bytes] | None = None
         self._ends: list[socket.socket] = []
@@ -60,13 +61,21 @@ class WorkerProcess:
         self._last_reply = threading.Event()
         self._last_reply.set()
 
+    def start(self) -> None:
+        """Have it load the job now, and not at its first task. That task meets any failure."""
+        with self._sending, suppress(WorkerError):
+            if self._process is None and not self.dead:
+                self._spawn()
+
     def call(self, key: PassKey, request: list[Any]) -> Report:
         replied = threading.Event()
         with self._sending:
             if self.dead:
                 raise NeverRanError
             if self._process is None:
-                self._start()
+                self._spawn()
+            if not self._ready:
+                self._wait_until_ready()
             turn, self._last_reply = self._last_reply, replied
             with suppress(OSError):  # A death shows when the reply is read.
                 wire.send(self._ends[0], (key, self._leases.returned()), request)
@@ -108,16 +117,9 @@ class WorkerProcess:
         for end in self._ends:
             end.close()
 
-    def _start(self) -> None:
+    def _wait_until_ready(self) -> None:
+        self._ready = True
         try:
-            self._spawn()
-        except OSError as error:
-            self.kill()
-            raise WorkerError(f"A worker process could not be started: {error}") from error
-        if self.dead:  # Closed while it was being spawned.
-            self.kill()
-        try:
-            wire.send(self._ends[0], sys.argv, self._job)
             problem, _, _ = wire.receive(self._ends[0])
         except (EOFError, OSError) as error:
             raise StartError(self._cause_of_death(error)) from None
@@ -144,11 +146,18 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 env=_KEEP_FREED_MEMORY | os.environ | _ONE_MATH_THREAD,
-                start_new_session=True,  # Out of reach of the terminal's Ctrl-C.
+                process_group=0,  # Out of reach of the terminal's Ctrl-C.
             )
+        except OSError as error:
+            self.kill()
+            raise WorkerError(f"A worker process could not be started: {error}") from error
         finally:
             for end in theirs:
                 end.close()
+        if self.dead:  # Closed while it was being spawned.
+            self.kill()
+        with suppress(OSError):  # A death shows when its answer is read.
+            wire.send(self._ends[0], sys.argv, self._job)
 
     def _cause_of_death(self, error: Exception) -> str:
         assert self._process is not None

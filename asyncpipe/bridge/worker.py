@@ -17,9 +17,13 @@ from asyncpipe.bridge.serialization import dump_reply, load_request
 from asyncpipe.bridge.shared_memory import Arena
 from asyncpipe.engine.steps import Job
 
+# With a worker on every core, the trainer and its loop would otherwise queue behind them.
+_NICENESS = 5
+
 
 def main(socket_fd: int, lifeline: int) -> None:
     _die_with_parent(lifeline)
+    os.nice(_NICENESS)
     for number in (signal.SIGINT, signal.SIGTERM):
         # The trainer may want more batches before it saves. A handler, unlike SIG_IGN, is not
         # passed on to programs that the user's function starts.

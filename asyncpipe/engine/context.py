@@ -22,6 +22,11 @@ T = TypeVar("T")
 _IO_THREADS = 32
 
 
+def io_threads(resources: Resources) -> Threads:
+    """The threads for the library's own blocking calls."""
+    return resources.get("io", lambda: Threads(_IO_THREADS))
+
+
 @dataclass
 class Memo:
     """What a loader remembers from one pass to the next."""
@@ -62,7 +67,7 @@ class Context:
         self.connections = connections
         self.background = tasks.scope
         self.pacer = pacer
-        self.threads = self.resources.get("io", lambda: Threads(_IO_THREADS))
+        self.threads = io_threads(self.resources)
         # Samples that the saved pass skipped inside a window that is now being replayed.
         self.skip_again: set[tuple[int, ...]] = set()
 

@@ -1,12 +1,13 @@
 """One pass: the task that owns all of its work, and the last queue, which the consumer reads."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import anyio
 
-from asyncpipe.engine.context import Context, Settings
+from asyncpipe.engine.context import Context, Settings, io_threads
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.resources import Connections
@@ -18,6 +19,13 @@ T = TypeVar("T")
 
 # A loop holds its tasks only weakly, and an owner may outlive its loader while it winds down.
 _owners: set[asyncio.Task[None]] = set()
+_anyio_loaded = threading.Event()
+
+
+def _load_anyio() -> None:
+    """anyio imports its asyncio half on first use, which would hold a caller's loop for 20 ms."""
+    anyio.run(anyio.sleep, 0)
+    _anyio_loaded.set()
 
 
 class Run(Generic[T]):
@@ -55,6 +63,8 @@ class Run(Generic[T]):
         await self._changed.wait(lambda: self.finished)
 
     async def _own(self, shared: Connections | None) -> None:
+        if not _anyio_loaded.is_set():
+            await io_threads(self._settings.resources).run(_load_anyio)
         connections = shared or Connections()
         try:
             async with anyio.create_task_group() as group:

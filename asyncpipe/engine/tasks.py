@@ -16,7 +16,7 @@ from anyio.abc import TaskGroup
 from asyncpipe.engine.signal import Signal
 
 _GRACE_SECONDS = 2.0
-_SLICE_SECONDS = 0.001
+_SLICE_SECONDS = 0.0005
 
 
 class _Child:

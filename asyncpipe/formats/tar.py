@@ -28,52 +28,48 @@ class TarParser:
     """Reads ustar, GNU and pax archives, from a member's `start` on."""
 
     def __init__(self, offset: int) -> None:
-        self._offset = offset  # Of the first byte that is not parsed yet.
-        self._parts: list[bytes] = []
-        self._held = 0
-        self._needed = BLOCK
+        self._offset = offset  # Of the next chunk.
         self._start = offset
+        self._header: bytes | None = None  # Set while its member's data is being read.
+        self._needed = BLOCK
+        self._parts: list[memoryview] = []  # Of a header or data that crosses chunks.
+        self._padding = 0
         self._extended: dict[bytes, bytes] = {}
         self._zero_blocks = 0
 
-    @property
-    def ended(self) -> bool:
-        """Whether the end-of-archive marker has been read."""
-        return self._zero_blocks >= 2
-
     def feed(self, chunk: bytes) -> Iterator[Member]:
-        self._parts.append(chunk)
-        self._held += len(chunk)
-        if self._held < self._needed:  # Joining only when it helps keeps a long member linear.
-            return
-        data = b"".join(self._parts)
-        at = 0
-        self._needed = BLOCK
-        while at + BLOCK <= len(data):
-            header = data[at : at + BLOCK]
-            if header == _ZERO_BLOCK:
-                self._zero_blocks += 1
-                at += BLOCK
-                continue
-            size = self._checked_size(header, self._offset + at)
-            end = at + BLOCK + -(-size // BLOCK) * BLOCK
-            if end > len(data):
-                self._needed = end - at
-                break
-            member = self._member(header, data[at + BLOCK : at + BLOCK + size], self._offset + end)
+        """Copies each member's bytes once, however many chunks it spans."""
+        at = self._padding
+        while at + self._needed <= len(chunk):
+            end = at + self._needed
+            if self._parts:
+                piece = b"".join([*self._parts, memoryview(chunk)[at:end]])
+                self._parts.clear()
+            else:
+                piece = chunk[at:end]
             at = end
-            if member is not None:
-                yield member
-        self._offset += at
-        self._parts = [data[at:]]
-        self._held = len(data) - at
+            if self._header is not None:
+                at += -len(piece) % BLOCK
+                header, self._header, self._needed = self._header, None, BLOCK
+                if (member := self._member(header, piece, self._offset + at)) is not None:
+                    yield member
+            elif piece == _ZERO_BLOCK:
+                self._zero_blocks += 1
+                self._needed = BLOCK
+            else:
+                self._needed = self._checked_size(piece, self._offset + at - BLOCK)
+                self._header = piece
+        if at < len(chunk):
+            self._parts.append(memoryview(chunk)[at:])
+            self._needed -= len(chunk) - at
+        self._padding = max(0, at - len(chunk))
+        self._offset += len(chunk)
 
     def close(self) -> None:
-        size = self._offset + self._held
-        if size < BLOCK:
-            raise FormatError(f"It is not a tar archive: it has only {size} bytes.")
-        if not self.ended:
-            raise FormatError(f"The archive is cut short: it stops at byte {size}, before its end.")
+        if self._offset < BLOCK:
+            raise FormatError(f"It is not a tar archive: it has only {self._offset} bytes.")
+        if self._zero_blocks < 2:
+            raise FormatError(f"The archive is cut short: it stops at byte {self._offset}.")
 
     def _checked_size(self, header: bytes, offset: int) -> int:
         if self._zero_blocks:

@@ -25,7 +25,7 @@ Place: TypeAlias = Any
 
 _FILES_AHEAD = 4
 _RECORDS_AHEAD = 1024
-_BYTES_AHEAD = 8 << 20
+_BYTES_AHEAD = 32 << 20  # For all open files together.
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +143,7 @@ class _Opener:
         self._taken = taken
         # Enough for every slot at once, or the first files would be fetched one after another.
         self._ahead = max(stage.width, _FILES_AHEAD)
-        self._max_bytes = min(_BYTES_AHEAD, ctx.share // (stage.width + self._ahead))
+        self._max_bytes = min(_BYTES_AHEAD, ctx.share) // (stage.width + self._ahead)
         self._opened: Queue[_Open | None] = Queue(self._ahead, sys.maxsize, StageStats())
 
     def start(self, files: list[_Open | None]) -> tuple[Cursor, int, int]:

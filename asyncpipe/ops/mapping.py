@@ -120,6 +120,8 @@ class Map(Operator[T]):
         if self.executor == "process":
             size = self.concurrency or machine.cores()
             pool = ctx.resources.get(f"workers of {self.name}", lambda: Pool(size))
+            for _ in range(pool.missing):
+                ctx.threads.submit(pool.start_one, job)
             call = partial(pool.run, job)
             executor = ThreadExecutor(
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size

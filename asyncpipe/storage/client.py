@@ -9,7 +9,7 @@ from typing import cast
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import Error, StateError, StorageError
-from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Entry, ShorterError
+from asyncpipe.storage.backend import Backend, Entry, ShorterError
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.urls import is_http, is_local, redact
 
@@ -43,8 +43,8 @@ class Stream:
                     self.version = version
                     unwanted = start - body.start
                     async for chunk in body.chunks:
-                        for offset in range(unwanted, len(chunk), CHUNK_BYTES):
-                            yield chunk[offset : offset + CHUNK_BYTES]
+                        if len(chunk) > unwanted:
+                            yield chunk[unwanted:]
                         unwanted = max(0, unwanted - len(chunk))
             except ShorterError:
                 raise self._changed() from None

@@ -4,7 +4,7 @@ fsspec's own reads drop headers, can't seek in a stream, and report any failure 
 """
 
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import aiohttp
@@ -59,7 +59,10 @@ class Http(Backend):
             ranged = response.status == 206
             size = got.get("Content-Range" if ranged else "Content-Length", "").rpartition("/")[2]
             version = got.get("ETag") or f"{size}:{got.get('Last-Modified', '')}"
-            yield Body(response.content.iter_any(), version, start if ranged else 0)
+            # As they came off the socket: aiohttp's other reads join them, which is a copy.
+            chunks = (chunk async for chunk, _ in response.content.iter_chunks())
+            async with aclosing(chunks):
+                yield Body(chunks, version, start if ranged else 0)
 
     async def list(self, pattern: str) -> Iterable[Entry]:
         if not is_pattern(pattern):
