@@ -1,0 +1,61 @@
+"""A stand-in for an object store, in a process of its own on loopback.
+
+Each request waits 30 ms, one in a hundred waits 300 ms, and a connection carries 50 MB/s.
+"""
+
+import asyncio
+import contextlib
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvloop
+
+BYTES_PER_SECOND = 50e6
+PIECE = 256 << 10
+
+
+@contextlib.contextmanager
+def serving(folder: Path) -> Iterator[str]:
+    """The URL at which the files of `folder` are served."""
+    with subprocess.Popen([sys.executable, __file__, folder], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout is not None
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}"
+        finally:
+            process.kill()
+
+
+async def serve(objects: dict[str, memoryview]) -> None:
+    dice = random.Random(0)
+
+    async def reply(request: str, writer: asyncio.StreamWriter) -> None:
+        await asyncio.sleep(0.3 if dice.random() < 0.01 else 0.03)
+        body = objects[request.split()[1]]
+        writer.write(
+            f'HTTP/1.1 200 OK\r\nETag: "0"\r\nContent-Length: {len(body)}\r\n\r\n'.encode()
+        )
+        due = time.monotonic()
+        for start in range(0, len(body), PIECE):
+            await asyncio.sleep(max(0, due - time.monotonic()))
+            writer.write(body[start : start + PIECE])
+            await writer.drain()
+            # A timer that fires late is made up for, but a reader that paused earns no burst.
+            due = max(due, time.monotonic() - 0.005) + PIECE / BYTES_PER_SECOND
+
+    async def connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                await reply((await reader.readuntil(b"\r\n\r\n")).decode(), writer)
+
+    server = await asyncio.start_server(connection, "127.0.0.1", 0, backlog=1024)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    paths = Path(sys.argv[1]).iterdir()
+    uvloop.run(serve({f"/{path.name}": memoryview(path.read_bytes()) for path in paths}))
