@@ -15,11 +15,12 @@ import cloudpickle
 from asyncpipe import arguments, planner
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.steps import is_async
 from asyncpipe.loader import Loader, Pass
 from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.collate import Collate, Collator
 from asyncpipe.ops.indexed import Permute
-from asyncpipe.ops.mapping import EXECUTORS, Map, is_async
+from asyncpipe.ops.mapping import EXECUTORS, Map
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.readers import BytesReader, ReadBytes, ReadTar
 from asyncpipe.ops.shuffle import ShuffleBuffer

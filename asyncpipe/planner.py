@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any, TypeGuard, TypeVar
 
 from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.collate import Collate
 from asyncpipe.ops.indexed import Indexed, View
-from asyncpipe.ops.mapping import Map, is_async
+from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.prefetch import Prefetch
 
 T = TypeVar("T")

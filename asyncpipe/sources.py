@@ -9,10 +9,11 @@ from typing import Any, Protocol, TypeVar, Unpack, overload
 import numpy as np
 
 from asyncpipe import arguments
+from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.files import Files
 from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.iterables import IterableSource
-from asyncpipe.ops.mapping import DatasetItems, is_async
+from asyncpipe.ops.mapping import DatasetItems
 from asyncpipe.pipeline import MapOptions, Pipeline, check_map
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.urls import normalise

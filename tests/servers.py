@@ -2,9 +2,14 @@
 
 import contextlib
 import hashlib
+import socket
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
+
+RESET = "reset"
+_LINGER_NONE = struct.pack("ii", 1, 0)
 
 
 class Server(ThreadingHTTPServer):
@@ -15,7 +20,8 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.objects = {}
         self.statuses = {}
-        self.cut_at = {}
+        self.cut_after = {}  # Each reply for these paths breaks off after so many bytes.
+        self.headers = {}
         self.honours_ranges = True
         self.requests = []
         self.connections = 0
@@ -48,18 +54,22 @@ class Handler(BaseHTTPRequestHandler):
         server.requests.append((self.path, self.headers))
         path = unquote(self.path.partition("?")[0])
         if path in server.statuses:
+            if server.statuses[path] == RESET:
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER_NONE)
+                self.connection.close()
+                raise ConnectionResetError
             return self.reply(server.statuses[path], b"")
         if path not in server.objects:
             return self.reply_with_index(path)
         data = server.objects[path]
-        headers = {"ETag": f'"{hashlib.md5(data[:100_000]).hexdigest()}"'}
+        headers = {"ETag": f'"{hashlib.md5(data[:100_000]).hexdigest()}"', **server.headers}
         if not (server.honours_ranges and "Range" in self.headers):
-            return self.reply(200, data, headers, server.cut_at.get(path))
+            return self.reply(200, data, headers, server.cut_after.get(path))
         start = int(self.headers["Range"].removeprefix("bytes=").partition("-")[0])
         if start >= len(data):
             return self.reply(416, b"")
         headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        return self.reply(206, data[start:], headers)
+        return self.reply(206, data[start:], headers, server.cut_after.get(path))
 
     def reply_with_index(self, path):
         folder = path.rstrip("/") + "/"

@@ -1,6 +1,7 @@
 """Listing and reading, on every kind of store."""
 
 import asyncio
+import gzip
 import time
 import traceback
 import uuid
@@ -10,6 +11,7 @@ import boto3
 import fsspec
 import pytest
 from helpers import check_pipeline, keys, record, shard_bytes
+from servers import RESET
 
 import asyncpipe as ap
 
@@ -166,12 +168,50 @@ def test_a_server_that_ignores_ranges_still_resumes_exactly(server):
     assert len(check_pipeline(lambda on: pipe, executors=["inline"])) == 4
 
 
-def test_a_cut_body_is_an_error(server):
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_shard_goes_on_from_where_its_connection_dropped(server, compress):
+    pipe = ap.files(server.put("0.tar", compress(shard_bytes(0, 40, 50_000)))).read_tar()
+    expected = list(pipe)
+    server.cut_after["/0.tar"] = 300_001
+    loader = pipe.loader()
+    assert list(loader) == expected
+    assert loader.stats()["read_tar"].retries >= 6
+
+
+def test_a_body_that_never_gets_further_is_an_error(server):
     url = server.put("0.tar", shard_bytes(0, 40))
-    server.cut_at["/0.tar"] = 20_000
+    server.cut_after["/0.tar"] = 20_000
+    server.honours_ranges = False
     for read in (ap.Pipeline.read_bytes, ap.Pipeline.read_tar):
         with pytest.raises(ap.StorageError, match=r"0\.tar"):
             list(read(ap.files(url)))
+
+
+def test_a_shard_replaced_between_two_connections_is_never_blended(server):
+    pipe = ap.files(server.put("0.tar", shard_bytes(0, 40, 200_000))).read_tar()
+    server.cut_after["/0.tar"] = 1_000_000
+    samples = iter(pipe.loader(memory=1))
+    got = [next(samples)]
+    server.put("0.tar", shard_bytes(1, 40, 200_000))
+    with pytest.raises(ap.StorageError, match="replaced while it was being read"):
+        got.extend(samples)
+    assert keys(got) == [f"0-{n}" for n in range(len(got))]
+
+
+def test_a_shard_stored_with_a_content_encoding_resumes(server):
+    server.headers["Content-Encoding"] = "gzip"
+    files = ap.files(server.put("0.tar", gzip.compress(shard_bytes(0, 4))))
+    assert len(check_pipeline(lambda on: files.read_tar(), executors=["inline"])) == 4
+    assert list(files.read_bytes()) == [shard_bytes(0, 4)]
+
+
+@pytest.mark.parametrize("fault", [503, RESET])
+def test_an_index_page_that_fails_is_not_an_empty_folder(server, fault):
+    for name in ("data/a", "data/sub/b"):
+        server.put(name, b"")
+    server.statuses["/data/sub"] = server.statuses["/data/sub/"] = fault
+    with pytest.raises(ap.StorageError, match="Could not list"):
+        list(ap.files(f"{server.url}/data/"))
 
 
 def test_options_reach_the_server(server):

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import os
+import sqlite3
 import threading
 
 import numpy as np
@@ -116,6 +117,26 @@ def test_an_item_is_not_held_back_while_the_source_waits_for_the_next():
 
     pipe = ap.source(conversation).map(str.upper, executor="process")
     assert [received.set() or item for item in pipe] == ["QUESTION", "ANSWER"]
+
+
+def test_a_function_is_called_on_the_thread_that_reads_its_iterable():
+    def rows():
+        cursor = sqlite3.connect(":memory:").execute("select 1 union select 2")
+        return itertools.chain(cursor, iter(cursor.connection.close, None))
+
+    assert list(ap.source(rows)) == [(1,), (2,)]
+
+
+def test_a_source_that_is_stuck_does_not_hold_up_the_next_pass():
+    released = threading.Event()
+
+    def one_then_stuck():
+        yield 1
+        released.wait()
+
+    loader = ap.source(one_then_stuck).loader()
+    assert [next(iter(loader)) for _ in range(3)] == [1, 1, 1]
+    released.set()
 
 
 class Counter:

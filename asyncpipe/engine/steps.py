@@ -81,6 +81,10 @@ class Step:
         return result if self.field is None else with_field(value, self.field, result)
 
 
+def is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
 def is_interruption(error: BaseException) -> bool:
     """Whether `error` came from outside a user's code. From inside, even an exit is a fault."""
     if isinstance(error, asyncio.CancelledError):

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator, Sized
-from contextlib import aclosing, closing
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
@@ -11,7 +11,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.stage import Count, Stage
-from asyncpipe.engine.steps import is_interruption
+from asyncpipe.engine.steps import is_async, is_interruption
 from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import Error, StateError
 
@@ -41,26 +41,35 @@ class IterableSource(Stage[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         walk = _Walk(self, ctx, cursor)
-        try:
-            iterable = await self._iterable(ctx)
-        except Exception as error:
-            raise locate(error, self.name, None, None) from error
-        if isinstance(iterable, AsyncIterable):
-            items = walk.of_async(iterable)
-        else:
-            items = walk.inline(iterable) if self.inline else walk.in_thread(iterable)
         stats = ctx.stats[self.name]
-        async with aclosing(items):
-            async for item in items:
-                stats.items += 1
-                yield item
-                if ctx.pacer.due():
-                    await ctx.pacer.pause()
+        with self._thread(ctx) as thread:
+            try:
+                iterable = await self._iterable(thread)
+            except Exception as error:
+                raise locate(error, self.name, None, None) from error
+            if isinstance(iterable, AsyncIterable):
+                items = walk.of_async(iterable)
+            else:
+                items = walk.inline(iterable) if self.inline else walk.in_thread(iterable, thread)
+            async with aclosing(items):
+                async for item in items:
+                    stats.items += 1
+                    yield item
+                    if ctx.pacer.due():
+                        await ctx.pacer.pause()
 
-    async def _iterable(self, ctx: Context) -> Any:
-        if isinstance(self.source, (Iterable, AsyncIterable)):
-            return self.source
-        iterable = self.source()
+    def _thread(self, ctx: Context) -> AbstractContextManager[Threads]:
+        """A pass's own, as an earlier one's may be stuck, unless the two share a position."""
+        if _has_state(self.source):
+            return nullcontext(ctx.resources.get(f"thread of {self.name}", lambda: Threads(1)))
+        return closing(Threads(1))
+
+    async def _iterable(self, thread: Threads) -> Any:
+        source = self.source
+        if isinstance(source, (Iterable, AsyncIterable)):
+            return source
+        on_loop = self.inline or inspect.isasyncgenfunction(source) or is_async(source)
+        iterable = source() if on_loop else await thread.run(source)
         if inspect.isawaitable(iterable):
             iterable = await iterable
         if not isinstance(iterable, (Iterable, AsyncIterable)):
@@ -111,13 +120,10 @@ class _Walk:
                 elif self._ctx.pacer.due():
                     await self._ctx.pacer.pause()
 
-    async def in_thread(self, iterable: Iterable[Any]) -> Items[Any]:
+    async def in_thread(self, iterable: Iterable[Any], thread: Threads) -> Items[Any]:
         ctx, name = self._ctx, self._stage.name
         queue: Queue[Any] = Queue(_LOOK_AHEAD, ctx.share, ctx.stats[name])
-        # One thread, so that a pass waits until the one before has let go of the iterable.
-        ctx.resources.get(f"thread of {name}", lambda: Threads(1)).submit(
-            self._fill, iterable, queue
-        )
+        thread.submit(self._fill, iterable, queue)
         try:
             async with aclosing(queue.drain()) as items:
                 async for item in items:

@@ -1,7 +1,6 @@
 """The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
 
 import importlib
-import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import aclosing
@@ -19,7 +18,7 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, identity, locate
 from asyncpipe.engine.skips import Log, Marked, OnError, Skipper
 from asyncpipe.engine.stage import Operator
-from asyncpipe.engine.steps import Dropped, Failure, Job, NeedsLoopError, Step
+from asyncpipe.engine.steps import Dropped, Failure, Job, NeedsLoopError, Step, is_async
 from asyncpipe.engine.unordered import Unordered
 
 T = TypeVar("T")
@@ -28,10 +27,6 @@ EXECUTORS = ("inline", "thread", "process")
 _ASYNC_CONCURRENCY = 64
 _SLOW_CALL_SECONDS = 0.05
 _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
-
-
-def is_async(fn: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
 @dataclass(frozen=True, eq=False)

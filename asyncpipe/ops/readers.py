@@ -55,7 +55,7 @@ class ReadTar(Interleave[Sample]):
     ) -> AsyncGenerator[tuple[Sample, Place], None]:
         offset, version, compressed = place or (0, None, False)
         url = redact(file.url)
-        stream = client.Stream(ctx, file, version)
+        stream = client.Stream(ctx, file, version, ctx.stats[self.name])
         plain = Decompressed(stream, ctx.threads, compressed)
         parser = SampleParser(url, offset, self.fields)
         try:

@@ -24,6 +24,18 @@ from asyncpipe.storage.filesystem import files_among
 from asyncpipe.storage.urls import is_pattern
 
 
+class _Index(HTTPFileSystem):  # type: ignore[misc]
+    """fsspec's walk takes a page that it can't reach for an empty folder."""
+
+    async def _ls(self, url: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super()._ls(url, *args, **kwargs)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise aiohttp.ClientError(f"{url}: {error!r}") from error
+
+
 class Http(Backend):
     def __init__(self, fs: HTTPFileSystem, session: aiohttp.ClientSession) -> None:
         self._fs = fs
@@ -42,19 +54,14 @@ class Http(Backend):
         if "connector" not in client:
             client["connector"] = aiohttp.TCPConnector(limit=MAX_CONNECTIONS)
         settings = {**options, "client_kwargs": client}
-        fs = HTTPFileSystem(**settings, asynchronous=True, skip_instance_cache=True)
+        fs = _Index(**settings, asynchronous=True, skip_instance_cache=True)
         return cls(fs, await fs.set_session())
 
     @asynccontextmanager
     async def open(self, url: str, start: int) -> AsyncIterator[Body]:
-        headers = {**self._headers, "Range": f"bytes={start}-"} if start else self._headers
-        # Quoting a presigned URL again would break its signature.
-        target = URL(url, encoded="?" in url and url.isascii() and " " not in url)
-        async with self._session.get(target, headers=headers, **self._request) as response:
-            if response.status == 416:
-                raise ShorterError
-            if response.status not in (200, 206):
-                raise OSError(f"HTTP {response.status} {response.reason}")
+        headers = {"Range": f"bytes={start}-"} if start else {}
+        # Ranges count the bytes as they are stored, so a Content-Encoding is left to the reader.
+        async with self._get(url, headers, auto_decompress=False) as response:
             got = response.headers
             ranged = response.status == 206
             size = got.get("Content-Range" if ranged else "Content-Length", "").rpartition("/")[2]
@@ -64,6 +71,10 @@ class Http(Backend):
             async with aclosing(chunks):
                 yield Body(chunks, version, start if ranged else 0)
 
+    async def read(self, url: str) -> bytes:
+        async with self._get(url, {}) as response:
+            return await response.read()
+
     async def list(self, pattern: str) -> Iterable[Entry]:
         if not is_pattern(pattern):
             return [(pattern, None)]
@@ -72,3 +83,17 @@ class Http(Backend):
 
     async def aclose(self) -> None:
         await self._session.close()
+
+    @asynccontextmanager
+    async def _get(
+        self, url: str, headers: dict[str, str], **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        # Quoting a presigned URL again would break its signature.
+        target = URL(url, encoded="?" in url and url.isascii() and " " not in url)
+        options = {**self._request, **options, "headers": self._headers | headers}
+        async with self._session.get(target, **options) as response:
+            if response.status == 416:
+                raise ShorterError
+            if response.status not in (200, 206):
+                raise OSError(f"HTTP {response.status} {response.reason}")
+            yield response
