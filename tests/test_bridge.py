@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import psutil
 import pytest
-from helpers import run_script
+from helpers import eventually, run_script
 
 import asyncpipe as ap
 
@@ -165,11 +165,12 @@ def test_a_killed_worker_is_replaced_and_nothing_is_lost(tmp_path, fused):
 
 
 def test_workers_killed_between_epochs_are_replaced(workers):
-    with in_workers(range(50), abs).loader() as loader:
-        assert list(loader) == list(range(50))
+    with in_workers([-1], abs, concurrency=4).loader() as loader:
+        assert list(loader) == [1]
+        eventually(lambda: len(workers()) == 4)
         for worker in workers():
             worker.kill()
-        assert list(loader) == list(range(50))
+        assert list(loader) == [1]
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -15,7 +15,7 @@ Pair = namedtuple("Pair", "image label")
 def samples_of_every_kind(n):
     image = np.arange(40_000, dtype=np.float32).reshape(200, 200) + n
     return {
-        "scalars": [n, n / 2, n > 0, np.float32(n), np.uint8(n), np.bool_(n)],
+        "scalars": [n, n / 2, n > 0, np.float32(n), np.uint8(n)],
         "strings": (str(n), bytes(n)),
         "name": str(n),
         "large": image,

@@ -232,8 +232,24 @@ def test_a_late_resume_opens_no_finished_shard_and_seeks_in_the_open_one(server)
     ]
 
 
-def test_a_stored_state_of_format_1_still_resumes(server):
-    stored = json.loads((ROOT / "tests/fixtures/state-1.json").read_text())
-    pipe = ap.source(range(5000)).shuffle().take(60).filter(lambda x: x % 3).shuffle(8)
-    pipe = pipe.map(lambda x: [x, int(ap.rng().integers(100))]).batch(4)
-    assert resumed(pipe, stored["state"]) == stored["rest"]
+def stored_pipelines(server):
+    """The pipelines whose states are in `fixtures/state-1.json`. Neither may change."""
+    shards = [shard_bytes(n, 4 + n) for n in range(3)]
+    urls = [server.put(str(n), shard) for n, shard in enumerate(shards)]
+    sources = {
+        "indexed": ap.source(range(5000)).shuffle().take(60).filter(lambda x: x % 3),
+        "iterable": ap.source(lambda: range(99)).take(30),
+        "tar": ap.source(urls).shuffle().read_tar(interleave=2).map(lambda s: s["__key__"]),
+    }
+    return {
+        name: source.shuffle(3)
+        .map(lambda x: [x, int(ap.rng().bit_generator.random_raw())])
+        .batch(2)
+        for name, source in sources.items()
+    }
+
+
+@pytest.mark.parametrize("name", ["indexed", "iterable", "tar"])
+def test_stored_states_of_format_1_still_resume(server, name):
+    stored = json.loads((ROOT / "tests/fixtures/state-1.json").read_text())[name]
+    assert resumed(stored_pipelines(server)[name], stored["state"]) == stored["rest"]

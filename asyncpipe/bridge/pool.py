@@ -17,7 +17,7 @@ from asyncpipe.errors import WorkerError
 TASKS_PER_WORKER = 2
 LOOK_AHEAD_PER_WORKER = 4
 _HELD_DOWNSTREAM = 12  # Results in later queues and in the consumer's hands.
-_START_TRIES = 3
+_START_TRIES = 2  # Beyond one for each worker, all of which one event may have killed.
 
 
 class Pool:
@@ -70,7 +70,7 @@ class Pool:
             report = self._find_culprit(job, key, value, origin) if job.batched else None
             if report is None:
                 try:
-                    report = self._call(job, key, [(value, origin)])
+                    report = self._call(job, key, [(value, origin)], on_trial=True)
                 except TaskLostError as lost:
                     report = _blame(job, lost, value, origin)
             total.outcomes += report.outcomes
@@ -84,12 +84,12 @@ class Pool:
     ) -> Report | None:
         for value, origin in zip(batch, origins, strict=True):
             try:
-                self._call(job, key, [([value], (origin,))])
+                self._call(job, key, [([value], (origin,))], on_trial=True)
             except TaskLostError as lost:
                 return _blame(job, lost, value, origin)
         return None
 
-    def _call(self, job: Job, key: PassKey, task: Task) -> Report:
+    def _call(self, job: Job, key: PassKey, task: Task, on_trial: bool = False) -> Report:
         try:
             request = dump_request(task)
         except Exception as error:
@@ -98,12 +98,14 @@ class Pool:
         while True:
             worker = self._acquire(job)
             try:
+                if on_trial:  # A worker that died while idle is not this sample's doing.
+                    worker.check_alive(key)
                 return worker.call(key, request)
             except NeverRanError:
                 pass
             except StartError as error:
                 failed_starts += 1
-                if failed_starts == _START_TRIES:
+                if failed_starts == self._size + _START_TRIES:
                     raise WorkerError(f"Each worker process {error} as it started.") from None
             finally:
                 self._release(worker)

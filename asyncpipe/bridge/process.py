@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from asyncpipe.bridge import wire
-from asyncpipe.bridge.serialization import load_reply
+from asyncpipe.bridge.serialization import dump_request, load_reply
 from asyncpipe.bridge.shared_memory import Leases
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
@@ -96,6 +96,12 @@ class WorkerProcess:
         except Exception as error:
             raise TaskLostError(f"The worker's result can't be unpickled: {error!r}") from error
         return report
+
+    def check_alive(self, key: PassKey) -> None:
+        try:
+            self.call(key, dump_request([]))
+        except TaskLostError:
+            raise NeverRanError from None
 
     def kill(self) -> None:
         self.dead = True
