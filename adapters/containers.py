@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from asyncpipe.engine.sizes import attributes_of
+
 _PLAIN = (str, bytes, int, float, complex, type(None), np.generic)
 
 
@@ -53,9 +55,7 @@ def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
         return
-    members = list(getattr(value, "__dict__", {}).values())
-    for kind in type(value).__mro__:
-        members += [getattr(value, name, None) for name in vars(kind).get("__slots__", ())]
+    members = attributes_of(value)
     if isinstance(value, (Mapping, list, tuple)):
         members += value.values() if isinstance(value, Mapping) else value
     for member in members:

@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from asyncpipe import arguments
 from asyncpipe.adapters.device import Send, Transfer
+from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.run import Run
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error
@@ -79,10 +80,13 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             self._transfer.bind()
         return super()._begin(blocking)
 
-    def _receive(self, value: Any) -> Any:
+    def _receive(self, value: Any, origin: Origin) -> Any:
         if self._transfer is not None:
             value = self._transfer.receive(value)
-        return value if self._transform is None else self._transform(value)
+        try:
+            return value if self._transform is None else self._transform(value)
+        except Exception as error:
+            raise locate(error, "transform", origin, value) from error
 
 
 def _checked_device(device: Any) -> torch.device | None:

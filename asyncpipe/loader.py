@@ -6,11 +6,12 @@ import os
 import weakref
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from asyncpipe import arguments, planner, state
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Memo, Settings
+from asyncpipe.engine.items import Origin
 from asyncpipe.engine.run import Run
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import Stats
@@ -55,6 +56,7 @@ class Loader(Generic[T_co]):
         epoch = arguments.integer("epoch", epoch, minimum=0)
         if self._started or epoch != self._position.epoch:
             self._move_to(Position(self._position.seed, epoch), "set_epoch()")
+            self._memo.expected = {}
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, as JSON data."""
@@ -116,7 +118,7 @@ class Loader(Generic[T_co]):
     def _make_plan(self) -> Prefetch[T_co]:
         return planner.plan(self._stage)
 
-    def _receive(self, value: Any) -> Any:
+    def _receive(self, value: Any, origin: Origin) -> Any:
         """The last touch on an item, made on the consumer's own thread."""
         return value
 
@@ -203,7 +205,7 @@ class Pass(Generic[T_co]):
                 run.output.block()
             if (item := self._take(run)) is None:
                 raise StopIteration
-            return item[0]
+            return cast(T_co, item[0])
         except BaseException:
             if self._over and self._owns_loader:
                 self._loader.close()
@@ -221,7 +223,7 @@ class Pass(Generic[T_co]):
                 await run.output.wait()
             if (item := self._take(run)) is None:
                 raise StopAsyncIteration
-            return item[0]
+            return cast(T_co, item[0])
         except Exception:
             if self._over and self._owns_loader:
                 await self._loader.aclose()
@@ -260,10 +262,11 @@ class Pass(Generic[T_co]):
         if blocking and self._on_callers_loop:
             raise Error("This pass was started by `async for`, so `next()` can't wait for it.")
 
-    def _take(self, run: Run[T_co]) -> tuple[T_co] | None:
+    def _take(self, run: Run[T_co]) -> tuple[Any] | None:
         loader = self._loader
         try:
             item = run.output.pop()
+            value = None if item is None else loader._receive(item[0], item[2])
         except BaseException:
             self._over = True
             self._leave()
@@ -274,7 +277,6 @@ class Pass(Generic[T_co]):
                 loader._run = None
                 loader._move_to(Position(self._position.seed, self._position.epoch + 1), "its end")
             return None
-        value = loader._receive(item[0])
         self._position.cursor = item[1]
         self._position.delivered += 1
         return (value,)

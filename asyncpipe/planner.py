@@ -71,9 +71,13 @@ def _fuse(stage: Stage[T]) -> Stage[T]:
                 fused=(*work.fused, work),
                 batched=True,
             )
-    if _fusable(stage) and _fusable(upstream) and stage.concurrency == upstream.concurrency:
+    if _fusable(stage) and _fusable(upstream) and _run_alike(stage, upstream):
         return replace(stage, upstream=upstream.upstream, fused=(*upstream.fused, upstream))
     return replace(stage, upstream=upstream)
+
+
+def _run_alike(first: Map[Any], second: Map[Any]) -> bool:
+    return (first.concurrency, first.on_error) == (second.concurrency, second.on_error)
 
 
 def _fusable(stage: Stage[T]) -> TypeGuard[Map[T]]:

@@ -53,7 +53,8 @@ def source(x: Any, **map_options: Any) -> Pipeline[Any]:
     fetch = x.__getitem__
     executor = "inline" if in_memory or is_async(fetch) else "process"
     options = check_map(fetch, **{"executor": executor, **map_options})
-    indices: SequenceSource[int] = SequenceSource(_Indices(x), name=f"indices of {name}")
+    slow_len = options["executor"] != "inline"
+    indices: SequenceSource[int] = SequenceSource(_Indices(x), slow_len, name=f"indices of {name}")
     return Pipeline(DatasetItems(indices, fetch, name=name, **options))
 
 

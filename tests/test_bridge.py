@@ -1,9 +1,11 @@
 """Worker processes, and the shared memory that their results come back in."""
 
+import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -180,6 +182,29 @@ def test_a_sample_that_always_kills_is_named(fused):
         list(pipe.collate(to="numpy") if fused else pipe)
 
 
+@pytest.mark.parametrize("first_policy", ["raise", "skip"])
+def test_a_death_is_laid_at_the_stage_that_was_running(first_policy):
+    pipe = in_workers(range(9), abs, on_error=first_policy)
+    options = {"executor": "process", "concurrency": 2}
+    pipe = pipe.map(lambda n: os._exit(3) if n == 5 else n, name="crash", **options)
+    with pytest.raises(ap.WorkerError, match="'crash' failed on item 5"):
+        list(pipe.map(abs, **options).batch(2).collate(to="numpy"))
+
+
+def test_a_function_can_terminate_its_own_forks():
+    def fork_and_terminate(_):
+        context = multiprocessing.get_context("fork")
+        started = context.Event()
+        child = context.Process(target=lambda: started.set() or time.sleep(30))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+        return child.exitcode
+
+    assert list(in_workers([0], fork_and_terminate)) == [-signal.SIGTERM]
+
+
 def test_a_sample_that_always_kills_can_be_skipped():
     pipe = in_workers(range(40), lambda n: os._exit(3) if n == 21 else n, on_error="skip")
     assert list(pipe) == [n for n in range(40) if n != 21]
@@ -197,6 +222,9 @@ def test_what_cannot_be_pickled_is_named():
     captures = in_workers([0], abs).map(lambda _: lock, executor="process", concurrency=2, name="f")
     cases = {
         "'f' failed: The function can't be pickled.*lock": captures,
+        r"'collate' failed.*prefetch\(\) before": in_workers([0], abs)
+        .batch(1)
+        .collate(lambda _: lock),
         "item 1: The item can't be pickled.*lock": in_workers([0, lock], id),
         "(?s)item 1: The result can't be pickled.*lock": in_workers(
             [0, 1], lambda n: n and threading.Lock()

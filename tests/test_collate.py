@@ -71,6 +71,7 @@ def test_a_users_own_function(executor):
         ([{"x": 1}, {"x": 1, "y": 2}], "has fields"),
         ([[1], [1, 2]], "has length 1"),
         ([(1, None), (1, None)], r"sample\[1\] is a NoneType"),
+        ([2**63 + 1, 5], "does not fit in 64 bits"),
         ([1, None], "holds object values"),
         ([1, "a"], "in some sample"),
     ],

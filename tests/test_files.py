@@ -131,6 +131,13 @@ def test_a_list_keeps_its_order_and_odd_names_are_found(tmp_path, monkeypatch):
     assert list(pipe) == [b"c", b"a[1]", b"b"]
 
 
+def test_a_glob_below_a_folder_with_brackets_in_its_name(tmp_path, monkeypatch):
+    (folder := tmp_path / "run[1]").mkdir()
+    (folder / "a.tar").touch()
+    monkeypatch.chdir(folder)
+    assert list(ap.files("*.tar")) == [ap.File(f"{folder}/a.tar")]
+
+
 def test_a_chained_url(tmp_path):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.writestr("0.tar", shard_bytes(0, 2))

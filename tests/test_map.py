@@ -70,6 +70,16 @@ def test_async_calls_reach_their_concurrency_and_no_more(wrap):
     assert meeting.most == 25
 
 
+def test_a_function_that_returns_a_future_is_called_once_and_awaited():
+    calls = []
+
+    def later(x):
+        calls.append(x)
+        return asyncio.get_running_loop().run_in_executor(None, lambda: x % 2)
+
+    assert (list(ap.source(range(6)).filter(later)), calls) == ([1, 3, 5], list(range(6)))
+
+
 def test_threads_run_side_by_side():
     barrier = threading.Barrier(4, timeout=20)
     pipe = ap.source(range(4)).map(lambda x: barrier.wait(), executor="thread", concurrency=4)

@@ -65,12 +65,20 @@ class Wrapped:
     payload: object
 
 
+class Slotted:
+    __slots__ = ("__payload", "unset")
+
+    def __init__(self):
+        self.__payload = bytes(MB)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda: bytes(MB),
         lambda: {"a": [np.zeros(MB // 2, np.uint8), (bytearray(MB // 2),)]},
         lambda: Wrapped(np.zeros(MB, np.uint8)),
+        Slotted,
         lambda: Image.new("L", (1024, 1024)),
         lambda: [bytes(1024) for _ in range(1024)],
     ],
@@ -95,6 +103,42 @@ def test_a_slow_consumer_stops_the_reading_of_small_items(executor):
     source = ap.source(latest.__setitem__(0, n) or n for n in read)
     pipe = source.map(abs, executor=executor, concurrency=2)
     assert asyncio.run(stall(pipe, lambda: latest[0])) < 1000
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_the_budget_holds_when_small_items_give_way_to_large_ones(tmp_path, executor, ordered):
+    def make(n):
+        if n >= 2000:
+            (tmp_path / str(n)).touch()
+        return n, bytes(4 * MB if n >= 2000 else 1)
+
+    async def main():
+        pipe = ap.source(range(2100)).map(make, executor=executor, concurrency=2, ordered=ordered)
+        got = []
+        async with pipe.loader(memory=32 * MB) as loader:
+            async for n, _ in loader:
+                if len(got) == 1990:
+                    assert await settle(lambda: len(list(tmp_path.iterdir()))) <= 20
+                got.append(n)
+        assert (got if ordered else sorted(got)) == list(range(2100))
+
+    asyncio.run(main())
+
+
+def test_listed_sizes_keep_large_files_from_being_read_all_at_once(tmp_path):
+    for n in range(400):
+        with open(tmp_path / f"{n:03}", "wb") as file:
+            file.truncate(4 * MB if n >= 300 else 1)
+
+    async def main():
+        async with ap.files(tmp_path).read_bytes().loader(memory=32 * MB) as loader:
+            items = aiter(loader)
+            for _ in range(300):
+                await anext(items)
+            return await settle(lambda: loader.stats()["read_bytes"].items)
+
+    assert asyncio.run(main()) <= 310
 
 
 def test_items_larger_than_the_budget_still_flow():

@@ -6,7 +6,15 @@ from itertools import islice
 
 import pytest
 import torch
-from helpers import ROOT, keys, record, run_script, shard_bytes, through_json, write_shards
+from helpers import (
+    ROOT,
+    keys,
+    record,
+    run_script,
+    shard_bytes,
+    through_json,
+    write_shards,
+)
 
 import asyncpipe as ap
 
@@ -184,8 +192,64 @@ def test_a_passing_fault_inside_a_buffers_window_is_skipped_again():
     for step, state in enumerate(states):
         rest = resumed(build({3, 13, 20, 50} - set(range(step + 1))), state)
         assert rest == items[step:]
-    assert "[0, 3]" in json.dumps(states[1])
-    assert "[0, 3]" not in json.dumps(states[-1])
+    assert "[1, 0, 3]" in json.dumps(states[1])
+    assert "[1, 0, 3]" not in json.dumps(states[-1])
+
+
+@pytest.mark.parametrize("between", [lambda pipe: pipe.take(20), lambda pipe: pipe.shuffle(4)])
+def test_a_skip_is_replayed_at_the_stage_that_made_it(between):
+    pipe = between(ap.source(range(40)).map(lambda x: 1 / (x % 9) and x, on_error="skip"))
+    pipe = pipe.map(lambda x: 1 / (x % 4) and x, on_error="skip").shuffle(4)
+    items, _, states = record(pipe.loader())
+    for step, state in enumerate(states):
+        loader = pipe.loader()
+        loader.load_state_dict(state)
+        _, rest, later_states = record(loader)
+        assert rest == items[step:]
+        assert resumed(pipe, later_states[len(rest) // 2]) == rest[len(rest) // 2 :]
+
+
+@pytest.mark.parametrize("holder", ["read_tar", "unordered map"])
+def test_other_stages_that_reread_neither_repeat_nor_lose_after_a_passing_fault(tmp_path, holder):
+    write_shards(tmp_path, [9, 2, 2, 2, 2, 2])
+
+    async def first_is_slow(file):
+        await asyncio.sleep(0.02 * file.url.endswith("0.tar"))
+        return {"__key__": file.url}
+
+    def build(bad):
+        pipe = ap.files(tmp_path).map(lambda f: 1 / (f.url[-5] != bad) and f, on_error="skip")
+        if holder == "read_tar":
+            return pipe.read_tar(interleave=2)
+        return pipe.map(first_is_slow, ordered=False)
+
+    items, _, states = record(build("2").loader())
+    for step, state in enumerate(states):
+        got = keys(items[:step] + resumed(build(None), state))
+        assert len(set(got)) == len(got)
+        assert set(got) >= set(keys(items))
+    with pytest.raises(ap.StateError, match="got other samples"):
+        resumed(build("1"), states[-3])
+
+
+def test_a_shard_replaced_inside_a_buffers_window_is_refused(server):
+    urls = [server.put(f"{n}.tar", shard_bytes(n, 12)) for n in range(3)]
+    pipe = ap.files(urls).read_tar().shuffle(6)
+    items, _, states = record(pipe.loader())
+    server.put("1.tar", shard_bytes(9, 12))
+    for step, state in enumerate(states):
+        if 0 < sum(key[0] == "1" for key in keys(items[:step])) < 12:
+            with pytest.raises(ap.StateError):
+                resumed(pipe, state)
+
+
+def test_set_epoch_gets_past_a_state_that_is_refused():
+    loader = ap.source(range(5)).loader()
+    loader.load_state_dict(state_after(ap.source(range(9)), 2)[1])
+    with pytest.raises(ap.StateError, match="set_epoch"):
+        list(loader)
+    loader.set_epoch(0)
+    assert list(loader) == list(range(5))
 
 
 def test_a_shard_that_failed_inside_a_buffers_window_is_skipped_again(server):

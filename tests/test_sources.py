@@ -90,8 +90,26 @@ def test_building_reads_nothing():
 def test_a_second_pass_over_an_iterator_raises(make):
     pipe = ap.source(make())
     assert list(pipe) == list(range(7))
-    with pytest.raises(ap.Error, match=r"ap.source\(lambda"):
+    with pytest.raises(ap.Error, match="makes a new iterator"):
         list(pipe)
+
+
+@pytest.mark.parametrize("make", [lambda: iter(range(7)), lambda: (n for n in range(7))])
+def test_a_function_that_returns_a_spent_iterator_is_not_an_empty_epoch(make):
+    iterator = make()
+    loader = ap.source(lambda: iterator).loader()
+    assert list(loader) == list(range(7))
+    with pytest.raises(ap.Error, match="makes a new iterator"):
+        list(loader)
+
+
+def test_a_datasets_length_is_asked_off_the_loop_and_its_error_is_named():
+    class Unmeasurable(Squares):
+        def __len__(self):
+            asyncio.get_running_loop()
+
+    with pytest.raises(ap.StageError, match=r"source.*no running event loop"):
+        asyncio.run(ap.source(Unmeasurable()).to_list())
 
 
 def test_a_generator_is_closed_when_the_pass_is_left():
@@ -162,6 +180,19 @@ def test_an_iterable_with_a_state_resumes_without_replay():
     loader = ap.source(counter := Counter()).loader()
     loader.load_state_dict(state)
     assert list(loader) == counter.made == [7, 8, 9]
+
+
+@pytest.mark.parametrize("wrap", [lambda n: (n,), lambda n: np.array([n]), lambda n: {0: n}])
+def test_an_iterable_whose_state_is_not_json_resumes_by_replay(wrap):
+    class Awkward(Counter):
+        def state_dict(self):
+            return wrap(self.next)
+
+        def load_state_dict(self, state):
+            assert type(state) is type(wrap(0))
+            self.next = int(state[0])
+
+    assert check_pipeline(lambda on: ap.source(Awkward()), executors=["inline"]) == [*range(1, 10)]
 
 
 def test_a_replayed_iterable_that_has_shrunk_is_refused():

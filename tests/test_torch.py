@@ -80,6 +80,19 @@ def test_what_cannot_be_moved_is_an_error():
         list(ap.source([{"x": object()}]).to_torch(device="meta"))
 
 
+@pytest.mark.parametrize("kind", [StopIteration, ValueError])
+def test_a_failing_transform_is_named_and_its_batch_is_not_counted_as_received(kind):
+    def transform(item):
+        if item == 3:
+            raise kind
+        return item
+
+    dataset = ap.source(range(9)).to_torch(transform=transform)
+    with pytest.raises(ap.StageError, match="'transform' failed on item 3"):
+        list(dataset)
+    assert dataset.state_dict()["delivered"] == 3
+
+
 @needs_no_gpu
 @pytest.mark.parametrize("options", [{"device": "cuda"}, {"device": 0}, {"pin_memory": True}])
 def test_asking_for_a_gpu_that_is_not_there(options):

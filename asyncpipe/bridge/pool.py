@@ -98,9 +98,7 @@ class Pool:
         while True:
             worker = self._acquire(job)
             try:
-                if on_trial:  # A worker that died while idle is not this sample's doing.
-                    worker.check_alive(key)
-                return worker.call(key, request)
+                return worker.call(key, request, on_trial)
             except NeverRanError:
                 pass
             except StartError as error:
@@ -142,9 +140,8 @@ class Pool:
 def _blame(job: Job, lost: TaskLostError, value: Any, origin: Origin) -> Report:
     error = WorkerError(f"{lost}\nIt happened again when this was run by itself.")
     error.__cause__ = lost.__cause__
-    if len(job.steps) > 1:
-        error.add_note(f"The worker runs {', '.join(step.name for step in job.steps)} together.")
-    return job.report([Failure(job.steps[0].name, error, value, origin)])
+    step = next((step for step in job.steps if step.number == lost.stage), job.steps[0])
+    return job.report([Failure(step.name, error, value, origin)])
 
 
 def _pickle(job: Job) -> list[Any]:
@@ -152,14 +149,21 @@ def _pickle(job: Job) -> list[Any]:
         # A copy, so that a replacement worker gets what the others got.
         return [b"".join(PickleBuffer(part).raw() for part in dump_request(job))]
     except Exception as cause:
+        step = next((step for step in job.steps if not _can_pickle(step)), job.steps[0])
+        way_out = 'use executor="thread"'
+        if job.batched and step is job.steps[-1]:
+            way_out = "put prefetch() before collate(), which keeps it in this process"
         error = WorkerError(
-            f"The function can't be pickled for a worker process: {cause}. Create that object "
-            'inside the function, or use executor="thread".'
+            f"The function can't be pickled for a worker process: {cause}. "
+            f"Create that object inside the function, or {way_out}."
         )
-        for step in job.steps:
-            try:
-                dump_request(step)
-            except Exception:
-                error.stage = step.name
-                break
+        error.stage = step.name
         raise error from cause
+
+
+def _can_pickle(value: Any) -> bool:
+    try:
+        dump_request(value)
+    except Exception:
+        return False
+    return True

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from asyncpipe.bridge import wire
-from asyncpipe.bridge.serialization import dump_request, load_reply
+from asyncpipe.bridge.serialization import load_reply
 from asyncpipe.bridge.shared_memory import Leases
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
@@ -36,6 +36,10 @@ _KEEP_FREED_MEMORY = {
 
 class TaskLostError(Exception):
     """A task gave no result, for a reason that may lie in one of its samples."""
+
+    def __init__(self, reason: str, stage: int | None = None) -> None:
+        super().__init__(reason)
+        self.stage = stage  # The number of the last stage that began, if the task was on trial.
 
 
 class NeverRanError(Exception):
@@ -67,7 +71,8 @@ class WorkerProcess:
             if self._process is None and not self.dead:
                 self._spawn()
 
-    def call(self, key: PassKey, request: list[Any]) -> Report:
+    def call(self, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+        stage = None
         replied = threading.Event()
         with self._sending:
             if self.dead:
@@ -78,30 +83,29 @@ class WorkerProcess:
                 self._wait_until_ready()
             turn, self._last_reply = self._last_reply, replied
             with suppress(OSError):  # A death shows when the reply is read.
-                wire.send(self._ends[0], (key, self._leases.returned()), request)
+                wire.send(self._ends[0], (key, self._leases.returned(), on_trial), request)
         try:
             turn.wait()
             if self.dead:
                 raise NeverRanError
-            (placement, problem), body, fd = wire.receive(self._ends[0])
+            while isinstance((message := wire.receive(self._ends[0]))[0], int):
+                stage = message[0]
+            (placement, problem), body, fd = message
             shared = [] if placement is None else self._leases.borrow(placement, fd)
         except (EOFError, OSError) as error:
-            raise TaskLostError(f"The worker process {self._cause_of_death(error)}.") from None
+            reason = f"The worker process {self._cause_of_death(error)}."
+            if on_trial and stage is None:  # It died while idle, which is not this sample's doing.
+                raise NeverRanError from None
+            raise TaskLostError(reason, stage) from None
         finally:
             replied.set()
         if problem is not None:
-            raise TaskLostError(problem)
+            raise TaskLostError(problem, stage)
         try:
             report: Report = load_reply(body, shared)
         except Exception as error:
-            raise TaskLostError(f"The worker's result can't be unpickled: {error!r}") from error
+            raise TaskLostError(f"The result can't be unpickled: {error!r}", stage) from error
         return report
-
-    def check_alive(self, key: PassKey) -> None:
-        try:
-            self.call(key, dump_request([]))
-        except TaskLostError:
-            raise NeverRanError from None
 
     def kill(self) -> None:
         self.dead = True
@@ -133,7 +137,8 @@ class WorkerProcess:
             self.kill()
             raise WorkerError(
                 "A worker process could not load the function. Modules that it uses must be "
-                f"importable from sys.path.\n{problem.rstrip()}"
+                "importable from sys.path, and a helper under a decorator such as lru_cache must "
+                f"be in such a module, not in the script.\n{problem.rstrip()}"
             )
 
     def _spawn(self) -> None:

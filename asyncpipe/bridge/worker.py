@@ -9,12 +9,15 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, load_request
 from asyncpipe.bridge.shared_memory import Arena
+from asyncpipe.engine.items import Origin
+from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Job
 
 # With a worker on every core, the trainer and its loop would otherwise queue behind them.
@@ -27,7 +30,8 @@ def main(socket_fd: int, lifeline: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         # The trainer may want more batches before it saves. A handler, unlike SIG_IGN, is not
         # passed on to programs that the user's function starts.
-        signal.signal(number, lambda *_: None)
+        usual = signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
     sock = socket.socket(fileno=socket_fd)
     # The parent learns of this process's death from the socket, so no child may hold it open.
     sock.set_inheritable(False)
@@ -50,7 +54,14 @@ def main(socket_fd: int, lifeline: int) -> None:
 
 def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) -> None:
     """Run one task. The reply's header says where its arrays are, or else what went wrong."""
-    (key, returned), body, _ = wire.receive(sock)
+    (key, returned, on_trial), body, _ = wire.receive(sock)
+
+    def announce_and_seed(key: PassKey, stage: int, origin: Origin) -> None:
+        wire.send(sock, stage, [])
+        seeder(key, stage, origin)
+
+    if on_trial:  # Should this process die, the parent will know how far it had got.
+        wire.send(sock, job.steps[0].number, [])
     arena.free += returned
     placement = fd = None
     shared: list[Stack] = []
@@ -58,7 +69,7 @@ def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) ->
     try:
         task = load_request(body)
         del body
-        report = job.run(key, task, seeder)
+        report = job.run(key, task, announce_and_seed if on_trial else seeder)
         problem = "The result can't be pickled, so it can't leave the worker"
         reply = dump_reply(report, shared)
         if shared:

@@ -2,30 +2,33 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.executors import Executor
-from asyncpipe.engine.items import Cursor, Item, Items, Origin
+from asyncpipe.engine.items import Item, Items
 from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.steps import CHUNK_BYTES
 from asyncpipe.engine.tasks import Scope
 
 # Assumed for a result until one has been seen, so that a small budget holds from the start.
 _FIRST_GUESS_BYTES = 4 << 20
-_CHUNK_BYTES = 4 << 20
 # One runner gets through any number of calls that don't suspend, so waking them all is waste.
 _MAX_WAKING = 4
+
+_Input: TypeAlias = tuple[Item[Any], int]  # With its size.
 
 
 @dataclass(slots=True, eq=False)
 class _Chunk:
-    places: list[tuple[Cursor, Origin]]
-    outcomes: list[Any] | None = None
+    results: list[Item[Any]] | None = None
     error: Exception | None = None
     size: int = 0
 
@@ -37,14 +40,22 @@ class ConcurrentMap:
     A chunk always starts when none is ahead of it, so the budget can't deadlock.
     """
 
-    def __init__(self, ctx: Context, executor: Executor, stats: StageStats, ordered: bool) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        executor: Executor,
+        stats: StageStats,
+        ordered: bool,
+        weigh_input: Callable[[Any], int],
+    ) -> None:
         self._ctx = ctx
         self._executor = executor
         self._stats = stats
         self._ordered = ordered
+        self._weigh_input = weigh_input
         self._max_bytes = ctx.share // 2
 
-        self._waiting: deque[tuple[Item[Any], int]] = deque()
+        self._waiting: deque[_Input] = deque()
         self._input_bytes = 0  # Of the items that are waiting or running.
         self._input_ended = False
         self._input_error: Exception | None = None
@@ -57,6 +68,7 @@ class ConcurrentMap:
         self._estimate = _FIRST_GUESS_BYTES
         self._measured = False
         self._progress = Signal()
+        self._handed_on = Signal()
 
         self._runners = 0
         self._waking = 0
@@ -64,7 +76,7 @@ class ConcurrentMap:
         stats.watch(self)
 
     def __len__(self) -> int:
-        return sum(len(chunk.outcomes or ()) for chunk in list(self._chunks))
+        return sum(len(chunk.results or ()) for chunk in list(self._chunks))
 
     async def outcomes(self, items: Items[Any]) -> Items[Any]:
         """Each item with its outcome in place of its value. Takes over closing `items`."""
@@ -83,21 +95,22 @@ class ConcurrentMap:
                 self._started -= 1
                 self._result_bytes -= chunk.size
                 self._recruit(scope)
-                for outcome, place in zip(chunk.outcomes or (), chunk.places, strict=True):
-                    yield outcome, place[0], place[1]
+                self._handed_on.notify()
+                for item in chunk.results or ():
+                    yield item
         if self._input_error is not None:
             raise self._input_error
 
     def _can_hand_on(self) -> bool:
         if self._chunks:
-            return self._chunks[0].outcomes is not None
+            return self._chunks[0].results is not None
         return self._input_ended and not self._waiting and not self._started
 
     async def _feed(self, scope: Scope, items: Items[Any]) -> None:
         try:
             async with aclosing(items):
                 async for item in items:
-                    size = weigh(item[0])
+                    size = self._weigh_input(item[0])
                     self._waiting.append((item, size))
                     self._input_bytes += size
                     del item
@@ -118,9 +131,8 @@ class ConcurrentMap:
     def _can_start(self) -> bool:
         if not self._waiting:
             return False
-        expected = self._result_bytes + (self._running_items + 1) * self._estimate
         return not self._started or (
-            self._started < self._executor.look_ahead and expected <= self._max_bytes
+            self._started < self._executor.look_ahead and self._free_bytes() >= self._estimate
         )
 
     def _recruit(self, scope: Scope) -> None:
@@ -149,43 +161,58 @@ class ConcurrentMap:
                 await self._idle[-1]
 
     async def _run_chunk(self, scope: Scope) -> None:
-        count = self._chunk_size()
-        task, places, input_bytes = [], [], 0
-        for _ in range(count):
-            (value, cursor, origin), size = self._waiting.popleft()
-            task.append((value, origin))
-            places.append((cursor, origin))
-            input_bytes += size
-        chunk = _Chunk(places)
-        if self._ordered:
-            self._chunks.append(chunk)
+        count = self._affordable(min(self._executor.chunk, len(self._waiting)))
+        inputs = [self._waiting.popleft() for _ in range(count)]
+        chunk = self._new_chunk(len(self._chunks))
+        while True:
+            self._running_items += count
+            self._recruit(scope)
+            self._room.notify()
+            try:
+                outcomes = await self._executor.run([(i[0], i[2]) for i, _ in inputs[:count]])
+            except Exception as error:
+                outcomes, chunk.error = [], error
+            self._running_items -= count
+            self._finish(chunk, inputs, outcomes)
+            del inputs[: len(outcomes)], outcomes
+            if not inputs or chunk.error is not None:
+                return
+            # The results were larger than expected. The rest keep their place, and wait for room.
+            chunk = self._new_chunk(self._chunks.index(chunk) + 1)
+            await self._handed_on.wait(partial(self._can_go_on, chunk))
+            count = self._affordable(len(inputs))
+
+    def _new_chunk(self, place: int) -> _Chunk:
+        chunk = _Chunk()
         self._started += 1
-        self._running_items += count
-        self._recruit(scope)
-        self._room.notify()
+        if self._ordered:
+            self._chunks.insert(place, chunk)
+        return chunk
 
-        try:
-            chunk.outcomes = await self._executor.run(task)
-        except Exception as error:
-            chunk.outcomes, chunk.error = [], error
-
-        chunk.size = sum(map(weigh, chunk.outcomes))
-        self._learn(chunk.size // count)
+    def _finish(self, chunk: _Chunk, inputs: list[_Input], outcomes: list[Any]) -> None:
+        chunk.results = []
+        for outcome, (item, size) in zip(outcomes, inputs, strict=False):
+            chunk.results.append((outcome, item[1], item[2]))
+            chunk.size += weigh(outcome)
+            self._input_bytes -= size
+        self._learn(chunk.size // max(1, len(outcomes)))
         self._result_bytes += chunk.size
-        self._running_items -= count
-        self._input_bytes -= input_bytes
         if not self._ordered:
             self._chunks.append(chunk)
         self._room.notify()
         if self._chunks[0] is chunk:
             self._progress.notify()
 
-    def _chunk_size(self) -> int:
-        if self._executor.chunk == 1:
+    def _can_go_on(self, chunk: _Chunk) -> bool:
+        return self._free_bytes() >= self._estimate or not self._chunks or self._chunks[0] is chunk
+
+    def _free_bytes(self) -> int:
+        return self._max_bytes - self._result_bytes - self._running_items * self._estimate
+
+    def _affordable(self, count: int) -> int:
+        if count == 1:
             return 1
-        free = self._max_bytes - self._result_bytes - self._running_items * self._estimate
-        affordable = min(free, _CHUNK_BYTES) // self._estimate
-        return max(1, min(self._executor.chunk, len(self._waiting), affordable))
+        return max(1, min(count, min(self._free_bytes(), CHUNK_BYTES) // self._estimate))
 
     def _learn(self, size: int) -> None:
         """Believe a larger size at once, and a smaller one slowly."""

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import is_batch
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Dropped, Failure, Job, Report, Step, Task
 from asyncpipe.engine.threads import Threads
@@ -19,7 +20,7 @@ class Executor(Protocol):
     chunk: int  # Items that one task should hold, for now.
 
     async def run(self, task: Task) -> list[Any]:
-        """One outcome for each item. Raising ends the pass, whatever `on_error` says."""
+        """Outcomes for the first one or more items. Raising ends the pass, despite `on_error`."""
 
 
 class LoopExecutor:
@@ -72,7 +73,7 @@ class ThreadExecutor:
         for stats, items, busy_s in zip(self._stats, report.items, report.busy_s, strict=True):
             stats.items += items
             stats.busy_s += busy_s
-        if type(task[0][1][0]) is str:  # A batch is a chunk already.
-            ideal = _TASK_SECONDS * len(task) / max(sum(report.busy_s), 1e-9)
+        if not is_batch(task[0][1]):  # A batch is a chunk already.
+            ideal = _TASK_SECONDS * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
             self.chunk = max(1, min(int(ideal), 2 * self.chunk, _MAX_CHUNK))
         return report.outcomes

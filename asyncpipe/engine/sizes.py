@@ -1,64 +1,73 @@
-"""Estimates the memory that an item holds."""
+"""Estimates the memory that an item holds, in time that does not grow with the item."""
 
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import fields, is_dataclass
 from itertools import islice
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 _OVERHEAD = 32
 _MAX_DEPTH = 8
-_MAX_MEMBERS = 256
+# Fields differ from one another, so all are visited. A long list is taken to be of one kind.
+_MAX_FIELDS = 64
+_SHORT_LIST = 8
+_LIST_SAMPLES = 64  # Shared by lists that are nested in one another.
 _SCALARS = frozenset({int, float, bool, type(None)})
 _STRINGS = frozenset({bytes, str, bytearray})
 
 
 def weigh(value: Any) -> int:
-    return _OVERHEAD if type(value) in _SCALARS else _weigh(value, _MAX_DEPTH, set())
+    if type(value) in _SCALARS:
+        return _OVERHEAD
+    return _weigh(value, _MAX_DEPTH, _LIST_SAMPLES, set())
 
 
-def _weigh(value: Any, depth: int, seen: set[int]) -> int:
+def _weigh(value: Any, depth: int, samples: int, seen: set[int]) -> int:
     kind = type(value)
     if kind in _STRINGS:
         return _OVERHEAD + len(value)
     if kind in _SCALARS or not depth or id(value) in seen:
         return _OVERHEAD
     seen.add(id(value))
-    if kind is dict:
-        return _weigh_members(value.values(), depth, seen)
+    members: Collection[Any]
     if kind is list or kind is tuple:
-        if len(value) > 8 and type(value[0]) is type(value[-1]) is type(value[1]) is int:
-            return _OVERHEAD * len(value)  # Token ids: too many, and too alike, to visit.
-        return _weigh_members(value, depth, seen)
-    try:
-        return _weigh_object(value, depth, seen)
-    except Exception:
-        return _OVERHEAD  # An estimate is no reason to fail, whatever a property raises.
-
-
-def _weigh_object(value: Any, depth: int, seen: set[int]) -> int:
-    if isinstance(size := getattr(value, "nbytes", None), int):
-        return _OVERHEAD + size
-    if hasattr(value, "getbands"):  # Pillow keeps its pixels out of Python's sight.
-        return int(value.width * value.height * len(value.getbands()))
-    members: Collection[Any] = ()
-    if isinstance(value, Mapping):
-        members = value.values()
-    elif isinstance(value, (list, tuple, set, frozenset)):
-        members = value
-    elif isinstance(value, (type, ModuleType)):
-        pass
-    elif is_dataclass(value):
-        members = [getattr(value, field.name) for field in fields(value)]
-    elif hasattr(value, "__dict__"):
-        members = vars(value).values()
-    return sys.getsizeof(value) + _weigh_members(members, depth, seen)
-
-
-def _weigh_members(members: Collection[Any], depth: int, seen: set[int]) -> int:
-    count = len(members)
+        if len(value) > _SHORT_LIST and type(value[0]) is type(value[1]) is type(value[-1]) is int:
+            return _OVERHEAD * len(value)
+        size, members = _OVERHEAD, value
+        if len(value) > _SHORT_LIST:
+            members = value[:: -(-len(value) // samples)]
+        count, samples = len(value), max(2, samples // max(1, len(members)))
+    else:
+        try:
+            size, members = (_OVERHEAD, value.values()) if kind is dict else _look_into(value)
+            count = len(members)
+            if count > _MAX_FIELDS:
+                members = list(islice(members, _MAX_FIELDS))
+        except Exception:
+            return _OVERHEAD  # An estimate is no reason to fail, whatever a property raises.
     total = 0
-    for member in members if count <= _MAX_MEMBERS else islice(members, _MAX_MEMBERS):
-        total += _weigh(member, depth - 1, seen)
-    return _OVERHEAD + (total if count <= _MAX_MEMBERS else total * count // _MAX_MEMBERS)
+    for member in members:
+        total += _weigh(member, depth - 1, samples, seen)
+    return size + total * count // max(1, len(members))
+
+
+def _look_into(value: Any) -> tuple[int, Collection[Any]]:
+    """An object's own size, and the objects that it holds."""
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return _OVERHEAD + size, ()
+    if hasattr(value, "getbands"):  # Pillow keeps its pixels out of Python's sight.
+        return int(value.width * value.height * len(value.getbands())), ()
+    if isinstance(value, (type, ModuleType)):
+        return _OVERHEAD, ()
+    if isinstance(value, (Mapping, list, tuple, set, frozenset)):
+        return _OVERHEAD, value.values() if isinstance(value, Mapping) else value
+    return sys.getsizeof(value), attributes_of(value)
+
+
+def attributes_of(value: Any) -> list[Any]:
+    members = list(getattr(value, "__dict__", {}).values())
+    for kind in type(value).__mro__:
+        if "__slots__" in vars(kind):
+            slots = (name for name, v in vars(kind).items() if type(v) is MemberDescriptorType)
+            members += (getattr(value, name, None) for name in slots)
+    return members

@@ -7,15 +7,16 @@ at its window's two ends. Marks are not saved: `on_error` may change between a s
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.items import Cursor, Origin, identity
+from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Error], object]
-Log: TypeAlias = list[tuple[int, ...]]
+Log: TypeAlias = list[tuple[int, ...]]  # Each entry is a stage's number, then a sample's identity.
 
 logger = logging.getLogger("asyncpipe")
 
@@ -34,20 +35,20 @@ class SkippedBetween(NamedTuple):
 
 
 class Skipper:
-    """One stage's error policy for one pass."""
+    """The error policy of one stage, or of several that are fused, for one pass."""
 
-    def __init__(self, ctx: Context, name: str, on_error: OnError, log: Log) -> None:
-        self._stats = ctx.stats[name]
-        self._limit = ctx.max_skips
+    def __init__(self, ctx: Context, stages: Sequence[Stage[Any]], on_error: OnError) -> None:
+        self._ctx = ctx
+        self._numbers = {stage.name: stage.number for stage in stages}
         self._on_error = on_error
-        self._log = log
+        self._log: Log = []
         self.in_a_row = 0
 
-    async def skip_or_raise(self, error: Error, sample: tuple[int, ...]) -> None:
+    async def skip_or_raise(self, error: Error, stage: str, origin: Origin) -> None:
         if self._on_error == "raise":
             raise error
         self.in_a_row += 1
-        if self.in_a_row >= self._limit:
+        if self.in_a_row >= self._ctx.max_skips:
             error.args = (
                 f"{error.args[0]}\nThat makes {self.in_a_row} failures in a row, which looks like "
                 "an outage and not like bad samples. To go on regardless, raise max_skips=.",
@@ -57,11 +58,22 @@ class Skipper:
             logger.warning("Skipped. %s", error)
         elif inspect.isawaitable(handled := self._on_error(error)):
             await handled
-        self.record(sample)
+        self._record(stage, origin)
 
-    def record(self, sample: tuple[int, ...]) -> None:
-        self._stats.skipped += 1
-        self._log.append(sample)
+    def skips_again(self, origin: Origin) -> bool:
+        """Whether the saved pass skipped this sample here. If so, it is counted again."""
+        for stage, number in self._numbers.items():
+            if (number, *identity(origin)) in self._ctx.skip_again:
+                self._record(stage, origin)
+                return True
+        return False
+
+    def mark(self, cursor: Cursor) -> Cursor:
+        return Marked(cursor, self._log, len(self._log)) if self._log else cursor
+
+    def _record(self, stage: str, origin: Origin) -> None:
+        self._ctx.stats[stage].skipped += 1
+        self._log.append((self._numbers[stage], *identity(origin)))
 
 
 def cursor_to_json(cursor: Cursor) -> Any:

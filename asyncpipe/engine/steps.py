@@ -17,6 +17,9 @@ from typing import Any, TypeAlias
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, current_call
+from asyncpipe.engine.sizes import weigh
+
+CHUNK_BYTES = 4 << 20
 
 Task: TypeAlias = Sequence[tuple[Any, Origin]]
 BeforeCall: TypeAlias = Callable[[PassKey, int, Origin], None]
@@ -34,8 +37,13 @@ class Failure:
     origin: Origin
 
 
-class NeedsLoopError(TypeError):
-    """A plain function returned a coroutine, as `lambda url: fetch(url)` does."""
+@dataclass
+class Pending:
+    """A call of a plain function that gave an awaitable, as `lambda url: fetch(url)` does."""
+
+    value: Any
+    awaitable: Any
+    call: list[Any]
 
 
 @dataclass(frozen=True)
@@ -48,14 +56,17 @@ class Step:
     field: Field | None = None
     filters: bool = False
 
-    def call(self, key: PassKey, value: Any, origin: Origin) -> Any:
-        token = current_call.set([key, self.number, origin, None])
+    def call(self, key: PassKey, value: Any, origin: Origin, on_loop: bool = False) -> Any:
+        token = current_call.set(call := [key, self.number, origin, None])
         try:
             result = self.fn(value if self.field is None else get_field(value, self.field))
+            if not hasattr(result, "__await__") or not inspect.isawaitable(result):
+                return self._outcome(value, result)
+            if on_loop:
+                return Pending(value, result, call)
             if type(result) is CoroutineType:
                 result.close()
-                raise NeedsLoopError("an async function runs on the loop; leave executor= out")
-            return self._outcome(value, result)
+            raise TypeError("an async function runs on the loop; leave executor= out")
         except BaseException as error:
             if is_interruption(error):
                 raise
@@ -64,9 +75,13 @@ class Step:
             current_call.reset(token)
 
     async def acall(self, key: PassKey, value: Any, origin: Origin) -> Any:
-        current_call.set([key, self.number, origin, None])  # The task serves this step alone.
         try:
-            result = self.fn(value if self.field is None else get_field(value, self.field))
+            if type(value) is Pending:
+                current_call.set(value.call)
+                value, result = value.value, value.awaitable
+            else:
+                current_call.set([key, self.number, origin, None])  # The task serves one step.
+                result = self.fn(value if self.field is None else get_field(value, self.field))
             if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
             return self._outcome(value, result)
@@ -118,6 +133,7 @@ class Job:
         return Report(outcomes, [0] * len(self.steps), [0.0] * len(self.steps))
 
     def run(self, key: PassKey, task: Task, before_call: BeforeCall | None = None) -> Report:
+        """Stops early, after at least one item, if the results turn out to be large."""
         report = self.report([])
         everything = range(len(self.steps))
 
@@ -142,7 +158,10 @@ class Job:
                     return samples[-1]
             return apply(everything[-1:], samples, origins)
 
-        report.outcomes = [
-            apply_to_batch(*pair) if self.batched else apply(everything, *pair) for pair in task
-        ]
+        size = 0
+        for pair in task:
+            outcome = apply_to_batch(*pair) if self.batched else apply(everything, *pair)
+            report.outcomes.append(outcome)
+            if len(task) > 1 and (size := size + weigh(outcome)) >= CHUNK_BYTES:
+                break
         return report

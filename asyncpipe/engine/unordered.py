@@ -1,43 +1,39 @@
 """The cursor of a map that hands on its results as they finish."""
 
-from collections import OrderedDict
 from contextlib import aclosing
 from typing import Any
 
+from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.replay import Point, Replay, window
+from asyncpipe.engine.stage import Operator
 
 
 class Unordered:
-    """Numbers the inputs, and tracks which have been handed on.
+    """The cursor is a window that ends at the furthest input handed on, and the gaps in it."""
 
-    The cursor is the position before the oldest one that hasn't, that one's number, the number
-    after the furthest that has, and the gaps between the two.
-    """
+    def __init__(self, stage: Operator[Any], ctx: Context, cursor: Cursor) -> None:
+        saved, gaps = cursor or (None, ())
+        self._replay = Replay(stage, ctx, saved)
+        self._saved_gaps = frozenset(gaps)
+        self._furthest: Point | None = None
+        self._gaps: dict[int, Point] = {}
+        self._beyond: dict[int, Point] = {}
 
-    def __init__(self, cursor: Cursor) -> None:
-        position, number, furthest, gaps = cursor or (None, 0, 0, ())
-        self.position: Cursor = position
-        self._next: int = number
-        self._furthest: int = furthest
-        self._gaps = dict.fromkeys(gaps)
-        self._before: OrderedDict[int, Cursor] = OrderedDict()
+    async def inputs(self) -> Items[Any]:
+        async with aclosing(self._replay.items(self._saved_gaps.__contains__)) as items:
+            async for item in items:
+                before = item[1][0]
+                if before[1] >= self._replay.length:
+                    self._beyond[before[1]] = before
+                elif not self._gaps and self._furthest is None:
+                    self._gaps = {held[1]: held for held in self._replay.held}
+                yield item
 
-    async def number(self, items: Items[Any]) -> Items[Any]:
-        """The items still to do, each with its number in place of its cursor."""
-        async with aclosing(items):
-            async for value, cursor, origin in items:
-                number, before = self._next, self.position
-                self._next, self.position = number + 1, cursor
-                if number >= self._furthest or number in self._gaps:
-                    self._before[number] = before
-                    yield value, number, origin
-
-    def hand_on(self, number: int) -> Cursor:
-        del self._before[number]
-        if number < self._furthest:
-            del self._gaps[number]
-        else:
-            self._gaps.update(dict.fromkeys(range(self._furthest, number)))
-            self._furthest = number + 1
-        oldest, before = next(iter(self._before.items()), (self._next, self.position))
-        return before, oldest, self._furthest, tuple(self._gaps)
+    def hand_on(self, before: Point, after: Point) -> Cursor:
+        furthest = self._furthest or self._replay.end
+        for number in range(furthest[1], after[1]):
+            self._gaps[number] = self._beyond.pop(number)
+        del self._gaps[before[1]]
+        self._furthest = last = after if after[1] > furthest[1] else furthest
+        return window(next(iter(self._gaps.values()), last), last), tuple(self._gaps)

@@ -96,6 +96,8 @@ class Collator:
         if all(isinstance(value, _NUMBERS) for value in batch):
             rows = np.array(batch)
             dtype = rows.dtype
+            if dtype.kind not in "iub" and all(isinstance(value, int) for value in batch):
+                raise OverflowError(f"{path} holds an integer that does not fit in 64 bits")
         elif all(is_plain_tensor(value) and value.dtype is first.dtype for value in batch):
             rows, names = zip(*map(from_tensor, batch), strict=True)
             dtype = rows[0].dtype

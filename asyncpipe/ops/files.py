@@ -32,7 +32,7 @@ class Files(Indexed[File]):
 
         def fetch(number: int) -> tuple[File, Origin]:
             file = listing[number]
-            return file, (redact(file.url), ctx.input, number)
+            return file, (redact(file.url), "", ctx.input, number)
 
         return Index(len(listing), fetch)
 

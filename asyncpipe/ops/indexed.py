@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, Origin
+from asyncpipe.engine.items import Cursor, Items, Origin, locate
 from asyncpipe.engine.randomness import Permutation, Positions, derive
 from asyncpipe.engine.stage import Count, Operator, Stage
 
@@ -52,6 +52,7 @@ class Indexed(Stage[T]):
 @dataclass(frozen=True, eq=False)
 class SequenceSource(Indexed[T]):
     items: Any  # Anything with a length whose `__getitem__` costs nothing.
+    slow_len: bool = False
 
     @property
     def signature(self) -> str:
@@ -61,8 +62,12 @@ class SequenceSource(Indexed[T]):
         return len(self.items)
 
     async def index(self, ctx: Context) -> Index[T]:
-        ctx.check_input(f"a source of {len(self.items)} items")
-        return Index(len(self.items), lambda n: (self.items[n], ("", ctx.input, n)))
+        try:
+            size = await ctx.threads.run(len, self.items) if self.slow_len else len(self.items)
+        except Exception as error:
+            raise locate(error, self.name, None, None) from error
+        ctx.check_input(f"a source of {size} items")
+        return Index(size, lambda n: (self.items[n], ("", "", ctx.input, n)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,14 +3,15 @@
 import sys
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, identity, locate
+from asyncpipe.engine.items import Cursor, Items, Origin, identity, locate
 from asyncpipe.engine.queue import Queue
-from asyncpipe.engine.skips import Log, Marked, OnError, Skipper
+from asyncpipe.engine.replay import Point, Replay, window
+from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.engine.tasks import Scope
@@ -32,8 +33,8 @@ _BYTES_AHEAD = 32 << 20  # For all open files together.
 class Interleave(Operator[T]):
     """`width` slots give a record each in turn. A slot whose file has ended takes the next file.
 
-    The cursor holds the position before the oldest open file, that file's number, how many files
-    have been taken, whose turn it is, and each slot's `(file number, records given, place)`.
+    The cursor is the window of open files, whose turn it is, and each slot's
+    `(file number, records given, place)`.
     """
 
     width: int
@@ -43,8 +44,8 @@ class Interleave(Operator[T]):
     @abstractmethod
     def records(
         self, ctx: Context, file: File, place: Place
-    ) -> AsyncGenerator[tuple[T, Place], None]:
-        """The records from `place` on, each with the place after it."""
+    ) -> AsyncGenerator[tuple[T, Place, str], None]:
+        """The records from `place` on, each with the place after it and the file's version."""
 
     @property
     def looks_ahead(self) -> bool:
@@ -55,72 +56,70 @@ class Interleave(Operator[T]):
         return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        before, oldest, taken, turn, saved = cursor or (None, 0, 0, 0, (None,) * self.width)
+        saved, turn, saved_slots = cursor or (None, 0, (None,) * self.width)
+        slots: list[Any] = list(saved_slots)
         stats = ctx.stats[self.name]
-        log: Log = []
-        skipper = Skipper(ctx, self.name, self.on_error, log)
+        skipper = Skipper(ctx, [self], self.on_error)
         with ctx.background() as scope:
-            opener = _Opener(self, ctx, scope, before, oldest, taken)
-            scope.spawn(opener.run, {slot[0]: slot for slot in saved if slot is not None})
-            files = await opener.reopened(saved)
-            slots: list[Any] = list(saved)
-            start = opener.start(files)
+            opener = _Opener(self, ctx, scope, saved, {slot[0]: slot[2] for slot in slots if slot})
+            files = await opener.reopened(slots)
+            open_files = None
             idle = 0
             while idle < self.width:
                 slot = turn
-                file = files[slot]
-                if file is None:
+                if (file := files[slot]) is None:
                     if (file := await opener.next()) is None:
                         idle, turn = idle + 1, (turn + 1) % self.width
                         continue
                     files[slot], slots[slot] = file, (file.number, 0, None)
-                    start = opener.start(files)
+                    open_files = None
                 idle = 0
                 count = slots[slot][1]
-                origin = (*file.origin, count)
                 if not file.records.ready():
                     await file.records.wait()
-                item = None
+                record = None
                 try:
-                    if ctx.skip_again and _rest_of(origin) in ctx.skip_again:
-                        skipper.record(_rest_of(origin))
-                    else:
-                        item = file.records.pop()
+                    if not (ctx.skip_again and skipper.skips_again(file.origin_of(count))):
+                        record = file.records.pop()
                 except Exception as error:
-                    located = locate(error, self.name, origin if count else file.origin, file.value)
+                    origin = file.origin_of(count)
+                    located = locate(error, self.name, origin if count else origin[:-1], file.value)
                     if isinstance(located, StateError):
-                        raise located from None
-                    await skipper.skip_or_raise(located, _rest_of(origin))
-                if item is None or item[1] is None:
+                        raise
+                    await skipper.skip_or_raise(located, self.name, origin)
+                if record is None or record[1] is None:
                     file.close()
-                    files[slot] = slots[slot] = None
-                    start = opener.start(files)
+                    files[slot] = slots[slot] = open_files = None
                 else:
-                    slots[slot] = (file.number, count + 1, item[1])
-                if item is not None:
+                    slots[slot] = (file.number, count + 1, record[1])
+                if record is not None:
                     turn = (turn + 1) % self.width
                     skipper.in_a_row = 0
                     stats.items += 1
-                    position = (*start, turn, tuple(slots))
-                    yield item[0], Marked(position, log, len(log)) if log else position, origin
+                    open_files = open_files or opener.window(files)
+                    position = skipper.mark((open_files, turn, tuple(slots)))
+                    yield record[0], position, file.origin_of(count, *record[2])
                 if ctx.pacer.due():
                     await ctx.pacer.pause()
 
 
-def _rest_of(origin: Origin) -> tuple[int, ...]:
-    """Names a record and those after it, apart from the record alone, which a map might skip."""
-    return (*identity(origin), -1, -1)
-
-
 @dataclass(frozen=True)
 class _Open:
-    number: int
     value: Any
-    before: Cursor
-    origin: Origin
+    url: str
+    identity: tuple[int, ...]
+    before: Point
+    after: Point
     records: Queue[Any]
     close: Callable[[], None]
     nbytes = 0  # Its records are weighed in their own queue.
+
+    @property
+    def number(self) -> int:
+        return self.before[1]
+
+    def origin_of(self, record: int, version: str = "") -> Origin:
+        return (self.url, version, *self.identity, record)
 
 
 class _Opener:
@@ -131,78 +130,59 @@ class _Opener:
         stage: Interleave[Any],
         ctx: Context,
         scope: Scope,
-        position: Cursor,
-        oldest: int,
-        taken: int,
+        saved: Cursor,
+        places: dict[int, Place],
     ) -> None:
         self._stage = stage
         self._ctx = ctx
         self._scope = scope
-        self._position = position  # After the last file that was taken.
-        self._oldest = oldest
-        self._taken = taken
+        self._replay = Replay(stage, ctx, saved)
+        self._places = places
+        self._latest: Point | None = None  # After the last file taken, if one has been.
         # Enough for every slot at once, or the first files would be fetched one after another.
-        self._ahead = max(stage.width, _FILES_AHEAD)
-        self._max_bytes = min(_BYTES_AHEAD, ctx.share) // (stage.width + self._ahead)
-        self._opened: Queue[_Open | None] = Queue(self._ahead, sys.maxsize, StageStats())
+        ahead = max(stage.width, _FILES_AHEAD)
+        self._max_bytes = min(_BYTES_AHEAD, ctx.share) // (stage.width + ahead)
+        self._opened: Queue[_Open] = Queue(ahead, sys.maxsize, StageStats())
+        scope.spawn(self._opened.fill_and_end, self._open_each())
 
-    def start(self, files: list[_Open | None]) -> tuple[Cursor, int, int]:
-        """The cursor's part that changes only when a file is taken or ends."""
-        oldest = min(filter(None, files), key=lambda file: file.number, default=None)
-        if oldest is None:
-            return self._position, self._taken, self._taken
-        return oldest.before, oldest.number, self._taken
-
-    async def reopened(self, slots: tuple[Any, ...]) -> list[_Open | None]:
-        files = {}
-        for number in range(self._oldest, self._taken):
-            if (item := await self._pop()) is None:
-                raise StateError(f"Stage '{self._stage.name}' has fewer files than when saved.")
-            files[number] = item[0]
+    async def reopened(self, slots: list[Any]) -> list[_Open | None]:
+        files = {number: await self.next() for number in sorted(self._places)}
+        self._latest = None
         return [None if slot is None else files[slot[0]] for slot in slots]
 
     async def next(self) -> _Open | None:
-        if (item := await self._pop()) is None:
+        await self._opened.wait()
+        if (item := self._opened.pop()) is None:
             return None
-        self._taken += 1
+        self._latest = item[0].after
         return item[0]
 
-    async def _pop(self) -> Item[_Open | None] | None:
-        await self._opened.wait()
-        if (item := self._opened.pop()) is not None:
-            self._position = item[1]
-        return item
+    def window(self, files: list[_Open | None]) -> Cursor:
+        last = self._latest or self._replay.end
+        oldest = min(filter(None, files), key=lambda file: file.number, default=None)
+        return window(last if oldest is None else oldest.before, last)
 
-    async def run(self, unfinished: dict[int, Any]) -> None:
-        await self._opened.fill_and_end(self._open_each(unfinished))
+    async def _open_each(self) -> Items[_Open]:
+        async with aclosing(self._replay.items(self._places.__contains__)) as items:
+            async for value, (before, after), origin in items:
+                stats = self._ctx.stats[self._stage.name]
+                records: Queue[Any] = Queue(_RECORDS_AHEAD, self._max_bytes, stats)
+                reading = self._read(value, self._places.get(before[1]))
+                close = self._scope.spawn(records.fill_and_end, reading)
+                url = ""
+                with suppress(TypeError):  # Reading it will say what is wrong with it.
+                    url = redact(as_file(value, None).url)
+                yield (
+                    _Open(value, url, identity(origin), before, after, records, close),
+                    None,
+                    origin,
+                )
 
-    async def _open_each(self, unfinished: dict[int, Any]) -> Items[_Open | None]:
-        number, before, first_new = self._oldest, self._position, self._taken
-        async with self._ctx.open(self._stage.upstream, before) as items:
-            async for value, after, origin in items:
-                file = None
-                if number >= first_new or number in unfinished:
-                    place = unfinished[number][2] if number < first_new else None
-                    file = self._open(number, value, before, origin, place)
-                yield file, after, origin
-                number, before = number + 1, after
-
-    def _open(self, number: int, value: Any, before: Cursor, origin: Origin, place: Place) -> _Open:
-        stage, ctx = self._stage, self._ctx
-        records: Queue[Any] = Queue(_RECORDS_AHEAD, self._max_bytes, ctx.stats[stage.name])
-        try:
-            file = as_file(value, stage.storage)
-        except TypeError as error:
-            records.end(error)
-            return _Open(number, value, before, origin, records, lambda: None)
-
-        async def read() -> Items[Any]:
-            async with aclosing(stage.records(ctx, file, place)) as pairs:
-                async for record, after in pairs:
-                    yield record, after, origin
-                    if ctx.pacer.due():
-                        await ctx.pacer.pause()
-
-        close = self._scope.spawn(records.fill_and_end, read())
-        labelled = (redact(file.url), *identity(origin))
-        return _Open(number, value, before, labelled, records, close)
+    async def _read(self, value: Any, place: Place) -> Items[Any]:
+        """Each record, with its place as the cursor and its file's version as the origin."""
+        file = as_file(value, self._stage.storage)
+        async with aclosing(self._stage.records(self._ctx, file, place)) as records:
+            async for record, after, version in records:
+                yield record, after, (version,)
+                if self._ctx.pacer.due():
+                    await self._ctx.pacer.pause()

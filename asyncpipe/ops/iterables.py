@@ -1,9 +1,19 @@
 """The source of a user's iterable, sync or async. It resumes by replay, or by its own state."""
 
+import copy
 import inspect
 import json
-from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, aclosing, closing, nullcontext
+import weakref
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Sized,
+)
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
@@ -21,12 +31,35 @@ _LOOK_AHEAD = 64
 _END = object()
 
 
+_SPENT = (
+    "The source's iterator was used up by an earlier pass. For more than one pass, give "
+    "ap.source() a function that makes a new iterator each time it is called."
+)
+
+
+class _History:
+    """What earlier passes did with an iterable. All loaders share it, as they do the iterable."""
+
+    def __init__(self) -> None:
+        self.used = False
+        self.first_state: Any = None
+        self.last_fruitful: Callable[[], Any] = lambda: None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"last_fruitful": type(None)}
+
+    def remember(self, iterator: Any) -> None:
+        try:
+            self.last_fruitful = weakref.ref(iterator)
+        except TypeError:  # The built-in iterators take no weak references.
+            self.last_fruitful = lambda: iterator
+
+
 @dataclass(frozen=True, eq=False)
 class IterableSource(Stage[T]):
     source: Any  # An iterable, an async iterable, or a function that returns one.
     inline: bool  # Whether a sync iterable runs on the loop, not in a thread of its own.
-    # Shared by all loaders, as the iterable is: "used", and the state that it began in.
-    history: dict[str, Any] = field(default_factory=dict)
+    history: _History = field(default_factory=_History)
 
     @property
     def signature(self) -> str:
@@ -88,12 +121,9 @@ class _Walk:
         self._count = 0
         self._stateful: Any = None
         if isinstance(stage.source, (Iterator, AsyncIterator)) and not _has_state(stage.source):
-            if stage.history.get("used"):
-                raise Error(
-                    "The source is an iterator that an earlier pass has used. For more than one "
-                    "pass, give ap.source() the function that makes it: ap.source(lambda: ...)."
-                )
-            stage.history["used"] = True
+            if stage.history.used:
+                raise Error(_SPENT)
+            stage.history.used = True
 
     async def of_async(self, iterable: AsyncIterable[Any]) -> Items[Any]:
         iterator = None
@@ -101,7 +131,7 @@ class _Walk:
             self._restore(iterable)
             iterator = aiter(iterable)
             while (value := await anext(iterator, _END)) is not _END:
-                if (item := self._item(value)) is not None:
+                if (item := self._item(value, iterator)) is not None:
                     yield item
                 elif self._ctx.pacer.due():
                     await self._ctx.pacer.pause()
@@ -110,7 +140,7 @@ class _Walk:
         finally:
             if inspect.isasyncgen(iterator):
                 await iterator.aclose()
-        self._check_end()
+        self._check_end(iterator)
 
     async def inline(self, iterable: Iterable[Any]) -> Items[Any]:
         with closing(self._of_sync(iterable)) as items:
@@ -151,47 +181,52 @@ class _Walk:
             self._restore(iterable)
             iterator = iter(iterable)
             while (value := next(iterator, _END)) is not _END:
-                yield self._item(value)
+                yield self._item(value, iterator)
         except BaseException as error:
             self._fail(error)
         finally:
             if inspect.isgenerator(iterator):
                 iterator.close()
-        self._check_end()
+        self._check_end(iterator)
 
     def _restore(self, iterable: Any) -> None:
         if not _has_state(iterable):
             return
         self._stateful = iterable
         history = self._stage.history
+        # Look-ahead leaves a source further on than the consumer, so each epoch rewinds it.
         if iterable is self._stage.source:
-            # Look-ahead leaves it further on than the consumer, so each epoch rewinds it.
-            rewind = history.get("first state")
-            history.setdefault("first state", self._dump())
-        else:
-            rewind = None
+            if history.first_state is None:
+                history.first_state = copy.deepcopy(iterable.state_dict())
+            else:
+                iterable.load_state_dict(copy.deepcopy(history.first_state))
         if self._state is not None:
             iterable.load_state_dict(json.loads(self._state))
             self._count = self._delivered
-        elif rewind is not None:
-            iterable.load_state_dict(json.loads(rewind))
 
-    def _item(self, value: Any) -> Item[Any] | None:
+    def _item(self, value: Any, iterator: Any) -> Item[Any] | None:
         """None for a value that the saved pass had delivered."""
         number = self._count
+        if number == 0:
+            self._stage.history.remember(iterator)
         self._count += 1
         if number < self._delivered:
             return None
         state = None if self._stateful is None else self._dump()
-        return value, (self._count, state), ("", self._ctx.input, number)
+        return value, (self._count, state), ("", "", self._ctx.input, number)
 
-    def _dump(self) -> str:
-        try:
-            return json.dumps(self._stateful.state_dict())
-        except TypeError as error:
-            raise StateError(f"The iterable's state_dict() must be JSON data: {error}.") from error
+    def _dump(self) -> str | None:
+        """None, so that a resume replays, for a state that JSON would not give back unchanged."""
+        state = self._stateful.state_dict()
+        with suppress(TypeError, ValueError):
+            if json.loads(text := json.dumps(state)) == state:
+                return text
+        self._stateful = None
+        return None
 
-    def _check_end(self) -> None:
+    def _check_end(self, iterator: Any) -> None:
+        if self._count == 0 and iterator is self._stage.history.last_fruitful():
+            raise Error(_SPENT)
         if self._count < self._delivered:
             raise StateError(
                 f"The state was saved after {self._delivered} items of the source, "
@@ -201,7 +236,7 @@ class _Walk:
     def _fail(self, error: BaseException) -> NoReturn:
         if is_interruption(error):
             raise error
-        raise locate(error, self._stage.name, ("", self._ctx.input, self._count), None)
+        raise locate(error, self._stage.name, ("", "", self._ctx.input, self._count), None)
 
 
 def _has_state(iterable: Any) -> bool:

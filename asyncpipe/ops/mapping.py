@@ -15,10 +15,11 @@ from asyncpipe.engine.concurrent_map import ConcurrentMap
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.items import Cursor, Item, Items, identity, locate
-from asyncpipe.engine.skips import Log, Marked, OnError, Skipper
+from asyncpipe.engine.items import Cursor, Item, Items, locate
+from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator
-from asyncpipe.engine.steps import Dropped, Failure, Job, NeedsLoopError, Step, is_async
+from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Step, is_async
 from asyncpipe.engine.unordered import Unordered
 
 T = TypeVar("T")
@@ -69,39 +70,32 @@ class Map(Operator[T]):
         """Modules that its results need in this process, loaded while the first are made."""
         return ()
 
+    def weigh_input(self, value: Any) -> int:
+        """The bytes that an item takes up until its call is over."""
+        return weigh(value)
+
     def step(self, ctx: Context, in_worker: bool) -> Step:
         return Step(self.name, self.number, self.fn, self.field, self.filters)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
             ctx.threads.submit(importlib.import_module, module)
-        log: Log = []
-        stages = (*self.fused, self)
-        skippers = {stage.name: Skipper(ctx, stage.name, stage.on_error, log) for stage in stages}
-        skipping = [stage.name for stage in stages if stage.on_error != "raise"]
-        unordered = None if self.ordered else Unordered(cursor)
-        if unordered is None:
-            items = self.upstream.run(ctx, cursor)
-        else:
-            items = unordered.number(self.upstream.run(ctx, unordered.position))
-
+        skipper = Skipper(ctx, (*self.fused, self), self.on_error)
+        unordered = None if self.ordered else Unordered(self, ctx, cursor)
+        items = self.upstream.run(ctx, cursor) if unordered is None else unordered.inputs()
         async with aclosing(self._outcomes(ctx, items)) as outcomes:
             async for outcome, position, origin in outcomes:
                 if unordered is not None:
-                    position = unordered.hand_on(position)
-                if skipping and ctx.skip_again and identity(origin) in ctx.skip_again:
-                    skippers[skipping[0]].record(identity(origin))
+                    position = unordered.hand_on(*position)
+                if ctx.skip_again and skipper.skips_again(origin):
                     continue
-                failed = outcome.stage if type(outcome) is Failure else None
-                for name in skipping:
-                    if name == failed:
-                        break
-                    skippers[name].in_a_row = 0
-                if failed is not None:
-                    error = locate(outcome.error, failed, outcome.origin, outcome.item)
-                    await skippers[failed].skip_or_raise(error, identity(origin))
-                elif type(outcome) is not Dropped:
-                    yield outcome, Marked(position, log, len(log)) if log else position, origin
+                if type(outcome) is Failure:
+                    error = locate(outcome.error, outcome.stage, outcome.origin, outcome.item)
+                    await skipper.skip_or_raise(error, outcome.stage, origin)
+                    continue
+                skipper.in_a_row = 0
+                if type(outcome) is not Dropped:
+                    yield outcome, skipper.mark(position), origin
 
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
         in_worker = self.executor == "process"
@@ -126,10 +120,11 @@ class Map(Operator[T]):
             executor = ThreadExecutor(ctx, job, job.run, size, 4 * size)
         else:
             executor = LoopExecutor(ctx, job.steps[0], self.concurrency or _ASYNC_CONCURRENCY)
-        return ConcurrentMap(ctx, executor, ctx.stats[self.name], self.ordered).outcomes(items)
+        stats = ctx.stats[self.name]
+        return ConcurrentMap(ctx, executor, stats, self.ordered, self.weigh_input).outcomes(items)
 
     async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
-        """Calls the function as items are asked for, unless it turns out to give coroutines."""
+        """Calls the function as items are asked for, unless it turns out to give awaitables."""
         (step,) = job.steps
         stats = ctx.stats[self.name]
         slow_calls = 0
@@ -139,14 +134,13 @@ class Map(Operator[T]):
                 if ctx.pacer.due():
                     await ctx.pacer.pause()
                 started = perf_counter()
-                outcome = step.call(ctx.key, value, origin)
+                outcome = step.call(ctx.key, value, origin, on_loop=True)
                 elapsed = perf_counter() - started
                 stats.busy_s += elapsed
-                if type(outcome) is Failure:
-                    if isinstance(outcome.error, NeedsLoopError):
-                        rest = _prepend((value, cursor, origin), items)
-                        break
-                elif type(outcome) is not Dropped:
+                if type(outcome) is Pending:
+                    rest = _prepend((outcome, cursor, origin), items)
+                    break
+                if type(outcome) is not Failure and type(outcome) is not Dropped:
                     stats.items += 1
                 if elapsed > _SLOW_CALL_SECONDS:
                     slow_calls += 1

@@ -37,6 +37,12 @@ class ReadBytes(Map[Any]):
     def signature(self) -> str:
         return f"read_bytes(field={self.field!r})"
 
+    def weigh_input(self, value: Any) -> int:
+        """A listed size counts from the start, so that large files are not all read at once."""
+        parts = value.values() if isinstance(value, dict) else (value,)
+        listed = sum(part.size or 0 for part in parts if isinstance(part, File))
+        return super().weigh_input(value) + listed
+
     def step(self, ctx: Context, in_worker: bool) -> Step:
         return Step(self.name, self.number, BytesReader(self.fn.storage, ctx), self.field)
 
@@ -52,8 +58,8 @@ class ReadTar(Interleave[Sample]):
 
     async def records(
         self, ctx: Context, file: File, place: Place
-    ) -> AsyncGenerator[tuple[Sample, Place], None]:
-        offset, version, compressed = place or (0, None, False)
+    ) -> AsyncGenerator[tuple[Sample, Place, str], None]:
+        offset, version, compressed = place or (0, "", False)
         url = redact(file.url)
         stream = client.Stream(ctx, file, version, ctx.stats[self.name])
         plain = Decompressed(stream, ctx.threads, compressed)
@@ -62,9 +68,9 @@ class ReadTar(Interleave[Sample]):
             async with aclosing(plain.chunks(offset)) as chunks:
                 async for chunk in chunks:
                     for sample, offset in parser.feed(chunk):
-                        yield sample, (offset, stream.version, plain.compressed)
+                        yield sample, (offset, stream.version, plain.compressed), stream.version
             for sample in parser.close():
-                yield sample, None
+                yield sample, None, stream.version
         except FormatError as error:
             error.args = (f"Can't read {url}. {error.args[0]}",)
             raise

@@ -6,18 +6,19 @@ from the oldest held item and leaves out those that had gone.
 """
 
 import heapq
-import zlib
 from collections import deque
 from collections.abc import Iterator
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, identity
+from asyncpipe.engine.items import Cursor, Item, Items, Origin
 from asyncpipe.engine.randomness import derive, hash64
-from asyncpipe.engine.skips import SkippedBetween
+from asyncpipe.engine.replay import Point, Replay, window
 from asyncpipe.engine.stage import Count, Operator
-from asyncpipe.errors import StateError
 
 T = TypeVar("T")
 
@@ -41,25 +42,20 @@ class ShuffleBuffer(Operator[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         stats = ctx.stats[self.name]
-        start, read, checksum, last, drained, skipped = cursor or ((None, 0, 0), 0, 0, -1, 0, ())
-        ctx.skip_again.update(skipped)
-        buffer = _Buffer(self.size, derive(*ctx.key, self.number), start, last)
-        async with ctx.open(self.upstream, buffer.position) as items:
-            while buffer.read < read and (item := await anext(items, None)) is not None:
+        saved, last, drained = cursor or (None, -1, 0)
+        replay = Replay(self, ctx, saved)
+        buffer = _Buffer(self.size, derive(*ctx.key, self.number), last)
+        async with aclosing(replay.items(buffer.still_held)) as items:
+            async for item in items:
                 buffer.add(item)
-            if (buffer.read, buffer.checksum) != (read, checksum):
-                raise StateError(
-                    f"Stage '{self.name}' reread its input to resume, and got other samples than "
-                    "the saved run did. The data, or a filter before it, has changed, or a sample "
-                    "that could be read then was skipped now."
-                )
-            while True:
+                if buffer.end[1] <= replay.length:  # Refilling, after a resume.
+                    if len(buffer) < len(replay.held):
+                        continue
+                    buffer.end = replay.end
                 while buffer.has_due():
                     stats.items += 1
                     yield buffer.pop()
-                if (item := await anext(items, None)) is None:
-                    break
-                buffer.add(item)
+        await ctx.threads.run(buffer.order_for_draining)
         for item in buffer.drain(drained):
             stats.items += 1
             yield item
@@ -68,41 +64,36 @@ class ShuffleBuffer(Operator[T]):
 
 
 class _Buffer:
-    """Its cursor is the `(position, number, checksum)` before the oldest held input, how many were
-    read, their checksum, the number of the last to leave, how many have been drained at the end,
-    and what was skipped on the way.
+    """Its cursor is the window of held inputs, the number of the last to have left by its key,
+    and how many have been drained since the input ended.
     """
 
-    def __init__(self, size: int, seed: int, start: tuple[Cursor, int, int], last: int) -> None:
+    def __init__(self, size: int, seed: int, last: int) -> None:
         self._size = size
         self._seed = seed % 2**64
         self._drain_seed = seed >> 64
-        self.position, self.read, self.checksum = start
         self._last = last
         self._gone_up_to = (self._key(last), last) if last >= 0 else (-1, -1)
         self._heap: list[tuple[int, int, Any, Origin]] = []
-        self._starts: deque[tuple[Cursor, int, int]] = deque()
+        self._starts: deque[Point] = deque()
         self._held: set[int] = set()
+        self.end: Point = (None, 0, 0)
 
-    def _key(self, number: int) -> int:
-        first, second = divmod(hash64(self._seed, number), _ONE)
-        if number < self._size:  # None of these is due until the buffer has filled.
-            return self._size * (_ONE + 2 * min(first, second))
-        return number * _ONE + 2 * self._size * first
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    def still_held(self, number: int) -> bool:
+        return (self._key(number), number) > self._gone_up_to
 
     def add(self, item: Item[Any]) -> None:
-        value, position, origin = item
-        number = self.read
-        key = self._key(number)
-        if (key, number) > self._gone_up_to:
-            heapq.heappush(self._heap, (key, number, value, origin))
-            self._starts.append((self.position, number, self.checksum))
-            self._held.add(number)
-        self.position, self.read = position, number + 1
-        self.checksum = zlib.crc32(repr(identity(origin)).encode(), self.checksum)
+        value, (before, self.end), origin = item
+        number = before[1]
+        heapq.heappush(self._heap, (self._key(number), number, value, origin))
+        self._starts.append(before)
+        self._held.add(number)
 
     def has_due(self) -> bool:
-        return bool(self._heap) and self._heap[0][0] < self.read * _ONE
+        return bool(self._heap) and self._heap[0][0] < self.end[1] * _ONE
 
     def pop(self) -> Item[Any]:
         _, self._last, value, origin = heapq.heappop(self._heap)
@@ -111,17 +102,24 @@ class _Buffer:
             self._starts.popleft()
         return value, self._cursor(0), origin
 
+    def order_for_draining(self) -> None:
+        """A fresh order, last first: by key, the end of the input would come last."""
+        numbers = np.array([entry[1] for entry in self._heap], np.uint64)
+        order = np.argsort(hash64(self._drain_seed, numbers))[::-1]
+        self._heap = [self._heap[place] for place in order.tolist()]
+
     def drain(self, drained: int) -> Iterator[Item[Any]]:
-        """In a fresh order: by key, the end of the input would come last."""
-        rest = self._heap
-        rest.sort(key=lambda entry: hash64(self._drain_seed, entry[1]), reverse=True)
-        del rest[len(rest) - drained :]
-        while rest:
+        del self._heap[len(self._heap) - drained :]
+        while self._heap:
             drained += 1
-            _, _, value, origin = rest.pop()
+            _, _, value, origin = self._heap.pop()
             yield value, self._cursor(drained), origin
 
+    def _key(self, number: int) -> int:
+        first, second = divmod(hash64(self._seed, number), _ONE)
+        if number < self._size:  # None of these is due until the buffer has filled.
+            return self._size * (_ONE + 2 * min(first, second))
+        return number * _ONE + 2 * self._size * first
+
     def _cursor(self, drained: int) -> Cursor:
-        start = self._starts[0] if self._starts else (self.position, self.read, self.checksum)
-        skipped = SkippedBetween(start[0], self.position)
-        return start, self.read, self.checksum, self._last, drained, skipped
+        return window(self._starts[0] if self._starts else self.end, self.end), self._last, drained

@@ -31,7 +31,7 @@ async def find(ctx: Context, pattern: str, storage: Storage) -> Iterable[Entry]:
 class Stream:
     """One object's bytes. Given a `version`, it refuses any other; otherwise it learns it."""
 
-    def __init__(self, ctx: Context, file: File, version: str | None, stats: StageStats) -> None:
+    def __init__(self, ctx: Context, file: File, version: str, stats: StageStats) -> None:
         self._ctx = ctx
         self._file = file
         self._stats = stats
@@ -63,7 +63,7 @@ class Stream:
         try:
             async with backend.open(self._file.url, start) as body:
                 version = hashlib.blake2b(body.version.encode(), digest_size=8).hexdigest()
-                if self.version not in (None, version):
+                if self.version not in ("", version):
                     raise self._changed()
                 self.version, self._opened = version, True
                 unwanted = start - body.start

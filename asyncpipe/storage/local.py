@@ -46,7 +46,10 @@ def _find(pattern: str) -> Iterator[Entry]:
     elif os.path.exists(pattern) or not is_pattern(pattern):
         yield pattern, os.path.getsize(pattern)
     else:
-        for path in glob.iglob(pattern, recursive=True):
+        # Brackets in the name of a folder that exists, such as the current one, are no wildcard.
+        root = next(folder for folder in Path(pattern).parents if folder.is_dir())
+        escaped = os.path.join(glob.escape(str(root)), Path(pattern).relative_to(root))
+        for path in glob.iglob(escaped, recursive=True):
             if not os.path.isdir(path):
                 yield path, size_of(path)
 
