@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import io
 import time
 import traceback
 import uuid
@@ -9,8 +10,10 @@ import zipfile
 
 import boto3
 import fsspec
+import numpy as np
 import pytest
-from helpers import check_pipeline, keys, record, shard_bytes
+from helpers import check_pipeline, collect, keys, plain, record, shard_bytes, tar_bytes
+from PIL import Image
 from servers import RESET
 
 import asyncpipe as ap
@@ -107,6 +110,28 @@ def test_a_shard_replaced_before_a_resume_is_refused_even_when_skipping(store, c
     loader.load_state_dict(state)
     with pytest.raises(ap.StateError, match="has changed since"):
         list(loader)
+
+
+def test_images_in_shards_become_training_batches(store):
+    def png(shade):
+        Image.new("L", (40, 40), shade).save(buffer := io.BytesIO(), "PNG")
+        return buffer.getvalue()
+
+    def decode(sample):
+        return np.asarray(Image.open(io.BytesIO(sample["png"]))), int(sample["cls"])
+
+    for shard in range(4):
+        shades = range(50 * shard, 50 * shard + 50)
+        fields = [[(f"{n}.png", png(n)), (f"{n}.cls", b"%d" % n)] for n in shades]
+        store.put(**{f"train-{shard:04}.tar": tar_bytes(m for pair in fields for m in pair)})
+    samples = store.files("train-{0000..0003}.tar").shuffle().read_tar().shuffle(2000)
+    pipe = samples.map(decode, executor="process").batch(64).collate()
+
+    with pipe.to_torch() as dataset:
+        batches = list(dataset)
+    assert plain(asyncio.run(collect(pipe.loader()))) == plain(batches)
+    assert sorted(n for _, labels in batches for n in labels.tolist()) == list(range(200))
+    assert all((images == labels[:, None, None]).all() for images, labels in batches)
 
 
 def test_read_bytes_of_a_field_takes_paths_and_can_skip(tmp_path):
