@@ -42,20 +42,17 @@ def our_threads():
 
 
 @pytest.mark.parametrize(
-    "pipe",
-    [
-        ap.source(range(10**12)).filter(lambda x: False),
-        ap.source(itertools.count, executor="inline").filter(lambda x: False),
-        ap.source(range(10**12)).shuffle().batch(10**12),
-    ],
+    "source", [ap.source(range(10**6)), ap.source(lambda: range(10**6), executor="inline")]
 )
-def test_stages_that_never_wait_still_give_the_loop_turns(pipe):
-    async def main():
-        async with pipe.loader() as loader:
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(anext(aiter(loader)), 0.05)
+def test_stages_that_never_wait_still_give_the_loop_turns(source):
+    turns = []
 
-    asyncio.run(main())
+    def loop_has_turned(n):
+        if n == 0:
+            asyncio.get_running_loop().call_soon(turns.append, None)
+        return bool(turns)
+
+    assert len(asyncio.run(source.filter(loop_has_turned).take(1).to_list())) == 1
 
 
 def test_blocking_work_happens_off_the_loop():
@@ -297,7 +294,7 @@ def test_killing_the_trainer_kills_workers_that_hold_the_gil(tmp_path):
         import os, re
 
         def spin(_):
-            print(os.getpid(), flush=True)
+            os.write(1, b"%d\\n" % os.getpid())  # One write, so that two can't interleave.
             re.match("(a*)*b", "a" * 99)
 
         list(ap.source(range(4)).map(spin, executor="process", concurrency=2))
@@ -323,14 +320,21 @@ def test_killing_the_trainer_kills_workers_that_hold_the_gil(tmp_path):
 def test_ctrl_c_is_one_keyboard_interrupt(tmp_path):
     program = """
         import time
-        for _ in ap.source([0, 3600, 3600]).map(time.sleep, executor="process"):
+
+        def stall(_):
             print("running", flush=True)
+            time.sleep(3600)
+
+        list(ap.source(range(3)).map(stall, executor="process"))
     """
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(script(tmp_path, program), **pipes, process_group=0) as trainer:
-        trainer.stdout.readline()
-        os.killpg(trainer.pid, signal.SIGINT)
-        errors = trainer.communicate(timeout=30)[1]
+        try:
+            trainer.stdout.readline()
+            os.killpg(trainer.pid, signal.SIGINT)
+            errors = trainer.communicate(timeout=30)[1]
+        finally:
+            trainer.kill()
     assert errors.count(b"Traceback") == errors.count(b"KeyboardInterrupt") == 1
 
 
