@@ -3,14 +3,25 @@ VENV ?= .venv
 # A narrower requirement for torch, such as TORCH=torch==2.13.0.
 TORCH ?= torch
 BIN := $(VENV)/bin
+SERVERS := $(CURDIR)/.servers
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench servers
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),'$(DATA)') $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	PATH="$(SERVERS)/minio/bin:$(SERVERS)/node_modules/.bin:$$PATH" $(BIN)/pytest $(ARGS)
+
+# MinIO and Azurite, for the tests that are otherwise skipped. Needs micromamba and npm.
+servers: .servers/minio/bin/minio .servers/node_modules/.bin/azurite-blob
+
+.servers/minio/bin/minio:
+	micromamba create --quiet --yes --prefix '$(SERVERS)/minio' --channel conda-forge minio-server
+
+# Pinned, since the newest needs Node.js 22.
+.servers/node_modules/.bin/azurite-blob:
+	npm install --silent --no-audit --no-fund --prefix '$(SERVERS)' azurite@3.35.0
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -21,6 +32,7 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/tar_shards.py
 	$(BIN)/python benchmarks/good_guest.py
+	$(BIN)/python benchmarks/object_stores.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -14,6 +14,7 @@ from asyncpipe.errors import (
 )
 from asyncpipe.loader import Loader
 from asyncpipe.pipeline import Pipeline
+from asyncpipe.reading import read
 from asyncpipe.sources import files, source
 from asyncpipe.storage.file import File, Storage
 
@@ -32,6 +33,7 @@ __all__ = [
     "StorageError",
     "WorkerError",
     "files",
+    "read",
     "rng",
     "run",
     "source",

@@ -1,7 +1,10 @@
 """Checks that turn a wrong argument into an error at the call that was given it."""
 
+import math
 import operator
+import os
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 
@@ -16,6 +19,23 @@ def integer(name: str, value: Any, *, minimum: int | None = None) -> int:
 
 def positive_or_none(name: str, value: Any) -> int | None:
     return None if value is None else integer(name, value, minimum=1)
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be more than 0 seconds, and finite, not {value!r}.")
+    return float(value)
+
+
+def local_folder(name: str, value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be the path of a folder, not {type(value).__name__}.")
+    path = os.fsdecode(value).removeprefix("file://")
+    if not path or "://" in path:
+        raise ValueError(f"{name} must be the path of a folder on this machine.")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> None:

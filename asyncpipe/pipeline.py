@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
@@ -13,19 +14,22 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unp
 import cloudpickle
 
 from asyncpipe import arguments, planner
+from asyncpipe.engine import machine
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.loader import Loader, Pass
 from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.collate import Collate, Collator
+from asyncpipe.ops.download import Download, Downloader, Extract
 from asyncpipe.ops.indexed import Permute
 from asyncpipe.ops.mapping import EXECUTORS, Map
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.readers import BytesReader, ReadBytes, ReadTar
 from asyncpipe.ops.shuffle import ShuffleBuffer
 from asyncpipe.ops.take import Take, TakeIndexed
-from asyncpipe.storage.file import Storage, check_storage
+from asyncpipe.storage.download import Checksum
+from asyncpipe.storage.file import File, Storage, check_storage
 
 if TYPE_CHECKING:
     import torch
@@ -35,7 +39,8 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
-_READ_CONCURRENCY = 128
+_READ_CONCURRENCY = 256
+_DOWNLOAD_CONCURRENCY = 16
 _COLLATE_THREADS = 2
 _SHUFFLED_INTERLEAVE = 8
 _PREFETCH_ITEMS = 16
@@ -47,6 +52,12 @@ class MapOptions(TypedDict, total=False):
     ordered: bool
     on_error: OnError
     name: str | None
+
+
+class ReadOptions(TypedDict, total=False):
+    concurrency: int | None
+    on_error: OnError
+    storage: Storage | None
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -64,24 +75,55 @@ class Pipeline(Generic[T_co]):
 
     @overload
     def read_bytes(
-        self, *, field: None = None, on_error: OnError = "raise", storage: Storage | None = None
+        self, *, field: None = None, **options: Unpack[ReadOptions]
     ) -> Pipeline[bytes]: ...
     @overload
-    def read_bytes(
-        self, *, field: str | int, on_error: OnError = "raise", storage: Storage | None = None
-    ) -> Pipeline[Any]: ...
+    def read_bytes(self, *, field: str | int, **options: Unpack[ReadOptions]) -> Pipeline[Any]: ...
     def read_bytes(
         self,
         *,
         field: str | int | None = None,
+        concurrency: int | None = None,
         on_error: OnError = "raise",
         storage: Storage | None = None,
     ) -> Pipeline[Any]:
         """Each file's bytes. With `field`, that field of each sample is replaced by its bytes."""
         check_storage(storage)
         read = BytesReader(storage)
-        options = check_map(read, field=field, on_error=on_error, concurrency=_READ_CONCURRENCY)
+        if concurrency is None:
+            concurrency = max(1, min(_READ_CONCURRENCY, machine.open_files() // 4))
+        options = check_map(read, field=field, on_error=on_error, concurrency=concurrency)
         return self._then(ReadBytes(self._stage, read, **options), "read_bytes")
+
+    def download(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        checksum: str | Mapping[str, str] | None = None,
+        extract: bool = False,
+        progress: bool | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[File]:
+        """A copy of each file below `dir`, fetched by one process and then never again.
+
+        `checksum` is `"sha256:..."`, or a dict of such by file name or URL. With `extract`, an
+        archive gives the files in it. `progress` shows a bar: by default, on a terminal.
+        """
+        check_storage(storage)
+        checksums: Checksum | dict[str, Checksum] | None = None
+        if isinstance(checksum, Mapping):
+            checksums = {os.fspath(key): Checksum.parse(text) for key, text in checksum.items()}
+        elif checksum is not None:
+            checksums = Checksum.parse(checksum)
+        fetch = Downloader(arguments.local_folder("dir", dir), checksums, progress, storage)
+        concurrency = _DOWNLOAD_CONCURRENCY if concurrency is None else concurrency
+        options = check_map(fetch, on_error=on_error, concurrency=concurrency)
+        copies = self._then(Download(self._stage, fetch, **options), "download")
+        if not extract:
+            return copies
+        return copies._then(Extract(copies._stage, 1, None, on_error), "extract")
 
     def read_tar(
         self,

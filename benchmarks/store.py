@@ -6,6 +6,7 @@ Each request waits 30 ms, one in a hundred waits 300 ms, and a connection carrie
 import asyncio
 import contextlib
 import random
+import re
 import subprocess
 import sys
 import time
@@ -16,6 +17,7 @@ import uvloop
 
 BYTES_PER_SECOND = 50e6
 PIECE = 256 << 10
+RANGE = re.compile(r"\nrange: bytes=(\d+)-(\d*)", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -34,10 +36,17 @@ async def serve(objects: dict[str, memoryview]) -> None:
 
     async def reply(request: str, writer: asyncio.StreamWriter) -> None:
         await asyncio.sleep(0.3 if dice.random() < 0.01 else 0.03)
-        body = objects[request.split()[1]]
+        method, path, _ = request.split(maxsplit=2)
+        body = objects[path.rpartition("/")[2]]  # The folder is ignored, so it can be a bucket.
+        head = "200 OK"
+        if span := RANGE.search(request):
+            first, last = int(span[1]), min(int(span[2] or len(body)), len(body) - 1)
+            head = f"206 Partial Content\r\nContent-Range: bytes {first}-{last}/{len(body)}"
+            body = body[first : last + 1]
         writer.write(
-            f'HTTP/1.1 200 OK\r\nETag: "0"\r\nContent-Length: {len(body)}\r\n\r\n'.encode()
+            f'HTTP/1.1 {head}\r\nETag: "0"\r\nContent-Length: {len(body)}\r\n\r\n'.encode()
         )
+        body = body[: 0 if method == "HEAD" else None]
         due = time.monotonic()
         for start in range(0, len(body), PIECE):
             await asyncio.sleep(max(0, due - time.monotonic()))
@@ -47,7 +56,7 @@ async def serve(objects: dict[str, memoryview]) -> None:
             due = max(due, time.monotonic() - 0.005) + PIECE / BYTES_PER_SECOND
 
     async def connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
+        with contextlib.closing(writer), contextlib.suppress(EOFError, OSError, RuntimeError):
             while True:
                 await reply((await reader.readuntil(b"\r\n\r\n")).decode(), writer)
 
@@ -58,4 +67,4 @@ async def serve(objects: dict[str, memoryview]) -> None:
 
 if __name__ == "__main__":
     paths = Path(sys.argv[1]).iterdir()
-    uvloop.run(serve({f"/{path.name}": memoryview(path.read_bytes()) for path in paths}))
+    uvloop.run(serve({path.name: memoryview(path.read_bytes()) for path in paths}))

@@ -1,21 +1,21 @@
 import gc
 import os
-import socket
-import subprocess
 import sys
 
 import psutil
 import pytest
-from helpers import ROOT, eventually
+from helpers import ROOT
 from servers import Server
+from stores import ALL, AZURE_KEY, KEY, SECRET, open_store, program, serving
 
 SAMPLES = ROOT.parent / "shared" / "samples"
+CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_")
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _no_real_cloud():
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
+        for name in [name for name in os.environ if name.startswith(CLOUD_VARIABLES)]:
             patch.delenv(name)
         patch.setenv("AWS_ACCESS_KEY_ID", "dummy")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
@@ -24,6 +24,7 @@ def _no_real_cloud():
         patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        patch.setenv("NO_GCE_CHECK", "true")
         yield
 
 
@@ -48,20 +49,58 @@ def samples():
     return SAMPLES
 
 
+@pytest.fixture(params=ALL)
+def store(request):
+    with open_store(request.param, request) as store:
+        yield store
+
+
 @pytest.fixture(scope="session")
-def moto():
+def moto(tmp_path_factory):
     """The endpoint of an S3 emulator."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
 
-    def listening():
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
+    def command(port):
+        return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
 
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            eventually(listening, 60)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.kill()
+    with serving(command, tmp_path_factory.mktemp("moto")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """The endpoint of a real S3 server, which checks signatures."""
+    path = program("minio")
+    with serving(
+        lambda port: [path, "server", "--address", f"127.0.0.1:{port}", "-S", "certs", "data"],
+        tmp_path_factory.mktemp("minio"),
+        "/minio/health/cluster",
+        MINIO_ROOT_USER=KEY,
+        MINIO_ROOT_PASSWORD=SECRET,
+        MINIO_UPDATE="off",
+        MINIO_BROWSER="off",
+        MINIO_CALLHOME_ENABLE="off",
+        MINIO_API_REQUESTS_MAX="1000",
+    ) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    def command(port):
+        options = ["start", "--host", "127.0.0.1", "--port", port, "--in-memory"]
+        return [sys.executable, "-m", "gcp_storage_emulator", *options]
+
+    with serving(command, tmp_path_factory.mktemp("gcs")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def azure(tmp_path_factory):
+    path = program("azurite-blob")
+    flags = ["--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
+    with serving(
+        lambda port: [path, "--blobHost", "127.0.0.1", "--blobPort", port, *flags],
+        tmp_path_factory.mktemp("azure"),
+        AZURITE_ACCOUNTS=f"dummy:{AZURE_KEY}",
+    ) as endpoint:
+        yield endpoint

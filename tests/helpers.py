@@ -123,6 +123,10 @@ def shard_bytes(shard, count, size=100):
     return tar_bytes(members)
 
 
+def noise(size, seed=0):
+    return np.random.default_rng(seed).bytes(size)
+
+
 def write_shards(folder, counts, size=100):
     """Writes `0.tar`, `1.tar` and so on, and returns all their keys in order."""
     for shard, count in enumerate(counts):
@@ -162,5 +166,5 @@ def run_script(folder, source, *args):
     done = subprocess.run(
         [*script(folder, source), *args], capture_output=True, text=True, timeout=90, cwd=folder
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout

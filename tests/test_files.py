@@ -1,87 +1,47 @@
-"""Listing and reading, on every kind of store."""
+"""Reading, on every kind of store."""
 
 import asyncio
 import gzip
 import io
+import itertools
+import pickle
+import ssl
+import threading
 import time
 import traceback
-import uuid
 import zipfile
+import zlib
 
-import boto3
 import fsspec
 import numpy as np
 import pytest
-from helpers import check_pipeline, collect, keys, plain, record, shard_bytes, tar_bytes
+import trustme
+from fsspec.asyn import AsyncFileSystem
+from helpers import (
+    check_pipeline,
+    collect,
+    keys,
+    noise,
+    plain,
+    record,
+    run_script,
+    shard_bytes,
+    tar_bytes,
+)
 from PIL import Image
-from servers import RESET
+from servers import Server
+from stores import HTTP_AND_S3, on
 
 import asyncpipe as ap
 
 
-class Store:
-    def __init__(self, root, write, storage=None):
-        self.root, self.storage, self._write = root, storage, write
-
-    def put(self, **objects):
-        for name, data in objects.items():
-            self._write(name, data)
-
-    def files(self, pattern):
-        return ap.files(f"{self.root}/{pattern}", storage=self.storage)
-
-    def names(self, pattern):
-        return [file.url.rpartition("/data/")[2] for file in self.files(pattern)]
-
-
-@pytest.fixture(params=["local", "http", "s3", "memory"])
-def store(request, tmp_path):
-    unique = uuid.uuid4().hex
-    if request.param == "http":
-        server = request.getfixturevalue("server")
-        yield Store(f"{server.url}/data", lambda name, data: server.put(f"data/{name}", data))
-    elif request.param == "s3":
-        endpoint = request.getfixturevalue("moto")
-        s3 = boto3.client("s3", endpoint_url=endpoint)
-        s3.create_bucket(Bucket=unique)
-        yield Store(
-            f"s3://{unique}/data",
-            lambda name, data: s3.put_object(Bucket=unique, Key=f"data/{name}", Body=data),
-            ap.Storage({"endpoint_url": endpoint}),
-        )
-        s3.close()
-    else:
-        root = f"{tmp_path}/data" if request.param == "local" else f"memory://{unique}/data"
-
-        def write(name, data):
-            with fsspec.open(f"{root}/{name}", "wb") as file:
-                file.write(data)
-
-        yield Store(root, write)
-
-
-def test_folders_globs_and_braces(store):
-    store.put(**dict.fromkeys(["b.tar", "a.tar", "c.txt", "sub/d.tar", "09.x", "10.x"], b"123"))
-    assert store.names("*.tar") == ["a.tar", "b.tar"]
-    assert store.names("**/*.tar") == ["a.tar", "b.tar", "sub/d.tar"]
-    assert store.names("*") == ["09.x", "10.x", "a.tar", "b.tar", "c.txt"]
-    assert store.names("") == [*store.names("*"), "sub/d.tar"]
-    assert store.names("{09..10}.x") == ["09.x", "10.x"]
-    assert store.names("{b,a}.tar") == ["b.tar", "a.tar"]
-    assert store.names("c.txt") == ["c.txt"]
-    if not store.root.startswith("http"):
-        assert store.names("sub") == ["sub/d.tar"]
-        assert {file.size for file in store.files("*")} == {3}
-
-
-def test_no_match_and_a_missing_object_are_errors_that_quote_them(store):
+def test_a_missing_object_is_an_error_that_quotes_it(store):
     store.put(**{"0.tar": shard_bytes(0, 1)})
-    with pytest.raises(ap.StorageError, match=r"No files match '.*/data/\*\.zip'"):
-        list(store.files("*.zip"))
     for read in (ap.Pipeline.read_bytes, ap.Pipeline.read_tar):
-        with pytest.raises(ap.StorageError, match=r"Could not read .*/data/1.tar") as caught:
+        with pytest.raises(ap.StorageError, match=r"Could not read .*/data/1.tar: ") as caught:
             list(read(store.files("{0..1}.tar")))
         assert (caught.value.stage, caught.value.origin.index) == (read.__name__, 1)
+        assert isinstance(caught.value.__cause__, FileNotFoundError)
 
 
 def test_read_bytes(store):
@@ -92,6 +52,7 @@ def test_read_bytes(store):
     assert sorted(pipe.shuffle()) == sorted(objects.values())
 
 
+@on("local", "memory", "http", "moto-obstore", "minio-s3fs", "gcs", "azure")
 def test_shards_stream_and_resume(store):
     store.put(**{f"{n}.tar": shard_bytes(n, 3) for n in range(3)})
     samples = check_pipeline(
@@ -112,6 +73,7 @@ def test_a_shard_replaced_before_a_resume_is_refused_even_when_skipping(store, c
         list(loader)
 
 
+@on("local", "http", "moto-obstore")
 def test_images_in_shards_become_training_batches(store):
     def png(shade):
         Image.new("L", (40, 40), shade).save(buffer := io.BytesIO(), "PNG")
@@ -147,39 +109,10 @@ def test_a_reader_given_something_else_says_what_it_takes():
             list(pipe)
 
 
-def test_a_list_keeps_its_order_and_odd_names_are_found(tmp_path, monkeypatch):
-    for name in ("b", "a[1]", "c"):
-        (tmp_path / name).write_text(name)
-    monkeypatch.chdir(tmp_path)
-    pipe = ap.files(["c", tmp_path / "a[1]", f"file://{tmp_path}/b"]).read_bytes()
-    monkeypatch.chdir("/")
-    assert list(pipe) == [b"c", b"a[1]", b"b"]
-
-
-def test_a_glob_below_a_folder_with_brackets_in_its_name(tmp_path, monkeypatch):
-    (folder := tmp_path / "run[1]").mkdir()
-    (folder / "a.tar").touch()
-    monkeypatch.chdir(folder)
-    assert list(ap.files("*.tar")) == [ap.File(f"{folder}/a.tar")]
-
-
 def test_a_chained_url(tmp_path):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.writestr("0.tar", shard_bytes(0, 2))
     assert keys(ap.files(f"zip://*.tar::{tmp_path}/all.zip").read_tar()) == ["0-0", "0-1"]
-
-
-def test_a_loader_lists_once(tmp_path):
-    (tmp_path / "a").touch()
-    loader = ap.files(tmp_path).loader()
-    first = list(loader)
-    (tmp_path / "b").touch()
-    assert list(loader) == first == [ap.File(f"{tmp_path}/a")]
-
-
-def test_a_brace_range_makes_no_request(server):
-    assert len(list(ap.files(server.url + "/{0000..0999}.tar"))) == 1000
-    assert server.requests == []
 
 
 def test_connections_are_kept_between_epochs(server):
@@ -194,56 +127,11 @@ def test_connections_are_kept_between_epochs(server):
     assert (len(server.requests), server.connections) == (6, 2)
 
 
-def test_a_server_that_ignores_ranges_still_resumes_exactly(server):
-    server.honours_ranges = False
-    pipe = ap.files(server.put("0.tar", shard_bytes(0, 4, 300_000))).read_tar()
-    assert len(check_pipeline(lambda on: pipe, executors=["inline"])) == 4
-
-
-@pytest.mark.parametrize("compress", [bytes, gzip.compress])
-def test_a_shard_goes_on_from_where_its_connection_dropped(server, compress):
-    pipe = ap.files(server.put("0.tar", compress(shard_bytes(0, 40, 50_000)))).read_tar()
-    expected = list(pipe)
-    server.cut_after["/0.tar"] = 300_001
-    loader = pipe.loader()
-    assert list(loader) == expected
-    assert loader.stats()["read_tar"].retries >= 6
-
-
-def test_a_body_that_never_gets_further_is_an_error(server):
-    url = server.put("0.tar", shard_bytes(0, 40))
-    server.cut_after["/0.tar"] = 20_000
-    server.honours_ranges = False
-    for read in (ap.Pipeline.read_bytes, ap.Pipeline.read_tar):
-        with pytest.raises(ap.StorageError, match=r"0\.tar"):
-            list(read(ap.files(url)))
-
-
-def test_a_shard_replaced_between_two_connections_is_never_blended(server):
-    pipe = ap.files(server.put("0.tar", shard_bytes(0, 40, 200_000))).read_tar()
-    server.cut_after["/0.tar"] = 1_000_000
-    samples = iter(pipe.loader(memory=1))
-    got = [next(samples)]
-    server.put("0.tar", shard_bytes(1, 40, 200_000))
-    with pytest.raises(ap.StorageError, match="replaced while it was being read"):
-        got.extend(samples)
-    assert keys(got) == [f"0-{n}" for n in range(len(got))]
-
-
 def test_a_shard_stored_with_a_content_encoding_resumes(server):
     server.headers["Content-Encoding"] = "gzip"
     files = ap.files(server.put("0.tar", gzip.compress(shard_bytes(0, 4))))
     assert len(check_pipeline(lambda on: files.read_tar(), executors=["inline"])) == 4
     assert list(files.read_bytes()) == [shard_bytes(0, 4)]
-
-
-@pytest.mark.parametrize("fault", [503, RESET])
-def test_an_index_page_that_fails_is_not_an_empty_folder(server, fault):
-    for name in ("data/a", "data/sub/b"):
-        server.put(name, b"")
-    server.statuses["/data/sub"] = server.statuses["/data/sub/"] = fault
-    with pytest.raises(ap.StorageError, match="Could not list"):
-        list(ap.files(f"{server.url}/data/"))
 
 
 def test_options_reach_the_server(server):
@@ -269,3 +157,162 @@ def test_a_presigned_url_is_sent_as_it_is_and_never_shown(server):
         list(pipe)
     shown = samples, states, pipe, list(ap.files(url + query)), caught.value.origin
     assert "hush" not in repr(shown) + "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "encode"), [("deflate", zlib.compress), ("utf-8", bytes)], ids=["known", "bogus"]
+)
+def test_read_bytes_undoes_a_content_encoding_after_a_cut(server, encoding, encode):
+    server.headers["Content-Encoding"] = encoding
+    server.cut_after["/a"] = 60_000
+    assert list(ap.files(server.put("a", encode(noise(100_000)))).read_bytes()) == [noise(100_000)]
+
+
+def test_https_checks_the_certificate():
+    authority = trustme.CA()
+    tls, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.configure_trust(trusting)
+    with Server(tls=tls) as server:
+        url = server.put("a", b"A")
+        assert list(ap.files(url, storage=ap.Storage({"ssl": trusting})).read_bytes()) == [b"A"]
+        loader = ap.files(url).read_bytes().loader()
+        with pytest.raises(ap.StorageError, match="certificate verify failed"):
+            list(loader)
+        assert loader.stats()["read_bytes"].retries == 0
+
+
+def test_read_gives_slices(store):
+    data = noise(1000)
+    store.put(a=data, empty=b"")
+    spans = [(None, None), (0, 1), (10, 20), (990, None), (None, 5), (990, 5000), (7, 7), (9, 3)]
+    spans += [(-8, None), (-5000, -990), (5, -5), (1000, None), (2000, 3000)]
+
+    async def slices(name):
+        url = f"{store.root}/{name}"
+        return [await ap.read(url, *span, storage=store.storage()) for span in spans]
+
+    got, of_nothing = ap.source(["a", "empty"]).map(slices)
+    assert got == [data[start:end] for start, end in spans]
+    assert set(of_nothing) == {b""}
+
+
+def test_read_uses_the_loaders_connections_and_counters(server):
+    url = server.put("a", b"A")
+    server.fail_next(503)
+
+    async def fetch(_):
+        return await ap.read(url, storage=ap.Storage({"headers": {"Made": "anew"}}))
+
+    with ap.source(range(5)).map(fetch, concurrency=1).loader() as loader:
+        assert list(loader) == list(loader) == [b"A"] * 5
+        assert (server.connections, loader.stats()["map(fetch)"].retries) == (1, 1)
+
+
+def test_read_works_outside_a_pipeline_and_after_one(server, tmp_path):
+    url = server.put("a", b"ABC")
+    assert asyncio.run(ap.read(ap.File(url), 1)) == b"BC"
+    with pytest.raises(ap.StorageError, match=r"^Could not read .*/none: .*No such file"):
+        ap.run(ap.read(tmp_path / "none"))
+
+    async def outlive_the_pass():
+        over = asyncio.Event()
+
+        async def later():
+            await over.wait()
+            return await ap.read(url)
+
+        async def start(_):
+            return [asyncio.create_task(later())]
+
+        [[task]] = await ap.source([0]).map(start).to_list()
+        over.set()
+        return await task
+
+    assert asyncio.run(outlive_the_pass()) == b"ABC"
+
+
+@on(*HTTP_AND_S3)
+def test_small_objects_take_one_request_each_with_hundreds_in_flight(store):
+    store.put(a=b"A")
+    together, arrivals = threading.Barrier(200, timeout=20), itertools.count()
+    store.server.fault = lambda request: (next(arrivals) < 200 and together.wait() and None) or None
+    urls = [f"{store.root}/a"] * 512
+    pipe = ap.source(urls).read_bytes(storage=store.storage(hedge=False, retries=0, timeout=60))
+    assert list(pipe) == [b"A"] * 512
+    assert len(store.server.requests) == 512
+    assert store.server.connections < 400
+
+
+@on("gcs", "azure")
+def test_small_objects_in_other_clouds_take_one_request_each(store):
+    store.put(a=b"A", b=b"B")
+    assert list(store.files("{a,b}").read_bytes()) == [b"A", b"B"]
+    assert len(store.server.requests) == 2
+
+
+@on("moto-obstore", "moto-s3fs", "gcs", "azure")
+def test_a_script_that_stops_early_exits_quietly(store, tmp_path):
+    store.put(**{"0.tar": shard_bytes(0, 50, 100_000)})
+    source = f"""
+        import sys
+        if {store.kind.endswith("s3fs")}:
+            sys.modules["obstore"] = None
+        urls = ["{store.root}/0.tar"] * 20
+        samples = iter(ap.files(urls, storage=ap.Storage({store.options})).read_tar(interleave=4))
+        print(next(samples)["__key__"])
+    """
+    assert run_script(tmp_path, source) == "0-0\n"
+
+
+def test_an_async_filesystem_runs_on_the_loop_and_a_blocking_one_does_not():
+    class Async(AsyncFileSystem):
+        async def _cat_file(self, path, start=None, end=None):
+            return threading.current_thread().name.encode()
+
+    class Blocking(fsspec.AbstractFileSystem):
+        def cat_file(self, path, start=None, end=None):
+            return threading.current_thread().name.encode()
+
+    fsspec.register_implementation("mineasync", Async, clobber=True)
+    fsspec.register_implementation("mineblocking", Blocking, clobber=True)
+    pipe = ap.source(["mineasync://a", "mineblocking://a"]).read_bytes()
+    assert asyncio.run(pipe.to_list()) == [b"MainThread", b"asyncpipe"]
+
+
+def test_a_chain_over_an_async_filesystem(server, tmp_path):
+    url = server.put("0.tar", shard_bytes(0, 2))
+    storage = ap.Storage({"simplecache": {"cache_storage": str(tmp_path)}})
+    files = ap.files(f"simplecache::{url}", storage=storage)
+    assert keys(files.read_tar()) == ["0-0", "0-1"]
+    assert list(files.read_bytes()) == [shard_bytes(0, 2)]
+
+
+def test_an_unknown_scheme_and_a_missing_package_are_named():
+    with pytest.raises(ap.StorageError, match="Protocol not known: nonesuch"):
+        list(ap.files("nonesuch://a/*"))
+    with pytest.raises(ap.StorageError, match="pip install ocifs"):
+        list(ap.files("oci://a/*"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"retries": -1}, ValueError, "retries must be at least 0"),
+        ({"timeout": 0}, ValueError, "timeout must be more than 0"),
+        ({"hedge": "yes"}, TypeError, "hedge must be a number"),
+        ({"cache": True}, TypeError, "cache must be the path of a folder"),
+        ({"cache": "s3://bucket"}, ValueError, "on this machine"),
+        ({"cache": "c", "cache_bytes": "1G"}, TypeError, "cache_bytes must be an integer"),
+        ({"cache_bytes": 1}, ValueError, "give its folder"),
+    ],
+)
+def test_wrong_storage_settings(settings, error, message):
+    with pytest.raises(error, match=message):
+        ap.Storage(**settings)
+
+
+def test_a_storage_survives_pickling_and_shows_its_settings():
+    storage = ap.Storage({"secret": "hush"}, retries=3)
+    assert pickle.loads(pickle.dumps(storage)) == storage != ap.Storage({"secret": "hush"})
+    assert repr(storage) == "Storage(options={'secret': '...'}, retries=3)"

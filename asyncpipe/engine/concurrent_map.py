@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -31,6 +32,23 @@ class _Chunk:
     results: list[Item[Any]] | None = None
     error: Exception | None = None
     size: int = 0
+    claimed: int = 0
+
+
+# The map, and the chunk of it, that the current task is running.
+_running: ContextVar[tuple["ConcurrentMap", _Chunk]] = ContextVar("asyncpipe_chunk")
+
+
+def running_stats() -> StageStats:
+    """The counters of the stage whose async function is calling, or else spare ones."""
+    running = _running.get(None)
+    return StageStats() if running is None else running[0]._stats
+
+
+async def claim(size: int, before_waiting: Callable[[], None]) -> None:
+    """From a call in an ordered map that has learnt its result's size: wait for room for it."""
+    running, chunk = _running.get()
+    await running._claim(chunk, size, before_waiting)
 
 
 class ConcurrentMap:
@@ -165,6 +183,7 @@ class ConcurrentMap:
         inputs = [self._waiting.popleft() for _ in range(count)]
         chunk = self._new_chunk(len(self._chunks))
         while True:
+            _running.set((self, chunk))
             self._running_items += count
             self._recruit(scope)
             self._room.notify()
@@ -182,6 +201,17 @@ class ConcurrentMap:
             await self._handed_on.wait(partial(self._can_go_on, chunk))
             count = self._affordable(len(inputs))
 
+    async def _claim(self, chunk: _Chunk, size: int, before_waiting: Callable[[], None]) -> None:
+        def fits() -> bool:
+            return self._result_bytes + size <= self._max_bytes or self._chunks[0] is chunk
+
+        if size > self._estimate:  # Which is set aside for each running call already.
+            if not fits():
+                before_waiting()
+                await self._handed_on.wait(fits)
+            chunk.claimed = size
+            self._result_bytes += size
+
     def _new_chunk(self, place: int) -> _Chunk:
         chunk = _Chunk()
         self._started += 1
@@ -196,7 +226,7 @@ class ConcurrentMap:
             chunk.size += weigh(outcome)
             self._input_bytes -= size
         self._learn(chunk.size // max(1, len(outcomes)))
-        self._result_bytes += chunk.size
+        self._result_bytes += chunk.size - chunk.claimed
         if not self._ordered:
             self._chunks.append(chunk)
         self._room.notify()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager, aclosing
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.resources import Connections, Resources
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _IO_THREADS = 32
+
+current_pass: ContextVar[Context] = ContextVar("asyncpipe_pass")
 
 
 def io_threads(resources: Resources) -> Threads:
@@ -66,10 +71,19 @@ class Context:
         self.stats = settings.memo.stats
         self.connections = connections
         self.background = tasks.scope
+        self.spawn = tasks.spawn
+        self.loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()  # Until it ends.
         self.pacer = pacer
         self.threads = io_threads(self.resources)
         # Samples that the saved pass skipped inside a window that is now being replayed.
         self.skip_again: set[tuple[int, ...]] = set()
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, create: Callable[[], T]) -> T:
+        """What `create` gave the first time that this pass asked for `key`."""
+        if key not in self._made:
+            self._made[key] = create()
+        return cast(T, self._made[key])
 
     def open(self, stage: Stage[T], cursor: Cursor) -> AbstractAsyncContextManager[Items[T]]:
         """The stage's items, closed on leaving, since closing a generator does not cascade."""

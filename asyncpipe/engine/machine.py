@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,12 @@ def cores() -> int:
 def default_memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(min(physical, _cgroup_limits()[1])) // 4 // _local_ranks()
+
+
+def open_files() -> int:
+    """How many descriptors the process may have, which is only 256 on a stock Mac."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit if limit > 0 else 1 << 20
 
 
 def _local_ranks() -> int:

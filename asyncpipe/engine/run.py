@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from asyncpipe.engine.context import Context, Settings, io_threads
+from asyncpipe.engine.context import Context, Settings, current_pass, io_threads
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.resources import Connections
@@ -81,10 +81,13 @@ class Run(Generic[T]):
                 await connections.aclose()
 
     async def _fill(self, ctx: Context) -> None:
+        current_pass.set(ctx)
         try:
             await self.output.fill(self._produce(ctx))
         except Exception as error:
             self._error = error
+        finally:
+            ctx.loop = None
         self._complete = self._stopping = True
         self._changed.notify()
 

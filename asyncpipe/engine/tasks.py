@@ -69,8 +69,9 @@ class Scope:
 class Tasks:
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
-        self._scopes: list[Scope] = []
         self._ended = Signal()
+        self._scopes = [Scope(group, self._ended)]
+        self.spawn = self._scopes[0].spawn  # For a task that its spawner cancels by itself.
         self._closing = False
 
     @contextmanager

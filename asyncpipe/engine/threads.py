@@ -6,9 +6,8 @@ The standard pool joins its threads at exit, so one stuck call would hang the pr
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from contextlib import asynccontextmanager
 from functools import partial
 from io import IOBase
 from queue import SimpleQueue
@@ -46,14 +45,18 @@ class Threads(Executor):
         """Await a call. If this is cancelled, a call that has begun runs on unobserved."""
         return await asyncio.wrap_future(self.submit(fn, *args, **kwargs))
 
-    @asynccontextmanager
-    async def opened(self, open_file: Callable[[], F]) -> AsyncIterator[F]:
-        """A file opened in a thread, and closed even if this is cancelled while it opens."""
+    async def finish(self, fn: Callable[[], object]) -> None:
+        """Await a clean-up, which runs even if this is cancelled."""
+        await asyncio.shield(asyncio.wrap_future(self.submit(fn)))
+
+    async def open(self, open_file: Callable[[], F]) -> F:
+        """A file opened in a thread, and closed again if this is cancelled while it opens."""
         future = self.submit(open_file)
         try:
-            yield await asyncio.wrap_future(future)
-        finally:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
             future.add_done_callback(_close_result)
+            raise
 
     def close(self) -> None:
         self._closed = True

@@ -1,12 +1,13 @@
 """Undoes a stream's compression, which is recognised by its first bytes."""
 
 import bz2
+import io
 import lzma
 import re
 import zlib
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import IO, Any
 
 from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import FormatError
@@ -52,6 +53,37 @@ class Decompressed:
                 start = max(0, start - len(plain))
                 if not plain and not frames.feed(await anext(raw, b"")):
                     return
+
+
+def is_compressed(head: bytes) -> bool:
+    return _recognise(head) is not None
+
+
+def plain_file(raw: IO[bytes]) -> IO[bytes]:
+    """A blocking file's plain bytes, from its start."""
+    raw.seek(0)
+    codec = _recognise(raw.read(_MAGIC_BYTES))
+    raw.seek(0)
+    return raw if codec is None else io.BufferedReader(_PlainFile(raw, codec), CHUNK_BYTES)
+
+
+class _PlainFile(io.RawIOBase):
+    def __init__(self, raw: IO[bytes], codec: str) -> None:
+        self._raw = raw
+        self._frames = _Frames(codec, b"")
+        self._ready = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            self._ready = memoryview(self._frames.read())
+            if not self._ready and not self._frames.feed(self._raw.read(CHUNK_BYTES)):
+                return 0
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
 
 
 def _recognise(head: bytes) -> str | None:

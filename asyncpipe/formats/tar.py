@@ -124,6 +124,13 @@ class TarParser:
         return Member(text, data if kind in _FILES else None, start)
 
 
+def is_header(block: bytes) -> bool:
+    try:
+        return len(block) == BLOCK and _checksum_matches(block)
+    except ValueError:
+        return False
+
+
 def _string(field: bytes) -> bytes:
     return field.partition(b"\0")[0]
 

@@ -26,7 +26,8 @@ class Files(Indexed[File]):
     async def index(self, ctx: Context) -> Index[File]:
         # Listed once for each loader: a folder that grows does not move its epochs about.
         if self.name not in ctx.memo.listings:
-            ctx.memo.listings[self.name] = await list_files(ctx, self.patterns, self.storage)
+            stats = ctx.stats[self.name]
+            ctx.memo.listings[self.name] = await list_files(ctx, stats, self.patterns, self.storage)
         listing = ctx.memo.listings[self.name]
         ctx.check_input(listing.summary)
 

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from asyncpipe.engine.concurrent_map import claim
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.steps import Step
 from asyncpipe.errors import FormatError
@@ -12,7 +13,7 @@ from asyncpipe.formats.compression import Decompressed
 from asyncpipe.formats.samples import Sample, SampleParser
 from asyncpipe.ops.interleave import Interleave, Place
 from asyncpipe.ops.mapping import Map
-from asyncpipe.storage import client
+from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
 
@@ -23,10 +24,12 @@ class BytesReader:
 
     storage: Storage | None
     ctx: Context | None = None
+    stage: str = ""
 
     async def __call__(self, value: Any) -> bytes:
         assert self.ctx is not None
-        return await client.read(self.ctx, as_file(value, self.storage))
+        stream = Stream(self.ctx, self.ctx.stats[self.stage], as_file(value, self.storage))
+        return await stream.read_all(claim)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +47,9 @@ class ReadBytes(Map[Any]):
         return super().weigh_input(value) + listed
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
-        return Step(self.name, self.number, BytesReader(self.fn.storage, ctx), self.field)
+        return Step(
+            self.name, self.number, BytesReader(self.fn.storage, ctx, self.name), self.field
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +66,7 @@ class ReadTar(Interleave[Sample]):
     ) -> AsyncGenerator[tuple[Sample, Place, str], None]:
         offset, version, compressed = place or (0, "", False)
         url = redact(file.url)
-        stream = client.Stream(ctx, file, version, ctx.stats[self.name])
+        stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain = Decompressed(stream, ctx.threads, compressed)
         parser = SampleParser(url, offset, self.fields)
         try:

@@ -1,1 +1,1 @@
-"""URLs to bytes: listing, and a backend for each kind of store."""
+"""URLs to bytes: listing, retries, ranges and the cache, over a backend for each store."""

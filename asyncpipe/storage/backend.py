@@ -1,43 +1,88 @@
-"""What each kind of store provides."""
+"""What each kind of store provides: single requests. Retries and all else are built on them."""
 
+import asyncio
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from asyncpipe.storage.hedge import Hedger
 
 CHUNK_BYTES = 256 << 10
+PART_BYTES = 4 << 20
 MAX_CONNECTIONS = 512
-STALL_SECONDS = 60.0
 
 Entry: TypeAlias = tuple[str, int | None]  # A URL, and its size if that is known.
 
 
+class Info(NamedTuple):
+    version: str  # Saved states hold its hash, so its form must never change.
+    size: int | None
+    stamped: bool = True  # Whether `version` tells apart two objects of one size.
+    alias: str | None = None  # Another form of the same version.
+    encoding: str = ""  # HTTP's Content-Encoding.
+
+
+class Body(NamedTuple):
+    info: Info
+    start: int  # Where it begins: 0 if the store would not seek.
+    read: Callable[[], Awaitable[bytes]]  # The next chunk, or b"" at the end.
+    close: Callable[[], object]
+    splittable: bool = True  # Whether ranges beside this one are worth asking for.
+
+
+@dataclass
+class Page:
+    """Part of a folder's listing. Names are relative to the folder."""
+
+    files: list[tuple[str, Entry]] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+    next: str | None = None
+
+
 @dataclass(frozen=True)
-class Body:
-    chunks: AsyncIterator[bytes]
-    version: str  # Differs whenever the object does, as far as the store lets us tell.
-    start: int  # Where the chunks begin: 0 if the store would not seek.
+class Query:
+    """A store may ignore `stem` and `deep`, which only save requests."""
 
-
-class ShorterError(Exception):
-    """The object ends before the byte that was asked for."""
+    folder: str  # A URL whose path ends in a slash.
+    stem: str  # How the wanted names begin.
+    deep: bool  # Whether all that is in its subfolders is wanted too.
+    token: str | None = None  # The last page's `next`.
 
 
 class Backend(ABC):
-    """Raises whatever its client raises; callers make that a `StorageError`."""
+    """Raises whatever its client raises; `faults` tells which of that is worth another try."""
+
+    timed = True  # Whether a call that stalls can be given up and made again.
+    opaque = False  # Whether a call moves megabytes without showing progress.
+    shortcut = False  # Whether a small object is cheaper to read without its version.
+    hedger: Hedger | None = None
+    gate: asyncio.Semaphore | None = None  # Waited for before a call's clock starts.
 
     @abstractmethod
-    def open(self, url: str, start: int) -> AbstractAsyncContextManager[Body]:
-        """The object from byte `start` on."""
+    async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
+        """The object from `start` to at least `end`. `known` is what an earlier reply said."""
 
     @abstractmethod
-    async def list(self, pattern: str) -> Iterable[Entry]:
-        """The files in a folder and below, those that match a glob, or the one named."""
+    async def stat(self, url: str) -> Info: ...
 
-    async def read(self, url: str) -> bytes:
-        async with self.open(url, 0) as body:
-            return b"".join([chunk async for chunk in body.chunks])
+    async def get_small(self, url: str) -> bytes | None:
+        """The whole of a small object, or None if it is large. Only for a `shortcut` backend."""
+        return None
 
-    async def aclose(self) -> None:  # noqa: B027 - most backends hold nothing open
+    @property
+    def for_retries(self) -> "Backend":
+        return self
+
+    async def aclose(self) -> None:  # noqa: B027 - some backends hold nothing open
         pass
+
+
+class Remote(Backend):
+    @abstractmethod
+    async def page(self, query: Query) -> Page: ...
+
+    async def as_listed(self, url: str) -> str:
+        """The URL as a listing would spell it."""
+        return re.sub("^s3a:", "s3:", url)

@@ -1,30 +1,81 @@
 """What users see of storage: `Storage` and `File`."""
 
+import hashlib
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from asyncpipe import arguments
 from asyncpipe.storage.urls import normalise, redact
 
 
 class Storage:
-    """How to reach data. `options` are fsspec's storage options for the URLs' filesystem."""
+    """How to reach data. `options` are fsspec's storage options for the URLs' filesystem.
 
-    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+    A request that fails in passing is made up to `retries` times more. `timeout` is the seconds of
+    silence that count as such a failure; None picks for itself. `hedge` repeats slow requests:
+    True, False, or after so many seconds. `cache` is a folder that keeps up to `cache_bytes` of
+    what was read. `ranges` is the most requests in flight for one large object.
+    """
+
+    # Also what a Storage that was pickled without them has.
+    retries = 10
+    timeout: float | None = None
+    hedge: bool | float = True
+    cache: str | None = None
+    cache_bytes: int | None = None
+    ranges = 16
+
+    def __init__(
+        self,
+        options: Mapping[str, Any] | None = None,
+        retries: int = retries,
+        timeout: float | None = timeout,
+        hedge: bool | float = hedge,
+        cache: str | os.PathLike[str] | None = cache,
+        cache_bytes: int | None = cache_bytes,
+        *,
+        ranges: int = ranges,
+    ) -> None:
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"options must be a dict, not {type(options).__name__}.")
+        if cache is None and cache_bytes is not None:
+            raise ValueError("cache_bytes limits a cache, so give its folder too: cache=...")
         self.options = dict(options or {})
-        # Copies of a Storage come back from workers, and should share its connections.
-        self._identity = os.urandom(8) if self.options else b""
+        self.retries = arguments.integer("retries", retries, minimum=0)
+        self.timeout = None if timeout is None else arguments.seconds("timeout", timeout)
+        self.hedge = hedge if isinstance(hedge, bool) else arguments.seconds("hedge", hedge)
+        self.cache = None if cache is None else arguments.local_folder("cache", cache)
+        self.cache_bytes = arguments.positive_or_none("cache_bytes", cache_bytes)
+        self.ranges = arguments.integer("ranges", ranges, minimum=1)
+        # Equal options share connections, and so do the copies that come back from workers.
+        try:
+            plain = json.dumps(self.options, sort_keys=True).encode()
+            self._identity = hashlib.blake2b(plain, digest_size=16).digest()
+        except (TypeError, ValueError):
+            self._identity = os.urandom(16)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Storage) and self._identity == other._identity
+        return (
+            isinstance(other, Storage)
+            and self._identity == other._identity
+            and self._changed() == other._changed()
+        )
 
     def __hash__(self) -> int:
         return hash(self._identity)
 
     def __repr__(self) -> str:
-        return f"Storage(options={dict.fromkeys(self.options, '...')})"
+        settings = "".join(f", {name}={value!r}" for name, value in self._changed().items())
+        return f"Storage(options={dict.fromkeys(self.options, '...')}{settings})"
+
+    def _changed(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if getattr(Storage, name, value) != value
+        }
 
 
 DEFAULT_STORAGE = Storage()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _HTTP_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*")
+_SECRET_QUERY = re.compile(r"\?[^\s'\"]*(?:signature|\bsig|token)=[^\s'\"]*", re.IGNORECASE)
 _SIGNING_PARAMETER = re.compile(
     r"(?<=[?&])(x-amz-[^=&]*|x-goog-[^=&]*|awsaccesskeyid|googleaccessid|signature|expires|policy"
     r"|key-pair-id|(access_)?token|sig|s[eprtv]|spr|sk[a-z]+)=[^&]*&?",
@@ -30,8 +31,22 @@ def normalise(url: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(text)) + ("/" if text.endswith("/") else "")
 
 
+def split_chain(url: str) -> tuple[str, str, str]:
+    """In a chain such as `zip://*.tar::s3://bucket/a.zip`, the link with the path, and the rest."""
+    if is_local(url) or is_http(url) or "::" not in url:
+        return "", url, ""
+    links = url.split("::")
+    at = next(n for n, link in enumerate(links) if "://" in link)
+    return (
+        "".join(f"{x}::" for x in links[:at]),
+        links[at],
+        "".join(f"::{x}" for x in links[at + 1 :]),
+    )
+
+
 def is_pattern(url: str) -> bool:
     """Whether `url` is visibly a folder or a glob. In HTTP, `?` and `[` mean other things."""
+    url = split_chain(url)[1].partition("?versionId=")[0]
     if is_http(url):
         return "?" not in url and ("*" in url or url.endswith("/"))
     return url.endswith("/") or "*" in url or "?" in url or "[" in url
@@ -61,7 +76,7 @@ def redact(text: str) -> str:
     """A URL, or a message that quotes some, without passwords and query strings."""
     if "@" in text:
         text = _USER_INFO.sub("", text)
-    return _HTTP_QUERY.sub(r"\1", text) if "?" in text else text
+    return _SECRET_QUERY.sub("", _HTTP_QUERY.sub(r"\1", text)) if "?" in text else text
 
 
 def unsigned(url: str) -> str:

@@ -1,0 +1,55 @@
+"""A bar on stderr that counts bytes."""
+
+import asyncio
+import sys
+import threading
+from functools import cache
+from typing import Any
+
+from asyncpipe.engine.context import Context
+
+_REFRESH_SECONDS = 0.1
+
+
+class Bar:
+    """It appears with the first byte and ends with the pass. `shown=None` means on a terminal."""
+
+    def __init__(self, ctx: Context, label: str, shown: bool | None) -> None:
+        self._ctx = ctx
+        self._label = label
+        self._due = bool(sys.stderr and sys.stderr.isatty()) if shown is None else shown
+        self._expected = 0
+        self._done = 0
+        self._bar: Any = None
+
+    def advance(self, expected: int, done: int) -> None:
+        self._expected += expected
+        self._done += done
+        if self._due:
+            self._due = False
+            self._ctx.spawn(self._show)
+
+    async def _show(self) -> None:
+        try:
+            await self._ctx.threads.run(_tqdm)
+            while True:
+                self._draw()
+                await asyncio.sleep(_REFRESH_SECONDS)
+        finally:
+            self._draw()  # Also for a download that was over before the first was drawn.
+            self._bar.close()
+
+    def _draw(self) -> None:
+        if self._bar is None:
+            self._bar = _tqdm()(desc=self._label, unit="B", unit_scale=True, mininterval=0)
+        self._bar.total = self._expected
+        if self._done > self._bar.n:
+            self._bar.update(self._done - self._bar.n)
+
+
+@cache
+def _tqdm() -> Any:
+    """Without its monitor thread, and without the lock that fixes multiprocessing's method."""
+    from tqdm import tqdm
+
+    return type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})

@@ -1,0 +1,122 @@
+"""The stages that make local copies of files, and unpack them."""
+
+import os
+import shutil
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.progress import Bar
+from asyncpipe.engine.steps import Step
+from asyncpipe.errors import FormatError, StateError, StorageError
+from asyncpipe.formats.extraction import Extraction, is_packed
+from asyncpipe.ops.interleave import Interleave, Place
+from asyncpipe.ops.mapping import Map
+from asyncpipe.storage.client import Stream
+from asyncpipe.storage.download import EXTRACTED, Checksum, download, name_of, path_for
+from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, as_file
+from asyncpipe.storage.listing import Listing
+from asyncpipe.storage.local_walk import find
+from asyncpipe.storage.packed import Sorter
+from asyncpipe.storage.shared_files import Exclusive
+from asyncpipe.storage.urls import redact
+
+
+@dataclass(frozen=True, repr=False)
+class Downloader:
+    """`download`'s function, which is given its context when a pass starts."""
+
+    folder: str
+    checksums: Checksum | Mapping[str, Checksum] | None
+    progress: bool | None
+    storage: Storage | None
+    ctx: Context | None = None
+    stage: str = ""
+
+    async def __call__(self, value: Any) -> File:
+        ctx = self.ctx
+        assert ctx is not None
+        file = as_file(value, self.storage)
+        bar = ctx.once(("bar", self.stage), partial(Bar, ctx, self.stage, self.progress))
+        stream = Stream(ctx, ctx.stats[self.stage], file)
+        stream.cached = False  # It would be on disk twice.
+        return await download(
+            stream, path_for(self.folder, file), self._checksum(file), bar.advance
+        )
+
+    def _checksum(self, file: File) -> Checksum | None:
+        if not isinstance(self.checksums, Mapping):
+            return self.checksums
+        for key in (file.url, redact(file.url), name_of(file.url)):
+            if key in self.checksums:
+                return self.checksums[key]
+        raise StorageError(f"checksum= has no entry for {name_of(file.url)!r}, or for its URL.")
+
+
+@dataclass(frozen=True, eq=False)
+class Download(Map[File]):
+    fn: Downloader
+
+    @property
+    def signature(self) -> str:
+        return "download"
+
+    def step(self, ctx: Context, in_worker: bool) -> Step:
+        return Step(self.name, self.number, replace(self.fn, ctx=ctx, stage=self.name))
+
+
+@dataclass(frozen=True, eq=False)
+class Extract(Interleave[File]):
+    """The files in each local archive, sorted. Any other file stands for itself."""
+
+    @property
+    def signature(self) -> str:
+        return "extract"
+
+    async def records(
+        self, ctx: Context, file: File, place: Place
+    ) -> AsyncGenerator[tuple[File, Place, str], None]:
+        if not await ctx.threads.run(is_packed, file.url):
+            yield file, None, ""
+            return
+        folder = file.url + EXTRACTED
+        try:
+            if not await ctx.threads.run(os.path.isdir, folder):
+                async with Exclusive(ctx.threads, file.url + ".part") as lock:
+                    await lock.run(lambda _: _extract(file.url, folder, lock))
+            members = await ctx.threads.run(_list, folder)
+        except FormatError as error:
+            error.args = (f"Can't extract {file.url}. {error.args[0]}",)
+            raise
+        except OSError as error:
+            raise StorageError(f"Could not extract {file.url}: {error}.") from error
+        start, version = place or (0, f"{file.size}:{len(members)}")
+        if version != f"{file.size}:{len(members)}":
+            raise StateError(
+                f"{folder} has changed since the state was saved. Delete it to extract it again, "
+                "or start without the state and call set_epoch()."
+            )
+        for number in range(start, len(members)):
+            yield members[number], (number + 1, version), version
+
+
+def _extract(archive: str, folder: str, lock: Exclusive) -> None:
+    if os.path.isdir(folder):  # Another process was first.
+        return
+    scratch = folder + ".part"
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)  # Left by a process that was killed.
+        os.mkdir(scratch)
+        Extraction(scratch, lambda: lock.leaving).unpack(archive)
+        os.rename(scratch, folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _list(folder: str) -> Listing:
+    found, listing = Sorter(), Listing(DEFAULT_STORAGE)
+    found.add(find(folder))
+    listing.extend(found.sorted())
+    return listing

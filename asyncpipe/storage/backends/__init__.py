@@ -1,0 +1,47 @@
+"""A backend for each kind of store, opened once for each loop and set of options."""
+
+import importlib
+import os
+import sys
+from functools import partial
+from typing import cast
+
+from asyncpipe.engine.context import Context
+from asyncpipe.errors import StorageError
+from asyncpipe.storage.backend import Backend
+from asyncpipe.storage.file import Storage
+
+_MODULES = {"": "local", "http": "http", "https": "http", "s3": "s3", "s3a": "s3"}
+
+# Once a process has used obstore, it hangs in that process's forks.
+forked_with_obstore = False
+
+
+def _after_fork() -> None:
+    global forked_with_obstore
+    forked_with_obstore = "obstore" in sys.modules
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+async def connect(ctx: Context, url: str, storage: Storage) -> Backend:
+    scheme, found, _ = url.partition("://")
+    scheme = scheme if found else ""
+    if scheme not in _MODULES and "::" in url:
+        scheme = "::"
+    key = _MODULES.get(scheme, scheme), storage._identity
+    return await ctx.connections.get(key, partial(_open, ctx, scheme, storage))
+
+
+async def _open(ctx: Context, scheme: str, storage: Storage) -> Backend:
+    name = f"{__name__}.{_MODULES.get(scheme, 'filesystem')}"
+    try:
+        # Clients take up to a second to import: not on the loop, and not in every worker.
+        module = await ctx.threads.run(importlib.import_module, name)
+        return cast(Backend, await module.connect(ctx, scheme, storage.options))
+    except ImportError as error:
+        missing = getattr(error.__cause__, "name", None) or error.name
+        if missing is None:
+            raise
+        raise StorageError(f"These URLs need a package: pip install {missing}") from error

@@ -1,0 +1,68 @@
+"""The local filesystem."""
+
+import io
+import os
+import stat
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from aiofiles.threadpool.binary import AsyncFileIO
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.threads import Threads
+from asyncpipe.storage.backend import CHUNK_BYTES, PART_BYTES, Backend, Body, Info
+from asyncpipe.storage.faults import ChangedError
+
+
+async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
+    return Local(ctx.threads)
+
+
+class Local(Backend):
+    timed = False
+    shortcut = True
+
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+
+    async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
+        # `aiofiles.open` would leak the file if it were cancelled while opening.
+        raw = await self._threads.open(partial(_File, url, start))
+        size = 4 * CHUNK_BYTES if end is None else min(4 * CHUNK_BYTES, end - start)
+        read = partial(AsyncFileIO(raw, loop=None, executor=self._threads).read, size)
+        return Body(raw.info, start, read, raw.close, splittable=False)
+
+    async def get_small(self, url: str) -> bytes | None:
+        return await self._threads.run(_read_small, url)  # One hop, where aiofiles takes three.
+
+    async def stat(self, url: str) -> Info:
+        status = await self._threads.run(os.stat, url)
+        return _info(status)._replace(size=status.st_size)
+
+
+class _File(io.FileIO):
+    """An open file keeps its bytes if another takes its name, but not if it is written over."""
+
+    def __init__(self, path: str, start: int = 0) -> None:
+        super().__init__(path)
+        if start:
+            self.seek(start)
+        self.info = _info(os.fstat(self.fileno()))
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.info.size is not None and _info(os.fstat(self.fileno())) != self.info:
+            raise ChangedError
+        return data
+
+
+def _info(status: os.stat_result) -> Info:
+    # Pipes, and files such as those in /proc, have contents but no size.
+    size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
+    return Info(f"{status.st_size}:{status.st_mtime_ns}", size)
+
+
+def _read_small(path: str) -> bytes | None:
+    with _File(path) as file:
+        return file.read() if (file.info.size or 0) < 2 * PART_BYTES else None

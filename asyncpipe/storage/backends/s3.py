@@ -1,0 +1,196 @@
+"""S3 and its likes. s3fs settles the credentials and the endpoint, and its client is called.
+
+s3fs's own calls give neither a stream nor the ETag, and their retries would multiply ours.
+"""
+
+import asyncio
+import importlib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, cast
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
+
+from botocore import exceptions, parsers
+from s3fs import S3FileSystem
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.threads import Threads
+from asyncpipe.storage import backends
+from asyncpipe.storage.backend import (
+    CHUNK_BYTES,
+    MAX_CONNECTIONS,
+    Backend,
+    Body,
+    Info,
+    Page,
+    Query,
+    Remote,
+)
+from asyncpipe.storage.faults import LastingError, PassingError, refusal
+from asyncpipe.storage.hedge import Hedger
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
+_NETWORK_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.CredentialRetrievalError,
+    parsers.ResponseParserError,
+)
+_CONFIG = {
+    "max_pool_connections": MAX_CONNECTIONS,
+    "retries": {"total_max_attempts": 1},
+    "connect_timeout": None,
+    "read_timeout": None,
+}
+
+
+async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
+    config = {**_CONFIG, **options.get("config_kwargs", {})}
+    # botocore follows a bucket to its region by itself.
+    settings = {**options, "config_kwargs": config, "cache_regions": False}
+    if "session" not in settings:
+        # A session's first client reads megabytes of API models, so a thread makes that one.
+        settings["session"] = await ctx.threads.run(lambda: asyncio.run(_warm_session(settings)))
+    fast = None
+    if not backends.forked_with_obstore:
+        with suppress(ImportError):
+            await ctx.threads.run(importlib.import_module, "obstore")
+            fast = await ctx.threads.run(importlib.import_module, f"{__name__}_obstore")
+    plain = S3(ctx.threads, await _open_filesystem(settings))
+    if fast is not None and fast.can_honour(plain, options):
+        return cast(Backend, fast.Obstore(ctx.threads, plain))
+    return plain
+
+
+class S3(Remote):
+    def __init__(self, threads: Threads, fs: S3FileSystem) -> None:
+        self.hedger = Hedger()
+        self.fs = fs
+        self._threads = threads
+        fs.s3.meta.events.register("before-parse.s3.ListObjectsV2", _keep_unparsed)
+
+    async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
+        request = self._name(url)
+        if start or end is not None:
+            request["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
+        response = await self.call("get_object", **request)
+        stream, left = response["Body"], response.get("ContentLength")
+
+        async def read() -> bytes:
+            nonlocal left
+            try:
+                chunk: bytes = await stream.read(CHUNK_BYTES)
+                if left is not None and not (left := left - len(chunk)):
+                    await stream.read(1)  # At its end, botocore checks the object's checksum.
+            except _NETWORK_ERRORS as error:
+                raise PassingError(str(error)) from error
+            return chunk
+
+        part = _CONTENT_RANGE.match(response.get("ContentRange", ""))
+        first, size = (0, left) if part is None else map(int, part.groups())
+        return Body(describe(response.get("ETag"), size), first or 0, read, stream.close)
+
+    async def stat(self, url: str) -> Info:
+        response = await self.call("head_object", **self._name(url))
+        return describe(response.get("ETag"), response.get("ContentLength"))
+
+    async def page(self, query: Query) -> Page:
+        bucket, folder, _ = self.split(query.folder)
+        request = {"Bucket": bucket, "Prefix": folder + query.stem, "EncodingType": "url"}
+        request |= {} if query.deep else {"Delimiter": "/"}
+        request |= {} if query.token is None else {"ContinuationToken": query.token}
+        response = await self.call("list_objects_v2", **request)
+        return await self._threads.run(_parse_page, response["Xml"], bucket, folder)
+
+    async def call(self, name: str, **request: Any) -> Any:
+        method = getattr(self.fs.s3, name)
+        try:
+            return await method(**self.fs._get_s3_method_kwargs(method, self.fs.req_kw, **request))
+        except exceptions.ClientError as error:
+            reply, code = error.response["ResponseMetadata"], error.response["Error"].get("Code")
+            detail = error.response["Error"].get("Message") if str(code).isdigit() else code
+            raise refused(reply["HTTPStatusCode"], detail or "", reply["HTTPHeaders"]) from None
+        except exceptions.NoCredentialsError as error:
+            raise LastingError(
+                "no credentials were found. Set them as for the AWS CLI, or for a public bucket "
+                'pass storage=ap.Storage({"anon": True}).'
+            ) from error
+        except _NETWORK_ERRORS as error:
+            lasting = "CERTIFICATE_VERIFY_FAILED" in str(error)
+            raise (LastingError if lasting else PassingError)(str(error)) from error
+
+    def split(self, url: str) -> tuple[str, str, str]:
+        """The bucket, the key, and the version that the URL asks for."""
+        path, _, version = url.partition("://")[2].lstrip("/").partition("?versionId=")
+        is_arn = path.startswith("arn:")
+        bucket, key = self.fs._find_bucket_key(path) if is_arn else path.partition("/")[::2]
+        return bucket, key, version
+
+    async def aclose(self) -> None:
+        await _close(self.fs)
+
+    def _name(self, url: str) -> dict[str, str]:
+        bucket, key, version = self.split(url)
+        return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+
+
+def describe(etag: str | None, size: int | None) -> Info:
+    return Info(etag or "", size, stamped=bool(etag))
+
+
+def refused(status: int, code: str, headers: Mapping[str, str] | None = None) -> OSError:
+    """Only an error's code is shown: its body may repeat the key's id and the session token."""
+    if code in ("RequestTimeout", "SlowDown", "Throttling") and status < 429:
+        return PassingError(f"HTTP {status} {code}")
+    return refusal(status, code, headers)
+
+
+def _keep_unparsed(response_dict: Any, customized_response_dict: Any, **_: Any) -> None:
+    """botocore would hold the loop for a tenth of a second over each page of a listing."""
+    if response_dict["status_code"] == 200:
+        customized_response_dict["Xml"] = response_dict["body"]
+        response_dict["body"] = b"<ListBucketResult/>"
+
+
+def _parse_page(xml: bytes, bucket: str, folder: str) -> Page:
+    try:
+        root = ElementTree.fromstring(xml)
+    except ElementTree.ParseError as error:
+        raise PassingError(f"the listing was garbled ({error})") from error
+    namespace, _, kind = root.tag.rpartition("}")
+    if not kind.startswith("List"):
+        raise PassingError(f"the reply was not a listing, but <{kind}>")
+    space = namespace and namespace + "}"
+    unquote = unquote_plus if root.findtext(f"{space}EncodingType") == "url" else str
+    page = Page()
+    for entry in root.findall(f"{space}Contents"):
+        key, size = unquote(entry.findtext(f"{space}Key", "")), entry.findtext(f"{space}Size")
+        page.files.append(
+            (key[len(folder) :], (f"s3://{bucket}/{key}", int(size) if size else None))
+        )
+    for entry in root.findall(f"{space}CommonPrefixes"):
+        page.folders.append(unquote(entry.findtext(f"{space}Prefix", ""))[len(folder) : -1])
+    if root.findtext(f"{space}IsTruncated") == "true":
+        page.next = root.findtext(f"{space}NextContinuationToken")
+        if not page.next:
+            raise LastingError("the store cut the listing short, and gave no way to go on")
+    return page
+
+
+async def _open_filesystem(settings: Mapping[str, Any]) -> S3FileSystem:
+    fs = S3FileSystem(**{**settings, "asynchronous": True, "skip_instance_cache": True})
+    await fs.set_session()
+    return fs
+
+
+async def _close(fs: S3FileSystem) -> None:
+    await fs._s3creator.__aexit__(None, None, None)
+
+
+async def _warm_session(settings: Mapping[str, Any]) -> Any:
+    fs = await _open_filesystem(settings)
+    await _close(fs)
+    return fs.session

@@ -1,0 +1,192 @@
+"""S3 reads through obstore, which costs the loop a fraction of what botocore does.
+
+It is given s3fs's credentials and endpoint. s3fs keeps the listings, the retries (obstore hides
+`Retry-After`), and whatever obstore can't express.
+"""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from asyncpipe.engine.threads import Threads
+from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
+from asyncpipe.storage.backends.s3 import S3, describe, refused
+from asyncpipe.storage.faults import PassingError
+
+_OPTIONS = {
+    *("anon", "key", "secret", "token", "username", "password", "profile", "requester_pays"),
+    *("endpoint_url", "use_ssl", "client_kwargs", "config_kwargs", "version_aware"),
+    # These tune parts of s3fs that are never used.
+    *("default_block_size", "default_cache_type", "default_fill_cache", "max_concurrency"),
+    *("cache_regions", "use_listings_cache", "listings_expiry_time", "skip_instance_cache"),
+}
+_CLIENT_OPTIONS = {
+    *("aws_access_key_id", "aws_secret_access_key", "aws_session_token"),
+    *("endpoint_url", "region_name", "use_ssl"),
+}
+_AWS = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
+_PLAIN_BUCKET = re.compile(r"[a-z0-9.-]+(?<!--x-s3)")
+# obstore tidies or refuses these, where S3 takes a key as it is.
+_ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
+_STATUS = re.compile(r"non-2xx status code: (\d+) ([^:]*)")
+_CODE = re.compile(r"<Code>(\w+)</Code>")
+_UNSEEN_RETRY_AFTER = 1.0
+
+
+def can_honour(plain: S3, options: Mapping[str, Any]) -> bool:
+    config = plain.fs.s3.meta.config
+    return (
+        options.keys() <= _OPTIONS
+        and options.get("client_kwargs", {}).keys() <= _CLIENT_OPTIONS
+        and options.get("config_kwargs", {}).keys() <= {"region_name"}
+        # These come from the environment or from AWS's config file.
+        and (config.s3 or {}).keys() <= {"us_east_1_regional_endpoint"}
+        and not plain.fs.session.get_config_variable("ca_bundle")
+    )
+
+
+class _DeclinedError(Exception):
+    """This request is one for s3fs."""
+
+
+class Obstore(Remote):
+    def __init__(self, threads: Threads, plain: S3) -> None:
+        self.hedger = plain.hedger
+        self._threads = threads
+        self._plain = plain
+        self._stores: dict[str, tuple[Any, S3Store]] = {}  # Each with the keys that it signs with.
+        self._regions: dict[str, str | None] = {}  # Of buckets that are not where they were sought.
+        self._building = asyncio.Lock()
+
+    @property
+    def for_retries(self) -> Backend:
+        return self._plain
+
+    async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
+        ranged = {"range": {"offset": start} if end is None else (start, end)}
+        try:
+            result = await self._request(url, ranged if start or end is not None else {})
+        except _DeclinedError:
+            return await self._plain.get(url, start, end, known)
+        meta, (first, last) = result.meta, result.range
+        stream = aiter(result.stream(CHUNK_BYTES)) if first < last else None
+
+        async def read() -> bytes:
+            try:
+                return b"" if stream is None else await anext(stream, b"")
+            except BaseError as error:
+                raise PassingError(_summary(error)) from None
+
+        def close() -> None:
+            nonlocal stream
+            stream = None  # Dropping it is the only way to hang up.
+
+        return Body(describe(meta["e_tag"], meta["size"]), first, read, close)
+
+    async def stat(self, url: str) -> Info:
+        try:
+            meta = (await self._request(url, {"head": True})).meta
+        except _DeclinedError:
+            return await self._plain.stat(url)
+        return describe(meta["e_tag"], meta["size"])
+
+    async def page(self, query: Query) -> Page:
+        return await self._plain.page(query)
+
+    async def aclose(self) -> None:
+        self._stores.clear()
+        await self._plain.aclose()
+
+    async def _request(self, url: str, options: Any) -> Any:
+        bucket, key, version = self._plain.split(url)
+        if version or _ODD_KEY.search(key):
+            raise _DeclinedError
+        store = await self._store(bucket)
+        try:
+            return await obstore.get_async(store, key, options=options)
+        except (BaseError, FileNotFoundError) as error:
+            text = _summary(error)
+        status, code = _STATUS.search(text), _CODE.search(text)
+        if "redirect" in text or (status and status[1] == "400"):
+            await self._find_region(bucket)
+            raise _DeclinedError
+        if status is not None:
+            wait = {"retry-after": str(_UNSEEN_RETRY_AFTER)} if status[1] in ("429", "503") else {}
+            raise refused(int(status[1]), code[1] if code else status[2], wait)
+        if "HTTP error" in text:
+            raise PassingError(text.rpartition(" - ")[2])
+        raise _DeclinedError  # A reply that obstore is too strict for, such as an ignored range.
+
+    async def _store(self, bucket: str) -> S3Store:
+        client = self._plain.fs.s3
+        region = self._regions.get(bucket, client.meta.region_name or "us-east-1")
+        source = None if self._plain.fs.anon else client._request_signer._credentials
+        if region is None or not (source or self._plain.fs.anon):
+            raise _DeclinedError
+        try:
+            keys = source and await source.get_frozen_credentials()  # Renewed when they are due.
+        except Exception:
+            raise _DeclinedError from None
+        if self._stores.get(bucket, [None])[0] != (region, keys):
+            if not _PLAIN_BUCKET.fullmatch(bucket):
+                raise _DeclinedError
+            async with self._building:
+                if self._stores.get(bucket, [None])[0] != (region, keys):
+                    store = await self._threads.run(self._build, bucket, region, keys)
+                    self._stores[bucket] = (region, keys), store
+        return self._stores[bucket][1]
+
+    def _build(self, bucket: str, region: str, keys: Any) -> S3Store:
+        """Everything is spelt out, since obstore fills any gap from the environment."""
+        fs = self._plain.fs
+        endpoint, region = (
+            fs.s3.meta.endpoint_url.rstrip("/"),
+            region.replace("aws-global", "us-east-1"),
+        )
+        by_host = False
+        if _AWS.fullmatch(endpoint):
+            by_host = "." not in bucket
+            endpoint = f"https://{f'{bucket}.' * by_host}s3.{region}.amazonaws.com"
+
+        def credentials() -> Any:
+            return {
+                "access_key_id": keys.access_key,
+                "secret_access_key": keys.secret_key,
+                "token": keys.token,
+                "expires_at": None,
+            }
+
+        return S3Store(
+            bucket,
+            endpoint=endpoint,
+            aws_endpoint_url_s3=endpoint,
+            region=region,
+            virtual_hosted_style_request=by_host,
+            skip_signature=keys is None,
+            request_payer=bool(fs.req_kw),
+            credential_provider=credentials,
+            # Its timeout includes the body, so ours, which is for silence, takes its place.
+            client_options={"allow_http": True, "timeout": timedelta(days=365)},
+            retry_config={"max_retries": 0},
+        )
+
+    async def _find_region(self, bucket: str) -> None:
+        """Ask once where the bucket is. If that does not settle it, s3fs reads this bucket."""
+        if bucket not in self._regions:
+            self._regions[bucket] = None
+            try:
+                reply = await self._plain.fs.s3.head_bucket(Bucket=bucket)
+            except Exception as error:  # A refusal names the region too.
+                reply = getattr(error, "response", None) or {}
+            headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+            self._regions[bucket] = headers.get("x-amz-bucket-region")
+
+
+def _summary(error: Exception) -> str:
+    return str(error).partition("\n\nDebug source")[0]

@@ -1,0 +1,151 @@
+"""A disk cache in front of a store. Whatever goes wrong with it, the store is read instead."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import TypeAlias
+
+from asyncpipe.engine.context import Context
+from asyncpipe.storage.cache import entry
+from asyncpipe.storage.cache.space import BusyError, Space
+from asyncpipe.storage.file import File
+from asyncpipe.storage.ranges import Claim
+from asyncpipe.storage.secrets import address
+from asyncpipe.storage.transfer import Pin
+from asyncpipe.storage.urls import is_local, redact
+
+Chunks: TypeAlias = AsyncGenerator[bytes, None]
+
+_FORMAT = "asyncpipe-cache-1"
+
+
+def cache_for(ctx: Context, file: File) -> "Cache | None":
+    folder, limit = file.storage.cache, file.storage.cache_bytes
+    if folder is None or is_local(file.url):
+        return None
+    return ctx.resources.get(f"cache of {limit} in {folder}", lambda: Cache(folder, limit))
+
+
+class Cache:
+    def __init__(self, folder: str, limit: int | None) -> None:
+        self._folder = folder
+        self._root = os.path.join(folder, _FORMAT)
+        self._space = Space(self._root, limit)
+        self._writable = True
+        self._warned: set[str] = set()
+
+    async def through(
+        self,
+        pin: Pin,
+        start: int,
+        end: int | None,
+        fetch: Callable[[int, Claim | None], Chunks],
+        claim: Claim | None,
+    ) -> Chunks:
+        """An entry is a whole object, or one exact range that was asked for."""
+        threads = pin.ctx.threads
+        whole = self._path(pin.file, None)
+        path, base = whole, 0
+        found = await threads.run(entry.read, path, start)
+        if found is None and end is not None:
+            path, base = self._path(pin.file, (start, end)), start
+            found = await threads.run(entry.read, path, 0)
+        position = start
+        if found is not None:
+            await pin.stat()
+            stop = base + found.size if end is None else min(end, base + found.size)
+            if claim is not None and found.version == pin.version:
+                await claim(stop - start, lambda: None)
+                claim = None
+            while found is not None and found.version == pin.version:
+                skip = (position - base) % entry.BLOCK
+                if chunk := found.block[skip : skip + max(0, stop - position)]:
+                    position += len(chunk)
+                    yield chunk
+                if position >= stop:
+                    return
+                found = await threads.run(entry.read, path, position - base)
+            await threads.run(self._space.remove, path)  # Outdated, damaged or just evicted.
+        chunks = fetch(position, claim)
+        if position == base and self._writable and (end is None or path != whole):
+            chunks = self._keeping(pin, path, chunks, start, end)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+    def close(self) -> None:
+        pass
+
+    def join(self, deadline: float) -> None:
+        pass
+
+    async def _keeping(
+        self, pin: Pin, path: str, chunks: Chunks, start: int, end: int | None
+    ) -> Chunks:
+        draft = None
+        try:
+            async with aclosing(chunks):
+                chunk = await anext(chunks, b"")
+                assert pin.info is not None
+                size = pin.info.size
+                expected = None if size is None else max(0, min(size, end or size) - start)
+                if keeping := self._can_keep(pin):
+                    draft = entry.Draft(self._space, path, pin.version, expected)
+                unwritten, received = [], 0
+                while True:
+                    received += len(chunk)
+                    last = not chunk or received == expected
+                    if draft is not None and keeping:
+                        unwritten.append(chunk)
+                        if last or sum(map(len, unwritten)) >= entry.BLOCK:
+                            keeping = await self._write(pin.ctx, draft, unwritten, last)
+                            unwritten = []
+                            draft = None if keeping and last else draft
+                    if chunk:
+                        yield chunk
+                    if last:
+                        return
+                    chunk = await anext(chunks, b"")
+        finally:
+            if draft is not None:
+                await pin.ctx.threads.finish(draft.discard)
+
+    async def _write(
+        self, ctx: Context, draft: entry.Draft, chunks: list[bytes], last: bool
+    ) -> bool:
+        try:
+            if self._writable and await ctx.threads.run(draft.write, chunks, last):
+                return True
+        except BusyError:
+            pass
+        except OSError as error:
+            self._writable = False
+            self._warn_once(
+                "off",
+                f"The cache in {self._folder} is turned off, since it can't be written: "
+                f"{error.strerror}. Reading goes on. Free some space, or lower cache_bytes.",
+            )
+        await ctx.threads.finish(draft.discard)
+        return False
+
+    def _can_keep(self, pin: Pin) -> bool:
+        assert pin.info is not None
+        if not pin.info.stamped:
+            self._warn_once(
+                "unversioned",
+                f"{redact(pin.file.url)} and its likes are not cached: their store gives no ETag "
+                "or date, so a copy could not be told from a newer one. Use download() for them.",
+            )
+        return pin.info.stamped
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _path(self, file: File, span: tuple[int, int] | None) -> str:
+        key = f"{address(file.url, file.storage)} {span}".encode()
+        name = hashlib.blake2b(key, digest_size=16).hexdigest()
+        return os.path.join(self._root, name[:2], name)

@@ -1,0 +1,108 @@
+"""One cached object on disk, in format 1. docs/storage.md describes it. Every call here blocks."""
+
+import os
+import struct
+import threading
+import zlib
+from contextlib import suppress
+from typing import NamedTuple
+
+from asyncpipe.storage.cache.space import Space
+from asyncpipe.storage.shared_files import unlock_and_close, write_all
+
+BLOCK = 1 << 20
+_HEADER = struct.Struct("<16sQI")
+_CRC = struct.Struct("<I")
+_GROWTH = 8 << 20  # What is set aside at a time for an object of unknown size.
+
+
+class Found(NamedTuple):
+    version: str
+    size: int
+    block: bytes
+
+
+def read(path: str, offset: int) -> Found | None:
+    """The entry, with the block that holds `offset`. None if it is missing or damaged."""
+    number = offset // BLOCK
+    try:
+        with open(path, "rb", buffering=0) as file:
+            version, size, crc = _HEADER.unpack(file.read(_HEADER.size))
+            if crc != _crc(path, version, -1, b"%d" % size):
+                return None
+            block = b""
+            if (length := min(BLOCK, size - number * BLOCK)) > 0:
+                file.seek(_HEADER.size + number * (BLOCK + _CRC.size))
+                block = file.read(length)
+                if _CRC.unpack(file.read(_CRC.size))[0] != _crc(path, version, number, block):
+                    return None
+            with suppress(OSError):  # It may be another user's.
+                os.utime(file.fileno())
+            return Found(version.decode(), size, block)
+    except (OSError, struct.error):
+        return None
+
+
+class Draft:
+    """An entry that is being written. It gets its name only when it is whole."""
+
+    def __init__(self, space: Space, path: str, version: str, expected: int | None) -> None:
+        self._space = space
+        self._path = path
+        self._version = version.encode()
+        self._expected = expected
+        self._file: tuple[str, int] | None = None
+        self._reserved = 0
+        self._size = 0
+        self._rest = b""
+        self._over = False
+        self._lock = threading.Lock()  # A cancelled write may still run when `discard` is called.
+
+    def write(self, chunks: list[bytes], last: bool) -> bool:
+        """Returns whether there was room."""
+        with self._lock:
+            data = b"".join([self._rest, *chunks])
+            if self._over or not self._reserve(self._size + len(data), last):
+                return False
+            assert self._file is not None
+            whole = len(data) if last else len(data) - len(data) % BLOCK
+            for start in range(0, whole, BLOCK):
+                block = data[start : start + BLOCK]
+                crc = _CRC.pack(_crc(self._path, self._version, self._size // BLOCK, block))
+                write_all(self._file[1], block + crc, _stored_size(self._size))
+                self._size += len(block)
+            self._rest = data[whole:]
+            if last:
+                crc_of_size = _crc(self._path, self._version, -1, b"%d" % self._size)
+                write_all(self._file[1], _HEADER.pack(self._version, self._size, crc_of_size), 0)
+                self._space.publish(self._file, self._path, _stored_size(self._size))
+                self._close()
+            return True
+
+    def discard(self) -> None:
+        with self._lock:
+            if self._file is not None:
+                self._space.remove(self._file[0])
+            self._close()
+
+    def _reserve(self, size: int, last: bool) -> bool:
+        if self._file is None or size > self._reserved:
+            wanted = size if last else max(size, self._expected or size + _GROWTH)
+            if (file := self._space.reserve(self._file, _stored_size(wanted))) is None:
+                return False
+            self._file, self._reserved = file, wanted
+        return True
+
+    def _close(self) -> None:
+        file, self._file, self._over = self._file, None, True
+        if file is not None:
+            unlock_and_close(file[1])
+
+
+def _stored_size(size: int) -> int:
+    return _HEADER.size + size + -(-size // BLOCK) * _CRC.size
+
+
+def _crc(path: str, version: bytes, number: int, data: bytes) -> int:
+    """Ties a block to its place, so that one from another object or version is never taken."""
+    return zlib.crc32(data, zlib.crc32(b"%s %s %d" % (path[-32:].encode(), version, number)))

@@ -1,0 +1,95 @@
+"""Tells the failures that pass from those that stay."""
+
+import errno
+import math
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+_PASSING_STATUSES = frozenset({408, 425, 429, *range(500, 600)} - {501, 505})
+_LASTING_TYPES = (
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+    FileExistsError,
+    ValueError,  # A malformed URL, and a certificate that does not verify, among others.
+)
+_LASTING_ERRNOS = (errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.ESPIPE)
+
+
+class PassingError(OSError):
+    """Worth another try, after at least `wait` seconds."""
+
+    def __init__(self, reason: str, wait: float = 0.0) -> None:
+        super().__init__(reason)
+        self.wait = wait
+
+
+class LastingError(OSError):
+    """Another try would end the same way."""
+
+
+class PastEndError(LastingError):
+    """The object ends before the byte that was asked for."""
+
+
+class ChangedError(LastingError):
+    """The object is no longer the one that was being read."""
+
+
+def refusal(status: int, detail: str, headers: Mapping[str, str] | None = None) -> OSError:
+    """The exception for an HTTP status. `headers` must find lower-case names."""
+    reason = f"HTTP {status} {detail}".rstrip()
+    if status in _PASSING_STATUSES:
+        return PassingError(reason, _retry_after(headers or {}))
+    if status in (401, 403):
+        return PermissionError(f"{reason}. Check the credentials, and that they have not expired.")
+    kinds = {404: FileNotFoundError, 410: FileNotFoundError, 416: PastEndError}
+    return kinds.get(status, LastingError)(reason)
+
+
+def wait_before_retry(error: BaseException) -> float | None:
+    """The least wait that the store asks for, or None if another try is of no use."""
+    if isinstance(error, PassingError):
+        return error.wait
+    if isinstance(error, (LastingError, *_LASTING_TYPES)):
+        return None
+    if (status := _status(error)) is not None:
+        headers = getattr(error, "headers", None) or {}
+        return _retry_after(headers) if status in _PASSING_STATUSES else None
+    # fsspec's HTTP look-ups report any failure as a missing file, with the truth as its cause.
+    if isinstance(error, FileNotFoundError) or not _is_network_error(error):
+        return None if error.__cause__ is None else wait_before_retry(error.__cause__)
+    return 0.0
+
+
+def _is_network_error(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        # gcsfs has no type for a 403.
+        return error.errno not in _LASTING_ERRNOS and not str(error).startswith("Forbidden")
+    aiohttp = sys.modules.get("aiohttp")
+    kinds = (getattr(aiohttp, name, ()) for name in ("ClientConnectionError", "ClientPayloadError"))
+    return isinstance(error, (EOFError, *kinds))
+
+
+def _status(error: Any) -> int | None:
+    """The HTTP status in a client's own exception, under the names that clients give it."""
+    for holder in (error, getattr(error, "response", None)):
+        for name in ("status", "status_code", "code"):
+            if isinstance(status := getattr(holder, name, None), int):
+                return status
+    return None
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    from email.utils import mktime_tz, parsedate_tz
+
+    value = headers.get("retry-after", "")
+    with suppress(ValueError, OverflowError):
+        date = parsedate_tz(value)
+        seconds = float(value) if date is None else mktime_tz(date) - time.time()
+        if math.isfinite(seconds):
+            return max(0.0, seconds)
+    return 0.0

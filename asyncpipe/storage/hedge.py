@@ -1,0 +1,94 @@
+"""A second request for one that is slow. Whichever answers first is used."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Generic, TypeVar
+
+from asyncpipe.engine.context import Context
+
+T = TypeVar("T")
+
+_REQUESTS_PER_HEDGE = 20
+_MAX_SAVED_HEDGES = 50
+_MIN_DELAY = 0.02
+_SAMPLES = 256
+_SAMPLES_PER_UPDATE = 16
+
+
+class Hedger:
+    """One store's idea of slow, and the hedges that its requests have earned."""
+
+    def __init__(self) -> None:
+        self.delay: float | None = None
+        self._latencies: deque[float] = deque(maxlen=_SAMPLES)
+        self._answered = 0
+        self._credit = 0
+
+    def earn(self) -> None:
+        self._credit = min(self._credit + 1, _MAX_SAVED_HEDGES * _REQUESTS_PER_HEDGE)
+
+    def spend(self) -> bool:
+        if self._credit < _REQUESTS_PER_HEDGE:
+            return False
+        self._credit -= _REQUESTS_PER_HEDGE
+        return True
+
+    def learn(self, latency: float) -> None:
+        self._latencies.append(latency)
+        self._answered += 1
+        if self._answered % _SAMPLES_PER_UPDATE == 0:
+            # Not a higher percentile: that would be the tail itself, once the tail is fat.
+            usual = sorted(self._latencies)[len(self._latencies) * 4 // 5]
+            self.delay = max(_MIN_DELAY, 2 * usual)
+
+
+class Race(Generic[T]):
+    """The first request runs in its caller's task, so one that is on time costs only a timer.
+
+    A hedge that wins makes `limit` expire, which cancels the first.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        hedger: Hedger,
+        delay: float | None,
+        request: Callable[[], Awaitable[T]],
+        limit: asyncio.Timeout,
+    ) -> None:
+        self.won: list[T] = []
+        self._ctx = ctx
+        self._hedger = hedger
+        self._delay = delay
+        self._request = request
+        self._limit = limit
+
+    async def first(self) -> T:
+        self._started = monotonic()
+        self._hedger.earn()
+        self._check_in(self._delay or self._hedger.delay or _MIN_DELAY)
+        try:
+            result = await self._request()
+        finally:
+            self._cancel()
+        self._hedger.learn(monotonic() - self._started)
+        return result
+
+    def _check_in(self, seconds: float) -> None:
+        self._cancel = asyncio.get_running_loop().call_later(seconds, self._check).cancel
+
+    def _check(self) -> None:
+        elapsed = monotonic() - self._started
+        delay = self._delay or self._hedger.delay
+        if delay is not None and elapsed > 0.9 * delay and self._hedger.spend():
+            self._cancel = self._ctx.spawn(self._second)
+        else:
+            self._check_in(max(_MIN_DELAY, elapsed / 2))
+
+    async def _second(self) -> None:
+        with suppress(Exception):  # The first may still succeed, and reports its own failure.
+            self.won.append(await self._request())
+            self._limit.reschedule(0)

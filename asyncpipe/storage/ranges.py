@@ -1,0 +1,150 @@
+"""A large object in order, over several connections when one is too slow.
+
+A read begins as one plain request, which is all that a small object, a slow consumer or a server
+without ranges ever costs. Parts are fetched beside it once the consumer is seen to wait.
+"""
+
+import sys
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TypeAlias
+
+from asyncpipe.engine.items import Items
+from asyncpipe.engine.queue import Queue
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.storage.backend import PART_BYTES
+from asyncpipe.storage.transfer import Pin, RangeIgnoredError, Transfer
+
+# Waits until so many bytes may be held. If it has to wait, it first calls the function.
+Claim: TypeAlias = Callable[[int, Callable[[], None]], Awaitable[None]]
+
+_MAX_PARTS_PER_STAGE = 64
+_FIRST_WINDOW = 4
+_WAITING_SHARE = 0.25
+
+
+@dataclass
+class _Allowance:
+    """The parts that one stage's objects may still hold. Nobody waits for it."""
+
+    parts: int
+
+
+@dataclass
+class _Part:
+    at: int  # Of its next chunk.
+    end: int
+    chunks: Queue[bytes]
+    cancel: Callable[[], None]
+
+
+class Ranges:
+    def __init__(self, pin: Pin, start: int, end: int | None, eager: bool) -> None:
+        self._pin = pin
+        self._position = start
+        self._direct = Transfer(pin, start, end)
+        self._parts: deque[_Part] = deque()
+        self._most = pin.file.storage.ranges
+        self._window = self._most if eager else 0
+        self._measured_from = start, perf_counter()
+        self._waited = 0.0
+
+    async def chunks(self, claim: Claim | None = None) -> AsyncGenerator[bytes, None]:
+        direct, pacer = self._direct, self._pin.ctx.pacer
+        try:
+            chunk = await direct.read()
+            if claim is not None and direct.end is not None:
+                await claim(direct.end - self._position, direct.close)
+            self._waited = perf_counter() - self._measured_from[1]
+            while chunk:
+                self._position += len(chunk)
+                if self._position == direct.end:
+                    direct.close()
+                    yield chunk
+                    return
+                self._adapt()
+                self._top_up()
+                yield chunk
+                if pacer.due():
+                    await pacer.pause()
+                asked = perf_counter()
+                chunk = await self._next()
+                self._waited += perf_counter() - asked
+        finally:
+            direct.close()
+            self._drop(len(self._parts))
+
+    async def _next(self) -> bytes:
+        while self._parts and self._parts[0].at <= self._position:
+            part = self._parts[0]
+            if not part.chunks.ready():
+                await part.chunks.wait()
+            try:
+                item = part.chunks.pop()
+            except RangeIgnoredError:
+                self._most = 1
+                self._drop(len(self._parts))
+                break
+            self._direct.close()  # Only now is it sure that the parts can take over.
+            if item is None:
+                self._drop(1)
+                self._top_up()
+                continue
+            at, part.at = part.at, part.at + len(item[0])
+            if part.at > self._position:
+                return item[0][self._position - at :]
+        self._direct.position = self._position
+        return await self._direct.read()
+
+    def _adapt(self) -> None:
+        """After each part's worth: twice the parts if the consumer had to wait, else one fewer."""
+        start, started = self._measured_from
+        if self._position - start >= PART_BYTES:
+            now = perf_counter()
+            if self._waited > _WAITING_SHARE * (now - started):
+                self._window = min(self._most, max(_FIRST_WINDOW, 2 * self._window))
+            elif self._window > _FIRST_WINDOW:
+                self._window -= 1
+            self._measured_from, self._waited = (self._position, now), 0.0
+
+    def _top_up(self) -> None:
+        end = self._direct.end
+        if end is None or self._most == 1 or not self._direct.splittable:
+            return
+        # The first request goes on for one part more, while the others get under way.
+        start = self._parts[-1].end if self._parts else self._position + PART_BYTES
+        if not self._parts and end - start < PART_BYTES:
+            return
+        window = self._window - (not self._parts or self._parts[0].at > self._position)
+        while start < end and len(self._parts) < window and self._allowance().parts:
+            self._allowance().parts -= 1
+            transfer = Transfer(self._pin, start, min(end, start + PART_BYTES), must_seek=True)
+            chunks: Queue[bytes] = Queue(sys.maxsize, sys.maxsize, StageStats())
+            cancel = self._pin.ctx.spawn(_fill, chunks, transfer)
+            self._parts.append(_Part(start, start := min(end, start + PART_BYTES), chunks, cancel))
+
+    def _drop(self, count: int) -> None:
+        for _ in range(count):
+            self._parts.popleft().cancel()
+            self._allowance().parts += 1
+
+    def _allowance(self) -> _Allowance:
+        ctx = self._pin.ctx
+        most = max(_MAX_PARTS_PER_STAGE, self._most)
+        return ctx.once(
+            ("parts", id(self._pin.stats)),
+            lambda: _Allowance(min(most, ctx.share // 2 // PART_BYTES)),
+        )
+
+
+async def _fill(queue: Queue[bytes], transfer: Transfer) -> None:
+    async def chunks() -> Items[bytes]:
+        try:
+            while chunk := await transfer.read():
+                yield chunk, None, ()
+        finally:
+            transfer.close()
+
+    await queue.fill_and_end(chunks())

@@ -1,0 +1,135 @@
+"""The one retry policy, which every request to every store goes through."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from random import SystemRandom
+from time import monotonic
+from typing import Any, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import Error, StorageError
+from asyncpipe.storage import backends
+from asyncpipe.storage.backend import Backend
+from asyncpipe.storage.faults import PassingError, wait_before_retry
+from asyncpipe.storage.file import Storage
+from asyncpipe.storage.hedge import Race
+from asyncpipe.storage.secrets import as_cause, explain
+from asyncpipe.storage.urls import redact
+
+T = TypeVar("T")
+
+_FIRST_BACKOFF = 0.1
+_MAX_BACKOFF = 8.0
+_MAX_RETRY_AFTER = 300.0
+_FIRST_TIMEOUT = 10.0
+_MAX_TIMEOUT = 60.0
+_MAX_OPAQUE_TIMEOUT = 600.0
+_FAILURES_TO_WARN = 6
+_SECONDS_BETWEEN_WARNINGS = 60.0
+
+logger = logging.getLogger("asyncpipe")
+_jitter = SystemRandom()  # Differs between ranks, and leaves the caller's generator alone.
+
+
+class Tries:
+    """The tries at one thing. Whoever gets further with it sets `failures` back to 0."""
+
+    def __init__(
+        self, ctx: Context, stats: StageStats, storage: Storage, url: str, action: str = "read"
+    ) -> None:
+        self.failures = 0
+        self._ctx = ctx
+        self._stats = stats
+        self._storage = storage
+        self._url = url
+        self._action = action
+
+    async def until_done(self, request: Callable[[Any], Awaitable[T]], hedged: bool = False) -> T:
+        while True:
+            try:
+                return await self.once(request, hedged)
+            except Exception as error:
+                await self.back_off(error)
+
+    async def once(
+        self,
+        request: Callable[[Any], Awaitable[T]],
+        hedged: bool = False,
+        discard: Callable[[T], object] = lambda _: None,
+    ) -> T:
+        """`request(backend)`. If it is made twice, a result that is not used goes to `discard`."""
+        backend = await backends.connect(self._ctx, self._url, self._storage)
+        self._backend = backend.for_retries if self.failures else backend
+        call = partial(request, self._backend)
+        hedge = self._storage.hedge
+        # A store that is failing gets no extra requests.
+        if not hedged or not hedge or self.failures or backend.hedger is None:
+            return await self.go_on(call)
+        limit = asyncio.timeout(seconds := self._timeout(backend))
+        race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, limit)
+        try:
+            async with limit:
+                return await race.first()
+        except TimeoutError as error:
+            if race.won:
+                return race.won.pop()
+            raise _stalled(limit, seconds) or error from None
+        finally:
+            for unused in race.won:
+                discard(unused)
+
+    async def go_on(self, call: Callable[[], Awaitable[T]]) -> T:
+        """A further call that belongs to the last request, such as for its next chunk."""
+        if (gate := self._backend.gate) is not None:
+            await gate.acquire()
+        limit = asyncio.timeout(seconds := self._timeout(self._backend))
+        try:
+            async with limit:
+                return await call()
+        except TimeoutError as error:
+            raise _stalled(limit, seconds) or error from None
+        finally:
+            if gate is not None:
+                gate.release()
+
+    async def back_off(self, error: Exception) -> None:
+        """Wait for the next try, or raise if there is to be none."""
+        if isinstance(error, Error):
+            raise error
+        self.failures += 1
+        asked = wait_before_retry(error)
+        if asked is None or self.failures > self._storage.retries:
+            count = f" after {self.failures} {'try' if self.failures == 1 else 'tries'}"
+            failure = StorageError(self._describe(error, "" if asked is None else count))
+            raise failure from as_cause(error, self._url, self._storage)
+        if self.failures == _FAILURES_TO_WARN:
+            self._warn(error)
+        self._stats.retries += 1
+        backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(self.failures - 1, 20))
+        await asyncio.sleep(min(asked, _MAX_RETRY_AFTER) + backoff * _jitter.uniform(0.5, 1.0))
+
+    def _timeout(self, backend: Backend) -> float | None:
+        """By default it is short at first and then grows, so that a slow store still gets by."""
+        if not backend.timed:
+            return None
+        most = _MAX_OPAQUE_TIMEOUT if backend.opaque else _MAX_TIMEOUT
+        return self._storage.timeout or min(most, _FIRST_TIMEOUT * 2.0 ** min(self.failures, 10))
+
+    def _describe(self, error: Exception, count: str) -> str:
+        reason = explain(error, self._url, self._storage)
+        return f"Could not {self._action} {redact(self._url)}{count}: {reason}"
+
+    def _warn(self, error: Exception) -> None:
+        key = f"retrying {monotonic() // _SECONDS_BETWEEN_WARNINGS}"
+        if key not in self._ctx.memo.warned:
+            self._ctx.memo.warned.add(key)
+            logger.warning("Still trying. %s", self._describe(error, f" in {self.failures} tries"))
+
+
+def _stalled(limit: asyncio.Timeout, seconds: float | None) -> Exception | None:
+    if not limit.expired():  # The client's own timeout.
+        return None
+    return PassingError(f"it timed out, with nothing received for {seconds:g} s")

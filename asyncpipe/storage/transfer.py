@@ -1,0 +1,167 @@
+"""One range of one version of an object, over as many requests as that takes."""
+
+import hashlib
+from functools import partial
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import Error, StateError, StorageError
+from asyncpipe.storage.backend import Backend, Body, Info
+from asyncpipe.storage.faults import ChangedError, LastingError, PassingError, PastEndError
+from asyncpipe.storage.file import File
+from asyncpipe.storage.retry import Tries
+from asyncpipe.storage.urls import redact
+
+# Where a store gives no version, a new request goes back this far, and the bytes must agree.
+_OVERLAP_BYTES = 16 << 10
+
+
+class RangeIgnoredError(Error):
+    """The store sent the object from its start. It is handled, and never reaches a user."""
+
+
+class Pin:
+    """An object, held to a saved `version`, or else to the first that is seen."""
+
+    def __init__(self, ctx: Context, stats: StageStats, file: File, version: str = "") -> None:
+        self.ctx = ctx
+        self.stats = stats
+        self.file = file
+        self.version = version
+        self.info: Info | None = None
+
+    def tries(self) -> Tries:
+        return Tries(self.ctx, self.stats, self.file.storage, self.file.url)
+
+    async def stat(self) -> Info:
+        """Its size and version, asked for only if no reply has given them."""
+        if self.info is None:
+            self.check(await self.tries().until_done(lambda b: b.stat(self.file.url), hedged=True))
+        assert self.info is not None
+        return self.info
+
+    def check(self, info: Info) -> None:
+        if self.info is not None and info[:2] == self.info[:2]:
+            return
+        version = _digest(info.version)
+        if self.version and self.version not in (version, info.alias and _digest(info.alias)):
+            raise self.changed()
+        if self.info is not None and len({self.info.size, info.size} - {None}) > 1:
+            raise self.changed()
+        self.version, self.info = self.version or version, self.info or info
+
+    def changed(self) -> Error:
+        url = redact(self.file.url)
+        if self.info is not None or not self.version:
+            return StorageError(
+                f"{url} was replaced while it was being read. Publish new data under new names."
+            )
+        return StateError(
+            f"{url} has changed since the state was saved, so its saved position means nothing. "
+            "Restore the file (a copy must keep its modification time), or start without the "
+            "state and call set_epoch()."
+        )
+
+
+class Transfer:
+    """From `position` to `end` or the object's end. Closing it only hangs up: it can read on."""
+
+    def __init__(self, pin: Pin, position: int, end: int | None, must_seek: bool = False) -> None:
+        self.position = position
+        self.end = end
+        self.splittable = False
+        self._pin = pin
+        self._must_seek = must_seek
+        self._tries = pin.tries()
+        self._body: Body | None = None
+        self._body_at = 0
+        self._tail = b""
+
+    async def read(self) -> bytes:
+        """The next chunk, or b"" at the end."""
+        while self.end is None or self.position < self.end:
+            try:
+                if chunk := self._new_part_of(await self._receive()):
+                    self.position += len(chunk)
+                    self._tries.failures = 0
+                    return chunk
+            except PastEndError:
+                await self._check_end()
+            except ChangedError:
+                raise self._pin.changed() from None
+            except Exception as error:
+                self.close()
+                await self._tries.back_off(error)
+        self.close()
+        return b""
+
+    def close(self) -> None:
+        body, self._body = self._body, None
+        if body is not None:
+            body.close()
+
+    async def _receive(self) -> bytes:
+        if self._body is not None:
+            return await self._tries.go_on(self._body.read)
+        start = self.position - len(self._tail)
+        body, chunk = await self._tries.once(partial(self._open, start), True, _hang_up)
+        self._body, self._body_at = body, body.start
+        self._pin.check(body.info)
+        self.splittable = body.splittable and body.info.stamped
+        if (size := body.info.size) is not None:
+            self.end = size if self.end is None else min(self.end, size)
+        if body.start > start:
+            raise LastingError(f"the server was asked for byte {start}, and sent {body.start}")
+        if body.start < start and self._must_seek:
+            raise RangeIgnoredError
+        return chunk
+
+    async def _open(self, start: int, backend: Backend) -> tuple[Body, bytes]:
+        """With the first chunk, so that a hedge also covers a reply that stalls after its head."""
+        info = self._pin.info
+        to_the_end = info is not None and self.end == info.size and not self._must_seek
+        body = await backend.get(self._pin.file.url, start, None if to_the_end else self.end, info)
+        try:
+            return body, await body.read()
+        except BaseException:
+            body.close()
+            raise
+
+    def _new_part_of(self, chunk: bytes) -> bytes:
+        assert self._body is not None
+        info = self._body.info
+        if not chunk:
+            if info.size is not None and self.end is not None and self.position < self.end:
+                raise PassingError(f"the reply broke off at byte {self._body_at} of {info.size}")
+            if self._body_at < self.position and self._tail:
+                raise ChangedError
+            self.end = self.position
+            return b""
+        at, self._body_at = self._body_at, self._body_at + len(chunk)
+        if at < self.position:
+            tail_at = self.position - len(self._tail)
+            again = chunk[max(0, tail_at - at) : self.position - at]
+            if not self._tail.startswith(again, max(0, at - tail_at)):
+                raise ChangedError
+            chunk = chunk[self.position - at :]
+        if self.end is not None:
+            chunk = chunk[: max(0, self.end - self.position)]
+        if not info.stamped:
+            self._tail = (self._tail + chunk[-_OVERLAP_BYTES:])[-_OVERLAP_BYTES:]
+        return chunk
+
+    async def _check_end(self) -> None:
+        """Nothing is at `position`: either the object ends by there, or it has been replaced."""
+        info = await self._pin.tries().until_done(lambda b: b.stat(self._pin.file.url))
+        self._pin.check(info)
+        if info.size is not None and info.size > self.position:
+            raise self._pin.changed()
+        self.end = self.position
+
+
+def _hang_up(opened: tuple[Body, bytes]) -> None:
+    opened[0].close()
+
+
+def _digest(version: str) -> str:
+    return hashlib.blake2b(version.encode(errors="surrogatepass"), digest_size=8).hexdigest()

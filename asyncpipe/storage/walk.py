@@ -1,0 +1,166 @@
+"""Finds the files of a remote folder or glob, a page at a time, in no particular order."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+
+from fsspec.utils import glob_translate
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.signal import Signal
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import StorageError
+from asyncpipe.storage.backend import Entry, Page, Query, Remote
+from asyncpipe.storage.faults import wait_before_retry
+from asyncpipe.storage.file import Storage
+from asyncpipe.storage.retry import Tries
+from asyncpipe.storage.urls import is_http, is_pattern, redact, split_chain
+
+_FOLDERS_AT_ONCE = 16
+_WILDCARD = re.compile(r"[*?[]")
+
+
+class Walk:
+    def __init__(
+        self,
+        ctx: Context,
+        stats: StageStats,
+        storage: Storage,
+        pattern: str,
+        add: Callable[[list[Entry]], Awaitable[None]],
+    ) -> None:
+        self._ctx = ctx
+        self._pattern = pattern
+        self._tries = partial(Tries, ctx, stats, storage, pattern, "list")
+        self._add = add
+        self._found = 0
+        self._before, self._link, self._after = split_chain(pattern)
+        self._todo = [""]  # Folders, relative to the root.
+        self._seen = {""}
+        self._running = 0
+        self._is_refusal = False  # Whether the last failure was one that no retry would mend.
+        self._error: Exception | None = None
+        self._changed = Signal()
+
+    async def run(self) -> None:
+        link = self._link
+        if is_http(link) and not is_pattern(link):
+            await self._add([(self._pattern, None)])
+            return
+        if "?versionId=" in link:
+            await self._add_file()
+            return
+        may_be_file = "*" not in link and not link.endswith("/")
+        refused = None
+        try:
+            await self._walk(*self._split(link))
+        except StorageError as error:
+            # Reading one object takes no right to list its folder.
+            if self._found or not may_be_file or not self._is_refusal:
+                raise
+            refused = error
+        if may_be_file and not self._found:
+            await self._add_file()
+        if refused is not None and not self._found:
+            raise refused
+
+    def _split(self, link: str) -> tuple[str, list[str]]:
+        """The deepest folder without wildcards, and the glob's segments below it."""
+        scheme, _, path = link.partition("://")
+        # A host may be an IPv6 address, in brackets.
+        wildcard = _WILDCARD.search(path, path.find("/") + 1 if is_http(link) else 0)
+        if wildcard is None:
+            return link if link.endswith("/") else link + "/", ["**"]
+        cut = path.rfind("/", 0, wildcard.start()) + 1
+        return f"{scheme}://{path[:cut]}", (path[cut:] + "**" * path.endswith("/")).split("/")
+
+    async def _walk(self, root: str, segments: list[str]) -> None:
+        try:
+            self._matches = re.compile(glob_translate("/".join(segments))).match
+        except ValueError as error:
+            raise StorageError(f"{redact(self._pattern)!r} is not a glob. {error}.") from None
+        with self._ctx.background() as scope:
+            while (self._todo or self._running) and self._error is None:
+                while self._todo and self._running < _FOLDERS_AT_ONCE:
+                    self._running += 1
+                    scope.spawn(self._visit, root, segments, self._todo.pop())
+                await self._changed.wait(partial(self._fewer_than, self._running))
+        if self._error is not None:
+            raise self._error
+
+    def _fewer_than(self, count: int) -> bool:
+        return self._running < count
+
+    async def _visit(self, root: str, segments: list[str], folder: str) -> None:
+        depth = folder.count("/")
+        deep = "**" in segments[: depth + 1]
+        stem = "" if deep else _WILDCARD.split(segments[depth])[0]
+        query = Query(self._before + root + folder + self._after, stem, deep)
+        try:
+            while True:
+                page = await self._tries().until_done(partial(self._page, query, not folder))
+                await self._take(folder, page, None if deep else segments[:-1])
+                if page.next is None:
+                    break
+                query = replace(query, token=page.next)
+        except Exception as error:
+            self._error = self._error or error
+        self._running -= 1
+        self._changed.notify()
+
+    async def _page(self, query: Query, is_root: bool, backend: Remote) -> Page:
+        try:
+            return await backend.page(query)
+        except Exception as error:
+            self._is_refusal = wait_before_retry(error) is None
+            if is_root and query.token is None and _is_absent(error):
+                return Page()
+            raise
+
+    async def _take(self, folder: str, page: Page, way_down: list[str] | None) -> None:
+        def wanted() -> list[Entry]:
+            # A name that ends in a slash only marks a folder.
+            named = ((folder + name, entry) for name, entry in page.files if name[-1:] not in "/")
+            return [entry for name, entry in named if self._matches(name)]
+
+        if entries := await self._ctx.threads.run(wanted):
+            self._found += len(entries)
+            await self._add(entries)
+        for name in page.folders:
+            below = f"{folder}{name}/"
+            if below not in self._seen and name and _leads_on(below, way_down):
+                self._seen.add(below)
+                self._todo.append(below)
+
+    async def _add_file(self) -> None:
+        async def size(backend: Remote) -> list[Entry]:
+            try:
+                info = await backend.stat(self._pattern)
+            except OSError as error:
+                if _is_absent(error):
+                    return []
+                raise
+            return [(await backend.as_listed(self._pattern), info.size)]
+
+        entries = await self._tries().until_done(size)
+        self._found += len(entries)
+        await self._add(entries)
+
+
+def _is_absent(error: Exception) -> bool:
+    kinds = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+    return isinstance(error, kinds) and wait_before_retry(error) is None
+
+
+def _leads_on(folder: str, segments: list[str] | None) -> bool:
+    """Whether a match may lie in this folder, given the glob's segments for folders."""
+    if segments is None:
+        return True
+    names = folder.split("/")[:-1]
+    for name, segment in zip(names, segments, strict=False):
+        if segment == "**":
+            return True
+        if not re.match(glob_translate(segment), name):
+            return False
+    return len(names) <= len(segments)

@@ -1,0 +1,222 @@
+"""Local copies: made once, verified, and unpacked inside their folder."""
+
+import gzip
+import hashlib
+import io
+import os
+import subprocess
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import check_pipeline, eventually, noise, script, tar_bytes
+from servers import STALL_IN_BODY
+
+import asyncpipe as ap
+
+MEMBERS = [("b.txt", b"B"), ("./sub/a.txt", b"A" * 2000), ("sub/empty", b"")]
+
+
+def sha256(data):
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def zip_bytes(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members:
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def tar_with_links(*members):
+    """Each is a name, and then bytes, or the type and the target of a link."""
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        for name, *rest in members:
+            info = tarfile.TarInfo(name)
+            if len(rest) == 2:
+                info.type, info.linkname = rest
+            else:
+                info.size = len(rest[0])
+            tar.addfile(info, io.BytesIO(rest[0]))
+    return buffer.getvalue()
+
+
+def files_in(folder):
+    return [Path(top, name) for top, _, names in os.walk(folder) for name in names]
+
+
+def contents(files):
+    return {file.url.partition(".extracted/")[2]: Path(file.url).read_bytes() for file in files}
+
+
+def test_copies_are_made_once(store, tmp_path):
+    objects = {"a.bin": noise(9 << 20), "x/0.txt": b"x", "y/0.txt": b"y", "z": b""}
+    store.put(**objects)
+    pipe = store.files("{a.bin,x/0.txt,y/0.txt,z}").download(tmp_path / "copies")
+    copies = list(pipe)
+    assert [(Path(f.url).name, f.size) for f in copies] == [
+        (Path(name).name, len(data)) for name, data in objects.items()
+    ]
+    assert sorted(files_in(tmp_path / "copies")) == sorted(Path(file.url) for file in copies)
+    store.put(**{"x/0.txt": b"newer"})
+    assert list(pipe.read_bytes()) == list(objects.values())
+    assert len(pipe.shuffle().loader()) == 4
+
+
+def test_ranks_fetch_and_extract_once_between_them(server, tmp_path):
+    url = server.put("a.tar", tar_bytes([("a", noise(2 << 20))]))
+    server.bytes_per_second = 2 << 20
+    source = f'print(*(f.url for f in ap.files("{url}").download("{tmp_path}/d", extract=True)))'
+    ranks = [subprocess.Popen(script(tmp_path, source), stdout=subprocess.PIPE) for _ in range(3)]
+    (path,) = {rank.communicate()[0].decode().strip() for rank in ranks}
+    assert Path(path).read_bytes() == noise(2 << 20)
+    assert len(server.requests) == 1
+    assert len(files_in(tmp_path / "d")) == 2
+
+
+def test_a_killed_download_is_not_trusted_and_holds_no_lock(server, tmp_path):
+    url, folder = server.put("a", noise(6 << 20)), tmp_path / "d"
+    server.fail_next(STALL_IN_BODY)
+    source = f'list(ap.files("{url}", storage=ap.Storage(timeout=100)).download("{folder}"))'
+    with subprocess.Popen(script(tmp_path, source)) as process:
+        eventually(lambda: any(path.stat().st_size for path in files_in(folder)))
+        process.kill()
+    server.put("a", b"shorter")
+    assert list(ap.files(url).download(folder).read_bytes()) == [b"shorter"]
+    assert len(files_in(folder)) == 1
+
+
+def test_a_wrong_checksum_keeps_nothing(server, tmp_path):
+    pipe = ap.files(server.put("a", b"A")).download(tmp_path, checksum=sha256(b"B"))
+    with pytest.raises(ap.StorageError, match=f"checksum {sha256(b'A')}, not {sha256(b'B')}"):
+        list(pipe)
+    assert files_in(tmp_path) == []
+
+
+def test_a_copy_that_no_longer_fits_its_checksum_is_fetched_again(server, tmp_path):
+    def fetch(data):
+        url = server.put("a.tar", archive := tar_bytes([("m", data)]))
+        return list(ap.files(url).download(tmp_path, checksum=sha256(archive), extract=True))
+
+    assert contents(fetch(b"old")) == contents(fetch(b"old")) == {"m": b"old"}
+    assert len(server.requests) == 1
+    next(tmp_path.glob("*/a.tar")).write_bytes(b"damaged")
+    assert contents(fetch(b"old")) == {"m": b"old"}
+    assert contents(fetch(b"new")) == {"m": b"new"}
+    assert len(server.requests) == 3
+
+
+def test_checksums_by_name_or_url(server, tmp_path):
+    urls = [server.put(name, name.encode()) for name in "abc"]
+    checksums = {"a": f"MD5:{hashlib.md5(b'a').hexdigest().upper()}", urls[1]: sha256(b"b")}
+    pipe = ap.files(urls).download(tmp_path, checksum=checksums)
+    assert list(pipe.take(2).read_bytes()) == [b"a", b"b"]
+    with pytest.raises(ap.StorageError, match="no entry for 'c'"):
+        list(pipe)
+
+
+@pytest.mark.parametrize("checksum", ["ab" * 32, "sha256:abc", "crc:00", {"a": "sha256"}])
+def test_a_malformed_checksum_is_refused_at_the_call(checksum):
+    with pytest.raises(ValueError, match="A checksum looks like"):
+        ap.files("a").download("d", checksum=checksum)
+
+
+def test_names_come_from_the_path_and_stay_inside(server, tmp_path):
+    server.fault = lambda request: (200, {}, request.path.encode())
+    paths = ["/get?id=1&sig=hush", "/get?id=2", "/a%20b.txt", "/..%2F..%2Fup", "/a", "/a.part"]
+    copies = list(ap.source([server.url + path for path in paths]).download(tmp_path))
+    assert [Path(file.url).name for file in copies[:4]] == ["get", "get", "a b.txt", ".._.._up"]
+    assert len({Path(file.url).read_bytes() for file in copies}) == len(files_in(tmp_path)) == 6
+    assert "hush" not in repr([file.url for file in copies])
+
+
+def test_a_folder_that_cannot_be_written_is_named(server, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ap.StorageError, match=r"Could not save .*/a as .*Not a directory"):
+        list(ap.files(server.put("a", b"A")).download(tmp_path / "file"))
+
+
+@pytest.mark.parametrize("progress", [True, None])
+def test_progress_is_shown_when_asked_for(server, tmp_path, capsys, progress):
+    list(ap.files(server.put("a", bytes(2_000_000))).download(tmp_path, progress=progress))
+    shown = capsys.readouterr().err
+    assert "download: 100%" in shown and "2.00M/2.00M" in shown if progress else shown == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.tar", tar_bytes(MEMBERS)),
+        ("a.tar.gz", gzip.compress(tar_bytes(MEMBERS))),
+        ("a.zip", zip_bytes(MEMBERS)),
+        ("nameless-zip", zip_bytes(MEMBERS)),
+        ("nameless-tgz", gzip.compress(tar_bytes(MEMBERS))),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_extract_gives_the_files_of_an_archive(server, tmp_path, name, data):
+    pipe = ap.files(server.put(name, data)).download(tmp_path, extract=True)
+    expected = [(name.removeprefix("./"), data) for name, data in MEMBERS]
+    assert list(contents(pipe).items()) == expected
+
+
+def test_extract_undoes_compression_passes_other_files_and_resumes(server, tmp_path):
+    objects = {"a.zip": zip_bytes(MEMBERS), "b.csv.gz": gzip.compress(b"b"), "c.npz": zip_bytes([])}
+    files = ap.files([server.put(*pair) for pair in objects.items()])
+    copies = check_pipeline(lambda on: files.download(tmp_path, extract=True), executors=["inline"])
+    assert [Path(file.url).name for file in copies] == ["b.txt", "a.txt", "empty", "b.csv", "c.npz"]
+    assert Path(copies[3].url).read_bytes() == b"b"
+
+
+def test_links_inside_the_archive_work(server, tmp_path):
+    data = tar_with_links(
+        ("soft", tarfile.SYMTYPE, "sub/a"), ("sub/a", b"A"), ("hard", tarfile.LNKTYPE, "sub/a")
+    )
+    pipe = ap.files(server.put("a.tar", data)).download(tmp_path, extract=True)
+    assert contents(pipe) == {"hard": b"A", "soft": b"A", "sub/a": b"A"}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda out: tar_bytes([("../../../out/x", b"x")]),
+        lambda out: tar_bytes([(f"{out}/x", b"x")]),
+        lambda out: zip_bytes([("../../../out/x", b"x")]),
+        lambda out: tar_with_links(("l", tarfile.SYMTYPE, str(out)), ("l/x", b"x")),
+        lambda out: tar_with_links(("l", tarfile.SYMTYPE, "../../../out/kept")),
+        lambda out: tar_with_links(("l", tarfile.LNKTYPE, f"{out}/kept"), ("l", b"x")),
+        lambda out: tar_with_links(("l", tarfile.SYMTYPE, str(out)), ("l/x", tarfile.SYMTYPE, ".")),
+        lambda out: tar_with_links(("a", tarfile.SYMTYPE, "b/.."), ("b", tarfile.SYMTYPE, ".")),
+    ],
+)
+def test_extract_writes_nothing_outside_its_folder(server, tmp_path, build):
+    (out := tmp_path / "out").mkdir()
+    (out / "kept").write_text("kept")
+    with pytest.raises(ap.FormatError, match=r"Can't extract .*(outside|two things)"):
+        list(ap.files(server.put("archive", build(out))).download(tmp_path / "d", extract=True))
+    assert (os.listdir(out), (out / "kept").read_text()) == (["kept"], "kept")
+    assert [path.name for path in files_in(tmp_path / "d")] == ["archive"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("between-members.tar", tar_bytes(MEMBERS)[:1024]),
+        ("in-a-member.tar", tar_bytes(MEMBERS)[:2000]),
+        ("header.tar", tar_bytes(MEMBERS).replace(b"sub/empty", b"sub/emptx")),
+        ("joined.tar", tar_bytes(MEMBERS) * 2),
+        ("cut.tar.gz", gzip.compress(tar_bytes(MEMBERS))[:-4]),
+        ("cut.zip", zip_bytes(MEMBERS)[:-30]),
+        ("page.zip", b"<html>Sign in</html>"),
+        ("page.tgz", b"<html>Sign in</html>"),
+        ("page.gz", b"<html>Sign in</html>"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_archive_is_an_error_every_time(server, tmp_path, name, data):
+    pipe = ap.files(server.put(name, data)).download(tmp_path, extract=True)
+    for _ in range(2):
+        with pytest.raises(ap.FormatError, match=f"Can't extract .*{name}"):
+            list(pipe)
+    assert len(files_in(tmp_path)) == 1
