@@ -41,13 +41,14 @@ _UNSEEN_RETRY_AFTER = 1.0
 
 def can_honour(plain: S3, options: Mapping[str, Any]) -> bool:
     config = plain.fs.s3.meta.config
+    tls = plain.fs.s3.meta.endpoint_url.startswith("https:")
     return (
         options.keys() <= _OPTIONS
         and options.get("client_kwargs", {}).keys() <= _CLIENT_OPTIONS
         and options.get("config_kwargs", {}).keys() <= {"region_name"}
         # These come from the environment or from AWS's config file.
         and (config.s3 or {}).keys() <= {"us_east_1_regional_endpoint"}
-        and not plain.fs.session.get_config_variable("ca_bundle")
+        and not (tls and plain.fs.session.get_config_variable("ca_bundle"))
     )
 
 
