@@ -1,9 +1,10 @@
 """Checks that turn a wrong argument into an error at the call that was given it."""
 
+import codecs
 import math
 import operator
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Set
 from numbers import Real
 from typing import Any
 
@@ -56,3 +57,28 @@ def error_policy(on_error: Any) -> None:
 def stage_name(name: Any) -> None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}.")
+
+
+def encoding(name: object) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise TypeError(f'encoding must be a name such as "cp1252", not {name!r}.')
+    try:
+        "\n".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is not a text encoding that Python knows.") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
+
+
+def names(
+    name: str, value: Any, example: str, may_be_empty: bool = False
+) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    given = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
+    if given is None or not all(isinstance(each, str) for each in given):
+        raise TypeError(f"{name} must be a list of strings like {example}, not {value!r}.")
+    if not given and not may_be_empty:
+        raise ValueError(f"{name} is empty. Leave it out to get everything.")
+    return tuple(sorted(given)) if isinstance(value, Set) else given

@@ -55,3 +55,7 @@ class WorkerError(Error):
 
 class StateError(Error):
     """A state can't be taken, or can't be resumed exactly."""
+
+
+class MissingPackageError(Error, ImportError):
+    """An optional package is needed. No `on_error` skips this: every sample would meet it."""

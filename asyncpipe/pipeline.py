@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import sys
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
@@ -14,22 +13,18 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unp
 import cloudpickle
 
 from asyncpipe import arguments, planner
-from asyncpipe.engine import machine
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.steps import is_async
+from asyncpipe.file_methods import FileMethods
 from asyncpipe.loader import Loader, Pass
 from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.collate import Collate, Collator
-from asyncpipe.ops.download import Download, Downloader, Extract
 from asyncpipe.ops.indexed import Permute
-from asyncpipe.ops.mapping import EXECUTORS, Map
+from asyncpipe.ops.mapping import Map, MapOptions, check_map
 from asyncpipe.ops.prefetch import Prefetch
-from asyncpipe.ops.readers import BytesReader, ReadBytes, ReadTar
 from asyncpipe.ops.shuffle import ShuffleBuffer
 from asyncpipe.ops.take import Take, TakeIndexed
-from asyncpipe.storage.download import Checksum
-from asyncpipe.storage.file import File, Storage, check_storage
 
 if TYPE_CHECKING:
     import torch
@@ -39,25 +34,8 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
-_READ_CONCURRENCY = 256
-_DOWNLOAD_CONCURRENCY = 16
 _COLLATE_THREADS = 2
-_SHUFFLED_INTERLEAVE = 8
 _PREFETCH_ITEMS = 16
-
-
-class MapOptions(TypedDict, total=False):
-    executor: Literal["inline", "thread", "process"]
-    concurrency: int | None
-    ordered: bool
-    on_error: OnError
-    name: str | None
-
-
-class ReadOptions(TypedDict, total=False):
-    concurrency: int | None
-    on_error: OnError
-    storage: Storage | None
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -66,86 +44,12 @@ class LoaderOptions(TypedDict, total=False):
     max_skips: int
 
 
-class Pipeline(Generic[T_co]):
+class Pipeline(FileMethods, Generic[T_co]):
     """An immutable, lazy, picklable description of a stream. Made by `ap.source` or `ap.files`."""
 
     def __init__(self, stage: Stage[T_co]) -> None:
         self._stage = stage
         self._iterated = False
-
-    @overload
-    def read_bytes(
-        self, *, field: None = None, **options: Unpack[ReadOptions]
-    ) -> Pipeline[bytes]: ...
-    @overload
-    def read_bytes(self, *, field: str | int, **options: Unpack[ReadOptions]) -> Pipeline[Any]: ...
-    def read_bytes(
-        self,
-        *,
-        field: str | int | None = None,
-        concurrency: int | None = None,
-        on_error: OnError = "raise",
-        storage: Storage | None = None,
-    ) -> Pipeline[Any]:
-        """Each file's bytes. With `field`, that field of each sample is replaced by its bytes."""
-        check_storage(storage)
-        read = BytesReader(storage)
-        if concurrency is None:
-            concurrency = max(1, min(_READ_CONCURRENCY, machine.open_files() // 4))
-        options = check_map(read, field=field, on_error=on_error, concurrency=concurrency)
-        return self._then(ReadBytes(self._stage, read, **options), "read_bytes")
-
-    def download(
-        self,
-        dir: str | os.PathLike[str],
-        *,
-        checksum: str | Mapping[str, str] | None = None,
-        extract: bool = False,
-        progress: bool | None = None,
-        concurrency: int | None = None,
-        on_error: OnError = "raise",
-        storage: Storage | None = None,
-    ) -> Pipeline[File]:
-        """A copy of each file below `dir`, fetched by one process and then never again.
-
-        `checksum` is `"sha256:..."`, or a dict of such by file name or URL. With `extract`, an
-        archive gives the files in it. `progress` shows a bar: by default, on a terminal.
-        """
-        check_storage(storage)
-        checksums: Checksum | dict[str, Checksum] | None = None
-        if isinstance(checksum, Mapping):
-            checksums = {os.fspath(key): Checksum.parse(text) for key, text in checksum.items()}
-        elif checksum is not None:
-            checksums = Checksum.parse(checksum)
-        fetch = Downloader(arguments.local_folder("dir", dir), checksums, progress, storage)
-        concurrency = _DOWNLOAD_CONCURRENCY if concurrency is None else concurrency
-        options = check_map(fetch, on_error=on_error, concurrency=concurrency)
-        copies = self._then(Download(self._stage, fetch, **options), "download")
-        if not extract:
-            return copies
-        return copies._then(Extract(copies._stage, 1, None, on_error), "extract")
-
-    def read_tar(
-        self,
-        *,
-        fields: Iterable[str] | None = None,
-        interleave: int | None = None,
-        on_error: OnError = "raise",
-        storage: Storage | None = None,
-    ) -> Pipeline[dict[str, Any]]:
-        """WebDataset samples: dicts of bytes by extension, with `__key__` and `__url__`.
-
-        `interleave` files take turns: by default 1, or 8 once the files are shuffled.
-        """
-        check_storage(storage)
-        arguments.error_policy(on_error)
-        wanted = None if fields is None else list(fields)
-        if isinstance(fields, str) or not all(isinstance(field, str) for field in wanted or ()):
-            raise TypeError(f"fields must be a list of extensions like ['jpg'], not {fields!r}.")
-        width = arguments.positive_or_none("interleave", interleave)
-        width = width or (_SHUFFLED_INTERLEAVE if self._shuffled() else 1)
-        kept = None if wanted is None else frozenset(f.lower().removeprefix(".") for f in wanted)
-        return self._then(ReadTar(self._stage, width, storage, on_error, kept), "read_tar")
 
     @overload
     def map(
@@ -315,32 +219,6 @@ class Pipeline(Generic[T_co]):
             unique = f"{name} #{copy}"
         number = self._stage.number + (stage.signature is not None)
         return Pipeline(replace(stage, name=unique, number=number))
-
-
-def check_map(
-    fn: Callable[[Any], Any],
-    *,
-    executor: str = "inline",
-    concurrency: int | None = None,
-    ordered: bool = True,
-    field: str | int | None = None,
-    on_error: OnError = "raise",
-) -> dict[str, Any]:
-    """`map`'s options as `Map` takes them."""
-    arguments.function("fn", fn)
-    arguments.one_of("executor", executor, EXECUTORS)
-    arguments.error_policy(on_error)
-    if is_async(fn) and executor != "inline":
-        raise ValueError(f"An async function runs on the loop. Leave out executor={executor!r}.")
-    if field is not None and not isinstance(field, (str, int)):
-        raise TypeError(f"field must be a key or a position, not {field!r}.")
-    return {
-        "executor": executor,
-        "concurrency": arguments.positive_or_none("concurrency", concurrency),
-        "ordered": bool(ordered),
-        "field": field,
-        "on_error": on_error,
-    }
 
 
 def _name_of(fn: Any) -> str:

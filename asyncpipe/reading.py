@@ -36,7 +36,8 @@ async def read(
     if start is None and end is None:
         return await stream.read_all()
     if min(start or 0, end or 0) < 0:
-        if (size := (await stream.stat()).size) is None:
+        await stream.first_bytes(1)
+        if (size := stream.size) is None:
             raise StorageError(
                 f"The store gives no size for {redact(file.url)}, so positions can't count from "
                 "its end. Read it whole."

@@ -11,12 +11,13 @@ import numpy as np
 from asyncpipe import arguments
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.files import Files
+from asyncpipe.ops.image_folder import ImageFolder
 from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.iterables import IterableSource
-from asyncpipe.ops.mapping import DatasetItems
-from asyncpipe.pipeline import MapOptions, Pipeline, check_map
+from asyncpipe.ops.mapping import DatasetItems, MapOptions, check_map
+from asyncpipe.pipeline import Pipeline
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
-from asyncpipe.storage.urls import normalise
+from asyncpipe.storage.urls import normalise, split_chain
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -76,6 +77,21 @@ def files(
     if not given or "" in given:
         raise ValueError("files() was given an empty list or an empty path.")
     return Pipeline(Files(tuple(map(normalise, given)), storage or DEFAULT_STORAGE, name="files"))
+
+
+def image_folder(
+    root: str | os.PathLike[str], *, storage: Storage | None = None
+) -> Pipeline[dict[str, Any]]:
+    """`{"image": File, "label": int, "class": str}` for each `root/<class>/**/<image>`.
+
+    The order and the labels are those of torchvision's `ImageFolder`.
+    """
+    check_storage(storage)
+    if not isinstance(root, (str, os.PathLike)) or root == "":
+        raise TypeError(f"image_folder() takes the path or URL of a folder, not {root!r}.")
+    before, link, after = split_chain(normalise(root))
+    folder = before + link + "/" * (not link.endswith("/")) + after
+    return Pipeline(ImageFolder(folder, storage or DEFAULT_STORAGE, name="image_folder"))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.skips import cursor_from_json, cursor_to_json
 from asyncpipe.errors import StateError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE = (1, 2)  # They differ only in the tar reader's cursor, which takes either form.
 _FIELDS = ("plan", "inputs", "seed", "epoch", "rank", "world_size", "delivered", "cursor")
 
 
@@ -42,10 +43,10 @@ def load(state: Any, plan: list[str]) -> tuple[Position, dict[str, str]]:
     """The position, and what each input held when it was saved."""
     if not isinstance(state, Mapping):
         raise TypeError(f"A state is the dict that state_dict() gave, not {type(state).__name__}.")
-    if "version" in state and state["version"] != FORMAT_VERSION:
+    if "version" in state and state["version"] not in _READABLE:
         raise StateError(
             f"The state has format version {state['version']!r}, but this release of asyncpipe "
-            f"reads version {FORMAT_VERSION}. Upgrade asyncpipe."
+            f"reads up to version {FORMAT_VERSION}. Upgrade asyncpipe."
         )
     if missing := [name for name in ("version", *_FIELDS, "checksum") if name not in state]:
         raise StateError(f"This is not a loader's state: it lacks {', '.join(missing)}.")

@@ -8,6 +8,8 @@ from helpers import ROOT
 from servers import Server
 from stores import ALL, AZURE_KEY, KEY, SECRET, open_store, program, serving
 
+import asyncpipe as ap
+
 SAMPLES = ROOT.parent / "shared" / "samples"
 CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "GCSFS_", "STORAGE_EMULATOR_")
 
@@ -40,6 +42,17 @@ def workers():
 def server():
     with Server() as server:
         yield server
+
+
+@pytest.fixture
+def file_of(tmp_path):
+    """A function that makes the source of one file with these bytes."""
+
+    def file_of(data, name="file", **settings):
+        (tmp_path / name).write_bytes(data)
+        return ap.files(tmp_path / name, storage=ap.Storage(**settings))
+
+    return file_of
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ It serves its own objects, or passes requests on to `upstream` with their signat
 """
 
 import contextlib
+import hashlib
 import http.client
 import random
 import socket
 import struct
 import threading
 import time
-import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -119,7 +119,7 @@ class Handler(BaseHTTPRequestHandler):
         if path not in server.objects:
             return self.index(path)
         data = memoryview(server.objects[path])
-        headers = {"ETag": f'"{len(data)}-{zlib.crc32(data[:100_000])}"', **server.headers}
+        headers = {"ETag": f'"{hashlib.md5(data[:100_000]).hexdigest()}"', **server.headers}
         if not (server.honours_ranges and "Range" in self.headers):
             return 200, headers, data
         first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")

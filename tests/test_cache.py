@@ -9,7 +9,7 @@ import subprocess
 import fsspec
 import pytest
 from helpers import ROOT, check_pipeline, eventually, noise, run_script, script, shard_bytes
-from servers import STALL_IN_BODY, Server
+from servers import CUT, STALL_IN_BODY, Server
 from stores import REMOTE, on
 
 import asyncpipe as ap
@@ -85,6 +85,21 @@ def test_a_server_without_head_is_asked_for_one_byte(server, tmp_path):
     pipe = cached([server.put("a", noise(MB))], tmp_path)
     assert list(pipe) == list(pipe) == [noise(MB)]
     assert server.sent == MB + 1
+
+
+def test_a_head_that_disagrees_with_get_costs_only_bytes(server, tmp_path):
+    server.fault = lambda request: (200, {}, b"A") if request.method == "HEAD" else None
+    pipe = cached([server.put("a", b"A")], tmp_path)
+    assert list(pipe) == list(pipe) == list(pipe) == [b"A"]
+
+
+def test_an_entry_of_another_size_than_its_object_is_dropped(server, tmp_path):
+    pipe = cached([server.put("a", noise(MB))], tmp_path)
+    server.headers = {"Content-Length": None}
+    server.fail_next(CUT)
+    assert list(pipe) == [noise(MB)[: MB // 2]]  # Nothing in such a reply shows that it was cut.
+    server.headers = {}
+    assert list(pipe) == [noise(MB)]
 
 
 def test_resuming_is_exact_with_the_cache(server, tmp_path):

@@ -2,16 +2,15 @@
 
 import gzip
 import hashlib
-import io
 import os
 import subprocess
 import tarfile
-import zipfile
 from pathlib import Path
 
 import pytest
+from formats import tar_with_links, zip_bytes
 from helpers import check_pipeline, eventually, noise, script, tar_bytes
-from servers import STALL_IN_BODY
+from servers import STALL_IN_BODY, Server
 
 import asyncpipe as ap
 
@@ -20,26 +19,6 @@ MEMBERS = [("b.txt", b"B"), ("./sub/a.txt", b"A" * 2000), ("sub/empty", b"")]
 
 def sha256(data):
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
-
-
-def zip_bytes(members):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in members:
-            archive.writestr(name, data)
-    return buffer.getvalue()
-
-
-def tar_with_links(*members):
-    """Each is a name, and then bytes, or the type and the target of a link."""
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
-        for name, *rest in members:
-            info = tarfile.TarInfo(name)
-            if len(rest) == 2:
-                info.type, info.linkname = rest
-            else:
-                info.size = len(rest[0])
-            tar.addfile(info, io.BytesIO(rest[0]))
-    return buffer.getvalue()
 
 
 def files_in(folder):
@@ -131,6 +110,20 @@ def test_names_come_from_the_path_and_stay_inside(server, tmp_path):
     assert "hush" not in repr([file.url for file in copies])
 
 
+def test_other_objects_never_share_a_copy(server, tmp_path, monkeypatch):
+    server.fault = lambda request: (200, {}, request.path.encode())
+    paths = [f"/export?skip={n}&signature=s{n}" for n in (1, 2)]
+    pipe = ap.source([server.url + path for path in paths]).download(tmp_path).read_bytes()
+    assert list(pipe) == [path.encode() for path in paths]
+
+    with Server() as other:
+        for endpoint in (server, other):
+            endpoint.fault = lambda request, endpoint=endpoint: (200, {}, endpoint.url.encode())
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint.url)
+            pipe = ap.source(["s3://bucket/a"]).download(tmp_path).read_bytes()
+            assert list(pipe) == [endpoint.url.encode()]
+
+
 def test_a_folder_that_cannot_be_written_is_named(server, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ap.StorageError, match=r"Could not save .*/a as .*Not a directory"):
@@ -171,10 +164,15 @@ def test_extract_undoes_compression_passes_other_files_and_resumes(server, tmp_p
 
 def test_links_inside_the_archive_work(server, tmp_path):
     data = tar_with_links(
-        ("soft", tarfile.SYMTYPE, "sub/a"), ("sub/a", b"A"), ("hard", tarfile.LNKTYPE, "sub/a")
+        ("soft", tarfile.SYMTYPE, "sub/a"),
+        ("sub/a", b"A"),
+        ("hard", tarfile.LNKTYPE, "sub/a"),
+        ("latest", tarfile.SYMTYPE, "sub"),
+        ("again", tarfile.LNKTYPE, "soft"),
+        ("sub/a", b"B"),
     )
     pipe = ap.files(server.put("a.tar", data)).download(tmp_path, extract=True)
-    assert contents(pipe) == {"hard": b"A", "soft": b"A", "sub/a": b"A"}
+    assert contents(pipe) == {"hard": b"A", "soft": b"B", "again": b"B", "sub/a": b"B"}
 
 
 @pytest.mark.parametrize(
@@ -187,13 +185,14 @@ def test_links_inside_the_archive_work(server, tmp_path):
         lambda out: tar_with_links(("l", tarfile.SYMTYPE, "../../../out/kept")),
         lambda out: tar_with_links(("l", tarfile.LNKTYPE, f"{out}/kept"), ("l", b"x")),
         lambda out: tar_with_links(("l", tarfile.SYMTYPE, str(out)), ("l/x", tarfile.SYMTYPE, ".")),
+        lambda out: tar_with_links(("l", tarfile.SYMTYPE, "."), ("l/m", tarfile.SYMTYPE, ".")),
         lambda out: tar_with_links(("a", tarfile.SYMTYPE, "b/.."), ("b", tarfile.SYMTYPE, ".")),
     ],
 )
 def test_extract_writes_nothing_outside_its_folder(server, tmp_path, build):
     (out := tmp_path / "out").mkdir()
     (out / "kept").write_text("kept")
-    with pytest.raises(ap.FormatError, match=r"Can't extract .*(outside|two things)"):
+    with pytest.raises(ap.FormatError, match=r"Can't read .*(outside|two things)"):
         list(ap.files(server.put("archive", build(out))).download(tmp_path / "d", extract=True))
     assert (os.listdir(out), (out / "kept").read_text()) == (["kept"], "kept")
     assert [path.name for path in files_in(tmp_path / "d")] == ["archive"]
@@ -217,6 +216,6 @@ def test_extract_writes_nothing_outside_its_folder(server, tmp_path, build):
 def test_a_damaged_archive_is_an_error_every_time(server, tmp_path, name, data):
     pipe = ap.files(server.put(name, data)).download(tmp_path, extract=True)
     for _ in range(2):
-        with pytest.raises(ap.FormatError, match=f"Can't extract .*{name}"):
+        with pytest.raises(ap.FormatError, match=f"Can't read .*{name}"):
             list(pipe)
     assert len(files_in(tmp_path)) == 1

@@ -168,6 +168,13 @@ def test_read_bytes_undoes_a_content_encoding_after_a_cut(server, encoding, enco
     assert list(ap.files(server.put("a", encode(noise(100_000)))).read_bytes()) == [noise(100_000)]
 
 
+@pytest.mark.parametrize(("target", "sent"), [("/b?s=a%2Fb%7E%2A",) * 2, ("/b c", "/b%20c")])
+def test_a_redirect_is_followed_as_it_was_written(server, target, sent):
+    server.fail_next((302, {"Location": target}), (200, {}, b"B"))
+    assert ap.run(ap.read(f"{server.url}/a")) == b"B"
+    assert server.requests[1].path == sent
+
+
 def test_https_checks_the_certificate():
     authority = trustme.CA()
     tls, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()

@@ -113,8 +113,9 @@ def test_nothing_global_changes():
 def test_importing_asyncpipe_imports_nothing_heavy(tmp_path):
     program = """
         import sys
-        ap.files("s3://bucket/{0..9}.tar").read_tar().batch(2).collate().loader()
-        print({"torch", "aiohttp", "fsspec", "s3fs", "PIL", "uvloop"} & set(sys.modules))
+        ap.files("s3://bucket/{0..9}.tar").read_tar().decode().batch(2).collate().loader()
+        optional = {"s3fs", "obstore", "PIL", "pyarrow", "soundfile", "zstandard"}
+        print({"torch", "aiohttp", "fsspec", "uvloop", "tqdm", *optional} & set(sys.modules))
     """
     assert run_script(tmp_path, program) == "set()\n"
 

@@ -179,6 +179,13 @@ def test_a_glob_inside_a_chain(tmp_path):
     assert list(files.read_bytes()) == [b"a.txt", b"sub/b.txt"]
 
 
+def test_a_glob_at_the_root_of_a_wrapper(tmp_path):
+    (tmp_path / "a.tar").write_bytes(b"A")
+    options = {"path": str(tmp_path), "fs": fsspec.filesystem("file")}
+    assert list(ap.files(f"dir://*.tar::file://{tmp_path}").read_bytes()) == [b"A"]
+    assert list(ap.files("dir://*.tar", storage=ap.Storage(options)).read_bytes()) == [b"A"]
+
+
 def test_a_local_glob_passes_over_hidden_names_and_circles(tmp_path):
     for name in ("a", ".b", ".git/c", "sub/d"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

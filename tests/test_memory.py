@@ -6,8 +6,11 @@ import weakref
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from helpers import run_script, settle, tar_bytes
+from formats import CODECS
+from helpers import noise, run_script, settle, tar_bytes
 from PIL import Image
 
 import asyncpipe as ap
@@ -165,3 +168,42 @@ def test_delivered_items_are_let_go():
 
     pipe = ap.source(range(5000)).map(Sample, executor="thread", concurrency=1).shuffle(50)
     assert max(len(alive) for _ in pipe) < 700
+
+
+def peak_growth(folder, pipes):
+    """How far the process's peak memory rises, in MB, with each pipeline that is read."""
+    program = f"""
+        def peak():
+            with open("/proc/self/status") as status:
+                return int(status.read().partition("VmHWM:")[2].split()[0]) >> 10
+        for pipe in {pipes}:
+            before = peak()
+            print(sum(1 for _ in pipe), peak() - before)
+    """
+    return [tuple(map(int, line.split())) for line in run_script(folder, program).splitlines()]
+
+
+@pytest.mark.parametrize("kind", ["tar", "jsonl", "parquet"])
+def test_peak_memory_is_flat_in_a_files_length(tmp_path, kind):
+    for name, count in (("short", 3000), ("long", 30_000)):
+        texts = ({"txt": noise(4000, n).hex()} for n in range(count))
+        if kind == "parquet":
+            with pq.ParquetWriter(tmp_path / name, pa.schema({"txt": pa.string()})) as writer:
+                while group := list(itertools.islice(texts, 500)):
+                    writer.write_table(pa.Table.from_pylist(group))
+        else:
+            ap.run(getattr(ap.source(texts), f"write_{kind}")(tmp_path / name))
+    pipes = f"[ap.files(name).read_{kind}() for name in ('short', 'long')]"
+    (short, _), (long, growth) = peak_growth(tmp_path, pipes)
+    assert (short, long) == (3000, 30_000)
+    assert growth < 40  # The long one has 216 MB more.
+
+
+@pytest.mark.parametrize("codec", ["gzip", "zstd", "bz2", "xz"])
+def test_an_endless_line_is_refused_before_it_is_held(tmp_path, codec):
+    frames = 1 if codec == "zstd" else 20
+    (tmp_path / "a").write_bytes(CODECS[codec](b"a" * (400 * MB // frames)) * frames)
+    pipes = "[ap.files('a').read_lines(on_error=lambda error: None)]"
+    ((count, growth),) = peak_growth(tmp_path, pipes)
+    assert count == 0
+    assert growth < 64 + 40

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from helpers import keys, noise, record, settle, shard_bytes
-from servers import CUT
+from servers import CUT, STALL
 from stores import HTTP_AND_S3, on
 
 import asyncpipe as ap
@@ -111,6 +111,7 @@ def test_an_object_replaced_between_two_ranges_is_an_error(store, size):
                 store.put(a=left.pop())
 
     store.server.fault = replace_it
+    store.server.bytes_per_second = 8 * MB  # Or the first request may finish, on the old one.
     with pytest.raises(ap.StorageError, match="replaced while it was being read"):
         store.read("a", 0, 20 * MB)
 
@@ -154,3 +155,22 @@ def test_a_reply_without_a_length_resumes_by_range(server):
     samples, _, states = record(loader)
     loader.load_state_dict(states[2])
     assert list(loader) == samples[2:] != []
+
+
+@pytest.mark.parametrize("refusal", [403, 503, STALL])
+def test_refused_parts_leave_the_first_request_to_finish(server, refusal):
+    url = server.put("a", noise(30 * MB))
+    server.fault = lambda request: refusal if len(server.requests) > 1 else None
+    assert ap.run(ap.read(url, storage=ap.Storage(retries=1000, timeout=1000))) == noise(30 * MB)
+
+
+def test_a_cut_reply_without_a_length_is_not_taken_for_the_end(server):
+    url = server.put("a", noise(MB))
+    server.honours_ranges = False
+
+    def cut_twice(request):
+        server.headers = {"Content-Length": None} if len(server.requests) == 2 else {}
+        return CUT if len(server.requests) <= 2 else None
+
+    server.fault = cut_twice
+    assert ap.run(ap.read(url)) == noise(MB)

@@ -155,7 +155,7 @@ def test_another_pipeline_refuses_the_state(changed, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state | {"version": 2}, "format version 2"),
+        (lambda state: state | {"version": 99}, "format version 99"),
         (lambda state: state | {"cursor": 9}, "damaged"),
         (lambda state: {"model": state}, "not a loader's state"),
     ],
@@ -290,7 +290,7 @@ def test_a_late_resume_opens_no_finished_shard_and_seeks_in_the_open_one(server)
     _, state = state_after(pipe, 230)
     server.requests.clear()
     assert len(resumed(pipe, state)) == 70
-    assert sorted((path, "Range" in headers) for path, headers in server.requests) == [
+    assert sorted((r.path, "Range" in r.headers) for r in server.requests) == [
         ("/4.tar", True),
         ("/5.tar", False),
     ]

@@ -1,5 +1,7 @@
 """A store that fails loses nothing, and one that stays down says so."""
 
+import asyncio
+import gc
 import gzip
 import threading
 import time
@@ -32,10 +34,12 @@ def test_with_one_request_in_five_failing_every_sample_arrives_once_and_in_order
 
 @on("gcs", "azure")
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # Azure's client drops a cancelled reply.
 def test_other_clouds_outlast_each_fault(store, fault):
     store.put(a=noise(100_000))
     store.server.fail_next(fault)
     assert store.read("a", timeout=0.5) == noise(100_000)
+    gc.collect()
 
 
 @on(*HTTP_AND_S3)
@@ -178,3 +182,17 @@ def test_hedges_add_at_most_one_request_in_twenty(server, hedge, extra):
     pipe = ap.source([server.put("a", b"A")] * 400)
     assert len(list(pipe.read_bytes(concurrency=32, storage=ap.Storage(hedge=hedge)))) == 400
     assert len(server.requests) - 400 in extra
+
+
+def test_a_caller_that_holds_the_loop_causes_no_retries(server):
+    server.fault = lambda request: time.sleep(0.2)
+    storage = ap.Storage(timeout=1, retries=0)
+
+    async def hold_it():
+        reading = asyncio.create_task(ap.read(server.put("a", b"A"), storage=storage))
+        while not server.requests:
+            await asyncio.sleep(0.001)
+        time.sleep(1.5)
+        return await reading
+
+    assert asyncio.run(hold_it()) == b"A"

@@ -1,19 +1,18 @@
 import asyncio
-import bz2
+import gc
 import gzip
-import io
-import lzma
+import subprocess
 import tarfile
 
 import pytest
 import torch
-from helpers import check_pipeline, keys, shard_bytes, tar_bytes, write_shards
+import webdataset
+from formats import CHUNK_SIZES, CODECS, flipped, in_chunks, seeded, tar_with_links
+from helpers import check_pipeline, keys, noise, shard_bytes, tar_bytes, write_shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncpipe as ap
-
-CODECS = {"plain": bytes, "gzip": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
 
 
 @pytest.fixture
@@ -111,19 +110,6 @@ def test_a_cut_shard_is_an_error_wherever_it_is_cut(read, codec):
             read(data[:size])
 
 
-def with_link():
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        link = tarfile.TarInfo("a.jpg")
-        link.type, link.linkname = tarfile.SYMTYPE, "b" * 200
-        tar.addfile(link)
-    return buffer.getvalue()
-
-
-def flipped(data, at):
-    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
-
-
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -132,7 +118,7 @@ def flipped(data, at):
         (b"<html>" * 200, "not a tar archive: it starts b'<html>"),
         (shard_bytes(0, 1) + shard_bytes(1, 1), "after the archive's end marker"),
         (tar_bytes([("a.jpg", b"1"), ("a.JPG", b"2")]), "field 'jpg' again"),
-        (with_link(), "'a.jpg' at byte 0 is a link"),
+        (tar_with_links(("a.jpg", tarfile.SYMTYPE, "b" * 200)), "'a.jpg' at byte 0 is a link"),
     ],
     ids=range(6),
 )
@@ -168,3 +154,111 @@ def test_shards_named_by_a_stream_with_a_cut_one_skipped_resume(tmp_path):
 
     whole = [f"{shard}-{n}" for shard, count in enumerate([2, 2, 3, 2]) for n in range(count)]
     assert sorted(keys(check_pipeline(build))) == whole
+
+
+@pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_any_samples_survive_any_chunk_borders(read, dialect):
+    stems = st.text("aé日 -", min_size=1, max_size=25 if dialect == tarfile.USTAR_FORMAT else 200)
+    fields = st.dictionaries(st.sampled_from(["a", "b.c"]), st.binary(max_size=700), min_size=1)
+
+    @seeded
+    @given(st.dictionaries(stems, fields, max_size=4), CHUNK_SIZES)
+    def check(samples, sizes):
+        members = [
+            (f"{k}.{f}", data) for k, sample in samples.items() for f, data in sample.items()
+        ]
+        with in_chunks([size * 7 for size in sizes]):
+            got = read(tar_bytes(members, format=dialect))
+        assert got == [{"__key__": key, **sample} for key, sample in samples.items()]
+
+    check()
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_any_truncation_raises(file_of, codec):
+    @seeded
+    @given(st.lists(st.integers(0, 1200), max_size=3), st.floats(0, 1, exclude_max=True), st.data())
+    def check(sizes, share, draws):
+        whole = tar_bytes([(f"{n}.bin", noise(size)) for n, size in enumerate(sizes)])
+        end = 1024 + sum(512 + size + -size % 512 for size in sizes)
+        data = CODECS[codec](whole[:end])
+        step = draws.draw(st.sampled_from([1, 512]))  # Also exactly between two members.
+        source = file_of(data[: int(len(data) * share) // step * step])
+        for reader in (source.read_tar, source.read_archive):
+            with pytest.raises(ap.FormatError, match=r"/file\. .*(byte \d+|\d+ bytes)"):
+                list(reader())
+
+    check()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # webdataset leaves its files open.
+@pytest.mark.parametrize("maker", ["ustar", "gnu", "pax", "webdataset"])
+def test_other_tools_shards_read_as_webdataset_reads_them(tmp_path, maker):
+    samples = {f"v1.2/{'ü' * 40}/{name}": name.encode() for name in ("a", "b b", "日本")}
+    if maker != "ustar":
+        samples["deep/" * 60 + "z"] = b""
+    path = str(tmp_path / "0.tar")
+    if maker == "webdataset":
+        with webdataset.TarWriter(path) as writer:
+            for key, data in samples.items():
+                writer.write({"__key__": key, "seg.png": data, "cls": 7})
+    else:
+        for key, data in samples.items():
+            (tmp_path / "in" / key).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "in" / f"{key}.seg.png").write_bytes(data)
+            (tmp_path / "in" / f"{key}.cls").write_text("7")
+        command = [
+            "tar",
+            f"--format={maker}",
+            "--sort=name",
+            "-cf",
+            path,
+            "-C",
+            tmp_path / "in",
+            ".",
+        ]
+        subprocess.run(command, check=True)
+    theirs = list(webdataset.WebDataset(path, shardshuffle=False))
+    for sample in theirs:
+        sample.pop("__local_path__", None)
+    assert list(ap.files(path).read_tar()) == theirs
+    assert len(theirs) == len(samples)
+    gc.collect()
+
+
+def test_a_bad_sample_is_skipped_by_itself_and_resumes(file_of):
+    data = tar_with_links(
+        *[("a.x", b"a"), ("twice.x", b"1"), ("twice.x", b"2"), ("twice.y", b"3"), ("b.x", b"b")],
+        *[("link.x", tarfile.LNKTYPE, "a.x"), ("huge.x", bytes(3000)), ("c.x", b"c")],
+        *[("sum.x", bytes(1500)), ("sum.y", bytes(1500)), ("a.y", b"apart"), ("d.x", b"d")],
+    )
+    errors = []
+    pipe = file_of(data, max_record_bytes=2000).read_tar(on_error=errors.append)
+    loader = pipe.loader()
+    assert keys(loader) == ["a", "b", "c", "d"]
+    assert loader.stats()["read_tar"].skipped == 5
+    words = ["again", "is a link", "over the limit", "over the limit", "not adjacent"]
+    assert all(word in str(error) for word, error in zip(words, errors, strict=True))
+    for stage in (pipe, pipe.shuffle(2)):
+        assert len(check_pipeline(lambda on, stage=stage: stage, executors=["inline"])) == 4
+
+
+def test_members_sorted_by_extension_are_reported_however_far_apart(file_of):
+    members = [(f"{n}.{field}", b"") for field in ("jpg", "cls") for n in range(5000)]
+    with pytest.raises(ap.FormatError, match=r"sample '0' are not adjacent: \['cls'\]"):
+        list(file_of(tar_bytes(members)).read_tar())
+
+
+def test_whole_samples_may_share_a_key(read):
+    assert keys(read(tar_bytes([("a.x", b""), ("b.x", b""), ("a.x", b"")]))) == ["a", "b", "a"]
+
+
+def test_a_huge_member_is_refused_at_its_header_unless_it_is_not_wanted(file_of):
+    header = tarfile.TarInfo("a.mp4")
+    header.size = 1 << 40
+    with pytest.raises(
+        ap.FormatError, match=r"'a.mp4' at byte 0 is over the limit of 1,073,741,824"
+    ):
+        list(file_of(header.tobuf()).read_tar())
+    shard = file_of(tar_bytes([("a.mp4", bytes(99)), ("a.cls", b"1")]), max_record_bytes=9)
+    assert [sample["cls"] for sample in shard.read_tar(fields=["cls"])] == [b"1"]

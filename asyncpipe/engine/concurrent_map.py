@@ -23,6 +23,7 @@ from asyncpipe.engine.tasks import Scope
 _FIRST_GUESS_BYTES = 4 << 20
 # One runner gets through any number of calls that don't suspend, so waking them all is waste.
 _MAX_WAKING = 4
+_SPARE_STATS = StageStats()
 
 _Input: TypeAlias = tuple[Item[Any], int]  # With its size.
 
@@ -42,7 +43,7 @@ _running: ContextVar[tuple["ConcurrentMap", _Chunk]] = ContextVar("asyncpipe_chu
 def running_stats() -> StageStats:
     """The counters of the stage whose async function is calling, or else spare ones."""
     running = _running.get(None)
-    return StageStats() if running is None else running[0]._stats
+    return _SPARE_STATS if running is None else running[0]._stats
 
 
 async def claim(size: int, before_waiting: Callable[[], None]) -> None:

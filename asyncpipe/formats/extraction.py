@@ -3,6 +3,7 @@
 Links are made last, so no member can be written through one.
 """
 
+import errno
 import lzma
 import os
 import re
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from typing import IO, Self
 
 from asyncpipe.errors import Error, FormatError
-from asyncpipe.formats.compression import is_compressed, plain_file
+from asyncpipe.formats.codecs import plain_file, recognise
 from asyncpipe.formats.tar import BLOCK, is_header
 
 _COPY_BYTES = 1 << 20
@@ -31,13 +32,14 @@ def is_packed(path: str) -> bool:
     with open(path, "rb") as file:
         head = file.read(BLOCK)
     nameless_zip = head.startswith(_ZIP_MAGIC) and not os.path.splitext(path)[1]
-    return nameless_zip or is_compressed(head) or is_header(head)
+    return nameless_zip or recognise(head) is not None or is_header(head)
 
 
 class Extraction:
     def __init__(self, folder: str, given_up: Callable[[], bool]) -> None:
         self._folder = os.path.realpath(folder)
         self._given_up = given_up
+        self._symlinks: dict[str, tuple[str, str]] = {}  # By path: the name and the target.
 
     def unpack(self, path: str) -> None:
         name = os.path.basename(path)
@@ -49,7 +51,7 @@ class Extraction:
                 is_tar = is_header(plain_file(raw).read(BLOCK))
                 if is_tar or _TAR_NAME.search(name):
                     return self._tar(plain_file(raw))
-                if not is_compressed(head):
+                if recognise(head, name) is None:
                     raise FormatError(f"It is not compressed: it starts {head[:16]!r}.")
                 return self._write(_COMPRESSED_NAME.sub("", name) or "file", plain_file(raw))
         except _DAMAGE as error:
@@ -57,6 +59,10 @@ class Extraction:
         except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             clash = os.path.relpath(error.filename2 or error.filename, self._folder)
             raise FormatError(f"It holds two things that are called {clash!r}.") from error
+        except OSError as error:
+            if error.errno not in (None, errno.ENAMETOOLONG):  # bz2 has no error of its own.
+                raise
+            raise FormatError(f"It is damaged ({error.strerror or error}).") from error
 
     def _zip(self, raw: IO[bytes]) -> None:
         with zipfile.ZipFile(raw) as archive:
@@ -71,18 +77,21 @@ class Extraction:
                     self._write(member.filename, data)
 
     def _tar(self, plain: IO[bytes]) -> None:
-        links = []
         with tarfile.open(fileobj=plain, mode="r|", tarinfo=_StrictHeader) as archive:
             while (member := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
-                if member.issym() or member.islnk():
-                    links.append(member)
+                if member.issym():
+                    self._symlinks[self._place(member.name)] = member.name, member.linkname
+                elif member.islnk():
+                    self._copy(member)
+                elif member.isdir():
+                    os.makedirs(self._place(member.name.lstrip("/")), exist_ok=True)
                 elif member.isfile() and (data := archive.extractfile(member)) is not None:
                     self._write(member.name, data)
             while rest := archive.fileobj.read(_COPY_BYTES):  # Also reaches gzip's checksum.
                 if rest.strip(b"\0"):
                     raise FormatError("There is data after the archive's end marker.")
-        self._link(links)
+        self._link()
 
     def _write(self, name: str, data: IO[bytes]) -> None:
         with open(self._place(name), "wb") as file:
@@ -91,34 +100,35 @@ class Extraction:
                     raise Error("The extraction was cancelled.")
                 file.write(chunk)
 
-    def _link(self, links: list[tarfile.TarInfo]) -> None:
-        for link in sorted(links, key=tarfile.TarInfo.issym):
-            path = self._place(link.name)
-            if link.issym():
-                os.symlink(link.linkname, path)
-            elif not os.path.isfile(target := self._place(link.linkname)):
-                raise FormatError(f"The link {link.name!r} is to a file that the archive lacks.")
-            elif target != path:
-                shutil.copyfile(target, path)
+    def _copy(self, link: tarfile.TarInfo) -> None:
+        path, target = self._place(link.name), self._place(link.linkname)
+        if target in self._symlinks:
+            self._symlinks[path] = (link.name, self._symlinks[target][1])
+        elif not os.path.isfile(target):
+            raise FormatError(f"The link {link.name!r} is to a file that the archive lacks.")
+        elif target != path:
+            shutil.copyfile(target, path)
+
+    def _link(self) -> None:
+        # Every member's folders exist by now, so a link in the way of one clashes with it.
+        for path, (_, target) in self._symlinks.items():
+            os.symlink(target, path)
         # Only now, since a later link can change where an earlier one leads.
-        for link in filter(tarfile.TarInfo.issym, links):
-            path = os.path.realpath(self._place(link.name))
-            if os.path.isabs(link.linkname) or not self._holds(path):
-                raise FormatError(f"The link {link.name!r} leads outside, to {link.linkname!r}.")
-            if not os.path.exists(path):
-                raise FormatError(f"The link {link.name!r} is to a file that the archive lacks.")
+        for path, (name, target) in self._symlinks.items():
+            try:
+                real = os.path.realpath(path, strict=True)
+            except OSError:
+                real = ""
+            if os.path.isabs(target) or not f"{real}/".startswith(f"{self._folder}/"):
+                raise FormatError(f"The link {name!r} leads nowhere or outside, to {target!r}.")
 
     def _place(self, name: str) -> str:
+        """Its path, whose folders are made. No link exists while this is called."""
         parts = [part for part in name.split("/") if part not in ("", ".")]
-        path = os.path.join(self._folder, *parts)
-        inside = parts and self._holds(os.path.realpath(os.path.dirname(path)))
-        if name.startswith("/") or ".." in parts or not inside:
+        if name.startswith("/") or ".." in parts:
             raise FormatError(f"The member {name!r} would be written outside the folder.")
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return path
-
-    def _holds(self, real_path: str) -> bool:
-        return (real_path + "/").startswith(self._folder + "/")
+        os.makedirs(os.path.join(self._folder, *parts[:-1]), exist_ok=True)
+        return os.path.join(self._folder, *parts)
 
 
 class _StrictHeader(tarfile.TarInfo):

@@ -2,53 +2,110 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from asyncpipe.errors import FormatError
-from asyncpipe.formats.tar import TarParser
+from asyncpipe.formats.records import Bad, too_large
+from asyncpipe.formats.tar import BLOCK, Entry, TarParser
 
 Sample: TypeAlias = dict[str, Any]
 
 _METADATA = re.compile(r"__[^/]*__($|/)")
+_RESERVED = ("__key__", "__url__")
+_REMEMBERED = 4096
+
+
+class Group(NamedTuple):
+    """Adjacent members with one key. `sample` is None if a `Bad` was given in its place."""
+
+    key: str
+    fields: set[str]
+    sample: Sample | None
+    start: int
+    end: int | None  # Where the next begins.
+
+
+def split_name(name: str) -> tuple[str, str] | None:
+    """The key and the field, or None for a member that is no part of a sample."""
+    folder, slash, base = name.rpartition("/")
+    stem, dot, field = base.partition(".")
+    # Hidden files, such as macOS's `._x.jpg`, have no stem. A README has no dot.
+    if not stem or not dot or (name[0] == "_" and _METADATA.match(name)):
+        return None
+    return folder + slash + stem, field.lower()
 
 
 class SampleParser:
-    """`feed` gives each sample with the offset at which the next begins; `close` gives the last."""
-
-    def __init__(self, url: str, offset: int, fields: Collection[str] | None) -> None:
+    def __init__(self, url: str, offset: int, fields: Collection[str] | None, limit: int) -> None:
         self._url = url
         self._fields = fields
-        self._tar = TarParser(offset)
-        self._sample: Sample | None = None
+        self._limit = limit
+        self._tar = TarParser(offset, limit, None if fields is None else self._wants)
+        self._key: str | None = None
         self._seen: set[str] = set()
+        self._sample: Sample | None = None
+        self._start = self._size = 0
 
-    def feed(self, chunk: bytes) -> Iterator[tuple[Sample, int]]:
-        for name, data, start in self._tar.feed(chunk):
-            folder, slash, base = name.rpartition("/")
-            stem, dot, field = base.partition(".")
-            # Hidden files, such as macOS's `._x.jpg`, have no stem. A README has no dot.
-            if not stem or not dot or (name[0] == "_" and _METADATA.match(name)):
+    def feed(self, chunk: bytes) -> Iterator[Group | Bad]:
+        for entry in self._tar.feed(chunk):
+            if (named := split_name(entry.name)) is None:
                 continue
-            key, field = folder + slash + stem, field.lower()
-            if self._sample is None or key != self._sample["__key__"]:
-                if self._sample is not None:
-                    yield self._sample, start
+            key, field = named
+            if key != self._key:
+                if self._key is not None:
+                    yield Group(self._key, self._seen, self._sample, self._start, entry.start)
+                self._key, self._seen, self._start, self._size = key, set(), entry.start, 0
                 self._sample = {"__key__": key, "__url__": self._url}
-                self._seen = {"__key__", "__url__"}
-            if field in self._seen:
-                raise FormatError(
-                    f"The sample {key!r} has its field {field!r} again at byte {start}."
-                )
-            self._seen.add(field)
-            if self._fields is None or field in self._fields:
-                if data is None:
-                    raise FormatError(
-                        f"The member {name!r} at byte {start} is a link. Pack the archive again "
-                        "with `tar --dereference --hard-dereference`."
-                    )
-                self._sample[field] = data
+            if self._sample is not None and (problem := self._add(self._sample, field, entry)):
+                self._sample = None
+                yield Bad(problem)
 
-    def close(self) -> Iterator[Sample]:
+    def close(self) -> Iterator[Group]:
         self._tar.close()
-        if self._sample is not None:
-            yield self._sample
+        if self._key is not None:
+            yield Group(self._key, self._seen, self._sample, self._start, None)
+
+    def _add(self, sample: Sample, field: str, entry: Entry) -> str | None:
+        if field in self._seen or field in _RESERVED:
+            return f"The sample {self._key!r} has its field {field!r} again at byte {entry.start}."
+        self._seen.add(field)
+        if entry.data is not None:
+            sample[field] = entry.data
+            self._size += len(entry.data)
+        if self._size > self._limit or len(self._seen) > max(_REMEMBERED, self._limit // BLOCK):
+            return too_large(f"The sample {self._key!r} at byte {self._start}", self._limit)
+        return entry.problem
+
+    def _wants(self, name: str) -> bool:
+        assert self._fields is not None
+        return (named := split_name(name)) is not None and named[1] in self._fields
+
+
+class Adjacency:
+    """Finds a sample that comes in pieces: a key that returns with none of its earlier fields.
+
+    While all samples have a field in common that can't happen, so most shards need no memory of
+    their keys, and a resume needs only those fields. Otherwise the caller supplies the history.
+    """
+
+    def __init__(self, common: Collection[str] | None, from_start: bool) -> None:
+        self.common = None if common is None else tuple(common)
+        self.history: dict[str, frozenset[str]] | None = {} if from_start else None
+        self._kinds: dict[frozenset[str], frozenset[str]] = {}
+
+    def needs_history(self, group: Group) -> bool:
+        if self.common is None:
+            self.common = tuple(sorted(group.fields))
+        elif not group.fields.issuperset(self.common):
+            self.common = tuple(field for field in self.common if field in group.fields)
+        return self.history is None and not self.common
+
+    def is_a_piece(self, group: Group) -> bool:
+        if self.history is None:
+            return False
+        earlier = self.history.get(group.key)
+        if earlier is None:
+            fields = frozenset(group.fields)
+            self.history[group.key] = self._kinds.setdefault(fields, fields)
+            if self.common and len(self.history) > _REMEMBERED:
+                self.history = None
+        return earlier is not None and earlier.isdisjoint(group.fields)

@@ -3,66 +3,87 @@
 `tarfile` needs a blocking file, takes a damaged header for the end, and is several times slower.
 """
 
+import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from asyncpipe.errors import FormatError
+from asyncpipe.formats.records import too_large
 
 BLOCK = 512
 _ZERO_BLOCK = bytes(BLOCK)
 _FILES = b"0\x007"
 _LINKS = b"12"
-_IGNORED = b"3456DVgK"  # Devices, folders, pipes, labels, global headers and long link targets.
-_EXTENSIONS = b"xXL"
+_IGNORED = b"3456DVg"  # Devices, folders, pipes, labels and global headers.
+_EXTENSIONS = b"xXLK"
+_MAX_JOINED_BYTES = 4 << 20
 _MAX_EXTENSION_BYTES = 1 << 20
 
 
-class Member(NamedTuple):
+class Entry(NamedTuple):
     name: str
-    data: bytes | None  # None for a link.
+    data: bytes | None  # None if it is not wanted, or has a `problem`.
     start: int  # Of its first header, so parsing can begin again from here.
+    end: int
+    problem: str | None = None
 
 
 class TarParser:
-    """Reads ustar, GNU and pax archives, from a member's `start` on."""
+    """Reads ustar, GNU and pax archives, from an entry's `start` on.
 
-    def __init__(self, offset: int) -> None:
+    A member that is over `limit`, or that `wants` turns down, is given at once and never held.
+    """
+
+    def __init__(self, offset: int, limit: int, wants: Callable[[str], bool] | None = None) -> None:
         self._offset = offset  # Of the next chunk.
+        self._limit = limit
+        self._wants = wants
         self._start = offset
-        self._header: bytes | None = None  # Set while its member's data is being read.
+        self._kind: int | None = None  # Set while a member's data is being read.
+        self._name = ""
         self._needed = BLOCK
         self._parts: list[memoryview] = []  # Of a header or data that crosses chunks.
-        self._padding = 0
+        self._large: io.BytesIO | None = None  # In their place, where one join would take long.
+        self._to_pass = 0
         self._extended: dict[bytes, bytes] = {}
         self._zero_blocks = 0
 
-    def feed(self, chunk: bytes) -> Iterator[Member]:
+    def feed(self, chunk: bytes) -> Iterator[Entry]:
         """Copies each member's bytes once, however many chunks it spans."""
-        at = self._padding
+        at = self._to_pass
         while at + self._needed <= len(chunk):
             end = at + self._needed
-            if self._parts:
-                piece = b"".join([*self._parts, memoryview(chunk)[at:end]])
-                self._parts.clear()
-            else:
-                piece = chunk[at:end]
-            at = end
-            if self._header is not None:
+            spans = self._parts or self._large
+            piece = self._joined(memoryview(chunk)[at:end]) if spans else chunk[at:end]
+            at, self._needed = end, BLOCK
+            if self._kind is not None:
                 at += -len(piece) % BLOCK
-                header, self._header, self._needed = self._header, None, BLOCK
-                if (member := self._member(header, piece, self._offset + at)) is not None:
-                    yield member
+                kind, self._kind = self._kind, None
+                if kind in _EXTENSIONS:
+                    self._extend(kind, piece)
+                else:
+                    yield self._entry(piece, self._offset + at)
             elif piece == _ZERO_BLOCK:
                 self._zero_blocks += 1
-                self._needed = BLOCK
             else:
-                self._needed = self._checked_size(piece, self._offset + at - BLOCK)
-                self._header = piece
+                size, kind = self._checked_size(piece, self._offset + at - BLOCK), piece[156]
+                if kind not in _EXTENSIONS:
+                    kind = self._read_name(piece)
+                    wanted = kind not in _IGNORED and (
+                        self._wants is None or self._wants(self._name)
+                    )
+                    if not wanted or kind not in _FILES or size > self._limit:
+                        at += size + -size % BLOCK
+                        problem = self._problem(kind) if wanted else None
+                        entry = self._entry(None, self._offset + at, problem)
+                        if kind not in _IGNORED:
+                            yield entry
+                        continue
+                self._kind, self._needed = kind, size
         if at < len(chunk):
-            self._parts.append(memoryview(chunk)[at:])
-            self._needed -= len(chunk) - at
-        self._padding = max(0, at - len(chunk))
+            self._hold(memoryview(chunk)[at:])
+        self._to_pass = max(0, at - len(chunk))
         self._offset += len(chunk)
 
     def close(self) -> None:
@@ -91,37 +112,63 @@ class TarParser:
                 raise ValueError
         except ValueError:
             if offset == 0:
-                raise FormatError(f"It is not a tar archive: it starts {header[:16]!r}.") from None
+                hint = " For a zip, use read_archive()." * header.startswith(b"PK")
+                message = f"It is not a tar archive: it starts {header[:16]!r}.{hint}"
+                raise FormatError(message) from None
             raise FormatError(f"The tar header at byte {offset} is damaged.") from None
         return 0 if kind in b"12345" else size
 
-    def _member(self, header: bytes, data: bytes, end: int) -> Member | None:
-        kind = header[156]
-        if kind in _EXTENSIONS:
-            long_name = kind == ord("L")
-            self._extended |= {b"path": _string(data)} if long_name else _pax(data, self._start)
-            return None
-        if kind == ord("K"):  # Part of the member that follows.
-            return None
-        extended, start = self._extended, self._start
-        self._start = end
-        name = _string(header[:100])
+    def _hold(self, part: memoryview) -> None:
+        if not self._parts and self._large is None and self._needed > _MAX_JOINED_BYTES:
+            self._large = io.BytesIO()
+        (self._parts.append if self._large is None else self._large.write)(part)
+        self._needed -= len(part)
+
+    def _joined(self, last: memoryview) -> bytes:
+        parts, large, self._parts, self._large = self._parts, self._large, [], None
+        if large is None:
+            return b"".join([*parts, last])
+        large.write(last)
+        return large.getvalue()
+
+    def _extend(self, kind: int, data: bytes) -> None:
+        if kind == ord("L"):
+            self._extended[b"path"] = _string(data)
+        elif kind != ord("K"):  # A link's long target.
+            self._extended |= _pax(data, self._start)
+
+    def _read_name(self, header: bytes) -> int:
+        """Returns the member's kind, which its name or its extended header may change."""
+        kind, name = header[156], _string(header[:100])
         if header[345] and header[257:263] == b"ustar\0":
             name = _string(header[345:500]) + b"/" + name
-        if extended:
+        if extended := self._extended:
             self._extended = {}
             name = extended.get(b"path", name)
             if any(key.startswith(b"GNU.sparse.") for key in extended):
                 kind = ord("S")
-        text = name.decode(errors="surrogateescape")
-        if kind in _IGNORED or text.endswith("/"):
-            return None
-        if kind not in _FILES and kind not in _LINKS:
+        self._name = name.decode(errors="surrogateescape")
+        if self._name.endswith("/"):
+            return ord("5")
+        if kind not in _FILES and kind not in _LINKS and kind not in _IGNORED:
             raise FormatError(
-                f"The member {text!r} at byte {start} is sparse or of an unknown type "
+                f"The member {self._name!r} at byte {self._start} is sparse or of an unknown type "
                 f"({chr(kind)!r}). Pack the archive again without --sparse."
             )
-        return Member(text, data if kind in _FILES else None, start)
+        return kind
+
+    def _problem(self, kind: int) -> str:
+        member = f"The member {self._name!r} at byte {self._start}"
+        if kind in _FILES:
+            return too_large(member, self._limit)
+        return (
+            f"{member} is a link. Pack the archive again with "
+            "`tar --dereference --hard-dereference`."
+        )
+
+    def _entry(self, data: bytes | None, end: int, problem: str | None = None) -> Entry:
+        start, self._start = self._start, end
+        return Entry(self._name, data, start, end, problem)
 
 
 def is_header(block: bytes) -> bool:

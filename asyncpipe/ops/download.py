@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,18 +10,17 @@ from typing import Any
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.progress import Bar
 from asyncpipe.engine.steps import Step
-from asyncpipe.errors import FormatError, StateError, StorageError
+from asyncpipe.errors import StateError, StorageError
 from asyncpipe.formats.extraction import Extraction, is_packed
-from asyncpipe.ops.interleave import Interleave, Place
+from asyncpipe.ops.interleave import Interleave, Place, Records
 from asyncpipe.ops.mapping import Map
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.download import EXTRACTED, Checksum, download, name_of, path_for
+from asyncpipe.storage.download import EXTRACTED, Checksum, download, path_for
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, as_file
 from asyncpipe.storage.listing import Listing
-from asyncpipe.storage.local_walk import find
 from asyncpipe.storage.packed import Sorter
 from asyncpipe.storage.shared_files import Exclusive
-from asyncpipe.storage.urls import redact
+from asyncpipe.storage.urls import name_of, redact
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,9 +74,7 @@ class Extract(Interleave[File]):
     def signature(self) -> str:
         return "extract"
 
-    async def records(
-        self, ctx: Context, file: File, place: Place
-    ) -> AsyncGenerator[tuple[File, Place, str], None]:
+    async def records(self, ctx: Context, file: File, place: Place) -> Records[File]:
         if not await ctx.threads.run(is_packed, file.url):
             yield file, None, ""
             return
@@ -87,9 +84,6 @@ class Extract(Interleave[File]):
                 async with Exclusive(ctx.threads, file.url + ".part") as lock:
                     await lock.run(lambda _: _extract(file.url, folder, lock))
             members = await ctx.threads.run(_list, folder)
-        except FormatError as error:
-            error.args = (f"Can't extract {file.url}. {error.args[0]}",)
-            raise
         except OSError as error:
             raise StorageError(f"Could not extract {file.url}: {error}.") from error
         start, version = place or (0, f"{file.size}:{len(members)}")
@@ -117,6 +111,16 @@ def _extract(archive: str, folder: str, lock: Exclusive) -> None:
 
 def _list(folder: str) -> Listing:
     found, listing = Sorter(), Listing(DEFAULT_STORAGE)
-    found.add(find(folder))
+    # Links to folders are not followed, or their files would come twice.
+    paths = (
+        os.path.join(top, name)
+        for top, _, names in os.walk(folder, onerror=_raise)
+        for name in names
+    )
+    found.add((path, os.path.getsize(path)) for path in paths)
     listing.extend(found.sorted())
     return listing
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -1,6 +1,7 @@
 """The source of `File`s."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin
@@ -10,18 +11,24 @@ from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import list_files
 from asyncpipe.storage.urls import redact
 
+T = TypeVar("T")
+
+
+class Listed(Indexed[T]):
+    """A source that has to be listed to know its length. It keeps that in `memo.listings`."""
+
+    def length(self, count: Count) -> int:
+        return count(self)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Files(Indexed[File]):
+class Files(Listed[File]):
     patterns: tuple[str, ...]
     storage: Storage
 
     @property
     def signature(self) -> str:
         return "files"
-
-    def length(self, count: Count) -> int:
-        return count(self)
 
     async def index(self, ctx: Context) -> Index[File]:
         # Listed once for each loader: a folder that grows does not move its epochs about.
@@ -47,7 +54,7 @@ class ListOnly(Operator[File]):
         return None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
-        assert isinstance(self.upstream, Files)
+        assert isinstance(self.upstream, Listed)
         await self.upstream.index(ctx)
         return
         yield

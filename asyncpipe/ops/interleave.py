@@ -15,7 +15,8 @@ from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.engine.tasks import Scope
-from asyncpipe.errors import StateError
+from asyncpipe.errors import FormatError, StateError
+from asyncpipe.formats.records import Bad, in_file
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 # Where a reader takes up a file again: None at its start, and after its last record.
 Place: TypeAlias = Any
+Records: TypeAlias = AsyncGenerator[tuple[T | Bad, Place, str], None]
 
 _FILES_AHEAD = 4
 _RECORDS_AHEAD = 1024
@@ -42,10 +44,12 @@ class Interleave(Operator[T]):
     on_error: OnError
 
     @abstractmethod
-    def records(
-        self, ctx: Context, file: File, place: Place
-    ) -> AsyncGenerator[tuple[T, Place, str], None]:
+    def records(self, ctx: Context, file: File, place: Place) -> Records[T]:
         """The records from `place` on, each with the place after it and the file's version."""
+
+    def bytes_per_file(self, ctx: Context) -> int:
+        """What each open file may fetch ahead by itself, beside its queue of records."""
+        return ctx.share // 2 // (self.width + max(self.width, _FILES_AHEAD))
 
     @property
     def looks_ahead(self) -> bool:
@@ -87,7 +91,12 @@ class Interleave(Operator[T]):
                     if isinstance(located, StateError):
                         raise
                     await skipper.skip_or_raise(located, self.name, origin)
-                if record is None or record[1] is None:
+                if record is not None and type(record[0]) is Bad:
+                    # The slot keeps its turn, so no cursor is made before it has a new place.
+                    await self._skip_record(skipper, file, count, record[0])
+                    slots[slot] = (file.number, count + 1, None)
+                    record = None
+                elif record is None or record[1] is None:
                     file.close()
                     files[slot] = slots[slot] = open_files = None
                 else:
@@ -101,6 +110,13 @@ class Interleave(Operator[T]):
                     yield record[0], position, file.origin_of(count, *record[2])
                 if ctx.pacer.due():
                     await ctx.pacer.pause()
+
+    async def _skip_record(self, skipper: Skipper, file: "_Open", count: int, bad: Bad) -> None:
+        origin = file.origin_of(count)
+        only_this = (*origin, 0)  # The origin by itself stands for all the rest of the file.
+        if not skipper.skips_again(only_this):
+            error = locate(in_file(file.url, bad.reason), self.name, origin, file.value)
+            await skipper.skip_or_raise(error, self.name, only_this)
 
 
 @dataclass(frozen=True)
@@ -181,8 +197,12 @@ class _Opener:
     async def _read(self, value: Any, place: Place) -> Items[Any]:
         """Each record, with its place as the cursor and its file's version as the origin."""
         file = as_file(value, self._stage.storage)
-        async with aclosing(self._stage.records(self._ctx, file, place)) as records:
-            async for record, after, version in records:
-                yield record, after, (version,)
-                if self._ctx.pacer.due():
-                    await self._ctx.pacer.pause()
+        try:
+            async with aclosing(self._stage.records(self._ctx, file, place)) as records:
+                async for record, after, version in records:
+                    yield record, after, (version,)
+                    if self._ctx.pacer.due():
+                        await self._ctx.pacer.pause()
+        except FormatError as error:
+            error.args = in_file(redact(file.url), error.args[0]).args
+            raise

@@ -7,8 +7,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
+from asyncpipe import arguments
 from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrent_map import ConcurrentMap
@@ -28,6 +29,40 @@ EXECUTORS = ("inline", "thread", "process")
 _ASYNC_CONCURRENCY = 64
 _SLOW_CALL_SECONDS = 0.05
 _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
+
+
+class MapOptions(TypedDict, total=False):
+    executor: Literal["inline", "thread", "process"]
+    concurrency: int | None
+    ordered: bool
+    on_error: OnError
+    name: str | None
+
+
+def check_map(
+    fn: Callable[[Any], Any],
+    *,
+    executor: str = "inline",
+    concurrency: int | None = None,
+    ordered: bool = True,
+    field: str | int | None = None,
+    on_error: OnError = "raise",
+) -> dict[str, Any]:
+    """`map`'s options as `Map` takes them."""
+    arguments.function("fn", fn)
+    arguments.one_of("executor", executor, EXECUTORS)
+    arguments.error_policy(on_error)
+    if is_async(fn) and executor != "inline":
+        raise ValueError(f"An async function runs on the loop. Leave out executor={executor!r}.")
+    if field is not None and not isinstance(field, (str, int)):
+        raise TypeError(f"field must be a key or a position, not {field!r}.")
+    return {
+        "executor": executor,
+        "concurrency": arguments.positive_or_none("concurrency", concurrency),
+        "ordered": bool(ordered),
+        "field": field,
+        "on_error": on_error,
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,3 +215,10 @@ class DatasetItems(Map[T]):
     @property
     def signature(self) -> Any:
         return None if self.ordered else super().signature  # A state fits the same items in a list.
+
+
+@dataclass(frozen=True, eq=False)
+class Decoding(Map[T]):
+    @property
+    def signature(self) -> str:
+        return super().signature.replace("map", "decode", 1)

@@ -14,6 +14,7 @@ PART_BYTES = 4 << 20
 MAX_CONNECTIONS = 512
 
 Entry: TypeAlias = tuple[str, int | None]  # A URL, and its size if that is known.
+Named: TypeAlias = tuple[str, Entry]  # With its name below some folder.
 
 
 class Info(NamedTuple):
@@ -36,7 +37,7 @@ class Body(NamedTuple):
 class Page:
     """Part of a folder's listing. Names are relative to the folder."""
 
-    files: list[tuple[str, Entry]] = field(default_factory=list)
+    files: list[Named] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
     next: str | None = None
 

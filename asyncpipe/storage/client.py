@@ -43,6 +43,12 @@ class Stream(Pin):
                 joined.write(chunk)
         return first if joined is None else joined.getvalue()
 
+    async def first_bytes(self, count: int) -> bytes:
+        """Also learns `size`, from a read like those that follow: a HEAD's reply may differ."""
+        if len(data := await self.read(0, count)) < count:
+            self.size = len(data)
+        return data
+
     async def read_all(self, claim: Claim | None = None) -> bytes:
         """The object, with any Content-Encoding undone."""
         file = self.file

@@ -10,7 +10,6 @@ import shutil
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
@@ -18,7 +17,7 @@ from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.shared_files import Exclusive, write_all
-from asyncpipe.storage.urls import is_http, redact, split_chain
+from asyncpipe.storage.urls import name_of, redact, split_chain
 
 EXTRACTED = ".extracted"
 _VERIFIED = "user.asyncpipe.verified.1"
@@ -43,13 +42,6 @@ class Checksum(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.algorithm}:{self.digest}"
-
-
-def name_of(url: str) -> str:
-    link = split_chain(url)[1]
-    name = link.partition("?")[0] if is_http(link) or "?versionId=" in link else link
-    name = name.rpartition("/")[2]
-    return unquote(name) if is_http(link) else name
 
 
 def path_for(folder: str, file: File) -> str:

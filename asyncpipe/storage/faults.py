@@ -59,9 +59,10 @@ def wait_before_retry(error: BaseException) -> float | None:
     if (status := _status(error)) is not None:
         headers = getattr(error, "headers", None) or {}
         return _retry_after(headers) if status in _PASSING_STATUSES else None
-    # fsspec's HTTP look-ups report any failure as a missing file, with the truth as its cause.
+    # fsspec's HTTP look-ups report any failure as a missing file, and zipfile as a bad zip.
     if isinstance(error, FileNotFoundError) or not _is_network_error(error):
-        return None if error.__cause__ is None else wait_before_retry(error.__cause__)
+        cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        return None if cause is None else wait_before_retry(cause)
     return 0.0
 
 

@@ -16,7 +16,8 @@ class Storage:
     A request that fails in passing is made up to `retries` times more. `timeout` is the seconds of
     silence that count as such a failure; None picks for itself. `hedge` repeats slow requests:
     True, False, or after so many seconds. `cache` is a folder that keeps up to `cache_bytes` of
-    what was read. `ranges` is the most requests in flight for one large object.
+    what was read. `max_record_bytes` replaces the readers' limits on a member, a line or a field.
+    `ranges` is the most requests in flight for one large object.
     """
 
     # Also what a Storage that was pickled without them has.
@@ -25,6 +26,7 @@ class Storage:
     hedge: bool | float = True
     cache: str | None = None
     cache_bytes: int | None = None
+    max_record_bytes: int | None = None
     ranges = 16
 
     def __init__(
@@ -35,6 +37,7 @@ class Storage:
         hedge: bool | float = hedge,
         cache: str | os.PathLike[str] | None = cache,
         cache_bytes: int | None = cache_bytes,
+        max_record_bytes: int | None = max_record_bytes,
         *,
         ranges: int = ranges,
     ) -> None:
@@ -48,6 +51,7 @@ class Storage:
         self.hedge = hedge if isinstance(hedge, bool) else arguments.seconds("hedge", hedge)
         self.cache = None if cache is None else arguments.local_folder("cache", cache)
         self.cache_bytes = arguments.positive_or_none("cache_bytes", cache_bytes)
+        self.max_record_bytes = arguments.positive_or_none("max_record_bytes", max_record_bytes)
         self.ranges = arguments.integer("ranges", ranges, minimum=1)
         # Equal options share connections, and so do the copies that come back from workers.
         try:

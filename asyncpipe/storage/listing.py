@@ -4,13 +4,13 @@ import asyncio
 import hashlib
 import importlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage import local_walk
-from asyncpipe.storage.backend import Entry
+from asyncpipe.storage.backend import Entry, Named
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.packed import Packed, Sorter
 from asyncpipe.storage.retry import Tries
@@ -47,7 +47,7 @@ async def list_files(
     # Only a lone URL is worth a request to learn whether it is a folder.
     lone = len(patterns) == 1 and next(expand_braces(patterns[0])) == patterns[0]
     while (pattern := await ctx.threads.run(_add_plain_urls, listing, urls, lone)) is not None:
-        found = await _find(ctx, stats, pattern, storage)
+        found = await find(ctx, stats, pattern, storage)
         before = len(listing)
         await ctx.threads.run(listing.extend, found.sorted())
         if len(listing) == before:
@@ -64,17 +64,30 @@ def _add_plain_urls(listing: Listing, urls: Iterator[str], lone: bool) -> str | 
     return None
 
 
-async def _find(ctx: Context, stats: StageStats, pattern: str, storage: Storage) -> Sorter:
+def _entries(named: Iterable[Named]) -> Iterable[Entry]:
+    return (entry for _, entry in named)
+
+
+async def find(
+    ctx: Context,
+    stats: StageStats,
+    pattern: str,
+    storage: Storage,
+    select: Callable[[Iterable[Named]], Iterable[Entry]] = _entries,
+) -> Sorter:
+    """What `select` makes of the files, each of which comes with its name below the folder."""
     found = Sorter()
     adding = asyncio.Lock()
 
-    async def add(entries: Iterable[Entry]) -> None:
+    async def add(named: Iterable[Named]) -> None:
         async with adding:
-            await ctx.threads.run(found.add, entries)
+            await ctx.threads.run(found.add, select(named))
+
+    def local() -> Iterator[Named]:
+        return ((entry[0].removeprefix(pattern), entry) for entry in local_walk.find(pattern))
 
     if is_local(pattern):
-        tries = Tries(ctx, stats, storage, pattern, "list")
-        await tries.until_done(lambda _: add(local_walk.find(pattern)))
+        await Tries(ctx, stats, storage, pattern, "list").until_done(lambda _: add(local()))
     else:
         walk = await ctx.threads.run(importlib.import_module, "asyncpipe.storage.walk")  # fsspec.
         await walk.Walk(ctx, stats, storage, pattern, add).run()

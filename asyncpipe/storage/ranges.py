@@ -14,6 +14,7 @@ from typing import TypeAlias
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
 from asyncpipe.storage.transfer import Pin, RangeIgnoredError, Transfer
 
@@ -36,6 +37,7 @@ class _Allowance:
 class _Part:
     at: int  # Of its next chunk.
     end: int
+    transfer: Transfer
     chunks: Queue[bytes]
     cancel: Callable[[], None]
 
@@ -80,12 +82,22 @@ class Ranges:
         while self._parts and self._parts[0].at <= self._position:
             part = self._parts[0]
             if not part.chunks.ready():
-                await part.chunks.wait()
+                if not self._direct.is_open:
+                    await part.chunks.wait()
+                elif part.end > self._position:
+                    break  # The first request goes on until a part has something to show.
+                else:
+                    self._drop(1)
+                    if part.transfer.is_failing:
+                        self._stop_splitting()  # As where a client gets only one connection.
+                    continue
             try:
                 item = part.chunks.pop()
-            except RangeIgnoredError:
-                self._most = 1
-                self._drop(len(self._parts))
+            except (RangeIgnoredError, StorageError) as error:
+                # A link may be good for one request only, or have expired since the first.
+                if self._pin.replaced or (type(error) is StorageError and not self._direct.is_open):
+                    raise
+                self._stop_splitting()
                 break
             self._direct.close()  # Only now is it sure that the parts can take over.
             if item is None:
@@ -97,6 +109,10 @@ class Ranges:
                 return item[0][self._position - at :]
         self._direct.position = self._position
         return await self._direct.read()
+
+    def _stop_splitting(self) -> None:
+        self._most = 1
+        self._drop(len(self._parts))
 
     def _adapt(self) -> None:
         """After each part's worth: twice the parts if the consumer had to wait, else one fewer."""
@@ -123,7 +139,9 @@ class Ranges:
             transfer = Transfer(self._pin, start, min(end, start + PART_BYTES), must_seek=True)
             chunks: Queue[bytes] = Queue(sys.maxsize, sys.maxsize, StageStats())
             cancel = self._pin.ctx.spawn(_fill, chunks, transfer)
-            self._parts.append(_Part(start, start := min(end, start + PART_BYTES), chunks, cancel))
+            self._parts.append(
+                _Part(start, start := min(end, start + PART_BYTES), transfer, chunks, cancel)
+            )
 
     def _drop(self, count: int) -> None:
         for _ in range(count):

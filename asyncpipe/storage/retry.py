@@ -27,6 +27,7 @@ _MAX_RETRY_AFTER = 300.0
 _FIRST_TIMEOUT = 10.0
 _MAX_TIMEOUT = 60.0
 _MAX_OPAQUE_TIMEOUT = 600.0
+_TICKS = 8
 _FAILURES_TO_WARN = 6
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
@@ -68,15 +69,14 @@ class Tries:
         # A store that is failing gets no extra requests.
         if not hedged or not hedge or self.failures or backend.hedger is None:
             return await self.go_on(call)
-        limit = asyncio.timeout(seconds := self._timeout(backend))
-        race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, limit)
+        stall = _Stall(self._timeout(backend))
+        race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, stall.limit)
         try:
-            async with limit:
-                return await race.first()
-        except TimeoutError as error:
+            return await stall.watch(race.first())
+        except PassingError:
             if race.won:
                 return race.won.pop()
-            raise _stalled(limit, seconds) or error from None
+            raise
         finally:
             for unused in race.won:
                 discard(unused)
@@ -85,12 +85,8 @@ class Tries:
         """A further call that belongs to the last request, such as for its next chunk."""
         if (gate := self._backend.gate) is not None:
             await gate.acquire()
-        limit = asyncio.timeout(seconds := self._timeout(self._backend))
         try:
-            async with limit:
-                return await call()
-        except TimeoutError as error:
-            raise _stalled(limit, seconds) or error from None
+            return await _Stall(self._timeout(self._backend)).watch(call())
         finally:
             if gate is not None:
                 gate.release()
@@ -129,7 +125,33 @@ class Tries:
             logger.warning("Still trying. %s", self._describe(error, f" in {self.failures} tries"))
 
 
-def _stalled(limit: asyncio.Timeout, seconds: float | None) -> Exception | None:
-    if not limit.expired():  # The client's own timeout.
-        return None
-    return PassingError(f"it timed out, with nothing received for {seconds:g} s")
+class _Stall:
+    """A timeout that counts ticks, so a caller who holds the loop for long uses up only one."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self.limit = asyncio.timeout(None)
+        self._seconds = seconds
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def watch(self, call: Awaitable[T]) -> T:
+        try:
+            async with self.limit:
+                self._tick(_TICKS)
+                return await call
+        except TimeoutError:
+            if not self.limit.expired():  # The client's own.
+                raise
+            raise PassingError(
+                f"it timed out, with nothing received for {self._seconds:g} s"
+            ) from None
+        finally:
+            if self._timer is not None:
+                self._timer.cancel()
+
+    def _tick(self, left: int) -> None:
+        if self._seconds is not None and not self.limit.expired():
+            if left:
+                loop = asyncio.get_running_loop()
+                self._timer = loop.call_later(self._seconds / _TICKS, self._tick, left - 1)
+            else:
+                self.limit.reschedule(0)

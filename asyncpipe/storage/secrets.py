@@ -1,5 +1,6 @@
 """Keeps credentials and signatures out of what is shown or stored."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,11 +8,26 @@ from urllib.parse import unquote
 
 from asyncpipe.storage.faults import LastingError, PassingError
 from asyncpipe.storage.file import Storage
-from asyncpipe.storage.urls import redact, unsigned
+from asyncpipe.storage.urls import redact
 
-_SECRET_NAME = re.compile(r"key|secret|token|pass|auth|credential|header|cookie|string", re.I)
-_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")
+_SECRET_NAME = re.compile(r"key|secret|token|pass|auth|credential|cookie|string", re.I)
+_PASSWORD = re.compile(r"(://[^/\s:]*):([^/\s]+)@")
 _SIGNATURE = re.compile(r"[?&](?:[\w-]*signature|sig|[\w-]*token)=([^&]+)", re.I)
+# The parameter that marks each way to sign a URL, and those that change with it.
+_SIGNING = {
+    "x-amz-signature": re.compile(r"x-amz-.*"),
+    "x-goog-signature": re.compile(r"x-goog-.*"),
+    "signature": re.compile(r"signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"),
+    "sig": re.compile(r"sig|s[eprtv]|spr|sk(oid|tid|t|e|s|v)"),
+}
+_ACCOUNT = re.compile(r"(?:AccountName|BlobEndpoint|EndpointSuffix)=[^;]*", re.I)
+_VARIABLES = {
+    **dict.fromkeys(["s3", "s3a"], ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")),
+    **dict.fromkeys(["gs", "gcs"], ("STORAGE_EMULATOR_HOST",)),
+    **dict.fromkeys(
+        ["az", "abfs"], ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_CONNECTION_STRING")
+    ),
+}
 _MIN_SECRET = 4  # Blanking out anything shorter would only garble the message.
 
 
@@ -39,20 +55,35 @@ def as_cause(error: BaseException, url: str, storage: Storage) -> BaseException 
 def address(url: str, storage: Storage) -> str:
     """What says which object this is, whoever reads it and however often it is signed again.
 
-    For hashing, not for showing. Options count, since they may name the host or the account.
+    For hashing, not for showing. Options and variables count: they may name a host or an account.
     """
-    signed = re.search(r"[?&]([\w-]*signature|sig)=", url, re.I)
-    options = sorted((name, text) for name, text, secret in _texts(storage.options) if not secret)
-    return repr((unsigned(url) if signed else url, options))
+    schemes = re.findall(r"(\w+)://", url)
+    variables = {name: os.environ.get(name) for s in schemes for name in _VARIABLES.get(s, ())}
+    settings = []
+    for path, value in _leaves(storage.options | variables):
+        if path[-1].lower().endswith("connection_string"):
+            settings.append((path, repr(_ACCOUNT.findall(str(value)))))
+        elif not any(_SECRET_NAME.search(name) for name in path):
+            settings.append((path, repr(value)))
+    base, _, query = _PASSWORD.sub(r"\1@", url).partition("?")
+    parts = query.split("&") if query else []
+    names = {part.partition("=")[0].lower() for part in parts}
+    for mark, signing in _SIGNING.items():
+        if mark in names:
+            parts = [
+                part for part in parts if not signing.fullmatch(part.partition("=")[0].lower())
+            ]
+    return repr(("?".join([base, *parts]), sorted(settings)))
 
 
 def _scrub(text: str, url: str, storage: Storage) -> str:
-    secrets = {*_PASSWORD.findall(url), *_SIGNATURE.findall(url)}
+    secrets = {*(password for _, password in _PASSWORD.findall(url)), *_SIGNATURE.findall(url)}
     secrets |= set(map(unquote, secrets))
-    for _, value, secret in _texts(storage.options):
-        # Parts too: of "Bearer x", and of a connection string.
-        parts = (part.partition("=")[2] or part for part in re.split(r"[ ;&]", value))
-        secrets |= {value, *(part for part in parts if len(part) >= 16)} if secret else set()
+    for path, value in _leaves(storage.options):
+        if isinstance(value, str) and any(n == "headers" or _SECRET_NAME.search(n) for n in path):
+            # Parts too: of "Bearer x", and of a connection string.
+            parts = (part.partition("=")[2] or part for part in re.split(r"[ ;&]", value))
+            secrets |= {value, *(part for part in parts if len(part) >= 16)}
     text = redact(text)
     for each in sorted(secrets, key=len, reverse=True):
         if len(each) >= _MIN_SECRET:
@@ -60,13 +91,13 @@ def _scrub(text: str, url: str, storage: Storage) -> str:
     return text
 
 
-def _texts(value: Any, name: str = "", secret: bool = False) -> Iterator[tuple[str, str, bool]]:
-    """Every string in nested options, with its name and whether that suggests a secret."""
-    if isinstance(value, str):
-        yield name, value, secret
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Every string and number in nested options, with the names that lead to it."""
+    if isinstance(value, (str, int, float, os.PathLike)):
+        yield path, value
     elif isinstance(value, Mapping):
         for key, member in value.items():
-            yield from _texts(member, str(key), secret or bool(_SECRET_NAME.search(str(key))))
+            yield from _leaves(member, (*path, str(key)))
     elif isinstance(value, (list, tuple)):
         for member in value:
-            yield from _texts(member, name, secret)
+            yield from _leaves(member, path)

@@ -1,6 +1,7 @@
 """One range of one version of an object, over as many requests as that takes."""
 
 import hashlib
+from collections.abc import Awaitable
 from functools import partial
 
 from asyncpipe.engine.context import Context
@@ -29,28 +30,33 @@ class Pin:
         self.file = file
         self.version = version
         self.info: Info | None = None
+        self.size: int | None = None  # From any reply that has given it.
+        self.replaced = False
 
     def tries(self) -> Tries:
         return Tries(self.ctx, self.stats, self.file.storage, self.file.url)
 
-    async def stat(self) -> Info:
-        """Its size and version, asked for only if no reply has given them."""
-        if self.info is None:
-            self.check(await self.tries().until_done(lambda b: b.stat(self.file.url), hedged=True))
-        assert self.info is not None
-        return self.info
+    async def look_up(self) -> Info:
+        """What the store says of it now, unchecked."""
+
+        def request(backend: Backend) -> Awaitable[Info]:
+            return backend.stat(self.file.url)
+
+        return await self.tries().until_done(request, hedged=True)
 
     def check(self, info: Info) -> None:
         if self.info is not None and info[:2] == self.info[:2]:
             return
-        version = _digest(info.version)
-        if self.version and self.version not in (version, info.alias and _digest(info.alias)):
+        version = digest(info.version)
+        if self.version and self.version not in (version, info.alias and digest(info.alias)):
             raise self.changed()
-        if self.info is not None and len({self.info.size, info.size} - {None}) > 1:
+        if len({self.size, info.size} - {None}) > 1:
             raise self.changed()
         self.version, self.info = self.version or version, self.info or info
+        self.size = self.size if info.size is None else info.size
 
     def changed(self) -> Error:
+        self.replaced = True
         url = redact(self.file.url)
         if self.info is not None or not self.version:
             return StorageError(
@@ -95,6 +101,14 @@ class Transfer:
         self.close()
         return b""
 
+    @property
+    def is_open(self) -> bool:
+        return self._body is not None
+
+    @property
+    def is_failing(self) -> bool:
+        return self._tries.failures > 0
+
     def close(self) -> None:
         body, self._body = self._body, None
         if body is not None:
@@ -108,7 +122,7 @@ class Transfer:
         self._body, self._body_at = body, body.start
         self._pin.check(body.info)
         self.splittable = body.splittable and body.info.stamped
-        if (size := body.info.size) is not None:
+        if (size := self._pin.size) is not None:
             self.end = size if self.end is None else min(self.end, size)
         if body.start > start:
             raise LastingError(f"the server was asked for byte {start}, and sent {body.start}")
@@ -131,8 +145,8 @@ class Transfer:
         assert self._body is not None
         info = self._body.info
         if not chunk:
-            if info.size is not None and self.end is not None and self.position < self.end:
-                raise PassingError(f"the reply broke off at byte {self._body_at} of {info.size}")
+            if (size := self._pin.size) is not None and self.position < size:
+                raise PassingError(f"the reply broke off at byte {self._body_at} of {size}")
             if self._body_at < self.position and self._tail:
                 raise ChangedError
             self.end = self.position
@@ -152,7 +166,7 @@ class Transfer:
 
     async def _check_end(self) -> None:
         """Nothing is at `position`: either the object ends by there, or it has been replaced."""
-        info = await self._pin.tries().until_done(lambda b: b.stat(self._pin.file.url))
+        info = await self._pin.look_up()
         self._pin.check(info)
         if info.size is not None and info.size > self.position:
             raise self._pin.changed()
@@ -163,5 +177,5 @@ def _hang_up(opened: tuple[Body, bytes]) -> None:
     opened[0].close()
 
 
-def _digest(version: str) -> str:
+def digest(version: str) -> str:
     return hashlib.blake2b(version.encode(errors="surrogatepass"), digest_size=8).hexdigest()

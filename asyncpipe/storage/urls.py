@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
@@ -42,6 +43,13 @@ def split_chain(url: str) -> tuple[str, str, str]:
         links[at],
         "".join(f"::{x}" for x in links[at + 1 :]),
     )
+
+
+def name_of(url: str) -> str:
+    link = split_chain(url)[1]
+    name = link.partition("?")[0] if is_http(link) or "?versionId=" in link else link
+    name = name.rpartition("/")[2]
+    return unquote(name) if is_http(link) else name
 
 
 def is_pattern(url: str) -> bool:

@@ -11,7 +11,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import Entry, Page, Query, Remote
+from asyncpipe.storage.backend import Named, Page, Query, Remote
 from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.retry import Tries
@@ -28,7 +28,7 @@ class Walk:
         stats: StageStats,
         storage: Storage,
         pattern: str,
-        add: Callable[[list[Entry]], Awaitable[None]],
+        add: Callable[[list[Named]], Awaitable[None]],
     ) -> None:
         self._ctx = ctx
         self._pattern = pattern
@@ -46,7 +46,7 @@ class Walk:
     async def run(self) -> None:
         link = self._link
         if is_http(link) and not is_pattern(link):
-            await self._add([(self._pattern, None)])
+            await self._add([("", (self._pattern, None))])
             return
         if "?versionId=" in link:
             await self._add_file()
@@ -73,7 +73,8 @@ class Walk:
         if wildcard is None:
             return link if link.endswith("/") else link + "/", ["**"]
         cut = path.rfind("/", 0, wildcard.start()) + 1
-        return f"{scheme}://{path[:cut]}", (path[cut:] + "**" * path.endswith("/")).split("/")
+        glob = path[cut:] + "**" * path.endswith("/") if is_http(link) else path[cut:].rstrip("/")
+        return f"{scheme}://{path[:cut]}", glob.split("/")
 
     async def _walk(self, root: str, segments: list[str]) -> None:
         try:
@@ -119,10 +120,10 @@ class Walk:
             raise
 
     async def _take(self, folder: str, page: Page, way_down: list[str] | None) -> None:
-        def wanted() -> list[Entry]:
+        def wanted() -> list[Named]:
             # A name that ends in a slash only marks a folder.
             named = ((folder + name, entry) for name, entry in page.files if name[-1:] not in "/")
-            return [entry for name, entry in named if self._matches(name)]
+            return [pair for pair in named if self._matches(pair[0])]
 
         if entries := await self._ctx.threads.run(wanted):
             self._found += len(entries)
@@ -134,14 +135,14 @@ class Walk:
                 self._todo.append(below)
 
     async def _add_file(self) -> None:
-        async def size(backend: Remote) -> list[Entry]:
+        async def size(backend: Remote) -> list[Named]:
             try:
                 info = await backend.stat(self._pattern)
             except OSError as error:
                 if _is_absent(error):
                     return []
                 raise
-            return [(await backend.as_listed(self._pattern), info.size)]
+            return [("", (await backend.as_listed(self._pattern), info.size))]
 
         entries = await self._tries().until_done(size)
         self._found += len(entries)

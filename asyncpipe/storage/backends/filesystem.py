@@ -1,6 +1,7 @@
 """Any other fsspec filesystem: on the loop if it is async, and otherwise in threads."""
 
 import asyncio
+import io
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -16,7 +17,7 @@ from asyncpipe.storage.backend import PART_BYTES, Backend, Body, Info, Page, Que
 from asyncpipe.storage.backends import cloud_pages
 from asyncpipe.storage.faults import ChangedError, LastingError, wait_before_retry
 from asyncpipe.storage.hedge import Hedger
-from asyncpipe.storage.urls import split_chain
+from asyncpipe.storage.urls import is_http, split_chain
 
 _STAMPS = ("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified", "created")
 # Not in the versions that some saved states hold, so each has the bare size as an alias.
@@ -30,12 +31,12 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
     threads = ctx.resources.get("filesystem threads", lambda: Threads(_THREADS))
     # Chains, and wrappers such as `dir`, claim to be async and are not.
     if scheme == "::":
-        return Blocking(threads, options, chained=True)
+        return Chain(threads, options)
     kind = await threads.run(fsspec.get_filesystem_class, scheme)
     wraps = {"fs", "fo", "target_protocol"} & options.keys()
-    if kind.async_impl and not wraps:
-        return Native(threads, options, kind)
-    return Blocking(threads, options, chained=bool(wraps))
+    if wraps:
+        return Chain(threads, options)
+    return Native(threads, options, kind) if kind.async_impl else Blocking(threads, options)
 
 
 class Filesystem(Remote):
@@ -71,11 +72,9 @@ class Filesystem(Remote):
             position += len(data)
             return bytes(data)
 
-        return Body(info, start, read, lambda: None, splittable=self.timed)
+        return Body(info, start, read, lambda: None)
 
     async def get_small(self, url: str) -> bytes | None:
-        if not self.timed:  # A chain's ranges may be slow, or not be there at all.
-            return bytes(await self._call(url, "cat_file"))
         try:
             data = await self._call(url, "cat_file", start=0, end=2 * PART_BYTES)
         except Exception as error:
@@ -87,13 +86,7 @@ class Filesystem(Remote):
         return None if len(data) == 2 * PART_BYTES else bytes(data)
 
     async def stat(self, url: str) -> Info:
-        found = await self._call(url, "info")
-        if found.get("type") == "directory":
-            raise IsADirectoryError("it is a folder")
-        size = found.get("size")
-        stamp = next((name for name in _STAMPS + _MORE_STAMPS if found.get(name)), None)
-        alias = f"{size}:" if stamp in _MORE_STAMPS else None
-        return Info(f"{size}:{found[stamp] if stamp else ''}", size, stamp is not None, alias)
+        return _describe(await self._call(url, "info"))
 
     async def page(self, query: Query) -> Page:
         fs, path = await self._locate(query.folder)
@@ -116,12 +109,14 @@ class Filesystem(Remote):
         return await self._threads.run(self._find, url)
 
     def _find(self, url: str) -> tuple[Any, str]:
-        fs, path = fsspec.core.url_to_fs(url, **self._options)
-        return fs, path
+        before, link, after = split_chain(url)
+        at_root = link.endswith("://")  # fsspec would take the next link's path for this one's.
+        fs, path = fsspec.core.url_to_fs(before + link + "_" * at_root + after, **self._options)
+        return fs, path[:-1] if at_root else path
 
     async def _call(self, url: str, method: str, **arguments: Any) -> Any:
         def call() -> Any:
-            fs, path = self._find(url)  # fsspec keeps an instance for each thread.
+            fs, path = self._find(url)
             if method != "cat_file":
                 fs.invalidate_cache()
             return getattr(fs, method)(path, **arguments)
@@ -130,11 +125,56 @@ class Filesystem(Remote):
 
 
 class Blocking(Filesystem):
-    def __init__(self, threads: Threads, options: Mapping[str, Any], chained: bool) -> None:
+    def __init__(self, threads: Threads, options: Mapping[str, Any]) -> None:
         super().__init__(threads, options)
         self.gate = asyncio.Semaphore(_CALLS)
-        # One call to a chain may copy a whole object, and must not be overtaken by a second.
-        self.timed = not chained
+
+
+class Chain(Blocking):
+    """Read as one open file, since each call would open an archive again, and seek through it."""
+
+    timed = False  # One call may copy a whole object, and must not be overtaken by a second.
+
+    async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
+        file = await self._threads.open(lambda: _ChainFile(*self._find(url), start))
+        read = partial(
+            self._threads.run,
+            file.read,
+            PART_BYTES if end is None else min(PART_BYTES, end - start),
+        )
+        return Body(file.info, start, read, partial(self._threads.submit, file.close), False)
+
+    async def get_small(self, url: str) -> bytes | None:
+        return bytes(await self._call(url, "cat_file"))
+
+
+class _ChainFile(io.RawIOBase):
+    _file: Any = None
+
+    def __init__(self, fs: Any, path: str, start: int) -> None:
+        self._fs, self._path, self._at = fs, path, start
+        self.info = self._look_up()
+        self._file = fs.open(path, "rb")
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if isinstance(self._file, io.BytesIO):  # `memory://` hands every reader the same one.
+            data = self._file.getvalue()[self._at : self._at + (size or 0)]
+        else:
+            if self._file.tell() != self._at:
+                self._file.seek(self._at)
+            data = self._file.read(size)
+        if self._look_up()[:2] != self.info[:2]:
+            raise ChangedError
+        self._at += len(data)
+        return bytes(data)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def _look_up(self) -> Info:
+        self._fs.invalidate_cache()
+        return _describe(self._fs.info(self._path))
 
 
 class Native(Filesystem):
@@ -190,6 +230,15 @@ class _Instance:
                     await close()
 
 
+def _describe(found: Mapping[str, Any]) -> Info:
+    if found.get("type") == "directory":
+        raise IsADirectoryError("it is a folder")
+    size = found.get("size")
+    stamp = next((name for name in _STAMPS + _MORE_STAMPS if found.get(name)), None)
+    alias = f"{size}:" if stamp in _MORE_STAMPS else None
+    return Info(f"{size}:{found[stamp] if stamp else ''}", size, stamp is not None, alias)
+
+
 def _to_page(
     url: str, folder: str, entries: Iterable[Mapping[str, Any]], token: str | None
 ) -> Page:
@@ -201,6 +250,8 @@ def _to_page(
                 continue
             raise LastingError(f"the filesystem listed {path!r}, which is not in that folder")
         name = path.lstrip("/")[len(inside) :]
+        if "?" in name and is_http(path):  # An index page's links that sort it.
+            continue
         if entry["type"] == "directory":
             page.folders.append(name.rstrip("/"))
         else:

@@ -7,8 +7,9 @@ import html
 import re
 from collections.abc import Mapping
 from functools import partial
+from string import punctuation
 from typing import Any
-from urllib.parse import urljoin
+from urllib.parse import quote, urljoin
 
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
@@ -38,6 +39,8 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
         # The default limits a whole request to five minutes, which cuts long streams.
         "timeout": aiohttp.ClientTimeout(),
         "read_bufsize": CHUNK_BYTES,
+        "requote_redirect_url": False,  # It may be a signed one.
+        "request_class": _Request,
         **options.get("client_kwargs", {}),
     }
     if "connector" not in client:
@@ -45,6 +48,15 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
     settings = {**options, "client_kwargs": client}
     fs = HTTPFileSystem(**settings, asynchronous=True, skip_instance_cache=True)
     return Http(ctx.threads, await fs.set_session(), fs.kwargs)
+
+
+class _Request(aiohttp.ClientRequest):
+    """Quotes only what may not be sent as it is, such as a space in a redirect's target."""
+
+    def __init__(self, method: str, url: URL, **options: Any) -> None:
+        if not (path := url.raw_path_qs).isascii() or " " in path:
+            url = URL(quote(str(url), safe=punctuation, errors="surrogateescape"), encoded=True)
+        super().__init__(method, url, **options)
 
 
 class Http(Remote):
@@ -152,6 +164,7 @@ def _links(folder: str, text: str) -> Page:
     page = Page()
     scheme, _, rest = folder.partition("://")
     bare = f"{scheme}://{_host(folder).rpartition('@')[2]}/{rest.partition('/')[2]}"
+    bare = urljoin(bare, ".")
     links = {urljoin(bare, html.unescape(a or b)) for a, b in _LINK.findall(text)}
     for link in links:
         name = link.removeprefix(bare)

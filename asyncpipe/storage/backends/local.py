@@ -11,7 +11,7 @@ from aiofiles.threadpool.binary import AsyncFileIO
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.threads import Threads
-from asyncpipe.storage.backend import CHUNK_BYTES, PART_BYTES, Backend, Body, Info
+from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info
 from asyncpipe.storage.faults import ChangedError
 
 
@@ -37,8 +37,7 @@ class Local(Backend):
         return await self._threads.run(_read_small, url)  # One hop, where aiofiles takes three.
 
     async def stat(self, url: str) -> Info:
-        status = await self._threads.run(os.stat, url)
-        return _info(status)._replace(size=status.st_size)
+        return _info(await self._threads.run(os.stat, url))
 
 
 class _File(io.FileIO):
@@ -65,4 +64,4 @@ def _info(status: os.stat_result) -> Info:
 
 def _read_small(path: str) -> bytes | None:
     with _File(path) as file:
-        return file.read() if (file.info.size or 0) < 2 * PART_BYTES else None
+        return file.read() if (file.info.size or 0) < 4 * CHUNK_BYTES else None

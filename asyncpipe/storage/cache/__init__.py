@@ -13,7 +13,7 @@ from asyncpipe.storage.cache.space import BusyError, Space
 from asyncpipe.storage.file import File
 from asyncpipe.storage.ranges import Claim
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.transfer import Pin
+from asyncpipe.storage.transfer import Pin, digest
 from asyncpipe.storage.urls import is_local, redact
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]
@@ -54,12 +54,18 @@ class Cache:
             found = await threads.run(entry.read, path, 0)
         position = start
         if found is not None:
-            await pin.stat()
-            stop = base + found.size if end is None else min(end, base + found.size)
-            if claim is not None and found.version == pin.version:
-                await claim(stop - start, lambda: None)
-                claim = None
-            while found is not None and found.version == pin.version:
+            info = pin.info or await pin.look_up()
+            version, stop = digest(info.version), base + found.size
+            fits = info.size is None or stop == min(
+                info.size, info.size if path == whole else end or 0
+            )
+            if fits and found.version == version:
+                pin.check(info)
+                stop = stop if end is None else min(end, stop)
+                if claim is not None:
+                    await claim(stop - start, lambda: None)
+                    claim = None
+            while fits and found is not None and found.version == version:
                 skip = (position - base) % entry.BLOCK
                 if chunk := found.block[skip : skip + max(0, stop - position)]:
                     position += len(chunk)
@@ -92,7 +98,7 @@ class Cache:
                 size = pin.info.size
                 expected = None if size is None else max(0, min(size, end or size) - start)
                 if keeping := self._can_keep(pin):
-                    draft = entry.Draft(self._space, path, pin.version, expected)
+                    draft = entry.Draft(self._space, path, digest(pin.info.version), expected)
                 unwritten, received = [], 0
                 while True:
                     received += len(chunk)

@@ -1,0 +1,80 @@
+"""Functions from bytes to values, for `decode` or for any `map`. Each call here returns one.
+
+What they can't read is a `FormatError`.
+"""
+
+import pickle as _pickle
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy.typing as npt
+
+from asyncpipe import arguments
+from asyncpipe.decoders import _arrays, _audio, _image, _text
+from asyncpipe.decoders._audio import Audio
+from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES
+
+__all__ = ["Audio", "audio", "cls", "image", "json", "npy", "npz", "pickle", "text"]
+
+
+def image(
+    mode: str | None = "RGB",
+    *,
+    size: int | tuple[int, int] | None = None,
+    max_pixels: int = _image.MAX_PIXELS,
+) -> Callable[[bytes], npt.NDArray[Any]]:
+    """An upright `uint8` array: HWC for `"RGB"` and `"RGBA"`, HW for `"L"`.
+
+    `mode=None` keeps the file's own values, such as a mask's palette indices or 16 bits. `size` is
+    the shorter side, or `(height, width)`, and lets a JPEG be decoded at a reduced scale.
+    """
+    if mode is not None:
+        arguments.one_of("mode", mode, ("RGB", "RGBA", "L"))
+    if isinstance(size, (tuple, list)):
+        if len(size) != 2:
+            raise ValueError(f"size must be the shorter side or (height, width), not {size!r}.")
+        height, width = (arguments.integer("size", side, minimum=1) for side in size)
+        size = height, width
+    else:
+        size = arguments.positive_or_none("size", size)
+    most = arguments.integer("max_pixels", max_pixels, minimum=1)
+    return partial(_image.decode, mode=mode, size=size, max_pixels=most)
+
+
+def audio(
+    sample_rate: int | None = None, *, mono: bool = False, max_bytes: int = MAX_MEMBER_BYTES
+) -> Callable[[bytes], Audio]:
+    """`(samples, sample_rate)`, in `float32`: frames by channels, or frames for one channel."""
+    rate = arguments.positive_or_none("sample_rate", sample_rate)
+    most = arguments.integer("max_bytes", max_bytes, minimum=1)
+    return partial(_audio.decode, rate=rate, mono=bool(mono), max_bytes=most)
+
+
+def npy() -> Callable[[bytes], npt.NDArray[Any]]:
+    return _arrays.decode_npy
+
+
+def npz(*, max_bytes: int = MAX_INFLATED_BYTES) -> Callable[[bytes], dict[str, npt.NDArray[Any]]]:
+    return partial(
+        _arrays.decode_npz, max_bytes=arguments.integer("max_bytes", max_bytes, minimum=1)
+    )
+
+
+def json() -> Callable[[bytes], Any]:
+    return _text.decode_json
+
+
+def text(encoding: str | None = None) -> Callable[[bytes], str]:
+    """By default UTF-8, or what a byte order mark says."""
+    return partial(_text.decode_text, encoding=arguments.encoding(encoding))
+
+
+def cls() -> Callable[[bytes], int]:
+    """An integer that is written as text."""
+    return _text.decode_integer
+
+
+def pickle() -> Callable[[bytes], Any]:
+    """Unpickling runs whatever code the data names, so use it only on data that you trust."""
+    return _pickle.loads

@@ -1,0 +1,45 @@
+"""NumPy's own formats, without pickles."""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from asyncpipe.errors import FormatError
+from asyncpipe.formats import zip as zips
+from asyncpipe.formats.records import Bad
+
+
+def decode_npy(data: bytes) -> npt.NDArray[Any]:
+    file, npy = io.BytesIO(data), np.lib.format
+    try:
+        # Version 3 differs from 2 only in how names are encoded, which a size does not need.
+        old = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects, and nothing is unpickled unless you ask")
+        if (needed := file.tell() + math.prod(shape) * dtype.itemsize) > len(data):
+            raise ValueError(f"it is cut short: it has {len(data)} of {needed} bytes")
+        file.seek(0)
+        array: npt.NDArray[Any] = npy.read_array(file, allow_pickle=False)
+    except Exception as error:  # Its header is Python source, and can fail in any way.
+        raise FormatError(f"It is not a readable .npy: {error}.") from error
+    return array
+
+
+def decode_npz(data: bytes, max_bytes: int) -> dict[str, npt.NDArray[Any]]:
+    entries = zips.read_directory(io.BytesIO(data), lambda _: True, 1 << 62)
+    if (size := sum(entry.size for entry in entries)) > max_bytes:
+        raise FormatError(
+            f"Inflated, its {size:,} bytes are over the limit of {max_bytes:,}. If that is as it "
+            "should be, raise the limit: ap.decoders.npz(max_bytes=...)."
+        )
+    arrays = {}
+    for entry in entries:
+        (member,) = zips.unpack([entry], data[max(0, entry.start) : entry.end])
+        if isinstance(member, Bad):
+            raise FormatError(member.reason)
+        arrays[entry.name.removesuffix(".npy")] = decode_npy(member)
+    return arrays

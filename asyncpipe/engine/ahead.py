@@ -1,0 +1,45 @@
+"""A few fetches under way ahead of the one that is being used."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Items
+from asyncpipe.engine.queue import Queue
+from asyncpipe.engine.stats import StageStats
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+async def fetched_ahead(
+    ctx: Context,
+    jobs: Sequence[T],
+    fetch: Callable[[T], Awaitable[R]],
+    max_jobs: int,
+    budget: tuple[Callable[[T], int], int] | None = None,
+) -> AsyncGenerator[tuple[T, R], None]:
+    """Each job with its result, in order.
+
+    With a `budget`, which is a job's size and the most bytes, it also goes only as far ahead as it
+    has already come. So a file that is open, but not yet being read, holds one result.
+    """
+
+    async def result_of(job: T) -> Items[R]:
+        yield await fetch(job), None, ()
+
+    running: deque[Queue[Any]] = deque()
+    with ctx.background() as scope:
+        for done, job in enumerate(jobs):
+            while done + len(running) < len(jobs) and len(running) <= max_jobs:
+                later = jobs[done + 1 : done + len(running) + 1]
+                if budget and (len(later) > done or sum(map(budget[0], later)) > budget[1]):
+                    break
+                running.append(Queue(2, 1 << 62, StageStats()))
+                scope.spawn(running[-1].fill_and_end, result_of(jobs[done + len(running) - 1]))
+            await running[0].wait()
+            item = running.popleft().pop()
+            assert item is not None
+            yield job, item[0]
+            del item

@@ -1,0 +1,181 @@
+"""Works out a CSV file's delimiter and header from its first lines, or says what to set."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from asyncpipe.errors import FormatError
+from asyncpipe.formats.csv_rows import RowParser
+from asyncpipe.formats.records import Bad
+
+_DELIMITERS = ",;\t|"
+_ROWS = 100
+_ENOUGH_ROWS = 8
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_DECLARED = re.compile(r'"?sep=(.)"?\r?')  # Excel's own first line.
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    delimiter: str | None
+    columns: tuple[str, ...] | None
+    names: tuple[str, ...] | None
+    skip_lines: int | None
+    quoted: bool
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    names: tuple[str | None, ...]  # None for a column that has no name, and so must be empty.
+    lines_before_data: int
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    first_line: int
+    last_line: int
+    after_gap: bool
+
+    @property
+    def filled(self) -> list[int]:
+        return [n for n, cell in enumerate(self.cells) if cell.strip()]
+
+
+@dataclass
+class _Reading:
+    """The lines as one delimiter would have them."""
+
+    delimiter: str
+    rows: list[_Row]
+    bad: list[tuple[int, Bad]]
+    header: int = 0
+    doubt: str | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[self.header].cells) if self.rows else 0
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        table = self.rows[self.header :]
+        fitting = sum(len(row.cells) == self.width for row in table)
+        share = fitting / (len(table) + len(self.bad))
+        return round(share, 1), self.doubt is None, self.delimiter != "|", -self.header
+
+
+def is_blank(cells: list[str]) -> bool:
+    return not cells[0].strip() and not "".join(cells).strip()
+
+
+def find_layout(
+    lines: Sequence[str | Bad], newline: str, options: CsvOptions, whole: bool
+) -> Layout | None:
+    """None if these lines are too few to tell, and are not the `whole` file."""
+    skip, delimiter = options.skip_lines or 0, options.delimiter
+    if lines and isinstance(lines[0], str) and (declared := _DECLARED.fullmatch(lines[0])):
+        skip, delimiter = max(skip, 1), delimiter or declared[1]
+    readings = [_read(lines, skip, each, newline, options) for each in delimiter or _DELIMITERS]
+    if not whole and len(readings[0].rows) + len(readings[0].bad) < _ENOUGH_ROWS:
+        return None
+    if options.skip_lines is None and options.names is None:
+        for reading in readings:
+            _find_header(reading)
+    best = _choose(readings)
+    header = best.rows[best.header] if best.rows else None
+    if options.names is not None:
+        return Layout(best.delimiter, options.names, skip)
+    if best.bad and (header is None or best.bad[0][0] < header.first_line):
+        raise FormatError(best.bad[0][1].reason)
+    if header is None:
+        return Layout(best.delimiter, (), skip)
+    if best.doubt is not None:
+        raise FormatError(best.doubt)
+    below = best.rows[best.header + 1 :]
+    used = {n for row in below for n in row.filled}
+    names = (cell.strip() or ("" if n in used else None) for n, cell in enumerate(header.cells))
+    return Layout(best.delimiter, tuple(names), header.last_line)
+
+
+def _read(
+    lines: Sequence[str | Bad], skip: int, delimiter: str, newline: str, options: CsvOptions
+) -> _Reading:
+    reading = _Reading(delimiter, [], [])
+    parser = RowParser(delimiter, newline, 1 << 62, options.quoted)
+    gap = False
+    for number, line in enumerate(lines[skip:], skip + 1):
+        row = parser.feed(line, number)
+        if isinstance(row, Bad):
+            reading.bad.append((parser.first_line, row))
+        elif row is not None and not is_blank(row):
+            reading.rows.append(_Row(row, parser.first_line, number, gap))
+        gap = gap if row is None else isinstance(row, list) and is_blank(row)
+        if len(reading.rows) + len(reading.bad) == _ROWS:
+            break
+    if not reading.rows and (unclosed := parser.close()):
+        reading.bad.append((parser.first_line, unclosed))
+    return reading
+
+
+def _choose(readings: list[_Reading]) -> _Reading:
+    tables = [reading for reading in readings if reading.width > 1]
+    if not tables:
+        return readings[0]
+    best = max(reading.rank for reading in tables)
+    first, *others = (reading for reading in tables if reading.rank == best)
+    if others and first.doubt is None:
+        raise FormatError(
+            f"Both {first.delimiter!r} and {others[0].delimiter!r} divide its rows evenly. "
+            "Say which is meant, with delimiter=."
+        )
+    return first
+
+
+def _find_header(reading: _Reading) -> None:
+    """The header is the first row that is as wide as the table. What is above it is a title."""
+    rows = reading.rows
+    if len(rows) < 2:
+        return
+    counts = Counter(len(row.cells) for row in rows)
+    first = len(rows[0].cells)
+    usual = max(counts, key=lambda count: (counts[count], count == first > 1, count))
+    span = max(row.filled[-1] for row in rows if len(row.cells) == usual)
+    reading.header = next(n for n, row in enumerate(rows) if row.filled[-1] >= span)
+    if reading.header:
+        title, header = rows[: reading.header], rows[reading.header]
+        if _is_title(title, header, rows[reading.header + 1 :]):
+            return
+    elif usual == 1 and " " in rows[0].cells[0].strip() and _only_gap_follows_first(rows):
+        header = rows[1]
+    else:
+        return
+    line = rows[0].first_line
+    reading.doubt = (
+        f"Its header may be line {line} ({_shown(rows[0], reading)}), or line {header.first_line} "
+        f"({_shown(header, reading)}) below a title. Say which, with skip_lines={line - 1} or "
+        f"skip_lines={header.first_line - 1}, and with delimiter= if it is not "
+        f"{reading.delimiter!r}."
+    )
+
+
+def _is_title(title: list[_Row], header: _Row, below: list[_Row]) -> bool:
+    if header.after_gap and not all(row.after_gap for row in below[:2] or [title[0]]):
+        return not all(_NUMBER.fullmatch(cell) for cell in header.cells)
+    if any(_NUMBER.fullmatch(cell) for cell in header.cells):
+        return False
+    texts = [row.cells[row.filled[0]].strip() for row in title]
+    if any(len(row.filled) > 1 and text[0] != "#" for row, text in zip(title, texts, strict=True)):
+        return False
+    # Otherwise it may be the header of one column, whose values happen to hold the delimiter.
+    has_numbers = any(_NUMBER.fullmatch(cell) for row in below for cell in row.cells)
+    reads_as_prose = any(cell.startswith(" ") for cell in header.cells)
+    return has_numbers or (" " in texts[0] and not reads_as_prose) or len(title[0].cells) > 1
+
+
+def _only_gap_follows_first(rows: list[_Row]) -> bool:
+    return len(rows) > 2 and rows[1].after_gap and not any(row.after_gap for row in rows[2:])
+
+
+def _shown(row: _Row, reading: _Reading) -> str:
+    return repr(reading.delimiter.join(row.cells)[:40])

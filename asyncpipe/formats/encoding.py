@@ -1,0 +1,121 @@
+"""Items to the bytes of a tar shard or a JSONL file."""
+
+import dataclasses
+import io
+import json
+import operator
+import tarfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.extras import need
+from asyncpipe.formats import codecs
+from asyncpipe.formats.kinds import KINDS
+from asyncpipe.formats.records import Member
+from asyncpipe.formats.samples import split_name
+from asyncpipe.formats.tar import BLOCK
+
+_JPEG_QUALITY = 95
+
+
+class JsonlEncoder:
+    ending = b""
+
+    def encode(self, item: Any) -> bytes:
+        return _json(item) + b"\n"
+
+
+class TarEncoder:
+    """Refuses whatever would not be read back as the same samples."""
+
+    ending = bytes(2 * BLOCK)
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._last_key: str | None = None
+
+    def encode(self, item: Any) -> bytes:
+        if isinstance(item, Member):
+            return _member(item.name, _field(item.name.rpartition("/")[2].lower(), item.data))
+        if not isinstance(item, Mapping):
+            raise TypeError(f"write_tar() takes dicts of fields, not {type(item).__name__}")
+        key = str(item.get("__key__", f"{self._count:09}"))
+        if split_name(f"{key}.x") != (key, "x") or "\0" in key:
+            raise ValueError(f"the last part of a __key__ can't be empty or hold a dot: {key!r}")
+        if key == self._last_key:
+            raise ValueError(f"two samples in a row have the __key__ {key!r}, and would merge")
+        self._count, self._last_key = self._count + 1, key
+        fields = {name: item[name] for name in item if not str(name).startswith("__")}
+        names = {name.lower() for name in fields if isinstance(name, str) and name}
+        if not fields or len(names) < len(fields) or any("/" in n or "\0" in n for n in names):
+            raise ValueError(
+                "a sample needs fields whose names have no slash, and differ in more than case, "
+                f"not {list(fields)}"
+            )
+        members = (_member(f"{key}.{name}", _field(name.lower(), v)) for name, v in fields.items())
+        return b"".join(members)
+
+
+def _member(name: str, data: bytes) -> bytes:
+    header = tarfile.TarInfo(name)  # With no date or owner, so equal data gives equal shards.
+    header.size = len(data)
+    return b"".join([header.tobuf(tarfile.PAX_FORMAT, "utf-8"), data, bytes(-len(data) % BLOCK)])
+
+
+def _field(name: str, value: Any) -> bytes:
+    """Bytes are written as they are, and anything else as its extension says."""
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return bytes(value)
+    if "." in name and (codec := codecs.by_name(name)) is not None:
+        compressor = codec.compressor()
+        return bytes(
+            compressor.compress(_field(name.rpartition(".")[0], value)) + compressor.flush()
+        )
+    extension = name.rpartition(".")[2]
+    kind, file = KINDS.get(extension), io.BytesIO()
+    if kind == "json":
+        return _json(value)
+    if isinstance(value, str) and kind in (None, "text", "cls"):
+        return value.encode()
+    if kind == "cls":
+        return b"%d" % operator.index(value)
+    if kind == "npy":
+        np.save(file, np.asarray(value), allow_pickle=False)
+    elif kind == "npz":
+        arrays: dict[str, Any] = {key: np.asarray(array) for key, array in value.items()}
+        if any(array.dtype.hasobject for array in arrays.values()):
+            raise TypeError(f"the field {name!r} holds objects, which would have to be pickled")
+        np.savez(file, **arrays)
+    elif kind == "image":
+        pillow = need("PIL.Image", "Writing images")
+        image = value if isinstance(value, pillow.Image) else pillow.fromarray(np.asarray(value))
+        form = pillow.registered_extensions().get(f".{extension}", "PNG")
+        image.save(file, form, **({"quality": _JPEG_QUALITY} if form in ("JPEG", "WEBP") else {}))
+    elif kind == "audio" and isinstance(value, tuple):
+        form = extension.upper() if extension in ("flac", "ogg", "mp3", "aiff") else "WAV"
+        need("soundfile", "Writing audio").write(file, np.asarray(value[0]), value[1], format=form)
+    else:
+        raise TypeError(
+            f"the field {name!r} is {type(value).__name__}. Make it bytes, or end its name in an "
+            "extension that says how to write it, such as .json, .cls, .npy or .png"
+        )
+    return file.getvalue()
+
+
+def _json(value: Any) -> bytes:
+    try:
+        return json.dumps(value, ensure_ascii=False, default=_plain).encode()
+    except UnicodeEncodeError:  # Half of a surrogate pair can only be written as an escape.
+        return json.dumps(value, default=_plain).encode()
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    raise TypeError(f"JSON has no form for {type(value).__name__}. Convert it in a map() first")

@@ -1,0 +1,64 @@
+"""The reader of Parquet."""
+
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from asyncpipe.engine.ahead import fetched_ahead
+from asyncpipe.engine.context import Context
+from asyncpipe.errors import FormatError
+from asyncpipe.formats.parquet import Parquet, RowGroup, ends_well
+from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad
+from asyncpipe.formats.seekable import Seekable
+from asyncpipe.ops.interleave import Interleave, Place, Records
+from asyncpipe.storage.client import Stream
+from asyncpipe.storage.file import File
+
+_GROUPS_AHEAD = 2
+_RANGES_AT_ONCE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class ReadParquet(Interleave[dict[str, Any]]):
+    """A place is `(row group, version, rows given of it)`."""
+
+    columns: tuple[str, ...] | None
+
+    @property
+    def signature(self) -> str:
+        return (
+            f"read_parquet(columns={self.columns and list(self.columns)}, interleave={self.width})"
+        )
+
+    async def records(self, ctx: Context, file: File, place: Place) -> Records[dict[str, Any]]:
+        first, version, given = place or (0, "", 0)
+        stream = Stream(ctx, ctx.stats[self.name], file, version)
+        limit = file.storage.max_record_bytes or MAX_MEMBER_BYTES
+        source = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), ends_well)
+        parquet = await source.parse(partial(Parquet, columns=self.columns, limit=limit))
+
+        async def fetch(group: RowGroup) -> list[bytes]:
+            ranges = fetched_ahead(
+                ctx, group.ranges, lambda span: source.read(*span), _RANGES_AT_ONCE
+            )
+            async with aclosing(ranges):
+                return [data async for _, data in ranges]
+
+        groups = [g for g in parquet.groups[first:] if g.rows > (given if g.number == first else 0)]
+        budget = attrgetter("size"), self.bytes_per_file(ctx)
+        async with aclosing(fetched_ahead(ctx, groups, fetch, _GROUPS_AHEAD, budget)) as fetched:
+            async for group, data in fetched:
+                row = given if group.number == first else 0
+                batches = parquet.batches(group, data, row)
+                try:
+                    if group.problem is not None:
+                        raise FormatError(group.problem)
+                    while batch := await ctx.threads.run(next, batches, None):
+                        for record in batch:
+                            row += 1
+                            yield record, (group.number, stream.version, row), stream.version
+                except FormatError as error:
+                    yield Bad(error.args[0]), None, ""
+                del data, batches

@@ -1,0 +1,176 @@
+"""The stage behind `write_tar` and `write_jsonl`: items in, a `File` for each shard out."""
+
+import re
+import sys
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Item, Items, locate
+from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.stage import Operator
+from asyncpipe.errors import Error, StorageError
+from asyncpipe.formats import codecs
+from asyncpipe.formats.encoding import JsonlEncoder, TarEncoder
+from asyncpipe.storage.file import File, Storage
+from asyncpipe.storage.publishing import Upload, exists
+from asyncpipe.storage.retry import Tries
+from asyncpipe.storage.urls import name_of, redact
+
+Encoder: TypeAlias = JsonlEncoder | TarEncoder
+
+NUMBER = re.compile(r"%(?:0(\d+))?d|\{\w*(?::0(\d+)d?|:d)?\}")
+_BATCH_ITEMS = 256
+_BATCH_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Write(Operator[File]):
+    encoder: Callable[[], Encoder]
+    pattern: str
+    max_count: int | None
+    max_bytes: int | None
+    storage: Storage
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    def url(self, number: int) -> str:
+        return NUMBER.sub(lambda m: str(number).zfill(int(m[1] or m[2] or 0)), self.pattern)
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
+        shards = _Shards(self)
+        waiting: deque[Item[Any]] = deque()
+        try:
+            async with ctx.open(self.upstream, cursor) as items:
+                ended, failure = False, None
+                while not ended and failure is None:
+                    try:
+                        ended = await _gather(items, waiting, min(_BATCH_ITEMS, shards.room))
+                    except Exception as error:
+                        failure = error  # The shards that are complete by now are still published.
+                    while await ctx.threads.run(shards.fill, waiting, ended):
+                        yield await self._publish(ctx, shards), None, ("", "", 0, shards.number)
+                if failure is not None:
+                    raise failure
+        finally:
+            await ctx.threads.finish(shards.close)
+        following = self.url(shards.number)
+        if following != self.pattern and await ctx.threads.run(exists, following, self.storage):
+            warnings.warn(
+                f"{shards.number} shards were written, but {redact(following)} is there from "
+                "before. Delete the older shards, or a glob will read them too.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    async def _publish(self, ctx: Context, shards: "_Shards") -> File:
+        tries = Tries(ctx, ctx.stats[self.name], self.storage, self.url(shards.number), "write")
+        while True:
+            try:
+                return await ctx.threads.run(shards.publish)
+            except Exception as error:
+                await tries.back_off(error)
+
+
+async def _gather(items: Items[Any], into: deque[Item[Any]], count: int) -> bool:
+    """Enough to be worth a trip to a thread. Returns whether the items have ended."""
+    size = 0
+    async for item in items:
+        into.append(item)
+        if len(into) >= count or (size := size + weigh(item[0])) >= _BATCH_BYTES:
+            return False
+    return True
+
+
+class _Shards:
+    """Encodes and writes, in a thread."""
+
+    def __init__(self, stage: Write) -> None:
+        self.number = 0
+        self._stage = stage
+        self._encoder = stage.encoder()
+        self._codec = codecs.by_name(name_of(stage.pattern))
+        self._upload: Upload | None = None
+        self._carried: bytes | None = None  # The record that did not fit.
+        self._size = self._count = 0
+        self._closed = False
+        self._lock = threading.Lock()  # A cancelled call may still run when `close` is called.
+
+    @property
+    def room(self) -> int:
+        """The most items that the shard can still take."""
+        return (self._stage.max_count or sys.maxsize) - (self._count if self._upload else 0)
+
+    def fill(self, waiting: deque[Item[Any]], ended: bool) -> bool:
+        """Writes what is waiting, until a shard is complete. Returns whether one is."""
+        with self._lock:
+            try:
+                return not self._closed and self._fill(waiting, ended)
+            except OSError as error:
+                url = redact(self._stage.url(self.number))
+                raise StorageError(f"Could not write {url}: {error}.") from error
+
+    def publish(self) -> File:
+        with self._lock:
+            upload = self._upload
+            assert upload is not None
+            upload.publish()
+            size = upload.file.tell()
+            upload.close()
+            self._upload, self.number = None, self.number + 1
+            return File(upload.url, size, self._stage.storage)
+
+    def close(self) -> None:
+        self._closed = True
+        with self._lock:
+            if self._upload is not None:
+                self._upload.close()
+
+    def _fill(self, waiting: deque[Item[Any]], ended: bool) -> bool:
+        stage = self._stage
+        while (waiting or self._carried is not None) and not self._closed:
+            record, self._carried = self._carried or self._encode(waiting.popleft()), None
+            if self._upload is None:
+                self._begin()
+            elif stage.max_bytes is not None and self._size + len(record) > stage.max_bytes:
+                self._carried = record
+                return self._end()
+            self._write(record)
+            self._size, self._count = self._size + len(record), self._count + 1
+            if self._count == stage.max_count:
+                return self._end()
+        if ended and self._upload is None and not self.number and stage.url(0) == stage.pattern:
+            self._begin()  # A file with a fixed name is written even if it is empty.
+        return ended and self._upload is not None and not self._closed and self._end()
+
+    def _encode(self, item: Item[Any]) -> bytes:
+        try:
+            return self._encoder.encode(item[0])
+        except Exception as error:
+            raise locate(error, self._stage.name, item[2], item[0]) from (
+                error.__cause__ if isinstance(error, Error) else error
+            )
+
+    def _begin(self) -> None:
+        self._compressor = None if self._codec is None else self._codec.compressor()
+        self._upload = Upload(self._stage.url(self.number), self._stage.storage)
+        self._size, self._count = len(self._encoder.ending), 0
+
+    def _write(self, data: bytes) -> None:
+        assert self._upload is not None
+        self._upload.file.write(
+            data if self._compressor is None else self._compressor.compress(data)
+        )
+
+    def _end(self) -> bool:
+        assert self._upload is not None
+        self._write(self._encoder.ending)
+        if self._compressor is not None:
+            self._upload.file.write(self._compressor.flush())
+        return True
