@@ -17,8 +17,18 @@ _STRINGS = frozenset({bytes, str, bytearray})
 
 
 def weigh(value: Any) -> int:
-    if type(value) in _SCALARS:
+    kind = type(value)
+    if kind in _SCALARS:
         return _OVERHEAD
+    if kind is dict and len(value) <= _MAX_FIELDS:  # A flat record, which most items are.
+        total = _OVERHEAD * (1 + len(value))
+        for member in value.values():
+            if (kind := type(member)) in _STRINGS:
+                total += len(member)
+            elif kind not in _SCALARS:
+                break
+        else:
+            return total
     return _weigh(value, _MAX_DEPTH, _LIST_SAMPLES, set())
 
 

@@ -9,7 +9,7 @@ import struct
 import zipfile
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
@@ -22,6 +22,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD = 0, 8, 12, 14, 93
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _SPAN_BYTES = 4 << 20
+_QUICK_BYTES = 32 << 10
 _GAP_BYTES = 32 << 10  # Fetching this much for nothing beats another request.
 
 
@@ -88,10 +89,14 @@ def spans(entries: list[ZipEntry]) -> list[list[ZipEntry]]:
     return runs
 
 
-def unpack(span: list[ZipEntry], data: bytes) -> list[bytes | Bad]:
-    return [
-        _unpack(e, memoryview(data)[e.start - span[0].start : e.end - span[0].start]) for e in span
-    ]
+def is_quick(span: list[ZipEntry]) -> bool:
+    """Whether each member takes less time to unpack than a thread takes to get the GIL back."""
+    return all(e.size <= _QUICK_BYTES and e.method in (_STORED, _DEFLATE) for e in span)
+
+
+def unpack(span: list[ZipEntry], data: bytes) -> Iterator[bytes | Bad]:
+    view, base = memoryview(data), span[0].start
+    return (_unpack(entry, view[entry.start - base : entry.end - base]) for entry in span)
 
 
 def _unpack(entry: ZipEntry, stored: memoryview) -> bytes | Bad:

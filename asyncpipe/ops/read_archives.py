@@ -1,7 +1,7 @@
 """The readers of tar and zip archives."""
 
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from fnmatch import translate
@@ -127,9 +127,10 @@ class ReadArchive(Interleave[Member]):
         entries = await archive.parse(partial(zips.read_directory, wants=self._wants, limit=limit))
         spans = await ctx.threads.run(lambda: zips.spans([e for e in entries if e.number >= first]))
 
-        async def fetch(span: list[zips.ZipEntry]) -> list[bytes | Bad]:
+        async def fetch(span: list[zips.ZipEntry]) -> Iterable[bytes | Bad]:
             data = b"" if span[0].problem else await archive.read(span[0].start, span[-1].end)
-            return await ctx.threads.run(zips.unpack, span, data)
+            members = zips.unpack(span, data)
+            return members if zips.is_quick(span) else await ctx.threads.run(lambda: list(members))
 
         def size(span: list[zips.ZipEntry]) -> int:
             return sum(entry.size + entry.packed for entry in span)
