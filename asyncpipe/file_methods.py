@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
@@ -253,11 +254,18 @@ class FileMethods(ABC):
         url = normalise(pattern)
         max_count = arguments.positive_or_none("max_count", max_count)
         max_bytes = arguments.positive_or_none("max_bytes", max_bytes)
-        if NUMBER.search(url):
+        if (places := len(NUMBER.findall(url))) == 1:
             max_bytes = max_bytes or (None if max_count else _SHARD_BYTES)
-        elif max_count or max_bytes or url.endswith("/") or {*"*{"} & {*url.rpartition("/")[2]}:
+        elif (
+            places
+            or max_count
+            or max_bytes
+            or re.search(r"%\d+d\b", url)
+            or url.endswith("/")
+            or {*"*{"} & {*url.rpartition("/")[2]}
+        ):
             raise ValueError(
-                "The name needs a place for the shard's number, such as %06d or {:06d}."
+                "The name needs one place for the shard's number, such as %06d or {:06d}."
             )
         stage = Write(self._stage, encoder, url, max_count, max_bytes, storage or DEFAULT_STORAGE)
         return self._then(stage, name).to_list()

@@ -95,6 +95,24 @@ def test_no_cut_or_flipped_bit_in_a_zip_loses_data_in_silence(file_of, method):
             assert pairs(file_of(flipped(data, at), "a.zip").read_archive()) == members, at
 
 
+def test_a_cut_zip_of_zips_is_not_taken_for_an_inner_one(file_of, tmp_path):
+    inner = zip_bytes([("x", b"X")])
+    source = file_of(
+        zip_bytes([("a.npz", inner), ("b.npz", inner)], zipfile.ZIP_STORED)[:200], "a.zip"
+    )
+    for pipe in (source.read_archive(), source.download(tmp_path / "d", extract=True)):
+        with pytest.raises(ap.FormatError, match="cut short at byte 200"):
+            list(pipe)
+
+
+def test_a_server_without_ranges_is_not_asked_again_for_each_member(server):
+    members = [(str(n), noise(3_000_000, n)) for n in range(8)]
+    server.honours_ranges = False
+    data = zip_bytes(members, zipfile.ZIP_STORED)
+    assert pairs(ap.files(server.put("a.zip", data)).read_archive()) == members
+    assert server.sent <= 3 * len(data)
+
+
 def test_bad_members_are_skipped_one_by_one(file_of):
     members = [("a", b"A"), ("damaged", b"D" * 9), ("huge", bytes(999)), ("b", b"B")]
     zipped = zip_bytes(members, zipfile.ZIP_STORED).replace(b"D" * 9, b"E" * 9)

@@ -64,6 +64,10 @@ def test_the_same_table_as_people_save_it(file_of, text):
         (",a\n0,x\n", [{"": "0", "a": "x"}]),
         ("2019,2020\n1,\n", [{"2019": "1", "2020": ""}]),
         ('a,b\r"x\ny",2\r', [{"a": "x\ny", "b": "2"}]),
+        (
+            "a,\nx,\n\ny,note\nz,\n",
+            [{"a": a, "": n} for a, n in zip("xyz", ["", "note", ""], strict=True)],
+        ),
         ('"a\nb",c\n1,2\n', [{"a\nb": "1", "c": "2"}]),
     ],
 )
@@ -131,6 +135,19 @@ def test_windows_1252_is_found_late_and_survives_a_resume(file_of):
             {"x": "1", "y": "2", "z": "3"},
         ),
         (b"My list\n\nname\nx\ny\n", "skip_lines=2", {"skip_lines": 2}, {"name": "x"}),
+        (
+            b"Full name\nLee,Jo\nKim,Al\n",
+            "may be line 1",
+            {"delimiter": ";"},
+            {"Full name": "Lee,Jo"},
+        ),
+        (
+            b"text,\ngood,pos\nbad,neg\n",
+            "skip_lines=0",
+            {"skip_lines": 0},
+            {"text": "good", "": "pos"},
+        ),
+        (b"Sales, 2024\n\na,b\n1,2\n", "skip_lines=2", {"skip_lines": 2}, {"a": "1", "b": "2"}),
         (b"a,a,b\n1,2,3\n", "several columns called 'a'", {"columns": ["b"]}, {"b": "3"}),
         (
             b"a,a\n1,2\n",
@@ -152,7 +169,7 @@ def test_windows_1252_is_found_late_and_survives_a_resume(file_of):
         ),
         ("a\ncafé\n".encode("mac_roman"), "encoding=", {"encoding": "mac_roman"}, {"a": "café"}),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_doubt_names_the_option_that_settles_it(file_of, data, message, options, first):
     with pytest.raises(ap.FormatError, match=message):

@@ -149,6 +149,35 @@ def test_audio_with_resampling_and_mono(form):
         decoders.audio(max_bytes=9999)(data)
 
 
+@pytest.mark.parametrize("form", ["OGG", "MP3"])
+def test_joined_sounds_are_decoded_whole(form):
+    assert 32_000 <= len(decoders.audio()(sound(TONE, form) * 2).samples) < 37_000
+
+
+def test_sounds_whose_headers_lack_their_length_are_decoded_whole():
+    loud_then_quiet = np.concatenate(
+        [np.random.default_rng(0).uniform(-1, 1, 8000), np.zeros(40_000)]
+    )
+    mp3 = sound(loud_then_quiet, "MP3")
+    wav, flac = sound(loud_then_quiet, "WAV"), sound(loud_then_quiet, "FLAC")
+    for data in (
+        mp3[mp3.index(mp3[:2], 100) :],
+        wav[:4] + bytes(4) + wav[8:40] + bytes(4) + wav[44:],
+        flac[:22] + bytes(4) + flac[26:],
+    ):
+        assert 48_000 <= len(decoders.audio()(data).samples) < 50_000
+
+
+@pytest.mark.parametrize("form", ["WAV", "RF64", "AIFF", "NIST"])
+def test_a_cut_is_noticed_behind_long_tags(form):
+    data = sound(TONE, form)
+    if form == "WAV":
+        data = data[:36] + (b"LIST\x20\0\0\0INFOICMT\x14\0\0\0" + b"x" * 20) * 99 + data[36:]
+    assert len(decoders.audio()(data).samples) == 16_000
+    with pytest.raises(ap.FormatError, match="cut short"):
+        decoders.audio()(data[:-2])
+
+
 def test_a_wav_that_was_written_to_a_pipe_is_not_a_cut_one():
     data = sound(TONE, "WAV")
     piped = data[:4] + b"\xff" * 4 + data[8:40] + b"\xff" * 4 + data[44:]
@@ -220,6 +249,8 @@ class Armed:
         ("png", png(10_000, 10_000, 8, b""), "over the limit of 89,478,485 pixels"),
         ("png", png(90_000, 90_000, 8, b""), "over the limit"),
         ("tif", saved(np.full((2, 2), 9, np.float32), "TIFF"), r"mode=None"),
+        ("tif", saved(np.full((2, 2), 9, np.int32), "TIFF"), r"mode=None"),
+        ("txt.gz", b"<html>Sign in", "not gzip"),
         ("wav", b"", "not audio"),
         ("cls", b"cat", "not an integer: b'cat'"),
         ("txt", b"\xe9", "not utf-8 text"),
@@ -232,7 +263,7 @@ class Armed:
         ("txt.gz", gzip.compress(b"abc")[:-1], "gzip stream is cut short"),
         ("txt.gz", gzip.compress(bytes(9_999_999)), "over the limit of 200,000 bytes"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_a_bad_field_is_a_format_error_that_names_it(file_of, field, data, message):
     shard = file_of(tar_bytes([(f"k.{field}", data), ("ok.cls", b"1")]), max_record_bytes=200_000)

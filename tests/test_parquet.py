@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from formats import flipped
-from helpers import check_pipeline, noise, record
+from helpers import check_pipeline, noise, record, run_script
 
 import asyncpipe as ap
 
@@ -82,6 +82,32 @@ def test_a_cut_file_or_a_damaged_footer_is_a_format_error(file_of):
     for each in [*broken, flipped(data, -5), flipped(data, -7), b"PAR1\xff\xff\0\0PAR1"]:
         with pytest.raises(ap.FormatError, match=r"/file\. .*byte \d+"):
             list(file_of(each).read_parquet())
+
+
+def test_no_damage_to_a_footer_ends_the_process_or_drops_rows(tmp_path):
+    data = parquet_bytes([{"n": n, "tags": ["a"]} for n in range(4)], store_schema=False)
+    footer = int.from_bytes(data[-8:-4], "little")
+    for at in range(-footer - 8, -8):
+        (tmp_path / f"{at}.parquet").write_bytes(flipped(data, at))
+    source = """
+        counts = set()
+        for file in ap.files("*.parquet"):
+            try:
+                counts.add(len(list(ap.source([file]).read_parquet())))
+            except ap.FormatError:
+                counts.add("refused")
+        print(sorted(map(str, counts)))
+    """
+    assert run_script(tmp_path, source) == "['4', 'refused']\n"
+
+
+def test_a_large_repeated_value_is_not_multiplied(file_of):
+    text = pa.DictionaryArray.from_arrays([0] * 600, ["x" * 1_000_000])
+    pq.write_table(pa.table({"text": text}), buffer := io.BytesIO(), store_schema=False)
+    before, most = pa.total_allocated_bytes(), 0
+    for _ in file_of(buffer.getvalue()).read_parquet().loader(memory=1):
+        most = max(most, pa.total_allocated_bytes() - before)
+    assert 0 < most < 30_000_000
 
 
 def test_a_damaged_or_huge_row_group_is_skipped_by_itself(file_of):

@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import datetime
 import gc
+import gzip
 import os
 import subprocess
 
@@ -180,8 +181,28 @@ def test_nothing_to_write_and_shards_from_before(tmp_path):
         ap.run(ap.source([3]).write_jsonl(tmp_path / "%d", max_count=1))
 
 
+def test_shards_may_not_replace_the_inputs(tmp_path):
+    ap.run(ap.source(range(6)).write_jsonl(tmp_path / "%d", max_count=3))
+    pipe = ap.files(tmp_path).read_jsonl()
+    with pytest.raises(ap.StorageError, match="is an input of this pipeline"):
+        ap.run(pipe.write_jsonl(tmp_path / "%d", max_count=2))
+    assert list(pipe) == list(range(6))
+
+
+def test_an_inflated_field_is_compressed_again(tmp_path):
+    pipe = ap.source([{"nii.gz": gzip.compress(b"scan")}]).decode(executor="inline")
+    (sample,) = ap.source(ap.run(pipe.write_tar(tmp_path / "a"))).read_tar()
+    assert gzip.decompress(sample["nii.gz"]) == b"scan"
+
+
 def test_wrong_names_and_places(tmp_path):
-    for name, options in [("a.tar", {"max_count": 9}), ("out/", {}), ("{00..99}.tar", {})]:
+    for name, options in [
+        ("a.tar", {"max_count": 9}),
+        ("out/", {}),
+        ("{a}/%d", {}),
+        ("%5d.tar", {}),
+        ("{00..99}.tar", {}),
+    ]:
         with pytest.raises(ValueError, match="place for the shard's number"):
             ap.source([]).write_tar(name, **options)
     (tmp_path / "file").touch()

@@ -1,19 +1,17 @@
-"""Audio, through libsndfile, which by itself would take a cut file for a shorter one."""
+"""Audio, through libsndfile."""
 
 import io
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from asyncpipe.decoders._containers import cut, whole_streams
 from asyncpipe.errors import FormatError
 from asyncpipe.extras import need
 
-_SHORT_CHUNK = re.compile(r"^ *(?:data|SSND) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_OPEN_ENDED = 0x7FFF0000  # A writer to a pipe can't know the length, and states one this large.
-_OGG_HEADER = 27
-_OGG_LAST_PAGE = 4
+_UNKNOWN_FRAMES = 2**63 - 1
+_BLOCK_FRAMES = 1 << 16
 
 
 class Audio(NamedTuple):
@@ -23,22 +21,20 @@ class Audio(NamedTuple):
 
 def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
     soundfile = need("soundfile", "Decoding audio")
-    if data[:4] == b"OggS" and not _ogg_is_whole(bytes(data)):
-        raise FormatError(f"The audio is cut short at byte {len(data)}.")
+    blocks: list[Any] = []
+    kinds = set()
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            growth = max(1.0, (rate or 0) / file.samplerate)
-            if 4 * file.frames * file.channels * growth > max_bytes:
-                raise FormatError(
-                    f"Decoded, its {file.frames:,} frames are over the limit of {max_bytes:,} "
-                    "bytes. If that is as it should be, raise ap.decoders.audio(max_bytes=...)."
-                )
-            samples = file.read(file.frames, dtype="float32")
-            if _is_cut(file, len(samples), data):
-                raise FormatError(f"The audio is cut short at byte {len(data)}.")
+        for stream in whole_streams(bytes(data)):
+            with soundfile.SoundFile(io.BytesIO(stream)) as file:
+                kinds.add((file.samplerate, file.channels))
+                frame_bytes = 4 * file.channels * max(1.0, (rate or 0) / file.samplerate)
+                blocks += _read(file, data, max_bytes / frame_bytes - sum(map(len, blocks)))
     except soundfile.LibsndfileError as error:
         what = f"It is not audio, or is damaged ({error.error_string})"
         raise FormatError(f"{what}. It starts {bytes(data[:16])!r}.") from None
+    if len(kinds) > 1:
+        raise FormatError(f"It joins sounds of different rates or channels: {sorted(kinds)}.")
+    samples = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
     if mono and samples.ndim > 1:
         samples = samples.mean(axis=1)
     if rate is not None and rate != file.samplerate:
@@ -46,20 +42,20 @@ def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
     return Audio(samples, rate or file.samplerate)
 
 
-def _is_cut(file: Any, frames: int, data: bytes) -> bool:
-    if (short := _SHORT_CHUNK.search(file.extra_info)) is not None:
-        return int(short[2]) < int(short[1]) < _OPEN_ENDED
-    if file.format == "MP3":  # Without this header, its length is only an estimate.
-        tag = 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(data[6:10]))
-        start = tag if data[:3] == b"ID3" else 0
-        if not re.search(rb"Xing|Info", data[start : start + 64]):
-            return False
-    return bool(frames < file.frames)
-
-
-def _ogg_is_whole(data: bytes) -> bool:
-    at = flags = 0
-    while data[at : at + 4] == b"OggS" and at + _OGG_HEADER <= len(data):
-        flags, table = data[at + 5], at + _OGG_HEADER
-        at = table + data[table - 1] + sum(data[table : table + data[table - 1]])
-    return at <= len(data) and bool(flags & _OGG_LAST_PAGE)
+def _read(file: Any, data: bytes, max_frames: float) -> list[Any]:
+    if file.frames == _UNKNOWN_FRAMES:  # A FLAC that was written to a pipe.
+        file.seekable = lambda: False  # Or soundfile seeks after each read, and fails at the end.
+        blocks = [file.read(_BLOCK_FRAMES, dtype="float32")]
+        while len(blocks[-1]) == _BLOCK_FRAMES and len(blocks) * _BLOCK_FRAMES <= max_frames:
+            blocks.append(file.read(_BLOCK_FRAMES, dtype="float32"))
+        if sum(map(len, blocks)) <= max_frames:
+            return blocks
+    elif file.frames <= max_frames:
+        samples = file.read(file.frames, dtype="float32")
+        if len(samples) < file.frames and file.format != "MP3":  # Whose frames have been walked.
+            raise cut(data)
+        return [samples]
+    raise FormatError(
+        "Decoded, it is over the limit. If that is as it should be, raise "
+        "ap.decoders.audio(max_bytes=...)."
+    )

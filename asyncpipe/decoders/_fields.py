@@ -85,9 +85,10 @@ class Decode:
         if name.startswith("__"):
             return data
         named, decoder = self._find(name)
-        if not named and "." in name and codecs.by_name(name) is not None:
+        if (decoder or not named) and "." in name and codecs.by_name(name) is not None:
             data = codecs.inflate(data, name, self._limit)
-            named, decoder = self._find(name.rpartition(".")[0])
+            if not named:
+                named, decoder = self._find(name.rpartition(".")[0])
         if self._only is not None:
             return self._only(data)
         if not named and required:

@@ -97,7 +97,8 @@ def _orientation(image: Any) -> int:
 def _convert(image: Any, mode: str) -> Any:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to white.
         values, top = np.asarray(image), 1 if image.mode == "F" else 0xFFFF
-        if not 0 <= values.min() <= values.max() <= top:
+        any_scale = image.mode == "I" and image.format not in ("PNG", "PPM")
+        if any_scale or not 0 <= values.min() <= values.max() <= top:
             raise FormatError(
                 f"Its values run from {values.min()} to {values.max()}, so there is no telling "
                 "which is white. Keep them with ap.decoders.image(mode=None)."

@@ -115,6 +115,9 @@ def recognise(head: bytes, name: str = "") -> Codec | None:
         likely = codec is by_name(name) or not could_be_text
         if likely and any(magic.startswith(head) for magic in codec.magics):
             raise FormatError(f"The {codec.name} stream is cut short at byte {len(head)}.")
+    is_error_page = head.lower().startswith((b"<!doctype", b"<html")) and ".htm" not in name
+    if (named := by_name(name)) and (is_error_page or head.startswith(bytes(MAGIC_BYTES))):
+        raise FormatError(f"It is not {named.name}: at byte 0 it has {head[:MAGIC_BYTES]!r}.")
     return None
 
 

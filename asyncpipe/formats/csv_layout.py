@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_high
 from typing import NamedTuple
 
 from asyncpipe.errors import FormatError
@@ -13,7 +14,10 @@ from asyncpipe.formats.records import Bad
 _DELIMITERS = ",;\t|"
 _ROWS = 100
 _ENOUGH_ROWS = 8
+_MAX_TITLE_ROWS = 20
+_TRAITS = tuple(map(re.compile, (r"^[-+]?[\d.]", r"\d", r"\w[./@]\w", r"\w \w+ \w", r"^[A-Z]")))
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
+_PLAIN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 _DECLARED = re.compile(r'"?sep=(.)"?\r?')  # Excel's own first line.
 
 
@@ -140,15 +144,14 @@ def _find_header(reading: _Reading) -> None:
     counts = Counter(len(row.cells) for row in rows)
     first = len(rows[0].cells)
     usual = max(counts, key=lambda count: (counts[count], count == first > 1, count))
-    span = max(row.filled[-1] for row in rows if len(row.cells) == usual)
-    reading.header = next(n for n, row in enumerate(rows) if row.filled[-1] >= span)
-    if reading.header:
-        title, header = rows[: reading.header], rows[reading.header]
-        if _is_title(title, header, rows[reading.header + 1 :]):
+    # As most rows are, so that one stray note beside the table does not pass for its header.
+    span = median_high(row.filled[-1] for row in rows if len(row.cells) == usual)
+    reading.header = at = next(n for n, row in enumerate(rows) if row.filled[-1] >= span)
+    header = rows[at or 1]
+    if at:
+        if _is_title(rows[:at], header, rows[at + 1 :]):
             return
-    elif usual == 1 and " " in rows[0].cells[0].strip() and _only_gap_follows_first(rows):
-        header = rows[1]
-    else:
+    elif not _may_be_title(rows):
         return
     line = rows[0].first_line
     reading.doubt = (
@@ -160,21 +163,37 @@ def _find_header(reading: _Reading) -> None:
 
 
 def _is_title(title: list[_Row], header: _Row, below: list[_Row]) -> bool:
-    if header.after_gap and not all(row.after_gap for row in below[:2] or [title[0]]):
-        return not all(_NUMBER.fullmatch(cell) for cell in header.cells)
-    if any(_NUMBER.fullmatch(cell) for cell in header.cells):
+    """Else it may be a header with too few names, or that of one column that holds delimiters."""
+    if len(title) > _MAX_TITLE_ROWS or any(_NUMBER.fullmatch(cell) for cell in header.cells):
         return False
+    if header.after_gap and not (below and all(row.after_gap for row in below[:2])):
+        return True
     texts = [row.cells[row.filled[0]].strip() for row in title]
     if any(len(row.filled) > 1 and text[0] != "#" for row, text in zip(title, texts, strict=True)):
         return False
-    # Otherwise it may be the header of one column, whose values happen to hold the delimiter.
-    has_numbers = any(_NUMBER.fullmatch(cell) for row in below for cell in row.cells)
-    reads_as_prose = any(cell.startswith(" ") for cell in header.cells)
-    return has_numbers or (" " in texts[0] and not reads_as_prose) or len(title[0].cells) > 1
+    too_long_for_a_name = len(texts[0].split()) > 2 and not header.cells[-1].startswith(" ")
+    names = [all(map(_PLAIN_NAME.fullmatch, row.cells)) for row in (header, *below)]
+    only_header_has_names = " " in texts[0] and names[0] and not any(names[1:])
+    return too_long_for_a_name or only_header_has_names or _stands_out(header, below)
 
 
-def _only_gap_follows_first(rows: list[_Row]) -> bool:
-    return len(rows) > 2 and rows[1].after_gap and not any(row.after_gap for row in rows[2:])
+def _may_be_title(rows: list[_Row]) -> bool:
+    """Of a first row that is as wide as the table."""
+    first, second, *below = rows
+    set_apart = second.after_gap and not any(row.after_gap for row in below)
+    if not below or not (set_apart or first.cells[0].startswith("# ")):
+        return False
+    return " " in first.cells[0].strip() if len(first.cells) == 1 else _stands_out(second, below)
+
+
+def _stands_out(row: _Row, below: list[_Row]) -> bool:
+    """Whether some column's values all share a trait that this row's cell lacks."""
+    for place, cell in enumerate(row.cells):
+        values = [r.cells[place].strip() for r in below if place in r.filled]
+        for trait in _TRAITS:
+            if values and not trait.search(cell.strip()) and all(map(trait.search, values)):
+                return True
+    return False
 
 
 def _shown(row: _Row, reading: _Reading) -> str:

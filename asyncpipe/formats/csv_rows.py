@@ -51,8 +51,9 @@ class RowParser:
             cells = self._parse(['"' + line if self._open else line])
         except _csv.Error as error:
             self._open = False
+            span = "" if number == self.first_line else f", which runs on to line {number},"
             fault = "a carriage return outside quotes." if "new-line" in str(error) else _STRAY_TEXT
-            return self._give_up(Bad(f"The row at line {self.first_line} has {fault}"))
+            return self._give_up(Bad(f"The row at line {self.first_line}{span} has {fault}"))
         continued, self._open = self._open, cells is None
         if self._lines is None:
             return None

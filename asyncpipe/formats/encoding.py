@@ -17,7 +17,9 @@ from asyncpipe.formats.records import Member
 from asyncpipe.formats.samples import split_name
 from asyncpipe.formats.tar import BLOCK
 
+_NOT_FIELDS = ("__key__", "__url__", "__local_path__")  # The last is the `webdataset` package's.
 _JPEG_QUALITY = 95
+_SOUNDS = {"audio": ("WAV", None), "aif": ("AIFF", None), "opus": ("OGG", "OPUS")}
 
 
 class JsonlEncoder:
@@ -28,7 +30,7 @@ class JsonlEncoder:
 
 
 class TarEncoder:
-    """Refuses whatever would not be read back as the same samples."""
+    """Refuses keys and fields that would not be read back as they were."""
 
     ending = bytes(2 * BLOCK)
 
@@ -47,7 +49,7 @@ class TarEncoder:
         if key == self._last_key:
             raise ValueError(f"two samples in a row have the __key__ {key!r}, and would merge")
         self._count, self._last_key = self._count + 1, key
-        fields = {name: item[name] for name in item if not str(name).startswith("__")}
+        fields = {name: item[name] for name in item if name not in _NOT_FIELDS}
         names = {name.lower() for name in fields if isinstance(name, str) and name}
         if not fields or len(names) < len(fields) or any("/" in n or "\0" in n for n in names):
             raise ValueError(
@@ -66,9 +68,11 @@ def _member(name: str, data: bytes) -> bytes:
 
 def _field(name: str, value: Any) -> bytes:
     """Bytes are written as they are, and anything else as its extension says."""
-    if isinstance(value, (bytes, bytearray, memoryview)):
+    codec = codecs.by_name(name) if "." in name else None
+    is_bytes = isinstance(value, (bytes, bytearray, memoryview))
+    if is_bytes and (codec is None or bytes(value[: codecs.MAGIC_BYTES]).startswith(codec.magics)):
         return bytes(value)
-    if "." in name and (codec := codecs.by_name(name)) is not None:
+    if codec is not None:
         compressor = codec.compressor()
         return bytes(
             compressor.compress(_field(name.rpartition(".")[0], value)) + compressor.flush()
@@ -94,8 +98,9 @@ def _field(name: str, value: Any) -> bytes:
         form = pillow.registered_extensions().get(f".{extension}", "PNG")
         image.save(file, form, **({"quality": _JPEG_QUALITY} if form in ("JPEG", "WEBP") else {}))
     elif kind == "audio" and isinstance(value, tuple):
-        form = extension.upper() if extension in ("flac", "ogg", "mp3", "aiff") else "WAV"
-        need("soundfile", "Writing audio").write(file, np.asarray(value[0]), value[1], format=form)
+        form, subtype = _SOUNDS.get(extension, (extension, None))
+        write = need("soundfile", "Writing audio").write
+        write(file, np.asarray(value[0]), value[1], subtype, format=form)
     else:
         raise TypeError(
             f"the field {name!r} is {type(value).__name__}. Make it bytes, or end its name in an "

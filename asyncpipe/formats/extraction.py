@@ -17,9 +17,9 @@ from typing import IO, Self
 from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.codecs import plain_file, recognise
 from asyncpipe.formats.tar import BLOCK, is_header
+from asyncpipe.formats.zip import MAGICS, check_whole
 
 _COPY_BYTES = 1 << 20
-_ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _TAR_NAME = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 _COMPRESSED_NAME = re.compile(r"\.(gz|bz2|xz|zstd?)$", re.IGNORECASE)
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
@@ -31,7 +31,7 @@ def is_packed(path: str) -> bool:
         return True
     with open(path, "rb") as file:
         head = file.read(BLOCK)
-    nameless_zip = head.startswith(_ZIP_MAGIC) and not os.path.splitext(path)[1]
+    nameless_zip = head.startswith(MAGICS) and not os.path.splitext(path)[1]
     return nameless_zip or recognise(head) is not None or is_header(head)
 
 
@@ -46,7 +46,7 @@ class Extraction:
         try:
             with open(path, "rb") as raw:
                 head = raw.read(BLOCK)
-                if head.startswith(_ZIP_MAGIC) or name.lower().endswith(".zip"):
+                if head.startswith(MAGICS) or name.lower().endswith(".zip"):
                     return self._zip(raw)
                 is_tar = is_header(plain_file(raw).read(BLOCK))
                 if is_tar or _TAR_NAME.search(name):
@@ -66,6 +66,7 @@ class Extraction:
 
     def _zip(self, raw: IO[bytes]) -> None:
         with zipfile.ZipFile(raw) as archive:
+            check_whole(raw, archive)
             for member in archive.infolist():
                 if member.is_dir():
                     continue

@@ -22,7 +22,7 @@ _BOMS = {
 }
 # What other code pages look like when they are read as Windows-1252: long runs of high bytes, or
 # a capital or a rare sign straight after a small letter.
-_NOT_1252 = re.compile(rb"[\x80-\xff]{4}|[a-z][\x82-\x84\x86-\x8c\x8e\x98\x9b\x9f]")
+_NOT_1252 = re.compile(rb"[\x80-\xff]{4}|[a-z][\x82-\x84\x86-\x8c\x8e\x98\x9b\x9f\xc2\xc3]")
 _QUOTED = re.compile(r'"[^"]*(?:"|$)')
 _SET_ENCODING = 'Name its encoding, such as encoding="cp1252" or "shift_jis".'
 

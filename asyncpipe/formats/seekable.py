@@ -16,7 +16,7 @@ T = TypeVar("T")
 _TAIL_BYTES = 66 << 10  # Holds most Parquet footers, and a zip's end record with any comment.
 
 
-class _NotHeldError(Exception):
+class NotHeldError(Exception):
     def __init__(self, start: int, end: int) -> None:
         self.start, self.end = start, end
 
@@ -60,7 +60,7 @@ class Patchwork(io.RawIOBase):
                 return memoryview(data)[start - offset : end - offset]
         if start >= end:
             return memoryview(b"")
-        raise _NotHeldError(start, end)
+        raise NotHeldError(start, end)
 
 
 class Seekable:
@@ -72,17 +72,19 @@ class Seekable:
 
     @classmethod
     async def open(cls, stream: Stream, limit: int, ends_well: Callable[[bytes], bool]) -> Self:
-        """One that is compressed as a whole, or has no size, can't seek, and so is held."""
+        """One that is compressed as a whole, or has no size or ranges, is held in memory."""
         head = await stream.first_bytes(MAGIC_BYTES)
         if (size := stream.size) is not None:
             tail = await stream.read(max(0, size - _TAIL_BYTES), size) if size else b""
-            if ends_well(tail) or recognise(head) is None:
+            if stream.seeks and (ends_well(tail) or recognise(head) is None):
                 return cls(stream, limit, size, tail)
         whole = io.BytesIO()
         async with aclosing(Plain(stream).chunks(0)) as chunks:
             async for chunk in chunks:
                 if whole.write(chunk) and whole.tell() > limit:
-                    raise FormatError(too_large("It can't be read by ranges, and whole it", limit))
+                    raise FormatError(
+                        too_large("It can't be read by ranges (download() it), and it", limit)
+                    )
         return cls(stream, limit, whole.tell(), whole.getvalue())
 
     async def read(self, start: int, end: int) -> bytes:
@@ -99,7 +101,7 @@ class Seekable:
         while True:
             try:
                 return await self._stream.ctx.threads.run(parser, file)
-            except _NotHeldError as gap:
+            except NotHeldError as gap:
                 if gap.end - gap.start > self._limit:
                     raise FormatError(too_large("Its index", self._limit)) from None
                 file.held.append((gap.start, await self.read(gap.start, gap.end)))

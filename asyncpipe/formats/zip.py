@@ -53,8 +53,7 @@ def read_directory(file: IO[bytes], wants: Callable[[str], bool], limit: int) ->
             f"It is not a zip, or is cut short or damaged: no directory ends at byte {size} "
             f"({error})."
         ) from error
-    file.seek(max(0, file.seek(0, 2) - (64 << 10) - 22))
-    _check_count(file.read(), len(members))
+    check_whole(file, archive)
     starts = sorted([*(member.header_offset for member in members), directory_at])
     entries = []
     for number, member in enumerate(members):
@@ -143,11 +142,19 @@ def _problem(member: zipfile.ZipInfo, subject: str, limit: int) -> str | None:
     return None
 
 
-def _check_count(tail: bytes, found: int) -> None:
-    """A damaged length in the directory makes `zipfile` pass over the members after it."""
+def check_whole(file: IO[bytes], archive: zipfile.ZipFile) -> None:
+    """`zipfile` passes over members after a damaged length. In a cut zip of zips, it finds the
+    directory of an inner one."""
+    members = archive.infolist()
+    file.seek(max(0, (size := file.seek(0, 2)) - (64 << 10) - 22))
+    tail = file.read()
     stated = int.from_bytes(tail[tail.rfind(MAGICS[1]) + 10 :][:2], "little")
-    if stated not in (found % 0x10000, 0xFFFF):
-        raise FormatError(f"Its directory is damaged: it lists {found} of {stated} members.")
+    if stated not in (len(members) % 0x10000, 0xFFFF):
+        raise FormatError(f"Its directory is damaged: it lists {len(members)} of {stated} members.")
+    if min([archive.start_dir, *(member.header_offset for member in members)]) > 0:
+        file.seek(0)
+        if file.read(4) == MAGICS[0]:
+            raise FormatError(f"It is cut short at byte {size}: its first member is not listed.")
 
 
 def _name(member: zipfile.ZipInfo) -> str:

@@ -39,22 +39,25 @@ class ReadParquet(Interleave[dict[str, Any]]):
         source = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), ends_well)
         parquet = await source.parse(partial(Parquet, columns=self.columns, limit=limit))
 
-        async def fetch(group: RowGroup) -> list[bytes]:
-            ranges = fetched_ahead(
-                ctx, group.ranges, lambda span: source.read(*span), _RANGES_AT_ONCE
-            )
-            async with aclosing(ranges):
-                return [data async for _, data in ranges]
+        async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | Bad:
+            try:
+                spans = await ctx.threads.run(parquet.ranges, group)
+                ranges = fetched_ahead(ctx, spans, lambda span: source.read(*span), _RANGES_AT_ONCE)
+                async with aclosing(ranges):
+                    return [(span[0], data) async for span, data in ranges]
+            except FormatError as error:
+                return Bad(error.args[0])
 
         groups = [g for g in parquet.groups[first:] if g.rows > (given if g.number == first else 0)]
         budget = attrgetter("size"), self.bytes_per_file(ctx)
         async with aclosing(fetched_ahead(ctx, groups, fetch, _GROUPS_AHEAD, budget)) as fetched:
             async for group, data in fetched:
+                if isinstance(data, Bad):
+                    yield data, None, ""
+                    continue
                 row = given if group.number == first else 0
                 batches = parquet.batches(group, data, row)
                 try:
-                    if group.problem is not None:
-                        raise FormatError(group.problem)
                     while batch := await ctx.threads.run(next, batches, None):
                         for record in batch:
                             row += 1

@@ -17,6 +17,7 @@ from asyncpipe.errors import Error, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.encoding import JsonlEncoder, TarEncoder
 from asyncpipe.storage.file import File, Storage
+from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.publishing import Upload, exists
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import name_of, redact
@@ -69,7 +70,23 @@ class Write(Operator[File]):
                 stacklevel=1,
             )
 
+    def _refuse_inputs(self, listings: list[Any]) -> None:
+        """A shard could replace a file that has yet to be read."""
+        if (place := NUMBER.search(self.pattern)) is None:
+            return
+        before, after = self.pattern[: place.start()], self.pattern[place.end() :]
+        ours = re.compile(rf"{re.escape(before)}\d+{re.escape(after)}")
+        for listing in (each for each in listings if isinstance(each, Listing)):
+            for url in (listing[number].url for number in range(len(listing))):
+                if ours.fullmatch(url):
+                    raise StorageError(
+                        f"{redact(url)} is an input of this pipeline, and a shard could replace it "
+                        "before it is read. Write to other names."
+                    )
+
     async def _publish(self, ctx: Context, shards: "_Shards") -> File:
+        if not shards.number:
+            await ctx.threads.run(self._refuse_inputs, list(ctx.memo.listings.values()))
         tries = Tries(ctx, ctx.stats[self.name], self.storage, self.url(shards.number), "write")
         while True:
             try:

@@ -32,6 +32,7 @@ class Pin:
         self.info: Info | None = None
         self.size: int | None = None  # From any reply that has given it.
         self.replaced = False
+        self.seeks = True  # Until the store is seen to ignore a range.
 
     def tries(self) -> Tries:
         return Tries(self.ctx, self.stats, self.file.storage, self.file.url)
@@ -126,8 +127,10 @@ class Transfer:
             self.end = size if self.end is None else min(self.end, size)
         if body.start > start:
             raise LastingError(f"the server was asked for byte {start}, and sent {body.start}")
-        if body.start < start and self._must_seek:
-            raise RangeIgnoredError
+        if body.start < start:
+            self._pin.seeks = False
+            if self._must_seek:
+                raise RangeIgnoredError
         return chunk
 
     async def _open(self, start: int, backend: Backend) -> tuple[Body, bytes]:
