@@ -78,7 +78,7 @@ def names(
         return None
     given = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
     if given is None or not all(isinstance(each, str) for each in given):
-        raise TypeError(f"{name} must be a list of strings like {example}, not {value!r}.")
+        raise TypeError(f"{name} must be a list of {example}, not {value!r}.")
     if not given and not may_be_empty:
         raise ValueError(f"{name} is empty. Leave it out to get everything.")
     return tuple(sorted(given)) if isinstance(value, Set) else given

@@ -111,7 +111,7 @@ class FileMethods(ABC):
         storage: Storage | None = None,
     ) -> Pipeline[dict[str, Any]]:
         """WebDataset samples: dicts of bytes by extension, with `__key__` and `__url__`."""
-        wanted = arguments.names("fields", fields, "['jpg']", may_be_empty=True)
+        wanted = arguments.names("fields", fields, "extensions like ['jpg']", may_be_empty=True)
         kept = None if wanted is None else frozenset(f.lower().removeprefix(".") for f in wanted)
         return self._then(ReadTar(*self._turns(interleave, storage, on_error), kept), "read_tar")
 
@@ -124,7 +124,9 @@ class FileMethods(ABC):
         storage: Storage | None = None,
     ) -> Pipeline[Member]:
         """The files in each tar or zip. `match` is one or more globs, whose `*` crosses folders."""
-        globs = arguments.names("match", [match] if isinstance(match, str) else match, "['*.jpg']")
+        globs = arguments.names(
+            "match", [match] if isinstance(match, str) else match, "globs like ['*.jpg']"
+        )
         stage = ReadArchive(*self._turns(interleave, storage, on_error), globs)
         return self._then(stage, "read_archive")
 
@@ -176,8 +178,8 @@ class FileMethods(ABC):
             raise ValueError(f"delimiter must be one character, such as ';', not {delimiter!r}.")
         options = CsvOptions(
             delimiter,
-            arguments.names("columns", columns, "['path', 'label']"),
-            arguments.names("names", names, "['path', 'label']"),
+            arguments.names("columns", columns, "names like ['path', 'label']"),
+            arguments.names("names", names, "names like ['path', 'label']"),
             None if skip_lines is None else arguments.integer("skip_lines", skip_lines, minimum=0),
             bool(quoted),
         )
@@ -193,7 +195,7 @@ class FileMethods(ABC):
         storage: Storage | None = None,
     ) -> Pipeline[dict[str, Any]]:
         """Each row as a dict. Only `columns` are fetched, if they are given."""
-        chosen = arguments.names("columns", columns, "['text']")
+        chosen = arguments.names("columns", columns, "names like ['text']")
         stage = ReadParquet(*self._turns(interleave, storage, on_error), chosen)
         return self._then(stage, "read_parquet")
 
