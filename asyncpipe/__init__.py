@@ -2,6 +2,8 @@
 
 from asyncpipe import decoders
 from asyncpipe.adapters.sync import run
+from asyncpipe.bridge.per_worker import per_worker
+from asyncpipe.combining import concat, mix, zip
 from asyncpipe.engine.randomness import rng
 from asyncpipe.engine.stats import StageStats, Stats
 from asyncpipe.errors import (
@@ -15,13 +17,16 @@ from asyncpipe.errors import (
     WorkerError,
 )
 from asyncpipe.formats.records import Member
+from asyncpipe.inspection import Check
 from asyncpipe.loader import Loader
+from asyncpipe.ops.summary import Summary
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.reading import read
 from asyncpipe.sources import files, image_folder, source
 from asyncpipe.storage.file import File, Storage
 
 __all__ = [
+    "Check",
     "Error",
     "File",
     "FormatError",
@@ -36,12 +41,17 @@ __all__ = [
     "Stats",
     "Storage",
     "StorageError",
+    "Summary",
     "WorkerError",
+    "concat",
     "decoders",
     "files",
     "image_folder",
+    "mix",
+    "per_worker",
     "read",
     "rng",
     "run",
     "source",
+    "zip",
 ]

@@ -1,10 +1,12 @@
 """Checks that turn a wrong argument into an error at the call that was given it."""
 
 import codecs
+import inspect
 import math
 import operator
 import os
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set, Sized
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -82,3 +84,62 @@ def names(
     if not given and not may_be_empty:
         raise ValueError(f"{name} is empty. Leave it out to get everything.")
     return tuple(sorted(given)) if isinstance(value, Set) else given
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) or type(value).__name__ == "bool"  # NumPy's own too.
+
+
+def positive_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be more than 0, and finite, not {value!r}.")
+    return float(value)
+
+
+def weights(name: str, values: Any) -> tuple[float, ...]:
+    given = list(values) if isinstance(values, Iterable) else None
+    if given is None or not all(map(is_number, given)):
+        raise TypeError(f"{name} must be numbers, not {values!r}.")
+    if not all(0 <= each < math.inf for each in given) or not any(given):
+        raise ValueError(f"{name} must be finite, none negative and not all zero: {given}.")
+    return tuple(map(float, given))
+
+
+def plain_function(name: str, value: Any) -> None:
+    function(name, value)
+    if inspect.iscoroutinefunction(value):
+        raise TypeError(f"{name} must be a plain function. Await what it needs in a map() first.")
+
+
+def key(name: str, value: Any) -> Callable[[Any], Any]:
+    """A function, or the one that reads this field."""
+    if isinstance(value, (str, int)):
+        return partial(_field, value)
+    plain_function(name, value)
+    getter: Callable[[Any], Any] = value
+    return getter
+
+
+def key_text(getter: Any) -> str:
+    """For a signature: a field is named, where a function can't be."""
+    is_field = isinstance(getter, partial) and getter.func is _field
+    return f"key={getter.args[0]!r}" if is_field else "key"
+
+
+def _field(name: str | int, item: Any) -> Any:
+    is_key = isinstance(name, int) or isinstance(item, Mapping)
+    return item[name] if is_key else getattr(item, str(name))
+
+
+def length(value: Any) -> float:
+    """What a key gave as an item's length: a number, or something that has a length."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, Sized) and not isinstance(value, str):
+        return len(value)
+    if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
+        hint = " Convert it with float(), or measure it with len()." * isinstance(value, str)
+        raise TypeError(f"a length is a number from 0 up, not {value!r:.60}.{hint}")
+    return value

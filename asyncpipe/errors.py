@@ -22,10 +22,11 @@ class Origin:
 
 
 class Error(Exception):
-    """The base of every asyncpipe error. `stage` and `origin` are set wherever they are known."""
+    """The base of every asyncpipe error. `stage`, `origin` and `item` are set where known."""
 
     stage: str | None = None
     origin: Origin | None = None
+    item: Any = None
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -37,8 +38,6 @@ class Error(Exception):
 
 class StageError(Error):
     """A user's function raised `__cause__` when it was given `item`."""
-
-    item: Any = None
 
 
 class StorageError(Error):

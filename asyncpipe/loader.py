@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import weakref
 from collections.abc import Mapping
@@ -10,7 +11,8 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 from asyncpipe import arguments, planner, state
 from asyncpipe.engine import machine
-from asyncpipe.engine.context import Memo, Settings
+from asyncpipe.engine.context import Memo, Settings, current_pass
+from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.run import Run
 from asyncpipe.engine.stage import Stage
@@ -30,9 +32,19 @@ class Loader(Generic[T_co]):
     """Each `for` or `async for` over it is one epoch. Made by `Pipeline.loader`."""
 
     def __init__(
-        self, stage: Stage[T_co], *, seed: int = 0, memory: int | None = None, max_skips: int = 100
+        self,
+        stage: Stage[T_co],
+        *,
+        seed: int = 0,
+        memory: int | None = None,
+        max_skips: int = 100,
+        debug: bool = False,
     ) -> None:
         self._stage = stage
+        self._debug = bool(debug)
+        self._drain = Drain()  # The running pass's, or else the next one's.
+        self._consumer: asyncio.Task[Any] | None = None
+        self._cut_short = False  # Whether a drain has emptied a buffer ahead of its time.
         self._memory = arguments.positive_or_none("memory", memory)
         self._max_skips = arguments.integer("max_skips", max_skips, minimum=1)
         self._signatures = [each.signature for each in stage.chain() if each.signature]
@@ -62,6 +74,11 @@ class Loader(Generic[T_co]):
         """What the consumer has received, as JSON data."""
         if self._unresumable is not None:
             raise StateError(self._unresumable)
+        if self._cut_short:
+            raise StateError(
+                "drain() empties buffers ahead of their time, so no position describes what has "
+                "come since. Take the state before drain(), or call set_epoch() first."
+            )
         return state.save(self._position, self._signatures, self._memo.found | self._memo.expected)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -74,6 +91,25 @@ class Loader(Generic[T_co]):
         """Each stage's totals since the loader was made."""
         names = dict.fromkeys([*(stage.name for stage in self._stage.chain()), self._plan.name])
         return Stats({name: self._memo.stats[name].snapshot() for name in names})
+
+    async def drain(self) -> None:
+        """Stop the sources, so that the loop over this loader ends after what they have given.
+
+        A queue first gives what it holds. If another task has that loop, this waits for it.
+        """
+        self._drain.ask()
+        if self._run is None:
+            await asyncio.sleep(0)  # A consumer's task may have been made, and not yet have run.
+        if (run := self._run) is None:
+            return
+        self._note_drain()
+        # Only a loop that goes on meanwhile can be waited for. A plain `for` may be the caller.
+        consumer, inside = self._consumer, current_pass.get(None)
+        if inside is not None and inside.drain is self._drain:
+            return  # From one of the pipeline's own functions.
+        if consumer is not None and consumer is not asyncio.current_task() and not consumer.done():
+            await run.wait()
+            await run.output.wait_until_empty()
 
     def close(self) -> None:
         """End the workers and free all else. The state stays readable."""
@@ -116,7 +152,7 @@ class Loader(Generic[T_co]):
         await self.aclose()
 
     def _make_plan(self) -> Prefetch[T_co]:
-        return planner.plan(self._stage)
+        return planner.plan(self._stage, self._debug)
 
     def _receive(self, value: Any, origin: Origin) -> Any:
         """The last touch on an item, made on the consumer's own thread."""
@@ -132,11 +168,16 @@ class Loader(Generic[T_co]):
             raise Error(CLOSED)
         if self._started:
             self._move_to(Position(self._position.seed, self._position.epoch + 1), "a new loop")
-        self._run = self._launch(self._plan, self._position, blocking)
+        self._run = self._launch(self._plan, self._position, blocking, self._drain)
+        self._consumer = None if blocking else asyncio.current_task()
+        if self._drain.asked:
+            self._note_drain()
         self._started = True
         return self._run
 
-    def _launch(self, plan: Prefetch[Any], position: Position, blocking: bool) -> Run[Any]:
+    def _launch(
+        self, plan: Prefetch[Any], position: Position, blocking: bool, drain: Drain
+    ) -> Run[Any]:
         if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
             self._lifetime = self._new_lifetime()
         memory = self._memory or machine.default_memory()
@@ -148,6 +189,8 @@ class Loader(Generic[T_co]):
             guest=not blocking,
             resources=self._lifetime.resources,
             memo=self._memo,
+            drain=drain,
+            debug=self._debug,
         )
         output = plan.queue(settings.share, self._memo.stats[plan.name])
         run = Run(settings, partial(plan.counted, cursor=position.cursor), output)
@@ -156,10 +199,15 @@ class Loader(Generic[T_co]):
 
     def _move_to(self, position: Position, cause: str) -> None:
         self._stop(f"This pass was ended by {cause} on its loader, which runs one at a time.")
-        self._position, self._started = position, False
+        self._position, self._started, self._cut_short = position, False, False
+
+    def _note_drain(self) -> None:
+        self._cut_short = not planner.keeps_state_in_a_drain(self._stage)
 
     def _stop(self, reason: str) -> None:
         run, self._run = self._run, None
+        if run is not None:
+            self._drain, self._consumer = Drain(), None
         if run is not None and self._lifetime.pid == os.getpid():
             run.stop(reason)
 
@@ -169,7 +217,8 @@ class Loader(Generic[T_co]):
             if self._closed:
                 raise Error(CLOSED)
             plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=self._plan.name)
-            run = self._launch(plan, Position(0, 0), blocking=True)
+            plan = planner.plan(plan, self._debug)
+            run = self._launch(plan, Position(self._position.seed, 0), True, Drain())
             try:
                 run.output.block()
                 run.output.pop()
@@ -274,8 +323,11 @@ class Pass(Generic[T_co]):
         if item is None:
             self._over = True
             if loader._run is run:
-                loader._run = None
-                loader._move_to(Position(self._position.seed, self._position.epoch + 1), "its end")
+                drained = loader._drain.asked  # Then the epoch is left part way, as by `break`.
+                loader._run, loader._drain, loader._consumer = None, Drain(), None
+                if not drained:
+                    following = Position(self._position.seed, self._position.epoch + 1)
+                    loader._move_to(following, "its end")
             return None
         self._position.cursor = item[1]
         self._position.delivered += 1

@@ -1,30 +1,26 @@
-"""`Pipeline`: each method checks its arguments and makes a stage."""
+"""`Pipeline`: the ways to run one. The methods that add stages are in `methods/`."""
 
 from __future__ import annotations
 
 import pickle
-import sys
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 import cloudpickle
 
-from asyncpipe import arguments, planner
-from asyncpipe.engine.skips import OnError
+from asyncpipe import arguments, inspection, planner
+from asyncpipe.engine.items import locate
 from asyncpipe.engine.stage import Stage
-from asyncpipe.engine.steps import is_async
-from asyncpipe.file_methods import FileMethods
 from asyncpipe.loader import Loader, Pass
-from asyncpipe.ops.batching import Batch
-from asyncpipe.ops.collate import Collate, Collator
-from asyncpipe.ops.indexed import Permute
-from asyncpipe.ops.mapping import Map, MapOptions, check_map
-from asyncpipe.ops.prefetch import Prefetch
-from asyncpipe.ops.shuffle import ShuffleBuffer
-from asyncpipe.ops.take import Take, TakeIndexed
+from asyncpipe.methods.batching import BatchingMethods
+from asyncpipe.methods.files import FileMethods
+from asyncpipe.methods.mapping import MappingMethods
+from asyncpipe.methods.ordering import OrderingMethods
+from asyncpipe.ops.summary import Summary, Tally, tallies
+from asyncpipe.ops.take import Pick
 
 if TYPE_CHECKING:
     import torch
@@ -34,127 +30,31 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
-_COLLATE_THREADS = 2
-_PREFETCH_ITEMS = 16
-
 
 class LoaderOptions(TypedDict, total=False):
     seed: int
     memory: int | None
     max_skips: int
+    debug: bool
 
 
-class Pipeline(FileMethods, Generic[T_co]):
+class Pipeline(
+    FileMethods[T_co], MappingMethods[T_co], OrderingMethods[T_co], BatchingMethods[T_co]
+):
     """An immutable, lazy, picklable description of a stream. Made by `ap.source` or `ap.files`."""
 
     def __init__(self, stage: Stage[T_co]) -> None:
         self._stage = stage
         self._iterated = False
 
-    @overload
-    def map(
-        self, fn: Callable[[Any], Any], *, field: str | int, **options: Unpack[MapOptions]
-    ) -> Pipeline[Any]: ...
-    @overload
-    def map(
-        self, fn: Callable[[T_co], Awaitable[U]], **options: Unpack[MapOptions]
-    ) -> Pipeline[U]: ...
-    @overload
-    def map(self, fn: Callable[[T_co], U], **options: Unpack[MapOptions]) -> Pipeline[U]: ...
-    def map(
-        self,
-        fn: Callable[[Any], Any],
-        *,
-        executor: str = "inline",
-        concurrency: int | None = None,
-        ordered: bool = True,
-        field: str | int | None = None,
-        on_error: OnError = "raise",
-        name: str | None = None,
-    ) -> Pipeline[Any]:
-        """`fn` of each item, or of its `field`.
-
-        An async function runs concurrently on the loop. A plain one runs `"inline"`, on a
-        `"thread"` or in a `"process"`. `on_error` is `"raise"`, `"skip"`, or a function that is
-        given the error and skips by returning.
-        """
-        options = check_map(
-            fn,
-            executor=executor,
-            concurrency=concurrency,
-            ordered=ordered,
-            field=field,
-            on_error=on_error,
-        )
-        return self._then(Map(self._stage, fn, **options), f"map({_name_of(fn)})", name)
-
-    def filter(
-        self,
-        fn: Callable[[Any], object],
-        *,
-        field: str | int | None = None,
-        **options: Unpack[MapOptions],
-    ) -> Pipeline[T_co]:
-        """The items for which `fn` is true. It takes `map`'s options."""
-        name = options.pop("name", None)
-        checked = check_map(fn, field=field, **options)  # type: ignore[misc]
-        stage: Map[T_co] = Map(self._stage, fn, filters=True, **checked)
-        return self._then(stage, f"filter({_name_of(fn)})", name)
-
-    def shuffle(self, buffer: int | None = None) -> Pipeline[T_co]:
-        """A new order each epoch: a full permutation, or a shuffle through `buffer` items."""
-        if buffer is not None:
-            size = arguments.integer("buffer", buffer, minimum=1)
-            return self._then(ShuffleBuffer(self._stage, size), "shuffle")
-        if not self._stage.indexed:
-            culprit = next(stage for stage in self._stage.chain() if not stage.indexed)
-            raise ValueError(
-                f"shuffle() needs random access, which '{culprit.name}' does not give. "
-                "Shuffle before that stage, or give a buffer size: shuffle(1000)."
-            )
-        return self._then(Permute(self._stage), "shuffle")
-
-    def batch(self, size: int, *, drop_last: bool = False) -> Pipeline[list[T_co]]:
-        """Lists of `size` items. The last may be shorter, or is dropped and counted."""
-        size = arguments.integer("size", size, minimum=1)
-        return self._then(Batch(self._stage, size, bool(drop_last)), "batch")
-
-    @overload
-    def collate(
-        self, fn: None = None, *, to: Literal["torch", "numpy"] = "torch"
-    ) -> Pipeline[Any]: ...
-    @overload
-    def collate(self, fn: Callable[[T_co], U]) -> Pipeline[U]: ...
-    def collate(
-        self, fn: Callable[[Any], Any] | None = None, *, to: str = "torch"
-    ) -> Pipeline[Any]:
-        """Each batch as tensors or arrays, as torch's `default_collate` makes them, or by `fn`."""
-        arguments.one_of("to", to, ("torch", "numpy"))
-        if fn is None:
-            fn = Collator(to)
-        arguments.function("fn", fn)
-        executor = "inline" if is_async(fn) else "thread"
-        return self._then(Collate(self._stage, fn, executor, _COLLATE_THREADS), "collate")
-
-    def take(self, n: int) -> Pipeline[T_co]:
-        """The first `n` items."""
-        count = arguments.integer("n", n, minimum=0)
-        return self._then(
-            (TakeIndexed if self._stage.indexed else Take)(self._stage, count), "take"
-        )
-
-    def prefetch(self, items: int | None = None, *, bytes: int | None = None) -> Pipeline[T_co]:
-        """Run the stages so far ahead of the rest, by up to so many items and bytes."""
-        max_bytes = arguments.positive_or_none("bytes", bytes)
-        max_items = arguments.positive_or_none("items", items)
-        max_items = max_items or (_PREFETCH_ITEMS if max_bytes is None else sys.maxsize)
-        return self._then(Prefetch(self._stage, max_items, max_bytes), "prefetch")
-
     def loader(
-        self, *, seed: int = 0, memory: int | None = None, max_skips: int = 100
+        self, *, seed: int = 0, memory: int | None = None, max_skips: int = 100, debug: bool = False
     ) -> Loader[T_co]:
-        """A `Loader` that runs this. `memory` is the bytes that all look-ahead may hold."""
-        return Loader(self._stage, seed=seed, memory=memory, max_skips=max_skips)
+        """A `Loader` that runs this. `memory` is the bytes that all look-ahead may hold.
+
+        `debug` runs every function in this process, one item at a time, so `breakpoint()` works.
+        """
+        return Loader(self._stage, seed=seed, memory=memory, max_skips=max_skips, debug=debug)
 
     def to_torch(
         self,
@@ -184,6 +84,44 @@ class Pipeline(FileMethods, Generic[T_co]):
         async with self.loader() as loader:
             return [item async for item in loader]
 
+    async def summarize(self, *, axis: int | None = None) -> dict[Any, Summary]:
+        """Each field's figures over epoch 0, for each channel along `axis` if that is given.
+
+        Nested fields are named `"a.b"`, a tuple's by position, and a bare value `"value"`.
+        """
+        axis = None if axis is None else arguments.integer("axis", axis)
+        parts = self.map(partial(tallies, axis), executor="thread", name="summarize")
+        totals: dict[Any, Tally] = {}
+        async with parts.loader() as loader:
+            async for part in loader:
+                for name, tally in part.items():
+                    try:
+                        if totals.setdefault(name, tally) is not tally:
+                            totals[name].merge(tally, name)
+                    except (TypeError, ValueError) as error:
+                        raise locate(error, parts._stage.name, None, None) from error
+        return {name: tally.summary() for name, tally in totals.items()}
+
+    def graph(self, format: Literal["text", "mermaid"] = "text") -> str:
+        """The stages as they will run, with those that are fused and the place of the shard."""
+        arguments.one_of("format", format, ("text", "mermaid"))
+        return inspection.graph(self._stage, format)
+
+    def check(self) -> inspection.Check:
+        """What can't be pickled, and what a resume will cost. It reads no data."""
+        return inspection.check(self._stage)
+
+    def __getitem__(self, index: int) -> T_co:
+        """That item of epoch 0. Each call starts a loader, so it is for a look and not a loop."""
+        position = arguments.integer("A pipeline's index", index)
+        try:
+            self._require_indexed("pipe[i]", "Use next(iter(pipe.skip(i))).")
+        except ValueError as error:
+            raise TypeError(*error.args) from None
+        for item in list(iter(self._then(Pick[T_co](self._stage, position), "index"))):
+            return item
+        raise IndexError(f"The pipeline has no item {position}.")
+
     def __iter__(self) -> Iterator[T_co]:
         return self._default_pass()
 
@@ -206,25 +144,19 @@ class Pipeline(FileMethods, Generic[T_co]):
         self._iterated = True
         return Pass(self.loader(), owns_loader=True)
 
-    def _shuffled(self) -> bool:
-        return any(isinstance(stage, (Permute, ShuffleBuffer)) for stage in self._stage.chain())
-
     def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]:
-        taken = {planner.OUTPUT, *(each.name for each in self._stage.chain())}
         arguments.stage_name(name)
-        unique = name = name or default_name
-        copy = 1
-        while unique in taken:
-            copy += 1
-            unique = f"{name} #{copy}"
+        name = unique_name(name or default_name, {each.name for each in self._stage.chain()})
         number = self._stage.number + (stage.signature is not None)
-        return Pipeline(replace(stage, name=unique, number=number))
+        return Pipeline(replace(stage, name=name, number=number, input=self._stage.input))
 
 
-def _name_of(fn: Any) -> str:
-    while isinstance(fn, partial):
-        fn = fn.func
-    return str(getattr(fn, "__name__", type(fn).__name__))
+def unique_name(name: str, taken: set[str]) -> str:
+    unique, copy = name, 1
+    while unique in taken or unique == planner.OUTPUT:
+        copy += 1
+        unique = f"{name} #{copy}"
+    return unique
 
 
 def _unpickle(data: bytes) -> Pipeline[Any]:

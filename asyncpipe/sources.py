@@ -1,5 +1,6 @@
 """The functions that begin a pipeline."""
 
+import asyncio
 import os
 import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
@@ -14,7 +15,9 @@ from asyncpipe.ops.files import Files
 from asyncpipe.ops.image_folder import ImageFolder
 from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.iterables import IterableSource
-from asyncpipe.ops.mapping import DatasetItems, MapOptions, check_map
+from asyncpipe.ops.map_options import MapOptions, check_map
+from asyncpipe.ops.mapping import DatasetItems
+from asyncpipe.ops.queue_source import QueueSource
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.urls import normalise, split_chain
@@ -30,6 +33,8 @@ class _Dataset(Protocol[T_co]):
 @overload
 def source(x: Iterable[T] | AsyncIterable[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
 @overload
+def source(x: asyncio.Queue[T], *, name: str | None = None) -> Pipeline[T]: ...
+@overload
 def source(x: _Dataset[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
 @overload
 def source(
@@ -37,7 +42,7 @@ def source(
     **map_options: Unpack[MapOptions],
 ) -> Pipeline[T]: ...
 def source(x: Any, **map_options: Any) -> Pipeline[Any]:
-    """The items of a sequence, a map-style dataset, an iterable, or a function that returns one.
+    """The items of a sequence, dataset, iterable or `asyncio.Queue`, or of what a function gives.
 
     A dataset's `__getitem__` runs in processes unless `map`'s options say otherwise. A sync
     iterable runs on a thread of its own, or on the loop with `executor="inline"`.
@@ -46,6 +51,10 @@ def source(x: Any, **map_options: Any) -> Pipeline[Any]:
     name = map_options.pop("name", None)
     arguments.stage_name(name)
     name = name or "source"
+    if isinstance(x, asyncio.Queue):
+        if map_options:
+            raise ValueError("A queue takes no options. Put work in a map() after it.")
+        return Pipeline(QueueSource(x, name=name))
     if not _has_random_access(x):
         return Pipeline(IterableSource(x, _runs_inline(x, map_options), name=name))
     in_memory = isinstance(x, (list, tuple, range, np.ndarray)) or _is_torch(x, "Tensor")
@@ -53,6 +62,8 @@ def source(x: Any, **map_options: Any) -> Pipeline[Any]:
         return Pipeline(SequenceSource(x, name=name))
     fetch = x.__getitem__
     executor = "inline" if in_memory or is_async(fetch) else "process"
+    if map_options.get("batch_size") is not None:
+        raise ValueError("A dataset is read item by item. Put batch() after it.")
     options = check_map(fetch, **{"executor": executor, **map_options})
     slow_len = options["executor"] != "inline"
     indices: SequenceSource[int] = SequenceSource(_Indices(x), slow_len, name=f"indices of {name}")

@@ -66,7 +66,7 @@ def test_a_users_own_function(executor):
     [
         (
             [{"x": np.zeros(2)}, {"x": np.zeros(3)}],
-            r"sample\['x'\] has shape \(2,\) in the batch's sample 0, but \(3,\) in its sample 1",
+            r"sample\['x'\] has shape \(2,\) in .* sample 0 .*, but \(3,\) in its sample 1",
         ),
         ([{"x": 1}, {"x": 1, "y": 2}], "has fields"),
         ([[1], [1, 2]], "has length 1"),

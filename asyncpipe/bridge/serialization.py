@@ -58,6 +58,13 @@ class _RequestPickler(_Pickler):
         return reduced
 
 
+def dump_value(value: Any) -> bytes:
+    """For `pickle.loads`, in any process."""
+    pickler = _Pickler(None)
+    pickler.dump(value)
+    return b"".join(pickle.PickleBuffer(part).raw() for part in pickler.parts)
+
+
 def dump_request(value: Any) -> list[Any]:
     pickler = _RequestPickler()
     pickler.dump(value)

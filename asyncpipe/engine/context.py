@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager, aclosing
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.resources import Connections, Resources
 from asyncpipe.engine.stats import StageStats
@@ -41,6 +43,7 @@ class Memo:
     # A summary of each input's contents: as last found, and as a loaded state expects it.
     found: dict[str, str] = field(default_factory=dict)
     expected: dict[str, str] = field(default_factory=dict)
+    paces: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 
 
@@ -55,14 +58,19 @@ class Settings:
     guest: bool  # Whether the loop is the caller's own.
     resources: Resources
     memo: Memo
+    drain: Drain
+    debug: bool
 
 
 class Context:
     def __init__(
         self, settings: Settings, tasks: Tasks, connections: Connections, pacer: Pacer
     ) -> None:
-        self.key = (settings.seed, settings.epoch)
-        self.input = 0
+        self.key: tuple[int, ...] = (settings.seed, settings.epoch)
+        self.laps: tuple[int, ...] = ()  # What sources add to their origins, inside a `repeat`.
+        self.indexes: dict[str, Any] = {}  # Each indexed stage's, under this key.
+        self.drain = settings.drain
+        self.debug = settings.debug
         self.share = settings.share
         self.max_skips = settings.max_skips
         self.guest = settings.guest
@@ -89,9 +97,25 @@ class Context:
         """The stage's items, closed on leaving, since closing a generator does not cascade."""
         return aclosing(stage.run(self, cursor))
 
-    def check_input(self, summary: str) -> None:
+    def for_lap(self, stage: int, lap: int) -> Context:
+        """With other shuffles and other origins, after the first lap."""
+        other = copy.copy(self)
+        if lap:
+            other.key, other.laps = (*self.key, stage, lap), (*self.laps, -stage, -lap)
+            other.indexes = {}
+        return other
+
+    def as_epoch_0(self) -> Context:
+        """For what is made once and kept, and so must run to its end."""
+        other = copy.copy(self)
+        other.key, other.laps, other.indexes, other.drain = (self.key[0], 0), (), {}, Drain()
+        # Whether it runs at all differs between loaders, and their states must not.
+        other.memo = replace(self.memo, found={}, expected={})
+        return other
+
+    def check_input(self, number: int | str, summary: str) -> None:
         """Record what this input holds, and refuse a loaded state that saw something else."""
-        key = str(self.input)
+        key = str(number)
         expected = self.memo.expected.get(key, summary)
         if expected != summary:
             raise StateError(

@@ -4,17 +4,22 @@ A cursor is a scalar or a nest of tuples, opaque to all but the stage that made 
 stage with it gives what follows the item; `None` is the start.
 
 A sample's origin is `(url, version, input, index, *records)`. The numbers identify it. The URL and
-version, which may be empty, say what it was read from. A batch's is the tuple of its samples'.
+version, which may be empty, say what it was read from. Negative records mark a lap or a
+draw. A batch's origin is the tuple of its samples'.
 """
 
 import zlib
+from collections import deque
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe import errors
+from asyncpipe.engine.sizes import weigh
 
 T = TypeVar("T")
+
+_GATHERED_BYTES = 1 << 20
 
 Cursor: TypeAlias = Any
 Origin: TypeAlias = tuple[Any, ...]
@@ -31,6 +36,32 @@ def identity(origin: Origin) -> tuple[int, ...]:
     return (*identity(origin[0]), -len(origin)) if is_batch(origin) else origin[2:]
 
 
+def child(origin: Origin, number: int) -> Origin:
+    """Of one of the items that are made from this sample or batch."""
+    return ("", "", *identity(origin), number) if is_batch(origin) else (*origin, number)
+
+
+def in_any_input(origin: Origin) -> Origin:
+    """For a seed that must be the same wherever its pipeline is used."""
+    return ("", "", 0, *identity(origin)[1:])
+
+
+def marked(origin: Origin, marks: tuple[int, ...]) -> Origin:
+    if marks and is_batch(origin):
+        return tuple(marked(sample, marks) for sample in origin)
+    return origin + marks
+
+
+async def gather(items: Items[T], into: deque[Item[T]], count: int) -> bool:
+    """Enough to be worth a trip to a thread. Returns whether the items have ended."""
+    size = 0
+    async for item in items:
+        into.append(item)
+        if len(into) >= count or (size := size + weigh(item[0])) >= _GATHERED_BYTES:
+            return False
+    return True
+
+
 def checksum(origin: Origin, crc: int) -> int:
     """`crc`, extended by these samples and the versions of their files."""
     if not is_batch(origin):
@@ -45,7 +76,9 @@ def describe(origin: Origin) -> errors.Origin:
         samples = tuple(map(describe, origin))
         return replace(samples[0], samples=samples)
     url, _, input_number, index, *records = origin
-    return errors.Origin(input_number, index, records[0] if records else None, url or None)
+    return errors.Origin(
+        input_number, index, next((n for n in records if n >= 0), None), url or None
+    )
 
 
 def locate(error: BaseException, stage: str, origin: Origin | None, item: Any) -> errors.Error:
@@ -57,8 +90,8 @@ def locate(error: BaseException, stage: str, origin: Origin | None, item: Any) -
         if isinstance(item, dict) and "__key__" in item:
             message += f" (the sample's key is {item['__key__']!r})"
         located = errors.StageError(message)
-        located.item = item
         located.__cause__ = error
     located.stage = stage
+    located.item = item
     located.origin = None if origin is None else describe(origin)
     return located

@@ -87,6 +87,9 @@ class Queue(Generic[T]):
         self._arrival.notify()
         self._room.notify()
 
+    async def wait_until_empty(self) -> None:
+        await self._room.wait(lambda: not self._entries)
+
     def ready(self) -> bool:
         return bool(self._entries) or self.ended
 

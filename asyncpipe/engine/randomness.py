@@ -12,7 +12,7 @@ import numpy.typing as npt
 from asyncpipe.engine.items import Origin, identity
 from asyncpipe.errors import Error
 
-PassKey: TypeAlias = tuple[int, int]  # The seed and the epoch.
+PassKey: TypeAlias = tuple[int, ...]  # The seed, the epoch and any laps.
 Positions: TypeAlias = npt.NDArray[Any]  # Of uint64, whose arithmetic wraps round.
 Word = TypeVar("Word", int, Positions)
 
@@ -31,6 +31,11 @@ def rng() -> np.random.Generator:
         raise Error(
             "ap.rng() works only inside a function that a pipeline is calling on a sample. "
             "To try the function by itself, run list(ap.source([sample]).map(function))."
+        )
+    if call[2] is None:
+        raise Error(
+            "ap.rng() is for one sample, and with batch_size= the function is given several. Draw "
+            "what it needs in a map() before it."
         )
     if call[3] is None:
         call[3] = np.random.Generator(np.random.PCG64(sample_seed(call[0], call[1], call[2])))

@@ -44,6 +44,8 @@ class Replay:
                 before, point = point, (item[1], point[1] + 1, checksum(item[2], point[2]))
                 if still_held(before[1]):
                     held.append((item[0], (before, point), item[2]))
+            if point[1] < self.length and self._ctx.drain.asked:
+                return
             if point[1:] != (self.length, self._expected):
                 raise StateError(
                     f"Stage '{self._stage.name}' reread its input to resume, and got other samples "

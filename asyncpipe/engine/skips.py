@@ -41,7 +41,7 @@ class Skipper:
         self._ctx = ctx
         self._numbers = {stage.name: stage.number for stage in stages}
         self._on_error = on_error
-        self._log: Log = []
+        self._log: Log = ctx.once(("skips", stages[-1].name), list)  # The same in every lap.
         self.in_a_row = 0
 
     async def skip_or_raise(self, error: Error, stage: str, origin: Origin) -> None:

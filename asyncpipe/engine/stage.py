@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 from asyncpipe.engine.items import Cursor, Items
 
@@ -23,6 +23,13 @@ class Stage(ABC, Generic[T]):
     name: str = ""
     # Keys the stage's randomness, so it counts the user's stages and ignores planning and tuning.
     number: int = 0
+    input: int = 0  # The number of its source, or of the first of several.
+
+    shuffles: ClassVar[bool] = False  # Whether its purpose is a new order each epoch.
+    varies: ClassVar[bool] = False  # Whether its order may differ between epochs at all.
+    regroups: ClassVar[bool] = False  # Whether which items it makes depends on their order.
+    batches: ClassVar[bool] = False
+    holds_back: ClassVar[bool] = False  # Whether its cursor differs once its input has ended.
 
     @abstractmethod
     def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
@@ -48,11 +55,29 @@ class Stage(ABC, Generic[T]):
         """Whether a resume rereads some of the input, and needs it in the same order."""
         return False
 
+    @property
+    def endless(self) -> bool:
+        return False
+
+    @property
+    def contents(self) -> object:
+        """For a cache's key: what tells this from others of its signature, without any I/O."""
+        return None
+
+    @property
+    def inputs(self) -> tuple[Stage[Any], ...]:
+        return ()
+
+    def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
+        return self
+
     def length(self, count: Count) -> int | None:
         return None
 
     def chain(self) -> Iterator[Stage[Any]]:
-        """Every stage from the source down to this one."""
+        """Every stage from the sources down to this one."""
+        for stage in self.inputs:
+            yield from stage.chain()
         yield self
 
 
@@ -72,6 +97,9 @@ class Operator(Stage[T]):
     def length(self, count: Count) -> int | None:
         return self.upstream.length(count) if self.one_to_one else None
 
-    def chain(self) -> Iterator[Stage[Any]]:
-        yield from self.upstream.chain()
-        yield self
+    @property
+    def inputs(self) -> tuple[Stage[Any], ...]:
+        return (self.upstream,)
+
+    def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
+        return replace(self, upstream=inputs[0])

@@ -7,7 +7,7 @@ in the order, and a `StopIteration` can't pass for the end of the data.
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
@@ -23,6 +23,10 @@ CHUNK_BYTES = 4 << 20
 
 Task: TypeAlias = Sequence[tuple[Any, Origin]]
 BeforeCall: TypeAlias = Callable[[PassKey, int, Origin], None]
+
+
+class WrongLengthError(ValueError):
+    """A function of a list did not give one result for each item."""
 
 
 class Dropped:
@@ -55,11 +59,12 @@ class Step:
     fn: Callable[[Any], Any]
     field: Field | None = None
     filters: bool = False
+    grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
 
     def call(self, key: PassKey, value: Any, origin: Origin, on_loop: bool = False) -> Any:
-        token = current_call.set(call := [key, self.number, origin, None])
+        token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
         try:
-            result = self.fn(value if self.field is None else get_field(value, self.field))
+            result = self.fn(value if self.field is None else self._fields(value))
             if not hasattr(result, "__await__") or not inspect.isawaitable(result):
                 return self._outcome(value, result)
             if on_loop:
@@ -80,8 +85,9 @@ class Step:
                 current_call.set(value.call)
                 value, result = value.value, value.awaitable
             else:
-                current_call.set([key, self.number, origin, None])  # The task serves one step.
-                result = self.fn(value if self.field is None else get_field(value, self.field))
+                # The task serves one step.
+                current_call.set([key, self.number, None if self.grouped else origin, None])
+                result = self.fn(value if self.field is None else self._fields(value))
             if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
             return self._outcome(value, result)
@@ -90,8 +96,25 @@ class Step:
                 raise
             return Failure(self.name, error, value, origin)
 
+    def _fields(self, value: Any) -> Any:
+        assert self.field is not None
+        if self.grouped:
+            return [get_field(each, self.field) for each in value]
+        return get_field(value, self.field)
+
     def _outcome(self, value: Any, result: Any) -> Any:
-        if self.filters:
+        if not self.grouped:
+            return self._one_outcome(value, result)
+        is_list = isinstance(result, Sized) and not isinstance(result, (str, bytes, Mapping))
+        if not is_list or len(result) != len(value):
+            gave = f"{len(result)} results" if is_list else f"a {type(result).__name__}"
+            raise WrongLengthError(f"with batch_size=, a list of {len(value)} gave {gave}")
+        return [self._one_outcome(*pair) for pair in zip(value, result, strict=True)]
+
+    def _one_outcome(self, value: Any, result: Any) -> Any:
+        if type(result) is Failure:  # From a function that knows which part of `value` failed.
+            result.stage = self.name
+        elif self.filters:
             return value if result else Dropped()
         return result if self.field is None else with_field(value, self.field, result)
 

@@ -3,13 +3,16 @@
 import copy
 import sys
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from asyncpipe.bridge.arrays import Stack, from_tensor, is_plain_tensor
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import get_field
+from asyncpipe.engine.items import describe, is_batch
+from asyncpipe.engine.randomness import current_call
 from asyncpipe.engine.steps import Step
 from asyncpipe.ops.mapping import Map
 
@@ -25,12 +28,16 @@ class Collate(Map[T]):
         return "collate"
 
     @property
+    def contents(self) -> object:
+        return repr(self.fn) if isinstance(self.fn, Collator) else None
+
+    @property
     def imports(self) -> tuple[str, ...]:
         return ("torch",) if isinstance(self.fn, Collator) and self.fn.to == "torch" else ()
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         if in_worker and isinstance(self.fn, Collator):
-            return Step(self.name, self.number, Collator(self.fn.to, deferred=True))
+            return Step(self.name, self.number, replace(self.fn, deferred=True))
         return super().step(ctx, in_worker)
 
 
@@ -38,6 +45,8 @@ class Collate(Map[T]):
 class Collator:
     to: str
     deferred: bool = False  # Leaves stacking to the bridge, which does it in shared memory.
+    pad: Any = None  # A number, or a dict of them by field.
+    lengths: bool = False
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, (list, tuple)) or not batch:
@@ -45,17 +54,29 @@ class Collator:
                 f"collate() takes lists of samples, not {type(batch).__name__}; "
                 "put batch() before it"
             )
-        return self._collate(batch, "sample")
+        if isinstance(self.pad, Mapping) and isinstance(batch[0], Mapping):
+            for field in self.pad:
+                get_field(batch[0], field)
+        return self._collate(batch, "sample", self.pad)
 
-    def _collate(self, batch: Sequence[Any], path: str) -> Any:
+    def _collate(self, batch: Sequence[Any], path: str, pad: Any) -> Any:
         first = batch[0]
+        if _is_paddable(batch, pad):
+            return self._padded(batch, path, pad)
         if isinstance(first, (str, bytes)):
             return batch
         if isinstance(first, (np.ndarray, *_NUMBERS)) or _is_tensor(first):
             return self._stack(batch, path)
         if isinstance(first, Mapping):
             _require_alike(batch, path, "fields", _fields_of)
-            columns = {k: self._collate([s[k] for s in batch], f"{path}[{k!r}]") for k in first}
+            columns = {}
+            for key in first:
+                column, fill = [sample[key] for sample in batch], _pad_for(pad, key)
+                columns[key] = self._collate(column, f"{path}[{key!r}]", fill)
+                if self.lengths and _is_paddable(column, fill):
+                    if (name := f"{key}_lengths") in first:
+                        raise ValueError(f"{path} has a field {name!r} already")
+                    columns[key], columns[name] = columns[key]
             if not isinstance(first, MutableMapping):
                 return columns
             result = copy.copy(first)
@@ -65,21 +86,25 @@ class Collator:
             _require_alike(batch, path, "type", lambda sample: type(sample).__name__)
             record = copy.copy(first)  # Not through `__init__`, whose checks are for one sample.
             for name in (field.name for field in fields(first)):
-                column = self._collate([getattr(s, name) for s in batch], f"{path}.{name}")
+                column = self._collate(
+                    [getattr(s, name) for s in batch], f"{path}.{name}", _pad_for(pad, name)
+                )
                 object.__setattr__(record, name, column)
             return record
         if isinstance(first, Sequence):
-            return self._collate_sequences(batch, path)
+            return self._collate_sequences(batch, path, pad)
         raise TypeError(
             f"{path} is a {type(first).__name__}, which can't be collated; convert it to an "
             "array, drop it, or give collate() a function"
         )
 
-    def _collate_sequences(self, batch: Sequence[Any], path: str) -> Any:
+    def _collate_sequences(self, batch: Sequence[Any], path: str, pad: Any) -> Any:
         _require_alike(batch, path, "length", _length_of)
         first = batch[0]
         transposed = enumerate(zip(*batch, strict=True))
-        columns = [self._collate(column, f"{path}[{n}]") for n, column in transposed]
+        columns = [
+            self._collate(column, f"{path}[{n}]", _pad_for(pad, n)) for n, column in transposed
+        ]
         if hasattr(first, "_fields"):
             return type(first)(*columns)
         if type(first) is list or not isinstance(first, MutableSequence):
@@ -88,6 +113,30 @@ class Collator:
         for position, column in enumerate(columns):
             result[position] = column
         return result
+
+    def _padded(self, batch: Sequence[Any], path: str, fill: float) -> Any:
+        tensors = all(map(_is_tensor, batch))
+        rows: list[Any] = list(batch) if tensors else [np.asarray(value) for value in batch]
+        _require_alike(rows, path, "a number of axes", lambda row: row.ndim)
+        shape = tuple(map(max, zip(*(row.shape for row in rows), strict=True)))
+        # An empty list has no type of its own.
+        typed = [row for row, v in zip(rows, batch, strict=True) if len(v) or hasattr(v, "dtype")]
+        dtype = None if tensors else np.result_type(*(typed or [np.int64]))
+        if (
+            dtype is not None
+            and dtype.kind in "iu"
+            and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+        ):
+            raise ValueError(f"{path} is {dtype}, which can't hold pad={fill}")
+        if fill % 1 and not (rows[0].is_floating_point() if dtype is None else dtype.kind in "fc"):
+            raise ValueError(f"{path} holds integers, which can't hold pad={fill}")
+        padded = [
+            row.new_full(shape, fill) if tensors else np.full(shape, fill, dtype) for row in rows
+        ]
+        for out, row in zip(padded, rows, strict=True):
+            out[tuple(map(slice, row.shape))] = row
+        stacked = self._stack(padded, path)
+        return (stacked, self._stack(list(map(len, rows)), path)) if self.lengths else stacked
 
     def _stack(self, batch: Sequence[Any], path: str) -> Any:
         first = batch[0]
@@ -122,6 +171,29 @@ class Collator:
         return stack if self.deferred else stack.build()
 
 
+def _pad_for(pad: Any, field: Any) -> Any:
+    return pad.get(field) if isinstance(pad, Mapping) else pad
+
+
+def _is_paddable(column: Sequence[Any], pad: Any) -> bool:
+    """Whether it holds arrays or lists of numbers. A tuple is taken for fields."""
+    if pad is None or isinstance(pad, Mapping):
+        return False
+    value = next((each for each in column if not isinstance(each, list) or each), [0])
+    if isinstance(value, list):
+        while isinstance(value, list) and value:
+            value = value[0]
+        return isinstance(value, _NUMBERS)
+    return bool(getattr(value, "ndim", 0))
+
+
+def _name(position: int, count: int) -> str:
+    """A sample's place in the batch, and where it came from if the batch is as it was made."""
+    origin = current_call.get([None] * 3)[2]
+    known = origin is not None and is_batch(origin) and len(origin) == count
+    return f"sample {position}" + (f" ({describe(origin[position])})" if known else "")
+
+
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -141,6 +213,7 @@ def _require_alike(
     for position, sample in enumerate(batch):
         if measure(sample) != expected:
             raise ValueError(
-                f"{path} has {aspect} {expected} in the batch's sample 0, "
-                f"but {measure(sample)} in its sample {position}"
+                f"{path} has {aspect} {expected} in the batch's {_name(0, len(batch))}, "
+                f"but {measure(sample)} in its {_name(position, len(batch))}"
+                + ("; to pad them, pass pad=" if aspect in ("shape", "length") else "")
             )

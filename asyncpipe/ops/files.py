@@ -9,6 +9,7 @@ from asyncpipe.engine.stage import Count, Operator
 from asyncpipe.ops.indexed import Index, Indexed
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import list_files
+from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import redact
 
 T = TypeVar("T")
@@ -30,17 +31,21 @@ class Files(Listed[File]):
     def signature(self) -> str:
         return "files"
 
+    @property
+    def contents(self) -> object:
+        return [address(pattern, self.storage) for pattern in self.patterns]
+
     async def index(self, ctx: Context) -> Index[File]:
         # Listed once for each loader: a folder that grows does not move its epochs about.
         if self.name not in ctx.memo.listings:
             stats = ctx.stats[self.name]
             ctx.memo.listings[self.name] = await list_files(ctx, stats, self.patterns, self.storage)
         listing = ctx.memo.listings[self.name]
-        ctx.check_input(listing.summary)
+        ctx.check_input(self.input, listing.summary)
 
         def fetch(number: int) -> tuple[File, Origin]:
             file = listing[number]
-            return file, (redact(file.url), "", ctx.input, number)
+            return file, (redact(file.url), "", self.input, number)
 
         return Index(len(listing), fetch)
 

@@ -18,6 +18,7 @@ from asyncpipe.storage.backend import Entry
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.listing import Listing, find
 from asyncpipe.storage.packed import Sorter
+from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import is_http, is_local, redact
 
 
@@ -42,17 +43,21 @@ class ImageFolder(Listed[dict[str, Any]]):
     def signature(self) -> str:
         return "image_folder"
 
+    @property
+    def contents(self) -> object:
+        return address(self.root, self.storage)
+
     async def index(self, ctx: Context) -> Index[dict[str, Any]]:
         if self.name not in ctx.memo.listings:
             ctx.memo.listings[self.name] = await self._list(ctx)
         images = ctx.memo.listings[self.name]
         classes = f"{len(images.classes)} classes ({crc32(ascii(images.classes).encode()):08x})"
-        ctx.check_input(f"{images.summary} in {classes}")
+        ctx.check_input(self.input, f"{images.summary} in {classes}")
 
         def fetch(number: int) -> tuple[dict[str, Any], Origin]:
             file, label = images[number], images.labels[number]
             sample = {"image": file, "label": label, "class": images.classes[label]}
-            return sample, (redact(file.url), "", ctx.input, number)
+            return sample, (redact(file.url), "", self.input, number)
 
         return Index(len(images), fetch)
 

@@ -1,14 +1,16 @@
 """Stages with a length and random access. Their cursor is a position, so resuming is free."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, Origin, locate
+from asyncpipe.engine.fingerprint import fingerprint
+from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
 from asyncpipe.engine.randomness import Permutation, Positions, derive
 from asyncpipe.engine.stage import Count, Operator, Stage
 
@@ -17,11 +19,41 @@ T = TypeVar("T")
 _BLOCK = 1024
 
 
+class Block(NamedTuple):
+    positions: Positions
+    draws: Positions | None = None  # Tell apart the times that `sample` gives one item.
+
+    def where(self, mask: Any) -> "Block":
+        return Block(self.positions[mask], None if self.draws is None else self.draws[mask])
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Asks an indexed stage for chosen positions. It goes in a cursor's place, so one-to-one
+    stages pass it up unread, and run only on what is wanted."""
+
+    blocks: Callable[[], Iterator[Block]]
+
+
 @dataclass(frozen=True)
 class Index(Generic[T]):
+    """A source has `fetch`, by its own numbering. A stage with several inputs has `items`."""
+
     size: int
-    fetch: Callable[[int], tuple[T, Origin]]  # By the source's own numbering.
-    resolve: Callable[[Positions], Positions] = lambda positions: positions
+    fetch: Callable[[int], tuple[T, Origin]] | None = None
+    items: Callable[[Picks], Items[T]] | None = None
+    resolve: Callable[[Block], Block] = lambda block: block
+
+    def through(
+        self, size: int, inner: Callable[[Positions], Positions], draws: bool = False
+    ) -> Self:
+        """The index whose positions `inner` turns into this one's."""
+
+        def resolve(block: Block) -> Block:
+            drawn = block.positions if draws and block.draws is None else block.draws
+            return self.resolve(Block(inner(block.positions), drawn))
+
+        return replace(self, size=size, resolve=resolve)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,19 +66,55 @@ class Indexed(Stage[T]):
         return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        index = await self.index(ctx)
-        counters = [ctx.stats[stage.name] for stage in self.chain()]
-        position = cursor or 0
-        while position < index.size:
-            block = np.arange(position, min(position + _BLOCK, index.size), dtype=np.uint64)
-            for number in index.resolve(block).tolist():
-                if ctx.pacer.due():
-                    await ctx.pacer.pause()
-                value, origin = index.fetch(number)
+        index = await _index_once(self, ctx)
+        counters = [ctx.stats[stage.name] for stage in self._views()]
+        position = start = 0 if isinstance(cursor, Picks) else cursor or 0
+
+        def in_order() -> Iterator[Block]:
+            for first in range(start, index.size, _BLOCK):
+                yield Block(np.arange(first, min(first + _BLOCK, index.size), dtype=np.uint64))
+
+        wanted = cursor.blocks if isinstance(cursor, Picks) else in_order
+        picks = Picks(lambda: map(index.resolve, wanted()))
+        async with aclosing(
+            index.items(picks) if index.items else _fetch(ctx, index, picks)
+        ) as items:
+            async for value, _, origin in items:
                 position += 1
                 for stats in counters:
                     stats.items += 1
                 yield value, position, origin
+
+    def _views(self) -> list[Stage[Any]]:
+        return [self]
+
+
+async def _fetch(ctx: Context, index: Index[T], picks: Picks) -> Items[T]:
+    assert index.fetch is not None
+    for positions, draws in picks.blocks():
+        for place, number in enumerate(positions.tolist()):
+            if ctx.pacer.due():
+                await ctx.pacer.pause()
+            if ctx.drain.asked:
+                return
+            value, origin = index.fetch(number)
+            marks = ctx.laps if draws is None else (*ctx.laps, -1 - int(draws[place]))
+            yield value, None, marked(origin, marks) if marks else origin
+        if ctx.pacer.due():
+            await ctx.pacer.pause()
+
+
+async def _index_once(stage: Indexed[T], ctx: Context) -> Index[T]:
+    if stage.name not in ctx.indexes:
+        ctx.indexes[stage.name] = await stage.index(ctx)
+    index: Index[T] = ctx.indexes[stage.name]
+    return index
+
+
+async def size_of(stage: Stage[Any], ctx: Context) -> int:
+    while not isinstance(stage, Indexed):
+        (stage,) = stage.inputs
+    return (await _index_once(stage, ctx)).size
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +126,10 @@ class SequenceSource(Indexed[T]):
     def signature(self) -> str:
         return "source(indexed)"
 
+    @property
+    def contents(self) -> object:
+        return len(self.items), fingerprint(getattr(self.items, "dataset", self.items))
+
     def length(self, count: Count) -> int:
         return len(self.items)
 
@@ -66,8 +138,8 @@ class SequenceSource(Indexed[T]):
             size = await ctx.threads.run(len, self.items) if self.slow_len else len(self.items)
         except Exception as error:
             raise locate(error, self.name, None, None) from error
-        ctx.check_input(f"a source of {size} items")
-        return Index(size, lambda n: (self.items[n], ("", "", ctx.input, n)))
+        ctx.check_input(self.input, f"a source of {size} items")
+        return Index(size, lambda n: (self.items[n], ("", "", self.input, n)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +147,21 @@ class View(Indexed[T], Operator[T]):
     """Rearranges an index. The planner moves it up until its upstream is `Indexed`."""
 
     @abstractmethod
-    def rearrange(self, ctx: Context, index: Index[Any]) -> Index[T]: ...
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]: ...
 
     async def index(self, ctx: Context) -> Index[T]:
         assert isinstance(self.upstream, Indexed)
-        return self.rearrange(ctx, await self.upstream.index(ctx))
+        return await self.rearrange(ctx, await self.upstream.index(ctx))
+
+    def _views(self) -> list[Stage[Any]]:
+        assert isinstance(self.upstream, Indexed)
+        return [*self.upstream._views(), self]
 
 
 @dataclass(frozen=True, eq=False)
 class Permute(View[T]):
+    shuffles = varies = True
+
     @property
     def signature(self) -> str:
         return "shuffle()"
@@ -91,6 +169,5 @@ class Permute(View[T]):
     def length(self, count: Count) -> int | None:
         return self.upstream.length(count)
 
-    def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        permute = Permutation(derive(*ctx.key, self.number), index.size)
-        return replace(index, resolve=lambda positions: index.resolve(permute(positions)))
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+        return index.through(index.size, Permutation(derive(*ctx.key, self.number), index.size))

@@ -15,9 +15,12 @@ from collections.abc import (
 )
 from contextlib import AbstractContextManager, aclosing, closing, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.drain import DrainedError, Interruptible
+from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.stage import Count, Stage
@@ -66,6 +69,10 @@ class IterableSource(Stage[T]):
         return "source(iterable)"
 
     @property
+    def contents(self) -> object:
+        return fingerprint(self.source)
+
+    @property
     def looks_ahead(self) -> bool:
         return not self.inline and not isinstance(self.source, AsyncIterable)
 
@@ -93,7 +100,7 @@ class IterableSource(Stage[T]):
 
     def _thread(self, ctx: Context) -> AbstractContextManager[Threads]:
         """A pass's own, as an earlier one's may be stuck, unless the two share a position."""
-        if _has_state(self.source):
+        if has_state(self.source):
             return nullcontext(ctx.resources.get(f"thread of {self.name}", lambda: Threads(1)))
         return closing(Threads(1))
 
@@ -120,7 +127,7 @@ class _Walk:
         self._state: str | None = cursor[1] if cursor else None
         self._count = 0
         self._stateful: Any = None
-        if isinstance(stage.source, (Iterator, AsyncIterator)) and not _has_state(stage.source):
+        if isinstance(stage.source, (Iterator, AsyncIterator)) and not has_state(stage.source):
             if stage.history.used:
                 raise Error(_SPENT)
             stage.history.used = True
@@ -130,11 +137,14 @@ class _Walk:
         try:
             self._restore(iterable)
             iterator = aiter(iterable)
-            while (value := await anext(iterator, _END)) is not _END:
-                if (item := self._item(value, iterator)) is not None:
-                    yield item
-                elif self._ctx.pacer.due():
-                    await self._ctx.pacer.pause()
+            with Interruptible(self._ctx) as waits:
+                while (value := await waits.wait(partial(anext, iterator, _END))) is not _END:
+                    if (item := self._item(value, iterator)) is not None:
+                        yield item
+                    elif self._ctx.pacer.due():
+                        await self._ctx.pacer.pause()
+        except DrainedError:
+            return
         except BaseException as error:
             self._fail(error)
         finally:
@@ -180,7 +190,7 @@ class _Walk:
         try:
             self._restore(iterable)
             iterator = iter(iterable)
-            while (value := next(iterator, _END)) is not _END:
+            while not self._ctx.drain.asked and (value := next(iterator, _END)) is not _END:
                 yield self._item(value, iterator)
         except BaseException as error:
             self._fail(error)
@@ -190,7 +200,7 @@ class _Walk:
         self._check_end(iterator)
 
     def _restore(self, iterable: Any) -> None:
-        if not _has_state(iterable):
+        if not has_state(iterable):
             return
         self._stateful = iterable
         history = self._stage.history
@@ -213,7 +223,7 @@ class _Walk:
         if number < self._delivered:
             return None
         state = None if self._stateful is None else self._dump()
-        return value, (self._count, state), ("", "", self._ctx.input, number)
+        return value, (self._count, state), ("", "", self._stage.input, number, *self._ctx.laps)
 
     def _dump(self) -> str | None:
         """None, so that a resume replays, for a state that JSON would not give back unchanged."""
@@ -225,6 +235,8 @@ class _Walk:
         return None
 
     def _check_end(self, iterator: Any) -> None:
+        if self._ctx.drain.asked:
+            return
         if self._count == 0 and iterator is self._stage.history.last_fruitful():
             raise Error(_SPENT)
         if self._count < self._delivered:
@@ -236,8 +248,8 @@ class _Walk:
     def _fail(self, error: BaseException) -> NoReturn:
         if is_interruption(error):
             raise error
-        raise locate(error, self._stage.name, ("", "", self._ctx.input, self._count), None)
+        raise locate(error, self._stage.name, ("", "", self._stage.input, self._count), None)
 
 
-def _has_state(iterable: Any) -> bool:
+def has_state(iterable: Any) -> bool:
     return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")

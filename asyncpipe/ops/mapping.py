@@ -3,18 +3,20 @@
 import importlib
 import warnings
 from collections.abc import Callable
+from concurrent import futures
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, TypeVar
 
-from asyncpipe import arguments
+from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
 from asyncpipe.engine import machine
+from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
 from asyncpipe.engine.concurrent_map import ConcurrentMap
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
+from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor, on_pool
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.sizes import weigh
@@ -25,55 +27,27 @@ from asyncpipe.engine.unordered import Unordered
 
 T = TypeVar("T")
 
-EXECUTORS = ("inline", "thread", "process")
+DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
+_SPARE_THREADS = 64  # For calls that go on after their timeout.
 _ASYNC_CONCURRENCY = 64
 _SLOW_CALL_SECONDS = 0.05
 _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
 
 
-class MapOptions(TypedDict, total=False):
-    executor: Literal["inline", "thread", "process"]
-    concurrency: int | None
-    ordered: bool
-    on_error: OnError
-    name: str | None
-
-
-def check_map(
-    fn: Callable[[Any], Any],
-    *,
-    executor: str = "inline",
-    concurrency: int | None = None,
-    ordered: bool = True,
-    field: str | int | None = None,
-    on_error: OnError = "raise",
-) -> dict[str, Any]:
-    """`map`'s options as `Map` takes them."""
-    arguments.function("fn", fn)
-    arguments.one_of("executor", executor, EXECUTORS)
-    arguments.error_policy(on_error)
-    if is_async(fn) and executor != "inline":
-        raise ValueError(f"An async function runs on the loop. Leave out executor={executor!r}.")
-    if field is not None and not isinstance(field, (str, int)):
-        raise TypeError(f"field must be a key or a position, not {field!r}.")
-    return {
-        "executor": executor,
-        "concurrency": arguments.positive_or_none("concurrency", concurrency),
-        "ordered": bool(ordered),
-        "field": field,
-        "on_error": on_error,
-    }
-
-
 @dataclass(frozen=True, eq=False)
 class Map(Operator[T]):
     fn: Callable[[Any], Any]
-    executor: str = "inline"
+    executor: str | futures.Executor = "inline"
     concurrency: int | None = None
     ordered: bool = True
     field: Field | None = None
     filters: bool = False
     on_error: OnError = "raise"
+    batch_size: int | None = None
+    retries: int = 0
+    timeout: float | None = None
+    rate: float | None = None
+    label: str | None = None  # In the signature, for a method that is built on this stage.
     # Set by the planner: earlier stages that run in the same task, and whether they run on the
     # samples of the batch that this one takes.
     fused: tuple["Map[Any]", ...] = ()
@@ -83,7 +57,7 @@ class Map(Operator[T]):
     def signature(self) -> str:
         options = [] if self.field is None else [f"field={self.field!r}"]
         options += [] if self.ordered else ["ordered=False"]
-        return f"{'filter' if self.filters else 'map'}({', '.join(options)})"
+        return f"{self.label or ('filter' if self.filters else 'map')}({', '.join(options)})"
 
     @property
     def one_to_one(self) -> bool:
@@ -94,7 +68,13 @@ class Map(Operator[T]):
 
     @property
     def looks_ahead(self) -> bool:
-        return self.executor != "inline" or is_async(self.fn)
+        if self.executor == DEBUG:
+            return False
+        return self.executor != "inline" or is_async(self.fn) or not self.simply_called
+
+    @property
+    def simply_called(self) -> bool:
+        return not (self.batch_size or self.retries or self.timeout or self.rate)
 
     @property
     def replays(self) -> bool:
@@ -110,7 +90,8 @@ class Map(Operator[T]):
         return weigh(value)
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
-        return Step(self.name, self.number, self.fn, self.field, self.filters)
+        fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
+        return Step(self.name, self.number, fn, self.field, self.filters, bool(self.batch_size))
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
@@ -135,28 +116,47 @@ class Map(Operator[T]):
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
         in_worker = self.executor == "process"
         job = Job(tuple(s.step(ctx, in_worker) for s in (*self.fused, self)), self.batched)
-        if not self.looks_ahead:
+        if not self.looks_ahead and self.executor != DEBUG:
             return self._inline(ctx, job, items)
         return self._concurrent(ctx, job, items)
 
     def _concurrent(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
-        executor: Executor
+        stats, executor = ctx.stats[self.name], self._executor(ctx, job)
+        if self.retries or self.timeout or self.rate:
+            # A worker keeps its own time, and someone at a breakpoint is in no hurry.
+            timeout = None if self.executor in ("process", DEBUG) else self.timeout
+            pace = ctx.memo.paces.setdefault(self.name, Pace())
+            executor = Patient(executor, self.name, stats, self.retries, timeout, self.rate, pace)
+        if self.batch_size:
+            executor = Grouped(executor, stats, self.on_error == "raise")
+            items = in_groups(items, self.batch_size)
+        if self.executor == DEBUG:
+            outcomes = _one_by_one(executor, items)
+        else:
+            outcomes = ConcurrentMap(ctx, executor, stats, self.ordered, self.weigh_input).outcomes(
+                items
+            )
+        return ungrouped(outcomes) if self.batch_size else outcomes
+
+    def _executor(self, ctx: Context, job: Job) -> Executor:
         if self.executor == "process":
             size = self.concurrency or machine.cores()
             pool = ctx.resources.get(f"workers of {self.name}", lambda: Pool(size))
             for _ in range(pool.missing):
                 ctx.threads.submit(pool.start_one, job)
             call = partial(pool.run, job)
-            executor = ThreadExecutor(
+            return ThreadExecutor(
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size
             )
-        elif self.executor == "thread":
-            size = self.concurrency or min(32, machine.cores() + 4)
-            executor = ThreadExecutor(ctx, job, job.run, size, 4 * size)
-        else:
-            executor = LoopExecutor(ctx, job.steps[0], self.concurrency or _ASYNC_CONCURRENCY)
-        stats = ctx.stats[self.name]
-        return ConcurrentMap(ctx, executor, stats, self.ordered, self.weigh_input).outcomes(items)
+        if self.executor in ("inline", DEBUG):
+            return LoopExecutor(ctx, job.steps[0], self.concurrency or _ASYNC_CONCURRENCY)
+        # No more than a pool has workers, or a timeout would count the wait in its queue.
+        workers = getattr(self.executor, "_max_workers", None)
+        size = self.concurrency or workers or min(32, machine.cores() + 4)
+        run = (
+            on_pool(self.executor, job) if isinstance(self.executor, futures.Executor) else job.run
+        )
+        return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
     async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
         """Calls the function as items are asked for, unless it turns out to give awaitables."""
@@ -201,6 +201,12 @@ class Map(Operator[T]):
             )
 
 
+async def _one_by_one(executor: Executor, items: Items[Any]) -> Items[Any]:
+    async with aclosing(items):
+        async for value, cursor, origin in items:
+            yield (await executor.run([(value, origin)]))[0], cursor, origin
+
+
 async def _prepend(first: Item[T], items: Items[T]) -> Items[T]:
     async with aclosing(items):
         yield first
@@ -215,10 +221,3 @@ class DatasetItems(Map[T]):
     @property
     def signature(self) -> Any:
         return None if self.ordered else super().signature  # A state fits the same items in a list.
-
-
-@dataclass(frozen=True, eq=False)
-class Decoding(Map[T]):
-    @property
-    def signature(self) -> str:
-        return super().signature.replace("map", "decode", 1)

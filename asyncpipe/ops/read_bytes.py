@@ -22,7 +22,7 @@ class BytesReader:
     async def __call__(self, value: Any) -> bytes:
         assert self.ctx is not None
         stream = Stream(self.ctx, self.ctx.stats[self.stage], as_file(value, self.storage))
-        return await stream.read_all(claim)
+        return await stream.read_all(None if self.ctx.debug else claim)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,7 @@ _ONE = 1 << 32  # Keys are fixed-point numbers.
 @dataclass(frozen=True, eq=False)
 class ShuffleBuffer(Operator[T]):
     size: int
+    shuffles = varies = holds_back = True
 
     @property
     def signature(self) -> str:

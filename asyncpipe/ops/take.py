@@ -1,4 +1,4 @@
-"""The first items of a pipeline."""
+"""Items by their position."""
 
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -38,5 +38,49 @@ class Take(Operator[T]):
 
 @dataclass(frozen=True, eq=False)
 class TakeIndexed(View[T], Take[T]):
-    def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         return replace(index, size=min(index.size, self.count))
+
+
+@dataclass(frozen=True, eq=False)
+class Skip(Operator[T]):
+    count: int
+
+    @property
+    def signature(self) -> str:
+        return f"skip({self.count}{', indexed' * self.indexed})"
+
+    def length(self, count: Count) -> int | None:
+        length = self.upstream.length(count)
+        return None if length is None else max(0, length - self.count)
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        to_drop = self.count if cursor is None else 0
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                if to_drop:
+                    to_drop -= 1
+                else:
+                    ctx.stats[self.name].items += 1
+                    yield item
+
+
+@dataclass(frozen=True, eq=False)
+class SkipIndexed(View[T], Skip[T]):
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+        return index.through(max(0, index.size - self.count), lambda at: at + self.count)
+
+
+@dataclass(frozen=True, eq=False)
+class Pick(View[T]):
+    """The one item at `position`, which may count from the end, or else none."""
+
+    position: int
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+        size = int(-index.size <= self.position < index.size)
+        return index.through(size, lambda at: at + self.position % index.size)

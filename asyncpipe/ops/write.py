@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, locate
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.items import Cursor, Item, Items, gather, locate
 from asyncpipe.engine.stage import Operator
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.formats import codecs
@@ -26,7 +25,6 @@ Encoder: TypeAlias = JsonlEncoder | TarEncoder
 
 NUMBER = re.compile(r"%(?:0(\d+))?d|\{\w*(?::0(\d+)d?|:d)?\}")
 _BATCH_ITEMS = 256
-_BATCH_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +50,7 @@ class Write(Operator[File]):
                 ended, failure = False, None
                 while not ended and failure is None:
                     try:
-                        ended = await _gather(items, waiting, min(_BATCH_ITEMS, shards.room))
+                        ended = await gather(items, waiting, min(_BATCH_ITEMS, shards.room))
                     except Exception as error:
                         failure = error  # The shards that are complete by now are still published.
                     while await ctx.threads.run(shards.fill, waiting, ended):
@@ -93,16 +91,6 @@ class Write(Operator[File]):
                 return await ctx.threads.run(shards.publish)
             except Exception as error:
                 await tries.back_off(error)
-
-
-async def _gather(items: Items[Any], into: deque[Item[Any]], count: int) -> bool:
-    """Enough to be worth a trip to a thread. Returns whether the items have ended."""
-    size = 0
-    async for item in items:
-        into.append(item)
-        if len(into) >= count or (size := size + weigh(item[0])) >= _BATCH_BYTES:
-            return False
-    return True
 
 
 class _Shards:

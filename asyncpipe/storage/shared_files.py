@@ -54,6 +54,14 @@ class Exclusive:
             raise
         return self
 
+    async def try_to_enter(self) -> None:
+        """Without waiting. If another holds the lock, `run` does nothing."""
+        try:
+            await self._threads.run(self._acquire)
+        except BaseException:
+            await self.__aexit__()
+            raise
+
     async def __aexit__(self, *exc_info: object) -> None:
         self.leaving = True
         await self._threads.finish(self._release)

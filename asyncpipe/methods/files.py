@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from asyncpipe import arguments
 from asyncpipe.decoders._fields import Decode, Decoders
@@ -16,8 +15,10 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.formats.csv_layout import CsvOptions
 from asyncpipe.formats.encoding import JsonlEncoder, TarEncoder
 from asyncpipe.formats.records import Member
+from asyncpipe.methods.base import Methods, T_co
 from asyncpipe.ops.download import Download, Downloader, Extract
-from asyncpipe.ops.mapping import Decoding, MapOptions, check_map
+from asyncpipe.ops.map_options import MapOptions, check_map
+from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.read_parquet import ReadParquet
@@ -29,8 +30,6 @@ from asyncpipe.storage.urls import normalise
 
 if TYPE_CHECKING:
     from asyncpipe.pipeline import Pipeline
-
-U = TypeVar("U")
 
 _READ_CONCURRENCY = 256
 _DOWNLOAD_CONCURRENCY = 16
@@ -44,11 +43,9 @@ class ReadOptions(TypedDict, total=False):
     storage: Storage | None
 
 
-class FileMethods(ABC):
+class FileMethods(Methods[T_co]):
     """Readers of many records take `interleave`, the number of files that take turns: by default
     1, or 8 once the files are shuffled."""
-
-    _stage: Stage[Any]
 
     @overload
     def read_bytes(
@@ -214,7 +211,7 @@ class FileMethods(ABC):
         name = options.pop("name", None)
         fn = Decode(decoders, field, self._max_record_bytes())
         checked = check_map(fn, **{"executor": "process", **options})  # type: ignore[arg-type]
-        return self._then(Decoding(self._stage, fn, **checked), "decode", name)
+        return self._then(Map(self._stage, fn, label="decode", **checked), "decode", name)
 
     def write_tar(
         self,
@@ -287,9 +284,3 @@ class FileMethods(ABC):
         holders = (getattr(stage, "fn", stage) for stage in reversed([*self._stage.chain()]))
         storages = (getattr(holder, "storage", None) for holder in holders)
         return next((s.max_record_bytes for s in storages if isinstance(s, Storage)), None)
-
-    @abstractmethod
-    def _shuffled(self) -> bool: ...
-
-    @abstractmethod
-    def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]: ...

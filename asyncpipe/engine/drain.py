@@ -1,0 +1,62 @@
+"""Asking a pass's sources to stop, so that what is under way can run out."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from asyncpipe.engine.signal import Signal
+
+if TYPE_CHECKING:
+    from asyncpipe.engine.context import Context
+
+T = TypeVar("T")
+
+
+class DrainedError(Exception):
+    """A source's wait was ended by a drain. It never reaches a user."""
+
+
+class Drain:
+    def __init__(self) -> None:
+        self.asked = False
+        self.changed = Signal()
+
+    def ask(self) -> None:
+        self.asked = True
+        self.changed.notify()
+
+
+class Interruptible:
+    """For a source that may wait for ever."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._limit: asyncio.Timeout | None = None
+
+    def __enter__(self) -> Self:
+        self._stop_watching = self._ctx.spawn(self._watch)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._stop_watching()
+
+    async def wait(self, call: Callable[[], Awaitable[T]]) -> T:
+        if self._ctx.drain.asked:
+            raise DrainedError
+        self._limit = limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                return await call()
+        except TimeoutError:
+            if limit.expired():
+                raise DrainedError from None
+            raise
+        finally:
+            self._limit = None
+
+    async def _watch(self) -> None:
+        await self._ctx.drain.changed.wait(lambda: self._ctx.drain.asked)
+        if self._limit is not None:
+            self._limit.reschedule(0)

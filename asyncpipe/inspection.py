@@ -1,0 +1,151 @@
+"""A pipeline in words: its plan, what can't be pickled, and what a resume costs."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from asyncpipe import planner
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.steps import is_async
+from asyncpipe.ops.bucket import Bucket
+from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.expand import Expand
+from asyncpipe.ops.interleave import Interleave
+from asyncpipe.ops.iterables import IterableSource, has_state
+from asyncpipe.ops.join import Join
+from asyncpipe.ops.mapping import Map
+from asyncpipe.ops.materialize import Materialize
+from asyncpipe.ops.pack import Pack
+from asyncpipe.ops.pipe import Pipe
+from asyncpipe.ops.sample import Sampled
+from asyncpipe.ops.shard import Shard
+from asyncpipe.ops.shuffle import ShuffleBuffer
+
+_MAX_DEPTH = 12
+_COSTS: dict[type, str] = {
+    Interleave: "seeks in each open file, and rereads a compressed one up to there",
+    Expand: "makes one input again",
+    Pack: "makes one input again",
+    Pipe: "runs all that is above it again from the epoch's start",
+    Materialize: "runs all that is above it, in a new process",
+    Cache: "rereads the cache up to there, or makes it again if it was not complete",
+    Join: "reads its table, in a new process",
+    Sampled: "lists the sampler's indices again",
+}
+
+
+def graph(stage: Stage[Any], format: str) -> str:
+    plan = planner.plan(planner.with_shard(stage))
+    return "\n".join(_mermaid(plan) if format == "mermaid" else _text(plan))
+
+
+def _text(stage: Stage[Any]) -> Iterator[str]:
+    for part in stage.inputs:
+        for number, line in enumerate(_text(part)):
+            yield line if len(stage.inputs) == 1 else ("| " if number else "+ ") + line
+    yield _label(stage)
+
+
+def _mermaid(plan: Stage[Any]) -> Iterator[str]:
+    numbers = {id(stage): number for number, stage in enumerate(plan.chain())}
+    yield "flowchart TD"
+    for stage in plan.chain():
+        label = _label(stage).replace("#", "#35;").replace('"', "#quot;").replace("<", "#lt;")
+        yield f'    s{numbers[id(stage)]}["{label}"]'
+        for part in stage.inputs:
+            yield f"    s{numbers[id(part)]} --> s{numbers[id(stage)]}"
+
+
+def _label(stage: Stage[Any]) -> str:
+    if isinstance(stage, Shard) and stage.problem:
+        return f"{stage.name}  [{stage.problem}]"
+    if not isinstance(stage, Map):
+        return stage.name
+    where = stage.executor if isinstance(stage.executor, str) else type(stage.executor).__name__
+    notes = ["async" if is_async(stage.fn) else where]
+    notes += [f"concurrency={stage.concurrency}"] if stage.concurrency else []
+    notes += ["one task a batch"] if stage.batched else ["fused"] if stage.fused else []
+    return f"{' + '.join(each.name for each in (*stage.fused, stage))}  [{', '.join(notes)}]"
+
+
+@dataclass(frozen=True)
+class Check:
+    """By stage: what can't be pickled, and what a resume does beyond taking up a position."""
+
+    unpicklable: dict[str, str]
+    resume: dict[str, str]
+    no_state: str | None  # Why `state_dict()` would raise.
+
+    def __str__(self) -> str:
+        lines = [
+            f"Stage '{name}' can't be pickled: {why}" for name, why in self.unpicklable.items()
+        ]
+        lines = lines or ["Every stage can be pickled."]
+        costs = [f"On a resume, '{name}' {cost}." for name, cost in self.resume.items()]
+        return "\n".join(
+            lines + ([self.no_state] if self.no_state else costs or ["A resume is free."])
+        )
+
+
+def check(stage: Stage[Any]) -> Check:
+    stages = list(stage.chain())
+    culprits = {each.name: _culprit(each, "", set()) for each in stages}
+    costs = {each.name: _cost(each) for each in stages}
+    return Check(
+        {name: culprit for name, culprit in culprits.items() if culprit},
+        {name: cost for name, cost in costs.items() if cost},
+        planner.why_not_resumable(stage),
+    )
+
+
+def _cost(stage: Stage[Any]) -> str | None:
+    if isinstance(stage, ShuffleBuffer):
+        return f"rereads at most about {3 * stage.size:,} inputs"
+    if isinstance(stage, Bucket):
+        return f"rereads at most {stage.pool:,} inputs"
+    if isinstance(stage, IterableSource) and not has_state(stage.source):
+        return "is read again from its start, unless it has state_dict and load_state_dict"
+    if isinstance(stage, Map) and not stage.ordered:
+        return "rereads the inputs that were under way"
+    return next((cost for kind, cost in _COSTS.items() if isinstance(stage, kind)), None)
+
+
+def _culprit(value: Any, path: str, seen: set[int]) -> str | None:
+    """The innermost thing in `value` that can't be pickled, and the way to it."""
+    reason = None
+    if not isinstance(value, Stage):
+        try:
+            cloudpickle.dumps(value)
+            return None
+        except Exception as error:
+            reason = f"{path} is a {type(value).__name__} ({error})."
+    if id(value) in seen or len(seen) > 100 * _MAX_DEPTH:
+        return None
+    seen.add(id(value))
+    for name, part in _parts(value):
+        if found := _culprit(part, f"{path} > {name}" if path else name, seen):
+            return found
+    return reason
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Stage) and is_dataclass(value):
+        own = (field.name for field in fields(value) if field.name not in ("upstream", "parts"))
+        return [(name, getattr(value, name)) for name in own]
+    if inspect.isfunction(value):
+        names = inspect.getclosurevars(value)
+        parameters = inspect.signature(value).parameters.values()
+        held = {**names.nonlocals, **names.globals, **{p.name: p.default for p in parameters}}
+        return [(f"its variable {name!r}", part) for name, part in held.items()]
+    if isinstance(value, partial):
+        return [("func", value.func), ("args", value.args), *value.keywords.items()]
+    if inspect.ismethod(value):
+        return [("self", value.__self__)]
+    if isinstance(value, (Mapping, list, tuple)):
+        pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [(f"[{key!r}]", part) for key, part in pairs]
+    return [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]

@@ -1,0 +1,141 @@
+"""The methods that make batches and rows, and take them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from asyncpipe import arguments
+from asyncpipe.engine.fields import Field
+from asyncpipe.engine.steps import is_async
+from asyncpipe.methods.base import Methods, T_co, U
+from asyncpipe.ops.batching import Batch, TimedBatch
+from asyncpipe.ops.bucket import Bucket
+from asyncpipe.ops.collate import Collate, Collator
+from asyncpipe.ops.expand import Unbatch
+from asyncpipe.ops.pack import OVERFLOWS, Pack
+
+if TYPE_CHECKING:
+    from asyncpipe.pipeline import Pipeline
+
+Pad = float | Mapping[Any, float] | None
+
+_COLLATE_THREADS = 2
+_BUCKET_BUFFER = 1024
+_BUCKET_BATCHES = 16
+
+
+class BatchingMethods(Methods[T_co]):
+    def batch(
+        self, size: int, *, drop_last: bool = False, max_wait: float | None = None
+    ) -> Pipeline[list[T_co]]:
+        """Lists of `size` items. The last may be shorter, or is dropped and counted.
+
+        With `max_wait`, a batch goes out that many seconds after its first item, full or not.
+        """
+        size = arguments.integer("size", size, minimum=1)
+        if max_wait is None:
+            return self._then(Batch(self._stage, size, bool(drop_last)), "batch")
+        if drop_last:
+            raise ValueError("max_wait lets any batch be short, so drop_last can't go with it.")
+        wait = arguments.seconds("max_wait", max_wait)
+        return self._then(TimedBatch(self._stage, size, wait), "batch")
+
+    @overload
+    def unbatch(self: Methods[Mapping[Any, Any]]) -> Pipeline[dict[Any, Any]]: ...
+    @overload
+    def unbatch(self: Methods[Iterable[U]]) -> Pipeline[U]: ...
+    def unbatch(self) -> Pipeline[Any]:
+        """The samples of each batch: a list, an array, a dict of those, or what `collate` made."""
+        last = [stage for stage in self._stage.chain() if stage.signature][-1]
+        collated = isinstance(last, Collate) and isinstance(last.fn, Collator)
+        return self._then(Unbatch(self._stage, collated), "unbatch")
+
+    def bucket(
+        self,
+        key: Field | Callable[[T_co], float],
+        *,
+        size: int | None = None,
+        max_tokens: float | None = None,
+        buffer: int | None = None,
+    ) -> Pipeline[list[T_co]]:
+        """Batches of like length, from `buffer` items at a time, in a shuffled order.
+
+        A batch has at most `size` items, and its count times its longest is at most `max_tokens`.
+        """
+        size = arguments.positive_or_none("size", size)
+        most = None if max_tokens is None else arguments.positive_number("max_tokens", max_tokens)
+        if size is None and most is None:
+            raise TypeError("bucket() needs size= or max_tokens=.")
+        pool = arguments.positive_or_none("buffer", buffer)
+        pool = pool or max(_BUCKET_BUFFER, _BUCKET_BATCHES * (size or 0))
+        pool += -pool % (size or 1)  # So that only the epoch's last batch is short.
+        return self._then(
+            Bucket(self._stage, arguments.key("key", key), size, most, pool), "bucket"
+        )
+
+    def pack(
+        self,
+        length: int,
+        *,
+        fields: Iterable[str] | None = None,
+        overflow: Literal["split", "truncate", "skip", "raise"] = "split",
+        pad: Pad = None,
+    ) -> Pipeline[dict[str, Any]]:
+        """Sequences end to end in rows of `length`: `fields`, `position_ids` and `segment_ids`.
+
+        `"split"` carries a sequence over into the next row. The other choices keep each within one
+        row, and say what becomes of one that is too long. Without `pad`, a last short row is
+        dropped and counted.
+        """
+        arguments.one_of("overflow", overflow, OVERFLOWS)
+        names = arguments.names("fields", fields, "names like ['input_ids']") or ("input_ids",)
+        if _checked_pad(pad) is None and overflow != "split":
+            raise ValueError(f"overflow={overflow!r} leaves room at the end of rows. Give pad=.")
+        if isinstance(pad, Mapping) and (lacking := [name for name in names if name not in pad]):
+            raise ValueError(f"pad has no value for the field {lacking[0]!r}.")
+        length = arguments.integer("length", length, minimum=1)
+        return self._then(Pack(self._stage, length, names, overflow, pad), "pack")
+
+    @overload
+    def collate(
+        self,
+        fn: None = None,
+        *,
+        pad: Pad = None,
+        lengths: bool = False,
+        to: Literal["torch", "numpy"] = "torch",
+    ) -> Pipeline[Any]: ...
+    @overload
+    def collate(self, fn: Callable[[T_co], U]) -> Pipeline[U]: ...
+    def collate(
+        self,
+        fn: Callable[[Any], Any] | None = None,
+        *,
+        pad: Pad = None,
+        lengths: bool = False,
+        to: str = "torch",
+    ) -> Pipeline[Any]:
+        """Each batch as tensors or arrays, as torch's `default_collate` makes them, or by `fn`.
+
+        `pad` fills arrays and lists of numbers out to the largest, in every field or in those of a
+        dict. `lengths` adds `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`.
+        """
+        arguments.one_of("to", to, ("torch", "numpy"))
+        if fn is not None and (pad is not None or lengths):
+            raise ValueError("pad and lengths belong to the built-in collation. Leave out fn.")
+        if lengths and pad is None:
+            raise ValueError("lengths are those of padded fields, so give pad= too, such as 0.")
+        if fn is None:
+            fn = Collator(to, pad=_checked_pad(pad), lengths=bool(lengths))
+        arguments.function("fn", fn)
+        executor = "inline" if is_async(fn) else "thread"
+        return self._then(Collate(self._stage, fn, executor, _COLLATE_THREADS), "collate")
+
+
+def _checked_pad(pad: Any) -> Pad:
+    for value in pad.values() if isinstance(pad, Mapping) else () if pad is None else (pad,):
+        if not arguments.is_number(value):
+            raise TypeError(f"pad must be a number, or a dict of them by field, not {pad!r}.")
+    checked: Pad = pad
+    return checked

@@ -1,0 +1,87 @@
+"""The functions behind `select` and `expect`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import UnionType
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.engine.fields import Field, get_field
+
+
+def select(fields: tuple[Field, ...]) -> Callable[[Any], Any]:
+    return partial(_selected, fields)
+
+
+def _selected(fields: tuple[Field, ...], item: Any) -> Any:
+    if not isinstance(item, Mapping) and all(isinstance(field, int) for field in fields):
+        return tuple(get_field(item, field) for field in fields)
+    return {field: get_field(item, field) for field in fields}
+
+
+@dataclass(frozen=True)
+class Expect:
+    spec: Any
+
+    def __post_init__(self) -> None:
+        _validate(self.spec)
+
+    def __call__(self, item: Any) -> Any:
+        _check(item, self.spec, "the item")
+        return item
+
+
+def _validate(spec: Any) -> None:
+    if isinstance(spec, Mapping) or (isinstance(spec, tuple) and not _is_shape(spec)):
+        for part in spec.values() if isinstance(spec, Mapping) else spec:
+            _validate(part)
+    elif not (
+        _is_shape(spec) or _dtype_name(spec) or callable(spec) or isinstance(spec, UnionType)
+    ):
+        raise TypeError(
+            f"A spec is a type, dtype, shape or function, or a dict or tuple of them, not {spec!r}."
+        )
+
+
+def _check(value: Any, spec: Any, path: str) -> None:
+    if isinstance(spec, Mapping):
+        for field, part in spec.items():
+            _check(get_field(value, field), part, f"{path}[{field!r}]")
+    elif _is_shape(spec):
+        shape = tuple(value.shape if hasattr(value, "shape") else np.shape(value))
+        pairs = zip(spec, shape, strict=False)
+        if len(shape) != len(spec) or any(want not in (None, -1, got) for want, got in pairs):
+            raise ValueError(f"{path} has the shape {shape}, not {spec}")
+    elif isinstance(spec, tuple) and not all(type(p) is type and not _dtype_name(p) for p in spec):
+        for part in spec:
+            _check(value, part, path)
+    elif wanted := _dtype_name(spec):
+        found = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
+        if found != wanted:
+            raise TypeError(f"{path} is {found}, not {wanted}")
+    elif isinstance(spec, (type, tuple, UnionType)):
+        if not isinstance(value, spec):
+            raise TypeError(
+                f"{path} is {type(value).__name__}, not {getattr(spec, '__name__', spec)}"
+            )
+    elif not spec(value):
+        raise ValueError(f"{path} fails {getattr(spec, '__name__', 'its test')}: {value!r:.80}")
+
+
+def _is_shape(spec: Any) -> bool:
+    return isinstance(spec, tuple) and all(side is None or type(side) is int for side in spec)
+
+
+def _dtype_name(spec: Any) -> str | None:
+    if type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
+        return str(spec).removeprefix("torch.")
+    is_scalar_type = isinstance(spec, type) and spec in np.sctypeDict.values()
+    if (
+        is_scalar_type
+        or isinstance(spec, np.dtype)
+        or (isinstance(spec, str) and spec in np.sctypeDict)
+    ):
+        return str(np.dtype(spec).name)
+    return None

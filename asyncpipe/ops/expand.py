@@ -1,0 +1,242 @@
+"""The stages that give several items for one: `unbatch`, and the second half of `flat_map`."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sized
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import Field, get_field, with_field
+from asyncpipe.engine.items import (
+    Cursor,
+    Items,
+    Origin,
+    child,
+    identity,
+    in_any_input,
+    is_batch,
+    locate,
+)
+from asyncpipe.engine.randomness import current_call, sample_seed
+from asyncpipe.engine.replay import Replay, window
+from asyncpipe.engine.skips import OnError, Skipper
+from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.steps import Failure, is_async, is_interruption
+from asyncpipe.errors import Error, StateError
+
+_END = object()
+
+
+@dataclass(frozen=True, eq=False)
+class Expand(Operator[Any]):
+    """The cursor is the window of the one input, and how many of its items have been given."""
+
+    @abstractmethod
+    def children(self, ctx: Context, value: Any, origin: Origin) -> AsyncGenerator[Any, None]:
+        """Each child, with its origin."""
+
+    @property
+    def policy(self) -> OnError:
+        return "raise"
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
+        saved, given = cursor or (None, 0)
+        skipper = Skipper(ctx, [self], self.policy)
+        async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
+            async for value, points, origin in items:
+                count, held = 0, window(*points)
+                async with aclosing(self.children(ctx, value, origin)) as children:
+                    while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
+                        try:
+                            if (pair := await anext(children, None)) is None:
+                                break
+                        except BaseException as error:
+                            if is_interruption(error):
+                                raise
+                            located = self._located(error, value, origin)
+                            await skipper.skip_or_raise(located, self.name, child(origin, count))
+                            break
+                        if (count := count + 1) > given:
+                            skipper.in_a_row = 0
+                            ctx.stats[self.name].items += 1
+                            yield pair[0], skipper.mark((held, count)), pair[1]
+                        if ctx.pacer.due():
+                            await ctx.pacer.pause()
+                if count < given:
+                    raise StateError(
+                        f"The state was saved after {given} items of one input of '{self.name}', "
+                        f"which now gives only {count}."
+                    )
+                given = 0
+
+    def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
+        return locate(error, self.name, origin, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Unbatch(Expand):
+    collated: bool  # Then a list of arrays is the fields of a tuple, and not samples.
+
+    @property
+    def signature(self) -> str:
+        return "unbatch"
+
+    async def children(self, ctx: Context, value: Any, origin: Origin) -> AsyncGenerator[Any, None]:
+        samples = _rows(value, self.collated)
+        own = is_batch(origin) and len(origin) == len(samples)
+        for number, sample in enumerate(samples):
+            yield sample, origin[number] if own else child(origin, number)
+
+
+def _rows(batch: Any, collated: bool) -> list[Any]:
+    if collated and isinstance(batch, (list, tuple)) and not isinstance(batch[0], (str, bytes)):
+        return list(zip(*(_rows(column, True) for column in batch), strict=True))
+    if isinstance(batch, Mapping):
+        columns = {name: _rows(column, collated) for name, column in batch.items()}
+        if len(set(map(len, columns.values()))) > 1:
+            sizes = {name: len(column) for name, column in columns.items()}
+            raise ValueError(f"the batch's fields differ in length: {sizes}")
+        rows = zip(*columns.values(), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+    if isinstance(batch, (str, bytes)) or not isinstance(batch, Sized):
+        raise TypeError(
+            f"unbatch() takes lists, arrays or dicts of them, not {type(batch).__name__}"
+        )
+    return list(batch)  # type: ignore[call-overload,no-any-return]
+
+
+class Family(NamedTuple):
+    """What `flat_map`'s function gave for `item`, which is kept only if a field is replaced."""
+
+    item: Any
+    children: Any
+    call: Any  # For `ap.rng()` in a generator, whose body runs later.
+    failure: Failure | None = None  # What ended a generator that has run, after these children.
+
+
+@dataclass(frozen=True)
+class _Children:
+    fn: Callable[[Any], Any]
+    field: Field | None
+    eager: bool  # Whether a generator has to run where it was called.
+    retried: bool  # Then its failure is the call's, so that it is made again.
+
+    def __call__(self, item: Any) -> Any:
+        children = self.fn(item if self.field is None else get_field(item, self.field))
+        if inspect.isawaitable(children) or (self.eager and inspect.isasyncgen(children)):
+            return self._later(item, children)
+        return self._family(item, children)
+
+    async def _later(self, item: Any, children: Any) -> Family:
+        if inspect.isawaitable(children):
+            children = await children
+        if self.eager and inspect.isasyncgen(children):
+            made = []
+            try:
+                async with aclosing(children):
+                    async for each in children:
+                        made.append(each)
+            except Exception as error:
+                return self._failed(item, made, error)
+            children = made
+        return self._family(item, children)
+
+    def _family(self, item: Any, children: Any) -> Family:
+        wrong = isinstance(children, (str, bytes, Mapping))
+        if wrong or not isinstance(children, (Iterable, AsyncIterable)):
+            raise TypeError(
+                f"fn must give a list, generator or pipeline, not {type(children).__name__}"
+            )
+        if self.eager and not isinstance(children, AsyncIterable):
+            made: list[Any] = []
+            try:
+                made.extend(children)
+            except Exception as error:
+                return self._failed(item, made, error)
+            children = made
+        call = None if self.eager else current_call.get(None)
+        return Family(None if self.field is None else item, children, call)
+
+    def _failed(self, item: Any, made: list[Any], error: Exception) -> Family:
+        if self.retried:
+            raise error
+        return Family(item, made, None, Failure("", error, None, ()))
+
+
+class _AsyncChildren(_Children):
+    async def __call__(self, item: Any) -> Any:
+        family = super().__call__(item)
+        return await family if inspect.isawaitable(family) else family
+
+
+def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callable[[Any], Any]:
+    """A generator is read lazily, unless an option asks for it to run as a whole."""
+    asked = any(options[name] for name in ("concurrency", "retries", "timeout"))
+    eager = asked or options["executor"] != "inline"
+    if inspect.isasyncgenfunction(fn) and options["executor"] != "inline":
+        raise ValueError("An async generator runs on the loop. Leave out executor=.")
+    on_loop = is_async(fn) or (eager and inspect.isasyncgenfunction(fn))
+    return (_AsyncChildren if on_loop else _Children)(
+        fn, options["field"], eager, bool(options["retries"])
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Flatten(Expand):
+    field: Field | None
+    on_error: OnError
+
+    @property
+    def signature(self) -> str:
+        return f"flat_map(field={self.field!r})"
+
+    @property
+    def policy(self) -> OnError:
+        return self.on_error
+
+    async def children(self, ctx: Context, value: Any, origin: Origin) -> AsyncGenerator[Any, None]:
+        item, children, call, failure = value
+        call = call or [ctx.key, self.upstream.number, origin, None]
+        loader = None
+        if isinstance(getattr(children, "_stage", None), Stage) and hasattr(children, "loader"):
+            # A loader of its own, since its stages are not those that this one was planned for.
+            seed = sample_seed(ctx.key, self.number, in_any_input(origin))
+            children = loader = children.loader(seed=seed, memory=ctx.share, debug=ctx.debug)
+            loader._receive = lambda value, origin: (value, origin)
+        is_async_source = isinstance(children, AsyncIterable)
+        iterator = aiter(children) if is_async_source else iter(children)
+        number = 0
+        each: Any
+        try:
+            while True:
+                token = current_call.set(call)
+                try:
+                    each = await anext(iterator, _END) if is_async_source else next(iterator, _END)
+                finally:
+                    current_call.reset(token)
+                if each is _END and failure is not None:
+                    raise failure.error
+                if each is _END:
+                    return
+                own = child(origin, number)
+                if loader is not None:  # Its place there, which a shuffle does not change.
+                    each, own = each[0], child(origin, 0)[:-1] + identity(each[1])
+                sample = each if self.field is None else with_field(item, self.field, each)
+                yield sample, own
+                number += 1
+        finally:
+            if inspect.isgenerator(iterator):
+                iterator.close()
+            elif loader is not None or inspect.isasyncgen(iterator):
+                await (loader or iterator).aclose()
+
+    def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
+        if isinstance(error, Error) and error.stage:  # From a stage of a pipeline that fn gave.
+            return error
+        return locate(error, self.upstream.name, origin, value.item)

@@ -1,0 +1,111 @@
+"""Looks each item up in a table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe import arguments
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import Field, with_field
+from asyncpipe.engine.fingerprint import fingerprint
+from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.stage import Operator
+from asyncpipe.errors import Error
+
+_ABSENT = object()
+
+
+class Table:
+    """A mapping, or a pipeline of pairs that the first loader to need it reads for all."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._read: Mapping[Any, Any] | None = source if isinstance(source, Mapping) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self._source,)
+
+    @property
+    def contents(self) -> object:
+        if isinstance(self._source, Mapping):
+            return fingerprint(self._source)
+        return [(stage.signature, stage.contents) for stage in self._source._stage.chain()]
+
+    async def get(self, ctx: Context) -> Mapping[Any, Any]:
+        if self._read is None:
+            table = {}
+            async with self._source.loader(memory=ctx.share, debug=ctx.debug) as loader:
+                async for pair in loader:
+                    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+                        raise TypeError(f"a table's items are (key, value) pairs, not {pair!r:.80}")
+                    if pair[0] in table:
+                        raise ValueError(f"the table has the key {pair[0]!r} twice")
+                    table[pair[0]] = pair[1]
+            self._read = table
+        return self._read
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Operator[Any]):
+    table: Table
+    key: Callable[[Any], Any]
+    merge: Callable[[Any, Any], Any] | None
+    into: Field | None
+    missing: str
+
+    @property
+    def signature(self) -> str:
+        return f"join({arguments.key_text(self.key)}, into={self.into!r}, missing={self.missing!r})"
+
+    @property
+    def contents(self) -> object:
+        return self.table.contents
+
+    @property
+    def one_to_one(self) -> bool:
+        return self.missing != "skip"
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
+        stats = ctx.stats[self.name]
+        try:
+            table = await self.table.get(ctx)
+        except Error:
+            raise
+        except Exception as error:
+            raise locate(error, self.name, None, None) from error
+        ctx.check_input(f"{self.input}.{self.number}", f"a table of {len(table)} keys")
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item, position, origin in items:
+                try:
+                    joined = self._joined(item, table)
+                except Exception as error:
+                    raise locate(error, self.name, origin, item) from error
+                if joined is _ABSENT:
+                    stats.skipped += 1
+                else:
+                    stats.items += 1
+                    yield joined, position, origin
+
+    def _joined(self, item: Any, table: Mapping[Any, Any]) -> Any:
+        key = self.key(item)
+        value = table.get(key, _ABSENT)
+        if value is _ABSENT:
+            if self.missing == "skip":
+                return _ABSENT
+            if self.missing == "raise":
+                example = "".join(
+                    f" Its keys are like {first!r}." for first, _ in zip(table, "1", strict=False)
+                )
+                raise LookupError(
+                    f'the table has no key {key!r}.{example} Or pass missing="skip" or "none"'
+                )
+            value = None
+        if self.merge is not None:
+            return self.merge(item, value)
+        if self.into is not None:
+            return with_field(item, self.into, value)
+        if isinstance(item, Mapping) and isinstance(
+            any_row := next(iter(table.values()), 0), Mapping
+        ):
+            return {**dict.fromkeys(any_row), **item} if value is None else {**item, **value}
+        return item, value

@@ -1,0 +1,108 @@
+"""Each example as a user would run it, on small data."""
+
+import ast
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+from helpers import ROOT, tar_bytes
+from PIL import Image
+
+import asyncpipe as ap
+
+
+def command(name, *args):
+    return [sys.executable, ROOT / "examples" / f"{name}.py", *map(str, args)]
+
+
+def example(name, *args, **options):
+    done = subprocess.run(command(name, *args), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_birds(tmp_path):
+    Image.new("RGB", (50, 40)).save(jpeg := io.BytesIO(), "JPEG")
+    paths = {n: f"00{n % 3 + 1}.Bird/{n}.jpg" for n in range(1, 10)}
+    tables = {
+        "images.txt": paths,
+        "image_class_labels.txt": {n: n % 3 + 1 for n in paths},
+        "train_test_split.txt": {n: int(n <= 5) for n in paths},
+    }
+    members = [(f"CUB/images/{path}", jpeg.getvalue()) for path in paths.values()]
+    for name, table in tables.items():
+        members.append((f"CUB/{name}", "".join(f"{k} {v}\n" for k, v in table.items()).encode()))
+    (tmp_path / "cub.tgz").write_bytes(gzip.compress(tar_bytes(members)))
+    assert example("birds", tmp_path / "cub.tgz") == ["(5, 224, 224, 3) [0, 1, 1, 2, 2]"]
+
+
+@pytest.mark.skipif(
+    not os.environ.get("ASYNCPIPE_REQUIRE_SERVERS"), reason="it downloads GPT-2's tokenizer"
+)
+def test_pretraining(tmp_path):
+    web = [{"text": f"web page {n}. " * 9} for n in range(50)]
+    ap.run(ap.source(web).write_jsonl(tmp_path / "%d.jsonl.zst", max_count=20))
+    pq.write_table(pa.table({"text": ["a long book. " * 99] * 5}), tmp_path / "0.parquet")
+    lines = example("pretraining", tmp_path / "*.zst", tmp_path / "*.parquet")
+    assert len(lines) == 4
+    assert all(line.startswith("(8, 1024)") and ("web" in line or "book" in line) for line in lines)
+
+
+def test_speech(server, tmp_path):
+    seconds = [1, 20, 2, 19, 1, 21, 22]
+    rows = ["audio,seconds,text"]
+    for n, length in enumerate(seconds):
+        soundfile.write(flac := io.BytesIO(), np.zeros((8000 * length, 2)), 8000, format="FLAC")
+        rows.append(f"{server.put(f'{n}.flac', flac.getvalue())},{length},hello")
+    (tmp_path / "manifest.csv").write_text("\n".join(rows))
+    lines = example("speech", tmp_path / "manifest.csv")
+    batches = sorted(ast.literal_eval(line.replace(") [", "), [")) for line in lines)
+    assert batches == [
+        ((2, 320_000), [304_000, 320_000]),
+        ((2, 352_000), [336_000, 352_000]),
+        ((3, 32_000), [16_000, 16_000, 32_000]),
+    ]
+
+
+def test_segmentation(tmp_path):
+    for kind in ("images", "masks"):
+        (tmp_path / kind).mkdir()
+    for n in range(10):
+        pixels = np.full((48, 64, 3), 50, np.uint8)
+        pixels[24:] = 150
+        Image.fromarray(pixels).save(tmp_path / f"images/{n}.jpg")
+        Image.new("P", (64, 48), n).save(tmp_path / f"masks/{n}.png")
+    assert example("segmentation", tmp_path) == [
+        "mean [100. 100. 100.], deviation [50. 50. 50.]",
+        "train (8, 32, 32, 3) (8, 32, 32)",
+        *["val (48, 64, 3)"] * 2,
+    ]
+
+
+@pytest.mark.parametrize("ending", ["end of input", "SIGTERM"])
+def test_service(server, ending):
+    for n in range(40):
+        server.put(f"users/{n}", json.dumps({"id": n}).encode())
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command("service", f"{server.url}/users"), **pipes) as service:
+        print(*range(40), "nobody", sep="\n", file=service.stdin, flush=True)
+        lines = [service.stdout.readline()]
+        service.terminate() if ending == "SIGTERM" else service.stdin.close()
+        lines += service.stdout.readlines()
+    assert service.returncode == 0
+    lines.remove("set aside nobody\n")
+    assert [n for line in lines for n in json.loads(line[len("trained on") :])] == list(range(40))
+
+
+def test_samplers():
+    own, wrapped = example("samplers")
+    assert own == "own {'cat': 50, 'dog': 50}"
+    assert 430 < ast.literal_eval(wrapped.partition(" ")[2])["dog"] < 570
