@@ -1,7 +1,6 @@
 """A store that fails loses nothing, and one that stays down says so."""
 
 import asyncio
-import gc
 import gzip
 import threading
 import time
@@ -34,12 +33,10 @@ def test_with_one_request_in_five_failing_every_sample_arrives_once_and_in_order
 
 @on("gcs", "azure")
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.filterwarnings("ignore::ResourceWarning")  # Azure's client drops a cancelled reply.
 def test_other_clouds_outlast_each_fault(store, fault):
     store.put(a=noise(100_000))
     store.server.fail_next(fault)
     assert store.read("a", timeout=0.5) == noise(100_000)
-    gc.collect()
 
 
 @on(*HTTP_AND_S3)
