@@ -1,8 +1,9 @@
 """A loader as a torch `IterableDataset`."""
 
-import os
+import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -10,13 +11,20 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from asyncpipe import arguments
+from asyncpipe.adapters.channel import Channel
 from asyncpipe.adapters.device import Send, Transfer
+from asyncpipe.adapters.ranks import Ranks, distributed
+from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.items import Origin, locate
+from asyncpipe.engine.meeting import Meeting
 from asyncpipe.engine.run import Run
-from asyncpipe.engine.stage import Stage
-from asyncpipe.errors import Error
+from asyncpipe.engine.stage import Stage, unique_name
+from asyncpipe.errors import Error, RankError
 from asyncpipe.loader import Loader
 from asyncpipe.ops.prefetch import Prefetch
+from asyncpipe.ops.shares import Shares
+from asyncpipe.ops.uneven import Even, lengths
+from asyncpipe.state import Saved
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -33,6 +41,11 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         prefetch: int,
         transform: Callable[[Any], Any] | None,
         shard: bool,
+        uneven: str,
+        group: Any,
+        rank_timeout: float | None,
+        rank: int | None = None,
+        world_size: int | None = None,
         **loader_options: Any,
     ) -> None:
         self._options = loader_options | {
@@ -41,6 +54,8 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             "prefetch": prefetch,
             "transform": transform,
             "shard": shard,
+            "uneven": uneven,
+            "rank_timeout": rank_timeout,
         }
         target = _checked_device(device)
         pin = _checked_pinning(pin_memory, target)
@@ -49,32 +64,101 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         self._transfer = Transfer(target, pin) if target is not None or pin else None
         self._prefetch = arguments.integer("prefetch", prefetch, minimum=1)
         self._transform = transform
-        self._shard = shard
-        super().__init__(stage, **loader_options)
+        arguments.one_of("uneven", uneven, ("pad", "drop", "allow"))
+        self._uneven = uneven
+        self._timeout = (
+            None if rank_timeout is None else arguments.seconds("rank_timeout", rank_timeout)
+        )
+        self._channel: Channel | None = None
+        self._resumed = False
+        ranks = Ranks.checked(rank, world_size, group)
+        if not shard and (group is not None or rank or (world_size or 1) > 1):
+            raise ValueError("With shard=False a rank gets all the data. Leave out the ranks.")
+        super().__init__(stage, ranks if shard else Ranks(0, 1), **loader_options)
+        if self._transfer is not None:
+            self._own_stages = ["device"]
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether the latest batch is a repeat, given only to keep this rank in step."""
+        return self._progress is not None and self._progress.padded > 0
+
+    def gather_state_dicts(self) -> list[dict[str, Any]]:
+        """Every rank's state, for `load_state_dict` on any number of ranks. All must call it."""
+        own = self.state_dict()
+        if own["world_size"] == 1:
+            return [own]
+        if not (dist := distributed()):
+            raise RankError("To gather states, call torch.distributed.init_process_group() first.")
+        states: list[Any] = [None] * dist.get_world_size(self._ranks.group)
+        dist.all_gather_object(states, own, self._ranks.group)
+        # Processes that were given one `rank=` have the same state.
+        return [state for _, state in sorted({state["rank"]: state for state in states}.items())]
+
+    def checkpointable(self) -> "AllRanks":
+        """What to give `torch.distributed.checkpoint`, so that it loads on any number of ranks."""
+        return AllRanks(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same position, and workers of its own."""
-        parts = (self._stage, self._options, self._position, self._started, self._memo.expected)
-        return _unpickle, (cloudpickle.dumps(parts),)
+        ranks = self._ranks
+        rank, world_size = (ranks.rank, ranks.world_size) if ranks.group is None else self._place()
+        options = self._options | {"rank": rank, "world_size": world_size, "group": None}
+        kept = ("_position", "_started", "_loaded", "_fixed_place")
+        parts = self._stage, options, {name: getattr(self, name) for name in kept}
+        return _unpickle, (cloudpickle.dumps((*parts, self._memo.expected)),)
 
-    def _make_plan(self) -> Prefetch[Any]:
-        host = super()._make_plan()
+    @property
+    def _in_step(self) -> bool:
+        return self._uneven != "allow"
+
+    def _resume(self, loaded: Saved | list[Saved], place: Place) -> None:
+        super()._resume(loaded, place)
+        self._resumed = True
+
+    def _length(self, place: Place) -> int | None:
+        own = super()._length(place)
+        if own is None or place == ALONE or not self._in_step:
+            return own
+        everyones = lengths(self._sharded, self._count, place.world_size)
+        return None if everyones is None else (max if self._uneven == "pad" else min)(everyones)
+
+    def _plan_pass(self, place: Place) -> Prefetch[Any]:
+        plan = super()._plan_pass(place)
+        if place != ALONE:
+            assert isinstance(plan.upstream, Shares)
+            name = unique_name("uneven", {stage.name for stage in self._stage.chain()})
+            step, meeting = self._position.delivered, self._meeting(place)
+            even: Even[Any] = Even(plan.upstream, self._uneven, step, meeting, name=name)
+            plan = replace(plan, upstream=even)
+            self._own_stages = [name] * self._in_step + self._own_stages[-1:]
         if self._transfer is None:
-            return host
-        send = Send(host, self._transfer, name="device")
+            return plan
+        send = Send(plan, self._transfer, name="device")
         return Prefetch(send, self._prefetch, None, name="device")
+
+    def _meeting(self, place: Place) -> Meeting | None:
+        self._channel = self._channel or self._ranks.channel(self._timeout)
+        if self._channel is None:
+            return None
+        position = self._position
+        card = {
+            "seed": position.seed,
+            "plan": self._signatures,
+            "where the data is divided": self._division,
+            "world_size": place.world_size,
+            "uneven": self._uneven,
+        }
+        # Ranks that need not keep in step may have been saved in different epochs.
+        if self._in_step or not self._resumed:
+            card |= {"epoch": position.epoch, "step": position.delivered}
+        return self._channel.meeting(card)
 
     def _begin(self, blocking: bool) -> Run[T_co]:
         if get_worker_info() is not None:
             raise Error(
                 "Each DataLoader worker would give the whole dataset, in the same order every "
                 'epoch. Use num_workers=0; map(..., executor="process") brings its own workers.'
-            )
-        if self._shard and _world_size() > 1:
-            raise Error(
-                "asyncpipe does not divide data among ranks, so every rank would get all of it. "
-                "Give each rank its own files, as in ap.files(urls[rank::world_size]), and pass "
-                "shard=False."
             )
         if self._transfer is not None:
             self._transfer.bind()
@@ -87,6 +171,19 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             return value if self._transform is None else self._transform(value)
         except Exception as error:
             raise locate(error, "transform", origin, value) from error
+
+
+class AllRanks:
+    """Its state is one text, since a checkpoint is loaded by the keys that the new job has."""
+
+    def __init__(self, dataset: TorchDataset[Any]) -> None:
+        self._dataset = dataset
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"states": json.dumps(self._dataset.gather_state_dicts())}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._dataset.load_state_dict(json.loads(state_dict["states"]))
 
 
 def _checked_device(device: Any) -> torch.device | None:
@@ -117,15 +214,9 @@ def _checked_pinning(pin: Any, device: torch.device | None) -> bool | Callable[[
     return checked
 
 
-def _world_size() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_world_size()
-    value = os.environ.get("WORLD_SIZE", "")
-    return int(value) if value.isdigit() else 1
-
-
 def _unpickle(data: bytes) -> TorchDataset[Any]:
-    stage, options, position, started, expected = pickle.loads(data)
+    stage, options, kept, expected = pickle.loads(data)
     dataset: TorchDataset[Any] = TorchDataset(stage, **options)
-    dataset._position, dataset._started, dataset._memo.expected = position, started, expected
+    vars(dataset).update(kept)
+    dataset._memo.expected = expected
     return dataset

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar, overload
 
 from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import Stage, unique_name
 from asyncpipe.ops.combine import Concat, ConcatIndexed, Mix, Zip, ZipIndexed
-from asyncpipe.pipeline import Pipeline, unique_name
+from asyncpipe.pipeline import Pipeline
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -56,5 +56,13 @@ class StateError(Error):
     """A state can't be taken, or can't be resumed exactly."""
 
 
+class RankError(Error):
+    """Ranks disagree, one has no data or did not come, or the data can't be divided among them."""
+
+
+class PlacementError(RankError, ValueError):
+    """The pipeline has no place at which its data can be divided."""
+
+
 class MissingPackageError(Error, ImportError):
     """An optional package is needed. No `on_error` skips this: every sample would meet it."""

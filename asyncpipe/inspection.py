@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from asyncpipe import planner
+from asyncpipe import planner, sharding
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.bucket import Bucket
@@ -39,7 +39,7 @@ _COSTS: dict[type, str] = {
 
 
 def graph(stage: Stage[Any], format: str) -> str:
-    plan = planner.plan(planner.with_shard(stage))
+    plan = planner.plan(sharding.with_shards(stage))
     return "\n".join(_mermaid(plan) if format == "mermaid" else _text(plan))
 
 

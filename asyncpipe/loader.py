@@ -5,23 +5,27 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar, cast
 
-from asyncpipe import arguments, planner, state
+from asyncpipe import arguments, planner, resuming, sharding, state
+from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Memo, Settings, current_pass
+from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.run import Run
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import OUTPUT, Count, Stage
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import Error, StateError
 from asyncpipe.lifetime import CLOSED, Lifetime
 from asyncpipe.ops.files import ListOnly
 from asyncpipe.ops.prefetch import Prefetch
-from asyncpipe.state import Position
+from asyncpipe.ops.shares import Progress, Shares
+from asyncpipe.state import Position, Saved
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -34,6 +38,7 @@ class Loader(Generic[T_co]):
     def __init__(
         self,
         stage: Stage[T_co],
+        ranks: Ranks,
         *,
         seed: int = 0,
         memory: int | None = None,
@@ -49,7 +54,10 @@ class Loader(Generic[T_co]):
         self._max_skips = arguments.integer("max_skips", max_skips, minimum=1)
         self._signatures = [each.signature for each in stage.chain() if each.signature]
         self._unresumable = planner.why_not_resumable(stage)
-        self._plan = self._make_plan()
+        self._ranks = ranks
+        self._fixed_place: Place | None = None  # From the first pass on.
+        self._loaded: Saved | list[Saved] | None = None  # While the place may yet change.
+        self._own_stages = [planner.plan(stage, self._debug).name]  # For `stats`.
         self._memo = Memo()
         # What the consumer has received, and whether a pass has already set out from there.
         self._position = Position(arguments.integer("seed", seed), 0)
@@ -68,7 +76,7 @@ class Loader(Generic[T_co]):
         epoch = arguments.integer("epoch", epoch, minimum=0)
         if self._started or epoch != self._position.epoch:
             self._move_to(Position(self._position.seed, epoch), "set_epoch()")
-            self._memo.expected = {}
+            self._memo.expected, self._loaded = {}, None
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, as JSON data."""
@@ -79,17 +87,38 @@ class Loader(Generic[T_co]):
                 "drain() empties buffers ahead of their time, so no position describes what has "
                 "come since. Take the state before drain(), or call set_epoch() first."
             )
-        return state.save(self._position, self._signatures, self._memo.found | self._memo.expected)
+        place = self._settle()
+        inputs = self._memo.found | self._memo.expected
+        alone = place == ALONE and not (self._position.finished or self._progress)
+        saved = Saved(self._position, place, inputs, None if alone else self._division)
+        return state.save(saved, self._signatures)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved state, with that state's seed."""
-        position, inputs = state.load(state_dict, self._signatures)
-        self._move_to(position, "load_state_dict()")
-        self._memo.expected = inputs
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass go on from a saved state, with that state's seed.
+
+        The list of every rank's state can be loaded on any number of ranks.
+        """
+        if isinstance(state_dict, (list, tuple)):
+            states = resuming.in_order([state.load(each, self._signatures) for each in state_dict])
+        else:
+            states = [state.load(state_dict, self._signatures)]
+        for saved in states:
+            if not saved.position.fresh and saved.division not in (None, self._division):
+                raise StateError(
+                    f"The state's data was divided {saved.division}, and is now divided "
+                    f"{self._division}. Restore the pipeline's shard()."
+                )
+        loaded = states if isinstance(state_dict, (list, tuple)) else states[0]
+        if self._fixed_place is not None or self._ranks.known:
+            self._resume(loaded, self._place())
+        else:
+            epoch = min(saved.position.epoch for saved in states)
+            self._move_to(Position(states[0].position.seed, epoch), "load_state_dict()")
+        self._loaded = loaded if self._fixed_place is None else None
 
     def stats(self) -> Stats:
         """Each stage's totals since the loader was made."""
-        names = dict.fromkeys([*(stage.name for stage in self._stage.chain()), self._plan.name])
+        names = dict.fromkeys([*(stage.name for stage in self._stage.chain()), *self._own_stages])
         return Stats({name: self._memo.stats[name].snapshot() for name in names})
 
     async def drain(self) -> None:
@@ -130,7 +159,7 @@ class Loader(Generic[T_co]):
         return Pass(self)
 
     def __len__(self) -> int:
-        length = self._stage.length(self._count)
+        length = self._length(self._place())
         if length is None:
             raise TypeError("This pipeline's length is not known until it has been read.")
         return length
@@ -151,8 +180,50 @@ class Loader(Generic[T_co]):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    def _make_plan(self) -> Prefetch[T_co]:
-        return planner.plan(self._stage, self._debug)
+    @cached_property
+    def _sharded(self) -> Stage[T_co]:
+        return sharding.with_shards(self._stage)
+
+    @cached_property
+    def _division(self) -> str:
+        return sharding.division(self._sharded)
+
+    @property
+    def _progress(self) -> Progress | None:
+        return self._position.cursor if isinstance(self._position.cursor, Progress) else None
+
+    @property
+    def _in_step(self) -> bool:
+        """Whether all ranks take the same number of steps."""
+        return False
+
+    def _place(self) -> Place:
+        return self._fixed_place or self._ranks.place()
+
+    def _settle(self) -> Place:
+        """The place, with a loaded state applied to it."""
+        place = self._place()
+        if self._loaded is not None:
+            self._resume(self._loaded, place)
+        return place
+
+    def _resume(self, loaded: Saved | list[Saved], place: Place) -> None:
+        timed = next((stage.name for stage in self._stage.chain() if stage.timed), None)
+        saved = resuming.resume(loaded, place, self._in_step, timed)
+        self._move_to(replace(saved.position), "load_state_dict()")
+        self._memo.expected = dict(saved.inputs)
+
+    def _length(self, place: Place) -> int | None:
+        if place == ALONE:
+            return self._stage.length(Count(self._count))
+        sharding.require_divisible(self._sharded)
+        return self._sharded.length(Count(self._count, place))
+
+    def _plan_pass(self, place: Place) -> Prefetch[Any]:
+        if self._progress is None:
+            return planner.plan(self._stage, self._debug)
+        plan = planner.plan(self._sharded, self._debug)
+        return replace(plan, upstream=Shares(plan.upstream))
 
     def _receive(self, value: Any, origin: Origin) -> Any:
         """The last touch on an item, made on the consumer's own thread."""
@@ -166,9 +237,14 @@ class Loader(Generic[T_co]):
     def _begin(self, blocking: bool) -> Run[T_co]:
         if self._closed:
             raise Error(CLOSED)
+        place = self._settle()
         if self._started:
             self._move_to(Position(self._position.seed, self._position.epoch + 1), "a new loop")
-        self._run = self._launch(self._plan, self._position, blocking, self._drain)
+        if place != ALONE:
+            sharding.require_divisible(self._sharded)
+            self._position.cursor = self._progress or Progress.own(place)
+        self._fixed_place, self._loaded = place, None
+        self._run = self._launch(self._plan_pass(place), self._position, blocking, self._drain)
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
             self._note_drain()
@@ -181,18 +257,21 @@ class Loader(Generic[T_co]):
         if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
             self._lifetime = self._new_lifetime()
         memory = self._memory or machine.default_memory()
+        share = max(1, memory // sum(stage.looks_ahead for stage in plan.chain()))
+        output = plan.queue(share, self._memo.stats[plan.name])
         settings = Settings(
             seed=position.seed,
             epoch=position.epoch,
-            share=max(1, memory // sum(stage.looks_ahead for stage in plan.chain())),
+            share=share,
             max_skips=self._max_skips,
             guest=not blocking,
             resources=self._lifetime.resources,
             memo=self._memo,
             drain=drain,
             debug=self._debug,
+            place=self._place(),
+            starved=output.starved,
         )
-        output = plan.queue(settings.share, self._memo.stats[plan.name])
         run = Run(settings, partial(plan.counted, cursor=position.cursor), output)
         (self._lifetime.start_in_background if blocking else self._lifetime.start_here)(run)
         return run
@@ -202,7 +281,9 @@ class Loader(Generic[T_co]):
         self._position, self._started, self._cut_short = position, False, False
 
     def _note_drain(self) -> None:
-        self._cut_short = not planner.keeps_state_in_a_drain(self._stage)
+        progress = self._progress
+        counted = progress is not None and (progress.dealt or self._in_step)
+        self._cut_short = not planner.keeps_state_in_a_drain(self._stage, counted)
 
     def _stop(self, reason: str) -> None:
         run, self._run = self._run, None
@@ -216,7 +297,7 @@ class Loader(Generic[T_co]):
         if source.name not in self._memo.listings:
             if self._closed:
                 raise Error(CLOSED)
-            plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=self._plan.name)
+            plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=OUTPUT)
             plan = planner.plan(plan, self._debug)
             run = self._launch(plan, Position(self._position.seed, 0), True, Drain())
             try:
@@ -326,8 +407,7 @@ class Pass(Generic[T_co]):
                 drained = loader._drain.asked  # Then the epoch is left part way, as by `break`.
                 loader._run, loader._drain, loader._consumer = None, Drain(), None
                 if not drained:
-                    following = Position(self._position.seed, self._position.epoch + 1)
-                    loader._move_to(following, "its end")
+                    loader._move_to(self._position.following(), "its end")
             return None
         self._position.cursor = item[1]
         self._position.delivered += 1

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 import cloudpickle
 
-from asyncpipe import arguments, inspection, planner
+from asyncpipe import arguments, inspection
+from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.items import locate
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import Stage, unique_name
 from asyncpipe.loader import Loader, Pass
 from asyncpipe.methods.batching import BatchingMethods
 from asyncpipe.methods.files import FileMethods
@@ -33,6 +34,8 @@ U = TypeVar("U")
 
 class LoaderOptions(TypedDict, total=False):
     seed: int
+    rank: int | None
+    world_size: int | None
     memory: int | None
     max_skips: int
     debug: bool
@@ -48,13 +51,25 @@ class Pipeline(
         self._iterated = False
 
     def loader(
-        self, *, seed: int = 0, memory: int | None = None, max_skips: int = 100, debug: bool = False
+        self,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        memory: int | None = None,
+        max_skips: int = 100,
+        debug: bool = False,
     ) -> Loader[T_co]:
         """A `Loader` that runs this. `memory` is the bytes that all look-ahead may hold.
 
+        It gives one rank's share if it is given a `rank`, or if the pipeline has a `shard()`.
         `debug` runs every function in this process, one item at a time, so `breakpoint()` works.
         """
-        return Loader(self._stage, seed=seed, memory=memory, max_skips=max_skips, debug=debug)
+        ranks = Ranks.checked(rank, world_size)
+        ranks = ranks if ranks.given or self._stage.divided else Ranks(0, 1)
+        return Loader(
+            self._stage, ranks, seed=seed, memory=memory, max_skips=max_skips, debug=debug
+        )
 
     def to_torch(
         self,
@@ -64,9 +79,15 @@ class Pipeline(
         prefetch: int = 2,
         transform: Callable[[Any], Any] | None = None,
         shard: bool = True,
+        uneven: Literal["pad", "drop", "allow"] = "pad",
+        group: torch.distributed.ProcessGroup | None = None,
+        rank_timeout: float | None = None,
         **loader_options: Unpack[LoaderOptions],
     ) -> TorchDataset[Any]:
-        """A loader that is also a torch `IterableDataset`, with its items on `device`."""
+        """A loader that is also a torch `IterableDataset`, with its items on `device`.
+
+        Each rank gets its own share of the data, and `uneven` says how they end together.
+        """
         from asyncpipe.adapters.torch import TorchDataset
 
         return TorchDataset(
@@ -76,6 +97,9 @@ class Pipeline(
             prefetch=prefetch,
             transform=transform,
             shard=shard,
+            uneven=uneven,
+            group=group,
+            rank_timeout=rank_timeout,
             **loader_options,
         )
 
@@ -149,14 +173,6 @@ class Pipeline(
         name = unique_name(name or default_name, {each.name for each in self._stage.chain()})
         number = self._stage.number + (stage.signature is not None)
         return Pipeline(replace(stage, name=name, number=number, input=self._stage.input))
-
-
-def unique_name(name: str, taken: set[str]) -> str:
-    unique, copy = name, 1
-    while unique in taken or unique == planner.OUTPUT:
-        copy += 1
-        unique = f"{name} #{copy}"
-    return unique
 
 
 def _unpickle(data: bytes) -> Pipeline[Any]:

@@ -1,28 +1,23 @@
 """Rewrites the user's stages into those that run. It never changes the output or the cursor."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeGuard, TypeVar
 
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import OUTPUT, Operator, Stage
 from asyncpipe.engine.steps import is_async
-from asyncpipe.ops.batching import Batch, TimedBatch
+from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.collate import Collate
-from asyncpipe.ops.combine import Mix, Zip
+from asyncpipe.ops.combine import Zip
 from asyncpipe.ops.indexed import Indexed, View
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.mapping import DEBUG, Map
-from asyncpipe.ops.pipe import Pipe
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.queue_source import QueueSource
-from asyncpipe.ops.sample import Sampled
-from asyncpipe.ops.shard import Shard
 from asyncpipe.ops.take import Skip, Take
 
 T = TypeVar("T")
 
-OUTPUT = "output"
 _OUTPUT_BATCHES = 4
 _OUTPUT_SAMPLES = 64
 _OUTPUT_SAMPLE_BYTES = 64 << 20
@@ -48,9 +43,7 @@ def why_not_resumable(stage: Stage[Any]) -> str | None:
             return f"Stage '{each.name}' takes from a queue, which can't give its items again."
         above = [earlier for part in each.inputs if each.replays for earlier in part.chain()]
         for earlier in above:
-            if isinstance(earlier, TimedBatch) or (
-                isinstance(earlier, Map) and not earlier.ordered
-            ):
+            if earlier.timed:
                 option = "ordered=False" if isinstance(earlier, Map) else "max_wait"
                 return (
                     f"Stage '{each.name}' resumes by rereading its input, but '{earlier.name}' has "
@@ -59,8 +52,10 @@ def why_not_resumable(stage: Stage[Any]) -> str | None:
     return None
 
 
-def keeps_state_in_a_drain(last: Stage[Any]) -> bool:
+def keeps_state_in_a_drain(last: Stage[Any], counts_steps: bool) -> bool:
     """Not if a stage takes the early end for the real one, or counts the short batch it causes."""
+    if counts_steps and any(stage.batches for stage in last.chain()):
+        return False
     for stage in last.chain():
         counts = isinstance(stage, (Take, Skip, Zip)) and any(s.batches for s in stage.chain())
         if stage.holds_back or counts or (isinstance(stage, Interleave) and stage.width > 1):
@@ -68,40 +63,8 @@ def keeps_state_in_a_drain(last: Stage[Any]) -> bool:
     return True
 
 
-def with_shard(stage: Stage[T]) -> Stage[T]:
-    """Marks where data is to be divided among ranks, unless the user has.
-
-    That is as far up as it can go from above the first batch, or else from the end.
-    """
-    if any(map(_divides, stage.chain())):
-        return stage
-    stage = _raise_views(stage)
-    if any(earlier.batches for part in stage.inputs for earlier in part.chain()):
-        return _on_inputs(stage, with_shard)
-    return _on_inputs(stage, _shard_above) if stage.batches else _shard_above(stage)
-
-
-def _divides(stage: Stage[Any]) -> bool:
-    is_distributed = isinstance(stage, Sampled) and hasattr(stage.sampler, "num_replicas")
-    return is_distributed or isinstance(stage, Shard)
-
-
-def _shard_above(stage: Stage[T]) -> Stage[T]:
-    ends_early = isinstance(stage, Mix) and stage.stop == "first"
-    if not stage.indexed and (ends_early or isinstance(stage, (Take, Skip, Zip, Pipe))):
-        problem = f"several ranks need a shard() of your own, above or below '{stage.name}'"
-        return Shard(stage, problem, name="shard")
-    if isinstance(stage, Indexed) or not stage.inputs:
-        return Shard(stage, name="shard")
-    return _on_inputs(stage, _shard_above)
-
-
-def _on_inputs(stage: Stage[T], change: Callable[[Stage[Any]], Stage[Any]]) -> Stage[T]:
-    return stage.with_inputs(tuple(map(change, stage.inputs)))
-
-
 def _in_place(stage: Stage[T]) -> Stage[T]:
-    stage = _on_inputs(stage, _in_place)
+    stage = stage.on_inputs(_in_place)
     if isinstance(stage, Map):
         return replace(stage, executor=DEBUG)
     if isinstance(stage, IterableSource):
@@ -112,7 +75,7 @@ def _in_place(stage: Stage[T]) -> Stage[T]:
 def _raise_views(stage: Stage[T]) -> Stage[T]:
     """Index operations go above one-to-one stages, which then run only on what is wanted."""
     if not isinstance(stage, Operator):
-        return _on_inputs(stage, _raise_views)
+        return stage.on_inputs(_raise_views)
     upstream = _raise_views(stage.upstream)
     if isinstance(stage, View) and not isinstance(upstream, Indexed):
         assert isinstance(upstream, Operator)
@@ -122,7 +85,7 @@ def _raise_views(stage: Stage[T]) -> Stage[T]:
 
 def _fuse(stage: Stage[T]) -> Stage[T]:
     if not isinstance(stage, Operator):
-        return _on_inputs(stage, _fuse)
+        return stage.on_inputs(_fuse)
     upstream = _fuse(stage.upstream)
     if isinstance(stage, Collate) and isinstance(upstream, Batch) and not is_async(stage.fn):
         work = upstream.upstream

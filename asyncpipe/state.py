@@ -4,16 +4,20 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
+from asyncpipe.engine.dealing import ALONE, Place, Stripe
 from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.skips import cursor_from_json, cursor_to_json
 from asyncpipe.errors import StateError
+from asyncpipe.ops.shares import Progress, Share
 
 FORMAT_VERSION = 2
-_READABLE = (1, 2)  # They differ only in the tar reader's cursor, which takes either form.
+_READABLE = (1, 2)
 _FIELDS = ("plan", "inputs", "seed", "epoch", "rank", "world_size", "delivered", "cursor")
+_OF_ALL_RANKS = ("plan", "seed", "epoch", "world_size")
+_DAMAGED = "The state is damaged, or was edited: its checksum does not match."
 
 
 @dataclass(slots=True)
@@ -21,28 +25,67 @@ class Position:
     seed: int
     epoch: int
     delivered: int = 0
-    cursor: Cursor = None
+    cursor: Cursor = None  # A `Progress`, in a divided pass.
+    # The dealt shares of the epoch before, for the sake of ranks that have not finished theirs.
+    finished: Progress | None = None
+
+    @property
+    def fresh(self) -> bool:
+        """Whether the epoch can still be divided in any way."""
+        return not self.delivered and not (isinstance(self.cursor, Progress) and self.cursor.dealt)
+
+    def following(self) -> "Position":
+        dealt = isinstance(self.cursor, Progress) and self.cursor.dealt
+        return Position(
+            self.seed, self.epoch + 1, finished=self.cursor.finished() if dealt else None
+        )
 
 
-def save(position: Position, plan: list[str], inputs: Mapping[str, str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Saved:
+    position: Position
+    place: Place
+    inputs: dict[str, str]  # What each input held.
+    division: str | None  # Where the shards were, if that mattered.
+
+
+def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
+    """torch.distributed.checkpoint loads only the keys that a new loader's state has, at any depth,
+    and takes each key from any one rank. So nothing nests a dict, and a rank's own is one text."""
+    position = saved.position
+    alone = saved.division is None
     state: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "plan": list(plan),
-        "inputs": dict(inputs),
+        "inputs": [list(pair) for pair in sorted(saved.inputs.items()) if alone],
         "seed": position.seed,
         "epoch": position.epoch,
-        "rank": 0,
-        "world_size": 1,
+        "rank": saved.place.rank,
+        "world_size": saved.place.world_size,
         "delivered": position.delivered,
-        "cursor": cursor_to_json(position.cursor),
+        "cursor": cursor_to_json(position.cursor) if alone else None,
     }
-    return state | {"checksum": _checksum(state)}
+    if alone:
+        return state | {"shares": None, "checksum": _checksum(state, _FIELDS)}
+    own = {
+        "rank": saved.place.rank,
+        "delivered": position.delivered,
+        "division": saved.division,
+        "inputs": saved.inputs,
+        "progress": _progress_to_json(None if position.fresh else position.cursor),
+        "finished": _progress_to_json(position.finished if position.fresh else None),
+    }
+    text = json.dumps(own, separators=(",", ":"), sort_keys=True)
+    checksum = _checksum(state, _OF_ALL_RANKS)
+    return state | {"shares": _signed(text, checksum), "checksum": checksum}
 
 
-def load(state: Any, plan: list[str]) -> tuple[Position, dict[str, str]]:
-    """The position, and what each input held when it was saved."""
+def load(state: Any, plan: list[str]) -> Saved:
     if not isinstance(state, Mapping):
-        raise TypeError(f"A state is the dict that state_dict() gave, not {type(state).__name__}.")
+        raise TypeError(
+            "A state is the dict that state_dict() gave, or a list of every rank's, not "
+            f"{type(state).__name__}."
+        )
     if "version" in state and state["version"] not in _READABLE:
         raise StateError(
             f"The state has format version {state['version']!r}, but this release of asyncpipe "
@@ -50,21 +93,55 @@ def load(state: Any, plan: list[str]) -> tuple[Position, dict[str, str]]:
         )
     if missing := [name for name in ("version", *_FIELDS, "checksum") if name not in state]:
         raise StateError(f"This is not a loader's state: it lacks {', '.join(missing)}.")
-    if state["checksum"] != _checksum(state):
-        raise StateError("The state is damaged, or was edited: its checksum does not match.")
+    text = state.get("shares")
+    if state["checksum"] != _checksum(state, _FIELDS if text is None else _OF_ALL_RANKS):
+        raise StateError(_DAMAGED)
     for number, (saved, now) in enumerate(zip_longest(state["plan"], plan, fillvalue="nothing"), 1):
         if saved != now:
             raise StateError(
                 f"The state is of another pipeline: stage {number} was {saved} and is now {now}. "
                 "Restore the pipeline, or start without the state and call set_epoch()."
             )
-    cursor = cursor_from_json(state["cursor"])
-    return Position(state["seed"], state["epoch"], state["delivered"], cursor), dict(
-        state["inputs"]
-    )
+    seed, epoch = state["seed"], state["epoch"]
+    if text is None:
+        position = Position(seed, epoch, state["delivered"], cursor_from_json(state["cursor"]))
+        return Saved(position, ALONE, dict(state["inputs"]), None)
+    if not isinstance(text, str) or text != _signed(text[9:], state["checksum"]):
+        raise StateError(_DAMAGED)
+    own = json.loads(text[9:])
+    progress, finished = _progress_from_json(own["progress"]), _progress_from_json(own["finished"])
+    position = Position(seed, epoch, own["delivered"], progress, finished)
+    return Saved(position, Place(own["rank"], state["world_size"]), own["inputs"], own["division"])
 
 
-def _checksum(state: Mapping[str, Any]) -> int:
+def _checksum(state: Mapping[str, Any], names: tuple[str, ...]) -> int:
     """A cursor that was changed by a bit would otherwise resume at another sample in silence."""
-    text = json.dumps([state[name] for name in _FIELDS], sort_keys=True, default=repr)
+    text = json.dumps([state[name] for name in names], sort_keys=True, default=repr)
     return zlib.crc32(text.encode())
+
+
+def _signed(text: str, checksum: int) -> str:
+    return f"{zlib.crc32(text.encode(), checksum):08x} {text}"
+
+
+def _progress_to_json(progress: Progress | None) -> Any:
+    if progress is None:
+        return None
+    taken = progress.taken and [[count, len(list(run))] for count, run in groupby(progress.taken)]
+    shares = [
+        [s.rank, dict(s.inputs), cursor_to_json(s.cursor), *s[3:6], f"{s.gone:x}", s.stripe]
+        for s in progress.shares
+    ]
+    return [progress.world_size, shares, taken, progress.padded, cursor_to_json(progress.padding)]
+
+
+def _progress_from_json(data: Any) -> Progress | None:
+    if data is None:
+        return None
+    world_size, rows, runs, padded, padding = data
+    shares = tuple(
+        Share(rank, inputs, cursor_from_json(cursor), at, ended, since, int(gone, 16), Stripe(*bar))
+        for rank, inputs, cursor, at, ended, since, gone, bar in rows
+    )
+    taken = runs and tuple(count for count, length in runs for _ in range(length))
+    return Progress(world_size, shares, taken, padded, cursor_from_json(padding))

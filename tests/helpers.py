@@ -3,6 +3,8 @@
 import asyncio
 import io
 import json
+import os
+import socket
 import subprocess
 import sys
 import tarfile
@@ -14,6 +16,7 @@ import numpy as np
 
 ROOT = Path(__file__).parent.parent
 EXECUTORS = ("inline", "async", "thread", "process")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 class On:
@@ -43,18 +46,18 @@ class On:
         return out_of_step, {"concurrency": 5}
 
 
-def check_pipeline(build, *, executors=EXECUTORS, seed=7):
+def check_pipeline(build, *, executors=EXECUTORS, seed=7, **place):
     """Hold `build(on)` to the promises that every operator must keep, and return its epoch 0.
 
     Every executor must give the same two epochs and the same states. The state from every step,
     through JSON, must give exactly the rest of the epoch on every executor, and then the next.
     """
-    with build(On(executors[0])).loader(seed=seed) as loader:
+    with build(On(executors[0])).loader(seed=seed, **place) as loader:
         items, first, states = record(loader)
         second = plain(list(loader))
 
     for step, state in enumerate(states):
-        with build(On(executors[0])).loader() as fresh:
+        with build(On(executors[0])).loader(**place) as fresh:
             fresh.load_state_dict(state)
             assert fresh.state_dict() == state
             _, rest, later_states = record(fresh)
@@ -64,14 +67,14 @@ def check_pipeline(build, *, executors=EXECUTORS, seed=7):
                 assert plain(list(fresh)) == second
 
     for executor in executors[1:]:
-        with build(On(executor)).loader(seed=seed) as loader:
+        with build(On(executor)).loader(seed=seed, **place) as loader:
             assert record(loader)[1:] == (first, states), executor
             assert plain(list(loader)) == second, executor
             for step, state in enumerate(states):
                 loader.load_state_dict(state)
                 assert plain(list(loader)) == first[step:], f"{executor}, resumed at step {step}"
 
-    assert plain(asyncio.run(collect(build(On(executors[0])).loader(seed=seed)))) == first
+    assert plain(asyncio.run(collect(build(On(executors[0])).loader(seed=seed, **place)))) == first
     return items
 
 
@@ -159,6 +162,32 @@ def script(folder, source):
     path = folder / "script.py"
     path.write_text("import asyncpipe as ap\n" + textwrap.dedent(source))
     return [sys.executable, "-W", "error", str(path)]
+
+
+def torchrun(folder, source, ranks):
+    """The command that runs `source` on so many ranks, which meet on loopback."""
+    path = script(folder, source)[-1]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *address,
+        f"--nproc-per-node={ranks}",
+        path,
+    ]
+
+
+def run_ranks(folder, source, ranks, *args):
+    """What each rank has written, as JSON, to a file that is named by its rank."""
+    command = [*torchrun(folder, source, ranks), *map(str, args)]
+    env = os.environ | LOOPBACK
+    done = subprocess.run(command, capture_output=True, text=True, timeout=110, cwd=folder, env=env)
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def run_script(folder, source, *args):

@@ -100,13 +100,6 @@ def test_asking_for_a_gpu_that_is_not_there(options):
         BATCHES.to_torch(**options)
 
 
-def test_ranks_are_refused_rather_than_given_the_same_data(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ap.Error, match="shard=False"):
-        next(iter(BATCHES.to_torch()))
-    assert len(list(BATCHES.to_torch(shard=False))) == 5
-
-
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_dataloader_workers_are_refused_rather_than_given_the_same_data():
     with pytest.raises(ap.Error, match="num_workers=0"):

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.resources import Connections, Resources
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _IO_THREADS = 32
+_OWN = "own "
 
 current_pass: ContextVar[Context] = ContextVar("asyncpipe_pass")
 
@@ -32,6 +34,16 @@ current_pass: ContextVar[Context] = ContextVar("asyncpipe_pass")
 def io_threads(resources: Resources) -> Threads:
     """The threads for the library's own blocking calls."""
     return resources.get("io", lambda: Threads(_IO_THREADS))
+
+
+def input_key(stage: Stage[Any]) -> str:
+    """For `check_input`, by a stage that is not a source."""
+    return f"{_OWN * stage.divided}{stage.input}.{stage.number}"
+
+
+def shared_inputs(inputs: dict[str, str]) -> dict[str, str]:
+    """Those that must be the same on every rank."""
+    return {key: summary for key, summary in inputs.items() if not key.startswith(_OWN)}
 
 
 @dataclass
@@ -60,6 +72,8 @@ class Settings:
     memo: Memo
     drain: Drain
     debug: bool
+    place: Place
+    starved: Callable[[], bool]  # Whether the consumer is waiting for an item.
 
 
 class Context:
@@ -71,6 +85,8 @@ class Context:
         self.indexes: dict[str, Any] = {}  # Each indexed stage's, under this key.
         self.drain = settings.drain
         self.debug = settings.debug
+        self.place = settings.place
+        self.starved = settings.starved
         self.share = settings.share
         self.max_skips = settings.max_skips
         self.guest = settings.guest
@@ -111,6 +127,20 @@ class Context:
         other.key, other.laps, other.indexes, other.drain = (self.key[0], 0), (), {}, Drain()
         # Whether it runs at all differs between loaders, and their states must not.
         other.memo = replace(self.memo, found={}, expected={})
+        return other
+
+    def as_rank(self, place: Place, inputs: dict[str, str], among: int = 1) -> Context:
+        """For a run of the plan that is apart from any other, and one `among` so many at once."""
+        other = copy.copy(self)
+        other.place, other.share = place, max(1, self.share // among)
+        other.indexes, other.skip_again, other._made = {}, set(), {}
+        other.memo = replace(self.memo, found=inputs, expected=dict(inputs))
+        return other
+
+    def aside(self) -> Context:
+        """For work that neither the stats nor the state should show."""
+        other = self.as_rank(self.place, {})
+        other.stats, other.drain = defaultdict(StageStats), Drain()
         return other
 
     def check_input(self, number: int | str, summary: str) -> None:

@@ -11,6 +11,7 @@ draw. A batch's origin is the tuple of its samples'.
 import zlib
 from collections import deque
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -60,6 +61,14 @@ async def gather(items: Items[T], into: deque[Item[T]], count: int) -> bool:
         if len(into) >= count or (size := size + weigh(item[0])) >= _GATHERED_BYTES:
             return False
     return True
+
+
+async def prepend(first: Item[T], items: Items[T]) -> Items[T]:
+    async with aclosing(items):
+        yield first
+        del first
+        async for item in items:
+            yield item
 
 
 def checksum(origin: Origin, crc: int) -> int:

@@ -90,6 +90,9 @@ class Queue(Generic[T]):
     async def wait_until_empty(self) -> None:
         await self._room.wait(lambda: not self._entries)
 
+    def starved(self) -> bool:
+        return self._arrival.awaited
+
     def ready(self) -> bool:
         return bool(self._entries) or self.ended
 

@@ -14,6 +14,10 @@ class Signal:
     def __init__(self) -> None:
         self._waiters: deque[Callable[[], None]] = deque()
 
+    @property
+    def awaited(self) -> bool:
+        return bool(self._waiters)
+
     def notify(self) -> None:
         # Bounded, because a woken thread may queue itself again meanwhile.
         for _ in range(len(self._waiters)):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
+from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.items import Cursor, Items
 
 if TYPE_CHECKING:
@@ -14,8 +15,30 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Gives the length of a source that has to be listed first.
-Count: TypeAlias = "Callable[[Stage[Any]], int]"
+OUTPUT = "output"  # The name of the queue that the consumer reads.
+
+
+def unique_name(name: str, taken: set[str]) -> str:
+    unique, copy = name, 1
+    while unique in taken or unique == OUTPUT:
+        copy += 1
+        unique = f"{name} #{copy}"
+    return unique
+
+
+@dataclass(frozen=True)
+class Count:
+    """What lengths depend on."""
+
+    listed: Callable[[Stage[Any]], int]  # The length of a source that has to be listed first.
+    place: Place = ALONE
+    known: dict[str, int | None] = field(default_factory=dict)
+
+    def undivided(self, stage: Stage[Any]) -> int | None:
+        """Asked once for all ranks, since a dataset's `len` may be slow."""
+        if stage.name not in self.known:
+            self.known[stage.name] = stage.length(self)
+        return self.known[stage.name]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,6 +83,20 @@ class Stage(ABC, Generic[T]):
         return False
 
     @property
+    def timed(self) -> bool:
+        """Whether its output depends on timing."""
+        return False
+
+    @property
+    def divides(self) -> bool:
+        """Whether it gives each rank other items."""
+        return False
+
+    @property
+    def divided(self) -> bool:
+        return any(stage.divides for stage in self.chain())
+
+    @property
     def contents(self) -> object:
         """For a cache's key: what tells this from others of its signature, without any I/O."""
         return None
@@ -70,6 +107,9 @@ class Stage(ABC, Generic[T]):
 
     def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
         return self
+
+    def on_inputs(self, change: Callable[[Stage[Any]], Stage[Any]]) -> Self:
+        return self.with_inputs(tuple(map(change, self.inputs)))
 
     def length(self, count: Count) -> int | None:
         return None

@@ -21,7 +21,7 @@ from asyncpipe.ops.pipe import Pipe
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.repeat import Repeat
 from asyncpipe.ops.sample import Draws, Sampled, cumulative_weights
-from asyncpipe.ops.shard import Shard
+from asyncpipe.ops.shard import Shard, ShardIndexed
 from asyncpipe.ops.shuffle import ShuffleBuffer
 from asyncpipe.ops.split import Route, SplitByHash, SplitIndexed
 from asyncpipe.ops.take import Skip, SkipIndexed, Take, TakeIndexed
@@ -67,7 +67,10 @@ class OrderingMethods(Methods[T_co]):
                 "sampler must give its indices anew each epoch, as a list or a torch Sampler does, "
                 f"which a {type(sampler).__name__} can't."
             )
-        return self._then(Sampled(self._stage, sampler, count), "sample")
+        stage: Sampled[T_co] = Sampled(self._stage, sampler, count)
+        if stage.divides and self._stage.divided:
+            raise ValueError("This sampler divides the data among ranks, which is done already.")
+        return self._then(stage, "sample")
 
     def split(
         self,
@@ -130,10 +133,12 @@ class OrderingMethods(Methods[T_co]):
         return self._then(Repeat(self._stage, times), "repeat")
 
     def shard(self) -> Pipeline[T_co]:
-        """Marks where the data is to be divided among ranks. A single rank gets all of it."""
-        if any(isinstance(stage, Shard) for stage in self._stage.chain()):
-            raise ValueError("This pipeline has a shard() already. Data is divided once.")
-        return self._then(Shard(self._stage), "shard")
+        """Marks where the data is divided among ranks. A single rank gets all of it."""
+        if self._stage.divided:
+            raise ValueError(
+                "This pipeline has a shard() or a DistributedSampler already. Data is divided once."
+            )
+        return self._then((ShardIndexed if self._stage.indexed else Shard)(self._stage), "shard")
 
     def prefetch(self, items: int | None = None, *, bytes: int | None = None) -> Pipeline[T_co]:
         """Run the stages so far ahead of the rest, by up to so many items and bytes."""
@@ -176,4 +181,4 @@ class OrderingMethods(Methods[T_co]):
 
 
 def _varies(last: Stage[Any]) -> bool:
-    return any(stage.varies or not getattr(stage, "ordered", True) for stage in last.chain())
+    return any(stage.varies or stage.timed or stage.divides for stage in last.chain())

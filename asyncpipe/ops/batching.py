@@ -58,6 +58,10 @@ class TimedBatch(Operator[list[T]]):
         return f"batch({self.size}, max_wait)"
 
     @property
+    def timed(self) -> bool:
+        return True
+
+    @property
     def looks_ahead(self) -> bool:
         return True
 

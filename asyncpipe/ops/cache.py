@@ -20,6 +20,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, Origin, checksum, gather
 from asyncpipe.engine.skips import logger
 from asyncpipe.engine.stage import Count, Operator
 from asyncpipe.errors import FormatError, StateError
+from asyncpipe.ops.shard import share_made
 from asyncpipe.storage.shared_files import Exclusive, write_all
 
 T = TypeVar("T")
@@ -68,18 +69,18 @@ class Cache(Operator[T]):
             )
 
     async def _pairs(self, ctx: Context) -> AsyncGenerator[tuple[Any, Origin], None]:
-        path = await ctx.threads.run(self._path, ctx.key[0])
+        path = await ctx.threads.run(self._path, ctx.key[0], share_made(self, ctx))
         source = self._read if await ctx.threads.run(os.path.exists, path) else self._make
         async with aclosing(source(ctx, path)) as frames:
             async for frame in frames:
                 for pair in frame:
                     yield pair
 
-    def _path(self, seed: int) -> str:
+    def _path(self, seed: int, share: str) -> str:
         plan = [
             (s.signature, s.name, s.input, s.contents) for s in self.upstream.chain() if s.signature
         ]
-        key = repr((plan, self.version, seed, "rank 0 of 1")).encode()
+        key = repr((plan, self.version, seed, share)).encode()
         return os.path.join(
             self.folder, f"{hashlib.blake2b(key, digest_size=12).hexdigest()}.items"
         )

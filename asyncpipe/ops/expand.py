@@ -207,7 +207,9 @@ class Flatten(Expand):
         if isinstance(getattr(children, "_stage", None), Stage) and hasattr(children, "loader"):
             # A loader of its own, since its stages are not those that this one was planned for.
             seed = sample_seed(ctx.key, self.number, in_any_input(origin))
-            children = loader = children.loader(seed=seed, memory=ctx.share, debug=ctx.debug)
+            children = loader = children.loader(
+                seed=seed, world_size=1, memory=ctx.share, debug=ctx.debug
+            )
             loader._receive = lambda value, origin: (value, origin)
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)

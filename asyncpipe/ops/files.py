@@ -18,8 +18,9 @@ T = TypeVar("T")
 class Listed(Indexed[T]):
     """A source that has to be listed to know its length. It keeps that in `memo.listings`."""
 
-    def length(self, count: Count) -> int:
-        return count(self)
+    def length(self, count: Count) -> int | None:
+        # What another rank has made and kept can't be counted here.
+        return None if self.divided and count.place.world_size > 1 else count.listed(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,7 +16,7 @@ from asyncpipe.engine.stage import Count, Operator, Stage
 
 T = TypeVar("T")
 
-_BLOCK = 1024
+BLOCK = 1024
 
 
 class Block(NamedTuple):
@@ -55,6 +55,10 @@ class Index(Generic[T]):
 
         return replace(self, size=size, resolve=resolve)
 
+    def pick(self, ctx: Context, wanted: Picks) -> Items[T]:
+        picks = Picks(lambda: map(self.resolve, wanted.blocks()))
+        return self.items(picks) if self.items else _fetch(ctx, self, picks)
+
 
 @dataclass(frozen=True, eq=False)
 class Indexed(Stage[T]):
@@ -71,14 +75,11 @@ class Indexed(Stage[T]):
         position = start = 0 if isinstance(cursor, Picks) else cursor or 0
 
         def in_order() -> Iterator[Block]:
-            for first in range(start, index.size, _BLOCK):
-                yield Block(np.arange(first, min(first + _BLOCK, index.size), dtype=np.uint64))
+            for first in range(start, index.size, BLOCK):
+                yield Block(np.arange(first, min(first + BLOCK, index.size), dtype=np.uint64))
 
-        wanted = cursor.blocks if isinstance(cursor, Picks) else in_order
-        picks = Picks(lambda: map(index.resolve, wanted()))
-        async with aclosing(
-            index.items(picks) if index.items else _fetch(ctx, index, picks)
-        ) as items:
+        wanted = cursor if isinstance(cursor, Picks) else Picks(in_order)
+        async with aclosing(index.pick(ctx, wanted)) as items:
             async for value, _, origin in items:
                 position += 1
                 for stats in counters:

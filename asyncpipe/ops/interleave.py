@@ -17,6 +17,7 @@ from asyncpipe.engine.stats import StageStats
 from asyncpipe.engine.tasks import Scope
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.records import Bad, in_file
+from asyncpipe.ops.shard import stripes_for
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
 
@@ -91,7 +92,14 @@ class Interleave(Operator[T]):
                     if isinstance(located, StateError):
                         raise
                     await skipper.skip_or_raise(located, self.name, origin)
-                if record is not None and type(record[0]) is Bad:
+                if record is not None and file.takes is not None and not file.takes(count):
+                    # Another rank's. The slot keeps its turn, as it does after a bad record.
+                    slots[slot] = (file.number, count + 1, None)
+                    if record[1] is None and type(record[0]) is not Bad:
+                        file.close()
+                        files[slot] = slots[slot] = open_files = None
+                    record = None
+                elif record is not None and type(record[0]) is Bad:
                     # The slot keeps its turn, so no cursor is made before it has a new place.
                     await self._skip_record(skipper, file, count, record[0])
                     slots[slot] = (file.number, count + 1, None)
@@ -128,6 +136,7 @@ class _Open:
     after: Point
     records: Queue[Any]
     close: Callable[[], None]
+    takes: Callable[[int], bool] | None  # Which records are this rank's, if not all.
     nbytes = 0  # Its records are weighed in their own queue.
 
     @property
@@ -188,11 +197,17 @@ class _Opener:
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
-                yield (
-                    _Open(value, url, identity(origin), before, after, records, close),
-                    None,
-                    origin,
-                )
+                which = identity(origin)
+                file = _Open(value, url, which, before, after, records, close, self._takes(which))
+                yield file, None, origin
+
+    def _takes(self, file: tuple[int, ...]) -> Callable[[int], bool] | None:
+        stripes = stripes_for(self._stage.name, self._ctx)
+        if file in stripes:
+            return stripes[file].takes
+        if (archive := stripes.get(file[:-1])) is not None:  # It was extracted from a leftover.
+            return lambda record: archive.takes(record + file[-1])
+        return None
 
     async def _read(self, value: Any, place: Place) -> Items[Any]:
         """Each record, with its place as the cursor and its file's version as the origin."""

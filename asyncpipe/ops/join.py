@@ -34,7 +34,9 @@ class Table:
     async def get(self, ctx: Context) -> Mapping[Any, Any]:
         if self._read is None:
             table = {}
-            async with self._source.loader(memory=ctx.share, debug=ctx.debug) as loader:
+            async with self._source.loader(
+                world_size=1, memory=ctx.share, debug=ctx.debug
+            ) as loader:
                 async for pair in loader:
                     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                         raise TypeError(f"a table's items are (key, value) pairs, not {pair!r:.80}")

@@ -18,7 +18,7 @@ from asyncpipe.engine.concurrent_map import ConcurrentMap
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor, on_pool
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.items import Cursor, Item, Items, locate
+from asyncpipe.engine.items import Cursor, Items, locate, prepend
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator
@@ -52,6 +52,7 @@ class Map(Operator[T]):
     # samples of the batch that this one takes.
     fused: tuple["Map[Any]", ...] = ()
     batched: bool = False
+    in_step: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
 
     @property
     def signature(self) -> str:
@@ -78,6 +79,10 @@ class Map(Operator[T]):
 
     @property
     def replays(self) -> bool:
+        return not self.ordered
+
+    @property
+    def timed(self) -> bool:
         return not self.ordered
 
     @property
@@ -133,9 +138,9 @@ class Map(Operator[T]):
         if self.executor == DEBUG:
             outcomes = _one_by_one(executor, items)
         else:
-            outcomes = ConcurrentMap(ctx, executor, stats, self.ordered, self.weigh_input).outcomes(
-                items
-            )
+            ordered = self.ordered or self.in_step
+            calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
+            outcomes = calls.outcomes(items)
         return ungrouped(outcomes) if self.batch_size else outcomes
 
     def _executor(self, ctx: Context, job: Job) -> Executor:
@@ -173,7 +178,7 @@ class Map(Operator[T]):
                 elapsed = perf_counter() - started
                 stats.busy_s += elapsed
                 if type(outcome) is Pending:
-                    rest = _prepend((outcome, cursor, origin), items)
+                    rest = prepend((outcome, cursor, origin), items)
                     break
                 if type(outcome) is not Failure and type(outcome) is not Dropped:
                     stats.items += 1
@@ -205,13 +210,6 @@ async def _one_by_one(executor: Executor, items: Items[Any]) -> Items[Any]:
     async with aclosing(items):
         async for value, cursor, origin in items:
             yield (await executor.run([(value, origin)]))[0], cursor, origin
-
-
-async def _prepend(first: Item[T], items: Items[T]) -> Items[T]:
-    async with aclosing(items):
-        yield first
-        async for item in items:
-            yield item
 
 
 @dataclass(frozen=True, eq=False)

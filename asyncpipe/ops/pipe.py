@@ -36,7 +36,9 @@ class Pipe(Operator[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         given, *saved = cursor or (0, 0, 0)
         feed = _Feed(self.name, *saved)
-        call = [ctx.key, self.number, ("", "", 0, 0), None]
+        # Its items are numbered on each rank, so the rank tells them apart.
+        rank = (-ctx.place.rank,) if ctx.place.rank and self.divided else ()
+        call = [ctx.key, self.number, ("", "", 0, 0, *rank), None]
         count, outputs = 0, None
         async with ctx.open(self.upstream, None) as items, aclosing(feed.values(items)) as values:
             try:
@@ -57,7 +59,7 @@ class Pipe(Operator[T]):
                         break
                     if (count := count + 1) > given:
                         ctx.stats[self.name].items += 1
-                        origin = ("", "", self.input, count - 1, *ctx.laps)
+                        origin = ("", "", self.input, count - 1, *ctx.laps, *rank)
                         yield value, (count, feed.count, feed.crc), origin
                     if ctx.pacer.due():
                         await ctx.pacer.pause()

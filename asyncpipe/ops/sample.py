@@ -6,7 +6,7 @@ import random
 import sys
 import zlib
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -14,11 +14,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncpipe.bridge.pool import Pool
-from asyncpipe.engine.context import Context
+from asyncpipe.engine.context import Context, input_key
+from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.randomness import Positions, derive, hash64
 from asyncpipe.engine.stage import Count
 from asyncpipe.engine.steps import Failure, Job, Step
+from asyncpipe.errors import StateError
 from asyncpipe.ops.indexed import Index, View
 
 T = TypeVar("T")
@@ -82,6 +84,23 @@ class Sampled(View[T]):
         return not _is_fixed(self.sampler)
 
     @property
+    def divides(self) -> bool:
+        return hasattr(self.sampler, "num_replicas")
+
+    def for_place(self, place: Place) -> "Sampled[T]":
+        """With the `DistributedSampler` that that rank had. Its state checks the order."""
+        own: Any = self.sampler
+        kind = getattr(sys.modules.get("torch.utils.data"), "DistributedSampler", None)
+        if kind is None or not isinstance(own, kind):
+            raise StateError(
+                f"What another world's {type(own).__name__} gave can't be worked out. Resume on "
+                "the same world size, or use a DistributedSampler or shard()."
+            )
+        other = copy.copy(own)
+        kind.__init__(other, own.dataset, *place[::-1], own.shuffle, own.seed, own.drop_last)
+        return replace(self, sampler=other)
+
+    @property
     def contents(self) -> object:
         return None if self.shuffles else zlib.crc32(_listed(self.sampler, self.count).tobytes())
 
@@ -112,7 +131,7 @@ class Sampled(View[T]):
 
     def _check_order(self, ctx: Context, summary: str) -> None:
         """Nothing shows whether a sampler depends only on its seed, so a state holds its order."""
-        prefix = f"{self.input}.{self.number} in "
+        prefix = f"{input_key(self)} in "
         key = f"{prefix}{list(ctx.key)}"
         for inputs in (ctx.memo.found, ctx.memo.expected):
             for other in [name for name in inputs if name.startswith(prefix) and name != key]:

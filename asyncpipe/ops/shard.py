@@ -1,31 +1,121 @@
-"""The place at which data is divided among ranks."""
+"""The stages at which data is divided among ranks. For a single rank they change nothing."""
 
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.dealing import ALONE, Place, Stripe, deal
+from asyncpipe.engine.items import Cursor, Item, Items, identity
+from asyncpipe.engine.randomness import Positions, derive
+from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.ops.indexed import Block, Index, Picks, View
 
 T = TypeVar("T")
 
 
+def stripes_for(reader: str, ctx: Context) -> dict[tuple[int, ...], Stripe]:
+    """The leftover files that have been sent to this reader, by their identity."""
+    return ctx.once(("stripes", reader), dict)
+
+
+def share_made(last: Stage[Any], ctx: Context) -> str:
+    """For the key of what is kept: which part of the data comes out of this stage."""
+    shards = [stage for stage in last.chain() if isinstance(stage, Shard)]
+    if ctx.place == ALONE or not shards:
+        return str(ALONE)
+    return f"{ctx.place} {[(s.upstream.name, s.turn, s.reader, s.by_origin) for s in shards]}"
+
+
 @dataclass(frozen=True, eq=False)
 class Shard(Operator[T]):
-    """A loader is rank 0 of 1, whose share is everything."""
+    """Gives each rank an item in turn. The planner sets the fields."""
 
-    problem: str | None = None  # Why the planner could find no place for it.
+    turn: int = 0  # The rank that is first, so that many short inputs don't all favour rank 0.
+    reader: str | None = None  # The stage that stripes leftover files, if these are files.
+    by_origin: bool = False  # By a hash, where ranks may not all see the same sequence.
+    problem: str | None = None  # Why data can't be divided here.
 
     @property
     def signature(self) -> None:
         return None
 
     @property
-    def one_to_one(self) -> bool:
+    def divides(self) -> bool:
         return True
 
+    def length(self, count: Count) -> int | None:
+        rank, world_size = self._place(count.place)
+        length = count.undivided(self.upstream)
+        if length is None or (self.by_origin and world_size > 1):
+            return None
+        return len(range(rank, length, world_size))
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        async with ctx.open(self.upstream, cursor) as items:
+        in_turns = self.reader is None or ctx.place.world_size == 1
+        choose = self._hashed if self.by_origin else self._in_turn if in_turns else self._dealt
+        async with aclosing(choose(ctx, cursor)) as items:
             async for item in items:
                 ctx.stats[self.name].items += 1
                 yield item
+
+    def _place(self, place: Place) -> Place:
+        return Place((place.rank - self.turn) % place.world_size, place.world_size)
+
+    async def _in_turn(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        rank, world_size = self._place(ctx.place)
+        to_pass = rank if cursor is None else world_size - 1
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                if not to_pass:
+                    yield item
+                to_pass = (to_pass - 1) % world_size
+
+    async def _hashed(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        rank, world_size = ctx.place
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                if world_size == 1 or derive(*identity(item[2])) % world_size == rank:
+                    yield item
+
+    async def _dealt(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """The cursor is the end of the last full round, and the leftovers given since."""
+        assert self.reader is not None
+        place, (start, given) = self._place(ctx.place), cursor or (None, 0)
+        files: list[Item[Any]] = []
+        async with ctx.open(self.upstream, start) as items:
+            async for item in items:
+                files.append(item)
+                if len(files) == place.world_size:
+                    (value, _, origin), start, files = files[place.rank], item[1], []
+                    yield value, (start, 0), origin
+        for number, (which, stripe) in enumerate(deal(len(files), place)[1], 1):
+            value, _, origin = files[which]
+            stripes_for(self.reader, ctx)[identity(origin)] = stripe
+            if number > given and not ctx.drain.asked:
+                yield value, (start, number), origin
+
+
+@dataclass(frozen=True, eq=False)
+class ShardIndexed(View[T], Shard[T]):
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+        rank, world_size = place = self._place(ctx.place)
+        if self.reader is None:
+            size = len(range(rank, index.size, world_size))
+            return index.through(size, lambda at: at * np.uint64(world_size) + np.uint64(rank))
+        whole, striped = deal(index.size, place)
+        leftovers = np.array([number for number, _ in striped], np.uint64)
+        async with aclosing(index.pick(ctx, Picks(lambda: iter([Block(leftovers)])))) as files:
+            origins = [origin async for _, _, origin in files]
+        for origin, (_, stripe) in zip(origins, striped, strict=False):
+            stripes_for(self.reader, ctx)[identity(origin)] = stripe
+
+        def own(at: Positions) -> Positions:
+            numbers = at * np.uint64(world_size) + np.uint64(rank)
+            beyond = at >= len(whole)
+            numbers[beyond] = leftovers[at[beyond] - np.uint64(len(whole))]
+            return numbers
+
+        return index.through(len(whole) + len(striped), own)

@@ -1,0 +1,255 @@
+"""How ranks talk: through keys of their own in the job's rendezvous store.
+
+It needs no process group of its own and touches none of the trainer's. No call blocks in the store,
+since the trainer shares the connection: waits are polls.
+"""
+
+import asyncio
+import json
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, zip_longest
+from typing import Any, TypeVar
+
+from asyncpipe.engine.context import Context, shared_inputs
+from asyncpipe.engine.items import Items
+from asyncpipe.engine.threads import Threads
+from asyncpipe.errors import RankError
+
+T = TypeVar("T")
+
+FIRST_TIMEOUT = 120.0
+LATER_TIMEOUT = 1800.0  # As long as torch's collectives wait: a rank may be saving, or downloading.
+_FIRST_POLL = 0.0002
+_LEFT = "left"
+_FIXES = {
+    "seed": "Give every rank the same seed: each still gets its own samples and augmentations.",
+    "epoch": "Start as many loops, and load a state or call set_epoch(), on every rank alike.",
+    "step": "Save every rank's state at one step, or load the list of them all.",
+}
+_SAME_DATASET = (
+    "Every rank must build the same dataset, and loop over its datasets in the same order. Where a "
+    "rank has data of its own, or loops alone, pass shard=False."
+)
+
+# Meetings are paired by their order in each process.
+_numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
+
+
+@dataclass
+class Channel:
+    connect: Callable[[], Any]  # Gives the store.
+    prefix: str
+    member: int
+    size: int
+    timeout: float | None
+    met: bool = False
+    every_pass: bool = False
+
+    def meeting(self, card: Mapping[str, Any]) -> "StoreMeeting | None":
+        return StoreMeeting(self, card) if self.every_pass or not self.met else None
+
+
+class StoreMeeting:
+    """A round is one key, to which each member appends a line."""
+
+    def __init__(self, channel: Channel, card: Mapping[str, Any]) -> None:
+        self._channel = channel
+        self._card = card
+        self._number = next(_numbers[channel.prefix])
+        self._round = 0  # The next that this member has not spoken in.
+        self._thread: Threads | None = None
+        self._store: Any = None
+        self._arrived = self._ended = self._reporting = False
+        self._steps = self._longest = 0
+        # So that a large world does not ask more than about 10,000 times a second in all.
+        self._slowest_poll = max(0.005, channel.size / 10_000)
+
+    async def arrive(self, ctx: Context) -> None:
+        channel = self._channel
+        # One thread, so that the store hears things in the order in which they were said.
+        self._thread = ctx.resources.get("thread of the ranks", lambda: Threads(1))
+        await self._call(self._join, digest := _digest(self._card))
+        timeout = channel.timeout or (LATER_TIMEOUT if channel.met else FIRST_TIMEOUT)
+        digests = await self._hear(ctx, timeout, f"start this loop. {_SAME_DATASET}")
+        self._arrived = True
+        if set(digests) != {digest}:
+            await self._compare(ctx, self._card)
+
+    async def set_out(self, ctx: Context, empty: bool) -> list[bool]:
+        inputs = {f"input {name}": what for name, what in shared_inputs(ctx.memo.found).items()}
+        answers = [line.split() for line in await self._ask(ctx, f"{empty:d} {_digest(inputs)}")]
+        if len({digest for _, digest in answers}) > 1:
+            await self._compare(ctx, inputs)
+        self._channel.met = True
+        self._ended = not self._channel.every_pass  # Then nobody will wait for this rank again.
+        return [flag == "1" for flag, _ in answers]
+
+    def hold_every_pass(self) -> None:
+        self._channel.every_pass = True
+
+    async def least(self, ctx: Context, count: int) -> int:
+        least = min(map(int, await self._ask(ctx, str(count))))
+        self._ended = not least
+        return least
+
+    def report(self, ctx: Context, steps: int) -> None:
+        # On the thread, since the consumer may hold the loop while another rank waits for this.
+        assert self._thread is not None
+        self._steps = steps
+        if not self._reporting and steps > self._longest:
+            self._reporting = True
+            self._thread.submit(self._report)
+
+    async def longest(self, ctx: Context) -> Items[int]:
+        await self._call(self._end)
+        known, ended = 0, 0
+        while ended < self._channel.size:
+            patience = self._patience(ctx, self._channel.timeout or LATER_TIMEOUT)
+            while (news := await self._call(self._news))[0] < self._channel.size:
+                if news[1] > known:
+                    break
+                if (pause := next(patience, None)) is None:
+                    raise self._late(f"{self._channel.size - news[0]} of the ranks", "go on.")
+                await asyncio.sleep(pause)
+            ended, known = news
+            yield known, None, ()
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.submit(self._leave)
+
+    async def _call(self, fn: Callable[..., T], *args: Any) -> T:
+        assert self._thread is not None
+        try:
+            return await self._thread.run(fn, *args)
+        except RuntimeError as error:
+            raise RankError(
+                f"The ranks can't reach each other, most likely as one has exited: {error}"
+            ) from error
+
+    async def _ask(self, ctx: Context, text: str) -> list[str]:
+        await self._call(self._say, text)
+        answers = await self._hear(ctx, self._channel.timeout or LATER_TIMEOUT, "go on.")
+        if self._channel.member == 0 and self._round > 2:  # All have read the round before.
+            await self._call(self._store.delete_key, self._key(self._round - 2))
+        return answers
+
+    async def _hear(self, ctx: Context, seconds: float, what: str) -> list[str]:
+        """What each member said in the round in which this one last spoke."""
+        members, patience = range(self._channel.size), self._patience(ctx, seconds)
+        while True:
+            lines = (await self._call(self._lines, self._round - 1))[: len(members)]
+            if gone := [member for member, text in lines if text == _LEFT]:
+                raise RankError(
+                    f"Rank {gone[0]} left this loop, by an error or a break, while rank "
+                    f"{self._channel.member} went on. Look for its error, or break on all alike."
+                )
+            if len(lines) == len(members):
+                return [text for _, text in sorted(lines)]
+            if (pause := next(patience, None)) is None:
+                missing = sorted(set(members) - {member for member, _ in lines})
+                more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+                raise self._late(f"rank {missing[0]}{more}", what, seconds)
+            await asyncio.sleep(pause)
+
+    async def _compare(self, ctx: Context, own: Mapping[str, Any]) -> None:
+        """A name that a rank lacks is no difference: it may not have opened that input yet."""
+        seen: dict[str, tuple[int, Any]] = {}
+        for rank, text in enumerate(await self._ask(ctx, json.dumps(own))):
+            for name, value in json.loads(text).items():
+                first, theirs = seen.setdefault(name, (rank, value))
+                if theirs == value:
+                    continue
+                if name == "plan":
+                    stages = enumerate(zip_longest(theirs, value, fillvalue="nothing"), 1)
+                    name, theirs, value = next(
+                        (f"stage {n}", a, b) for n, (a, b) in stages if a != b
+                    )
+                raise RankError(
+                    f"The ranks differ in {name}: rank {first} has {theirs}, but rank {rank} has "
+                    f"{value}. {_FIXES.get(name, _SAME_DATASET)}"
+                )
+
+    def _patience(self, ctx: Context, timeout: float) -> Iterator[float]:
+        """Pauses, until the consumer has waited for `timeout`. Its own pauses don't count."""
+        pause, since = _FIRST_POLL, time.monotonic()
+        while True:
+            if not ctx.starved():
+                since = time.monotonic()
+            elif time.monotonic() - since > timeout:
+                return
+            yield pause
+            pause = min(1.5 * pause, self._slowest_poll)
+
+    def _late(self, who: str, what: str, timeout: float | None = None) -> RankError:
+        seconds = timeout or self._channel.timeout or LATER_TIMEOUT
+        return RankError(
+            f"Rank {self._channel.member} waited {seconds:g} s for {who} to {what} If a rank is "
+            "only slow, raise rank_timeout=."
+        )
+
+    # The rest runs on the thread.
+
+    def _key(self, name: object) -> str:
+        return f"{self._channel.prefix}/{self._number}/{name}"
+
+    def _say(self, text: str) -> None:
+        self._store.append(self._key(self._round), f"{self._channel.member} {text}\n")
+        self._round += 1
+
+    def _lines(self, round: int) -> list[tuple[int, str]]:
+        pairs = (
+            line.split(" ", 1) for line in self._store.get(self._key(round)).decode().split("\n")
+        )
+        return [(int(pair[0]), pair[1]) for pair in pairs if pair[0]]
+
+    def _join(self, digest: str) -> None:
+        """Passes over meetings that were given up, or are from before the job was restarted."""
+        self._store = self._channel.connect()
+        while True:
+            self._say(digest)
+            lines = self._lines(0)
+            own = [n for n, (member, _) in enumerate(lines) if member == self._channel.member]
+            if len(own) == 1 and all(text != _LEFT for _, text in lines[: own[0]]):
+                return
+            self._number, self._round = next(_numbers[self._channel.prefix]), 0
+
+    def _report(self) -> None:
+        self._reporting = False
+        self._raise_longest()
+        time.sleep(self._slowest_poll)  # Or quick steps would keep the thread busy.
+
+    def _raise_longest(self) -> None:
+        while (steps := self._steps) > self._longest:
+            expected = str(self._longest or "")
+            self._longest = int(self._store.compare_set(self._key("longest"), expected, str(steps)))
+            if self._longest >= steps:
+                return
+
+    def _end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._raise_longest()
+            self._store.add(self._key("ended"), 1)
+
+    def _news(self) -> tuple[int, int]:
+        """How many have ended, and then the most steps, which is final if all have."""
+        ended = self._store.add(self._key("ended"), 0)
+        return ended, int(self._store.compare_set(self._key("longest"), "?", "").strip(b"?") or 0)
+
+    def _leave(self) -> None:
+        with suppress(RuntimeError):
+            if self._round and not self._arrived:
+                self._store.append(self._key(0), f"{self._channel.member} {_LEFT}\n")
+            if self._round and not self._ended:
+                self._say(_LEFT)
+                self._end()
+
+
+def _digest(value: Any) -> str:
+    return f"{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"

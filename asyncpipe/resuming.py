@@ -1,0 +1,116 @@
+"""From saved states to this rank's position, on the same world size or another."""
+
+from collections import defaultdict
+
+from asyncpipe.engine.context import shared_inputs
+from asyncpipe.engine.dealing import WHOLE, Place, deal
+from asyncpipe.errors import StateError
+from asyncpipe.ops.shares import Progress, Share
+from asyncpipe.state import Position, Saved
+
+_GATHER = "Load the list of every rank's state, as dataset.gather_state_dicts() gives it."
+
+
+def in_order(states: list[Saved]) -> list[Saved]:
+    """By rank, if they are all the states of one job."""
+    if not states:
+        raise StateError(f"The list of states is empty. {_GATHER}")
+    states = sorted(states, key=lambda state: state.place)
+    world_size = states[0].place.world_size
+    if [state.place for state in states] != [Place(n, world_size) for n in range(world_size)]:
+        places = ", ".join(str(state.place) for state in states[:8]) + ", ..." * (len(states) > 8)
+        raise StateError(f"The list must hold one state of each rank, but has {places}. {_GATHER}")
+    if len(seeds := {state.position.seed for state in states}) > 1:
+        raise StateError(f"The states are of different jobs: they have the seeds {sorted(seeds)}.")
+    return states
+
+
+def resume(states: Saved | list[Saved], place: Place, in_step: bool, timed: str | None) -> Saved:
+    """`in_step` says that all ranks must go on from one step. `timed` names a stage whose output
+    depends on timing."""
+    if isinstance(states, Saved):
+        if states.place.world_size > 1:
+            return _from_one(states, place, timed)
+        states = [states]
+    steps = {(state.position.epoch, state.position.delivered) for state in states}
+    if len(states) == place.world_size and (len(steps) == 1 or not in_step):
+        return states[place.rank]
+    if len(steps) == 1 and all(state.position.fresh for state in states):
+        return _moved(states[0], place)
+    return _dealt_again(states, place)
+
+
+def _moved(state: Saved, place: Place, delivered: int = 0, cursor: Progress | None = None) -> Saved:
+    position = Position(state.position.seed, state.position.epoch, delivered, cursor)
+    return Saved(position, place, shared_inputs(state.inputs), state.division)
+
+
+def _from_one(state: Saved, place: Place, timed: str | None) -> Saved:
+    if state.place == place:
+        return state
+    if state.position.fresh:
+        return _moved(state, place)
+    if state.place.world_size != place.world_size:
+        why = "it does not say where the other ranks were"
+    elif state.position.cursor.dealt:
+        why = "the epoch began on another world size"
+    elif timed is not None:
+        why = f"the order of '{timed}' depends on timing"
+    else:
+        step = state.position.delivered
+        return _moved(state, place, step, Progress.own(place, since=step))
+    raise StateError(f"The state of {state.place} can't be resumed on {place}: {why}. {_GATHER}")
+
+
+def _dealt_again(states: list[Saved], place: Place) -> Saved:
+    first = min(states, key=lambda state: state.position.epoch)
+    everyone = [_progress_in(first.position.epoch, state) for state in states]
+    if len({(progress.world_size, progress.taken) for progress in everyone}) > 1:
+        raise StateError(f"The states were not all saved by one run of the job. {_GATHER}")
+    parts: defaultdict[int, list[Share]] = defaultdict(list)
+    for progress in everyone:
+        for share in progress.shares:
+            parts[share.rank].append(share)
+    world_size = everyone[0].world_size
+    rests = [_rest_of(parts[rank]) for rank in range(world_size)]
+    left = [rest for rest in rests if rest is not None]
+    whole, striped = deal(len(left), place)
+    hand = [*striped, *((number, WHOLE) for number in whole)]
+    shares = tuple(left[n]._replace(inputs=dict(left[n].inputs), stripe=part) for n, part in hand)
+    taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
+    return _moved(first, place, 0, Progress(world_size, shares, taken))
+
+
+def _progress_in(epoch: int, state: Saved) -> Progress:
+    position = state.position
+    if position.epoch == epoch + 1 and position.fresh:
+        return position.finished or Progress.own(state.place).finished()
+    if position.epoch != epoch:
+        raise StateError(
+            f"The states are of different epochs: {state.place} is in epoch {position.epoch} while "
+            f"another is in epoch {epoch}. Resume on the same world size, or save between epochs."
+        )
+    progress = position.cursor
+    if not isinstance(progress, Progress):
+        share = Share(state.place.rank, {}, position.cursor, position.delivered)
+        progress = Progress(state.place.world_size, (share,))
+    if progress.dealt:
+        return progress
+    return progress._replace(shares=(progress.shares[0]._replace(inputs=state.inputs),))
+
+
+def _rest_of(parts: list[Share]) -> Share | None:
+    """One rank's stripes joined again, so that dealing many times does not multiply them."""
+    if not (unfinished := [part for part in parts if not part.ended]):
+        return None
+    first = min(unfinished, key=lambda part: part.at)
+    reached = {slot: part.at for part in parts for slot in range(*part.stripe[2:])}
+    since = max(first.at, first.since)
+    end = max(*reached.values(), first.since + first.gone.bit_length())
+
+    def is_gone(batch: int) -> bool:
+        turn = first.turn_of(batch)
+        return turn is None or batch < reached[first.stripe.slot(turn)]
+
+    bits = "".join("01"[is_gone(batch)] for batch in reversed(range(since, end)))
+    return first._replace(since=since, gone=int(bits or "0", 2), stripe=WHOLE)

@@ -1,0 +1,129 @@
+"""Where a pipeline's data is divided among ranks. docs/ranks.md has the table."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from asyncpipe.engine.stage import Stage, unique_name
+from asyncpipe.errors import PlacementError
+from asyncpipe.ops.combine import Concat, Mix, Zip
+from asyncpipe.ops.download import Extract
+from asyncpipe.ops.indexed import Permute
+from asyncpipe.ops.interleave import Interleave
+from asyncpipe.ops.join import Join
+from asyncpipe.ops.mapping import Map
+from asyncpipe.ops.pipe import Pipe
+from asyncpipe.ops.prefetch import Prefetch
+from asyncpipe.ops.queue_source import QueueSource
+from asyncpipe.ops.repeat import Repeat
+from asyncpipe.ops.shard import Shard, ShardIndexed
+from asyncpipe.ops.shuffle import ShuffleBuffer
+from asyncpipe.ops.split import SplitByHash
+from asyncpipe.ops.take import Skip, Take
+
+T = TypeVar("T")
+
+# These do the same with a leftover file on each rank that has it.
+_PASS_FILES_ON = (Map, Permute, ShuffleBuffer, Repeat, Prefetch, Join, SplitByHash)
+
+
+def with_shards(stage: Stage[T]) -> Stage[T]:
+    """With a shard between every source and the end, where the user has not marked one."""
+    taken = {each.name for each in stage.chain()}
+    return _with_readers(_settled(_placed(stage), 0, taken))
+
+
+def require_divisible(sharded: Stage[Any]) -> None:
+    for stage in sharded.chain():
+        if isinstance(stage, Shard) and stage.problem:
+            raise PlacementError(f"This pipeline can't be divided as it is: {stage.problem}.")
+
+
+def division(sharded: Stage[Any]) -> str:
+    """What ranks and their states must agree on, beside the stages' signatures."""
+    places = []
+    for stage in sharded.chain():
+        if isinstance(stage, Shard):
+            above = stage.upstream
+            while stage.indexed and getattr(above, "one_to_one", False):
+                (above,) = above.inputs
+            how = " by hash" * stage.by_origin
+            places.append(f"after stage {above.number + 1} of input {above.input}{how}")
+    return " and ".join(places) or "by the sampler"
+
+
+def _placed(stage: Stage[T]) -> Stage[T]:
+    """As far up as it can go from above the first batch, or else from the end."""
+    if stage.divides:
+        return stage
+    begun = [any(each.divides or each.batches for each in part.chain()) for part in stage.inputs]
+    if not any(begun):
+        return stage.on_inputs(_moved_up) if stage.batches else _moved_up(stage)
+    if all(begun) or _merges(stage):
+        return stage.on_inputs(_placed)
+    if stage.divided:
+        return Shard(stage, problem=f"each input of '{stage.name}' needs a shard(), or else none")
+    return _moved_up(stage)
+
+
+def _moved_up(stage: Stage[T]) -> Stage[T]:
+    if stage.indexed:
+        return ShardIndexed(stage)
+    if isinstance(stage, (Take, Skip, Zip, Pipe, Mix)) and not _merges(stage):
+        problem = f"several ranks need a shard() of your own, above or below '{stage.name}'"
+        return Shard(stage, problem=problem)
+    return stage.on_inputs(_moved_up) if stage.inputs else Shard(stage)
+
+
+def _merges(stage: Stage[Any]) -> bool:
+    """Whether it gives every item of several inputs, as it is."""
+    return isinstance(stage, Concat) or (isinstance(stage, Mix) and stage.stop == "all")
+
+
+def _settled(stage: Stage[T], turn: int, taken: set[str]) -> Stage[T]:
+    if not isinstance(stage, Shard):
+        # The inputs of a zip must be dealt alike.
+        turns = (turn + number * _merges(stage) for number in range(len(stage.inputs)))
+        return stage.with_inputs(tuple(_settled(part, next(turns), taken) for part in stage.inputs))
+    taken.add(name := stage.name or unique_name("shard", taken))
+    by_origin = not stage.indexed and _unsteady(stage) is not None
+    problem = stage.problem or (None if stage.indexed else _problem_above(stage))
+    return replace(stage, name=name, turn=turn, by_origin=by_origin, problem=problem)
+
+
+def _unsteady(last: Stage[Any]) -> Stage[Any] | None:
+    """A stage whose output may differ between two ranks that run it."""
+    stages = last.chain()
+    return next((s for s in stages if s.timed or getattr(s, "on_error", "raise") != "raise"), None)
+
+
+def _problem_above(shard: Stage[Any]) -> str | None:
+    for stage in shard.chain():
+        if isinstance(stage, QueueSource):
+            return (
+                f"each rank has its own queue in '{stage.name}', and would drop the other ranks' "
+                "part of it. Pass shard=False to to_torch(), or no rank to loader()"
+            )
+        if stage.regroups and (culprit := _unsteady(stage)) is not None:
+            return (
+                f"'{culprit.name}' may skip or reorder other items on each rank, so '{stage.name}' "
+                f"would make other items of them. Put shard() above '{stage.name}'"
+            )
+    return None
+
+
+def _with_readers(stage: Stage[T]) -> Stage[T]:
+    if isinstance(stage, Interleave):
+        name, past_extract = stage.name, not isinstance(stage, Extract)
+        stage = stage.on_inputs(lambda files: _striped_by(name, files, past_extract))
+    return stage.on_inputs(_with_readers)
+
+
+def _striped_by(reader: str, stage: Stage[Any], past_extract: bool) -> Stage[Any]:
+    """An archive may hold a single file, so the reader after an `Extract` stripes in its place."""
+    if isinstance(stage, Shard):
+        return replace(stage, reader=stage.reader or reader)
+    if isinstance(stage, Extract) and past_extract:
+        return stage.on_inputs(lambda files: _striped_by(reader, files, False))
+    if isinstance(stage, _PASS_FILES_ON) or _merges(stage):
+        return stage.on_inputs(lambda files: _striped_by(reader, files, past_extract))
+    return stage
