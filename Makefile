@@ -34,6 +34,7 @@ bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/good_guest.py
 	$(BIN)/python benchmarks/object_stores.py
 	$(BIN)/python benchmarks/readers.py
+	$(BIN)/python benchmarks/ranks.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

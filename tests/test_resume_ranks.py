@@ -4,6 +4,7 @@ import asyncio
 import io
 import itertools
 import json
+import os
 import pickle
 import random
 from collections import Counter
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import keys, plain, record, shard_bytes, through_json, write_shards
+from helpers import ROOT, keys, plain, record, shard_bytes, through_json, write_shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -375,3 +376,21 @@ def test_an_empty_rank_is_an_error_on_every_rank():
 def test_unknown_lengths_need_a_way_to_the_other_ranks():
     with pytest.raises(ap.RankError, match="init_process_group"):
         list(ap.source(range(9)).filter(bool).to_torch(rank=0, world_size=2))
+
+
+def stored_job(folder):
+    """The pipeline whose states are in `fixtures/state-2-ranks.json`. Neither may change."""
+    paths = [folder / f"{n}.txt" for n in range(5)]
+    for number, path in enumerate(paths):
+        path.write_text("".join(f"{number}-{n}\n" for n in range(9 + number)))
+        os.utime(path, (0, 0))
+    lines = ap.source(paths).shuffle().read_lines(interleave=2)
+    return ap.mix([lines, ap.source(lambda: range(9)), ap.source(range(9, 20))]).shuffle(3).batch(2)
+
+
+def test_stored_states_of_several_ranks_still_resume(tmp_path):
+    pipe = stored_job(tmp_path)
+    stored = json.loads((ROOT / "tests/fixtures/state-2-ranks.json").read_text())
+    assert run(pipe.loader, 3, None)[0] == stored["on 3"]
+    assert run(pipe.loader, 3, stored["states on 3"])[0] == [share[2:] for share in stored["on 3"]]
+    assert run(pipe.loader, 3, stored["states on 4, after 3"])[0] == stored["then on 3"]
