@@ -35,6 +35,7 @@ bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/object_stores.py
 	$(BIN)/python benchmarks/readers.py
 	$(BIN)/python benchmarks/ranks.py
+	$(BIN)/python benchmarks/gpu_idle.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

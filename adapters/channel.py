@@ -26,6 +26,7 @@ FIRST_TIMEOUT = 120.0
 LATER_TIMEOUT = 1800.0  # As long as torch's collectives wait: a rank may be saving, or downloading.
 _FIRST_POLL = 0.0002
 _LEFT = "left"
+_STALE = "stale"
 _FIXES = {
     "seed": "Give every rank the same seed: each still gets its own samples and augmentations.",
     "epoch": "Start as many loops, and load a state or call set_epoch(), on every rank alike.",
@@ -40,12 +41,21 @@ _SAME_DATASET = (
 _numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
 
 
-@dataclass
-class Channel:
+class _StaleError(Exception):
+    """A member's line in this meeting is from before the job was restarted."""
+
+
+@dataclass(frozen=True)
+class Link:
     connect: Callable[[], Any]  # Gives the store.
     prefix: str
     member: int
     size: int
+
+
+@dataclass
+class Channel:
+    link: Link
     timeout: float | None
     met: bool = False
     every_pass: bool = False
@@ -59,24 +69,30 @@ class StoreMeeting:
 
     def __init__(self, channel: Channel, card: Mapping[str, Any]) -> None:
         self._channel = channel
+        self._link = channel.link
         self._card = card
-        self._number = next(_numbers[channel.prefix])
+        self._number = next(_numbers[channel.link.prefix])
         self._round = 0  # The next that this member has not spoken in.
         self._thread: Threads | None = None
         self._store: Any = None
         self._arrived = self._ended = self._reporting = False
         self._steps = self._longest = 0
         # So that a large world does not ask more than about 10,000 times a second in all.
-        self._slowest_poll = max(0.005, channel.size / 10_000)
+        self._slowest_poll = max(0.005, channel.link.size / 10_000)
 
     async def arrive(self, ctx: Context) -> None:
         channel = self._channel
         # One thread, so that the store hears things in the order in which they were said.
         self._thread = ctx.resources.get("thread of the ranks", lambda: Threads(1))
-        await self._call(self._join, digest := _digest(self._card))
         timeout = channel.timeout or (LATER_TIMEOUT if channel.met else FIRST_TIMEOUT)
-        digests = await self._hear(ctx, timeout, f"start this loop. {_SAME_DATASET}")
-        self._arrived = True
+        digest, what = _digest(self._card), f"start this loop. {_SAME_DATASET}"
+        while not self._arrived:
+            await self._call(self._join, digest)
+            with suppress(_StaleError):
+                digests = await self._hear(ctx, timeout, what)
+                await self._call(self._say, "here")  # Only a live member can answer this.
+                await self._hear(ctx, timeout, what)
+                self._arrived = True
         if set(digests) != {digest}:
             await self._compare(ctx, self._card)
 
@@ -108,13 +124,13 @@ class StoreMeeting:
     async def longest(self, ctx: Context) -> Items[int]:
         await self._call(self._end)
         known, ended = 0, 0
-        while ended < self._channel.size:
+        while ended < self._link.size:
             patience = self._patience(ctx, self._channel.timeout or LATER_TIMEOUT)
-            while (news := await self._call(self._news))[0] < self._channel.size:
+            while (news := await self._call(self._news))[0] < self._link.size:
                 if news[1] > known:
                     break
                 if (pause := next(patience, None)) is None:
-                    raise self._late(f"{self._channel.size - news[0]} of the ranks", "go on.")
+                    raise self._late(f"{self._link.size - news[0]} of the ranks", "go on.")
                 await asyncio.sleep(pause)
             ended, known = news
             yield known, None, ()
@@ -135,20 +151,22 @@ class StoreMeeting:
     async def _ask(self, ctx: Context, text: str) -> list[str]:
         await self._call(self._say, text)
         answers = await self._hear(ctx, self._channel.timeout or LATER_TIMEOUT, "go on.")
-        if self._channel.member == 0 and self._round > 2:  # All have read the round before.
+        if self._link.member == 0 and self._round > 3:  # All have read the round before.
             await self._call(self._store.delete_key, self._key(self._round - 2))
         return answers
 
     async def _hear(self, ctx: Context, seconds: float, what: str) -> list[str]:
         """What each member said in the round in which this one last spoke."""
-        members, patience = range(self._channel.size), self._patience(ctx, seconds)
+        members, patience = range(self._link.size), self._patience(ctx, seconds)
         while True:
             lines = (await self._call(self._lines, self._round - 1))[: len(members)]
             if gone := [member for member, text in lines if text == _LEFT]:
                 raise RankError(
                     f"Rank {gone[0]} left this loop, by an error or a break, while rank "
-                    f"{self._channel.member} went on. Look for its error, or break on all alike."
+                    f"{self._link.member} went on. Look for its error, or break on all alike."
                 )
+            if len(dict(lines)) < len(lines) or any(text == _STALE for _, text in lines):
+                raise _StaleError
             if len(lines) == len(members):
                 return [text for _, text in sorted(lines)]
             if (pause := next(patience, None)) is None:
@@ -189,17 +207,17 @@ class StoreMeeting:
     def _late(self, who: str, what: str, timeout: float | None = None) -> RankError:
         seconds = timeout or self._channel.timeout or LATER_TIMEOUT
         return RankError(
-            f"Rank {self._channel.member} waited {seconds:g} s for {who} to {what} If a rank is "
+            f"Rank {self._link.member} waited {seconds:g} s for {who} to {what} If a rank is "
             "only slow, raise rank_timeout=."
         )
 
     # The rest runs on the thread.
 
     def _key(self, name: object) -> str:
-        return f"{self._channel.prefix}/{self._number}/{name}"
+        return f"{self._link.prefix}/{self._number}/{name}"
 
     def _say(self, text: str) -> None:
-        self._store.append(self._key(self._round), f"{self._channel.member} {text}\n")
+        self._store.append(self._key(self._round), f"{self._link.member} {text}\n")
         self._round += 1
 
     def _lines(self, round: int) -> list[tuple[int, str]]:
@@ -210,14 +228,16 @@ class StoreMeeting:
 
     def _join(self, digest: str) -> None:
         """Passes over meetings that were given up, or are from before the job was restarted."""
-        self._store = self._channel.connect()
+        self._store = self._store or self._link.connect()
         while True:
+            if self._round:
+                self._number, self._round = next(_numbers[self._link.prefix]), 0
             self._say(digest)
             lines = self._lines(0)
-            own = [n for n, (member, _) in enumerate(lines) if member == self._channel.member]
+            own = [n for n, (member, _) in enumerate(lines) if member == self._link.member]
             if len(own) == 1 and all(text != _LEFT for _, text in lines[: own[0]]):
                 return
-            self._number, self._round = next(_numbers[self._channel.prefix]), 0
+            self._say(_STALE)
 
     def _report(self) -> None:
         self._reporting = False
@@ -245,7 +265,7 @@ class StoreMeeting:
     def _leave(self) -> None:
         with suppress(RuntimeError):
             if self._round and not self._arrived:
-                self._store.append(self._key(0), f"{self._channel.member} {_LEFT}\n")
+                self._store.append(self._key(0), f"{self._link.member} {_LEFT}\n")
             if self._round and not self._ended:
                 self._say(_LEFT)
                 self._end()

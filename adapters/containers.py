@@ -26,9 +26,7 @@ def map_tensors(batch: Any, method: str, apply: Callable[[Any], Any]) -> Any:
         if isinstance(value, _PLAIN):
             return value
         if isinstance(value, Mapping):
-            result = copy.copy(value) if isinstance(value, MutableMapping) else {}
-            result.update({key: visit(member) for key, member in value.items()})
-            return result
+            return _like(value, {key: visit(member) for key, member in value.items()})
         if isinstance(value, (list, tuple)):
             members = map(visit, value)
             return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
@@ -45,6 +43,17 @@ def map_tensors(batch: Any, method: str, apply: Callable[[Any], Any]) -> Any:
         return value
 
     return visit(batch)
+
+
+def _like(mapping: Mapping[Any, Any], members: dict[Any, Any]) -> Mapping[Any, Any]:
+    if isinstance(mapping, MutableMapping):
+        result = copy.copy(mapping)
+        result.update(members)
+        return result
+    try:
+        return type(mapping)(members)  # type: ignore[call-arg]
+    except TypeError:
+        return members
 
 
 def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:

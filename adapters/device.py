@@ -2,15 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from asyncpipe.adapters.containers import map_tensors, tensors_in
+from asyncpipe.adapters.cuda import Gpu
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.threads import Threads
+from asyncpipe.ops.prefetch import Prefetch
+
+DEVICE = "device"
 
 
 @dataclass(frozen=True)
@@ -23,53 +28,54 @@ class Transfer:
     """`send` runs ahead on a thread of its own; `receive` runs on the consumer's."""
 
     def __init__(self, device: torch.device | None, pin: bool | Callable[[Any], Any]) -> None:
-        self._device = device
+        self.device = device
         self._pin = pin
-        self._gpu: torch.device | None = None
-        self._stream: Any = None
+        self._gpu: Gpu | None = None
+        self._copies = device is not None and device.type == "cuda"
+        self._latest: Any = None
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self._copies or self._pin is True
 
     def bind(self) -> None:
-        """Settle which GPU is meant. The current device is per thread, so the consumer asks."""
-        on_gpu = self._device is not None and self._device.type == "cuda"
-        if self._gpu is None and (on_gpu or (self._pin and torch.cuda.is_available())):
-            index = self._device.index if self._device is not None and on_gpu else None
-            self._gpu = torch.device(
-                "cuda", torch.cuda.current_device() if index is None else index
-            )
-            if on_gpu:
-                self._device = self._gpu
+        """Settle which GPU is meant, from the consumer's thread."""
+        if self._gpu is None and (self._copies or (self._pin and torch.cuda.is_available())):
+            self._gpu = Gpu(self.device.index if self.device and self._copies else None)
+            self.device = self._gpu.device if self._copies else self.device
+
+    def after(self, host: Prefetch[Any], prefetch: int) -> Prefetch[Sent]:
+        return Prefetch(Send(host, self, name=DEVICE), prefetch, None, name=DEVICE)
 
     def send(self, batch: Any) -> Sent:
         if self._gpu is not None:
-            torch.cuda.set_device(self._gpu)  # Or pinning would make a context on GPU 0.
+            self._gpu.adopt_thread()
         if callable(self._pin):
+            if self._latest is not None:
+                self._latest.synchronize()  # The function may reuse what is still being copied.
             batch = self._pin(batch)
         elif self._pin:
             # torch's allocator reuses pinned blocks, and only once their copies have finished.
             batch = map_tensors(batch, "pin_memory", _pin)
-        if self._device is None:
+        if self.device is None:
             return Sent(batch, None)
-        if self._device.type != "cuda":
-            return Sent(map_tensors(batch, "to", self._move), None)
-        if self._stream is None:  # One for all epochs: each stream has its own pool of memory.
-            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
-        with torch.cuda.stream(self._stream):
-            batch = map_tensors(batch, "to", self._move)
-        return Sent(batch, self._stream.record_event())
+        move = partial(map_tensors, batch, "to", self._move)
+        if self._gpu is None or not self._copies:
+            return Sent(move(), None)
+        batch, self._latest = self._gpu.on_side_stream(move)
+        return Sent(batch, self._latest)
 
     def receive(self, sent: Sent) -> Any:
-        if sent.copied is not None:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(sent.copied)
-            for tensor in tensors_in(sent.batch, set()):
-                if tensor.is_cuda:
-                    tensor.record_stream(stream)  # Or the side stream could reuse it while in use.
+        if self._gpu is not None and sent.copied is not None:
+            self._gpu.hand_over(
+                sent.copied, [t for t in tensors_in(sent.batch, set()) if t.is_cuda]
+            )
         return sent.batch
 
     def _move(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return value.to(self._device, non_blocking=self._stream is not None)
-        moved = value.to(self._device)
+            return value.to(self.device, non_blocking=self._copies)
+        moved = value.to(self.device)
         return value if moved is None else moved
 
 

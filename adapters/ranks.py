@@ -4,12 +4,12 @@ import importlib
 import os
 import sys
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 from asyncpipe import arguments
-from asyncpipe.adapters.channel import Channel
+from asyncpipe.adapters.channel import Link
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.errors import RankError
 
@@ -25,6 +25,7 @@ class Ranks:
     rank: int | None = None
     world_size: int | None = None
     group: Any = None
+    link: Link | None = None  # In a process that is not itself a member of the group.
 
     @classmethod
     def checked(cls, rank: Any, world_size: Any, group: Any = None) -> "Ranks":
@@ -47,16 +48,15 @@ class Ranks:
     @property
     def known(self) -> bool:
         """If not, `init_process_group` may be yet to come."""
-        return (self.rank is not None and self.world_size is not None) or bool(
-            distributed() or "RANK" in os.environ
-        )
+        complete = self.world_size == 1 or None not in (self.rank, self.world_size)
+        return complete or bool(distributed()) or "RANK" in os.environ
 
     def place(self) -> Place:
         if self.world_size == 1 and not self.rank:
             return ALONE
         rank, world_size = self.rank, self.world_size
         if rank is None or world_size is None:
-            found = self._found()
+            found = self.found()
             rank = found[0] if rank is None else rank
             world_size = world_size or found[1] or 1
         if (rank is None and world_size > 1) or (rank or 0) >= world_size:
@@ -67,24 +67,40 @@ class Ranks:
             )
         return Place(rank or 0, world_size)
 
-    def channel(self, timeout: float | None) -> Channel | None:
-        """To the other processes of the group, if there is a way to them."""
-        member, size = self._found()
-        if member is None or size is None or size < self.place().world_size:
-            return None
+    def connection(self, own: bool = False) -> Link | None:
+        """To the other processes of the group, if there is a way to them.
+
+        `own` asks for one that does not share the trainer's socket, and can be pickled.
+        """
+        member, size = self.found()
+        if self.link or member is None or size is None or size < self.place().world_size:
+            return self.link
         if dist := distributed():
             members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
-            store = dist.distributed_c10d._get_default_store()
             prefix = f"asyncpipe/{zlib.crc32(repr(members).encode()):08x}"
-            return Channel(lambda: store, prefix, member, size, timeout)
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), os.getpid()
-            return Channel(
-                partial(_torchruns_store, *address), f"asyncpipe/{size}", member, size, timeout
-            )
+            store = dist.distributed_c10d._get_default_store()
+            if not own:
+                return Link(lambda: store, prefix, member, size)
+            while hasattr(store, "underlying_store"):
+                store = store.underlying_store
+            if isinstance(store, dist.TCPStore):
+                return Link(partial(_tcp_store, store.host, store.port), prefix, member, size)
+            if isinstance(store, dist.FileStore):
+                return Link(partial(_file_store, store.path), prefix, member, size)
+        elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            return Link(partial(_tcp_store, *address), f"asyncpipe/{size}", member, size)
         return None
 
-    def _found(self) -> tuple[int | None, int | None]:
+    def for_worker(self, name: str) -> "Ranks":
+        """For a child process. Those start in no fixed order, so each dataset meets by `name`."""
+        if (place := self.place()) == ALONE or self.link is not None:
+            return Ranks(*place, link=self.link)
+        link = self.connection(own=True)
+        return Ranks(*place, link=link and replace(link, prefix=f"{link.prefix}/{name}"))
+
+    def found(self) -> tuple[int | None, int | None]:
+        """The process's own rank and world size."""
         if dist := distributed():
             return dist.get_rank(self.group), dist.get_world_size(self.group)
         return _variable("RANK"), _variable("WORLD_SIZE")
@@ -95,6 +111,14 @@ def _variable(name: str) -> int | None:
     return int(text) if text.isdigit() else None  # Some trainers set -1 for "not distributed".
 
 
+def _tcp_store(host: str, port: int) -> Any:
+    return _client(host, port, os.getpid())
+
+
 @cache
-def _torchruns_store(host: str, port: int, pid: int) -> Any:
+def _client(host: str, port: int, pid: int) -> Any:
     return importlib.import_module("torch.distributed").TCPStore(host, port, is_master=False)
+
+
+def _file_store(path: str) -> Any:
+    return importlib.import_module("torch.distributed").FileStore(path, -1)

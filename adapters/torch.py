@@ -12,24 +12,31 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from asyncpipe import arguments
 from asyncpipe.adapters.channel import Channel
-from asyncpipe.adapters.device import Send, Transfer
+from asyncpipe.adapters.device import DEVICE, Transfer
 from asyncpipe.adapters.ranks import Ranks, distributed
+from asyncpipe.adapters.torch_workers import WorkersLoader, spawning
+from asyncpipe.adapters.trainers import accelerate_saves_too_late, accelerates_wrapper, caller
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.meeting import Meeting
 from asyncpipe.engine.run import Run
 from asyncpipe.engine.stage import Stage, unique_name
-from asyncpipe.errors import Error, RankError
-from asyncpipe.loader import Loader
+from asyncpipe.errors import Error, RankError, StateError
 from asyncpipe.ops.prefetch import Prefetch
-from asyncpipe.ops.shares import Shares
+from asyncpipe.ops.shares import Progress, Shares
 from asyncpipe.ops.uneven import Even, lengths
 from asyncpipe.state import Saved
 
 T_co = TypeVar("T_co", covariant=True)
 
+_DATALOADERS = ("torch.utils.data.", "torchdata.")
+_READ_AHEAD = (
+    "accelerate's DataLoader reads ahead, so a resume from its state would lose batches. Loop over "
+    "the dataset itself, or take no state and resume with skip_first_batches()."
+)
 
-class TorchDataset(Loader[T_co], IterableDataset[T_co]):
+
+class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
     """Made by `Pipeline.to_torch`. Loop over it directly: it needs no `DataLoader`."""
 
     def __init__(
@@ -55,6 +62,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             "transform": transform,
             "shard": shard,
             "uneven": uneven,
+            "group": None,
             "rank_timeout": rank_timeout,
         }
         target = _checked_device(device)
@@ -70,22 +78,35 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             None if rank_timeout is None else arguments.seconds("rank_timeout", rank_timeout)
         )
         self._channel: Channel | None = None
-        self._resumed = False
+        self._resumed = self._read_ahead = False
         ranks = Ranks.checked(rank, world_size, group)
         if not shard and (group is not None or rank or (world_size or 1) > 1):
             raise ValueError("With shard=False a rank gets all the data. Leave out the ranks.")
         super().__init__(stage, ranks if shard else Ranks(0, 1), **loader_options)
         if self._transfer is not None:
-            self._own_stages = ["device"]
+            self._own_stages = [DEVICE]
 
     @property
     def is_padding(self) -> bool:
         """Whether the latest batch is a repeat, given only to keep this rank in step."""
-        return self._progress is not None and self._progress.padded > 0
+        progress = self._received.cursor
+        return isinstance(progress, Progress) and progress.padded > 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._refuse_to_lose_data()  # Here too, since only rank 0 may go on to loop.
+        super().set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Its own stateful loader asks before it reads ahead.
+        if self._read_ahead and self._run is not None and accelerates_wrapper() is None:
+            raise StateError(_READ_AHEAD)
+        return super().state_dict()
 
     def gather_state_dicts(self) -> list[dict[str, Any]]:
         """Every rank's state, for `load_state_dict` on any number of ranks. All must call it."""
         own = self.state_dict()
+        if not self._options["shard"] and (self._ranks.found()[1] or 1) > 1:
+            raise RankError("With shard=False each rank has to save its own state_dict().")
         if own["world_size"] == 1:
             return [own]
         if not (dist := distributed()):
@@ -101,12 +122,16 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same position, and workers of its own."""
-        ranks = self._ranks
-        rank, world_size = (ranks.rank, ranks.world_size) if ranks.group is None else self._place()
-        options = self._options | {"rank": rank, "world_size": world_size, "group": None}
-        kept = ("_position", "_started", "_loaded", "_fixed_place")
-        parts = self._stage, options, {name: getattr(self, name) for name in kept}
-        return _unpickle, (cloudpickle.dumps((*parts, self._memo.expected)),)
+        names = "_position", "_started", "_loaded", "_fixed_place", "_elsewhere", "_name"
+        kept = {name: getattr(self, name) for name in names}
+        if spawning():
+            self._refuse_to_lose_data()
+        # A process that is started to train in finds its own rank, and one to load in has ours.
+        loads = spawning() and caller(_DATALOADERS, "_BaseDataLoaderIter") is not None
+        own = loads or self._ranks.group is not None
+        kept["_ranks"] = self._ranks.for_worker(self._name) if own else self._ranks
+        data = cloudpickle.dumps((self._stage, self._options, kept, self._memo.expected))
+        return _unpickle, (data, self._board if loads else None)
 
     @property
     def _in_step(self) -> bool:
@@ -132,13 +157,11 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             even: Even[Any] = Even(plan.upstream, self._uneven, step, meeting, name=name)
             plan = replace(plan, upstream=even)
             self._own_stages = [name] * self._in_step + self._own_stages[-1:]
-        if self._transfer is None:
-            return plan
-        send = Send(plan, self._transfer, name="device")
-        return Prefetch(send, self._prefetch, None, name="device")
+        return plan if self._transfer is None else self._transfer.after(plan, self._prefetch)
 
     def _meeting(self, place: Place) -> Meeting | None:
-        self._channel = self._channel or self._ranks.channel(self._timeout)
+        if self._channel is None and (link := self._ranks.connection()) is not None:
+            self._channel = Channel(link, self._timeout)
         if self._channel is None:
             return None
         position = self._position
@@ -155,14 +178,33 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         return self._channel.meeting(card)
 
     def _begin(self, blocking: bool) -> Run[T_co]:
-        if get_worker_info() is not None:
-            raise Error(
-                "Each DataLoader worker would give the whole dataset, in the same order every "
-                'epoch. Use num_workers=0; map(..., executor="process") brings its own workers.'
-            )
+        self._refuse_to_lose_data()
+        self._read_ahead = get_worker_info() is None and accelerates_wrapper() is not None
         if self._transfer is not None:
             self._transfer.bind()
+            if isinstance(self._transform, torch.nn.Module) and self._transfer.device is not None:
+                self._transform.to(self._transfer.device)
         return super()._begin(blocking)
+
+    def _enter_worker(self) -> None:
+        if self._transfer is not None and self._transfer.needs_gpu:
+            raise Error(
+                "A DataLoader's worker can't hand on batches that are pinned or on a GPU. Loop "
+                "over the dataset itself, or leave out device= and pin_memory=."
+            )
+        self._refuse_to_lose_data()
+        self._ranks, self._channel = self._ranks.for_worker(self._name), None
+
+    def _refuse_to_lose_data(self) -> None:
+        if accelerates_wrapper() is not None and self._place() != ALONE:
+            raise RankError(
+                "accelerate divides an IterableDataset among ranks by itself, so most of the data "
+                "would be lost. Pass shard=False to to_torch(). Or have each rank read only its "
+                "share: loop over the dataset without prepare(), or use "
+                "asyncpipe.adapters.huggingface.Trainer."
+            )
+        if accelerate_saves_too_late():
+            raise StateError(_READ_AHEAD)
 
     def _receive(self, value: Any, origin: Origin) -> Any:
         if self._transfer is not None:
@@ -214,9 +256,9 @@ def _checked_pinning(pin: Any, device: torch.device | None) -> bool | Callable[[
     return checked
 
 
-def _unpickle(data: bytes) -> TorchDataset[Any]:
+def _unpickle(data: bytes, board: Any = None) -> TorchDataset[Any]:
     stage, options, kept, expected = pickle.loads(data)
     dataset: TorchDataset[Any] = TorchDataset(stage, **options)
-    vars(dataset).update(kept)
+    vars(dataset).update(kept, _board=board or dataset._board)
     dataset._memo.expected = expected
     return dataset

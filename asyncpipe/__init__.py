@@ -1,5 +1,7 @@
 """Asyncio-native data loading for machine learning."""
 
+from typing import TYPE_CHECKING
+
 from asyncpipe import decoders
 from asyncpipe.adapters.sync import run
 from asyncpipe.bridge.per_worker import per_worker
@@ -26,8 +28,21 @@ from asyncpipe.reading import read
 from asyncpipe.sources import files, image_folder, source
 from asyncpipe.storage.file import File, Storage
 
+if TYPE_CHECKING:
+    from asyncpipe.adapters.dataloader import DataLoader
+else:
+
+    def __getattr__(name):
+        if name != "DataLoader":
+            raise AttributeError(f"module 'asyncpipe' has no attribute {name!r}")
+        from asyncpipe.adapters.dataloader import DataLoader  # It imports torch.
+
+        return DataLoader
+
+
 __all__ = [
     "Check",
+    "DataLoader",
     "Error",
     "File",
     "FormatError",

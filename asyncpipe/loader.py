@@ -55,7 +55,9 @@ class Loader(Generic[T_co]):
         self._signatures = [each.signature for each in stage.chain() if each.signature]
         self._unresumable = planner.why_not_resumable(stage)
         self._ranks = ranks
-        self._fixed_place: Place | None = None  # From the first pass on.
+        self._fixed_place: Place | None = (
+            None  # From the first pass on, unless it is only a default.
+        )
         self._loaded: Saved | list[Saved] | None = None  # While the place may yet change.
         self._own_stages = [planner.plan(stage, self._debug).name]  # For `stats`.
         self._memo = Memo()
@@ -87,10 +89,12 @@ class Loader(Generic[T_co]):
                 "drain() empties buffers ahead of their time, so no position describes what has "
                 "come since. Take the state before drain(), or call set_epoch() first."
             )
-        place = self._settle()
+        place, position = self._settle(), self._received
+        divided = isinstance(position.cursor, Progress)
+        place = place if divided or not position.delivered else ALONE
+        alone = place == ALONE and not (position.finished or divided)
         inputs = self._memo.found | self._memo.expected
-        alone = place == ALONE and not (self._position.finished or self._progress)
-        saved = Saved(self._position, place, inputs, None if alone else self._division)
+        saved = Saved(position, place, inputs, None if alone else self._division)
         return state.save(saved, self._signatures)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -193,6 +197,14 @@ class Loader(Generic[T_co]):
         return self._position.cursor if isinstance(self._position.cursor, Progress) else None
 
     @property
+    def _received(self) -> Position:
+        return self._position
+
+    @property
+    def _next_epoch(self) -> int:
+        return self._position.epoch + self._started
+
+    @property
     def _in_step(self) -> bool:
         """Whether all ranks take the same number of steps."""
         return False
@@ -216,7 +228,7 @@ class Loader(Generic[T_co]):
     def _length(self, place: Place) -> int | None:
         if place == ALONE:
             return self._stage.length(Count(self._count))
-        sharding.require_divisible(self._sharded)
+        sharding.require_divisible(self._sharded, place)
         return self._sharded.length(Count(self._count, place))
 
     def _plan_pass(self, place: Place) -> Prefetch[Any]:
@@ -224,6 +236,12 @@ class Loader(Generic[T_co]):
             return planner.plan(self._stage, self._debug)
         plan = planner.plan(self._sharded, self._debug)
         return replace(plan, upstream=Shares(plan.upstream))
+
+    def _about_to_take(self) -> None:
+        """Called before each item, on the consumer's own thread."""
+
+    def _end_epoch(self) -> None:
+        self._move_to(self._position.following(), "its end")
 
     def _receive(self, value: Any, origin: Origin) -> Any:
         """The last touch on an item, made on the consumer's own thread."""
@@ -241,9 +259,10 @@ class Loader(Generic[T_co]):
         if self._started:
             self._move_to(Position(self._position.seed, self._position.epoch + 1), "a new loop")
         if place != ALONE:
-            sharding.require_divisible(self._sharded)
+            sharding.require_divisible(self._sharded, place)
             self._position.cursor = self._progress or Progress.own(place)
-        self._fixed_place, self._loaded = place, None
+        self._fixed_place = place if self._fixed_place or self._ranks.known else None
+        self._loaded = None
         self._run = self._launch(self._plan_pass(place), self._position, blocking, self._drain)
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
@@ -394,6 +413,7 @@ class Pass(Generic[T_co]):
 
     def _take(self, run: Run[T_co]) -> tuple[Any] | None:
         loader = self._loader
+        loader._about_to_take()
         try:
             item = run.output.pop()
             value = None if item is None else loader._receive(item[0], item[2])
@@ -407,7 +427,7 @@ class Pass(Generic[T_co]):
                 drained = loader._drain.asked  # Then the epoch is left part way, as by `break`.
                 loader._run, loader._drain, loader._consumer = None, Drain(), None
                 if not drained:
-                    loader._move_to(self._position.following(), "its end")
+                    loader._end_epoch()
             return None
         self._position.cursor = item[1]
         self._position.delivered += 1

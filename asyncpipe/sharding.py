@@ -1,8 +1,10 @@
 """Where a pipeline's data is divided among ranks. docs/ranks.md has the table."""
 
 from dataclasses import replace
+from itertools import count, repeat
 from typing import Any, TypeVar
 
+from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.stage import Stage, unique_name
 from asyncpipe.errors import PlacementError
 from asyncpipe.ops.combine import Concat, Mix, Zip
@@ -15,9 +17,10 @@ from asyncpipe.ops.pipe import Pipe
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.queue_source import QueueSource
 from asyncpipe.ops.repeat import Repeat
+from asyncpipe.ops.sample import Sampled
 from asyncpipe.ops.shard import Shard, ShardIndexed
 from asyncpipe.ops.shuffle import ShuffleBuffer
-from asyncpipe.ops.split import SplitByHash
+from asyncpipe.ops.split import SplitByHash, SplitIndexed
 from asyncpipe.ops.take import Skip, Take
 
 T = TypeVar("T")
@@ -32,10 +35,10 @@ def with_shards(stage: Stage[T]) -> Stage[T]:
     return _with_readers(_settled(_placed(stage), 0, taken))
 
 
-def require_divisible(sharded: Stage[Any]) -> None:
+def require_divisible(sharded: Stage[Any], place: Place) -> None:
     for stage in sharded.chain():
-        if isinstance(stage, Shard) and stage.problem:
-            raise PlacementError(f"This pipeline can't be divided as it is: {stage.problem}.")
+        if problem := _problem_of(stage, place):
+            raise PlacementError(f"This pipeline can't be divided as it is: {problem}.")
 
 
 def division(sharded: Stage[Any]) -> str:
@@ -58,7 +61,8 @@ def _placed(stage: Stage[T]) -> Stage[T]:
     begun = [any(each.divides or each.batches for each in part.chain()) for part in stage.inputs]
     if not any(begun):
         return stage.on_inputs(_moved_up) if stage.batches else _moved_up(stage)
-    if all(begun) or _merges(stage):
+    pairs = isinstance(stage, Zip) and not all(part.divided for part in stage.inputs)
+    if (all(begun) and not pairs) or _merges(stage):
         return stage.on_inputs(_placed)
     if stage.divided:
         return Shard(stage, problem=f"each input of '{stage.name}' needs a shard(), or else none")
@@ -79,21 +83,40 @@ def _merges(stage: Stage[Any]) -> bool:
     return isinstance(stage, Concat) or (isinstance(stage, Mix) and stage.stop == "all")
 
 
-def _settled(stage: Stage[T], turn: int, taken: set[str]) -> Stage[T]:
+def _settled(stage: Stage[T], turn: int | None, taken: set[str]) -> Stage[T]:
     if not isinstance(stage, Shard):
-        # The inputs of a zip must be dealt alike.
-        turns = (turn + number * _merges(stage) for number in range(len(stage.inputs)))
-        return stage.with_inputs(tuple(_settled(part, next(turns), taken) for part in stage.inputs))
+        turn = None if isinstance(stage, Zip) else turn  # Its inputs must be dealt alike.
+        turns = repeat(None) if turn is None else count(turn, _merges(stage))
+        return stage.on_inputs(lambda part: _settled(part, next(turns), taken))
     taken.add(name := stage.name or unique_name("shard", taken))
     by_origin = not stage.indexed and _unsteady(stage) is not None
     problem = stage.problem or (None if stage.indexed else _problem_above(stage))
-    return replace(stage, name=name, turn=turn, by_origin=by_origin, problem=problem)
+    return replace(stage, name=name, turn=turn or 0, by_origin=by_origin, problem=problem)
 
 
 def _unsteady(last: Stage[Any]) -> Stage[Any] | None:
     """A stage whose output may differ between two ranks that run it."""
     stages = last.chain()
     return next((s for s in stages if s.timed or getattr(s, "on_error", "raise") != "raise"), None)
+
+
+def _problem_of(stage: Stage[Any], place: Place) -> str | None:
+    if isinstance(stage, Shard):
+        return stage.problem
+    if isinstance(stage, Sampled) and stage.divides:
+        sampler: Any = stage.sampler
+        rank = getattr(sampler, "rank", None)
+        if (own := Place(place.rank if rank is None else rank, sampler.num_replicas)) != place:
+            return f"its sampler is {own}, but this is {place}. Pass the sampler's ranks as group="
+    by_place = isinstance(stage, SplitByHash) and stage.key is None
+    if (isinstance(stage, SplitIndexed) and stage.divided) or (
+        by_place and any(above.regroups and above.divided for above in stage.chain())
+    ):
+        return (
+            f"the parts of '{stage.name}' would change with the number of ranks. Split before "
+            "batching, or give key="
+        )
+    return None
 
 
 def _problem_above(shard: Stage[Any]) -> str | None:

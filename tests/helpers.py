@@ -164,13 +164,13 @@ def script(folder, source):
     return [sys.executable, "-W", "error", str(path)]
 
 
-def torchrun(folder, source, ranks):
+def torchrun(folder, source, ranks, options=()):
     """The command that runs `source` on so many ranks, which meet on loopback."""
     path = script(folder, source)[-1]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}", *options]
     return [
         sys.executable,
         "-m",
@@ -181,12 +181,16 @@ def torchrun(folder, source, ranks):
     ]
 
 
-def run_ranks(folder, source, ranks, *args):
+def run_ranks(folder, source, ranks, *args, options=(), timeout=110):
     """What each rank has written, as JSON, to a file that is named by its rank."""
-    command = [*torchrun(folder, source, ranks), *map(str, args)]
+    command = [*torchrun(folder, source, ranks, options), *map(str, args)]
     env = os.environ | LOOPBACK
-    done = subprocess.run(command, capture_output=True, text=True, timeout=110, cwd=folder, env=env)
-    assert done.returncode == 0, done.stderr
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=folder, env=env) as job:
+        try:
+            _, errors = job.communicate(timeout=timeout)
+        finally:
+            job.terminate()  # Which, unlike a kill, has it end the ranks.
+    assert job.returncode == 0, errors
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 

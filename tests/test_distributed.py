@@ -169,6 +169,10 @@ def one_stops():
     return next(steps) if rank == 1 else list(steps)
 
 @case
+def undivided():
+    return LOPSIDED.to_torch(shard=False).gather_state_dicts()
+
+@case
 def afterwards():
     return list(LOPSIDED.to_torch())
 """
@@ -249,6 +253,7 @@ def test_a_state_from_the_padding_resumes(three_ranks):
         ("plans", ["stage 3: rank 0 has batch(2), but rank 2 has batch(3)"]),
         ("epochs_differ", ["differ in epoch", "set_epoch()"]),
         ("own_files", ["differ in input 0", "shard=False"]),
+        ("undivided", ["shard=False", "its own state_dict()"]),
         ("empty", ["Rank 1 of 3 has no data", 'uneven="allow"']),
     ],
 )
@@ -317,6 +322,20 @@ def test_torchrun_alone_is_enough(tmp_path):
     source = "out = flagged(ap.source(range(5)).filter(lambda n: True).to_torch())"
     ranks = run_ranks(tmp_path, job(source, init=False), 2)
     assert ranks == [[[0, False], [2, False], [4, False]], [[1, False], [3, False], [1, True]]]
+
+
+def test_a_restarted_job_meets_again(tmp_path):
+    """Rank 0 is ended while it waits in the second loop, and its line stays in the store."""
+    source = """
+        dataset = ap.source(range(5)).filter(lambda n: True).to_torch(rank_timeout=30)
+        out = [list(dataset)]
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and rank == 1:
+            time.sleep(2)
+            os._exit(1)
+        out.append(list(dataset))
+    """
+    ranks = run_ranks(tmp_path, job(source, init=False), 2, options=["--max-restarts=1"])
+    assert ranks == [[[0, 2, 4]] * 2, [[1, 3, 1]] * 2]
 
 
 RESUMABLE = (

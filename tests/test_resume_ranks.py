@@ -197,8 +197,46 @@ class Counting:
         self.at = at
 
 
-def test_a_source_with_its_own_state_is_read_at_several_positions():
-    check_worlds(ap.source(Counting()).batch(2), (5, 2), [2])
+class Rewinding:
+    def __iter__(self):
+        self.at = 0
+        while self.at < 4000:
+            self.at += 1
+            yield self.at
+
+
+@pytest.mark.parametrize("source", [Counting, Rewinding])
+def test_a_source_that_keeps_its_position_is_read_at_several(source):
+    check_worlds(ap.source(source()).batch(2), (5, 2), [2])
+
+
+def test_a_source_that_cannot_be_copied_says_so():
+    def make(**place):
+        return ap.source(n for n in range(24)).loader(**place)
+
+    with pytest.raises(ap.StateError, match=r"another world size.*function"):
+        run(make, 2, run(make, 4, None, 2)[1])
+
+
+def test_a_rank_of_a_larger_world_can_pad_without_a_share_of_its_own():
+    pipe = ap.source(range(6))
+    rest = run(pipe.to_torch, 8, run(pipe.to_torch, 2, None, 1)[1])[0]
+    assert [len(share) for share in rest] == [1] * 8
+
+
+def test_an_iterable_that_runs_dry_is_padded_with_copies():
+    class Once:
+        def __init__(self):
+            self.items = iter(range(5))
+
+        def __len__(self):
+            return 5
+
+        def __iter__(self):
+            yield from self.items
+
+    dataset = ap.source(Once()).to_torch(rank=1, world_size=2)
+    assert flagged(dataset) == [(1, False), (3, False), (1, True)]
 
 
 def test_a_distributed_sampler_resumes_on_another_world_size():

@@ -206,6 +206,7 @@ def test_a_share_resumes_at_every_step(tmp_path, listed):
         (stream(9).skip(5).batch(2), "skip"),
         (ap.zip(stream(9), stream(9)), "zip"),
         (ap.zip(stream(9).shard(), stream(9)), "zip"),
+        (ap.zip(stream(9).batch(3), ap.source(range(9)).batch(3)), "zip"),
         (ap.mix([stream(9), stream(9)], stop="first"), "mix"),
         (stream(9).pipe(doubled), "doubled"),
         (stream(9).map(abs, on_error="skip").batch(2).shard(), "batch"),
@@ -282,6 +283,38 @@ def test_what_is_kept_is_kept_for_each_rank(tmp_path):
 def test_a_split_after_the_mark_is_the_same_on_any_world_size():
     held_out = ap.source(range(200)).shard().split({"train": 0.8, "val": 0.2})["val"]
     assert joined(shares(held_out, 2)) == joined(shares(held_out, 5))
+
+
+@pytest.mark.parametrize("batches", [stream(40).batch(2), stream(40).batch(2).materialize()])
+def test_a_split_whose_parts_would_depend_on_the_world_size_is_refused(batches):
+    with pytest.raises(ap.RankError, match="would change with the number of ranks"):
+        shares(batches.split({"train": 0.5, "val": 0.5})["val"], 2)
+
+
+def test_a_sampler_for_other_ranks_is_refused():
+    pipe = ap.source(range(4)).sample(torch.utils.data.DistributedSampler(range(4), 1, 0))
+    with pytest.raises(ap.RankError, match="sampler is rank 0 of 1, but this is rank 0 of 2"):
+        shares(pipe, 2)
+
+
+def test_a_look_before_the_ranks_exist_does_not_fix_the_rank(monkeypatch):
+    dataset = ap.source(range(6)).to_torch()
+    assert next(iter(dataset)) == 0
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert dataset.state_dict()["world_size"] == 1
+    assert list(dataset) == [1, 3, 5]
+
+
+def test_ranks_write_to_names_of_their_own(tmp_path, monkeypatch):
+    pipe = ap.source(range(8)).shard()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        with pytest.raises(ap.RankError, match=r"\{rank\}"):
+            ap.run(pipe.write_jsonl(tmp_path / "%d.jsonl"))
+        ap.run(pipe.write_jsonl(tmp_path / "{rank}-%d.jsonl", max_count=3))
+    assert list(ap.files(tmp_path).read_jsonl()) == [0, 2, 4, 6, 1, 3, 5, 7]
 
 
 def test_ranks_augment_differently_after_a_pipe():

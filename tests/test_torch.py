@@ -2,13 +2,15 @@ import asyncio
 import contextlib
 import pickle
 import threading
-from collections import namedtuple
+from collections import Counter, OrderedDict, namedtuple
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from helpers import eventually, plain
+from helpers import eventually, plain, run_script
 from torch.utils.data import DataLoader, IterableDataset
 
 import asyncpipe as ap
@@ -100,12 +102,6 @@ def test_asking_for_a_gpu_that_is_not_there(options):
         BATCHES.to_torch(**options)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_dataloader_workers_are_refused_rather_than_given_the_same_data():
-    with pytest.raises(ap.Error, match="num_workers=0"):
-        list(DataLoader(BATCHES.to_torch(), batch_size=None, num_workers=1))
-
-
 @pytest.fixture
 def cuda_calls(monkeypatch):
     """Stands in for two GPUs, and records `(thread, call, argument)`."""
@@ -115,12 +111,16 @@ def cuda_calls(monkeypatch):
         calls.append((threading.current_thread(), call, argument))
         return result
 
+    class Event:
+        def synchronize(self):
+            note("finish", self)
+
     class Stream:
         def __init__(self, device):
             note("new stream", device)
 
         def record_event(self):
-            return note("record", event := object(), event)
+            return note("record", event := Event(), event)
 
         def wait_event(self, event):
             note("wait", event)
@@ -137,6 +137,7 @@ def cuda_calls(monkeypatch):
     compute = object.__new__(Stream)
     for name, fake in {
         "is_available": lambda: True,
+        "is_initialized": lambda: True,
         "device_count": lambda: 2,
         "current_device": lambda: int(threading.current_thread() is threading.main_thread()),
         "set_device": lambda device: note("set device", device),
@@ -168,6 +169,76 @@ def test_the_order_of_cuda_calls(cuda_calls):
 
     on_consumer = [(thread is threading.main_thread(), *rest) for thread, *rest in cuda_calls]
     assert on_consumer == one_batch(first, ("new stream", gpu)) + one_batch(second)
+
+
+def test_a_pinning_function_may_reuse_its_buffer(cuda_calls):
+    def pin(batch):
+        cuda_calls.append((None, "fill", None))
+        return batch
+
+    list(BATCHES.take(2).to_torch(device="cuda", pin_memory=pin))
+    order = [call for _, call, _ in cuda_calls if call in ("fill", "pin", "copy", "finish")]
+    assert order == ["fill", "copy", "finish", "fill", "copy"]
+
+
+def test_pinning_keeps_containers_and_uses_a_class_of_its_own(cuda_calls):
+    class Own:
+        def __init__(self, calls=()):
+            self.calls, self.x = calls, torch.ones(1)
+
+        def pin_memory(self):
+            return Own((*self.calls, "pin"))
+
+        def to(self, device):
+            return Own((*self.calls, str(device)))
+
+    frozen = MappingProxyType({"pair": Pair(torch.ones(1), [Record(torch.ones(1))])})
+    batch = OrderedDict(frozen=frozen, own=Own())
+    (moved,) = ap.source([batch]).to_torch(device="cuda:0")
+    assert (type(moved), type(moved["frozen"])) == (OrderedDict, MappingProxyType)
+    assert type(moved["frozen"]["pair"].y[0]) is Record
+    assert moved["own"].calls == ("pin", "cuda:0")
+    counts = Counter(call for _, call, _ in cuda_calls)
+    assert (counts["pin"], counts["copy"], counts["hold"]) == (2, 2, 3)
+
+
+def test_a_module_as_transform_is_moved_to_the_device():
+    norm = torch.nn.LayerNorm(4)
+    batches = BATCHES.map(torch.Tensor.float).to_torch(device="meta", transform=norm)
+    assert {batch.device for batch in batches} == {norm.weight.device} == {torch.device("meta")}
+
+
+@needs_gpu
+def test_memory_is_flat_over_forty_epochs():
+    pipe = ap.source(range(32)).map(lambda n: np.full(1 << 18, n, np.int32), executor="process")
+    reserved, resident = [], []
+    with pipe.batch(4).collate().to_torch(device="cuda") as dataset:
+        for _ in range(40):
+            assert sum(int(batch.sum()) for batch in dataset) == sum(range(32)) << 18
+            reserved.append(torch.cuda.memory_reserved())
+            resident.append(psutil.Process().memory_info().rss)
+    assert reserved[-1] - reserved[9] <= 24 << 20
+    assert resident[-1] - resident[9] <= 64 << 20
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_no_context_appears_on_another_gpu(tmp_path):
+    source = """
+        import torch
+        torch.cuda.set_device(1)
+        list(ap.source(range(8)).batch(2).collate().to_torch(device="cuda"))
+        print([torch._C._cuda_hasPrimaryContext(n) for n in (0, 1)])
+    """
+    assert run_script(tmp_path, source) == "[False, True]\n"
+
+
+@needs_gpu
+def test_async_for_on_a_gpu():
+    async def main():
+        async with BATCHES.to_torch(device="cuda", transform=torch.neg) as dataset:
+            return [batch.cpu() async for batch in dataset]
+
+    assert plain(asyncio.run(main())) == plain([-batch for batch in BATCHES.loader()])
 
 
 @needs_gpu

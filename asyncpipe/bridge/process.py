@@ -33,6 +33,12 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TOP_PAD_": str(16 << 20),
 }
 
+CANNOT_LOAD = (
+    "A worker process could not load the function. Modules that it uses must be importable from "
+    "sys.path, and a helper under a decorator such as lru_cache must be in such a module, not in "
+    "the script."
+)
+
 
 class TaskLostError(Exception):
     """A task gave no result, for a reason that may lie in one of its samples."""
@@ -53,7 +59,8 @@ class StartError(Exception):
 class WorkerProcess:
     """A second caller's task queues behind the one that is running."""
 
-    def __init__(self, job: list[Any], max_leases: int) -> None:
+    def __init__(self, job: bytes, max_leases: int, slot: int) -> None:
+        self.slot = slot  # Its number in its pool, which its replacement takes over.
         self.load = 0
         self.dead = False
         self._job = job
@@ -71,7 +78,7 @@ class WorkerProcess:
             if self._process is None and not self.dead:
                 self._spawn()
 
-    def call(self, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+    def call(self, job: bytes, key: PassKey, request: list[Any], on_trial: bool) -> Report:
         stage = None
         replied = threading.Event()
         with self._sending:
@@ -83,6 +90,9 @@ class WorkerProcess:
                 self._wait_until_ready()
             turn, self._last_reply = self._last_reply, replied
             with suppress(OSError):  # A death shows when the reply is read.
+                if job is not self._job:
+                    self._job = job
+                    wire.send(self._ends[0], None, [job])
                 wire.send(self._ends[0], (key, self._leases.returned(), on_trial), request)
         try:
             turn.wait()
@@ -135,11 +145,7 @@ class WorkerProcess:
             raise StartError(self._cause_of_death(error)) from None
         if problem is not None:
             self.kill()
-            raise WorkerError(
-                "A worker process could not load the function. Modules that it uses must be "
-                "importable from sys.path, and a helper under a decorator such as lru_cache must "
-                f"be in such a module, not in the script.\n{problem.rstrip()}"
-            )
+            raise WorkerError(f"{CANNOT_LOAD}\n{problem.rstrip()}")
 
     def _spawn(self) -> None:
         _all_workers.add(self)
@@ -168,7 +174,7 @@ class WorkerProcess:
         if self.dead:  # Closed while it was being spawned.
             self.kill()
         with suppress(OSError):  # A death shows when its answer is read.
-            wire.send(self._ends[0], sys.argv, self._job)
+            wire.send(self._ends[0], (sys.argv, self.slot), [self._job])
 
     def _cause_of_death(self, error: Exception) -> str:
         assert self._process is not None

@@ -13,6 +13,30 @@ from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, sample_seed
 
 
+def global_states() -> dict[str, Any]:
+    """Of the global generators, as JSON data."""
+    kind, keys, *rest = np.random.get_state()
+    version, numbers, gauss = random.getstate()
+    states = {
+        "random": [version, list(numbers), gauss],
+        "numpy": [kind, np.asarray(keys).tolist(), *rest],
+    }
+    if (torch := sys.modules.get("torch")) is not None:
+        states["torch"] = torch.get_rng_state().tolist()
+    return states
+
+
+def set_global_states(states: dict[str, Any]) -> None:
+    """Those that are given."""
+    if state := states.get("random"):
+        random.setstate((state[0], tuple(state[1]), state[2]))
+    if state := states.get("numpy"):
+        np.random.set_state(tuple(state))
+    if state := states.get("torch"):
+        torch = sys.modules["torch"]
+        torch.set_rng_state(torch.tensor(state, dtype=torch.uint8))
+
+
 class GlobalSeeder:
     """Also an import hook: a function that imports torch as it runs finds it already seeded."""
 

@@ -58,11 +58,15 @@ class _RequestPickler(_Pickler):
         return reduced
 
 
+def joined(parts: list[Any]) -> bytes:
+    return b"".join(pickle.PickleBuffer(part).raw() for part in parts)
+
+
 def dump_value(value: Any) -> bytes:
     """For `pickle.loads`, in any process."""
     pickler = _Pickler(None)
     pickler.dump(value)
-    return b"".join(pickle.PickleBuffer(part).raw() for part in pickler.parts)
+    return joined(pickler.parts)
 
 
 def dump_request(value: Any) -> list[Any]:
@@ -153,7 +157,7 @@ def _load_failure(stage: str, origin: Any, summary: str, trace: str, *parts: byt
 
 def _try_dump(value: Any) -> bytes:
     try:
-        return b"".join(pickle.PickleBuffer(part).raw() for part in dump_reply(value))
+        return joined(dump_reply(value))
     except Exception:
         return b""
 

@@ -23,8 +23,11 @@ from asyncpipe.engine.steps import Job
 # With a worker on every core, the trainer and its loop would otherwise queue behind them.
 _NICENESS = 5
 
+slot: int | None = None  # In a worker, its number in its pool.
+
 
 def main(socket_fd: int, lifeline: int) -> None:
+    global slot
     _die_with_parent(lifeline)
     os.nice(_NICENESS)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -39,7 +42,7 @@ def main(socket_fd: int, lifeline: int) -> None:
     seeder = GlobalSeeder()
 
     with suppress(EOFError, ConnectionError), sock:
-        sys.argv, body, _ = wire.receive(sock)
+        (sys.argv, slot), body, _ = wire.receive(sock)
         try:
             job: Job = load_request(body)
         except Exception:
@@ -49,12 +52,16 @@ def main(socket_fd: int, lifeline: int) -> None:
         wire.send(sock, None, [])
         arena = Arena()
         while True:
-            _serve(sock, job, arena, seeder)
+            job = _serve(sock, job, arena, seeder)
 
 
-def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) -> None:
+def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) -> Job:
     """Run one task. The reply's header says where its arrays are, or else what went wrong."""
-    (key, returned, on_trial), body, _ = wire.receive(sock)
+    header, body, _ = wire.receive(sock)
+    if header is None:  # Another job. If it can't be loaded, this one's replacement will say why.
+        renewed: Job = load_request(body)
+        return renewed
+    key, returned, on_trial = header
 
     def announce_and_seed(key: PassKey, stage: int, origin: Origin) -> None:
         wire.send(sock, stage, [])
@@ -86,6 +93,7 @@ def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) ->
         wire.send(sock, (placement, None), reply, fd)
     if fd is not None:
         os.close(fd)
+    return job
 
 
 def _die_with_parent(lifeline: int) -> None:

@@ -137,9 +137,9 @@ class Context:
         other.memo = replace(self.memo, found=inputs, expected=dict(inputs))
         return other
 
-    def aside(self) -> Context:
+    def aside(self, place: Place) -> Context:
         """For work that neither the stats nor the state should show."""
-        other = self.as_rank(self.place, {})
+        other = self.as_rank(place, {})
         other.stats, other.drain = defaultdict(StageStats), Drain()
         return other
 

@@ -1,13 +1,8 @@
 """The places where the concurrent map can run a job."""
 
-import pickle
 from collections.abc import Callable
-from concurrent import futures
-from functools import cache, lru_cache
 from time import perf_counter
 from typing import Any, Protocol
-
-import cloudpickle
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import is_batch
@@ -83,25 +78,3 @@ class ThreadExecutor:
             ideal = _TASK_SECONDS * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
             self.chunk = max(1, min(int(ideal), 2 * self.chunk, _MAX_CHUNK))
         return report.outcomes
-
-
-def on_pool(pool: futures.Executor, job: Job) -> Callable[[PassKey, Task], Report]:
-    """A blocking call that runs the job on a user's own pool."""
-    if isinstance(pool, futures.ThreadPoolExecutor):
-        return lambda key, task: pool.submit(job.run, key, task).result()
-
-    pickled_job = cache(lambda: cloudpickle.dumps(job))
-
-    def call(key: PassKey, task: Task) -> Report:
-        reply = pool.submit(_run_pickled, pickled_job(), cloudpickle.dumps((key, task))).result()
-        report: Report = pickle.loads(reply)
-        return report
-
-    return call
-
-
-_load_job = lru_cache(maxsize=8)(pickle.loads)  # Kept, with what its `per_worker`s have built.
-
-
-def _run_pickled(job: bytes, request: bytes) -> bytes:
-    return bytes(cloudpickle.dumps(_load_job(job).run(*pickle.loads(request))))

@@ -151,6 +151,7 @@ class Job:
 
     steps: tuple[Step, ...]
     batched: bool = False
+    seeded: bool = True  # Whether a worker seeds its global generators for each call.
 
     def report(self, outcomes: list[Any]) -> Report:
         return Report(outcomes, [0] * len(self.steps), [0.0] * len(self.steps))
@@ -163,7 +164,7 @@ class Job:
         def apply(positions: range, value: Any, origin: Origin) -> Any:
             for position in positions:
                 step = self.steps[position]
-                if before_call is not None:
+                if before_call is not None and self.seeded:
                     before_call(key, step.number, origin)
                 started = perf_counter()
                 value = step.call(key, value, origin)

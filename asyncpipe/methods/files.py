@@ -23,7 +23,7 @@ from asyncpipe.ops.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.read_parquet import ReadParquet
 from asyncpipe.ops.read_text import ReadCsv, ReadJsonl, ReadLines
-from asyncpipe.ops.write import NUMBER, Encoder, Write
+from asyncpipe.ops.write import NUMBER, RANK, Encoder, Write
 from asyncpipe.storage.download import Checksum
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.urls import normalise
@@ -261,7 +261,7 @@ class FileMethods(Methods[T_co]):
             or max_bytes
             or re.search(r"%\d+d\b", url)
             or url.endswith("/")
-            or {*"*{"} & {*url.rpartition("/")[2]}
+            or {*"*{"} & {*url.replace(RANK, "").rpartition("/")[2]}
         ):
             raise ValueError(
                 "The name needs one place for the shard's number, such as %06d or {:06d}."

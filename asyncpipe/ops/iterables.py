@@ -73,6 +73,11 @@ class IterableSource(Stage[T]):
         return fingerprint(self.source)
 
     @property
+    def is_an_object(self) -> bool:
+        """And not a function, which makes a new one for each pass."""
+        return isinstance(self.source, (Iterable, AsyncIterable))
+
+    @property
     def looks_ahead(self) -> bool:
         return not self.inline and not isinstance(self.source, AsyncIterable)
 
@@ -106,7 +111,7 @@ class IterableSource(Stage[T]):
 
     async def _iterable(self, thread: Threads) -> Any:
         source = self.source
-        if isinstance(source, (Iterable, AsyncIterable)):
+        if self.is_an_object:
             return source
         on_loop = self.inline or inspect.isasyncgenfunction(source) or is_async(source)
         iterable = source() if on_loop else await thread.run(source)

@@ -11,18 +11,20 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from asyncpipe.bridge.deadline import WithDeadline
+from asyncpipe.bridge.foreign import Foreign
 from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
 from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
 from asyncpipe.engine.concurrent_map import ConcurrentMap
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor, on_pool
+from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Items, locate, prepend
+from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator
-from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Step, is_async
+from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Report, Step, Task, is_async
 from asyncpipe.engine.unordered import Unordered
 
 T = TypeVar("T")
@@ -98,6 +100,9 @@ class Map(Operator[T]):
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
         return Step(self.name, self.number, fn, self.field, self.filters, bool(self.batch_size))
 
+    def pool(self, ctx: Context, job: Job, size: int) -> Pool:
+        return ctx.resources.get(f"workers of {self.name}", lambda: Pool(size))
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
             ctx.threads.submit(importlib.import_module, module)
@@ -146,7 +151,7 @@ class Map(Operator[T]):
     def _executor(self, ctx: Context, job: Job) -> Executor:
         if self.executor == "process":
             size = self.concurrency or machine.cores()
-            pool = ctx.resources.get(f"workers of {self.name}", lambda: Pool(size))
+            pool = self.pool(ctx, job, size)
             for _ in range(pool.missing):
                 ctx.threads.submit(pool.start_one, job)
             call = partial(pool.run, job)
@@ -158,9 +163,9 @@ class Map(Operator[T]):
         # No more than a pool has workers, or a timeout would count the wait in its queue.
         workers = getattr(self.executor, "_max_workers", None)
         size = self.concurrency or workers or min(32, machine.cores() + 4)
-        run = (
-            on_pool(self.executor, job) if isinstance(self.executor, futures.Executor) else job.run
-        )
+        run: Callable[[PassKey, Task], Report] = job.run
+        if isinstance(given := self.executor, futures.Executor):
+            run = ctx.resources.get(f"pool of {self.name}", lambda: Foreign(given)).call(job)
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
     async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:

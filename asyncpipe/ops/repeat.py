@@ -39,7 +39,10 @@ class Repeat(Operator[T]):
             if ctx.drain.asked:
                 return
             if empty and self.times is None:
-                error = ValueError("its input has no items, so it would go round for ever")
+                why = "its input has no items, so it would go round for ever"
+                if ctx.place.world_size > 1 and self.divided:
+                    why += f". That is the share of {ctx.place}: put shard() after repeat()"
+                error = ValueError(why)
                 raise locate(error, self.name, None, None)
             start = None
             await ctx.pacer.pause()

@@ -15,24 +15,24 @@ from asyncpipe.engine.stage import Operator, Stage
 from asyncpipe.errors import StateError
 from asyncpipe.ops.batching import Batch, TimedBatch
 from asyncpipe.ops.indexed import BLOCK, Block, Indexed, Picks, size_of
-from asyncpipe.ops.iterables import IterableSource, has_state
+from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.sample import Sampled
 
 T = TypeVar("T")
 
 
-def as_rank(stage: Stage[Any], place: Place) -> Stage[Any]:
-    """A plan that gives the same batches on every rank that runs it, beside any other."""
-    stage = stage.on_inputs(lambda part: as_rank(part, place))
+def as_rank(stage: Stage[Any], place: Place, among: int = 1) -> Stage[Any]:
+    """A plan that gives the same batches on every rank that runs it, `among` so many at once."""
+    stage = stage.on_inputs(lambda part: as_rank(part, place, among))
     if isinstance(stage, Map) and stage.timed:
         return replace(stage, in_step=True)
     if isinstance(stage, TimedBatch):
         return Batch(stage.upstream, stage.size, False, name=stage.name, number=stage.number)
     if isinstance(stage, Sampled) and stage.divides:
         return stage.for_place(place)
-    if isinstance(stage, IterableSource) and has_state(stage.source):
-        try:
+    if among > 1 and isinstance(stage, IterableSource) and stage.is_an_object:
+        try:  # It may keep its position on itself.
             source = copy.deepcopy(stage.source)
         except Exception as error:
             raise StateError(

@@ -120,7 +120,7 @@ class Shares(Operator[T]):
         if progress.dealt:
             place = Place(share.rank, progress.world_size)
             ctx = ctx.as_rank(place, share.inputs, among)
-            stage = await ctx.threads.run(as_rank, stage, place)
+            stage = await ctx.threads.run(as_rank, stage, place, among)
         if share.stripe != WHOLE or share.gone or share.since > share.at:
             stage = sifted(stage, share.at, share.batches)
         return ctx, stage

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, closing, nullcontext
+from contextlib import aclosing, closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.stage import Count, Operator, Stage
 from asyncpipe.engine.stats import StageStats
-from asyncpipe.errors import RankError
+from asyncpipe.errors import RankError, StageError
 from asyncpipe.ops.indexed import size_of
 from asyncpipe.ops.iterables import IterableSource, has_state
 from asyncpipe.ops.rerun import as_rank
@@ -68,8 +68,9 @@ class Even(Operator[T]):
                 empty = [not total for total in totals or ()]
                 if meeting is not None:
                     empty = await meeting.set_out(ctx, empty=first is None)
-                if self.uneven != "allow" and not (self.step or cursor.dealt or all(empty)):
-                    _refuse_empty(ctx, [rank for rank, none in enumerate(empty) if none])
+                fresh = not self.step and not cursor.dealt
+                if self.uneven != "allow" and fresh and any(empty) and not all(empty):
+                    raise _no_data(ctx, [rank for rank, none in enumerate(empty) if none])
                 items = rest if first is None else prepend(first, rest)
                 del first
                 async with (
@@ -144,11 +145,12 @@ class Even(Operator[T]):
         self, ctx: Context, items: Items[T], progress: Progress, steps: int | None
     ) -> Items[T]:
         meeting = self.meeting if steps is None else None
-        spent = any(map(_reads_once, self.chain()))
+        may_run_dry = any(isinstance(s, IterableSource) and s.is_an_object for s in self.chain())
         given, spare = 0, None
         async for item in items:
-            if spent and not given:
-                spare = await self._copy(ctx, item)
+            if may_run_dry and not given:
+                with suppress(StageError):  # It may never be needed.
+                    spare = await self._copy(ctx, item)
             given, progress = given + 1, item[1]
             if meeting is not None:
                 meeting.report(ctx, given)
@@ -163,7 +165,7 @@ class Even(Operator[T]):
             else:
                 scope.spawn(news.fill_and_end, meeting.longest(ctx))
             async with (
-                aclosing(self._padding(ctx, progress, spare, spent)) as padding,
+                aclosing(self._padding(ctx, progress, spare)) as padding,
                 aclosing(news.drain()) as longest,
             ):
                 async for wanted, _, _ in longest:
@@ -174,23 +176,27 @@ class Even(Operator[T]):
                         ctx.stats[self.name].items += 1
                         yield value, progress, origin
 
-    async def _padding(
-        self, ctx: Context, progress: Progress, spare: Item[T] | None, spent: bool
-    ) -> Items[T]:
+    async def _padding(self, ctx: Context, progress: Progress, spare: Item[T] | None) -> Items[T]:
         """The rank's epoch again: one batch, given over and over, would bias training."""
-        cursor = progress.padding
-        while spare is None:
-            empty = cursor is None
-            async with ctx.aside().open(self.upstream.upstream, cursor) as items:
+        plan, cursor = self.upstream.upstream, progress.padding
+        # In a larger world this rank's own share may be empty, and the first world's were not.
+        place = Place(ctx.place.rank % progress.world_size, progress.world_size)
+        if progress.dealt:
+            plan = await ctx.threads.run(as_rank, plan, place)
+        once = any(map(_reads_once, plan.chain()))
+        dry = once and spare is not None
+        while not dry:
+            dry = cursor is None
+            async with ctx.aside(place).open(plan, cursor) as items:
                 async for item in items:
-                    if spent:
-                        spare = item
+                    if once:
+                        spare, dry = item, True
                         break
-                    empty = False
+                    dry = False
                     yield item
-            if empty and spare is None:
-                _refuse_empty(ctx, [ctx.place.rank])
             cursor = None
+        if spare is None:
+            raise _no_data(ctx, [ctx.place.rank])
         while True:
             yield await self._copy(ctx, spare)
 
@@ -201,14 +207,13 @@ class Even(Operator[T]):
             raise locate(error, self.name, item[2], item[0]) from error
 
 
-def _refuse_empty(ctx: Context, ranks: list[int]) -> None:
-    if ranks:
-        raise RankError(
-            f"Rank {ranks[0]} of {ctx.place.world_size} has no data"
-            + (f", nor have {len(ranks) - 1} more" if len(ranks) > 1 else "")
-            + ", so the ranks can't keep in step. Use fewer ranks or smaller batches, put shard() "
-            'below the stage that makes or filters the samples, or pass uneven="allow".'
-        )
+def _no_data(ctx: Context, ranks: list[int]) -> RankError:
+    return RankError(
+        f"Rank {ranks[0]} of {ctx.place.world_size} has no data"
+        + (f", nor have {len(ranks) - 1} more" if len(ranks) > 1 else "")
+        + ", so the ranks can't keep in step. Use fewer ranks or smaller batches, put shard() "
+        'below the stage that makes or filters the samples, or pass uneven="allow".'
+    )
 
 
 def _may_misjudge_length(stage: Stage[Any]) -> bool:

@@ -6,13 +6,13 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, gather, locate
 from asyncpipe.engine.stage import Operator
-from asyncpipe.errors import Error, StorageError
+from asyncpipe.errors import Error, RankError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.encoding import JsonlEncoder, TarEncoder
 from asyncpipe.storage.file import File, Storage
@@ -23,7 +23,8 @@ from asyncpipe.storage.urls import name_of, redact
 
 Encoder: TypeAlias = JsonlEncoder | TarEncoder
 
-NUMBER = re.compile(r"%(?:0(\d+))?d|\{\w*(?::0(\d+)d?|:d)?\}")
+RANK = "{rank}"
+NUMBER = re.compile(r"%(?:0(\d+))?d|\{(?!rank\})\w*(?::0(\d+)d?|:d)?\}")
 _BATCH_ITEMS = 256
 
 
@@ -42,7 +43,16 @@ class Write(Operator[File]):
     def url(self, number: int) -> str:
         return NUMBER.sub(lambda m: str(number).zfill(int(m[1] or m[2] or 0)), self.pattern)
 
-    async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
+    def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
+        if ctx.place.world_size > 1 and RANK not in self.pattern:
+            raise RankError(
+                f"Each rank would write its share to the same names. Put {RANK} in the pattern, as "
+                "it stands and not filled in, or leave out shard()."
+            )
+        own = replace(self, pattern=self.pattern.replace(RANK, str(ctx.place.rank)))
+        return own._written(ctx, cursor)
+
+    async def _written(self, ctx: Context, cursor: Cursor) -> Items[File]:
         shards = _Shards(self)
         waiting: deque[Item[Any]] = deque()
         try:

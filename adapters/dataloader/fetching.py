@@ -1,0 +1,195 @@
+"""The stages that turn a torch dataset into batches, and what they run in workers."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+from torch.utils.data._utils import worker as torch_worker
+
+from asyncpipe.bridge import worker
+from asyncpipe.bridge.deadline import WithDeadline
+from asyncpipe.bridge.pool import Pool
+from asyncpipe.bridge.seeding import global_states, set_global_states
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.queue import Queue
+from asyncpipe.engine.randomness import current_call, derive
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.steps import Dropped, Failure, Job, Step
+from asyncpipe.engine.threads import Threads
+from asyncpipe.errors import StateError
+from asyncpipe.ops.mapping import Map
+
+
+@dataclass
+class Setup:
+    """What torch gives each worker. Each has its own copy."""
+
+    dataset: Any
+    workers: int
+    init: Callable[[int], None] | None
+    collate_fn: Callable[[Any], Any]
+    ready: bool = False
+
+    def become_worker(self, number: int) -> None:
+        """Seed the global generators, and see to `get_worker_info` and `worker_init_fn`."""
+        seed = derive(*current_call.get()[0]) % 2**62 + number
+        random.seed(seed)
+        np.random.seed(derive(seed) % 2**32)
+        torch.manual_seed(seed)
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=number, num_workers=self.workers, seed=seed, dataset=self.dataset
+        )
+        if not self.ready and self.init is not None:
+            self.init(number)
+        self.ready = True
+
+    def collate(self, samples: Any) -> Any:
+        if self.collate_fn is not default_collate or not self.ready:
+            return self.collate_fn(samples)
+        # In a worker it would stack into /dev/shm, which may be small and is not needed.
+        info, torch_worker._worker_info = torch_worker._worker_info, None
+        try:
+            return default_collate(samples)
+        finally:
+            torch_worker._worker_info = info
+
+
+@dataclass
+class Fetcher:
+    """A map-style dataset's batch, from its indices."""
+
+    setup: Setup
+    batched: bool
+
+    def __call__(self, indices: Any) -> Any:
+        setup, dataset = self.setup, self.setup.dataset
+        if setup.workers and not setup.ready:
+            assert worker.slot is not None
+            states = global_states()  # Or this batch would differ for being a worker's first.
+            setup.become_worker(worker.slot)
+            set_global_states(states)
+        if not self.batched:
+            return setup.collate(dataset[indices])
+        if fetch_all := getattr(dataset, "__getitems__", None):
+            return setup.collate(fetch_all(indices))
+        samples = []
+        for index, origin in zip(indices, current_call.get()[2], strict=False):
+            try:
+                samples.append(dataset[index])
+            except Exception as error:
+                return Failure("", error, index, origin)
+        return setup.collate(samples)
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch(Map[Any]):
+    renewed: bool = False  # Whether workers get the dataset anew for each pass.
+
+    def pool(self, ctx: Context, job: Job, size: int) -> Pool:
+        pool = ctx.resources.get(f"{size} workers of {self.name}", lambda: Pool(size))
+        if self.renewed:
+            pool.renew(job)
+        return pool
+
+
+@dataclass
+class Replica:
+    """One worker's loop over an iterable dataset. Asked for any batch but the next, it begins
+    again and goes forward to it: that is both the resume and the recovery from a crash."""
+
+    setup: Setup
+    batch_size: int | None
+    drop_last: bool
+    due: Any = None
+    batches: Iterator[Any] | None = None
+
+    def __call__(self, request: tuple[int, int, int]) -> Any:
+        run, number, batch = request
+        if self.batches is None or request != self.due:
+            self.setup.become_worker(number)
+            self.batches = self._batches()
+            if (found := sum(1 for _ in islice(self.batches, batch))) < batch:
+                raise StateError(f"Worker {number} had given {batch} batches, and now has {found}.")
+        self.due = None
+        made = next(self.batches, Dropped())
+        self.due = run, number, batch + 1
+        return made
+
+    def _batches(self) -> Iterator[Any]:
+        items = iter(self.setup.dataset)
+        if self.batch_size is None:
+            yield from map(self.setup.collate, items)
+            return
+        while len(samples := list(islice(items, self.batch_size))) == self.batch_size:
+            yield self.setup.collate(samples)
+        if samples and not self.drop_last:
+            yield self.setup.collate(samples)
+
+
+_runs = count()
+
+
+@dataclass(frozen=True, eq=False)
+class Replicas(Stage[Any]):
+    """Workers give a batch each in turn. The cursor is the turn, and each one's count or None."""
+
+    replica: Replica
+    ahead: int
+    timeout: float | None
+    renewed: bool
+
+    @property
+    def signature(self) -> str:
+        replica = self.replica
+        return (
+            f"iterable(batch_size={replica.batch_size}, drop_last={replica.drop_last}, "
+            f"num_workers={replica.setup.workers})"
+        )
+
+    @property
+    def looks_ahead(self) -> bool:
+        return True
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
+        turn, saved = cursor or (0, (0,) * self.replica.setup.workers)
+        counts, stats = list(saved), ctx.stats[self.name]
+        with ctx.background() as scope:
+            queues: list[Queue[Any]] = []
+            for number, first in enumerate(counts):
+                queues.append(Queue(self.ahead, ctx.share // len(counts), stats))
+                if first is not None:
+                    scope.spawn(queues[-1].fill_and_end, self._of_worker(ctx, number, first))
+            while any(given is not None for given in counts) and not ctx.drain.asked:
+                number, turn = turn, (turn + 1) % len(counts)
+                if counts[number] is None:
+                    continue
+                await queues[number].wait()
+                item = queues[number].pop()
+                counts[number] = item and item[1]
+                if item is not None:
+                    stats.items += 1
+                    yield item[0], (turn, tuple(counts)), item[2]
+
+    async def _of_worker(self, ctx: Context, number: int, first: int) -> Items[Any]:
+        fn: Any = self.replica
+        step = Step(self.name, self.number, WithDeadline(fn, self.timeout) if self.timeout else fn)
+        job, run = Job((step,), seeded=False), next(_runs)
+        pool = ctx.resources.get(f"worker {number} of {self.name}", lambda: Pool(1))
+        thread = ctx.resources.get(f"thread {number} of {self.name}", lambda: Threads(1))
+        if self.renewed:
+            await thread.run(pool.renew, job)  # After any call that an earlier pass has left.
+        for batch in count(first):
+            origin = ("", "", number, batch)
+            report = await thread.run(pool.run, job, ctx.key, [((run, number, batch), origin)])
+            ctx.stats[self.name].busy_s += report.busy_s[0]
+            if type(outcome := report.outcomes[0]) is Dropped:
+                return
+            if type(outcome) is Failure:
+                raise locate(outcome.error, self.name, origin, None)
+            yield outcome, batch + 1, origin

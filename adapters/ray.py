@@ -1,0 +1,69 @@
+"""Running a stage on a Ray cluster."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any, ParamSpec, TypeVar
+
+from asyncpipe import arguments
+from asyncpipe.bridge.foreign import Cluster
+from asyncpipe.extras import need
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class RayPool(Cluster):
+    """An executor whose calls are Ray tasks: `pipe.map(fn, executor=RayPool())`.
+
+    `workers` tasks run at a time, by default as many as the cluster has room for now. `options` are
+    those of `ray.remote`, such as `num_gpus=0.25`.
+    """
+
+    def __init__(self, workers: int | None = None, **options: Any) -> None:
+        ray = need("ray", "RayPool")
+        if not ray.is_initialized():
+            raise ValueError("Call ray.init() before RayPool(), to say which cluster is meant.")
+        # A lost task is run again sample by sample, so that a deadly one is found.
+        self._options = {"num_cpus": 1, "max_retries": 0, **options}
+        self._max_workers = arguments.positive_or_none("workers", workers) or self._room(ray)
+        errors = ray.exceptions
+        self.lost = (
+            errors.WorkerCrashedError,
+            errors.LocalRayletDiedError,
+            errors.NodeDiedError,
+            errors.ObjectLostError,
+            errors.OutOfMemoryError,
+        )
+        self._task  # noqa: B018  Wrong options are refused now.
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = self._task.remote(fn, *args, **kwargs).future()
+        return future
+
+    def share(self, data: bytes) -> Any:
+        return need("ray", "RayPool").put(data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_task"}
+
+    @cached_property
+    def _task(self) -> Any:
+        return need("ray", "RayPool").remote(**self._options)(_call)
+
+    def _room(self, ray: Any) -> int:
+        needs = {"CPU": self._options["num_cpus"], "GPU": self._options.get("num_gpus")}
+        needs |= self._options.get("resources") or {}
+        has = ray.cluster_resources()
+        fits = [has.get(name, 0) / amount for name, amount in needs.items() if amount]
+        if (count := int(min(fits, default=has.get("CPU", 1)))) < 1:
+            wanted = {name: amount for name, amount in needs.items() if amount}
+            raise ValueError(
+                f"The cluster has no room for a task that needs {wanted}. If it is going to grow, "
+                "say how many tasks to ask for: RayPool(workers=...)."
+            )
+        return count
+
+
+def _call(fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    return fn(*args, **kwargs)

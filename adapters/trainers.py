@@ -1,0 +1,78 @@
+"""What Lightning and accelerate do to a loader, and how it makes up for that.
+
+Neither tells a loader that it reads ahead or divides the data, so the call stack is searched.
+"""
+
+import sys
+import weakref
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from asyncpipe.engine.run import Run
+from asyncpipe.loader import Loader
+from asyncpipe.state import Position
+
+T_co = TypeVar("T_co", covariant=True)
+
+_LIGHTNING = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+
+
+def caller(modules: str | tuple[str, ...], *classes: str) -> Any:
+    """The nearest object of these classes whose method, in one of these modules, is running."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(modules):
+            found = frame.f_locals.get("self")
+            if any(kind.__name__ in classes for kind in type(found).__mro__):
+                return found
+        frame = frame.f_back
+    return None
+
+
+def accelerates_wrapper() -> Any:
+    """It divides an iterable among ranks, and reads a batch ahead."""
+    kinds = "DataLoaderDispatcher", "DataLoaderShard", "IterableDatasetShard"
+    return caller("accelerate.data_loader", *kinds)
+
+
+def accelerate_saves_too_late() -> bool:
+    """Its stateful loader takes the state once it has read ahead for all ranks but one."""
+    wrapper = caller("accelerate.data_loader", "DataLoaderDispatcher")
+    if wrapper is None or not wrapper.use_stateful_dataloader or wrapper.split_batches:
+        return False
+    return bool(wrapper.state.num_processes > 1)
+
+
+class TrainersLoader(Loader[T_co]):
+    """Follows Lightning's epoch, and leaves the batch that it has read ahead out of the state."""
+
+    _fetcher: "weakref.ref[Any] | None" = None
+    _before_fetch: tuple[int, Position] | None = None
+
+    def _begin(self, blocking: bool) -> Run[T_co]:
+        # It restores a loader's state only for a checkpoint from within an epoch.
+        loop = caller(_LIGHTNING, "_FitLoop")
+        if loop is not None and (epoch := loop.epoch_progress.current.processed) > self._next_epoch:
+            Loader.set_epoch(self, epoch)
+        run = super()._begin(blocking)
+        fetcher = caller(_LIGHTNING, "_PrefetchDataFetcher")
+        self._fetcher = None if fetcher is None else weakref.ref(fetcher)
+        self._before_fetch = None
+        return run
+
+    def _about_to_take(self) -> None:
+        if self._fetcher is None or (fetcher := self._fetcher()) is None:
+            return
+        if self._before_fetch is None or self._before_fetch[0] != fetcher.fetched:
+            self._before_fetch = fetcher.fetched, replace(self._position)
+
+    def _move_to(self, position: Position, cause: str) -> None:
+        super()._move_to(position, cause)
+        self._fetcher = None
+
+    @property
+    def _received(self) -> Position:
+        fetcher = None if self._fetcher is None else self._fetcher()
+        if fetcher is not None and fetcher.batches and self._before_fetch is not None:
+            return self._before_fetch[1]
+        return self._position
