@@ -1,8 +1,10 @@
 """Walks a batch's containers, and keeps their types."""
 
 import copy
+import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -69,3 +71,21 @@ def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
         members += value.values() if isinstance(value, Mapping) else value
     for member in members:
         yield from tensors_in(member, seen)
+
+
+def glimpse(value: Any, crc: int = 0, depth: int = 6) -> int:
+    """A checksum of enough of `value` to tell it from another batch, at a cost that is bounded."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+            return crc
+        flat = value.reshape(-1)
+        value = flat[:: len(flat) // 61 + 1].tolist()
+    if isinstance(value, _PLAIN):
+        return zlib.crc32(
+            ascii(value[:256] if isinstance(value, (str, bytes)) else value).encode(), crc
+        )
+    if not isinstance(value, (list, tuple)):
+        value = value.values() if isinstance(value, Mapping) else attributes_of(value)
+    for member in islice(value, 64 if depth else 0):
+        crc = glimpse(member, crc, depth - 1)
+    return crc

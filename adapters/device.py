@@ -33,10 +33,11 @@ class Transfer:
         self._gpu: Gpu | None = None
         self._copies = device is not None and device.type == "cuda"
         self._latest: Any = None
+        self._filled: dict[int, torch.Tensor] = {}
 
     @property
     def needs_gpu(self) -> bool:
-        return self._copies or self._pin is True
+        return self._copies or (bool(self._pin) and torch.cuda.is_available())
 
     def bind(self) -> None:
         """Settle which GPU is meant, from the consumer's thread."""
@@ -53,7 +54,7 @@ class Transfer:
         if callable(self._pin):
             if self._latest is not None:
                 self._latest.synchronize()  # The function may reuse what is still being copied.
-            batch = self._pin(batch)
+            batch = self._pin(batch) if self._copies else self._not_reused(batch, self._pin(batch))
         elif self._pin:
             # torch's allocator reuses pinned blocks, and only once their copies have finished.
             batch = map_tensors(batch, "pin_memory", _pin)
@@ -71,6 +72,17 @@ class Transfer:
                 sent.copied, [t for t in tensors_in(sent.batch, set()) if t.is_cuda]
             )
         return sent.batch
+
+    def _not_reused(self, batch: Any, pinned: Any) -> Any:
+        given = {tensor.data_ptr() for tensor in tensors_in(batch, set())}
+        filled = {t.data_ptr(): t for t in tensors_in(pinned, set()) if t.data_ptr() not in given}
+        if any(address and address in self._filled for address in filled):
+            raise ValueError(
+                "pin_memory= has filled the buffer of a batch that is still in use. Only with a "
+                "CUDA device= may it reuse one"
+            )
+        self._filled = filled  # Held, so that an allocator can't give out these addresses again.
+        return pinned
 
     def _move(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):

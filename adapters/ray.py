@@ -21,9 +21,7 @@ class RayPool(Cluster):
     """
 
     def __init__(self, workers: int | None = None, **options: Any) -> None:
-        ray = need("ray", "RayPool")
-        if not ray.is_initialized():
-            raise ValueError("Call ray.init() before RayPool(), to say which cluster is meant.")
+        ray = _running_ray()
         # A lost task is run again sample by sample, so that a deadly one is found.
         self._options = {"num_cpus": 1, "max_retries": 0, **options}
         self._max_workers = arguments.positive_or_none("workers", workers) or self._room(ray)
@@ -38,18 +36,19 @@ class RayPool(Cluster):
         self._task  # noqa: B018  Wrong options are refused now.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        _running_ray()
         future: Future[T] = self._task.remote(fn, *args, **kwargs).future()
         return future
 
     def share(self, data: bytes) -> Any:
-        return need("ray", "RayPool").put(data)
+        return _running_ray().put(data)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_task"}
 
     @cached_property
     def _task(self) -> Any:
-        return need("ray", "RayPool").remote(**self._options)(_call)
+        return _running_ray().remote(**self._options)(_call)
 
     def _room(self, ray: Any) -> int:
         needs = {"CPU": self._options["num_cpus"], "GPU": self._options.get("num_gpus")}
@@ -63,6 +62,13 @@ class RayPool(Cluster):
                 "say how many tasks to ask for: RayPool(workers=...)."
             )
         return count
+
+
+def _running_ray() -> Any:
+    ray = need("ray", "RayPool")
+    if not ray.is_initialized():  # Or Ray would start a cluster of its own.
+        raise ValueError("Call ray.init() before using a RayPool, to say which cluster is meant.")
+    return ray
 
 
 def _call(fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,7 +16,13 @@ from asyncpipe.adapters.channel import Channel
 from asyncpipe.adapters.device import DEVICE, Transfer
 from asyncpipe.adapters.ranks import Ranks, distributed
 from asyncpipe.adapters.torch_workers import WorkersLoader, spawning
-from asyncpipe.adapters.trainers import accelerate_saves_too_late, accelerates_wrapper, caller
+from asyncpipe.adapters.trainers import (
+    accelerate_saves_too_late,
+    accelerates_wrapper,
+    caller,
+    lightnings_fetcher,
+)
+from asyncpipe.bridge import worker
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.meeting import Meeting
@@ -30,6 +37,7 @@ from asyncpipe.state import Saved
 T_co = TypeVar("T_co", covariant=True)
 
 _DATALOADERS = ("torch.utils.data.", "torchdata.")
+_NO_WORKERS = "Loop over the dataset itself, or pass num_workers=0."
 _READ_AHEAD = (
     "accelerate's DataLoader reads ahead, so a resume from its state would lose batches. Loop over "
     "the dataset itself, or take no state and resume with skip_first_batches()."
@@ -123,7 +131,7 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same position, and workers of its own."""
         names = "_position", "_started", "_loaded", "_fixed_place", "_elsewhere", "_name"
-        kept = {name: getattr(self, name) for name in names}
+        kept = {name: getattr(self, name) for name in (*names, "_made_in_worker")}
         if spawning():
             self._refuse_to_lose_data()
         # A process that is started to train in finds its own rank, and one to load in has ours.
@@ -160,6 +168,8 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
         return plan if self._transfer is None else self._transfer.after(plan, self._prefetch)
 
     def _meeting(self, place: Place) -> Meeting | None:
+        if self._made_in_worker:  # It has no connection of its own, and is not the rank's only one.
+            return None
         if self._channel is None and (link := self._ranks.connection()) is not None:
             self._channel = Channel(link, self._timeout)
         if self._channel is None:
@@ -187,10 +197,18 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
         return super()._begin(blocking)
 
     def _enter_worker(self) -> None:
-        if self._transfer is not None and self._transfer.needs_gpu:
+        pools = any(isinstance(getattr(s, "executor", 0), Executor) for s in self._stage.chain())
+        if pools or (self._transfer is not None and self._transfer.needs_gpu):
+            what = "a pool that was made outside it" if pools else "device= or pin_memory="
+            raise Error(f"A DataLoader's worker can't use {what}. {_NO_WORKERS}")
+        if worker.slot is not None:
             raise Error(
-                "A DataLoader's worker can't hand on batches that are pinned or on a GPU. Loop "
-                "over the dataset itself, or leave out device= and pin_memory=."
+                f"An ap.DataLoader's worker would repeat this dataset's epoch. {_NO_WORKERS}"
+            )
+        stateful = caller("torchdata.", "StatefulDataLoader") is not None
+        if stateful and lightnings_fetcher() is not None and self._length(self._place()) is None:
+            raise StateError(
+                f"Lightning reads a batch ahead, which a resume would lose. {_NO_WORKERS}"
             )
         self._refuse_to_lose_data()
         self._ranks, self._channel = self._ranks.for_worker(self._name), None
@@ -202,6 +220,12 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
                 "would be lost. Pass shard=False to to_torch(). Or have each rank read only its "
                 "share: loop over the dataset without prepare(), or use "
                 "asyncpipe.adapters.huggingface.Trainer."
+            )
+        timed = next((stage for stage in self._stage.chain() if stage.timed), None)
+        if timed is not None and caller("accelerate.", "IterableDatasetShard") is not None:
+            raise RankError(
+                f"Each rank keeps a part of the order that it sees, but that of '{timed.name}' "
+                "depends on timing. Leave out ordered=False and max_wait=."
             )
         if accelerate_saves_too_late():
             raise StateError(_READ_AHEAD)

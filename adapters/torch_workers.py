@@ -66,6 +66,7 @@ class Board:
 class WorkersLoader(TrainersLoader[T_co]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._made_in_worker = get_worker_info() is not None
         self._board = Board()
         self._elsewhere = False  # Whether another copy has run the latest pass.
         self._worker_pid: int | None = None
@@ -82,7 +83,7 @@ class WorkersLoader(TrainersLoader[T_co]):
         super().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        if _is_idle():
+        if self._worker:
             return {}
         self._catch_up()
         if self._elsewhere:
@@ -93,15 +94,15 @@ class WorkersLoader(TrainersLoader[T_co]):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        if not _is_idle():
+        if not self._worker:
             super().load_state_dict(state_dict)
             # A worker loads for the loop that it was started for.
-            self._post(started=get_worker_info() is not None)
+            self._post(started=self._worker is not None)
 
     def __iter__(self) -> Any:
-        if _is_idle():
+        if self._worker:
             return iter(())
-        if get_worker_info() is not None:
+        if self._worker is not None:
             if self._worker_pid != os.getpid():
                 self._worker_pid = os.getpid()
                 self._enter_worker()
@@ -111,6 +112,12 @@ class WorkersLoader(TrainersLoader[T_co]):
                 self._move_to(Position(self._position.seed, self._next_epoch), "a new loop")
         return super().__iter__()
 
+    @property
+    def _worker(self) -> int | None:
+        """Which worker this copy is in. A loader that was made in one is that worker's own."""
+        info = None if self._made_in_worker else get_worker_info()
+        return None if info is None else info.id
+
     def _enter_worker(self) -> None:
         """Called once in a worker, before its first loop."""
 
@@ -118,19 +125,19 @@ class WorkersLoader(TrainersLoader[T_co]):
         self._catch_up()
         run = super()._begin(blocking)
         self._post(started=True)
-        if get_worker_info() is not None:
+        if self._worker is not None:
             self._fetcher = None  # A fork's copy of it never changes.
         return run
 
     def _end_epoch(self) -> None:
         # StatefulDataLoader would take a worker's state of the next epoch for the rest of this one.
-        if get_worker_info() is None:
+        if self._worker is None:
             super()._end_epoch()
 
     def _move_to(self, position: Position, cause: str) -> None:
         super()._move_to(position, cause)
         self._elsewhere = False
-        if get_worker_info() is None and cause != _OTHER_COPY:
+        if self._worker is None and cause != _OTHER_COPY:
             self._post(started=False)
 
     def _post(self, started: bool) -> None:
@@ -150,8 +157,3 @@ class WorkersLoader(TrainersLoader[T_co]):
         self._move_to(Position(note.seed, note.epoch), _OTHER_COPY)
         self._started = self._elsewhere = note.started
         self._memo.expected, self._loaded = {}, None
-
-
-def _is_idle() -> bool:
-    info = get_worker_info()
-    return info is not None and info.id > 0

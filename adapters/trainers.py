@@ -8,7 +8,7 @@ import weakref
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from asyncpipe.engine.run import Run
+from asyncpipe.engine.dealing import Place
 from asyncpipe.loader import Loader
 from asyncpipe.state import Position
 
@@ -27,6 +27,11 @@ def caller(modules: str | tuple[str, ...], *classes: str) -> Any:
                 return found
         frame = frame.f_back
     return None
+
+
+def lightnings_fetcher() -> Any:
+    """It reads a batch ahead, unless it knows the length."""
+    return caller(_LIGHTNING, "_PrefetchDataFetcher")
 
 
 def accelerates_wrapper() -> Any:
@@ -49,16 +54,16 @@ class TrainersLoader(Loader[T_co]):
     _fetcher: "weakref.ref[Any] | None" = None
     _before_fetch: tuple[int, Position] | None = None
 
-    def _begin(self, blocking: bool) -> Run[T_co]:
+    def _enter_epoch(self) -> Place:
         # It restores a loader's state only for a checkpoint from within an epoch.
         loop = caller(_LIGHTNING, "_FitLoop")
         if loop is not None and (epoch := loop.epoch_progress.current.processed) > self._next_epoch:
             Loader.set_epoch(self, epoch)
-        run = super()._begin(blocking)
-        fetcher = caller(_LIGHTNING, "_PrefetchDataFetcher")
+        place = super()._enter_epoch()
+        fetcher = lightnings_fetcher()
         self._fetcher = None if fetcher is None else weakref.ref(fetcher)
         self._before_fetch = None
-        return run
+        return place
 
     def _about_to_take(self) -> None:
         if self._fetcher is None or (fetcher := self._fetcher()) is None:

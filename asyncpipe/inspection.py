@@ -61,8 +61,8 @@ def _mermaid(plan: Stage[Any]) -> Iterator[str]:
 
 
 def _label(stage: Stage[Any]) -> str:
-    if isinstance(stage, Shard) and stage.problem:
-        return f"{stage.name}  [{stage.problem}]"
+    if isinstance(stage, Shard):
+        return f"shard  [{stage.problem}]" if stage.problem else "shard"
     if not isinstance(stage, Map):
         return stage.name
     where = stage.executor if isinstance(stage.executor, str) else type(stage.executor).__name__

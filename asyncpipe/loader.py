@@ -71,7 +71,7 @@ class Loader(Generic[T_co]):
     @property
     def epoch(self) -> int:
         """The epoch of the running pass, or else of the next."""
-        return self._position.epoch + (self._started and self._run is None)
+        return self._position.epoch + (self._started and not self._in_pass)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A state that was loaded for that epoch still applies."""
@@ -197,6 +197,10 @@ class Loader(Generic[T_co]):
         return self._position.cursor if isinstance(self._position.cursor, Progress) else None
 
     @property
+    def _in_pass(self) -> bool:
+        return self._run is not None
+
+    @property
     def _received(self) -> Position:
         return self._position
 
@@ -252,7 +256,8 @@ class Loader(Generic[T_co]):
         weakref.finalize(self, lifetime.collect)
         return lifetime
 
-    def _begin(self, blocking: bool) -> Run[T_co]:
+    def _enter_epoch(self) -> Place:
+        """Make the position that of a pass which is setting out."""
         if self._closed:
             raise Error(CLOSED)
         place = self._settle()
@@ -262,12 +267,15 @@ class Loader(Generic[T_co]):
             sharding.require_divisible(self._sharded, place)
             self._position.cursor = self._progress or Progress.own(place)
         self._fixed_place = place if self._fixed_place or self._ranks.known else None
-        self._loaded = None
-        self._run = self._launch(self._plan_pass(place), self._position, blocking, self._drain)
+        self._loaded, self._started = None, True
+        return place
+
+    def _begin(self, blocking: bool) -> Run[T_co]:
+        plan = self._plan_pass(self._enter_epoch())
+        self._run = self._launch(plan, self._position, blocking, self._drain)
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
             self._note_drain()
-        self._started = True
         return self._run
 
     def _launch(

@@ -386,17 +386,79 @@ def test_it_pickles_with_its_epoch():
     assert two_epochs(pickle.loads(pickle.dumps(loader))) == two_epochs(loader)
 
 
-def test_a_torch_dataset_of_ours_is_reshuffled_and_resumed_inside_it():
+def test_a_torch_dataset_of_ours_keeps_its_own_epochs_inside_it():
     pipe = ap.source(range(20)).shuffle()
-    loader, expected = (
-        ap.DataLoader(pipe.to_torch(), 4, num_workers=2),
-        pipe.batch(4).collate().loader(),
-    )
-    assert two_epochs(loader) == two_epochs(expected)
-    _, items, states = record(loader)
-    resumed = ap.DataLoader(pipe.to_torch(), 4)
-    resumed.load_state_dict(states[2])
-    assert plain(list(resumed)) == items[2:]
+    expected = two_epochs(pipe.batch(4).collate().loader())
+    assert two_epochs(ap.DataLoader(pipe.to_torch(), 4)) == expected
+    with pytest.raises(ap.Error, match="num_workers=0"):
+        list(ap.DataLoader(data.ChainDataset([pipe.to_torch()]), 4, num_workers=1))
+    with pytest.raises(TypeError, match="DataPipe"):
+        ap.DataLoader(data.datapipes.iter.IterableWrapper(range(3)))
+
+
+class Shuffled(data.IterableDataset):
+    def __init__(self, seeded):
+        self.seeded = seeded
+
+    def __iter__(self):
+        return iter((random if self.seeded else random.SystemRandom()).sample(range(999), 20))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_iterable_is_replayed_exactly_or_not_at_all(workers):
+    with ap.DataLoader(Shuffled(True), 4, num_workers=workers) as loader:
+        _, items, states = record(loader)
+        loader.load_state_dict(states[2])
+        assert plain(list(loader)) == items[2:]
+        loader.dataset.seeded = False
+        loader.load_state_dict(states[2])
+        with pytest.raises(ap.StateError, match="batches"):
+            list(loader)
+
+
+class Reusing:
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        batch = []
+        for n in range(6):
+            batch[:] = n, n + 9
+            yield batch
+
+
+class Stepping(data.Sampler):
+    def __init__(self):
+        self.dice, self.at = random.Random(0), 0
+
+    def __iter__(self):
+        self.at += 2
+        return iter(range(self.at - 2, self.at))
+
+
+def test_samplers_with_habits():
+    both(Squares(), batch_sampler=Reusing(), num_workers=1)
+    assert two_epochs(ap.DataLoader(range(9), sampler=Stepping())) == [[0, 1], [2, 3]]
+    sampler = data.RandomSampler(range(30), generator=torch.Generator())
+    assert len({tuple(ap.DataLoader(range(30), None, sampler=sampler)) for _ in range(2)}) == 2
+
+
+def test_without_workers_nothing_is_read_ahead_and_a_loop_outlives_an_error():
+    loader = ap.DataLoader(range(99), None, sampler=iter(range(99)))
+    assert [next(iter(loader)) for _ in range(3)] == [0, 1, 2]
+    batches = iter(ap.DataLoader(Faulty(lambda: 1 / 0), 7))
+    with pytest.raises(ap.StageError):
+        next(batches)
+    assert (next(batches)[0], len(batches)) == (7, 4)
+
+
+def test_a_shared_tensor_reaches_persistent_workers():
+    dataset = Squares()
+    dataset.offset = torch.zeros((), dtype=torch.int64).share_memory_()
+    with ap.DataLoader(dataset, 23, num_workers=1, persistent_workers=True) as loader:
+        for epoch in range(2):
+            dataset.offset.fill_(epoch)
+            assert next(iter(loader))["n"][0] == epoch
 
 
 def test_a_script_needs_only_another_import(tmp_path):

@@ -2,10 +2,11 @@
 
 import itertools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import plain, run_ranks
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import asyncpipe as ap
@@ -56,6 +57,19 @@ def test_a_worker_may_have_workers_of_its_own():
     pipe = ap.source(range(20)).shuffle().map(abs, executor="process").batch(4).collate()
     loader = DataLoader(pipe.to_torch(seed=3), batch_size=None, num_workers=2)
     assert plain([list(loader), list(loader)]) == plain(epochs(2, pipe))
+
+
+def test_a_dataset_that_is_made_in_a_worker_is_that_workers_own():
+    class Parts(IterableDataset):
+        def __iter__(self):
+            return iter(ap.source(range(get_worker_info().id, 6, 2)).to_torch())
+
+    assert list(DataLoader(Parts(), None, num_workers=2)) == list(range(6))
+
+
+def test_a_pool_from_outside_a_worker_is_refused():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ap.Error, match="num_workers=0"):
+        list(DataLoader(PIPE.map(abs, executor=pool).to_torch(), None, num_workers=1))
 
 
 def test_a_position_that_only_a_worker_knows_is_not_guessed():

@@ -181,6 +181,12 @@ def test_a_pinning_function_may_reuse_its_buffer(cuda_calls):
     assert order == ["fill", "copy", "finish", "fill", "copy"]
 
 
+def test_a_buffer_is_not_reused_while_the_consumer_may_hold_it():
+    with pytest.raises(ap.StageError, match="still in use"):
+        list(BATCHES.to_torch(pin_memory=torch.zeros(4).copy_))
+    assert len(list(BATCHES.to_torch(pin_memory=torch.clone))) == 5
+
+
 def test_pinning_keeps_containers_and_uses_a_class_of_its_own(cuda_calls):
     class Own:
         def __init__(self, calls=()):

@@ -118,6 +118,8 @@ CASES["workers"] = lambda: DataLoader(unsized.to_torch(), 3, num_workers=1)
 for name, make in CASES.items():
     name += " by epoch"
     out[name] = {step: recorded(fit, name, make, None, step) for step in (0, 4, 8)}
+make = lambda: StatefulDataLoader(unsized.to_torch(), 3, num_workers=1)
+out["lossy"] = recorded(fit, "lossy", make, 1, 0)
 """
     return job(tmp_path_factory, source)
 
@@ -128,6 +130,10 @@ CASES = ["gathered", "sized", "unsized", "stateful", "drop-in"]
 @pytest.mark.parametrize("name", [*CASES, *(f"{name} by epoch" for name in [*CASES, "workers"])])
 def test_lightning(lightning, name):
     check(lightning, name)
+
+
+def test_lightning_loses_nothing_in_silence(lightning):
+    assert all("reads a batch ahead" in out["lossy"] for out in lightning)
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +157,8 @@ def fit(name, step):
         torch.manual_seed(0)
         loader = accelerator.prepare(ap.DataLoader(rows, 3, shuffle=True))
     else:
-        dataset = unsized.to_torch(shard="twice" in name)
+        rows = unsized.map(dict, ordered="timed" not in name)
+        dataset = rows.to_torch(shard="twice" in name)
         loader = accelerator.prepare(DataLoader(dataset, 3, num_workers=int("worker" in name)))
         if "ahead" in name:
             accelerator.register_for_checkpointing(dataset)
@@ -176,7 +183,7 @@ for name in ("direct", "rank 0's state", "dispatch", "shard"):
     out[name] = {step: recorded(fit, name, step) for step in (0, 1, 6, 7)}
 for name in ("dispatch twice", "shard twice", "shard twice in a worker", "shard ahead", "drop-in"):
     out[name] = recorded(fit, name, 0)
-out["stateful"] = recorded(fit, "stateful", 0)
+out |= {name: recorded(fit, name, 0) for name in ("stateful", "shard timed")}
 """
     return job(tmp_path_factory, source)
 
@@ -192,6 +199,7 @@ def test_accelerate_loses_nothing_in_silence(accelerate):
             assert "shard=False" in out[name]
         assert "reads ahead" in out["shard ahead"]
         assert "reads ahead" in out["stateful"]
+        assert "depends on timing" in out["shard timed"]
     batches = [batch for out in accelerate for batch in out["drop-in"][:STEPS]]
     assert sorted(itertools.chain(*batches)) == list(range(24))
 

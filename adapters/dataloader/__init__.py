@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
-from functools import partial, update_wrapper
-from itertools import islice
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import update_wrapper
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import torch
 from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from asyncpipe import planner
 from asyncpipe.adapters import trainers
-from asyncpipe.adapters.dataloader.fetching import Fetch, Fetcher, Replica, Replicas, Setup
-from asyncpipe.adapters.dataloader.sampling import Indices
+from asyncpipe.adapters.dataloader.fetching import (
+    Fetch,
+    Fetcher,
+    Replica,
+    Replicas,
+    Setup,
+    in_lists,
+)
+from asyncpipe.adapters.dataloader.sampling import Indices, Samples, generator_of
 from asyncpipe.adapters.device import DEVICE, Transfer
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.items import Origin, locate
-from asyncpipe.engine.run import Run
 from asyncpipe.engine.stage import OUTPUT, Stage
 from asyncpipe.engine.steps import Failure, Step
 from asyncpipe.loader import Loader
-from asyncpipe.ops.batching import Batch
-from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.state import Position, Saved
@@ -36,7 +40,7 @@ T_co = TypeVar("T_co", covariant=True)
 _DATASET = "dataset"
 
 
-class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):  # type: ignore[misc]
+class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):
     """torch's `DataLoader`, with `async for`, exact resume, recovery from crashes, and stats.
 
     As a subclass it has torch check the arguments, and trainers know how to give it a sampler.
@@ -44,8 +48,8 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):  # type:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         data.DataLoader.__init__(self, *args, **kwargs)
-        if isinstance(self.dataset, data.IterDataPipe) and self.num_workers:
-            raise TypeError("A DataPipe can't have workers here. Write it as an ap pipeline.")
+        if isinstance(self.dataset, data.IterDataPipe):
+            raise TypeError("A DataPipe would not be sharded here. Write it as an ap pipeline.")
         self._set_up()
 
     def set_epoch(self, epoch: int) -> None:
@@ -58,6 +62,9 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):  # type:
         ):
             if (tell := getattr(sampler, "set_epoch", None)) is not None:
                 tell(epoch)
+
+    def __iter__(self) -> Any:
+        return super().__iter__() if self.num_workers else _InPlace(self)
 
     def __len__(self) -> int:
         return data.DataLoader.__len__(self)
@@ -73,7 +80,8 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):  # type:
 
     def _set_up(self) -> None:
         before = set(vars(self))
-        self._seeded = self._in_place = False
+        self._seeded = False
+        self._loop: weakref.ref[_InPlace[T_co]] | None = None
         self._transfer: Transfer | None = None
         self._fetcher = self._before_fetch = None
         Loader.__init__(self, self._build(), Ranks(0, 1))
@@ -83,11 +91,12 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):  # type:
         """For each pass, since torch lets arguments be changed afterwards."""
         dataset, workers = self.dataset, self.num_workers
         setup = Setup(dataset, workers, self.worker_init_fn, self.collate_fn)
-        renewed, timeout = not self.persistent_workers, self.timeout or None
+        renewed = not self.persistent_workers or _has_shared_tensor(dataset)
+        timeout = self.timeout or None
         if not isinstance(dataset, data.IterableDataset):
             batched = self.batch_sampler is not None
             sampler = self.batch_sampler if batched else self.sampler
-            indices = Indices(sampler, batched, dataset, self.generator, name="sampler")
+            indices = Indices(sampler, batched, dataset, self._dice, name="sampler")
             return Fetch(
                 indices,
                 Fetcher(setup, batched),
@@ -99,19 +108,27 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):  # type:
                 name=_DATASET,
                 number=1,
             )
-        if workers and not isinstance(dataset, Loader):
+        if workers:
             replica = Replica(setup, self.batch_size, self.drop_last)
             return Replicas(replica, self.prefetch_factor or 1, timeout, renewed, name=_DATASET)
-        # Through a function, or a dataset with a state of its own would be rewound each epoch.
-        stage: Stage[Any] = IterableSource(partial(islice, dataset, None), False, name=_DATASET)
-        if self.batch_size is not None:
-            stage = Batch(stage, self.batch_size, self.drop_last, name="batch", number=1)
-        return Map(stage, self.collate_fn, "thread", 1, name="collate", number=2)
+        lists = _Lists(dataset, self.batch_size, self.drop_last)
+        samples = Samples(lists, False, None, None, self.batch_size, name=_DATASET)
+        return Map(samples, self.collate_fn, "thread", 1, name="collate", number=1)
+
+    @property
+    def _dice(self) -> torch.Generator | None:
+        sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
+        return generator_of(sampler) or self.generator
+
+    @property
+    def _in_pass(self) -> bool:
+        loop = None if self._loop is None else self._loop()
+        return super()._in_pass or (loop is not None and loop.position is self._position)
 
     def _settle(self) -> Place:
         if not self._seeded and self._loaded is None:
             # As late as torch draws it, so that a manual_seed() after construction counts.
-            drawn = torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+            drawn = torch.empty((), dtype=torch.int64).random_(generator=self._dice)
             self._position.seed, self._seeded = int(drawn), True
         return super()._settle()
 
@@ -119,40 +136,88 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):  # type:
         super()._resume(loaded, place)
         self._seeded = True
 
-    def _begin(self, blocking: bool) -> Run[T_co]:
+    def _enter_epoch(self) -> Place:
         self._stage = self._build()
-        # As in torch, so that the dataset may use this thread's handles and generators.
-        self._in_place = blocking and not self.num_workers and isinstance(self._stage, Fetch)
         if self.pin_memory and not torch.cuda.is_available():
-            warnings.warn("pin_memory=True has no effect without a GPU.", stacklevel=4)
+            warnings.warn("pin_memory=True has no effect without a GPU.", stacklevel=1)
         elif self.pin_memory:
             self._transfer = self._transfer or Transfer(None, pin_memory)
             self._transfer.bind()
-        return super()._begin(blocking)
+        return super()._enter_epoch()
 
     def _plan_pass(self, place: Place) -> Prefetch[Any]:
-        if isinstance(self.dataset, Loader):
-            self.dataset.set_epoch(self._position.epoch)
-        if self._in_place:
-            return planner.plan(self._stage.inputs[0])
         ahead = self.prefetch_factor or 2
         plan: Prefetch[Any] = Prefetch(self._stage, ahead, None, name=OUTPUT)
         self._own_stages = [OUTPUT if self._transfer is None else DEVICE]
         return plan if self._transfer is None else self._transfer.after(plan, ahead)
 
     def _receive(self, value: Any, origin: Origin) -> Any:
-        if not self._in_place:
-            return value if self._transfer is None else self._transfer.receive(value)
-        assert isinstance(self._stage, Fetch)
-        position: Position = self._position
-        stats, started = self._memo.stats[_DATASET], perf_counter()
-        step = Step(_DATASET, self._stage.number, self._stage.fn)
-        batch = step.call((position.seed, position.epoch), value, origin)
+        return value if self._transfer is None else self._transfer.receive(value)
+
+
+class _InPlace(Generic[T_co]):
+    """A loop without workers. As in torch, all runs on the caller's thread, when it is asked for,
+    so a dataset may use that thread's handles and generators."""
+
+    def __init__(self, loader: DataLoader[T_co]) -> None:
+        self._loader = loader
+        self.position: Position | None = None
+        self._failed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> T_co:
+        loader = self._loader
+        position = self.position or self._start()
+        loader._about_to_take()
+        failed, self._failed = self._failed, True
+        item = next(self._items, None)
+        self._failed = failed  # After the source's error, its end is not the epoch's.
+        if item is None:
+            if loader._position is position and not failed:
+                loader._end_epoch()
+            raise StopIteration
+        loader._memo.stats[self._source].items += 1
+        stats, started = loader._memo.stats[self._step.name], perf_counter()
+        batch = self._step.call((position.seed, position.epoch), item[0], item[2])
         stats.busy_s += perf_counter() - started
         if type(batch) is Failure:
-            raise locate(batch.error, _DATASET, batch.origin, batch.item)
+            raise locate(batch.error, self._step.name, batch.origin, batch.item)
         stats.items += 1
-        return batch if self._transfer is None else pin_memory(batch)  # type: ignore[no-untyped-call]
+        position.cursor, position.delivered = item[1], position.delivered + 1
+        return cast(T_co, batch if loader._transfer is None else loader._transfer.send(batch).batch)
+
+    def _start(self) -> Position:
+        loader = self._loader
+        loader._enter_epoch()
+        stage, position = cast(Map[Any], loader._stage), loader._position
+        source = cast(Indices, stage.upstream)
+        self._items = source.items((position.seed, position.epoch), loader._memo, position.cursor)
+        self._source, self._step = source.name, Step(stage.name, stage.number, stage.fn)
+        self.position, loader._loop = position, weakref.ref(self)
+        return position
+
+
+@dataclass(frozen=True)
+class _Lists:
+    dataset: Any
+    size: int | None
+    drop_last: bool
+
+    def __iter__(self) -> Iterator[Any]:
+        return in_lists(self.dataset, self.size, self.drop_last)
+
+
+def _has_shared_tensor(dataset: Any) -> bool:
+    """That is how a dataset tells persistent workers its epoch, but ours hold copies of it."""
+    held = getattr(dataset, "__dict__", {})
+    tensors: list[Any] = [value for value in held.values() if isinstance(value, torch.Tensor)]
+    shared = any(tensor.is_shared() for tensor in tensors)
+    return shared or ("dataset" in held and _has_shared_tensor(held["dataset"]))
 
 
 # Lightning reads the names of the arguments, to make a copy with another sampler.

@@ -1,7 +1,7 @@
 """The stages that turn a torch dataset into batches, and what they run in workers."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 
+from asyncpipe.adapters.containers import glimpse
 from asyncpipe.bridge import worker
 from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.pool import Pool
@@ -109,27 +110,35 @@ class Replica:
     due: Any = None
     batches: Iterator[Any] | None = None
 
-    def __call__(self, request: tuple[int, int, int]) -> Any:
-        run, number, batch = request
+    def __call__(self, request: tuple[int, int, int, int]) -> Any:
+        """The batch, and a checksum of it by which a replay is checked."""
+        run, number, batch, latest = request
         if self.batches is None or request != self.due:
             self.setup.become_worker(number)
-            self.batches = self._batches()
-            if (found := sum(1 for _ in islice(self.batches, batch))) < batch:
-                raise StateError(f"Worker {number} had given {batch} batches, and now has {found}.")
+            self.batches = map(
+                self.setup.collate, in_lists(self.setup.dataset, self.batch_size, self.drop_last)
+            )
+            if batch and glimpse(next(islice(self.batches, batch - 1, None), None)) != latest:
+                raise StateError(
+                    f"Worker {number} ran through the dataset again, to resume or after a crash, "
+                    "and got other batches. Have them depend on get_worker_info().seed alone."
+                )
         self.due = None
-        made = next(self.batches, Dropped())
-        self.due = run, number, batch + 1
-        return made
+        for made in self.batches:
+            self.due = run, number, batch + 1, glimpse(made)
+            return made, self.due[3]
+        return Dropped()
 
-    def _batches(self) -> Iterator[Any]:
-        items = iter(self.setup.dataset)
-        if self.batch_size is None:
-            yield from map(self.setup.collate, items)
-            return
-        while len(samples := list(islice(items, self.batch_size))) == self.batch_size:
-            yield self.setup.collate(samples)
-        if samples and not self.drop_last:
-            yield self.setup.collate(samples)
+
+def in_lists(dataset: Iterable[Any], size: int | None, drop_last: bool) -> Iterator[Any]:
+    items = iter(dataset)
+    if size is None:
+        yield from items
+        return
+    while len(samples := list(islice(items, size))) == size:
+        yield samples
+    if samples and not drop_last:
+        yield samples
 
 
 _runs = count()
@@ -137,7 +146,8 @@ _runs = count()
 
 @dataclass(frozen=True, eq=False)
 class Replicas(Stage[Any]):
-    """Workers give a batch each in turn. The cursor is the turn, and each one's count or None."""
+    """Workers give a batch each in turn. The cursor is the turn, and for each that
+    has not ended, its count and the checksum of its latest batch."""
 
     replica: Replica
     ahead: int
@@ -157,7 +167,7 @@ class Replicas(Stage[Any]):
         return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
-        turn, saved = cursor or (0, (0,) * self.replica.setup.workers)
+        turn, saved = cursor or (0, ((0, 0),) * self.replica.setup.workers)
         counts, stats = list(saved), ctx.stats[self.name]
         with ctx.background() as scope:
             queues: list[Queue[Any]] = []
@@ -176,7 +186,7 @@ class Replicas(Stage[Any]):
                     stats.items += 1
                     yield item[0], (turn, tuple(counts)), item[2]
 
-    async def _of_worker(self, ctx: Context, number: int, first: int) -> Items[Any]:
+    async def _of_worker(self, ctx: Context, number: int, start: Cursor) -> Items[Any]:
         fn: Any = self.replica
         step = Step(self.name, self.number, WithDeadline(fn, self.timeout) if self.timeout else fn)
         job, run = Job((step,), seeded=False), next(_runs)
@@ -184,12 +194,15 @@ class Replicas(Stage[Any]):
         thread = ctx.resources.get(f"thread {number} of {self.name}", lambda: Threads(1))
         if self.renewed:
             await thread.run(pool.renew, job)  # After any call that an earlier pass has left.
+        first, latest = start
         for batch in count(first):
             origin = ("", "", number, batch)
-            report = await thread.run(pool.run, job, ctx.key, [((run, number, batch), origin)])
+            task = [((run, number, batch, latest), origin)]
+            report = await thread.run(pool.run, job, ctx.key, task)
             ctx.stats[self.name].busy_s += report.busy_s[0]
             if type(outcome := report.outcomes[0]) is Dropped:
                 return
             if type(outcome) is Failure:
                 raise locate(outcome.error, self.name, origin, None)
-            yield outcome, batch + 1, origin
+            latest = outcome[1]
+            yield outcome[0], (batch + 1, latest), origin

@@ -1,4 +1,4 @@
-"""The stage that runs a torch sampler. It streams, since a sampler may be endless."""
+"""The stages that run a sampler or an iterable dataset in this process. Either may be endless."""
 
 import base64
 import copy
@@ -10,15 +10,16 @@ from collections.abc import Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch.utils import data
 
+from asyncpipe.adapters.containers import glimpse
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.bridge.seeding import global_states, set_global_states
-from asyncpipe.engine.context import Context
+from asyncpipe.engine.context import Context, Memo
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, locate
 from asyncpipe.engine.randomness import derive
 from asyncpipe.engine.stage import Stage
@@ -26,7 +27,6 @@ from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import Error, StateError
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-_MOST_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,7 @@ class Indices(Stage[Any]):
     batched: bool
     dataset: Any
     generator: torch.Generator | None  # The loader's, from which its seed was drawn.
+    most_at_once: ClassVar[int] = 16
 
     @property
     def signature(self) -> str:
@@ -45,7 +46,7 @@ class Indices(Stage[Any]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         stats, at_once = ctx.stats[self.name], 1
-        items = self._items(ctx, cursor)
+        items = self.items(ctx.key, ctx.memo, cursor)
         with closing(Threads(1)) as thread:
             while chunk := await thread.run(list, islice(items, at_once)):
                 for item in chunk:
@@ -53,17 +54,39 @@ class Indices(Stage[Any]):
                     yield item
                     if ctx.drain.asked:
                         return
-                at_once = min(2 * at_once, _MOST_AT_ONCE)
+                at_once = min(2 * at_once, self.most_at_once)
 
-    def _items(self, ctx: Context, cursor: Cursor) -> Iterator[Item[Any]]:
+    def items(self, key: tuple[int, ...], memo: Memo, cursor: Cursor) -> Iterator[Item[Any]]:
         try:
             if isinstance(self.dataset, Sized):
-                ctx.check_input(self.input, f"a dataset of {len(self.dataset)} items")
-            yield from _Walk(self, ctx.key, cursor).items()
+                memo.check_input(self.input, f"a dataset of {len(self.dataset)} items")
+            yield from _Walk(self, key, cursor).items()
         except Error:
             raise
         except Exception as error:
             raise locate(error, self.name, None, None) from error
+
+    def kept(self, index: Any, crc: int) -> tuple[Any, int]:
+        """A copy, since a sampler may reuse its list, and the checksum extended by it."""
+        if self.batched and not isinstance(index, Sized):
+            index = list(index)
+        index = index.clone() if isinstance(index, torch.Tensor) else copy.copy(index)
+        return index, zlib.crc32(json.dumps(index, default=_spelt).encode(), crc)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples(Indices):
+    """An iterable dataset is its own sampler, whose "indices" are the samples."""
+
+    size: int | None = None
+    most_at_once = 1
+
+    @property
+    def signature(self) -> str:
+        return f"iterable(batch_size={self.size})"
+
+    def kept(self, index: Any, crc: int) -> tuple[Any, int]:
+        return index, glimpse(index if self.size is None else index[0], crc)
 
 
 class _Walk:
@@ -87,6 +110,16 @@ class _Walk:
             for index in part:
                 index = self._note(index)
                 yield index, (self._count, self._crc, self._place, drawn), self._origin(index)
+                if self._count == 1:
+                    self._write_back()
+        self._write_back()
+
+    def _write_back(self) -> None:
+        """What the copy has counted is the sampler's own to keep."""
+        for own, copied in zip(_nested(self._stage.sampler), _nested(self._sampler), strict=True):
+            if own is not copied:
+                plain = {k: v for k, v in vars(copied).items() if type(v) in (int, float, list)}
+                vars(own).update(plain)
 
     def _caught_up(self, now: dict[str, Any]) -> Iterator[Any]:
         count, crc, place, drawn = self._saved
@@ -106,20 +139,21 @@ class _Walk:
         # Trainers keep rank 0's state, which takes the other ranks to the same step.
         if place == self._place and (self._count, self._crc) != (count, crc):
             raise StateError(
-                f"The sampler's first {count} batches are not those of the saved run. Give it "
-                "the same options and the same set_epoch(), and have its order depend on no more."
+                f"The {self._stage.name}'s first {count} batches are not those of the saved run. "
+                "Give it the same options and set_epoch(), and have its order depend on no more."
             )
         return indices
 
     def _note(self, index: Any) -> Any:
-        index = index if not self._stage.batched or isinstance(index, Sized) else list(index)
+        index, self._crc = self._stage.kept(index, self._crc)
         self._count += 1
-        self._crc = zlib.crc32(json.dumps(index, default=_spelt).encode(), self._crc)
         return index
 
     def _origin(self, index: Any) -> Origin:
         """With the step as its draw, since an index may come twice."""
         draw = -self._count
+        if isinstance(self._stage, Samples):
+            return "", "", 0, self._count - 1
         if not self._stage.batched or not len(index):
             return "", "", 0, _number(index, self._count - 1), draw
         return tuple(("", "", 0, _number(each, n), draw, -1 - n) for n, each in enumerate(index))
@@ -145,6 +179,11 @@ def _nested(sampler: Any) -> Iterator[Any]:
         yield sampler
         inner = getattr(sampler, "sampler", None)
         sampler = None if inner is sampler else inner
+
+
+def generator_of(sampler: Any) -> torch.Generator | None:
+    found = (each.generator for each in _nested(sampler) if isinstance(each, _RANDOM_SAMPLERS))
+    return next(found, None)
 
 
 def _may_use_globals(sampler: Any) -> bool:

@@ -58,6 +58,18 @@ class Memo:
     paces: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 
+    def check_input(self, number: int | str, summary: str) -> None:
+        """Record what this input holds, and refuse a loaded state that saw something else."""
+        key = str(number)
+        expected = self.expected.get(key, summary)
+        if expected != summary:
+            raise StateError(
+                f"The state was saved over {expected}, but the pipeline now reads {summary}. "
+                "Restore that data, or start without the state and call set_epoch()."
+            )
+        self.expected.pop(key, None)
+        self.found[key] = summary
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -142,15 +154,3 @@ class Context:
         other = self.as_rank(place, {})
         other.stats, other.drain = defaultdict(StageStats), Drain()
         return other
-
-    def check_input(self, number: int | str, summary: str) -> None:
-        """Record what this input holds, and refuse a loaded state that saw something else."""
-        key = str(number)
-        expected = self.memo.expected.get(key, summary)
-        if expected != summary:
-            raise StateError(
-                f"The state was saved over {expected}, but the pipeline now reads {summary}. "
-                "Restore that data, or start without the state and call set_epoch()."
-            )
-        self.memo.expected.pop(key, None)
-        self.memo.found[key] = summary

@@ -42,7 +42,7 @@ class Files(Listed[File]):
             stats = ctx.stats[self.name]
             ctx.memo.listings[self.name] = await list_files(ctx, stats, self.patterns, self.storage)
         listing = ctx.memo.listings[self.name]
-        ctx.check_input(self.input, listing.summary)
+        ctx.memo.check_input(self.input, listing.summary)
 
         def fetch(number: int) -> tuple[File, Origin]:
             file = listing[number]

@@ -52,7 +52,7 @@ class ImageFolder(Listed[dict[str, Any]]):
             ctx.memo.listings[self.name] = await self._list(ctx)
         images = ctx.memo.listings[self.name]
         classes = f"{len(images.classes)} classes ({crc32(ascii(images.classes).encode()):08x})"
-        ctx.check_input(self.input, f"{images.summary} in {classes}")
+        ctx.memo.check_input(self.input, f"{images.summary} in {classes}")
 
         def fetch(number: int) -> tuple[dict[str, Any], Origin]:
             file, label = images[number], images.labels[number]

@@ -139,7 +139,7 @@ class SequenceSource(Indexed[T]):
             size = await ctx.threads.run(len, self.items) if self.slow_len else len(self.items)
         except Exception as error:
             raise locate(error, self.name, None, None) from error
-        ctx.check_input(self.input, f"a source of {size} items")
+        ctx.memo.check_input(self.input, f"a source of {size} items")
         return Index(size, lambda n: (self.items[n], ("", "", self.input, n)))
 
 

@@ -75,7 +75,7 @@ class Join(Operator[Any]):
             raise
         except Exception as error:
             raise locate(error, self.name, None, None) from error
-        ctx.check_input(f"{self.input}.{self.number}", f"a table of {len(table)} keys")
+        ctx.memo.check_input(f"{self.input}.{self.number}", f"a table of {len(table)} keys")
         async with ctx.open(self.upstream, cursor) as items:
             async for item, position, origin in items:
                 try:

@@ -47,5 +47,5 @@ class Materialize(Listed[T], Operator[T]):
             summary = f"{len(items)} kept items ({crc:08x})"
             self.kept.by_input[self.input] = wanted, items, summary
         ctx.memo.listings[self.name] = items
-        ctx.check_input(input_key(self), summary)
+        ctx.memo.check_input(input_key(self), summary)
         return Index(len(items), items.__getitem__)

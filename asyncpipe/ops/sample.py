@@ -136,7 +136,7 @@ class Sampled(View[T]):
         for inputs in (ctx.memo.found, ctx.memo.expected):
             for other in [name for name in inputs if name.startswith(prefix) and name != key]:
                 del inputs[other]
-        ctx.check_input(key, summary)
+        ctx.memo.check_input(key, summary)
 
 
 def _is_fixed(sampler: Any) -> bool:
