@@ -3,9 +3,11 @@ VENV ?= .venv
 # A narrower requirement for torch, such as TORCH=torch==2.13.0.
 TORCH ?= torch
 BIN := $(VENV)/bin
+# The peers have requirements of their own, so they get another environment.
+PEERS := $(VENV)-bench
 SERVERS := $(CURDIR)/.servers
 
-.PHONY: demo test lint bench servers
+.PHONY: demo test lint bench bench-all servers
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),'$(DATA)') $(ARGS)
@@ -29,13 +31,14 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed-bench
-	$(BIN)/python benchmarks/tar_shards.py
-	$(BIN)/python benchmarks/good_guest.py
-	$(BIN)/python benchmarks/object_stores.py
-	$(BIN)/python benchmarks/readers.py
-	$(BIN)/python benchmarks/ranks.py
-	$(BIN)/python benchmarks/gpu_idle.py
+bench:
+	$(MAKE) VENV=$(PEERS) $(PEERS)/installed-bench
+	$(PEERS)/bin/python benchmarks/compare.py --chart docs/comparison.svg $(ARGS)
+
+bench-all: bench
+	for name in steadiness tuning good_guest object_stores readers ranks gpu_idle; do \
+		$(PEERS)/bin/python benchmarks/$$name.py || exit; \
+	done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -1,43 +1,26 @@
 """Asyncio-native data loading for machine learning."""
 
+import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from asyncpipe import decoders
-from asyncpipe.adapters.sync import run
-from asyncpipe.bridge.per_worker import per_worker
-from asyncpipe.combining import concat, mix, zip
 from asyncpipe.engine.randomness import rng
-from asyncpipe.engine.stats import StageStats, Stats
-from asyncpipe.errors import (
-    Error,
-    FormatError,
-    MissingPackageError,
-    Origin,
-    RankError,
-    StageError,
-    StateError,
-    StorageError,
-    WorkerError,
-)
-from asyncpipe.formats.records import Member
-from asyncpipe.inspection import Check
-from asyncpipe.loader import Loader
-from asyncpipe.ops.summary import Summary
-from asyncpipe.pipeline import Pipeline
-from asyncpipe.reading import read
-from asyncpipe.sources import files, image_folder, source
-from asyncpipe.storage.file import File, Storage
+
+# A worker runs little of the library, and importing the rest would double its start-up time.
+if TYPE_CHECKING or "asyncpipe_worker" not in sys._xoptions:
+    from asyncpipe.api import *  # noqa: F403
 
 if TYPE_CHECKING:
     from asyncpipe.adapters.dataloader import DataLoader
 else:
 
     def __getattr__(name):
-        if name != "DataLoader":
+        if name not in __all__:
             raise AttributeError(f"module 'asyncpipe' has no attribute {name!r}")
-        from asyncpipe.adapters.dataloader import DataLoader  # It imports torch.
-
-        return DataLoader
+        home = "adapters.dataloader" if name == "DataLoader" else "api"  # The first imports torch.
+        if name == "decoders":
+            return importlib.import_module("asyncpipe.decoders")
+        return getattr(importlib.import_module(f"asyncpipe.{home}"), name)
 
 
 __all__ = [

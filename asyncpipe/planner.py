@@ -14,6 +14,7 @@ from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.mapping import DEBUG, Map
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.queue_source import QueueSource
+from asyncpipe.ops.read_bytes import ReadBytes
 from asyncpipe.ops.take import Skip, Take
 
 T = TypeVar("T")
@@ -99,6 +100,9 @@ def _fuse(stage: Stage[T]) -> Stage[T]:
                 fused=(*work.fused, work),
                 batched=True,
             )
+    if _fusable(stage) and isinstance(upstream, ReadBytes) and upstream.suits_a_worker:
+        in_worker = replace(upstream, executor="process", concurrency=stage.concurrency)
+        upstream = in_worker if _run_alike(stage, in_worker) else upstream
     if _fusable(stage) and _fusable(upstream) and _run_alike(stage, upstream):
         return replace(stage, upstream=upstream.upstream, fused=(*upstream.fused, upstream))
     return replace(stage, upstream=upstream)

@@ -20,7 +20,7 @@ from asyncpipe.ops.mapping import DatasetItems
 from asyncpipe.ops.queue_source import QueueSource
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
-from asyncpipe.storage.urls import normalise, split_chain
+from asyncpipe.storage.urls import common_folder, normalise, split_chain
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -87,7 +87,9 @@ def files(
             raise TypeError(f"files() takes paths and URLs, not {type(url).__name__}.")
     if not given or "" in given:
         raise ValueError("files() was given an empty list or an empty path.")
-    return Pipeline(Files(tuple(map(normalise, given)), storage or DEFAULT_STORAGE, name="files"))
+    patterns = tuple(map(normalise, given))
+    folder = common_folder(patterns)
+    return Pipeline(Files(patterns, storage or DEFAULT_STORAGE, folder, name="files"))
 
 
 def image_folder(

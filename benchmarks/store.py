@@ -21,9 +21,10 @@ RANGE = re.compile(r"\nrange: bytes=(\d+)-(\d*)", re.IGNORECASE)
 
 
 @contextlib.contextmanager
-def serving(folder: Path) -> Iterator[str]:
+def serving(folder: Path, latency: float = 0.03) -> Iterator[str]:
     """The URL at which the files of `folder` are served."""
-    with subprocess.Popen([sys.executable, __file__, folder], stdout=subprocess.PIPE) as process:
+    command = [sys.executable, __file__, folder, str(latency)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout is not None
             yield f"http://127.0.0.1:{int(process.stdout.readline())}"
@@ -31,13 +32,16 @@ def serving(folder: Path) -> Iterator[str]:
             process.kill()
 
 
-async def serve(objects: dict[str, memoryview]) -> None:
+async def serve(objects: dict[str, memoryview], latency: float) -> None:
     dice = random.Random(0)
 
     async def reply(request: str, writer: asyncio.StreamWriter) -> None:
-        await asyncio.sleep(0.3 if dice.random() < 0.01 else 0.03)
+        await asyncio.sleep(latency * (10 if dice.random() < 0.01 else 1))
         method, path, _ = request.split(maxsplit=2)
-        body = objects[path.rpartition("/")[2]]  # The folder is ignored, so it can be a bucket.
+        # The folder is ignored, so it can be a bucket.
+        if (body := objects.get(path.rpartition("/")[2])) is None:
+            writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+            return
         head = "200 OK"
         if span := RANGE.search(request):
             first, last = int(span[1]), min(int(span[2] or len(body)), len(body) - 1)
@@ -49,7 +53,8 @@ async def serve(objects: dict[str, memoryview]) -> None:
         body = body[: 0 if method == "HEAD" else None]
         due = time.monotonic()
         for start in range(0, len(body), PIECE):
-            await asyncio.sleep(max(0, due - time.monotonic()))
+            if start:
+                await asyncio.sleep(max(0, due - time.monotonic()))
             writer.write(body[start : start + PIECE])
             await writer.drain()
             # A timer that fires late is made up for, but a reader that paused earns no burst.
@@ -67,4 +72,6 @@ async def serve(objects: dict[str, memoryview]) -> None:
 
 if __name__ == "__main__":
     paths = Path(sys.argv[1]).iterdir()
-    uvloop.run(serve({path.name: memoryview(path.read_bytes()) for path in paths}))
+    uvloop.run(
+        serve({path.name: memoryview(path.read_bytes()) for path in paths}, float(sys.argv[2]))
+    )

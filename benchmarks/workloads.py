@@ -28,8 +28,11 @@ class Workload:
     def urls(self, root: str) -> list[str]:
         return [f"{root}/{self.name}-{shard}.tar" for shard in range(SHARDS)]
 
+    def jpegs(self) -> list[bytes]:
+        return [self._jpeg(np.random.default_rng(seed)) for seed in range(128)]
+
     def write(self, folder: Path) -> None:
-        jpegs = [self._jpeg(np.random.default_rng(seed)) for seed in range(128)]
+        jpegs = self.jpegs()
         for shard, path in enumerate(self.urls(str(folder))):
             with tarfile.open(path, "w") as tar:
                 for index in range(shard, self.count, SHARDS):

@@ -437,7 +437,8 @@ class Stepping(data.Sampler):
 
 
 def test_samplers_with_habits():
-    both(Squares(), batch_sampler=Reusing(), num_workers=1)
+    with ap.DataLoader(range(20), batch_sampler=Reusing(), num_workers=1) as loader:
+        assert [batch.tolist() for batch in loader] == [[n, n + 9] for n in range(6)]
     assert two_epochs(ap.DataLoader(range(9), sampler=Stepping())) == [[0, 1], [2, 3]]
     sampler = data.RandomSampler(range(30), generator=torch.Generator())
     assert len({tuple(ap.DataLoader(range(30), None, sampler=sampler)) for _ in range(2)}) == 2

@@ -30,6 +30,9 @@ def recorded(run, *args):
         run(*args)
     except ap.Error as error:
         return str(error)
+    except RuntimeError as error:  # Lightning's clean-up fails after an error in iter().
+        assert isinstance(error.__context__, ap.Error)
+        return str(error.__context__)
     return list(seen)
 """
 END = """

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
-Array: TypeAlias = npt.NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,8 @@ class Stack:
         if isinstance(self.rows, np.ndarray):
             out[...] = self.rows
         else:
-            np.stack(self.rows, out=out)
+            for place, row in enumerate(self.rows):  # Quicker than `np.stack`, for small rows.
+                out[place] = row
         return buffer
 
     def build(self) -> Any:

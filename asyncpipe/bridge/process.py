@@ -20,8 +20,10 @@ from asyncpipe.errors import WorkerError
 
 # A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
 _BOOTSTRAP = (
+    "-Xasyncpipe_worker",
+    "-c",
     "import sys; sys.path[:] = sys.argv[3:]; from asyncpipe.bridge.worker import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))"
+    "main(int(sys.argv[1]), int(sys.argv[2]))",
 )
 _ONE_MATH_THREAD = {
     f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
@@ -93,7 +95,7 @@ class WorkerProcess:
                 if job is not self._job:
                     self._job = job
                     wire.send(self._ends[0], None, [job])
-                wire.send(self._ends[0], (key, self._leases.returned(), on_trial), request)
+                wire.send(self._ends[0], (key, on_trial), request)
         try:
             turn.wait()
             if self.dead:
@@ -159,7 +161,7 @@ class WorkerProcess:
                 other.setblocking(True)
             fds = [end.fileno() for end in theirs]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, *map(str, fds), *map(str, sys.path)],
+                [sys.executable, *_BOOTSTRAP, *map(str, fds), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 env=_KEEP_FREED_MEMORY | os.environ | _ONE_MATH_THREAD,

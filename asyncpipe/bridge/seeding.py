@@ -1,8 +1,8 @@
 """Seeds a worker's global generators for each call, so that they don't depend on scheduling."""
 
 import importlib.util
-import random
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -12,16 +12,25 @@ import numpy as np
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, sample_seed
 
+# All three are Mersenne Twisters, so each takes different bits.
+_SEEDERS: dict[str, Callable[[Any, int], object]] = {
+    "random": lambda module, seed: module.seed(seed),
+    "numpy.random": lambda module, seed: module.seed(seed >> 96),
+    "torch": lambda module, seed: module.default_generator.manual_seed(seed % 2**63),
+}
+
 
 def global_states() -> dict[str, Any]:
     """Of the global generators, as JSON data."""
     kind, keys, *rest = np.random.get_state()
-    version, numbers, gauss = random.getstate()
+    version, numbers, gauss = importlib.import_module("random").getstate()
     states = {
         "random": [version, list(numbers), gauss],
         "numpy": [kind, np.asarray(keys).tolist(), *rest],
     }
-    if (torch := sys.modules.get("torch")) is not None:
+    if (torch := sys.modules.get("torch")) and hasattr(
+        torch, "get_rng_state"
+    ):  # Not while it is imported.
         states["torch"] = torch.get_rng_state().tolist()
     return states
 
@@ -29,7 +38,7 @@ def global_states() -> dict[str, Any]:
 def set_global_states(states: dict[str, Any]) -> None:
     """Those that are given."""
     if state := states.get("random"):
-        random.setstate((state[0], tuple(state[1]), state[2]))
+        sys.modules["random"].setstate((state[0], tuple(state[1]), state[2]))
     if state := states.get("numpy"):
         np.random.set_state(tuple(state))
     if state := states.get("torch"):
@@ -38,40 +47,39 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 class GlobalSeeder:
-    """Also an import hook: a function that imports torch as it runs finds it already seeded."""
+    """Only those whose modules are loaded. It is also an import hook, so a function that imports
+    one as it runs finds it already seeded."""
 
     def __init__(self) -> None:
-        self._seed = 0
+        self._call: tuple[PassKey, int, Origin] = (), 0, ("", "")
+        self._importing: set[str] = set()
+        self._loaded = [(seed, sys.modules[n]) for n, seed in _SEEDERS.items() if n in sys.modules]
         sys.meta_path.insert(0, self)
 
     def __call__(self, key: PassKey, stage: int, origin: Origin) -> None:
-        # All three are Mersenne Twisters, so each takes different bits.
-        self._seed = seed = sample_seed(key, stage, origin)
-        random.seed(seed)
-        np.random.seed(seed >> 96)
-        if (torch := sys.modules.get("torch")) is not None:
-            self._seed_torch(torch)
+        self._call = key, stage, origin
+        if self._loaded:
+            number = sample_seed(key, stage, origin)
+            for seed, module in self._loaded:
+                seed(module, number)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self not in sys.meta_path:
+        if name not in _SEEDERS or name in self._importing:
             return None
-        sys.meta_path.remove(self)
+        self._importing.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            sys.meta_path.insert(0, self)
+            self._importing.remove(name)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_seed(module: ModuleType) -> None:
-                states = random.getstate(), np.random.get_state()
+                states = global_states() if name == "torch" else {}  # Its import draws numbers.
                 execute(module)
-                random.setstate(states[0])
-                np.random.set_state(states[1])
-                self._seed_torch(module)
+                set_global_states(states)
+                self._loaded.append((_SEEDERS[name], module))
+                _SEEDERS[name](module, sample_seed(*self._call))
 
             spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
         return spec
-
-    def _seed_torch(self, torch: ModuleType) -> None:
-        torch.default_generator.manual_seed(self._seed % 2**63)

@@ -1,23 +1,20 @@
 """Nameless shared memory that a worker writes results into and the parent lends to the consumer.
 
 A segment has no name to leak and takes no room in /dev/shm. It is recycled, since writing to a
-fresh mapping is several times slower than writing to a used one.
+fresh mapping is several times slower than writing to a used one. Its last byte marks it free.
 """
 
 import ctypes
 import mmap
 import os
-import tempfile
 import weakref
-from collections import deque
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
-Bytes: TypeAlias = npt.NDArray[np.uint8]
+Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -43,6 +40,7 @@ class _Mapping:
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.size = size
+        self.free = ctypes.c_bool.from_address(address + size - 1)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -61,12 +59,11 @@ class _Lease:
 
 
 class Arena:
-    """The worker's side: its segments, and which of them the parent has given back."""
+    """The worker's side: its segments."""
 
     def __init__(self) -> None:
         self._segments: dict[int, _Mapping] = {}
         self._numbers = count()
-        self.free: list[int] = []
 
     def place(self, sizes: list[int]) -> tuple[Placement, list[Bytes], int | None]:
         """Room for arrays of these sizes, and the descriptor to send if the segment is new."""
@@ -76,16 +73,17 @@ class Arena:
             end = start + size
             spans.append((start, end))
         fd = replaced = None
-        number = next((n for n in reversed(self.free) if self._segments[n].size >= end), None)
+        free = [n for n, segment in self._segments.items() if segment.free.value]
+        number = next((n for n in free if self._segments[n].size > end), None)
         if number is not None:
-            self.free.remove(number)
+            self._segments[number].free.value = False
         else:
             # Untouched pages cost nothing, so rounding up makes room for sizes that vary.
             capacity = 1 << end.bit_length()
             number, fd = next(self._numbers), _nameless_file(capacity)
             self._segments[number] = _Mapping(fd, capacity)
-            if self.free:
-                del self._segments[replaced := self.free.pop(0)]
+            if free:
+                del self._segments[replaced := free[0]]
         memory = np.asarray(self._segments[number])
         placement = Placement(number, len(memory), spans, replaced)
         return placement, [memory[start:end] for start, end in spans], fd
@@ -98,7 +96,6 @@ class Leases:
         self._limit = limit
         self._segments: dict[int, _Mapping] = {}
         self._on_loan: set[int] = set()
-        self._returned: deque[int] = deque()
 
     def borrow(self, placement: Placement, fd: int | None) -> list[Bytes]:
         number = placement.segment
@@ -113,28 +110,29 @@ class Leases:
             del self._segments[placement.replaces]
         lease = _Lease(self._segments[number])
         self._on_loan.add(number)
-        weakref.finalize(lease, self._give_back, number).atexit = False
+        weakref.finalize(
+            lease, self._give_back, number, self._segments[number], os.getpid()
+        ).atexit = False
         memory = np.asarray(lease)
         views = [memory[start:end] for start, end in placement.spans]
         return views if len(self._on_loan) <= self._limit else [view.copy() for view in views]
-
-    def returned(self) -> list[int]:
-        """The segments that have come free since this was last asked."""
-        return [self._returned.popleft() for _ in range(len(self._returned))]
 
     def clear(self) -> None:
         """Unmap each segment as soon as the consumer has let go of it."""
         self._segments.clear()
 
-    def _give_back(self, number: int) -> None:
-        self._on_loan.discard(number)
-        self._returned.append(number)
+    def _give_back(self, number: int, segment: _Mapping, owner: int) -> None:
+        if os.getpid() == owner:  # A fork has its own copy of the lease, and the same memory.
+            self._on_loan.discard(number)
+            segment.free.value = True
 
 
 def _nameless_file(size: int) -> int:
     if hasattr(os, "memfd_create"):
         fd = os.memfd_create("asyncpipe")
     else:
+        import tempfile  # Only here, as it brings `random`, which then has to be seeded.
+
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     os.ftruncate(fd, size)

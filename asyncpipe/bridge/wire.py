@@ -9,6 +9,7 @@ from typing import Any
 
 _LENGTHS = struct.Struct("!QQ")
 _MAX_PARTS = 512  # Below every system's limit on the buffers of one call.
+_SMALL = 256 << 10
 _MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB.
 
 
@@ -34,8 +35,12 @@ def receive(sock: socket.socket) -> tuple[Any, bytes, int | None]:
     start, fds, _, _ = socket.recv_fds(sock, _LENGTHS.size, 1)
     try:
         head_size, body_size = _LENGTHS.unpack(start + _read(sock, _LENGTHS.size - len(start)))
-        header = pickle.loads(_read(sock, head_size))
-        return header, _read(sock, body_size), fds[0] if fds else None
+        if body_size < _SMALL:  # One call less, for a copy.
+            both = _read(sock, head_size + body_size)
+            head, body = both[:head_size], both[head_size:]
+        else:
+            head, body = _read(sock, head_size), _read(sock, body_size)
+        return pickle.loads(head), body, fds[0] if fds else None
     except BaseException:
         for fd in fds:
             os.close(fd)

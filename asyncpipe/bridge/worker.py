@@ -1,6 +1,7 @@
 """The worker process: receives a job once, then runs tasks until its parent is gone."""
 
 import fcntl
+import gc
 import os
 import select
 import signal
@@ -49,6 +50,7 @@ def main(socket_fd: int, lifeline: int) -> None:
             wire.send(sock, traceback.format_exc(), [])
             return
         del body
+        gc.freeze()  # All that is loaded by now is here to stay.
         wire.send(sock, None, [])
         arena = Arena()
         while True:
@@ -61,7 +63,7 @@ def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) ->
     if header is None:  # Another job. If it can't be loaded, this one's replacement will say why.
         renewed: Job = load_request(body)
         return renewed
-    key, returned, on_trial = header
+    key, on_trial = header
 
     def announce_and_seed(key: PassKey, stage: int, origin: Origin) -> None:
         wire.send(sock, stage, [])
@@ -69,7 +71,6 @@ def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) ->
 
     if on_trial:  # Should this process die, the parent will know how far it had got.
         wire.send(sock, job.steps[0].number, [])
-    arena.free += returned
     placement = fd = None
     shared: list[Stack] = []
     problem = "The item could not be unpickled in the worker"

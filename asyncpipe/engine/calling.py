@@ -27,9 +27,20 @@ class Pace:
     due: float = 0.0
 
 
-class Patient:
+class _Around:
     chunk = 1
+    _inner: Executor
 
+    @property
+    def concurrency(self) -> int:
+        return self._inner.concurrency
+
+    @property
+    def look_ahead(self) -> int:
+        return self._inner.look_ahead
+
+
+class Patient(_Around):
     def __init__(
         self,
         inner: Executor,
@@ -40,7 +51,6 @@ class Patient:
         rate: float | None,
         pace: Pace,
     ) -> None:
-        self.concurrency, self.look_ahead = inner.concurrency, inner.look_ahead
         self._inner = inner
         self._name = name
         self._stats = stats
@@ -73,14 +83,11 @@ class Patient:
             return [Failure(self._name, error, *task[0])]
 
 
-class Grouped:
+class Grouped(_Around):
     """Its items are groups, and its outcomes lists. A group that fails is run again item by item,
     so an error names the right sample, and what is skipped does not depend on the grouping."""
 
-    chunk = 1
-
     def __init__(self, inner: Executor, stats: StageStats, stops_at_failure: bool) -> None:
-        self.concurrency, self.look_ahead = inner.concurrency, inner.look_ahead
         self._inner = inner
         self._stats = stats
         self._stops = stops_at_failure

@@ -23,6 +23,8 @@ from asyncpipe.engine.tasks import Scope
 _FIRST_GUESS_BYTES = 4 << 20
 # One runner gets through any number of calls that don't suspend, so waking them all is waste.
 _MAX_WAKING = 4
+# More than this that is ready and not yet wanted is of no use, whatever the budget.
+_AMPLE_BYTES = 8 << 20
 _SPARE_STATS = StageStats()
 
 _Input: TypeAlias = tuple[Item[Any], int]  # With its size.
@@ -76,13 +78,14 @@ class ConcurrentMap:
 
         self._waiting: deque[_Input] = deque()
         self._input_bytes = 0  # Of the items that are waiting or running.
+        self._waiting_bytes = 0
         self._input_ended = False
         self._input_error: Exception | None = None
         self._room = Signal()
 
         self._chunks: deque[_Chunk] = deque()  # In the order in which they will be handed on.
         self._started = 0  # Chunks that are running, or finished and not handed on.
-        self._running_items = 0
+        self._running_chunks = self._running_items = 0
         self._result_bytes = 0
         self._estimate = _FIRST_GUESS_BYTES
         self._measured = False
@@ -97,10 +100,18 @@ class ConcurrentMap:
     def __len__(self) -> int:
         return sum(len(chunk.results or ()) for chunk in list(self._chunks))
 
-    async def outcomes(self, items: Items[Any]) -> Items[Any]:
-        """Each item with its outcome in place of its value. Takes over closing `items`."""
+    async def outcomes(self, items: Items[Any], begun: Item[Any] | None = None) -> Items[Any]:
+        """Each item with its outcome in place of its value. Takes over closing `items`.
+
+        `begun` comes before them, and is a call that has to go on in this task.
+        """
         with self._ctx.background() as scope:
             scope.spawn(self._feed, scope, items)
+            if begun is not None:
+                token = _running.set((self, _Chunk()))
+                (outcome,) = await self._executor.run([(begun[0], begun[2])])
+                _running.reset(token)
+                yield outcome, begun[1], begun[2]
             while True:
                 if not self._can_hand_on():
                     started = perf_counter()
@@ -132,6 +143,7 @@ class ConcurrentMap:
                     size = self._weigh_input(item[0])
                     self._waiting.append((item, size))
                     self._input_bytes += size
+                    self._waiting_bytes += size
                     del item
                     self._recruit(scope)
                     if not self._has_room():
@@ -143,6 +155,8 @@ class ConcurrentMap:
 
     def _has_room(self) -> bool:
         wanted = self._executor.concurrency * self._executor.chunk
+        if len(self._waiting) >= self._executor.chunk and self._waiting_bytes >= _AMPLE_BYTES:
+            return False
         return len(self._waiting) < wanted and (
             self._input_bytes < self._max_bytes or not self._input_bytes
         )
@@ -150,9 +164,18 @@ class ConcurrentMap:
     def _can_start(self) -> bool:
         if not self._waiting:
             return False
-        return not self._started or (
-            self._started < self._executor.look_ahead and self._free_bytes() >= self._estimate
-        )
+        if not self._started:
+            return True
+        executor, running = self._executor, self._running_chunks
+        finished = self._started - running
+        if running >= executor.concurrency:
+            return False
+        if self._result_bytes >= _AMPLE_BYTES and finished >= 2:
+            # More may gather behind a slow one, since the next stage is waiting meanwhile.
+            plenty = self._result_bytes >= 4 * _AMPLE_BYTES and finished >= executor.concurrency
+            if plenty or self._can_hand_on():
+                return False
+        return self._started < executor.look_ahead and self._free_bytes() >= self._estimate
 
     def _recruit(self, scope: Scope) -> None:
         """Wake or start a runner, if there is work for it. Each one recruits the next."""
@@ -172,7 +195,9 @@ class ConcurrentMap:
         while not scope.cancelled:
             self._waking -= 1
             while self._can_start() and not scope.cancelled:
+                self._running_chunks += 1
                 await self._run_chunk(scope)
+                self._running_chunks -= 1
                 if pacer.due():
                     await pacer.pause()
             if not scope.cancelled:  # A user's function may have swallowed the cancellation.
@@ -182,6 +207,7 @@ class ConcurrentMap:
     async def _run_chunk(self, scope: Scope) -> None:
         count = self._affordable(min(self._executor.chunk, len(self._waiting)))
         inputs = [self._waiting.popleft() for _ in range(count)]
+        self._waiting_bytes -= sum([size for _, size in inputs])
         chunk = self._new_chunk(len(self._chunks))
         while True:
             _running.set((self, chunk))

@@ -56,6 +56,7 @@ class Memo:
     found: dict[str, str] = field(default_factory=dict)
     expected: dict[str, str] = field(default_factory=dict)
     paces: dict[str, Any] = field(default_factory=dict)
+    tuners: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 
     def check_input(self, number: int | str, summary: str) -> None:

@@ -9,15 +9,24 @@ from asyncpipe.engine.items import is_batch
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Dropped, Failure, Job, Report, Step, Task
 from asyncpipe.engine.threads import Threads
+from asyncpipe.engine.tuning import Tuner
 
-_TASK_SECONDS = 0.01
-_MAX_CHUNK = 64
+# The seconds of work to aim for in one task, and the most items. A task costs the loop's process
+# up to a millisecond.
+_SAMPLE_CHUNKS = 0.01, 64
+_BATCH_CHUNKS = 0.05, 4
 
 
 class Executor(Protocol):
-    concurrency: int  # Tasks that may be running.
-    look_ahead: int  # Tasks that may be running or finished, ahead of the consumer.
     chunk: int  # Items that one task should hold, for now.
+
+    @property
+    def concurrency(self) -> int:
+        """Tasks that may be running, for now."""
+
+    @property
+    def look_ahead(self) -> int:
+        """Tasks that may be running or finished, ahead of the consumer."""
 
     async def run(self, task: Task) -> list[Any]:
         """Outcomes for the first one or more items. Raising ends the pass, despite `on_error`."""
@@ -28,20 +37,34 @@ class LoopExecutor:
 
     chunk = 1
 
-    def __init__(self, ctx: Context, step: Step, concurrency: int) -> None:
-        self.concurrency = concurrency
-        self.look_ahead = 8 * concurrency  # Network calls have a long slow tail.
+    def __init__(self, ctx: Context, step: Step, concurrency: int | None) -> None:
+        self._tuner = None if concurrency else ctx.memo.tuners.setdefault(step.name, Tuner())
+        self._set(concurrency or ctx.memo.tuners[step.name].limit)
+        self._running = 0
+        if self._tuner is not None:
+            self._tuner.begin_round()
         self._key = ctx.key
         self._step = step
         self._stats = ctx.stats[step.name]
 
     async def run(self, task: Task) -> list[Any]:
         started = perf_counter()
+        self._running += 1
+        full = 10 * self._running >= 9 * self.concurrency
         outcome = await self._step.acall(self._key, *task[0])
-        self._stats.busy_s += perf_counter() - started
+        self._stats.busy_s += (seconds := perf_counter() - started)
+        self._running -= 1
+        if self._tuner is not None:
+            self._tuner.note(seconds, held_back=full or 10 * self._running >= 8 * self.concurrency)
+            if self._tuner.limit != self.concurrency:
+                self._set(self._tuner.limit)
         if type(outcome) is not Failure and type(outcome) is not Dropped:
             self._stats.items += 1
         return [outcome]
+
+    def _set(self, concurrency: int) -> None:
+        self.concurrency = concurrency
+        self.look_ahead = 8 * concurrency  # Network calls have a long slow tail.
 
 
 class ThreadExecutor:
@@ -64,6 +87,7 @@ class ThreadExecutor:
         self.chunk = 1
         self._key = ctx.key
         self._call = call
+        self._batched = job.batched
         self._stats = [ctx.stats[step.name] for step in job.steps]
         self._threads = ctx.resources.get(
             f"threads of {job.steps[0].name}", lambda: Threads(concurrency + spare_threads)
@@ -74,7 +98,8 @@ class ThreadExecutor:
         for stats, items, busy_s in zip(self._stats, report.items, report.busy_s, strict=True):
             stats.items += items
             stats.busy_s += busy_s
-        if not is_batch(task[0][1]):  # A batch is a chunk already.
-            ideal = _TASK_SECONDS * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
-            self.chunk = max(1, min(int(ideal), 2 * self.chunk, _MAX_CHUNK))
+        if self._batched or not is_batch(task[0][1]):
+            seconds, most = _BATCH_CHUNKS if self._batched else _SAMPLE_CHUNKS
+            ideal = seconds * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
+            self.chunk = max(1, min(int(ideal), 2 * self.chunk, most))
         return report.outcomes

@@ -13,6 +13,8 @@ from asyncpipe.errors import Error
 
 T = TypeVar("T")
 
+_LONG = 1024
+
 
 class Queue(Generic[T]):
     """Either end may be a task or a thread. An empty queue has room for an item of any size."""
@@ -56,11 +58,13 @@ class Queue(Generic[T]):
 
     async def fill(self, items: Items[T]) -> None:
         """Put all of `items`, asking for each only once there is room for it."""
+        entries = self._entries
         async with aclosing(items):
             async for item in items:
                 self.put(item)
                 del item
-                if not self.has_room():
+                full = self._bytes_in - self._bytes_out >= self._max_bytes
+                if full or len(entries) >= self._max_items:
                     await self.wait_for_room()
 
     async def fill_and_end(self, items: Items[T]) -> None:
@@ -113,7 +117,9 @@ class Queue(Generic[T]):
         if self._entries:
             item, size = self._entries.popleft()
             self._bytes_out += size
-            self._room.notify()
+            # A long queue wakes its writer for several items at a time.
+            if self._max_items < _LONG or 2 * len(self._entries) <= self._max_items:
+                self._room.notify()
             return item
         if self._error is not None:
             self._broken = f"This pass has already failed: {self._error}"

@@ -7,13 +7,12 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 
 from asyncpipe.engine.items import Origin, identity
 from asyncpipe.errors import Error
 
 PassKey: TypeAlias = tuple[int, ...]  # The seed, the epoch and any laps.
-Positions: TypeAlias = npt.NDArray[Any]  # Of uint64, whose arithmetic wraps round.
+Positions: TypeAlias = np.ndarray[Any, Any]  # Of uint64, whose arithmetic wraps round.
 Word = TypeVar("Word", int, Positions)
 
 _MASK = 2**64 - 1

@@ -57,22 +57,22 @@ class Connections:
     """Clients that are tied to the loop on which they were opened."""
 
     def __init__(self) -> None:
-        self._open: dict[Hashable, Any] = {}
+        self.opened: dict[Hashable, Any] = {}
         self._opening: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._stack = AsyncExitStack()
         self._closed = False
 
     async def get(self, key: Hashable, connect: Callable[[], Awaitable[C]]) -> C:
-        if key not in self._open:
+        if key not in self.opened:
             async with self._opening[key]:
                 if self._closed:
                     raise Error("The loader is closed.")
-                if key not in self._open:
-                    self._open[key] = connection = await connect()
+                if key not in self.opened:
+                    self.opened[key] = connection = await connect()
                     self._stack.push_async_callback(connection.aclose)
-        return cast(C, self._open[key])
+        return cast(C, self.opened[key])
 
     async def aclose(self) -> None:
         self._closed = True
-        self._open.clear()
+        self.opened.clear()
         await self._stack.aclose()

@@ -35,7 +35,7 @@ class Run(Generic[T]):
         self, settings: Settings, produce: Callable[[Context], Items[T]], output: Queue[T]
     ) -> None:
         self.output = output
-        self.pacer = Pacer()
+        self.pacer = Pacer(settings.guest)
         self.finished = False
         self.loop: asyncio.AbstractEventLoop | None = None
         self._settings = settings

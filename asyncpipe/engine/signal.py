@@ -19,6 +19,8 @@ class Signal:
         return bool(self._waiters)
 
     def notify(self) -> None:
+        if not self._waiters:
+            return
         # Bounded, because a woken thread may queue itself again meanwhile.
         for _ in range(len(self._waiters)):
             try:

@@ -20,16 +20,22 @@ def weigh(value: Any) -> int:
     kind = type(value)
     if kind in _SCALARS:
         return _OVERHEAD
-    if kind is dict and len(value) <= _MAX_FIELDS:  # A flat record, which most items are.
-        total = _OVERHEAD * (1 + len(value))
-        for member in value.values():
-            if (kind := type(member)) in _STRINGS:
-                total += len(member)
-            elif kind not in _SCALARS:
-                break
-        else:
-            return total
-    return _weigh(value, _MAX_DEPTH, _LIST_SAMPLES, set())
+    if kind in _STRINGS:
+        return _OVERHEAD + len(value)
+    return (kind is dict and _flat(value)) or _weigh(value, _MAX_DEPTH, _LIST_SAMPLES, set())
+
+
+def _flat(record: dict[Any, Any]) -> int:
+    """Of a record of strings and numbers, which most items are, or else 0."""
+    if len(record) > _MAX_FIELDS:
+        return 0
+    total = _OVERHEAD * (1 + len(record))
+    for member in record.values():
+        if (kind := type(member)) in _STRINGS:
+            total += len(member)
+        elif kind not in _SCALARS:
+            return 0
+    return total
 
 
 def _weigh(value: Any, depth: int, samples: int, seen: set[int]) -> int:
@@ -39,6 +45,8 @@ def _weigh(value: Any, depth: int, samples: int, seen: set[int]) -> int:
     if kind in _SCALARS or not depth or id(value) in seen:
         return _OVERHEAD
     seen.add(id(value))
+    if kind is dict and (size := _flat(value)):
+        return size
     members: Collection[Any]
     if kind is list or kind is tuple:
         if len(value) > _SHORT_LIST and type(value[0]) is type(value[1]) is type(value[-1]) is int:

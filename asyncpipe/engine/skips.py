@@ -41,7 +41,7 @@ class Skipper:
         self._ctx = ctx
         self._numbers = {stage.name: stage.number for stage in stages}
         self._on_error = on_error
-        self._log: Log = ctx.once(("skips", stages[-1].name), list)  # The same in every lap.
+        self.log: Log = ctx.once(("skips", stages[-1].name), list)  # The same in every lap.
         self.in_a_row = 0
 
     async def skip_or_raise(self, error: Error, stage: str, origin: Origin) -> None:
@@ -69,11 +69,11 @@ class Skipper:
         return False
 
     def mark(self, cursor: Cursor) -> Cursor:
-        return Marked(cursor, self._log, len(self._log)) if self._log else cursor
+        return Marked(cursor, self.log, len(self.log)) if self.log else cursor
 
     def _record(self, stage: str, origin: Origin) -> None:
         self._ctx.stats[stage].skipped += 1
-        self._log.append((self._numbers[stage], *identity(origin)))
+        self.log.append((self._numbers[stage], *identity(origin)))
 
 
 def cursor_to_json(cursor: Cursor) -> Any:

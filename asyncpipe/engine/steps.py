@@ -4,14 +4,14 @@ A call never raises: its outcome is a value, a `Dropped` or a `Failure`. So an e
 in the order, and a `StopIteration` can't pass for the end of the data.
 """
 
-import asyncio
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
-from types import CoroutineType
+from types import CoroutineType, coroutine
 from typing import Any, TypeAlias
 
 from asyncpipe.engine.fields import Field, get_field, with_field
@@ -48,6 +48,22 @@ class Pending:
     value: Any
     awaitable: Any
     call: list[Any]
+    begun: bool = False  # Then it has to go on in the task that began it.
+
+
+@coroutine
+def _carry_on(begun: Coroutine[Any, Any, Any], awaited: Any) -> Generator[Any, Any, Any]:
+    """Awaits a coroutine that has been run up to its first wait."""
+    try:
+        while True:
+            try:
+                answer = yield awaited
+            except BaseException as error:
+                awaited = begun.throw(error)
+            else:
+                awaited = begun.send(answer)
+    except StopIteration as end:
+        return end.value
 
 
 @dataclass(frozen=True)
@@ -61,17 +77,27 @@ class Step:
     filters: bool = False
     grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
 
-    def call(self, key: PassKey, value: Any, origin: Origin, on_loop: bool = False) -> Any:
+    def call(
+        self, key: PassKey, value: Any, origin: Origin, on_loop: bool = False, eager: bool = False
+    ) -> Any:
+        """`eager` runs a coroutine until it has to wait, which many never do."""
         token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
         try:
             result = self.fn(value if self.field is None else self._fields(value))
-            if not hasattr(result, "__await__") or not inspect.isawaitable(result):
-                return self._outcome(value, result)
-            if on_loop:
-                return Pending(value, result, call)
-            if type(result) is CoroutineType:
-                result.close()
-            raise TypeError("an async function runs on the loop; leave executor= out")
+            if eager and type(result) is CoroutineType:
+                try:
+                    return Pending(value, _carry_on(result, result.send(None)), call, begun=True)
+                except StopIteration as end:
+                    result = end.value
+            elif hasattr(result, "__await__") and inspect.isawaitable(result):
+                if on_loop:
+                    return Pending(value, result, call)
+                if type(result) is CoroutineType:
+                    result.close()
+                raise TypeError("an async function runs on the loop; leave executor= out")
+            if self.field is None and not (self.filters or self.grouped or type(result) is Failure):
+                return result
+            return self._outcome(value, result)
         except BaseException as error:
             if is_interruption(error):
                 raise
@@ -125,7 +151,8 @@ def is_async(fn: Callable[..., Any]) -> bool:
 
 def is_interruption(error: BaseException) -> bool:
     """Whether `error` came from outside a user's code. From inside, even an exit is a fault."""
-    if isinstance(error, asyncio.CancelledError):
+    asyncio = sys.modules.get("asyncio")  # Workers start sooner without it.
+    if asyncio is not None and isinstance(error, asyncio.CancelledError):
         with suppress(RuntimeError):  # Not on a loop.
             return bool((task := asyncio.current_task()) and task.cancelling())
     if isinstance(error, KeyboardInterrupt):
@@ -159,27 +186,30 @@ class Job:
     def run(self, key: PassKey, task: Task, before_call: BeforeCall | None = None) -> Report:
         """Stops early, after at least one item, if the results turn out to be large."""
         report = self.report([])
-        everything = range(len(self.steps))
+        items, busy_s = report.items, report.busy_s
+        seed = before_call if self.seeded else None
+        everything = [
+            (position, step.number, step.call) for position, step in enumerate(self.steps)
+        ]
 
-        def apply(positions: range, value: Any, origin: Origin) -> Any:
-            for position in positions:
-                step = self.steps[position]
-                if before_call is not None and self.seeded:
-                    before_call(key, step.number, origin)
+        def apply(steps: list[Any], value: Any, origin: Origin) -> Any:
+            for position, number, call in steps:
+                if seed is not None:
+                    seed(key, number, origin)
                 started = perf_counter()
-                value = step.call(key, value, origin)
-                report.busy_s[position] += perf_counter() - started
+                value = call(key, value, origin)
+                busy_s[position] += perf_counter() - started
                 if type(value) is Failure or type(value) is Dropped:
                     break
-                report.items[position] += 1
+                items[position] += 1
             return value
 
         def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
-            samples = []
+            samples, each = [], everything[:-1]
             for sample, origin in zip(batch, origins, strict=True):
-                samples.append(apply(everything[:-1], sample, origin))
-                if type(samples[-1]) is Failure:
-                    return samples[-1]
+                samples.append(outcome := apply(each, sample, origin))
+                if type(outcome) is Failure:
+                    return outcome
             return apply(everything[-1:], samples, origins)
 
         size = 0

@@ -16,7 +16,8 @@ from anyio.abc import TaskGroup
 from asyncpipe.engine.signal import Signal
 
 _GRACE_SECONDS = 2.0
-_SLICE_SECONDS = 0.0005
+_GUEST_SLICE_SECONDS = 0.0005
+_OWN_SLICE_SECONDS = 0.002  # On a loop that nobody else uses, fewer turns cost less.
 
 
 class _Child:
@@ -101,12 +102,13 @@ class Pacer:
     All of a pass's tasks share one slice for each turn of the loop.
     """
 
-    def __init__(self) -> None:
-        self._deadline = 0.0
+    def __init__(self, guest: bool) -> None:
+        self._slice = _GUEST_SLICE_SECONDS if guest else _OWN_SLICE_SECONDS
+        self.deadline = 0.0
         self._renewing = False
 
     def due(self) -> bool:
-        return perf_counter() > self._deadline
+        return perf_counter() > self.deadline
 
     async def pause(self) -> None:
         if not self._renewing:
@@ -116,4 +118,4 @@ class Pacer:
 
     def _renew(self) -> None:
         self._renewing = False
-        self._deadline = perf_counter() + _SLICE_SECONDS
+        self.deadline = perf_counter() + self._slice

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from asyncpipe import arguments
+from asyncpipe.bridge.collation import Collator
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.steps import is_async
 from asyncpipe.methods.base import Methods, T_co, U
 from asyncpipe.ops.batching import Batch, TimedBatch
 from asyncpipe.ops.bucket import Bucket
-from asyncpipe.ops.collate import Collate, Collator
+from asyncpipe.ops.collate import Collate
 from asyncpipe.ops.expand import Unbatch
 from asyncpipe.ops.pack import OVERFLOWS, Pack
 

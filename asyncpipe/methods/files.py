@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from asyncpipe import arguments
 from asyncpipe.decoders._fields import Decode, Decoders
-from asyncpipe.engine import machine
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
 from asyncpipe.formats.csv_layout import CsvOptions
@@ -31,7 +30,6 @@ from asyncpipe.storage.urls import normalise
 if TYPE_CHECKING:
     from asyncpipe.pipeline import Pipeline
 
-_READ_CONCURRENCY = 256
 _DOWNLOAD_CONCURRENCY = 16
 _SHUFFLED_INTERLEAVE = 8
 _SHARD_BYTES = 10**9
@@ -64,8 +62,6 @@ class FileMethods(Methods[T_co]):
         """Each file's bytes. With `field`, that field of each sample is replaced by its bytes."""
         check_storage(storage)
         read = BytesReader(storage)
-        if concurrency is None:
-            concurrency = max(1, min(_READ_CONCURRENCY, machine.open_files() // 4))
         options = check_map(read, field=field, on_error=on_error, concurrency=concurrency)
         return self._then(ReadBytes(self._stage, read, **options), "read_bytes")
 

@@ -27,6 +27,7 @@ class Listed(Indexed[T]):
 class Files(Listed[File]):
     patterns: tuple[str, ...]
     storage: Storage
+    folder: str | None = None  # One that holds them all, if they are local.
 
     @property
     def signature(self) -> str:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -92,13 +93,14 @@ class Indexed(Stage[T]):
 
 async def _fetch(ctx: Context, index: Index[T], picks: Picks) -> Items[T]:
     assert index.fetch is not None
+    fetch, pacer = index.fetch, ctx.pacer
     for positions, draws in picks.blocks():
         for place, number in enumerate(positions.tolist()):
-            if ctx.pacer.due():
+            if perf_counter() > pacer.deadline:
                 await ctx.pacer.pause()
             if ctx.drain.asked:
                 return
-            value, origin = index.fetch(number)
+            value, origin = fetch(number)
             marks = ctx.laps if draws is None else (*ctx.laps, -1 - int(draws[place]))
             yield value, None, marked(origin, marks) if marks else origin
         if ctx.pacer.due():

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe.engine.context import Context
@@ -69,7 +70,7 @@ class Interleave(Operator[T]):
             opener = _Opener(self, ctx, scope, saved, {slot[0]: slot[2] for slot in slots if slot})
             files = await opener.reopened(slots)
             open_files = None
-            idle = 0
+            idle, pacer, skip_again = 0, ctx.pacer, ctx.skip_again
             while idle < self.width:
                 slot = turn
                 if (file := files[slot]) is None:
@@ -84,7 +85,7 @@ class Interleave(Operator[T]):
                     await file.records.wait()
                 record = None
                 try:
-                    if not (ctx.skip_again and skipper.skips_again(file.origin_of(count))):
+                    if not (skip_again and skipper.skips_again(file.origin_of(count))):
                         record = file.records.pop()
                 except Exception as error:
                     origin = file.origin_of(count)
@@ -114,10 +115,11 @@ class Interleave(Operator[T]):
                     skipper.in_a_row = 0
                     stats.items += 1
                     open_files = open_files or opener.window(files)
-                    position = skipper.mark((open_files, turn, tuple(slots)))
-                    yield record[0], position, file.origin_of(count, *record[2])
-                if ctx.pacer.due():
-                    await ctx.pacer.pause()
+                    position = open_files, turn, tuple(slots)
+                    origin = (file.url, record[2][0], *file.identity, count)
+                    yield record[0], skipper.mark(position) if skipper.log else position, origin
+                if perf_counter() > pacer.deadline:
+                    await pacer.pause()
 
     async def _skip_record(self, skipper: Skipper, file: "_Open", count: int, bad: Bad) -> None:
         origin = file.origin_of(count)
@@ -143,8 +145,8 @@ class _Open:
     def number(self) -> int:
         return self.before[1]
 
-    def origin_of(self, record: int, version: str = "") -> Origin:
-        return (self.url, version, *self.identity, record)
+    def origin_of(self, record: int) -> Origin:
+        return (self.url, "", *self.identity, record)
 
 
 class _Opener:
@@ -211,13 +213,13 @@ class _Opener:
 
     async def _read(self, value: Any, place: Place) -> Items[Any]:
         """Each record, with its place as the cursor and its file's version as the origin."""
-        file = as_file(value, self._stage.storage)
+        file, pacer = as_file(value, self._stage.storage), self._ctx.pacer
         try:
             async with aclosing(self._stage.records(self._ctx, file, place)) as records:
                 async for record, after, version in records:
                     yield record, after, (version,)
-                    if self._ctx.pacer.due():
-                        await self._ctx.pacer.pause()
+                    if perf_counter() > pacer.deadline:
+                        await pacer.pause()
         except FormatError as error:
             error.args = in_file(redact(file.url), error.args[0]).args
             raise

@@ -19,7 +19,7 @@ from asyncpipe.engine.concurrent_map import ConcurrentMap
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.items import Cursor, Items, locate, prepend
+from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.skips import OnError, Skipper
@@ -31,7 +31,6 @@ T = TypeVar("T")
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
 _SPARE_THREADS = 64  # For calls that go on after their timeout.
-_ASYNC_CONCURRENCY = 64
 _SLOW_CALL_SECONDS = 0.05
 _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
 
@@ -115,22 +114,30 @@ class Map(Operator[T]):
                     position = unordered.hand_on(*position)
                 if ctx.skip_again and skipper.skips_again(origin):
                     continue
-                if type(outcome) is Failure:
+                if (kind := type(outcome)) is Failure:
                     error = locate(outcome.error, outcome.stage, outcome.origin, outcome.item)
                     await skipper.skip_or_raise(error, outcome.stage, origin)
                     continue
                 skipper.in_a_row = 0
-                if type(outcome) is not Dropped:
-                    yield outcome, skipper.mark(position), origin
+                if kind is not Dropped:
+                    yield outcome, skipper.mark(position) if skipper.log else position, origin
 
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
         in_worker = self.executor == "process"
         job = Job(tuple(s.step(ctx, in_worker) for s in (*self.fused, self)), self.batched)
-        if not self.looks_ahead and self.executor != DEBUG:
+        if self._eager or (not self.looks_ahead and self.executor != DEBUG):
             return self._inline(ctx, job, items)
         return self._concurrent(ctx, job, items)
 
-    def _concurrent(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
+    @property
+    def _eager(self) -> bool:
+        """Whether coroutines run in place until one has to wait, which saves tasks and queues."""
+        plain = self.executor == "inline" and self.simply_called and type(self) is Map
+        return plain and self.ordered and self.concurrency is None
+
+    def _concurrent(
+        self, ctx: Context, job: Job, items: Items[Any], begun: Item[Any] | None = None
+    ) -> Items[Any]:
         stats, executor = ctx.stats[self.name], self._executor(ctx, job)
         if self.retries or self.timeout or self.rate:
             # A worker keeps its own time, and someone at a breakpoint is in no hurry.
@@ -145,7 +152,7 @@ class Map(Operator[T]):
         else:
             ordered = self.ordered or self.in_step
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
-            outcomes = calls.outcomes(items)
+            outcomes = calls.outcomes(items, begun)
         return ungrouped(outcomes) if self.batch_size else outcomes
 
     def _executor(self, ctx: Context, job: Job) -> Executor:
@@ -159,7 +166,7 @@ class Map(Operator[T]):
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size
             )
         if self.executor in ("inline", DEBUG):
-            return LoopExecutor(ctx, job.steps[0], self.concurrency or _ASYNC_CONCURRENCY)
+            return LoopExecutor(ctx, job.steps[0], self.concurrency)
         # No more than a pool has workers, or a timeout would count the wait in its queue.
         workers = getattr(self.executor, "_max_workers", None)
         size = self.concurrency or workers or min(32, machine.cores() + 4)
@@ -172,20 +179,20 @@ class Map(Operator[T]):
         """Calls the function as items are asked for, unless it turns out to give awaitables."""
         (step,) = job.steps
         stats = ctx.stats[self.name]
+        call, key, pacer, eager = step.call, ctx.key, ctx.pacer, self._eager
         slow_calls = 0
-        rest = None
+        pending = None
         try:
             async for value, cursor, origin in items:
-                if ctx.pacer.due():
-                    await ctx.pacer.pause()
-                started = perf_counter()
-                outcome = step.call(ctx.key, value, origin, on_loop=True)
-                elapsed = perf_counter() - started
-                stats.busy_s += elapsed
-                if type(outcome) is Pending:
-                    rest = prepend((outcome, cursor, origin), items)
+                if (started := perf_counter()) > pacer.deadline:
+                    await pacer.pause()
+                    started = perf_counter()
+                outcome = call(key, value, origin, True, eager)
+                stats.busy_s += (elapsed := perf_counter() - started)
+                if (kind := type(outcome)) is Pending:
+                    pending = outcome, cursor, origin
                     break
-                if type(outcome) is not Failure and type(outcome) is not Dropped:
+                if kind is not Failure and kind is not Dropped:
                     stats.items += 1
                 if elapsed > _SLOW_CALL_SECONDS:
                     slow_calls += 1
@@ -193,15 +200,16 @@ class Map(Operator[T]):
                         self._warn_of_blocking(ctx, elapsed)
                 yield outcome, cursor, origin
         finally:
-            if rest is None:
+            if pending is None:
                 await items.aclose()
-        if rest is not None:
-            async with aclosing(self._concurrent(ctx, job, rest)) as outcomes:
+        if pending is not None:
+            rest = (items, pending) if pending[0].begun else (prepend(pending, items), None)
+            async with aclosing(self._concurrent(ctx, job, *rest)) as outcomes:
                 async for item in outcomes:
                     yield item
 
     def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
-        if ctx.guest and self.name not in ctx.memo.warned:
+        if ctx.guest and not is_async(self.fn) and self.name not in ctx.memo.warned:
             ctx.memo.warned.add(self.name)
             warnings.warn(
                 f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "

@@ -6,9 +6,14 @@ from typing import Any
 from asyncpipe.engine.concurrent_map import claim
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.steps import Step
+from asyncpipe.ops.files import Files
+from asyncpipe.ops.image_folder import ImageFolder
+from asyncpipe.ops.indexed import View
 from asyncpipe.ops.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage, as_file
+from asyncpipe.storage.nearby import is_nearby, read_nearby
+from asyncpipe.storage.urls import is_local
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,29 @@ class ReadBytes(Map[Any]):
     def signature(self) -> str:
         return f"read_bytes(field={self.field!r})"
 
+    @property
+    def suits_a_worker(self) -> bool:
+        """Whether all that it reads is known to be on the machine's own disks."""
+        source = self.upstream
+        while isinstance(source, View):
+            source = source.upstream
+        if isinstance(source, ImageFolder) and self.field == "image":
+            folder = source.root if is_local(source.root) else None
+        else:
+            folder = source.folder if isinstance(source, Files) and self.field is None else None
+        return self.concurrency is None and folder is not None and is_nearby(folder)
+
     def weigh_input(self, value: Any) -> int:
         """A listed size counts from the start, so that large files are not all read at once."""
+        if type(value) is File:
+            return len(value.url) + (value.size or 0)
         parts = value.values() if isinstance(value, dict) else (value,)
         listed = sum(part.size or 0 for part in parts if isinstance(part, File))
         return super().weigh_input(value) + listed
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
+        if in_worker:
+            return Step(self.name, self.number, read_nearby, self.field)
         return Step(
             self.name, self.number, BytesReader(self.fn.storage, ctx, self.name), self.field
         )

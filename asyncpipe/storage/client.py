@@ -67,11 +67,10 @@ class Stream(Pin):
         tries = self.tries()
         while True:
             try:
-                if not (
-                    await backends.connect(self.ctx, self.file.url, self.file.storage)
-                ).shortcut:
-                    return None
-                return await tries.once(request, hedged=True)
+                backend = await backends.connect(self.ctx, self.file.url, self.file.storage)
+                return (
+                    await tries.once(request, True, backend=backend) if backend.shortcut else None
+                )
             except ChangedError:
                 raise self.changed() from None
             except Exception as error:

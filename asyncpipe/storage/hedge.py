@@ -66,10 +66,12 @@ class Race(Generic[T]):
         self._request = request
         self._limit = limit
 
-    async def first(self) -> T:
+    async def first(self, late_after: float, on_late: Callable[[], None]) -> T:
+        """`on_late` is called once a hedge is due, or else after `late_after` seconds."""
+        self._on_late = on_late
         self._started = monotonic()
         self._hedger.earn()
-        self._check_in(self._delay or self._hedger.delay or _MIN_DELAY)
+        self._check_in(min(self._delay or self._hedger.delay or _MIN_DELAY, late_after))
         try:
             result = await self._request()
         finally:
@@ -81,12 +83,14 @@ class Race(Generic[T]):
         self._cancel = asyncio.get_running_loop().call_later(seconds, self._check).cancel
 
     def _check(self) -> None:
+        self._on_late()
         elapsed = monotonic() - self._started
         delay = self._delay or self._hedger.delay
         if delay is not None and elapsed > 0.9 * delay and self._hedger.spend():
             self._cancel = self._ctx.spawn(self._second)
         else:
-            self._check_in(max(_MIN_DELAY, elapsed / 2))
+            early = delay is not None and elapsed < 0.9 * delay
+            self._check_in((delay or 0) - elapsed if early else max(_MIN_DELAY, elapsed / 2))
 
     async def _second(self) -> None:
         with suppress(Exception):  # The first may still succeed, and reports its own failure.

@@ -21,7 +21,7 @@ from asyncpipe.storage.transfer import Pin, RangeIgnoredError, Transfer
 # Waits until so many bytes may be held. If it has to wait, it first calls the function.
 Claim: TypeAlias = Callable[[int, Callable[[], None]], Awaitable[None]]
 
-_MAX_PARTS_PER_STAGE = 64
+_MAX_PARTS_PER_STAGE = 16
 _FIRST_WINDOW = 4
 _WAITING_SHARE = 0.25
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from random import SystemRandom
@@ -60,9 +61,10 @@ class Tries:
         request: Callable[[Any], Awaitable[T]],
         hedged: bool = False,
         discard: Callable[[T], object] = lambda _: None,
+        backend: Backend | None = None,
     ) -> T:
         """`request(backend)`. If it is made twice, a result that is not used goes to `discard`."""
-        backend = await backends.connect(self._ctx, self._url, self._storage)
+        backend = backend or await backends.connect(self._ctx, self._url, self._storage)
         self._backend = backend.for_retries if self.failures else backend
         call = partial(request, self._backend)
         hedge = self._storage.hedge
@@ -72,7 +74,8 @@ class Tries:
         stall = _Stall(self._timeout(backend))
         race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, stall.limit)
         try:
-            return await stall.watch(race.first())
+            # One timer serves a request that is on time.
+            return await stall.watch(race.first(stall.tick_seconds, stall.start), started=False)
         except PassingError:
             if race.won:
                 return race.won.pop()
@@ -131,12 +134,18 @@ class _Stall:
     def __init__(self, seconds: float | None) -> None:
         self.limit = asyncio.timeout(None)
         self._seconds = seconds
+        self.tick_seconds = math.inf if seconds is None else seconds / _TICKS
         self._timer: asyncio.TimerHandle | None = None
 
-    async def watch(self, call: Awaitable[T]) -> T:
+    def start(self) -> None:
+        if self._timer is None:
+            self._tick(_TICKS)
+
+    async def watch(self, call: Awaitable[T], started: bool = True) -> T:
         try:
             async with self.limit:
-                self._tick(_TICKS)
+                if started:
+                    self._tick(_TICKS)
                 return await call
         except TimeoutError:
             if not self.limit.expired():  # The client's own.
@@ -152,6 +161,6 @@ class _Stall:
         if self._seconds is not None and not self.limit.expired():
             if left:
                 loop = asyncio.get_running_loop()
-                self._timer = loop.call_later(self._seconds / _TICKS, self._tick, left - 1)
+                self._timer = loop.call_later(self.tick_seconds, self._tick, left - 1)
             else:
                 self.limit.reschedule(0)

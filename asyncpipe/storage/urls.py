@@ -32,6 +32,15 @@ def normalise(url: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(text)) + ("/" if text.endswith("/") else "")
 
 
+def common_folder(patterns: tuple[str, ...]) -> str | None:
+    """A path that holds all that these normalised patterns match, if they are all local."""
+    if not all(map(is_local, patterns)):
+        return None
+    start = os.path.commonprefix([min(patterns), max(patterns)])  # noqa: RUF071
+    fixed = re.split(r"[*?[{]", start)[0]
+    return fixed if patterns == (fixed,) else os.path.dirname(fixed)
+
+
 def split_chain(url: str) -> tuple[str, str, str]:
     """In a chain such as `zip://*.tar::s3://bucket/a.zip`, the link with the path, and the rest."""
     if is_local(url) or is_http(url) or "::" not in url:

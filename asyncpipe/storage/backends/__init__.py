@@ -31,6 +31,8 @@ async def connect(ctx: Context, url: str, storage: Storage) -> Backend:
     if scheme not in _MODULES and "::" in url:
         scheme = "::"
     key = _MODULES.get(scheme, scheme), storage._identity
+    if (backend := ctx.connections.opened.get(key)) is not None:
+        return backend  # type: ignore[no-any-return]
     return await ctx.connections.get(key, partial(_open, ctx, scheme, storage))
 
 

@@ -6,8 +6,9 @@ It is given s3fs's credentials and endpoint. s3fs keeps the listings, the retrie
 
 import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 import obstore
@@ -17,7 +18,7 @@ from obstore.store import S3Store
 from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
 from asyncpipe.storage.backends.s3 import S3, describe, refused
-from asyncpipe.storage.faults import PassingError
+from asyncpipe.storage.faults import PassingError, PastEndError
 
 _OPTIONS = {
     *("anon", "key", "secret", "token", "username", "password", "profile", "requester_pays"),
@@ -37,6 +38,9 @@ _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 _STATUS = re.compile(r"non-2xx status code: (\d+) ([^:]*)")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
 _UNSEEN_RETRY_AFTER = 1.0
+_SECONDS_BETWEEN_CHECKS = 0.05
+_SMALL_IN_A_ROW = 32
+_MOST_AT_ONE_GO = 1 << 20
 
 
 def can_honour(plain: S3, options: Mapping[str, Any]) -> bool:
@@ -63,7 +67,30 @@ class Obstore(Remote):
         self._plain = plain
         self._stores: dict[str, tuple[Any, S3Store]] = {}  # Each with the keys that it signs with.
         self._regions: dict[str, str | None] = {}  # Of buckets that are not where they were sought.
+        self._checked: dict[str, tuple[float, S3Store | None]] = {}  # When, that its keys hold.
         self._building = asyncio.Lock()
+        self._small_in_a_row = 0
+        self._ranges_work = True
+
+    @property
+    def shortcut(self) -> bool:  # type: ignore[override]
+        return self._ranges_work and self._small_in_a_row >= _SMALL_IN_A_ROW
+
+    async def get_small(self, url: str) -> bytes | None:
+        """As a range that is longer than the object. Each of obstore's calls costs the loop about
+        as much as all else that a request does, and any other read takes two."""
+        try:
+            data = await self._request(url, obstore.get_range_async, start=0, end=_MOST_AT_ONE_GO)
+        except PastEndError:
+            return None
+        except _DeclinedError:
+            self._ranges_work = False
+            return None
+        self._note_size(len(data))
+        return bytes(data) if len(data) < _MOST_AT_ONE_GO else None
+
+    def _note_size(self, size: int) -> None:
+        self._small_in_a_row = self._small_in_a_row + 1 if size < _MOST_AT_ONE_GO // 2 else 0
 
     @property
     def for_retries(self) -> Backend:
@@ -72,10 +99,13 @@ class Obstore(Remote):
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = {"range": {"offset": start} if end is None else (start, end)}
         try:
-            result = await self._request(url, ranged if start or end is not None else {})
+            result = await self._request(
+                url, obstore.get_async, options=ranged if start or end is not None else {}
+            )
         except _DeclinedError:
             return await self._plain.get(url, start, end, known)
         meta, (first, last) = result.meta, result.range
+        self._note_size(meta["size"])
         stream = aiter(result.stream(CHUNK_BYTES)) if first < last else None
 
         async def read() -> bytes:
@@ -92,7 +122,7 @@ class Obstore(Remote):
 
     async def stat(self, url: str) -> Info:
         try:
-            meta = (await self._request(url, {"head": True})).meta
+            meta = (await self._request(url, obstore.get_async, options={"head": True})).meta
         except _DeclinedError:
             return await self._plain.stat(url)
         return describe(meta["e_tag"], meta["size"])
@@ -102,20 +132,25 @@ class Obstore(Remote):
 
     async def aclose(self) -> None:
         self._stores.clear()
+        self._checked.clear()
         await self._plain.aclose()
 
-    async def _request(self, url: str, options: Any) -> Any:
+    async def _request(self, url: str, call: Callable[..., Any], **options: Any) -> Any:
         bucket, key, version = self._plain.split(url)
         if version or _ODD_KEY.search(key):
             raise _DeclinedError
-        store = await self._store(bucket)
+        checked, store = self._checked.get(bucket, (0.0, None))
+        if store is None or monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
+            store = await self._store(bucket)
+            self._checked[bucket] = monotonic(), store
         try:
-            return await obstore.get_async(store, key, options=options)
+            return await call(store, key, **options)
         except (BaseError, FileNotFoundError) as error:
             text = _summary(error)
         status, code = _STATUS.search(text), _CODE.search(text)
         if "redirect" in text or (status and status[1] == "400"):
             await self._find_region(bucket)
+            self._checked.clear()
             raise _DeclinedError
         if status is not None:
             wait = {"retry-after": str(_UNSEEN_RETRY_AFTER)} if status[1] in ("429", "503") else {}

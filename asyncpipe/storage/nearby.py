@@ -1,0 +1,41 @@
+"""Files on the machine's own disks, which a worker reads sooner than it can be sent them."""
+
+import os
+from contextlib import suppress
+from functools import lru_cache
+
+from asyncpipe.errors import StorageError
+from asyncpipe.storage.file import File
+
+# Over a network, as with NFS, many more reads than there are workers have to be under way.
+_OWN_DISKS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+
+
+@lru_cache(maxsize=64)
+def is_nearby(folder: str) -> bool:
+    """Whether this folder, and all that is mounted in it, is on such a disk."""
+    with suppress(OSError), open("/proc/self/mounts") as table:
+        folder = os.path.realpath(folder).rstrip("/") + "/"
+        kinds = {point.rstrip("/") + "/": kind for _, point, kind, *_ in map(str.split, table)}
+        own = max(filter(folder.startswith, kinds), key=len, default="")
+        inside = [kind for point, kind in kinds.items() if point.startswith(folder)]
+        return {kinds.get(own), *inside} <= _OWN_DISKS
+    return False
+
+
+def read_nearby(file: File) -> bytes:
+    try:
+        with open(file.url, "rb", buffering=0) as opened:
+            before = os.fstat(opened.fileno())
+            data = opened.readall()
+            after = os.fstat(opened.fileno())
+    except OSError as error:
+        raise StorageError(f"Could not read {file.url}: {type(error).__name__}: {error}") from error
+    if before.st_size and (before.st_size, before.st_mtime_ns) != (
+        after.st_size,
+        after.st_mtime_ns,
+    ):
+        raise StorageError(
+            f"{file.url} was replaced while it was being read. Publish new data under new names."
+        )
+    return data

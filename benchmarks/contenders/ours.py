@@ -1,0 +1,28 @@
+from rows import OfMember, Ready, nothing
+from workloads import BATCH, BUFFER
+
+import asyncpipe as ap
+from contenders.common import urls
+
+
+def pipeline(row, root):
+    if row.kind == "async":
+        return ap.source(range(row.count)).map(nothing).map(nothing).batch(BATCH)
+    if row.kind == "ready":
+        return ap.source(Ready(row.count)).shuffle().batch(BATCH).collate()
+    if row.kind == "s3":
+        files = ap.files(urls(row, "s3://bucket"), storage=ap.Storage({"endpoint_url": root}))
+    else:
+        files = ap.files(urls(row, root))
+    if row.kind == "tar":
+        inputs, work = files.shuffle().read_tar().shuffle(BUFFER), OfMember(row.work)
+    elif row.kind == "jsonl":
+        inputs, work = files.read_jsonl(), row.work
+    else:
+        inputs, work = files.shuffle().read_bytes(), row.work
+    return inputs.map(work, executor="process").batch(BATCH).collate()
+
+
+def batches(row, root, setting):
+    pipe = pipeline(row, root)
+    return pipe.loader() if row.kind == "async" else pipe.to_torch()

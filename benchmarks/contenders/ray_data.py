@@ -1,0 +1,19 @@
+"""Ray is started before the clock is."""
+
+import ray
+from workloads import BATCH
+
+from contenders.common import shuffled, stacked, urls
+
+ray.init(
+    address="local", include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1"
+)
+ray.data.DataContext.get_current().enable_progress_bars = False
+
+
+def batches(row, root, setting):
+    work = row.work
+    files = ray.data.read_binary_files(shuffled(urls(row, root)))
+    images = files.map_batches(lambda rows: {"x": stacked(work, rows["bytes"])}, batch_size=BATCH)
+    for batch in images.iter_batches(batch_size=BATCH):
+        yield batch["x"]

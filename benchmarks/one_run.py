@@ -1,0 +1,48 @@
+"""One contender on one row, in this process: `row contender setting root`. It prints JSON."""
+
+import asyncio
+import importlib
+import json
+import sys
+import time
+from typing import Any
+
+from rows import ROWS
+
+# No contender's clock runs while torch, its own library or a client is being imported.
+HTTP = ["aiohttp", "fsspec.implementations.http"]
+CLIENTS = {"http": HTTP, "tar": HTTP, "s3": ["obstore", "s3fs"]}
+
+
+def main(name: str, contender: str, setting: str, root: str) -> None:
+    row = ROWS[name]
+    for module in ["torch.utils.data", *CLIENTS.get(row.kind, [])]:
+        importlib.import_module(module)
+    build = importlib.import_module(f"contenders.{contender}").batches
+    times, count, total = [], 0, 0
+
+    def take(batch: Any) -> None:
+        nonlocal count, total
+        count += len(batch)
+        total += sum(batch if type(batch) is list else batch.reshape(len(batch), -1)[:, 0].tolist())
+        times.append(time.perf_counter() - started)
+
+    async def take_all(batches: Any) -> None:
+        async for batch in batches:
+            take(batch)
+
+    print("started", flush=True)
+    started = time.perf_counter()
+    batches = build(row, root, setting)
+    if row.kind == "async" and hasattr(batches, "__aiter__"):
+        asyncio.run(take_all(batches))
+    else:
+        for batch in batches:
+            take(batch)
+    print(
+        json.dumps({"count": count, "sum": total, "first": times[0], "last": times[-1]}), flush=True
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,126 @@
+"""The workloads of the comparison: their data, and the one function that every contender runs."""
+
+import io
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from workloads import SHARDS, WORKLOADS
+
+TOKENS = 256
+_WORD = re.compile(r"\w+|[^\w\s]")
+_SYLLABLES = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
+_VOCABULARY = {piece: number for number, piece in enumerate(_SYLLABLES, 2)}
+_VOCABULARY |= {
+    a + b: 100 + n for n, (a, b) in enumerate(zip(_SYLLABLES, _SYLLABLES[3:], strict=False))
+}
+
+
+def decode_large(data: bytes) -> np.ndarray:
+    image = Image.open(io.BytesIO(data)).convert("RGB")
+    return np.array(image.resize((224, 224), Image.Resampling.BILINEAR))
+
+
+def decode_small(data: bytes) -> np.ndarray:
+    return np.array(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def tokenize(row: dict[str, Any]) -> np.ndarray:
+    ids = []
+    for word in _WORD.findall(row["text"].lower()):
+        known = _VOCABULARY.get(word[:4]) or _VOCABULARY.get(word[:2], 1)
+        ids.append(known)
+    return np.array((ids + [0] * TOKENS)[:TOKENS], np.int64)
+
+
+class Ready:
+    """Samples that cost nothing to make, so that only their way out of a worker counts."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.sample: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if self.sample is None:
+            self.sample = np.ones((3, 224, 224), np.float32)
+        return self.sample
+
+
+async def nothing(item: int) -> int:
+    return item
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    kind: str  # local, http, s3, tar, jsonl, ready or async.
+    count: int
+    required: float
+    work: Callable[[Any], Any] | None = None
+    images: str = ""
+
+    def names(self) -> list[str]:
+        if self.kind == "tar":
+            return [url[1:] for url in WORKLOADS[self.images].urls("")]
+        if self.kind == "jsonl":
+            return [f"{shard}.jsonl" for shard in range(SHARDS)]
+        return [f"{number:05}.jpg" for number in range(self.count)]
+
+    def inputs(self) -> list[Any]:
+        """What `work` is given. The data is these, over and over."""
+        if self.images:
+            return WORKLOADS[self.images].jpegs()
+        random = np.random.default_rng(0)
+        words = ["".join(random.choice(_SYLLABLES, random.integers(1, 4))) for _ in range(3000)]
+        texts = (" ".join(random.choice(words, 250))[:975] for _ in range(125))
+        return [{"id": number, "text": text} for number, text in enumerate(texts)]
+
+    def write(self, folder: Path) -> int:
+        """Returns the sum of each sample's first number, by which a run is checked."""
+        if self.work is None:
+            return self.count if self.kind == "ready" else sum(range(self.count))
+        inputs = self.inputs()
+        if self.kind == "tar":
+            WORKLOADS[self.images].write(folder)
+        elif self.kind == "jsonl":
+            lines = "".join(json.dumps(row) + "\n" for row in inputs)
+            for name in self.names():
+                (folder / name).write_text(lines * (self.count // SHARDS // len(inputs)))
+        else:
+            for number, name in enumerate(self.names()):
+                (folder / name).write_bytes(inputs[number % len(inputs)])
+        return sum(int(self.work(each).flat[0]) for each in inputs) * (self.count // len(inputs))
+
+
+ROWS = {
+    row.name: row
+    for row in [
+        Row("local", "Large JPEGs, local", "local", 4096, 1.05, decode_large, "large"),
+        Row("http", "Large JPEGs, HTTP objects", "http", 4096, 1.3, decode_large, "large"),
+        Row("tar", "Large JPEGs, tar shards", "tar", 4096, 1.1, decode_large, "large"),
+        Row("s3", "Small JPEGs, S3 objects", "s3", 16384, 2, decode_small, "small"),
+        Row("small-tar", "Small JPEGs, tar shards", "tar", 16384, 1.5, decode_small, "small"),
+        Row("jsonl", "JSONL, tokenized", "jsonl", 160_000, 1.35, tokenize),
+        Row("ready", "Ready arrays", "ready", 8192, 3),
+        Row("async", "Two no-op async maps", "async", 200_000, 1.5),
+    ]
+}
+
+
+@dataclass(frozen=True)
+class OfMember:
+    """`work` of a tar sample's image."""
+
+    work: Callable[[Any], Any]
+
+    def __call__(self, sample: dict[str, Any]) -> Any:
+        return self.work(sample["jpg"])

@@ -1,0 +1,159 @@
+"""What runs another way for the sake of speed must give the same results."""
+
+import asyncio
+import contextvars
+import os
+
+import numpy as np
+import pytest
+from helpers import record, run_script
+
+import asyncpipe as ap
+
+
+def test_calls_overlap_from_the_first_that_waits():
+    arrived, everyone = [], asyncio.Event()
+
+    async def sometimes_waits(n):
+        if 100 <= n < 140:
+            arrived.append(n)
+            if len(arrived) == 40:
+                everyone.set()
+            await everyone.wait()
+        return n, ap.rng().random()
+
+    expected = list(ap.source(range(200)).map(lambda n: (n, ap.rng().random())))
+    assert list(ap.source(range(200)).map(sometimes_waits)) == expected
+
+
+def test_a_call_that_began_in_place_keeps_its_task_and_its_timeout():
+    async def times_out(n):
+        task = asyncio.current_task()
+        try:
+            async with asyncio.timeout(0.01):
+                await asyncio.Event().wait()
+        except TimeoutError:
+            return asyncio.current_task() is task
+
+    assert list(ap.source(range(5)).map(times_out)) == [True] * 5
+
+
+def test_a_call_that_began_in_place_is_cancelled_with_its_pass():
+    async def main():
+        waiting, cleaned = asyncio.Event(), []
+
+        async def stuck(n):
+            try:
+                waiting.set()
+                await asyncio.Event().wait()
+            finally:
+                await asyncio.sleep(0)
+                cleaned.append(n)
+
+        async with ap.source([7]).map(stuck).loader() as loader:
+            first = asyncio.ensure_future(anext(aiter(loader)))
+            await waiting.wait()
+            first.cancel()
+        return cleaned
+
+    assert asyncio.run(main()) == [7]
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_call_in_place_fails_and_sees_variables_as_any_other(waits):
+    variable, errors = contextvars.ContextVar("variable"), []
+
+    async def inverse(n):
+        token = variable.set(n)
+        if waits:
+            await asyncio.sleep(0)
+        assert variable.get() == n
+        variable.reset(token)
+        return 2 // n
+
+    assert list(ap.source([0, 1, 0, 2]).map(inverse, on_error=errors.append)) == [2, 1]
+    assert [(e.origin.index, type(e.__cause__)) for e in errors] == [
+        (n, ZeroDivisionError) for n in (0, 2)
+    ]
+
+
+def peak_calls(count, **options):
+    running = peak = 0
+
+    async def call(n):
+        nonlocal running, peak
+        peak = max(peak, running := running + 1)
+        await asyncio.sleep(0.2)
+        running -= 1
+        return n
+
+    assert list(ap.source(range(count)).map(call, **options)) == list(range(count))
+    return peak
+
+
+def test_concurrency_grows_only_where_it_was_left_open():
+    assert peak_calls(1500) > 100
+    assert peak_calls(200, concurrency=70) == 70
+
+
+def test_a_worker_reads_local_files_to_the_same_effect(tmp_path):
+    for n in range(9):
+        (tmp_path / str(n)).write_bytes(b"x" * n)
+
+    def pipe(urls, **options):
+        sizes = ap.files(urls).shuffle().read_bytes(**options)
+        return sizes.map(lambda data: (len(data), ap.rng().random()), executor="process").batch(2)
+
+    if "read_bytes + " not in pipe(tmp_path).graph():
+        pytest.skip("the temporary folder is not on a local disk")
+    assert "read_bytes + " not in pipe(tmp_path, concurrency=9).graph()
+    with pipe(tmp_path).loader() as fused, pipe(tmp_path, concurrency=9).loader() as apart:
+        assert record(fused) == record(apart)
+        assert fused.stats()["read_bytes"].items == 9
+    messages = []
+    for options in ({}, {"concurrency": 9}):
+        with pytest.raises(ap.StorageError) as raised:
+            list(pipe([tmp_path / "1", tmp_path / "gone"], **options))
+        messages.append(str(raised.value))
+    assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("store", ["moto-obstore"], indirect=True)
+def test_large_and_empty_objects_among_many_small_ones(store):
+    contents = [b"%d" % n for n in range(120)]
+    contents[50], contents[100], contents[110] = os.urandom(3 << 20), b"", os.urandom(1 << 20)
+    store.put(**{str(n): data for n, data in enumerate(contents)})
+    urls = [f"{store.root}/{n}" for n in range(len(contents))]
+    assert list(ap.source(urls).read_bytes(storage=store.storage(), concurrency=1)) == contents
+
+
+def test_a_worker_imports_only_what_its_function_needs(tmp_path):
+    source = """
+        def modules(_):
+            import sys
+            before = [name in sys.modules for name in ("asyncio", "random", "asyncpipe.pipeline")]
+            import random, numpy
+            return before, random.random(), numpy.random.rand(), ap.File("a").url
+
+        pipe = ap.source(range(2)).map(modules, executor="process", concurrency=1)
+        first, second = pipe
+        assert pipe[1][1:] == second[1:] != first[1:]
+        print(first[0])
+    """
+    assert run_script(tmp_path, source) == "[False, False, False]\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_that_drops_a_batch_does_not_free_it():
+    pipe = ap.source(range(60)).map(
+        lambda n: np.full(1 << 18, n), executor="process", concurrency=1
+    )
+    with pipe.loader(memory=8 << 20) as loader:
+        items = iter(loader)
+        kept = next(items)
+        if (child := os.fork()) == 0:
+            del kept
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert sum(1 for _ in items) == 59
+        assert not kept.any()
