@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import os
 
+import anyio
 import numpy as np
 import pytest
 from helpers import record, run_script
@@ -59,13 +60,13 @@ def test_a_call_that_began_in_place_is_cancelled_with_its_pass():
     assert asyncio.run(main()) == [7]
 
 
-@pytest.mark.parametrize("waits", [False, True])
-def test_a_call_in_place_fails_and_sees_variables_as_any_other(waits):
+@pytest.mark.parametrize("waiting", [False, True])
+def test_a_call_in_place_fails_and_sees_variables_as_any_other(waiting):
     variable, errors = contextvars.ContextVar("variable"), []
 
     async def inverse(n):
         token = variable.set(n)
-        if waits:
+        if waiting:
             await asyncio.sleep(0)
         assert variable.get() == n
         variable.reset(token)
@@ -75,6 +76,52 @@ def test_a_call_in_place_fails_and_sees_variables_as_any_other(waits):
     assert [(e.origin.index, type(e.__cause__)) for e in errors] == [
         (n, ZeroDivisionError) for n in (0, 2)
     ]
+
+
+async def waits(n):
+    await asyncio.sleep(0.001)
+    return n
+
+
+def test_a_users_generator_stays_in_one_task():
+    async def in_a_group(items=range(5)):
+        async with anyio.create_task_group():
+            for n in items:
+                yield n
+
+    assert list(ap.source(in_a_group).map(waits)) == list(range(5))
+    assert list(ap.source([range(5)]).flat_map(in_a_group).map(waits)) == list(range(5))
+
+
+def test_nothing_leaks_from_a_call_in_place():
+    variable = contextvars.ContextVar("variable", default=None)
+
+    async def sets(n):
+        variable.set(n)
+        return n if n < 2 else await waits(n)
+
+    async def draws(items):
+        async for _ in items:
+            yield variable.get(), ap.rng().random()
+
+    tuned, fixed = (ap.source(range(5)).map(sets, concurrency=n).pipe(draws) for n in (None, 4))
+    assert list(tuned) == list(fixed)
+
+
+def test_tuning_loses_nothing_to_a_service_with_a_limit():
+    running = 0
+
+    async def call(n):
+        nonlocal running
+        if running >= 100:
+            await asyncio.sleep(0.02)
+            raise ConnectionRefusedError
+        running += 1
+        await asyncio.sleep(0.1)
+        running -= 1
+        return n
+
+    assert list(ap.source(range(1000)).map(call)) == list(range(1000))
 
 
 def peak_calls(count, **options):
@@ -93,6 +140,7 @@ def peak_calls(count, **options):
 
 def test_concurrency_grows_only_where_it_was_left_open():
     assert peak_calls(1500) > 100
+    assert peak_calls(400, timeout=30) == 64
     assert peak_calls(200, concurrency=70) == 70
 
 
@@ -114,6 +162,7 @@ def test_a_worker_reads_local_files_to_the_same_effect(tmp_path):
     for options in ({}, {"concurrency": 9}):
         with pytest.raises(ap.StorageError) as raised:
             list(pipe([tmp_path / "1", tmp_path / "gone"], **options))
+        assert isinstance(raised.value.__cause__, FileNotFoundError)
         messages.append(str(raised.value))
     assert messages[0] == messages[1]
 

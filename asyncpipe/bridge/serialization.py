@@ -137,12 +137,12 @@ def _dump_failure(failure: Failure) -> tuple[Any, ...]:
     error = failure.error
     summary = f"{type(error).__name__}: {error}"
     trace = "".join(traceback.format_exception(error))
-    parts = (error, (type(error), error.args, vars(error)), failure.item)
+    parts = (error, (type(error), error.args, vars(error)), failure.item, error.__cause__)
     return failure.stage, failure.origin, summary, trace, *map(_try_dump, parts)
 
 
 def _load_failure(stage: str, origin: Any, summary: str, trace: str, *parts: bytes) -> Failure:
-    error, fields, item = map(_try_load, parts)
+    error, fields, item, cause = map(_try_load, parts)
     # Unpickling calls `__init__` with `args`, which fails or garbles if it takes something else.
     if fields is not None and f"{type(error).__name__}: {error}" != summary:
         with suppress(Exception):
@@ -151,6 +151,7 @@ def _load_failure(stage: str, origin: Any, summary: str, trace: str, *parts: byt
             vars(error).update(fields[2])
     if not isinstance(error, BaseException):
         error = RuntimeError(summary)
+    error.__cause__ = cause if isinstance(cause, BaseException) else None
     error.add_note(f"In the worker process:\n{trace.rstrip()}")
     return Failure(stage, error, item, origin)
 

@@ -1,6 +1,7 @@
 """The one bounded map, behind which every executor runs."""
 
 import asyncio
+import contextvars
 from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing
@@ -39,19 +40,29 @@ class _Chunk:
 
 
 # The map, and the chunk of it, that the current task is running.
-_running: ContextVar[tuple["ConcurrentMap", _Chunk]] = ContextVar("asyncpipe_chunk")
+_running: ContextVar[tuple["ConcurrentMap", _Chunk] | None] = ContextVar("asyncpipe_chunk")
+_in_place: ContextVar[StageStats] = ContextVar("asyncpipe_stats", default=_SPARE_STATS)
 
 
 def running_stats() -> StageStats:
     """The counters of the stage whose async function is calling, or else spare ones."""
     running = _running.get(None)
-    return _SPARE_STATS if running is None else running[0]._stats
+    return _in_place.get() if running is None else running[0]._stats
+
+
+def context_for(stats: StageStats) -> contextvars.Context:
+    """For a stage's calls in place, so that their variables stay theirs, as in a task."""
+    context = contextvars.copy_context()
+    context.run(_in_place.set, stats)
+    context.run(_running.set, None)
+    return context
 
 
 async def claim(size: int, before_waiting: Callable[[], None]) -> None:
     """From a call in an ordered map that has learnt its result's size: wait for room for it."""
-    running, chunk = _running.get()
-    await running._claim(chunk, size, before_waiting)
+    running = _running.get()
+    assert running is not None
+    await running[0]._claim(running[1], size, before_waiting)
 
 
 class ConcurrentMap:
@@ -108,9 +119,12 @@ class ConcurrentMap:
         with self._ctx.background() as scope:
             scope.spawn(self._feed, scope, items)
             if begun is not None:
-                token = _running.set((self, _Chunk()))
+                self._running_chunks = self._started = 1
                 (outcome,) = await self._executor.run([(begun[0], begun[2])])
-                _running.reset(token)
+                if (task := asyncio.current_task()) is not None and task.cancelling():
+                    raise asyncio.CancelledError  # The function has swallowed it.
+                self._running_chunks, self._started = self._running_chunks - 1, self._started - 1
+                self._recruit(scope)
                 yield outcome, begun[1], begun[2]
             while True:
                 if not self._can_hand_on():

@@ -5,11 +5,12 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import is_batch
+from asyncpipe.engine.items import Origin, is_batch
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.steps import Dropped, Failure, Job, Report, Step, Task
+from asyncpipe.engine.signal import Signal
+from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Report, Step, Task
 from asyncpipe.engine.threads import Threads
-from asyncpipe.engine.tuning import Tuner
+from asyncpipe.engine.tuning import FIRST_LIMIT, Tuner
 
 # The seconds of work to aim for in one task, and the most items. A task costs the loop's process
 # up to a millisecond.
@@ -37,30 +38,57 @@ class LoopExecutor:
 
     chunk = 1
 
-    def __init__(self, ctx: Context, step: Step, concurrency: int | None) -> None:
-        self._tuner = None if concurrency else ctx.memo.tuners.setdefault(step.name, Tuner())
-        self._set(concurrency or ctx.memo.tuners[step.name].limit)
+    def __init__(
+        self, ctx: Context, step: Step, concurrency: int | None, may_overload: bool
+    ) -> None:
+        self._tuner: Tuner | None = None
+        if concurrency is None:
+            self._tuner = tuner = ctx.memo.tuners.setdefault(step.name, Tuner())
+            tuner.begin_round()
+        self._set(concurrency or tuner.limit)
+        self._may_overload = may_overload
         self._running = 0
-        if self._tuner is not None:
-            self._tuner.begin_round()
+        self._crowded_at = 0.0  # When more calls were last running than there are at first.
+        self._freed = Signal()
         self._key = ctx.key
         self._step = step
         self._stats = ctx.stats[step.name]
 
     async def run(self, task: Task) -> list[Any]:
-        started = perf_counter()
-        self._running += 1
-        full = 10 * self._running >= 9 * self.concurrency
-        outcome = await self._step.acall(self._key, *task[0])
-        self._stats.busy_s += (seconds := perf_counter() - started)
-        self._running -= 1
-        if self._tuner is not None:
-            self._tuner.note(seconds, held_back=full or 10 * self._running >= 8 * self.concurrency)
-            if self._tuner.limit != self.concurrency:
-                self._set(self._tuner.limit)
+        started, tuner = perf_counter(), self._tuner
+        outcome = await self._call(*task[0])
+        suspect = self._may_overload and self._crowded_at >= started
+        if type(outcome) is Failure and tuner is not None and suspect:
+            # Tuning may have overloaded a service, and must not change the output.
+            tuner.back_off(for_good=False)
+            self._set(tuner.limit)
+            await self._freed.wait(lambda: self._running < tuner.limit)
+            self._stats.retries += 1
+            value, origin = task[0]
+            outcome = await self._call(value.value if type(value) is Pending else value, origin)
+            tuner.back_off(for_good=type(outcome) is not Failure)
         if type(outcome) is not Failure and type(outcome) is not Dropped:
             self._stats.items += 1
         return [outcome]
+
+    async def _call(self, value: Any, origin: Origin) -> Any:
+        started, running = perf_counter(), self._running + 1
+        self._running = running
+        if running > FIRST_LIMIT:
+            self._crowded_at = started
+        try:
+            outcome = await self._step.acall(self._key, value, origin)
+        finally:
+            self._running -= 1
+            self._freed.notify()
+        self._stats.busy_s += (seconds := perf_counter() - started)
+        if self._tuner is not None:
+            self._tuner.note(
+                seconds, held_back=max(running, self._running) >= 0.8 * self.concurrency
+            )
+            if self._tuner.limit != self.concurrency:
+                self._set(self._tuner.limit)
+        return outcome
 
     def _set(self, concurrency: int) -> None:
         self.concurrency = concurrency

@@ -52,6 +52,7 @@ class Stage(ABC, Generic[T]):
     varies: ClassVar[bool] = False  # Whether its order may differ between epochs at all.
     regroups: ClassVar[bool] = False  # Whether which items it makes depends on their order.
     batches: ClassVar[bool] = False
+    keeps_to_a_task: ClassVar[bool] = False  # As a user's generator may have to.
     holds_back: ClassVar[bool] = False  # Whether its cursor differs once its input has ended.
 
     @abstractmethod

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence, Sized
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from time import perf_counter
 from types import CoroutineType, coroutine
@@ -52,16 +53,19 @@ class Pending:
 
 
 @coroutine
-def _carry_on(begun: Coroutine[Any, Any, Any], awaited: Any) -> Generator[Any, Any, Any]:
-    """Awaits a coroutine that has been run up to its first wait."""
+def _carry_on(
+    begun: Coroutine[Any, Any, Any], awaited: Any, context: Context, call: list[Any]
+) -> Generator[Any, Any, Any]:
+    """Awaits a coroutine that has been run, in `context`, up to its first wait."""
+    context.run(current_call.set, call)
     try:
         while True:
             try:
                 answer = yield awaited
             except BaseException as error:
-                awaited = begun.throw(error)
+                awaited = context.run(begun.throw, error)
             else:
-                awaited = begun.send(answer)
+                awaited = context.run(begun.send, answer)
     except StopIteration as end:
         return end.value
 
@@ -78,15 +82,22 @@ class Step:
     grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
 
     def call(
-        self, key: PassKey, value: Any, origin: Origin, on_loop: bool = False, eager: bool = False
+        self,
+        key: PassKey,
+        value: Any,
+        origin: Origin,
+        on_loop: bool = False,
+        eager: Context | None = None,
     ) -> Any:
-        """`eager` runs a coroutine until it has to wait, which many never do."""
+        """With `eager`, the current context, a coroutine is run until it has to wait."""
         token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
         try:
             result = self.fn(value if self.field is None else self._fields(value))
-            if eager and type(result) is CoroutineType:
+            if eager is not None and type(result) is CoroutineType:
                 try:
-                    return Pending(value, _carry_on(result, result.send(None)), call, begun=True)
+                    return Pending(
+                        value, _carry_on(result, result.send(None), eager, call), call, True
+                    )
                 except StopIteration as end:
                     result = end.value
             elif hasattr(result, "__await__") and inspect.isawaitable(result):
@@ -106,21 +117,23 @@ class Step:
             current_call.reset(token)
 
     async def acall(self, key: PassKey, value: Any, origin: Origin) -> Any:
+        pending = type(value) is Pending
+        own = [key, self.number, None if self.grouped else origin, None]
+        token = current_call.set(value.call if pending else own)
         try:
-            if type(value) is Pending:
-                current_call.set(value.call)
+            if pending:
                 value, result = value.value, value.awaitable
             else:
-                # The task serves one step.
-                current_call.set([key, self.number, None if self.grouped else origin, None])
                 result = self.fn(value if self.field is None else self._fields(value))
             if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
-            return self._outcome(value, result)
+            outcome = self._outcome(value, result)
         except BaseException as error:
             if is_interruption(error):
                 raise
-            return Failure(self.name, error, value, origin)
+            outcome = Failure(self.name, error, value, origin)
+        current_call.reset(token)
+        return outcome
 
     def _fields(self, value: Any) -> Any:
         assert self.field is not None

@@ -4,7 +4,7 @@ from time import monotonic, thread_time
 
 from asyncpipe.engine import machine
 
-_FIRST = 64
+FIRST_LIMIT = 64
 _MOST = 1024
 _LEAST_GROWTH, _MOST_GROWTH = 1.25, 4.0
 _WORTH_IT = 0.25  # The part of what more calls could gain that they must.
@@ -19,7 +19,7 @@ class Tuner:
 
     def __init__(self) -> None:
         self._most = max(1, min(_MOST, machine.open_files() // 4))
-        self.limit = min(_FIRST, self._most)
+        self.limit = min(FIRST_LIMIT, self._most)
         self._before: tuple[int, float] | None = None  # The last limit and rate, during a trial.
         self._chances = 0
         self._rest, self._resting_until = _FIRST_REST, 0.0
@@ -39,6 +39,11 @@ class Tuner:
             if 2 * self._held_back >= self._calls and now >= self._resting_until:
                 self._judge(self.limit * self._calls / max(self._busy, 1e-9), now)  # Little's law.
             self.begin_round()
+
+    def back_off(self, for_good: bool) -> None:
+        self.limit, self._before = min(FIRST_LIMIT, self._most), None
+        self._most = self.limit if for_good else self._most
+        self._resting_until = monotonic() + _FIRST_REST
 
     def _judge(self, rate: float, now: float) -> None:
         limit, earlier = self._before or (self.limit, 0.0)

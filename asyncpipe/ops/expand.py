@@ -191,6 +191,7 @@ def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callabl
 class Flatten(Expand):
     field: Field | None
     on_error: OnError
+    keeps_to_a_task = True
 
     @property
     def signature(self) -> str:

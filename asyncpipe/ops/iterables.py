@@ -63,6 +63,7 @@ class IterableSource(Stage[T]):
     source: Any  # An iterable, an async iterable, or a function that returns one.
     inline: bool  # Whether a sync iterable runs on the loop, not in a thread of its own.
     history: _History = field(default_factory=_History)
+    keeps_to_a_task = True
 
     @property
     def signature(self) -> str:

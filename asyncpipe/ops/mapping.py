@@ -8,14 +8,14 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.foreign import Foreign
 from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
 from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
-from asyncpipe.engine.concurrent_map import ConcurrentMap
+from asyncpipe.engine.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.fields import Field
@@ -25,6 +25,7 @@ from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Report, Step, Task, is_async
+from asyncpipe.engine.tuning import FIRST_LIMIT
 from asyncpipe.engine.unordered import Unordered
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ class Map(Operator[T]):
     fused: tuple["Map[Any]", ...] = ()
     batched: bool = False
     in_step: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
+
+    may_overload: ClassVar[bool] = True  # Whether a failure may mean that calls are too many.
 
     @property
     def signature(self) -> str:
@@ -132,8 +135,10 @@ class Map(Operator[T]):
     @property
     def _eager(self) -> bool:
         """Whether coroutines run in place until one has to wait, which saves tasks and queues."""
-        plain = self.executor == "inline" and self.simply_called and type(self) is Map
-        return plain and self.ordered and self.concurrency is None
+        plain = type(self) is Map and self.executor == "inline" and is_async(self.fn)
+        # At that point the stages above move to another task.
+        movable = not any(stage.keeps_to_a_task for stage in self.chain())
+        return plain and movable and self.simply_called and self.ordered and not self.concurrency
 
     def _concurrent(
         self, ctx: Context, job: Job, items: Items[Any], begun: Item[Any] | None = None
@@ -166,7 +171,9 @@ class Map(Operator[T]):
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size
             )
         if self.executor in ("inline", DEBUG):
-            return LoopExecutor(ctx, job.steps[0], self.concurrency)
+            # Under a timeout or a rate, more calls at once could only do harm.
+            fixed = self.concurrency or (FIRST_LIMIT if self.timeout or self.rate else None)
+            return LoopExecutor(ctx, job.steps[0], fixed, self.may_overload)
         # No more than a pool has workers, or a timeout would count the wait in its queue.
         workers = getattr(self.executor, "_max_workers", None)
         size = self.concurrency or workers or min(32, machine.cores() + 4)
@@ -179,7 +186,10 @@ class Map(Operator[T]):
         """Calls the function as items are asked for, unless it turns out to give awaitables."""
         (step,) = job.steps
         stats = ctx.stats[self.name]
-        call, key, pacer, eager = step.call, ctx.key, ctx.pacer, self._eager
+        eager = context_for(stats) if self._eager else None
+        call: Callable[..., Any] = step.call
+        call = call if eager is None else partial(eager.run, call)
+        key, pacer = ctx.key, ctx.pacer
         slow_calls = 0
         pending = None
         try:

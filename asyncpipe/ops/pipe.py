@@ -23,6 +23,7 @@ class Pipe(Operator[T]):
     """The cursor is the items given, the inputs read by then, and their checksum."""
 
     fn: Callable[[Any], Any]
+    keeps_to_a_task = True
     regroups = holds_back = varies = True  # It may call `ap.rng()`.
 
     @property

@@ -33,6 +33,7 @@ class BytesReader:
 @dataclass(frozen=True, eq=False)
 class ReadBytes(Map[Any]):
     fn: BytesReader
+    may_overload = False  # Its retries wait as the store asks.
 
     @property
     def signature(self) -> str:
@@ -48,7 +49,10 @@ class ReadBytes(Map[Any]):
             folder = source.root if is_local(source.root) else None
         else:
             folder = source.folder if isinstance(source, Files) and self.field is None else None
-        return self.concurrency is None and folder is not None and is_nearby(folder)
+        if self.concurrency or folder is None or not isinstance(source, (Files, ImageFolder)):
+            return False
+        # Options travel with each file, and may not pickle.
+        return not source.storage.options and is_nearby(folder)
 
     def weigh_input(self, value: Any) -> int:
         """A listed size counts from the start, so that large files are not all read at once."""

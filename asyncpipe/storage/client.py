@@ -8,7 +8,7 @@ from asyncpipe.storage import backends
 from asyncpipe.storage.backend import PART_BYTES, Backend
 from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.content_encoding import decode
-from asyncpipe.storage.faults import ChangedError
+from asyncpipe.storage.faults import ChangedError, StalledError
 from asyncpipe.storage.ranges import Claim, Ranges
 from asyncpipe.storage.transfer import Pin
 
@@ -71,6 +71,8 @@ class Stream(Pin):
                 return (
                     await tries.once(request, True, backend=backend) if backend.shortcut else None
                 )
+            except StalledError:  # It may only be slow, which a read in chunks can tell.
+                return None
             except ChangedError:
                 raise self.changed() from None
             except Exception as error:

@@ -27,6 +27,10 @@ class PassingError(OSError):
         self.wait = wait
 
 
+class StalledError(PassingError):
+    """Nothing was seen to arrive in time."""
+
+
 class LastingError(OSError):
     """Another try would end the same way."""
 

@@ -14,13 +14,18 @@ _OWN_DISKS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpf
 @lru_cache(maxsize=64)
 def is_nearby(folder: str) -> bool:
     """Whether this folder, and all that is mounted in it, is on such a disk."""
-    with suppress(OSError), open("/proc/self/mounts") as table:
-        folder = os.path.realpath(folder).rstrip("/") + "/"
+    with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as table:
         kinds = {point.rstrip("/") + "/": kind for _, point, kind, *_ in map(str.split, table)}
-        own = max(filter(folder.startswith, kinds), key=len, default="")
-        inside = [kind for point, kind in kinds.items() if point.startswith(folder)]
-        return {kinds.get(own), *inside} <= _OWN_DISKS
+        # As it is spelt first: following links on a network's disk could block.
+        return _on_own_disks(folder, kinds) and _on_own_disks(os.path.realpath(folder), kinds)
     return False
+
+
+def _on_own_disks(folder: str, kinds: dict[str, str]) -> bool:
+    folder = folder.rstrip("/") + "/"
+    own = max(filter(folder.startswith, kinds), key=len, default="")
+    inside = [kind for point, kind in kinds.items() if point.startswith(folder)]
+    return {kinds.get(own), *inside} <= _OWN_DISKS
 
 
 def read_nearby(file: File) -> bytes:

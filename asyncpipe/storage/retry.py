@@ -14,7 +14,7 @@ from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.storage import backends
 from asyncpipe.storage.backend import Backend
-from asyncpipe.storage.faults import PassingError, wait_before_retry
+from asyncpipe.storage.faults import PassingError, StalledError, wait_before_retry
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.hedge import Race
 from asyncpipe.storage.secrets import as_cause, explain
@@ -150,7 +150,7 @@ class _Stall:
         except TimeoutError:
             if not self.limit.expired():  # The client's own.
                 raise
-            raise PassingError(
+            raise StalledError(
                 f"it timed out, with nothing received for {self._seconds:g} s"
             ) from None
         finally:

@@ -1,39 +1,41 @@
 """Each module has `batches(row, root, setting)`, and imports its library when it is imported."""
 
-# For each row, each peer's module and the settings that are swept.
+import os
+
+N = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+SHARDED = [f"{min(8, N)}", f"{min(8, 2 * N)}"]  # There are 8 shards.
+FEWER = max(1, N // 2)
+
+# For each row, each peer's module and the settings that are swept: workers, and then requests.
 PEERS = {
     "local": {
-        "dataloader": ["2", "3"],
-        "spdl_": ["threads 2", "threads 4", "processes 2"],
-        "grain_": ["threads 2", "threads 4", "processes 2"],
-        "nodes": ["thread 2", "thread 4"],
+        "dataloader": [f"{N}", f"{N + FEWER}"],
+        "spdl_": [f"processes {N}", f"threads {N}", f"threads {2 * N}"],
+        "grain_": [f"threads {N}", f"threads {2 * N}", f"processes {N}"],
+        "nodes": [f"thread {N}", f"thread {2 * N}"],
         "ray_data": ["default"],
     },
     "http": {
-        "dataloader": ["32", "16"],
-        "spdl_": ["threads 2 64", "threads 4 128", "processes 2 128"],
-        "grain_": ["threads 32", "threads 64"],
+        "dataloader": [f"{16 * N}", f"{8 * N}", f"{32 * N}"],
+        "spdl_": [f"processes {N} {32 * N}", f"threads {N} {32 * N}", f"threads {2 * N} {128 * N}"],
+        "grain_": [f"threads {16 * N}", f"threads {32 * N}"],
     },
     "tar": {
-        "webdataset_": ["2", "4"],
-        "spdl_": ["threads 2 2", "threads 4 4", "processes 2 2"],
-        "huggingface": ["2", "4"],
+        "webdataset_": SHARDED,
+        "spdl_": [f"processes {N} 2", f"threads {N} 2", f"threads {2 * N} 8"],
+        "huggingface": SHARDED,
     },
     "s3": {
-        "spdl_": ["processes 2 256", "processes 1 128", "threads 1 256"],
-        "litdata_": ["2", "4"],
+        "spdl_": [f"processes {FEWER} 128", f"processes {N} 256", f"processes {FEWER} 64"],
+        "litdata_": [f"{2 * N}", f"{N}", f"{4 * N}"],
     },
     "small-tar": {
-        "webdataset_": ["2", "4"],
-        "spdl_": ["processes 2 2", "threads 1 2", "threads 2 2"],
-        "huggingface": ["2", "4"],
+        "webdataset_": SHARDED,
+        "spdl_": [f"processes {N} 2", f"processes {N} 8", f"threads {FEWER} 2"],
+        "huggingface": SHARDED,
     },
-    "jsonl": {
-        "dataloader": ["2", "4"],
-        "spdl_": ["processes 2"],
-        "huggingface": ["2"],
-    },
-    "ready": {"dataloader": ["2", "1", "4"], "grain_": ["processes 2"]},
+    "jsonl": {"dataloader": SHARDED, "huggingface": SHARDED},
+    "ready": {"dataloader": [f"{N}", f"{FEWER}", f"{2 * N}"], "grain_": [f"processes {N}"]},
     "async": {"streamable_": ["1"], "streamable_at_once": ["64", "8"], "nodes": ["inline"]},
 }
 NAMES = {

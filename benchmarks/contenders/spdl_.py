@@ -1,7 +1,6 @@
 """SPDL has no shuffle buffer, so it reads tar shards without one."""
 
 import asyncio
-import json
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -14,16 +13,6 @@ from spdl.pipeline import PipelineBuilder
 from workloads import BATCH
 
 from contenders.common import read, shuffled, stacked, urls
-
-
-def lines(paths):
-    for path in paths:
-        with open(path) as file:
-            yield from file
-
-
-def of_line(work, line):
-    return work(json.loads(line))
 
 
 def of_path(work, path):
@@ -48,12 +37,11 @@ def batches(row, root, setting):
             return await reply.read()
 
     async def get_object(key):
-        return bytes(await (await obstore.get_async(store, key)).bytes_async())
+        # The cheapest of obstore's reads, which asyncpipe uses too.
+        return bytes(await obstore.get_range_async(store, key, start=0, end=1 << 20))
 
     builder = PipelineBuilder()
-    if row.kind == "jsonl":
-        builder, work = builder.add_source(lines(urls(row, root))), partial(of_line, work)
-    elif row.kind == "local":
+    if row.kind == "local":
         builder, work = builder.add_source(shuffled(urls(row, root))), partial(of_path, work)
     elif row.kind == "s3":
         store = S3Store("bucket", endpoint=root, client_options={"allow_http": True})

@@ -84,7 +84,8 @@ class Obstore(Remote):
         except PastEndError:
             return None
         except _DeclinedError:
-            self._ranges_work = False
+            _, key, version = self._plain.split(url)
+            self._ranges_work = bool(version or _ODD_KEY.search(key))
             return None
         self._note_size(len(data))
         return bytes(data) if len(data) < _MOST_AT_ONE_GO else None
