@@ -15,7 +15,8 @@ from asyncpipe import arguments, inspection
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.stage import Stage, unique_name
-from asyncpipe.loader import Loader, Pass
+from asyncpipe.iterator import Pass
+from asyncpipe.loader import Loader
 from asyncpipe.methods.batching import BatchingMethods
 from asyncpipe.methods.files import FileMethods
 from asyncpipe.methods.mapping import MappingMethods

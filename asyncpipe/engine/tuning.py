@@ -5,6 +5,7 @@ from time import monotonic, thread_time
 from asyncpipe.engine import machine
 
 FIRST_LIMIT = 64
+FIRST_LIMIT_OF_READS = 256
 _MOST = 1024
 _LEAST_GROWTH, _MOST_GROWTH = 1.25, 4.0
 _WORTH_IT = 0.25  # The part of what more calls could gain that they must.
@@ -17,9 +18,9 @@ _LONGEST_REST = 30.0
 class Tuner:
     """It judges in rounds, of at least one call for each place, and lasts from pass to pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: int) -> None:
         self._most = max(1, min(_MOST, machine.open_files() // 4))
-        self.limit = min(FIRST_LIMIT, self._most)
+        self.limit = min(first, self._most)
         self._before: tuple[int, float] | None = None  # The last limit and rate, during a trial.
         self._chances = 0
         self._rest, self._resting_until = _FIRST_REST, 0.0
@@ -52,7 +53,10 @@ class Tuner:
             load = (thread_time() - self._cpu_since) / (now - self._since)
             growth = min(_MOST_GROWTH, _FULL_LOAD / max(load, 1e-9), self._most / self.limit)
             self._before = (self.limit, rate) if growth >= _LEAST_GROWTH else None
-            self.limit = round(self.limit * growth) if self._before else self.limit
+            if self._before:
+                self.limit = round(self.limit * growth)
+            elif load > _FULL_LOAD and self.limit > FIRST_LIMIT:
+                self.limit = max(FIRST_LIMIT, round(self.limit / _LEAST_GROWTH))
             self._chances = 2  # A trial's first rounds pay for opening connections.
         elif self._chances:
             self._chances -= 1
