@@ -135,7 +135,7 @@ def test_kept_views_are_never_overwritten_and_outlive_the_loader():
     views[0].zero_()
     assert (views[1] == 3).all()
     if sys.platform == "linux":
-        assert 0 < sum(segment_of(view.data_ptr()) is not None for view in views) <= 24
+        assert 0 < len({segment_of(view.data_ptr()) for view in views} - {None}) <= 24
 
 
 def test_results_of_growing_size():

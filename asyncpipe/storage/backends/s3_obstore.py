@@ -8,7 +8,6 @@ import asyncio
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from time import monotonic
 from typing import Any
 
 import obstore
@@ -38,7 +37,6 @@ _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 _STATUS = re.compile(r"non-2xx status code: (\d+) ([^:]*)")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
 _UNSEEN_RETRY_AFTER = 1.0
-_SECONDS_BETWEEN_CHECKS = 0.05
 _SMALL_IN_A_ROW = 32
 _MOST_AT_ONE_GO = 1 << 20
 
@@ -67,7 +65,6 @@ class Obstore(Remote):
         self._plain = plain
         self._stores: dict[str, tuple[Any, S3Store]] = {}  # Each with the keys that it signs with.
         self._regions: dict[str, str | None] = {}  # Of buckets that are not where they were sought.
-        self._checked: dict[str, tuple[float, S3Store | None]] = {}  # When, that its keys hold.
         self._building = asyncio.Lock()
         self._small_in_a_row = 0
         self._ranges_work = True
@@ -133,17 +130,13 @@ class Obstore(Remote):
 
     async def aclose(self) -> None:
         self._stores.clear()
-        self._checked.clear()
         await self._plain.aclose()
 
     async def _request(self, url: str, call: Callable[..., Any], **options: Any) -> Any:
         bucket, key, version = self._plain.split(url)
         if version or _ODD_KEY.search(key):
             raise _DeclinedError
-        checked, store = self._checked.get(bucket, (0.0, None))
-        if store is None or monotonic() - checked > _SECONDS_BETWEEN_CHECKS:
-            store = await self._store(bucket)
-            self._checked[bucket] = monotonic(), store
+        store = await self._store(bucket)
         try:
             return await call(store, key, **options)
         except (BaseError, FileNotFoundError) as error:
@@ -151,7 +144,6 @@ class Obstore(Remote):
         status, code = _STATUS.search(text), _CODE.search(text)
         if "redirect" in text or (status and status[1] == "400"):
             await self._find_region(bucket)
-            self._checked.clear()
             raise _DeclinedError
         if status is not None:
             wait = {"retry-after": str(_UNSEEN_RETRY_AFTER)} if status[1] in ("429", "503") else {}
