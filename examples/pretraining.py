@@ -1,6 +1,6 @@
 """Rows for language-model pre-training, from two corpora that are blended by tokens.
 
-python pretraining.py "web/*.jsonl.zst" "books/*.parquet"     (needs tokenizers 1.0 or later)
+python pretraining.py "web/*.jsonl.zst" "books/*.parquet"     (needs tokenizers<1, as transformers does)
 """
 
 import sys
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 import asyncpipe as ap
 
 END_OF_TEXT = 50256
-tokenizer = ap.per_worker(lambda: Tokenizer.from_pretrained("openai-community/gpt2").compile())
+tokenizer = ap.per_worker(lambda: Tokenizer.from_pretrained("openai-community/gpt2"))
 
 
 def tokenize(documents: list[dict[str, Any]]) -> list[list[int]]:
