@@ -1,6 +1,6 @@
 """Rows for language-model pre-training, from two corpora that are blended by tokens.
 
-python pretraining.py "web/*.jsonl.zst" "books/*.parquet"     (needs tokenizers<1, as transformers does)
+python pretraining.py "web/*.jsonl.zst" "books/*.parquet"     (needs "tokenizers<1")
 """
 
 import sys
