@@ -71,9 +71,9 @@ class Stream(Pin):
                 return (
                     await tries.once(request, True, backend=backend) if backend.shortcut else None
                 )
-            except StalledError:  # It may only be slow, which a read in chunks can tell.
-                return None
             except ChangedError:
                 raise self.changed() from None
             except Exception as error:
+                if isinstance(error, StalledError) and not backend.opaque:
+                    return None  # It may only be slow, which a read in chunks can tell.
                 await tries.back_off(error)
