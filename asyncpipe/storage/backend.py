@@ -57,7 +57,6 @@ class Backend(ABC):
 
     timed = True  # Whether a call that stalls can be given up and made again.
     opaque = False  # Whether a call moves megabytes without showing progress.
-    shortcut = False  # Whether a small object is cheaper to read without its version.
     hedger: Hedger | None = None
     gate: asyncio.Semaphore | None = None  # Waited for before a call's clock starts.
 
@@ -68,8 +67,12 @@ class Backend(ABC):
     @abstractmethod
     async def stat(self, url: str) -> Info: ...
 
+    def has_shortcut(self, url: str) -> bool:
+        """Whether this object, if it is small, is cheaper to read without its version."""
+        return False
+
     async def get_small(self, url: str) -> bytes | None:
-        """The whole of a small object, or None if it is large. Only for a `shortcut` backend."""
+        """The shortcut: all of a small object, or None if it needs `get` after all."""
         return None
 
     @property

@@ -68,9 +68,9 @@ class Stream(Pin):
         while True:
             try:
                 backend = await backends.connect(self.ctx, self.file.url, self.file.storage)
-                return (
-                    await tries.once(request, True, backend=backend) if backend.shortcut else None
-                )
+                if not backend.has_shortcut(self.file.url):
+                    return None
+                return await tries.once(request, True, backend=backend)
             except ChangedError:
                 raise self.changed() from None
             except Exception as error:

@@ -43,7 +43,6 @@ class Filesystem(Remote):
     """fsspec can't tie a read to a version, so the version is looked up again after each."""
 
     opaque = True
-    shortcut = True
 
     def __init__(self, threads: Threads, options: Mapping[str, Any]) -> None:
         self._threads = threads
@@ -73,6 +72,9 @@ class Filesystem(Remote):
             return bytes(data)
 
         return Body(info, start, read, lambda: None)
+
+    def has_shortcut(self, url: str) -> bool:
+        return True
 
     async def get_small(self, url: str) -> bytes | None:
         try:

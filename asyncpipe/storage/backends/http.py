@@ -27,10 +27,14 @@ from asyncpipe.storage.backend import (
     Query,
     Remote,
 )
+from asyncpipe.storage.backends.light import SMALL_BYTES, LightClient
 from asyncpipe.storage.faults import LastingError, PassingError, PastEndError, refusal
 from asyncpipe.storage.hedge import Hedger
 
+_MAX_LIGHT_SITES = 16  # A list of links may name millions.
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
+# What aiohttp sends just as it is: a plain path, or any with a query, which may be signed.
+_AS_IT_IS = re.compile(r"(/[\w~-][\w.~-]*)+|/[!\"$-~]*\?[!\"$-~]+", re.ASCII)
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)|(https?://[-\w@:%+.~#?&/=]+)""", re.I)
 
 
@@ -47,7 +51,7 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
         client["connector"] = aiohttp.TCPConnector(limit=MAX_CONNECTIONS)
     settings = {**options, "client_kwargs": client}
     fs = HTTPFileSystem(**settings, asynchronous=True, skip_instance_cache=True)
-    return Http(ctx.threads, await fs.set_session(), fs.kwargs)
+    return Http(ctx.threads, await fs.set_session(), fs.kwargs, options.keys() <= {"headers"})
 
 
 class _Request(aiohttp.ClientRequest):
@@ -61,7 +65,11 @@ class _Request(aiohttp.ClientRequest):
 
 class Http(Remote):
     def __init__(
-        self, threads: Threads, session: aiohttp.ClientSession, options: Mapping[str, Any]
+        self,
+        threads: Threads,
+        session: aiohttp.ClientSession,
+        options: Mapping[str, Any],
+        may_go_light: bool,
     ) -> None:
         self.hedger = Hedger()
         self._threads = threads
@@ -70,6 +78,8 @@ class Http(Remote):
         self._headers = {"Accept-Encoding": "identity", **self._options.pop("headers", {})}
         self._without_ranges: set[str] = set()
         self._without_head: set[str] = set()
+        self._may_go_light = may_go_light
+        self._light: dict[str, tuple[LightClient, str]] = {}  # With the headers that aiohttp sent.
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = bool(start) or end is not None
@@ -82,8 +92,20 @@ class Http(Remote):
             raise
         if ranged and response.status == 200 and response.headers.get("Accept-Ranges") != "bytes":
             self._without_ranges.add(_host(url))
+        if self._may_go_light and not ranged:
+            self._note_reply(url, response, info)
         splittable = _host(url) not in self._without_ranges
         return Body(info, first, partial(_read, response.content), response.release, splittable)
+
+    def has_shortcut(self, url: str) -> bool:
+        site, target = _split(url)
+        light = self._light.get(site)
+        return light is not None and light[0].ready and _AS_IT_IS.fullmatch(target) is not None
+
+    async def get_small(self, url: str) -> bytes | None:
+        site, target = _split(url)
+        client, headers = self._light[site]
+        return await client.get(f"GET {target} HTTP/1.1\r\n{headers}\r\n".encode())
 
     async def stat(self, url: str) -> Info:
         # A signature is for one method only, and some servers know no HEAD.
@@ -111,7 +133,20 @@ class Http(Remote):
         return await self._threads.run(_links, query.folder, text)
 
     async def aclose(self) -> None:
+        for client, _ in self._light.values():
+            client.close()
         await self._session.close()
+
+    def _note_reply(self, url: str, response: aiohttp.ClientResponse, info: Info) -> None:
+        site = _split(url)[0]
+        if site not in self._light and len(self._light) < _MAX_LIGHT_SITES and site.isascii():
+            sent = (response.history or [response])[0].request_info.headers.items()
+            headers = "".join(f"{name}: {value}\r\n" for name, value in sent)
+            self._light[site] = LightClient(self._threads, site), headers
+        if site in self._light:
+            small = info.size is not None and info.size <= SMALL_BYTES // 2
+            plain = not (info.encoding or response.history or len(self._session.cookie_jar))
+            self._light[site][0].note(small and plain)
 
     async def _request(
         self, method: str, url: str, headers: dict[str, str], decode: bool = False
@@ -174,6 +209,12 @@ def _links(folder: str, text: str) -> Page:
             else:
                 page.files.append((name, (folder + name, None)))
     return page
+
+
+def _split(url: str) -> tuple[str, str]:
+    """All before the path, and the rest."""
+    site = "/".join(url.split("/", 3)[:3])
+    return site, url[len(site) :]
 
 
 def _host(url: str) -> str:

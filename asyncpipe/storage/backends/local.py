@@ -21,7 +21,6 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
 
 class Local(Backend):
     timed = False
-    shortcut = True
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
@@ -32,6 +31,9 @@ class Local(Backend):
         size = 4 * CHUNK_BYTES if end is None else min(4 * CHUNK_BYTES, end - start)
         read = partial(AsyncFileIO(raw, loop=None, executor=self._threads).read, size)
         return Body(raw.info, start, read, raw.close, splittable=False)
+
+    def has_shortcut(self, url: str) -> bool:
+        return True
 
     async def get_small(self, url: str) -> bytes | None:
         return await self._threads.run(_read_small, url)  # One hop, where aiofiles takes three.

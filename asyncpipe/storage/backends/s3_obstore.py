@@ -5,10 +5,14 @@ It is given s3fs's credentials and endpoint. s3fs keeps the listings, the retrie
 """
 
 import asyncio
+import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from time import monotonic
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import obstore
 from obstore.exceptions import BaseError
@@ -16,8 +20,10 @@ from obstore.store import S3Store
 
 from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
+from asyncpipe.storage.backends.light import SMALL_BYTES, LightClient
 from asyncpipe.storage.backends.s3 import S3, describe, refused
-from asyncpipe.storage.faults import PassingError, PastEndError
+from asyncpipe.storage.backends.s3_signing import Signer
+from asyncpipe.storage.faults import PassingError
 
 _OPTIONS = {
     *("anon", "key", "secret", "token", "username", "password", "profile", "requester_pays"),
@@ -37,8 +43,6 @@ _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 _STATUS = re.compile(r"non-2xx status code: (\d+) ([^:]*)")
 _CODE = re.compile(r"<Code>(\w+)</Code>")
 _UNSEEN_RETRY_AFTER = 1.0
-_SMALL_IN_A_ROW = 32
-_MOST_AT_ONE_GO = 1 << 20
 
 
 def can_honour(plain: S3, options: Mapping[str, Any]) -> bool:
@@ -66,29 +70,29 @@ class Obstore(Remote):
         self._stores: dict[str, tuple[Any, S3Store]] = {}  # Each with the keys that it signs with.
         self._regions: dict[str, str | None] = {}  # Of buckets that are not where they were sought.
         self._building = asyncio.Lock()
-        self._small_in_a_row = 0
-        self._ranges_work = True
+        self._light: dict[str, LightClient] = {}
+        self._signers: dict[str, Signer] = {}
 
-    @property
-    def shortcut(self) -> bool:  # type: ignore[override]
-        return self._ranges_work and self._small_in_a_row >= _SMALL_IN_A_ROW
+    def has_shortcut(self, url: str) -> bool:
+        bucket, key, version = self._plain.split(url)
+        light = self._light.get(bucket)
+        return light is not None and light.ready and not (version or _ODD_KEY.search(key))
 
     async def get_small(self, url: str) -> bytes | None:
-        """As a range that is longer than the object. Each of obstore's calls costs the loop about
-        as much as all else that a request does, and any other read takes two."""
-        try:
-            data = await self._request(url, obstore.get_range_async, start=0, end=_MOST_AT_ONE_GO)
-        except PastEndError:
-            return None
-        except _DeclinedError:
-            _, key, version = self._plain.split(url)
-            self._ranges_work = bool(version or _ODD_KEY.search(key))
-            return None
-        self._note_size(len(data))
-        return bytes(data) if len(data) < _MOST_AT_ONE_GO else None
-
-    def _note_size(self, size: int) -> None:
-        self._small_in_a_row = self._small_in_a_row + 1 if size < _MOST_AT_ONE_GO // 2 else 0
+        bucket, key, _ = self._plain.split(url)
+        signer = self._signers.get(bucket)
+        if signer is None or monotonic() > signer.fresh_until:
+            try:
+                await self._store(bucket)  # Which renews the keys.
+            except _DeclinedError:
+                return None
+            region, keys = self._stores[bucket][0]
+            endpoint, by_host = self._endpoint(bucket, region)
+            address = endpoint if by_host else f"{endpoint}/{bucket}"
+            signer = Signer(address, region, keys, bool(self._plain.fs.req_kw))
+            self._signers[bucket] = signer
+        light = self._light.get(bucket)
+        return None if light is None else await light.get(signer.request(key))
 
     @property
     def for_retries(self) -> Backend:
@@ -103,7 +107,8 @@ class Obstore(Remote):
         except _DeclinedError:
             return await self._plain.get(url, start, end, known)
         meta, (first, last) = result.meta, result.range
-        self._note_size(meta["size"])
+        if (light := self._light.get(self._plain.split(url)[0])) is not None:
+            light.note(meta["size"] <= SMALL_BYTES // 2)
         stream = aiter(result.stream(CHUNK_BYTES)) if first < last else None
 
         async def read() -> bytes:
@@ -130,6 +135,8 @@ class Obstore(Remote):
 
     async def aclose(self) -> None:
         self._stores.clear()
+        for light in self._light.values():
+            light.close()
         await self._plain.aclose()
 
     async def _request(self, url: str, call: Callable[..., Any], **options: Any) -> Any:
@@ -158,6 +165,7 @@ class Obstore(Remote):
         source = None if self._plain.fs.anon else client._request_signer._credentials
         if region is None or not (source or self._plain.fs.anon):
             raise _DeclinedError
+        region = region.replace("aws-global", "us-east-1")
         try:
             keys = source and await source.get_frozen_credentials()  # Renewed when they are due.
         except Exception:
@@ -168,20 +176,23 @@ class Obstore(Remote):
             async with self._building:
                 if self._stores.get(bucket, [None])[0] != (region, keys):
                     store = await self._threads.run(self._build, bucket, region, keys)
+                    endpoint = self._endpoint(bucket, region)[0]
+                    if bucket not in self._light and await self._threads.run(_is_direct, endpoint):
+                        self._light[bucket] = LightClient(self._threads, endpoint)
                     self._stores[bucket] = (region, keys), store
         return self._stores[bucket][1]
 
+    def _endpoint(self, bucket: str, region: str) -> tuple[str, bool]:
+        """And whether the bucket is named in its host."""
+        endpoint = self._plain.fs.s3.meta.endpoint_url.rstrip("/")
+        if not _AWS.fullmatch(endpoint):
+            return endpoint, False
+        by_host = "." not in bucket
+        return f"https://{f'{bucket}.' * by_host}s3.{region}.amazonaws.com", by_host
+
     def _build(self, bucket: str, region: str, keys: Any) -> S3Store:
         """Everything is spelt out, since obstore fills any gap from the environment."""
-        fs = self._plain.fs
-        endpoint, region = (
-            fs.s3.meta.endpoint_url.rstrip("/"),
-            region.replace("aws-global", "us-east-1"),
-        )
-        by_host = False
-        if _AWS.fullmatch(endpoint):
-            by_host = "." not in bucket
-            endpoint = f"https://{f'{bucket}.' * by_host}s3.{region}.amazonaws.com"
+        endpoint, by_host = self._endpoint(bucket, region)
 
         def credentials() -> Any:
             return {
@@ -198,7 +209,7 @@ class Obstore(Remote):
             region=region,
             virtual_hosted_style_request=by_host,
             skip_signature=keys is None,
-            request_payer=bool(fs.req_kw),
+            request_payer=bool(self._plain.fs.req_kw),
             credential_provider=credentials,
             # Its timeout includes the body, so ours, which is for silence, takes its place.
             client_options={"allow_http": True, "timeout": timedelta(days=365)},
@@ -209,12 +220,21 @@ class Obstore(Remote):
         """Ask once where the bucket is. If that does not settle it, s3fs reads this bucket."""
         if bucket not in self._regions:
             self._regions[bucket] = None
+            if (light := self._light.pop(bucket, None)) is not None:
+                light.close()
             try:
                 reply = await self._plain.fs.s3.head_bucket(Bucket=bucket)
             except Exception as error:  # A refusal names the region too.
                 reply = getattr(error, "response", None) or {}
             headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {})
             self._regions[bucket] = headers.get("x-amz-bucket-region")
+
+
+def _is_direct(endpoint: str) -> bool:
+    """Whether obstore reaches it without a proxy."""
+    proxies = getproxies().keys() & {"http", "https", "all"}
+    bypassed = not proxies or proxy_bypass(urlsplit(endpoint).netloc)
+    return bool(bypassed) and "AWS_PROXY_URL" not in os.environ
 
 
 def _summary(error: Exception) -> str:

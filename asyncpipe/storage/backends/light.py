@@ -1,0 +1,204 @@
+"""A light HTTP client for the commonest request: all of a small object, plainly sent.
+
+aiohttp and obstore each cost several times as much CPU for it, which the decoders need. This one
+takes over once the full client has seen a run of such replies, and hands all else back to it.
+"""
+
+import asyncio
+import re
+import ssl
+from collections import deque
+from time import monotonic
+from typing import NamedTuple, cast
+from urllib.parse import urlsplit
+
+from asyncpipe.engine import machine
+from asyncpipe.engine.threads import Threads
+from asyncpipe.storage.backend import MAX_CONNECTIONS
+from asyncpipe.storage.faults import PassingError, refusal
+
+SMALL_BYTES = 1 << 20
+_FIRST_RUN = 16
+_MAX_HEAD_BYTES = 64 << 10
+_IDLE_SECONDS = 15.0  # After longer, something on the way may have forgotten the connection.
+
+_STATUS = re.compile(rb"http/1\.1 ([2-5]\d\d)[ \r]")
+_FRAMING = re.compile(
+    rb"\n(?:content-length:[ \t]*(\d{1,12})[ \t]*\r"
+    rb"|content-(?:length|encoding)|transfer-encoding|set-cookie)"
+)
+_CLOSES = re.compile(rb"\nconnection:[^\r]*close")
+_RETRY_AFTER = re.compile(rb"\nretry-after:[ \t]*([^\r]*)", re.IGNORECASE)
+
+
+class _Reply(NamedTuple):
+    status: int
+    head: bytes
+    body: bytes
+
+
+_UNUSUAL = _Reply(0, b"", b"")
+_UNANSWERED = _Reply(-1, b"", b"")
+_BROKEN_OFF = _Reply(-2, b"", b"")
+
+
+class LightClient:
+    """For one scheme, host and port."""
+
+    def __init__(self, threads: Threads, url: str) -> None:
+        parts = urlsplit(url)
+        secure = parts.scheme == "https"
+        self._host, self._port = parts.hostname or "", parts.port or (443 if secure else 80)
+        self._threads = threads
+        self._secure = secure
+        self._tls: ssl.SSLContext | None = None
+        self._most = min(2 * MAX_CONNECTIONS, machine.open_files() // 4)
+        self._idle: deque[_Connection] = deque()
+        self._busy = 0
+        self._run, self._run_needed = 0, _FIRST_RUN
+        self._proven = self._closed = False
+
+    @property
+    def ready(self) -> bool:
+        """One request goes first, so that a store which this can't read costs only that one."""
+        return self._run >= self._run_needed and self._busy < (self._most if self._proven else 1)
+
+    def note(self, suits: bool) -> None:
+        """The full client has had a reply, which this one could have taken or not."""
+        self._run = self._run + 1 if suits else 0
+
+    async def get(self, request: bytes) -> bytes | None:
+        """The body, or None if the full client has to ask again."""
+        self._busy += 1
+        try:
+            reply = _UNANSWERED
+            if (connection := self._kept()) is not None:
+                reply = await self._exchange(connection, request)
+            if reply is _UNANSWERED:  # A server may drop a kept connection at any time.
+                connection = await self._connect()
+                reply = await self._exchange(connection, request) if connection else _UNUSUAL
+        finally:
+            self._busy -= 1
+        if reply.status == 200:
+            self._proven = True
+            return reply.body
+        if reply.status < 0:
+            raise PassingError("the connection closed before the whole reply had come")
+        asked = _RETRY_AFTER.search(reply.head)
+        error = refusal(
+            reply.status, "", {"retry-after": asked[1].decode("latin-1")} if asked else {}
+        )
+        if isinstance(error, PassingError):
+            raise error
+        if not isinstance(error, FileNotFoundError) and self._run >= self._run_needed:
+            self._run, self._run_needed, self._proven = 0, 2 * self._run_needed, False
+        return None
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop().transport.abort()
+
+    def _kept(self) -> "_Connection | None":
+        idle, stale = self._idle, monotonic() - _IDLE_SECONDS
+        while idle and idle[0].last_used < stale:
+            idle.popleft().transport.abort()
+        while idle:
+            if (connection := idle.pop()).reusable:
+                return connection
+        return None
+
+    async def _connect(self) -> "_Connection | None":
+        try:
+            if self._secure and self._tls is None:
+                self._tls = await self._threads.run(ssl.create_default_context)
+            loop = asyncio.get_running_loop()
+            opened = await loop.create_connection(
+                _Connection, self._host, self._port, ssl=self._tls
+            )
+        except OSError:
+            return None
+        return opened[1]
+
+    async def _exchange(self, connection: "_Connection", request: bytes) -> _Reply:
+        try:
+            reply = await connection.ask(request)
+        except BaseException:
+            connection.transport.abort()
+            raise
+        if connection.reusable and not self._closed:
+            connection.last_used = monotonic()
+            self._idle.append(connection)
+        else:
+            connection.transport.abort()
+        return reply
+
+
+class _Connection(asyncio.Protocol):
+    """Takes only replies with one Content-Length and nothing that changes the body's meaning."""
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.reusable = True
+        self.last_used = 0.0
+        self._waiter: asyncio.Future[_Reply] | None = None
+        self._head = b""
+        self._status = self._left = 0
+        self._parts: list[bytes] = []
+
+    def ask(self, request: bytes) -> "asyncio.Future[_Reply]":
+        self._waiter = waiter = asyncio.get_running_loop().create_future()
+        if self.transport.is_closing():
+            self._give_up(_UNANSWERED)
+        else:
+            self.transport.write(request)
+        return waiter
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._give_up(_BROKEN_OFF if self._head else _UNANSWERED)
+
+    def data_received(self, data: bytes) -> None:
+        if self._waiter is None:
+            return self._give_up(_UNUSUAL)
+        if not self._status:
+            data = self._head + data
+            if (end := data.find(b"\r\n\r\n") + 4) < 4:
+                self._head = data
+                return self._give_up(_UNUSUAL) if len(data) > _MAX_HEAD_BYTES else None
+            self._head, data = data[:end], data[end:]
+            if not self._read_head(self._head.lower()):
+                return self._give_up(_UNUSUAL)
+        self._parts.append(data)
+        self._left -= len(data)
+        if self._left < 0:
+            return self._give_up(_UNUSUAL)
+        if self._left == 0:
+            self._answer(_Reply(self._status, self._head, b"".join(self._parts)))
+        return None
+
+    def _read_head(self, head: bytes) -> bool:
+        status, lengths = _STATUS.match(head), _FRAMING.findall(head)
+        if status is None:
+            return False
+        if len(lengths) != 1 or not lengths[0] or int(lengths[0]) > SMALL_BYTES:
+            if status[1] != b"200":  # A refusal's body is of no use, however it is sent.
+                self._give_up(_Reply(int(status[1]), self._head, b""))
+            return False
+        self._status, self._left = int(status[1]), int(lengths[0])
+        self.reusable = not _CLOSES.search(head)
+        return True
+
+    def _give_up(self, reply: _Reply) -> None:
+        self.reusable = False
+        self.transport.abort()
+        self._answer(reply)
+
+    def _answer(self, reply: _Reply) -> None:
+        waiter, self._waiter, self._head, self._status = self._waiter, None, b"", 0
+        self._parts.clear()
+        if waiter is not None and not waiter.done():
+            waiter.set_result(reply)

@@ -1,0 +1,56 @@
+"""S3's GET requests as bytes, under AWS Signature Version 4, for the light client."""
+
+import hashlib
+import hmac
+import time
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+_PAYLOAD = hashlib.sha256().hexdigest()
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
+_FRESH_SECONDS = 1.0
+
+
+class Signer:
+    """For one bucket and one moment, so that all but the object's name is worked out once."""
+
+    def __init__(self, bucket_url: str, region: str, keys: Any, requester_pays: bool) -> None:
+        self.fresh_until = time.monotonic() + _FRESH_SECONDS
+        parts = urlsplit(bucket_url)
+        moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        headers = {  # In the order of their names, as a signature needs them.
+            "host": parts.netloc.removesuffix(_USUAL_PORTS[parts.scheme]),
+            "x-amz-content-sha256": keys and _PAYLOAD,
+            "x-amz-date": keys and moment,
+            "x-amz-request-payer": requester_pays and "requester",
+            "x-amz-security-token": keys and keys.token,
+        }
+        headers = {name: value for name, value in headers.items() if value}
+        self._folder = f"{parts.path}/"
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        self._headers += "user-agent: asyncpipe\r\n"
+        self._mac = None
+        if keys is not None:
+            names, scope = ";".join(headers), f"{moment[:8]}/{region}/s3/aws4_request"
+            listed = "".join(f"{name}:{value}\n" for name, value in headers.items())
+            self._after_path = f"\n\n{listed}\n{names}\n{_PAYLOAD}"
+            secret = f"AWS4{keys.secret_key}".encode()
+            for part in scope.split("/"):
+                secret = hmac.digest(secret, part.encode(), "sha256")
+            self._mac = hmac.new(
+                secret, f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n".encode(), "sha256"
+            )
+            self._headers += (
+                f"authorization: AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, "
+                f"SignedHeaders={names}, Signature="
+            )
+
+    def request(self, key: str) -> bytes:
+        path, signature = self._folder + quote(key), ""
+        if self._mac is not None:
+            mac = self._mac.copy()
+            mac.update(
+                hashlib.sha256(f"GET\n{path}{self._after_path}".encode()).hexdigest().encode()
+            )
+            signature = f"{mac.hexdigest()}\r\n"
+        return f"GET {path} HTTP/1.1\r\n{self._headers}{signature}\r\n".encode()

@@ -1,0 +1,135 @@
+"""Many small objects in a row are read by a lighter client, which must behave as the full one."""
+
+import gzip
+import os
+import ssl
+
+import pytest
+import trustme
+from helpers import run_script
+from servers import CUT, RESET, Server
+from stores import on
+
+import asyncpipe as ap
+
+COUNT = 60
+LATE = 40  # By this object, the light client has taken over.
+
+
+def fill(store, name="{}", count=COUNT, **instead):
+    contents = [instead.get(f"n{n}", b"object %d" % n) for n in range(count)]
+    store.put(**{name.format(n): data for n, data in enumerate(contents)})
+    return [f"{store.root}/{name.format(n)}" for n in range(count)], contents
+
+
+def one_by_one(store, urls, on_error="raise", **settings):
+    storage = store.storage(**{"hedge": False, **settings})
+    return ap.source(urls).read_bytes(storage=storage, concurrency=1, on_error=on_error)
+
+
+def at_late(fault, times=1):
+    left = [fault] * times
+    return lambda request: left.pop() if left and request.path.endswith(f"/{LATE}") else None
+
+
+@on("minio-obstore")
+@pytest.mark.parametrize("name", ["{}", "a b+c=é&%20~*'({})"])
+def test_a_real_store_takes_its_signatures(store, name):
+    urls, contents = fill(store, name)
+    assert list(one_by_one(store, urls)) == contents
+    assert len(store.server.requests) == COUNT
+    assert store.server.requests[LATE].headers["User-Agent"] == "asyncpipe"
+
+
+@on("moto-obstore")
+def test_a_session_token_and_the_payer_are_signed(store):
+    urls, contents = fill(store)
+    store.options |= {"token": "dummy-token", "requester_pays": True}
+    assert list(one_by_one(store, urls)) == contents
+    headers = store.server.requests[LATE].headers
+    assert headers["x-amz-security-token"] == "dummy-token"
+    assert "x-amz-request-payer;x-amz-security-token, " in headers["Authorization"]
+
+
+@on("http")
+@pytest.mark.parametrize(("name", "query"), [("{}", ""), ("{}", "?sig=a%2Fb"), ("é {}", "")])
+def test_requests_are_those_that_the_full_client_makes(store, name, query):
+    urls, contents = fill(store, name)
+    store.options = {"headers": {"Authorization": "Bearer dummy"}}
+    assert list(one_by_one(store, [url + query for url in urls])) == contents
+    early, late = store.server.requests[4], store.server.requests[44]
+    assert (late.path.replace("44", "4"), dict(late.headers)) == (early.path, dict(early.headers))
+    assert store.server.connections == (1 if "é" in name else 2)
+
+
+@on("http", "moto-obstore")
+def test_large_empty_and_missing_objects_among_them(store):
+    odd = {"n30": b"", "n31": os.urandom(1 << 20), "n50": os.urandom(3 << 20)}
+    urls, contents = fill(store, count=120, **odd)
+    urls.insert(LATE, f"{store.root}/missing")
+    errors = []
+    assert list(one_by_one(store, urls, errors.append)) == contents
+    assert [type(error.__cause__) for error in errors] == [FileNotFoundError]
+
+
+@on("http", "moto-obstore")
+@pytest.mark.parametrize("fault", [503, CUT, RESET, (500, {"Content-Length": None}, b"oh")])
+def test_a_fault_is_retried(store, fault):
+    urls, contents = fill(store)
+    store.server.fault = at_late(fault, times=2)
+    with one_by_one(store, urls).loader() as loader:
+        assert list(loader) == contents
+        assert loader.stats()["read_bytes"].retries in (1, 2)  # A kept connection may just drop.
+
+
+@on("http")
+def test_the_tries_run_out_and_retry_after_is_obeyed(store):
+    urls, _ = fill(store)
+    store.server.fault = at_late((429, {"Retry-After": "0.5"}), times=9)
+    with pytest.raises(ap.StorageError, match=f"/{LATE} after 2 tries.*429"):
+        list(one_by_one(store, urls, retries=1))
+    first, second = store.server.requests[LATE:]
+    assert second.time - first.time >= 0.5
+
+
+@on("http")
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (302, {"Location": "/data/elsewhere"}),
+        (200, {"Content-Encoding": "gzip"}, gzip.compress(b"other")),
+        (200, {"Content-Length": None}, b"other"),
+        (200, {"Content-Length": None, "Transfer-Encoding": "chunked"}, b"5\r\nother\r\n0\r\n\r\n"),
+        (200, {"Connection": "close"}, b"other"),
+    ],
+)
+def test_replies_of_other_kinds(store, reply):
+    urls, contents = fill(store)
+    store.put(elsewhere=b"other")
+    store.server.fault, contents[LATE] = at_late(reply, times=2), b"other"
+    assert list(one_by_one(store, urls, retries=0)) == contents
+
+
+@on("http")
+@pytest.mark.parametrize("settings", [{"hedge": 0.05, "timeout": 600}, {"timeout": 0.3}])
+def test_a_stalled_request_is_made_again(store, settings):
+    urls, contents = fill(store)
+    store.server.fault = at_late("stall in body")
+    assert list(one_by_one(store, urls, **settings)) == contents
+
+
+@pytest.mark.parametrize("name", ["127.0.0.1", "another.invalid"])
+def test_certificates_are_checked(tmp_path, monkeypatch, name):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    source = """
+        import sys
+        print(len(list(ap.source(sys.argv[1:] * 60).read_bytes(concurrency=1))))
+    """
+    with Server(tls=tls) as server:
+        # From the first request on, new connections are shown this certificate.
+        server.fault = lambda request: authority.issue_cert(name).configure_cert(tls)
+        assert run_script(tmp_path, source, server.put("a", b"a")) == "60\n"
+        assert (server.connections > 1) == (name == "127.0.0.1")
