@@ -26,6 +26,7 @@ _FIRST_GUESS_BYTES = 4 << 20
 _MAX_WAKING = 4
 # More than this that is ready and not yet wanted is of no use, whatever the budget.
 _AMPLE_BYTES = 8 << 20
+_STEADY_FROM = 32
 _SPARE_STATS = StageStats()
 
 _Input: TypeAlias = tuple[Item[Any], int]  # With its size.
@@ -183,6 +184,11 @@ class ConcurrentMap:
         executor, running = self._executor, self._running_chunks
         finished = self._started - running
         if running >= executor.concurrency:
+            return False
+        # Ease off as results pile up. Calls that stopped and started in bursts would set the
+        # garbage collector off again and again.
+        eased = executor.concurrency * (1 - finished / executor.look_ahead) ** 2
+        if running >= _STEADY_FROM and running >= eased and self._can_hand_on():
             return False
         if self._result_bytes >= _AMPLE_BYTES and finished >= 2:
             # More may gather behind a slow one, since the next stage is waiting meanwhile.

@@ -10,7 +10,7 @@ from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Report, Step, Task
 from asyncpipe.engine.threads import Threads
-from asyncpipe.engine.tuning import FIRST_LIMIT, FIRST_LIMIT_OF_READS, Tuner
+from asyncpipe.engine.tuning import FIRST_LIMIT, Tuner
 
 # The seconds of work to aim for in one task, and the most items. A task costs the loop's process
 # up to a millisecond.
@@ -43,9 +43,8 @@ class LoopExecutor:
     ) -> None:
         self._tuner: Tuner | None = None
         if concurrency is None:
-            first = FIRST_LIMIT if may_overload else FIRST_LIMIT_OF_READS
-            self._tuner = tuner = ctx.memo.tuners.setdefault(step.name, Tuner(first))
-            tuner.begin_round()
+            self._tuner = tuner = ctx.memo.tuners.setdefault(step.name, Tuner())
+            tuner.begin_pass()
         self._set(concurrency or tuner.limit)
         self._may_overload = may_overload
         self._running = 0

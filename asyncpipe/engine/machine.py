@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,13 @@ def open_files() -> int:
     """How many descriptors the process may have, which is only 256 on a stock Mac."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return limit if limit > 0 else 1 << 20
+
+
+def thread_demand() -> float:
+    """The seconds that this thread has spent on a core or, where Linux tells, waiting for one."""
+    with suppress(OSError, ValueError, IndexError), open("/proc/thread-self/schedstat") as file:
+        return time.thread_time() + int(file.read().split()[1]) / 1e9
+    return time.thread_time()
 
 
 def _local_ranks() -> int:
