@@ -48,7 +48,7 @@ async def lateness(workload: Workload, root: str) -> None:
 
 def memory_of_tree() -> int:
     me = psutil.Process()
-    usages = [process.memory_full_info() for process in (me, *me.children())]
+    usages = [process.memory_full_info() for process in (me, *me.children(recursive=True))]
     return sum(getattr(usage, "pss", usage.uss) for usage in usages)
 
 

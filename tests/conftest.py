@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -32,10 +33,18 @@ def _no_real_cloud():
 
 @pytest.fixture
 def workers():
-    """A function that lists the worker processes started since the test began."""
+    """A function that lists the workers started since the test began, or else their templates."""
     gc.collect()
     before = set(psutil.Process().children())
-    return lambda: [child for child in psutil.Process().children() if child not in before]
+
+    def workers():
+        found = []
+        for template in set(psutil.Process().children()) - before:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += template.children() or [template]
+        return found
+
+    return workers
 
 
 @pytest.fixture

@@ -149,6 +149,16 @@ def eventually(condition, seconds=20):
         time.sleep(0.01)
 
 
+def has_ended(process):
+    """An orphan stays a zombie where nothing reaps it, as in some containers."""
+    import psutil
+
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 async def settle(measure):
     """The value that `measure` stops at, once the pipeline has nothing more to do."""
     value = object()

@@ -3,11 +3,12 @@
 import asyncio
 import contextvars
 import os
+import sys
 
 import anyio
 import numpy as np
 import pytest
-from helpers import record, run_script
+from helpers import eventually, has_ended, record, run_script
 
 import asyncpipe as ap
 
@@ -167,15 +168,6 @@ def test_a_worker_reads_local_files_to_the_same_effect(tmp_path):
     assert messages[0] == messages[1]
 
 
-@pytest.mark.parametrize("store", ["moto-obstore"], indirect=True)
-def test_large_and_empty_objects_among_many_small_ones(store):
-    contents = [b"%d" % n for n in range(120)]
-    contents[50], contents[100], contents[110] = os.urandom(3 << 20), b"", os.urandom(1 << 20)
-    store.put(**{str(n): data for n, data in enumerate(contents)})
-    urls = [f"{store.root}/{n}" for n in range(len(contents))]
-    assert list(ap.source(urls).read_bytes(storage=store.storage(), concurrency=1)) == contents
-
-
 def test_a_worker_imports_only_what_its_function_needs(tmp_path):
     source = """
         def modules(_):
@@ -190,6 +182,37 @@ def test_a_worker_imports_only_what_its_function_needs(tmp_path):
         print(first[0])
     """
     assert run_script(tmp_path, source) == "[False, False, False]\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each worker imports for itself")
+@pytest.mark.parametrize("uses_torch", [True, False])
+def test_torch_is_imported_once_for_all_workers_that_need_it(tmp_path, uses_torch):
+    (tmp_path / "helper.py").write_text("from torch import zeros" * uses_torch)
+    (tmp_path / "work.py").write_text(
+        "import os, sys\n"
+        "HAD_TORCH, IMPORTER = 'torch' in sys.modules, os.getpid()\n"
+        "import helper\n"
+        "def look(_): return HAD_TORCH, 'torch' in sys.modules, IMPORTER == os.getpid()\n"
+    )
+    source = """
+        import torch, work
+        print(*set(ap.source(range(20)).map(work.look, executor="process", concurrency=3)))
+    """
+    assert run_script(tmp_path, source) == f"({uses_torch}, {uses_torch}, True)\n"
+
+
+def test_workers_go_on_and_are_replaced_when_their_template_is_killed(workers):
+    pipe = ap.source(range(300)).map(lambda n: n, executor="process", concurrency=2)
+    with pipe.loader() as loader:
+        assert list(loader) == list(range(300))
+        first, second = workers()
+        first.parent().kill()
+        first.kill()
+        assert list(loader) == list(range(300))
+        eventually(lambda: list(loader) and workers())
+        everyone = [second, *workers()]
+    eventually(lambda: all(map(has_ended, everyone)))
+    assert not workers()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -47,7 +47,7 @@ def test_a_stalled_consumer_of_endless_4_mb_items_stays_near_the_budget(tmp_path
             return big(n)
 
         def shared_by_workers():
-            children = psutil.Process().children()
+            children = psutil.Process().children(recursive=True)
             return sum(child.memory_info().rss - (60 << 20) for child in children)
 
         list(ap.source([1]))

@@ -14,7 +14,7 @@ from torch.utils.data._utils import worker as torch_worker
 from asyncpipe.adapters.containers import glimpse
 from asyncpipe.bridge import worker
 from asyncpipe.bridge.deadline import WithDeadline
-from asyncpipe.bridge.pool import Pool
+from asyncpipe.bridge.pool import Pool, pool_for
 from asyncpipe.bridge.seeding import global_states, set_global_states
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, locate
@@ -93,7 +93,7 @@ class Fetch(Map[Any]):
     renewed: bool = False  # Whether workers get the dataset anew for each pass.
 
     def pool(self, ctx: Context, job: Job, size: int) -> Pool:
-        pool = ctx.resources.get(f"{size} workers of {self.name}", lambda: Pool(size))
+        pool = pool_for(ctx.resources, self.name, size, f"{size} workers")
         if self.renewed:
             pool.renew(job)
         return pool
@@ -190,7 +190,7 @@ class Replicas(Stage[Any]):
         fn: Any = self.replica
         step = Step(self.name, self.number, WithDeadline(fn, self.timeout) if self.timeout else fn)
         job, run = Job((step,), seeded=False), next(_runs)
-        pool = ctx.resources.get(f"worker {number} of {self.name}", lambda: Pool(1))
+        pool = pool_for(ctx.resources, self.name, 1, f"worker {number}")
         thread = ctx.resources.get(f"thread {number} of {self.name}", lambda: Threads(1))
         if self.renewed:
             await thread.run(pool.renew, job)  # After any call that an earlier pass has left.

@@ -6,9 +6,12 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from asyncpipe.bridge.process import NeverRanError, StartError, WorkerProcess
+from asyncpipe.bridge.process import NeverRanError, WorkerProcess
 from asyncpipe.bridge.recovery import Recovering, pickled
+from asyncpipe.bridge.serialization import imports_torch
+from asyncpipe.bridge.template import StartError, Template
 from asyncpipe.engine.randomness import PassKey
+from asyncpipe.engine.resources import Resources
 from asyncpipe.engine.steps import Job, Report
 from asyncpipe.errors import WorkerError
 
@@ -20,12 +23,13 @@ _START_TRIES = 2  # Beyond one for each worker, all of which one event may have 
 
 
 class Pool(Recovering):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, template: Template) -> None:
         self._size = size
         self._max_leases = LOOK_AHEAD_PER_WORKER + -(-_HELD_DOWNSTREAM // size)
         self._pickled_job = b""
         self._renewed: Job | None = None
         self._workers: list[WorkerProcess] = []
+        self._template = template
         self._lock = threading.Lock()
         self._closed = False
 
@@ -84,7 +88,7 @@ class Pool(Recovering):
         self._pickle(job)
         taken = {worker.slot for worker in self._workers if not worker.dead}
         slot = next(number for number in count() if number not in taken)
-        worker = WorkerProcess(self._pickled_job, self._max_leases, slot)
+        worker = WorkerProcess(self._template, self._pickled_job, self._max_leases, slot)
         self._workers.append(worker)
         if self._closed:  # Checked last, since `close` takes no lock.
             worker.kill()
@@ -95,7 +99,9 @@ class Pool(Recovering):
         renewed, self._renewed = self._renewed, None
         if renewed is not None or not self._pickled_job:
             self._pickled_job = b""  # Should this fail, the old one must not stand in.
-            self._pickled_job = pickled(renewed or job)
+            modules: set[str] = set()
+            self._pickled_job = pickled(renewed or job, modules)
+            self._template.preload = ["torch"] * imports_torch(modules)
 
     def _release(self, worker: WorkerProcess) -> None:
         with self._lock:
@@ -105,3 +111,9 @@ class Pool(Recovering):
             worker.kill()
             worker.join(time.monotonic())
             self._workers.remove(worker)
+
+
+def pool_for(resources: Resources, stage: str, size: int, name: str = "workers") -> Pool:
+    """The loader's pool of that name for a stage. A stage's pools share their template."""
+    template = resources.get(f"template of {stage}", Template)
+    return resources.get(f"{name} of {stage}", lambda: Pool(size, template))

@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -14,26 +13,10 @@ from typing import Any
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.serialization import load_reply
 from asyncpipe.bridge.shared_memory import Leases
+from asyncpipe.bridge.template import StartError, Template, describe_exit
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
-
-# A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
-_BOOTSTRAP = (
-    "-Xasyncpipe_worker",
-    "-c",
-    "import sys; sys.path[:] = sys.argv[3:]; from asyncpipe.bridge.worker import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))",
-)
-_ONE_MATH_THREAD = {
-    f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
-} | {"VECLIB_MAXIMUM_THREADS": "1"}
-# Without these, glibc hands a decoder's buffers back to the kernel after every image.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MALLOC_TOP_PAD_": str(16 << 20),
-}
 
 CANNOT_LOAD = (
     "A worker process could not load the function. Modules that it uses must be importable from "
@@ -54,21 +37,19 @@ class NeverRanError(Exception):
     """The worker was dead before it reached this task."""
 
 
-class StartError(Exception):
-    """The worker died while it was starting."""
-
-
 class WorkerProcess:
     """A second caller's task queues behind the one that is running."""
 
-    def __init__(self, job: bytes, max_leases: int, slot: int) -> None:
+    def __init__(self, template: Template, job: bytes, max_leases: int, slot: int) -> None:
         self.slot = slot  # Its number in its pool, which its replacement takes over.
         self.load = 0
         self.dead = False
         self._job = job
         self._ready = False
         self._leases = Leases(max_leases)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._template = template
+        self._pid: int | None = None
+        self._reaped = False
         self._ends: list[socket.socket] = []
         self._sending = threading.Lock()
         self._last_reply = threading.Event()
@@ -76,8 +57,8 @@ class WorkerProcess:
 
     def start(self) -> None:
         """Have it load the job now, and not at its first task. That task meets any failure."""
-        with self._sending, suppress(WorkerError):
-            if self._process is None and not self.dead:
+        with self._sending, suppress(WorkerError, StartError):
+            if self._pid is None and not self.dead:
                 self._spawn()
 
     def call(self, job: bytes, key: PassKey, request: list[Any], on_trial: bool) -> Report:
@@ -86,7 +67,7 @@ class WorkerProcess:
         with self._sending:
             if self.dead:
                 raise NeverRanError
-            if self._process is None:
+            if self._pid is None:
                 self._spawn()
             if not self._ready:
                 self._wait_until_ready()
@@ -121,17 +102,17 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self.dead = True
-        if self._process is not None and self._process.returncode is None:
+        if self._pid is not None and not self._reaped:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With anything that it started.
+                os.killpg(self._pid, signal.SIGKILL)  # With anything that it started.
 
     def join(self, deadline: float) -> None:
         """Free all that a killed worker held, once no thread is using it."""
         if self._sending.acquire(timeout=max(0.1, deadline - time.monotonic())):
             self._sending.release()
         self._last_reply.wait(max(0.1, deadline - time.monotonic()))
-        if self._process is not None:
-            self._process.wait()
+        if self._pid is not None and not self._reaped:
+            self._reap()
         self.close_ends()
         self._leases.clear()
 
@@ -159,14 +140,10 @@ class WorkerProcess:
                 theirs.append(other)
                 ours.setblocking(True)  # Whatever the program's default timeout is.
                 other.setblocking(True)
-            fds = [end.fileno() for end in theirs]
-            self._process = subprocess.Popen(
-                [sys.executable, *_BOOTSTRAP, *map(str, fds), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=fds,
-                env=_KEEP_FREED_MEMORY | os.environ | _ONE_MATH_THREAD,
-                process_group=0,  # Out of reach of the terminal's Ctrl-C.
-            )
+            self._pid = self._template.fork([end.fileno() for end in theirs])
+        except StartError:
+            self.kill()
+            raise
         except OSError as error:
             self.kill()
             raise WorkerError(f"A worker process could not be started: {error}") from error
@@ -179,18 +156,17 @@ class WorkerProcess:
             wire.send(self._ends[0], (sys.argv, self.slot), [self._job])
 
     def _cause_of_death(self, error: Exception) -> str:
-        assert self._process is not None
         self.dead = True
-        try:
-            code = self._process.wait(1.0)
-        except subprocess.TimeoutExpired:
+        if (code := self._reap()) is None:
             self.kill()
             return f"could not be reached: {error!r}"
-        if code >= 0:
-            return f"exited with status {code}"
-        hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        return f"was killed by {name}{hint}"
+        return describe_exit(code)
+
+    def _reap(self) -> int | None:
+        assert self._pid is not None
+        code = self._template.exit_code(self._pid)
+        self._reaped = self._reaped or code is not None
+        return code
 
 
 _all_workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()

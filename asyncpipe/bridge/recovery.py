@@ -69,9 +69,10 @@ def _blame(job: Job, lost: TaskLostError, value: Any, origin: Origin) -> Report:
     return job.report([Failure(step.name, error, value, origin)])
 
 
-def pickled(job: Job) -> bytes:
+def pickled(job: Job, modules: set[str] | None = None) -> bytes:
+    """A copy, so that a later worker gets what the others got."""
     try:
-        return joined(dump_request(job))  # A copy, so that a later worker gets what the others got.
+        return joined(dump_request(job, modules))
     except Exception as cause:
         step = next((step for step in job.steps if not _can_pickle(step)), job.steps[0])
         way_out = 'use executor="thread"'

@@ -2,11 +2,12 @@
 
 import io
 import pickle
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -24,6 +25,7 @@ from asyncpipe.engine.steps import Failure
 
 # Smaller arrays go through the socket, so keeping a batch's labels does not hold its images.
 _SHARED_FROM_BYTES = 64 << 10
+_NEVER_IMPORT_TORCH = {"", "__main__", "asyncpipe", "numpy", *sys.stdlib_module_names}
 
 # Classes that can't be imported, such as a script's, by the number that the parent gave them.
 # Sent back by value, they would overwrite the parent's methods with the worker's copies.
@@ -47,14 +49,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _RequestPickler(_Pickler):
-    def __init__(self) -> None:
+    def __init__(self, modules: set[str] | None) -> None:
         super().__init__(None)
         self.classes: dict[int, type] = {}
+        self._modules = modules
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type):
             self.classes[id(value)] = _parent_classes[id(value)] = value
+        by_name = reduced is NotImplemented or isinstance(value, ModuleType)
+        if self._modules is not None and (by_name or is_plain_tensor(value)):
+            self._modules.add("torch" if is_plain_tensor(value) else _home(value))
         return reduced
 
 
@@ -69,11 +75,36 @@ def dump_value(value: Any) -> bytes:
     return joined(pickler.parts)
 
 
-def dump_request(value: Any) -> list[Any]:
-    pickler = _RequestPickler()
+def dump_request(value: Any, modules: set[str] | None = None) -> list[Any]:
+    """Adds to `modules` those that loading it will import by name."""
+    pickler = _RequestPickler(modules)
     pickler.dump(value)
     pickler.dump(dict(pickler.classes))
     return pickler.parts
+
+
+def imports_torch(modules: set[str]) -> bool:
+    """Whether these modules, or any that they have taken names from, import torch."""
+    left, seen = list(modules), set(modules)
+    while left and "torch" in sys.modules:
+        name = left.pop()
+        if (package := name.partition(".")[0]) == "torch":
+            return True
+        if package not in _NEVER_IMPORT_TORCH:
+            members = getattr(sys.modules.get(name), "__dict__", {})
+            # A package's own submodules may have been imported by anyone.
+            homes = {_home(member) for member in list(members.values())}
+            left += (home for home in homes - seen if not home.startswith(f"{name}."))
+            seen |= homes
+    return False
+
+
+def _home(value: Any) -> str:
+    """The module that it is, or that defines it. Lazy objects are not touched."""
+    if issubclass(type(value), ModuleType):
+        return str(object.__getattribute__(value, "__dict__").get("__name__", ""))
+    named = issubclass(type(value), (type, FunctionType, BuiltinFunctionType))
+    return str(getattr(value, "__module__", "")) if named else ""
 
 
 def load_request(body: bytes) -> Any:

@@ -14,6 +14,7 @@ from functools import partial
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
+from asyncpipe.bridge.forking import fork_on_request
 from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, load_request
 from asyncpipe.bridge.shared_memory import Arena
@@ -27,15 +28,19 @@ _NICENESS = 5
 slot: int | None = None  # In a worker, its number in its pool.
 
 
-def main(socket_fd: int, lifeline: int) -> None:
+def main(control: int, preload: list[str]) -> None:
+    """Begins as the template, and goes on in each of its forks as a worker."""
     global slot
-    _die_with_parent(lifeline)
     os.nice(_NICENESS)
+    usual = {}
     for number in (signal.SIGINT, signal.SIGTERM):
         # The trainer may want more batches before it saves. A handler, unlike SIG_IGN, is not
         # passed on to programs that the user's function starts.
-        usual = signal.signal(number, lambda *_: None)
-        os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
+        usual[number] = signal.signal(number, lambda *_: None)
+    socket_fd, lifeline = fork_on_request(control, preload)
+    _die_with_parent(lifeline)
+    for number, handler in usual.items():
+        os.register_at_fork(after_in_child=partial(signal.signal, number, handler))
     sock = socket.socket(fileno=socket_fd)
     # The parent learns of this process's death from the socket, so no child may hold it open.
     sock.set_inheritable(False)

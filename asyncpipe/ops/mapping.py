@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.foreign import Foreign
-from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
+from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool, pool_for
 from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
 from asyncpipe.engine.concurrent_map import ConcurrentMap, context_for
@@ -103,7 +103,7 @@ class Map(Operator[T]):
         return Step(self.name, self.number, fn, self.field, self.filters, bool(self.batch_size))
 
     def pool(self, ctx: Context, job: Job, size: int) -> Pool:
-        return ctx.resources.get(f"workers of {self.name}", lambda: Pool(size))
+        return pool_for(ctx.resources, self.name, size)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:

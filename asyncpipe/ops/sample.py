@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from asyncpipe.bridge.pool import Pool
+from asyncpipe.bridge.pool import pool_for
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.items import locate
@@ -116,7 +116,7 @@ class Sampled(View[T]):
         job, run = Job((step,)), None
         if self.shuffles and not type(self.sampler).__module__.startswith("torch.utils.data."):
             # It may use the global generators, which are seeded in a worker and never here.
-            run = partial(ctx.resources.get(f"worker of {self.name}", lambda: Pool(1)).run, job)
+            run = partial(pool_for(ctx.resources, self.name, 1).run, job)
         task = [((seed, epoch), ("", "", 0, 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes
         if type(order) is Failure:

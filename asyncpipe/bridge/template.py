@@ -1,0 +1,157 @@
+"""The parent's handle on the process that a pool's workers are forked from."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
+
+from asyncpipe.bridge import wire
+from asyncpipe.bridge.forking import EXIT_CODE, FORK
+
+# A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
+_BOOTSTRAP = (
+    "-Xasyncpipe_worker",
+    "-c",
+    "import sys; sys.path[:] = sys.argv[3:]; from asyncpipe.bridge.worker import main; "
+    "main(int(sys.argv[1]), sys.argv[2].split())",
+)
+_ONE_MATH_THREAD = {
+    f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
+} | {"VECLIB_MAXIMUM_THREADS": "1"}
+# Without these, glibc hands a decoder's buffers back to the kernel after every image.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_TOP_PAD_": str(16 << 20),
+}
+_EXIT_SECONDS = 1.0
+
+
+class StartError(Exception):
+    """A worker, or its template, died while it was starting."""
+
+
+class Template:
+    """Started at the first fork, and again if it has died. Only `close` does not block."""
+
+    def __init__(self) -> None:
+        self.preload: list[str] = []
+        self._process: subprocess.Popen[bytes] | None = None
+        self._control: socket.socket | None = None
+        self._forked: set[int] = set()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def fork(self, fds: list[int]) -> int:
+        """The id of a new worker that holds these descriptors, in a process group of its own."""
+        with self._lock:
+            if self._closed:
+                raise StartError("was closed")
+            control = self._control or self._start()
+            try:
+                for fd in fds:
+                    wire.send(control, (FORK, len(fds)), [], fd)
+                pid: int | OSError = wire.receive(control)[0]
+            except (EOFError, OSError):
+                raise StartError(describe_exit(self._end())) from None
+            if isinstance(pid, OSError):
+                raise pid
+            self._forked.add(pid)
+            return pid
+
+    def exit_code(self, pid: int) -> int | None:
+        """None if that worker does not end soon, or if the template that would know is gone."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while time.monotonic() < deadline:
+            with self._lock:
+                if self._control is None or pid not in self._forked:
+                    return None
+                try:
+                    wire.send(self._control, (EXIT_CODE, pid), [])
+                    code: int | None = wire.receive(self._control)[0]
+                except (EOFError, OSError):
+                    self._end()
+                    return None
+                if code is not None:
+                    self._forked.remove(pid)
+                    return code
+            time.sleep(0.002)
+        return None
+
+    def close(self) -> None:
+        """On hearing nothing more, it kills and reaps its workers, and exits."""
+        self._closed = True
+        if (control := self._control) is not None:
+            with suppress(OSError):
+                control.shutdown(socket.SHUT_RDWR)
+
+    def join(self, deadline: float) -> None:
+        with self._lock:
+            if self._control is not None:
+                self._end()
+
+    def disown(self) -> None:
+        if self._control is not None:
+            self._control.close()
+
+    def _start(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        _all_templates.add(self)
+        self._control = ours
+        try:
+            with theirs:
+                ours.setblocking(True)  # Whatever the program's default timeout is.
+                theirs.setblocking(True)
+                arguments = [str(theirs.fileno()), " ".join(self.preload), *map(str, sys.path)]
+                self._process = subprocess.Popen(
+                    [sys.executable, *_BOOTSTRAP, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=_KEEP_FREED_MEMORY | os.environ | _ONE_MATH_THREAD,
+                    process_group=0,  # Out of reach of the terminal's Ctrl-C.
+                )
+        except BaseException:
+            self._control = None
+            ours.close()
+            raise
+        if self._closed:  # Meanwhile.
+            self.close()
+        return ours
+
+    def _end(self) -> int:
+        assert self._control is not None
+        assert self._process is not None
+        control, self._control = self._control, None
+        control.close()
+        # One that is still importing has no workers to wait for.
+        if self._forked or not self._closed:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+        self._forked.clear()
+        self._process.kill()
+        return self._process.wait()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"was killed by {name}{hint}"
+
+
+_all_templates: weakref.WeakSet[Template] = weakref.WeakSet()
+
+
+def _disown_templates() -> None:
+    """A fork that kept the sockets would keep the templates alive after their parent."""
+    for template in list(_all_templates):
+        template.disown()
+
+
+os.register_at_fork(after_in_child=_disown_templates)
