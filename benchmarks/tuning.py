@@ -12,7 +12,7 @@ from store import serving
 import asyncpipe as ap
 
 SETTINGS = {0.001: (16, 64, 256), 0.03: (128, 256, 512), 0.2: (512, 1024)}
-COUNT = 10_000
+COUNT = 20_000
 ROUNDS = 3
 
 

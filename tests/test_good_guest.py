@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import eventually, run_script, script, shard_bytes
+from helpers import eventually, has_ended, run_script, script, shard_bytes
 
 import asyncpipe as ap
 
@@ -304,17 +304,11 @@ def test_killing_the_trainer_kills_workers_that_hold_the_gil(tmp_path):
         children = [psutil.Process(int(trainer.stdout.readline())) for _ in range(2)]
         trainer.kill()
 
-    def gone(child):
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     try:
-        eventually(lambda: all(map(gone, children)))
+        eventually(lambda: all(map(has_ended, children)))
     finally:
         for child in children:
-            if not gone(child):
+            if not has_ended(child):
                 child.kill()
 
 

@@ -3,7 +3,7 @@
 import os
 
 N = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-SHARDED = [f"{min(8, N)}", f"{min(8, 2 * N)}"]  # There are 8 shards.
+SHARDED = list(dict.fromkeys(f"{min(8, k * N)}" for k in (2, 1, 4)))  # There are 8 shards.
 FEWER = max(1, N // 2)
 
 # For each row, each peer's module and the settings that are swept: workers, and then requests.
@@ -27,7 +27,7 @@ PEERS = {
     },
     "s3": {
         "spdl_": [f"processes {FEWER} 128", f"processes {N} 256", f"processes {FEWER} 64"],
-        "litdata_": [f"{2 * N}", f"{N}", f"{4 * N}"],
+        "litdata_": [f"{2 * N}", f"{4 * N}", f"{8 * N}"],
     },
     "small-tar": {
         "webdataset_": SHARDED,
