@@ -3,12 +3,14 @@
 import asyncio
 import contextvars
 import os
+import subprocess
 import sys
 
 import anyio
 import numpy as np
+import psutil
 import pytest
-from helpers import eventually, has_ended, record, run_script
+from helpers import eventually, has_ended, record, run_script, script
 
 import asyncpipe as ap
 
@@ -199,6 +201,53 @@ def test_torch_is_imported_once_for_all_workers_that_need_it(tmp_path, uses_torc
         print(*set(ap.source(range(20)).map(work.look, executor="process", concurrency=3)))
     """
     assert run_script(tmp_path, source) == f"({uses_torch}, {uses_torch}, True)\n"
+
+
+def test_a_module_is_imported_in_a_worker_as_in_a_fresh_process(tmp_path):
+    (tmp_path / "work.py").write_text(
+        "import os, random, sys\n"
+        "os.environ.update(dict.fromkeys(sys.argv[1:], '2'))\n"
+        "import numpy, torch\n"
+        "DRAWN = random.random(), numpy.random.rand(), torch.rand(1).item()\n"
+        "def look(_): return DRAWN, torch.get_num_threads()\n"
+    )
+    source = """
+        import work
+        print(*set(ap.source(range(9)).map(work.look, executor="process", concurrency=2)))
+    """
+    shared = run_script(tmp_path, source)
+    apart = run_script(tmp_path, source, "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+    assert (shared[-3:], apart[-3:], shared[:-3]) == ("1)\n", "2)\n", apart[:-3])
+
+
+def test_a_later_worker_has_the_programs_later_surroundings(tmp_path, monkeypatch, workers):
+    def look(_):
+        return os.getcwd(), os.environ.get("LATER"), sys.path[0]
+
+    with ap.source([0]).map(look, executor="process", concurrency=1).loader() as loader:
+        list(loader)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("LATER", "yes")
+        monkeypatch.syspath_prepend(tmp_path)
+        (worker,) = workers()
+        worker.kill()
+        assert list(loader) == [look(0)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each worker imports for itself")
+def test_a_template_that_is_still_importing_dies_with_the_trainer(tmp_path):
+    (tmp_path / "torch.py").write_text(
+        "import os, sys, time\n"
+        "if 'asyncpipe_worker' in sys._xoptions:\n"
+        "    print(os.getpid(), flush=True)\n"
+        "    time.sleep(100)\n"
+        "def work(_): pass\n"
+    )
+    source = 'import torch; list(ap.source([0]).map(torch.work, executor="process"))'
+    with subprocess.Popen(script(tmp_path, source), stdout=subprocess.PIPE) as trainer:
+        template = psutil.Process(int(trainer.stdout.readline()))
+        trainer.kill()
+    eventually(lambda: has_ended(template))
 
 
 def test_workers_go_on_and_are_replaced_when_their_template_is_killed(workers):

@@ -62,6 +62,34 @@ def test_requests_are_those_that_the_full_client_makes(store, name, query):
     assert store.server.connections == (1 if "é" in name else 2)
 
 
+def test_a_query_without_a_path_is_not_taken_for_one(server):
+    server.put("", b"right")
+    server.put("a", b"wrong")
+    assert set(ap.source([f"{server.url}?file=/a"] * COUNT).read_bytes(concurrency=1)) == {b"right"}
+
+
+@on("http")
+def test_a_body_that_is_slower_than_the_timeout_is_not_given_up_on_again_and_again(store):
+    urls, contents = fill(store, count=22, **{f"n{n}": bytes(400_000) for n in (18, 19, 20)})
+    store.server.bytes_per_second = 500_000
+    assert list(one_by_one(store, urls, timeout=0.5)) == contents
+    assert len(store.server.requests) == 23
+
+
+@pytest.mark.parametrize("limit", [256, 512])
+def test_several_sites_under_a_low_limit_on_open_files(tmp_path, limit):
+    source = """
+        import resource, sys
+        resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[1]),) * 2)
+        urls = [url for url in sys.argv[2:] for _ in range(400)]
+        storage = ap.Storage(retries=0, hedge=False)
+        print(len(list(ap.source(urls).read_bytes(storage=storage))))
+    """
+    with Server() as first, Server() as second, Server() as third:
+        urls = [server.put("a", b"a") for server in (first, second, third)]
+        assert run_script(tmp_path, source, str(limit), *urls) == "1200\n"
+
+
 @on("http", "moto-obstore")
 def test_large_empty_and_missing_objects_among_them(store):
     odd = {"n30": b"", "n31": os.urandom(1 << 20), "n50": os.urandom(3 << 20)}

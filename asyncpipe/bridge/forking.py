@@ -16,7 +16,7 @@ from asyncpipe.bridge import wire
 FORK, EXIT_CODE = "fork", "exit code"
 
 
-def fork_on_request(control: int, preload: list[str]) -> list[int]:
+def fork_on_request(control: int, lifeline: int, preload: list[str]) -> list[int]:
     """Returns only in a fork, with the descriptors that were sent for it."""
     for module in preload if sys.platform == "linux" else ():  # macOS's libraries may not fork.
         with suppress(Exception):  # The worker will meet it again, and say so.
@@ -34,6 +34,7 @@ def fork_on_request(control: int, preload: list[str]) -> list[int]:
             fds.append(-1 if fd is None else fd)
             if len(fds) == number:
                 if (pid := _fork(children)) == 0:
+                    os.close(lifeline)
                     return fds
                 while fds:
                     os.close(fds.pop())
@@ -53,8 +54,6 @@ def _fork(children: set[int]) -> int | OSError:
     with suppress(OSError):  # By both, so that it holds whichever runs first.
         os.setpgid(pid, pid)
     children.add(pid)
-    if pid == 0 and (generator := sys.modules.get("numpy.random")):
-        generator.seed()  # As in a fresh process. `random` sees to this by itself.
     return pid
 
 

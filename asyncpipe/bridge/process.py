@@ -3,17 +3,16 @@
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.serialization import load_reply
 from asyncpipe.bridge.shared_memory import Leases
-from asyncpipe.bridge.template import StartError, Template, describe_exit
+from asyncpipe.bridge.template import StartError, Template, connect, describe_exit, surroundings
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
@@ -132,28 +131,22 @@ class WorkerProcess:
 
     def _spawn(self) -> None:
         _all_workers.add(self)
-        theirs = []
+        fds: list[int] = []
         try:
-            for _ in ("messages", "lifeline"):
-                ours, other = socket.socketpair()
-                self._ends.append(ours)
-                theirs.append(other)
-                ours.setblocking(True)  # Whatever the program's default timeout is.
-                other.setblocking(True)
-            self._pid = self._template.fork([end.fileno() for end in theirs])
+            with ExitStack() as theirs:
+                for _ in ("messages", "lifeline"):
+                    self._ends.append(connect(theirs, fds))
+                self._pid = self._template.fork(fds)
         except StartError:
             self.kill()
             raise
         except OSError as error:
             self.kill()
             raise WorkerError(f"A worker process could not be started: {error}") from error
-        finally:
-            for end in theirs:
-                end.close()
         if self.dead:  # Closed while it was being spawned.
             self.kill()
         with suppress(OSError):  # A death shows when its answer is read.
-            wire.send(self._ends[0], (sys.argv, self.slot), [self._job])
+            wire.send(self._ends[0], (surroundings(), self.slot), [self._job])
 
     def _cause_of_death(self, error: Exception) -> str:
         self.dead = True

@@ -12,6 +12,8 @@ import numpy as np
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, sample_seed
 
+BEFORE_ANY_CALL: tuple[PassKey, int, Origin] = (), 0, ("", "")
+
 # All three are Mersenne Twisters, so each takes different bits.
 _SEEDERS: dict[str, Callable[[Any, int], object]] = {
     "random": lambda module, seed: module.seed(seed),
@@ -51,7 +53,7 @@ class GlobalSeeder:
     one as it runs finds it already seeded."""
 
     def __init__(self) -> None:
-        self._call: tuple[PassKey, int, Origin] = (), 0, ("", "")
+        self._call = BEFORE_ANY_CALL
         self._importing: set[str] = set()
         self._loaded = [(seed, sys.modules[n]) for n, seed in _SEEDERS.items() if n in sys.modules]
         sys.meta_path.insert(0, self)

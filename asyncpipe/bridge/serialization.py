@@ -91,16 +91,22 @@ def imports_torch(modules: set[str]) -> bool:
         if (package := name.partition(".")[0]) == "torch":
             return True
         if package not in _NEVER_IMPORT_TORCH:
-            members = getattr(sys.modules.get(name), "__dict__", {})
+            members = _members(sys.modules.get(name))
             # A package's own submodules may have been imported by anyone.
-            homes = {_home(member) for member in list(members.values())}
+            homes = {_home(member) for member in members.values()}
             left += (home for home in homes - seen if not home.startswith(f"{name}."))
             seen |= homes
     return False
 
 
+def _members(module: Any) -> dict[str, Any]:
+    """Without waking a module that loads lazily."""
+    is_module = issubclass(type(module), ModuleType)
+    return dict(object.__getattribute__(module, "__dict__")) if is_module else {}
+
+
 def _home(value: Any) -> str:
-    """The module that it is, or that defines it. Lazy objects are not touched."""
+    """The module that it is, or that defines it."""
     if issubclass(type(value), ModuleType):
         return str(object.__getattribute__(value, "__dict__").get("__name__", ""))
     named = issubclass(type(value), (type, FunctionType, BuiltinFunctionType))

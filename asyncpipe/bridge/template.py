@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.forking import EXIT_CODE, FORK
@@ -17,8 +17,8 @@ from asyncpipe.bridge.forking import EXIT_CODE, FORK
 _BOOTSTRAP = (
     "-Xasyncpipe_worker",
     "-c",
-    "import sys; sys.path[:] = sys.argv[3:]; from asyncpipe.bridge.worker import main; "
-    "main(int(sys.argv[1]), sys.argv[2].split())",
+    "import sys; sys.path[:] = sys.argv[4:]; from asyncpipe.bridge.worker import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())",
 )
 _ONE_MATH_THREAD = {
     f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
@@ -43,6 +43,7 @@ class Template:
         self.preload: list[str] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
+        self._lifeline: socket.socket | None = None
         self._forked: set[int] = set()
         self._lock = threading.Lock()
         self._closed = False
@@ -95,29 +96,29 @@ class Template:
             if self._control is not None:
                 self._end()
 
-    def disown(self) -> None:
-        if self._control is not None:
-            self._control.close()
+    def close_ends(self) -> None:
+        for end in (self._control, self._lifeline):
+            if end is not None:
+                end.close()
+        self._control = self._lifeline = None
 
     def _start(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
         _all_templates.add(self)
-        self._control = ours
+        preload = "" if _program_set_math_threads() else " ".join(self.preload)
+        fds: list[int] = []
         try:
-            with theirs:
-                ours.setblocking(True)  # Whatever the program's default timeout is.
-                theirs.setblocking(True)
-                arguments = [str(theirs.fileno()), " ".join(self.preload), *map(str, sys.path)]
+            with ExitStack() as theirs:
+                ours = self._control = connect(theirs, fds)
+                self._lifeline = connect(theirs, fds)
                 self._process = subprocess.Popen(
-                    [sys.executable, *_BOOTSTRAP, *arguments],
+                    [sys.executable, *_BOOTSTRAP, *map(str, [*fds, preload, *sys.path])],
                     stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env=_KEEP_FREED_MEMORY | os.environ | _ONE_MATH_THREAD,
+                    pass_fds=fds,
+                    env=_environment(),
                     process_group=0,  # Out of reach of the terminal's Ctrl-C.
                 )
         except BaseException:
-            self._control = None
-            ours.close()
+            self.close_ends()
             raise
         if self._closed:  # Meanwhile.
             self.close()
@@ -126,15 +127,45 @@ class Template:
     def _end(self) -> int:
         assert self._control is not None
         assert self._process is not None
-        control, self._control = self._control, None
-        control.close()
+        self._control.close()
         # One that is still importing has no workers to wait for.
         if self._forked or not self._closed:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_EXIT_SECONDS)
         self._forked.clear()
         self._process.kill()
+        self.close_ends()
         return self._process.wait()
+
+
+def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:
+    """Our end of a new pair. The other is added to `fds`, and is open for as long as `theirs`."""
+    ours, other = socket.socketpair()
+    fds.append(theirs.enter_context(other).fileno())
+    for end in (ours, other):
+        end.setblocking(True)  # Whatever the program's default timeout is.
+    return ours
+
+
+def surroundings() -> tuple[list[str], list[str], str, dict[str, str]]:
+    """What a new process would get from this one."""
+    folder = "."
+    with suppress(OSError):  # It has been removed.
+        folder = os.getcwd()
+    return sys.argv, list(map(str, sys.path)), folder, _environment()
+
+
+def _environment() -> dict[str, str]:
+    return {**_KEEP_FREED_MEMORY, **os.environ, **_ONE_MATH_THREAD}
+
+
+def _program_set_math_threads() -> bool:
+    """If one of its modules did, that has to happen in the worker too, before torch is imported."""
+    at_start: list[str] = []
+    with suppress(OSError), open("/proc/self/environ", errors="replace") as file:
+        at_start = file.read().split("\0")
+    now = (f"{name}={os.environ[name]}" for name in _ONE_MATH_THREAD if name in os.environ)
+    return any(not setting.endswith("=1") and setting not in at_start for setting in now)
 
 
 def describe_exit(code: int) -> str:
@@ -151,7 +182,7 @@ _all_templates: weakref.WeakSet[Template] = weakref.WeakSet()
 def _disown_templates() -> None:
     """A fork that kept the sockets would keep the templates alive after their parent."""
     for template in list(_all_templates):
-        template.disown()
+        template.close_ends()
 
 
 os.register_at_fork(after_in_child=_disown_templates)

@@ -2,6 +2,7 @@
 
 import fcntl
 import gc
+import importlib
 import os
 import select
 import signal
@@ -15,7 +16,7 @@ from functools import partial
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.forking import fork_on_request
-from asyncpipe.bridge.seeding import GlobalSeeder
+from asyncpipe.bridge.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, load_request
 from asyncpipe.bridge.shared_memory import Arena
 from asyncpipe.engine.items import Origin
@@ -28,16 +29,20 @@ _NICENESS = 5
 slot: int | None = None  # In a worker, its number in its pool.
 
 
-def main(control: int, preload: list[str]) -> None:
+def main(control: int, template_lifeline: int, preload: list[str]) -> None:
     """Begins as the template, and goes on in each of its forks as a worker."""
     global slot
+    if sys.platform == "linux":  # Elsewhere that takes a thread, and there is no slow import.
+        _die_with_parent(template_lifeline)
     os.nice(_NICENESS)
     usual = {}
     for number in (signal.SIGINT, signal.SIGTERM):
         # The trainer may want more batches before it saves. A handler, unlike SIG_IGN, is not
         # passed on to programs that the user's function starts.
         usual[number] = signal.signal(number, lambda *_: None)
-    socket_fd, lifeline = fork_on_request(control, preload)
+    seeder = GlobalSeeder()
+    socket_fd, lifeline = fork_on_request(control, template_lifeline, preload)
+    seeder(*BEFORE_ANY_CALL)  # For modules that draw as they are imported. A fork reseeds `random`.
     _die_with_parent(lifeline)
     for number, handler in usual.items():
         os.register_at_fork(after_in_child=partial(signal.signal, number, handler))
@@ -45,10 +50,10 @@ def main(control: int, preload: list[str]) -> None:
     # The parent learns of this process's death from the socket, so no child may hold it open.
     sock.set_inheritable(False)
     os.register_at_fork(after_in_child=sock.close)
-    seeder = GlobalSeeder()
 
     with suppress(EOFError, ConnectionError), sock:
-        (sys.argv, slot), body, _ = wire.receive(sock)
+        (surroundings, slot), body, _ = wire.receive(sock)
+        _adopt(*surroundings)
         try:
             job: Job = load_request(body)
         except Exception:
@@ -60,6 +65,16 @@ def main(control: int, preload: list[str]) -> None:
         arena = Arena()
         while True:
             job = _serve(sock, job, arena, seeder)
+
+
+def _adopt(argv: list[str], path: list[str], folder: str, environment: dict[str, str]) -> None:
+    """The parent's, as they are now and not as they were when the template started."""
+    sys.argv, sys.path[:] = argv, path
+    importlib.invalidate_caches()
+    with suppress(OSError):
+        os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) -> Job:

@@ -27,12 +27,13 @@ from asyncpipe.storage.backend import (
     Query,
     Remote,
 )
-from asyncpipe.storage.backends.light import SMALL_BYTES, LightClient
+from asyncpipe.storage.backends.light import SMALL_BYTES, Kept, LightClient
 from asyncpipe.storage.faults import LastingError, PassingError, PastEndError, refusal
 from asyncpipe.storage.hedge import Hedger
 
 _MAX_LIGHT_SITES = 16  # A list of links may name millions.
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
+_SITE = re.compile(r"https?://([^?#\\]*@)?[\w.:\[\]-]+", re.ASCII)
 # What aiohttp sends just as it is: a plain path, or any with a query, which may be signed.
 _AS_IT_IS = re.compile(r"(/[\w~-][\w.~-]*)+|/[!\"$-~]*\?[!\"$-~]+", re.ASCII)
 _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)|(https?://[-\w@:%+.~#?&/=]+)""", re.I)
@@ -79,6 +80,7 @@ class Http(Remote):
         self._without_ranges: set[str] = set()
         self._without_head: set[str] = set()
         self._may_go_light = may_go_light
+        self._kept = Kept()
         self._light: dict[str, tuple[LightClient, str]] = {}  # With the headers that aiohttp sent.
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
@@ -133,16 +135,19 @@ class Http(Remote):
         return await self._threads.run(_links, query.folder, text)
 
     async def aclose(self) -> None:
-        for client, _ in self._light.values():
-            client.close()
+        self._kept.close()
         await self._session.close()
 
     def _note_reply(self, url: str, response: aiohttp.ClientResponse, info: Info) -> None:
         site = _split(url)[0]
-        if site not in self._light and len(self._light) < _MAX_LIGHT_SITES and site.isascii():
+        if (
+            site not in self._light
+            and len(self._light) < _MAX_LIGHT_SITES
+            and _SITE.fullmatch(site)
+        ):
             sent = (response.history or [response])[0].request_info.headers.items()
             headers = "".join(f"{name}: {value}\r\n" for name, value in sent)
-            self._light[site] = LightClient(self._threads, site), headers
+            self._light[site] = LightClient(self._threads, self._kept, site), headers
         if site in self._light:
             small = info.size is not None and info.size <= SMALL_BYTES // 2
             plain = not (info.encoding or response.history or len(self._session.cookie_jar))

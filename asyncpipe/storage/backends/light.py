@@ -18,7 +18,8 @@ from asyncpipe.storage.backend import MAX_CONNECTIONS
 from asyncpipe.storage.faults import PassingError, refusal
 
 SMALL_BYTES = 1 << 20
-_FIRST_RUN = 16
+_FIRST_RUN, _LONGEST_RUN = 16, 512
+_SPARED_FILES = 256  # For the full client, whose connections stay open for a while, and the user.
 _MAX_HEAD_BYTES = 64 << 10
 _IDLE_SECONDS = 15.0  # After longer, something on the way may have forgotten the connection.
 
@@ -42,26 +43,50 @@ _UNANSWERED = _Reply(-1, b"", b"")
 _BROKEN_OFF = _Reply(-2, b"", b"")
 
 
+class Kept:
+    """The connections of one backend's light clients, which share a limit."""
+
+    def __init__(self) -> None:
+        self.most = min(2 * MAX_CONNECTIONS, (machine.open_files() - _SPARED_FILES) // 4)
+        self.busy = 0
+        self.closed = False
+        self.idle: list[deque[_Connection]] = []  # Each client's, oldest first.
+
+    def trim(self) -> None:
+        """Close those that are stale, or too many."""
+        stale = monotonic() - _IDLE_SECONDS
+        excess = self.busy + sum(map(len, self.idle)) - self.most
+        for idle in self.idle:
+            while idle and (self.closed or excess > 0 or idle[0].last_used < stale):
+                idle.popleft().transport.abort()
+                excess -= 1
+
+    def close(self) -> None:
+        self.closed = True
+        self.trim()
+
+
 class LightClient:
     """For one scheme, host and port."""
 
-    def __init__(self, threads: Threads, url: str) -> None:
+    def __init__(self, threads: Threads, kept: Kept, url: str) -> None:
         parts = urlsplit(url)
         secure = parts.scheme == "https"
         self._host, self._port = parts.hostname or "", parts.port or (443 if secure else 80)
         self._threads = threads
         self._secure = secure
         self._tls: ssl.SSLContext | None = None
-        self._most = min(2 * MAX_CONNECTIONS, machine.open_files() // 4)
+        self._kept = kept
         self._idle: deque[_Connection] = deque()
-        self._busy = 0
+        kept.idle.append(self._idle)
         self._run, self._run_needed = 0, _FIRST_RUN
-        self._proven = self._closed = False
+        self._proven = self._probing = False
 
     @property
     def ready(self) -> bool:
         """One request goes first, so that a store which this can't read costs only that one."""
-        return self._run >= self._run_needed and self._busy < (self._most if self._proven else 1)
+        free = self._kept.busy < self._kept.most and (self._proven or not self._probing)
+        return free and self._run >= self._run_needed
 
     def note(self, suits: bool) -> None:
         """The full client has had a reply, which this one could have taken or not."""
@@ -69,16 +94,18 @@ class LightClient:
 
     async def get(self, request: bytes) -> bytes | None:
         """The body, or None if the full client has to ask again."""
-        self._busy += 1
+        self._kept.busy += 1
+        self._probing = True
         try:
             reply = _UNANSWERED
-            if (connection := self._kept()) is not None:
+            if (connection := self._idle_connection()) is not None:
                 reply = await self._exchange(connection, request)
             if reply is _UNANSWERED:  # A server may drop a kept connection at any time.
                 connection = await self._connect()
                 reply = await self._exchange(connection, request) if connection else _UNUSUAL
         finally:
-            self._busy -= 1
+            self._kept.busy -= 1
+            self._probing = False
         if reply.status == 200:
             self._proven = True
             return reply.body
@@ -90,25 +117,25 @@ class LightClient:
         )
         if isinstance(error, PassingError):
             raise error
-        if not isinstance(error, FileNotFoundError) and self._run >= self._run_needed:
-            self._run, self._run_needed, self._proven = 0, 2 * self._run_needed, False
+        if not isinstance(error, FileNotFoundError):
+            self._step_back()
         return None
 
-    def close(self) -> None:
-        self._closed = True
-        while self._idle:
-            self._idle.pop().transport.abort()
+    def _step_back(self) -> None:
+        if self._run >= self._run_needed:
+            self._run, self._proven = 0, False
+            self._run_needed = min(2 * self._run_needed, _LONGEST_RUN)
 
-    def _kept(self) -> "_Connection | None":
-        idle, stale = self._idle, monotonic() - _IDLE_SECONDS
-        while idle and idle[0].last_used < stale:
-            idle.popleft().transport.abort()
-        while idle:
-            if (connection := idle.pop()).reusable:
+    def _idle_connection(self) -> "_Connection | None":
+        if self._idle and self._idle[0].last_used < monotonic() - _IDLE_SECONDS:
+            self._kept.trim()
+        while self._idle:
+            if (connection := self._idle.pop()).reusable:
                 return connection
         return None
 
     async def _connect(self) -> "_Connection | None":
+        self._kept.trim()
         try:
             if self._secure and self._tls is None:
                 self._tls = await self._threads.run(ssl.create_default_context)
@@ -124,9 +151,11 @@ class LightClient:
         try:
             reply = await connection.ask(request)
         except BaseException:
+            if connection.part_way:  # It may be slow, which only a read in chunks can tell.
+                self._step_back()
             connection.transport.abort()
             raise
-        if connection.reusable and not self._closed:
+        if connection.reusable and not self._kept.closed:
             connection.last_used = monotonic()
             self._idle.append(connection)
         else:
@@ -146,6 +175,10 @@ class _Connection(asyncio.Protocol):
         self._head = b""
         self._status = self._left = 0
         self._parts: list[bytes] = []
+
+    @property
+    def part_way(self) -> bool:
+        return bool(self._head)
 
     def ask(self, request: bytes) -> "asyncio.Future[_Reply]":
         self._waiter = waiter = asyncio.get_running_loop().create_future()
@@ -168,7 +201,8 @@ class _Connection(asyncio.Protocol):
             data = self._head + data
             if (end := data.find(b"\r\n\r\n") + 4) < 4:
                 self._head = data
-                return self._give_up(_UNUSUAL) if len(data) > _MAX_HEAD_BYTES else None
+                odd = len(data) > _MAX_HEAD_BYTES or b"\n\n" in data
+                return self._give_up(_UNUSUAL) if odd else None
             self._head, data = data[:end], data[end:]
             if not self._read_head(self._head.lower()):
                 return self._give_up(_UNUSUAL)

@@ -20,7 +20,7 @@ from obstore.store import S3Store
 
 from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
-from asyncpipe.storage.backends.light import SMALL_BYTES, LightClient
+from asyncpipe.storage.backends.light import SMALL_BYTES, Kept, LightClient
 from asyncpipe.storage.backends.s3 import S3, describe, refused
 from asyncpipe.storage.backends.s3_signing import Signer
 from asyncpipe.storage.faults import PassingError
@@ -71,6 +71,7 @@ class Obstore(Remote):
         self._regions: dict[str, str | None] = {}  # Of buckets that are not where they were sought.
         self._building = asyncio.Lock()
         self._light: dict[str, LightClient] = {}
+        self._kept = Kept()
         self._signers: dict[str, Signer] = {}
 
     def has_shortcut(self, url: str) -> bool:
@@ -135,8 +136,7 @@ class Obstore(Remote):
 
     async def aclose(self) -> None:
         self._stores.clear()
-        for light in self._light.values():
-            light.close()
+        self._kept.close()
         await self._plain.aclose()
 
     async def _request(self, url: str, call: Callable[..., Any], **options: Any) -> Any:
@@ -178,7 +178,7 @@ class Obstore(Remote):
                     store = await self._threads.run(self._build, bucket, region, keys)
                     endpoint = self._endpoint(bucket, region)[0]
                     if bucket not in self._light and await self._threads.run(_is_direct, endpoint):
-                        self._light[bucket] = LightClient(self._threads, endpoint)
+                        self._light[bucket] = LightClient(self._threads, self._kept, endpoint)
                     self._stores[bucket] = (region, keys), store
         return self._stores[bucket][1]
 
@@ -220,8 +220,7 @@ class Obstore(Remote):
         """Ask once where the bucket is. If that does not settle it, s3fs reads this bucket."""
         if bucket not in self._regions:
             self._regions[bucket] = None
-            if (light := self._light.pop(bucket, None)) is not None:
-                light.close()
+            self._light.pop(bucket, None)
             try:
                 reply = await self._plain.fs.s3.head_bucket(Bucket=bucket)
             except Exception as error:  # A refusal names the region too.
