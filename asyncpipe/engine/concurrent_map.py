@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.executors import Executor
+from asyncpipe.engine.executors import Executor, LoopExecutor
 from asyncpipe.engine.items import Item, Items
 from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.sizes import weigh
@@ -119,6 +119,8 @@ class ConcurrentMap:
         """
         with self._ctx.background() as scope:
             scope.spawn(self._feed, scope, items)
+            if isinstance(self._executor, LoopExecutor):
+                scope.spawn(self._executor.widen_if_silent, partial(self._use_new_places, scope))
             if begun is not None:
                 self._running_chunks = self._started = 1
                 (outcome,) = await self._executor.run([(begun[0], begun[2])])
@@ -196,6 +198,10 @@ class ConcurrentMap:
             if plenty or self._can_hand_on():
                 return False
         return self._started < executor.look_ahead and self._free_bytes() >= self._estimate
+
+    def _use_new_places(self, scope: Scope) -> None:
+        self._room.notify()
+        self._recruit(scope)
 
     def _recruit(self, scope: Scope) -> None:
         """Wake or start a runner, if there is work for it. Each one recruits the next."""

@@ -1,5 +1,6 @@
 """The places where the concurrent map can run a job."""
 
+import asyncio
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from asyncpipe.engine.tuning import FIRST_LIMIT, Tuner
 # up to a millisecond.
 _SAMPLE_CHUNKS = 0.01, 64
 _BATCH_CHUNKS = 0.05, 4
+_SILENCE_TICK, _SILENT_TICKS = 0.05, 3
 
 
 class Executor(Protocol):
@@ -51,6 +53,7 @@ class LoopExecutor:
         self._crowded_at = 0.0  # When more calls were last running than there are at first.
         self._freed = Signal()
         self._key = ctx.key
+        self._connections = ctx.connections
         self._step = step
         self._stats = ctx.stats[step.name]
 
@@ -70,6 +73,18 @@ class LoopExecutor:
         if type(outcome) is not Failure and type(outcome) is not Dropped:
             self._stats.items += 1
         return [outcome]
+
+    async def widen_if_silent(self, on_widened: Callable[[], None]) -> None:
+        """Reads start few, so that the first batch comes soon, unless the store is a slow one."""
+        tuner, ticks = self._tuner, 0
+        while tuner is not None and not (self._may_overload or tuner.answered):
+            if ticks == _SILENT_TICKS:
+                tuner.widen()
+                self._set(tuner.limit)
+                return on_widened()
+            ticks = ticks + 1 if self._running and not self._connections.opening else 0
+            await asyncio.sleep(_SILENCE_TICK)
+        return None
 
     async def _call(self, value: Any, origin: Origin) -> Any:
         started, running = perf_counter(), self._running + 1

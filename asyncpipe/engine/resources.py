@@ -62,6 +62,10 @@ class Connections:
         self._stack = AsyncExitStack()
         self._closed = False
 
+    @property
+    def opening(self) -> bool:
+        return any(lock.locked() for lock in self._opening.values())
+
     async def get(self, key: Hashable, connect: Callable[[], Awaitable[C]]) -> C:
         if key not in self.opened:
             async with self._opening[key]:

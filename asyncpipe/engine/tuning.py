@@ -5,6 +5,7 @@ from time import monotonic
 from asyncpipe.engine import machine
 
 FIRST_LIMIT = 64
+_LIMIT_WHILE_SILENT = 256
 _MOST = 1024
 _LEAST_GROWTH, _MOST_GROWTH = 1.25, 4.0
 _WORTH_IT = 0.25  # The part of what more calls could gain that they must.
@@ -49,6 +50,14 @@ class Tuner:
                 rate = self.limit * self._calls / max(self._busy, 1e-9)  # Little's law.
                 self._judge(rate, load, now)
             self._begin_round()
+
+    @property
+    def answered(self) -> bool:
+        return self._since is not None
+
+    def widen(self) -> None:
+        """No call has been answered for a while, so there is nothing yet to judge by."""
+        self.limit = max(self.limit, min(_LIMIT_WHILE_SILENT, self._most))
 
     def back_off(self, for_good: bool) -> None:
         self.limit, self._before = min(FIRST_LIMIT, self._most), None
