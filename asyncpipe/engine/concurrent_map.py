@@ -192,7 +192,8 @@ class ConcurrentMap:
         eased = executor.concurrency * (1 - finished / executor.look_ahead) ** 2
         if running >= _STEADY_FROM and running >= eased and self._can_hand_on():
             return False
-        if self._result_bytes >= _AMPLE_BYTES and finished >= 2:
+        coming = self._running_items * self._estimate if running >= _STEADY_FROM else 0
+        if self._result_bytes + coming >= _AMPLE_BYTES and finished >= 2:
             # More may gather behind a slow one, since the next stage is waiting meanwhile.
             plenty = self._result_bytes >= 4 * _AMPLE_BYTES and finished >= executor.concurrency
             if plenty or self._can_hand_on():

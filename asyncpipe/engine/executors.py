@@ -98,9 +98,7 @@ class LoopExecutor:
             self._freed.notify()
         self._stats.busy_s += (seconds := perf_counter() - started)
         if self._tuner is not None:
-            self._tuner.note(
-                seconds, held_back=max(running, self._running) >= 0.8 * self.concurrency
-            )
+            self._tuner.note(seconds)
             if self._tuner.limit != self.concurrency:
                 self._set(self._tuner.limit)
         return outcome

@@ -9,6 +9,7 @@ _LIMIT_WHILE_SILENT = 256
 _MOST = 1024
 _LEAST_GROWTH, _MOST_GROWTH = 1.25, 4.0
 _WORTH_IT = 0.25  # The part of what more calls could gain that they must.
+_IDLE, _IN_USE = 0.25, 0.6  # Parts of the places that are taken, on average.
 _FULL_LOAD = 0.95
 _FULL_ROUNDS = 4  # In a row, before the limit is lowered.
 _HEADROOM = 1.5  # A loop that has more replies in each turn spends less on each.
@@ -31,22 +32,25 @@ class Tuner:
     def begin_pass(self) -> None:
         self._since: float | None = None  # From the first reply: opening a client is no round.
 
-    def note(self, seconds: float, held_back: bool) -> None:
-        """A call took so long, while nearly all places were taken or not."""
+    def note(self, seconds: float) -> None:
+        """A call took so long."""
         if self._since is None:
             self._begin_round()
             return
         self._calls += 1
         self._busy += seconds
-        self._held_back += held_back
         if self._calls >= self.limit and (now := monotonic()) - self._since >= _SHORTEST_ROUND:
             load = (machine.thread_demand() - self._demand_before) / (now - self._since)
             self._full_rounds = self._full_rounds + 1 if load > _FULL_LOAD else 0
-            if self._full_rounds:  # Calls are queueing for the loop.
+            used = self._busy / (self.limit * (now - self._since))
+            if self._full_rounds or used < _IDLE:  # Calls queue for the loop, or few are wanted.
                 self._before = None
-                if self._full_rounds >= _FULL_ROUNDS and self.limit > FIRST_LIMIT:
-                    self.limit = max(FIRST_LIMIT, round(self.limit / _LEAST_GROWTH))
-            elif 2 * self._held_back >= self._calls and now >= self._resting_until:
+                if used < _IDLE:  # The next busy round may be only a burst.
+                    self._resting_until = max(self._resting_until, now + _FIRST_REST)
+                if used < _IDLE or self._full_rounds >= _FULL_ROUNDS:
+                    least = min(self.limit, FIRST_LIMIT)
+                    self.limit = max(least, round(self.limit / _LEAST_GROWTH))
+            elif used >= _IN_USE and now >= self._resting_until:
                 rate = self.limit * self._calls / max(self._busy, 1e-9)  # Little's law.
                 self._judge(rate, load, now)
             self._begin_round()
@@ -66,7 +70,7 @@ class Tuner:
 
     def _begin_round(self) -> None:
         self._since, self._demand_before = monotonic(), machine.thread_demand()
-        self._calls = self._held_back = 0
+        self._calls = 0
         self._busy = 0.0
 
     def _judge(self, rate: float, load: float, now: float) -> None:
