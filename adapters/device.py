@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -105,6 +106,10 @@ class Send(Operator[Sent]):
     transfer: Transfer
 
     @property
+    def remedy(self) -> str:
+        return "which copies to the device: send smaller types, and convert them in transform="
+
+    @property
     def signature(self) -> None:
         return None
 
@@ -112,8 +117,10 @@ class Send(Operator[Sent]):
         thread = ctx.resources.get("thread of the device", lambda: Threads(1))
         async with ctx.open(self.upstream, cursor) as items:
             async for batch, position, origin in items:
+                started = perf_counter()
                 try:
                     sent = await thread.run(self.transfer.send, batch)
                 except Exception as error:
                     raise locate(error, self.name, origin, batch) from error
+                ctx.stats[self.name].busy_s += perf_counter() - started
                 yield sent, position, origin

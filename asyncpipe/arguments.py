@@ -41,6 +41,15 @@ def local_folder(name: str, value: Any) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
+def file_to_write(name: str, value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a path, not {type(value).__name__}.")
+    path = os.path.abspath(os.path.expanduser(os.fspath(value)))
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path)):
+        raise ValueError(f"{name}={value!r} must name a file in a local folder that exists.")
+    return str(path)
+
+
 def one_of(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -42,7 +42,7 @@ class Pass(Generic[T_co]):
             run = self._run or self._start(blocking=True)
             if not run.output.ready():
                 self._check_can_wait(run, blocking=True)
-                run.output.block()
+                self._loader._monitor.block(run.output)
             if (item := self._take(run)) is None:
                 raise StopIteration
             return cast(T_co, item[0])
@@ -57,10 +57,10 @@ class Pass(Generic[T_co]):
         try:
             run = self._run or self._start(blocking=False)
             if self._on_callers_loop and run.pacer.due():
-                await run.pacer.pause()  # Or a busy consumer would starve the stages of the loop.
+                await run.give_way()
             if not run.output.ready():
                 self._check_can_wait(run, blocking=False)
-                await run.output.wait()
+                await self._loader._monitor.wait(run.output)
             if (item := self._take(run)) is None:
                 raise StopAsyncIteration
             return cast(T_co, item[0])
@@ -117,11 +117,13 @@ class Pass(Generic[T_co]):
             if loader._run is run:
                 drained = loader._drain.asked  # Then the epoch is left part way, as by `break`.
                 loader._run, loader._drain, loader._consumer = None, Drain(), None
+                loader._monitor.end()
                 if not drained:
                     loader._end_epoch()
             return None
         self._position.cursor = item[1]
         self._position.delivered += 1
+        loader._monitor.took(self._position, loader._known_length)
         return (value,)
 
 

@@ -23,7 +23,8 @@ from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import Error, StateError
 from asyncpipe.iterator import Pass
 from asyncpipe.lifetime import CLOSED, Lifetime
-from asyncpipe.ops.files import ListOnly
+from asyncpipe.monitor import Monitor
+from asyncpipe.ops.files import Listed, ListOnly
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.shares import Progress, Shares
 from asyncpipe.state import Position, Saved
@@ -42,7 +43,10 @@ class Loader(Generic[T_co]):
         seed: int = 0,
         memory: int | None = None,
         max_skips: int = 100,
+        progress: bool = False,
         debug: bool = False,
+        warn_after: float | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
         self._stage = stage
         self._debug = bool(debug)
@@ -60,6 +64,7 @@ class Loader(Generic[T_co]):
         self._loaded: Saved | list[Saved] | None = None  # While the place may yet change.
         self._own_stages = [planner.plan(stage, self._debug).name]  # For `stats`.
         self._memo = Memo()
+        self._monitor = Monitor(self._memo, progress, warn_after, trace)
         # What the consumer has received, and whether a pass has already set out from there.
         self._position = Position(arguments.integer("seed", seed), 0)
         self._started = False
@@ -120,9 +125,9 @@ class Loader(Generic[T_co]):
         self._loaded = loaded if self._fixed_place is None else None
 
     def stats(self) -> Stats:
-        """Each stage's totals since the loader was made."""
+        """Each stage's totals since the loader was made, and the bottleneck."""
         names = dict.fromkeys([*(stage.name for stage in self._stage.chain()), *self._own_stages])
-        return Stats({name: self._memo.stats[name].snapshot() for name in names})
+        return self._monitor.stats(names, self._in_pass)
 
     async def drain(self) -> None:
         """Stop the sources, so that the loop over this loader ends after what they have given.
@@ -234,6 +239,12 @@ class Loader(Generic[T_co]):
         sharding.require_divisible(self._sharded, place)
         return self._sharded.length(Count(self._count, place))
 
+    def _known_length(self) -> int | None:
+        """Without listing anything."""
+        sources = (stage for stage in self._stage.chain() if isinstance(stage, Listed))
+        listed = all(source.name in self._memo.listings for source in sources)
+        return self._length(self._place()) if listed else None
+
     def _plan_pass(self, place: Place) -> Prefetch[Any]:
         if self._progress is None:
             return planner.plan(self._stage, self._debug)
@@ -255,6 +266,11 @@ class Loader(Generic[T_co]):
         weakref.finalize(self, lifetime.collect)
         return lifetime
 
+    def _own_lifetime(self) -> Lifetime:
+        if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
+            self._lifetime = self._new_lifetime()
+        return self._lifetime
+
     def _enter_epoch(self) -> Place:
         """Make the position that of a pass which is setting out."""
         if self._closed:
@@ -270,7 +286,8 @@ class Loader(Generic[T_co]):
         return place
 
     def _begin(self, blocking: bool) -> Run[T_co]:
-        plan = self._plan_pass(self._enter_epoch())
+        plan = self._plan_pass(place := self._enter_epoch())
+        self._monitor.begin(plan, not blocking, place, self._own_lifetime().resources)
         self._run = self._launch(plan, self._position, blocking, self._drain)
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
@@ -280,8 +297,7 @@ class Loader(Generic[T_co]):
     def _launch(
         self, plan: Prefetch[Any], position: Position, blocking: bool, drain: Drain
     ) -> Run[Any]:
-        if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
-            self._lifetime = self._new_lifetime()
+        lifetime = self._own_lifetime()
         memory = self._memory or machine.default_memory()
         share = max(1, memory // sum(stage.looks_ahead for stage in plan.chain()))
         output = plan.queue(share, self._memo.stats[plan.name])
@@ -291,7 +307,7 @@ class Loader(Generic[T_co]):
             share=share,
             max_skips=self._max_skips,
             guest=not blocking,
-            resources=self._lifetime.resources,
+            resources=lifetime.resources,
             memo=self._memo,
             drain=drain,
             debug=self._debug,
@@ -299,7 +315,7 @@ class Loader(Generic[T_co]):
             starved=output.starved,
         )
         run = Run(settings, partial(plan.counted, cursor=position.cursor), output)
-        (self._lifetime.start_in_background if blocking else self._lifetime.start_here)(run)
+        (lifetime.start_in_background if blocking else lifetime.start_here)(run)
         return run
 
     def _move_to(self, position: Position, cause: str) -> None:
@@ -317,6 +333,7 @@ class Loader(Generic[T_co]):
             self._drain, self._consumer = Drain(), None
         if run is not None and self._lifetime.pid == os.getpid():
             run.stop(reason)
+            self._monitor.end()
 
     def _count(self, source: Stage[Any]) -> int:
         """List a source's files, once, in the background."""

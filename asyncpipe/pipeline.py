@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -39,7 +40,10 @@ class LoaderOptions(TypedDict, total=False):
     world_size: int | None
     memory: int | None
     max_skips: int
+    progress: bool
     debug: bool
+    warn_after: float | None
+    trace: str | os.PathLike[str] | None
 
 
 class Pipeline(
@@ -59,17 +63,29 @@ class Pipeline(
         world_size: int | None = None,
         memory: int | None = None,
         max_skips: int = 100,
+        progress: bool = False,
         debug: bool = False,
+        warn_after: float | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> Loader[T_co]:
         """A `Loader` that runs this. `memory` is the bytes that all look-ahead may hold.
 
         It gives one rank's share if it is given a `rank`, or if the pipeline has a `shard()`.
         `debug` runs every function in this process, one item at a time, so `breakpoint()` works.
+        A wait of `warn_after` seconds is logged, and `trace` is a file to write for Perfetto.
         """
         ranks = Ranks.checked(rank, world_size)
         ranks = ranks if ranks.given or self._stage.divided else Ranks(0, 1)
         return Loader(
-            self._stage, ranks, seed=seed, memory=memory, max_skips=max_skips, debug=debug
+            self._stage,
+            ranks,
+            seed=seed,
+            memory=memory,
+            max_skips=max_skips,
+            progress=progress,
+            debug=debug,
+            warn_after=warn_after,
+            trace=trace,
         )
 
     def to_torch(

@@ -172,7 +172,7 @@ class _InPlace(Generic[T_co]):
 
     def __next__(self) -> T_co:
         loader = self._loader
-        position = self.position or self._start()
+        position, asked = self.position or self._start(), perf_counter()
         loader._about_to_take()
         failed, self._failed = self._failed, True
         item = next(self._items, None)
@@ -189,11 +189,15 @@ class _InPlace(Generic[T_co]):
             raise locate(batch.error, self._step.name, batch.origin, batch.item)
         stats.items += 1
         position.cursor, position.delivered = item[1], position.delivered + 1
+        loader._memo.stats[OUTPUT].wait_s += perf_counter() - asked
+        loader._monitor.took(position, loader._known_length)
         return cast(T_co, batch if loader._transfer is None else loader._transfer.send(batch).batch)
 
     def _start(self) -> Position:
         loader = self._loader
-        loader._enter_epoch()
+        place = loader._enter_epoch()
+        plan: Prefetch[Any] = Prefetch(loader._stage, 1, None, name=OUTPUT)
+        loader._monitor.begin(plan, True, place, loader._lifetime.resources)
         stage, position = cast(Map[Any], loader._stage), loader._position
         source = cast(Indices, stage.upstream)
         self._items = source.items((position.seed, position.epoch), loader._memo, position.cursor)

@@ -92,6 +92,10 @@ class Fetcher:
 class Fetch(Map[Any]):
     renewed: bool = False  # Whether workers get the dataset anew for each pass.
 
+    @property
+    def remedy(self) -> str:
+        return "which is slow to give its samples: raise num_workers, or make them cheaper"
+
     def pool(self, ctx: Context, job: Job, size: int) -> Pool:
         pool = pool_for(ctx.resources, self.name, size, f"{size} workers")
         if self.renewed:
@@ -161,6 +165,10 @@ class Replicas(Stage[Any]):
             f"iterable(batch_size={replica.batch_size}, drop_last={replica.drop_last}, "
             f"num_workers={replica.setup.workers})"
         )
+
+    @property
+    def remedy(self) -> str:
+        return "which is slow to give its samples: raise num_workers, or make them cheaper"
 
     @property
     def looks_ahead(self) -> bool:

@@ -13,11 +13,11 @@ from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.executors import Executor, LoopExecutor
-from asyncpipe.engine.items import Item, Items
+from asyncpipe.engine.items import Item, Items, Origin
 from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.stats import StageStats
-from asyncpipe.engine.steps import CHUNK_BYTES
+from asyncpipe.engine.steps import CHUNK_BYTES, Task
 from asyncpipe.engine.tasks import Scope
 
 # Assumed for a result until one has been seen, so that a small budget holds from the start.
@@ -104,6 +104,7 @@ class ConcurrentMap:
         self._progress = Signal()
         self._handed_on = Signal()
 
+        self._under_way: dict[int, tuple[Origin, int]] = {}  # By runner, oldest first.
         self._runners = 0
         self._waking = 0
         self._idle: list[asyncio.Future[None]] = []
@@ -111,6 +112,16 @@ class ConcurrentMap:
 
     def __len__(self) -> int:
         return sum(len(chunk.results or ()) for chunk in list(self._chunks))
+
+    def fullness(self) -> float:
+        ready = (self._started - self._running_chunks) / self._executor.look_ahead
+        return max(ready, self._result_bytes / max(1, min(self._max_bytes, _AMPLE_BYTES)))
+
+    def starved(self) -> bool:
+        return self._progress.awaited or 0 in self._under_way
+
+    def under_way(self) -> tuple[Origin, int] | None:
+        return next(iter(self._under_way.copy().values()), None)
 
     async def outcomes(self, items: Items[Any], begun: Item[Any] | None = None) -> Items[Any]:
         """Each item with its outcome in place of its value. Takes over closing `items`.
@@ -123,7 +134,7 @@ class ConcurrentMap:
                 scope.spawn(self._executor.widen_if_silent, partial(self._use_new_places, scope))
             if begun is not None:
                 self._running_chunks = self._started = 1
-                (outcome,) = await self._executor.run([(begun[0], begun[2])])
+                (outcome,) = await self._call(0, [(begun[0], begun[2])])
                 if (task := asyncio.current_task()) is not None and task.cancelling():
                     raise asyncio.CancelledError  # The function has swallowed it.
                 self._running_chunks, self._started = self._running_chunks - 1, self._started - 1
@@ -131,9 +142,10 @@ class ConcurrentMap:
                 yield outcome, begun[1], begun[2]
             while True:
                 if not self._can_hand_on():
-                    started = perf_counter()
+                    started, had_work = perf_counter(), self._has_work()
                     await self._progress.wait(self._can_hand_on)
-                    self._stats.wait_s += perf_counter() - started
+                    self._stats.wait_s += (waited := perf_counter() - started)
+                    self._stats._excused_s += 0 if had_work or self._has_work() else waited
                 if not self._chunks:
                     break
                 chunk = self._chunks.popleft()
@@ -147,6 +159,20 @@ class ConcurrentMap:
                     yield item
         if self._input_error is not None:
             raise self._input_error
+
+    def _has_work(self) -> bool:
+        """Whether more input would not have made it faster."""
+        busy = self._running_chunks >= self._executor.concurrency
+        return busy or bool(self._waiting) or (self._input_ended and self._started > 0)
+
+    async def _call(self, runner: int, task: Task) -> list[Any]:
+        self._under_way[runner], started = (task[0][1], len(task)), perf_counter()
+        try:
+            return await self._executor.run(task)
+        finally:
+            del self._under_way[runner]
+            if self._stats._trace is not None:
+                self._stats._trace(runner, started, perf_counter())
 
     def _can_hand_on(self) -> bool:
         if self._chunks:
@@ -215,15 +241,15 @@ class ConcurrentMap:
         elif self._runners < self._executor.concurrency:
             self._runners += 1
             self._waking += 1
-            scope.spawn(self._run, scope)
+            scope.spawn(self._run, scope, self._runners)
 
-    async def _run(self, scope: Scope) -> None:
+    async def _run(self, scope: Scope, runner: int) -> None:
         pacer = self._ctx.pacer
         while not scope.cancelled:
             self._waking -= 1
             while self._can_start() and not scope.cancelled:
                 self._running_chunks += 1
-                await self._run_chunk(scope)
+                await self._run_chunk(scope, runner)
                 self._running_chunks -= 1
                 if pacer.due():
                     await pacer.pause()
@@ -231,7 +257,7 @@ class ConcurrentMap:
                 self._idle.append(asyncio.get_running_loop().create_future())
                 await self._idle[-1]
 
-    async def _run_chunk(self, scope: Scope) -> None:
+    async def _run_chunk(self, scope: Scope, runner: int) -> None:
         count = self._affordable(min(self._executor.chunk, len(self._waiting)))
         inputs = [self._waiting.popleft() for _ in range(count)]
         self._waiting_bytes -= sum([size for _, size in inputs])
@@ -242,7 +268,7 @@ class ConcurrentMap:
             self._recruit(scope)
             self._room.notify()
             try:
-                outcomes = await self._executor.run([(i[0], i[2]) for i, _ in inputs[:count]])
+                outcomes = await self._call(runner, [(i[0], i[2]) for i, _ in inputs[:count]])
             except Exception as error:
                 outcomes, chunk.error = [], error
             self._running_items -= count

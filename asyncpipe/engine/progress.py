@@ -1,6 +1,7 @@
-"""A bar on stderr that counts bytes."""
+"""Progress bars, on stderr or in a notebook."""
 
 import asyncio
+import importlib.util
 import sys
 import threading
 from functools import cache
@@ -12,7 +13,7 @@ _REFRESH_SECONDS = 0.1
 
 
 class Bar:
-    """It appears with the first byte and ends with the pass. `shown=None` means on a terminal."""
+    """It counts bytes, from the first until the pass ends. `shown=None` means on a terminal."""
 
     def __init__(self, ctx: Context, label: str, shown: bool | None) -> None:
         self._ctx = ctx
@@ -31,7 +32,7 @@ class Bar:
 
     async def _show(self) -> None:
         try:
-            await self._ctx.threads.run(_tqdm)
+            await self._ctx.threads.run(bar_class)
             while True:
                 self._draw()
                 await asyncio.sleep(_REFRESH_SECONDS)
@@ -41,15 +42,16 @@ class Bar:
 
     def _draw(self) -> None:
         if self._bar is None:
-            self._bar = _tqdm()(desc=self._label, unit="B", unit_scale=True, mininterval=0)
+            self._bar = bar_class()(desc=self._label, unit="B", unit_scale=True, mininterval=0)
         self._bar.total = self._expected
         if self._done > self._bar.n:
             self._bar.update(self._done - self._bar.n)
 
 
 @cache
-def _tqdm() -> Any:
+def bar_class() -> Any:
     """Without its monitor thread, and without the lock that fixes multiprocessing's method."""
-    from tqdm import tqdm
+    widgets = "ipykernel" in sys.modules and importlib.util.find_spec("ipywidgets")
+    tqdm = importlib.import_module("tqdm.auto" if widgets else "tqdm").tqdm
 
     return type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})

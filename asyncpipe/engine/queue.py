@@ -5,7 +5,7 @@ from contextlib import aclosing
 from time import perf_counter
 from typing import Generic, TypeVar
 
-from asyncpipe.engine.items import Item, Items
+from asyncpipe.engine.items import Item, Items, Origin
 from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.stats import StageStats
@@ -22,7 +22,7 @@ class Queue(Generic[T]):
     def __init__(self, max_items: int, max_bytes: int, stats: StageStats) -> None:
         self._max_items = max_items
         self._max_bytes = max_bytes
-        self._stats = stats
+        self.stats = stats
         self._entries: deque[tuple[Item[T], int]] = deque()
         # Each end writes only its own total, so two threads need no lock.
         self._bytes_in = 0
@@ -32,6 +32,7 @@ class Queue(Generic[T]):
         self._room = Signal()
         self._arrival = Signal()
         self.ended = False
+        self.source: Origin | None = None  # What it is being filled from, if that is one file.
         stats.watch(self)
 
     def __len__(self) -> int:
@@ -97,18 +98,25 @@ class Queue(Generic[T]):
     def starved(self) -> bool:
         return self._arrival.awaited
 
+    def fullness(self) -> float:
+        held = self._bytes_in - self._bytes_out if self._entries else 0
+        return max(len(self._entries) / self._max_items, held / max(1, self._max_bytes))
+
+    def under_way(self) -> tuple[Origin, int] | None:
+        return None if self.source is None else (self.source, 1)
+
     def ready(self) -> bool:
         return bool(self._entries) or self.ended
 
     async def wait(self) -> None:
         started = perf_counter()
         await self._arrival.wait(self.ready)
-        self._stats.wait_s += perf_counter() - started
+        self.stats.wait_s += perf_counter() - started
 
-    def block(self) -> None:
+    def block(self, timeout: float | None = None) -> None:
         started = perf_counter()
-        self._arrival.block(self.ready)
-        self._stats.wait_s += perf_counter() - started
+        self._arrival.block(self.ready, timeout)
+        self.stats.wait_s += perf_counter() - started
 
     def pop(self) -> Item[T] | None:
         """The next item of a queue that is `ready`, or None at the end."""

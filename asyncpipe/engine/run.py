@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Generic, TypeVar
 
 import anyio
@@ -58,6 +59,12 @@ class Run(Generic[T]):
         self.output.abandon(reason)
         self._stopping = True
         self._changed.notify()
+
+    async def give_way(self) -> None:
+        """Give the loop a turn, or a busy consumer would starve the stages on it."""
+        started = perf_counter()
+        await self.pacer.pause()
+        self.output.stats.wait_s += perf_counter() - started
 
     async def wait(self) -> None:
         await self._changed.wait(lambda: self.finished)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 
 
 class Signal:
@@ -41,14 +42,18 @@ class Signal:
             finally:
                 self._forget(wake)
 
-    def block(self, ready: Callable[[], object]) -> None:
+    def block(self, ready: Callable[[], object], timeout: float | None = None) -> None:
+        deadline = None if timeout is None else monotonic() + timeout
         while not ready():
+            left = -1 if deadline is None else min(deadline - monotonic(), threading.TIMEOUT_MAX)
+            if deadline is not None and left <= 0:
+                return
             lock = threading.Lock()
             lock.acquire()
             self._waiters.append(lock.release)
             try:
                 if not ready():
-                    lock.acquire()
+                    lock.acquire(timeout=left)
             finally:
                 self._forget(lock.release)
 

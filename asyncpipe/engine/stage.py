@@ -98,6 +98,11 @@ class Stage(ABC, Generic[T]):
         return any(stage.divides for stage in self.chain())
 
     @property
+    def remedy(self) -> str | None:
+        """Ends "The bottleneck is 'name', ...". None for a stage that is never one by itself."""
+        return None
+
+    @property
     def contents(self) -> object:
         """For a cache's key: what tells this from others of its signature, without any I/O."""
         return None

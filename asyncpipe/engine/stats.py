@@ -1,8 +1,26 @@
 """Per-stage counters, kept for the life of a loader."""
 
 import weakref
-from collections.abc import Sized
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Protocol
+
+from asyncpipe.engine.items import Origin
+
+
+class Watched(Protocol):
+    """Where a stage's results wait for the next stage."""
+
+    def __len__(self) -> int: ...
+
+    def fullness(self) -> float:
+        """How near it is to its bounds, from 0 to 1."""
+
+    def starved(self) -> bool:
+        """Whether the next stage is waiting for it now."""
+
+    def under_way(self) -> tuple[Origin, int] | None:
+        """The oldest sample that it is working on, and how many go with it."""
 
 
 @dataclass
@@ -15,26 +33,68 @@ class StageStats:
     busy_s: float = 0.0
     wait_s: float = 0.0
     queued: int = 0
+    fill: float = 0.0
+    rate: float = 0.0
 
     def __post_init__(self) -> None:
-        self._queues: list[weakref.ref[Sized]] = []
+        self._queues: list[weakref.ref[Watched]] = []
+        self._excused_s = 0.0  # Of `wait_s`, what it spent without input, or behind other work.
+        self._calling: Origin | None = None  # The sample whose call holds the loop.
+        self._trace: Callable[[int, float, float], None] | None = None  # Lane, start and end.
 
-    def watch(self, queue: Sized) -> None:
+    def watch(self, queue: Watched) -> None:
         self._queues = [*(ref for ref in self._queues if ref() is not None), weakref.ref(queue)]
 
-    def snapshot(self) -> "StageStats":
-        return replace(self, queued=sum(len(ref() or ()) for ref in self._queues))
+    def watched(self) -> list[Watched]:
+        return [queue for ref in self._queues if (queue := ref()) is not None]
+
+    def snapshot(self, elapsed_s: float = 0.0) -> "StageStats":
+        queues = self.watched()
+        return replace(
+            self,
+            queued=sum(map(len, queues)),
+            fill=min(1.0, sum(queue.fullness() for queue in queues) / max(1, len(queues))),
+            rate=self.items / elapsed_s if elapsed_s else 0.0,
+        )
+
+
+_COLUMNS = {
+    "items": ",",
+    "rate": ",.1f",
+    "skipped": ",",
+    "retries": ",",
+    "busy_s": ".2f",
+    "wait_s": ".2f",
+    "queued": ",",
+    "fill": ".0%",
+}
 
 
 class Stats(dict[str, StageStats]):
-    """Each stage's name to its `StageStats`. Prints as a table."""
+    """Each stage's name to its `StageStats`. Prints as a table, and then its `advice`."""
+
+    elapsed_s = 0.0  # In passes.
+    waited_s = 0.0  # Of that, by the consumer.
+    bottleneck: str | None = None  # A stage's name. None if it is the consumer, or none by itself.
+    advice = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON data."""
+        return {
+            "elapsed_s": self.elapsed_s,
+            "waited_s": self.waited_s,
+            "bottleneck": self.bottleneck,
+            "advice": self.advice,
+            "stages": {name: asdict(stage) for name, stage in self.items()},
+        }
 
     def __str__(self) -> str:
-        width = max(map(len, ["stage", *self]))
-        columns = ("items", "skipped", "retries", "busy_s", "wait_s", "queued")
-        lines = ["stage".ljust(width) + "".join(f"{column:>11}" for column in columns)]
+        rows = [["stage", *_COLUMNS]]
         for name, stage in self.items():
-            values = (getattr(stage, column) for column in columns)
-            cells = (f"{v:>11.2f}" if isinstance(v, float) else f"{v:>11,}" for v in values)
-            lines.append(name.ljust(width) + "".join(cells))
-        return "\n".join(lines)
+            rows.append([name, *(format(getattr(stage, c), spec) for c, spec in _COLUMNS.items())])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = [
+            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+        ]
+        waited = f"The consumer waited {self.waited_s:.2f} s of {self.elapsed_s:.2f} s."
+        return "\n".join([*lines, waited, self.advice]).rstrip()

@@ -22,6 +22,12 @@ class Collate(Map[T]):
         return repr(self.fn) if isinstance(self.fn, Collator) else None
 
     @property
+    def remedy(self) -> str:
+        if self.batched:
+            return super().remedy
+        return "which runs in this process: put a process map() straight before batch()"
+
+    @property
     def imports(self) -> tuple[str, ...]:
         return ("torch",) if isinstance(self.fn, Collator) and self.fn.to == "torch" else ()
 

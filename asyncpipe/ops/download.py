@@ -59,6 +59,10 @@ class Download(Map[File]):
     fn: Downloader
 
     @property
+    def remedy(self) -> str:
+        return "which waits for storage: raise its concurrency=, or download beforehand"
+
+    @property
     def signature(self) -> str:
         return "download"
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe.engine.context import Context
@@ -54,6 +54,10 @@ class Interleave(Operator[T]):
         return ctx.share // 2 // (self.width + max(self.width, _FILES_AHEAD))
 
     @property
+    def remedy(self) -> str:
+        return "which waits for storage: raise its interleave=, or keep a copy with Storage(cache=)"
+
+    @property
     def looks_ahead(self) -> bool:
         return True
 
@@ -82,7 +86,9 @@ class Interleave(Operator[T]):
                 idle = 0
                 count = slots[slot][1]
                 if not file.records.ready():
+                    cpu = thread_time()
                     await file.records.wait()
+                    stats._excused_s += thread_time() - cpu  # The loop was parsing, not waiting.
                 record = None
                 try:
                     if not (skip_again and skipper.skips_again(file.origin_of(count))):
@@ -200,6 +206,7 @@ class _Opener:
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
                 which = identity(origin)
+                records.source = (url, "", *which)
                 file = _Open(value, url, which, before, after, records, close, self._takes(which))
                 yield file, None, origin
 

@@ -74,6 +74,10 @@ class IterableSource(Stage[T]):
         return fingerprint(self.source)
 
     @property
+    def remedy(self) -> str:
+        return "which gives one item at a time: have it give keys, and load them in a map()"
+
+    @property
     def is_an_object(self) -> bool:
         """And not a function, which makes a new one for each pass."""
         return isinstance(self.source, (Iterable, AsyncIterable))

@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
 _SPARE_THREADS = 64  # For calls that go on after their timeout.
+_TRACED_SECONDS = 0.0001
 _SLOW_CALL_SECONDS = 0.05
 _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
 
@@ -88,6 +89,21 @@ class Map(Operator[T]):
     @property
     def timed(self) -> bool:
         return not self.ordered
+
+    @property
+    def remedy(self) -> str:
+        if self.rate:
+            return "which keeps to its rate=: raise that, or make the calls faster"
+        if self.executor == "process":
+            spare = (self.concurrency or machine.cores()) < machine.cores()
+            more = "raise its concurrency=" if spare else "give the job more cores"
+            return f"which keeps its workers busy: {more}, make it cheaper, or cache() its results"
+        if is_async(self.fn):
+            more = "raise its concurrency=" if self.concurrency else "make fewer with batch_size="
+            return f"whose calls are slow: {more}, or give any computing in it to a process map()"
+        if self.executor in ("inline", DEBUG):
+            return 'which holds the event loop: give it executor="process" or "thread"'
+        return 'whose calls are slow: raise its concurrency=, or use executor="process"'
 
     @property
     def imports(self) -> tuple[str, ...]:
@@ -197,19 +213,24 @@ class Map(Operator[T]):
                 if (started := perf_counter()) > pacer.deadline:
                     await pacer.pause()
                     started = perf_counter()
+                stats._calling = origin
                 outcome = call(key, value, origin, True, eager)
+                stats._calling = None
                 stats.busy_s += (elapsed := perf_counter() - started)
                 if (kind := type(outcome)) is Pending:
                     pending = outcome, cursor, origin
                     break
                 if kind is not Failure and kind is not Dropped:
                     stats.items += 1
+                if elapsed > _TRACED_SECONDS and stats._trace is not None:
+                    stats._trace(0, started, started + elapsed)
                 if elapsed > _SLOW_CALL_SECONDS:
                     slow_calls += 1
                     if slow_calls == _SLOW_CALLS_TO_WARN:
                         self._warn_of_blocking(ctx, elapsed)
                 yield outcome, cursor, origin
         finally:
+            stats._calling = None
             if pending is None:
                 await items.aclose()
         if pending is not None:

@@ -31,6 +31,10 @@ class Pipe(Operator[T]):
         return "pipe"
 
     @property
+    def remedy(self) -> str:
+        return "which gives one item at a time: move its slow work into a map()"
+
+    @property
     def replays(self) -> bool:
         return True
 

@@ -25,6 +25,10 @@ class QueueSource(Stage[T]):
         return "source(queue)"
 
     @property
+    def remedy(self) -> str:
+        return "whose queue runs empty: put items in faster"
+
+    @property
     def endless(self) -> bool:
         return True
 

@@ -40,6 +40,11 @@ class ReadBytes(Map[Any]):
         return f"read_bytes(field={self.field!r})"
 
     @property
+    def remedy(self) -> str:
+        more = "raise its concurrency=" if self.concurrency else "pack the files into tar shards"
+        return f"which waits for storage: {more}, or keep a copy with Storage(cache=)"
+
+    @property
     def suits_a_worker(self) -> bool:
         """Whether all that it reads is known to be on the machine's own disks."""
         source = self.upstream

@@ -1,0 +1,99 @@
+"""Why the consumer waits: over a whole run, and at this moment."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncpipe.engine.items import describe
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.ops.mapping import Map
+
+# Parts of the time.
+_NEGLIGIBLE_WAIT = 0.1
+_HOLDS_THE_LOOP = 0.6
+_HOLDS_UP_THE_NEXT = 0.4
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds: in passes, waited by the consumer, and by stage."""
+
+    elapsed: float = 0.0
+    waited: float = 0.0
+    busy: dict[str, float] = field(default_factory=dict)
+    late: dict[str, float] = field(default_factory=dict)  # Waited for, through its own slowness.
+
+    @staticmethod
+    def of(stats: Mapping[str, StageStats], elapsed: float, output: str) -> "Times":
+        stages = dict(stats)
+        return Times(
+            elapsed,
+            stats[output].wait_s,
+            {name: stage.busy_s for name, stage in stages.items()},
+            {name: stage.wait_s - stage._excused_s for name, stage in stages.items()},
+        )
+
+    def since(self, earlier: "Times") -> "Times":
+        return Times(
+            self.elapsed - earlier.elapsed,
+            self.waited - earlier.waited,
+            {name: total - earlier.busy.get(name, 0) for name, total in self.busy.items()},
+            {name: total - earlier.late.get(name, 0) for name, total in self.late.items()},
+        )
+
+
+def bottleneck(
+    plan: Stage[Any], stats: Mapping[str, StageStats], times: Times, guest: bool
+) -> tuple[str | None, str]:
+    """The stage's name, if there is one, and a sentence that says what to change."""
+    if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:
+        return None, "The bottleneck is the consumer: the loader keeps up, so tune your own step."
+    stages = [stage for stage in plan.chain() if stage.remedy]
+    queued = [stage for stage in stages if stage.looks_ahead and stats[stage.name]._queues]
+    serial = [stage for stage in stages if stage not in queued]
+
+    def busy(stage: Stage[Any]) -> float:
+        return times.busy.get(stage.name, 0)
+
+    def late(stage: Stage[Any]) -> float:
+        return times.late.get(stage.name, 0)
+
+    # On the caller's loop, they run only while the consumer does not.
+    if sum(map(busy, serial)) > _HOLDS_THE_LOOP * (times.waited if guest else times.elapsed):
+        culprit = named = max(serial, key=busy)
+    elif queued and late(culprit := max(queued, key=late)) > _HOLDS_UP_THE_NEXT * times.elapsed:
+        named = max((*culprit.fused, culprit), key=busy) if isinstance(culprit, Map) else culprit
+    elif untimed := [stage for stage in serial if not stats[stage.name].busy_s]:
+        if len(untimed) > 1:
+            names = " or ".join(f"'{stage.name}'" for stage in untimed)
+            return None, f"The bottleneck is probably {names}: move slow work into a map()."
+        culprit = named = untimed[0]
+    else:
+        return None, (
+            "The bottleneck is the event loop's work on each item, such as parsing: "
+            "parse in a process map(), or make the items fewer and larger."
+        )
+    return named.name, f"The bottleneck is '{named.name}', {culprit.remedy}."
+
+
+def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
+    """What the consumer is waiting for now."""
+    stages = list(plan.chain())
+    for stage in stages:
+        if (origin := stats[stage.name]._calling) is not None:
+            return f"'{stage.name}' on {describe(origin)}"
+    suspects = [stage for stage in stages if stage.remedy and not stats[stage.name].busy_s]
+    for stage in reversed(stages):
+        for queue in stats[stage.name].watched():
+            if not queue.starved():
+                continue
+            if (work := queue.under_way()) is not None:
+                steps = (*stage.fused, stage) if isinstance(stage, Map) else (stage,)
+                names = " + ".join(step.name for step in steps)
+                others = f", or one of the {work[1] - 1} sent with it" if work[1] > 1 else ""
+                return f"'{names}' on {describe(work[0])}{others}"
+            # It lacks input, so the cause is above it, unless it is a source.
+            above = set(stage.chain()) - ({stage} if stage.inputs else set())
+            suspects = [each for each in suspects if each in above] or suspects
+    return " or ".join(f"'{stage.name}'" for stage in suspects or stages[:1])
