@@ -39,6 +39,7 @@ def check_install(requirement, folder):
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(folder / "checkout")
 
+    assert "peek" in run(folder / "env/bin/asyncpipe", "--help", cwd=folder)
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (folder / "first.py").write_text(example + "print(ap.__file__)\n")
     assert run(python, "-W", "error", "first.py", cwd=folder).splitlines() == [

@@ -1,0 +1,111 @@
+"""The commands that read files: `peek` and `verify`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any, TypeAlias
+
+from asyncpipe.cli.text import counted, escaped, sample_lines
+from asyncpipe.decoders._fields import Decode
+from asyncpipe.engine.skips import OnError
+from asyncpipe.errors import Error
+from asyncpipe.formats import codecs
+from asyncpipe.pipeline import Pipeline
+from asyncpipe.sources import files, source
+from asyncpipe.storage.file import File, Storage
+from asyncpipe.storage.urls import name_of, redact
+
+Options: TypeAlias = list[tuple[str, Any]]
+
+READERS = ("tar", "archive", "jsonl", "csv", "parquet", "lines", "bytes")
+_BY_EXTENSION = {
+    **dict.fromkeys(["tar", "tgz", "tbz2", "txz"], "tar"),
+    **dict.fromkeys(["jsonl", "ndjson"], "jsonl"),
+    **dict.fromkeys(["csv", "tsv"], "csv"),
+    "zip": "archive",
+    "parquet": "parquet",
+    "txt": "lines",
+}
+
+
+def peek(urls: list[str], format: str | None, options: Options, decode: bool, count: int) -> int:
+    """Show the first samples' fields, types and sizes."""
+    shown = 0
+    for file in files(urls, storage=Storage(dict(options))):
+        for sample in _samples([file], format or _reader_of(file), "raise").take(count - shown):
+            print(escaped(f"sample {shown} (in {redact(file.url)})"))
+            problem, decoded = None, sample
+            try:
+                if decode and not isinstance(sample, (str, list, int, float, type(None))):
+                    decoded = Decode(None, None, None)(sample)
+            except Error as error:
+                problem = error
+            print(*sample_lines(sample, decoded), sep="\n")
+            if problem is not None:
+                print(escaped(f"  {problem}"))
+            shown += 1
+        if shown == count:
+            break
+    if not shown:
+        print("There are no samples. For a tar that is no WebDataset shard, add --format archive.")
+    return 0
+
+
+def verify(urls: list[str], format: str | None, options: Options, decode: bool) -> int:
+    """Read and decode everything, and list the damaged files."""
+    listed = list(files(urls, storage=Storage(dict(options))))
+    faults: dict[str, int] = {}
+    good = 0
+    for reader, group in _by_reader(listed, format):
+
+        def note(error: Error, group: list[File] = group) -> None:
+            assert error.origin is not None
+            url = redact(group[error.origin.index].url)
+            if url not in faults:
+                print(escaped(f"{url}: {error.args[0]}"), flush=True)
+            faults[url] = faults.get(url, 0) + 1
+
+        samples = _samples(group, reader, note)
+        if decode and reader in ("tar", "archive", "parquet", "bytes"):
+            samples = samples.map(_check(), executor="process", on_error=note)
+        shown = bool(sys.stderr and sys.stderr.isatty())
+        with samples.loader(max_skips=sys.maxsize, progress=shown) as loader:
+            good += sum(1 for _ in loader)
+    found = "no damage"
+    if faults:
+        found = f"{counted(sum(faults.values()), 'fault')} in {counted(len(faults), 'file')}"
+    print(f"Read {counted(good, 'good sample')} from {counted(len(listed), 'file')}: {found}.")
+    return 1 if faults else 0
+
+
+def _check() -> Callable[[Any], bool]:
+    decode = Decode(None, None, None)
+    return lambda sample: decode(sample) is not None  # The decoded values stay in the worker.
+
+
+def _by_reader(listed: list[File], format: str | None) -> Iterator[tuple[str, list[File]]]:
+    def reader(file: File) -> str:
+        return format or _reader_of(file)
+
+    for name, group in groupby(sorted(listed, key=reader), reader):
+        yield name, list(group)
+
+
+def _reader_of(file: File) -> str:
+    name = name_of(file.url).lower()
+    compressed = codecs.by_name(name) is not None
+    stem, _, extension = name.rpartition(".")
+    if compressed and extension not in _BY_EXTENSION:
+        extension = stem.rpartition(".")[2]
+        if extension == "json":  # As C4's shards are named.
+            return "jsonl"
+    return _BY_EXTENSION.get(extension, "bytes")
+
+
+def _samples(group: list[File], reader: str, on_error: OnError) -> Pipeline[Any]:
+    if reader != "bytes":
+        records: Pipeline[Any] = getattr(source(group), f"read_{reader}")(on_error=on_error)
+        return records
+    named = source([{"name": name_of(file.url), "data": file} for file in group])
+    contents = named.read_bytes(field="data", on_error=on_error)
+    return contents.map(lambda each: {each["name"]: each["data"]})  # Decoders go by the name.

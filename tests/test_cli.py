@@ -1,0 +1,136 @@
+"""The command line, as a user runs it."""
+
+import gzip
+import io
+import json
+import subprocess
+import sys
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import shard_bytes, tar_bytes
+from PIL import Image
+
+
+def cli(*args, cwd=None):
+    command = [sys.executable, "-W", "error", "-m", "asyncpipe", *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=90)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.returncode, done.stdout + done.stderr
+
+
+def jpeg():
+    Image.new("RGB", (50, 40)).save(buffer := io.BytesIO(), "JPEG")
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("x.jpg", jpeg()), ("x.cls", b"7")]))
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b'{"text": "hello", "ids": [1, 2]}\n'))
+    (tmp_path / "c.csv").write_text("name,age\nAda,36\n")
+    pq.write_table(pa.table({"score": [0.5]}), tmp_path / "d.parquet")
+    with zipfile.ZipFile(tmp_path / "e.zip", "w") as archive:
+        archive.writestr("note.txt", "zipped")
+    (tmp_path / "f.jpg").write_bytes(jpeg())
+    (tmp_path / "g.txt").write_text("a line\n")
+    return tmp_path
+
+
+def test_peek_shows_each_format(folder):
+    status, output = cli("peek", folder, "-n", 99)
+    lines = [" ".join(line.split()) for line in output.splitlines()]
+    assert (status, output.count("\nsample ")) == (0, 6)
+    assert {
+        f"sample 0 (in {folder}/a.tar)",
+        f"jpg bytes {len(jpeg()):,} bytes -> ndarray uint8 (40, 50, 3)",
+        "cls bytes 1 byte -> int 7",
+        "text str 5 characters 'hello'",
+        "ids list 2 items [1, 2]",
+        "age str 2 characters '36'",
+        "score float 0.5",
+        "data bytes 6 bytes -> str 'zipped'",
+        f"f.jpg bytes {len(jpeg()):,} bytes -> ndarray uint8 (40, 50, 3)",
+        "value str 6 characters 'a line'",
+    } <= set(lines)
+
+
+def test_peek_reads_little_and_hides_a_signature(server):
+    url = server.put("{0..9}.tar", b"")
+    server.put("0.tar", shard_bytes(0, 9))
+    status, output = cli("peek", f"{url}?signature=dummy-secret")
+    assert (status, output.count("__key__"), len(server.requests)) == (0, 3, 1)
+    assert "dummy-secret" not in output
+
+
+@pytest.mark.parametrize("command", ["peek", "verify"])
+def test_control_characters_are_escaped(tmp_path, command):
+    nasty = "\x1b[2J\r\x9b\u202e"
+    (tmp_path / f"{nasty}.jsonl").write_text(json.dumps({nasty: nasty}) + f"\n{nasty}\n")
+    status, output = cli(command, tmp_path)
+    assert status == 1
+    assert r"\x1b[2J\r\x9b\u202e" in output
+    assert output.replace("\n", "").isprintable()
+
+
+def test_verify_lists_each_damaged_file_and_no_other(folder):
+    assert cli("verify", folder) == (0, "Read 7 good samples from 7 files: no damage.\n")
+    damaged = {
+        "bad-cut.tar": shard_bytes(0, 9, 1000)[:6000],
+        "bad-image.tar": tar_bytes([(f"{n}.jpg", jpeg()[:300]) for n in range(150)]),
+        "bad-line.jsonl": b'{"a": 1}\n{"a": \n{"a": 3}\n',
+        "bad-stream.jsonl.gz": gzip.compress(b"1\n" * 999)[:-9],
+        "bad.jpg": jpeg()[:300],
+        "bad.parquet": b"PAR1",
+        "bad.zip": b"PK\x03\x04",
+    }
+    for name, data in damaged.items():
+        (folder / name).write_bytes(data)
+    status, output = cli("verify", folder)
+    *lines, total = output.splitlines()
+    assert sorted(line.split(": ")[0] for line in lines) == [f"{folder}/{n}" for n in damaged]
+    assert (status, total.split(": ")[1]) == (1, "156 faults in 7 files.")
+    assert "5 faults in 5 files" in cli("verify", folder, "--no-decode")[1]
+
+
+def test_verify_names_a_missing_shard_and_takes_a_format(server):
+    server.put("0", shard_bytes(0, 2))
+    status, output = cli("verify", f"{server.url}/{{0,1}}", "--format", "tar")
+    assert (status, output.startswith(f"{server.url}/1: "), "404" in output) == (1, True, True)
+
+
+@pytest.mark.parametrize("target", ["work:pipe", "work:make", "work.py:pipe"])
+def test_profile_prints_the_graph_and_the_bottleneck(tmp_path, target):
+    (tmp_path / "work.py").write_text(
+        "import time, asyncpipe as ap\n"
+        "def nap(n): return time.sleep(0.03) or n\n"
+        "def make(): return ap.source(range(9)).repeat().map(nap, executor='process').batch(2)\n"
+        "pipe = make()\n"
+    )
+    status, output = cli("profile", target, "--seconds", 4, "--trace", "t.json", cwd=tmp_path)
+    assert (status, "map(nap)  [process]" in output) == (0, True)
+    assert output.splitlines()[-1].startswith("The bottleneck is 'map(nap)'")
+    assert json.loads((tmp_path / "t.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "message"),
+    [
+        ([], 2, "COMMAND"),
+        (["peek", "x", "-n", "0"], 2, "above 0"),
+        (["peek", "*.tar"], 1, "No files match"),
+        (["verify", "x", "--option", "anon"], 2, "NAME=VALUE"),
+        (["profile", "work"], 1, "module:name"),
+        (["profile", "nowhere:pipe"], 1, "no module 'nowhere'"),
+        (["profile", "work:other"], 1, "Its pipelines are: pipe."),
+        (["profile", "work:loader"], 1, "before loader()"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, args, status, message):
+    (tmp_path / "work.py").write_text(
+        "import asyncpipe as ap\npipe = ap.source([])\nloader = pipe.loader()"
+    )
+    code, output = cli(*args, cwd=tmp_path)
+    assert (code, message in output) == (status, True), output
