@@ -7,13 +7,16 @@ BIN := $(VENV)/bin
 PEERS := $(VENV)-bench
 SERVERS := $(CURDIR)/.servers
 
-.PHONY: demo test lint bench bench-all servers
+.PHONY: demo test lint soak bench bench-all servers
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),'$(DATA)') $(ARGS)
 
 test: lint
 	PATH="$(SERVERS)/minio/bin:$(SERVERS)/node_modules/.bin:$$PATH" $(BIN)/pytest $(ARGS)
+
+soak: $(VENV)/installed-dev
+	$(BIN)/python tests/soak.py $(ARGS)
 
 # MinIO and Azurite, for the tests that are otherwise skipped. Needs micromamba and npm.
 servers: .servers/minio/bin/minio .servers/node_modules/.bin/azurite-blob
