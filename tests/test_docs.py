@@ -1,0 +1,211 @@
+"""Every Python block in the README and the docs, run on small data.
+
+Stores are replaced by local folders and a loopback server, and "cuda" by "cpu" without a GPU.
+"""
+
+import ast
+import asyncio
+import hashlib
+import inspect
+import io
+import json
+import re
+import sys
+import textwrap
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import zstandard
+from helpers import ROOT, run_script, tar_bytes
+from PIL import Image
+
+import asyncpipe as ap
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = [
+    (page.stem, code)
+    for page in PAGES
+    for code in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+]
+
+NUMBERS = "pipe = ap.source(range(8)).shuffle().batch(4).collate()\n"
+SHARDS = 'urls, augment, steps = "bucket/train-{0000..0001}.tar", (lambda x: x), 1\n'
+OFFLINE = """
+import os, torch, warnings
+warnings.simplefilter("ignore")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", ACCELERATE_USE_CPU="1")
+os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 2)
+"""
+LIGHTNING = f"""{OFFLINE}{NUMBERS}
+import lightning
+class Model(lightning.LightningModule):
+    def training_step(self, batch): pass
+    def configure_optimizers(self): return torch.optim.SGD([torch.ones(1, requires_grad=True)])
+model = Model()
+trainer = lightning.Trainer(max_epochs=2, logger=False, accelerator="cpu")
+"""
+HUGGINGFACE = f"""{OFFLINE}
+import transformers
+class Model(torch.nn.Linear):
+    def forward(self, x): return {{"loss": self.weight.sum() * x.mean()}}
+model, path = Model(1, 1), None
+pipe = ap.source([{{"x": 1.0}}] * 4).batch(2).collate()
+args = transformers.TrainingArguments("out", use_cpu=True, report_to="none", num_train_epochs=1)
+"""
+SERVICE = """
+import asyncio
+queue, stop, dead_letter, seen = asyncio.Queue(), asyncio.Event(), print, []
+async def enrich(n): return -n
+async def train(loader):
+    async for batch in loader:
+        seen.extend(batch)
+        stop.set()
+queue.put_nowait(1)
+"""
+OPERATOR = """
+from dataclasses import dataclass
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.stage import Operator, T
+"""
+TOKENIZER = """
+from tokenizers import Tokenizer, models
+Tokenizer(models.WordLevel({"a": 7}, "a")).save("tokenizer.json")
+pipe = ap.source(["a"])
+"""
+
+# For each block, by words that it alone holds: what it takes for granted, and what must then be
+# true. `_` is the value of its last expression.
+SETTINGS = {
+    "range(1000)": ("", "checkpoint['delivered'] == 16"),
+    "async for batch in loader:\n        images": ("", "images.shape[1:] == (224, 224, 3)"),
+    "class Skip": (OPERATOR, "list((p := ap.source([1, 2]))._then(Skip(p._stage, 1), 's')) == [2]"),
+    "c4/*.jsonl.zst": ("", "[len(list(each)) for each in every] == [1] * 4"),
+    '"seg.png"': ('pipe = ap.files("bucket/train-0000.tar").read_tar()', "_.__iter__().__next__()"),
+    "write_tar": ('pipe = ap.source([{"cls": 1}])', "len(shards) == 1"),
+    "per_worker": (TOKENIZER, "list(_) == [[7]]"),
+    "def flip": (
+        "import numpy",
+        "len({x[0, 0] for x in ap.source([numpy.eye(2)] * 30).map(flip)}) == 2",
+    ),
+    "was: from torch": ("dataset = range(100)", "len(list(loader)) == 2"),
+    "ap.source(dataset)": ("dataset = range(100)", "len(list(dataset)) == 2"),
+    "wds.WebLoader": (
+        f"{OFFLINE}{SHARDS}import webdataset as wds",
+        "len(next(iter(loader))[1]) == 1",
+    ),
+    'augment(s["jpg"])': (SHARDS, "len(next(iter(loader))[1]) == 2"),
+    "FileLister": None,  # torchdata has removed DataPipes.
+    "rows = ap.files": ("tokenize = len", "list(loader) == [[1]]"),
+    "dead_letter": (SERVICE, "seen == [-1]"),
+    "time_to_save": (
+        f"{NUMBERS}checkpoint, step, time_to_save = None, len, True",
+        "checkpoint['data'][0]['epoch'] == 89",
+    ),
+    '{"data": dataset.state_dict()}': (
+        f"{NUMBERS}checkpoint = None",
+        "checkpoint['data']['epoch'] == 89",
+    ),
+    "cache_bytes=500": ("", "len(list(pipe)) == 1"),
+    "archive.download": ("", "len(list(images)) == 2"),
+    "transform=augment": (f"{NUMBERS}augment = len", "list(dataset) == [4, 4]"),
+    "trainer.fit": (LIGHTNING, "trainer.global_step == 4"),
+    "class Batches": (NUMBERS, "len(Batches(pipe.to_torch()).state_dict()['states']) == 1"),
+    "accelerator.device": (
+        f"{OFFLINE}{NUMBERS}import accelerate; accelerator = accelerate.Accelerator()",
+        "accelerator.save_state('out') and len(list(dataset)) == 2",
+    ),
+    "resume_from_checkpoint": (HUGGINGFACE, "os.listdir('out') == ['checkpoint-2']"),
+    "RayPool": None,  # As written it needs a GPU. test_pools.py runs it on a loopback cluster.
+    "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
+}
+
+
+@pytest.fixture
+def places(tmp_path, server, monkeypatch):
+    """Writes the data, and returns what stands in for each place that the docs name."""
+    Image.new("RGB", (9, 8)).save(image := io.BytesIO(), "JPEG")
+    shard = tar_bytes([("a.jpg", image.getvalue()), ("a.cls", b"1")])
+    with zipfile.ZipFile(zipped := io.BytesIO(), "w") as archive:
+        archive.writestr("a.jpg", image.getvalue())
+    pq.write_table(pa.table({"text": ["a"]}), table := io.BytesIO())
+    contents = {
+        "bucket/train-0000.tar": shard,
+        "bucket/train-0001.tar": shard,
+        "bucket/train/0.tar": shard,
+        "bucket/c4/0.jsonl.zst": zstandard.compress(b"1\n"),
+        "bucket/0.parquet": table.getvalue(),
+        "data/train/cat/a.jpg": image.getvalue(),
+        "data/0.jsonl": json.dumps({"text": "a"}).encode(),
+    }
+    for name, data in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    server.put("coco.zip", zipped.getvalue())
+    server.put("images.tar.gz", shard)
+    monkeypatch.chdir(tmp_path)
+    return {
+        "s3://": "",
+        "gs://": "",
+        "https://host": server.url,
+        "0999": "0001",
+        "/scratch/": "",
+        "~/": "",
+        "9f86...": hashlib.sha256(shard).hexdigest(),
+        '"cuda"': '"cuda"' if torch.cuda.is_available() else '"cpu"',
+    }
+
+
+def words_of(code):
+    (words,) = (words for words in SETTINGS if words in code)
+    return words
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(("page", "code"), BLOCKS, ids=[page for page, _ in BLOCKS])
+def test_a_block_runs(page, code, places, tmp_path, monkeypatch):
+    ast.parse(code)
+    if (setting := SETTINGS[words_of(code)]) is None:
+        pytest.skip("it can't run here, and was only parsed")
+    for place, stand_in in places.items():
+        code = code.replace(place, stand_in)
+    tree = ast.parse(code)
+    for number, statement in enumerate(tree.body):
+        if isinstance(statement, ast.Expr):
+            tree.body[number] = ast.parse(f"every.append(_ := {ast.unparse(statement)})")
+    program = f"{setting[0]}\nevery = []\n{ast.unparse(tree)}\nassert {setting[1]}\n"
+    if OFFLINE in program:  # These libraries change their process.
+        run_script(tmp_path, textwrap.dedent(program))
+        return
+    module = type(sys)("block")
+    module.ap = ap
+    compiled = compile(program, page, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    with monkeypatch.context() as patch:
+        if "@dataclass" in program:  # Which looks up its module.
+            patch.setitem(sys.modules, "block", module)
+        if inspect.iscoroutine(result := eval(compiled, vars(module))):
+            asyncio.run(result)
+    vars(module).clear()
+
+
+def test_no_setting_is_left_over():
+    assert sorted(words_of(code) for _, code in BLOCKS) == sorted(SETTINGS)
+
+
+def test_the_reference_has_every_public_name():
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("reference", "guide"))
+    names = [f"ap.{name}" for name in ap.__all__]
+    for kind in (ap.Pipeline, ap.Loader):
+        names += [f".{name}" for name in dir(kind) if not name.startswith("_")]
+    names += [f"{name}=" for name in inspect.signature(ap.Pipeline.loader).parameters][1:]
+    assert [name for name in names if name not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere_in_the_project(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).resolve().is_relative_to(ROOT.resolve())
+        assert (page.parent / target).exists()
