@@ -1,5 +1,6 @@
 """Why the consumer waits: over a whole run, and at this moment."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,18 +58,23 @@ def bottleneck(
         return times.busy.get(stage.name, 0)
 
     def late(stage: Stage[Any]) -> float:
-        return times.late.get(stage.name, 0)
+        # A map whose calls are all its work can't be later than they were long.
+        plain = isinstance(stage, Map) and stage.simply_called and stage.executor == "thread"
+        return min(times.late.get(stage.name, 0), busy(stage) if plain else math.inf)
 
     # On the caller's loop, they run only while the consumer does not.
     if sum(map(busy, serial)) > _HOLDS_THE_LOOP * (times.waited if guest else times.elapsed):
         culprit = named = max(serial, key=busy)
-    elif queued and late(culprit := max(queued, key=late)) > _HOLDS_UP_THE_NEXT * times.elapsed:
+    elif sum(map(late, queued)) > _HOLDS_UP_THE_NEXT * times.elapsed:
+        culprit = max(queued, key=late)
         named = max((*culprit.fused, culprit), key=busy) if isinstance(culprit, Map) else culprit
     elif untimed := [stage for stage in serial if not stats[stage.name].busy_s]:
         if len(untimed) > 1:
             names = " or ".join(f"'{stage.name}'" for stage in untimed)
             return None, f"The bottleneck is probably {names}: move slow work into a map()."
-        culprit = named = untimed[0]
+        return untimed[
+            0
+        ].name, f"The bottleneck is probably '{untimed[0].name}', {untimed[0].remedy}."
     else:
         return None, (
             "The bottleneck is the event loop's work on each item, such as parsing: "

@@ -21,6 +21,11 @@ class Origin:
         return place if self.record is None else f"record {self.record} of {place}"
 
 
+def escaped(text: str) -> str:
+    """For printing: data must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 class Error(Exception):
     """The base of every asyncpipe error. `stage`, `origin` and `item` are set where known."""
 

@@ -18,10 +18,12 @@ from asyncpipe.engine.resources import Resources
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import Stats
 from asyncpipe.engine.trace import Trace
+from asyncpipe.errors import escaped
 from asyncpipe.state import Position
 
 _LONG_WAIT = 30.0
 _TIMES_THE_USUAL = 10
+_MOSTLY_START_UP = 0.8
 _CONSUMER = "consumer waits"
 
 logger = logging.getLogger("asyncpipe")
@@ -36,7 +38,7 @@ class Monitor:
         trace: str | os.PathLike[str] | None,
     ) -> None:
         self._stats = memo.stats
-        self._new_bar = bar_class() if progress else None  # Imported now, and not on a loop.
+        self._progress = bool(progress and bar_class())  # Imported now, and not on a loop.
         self._warn_after = (
             None if warn_after is None else arguments.seconds("warn_after", warn_after)
         )
@@ -48,11 +50,10 @@ class Monitor:
         self._elapsed = self._usual_wait = 0.0
         self._latest: float | None = None  # Up to when `_elapsed` counts, during a pass.
         self._start_up: Times | None = None  # Up to the first item, which is no bottleneck's doing.
-        self._past_start_up = False
 
     def begin(self, plan: Stage[Any], guest: bool, place: Place, resources: Resources) -> None:
         self._plan, self._guest, self._latest = plan, guest, perf_counter()
-        self._bar_is_due = self._new_bar is not None and place.rank == 0
+        self._bar_is_due = self._progress and place.rank == 0
         if self._trace_path is not None:
             stem, extension = os.path.splitext(self._trace_path)
             path = f"{stem}-{place.rank}{extension}" if place.world_size > 1 else self._trace_path
@@ -65,14 +66,13 @@ class Monitor:
     def took(self, position: Position, length: Callable[[], int | None]) -> None:
         """The consumer has been given an item."""
         self._count_time()
-        if not self._past_start_up:
-            self._past_start_up = self._start_up is not None
-            self._start_up = self._start_up or self._times(self._elapsed)
+        if self._start_up is None:
+            self._start_up = self._times(self._elapsed)
         if self._bar is not None:
             self._bar.update()
-        elif self._bar_is_due and self._new_bar is not None:
+        elif self._bar_is_due:
             label = f"epoch {position.epoch}"
-            self._bar = self._new_bar(desc=label, total=length(), initial=position.delivered)
+            self._bar = bar_class()(desc=label, total=length(), initial=position.delivered)
 
     def end(self) -> None:
         self._count_time()
@@ -110,9 +110,12 @@ class Monitor:
         stats.elapsed_s, stats.waited_s = elapsed, times.waited
         if self._start_up is None:
             waited_for = diagnosis.awaited(self._plan, self._stats)
-            stats.advice = f"No item has come{f' yet from {waited_for}' if in_pass else ''}."
+            stats.advice = (
+                f"No item has come{f' yet from {escaped(waited_for)}' if in_pass else ''}."
+            )
             return stats
-        times = times.since(self._start_up) if self._past_start_up else times
+        if self._start_up.elapsed < _MOSTLY_START_UP * elapsed:
+            times = times.since(self._start_up)
         stats.bottleneck, stats.advice = diagnosis.bottleneck(
             self._plan, self._stats, times, self._guest
         )
@@ -139,4 +142,4 @@ class Monitor:
     def _warn(self, seconds: float) -> None:
         assert self._plan is not None
         waited_for = diagnosis.awaited(self._plan, self._stats)
-        logger.warning("No item has come for %.3g s. Waiting for %s.", seconds, waited_for)
+        logger.warning("No item has come for %.3g s. Waiting for %s.", seconds, escaped(waited_for))

@@ -95,6 +95,17 @@ def test_verify_lists_each_damaged_file_and_no_other(folder):
     assert "5 faults in 5 files" in cli("verify", folder, "--no-decode")[1]
 
 
+def test_verify_says_how_to_read_files_that_only_look_damaged(tmp_path):
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps([1], indent=1).encode()))
+    (tmp_path / "b.txt").write_bytes("é".encode("latin-1"))
+    (tmp_path / "c.tar").write_bytes(tar_bytes([("README", b"")]))
+    (tmp_path / "__d__.jpg").write_bytes(b"junk")
+    output = cli("verify", tmp_path, "--encoding", "latin-1")[1]
+    assert all(words in output for words in ("--format bytes", "--format archive", "__d__.jpg: "))
+    assert "b.txt" not in output
+    assert cli("verify", tmp_path / "a.json.gz", "--format", "bytes")[0] == 0
+
+
 def test_verify_names_a_missing_shard_and_takes_a_format(server):
     server.put("0", shard_bytes(0, 2))
     status, output = cli("verify", f"{server.url}/{{0,1}}", "--format", "tar")

@@ -8,6 +8,7 @@ import time
 from itertools import pairwise
 
 import pytest
+import torch
 from helpers import shard_bytes
 
 import asyncpipe as ap
@@ -99,6 +100,48 @@ def test_a_slow_source_is_named(kind):
 
     source = items if kind == "async" else lambda: map(slow, range(30))
     assert stats_after(ap.source(source).map(same, executor="thread"), "for").bottleneck == "source"
+
+
+def numbers():
+    return map(slow, range(20))
+
+
+async def slow_once(n):
+    await asyncio.sleep(1) if n == 20 else None
+
+
+async def slow_children(n):
+    yield await slow_call(n)
+
+
+@pytest.mark.parametrize(
+    ("pipe", "named"),
+    [
+        (ap.source(range(8)).map(slow_call, name="call").repeat(20), "call"),
+        (ap.source(range(40)).map(slow_once, name="call"), "call"),
+        (ap.concat(*[ap.source(range(9)).map(slow_call, concurrency=1, name="call")] * 4), "call"),
+        (ap.source(numbers).shuffle(1000).batch(4), "source"),
+        (ap.source(range(20)).flat_map(slow_children), "flat_map"),
+    ],
+)
+def test_a_bottleneck_in_other_shapes_of_pipeline(pipe, named):
+    assert named in stats_after(pipe, "for").bottleneck
+
+
+def test_an_iterable_dataset_without_workers_is_named():
+    class Numbers(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return numbers()
+
+    with ap.DataLoader(Numbers()) as loader:
+        assert len(list(loader)) == loader.stats()["output"].items == 20
+        assert "num_workers" in loader.stats().advice
+
+
+def test_a_long_wait_escapes_a_files_name(tmp_path, logged, file_of):
+    pipe = file_of(b"a", "\x1b[31m").map(lambda _: wait_for(tmp_path / "logged"), executor="thread")
+    list(pipe.loader(warn_after=1))
+    assert logged[0].endswith(r"/\x1b[31m.")
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -182,6 +182,7 @@ class _InPlace(Generic[T_co]):
                 loader._end_epoch()
             raise StopIteration
         loader._memo.stats[self._source].items += 1
+        loader._memo.stats[self._source].busy_s += perf_counter() - asked
         stats, started = loader._memo.stats[self._step.name], perf_counter()
         batch = self._step.call((position.seed, position.epoch), item[0], item[2])
         stats.busy_s += perf_counter() - started
@@ -189,6 +190,7 @@ class _InPlace(Generic[T_co]):
             raise locate(batch.error, self._step.name, batch.origin, batch.item)
         stats.items += 1
         position.cursor, position.delivered = item[1], position.delivered + 1
+        loader._memo.stats[OUTPUT].items += 1
         loader._memo.stats[OUTPUT].wait_s += perf_counter() - asked
         loader._monitor.took(position, loader._known_length)
         return cast(T_co, batch if loader._transfer is None else loader._transfer.send(batch).batch)

@@ -82,6 +82,10 @@ class Samples(Indices):
     most_at_once = 1
 
     @property
+    def remedy(self) -> str:
+        return "which gives one sample at a time: raise num_workers, and divide it among them"
+
+    @property
     def signature(self) -> str:
         return f"iterable(batch_size={self.size})"
 

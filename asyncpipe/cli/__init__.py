@@ -1,20 +1,23 @@
 """The command line. It exits with 0, with 1 for damaged data or an error, and with 2 if misused."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 
+from asyncpipe import arguments
 from asyncpipe.cli.data import READERS, peek, verify
 from asyncpipe.cli.profile import profile
-from asyncpipe.cli.text import escaped
-from asyncpipe.errors import Error
+from asyncpipe.errors import Error, escaped
 
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = options.pop("command")(**options)
         sys.stdout.flush()
@@ -43,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
             "urls", nargs="+", metavar="URL", type=_url, help="a file, folder, glob or brace range"
         )
         each.add_argument("--format", choices=READERS, help="by default, from each file's name")
+        each.add_argument("--encoding", type=_encoding, help="of JSONL, CSV and lines")
         each.add_argument(
             "--option",
             dest="options",
@@ -68,6 +72,13 @@ def _url(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return text
+
+
+def _encoding(text: str) -> str | None:
+    try:
+        return arguments.encoding(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(*error.args) from None
 
 
 def _positive(text: str) -> int:

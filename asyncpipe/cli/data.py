@@ -1,14 +1,16 @@
 """The commands that read files: `peek` and `verify`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from asyncpipe.cli.text import counted, escaped, sample_lines
+from asyncpipe.cli.text import counted, sample_lines
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.skips import OnError
-from asyncpipe.errors import Error
+from asyncpipe.errors import Error, escaped
 from asyncpipe.formats import codecs
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.sources import files, source
@@ -28,11 +30,20 @@ _BY_EXTENSION = {
 }
 
 
-def peek(urls: list[str], format: str | None, options: Options, decode: bool, count: int) -> int:
+def peek(
+    urls: list[str],
+    format: str | None,
+    encoding: str | None,
+    options: Options,
+    decode: bool,
+    count: int,
+) -> int:
     """Show the first samples' fields, types and sizes."""
     shown = 0
     for file in files(urls, storage=Storage(dict(options))):
-        for sample in _samples([file], format or _reader_of(file), "raise").take(count - shown):
+        for sample in _samples([file], format or _reader_of(file), encoding, "raise").take(
+            count - shown
+        ):
             print(escaped(f"sample {shown} (in {redact(file.url)})"))
             problem, decoded = None, sample
             try:
@@ -51,7 +62,9 @@ def peek(urls: list[str], format: str | None, options: Options, decode: bool, co
     return 0
 
 
-def verify(urls: list[str], format: str | None, options: Options, decode: bool) -> int:
+def verify(
+    urls: list[str], format: str | None, encoding: str | None, options: Options, decode: bool
+) -> int:
     """Read and decode everything, and list the damaged files."""
     listed = list(files(urls, storage=Storage(dict(options))))
     faults: dict[str, int] = {}
@@ -62,15 +75,22 @@ def verify(urls: list[str], format: str | None, options: Options, decode: bool) 
             assert error.origin is not None
             url = redact(group[error.origin.index].url)
             if url not in faults:
-                print(escaped(f"{url}: {error.args[0]}"), flush=True)
+                guessed = format is None and ".json." in url and "is not JSON" in error.args[0]
+                hint = " If the file is one JSON value, add --format bytes." * guessed
+                print(escaped(f"{url}: {error.args[0]}{hint}"), flush=True)
             faults[url] = faults.get(url, 0) + 1
 
-        samples = _samples(group, reader, note)
+        samples = _samples(group, reader, encoding, note)
         if decode and reader in ("tar", "archive", "parquet", "bytes"):
-            samples = samples.map(_check(), executor="process", on_error=note)
+            check = partial(_check, Decode(None, None, None))
+            samples = samples.map(check, executor="process", on_error=note)
         shown = bool(sys.stderr and sys.stderr.isatty())
         with samples.loader(max_skips=sys.maxsize, progress=shown) as loader:
-            good += sum(1 for _ in loader)
+            counts = Counter(sample["__url__"] if reader == "tar" else "" for sample in loader)
+        good += counts.total()
+        for url in (redact(file.url) for file in group if reader == "tar"):
+            if url not in counts and url not in faults:
+                print(escaped(f"Note: {url} has no WebDataset samples. Try --format archive."))
     found = "no damage"
     if faults:
         found = f"{counted(sum(faults.values()), 'fault')} in {counted(len(faults), 'file')}"
@@ -78,9 +98,10 @@ def verify(urls: list[str], format: str | None, options: Options, decode: bool) 
     return 1 if faults else 0
 
 
-def _check() -> Callable[[Any], bool]:
-    decode = Decode(None, None, None)
-    return lambda sample: decode(sample) is not None  # The decoded values stay in the worker.
+def _check(decode: Decode, sample: Any) -> dict[str, Any]:
+    """The decoded values stay in the worker."""
+    decode(sample)
+    return {"__url__": sample.get("__url__") if isinstance(sample, dict) else None}
 
 
 def _by_reader(listed: list[File], format: str | None) -> Iterator[tuple[str, list[File]]]:
@@ -102,10 +123,15 @@ def _reader_of(file: File) -> str:
     return _BY_EXTENSION.get(extension, "bytes")
 
 
-def _samples(group: list[File], reader: str, on_error: OnError) -> Pipeline[Any]:
+def _samples(
+    group: list[File], reader: str, encoding: str | None, on_error: OnError
+) -> Pipeline[Any]:
     if reader != "bytes":
-        records: Pipeline[Any] = getattr(source(group), f"read_{reader}")(on_error=on_error)
+        text = {"encoding": encoding} if reader in ("jsonl", "csv", "lines") else {}
+        records: Pipeline[Any] = getattr(source(group), f"read_{reader}")(on_error=on_error, **text)
         return records
     named = source([{"name": name_of(file.url), "data": file} for file in group])
     contents = named.read_bytes(field="data", on_error=on_error)
-    return contents.map(lambda each: {each["name"]: each["data"]})  # Decoders go by the name.
+    return contents.map(
+        lambda each: {each["name"].lstrip("_"): each["data"]}
+    )  # Decoders go by the name.

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import inspect
 import os
 import runpy
 import sys
@@ -58,7 +59,12 @@ def _find(target: str) -> Pipeline[Any]:
         found = [key for key, value in names.items() if isinstance(value, Pipeline)]
         hint = f" Its pipelines are: {', '.join(found)}." if found else ""
         raise Error(f"{place} has no {name!r}.{hint}")
-    pipe = names[name]() if callable(names[name]) else names[name]
+    if callable(pipe := names[name]):
+        try:
+            inspect.signature(pipe).bind()
+        except TypeError:
+            raise Error(f"{target} needs arguments. Name a function that takes none.") from None
+        pipe = pipe()
     if not isinstance(pipe, Pipeline):
         raise Error(
             f"{target} is a {type(pipe).__name__}. Name a pipeline, as it is before loader() or "

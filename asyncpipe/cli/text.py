@@ -3,15 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from asyncpipe.errors import escaped
 from asyncpipe.formats.records import Member
 
 _PREVIEW = 60
 _MOST_FIELDS = 50
-
-
-def escaped(text: str) -> str:
-    """Data must not be able to steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def fields_of(sample: Any) -> dict[str, Any]:

@@ -134,7 +134,9 @@ class ConcurrentMap:
                 scope.spawn(self._executor.widen_if_silent, partial(self._use_new_places, scope))
             if begun is not None:
                 self._running_chunks = self._started = 1
+                started = perf_counter()
                 (outcome,) = await self._call(0, [(begun[0], begun[2])])
+                self._stats.wait_s += perf_counter() - started
                 if (task := asyncio.current_task()) is not None and task.cancelling():
                     raise asyncio.CancelledError  # The function has swallowed it.
                 self._running_chunks, self._started = self._running_chunks - 1, self._started - 1

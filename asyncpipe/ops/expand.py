@@ -194,6 +194,10 @@ class Flatten(Expand):
     keeps_to_a_task = True
 
     @property
+    def remedy(self) -> str:
+        return "which runs one generator at a time: give flat_map concurrency= or executor="
+
+    @property
     def signature(self) -> str:
         return f"flat_map(field={self.field!r})"
 
