@@ -60,13 +60,13 @@ class StageStats:
 
 _COLUMNS = {
     "items": ",",
-    "rate": ",.1f",
     "skipped": ",",
     "retries": ",",
     "busy_s": ".2f",
     "wait_s": ".2f",
     "queued": ",",
     "fill": ".0%",
+    "rate": ",.1f",
 }
 
 
