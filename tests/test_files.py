@@ -262,11 +262,9 @@ def test_small_objects_in_other_clouds_take_one_request_each(store):
 def test_a_script_that_stops_early_exits_quietly(store, tmp_path):
     store.put(**{"0.tar": shard_bytes(0, 50, 100_000)})
     source = f"""
-        import sys, warnings
+        import sys
         if {store.kind.endswith("s3fs")}:
             sys.modules["obstore"] = None
-        if {store.kind == "azure"}:  # Its client drops a cancelled reply without closing it.
-            warnings.simplefilter("ignore", ResourceWarning)
         urls = ["{store.root}/0.tar"] * 20
         samples = iter(ap.files(urls, storage=ap.Storage({store.options})).read_tar(interleave=4))
         print(next(samples)["__key__"])

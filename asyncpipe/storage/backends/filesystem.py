@@ -5,6 +5,7 @@ import io
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 
@@ -25,6 +26,9 @@ _MORE_STAMPS = ("LastModified", "Last-Modified", "modify", "blob_id", "sha", "CR
 _CLOSABLE = ("_session", "service_client", "credential")
 _CALLS = 32
 _THREADS = 4 * _CALLS  # The rest stand in for those that a stalled call never gives back.
+
+# Those of the running call. Azure's client leaves one open if it is cancelled while reading it.
+_azure_replies: ContextVar[list[Any]] = ContextVar("asyncpipe_azure_replies")
 
 
 async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
@@ -205,7 +209,16 @@ class Native(Filesystem):
         fs, path = await self._locate(url)
         if method != "cat_file":
             fs.invalidate_cache()
-        return await getattr(fs, f"_{method}")(path, **arguments)
+        replies: list[Any] = []
+        token = _azure_replies.set(replies)
+        try:
+            return await getattr(fs, f"_{method}")(path, **arguments)
+        except asyncio.CancelledError:
+            for reply in replies:
+                reply.close()
+            raise
+        finally:
+            _azure_replies.reset(token)
 
 
 class _Instance:
@@ -220,6 +233,8 @@ class _Instance:
             for reference in weakref.getweakrefs(self.fs):
                 if isinstance(finalizer := reference.__callback__, weakref.finalize):
                     finalizer.detach()
+            # These are the only options that adlfs passes on to a download.
+            getattr(self.fs, "_timeout_kwargs", {})["raw_response_hook"] = _note_azure_reply
 
     async def aclose(self) -> None:
         parts = (getattr(self.fs, name, None) for name in _CLOSABLE)
@@ -230,6 +245,13 @@ class _Instance:
             if close is not None:
                 with suppress(Exception):
                     await close()
+
+
+def _note_azure_reply(reply: Any) -> None:
+    response = reply.http_response
+    inner = getattr(response, "internal_response", getattr(response, "_internal_response", None))
+    if inner is not None:
+        _azure_replies.get([]).append(inner)
 
 
 def _describe(found: Mapping[str, Any]) -> Info:
