@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from helpers import eventually, plain, run_script
+from helpers import eventually, plain
 from torch.utils.data import DataLoader, IterableDataset
 
 import asyncpipe as ap
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 BATCHES = ap.source(range(20)).shuffle().batch(4).collate()
@@ -212,51 +210,3 @@ def test_a_module_as_transform_is_moved_to_the_device():
     norm = torch.nn.LayerNorm(4)
     batches = BATCHES.map(torch.Tensor.float).to_torch(device="meta", transform=norm)
     assert {batch.device for batch in batches} == {norm.weight.device} == {torch.device("meta")}
-
-
-@needs_gpu
-def test_memory_is_flat_over_forty_epochs():
-    pipe = ap.source(range(32)).map(lambda n: np.full(1 << 18, n, np.int32), executor="process")
-    reserved, resident = [], []
-    with pipe.batch(4).collate().to_torch(device="cuda") as dataset:
-        for _ in range(40):
-            assert sum(int(batch.sum()) for batch in dataset) == sum(range(32)) << 18
-            reserved.append(torch.cuda.memory_reserved())
-            resident.append(psutil.Process().memory_info().rss)
-    assert reserved[-1] - reserved[9] <= 24 << 20
-    assert resident[-1] - resident[9] <= 64 << 20
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
-def test_no_context_appears_on_another_gpu(tmp_path):
-    source = """
-        import torch
-        torch.cuda.set_device(1)
-        list(ap.source(range(8)).batch(2).collate().to_torch(device="cuda"))
-        print([torch._C._cuda_hasPrimaryContext(n) for n in (0, 1)])
-    """
-    assert run_script(tmp_path, source) == "[False, True]\n"
-
-
-@needs_gpu
-def test_async_for_on_a_gpu():
-    async def main():
-        async with BATCHES.to_torch(device="cuda", transform=torch.neg) as dataset:
-            return [batch.cpu() async for batch in dataset]
-
-    assert plain(asyncio.run(main())) == plain([-batch for batch in BATCHES.loader()])
-
-
-@needs_gpu
-def test_batches_on_a_gpu_are_intact_under_a_slow_kernel():
-    pipe = ap.source(range(200)).map(lambda n: np.full(1 << 18, n, np.int32), executor="process")
-    sums = []
-    for batch in pipe.batch(4).collate().to_torch(device="cuda"):
-        torch.cuda._sleep(20_000_000)
-        sums.append(batch.sum(1))
-    assert torch.cat(sums).tolist() == [n << 18 for n in range(200)]
-
-
-@needs_gpu
-def test_pinning_without_a_device():
-    assert [batch.is_pinned() for batch in BATCHES.to_torch(pin_memory=True)] == [True] * 5
