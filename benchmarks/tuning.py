@@ -13,7 +13,7 @@ import asyncpipe as ap
 
 SETTINGS = {0.001: (16, 64, 256), 0.03: (128, 256, 512), 0.2: (512, 1024)}
 COUNT = 20_000
-ROUNDS = 3
+ROUNDS = 7
 
 
 def rate(url: str, concurrency: int | None) -> float:
@@ -33,8 +33,10 @@ if __name__ == "__main__":
                     rates[setting].append(rate(f"{root}/small", setting))
             medians = {setting: statistics.median(each) for setting, each in rates.items()}
             best = max(by_hand, key=medians.__getitem__)
+            ratios = [a / b for a, b in zip(rates[None], rates[best], strict=True)]
             print(
                 f"{latency * 1000:g} ms: {medians[None]:,.0f} objects/s, which is "
-                f"{medians[None] / medians[best]:.2f} of concurrency={best}",
+                f"{medians[None] / medians[best]:.2f} of concurrency={best} "
+                f"({min(ratios):.2f} to {max(ratios):.2f}, round by round)",
                 flush=True,
             )

@@ -200,7 +200,7 @@ class ConcurrentMap:
 
     def _has_room(self) -> bool:
         wanted = self._executor.concurrency * self._executor.chunk
-        if len(self._waiting) >= self._executor.chunk and self._waiting_bytes >= _AMPLE_BYTES:
+        if len(self._waiting) >= self._executor.chunk and self._waiting_bytes >= CHUNK_BYTES:
             return False
         return len(self._waiting) < wanted and (
             self._input_bytes < self._max_bytes or not self._input_bytes

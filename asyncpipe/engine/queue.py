@@ -44,12 +44,15 @@ class Queue(Generic[T]):
             count < self._max_items and self._bytes_in - self._bytes_out < self._max_bytes
         )
 
-    def put(self, item: Item[T]) -> None:
+    def put(self, item: Item[T]) -> bool:
+        """Returns whether there is room for another."""
         if self._broken is None:
             size = weigh(item[0])
             self._bytes_in += size
             self._entries.append((item, size))
             self._arrival.notify()
+        held = self._bytes_in - self._bytes_out
+        return held < self._max_bytes and len(self._entries) < self._max_items
 
     async def wait_for_room(self) -> None:
         await self._room.wait(self.has_room)
@@ -59,13 +62,11 @@ class Queue(Generic[T]):
 
     async def fill(self, items: Items[T]) -> None:
         """Put all of `items`, asking for each only once there is room for it."""
-        entries = self._entries
         async with aclosing(items):
             async for item in items:
-                self.put(item)
+                has_room = self.put(item)
                 del item
-                full = self._bytes_in - self._bytes_out >= self._max_bytes
-                if full or len(entries) >= self._max_items:
+                if not has_room:
                     await self.wait_for_room()
 
     async def fill_and_end(self, items: Items[T]) -> None:

@@ -219,8 +219,9 @@ class Job:
 
         def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
             samples, each = [], everything[:-1]
-            for sample, origin in zip(batch, origins, strict=True):
-                samples.append(outcome := apply(each, sample, origin))
+            batch.reverse()  # The worker's own copy. Results take the memory of spent inputs.
+            for origin in origins:
+                samples.append(outcome := apply(each, batch.pop(), origin))
                 if type(outcome) is Failure:
                     return outcome
             return apply(everything[-1:], samples, origins)

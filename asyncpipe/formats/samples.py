@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from asyncpipe.formats.records import Bad, too_large
 from asyncpipe.formats.tar import BLOCK, Entry, TarParser
@@ -14,7 +15,8 @@ _RESERVED = ("__key__", "__url__")
 _REMEMBERED = 4096
 
 
-class Group(NamedTuple):
+@dataclass(slots=True)
+class Group:
     """Adjacent members with one key. `sample` is None if a `Bad` was given in its place."""
 
     key: str
@@ -39,6 +41,7 @@ class SampleParser:
         self._url = url
         self._fields = fields
         self._limit = limit
+        self._max_fields = max(_REMEMBERED, limit // BLOCK)
         self._tar = TarParser(offset, limit, None if fields is None else self._wants)
         self._key: str | None = None
         self._seen: set[str] = set()
@@ -71,7 +74,7 @@ class SampleParser:
         if entry.data is not None:
             sample[field] = entry.data
             self._size += len(entry.data)
-        if self._size > self._limit or len(self._seen) > max(_REMEMBERED, self._limit // BLOCK):
+        if self._size > self._limit or len(self._seen) > self._max_fields:
             return too_large(f"The sample {self._key!r} at byte {self._start}", self._limit)
         return entry.problem
 

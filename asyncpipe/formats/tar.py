@@ -6,7 +6,7 @@
 import io
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.records import too_large
@@ -17,11 +17,13 @@ _FILES = b"0\x007"
 _LINKS = b"12"
 _IGNORED = b"3456DVg"  # Devices, folders, pipes, labels and global headers.
 _EXTENSIONS = b"xXLK"
+_ADLER_PRIME = 65521
 _MAX_JOINED_BYTES = 4 << 20
 _MAX_EXTENSION_BYTES = 1 << 20
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     name: str
     data: bytes | None  # None if it is not wanted, or has a `problem`.
     start: int  # Of its first header, so parsing can begin again from here.
@@ -139,7 +141,7 @@ class TarParser:
 
     def _read_name(self, header: bytes) -> int:
         """Returns the member's kind, which its name or its extended header may change."""
-        kind, name = header[156], _string(header[:100])
+        kind, name = header[156], header[:100].partition(b"\0")[0]
         if header[345] and header[257:263] == b"ustar\0":
             name = _string(header[345:500]) + b"/" + name
         if extended := self._extended:
@@ -148,7 +150,7 @@ class TarParser:
             if any(key.startswith(b"GNU.sparse.") for key in extended):
                 kind = ord("S")
         self._name = name.decode(errors="surrogateescape")
-        if self._name.endswith("/"):
+        if name[-1:] == b"/":
             return ord("5")
         if kind not in _FILES and kind not in _LINKS and kind not in _IGNORED:
             raise FormatError(
@@ -185,17 +187,17 @@ def _string(field: bytes) -> bytes:
 def _number(field: bytes) -> int:
     if field[0] == 0x80:  # GNU's binary form, for 8 GiB and up.
         return int.from_bytes(field[1:])
-    return int(_string(field).strip() or b"0", 8)
+    return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
 def _checksum_matches(header: bytes) -> bool:
-    # Adler-32's low half is one more than the sum of up to 256 bytes, and far quicker than sum().
-    total = 8 * ord(" ") - 3
-    for part in (header[:148], header[156:334], header[334:]):
-        total += zlib.adler32(part) & 0xFFFF
-    stated = _number(header[148:156])
-    # Some old writers summed signed bytes.
-    return stated == total or stated == total - 256 * sum(byte > 127 for byte in header)
+    # Adler-32's low half is the sum of the bytes, modulo a prime, and far quicker than sum().
+    field = header[148:156]
+    total = (zlib.adler32(header) & 0xFFFF) - (zlib.adler32(field) & 0xFFFF) + 8 * ord(" ")
+    excess = total - _number(field)
+    if excess % _ADLER_PRIME:  # Some old writers summed signed bytes.
+        excess -= 256 * sum(byte > 127 for byte in header)
+    return not excess % _ADLER_PRIME
 
 
 def _pax(data: bytes, offset: int) -> dict[bytes, bytes]:

@@ -200,8 +200,7 @@ class _Opener:
             async for value, (before, after), origin in items:
                 stats = self._ctx.stats[self._stage.name]
                 records: Queue[Any] = Queue(_RECORDS_AHEAD, self._max_bytes, stats)
-                reading = self._read(value, self._places.get(before[1]))
-                close = self._scope.spawn(records.fill_and_end, reading)
+                close = self._scope.spawn(self._read, value, self._places.get(before[1]), records)
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
@@ -218,15 +217,21 @@ class _Opener:
             return lambda record: archive.takes(record + file[-1])
         return None
 
-    async def _read(self, value: Any, place: Place) -> Items[Any]:
-        """Each record, with its place as the cursor and its file's version as the origin."""
-        file, pacer = as_file(value, self._stage.storage), self._ctx.pacer
+    async def _read(self, value: Any, place: Place, into: Queue[Any]) -> None:
+        """Queues each record, with its place as the cursor and its file's version as the origin."""
+        pacer, url = self._ctx.pacer, ""
         try:
+            file = as_file(value, self._stage.storage)
+            url = redact(file.url)
             async with aclosing(self._stage.records(self._ctx, file, place)) as records:
                 async for record, after, version in records:
-                    yield record, after, (version,)
+                    if not into.put((record, after, (version,))):
+                        await into.wait_for_room()
                     if perf_counter() > pacer.deadline:
                         await pacer.pause()
-        except FormatError as error:
-            error.args = in_file(redact(file.url), error.args[0]).args
-            raise
+        except Exception as error:
+            if isinstance(error, FormatError):
+                error.args = in_file(url, error.args[0]).args
+            into.end(error)
+        else:
+            into.end()

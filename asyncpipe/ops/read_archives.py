@@ -109,12 +109,13 @@ class ReadArchive(Interleave[Member]):
                 head = b"" if place else await chunks.peek(BLOCK)
                 if is_header(head) or not head.startswith(zips.MAGICS):
                     async for chunk in chunks:
-                        for name, data, _, end, problem in parser.feed(chunk):
-                            if problem is not None:
-                                yield Bad(problem), None, ""
-                            elif data is not None:
-                                after = end, stream.version, plain.compressed
-                                yield Member(_tidy(name), data, url), after, stream.version
+                        for entry in parser.feed(chunk):
+                            if entry.problem is not None:
+                                yield Bad(entry.problem), None, ""
+                            elif entry.data is not None:
+                                member = Member(_tidy(entry.name), entry.data, url)
+                                after = entry.end, stream.version, plain.compressed
+                                yield member, after, stream.version
                     parser.close()
                     return
         async with aclosing(self._zip_members(ctx, stream, offset)) as members:

@@ -23,6 +23,7 @@ from asyncpipe.engine.stage import Count, Operator
 T = TypeVar("T")
 
 _ONE = 1 << 32  # Keys are fixed-point numbers.
+_HASHED_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,8 @@ class _Buffer:
         self._seed = seed % 2**64
         self._drain_seed = seed >> 64
         self._last = last
+        self._block = -1
+        self._hashes: list[int] = []
         self._gone_up_to = (self._key(last), last) if last >= 0 else (-1, -1)
         self._heap: list[tuple[int, int, Any, Origin]] = []
         self._starts: deque[Point] = deque()
@@ -117,7 +120,11 @@ class _Buffer:
             yield value, self._cursor(drained), origin
 
     def _key(self, number: int) -> int:
-        first, second = divmod(hash64(self._seed, number), _ONE)
+        block, place = divmod(number, _HASHED_AT_ONCE)
+        if block != self._block:
+            numbers = np.arange(_HASHED_AT_ONCE, dtype=np.uint64) + np.uint64(number - place)
+            self._block, self._hashes = block, hash64(self._seed, numbers).tolist()
+        first, second = divmod(self._hashes[place], _ONE)
         if number < self._size:  # None of these is due until the buffer has filled.
             return self._size * (_ONE + 2 * min(first, second))
         return number * _ONE + 2 * self._size * first
