@@ -42,7 +42,7 @@ class Transfer:
 
     def bind(self) -> None:
         """Settle which GPU is meant, from the consumer's thread."""
-        if self._gpu is None and (self._copies or (self._pin and torch.cuda.is_available())):
+        if self._gpu is None and self.needs_gpu:
             self._gpu = Gpu(self.device.index if self.device and self._copies else None)
             self.device = self._gpu.device if self._copies else self.device
 

@@ -117,6 +117,7 @@ def _tcp_store(host: str, port: int) -> Any:
 
 @cache
 def _client(host: str, port: int, pid: int) -> Any:
+    """`pid` keys the cache: a fork needs a socket of its own."""
     return importlib.import_module("torch.distributed").TCPStore(host, port, is_master=False)
 
 

@@ -70,6 +70,11 @@ def stage_name(name: Any) -> None:
         raise TypeError(f"name must be a string, not {name!r}.")
 
 
+def field(name: str, value: Any) -> None:
+    if value is not None and not isinstance(value, (str, int)):
+        raise TypeError(f"{name} must be a key or a position, not {value!r}.")
+
+
 def encoding(name: object) -> str | None:
     if name is None:
         return None
@@ -91,7 +96,7 @@ def names(
     if given is None or not all(isinstance(each, str) for each in given):
         raise TypeError(f"{name} must be a list of {example}, not {value!r}.")
     if not given and not may_be_empty:
-        raise ValueError(f"{name} is empty. Leave it out to get everything.")
+        raise ValueError(f"{name} is empty. Give {example}, or leave it out.")
     return tuple(sorted(given)) if isinstance(value, Set) else given
 
 
@@ -138,6 +143,8 @@ def key_text(getter: Any) -> str:
 
 
 def _field(name: str | int, item: Any) -> Any:
+    if isinstance(item, Mapping) and name not in item and not hasattr(item, "__missing__"):
+        raise KeyError(f"the sample has no field {name!r}, only {list(item)}")
     is_key = isinstance(name, int) or isinstance(item, Mapping)
     return item[name] if is_key else getattr(item, str(name))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe.engine.items import describe
@@ -20,10 +20,10 @@ _HOLDS_UP_THE_NEXT = 0.4
 class Times:
     """Seconds: in passes, waited by the consumer, and by stage."""
 
-    elapsed: float = 0.0
-    waited: float = 0.0
-    busy: dict[str, float] = field(default_factory=dict)
-    late: dict[str, float] = field(default_factory=dict)  # Waited for, through its own slowness.
+    elapsed: float
+    waited: float
+    busy: dict[str, float]
+    late: dict[str, float]  # Waited for, through its own slowness.
 
     @staticmethod
     def of(stats: Mapping[str, StageStats], elapsed: float, output: str) -> "Times":
@@ -72,9 +72,8 @@ def bottleneck(
         if len(untimed) > 1:
             names = " or ".join(f"'{stage.name}'" for stage in untimed)
             return None, f"The bottleneck is probably {names}: move slow work into a map()."
-        return untimed[
-            0
-        ].name, f"The bottleneck is probably '{untimed[0].name}', {untimed[0].remedy}."
+        (only,) = untimed
+        return only.name, f"The bottleneck is probably '{only.name}', {only.remedy}."
     else:
         return None, (
             "The bottleneck is the event loop's work on each item, such as parsing: "

@@ -25,7 +25,7 @@ from asyncpipe.ops.sample import Sampled
 from asyncpipe.ops.shard import Shard
 from asyncpipe.ops.shuffle import ShuffleBuffer
 
-_MAX_DEPTH = 12
+_MAX_VISITED = 1200
 _COSTS: dict[type, str] = {
     Interleave: "seeks in each open file, and rereads a compressed one up to there",
     Expand: "makes one input again",
@@ -123,7 +123,7 @@ def _culprit(value: Any, path: str, seen: set[int]) -> str | None:
             return None
         except Exception as error:
             reason = f"{path} is a {type(value).__name__} ({error})."
-    if id(value) in seen or len(seen) > 100 * _MAX_DEPTH:
+    if id(value) in seen or len(seen) > _MAX_VISITED:
         return None
     seen.add(id(value))
     for name, part in _parts(value):

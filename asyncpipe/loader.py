@@ -58,9 +58,8 @@ class Loader(Generic[T_co]):
         self._signatures = [each.signature for each in stage.chain() if each.signature]
         self._unresumable = planner.why_not_resumable(stage)
         self._ranks = ranks
-        self._fixed_place: Place | None = (
-            None  # From the first pass on, unless it is only a default.
-        )
+        # From the first pass on, unless it is only a default.
+        self._fixed_place: Place | None = None
         self._loaded: Saved | list[Saved] | None = None  # While the place may yet change.
         self._own_stages = [planner.plan(stage, self._debug).name]  # For `stats`.
         self._memo = Memo()

@@ -23,6 +23,7 @@ from asyncpipe.state import Position
 
 _LONG_WAIT = 30.0
 _TIMES_THE_USUAL = 10
+_WAITS_AVERAGED = 10
 _MOSTLY_START_UP = 0.8
 _CONSUMER = "consumer waits"
 
@@ -135,7 +136,7 @@ class Monitor:
 
     def _waited(self, started: float) -> None:
         now = perf_counter()
-        self._usual_wait += (now - started - self._usual_wait) / _TIMES_THE_USUAL
+        self._usual_wait += (now - started - self._usual_wait) / _WAITS_AVERAGED
         if self._trace is not None:
             self._trace.add(_CONSUMER, 0, started, now)
 

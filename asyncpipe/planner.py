@@ -29,10 +29,10 @@ def plan(stage: Stage[T], debug: bool = False) -> Prefetch[T]:
     if debug:
         return Prefetch(_in_place(_raise_views(stage)), 1, None, name=OUTPUT)
     stage = _fuse(_raise_views(stage))
-    return stage if isinstance(stage, Prefetch) else with_output_queue(stage)
+    return stage if isinstance(stage, Prefetch) else _with_output_queue(stage)
 
 
-def with_output_queue(stage: Stage[T]) -> Prefetch[T]:
+def _with_output_queue(stage: Stage[T]) -> Prefetch[T]:
     if any(earlier.batches for earlier in stage.chain()):
         return Prefetch(stage, _OUTPUT_BATCHES, None, name=OUTPUT)
     return Prefetch(stage, _OUTPUT_SAMPLES, _OUTPUT_SAMPLE_BYTES, name=OUTPUT)

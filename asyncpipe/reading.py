@@ -55,7 +55,6 @@ async def _read_alone(file: File, start: int | None, end: int | None) -> bytes:
     try:
         return (await source([None]).map(read_it).to_list())[0]
     except Error as error:
-        error.stage = error.origin = error.item = (
-            None  # They are of a pipeline that the user never made.
-        )
+        # They are of a pipeline that the user never made.
+        error.stage = error.origin = error.item = None
         raise

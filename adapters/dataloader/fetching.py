@@ -26,6 +26,8 @@ from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import StateError
 from asyncpipe.ops.mapping import Map
 
+_REMEDY = "which is slow to give its samples: raise num_workers, or make them cheaper"
+
 
 @dataclass
 class Setup:
@@ -94,7 +96,7 @@ class Fetch(Map[Any]):
 
     @property
     def remedy(self) -> str:
-        return "which is slow to give its samples: raise num_workers, or make them cheaper"
+        return _REMEDY
 
     def pool(self, ctx: Context, job: Job, size: int) -> Pool:
         pool = pool_for(ctx.resources, self.name, size, f"{size} workers")
@@ -168,7 +170,7 @@ class Replicas(Stage[Any]):
 
     @property
     def remedy(self) -> str:
-        return "which is slow to give its samples: raise num_workers, or make them cheaper"
+        return _REMEDY
 
     @property
     def looks_ahead(self) -> bool:

@@ -4,6 +4,7 @@ import os
 import threading
 import traceback
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent import futures
 from functools import partial
@@ -24,14 +25,14 @@ _jobs: dict[str, Job] = {}  # In a worker, with what their `per_worker`s have bu
 _seeders: list[GlobalSeeder] = []
 
 
-class Cluster(futures.Executor):
+class Cluster(futures.Executor, ABC):
     """A pool that outlives its workers, and can hold a value for all of them."""
 
-    lost: tuple[type[Exception], ...] = ()  # What a call raises whose worker has died.
+    lost: tuple[type[Exception], ...]  # What a call raises whose worker has died.
 
+    @abstractmethod
     def share(self, data: bytes) -> Any:
         """A stand-in for `data` among `submit`'s arguments."""
-        return data
 
 
 class Foreign(Recovering):

@@ -30,9 +30,8 @@ def global_states() -> dict[str, Any]:
         "random": [version, list(numbers), gauss],
         "numpy": [kind, np.asarray(keys).tolist(), *rest],
     }
-    if (torch := sys.modules.get("torch")) and hasattr(
-        torch, "get_rng_state"
-    ):  # Not while it is imported.
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "get_rng_state"):  # It lacks this until its import ends.
         states["torch"] = torch.get_rng_state().tolist()
     return states
 

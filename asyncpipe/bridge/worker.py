@@ -118,7 +118,7 @@ def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) ->
 
 
 def _die_with_parent(lifeline: int) -> None:
-    """Only the parent holds this pipe's other end, and it never writes to it."""
+    """Only the parent holds this socket's other end, and it never writes to it."""
 
     def watch() -> None:
         os.read(lifeline, 1)

@@ -132,6 +132,5 @@ def _samples(
         return records
     named = source([{"name": name_of(file.url), "data": file} for file in group])
     contents = named.read_bytes(field="data", on_error=on_error)
-    return contents.map(
-        lambda each: {each["name"].lstrip("_"): each["data"]}
-    )  # Decoders go by the name.
+    # Decoders go by the name.
+    return contents.map(lambda each: {each["name"].lstrip("_"): each["data"]})

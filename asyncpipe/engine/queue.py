@@ -138,7 +138,7 @@ class Queue(Generic[T]):
                 self._error = None  # Its traceback is about to hold the reader's frames.
         return None
 
-    async def drain(self) -> Items[T]:
+    async def items(self) -> Items[T]:
         while True:
             if not self.ready():
                 await self.wait()

@@ -48,7 +48,7 @@ class StageStats:
     def watched(self) -> list[Watched]:
         return [queue for ref in self._queues if (queue := ref()) is not None]
 
-    def snapshot(self, elapsed_s: float = 0.0) -> "StageStats":
+    def snapshot(self, elapsed_s: float) -> "StageStats":
         queues = self.watched()
         return replace(
             self,

@@ -1,1 +1,1 @@
-"""Bytes to records."""
+"""Bytes to records, and back."""

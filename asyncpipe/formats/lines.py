@@ -31,7 +31,7 @@ def by_mark(head: bytes) -> str | None:
     return next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
 
 
-def text_style(head: bytes, given: str | None, default: str) -> tuple[str, str]:
+def text_style(head: bytes, given: str | None, default: str, quoted: bool) -> tuple[str, str]:
     """The encoding and the character that ends lines, from a file's first bytes."""
     marked = by_mark(head)
     if marked is None:  # In UTF-16, half the bytes of ASCII's signs and digits are zero.
@@ -45,7 +45,7 @@ def text_style(head: bytes, given: str | None, default: str) -> tuple[str, str]:
         encoding = "utf-8"
     text = head.decode("latin-1" if encoding == UNDECIDED else encoding, "ignore")
     # A stray carriage return ends no line. Old Macs' files have nothing else.
-    bare = _QUOTED.sub("", text) if default == UNDECIDED else text  # A CSV's cells may hold either.
+    bare = _QUOTED.sub("", text) if quoted else text  # A CSV's cells may hold either.
     seen = bare if len(head) < HEAD_BYTES else bare[:-1]
     return encoding, "\r" if "\r" in seen and "\n" not in bare else "\n"
 

@@ -34,7 +34,7 @@ class Methods(ABC, Generic[T_co]):
             )
 
 
-def name_of(fn: Any) -> str:
+def function_name(fn: Any) -> str:
     while isinstance(fn, partial):
         fn = fn.func
     return str(getattr(fn, "__name__", type(fn).__name__))

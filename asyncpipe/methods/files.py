@@ -12,8 +12,8 @@ from asyncpipe.decoders._fields import Decode, Decoders
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
 from asyncpipe.formats.csv_layout import CsvOptions
-from asyncpipe.formats.encoding import JsonlEncoder, TarEncoder
 from asyncpipe.formats.records import Member
+from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.methods.base import Methods, T_co
 from asyncpipe.ops.download import Download, Downloader, Extract
 from asyncpipe.ops.map_options import MapOptions, check_map
@@ -204,6 +204,8 @@ class FileMethods(Methods[T_co]):
         `decoders` maps a field, an extension, `"image"` or `"audio"` to a function of bytes, or to
         None to leave them. One function takes every field that is bytes, or the one `field`.
         """
+        if options.get("batch_size") is not None:
+            raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
         name = options.pop("name", None)
         fn = Decode(decoders, field, self._max_record_bytes())
         checked = check_map(fn, **{"executor": "process", **options})  # type: ignore[arg-type]

@@ -9,11 +9,12 @@ from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
-from asyncpipe.methods.base import Methods, T_co, U, name_of
+from asyncpipe.methods.base import Methods, T_co, U, function_name
 from asyncpipe.ops.checks import Expect, select
 from asyncpipe.ops.expand import Flatten, children_of
 from asyncpipe.ops.join import Join, Table
-from asyncpipe.ops.map_options import MapOptions, Placement, check_map, within_batch
+from asyncpipe.ops.map_each import within_batch
+from asyncpipe.ops.map_options import MapOptions, Placement, check_map
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.pipe import Pipe
 
@@ -87,7 +88,7 @@ class MappingMethods(Methods[T_co]):
             timeout=timeout,
             rate=rate,
         )
-        return self._then(Map(self._stage, fn, **options), f"map({name_of(fn)})", name)
+        return self._then(Map(self._stage, fn, **options), f"map({function_name(fn)})", name)
 
     def filter(
         self,
@@ -100,7 +101,7 @@ class MappingMethods(Methods[T_co]):
         """The items for which `fn` is true. It takes `map`'s options."""
         name, checked = _named(fn, {**options, "field": field, "batch_size": batch_size})
         stage: Map[T_co] = Map(self._stage, fn, filters=True, **checked)
-        return self._then(stage, f"filter({name_of(fn)})", name)
+        return self._then(stage, f"filter({function_name(fn)})", name)
 
     @overload
     def flat_map(
@@ -126,7 +127,7 @@ class MappingMethods(Methods[T_co]):
         name, checked = _named(fn, options)
         children, field = children_of(fn, checked), checked.pop("field")
         stage: Map[Any] = Map(self._stage, children, **checked)
-        made = self._then(stage, f"flat_map({name_of(fn)})", name)
+        made = self._then(stage, f"flat_map({function_name(fn)})", name)
         flatten = Flatten(made._stage, field, checked["on_error"])
         return made._then(flatten, f"items of {made._stage.name}")
 
@@ -155,14 +156,14 @@ class MappingMethods(Methods[T_co]):
         name, checked = _named(fn, options)
         each = within_batch(fn, checked.pop("field"))
         stage: Map[Any] = Map(self._stage, each, label="map_each", **checked)
-        return self._then(stage, f"map_each({name_of(fn)})", name)
+        return self._then(stage, f"map_each({function_name(fn)})", name)
 
     def pipe(
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
     ) -> Pipeline[U]:
         """A stage of your own: `async def fn(items)`, which yields. A resume runs it again."""
         arguments.function("fn", fn)
-        return self._then(Pipe(self._stage, fn), f"pipe({name_of(fn)})", name)
+        return self._then(Pipe(self._stage, fn), f"pipe({function_name(fn)})", name)
 
     def select(self, *fields: Field) -> Pipeline[Any]:
         """Each item with only these fields: a tuple for positions, and otherwise a dict."""
@@ -196,7 +197,7 @@ class MappingMethods(Methods[T_co]):
             )
         arguments.one_of("missing", missing, ("raise", "skip", "none"))
         if merge is not None:
-            arguments.function("merge", merge)
+            arguments.plain_function("merge", merge)
             if into is not None:
                 raise ValueError("Give merge or into, not both.")
         stage = Join(self._stage, Table(table), arguments.key("key", key), merge, into, missing)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Stage
-from asyncpipe.methods.base import Methods, T_co, name_of
+from asyncpipe.methods.base import Methods, T_co, function_name
 from asyncpipe.ops.cache import Cache
 from asyncpipe.ops.indexed import Permute
 from asyncpipe.ops.mapping import Map
@@ -115,7 +115,7 @@ class OrderingMethods(Methods[T_co]):
             Map(self._stage, Route(fn, k, count), filters=True, label=f"route {k} of {count}")
             for k in range(count)
         ]
-        return tuple(self._then(stage, f"route({name_of(fn)})") for stage in stages)
+        return tuple(self._then(stage, f"route({function_name(fn)})") for stage in stages)
 
     def take(self, n: int) -> Pipeline[T_co]:
         """The first `n` items."""

@@ -1,6 +1,7 @@
 """A pipeline's output, kept on disk. docs/operators.md describes the format."""
 
 import hashlib
+import logging
 import os
 import pickle
 import struct
@@ -17,7 +18,6 @@ import cloudpickle
 from asyncpipe.bridge.serialization import dump_value
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, checksum, gather, locate, marked
-from asyncpipe.engine.skips import logger
 from asyncpipe.engine.stage import Count, Operator
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.ops.shard import share_made
@@ -28,6 +28,8 @@ T = TypeVar("T")
 _MAGIC = b"asyncpipe items 1\n"
 _FRAME = struct.Struct("<QQI")  # Its bytes, the items up to its end, and a CRC-32 of all that.
 _FRAME_ITEMS = 64
+
+logger = logging.getLogger("asyncpipe")
 
 
 @dataclass(frozen=True, eq=False)

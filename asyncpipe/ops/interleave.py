@@ -25,8 +25,8 @@ from asyncpipe.storage.urls import redact
 T = TypeVar("T")
 
 # Where a reader takes up a file again: None at its start, and after its last record.
-Place: TypeAlias = Any
-Records: TypeAlias = AsyncGenerator[tuple[T | Bad, Place, str], None]
+Bookmark: TypeAlias = Any
+Records: TypeAlias = AsyncGenerator[tuple[T | Bad, Bookmark, str], None]
 
 _FILES_AHEAD = 4
 _RECORDS_AHEAD = 1024
@@ -46,7 +46,7 @@ class Interleave(Operator[T]):
     on_error: OnError
 
     @abstractmethod
-    def records(self, ctx: Context, file: File, place: Place) -> Records[T]:
+    def records(self, ctx: Context, file: File, place: Bookmark) -> Records[T]:
         """The records from `place` on, each with the place after it and the file's version."""
 
     def bytes_per_file(self, ctx: Context) -> int:
@@ -164,7 +164,7 @@ class _Opener:
         ctx: Context,
         scope: Scope,
         saved: Cursor,
-        places: dict[int, Place],
+        places: dict[int, Bookmark],
     ) -> None:
         self._stage = stage
         self._ctx = ctx
@@ -217,7 +217,7 @@ class _Opener:
             return lambda record: archive.takes(record + file[-1])
         return None
 
-    async def _read(self, value: Any, place: Place, into: Queue[Any]) -> None:
+    async def _read(self, value: Any, place: Bookmark, into: Queue[Any]) -> None:
         """Queues each record, with its place as the cursor and its file's version as the origin."""
         pacer, url = self._ctx.pacer, ""
         try:

@@ -175,7 +175,7 @@ class _Walk:
         queue: Queue[Any] = Queue(_LOOK_AHEAD, ctx.share, ctx.stats[name])
         thread.submit(self._fill, iterable, queue)
         try:
-            async with aclosing(queue.drain()) as items:
+            async with aclosing(queue.items()) as items:
                 async for item in items:
                     yield item
         finally:

@@ -1,18 +1,13 @@
 """The options that every stage with a user's function takes."""
 
-import asyncio
-import inspect
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from asyncpipe import arguments
-from asyncpipe.engine.fields import Field, get_field, with_field
-from asyncpipe.engine.items import child, is_batch
-from asyncpipe.engine.randomness import current_call
+from asyncpipe.engine.fields import Field
 from asyncpipe.engine.skips import OnError
-from asyncpipe.engine.steps import Failure, is_async
+from asyncpipe.engine.steps import is_async
 
 Placement: TypeAlias = Literal["inline", "thread", "process"] | Executor
 
@@ -40,16 +35,19 @@ def check_map(
     retries: int = 0,
     timeout: float | None = None,
     rate: float | None = None,
+    **unknown: Any,
 ) -> dict[str, Any]:
     """`map`'s options as `Map` takes them."""
+    if unknown:
+        known = ", ".join(MapOptions.__annotations__)
+        raise TypeError(f"There is no option {min(unknown)}=. Those of map() include {known}.")
     arguments.function("fn", fn)
     if not isinstance(executor, Executor):
         arguments.one_of("executor", executor, ("inline", "thread", "process"))
     arguments.error_policy(on_error)
     if is_async(fn) and executor != "inline":
         raise ValueError(f"An async function runs on the loop. Leave out executor={executor!r}.")
-    if field is not None and not isinstance(field, (str, int)):
-        raise TypeError(f"field must be a key or a position, not {field!r}.")
+    arguments.field("field", field)
     return {
         "executor": executor,
         "concurrency": arguments.positive_or_none("concurrency", concurrency),
@@ -61,63 +59,3 @@ def check_map(
         "timeout": None if timeout is None else arguments.seconds("timeout", timeout),
         "rate": None if rate is None else arguments.positive_number("rate", rate),
     }
-
-
-def within_batch(fn: Callable[[Any], Any], field: Field | None) -> Callable[[Any], Any]:
-    return (_AsyncEach if is_async(fn) else _Each)(fn, field)
-
-
-@dataclass(frozen=True)
-class _Each:
-    """`map_each`'s function. Each sample has the randomness that it would have outside a batch."""
-
-    fn: Callable[[Any], Any]
-    field: Field | None
-
-    def __call__(self, batch: Any) -> Any:
-        if not isinstance(batch, (list, tuple)):
-            raise TypeError(
-                f"map_each() takes lists, not {type(batch).__name__}; put batch() first"
-            )
-        key, number, origin, _ = current_call.get()
-        own = is_batch(origin) and len(origin) == len(batch)
-        calls: list[Any] = [
-            [key, number, origin[n] if own else child(origin, n), None] for n in range(len(batch))
-        ]
-        results = []
-        for sample, call in zip(batch, calls, strict=True):
-            token = current_call.set(call)
-            try:
-                results.append(
-                    self.fn(sample if self.field is None else get_field(sample, self.field))
-                )
-            except Exception as error:
-                return Failure("", error, sample, call[2])
-            finally:
-                current_call.reset(token)
-        if any(map(inspect.isawaitable, results)):
-            return self._awaited(batch, results, calls)
-        return self._placed(batch, results)
-
-    async def _awaited(self, batch: Any, pending: list[Any], calls: list[Any]) -> Any:
-        async def wait(awaitable: Any, call: Any) -> Any:
-            current_call.set(call)
-            return await awaitable
-
-        # All are waited for, so that a failure leaves no task behind.
-        results = await asyncio.gather(*map(wait, pending, calls), return_exceptions=True)
-        for sample, call, result in zip(batch, calls, results, strict=True):
-            if isinstance(result, BaseException):
-                return Failure("", result, sample, call[2])
-        return self._placed(batch, results)
-
-    def _placed(self, batch: Any, results: list[Any]) -> list[Any]:
-        if (field := self.field) is None:
-            return results
-        return [with_field(s, field, result) for s, result in zip(batch, results, strict=True)]
-
-
-class _AsyncEach(_Each):
-    async def __call__(self, batch: Any) -> Any:
-        results = super().__call__(batch)
-        return await results if inspect.isawaitable(results) else results

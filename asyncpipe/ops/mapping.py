@@ -55,7 +55,7 @@ class Map(Operator[T]):
     # samples of the batch that this one takes.
     fused: tuple["Map[Any]", ...] = ()
     batched: bool = False
-    in_step: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
+    keeps_order: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
 
     may_overload: ClassVar[bool] = True  # Whether a failure may mean that calls are too many.
 
@@ -171,7 +171,7 @@ class Map(Operator[T]):
         if self.executor == DEBUG:
             outcomes = _one_by_one(executor, items)
         else:
-            ordered = self.ordered or self.in_step
+            ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
             outcomes = calls.outcomes(items, begun)
         return ungrouped(outcomes) if self.batch_size else outcomes

@@ -1,4 +1,4 @@
-"""A queue that the user asked for."""
+"""The stage that is a queue: `prefetch`, and the one that the consumer reads."""
 
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -45,6 +45,6 @@ class Prefetch(Operator[T]):
         queue = self.queue(ctx.share, ctx.stats[self.name])
         with ctx.background() as scope:
             scope.spawn(queue.fill_and_end, self.counted(ctx, cursor))
-            async with aclosing(queue.drain()) as items:
+            async with aclosing(queue.items()) as items:
                 async for item in items:
                     yield item

@@ -35,9 +35,8 @@ class QueueSource(Stage[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         if not ctx.guest:
             raise Error("An asyncio.Queue belongs to your loop. Read this pipeline by `async for`.")
-        backlog = (
-            None  # What was in the queue when the drain began, so that producers can't prolong it.
-        )
+        # What was in the queue when the drain began, so that producers can't prolong it.
+        backlog = None
         with Interruptible(ctx) as waits:
             for number in count():
                 if ctx.drain.asked:
@@ -46,9 +45,7 @@ class QueueSource(Stage[T]):
                     if backlog == 0 or (backlog and self.queue.empty()):
                         return
                     value = await self._get(waits)
-                except _SHUT_DOWN:
-                    return
-                except DrainedError:
+                except (_SHUT_DOWN, DrainedError):
                     return
                 self.queue.task_done()
                 ctx.stats[self.name].items += 1

@@ -15,7 +15,7 @@ from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad, Member
 from asyncpipe.formats.samples import Adjacency, Group, Sample, SampleParser
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.tar import BLOCK, TarParser, is_header
-from asyncpipe.ops.interleave import Interleave, Place, Records
+from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import name_of, redact
@@ -35,7 +35,7 @@ class ReadTar(Interleave[Sample]):
         fields = None if self.fields is None else sorted(self.fields)
         return f"read_tar(fields={fields}, interleave={self.width})"
 
-    async def records(self, ctx: Context, file: File, place: Place) -> Records[Sample]:
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[Sample]:
         offset, version, compressed, *rest = place or (0, "", False)
         common = rest[0] if rest else None  # States of format 1 lack it.
         stream = Stream(ctx, ctx.stats[self.name], file, version)
@@ -99,7 +99,7 @@ class ReadArchive(Interleave[Member]):
     def signature(self) -> str:
         return f"read_archive(match={self.match and list(self.match)}, interleave={self.width})"
 
-    async def records(self, ctx: Context, file: File, place: Place) -> Records[Member]:
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[Member]:
         offset, version, kind = place or (0, "", False)
         stream, url = Stream(ctx, ctx.stats[self.name], file, version), redact(file.url)
         if kind != _ZIP and (place or not name_of(file.url).lower().endswith(".zip")):

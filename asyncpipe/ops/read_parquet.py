@@ -12,7 +12,7 @@ from asyncpipe.errors import FormatError
 from asyncpipe.formats.parquet import Parquet, RowGroup, ends_well
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad
 from asyncpipe.formats.seekable import Seekable
-from asyncpipe.ops.interleave import Interleave, Place, Records
+from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 
@@ -32,7 +32,7 @@ class ReadParquet(Interleave[dict[str, Any]]):
             f"read_parquet(columns={self.columns and list(self.columns)}, interleave={self.width})"
         )
 
-    async def records(self, ctx: Context, file: File, place: Place) -> Records[dict[str, Any]]:
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[dict[str, Any]]:
         first, version, given = place or (0, "", 0)
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         limit = file.storage.max_record_bytes or MAX_MEMBER_BYTES

@@ -21,7 +21,7 @@ from asyncpipe.formats.lines import (
 from asyncpipe.formats.plain import Peekable, Plain
 from asyncpipe.formats.records import MAX_LINE_BYTES
 from asyncpipe.formats.tar import BLOCK, is_header
-from asyncpipe.ops.interleave import Interleave, Place, Records
+from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 
@@ -41,6 +41,7 @@ class _ReadText(Interleave[T]):
 
     encoding: str | None
     default_encoding = "utf-8"
+    has_quotes = False
 
     @abstractmethod
     def parser(self, layout: Any, newline: str, limit: int) -> RecordParser: ...
@@ -49,7 +50,7 @@ class _ReadText(Interleave[T]):
         """What must be known of the file's start in order to read the rest."""
         return None
 
-    async def records(self, ctx: Context, file: File, place: Place) -> Records[T]:
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[T]:
         offset, version, compressed, number, encoding, newline, layout = place or _START
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain, limit = Plain(stream, compressed), file.storage.max_record_bytes or MAX_LINE_BYTES
@@ -57,7 +58,9 @@ class _ReadText(Interleave[T]):
             chunks = Peekable(raw)
             if place is None:
                 _refuse_other_formats(head := await chunks.peek(HEAD_BYTES))
-                encoding, newline = text_style(head, self.encoding, self.default_encoding)
+                encoding, newline = text_style(
+                    head, self.encoding, self.default_encoding, self.has_quotes
+                )
                 layout = await self.layout(ctx, chunks, encoding, newline)
             lines = LineParser(offset, number, encoding, newline, limit)
             parser = self.parser(layout, newline, limit)
@@ -106,6 +109,7 @@ class ReadJsonl(_ReadText[Any]):
 class ReadCsv(_ReadText[dict[str, str]]):
     options: CsvOptions
     default_encoding = UNDECIDED
+    has_quotes = True
 
     @property
     def signature(self) -> str:

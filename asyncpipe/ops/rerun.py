@@ -26,7 +26,7 @@ def as_rank(stage: Stage[Any], place: Place, among: int = 1) -> Stage[Any]:
     """A plan that gives the same batches on every rank that runs it, `among` so many at once."""
     stage = stage.on_inputs(lambda part: as_rank(part, place, among))
     if isinstance(stage, Map) and stage.timed:
-        return replace(stage, in_step=True)
+        return replace(stage, keeps_order=True)
     if isinstance(stage, TimedBatch):
         return Batch(stage.upstream, stage.size, False, name=stage.name, number=stage.number)
     if isinstance(stage, Sampled) and stage.divides:

@@ -31,7 +31,7 @@ def share_made(last: Stage[Any], ctx: Context) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Shard(Operator[T]):
-    """Gives each rank an item in turn. The planner sets the fields."""
+    """Gives each rank an item in turn. `sharding` sets the fields."""
 
     turn: int = 0  # The rank that is first, so that many short inputs don't all favour rank 0.
     reader: str | None = None  # The stage that stripes leftover files, if these are files.

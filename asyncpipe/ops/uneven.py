@@ -166,7 +166,7 @@ class Even(Operator[T]):
                 scope.spawn(news.fill_and_end, meeting.longest(ctx))
             async with (
                 aclosing(self._padding(ctx, progress, spare)) as padding,
-                aclosing(news.drain()) as longest,
+                aclosing(news.items()) as longest,
             ):
                 async for wanted, _, _ in longest:
                     while given < wanted and not ctx.drain.asked:

@@ -14,7 +14,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, gather, locate
 from asyncpipe.engine.stage import Operator
 from asyncpipe.errors import Error, RankError, StorageError
 from asyncpipe.formats import codecs
-from asyncpipe.formats.encoding import JsonlEncoder, TarEncoder
+from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.publishing import Upload, exists

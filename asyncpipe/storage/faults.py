@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from asyncpipe.errors import StorageError
+
 _PASSING_STATUSES = frozenset({408, 425, 429, *range(500, 600)} - {501, 505})
 _LASTING_TYPES = (
     PermissionError,
@@ -88,8 +90,14 @@ def _status(error: Any) -> int | None:
     return None
 
 
+def replaced(url: str) -> StorageError:
+    return StorageError(
+        f"{url} was replaced while it was being read. Publish new data under new names."
+    )
+
+
 def _retry_after(headers: Mapping[str, str]) -> float:
-    from email.utils import mktime_tz, parsedate_tz
+    from email.utils import mktime_tz, parsedate_tz  # Slow, and workers import this module.
 
     value = headers.get("retry-after", "")
     with suppress(ValueError, OverflowError):

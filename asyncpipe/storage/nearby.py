@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from asyncpipe.errors import StorageError
+from asyncpipe.storage.faults import replaced
 from asyncpipe.storage.file import File
 
 # Over a network, as with NFS, many more reads than there are workers have to be under way.
@@ -36,11 +37,7 @@ def read_nearby(file: File) -> bytes:
             after = os.fstat(opened.fileno())
     except OSError as error:
         raise StorageError(f"Could not read {file.url}: {type(error).__name__}: {error}") from error
-    if before.st_size and (before.st_size, before.st_mtime_ns) != (
-        after.st_size,
-        after.st_mtime_ns,
-    ):
-        raise StorageError(
-            f"{file.url} was replaced while it was being read. Publish new data under new names."
-        )
+    changed = (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns)
+    if before.st_size and changed:
+        raise replaced(file.url)
     return data

@@ -6,9 +6,15 @@ from functools import partial
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.stats import StageStats
-from asyncpipe.errors import Error, StateError, StorageError
+from asyncpipe.errors import Error, StateError
 from asyncpipe.storage.backend import Backend, Body, Info
-from asyncpipe.storage.faults import ChangedError, LastingError, PassingError, PastEndError
+from asyncpipe.storage.faults import (
+    ChangedError,
+    LastingError,
+    PassingError,
+    PastEndError,
+    replaced,
+)
 from asyncpipe.storage.file import File
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import redact
@@ -60,9 +66,7 @@ class Pin:
         self.replaced = True
         url = redact(self.file.url)
         if self.info is not None or not self.version:
-            return StorageError(
-                f"{url} was replaced while it was being read. Publish new data under new names."
-            )
+            return replaced(url)
         return StateError(
             f"{url} has changed since the state was saved, so its saved position means nothing. "
             "Restore the file (a copy must keep its modification time), or start without the "

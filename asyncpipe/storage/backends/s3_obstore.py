@@ -7,7 +7,7 @@ It is given s3fs's credentials and endpoint. s3fs keeps the listings, the retrie
 import asyncio
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -102,9 +102,7 @@ class Obstore(Remote):
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = {"range": {"offset": start} if end is None else (start, end)}
         try:
-            result = await self._request(
-                url, obstore.get_async, options=ranged if start or end is not None else {}
-            )
+            result = await self._get(url, ranged if start or end is not None else {})
         except _DeclinedError:
             return await self._plain.get(url, start, end, known)
         meta, (first, last) = result.meta, result.range
@@ -126,7 +124,7 @@ class Obstore(Remote):
 
     async def stat(self, url: str) -> Info:
         try:
-            meta = (await self._request(url, obstore.get_async, options={"head": True})).meta
+            meta = (await self._get(url, {"head": True})).meta
         except _DeclinedError:
             return await self._plain.stat(url)
         return describe(meta["e_tag"], meta["size"])
@@ -139,13 +137,13 @@ class Obstore(Remote):
         self._kept.close()
         await self._plain.aclose()
 
-    async def _request(self, url: str, call: Callable[..., Any], **options: Any) -> Any:
+    async def _get(self, url: str, options: Any) -> Any:
         bucket, key, version = self._plain.split(url)
         if version or _ODD_KEY.search(key):
             raise _DeclinedError
         store = await self._store(bucket)
         try:
-            return await call(store, key, **options)
+            return await obstore.get_async(store, key, options=options)
         except (BaseError, FileNotFoundError) as error:
             text = _summary(error)
         status, code = _STATUS.search(text), _CODE.search(text)
