@@ -13,7 +13,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from typing import Any
 import psutil
 from chart import draw
 from contenders import NAMES, PEERS
+from limit import limit_of
 from rows import ROWS, Row
 from store import serving
 
@@ -81,16 +81,6 @@ def run(row: Row, contender: str, setting: str, data: tuple[str, int], limit: fl
     return result
 
 
-def limit_of(row: Row) -> float | None:
-    """The rate of the per-sample function alone, times the cores."""
-    if row.work is None:
-        return None
-    inputs, count, started = row.inputs(), 0, time.perf_counter()
-    while time.perf_counter() < started + 1:
-        count += len([row.work(each) for each in inputs])
-    return len(psutil.Process().cpu_affinity()) * count / (time.perf_counter() - started)
-
-
 def compare(row: Row, rounds: int, only: list[str] | None) -> dict[str, Any]:
     sweeps = {"ours": ["default"], **PEERS[row.name]}
     found: dict[str, dict[str, Any]] = {}
@@ -101,9 +91,11 @@ def compare(row: Row, rounds: int, only: list[str] | None) -> dict[str, Any]:
                 result = run(row, contender, setting, data, best["last"] if best else LONGEST_RUN)
                 if result and (best is None or result["last"] < best["last"]):
                     best, found[contender] = result, {"setting": setting, "runs": [result]}
+        limits = [limit_of(row)] if row.work else []
         for _ in range(rounds - 1):
             for contender, entry in found.items():
                 entry["runs"].append(run(row, contender, entry["setting"], data, LONGEST_RUN))
+            limits += [limit_of(row)] if row.work else []
     results = {
         NAMES[contender]: {
             "setting": entry["setting"],
@@ -112,7 +104,7 @@ def compare(row: Row, rounds: int, only: list[str] | None) -> dict[str, Any]:
         }
         for contender, entry in found.items()
     }
-    return {"limit": limit_of(row), "results": results}
+    return {"limit": statistics.median(limits) if limits else None, "results": results}
 
 
 def ratio(results: dict[str, Any]) -> float:

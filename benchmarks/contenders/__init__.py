@@ -27,7 +27,7 @@ PEERS = {
     },
     "s3": {
         "spdl_": [f"processes {FEWER} 128", f"processes {N} 256", f"processes {FEWER} 64"],
-        "litdata_": [f"{2 * N}", f"{4 * N}", f"{8 * N}"],
+        "litdata_": [f"{8 * N}", f"{4 * N}", f"{16 * N}"],
     },
     "small-tar": {
         "webdataset_": SHARDED,
