@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 from asyncpipe.adapters.sync import BackgroundLoop, running_loop
@@ -57,10 +57,12 @@ class Lifetime:
         """Close for a finalizer, which may run inside a loop, or on a thread that it would join."""
         if self.resources.closed or not self._signal():
             return
-        if running_loop() is None and threading.current_thread() is threading.main_thread():
+        if threading.main_thread().is_alive():
+            # Not here, where a Ctrl-C would be ignored. The program's exit waits for this thread.
+            with suppress(RuntimeError):  # It has begun to exit.
+                threading.Thread(target=self.resources.join, name="asyncpipe", daemon=False).start()
+        elif running_loop() is None and threading.current_thread() is threading.main_thread():
             self.resources.join()
-        elif not sys.is_finalizing():
-            threading.Thread(target=self.resources.join, name="asyncpipe", daemon=True).start()
 
     def _signal(self) -> bool:
         """Tell everything to end, without waiting. A fork leaves its parent's things alone."""

@@ -226,7 +226,7 @@ def test_what_cannot_be_pickled_is_named():
         .batch(1)
         .collate(lambda _: lock),
         "item 1: The item can't be pickled.*lock": in_workers([0, lock], id),
-        "(?s)item 1: The result can't be pickled.*lock": in_workers(
+        "(?s)item 1: The result can't be pickled.*Traceback.*lock": in_workers(
             [0, 1], lambda n: n and threading.Lock()
         ),
     }

@@ -5,7 +5,6 @@ import gc
 import itertools
 import os
 import random
-import signal
 import subprocess
 import threading
 import time
@@ -285,9 +284,9 @@ def test_a_script_that_ends_mid_pass_exits_in_silence(tmp_path, server, ending):
                 return item
 
         {ending}
-        print("done")
+        print(time.time())
     """
-    assert run_script(tmp_path, program) == "done\n"
+    assert float(run_script(tmp_path, program)) > time.time() - 5
 
 
 def test_killing_the_trainer_kills_workers_that_hold_the_gil(tmp_path):
@@ -301,36 +300,17 @@ def test_killing_the_trainer_kills_workers_that_hold_the_gil(tmp_path):
         list(ap.source(range(4)).map(spin, executor="process", concurrency=2))
     """
     with subprocess.Popen(script(tmp_path, program), stdout=subprocess.PIPE) as trainer:
-        children = [psutil.Process(int(trainer.stdout.readline())) for _ in range(2)]
+        spinning = {int(trainer.stdout.readline()) for _ in range(2)}
+        children = psutil.Process(trainer.pid).children(recursive=True)
         trainer.kill()
 
     try:
-        eventually(lambda: all(map(has_ended, children)))
+        assert spinning < {child.pid for child in children}
+        eventually(lambda: all(map(has_ended, children)), seconds=5)
     finally:
         for child in children:
             if not has_ended(child):
                 child.kill()
-
-
-def test_ctrl_c_is_one_keyboard_interrupt(tmp_path):
-    program = """
-        import time
-
-        def stall(_):
-            print("running", flush=True)
-            time.sleep(3600)
-
-        list(ap.source(range(3)).map(stall, executor="process"))
-    """
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(script(tmp_path, program), **pipes, process_group=0) as trainer:
-        try:
-            trainer.stdout.readline()
-            os.killpg(trainer.pid, signal.SIGINT)
-            errors = trainer.communicate(timeout=30)[1]
-        finally:
-            trainer.kill()
-    assert errors.count(b"Traceback") == errors.count(b"KeyboardInterrupt") == 1
 
 
 def test_a_fork_can_use_the_loader_and_leaves_its_parent_alone(tmp_path):
@@ -348,3 +328,20 @@ def test_a_fork_can_use_the_loader_and_leaves_its_parent_alone(tmp_path):
         print(sum(items))
     """
     assert run_script(tmp_path, program).split() == ["1999000"] * 2
+
+
+def test_a_fork_that_exits_as_usual_does_not_disturb_a_download(tmp_path, server):
+    server.bytes_per_second = 2_000_000
+    program = f"""
+        import os, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # Forking with threads.
+        pipe = ap.files("{server.put("0.tar", shard_bytes(0, 1000))}").read_tar()
+        with pipe.map(len, executor="process").loader() as loader:
+            for number, _ in enumerate(loader):
+                if number == 0:
+                    if (child := os.fork()) == 0:
+                        sys.exit()
+                    assert os.waitpid(child, 0)[1] == 0
+            print(number + 1, sum(stage.retries for stage in loader.stats().values()))
+    """
+    assert run_script(tmp_path, program) == "1000 0\n"

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 
 import numpy as np
@@ -52,6 +53,7 @@ def test_a_sample_that_outruns_its_timeout_is_named_and_can_be_skipped(native):
     options = {"executor": "process", "concurrency": 1, "timeout": 0.5, "on_error": errors.append}
     assert list(ap.source(range(5)).map(work, **options)) == [0, 1, 3, 4]
     assert [(error.stage, error.origin.index) for error in errors] == [("map(work)", 2)]
+    assert ("outruns timeout=0.5" if native else "took over 0.5 s") in str(errors[0])
 
 
 def test_a_workers_stop_iteration_is_an_error_with_its_traceback():
@@ -63,56 +65,105 @@ def test_a_workers_stop_iteration_is_an_error_with_its_traceback():
     assert "in spent" in caught.value.__cause__.__notes__[0]
 
 
-@pytest.mark.parametrize("loop", ["for", "async for"])
-@pytest.mark.parametrize("moment", ["start", "middle", "close"])
-def test_ctrl_c_at_any_moment(tmp_path, loop, moment):
-    program = f"""
-        import asyncio, signal, time
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-
-        def reach(moment):
-            if moment == {moment!r}:
-                print(flush=True)
-
-        def numbers():
-            yield from range(50)
-            time.sleep(3600)  # So that closing has a thread to wait for.
-
-        pipe = ap.source(numbers).map(abs, executor="process", concurrency=2)
-        {"async " * (loop != "for")}def main():
-            {loop.replace("for", "with")} pipe.loader() as loader:
-                reach("start")
-                {loop} n in loader:
-                    if n == 9:
-                        reach("middle")
-                    if n == 49 and {moment == "close"}:
-                        break
-                reach("close")
-            {"time.sleep" if loop == "for" else "await asyncio.sleep"}(3600)
-
-        {"main()" if loop == "for" else "asyncio.run(main())"}
-    """
+def interrupt(tmp_path, program):
+    """Sends Ctrl-C just after its first line, and returns the rest of what it prints."""
+    # A background job ignores the signal.
+    heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    command = script(tmp_path, heeding + textwrap.dedent(program))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(script(tmp_path, program), **pipes, process_group=0) as trainer:
+    with subprocess.Popen(command, **pipes, process_group=0) as trainer:
         try:
-            trainer.stdout.readline()
-            time.sleep(0.05)
+            os.read(trainer.stdout.fileno(), 1)
+            time.sleep(0.1)
             started = psutil.Process(trainer.pid).children(recursive=True)
             os.killpg(trainer.pid, signal.SIGINT)
-            errors = trainer.communicate(timeout=30)[1]
+            output, errors = trainer.communicate(timeout=10)
         finally:
             trainer.kill()
     assert errors.count("\nKeyboardInterrupt") == 1, errors
     assert errors.endswith("KeyboardInterrupt\n"), errors
     assert errors.count("Traceback") == 1 + errors.count("CancelledError\n"), errors  # asyncio's.
-    eventually(lambda: all(map(has_ended, started)))
+    eventually(lambda: all(map(has_ended, started)), seconds=5)
+    return output
+
+
+@pytest.mark.parametrize("loop", ["for", "async for"])
+@pytest.mark.parametrize("moment", ["start", "middle", "close"])
+def test_ctrl_c_at_any_moment(tmp_path, loop, moment):
+    wait = "stalled.wait()" if loop == "for" else "await asyncio.to_thread(stalled.wait)"
+    program = f"""
+        import asyncio, threading, time
+        stalled = threading.Event()
+
+        def reach(moment):
+            if moment == {moment!r}:
+                print(flush=True)
+
+        def stall_at_the_end(n):
+            if n == 50:
+                stalled.set()
+                time.sleep(3600)  # So that closing has a thread to wait for.
+            return n
+
+        numbers = ap.source(range(51)).map(abs, executor="process", concurrency=2)
+        pipe = numbers.map(stall_at_the_end, executor="thread")
+        {"async " * (loop != "for")}def main():
+            {loop.replace("for", "with")} pipe.loader() as loader:
+                reach("start")
+                {loop} n in loader:
+                    if n == 0:
+                        reach("middle")
+                    if {moment == "close"}:
+                        {wait}
+                        break
+                reach("close")
+            print("closed")
+
+        {"main()" if loop == "for" else "asyncio.run(main())"}
+    """
+    assert interrupt(tmp_path, program) == ""
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "list(ap.source([0]).map(stall, executor='process'))",
+        "list(ap.source([0]).map(stall, executor='process').to_torch())",
+        "list(ap.DataLoader([0], num_workers=1, collate_fn=stall))",
+        "ap.run(ap.source([0]).map(stall, executor='process').to_list())",
+    ],
+)
+def test_ctrl_c_while_a_worker_is_stuck(tmp_path, run):
+    program = f"""
+        import time
+
+        def stall(_):
+            print(flush=True)
+            time.sleep(3600)
+
+        {run}
+    """
+    assert interrupt(tmp_path, program) == ""
+
+
+def test_ctrl_c_is_not_lost_while_a_dropped_loader_ends(tmp_path):
+    program = """
+        import time
+        items = iter(ap.source([0, 3600]).map(time.sleep, executor="thread").loader())
+        next(items)
+        time.sleep(0.1)
+        print(flush=True)
+        del items
+        time.sleep(3600)
+    """
+    assert interrupt(tmp_path, program) == ""
 
 
 KEEPS_BATCHES = """
     import resource, numpy as np
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
     numbers = ap.source(range(10_000))
-    pipe = numbers.map(lambda n: np.full(4096, n), executor="process", concurrency=4)
+    pipe = numbers.map(lambda n: np.full(4160, n), executor="process", concurrency=4)
     kept = list(pipe.batch(2).collate(to="numpy"))
     assert all((batch.T == [2 * n, 2 * n + 1]).all() for n, batch in enumerate(kept))
     print(len(kept), sum(batch.nbytes for batch in kept) >> 20)
@@ -120,7 +171,18 @@ KEEPS_BATCHES = """
 
 
 def test_5000_kept_batches_under_a_limit_of_128_open_files(tmp_path):
-    assert run_script(tmp_path, KEEPS_BATCHES) == "5000 312\n"
+    assert run_script(tmp_path, KEEPS_BATCHES) == "5000 317\n"
+
+
+def test_many_cores_under_a_limit_of_128_open_files(tmp_path):
+    program = """
+        import os, resource
+        from asyncpipe.engine import machine
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        machine.cores = lambda: 96
+        print(sum(ap.source(range(1000)).map(abs, executor="process")))
+    """
+    assert run_script(tmp_path, program) == "499500\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a mount namespace")
@@ -129,7 +191,7 @@ def test_a_64_mb_dev_shm(tmp_path):
     confined = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
     if subprocess.run([*confined, "true"], capture_output=True).returncode:
         pytest.skip("this machine gives no mount namespace")
-    assert subprocess.check_output([*confined, *script(tmp_path, KEEPS_BATCHES)]) == b"5000 312\n"
+    assert subprocess.check_output([*confined, *script(tmp_path, KEEPS_BATCHES)]) == b"5000 317\n"
 
 
 def test_1000_broken_off_passes_of_two_loaders_leave_nothing_behind(tmp_path, server):
@@ -139,14 +201,20 @@ def test_1000_broken_off_passes_of_two_loaders_leave_nothing_behind(tmp_path, se
         pipe = ap.files({urls}).read_tar().map(len, executor="process", concurrency=1).batch(2)
 
         async def broken_off(loader, number):
+            got_one = asyncio.Event()
+
             async def read():
                 async for _ in loader:
+                    got_one.set()
                     if number % 2:
                         return
                     await asyncio.sleep(3600)
 
             reading = asyncio.create_task(read())
-            await asyncio.wait([reading], timeout=None if number % 2 else number % 10 / 1000)
+            if number % 4:
+                await got_one.wait()
+            else:
+                await asyncio.sleep(number % 10 / 1000)
             reading.cancel()
             await asyncio.wait([reading])
 

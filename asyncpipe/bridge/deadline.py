@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+EXIT_STATUS = 1  # faulthandler's.
 _GRACE_SECONDS = 2.0
 
 

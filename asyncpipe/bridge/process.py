@@ -1,5 +1,6 @@
 """The parent's handle on one worker process. Every call blocks, and is made from a thread."""
 
+import errno
 import os
 import signal
 import socket
@@ -142,7 +143,8 @@ class WorkerProcess:
             raise
         except OSError as error:
             self.kill()
-            raise WorkerError(f"A worker process could not be started: {error}") from error
+            hint = ". Lower concurrency=, or raise `ulimit -n`." * (error.errno == errno.EMFILE)
+            raise WorkerError(f"A worker process could not be started: {error}{hint}") from error
         if self.dead:  # Closed while it was being spawned.
             self.kill()
         with suppress(OSError):  # A death shows when its answer is read.

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from asyncpipe.bridge.deadline import EXIT_STATUS, WithDeadline
 from asyncpipe.bridge.process import TaskLostError
 from asyncpipe.bridge.serialization import dump_request, joined
+from asyncpipe.bridge.template import describe_exit
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Failure, Job, Report, Task
@@ -63,9 +65,12 @@ class Recovering(ABC):
 
 
 def _blame(job: Job, lost: TaskLostError, value: Any, origin: Origin) -> Report:
-    error = WorkerError(f"{lost}\nIt happened again when this was run by itself.")
-    error.__cause__ = lost.__cause__
     step = next((step for step in job.steps if step.number == lost.stage), job.steps[0])
+    reason = str(lost)
+    if isinstance(step.fn, WithDeadline) and describe_exit(EXIT_STATUS) in reason:
+        reason += f" It does so when native code outruns timeout={step.fn.seconds:g}."
+    error = WorkerError(f"{reason}\nIt happened again when this was run by itself.")
+    error.__cause__ = lost.__cause__
     return job.report([Failure(step.name, error, value, origin)])
 
 

@@ -14,6 +14,11 @@ def cores() -> int:
     return max(1, math.ceil(min(available or 1, _cgroup_limits()[0])) // _local_ranks())
 
 
+def default_workers() -> int:
+    """Each takes two descriptors, and four while it starts."""
+    return max(1, min(cores(), open_files() // 6))
+
+
 def default_memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(min(physical, _cgroup_limits()[1])) // 4 // _local_ranks()

@@ -48,7 +48,13 @@ class Resources:
             resource.close()
 
     def join(self) -> None:
-        deadline = time.monotonic() + _JOIN_SECONDS
+        try:
+            self._join_by(time.monotonic() + _JOIN_SECONDS)
+        except KeyboardInterrupt:  # The rest still have sockets to close.
+            self._join_by(time.monotonic())
+            raise
+
+    def _join_by(self, deadline: float) -> None:
         for resource in list(self._held.values()):
             resource.join(deadline)
 

@@ -178,7 +178,7 @@ class Map(Operator[T]):
 
     def _executor(self, ctx: Context, job: Job) -> Executor:
         if self.executor == "process":
-            size = self.concurrency or machine.cores()
+            size = self.concurrency or machine.default_workers()
             pool = self.pool(ctx, job, size)
             for _ in range(pool.missing):
                 ctx.threads.submit(pool.start_one, job)
