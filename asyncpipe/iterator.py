@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
+_CLOSED = "This pass has been closed."
 _FORKED = "This pass belongs to the parent process. Start a new loop over the loader here."
 
 
@@ -29,7 +30,7 @@ class Pass(Generic[T_co]):
         self._loader = loader
         self._owns_loader = owns_loader
         self._run: Run[T_co] | None = None
-        self._over = False
+        self._over = self._closed = False
 
     def __iter__(self) -> Self:
         return self
@@ -73,6 +74,7 @@ class Pass(Generic[T_co]):
 
     def close(self) -> None:
         """End the pass now, as dropping the iterator does."""
+        self._closed = True
         if self._run is not None:
             self._leave()
         if self._owns_loader:
@@ -80,6 +82,7 @@ class Pass(Generic[T_co]):
 
     async def aclose(self) -> None:
         """End the pass now, and wait for its tasks."""
+        self._closed = True
         if self._run is not None:
             self._leave()
             await self._run.wait()
@@ -87,6 +90,8 @@ class Pass(Generic[T_co]):
             await self._loader.aclose()
 
     def _start(self, blocking: bool) -> Run[T_co]:
+        if self._closed:
+            raise Error(_CLOSED)
         self._run = self._loader._begin(blocking)
         self._on_callers_loop = not blocking
         self._position = self._loader._position
@@ -130,4 +135,4 @@ class Pass(Generic[T_co]):
 def _leave(loader_ref: weakref.ref[Loader[Any]], run_ref: weakref.ref[Run[Any]]) -> None:
     loader = loader_ref()
     if loader is not None and loader._run is run_ref():
-        loader._stop("This pass has been closed.")
+        loader._stop(_CLOSED)

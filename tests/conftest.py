@@ -75,15 +75,6 @@ def samples():
 def store(request):
     with open_store(request.param, request) as store:
         yield store
-    if request.param == "azure":
-        gc.collect()  # Now, while its warnings are let through.
-
-
-def pytest_collection_modifyitems(items):
-    """Azure's client drops a cancelled reply without closing it."""
-    for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("store") == "azure":
-            item.add_marker(pytest.mark.filterwarnings("ignore::ResourceWarning"))
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """unbatch, bucket, pack, map_each, map(batch_size=), padding, and summarize."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -188,3 +190,57 @@ def test_summarize():
 def test_summarize_is_stable_beside_a_large_mean():
     (found,) = ap.run(ap.source([1e9 + n % 2 for n in range(1000)]).summarize()).values()
     assert (found.mean, found.std) == (pytest.approx(1e9 + 0.5, abs=1e-4), pytest.approx(0.5))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda pipe: pipe.take(1),
+        lambda pipe: pipe.shuffle(5).repeat(1).prefetch(),
+        lambda pipe: pipe.filter(len).expect(list).materialize().shuffle(),
+        lambda pipe: ap.mix([ap.concat(pipe, pipe.skip(1))]),
+    ],
+)
+def test_unbatch_undoes_a_collate_that_is_further_up(between):
+    pairs = [(n, 10 * n) for n in range(3)]
+    assert list(between(ap.source(pairs).batch(3).collate(to="numpy")).unbatch()) == pairs
+
+
+def test_unbatch_undoes_the_collation_of_dataclasses():
+    @dataclass(frozen=True)
+    class Row:
+        number: int
+        text: str
+
+    rows = [Row(1, "a"), Row(2, "b")]
+    assert list(ap.source(rows).batch(2).collate(to="numpy").unbatch()) == rows
+
+
+@pytest.mark.parametrize(
+    "padded",
+    [
+        lambda pipe, pad: pipe.batch(2).collate(pad=pad),
+        lambda pipe, pad: pipe.map(torch.tensor, field="mask").batch(2).collate(pad=pad),
+        lambda pipe, pad: pipe.pack(4, fields=["mask"], pad=pad),
+    ],
+)
+def test_a_mask_is_not_padded_with_a_token(padded):
+    masks = ap.source([{"mask": [True, False]}, {"mask": [False]}])
+    with pytest.raises(ap.StageError, match="booleans, which can't hold pad=-100"):
+        list(padded(masks, -100))
+    assert [int(each["mask"].sum()) for each in padded(masks, {"mask": 0})] == [1]
+
+
+def test_pack_keeps_positions_that_it_is_given():
+    (row,) = ap.source([{"position_ids": [7, 8]}]).pack(2, fields=["position_ids"])
+    assert row["position_ids"].tolist() == [7, 8]
+
+
+def test_numbers_are_not_collated_into_text():
+    with pytest.raises(ap.StageError, match=r"type number in .* but text"):
+        list(ap.source([1, "x"]).batch(2).collate(to="numpy"))
+
+
+def test_ragged_lists_of_arrays_are_not_told_to_pass_the_pad_they_passed():
+    with pytest.raises(ap.StageError, match="make it one array"):
+        list(ap.source([[np.ones(1)] * n for n in (1, 2)]).batch(2).collate(pad=0))

@@ -259,3 +259,24 @@ def test_each_input_is_checked_on_a_resume():
     loader.load_state_dict(state)
     with pytest.raises(ap.StateError, match="a source of 1 items"):
         list(loader)
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda inner: ap.source([0]).flat_map(lambda _: inner),
+        lambda inner: ap.source([0]).join(inner, key=abs),
+    ],
+)
+def test_a_pipeline_inside_a_stage_has_its_limit_of_skips_and_is_counted(nest):
+    inner = ap.source([1] + [0] * 150).map(lambda n: (0, 1 // n), on_error=lambda _: None)
+    with nest(inner).loader(max_skips=1000) as loader:
+        assert list(loader) == [(0, 1)]
+        assert sum(stage.skipped for stage in loader.stats().values()) == 150
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_the_shape_of_a_join_does_not_depend_on_the_tables_order(order):
+    table = dict(order([(1, None), (2, {"v": 5})]))
+    joined = ap.source([{"k": 1}, {"k": 2}]).join(table, key="k")
+    assert list(joined) == [{"k": 1, "v": None}, {"k": 2, "v": 5}]

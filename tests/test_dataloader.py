@@ -475,3 +475,15 @@ def test_a_script_needs_only_another_import(tmp_path):
         print([batch.tolist() for batch in DataLoader(Doubles(), batch_size=3, num_workers=1)])
     """
     assert run_script(tmp_path, source) == "[[0, 2, 4], [6]]\n"
+
+
+def test_a_samplers_own_rank_of_0_is_not_taken_for_none(monkeypatch):
+    def loader(rank):
+        return ap.DataLoader(range(12), 2, sampler=data.DistributedSampler(range(12), 2, rank))
+
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    first, other = loader(0), loader(1)
+    next(iter(first))
+    other.load_state_dict(first.state_dict())
+    assert plain(list(other)) == plain(list(loader(1)))[1:]

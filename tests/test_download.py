@@ -2,9 +2,12 @@
 
 import gzip
 import hashlib
+import io
 import os
+import stat
 import subprocess
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -219,3 +222,32 @@ def test_a_damaged_archive_is_an_error_every_time(server, tmp_path, name, data):
         with pytest.raises(ap.FormatError, match=f"Can't read .*{name}"):
             list(pipe)
     assert len(files_in(tmp_path)) == 1
+
+
+def zip_with_a_link(target):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr("cafXX.txt", b"text")
+        link, dos = zipfile.ZipInfo("link"), zipfile.ZipInfo("d\\a.txt")
+        link.external_attr, dos.create_system = stat.S_IFLNK << 16, 0
+        archive.writestr(link, target)
+        archive.writestr(dos, b"A")
+    return data.getvalue().replace(b"cafXX", "café".encode())  # UTF-8 without its flag.
+
+
+def test_a_zips_links_and_names_are_extracted_as_they_are_meant(server, tmp_path):
+    pipe = ap.files(server.put("a.zip", zip_with_a_link("café.txt")))
+    expected = {"café.txt": b"text", "link": b"text", "d/a.txt": b"A"}
+    assert contents(pipe.download(tmp_path, extract=True)) == expected
+
+
+@pytest.mark.parametrize("target", ["", "..", "missing"])
+def test_a_zips_link_must_stay_in_its_folder(server, tmp_path, target):
+    with pytest.raises(ap.FormatError, match="'link' leads nowhere"):
+        list(
+            ap.files(server.put("a.zip", zip_with_a_link(target))).download(tmp_path, extract=True)
+        )
+
+
+def test_a_tars_checksum_file_is_no_tar(server, tmp_path):
+    pipe = ap.files(server.put("a.tar.sha256", b"12ab")).download(tmp_path, extract=True)
+    assert list(pipe.read_bytes()) == [b"12ab"]

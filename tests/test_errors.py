@@ -165,3 +165,34 @@ PIPE = ap.source(range(3))
 def test_a_wrong_argument_fails_at_the_call(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+async def later(*values):
+    return values
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda pipe: pipe.expect(later), "plain function"),
+        (lambda pipe: pipe.join({}, key=0, merge=later), "plain function"),
+        (lambda pipe: pipe.decode(batch_size=2), "no batch_size"),
+        (lambda pipe: pipe.filter(bool, workers=2), "no option workers=.*concurrency"),
+    ],
+)
+def test_what_could_never_work_is_refused_at_the_call(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(ap.source([0]))
+
+
+def test_a_key_that_is_missing_shows_the_fields_that_are_there():
+    with pytest.raises(ap.StageError, match=r"no field 'b', only \['a'\]"):
+        list(ap.source([{"a": 1}]).bucket("b", size=1))
+
+
+def test_an_iterator_that_is_closed_before_it_starts_stays_closed():
+    loader = ap.source([0]).loader()
+    (items := iter(loader)).close()
+    with pytest.raises(ap.Error, match="has been closed"):
+        next(items)
+    assert loader.epoch == 0

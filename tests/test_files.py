@@ -16,6 +16,7 @@ import fsspec
 import numpy as np
 import pytest
 import trustme
+import zstandard
 from fsspec.asyn import AsyncFileSystem
 from helpers import (
     check_pipeline,
@@ -323,3 +324,11 @@ def test_a_storage_survives_pickling_and_shows_its_settings():
     storage = ap.Storage({"secret": "hush"}, retries=3)
     assert pickle.loads(pickle.dumps(storage)) == storage != ap.Storage({"secret": "hush"})
     assert repr(storage) == "Storage(options={'secret': '...'}, retries=3)"
+
+
+def test_a_zstd_content_encoding_must_be_whole(server):
+    server.headers["Content-Encoding"] = "zstd"
+    frames = zstandard.compress(noise(400_000)) * 2
+    assert ap.run(ap.files(server.put("a", frames)).read_bytes().to_list()) == [noise(400_000) * 2]
+    with pytest.raises(ap.FormatError, match="cut short"):
+        list(ap.files(server.put("b", frames[:-1000])).read_bytes())

@@ -161,3 +161,17 @@ def test_a_cache_in_format_1_still_opens(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/items-1", tmp_path, dirs_exist_ok=True)
     pipe = ap.source(range(2)).map(lambda n: "made anew").cache(tmp_path, version="fixture")
     assert list(pipe) == ["kept 0", "kept 1"]
+
+
+def test_an_endless_input_is_found_among_several():
+    short = ap.source([1])
+    endless = short.repeat()
+    for pipe in ap.concat(short, endless), ap.mix([short, endless]), ap.zip(endless, endless):
+        with pytest.raises(ValueError, match="never reaches"):
+            pipe.materialize()
+    for pipe in (
+        ap.mix([short, endless], [1, 0]),
+        ap.mix([short, endless], stop="first"),
+        ap.zip(short, endless, strict=False),
+    ):
+        assert list(pipe.materialize())

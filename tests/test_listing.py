@@ -24,6 +24,8 @@ def test_folders_globs_and_braces(store):
         "*": ["09.x", "10.x", "a.tar", "b.tar", "c.txt"],
         "": sorted(names),
         "s*/*": ["sub.x/f", "sub/d.tar"],
+        "s*/": ["sub.x/f", "sub/d.tar", "sub/deep/e.tar"],
+        "su*/**/": ["sub.x/f", "sub/d.tar", "sub/deep/e.tar"],
         "*/deep/*": ["sub/deep/e.tar"],
         "su*/**/e.*": ["sub/deep/e.tar"],
         "*.x": ["09.x", "10.x"],

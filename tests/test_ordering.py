@@ -1,6 +1,8 @@
 """sample, split, skip, repeat, select, expect and indexing."""
 
+import os
 import random
+import typing
 from collections import Counter
 
 import numpy as np
@@ -215,3 +217,18 @@ def test_expect_passes_what_fits():
 def test_expect_names_what_does_not(spec, message):
     with pytest.raises(ap.StageError, match=f"'expect' failed on item 0: .*{message}"):
         list(ap.source([SAMPLE]).expect(spec))
+
+
+@pytest.mark.parametrize(
+    ("spec", "fits", "does_not"),
+    [
+        (list[int], [1], "abc"),
+        (list[int] | None, None, "abc"),
+        (typing.Optional[int], 1, "abc"),  # noqa: UP045
+        ((str, os.PathLike), "a", 1),
+    ],
+)
+def test_expect_takes_types_however_they_are_spelt(spec, fits, does_not):
+    assert list(ap.source([fits]).expect(spec)) == [fits]
+    with pytest.raises(ap.StageError, match="the item is"):
+        list(ap.source([does_not]).expect(spec))

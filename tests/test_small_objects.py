@@ -76,7 +76,7 @@ def test_a_body_that_is_slower_than_the_timeout_is_not_given_up_on_again_and_aga
     assert len(store.server.requests) == 23
 
 
-@pytest.mark.parametrize("limit", [256, 512])
+@pytest.mark.parametrize("limit", [128, 256, 512])
 def test_several_sites_under_a_low_limit_on_open_files(tmp_path, limit):
     source = """
         import resource, sys
@@ -161,3 +161,12 @@ def test_certificates_are_checked(tmp_path, monkeypatch, name):
         server.fault = lambda request: authority.issue_cert(name).configure_cert(tls)
         assert run_script(tmp_path, source, server.put("a", b"a")) == "60\n"
         assert (server.connections > 1) == (name == "127.0.0.1")
+
+
+@on("http", "moto-obstore")
+def test_the_two_clients_share_one_count_of_retries(store):
+    urls, _ = fill(store)
+    store.server.fault = at_late((500, {}), times=99)
+    with pytest.raises(ap.StorageError, match="after 3 tries"):
+        list(one_by_one(store, urls, retries=2))
+    assert sum(request.path.endswith(f"/{LATE}") for request in store.server.requests) == 3

@@ -208,3 +208,9 @@ def test_wrong_names_and_places(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ap.StorageError, match=r"Could not write .*/file/a"):
         ap.run(ap.source([1]).write_jsonl(tmp_path / "file/a"))
+
+
+@pytest.mark.parametrize("key", ["file", "allow_pickle"])
+def test_an_npz_key_that_numpy_takes_for_its_own(tmp_path, key):
+    with pytest.raises(ap.StageError, match=f"named '{key}'; rename it"):
+        ap.run(ap.source([{"npz": {key: [1]}}]).write_tar(tmp_path / "%d.tar"))

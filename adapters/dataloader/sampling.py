@@ -198,9 +198,8 @@ def _may_use_globals(sampler: Any) -> bool:
 def _place_of(sampler: Any) -> tuple[int, int]:
     for each in _nested(sampler):
         if hasattr(each, "num_replicas"):
-            return int(getattr(each, "rank", None) or Ranks().found()[0] or 0), int(
-                each.num_replicas
-            )
+            rank = getattr(each, "rank", None)
+            return int((Ranks().found()[0] if rank is None else rank) or 0), int(each.num_replicas)
     return 0, 1
 
 

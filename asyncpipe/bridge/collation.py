@@ -13,6 +13,9 @@ from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import describe, is_batch
 from asyncpipe.engine.randomness import current_call
 
+PAD_BY_FIELD = "Give pad= a dict of values by field"
+_TO_PAD = "; to pad them, pass pad="
+_TO_STACK = "; pad= covers only the arrays and lists of numbers in its fields, so make it one array"
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -74,7 +77,7 @@ class Collator:
         )
 
     def _collate_sequences(self, batch: Sequence[Any], path: str, pad: Any) -> Any:
-        _require_alike(batch, path, "length", _length_of)
+        _require_alike(batch, path, "length", _length_of, _TO_PAD if pad is None else _TO_STACK)
         first = batch[0]
         transposed = enumerate(zip(*batch, strict=True))
         columns = [
@@ -103,6 +106,8 @@ class Collator:
             and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
         ):
             raise ValueError(f"{path} is {dtype}, which can't hold pad={fill}")
+        if fill not in (0, 1) and str(rows[0].dtype if dtype is None else dtype).endswith("bool"):
+            raise ValueError(f"{path} holds booleans, which can't hold pad={fill}. {PAD_BY_FIELD}")
         if fill % 1 and not (rows[0].is_floating_point() if dtype is None else dtype.kind in "fc"):
             raise ValueError(f"{path} holds integers, which can't hold pad={fill}")
         padded = [
@@ -131,15 +136,17 @@ class Collator:
         elif tensor is not None and any(map(_is_tensor, batch)):
             torch = sys.modules["torch"]  # Gradients, devices and mixed types are best left to it.
             tensors = [torch.as_tensor(value) for value in batch]
-            _require_alike(tensors, path, "shape", lambda value: tuple(value.shape))
+            _require_alike(tensors, path, "shape", lambda value: tuple(value.shape), _TO_PAD)
             return torch.stack(tensors)
         else:
             rows = [np.asarray(value) for value in batch]
             dtype = np.result_type(*{row.dtype for row in rows})
         if not isinstance(rows, np.ndarray):
-            _require_alike(rows, path, "shape", lambda row: row.shape)
+            _require_alike(rows, path, "shape", lambda row: row.shape, _TO_PAD)
         if dtype.kind not in "biufc":
             if tensor is None:
+                if dtype.kind in "SU":  # NumPy would turn the numbers among them into text.
+                    _require_alike(rows, path, "type", _text_or_number)
                 return np.stack(rows)
             raise TypeError(f"{path} holds {dtype} values in some sample, which a tensor can't")
         stack = Stack(rows, dtype.newbyteorder("="), tensor)
@@ -177,18 +184,21 @@ def _fields_of(sample: Any) -> Any:
     return set(sample) if isinstance(sample, Mapping) else type(sample).__name__
 
 
+def _text_or_number(row: Any) -> str:
+    return "text" if row.dtype.kind in "SU" else "number"
+
+
 def _length_of(sample: Any) -> Any:
     return len(sample) if isinstance(sample, Sequence) else type(sample).__name__
 
 
 def _require_alike(
-    batch: Sequence[Any], path: str, aspect: str, measure: Callable[[Any], Any]
+    batch: Sequence[Any], path: str, aspect: str, measure: Callable[[Any], Any], hint: str = ""
 ) -> None:
     expected = measure(batch[0])
     for position, sample in enumerate(batch):
         if measure(sample) != expected:
             raise ValueError(
                 f"{path} has {aspect} {expected} in the batch's {_name(0, len(batch))}, "
-                f"but {measure(sample)} in its {_name(position, len(batch))}"
-                + ("; to pad them, pass pad=" if aspect in ("shape", "length") else "")
+                f"but {measure(sample)} in its {_name(position, len(batch))}{hint}"
             )

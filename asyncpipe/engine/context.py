@@ -116,6 +116,12 @@ class Context:
         self.skip_again: set[tuple[int, ...]] = set()
         self._made: dict[Hashable, Any] = {}
 
+    @property
+    def nested_options(self) -> dict[str, Any]:
+        """For the loader of a pipeline that a stage runs whole."""
+        limits = {"memory": self.share, "max_skips": self.max_skips}
+        return {"world_size": 1, "debug": self.debug, **limits}
+
     def once(self, key: Hashable, create: Callable[[], T]) -> T:
         """What `create` gave the first time that this pass asked for `key`."""
         if key not in self._made:

@@ -53,6 +53,7 @@ class Stage(ABC, Generic[T]):
     regroups: ClassVar[bool] = False  # Whether which items it makes depends on their order.
     batches: ClassVar[bool] = False
     keeps_to_a_task: ClassVar[bool] = False  # As a user's generator may have to.
+    keeps_values: ClassVar[bool] = False  # Whether it only chooses among them, or orders them.
     holds_back: ClassVar[bool] = False  # Whether its cursor differs once its input has ended.
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Per-stage counters, kept for the life of a loader."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
@@ -41,6 +41,12 @@ class StageStats:
         self._excused_s = 0.0  # Of `wait_s`, what it spent without input, or behind other work.
         self._calling: Origin | None = None  # The sample whose call holds the loop.
         self._trace: Callable[[int, float, float], None] | None = None  # Lane, start and end.
+
+    def include(self, nested: Iterable["StageStats"]) -> None:
+        """The skips and retries of a loader that this stage has run."""
+        for stage in nested:
+            self.skipped += stage.skipped
+            self.retries += stage.retries
 
     def watch(self, queue: Watched) -> None:
         self._queues = [*(ref for ref in self._queues if ref() is not None), weakref.ref(queue)]

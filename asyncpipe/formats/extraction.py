@@ -8,6 +8,7 @@ import lzma
 import os
 import re
 import shutil
+import stat
 import tarfile
 import zipfile
 import zlib
@@ -17,10 +18,13 @@ from typing import IO, Self
 from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.codecs import plain_file, recognise
 from asyncpipe.formats.tar import BLOCK, is_header
-from asyncpipe.formats.zip import MAGICS, check_whole
+from asyncpipe.formats.zip import MAGICS, check_whole, member_name
 
 _COPY_BYTES = 1 << 20
-_TAR_NAME = re.compile(r"\.(tar(\.\w+)?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_MAX_TARGET_BYTES = 4096
+_TAR_NAME = re.compile(
+    r"\.(tar(\.(gz|gzip|bz2|xz|zstd?|lz|lz4|lzma|br|z))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE
+)
 _COMPRESSED_NAME = re.compile(r"\.(gz|bz2|xz|zstd?)$", re.IGNORECASE)
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
 
@@ -68,14 +72,19 @@ class Extraction:
         with zipfile.ZipFile(raw) as archive:
             check_whole(raw, archive)
             for member in archive.infolist():
-                if member.is_dir():
+                if (name := member_name(member)).endswith("/"):
                     continue
                 try:
                     data = archive.open(member)
                 except RuntimeError as error:  # Encrypted, or compressed in an unknown way.
-                    raise FormatError(f"The member {member.filename!r}: {error}.") from error
+                    raise FormatError(f"The member {name!r}: {error}.") from error
                 with data:
-                    self._write(member.filename, data)
+                    if stat.S_ISLNK(member.external_attr >> 16):
+                        target = os.fsdecode(data.read(_MAX_TARGET_BYTES)).partition("\0")[0]
+                        self._symlinks[self._place(name)] = name, target
+                    else:
+                        self._write(name, data)
+        self._link()
 
     def _tar(self, plain: IO[bytes]) -> None:
         with tarfile.open(fileobj=plain, mode="r|", tarinfo=_StrictHeader) as archive:
@@ -112,7 +121,9 @@ class Extraction:
 
     def _link(self) -> None:
         # Every member's folders exist by now, so a link in the way of one clashes with it.
-        for path, (_, target) in self._symlinks.items():
+        for path, (name, target) in self._symlinks.items():
+            if not target:
+                raise FormatError(f"The link {name!r} leads nowhere.")
             os.symlink(target, path)
         # Only now, since a later link can change where an earlier one leads.
         for path, (name, target) in self._symlinks.items():

@@ -91,6 +91,10 @@ def _field(name: str, value: Any) -> bytes:
         arrays: dict[str, Any] = {key: np.asarray(array) for key, array in value.items()}
         if any(array.dtype.hasobject for array in arrays.values()):
             raise TypeError(f"the field {name!r} holds objects, which would have to be pickled")
+        if taken := arrays.keys() & {"file", "allow_pickle"}:
+            raise ValueError(
+                f"NumPy can't save an array named {min(taken)!r}; rename it in {name!r}"
+            )
         np.savez(file, **arrays)
     elif kind == "image":
         pillow = need("PIL.Image", "Writing images")

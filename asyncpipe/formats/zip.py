@@ -57,7 +57,7 @@ def read_directory(file: IO[bytes], wants: Callable[[str], bool], limit: int) ->
     starts = sorted([*(member.header_offset for member in members), directory_at])
     entries = []
     for number, member in enumerate(members):
-        name, start = _name(member), member.header_offset
+        name, start = member_name(member), member.header_offset
         if not name.endswith("/") and wants(name):
             end = starts[min(len(starts) - 1, bisect_right(starts, start))]
             end = min(end, start + _LOCAL_HEADER.size + (128 << 10) + member.compress_size)
@@ -157,7 +157,7 @@ def check_whole(file: IO[bytes], archive: zipfile.ZipFile) -> None:
             raise FormatError(f"It is cut short at byte {size}: its first member is not listed.")
 
 
-def _name(member: zipfile.ZipInfo) -> str:
+def member_name(member: zipfile.ZipInfo) -> str:
     name = member.filename.replace("\\", "/") if member.create_system == 0 else member.filename
     if not member.flag_bits & _UTF8_NAME:
         with suppress(UnicodeError):  # macOS and others write UTF-8 without saying so.

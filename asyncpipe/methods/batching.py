@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from asyncpipe import arguments
 from asyncpipe.bridge.collation import Collator
 from asyncpipe.engine.fields import Field
+from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.methods.base import Methods, T_co, U
 from asyncpipe.ops.batching import Batch, TimedBatch
 from asyncpipe.ops.bucket import Bucket
+from asyncpipe.ops.checks import Expect
 from asyncpipe.ops.collate import Collate
 from asyncpipe.ops.expand import Unbatch
+from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.pack import OVERFLOWS, Pack
 
 if TYPE_CHECKING:
@@ -48,9 +51,7 @@ class BatchingMethods(Methods[T_co]):
     def unbatch(self: Methods[Iterable[U]]) -> Pipeline[U]: ...
     def unbatch(self) -> Pipeline[Any]:
         """The samples of each batch: a list, an array, a dict of those, or what `collate` made."""
-        last = [stage for stage in self._stage.chain() if stage.signature][-1]
-        collated = isinstance(last, Collate) and isinstance(last.fn, Collator)
-        return self._then(Unbatch(self._stage, collated), "unbatch")
+        return self._then(Unbatch(self._stage, _is_collated(self._stage)), "unbatch")
 
     def bucket(
         self,
@@ -63,6 +64,7 @@ class BatchingMethods(Methods[T_co]):
         """Batches of like length, from `buffer` items at a time, in a shuffled order.
 
         A batch has at most `size` items, and its count times its longest is at most `max_tokens`.
+        An item that is longer than that is a batch by itself.
         """
         size = arguments.positive_or_none("size", size)
         most = None if max_tokens is None else arguments.positive_number("max_tokens", max_tokens)
@@ -132,6 +134,14 @@ class BatchingMethods(Methods[T_co]):
         arguments.function("fn", fn)
         executor = "inline" if is_async(fn) else "thread"
         return self._then(Collate(self._stage, fn, executor, _COLLATE_THREADS), "collate")
+
+
+def _is_collated(stage: Stage[Any]) -> bool:
+    """Whether its values are as the built-in collation made them."""
+    if isinstance(stage, Collate):
+        return isinstance(stage.fn, Collator)
+    checks = isinstance(stage, Map) and (stage.filters or isinstance(stage.fn, Expect))
+    return (stage.keeps_values or checks) and all(map(_is_collated, stage.inputs))
 
 
 def _checked_pad(pad: Any) -> Pad:

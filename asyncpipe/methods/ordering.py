@@ -14,6 +14,7 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, function_name
 from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.combine import Mix, Zip
 from asyncpipe.ops.indexed import Permute
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.materialize import Materialize
@@ -173,11 +174,19 @@ class OrderingMethods(Methods[T_co]):
                     f"{call} would keep the order that '{stage.name}' gives in epoch 0 for every "
                     f"epoch. Move '{stage.name}' after it."
                 )
-        stage = self._stage
-        while not stage.endless and len(stage.inputs) == 1 and not isinstance(stage, (Take, Pipe)):
-            stage = stage.inputs[0]
-        if stage.endless:
-            raise ValueError(f"{call} needs an end, which '{stage.name}' never reaches.")
+        if (endless := _endless(self._stage)) is not None:
+            raise ValueError(f"{call} needs an end, which '{endless.name}' never reaches.")
+
+
+def _endless(stage: Stage[Any]) -> Stage[Any] | None:
+    """The stage that keeps this one from ending, if that is certain."""
+    if stage.endless or isinstance(stage, (Take, Pipe)):
+        return stage if stage.endless else None
+    found = list(map(_endless, stage.inputs))
+    if isinstance(stage, Mix):
+        found = [each for each, weight in zip(found, stage.weights, strict=True) if weight]
+    stops_with_one = isinstance(stage, Zip) or (isinstance(stage, Mix) and stage.stop == "first")
+    return None if stops_with_one and None in found else next(filter(None, found), None)
 
 
 def _varies(last: Stage[Any]) -> bool:

@@ -38,6 +38,7 @@ class Cache(Operator[T]):
 
     folder: str
     version: str | int | None
+    keeps_values = True
 
     @property
     def signature(self) -> str:

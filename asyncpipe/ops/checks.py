@@ -1,10 +1,11 @@
 """The functions behind `select` and `expect`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import UnionType
-from typing import Any
+from typing import Any, Union, get_args, get_origin
 
 import numpy as np
 
@@ -37,6 +38,8 @@ def _validate(spec: Any) -> None:
     if isinstance(spec, Mapping) or (isinstance(spec, tuple) and not _is_shape(spec)):
         for part in spec.values() if isinstance(spec, Mapping) else spec:
             _validate(part)
+    elif inspect.iscoroutinefunction(spec):
+        raise TypeError("A test must be a plain function. Give an async one to filter() or map().")
     elif not (
         _is_shape(spec) or _dtype_name(spec) or callable(spec) or isinstance(spec, UnionType)
     ):
@@ -54,20 +57,32 @@ def _check(value: Any, spec: Any, path: str) -> None:
         pairs = zip(spec, shape, strict=False)
         if len(shape) != len(spec) or any(want not in (None, -1, got) for want, got in pairs):
             raise ValueError(f"{path} has the shape {shape}, not {spec}")
-    elif isinstance(spec, tuple) and not all(type(p) is type and not _dtype_name(p) for p in spec):
+    elif isinstance(spec, tuple) and not all(map(_is_class, spec)):
         for part in spec:
             _check(value, part, path)
     elif wanted := _dtype_name(spec):
         found = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
         if found != wanted:
             raise TypeError(f"{path} is {found}, not {wanted}")
-    elif isinstance(spec, (type, tuple, UnionType)):
-        if not isinstance(value, spec):
+    elif isinstance(spec, tuple) or _is_class(spec):
+        if not isinstance(value, _classes(spec)):
             raise TypeError(
                 f"{path} is {type(value).__name__}, not {getattr(spec, '__name__', spec)}"
             )
     elif not spec(value):
         raise ValueError(f"{path} fails {getattr(spec, '__name__', 'its test')}: {value!r:.80}")
+
+
+def _is_class(spec: Any) -> bool:
+    is_class = isinstance(get_origin(spec) or spec, type) or get_origin(spec) is Union
+    return is_class and not _dtype_name(spec)
+
+
+def _classes(spec: Any) -> Any:
+    """As `isinstance` takes them: `list[int]` is `list`."""
+    if isinstance(spec, tuple) or get_origin(spec) in (Union, UnionType):
+        return tuple(map(_classes, get_args(spec) or spec))
+    return get_origin(spec) or spec
 
 
 def _is_shape(spec: Any) -> bool:

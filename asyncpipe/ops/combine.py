@@ -47,6 +47,8 @@ class Combine(Stage[T]):
 
 @dataclass(frozen=True, eq=False)
 class Concat(Combine[T]):
+    keeps_values = True
+
     @property
     def signature(self) -> str:
         return f"concat({len(self.parts)}{', indexed' * self.indexed})"
@@ -160,6 +162,7 @@ class Mix(Combine[T]):
     stop: str
     size: Callable[[Any], Any] | None
     varies = holds_back = True
+    keeps_values = True
 
     @property
     def signature(self) -> str:

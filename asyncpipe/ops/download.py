@@ -12,7 +12,7 @@ from asyncpipe.engine.progress import Bar
 from asyncpipe.engine.steps import Step
 from asyncpipe.errors import StateError, StorageError
 from asyncpipe.formats.extraction import Extraction, is_packed
-from asyncpipe.ops.interleave import Interleave, Place, Records
+from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.download import EXTRACTED, Checksum, download, path_for
@@ -78,7 +78,7 @@ class Extract(Interleave[File]):
     def signature(self) -> str:
         return "extract"
 
-    async def records(self, ctx: Context, file: File, place: Place) -> Records[File]:
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[File]:
         if not await ctx.threads.run(is_packed, file.url):
             yield file, None, ""
             return

@@ -4,7 +4,8 @@ import inspect
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sized
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
@@ -102,8 +103,13 @@ def _rows(batch: Any, collated: bool) -> list[Any]:
         if len(set(map(len, columns.values()))) > 1:
             sizes = {name: len(column) for name, column in columns.items()}
             raise ValueError(f"the batch's fields differ in length: {sizes}")
-        rows = zip(*columns.values(), strict=True)
-        return [dict(zip(columns, row, strict=True)) for row in rows]
+        values = zip(*columns.values(), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in values]
+    if is_dataclass(batch) and not isinstance(batch, Sized):
+        rows = _rows({each.name: getattr(batch, each.name) for each in fields(batch)}, collated)
+        return [
+            reduce(lambda made, pair: with_field(made, *pair), row.items(), batch) for row in rows
+        ]
     if isinstance(batch, (str, bytes)) or not isinstance(batch, Sized):
         raise TypeError(
             f"unbatch() takes lists, arrays or dicts of them, not {type(batch).__name__}"
@@ -212,9 +218,7 @@ class Flatten(Expand):
         if isinstance(getattr(children, "_stage", None), Stage) and hasattr(children, "loader"):
             # A loader of its own, since its stages are not those that this one was planned for.
             seed = sample_seed(ctx.key, self.number, in_any_input(origin))
-            children = loader = children.loader(
-                seed=seed, world_size=1, memory=ctx.share, debug=ctx.debug
-            )
+            children = loader = children.loader(seed=seed, **ctx.nested_options)
             loader._receive = lambda value, origin: (value, origin)
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)
@@ -238,6 +242,8 @@ class Flatten(Expand):
                 yield sample, own
                 number += 1
         finally:
+            if loader is not None:
+                ctx.stats[self.name].include(loader._memo.stats.values())
             if inspect.isgenerator(iterator):
                 iterator.close()
             elif loader is not None or inspect.isasyncgen(iterator):

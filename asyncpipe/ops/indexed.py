@@ -149,6 +149,8 @@ class SequenceSource(Indexed[T]):
 class View(Indexed[T], Operator[T]):
     """Rearranges an index. The planner moves it up until its upstream is `Indexed`."""
 
+    keeps_values = True
+
     @abstractmethod
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from asyncpipe import arguments
@@ -10,6 +11,7 @@ from asyncpipe.engine.fields import Field, with_field
 from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error
 
 _ABSENT = object()
@@ -31,18 +33,17 @@ class Table:
             return fingerprint(self._source)
         return [(stage.signature, stage.contents) for stage in self._source._stage.chain()]
 
-    async def get(self, ctx: Context) -> Mapping[Any, Any]:
+    async def get(self, ctx: Context, stats: StageStats) -> Mapping[Any, Any]:
         if self._read is None:
             table = {}
-            async with self._source.loader(
-                world_size=1, memory=ctx.share, debug=ctx.debug
-            ) as loader:
+            async with self._source.loader(**ctx.nested_options) as loader:
                 async for pair in loader:
                     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
                         raise TypeError(f"a table's items are (key, value) pairs, not {pair!r:.80}")
                     if pair[0] in table:
                         raise ValueError(f"the table has the key {pair[0]!r} twice")
                     table[pair[0]] = pair[1]
+            stats.include(loader.stats().values())
             self._read = table
         return self._read
 
@@ -70,16 +71,19 @@ class Join(Operator[Any]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         stats = ctx.stats[self.name]
         try:
-            table = await self.table.get(ctx)
+            table = await self.table.get(ctx, stats)
+            rows = table.values() if self.merge is None and self.into is None else ()
+            first = next((row for row in rows if row is not None), None)
         except Error:
             raise
         except Exception as error:
             raise locate(error, self.name, None, None) from error
         ctx.memo.check_input(f"{self.input}.{self.number}", f"a table of {len(table)} keys")
+        usual = first if isinstance(first, Mapping) else None
         async with ctx.open(self.upstream, cursor) as items:
             async for item, position, origin in items:
                 try:
-                    joined = self._joined(item, table)
+                    joined = self._joined(item, table, usual)
                 except Exception as error:
                     raise locate(error, self.name, origin, item) from error
                 if joined is _ABSENT:
@@ -88,16 +92,15 @@ class Join(Operator[Any]):
                     stats.items += 1
                     yield joined, position, origin
 
-    def _joined(self, item: Any, table: Mapping[Any, Any]) -> Any:
+    def _joined(self, item: Any, table: Mapping[Any, Any], usual: Mapping[Any, Any] | None) -> Any:
+        """`usual` is one of the table's rows, if they are dicts."""
         key = self.key(item)
         value = table.get(key, _ABSENT)
         if value is _ABSENT:
             if self.missing == "skip":
                 return _ABSENT
             if self.missing == "raise":
-                example = "".join(
-                    f" Its keys are like {first!r}." for first, _ in zip(table, "1", strict=False)
-                )
+                example = "".join(f" Its keys are like {first!r}." for first in islice(table, 1))
                 raise LookupError(
                     f'the table has no key {key!r}.{example} Or pass missing="skip" or "none"'
                 )
@@ -106,8 +109,8 @@ class Join(Operator[Any]):
             return self.merge(item, value)
         if self.into is not None:
             return with_field(item, self.into, value)
-        if isinstance(item, Mapping) and isinstance(
-            any_row := next(iter(table.values()), 0), Mapping
-        ):
-            return {**dict.fromkeys(any_row), **item} if value is None else {**item, **value}
+        if isinstance(item, Mapping) and isinstance(value, Mapping):
+            return {**item, **value}
+        if isinstance(item, Mapping) and value is None and usual is not None:
+            return {**dict.fromkeys(usual), **item}
         return item, value

@@ -26,6 +26,7 @@ class _Kept:
 @dataclass(frozen=True, eq=False)
 class Materialize(Listed[T], Operator[T]):
     kept: _Kept = field(default_factory=_Kept)
+    keeps_values = True
 
     @property
     def signature(self) -> str:

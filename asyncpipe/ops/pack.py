@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
+from asyncpipe.bridge.collation import PAD_BY_FIELD
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
@@ -81,6 +82,11 @@ class Pack(Operator[dict[str, Any]]):
             for each, array in zip(given, arrays, strict=True):
                 if not array.ndim or array.dtype.kind not in "biuf":
                     raise TypeError(f"pack() takes sequences of numbers, not {each!r:.60}")
+            for field, array in zip(self.fields, arrays, strict=True):
+                if array.dtype.kind == "b" and (fill := self._fill(field)) not in (0, 1):
+                    raise ValueError(
+                        f"{field!r} holds booleans, which can't hold pad={fill}. {PAD_BY_FIELD}"
+                    )
             if len(set(lengths := list(map(len, arrays)))) > 1:
                 raise ValueError(f"the fields {list(self.fields)} have the lengths {lengths}")
             if lengths[0] > self.row_length and self.overflow == "raise":
@@ -89,6 +95,9 @@ class Pack(Operator[dict[str, Any]]):
             raise locate(error, self.name, origin, value) from error
         return arrays
 
+    def _fill(self, field: str) -> Any:
+        return (self.pad[field] if isinstance(self.pad, Mapping) else self.pad) or 0
+
     def _row(self, pieces: list[_Piece], room: int) -> dict[str, Any]:
         lengths = [len(piece[0]) for piece in pieces]
         row = {}
@@ -96,9 +105,9 @@ class Pack(Operator[dict[str, Any]]):
             joined = np.concatenate(parts)
             # Wide enough for any pad, and what an embedding takes.
             joined = joined.astype(np.int64, copy=False) if joined.dtype.kind in "iu" else joined
-            fill = self.pad[field] if isinstance(self.pad, Mapping) else self.pad
-            padding = np.full((room, *joined.shape[1:]), fill or 0, joined.dtype)
+            padding = np.full((room, *joined.shape[1:]), self._fill(field), joined.dtype)
             row[field] = np.concatenate([joined, padding]) if room else joined
-        row["position_ids"] = np.concatenate([*map(np.arange, lengths), np.zeros(room, np.int64)])
-        row["segment_ids"] = np.repeat([*range(1, len(pieces) + 1), 0], [*lengths, room])
+        positions = np.concatenate([*map(np.arange, lengths), np.zeros(room, np.int64)])
+        row.setdefault("position_ids", positions)
+        row.setdefault("segment_ids", np.repeat([*range(1, len(pieces) + 1), 0], [*lengths, room]))
         return row

@@ -17,6 +17,7 @@ T = TypeVar("T")
 class Prefetch(Operator[T]):
     max_items: int
     max_bytes: int | None
+    keeps_values = True
 
     @property
     def signature(self) -> None:

@@ -113,9 +113,9 @@ class ReadArchive(Interleave[Member]):
                             if entry.problem is not None:
                                 yield Bad(entry.problem), None, ""
                             elif entry.data is not None:
-                                member = Member(_tidy(entry.name), entry.data, url)
+                                found = Member(_tidy(entry.name), entry.data, url)
                                 after = entry.end, stream.version, plain.compressed
-                                yield member, after, stream.version
+                                yield found, after, stream.version
                     parser.close()
                     return
         async with aclosing(self._zip_members(ctx, stream, offset)) as members:

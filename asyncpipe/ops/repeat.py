@@ -14,6 +14,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class Repeat(Operator[T]):
     times: int | None
+    keeps_values = True
 
     @property
     def signature(self) -> str:

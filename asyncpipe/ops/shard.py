@@ -37,6 +37,7 @@ class Shard(Operator[T]):
     reader: str | None = None  # The stage that stripes leftover files, if these are files.
     by_origin: bool = False  # By a hash, where ranks may not all see the same sequence.
     problem: str | None = None  # Why data can't be divided here.
+    keeps_values = True
 
     @property
     def signature(self) -> None:

@@ -30,6 +30,7 @@ _HASHED_AT_ONCE = 512
 class ShuffleBuffer(Operator[T]):
     size: int
     shuffles = varies = holds_back = True
+    keeps_values = True
 
     @property
     def signature(self) -> str:

@@ -45,6 +45,7 @@ class SplitByHash(Operator[T]):
     end: float
     seed: int
     key: Callable[[Any], Any] | None
+    keeps_values = True
 
     @property
     def signature(self) -> str:

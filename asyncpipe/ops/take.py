@@ -14,6 +14,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class Take(Operator[T]):
     count: int
+    keeps_values = True
 
     @property
     def signature(self) -> str:
@@ -45,6 +46,7 @@ class TakeIndexed(View[T], Take[T]):
 @dataclass(frozen=True, eq=False)
 class Skip(Operator[T]):
     count: int
+    keeps_values = True
 
     @property
     def signature(self) -> str:

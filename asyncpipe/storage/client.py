@@ -10,6 +10,7 @@ from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.content_encoding import decode
 from asyncpipe.storage.faults import ChangedError, StalledError
 from asyncpipe.storage.ranges import Claim, Ranges
+from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.transfer import Pin
 
 
@@ -53,18 +54,19 @@ class Stream(Pin):
         """The object, with any Content-Encoding undone."""
         file = self.file
         may_be_small = (file.size or 0) < 2 * PART_BYTES and cache_for(self.ctx, file) is None
-        if may_be_small and (data := await self._small()) is not None:
-            return data
+        if may_be_small:
+            if (data := await self._small(tries := self.tries())) is not None:
+                return data
+            self.failures = tries.failures
         data = await self.read(0, None, claim)
         if self.info is None or not self.info.encoding:
             return data
         return await self.ctx.threads.run(decode, data, self.info.encoding, file.url)
 
-    async def _small(self) -> bytes | None:
+    async def _small(self, tries: Tries) -> bytes | None:
         def request(backend: Backend) -> Awaitable[bytes | None]:
             return backend.get_small(self.file.url)
 
-        tries = self.tries()
         while True:
             try:
                 backend = await backends.connect(self.ctx, self.file.url, self.file.storage)

@@ -2,7 +2,6 @@
 
 import gzip
 import importlib
-import io
 import zlib
 from collections.abc import Callable
 
@@ -11,8 +10,15 @@ from asyncpipe.storage.urls import redact
 
 
 def _zstd(data: bytes) -> bytes:
-    with importlib.import_module("zstandard").open(io.BytesIO(data)) as reader:
-        return bytes(reader.read())
+    """Frame by frame, since its stream reader takes a cut for the end."""
+    parts = []
+    while data:
+        frame = importlib.import_module("zstandard").ZstdDecompressor().decompressobj()
+        parts.append(frame.decompress(data))
+        if not frame.eof:
+            raise EOFError("it is cut short")
+        data = frame.unused_data
+    return b"".join(parts)
 
 
 _DECODERS: dict[str, Callable[[bytes], bytes]] = {

@@ -18,7 +18,9 @@ def find(pattern: str) -> Iterator[Entry]:
     else:
         # Brackets in the name of a folder that exists, such as the current one, are no wildcard.
         root = next(folder for folder in Path(pattern).parents if folder.is_dir())
-        yield from _match(str(root), Path(pattern).relative_to(root).parts, ())
+        segments = Path(pattern).relative_to(root).parts
+        folders = pattern.endswith("/") and segments[-1] != "**"
+        yield from _match(str(root), segments + ("**",) * folders, ())
 
 
 def size_of(path: str) -> int | None:

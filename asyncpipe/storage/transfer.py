@@ -38,10 +38,13 @@ class Pin:
         self.info: Info | None = None
         self.size: int | None = None  # From any reply that has given it.
         self.replaced = False
+        self.failures = 0  # Of another way to read it. The next tries count on from there.
         self.seeks = True  # Until the store is seen to ignore a range.
 
     def tries(self) -> Tries:
-        return Tries(self.ctx, self.stats, self.file.storage, self.file.url)
+        tries = Tries(self.ctx, self.stats, self.file.storage, self.file.url)
+        tries.failures, self.failures = self.failures, 0
+        return tries
 
     async def look_up(self) -> Info:
         """What the store says of it now, unchecked."""

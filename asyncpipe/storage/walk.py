@@ -73,7 +73,8 @@ class Walk:
         if wildcard is None:
             return link if link.endswith("/") else link + "/", ["**"]
         cut = path.rfind("/", 0, wildcard.start()) + 1
-        glob = path[cut:] + "**" * path.endswith("/") if is_http(link) else path[cut:].rstrip("/")
+        glob = path[cut:].rstrip("/")
+        glob += "/**" * (path.endswith("/") and not glob.endswith("**"))
         return f"{scheme}://{path[:cut]}", glob.split("/")
 
     async def _walk(self, root: str, segments: list[str]) -> None:
