@@ -65,12 +65,6 @@ async def train(loader):
         stop.set()
 queue.put_nowait(1)
 """
-OPERATOR = """
-from dataclasses import dataclass
-from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator, T
-"""
 TOKENIZER = """
 from tokenizers import Tokenizer, models
 Tokenizer(models.WordLevel({"a": 7}, "a")).save("tokenizer.json")
@@ -82,7 +76,8 @@ pipe = ap.source(["a"])
 SETTINGS = {
     "range(1000)": ("", "checkpoint['delivered'] == 16"),
     "async for batch in loader:\n        images": ("", "images.shape[1:] == (224, 224, 3)"),
-    "class Skip": (OPERATOR, "list((p := ap.source([1, 2]))._then(Skip(p._stage, 1), 's')) == [2]"),
+    "photos = ": ("", "images.shape == (1, 224, 224, 3)"),
+    "class Skip": ("", "list((p := ap.source([1, 2]))._then(Skip(p._stage, 1), 's')) == [2]"),
     "c4/*.jsonl.zst": ("", "[len(list(each)) for each in every] == [1] * 4"),
     '"seg.png"': ('pipe = ap.files("bucket/train-0000.tar").read_tar()', "_.__iter__().__next__()"),
     "write_tar": ('pipe = ap.source([{"cls": 1}])', "len(shards) == 1"),
@@ -196,8 +191,9 @@ def test_no_setting_is_left_over():
 
 
 def test_the_reference_has_every_public_name():
-    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("reference", "guide"))
+    text = (ROOT / "docs" / "reference.md").read_text()
     names = [f"ap.{name}" for name in ap.__all__]
+    names += [f"`{name}" for name in ap.decoders.__all__]
     for kind in (ap.Pipeline, ap.Loader):
         names += [f".{name}" for name in dir(kind) if not name.startswith("_")]
     names += [f"{name}=" for name in inspect.signature(ap.Pipeline.loader).parameters][1:]
