@@ -147,7 +147,9 @@ def test_results_of_growing_size():
 
 def test_shared_memory_without_memfd_as_on_macos():
     def image(n):
-        vars(os).pop("memfd_create", None)
+        from asyncpipe.bridge import shared_memory
+
+        shared_memory._memfd_create = None
         return np.full(100_000, n)
 
     assert [array[-1] for array in in_workers(range(30), image)] == list(range(30))

@@ -20,6 +20,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_memfd_create = getattr(_libc, "memfd_create", None)  # conda's Python has none in `os`.
+_CLOSE_ON_EXEC = 1
 
 
 @dataclass(frozen=True)
@@ -128,9 +130,8 @@ class Leases:
 
 
 def _nameless_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("asyncpipe")
-    else:
+    fd = -1 if _memfd_create is None else int(_memfd_create(b"asyncpipe", _CLOSE_ON_EXEC))
+    if fd < 0:
         import tempfile  # Only here, as it brings `random`, which then has to be seeded.
 
         with tempfile.TemporaryFile() as file:
