@@ -101,4 +101,7 @@ def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
             # It lacks input, so the cause is above it, unless it is a source.
             above = set(stage.chain()) - ({stage} if stage.inputs else set())
             suspects = [each for each in suspects if each in above] or suspects
+    for stage in reversed(suspects):
+        if (origin := stats[stage.name]._expanding) is not None:
+            return f"'{stage.name}' on {describe(origin)}"
     return " or ".join(f"'{stage.name}'" for stage in suspects or stages[:1])

@@ -234,6 +234,16 @@ def test_a_long_wait_is_logged_once_with_its_stage_and_sample(tmp_path, logged, 
     assert list(logged) == ["No item has come for 0.5 s. Waiting for 'map(stuck)' on item 0."]
 
 
+def test_a_long_wait_for_a_generator_names_its_sample(tmp_path, logged):
+    async def stuck(n):
+        yield n
+        if n == 1:
+            await asyncio.to_thread(wait_for, tmp_path / "logged")
+
+    assert list(ap.source(range(3)).flat_map(stuck).loader(warn_after=0.5)) == [0, 1, 2]
+    assert logged[-1].endswith("Waiting for 'items of flat_map(stuck)' on item 1.")
+
+
 def test_a_long_wait_names_the_file_and_hides_its_signature(tmp_path, logged, server):
     urls = [server.put(f"{n}.tar", shard_bytes(n, 2)) + "?signature=dummy" for n in range(2)]
     server.fault = lambda request: wait_for(tmp_path / "logged") if "1" in request.path else None

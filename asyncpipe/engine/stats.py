@@ -40,6 +40,7 @@ class StageStats:
         self._queues: list[weakref.ref[Watched]] = []
         self._excused_s = 0.0  # Of `wait_s`, what it spent without input, or behind other work.
         self._calling: Origin | None = None  # The sample whose call holds the loop.
+        self._expanding: Origin | None = None  # The one whose generator is being awaited.
         self._trace: Callable[[int, float, float], None] | None = None  # Lane, start and end.
 
     def include(self, nested: Iterable["StageStats"]) -> None:

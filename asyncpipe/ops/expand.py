@@ -48,13 +48,14 @@ class Expand(Operator[Any]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         saved, given = cursor or (None, 0)
-        skipper = Skipper(ctx, [self], self.policy)
+        stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy)
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, points, origin in items:
                 count, held = 0, window(*points)
                 async with aclosing(self.children(ctx, value, origin)) as children:
                     while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
                         try:
+                            stats._expanding = origin
                             if (pair := await anext(children, None)) is None:
                                 break
                         except BaseException as error:
@@ -63,9 +64,11 @@ class Expand(Operator[Any]):
                             located = self._located(error, value, origin)
                             await skipper.skip_or_raise(located, self.name, child(origin, count))
                             break
+                        finally:
+                            stats._expanding = None
                         if (count := count + 1) > given:
                             skipper.in_a_row = 0
-                            ctx.stats[self.name].items += 1
+                            stats.items += 1
                             yield pair[0], skipper.mark((held, count)), pair[1]
                         if ctx.pacer.due():
                             await ctx.pacer.pause()
