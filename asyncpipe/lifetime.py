@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import signal
+import sys
 import threading
-from contextlib import suppress
 from typing import Any
 
 from asyncpipe.adapters.sync import BackgroundLoop, running_loop
@@ -57,12 +58,13 @@ class Lifetime:
         """Close for a finalizer, which may run inside a loop, or on a thread that it would join."""
         if self.resources.closed or not self._signal():
             return
-        if threading.main_thread().is_alive():
-            # Not here, where a Ctrl-C would be ignored. The program's exit waits for this thread.
-            with suppress(RuntimeError):  # It has begun to exit.
-                threading.Thread(target=self.resources.join, name="asyncpipe", daemon=False).start()
-        elif running_loop() is None and threading.current_thread() is threading.main_thread():
-            self.resources.join()
+        if running_loop() is None and threading.current_thread() is threading.main_thread():
+            try:
+                self.resources.join()
+            except KeyboardInterrupt:
+                _interrupt_again()
+        elif not sys.is_finalizing():
+            threading.Thread(target=self.resources.join, name="asyncpipe", daemon=True).start()
 
     def _signal(self) -> bool:
         """Tell everything to end, without waiting. A fork leaves its parent's things alone."""
@@ -82,3 +84,11 @@ class Lifetime:
         finally:
             if (connections := self._connections.pop(loop, None)) is not None:
                 await connections.aclose()
+
+
+def _interrupt_again() -> None:
+    """Python ignores what a finalizer raises, so the signal is sent anew, to arrive after it."""
+    if (main := threading.main_thread()).is_alive():
+        timer = threading.Timer(0.02, signal.pthread_kill, (main.ident, signal.SIGINT))
+        timer.daemon = True
+        timer.start()

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 from asyncpipe import arguments, planner, resuming, sharding, state
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine import machine
-from asyncpipe.engine.context import Memo, Settings, current_pass
+from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
@@ -42,7 +42,7 @@ class Loader(Generic[T_co]):
         *,
         seed: int = 0,
         memory: int | None = None,
-        max_skips: int = 100,
+        max_skips: int = DEFAULT_MAX_SKIPS,
         progress: bool = False,
         debug: bool = False,
         warn_after: float | None = None,

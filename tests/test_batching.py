@@ -1,11 +1,12 @@
 """unbatch, bucket, pack, map_each, map(batch_size=), padding, and summarize."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
-from helpers import check_pipeline, plain
+from helpers import ROOT, check_pipeline, plain
 
 import asyncpipe as ap
 
@@ -231,9 +232,10 @@ def test_a_mask_is_not_padded_with_a_token(padded):
     assert [int(each["mask"].sum()) for each in padded(masks, {"mask": 0})] == [1]
 
 
-def test_pack_keeps_positions_that_it_is_given():
-    (row,) = ap.source([{"position_ids": [7, 8]}]).pack(2, fields=["position_ids"])
-    assert row["position_ids"].tolist() == [7, 8]
+def test_a_mask_that_needs_no_padding_takes_any_pad():
+    masks = ap.source([[True, False]] * 2)
+    assert next(iter(masks.batch(2).collate(pad=-100))).tolist() == [[True, False]] * 2
+    assert next(iter(masks.pack(4, pad=-100)))["input_ids"].tolist() == [True, False] * 2
 
 
 def test_numbers_are_not_collated_into_text():
@@ -244,3 +246,20 @@ def test_numbers_are_not_collated_into_text():
 def test_ragged_lists_of_arrays_are_not_told_to_pass_the_pad_they_passed():
     with pytest.raises(ap.StageError, match="make it one array"):
         list(ap.source([[np.ones(1)] * n for n in (1, 2)]).batch(2).collate(pad=0))
+
+
+def test_a_stored_state_of_unbatch_resumes_unless_it_counted_fields():
+    def resumed(samples, state):
+        loader = ap.source(samples).batch(4).collate(to="numpy").take(3).unbatch().loader()
+        if state is None:
+            next(iter(loader))
+            return resumed(samples, json.loads(json.dumps(loader.state_dict())))
+        loader.load_state_dict(state)
+        return list(loader)
+
+    stored = json.loads((ROOT / "tests/fixtures/unbatch.json").read_text())
+    dicts, tuples = [{"n": n} for n in range(12)], [(n, -n) for n in range(12)]
+    assert resumed(dicts, stored["dicts"]) == dicts[1:]
+    assert resumed(tuples, None) == tuples[1:]
+    with pytest.raises(ap.StateError, match="counts the fields"):
+        resumed(tuples, stored["tuples"])

@@ -241,11 +241,10 @@ def test_a_zips_links_and_names_are_extracted_as_they_are_meant(server, tmp_path
 
 
 @pytest.mark.parametrize("target", ["", "..", "missing"])
-def test_a_zips_link_must_stay_in_its_folder(server, tmp_path, target):
-    with pytest.raises(ap.FormatError, match="'link' leads nowhere"):
-        list(
-            ap.files(server.put("a.zip", zip_with_a_link(target))).download(tmp_path, extract=True)
-        )
+def test_a_zips_link_that_leads_astray_is_a_plain_file(server, tmp_path, target):
+    pipe = ap.files(server.put("a.zip", zip_with_a_link(target))).download(tmp_path, extract=True)
+    assert contents(pipe)["link"] == target.encode()
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
 
 
 def test_a_tars_checksum_file_is_no_tar(server, tmp_path):

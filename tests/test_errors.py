@@ -175,7 +175,6 @@ async def later(*values):
     ("call", "message"),
     [
         (lambda pipe: pipe.expect(later), "plain function"),
-        (lambda pipe: pipe.join({}, key=0, merge=later), "plain function"),
         (lambda pipe: pipe.decode(batch_size=2), "no batch_size"),
         (lambda pipe: pipe.filter(bool, workers=2), "no option workers=.*concurrency"),
     ],

@@ -225,6 +225,7 @@ def test_expect_names_what_does_not(spec, message):
         (list[int], [1], "abc"),
         (list[int] | None, None, "abc"),
         (typing.Optional[int], 1, "abc"),  # noqa: UP045
+        (typing.Annotated[int, "a count"], 1, "abc"),
         ((str, os.PathLike), "a", 1),
     ],
 )

@@ -13,7 +13,6 @@ from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import describe, is_batch
 from asyncpipe.engine.randomness import current_call
 
-PAD_BY_FIELD = "Give pad= a dict of values by field"
 _TO_PAD = "; to pad them, pass pad="
 _TO_STACK = "; pad= covers only the arrays and lists of numbers in its fields, so make it one array"
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -106,8 +105,9 @@ class Collator:
             and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
         ):
             raise ValueError(f"{path} is {dtype}, which can't hold pad={fill}")
-        if fill not in (0, 1) and str(rows[0].dtype if dtype is None else dtype).endswith("bool"):
-            raise ValueError(f"{path} holds booleans, which can't hold pad={fill}. {PAD_BY_FIELD}")
+        is_mask = str(rows[0].dtype if dtype is None else dtype).endswith("bool")
+        if is_mask and fill not in (0, 1) and any(row.shape != shape for row in rows):
+            raise cannot_pad_booleans(path, fill)
         if fill % 1 and not (rows[0].is_floating_point() if dtype is None else dtype.kind in "fc"):
             raise ValueError(f"{path} holds integers, which can't hold pad={fill}")
         padded = [
@@ -151,6 +151,12 @@ class Collator:
             raise TypeError(f"{path} holds {dtype} values in some sample, which a tensor can't")
         stack = Stack(rows, dtype.newbyteorder("="), tensor)
         return stack if self.deferred else stack.build()
+
+
+def cannot_pad_booleans(what: str, fill: float) -> ValueError:
+    return ValueError(
+        f"{what} holds booleans, which can't hold pad={fill}. Give pad= a dict of values by field"
+    )
 
 
 def _pad_for(pad: Any, field: Any) -> Any:

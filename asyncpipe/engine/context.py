@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+DEFAULT_MAX_SKIPS = 100
 _IO_THREADS = 32
 _OWN = "own "
 
@@ -119,7 +120,7 @@ class Context:
     @property
     def nested_options(self) -> dict[str, Any]:
         """For the loader of a pipeline that a stage runs whole."""
-        limits = {"memory": self.share, "max_skips": self.max_skips}
+        limits = {"memory": self.share, "max_skips": max(self.max_skips, DEFAULT_MAX_SKIPS)}
         return {"world_size": 1, "debug": self.debug, **limits}
 
     def once(self, key: Hashable, create: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Self
 
 from asyncpipe.errors import Error, FormatError
@@ -84,7 +85,9 @@ class Extraction:
                         self._symlinks[self._place(name)] = name, target
                     else:
                         self._write(name, data)
-        self._link()
+        for path in self._link():  # They become what `zipfile` makes of any link.
+            os.unlink(path)
+            Path(path).write_bytes(os.fsencode(self._symlinks[path][1]))
 
     def _tar(self, plain: IO[bytes]) -> None:
         with tarfile.open(fileobj=plain, mode="r|", tarinfo=_StrictHeader) as archive:
@@ -101,7 +104,9 @@ class Extraction:
             while rest := archive.fileobj.read(_COPY_BYTES):  # Also reaches gzip's checksum.
                 if rest.strip(b"\0"):
                     raise FormatError("There is data after the archive's end marker.")
-        self._link()
+        if astray := self._link():
+            name, target = self._symlinks[astray[0]]
+            raise FormatError(f"The link {name!r} leads nowhere or outside, to {target!r}.")
 
     def _write(self, name: str, data: IO[bytes]) -> None:
         with open(self._place(name), "wb") as file:
@@ -119,20 +124,20 @@ class Extraction:
         elif target != path:
             shutil.copyfile(target, path)
 
-    def _link(self) -> None:
+    def _link(self) -> list[str]:
+        """Returns the paths of those that lead nowhere, or outside."""
         # Every member's folders exist by now, so a link in the way of one clashes with it.
-        for path, (name, target) in self._symlinks.items():
-            if not target:
-                raise FormatError(f"The link {name!r} leads nowhere.")
-            os.symlink(target, path)
+        for path, (_, target) in self._symlinks.items():
+            os.symlink(target or path, path)  # An empty one is refused, so it leads in a circle.
         # Only now, since a later link can change where an earlier one leads.
-        for path, (name, target) in self._symlinks.items():
-            try:
-                real = os.path.realpath(path, strict=True)
-            except OSError:
-                real = ""
-            if os.path.isabs(target) or not f"{real}/".startswith(f"{self._folder}/"):
-                raise FormatError(f"The link {name!r} leads nowhere or outside, to {target!r}.")
+        return [path for path in self._symlinks if not self._leads_inside(path)]
+
+    def _leads_inside(self, path: str) -> bool:
+        try:
+            real = os.path.realpath(path, strict=True)
+        except OSError:
+            return False
+        return not os.path.isabs(os.readlink(path)) and f"{real}/".startswith(f"{self._folder}/")
 
     def _place(self, name: str) -> str:
         """Its path, whose folders are made. No link exists while this is called."""

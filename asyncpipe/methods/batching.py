@@ -51,7 +51,9 @@ class BatchingMethods(Methods[T_co]):
     def unbatch(self: Methods[Iterable[U]]) -> Pipeline[U]: ...
     def unbatch(self) -> Pipeline[Any]:
         """The samples of each batch: a list, an array, a dict of those, or what `collate` made."""
-        return self._then(Unbatch(self._stage, _is_collated(self._stage)), "unbatch")
+        last = [stage for stage in self._stage.chain() if stage.signature][-1]
+        stage = Unbatch(self._stage, _is_collated(self._stage), not isinstance(last, Collate))
+        return self._then(stage, "unbatch")
 
     def bucket(
         self,

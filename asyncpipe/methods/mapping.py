@@ -197,7 +197,7 @@ class MappingMethods(Methods[T_co]):
             )
         arguments.one_of("missing", missing, ("raise", "skip", "none"))
         if merge is not None:
-            arguments.plain_function("merge", merge)
+            arguments.function("merge", merge)
             if into is not None:
                 raise ValueError("Give merge or into, not both.")
         stage = Join(self._stage, Table(table), arguments.key("key", key), merge, into, missing)

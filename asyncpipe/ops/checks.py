@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import numpy as np
 
@@ -74,7 +74,7 @@ def _check(value: Any, spec: Any, path: str) -> None:
 
 
 def _is_class(spec: Any) -> bool:
-    is_class = isinstance(get_origin(spec) or spec, type) or get_origin(spec) is Union
+    is_class = isinstance(get_origin(spec) or spec, type) or get_origin(spec) in (Union, Annotated)
     return is_class and not _dtype_name(spec)
 
 
@@ -82,6 +82,8 @@ def _classes(spec: Any) -> Any:
     """As `isinstance` takes them: `list[int]` is `list`."""
     if isinstance(spec, tuple) or get_origin(spec) in (Union, UnionType):
         return tuple(map(_classes, get_args(spec) or spec))
+    if get_origin(spec) is Annotated:
+        return _classes(get_args(spec)[0])
     return get_origin(spec) or spec
 
 

@@ -43,14 +43,25 @@ class Expand(Operator[Any]):
         return "raise"
 
     @property
+    def mark(self) -> tuple[str, ...]:
+        """Ends the cursor, where one without it counted something else."""
+        return ()
+
+    @property
     def replays(self) -> bool:
         return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
-        saved, given = cursor or (None, 0)
+        saved, given, *saved_mark = cursor or (None, 0)
+        mark = self.mark
         stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy)
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, points, origin in items:
+                if given and tuple(saved_mark) != mark and isinstance(value, (list, tuple)):
+                    raise StateError(
+                        f"The state counts the fields of a batch of '{self.name}', and not its "
+                        "samples. Start without the state, and call set_epoch()."
+                    )
                 count, held = 0, window(*points)
                 async with aclosing(self.children(ctx, value, origin)) as children:
                     while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
@@ -69,7 +80,7 @@ class Expand(Operator[Any]):
                         if (count := count + 1) > given:
                             skipper.in_a_row = 0
                             stats.items += 1
-                            yield pair[0], skipper.mark((held, count)), pair[1]
+                            yield pair[0], skipper.mark((held, count, *mark)), pair[1]
                         if ctx.pacer.due():
                             await ctx.pacer.pause()
                 if count < given:
@@ -86,6 +97,11 @@ class Expand(Operator[Any]):
 @dataclass(frozen=True, eq=False)
 class Unbatch(Expand):
     collated: bool  # Then a list of arrays is the fields of a tuple, and not samples.
+    from_afar: bool = False  # Whether other stages have come since it was collated.
+
+    @property
+    def mark(self) -> tuple[str, ...]:
+        return ("samples",) if self.collated and self.from_afar else ()
 
     @property
     def signature(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -72,14 +73,12 @@ class Join(Operator[Any]):
         stats = ctx.stats[self.name]
         try:
             table = await self.table.get(ctx, stats)
-            rows = table.values() if self.merge is None and self.into is None else ()
-            first = next((row for row in rows if row is not None), None)
         except Error:
             raise
         except Exception as error:
             raise locate(error, self.name, None, None) from error
         ctx.memo.check_input(f"{self.input}.{self.number}", f"a table of {len(table)} keys")
-        usual = first if isinstance(first, Mapping) else None
+        usual = cache(lambda: next((row for row in table.values() if row is not None), None))
         async with ctx.open(self.upstream, cursor) as items:
             async for item, position, origin in items:
                 try:
@@ -92,8 +91,8 @@ class Join(Operator[Any]):
                     stats.items += 1
                     yield joined, position, origin
 
-    def _joined(self, item: Any, table: Mapping[Any, Any], usual: Mapping[Any, Any] | None) -> Any:
-        """`usual` is one of the table's rows, if they are dicts."""
+    def _joined(self, item: Any, table: Mapping[Any, Any], usual: Callable[[], Any]) -> Any:
+        """`usual` gives a row whose fields a missing one is taken to have."""
         key = self.key(item)
         value = table.get(key, _ABSENT)
         if value is _ABSENT:
@@ -111,6 +110,6 @@ class Join(Operator[Any]):
             return with_field(item, self.into, value)
         if isinstance(item, Mapping) and isinstance(value, Mapping):
             return {**item, **value}
-        if isinstance(item, Mapping) and value is None and usual is not None:
-            return {**dict.fromkeys(usual), **item}
+        if isinstance(item, Mapping) and value is None and isinstance(usual(), Mapping):
+            return {**dict.fromkeys(usual()), **item}
         return item, value

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
-from asyncpipe.bridge.collation import PAD_BY_FIELD
+from asyncpipe.bridge.collation import cannot_pad_booleans
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
@@ -63,7 +63,7 @@ class Pack(Operator[dict[str, Any]]):
                         if room:
                             break
                     stats.items += 1
-                    yield self._row(pieces, room), (window(before, after), taken), begins
+                    yield self._row(pieces, room, begins), (window(before, after), taken), begins
                     pieces, room = [], self.row_length
                     if ctx.pacer.due():
                         await ctx.pacer.pause()
@@ -72,7 +72,7 @@ class Pack(Operator[dict[str, Any]]):
             stats.skipped += len(pieces)
         elif pieces:
             stats.items += 1
-            yield self._row(pieces, room), (window(after, after), 0), begins
+            yield self._row(pieces, room, begins), (window(after, after), 0), begins
 
     def _arrays(self, value: Any, origin: Origin) -> list[Array]:
         try:
@@ -82,11 +82,6 @@ class Pack(Operator[dict[str, Any]]):
             for each, array in zip(given, arrays, strict=True):
                 if not array.ndim or array.dtype.kind not in "biuf":
                     raise TypeError(f"pack() takes sequences of numbers, not {each!r:.60}")
-            for field, array in zip(self.fields, arrays, strict=True):
-                if array.dtype.kind == "b" and (fill := self._fill(field)) not in (0, 1):
-                    raise ValueError(
-                        f"{field!r} holds booleans, which can't hold pad={fill}. {PAD_BY_FIELD}"
-                    )
             if len(set(lengths := list(map(len, arrays)))) > 1:
                 raise ValueError(f"the fields {list(self.fields)} have the lengths {lengths}")
             if lengths[0] > self.row_length and self.overflow == "raise":
@@ -95,19 +90,18 @@ class Pack(Operator[dict[str, Any]]):
             raise locate(error, self.name, origin, value) from error
         return arrays
 
-    def _fill(self, field: str) -> Any:
-        return (self.pad[field] if isinstance(self.pad, Mapping) else self.pad) or 0
-
-    def _row(self, pieces: list[_Piece], room: int) -> dict[str, Any]:
+    def _row(self, pieces: list[_Piece], room: int, origin: Origin) -> dict[str, Any]:
         lengths = [len(piece[0]) for piece in pieces]
         row = {}
         for field, parts in zip(self.fields, zip(*pieces, strict=True), strict=True):
             joined = np.concatenate(parts)
             # Wide enough for any pad, and what an embedding takes.
             joined = joined.astype(np.int64, copy=False) if joined.dtype.kind in "iu" else joined
-            padding = np.full((room, *joined.shape[1:]), self._fill(field), joined.dtype)
+            fill = (self.pad[field] if isinstance(self.pad, Mapping) else self.pad) or 0
+            if room and joined.dtype.kind == "b" and fill not in (0, 1):
+                raise locate(cannot_pad_booleans(repr(field), fill), self.name, origin, None)
+            padding = np.full((room, *joined.shape[1:]), fill, joined.dtype)
             row[field] = np.concatenate([joined, padding]) if room else joined
-        positions = np.concatenate([*map(np.arange, lengths), np.zeros(room, np.int64)])
-        row.setdefault("position_ids", positions)
-        row.setdefault("segment_ids", np.repeat([*range(1, len(pieces) + 1), 0], [*lengths, room]))
+        row["position_ids"] = np.concatenate([*map(np.arange, lengths), np.zeros(room, np.int64)])
+        row["segment_ids"] = np.repeat([*range(1, len(pieces) + 1), 0], [*lengths, room])
         return row

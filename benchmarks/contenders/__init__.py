@@ -12,7 +12,7 @@ PEERS = {
         "dataloader": [f"{N}", f"{N + FEWER}"],
         "spdl_": [f"processes {N}", f"threads {N}", f"threads {2 * N}"],
         "grain_": [f"threads {N}", f"threads {2 * N}", f"processes {N}"],
-        "nodes": [f"thread {N}", f"thread {2 * N}"],
+        "nodes": [f"thread {N}", f"thread {2 * N}", f"process {N}"],
         "ray_data": ["default"],
     },
     "http": {
