@@ -34,7 +34,7 @@ PEERS = {
         "spdl_": [f"processes {N} 2", f"processes {N} 8", f"threads {FEWER} 2"],
         "huggingface": SHARDED,
     },
-    "jsonl": {"dataloader": SHARDED, "huggingface": SHARDED},
+    "jsonl": {"dataloader": SHARDED, "huggingface": SHARDED, "ray_data": ["default"]},
     "ready": {"dataloader": [f"{N}", f"{FEWER}", f"{2 * N}"], "grain_": [f"processes {N}"]},
     "async": {"streamable_": ["1"], "streamable_at_once": ["64", "8"], "nodes": ["inline"]},
 }

@@ -13,7 +13,14 @@ ray.data.DataContext.get_current().enable_progress_bars = False
 
 def batches(row, root, setting):
     work = row.work
-    files = ray.data.read_binary_files(shuffled(urls(row, root)))
-    images = files.map_batches(lambda rows: {"x": stacked(work, rows["bytes"])}, batch_size=BATCH)
-    for batch in images.iter_batches(batch_size=BATCH):
+    if row.kind == "jsonl":
+        samples = ray.data.read_json(urls(row, root), lines=True).map_batches(
+            lambda rows: {"x": stacked(work, [{"text": text} for text in rows["text"]])},
+            batch_size=BATCH,
+        )
+    else:
+        samples = ray.data.read_binary_files(shuffled(urls(row, root))).map_batches(
+            lambda rows: {"x": stacked(work, rows["bytes"])}, batch_size=BATCH
+        )
+    for batch in samples.iter_batches(batch_size=BATCH):
         yield batch["x"]
