@@ -32,7 +32,7 @@ def checkout(tmp_path):
 
 def check_install(requirement, folder):
     """Install into a new environment that borrows only the dependencies, and run the README."""
-    venv.create(folder / "env")
+    venv.create(folder / "env", symlinks=True)  # A copy of conda's Python loses its libraries.
     python = folder / "env/bin/python"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
     (packages,) = folder.glob("env/lib/*/site-packages")

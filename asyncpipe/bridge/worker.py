@@ -2,7 +2,6 @@
 
 import fcntl
 import gc
-import importlib
 import os
 import select
 import signal
@@ -70,7 +69,7 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
 def _adopt(argv: list[str], path: list[str], folder: str, environment: dict[str, str]) -> None:
     """The parent's, as they are now and not as they were when the template started."""
     sys.argv, sys.path[:] = argv, path
-    importlib.invalidate_caches()
+    sys.path_importer_cache.clear()  # `invalidate_caches` would import dozens of modules.
     with suppress(OSError):
         os.chdir(folder)
     os.environ.clear()
