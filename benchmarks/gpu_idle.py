@@ -1,6 +1,7 @@
 """How long the GPU waits for data, beside `DataLoader(pin_memory=True)` at its best setting.
 
 Samples are ready arrays and a step is a kernel of fixed length, so what is left is the way there.
+DataLoader's 16 workers need some 3 GB of /dev/shm.
 """
 
 import statistics
@@ -58,6 +59,7 @@ def main() -> None:
     shares: dict[str, list[float]] = {name: [] for name in contenders}
     for name in list(contenders) * ROUNDS:
         shares[name].append(idle_share(contenders[name]()))
+        print(f"{name}: {shares[name][-1]:.1%}", file=sys.stderr)
     print(torch.cuda.get_device_name())
     for name, each in shares.items():
         print(f"{name}: idle {statistics.median(each):.1%} ({min(each):.1%} to {max(each):.1%})")
