@@ -34,4 +34,16 @@ class Gpu:
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(copied)
         for tensor in tensors:
-            tensor.record_stream(stream)  # Or the side stream could reuse it while in use.
+            for part in _dense_parts(tensor):
+                part.record_stream(stream)  # Or the side stream could reuse it while in use.
+
+
+def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """A sparse tensor has no `record_stream` of its own."""
+    if tensor.layout is torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return (tensor,)

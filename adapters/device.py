@@ -93,8 +93,11 @@ class Transfer:
 
 
 def _pin(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and not value.is_cpu:
-        return value
+    if isinstance(value, torch.Tensor):
+        if not value.is_cpu:
+            return value
+        if value.layout is torch.strided and not value.is_nested and 0 in value.stride():
+            value = value.contiguous()  # torch can't pin what `expand` gives.
     pinned = value.pin_memory()
     return value if pinned is None else pinned
 

@@ -48,6 +48,7 @@ def idle_share(batches: Iterable[torch.Tensor]) -> float:
         batch.sum()
         end.record()
         steps.append((start, end))
+        steps[-2:][0][1].synchronize()  # As a trainer that logs the last step's loss.
     torch.cuda.synchronize()
     del steps[:WARM_UP]
     return 1 - sum(start.elapsed_time(end) for start, end in steps) / steps[0][0].elapsed_time(end)

@@ -169,6 +169,19 @@ def test_the_order_of_cuda_calls(cuda_calls):
     assert on_consumer == one_batch(first, ("new stream", gpu)) + one_batch(second)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_sparse_tensor_is_held_by_its_parts(cuda_calls, layout):
+    list(ap.source([torch.eye(2).to_sparse(layout=layout)]).to_torch(device="cuda"))
+    held = [call for _, call, _ in cuda_calls if call == "hold"]
+    assert len(held) == (2 if layout is torch.sparse_coo else 3)
+
+
+def test_an_expanded_tensor_is_made_whole_to_be_pinned(cuda_calls):
+    (batch,) = ap.source([torch.ones(1).expand(5)]).to_torch(pin_memory=True)
+    assert (batch.stride(), batch.tolist()) == ((1,), [1] * 5)
+
+
 def test_a_pinning_function_may_reuse_its_buffer(cuda_calls):
     def pin(batch):
         cuda_calls.append((None, "fill", None))
