@@ -9,6 +9,7 @@ from asyncpipe.engine.items import describe
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.ops.mapping import Map
+from asyncpipe.ops.prefetch import Prefetch
 
 # Parts of the time.
 _NEGLIGIBLE_WAIT = 0.1
@@ -88,6 +89,8 @@ def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
     for stage in stages:
         if (origin := stats[stage.name]._calling) is not None:
             return f"'{stage.name}' on {describe(origin)}"
+    ahead = {each for stage in stages if _is_ahead(stage, stats) for each in stage.chain()}
+    stages = [stage for stage in stages if stage not in ahead] or stages
     suspects = [stage for stage in stages if stage.remedy and not stats[stage.name].busy_s]
     for stage in reversed(stages):
         for queue in stats[stage.name].watched():
@@ -105,3 +108,9 @@ def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
         if (origin := stats[stage.name]._expanding) is not None:
             return f"'{stage.name}' on {describe(origin)}"
     return " or ".join(f"'{stage.name}'" for stage in suspects or stages[:1])
+
+
+def _is_ahead(stage: Stage[Any], stats: Mapping[str, StageStats]) -> bool:
+    """Whether it has results that are not being asked for, which clears all that is above it."""
+    queues = list(stats[stage.name].watched()) if isinstance(stage, (Map, Prefetch)) else []
+    return any(map(len, queues)) and not any(queue.starved() for queue in queues)

@@ -244,6 +244,25 @@ def test_a_long_wait_for_a_generator_names_its_sample(tmp_path, logged):
     assert logged[-1].endswith("Waiting for 'items of flat_map(stuck)' on item 1.")
 
 
+@pytest.mark.parametrize("method", ["map", "flat_map"])
+def test_a_long_wait_does_not_blame_a_stage_that_is_ahead(tmp_path, logged, method):
+    async def slow(n):
+        await asyncio.to_thread(wait_for, tmp_path / "logged") if n == 2 else None
+        return n
+
+    async def slow_items(n):
+        yield await slow(n)
+
+    async def stuck(items):
+        async for item in items:
+            await asyncio.to_thread(wait_for, tmp_path / "logged")
+            yield item
+
+    above = getattr(ap.source(range(3)), method)(slow if method == "map" else slow_items)
+    assert list(above.prefetch(50).pipe(stuck).loader(warn_after=0.5)) == [0, 1, 2]
+    assert logged[-1].endswith("Waiting for 'pipe(stuck)'.")
+
+
 def test_a_long_wait_names_the_file_and_hides_its_signature(tmp_path, logged, server):
     urls = [server.put(f"{n}.tar", shard_bytes(n, 2)) + "?signature=dummy" for n in range(2)]
     server.fault = lambda request: wait_for(tmp_path / "logged") if "1" in request.path else None
