@@ -261,5 +261,6 @@ def test_a_stored_state_of_unbatch_resumes_unless_it_counted_fields():
     dicts, tuples = [{"n": n} for n in range(12)], [(n, -n) for n in range(12)]
     assert resumed(dicts, stored["dicts"]) == dicts[1:]
     assert resumed(tuples, None) == tuples[1:]
+    assert resumed(list("abcdefghijkl"), stored["dicts"]) == list("bcdefghijkl")
     with pytest.raises(ap.StateError, match="counts the fields"):
         resumed(tuples, stored["tuples"])

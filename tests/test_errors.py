@@ -167,14 +167,9 @@ def test_a_wrong_argument_fails_at_the_call(call, kind, message):
         call()
 
 
-async def later(*values):
-    return values
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda pipe: pipe.expect(later), "plain function"),
         (lambda pipe: pipe.decode(batch_size=2), "no batch_size"),
         (lambda pipe: pipe.filter(bool, workers=2), "no option workers=.*concurrency"),
     ],

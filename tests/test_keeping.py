@@ -175,3 +175,8 @@ def test_an_endless_input_is_found_among_several():
         ap.zip(short, endless, strict=False),
     ):
         assert list(pipe.materialize())
+
+
+def test_a_cache_of_several_inputs_may_be_ended_below_it(tmp_path):
+    endless = ap.concat(ap.source([1]), ap.source([2]).repeat())
+    assert list(endless.cache(tmp_path).take(3)) == [1, 2, 2]

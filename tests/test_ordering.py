@@ -1,5 +1,6 @@
 """sample, split, skip, repeat, select, expect and indexing."""
 
+import asyncio
 import os
 import random
 import typing
@@ -196,6 +197,22 @@ def test_select():
 
 
 SAMPLE = {"image": np.zeros((2, 5, 3), np.uint8), "label": 1, "box": {"xy": torch.zeros(2)}}
+
+
+@pytest.mark.parametrize("debug", [False, True])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_expect_awaits_an_async_test(wrapped, debug):
+    async def is_even(n):
+        await asyncio.sleep(0)
+        return n % 2 == 0
+
+    test = (lambda n: is_even(n)) if wrapped else is_even
+    source, spec = ap.source([{"a": n, "b": n // 2} for n in range(6)]), {"a": test, "b": test}
+    kept = source.expect(spec, on_error="skip").loader(debug=debug)
+    assert [sample["a"] for sample in kept] == [0, 4]
+    assert source.expect(spec)[4] == {"a": 4, "b": 2}
+    with pytest.raises(ap.StageError, match=r"item 1.*the item\['a'\] fails"):
+        list(source.expect(spec).loader(debug=debug))
 
 
 def test_expect_passes_what_fits():

@@ -150,7 +150,7 @@ class OrderingMethods(Methods[T_co]):
 
     def materialize(self) -> Pipeline[T_co]:
         """The items so far, made once as epoch 0 and kept in memory, and so indexed."""
-        self._require_fixed("materialize()")
+        self._require_fixed("materialize()", read_whole=True)
         return self._then(Materialize(self._stage), "materialize")
 
     def cache(
@@ -160,29 +160,35 @@ class OrderingMethods(Methods[T_co]):
 
         Change `version` whenever a function or the data above it changes.
         """
-        self._require_fixed("cache()")
+        self._require_fixed("cache()", read_whole=False)
         if not isinstance(version, (str, int, type(None))):
             raise TypeError(f"version must be a string or an integer, not {version!r}.")
         return self._then(
             Cache(self._stage, arguments.local_folder("path", path), version), "cache"
         )
 
-    def _require_fixed(self, call: str) -> None:
+    def _require_fixed(self, call: str, read_whole: bool) -> None:
         for stage in self._stage.chain():
             if stage.shuffles:
                 raise ValueError(
                     f"{call} would keep the order that '{stage.name}' gives in epoch 0 for every "
                     f"epoch. Move '{stage.name}' after it."
                 )
-        if (endless := _endless(self._stage)) is not None:
+        if (endless := _endless(self._stage, read_whole)) is not None:
             raise ValueError(f"{call} needs an end, which '{endless.name}' never reaches.")
 
 
-def _endless(stage: Stage[Any]) -> Stage[Any] | None:
-    """The stage that keeps this one from ending, if that is certain."""
+def _endless(stage: Stage[Any], read_whole: bool) -> Stage[Any] | None:
+    """The stage that keeps this one from ending.
+
+    Among several inputs, only what is sure to hang counts: a queue may be shut down, and a later
+    `take` may end what is not read whole.
+    """
     if stage.endless or isinstance(stage, (Take, Pipe)):
         return stage if stage.endless else None
-    found = list(map(_endless, stage.inputs))
+    found = [_endless(each, read_whole) for each in stage.inputs]
+    if len(found) > 1:
+        found = [each if read_whole and isinstance(each, Repeat) else None for each in found]
     if isinstance(stage, Mix):
         found = [each for each, weight in zip(found, stage.weights, strict=True) if weight]
     stops_with_one = isinstance(stage, Zip) or (isinstance(stage, Mix) and stage.stop == "first")

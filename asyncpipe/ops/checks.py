@@ -1,15 +1,18 @@
 """The functions behind `select` and `expect`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin
 
 import numpy as np
 
 from asyncpipe.engine.fields import Field, get_field
+
+_Later: TypeAlias = tuple[Awaitable[Any], Callable[[], Exception]]  # A verdict, and its error.
 
 
 def select(fields: tuple[Field, ...]) -> Callable[[Any], Any]:
@@ -30,16 +33,22 @@ class Expect:
         _validate(self.spec)
 
     def __call__(self, item: Any) -> Any:
-        _check(item, self.spec, "the item")
-        return item
+        later = _check(item, self.spec, "the item")
+        first = next(later, None)
+        return item if first is None else _after(chain([first], later), item)
+
+
+async def _after(tests: Iterator[_Later], item: Any) -> Any:
+    for verdict, error in tests:
+        if not await verdict:
+            raise error()
+    return item
 
 
 def _validate(spec: Any) -> None:
     if isinstance(spec, Mapping) or (isinstance(spec, tuple) and not _is_shape(spec)):
         for part in spec.values() if isinstance(spec, Mapping) else spec:
             _validate(part)
-    elif inspect.iscoroutinefunction(spec):
-        raise TypeError("A test must be a plain function. Give an async one to filter() or map().")
     elif not (
         _is_shape(spec) or _dtype_name(spec) or callable(spec) or isinstance(spec, UnionType)
     ):
@@ -48,10 +57,11 @@ def _validate(spec: Any) -> None:
         )
 
 
-def _check(value: Any, spec: Any, path: str) -> None:
+def _check(value: Any, spec: Any, path: str) -> Iterator[_Later]:
+    """Raises what it can tell now, and yields the tests that have to be awaited."""
     if isinstance(spec, Mapping):
         for field, part in spec.items():
-            _check(get_field(value, field), part, f"{path}[{field!r}]")
+            yield from _check(get_field(value, field), part, f"{path}[{field!r}]")
     elif _is_shape(spec):
         shape = tuple(value.shape if hasattr(value, "shape") else np.shape(value))
         pairs = zip(spec, shape, strict=False)
@@ -59,7 +69,7 @@ def _check(value: Any, spec: Any, path: str) -> None:
             raise ValueError(f"{path} has the shape {shape}, not {spec}")
     elif isinstance(spec, tuple) and not all(map(_is_class, spec)):
         for part in spec:
-            _check(value, part, path)
+            yield from _check(value, part, path)
     elif wanted := _dtype_name(spec):
         found = str(getattr(value, "dtype", type(value).__name__)).removeprefix("torch.")
         if found != wanted:
@@ -69,8 +79,14 @@ def _check(value: Any, spec: Any, path: str) -> None:
             raise TypeError(
                 f"{path} is {type(value).__name__}, not {getattr(spec, '__name__', spec)}"
             )
-    elif not spec(value):
-        raise ValueError(f"{path} fails {getattr(spec, '__name__', 'its test')}: {value!r:.80}")
+    elif inspect.isawaitable(verdict := spec(value)):
+        yield verdict, partial(_failed, value, spec, path)
+    elif not verdict:
+        raise _failed(value, spec, path)
+
+
+def _failed(value: Any, test: Any, path: str) -> Exception:
+    return ValueError(f"{path} fails {getattr(test, '__name__', 'its test')}: {value!r:.80}")
 
 
 def _is_class(spec: Any) -> bool:

@@ -57,7 +57,7 @@ class Expand(Operator[Any]):
         stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy)
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, points, origin in items:
-                if given and tuple(saved_mark) != mark and isinstance(value, (list, tuple)):
+                if given and tuple(saved_mark) != mark and _is_fields(value):
                     raise StateError(
                         f"The state counts the fields of a batch of '{self.name}', and not its "
                         "samples. Start without the state, and call set_epoch()."
@@ -114,8 +114,13 @@ class Unbatch(Expand):
             yield sample, origin[number] if own else child(origin, number)
 
 
+def _is_fields(collated: Any) -> bool:
+    """Collation makes a list of a tuple's fields, but also of text samples."""
+    return isinstance(collated, (list, tuple)) and not isinstance(collated[0], (str, bytes))
+
+
 def _rows(batch: Any, collated: bool) -> list[Any]:
-    if collated and isinstance(batch, (list, tuple)) and not isinstance(batch[0], (str, bytes)):
+    if collated and _is_fields(batch):
         return list(zip(*(_rows(column, True) for column in batch), strict=True))
     if isinstance(batch, Mapping):
         columns = {name: _rows(column, collated) for name, column in batch.items()}
