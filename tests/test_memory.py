@@ -1,6 +1,8 @@
 """Promise 4: look-ahead is bounded in items and in bytes."""
 
 import asyncio
+import contextvars
+import gc
 import itertools
 import weakref
 from dataclasses import dataclass
@@ -168,6 +170,25 @@ def test_delivered_items_are_let_go():
 
     pipe = ap.source(range(5000)).map(Sample, executor="thread", concurrency=1).shuffle(50)
     assert max(len(alive) for _ in pipe) < 700
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_results_are_let_go_after_a_burst_of_calls(ordered):
+    alive, contexts = weakref.WeakSet(), []
+
+    class Sample:
+        def __init__(self):
+            alive.add(self)
+
+    async def fetch(n):
+        contexts.append(contextvars.copy_context())  # As a pooled connection keeps its opener's.
+        await asyncio.sleep(0.01)
+        return Sample()
+
+    pipe = ap.source(range(500)).map(fetch, concurrency=100, ordered=ordered)
+    assert sum(1 for _ in pipe) == 500
+    gc.collect()
+    assert not alive
 
 
 def peak_growth(folder, pipes):

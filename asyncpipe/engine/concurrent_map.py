@@ -157,8 +157,10 @@ class ConcurrentMap:
                 self._result_bytes -= chunk.size
                 self._recruit(scope)
                 self._handed_on.notify()
-                for item in chunk.results or ():
-                    yield item
+                # Idle runners, and connections that a call opened, still refer to the chunk.
+                results, chunk.results = deque(chunk.results or ()), []
+                while results:
+                    yield results.popleft()
         if self._input_error is not None:
             raise self._input_error
 

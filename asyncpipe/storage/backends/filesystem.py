@@ -219,6 +219,7 @@ class Native(Filesystem):
             raise
         finally:
             _azure_replies.reset(token)
+            replies.clear()  # A pooled connection keeps the context that it was opened in.
 
 
 class _Instance:
