@@ -225,7 +225,7 @@ class ConcurrentMap:
         coming = self._running_items * self._estimate if running >= _STEADY_FROM else 0
         if self._result_bytes + coming >= _AMPLE_BYTES and finished >= 2:
             # More may gather behind a slow one, since the next stage is waiting meanwhile.
-            plenty = self._result_bytes >= 4 * _AMPLE_BYTES and finished >= executor.concurrency
+            plenty = self._result_bytes >= 2 * _AMPLE_BYTES and finished >= executor.concurrency
             if plenty or self._can_hand_on():
                 return False
         return self._started < executor.look_ahead and self._free_bytes() >= self._estimate
