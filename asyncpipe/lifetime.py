@@ -1,10 +1,12 @@
 """All that a loader has to release: passes, connections, threads, workers and its own loop."""
 
 import asyncio
+import atexit
 import os
 import signal
 import sys
 import threading
+import weakref
 from typing import Any
 
 from asyncpipe.adapters.sync import BackgroundLoop, running_loop
@@ -13,6 +15,8 @@ from asyncpipe.engine.run import Run
 from asyncpipe.engine.threads import Threads
 
 CLOSED = "The loader is closed. Make a new one with pipe.loader()."
+
+_lifetimes: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
 
 
 class Lifetime:
@@ -25,6 +29,7 @@ class Lifetime:
         self._background: BackgroundLoop | None = None
         # Only for loops on which they are sure to be closed. Elsewhere a pass has its own.
         self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
+        _lifetimes.add(self)
 
     def start_here(self, run: Run[Any]) -> None:
         """Run a pass on the running loop."""
@@ -92,3 +97,14 @@ def _interrupt_again() -> None:
         timer = threading.Timer(0.02, signal.pthread_kill, (main.ident, signal.SIGINT))
         timer.daemon = True
         timer.start()
+
+
+def _end_all() -> None:
+    """A client's finalizer may close its sockets, which crashes a loop that is still reading."""
+    for lifetime in list(_lifetimes):
+        lifetime.collect()
+
+
+# Exit handlers run last to first, and the first finalizer registers the one that runs them all.
+weakref.finalize(_end_all, int).detach()
+atexit.register(_end_all)

@@ -209,5 +209,5 @@ def run_script(folder, source, *args):
     done = subprocess.run(
         [*script(folder, source), *args], capture_output=True, text=True, timeout=90, cwd=folder
     )
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    assert (done.returncode, done.stderr) == (0, ""), f"exit {done.returncode}: {done.stderr}"
     return done.stdout

@@ -273,6 +273,29 @@ def test_a_script_that_stops_early_exits_quietly(store, tmp_path):
     assert run_script(tmp_path, source) == "0-0\n"
 
 
+@on("moto-s3fs", "gcs", "azure")
+def test_no_other_thread_closes_connections_at_exit_even_if_the_loop_is_held(store, tmp_path):
+    store.put(**{"0.tar": shard_bytes(0, 2, 10)})
+    source = f"""
+        import asyncio, sys, threading, time
+        import aiohttp
+
+        def close(connector, *args, real=aiohttp.BaseConnector._close, **kwargs):
+            if threading.current_thread().name != "asyncpipe":
+                print("closed from", threading.current_thread().name)
+            return real(connector, *args, **kwargs)
+
+        sys.modules["obstore"] = None
+        aiohttp.BaseConnector._close = close
+        files = ap.files("{store.root}/0.tar", storage=ap.Storage({store.options}))
+        loops = iter(files.read_tar().map(lambda _: asyncio.get_running_loop()))
+        held = threading.Event()
+        next(loops).call_soon_threadsafe(lambda: (held.set(), time.sleep(60)))
+        print(held.wait(30))
+    """
+    assert run_script(tmp_path, source) == "True\n"
+
+
 def test_an_async_filesystem_runs_on_the_loop_and_a_blocking_one_does_not():
     class Async(AsyncFileSystem):
         async def _cat_file(self, path, start=None, end=None):

@@ -203,7 +203,9 @@ class Native(Filesystem):
         return instance.fs, self._kind._strip_protocol(url)
 
     async def _open(self, url: str) -> "_Instance":
-        return await self._threads.run(_Instance, url, self._options)  # It may seek credentials.
+        instance = await self._threads.run(_Instance, url, self._options)  # May seek credentials.
+        await instance.start()
+        return instance
 
     async def _call(self, url: str, method: str, **arguments: Any) -> Any:
         fs, path = await self._locate(url)
@@ -231,11 +233,17 @@ class _Instance:
         self.fs = fsspec.core.url_to_fs(url, **options)[0]
         # adlfs's finalizers would keep it alive, and then fail at exit for want of a loop.
         if hasattr(self.fs, "service_client"):
-            for reference in weakref.getweakrefs(self.fs):
-                if isinstance(finalizer := reference.__callback__, weakref.finalize):
-                    finalizer.detach()
+            for finalizer in _finalizers(self.fs):
+                finalizer.detach()
             # These are the only options that adlfs passes on to a download.
             getattr(self.fs, "_timeout_kwargs", {})["raw_response_hook"] = _note_azure_reply
+
+    async def start(self) -> None:
+        """At exit, finalizers would close its sockets from the main thread, and crash the loop."""
+        if any(kind.__name__ == "GCSFileSystem" for kind in type(self.fs).__mro__):
+            await self.fs._set_session()  # Or its first request would add one later.
+        for finalizer in _finalizers(self.fs):
+            finalizer.atexit = False
 
     async def aclose(self) -> None:
         parts = (getattr(self.fs, name, None) for name in _CLOSABLE)
@@ -246,6 +254,11 @@ class _Instance:
             if close is not None:
                 with suppress(Exception):
                     await close()
+
+
+def _finalizers(of: object) -> "list[weakref.finalize[Any, Any]]":
+    callbacks = (reference.__callback__ for reference in weakref.getweakrefs(of))
+    return [callback for callback in callbacks if isinstance(callback, weakref.finalize)]
 
 
 def _note_azure_reply(reply: Any) -> None:
