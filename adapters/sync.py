@@ -10,6 +10,10 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.signal import Signal
 
+# uvloop needs it later, and it refuses to load once the main thread has ended.
+with suppress(RuntimeError):
+    import concurrent.futures.thread  # noqa: F401
+
 T = TypeVar("T")
 
 

@@ -101,10 +101,15 @@ def _interrupt_again() -> None:
 
 def _end_all() -> None:
     """A client's finalizer may close its sockets, which crashes a loop that is still reading."""
-    for lifetime in list(_lifetimes):
-        lifetime.collect()
+    ours = [lifetime for lifetime in _lifetimes if lifetime.pid == os.getpid()]
+    for lifetime in ours:
+        if not lifetime.resources.closed:
+            lifetime._signal()
+    for lifetime in ours:
+        lifetime.resources.join()
 
 
-# Exit handlers run last to first, and the first finalizer registers the one that runs them all.
+# At exit, finalizers run youngest first, so ours is made just before. They run from an exit
+# handler that the first finalizer registers, and handlers too run youngest first.
 weakref.finalize(_end_all, int).detach()
-atexit.register(_end_all)
+atexit.register(weakref.finalize, _end_all, _end_all)

@@ -266,7 +266,9 @@ class Loader(Generic[T_co]):
         return lifetime
 
     def _own_lifetime(self) -> Lifetime:
-        if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
+        ended_by_exit = self._lifetime.resources.closed and not self._closed
+        # Threads and workers don't survive a fork.
+        if ended_by_exit or self._lifetime.pid != os.getpid():
             self._lifetime = self._new_lifetime()
         return self._lifetime
 

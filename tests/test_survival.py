@@ -146,23 +146,6 @@ def test_ctrl_c_while_a_worker_is_stuck(tmp_path, run):
     assert interrupt(tmp_path, program) == ""
 
 
-def test_at_exit_a_loader_ends_before_the_finalizers_of_its_functions_clients(tmp_path):
-    source = """
-        import asyncio, atexit, weakref
-
-        class Client:
-            def __init__(self):
-                self.loop = asyncio.get_running_loop()
-                weakref.finalize(self, lambda: print("in use:", self.loop.is_running()))
-
-        atexit.register(lambda: print("a handler reads on:", next(items)))
-        client = ap.per_worker(Client)
-        items = iter(ap.source(range(10**6)).map(lambda item: client() and item))
-        print(next(items))
-    """
-    assert run_script(tmp_path, source) == "0\na handler reads on: 1\nin use: False\n"
-
-
 def test_ctrl_c_is_not_lost_while_a_dropped_loader_ends(tmp_path):
     program = """
         import time

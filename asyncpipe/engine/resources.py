@@ -34,6 +34,7 @@ class Resources:
     def __init__(self) -> None:
         self._held: dict[str, Resource] = {}
         self.closed = False
+        self._deadline = 0.0
 
     def get(self, key: str, create: Callable[[], R]) -> R:
         if key not in self._held:
@@ -43,20 +44,24 @@ class Resources:
         return cast(R, self._held[key])
 
     def close(self) -> None:
+        if not self.closed:
+            self._deadline = time.monotonic() + _JOIN_SECONDS
         self.closed = True
         for resource in list(self._held.values()):
             resource.close()
 
     def join(self) -> None:
+        """The time counts from `close`, so waits for several loaders don't add up."""
         try:
-            self._join_by(time.monotonic() + _JOIN_SECONDS)
+            self._join_each()
         except KeyboardInterrupt:  # The rest still have sockets to close.
-            self._join_by(time.monotonic())
+            self._deadline = time.monotonic()
+            self._join_each()
             raise
 
-    def _join_by(self, deadline: float) -> None:
+    def _join_each(self) -> None:
         for resource in list(self._held.values()):
-            resource.join(deadline)
+            resource.join(self._deadline)
 
 
 class Connections:
