@@ -6,6 +6,11 @@ import sys
 import pytest
 from helpers import run_script, script, shard_bytes
 
+starts_threads_late = pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3),
+    reason="this Python starts no thread once the main one has ended",
+)
+
 
 @pytest.mark.parametrize("left", ["open", "dropped by a thread"])
 def test_a_loader_ends_before_the_finalizers_of_its_functions_clients(tmp_path, left):
@@ -30,7 +35,8 @@ def test_a_loader_ends_before_the_finalizers_of_its_functions_clients(tmp_path, 
         if {left == "open"}:
             next(items := iter(pipe))
         else:
-            threading.Thread(target=lambda: next(iter(pipe))).start()
+            (thread := threading.Thread(target=lambda: next(iter(pipe)))).start()
+            thread.join()
     """
     assert run_script(tmp_path, source) == "in use: False\n"
 
@@ -50,6 +56,7 @@ print(next(items := iter(loader)))
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "0\n1\n2 4950\n")
 
 
+@starts_threads_late
 def test_a_finalizer_can_take_the_state_and_begin_a_new_pass(tmp_path):
     source = """
         import weakref
@@ -92,6 +99,7 @@ def test_ctrl_c_ends_the_wait_for_stuck_loaders(tmp_path):
     assert done.stderr.count("\nKeyboardInterrupt") == 1, done.stderr
 
 
+@starts_threads_late
 def test_a_thread_that_outlives_the_main_one_can_start_a_loader(tmp_path, server):
     (tmp_path / "1.tar").write_bytes(shard_bytes(1, 10))
     source = f"""
