@@ -73,8 +73,16 @@ class BackgroundLoop:
             if self._before_end is not None:
                 await self._before_end()
 
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+        runner = asyncio.Runner(loop_factory=lambda: self._loop)
+        try:
             runner.run(main())
+        finally:
+            try:
+                runner.close()
+            except RuntimeError:
+                # At exit, Python 3.12.0 to 3.12.2 refuse the thread that ends the loop's executor.
+                if threading.main_thread().is_alive():
+                    raise
 
 
 def run(awaitable: Awaitable[T]) -> T:
