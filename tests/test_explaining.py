@@ -8,7 +8,6 @@ import time
 from itertools import pairwise
 
 import pytest
-import torch
 from helpers import shard_bytes
 
 import asyncpipe as ap
@@ -129,6 +128,8 @@ def test_a_bottleneck_in_other_shapes_of_pipeline(pipe, named):
 
 
 def test_an_iterable_dataset_without_workers_is_named():
+    import torch  # Not above, or workers would spend these short runs importing it.
+
     class Numbers(torch.utils.data.IterableDataset):
         def __iter__(self):
             return numbers()
