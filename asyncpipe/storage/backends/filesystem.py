@@ -239,11 +239,12 @@ class _Instance:
             getattr(self.fs, "_timeout_kwargs", {})["raw_response_hook"] = _note_azure_reply
 
     async def start(self) -> None:
-        """At exit, finalizers would close its sockets from the main thread, and crash the loop."""
+        """At exit, gcsfs would close its sockets from the main thread, and crash a busy loop."""
         if any(kind.__name__ == "GCSFileSystem" for kind in type(self.fs).__mro__):
             await self.fs._set_session()  # Or its first request would add one later.
-        for finalizer in _finalizers(self.fs):
-            finalizer.atexit = False
+            for finalizer in _finalizers(self.fs):
+                if (held := finalizer.peek()) and held[1] == self.fs.close_session:
+                    finalizer.atexit = False
 
     async def aclose(self) -> None:
         parts = (getattr(self.fs, name, None) for name in _CLOSABLE)
