@@ -6,6 +6,7 @@ import os
 import weakref
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
+from asyncpipe import exiting
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.run import Run
 from asyncpipe.errors import Error
@@ -30,7 +31,7 @@ class Pass(Generic[T_co]):
         self._loader = loader
         self._owns_loader = owns_loader
         self._run: Run[T_co] | None = None
-        self._over = self._closed = False
+        self._over = self._closed = self._took_one = False
 
     def __iter__(self) -> Self:
         return self
@@ -96,10 +97,13 @@ class Pass(Generic[T_co]):
         self._on_callers_loop = not blocking
         self._position = self._loader._position
         self._pid = os.getpid()
-        self._leave = weakref.finalize(
-            self, _leave, weakref.ref(self._loader), weakref.ref(self._run)
-        )
+        self._leave = self._new_finalizer(self._run)
         return self._run
+
+    def _new_finalizer(self, run: Run[T_co]) -> weakref.finalize[Any, Any]:
+        leave = weakref.finalize(self, _leave, weakref.ref(self._loader), weakref.ref(run))
+        self._loader._lifetime.leave_pass = leave
+        return leave
 
     def _check_can_wait(self, run: Run[T_co], blocking: bool) -> None:
         if self._pid != os.getpid():
@@ -119,6 +123,7 @@ class Pass(Generic[T_co]):
             raise
         if item is None:
             self._over = True
+            self._leave.detach()
             if loader._run is run:
                 drained = loader._drain.asked  # Then the epoch is left part way, as by `break`.
                 loader._run, loader._drain, loader._consumer = None, Drain(), None
@@ -126,6 +131,10 @@ class Pass(Generic[T_co]):
                 if not drained:
                     loader._end_epoch()
             return None
+        if not self._took_one:
+            # Younger than the clients that made this item, so at exit it runs before theirs.
+            self._took_one, older, self._leave = True, self._leave, self._new_finalizer(run)
+            older.detach()
         self._position.cursor = item[1]
         self._position.delivered += 1
         loader._monitor.took(self._position, loader._known_length)
@@ -136,3 +145,4 @@ def _leave(loader_ref: weakref.ref[Loader[Any]], run_ref: weakref.ref[Run[Any]])
     loader = loader_ref()
     if loader is not None and loader._run is run_ref():
         loader._stop(_CLOSED)
+    exiting.end_unread()

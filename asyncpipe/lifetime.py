@@ -1,7 +1,6 @@
 """All that a loader has to release: passes, connections, threads, workers and its own loop."""
 
 import asyncio
-import atexit
 import os
 import signal
 import sys
@@ -16,8 +15,6 @@ from asyncpipe.engine.threads import Threads
 
 CLOSED = "The loader is closed. Make a new one with pipe.loader()."
 
-_lifetimes: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
-
 
 class Lifetime:
     """Apart from the loader, so that a finalizer can hold it when the loader is collected."""
@@ -29,7 +26,11 @@ class Lifetime:
         self._background: BackgroundLoop | None = None
         # Only for loops on which they are sure to be closed. Elsewhere a pass has its own.
         self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
-        _lifetimes.add(self)
+        self.leave_pass: weakref.finalize[Any, Any] | None = None  # The latest pass's finalizer.
+
+    @property
+    def being_read(self) -> bool:
+        return self.leave_pass is not None and self.leave_pass.alive
 
     def start_here(self, run: Run[Any]) -> None:
         """Run a pass on the running loop."""
@@ -48,11 +49,11 @@ class Lifetime:
         self._connections.setdefault(asyncio.get_running_loop(), Connections())
 
     def close(self) -> None:
-        if self._signal():
+        if self.signal():
             self.resources.join()
 
     async def aclose(self) -> None:
-        if self._signal():
+        if self.signal():
             joiner = Threads(1)
             joined = joiner.submit(self.resources.join)
             joiner.close()
@@ -61,7 +62,7 @@ class Lifetime:
 
     def collect(self) -> None:
         """Close for a finalizer, which may run inside a loop, or on a thread that it would join."""
-        if self.resources.closed or not self._signal():
+        if self.resources.closed or not self.signal():
             return
         if running_loop() is None and threading.current_thread() is threading.main_thread():
             try:
@@ -71,7 +72,7 @@ class Lifetime:
         elif not sys.is_finalizing():
             threading.Thread(target=self.resources.join, name="asyncpipe", daemon=True).start()
 
-    def _signal(self) -> bool:
+    def signal(self) -> bool:
         """Tell everything to end, without waiting. A fork leaves its parent's things alone."""
         if self.pid != os.getpid():
             return False
@@ -97,19 +98,3 @@ def _interrupt_again() -> None:
         timer = threading.Timer(0.02, signal.pthread_kill, (main.ident, signal.SIGINT))
         timer.daemon = True
         timer.start()
-
-
-def _end_all() -> None:
-    """A client's finalizer may close its sockets, which crashes a loop that is still reading."""
-    ours = [lifetime for lifetime in _lifetimes if lifetime.pid == os.getpid()]
-    for lifetime in ours:
-        if not lifetime.resources.closed:
-            lifetime._signal()
-    for lifetime in ours:
-        lifetime.resources.join()
-
-
-# At exit, finalizers run youngest first, so ours is made just before. They run from an exit
-# handler that the first finalizer registers, and handlers too run youngest first.
-weakref.finalize(_end_all, int).detach()
-atexit.register(weakref.finalize, _end_all, _end_all)

@@ -1,5 +1,6 @@
 """The end of a program whose loaders are still open."""
 
+import json
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ starts_threads_late = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("left", ["open", "dropped by a thread"])
+@pytest.mark.parametrize("left", ["open", "closed part way", "dropped by a thread"])
 def test_a_loader_ends_before_the_finalizers_of_its_functions_clients(tmp_path, left):
     source = f"""
         import asyncio, threading, weakref
@@ -34,6 +35,9 @@ def test_a_loader_ends_before_the_finalizers_of_its_functions_clients(tmp_path, 
         pipe = ap.source(range(10)).map(fetch)
         if {left == "open"}:
             next(items := iter(pipe))
+        elif {left == "closed part way"}:
+            next(items := iter(loader := pipe.loader()))
+            items.close()
         else:
             (thread := threading.Thread(target=lambda: next(iter(pipe)))).start()
             thread.join()
@@ -74,7 +78,8 @@ def test_a_finalizer_can_take_the_state_and_begin_a_new_pass(tmp_path):
 
 def test_ctrl_c_ends_the_wait_for_stuck_loaders(tmp_path):
     source = """
-        import signal, threading, time
+        import signal, threading, time, weakref
+        weakref.finalize(ap, print, "a finalizer")
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         stuck = threading.Semaphore(0)
 
@@ -95,7 +100,7 @@ def test_ctrl_c_ends_the_wait_for_stuck_loaders(tmp_path):
         threading.Thread.join = join
     """
     done = subprocess.run(script(tmp_path, source), capture_output=True, text=True, timeout=90)
-    assert done.stdout == "waits\n"
+    assert done.stdout == "waits\na finalizer\n"
     assert done.stderr.count("\nKeyboardInterrupt") == 1, done.stderr
 
 
@@ -113,3 +118,77 @@ def test_a_thread_that_outlives_the_main_one_can_start_a_loader(tmp_path, server
         threading.Thread(target=train).start()
     """
     assert run_script(tmp_path, source) == "20\n"
+
+
+def test_a_finalizer_made_during_a_pass_can_read_on(tmp_path):
+    source = """
+        import weakref
+
+        pipe = ap.source(range(10_000)).map(abs, executor="thread")
+        next(items := iter(pipe))
+        weakref.finalize(ap, lambda: print(sum(items)))
+        next(later := iter(pipe))
+    """
+    assert run_script(tmp_path, source) == f"{sum(range(10_000))}\n"
+
+
+@pytest.mark.parametrize("on_error", ["raise", "pass"])
+def test_a_reading_daemon_thread_neither_prints_nor_holds_the_exit(tmp_path, on_error):
+    source = f"""
+        import threading, time, weakref
+
+        def feed():
+            while True:
+                try:
+                    for _ in loader:
+                        started.set()
+                except ap.Error:
+                    {on_error}
+
+        weakref.finalize(ap, lambda: (time.sleep(0.3), print("the last finalizer")))
+        loader = ap.source(range(10**9)).map(abs, executor="thread").loader()
+        started = threading.Event()
+        threading.Thread(target=feed, daemon=True).start()
+        started.wait()
+    """
+    assert run_script(tmp_path, source) == "the last finalizer\n"
+
+
+@starts_threads_late
+def test_a_pass_in_a_finalizer_adds_to_the_trace(tmp_path):
+    source = """
+        import weakref
+
+        def read():
+            sum(loader)
+
+        loader = ap.source(range(10)).map(abs, executor="thread").loader(trace="trace.json")
+        for _ in range(20):
+            read()
+        weakref.finalize(ap, read)
+    """
+    run_script(tmp_path, source)
+    events = json.loads((tmp_path / "trace.json").read_text())
+    assert sum(event["ph"] == "X" and "abs" in event["name"] for event in events) >= 21
+
+
+@pytest.mark.parametrize("read", ["next", "list"])
+def test_a_filesystem_keeps_its_own_finalizers(tmp_path, read):
+    source = f"""
+        import weakref
+        import fsspec.asyn
+
+        class Tidy(fsspec.asyn.AsyncFileSystem):
+            def __init__(self, **options):
+                super().__init__(**options)
+                kept.append(self)
+                weakref.finalize(self, print, "tidied")
+
+            async def _cat_file(self, path, start=None, end=None):
+                return b"abc"[start:end]
+
+        kept = []
+        fsspec.register_implementation("tidy", Tidy)
+        {read}(items := iter(ap.source(["tidy://a"] * 1000).read_bytes()))
+    """
+    assert run_script(tmp_path, source) == "tidied\n"

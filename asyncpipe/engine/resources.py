@@ -50,8 +50,10 @@ class Resources:
         for resource in list(self._held.values()):
             resource.close()
 
-    def join(self) -> None:
+    def join(self, wait: bool = True) -> None:
         """The time counts from `close`, so waits for several loaders don't add up."""
+        if not wait:
+            self._deadline = time.monotonic()
         try:
             self._join_each()
         except KeyboardInterrupt:  # The rest still have sockets to close.
