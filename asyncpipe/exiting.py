@@ -1,51 +1,67 @@
-"""Ends the loaders that are open at exit, in order with the program's `weakref` finalizers.
+"""At exit, lets stopped passes wind down before the program's next `weakref` finalizer runs.
 
-A client's finalizer may close its sockets, which crashes a loop that is still reading them. So
-loaders end before any finalizer. One with a pass half read ends in that pass's finalizer, since
-a younger finalizer may yet read on.
+A client's finalizer may close its sockets, which crashes a loop that is still reading them. No
+loader is ended early for that, since another finalizer may yet use it.
 """
 
 import atexit
 import os
 import threading
+import time
 import traceback
 import weakref
+from typing import Any
 
+from asyncpipe.engine.run import Run
 from asyncpipe.errors import Error
-from asyncpipe.lifetime import Lifetime
 
-lifetimes: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
-_begun = _interrupted = False
+_POLL_SECONDS = 0.005
+
+_pids: weakref.WeakKeyDictionary[Run[Any], int] = weakref.WeakKeyDictionary()
+_patience = 0.0  # The seconds left for all passes together. There are none before the exit.
+interrupted = False
 
 
-def end_unread() -> None:
-    """At exit, end each loader whose pass no one can read on."""
-    global _interrupted
-    if not _begun or threading.current_thread() is not threading.main_thread():
+def watch(run: Run[Any]) -> None:
+    _pids[run] = os.getpid()
+
+
+def settle() -> None:
+    global _patience
+    if _patience <= 0 or threading.current_thread() is not threading.main_thread():
         return
-    ending = [each for each in lifetimes if each.pid == os.getpid() and not each.being_read]
-    for lifetime in ending:
-        if not lifetime.resources.closed:
-            lifetime.signal()
-    for lifetime in ending:
-        try:
-            lifetime.resources.join(wait=not _interrupted)
-        except KeyboardInterrupt:  # Raised, it would skip every finalizer that is left.
-            _interrupted = True
-            traceback.print_exc()
+    try:
+        while _patience > 0 and not interrupted and _winding_down():
+            time.sleep(_POLL_SECONDS)
+            _patience -= _POLL_SECONDS
+    except KeyboardInterrupt:
+        note_interrupt()
+
+
+def note_interrupt() -> None:
+    """Ctrl-C ends every wait of ours. Raised, it would skip the finalizers that are left."""
+    global interrupted
+    interrupted = True
+    traceback.print_exc()
+
+
+def _winding_down() -> bool:
+    runs = (reference() for reference in _pids.keyrefs())  # A copy, as other threads may add.
+    return any(run and run.stopping and _pids[run] == os.getpid() for run in runs)
 
 
 def _begin() -> None:
-    global _begun
-    _begun, report = True, threading.excepthook
+    global _patience
+    _patience, report = 1.0, threading.excepthook
 
     def report_unless_closed(args: threading.ExceptHookArgs) -> None:
         """A daemon thread that still reads is told that its pass was closed, which is no news."""
-        if not (args.exc_type is Error and threading.current_thread().daemon):
+        closed = args.exc_type is Error and "closed" in str(args.exc_value)
+        if not (closed and threading.current_thread().daemon):
             report(args)
 
     threading.excepthook = report_unless_closed
-    end_unread()
+    settle()
 
 
 # Finalizers run youngest first, so ours is made just before. They run from an exit handler that

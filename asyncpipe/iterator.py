@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
@@ -31,7 +32,7 @@ class Pass(Generic[T_co]):
         self._loader = loader
         self._owns_loader = owns_loader
         self._run: Run[T_co] | None = None
-        self._over = self._closed = self._took_one = False
+        self._over = self._closed = False
 
     def __iter__(self) -> Self:
         return self
@@ -98,12 +99,14 @@ class Pass(Generic[T_co]):
         self._position = self._loader._position
         self._pid = os.getpid()
         self._leave = self._new_finalizer(self._run)
+        # The exit waits for no daemon thread's pass: that thread would go on meanwhile.
+        self._renew_finalizer = blocking and not threading.current_thread().daemon
+        if self._renew_finalizer:
+            exiting.watch(self._run)
         return self._run
 
     def _new_finalizer(self, run: Run[T_co]) -> weakref.finalize[Any, Any]:
-        leave = weakref.finalize(self, _leave, weakref.ref(self._loader), weakref.ref(run))
-        self._loader._lifetime.leave_pass = leave
-        return leave
+        return weakref.finalize(self, _leave, weakref.ref(self._loader), weakref.ref(run))
 
     def _check_can_wait(self, run: Run[T_co], blocking: bool) -> None:
         if self._pid != os.getpid():
@@ -123,7 +126,6 @@ class Pass(Generic[T_co]):
             raise
         if item is None:
             self._over = True
-            self._leave.detach()
             if loader._run is run:
                 drained = loader._drain.asked  # Then the epoch is left part way, as by `break`.
                 loader._run, loader._drain, loader._consumer = None, Drain(), None
@@ -131,10 +133,11 @@ class Pass(Generic[T_co]):
                 if not drained:
                     loader._end_epoch()
             return None
-        if not self._took_one:
+        if self._renew_finalizer:
             # Younger than the clients that made this item, so at exit it runs before theirs.
-            self._took_one, older, self._leave = True, self._leave, self._new_finalizer(run)
+            older, self._leave = self._leave, self._new_finalizer(run)
             older.detach()
+            self._renew_finalizer = False
         self._position.cursor = item[1]
         self._position.delivered += 1
         loader._monitor.took(self._position, loader._known_length)
@@ -145,4 +148,4 @@ def _leave(loader_ref: weakref.ref[Loader[Any]], run_ref: weakref.ref[Run[Any]])
     loader = loader_ref()
     if loader is not None and loader._run is run_ref():
         loader._stop(_CLOSED)
-    exiting.end_unread()
+    exiting.settle()

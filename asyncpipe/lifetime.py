@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 import threading
-import weakref
 from typing import Any
 
+from asyncpipe import exiting
 from asyncpipe.adapters.sync import BackgroundLoop, running_loop
 from asyncpipe.engine.resources import Connections, Resources
 from asyncpipe.engine.run import Run
 from asyncpipe.engine.threads import Threads
+from asyncpipe.errors import Error
 
 CLOSED = "The loader is closed. Make a new one with pipe.loader()."
 
@@ -26,11 +27,6 @@ class Lifetime:
         self._background: BackgroundLoop | None = None
         # Only for loops on which they are sure to be closed. Elsewhere a pass has its own.
         self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
-        self.leave_pass: weakref.finalize[Any, Any] | None = None  # The latest pass's finalizer.
-
-    @property
-    def being_read(self) -> bool:
-        return self.leave_pass is not None and self.leave_pass.alive
 
     def start_here(self, run: Run[Any]) -> None:
         """Run a pass on the running loop."""
@@ -42,18 +38,22 @@ class Lifetime:
             self._background = self.resources.get("loop", lambda: BackgroundLoop(self._wind_down))
             self._background.call(self.keep_connections)
         self._runs.add(run)
-        self._background.call(self.start_here, run)
+        try:
+            self._background.call(self.start_here, run)
+        except RuntimeError:  # The exit has closed the loop.
+            self._runs.discard(run)
+            raise Error(CLOSED) from None
 
     def keep_connections(self) -> None:
         """Keep the running loop's connections from pass to pass, until `aclose` runs on it."""
         self._connections.setdefault(asyncio.get_running_loop(), Connections())
 
     def close(self) -> None:
-        if self.signal():
+        if self._signal():
             self.resources.join()
 
     async def aclose(self) -> None:
-        if self.signal():
+        if self._signal():
             joiner = Threads(1)
             joined = joiner.submit(self.resources.join)
             joiner.close()
@@ -62,17 +62,17 @@ class Lifetime:
 
     def collect(self) -> None:
         """Close for a finalizer, which may run inside a loop, or on a thread that it would join."""
-        if self.resources.closed or not self.signal():
+        if self.resources.closed or not self._signal():
             return
         if running_loop() is None and threading.current_thread() is threading.main_thread():
             try:
-                self.resources.join()
+                self.resources.join(wait=not exiting.interrupted)
             except KeyboardInterrupt:
                 _interrupt_again()
         elif not sys.is_finalizing():
             threading.Thread(target=self.resources.join, name="asyncpipe", daemon=True).start()
 
-    def signal(self) -> bool:
+    def _signal(self) -> bool:
         """Tell everything to end, without waiting. A fork leaves its parent's things alone."""
         if self.pid != os.getpid():
             return False
@@ -98,3 +98,5 @@ def _interrupt_again() -> None:
         timer = threading.Timer(0.02, signal.pthread_kill, (main.ident, signal.SIGINT))
         timer.daemon = True
         timer.start()
+    else:
+        exiting.note_interrupt()

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
 
-from asyncpipe import arguments, exiting, planner, resuming, sharding, state
+from asyncpipe import arguments, planner, resuming, sharding, state
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
@@ -264,17 +263,11 @@ class Loader(Generic[T_co]):
     def _new_lifetime(self) -> Lifetime:
         lifetime = Lifetime()
         weakref.finalize(self, lifetime.collect)
-        exiting.lifetimes.add(lifetime)
         return lifetime
 
     def _own_lifetime(self) -> Lifetime:
         if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
             self._lifetime = self._new_lifetime()
-        elif self._lifetime.resources.closed and not self._closed:  # Ended at exit.
-            if threading.current_thread().daemon:  # Pass after pass would keep the exit busy.
-                raise Error(CLOSED)
-            self._lifetime = self._new_lifetime()
-            self._monitor.continue_trace(self._lifetime.resources)
         return self._lifetime
 
     def _enter_epoch(self) -> Place:

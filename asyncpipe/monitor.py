@@ -64,10 +64,6 @@ class Monitor:
                 name = " + ".join(step.name for step in steps)
                 self._stats[stage.name]._trace = partial(trace.add, name)
 
-    def continue_trace(self, resources: Resources) -> None:
-        if self._trace is not None:
-            resources.get("trace", self._trace.reopen)
-
     def took(self, position: Position, length: Callable[[], int | None]) -> None:
         """The consumer has been given an item."""
         self._count_time()

@@ -14,24 +14,25 @@ starts_threads_late = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("left", ["open", "closed part way", "dropped by a thread"])
-def test_a_loader_ends_before_the_finalizers_of_its_functions_clients(tmp_path, left):
+def test_a_pass_ends_before_the_finalizers_of_its_functions_clients(tmp_path, left):
     source = f"""
         import asyncio, threading, weakref
 
         class Client:
             def __init__(self):
                 clients.append(self)
-                loop = asyncio.get_running_loop()
-                weakref.finalize(self, lambda: print("in use:", loop.is_running()))
+                weakref.finalize(self, lambda: print("in use:", bool(calls)))
 
         async def fetch(item):
             client()
+            calls.add(item)
             try:
                 await asyncio.sleep(3600 if item else 0.01)
             finally:
                 await asyncio.sleep(0.1)
+                calls.remove(item)
 
-        clients, client = [], ap.per_worker(Client)
+        clients, calls, client = [], set(), ap.per_worker(Client)
         pipe = ap.source(range(10)).map(fetch)
         if {left == "open"}:
             next(items := iter(pipe))
@@ -60,7 +61,6 @@ print(next(items := iter(loader)))
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "0\n1\n2 4950\n")
 
 
-@starts_threads_late
 def test_a_finalizer_can_take_the_state_and_begin_a_new_pass(tmp_path):
     source = """
         import weakref
@@ -132,6 +132,7 @@ def test_a_finalizer_made_during_a_pass_can_read_on(tmp_path):
     assert run_script(tmp_path, source) == f"{sum(range(10_000))}\n"
 
 
+@starts_threads_late
 @pytest.mark.parametrize("on_error", ["raise", "pass"])
 def test_a_reading_daemon_thread_neither_prints_nor_holds_the_exit(tmp_path, on_error):
     source = f"""
@@ -154,22 +155,34 @@ def test_a_reading_daemon_thread_neither_prints_nor_holds_the_exit(tmp_path, on_
     assert run_script(tmp_path, source) == "the last finalizer\n"
 
 
-@starts_threads_late
 def test_a_pass_in_a_finalizer_adds_to_the_trace(tmp_path):
     source = """
-        import weakref
+        import time, weakref
 
-        def read():
-            sum(loader)
+        def same(item):
+            time.sleep(0.005)
+            return item
 
-        loader = ap.source(range(10)).map(abs, executor="thread").loader(trace="trace.json")
-        for _ in range(20):
-            read()
-        weakref.finalize(ap, read)
+        loader = ap.source(range(10)).map(same).loader(trace="trace.json")
+        sum(loader)
+        weakref.finalize(ap, sum, loader)
     """
     run_script(tmp_path, source)
     events = json.loads((tmp_path / "trace.json").read_text())
-    assert sum(event["ph"] == "X" and "abs" in event["name"] for event in events) >= 21
+    assert sum(event["ph"] == "X" and "same" in event["name"] for event in events) == 20
+
+
+@starts_threads_late
+def test_a_finalizer_can_read_a_loader_through_another(tmp_path):
+    source = """
+        import weakref
+
+        inner = ap.source(range(10)).loader()
+        outer = ap.source(inner).loader()
+        print(sum(outer))
+        weakref.finalize(ap, lambda: print(sum(outer)))
+    """
+    assert run_script(tmp_path, source) == "45\n45\n"
 
 
 @pytest.mark.parametrize("read", ["next", "list"])

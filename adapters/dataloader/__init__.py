@@ -199,7 +199,7 @@ class _InPlace(Generic[T_co]):
         loader = self._loader
         place = loader._enter_epoch()
         plan: Prefetch[Any] = Prefetch(loader._stage, 1, None, name=OUTPUT)
-        loader._monitor.begin(plan, True, place, loader._own_lifetime().resources)
+        loader._monitor.begin(plan, True, place, loader._lifetime.resources)
         stage, position = cast(Map[Any], loader._stage), loader._position
         source = cast(Indices, stage.upstream)
         self._items = source.items((position.seed, position.epoch), loader._memo, position.cursor)

@@ -34,7 +34,6 @@ class Resources:
     def __init__(self) -> None:
         self._held: dict[str, Resource] = {}
         self.closed = False
-        self._deadline = 0.0
 
     def get(self, key: str, create: Callable[[], R]) -> R:
         if key not in self._held:
@@ -44,26 +43,20 @@ class Resources:
         return cast(R, self._held[key])
 
     def close(self) -> None:
-        if not self.closed:
-            self._deadline = time.monotonic() + _JOIN_SECONDS
         self.closed = True
         for resource in list(self._held.values()):
             resource.close()
 
     def join(self, wait: bool = True) -> None:
-        """The time counts from `close`, so waits for several loaders don't add up."""
-        if not wait:
-            self._deadline = time.monotonic()
         try:
-            self._join_each()
+            self._join_by(time.monotonic() + (_JOIN_SECONDS if wait else 0))
         except KeyboardInterrupt:  # The rest still have sockets to close.
-            self._deadline = time.monotonic()
-            self._join_each()
+            self._join_by(time.monotonic())
             raise
 
-    def _join_each(self) -> None:
+    def _join_by(self, deadline: float) -> None:
         for resource in list(self._held.values()):
-            resource.join(self._deadline)
+            resource.join(deadline)
 
 
 class Connections:

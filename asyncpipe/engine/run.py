@@ -46,6 +46,10 @@ class Run(Generic[T]):
         self._error: BaseException | None = None
         self._changed = Signal()
 
+    @property
+    def stopping(self) -> bool:
+        return self._stopping and not self.finished
+
     def start(self, connections: Connections | None, on_finish: Callable[["Run[T]"], None]) -> None:
         """Begin on the running loop. Without `connections`, the pass opens and closes its own."""
         self.loop = asyncio.get_running_loop()

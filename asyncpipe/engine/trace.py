@@ -5,7 +5,6 @@ import logging
 import os
 from collections import deque
 from time import perf_counter
-from typing import Self
 
 from asyncpipe.engine.threads import Threads
 
@@ -42,10 +41,6 @@ class Trace:
         self.flush()
         self._ended = True
         self._writer.close()
-
-    def reopen(self) -> Self:
-        self._writer, self._ended = Threads(1), False
-        return self
 
     def join(self, deadline: float) -> None:
         self._writer.join(deadline)
