@@ -25,6 +25,9 @@ class Lifetime:
         self.resources = Resources()
         self._runs: set[Run[Any]] = set()
         self._background: BackgroundLoop | None = None
+        # So that no pass reaches the loop behind the word to end. A signal handler may re-enter.
+        self._starting = threading.RLock()
+        self._ending = False
         # Only for loops on which they are sure to be closed. Elsewhere a pass has its own.
         self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
 
@@ -34,15 +37,18 @@ class Lifetime:
         run.start(self._connections.get(asyncio.get_running_loop()), self._runs.discard)
 
     def start_in_background(self, run: Run[Any]) -> None:
-        if self._background is None:
-            self._background = self.resources.get("loop", lambda: BackgroundLoop(self._wind_down))
-            self._background.call(self.keep_connections)
-        self._runs.add(run)
-        try:
+        with self._starting:
+            if self._background is None:
+                self._background = loop = BackgroundLoop(self._wind_down)
+                loop.call(self.keep_connections)
+                if not self._ending:
+                    self.resources.get("loop", lambda: loop)
+            elif self._ending:
+                raise Error(CLOSED)
+            self._runs.add(run)
             self._background.call(self.start_here, run)
-        except RuntimeError:  # The exit has closed the loop.
-            self._runs.discard(run)
-            raise Error(CLOSED) from None
+            if self._ending:  # First used by a finalizer at exit. The loop ends with this pass.
+                self._background.close()
 
     def keep_connections(self) -> None:
         """Keep the running loop's connections from pass to pass, until `aclose` runs on it."""
@@ -76,6 +82,9 @@ class Lifetime:
         """Tell everything to end, without waiting. A fork leaves its parent's things alone."""
         if self.pid != os.getpid():
             return False
+        if not self._ending:  # Late in the exit, a halted daemon thread may hold the lock.
+            with self._starting:
+                self._ending = True
         for run in list(self._runs):
             run.stop(CLOSED)
         self.resources.close()

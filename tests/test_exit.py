@@ -155,6 +155,50 @@ def test_a_reading_daemon_thread_neither_prints_nor_holds_the_exit(tmp_path, on_
     assert run_script(tmp_path, source) == "the last finalizer\n"
 
 
+@starts_threads_late
+def test_a_pass_is_refused_while_the_exit_winds_down_its_loaders_loop(tmp_path):
+    source = """
+        import asyncio, threading, weakref
+
+        async def linger():
+            try:
+                await asyncio.sleep(3600)
+            finally:
+                winding_down.set()
+                while not tried.is_set():
+                    await asyncio.sleep(0.01)
+
+        async def leave_a_task(item):
+            tasks.append(asyncio.create_task(linger()))
+            return item
+
+        def read():
+            winding_down.wait()
+            try:
+                print(list(loader))
+            except ap.Error as error:
+                print(error)
+            tried.set()
+
+        tasks, winding_down, tried = [], threading.Event(), threading.Event()
+        weakref.finalize(ap, tried.wait, 30)
+        list(loader := ap.source([1]).map(leave_a_task).loader())
+        threading.Thread(target=read, daemon=True).start()
+    """
+    assert run_script(tmp_path, source).startswith("The loader is closed.")
+
+
+@starts_threads_late
+def test_a_finalizer_can_be_the_first_to_read_a_loader(tmp_path):
+    source = """
+        import weakref
+
+        weakref.finalize(ap, lambda: print(sum(loader)))
+        loader = ap.source(range(100)).map(abs, executor="thread").loader()
+    """
+    assert run_script(tmp_path, source) == "4950\n"
+
+
 def test_a_pass_in_a_finalizer_adds_to_the_trace(tmp_path):
     source = """
         import time, weakref
