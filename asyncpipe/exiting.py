@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 import weakref
+from functools import cache
 from typing import Any
 
 from asyncpipe.engine.run import Run
@@ -20,6 +21,15 @@ _POLL_SECONDS = 0.005
 _pids: weakref.WeakKeyDictionary[Run[Any], int] = weakref.WeakKeyDictionary()
 _patience = 0.0  # The seconds left for all passes together. There are none before the exit.
 interrupted = False
+
+
+@cache
+def arm() -> None:
+    """With the first loader, not at import, so that older `atexit` handlers run after its end."""
+    # Finalizers run youngest first, so ours is made just before. They run from an exit handler
+    # that the first finalizer registers, and handlers too run youngest first.
+    weakref.finalize(_begin, int).detach()
+    atexit.register(weakref.finalize, _begin, _begin)
 
 
 def watch(run: Run[Any]) -> None:
@@ -62,9 +72,3 @@ def _begin() -> None:
 
     threading.excepthook = report_unless_closed
     settle()
-
-
-# Finalizers run youngest first, so ours is made just before. They run from an exit handler that
-# the first finalizer registers, and handlers too run youngest first.
-weakref.finalize(_begin, int).detach()
-atexit.register(weakref.finalize, _begin, _begin)

@@ -21,6 +21,7 @@ class Lifetime:
     """Apart from the loader, so that a finalizer can hold it when the loader is collected."""
 
     def __init__(self) -> None:
+        exiting.arm()
         self.pid = os.getpid()
         self.resources = Resources()
         self._runs: set[Run[Any]] = set()

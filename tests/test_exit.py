@@ -46,6 +46,24 @@ def test_a_pass_ends_before_the_finalizers_of_its_functions_clients(tmp_path, le
     assert run_script(tmp_path, source) == "in use: False\n"
 
 
+def test_a_pass_ends_before_an_exit_handler_older_than_the_first_loader(tmp_path):
+    source = """
+        import asyncio, atexit
+
+        async def fetch(item):
+            calls.add(item)
+            try:
+                await asyncio.sleep(3600 if item else 0.01)
+            finally:
+                calls.remove(item)
+
+        calls = set()
+        atexit.register(lambda: print("in use:", bool(calls)))
+        next(items := iter(ap.source(range(10)).map(fetch)))
+    """
+    assert run_script(tmp_path, source) == "in use: False\n"
+
+
 def test_exit_handlers_can_read_on():
     program = """
 import atexit, weakref
