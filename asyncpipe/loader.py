@@ -315,6 +315,8 @@ class Loader(Generic[T_co]):
         )
         run = Run(settings, partial(plan.counted, cursor=position.cursor), output)
         (lifetime.start_in_background if blocking else lifetime.start_here)(run)
+        if self._closed:  # Meanwhile, by another thread or a signal handler.
+            run.stop(CLOSED)
         return run
 
     def _move_to(self, position: Position, cause: str) -> None:

@@ -5,6 +5,7 @@ import pickle
 import sys
 
 import pytest
+import uvloop
 from helpers import EXECUTORS, On, write_shards
 
 import asyncpipe as ap
@@ -182,6 +183,17 @@ def test_what_could_never_work_is_refused_at_the_call(call, message):
 def test_a_key_that_is_missing_shows_the_fields_that_are_there():
     with pytest.raises(ap.StageError, match=r"no field 'b', only \['a'\]"):
         list(ap.source([{"a": 1}]).bucket("b", size=1))
+
+
+def test_a_close_that_lands_as_the_first_pass_starts_ends_it(monkeypatch):
+    def close_first(make=uvloop.new_event_loop):
+        loader.close()  # As a signal handler might.
+        return make()
+
+    loader = ap.source(range(100)).loader()
+    monkeypatch.setattr(uvloop, "new_event_loop", close_first)
+    with pytest.raises(ap.Error, match="The loader is closed"):
+        next(iter(loader))
 
 
 def test_an_iterator_that_is_closed_before_it_starts_stays_closed():
