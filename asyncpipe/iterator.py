@@ -117,6 +117,8 @@ class Pass(Generic[T_co]):
     def _take(self, run: Run[T_co]) -> tuple[Any] | None:
         loader = self._loader
         loader._about_to_take()
+        if loader._head_start is not None and self._pid == os.getpid():
+            loader._begin_next_epoch(run)
         try:
             item = run.output.pop()
             value = None if item is None else loader._receive(item[0], item[2])

@@ -21,6 +21,7 @@ from asyncpipe.engine.run import Run
 from asyncpipe.engine.stage import OUTPUT, Count, Stage
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import Error, StateError
+from asyncpipe.head_start import RUNS_AT_ONCE, HeadStart
 from asyncpipe.iterator import Pass
 from asyncpipe.lifetime import CLOSED, Lifetime
 from asyncpipe.monitor import Monitor
@@ -47,9 +48,11 @@ class Loader(Generic[T_co]):
         debug: bool = False,
         warn_after: float | None = None,
         trace: str | os.PathLike[str] | None = None,
+        head_start: bool = False,
     ) -> None:
         self._stage = stage
         self._debug = bool(debug)
+        self._head_start = HeadStart(stage) if head_start and not debug else None
         self._drain = Drain()  # The running pass's, or else the next one's.
         self._consumer: asyncio.Task[Any] | None = None
         self._cut_short = False  # Whether a drain has emptied a buffer ahead of its time.
@@ -245,10 +248,10 @@ class Loader(Generic[T_co]):
         return self._length(self._place()) if listed else None
 
     def _plan_pass(self, place: Place) -> Prefetch[Any]:
-        if self._progress is None:
-            return planner.plan(self._stage, self._debug)
-        plan = planner.plan(self._sharded, self._debug)
-        return replace(plan, upstream=Shares(plan.upstream))
+        plan = planner.plan(self._stage if self._progress is None else self._sharded, self._debug)
+        if self._head_start is not None:
+            plan = self._head_start.for_pass(plan)
+        return plan if self._progress is None else replace(plan, upstream=Shares(plan.upstream))
 
     def _about_to_take(self) -> None:
         """Called before each item, on the consumer's own thread."""
@@ -285,19 +288,39 @@ class Loader(Generic[T_co]):
         return place
 
     def _begin(self, blocking: bool) -> Run[T_co]:
-        plan = self._plan_pass(place := self._enter_epoch())
+        place, feeder = self._enter_epoch(), None
+        if self._head_start is not None:
+            feeder = self._head_start.take_over(
+                self._position, place, self._memo.expected, blocking
+            )
+        if feeder is not None:
+            if self._drain.asked:
+                feeder.settings.drain.ask()
+            self._drain, memo = feeder.settings.drain, feeder.settings.memo
+            self._memo.found, self._memo.expected = memo.found, memo.expected
+        plan = self._plan_pass(place)
         self._monitor.begin(plan, not blocking, place, self._own_lifetime().resources)
-        self._run = self._launch(plan, self._position, blocking, self._drain)
+        self._run = self._launch(plan, self._position, blocking, self._drain, feeder)
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
             self._note_drain()
         return self._run
 
+    def _begin_next_epoch(self, run: Run[Any]) -> None:
+        if self._head_start is not None and run is self._run and self._head_start.is_due(run):
+            stage = self._stage if run.settings.place == ALONE else self._sharded
+            self._head_start.begin(run, planner.plan(stage), self._set_going)
+
     def _launch(
-        self, plan: Prefetch[Any], position: Position, blocking: bool, drain: Drain
+        self,
+        plan: Prefetch[Any],
+        position: Position,
+        blocking: bool,
+        drain: Drain,
+        feeder: Run[Any] | None = None,
     ) -> Run[Any]:
-        lifetime = self._own_lifetime()
         memory = self._memory or machine.default_memory()
+        memory //= 1 if self._head_start is None else RUNS_AT_ONCE
         share = max(1, memory // sum(stage.looks_ahead for stage in plan.chain()))
         output = plan.queue(share, self._memo.stats[plan.name])
         settings = Settings(
@@ -306,18 +329,22 @@ class Loader(Generic[T_co]):
             share=share,
             max_skips=self._max_skips,
             guest=not blocking,
-            resources=lifetime.resources,
+            resources=self._own_lifetime().resources,
             memo=self._memo,
             drain=drain,
             debug=self._debug,
             place=self._place(),
             starved=output.starved,
         )
-        run = Run(settings, partial(plan.counted, cursor=position.cursor), output)
-        (lifetime.start_in_background if blocking else lifetime.start_here)(run)
+        run = Run(settings, partial(plan.counted, cursor=position.cursor), output, feeder)
+        self._set_going(run)
+        return run
+
+    def _set_going(self, run: Run[Any]) -> None:
+        lifetime = self._own_lifetime()
+        (lifetime.start_here if run.settings.guest else lifetime.start_in_background)(run)
         if self._closed:  # Meanwhile, by another thread or a signal handler.
             run.stop(CLOSED)
-        return run
 
     def _move_to(self, position: Position, cause: str) -> None:
         self._stop(f"This pass was ended by {cause} on its loader, which runs one at a time.")

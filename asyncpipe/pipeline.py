@@ -44,6 +44,7 @@ class LoaderOptions(TypedDict, total=False):
     debug: bool
     warn_after: float | None
     trace: str | os.PathLike[str] | None
+    head_start: bool
 
 
 class Pipeline(
@@ -67,12 +68,14 @@ class Pipeline(
         debug: bool = False,
         warn_after: float | None = None,
         trace: str | os.PathLike[str] | None = None,
+        head_start: bool = False,
     ) -> Loader[T_co]:
         """A `Loader` that runs this. `memory` is the bytes that all look-ahead may hold.
 
         It gives one rank's share if it is given a `rank`, or if the pipeline has a `shard()`.
         `debug` runs every function in this process, one item at a time, so `breakpoint()` works.
         A wait of `warn_after` seconds is logged, and `trace` is a file to write for Perfetto.
+        `head_start` begins each next epoch as the one before it ends, so that no loop waits for it.
         """
         ranks = Ranks.checked(rank, world_size)
         ranks = ranks if ranks.given or self._stage.divided else Ranks(0, 1)
@@ -86,6 +89,7 @@ class Pipeline(
             debug=debug,
             warn_after=warn_after,
             trace=trace,
+            head_start=head_start,
         )
 
     def to_torch(

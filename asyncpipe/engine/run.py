@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from time import perf_counter
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 
@@ -33,13 +33,20 @@ class Run(Generic[T]):
     """Holds nothing of the consumer's, so that dropping an iterator is noticed at once."""
 
     def __init__(
-        self, settings: Settings, produce: Callable[[Context], Items[T]], output: Queue[T]
+        self,
+        settings: Settings,
+        produce: Callable[[Context], Items[T]],
+        output: Queue[T],
+        feeder: "Run[Any] | None" = None,
     ) -> None:
+        """`feeder` is a run on the same loop that this one reads, and which ends with it."""
         self.output = output
+        self.settings = settings
+        self.failed = False
+        self._feeder = feeder
         self.pacer = Pacer(settings.guest)
         self.finished = False
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._settings = settings
         self._produce = produce
         self._stopping = False
         self._complete = False
@@ -75,21 +82,28 @@ class Run(Generic[T]):
 
     async def _own(self, shared: Connections | None) -> None:
         if not _anyio_loaded.is_set():
-            await io_threads(self._settings.resources).run(_load_anyio)
+            await io_threads(self.settings.resources).run(_load_anyio)
         connections = shared or Connections()
         try:
             async with anyio.create_task_group() as group:
                 tasks = Tasks(group)
                 try:
                     with tasks.scope() as scope:
-                        ctx = Context(self._settings, tasks, connections, self.pacer)
+                        ctx = Context(self.settings, tasks, connections, self.pacer)
                         scope.spawn(self._fill, ctx)
                         await self._changed.wait(lambda: self._stopping)
                 finally:
+                    self._stop_feeder()
                     await tasks.aclose()
+            if self._feeder is not None:
+                await self._feeder.wait()
         finally:
             if shared is None:
                 await connections.aclose()
+
+    def _stop_feeder(self) -> None:
+        if self._feeder is not None:
+            self._feeder.stop("The pass that it fed has ended.")
 
     async def _fill(self, ctx: Context) -> None:
         current_pass.set(ctx)
@@ -105,6 +119,7 @@ class Run(Generic[T]):
     def _finish(self, owner: asyncio.Task[None], on_finish: Callable[["Run[T]"], None]) -> None:
         """The consumer learns of the end only now, when no task of the pass is left."""
         _owners.discard(owner)
+        self._stop_feeder()
         crash = None if owner.cancelled() else owner.exception()
         while isinstance(crash, BaseExceptionGroup):
             crash = crash.exceptions[0]
@@ -112,6 +127,6 @@ class Run(Generic[T]):
         if error is None and not self._complete:
             error = Error("The pass was cancelled from outside, as when its event loop ends.")
         self.output.end(error)
-        self.finished = True
+        self.failed, self.finished = error is not None, True
         on_finish(self)
         self._changed.notify()
