@@ -1,6 +1,9 @@
-"""`read_bytes` with `concurrency=None`, beside settings by hand, at three latencies."""
+"""`read_bytes` with `concurrency=None`, beside settings by hand, at three latencies.
 
-import itertools
+A machine's speed drifts, so settings are compared within each round, and take turns to go first.
+"""
+
+import math
 import os
 import statistics
 import tempfile
@@ -11,9 +14,9 @@ from store import serving
 
 import asyncpipe as ap
 
-SETTINGS = {0.001: (16, 64, 256), 0.03: (128, 256, 512), 0.2: (512, 1024)}
+SETTINGS = {0.001: (16, 32, 64), 0.03: (128, 256, 512), 0.2: (1024, 2048, 4096)}
 COUNT = 20_000
-ROUNDS = 7
+ROUNDS = 16
 
 
 def rate(url: str, concurrency: int | None) -> float:
@@ -22,21 +25,26 @@ def rate(url: str, concurrency: int | None) -> float:
     return COUNT / (time.perf_counter() - started)
 
 
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    """The geometric mean, and its standard error."""
+    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
+    mean = math.exp(statistics.mean(logs))
+    return f"{mean:.2f} ± {mean * statistics.stdev(logs) / math.sqrt(len(logs)):.2f}"
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "small").write_bytes(os.urandom(20_000))
         for latency, by_hand in SETTINGS.items():
-            rates: dict[int | None, list[float]] = {setting: [] for setting in (None, *by_hand)}
+            settings = [None, *by_hand]
+            rates: dict[int | None, list[float]] = {setting: [] for setting in settings}
             with serving(Path(folder), latency) as root:
                 ap.run(ap.read(f"{root}/small"))  # Imports the client.
-                for _, setting in itertools.product(range(ROUNDS), rates):
-                    rates[setting].append(rate(f"{root}/small", setting))
-            medians = {setting: statistics.median(each) for setting, each in rates.items()}
-            best = max(by_hand, key=medians.__getitem__)
-            ratios = [a / b for a, b in zip(rates[None], rates[best], strict=True)]
-            print(
-                f"{latency * 1000:g} ms: {medians[None]:,.0f} objects/s, which is "
-                f"{medians[None] / medians[best]:.2f} of concurrency={best} "
-                f"({min(ratios):.2f} to {max(ratios):.2f}, round by round)",
-                flush=True,
-            )
+                for _ in range(ROUNDS):
+                    for setting in settings:
+                        rates[setting].append(rate(f"{root}/small", setting))
+                    settings.append(settings.pop(0))
+            tuned = rates.pop(None)
+            print(f"{latency * 1000:g} ms: {statistics.geometric_mean(tuned):,.0f} objects/s")
+            for setting, each in rates.items():
+                print(f"  {ratio(tuned, each)} of concurrency={setting}", flush=True)

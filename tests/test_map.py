@@ -99,6 +99,19 @@ def test_one_slow_item_does_not_idle_the_rest():
     assert list(ap.source(range(30)).map(first_waits, concurrency=2)) == list(range(30))
 
 
+def test_hundreds_of_calls_go_on_for_several_turns_behind_a_slow_one():
+    far_ahead, result = asyncio.Event(), bytes(100_000)
+
+    async def first_waits(value):
+        if value == 1000:
+            far_ahead.set()
+        await (asyncio.sleep(0) if value else far_ahead.wait())
+        return result
+
+    pipe = ap.source(range(1100)).map(first_waits, concurrency=256, timeout=20)
+    assert len(list(pipe.loader(memory=1 << 30))) == 1100
+
+
 def test_unordered_items_pass_one_that_is_stuck():
     released = threading.Event()
     pipe = ap.source(range(300)).map(

@@ -27,6 +27,7 @@ _MAX_WAKING = 4
 # More than this that is ready and not yet wanted is of no use, whatever the budget.
 _AMPLE_BYTES = 8 << 20
 _STEADY_FROM = 32
+_CALLS_PER_TURN, _MOST_TURNS = 64, 4
 _SPARE_STATS = StageStats()
 
 _Input: TypeAlias = tuple[Item[Any], int]  # With its size.
@@ -225,7 +226,10 @@ class ConcurrentMap:
         coming = self._running_items * self._estimate if running >= _STEADY_FROM else 0
         if self._result_bytes + coming >= _AMPLE_BYTES and finished >= 2:
             # More may gather behind a slow one, since the next stage is waiting meanwhile.
-            plenty = self._result_bytes >= 2 * _AMPLE_BYTES and finished >= executor.concurrency
+            # Among hundreds of calls one is always slow, so then the wait must cover several turns.
+            turns = min(max(1, executor.concurrency // _CALLS_PER_TURN), _MOST_TURNS)
+            gathered = finished >= turns * executor.concurrency
+            plenty = gathered and self._result_bytes >= 2 * _AMPLE_BYTES
             if plenty or self._can_hand_on():
                 return False
         return self._started < executor.look_ahead and self._free_bytes() >= self._estimate

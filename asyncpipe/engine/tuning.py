@@ -1,5 +1,6 @@
 """Finds how many async calls to run at once, by trying more for as long as that is faster."""
 
+import math
 from time import monotonic
 
 from asyncpipe.engine import machine
@@ -13,6 +14,7 @@ _IDLE, _IN_USE = 0.25, 0.6  # Parts of the places that are taken, on average.
 _FULL_LOAD = 0.95
 _FULL_ROUNDS = 4  # In a row, before the limit is lowered.
 _HEADROOM = 1.5  # A loop that has more replies in each turn spends less on each.
+_KEPT = 2.0  # Times the places that its rate would need if no call queued for the loop.
 _SHORTEST_ROUND = 0.05
 _FIRST_REST = 1.0
 _LONGEST_REST = 30.0
@@ -31,9 +33,12 @@ class Tuner:
 
     def begin_pass(self) -> None:
         self._since: float | None = None  # From the first reply: opening a client is no round.
+        self._quickest = math.inf
 
     def note(self, seconds: float) -> None:
         """A call took so long."""
+        if seconds < self._quickest:
+            self._quickest = seconds
         if self._since is None:
             self._begin_round()
             return
@@ -48,7 +53,8 @@ class Tuner:
                 if used < _IDLE:  # The next busy round may be only a burst.
                     self._resting_until = max(self._resting_until, now + _FIRST_REST)
                 if used < _IDLE or self._full_rounds >= _FULL_ROUNDS:
-                    least = min(self.limit, FIRST_LIMIT)
+                    needed = self._quickest * self._calls / (now - self._since)
+                    least = min(self.limit, max(FIRST_LIMIT, round(_KEPT * needed)))
                     self.limit = max(least, round(self.limit / _LEAST_GROWTH))
             elif used >= _IN_USE and now >= self._resting_until:
                 rate = self.limit * self._calls / max(self._busy, 1e-9)  # Little's law.
