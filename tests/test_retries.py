@@ -173,6 +173,15 @@ def test_a_hedge_rescues_a_request_that_would_never_end(store, fault):
     assert list(ap.source(urls).read_bytes(concurrency=16, storage=storage)) == [b"S"] + [b"A"] * 99
 
 
+def test_a_hedge_that_would_never_end_is_rescued_too(server):
+    faults = [STALL, STALL]
+    server.fault = lambda request: faults.pop() if "slow" in request.path and faults else None
+    urls = [server.put("slow", b"S")] + [server.put("a", b"A")] * 199
+    storage = ap.Storage(timeout=1000, retries=0)
+    assert next(iter(ap.source(urls).read_bytes(concurrency=32, storage=storage))) == b"S"
+    assert sum("slow" in request.path for request in server.requests) == 3
+
+
 @pytest.mark.parametrize(("hedge", "extra"), [(0.001, range(1, 21)), (False, [0])])
 def test_hedges_add_at_most_one_request_in_twenty(server, hedge, extra):
     server.fault = lambda request: time.sleep(0.05)

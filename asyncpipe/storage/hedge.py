@@ -1,4 +1,4 @@
-"""A second request for one that is slow. Whichever answers first is used."""
+"""Another request for one that is slow. Whichever answers first is used."""
 
 import asyncio
 from collections import deque
@@ -14,6 +14,9 @@ T = TypeVar("T")
 _REQUESTS_PER_HEDGE = 20
 _MAX_SAVED_HEDGES = 50
 _MIN_DELAY = 0.02
+# One hedge in a hundred is slow too, which in a long run is what holds up an ordered read.
+_MOST_HEDGES = 2
+_MIN_TIME_FOR_A_HEDGE = 0.1
 _SAMPLES = 256
 _SAMPLES_PER_UPDATE = 16
 
@@ -65,6 +68,7 @@ class Race(Generic[T]):
         self._delay = delay
         self._request = request
         self._limit = limit
+        self._cancel_hedges: tuple[Callable[[], None], ...] = ()
 
     async def first(self, late_after: float, on_late: Callable[[], None]) -> T:
         """`on_late` is called once a hedge is due, or else after `late_after` seconds."""
@@ -75,24 +79,29 @@ class Race(Generic[T]):
         try:
             result = await self._request()
         finally:
-            self._cancel()
+            self._timer.cancel()
+            for cancel in self._cancel_hedges:
+                cancel()
         self._hedger.learn(monotonic() - self._started)
         return result
 
     def _check_in(self, seconds: float) -> None:
-        self._cancel = asyncio.get_running_loop().call_later(seconds, self._check).cancel
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
 
     def _check(self) -> None:
         self._on_late()
         elapsed = monotonic() - self._started
         delay = self._delay or self._hedger.delay
         if delay is not None and elapsed > 0.9 * delay and self._hedger.spend():
-            self._cancel = self._ctx.spawn(self._second)
+            self._cancel_hedges += (self._ctx.spawn(self._hedge),)
+            if len(self._cancel_hedges) < _MOST_HEDGES:
+                self._check_in(max(_MIN_TIME_FOR_A_HEDGE, elapsed))
         else:
             early = delay is not None and elapsed < 0.9 * delay
             self._check_in((delay or 0) - elapsed if early else max(_MIN_DELAY, elapsed / 2))
 
-    async def _second(self) -> None:
+    async def _hedge(self) -> None:
         with suppress(Exception):  # The first may still succeed, and reports its own failure.
             self.won.append(await self._request())
             self._limit.reschedule(0)
+        self._timer.cancel()  # A store that is failing gets no more.
