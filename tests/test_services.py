@@ -203,6 +203,26 @@ def test_a_timeout_fails_only_the_call_that_hangs(executor):
     ]
 
 
+@pytest.mark.parametrize("head_start", [False, True])
+def test_a_step_that_holds_the_loop_times_no_call_out(head_start):
+    async def fetch(number):
+        for _ in range(1 + number % 10):
+            await asyncio.sleep(0.002)
+        return number
+
+    async def main():
+        pipe = ap.source(range(60)).map(fetch, timeout=1, concurrency=4)
+        async with pipe.loader(head_start=head_start) as loader:
+            given = []
+            async for number in loader:
+                given.append(number)
+                time.sleep(1.1 * (number == 3))
+            time.sleep(1.1)
+            assert given == await collect(loader) == list(range(60))
+
+    asyncio.run(main())
+
+
 def test_a_worker_stuck_in_native_code_is_ended(capfd):
     def stuck(n):
         import signal

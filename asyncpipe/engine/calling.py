@@ -8,6 +8,7 @@ from random import SystemRandom
 from time import monotonic
 from typing import Any
 
+from asyncpipe.engine.countdown import Countdown
 from asyncpipe.engine.executors import Executor
 from asyncpipe.engine.items import Item, Items
 from asyncpipe.engine.stats import StageStats
@@ -75,12 +76,11 @@ class Patient(_Around):
                 if (wait := self._pace.due - monotonic()) > 0:
                     await asyncio.sleep(wait)
                 self._pace.due = max(self._pace.due, monotonic() - _TIMER_SLACK) + 1 / self._rate
+        countdown = Countdown(self._timeout)
         try:
-            async with asyncio.timeout(self._timeout):
-                return await self._inner.run(task)
+            return await countdown.watch(self._inner.run(task))
         except TimeoutError:
-            error = TimeoutError(f"the call took over {self._timeout:g} s")
-            return [Failure(self._name, error, *task[0])]
+            return [Failure(self._name, countdown.error(), *task[0])]
 
 
 class Grouped(_Around):

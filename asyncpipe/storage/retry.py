@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from random import SystemRandom
@@ -10,6 +9,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.countdown import Countdown
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.storage import backends
@@ -28,7 +28,6 @@ _MAX_RETRY_AFTER = 300.0
 _FIRST_TIMEOUT = 10.0
 _MAX_TIMEOUT = 60.0
 _MAX_OPAQUE_TIMEOUT = 600.0
-_TICKS = 8
 _FAILURES_TO_WARN = 6
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
@@ -128,39 +127,6 @@ class Tries:
             logger.warning("Still trying. %s", self._describe(error, f" in {self.failures} tries"))
 
 
-class _Stall:
-    """A timeout that counts ticks, so a caller who holds the loop for long uses up only one."""
-
-    def __init__(self, seconds: float | None) -> None:
-        self.limit = asyncio.timeout(None)
-        self._seconds = seconds
-        self.tick_seconds = math.inf if seconds is None else seconds / _TICKS
-        self._timer: asyncio.TimerHandle | None = None
-
-    def start(self) -> None:
-        if self._timer is None:
-            self._tick(_TICKS)
-
-    async def watch(self, call: Awaitable[T], started: bool = True) -> T:
-        try:
-            async with self.limit:
-                if started:
-                    self._tick(_TICKS)
-                return await call
-        except TimeoutError:
-            if not self.limit.expired():  # The client's own.
-                raise
-            raise StalledError(
-                f"it timed out, with nothing received for {self._seconds:g} s"
-            ) from None
-        finally:
-            if self._timer is not None:
-                self._timer.cancel()
-
-    def _tick(self, left: int) -> None:
-        if self._seconds is not None and not self.limit.expired():
-            if left:
-                loop = asyncio.get_running_loop()
-                self._timer = loop.call_later(self.tick_seconds, self._tick, left - 1)
-            else:
-                self.limit.reschedule(0)
+class _Stall(Countdown):
+    def error(self) -> Exception:
+        return StalledError(f"it timed out, with nothing received for {self.seconds:g} s")
