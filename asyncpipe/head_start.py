@@ -52,10 +52,10 @@ class HeadStart:
         for stage in last.chain():
             is_an_object = isinstance(stage, IterableSource) and stage.is_an_object
             if is_an_object or isinstance(stage, QueueSource):
+                other_way = ", or give ap.source() a function that starts the data afresh each time"
                 raise ValueError(
                     f"head_start=True would take items from '{stage.name}' for an epoch that may "
-                    "never come. Give ap.source() a function that makes a new iterable each time, "
-                    "or leave head_start= out."
+                    f"never come. Leave head_start= out{other_way if is_an_object else ''}."
                 )
         self._headway = Headway()  # The running pass's.
         self._feeder: Run[Any] | None = None
@@ -88,6 +88,11 @@ class HeadStart:
         # Younger than the clients that the pass has made, so at exit it runs before theirs.
         give_up = weakref.finalize(self, _give_up, weakref.ref(run), outset.pid)
         self._early = _Early(outset, run, headway, give_up)
+
+    def give_up(self) -> None:
+        early, self._early = self._early, None
+        if early is not None:
+            early.give_up()
 
     def take_over(
         self, position: Position, place: Place, expected: dict[str, str], blocking: bool

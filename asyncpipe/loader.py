@@ -137,6 +137,8 @@ class Loader(Generic[T_co]):
         A queue first gives what it holds. If another task has that loop, this waits for it.
         """
         self._drain.ask()
+        if self._head_start is not None:
+            self._head_start.give_up()
         if self._run is None:
             await asyncio.sleep(0)  # A consumer's task may have been made, and not yet have run.
         if (run := self._run) is None:
@@ -294,7 +296,7 @@ class Loader(Generic[T_co]):
                 self._position, place, self._memo.expected, blocking
             )
         if feeder is not None:
-            if self._drain.asked:
+            if self._drain.asked:  # Meanwhile, by another thread.
                 feeder.settings.drain.ask()
             self._drain, memo = feeder.settings.drain, feeder.settings.memo
             self._memo.found, self._memo.expected = memo.found, memo.expected

@@ -254,7 +254,16 @@ def test_a_fault_in_it_is_left_for_its_own_epoch_to_meet():
         assert len(list(loader)) == 10
 
 
-def test_a_fault_that_has_passed_is_never_seen():
+def test_a_fault_in_its_look_ahead_is_skipped_in_its_own_epoch():
+    calls = itertools.count()
+    pipe = numbers(10).map(
+        lambda n: 1 / (next(calls) != 12), executor="thread", concurrency=1, on_error="skip"
+    )
+    with pipe.loader(head_start=True) as loader:
+        assert [len(list(loader)) for _ in range(3)] == [10, 9, 10]
+
+
+def test_a_run_that_a_fault_has_ended_is_begun_again():
     async def main():
         calls = itertools.count()
         pipe = numbers(10).map(lambda n: 1 / (next(calls) != 12))
@@ -280,6 +289,23 @@ def test_a_drain_ends_an_epoch_that_was_begun_early():
         async with numbers(5000).loader() as loader:
             loader.load_state_dict(state)
             assert sorted(given + [n async for n in loader]) == list(range(5000))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("taken", [4990, 5000])
+def test_a_drain_gives_up_the_epoch_that_is_to_come(taken):
+    async def main():
+        async with numbers(5000).shuffle(500).loader(head_start=True) as loader:
+            count = 0
+            async for _ in loader:
+                count += 1
+                if count == taken < 5000:
+                    await loader.drain()
+            if taken == 5000:
+                await loader.drain()
+                assert [n async for n in loader] == []
+            assert await settle(lambda: len(asyncio.all_tasks())) == 1
 
     asyncio.run(main())
 
