@@ -8,7 +8,9 @@ from typing import Any, Literal, TypeVar, overload
 from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Stage, unique_name
-from asyncpipe.ops.combine import Concat, ConcatIndexed, Mix, Zip, ZipIndexed
+from asyncpipe.ops.concat import Concat, ConcatIndexed
+from asyncpipe.ops.mix import Mix
+from asyncpipe.ops.zip import Zip, ZipIndexed
 from asyncpipe.pipeline import Pipeline
 
 A = TypeVar("A")

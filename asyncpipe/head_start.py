@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from asyncpipe import exiting
 from asyncpipe.adapters.sync import running_loop
+from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.run import Run
@@ -73,7 +74,7 @@ class HeadStart:
         now, headway = ending.settings, Headway(self._headway)
         # What it finds in its inputs must not show in this epoch's states.
         memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
-        settings = replace(now, epoch=now.epoch + 1, memo=memo, drain=Drain())
+        settings = replace(now, epoch=now.epoch + 1, format=STATE_FORMAT, memo=memo, drain=Drain())
         loop = ending.loop if now.guest else None
         outset = _Outset(
             now.seed, settings.epoch, now.place, dict(memo.expected), loop, os.getpid()
@@ -104,6 +105,7 @@ class HeadStart:
         loop = None if blocking else running_loop()
         outset = _Outset(position.seed, position.epoch, place, expected, loop, os.getpid())
         fits = outset == early.outset and position.cursor in (None, Progress.own(place))
+        fits = fits and position.format == STATE_FORMAT
         if fits and not early.run.failed and early.give_up.detach():
             self._feeder, self._headway = early.run, early.headway
             early.headway.take_the_lead()

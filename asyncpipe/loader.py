@@ -43,7 +43,7 @@ class Loader(Generic[T_co]):
         *,
         seed: int = 0,
         memory: int | None = None,
-        max_skips: int = DEFAULT_MAX_SKIPS,
+        max_skips: int | None = DEFAULT_MAX_SKIPS,
         progress: bool = False,
         debug: bool = False,
         warn_after: float | None = None,
@@ -57,7 +57,7 @@ class Loader(Generic[T_co]):
         self._consumer: asyncio.Task[Any] | None = None
         self._cut_short = False  # Whether a drain has emptied a buffer ahead of its time.
         self._memory = arguments.positive_or_none("memory", memory)
-        self._max_skips = arguments.integer("max_skips", max_skips, minimum=1)
+        self._max_skips = arguments.positive_or_none("max_skips", max_skips)
         self._signatures = [each.signature for each in stage.chain() if each.signature]
         self._unresumable = planner.why_not_resumable(stage)
         self._ranks = ranks
@@ -100,7 +100,7 @@ class Loader(Generic[T_co]):
         place = place if divided or not position.delivered else ALONE
         alone = place == ALONE and not (position.finished or divided)
         inputs = self._memo.found | self._memo.expected
-        saved = Saved(position, place, inputs, None if alone else self._division)
+        saved = Saved(position, place, inputs, None if alone else self._division, self._in_step)
         return state.save(saved, self._signatures)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -328,6 +328,7 @@ class Loader(Generic[T_co]):
         settings = Settings(
             seed=position.seed,
             epoch=position.epoch,
+            format=position.format,
             share=share,
             max_skips=self._max_skips,
             guest=not blocking,

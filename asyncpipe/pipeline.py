@@ -39,7 +39,7 @@ class LoaderOptions(TypedDict, total=False):
     rank: int | None
     world_size: int | None
     memory: int | None
-    max_skips: int
+    max_skips: int | None
     progress: bool
     debug: bool
     warn_after: float | None
@@ -63,7 +63,7 @@ class Pipeline(
         rank: int | None = None,
         world_size: int | None = None,
         memory: int | None = None,
-        max_skips: int = 100,
+        max_skips: int | None = 100,
         progress: bool = False,
         debug: bool = False,
         warn_after: float | None = None,

@@ -7,7 +7,6 @@ from asyncpipe.engine.stage import OUTPUT, Operator, Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.collate import Collate
-from asyncpipe.ops.combine import Zip
 from asyncpipe.ops.indexed import Indexed, View
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.iterables import IterableSource
@@ -16,6 +15,7 @@ from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.queue_source import QueueSource
 from asyncpipe.ops.read_bytes import ReadBytes
 from asyncpipe.ops.take import Skip, Take
+from asyncpipe.ops.zip import Zip
 
 T = TypeVar("T")
 

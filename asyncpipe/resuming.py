@@ -1,12 +1,13 @@
 """From saved states to this rank's position, on the same world size or another."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from asyncpipe.engine.context import shared_inputs
 from asyncpipe.engine.dealing import WHOLE, Place, deal
 from asyncpipe.errors import StateError
 from asyncpipe.ops.shares import Progress, Share
-from asyncpipe.state import Position, Saved
+from asyncpipe.state import Saved
 
 _GATHER = "Load the list of every rank's state, as dataset.gather_state_dicts() gives it."
 
@@ -41,7 +42,7 @@ def resume(states: Saved | list[Saved], place: Place, in_step: bool, timed: str 
 
 
 def _moved(state: Saved, place: Place, delivered: int = 0, cursor: Progress | None = None) -> Saved:
-    position = Position(state.position.seed, state.position.epoch, delivered, cursor)
+    position = replace(state.position, delivered=delivered, cursor=cursor, finished=None)
     return Saved(position, place, shared_inputs(state.inputs), state.division)
 
 

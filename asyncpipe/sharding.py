@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.stage import Stage, unique_name
 from asyncpipe.errors import PlacementError
-from asyncpipe.ops.combine import Concat, Mix, Zip
+from asyncpipe.ops.concat import Concat
 from asyncpipe.ops.download import Extract
 from asyncpipe.ops.indexed import Permute
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.join import Join
 from asyncpipe.ops.mapping import Map
+from asyncpipe.ops.mix import Mix
 from asyncpipe.ops.pipe import Pipe
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.queue_source import QueueSource
@@ -22,6 +23,7 @@ from asyncpipe.ops.shard import Shard, ShardIndexed
 from asyncpipe.ops.shuffle import ShuffleBuffer
 from asyncpipe.ops.split import SplitByHash, SplitIndexed
 from asyncpipe.ops.take import Skip, Take
+from asyncpipe.ops.zip import Zip
 
 T = TypeVar("T")
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import groupby, zip_longest
 from typing import Any
 
+from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.dealing import ALONE, Place, Stripe
 from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.skips import cursor_from_json, cursor_to_json
 from asyncpipe.errors import StateError
 from asyncpipe.ops.shares import Progress, Share
 
-FORMAT_VERSION = 2
-_READABLE = (1, 2)
+_READABLE = (1, 2, STATE_FORMAT)
 _FIELDS = ("plan", "inputs", "seed", "epoch", "rank", "world_size", "delivered", "cursor")
 _OF_ALL_RANKS = ("plan", "seed", "epoch", "world_size")
 _DAMAGED = "The state is damaged, or was edited: its checksum does not match."
@@ -28,6 +28,7 @@ class Position:
     cursor: Cursor = None  # A `Progress`, in a divided pass.
     # The dealt shares of the epoch before, for the sake of ranks that have not finished theirs.
     finished: Progress | None = None
+    format: int = STATE_FORMAT  # An epoch keeps the one that it was first saved in.
 
     @property
     def fresh(self) -> bool:
@@ -47,6 +48,9 @@ class Saved:
     place: Place
     inputs: dict[str, str]  # What each input held.
     division: str | None  # Where the shards were, if that mattered.
+    in_step: bool | None = (
+        None  # Whether the ranks took their steps together. Format 2 doesn't say.
+    )
 
 
 def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
@@ -55,7 +59,7 @@ def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
     position = saved.position
     alone = saved.division is None
     state: dict[str, Any] = {
-        "version": FORMAT_VERSION,
+        "version": position.format,
         "plan": list(plan),
         "inputs": [list(pair) for pair in sorted(saved.inputs.items()) if alone],
         "seed": position.seed,
@@ -72,6 +76,7 @@ def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
         "delivered": position.delivered,
         "division": saved.division,
         "inputs": saved.inputs,
+        "in_step": saved.in_step,
         "progress": _progress_to_json(None if position.fresh else position.cursor),
         "finished": _progress_to_json(position.finished if position.fresh else None),
     }
@@ -89,7 +94,7 @@ def load(state: Any, plan: list[str]) -> Saved:
     if "version" in state and state["version"] not in _READABLE:
         raise StateError(
             f"The state has format version {state['version']!r}, but this release of asyncpipe "
-            f"reads up to version {FORMAT_VERSION}. Upgrade asyncpipe."
+            f"reads up to version {STATE_FORMAT}. Upgrade asyncpipe."
         )
     if missing := [name for name in ("version", *_FIELDS, "checksum") if name not in state]:
         raise StateError(f"This is not a loader's state: it lacks {', '.join(missing)}.")
@@ -103,21 +108,24 @@ def load(state: Any, plan: list[str]) -> Saved:
                 "Restore the pipeline, or start without the state and call set_epoch()."
             )
     seed, epoch = state["seed"], state["epoch"]
+    format = max(2, state["version"])
     if text is None:
-        position = Position(seed, epoch, state["delivered"], cursor_from_json(state["cursor"]))
+        cursor = cursor_from_json(state["cursor"])
+        position = Position(seed, epoch, state["delivered"], cursor, format=format)
         return Saved(position, ALONE, dict(state["inputs"]), None)
     if not isinstance(text, str) or text != _signed(text[9:], state["checksum"]):
         raise StateError(_DAMAGED)
     own = json.loads(text[9:])
     progress, finished = _progress_from_json(own["progress"]), _progress_from_json(own["finished"])
-    position = Position(seed, epoch, own["delivered"], progress, finished)
-    return Saved(position, Place(own["rank"], state["world_size"]), own["inputs"], own["division"])
+    position = Position(seed, epoch, own["delivered"], progress, finished, format)
+    place = Place(own["rank"], state["world_size"])
+    return Saved(position, place, own["inputs"], own["division"], own.get("in_step"))
 
 
 def _checksum(state: Mapping[str, Any], names: tuple[str, ...]) -> int:
     """A cursor that was changed by a bit would otherwise resume at another sample in silence."""
     text = json.dumps([state[name] for name in names], sort_keys=True, default=repr)
-    return zlib.crc32(text.encode())
+    return zlib.crc32(text.encode(), max(0, state["version"] - 2))
 
 
 def _signed(text: str, checksum: int) -> str:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEFAULT_MAX_SKIPS = 100
+STATE_FORMAT = 3
 _IO_THREADS = 32
 _OWN = "own "
 
@@ -79,8 +80,11 @@ class Settings:
 
     seed: int
     epoch: int
+    format: (
+        int  # That of the state whose epoch this pass finishes. It decides orders and checksums.
+    )
     share: int  # The bytes that each stage that looks ahead may hold.
-    max_skips: int
+    max_skips: int | None
     guest: bool  # Whether the loop is the caller's own.
     resources: Resources
     memo: Memo
@@ -95,6 +99,7 @@ class Context:
         self, settings: Settings, tasks: Tasks, connections: Connections, pacer: Pacer
     ) -> None:
         self.key: tuple[int, ...] = (settings.seed, settings.epoch)
+        self.format = settings.format
         self.laps: tuple[int, ...] = ()  # What sources add to their origins, inside a `repeat`.
         self.indexes: dict[str, Any] = {}  # Each indexed stage's, under this key.
         self.drain = settings.drain
@@ -120,7 +125,8 @@ class Context:
     @property
     def nested_options(self) -> dict[str, Any]:
         """For the loader of a pipeline that a stage runs whole."""
-        limits = {"memory": self.share, "max_skips": max(self.max_skips, DEFAULT_MAX_SKIPS)}
+        max_skips = self.max_skips and max(self.max_skips, DEFAULT_MAX_SKIPS)
+        limits = {"memory": self.share, "max_skips": max_skips}
         return {"world_size": 1, "debug": self.debug, **limits}
 
     def once(self, key: Hashable, create: Callable[[], T]) -> T:

@@ -48,7 +48,7 @@ class Skipper:
         if self._on_error == "raise" or isinstance(error, MissingPackageError):
             raise error
         self.in_a_row += 1
-        if self.in_a_row >= self._ctx.max_skips:
+        if self._ctx.max_skips is not None and self.in_a_row >= self._ctx.max_skips:
             error.args = (
                 f"{error.args[0]}\nThat makes {self.in_a_row} failures in a row, which looks like "
                 "an outage and not like bad samples. To go on regardless, raise max_skips=.",

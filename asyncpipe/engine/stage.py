@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -47,6 +48,9 @@ class Stage(ABC, Generic[T]):
     # Keys the stage's randomness, so it counts the user's stages and ignores planning and tuning.
     number: int = 0
     input: int = 0  # The number of its source, or of the first of several.
+    # Random, and the same in all copies of a stage: it shows that a pipeline is used twice. It says
+    # nothing of what the stage does, so it belongs in no key or state.
+    token: bytes = field(default_factory=lambda: os.urandom(8))
 
     shuffles: ClassVar[bool] = False  # Whether its purpose is a new order each epoch.
     varies: ClassVar[bool] = False  # Whether its order may differ between epochs at all.
@@ -123,9 +127,12 @@ class Stage(ABC, Generic[T]):
 
     def chain(self) -> Iterator[Stage[Any]]:
         """Every stage from the sources down to this one."""
-        for stage in self.inputs:
-            yield from stage.chain()
-        yield self
+        stages: list[Stage[Any]] = []
+        left: list[Stage[Any]] = [self]
+        while left:
+            stages.append(stage := left.pop())
+            left += stage.inputs
+        return reversed(stages)
 
 
 @dataclass(frozen=True, eq=False)

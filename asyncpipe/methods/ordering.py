@@ -14,10 +14,10 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, function_name
 from asyncpipe.ops.cache import Cache
-from asyncpipe.ops.combine import Mix, Zip
 from asyncpipe.ops.indexed import Permute
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.materialize import Materialize
+from asyncpipe.ops.mix import Mix
 from asyncpipe.ops.pipe import Pipe
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.repeat import Repeat
@@ -26,6 +26,7 @@ from asyncpipe.ops.shard import Shard, ShardIndexed
 from asyncpipe.ops.shuffle import ShuffleBuffer
 from asyncpipe.ops.split import Route, SplitByHash, SplitIndexed
 from asyncpipe.ops.take import Skip, SkipIndexed, Take, TakeIndexed
+from asyncpipe.ops.zip import Zip
 
 if TYPE_CHECKING:
     from asyncpipe.pipeline import Pipeline
