@@ -28,6 +28,7 @@ from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.meeting import Meeting
 from asyncpipe.engine.run import Run
 from asyncpipe.engine.stage import Stage, unique_name
+from asyncpipe.engine.vision_check import call_watched
 from asyncpipe.errors import Error, RankError, StateError
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.shares import Progress, Shares
@@ -234,7 +235,7 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
         if self._transfer is not None:
             value = self._transfer.receive(value)
         try:
-            return value if self._transform is None else self._transform(value)
+            return value if self._transform is None else call_watched(self._transform, value)
         except Exception as error:
             raise locate(error, "transform", origin, value) from error
 

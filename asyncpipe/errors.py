@@ -45,6 +45,10 @@ class StageError(Error):
     """A user's function raised `__cause__` when it was given `item`."""
 
 
+class UsageError(StageError):
+    """The pipeline is at fault and not the sample, so no `on_error` skips this."""
+
+
 class StorageError(Error):
     """An object could not be listed or read."""
 

@@ -48,9 +48,7 @@ class Saved:
     place: Place
     inputs: dict[str, str]  # What each input held.
     division: str | None  # Where the shards were, if that mattered.
-    in_step: bool | None = (
-        None  # Whether the ranks took their steps together. Format 2 doesn't say.
-    )
+    in_step: bool | None = None  # Whether the ranks took their steps together, if the state says.
 
 
 def save(saved: Saved, plan: list[str]) -> dict[str, Any]:

@@ -80,9 +80,7 @@ class Settings:
 
     seed: int
     epoch: int
-    format: (
-        int  # That of the state whose epoch this pass finishes. It decides orders and checksums.
-    )
+    format: int  # Of the state whose epoch this pass finishes. It decides orders and checksums.
     share: int  # The bytes that each stage that looks ahead may hold.
     max_skips: int | None
     guest: bool  # Whether the loop is the caller's own.

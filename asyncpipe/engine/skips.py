@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Origin, identity
 from asyncpipe.engine.stage import Stage
-from asyncpipe.errors import Error, MissingPackageError
+from asyncpipe.errors import Error, MissingPackageError, UsageError
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Error], object]
 Log: TypeAlias = list[tuple[int, ...]]  # Each entry is a stage's number, then a sample's identity.
@@ -45,7 +45,7 @@ class Skipper:
         self.in_a_row = 0
 
     async def skip_or_raise(self, error: Error, stage: str, origin: Origin) -> None:
-        if self._on_error == "raise" or isinstance(error, MissingPackageError):
+        if self._on_error == "raise" or isinstance(error, (MissingPackageError, UsageError)):
             raise error
         self.in_a_row += 1
         if self._ctx.max_skips is not None and self.in_a_row >= self._ctx.max_skips:

@@ -19,6 +19,7 @@ from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, current_call
 from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.vision_check import watch_torchvision
 
 CHUNK_BYTES = 4 << 20
 
@@ -198,6 +199,7 @@ class Job:
 
     def run(self, key: PassKey, task: Task, before_call: BeforeCall | None = None) -> Report:
         """Stops early, after at least one item, if the results turn out to be large."""
+        watch_torchvision()
         report = self.report([])
         items, busy_s = report.items, report.busy_s
         seed = before_call if self.seeded else None

@@ -105,7 +105,9 @@ def _image_size(value: Any) -> tuple[int, ...] | None:
     if isinstance(value, sys.modules["PIL.Image"].Image):
         return value.height, value.width
     tv = sys.modules["torchvision"].tv_tensors
-    is_tensor = isinstance(value, sys.modules["torch"].Tensor) and not isinstance(value, tv.TVTensor)
+    is_tensor = isinstance(value, sys.modules["torch"].Tensor) and not isinstance(
+        value, tv.TVTensor
+    )
     # A plain tensor with rows of up to four numbers is boxes or points.
     if isinstance(value, (tv.Image, tv.Video)) or (
         is_tensor and (value.ndim > 2 or (value.ndim == 2 and value.shape[1] > 4))

@@ -203,6 +203,7 @@ class FileMethods(Methods[T_co]):
 
         `decoders` maps a field, an extension, `"image"` or `"audio"` to a function of bytes, or to
         None to leave them. One function takes every field that is bytes, or the one `field`.
+        Lists and nested dicts are decoded too, and a decoder that finds no bytes is an error.
         """
         if options.get("batch_size") is not None:
             raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")

@@ -27,6 +27,7 @@ from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Report, Step, Task, is_async
 from asyncpipe.engine.tuning import FIRST_LIMIT
 from asyncpipe.engine.unordered import Unordered
+from asyncpipe.engine.vision_check import watch_torchvision
 
 T = TypeVar("T")
 
@@ -142,6 +143,7 @@ class Map(Operator[T]):
                     yield outcome, skipper.mark(position) if skipper.log else position, origin
 
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
+        watch_torchvision()
         in_worker = self.executor == "process"
         job = Job(tuple(s.step(ctx, in_worker) for s in (*self.fused, self)), self.batched)
         if self._eager or (not self.looks_ahead and self.executor != DEBUG):
@@ -222,8 +224,10 @@ class Map(Operator[T]):
                     break
                 if kind is not Failure and kind is not Dropped:
                     stats.items += 1
-                if elapsed > _TRACED_SECONDS and stats._trace is not None:
-                    stats._trace(0, started, started + elapsed)
+                if elapsed > _TRACED_SECONDS:
+                    watch_torchvision()  # The call may have imported it.
+                    if stats._trace is not None:
+                        stats._trace(0, started, started + elapsed)
                 if elapsed > _SLOW_CALL_SECONDS:
                     slow_calls += 1
                     if slow_calls == _SLOW_CALLS_TO_WARN:
