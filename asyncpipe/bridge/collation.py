@@ -4,11 +4,14 @@ import copy
 import sys
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from functools import reduce
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from asyncpipe.bridge.arrays import Stack, from_tensor, is_plain_tensor
+from asyncpipe.bridge.padding import Fill, checked_fill, fill_for
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import describe, is_batch
 from asyncpipe.engine.randomness import current_call
@@ -31,15 +34,17 @@ class Collator:
                 f"collate() takes lists of samples, not {type(batch).__name__}; "
                 "put batch() before it"
             )
-        if isinstance(self.pad, Mapping) and isinstance(batch[0], Mapping):
-            for field in self.pad:
-                get_field(batch[0], field)
-        return self._collate(batch, "sample", self.pad)
+        return self._collate(batch, "sample", None if self.pad is None else Fill(self.pad, True))
 
-    def _collate(self, batch: Sequence[Any], path: str, pad: Any) -> Any:
+    def _collate(self, batch: Sequence[Any], path: str, pad: Fill | None) -> Any:
         first = batch[0]
-        if _is_paddable(batch, pad):
-            return self._padded(batch, path, pad)
+        if NoneType in map(type, batch):
+            raise _holds_none(batch, path)
+        if pad is not None:
+            if _is_paddable(batch, pad):
+                return self._padded(batch, path, pad)
+            for field in pad.value if isinstance(pad.value, Mapping) else ():
+                get_field(first, field)
         if isinstance(first, (str, bytes)):
             return batch
         if isinstance(first, (np.ndarray, *_NUMBERS)) or _is_tensor(first):
@@ -48,7 +53,10 @@ class Collator:
             _require_alike(batch, path, "fields", _fields_of)
             columns = {}
             for key in first:
-                column, fill = [sample[key] for sample in batch], _pad_for(pad, key)
+                column, fill = (
+                    [sample[key] for sample in batch],
+                    fill_for(pad, key, len(first) == 1),
+                )
                 columns[key] = self._collate(column, f"{path}[{key!r}]", fill)
                 if self.lengths and _is_paddable(column, fill):
                     if (name := f"{key}_lengths") in first:
@@ -64,7 +72,7 @@ class Collator:
             record = copy.copy(first)  # Not through `__init__`, whose checks are for one sample.
             for name in (field.name for field in fields(first)):
                 column = self._collate(
-                    [getattr(s, name) for s in batch], f"{path}.{name}", _pad_for(pad, name)
+                    [getattr(s, name) for s in batch], f"{path}.{name}", fill_for(pad, name)
                 )
                 object.__setattr__(record, name, column)
             return record
@@ -73,14 +81,17 @@ class Collator:
         raise TypeError(
             f"{path} is a {type(first).__name__}, which can't be collated; convert it to an "
             "array, drop it, or give collate() a function"
+            + '. ap.decoders.image(to="torch") gives tensors'
+            * hasattr(first, "getbands")
         )
 
-    def _collate_sequences(self, batch: Sequence[Any], path: str, pad: Any) -> Any:
-        _require_alike(batch, path, "length", _length_of, _TO_PAD if pad is None else _TO_STACK)
+    def _collate_sequences(self, batch: Sequence[Any], path: str, pad: Fill | None) -> Any:
+        hint = _TO_PAD if pad is None or isinstance(pad.value, Mapping) else _TO_STACK
+        _require_alike(batch, path, "length", _length_of, hint)
         first = batch[0]
-        transposed = enumerate(zip(*batch, strict=True))
         columns = [
-            self._collate(column, f"{path}[{n}]", _pad_for(pad, n)) for n, column in transposed
+            self._collate(column, f"{path}[{n}]", fill_for(pad, _field_at(first, n, pad)))
+            for n, column in enumerate(zip(*batch, strict=True))
         ]
         if hasattr(first, "_fields"):
             return type(first)(*columns)
@@ -91,30 +102,35 @@ class Collator:
             result[position] = column
         return result
 
-    def _padded(self, batch: Sequence[Any], path: str, fill: float) -> Any:
-        tensors = all(map(_is_tensor, batch))
-        rows: list[Any] = list(batch) if tensors else [np.asarray(value) for value in batch]
+    def _padded(self, batch: Sequence[Any], path: str, fill: Fill) -> Any:
+        torch: Any = sys.modules.get("torch")
+        tensors = any(map(_is_tensor, batch)) and all(_is_tensor(v) or not len(v) for v in batch)
+        rows: list[Any] = list(map(torch.as_tensor if tensors else np.asarray, batch))
+        if not tensors and (odd := [n for n, row in enumerate(rows) if row.dtype == object]):
+            where = _name(odd[0], len(batch))
+            raise TypeError(f"{path} holds None, or another object, in the batch's {where}")
+        # `[]` has no axes to speak of, and its type is only a default.
+        axes = max(row.ndim for row in rows)
+        typed = [row for row in rows if row.shape != (0,)]
+        typed = typed or [row for row, v in zip(rows, batch, strict=True) if hasattr(v, "dtype")]
+        dtypes = {row.dtype for row in typed} or {np.dtype(np.int64)}
+        dtype = reduce(torch.promote_types, dtypes) if tensors else np.result_type(*dtypes)
+        rows = [row.reshape((0,) * axes) if row.shape == (0,) else row for row in rows]
         _require_alike(rows, path, "a number of axes", lambda row: row.ndim)
         shape = tuple(map(max, zip(*(row.shape for row in rows), strict=True)))
-        # An empty list has no type of its own.
-        typed = [row for row, v in zip(rows, batch, strict=True) if len(v) or hasattr(v, "dtype")]
-        dtype = None if tensors else np.result_type(*(typed or [np.int64]))
-        if (
-            dtype is not None
-            and dtype.kind in "iu"
-            and not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
-        ):
-            raise ValueError(f"{path} is {dtype}, which can't hold pad={fill}")
-        is_mask = str(rows[0].dtype if dtype is None else dtype).endswith("bool")
-        if is_mask and fill not in (0, 1) and any(row.shape != shape for row in rows):
-            raise cannot_pad_booleans(path, fill)
-        if fill % 1 and not (rows[0].is_floating_point() if dtype is None else dtype.kind in "fc"):
-            raise ValueError(f"{path} holds integers, which can't hold pad={fill}")
-        padded = [
-            row.new_full(shape, fill) if tensors else np.full(shape, fill, dtype) for row in rows
-        ]
-        for out, row in zip(padded, rows, strict=True):
-            out[tuple(map(slice, row.shape))] = row
+        if not tensors and dtype.kind not in "biufc":
+            raise TypeError(f"{path} holds {dtype} values, and only numbers can be padded")
+        value = checked_fill(fill, dtype, path, any(row.shape != shape for row in rows))
+        padded = []
+        for row in rows:
+            if row.shape == shape:
+                padded.append(row.to(dtype) if tensors else row.astype(dtype, copy=False))
+                continue
+            if tensors:
+                padded.append(typed[0].new_full(shape, value, dtype=dtype))
+            else:
+                padded.append(np.full(shape, value, dtype))
+            padded[-1][tuple(map(slice, row.shape))] = row
         stacked = self._stack(padded, path)
         return (stacked, self._stack(list(map(len, rows)), path)) if self.lengths else stacked
 
@@ -153,26 +169,37 @@ class Collator:
         return stack if self.deferred else stack.build()
 
 
-def cannot_pad_booleans(what: str, fill: float) -> ValueError:
-    return ValueError(
-        f"{what} holds booleans, which can't hold pad={fill}. Give pad= a dict of values by field"
-    )
-
-
-def _pad_for(pad: Any, field: Any) -> Any:
-    return pad.get(field) if isinstance(pad, Mapping) else pad
-
-
-def _is_paddable(column: Sequence[Any], pad: Any) -> bool:
-    """Whether it holds arrays or lists of numbers. A tuple is taken for fields."""
-    if pad is None or isinstance(pad, Mapping):
+def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
+    """Whether it holds arrays or lists of numbers. A tuple outside a list is fields."""
+    if pad is None or isinstance(pad.value, Mapping):
         return False
-    value = next((each for each in column if not isinstance(each, list) or each), [0])
-    if isinstance(value, list):
+    for value in column:
+        if not isinstance(value, list):
+            return bool(getattr(value, "ndim", 0))
         while isinstance(value, list) and value:
             value = value[0]
-        return isinstance(value, _NUMBERS)
-    return bool(getattr(value, "ndim", 0))
+        if type(value) is tuple:
+            return all(isinstance(part, _NUMBERS) for part in value)
+        if not isinstance(value, list):
+            return isinstance(value, _NUMBERS)
+    return True
+
+
+def _field_at(sample: Any, position: int, pad: Fill | None) -> Any:
+    """A named tuple's fields go by their names, unless a dict of pads has their positions."""
+    if pad is None or (isinstance(pad.value, Mapping) and position in pad.value):
+        return position
+    return sample._fields[position] if hasattr(sample, "_fields") else position
+
+
+def _holds_none(batch: Sequence[Any], path: str) -> TypeError:
+    places = [n for n, value in enumerate(batch) if value is None]
+    where = f"the batch's {_name(places[0], len(batch))}"
+    if len(places) == len(batch):
+        what = f"is a NoneType in {where} and all that follow, which can't be collated"
+    else:
+        what = f"is None in {where}, so it holds object values, which can't be collated"
+    return TypeError(f"{path} {what}; fill it in, filter the sample out, or drop the field")
 
 
 def _name(position: int, count: int) -> str:

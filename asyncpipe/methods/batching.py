@@ -8,23 +8,24 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from asyncpipe import arguments
 from asyncpipe.bridge.collation import Collator
 from asyncpipe.engine.fields import Field
+from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
-from asyncpipe.engine.steps import is_async
 from asyncpipe.methods.base import Methods, T_co, U
 from asyncpipe.ops.batching import Batch, TimedBatch
 from asyncpipe.ops.bucket import Bucket
 from asyncpipe.ops.checks import Expect
-from asyncpipe.ops.collate import Collate
+from asyncpipe.ops.collate import Collate, placement
 from asyncpipe.ops.expand import Unbatch
+from asyncpipe.ops.map_options import Placement, check_map
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.pack import OVERFLOWS, Pack
+from asyncpipe.ops.token_fields import MADE, token_field
 
 if TYPE_CHECKING:
     from asyncpipe.pipeline import Pipeline
 
-Pad = float | Mapping[Any, float] | None
+Pad = float | Mapping[Any, Any] | None
 
-_COLLATE_THREADS = 2
 _BUCKET_BUFFER = 1024
 _BUCKET_BATCHES = 16
 
@@ -87,18 +88,23 @@ class BatchingMethods(Methods[T_co]):
         overflow: Literal["split", "truncate", "skip", "raise"] = "split",
         pad: Pad = None,
     ) -> Pipeline[dict[str, Any]]:
-        """Sequences end to end in rows of `length`: `fields`, `position_ids` and `segment_ids`.
+        """Sequences end to end in rows of `length`, with `position_ids` and `segment_ids`.
 
+        It keeps `input_ids` and every field that has a number for each token, or else `fields`.
         `"split"` carries a sequence over into the next row. The other choices keep each within one
-        row, and say what becomes of one that is too long. Without `pad`, a last short row is
-        dropped and counted.
+        row, and say what becomes of one that is too long. `pad` is the tokens' pad, or a dict by
+        field; otherwise labels get -100 and the rest 0. Without it, a last short row is dropped
+        and counted.
         """
         arguments.one_of("overflow", overflow, OVERFLOWS)
-        names = arguments.names("fields", fields, "names like ['input_ids']") or ("input_ids",)
+        names = arguments.names("fields", fields, "names like ['input_ids']")
         if _checked_pad(pad) is None and overflow != "split":
             raise ValueError(f"overflow={overflow!r} leaves room at the end of rows. Give pad=.")
-        if isinstance(pad, Mapping) and (lacking := [name for name in names if name not in pad]):
-            raise ValueError(f"pad has no value for the field {lacking[0]!r}.")
+        if isinstance(pad, Mapping):
+            if (tokens := token_field(names)) not in pad:
+                raise ValueError(f"pad has no value for the field {tokens!r}.")
+            if names and (unknown := [name for name in pad if name not in (*names, *MADE)]):
+                raise ValueError(f"pad has a value for {unknown[0]!r}, which is not in fields.")
         length = arguments.integer("length", length, minimum=1)
         return self._then(Pack(self._stage, length, names, overflow, pad), "pack")
 
@@ -110,9 +116,19 @@ class BatchingMethods(Methods[T_co]):
         pad: Pad = None,
         lengths: bool = False,
         to: Literal["torch", "numpy"] = "torch",
+        executor: Placement | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
     ) -> Pipeline[Any]: ...
     @overload
-    def collate(self, fn: Callable[[T_co], U]) -> Pipeline[U]: ...
+    def collate(
+        self,
+        fn: Callable[[T_co], U],
+        *,
+        executor: Placement | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+    ) -> Pipeline[U]: ...
     def collate(
         self,
         fn: Callable[[Any], Any] | None = None,
@@ -120,11 +136,18 @@ class BatchingMethods(Methods[T_co]):
         pad: Pad = None,
         lengths: bool = False,
         to: str = "torch",
+        executor: Placement | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
     ) -> Pipeline[Any]:
         """Each batch as tensors or arrays, as torch's `default_collate` makes them, or by `fn`.
 
         `pad` fills arrays and lists of numbers out to the largest, in every field or in those of a
-        dict. `lengths` adds `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`.
+        dict. Labels get -100 and masks 0, unless the dict says otherwise. `lengths` adds
+        `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`.
+
+        `fn` has `ap.rng()` for each batch. After a process `map` it runs in a worker, with the
+        global generators seeded, and otherwise on a thread. `on_error` skips a whole batch.
         """
         arguments.one_of("to", to, ("torch", "numpy"))
         if fn is not None and (pad is not None or lengths):
@@ -133,9 +156,12 @@ class BatchingMethods(Methods[T_co]):
             raise ValueError("lengths are those of padded fields, so give pad= too, such as 0.")
         if fn is None:
             fn = Collator(to, pad=_checked_pad(pad), lengths=bool(lengths))
-        arguments.function("fn", fn)
-        executor = "inline" if is_async(fn) else "thread"
-        return self._then(Collate(self._stage, fn, executor, _COLLATE_THREADS), "collate")
+        fuses = executor in (None, "process") and concurrency is None and on_error == "raise"
+        if executor is None:
+            executor, usual = placement(self._stage, fn)
+            concurrency = usual if concurrency is None else concurrency
+        options = check_map(fn, executor=executor, concurrency=concurrency, on_error=on_error)
+        return self._then(Collate(self._stage, fn, fuses=fuses, **options), "collate")
 
 
 def _is_collated(stage: Stage[Any]) -> bool:
@@ -148,7 +174,9 @@ def _is_collated(stage: Stage[Any]) -> bool:
 
 def _checked_pad(pad: Any) -> Pad:
     for value in pad.values() if isinstance(pad, Mapping) else () if pad is None else (pad,):
-        if not arguments.is_number(value):
+        if isinstance(value, Mapping):
+            _checked_pad(value)
+        elif not arguments.is_number(value):
             raise TypeError(f"pad must be a number, or a dict of them by field, not {pad!r}.")
     checked: Pad = pad
     return checked

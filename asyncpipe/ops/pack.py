@@ -8,24 +8,28 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
-from asyncpipe.bridge.collation import cannot_pad_booleans
+from asyncpipe.bridge.padding import Fill, checked_fill, fill_for, usual_pad
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
-from asyncpipe.engine.replay import Replay, window
+from asyncpipe.engine.replay import Point, Replay, window
 from asyncpipe.engine.stage import Operator
+from asyncpipe.ops.token_fields import TOKENS, Path, TokenFields, name_of, named_fields, token_field
 
 OVERFLOWS = ("split", "truncate", "skip", "raise")
 
-_Piece: TypeAlias = list[Array]  # Part of one sequence, in each field.
+_Piece: TypeAlias = dict[Path, Array]  # Part of one sequence, in each field.
 
 
 @dataclass(frozen=True, eq=False)
 class Pack(Operator[dict[str, Any]]):
-    """The cursor is the window of the one sequence under way, and the tokens taken from it."""
+    """The cursor is the window of the one sequence under way, and the tokens taken from it.
+
+    If the fields were found in the samples, it ends with their layout.
+    """
 
     row_length: int
-    fields: tuple[str, ...]
+    fields: tuple[str, ...] | None
     overflow: str
     pad: Any
     batches = regroups = True
@@ -33,7 +37,7 @@ class Pack(Operator[dict[str, Any]]):
     @property
     def signature(self) -> str:
         options = f"overflow={self.overflow!r}, padded={self.pad is not None}"
-        return f"pack({self.row_length}, fields={list(self.fields)}, {options})"
+        return f"pack({self.row_length}, fields={list(self.fields or [TOKENS])}, {options})"
 
     @property
     def contents(self) -> object:
@@ -44,26 +48,32 @@ class Pack(Operator[dict[str, Any]]):
         return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[dict[str, Any]]:
-        saved, taken = cursor or (None, 0)
+        saved, taken, *layout = cursor or (None, 0)
         stats = ctx.stats[self.name]
+        found = TokenFields(layout[0] if layout else None, self.name, ctx.memo.warned)
         pieces: list[_Piece] = []
         room, begins = self.row_length, ()
+
+        def position(first: Point, last: Point, taken: int) -> Cursor:
+            own = window(first, last), taken
+            return own if found.layout is None else (*own, found.layout)
+
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, (before, after), origin in items:
-                arrays = self._arrays(value, origin)
-                if len(arrays[0]) > self.row_length and self.overflow != "split":
+                arrays, length = self._arrays(value, origin, found)
+                if length > self.row_length and self.overflow != "split":
                     stats.skipped += self.overflow == "skip"
-                    arrays = [a[: self.row_length * (self.overflow == "truncate")] for a in arrays]
-                while left := len(arrays[0]) - taken:
+                    length = self.row_length * (self.overflow == "truncate")
+                while left := length - taken:
                     if self.overflow == "split" or left <= room:
                         begins = begins if pieces else child(origin, taken)
                         count = min(left, room)
-                        pieces.append([array[taken : taken + count] for array in arrays])
+                        pieces.append({k: a[taken : taken + count] for k, a in arrays.items()})
                         taken, room = taken + count, room - count
                         if room:
                             break
                     stats.items += 1
-                    yield self._row(pieces, room, begins), (window(before, after), taken), begins
+                    yield self._row(pieces, room, begins), position(before, after, taken), begins
                     pieces, room = [], self.row_length
                     if ctx.pacer.due():
                         await ctx.pacer.pause()
@@ -72,36 +82,59 @@ class Pack(Operator[dict[str, Any]]):
             stats.skipped += len(pieces)
         elif pieces:
             stats.items += 1
-            yield self._row(pieces, room, begins), (window(after, after), 0), begins
+            yield self._row(pieces, room, begins), position(after, after, 0), begins
 
-    def _arrays(self, value: Any, origin: Origin) -> list[Array]:
+    def _arrays(self, value: Any, origin: Origin, found: TokenFields) -> tuple[_Piece, int]:
         try:
-            bare = self.fields == ("input_ids",) and not isinstance(value, Mapping)
-            given = [value] if bare else [get_field(value, field) for field in self.fields]
-            arrays = [np.asarray(each) for each in given]
-            for each, array in zip(given, arrays, strict=True):
-                if not array.ndim or array.dtype.kind not in "biuf":
-                    raise TypeError(f"pack() takes sequences of numbers, not {each!r:.60}")
-            if len(set(lengths := list(map(len, arrays)))) > 1:
-                raise ValueError(f"the fields {list(self.fields)} have the lengths {lengths}")
-            if lengths[0] > self.row_length and self.overflow == "raise":
-                raise ValueError(f"its {lengths[0]} tokens don't fit a row of {self.row_length}")
+            arrays = found.of(value) if self.fields is None else named_fields(value, self.fields)
+            length = len(next(iter(arrays.values())))
+            if length > self.row_length and self.overflow == "raise":
+                raise ValueError(f"its {length} tokens don't fit a row of {self.row_length}")
         except Exception as error:
             raise locate(error, self.name, origin, value) from error
-        return arrays
+        return arrays, length
 
     def _row(self, pieces: list[_Piece], room: int, origin: Origin) -> dict[str, Any]:
-        lengths = [len(piece[0]) for piece in pieces]
-        row = {}
-        for field, parts in zip(self.fields, zip(*pieces, strict=True), strict=True):
-            joined = np.concatenate(parts)
-            # Wide enough for any pad, and what an embedding takes.
-            joined = joined.astype(np.int64, copy=False) if joined.dtype.kind in "iu" else joined
-            fill = (self.pad[field] if isinstance(self.pad, Mapping) else self.pad) or 0
-            if room and joined.dtype.kind == "b" and fill not in (0, 1):
-                raise locate(cannot_pad_booleans(repr(field), fill), self.name, origin, None)
-            padding = np.full((room, *joined.shape[1:]), fill, joined.dtype)
-            row[field] = np.concatenate([joined, padding]) if room else joined
-        row["position_ids"] = np.concatenate([*map(np.arange, lengths), np.zeros(room, np.int64)])
-        row["segment_ids"] = np.repeat([*range(1, len(pieces) + 1), 0], [*lengths, room])
+        lengths = [len(next(iter(piece.values()))) for piece in pieces]
+        row: dict[str, Any] = {}
+        try:
+            columns = {path: _joined([piece[path] for piece in pieces]) for path in pieces[0]}
+            if ("position_ids",) not in columns:
+                columns["position_ids",] = np.concatenate([*map(np.arange, lengths)])
+            if ("segment_ids",) not in columns:
+                columns["segment_ids",] = np.repeat(np.arange(1, len(pieces) + 1), lengths)
+            for path, column in columns.items():
+                parent = row
+                for key in path[:-1]:
+                    parent = parent.setdefault(key, {})
+                parent[path[-1]] = column if self.pad is None else self._padded(path, column, room)
+            for field in self.pad if isinstance(self.pad, Mapping) else ():
+                get_field(row, field)
+        except (TypeError, ValueError, KeyError) as error:
+            raise locate(error, self.name, origin, None) from error
         return row
+
+    def _padded(self, path: Path, column: Array, room: int) -> Array:
+        value = checked_fill(self._fill(path), column.dtype, name_of(path), room > 0)
+        if not room:
+            return column
+        return np.concatenate([column, np.full((room, *column.shape[1:]), value, column.dtype)])
+
+    def _fill(self, path: Path) -> Fill:
+        """One number is for the tokens alone."""
+        is_tokens = path == (token_field(self.fields),)
+        if is_tokens and usual_pad(path[0]) is None and not isinstance(self.pad, Mapping):
+            return Fill(self.pad, named=True)
+        by_field = self.pad if is_tokens or isinstance(self.pad, Mapping) else {}
+        fill: Fill | None = Fill(by_field, named=True)
+        for key in path:
+            fill = fill_for(fill, key, is_tokens)
+        return Fill(0) if fill is None or isinstance(fill.value, Mapping) else fill
+
+
+def _joined(parts: list[Array]) -> Array:
+    """Integers are made wide enough for any pad, and what an embedding takes."""
+    if any(part.dtype == np.uint64 and part.max(initial=0) >= 2**63 for part in parts):
+        raise ValueError("a field holds an integer that does not fit in int64")
+    wide = all(part.dtype.kind in "iu" for part in parts)
+    return np.concatenate(parts, dtype=np.int64 if wide else None, casting="unsafe")
