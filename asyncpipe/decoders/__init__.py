@@ -6,29 +6,49 @@ What they can't read is a `FormatError`.
 import pickle as _pickle
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy.typing as npt
 
 from asyncpipe import arguments
 from asyncpipe.decoders import _arrays, _audio, _image, _text
 from asyncpipe.decoders._audio import Audio
+from asyncpipe.extras import need
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES
 
 __all__ = ["Audio", "audio", "cls", "image", "json", "npy", "npz", "pickle", "text"]
 
 
+@overload
 def image(
     mode: str | None = "RGB",
     *,
     size: int | tuple[int, int] | None = None,
+    to: Literal["numpy"] = "numpy",
     max_pixels: int = _image.MAX_PIXELS,
-) -> Callable[[bytes], npt.NDArray[Any]]:
+) -> Callable[[bytes], npt.NDArray[Any]]: ...
+@overload
+def image(
+    mode: str | None = "RGB",
+    *,
+    size: int | tuple[int, int] | None = None,
+    to: Literal["pil", "torch"],
+    max_pixels: int = _image.MAX_PIXELS,
+) -> Callable[[bytes], Any]: ...
+def image(
+    mode: str | None = "RGB",
+    *,
+    size: int | tuple[int, int] | None = None,
+    to: str = "numpy",
+    max_pixels: int = _image.MAX_PIXELS,
+) -> Callable[[bytes], Any]:
     """An upright `uint8` array: HWC for `"RGB"` and `"RGBA"`, HW for `"L"`.
 
     `mode=None` keeps the file's own values, such as a mask's palette indices or 16 bits. `size` is
-    the shorter side, or `(height, width)`, and lets a JPEG be decoded at a reduced scale.
+    the shorter side, or `(height, width)`, and lets a JPEG be decoded at a reduced scale. For
+    torchvision, `to="pil"` gives a Pillow image, and `to="torch"` a CHW tensor.
     """
+    arguments.one_of("to", to, ("numpy", "pil", "torch"))
     if mode is not None:
         arguments.one_of("mode", mode, ("RGB", "RGBA", "L"))
     if isinstance(size, (tuple, list)):
@@ -39,7 +59,11 @@ def image(
     else:
         size = arguments.positive_or_none("size", size)
     most = arguments.integer("max_pixels", max_pixels, minimum=1)
-    return partial(_image.decode, mode=mode, size=size, max_pixels=most)
+    decode = partial(_image.decode, mode=mode, size=size, max_pixels=most, pil=to == "pil")
+    if to != "torch":
+        return decode
+    # A function that holds a part of torch has it imported once for all of its workers.
+    return partial(_image.as_tensor, decode, need("torch", 'to="torch"').from_numpy)
 
 
 def audio(

@@ -1,6 +1,7 @@
 """Images, through Pillow. The format is known by content, whatever the name says."""
 
 import io
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -24,14 +25,14 @@ def _pillow() -> Any:
 
 
 def decode(
-    data: bytes, mode: str | None, size: int | tuple[int, int] | None, max_pixels: int
-) -> npt.NDArray[Any]:
+    data: bytes, mode: str | None, size: int | tuple[int, int] | None, max_pixels: int, pil: bool
+) -> Any:
     pillow = _pillow()
     try:
         with _open(data) as image:
             if image.width * image.height > max_pixels:
                 raise pillow.DecompressionBombError(f"{image.width} x {image.height} pixels")
-            return _pixels(image, mode, size)
+            return _pixels(image, mode, size, pil)
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
         raise FormatError(
             f"The image is over the limit of {max_pixels:,} pixels, or over Pillow's ({error}). If "
@@ -46,6 +47,10 @@ def decode(
         raise FormatError(f"The image is cut short or damaged ({error}).") from error
 
 
+def as_tensor(decode: Callable[[bytes], Any], from_numpy: Callable[[Any], Any], data: bytes) -> Any:
+    return from_numpy(np.ascontiguousarray(np.atleast_3d(decode(data)).transpose(2, 0, 1)))
+
+
 def _open(data: bytes) -> Any:
     pillow = _pillow()
     with suppress(pillow.UnidentifiedImageError):
@@ -55,7 +60,7 @@ def _open(data: bytes) -> Any:
     return pillow.open(io.BytesIO(data), formats=[name for name in pillow.ID if name != "EPS"])
 
 
-def _pixels(image: Any, mode: str | None, size: int | tuple[int, int] | None) -> npt.NDArray[Any]:
+def _pixels(image: Any, mode: str | None, size: int | tuple[int, int] | None, pil: bool) -> Any:
     stored = image.size
     stretch = _STRETCHED.get(image.tile[0][3], 1) if image.format == "PNG" else 1
     if size is not None and mode is not None and image.format in ("JPEG", "MPO"):
@@ -72,10 +77,21 @@ def _pixels(image: Any, mode: str | None, size: int | tuple[int, int] | None) ->
         image = image.resize(_target(stored, size, orientation >= 5), how)
     if orientation in _UPRIGHT:
         image = image.transpose(_pillow().Transpose(_UPRIGHT[orientation]))
+    if not pil:
+        return _array(image, stretch if mode is None else 1)
+    if mode is None and image.mode in ("1", "L", "I;16B"):
+        return _pillow().fromarray(_array(image, stretch))
+    image = image.copy() if image.format else image  # Apart from its file.
+    for stale in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):
+        image.info.pop(stale, None)  # Or `exif_transpose` would turn it again.
+    return image
+
+
+def _array(image: Any, stretch: int) -> npt.NDArray[Any]:
     array: npt.NDArray[Any] = np.array(image)
     if array.dtype == bool:
         return np.asarray(array.view(np.uint8) > 0, np.uint8)
-    if mode is None and stretch > 1:
+    if stretch > 1:
         array //= stretch
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 

@@ -40,7 +40,7 @@ def call_watched(transform: Callable[[Any], Any], value: Any) -> Any:
 
 
 @cache
-def _watch(kind: type) -> None:
+def _watch(kind: Any) -> None:
     if kind.__module__.startswith(_V2) and kind.__module__ != _CONTAINERS:
         # A `forward` that was bound before now still calls `check_inputs`.
         for name in vars(kind).keys() & {"forward", "check_inputs"}:
@@ -55,7 +55,7 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def checked(self: Any, *inputs: Any, **options: Any) -> Any:
         # `torch.compile` can't trace a context variable.
-        if not compiling() and (current_call.get(None) or _in_transform.get()):
+        if not compiling() and (_in_transform.get() or current_call.get(None) is not None):
             _check(self, list(_leaves(inputs)))
         return method(self, *inputs, **options)
 

@@ -98,7 +98,7 @@ def _field(name: str, value: Any) -> bytes:
         np.savez(file, **arrays)
     elif kind == "image":
         pillow = need("PIL.Image", "Writing images")
-        image = value if isinstance(value, pillow.Image) else pillow.fromarray(np.asarray(value))
+        image = value if isinstance(value, pillow.Image) else pillow.fromarray(_pixels(value))
         form = pillow.registered_extensions().get(f".{extension}", "PNG")
         image.save(file, form, **({"quality": _JPEG_QUALITY} if form in ("JPEG", "WEBP") else {}))
     elif kind == "audio" and isinstance(value, tuple):
@@ -111,6 +111,14 @@ def _field(name: str, value: Any) -> bytes:
             "extension that says how to write it, such as .json, .cls, .npy or .png"
         )
     return file.getvalue()
+
+
+def _pixels(image: Any) -> Any:
+    """As Pillow takes them: HWC, or HW for one channel. A tensor is CHW if it can be."""
+    array = np.asarray(image)
+    if hasattr(image, "detach") and array.ndim == 3 and len(array) <= 4:
+        array = array.transpose(1, 2, 0)
+    return array[..., 0] if array.shape[2:] == (1,) else array
 
 
 def _json(value: Any) -> bytes:
