@@ -13,6 +13,7 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.bucket import Bucket
 from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.decode_check import DecodeCheck
 from asyncpipe.ops.expand import Expand
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.iterables import IterableSource, has_state
@@ -39,8 +40,13 @@ _COSTS: dict[type, str] = {
 
 
 def graph(stage: Stage[Any], format: str) -> str:
-    plan = planner.plan(sharding.with_shards(stage))
+    plan = _without_checks(planner.plan(sharding.with_shards(stage)))
     return "\n".join(_mermaid(plan) if format == "mermaid" else _text(plan))
+
+
+def _without_checks(stage: Stage[Any]) -> Stage[Any]:
+    stage = stage.on_inputs(_without_checks)
+    return stage.upstream if isinstance(stage, DecodeCheck) else stage
 
 
 def _text(stage: Stage[Any]) -> Iterator[str]:

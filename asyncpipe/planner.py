@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any, TypeGuard, TypeVar
 
+from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.stage import OUTPUT, Operator, Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.collate import Collate
+from asyncpipe.ops.decode_check import DecodeCheck
 from asyncpipe.ops.indexed import Indexed, View
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.iterables import IterableSource
@@ -26,9 +28,10 @@ _OUTPUT_SAMPLE_BYTES = 64 << 20
 
 def plan(stage: Stage[T], debug: bool = False) -> Prefetch[T]:
     """The stages to run, ending in the queue that the consumer reads."""
+    stage = _check_decoders(_raise_views(stage))
     if debug:
-        return Prefetch(_in_place(_raise_views(stage)), 1, None, name=OUTPUT)
-    stage = _fuse(_raise_views(stage))
+        return Prefetch(_in_place(stage), 1, None, name=OUTPUT)
+    stage = _fuse(stage)
     return stage if isinstance(stage, Prefetch) else _with_output_queue(stage)
 
 
@@ -84,13 +87,24 @@ def _raise_views(stage: Stage[T]) -> Stage[T]:
     return replace(stage, upstream=upstream)
 
 
+def _check_decoders(stage: Stage[T]) -> Stage[T]:
+    stage = stage.on_inputs(_check_decoders)
+    if not (isinstance(stage, Map) and isinstance(stage.fn, Decode) and stage.fn.wanted):
+        return stage
+    check: Stage[Any] = DecodeCheck(stage.upstream, stage.fn, stage.name, name=stage.name)
+    if isinstance(reader := stage.upstream, ReadBytes) and _reads_nearby(reader):
+        # The files have the names that their bytes will have, and the two stages can still fuse.
+        check = replace(reader, upstream=check.with_inputs(reader.inputs))
+    return replace(stage, upstream=check)
+
+
 def _fuse(stage: Stage[T]) -> Stage[T]:
     if not isinstance(stage, Operator):
         return stage.on_inputs(_fuse)
     upstream = _fuse(stage.upstream)
     if isinstance(stage, Collate) and isinstance(upstream, Batch) and not is_async(stage.fn):
         work = upstream.upstream
-        if _fusable(work) and work.one_to_one:
+        if stage.fuses and _hands_on(work) and work.one_to_one:
             # Batching first sends one task, and brings back one stacked result, for each batch.
             return replace(
                 stage,
@@ -100,16 +114,27 @@ def _fuse(stage: Stage[T]) -> Stage[T]:
                 fused=(*work.fused, work),
                 batched=True,
             )
-    if _fusable(stage) and isinstance(upstream, ReadBytes) and upstream.suits_a_worker:
+    if _fusable(stage) and isinstance(upstream, ReadBytes) and _reads_nearby(upstream):
         in_worker = replace(upstream, executor="process", concurrency=stage.concurrency)
         upstream = in_worker if _run_alike(stage, in_worker) else upstream
-    if _fusable(stage) and _fusable(upstream) and _run_alike(stage, upstream):
+    if _fusable(stage) and _hands_on(upstream) and _run_alike(stage, upstream):
         return replace(stage, upstream=upstream.upstream, fused=(*upstream.fused, upstream))
     return replace(stage, upstream=upstream)
 
 
+def _reads_nearby(reader: ReadBytes) -> bool:
+    if isinstance(reader.upstream, DecodeCheck):
+        reader = replace(reader, upstream=reader.upstream.upstream)
+    return reader.suits_a_worker
+
+
 def _run_alike(first: Map[Any], second: Map[Any]) -> bool:
     return (first.concurrency, first.on_error) == (second.concurrency, second.on_error)
+
+
+def _hands_on(stage: Stage[T]) -> TypeGuard[Map[T]]:
+    """Whether a later step can take its results in the worker. A batch is stacked as it leaves."""
+    return _fusable(stage) and not isinstance(stage, Collate)
 
 
 def _fusable(stage: Stage[T]) -> TypeGuard[Map[T]]:

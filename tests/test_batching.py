@@ -264,3 +264,13 @@ def test_a_stored_state_of_unbatch_resumes_unless_it_counted_fields():
     assert resumed(list("abcdefghijkl"), stored["dicts"]) == list("bcdefghijkl")
     with pytest.raises(ap.StateError, match="counts the fields"):
         resumed(tuples, stored["tuples"])
+
+
+def test_a_bucket_key_that_has_to_be_awaited_is_refused():
+    async def later(n):
+        return n
+
+    with pytest.raises(TypeError, match="plain function"):
+        ap.source([1]).bucket(later, size=1)
+    with pytest.raises(ap.StageError, match="plain function"):
+        list(ap.source([1]).bucket(lambda n: later(n), size=1))

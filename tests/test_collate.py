@@ -1,3 +1,5 @@
+import os
+import random
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
 
@@ -80,6 +82,68 @@ def test_what_cannot_be_collated_is_named(samples, message):
     with pytest.raises(ap.StageError, match=message) as caught:
         list(ap.source(samples).batch(2).collate())
     assert [origin.index for origin in caught.value.origin.samples] == [0, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": 0}, {"to": "numpy"}])
+@pytest.mark.parametrize("value", [1, "text", [1], np.ones(2), torch.ones(2), {"a": 1}], ids=str)
+@pytest.mark.parametrize("place", [0, 1])
+def test_the_sample_whose_field_is_none_is_named(options, value, place):
+    samples = [{"x": None if n == 2 + place else value} for n in range(4)]
+    with pytest.raises(ap.StageError, match=rf"\['x'\] is None in .* \(item {2 + place}\)"):
+        list(ap.source(samples).batch(2).collate(**options))
+
+
+def test_a_random_function_gives_the_same_whether_it_is_fused_or_not():
+    def draws(_):
+        return random.random(), np.random.rand(), ap.rng().random()
+
+    def work(**options):
+        return ap.source(range(4)).map(abs, executor="process", concurrency=1, **options)
+
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    with work().batch(2).collate(draws).loader() as loader:
+        fused, next_epoch = list(loader), list(loader)
+    assert len({number for batch in fused + next_epoch for number in batch}) == 12
+    assert list(work(retries=1).batch(2).collate(draws, concurrency=1)) == fused
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+    here = ap.source(range(4)).map(abs).batch(2).collate(lambda _: ap.rng().random())
+    assert list(here) == [batch[2] for batch in fused]
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        lambda pipe: pipe.filter(bool).batch(2),
+        lambda pipe: pipe.shuffle(3).prefetch().batch(2).prefetch(),
+        lambda pipe: pipe.bucket(abs, size=2),
+        lambda pipe: pipe.map(abs, executor="process", on_error="skip").batch(2, max_wait=1),
+        lambda pipe: ap.concat(pipe, pipe).map(abs).batch(2),
+    ],
+)
+def test_only_a_users_function_follows_a_process_map_into_workers(batches):
+    def place(pipe):
+        return pipe.graph().splitlines()[-2].split("[")[1].split(",")[0].strip("]")
+
+    after = batches(ap.source(range(4)).map(abs, executor="process"))
+    assert place(after.collate(sum)) == "process"
+    assert place(after.collate()) == place(after.collate(sum, executor="thread")) == "thread"
+    assert place(ap.source(range(4)).batch(2).collate(sum)) == "thread"
+
+
+def test_a_named_executor_is_obeyed():
+    batches = ap.source(range(2)).map(abs, executor="process", concurrency=1).batch(2)
+    assert list(batches.collate(lambda _: os.getpid(), executor="inline")) == [os.getpid()]
+    built_in = ap.source(range(2)).batch(2).collate(to="numpy", executor="process", concurrency=1)
+    assert list(built_in.map(np.ndarray.tolist, executor="process", concurrency=1)) == [[0, 1]]
+
+
+def test_on_error_skips_a_batch_but_not_the_failure_of_an_earlier_map():
+    with ap.source([1, 2, 3, None, 5]).batch(2).collate(on_error="skip").loader() as loader:
+        assert [batch.tolist() for batch in loader] == [[1, 2], [5]]
+        assert loader.stats()["collate"].skipped == 1
+    numbers = ap.source(["1", "x"]).map(int, executor="process", concurrency=1)
+    with pytest.raises(ap.StageError, match=r"'map\(int\)' failed on item 1"):
+        list(numbers.batch(2).collate(to="numpy", on_error="skip"))
 
 
 def test_collate_without_batch_says_so():
