@@ -11,6 +11,10 @@ from numbers import Real
 from typing import Any
 
 
+class MisuseError(TypeError):
+    """A wrong argument that shows only in a call. It is never skipped or retried."""
+
+
 def integer(name: str, value: Any, *, minimum: int | None = None) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
@@ -55,13 +59,28 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def function(name: str, value: Any) -> None:
+def function(name: str, value: Any, *, may_yield: bool = False) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {type(value).__name__}.")
+    if not may_yield and inspect.isasyncgenfunction(body_of(value)):
+        raise TypeError(
+            f"{name} is an async generator, which would never be run. Return a value from it; "
+            "only flat_map(), pipe() and source() take one that yields."
+        )
+
+
+def body_of(fn: Any) -> Any:
+    """The function that calling `fn` runs, behind any partials and `__call__`."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    is_marked = inspect.iscoroutinefunction(fn)  # An object can be, as a mock is.
+    return fn if is_marked or inspect.isroutine(fn) else type(fn).__call__
 
 
 def error_policy(on_error: Any) -> None:
-    if not callable(on_error) and on_error not in ("raise", "skip"):
+    if callable(on_error):
+        function("on_error", on_error)
+    elif on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise', 'skip' or a function, not {on_error!r}.")
 
 
@@ -123,8 +142,26 @@ def weights(name: str, values: Any) -> tuple[float, ...]:
 
 def plain_function(name: str, value: Any) -> None:
     function(name, value)
-    if inspect.iscoroutinefunction(value):
+    if inspect.iscoroutinefunction(body_of(value)):
         raise TypeError(f"{name} must be a plain function. Await what it needs in a map() first.")
+
+
+def plain_result(name: str, result: Any) -> Any:
+    """For a function whose result nothing awaits. A lambda shows that it is async only here."""
+    if (hasattr(result, "__await__") and inspect.isawaitable(result)) or inspect.isasyncgen(result):
+        discard(result)
+        raise MisuseError(
+            f"{name} must give a plain value, and its {type(result).__name__} would never be "
+            "awaited. Await what it needs in a map() first."
+        )
+    return result
+
+
+def discard(*results: Any) -> None:
+    """Spares the user Python's warning about coroutines that an error of ours names already."""
+    for result in results:
+        if inspect.iscoroutine(result):
+            result.close()
 
 
 def key(name: str, value: Any) -> Callable[[Any], Any]:
@@ -132,14 +169,17 @@ def key(name: str, value: Any) -> Callable[[Any], Any]:
     if isinstance(value, (str, int)):
         return partial(_field, value)
     plain_function(name, value)
-    getter: Callable[[Any], Any] = value
-    return getter
+    return partial(_plain_call, name, value)
 
 
 def key_text(getter: Any) -> str:
     """For a signature: a field is named, where a function can't be."""
     is_field = isinstance(getter, partial) and getter.func is _field
     return f"key={getter.args[0]!r}" if is_field else "key"
+
+
+def _plain_call(name: str, fn: Callable[[Any], Any], item: Any) -> Any:
+    return plain_result(name, fn(item))
 
 
 def _field(name: str | int, item: Any) -> Any:

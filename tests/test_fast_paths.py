@@ -111,7 +111,7 @@ def test_nothing_leaks_from_a_call_in_place():
     assert list(tuned) == list(fixed)
 
 
-def test_tuning_loses_nothing_to_a_service_with_a_limit():
+def test_with_a_retry_tuning_loses_nothing_to_a_service_with_a_limit():
     running = 0
 
     async def call(n):
@@ -124,7 +124,7 @@ def test_tuning_loses_nothing_to_a_service_with_a_limit():
         running -= 1
         return n
 
-    assert list(ap.source(range(1000)).map(call)) == list(range(1000))
+    assert list(ap.source(range(1000)).map(call, retries=1)) == list(range(1000))
 
 
 def peak_calls(count, **options):

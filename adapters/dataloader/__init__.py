@@ -14,8 +14,11 @@ import torch
 from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from asyncpipe import arguments
 from asyncpipe.adapters import trainers
 from asyncpipe.adapters.dataloader.fetching import (
+    ASYNC_DATASET,
+    AsInTorch,
     Fetch,
     Fetcher,
     Replica,
@@ -29,7 +32,7 @@ from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.stage import OUTPUT, Stage
-from asyncpipe.engine.steps import Failure, Step
+from asyncpipe.engine.steps import Failure, Step, is_async
 from asyncpipe.loader import Loader
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.prefetch import Prefetch
@@ -50,6 +53,11 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):
         data.DataLoader.__init__(self, *args, **kwargs)
         if isinstance(self.dataset, data.IterDataPipe):
             raise TypeError("A DataPipe would not be sharded here. Write it as an ap pipeline.")
+        for name in ("collate_fn", "worker_init_fn"):
+            if getattr(self, name) is not None:
+                arguments.plain_function(name, getattr(self, name))
+        if is_async(getattr(self.dataset, "__getitem__", id)):
+            raise TypeError(ASYNC_DATASET)
         self._set_up()
 
     def set_epoch(self, epoch: int) -> None:
@@ -113,7 +121,7 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):
             return Replicas(replica, self.prefetch_factor or 1, timeout, renewed, name=_DATASET)
         lists = _Lists(dataset, self.batch_size, self.drop_last)
         samples = Samples(lists, False, None, None, self.batch_size, name=_DATASET)
-        return Map(samples, self.collate_fn, "thread", 1, name="collate", number=1)
+        return AsInTorch(samples, self.collate_fn, "thread", 1, name="collate", number=1)
 
     @property
     def _dice(self) -> torch.Generator | None:

@@ -1,5 +1,6 @@
 """The stages that turn a torch dataset into batches, and what they run in workers."""
 
+import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 
+from asyncpipe import arguments
 from asyncpipe.adapters.containers import glimpse
 from asyncpipe.bridge import worker
 from asyncpipe.bridge.deadline import WithDeadline
@@ -26,6 +28,7 @@ from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import StateError
 from asyncpipe.ops.mapping import Map
 
+ASYNC_DATASET = "A DataLoader does not await __getitem__. Use ap.source(dataset), which does."
 _REMEDY = "which is slow to give its samples: raise num_workers, or make them cheaper"
 
 
@@ -35,7 +38,7 @@ class Setup:
 
     dataset: Any
     workers: int
-    init: Callable[[int], None] | None
+    init: Callable[[int], object] | None
     collate_fn: Callable[[Any], Any]
     ready: bool = False
 
@@ -49,7 +52,7 @@ class Setup:
             id=number, num_workers=self.workers, seed=seed, dataset=self.dataset
         )
         if not self.ready and self.init is not None:
-            self.init(number)
+            arguments.plain_result("worker_init_fn", self.init(number))
         self.ready = True
 
     def collate(self, samples: Any) -> Any:
@@ -87,11 +90,19 @@ class Fetcher:
                 samples.append(dataset[index])
             except Exception as error:
                 return Failure("", error, index, origin)
+        if samples and inspect.isawaitable(samples[0]):
+            arguments.discard(*samples)
+            raise arguments.MisuseError(ASYNC_DATASET)
         return setup.collate(samples)
 
 
 @dataclass(frozen=True, eq=False)
-class Fetch(Map[Any]):
+class AsInTorch(Map[Any]):
+    warns_of_draws = False  # torch's datasets are meant to use the global generators.
+
+
+@dataclass(frozen=True, eq=False)
+class Fetch(AsInTorch):
     renewed: bool = False  # Whether workers get the dataset anew for each pass.
 
     @property

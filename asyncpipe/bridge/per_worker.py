@@ -23,7 +23,7 @@ class _Getter(Generic[T]):
 
     def __call__(self) -> T:
         if getattr(self._local, "pid", None) != os.getpid():  # A handle does not survive a fork.
-            self._local.value = self._factory()
+            self._local.value = arguments.plain_result("factory", self._factory())
             self._local.pid = os.getpid()
         return cast(T, self._local.value)
 

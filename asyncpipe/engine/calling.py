@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import SystemRandom
 from time import monotonic
 from typing import Any
@@ -63,7 +63,8 @@ class Patient(_Around):
 
     async def run(self, task: Task) -> list[Any]:
         for failures in range(self._retries):
-            if type((outcomes := await self._once(task))[0]) is not Failure:
+            outcomes = await self._once(task)
+            if type(outcomes[0]) is not Failure or outcomes[0].final:
                 return outcomes
             self._stats.retries += 1
             backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 20))
@@ -100,10 +101,10 @@ class Grouped(_Around):
         if type(outcome) is not Failure:
             self._stats.items += sum(type(each) is not Dropped for each in outcome) - 1
             return list(outcome)
-        if isinstance(outcome.error, WrongLengthError):
+        if outcome.final or isinstance(outcome.error, WrongLengthError):
             return [outcome] * len(values)
         if len(values) == 1:
-            return [Failure(outcome.stage, outcome.error, values[0], origins[0])]
+            return [replace(outcome, item=values[0], origin=origins[0])]
         outcomes = []
         for value, origin in zip(values, origins, strict=True):
             outcomes += await self._outcomes([value], (origin,))

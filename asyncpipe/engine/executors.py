@@ -9,7 +9,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Origin, is_batch
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.signal import Signal
-from asyncpipe.engine.steps import Dropped, Failure, Job, Pending, Report, Step, Task
+from asyncpipe.engine.steps import Dropped, Failure, Job, Report, Step, Task
 from asyncpipe.engine.threads import Threads
 from asyncpipe.engine.tuning import FIRST_LIMIT, Tuner
 
@@ -49,6 +49,7 @@ class LoopExecutor:
             tuner.begin_pass()
         self._set(concurrency or tuner.limit)
         self._may_overload = may_overload
+        self._misuse: Failure | None = None
         self._running = 0
         self._crowded_at = 0.0  # When more calls were last running than there are at first.
         self._freed = Signal()
@@ -58,21 +59,29 @@ class LoopExecutor:
         self._stats = ctx.stats[step.name]
 
     async def run(self, task: Task) -> list[Any]:
-        started, tuner = perf_counter(), self._tuner
+        if self._running >= self.concurrency:  # A retry, just after the tuner has backed off.
+            await self._freed.wait(lambda: self._running < self.concurrency)
+        if self._misuse is not None:  # Each further call might hold the loop, and for nothing.
+            return [self._misuse]
+        started = perf_counter()
         outcome = await self._call(*task[0])
-        suspect = self._may_overload and self._crowded_at >= started
-        if type(outcome) is Failure and tuner is not None and suspect:
-            # Tuning may have overloaded a service, and must not change the output.
-            tuner.back_off(for_good=False)
-            self._set(tuner.limit)
-            await self._freed.wait(lambda: self._running < tuner.limit)
-            self._stats.retries += 1
-            value, origin = task[0]
-            outcome = await self._call(value.value if type(value) is Pending else value, origin)
-            tuner.back_off(for_good=type(outcome) is not Failure)
-        if type(outcome) is not Failure and type(outcome) is not Dropped:
+        if type(outcome) is Failure:
+            self._note_failure(outcome, crowded=self._crowded_at >= started)
+        elif type(outcome) is not Dropped:
             self._stats.items += 1
         return [outcome]
+
+    def _note_failure(self, failure: Failure, crowded: bool) -> None:
+        if failure.final:
+            self._misuse = failure
+        elif self._tuner is not None and self._may_overload:
+            self._tuner.note_failure(crowded)
+            self._set(self._tuner.limit)
+            if crowded:
+                failure.advice = (
+                    f"Tuning had over {FIRST_LIMIT} calls running. If that is too many for a "
+                    "service, set concurrency=, or retries= if a call may be made twice."
+                )
 
     async def widen_if_silent(self, on_widened: Callable[[], None]) -> None:
         """Reads start few, so that the first batch comes soon, unless the store is a slow one."""

@@ -15,6 +15,7 @@ from time import perf_counter
 from types import CoroutineType, coroutine
 from typing import Any, TypeAlias
 
+from asyncpipe.arguments import MisuseError, body_of, discard, plain_result
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, current_call
@@ -41,6 +42,12 @@ class Failure:
     error: BaseException
     item: Any
     origin: Origin
+    advice: str = ""  # Added to the error's message.
+
+    @property
+    def final(self) -> bool:
+        """Whether the fault is the program's, so that no retry or skip could be right."""
+        return isinstance(self.error, MisuseError)
 
 
 @dataclass
@@ -81,6 +88,7 @@ class Step:
     field: Field | None = None
     filters: bool = False
     grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
+    must_await: bool = False  # Whether it has a timeout that can end only a wait.
 
     def call(
         self,
@@ -104,9 +112,10 @@ class Step:
             elif hasattr(result, "__await__") and inspect.isawaitable(result):
                 if on_loop:
                     return Pending(value, result, call)
-                if type(result) is CoroutineType:
-                    result.close()
-                raise TypeError("an async function runs on the loop; leave executor= out")
+                discard(result)
+                raise MisuseError(
+                    'an async function runs on the loop; leave executor= out, or make it "inline"'
+                )
             if self.field is None and not (self.filters or self.grouped or type(result) is Failure):
                 return result
             return self._outcome(value, result)
@@ -128,6 +137,11 @@ class Step:
                 result = self.fn(value if self.field is None else self._fields(value))
             if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
+            elif self.must_await and type(result) is not Failure:
+                raise MisuseError(
+                    "timeout= can't interrupt a plain function that runs inline. Give it "
+                    'executor="thread" or "process", make it async, or leave timeout= out'
+                )
             outcome = self._outcome(value, result)
         except BaseException as error:
             if is_interruption(error):
@@ -149,18 +163,27 @@ class Step:
         if not is_list or len(result) != len(value):
             gave = f"{len(result)} results" if is_list else f"a {type(result).__name__}"
             raise WrongLengthError(f"with batch_size=, a list of {len(value)} gave {gave}")
-        return [self._one_outcome(*pair) for pair in zip(value, result, strict=True)]
+        results = list(result)  # type: ignore[call-overload]
+        if any(hasattr(each, "__await__") and inspect.isawaitable(each) for each in results):
+            discard(*results)
+            raise MisuseError(
+                "with batch_size=, the function gave a list of awaitables. Make it async and "
+                "`return await asyncio.gather(...)`, or leave batch_size= out"
+            )
+        return [self._one_outcome(*pair) for pair in zip(value, results, strict=True)]
 
     def _one_outcome(self, value: Any, result: Any) -> Any:
         if type(result) is Failure:  # From a function that knows which part of `value` failed.
             result.stage = self.name
         elif self.filters:
+            if type(result) is not bool:
+                plain_result("a filter", result)
             return value if result else Dropped()
         return result if self.field is None else with_field(value, self.field, result)
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+    return inspect.iscoroutinefunction(body_of(fn))
 
 
 def is_interruption(error: BaseException) -> bool:

@@ -24,7 +24,8 @@ class Tuner:
     """It judges in rounds, of at least one call for each place, and lasts from pass to pass."""
 
     def __init__(self) -> None:
-        self._most = max(1, min(_MOST, machine.open_files() // 4))
+        self._most = self._ceiling = max(1, min(_MOST, machine.open_files() // 4))
+        self._fails_anyway = False
         self.limit = min(FIRST_LIMIT, self._most)
         self._before: tuple[int, float] | None = None  # The last limit and rate, during a trial.
         self._chances = self._full_rounds = 0
@@ -69,10 +70,17 @@ class Tuner:
         """No call has been answered for a while, so there is nothing yet to judge by."""
         self.limit = max(self.limit, min(_LIMIT_WHILE_SILENT, self._most))
 
-    def back_off(self, for_good: bool) -> None:
-        self.limit, self._before = min(FIRST_LIMIT, self._most), None
-        self._most = self.limit if for_good else self._most
-        self._resting_until = monotonic() + _FIRST_REST
+    def note_failure(self, crowded: bool) -> None:
+        """A call failed, `crowded` if more were running than at first.
+
+        That ends the tuning, unless calls fail among few too, which points to the data.
+        """
+        self._fails_anyway = self._fails_anyway or not crowded
+        first = min(FIRST_LIMIT, self._ceiling)
+        self._most = self._ceiling if self._fails_anyway else first
+        if crowded:
+            self.limit, self._before = first, None
+            self._resting_until = monotonic() + _FIRST_REST
 
     def _begin_round(self) -> None:
         self._since, self._demand_before = monotonic(), machine.thread_demand()

@@ -124,7 +124,7 @@ class MappingMethods(Methods[T_co]):
         """
         if options.get("batch_size") is not None:
             raise ValueError("flat_map() takes no batch_size. Put batch() before it.")
-        name, checked = _named(fn, options)
+        name, checked = _named(fn, options, may_yield=True)
         children, field = children_of(fn, checked), checked.pop("field")
         stage: Map[Any] = Map(self._stage, children, **checked)
         made = self._then(stage, f"flat_map({function_name(fn)})", name)
@@ -162,7 +162,7 @@ class MappingMethods(Methods[T_co]):
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
     ) -> Pipeline[U]:
         """A stage of your own: `async def fn(items)`, which yields. A resume runs it again."""
-        arguments.function("fn", fn)
+        arguments.function("fn", fn, may_yield=True)
         return self._then(Pipe(self._stage, fn), f"pipe({function_name(fn)})", name)
 
     def select(self, *fields: Field) -> Pipeline[Any]:
@@ -196,6 +196,7 @@ class MappingMethods(Methods[T_co]):
                 f"table must be a dict, or a pipeline of (key, value), not {type(table).__name__}."
             )
         arguments.one_of("missing", missing, ("raise", "skip", "none"))
+        arguments.field("into", into)
         if merge is not None:
             arguments.function("merge", merge)
             if into is not None:
@@ -204,6 +205,8 @@ class MappingMethods(Methods[T_co]):
         return self._then(stage, "join")
 
 
-def _named(fn: Callable[[Any], Any], options: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+def _named(
+    fn: Callable[[Any], Any], options: dict[str, Any], may_yield: bool = False
+) -> tuple[str | None, dict[str, Any]]:
     name = options.pop("name", None)
-    return name, check_map(fn, **options)
+    return name, check_map(fn, may_yield, **options)

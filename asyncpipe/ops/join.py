@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from inspect import isawaitable
 from itertools import islice
 from typing import Any
 
@@ -83,6 +84,8 @@ class Join(Operator[Any]):
             async for item, position, origin in items:
                 try:
                     joined = self._joined(item, table, usual)
+                    if self.merge is not None and isawaitable(joined):
+                        joined = await joined
                 except Exception as error:
                     raise locate(error, self.name, origin, item) from error
                 if joined is _ABSENT:

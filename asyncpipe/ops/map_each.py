@@ -51,7 +51,7 @@ class _Each:
     async def _awaited(self, batch: Any, pending: list[Any], calls: list[Any]) -> Any:
         async def wait(awaitable: Any, call: Any) -> Any:
             current_call.set(call)
-            return await awaitable
+            return await awaitable if inspect.isawaitable(awaitable) else awaitable
 
         # All are waited for, so that a failure leaves no task behind.
         results = await asyncio.gather(*map(wait, pending, calls), return_exceptions=True)

@@ -25,6 +25,8 @@ class MapOptions(TypedDict, total=False):
 
 def check_map(
     fn: Callable[[Any], Any],
+    may_yield: bool = False,
+    /,
     *,
     executor: str | Executor = "inline",
     concurrency: int | None = None,
@@ -41,7 +43,7 @@ def check_map(
     if unknown:
         known = ", ".join(MapOptions.__annotations__)
         raise TypeError(f"There is no option {min(unknown)}=. Those of map() include {known}.")
-    arguments.function("fn", fn)
+    arguments.function("fn", fn, may_yield=may_yield)
     if not isinstance(executor, Executor):
         arguments.one_of("executor", executor, ("inline", "thread", "process"))
     arguments.error_policy(on_error)
@@ -57,5 +59,6 @@ def check_map(
         "on_error": on_error,
         "retries": arguments.integer("retries", retries, minimum=0),
         "timeout": None if timeout is None else arguments.seconds("timeout", timeout),
+        "must_await": timeout is not None and executor == "inline",
         "rate": None if rate is None else arguments.positive_number("rate", rate),
     }

@@ -17,6 +17,7 @@ from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
 from asyncpipe.engine.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.draws import draw_watch
 from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
@@ -50,6 +51,7 @@ class Map(Operator[T]):
     batch_size: int | None = None
     retries: int = 0
     timeout: float | None = None
+    must_await: bool = False  # Its timeout was given for the loop, even if it now runs in `DEBUG`.
     rate: float | None = None
     label: str | None = None  # In the signature, for a method that is built on this stage.
     # Set by the planner: earlier stages that run in the same task, and whether they run on the
@@ -59,6 +61,7 @@ class Map(Operator[T]):
     keeps_order: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
 
     may_overload: ClassVar[bool] = True  # Whether a failure may mean that calls are too many.
+    warns_of_draws: ClassVar[bool] = True
 
     @property
     def signature(self) -> str:
@@ -117,7 +120,8 @@ class Map(Operator[T]):
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
-        return Step(self.name, self.number, fn, self.field, self.filters, bool(self.batch_size))
+        grouped = bool(self.batch_size)
+        return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
     def pool(self, ctx: Context, job: Job, size: int) -> Pool:
         return pool_for(ctx.resources, self.name, size)
@@ -136,6 +140,10 @@ class Map(Operator[T]):
                     continue
                 if (kind := type(outcome)) is Failure:
                     error = locate(outcome.error, outcome.stage, outcome.origin, outcome.item)
+                    if outcome.advice:
+                        error.args = (f"{Exception.__str__(error)}\n{outcome.advice}",)
+                    if outcome.final:
+                        raise error
                     await skipper.skip_or_raise(error, outcome.stage, origin)
                     continue
                 skipper.in_a_row = 0
@@ -146,9 +154,17 @@ class Map(Operator[T]):
         watch_torchvision()
         in_worker = self.executor == "process"
         job = Job(tuple(s.step(ctx, in_worker) for s in (*self.fused, self)), self.batched)
+        if self.warns_of_draws and self._shares_generators:
+            draw_watch(ctx, self.name).attach(job.steps[0])
         if self._eager or (not self.looks_ahead and self.executor != DEBUG):
             return self._inline(ctx, job, items)
         return self._concurrent(ctx, job, items)
+
+    @property
+    def _shares_generators(self) -> bool:
+        """With the trainer. An async function is left out: its draws are mostly for jitter."""
+        in_a_pool = isinstance(self.executor, futures.ThreadPoolExecutor)
+        return (in_a_pool or self.executor in ("inline", "thread")) and not is_async(self.fn)
 
     @property
     def _eager(self) -> bool:

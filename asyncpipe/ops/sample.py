@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from asyncpipe import arguments
 from asyncpipe.bridge.pool import pool_for
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.dealing import Place
@@ -151,7 +152,7 @@ def _indices(sampler: Any, count: int | None, keys: tuple[int, int]) -> Position
     if not _is_fixed(sampler):
         sampler = copy.copy(sampler)  # The user's own is left as it is.
     if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
+        arguments.plain_result("a sampler's set_epoch", sampler.set_epoch(epoch))
     torch = sys.modules.get("torch")
     for name, given in list(getattr(sampler, "__dict__", {}).items()):
         unset = name == "generator" and given is None

@@ -86,7 +86,7 @@ class Route:
     def __call__(self, item: Any) -> bool:
         call = current_call.get()
         call[2] = in_any_input(call[2])  # Or the parts would disagree once they are combined.
-        chosen = self.fn(item)
+        chosen = arguments.plain_result("fn", self.fn(item))
         chosen = operator.index(chosen.item() if hasattr(chosen, "item") else chosen)
         if not 0 <= chosen < self.count:
             raise ValueError(f"the function gave {chosen}, not a number from 0 to {self.count - 1}")

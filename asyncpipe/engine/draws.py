@@ -1,0 +1,227 @@
+"""Warns of a function that draws from a global generator in the caller's process.
+
+A generator's state can't say who drew from it, since the trainer draws meanwhile. So the first
+calls of a pass are traced, which affects only their own thread. A draw is a line that ran there
+and names a generator's function, followed by a change in that generator's state.
+"""
+
+import dis
+import inspect
+import random
+import sys
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import cache, lru_cache, partial
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from numpy import random as numpy_random
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.steps import Step
+
+_WATCHED_CALLS = 16
+_EVENTS_PER_CALL = 2000  # After so many, the rest of a call runs at full speed.
+_END = object()
+
+_TORCH_FUNCTIONS = {"randperm", "normal", "poisson"} | {
+    f"{name}{like}" for name in ("rand", "randn", "randint") for like in ("", "_like")
+}
+# Known by name alone, since a tensor is seldom a plain variable.
+_TENSOR_METHODS = {"bernoulli", "multinomial"} | {
+    f"{name}_" for name in ("bernoulli", "exponential", "normal", "random", "uniform")
+}
+_STATES: dict[str, Callable[[], object]] = {
+    "random": random.getstate,
+    "numpy.random": lambda: [
+        part.tobytes() if hasattr(part, "tobytes") else part for part in numpy_random.get_state()
+    ],
+    "torch": lambda: sys.modules["torch"].get_rng_state().numpy().tobytes(),
+}
+_OWNERS = {
+    id(random.seed.__self__): "random",  # type: ignore[attr-defined]
+    id(numpy_random.rand.__self__): "numpy.random",  # type: ignore[attr-defined]
+}
+
+
+def draw_watch(ctx: Context, stage: str) -> "DrawWatch":
+    warned = ctx.memo.warned
+    return ctx.once(("draws", stage), lambda: DrawWatch(stage, warned, ctx.debug))
+
+
+class DrawWatch:
+    """One stage's, for one pass."""
+
+    def __init__(self, stage: str, warned: set[str], off: bool) -> None:
+        self._stage = stage
+        self._key = f"draws of {stage}"
+        self._warned = warned
+        self._left = 0 if off or self._key in warned else _WATCHED_CALLS
+        self._lock = threading.Lock()
+
+    def attach(self, step: Step) -> None:
+        """Stand in for the step's function, and then give way, so that later calls pay nothing."""
+        fn = step.fn
+
+        def watched(value: Any) -> Any:
+            if self._left <= 0:
+                object.__setattr__(step, "fn", fn)
+            return self._call(fn, value)
+
+        if self._left > 0:
+            object.__setattr__(step, "fn", watched)
+
+    def items(self, generator: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
+        """For a generator function, whose body runs after its call."""
+
+        def watched() -> Generator[Any, None, Any]:
+            with closing(generator):
+                while (item := self._call(next, generator, _END)) is not _END:
+                    yield item
+
+        return watched() if self._left > 0 else generator
+
+    def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        self._left -= 1
+        if self._left < 0 or sys.gettrace() is not None:  # A debugger's, which must stay.
+            return fn(*args)
+        tracer = _Tracer()
+        tracer.suspect(_generator_of(fn))
+        sys.settrace(tracer)
+        try:
+            result = fn(*args)
+        finally:
+            tracer.stop()
+        if (name := tracer.drawn_from()) and not inspect.isawaitable(result):
+            self._warn(name)
+        return result
+
+    def _warn(self, generator: str) -> None:
+        with self._lock:
+            if self._key in self._warned:
+                return
+            self._warned.add(self._key)
+        self._left = 0
+        warnings.warn(
+            f"Stage '{self._stage}' draws from the global generator of {generator}, which is not "
+            "seeded for it, so its output differs from run to run and after a resume. Draw from "
+            'ap.rng(), or give it executor="process", where that generator is seeded.',
+            stacklevel=1,
+        )
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self._before: dict[str, object] = {}  # The states of the generators that lines have named.
+        self._events = _EVENTS_PER_CALL
+        self._importer: FrameType | None = None
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self._events -= 1
+        if self._events < 0:
+            self.stop()
+            return None
+        code = frame.f_code
+        if self._importer is not None:  # What a module draws as it loads is not the function's.
+            if frame is self._importer and event == "return":
+                self._importer = None
+            return self if frame is self._importer else None
+        if event == "call":
+            if code.co_name == "<module>":
+                self._importer = frame
+            return self if self._importer or _may_draw(frame) else None
+        if event == "line":
+            for chain in _chains(code).get(frame.f_lineno, ()):
+                name = _generator_in(chain, frame)
+                if name != "torch" or not _passes_a_generator(code):
+                    self.suspect(name)
+        return self
+
+    def suspect(self, name: str | None) -> None:
+        if name is not None and name not in self._before:
+            self._before[name] = _STATES[name]()
+
+    def stop(self) -> None:
+        if sys.gettrace() is self:  # Unless `breakpoint()` has taken over.
+            sys.settrace(None)
+
+    def drawn_from(self) -> str | None:
+        return next((name for name, old in self._before.items() if _STATES[name]() != old), None)
+
+
+@cache
+def _draw_names() -> frozenset[str]:
+    public = (name for name in (*random.__all__, *numpy_random.__all__) if name.islower())
+    return frozenset({*public, *_TORCH_FUNCTIONS, *_TENSOR_METHODS})
+
+
+def _may_draw(frame: FrameType) -> bool:
+    """A quick look, since reading a function's instructions is slow."""
+    code = frame.f_code
+    if not _draw_names().isdisjoint((*code.co_names, *code.co_freevars)):
+        return True
+    return any(_generator_of(frame.f_globals.get(name)) for name in code.co_names)
+
+
+@lru_cache(maxsize=256)
+def _chains(code: CodeType) -> dict[int | None, list[list[str]]]:
+    """The dotted names on each line. One that follows an expression begins with ""."""
+    lines: dict[int | None, list[list[str]]] = defaultdict(list)
+    chain: list[str] | None = None
+    for each in dis.get_instructions(code):
+        on_line = lines[each.positions.lineno if each.positions else None]
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if chain is None:
+                on_line.append(chain := [""])
+            chain.append(each.argval)
+        elif any(kind in each.opname for kind in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
+            # Newer Pythons join two instructions into one.
+            on_line.append(chain := [each.argval if type(each.argval) is str else each.argval[-1]])
+        elif each.opname != "EXTENDED_ARG":
+            chain = None
+    return lines
+
+
+def _generator_in(chain: list[str], frame: FrameType) -> str | None:
+    """Looks names up without running any of the user's code."""
+    if chain[-1] in _TENSOR_METHODS and len(chain) > 1 and _torch() is not None:
+        return "torch"
+    value = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0]))
+    for name in chain[1:]:
+        if id(value) in _OWNERS and name in _draw_names():
+            return _OWNERS[id(value)]
+        if issubclass(type(value), ModuleType):
+            value = object.__getattribute__(value, "__dict__").get(name)
+        else:
+            value = inspect.getattr_static(value, name, None)
+    return _generator_of(value)
+
+
+def _generator_of(fn: Any) -> str | None:
+    while type(fn) is partial:
+        if "generator" in fn.keywords:
+            return None
+        fn = fn.func
+    kind = type(fn).__name__
+    if kind != "method" and not kind.endswith("function_or_method"):  # Built in, or Cython's.
+        return None
+    name = fn.__name__
+    if name in _TORCH_FUNCTIONS and fn is getattr(_torch(), name, None):
+        return "torch"
+    if name.startswith("get") and name.endswith("state"):
+        return None
+    return _OWNERS.get(id(getattr(fn, "__self__", None)))
+
+
+def _passes_a_generator(code: CodeType) -> bool:
+    names = (each if type(each) is tuple else (each,) for each in code.co_consts)
+    return any(type(name) is str and name == "generator" for each in names for name in each)
+
+
+def _torch() -> ModuleType | None:
+    """It lacks `get_rng_state` until its import ends."""
+    torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "get_rng_state") else None
