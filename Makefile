@@ -1,7 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
-# A narrower requirement for torch, such as TORCH=torch==2.13.0.
+# A narrower requirement for torch, such as TORCH=torch==2.14.1.
 TORCH ?= torch
+# SLOW=1 adds the exhaustive tests.
+SLOW ?=
+# Tests often wait for servers and workers, so more run at once than there are cores.
+JOBS ?= 3
 BIN := $(VENV)/bin
 # The peers have requirements of their own, so they get another environment.
 PEERS := $(VENV)-bench
@@ -13,7 +17,8 @@ demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),'$(DATA)') $(ARGS)
 
 test: lint
-	PATH="$(SERVERS)/minio/bin:$(SERVERS)/node_modules/.bin:$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(SERVERS)/minio/bin:$(SERVERS)/node_modules/.bin:$$PATH" $(BIN)/pytest \
+		--numprocesses $(JOBS) --dist loadfile $(if $(SLOW),,-m 'not slow') $(ARGS)
 
 soak: $(VENV)/installed-dev
 	$(BIN)/python tests/soak.py $(ARGS)
