@@ -8,6 +8,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from asyncpipe import exiting
+from asyncpipe.engine.claims import release
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.run import Run
 from asyncpipe.errors import Error
@@ -131,7 +132,7 @@ class Pass(Generic[T_co]):
             if loader._run is run:
                 drained = loader._drain.asked  # Then the epoch is left part way, as by `break`.
                 loader._run, loader._drain, loader._consumer = None, Drain(), None
-                loader._monitor.end()
+                loader._tidy_up()
                 if not drained:
                     loader._end_epoch()
             return None
@@ -140,6 +141,8 @@ class Pass(Generic[T_co]):
             older, self._leave = self._leave, self._new_finalizer(run)
             older.detach()
             self._renew_finalizer = False
+        if loader._queues is not None:
+            release(item[2])
         self._position.cursor = item[1]
         self._position.delivered += 1
         loader._monitor.took(self._position, loader._known_length)

@@ -27,6 +27,7 @@ from asyncpipe.lifetime import CLOSED, Lifetime
 from asyncpipe.monitor import Monitor
 from asyncpipe.ops.files import Listed, ListOnly
 from asyncpipe.ops.prefetch import Prefetch
+from asyncpipe.ops.queues import Queues
 from asyncpipe.ops.shares import Progress, Shares
 from asyncpipe.state import Position, Saved
 
@@ -73,11 +74,19 @@ class Loader(Generic[T_co]):
         self._run: Run[T_co] | None = None
         self._closed = False
         self._lifetime = self._new_lifetime()
+        self._queues = Queues(stage) or None
+        if self._queues is not None:
+            weakref.finalize(self, self._queues.collect)
 
     @property
     def epoch(self) -> int:
         """The epoch of the running pass, or else of the next."""
         return self._position.epoch + (self._started and not self._in_pass)
+
+    @property
+    def undelivered(self) -> list[Any]:
+        """After closing: what was taken from a queue, not delivered, and found no room in it."""
+        return [] if self._queues is None else self._queues.handed_over
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A state that was loaded for that epoch still applies."""
@@ -152,17 +161,17 @@ class Loader(Generic[T_co]):
             await run.wait()
             await run.output.wait_until_empty()
 
-    def close(self) -> None:
-        """End the workers and free all else. The state stays readable."""
-        self._closed = True
-        self._stop(CLOSED)
+    def close(self) -> list[Any]:
+        """End the workers and free all else, and return `undelivered`. The state stays readable."""
+        self._shut()
         self._lifetime.close()
+        return self.undelivered
 
-    async def aclose(self) -> None:
+    async def aclose(self) -> list[Any]:
         """`close`, without blocking the loop."""
-        self._closed = True
-        self._stop(CLOSED)
+        self._shut()
         await self._lifetime.aclose()
+        return self.undelivered
 
     def __iter__(self) -> Pass[T_co]:
         return Pass(self)
@@ -302,6 +311,8 @@ class Loader(Generic[T_co]):
             self._memo.found, self._memo.expected = memo.found, memo.expected
         plan = self._plan_pass(place)
         self._monitor.begin(plan, not blocking, place, self._own_lifetime().resources)
+        if self._queues is not None:
+            plan = self._queues.for_pass(plan, blocking)
         self._run = self._launch(plan, self._position, blocking, self._drain, feeder)
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
@@ -364,7 +375,19 @@ class Loader(Generic[T_co]):
             self._drain, self._consumer = Drain(), None
         if run is not None and self._lifetime.pid == os.getpid():
             run.stop(reason)
-            self._monitor.end()
+            self._tidy_up()
+
+    def _tidy_up(self) -> None:
+        """After a pass, however it ended."""
+        if self._queues is not None:
+            self._queues.end_pass()
+        self._monitor.end()
+
+    def _shut(self) -> None:
+        self._closed = True
+        self._stop(CLOSED)
+        if self._queues is not None:
+            self._queues.close()
 
     def _count(self, source: Stage[Any]) -> int:
         """List a source's files, once, in the background."""

@@ -126,7 +126,7 @@ class Pipeline(
 
     async def to_list(self) -> list[T_co]:
         """All of epoch 0."""
-        async with self.loader() as loader:
+        async with self._own_loader() as loader:
             return [item async for item in loader]
 
     async def summarize(self, *, axis: int | None = None) -> dict[Any, Summary]:
@@ -137,7 +137,7 @@ class Pipeline(
         axis = None if axis is None else arguments.integer("axis", axis)
         parts = self.map(partial(tallies, axis), executor="thread", name="summarize")
         totals: dict[Any, Tally] = {}
-        async with parts.loader() as loader:
+        async with parts._own_loader() as loader:
             async for part in loader:
                 for name, tally in part.items():
                     try:
@@ -187,7 +187,14 @@ class Pipeline(
                 stacklevel=3,
             )
         self._iterated = True
-        return Pass(self.loader(), owns_loader=True)
+        return Pass(self._own_loader(), owns_loader=True)
+
+    def _own_loader(self) -> Loader[T_co]:
+        """One that the user never sees, and so can't ask for what a queue has no room for."""
+        loader = self.loader()
+        if loader._queues is not None:
+            loader._queues.overfill = True
+        return loader
 
     def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]:
         arguments.stage_name(name)

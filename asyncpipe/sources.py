@@ -33,7 +33,9 @@ class _Dataset(Protocol[T_co]):
 @overload
 def source(x: Iterable[T] | AsyncIterable[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
 @overload
-def source(x: asyncio.Queue[T], *, name: str | None = None) -> Pipeline[T]: ...
+def source(
+    x: asyncio.Queue[T], *, ahead: int | None = None, name: str | None = None
+) -> Pipeline[T]: ...
 @overload
 def source(x: _Dataset[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
 @overload
@@ -45,16 +47,18 @@ def source(x: Any, **map_options: Any) -> Pipeline[Any]:
     """The items of a sequence, dataset, iterable or `asyncio.Queue`, or of what a function gives.
 
     A dataset's `__getitem__` runs in processes unless `map`'s options say otherwise. A sync
-    iterable runs on a thread of its own, or on the loop with `executor="inline"`.
+    iterable runs on a thread of its own, or on the loop with `executor="inline"`. A queue is read
+    only `ahead` steps before the consumer, if that is given.
     """
     _refuse_lookalikes(x)
     name = map_options.pop("name", None)
     arguments.stage_name(name)
     name = name or "source"
     if isinstance(x, asyncio.Queue):
+        ahead = arguments.positive_or_none("ahead", map_options.pop("ahead", None))
         if map_options:
-            raise ValueError("A queue takes no options. Put work in a map() after it.")
-        return Pipeline(QueueSource(x, name=name))
+            raise ValueError("A queue takes no options but ahead=. Put work in a map() after it.")
+        return Pipeline(QueueSource(x, ahead, name=name))
     if not _has_random_access(x):
         return Pipeline(IterableSource(x, _runs_inline(x, map_options), name=name))
     in_memory = isinstance(x, (list, tuple, range, np.ndarray)) or _is_torch(x, "Tensor")

@@ -1,15 +1,19 @@
 """The source of what a service puts on an `asyncio.Queue`."""
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
+from asyncpipe.engine.claims import Claim, UnderWay
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error
+from asyncpipe.ops.inbox import Loans
 
 T = TypeVar("T")
 
@@ -19,6 +23,10 @@ _SHUT_DOWN = getattr(asyncio, "QueueShutDown", DrainedError)  # From Python 3.13
 @dataclass(frozen=True, eq=False)
 class QueueSource(Stage[T]):
     queue: "asyncio.Queue[Any]"
+    ahead: int | None = None  # In the consumer's steps.
+    # Set for each pass: what it has taken, and how many samples those steps come to.
+    loans: Loans | None = None
+    most_under_way: int | None = None
 
     @property
     def signature(self) -> str:
@@ -26,7 +34,8 @@ class QueueSource(Stage[T]):
 
     @property
     def remedy(self) -> str:
-        return "whose queue runs empty: put items in faster"
+        more = ", or raise ahead=" if self.ahead else ""
+        return f"whose queue runs empty: put items in faster{more}"
 
     @property
     def endless(self) -> bool:
@@ -35,25 +44,35 @@ class QueueSource(Stage[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         if not ctx.guest:
             raise Error("An asyncio.Queue belongs to your loop. Read this pipeline by `async for`.")
+        loans, most, under_way = self.loans, self.most_under_way, UnderWay()
+        assert loans is not None
+        counted_in = () if most is None else (under_way,)
         # What was in the queue when the drain began, so that producers can't prolong it.
         backlog = None
         with Interruptible(ctx) as waits:
             for number in count():
+                if most is not None and under_way.count >= most:
+                    await under_way.fell.wait(lambda: under_way.count < most)
                 if ctx.drain.asked:
-                    backlog = self.queue.qsize() if backlog is None else backlog - 1
+                    waiting = len(loans.kept) + self.queue.qsize()
+                    backlog = waiting if backlog is None else min(backlog - 1, waiting)
+                if backlog == 0 or loans.called_in:
+                    return
                 try:
-                    if backlog == 0 or (backlog and self.queue.empty()):
-                        return
-                    value = await self._get(waits)
+                    value = await self._get(loans.kept, waits)
                 except (_SHUT_DOWN, DrainedError):
                     return
-                self.queue.task_done()
+                if (loan := loans.add(value)) is None:
+                    return
                 ctx.stats[self.name].items += 1
-                yield value, number + 1, ("", "", self.input, number, *ctx.laps)
+                origin = ("", "", self.input, number, *ctx.laps)
+                yield value, number + 1, Claim(origin, (), counted_in, partial(loans.settle, loan))
                 if ctx.pacer.due():
                     await ctx.pacer.pause()
 
-    async def _get(self, waits: Interruptible) -> Any:
+    async def _get(self, kept: deque[Any], waits: Interruptible) -> Any:
+        if kept:
+            return kept.popleft()
         try:
             return (
                 await waits.wait(self.queue.get) if self.queue.empty() else self.queue.get_nowait()
