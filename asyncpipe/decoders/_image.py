@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from asyncpipe.decoders import _depth
 from asyncpipe.errors import FormatError
 from asyncpipe.extras import need
 
@@ -16,7 +17,6 @@ MAX_PIXELS = 89_478_485  # Where Pillow itself begins to warn.
 _ORIENTATION = 0x0112
 # Pillow's `Transpose` that undoes each EXIF orientation. From 5 on, the sides change places.
 _UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
-_STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these few greys over 0 to 255.
 
 
 @cache
@@ -32,6 +32,8 @@ def decode(
         with _open(data) as image:
             if image.width * image.height > max_pixels:
                 raise pillow.DecompressionBombError(f"{image.width} x {image.height} pixels")
+            if mode is None and _depth.is_deep_colour(image):
+                return _deep_colour(data, size, pil)
             return _pixels(image, mode, size, pil)
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
         raise FormatError(
@@ -60,9 +62,23 @@ def _open(data: bytes) -> Any:
     return pillow.open(io.BytesIO(data), formats=[name for name in pillow.ID if name != "EPS"])
 
 
+def _deep_colour(data: bytes, size: int | tuple[int, int] | None, pil: bool) -> npt.NDArray[Any]:
+    if pil:
+        raise FormatError(
+            'Pillow has no mode for 16-bit colour. Use to="numpy" or to="torch", or mode="RGB".'
+        )
+    halves = []
+    for low in (False, True):
+        with _open(data) as image:
+            channels = _depth.choose_half(image, low)
+            halves.append(_pixels(image, None, size, False)[..., channels].astype(np.uint16))
+    values: npt.NDArray[Any] = np.ascontiguousarray(halves[0] << 8 | halves[1])
+    return values
+
+
 def _pixels(image: Any, mode: str | None, size: int | tuple[int, int] | None, pil: bool) -> Any:
     stored = image.size
-    stretch = _STRETCHED.get(image.tile[0][3], 1) if image.format == "PNG" else 1
+    stretch = _depth.keep_range(image) if mode is None else 1
     if size is not None and mode is not None and image.format in ("JPEG", "MPO"):
         image.draft(None, _target(stored, size, _orientation(image) >= 5))
     image.load()
@@ -78,7 +94,7 @@ def _pixels(image: Any, mode: str | None, size: int | tuple[int, int] | None, pi
     if orientation in _UPRIGHT:
         image = image.transpose(_pillow().Transpose(_UPRIGHT[orientation]))
     if not pil:
-        return _array(image, stretch if mode is None else 1)
+        return _array(image, stretch)
     if mode is None and image.mode in ("1", "L", "I;16B"):
         return _pillow().fromarray(_array(image, stretch))
     image = image.copy() if image.format else image  # Apart from its file.

@@ -20,6 +20,7 @@ from asyncpipe.formats.tar import BLOCK
 _NOT_FIELDS = ("__key__", "__url__", "__local_path__")  # The last is the `webdataset` package's.
 _JPEG_QUALITY = 95
 _SOUNDS = {"audio": ("WAV", None), "aif": ("AIFF", None), "opus": ("OGG", "OPUS")}
+_LOSSLESS_SOUNDS = ("WAV", "AIFF", "FLAC")
 
 
 class JsonlEncoder:
@@ -100,11 +101,18 @@ def _field(name: str, value: Any) -> bytes:
         pillow = need("PIL.Image", "Writing images")
         image = value if isinstance(value, pillow.Image) else pillow.fromarray(_pixels(value))
         form = pillow.registered_extensions().get(f".{extension}", "PNG")
+        if image.mode == "I" and form != "TIFF":  # Pillow would clip it.
+            low, high = image.getextrema()
+            if low < 0 or high > (0xFFFF if form in ("PNG", "PPM") else 0xFF):
+                raise ValueError(f"{name!r} has values from {low} to {high}. Use .tif or .npy")
         image.save(file, form, **({"quality": _JPEG_QUALITY} if form in ("JPEG", "WEBP") else {}))
     elif kind == "audio" and isinstance(value, tuple):
         form, subtype = _SOUNDS.get(extension, (extension, None))
         write = need("soundfile", "Writing audio").write
-        write(file, np.asarray(value[0]), value[1], subtype, format=form)
+        samples = np.asarray(value[0])
+        if form.upper() in _LOSSLESS_SOUNDS:
+            subtype = _subtype(name, samples, form.upper())
+        write(file, samples, value[1], subtype, format=form)
     else:
         raise TypeError(
             f"the field {name!r} is {type(value).__name__}. Make it bytes, or end its name in an "
@@ -119,6 +127,21 @@ def _pixels(image: Any) -> Any:
     if hasattr(image, "detach") and array.ndim == 3 and len(array) <= 4:
         array = array.transpose(1, 2, 0)
     return array[..., 0] if array.shape[2:] == (1,) else array
+
+
+def _subtype(name: str, samples: Any, form: str) -> str:
+    """The narrowest that holds the samples. FLAC has nothing wider than 24 bits."""
+    is_integer = samples.dtype.kind == "i"
+    scaled = samples / (2.0 ** (8 * samples.itemsize - 1) if is_integer else 1.0)
+    if scaled.min(initial=0) >= -1 and scaled.max(initial=0) < 1:
+        for bits in (16, 24):
+            if not (scaled * 2 ** (bits - 1) % 1).any():
+                return f"PCM_{bits}"
+    if form != "FLAC":
+        return "PCM_32" if is_integer else "FLOAT"
+    if not (peak := np.abs(scaled).max()) <= 1:
+        raise ValueError(f"{name!r} peaks at {peak:.3g}, and FLAC ends at 1. Scale it, or use .wav")
+    return "PCM_24"
 
 
 def _json(value: Any) -> bytes:

@@ -1,0 +1,72 @@
+"""A file's own values, where Pillow would spread them over 8 bits or cut them down to 8.
+
+Each function takes an image that is open and not yet loaded, and may change how it will be read.
+"""
+
+import re
+import sys
+from typing import Any
+
+from asyncpipe.errors import FormatError
+
+_STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these few greys over 0 to 255.
+_SCALING_CODECS = ("ppm", "ppm_plain")  # Their last argument is the file's highest value.
+_DEEP = re.compile(r"(RGB|RGBA|RGBX|CMYK);16([BLN])")
+_BITS_TAG, _PLANES_TAG = 258, 284
+
+
+def keep_range(image: Any) -> int:
+    """Returns what the loaded values have to be divided by."""
+    if _top(image) is not None:
+        _read_as(image, _raw_mode(image), 0xFFFF if image.mode == "I" else 0xFF)
+    return _STRETCHED.get(_raw_mode(image), 1) if image.format in ("PNG", "TIFF") else 1
+
+
+def is_deep_colour(image: Any) -> bool:
+    if len(image.getbands()) == 1:
+        return False
+    if image.format == "TIFF":
+        return 16 in image.tag_v2.get(_BITS_TAG, ())
+    return ";16" in _raw_mode(image) if image.format == "PNG" else (_top(image) or 0) > 0xFF
+
+
+def choose_half(image: Any, low: bool) -> slice:
+    """Has one byte of each value loaded, and returns the channels that will hold them.
+
+    Pillow keeps the high byte, so with the byte order reversed it keeps the low one.
+    """
+    if image.tile[0][0] == "ppm":
+        _read_as(image, f"RGB;16{'L' if low else 'B'}", codec="raw")
+    elif _raw_mode(image) == "LA;16B":
+        _read_as(image, "RGBA")
+        return slice(int(low), None, 2)
+    elif not (deep := _DEEP.fullmatch(_raw_mode(image))) or (
+        image.format == "TIFF" and image.tag_v2.get(_PLANES_TAG, 1) != 1
+    ):
+        raise FormatError(
+            "Pillow can read only 8 of its 16 bits. Give decode() a function that reads them all, "
+            'or accept that with mode="RGB".'
+        )
+    elif low:
+        is_big = deep[2] == "B" or (deep[2] == "N" and sys.byteorder == "big")
+        _read_as(image, f"{deep[1]};16{'L' if is_big else 'B'}")
+    return slice(None)
+
+
+def _raw_mode(image: Any) -> str:
+    options = image.tile[0][3]
+    return str(options[0] if isinstance(options, tuple) else options)
+
+
+def _top(image: Any) -> int | None:
+    """The highest value of a PGM or PPM that Pillow would scale."""
+    scaled = image.format == "PPM" and image.mode != "1" and image.tile[0][0] in _SCALING_CODECS
+    return int(image.tile[0][3][-1]) if scaled else None
+
+
+def _read_as(image: Any, *first: Any, codec: str | None = None) -> None:
+    """Replaces the first options of each tile, or with a new `codec` all of them."""
+    for number, tile in enumerate(image.tile):
+        old = tile[3]
+        options = (*first, *old[len(first) :]) if isinstance(old, tuple) and not codec else first[0]
+        image.tile[number] = getattr(tile, "_make", tuple)((codec or tile[0], *tile[1:3], options))
