@@ -77,6 +77,7 @@ class Holder:
         lambda pipe: pipe.map(CROP.forward),
         lambda pipe: pipe.map(v2.Compose([v2.Resize(4), v2.ToImage()]), executor="thread"),
         lambda pipe: pipe.map(torch.nn.Sequential(v2.RandomHorizontalFlip(p=0))),
+        lambda pipe: pipe.map(v2.Compose([v2.RandomApply([CROP], p=0), v2.ToImage()])),
         lambda pipe: pipe.map(v2.RandAugment(), on_error="skip"),
         lambda pipe: pipe.map(v2.RandomResizedCrop(4)),
         lambda pipe: pipe.map(lambda image: v2.ToDtype(torch.float32)(image / 255)),
@@ -102,6 +103,8 @@ def test_a_numpy_image_that_would_pass_through_is_an_error(use):
     [
         ("pil", v2.Compose([CROP, v2.ToImage()])),
         ("torch", CROP),
+        ("numpy", v2.RandomApply([v2.RandomChoice([v2.ToImage()]), CROP], p=1)),
+        ("numpy", v2.RandomApply([Image.fromarray, CROP, v2.ToImage()], p=1)),
         ("numpy", v2.Compose([v2.ToImage(), CROP])),
         ("numpy", v2.Compose([v2.Identity(), v2.ToPILImage(), CROP, v2.PILToTensor()])),
         ("numpy", v2.Compose([v2.Lambda(Image.fromarray), CROP, v2.ToImage()])),

@@ -16,9 +16,7 @@ from asyncpipe.engine.randomness import current_call
 from asyncpipe.errors import UsageError
 
 _V2 = "torchvision.transforms.v2"
-# These leave every image as it is, or hand it to other transforms.
-_HARMLESS = ("Identity", "ToPureTensor", "Sanitize")
-_CONTAINERS = f"{_V2}._container"
+_HARMLESS = ("Identity", "ToPureTensor", "Sanitize")  # These leave every image as it is.
 
 _in_transform: ContextVar[bool] = ContextVar("asyncpipe_transform", default=False)
 
@@ -29,19 +27,19 @@ def watch_torchvision() -> None:
         _watch(sys.modules[_V2].Transform)
 
 
-def call_watched(transform: Callable[[Any], Any], value: Any) -> Any:
+def call_watched(transform: Callable[..., Any], *values: Any) -> Any:
     """For a function that is not a stage's."""
     watch_torchvision()
     token = _in_transform.set(True)
     try:
-        return transform(value)
+        return transform(*values)
     finally:
         _in_transform.reset(token)
 
 
 @cache
 def _watch(kind: Any) -> None:
-    if kind.__module__.startswith(_V2) and kind.__module__ != _CONTAINERS:
+    if kind.__module__.startswith(_V2):
         # A `forward` that was bound before now still calls `check_inputs`.
         for name in vars(kind).keys() & {"forward", "check_inputs"}:
             setattr(kind, name, _checked(vars(kind)[name]))
@@ -72,7 +70,14 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _check(transform: Any, inputs: list[Any]) -> None:
     arrays = [each for each in inputs if isinstance(each, np.ndarray) and each.ndim > 1]
-    if not arrays or not _wants_images(transform):
+    if not arrays:
+        return
+    if isinstance(transform, sys.modules[_V2].RandomApply):
+        # It may not call what it holds for many samples.
+        first = next(iter(transform.transforms), None)
+        if type(first).__module__.startswith(_V2):
+            _check(first, inputs)
+    if isinstance(transform, _containers()) or not _wants_images(transform):
         return
     sizes = {size for each in inputs if (size := _image_size(each))}
     moves_pixels = type(transform).__module__ == f"{_V2}._geometry"
@@ -88,6 +93,11 @@ def _check(transform: Any, inputs: list[Any]) -> None:
                 "v2.ToImage(). Wrap a mask in tv_tensors.Mask, and make a batch with "
                 'collate(to="torch").'
             )
+
+
+def _containers() -> tuple[type, ...]:
+    v2 = sys.modules[_V2]
+    return v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder
 
 
 def _wants_images(transform: Any) -> bool:
