@@ -141,6 +141,7 @@ def test_every_operator_pickles_with_its_lambdas(tmp_path):
     assert pipe.check().unpicklable == {}
 
 
+@pytest.mark.slow
 def test_types_flow(tmp_path):
     cases = {
         "numbers.map(text).batch(8)": "list[str]",
