@@ -1,3 +1,5 @@
+import asyncio
+import json
 import os
 import random
 from collections import OrderedDict, namedtuple
@@ -6,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from helpers import plain
+from helpers import ROOT, check_pipeline, plain
 from torch.utils.data import default_collate
 
 import asyncpipe as ap
@@ -128,6 +130,46 @@ def test_only_a_users_function_follows_a_process_map_into_workers(batches):
     assert place(after.collate(sum)) == "process"
     assert place(after.collate()) == place(after.collate(sum, executor="thread")) == "thread"
     assert place(ap.source(range(4)).batch(2).collate(sum)) == "thread"
+
+
+def test_each_batch_has_its_own_generator_on_every_rank_and_after_a_resume():
+    def draw(_):
+        return ap.rng().random()
+
+    async def draw_later(batch):
+        await asyncio.sleep(0)
+        return draw(batch)
+
+    def draws(fn, rank):
+        pipe = ap.source(range(8)).shuffle().batch(2).collate(fn)
+        return check_pipeline(lambda _: pipe, executors=["inline"], rank=rank, world_size=2)
+
+    assert len({*draws(draw, 0), *draws(draw, 1)}) == 4
+    assert draws(draw_later, 1) == draws(draw, 1)
+
+
+@pytest.mark.parametrize(
+    ("case", "on_error", "draw"),
+    [
+        ("fused", "raise", lambda: random.random()),
+        ("unfused", "skip", lambda: ap.rng().random()),
+    ],
+)
+def test_a_stored_state_of_format_2_resumes_with_the_same_draws(case, on_error, draw):
+    stored = json.loads((ROOT / "tests/fixtures/collate-2.json").read_text())[case]
+    numbers = ap.source(range(20)).shuffle()
+    batches = numbers.map(abs, executor="process", concurrency=1, on_error=on_error).batch(3)
+    with batches.collate(lambda batch: [batch, draw()]).loader(rank=1, world_size=2) as loader:
+        loader.load_state_dict(stored["state"])
+        assert list(loader) == stored["rest"]
+
+
+def test_an_async_generator_is_no_collate_function():
+    async def yields(batch):
+        yield batch
+
+    with pytest.raises(TypeError, match="flat_map"):
+        ap.source([1]).batch(1).collate(yields)
 
 
 def test_a_named_executor_is_obeyed():

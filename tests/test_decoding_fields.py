@@ -119,7 +119,10 @@ def test_async_decoders_are_refused():
         async def __call__(self, data):
             return data
 
-    for decoder in (later, partial(later), Later()):
+    async def yields(data):
+        yield data
+
+    for decoder in (later, partial(later), Later(), yields):
         for decoders in (decoder, {"a": decoder}):
             with pytest.raises(TypeError, match="plain function"):
                 decoding([], decoders)

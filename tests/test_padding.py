@@ -3,6 +3,7 @@
 import json
 from collections import namedtuple
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -84,6 +85,13 @@ def test_a_length_that_fits_by_chance_changes_no_row_even_after_a_resume(overflo
         assert row["w"].tolist() == (-row["input_ids"]).tolist()
 
 
+def test_a_field_for_each_word_is_left_out_even_where_words_and_tokens_are_as_many():
+    counts = [(3, 2), (4, 3), (2, 2), (5, 1), (4, 4)]
+    samples = [{"input_ids": [n] * n, "tags": [0] * words} for n, words in counts]
+    rows = check_pipeline(lambda _: ap.source(samples).pack(3), executors=["inline"])
+    assert [list(row) for row in rows] == [["input_ids", "position_ids", "segment_ids"]] * 6
+
+
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
@@ -108,6 +116,12 @@ def test_a_class_label_and_words_are_left_out_with_one_line_each(caplog):
     (row,) = packed([{"input_ids": [1], "labels": 3, "words": ["a"]}] * 2, 2)
     assert list(row) == ["input_ids", "position_ids", "segment_ids"]
     assert [record.args[1] for record in caplog.records] == ["'labels'", "'words'"]
+
+
+def test_a_tuple_of_fields_is_not_taken_for_tokens():
+    with pytest.raises(ap.StageError, match="not a tuple of fields"):
+        packed([([1, 2], [3, 4])], 2)
+    assert packed([(1, 2)], 2)[0]["input_ids"] == [1, 2]
 
 
 def test_a_pad_for_no_field_is_an_error():
@@ -191,6 +205,23 @@ def test_a_pad_that_a_dtype_cannot_hold_is_an_error(dtype, pad):
             packed(arrays, 4, pad=pad)
 
 
+def test_boolean_labels_are_not_padded_with_a_label():
+    samples = [{"input_ids": [1] * n, "labels": [True] * n} for n in (1, 2)]
+    for padded in (partial(collated, samples), partial(packed, samples, 4)):
+        with pytest.raises(ap.StageError, match="booleans, which can't hold -100"):
+            padded(pad=0)
+    assert packed(samples, 4, pad={"input_ids": 0, "labels": False})[0]["labels"] == [1, 1, 1, 0]
+
+
+def test_the_mask_of_an_image_is_not_padded_with_a_class_unasked():
+    samples = [dict.fromkeys(["image", "mask", "loss_mask"], np.ones((1, n))) for n in (1, 2)]
+    for pad in (255, {"image": 0}):
+        with pytest.raises(ap.StageError, match=r"\['mask'\] may be an image's mask"):
+            collated(samples, pad=pad)
+    for pad, ends in ((0, [0, 0, 0]), ({"image": 7, "mask": 255}, [7, 255, 0])):
+        assert [column[0, 0, 1] for column in collated(samples, pad=pad).values()] == ends
+
+
 def test_floats_hold_infinity():
     samples = [torch.ones(n, dtype=torch.bfloat16) for n in (1, 2)]
     assert collated(samples, pad=-np.inf)[0].tolist() == [1, -np.inf]
@@ -201,10 +232,12 @@ def test_floats_hold_infinity():
     [
         ([], [[1, 2, 3, 4]]),
         ([], [(1, 2, 3, 4)]),
+        ((), [[1, 2, 3, 4]]),
         ([], np.array([[1, 2, 3, 4]])),
         ([], torch.tensor([[1, 2, 3, 4]])),
         (np.array([]), np.array([[1, 2, 3, 4]])),
-        (np.zeros((0, 4), int), [[1, 2, 3, 4]]),
+        (np.zeros((0, 4)), [[1, 2, 3, 4]]),
+        (torch.zeros(0, 4), torch.tensor([[1, 2, 3, 4]])),
         (torch.tensor([]), torch.tensor([[1, 2, 3, 4]])),
     ],
 )

@@ -53,10 +53,8 @@ class Collator:
             _require_alike(batch, path, "fields", _fields_of)
             columns = {}
             for key in first:
-                column, fill = (
-                    [sample[key] for sample in batch],
-                    fill_for(pad, key, len(first) == 1),
-                )
+                column = [sample[key] for sample in batch]
+                fill = fill_for(pad, key, len(first) == 1)
                 columns[key] = self._collate(column, f"{path}[{key!r}]", fill)
                 if self.lengths and _is_paddable(column, fill):
                     if (name := f"{key}_lengths") in first:
@@ -109,9 +107,9 @@ class Collator:
         if not tensors and (odd := [n for n, row in enumerate(rows) if row.dtype == object]):
             where = _name(odd[0], len(batch))
             raise TypeError(f"{path} holds None, or another object, in the batch's {where}")
-        # `[]` has no axes to speak of, and its type is only a default.
+        # `[]` has no axes to speak of, and the type of anything empty may be only a default.
         axes = max(row.ndim for row in rows)
-        typed = [row for row in rows if row.shape != (0,)]
+        typed = [row for row in rows if 0 not in row.shape]
         typed = typed or [row for row, v in zip(rows, batch, strict=True) if hasattr(v, "dtype")]
         dtypes = {row.dtype for row in typed} or {np.dtype(np.int64)}
         dtype = reduce(torch.promote_types, dtypes) if tensors else np.result_type(*dtypes)
@@ -120,7 +118,13 @@ class Collator:
         shape = tuple(map(max, zip(*(row.shape for row in rows), strict=True)))
         if not tensors and dtype.kind not in "biufc":
             raise TypeError(f"{path} holds {dtype} values, and only numbers can be padded")
-        value = checked_fill(fill, dtype, path, any(row.shape != shape for row in rows))
+        has_gaps = any(row.shape != shape for row in rows)
+        if fill.doubtful and has_gaps and axes > 1 and not str(dtype).endswith("bool"):
+            raise ValueError(
+                f"{path} may be an image's mask, in which 0 is a class. Name its pad in a dict, "
+                'as in pad={"image": 0, "mask": 255}'
+            )
+        value = checked_fill(fill, dtype, path, has_gaps)
         padded = []
         for row in rows:
             if row.shape == shape:
@@ -174,6 +178,8 @@ def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
     if pad is None or isinstance(pad.value, Mapping):
         return False
     for value in column:
+        if type(value) is tuple and not value and list in map(type, column):
+            continue
         if not isinstance(value, list):
             return bool(getattr(value, "ndim", 0))
         while isinstance(value, list) and value:

@@ -17,6 +17,7 @@ _LABELS = re.compile(r"(.*[\W_])?labels?(_ids)?", re.IGNORECASE)
 _MASKS_AND_PLACES = re.compile(
     r"(.*[\W_])?(masks?|(token_type|segment|position)_ids)", re.IGNORECASE
 )
+_IMAGE_MASKS = re.compile(r"((seg\w*|semantic|instance|gt|target)_)?masks?", re.IGNORECASE)
 
 
 class Fill(NamedTuple):
@@ -24,6 +25,7 @@ class Fill(NamedTuple):
     named: bool = False  # Whether the user gave it for this very field.
     usual: bool = False  # Whether the field's name gave it.
     unused: Any = 0  # The user's one number, if no other field could be meant by it.
+    doubtful: bool = False  # Whether 0 would be a class, were this the mask of an image.
 
 
 @lru_cache(256)
@@ -43,14 +45,17 @@ def fill_for(fill: Fill | None, field: Any, alone: bool = False) -> Fill | None:
         return Fill(fill.value[field], named=True)
     unused = fill.value if alone and fill.named and not by_field and field != ATTENTION else 0
     if (usual := usual_pad(field)) is not None:
-        return Fill(usual, usual=True, unused=unused)
+        overruled = not fill.usual and (by_field or fill.value != 0)
+        doubtful = overruled and _IMAGE_MASKS.fullmatch(field) is not None
+        return Fill(usual, usual=True, unused=unused, doubtful=doubtful)
     return Fill({}) if by_field else Fill(fill.value, usual=fill.usual, unused=unused)
 
 
 def checked_fill(fill: Fill, dtype: Any, what: str, needed: bool) -> Any:
     """The value for a field of a NumPy or torch `dtype`. It is `needed` if there are gaps."""
     name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-    if name == "bool" and not fill.named:
+    is_label = fill.usual and fill.value == IGNORED_LABEL
+    if name == "bool" and not (fill.named or is_label):
         if fill.unused in (0, 1):
             return False
         fill = Fill(fill.unused)

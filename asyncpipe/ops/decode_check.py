@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _SAMPLES = 1000  # After so many, a key that looks like a slip is taken for one.
 _MAX_NAMES = 20
-_ALIKE = 0.7
+_ALIKE = 0.75
 _SUBSETS = (Draws, Pick, Sampled, Skip, SplitByHash, SplitIndexed, Take)
 
 logger = logging.getLogger("asyncpipe")

@@ -19,6 +19,7 @@ from asyncpipe.ops.token_fields import TOKENS, Path, TokenFields, name_of, named
 OVERFLOWS = ("split", "truncate", "skip", "raise")
 
 _Piece: TypeAlias = dict[Path, Array]  # Part of one sequence, in each field.
+_Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # Checked, by field, dtype and need.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,7 @@ class Pack(Operator[dict[str, Any]]):
         stats = ctx.stats[self.name]
         found = TokenFields(layout[0] if layout else None, self.name, ctx.memo.warned)
         pieces: list[_Piece] = []
+        pads: _Pads = {}
         room, begins = self.row_length, ()
 
         def position(first: Point, last: Point, taken: int) -> Cursor:
@@ -73,7 +75,8 @@ class Pack(Operator[dict[str, Any]]):
                         if room:
                             break
                     stats.items += 1
-                    yield self._row(pieces, room, begins), position(before, after, taken), begins
+                    row = self._row(pieces, room, begins, pads)
+                    yield row, position(before, after, taken), begins
                     pieces, room = [], self.row_length
                     if ctx.pacer.due():
                         await ctx.pacer.pause()
@@ -82,7 +85,7 @@ class Pack(Operator[dict[str, Any]]):
             stats.skipped += len(pieces)
         elif pieces:
             stats.items += 1
-            yield self._row(pieces, room, begins), position(after, after, 0), begins
+            yield self._row(pieces, room, begins, pads), position(after, after, 0), begins
 
     def _arrays(self, value: Any, origin: Origin, found: TokenFields) -> tuple[_Piece, int]:
         try:
@@ -94,7 +97,7 @@ class Pack(Operator[dict[str, Any]]):
             raise locate(error, self.name, origin, value) from error
         return arrays, length
 
-    def _row(self, pieces: list[_Piece], room: int, origin: Origin) -> dict[str, Any]:
+    def _row(self, pieces: list[_Piece], room: int, origin: Origin, pads: _Pads) -> dict[str, Any]:
         lengths = [len(next(iter(piece.values()))) for piece in pieces]
         row: dict[str, Any] = {}
         try:
@@ -107,18 +110,20 @@ class Pack(Operator[dict[str, Any]]):
                 parent = row
                 for key in path[:-1]:
                     parent = parent.setdefault(key, {})
-                parent[path[-1]] = column if self.pad is None else self._padded(path, column, room)
+                padded = column if self.pad is None else self._padded(path, column, room, pads)
+                parent[path[-1]] = padded
             for field in self.pad if isinstance(self.pad, Mapping) else ():
                 get_field(row, field)
         except (TypeError, ValueError, KeyError) as error:
             raise locate(error, self.name, origin, None) from error
         return row
 
-    def _padded(self, path: Path, column: Array, room: int) -> Array:
-        value = checked_fill(self._fill(path), column.dtype, name_of(path), room > 0)
+    def _padded(self, path: Path, column: Array, room: int, pads: _Pads) -> Array:
+        if (key := (path, column.dtype, room > 0)) not in pads:
+            pads[key] = checked_fill(self._fill(path), column.dtype, name_of(path), room > 0)
         if not room:
             return column
-        return np.concatenate([column, np.full((room, *column.shape[1:]), value, column.dtype)])
+        return np.concatenate([column, np.full((room, *column.shape[1:]), pads[key], column.dtype)])
 
     def _fill(self, path: Path) -> Fill:
         """One number is for the tokens alone."""

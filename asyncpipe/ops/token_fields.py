@@ -17,6 +17,7 @@ Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a field, through nest
 # Each other field that holds a sequence: its path, and its length, or None if it is per token.
 Layout: TypeAlias = tuple[tuple[Path, int | None], ...]
 
+_VARIES = -1  # In a layout: a field whose length is neither fixed nor that of the tokens.
 _NAME_THEM = "Name the fields to pack with fields="
 
 logger = logging.getLogger("asyncpipe")
@@ -30,7 +31,9 @@ def token_field(fields: tuple[str, ...] | None) -> str:
 
 def named_fields(sample: Any, fields: tuple[str, ...]) -> dict[Path, Array]:
     bare = fields == (TOKENS,) and not isinstance(sample, Mapping)
-    arrays = {(name,): _numbers(sample if bare else get_field(sample, name)) for name in fields}
+    arrays = {
+        (name,): _numbers(_bare(sample) if bare else get_field(sample, name)) for name in fields
+    }
     if len(set(lengths := list(map(len, arrays.values())))) > 1:
         raise ValueError(f"the fields {list(fields)} have the lengths {lengths}")
     return arrays
@@ -47,16 +50,18 @@ class TokenFields:
 
     def of(self, sample: Any) -> dict[Path, Array]:
         is_dict = isinstance(sample, Mapping)
-        tokens = _numbers(get_field(sample, TOKENS) if is_dict else sample)
+        tokens = _numbers(get_field(sample, TOKENS) if is_dict else _bare(sample))
         arrays: dict[Path, Array] = {(TOKENS,): tokens}
         count = len(tokens)
         if not count:
             return arrays
         lengths = self._add_others(sample, count, arrays) if is_dict else {}
         for path, length in lengths.items():
-            if path not in self._lengths and not (self._settled and path in arrays):
-                self._lengths[path] = None if path in arrays else length
-                self.layout = tuple(self._lengths.items())
+            if path not in self._lengths:
+                if not (self._settled and path in arrays):
+                    self._note(path, None if path in arrays else length)
+            elif path not in arrays and self._lengths[path] not in (None, length, _VARIES):
+                self._note(path, _VARIES)
         self._settled = True
         for path, usual in self._lengths.items():
             if usual is None and path not in arrays:
@@ -66,14 +71,18 @@ class TokenFields:
                     f"token in earlier samples. {_NAME_THEM}"
                 )
         for path in list(arrays)[1:]:
-            if (usual := self._lengths.get(path, -1)) == count:
-                del arrays[path]  # Its length is fixed, and is that of these tokens by chance.
+            if (usual := self._lengths.get(path, 0)) in (count, _VARIES):
+                del arrays[path]  # Its length is that of these tokens by chance.
             elif usual is not None:
                 raise ValueError(
                     f"{name_of(path)} has a value for each of these {count} tokens, but not in "
                     f"earlier samples. {_NAME_THEM}"
                 )
         return arrays
+
+    def _note(self, path: Path, length: int | None) -> None:
+        self._lengths[path] = length
+        self.layout = tuple(self._lengths.items())
 
     def _add_others(
         self, sample: Mapping[Any, Any], count: int, arrays: dict[Path, Array]
@@ -123,6 +132,15 @@ def _leaves(sample: Mapping[Any, Any], above: Path) -> Iterator[tuple[Path, Any]
             yield from _leaves(value, (*above, key))
         else:
             yield (*above, key), value
+
+
+def _bare(sample: Any) -> Any:
+    """A tuple of sequences is fields, which would pass for a few tokens with a row each."""
+    if isinstance(sample, tuple) and sample and _is_sequence(sample[0]):
+        raise TypeError(
+            f"pack() takes a sequence, or a dict with {TOKENS!r}, not a tuple of fields"
+        )
+    return sample
 
 
 def _is_sequence(value: Any) -> bool:
