@@ -56,6 +56,7 @@ def test_pretraining(tmp_path):
     assert all(line.startswith("(8, 1024)") and ("web" in line or "book" in line) for line in lines)
 
 
+@pytest.mark.slow
 def test_speech(server, tmp_path):
     seconds = [1, 20, 2, 19, 1, 21, 22]
     rows = ["audio,seconds,text"]
@@ -72,6 +73,7 @@ def test_speech(server, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_segmentation(tmp_path):
     for kind in ("images", "masks"):
         (tmp_path / kind).mkdir()
@@ -102,6 +104,7 @@ def test_service(server, ending):
     assert [n for line in lines for n in json.loads(line[len("trained on") :])] == list(range(40))
 
 
+@pytest.mark.slow
 def test_samplers():
     own, wrapped = example("samplers")
     assert own == "own {'cat': 50, 'dog': 50}"

@@ -99,6 +99,7 @@ def test_breakpoint_works_in_a_process_stage(tmp_path):
     assert re.search(rb"\(Pdb\) 42.*\[41\]", done.stdout, re.DOTALL), done.stderr
 
 
+@pytest.mark.slow
 def test_a_module_is_a_plain_function_with_its_own_randomness_for_each_sample():
     model = torch.nn.Sequential(torch.nn.Linear(4, 50).requires_grad_(False), torch.nn.Dropout())
     pipe = ap.source([torch.ones(4)] * 3).map(model, executor="process", concurrency=1)
