@@ -16,6 +16,8 @@ _NEGLIGIBLE_WAIT = 0.1
 _HOLDS_THE_LOOP = 0.6
 _HOLDS_UP_THE_NEXT = 0.4
 
+_MOST_NAMED = 8
+
 
 @dataclass(frozen=True)
 class Times:
@@ -52,7 +54,7 @@ def bottleneck(
     if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:
         return None, "The bottleneck is the consumer: the loader keeps up, so tune your own step."
     stages = [stage for stage in plan.chain() if stage.remedy]
-    queued = [stage for stage in stages if stage.looks_ahead and stats[stage.name]._queues]
+    queued = dict.fromkeys(s for s in stages if s.looks_ahead and stats[s.name]._queues)
     serial = [stage for stage in stages if stage not in queued]
 
     def busy(stage: Stage[Any]) -> float:
@@ -71,7 +73,7 @@ def bottleneck(
         named = max((*culprit.fused, culprit), key=busy) if isinstance(culprit, Map) else culprit
     elif untimed := [stage for stage in serial if not stats[stage.name].busy_s]:
         if len(untimed) > 1:
-            names = " or ".join(f"'{stage.name}'" for stage in untimed)
+            names = _either(untimed)
             return None, f"The bottleneck is probably {names}: move slow work into a map()."
         (only,) = untimed
         return only.name, f"The bottleneck is probably '{only.name}', {only.remedy}."
@@ -107,7 +109,13 @@ def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
     for stage in reversed(suspects):
         if (origin := stats[stage.name]._expanding) is not None:
             return f"'{stage.name}' on {describe(origin)}"
-    return " or ".join(f"'{stage.name}'" for stage in suspects or stages[:1])
+    return _either(suspects or stages[:1])
+
+
+def _either(stages: list[Stage[Any]]) -> str:
+    names = [f"'{stage.name}'" for stage in stages[:_MOST_NAMED]]
+    more = len(stages) - len(names)
+    return " or ".join([*names, f"one of {more} more"] if more else names)
 
 
 def _is_ahead(stage: Stage[Any], stats: Mapping[str, StageStats]) -> bool:

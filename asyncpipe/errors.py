@@ -52,6 +52,8 @@ class UsageError(StageError):
 class StorageError(Error):
     """An object could not be listed or read."""
 
+    _fault: Any = None  # Set if its store may be to blame. See engine/outages.py.
+
 
 class FormatError(Error):
     """A file is cut, damaged, or not in the format that its reader expects."""

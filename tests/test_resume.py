@@ -255,7 +255,7 @@ def test_set_epoch_gets_past_a_state_that_is_refused():
 def test_a_shard_that_failed_inside_a_buffers_window_is_skipped_again(server):
     urls = [server.put(f"{n}.tar", shard_bytes(n, 4)) for n in range(3)]
     pipe = ap.files(urls).read_tar(on_error="skip").shuffle(50)
-    server.statuses["/1.tar"] = 403
+    server.statuses["/1.tar"] = 404
     first, state = state_after(pipe, 3)
     server.statuses.clear()
     assert sorted(keys(first + resumed(pipe, state))) == [

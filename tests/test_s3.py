@@ -212,7 +212,7 @@ def test_no_error_log_repr_or_state_shows_a_secret(store, fault, caplog):
     files = ap.files([url, url], storage=storage)
     with pytest.raises(ap.StorageError) as caught:
         list(files.read_bytes())
-    loader = files.read_tar(on_error="skip").loader()
+    loader = files.read_tar(on_error="skip").loader(max_skips=None)
     shown = list(loader), loader.state_dict(), loader.stats(), files, list(files), storage
     text = repr((shown, caught.value, caught.value.__cause__)) + caplog.text
     assert "Skipped" in text

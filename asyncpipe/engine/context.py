@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from asyncpipe.engine.crowd import Holding, Seat
 from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Items
@@ -21,6 +22,8 @@ from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import StateError
 
 if TYPE_CHECKING:
+    from asyncpipe.engine.outages import Watch
+    from asyncpipe.engine.skips import Skipper
     from asyncpipe.engine.stage import Stage
 
 T = TypeVar("T")
@@ -28,6 +31,7 @@ T = TypeVar("T")
 DEFAULT_MAX_SKIPS = 100
 STATE_FORMAT = 3
 _IO_THREADS = 32
+_CROWD_THREADS = 128
 _OWN = "own "
 
 current_pass: ContextVar[Context] = ContextVar("asyncpipe_pass")
@@ -60,6 +64,8 @@ class Memo:
     paces: dict[str, Any] = field(default_factory=dict)
     tuners: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
+    outer: Skipper | None = None  # That of the `flat_map` which runs this loader.
+    seat: Seat | None = None  # And its place in a wide `mix`.
 
     def check_input(self, number: int | str, summary: str) -> None:
         """Record what this input holds, and refuse a loaded state that saw something else."""
@@ -90,6 +96,19 @@ class Settings:
     debug: bool
     place: Place
     starved: Callable[[], bool]  # Whether the consumer is waiting for an item.
+    fresh: bool = False  # Whether the pass begins at its epoch's start.
+
+
+@dataclass
+class Failures:
+    """Those that were skipped, by one stage or in a whole pass."""
+
+    count: int = 0
+    latest: str = ""
+    futile: bool = False  # Whether a stage has had nothing else, from its start to its end.
+
+    def add(self, count: int, latest: str) -> None:
+        self.count, self.latest = self.count + count, latest
 
 
 class Context:
@@ -105,6 +124,8 @@ class Context:
         self.place = settings.place
         self.starved = settings.starved
         self.share = settings.share
+        self.seat = settings.memo.seat  # Set in the inputs of a wide `mix`.
+        self.holding: Holding | None = None  # Set for a file that one of them reads in pieces.
         self.max_skips = settings.max_skips
         self.guest = settings.guest
         self.resources = settings.resources
@@ -118,6 +139,8 @@ class Context:
         self.threads = io_threads(self.resources)
         # Samples that the saved pass skipped inside a window that is now being replayed.
         self.skip_again: set[tuple[int, ...]] = set()
+        self.watches: dict[int, Watch] = {}  # Of the stages that skip, by the `id` of their stats.
+        self.failures = Failures()  # Of the stages that have ended.
         self._made: dict[Hashable, Any] = {}
 
     @property
@@ -133,6 +156,26 @@ class Context:
             self._made[key] = create()
         return cast(T, self._made[key])
 
+    def scaled(self, count: int) -> int:
+        """A stage's usual look-ahead, or less of it in one input among very many."""
+        return count if self.seat is None else self.seat.scaled(count)
+
+    def threads_for(self, stage: str, count: int) -> Threads:
+        """For a user's blocking calls. The inputs of a wide `mix` share theirs."""
+        if self.seat is not None and self.seat.scaled(count) < count <= _CROWD_THREADS:
+            stage, count = self.seat.crowd.name, _CROWD_THREADS
+        return self.resources.get(f"threads of {stage}", lambda: Threads(count))
+
+    def hold(self, what: str, size: int) -> None:
+        """A reader keeps so many bytes for `what` for as long as its file is open."""
+        if self.holding is not None:
+            self.holding.sizes[what] = size
+
+    def watch_over(self, stats: StageStats) -> Watch | None:
+        """What is to hear of a stage's reads, if their failures may be skipped."""
+        outer = self.memo.outer
+        return self.watches.get(id(stats)) if outer is None else outer.watch
+
     def open(self, stage: Stage[T], cursor: Cursor) -> AbstractAsyncContextManager[Items[T]]:
         """The stage's items, closed on leaving, since closing a generator does not cascade."""
         return aclosing(stage.run(self, cursor))
@@ -143,6 +186,16 @@ class Context:
         if lap:
             other.key, other.laps = (*self.key, stage, lap), (*self.laps, -stage, -lap)
             other.indexes = {}
+        return other
+
+    def for_input(self, seat: Seat) -> Context:
+        other = copy.copy(self)
+        other.seat = seat
+        return other
+
+    def for_file(self, holding: Holding) -> Context:
+        other = copy.copy(self)
+        other.holding = holding
         return other
 
     def as_epoch_0(self) -> Context:
@@ -158,6 +211,7 @@ class Context:
         other = copy.copy(self)
         other.place, other.share = place, max(1, self.share // among)
         other.indexes, other.skip_again, other._made = {}, set(), {}
+        other.watches, other.failures = {}, Failures()
         other.memo = replace(self.memo, found=inputs, expected=dict(inputs))
         return other
 

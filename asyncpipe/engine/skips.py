@@ -10,13 +10,16 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from asyncpipe.engine.context import Context
+from asyncpipe.engine.context import Context, Failures
 from asyncpipe.engine.items import Cursor, Origin, identity
+from asyncpipe.engine.outages import Watch, is_systemic
 from asyncpipe.engine.stage import Stage
-from asyncpipe.errors import Error, MissingPackageError, UsageError
+from asyncpipe.errors import Error, StageError
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Error], object]
 Log: TypeAlias = list[tuple[int, ...]]  # Each entry is a stage's number, then a sample's identity.
+
+_ALL_FAILED = 10  # With fewer, an epoch may be all bad samples by chance.
 
 logger = logging.getLogger("asyncpipe")
 
@@ -34,51 +37,133 @@ class SkippedBetween(NamedTuple):
     last: Cursor
 
 
+class Revised(NamedTuple):
+    """Stands for a long tuple, which it would cost too much to copy for each item: `base`, with
+    the first `length` of `changes` made. Those are `(index, value)`, and only ever appended."""
+
+    base: tuple[Cursor, ...]
+    changes: list[tuple[int, Cursor]]
+    length: int
+
+    def whole(self) -> tuple[Cursor, ...]:
+        parts = list(self.base)
+        for index, value in self.changes[: self.length]:
+            parts[index] = value
+        return tuple(parts)
+
+
 class Skipper:
-    """The error policy of one stage, or of several that are fused, for one pass."""
+    """The error policy of one stage, or of several that are fused, for one run of it.
 
-    def __init__(self, ctx: Context, stages: Sequence[Stage[Any]], on_error: OnError) -> None:
+    The stage sets `in_a_row` to 0 at each success, and calls `finish` when its input has ended.
+    """
+
+    def __init__(
+        self, ctx: Context, stages: Sequence[Stage[Any]], on_error: OnError, shards: bool = False
+    ) -> None:
+        """`shards` says that each input gives many samples."""
         self._ctx = ctx
-        self._numbers = {stage.name: stage.number for stage in stages}
+        self._stages = {stage.name: stage for stage in stages}
+        self._name = stages[-1].name
         self._on_error = on_error
-        self.log: Log = ctx.once(("skips", stages[-1].name), list)  # The same in every lap.
-        self.in_a_row = 0
+        self._shards = shards
+        self._failures = Failures()  # With those in the pipelines that a `flat_map` runs.
+        self._own_failures = 0
+        self.log: Log = ctx.once(("skips", self._name), list)  # The same in every lap.
+        self.in_a_row: int | None = None  # The failures since the last success, once there is one.
+        # One nested pipeline sees too little to judge by: it may read a single link.
+        self._outer = ctx.memo.outer
+        self.watch: Watch | None = None
+        if self._outer is not None:
+            self.watch = self._outer.watch
+        elif ctx.max_skips is not None and (shards or on_error != "raise"):
+            self.watch = Watch(ctx, stages[-1])
+            if on_error != "raise":
+                ctx.watches[id(ctx.stats[self._name])] = self.watch
 
-    async def skip_or_raise(self, error: Error, stage: str, origin: Origin) -> None:
-        if self._on_error == "raise" or isinstance(error, (MissingPackageError, UsageError)):
+    async def skip_or_raise(
+        self, error: Error, stage: str, origin: Origin, whole_file: bool = False
+    ) -> None:
+        if self._on_error == "raise" or is_systemic(error):
             raise error
-        self.in_a_row += 1
-        if self._ctx.max_skips is not None and self.in_a_row >= self._ctx.max_skips:
+        self._own_failures += 1
+        if self.in_a_row is not None:
+            self.in_a_row += 1
+        in_a_row = self.in_a_row or self._own_failures
+        if self.watch is not None:
+            await self.watch.judge(error, self._shards, in_a_row > 1)
+        if self._ctx.max_skips is not None and in_a_row >= self._ctx.max_skips:
             error.args = (
-                f"{error.args[0]}\nThat makes {self.in_a_row} failures in a row, which looks like "
-                "an outage and not like bad samples. To go on regardless, raise max_skips=.",
+                f"{error.args[0]}\nThat makes {in_a_row} failures in a row, which looks like "
+                "an outage and not like bad samples. To go on regardless, raise the loader's "
+                "max_skips=, or set it to None.",
             )
             raise error
+        *_, outermost = self._and_outer()
+        outermost._failures.add(1, str(error))
         if not callable(self._on_error):
             logger.warning("Skipped. %s", error)
         elif inspect.isawaitable(handled := self._on_error(error)):
             await handled
-        self._record(stage, origin)
+        self._record(stage, origin, whole_file)
 
-    def skips_again(self, origin: Origin) -> bool:
+    def skips_again(self, origin: Origin, whole_file: bool = False) -> bool:
         """Whether the saved pass skipped this sample here. If so, it is counted again."""
-        for stage, number in self._numbers.items():
-            if (number, *identity(origin)) in self._ctx.skip_again:
-                self._record(stage, origin)
+        for name, stage in self._stages.items():
+            if (stage.number, *identity(origin)) in self._ctx.skip_again:
+                self._record(name, origin, whole_file)
                 return True
         return False
 
     def mark(self, cursor: Cursor) -> Cursor:
         return Marked(cursor, self.log, len(self.log)) if self.log else cursor
 
-    def _record(self, stage: str, origin: Origin) -> None:
-        self._ctx.stats[stage].skipped += 1
-        self.log.append((self._numbers[stage], *identity(origin)))
+    async def finish(self, from_start: bool) -> None:
+        """Raises if what has been skipped turns out to be an outage, or all that there was."""
+        failures = self._failures
+        if self.watch is None or not failures.count or self._ctx.drain.asked:
+            return
+        await self.watch.finish(from_start, self.in_a_row != 0)
+        failures.futile = from_start and self.in_a_row is None
+        if failures.futile and failures.count >= _ALL_FAILED:
+            raise _nothing_but(failures, f"Stage '{self._name}'")
+        self._ctx.failures.add(failures.count, failures.latest)
+        self._ctx.failures.futile |= failures.futile
+
+    def _and_outer(self) -> Iterator["Skipper"]:
+        skipper: Skipper | None = self
+        while skipper is not None:
+            yield skipper
+            skipper = skipper._outer
+
+    def _record(self, name: str, origin: Origin, whole_file: bool) -> None:
+        stage = self._stages[name]
+        self.log.append((stage.number, *identity(origin)))
+        for skipper in self._and_outer():
+            stats = skipper._ctx.stats[name if skipper is self else skipper._name]
+            stats.skipped += 1
+            stats.skipped_files += whole_file or getattr(stage, "reads_files", False)
+
+
+def refuse_empty_epoch(ctx: Context) -> None:
+    """For a whole epoch that gave nothing, though no one stage, input or lap failed often."""
+    if ctx.failures.futile and ctx.failures.count >= _ALL_FAILED and not ctx.drain.asked:
+        raise _nothing_but(ctx.failures, "The pipeline")
+
+
+def _nothing_but(failures: Failures, who: str) -> Error:
+    return StageError(
+        f"{who} had {failures.count} failures and no success in this epoch, which looks like a bug "
+        "or an outage and not like bad samples. To go on regardless, pass max_skips=None to the "
+        f"loader. The last one was: {failures.latest}"
+    )
 
 
 def cursor_to_json(cursor: Cursor) -> Any:
     if isinstance(cursor, Marked):
         return cursor_to_json(cursor.cursor)
+    if isinstance(cursor, Revised):
+        return cursor_to_json(cursor.whole())
     if isinstance(cursor, SkippedBetween):
         return [list(sample) for sample in sorted(_skipped(cursor))]
     return [cursor_to_json(part) for part in cursor] if isinstance(cursor, tuple) else cursor
@@ -104,5 +189,5 @@ def _marks(cursor: Cursor) -> Iterator[Marked]:
         yield cursor
         yield from _marks(cursor.cursor)
     elif isinstance(cursor, tuple):
-        for part in cursor:
+        for part in cursor.whole() if isinstance(cursor, Revised) else cursor:
             yield from _marks(part)

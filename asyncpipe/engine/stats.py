@@ -25,10 +25,14 @@ class Watched(Protocol):
 
 @dataclass
 class StageStats:
-    """One stage's totals. `busy_s` adds up concurrent calls; `wait_s` is waiting for its output."""
+    """One stage's totals. `busy_s` adds up concurrent calls; `wait_s` is waiting for its output.
+
+    Of those `skipped`, `skipped_files` were each a whole file or all the rest of one.
+    """
 
     items: int = 0
     skipped: int = 0
+    skipped_files: int = 0
     retries: int = 0
     busy_s: float = 0.0
     wait_s: float = 0.0
@@ -47,6 +51,7 @@ class StageStats:
         """The skips and retries of a loader that this stage has run."""
         for stage in nested:
             self.skipped += stage.skipped
+            self.skipped_files += stage.skipped_files
             self.retries += stage.retries
 
     def watch(self, queue: Watched) -> None:
@@ -68,6 +73,7 @@ class StageStats:
 _COLUMNS = {
     "items": ",",
     "skipped": ",",
+    "skipped_files": ",",
     "retries": ",",
     "busy_s": ".2f",
     "wait_s": ".2f",

@@ -35,23 +35,25 @@ class _Child:
 class Scope:
     """The tasks of one running stage. Unlike a task group, a generator may yield inside it."""
 
-    def __init__(self, group: TaskGroup, ended: Signal) -> None:
+    def __init__(self, group: TaskGroup, everyone: set[_Child], ended: Signal) -> None:
         self._group = group
+        self._everyone = everyone  # The pass's unfinished tasks.
         self._ended = ended
-        self.unfinished: set[_Child] = set()
+        self._unfinished: set[_Child] = set()
         self.cancelled = False
 
     def spawn(self, fn: Callable[..., Awaitable[None]], *args: Any) -> Callable[[], None]:
         """Start a task, and return the function that cancels it."""
         child = _Child()
         if not self.cancelled:
-            self.unfinished.add(child)
+            self._unfinished.add(child)
+            self._everyone.add(child)
             self._group.start_soon(self._run, child, fn, args, name="asyncpipe")
         return child.cancel
 
     def cancel(self) -> None:
         self.cancelled = True
-        for child in self.unfinished:
+        for child in self._unfinished:
             child.cancel()
 
     async def _run(self, child: _Child, fn: Callable[..., Awaitable[None]], args: Any) -> None:
@@ -63,7 +65,8 @@ class Scope:
             if not child.cancelled:
                 raise  # Not ours: it takes the whole pass down, which the consumer is told.
         finally:
-            self.unfinished.discard(child)
+            self._unfinished.discard(child)
+            self._everyone.discard(child)
             self._ended.notify()
 
 
@@ -71,28 +74,31 @@ class Tasks:
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
         self._ended = Signal()
-        self._scopes = [Scope(group, self._ended)]
-        self.spawn = self._scopes[0].spawn  # For a task that its spawner cancels by itself.
+        self._unfinished: set[_Child] = set()
+        root = Scope(group, self._unfinished, self._ended)
+        self._scopes = {root: None}  # Those that are open, oldest first.
+        self.spawn = root.spawn  # For a task that its spawner cancels by itself.
         self._closing = False
 
     @contextmanager
     def scope(self) -> Iterator[Scope]:
         """Leaving it cancels the tasks spawned in it."""
-        scope = Scope(self._group, self._ended)
-        self._scopes = [*(s for s in self._scopes if s.unfinished or not s.cancelled), scope]
+        scope = Scope(self._group, self._unfinished, self._ended)
+        self._scopes[scope] = None
         if self._closing:
             scope.cancel()
         try:
             yield scope
         finally:
+            del self._scopes[scope]
             scope.cancel()
 
     async def aclose(self) -> None:
         self._closing = True
-        for scope in self._scopes:
+        for scope in list(self._scopes):
             scope.cancel()
         with anyio.move_on_after(_GRACE_SECONDS):
-            await self._ended.wait(lambda: not any(s.unfinished for s in self._scopes))
+            await self._ended.wait(lambda: not self._unfinished)
         self._group.cancel_scope.cancel()
 
 

@@ -25,7 +25,7 @@ from asyncpipe.engine.replay import Replay, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator, Stage
 from asyncpipe.engine.steps import Failure, is_async, is_interruption
-from asyncpipe.errors import Error, StateError
+from asyncpipe.errors import Error, FormatError, StateError, StorageError
 
 _END = object()
 
@@ -35,7 +35,9 @@ class Expand(Operator[Any]):
     """The cursor is the window of the one input, and how many of its items have been given."""
 
     @abstractmethod
-    def children(self, ctx: Context, value: Any, origin: Origin) -> AsyncGenerator[Any, None]:
+    def children(
+        self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
+    ) -> AsyncGenerator[Any, None]:
         """Each child, with its origin."""
 
     @property
@@ -54,7 +56,7 @@ class Expand(Operator[Any]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         saved, given, *saved_mark = cursor or (None, 0)
         mark = self.mark
-        stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy)
+        stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy, shards=True)
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, points, origin in items:
                 if given and tuple(saved_mark) != mark and _is_fields(value):
@@ -63,7 +65,7 @@ class Expand(Operator[Any]):
                         "samples. Start without the state, and call set_epoch()."
                     )
                 count, held = 0, window(*points)
-                async with aclosing(self.children(ctx, value, origin)) as children:
+                async with aclosing(self.children(ctx, value, origin, skipper)) as children:
                     while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
                         try:
                             stats._expanding = origin
@@ -73,7 +75,9 @@ class Expand(Operator[Any]):
                             if is_interruption(error):
                                 raise
                             located = self._located(error, value, origin)
-                            await skipper.skip_or_raise(located, self.name, child(origin, count))
+                            of_file = isinstance(located, (StorageError, FormatError))
+                            rest = child(origin, count)
+                            await skipper.skip_or_raise(located, self.name, rest, of_file)
                             break
                         finally:
                             stats._expanding = None
@@ -89,6 +93,7 @@ class Expand(Operator[Any]):
                         f"which now gives only {count}."
                     )
                 given = 0
+        await skipper.finish(from_start=cursor is None)
 
     def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
         return locate(error, self.name, origin, value)
@@ -107,7 +112,9 @@ class Unbatch(Expand):
     def signature(self) -> str:
         return "unbatch"
 
-    async def children(self, ctx: Context, value: Any, origin: Origin) -> AsyncGenerator[Any, None]:
+    async def children(
+        self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
+    ) -> AsyncGenerator[Any, None]:
         samples = _rows(value, self.collated)
         own = is_batch(origin) and len(origin) == len(samples)
         for number, sample in enumerate(samples):
@@ -235,7 +242,9 @@ class Flatten(Expand):
     def policy(self) -> OnError:
         return self.on_error
 
-    async def children(self, ctx: Context, value: Any, origin: Origin) -> AsyncGenerator[Any, None]:
+    async def children(
+        self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
+    ) -> AsyncGenerator[Any, None]:
         item, children, call, failure = value
         call = call or [ctx.key, self.upstream.number, origin, None]
         loader = None
@@ -244,6 +253,7 @@ class Flatten(Expand):
             seed = sample_seed(ctx.key, self.number, in_any_input(origin))
             children = loader = children.loader(seed=seed, **ctx.nested_options)
             loader._receive = lambda value, origin: (value, origin)
+            loader._memo.outer, loader._memo.seat = skipper, ctx.seat
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)
         number = 0
@@ -266,8 +276,8 @@ class Flatten(Expand):
                 yield sample, own
                 number += 1
         finally:
-            if loader is not None:
-                ctx.stats[self.name].include(loader._memo.stats.values())
+            if loader is not None:  # Its skips have counted here as they happened.
+                ctx.stats[self.name].retries += sum(s.retries for s in loader._memo.stats.values())
             if inspect.isgenerator(iterator):
                 iterator.close()
             elif loader is not None or inspect.isasyncgen(iterator):

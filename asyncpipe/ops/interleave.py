@@ -19,6 +19,7 @@ from asyncpipe.engine.tasks import Scope
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.records import Bad, in_file
 from asyncpipe.ops.shard import stripes_for
+from asyncpipe.ops.turns import RECORDS_AHEAD, read_in_turns
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
 
@@ -29,7 +30,6 @@ Bookmark: TypeAlias = Any
 Records: TypeAlias = AsyncGenerator[tuple[T | Bad, Bookmark, str], None]
 
 _FILES_AHEAD = 4
-_RECORDS_AHEAD = 1024
 _BYTES_AHEAD = 32 << 20  # For all open files together.
 
 
@@ -51,7 +51,12 @@ class Interleave(Operator[T]):
 
     def bytes_per_file(self, ctx: Context) -> int:
         """What each open file may fetch ahead by itself, beside its queue of records."""
-        return ctx.share // 2 // (self.width + max(self.width, _FILES_AHEAD))
+        return 0 if ctx.holding is not None else ctx.share // 2 // self.open_files
+
+    @property
+    def open_files(self) -> int:
+        """Enough ahead for every slot at once, or the first would be fetched one after another."""
+        return self.width + max(self.width, _FILES_AHEAD)
 
     @property
     def remedy(self) -> str:
@@ -69,7 +74,7 @@ class Interleave(Operator[T]):
         saved, turn, saved_slots = cursor or (None, 0, (None,) * self.width)
         slots: list[Any] = list(saved_slots)
         stats = ctx.stats[self.name]
-        skipper = Skipper(ctx, [self], self.on_error)
+        skipper = Skipper(ctx, [self], self.on_error, shards=True)
         with ctx.background() as scope:
             opener = _Opener(self, ctx, scope, saved, {slot[0]: slot[2] for slot in slots if slot})
             files = await opener.reopened(slots)
@@ -91,14 +96,14 @@ class Interleave(Operator[T]):
                     stats._excused_s += thread_time() - cpu  # The loop was parsing, not waiting.
                 record = None
                 try:
-                    if not (skip_again and skipper.skips_again(file.origin_of(count))):
+                    if not (skip_again and skipper.skips_again(file.origin_of(count), True)):
                         record = file.records.pop()
                 except Exception as error:
                     origin = file.origin_of(count)
                     located = locate(error, self.name, origin if count else origin[:-1], file.value)
                     if isinstance(located, StateError):
                         raise
-                    await skipper.skip_or_raise(located, self.name, origin)
+                    await skipper.skip_or_raise(located, self.name, origin, whole_file=True)
                 if record is not None and file.takes is not None and not file.takes(count):
                     # Another rank's. The slot keeps its turn, as it does after a bad record.
                     slots[slot] = (file.number, count + 1, None)
@@ -126,6 +131,7 @@ class Interleave(Operator[T]):
                     yield record[0], skipper.mark(position) if skipper.log else position, origin
                 if perf_counter() > pacer.deadline:
                     await pacer.pause()
+        await skipper.finish(from_start=cursor is None)
 
     async def _skip_record(self, skipper: Skipper, file: "_Open", count: int, bad: Bad) -> None:
         origin = file.origin_of(count)
@@ -172,9 +178,10 @@ class _Opener:
         self._replay = Replay(stage, ctx, saved)
         self._places = places
         self._latest: Point | None = None  # After the last file taken, if one has been.
-        # Enough for every slot at once, or the first files would be fetched one after another.
-        ahead = max(stage.width, _FILES_AHEAD)
-        self._max_bytes = min(_BYTES_AHEAD, ctx.share) // (stage.width + ahead)
+        ahead = ctx.scaled(stage.open_files - stage.width)
+        self._files = stage.width + ahead
+        share = ctx.share if ctx.seat is None else ctx.share // 2
+        self._max_bytes = min(_BYTES_AHEAD, share) // self._files
         self._opened: Queue[_Open] = Queue(ahead, sys.maxsize, StageStats())
         scope.spawn(self._opened.fill_and_end, self._open_each())
 
@@ -199,7 +206,7 @@ class _Opener:
         async with aclosing(self._replay.items(self._places.__contains__)) as items:
             async for value, (before, after), origin in items:
                 stats = self._ctx.stats[self._stage.name]
-                records: Queue[Any] = Queue(_RECORDS_AHEAD, self._max_bytes, stats)
+                records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
                 close = self._scope.spawn(self._read, value, self._places.get(before[1]), records)
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
@@ -223,6 +230,10 @@ class _Opener:
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)
+            if self._ctx.seat is not None:
+                await read_in_turns(self._ctx, self._stage.records, file, place, into, self._files)
+                into.end()
+                return
             async with aclosing(self._stage.records(self._ctx, file, place)) as records:
                 async for record, after, version in records:
                     if not into.put((record, after, (version,))):

@@ -1,5 +1,6 @@
 """A weighted blend of inputs."""
 
+import heapq
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -7,10 +8,13 @@ from typing import Any, TypeVar
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.crowd import FEW, Seat, Table
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.randomness import derive, hash64
+from asyncpipe.engine.skips import Revised
 from asyncpipe.engine.stage import Count
 from asyncpipe.ops.combine import Combine
+from asyncpipe.ops.crowding import crowd_for
 
 T = TypeVar("T")
 
@@ -38,7 +42,8 @@ class Mix(Combine[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         await self.survey(ctx)
-        totals = list(cursor or [(0, 0, None)] * len(self.parts))  # Items, their size, the cursor.
+        base = cursor.whole() if isinstance(cursor, Revised) else cursor
+        totals = list(base or [(0, 0, None)] * len(self.parts))  # Items, their size, the cursor.
         seeds = [derive(*ctx.key, self.number, number) for number in range(len(self.parts))]
 
         def due(number: int) -> float:
@@ -46,18 +51,27 @@ class Mix(Combine[T]):
             jitter = hash64(seeds[number], items) / 2**64 * (size / items if items else 1)
             return float((size + jitter) / self.weights[number])
 
-        dues = {number: due(number) for number, weight in enumerate(self.weights) if weight}
+        dues = [(due(number), number) for number, weight in enumerate(self.weights) if weight]
+        table = Table(sum(self.weights), ctx.seat)
+        crowd = crowd_for(self, ctx) if ctx.seat is None else ctx.seat.crowd
+        stats, wide = ctx.stats[self.name], len(totals) > FEW
+        changes: list[tuple[int, Cursor]] = []
+        base = tuple(totals)
         async with AsyncExitStack() as stack:
-            inputs = {
-                n: await stack.enter_async_context(ctx.open(self.parts[n], totals[n][2]))
-                for n in dues
-            }
+            inputs = {}
+            for _, n in dues:
+                own = ctx if crowd is None else ctx.for_input(Seat(crowd, table, self.weights[n]))
+                inputs[n] = await stack.enter_async_context(own.open(self.parts[n], totals[n][2]))
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
+            heapq.heapify(dues)
             while dues:
-                number = min(dues, key=dues.__getitem__)
+                number = dues[0][1]
                 if (item := await anext(inputs[number], None)) is None:
                     if self.stop == "first" and not ctx.drain.asked:
                         return
-                    del dues[number]
+                    heapq.heappop(dues)
+                    table.weight -= self.weights[number]
                     continue
                 value, position, origin = item
                 try:
@@ -65,6 +79,12 @@ class Mix(Combine[T]):
                 except Exception as error:
                     raise locate(error, self.name, origin, value) from error
                 totals[number] = (totals[number][0] + 1, totals[number][1] + size, position)
-                dues[number] = due(number)
-                ctx.stats[self.name].items += 1
-                yield value, tuple(totals), origin
+                heapq.heapreplace(dues, (due(number), number))
+                stats.items += 1
+                if not wide:
+                    yield value, tuple(totals), origin
+                    continue
+                if len(changes) == len(totals):  # One copy for as many items as there are inputs.
+                    base, changes = tuple(totals), []
+                changes.append((number, totals[number]))
+                yield value, Revised(base, changes, len(changes)), origin

@@ -22,6 +22,7 @@ from asyncpipe.storage.urls import name_of, redact
 
 _ZIP = "zip"
 _SPANS_AHEAD = 8
+_ENTRY_BYTES = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +140,7 @@ class ReadArchive(Interleave[Member]):
         ahead = fetched_ahead(ctx, spans, fetch, _SPANS_AHEAD, (size, self.bytes_per_file(ctx)))
         async with aclosing(ahead):
             async for span, contents in ahead:
+                ctx.hold("span", len(archive.tail) + _ENTRY_BYTES * len(entries) + size(span))
                 for entry, data in zip(span, contents, strict=True):
                     member = data if isinstance(data, Bad) else Member(_tidy(entry.name), data, url)
                     yield member, (entry.number + 1, stream.version, _ZIP), stream.version

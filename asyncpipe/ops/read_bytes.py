@@ -34,6 +34,7 @@ class BytesReader:
 class ReadBytes(Map[Any]):
     fn: BytesReader
     may_overload = False  # Its retries wait as the store asks.
+    reads_files = True
 
     @property
     def signature(self) -> str:

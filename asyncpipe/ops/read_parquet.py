@@ -55,6 +55,7 @@ class ReadParquet(Interleave[dict[str, Any]]):
                 if isinstance(data, Bad):
                     yield data, None, ""
                     continue
+                ctx.hold("row group", len(source.tail) + 2 * group.size)  # Stored and decoded.
                 row = given if group.number == first else 0
                 batches = parquet.batches(group, data, row)
                 try:

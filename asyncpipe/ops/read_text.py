@@ -61,6 +61,7 @@ class _ReadText(Interleave[T]):
                 encoding, newline = text_style(
                     head, self.encoding, self.default_encoding, self.has_quotes
                 )
+                del head
                 layout = await self.layout(ctx, chunks, encoding, newline)
             lines = LineParser(offset, number, encoding, newline, limit)
             parser = self.parser(layout, newline, limit)

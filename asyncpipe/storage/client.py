@@ -1,14 +1,16 @@
 """The way in to storage, for readers: an object's bytes, from the cache or from its store."""
 
 import io
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import Awaitable
 from contextlib import aclosing
+from functools import partial
 
 from asyncpipe.storage import backends
 from asyncpipe.storage.backend import PART_BYTES, Backend
 from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.content_encoding import decode
 from asyncpipe.storage.faults import ChangedError, StalledError
+from asyncpipe.storage.pieces import Chunks, gated, in_pieces, one_request
 from asyncpipe.storage.ranges import Claim, Ranges
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.transfer import Pin
@@ -19,10 +21,20 @@ class Stream(Pin):
 
     def chunks(
         self, start: int, end: int | None = None, eager: bool = False, claim: Claim | None = None
-    ) -> AsyncGenerator[bytes, None]:
+    ) -> Chunks:
         """The bytes as they are stored. `eager` says that the consumer is never the slower side."""
+        seat, holding = self.ctx.seat, self.ctx.holding
+        fetch = partial(self._chunks, eager=eager)
+        if seat is not None and eager:
+            return gated(seat.crowd.reads, partial(fetch, start, end), claim)
+        if holding is not None:
+            return in_pieces(self, holding, start, end, partial(fetch, claim=None))
+        return fetch(start, end, claim)
 
-        def fetch(position: int, claim: Claim | None) -> AsyncGenerator[bytes, None]:
+    def _chunks(self, start: int, end: int | None, claim: Claim | None, eager: bool) -> Chunks:
+        def fetch(position: int, claim: Claim | None) -> Chunks:
+            if self.ctx.seat is not None and self.ctx.seat.crowd.tight:
+                return one_request(self, position, end, claim)
             return Ranges(self, position, end, eager).chunks(claim)
 
         cache = cache_for(self.ctx, self.file) if self.cached else None
@@ -55,7 +67,13 @@ class Stream(Pin):
         file = self.file
         may_be_small = (file.size or 0) < 2 * PART_BYTES and cache_for(self.ctx, file) is None
         if may_be_small:
-            if (data := await self._small(tries := self.tries())) is not None:
+            tries = self.tries()
+            if (seat := self.ctx.seat) is None:
+                data = await self._small(tries)
+            else:
+                async with seat.crowd.reads:
+                    data = await self._small(tries)
+            if data is not None:
                 return data
             self.failures = tries.failures
         data = await self.read(0, None, claim)

@@ -72,6 +72,21 @@ def wait_before_retry(error: BaseException) -> float | None:
     return 0.0
 
 
+def is_the_objects(error: BaseException) -> bool:
+    """Of a lasting failure: whether the store has answered, and the object is to blame."""
+    if isinstance(error, FileNotFoundError):
+        # adlfs and fsspec's HTTP look-ups report a refusal so too.
+        return _status(error.__cause__ or error.__context__) not in (401, 403)
+    if isinstance(error, ValueError) and str(error).startswith("Protocol not known"):
+        return True
+    kinds = (IsADirectoryError, NotADirectoryError, PastEndError, ChangedError)
+    return isinstance(error, kinds) or _status(error) in (404, 410, 416)
+
+
+def lacks_descriptors(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
 def _is_network_error(error: BaseException) -> bool:
     if isinstance(error, OSError):
         # gcsfs has no type for a 403.

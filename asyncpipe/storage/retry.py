@@ -1,6 +1,7 @@
 """The one retry policy, which every request to every store goes through."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -8,13 +9,21 @@ from random import SystemRandom
 from time import monotonic
 from typing import Any, TypeVar
 
+from asyncpipe.engine.census import host_of
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.countdown import Countdown
+from asyncpipe.engine.outages import Fault, Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.storage import backends
 from asyncpipe.storage.backend import Backend
-from asyncpipe.storage.faults import PassingError, StalledError, wait_before_retry
+from asyncpipe.storage.faults import (
+    PassingError,
+    StalledError,
+    is_the_objects,
+    lacks_descriptors,
+    wait_before_retry,
+)
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.hedge import Race
 from asyncpipe.storage.secrets import as_cause, explain
@@ -28,6 +37,7 @@ _MAX_RETRY_AFTER = 300.0
 _FIRST_TIMEOUT = 10.0
 _MAX_TIMEOUT = 60.0
 _MAX_OPAQUE_TIMEOUT = 600.0
+_PROBE_RETRIES = 1
 _FAILURES_TO_WARN = 6
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
@@ -39,7 +49,13 @@ class Tries:
     """The tries at one thing. Whoever gets further with it sets `failures` back to 0."""
 
     def __init__(
-        self, ctx: Context, stats: StageStats, storage: Storage, url: str, action: str = "read"
+        self,
+        ctx: Context,
+        stats: StageStats,
+        storage: Storage,
+        url: str,
+        action: str = "read",
+        visit: Visit | None = None,
     ) -> None:
         self.failures = 0
         self._ctx = ctx
@@ -47,6 +63,7 @@ class Tries:
         self._storage = storage
         self._url = url
         self._action = action
+        self._visit = visit
 
     async def until_done(self, request: Callable[[Any], Awaitable[T]], hedged: bool = False) -> T:
         while True:
@@ -69,15 +86,16 @@ class Tries:
         hedge = self._storage.hedge
         # A store that is failing gets no extra requests.
         if not hedged or not hedge or self.failures or backend.hedger is None:
-            return await self.go_on(call)
+            return self._served(await self.go_on(call))
         stall = _Stall(self._timeout(backend))
         race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, stall.limit)
         try:
             # One timer serves a request that is on time.
-            return await stall.watch(race.first(stall.tick_seconds, stall.start), started=False)
+            first = race.first(stall.tick_seconds, stall.start)
+            return self._served(await stall.watch(first, started=False))
         except PassingError:
             if race.won:
-                return race.won.pop()
+                return self._served(race.won.pop())
             raise
         finally:
             for unused in race.won:
@@ -102,12 +120,44 @@ class Tries:
         if asked is None or self.failures > self._storage.retries:
             count = f" after {self.failures} {'try' if self.failures == 1 else 'tries'}"
             failure = StorageError(self._describe(error, "" if asked is None else count))
+            failure._fault = await self._fault(error, refused=asked is None)
             raise failure from as_cause(error, self._url, self._storage)
         if self.failures == _FAILURES_TO_WARN:
             self._warn(error)
         self._stats.retries += 1
         backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(self.failures - 1, 20))
         await asyncio.sleep(min(asked, _MAX_RETRY_AFTER) + backoff * _jitter.uniform(0.5, 1.0))
+
+    def _served(self, result: T) -> T:
+        if self._visit is not None:
+            self._visit.served()
+        return result
+
+    async def _fault(self, error: Exception, refused: bool) -> Fault | None:
+        host = host_of(self._url)
+        if refused and (host is None or is_the_objects(error)):
+            return None
+        if self._visit is None:
+            return Fault(host or "the file system")
+        return await self._visit.fault(self._answers)
+
+    async def _answers(self, url: str) -> bool:
+        """Whether the store serves this other object, or at least says that there is none."""
+
+        async def first_byte(backend: Backend) -> None:
+            body = await backend.get(url, 0, 1, None)
+            try:
+                await body.read()
+            finally:
+                body.close()
+
+        storage = copy.copy(self._storage)
+        storage.retries = min(storage.retries, _PROBE_RETRIES)
+        try:
+            await Tries(self._ctx, StageStats(), storage, url).until_done(first_byte)
+        except StorageError as error:
+            return error._fault is None
+        return True
 
     def _timeout(self, backend: Backend) -> float | None:
         """By default it is short at first and then grows, so that a slow store still gets by."""
@@ -118,6 +168,8 @@ class Tries:
 
     def _describe(self, error: Exception, count: str) -> str:
         reason = explain(error, self._url, self._storage)
+        if lacks_descriptors(error):
+            reason += ". Raise the limit with `ulimit -n`, or lower concurrency= or interleave="
         return f"Could not {self._action} {redact(self._url)}{count}: {reason}"
 
     def _warn(self, error: Exception) -> None:

@@ -20,7 +20,7 @@ from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import redact
 
 # Where a store gives no version, a new request goes back this far, and the bytes must agree.
-_OVERLAP_BYTES = 16 << 10
+OVERLAP_BYTES = 16 << 10
 
 
 class RangeIgnoredError(Error):
@@ -40,9 +40,11 @@ class Pin:
         self.replaced = False
         self.failures = 0  # Of another way to read it. The next tries count on from there.
         self.seeks = True  # Until the store is seen to ignore a range.
+        watch = ctx.watch_over(stats)
+        self._visit = watch and watch.visit(file.url)
 
     def tries(self) -> Tries:
-        tries = Tries(self.ctx, self.stats, self.file.storage, self.file.url)
+        tries = Tries(self.ctx, self.stats, self.file.storage, self.file.url, visit=self._visit)
         tries.failures, self.failures = self.failures, 0
         return tries
 
@@ -171,7 +173,7 @@ class Transfer:
         if self.end is not None:
             chunk = chunk[: max(0, self.end - self.position)]
         if not info.stamped:
-            self._tail = (self._tail + chunk[-_OVERLAP_BYTES:])[-_OVERLAP_BYTES:]
+            self._tail = (self._tail + chunk[-OVERLAP_BYTES:])[-OVERLAP_BYTES:]
         return chunk
 
     async def _check_end(self) -> None:

@@ -1,0 +1,110 @@
+"""Which hosts a stage's URLs are on, and whether one of them is a store or only a link's host."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from random import Random
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from asyncpipe.errors import Error
+
+if TYPE_CHECKING:
+    from asyncpipe.engine.context import Context
+    from asyncpipe.engine.stage import Stage
+
+_HOST = re.compile(r"(?:\S*::)?([a-z][a-z0-9+.-]*://)(?:[^/?#\s]*@)?([^/?#\s]*)")
+_SAMPLED = 4096
+_MANY_HOSTS = 6
+
+
+def host_of(url: str) -> str | None:
+    """The scheme with the host or bucket, and no password. None for a path."""
+    match = _HOST.match(url)
+    return match and match[1] + match[2]
+
+
+class Share(NamedTuple):
+    """A host has `objects` of `total`, which are on so many `hosts`."""
+
+    objects: int
+    total: int
+    hosts: int
+
+    def is_large(self, shards: bool) -> bool:
+        return self.objects >= (10 if shards else 100)
+
+    def is_a_store(self, host: str, shards: bool) -> bool:
+        """`shards` says that each object holds many samples. docs/errors.md has the table."""
+        if self.hosts == 1:
+            return True
+        if self.is_large(shards):
+            return not is_web(host) or 8 * self.objects >= self.total
+        if self.objects < 3 and not shards:
+            return False
+        if self.hosts < _MANY_HOSTS:
+            return not is_web(host) or 5 * self.objects > self.total
+        return 2 * self.objects > self.total
+
+
+def is_web(host: str) -> bool:
+    return host.startswith("http")
+
+
+class Census:
+    """Of the lists that a stage's input comes from. It is the same on all ranks and resumes."""
+
+    def __init__(self) -> None:
+        self.urls: defaultdict[str, list[str]] = defaultdict(list)  # A sample, by host.
+        self._objects: Counter[str] = Counter()
+        self._total = 0
+
+    def share_of(self, host: str) -> Share | None:
+        if host not in self._objects:
+            return None
+        return Share(self._objects[host], self._total, len(self._objects))
+
+    @classmethod
+    async def take(cls, ctx: Context, stage: Stage[Any]) -> Census:
+        census, ctx, indexes = cls(), ctx.aside(ctx.place), []
+        for source in _lists_above(stage):
+            with suppress(Error):  # The pass will meet it, if it reads this source at all.
+                indexes.append(await source.index(ctx))
+        stride = 1 + sum(index.size for index in indexes) // _SAMPLED
+        dice = Random(0)  # Even steps could keep time with the hosts.
+        for index in indexes:
+            for first in range(0, index.size if index.fetch else 0, stride):
+                count = min(stride, index.size - first)
+                census._add(index.fetch(first + dice.randrange(count))[0], count)
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
+        return census
+
+    def _add(self, item: Any, count: int) -> None:
+        fields = item.values() if isinstance(item, Mapping) else item
+        self._total += count
+        for field in fields if isinstance(item, (Mapping, tuple, list)) else (item,):
+            url = getattr(field, "url", field)
+            if isinstance(url, str) and (host := host_of(url)):
+                self._objects[host] += count
+                self.urls[host].append(url)
+
+
+def _lists_above(stage: Stage[Any]) -> list[Any]:
+    """The indexed sources of its items, or none if some items come from elsewhere."""
+    lists, left = [], list(stage.inputs)
+    while left:
+        above = left.pop()
+        if not above.inputs and above.indexed:
+            lists.append(above)
+        elif above.inputs and (above.keeps_values or _maps(above)):
+            left += above.inputs
+        else:
+            return []
+    return lists
+
+
+def _maps(stage: Stage[Any]) -> bool:
+    return hasattr(stage, "fn") and not stage.regroups

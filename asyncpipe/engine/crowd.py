@@ -1,0 +1,130 @@
+"""How the inputs of a wide `mix`, which are all open at once, share memory and descriptors."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from asyncpipe.engine import machine
+
+if TYPE_CHECKING:
+    from asyncpipe.engine.executors import Executor
+    from asyncpipe.engine.steps import Task
+
+FEW = 32  # So many inputs, or open files, may each behave as if it were alone.
+_MAX_AT_ONCE = 512
+_MAX_KEPT = 256  # Half of a client's connections.
+_REREADS_AT_ONCE = 4
+_CHUNK_ITEMS = 256
+_MIN_PIECE, _MAX_PIECE = 4 << 10, 4 << 20
+
+
+def keepable_files() -> int:
+    """How many files and connections may stay open while nobody reads them."""
+    return min(machine.open_files() // 4, _MAX_KEPT)
+
+
+class Crowd:
+    """What all the inputs of the outermost mix have in common."""
+
+    def __init__(self, name: str, memory: int, tight: bool) -> None:
+        self.name = name
+        self.memory = memory
+        self.tight = tight  # Whether files are read a piece at a time, and closed in between.
+        at_once = max(1, min(machine.open_files() // 6, _MAX_AT_ONCE))
+        self.calls = asyncio.Semaphore(at_once)  # Of async functions, which may each open a socket.
+        self.reads = asyncio.Semaphore(at_once)
+        self.rereads = asyncio.Semaphore(_REREADS_AT_ONCE)
+        self.spare_files = keepable_files() // 2  # For those that can't be read in pieces.
+        self.spare_bytes = memory // 4  # For those that need more than their part.
+
+
+@dataclass
+class Table:
+    """One mix's total weight, which falls as its inputs end, and its own seat if it is an input."""
+
+    weight: float
+    seat: Seat | None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One input's part of its crowd, which follows its weight."""
+
+    crowd: Crowd
+    table: Table
+    weight: float
+
+    @property
+    def part(self) -> float:
+        above = 1.0 if self.table.seat is None else self.table.seat.part
+        return above * self.weight / max(self.weight, self.table.weight)
+
+    def scaled(self, count: int) -> int:
+        """This input's look-ahead, where one that was alone would have `count`."""
+        return min(count, max(1, int(count * self.part * FEW)))
+
+
+class Holding:
+    """The memory that a reader holds for one file of a tight crowd, beside its queue of records."""
+
+    def __init__(self, seat: Seat, files: int) -> None:
+        """The input has so many `files` open at once."""
+        self.crowd = seat.crowd
+        self.sizes: dict[str, int] = {}  # By what they are for.
+        self._seat = seat
+        self._files = files
+        self._borrowed = 0
+
+    @property
+    def piece_bytes(self) -> int:
+        """A power of two, so that a disk cache meets the same ranges again."""
+        fair = int(self.crowd.memory * self._seat.part) // (4 * self._files)
+        return 1 << min(max(fair, _MIN_PIECE), _MAX_PIECE).bit_length() - 1
+
+    def may_stay(self) -> bool:
+        """Whether there is room to hold all this while the file waits for its turn."""
+        extra = max(0, sum(self.sizes.values()) - self.piece_bytes) - self._borrowed
+        if extra > self.crowd.spare_bytes:
+            return False
+        self._borrowed += extra
+        self.crowd.spare_bytes -= extra
+        return True
+
+    def release(self) -> None:
+        self.crowd.spare_bytes += self._borrowed
+        self._borrowed = 0
+        self.sizes.clear()
+
+
+class Seated:
+    """An executor that keeps to its input's part of the look-ahead."""
+
+    def __init__(self, inner: Executor, seat: Seat, gated: bool) -> None:
+        """`gated` says that its calls count among the crowd's `calls`."""
+        self._inner = inner
+        self._seat = seat
+        self._gated = gated
+
+    @property
+    def chunk(self) -> int:
+        return min(self._inner.chunk, self._seat.scaled(_CHUNK_ITEMS))
+
+    @chunk.setter
+    def chunk(self, chunk: int) -> None:
+        self._inner.chunk = chunk
+
+    @property
+    def concurrency(self) -> int:
+        return self._seat.scaled(self._inner.concurrency)
+
+    @property
+    def look_ahead(self) -> int:
+        return self._seat.scaled(self._inner.look_ahead)
+
+    async def run(self, task: Task) -> list[Any]:
+        if not self._gated:
+            return await self._inner.run(task)
+        async with self._seat.crowd.calls:
+            return await self._inner.run(task)

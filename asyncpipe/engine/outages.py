@@ -1,0 +1,206 @@
+"""Tells a store that is down, which no `on_error` may skip, from objects that can't be read.
+
+The storage layer reports each object that a skipping stage asks for. When one fails, it asks the
+store for others at once, and notes the answer on the error. The stage judges that error in its
+turn, before it delivers anything that follows, so a state never lies beyond what an outage took.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from asyncpipe.engine.census import Census, Share, host_of, is_web
+from asyncpipe.errors import Error, MissingPackageError, StorageError, UsageError
+
+if TYPE_CHECKING:
+    from asyncpipe.engine.context import Context
+    from asyncpipe.engine.stage import Stage
+
+_MAX_HOSTS = 1024  # A list of links may name millions.
+_WITNESSES = 3
+_TELLING = 3  # Fewer objects, or failures, say little about their host.
+_IN_A_ROW = 10  # The failures that make an outage of a store which still serves some objects.
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
+
+
+class Fault(NamedTuple):
+    """What a `StorageError` knows of a failure that may be its store's, and not its object's."""
+
+    host: str
+    seen: Share | None = None  # The counts when it was asked for, if the stage saw that.
+    down: bool | None = None  # Whether the store's other objects failed too, if any were tried.
+
+
+@dataclass(slots=True)
+class _Host:
+    asked: int = 0
+    served: tuple[str, ...] = ()  # The latest URLs that it has answered for.
+    probes: int = 0
+    down: bool | None = None  # By the latest probe.
+    probing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    in_a_row: int = 0
+    failed_at: int = -1  # What `asked` was for its latest failure.
+    latest: tuple[Fault, StorageError, bool] | None = None  # And whether that was a shard.
+
+
+class Watch:
+    """The hosts that one run of a stage reads from."""
+
+    def __init__(self, ctx: Context, stage: Stage[Any]) -> None:
+        self._ctx = weakref.proxy(ctx)  # Which holds this.
+        self._stage = stage
+        self._hosts: dict[str, _Host] = {}
+        self._asked = 0
+        self._census: Census | None = None
+        self._counting = asyncio.Lock()
+        self._raised: weakref.ref[Error] | None = None
+
+    def visit(self, url: str) -> Visit | None:
+        self._asked += 1
+        if (name := host_of(url)) is None or (host := self._host(name)) is None:
+            return None
+        host.asked += 1
+        return Visit(self, name, url, self._so_far(host))
+
+    async def judge(self, error: Error, shard: bool, follows_a_failure: bool) -> None:
+        """Raises the error, if it shows an outage. `shard` says that many samples go with it."""
+        if self._raised is not None and self._raised() is error:  # By a nested pipeline's stage.
+            raise error
+        fault = next(filter(None, (getattr(each, "_fault", None) for each in _causes(error))), None)
+        if fault is None or (host := self._host(fault.host)) is None:
+            return
+        if fault.seen is None:  # As by `ap.read` in a worker, whose successes are not seen here.
+            step = 1 if follows_a_failure else 2
+            host.asked, self._asked = host.asked + step, self._asked + step
+        seen = fault.seen or self._so_far(host)
+        host.in_a_row = host.in_a_row + 1 if seen.objects == host.failed_at + 1 else 1
+        host.failed_at, host.latest = seen.objects, (fault, _bare(error), shard)
+        listed = await self._listed(fault.host)
+        share = listed or self._so_far(host)
+        if not share.is_a_store(fault.host, shard):
+            return
+        if fault.down:
+            raise self._outage(error, f"Other objects on {fault.host} fail too")
+        # A stream of links may well begin with several to one dead host.
+        sure = listed is not None or not is_web(fault.host)
+        if shard and (sure or (fault.seen and share.objects >= _TELLING)):
+            raise self._outage(error, f"The fault lies with {fault.host} and not with the file")
+        if host.in_a_row >= _IN_A_ROW and (sure or share.is_large(shard)):
+            raise self._outage(error, f"That makes {host.in_a_row} in a row on {fault.host}")
+
+    async def finish(self, from_start: bool, ends_in_failure: bool) -> None:
+        """Raises if a store's last objects have failed, though too few of them for `judge`."""
+        for name, host in self._hosts.items():
+            if host.latest is None or host.failed_at != host.asked:
+                continue
+            fault, error, shard = host.latest
+            several = host.in_a_row >= _TELLING
+            if fault.seen is None:
+                suspect = several and ends_in_failure
+            else:
+                suspect = several or shard or fault.down is None
+            listed = await self._listed(name)
+            # The last few links of a stream say nothing of the hosts before them.
+            sure = listed is not None or not is_web(name) or (from_start and fault.seen)
+            if suspect and sure and (listed or self._so_far(host)).is_a_store(name, shard):
+                raise self._outage(error, f"Nothing more came from {name}")
+
+    def _host(self, name: str) -> _Host | None:
+        if name not in self._hosts and len(self._hosts) < _MAX_HOSTS:
+            self._hosts[name] = _Host()
+        return self._hosts.get(name)
+
+    def _so_far(self, host: _Host) -> Share:
+        return Share(host.asked, self._asked, len(self._hosts))
+
+    async def _listed(self, host: str) -> Share | None:
+        async with self._counting:
+            self._census = self._census or await Census.take(self._ctx, self._stage)
+        return self._census.share_of(host)
+
+    def _outage(self, error: Error, evidence: str) -> Error:
+        error.args = (
+            f"{Exception.__str__(error)}\n{evidence}, which looks like an outage or refused "
+            "credentials. on_error= skips only bad data. Resume once the store serves again, or "
+            "give it longer with Storage(retries=). To skip regardless, pass max_skips=None to "
+            "the loader.",
+        )
+        for each in _causes(error):
+            if isinstance(each, StorageError) and each._fault is not None:
+                each._fault = Fault(each._fault.host)  # The counts mean nothing to another loader.
+        self._raised = weakref.ref(error)
+        return error
+
+
+class Visit(NamedTuple):
+    """One object that a stage has asked for."""
+
+    watch: Watch
+    host: str
+    url: str
+    seen: Share
+
+    def served(self) -> None:
+        host = self.watch._hosts[self.host]
+        if self.url not in host.served:
+            host.served = (self.url, *host.served[:1])
+
+    async def fault(self, answers: Callable[[str], Awaitable[bool]]) -> Fault:
+        """It has failed for good. Asks a store, but no link's host, whether it `answers` at all."""
+        host = self.watch._hosts[self.host]
+        earlier = host.probes
+        share = await self.watch._listed(self.host) or self.seen
+        if not share.is_a_store(self.host, shards=True):
+            return Fault(self.host, self.seen)
+        async with host.probing:
+            if host.probes == earlier:  # Else one that began after this failure speaks for it too.
+                host.probes += 1
+                host.down = await self._all_fail(host, answers)
+            return Fault(self.host, self.seen, host.down)
+
+    async def _all_fail(
+        self, host: _Host, answers: Callable[[str], Awaitable[bool]]
+    ) -> bool | None:
+        assert self.watch._census is not None
+        # Unless the list has URLs as they are read, a function may sign them, or pick among them.
+        listed = self.watch._census.urls.get(self.host, [])
+        spread = (listed[0], listed[-1], listed[len(listed) // 2]) if self.url in listed else ()
+        others = [url for url in dict.fromkeys((*host.served, *spread)) if url != self.url]
+        witnesses = others[:_WITNESSES] or host.served
+        for url in witnesses:
+            if await answers(url):
+                return False
+        return True if witnesses else None
+
+
+def is_systemic(error: Error) -> bool:
+    """Whether any sample would meet it, as when a package, descriptors or disk space is lacking."""
+    if isinstance(error, (MissingPackageError, UsageError)):
+        return True
+    causes = list(_causes(error))
+    if any(isinstance(e, StorageError) and isinstance(e.__cause__, ImportError) for e in causes):
+        return True
+    return any(isinstance(each, OSError) and each.errno in _EXHAUSTED for each in causes)
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """A user's function may wrap our error in its own, or in a task group's."""
+    left, seen = [error], set()
+    while left:
+        if id(each := left.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            left += () if each.__cause__ is None else (each.__cause__,)
+
+
+def _bare(error: Error) -> StorageError:
+    """A copy to keep, without the item and the frames."""
+    copy = StorageError(Exception.__str__(error))
+    copy.stage, copy.origin = error.stage, error.origin
+    return copy

@@ -1,0 +1,98 @@
+"""Reads for one of very many open files, which must hold no descriptor between its turns."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import TypeAlias
+
+from asyncpipe.engine.crowd import Holding
+from asyncpipe.storage.ranges import Claim
+from asyncpipe.storage.transfer import OVERLAP_BYTES, Pin, Transfer
+from asyncpipe.storage.urls import is_local
+
+Chunks: TypeAlias = AsyncGenerator[bytes, None]
+
+_FIRST_BYTES = 64 << 10  # What a reader of text looks at before its first line.
+
+
+async def in_pieces(
+    pin: Pin,
+    holding: Holding,
+    start: int,
+    end: int | None,
+    fetch: Callable[[int, int | None], Chunks],
+) -> Chunks:
+    """Each piece is a request of its own. They begin small, and grow to what `holding` allows."""
+    crowd, position, size, tail = holding.crowd, start, _FIRST_BYTES // 2, b""
+    is_a_pipe = is_local(pin.file.url) and not pin.file.size and (await pin.look_up()).size is None
+    while not is_a_pipe and (pin.seeks or not crowd.spare_files):
+        size = min(2 * size, holding.piece_bytes) if position else _FIRST_BYTES
+        stop = position - position % size + size
+        stop = min(stop, end or stop, pin.size or stop)
+        if position >= stop:
+            return
+        async with crowd.reads, aclosing(fetch(position - len(tail), stop)) as chunks:
+            piece = b"".join([chunk async for chunk in chunks])
+        if not piece.startswith(tail):
+            raise pin.changed()
+        piece, last = piece[len(tail) :], len(piece) - len(tail) < stop - position
+        if pin.info is not None and not pin.info.stamped:
+            tail = (tail + piece)[-OVERLAP_BYTES:]
+        position, holding.sizes["piece"] = position + len(piece), len(piece)
+        if piece:
+            yield piece
+        if last:
+            return
+    # It can only be read from its start, so it stays open. Closing it would cost more than memory.
+    holding.sizes.pop("piece", None)
+    crowd.spare_files -= 1
+    try:
+        async with aclosing(fetch(position, end)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+    finally:
+        crowd.spare_files += 1
+
+
+async def one_request(pin: Pin, start: int, end: int | None, claim: Claim | None) -> Chunks:
+    """With no ranges beside it."""
+    transfer = Transfer(pin, start, end)
+    try:
+        chunk = await transfer.read()
+        if claim is not None and transfer.end is not None:
+            await claim(transfer.end - start, transfer.close)
+        while chunk:
+            yield chunk
+            chunk = await transfer.read()
+    finally:
+        transfer.close()
+
+
+async def gated(
+    gate: asyncio.Semaphore, fetch: Callable[[Claim | None], Chunks], claim: Claim | None
+) -> Chunks:
+    """Holds one of `gate`'s slots, except while it waits for memory, which others must free."""
+    await gate.acquire()
+    held = True
+
+    async def claim_outside(size: int, hang_up: Callable[[], None]) -> None:
+        nonlocal held
+
+        def leave() -> None:
+            nonlocal held
+            hang_up()
+            held = False
+            gate.release()
+
+        assert claim is not None
+        await claim(size, leave)
+        if not held:
+            held = await gate.acquire()
+
+    try:
+        async with aclosing(fetch(claim and claim_outside)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+    finally:
+        if held:
+            gate.release()
