@@ -272,5 +272,5 @@ def test_a_bucket_key_that_has_to_be_awaited_is_refused():
 
     with pytest.raises(TypeError, match="plain function"):
         ap.source([1]).bucket(later, size=1)
-    with pytest.raises(ap.StageError, match="plain function"):
+    with pytest.raises(ap.StageError, match="never be awaited"):
         list(ap.source([1]).bucket(lambda n: later(n), size=1))

@@ -122,7 +122,9 @@ def test_async_decoders_are_refused():
     async def yields(data):
         yield data
 
-    for decoder in (later, partial(later), Later(), yields):
+    with pytest.raises(TypeError, match="async generator"):
+        decoding([], yields)
+    for decoder in (later, partial(later), Later()):
         for decoders in (decoder, {"a": decoder}):
             with pytest.raises(TypeError, match="plain function"):
                 decoding([], decoders)

@@ -113,6 +113,7 @@ def test_a_numpy_image_that_would_pass_through_is_an_error(use):
         ("pil", lambda image: v2.ToImage()(CROP(image, BOXES)[0])),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*draws from the global generator")
 def test_what_converts_first_keeps_working(to, fn):
     (image,) = images(to=to).map(fn)
     assert image.permute(1, 2, 0).tolist() == PIXELS[1:7, 3:9].tolist()

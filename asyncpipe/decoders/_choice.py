@@ -1,6 +1,5 @@
 """Picks a field's decoder by its name, its extension or its content."""
 
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -91,6 +90,6 @@ def _checked(name: str, decoder: Any) -> Any:
         raise TypeError(f"Call it to get the decoder: ap.decoders.{decoder.__name__}().")
     if decoder is not None:
         arguments.function(f"The decoder for {name!r}", decoder)
-        if is_async(decoder) or inspect.isasyncgenfunction(decoder):
+        if is_async(decoder):
             raise TypeError(NOT_ASYNC)
     return decoder

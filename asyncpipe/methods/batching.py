@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -155,8 +154,6 @@ class BatchingMethods(Methods[T_co]):
             raise ValueError("pad and lengths belong to the built-in collation. Leave out fn.")
         if lengths and pad is None:
             raise ValueError("lengths are those of padded fields, so give pad= too, such as 0.")
-        if inspect.isasyncgenfunction(fn):
-            raise TypeError("collate() takes a function that returns. To yield, use flat_map().")
         if fn is None:
             fn = Collator(to, pad=_checked_pad(pad), lengths=bool(lengths))
         fuses = executor in (None, "process") and concurrency is None and on_error == "raise"

@@ -1,6 +1,5 @@
 """Batches of like length."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -62,19 +61,12 @@ class Bucket(Operator[list[T]]):
         pool = []
         async for item in items:
             try:
-                pool.append((self._length(item[0]), item))
+                pool.append((arguments.length(self.key(item[0])), item))
             except Exception as error:
                 raise locate(error, self.name, item[2], item[0]) from error
             if len(pool) == self.pool:
                 break
         return pool
-
-    def _length(self, value: Any) -> float:
-        if hasattr(length := self.key(value), "__await__"):
-            if inspect.iscoroutine(length):
-                length.close()
-            raise TypeError("key must be a plain function. Await what it needs in a map() first")
-        return arguments.length(length)
 
     def _cut(self, pool: list[tuple[float, Item[Any]]], seed: int) -> list[list[Item[Any]]]:
         batches: list[list[Item[Any]]] = []
