@@ -124,8 +124,9 @@ def recognise(head: bytes, name: str = "") -> Codec | None:
 class Frames:
     """Decompresses frame after frame, a bounded piece at a time, whatever the ratio."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, piece_bytes: int = PIECE_BYTES) -> None:
         self._codec = codec
+        self._most = piece_bytes
         self._input = b""
         self._frame: Any = None
         self._fed = 0
@@ -142,7 +143,7 @@ class Frames:
     def read(self) -> bytes:
         """Some output, or b"" once the input is used up. What precedes damage is given first."""
         pieces, size = [], 0
-        while self._error is None and size < PIECE_BYTES and (piece := self._step()) is not None:
+        while self._error is None and size < self._most and (piece := self._step()) is not None:
             pieces.append(piece)
             size += len(piece)
         if self._error is not None and not size:
@@ -156,7 +157,7 @@ class Frames:
                 return None
             self._frame = self._codec.decompressor()
         try:
-            plain: bytes = self._frame.decompress(self._input, PIECE_BYTES)
+            plain: bytes = self._frame.decompress(self._input, self._most)
         except (zlib.error, lzma.LZMAError, OSError) as error:
             name = self._codec.name
             self._error = FormatError(

@@ -4,9 +4,13 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.codecs import MAGIC_BYTES, PIECE_BYTES, Codec, Frames, recognise
+from asyncpipe.formats.codecs import GZIP, MAGIC_BYTES, PIECE_BYTES, Codec, Frames, recognise
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.urls import name_of
+
+_SMALL_PIECE_BYTES = 16 << 10  # For one of very many open files.
+_GZIP_BYTES = 48 << 10
+_WINDOW_BYTES = 8 << 20  # The most that the other codecs keep at their usual levels.
 
 
 class Plain:
@@ -35,10 +39,13 @@ class Plain:
                     start = max(0, start - len(piece))
 
     async def _undo(self, codec: Codec, source: "Peekable") -> AsyncGenerator[bytes, None]:
-        frames = Frames(codec)
+        ctx = self.stream.ctx
+        size = PIECE_BYTES if ctx.holding is None else _SMALL_PIECE_BYTES
+        ctx.hold("decompressor", 2 * size + (_GZIP_BYTES if codec is GZIP else _WINDOW_BYTES))
+        frames = Frames(codec, size)
         # In even pieces, or how much comes out ahead of damage would depend on the network.
-        while frames.feed(await source.take(PIECE_BYTES)):
-            while piece := await self.stream.ctx.threads.run(frames.read):
+        while frames.feed(await source.take(size)):
+            while piece := await ctx.threads.run(frames.read):
                 yield piece
 
 
