@@ -10,13 +10,17 @@ import threading
 import time
 import traceback
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any
 
 from asyncpipe.engine.run import Run
+from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import Error
 
 _POLL_SECONDS = 0.005
+_LONGEST_CLOSE_SECONDS = 2.0
 
 _pids: weakref.WeakKeyDictionary[Run[Any], int] = weakref.WeakKeyDictionary()
 _patience = 0.0  # The seconds left for all passes together. There are none before the exit.
@@ -46,6 +50,24 @@ def settle() -> None:
             _patience -= _POLL_SECONDS
     except KeyboardInterrupt:
         note_interrupt()
+
+
+def in_background(join: Callable[[], None]) -> Future[None]:
+    """Run a wait in a thread. The exit waits for it, or it would kill workers that are ending."""
+    thread = Threads(1)
+    joined = thread.submit(join)
+    thread.close()
+    at_exit = weakref.finalize(joined, _wait_for, joined, os.getpid())
+    joined.add_done_callback(lambda _: at_exit.detach())
+    return joined
+
+
+def _wait_for(joined: Future[None], pid: int) -> None:
+    if pid == os.getpid() and not interrupted:
+        try:
+            wait([joined], _LONGEST_CLOSE_SECONDS)
+        except KeyboardInterrupt:
+            note_interrupt()
 
 
 def note_interrupt() -> None:

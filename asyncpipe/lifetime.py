@@ -11,7 +11,6 @@ from asyncpipe import exiting
 from asyncpipe.adapters.sync import BackgroundLoop, running_loop
 from asyncpipe.engine.resources import Connections, Resources
 from asyncpipe.engine.run import Run
-from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import Error
 
 CLOSED = "The loader is closed. Make a new one with pipe.loader()."
@@ -61,9 +60,7 @@ class Lifetime:
 
     async def aclose(self) -> None:
         if self._signal():
-            joiner = Threads(1)
-            joined = joiner.submit(self.resources.join)
-            joiner.close()
+            joined = exiting.in_background(self.resources.join)
             await self._wind_down()
             await asyncio.shield(asyncio.wrap_future(joined))
 
@@ -77,7 +74,7 @@ class Lifetime:
             except KeyboardInterrupt:
                 _interrupt_again()
         elif not sys.is_finalizing():
-            threading.Thread(target=self.resources.join, name="asyncpipe", daemon=True).start()
+            exiting.in_background(self.resources.join)
 
     def _signal(self) -> bool:
         """Tell everything to end, without waiting. A fork leaves its parent's things alone."""

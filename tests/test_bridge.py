@@ -79,15 +79,16 @@ def test_workers_live_across_epochs_and_get_the_function_once(workers):
 
         def __reduce__(self):
             Function.pickled += 1
-            return eval, ("lambda _: __import__('os').getpid()",)
+            code = "lambda _, load=__import__('os').urandom(8): (__import__('os').getpid(), load)"
+            return eval, (code,)
 
         def __call__(self, value):
             raise AssertionError
 
     with in_workers(range(200), Function()).loader() as loader:
-        pids = {pid for _ in range(3) for pid in loader}
-        assert pids == {worker.pid for worker in workers()}
-    assert (len(pids), Function.pickled) == (2, 1)
+        loads = {load for _ in range(3) for load in loader}
+        assert {pid for pid, _ in loads} == {worker.pid for worker in workers()}
+    assert (len(loads), Function.pickled) == (2, 3)  # Once an epoch, to see whether it has changed.
 
 
 def test_workers_make_tensors_without_torch_and_with_one_math_thread():

@@ -303,13 +303,13 @@ def start(worker):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_workers_know_who_they_are_and_see_changes_unless_they_persist(persistent, workers):
+def test_workers_know_who_they_are_and_see_changes(persistent, workers):
     dataset = Whoami()
     options = {"worker_init_fn": start, "persistent_workers": persistent, "collate_fn": tuple}
     with ap.DataLoader(dataset, None, num_workers=2, **options) as loader:
         assert set(loader) == {(n, 2, True, str(n), 0) for n in (0, 1)}
         first, dataset.offset = workers(), 1
-        assert set(loader) <= {(n, 2, True, str(n), int(not persistent)) for n in (0, 1)}
+        assert set(loader) <= {(n, 2, True, str(n), 1) for n in (0, 1)}
         assert workers() == first
 
 

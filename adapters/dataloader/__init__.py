@@ -99,7 +99,7 @@ class DataLoader(trainers.TrainersLoader[T_co], data.DataLoader[T_co]):
         """For each pass, since torch lets arguments be changed afterwards."""
         dataset, workers = self.dataset, self.num_workers
         setup = Setup(dataset, workers, self.worker_init_fn, self.collate_fn)
-        renewed = not self.persistent_workers or _has_shared_tensor(dataset)
+        renewed = not self.persistent_workers
         timeout = self.timeout or None
         if not isinstance(dataset, data.IterableDataset):
             batched = self.batch_sampler is not None
@@ -224,14 +224,6 @@ class _Lists:
 
     def __iter__(self) -> Iterator[Any]:
         return in_lists(self.dataset, self.size, self.drop_last)
-
-
-def _has_shared_tensor(dataset: Any) -> bool:
-    """That is how a dataset tells persistent workers its epoch, but ours hold copies of it."""
-    held = getattr(dataset, "__dict__", {})
-    tensors: list[Any] = [value for value in held.values() if isinstance(value, torch.Tensor)]
-    shared = any(tensor.is_shared() for tensor in tensors)
-    return shared or ("dataset" in held and _has_shared_tensor(held["dataset"]))
 
 
 # Lightning reads the names of the arguments, to make a copy with another sampler.

@@ -16,6 +16,7 @@ from asyncpipe import arguments
 from asyncpipe.adapters.containers import glimpse
 from asyncpipe.bridge import worker
 from asyncpipe.bridge.deadline import WithDeadline
+from asyncpipe.bridge.parcel import Parcel, parcel_for
 from asyncpipe.bridge.pool import Pool, pool_for
 from asyncpipe.bridge.seeding import global_states, set_global_states
 from asyncpipe.engine.context import Context
@@ -103,17 +104,15 @@ class AsInTorch(Map[Any]):
 
 @dataclass(frozen=True, eq=False)
 class Fetch(AsInTorch):
-    renewed: bool = False  # Whether workers get the dataset anew for each pass.
+    renewed: bool = False  # Whether workers get the dataset anew for each pass, changed or not.
 
     @property
     def remedy(self) -> str:
         return _REMEDY
 
-    def pool(self, ctx: Context, job: Job, size: int) -> Pool:
+    def workers(self, ctx: Context, job: Job, size: int) -> tuple[Pool, Parcel]:
         pool = pool_for(ctx.resources, self.name, size, f"{size} workers")
-        if self.renewed:
-            pool.renew(job)
-        return pool
+        return pool, parcel_for(ctx, self.name, job, reload=self.renewed)
 
 
 @dataclass
@@ -213,13 +212,12 @@ class Replicas(Stage[Any]):
         job, run = Job((step,), seeded=False), next(_runs)
         pool = pool_for(ctx.resources, self.name, 1, f"worker {number}")
         thread = ctx.resources.get(f"thread {number} of {self.name}", lambda: Threads(1))
-        if self.renewed:
-            await thread.run(pool.renew, job)  # After any call that an earlier pass has left.
+        parcel = parcel_for(ctx, self.name, job, reload=self.renewed)
         first, latest = start
         for batch in count(first):
             origin = ("", "", number, batch)
             task = [((run, number, batch, latest), origin)]
-            report = await thread.run(pool.run, job, ctx.key, task)
+            report = await thread.run(pool.run, parcel, ctx.key, task)
             ctx.stats[self.name].busy_s += report.busy_s[0]
             if type(outcome := report.outcomes[0]) is Dropped:
                 return

@@ -1,6 +1,7 @@
 """Running a job on a pool that is not ours: any `concurrent.futures.Executor`."""
 
 import os
+import pickle
 import threading
 import traceback
 import uuid
@@ -8,10 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent import futures
 from functools import partial
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
+from asyncpipe.bridge import variables
+from asyncpipe.bridge.parcel import Packed, Parcel
 from asyncpipe.bridge.process import CANNOT_LOAD, TaskLostError
-from asyncpipe.bridge.recovery import Recovering, pickled
+from asyncpipe.bridge.recovery import Recovering
 from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, joined, load_reply, load_request
 from asyncpipe.engine.randomness import PassKey
@@ -19,9 +23,19 @@ from asyncpipe.engine.steps import Job, Report, Task
 from asyncpipe.errors import WorkerError
 
 _KEPT_JOBS = 8
+_SENT_WITH_EACH_TASK = 64 << 10  # A larger job goes only to a worker that lacks it.
 
+
+class _Loaded(NamedTuple):
+    number: int
+    version: int
+    job: Job
+    variables: tuple[variables.Variable, ...]
+
+
+_numbers = count()
 _interpreter = uuid.uuid4().hex  # With the pid, it tells this process from any other, anywhere.
-_jobs: dict[str, Job] = {}  # In a worker, with what their `per_worker`s have built.
+_jobs: dict[str, _Loaded] = {}  # In a worker, with what their `per_worker`s have built.
 _seeders: list[GlobalSeeder] = []
 
 
@@ -41,13 +55,13 @@ class Foreign(Recovering):
     def __init__(self, pool: futures.Executor) -> None:
         self._pool = pool
         self._name = uuid.uuid4().hex
-        self._shared: Any = None
+        self._shared: tuple[Packed, int, Any] | None = None
         self._lock = threading.Lock()
 
-    def call(self, job: Job) -> Callable[[PassKey, Task], Report]:
+    def call(self, parcel: Parcel) -> Callable[[PassKey, Task], Report]:
         if isinstance(self._pool, futures.ThreadPoolExecutor):
-            return lambda key, task: self._result(job, job.run, key, task)
-        return partial(self.run, job)
+            return lambda key, task: self._result(parcel.job, parcel.job.run, key, task)
+        return partial(self.run, parcel)
 
     def close(self) -> None:
         self._shared = None  # The pool is its owner's to shut down.
@@ -55,15 +69,13 @@ class Foreign(Recovering):
     def join(self, deadline: float) -> None:
         pass
 
-    def _send(self, job: Job, key: PassKey, request: list[Any], on_trial: bool) -> Report:
-        with self._lock:
-            if (shared := self._shared) is None:
-                shared = pickled(job)
-                if isinstance(self._pool, Cluster):
-                    shared = self._pool.share(shared)
-                self._shared = shared
-        home = _interpreter, os.getpid()
-        kind, reply = self._result(job, _serve, home, self._name, shared, key, joined(request))
+    def _send(self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+        number, shared = self._share(parcel.packed())
+        serve = partial(self._result, parcel.job, _serve, (_interpreter, os.getpid()), self._name)
+        is_large = type(shared) is bytes and len(shared) > _SENT_WITH_EACH_TASK
+        kind, reply = serve(number, None if is_large else shared, key, task := joined(request))
+        if kind == "unknown":
+            kind, reply = serve(number, shared, key, task)
         if kind == "no job":
             raise WorkerError(f"{CANNOT_LOAD}\n{reply}")
         if kind == "lost":
@@ -73,6 +85,16 @@ class Foreign(Recovering):
         except Exception as error:
             raise TaskLostError(f"The result can't be unpickled: {error!r}") from error
         return report
+
+    def _share(self, packed: Packed) -> tuple[int, Any]:
+        with self._lock:
+            shared = self._shared
+            contents = packed.version, packed.job, packed.variables
+            if shared is None or not _is_same(shared[0], packed):
+                data: Any = pickle.dumps(contents)
+                data = self._pool.share(data) if isinstance(self._pool, Cluster) else data
+                shared = self._shared = packed, next(_numbers), data
+            return shared[1:]
 
     def _result(self, job: Job, fn: Any, *args: Any) -> Any:
         pool = self._pool
@@ -90,22 +112,39 @@ class Foreign(Recovering):
             raise error from cause
 
 
+def _is_same(one: Packed, other: Packed) -> bool:
+    return one is other or (one.version, one.variables) == (other.version, other.variables)
+
+
+def _load(name: str, number: int, data: bytes) -> _Loaded:
+    version, pickled, changes = pickle.loads(data)
+    old = _jobs.get(name)
+    job = old.job if old and old.version == version else load_request(pickled)
+    loaded = _jobs[name] = _Loaded(number, version, job, changes)
+    for other in list(_jobs)[:-_KEPT_JOBS]:
+        _jobs.pop(other, None)
+    return loaded
+
+
 def _serve(
-    home: tuple[str, int], name: str, job: bytes, key: PassKey, request: bytes
+    home: tuple[str, int], name: str, number: int, data: bytes | None, key: PassKey, request: bytes
 ) -> tuple[str, Any]:
+    is_away = home != (_interpreter, os.getpid())  # The caller's own state is left alone.
     try:
-        if (loaded := _jobs.get(name)) is None:
-            loaded = _jobs[name] = load_request(job)
-            for old in list(_jobs)[:-_KEPT_JOBS]:
-                _jobs.pop(old, None)
+        if (loaded := _jobs.get(name)) is None or loaded.number != number:
+            if data is None:
+                return "unknown", None
+            loaded = _load(name, number, data)
+        if is_away:  # For each task, since other loaders may share this worker.
+            variables.apply(loaded.variables)
     except Exception:
         return "no job", traceback.format_exc().rstrip()
     seeder = None
-    if home != (_interpreter, os.getpid()):  # The caller's own generators are left alone.
+    if is_away:
         _seeders[:] = _seeders or [GlobalSeeder()]
         seeder = _seeders[0]
     try:
-        return "done", joined(dump_reply(loaded.run(key, load_request(request), seeder)))
+        return "done", joined(dump_reply(loaded.job.run(key, load_request(request), seeder)))
     except Exception:
         return (
             "lost",

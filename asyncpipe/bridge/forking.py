@@ -9,11 +9,14 @@ import os
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 
 from asyncpipe.bridge import wire
 
 FORK, EXIT_CODE = "fork", "exit code"
+# Seconds after a close, for a worker that has not ended by then.
+_INTERRUPT_AFTER, _KILL_AFTER = 0.7, 1.6
 
 
 def fork_on_request(control: int, lifeline: int, preload: list[str]) -> list[int]:
@@ -39,11 +42,29 @@ def fork_on_request(control: int, lifeline: int, preload: list[str]) -> list[int
                 while fds:
                     os.close(fds.pop())
                 wire.send(sock, pid, [])
-    for child in children:
-        with suppress(OSError):
-            os.killpg(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+    _see_out(children)
     os._exit(0)
+
+
+def _see_out(children: set[int]) -> None:
+    """Wait for the workers to end by themselves, and kill whatever they have started."""
+    closed = time.monotonic()
+    for seconds, number in (_INTERRUPT_AFTER, signal.SIGINT), (_KILL_AFTER, signal.SIGKILL):
+        while children and time.monotonic() < closed + seconds:
+            time.sleep(0.002)
+            for child in list(children):
+                if _exit_code(child, children) is not None:
+                    _kill_group(child)
+        for child in children:
+            os.kill(child, number)
+    for child in children:
+        _kill_group(child)
+        os.waitpid(child, 0)
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def _fork(children: set[int]) -> int | OSError:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from asyncpipe.bridge.parcel import Packed, Parcel
 from asyncpipe.bridge.process import NeverRanError, WorkerProcess
-from asyncpipe.bridge.recovery import Recovering, pickled
-from asyncpipe.bridge.serialization import imports_torch
+from asyncpipe.bridge.recovery import Recovering
 from asyncpipe.bridge.template import StartError, Template
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.resources import Resources
-from asyncpipe.engine.steps import Job, Report
+from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
 
 # One task running and one ready, so that a worker does not idle while the parent waits for the GIL.
@@ -26,8 +26,6 @@ class Pool(Recovering):
     def __init__(self, size: int, template: Template) -> None:
         self._size = size
         self._max_leases = LOOK_AHEAD_PER_WORKER + -(-_HELD_DOWNSTREAM // size)
-        self._pickled_job = b""
-        self._renewed: Job | None = None
         self._workers: list[WorkerProcess] = []
         self._template = template
         self._lock = threading.Lock()
@@ -37,34 +35,31 @@ class Pool(Recovering):
     def missing(self) -> int:
         return self._size - sum(not worker.dead for worker in list(self._workers))
 
-    def start_one(self, job: Job) -> None:
+    def start_one(self, parcel: Parcel) -> None:
         """Start a missing worker, so that it boots while the first samples are being fetched."""
         with suppress(WorkerError):  # The first task will meet it again.
+            packed = parcel.packed()
             with self._lock:
                 if not self.missing:
                     return
-                worker = self._add_worker(job)
-            worker.start()
-
-    def renew(self, job: Job) -> None:
-        """Have the workers load this job, as it is now, before their next tasks."""
-        self._renewed = job
+                worker = self._add_worker(packed)
+            worker.start(packed)
 
     def close(self) -> None:
         self._closed = True
         for worker in list(self._workers):
-            worker.kill()
+            worker.finish()
 
     def join(self, deadline: float) -> None:
         for worker in list(self._workers):
             worker.join(deadline)
 
-    def _send(self, job: Job, key: PassKey, request: list[Any], on_trial: bool) -> Report:
-        failed_starts = 0
+    def _send(self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+        packed, failed_starts = parcel.packed(), 0
         while True:
-            worker, pickled_job = self._acquire(job)
+            worker = self._acquire(packed)
             try:
-                return worker.call(pickled_job, key, request, on_trial)
+                return worker.call(packed, key, request, on_trial)
             except NeverRanError:
                 pass
             except StartError as error:
@@ -74,39 +69,30 @@ class Pool(Recovering):
             finally:
                 self._release(worker)
 
-    def _acquire(self, job: Job) -> tuple[WorkerProcess, bytes]:
+    def _acquire(self, packed: Packed) -> WorkerProcess:
         with self._lock:
-            self._pickle(job)
             alive = [worker for worker in self._workers if not worker.dead]
             worker = min(alive, key=lambda worker: worker.load, default=None)
             if worker is None or (worker.load and len(alive) < self._size):
-                worker = self._add_worker(job)
+                worker = self._add_worker(packed)
             worker.load += 1
-            return worker, self._pickled_job
+            return worker
 
-    def _add_worker(self, job: Job) -> WorkerProcess:
-        self._pickle(job)
+    def _add_worker(self, packed: Packed) -> WorkerProcess:
+        self._template.preload = ["torch"] * packed.needs_torch
         taken = {worker.slot for worker in self._workers if not worker.dead}
         slot = next(number for number in count() if number not in taken)
-        worker = WorkerProcess(self._template, self._pickled_job, self._max_leases, slot)
+        worker = WorkerProcess(self._template, self._max_leases, slot)
         self._workers.append(worker)
         if self._closed:  # Checked last, since `close` takes no lock.
             worker.kill()
             raise WorkerError("The loader is closed.")
         return worker
 
-    def _pickle(self, job: Job) -> None:
-        renewed, self._renewed = self._renewed, None
-        if renewed is not None or not self._pickled_job:
-            self._pickled_job = b""  # Should this fail, the old one must not stand in.
-            modules: set[str] = set()
-            self._pickled_job = pickled(renewed or job, modules)
-            self._template.preload = ["torch"] * imports_torch(modules)
-
     def _release(self, worker: WorkerProcess) -> None:
         with self._lock:
             worker.load -= 1
-            finished = worker.dead and not worker.load
+            finished = worker.dead and not worker.load and not worker.finishing
         if finished:
             worker.kill()
             worker.join(time.monotonic())

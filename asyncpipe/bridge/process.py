@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import signal
 import socket
 import threading
@@ -11,9 +12,11 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from asyncpipe.bridge import wire
+from asyncpipe.bridge.parcel import Packed
 from asyncpipe.bridge.serialization import load_reply
 from asyncpipe.bridge.shared_memory import Leases
-from asyncpipe.bridge.template import StartError, Template, connect, describe_exit, surroundings
+from asyncpipe.bridge.template import StartError, Template, connect, describe_exit
+from asyncpipe.bridge.update import Update
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
@@ -40,12 +43,13 @@ class NeverRanError(Exception):
 class WorkerProcess:
     """A second caller's task queues behind the one that is running."""
 
-    def __init__(self, template: Template, job: bytes, max_leases: int, slot: int) -> None:
+    def __init__(self, template: Template, max_leases: int, slot: int) -> None:
         self.slot = slot  # Its number in its pool, which its replacement takes over.
         self.load = 0
         self.dead = False
-        self._job = job
-        self._ready = False
+        self.finishing = False  # Whether it has been told to end by itself.
+        self._packed: Packed | None = None  # As it was last sent.
+        self._ready = self._used = False
         self._leases = Leases(max_leases)
         self._template = template
         self._pid: int | None = None
@@ -55,27 +59,27 @@ class WorkerProcess:
         self._last_reply = threading.Event()
         self._last_reply.set()
 
-    def start(self) -> None:
+    def start(self, packed: Packed) -> None:
         """Have it load the job now, and not at its first task. That task meets any failure."""
         with self._sending, suppress(WorkerError, StartError):
             if self._pid is None and not self.dead:
-                self._spawn()
+                self._spawn(packed)
 
-    def call(self, job: bytes, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+    def call(self, packed: Packed, key: PassKey, request: list[Any], on_trial: bool) -> Report:
         stage = None
         replied = threading.Event()
         with self._sending:
             if self.dead:
                 raise NeverRanError
             if self._pid is None:
-                self._spawn()
+                self._spawn(packed)
             if not self._ready:
                 self._wait_until_ready()
             turn, self._last_reply = self._last_reply, replied
             with suppress(OSError):  # A death shows when the reply is read.
-                if job is not self._job:
-                    self._job = job
-                    wire.send(self._ends[0], None, [job])
+                if packed is not self._packed:
+                    self._send_changes(packed)
+                self._used = True
                 wire.send(self._ends[0], (key, on_trial), request)
         try:
             turn.wait()
@@ -86,6 +90,8 @@ class WorkerProcess:
             (placement, problem), body, fd = message
             shared = [] if placement is None else self._leases.borrow(placement, fd)
         except (EOFError, OSError) as error:
+            if self.finishing:
+                raise NeverRanError from None
             reason = f"The worker process {self._cause_of_death(error)}."
             if on_trial and stage is None:  # It died while idle, which is not this sample's doing.
                 raise NeverRanError from None
@@ -100,6 +106,15 @@ class WorkerProcess:
             raise TaskLostError(f"The result can't be unpickled: {error!r}", stage) from error
         return report
 
+    def finish(self) -> None:
+        """Have it end after its current call. Its template kills it if that takes long."""
+        if self._used and not self.dead:
+            self.finishing = self.dead = True
+            with suppress(OSError):
+                self._ends[0].shutdown(socket.SHUT_RDWR)
+        elif not self.finishing:  # It has written nothing, and may be slow to import.
+            self.kill()
+
     def kill(self) -> None:
         self.dead = True
         if self._pid is not None and not self._reaped:
@@ -107,7 +122,10 @@ class WorkerProcess:
                 os.killpg(self._pid, signal.SIGKILL)  # With anything that it started.
 
     def join(self, deadline: float) -> None:
-        """Free all that a killed worker held, once no thread is using it."""
+        """Free all that an ended worker held, once no thread is using it."""
+        if self.finishing and not self._reaped:
+            self._reaped = self._hangs_up(deadline)  # Its template does the reaping.
+            self.kill()
         if self._sending.acquire(timeout=max(0.1, deadline - time.monotonic())):
             self._sending.release()
         self._last_reply.wait(max(0.1, deadline - time.monotonic()))
@@ -120,6 +138,20 @@ class WorkerProcess:
         for end in self._ends:
             end.close()
 
+    def _hangs_up(self, deadline: float) -> bool:
+        if (lifeline := self._ends[1].fileno()) < 0:
+            return True
+        poll = select.poll()
+        poll.register(lifeline, select.POLLIN)
+        return bool(poll.poll(1000 * max(0, deadline - time.monotonic())))
+
+    def _send_changes(self, packed: Packed) -> None:
+        old, self._packed = self._packed, packed
+        known = {id(variable) for variable in old.variables} if old else set()
+        variables = [variable for variable in packed.variables if id(variable) not in known]
+        job = [] if old and old.version == packed.version else [packed.job]
+        wire.send(self._ends[0], Update(self.slot, packed.surroundings, variables), job)
+
     def _wait_until_ready(self) -> None:
         self._ready = True
         try:
@@ -130,7 +162,7 @@ class WorkerProcess:
             self.kill()
             raise WorkerError(f"{CANNOT_LOAD}\n{problem.rstrip()}")
 
-    def _spawn(self) -> None:
+    def _spawn(self, packed: Packed) -> None:
         _all_workers.add(self)
         fds: list[int] = []
         try:
@@ -148,7 +180,7 @@ class WorkerProcess:
         if self.dead:  # Closed while it was being spawned.
             self.kill()
         with suppress(OSError):  # A death shows when its answer is read.
-            wire.send(self._ends[0], (surroundings(), self.slot), [self._job])
+            self._send_changes(packed)
 
     def _cause_of_death(self, error: Exception) -> str:
         self.dead = True

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
@@ -21,7 +21,10 @@ from asyncpipe.bridge.arrays import (
     is_plain_tensor,
     to_tensor,
 )
+from asyncpipe.bridge.per_worker import Getter
 from asyncpipe.engine.steps import Failure
+
+Met: TypeAlias = Callable[[Any, bool], None]
 
 # Smaller arrays go through the socket, so keeping a batch's labels does not hold its images.
 _SHARED_FROM_BYTES = 64 << 10
@@ -48,24 +51,52 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _RequestPickler(_Pickler):
-    def __init__(self, modules: set[str] | None) -> None:
+class RequestPickler(_Pickler):
+    """It shows `met` each function, class and module, and whether that is pickled by value."""
+
+    def __init__(self, met: Met | None = None) -> None:
         super().__init__(None)
-        self.classes: dict[int, type] = {}
-        self._modules = modules
+        self._classes: dict[int, type] = {}
+        self._met = met
+
+    def request(self, value: Any) -> list[Any]:
+        self.dump(value)
+        return self.finish()
+
+    def finish(self) -> list[Any]:
+        """The parts of what has been dumped, for `load_request`."""
+        self.dump(dict(self._classes))
+        return self.parts
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is Getter:
+            return value.reduce_for_a_worker()
         reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and isinstance(value, type):
-            self.classes[id(value)] = _parent_classes[id(value)] = value
-        by_name = reduced is NotImplemented or isinstance(value, ModuleType)
-        if self._modules is not None and (by_name or is_plain_tensor(value)):
-            self._modules.add("torch" if is_plain_tensor(value) else _home(value))
+        by_value = reduced is not NotImplemented
+        if by_value and isinstance(value, type):
+            self._classes[id(value)] = _parent_classes[id(value)] = value
+            if len(reduced) > 2:  # Pickling an instance adds this, which would pass for a change.
+                reduced[2][0].pop("__slotnames__", None)
+        if self._met is not None:
+            if callable(value) or isinstance(value, ModuleType):
+                self._met(value, by_value)
+            elif by_value and reduced[0] is to_tensor:
+                self._met(type(value), False)
         return reduced
 
 
 def joined(parts: list[Any]) -> bytes:
     return b"".join(pickle.PickleBuffer(part).raw() for part in parts)
+
+
+def is_joined(data: bytes, parts: list[Any]) -> bool:
+    """Whether `data == joined(parts)`, without the copy."""
+    start = 0
+    for part in parts:
+        if not data.startswith(raw := pickle.PickleBuffer(part).raw(), start):
+            return False
+        start += len(raw)
+    return start == len(data)
 
 
 def dump_value(value: Any) -> bytes:
@@ -75,12 +106,16 @@ def dump_value(value: Any) -> bytes:
     return joined(pickler.parts)
 
 
-def dump_request(value: Any, modules: set[str] | None = None) -> list[Any]:
-    """Adds to `modules` those that loading it will import by name."""
-    pickler = _RequestPickler(modules)
-    pickler.dump(value)
-    pickler.dump(dict(pickler.classes))
-    return pickler.parts
+def dump_request(value: Any) -> list[Any]:
+    return RequestPickler().request(value)
+
+
+def can_pickle(value: Any) -> bool:
+    try:
+        dump_request(value)
+    except Exception:
+        return False
+    return True
 
 
 def imports_torch(modules: set[str]) -> bool:
@@ -93,7 +128,7 @@ def imports_torch(modules: set[str]) -> bool:
         if package not in _NEVER_IMPORT_TORCH:
             members = _members(sys.modules.get(name))
             # A package's own submodules may have been imported by anyone.
-            homes = {_home(member) for member in members.values()}
+            homes = {home_of(member) for member in members.values()}
             left += (home for home in homes - seen if not home.startswith(f"{name}."))
             seen |= homes
     return False
@@ -105,7 +140,7 @@ def _members(module: Any) -> dict[str, Any]:
     return dict(object.__getattribute__(module, "__dict__")) if is_module else {}
 
 
-def _home(value: Any) -> str:
+def home_of(value: Any) -> str:
     """The module that it is, or that defines it."""
     if issubclass(type(value), ModuleType):
         return str(object.__getattribute__(value, "__dict__").get("__name__", ""))

@@ -1,13 +1,15 @@
 """Nameless shared memory that a worker writes results into and the parent lends to the consumer.
 
 A segment has no name to leak and takes no room in /dev/shm. It is recycled, since writing to a
-fresh mapping is several times slower than writing to a used one. Its last byte marks it free.
+fresh mapping is several times slower than writing to a used one. Its last byte is its state.
+One that is on loan when the parent forks is never used again, since the child may be reading it.
 """
 
 import ctypes
 import mmap
 import os
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeAlias
@@ -22,6 +24,13 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _memfd_create = getattr(_libc, "memfd_create", None)  # conda's Python has none in `os`.
 _CLOSE_ON_EXEC = 1
+_mremap = getattr(_libc, "mremap", None)  # Only Linux has it.
+if _mremap is not None:
+    _mremap.restype = ctypes.c_void_p
+    _mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
+_MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
+_FAILED = ctypes.c_void_p(-1).value
+_IN_USE, _FREE, _RETIRED = range(3)
 
 
 @dataclass(frozen=True)
@@ -37,19 +46,42 @@ class Placement:
 class _Mapping:
     """Python's `mmap` would keep a descriptor open for each segment; this keeps none."""
 
-    def __init__(self, fd: int, size: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-        if address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    def __init__(self, fd: int, size: int, lent: bool = False) -> None:
         self.size = size
-        self.free = ctypes.c_bool.from_address(address + size - 1)
+        self._address = address = _map(fd, size, mmap.MAP_SHARED)
+        self.state = ctypes.c_uint8.from_address(address + size - 1)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "shape": (size,),
             "data": (address, False),
         }
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        self._unmap_later(address)
+        # Made while there is a descriptor. Until it is touched it costs only addresses.
+        self._spare = None
+        if lent and _mremap is not None:
+            with suppress(OSError):
+                self._spare = (spare := _map(fd, size, mmap.MAP_PRIVATE)), self._unmap_later(spare)
+
+    def retire(self) -> None:
+        """Take it from the worker, and make it copy-on-write, as ordinary memory is in a fork."""
+        self.state.value = _RETIRED
+        if self._spare is not None and _mremap is not None:
+            spare, unmap = self._spare
+            if _mremap(spare, self.size, self.size, _MOVE_TO_ADDRESS, self._address) != _FAILED:
+                unmap.detach()
+
+    def _unmap_later(self, address: int) -> "weakref.finalize[Any, Any]":
+        finalizer = weakref.finalize(self, _libc.munmap, address, self.size)
+        finalizer.atexit = False
+        return finalizer
+
+
+def _map(fd: int, size: int, flags: int) -> int:
+    address: int = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    if address == _FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
 
 
 class _Lease:
@@ -75,10 +107,11 @@ class Arena:
             end = start + size
             spans.append((start, end))
         fd = replaced = None
-        free = [n for n, segment in self._segments.items() if segment.free.value]
+        self._segments = {n: s for n, s in self._segments.items() if s.state.value != _RETIRED}
+        free = [n for n, segment in self._segments.items() if segment.state.value == _FREE]
         number = next((n for n in free if self._segments[n].size > end), None)
         if number is not None:
-            self._segments[number].free.value = False
+            self._segments[number].state.value = _IN_USE
         else:
             # Untouched pages cost nothing, so rounding up makes room for sizes that vary.
             capacity = 1 << end.bit_length()
@@ -103,18 +136,17 @@ class Leases:
         number = placement.segment
         if fd is not None:
             try:
-                self._segments[number] = _Mapping(fd, placement.capacity)
+                self._segments[number] = _Mapping(fd, placement.capacity, lent=True)
             finally:
                 os.close(fd)
         elif number not in self._segments:
             raise OSError("this process has too many open files to receive shared memory")
         if placement.replaces is not None:
             del self._segments[placement.replaces]
-        lease = _Lease(self._segments[number])
+        lease = _Lease(segment := self._segments[number])
         self._on_loan.add(number)
-        weakref.finalize(
-            lease, self._give_back, number, self._segments[number], os.getpid()
-        ).atexit = False
+        _loans[segment] = self, number
+        weakref.finalize(lease, _give_back, segment, os.getpid()).atexit = False
         memory = np.asarray(lease)
         views = [memory[start:end] for start, end in placement.spans]
         return views if len(self._on_loan) <= self._limit else [view.copy() for view in views]
@@ -123,10 +155,30 @@ class Leases:
         """Unmap each segment as soon as the consumer has let go of it."""
         self._segments.clear()
 
-    def _give_back(self, number: int, segment: _Mapping, owner: int) -> None:
-        if os.getpid() == owner:  # A fork has its own copy of the lease, and the same memory.
-            self._on_loan.discard(number)
-            segment.free.value = True
+    def end_loan(self, number: int, for_good: bool) -> None:
+        self._on_loan.discard(number)
+        if for_good:
+            self._segments.pop(number, None)
+
+
+# Whoever pops a loan ends it, so a finalizer and a fork need no lock between them.
+_loans: dict[_Mapping, tuple[Leases, int]] = {}
+
+
+def _give_back(segment: _Mapping, owner: int) -> None:
+    if os.getpid() == owner and (loan := _loans.pop(segment, None)):
+        loan[0].end_loan(loan[1], for_good=False)
+        segment.state.value = _FREE
+
+
+def _retire_loans() -> None:
+    for segment in list(_loans):
+        if loan := _loans.pop(segment, None):
+            loan[0].end_loan(loan[1], for_good=True)
+            segment.retire()
+
+
+os.register_at_fork(before=_retire_loans, after_in_child=_loans.clear)
 
 
 def _nameless_file(size: int) -> int:

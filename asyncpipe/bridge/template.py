@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.forking import EXIT_CODE, FORK
+from asyncpipe.bridge.update import Surroundings
 
 # A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
 _BOOTSTRAP = (
@@ -30,6 +31,7 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TOP_PAD_": str(16 << 20),
 }
 _EXIT_SECONDS = 1.0
+_REAP_SECONDS = 0.1
 
 
 class StartError(Exception):
@@ -59,6 +61,8 @@ class Template:
                     wire.send(control, (FORK, len(fds)), [], fd)
                 pid: int | OSError = wire.receive(control)[0]
             except (EOFError, OSError):
+                if self._closed:
+                    raise StartError("was closed") from None
                 raise StartError(describe_exit(self._end())) from None
             if isinstance(pid, OSError):
                 raise pid
@@ -70,13 +74,14 @@ class Template:
         deadline = time.monotonic() + _EXIT_SECONDS
         while time.monotonic() < deadline:
             with self._lock:
-                if self._control is None or pid not in self._forked:
+                if self._control is None or self._closed or pid not in self._forked:
                     return None
                 try:
                     wire.send(self._control, (EXIT_CODE, pid), [])
                     code: int | None = wire.receive(self._control)[0]
                 except (EOFError, OSError):
-                    self._end()
+                    if not self._closed:  # Or else it is seeing its workers out.
+                        self._end()
                     return None
                 if code is not None:
                     self._forked.remove(pid)
@@ -85,7 +90,7 @@ class Template:
         return None
 
     def close(self) -> None:
-        """On hearing nothing more, it kills and reaps its workers, and exits."""
+        """On hearing nothing more, it gives its workers a while to end, kills them, and exits."""
         self._closed = True
         if (control := self._control) is not None:
             with suppress(OSError):
@@ -94,7 +99,7 @@ class Template:
     def join(self, deadline: float) -> None:
         with self._lock:
             if self._control is not None:
-                self._end()
+                self._end(max(_REAP_SECONDS, deadline - time.monotonic()))
 
     def close_ends(self) -> None:
         for end in (self._control, self._lifeline):
@@ -124,14 +129,14 @@ class Template:
             self.close()
         return ours
 
-    def _end(self) -> int:
+    def _end(self, patience: float = _EXIT_SECONDS) -> int:
         assert self._control is not None
         assert self._process is not None
         self._control.close()
         # One that is still importing has no workers to wait for.
         if self._forked or not self._closed:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_EXIT_SECONDS)
+                self._process.wait(patience)
         self._forked.clear()
         self._process.kill()
         self.close_ends()
@@ -147,12 +152,12 @@ def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:
     return ours
 
 
-def surroundings() -> tuple[list[str], list[str], str, dict[str, str]]:
+def surroundings() -> Surroundings:
     """What a new process would get from this one."""
     folder = "."
     with suppress(OSError):  # It has been removed.
         folder = os.getcwd()
-    return sys.argv, list(map(str, sys.path)), folder, _environment()
+    return Surroundings(list(sys.argv), list(map(str, sys.path)), folder, _environment())
 
 
 def _environment() -> dict[str, str]:

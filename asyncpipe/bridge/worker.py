@@ -1,4 +1,4 @@
-"""The worker process: receives a job once, then runs tasks until its parent is gone."""
+"""The worker process: receives a job, then runs tasks until its parent is done or gone."""
 
 import fcntl
 import gc
@@ -9,15 +9,16 @@ import socket
 import sys
 import threading
 import traceback
-from contextlib import suppress
 from functools import partial
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
+from asyncpipe.bridge.ending import flush_output, until_closed
 from asyncpipe.bridge.forking import fork_on_request
 from asyncpipe.bridge.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, load_request
 from asyncpipe.bridge.shared_memory import Arena
+from asyncpipe.bridge.update import Update
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Job
@@ -50,15 +51,15 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
     sock.set_inheritable(False)
     os.register_at_fork(after_in_child=sock.close)
 
-    with suppress(EOFError, ConnectionError), sock:
-        (surroundings, slot), body, _ = wire.receive(sock)
-        _adopt(*surroundings)
+    with sock, until_closed(sock):
+        update, body, _ = wire.receive(sock)
+        slot = update.slot
         try:
-            job: Job = load_request(body)
+            job = update.apply(None, body)
         except Exception:
             wire.send(sock, traceback.format_exc(), [])
             return
-        del body
+        del body, update
         gc.freeze()  # All that is loaded by now is here to stay.
         wire.send(sock, None, [])
         arena = Arena()
@@ -66,22 +67,12 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
             job = _serve(sock, job, arena, seeder)
 
 
-def _adopt(argv: list[str], path: list[str], folder: str, environment: dict[str, str]) -> None:
-    """The parent's, as they are now and not as they were when the template started."""
-    sys.argv, sys.path[:] = argv, path
-    sys.path_importer_cache.clear()  # `invalidate_caches` would import dozens of modules.
-    with suppress(OSError):
-        os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(environment)
-
-
 def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) -> Job:
     """Run one task. The reply's header says where its arrays are, or else what went wrong."""
     header, body, _ = wire.receive(sock)
-    if header is None:  # Another job. If it can't be loaded, this one's replacement will say why.
-        renewed: Job = load_request(body)
-        return renewed
+    if type(header) is Update:  # If it can't be loaded, this worker's replacement will say why.
+        seeder(*BEFORE_ANY_CALL)
+        return header.apply(job, body)
     key, on_trial = header
 
     def announce_and_seed(key: PassKey, stage: int, origin: Origin) -> None:
@@ -107,9 +98,7 @@ def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) ->
     except Exception:
         wire.send(sock, (placement, f"{problem}:\n{traceback.format_exc().rstrip()}"), [], fd)
     else:
-        for stream in (sys.stdout, sys.stderr):  # A worker ends by being killed.
-            with suppress(Exception):
-                stream.flush()
+        flush_output()
         wire.send(sock, (placement, None), reply, fd)
     if fd is not None:
         os.close(fd)

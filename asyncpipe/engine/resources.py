@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from asyncpipe.errors import Error
 
-_JOIN_SECONDS = 1.0
+_JOIN_SECONDS = 1.7  # Just over what workers are given to end.
 
 
 class Resource(Protocol):
@@ -34,6 +34,7 @@ class Resources:
     def __init__(self) -> None:
         self._held: dict[str, Resource] = {}
         self.closed = False
+        self.epochs_overlap = False  # Then workers keep the functions that they have.
 
     def get(self, key: str, create: Callable[[], R]) -> R:
         if key not in self._held:

@@ -11,7 +11,8 @@ from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
 from asyncpipe.bridge.deadline import WithDeadline
-from asyncpipe.bridge.foreign import Foreign
+from asyncpipe.bridge.foreign import Cluster, Foreign
+from asyncpipe.bridge.parcel import Parcel, parcel_for
 from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool, pool_for
 from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
@@ -123,8 +124,8 @@ class Map(Operator[T]):
         grouped = bool(self.batch_size)
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
-    def pool(self, ctx: Context, job: Job, size: int) -> Pool:
-        return pool_for(ctx.resources, self.name, size)
+    def workers(self, ctx: Context, job: Job, size: int) -> tuple[Pool, Parcel]:
+        return pool_for(ctx.resources, self.name, size), parcel_for(ctx, self.name, job)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
@@ -197,10 +198,10 @@ class Map(Operator[T]):
     def _executor(self, ctx: Context, job: Job) -> Executor:
         if self.executor == "process":
             size = self.concurrency or machine.default_workers()
-            pool = self.pool(ctx, job, size)
+            pool, parcel = self.workers(ctx, job, size)
             for _ in range(pool.missing):
-                ctx.threads.submit(pool.start_one, job)
-            call = partial(pool.run, job)
+                ctx.threads.submit(pool.start_one, parcel)
+            call = partial(pool.run, parcel)
             return ThreadExecutor(
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size
             )
@@ -213,7 +214,8 @@ class Map(Operator[T]):
         size = self.concurrency or workers or min(32, machine.cores() + 4)
         run: Callable[[PassKey, Task], Report] = job.run
         if isinstance(given := self.executor, futures.Executor):
-            run = ctx.resources.get(f"pool of {self.name}", lambda: Foreign(given)).call(job)
+            parcel = parcel_for(ctx, self.name, job, other_host=isinstance(given, Cluster))
+            run = ctx.resources.get(f"pool of {self.name}", lambda: Foreign(given)).call(parcel)
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
     async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:

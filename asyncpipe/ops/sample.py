@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncpipe import arguments
+from asyncpipe.bridge.parcel import parcel_for
 from asyncpipe.bridge.pool import pool_for
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.dealing import Place
@@ -117,7 +118,8 @@ class Sampled(View[T]):
         job, run = Job((step,)), None
         if self.shuffles and not type(self.sampler).__module__.startswith("torch.utils.data."):
             # It may use the global generators, which are seeded in a worker and never here.
-            run = partial(pool_for(ctx.resources, self.name, 1).run, job)
+            parcel = parcel_for(ctx, f"{self.name} on {ctx.place}", job)  # See `for_place`.
+            run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
         task = [((seed, epoch), ("", "", 0, 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes
         if type(order) is Failure:

@@ -1,0 +1,48 @@
+"""Pickles a job without the handles that its objects open on first use.
+
+A look at `dataset[0]` between epochs may leave an open file on the dataset. A worker opens its own.
+"""
+
+from functools import cached_property
+from types import FunctionType
+from typing import Any
+
+from asyncpipe.bridge.reach import Names, is_script, is_users, names_in
+from asyncpipe.bridge.serialization import RequestPickler, can_pickle
+from asyncpipe.bridge.variables import members
+
+
+class WithoutHandles(RequestPickler):
+    def reducer_override(self, value: Any) -> Any:
+        home = type(value).__module__
+        if not (is_users(home) or is_script(home)) or isinstance(value, type):
+            return super().reducer_override(value)
+        reduced = value.__reduce_ex__(5)
+        if isinstance(reduced, str) or len(reduced) < 3 or type(reduced[2]) is not dict:
+            return NotImplemented
+        state = dict(reduced[2])
+        held = {
+            name: each for cls in type(value).__mro__[::-1] for name, each in members(cls).items()
+        }
+        code = {name: _names(each) for name, each in held.items()}
+        declared = code.pop("__init__", None)
+        for name in list(state):
+            is_cached = isinstance(held.get(name), cached_property)
+            is_lazy = is_cached or any(_opens(name, each, code) for each in code.values() if each)
+            if is_lazy and not can_pickle(state[name]):
+                if declared is not None and name in declared.stored and not is_cached:
+                    state[name] = None
+                else:
+                    del state[name]
+        return *reduced[:2], state or None, *reduced[3:]
+
+
+def _names(member: Any) -> Names | None:
+    fn = member.fget if isinstance(member, property) else member
+    return names_in(fn.__code__) if type(fn) is FunctionType else None
+
+
+def _opens(name: str, method: Names, code: dict[str, Names | None]) -> bool:
+    """Whether the method looks at that attribute, and sets it or calls another that does."""
+    called = (code.get(other) for other in method.loaded)
+    return name in method.loaded and any(name in each.stored for each in (method, *called) if each)

@@ -1,0 +1,73 @@
+"""What a module's source says of the values that importing it gives its variables.
+
+Before the first epoch there is nothing to compare a variable with. Where a worker's differs from
+the parent's, either the program has set it, or each import makes another. This tells them apart.
+"""
+
+import ast
+import sys
+import tokenize
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from asyncpipe.bridge.reach import is_users
+
+_OF_THE_PROCESS = frozenset(
+    {"getpid", "getppid", "current_process", "get_ident", "id", "modules", "_xoptions"}
+    | {"os.open", "fileno", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"}
+    | {"random", "rand", "randn", "randint", "default_rng", "secrets", "urandom", "uuid1", "uuid4"}
+    | {"time", "time_ns", "monotonic", "perf_counter", "now", "get_num_threads"}
+)
+_OF_THE_HOST = frozenset({"__file__", "gethostname", "getcwd", "cwd", "home", "expanduser"})
+
+
+class ImportTime(NamedTuple):
+    literal: frozenset[str] = frozenset()  # Such as None or {}.
+    varying: frozenset[str] = frozenset()  # Such as a process id.
+    borrowed: frozenset[str] = frozenset()  # Taken from an installed package.
+
+
+def import_time(module: str, other_host: bool) -> ImportTime:
+    return _read(getattr(sys.modules.get(module), "__file__", None), other_host)
+
+
+@lru_cache(maxsize=256)
+def _read(file: str | None, other_host: bool) -> ImportTime:
+    statements: list[ast.AST] = []
+    with suppress(OSError, SyntaxError, ValueError), tokenize.open(file or "") as source:
+        statements = list(ast.parse(source.read()).body)
+    sources = _OF_THE_PROCESS | _OF_THE_HOST if other_host else _OF_THE_PROCESS
+    literal: set[str] = set()
+    varying: set[str] = set()
+    borrowed: set[str] = set()
+    while statements:
+        match node := statements.pop(0):
+            case ast.ImportFrom(module=home, level=0) if not is_users(home):
+                borrowed.update(each.asname or each.name for each in node.names)
+            case ast.FunctionDef(name=name):
+                varying.update([name] * bool(_names(node) & (sources | varying)))
+            case ast.Assign(value=value) | ast.AnnAssign(value=value) if value is not None:
+                sides = node.targets if isinstance(node, ast.Assign) else [node.target]
+                targets = {
+                    each.id
+                    for side in sides
+                    for each in ast.walk(side)
+                    if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+                }
+                literal.update(() if _names(value) else targets)
+                varying.update(targets if _names(value) & (sources | varying) else ())
+            case _:  # A class's attributes count by their bare names.
+                inner = ast.iter_child_nodes(node)
+                statements[:0] = [n for n in inner if isinstance(n, (ast.stmt, ast.ExceptHandler))]
+    return ImportTime(frozenset(literal), frozenset(varying), frozenset(borrowed))
+
+
+def _names(tree: ast.AST) -> set[str]:
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            names |= {node.attr, f"{getattr(node.value, 'id', '')}.{node.attr}"}
+    return names

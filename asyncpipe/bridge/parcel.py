@@ -1,0 +1,116 @@
+"""A job as it stands at the start of a pass, packed for workers."""
+
+import threading
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from asyncpipe.bridge.handles import WithoutHandles
+from asyncpipe.bridge.reach import Reach
+from asyncpipe.bridge.serialization import (
+    RequestPickler,
+    can_pickle,
+    home_of,
+    imports_torch,
+    is_joined,
+    joined,
+)
+from asyncpipe.bridge.snapshot import Snapshots
+from asyncpipe.bridge.template import surroundings
+from asyncpipe.bridge.update import Surroundings
+from asyncpipe.bridge.variables import Variable
+from asyncpipe.engine.context import Context, current_pass
+from asyncpipe.engine.steps import Job
+from asyncpipe.errors import WorkerError
+
+_versions = count()
+
+
+@dataclass(frozen=True)
+class Packed:
+    job: bytes
+    version: int  # Of the job. A worker loads it again only if this differs.
+    variables: tuple[Variable, ...]
+    surroundings: Surroundings
+    needs_torch: bool
+
+
+class Packer:
+    """One stage's, for the life of a loader. It tells what has changed since the last pass."""
+
+    def __init__(self, other_host: bool) -> None:
+        self.lock = threading.Lock()
+        self.last: Packed | None = None
+        self._snapshots = Snapshots(other_host)
+
+    def pack(self, job: Job, reload: bool) -> Packed:
+        reach, modules, last = Reach(), set[str](), self.last
+
+        def met(value: Any, by_value: bool) -> None:
+            reach.add(value, by_value)
+            modules.update([] if by_value else [home_of(value)])
+
+        try:
+            parts = RequestPickler(met).request(job)
+        except Exception as cause:
+            try:
+                if last is None:
+                    raise
+                parts = WithoutHandles(met).request(job)
+            except Exception:
+                raise _not_picklable(job, cause, last is not None) from cause
+        variables = self._snapshots.take(reach)
+        if last is not None and is_joined(last.job, parts):
+            data, version = last.job, next(_versions) if reload else last.version
+        else:
+            data, version = joined(parts), next(_versions)
+        self.last = Packed(data, version, variables, surroundings(), imports_torch(modules))
+        return self.last
+
+    def close(self) -> None:
+        self.last = None
+
+    def join(self, deadline: float) -> None:
+        pass
+
+
+class Parcel:
+    """Packed by the first thread that needs it, so that all of a pass's workers get the same."""
+
+    def __init__(self, job: Job, packer: Packer, reload: bool, keep: bool) -> None:
+        self.job = job
+        self._packer = packer
+        self._reload = reload
+        self._keep = keep
+        self._packed: Packed | None = None
+
+    def packed(self) -> Packed:
+        if self._packed is None:
+            with self._packer.lock:
+                kept = self._packer.last if self._keep else None
+                self._packed = self._packed or kept or self._packer.pack(self.job, self._reload)
+        return self._packed
+
+
+def parcel_for(
+    ctx: Context, stage: str, job: Job, *, reload: bool = False, other_host: bool = False
+) -> Parcel:
+    """With `reload`, workers drop their copy of the job even if it has not changed."""
+    packer = ctx.resources.get(f"job of {stage}", lambda: Packer(other_host))
+    keep = ctx.resources.epochs_overlap
+    # The pass's own context, since a stage may be opened again, as for padding or another lap.
+    return current_pass.get(ctx).once(packer, lambda: Parcel(job, packer, reload, keep))
+
+
+def _not_picklable(job: Job, cause: Exception, changed: bool) -> WorkerError:
+    step = next((step for step in job.steps if not can_pickle(step)), job.steps[0])
+    way_out = 'use executor="thread"'
+    if job.batched and step is job.steps[-1]:
+        way_out = "put prefetch() before collate(), which keeps it in this process"
+    subject = "has changed since the last epoch, and now " * changed
+    error = WorkerError(
+        f"The function {subject}can't be pickled for a worker process: {cause}. "
+        f"Create that object inside the function or with ap.per_worker, or {way_out}."
+    )
+    error.stage = step.name
+    return error
