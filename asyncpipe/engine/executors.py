@@ -10,7 +10,6 @@ from asyncpipe.engine.items import Origin, is_batch
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.steps import Dropped, Failure, Job, Report, Step, Task
-from asyncpipe.engine.threads import Threads
 from asyncpipe.engine.tuning import FIRST_LIMIT, Tuner
 
 # The seconds of work to aim for in one task, and the most items. A task costs the loop's process
@@ -139,9 +138,7 @@ class ThreadExecutor:
         self._call = call
         self._batched = job.batched
         self._stats = [ctx.stats[step.name] for step in job.steps]
-        self._threads = ctx.resources.get(
-            f"threads of {job.steps[0].name}", lambda: Threads(concurrency + spare_threads)
-        )
+        self._threads = ctx.threads_for(job.steps[0].name, concurrency + spare_threads)
 
     async def run(self, task: Task) -> list[Any]:
         report = await self._threads.run(self._call, self._key, task)

@@ -14,6 +14,7 @@ from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.vision_check import call_watched
 from asyncpipe.errors import Error
 
 _ABSENT = object()
@@ -108,7 +109,7 @@ class Join(Operator[Any]):
                 )
             value = None
         if self.merge is not None:
-            return self.merge(item, value)
+            return call_watched(self.merge, item, value)
         if self.into is not None:
             return with_field(item, self.into, value)
         if isinstance(item, Mapping) and isinstance(value, Mapping):

@@ -16,8 +16,10 @@ from asyncpipe.bridge.parcel import Parcel, parcel_for
 from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool, pool_for
 from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
+from asyncpipe.engine.claims import release
 from asyncpipe.engine.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.crowd import Seated
 from asyncpipe.engine.draws import draw_watch
 from asyncpipe.engine.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.fields import Field
@@ -146,10 +148,14 @@ class Map(Operator[T]):
                     if outcome.final:
                         raise error
                     await skipper.skip_or_raise(error, outcome.stage, origin)
+                    release(origin)
                     continue
                 skipper.in_a_row = 0
                 if kind is not Dropped:
                     yield outcome, skipper.mark(position) if skipper.log else position, origin
+                else:
+                    release(origin)
+        await skipper.finish(from_start=cursor is None)
 
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
         watch_torchvision()
@@ -190,6 +196,9 @@ class Map(Operator[T]):
         if self.executor == DEBUG:
             outcomes = _one_by_one(executor, items)
         else:
+            if ctx.seat is not None:  # `read_bytes` has a gate of its own.
+                gated = self.executor == "inline" and self.may_overload
+                executor = Seated(executor, ctx.seat, gated)
             ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
             outcomes = calls.outcomes(items, begun)
