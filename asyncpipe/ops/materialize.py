@@ -1,23 +1,31 @@
 """A pipeline's output, kept in memory."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asyncpipe.engine.context import Context, input_key
+from asyncpipe.engine.copying import private_copy
 from asyncpipe.engine.items import Origin, checksum
 from asyncpipe.engine.stage import Operator
 from asyncpipe.ops.files import Listed
 from asyncpipe.ops.indexed import Index
-from asyncpipe.ops.shard import share_made
+from asyncpipe.ops.keeping import skipped_above, variant
 
 T = TypeVar("T")
+
+
+class _Pass(NamedTuple):
+    variant: str
+    items: list[tuple[Any, Origin]]
+    summary: str
+    skipped: int
 
 
 class _Kept:
     """The latest whole pass. All loaders of the pipeline share it, and a pickle leaves it out."""
 
     def __init__(self) -> None:
-        self.by_input: dict[int, tuple[object, list[tuple[Any, Origin]], str]] = {}
+        self.by_input: dict[int, _Pass] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Kept, ()
@@ -37,16 +45,28 @@ class Materialize(Listed[T], Operator[T]):
         return True
 
     async def index(self, ctx: Context) -> Index[T]:
-        wanted = ctx.key[0], share_made(self, ctx)
-        made, items, summary = self.kept.by_input.get(self.input, (None, [], ""))
-        if made != wanted:
-            items, crc = [], 0
-            async with ctx.as_epoch_0().open(self.upstream, None) as upstream:
-                async for value, _, origin in upstream:
-                    items.append((value, origin))
-                    crc = checksum(origin, crc)
-            summary = f"{len(items)} kept items ({crc:08x})"
-            self.kept.by_input[self.input] = wanted, items, summary
-        ctx.memo.listings[self.name] = items
-        ctx.memo.check_input(input_key(self), summary)
-        return Index(len(items), items.__getitem__)
+        wanted = variant(self, ctx)
+        kept = self.kept.by_input.get(self.input)
+        counted = ctx.once(("skips counted", self.name), list[bool])  # A pass may ask again.
+        if kept is None or kept.variant != wanted:
+            kept = self.kept.by_input[self.input] = await self._make(ctx, wanted)
+        elif not counted:
+            ctx.stats[self.name].skipped += kept.skipped
+        counted.append(True)
+        items = ctx.memo.listings[self.name] = kept.items
+        ctx.memo.check_input(input_key(self), kept.summary)
+
+        def fetch(number: int) -> tuple[T, Origin]:
+            value, origin = items[number]
+            return private_copy(value), origin  # A later stage may change it in place.
+
+        return Index(len(items), fetch)
+
+    async def _make(self, ctx: Context, wanted: str) -> _Pass:
+        items, crc, before = [], 0, skipped_above(self, ctx)
+        async with ctx.as_epoch_0().open(self.upstream, None) as upstream:
+            async for value, _, origin in upstream:
+                items.append((value, origin))
+                crc = checksum(origin, crc)
+        summary = f"{len(items)} kept items ({crc:08x})"
+        return _Pass(wanted, items, summary, skipped_above(self, ctx) - before)

@@ -101,6 +101,9 @@ class File:
     def __hash__(self) -> int:
         return hash(self.url)
 
+    def __deepcopy__(self, memo: object) -> "File":
+        return File(self.url, self.size, self.storage)  # Options may hold a live client.
+
     def __repr__(self) -> str:
         return f"File({redact(self.url)!r}, size={self.size})"
 
