@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 from formats import tar_with_links, zip_bytes
-from helpers import check_pipeline, eventually, noise, script, tar_bytes
-from servers import STALL_IN_BODY, Server
+from helpers import check_pipeline, eventually, noise, record, script, tar_bytes
+from servers import RESET, STALL_IN_BODY, Server
 
 import asyncpipe as ap
 
@@ -25,14 +25,20 @@ def sha256(data):
 
 
 def files_in(folder):
-    return [Path(top, name) for top, _, names in os.walk(folder) for name in names]
+    """Without the notes that lie beside copies where there are no extended attributes."""
+    paths = [Path(top, name) for top, _, names in os.walk(folder) for name in names]
+    return [path for path in paths if ".asyncpipe-" not in path.name]
+
+
+def fetches(server):
+    return sum(request.method == "GET" for request in server.requests)
 
 
 def contents(files):
     return {file.url.partition(".extracted/")[2]: Path(file.url).read_bytes() for file in files}
 
 
-def test_copies_are_made_once(store, tmp_path):
+def test_copies_are_made_once_and_again_when_they_change(store, tmp_path):
     objects = {"a.bin": noise(9 << 20), "x/0.txt": b"x", "y/0.txt": b"y", "z": b""}
     store.put(**objects)
     pipe = store.files("{a.bin,x/0.txt,y/0.txt,z}").download(tmp_path / "copies")
@@ -41,8 +47,11 @@ def test_copies_are_made_once(store, tmp_path):
         (Path(name).name, len(data)) for name, data in objects.items()
     ]
     assert sorted(files_in(tmp_path / "copies")) == sorted(Path(file.url) for file in copies)
-    store.put(**{"x/0.txt": b"newer"})
-    assert list(pipe.read_bytes()) == list(objects.values())
+    made = [os.stat(file.url).st_mtime_ns for file in copies]
+    store.put(**{"x/0.txt": b"X"})
+    assert list(pipe.read_bytes()) == list((objects | {"x/0.txt": b"X"}).values())
+    kept = [os.stat(file.url).st_mtime_ns == date for file, date in zip(copies, made, strict=True)]
+    assert kept == [True, False, True, True]
     assert len(pipe.shuffle().loader()) == 4
 
 
@@ -53,7 +62,7 @@ def test_ranks_fetch_and_extract_once_between_them(server, tmp_path):
     ranks = [subprocess.Popen(script(tmp_path, source), stdout=subprocess.PIPE) for _ in range(3)]
     (path,) = {rank.communicate()[0].decode().strip() for rank in ranks}
     assert Path(path).read_bytes() == noise(2 << 20)
-    assert len(server.requests) == 1
+    assert fetches(server) == 1
     assert len(files_in(tmp_path / "d")) == 2
 
 
@@ -67,6 +76,87 @@ def test_a_killed_download_is_not_trusted_and_holds_no_lock(server, tmp_path):
     server.put("a", b"shorter")
     assert list(ap.files(url).download(folder).read_bytes()) == [b"shorter"]
     assert len(files_in(folder)) == 1
+
+
+@pytest.mark.parametrize("attributes", [True, False])
+@pytest.mark.parametrize("header", ["ETag", "Last-Modified"])
+def test_a_copy_is_checked_in_every_epoch(server, tmp_path, monkeypatch, header, attributes):
+    if not attributes:
+        monkeypatch.delattr(os, "setxattr", raising=False)
+    server.headers = {"ETag": None, header: "1"}
+    url = server.put("a.tar", tar_bytes([("old", b"1")]))
+    with ap.files(url).download(tmp_path, extract=True).loader() as loader:
+        assert contents(loader) == contents(loader) == {"old": b"1"}
+        assert fetches(server) == 1
+        server.put("a.tar", tar_bytes([("new", b"2")]))
+        server.headers[header] = "2"
+        assert contents(loader) == contents(loader) == {"new": b"2"}
+        assert fetches(server) == 2
+
+
+def test_an_object_without_a_version_is_compared(server, tmp_path, caplog):
+    server.headers["ETag"] = None
+    pipe = ap.files(server.put("a", b"A")).download(tmp_path)
+    (first,) = pipe
+    made = os.stat(first.url).st_mtime_ns
+    assert [os.stat(file.url).st_mtime_ns for file in pipe] == [made]
+    assert "has no ETag or date" in caplog.text
+    server.put("a", b"B")
+    assert list(pipe.read_bytes()) == [b"B"]
+
+
+@pytest.mark.parametrize("fault", [503, 403, RESET])
+def test_a_store_that_cannot_be_reached_gives_the_copies(server, tmp_path, fault):
+    urls = [server.put(str(n), b"%d" % n) for n in range(100)]
+    pipe = ap.files(urls, storage=ap.Storage(retries=0)).download(tmp_path).read_bytes()
+    expected = list(pipe)
+    server.fault = lambda request: fault
+    server.requests.clear()
+    with pytest.warns(RuntimeWarning, match="may be out of date") as caught:
+        assert list(pipe) == expected
+    assert len(caught) == 1
+    assert fault == 403 or len(server.requests) < 100
+
+
+def test_the_copy_of_a_deleted_object_needs_a_checksum(server, tmp_path):
+    files = ap.files(server.put("a", b"A"))
+    list(files.download(tmp_path))
+    server.objects.clear()
+    with pytest.raises(ap.StorageError, match=r"no longer exists.*checksum="):
+        list(files.download(tmp_path))
+    server.requests.clear()
+    assert list(files.download(tmp_path, checksum=sha256(b"A")).read_bytes()) == [b"A"]
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(("etag", "needed"), [({}, 0), ({"ETag": '"v1"'}, 1)])
+def test_a_copy_without_a_note_is_checked_by_its_bytes(server, tmp_path, etag, needed):
+    """As an earlier release left them."""
+
+    def forget(data):
+        (copy,) = files_in(tmp_path)
+        for path in copy.parent.iterdir():
+            path.unlink()
+        copy.write_bytes(data)
+        server.requests.clear()
+
+    server.headers = etag
+    list(pipe := ap.files(server.put("a", b"new")).download(tmp_path).read_bytes())
+    forget(b"new")
+    assert list(pipe) == list(pipe) == [b"new"]
+    assert fetches(server) == needed
+    forget(b"old")
+    assert list(pipe) == [b"new"]
+
+
+def test_a_resume_notices_a_newer_archive_of_the_same_size(server, tmp_path):
+    url = server.put("a.tar", tar_bytes([("a", b"1"), ("b", b"1")]))
+    pipe = ap.files(url).download(tmp_path, extract=True)
+    states = record(pipe.loader())[2]
+    server.put("a.tar", tar_bytes([("c", b"1"), ("d", b"1")]))
+    (loader := pipe.loader()).load_state_dict(states[1])
+    with pytest.raises(ap.StateError, match="has changed since"):
+        list(loader)
 
 
 def test_a_wrong_checksum_keeps_nothing(server, tmp_path):

@@ -5,6 +5,7 @@ import gc
 import gzip
 import os
 import subprocess
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -27,17 +28,32 @@ def without_urls(samples):
     return [{k: v for k, v in s.items() if k not in ("__url__", "__local_path__")} for s in samples]
 
 
+def writable(store):
+    if store.server is None:
+        return store.storage()
+    front, real = store.server.url, store.server.upstream  # The proxy passes on only reads.
+    return ap.Storage({k: v.replace(front, real) for k, v in store.options.items()})
+
+
+def rows_in(folder):
+    return list(ap.files(folder).read_jsonl())
+
+
 @on("local", "memory", "moto-obstore", "minio-s3fs", "gcs", "azure")
 def test_shards_roll_over_by_count_on_every_store(store):
-    storage = store.storage()
-    if store.server is not None:  # The proxy in front of it passes on only reads.
-        front, real = store.server.url, store.server.upstream
-        storage = ap.Storage({k: v.replace(front, real) for k, v in store.options.items()})
+    storage = writable(store)
     pipe = ap.source(SAMPLES)
     files = ap.run(pipe.write_tar(f"{store.root}/s-%03d.tar", max_count=2, storage=storage))
     assert store.names("") == ["s-000.tar", "s-001.tar", "s-002.tar"]
     assert [file.size for file in files] == [len(data) for data in ap.source(files).read_bytes()]
     assert without_urls(store.files("*").read_tar()) == SAMPLES
+
+    shorter = partial(pipe.skip(2).write_tar, f"{store.root}/s-%03d.tar", max_count=2)
+    with pytest.raises(ap.StorageError, match=r"s-000.tar and 2 more .* overwrite=True"):
+        ap.run(shorter(storage=storage))
+    files = ap.run(shorter(storage=storage, overwrite=True))
+    assert store.names("") == ["s-000.tar", "s-001.tar"]
+    assert without_urls(ap.source(files).read_tar()) == SAMPLES[2:]
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")  # webdataset leaves its files open.
@@ -177,8 +193,81 @@ def test_nothing_to_write_and_shards_from_before(tmp_path):
     assert ap.run(ap.source([]).write_tar(tmp_path / "%d")) == []
     assert list(ap.source(ap.run(ap.source([]).write_tar(tmp_path / "a"))).read_tar()) == []
     ap.run(ap.source([1, 2]).write_jsonl(tmp_path / "%d", max_count=1))
-    with pytest.warns(RuntimeWarning, match="/1 is there from before"):
-        ap.run(ap.source([3]).write_jsonl(tmp_path / "%d", max_count=1))
+    with pytest.raises(ap.StorageError, match="there from an earlier write"):
+        ap.run(ap.source([]).write_jsonl(tmp_path / "%d", max_count=1))
+    assert ap.run(ap.source([]).write_jsonl(tmp_path / "%d", overwrite=True)) == []
+    assert os.listdir(tmp_path) == ["a"]
+
+
+@pytest.mark.parametrize("names", ["%d.jsonl", "run[1]/{:03d}", "%02d/part.jsonl", "{rank}%02d"])
+def test_an_earlier_write_is_refused_or_replaced(tmp_path, names):
+    calls = []
+    ap.run(ap.source(range(5)).write_jsonl(tmp_path / names, max_count=1))
+    stream = ap.source(lambda: [7, 8]).map(lambda n: calls.append(n) or n)
+    with pytest.raises(ap.StorageError, match="and 4 more are there from an earlier write"):
+        ap.run(stream.write_jsonl(tmp_path / names, max_count=1))
+    assert (calls, rows_in(tmp_path)) == ([], [0, 1, 2, 3, 4])
+    ap.run(stream.write_jsonl(tmp_path / names, max_count=1, overwrite=True))
+    assert rows_in(tmp_path) == [7, 8]
+
+
+def test_shards_after_a_gap_or_of_another_width_count_and_other_files_do_not(tmp_path):
+    for name in ("s-7.jsonl", "s-notes.jsonl", "t-00.jsonl"):
+        (tmp_path / name).write_text("0\n")
+    with pytest.raises(ap.StorageError, match=r"s-7.jsonl is there"):
+        ap.run(ap.source(range(9)).write_jsonl(tmp_path / "s-%02d.jsonl", max_count=1))
+    ap.run(ap.source([1]).write_jsonl(tmp_path / "s-%02d.jsonl", overwrite=True))
+    assert sorted(os.listdir(tmp_path)) == ["s-00.jsonl", "s-notes.jsonl", "t-00.jsonl"]
+
+
+def test_a_write_that_is_sure_to_replace_every_shard_goes_ahead(tmp_path):
+    for rows in ([1, 2, 3], [4, 5, 6], [7, 8, 9, 10, 11]):
+        ap.run(ap.source(rows).write_jsonl(tmp_path / "%d", max_count=2))
+        assert rows_in(tmp_path) == rows
+
+
+@on("local", "memory")
+def test_a_failed_overwrite_leaves_the_earlier_write_whole(store):
+    def fail_late(n):
+        if n == 4:
+            seen.extend(store.files("").read_jsonl())
+            raise ValueError
+        return -n
+
+    seen, pattern = [], f"{store.root}/%d"
+    ap.run(ap.source(range(9)).write_jsonl(pattern, max_count=1))
+    pipe = ap.source(range(9)).map(fail_late, executor="thread", concurrency=1)
+    with pytest.raises(ap.StageError):
+        ap.run(pipe.write_jsonl(pattern, max_count=1, overwrite=True))
+    assert seen == list(store.files("").read_jsonl()) == list(range(9))
+    fs, path = fsspec.core.url_to_fs(store.root)
+    assert len(fs.ls(path)) == 9
+
+
+def test_a_listing_passes_over_what_a_killed_writer_left(tmp_path):
+    (tmp_path / "0").write_text("1\n")
+    (tmp_path / ".asyncpipe-0123456789abcdef.part").write_text("2\n")
+    assert rows_in(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("names", ["{rank}-%d", "{rank}/%d", "{rank}"])
+def test_ranks_replace_their_own_shards_and_those_of_ranks_that_are_gone(
+    tmp_path, monkeypatch, names
+):
+    def write(rows, rank, world_size, **options):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(world_size))
+        count = 1 if "%d" in names else None
+        ap.run(ap.source(rows).shard().write_jsonl(tmp_path / names, max_count=count, **options))
+
+    for rank in range(3):
+        write(range(9), rank, 3)
+    for rank in range(2):
+        with pytest.raises(ap.StorageError, match="earlier write"):
+            write(range(10, 13), rank, 2)
+    for rank in (1, 0):
+        write(range(10, 13), rank, 2, overwrite=True)
+    assert rows_in(tmp_path) == [10, 12, 11]
 
 
 def test_shards_may_not_replace_the_inputs(tmp_path):

@@ -22,9 +22,10 @@ from asyncpipe.ops.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.read_parquet import ReadParquet
 from asyncpipe.ops.read_text import ReadCsv, ReadJsonl, ReadLines
-from asyncpipe.ops.write import NUMBER, RANK, Encoder, Write
-from asyncpipe.storage.download import Checksum
+from asyncpipe.ops.write import Encoder, Write
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
+from asyncpipe.storage.freshness import Checksum
+from asyncpipe.storage.shard_names import NUMBER, RANK
 from asyncpipe.storage.urls import normalise
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class FileMethods(Methods[T_co]):
         on_error: OnError = "raise",
         storage: Storage | None = None,
     ) -> Pipeline[File]:
-        """A copy of each file below `dir`, fetched by one process and then never again.
+        """A copy of each file below `dir`, fetched by one process, and again if it changes.
 
         `checksum` is `"sha256:..."`, or a dict of such by file name or URL. With `extract`, an
         archive gives the files in it. `progress` shows a bar: by default, on a terminal.
@@ -218,13 +219,18 @@ class FileMethods(Methods[T_co]):
         *,
         max_count: int | None = None,
         max_bytes: int | None = None,
+        overwrite: bool = False,
         storage: Storage | None = None,
     ) -> Coroutine[Any, Any, list[File]]:
         """Write epoch 0 as WebDataset shards, named like `"out/train-%06d.tar"`, and return them.
 
         A shard ends at `max_count` samples or `max_bytes`, which is 1 GB if neither is given.
+        Shards of an earlier write that could be left over are an error. With `overwrite`, they
+        are removed once all the new ones are whole.
         """
-        return self._write(TarEncoder, "write_tar", pattern, max_count, max_bytes, storage)
+        return self._write(
+            TarEncoder, "write_tar", pattern, max_count, max_bytes, overwrite, storage
+        )
 
     def write_jsonl(
         self,
@@ -232,10 +238,13 @@ class FileMethods(Methods[T_co]):
         *,
         max_count: int | None = None,
         max_bytes: int | None = None,
+        overwrite: bool = False,
         storage: Storage | None = None,
     ) -> Coroutine[Any, Any, list[File]]:
         """As `write_tar`, with each item as a line of JSON."""
-        return self._write(JsonlEncoder, "write_jsonl", pattern, max_count, max_bytes, storage)
+        return self._write(
+            JsonlEncoder, "write_jsonl", pattern, max_count, max_bytes, overwrite, storage
+        )
 
     def _write(
         self,
@@ -244,6 +253,7 @@ class FileMethods(Methods[T_co]):
         pattern: Any,
         max_count: int | None,
         max_bytes: int | None,
+        overwrite: bool,
         storage: Storage | None,
     ) -> Coroutine[Any, Any, list[File]]:
         check_storage(storage)
@@ -265,7 +275,8 @@ class FileMethods(Methods[T_co]):
             raise ValueError(
                 "The name needs one place for the shard's number, such as %06d or {:06d}."
             )
-        stage = Write(self._stage, encoder, url, max_count, max_bytes, storage or DEFAULT_STORAGE)
+        storage = storage or DEFAULT_STORAGE
+        stage = Write(self._stage, encoder, url, max_count, max_bytes, storage, bool(overwrite))
         return self._then(stage, name).to_list()
 
     def _turns(

@@ -15,9 +15,11 @@ from asyncpipe.formats.extraction import Extraction, is_packed
 from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.mapping import Map
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.download import EXTRACTED, Checksum, download, path_for
+from asyncpipe.storage.download import EXTRACTED, download, path_for
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, as_file
+from asyncpipe.storage.freshness import Checksum
 from asyncpipe.storage.listing import Listing
+from asyncpipe.storage.notes import VERSION, read_note
 from asyncpipe.storage.packed import Sorter
 from asyncpipe.storage.shared_files import Exclusive
 from asyncpipe.storage.urls import name_of, redact
@@ -90,14 +92,17 @@ class Extract(Interleave[File]):
             members = await ctx.threads.run(_list, folder)
         except OSError as error:
             raise StorageError(f"Could not extract {file.url}: {error}.") from error
-        start, version = place or (0, f"{file.size}:{len(members)}")
-        if version != f"{file.size}:{len(members)}":
+        version = f"{file.size}:{len(members)}"
+        # A newer archive may well have the same size and as many members.
+        fetched = (await ctx.threads.run(read_note, file.url, VERSION) or "").split()[-1:]
+        start, saved, *saved_fetched = place or (0, version)
+        if saved != version or len({*fetched, *saved_fetched}) > 1:
             raise StateError(
-                f"{folder} has changed since the state was saved. Delete it to extract it again, "
-                "or start without the state and call set_epoch()."
+                f"{folder} has changed since the state was saved. If its archive has not, delete "
+                "it to extract it again. Otherwise start without the state and call set_epoch()."
             )
         for number in range(start, len(members)):
-            yield members[number], (number + 1, version), version
+            yield members[number], (number + 1, version, *fetched), version
 
 
 def _extract(archive: str, folder: str, lock: Exclusive) -> None:

@@ -1,14 +1,15 @@
 """The source of `File`s."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin
 from asyncpipe.engine.stage import Count, Operator
 from asyncpipe.ops.indexed import Index, Indexed
 from asyncpipe.storage.file import File, Storage
-from asyncpipe.storage.listing import list_files
+from asyncpipe.storage.listing import Listing, list_files
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import redact
 
@@ -23,8 +24,24 @@ class Listed(Indexed[T]):
         return None if self.divided and count.place.world_size > 1 else count.listed(self)
 
 
+class FileSource(Listed[T]):
+    """A source of the files that `patterns` name."""
+
+    patterns: tuple[str, ...]
+    storage: Storage
+
+    @abstractmethod
+    async def list_with(self, ctx: Context, storage: Storage) -> Listing: ...
+
+    async def listing(self, ctx: Context) -> Any:
+        # Listed once for each loader: a folder that grows does not move its epochs about.
+        if self.name not in ctx.memo.listings:
+            ctx.memo.listings[self.name] = await self.list_with(ctx, self.storage)
+        return ctx.memo.listings[self.name]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Files(Listed[File]):
+class Files(FileSource[File]):
     patterns: tuple[str, ...]
     storage: Storage
     folder: str | None = None  # One that holds them all, if they are local.
@@ -37,12 +54,11 @@ class Files(Listed[File]):
     def contents(self) -> object:
         return [address(pattern, self.storage) for pattern in self.patterns]
 
+    async def list_with(self, ctx: Context, storage: Storage) -> Listing:
+        return await list_files(ctx, ctx.stats[self.name], self.patterns, storage)
+
     async def index(self, ctx: Context) -> Index[File]:
-        # Listed once for each loader: a folder that grows does not move its epochs about.
-        if self.name not in ctx.memo.listings:
-            stats = ctx.stats[self.name]
-            ctx.memo.listings[self.name] = await list_files(ctx, stats, self.patterns, self.storage)
-        listing = ctx.memo.listings[self.name]
+        listing = await self.listing(ctx)
         ctx.memo.check_input(self.input, listing.summary)
 
         def fetch(number: int) -> tuple[File, Origin]:

@@ -12,7 +12,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Origin
 from asyncpipe.errors import StorageError
 from asyncpipe.formats.kinds import IMAGES
-from asyncpipe.ops.files import Listed
+from asyncpipe.ops.files import FileSource
 from asyncpipe.ops.indexed import Index
 from asyncpipe.storage.backend import Entry
 from asyncpipe.storage.file import Storage
@@ -33,9 +33,14 @@ class _Labelled(Listing):
             self.extend([(url, size)])
             self.labels.append(numbers[name])
 
+    @property
+    def summary(self) -> str:
+        names = crc32(ascii(self.classes).encode())
+        return f"{super().summary} in {len(self.classes)} classes ({names:08x})"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ImageFolder(Listed[dict[str, Any]]):
+class ImageFolder(FileSource[dict[str, Any]]):
     root: str  # Its path ends in a slash.
     storage: Storage
 
@@ -44,15 +49,16 @@ class ImageFolder(Listed[dict[str, Any]]):
         return "image_folder"
 
     @property
+    def patterns(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (self.root,)
+
+    @property
     def contents(self) -> object:
         return address(self.root, self.storage)
 
     async def index(self, ctx: Context) -> Index[dict[str, Any]]:
-        if self.name not in ctx.memo.listings:
-            ctx.memo.listings[self.name] = await self._list(ctx)
-        images = ctx.memo.listings[self.name]
-        classes = f"{len(images.classes)} classes ({crc32(ascii(images.classes).encode()):08x})"
-        ctx.memo.check_input(self.input, f"{images.summary} in {classes}")
+        images = await self.listing(ctx)
+        ctx.memo.check_input(self.input, images.summary)
 
         def fetch(number: int) -> tuple[dict[str, Any], Origin]:
             file, label = images[number], images.labels[number]
@@ -61,7 +67,7 @@ class ImageFolder(Listed[dict[str, Any]]):
 
         return Index(len(images), fetch)
 
-    async def _list(self, ctx: Context) -> _Labelled:
+    async def list_with(self, ctx: Context, storage: Storage) -> _Labelled:
         classes: set[str] = set()
 
         def keyed(named: Iterable[tuple[str, Entry]]) -> Iterator[Entry]:
@@ -74,7 +80,7 @@ class ImageFolder(Listed[dict[str, Any]]):
                     if is_image and not any(map(_is_hidden, (*folders, name))):
                         yield f"{folders[0]}\0{'/'.join(folders)}\0{url}", size
 
-        found = await find(ctx, ctx.stats[self.name], self.root, self.storage, keyed)
+        found = await find(ctx, ctx.stats[self.name], self.root, storage, keyed)
         if is_local(self.root):  # An empty folder keeps its number, so that splits agree.
             classes.update(await ctx.threads.run(_folders_in, self.root))
         images = await ctx.threads.run(_Labelled, self.storage, classes, found)

@@ -1,13 +1,13 @@
 """The stage behind `write_tar` and `write_jsonl`: items in, a `File` for each shard out."""
 
-import re
+import math
 import sys
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, gather, locate
@@ -15,16 +15,17 @@ from asyncpipe.engine.stage import Operator
 from asyncpipe.errors import Error, RankError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
+from asyncpipe.ops.files import Files
+from asyncpipe.ops.indexed import size_of
 from asyncpipe.storage.file import File, Storage
-from asyncpipe.storage.listing import Listing
-from asyncpipe.storage.publishing import Upload, exists
+from asyncpipe.storage.publishing import Replacement, Upload
 from asyncpipe.storage.retry import Tries
+from asyncpipe.storage.shard_names import RANK, ShardNames
 from asyncpipe.storage.urls import name_of, redact
 
+T = TypeVar("T")
 Encoder: TypeAlias = JsonlEncoder | TarEncoder
 
-RANK = "{rank}"
-NUMBER = re.compile(r"%(?:0(\d+))?d|\{(?!rank\})\w*(?::0(\d+)d?|:d)?\}")
 _BATCH_ITEMS = 256
 
 
@@ -35,25 +36,22 @@ class Write(Operator[File]):
     max_count: int | None
     max_bytes: int | None
     storage: Storage
+    overwrite: bool
 
     @property
     def signature(self) -> None:
         return None
 
-    def url(self, number: int) -> str:
-        return NUMBER.sub(lambda m: str(number).zfill(int(m[1] or m[2] or 0)), self.pattern)
-
-    def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
         if ctx.place.world_size > 1 and RANK not in self.pattern:
             raise RankError(
                 f"Each rank would write its share to the same names. Put {RANK} in the pattern, as "
                 "it stands and not filled in, or leave out shard()."
             )
-        own = replace(self, pattern=self.pattern.replace(RANK, str(ctx.place.rank)))
-        return own._written(ctx, cursor)
-
-    async def _written(self, ctx: Context, cursor: Cursor) -> Items[File]:
-        shards = _Shards(self)
+        names = ShardNames(self.pattern, ctx.place)
+        old = await self._to_replace(ctx, names)
+        replacement = Replacement(old, self.storage) if old else None
+        shards = _Shards(self, names, replacement)
         waiting: deque[Item[Any]] = deque()
         try:
             async with ctx.open(self.upstream, cursor) as items:
@@ -64,41 +62,56 @@ class Write(Operator[File]):
                     except Exception as error:
                         failure = error  # The shards that are complete by now are still published.
                     while await ctx.threads.run(shards.fill, waiting, ended):
-                        yield await self._publish(ctx, shards), None, ("", "", 0, shards.number)
+                        file = await self._retried(ctx, shards.publish, shards.url, "write")
+                        yield file, None, ("", "", 0, shards.number)
                 if failure is not None:
                     raise failure
+            if old:
+                await self._retried(ctx, shards.commit, self.pattern, "replace the shards of")
         finally:
             await ctx.threads.finish(shards.close)
-        following = self.url(shards.number)
-        if following != self.pattern and await ctx.threads.run(exists, following, self.storage):
-            warnings.warn(
-                f"{shards.number} shards were written, but {redact(following)} is there from "
-                "before. Delete the older shards, or a glob will read them too.",
-                RuntimeWarning,
-                stacklevel=1,
+
+    async def _to_replace(self, ctx: Context, names: ShardNames) -> list[str]:
+        """The shards of an earlier write, unless they are a reason to refuse this one."""
+        own, orphans = await names.taken(ctx, ctx.stats[self.name], self.storage)
+        if not names.numbered:
+            own = []  # A single file is replaced in one step.
+        if not own and not orphans:
+            return []
+        await self._refuse_inputs(ctx, {*own, *orphans})
+        if not self.overwrite and (orphans or not await self._covers(ctx, names, own)):
+            earlier = [*own, *orphans]
+            more = f" and {len(earlier) - 1} more are" if len(earlier) > 1 else " is"
+            raise StorageError(
+                f"{redact(earlier[0])}{more} there from an earlier write, and could be left to be "
+                "read with the new shards. Pass overwrite=True to replace them, or write to other "
+                "names."
             )
+        return own if ctx.place.rank else [*own, *orphans]
 
-    def _refuse_inputs(self, listings: list[Any]) -> None:
-        """A shard could replace a file that has yet to be read."""
-        if (place := NUMBER.search(self.pattern)) is None:
-            return
-        before, after = self.pattern[: place.start()], self.pattern[place.end() :]
-        ours = re.compile(rf"{re.escape(before)}\d+{re.escape(after)}")
-        for listing in (each for each in listings if isinstance(each, Listing)):
-            for url in (listing[number].url for number in range(len(listing))):
-                if ours.fullmatch(url):
-                    raise StorageError(
-                        f"{redact(url)} is an input of this pipeline, and a shard could replace it "
-                        "before it is read. Write to other names."
-                    )
+    async def _covers(self, ctx: Context, names: ShardNames, old: list[str]) -> bool:
+        """Whether each old shard is sure to have a new one of its name."""
+        if self.max_count is None or not self.upstream.indexed or ctx.place.world_size > 1:
+            return False
+        shards = math.ceil(await size_of(self.upstream, ctx) / self.max_count)
+        return set(old) <= set(map(names.url, range(shards)))
 
-    async def _publish(self, ctx: Context, shards: "_Shards") -> File:
-        if not shards.number:
-            await ctx.threads.run(self._refuse_inputs, list(ctx.memo.listings.values()))
-        tries = Tries(ctx, ctx.stats[self.name], self.storage, self.url(shards.number), "write")
+    async def _refuse_inputs(self, ctx: Context, old: set[str]) -> None:
+        for source in (stage for stage in self.chain() if isinstance(stage, Files)):
+            with suppress(StorageError):  # It is the pass's to report, unless a cache spares it.
+                await source.listing(ctx)
+            urls = (file.url for file in ctx.memo.listings.get(source.name, ()))
+            if shared := await ctx.threads.run(old.intersection, urls):
+                raise StorageError(
+                    f"{redact(min(shared))} is an input of this pipeline, and a shard would "
+                    "replace it. Write to other names."
+                )
+
+    async def _retried(self, ctx: Context, call: Callable[[], T], url: str, action: str) -> T:
+        tries = Tries(ctx, ctx.stats[self.name], self.storage, url, action)
         while True:
             try:
-                return await ctx.threads.run(shards.publish)
+                return await ctx.threads.run(call)
             except Exception as error:
                 await tries.back_off(error)
 
@@ -106,9 +119,11 @@ class Write(Operator[File]):
 class _Shards:
     """Encodes and writes, in a thread."""
 
-    def __init__(self, stage: Write) -> None:
+    def __init__(self, stage: Write, names: ShardNames, replacement: Replacement | None) -> None:
         self.number = 0
         self._stage = stage
+        self._names = names
+        self._replacement = replacement
         self._encoder = stage.encoder()
         self._codec = codecs.by_name(name_of(stage.pattern))
         self._upload: Upload | None = None
@@ -116,6 +131,10 @@ class _Shards:
         self._size = self._count = 0
         self._closed = False
         self._lock = threading.Lock()  # A cancelled call may still run when `close` is called.
+
+    @property
+    def url(self) -> str:
+        return self._names.url(self.number)
 
     @property
     def room(self) -> int:
@@ -128,24 +147,31 @@ class _Shards:
             try:
                 return not self._closed and self._fill(waiting, ended)
             except OSError as error:
-                url = redact(self._stage.url(self.number))
-                raise StorageError(f"Could not write {url}: {error}.") from error
+                raise StorageError(f"Could not write {redact(self.url)}: {error}.") from error
 
     def publish(self) -> File:
         with self._lock:
             upload = self._upload
             assert upload is not None
-            upload.publish()
+            later = self._replacement
+            upload.publish(upload.url if later is None else later.hidden_url(upload.url))
             size = upload.file.tell()
             upload.close()
             self._upload, self.number = None, self.number + 1
             return File(upload.url, size, self._stage.storage)
+
+    def commit(self) -> None:
+        with self._lock:
+            if self._replacement is not None and not self._closed:
+                self._replacement.commit()
 
     def close(self) -> None:
         self._closed = True
         with self._lock:
             if self._upload is not None:
                 self._upload.close()
+            if self._replacement is not None:
+                self._replacement.discard()
 
     def _fill(self, waiting: deque[Item[Any]], ended: bool) -> bool:
         stage = self._stage
@@ -160,7 +186,7 @@ class _Shards:
             self._size, self._count = self._size + len(record), self._count + 1
             if self._count == stage.max_count:
                 return self._end()
-        if ended and self._upload is None and not self.number and stage.url(0) == stage.pattern:
+        if ended and self._upload is None and not self.number and not self._names.numbered:
             self._begin()  # A file with a fixed name is written even if it is empty.
         return ended and self._upload is not None and not self._closed and self._end()
 
@@ -174,7 +200,7 @@ class _Shards:
 
     def _begin(self) -> None:
         self._compressor = None if self._codec is None else self._codec.compressor()
-        self._upload = Upload(self._stage.url(self.number), self._stage.storage)
+        self._upload = Upload(self.url, self._stage.storage)
         self._size, self._count = len(self._encoder.ending), 0
 
     def _write(self, data: bytes) -> None:

@@ -1,6 +1,7 @@
 """A verified local copy of an object, made by whichever process gets there first.
 
-A copy gets its name only when it is whole, so one that exists needs no request.
+A copy gets its name only when it is whole, and is used while it has its checksum, or else
+while its object's version is the one that was fetched.
 """
 
 import hashlib
@@ -8,40 +9,27 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from contextlib import aclosing, suppress
-from typing import Any, NamedTuple
+from contextlib import aclosing
 
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
+from asyncpipe.storage.freshness import (
+    Checksum,
+    file_digest,
+    fits,
+    is_fresh,
+    new_hasher,
+    note_version,
+)
+from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, write_note
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.shared_files import Exclusive, write_all
 from asyncpipe.storage.urls import name_of, redact, split_chain
 
 EXTRACTED = ".extracted"
-_VERIFIED = "user.asyncpipe.verified.1"
 _MAX_NAME_BYTES = 200
-
-
-class Checksum(NamedTuple):
-    algorithm: str
-    digest: str
-
-    @classmethod
-    def parse(cls, text: object) -> "Checksum":
-        if not isinstance(text, str):
-            raise TypeError(f'A checksum is a string such as "sha256:9f86...", not {text!r}.')
-        algorithm, _, digest = text.strip().lower().partition(":")
-        known = algorithm in hashlib.algorithms_guaranteed and not algorithm.startswith("shake")
-        length = 2 * _hasher(algorithm).digest_size if known else 0
-        if not known or not re.fullmatch(f"[0-9a-f]{{{length}}}", digest):
-            detail = f" with {length} hex digits" if known else ""
-            raise ValueError(f'A checksum looks like "sha256:9f86..."{detail}, not {text!r}.')
-        return cls(algorithm, digest)
-
-    def __str__(self) -> str:
-        return f"{self.algorithm}:{self.digest}"
 
 
 def path_for(folder: str, file: File) -> str:
@@ -64,15 +52,21 @@ async def download(
     """`advance` is told of bytes that are newly expected, and of those newly received."""
     threads = stream.ctx.threads
     try:
-        if (size := await threads.run(_size_if_good, path, checksum, False)) is None:
+        seen = await threads.run(_identity, path)
+        if seen is None or not await is_fresh(stream, path, checksum):
             async with Exclusive(threads, path + ".part") as part:
-                if (size := await threads.run(_size_if_good, path, checksum, True)) is None:
-                    size = await _fetch(stream, part, path, checksum, advance)
+                now = await threads.run(_identity, path)
+                if checksum is None:
+                    good = now not in (None, seen)  # Another process has just fetched it.
+                else:
+                    good = now is not None and await threads.run(fits, path, checksum)
+                if not good:
+                    await _fetch(stream, part, path, checksum, advance)
+        return File(path, await threads.run(os.path.getsize, path))
     except OSError as error:
         raise StorageError(
             f"Could not save {redact(stream.file.url)} as {path}: {error.strerror or error}."
         ) from error
-    return File(path, size)
 
 
 async def _fetch(
@@ -81,8 +75,8 @@ async def _fetch(
     path: str,
     checksum: Checksum | None,
     advance: Callable[[int, int], None],
-) -> int:
-    hasher = None if checksum is None else _hasher(checksum.algorithm)
+) -> None:
+    hasher = None if checksum is None else new_hasher(checksum.algorithm)
     written = 0
 
     def write(descriptor: int, chunks: list[bytes]) -> None:
@@ -102,10 +96,16 @@ async def _fetch(
                 "whether its publisher has changed it."
             )
         os.ftruncate(descriptor, written)  # A process that was killed may have left more.
-        os.fsync(descriptor)
-        _remove_extracted(path)
-        os.replace(part.path, path)
-        _mark_verified(path, checksum)
+        # An equal copy keeps its date, which states hold, and what was extracted from it.
+        draft = None if _same_bytes(part.path, path) else part.path
+        if checksum is not None:
+            write_note(path, VERIFIED, str(checksum), draft)
+        if stream.info is not None and stream.info.stamped:
+            note_version(path, stream.info, draft)
+        if draft is not None:
+            os.fsync(descriptor)
+            _remove_extracted(path)
+            os.replace(draft, path)
 
     unwritten: list[bytes] = []
     received = 0
@@ -119,39 +119,21 @@ async def _fetch(
                 await part.run(write, unwritten)
                 unwritten = []
     await part.run(publish, unwritten)
-    return written
 
 
-def _size_if_good(path: str, checksum: Checksum | None, may_hash: bool) -> int | None:
+def _identity(path: str) -> tuple[int, int, str | None] | None:
+    """Changes when a process has fetched it, even if only to find it equal."""
     try:
-        size = os.path.getsize(path)
+        status = os.stat(path)
+        return status.st_ino, status.st_mtime_ns, read_note(path, VERSION)
     except FileNotFoundError:
         return None
-    if checksum is None:
-        return size
-    with suppress(OSError, AttributeError):
-        if os.getxattr(path, _VERIFIED) == _stamp(path, checksum):
-            return size
-    if not may_hash:  # Left to the one process that holds the lock.
-        return None
-    with open(path, "rb") as file:
-        digest = hashlib.file_digest(file, lambda: _hasher(checksum.algorithm)).hexdigest()
-    if digest != checksum.digest:
-        return None
-    _mark_verified(path, checksum)
-    return size
 
 
-def _mark_verified(path: str, checksum: Checksum | None) -> None:
-    """Saves hashing it again at each start, where the filesystem has extended attributes."""
-    if checksum is not None:
-        with suppress(OSError, AttributeError):
-            os.setxattr(path, _VERIFIED, _stamp(path, checksum))
-
-
-def _stamp(path: str, checksum: Checksum) -> bytes:
-    status = os.stat(path)
-    return f"{checksum} {status.st_size} {status.st_mtime_ns}".encode()
+def _same_bytes(new: str, old: str) -> bool:
+    if not os.path.exists(old) or os.path.getsize(old) != os.path.getsize(new):
+        return False
+    return file_digest(new, "sha256") == file_digest(old, "sha256")
 
 
 def _remove_extracted(path: str) -> None:
@@ -160,7 +142,3 @@ def _remove_extracted(path: str) -> None:
         old = f"{path}.{os.urandom(4).hex()}.part"
         os.rename(path + EXTRACTED, old)
         shutil.rmtree(old)
-
-
-def _hasher(algorithm: str) -> Any:
-    return hashlib.new(algorithm, usedforsecurity=False)

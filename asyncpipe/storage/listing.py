@@ -14,12 +14,19 @@ from asyncpipe.storage.backend import Entry, Named
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.packed import Packed, Sorter
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import expand_braces, is_local, is_pattern, redact, unsigned
+from asyncpipe.storage.urls import (
+    expand_braces,
+    is_local,
+    is_pattern,
+    is_unfinished,
+    redact,
+    unsigned,
+)
 
 
 class Listing:
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self.storage = storage
         self._entries = Packed()
         self._digest = hashlib.blake2b(digest_size=8)
 
@@ -27,7 +34,10 @@ class Listing:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> File:
-        return File(*self._entries[index], self._storage)
+        return File(*self._entries[index], self.storage)
+
+    def __iter__(self) -> Iterator[File]:
+        return map(self.__getitem__, range(len(self)))
 
     def extend(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -81,7 +91,8 @@ async def find(
 
     async def add(named: Iterable[Named]) -> None:
         async with adding:
-            await ctx.threads.run(found.add, select(named))
+            whole = (pair for pair in named if not is_unfinished(pair[1][0]))
+            await ctx.threads.run(found.add, select(whole))
 
     def local() -> Iterator[Named]:
         return ((entry[0].removeprefix(pattern), entry) for entry in local_walk.find(pattern))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from asyncpipe.storage.file import Storage
-from asyncpipe.storage.urls import is_local
+from asyncpipe.storage.urls import is_local, split_chain
 
 # Where an upload is invisible until it is complete. Elsewhere it goes by way of a hidden name.
 _ATOMIC_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf", "oci")
@@ -23,14 +23,15 @@ class Upload:
         self._path = os.path.join(folder, _hidden_name())
         self.file = open(self._path, "xb")  # noqa: SIM115 - `close` closes it
 
-    def publish(self) -> None:
+    def publish(self, url: str) -> None:
+        """Under `url`, which is its own or a hidden one beside that."""
         self.file.flush()
-        if is_local(self.url):
+        if is_local(url):
             os.fsync(self.file.fileno())
-            os.replace(self._path, self.url)
+            os.replace(self._path, url)
             return
-        fs, path = _locate(self.url, self._storage)
-        if self.url.partition("://")[0] in _ATOMIC_SCHEMES:
+        fs, path = _locate(url, self._storage)
+        if url.partition("://")[0] in _ATOMIC_SCHEMES:
             fs.put_file(self._path, path)
             return
         folder = path[: path.rfind("/") + 1]
@@ -50,6 +51,60 @@ class Upload:
             os.unlink(self._path)
         with suppress(OSError):  # What it could not flush is no longer wanted.
             self.file.close()
+
+
+class Replacement:
+    """New objects, which wait under hidden names until all of them can replace the `old` ones."""
+
+    def __init__(self, old: list[str], storage: Storage) -> None:
+        self._old = list(old)
+        self._storage = storage
+        self._hidden: dict[str, str] = {}
+        self._begun = False
+
+    def hidden_url(self, url: str) -> str:
+        before, link, after = split_chain(url)
+        hidden = before + link[: link.rfind("/") + 1] + _hidden_name() + after
+        return self._hidden.setdefault(url, hidden)
+
+    def commit(self) -> None:
+        """The old go first, so that no reader meets both. It may be called again."""
+        while self._old:
+            _remove(self._old[-1], self._storage)
+            self._old.pop()
+            self._begun = True
+        for url, hidden in list(self._hidden.items()):
+            _rename(hidden, url, self._storage)
+            del self._hidden[url]
+
+    def discard(self) -> None:
+        """Once an old one is gone, the new ones are the only whole set, and stay."""
+        for hidden in () if self._begun else list(self._hidden.values()):
+            with suppress(Exception):
+                _remove(hidden, self._storage)
+
+
+def _remove(url: str, storage: Storage) -> None:
+    with suppress(FileNotFoundError):
+        if is_local(url):
+            os.unlink(url)
+        else:
+            fs, path = _locate(url, storage)
+            fs.rm_file(path)
+
+
+def _rename(source: str, target: str, storage: Storage) -> None:
+    if is_local(source):
+        os.replace(source, target)
+        return
+    (fs, path), new_path = _locate(source, storage), _locate(target, storage)[1]
+    if not fs.exists(path) and fs.exists(new_path):  # Only the last try's reply was lost.
+        return
+    if source.partition("://")[0] in _ATOMIC_SCHEMES:  # Their `mv` would take `[` for a glob.
+        fs.cp_file(path, new_path)
+        fs.rm_file(path)
+    else:
+        fs.mv(path, new_path)
 
 
 def exists(url: str, storage: Storage) -> bool:

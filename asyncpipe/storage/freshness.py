@@ -1,0 +1,125 @@
+"""Whether a downloaded copy is still good: by its checksum, or by its object's version."""
+
+import hashlib
+import logging
+import os
+import re
+import warnings
+from typing import Any, NamedTuple
+
+from asyncpipe.errors import StorageError
+from asyncpipe.storage.backend import Info
+from asyncpipe.storage.client import Stream
+from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, write_note
+from asyncpipe.storage.transfer import digest
+from asyncpipe.storage.urls import redact
+from asyncpipe.storage.versions import look_up
+
+logger = logging.getLogger("asyncpipe")
+
+
+class Checksum(NamedTuple):
+    algorithm: str
+    digest: str
+
+    @classmethod
+    def parse(cls, text: object) -> "Checksum":
+        if not isinstance(text, str):
+            raise TypeError(f'A checksum is a string such as "sha256:9f86...", not {text!r}.')
+        algorithm, _, digest = text.strip().lower().partition(":")
+        known = algorithm in hashlib.algorithms_guaranteed and not algorithm.startswith("shake")
+        length = 2 * new_hasher(algorithm).digest_size if known else 0
+        if not known or not re.fullmatch(f"[0-9a-f]{{{length}}}", digest):
+            detail = f" with {length} hex digits" if known else ""
+            raise ValueError(f'A checksum looks like "sha256:9f86..."{detail}, not {text!r}.')
+        return cls(algorithm, digest)
+
+    def __str__(self) -> str:
+        return f"{self.algorithm}:{self.digest}"
+
+
+async def is_fresh(stream: Stream, path: str, checksum: Checksum | None) -> bool:
+    """Whether the copy may be used as it is. Checksums are computed by the lock's holder."""
+    ctx, url = stream.ctx, redact(stream.file.url)
+    if checksum is not None:
+        if await ctx.threads.run(read_note, path, VERIFIED) == str(checksum):
+            return True
+        return await ctx.threads.run(lambda: not _can_replace(path) and fits(path, checksum))
+    try:
+        info = await look_up(ctx, stream.stats, stream.file)
+    except StorageError as error:
+        _warn_unchecked(stream, path, error.args[0])
+        return True
+    if info is None:
+        raise StorageError(
+            f"{url} no longer exists. To go on with its copy, give checksum=, or read {path}."
+        )
+    fresh = await ctx.threads.run(_has_version, path, info)
+    if fresh is None and not await ctx.threads.run(_can_replace, path):
+        _warn_unchecked(stream, path, "Its version is not known, and its folder is read-only")
+        return True
+    if not info.stamped and "unversioned download" not in ctx.memo.warned:
+        ctx.memo.warned.add("unversioned download")
+        logger.warning(
+            "%s has no ETag or date, so it is fetched again to see whether it has changed. "
+            "download(checksum=) saves that.",
+            url,
+        )
+    return bool(fresh)
+
+
+def _has_version(path: str, info: Info) -> bool | None:
+    """None if only fetching it again can tell."""
+    if info.size not in (None, os.path.getsize(path)):
+        return False
+    if not info.stamped:
+        return None
+    if noted := read_note(path, VERSION):
+        saved, now = noted.split(), _forms(info)
+        return saved[0] in now or now[0] in saved
+    # Most ETags are the MD5 of the object.
+    etag = re.fullmatch(r'"?([0-9a-f]{32})"?', info.version)
+    if etag is None or file_digest(path, "md5") != etag[1]:
+        return None
+    note_version(path, info)
+    return True
+
+
+def _forms(info: Info) -> list[str]:
+    return [digest(form) for form in (info.version, info.alias) if form is not None]
+
+
+def _warn_unchecked(stream: Stream, path: str, reason: str) -> None:
+    if not (warned := stream.ctx.once("unchecked downloads", list[str])):
+        warned.append(path)
+        warnings.warn(
+            f"{path} is used although it may be out of date, as is any other copy that can't be "
+            f"checked. {reason.rstrip('.')}.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def note_version(path: str, info: Info, draft: str | None = None) -> None:
+    write_note(path, VERSION, " ".join(_forms(info)), draft)
+
+
+def fits(path: str, checksum: Checksum) -> bool:
+    if read_note(path, VERIFIED) != str(checksum):
+        if file_digest(path, checksum.algorithm) != checksum.digest:
+            return False
+        write_note(path, VERIFIED, str(checksum))
+    return True
+
+
+def file_digest(path: str, algorithm: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, lambda: new_hasher(algorithm)).hexdigest()
+
+
+def _can_replace(path: str) -> bool:
+    return os.access(os.path.dirname(path), os.W_OK)
+
+
+def new_hasher(algorithm: str) -> Any:
+    return hashlib.new(algorithm, usedforsecurity=False)

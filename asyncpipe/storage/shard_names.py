@@ -1,0 +1,94 @@
+"""A writer's pattern: the names that it gives, and those that are taken already."""
+
+import glob
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count, takewhile
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import StorageError
+from asyncpipe.storage.backend import Entry, Named
+from asyncpipe.storage.file import Storage
+from asyncpipe.storage.listing import find
+from asyncpipe.storage.publishing import exists
+from asyncpipe.storage.urls import is_http, split_chain
+
+RANK = "{rank}"
+NUMBER = re.compile(r"%(?:0(\d+))?d|\{(?!rank\})\w*(?::0(\d+)d?|:d)?\}")
+_PLACE = re.compile(rf"{NUMBER.pattern}|\{{rank\}}")
+
+
+@dataclass(frozen=True)
+class ShardNames:
+    pattern: str
+    place: Place
+
+    @property
+    def numbered(self) -> bool:
+        return NUMBER.search(self.pattern) is not None
+
+    def url(self, number: int) -> str:
+        own = self.pattern.replace(RANK, str(self.place.rank))
+        return NUMBER.sub(lambda m: str(number).zfill(int(m[1] or m[2] or 0)), own)
+
+    async def taken(
+        self, ctx: Context, stats: StageStats, storage: Storage
+    ) -> tuple[list[str], list[str]]:
+        """The shards that exist of this rank, and of ranks that a larger world had.
+
+        Those of the other ranks are left out: they may be writing them right now.
+        """
+        before, link, after = split_chain(self.pattern)
+        if (first := _PLACE.search(link)) is None:
+            return [], []
+        cut = link.rfind("/", 0, first.start()) + 1
+        folder, tail = link[:cut], link[cut:]
+        shape = _shape(tail)
+        own: set[str] = set()
+        orphans: set[str] = set()
+
+        def note(named: Iterable[Named]) -> Iterable[Entry]:
+            for _, (url, _) in named:
+                # A listing may spell the folder differently.
+                name = "/".join(split_chain(url)[1].split("/")[-1 - tail.count("/") :])
+                if match := shape.fullmatch(name):
+                    rank = int(match.groupdict().get("rank", self.place.rank))
+                    if rank == self.place.rank:
+                        own.add(before + folder + name + after)
+                    elif rank >= self.place.world_size:
+                        orphans.add(before + folder + name + after)
+            return ()
+
+        if not is_http(link):
+            wildcards = glob.escape(folder + re.sub("\0+", "\0", _PLACE.sub("\0", tail)))
+            try:
+                await find(ctx, stats, before + wildcards.replace("\0", "*") + after, storage, note)
+                return sorted(own), sorted(orphans)
+            except StorageError as error:
+                if not isinstance(error.__cause__, (PermissionError, NotImplementedError)):
+                    raise
+        return await ctx.threads.run(self._probe, storage), []
+
+    def _probe(self, storage: Storage) -> list[str]:
+        """For a store that takes writes, but can't or won't be listed."""
+        urls = map(self.url, count() if self.numbered else [0])
+        return list(takewhile(lambda url: exists(url, storage), urls))
+
+
+def _shape(names: str) -> re.Pattern[str]:
+    """Matches a number of any width, since a reader's glob would."""
+    parts, at, rank = [], 0, r"(?P<rank>0|[1-9]\d*?)"
+    for place in _PLACE.finditer(names):
+        parts.append(re.escape(names[at : place.start()]))
+        at = place.end()
+        if place[0] == RANK:
+            parts.append(rank)
+            rank = "(?P=rank)"
+        else:
+            touches_rank = names.endswith(RANK, 0, place.start()) or names.startswith(RANK, at)
+            width = place[1] or place[2]
+            parts.append(rf"\d{{{width}}}" if touches_rank and width else r"\d+")
+    return re.compile("".join(parts) + re.escape(names[at:]))
