@@ -297,6 +297,26 @@ def test_a_sampler():
         assert [list(loader) for sampler.count in (1, 3)] == [[0], [0, 1, 2]]
 
 
+@pytest.mark.parametrize("combine", ["concat", "mix"])
+def test_many_datasets_share_their_workers(module, workers, combine):
+    work = module("""
+        OFFSET = 0
+
+        class Data:
+            def __init__(self, first): self.first = first
+            def __len__(self): return 2
+            def __getitem__(self, n): return OFFSET + self.first + n
+    """)
+    datasets = [work.Data(first) for first in range(0, 200, 2)]
+    parts = [ap.source(each, concurrency=1) for each in datasets]
+    pipe = ap.concat(*parts).shuffle() if combine == "concat" else ap.mix(parts, [1] * 100)
+    with pipe.loader() as loader:
+        assert sorted(loader) == list(range(200))
+        work.OFFSET, datasets[-1].first = 1, 998
+        assert sorted(loader) == [*range(1, 199), 999, 1000]
+        assert len(workers()) <= 4 + os.cpu_count()
+
+
 class Counted:
     pickled = 0
 

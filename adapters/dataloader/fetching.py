@@ -110,8 +110,8 @@ class Fetch(AsInTorch):
     def remedy(self) -> str:
         return _REMEDY
 
-    def workers(self, ctx: Context, job: Job, size: int) -> tuple[Pool, Parcel]:
-        pool = pool_for(ctx.resources, self.name, size, f"{size} workers")
+    def workers(self, ctx: Context, job: Job, owner: str, size: int) -> tuple[Pool, Parcel]:
+        pool = pool_for(ctx.resources, owner, size, f"{size} workers")
         return pool, parcel_for(ctx, self.name, job, reload=self.renewed)
 
 

@@ -1,6 +1,7 @@
 """A job as it stands at the start of a pass, packed for workers."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -15,7 +16,7 @@ from asyncpipe.bridge.serialization import (
     is_joined,
     joined,
 )
-from asyncpipe.bridge.snapshot import Snapshots
+from asyncpipe.bridge.snapshot import Pickles, Snapshots
 from asyncpipe.bridge.template import surroundings
 from asyncpipe.bridge.update import Surroundings
 from asyncpipe.bridge.variables import Variable
@@ -28,6 +29,7 @@ _versions = count()
 
 @dataclass(frozen=True)
 class Packed:
+    stage: str
     job: bytes
     version: int  # Of the job. A worker loads it again only if this differs.
     variables: tuple[Variable, ...]
@@ -38,12 +40,13 @@ class Packed:
 class Packer:
     """One stage's, for the life of a loader. It tells what has changed since the last pass."""
 
-    def __init__(self, other_host: bool) -> None:
+    def __init__(self, stage: str, other_host: bool) -> None:
+        self._stage = stage
         self.lock = threading.Lock()
         self.last: Packed | None = None
         self._snapshots = Snapshots(other_host)
 
-    def pack(self, job: Job, reload: bool) -> Packed:
+    def pack(self, job: Job, reload: bool, pickles: Pickles) -> Packed:
         reach, modules, last = Reach(), set[str](), self.last
 
         def met(value: Any, by_value: bool) -> None:
@@ -59,12 +62,14 @@ class Packer:
                 parts = WithoutHandles(met).request(job)
             except Exception:
                 raise _not_picklable(job, cause, last is not None) from cause
-        variables = self._snapshots.take(reach)
+        variables = self._snapshots.take(reach, pickles)
         if last is not None and is_joined(last.job, parts):
             data, version = last.job, next(_versions) if reload else last.version
         else:
             data, version = joined(parts), next(_versions)
-        self.last = Packed(data, version, variables, surroundings(), imports_torch(modules))
+        self.last = Packed(
+            self._stage, data, version, variables, surroundings(), imports_torch(modules)
+        )
         return self.last
 
     def close(self) -> None:
@@ -77,18 +82,16 @@ class Packer:
 class Parcel:
     """Packed by the first thread that needs it, so that all of a pass's workers get the same."""
 
-    def __init__(self, job: Job, packer: Packer, reload: bool, keep: bool) -> None:
+    def __init__(self, job: Job, pack: Callable[[], Packed]) -> None:
         self.job = job
-        self._packer = packer
-        self._reload = reload
-        self._keep = keep
+        self._pack = pack
         self._packed: Packed | None = None
+        self._lock = threading.Lock()
 
     def packed(self) -> Packed:
         if self._packed is None:
-            with self._packer.lock:
-                kept = self._packer.last if self._keep else None
-                self._packed = self._packed or kept or self._packer.pack(self.job, self._reload)
+            with self._lock:
+                self._packed = self._packed or self._pack()
         return self._packed
 
 
@@ -96,10 +99,16 @@ def parcel_for(
     ctx: Context, stage: str, job: Job, *, reload: bool = False, other_host: bool = False
 ) -> Parcel:
     """With `reload`, workers drop their copy of the job even if it has not changed."""
-    packer = ctx.resources.get(f"job of {stage}", lambda: Packer(other_host))
-    keep = ctx.resources.epochs_overlap
+    packer = ctx.resources.get(f"job of {stage}", lambda: Packer(stage, other_host))
     # The pass's own context, since a stage may be opened again, as for padding or another lap.
-    return current_pass.get(ctx).once(packer, lambda: Parcel(job, packer, reload, keep))
+    once, keep = current_pass.get(ctx).once, ctx.resources.epochs_overlap
+    pickles: Pickles = once("pickled variables", dict)
+
+    def pack() -> Packed:
+        with packer.lock:
+            return packer.last if keep and packer.last else packer.pack(job, reload, pickles)
+
+    return once(packer, lambda: Parcel(job, pack))
 
 
 def _not_picklable(job: Job, cause: Exception, changed: bool) -> WorkerError:

@@ -1,4 +1,4 @@
-"""One stage's worker processes, kept for the life of a loader."""
+"""The worker processes of one stage or of many, kept for the life of a loader."""
 
 import threading
 import time
@@ -10,6 +10,7 @@ from asyncpipe.bridge.parcel import Packed, Parcel
 from asyncpipe.bridge.process import NeverRanError, WorkerProcess
 from asyncpipe.bridge.recovery import Recovering
 from asyncpipe.bridge.template import StartError, Template
+from asyncpipe.engine import machine
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.resources import Resources
 from asyncpipe.engine.steps import Report
@@ -19,6 +20,7 @@ from asyncpipe.errors import WorkerError
 TASKS_PER_WORKER = 2
 LOOK_AHEAD_PER_WORKER = 4
 _HELD_DOWNSTREAM = 12  # Results in later queues and in the consumer's hands.
+_INPUTS_WITH_OWN_POOLS = 4
 _START_TRIES = 2  # Beyond one for each worker, all of which one event may have killed.
 
 
@@ -97,6 +99,14 @@ class Pool(Recovering):
             worker.kill()
             worker.join(time.monotonic())
             self._workers.remove(worker)
+
+
+def pool_owner(resources: Resources, stage: str, source: int, size: int) -> str:
+    """The stage itself, unless it is in one of very many inputs, which share their workers."""
+    number = resources.inputs_with_workers.setdefault(source, len(resources.inputs_with_workers))
+    if number < _INPUTS_WITH_OWN_POOLS:
+        return stage
+    return f"group {number % max(1, machine.default_workers() // size)} of {size}"
 
 
 def pool_for(resources: Resources, stage: str, size: int, name: str = "workers") -> Pool:

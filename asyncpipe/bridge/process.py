@@ -16,7 +16,8 @@ from asyncpipe.bridge.parcel import Packed
 from asyncpipe.bridge.serialization import load_reply
 from asyncpipe.bridge.shared_memory import Leases
 from asyncpipe.bridge.template import StartError, Template, connect, describe_exit
-from asyncpipe.bridge.update import Update
+from asyncpipe.bridge.update import NotLoaded, Update
+from asyncpipe.bridge.variables import Mark, Path
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
@@ -48,7 +49,8 @@ class WorkerProcess:
         self.load = 0
         self.dead = False
         self.finishing = False  # Whether it has been told to end by itself.
-        self._packed: Packed | None = None  # As it was last sent.
+        self._packed: dict[str, Packed] = {}  # Each stage's, as it was last sent.
+        self._variables: dict[Path, Mark] = {}
         self._ready = self._used = False
         self._leases = Leases(max_leases)
         self._template = template
@@ -77,10 +79,10 @@ class WorkerProcess:
                 self._wait_until_ready()
             turn, self._last_reply = self._last_reply, replied
             with suppress(OSError):  # A death shows when the reply is read.
-                if packed is not self._packed:
+                if packed is not self._packed.get(packed.stage):
                     self._send_changes(packed)
                 self._used = True
-                wire.send(self._ends[0], (key, on_trial), request)
+                wire.send(self._ends[0], (packed.stage, key, on_trial), request)
         try:
             turn.wait()
             if self.dead:
@@ -98,6 +100,9 @@ class WorkerProcess:
             raise TaskLostError(reason, stage) from None
         finally:
             replied.set()
+        if isinstance(problem, NotLoaded):
+            self.kill()
+            raise WorkerError(f"{CANNOT_LOAD}\n{problem.rstrip()}")
         if problem is not None:
             raise TaskLostError(problem, stage)
         try:
@@ -146,21 +151,19 @@ class WorkerProcess:
         return bool(poll.poll(1000 * max(0, deadline - time.monotonic())))
 
     def _send_changes(self, packed: Packed) -> None:
-        old, self._packed = self._packed, packed
-        known = {id(variable) for variable in old.variables} if old else set()
-        variables = [variable for variable in packed.variables if id(variable) not in known]
+        old, self._packed[packed.stage] = self._packed.get(packed.stage), packed
+        variables = [each for each in packed.variables if not each.is_in(self._variables)]
+        self._variables.update((path, each.mark) for each in variables for path in each.paths)
         job = [] if old and old.version == packed.version else [packed.job]
-        wire.send(self._ends[0], Update(self.slot, packed.surroundings, variables), job)
+        update = Update(self.slot, packed.stage, packed.surroundings, variables)
+        wire.send(self._ends[0], update, job)
 
     def _wait_until_ready(self) -> None:
         self._ready = True
         try:
-            problem, _, _ = wire.receive(self._ends[0])
+            wire.receive(self._ends[0])
         except (EOFError, OSError) as error:
             raise StartError(self._cause_of_death(error)) from None
-        if problem is not None:
-            self.kill()
-            raise WorkerError(f"{CANNOT_LOAD}\n{problem.rstrip()}")
 
     def _spawn(self, packed: Packed) -> None:
         _all_workers.add(self)

@@ -4,10 +4,11 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpipe.bridge.import_time import import_time
 from asyncpipe.bridge.per_worker import Getter
@@ -28,6 +29,7 @@ from asyncpipe.errors import WorkerError
 
 _LARGE = 64 << 20  # A worker's import builds such a value more cheaply than it could be sent.
 _DEEPEST = 6  # Steps in a path.
+_ATOMS = (int, float, bool, type(None))
 _IMMUTABLE = (int, float, str, bytes, tuple, os.PathLike, type(None))
 
 _versions = count(1)
@@ -42,13 +44,32 @@ class _Seen:
     variable: Variable | None = None  # None while the worker's own import stands.
 
 
-@dataclass
 class _Pickled:
-    value: Any
-    digest: Digest | None = None
-    pickler: ValuePickler | None = None
-    problem: str = ""
-    paths: list[Path] = field(default_factory=list)
+    """A value as it is now, or the `problem` that pickling it meets."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.code: list[Any] = []  # The functions, classes and modules in it.
+        self.digest: Digest = (0, 0)
+        self.problem = ""
+        pickler = ValuePickler(lambda met, _: self.code.append(met))
+        self.generators = pickler.generators
+        try:
+            self.digest = pickler.digest(value)
+        except Exception as error:
+            self.problem = str(error) or repr(error)
+            self.code += [type(value), value]
+        else:
+            if self.digest[0] <= _LARGE and not self.generators:
+                self.data = joined(pickler.finish())
+
+    @cached_property
+    def data(self) -> bytes:
+        return joined(ValuePickler(states=True).request(self.value))
+
+
+Pickles: TypeAlias = dict[int, _Pickled]  # One pass's, so that its stages pickle a value once.
+_Holders: TypeAlias = dict[_Pickled, list[Path]]
 
 
 class Snapshots:
@@ -56,17 +77,17 @@ class Snapshots:
         self._other_host = other_host
         self._seen: dict[Path, _Seen] = {}
 
-    def take(self, reach: Reach) -> tuple[Variable, ...]:
+    def take(self, reach: Reach, pickles: Pickles) -> tuple[Variable, ...]:
         """All that a new worker needs. One that has not changed is the same object as before."""
-        values: dict[int, _Pickled] = {}
+        holders: _Holders = {}
         for path, value in reach.variables():
-            _pickle(path, value, values, reach)
+            _gather(path, value, holders, reach, pickles)
         # A function that opens a handle may also set a flag, which must not go without it.
-        handles = {_name(p) for each in values.values() if each.problem for p in each.paths}
+        handles = {_name(path) for each in holders if each.problem for path in holders[each]}
         own = {name for use in reach.uses if use.mentioned & handles for name in use.stored}
         seen: dict[Path, _Seen] = {}
-        for each in values.values():
-            if not (paths := tuple(path for path in each.paths if _name(path) not in own)):
+        for each, held_at in holders.items():
+            if not (paths := tuple(path for path in held_at if _name(path) not in own)):
                 continue
             found = self._handle(paths, each, reach) if each.problem else self._value(paths, each)
             seen.update(dict.fromkeys(paths, found))
@@ -81,9 +102,7 @@ class Snapshots:
         return tuple({id(v): v for each in seen.values() if (v := each.variable)}.values())
 
     def _value(self, paths: tuple[Path, ...], each: _Pickled) -> _Seen:
-        assert each.digest is not None
-        assert each.pickler is not None
-        kind, mark = type(each.value).__qualname__, (each.digest, each.pickler.generators)
+        kind, mark = type(each.value).__qualname__, (each.digest, each.generators)
         before = [self._seen[path] for path in paths if path in self._seen]
         changed = any(seen.mark != mark for seen in before)
         if before and not changed:
@@ -93,14 +112,10 @@ class Snapshots:
             return replace(kept, variable=replace(kept.variable, paths=paths))
         if not changed and self._is_left_to_the_import(paths, each):
             return _Seen(kind, mark)
-        pickler = each.pickler
-        if pickler.generators:
-            (pickler := ValuePickler(states=True)).dump(each.value)
         version = next(_versions) if changed else 0
-        return _Seen(kind, mark, Variable(paths, each.digest, joined(pickler.finish()), version))
+        return _Seen(kind, mark, Variable(paths, each.digest, each.data, version))
 
     def _is_left_to_the_import(self, paths: tuple[Path, ...], each: _Pickled) -> bool:
-        assert each.digest is not None
         made = [(path, import_time(path[0], self._other_host)) for path in paths]
         if any(path[-1] in source.literal - source.varying for path, source in made):
             return False
@@ -128,25 +143,18 @@ class Snapshots:
         return _Seen(kind, mark)
 
 
-def _pickle(path: Path, value: Any, values: dict[int, _Pickled], reach: Reach) -> None:
-    """Once for each object. Equal numbers and strings may be one object by chance, and are not."""
-    is_atom = type(value) in (int, float, bool, type(None)) or (
-        type(value) is str and len(value) < 1000
-    )
-    if is_atom or (each := values.get(id(value))) is None:
+def _gather(path: Path, value: Any, holders: _Holders, reach: Reach, pickles: Pickles) -> None:
+    # Equal numbers and words may be one object by chance, and must not be set together.
+    if type(value) in _ATOMS or (type(value) is str and len(value) < 1000):
         each = _Pickled(value)
-        values[id(each if is_atom else value)] = each
-        pickler = ValuePickler(lambda met, _: reach.add(met))
-        try:
-            each.digest, each.pickler = pickler.digest(value), pickler
-        except Exception as error:
-            each.problem = str(error) or repr(error)
-    each.paths.append(path)
-    if each.problem:
-        reach.add(type(value))
-        reach.add(value)
-        for step, part in _parts(value) if len(path) < _DEEPEST and len(each.paths) == 1 else ():
-            _pickle((*path, step), part, values, reach)
+    else:
+        each = pickles.get(id(value)) or pickles.setdefault(id(value), _Pickled(value))
+    holders.setdefault(each, []).append(path)
+    if len(holders[each]) == 1:
+        for code in each.code:
+            reach.add(code)
+        for step, part in _parts(value) if each.problem and len(path) < _DEEPEST else ():
+            _gather((*path, step), part, holders, reach, pickles)
 
 
 def _has_parts(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,22 +18,28 @@ class Surroundings(NamedTuple):
     environment: dict[str, str]
 
 
+class NotLoaded(str):
+    """The traceback that stands in for a job."""
+
+
 _adopted: list[Surroundings] = []
 
 
 class Update(NamedTuple):
     slot: int
+    stage: str  # A worker may serve many.
     surroundings: Surroundings
     variables: list[variables.Variable]
 
-    def apply(self, job: Job | None, pickled: bytes) -> Job:
-        """The job from now on. `pickled` is empty if that has not changed."""
+    def apply(self, jobs: dict[str, Job | NotLoaded], pickled: bytes) -> None:
+        """`pickled` is empty if the job has not changed."""
         _adopt(self.surroundings)
-        if job is None or pickled:
-            job = load_request(pickled)
-        variables.apply(self.variables)
-        assert job is not None
-        return job
+        try:
+            if pickled:
+                jobs[self.stage] = load_request(pickled)
+            variables.apply(self.variables)
+        except Exception:
+            jobs[self.stage] = NotLoaded(traceback.format_exc())
 
 
 def _adopt(new: Surroundings) -> None:

@@ -27,6 +27,7 @@ class Key(NamedTuple):
 
 Path: TypeAlias = tuple[Any, ...]  # A module's name, and the steps from there.
 Digest: TypeAlias = tuple[int, int]  # A pickle's size and checksum.
+Mark: TypeAlias = tuple[Digest, int]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class Variable:
     digest: Digest
     data: bytes | None  # None if it has been deleted.
     version: int  # 0 until it is seen to change. A worker's import may have made the same.
+
+    @property
+    def mark(self) -> Mark:
+        return self.digest, self.version
+
+    def is_in(self, known: dict[Path, Mark]) -> bool:
+        return all(known.get(path) == self.mark for path in self.paths)
 
 
 class ValuePickler(RequestPickler):
@@ -120,14 +128,13 @@ def spelt(path: Path) -> str:
     return f"{path[0]}{''.join(steps)}"
 
 
-_applied: dict[Path, tuple[Digest, int]] = {}  # In a worker.
+_applied: dict[Path, Mark] = {}  # In a worker.
 
 
 def apply(variables: Iterable[Variable]) -> None:
     """In a worker. One that has not changed since it was applied keeps what calls put in it."""
     for variable in variables:
-        mark = variable.digest, variable.version
-        if all(_applied.get(path) == mark for path in variable.paths):
+        if variable.is_in(_applied):
             continue
         try:
             _apply(variable)
@@ -135,7 +142,7 @@ def apply(variables: Iterable[Variable]) -> None:
             if variable.version and not isinstance(error, ImportError):
                 error.add_note(f"It was setting {spelt(variable.paths[0])}, which has changed.")
                 raise
-        _applied.update(dict.fromkeys(variable.paths, mark))
+        _applied.update(dict.fromkeys(variable.paths, variable.mark))
 
 
 def _apply(variable: Variable) -> None:

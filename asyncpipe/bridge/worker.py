@@ -18,7 +18,7 @@ from asyncpipe.bridge.forking import fork_on_request
 from asyncpipe.bridge.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, load_request
 from asyncpipe.bridge.shared_memory import Arena
-from asyncpipe.bridge.update import Update
+from asyncpipe.bridge.update import NotLoaded, Update
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Job
@@ -54,26 +54,29 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
     with sock, until_closed(sock):
         update, body, _ = wire.receive(sock)
         slot = update.slot
-        try:
-            job = update.apply(None, body)
-        except Exception:
-            wire.send(sock, traceback.format_exc(), [])
-            return
+        jobs: dict[str, Job | NotLoaded] = {}
+        update.apply(jobs, body)
         del body, update
         gc.freeze()  # All that is loaded by now is here to stay.
         wire.send(sock, None, [])
         arena = Arena()
         while True:
-            job = _serve(sock, job, arena, seeder)
+            _serve(sock, jobs, arena, seeder)
 
 
-def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) -> Job:
+def _serve(
+    sock: socket.socket, jobs: dict[str, Job | NotLoaded], arena: Arena, seeder: GlobalSeeder
+) -> None:
     """Run one task. The reply's header says where its arrays are, or else what went wrong."""
     header, body, _ = wire.receive(sock)
-    if type(header) is Update:  # If it can't be loaded, this worker's replacement will say why.
+    if type(header) is Update:
         seeder(*BEFORE_ANY_CALL)
-        return header.apply(job, body)
-    key, on_trial = header
+        header.apply(jobs, body)
+        return
+    name, key, on_trial = header
+    if isinstance(job := jobs[name], NotLoaded):
+        wire.send(sock, (None, job), [])
+        return
 
     def announce_and_seed(key: PassKey, stage: int, origin: Origin) -> None:
         wire.send(sock, stage, [])
@@ -102,7 +105,6 @@ def _serve(sock: socket.socket, job: Job, arena: Arena, seeder: GlobalSeeder) ->
         wire.send(sock, (placement, None), reply, fd)
     if fd is not None:
         os.close(fd)
-    return job
 
 
 def _die_with_parent(lifeline: int) -> None:

@@ -130,7 +130,9 @@ class ThreadExecutor:
         concurrency: int,
         look_ahead: int,
         spare_threads: int = 0,
+        owner: str | None = None,
     ) -> None:
+        """Stages with one `owner` share their threads."""
         self.concurrency = concurrency
         self.look_ahead = look_ahead
         self.chunk = 1
@@ -138,7 +140,7 @@ class ThreadExecutor:
         self._call = call
         self._batched = job.batched
         self._stats = [ctx.stats[step.name] for step in job.steps]
-        self._threads = ctx.threads_for(job.steps[0].name, concurrency + spare_threads)
+        self._threads = ctx.threads_for(owner or job.steps[0].name, concurrency + spare_threads)
 
     async def run(self, task: Task) -> list[Any]:
         report = await self._threads.run(self._call, self._key, task)

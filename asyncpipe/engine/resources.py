@@ -34,6 +34,7 @@ class Resources:
     def __init__(self) -> None:
         self._held: dict[str, Resource] = {}
         self.closed = False
+        self.inputs_with_workers: dict[int, int] = {}  # Numbered as they come.
         self.epochs_overlap = False  # Then workers keep the functions that they have.
 
     def get(self, key: str, create: Callable[[], R]) -> R:

@@ -13,7 +13,13 @@ from typing import Any, ClassVar, TypeVar
 from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.foreign import Cluster, Foreign
 from asyncpipe.bridge.parcel import Parcel, parcel_for
-from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool, pool_for
+from asyncpipe.bridge.pool import (
+    LOOK_AHEAD_PER_WORKER,
+    TASKS_PER_WORKER,
+    Pool,
+    pool_for,
+    pool_owner,
+)
 from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
 from asyncpipe.engine.claims import release
@@ -126,8 +132,8 @@ class Map(Operator[T]):
         grouped = bool(self.batch_size)
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
-    def workers(self, ctx: Context, job: Job, size: int) -> tuple[Pool, Parcel]:
-        return pool_for(ctx.resources, self.name, size), parcel_for(ctx, self.name, job)
+    def workers(self, ctx: Context, job: Job, owner: str, size: int) -> tuple[Pool, Parcel]:
+        return pool_for(ctx.resources, owner, size), parcel_for(ctx, self.name, job)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
@@ -207,12 +213,13 @@ class Map(Operator[T]):
     def _executor(self, ctx: Context, job: Job) -> Executor:
         if self.executor == "process":
             size = self.concurrency or machine.default_workers()
-            pool, parcel = self.workers(ctx, job, size)
+            owner = pool_owner(ctx.resources, self.name, self.input, size)
+            pool, parcel = self.workers(ctx, job, owner, size)
             for _ in range(pool.missing):
                 ctx.threads.submit(pool.start_one, parcel)
             call = partial(pool.run, parcel)
             return ThreadExecutor(
-                ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size
+                ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size, owner=owner
             )
         if self.executor in ("inline", DEBUG):
             # Under a timeout or a rate, more calls at once could only do harm.
