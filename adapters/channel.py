@@ -11,12 +11,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, zip_longest
 from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context, shared_inputs
 from asyncpipe.engine.items import Items
+from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import RankError
 
@@ -24,13 +25,25 @@ T = TypeVar("T")
 
 FIRST_TIMEOUT = 120.0
 LATER_TIMEOUT = 1800.0  # As long as torch's collectives wait: a rank may be saving, or downloading.
-_FIRST_POLL = 0.0002
+FIRST_POLL = 0.0002
+_LONGEST_DEFERRAL = 2.0  # A rank that has not deferred the meeting is waiting in it.
 _LEFT = "left"
 _STALE = "stale"
 _FIXES = {
     "seed": "Give every rank the same seed: each still gets its own samples and augmentations.",
     "epoch": "Start as many loops, and load a state or call set_epoch(), on every rank alike.",
     "step": "Save every rank's state at one step, or load the list of them all.",
+    "(its items": (
+        "Every rank must have the same items in the same order: sort what glob, os.listdir or a "
+        "set gives, and seed what shuffles or makes it. Where a rank has data of its own, pass "
+        "shard=False. If the items differ only in form, pass verify=False to ap.source()."
+    ),
+    "(its first": (
+        "Each rank keeps only its share of an iterable, so one that divides itself by rank, or has "
+        "another order on each, would lose data. Have it give all the data in one order, or pass "
+        "shard=False to to_torch(). If the items differ only in form, as by augmentation, pass "
+        "verify=False to ap.source()."
+    ),
 }
 _SAME_DATASET = (
     "Every rank must build the same dataset, and loop over its datasets in the same order. Where a "
@@ -52,39 +65,60 @@ class Link:
     member: int
     size: int
 
+    @property
+    def slowest_poll(self) -> float:
+        """So that a large world does not ask more than about 10,000 times a second in all."""
+        return max(0.005, self.size / 10_000)
+
 
 @dataclass
 class Channel:
     link: Link
     timeout: float | None
-    met: bool = False
+    meetings: int = 0
+    first_meeting: int = -1  # Its number, which is the same on all ranks and in no other job.
     every_pass: bool = False
+    wants_more: bool = False  # Whether the consumer has asked for this pass's second item.
+    asked: Signal = field(default_factory=Signal)
 
-    def meeting(self, card: Mapping[str, Any]) -> "StoreMeeting | None":
-        return StoreMeeting(self, card) if self.every_pass or not self.met else None
+    def meeting(self, card: Mapping[str, Any], deferred: bool) -> "StoreMeeting | None":
+        self.wants_more = False
+        if self.meetings and not self.every_pass:
+            return None
+        return StoreMeeting(self, card, deferred and self.meetings > 0)
+
+    def go_on(self) -> None:
+        self.wants_more = True
+        self.asked.notify()
 
 
 class StoreMeeting:
     """A round is one key, to which each member appends a line."""
 
-    def __init__(self, channel: Channel, card: Mapping[str, Any]) -> None:
+    def __init__(self, channel: Channel, card: Mapping[str, Any], deferred: bool) -> None:
+        self.deferred = deferred
         self._channel = channel
         self._link = channel.link
         self._card = card
-        self._number = next(_numbers[channel.link.prefix])
+        self._number = -1 if deferred else next(_numbers[channel.link.prefix])
         self._round = 0  # The next that this member has not spoken in.
         self._thread: Threads | None = None
         self._store: Any = None
         self._arrived = self._ended = self._reporting = False
         self._steps = self._longest = 0
-        # So that a large world does not ask more than about 10,000 times a second in all.
-        self._slowest_poll = max(0.005, channel.link.size / 10_000)
+
+    async def wanted(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_DEFERRAL):
+                await self._channel.asked.wait(lambda: self._channel.wants_more)
 
     async def arrive(self, ctx: Context) -> None:
         channel = self._channel
+        if self.deferred:
+            self._number = next(_numbers[self._link.prefix])
         # One thread, so that the store hears things in the order in which they were said.
         self._thread = ctx.resources.get("thread of the ranks", lambda: Threads(1))
-        timeout = channel.timeout or (LATER_TIMEOUT if channel.met else FIRST_TIMEOUT)
+        timeout = channel.timeout or (LATER_TIMEOUT if channel.meetings else FIRST_TIMEOUT)
         digest, what = _digest(self._card), f"start this loop. {_SAME_DATASET}"
         while not self._arrived:
             await self._call(self._join, digest)
@@ -101,7 +135,9 @@ class StoreMeeting:
         answers = [line.split() for line in await self._ask(ctx, f"{empty:d} {_digest(inputs)}")]
         if len({digest for _, digest in answers}) > 1:
             await self._compare(ctx, inputs)
-        self._channel.met = True
+        if not self._channel.meetings:
+            self._channel.first_meeting = self._number
+        self._channel.meetings += 1
         self._ended = not self._channel.every_pass  # Then nobody will wait for this rank again.
         return [flag == "1" for flag, _ in answers]
 
@@ -188,21 +224,22 @@ class StoreMeeting:
                     name, theirs, value = next(
                         (f"stage {n}", a, b) for n, (a, b) in stages if a != b
                     )
+                fix = next((fix for key, fix in _FIXES.items() if key in name), _SAME_DATASET)
                 raise RankError(
                     f"The ranks differ in {name}: rank {first} has {theirs}, but rank {rank} has "
-                    f"{value}. {_FIXES.get(name, _SAME_DATASET)}"
+                    f"{value}. {fix}"
                 )
 
     def _patience(self, ctx: Context, timeout: float) -> Iterator[float]:
         """Pauses, until the consumer has waited for `timeout`. Its own pauses don't count."""
-        pause, since = _FIRST_POLL, time.monotonic()
+        pause, since = FIRST_POLL, time.monotonic()
         while True:
             if not ctx.starved():
                 since = time.monotonic()
             elif time.monotonic() - since > timeout:
                 return
             yield pause
-            pause = min(1.5 * pause, self._slowest_poll)
+            pause = min(1.5 * pause, self._link.slowest_poll)
 
     def _late(self, who: str, what: str, timeout: float | None = None) -> RankError:
         seconds = timeout or self._channel.timeout or LATER_TIMEOUT
@@ -242,7 +279,7 @@ class StoreMeeting:
     def _report(self) -> None:
         self._reporting = False
         self._raise_longest()
-        time.sleep(self._slowest_poll)  # Or quick steps would keep the thread busy.
+        time.sleep(self._link.slowest_poll)  # Or quick steps would keep the thread busy.
 
     def _raise_longest(self) -> None:
         while (steps := self._steps) > self._longest:

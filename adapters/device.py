@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from asyncpipe import arguments
 from asyncpipe.adapters.containers import map_tensors, tensors_in
 from asyncpipe.adapters.cuda import Gpu
 from asyncpipe.engine.context import Context
@@ -55,7 +56,8 @@ class Transfer:
         if callable(self._pin):
             if self._latest is not None:
                 self._latest.synchronize()  # The function may reuse what is still being copied.
-            batch = self._pin(batch) if self._copies else self._not_reused(batch, self._pin(batch))
+            pinned = arguments.plain_result("pin_memory", self._pin(batch))
+            batch = pinned if self._copies else self._not_reused(batch, pinned)
         elif self._pin:
             # torch's allocator reuses pinned blocks, and only once their copies have finished.
             batch = map_tensors(batch, "pin_memory", _pin)
@@ -88,7 +90,7 @@ class Transfer:
     def _move(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return value.to(self.device, non_blocking=self._copies)
-        moved = value.to(self.device)
+        moved = arguments.plain_result("to()", value.to(self.device))
         return value if moved is None else moved
 
 
@@ -98,7 +100,7 @@ def _pin(value: Any) -> Any:
             return value
         if value.layout is torch.strided and not value.is_nested and 0 in value.stride():
             value = value.contiguous()  # torch can't pin what `expand` gives.
-    pinned = value.pin_memory()
+    pinned = arguments.plain_result("pin_memory()", value.pin_memory())
     return value if pinned is None else pinned
 
 

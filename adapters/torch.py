@@ -4,7 +4,6 @@ import json
 import pickle
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -12,32 +11,29 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from asyncpipe import arguments
-from asyncpipe.adapters.channel import Channel
 from asyncpipe.adapters.device import DEVICE, Transfer
+from asyncpipe.adapters.divided import DividedLoader
+from asyncpipe.adapters.gated import starting_iterator
 from asyncpipe.adapters.ranks import Ranks, distributed
-from asyncpipe.adapters.torch_workers import WorkersLoader, spawning
+from asyncpipe.adapters.torch_workers import spawning
 from asyncpipe.adapters.trainers import (
     accelerate_saves_too_late,
     accelerates_wrapper,
     caller,
     lightnings_fetcher,
+    refuse_lost_epoch,
 )
 from asyncpipe.bridge import worker
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.items import Origin, locate
-from asyncpipe.engine.meeting import Meeting
 from asyncpipe.engine.run import Run
-from asyncpipe.engine.stage import Stage, unique_name
+from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.vision_check import call_watched
 from asyncpipe.errors import Error, RankError, StateError
 from asyncpipe.ops.prefetch import Prefetch
-from asyncpipe.ops.shares import Progress, Shares
-from asyncpipe.ops.uneven import Even, lengths
-from asyncpipe.state import Saved
 
 T_co = TypeVar("T_co", covariant=True)
 
-_DATALOADERS = ("torch.utils.data.", "torchdata.")
 _NO_WORKERS = "Loop over the dataset itself, or pass num_workers=0."
 _READ_AHEAD = (
     "accelerate's DataLoader reads ahead, so a resume from its state would lose batches. Loop over "
@@ -45,7 +41,7 @@ _READ_AHEAD = (
 )
 
 
-class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
+class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
     """Made by `Pipeline.to_torch`. Loop over it directly: it needs no `DataLoader`."""
 
     def __init__(
@@ -77,32 +73,25 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
         target = _checked_device(device)
         pin = _checked_pinning(pin_memory, target)
         if transform is not None:
-            arguments.function("transform", transform)
+            arguments.plain_function("transform", transform)
         self._transfer = Transfer(target, pin) if target is not None or pin else None
         self._prefetch = arguments.integer("prefetch", prefetch, minimum=1)
         self._transform = transform
         arguments.one_of("uneven", uneven, ("pad", "drop", "allow"))
-        self._uneven = uneven
-        self._timeout = (
-            None if rank_timeout is None else arguments.seconds("rank_timeout", rank_timeout)
-        )
-        self._channel: Channel | None = None
-        self._resumed = self._read_ahead = False
+        if rank_timeout is not None:
+            rank_timeout = arguments.seconds("rank_timeout", rank_timeout)
+        self._read_ahead = False
         ranks = Ranks.checked(rank, world_size, group)
         if not shard and (group is not None or rank or (world_size or 1) > 1):
             raise ValueError("With shard=False a rank gets all the data. Leave out the ranks.")
-        super().__init__(stage, ranks if shard else Ranks(0, 1), **loader_options)
+        ranks = ranks if shard else Ranks(0, 1)
+        super().__init__(stage, ranks, uneven=uneven, timeout=rank_timeout, **loader_options)
         if self._transfer is not None:
             self._own_stages = [DEVICE]
 
-    @property
-    def is_padding(self) -> bool:
-        """Whether the latest batch is a repeat, given only to keep this rank in step."""
-        progress = self._received.cursor
-        return isinstance(progress, Progress) and progress.padded > 0
-
     def set_epoch(self, epoch: int) -> None:
         self._refuse_to_lose_data()  # Here too, since only rank 0 may go on to loop.
+        refuse_lost_epoch(arguments.integer("epoch", epoch, minimum=0))
         super().set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -136,57 +125,18 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
         if spawning():
             self._refuse_to_lose_data()
         # A process that is started to train in finds its own rank, and one to load in has ours.
-        loads = spawning() and caller(_DATALOADERS, "_BaseDataLoaderIter") is not None
+        iterator = starting_iterator() if spawning() else None
+        if loads := iterator is not None:
+            self._before_workers_start(iterator)
+            kept["_workers_evaluate"] = self._workers_evaluate
         own = loads or self._ranks.group is not None
         kept["_ranks"] = self._ranks.for_worker(self._name) if own else self._ranks
         data = cloudpickle.dumps((self._stage, self._options, kept, self._memo.expected))
-        return _unpickle, (data, self._board if loads else None)
-
-    @property
-    def _in_step(self) -> bool:
-        return self._uneven != "allow"
-
-    def _resume(self, loaded: Saved | list[Saved], place: Place) -> None:
-        super()._resume(loaded, place)
-        self._resumed = True
-
-    def _length(self, place: Place) -> int | None:
-        own = super()._length(place)
-        if own is None or place == ALONE or not self._in_step:
-            return own
-        everyones = lengths(self._sharded, self._count, place.world_size)
-        return None if everyones is None else (max if self._uneven == "pad" else min)(everyones)
+        return _unpickle, (data, self._board, self._workers_report) if loads else (data,)
 
     def _plan_pass(self, place: Place) -> Prefetch[Any]:
         plan = super()._plan_pass(place)
-        if place != ALONE:
-            assert isinstance(plan.upstream, Shares)
-            name = unique_name("uneven", {stage.name for stage in self._stage.chain()})
-            step, meeting = self._position.delivered, self._meeting(place)
-            even: Even[Any] = Even(plan.upstream, self._uneven, step, meeting, name=name)
-            plan = replace(plan, upstream=even)
-            self._own_stages = [name] * self._in_step + self._own_stages[-1:]
         return plan if self._transfer is None else self._transfer.after(plan, self._prefetch)
-
-    def _meeting(self, place: Place) -> Meeting | None:
-        if self._made_in_worker:  # It has no connection of its own, and is not the rank's only one.
-            return None
-        if self._channel is None and (link := self._ranks.connection()) is not None:
-            self._channel = Channel(link, self._timeout)
-        if self._channel is None:
-            return None
-        position = self._position
-        card = {
-            "seed": position.seed,
-            "plan": self._signatures,
-            "where the data is divided": self._division,
-            "world_size": place.world_size,
-            "uneven": self._uneven,
-        }
-        # Ranks that need not keep in step may have been saved in different epochs.
-        if self._in_step or not self._resumed:
-            card |= {"epoch": position.epoch, "step": position.delivered}
-        return self._channel.meeting(card)
 
     def _begin(self, blocking: bool) -> Run[T_co]:
         self._refuse_to_lose_data()
@@ -235,7 +185,9 @@ class TorchDataset(WorkersLoader[T_co], IterableDataset[T_co]):
         if self._transfer is not None:
             value = self._transfer.receive(value)
         try:
-            return value if self._transform is None else call_watched(self._transform, value)
+            if self._transform is None:
+                return value
+            return arguments.plain_result("transform", call_watched(self._transform, value))
         except Exception as error:
             raise locate(error, "transform", origin, value) from error
 
@@ -274,16 +226,16 @@ def _checked_pinning(pin: Any, device: torch.device | None) -> bool | Callable[[
     if pin is None:
         return device is not None and device.type == "cuda"
     if not isinstance(pin, bool):
-        arguments.function("pin_memory", pin)
+        arguments.plain_function("pin_memory", pin)
     elif pin and not torch.cuda.is_available():
         raise ValueError("pin_memory=True needs a CUDA GPU, and torch finds none. Leave it out.")
     checked: bool | Callable[[Any], Any] = pin
     return checked
 
 
-def _unpickle(data: bytes, board: Any = None) -> TorchDataset[Any]:
+def _unpickle(data: bytes, board: Any = None, report: Any = None) -> TorchDataset[Any]:
     stage, options, kept, expected = pickle.loads(data)
     dataset: TorchDataset[Any] = TorchDataset(stage, **options)
-    vars(dataset).update(kept, _board=board or dataset._board)
+    vars(dataset).update(kept, _board=board or dataset._board, _workers_report=report)
     dataset._memo.expected = expected
     return dataset

@@ -6,6 +6,7 @@ nothing. So the output and the state are those of a loop without workers.
 
 import json
 import os
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import get_worker_info
+from torch.utils.data._utils import worker as torch_worker
 
 from asyncpipe.adapters.trainers import TrainersLoader
 from asyncpipe.engine.run import Run
@@ -63,6 +65,20 @@ class Board:
         return note
 
 
+class _OnlyWorker:
+    """What `get_worker_info` gives in the first worker. The pipeline's threads are told that there
+    is no other, or a source that divides itself among workers would give only a part."""
+
+    def __init__(self, info: Any) -> None:
+        self._info = info
+        self._thread = threading.current_thread()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "num_workers" and threading.current_thread() is not self._thread:
+            return 1
+        return getattr(object.__getattribute__(self, "_info"), name)
+
+
 class WorkersLoader(TrainersLoader[T_co]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -106,10 +122,14 @@ class WorkersLoader(TrainersLoader[T_co]):
             if self._worker_pid != os.getpid():
                 self._worker_pid = os.getpid()
                 self._enter_worker()
+                torch_worker._worker_info = _OnlyWorker(get_worker_info())  # type: ignore[assignment]
             with suppress(StateError):  # Here it would end the worker. The first item raises it.
                 self._catch_up()
             if self._started:  # Now, since StatefulDataLoader takes a state before the first item.
                 self._move_to(Position(self._position.seed, self._next_epoch), "a new loop")
+        return self._new_pass()
+
+    def _new_pass(self) -> Any:
         return super().__iter__()
 
     @property

@@ -1,14 +1,16 @@
-"""What Lightning and accelerate do to a loader, and how it makes up for that.
+"""What Lightning, accelerate and transformers do to a loader, and how it makes up for that.
 
-Neither tells a loader that it reads ahead or divides the data, so the call stack is searched.
+None tells a loader that it reads ahead or divides the data, so the call stack is searched.
 """
 
+import math
 import sys
 import weakref
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from asyncpipe.engine.dealing import Place
+from asyncpipe.errors import StateError
 from asyncpipe.loader import Loader
 from asyncpipe.state import Position
 
@@ -32,6 +34,31 @@ def caller(modules: str | tuple[str, ...], *classes: str) -> Any:
 def lightnings_fetcher() -> Any:
     """It reads a batch ahead, unless it knows the length."""
     return caller(_LIGHTNING, "_PrefetchDataFetcher")
+
+
+def lightnings_evaluation() -> Any:
+    """Its loop of a validation, a test or a prediction, if that is what is fetching."""
+    loop = caller(_LIGHTNING, "_EvaluationLoop", "_PredictionLoop", "_FitLoop")
+    is_fit = loop is None or hasattr(loop, "epoch_loop")
+    return None if is_fit or lightnings_fetcher() is None else loop
+
+
+def refuse_lost_epoch(epoch: int) -> None:
+    """Hugging Face's Trainer works out the epoch of a resume from the length, or else takes 0."""
+    frame: Any = sys._getframe(1)
+    while frame and not frame.f_globals.get("__name__", "").startswith("transformers.trainer"):
+        frame = frame.f_back
+    if not frame or frame.f_code.co_name not in ("_run_epoch", "_inner_training_loop"):
+        return
+    # The fraction counts the steps that were taken, so a whole number is an epoch's end.
+    saved = math.ceil(frame.f_locals["self"].state.epoch or 0) - 1
+    if epoch < saved:
+        raise StateError(
+            f"The checkpoint is from epoch {saved}, but transformers.Trainer would go on in epoch "
+            f"{epoch}, since it does not know how many steps the earlier epochs had. Train with "
+            "asyncpipe.adapters.huggingface.Trainer, whose checkpoints hold the position in the "
+            "data, or start from this checkpoint's weights alone."
+        )
 
 
 def accelerates_wrapper() -> Any:

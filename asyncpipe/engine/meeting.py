@@ -9,6 +9,13 @@ from asyncpipe.engine.items import Items
 class Meeting(Protocol):
     """All ranks' passes over one epoch. Each rank makes the same calls, `report` aside."""
 
+    # Whether the first item is given before the ranks meet. A rank that has just peeked at the
+    # dataset alone would otherwise wait here, while the others wait for it in their first step.
+    deferred: bool
+
+    async def wanted(self) -> None:
+        """Wait, for a short while at most, until the consumer asks for its second item."""
+
     async def arrive(self, ctx: Context) -> None:
         """Wait for the others, and check that they run the same plan from the same place."""
 

@@ -48,6 +48,7 @@ class Even(Operator[T]):
     uneven: str
     step: int  # How many this rank has delivered already.
     meeting: Meeting | None
+    borrows: bool = False  # Whether a rank with no data is padded with another's.
 
     @property
     def signature(self) -> None:
@@ -58,36 +59,61 @@ class Even(Operator[T]):
         return self.uneven == "drop"
 
     async def run(self, ctx: Context, cursor: Progress) -> Items[T]:
-        meeting = self.meeting
+        meeting, fresh = self.meeting, not self.step and not cursor.dealt
+        deferred = meeting is not None and meeting.deferred and fresh
         with nullcontext() if meeting is None else closing(meeting):
-            if meeting is not None:
-                await meeting.arrive(ctx)
-            totals = None if self.uneven == "allow" else await self._totals(ctx, cursor)
+            totals = None if deferred else await self._arrive(ctx, cursor)
             async with ctx.open(self.upstream, cursor) as rest:
-                first = await anext(rest, None)
+                first, given = await anext(rest, None), False
+                if meeting is not None and deferred:
+                    if first is not None:
+                        given = True
+                        yield first
+                        await meeting.wanted()
+                    totals = await self._arrive(ctx, cursor)
                 empty = [not total for total in totals or ()]
                 if meeting is not None:
                     empty = await meeting.set_out(ctx, empty=first is None)
-                fresh = not self.step and not cursor.dealt
-                if self.uneven != "allow" and fresh and any(empty) and not all(empty):
-                    raise _no_data(ctx, [rank for rank, none in enumerate(empty) if none])
+                lender = self._lender(ctx, empty) if fresh else None
                 items = rest if first is None else prepend(first, rest)
                 del first
                 async with (
                     aclosing(items),
-                    aclosing(self._even(ctx, items, cursor, totals)) as even,
+                    aclosing(self._even(ctx, items, cursor, totals, lender)) as even,
                 ):
+                    if given:
+                        await anext(even, None)
                     async for item in even:
                         yield item
 
+    async def _arrive(self, ctx: Context, progress: Progress) -> list[int] | None:
+        if self.meeting is not None:
+            await self.meeting.arrive(ctx)
+        return None if self.uneven == "allow" else await self._totals(ctx, progress)
+
+    def _lender(self, ctx: Context, empty: list[bool]) -> int | None:
+        """The rank whose batches this one is padded with, if it has none of its own."""
+        if self.uneven == "allow" or not any(empty) or all(empty):
+            return None
+        # With `rank=` given by hand, the members of a meeting may not be the ranks.
+        borrows = self.borrows and self.uneven == "pad" and len(empty) == ctx.place.world_size
+        if not borrows or any(map(_reads_once, self.chain())):
+            raise _no_data(ctx, [rank for rank, none in enumerate(empty) if none])
+        return empty.index(False) if empty[ctx.place.rank] else None
+
     def _even(
-        self, ctx: Context, items: Items[T], progress: Progress, totals: list[int] | None
+        self,
+        ctx: Context,
+        items: Items[T],
+        progress: Progress,
+        totals: list[int] | None,
+        lender: int | None,
     ) -> Items[T]:
         if self.uneven == "allow":
             return items
         if self.uneven == "pad":
             steps = None if totals is None else max(totals) - self.step
-            return self._padded(ctx, items, progress, steps)
+            return self._padded(ctx, items, progress, steps, lender)
         if totals is None:
             return self._cut_by_agreement(ctx, items)
         return self._cut(ctx, items, min(totals) - self.step)
@@ -142,7 +168,12 @@ class Even(Operator[T]):
             ctx.stats[self.name].skipped += 1
 
     async def _padded(
-        self, ctx: Context, items: Items[T], progress: Progress, steps: int | None
+        self,
+        ctx: Context,
+        items: Items[T],
+        progress: Progress,
+        steps: int | None,
+        lender: int | None,
     ) -> Items[T]:
         meeting = self.meeting if steps is None else None
         may_run_dry = any(isinstance(s, IterableSource) and s.is_an_object for s in self.chain())
@@ -165,7 +196,7 @@ class Even(Operator[T]):
             else:
                 scope.spawn(news.fill_and_end, meeting.longest(ctx))
             async with (
-                aclosing(self._padding(ctx, progress, spare)) as padding,
+                aclosing(self._padding(ctx, progress, spare, lender)) as padding,
                 aclosing(news.items()) as longest,
             ):
                 async for wanted, _, _ in longest:
@@ -176,12 +207,15 @@ class Even(Operator[T]):
                         ctx.stats[self.name].items += 1
                         yield value, progress, origin
 
-    async def _padding(self, ctx: Context, progress: Progress, spare: Item[T] | None) -> Items[T]:
+    async def _padding(
+        self, ctx: Context, progress: Progress, spare: Item[T] | None, lender: int | None
+    ) -> Items[T]:
         """The rank's epoch again: one batch, given over and over, would bias training."""
         plan, cursor = self.upstream.upstream, progress.padding
         # In a larger world this rank's own share may be empty, and the first world's were not.
-        place = Place(ctx.place.rank % progress.world_size, progress.world_size)
-        if progress.dealt:
+        rank = ctx.place.rank % progress.world_size if lender is None else lender
+        place = Place(rank, progress.world_size)
+        if progress.dealt or lender is not None:
             plan = await ctx.threads.run(as_rank, plan, place)
         once = any(map(_reads_once, plan.chain()))
         dry = once and spare is not None

@@ -1,0 +1,102 @@
+"""Tells an evaluation loop from a training loop, since neither says which it is."""
+
+import dis
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+
+_LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm")
+_GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_DECORATED = torch.no_grad()(lambda: None).__code__  # The same for all of torch's grad modes.
+_CALL_DEPTH = 2
+
+
+class Loop:
+    """The code that takes one pass's batches. Its methods are for while it waits for one."""
+
+    def __init__(self) -> None:
+        self._nodes = _autograd_nodes()
+        self._names: set[str] | None = None
+        self._is_direct = False
+
+    def evaluates(self) -> bool:
+        """Whether its steps run with gradients off."""
+        has_trained = _autograd_nodes() != self._nodes
+        if torch.is_grad_enabled():
+            return not has_trained and not _GRADIENTS_OFF.isdisjoint(self.names())
+        # Training may switch them off only to fetch, in a helper or a generator of its own.
+        return not has_trained or (bool(self.names()) and self._is_direct)
+
+    def forget(self) -> None:
+        self._names = None
+
+    def names(self) -> set[str]:
+        """Those that the loop's body uses, with those of the functions that it calls."""
+        if self._names is None:
+            frames = list(_callers())
+            bodies = [_names_in_loop(frame) for frame in frames]
+            self._is_direct = len(frames) == 1
+            self._names = set()
+            for frame, body in zip(frames, bodies, strict=True):
+                scope = _scope(frame) if body else {}
+                self._names |= _with_callees(body, scope, scope.get("self"), _CALL_DEPTH)
+        return self._names
+
+
+def _autograd_nodes() -> int:
+    """How many this thread has recorded."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def _callers() -> Iterator[FrameType]:
+    """The generators that pass the batches on, and then the function that takes them."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = f"{frame.f_globals.get('__name__')}."
+        if not module.startswith(tuple(f"{name}." for name in _LOADERS)):
+            yield frame
+            if not frame.f_code.co_flags & _GENERATOR:
+                return
+        frame = frame.f_back
+
+
+def _names_in_loop(frame: FrameType) -> set[str]:
+    """Of the innermost loop that the frame is in, which is what its backward jumps enclose."""
+    code = list(dis.get_instructions(frame.f_code))
+    loops = [
+        (jump.argval, jump.offset)
+        for jump in code
+        if "BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname
+        if jump.argval <= frame.f_lasti <= jump.offset
+    ]
+    start, end = max(loops, default=(0, -1))
+    loads = (each for each in code if start <= each.offset <= end and "LOAD_" in each.opname)
+    names = {each.argval for each in loads if isinstance(each.argval, str)}
+    # Otherwise it is a loop over something else, with a call such as list(dataset) in it.
+    running = [each.opname for each in code if each.offset <= frame.f_lasti][-1]
+    return names if running in ("FOR_ITER", "SEND") or "next" in names else set()
+
+
+def _scope(frame: FrameType) -> dict[str, Any]:
+    local = frame.f_locals
+    scope = frame.f_globals | dict(local)
+    # Before Python 3.13 this is a copy, which would keep what the function goes on to delete.
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(local) is dict:
+        local.clear()
+    return scope
+
+
+def _with_callees(names: set[str], scope: dict[str, Any], owner: Any, depth: int) -> set[str]:
+    found = set(names)
+    for name in names if depth else ():
+        for callee in (scope.get(name), inspect.getattr_static(type(owner), name, None)):
+            if type(callee) is FunctionType:
+                code = callee.__code__
+                inner = {"no_grad"} if code is _DECORATED else set(code.co_names)
+                found |= _with_callees(inner, callee.__globals__, owner, depth - 1)
+    return found

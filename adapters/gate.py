@@ -1,0 +1,146 @@
+"""The last check on a divided pass, made where its batches reach the user's code.
+
+The pipeline pads every short rank. Only here is it known whether that code evaluates, looks at
+`is_padding` and makes collectives, which decide whether it may be given the padding.
+"""
+
+import ctypes
+import threading
+from enum import IntEnum
+from typing import Any
+
+from asyncpipe.adapters.evaluation import Loop
+from asyncpipe.adapters.ranks import distributed
+from asyncpipe.adapters.roll_call import RollCall, collectives
+from asyncpipe.errors import RankError
+
+WAYS_OUT = (
+    "Read dataset.is_padding for each batch and leave the flagged ones out of your metrics, or "
+    'pass uneven="allow" to to_torch() and combine the ranks\' results only after the loop, or '
+    "pass shard=False to evaluate all the data on each rank."
+)
+MIXED = (
+    "A batch of this evaluation holds both samples and padding, so some would count twice. Batch "
+    'in the pipeline and loop over the dataset itself, or pass uneven="allow" to to_torch().'
+)
+_UNSEEN = (
+    "A rank has run out of data in a loop that has gradients off, and its padding would be counted "
+    f"as samples. It can't just stop, since the others may wait for it in a collective. {WAYS_OUT}"
+)
+_BATCHES_BEFORE_LOOP = 3  # So many may be taken by next(), before the loop over the rest.
+_STEPS_WATCHED = 256  # For a loop's first collective, which gradient accumulation delays.
+
+
+class Purpose(IntEnum):
+    TRAINING = 0
+    EVALUATION = 1
+    LIGHTNINGS_EVALUATION = 2
+
+
+class Report(ctypes.Structure):
+    """Between a gate and its pass, which may run in a DataLoader's worker."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            "purpose",  # The gate sets this, and the pass the rest.
+            "epoch",
+            "meeting",  # The number of the ranks' first meeting over this dataset, or -1.
+            "meetings",  # How many they had before this pass, if they meet for each.
+            "real",  # How many items come before the padding, or -1 while none has come.
+            "trimmed",  # Whether the batch in which the padding begins was cut down to the rest.
+        )
+    )
+
+
+class Gate:
+    """One pass's. A batch is `batch_size` of the pass's items."""
+
+    def __init__(self, report: Report, batch_size: int, uneven: str, group: Any) -> None:
+        self.report = report
+        self.padding = False  # Of the latest batch that was handed on.
+        self.mixed = False
+        self.looked = False  # At `is_padding`, since the latest step began.
+        self.apart = False  # Whether this rank may not be at the others' step.
+        self._batch_size = batch_size
+        self._uneven = uneven
+        self._group = group
+        self.roll_call: RollCall | None = None
+        self._loop = Loop()
+        self._taken = self._steps = 0
+        self._collectives: int | None = None
+        self._collectives_at_start: int | None = None
+        self._has_checked = False
+
+    def before_batch(self) -> None:
+        """Epochs are compared before the second batch, so that a peek needs no other rank."""
+        if self._uneven == "pad" and self.report.purpose != Purpose.LIGHTNINGS_EVALUATION:
+            if self._taken < _BATCHES_BEFORE_LOOP:
+                self._loop.forget()
+            self.report.purpose = self._loop.evaluates()
+        if self.roll_call is None:
+            return
+        report = self.report
+        if self._collectives_at_start is not None and self._taken < _STEPS_WATCHED:
+            now = self._collectives_of_ranks()
+            if now is not None and now != self._collectives_at_start:
+                self._collectives_at_start = None
+                self.roll_call.check_step(now, report.epoch, report.meetings)
+        if not self._has_checked:
+            self._has_checked = True
+            self.roll_call.check_succession(report.epoch, report.meetings)
+
+    def admit(self) -> bool:
+        """Whether the batch that has just been taken is to be handed on."""
+        report, start = self.report, self._taken * self._batch_size
+        if not self._taken:
+            self._begin()
+        self._taken += 1
+        padding = 0 <= report.real <= start
+        self.mixed = start < report.real < start + self._batch_size and not report.trimmed
+        if report.purpose == Purpose.LIGHTNINGS_EVALUATION:  # Its steps come later than this.
+            self.apart = True
+        elif report.purpose == Purpose.EVALUATION and not self._may_evaluate(padding):
+            return False
+        else:
+            self.begin_step()
+            self.apart = self.apart and report.purpose == Purpose.EVALUATION
+        self.padding = padding
+        return True
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self.looked = False
+        if self._steps <= 2:  # The first step alone may have some, as DDP sends its buffers.
+            self._collectives = collectives(distributed())
+
+    def needs_padding(self) -> bool:
+        """Whether the steps so far leave it open that the other ranks wait for this one's."""
+        return self._collectives is None or self._collectives != collectives(distributed())
+
+    def _begin(self) -> None:
+        # On another thread the count depends on how far ahead that thread is.
+        if self._uneven != "allow" and threading.current_thread() is threading.main_thread():
+            self._collectives_at_start = self._collectives_of_ranks()
+
+    def _collectives_of_ranks(self) -> int | None:
+        dist = distributed()
+        return None if dist is None else collectives(dist, self._group or dist.group.WORLD)
+
+    def _may_evaluate(self, padding: bool) -> bool:
+        if not self._steps:  # Nothing has been seen of the loop yet, as after a resume.
+            resumes_unseen = padding and "is_padding" not in self._loop.names()
+            if resumes_unseen and distributed():
+                raise RankError(_UNSEEN)
+            self.apart = True
+            return not resumes_unseen
+        unseen = padding and not self.looked
+        objection = MIXED if self.mixed else None
+        self.apart = not self.needs_padding()
+        if not self.apart:
+            objection = _UNSEEN if unseen else objection
+            if self.roll_call is not None:
+                self.roll_call.vote(objection)
+        if objection is not None:
+            raise RankError(objection)
+        return not unseen

@@ -1,0 +1,119 @@
+"""Matches batches to Lightning's steps, which lag behind its fetching, and keeps padding out of
+its evaluation."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.adapters.gate import MIXED, Gate, Purpose
+from asyncpipe.adapters.snapshot import Snapshot
+from asyncpipe.adapters.trainers import lightnings_evaluation
+from asyncpipe.errors import RankError
+
+
+@dataclass
+class Fetch:
+    """What one dataset gave for one of Lightning's steps."""
+
+    fetcher: "weakref.ref[Any]"
+    number: int
+    gate: Gate
+    padding: bool
+    mixed: bool
+    previous: bool  # Whether the fetch before was padding.
+
+    @classmethod
+    def note(cls, fetcher: Any, gate: Gate, latest: "Fetch | None") -> "Fetch":
+        if latest is not None and latest.fetcher() is not fetcher:
+            latest = None
+        if latest is not None and (latest.gate, latest.number) == (gate, fetcher.fetched):
+            latest.mixed |= gate.padding != latest.padding  # Other code makes one batch of these.
+            return latest
+        previous = latest is not None and latest.padding
+        fetch = cls(weakref.ref(fetcher), fetcher.fetched, gate, gate.padding, gate.mixed, previous)
+        if gate.report.purpose == Purpose.LIGHTNINGS_EVALUATION:
+            _EvaluationStep.of(lightnings_evaluation()).expect(fetch)
+        return fetch
+
+    @property
+    def step_is_padding(self) -> bool:
+        fetcher = self.fetcher()
+        if fetcher is None or not fetcher.fetched:  # The loop is over.
+            return False
+        is_ahead = fetcher.batches and fetcher.fetched == self.number + 1
+        return self.previous if is_ahead else self.padding
+
+
+class _EvaluationStep:
+    """Stands in for the method that runs one step of a validation, a test or a prediction.
+
+    A step on padding is left out. If the other ranks may wait for it, or the user's code expects
+    it, it is run and what it has recorded is undone.
+    """
+
+    def __init__(self, loop: Any, name: str) -> None:
+        self._loop = loop
+        self._name = name
+        self._fetches: list[Fetch] = []
+
+    @classmethod
+    def of(cls, loop: Any) -> "_EvaluationStep":
+        name = "_predict_step" if hasattr(loop, "_predict_step") else "_evaluation_step"
+        if not isinstance(step := getattr(loop, name), cls):
+            setattr(loop, name, step := cls(loop, name))
+        return step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._loop, self._name)
+
+    def expect(self, fetch: Fetch) -> None:
+        self._fetches = [each for each in self._fetches if each.fetcher() is fetch.fetcher()]
+        self._fetches.append(fetch)
+
+    def __call__(self, batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
+        due = self._due()
+        step = getattr(type(self._loop), self._name)
+        padding = any(fetch.padding for fetch in due)
+        looked = all(fetch.gate.looked for fetch in due if fetch.padding)
+        loaders = self._loop._combined_loader
+        # Such a step may hold one loader's padding and another's samples.
+        side_by_side = loaders._mode != "sequential" and len(loaders.flattened) > 1
+        if any(fetch.mixed for fetch in due) or (side_by_side and not looked):
+            raise RankError(MIXED)
+        if padding and not looked and not any(fetch.gate.needs_padding() for fetch in due):
+            return
+        for fetch in due:
+            fetch.gate.begin_step()
+        if not padding or side_by_side:
+            step(self._loop, batch, batch_idx, dataloader_idx, *rest)
+            return
+        with self._undone(dataloader_idx, only_metrics=looked):
+            step(self._loop, batch, batch_idx, dataloader_idx, *rest)
+
+    def _due(self) -> list[Fetch]:
+        fetcher = self._loop._data_fetcher
+        stepped = fetcher.fetched - len(getattr(fetcher, "batches", ()))
+        current = [fetch for fetch in self._fetches if fetch.fetcher() is fetcher]
+        self._fetches = [fetch for fetch in current if fetch.number >= stepped]
+        return [fetch for fetch in current if fetch.number < stepped]
+
+    @contextmanager
+    def _undone(self, loader: int, only_metrics: bool) -> Iterator[None]:
+        loop, trainer = self._loop, self._loop.trainer
+        callbacks = trainer.callbacks
+        snapshot = Snapshot([trainer.lightning_module, *callbacks], only_metrics)
+        logged = {} if loop._results is None else loop._results
+        snapshot.add_metrics(logged.values())
+        known = set(logged)
+        if hasattr(loop, "_predictions"):
+            snapshot.add_lists(loop._predictions[loader], loop.epoch_batch_indices[loader])
+        trainer.callbacks = [each for each in callbacks if not hasattr(each, "write_on_batch_end")]
+        try:
+            yield
+        finally:
+            trainer.callbacks = callbacks
+        # A rank with no data keeps these, empty, so that it takes part when they are reduced.
+        snapshot.add_metrics((logged[key] for key in logged.keys() - known), empty=True)
+        snapshot.restore()

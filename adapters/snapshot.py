@@ -1,0 +1,138 @@
+"""Takes back what a step has added to metrics, and to the user's own lists and totals."""
+
+import copy
+import inspect
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LARGEST_TOTAL = 1 << 20  # Elements. A larger array is the model's, and costly to copy.
+_HOOKS = ("_step", "_batch_start", "_batch_end")
+_DEPTH = 5
+
+
+class Snapshot:
+    """Of what `roots` hold, and of the globals that their hooks for a step name."""
+
+    def __init__(self, roots: Iterable[Any], only_metrics: bool) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._seen: set[int] = set()
+        self._only_metrics = only_metrics
+        self._metric: Any = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        for root in roots:
+            # Lightning's own callbacks keep books on the steps, and not on their results.
+            if not type(root).__module__.startswith(("lightning.", "pytorch_lightning.")):
+                self._visit_attributes(root, _DEPTH)
+                for value in _named_by_hooks(root):
+                    self._visit(value, _DEPTH)
+
+    def add_metrics(self, metrics: Iterable[Any], empty: bool = False) -> None:
+        for metric in metrics:
+            for name, default in metric._defaults.items():
+                state = getattr(metric, name)
+                if isinstance(state, list):
+                    self._undo.append(partial(_cut_state, metric, name, len(state)))
+                else:
+                    before = default.to(state.device) if empty else state
+                    self._undo.append(partial(setattr, metric, name, before.clone()))
+
+    def add_lists(self, *lists: list[Any]) -> None:
+        self._undo += [partial(_refill, each, list(each)) for each in lists]
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if id(value) in self._seen or not depth or isinstance(value, (str, bytes, int, float)):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, self._metric):
+            self.add_metrics([value])
+        if isinstance(value, (torch.Tensor, np.ndarray)):
+            self._keep_array(value)
+        elif isinstance(value, (list, deque, set, dict, tuple)):
+            if not self._only_metrics and not isinstance(value, tuple):
+                self._undo.append(partial(_refill, value, copy.copy(value)))
+            for member in value.values() if isinstance(value, dict) else value:
+                # What a list has collected is not changed again, and may be all the outputs.
+                if not isinstance(value, (list, deque)) or not hasattr(member, "shape"):
+                    self._visit(member, depth - 1)
+        elif isinstance(value, torch.nn.Module):
+            for child in value.children():
+                self._visit(child, depth)
+        elif _is_users(type(value)) and hasattr(value, "__dict__"):
+            self._visit_attributes(value, depth)
+
+    def _visit_attributes(self, owner: Any, depth: int) -> None:
+        self._seen.add(id(owner))
+        held = getattr(owner, "__dict__", {})
+        own = {name: value for name, value in held.items() if name not in _not_the_users()}
+        for place, values in ((held, own), (held.get("_buffers", {}),) * 2):
+            if not self._only_metrics:
+                self._undo.append(partial(place.update, dict(values)))
+            for value in values.values():
+                self._visit(value, depth - 1)
+        for child in held.get("_modules", {}).values():
+            self._visit(child, depth - 1)
+
+    def _keep_array(self, value: Any) -> None:
+        if self._only_metrics or np.prod(value.shape) > _LARGEST_TOTAL:
+            return
+        if type(value) is torch.Tensor and value.layout is torch.strided:
+            self._undo.append(partial(_refill_tensor, value, value.clone()))
+        elif type(value) is np.ndarray and value.flags.writeable:
+            self._undo.append(partial(np.copyto, value, value.copy()))
+
+
+@cache
+def _not_the_users() -> frozenset[str]:
+    return frozenset(
+        {*vars(torch.nn.Module()), "_trainer", "_current_fx_name", "_metric_attributes"}
+    )
+
+
+def _is_users(kind: type) -> bool:
+    """A library's objects may hold connections and locks, which must not be put back."""
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if kind.__module__ == "__main__":
+        return True
+    return path is not None and not path.startswith(_INSTALLED) and "asyncpipe." not in str(kind)
+
+
+def _named_by_hooks(owner: Any) -> Iterable[Any]:
+    for name in dir(type(owner)):
+        hook = inspect.getattr_static(type(owner), name, None) if name.endswith(_HOOKS) else None
+        if isinstance(hook, FunctionType):
+            hook = inspect.unwrap(hook)
+            yield from map(hook.__globals__.get, hook.__code__.co_names)
+            for cell in hook.__closure__ or ():
+                with suppress(ValueError):  # It is empty.
+                    yield cell.cell_contents
+
+
+def _refill(container: Any, before: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, (list, deque)) else container.update)(before)
+
+
+def _refill_tensor(tensor: torch.Tensor, before: torch.Tensor) -> None:
+    if tensor.shape == before.shape and not torch.equal(tensor, before):
+        tensor.detach().copy_(before)
+
+
+def _cut_state(metric: Any, name: str, length: int) -> None:
+    state = getattr(metric, name)
+    # To be gathered, a rank with no samples still needs a tensor of the others' type and shape.
+    joined = getattr(metric._reductions[name], "__name__", "") == "dim_zero_cat"
+    model = [torch.atleast_1d(each)[:0] for each in state[:1] if joined and not length]
+    setattr(metric, name, state[:length] + model)
