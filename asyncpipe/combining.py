@@ -1,5 +1,6 @@
 """The functions that make one pipeline of several."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
@@ -7,8 +8,10 @@ from typing import Any, Literal, TypeVar, overload
 
 from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.stage import Stage, unique_name
-from asyncpipe.ops.concat import Concat, ConcatIndexed
+from asyncpipe.engine.stage import Names, Stage
+from asyncpipe.ops.combine import Combine
+from asyncpipe.ops.concat import Concat, ConcatIndexed, unnested
+from asyncpipe.ops.lineage import Salts, is_shuffle
 from asyncpipe.ops.mix import Mix
 from asyncpipe.ops.zip import Zip, ZipIndexed
 from asyncpipe.pipeline import Pipeline
@@ -17,12 +20,17 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 
+_MAX_DEPTH = 200  # Stages are planned and run by recursion.
+
 
 def concat(*pipes: Pipeline[A]) -> Pipeline[A]:
     """One after another. It is indexed if they all are."""
-    parts = _parts("concat", pipes)
+    parts, kept = _stages("concat", pipes), 1
+    # Nesting decides seeded orders and states, so it is undone only where it would be too deep.
+    if flat := any(isinstance(p, Concat) and (p.flat or p.number >= _MAX_DEPTH) for p in parts):
+        parts, kept = list(unnested(parts)), len(list(unnested(parts[:1])))
     kind = ConcatIndexed if all(part.indexed for part in parts) else Concat
-    return _combined(kind(parts), "concat")
+    return _combined(kind(tuple(parts), flat), "concat", kept)
 
 
 @overload
@@ -35,7 +43,7 @@ def zip(
 def zip(*pipes: Pipeline[Any], strict: bool = True) -> Pipeline[tuple[Any, ...]]: ...
 def zip(*pipes: Pipeline[Any], strict: bool = True) -> Pipeline[Any]:
     """Tuples of an item from each. It is indexed if they all are."""
-    parts = _parts("zip", pipes)
+    parts = tuple(_stages("zip", pipes))
     kind = ZipIndexed if all(part.indexed for part in parts) else Zip
     return _combined(kind(parts, bool(strict)), "zip")
 
@@ -53,7 +61,7 @@ def mix(
     """
     if isinstance(pipes, Pipeline):
         raise TypeError("mix() takes a list of pipelines: ap.mix([a, b], [0.7, 0.3]).")
-    parts = _parts("mix", tuple(pipes))
+    parts = tuple(_stages("mix", tuple(pipes)))
     shares = (1.0,) * len(parts) if weights is None else arguments.weights("weights", weights)
     if len(shares) != len(parts):
         raise ValueError(f"mix() was given {len(parts)} pipelines, but {len(shares)} weights.")
@@ -62,25 +70,38 @@ def mix(
     return _combined(Mix(parts, shares, stop, measure), "mix")
 
 
-def _parts(call: str, pipes: tuple[Any, ...]) -> tuple[Stage[Any], ...]:
-    """Copies whose names and inputs' numbers differ, even if one pipeline is given twice."""
+def _stages(call: str, pipes: tuple[Any, ...]) -> list[Stage[Any]]:
     if not pipes:
         raise ValueError(f"{call}() needs at least one pipeline.")
     for pipe in pipes:
         if not isinstance(pipe, Pipeline):
             raise TypeError(f"{call}() takes pipelines, not {type(pipe).__name__}.")
-    taken: set[str] = set()
-    numbers = count()
-
-    def copy(stage: Stage[Any]) -> Stage[Any]:
-        inputs = tuple(map(copy, stage.inputs))
-        taken.add(name := unique_name(stage.name, taken))
-        number = inputs[0].input if inputs else next(numbers)
-        return replace(stage.with_inputs(inputs), name=name, input=number)
-
-    return tuple(copy(pipe._stage) for pipe in pipes)
+    return [pipe._stage for pipe in pipes]
 
 
-def _combined(stage: Stage[A], name: str) -> Pipeline[A]:
-    name = unique_name(name, {each.name for each in stage.chain()})
-    return Pipeline(replace(stage, name=name, number=1 + max(part.number for part in stage.inputs)))
+def _combined(stage: Combine[A], call: str, kept: int = 1) -> Pipeline[A]:
+    """With inputs whose names and sources' numbers differ, even if one pipeline is given twice.
+
+    The first `kept` come from one pipeline, and so differ already.
+    """
+    number = 1 + max(part.number for part in stage.parts)
+    if number > _MAX_DEPTH:
+        raise ValueError(
+            f"{call}() would make a pipeline that is more than {_MAX_DEPTH} stages deep. Collect "
+            f"the inputs in a list, and call {call}() once."
+        )
+    flat = isinstance(stage, Concat) and stage.flat
+    above = [each for part in stage.parts[:kept] for each in part.chain()]
+    names, salts = Names(above), Salts(above)
+    sources = count(sum(not each.inputs for each in above))
+
+    def copy(each: Stage[Any]) -> Stage[Any]:
+        inputs = tuple(map(copy, each.inputs))
+        # Otherwise `concat(q, p)` in a loop would lengthen all of p's names each time.
+        name = names.unique(re.sub(r"( #\d+)+$", "", each.name) if flat else each.name)
+        each = each.with_inputs(inputs)
+        each = replace(each, salt=salts.of(each)) if is_shuffle(each) else each
+        return replace(each, name=name, input=inputs[0].input if inputs else next(sources))
+
+    parts = (*stage.parts[:kept], *map(copy, stage.parts[kept:]))
+    return Pipeline(replace(stage, parts=parts, name=names.unique(call), number=number))

@@ -15,7 +15,7 @@ import cloudpickle
 from asyncpipe import arguments, inspection
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.items import locate
-from asyncpipe.engine.stage import Stage, unique_name
+from asyncpipe.engine.stage import Names, Stage
 from asyncpipe.iterator import Pass
 from asyncpipe.loader import Loader
 from asyncpipe.methods.batching import BatchingMethods
@@ -177,7 +177,8 @@ class Pipeline(
         return f"<Pipeline {' -> '.join(stage.name for stage in self._stage.chain())}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (cloudpickle.dumps(self._stage),)  # So plain pickle takes lambdas.
+        # By cloudpickle, so that plain pickle takes lambdas. Sources first, so as not to recurse.
+        return _unpickle, (cloudpickle.dumps([*self._stage.chain()]),)
 
     def _default_pass(self) -> Pass[T_co]:
         if self._iterated and self._shuffled():
@@ -198,10 +199,10 @@ class Pipeline(
 
     def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]:
         arguments.stage_name(name)
-        name = unique_name(name or default_name, {each.name for each in self._stage.chain()})
+        name = Names(self._stage.chain()).unique(name or default_name)
         number = self._stage.number + (stage.signature is not None)
         return Pipeline(replace(stage, name=name, number=number, input=self._stage.input))
 
 
 def _unpickle(data: bytes) -> Pipeline[Any]:
-    return Pipeline(pickle.loads(data))
+    return Pipeline(pickle.loads(data)[-1])

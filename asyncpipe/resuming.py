@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from asyncpipe.engine.context import shared_inputs
+from asyncpipe.engine.context import STATE_FORMAT, shared_inputs
 from asyncpipe.engine.dealing import WHOLE, Place, deal
 from asyncpipe.errors import StateError
 from asyncpipe.ops.shares import Progress, Share
 from asyncpipe.state import Saved
 
-_GATHER = "Load the list of every rank's state, as dataset.gather_state_dicts() gives it."
+_GATHER = "Load the list of every rank's state_dict(), which dataset.gather_state_dicts() collects."
 
 
 def in_order(states: list[Saved]) -> list[Saved]:
@@ -23,6 +23,12 @@ def in_order(states: list[Saved]) -> list[Saved]:
         raise StateError(f"The list must hold one state of each rank, but has {places}. {_GATHER}")
     if len(seeds := {state.position.seed for state in states}) > 1:
         raise StateError(f"The states are of different jobs: they have the seeds {sorted(seeds)}.")
+    # The slowest rank will begin its next epoch in today's order, and so must those ahead of it.
+    first = min(state.position.epoch for state in states)
+    if all(state.position.fresh for state in states if state.position.epoch > first):
+        for state in states:
+            if state.position.epoch > first:
+                state.position.format = STATE_FORMAT
     return states
 
 
@@ -49,9 +55,11 @@ def _moved(state: Saved, place: Place, delivered: int = 0, cursor: Progress | No
 def _from_one(state: Saved, place: Place, timed: str | None) -> Saved:
     if state.place == place:
         return state
-    if state.position.fresh:
+    if state.in_step is False:
+        why = 'the ranks were not kept in step, as a plain loader() or uneven="allow" leaves them'
+    elif state.position.fresh:
         return _moved(state, place)
-    if state.place.world_size != place.world_size:
+    elif state.place.world_size != place.world_size:
         why = "it does not say where the other ranks were"
     elif state.position.cursor.dealt:
         why = "the epoch began on another world size"

@@ -5,7 +5,7 @@ from itertools import count, repeat
 from typing import Any, TypeVar
 
 from asyncpipe.engine.dealing import Place
-from asyncpipe.engine.stage import Stage, unique_name
+from asyncpipe.engine.stage import Names, Stage
 from asyncpipe.errors import PlacementError
 from asyncpipe.ops.concat import Concat
 from asyncpipe.ops.download import Extract
@@ -33,8 +33,7 @@ _PASS_FILES_ON = (Map, Permute, ShuffleBuffer, Repeat, Prefetch, Join, SplitByHa
 
 def with_shards(stage: Stage[T]) -> Stage[T]:
     """With a shard between every source and the end, where the user has not marked one."""
-    taken = {each.name for each in stage.chain()}
-    return _with_readers(_settled(_placed(stage), 0, taken))
+    return _with_readers(_settled(_placed(stage), 0, Names(stage.chain())))
 
 
 def require_divisible(sharded: Stage[Any], place: Place) -> None:
@@ -85,12 +84,12 @@ def _merges(stage: Stage[Any]) -> bool:
     return isinstance(stage, Concat) or (isinstance(stage, Mix) and stage.stop == "all")
 
 
-def _settled(stage: Stage[T], turn: int | None, taken: set[str]) -> Stage[T]:
+def _settled(stage: Stage[T], turn: int | None, names: Names) -> Stage[T]:
     if not isinstance(stage, Shard):
         turn = None if isinstance(stage, Zip) else turn  # Its inputs must be dealt alike.
         turns = repeat(None) if turn is None else count(turn, _merges(stage))
-        return stage.on_inputs(lambda part: _settled(part, next(turns), taken))
-    taken.add(name := stage.name or unique_name("shard", taken))
+        return stage.on_inputs(lambda part: _settled(part, next(turns), names))
+    name = stage.name or names.unique("shard")
     by_origin = not stage.indexed and _unsteady(stage) is not None
     problem = stage.problem or (None if stage.indexed else _problem_above(stage))
     return replace(stage, name=name, turn=turn or 0, by_origin=by_origin, problem=problem)

@@ -1,6 +1,7 @@
 """A loader's position, and its saved form. docs/resume.md describes the format."""
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -99,14 +100,14 @@ def load(state: Any, plan: list[str]) -> Saved:
     text = state.get("shares")
     if state["checksum"] != _checksum(state, _FIELDS if text is None else _OF_ALL_RANKS):
         raise StateError(_DAMAGED)
+    format = max(2, state["version"])
     for number, (saved, now) in enumerate(zip_longest(state["plan"], plan, fillvalue="nothing"), 1):
-        if saved != now:
+        if saved != now and (format > 2 or _without_seed(saved) != _without_seed(now)):
             raise StateError(
                 f"The state is of another pipeline: stage {number} was {saved} and is now {now}. "
                 "Restore the pipeline, or start without the state and call set_epoch()."
             )
     seed, epoch = state["seed"], state["epoch"]
-    format = max(2, state["version"])
     if text is None:
         cursor = cursor_from_json(state["cursor"])
         position = Position(seed, epoch, state["delivered"], cursor, format=format)
@@ -118,6 +119,11 @@ def load(state: Any, plan: list[str]) -> Saved:
     position = Position(seed, epoch, own["delivered"], progress, finished, format)
     place = Place(own["rank"], state["world_size"])
     return Saved(position, place, own["inputs"], own["division"], own.get("in_step"))
+
+
+def _without_seed(signature: str) -> str:
+    """In format 2 a shuffle's seed has no effect, so one may be added as its epoch is finished."""
+    return re.sub(r"^(shuffle\(\d*)(, )?seed=-?\d+", r"\1", signature)
 
 
 def _checksum(state: Mapping[str, Any], names: tuple[str, ...]) -> int:

@@ -118,6 +118,7 @@ class Context:
         self.key: tuple[int, ...] = (settings.seed, settings.epoch)
         self.format = settings.format
         self.laps: tuple[int, ...] = ()  # What sources add to their origins, inside a `repeat`.
+        self.lap_numbers: tuple[int, ...] = ()  # Of each `repeat` below, the last one first.
         self.indexes: dict[str, Any] = {}  # Each indexed stage's, under this key.
         self.drain = settings.drain
         self.debug = settings.debug
@@ -183,6 +184,7 @@ class Context:
     def for_lap(self, stage: int, lap: int) -> Context:
         """With other shuffles and other origins, after the first lap."""
         other = copy.copy(self)
+        other.lap_numbers = (*self.lap_numbers, lap)
         if lap:
             other.key, other.laps = (*self.key, stage, lap), (*self.laps, -stage, -lap)
             other.indexes = {}

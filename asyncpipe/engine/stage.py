@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -19,12 +19,20 @@ T = TypeVar("T")
 OUTPUT = "output"  # The name of the queue that the consumer reads.
 
 
-def unique_name(name: str, taken: set[str]) -> str:
-    unique, copy = name, 1
-    while unique in taken or unique == OUTPUT:
-        copy += 1
-        unique = f"{name} #{copy}"
-    return unique
+class Names:
+    """Gives out names that no stage has yet."""
+
+    def __init__(self, stages: Iterable[Stage[Any]]) -> None:
+        self._taken = {OUTPUT, *(stage.name for stage in stages)}
+        self._copies: dict[str, int] = {}  # So that many stages of one name cost no more each.
+
+    def unique(self, name: str) -> str:
+        unique = name
+        while unique in self._taken:
+            self._copies[name] = self._copies.get(name, 1) + 1
+            unique = f"{name} #{self._copies[name]}"
+        self._taken.add(unique)
+        return unique
 
 
 @dataclass(frozen=True)

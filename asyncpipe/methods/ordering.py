@@ -13,8 +13,10 @@ from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, function_name
+from asyncpipe.ops.bucket import Bucket
 from asyncpipe.ops.cache import Cache
 from asyncpipe.ops.indexed import Permute
+from asyncpipe.ops.join import Join
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.materialize import Materialize
 from asyncpipe.ops.mix import Mix
@@ -35,14 +37,21 @@ _PREFETCH_ITEMS = 16
 
 
 class OrderingMethods(Methods[T_co]):
-    def shuffle(self, buffer: int | None = None) -> Pipeline[T_co]:
-        """A new order each epoch: a full permutation, or a shuffle through `buffer` items."""
+    _cut_by: str | None = None  # Which of `take` and `skip` has been called on this pipeline.
+
+    def shuffle(self, buffer: int | None = None, *, seed: int | None = None) -> Pipeline[T_co]:
+        """A new order each epoch: a full permutation, or a shuffle through `buffer` items.
+
+        Shuffles of different sources are independent. Two with the same `seed` and `buffer` give
+        inputs of one length the same order, which still follows the loader's seed and epoch.
+        """
+        seed = None if seed is None else arguments.integer("seed", seed)
         if buffer is not None:
             size = arguments.integer("buffer", buffer, minimum=1)
-            return self._then(ShuffleBuffer(self._stage, size), "shuffle")
+            return self._then(ShuffleBuffer(self._stage, size, seed=seed), "shuffle")
         way_out = "Shuffle before that stage, or give a buffer size: shuffle(1000)."
         self._require_indexed("shuffle()", way_out)
-        return self._then(Permute(self._stage), "shuffle")
+        return self._then(Permute(self._stage, seed=seed), "shuffle")
 
     def sample(
         self,
@@ -121,13 +130,22 @@ class OrderingMethods(Methods[T_co]):
 
     def take(self, n: int) -> Pipeline[T_co]:
         """The first `n` items."""
+        count = arguments.integer("n", n, minimum=0)
+        self._refuse_moving_cut("take")
         kind = TakeIndexed if self._stage.indexed else Take
-        return self._then(kind(self._stage, arguments.integer("n", n, minimum=0)), "take")
+        return self._then(kind(self._stage, count), "take")
 
-    def skip(self, n: int) -> Pipeline[T_co]:
-        """All but the first `n` items."""
+    def skip(self, n: int, *, after_shuffle: bool = False) -> Pipeline[T_co]:
+        """All but the first `n` items.
+
+        After a shuffle these are other items in each epoch, so `take` and `skip` make no validation
+        and training sets there: use `split`. `after_shuffle=True` says that it is meant.
+        """
+        count = arguments.integer("n", n, minimum=0)
+        if count and not after_shuffle:
+            self._refuse_moving_cut("skip")
         kind = SkipIndexed if self._stage.indexed else Skip
-        return self._then(kind(self._stage, arguments.integer("n", n, minimum=0)), "skip")
+        return self._then(kind(self._stage, count), "skip")
 
     def repeat(self, times: int | None = None) -> Pipeline[T_co]:
         """So many laps, or laps without end. Each is shuffled and augmented anew."""
@@ -167,6 +185,25 @@ class OrderingMethods(Methods[T_co]):
         return self._then(
             Cache(self._stage, arguments.local_folder("path", path), version), "cache"
         )
+
+    def _refuse_moving_cut(self, call: str) -> None:
+        """Further from the shuffle, a `skip` alone is more likely to pass over steps once taken."""
+        stage, culprit = self._stage, None
+        while isinstance(stage, (Map, Join, Prefetch, Shard, Take, Skip)):
+            stage = stage.upstream
+        if call == "skip" and stage.shuffles:
+            culprit = stage
+        elif self._cut_by not in (None, call):
+            moving = (s for s in stage.chain() if s.shuffles or isinstance(s, (Mix, Bucket)))
+            culprit = next(moving, None)
+        if culprit is not None:
+            raise ValueError(
+                f"'{culprit.name}' gives a new order each epoch, so what skip() leaves out in one "
+                "epoch it gives in the next, and a validation set from take() would leak into "
+                'training. For fixed parts use split({"train": 0.9, "val": 0.1}), and shuffle '
+                "after it. If this is meant, pass after_shuffle=True to skip()."
+            )
+        self._cut_by = call
 
     def _require_fixed(self, call: str, read_whole: bool) -> None:
         for stage in self._stage.chain():

@@ -12,8 +12,9 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
-from asyncpipe.engine.randomness import Permutation, Positions, derive
+from asyncpipe.engine.randomness import Permutation, Positions
 from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.ops.seeded import Seeded
 
 T = TypeVar("T")
 
@@ -164,15 +165,15 @@ class View(Indexed[T], Operator[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Permute(View[T]):
+class Permute(View[T], Seeded[T]):
     shuffles = varies = True
 
     @property
     def signature(self) -> str:
-        return "shuffle()"
+        return "shuffle()" if self.seed is None else f"shuffle(seed={self.seed})"
 
     def length(self, count: Count) -> int | None:
         return self.upstream.length(count)
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        return index.through(index.size, Permutation(derive(*ctx.key, self.number), index.size))
+        return index.through(index.size, Permutation(self.order_key(ctx), index.size))

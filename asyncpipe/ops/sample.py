@@ -24,6 +24,7 @@ from asyncpipe.engine.stage import Count
 from asyncpipe.engine.steps import Failure, Job, Step
 from asyncpipe.errors import StateError
 from asyncpipe.ops.indexed import Index, View
+from asyncpipe.ops.seeded import Seeded
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ def cumulative_weights(weights: Any) -> Positions:
 
 
 @dataclass(frozen=True, eq=False)
-class Draws(View[T]):
+class Draws(View[T], Seeded[T]):
     """With replacement. Each draw is a hash of its position, so none has to be kept."""
 
     totals: Positions | None
@@ -56,7 +57,7 @@ class Draws(View[T]):
         return self.upstream.length(count) if self.count is None else self.count
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        key, totals = derive(*ctx.key, self.number), self.totals
+        key, totals = self.order_key(ctx), self.totals
         if (totals is not None and len(totals) != index.size) or (self.count and not index.size):
             what = "draws are asked for" if totals is None else f"there are {len(totals)} weights"
             error = ValueError(f"{what}, but the input has {index.size} items")
@@ -72,7 +73,7 @@ class Draws(View[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Sampled(View[T]):
+class Sampled(View[T], Seeded[T]):
     sampler: Iterable[int]
     count: int | None
     varies = True
@@ -112,7 +113,7 @@ class Sampled(View[T]):
         return min(len(self.sampler), sys.maxsize if self.count is None else self.count)
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        seed = derive(*ctx.key, self.number)
+        seed = self.order_key(ctx)
         epoch = ctx.key[1] if not ctx.laps else seed % 2**31
         step = Step(self.name, self.number, partial(_indices, self.sampler, self.count))
         job, run = Job((step,)), None
@@ -120,7 +121,7 @@ class Sampled(View[T]):
             # It may use the global generators, which are seeded in a worker and never here.
             parcel = parcel_for(ctx, f"{self.name} on {ctx.place}", job)  # See `for_place`.
             run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
-        task = [((seed, epoch), ("", "", 0, 0))]
+        task = [((seed, epoch), ("", "", self.salt * (ctx.format > 2), 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes
         if type(order) is Failure:
             raise locate(order.error, self.name, None, None)

@@ -16,9 +16,10 @@ import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin
-from asyncpipe.engine.randomness import derive, hash64
+from asyncpipe.engine.randomness import hash64
 from asyncpipe.engine.replay import Point, Replay, window
 from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.ops.seeded import Seeded
 
 T = TypeVar("T")
 
@@ -27,14 +28,15 @@ _HASHED_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
-class ShuffleBuffer(Operator[T]):
+class ShuffleBuffer(Operator[T], Seeded[T]):
     size: int
     shuffles = varies = holds_back = True
     keeps_values = True
 
     @property
     def signature(self) -> str:
-        return f"shuffle({self.size})"
+        seed = "" if self.seed is None else f", seed={self.seed}"
+        return f"shuffle({self.size}{seed})"
 
     @property
     def replays(self) -> bool:
@@ -47,7 +49,7 @@ class ShuffleBuffer(Operator[T]):
         stats = ctx.stats[self.name]
         saved, last, drained = cursor or (None, -1, 0)
         replay = Replay(self, ctx, saved)
-        buffer = _Buffer(self.size, derive(*ctx.key, self.number), last)
+        buffer = _Buffer(self.size, self.order_key(ctx), last)
         async with aclosing(replay.items(buffer.still_held)) as items:
             async for item in items:
                 buffer.add(item)
