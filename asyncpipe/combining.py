@@ -13,6 +13,7 @@ from asyncpipe.ops.combine import Combine
 from asyncpipe.ops.concat import Concat, ConcatIndexed, unnested
 from asyncpipe.ops.lineage import Salts, is_shuffle
 from asyncpipe.ops.mix import Mix
+from asyncpipe.ops.pairing import require_pairable
 from asyncpipe.ops.zip import Zip, ZipIndexed
 from asyncpipe.pipeline import Pipeline
 
@@ -34,18 +35,25 @@ def concat(*pipes: Pipeline[A]) -> Pipeline[A]:
 
 
 @overload
-def zip(a: Pipeline[A], b: Pipeline[B], /, *, strict: bool = True) -> Pipeline[tuple[A, B]]: ...
+def zip(a: Pipeline[A], b: Pipeline[B], /, *, strict: bool = True, paired: bool = True) -> Pipeline[tuple[A, B]]: ...
 @overload
 def zip(
-    a: Pipeline[A], b: Pipeline[B], c: Pipeline[C], /, *, strict: bool = True
+    a: Pipeline[A], b: Pipeline[B], c: Pipeline[C], /, *, strict: bool = True, paired: bool = True
 ) -> Pipeline[tuple[A, B, C]]: ...
 @overload
-def zip(*pipes: Pipeline[Any], strict: bool = True) -> Pipeline[tuple[Any, ...]]: ...
-def zip(*pipes: Pipeline[Any], strict: bool = True) -> Pipeline[Any]:
-    """Tuples of an item from each. It is indexed if they all are."""
+def zip(*pipes: Pipeline[Any], strict: bool = True, paired: bool = True) -> Pipeline[tuple[Any, ...]]: ...
+def zip(*pipes: Pipeline[Any], strict: bool = True, paired: bool = True) -> Pipeline[Any]:
+    """Tuples of an item from each. It is indexed if they all are.
+
+    A skip in one input drops the whole tuple, or raises if it can't be traced to one. With
+    `paired=False` the inputs are unrelated, and each goes on past its own skips.
+    """
     parts = tuple(_stages("zip", pipes))
     kind = ZipIndexed if all(part.indexed for part in parts) else Zip
-    return _combined(kind(parts, bool(strict)), "zip")
+    zipped = _combined(kind(parts, bool(strict), bool(paired)), "zip")
+    if paired:
+        require_pairable(zipped._stage.inputs)
+    return zipped
 
 
 def mix(

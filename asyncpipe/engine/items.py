@@ -53,6 +53,26 @@ def marked(origin: Origin, marks: tuple[int, ...]) -> Origin:
     return origin + marks
 
 
+def numbers_within(origin: Origin, first_input: int) -> Origin:
+    """The same for a sample or batch in each copy of a pipeline, given where its inputs begin."""
+    if is_batch(origin):
+        return tuple(numbers_within(sample, first_input) for sample in origin)
+    return (origin[2] - first_input, *origin[3:])
+
+
+def with_input_moved(origin: Origin, shift: int) -> Origin:
+    if is_batch(origin):
+        return tuple(with_input_moved(sample, shift) for sample in origin)
+    return (origin[0], origin[1], origin[2] + shift, *origin[3:])
+
+
+def stamped(origin: Origin, version: str) -> Origin:
+    """With one more version of what it was read from. A batch's goes to its first sample."""
+    if is_batch(origin):
+        return (stamped(origin[0], version), *origin[1:])
+    return (origin[0], origin[1] + version, *origin[2:])
+
+
 async def gather(items: Items[T], into: deque[Item[T]], count: int) -> bool:
     """Enough to be worth a trip to a thread. Returns whether the items have ended."""
     size = 0

@@ -165,3 +165,22 @@ class Operator(Stage[T]):
 
     def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
         return replace(self, upstream=inputs[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Probe(Operator[T]):
+    """A stage that the planner adds. It changes no value and no cursor, and no state names it."""
+
+    keeps_values = True
+
+    @classmethod
+    def below(cls, stage: Stage[Any], *fields: Any) -> Self:
+        return cls(stage, *fields, name=stage.name, number=stage.number, input=stage.input)
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    @property
+    def one_to_one(self) -> bool:
+        return True

@@ -5,11 +5,18 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeGuard
 
 from asyncpipe.engine.stage import Stage
+from asyncpipe.ops.join import Join
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.sample import Sampled
 from asyncpipe.ops.seeded import Seeded
 from asyncpipe.ops.split import Route, SplitByHash, SplitIndexed
 from asyncpipe.ops.take import Skip, Take
+
+
+def may_skip(stage: Stage[Any]) -> bool:
+    if isinstance(stage, Join):
+        return stage.missing == "skip"
+    return bool(getattr(stage, "on_error", "raise") != "raise")
 
 
 def is_shuffle(stage: Stage[Any]) -> TypeGuard[Seeded[Any]]:

@@ -1,0 +1,74 @@
+"""The stages that the planner puts into a `zip`'s inputs. None changes a value or a cursor."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items, Origin, locate, numbers_within, with_input_moved
+from asyncpipe.engine.stage import Probe
+from asyncpipe.errors import UsageError
+
+T = TypeVar("T")
+
+UNRELATED = "If it does not matter which items meet, pass paired=False."
+DIVERGED = (
+    "its inputs read one pipeline twice, and got other samples the second time. A fault has come "
+    "and gone, or a function chooses by something other than its item and ap.rng(). Read it once, "
+    f"as in p.map(lambda x: (x, f(x))). {UNRELATED}"
+)
+_MAX_LEAD = 100_000  # Of one input over another, as far as a `Witness` remembers.
+
+
+def passed(ctx: Context, zip_name: str, number: int) -> deque[Origin]:
+    return ctx.once(("passed", zip_name, number), deque)
+
+
+@dataclass(frozen=True, eq=False)
+class Count(Probe[T]):
+    """Tells the `zip` which samples have entered the last stages of an input."""
+
+    zip_name: str
+    part: int
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        origins = passed(ctx, self.zip_name, self.part)
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                origins.append(item[2])
+                yield item
+
+
+@dataclass(frozen=True, eq=False)
+class Renumber(Probe[T]):
+    """Between two of these a copy of a stage sees the first copy's origins, and draws as it does."""
+
+    shift: int
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        shift = self.shift if ctx.format > 2 else 0
+        async with ctx.open(self.upstream, cursor) as items:
+            async for value, position, origin in items:
+                yield value, position, with_input_moved(origin, shift)
+
+
+@dataclass(frozen=True, eq=False)
+class Witness(Probe[T]):
+    """Raises if two copies of a stage, at any distance, follow one sample with different ones."""
+
+    zip_name: str
+    pair: tuple[bytes, int, int]  # The stage's token and the two inputs.
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        following: dict[Any, Any] = ctx.once(("following", self.zip_name, self.pair), dict)
+        last: Any = ctx.laps if cursor is None else None
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                now = numbers_within(item[2], self.upstream.input)
+                if last in following:
+                    if following.pop(last) != now:
+                        raise locate(UsageError(DIVERGED), self.zip_name, None, None)
+                elif last is not None and len(following) < _MAX_LEAD:
+                    following[last] = now
+                last = now
+                yield item
