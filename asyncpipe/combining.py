@@ -35,13 +35,17 @@ def concat(*pipes: Pipeline[A]) -> Pipeline[A]:
 
 
 @overload
-def zip(a: Pipeline[A], b: Pipeline[B], /, *, strict: bool = True, paired: bool = True) -> Pipeline[tuple[A, B]]: ...
+def zip(
+    a: Pipeline[A], b: Pipeline[B], /, *, strict: bool = True, paired: bool = True
+) -> Pipeline[tuple[A, B]]: ...
 @overload
 def zip(
     a: Pipeline[A], b: Pipeline[B], c: Pipeline[C], /, *, strict: bool = True, paired: bool = True
 ) -> Pipeline[tuple[A, B, C]]: ...
 @overload
-def zip(*pipes: Pipeline[Any], strict: bool = True, paired: bool = True) -> Pipeline[tuple[Any, ...]]: ...
+def zip(
+    *pipes: Pipeline[Any], strict: bool = True, paired: bool = True
+) -> Pipeline[tuple[Any, ...]]: ...
 def zip(*pipes: Pipeline[Any], strict: bool = True, paired: bool = True) -> Pipeline[Any]:
     """Tuples of an item from each. It is indexed if they all are.
 

@@ -9,11 +9,10 @@ from typing import Any
 import cloudpickle
 
 from asyncpipe import planner, sharding
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.bucket import Bucket
 from asyncpipe.ops.cache import Cache
-from asyncpipe.ops.decode_check import DecodeCheck
 from asyncpipe.ops.expand import Expand
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.iterables import IterableSource, has_state
@@ -46,7 +45,7 @@ def graph(stage: Stage[Any], format: str) -> str:
 
 def _without_checks(stage: Stage[Any]) -> Stage[Any]:
     stage = stage.on_inputs(_without_checks)
-    return stage.upstream if isinstance(stage, DecodeCheck) else stage
+    return stage.upstream if isinstance(stage, Probe) else stage
 
 
 def _text(stage: Stage[Any]) -> Iterator[str]:

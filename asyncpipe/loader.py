@@ -241,8 +241,7 @@ class Loader(Generic[T_co]):
         return place
 
     def _resume(self, loaded: Saved | list[Saved], place: Place) -> None:
-        timed = next((stage.name for stage in self._stage.chain() if stage.timed), None)
-        saved = resuming.resume(loaded, place, self._in_step, timed)
+        saved = resuming.resume(loaded, place, self._in_step, self._stage)
         self._move_to(replace(saved.position), "load_state_dict()")
         self._memo.expected = dict(saved.inputs)
 

@@ -13,9 +13,11 @@ from asyncpipe.ops.indexed import Indexed, View
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.mapping import DEBUG, Map
+from asyncpipe.ops.pairing import with_pairing
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.queue_source import QueueSource
 from asyncpipe.ops.read_bytes import ReadBytes
+from asyncpipe.ops.stamp import with_stamps
 from asyncpipe.ops.take import Skip, Take
 from asyncpipe.ops.zip import Zip
 
@@ -28,7 +30,7 @@ _OUTPUT_SAMPLE_BYTES = 64 << 20
 
 def plan(stage: Stage[T], debug: bool = False) -> Prefetch[T]:
     """The stages to run, ending in the queue that the consumer reads."""
-    stage = _check_decoders(_raise_views(stage))
+    stage = _check_decoders(_raise_views(with_stamps(with_pairing(stage))))
     if debug:
         return Prefetch(_in_place(stage), 1, None, name=OUTPUT)
     stage = _fuse(stage)
@@ -91,7 +93,7 @@ def _check_decoders(stage: Stage[T]) -> Stage[T]:
     stage = stage.on_inputs(_check_decoders)
     if not (isinstance(stage, Map) and isinstance(stage.fn, Decode) and stage.fn.wanted):
         return stage
-    check: Stage[Any] = DecodeCheck(stage.upstream, stage.fn, stage.name, name=stage.name)
+    check: Stage[Any] = DecodeCheck.below(stage.upstream, stage.fn, stage.name)
     if isinstance(reader := stage.upstream, ReadBytes) and _reads_nearby(reader):
         # The files have the names that their bytes will have, and the two stages can still fuse.
         check = replace(reader, upstream=check.with_inputs(reader.inputs))

@@ -1,14 +1,22 @@
 """From saved states to this rank's position, on the same world size or another."""
 
+import logging
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
+from asyncpipe.engine.bands import deal_bands
 from asyncpipe.engine.context import STATE_FORMAT, shared_inputs
 from asyncpipe.engine.dealing import WHOLE, Place, deal
+from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
+from asyncpipe.ops.banding import skips_may_differ, why_no_bands
 from asyncpipe.ops.shares import Progress, Share
 from asyncpipe.state import Saved
 
+logger = logging.getLogger("asyncpipe")
+
+_APART = 'a plain loader() or uneven="allow" does not keep the ranks in step'
 _GATHER = "Load the list of every rank's state_dict(), which dataset.gather_state_dicts() collects."
 
 
@@ -32,19 +40,18 @@ def in_order(states: list[Saved]) -> list[Saved]:
     return states
 
 
-def resume(states: Saved | list[Saved], place: Place, in_step: bool, timed: str | None) -> Saved:
-    """`in_step` says that all ranks must go on from one step. `timed` names a stage whose output
-    depends on timing."""
+def resume(states: Saved | list[Saved], place: Place, in_step: bool, last: Stage[Any]) -> Saved:
+    """`in_step` says that all ranks must go on from one step."""
     if isinstance(states, Saved):
         if states.place.world_size > 1:
-            return _from_one(states, place, timed)
+            return _from_one(states, place, last)
         states = [states]
     steps = {(state.position.epoch, state.position.delivered) for state in states}
     if len(states) == place.world_size and (len(steps) == 1 or not in_step):
         return states[place.rank]
     if len(steps) == 1 and all(state.position.fresh for state in states):
         return _moved(states[0], place)
-    return _dealt_again(states, place)
+    return _dealt_again(states, place, last)
 
 
 def _moved(state: Saved, place: Place, delivered: int = 0, cursor: Progress | None = None) -> Saved:
@@ -52,42 +59,69 @@ def _moved(state: Saved, place: Place, delivered: int = 0, cursor: Progress | No
     return Saved(position, place, shared_inputs(state.inputs), state.division)
 
 
-def _from_one(state: Saved, place: Place, timed: str | None) -> Saved:
+def _from_one(state: Saved, place: Place, last: Stage[Any]) -> Saved:
     if state.place == place:
         return state
-    if state.in_step is False:
-        why = 'the ranks were not kept in step, as a plain loader() or uneven="allow" leaves them'
-    elif state.position.fresh:
+    if state.position.fresh and state.in_step is not False:
         return _moved(state, place)
+    if state.position.fresh:
+        epoch = state.position.epoch
+        why = f"{_APART}. If all had finished their epoch, set_epoch({epoch}) does in its place"
     elif state.place.world_size != place.world_size:
         why = "it does not say where the other ranks were"
     elif state.position.cursor.dealt:
         why = "the epoch began on another world size"
-    elif timed is not None:
+    elif timed := next((stage.name for stage in last.chain() if stage.timed), None):
         why = f"the order of '{timed}' depends on timing"
+    elif state.in_step is False:
+        why = _APART
     else:
         step = state.position.delivered
         return _moved(state, place, step, Progress.own(place, since=step))
     raise StateError(f"The state of {state.place} can't be resumed on {place}: {why}. {_GATHER}")
 
 
-def _dealt_again(states: list[Saved], place: Place) -> Saved:
+def _dealt_again(states: list[Saved], place: Place, last: Stage[Any]) -> Saved:
     first = min(states, key=lambda state: state.position.epoch)
     everyone = [_progress_in(first.position.epoch, state) for state in states]
-    if len({(progress.world_size, progress.taken) for progress in everyone}) > 1:
+    if len({(each.world_size, each.taken, each.banded) for each in everyone}) > 1:
         raise StateError(f"The states were not all saved by one run of the job. {_GATHER}")
+    world_size, taken = everyone[0].world_size, everyone[0].taken
+    if everyone[0].banded:
+        left = [share for progress in everyone for share in progress.shares if not share.ended]
+        shares = _dealt_in_bands(left, place, last)
+        return _moved(first, place, 0, Progress(world_size, shares, taken, banded=True))
     parts: defaultdict[int, list[Share]] = defaultdict(list)
     for progress in everyone:
         for share in progress.shares:
             parts[share.rank].append(share)
-    world_size = everyone[0].world_size
     rests = [_rest_of(parts[rank]) for rank in range(world_size)]
     left = [rest for rest in rests if rest is not None]
+    taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
+    banded = skips_may_differ(last)
+    shares = _dealt_in_bands(left, place, last) if banded else _dealt_in_stripes(left, place)
+    return _moved(first, place, 0, Progress(world_size, shares, taken, banded=banded))
+
+
+def _dealt_in_stripes(left: list[Share], place: Place) -> tuple[Share, ...]:
     whole, striped = deal(len(left), place)
     hand = [*striped, *((number, WHOLE) for number in whole)]
-    shares = tuple(left[n]._replace(inputs=dict(left[n].inputs), stripe=part) for n, part in hand)
-    taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
-    return _moved(first, place, 0, Progress(world_size, shares, taken))
+    return tuple(left[n]._replace(inputs=dict(left[n].inputs), stripe=part) for n, part in hand)
+
+
+def _dealt_in_bands(left: list[Share], place: Place, last: Stage[Any]) -> tuple[Share, ...]:
+    """A share that must still leave out batches by their numbers stays whole."""
+    culprit = why_no_bands(last)
+    if culprit is not None and len(left) % place.world_size:
+        logger.warning(
+            "A stage above '%s' may skip, so what is left of each old rank's epoch goes whole to "
+            "one new rank. Their shares are uneven until this epoch ends.",
+            culprit,
+        )
+    left = [_rest_of([share]) or share for share in left]  # Counted from where each is now.
+    may_cut = [not (culprit or share.gone or share.since > share.at) for share in left]
+    hand = deal_bands([share.band for share in left], may_cut, place)
+    return tuple(left[n]._replace(inputs=dict(left[n].inputs), band=band) for n, band in hand)
 
 
 def _progress_in(epoch: int, state: Saved) -> Progress:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby, zip_longest
 from typing import Any
 
+from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.dealing import ALONE, Place, Stripe
 from asyncpipe.engine.items import Cursor
@@ -144,16 +145,19 @@ def _progress_to_json(progress: Progress | None) -> Any:
         [s.rank, dict(s.inputs), cursor_to_json(s.cursor), *s[3:6], f"{s.gone:x}", s.stripe]
         for s in progress.shares
     ]
-    return [progress.world_size, shares, taken, progress.padded, cursor_to_json(progress.padding)]
+    data = [progress.world_size, shares, taken, progress.padded, cursor_to_json(progress.padding)]
+    return [*data, [share.band for share in progress.shares]] if progress.banded else data
 
 
 def _progress_from_json(data: Any) -> Progress | None:
     if data is None:
         return None
-    world_size, rows, runs, padded, padding = data
+    world_size, rows, runs, padded, padding, *bands = data
     shares = tuple(
         Share(rank, inputs, cursor_from_json(cursor), at, ended, since, int(gone, 16), Stripe(*bar))
         for rank, inputs, cursor, at, ended, since, gone, bar in rows
     )
+    if bands:
+        shares = tuple(s._replace(band=Band(*b)) for s, b in zip(shares, bands[0], strict=True))
     taken = runs and tuple(count for count, length in runs for _ in range(length))
-    return Progress(world_size, shares, taken, padded, cursor_from_json(padding))
+    return Progress(world_size, shares, taken, padded, cursor_from_json(padding), bool(bands))

@@ -1,11 +1,13 @@
 """concat, zip, mix, flat_map, pipe, route and join."""
 
+import itertools
 import pickle
 from collections import Counter
+from functools import reduce
 
 import psutil
 import pytest
-from helpers import check_pipeline, record
+from helpers import check_pipeline, record, through_json
 
 import asyncpipe as ap
 
@@ -39,7 +41,11 @@ def test_concat_stays_indexed_and_runs_only_what_is_wanted():
 
     def build(on):
         inner = ap.concat(on.map(ap.source(["a", "b", "c"]), str.upper).shuffle(), ap.source([1]))
-        return ap.concat(inner, on.map(ap.source(range(4)), float)).shuffle().skip(1)
+        return (
+            ap.concat(inner, on.map(ap.source(range(4)), float))
+            .shuffle()
+            .skip(1, after_shuffle=True)
+        )
 
     assert len(check_pipeline(build)) == 7
 
@@ -280,3 +286,35 @@ def test_the_shape_of_a_join_does_not_depend_on_the_tables_order(order):
     table = dict(order([(1, None), (2, {"v": 5})]))
     joined = ap.source([{"k": 1}, {"k": 2}]).join(table, key="k")
     assert list(joined) == [{"k": 1, "v": None}, {"k": 2, "v": 5}]
+
+
+def folded(count, make, join=ap.concat):
+    return reduce(join, (make(range(2 * n, 2 * n + 2)) for n in range(count)))
+
+
+@pytest.mark.parametrize("count", [150, 201, 1000])
+@pytest.mark.parametrize("make", [ap.source, lambda items: ap.source(items).filter(lambda n: 1)])
+def test_concat_can_be_folded(count, make):
+    pipe, expected = folded(count, make), list(range(2 * count))
+    with pickle.loads(pickle.dumps(pipe)).loader() as loader:
+        first = list(itertools.islice(loader, count))
+        loader.load_state_dict(through_json(loader.state_dict()))
+        assert first + list(loader) == expected
+    assert sorted(n for r in (0, 1) for n in pipe.loader(rank=r, world_size=2)) == expected
+
+
+def test_a_folded_concat_stays_indexed_from_either_side():
+    pipe = folded(300, ap.source, lambda p, q: ap.concat(q, p))
+    assert (pipe[0], len(pipe.loader()), sorted(pipe.shuffle())) == (598, 600, [*range(600)])
+
+
+def test_a_shuffled_concat_deals_to_inputs_that_look_ahead_and_to_zips():
+    plain, ahead = ap.source(range(1500)), ap.source(range(1500, 3000)).map(abs, executor="thread")
+    pairs = ap.zip(*[ap.source(range(3000, 4500))] * 2).map(lambda pair: sum(pair) // 2)
+    joined = ap.concat(plain, ahead, pairs).shuffle(seed=1)
+    assert list(joined) == list(ap.source(range(4500)).shuffle(seed=1))
+
+
+def test_nesting_that_cannot_be_undone_has_a_limit():
+    with pytest.raises(ValueError, match=r"200 stages deep.*call concat\(\) once"):
+        folded(300, ap.source, lambda p, q: ap.concat(p, q).map(abs))

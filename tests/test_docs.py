@@ -115,6 +115,16 @@ SETTINGS = {
     ),
     "resume_from_checkpoint": (HUGGINGFACE, "os.listdir('out') == ['checkpoint-2']"),
     "RayPool": None,  # As written it needs a GPU. test_pools.py runs it on a loopback cluster.
+    "collate(pad=1)": ("", "batch['labels'].tolist() == [[5, -100], [5, 5]]"),
+    "documents.pack(4": ("", "row['labels'].tolist() == [-100, 6, 7, -100]"),
+    "def mixup": (
+        "import numpy; pipe = ap.source([numpy.ones(3)] * 2)",
+        "numpy.allclose(next(iter(_)), 1)",
+    ),
+    "v2.RandomResizedCrop": (
+        'pipe = ap.files("bucket/train-0000.tar").read_tar()',
+        "next(iter(_))['jpg'].shape == (3, 224, 224)",
+    ),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 from collections import Counter
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -265,15 +266,14 @@ def test_a_late_resume_opens_no_finished_shard_and_decodes_little(server):
         assert max(len(json.dumps(state)) for state in states) < 2000
 
 
-def test_one_ranks_state_takes_another_to_the_same_step(tmp_path):
+def test_one_ranks_state_takes_another_to_the_same_step():
     decoded = []
-    write_shards(tmp_path, [20] * 4)
-    pipe = ap.files(tmp_path).shuffle().read_tar().shuffle(8)
+    pipe = ap.source([{"__key__": n} for n in range(80)]).shuffle().shuffle(8)
     pipe = pipe.map(lambda s: decoded.append(s) or s["__key__"]).batch(2)
-    whole = run(pipe.loader, 2, None)[0]
-    state = run(pipe.loader, 2, None, 7)[1][0]
+    whole = run(pipe.to_torch, 2, None)[0]
+    state = run(pipe.to_torch, 2, None, 7)[1][0]
     decoded.clear()
-    with pipe.loader(rank=1, world_size=2) as loader:
+    with pipe.to_torch(rank=1, world_size=2) as loader:
         loader.load_state_dict(state)
         _, items, states = record(loader)
         assert items == whole[1][7:]
@@ -284,7 +284,7 @@ def test_one_ranks_state_takes_another_to_the_same_step(tmp_path):
 
 def test_one_state_from_between_epochs_fits_any_rank():
     pipe = ap.source(range(12)).shuffle()
-    with pipe.loader(seed=5, rank=1, world_size=2) as old:
+    with pipe.to_torch(seed=5, rank=1, world_size=2) as old:
         list(old)
     with (
         pipe.loader(rank=2, world_size=3) as new,
@@ -296,6 +296,21 @@ def test_one_state_from_between_epochs_fits_any_rank():
 
 
 PIPE = ap.source(range(40)).shuffle().batch(2)
+
+
+@pytest.mark.parametrize("make", [PIPE.loader, partial(PIPE.to_torch, uneven="allow")])
+@pytest.mark.parametrize(("steps", "way_out"), [(6, "list"), (None, r"set_epoch\(1\)")])
+def test_the_state_of_a_rank_that_was_not_in_step_fits_no_other(make, steps, way_out):
+    states = run(make, 2, None, [steps, 2])[1]
+    with pytest.raises(ap.StateError, match=f"in step.*{way_out}"):
+        PIPE.to_torch(rank=1, world_size=2).load_state_dict(states[0])
+    assert len(run(make, 2, states)[0][1]) == 8
+
+
+def test_one_ranks_state_of_format_2_is_accepted_as_it_was(tmp_path):
+    stored = json.loads((ROOT / "tests/fixtures/state-2-ranks.json").read_text())
+    rest = run(stored_job(tmp_path).loader, 3, stored["states on 3"][0])[0]
+    assert rest == [share[2:] for share in stored["on 3"]]
 
 
 def test_states_that_cannot_be_resumed_exactly_say_why():

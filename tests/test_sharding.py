@@ -62,7 +62,9 @@ PIPELINES = {
     "concat": lambda: ap.concat(stream(20), ap.source(range(20, 31))),
     "indexed concat": lambda: ap.concat(ap.source(range(20)), ap.source(range(20, 31))).shuffle(),
     "mix": lambda: ap.mix([stream(20), ap.source(range(20, 31))], [3, 1]),
-    "indexed take": lambda: ap.source(range(50)).shuffle().map(abs).skip(4).take(31),
+    "indexed take": lambda: (
+        ap.source(range(50)).shuffle().map(abs).skip(4, after_shuffle=True).take(31)
+    ),
     "indexed zip": lambda: ap.zip(ap.source(range(20)), ap.source(range(20)).shuffle()),
     "draws": lambda: ap.source(range(9)).sample(count=40),
     "materialize": lambda: stream(30).materialize().shuffle(),

@@ -175,7 +175,8 @@ class Probe(Operator[T]):
 
     @classmethod
     def below(cls, stage: Stage[Any], *fields: Any) -> Self:
-        return cls(stage, *fields, name=stage.name, number=stage.number, input=stage.input)
+        name = f"{cls.__name__} below {stage.name}"
+        return cls(stage, *fields, name=name, number=stage.number, input=stage.input)
 
     @property
     def signature(self) -> None:

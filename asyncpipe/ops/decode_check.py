@@ -10,7 +10,7 @@ from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import Probe
 from asyncpipe.errors import UsageError
 from asyncpipe.formats.kinds import KINDS
 from asyncpipe.ops.indexed import Picks
@@ -29,7 +29,7 @@ logger = logging.getLogger("asyncpipe")
 
 
 @dataclass(frozen=True, eq=False)
-class DecodeCheck(Operator[T]):
+class DecodeCheck(Probe[T]):
     """The planner puts it above a `decode`, whose workers each see too few samples to tell.
 
     A field may be one that only some samples have, so only all of the data proves a key wrong. A
@@ -38,15 +38,6 @@ class DecodeCheck(Operator[T]):
 
     decode: Decode
     stage: str
-    keeps_values = True
-
-    @property
-    def signature(self) -> None:
-        return None
-
-    @property
-    def one_to_one(self) -> bool:
-        return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         unused = set(self.decode.wanted)

@@ -8,7 +8,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.signal import Signal
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Operator, Probe, Stage
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.pack import Pack
 from asyncpipe.ops.prefetch import Prefetch
@@ -42,18 +42,7 @@ class Headway:
 
 
 @dataclass(frozen=True, eq=False)
-class _Unseen(Operator[T]):
-    @property
-    def signature(self) -> None:
-        return None
-
-    @property
-    def one_to_one(self) -> bool:
-        return True
-
-
-@dataclass(frozen=True, eq=False)
-class Relay(_Unseen[T]):
+class Relay(Probe[T]):
     """Lets items by once all of the epoch before have gone by, so as not to hold those up."""
 
     headway: Headway
@@ -68,7 +57,7 @@ class Relay(_Unseen[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Begun(_Unseen[T]):
+class Begun(Probe[T]):
     """Its upstream is running already, into a queue. Opened again, for padding, it runs anew."""
 
     unread: list[Queue[T]]
@@ -99,4 +88,4 @@ def _can_be_shared(stage: Operator[Any]) -> bool:
     if isinstance(stage, Map):
         on_loop = stage.executor == "inline" and bool(stage.looks_ahead or stage.concurrency)
         return stage.simply_called and not on_loop
-    return isinstance(stage, (Prefetch, ShuffleBuffer, Pack)) or stage.batches
+    return isinstance(stage, (Prefetch, ShuffleBuffer, Pack, Probe)) or stage.batches

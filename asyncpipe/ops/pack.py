@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.bridge.padding import Fill, checked_fill, fill_for, usual_pad
+from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
@@ -33,6 +34,7 @@ class Pack(Operator[dict[str, Any]]):
     fields: tuple[str, ...] | None
     overflow: str
     pad: Any
+    band: Band = field(default=EVERY_SAMPLE, compare=False)  # Set on another world size.
     batches = regroups = True
 
     @property
@@ -62,6 +64,9 @@ class Pack(Operator[dict[str, Any]]):
 
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, (before, after), origin in items:
+                if not self.band.takes(origin):
+                    taken = 0
+                    continue
                 arrays, length = self._arrays(value, origin, found)
                 if length > self.row_length and self.overflow != "split":
                     stats.skipped += self.overflow == "skip"
@@ -112,8 +117,8 @@ class Pack(Operator[dict[str, Any]]):
                     parent = parent.setdefault(key, {})
                 padded = column if self.pad is None else self._padded(path, column, room, pads)
                 parent[path[-1]] = padded
-            for field in self.pad if isinstance(self.pad, Mapping) else ():
-                get_field(row, field)
+            for name in self.pad if isinstance(self.pad, Mapping) else ():
+                get_field(row, name)
         except (TypeError, ValueError, KeyError) as error:
             raise locate(error, self.name, origin, None) from error
         return row

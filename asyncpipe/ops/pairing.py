@@ -191,7 +191,9 @@ def _renumbered(stage: Stage[Any], shift: int) -> Stage[Any]:
 def _tail(stage: Stage[Any]) -> Iterator[Stage[Any]]:
     """The last stages, as far as each gives one item for one, skips aside."""
     while isinstance(stage, Operator) and (
-        stage.one_to_one or isinstance(stage, Join) or (isinstance(stage, Map) and not stage.filters)
+        stage.one_to_one
+        or isinstance(stage, Join)
+        or (isinstance(stage, Map) and not stage.filters)
     ):
         yield stage
         stage = stage.upstream

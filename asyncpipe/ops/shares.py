@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any, NamedTuple, TypeVar
 
+from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import WHOLE, Place, Stripe
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.ops.banding import banded
 from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.rerun import as_rank, sifted
 
@@ -33,6 +35,7 @@ class Share(NamedTuple):
     since: int = 0
     gone: int = 0
     stripe: Stripe = WHOLE  # Of the batches that were left then.
+    band: Band = EVERY_SAMPLE  # In place of a stripe, where a stage may skip.
 
     def turn_of(self, batch: int) -> int | None:
         """Its number among the batches that were left, if it is one of them."""
@@ -59,6 +62,7 @@ class Progress(NamedTuple):
     taken: tuple[int | None, ...] | None = None
     padded: int = 0
     padding: Cursor = None
+    banded: bool = False  # Then each share stands alone, and no rank's length is known.
 
     @classmethod
     def own(cls, place: Place, since: int = 0) -> "Progress":
@@ -121,6 +125,8 @@ class Shares(Operator[T]):
             place = Place(share.rank, progress.world_size)
             ctx = ctx.as_rank(place, share.inputs, among)
             stage = await ctx.threads.run(as_rank, stage, place, among)
+        if share.band != EVERY_SAMPLE:
+            stage = banded(stage, share.band)
         if share.stripe != WHOLE or share.gone or share.since > share.at:
             stage = sifted(stage, share.at, share.batches)
         return ctx, stage

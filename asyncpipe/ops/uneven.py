@@ -121,7 +121,8 @@ class Even(Operator[T]):
     async def _totals(self, ctx: Context, progress: Progress) -> list[int] | None:
         """Each rank's steps in this epoch, or since it was dealt again. None if they must talk."""
         plan, found = self.upstream.upstream, None
-        if self.meeting is None or not any(map(_may_misjudge_length, plan.chain())):
+        trusted = self.meeting is None or not any(map(_may_misjudge_length, plan.chain()))
+        if trusted and not progress.banded:
             if progress.dealt and any(isinstance(stage, Sampled) for stage in plan.chain()):
                 plan = await ctx.threads.run(as_rank, plan, Place(0, progress.world_size))
             found = await _lengths(ctx, plan, progress.world_size)

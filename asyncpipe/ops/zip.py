@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, locate, numbers_within, stamped
+from asyncpipe.engine.items import (
+    Cursor,
+    Item,
+    Items,
+    Origin,
+    identity,
+    locate,
+    numbers_within,
+    stamped,
+)
 from asyncpipe.engine.stage import Count
 from asyncpipe.errors import PlacementError, UsageError
 from asyncpipe.ops.combine import Combine
@@ -136,7 +145,7 @@ async def _with_gaps(items: Items[Any], entered: deque[Origin]) -> Items[Any]:
     """With a placeholder for each sample that entered the input's last stages and did not leave."""
     entered.clear()
     async for item in items:
-        while entered.popleft() != item[2]:
+        while entered.popleft() != identity(item[2]):
             yield _SKIPPED
         yield item
     for _ in range(len(entered)):

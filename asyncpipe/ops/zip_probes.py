@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, Origin, locate, numbers_within, with_input_moved
+from asyncpipe.engine.items import (
+    Cursor,
+    Items,
+    Origin,
+    identity,
+    locate,
+    numbers_within,
+    with_input_moved,
+)
 from asyncpipe.engine.stage import Probe
 from asyncpipe.errors import UsageError
 
@@ -35,13 +43,13 @@ class Count(Probe[T]):
         origins = passed(ctx, self.zip_name, self.part)
         async with ctx.open(self.upstream, cursor) as items:
             async for item in items:
-                origins.append(item[2])
+                origins.append(identity(item[2]))
                 yield item
 
 
 @dataclass(frozen=True, eq=False)
 class Renumber(Probe[T]):
-    """Between two of these a copy of a stage sees the first copy's origins, and draws as it does."""
+    """Between two of these, a stage's copy sees the first copy's origins and draws as it does."""
 
     shift: int
 

@@ -1,0 +1,47 @@
+"""A resume notices that a file which it rereads through `read_bytes` has changed."""
+
+import itertools
+import os
+
+import pytest
+from helpers import check_pipeline, record
+
+import asyncpipe as ap
+
+REREADS = {
+    "buffer": lambda p: p.read_bytes().shuffle(4),
+    "decoded": lambda p: p.read_bytes().map(bytes.upper, executor="process").shuffle(4),
+    "bucket": lambda p: p.read_bytes().bucket(len, size=2, buffer=8),
+    "flat_map": lambda p: p.read_bytes().flat_map(bytes.split),
+    "field": lambda p: p.map(lambda f: {"a": f}).read_bytes(field="a").shuffle(4),
+}
+
+
+@pytest.mark.parametrize("name", REREADS)
+@pytest.mark.parametrize("remote", [False, True])
+def test_other_bytes_are_refused_and_a_copy_is_not(name, remote, tmp_path, server):
+    clock = itertools.count()
+
+    def write(text):
+        for n in range(8):
+            (tmp_path / str(n)).write_text(f"{text} {n}")
+            os.utime(tmp_path / str(n), (next(clock),) * 2)
+        urls = [server.put(str(n), f"{text} {n}".encode()) for n in range(8)]
+        return REREADS[name](ap.files(urls if remote else tmp_path))
+
+    with write("old").loader() as loader:
+        items, _, states = record(loader)
+        write("old")
+        loader.load_state_dict(states[1])
+        assert list(loader) == items[1:]
+        write("new")
+        loader.load_state_dict(states[1])
+        with pytest.raises(ap.StateError, match="has changed"):
+            list(loader)
+
+
+def test_states_are_the_same_on_every_executor(tmp_path):
+    for n in range(5):
+        (tmp_path / str(n)).write_text(str(n))
+    got = check_pipeline(lambda on: on.map(ap.files(tmp_path).read_bytes(), int).shuffle(3))
+    assert sorted(got) == list(range(5))
