@@ -18,7 +18,7 @@ from asyncpipe.adapters.torch_workers import WorkersLoader
 from asyncpipe.adapters.trainers import lightnings_evaluation, lightnings_fetcher
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.meeting import Meeting
-from asyncpipe.engine.stage import unique_name
+from asyncpipe.engine.stage import Names
 from asyncpipe.errors import RankError
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.shares import Progress, Shares
@@ -95,7 +95,7 @@ class DividedLoader(WorkersLoader[T_co]):
         if place == ALONE:
             return plan
         assert isinstance(plan.upstream, Shares)
-        name = unique_name("uneven", {stage.name for stage in self._stage.chain()})
+        name = Names(self._stage.chain()).unique("uneven")
         step, meeting = self._position.delivered, self._meeting(place)
         # Only there is a step on another rank's batch sure to be undone.
         borrows = self._report.purpose == Purpose.LIGHTNINGS_EVALUATION

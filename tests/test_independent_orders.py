@@ -61,7 +61,7 @@ def test_seeded_and_independent_shuffles_resume():
 
     assert sorted(check_pipeline(build, executors=["inline"])) == sorted([*range(6)] * 3)
     state = numbers().shuffle(seed=1).loader().state_dict()
-    with pytest.raises(ap.StateError, match="seed=1.*seed=2"):
+    with pytest.raises(ap.StateError, match=r"seed=1.*seed=2"):
         numbers().shuffle(seed=2).loader().load_state_dict(state)
 
 
