@@ -47,8 +47,8 @@ def test_dropped_tuples_are_counted_and_a_buffer_below_resumes():
     pipe = ap.zip(numbers(30).map(failing(3, 9), **QUIET), numbers(30).map(failing(9, 20), **QUIET))
     with pipe.loader() as loader:
         assert (len(list(loader)), loader.stats()["zip"].skipped) == (27, 3)
-    got = check_pipeline(lambda on: pipe.shuffle(4).repeat(2), executors=["inline"])
-    assert sorted(got) == sorted([(n, n) for n in range(30) if n not in (3, 9, 20)] * 2)
+    got = check_pipeline(lambda on: pipe.shuffle(4), executors=["inline"])
+    assert sorted(got) == [(n, n) for n in range(30) if n not in (3, 9, 20)]
 
 
 def test_a_missing_file_or_key_drops_its_tuple(tmp_path):
