@@ -79,6 +79,7 @@ def test_closures_attributes_and_arrays(workers):
 
 WORK = """
     import functools, random, threading
+    import json as backend
     import {config} as config
     from {config} import OPTIONS
 
@@ -94,11 +95,14 @@ WORK = """
         with LOCK:
             return SCALE, default is UNSET
 
-    def helper():
-        return "old"
+    def helper(*, options=OPTIONS):
+        return dict(options), backend.__name__
 
     class Base:
         margin = 0
+
+        def name(self):
+            return 'old'
 
     class Jitter:
         def __init__(self):
@@ -123,7 +127,7 @@ WORK = """
         def __call__(self, _):
             by_name = [getattr(config, name, None) for name in config.NAMES]
             parts = JITTER.amount, STORE.split, config.MIXED["rate"], by_name, self.late
-            return scale(), config.SIZE, dict(OPTIONS), self.margin, helper(), parts
+            return scale(), config.SIZE, self.margin, self.name(), helper(), parts
 """
 
 
@@ -145,6 +149,10 @@ def test_the_users_own_modules_and_classes(module, pool):
         partial(work.Crop.set_margin, 5),
         partial(delattr, work.Crop, "margin"),
         partial(setattr, work, "helper", lambda: "new"),
+        partial(setattr, work, "helper", work.helper),
+        partial(setattr, work.Base, "name", lambda _: "new"),
+        partial(setattr, work.Base, "name", work.Base.name),
+        partial(setattr, work, "backend", os),
         partial(setattr, work.JITTER, "amount", 6),
         partial(setattr, work.STORE, "split", "test"),
         partial(config.MIXED.update, rate=7),

@@ -34,6 +34,7 @@ DRAWS = [
     ("random", lambda n: noise(0, 1)),
     ("random", random.randrange),
     ("random", imports_late),
+    ("random", lambda n: random.random() if n == 39 else n),
     ("numpy.random", lambda n: [np.random.rand() for _ in range(2)]),
     ("numpy.random", np.random.permutation),
     ("numpy.random", Jitter(np.random)),
@@ -62,6 +63,14 @@ def test_one_warning_and_the_draws_are_left_alone(generator, fn):
         got = list(NUMBERS.map(fn))
     seed_all()
     assert str(got) == str([fn(n) for n in range(1, 41)])
+
+
+def test_a_generator_function():
+    def views(n):
+        yield n + random.random()
+
+    with pytest.warns(UserWarning, match=r"flat_map\(views\).* of random,"):
+        list(NUMBERS.flat_map(views))
 
 
 def test_a_torchvision_transform():

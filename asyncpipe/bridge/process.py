@@ -13,11 +13,12 @@ from typing import Any
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.parcel import Packed
+from asyncpipe.bridge.paths import Path
 from asyncpipe.bridge.serialization import load_reply
 from asyncpipe.bridge.shared_memory import Leases
 from asyncpipe.bridge.template import StartError, Template, connect, describe_exit
 from asyncpipe.bridge.update import NotLoaded, Update
-from asyncpipe.bridge.variables import Mark, Path
+from asyncpipe.bridge.variables import Mark
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError

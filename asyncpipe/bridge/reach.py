@@ -16,9 +16,10 @@ from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from asyncpipe.bridge.variables import Path, members
+from asyncpipe.bridge.paths import Captured, Path, captured, look_up, members
 
 _LOOKS_UP_ANY_NAME = {"getattr", "vars", "__dict__", "globals"}
+_CONSTANTS = (type(None), int, float, str, bytes, type, FunctionType)
 _SPECIAL_METHODS = {"__call__", "__getitem__", "__getitems__", "__iter__"}
 
 
@@ -38,6 +39,7 @@ class Reach:
     def __init__(self) -> None:
         self.mentioned: set[str] = set()
         self.uses: list[Names] = []  # Of each function but constructors.
+        self.definitions: set[Path] = set()  # Of functions and classes, which any import makes.
         self._seen: dict[tuple[int, bool], Any] = {}
         self._modules: dict[str, ModuleType] = {}  # Those that are used as objects.
         self._found: dict[Path, Any] = {}
@@ -65,7 +67,8 @@ class Reach:
             every = not _LOOKS_UP_ANY_NAME.isdisjoint(self.mentioned)
             for home, module in list(self._modules.items()):
                 for name, value in members(module).items():
-                    if name in self.mentioned or (every and not callable(value)):
+                    is_data = not (callable(value) or issubclass(type(value), ModuleType))
+                    if name in self.mentioned or (every and is_data):
                         self._add_variable((home, name), value)
             if not (found := self._found):
                 return
@@ -89,9 +92,12 @@ class Reach:
             self.add(sys.modules[home])
         for name in sorted(names.globals & fn.__globals__.keys()):
             self._add_variable((home, name), fn.__globals__[name])
-        if path := _path_of(fn):
+        if (path := _path_of(fn)) and look_up(path, sys.modules.get) is fn:
             for name, value in members(fn).items():
                 self._add_variable((*path, name), value)
+            for name, value in captured(fn).items():
+                if not isinstance(value, _CONSTANTS):
+                    self._add_variable((*path, Captured(name)), value)
 
     def _add_class(self, cls: type) -> None:
         if not is_users(getattr(cls, "__module__", None)):
@@ -103,6 +109,8 @@ class Reach:
                 is_patch = all(_is_a_stranger(each, cls) for each in inner)
                 if path and is_patch and isinstance(value, (FunctionType, staticmethod)):
                     self._add_variable((*path, name), value)
+                elif path:
+                    self.definitions.add((*path, name))
             elif path and not hasattr(type(value), "__get__") and name != "_abc_impl":
                 self._add_variable((*path, name), value)
 
@@ -111,8 +119,8 @@ class Reach:
         if path in self._given or (name.startswith("__") and name not in _SPECIAL_METHODS):
             return
         self._given.add(path)
-        is_module = issubclass(type(value), ModuleType)
-        if is_module or _path_of(value) == path:  # The worker's import makes the same.
+        if _path_of(value) == path or _is_a_fixed_module(path, value):
+            self.definitions.add(path)
             self.add(value)
         else:
             self._found[path] = value
@@ -171,13 +179,16 @@ def _functions_in(value: Any) -> list[Any]:
         inner = [value.func]
     elif callable(value) and not issubclass(type(value), type):
         inner = [members(value).get("__wrapped__")]
-        if type(value) is FunctionType:
-            held = list(value.__defaults__ or ())
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):  # It is empty.
-                    held.append(cell.cell_contents)
-            inner += (each for each in held if type(each) is FunctionType)
+        inner += (each for each in captured(value).values() if type(each) is FunctionType)
     return [each for each in inner if each is not None]
+
+
+def _is_a_fixed_module(path: Path, value: Any) -> bool:
+    """Whether it is a module under its own name, or one that could not be sent by name."""
+    if not issubclass(type(value), ModuleType):
+        return False
+    name = str(members(value).get("__name__"))
+    return name.rpartition(".")[2] == path[-1] or sys.modules.get(name) is not value
 
 
 def _is_a_stranger(fn: Any, cls: type) -> bool:

@@ -11,20 +11,11 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from asyncpipe.bridge.import_time import import_time
+from asyncpipe.bridge.paths import MISSING, Key, Path, look_up, members, name_of, spelt
 from asyncpipe.bridge.per_worker import Getter
 from asyncpipe.bridge.reach import Reach, is_script, is_users
 from asyncpipe.bridge.serialization import joined
-from asyncpipe.bridge.variables import (
-    MISSING,
-    Digest,
-    Key,
-    Path,
-    ValuePickler,
-    Variable,
-    look_up,
-    members,
-    spelt,
-)
+from asyncpipe.bridge.variables import Digest, ValuePickler, Variable
 from asyncpipe.errors import WorkerError
 
 _LARGE = 64 << 20  # A worker's import builds such a value more cheaply than it could be sent.
@@ -83,23 +74,30 @@ class Snapshots:
         for path, value in reach.variables():
             _gather(path, value, holders, reach, pickles)
         # A function that opens a handle may also set a flag, which must not go without it.
-        handles = {_name(path) for each in holders if each.problem for path in holders[each]}
+        handles = {name_of(path[-1]) for each in holders if each.problem for path in holders[each]}
         own = {name for use in reach.uses if use.mentioned & handles for name in use.stored}
         seen: dict[Path, _Seen] = {}
         for each, held_at in holders.items():
-            if not (paths := tuple(path for path in held_at if _name(path) not in own)):
+            if not (paths := tuple(path for path in held_at if name_of(path[-1]) not in own)):
                 continue
             found = self._handle(paths, each, reach) if each.problem else self._value(paths, each)
             seen.update(dict.fromkeys(paths, found))
-        for path, before in self._seen.items():
-            if path not in seen and look_up(path, sys.modules.get) is MISSING:
-                if before.mark is MISSING:
-                    seen[path] = before
-                elif look_up(path[:-1], sys.modules.get) is not MISSING:
-                    deleted = Variable((path,), (0, 0), None, next(_versions))
-                    seen[path] = _Seen("", MISSING, deleted)
+        for path in sorted(self._seen.keys() - seen.keys(), key=spelt):
+            if gone := self._gone(path, reach):
+                seen[path] = gone
         self._seen = seen
         return tuple({id(v): v for each in seen.values() if (v := each.variable)}.values())
+
+    def _gone(self, path: Path, reach: Reach) -> _Seen | None:
+        """For what is no longer a variable: it was deleted, or a patch has been undone."""
+        data = b"" if path in reach.definitions else None
+        if data is None and look_up(path, sys.modules.get) is not MISSING:
+            return None
+        if (before := self._seen[path]).mark == data:
+            return before
+        if look_up(path[:-1], sys.modules.get) is MISSING:
+            return None
+        return _Seen("", data, Variable((path,), (0, 0), data, next(_versions)))
 
     def _value(self, paths: tuple[Path, ...], each: _Pickled) -> _Seen:
         kind, mark = type(each.value).__qualname__, (each.digest, each.generators)
@@ -132,7 +130,7 @@ class Snapshots:
         kind, mark = type(each.value).__qualname__, id(each.value)
         for path in paths:
             before = self._seen.get(path)
-            if before is None or before.mark == mark or _name(path) not in reach.mentioned:
+            if before is None or before.mark == mark or name_of(path[-1]) not in reach.mentioned:
                 continue
             if not (_has_parts(each.value) and before.kind == kind):
                 raise WorkerError(
@@ -172,7 +170,3 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((Key(number), part) for number, part in enumerate(list(value)))
     elif _has_parts(value):
         yield from members(value).items()
-
-
-def _name(path: Path) -> Any:
-    return path[-1].key if type(path[-1]) is Key else path[-1]

@@ -6,26 +6,20 @@ import mmap
 import pickle
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from asyncpipe.bridge.paths import MISSING, Path, assign, look_up, spelt
 from asyncpipe.bridge.serialization import Met, RequestPickler, load_request
 
-MISSING = object()
 _GENERATORS = {"_random.Random", "torch._C.Generator"}
 
 
-class Key(NamedTuple):
-    """A step into a dict or a list. Any other step is an attribute's name."""
-
-    key: Any
-
-
-Path: TypeAlias = tuple[Any, ...]  # A module's name, and the steps from there.
 Digest: TypeAlias = tuple[int, int]  # A pickle's size and checksum.
 Mark: TypeAlias = tuple[Digest, int]
 
@@ -34,7 +28,7 @@ Mark: TypeAlias = tuple[Digest, int]
 class Variable:
     paths: tuple[Path, ...]  # All hold one object.
     digest: Digest
-    data: bytes | None  # None if it has been deleted.
+    data: bytes | None  # None if it has been deleted, and empty if its definition is back.
     version: int  # 0 until it is seen to change. A worker's import may have made the same.
 
     @property
@@ -100,35 +94,8 @@ def _is_mapped(array: Any) -> bool:
     return isinstance(array, mmap.mmap)
 
 
-def members(owner: Any) -> dict[str, Any]:
-    """A copy of its own attributes. It runs none of its code, so it wakes nothing lazy."""
-    kind = type if issubclass(type(owner), type) else object
-    try:
-        return dict(kind.__getattribute__(owner, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
-
-
-def look_up(path: Path, module_of: Callable[[str], Any]) -> Any:
-    value = module_of(path[0])
-    for step in path[1:]:
-        if type(step) is not Key:
-            value = members(value).get(step, MISSING)
-        elif isinstance(value, dict):
-            value = dict.get(value, step.key, MISSING)
-        else:
-            value = (
-                value[step.key] if isinstance(value, list) and step.key < len(value) else MISSING
-            )
-    return value
-
-
-def spelt(path: Path) -> str:
-    steps = (f"[{step.key!r}]" if type(step) is Key else f".{step}" for step in path[1:])
-    return f"{path[0]}{''.join(steps)}"
-
-
 _applied: dict[Path, Mark] = {}  # In a worker.
+_definitions: dict[Path, Any] = {}  # The functions and classes that have been replaced there.
 
 
 def apply(variables: Iterable[Variable]) -> None:
@@ -154,20 +121,13 @@ def _apply(variable: Variable) -> None:
             if own is not MISSING and ValuePickler().digest(own) == variable.digest:
                 value = own
                 break
-    if value is MISSING and variable.data is not None:
+    if value is MISSING and variable.data:
         value = load_request(variable.data)
     for path in variable.paths:
-        if look_up(path, importlib.import_module) is not value:
-            _set(look_up(path[:-1], importlib.import_module), path[-1], value)
-
-
-def _set(owner: Any, step: Any, value: Any) -> None:
-    if issubclass(type(owner), type):
-        delattr(owner, step) if value is MISSING else setattr(owner, step, value)
-        return
-    held, key = (owner, step.key) if type(step) is Key else (vars(owner), step)
-    place = slice(key, key + 1) if isinstance(held, list) else key
-    if value is MISSING:
-        del held[slice(key, None) if isinstance(held, list) else key]
-    else:
-        held[place] = [value] if isinstance(held, list) else value
+        own = look_up(path, importlib.import_module)
+        if variable.data == b"":
+            value = _definitions.get(path, own)
+        if own is not value:
+            if callable(own) or isinstance(own, (classmethod, property, ModuleType)):
+                _definitions.setdefault(path, own)
+            assign(look_up(path[:-1], importlib.import_module), path[-1], value)

@@ -2,7 +2,8 @@
 
 A generator's state can't say who drew from it, since the trainer draws meanwhile. So the first
 calls of a pass are traced, which affects only their own thread. A draw is a line that ran there
-and names a generator's function, followed by a change in that generator's state.
+and names a generator's function, followed by a change in that generator's state. A function that
+has such a line, and has not yet taken it, is traced for longer.
 """
 
 import dis
@@ -11,6 +12,7 @@ import random
 import sys
 import threading
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -23,8 +25,9 @@ from numpy import random as numpy_random
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.steps import Step
 
-_WATCHED_CALLS = 16
-_EVENTS_PER_CALL = 2000  # After so many, the rest of a call runs at full speed.
+_WATCHED_CALLS, _WATCHED_CALLS_IF_SUSPECT = 16, 1000
+# Of the tracer. After so many, the rest runs at full speed.
+_EVENTS_PER_CALL, _EVENTS_PER_PASS = 5000, 20_000
 _END = object()
 
 _TORCH_FUNCTIONS = {"randperm", "normal", "poisson"} | {
@@ -45,6 +48,7 @@ _OWNERS = {
     id(random.seed.__self__): "random",  # type: ignore[attr-defined]
     id(numpy_random.rand.__self__): "numpy.random",  # type: ignore[attr-defined]
 }
+_verdicts: weakref.WeakKeyDictionary[CodeType, bool] = weakref.WeakKeyDictionary()
 
 
 def draw_watch(ctx: Context, stage: str) -> "DrawWatch":
@@ -60,6 +64,8 @@ class DrawWatch:
         self._key = f"draws of {stage}"
         self._warned = warned
         self._left = 0 if off or self._key in warned else _WATCHED_CALLS
+        self._more = _WATCHED_CALLS_IF_SUSPECT - _WATCHED_CALLS
+        self._events = _EVENTS_PER_PASS
         self._lock = threading.Lock()
 
     def attach(self, step: Step) -> None:
@@ -88,7 +94,7 @@ class DrawWatch:
         self._left -= 1
         if self._left < 0 or sys.gettrace() is not None:  # A debugger's, which must stay.
             return fn(*args)
-        tracer = _Tracer()
+        tracer = _Tracer(look_ahead=self._more > 0)
         tracer.suspect(_generator_of(fn))
         sys.settrace(tracer)
         try:
@@ -97,6 +103,12 @@ class DrawWatch:
             tracer.stop()
         if (name := tracer.drawn_from()) and not inspect.isawaitable(result):
             self._warn(name)
+        elif (events := self._events - tracer.events) <= 0 or self._key in self._warned:
+            self._left = 0
+        else:
+            self._events = events
+            if tracer.could_draw:
+                self._left, self._more = self._left + self._more, 0
         return result
 
     def _warn(self, generator: str) -> None:
@@ -114,14 +126,16 @@ class DrawWatch:
 
 
 class _Tracer:
-    def __init__(self) -> None:
+    def __init__(self, look_ahead: bool) -> None:
+        self.events = 0
+        self.could_draw = False  # Whether any line names a generator, if asked to `look_ahead`.
+        self._look_ahead = look_ahead
         self._before: dict[str, object] = {}  # The states of the generators that lines have named.
-        self._events = _EVENTS_PER_CALL
         self._importer: FrameType | None = None
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
-        self._events -= 1
-        if self._events < 0:
+        self.events += 1
+        if self.events > _EVENTS_PER_CALL:
             self.stop()
             return None
         code = frame.f_code
@@ -132,7 +146,11 @@ class _Tracer:
         if event == "call":
             if code.co_name == "<module>":
                 self._importer = frame
-            return self if self._importer or _may_draw(frame) else None
+            elif not _may_draw(frame):
+                return None
+            elif self._look_ahead and not self.could_draw:
+                chains = (chain for line in _chains(code).values() for chain in line)
+                self.could_draw = any(_generator_in(chain, frame) for chain in chains)
         if event == "line":
             for chain in _chains(code).get(frame.f_lineno, ()):
                 name = _generator_in(chain, frame)
@@ -160,10 +178,11 @@ def _draw_names() -> frozenset[str]:
 
 def _may_draw(frame: FrameType) -> bool:
     """A quick look, since reading a function's instructions is slow."""
-    code = frame.f_code
-    if not _draw_names().isdisjoint((*code.co_names, *code.co_freevars)):
-        return True
-    return any(_generator_of(frame.f_globals.get(name)) for name in code.co_names)
+    if (verdict := _verdicts.get(code := frame.f_code)) is None:
+        named = not _draw_names().isdisjoint((*code.co_names, *code.co_freevars))
+        renamed = (_generator_of(frame.f_globals.get(name)) for name in code.co_names)
+        verdict = _verdicts[code] = named or any(renamed)
+    return verdict
 
 
 @lru_cache(maxsize=256)

@@ -1,0 +1,100 @@
+"""Where a variable is, in terms that hold in any process that imports its module."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, TypeAlias
+
+MISSING = object()
+
+Path: TypeAlias = tuple[Any, ...]  # A module's name, and the steps from there.
+
+
+@dataclass(frozen=True)
+class Key:
+    """A step into a dict or a list. A plain string is a step to an attribute."""
+
+    name: Any
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A step to a function's default argument, or to a variable of its closure."""
+
+    name: str
+
+
+def members(owner: Any) -> dict[str, Any]:
+    """A copy of its own attributes. It runs none of its code, so it wakes nothing lazy."""
+    kind = type if issubclass(type(owner), type) else object
+    try:
+        return dict(kind.__getattribute__(owner, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def captured(fn: Any) -> dict[str, Any]:
+    if type(fn) is not FunctionType:
+        return {}
+    found = _defaults(fn) | (fn.__kwdefaults__ or {})
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is empty.
+            found[name] = cell.cell_contents
+    return found
+
+
+def look_up(path: Path, module_of: Callable[[str], Any]) -> Any:
+    value = module_of(path[0])
+    for step in path[1:]:
+        if type(step) is str:
+            value = members(value).get(step, MISSING)
+        elif type(step) is Captured:
+            value = captured(value).get(step.name, MISSING)
+        elif isinstance(value, dict):
+            value = dict.get(value, step.name, MISSING)
+        elif isinstance(value, list) and step.name < len(value):
+            value = value[step.name]
+        else:
+            return MISSING
+    return value
+
+
+def assign(owner: Any, step: Any, value: Any) -> None:
+    """`MISSING` deletes it."""
+    if type(step) is Captured:
+        _capture(owner, step.name, value)
+    elif issubclass(type(owner), type):
+        delattr(owner, step) if value is MISSING else setattr(owner, step, value)
+    elif type(step) is Key and isinstance(owner, list):
+        after = [] if value is MISSING else [value, *owner[step.name + 1 :]]
+        owner[step.name :] = after
+    else:
+        held = owner if type(step) is Key else vars(owner)
+        if value is MISSING:
+            del held[name_of(step)]
+        else:
+            held[name_of(step)] = value
+
+
+def name_of(step: Any) -> Any:
+    return step if type(step) is str else step.name
+
+
+def spelt(path: Path) -> str:
+    steps = (f"[{s.name!r}]" if type(s) is Key else f".{name_of(s)}" for s in path[1:])
+    return f"{path[0]}{''.join(steps)}"
+
+
+def _defaults(fn: FunctionType) -> dict[str, Any]:
+    names, values = fn.__code__.co_varnames[: fn.__code__.co_argcount], fn.__defaults__ or ()
+    return dict(zip(names[len(names) - len(values) :], values, strict=False))
+
+
+def _capture(fn: FunctionType, name: str, value: Any) -> None:
+    if name in fn.__code__.co_freevars and fn.__closure__:
+        fn.__closure__[fn.__code__.co_freevars.index(name)].cell_contents = value
+    elif name in (defaults := _defaults(fn)):
+        fn.__defaults__ = tuple((defaults | {name: value}).values())
+    else:
+        fn.__kwdefaults__ = (fn.__kwdefaults__ or {}) | {name: value}
