@@ -108,6 +108,28 @@ def test_a_stuck_worker_is_ended(tmp_path, workers, stuck):
     assert stuck == "in native code" or lines_in(tmp_path) == [0, 1]
 
 
+def test_what_a_module_or_a_thread_has_written(tmp_path):
+    (tmp_path / "work.py").write_text(
+        "import logging.handlers, os\n"
+        "FILE = open(f'{os.getpid()}.module', 'w')\n"
+        "log = logging.getLogger('work')\n"
+        "file = logging.FileHandler(f'{os.getpid()}.logged')\n"
+        "log.addHandler(logging.handlers.MemoryHandler(1000, target=file))\n"
+        "def write(n): print(n, file=FILE); log.warning(n); return n\n"
+    )
+    source = """
+        import threading, work
+        log = ap.per_worker(lambda: open(f"{threading.get_ident()}.log", "w"))
+        pipe = ap.source(range(20)).map(work.write, executor="process")
+        import warnings; warnings.simplefilter("ignore", ResourceWarning)
+        list(pipe.map(lambda n: print(n, file=log()), executor="thread"))
+        import os; os._exit(0)
+    """
+    run_script(tmp_path, source)
+    for pattern in ("*.module", "*.logged", "*.log"):
+        assert lines_in(tmp_path, pattern) == list(range(20)), pattern
+
+
 def test_a_worker_with_a_large_reply_that_nobody_reads(tmp_path):
     log = log_in(tmp_path)
     pipe = ap.source(range(1000)).map(

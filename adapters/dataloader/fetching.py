@@ -99,7 +99,9 @@ class Fetcher:
 
 @dataclass(frozen=True, eq=False)
 class AsInTorch(Map[Any]):
-    warns_of_draws = False  # torch's datasets are meant to use the global generators.
+    @property
+    def warns_of_draws(self) -> bool:
+        return False  # torch's datasets are meant to use the global generators.
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,23 +1,30 @@
 """Inside a worker: an orderly end, so that what its function wrote is not lost."""
 
 import atexit
+import ctypes
 import gc
 import io
+import os
 import select
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
 
 from asyncpipe.bridge import per_worker
+from asyncpipe.bridge.reach import is_users
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_DEFINITIONS = (type, FunctionType, ModuleType, int, float, str)  # Which finalizers may yet need.
 
 
 @contextmanager
 def until_closed(sock: socket.socket) -> Iterator[None]:
-    """Left when the parent shuts the socket. Python's own exit does the rest."""
+    """Left when the parent shuts the socket."""
     poll = select.poll()
     poll.register(sock, select.POLLHUP)
     serving = True
@@ -28,28 +35,37 @@ def until_closed(sock: socket.socket) -> Iterator[None]:
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)
-    atexit.register(_release)  # Before the user's handlers, so it runs after them.
-    try:
-        with suppress(EOFError, ConnectionError, KeyboardInterrupt):
-            try:
-                yield
-            finally:
-                serving = False
-    finally:
-        _flush_files()  # Now, in case a thread or a handler holds up the exit.
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        try:
+            yield
+        finally:
+            serving = False
+
+
+def end(jobs: dict[str, Any]) -> NoReturn:
+    """As a program does, but without taking installed packages apart: torch needs half a second."""
+    _flush_files()  # Now, in case a thread or a handler holds up the rest.
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _flush_files()
+    per_worker.release()
+    jobs.clear()
+    gc.collect()
+    for name in filter(is_users, reversed(list(sys.modules))):
+        held = vars(sys.modules[name])
+        for key in reversed(list(held)):
+            if not (key.startswith("__") or issubclass(type(held[key]), _DEFINITIONS)):
+                held[key] = None
+    gc.collect()
+    _flush_files()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(0)
 
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
-
-
-def _release() -> None:
-    _flush_files()
-    per_worker.release()
-    gc.collect()
-    flush_output()
 
 
 def _flush_files() -> None:

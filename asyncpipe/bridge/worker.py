@@ -13,7 +13,7 @@ from functools import partial
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
-from asyncpipe.bridge.ending import flush_output, until_closed
+from asyncpipe.bridge.ending import end, flush_output, until_closed
 from asyncpipe.bridge.forking import fork_on_request
 from asyncpipe.bridge.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, load_request
@@ -51,10 +51,10 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
     sock.set_inheritable(False)
     os.register_at_fork(after_in_child=sock.close)
 
-    with sock, until_closed(sock):
+    jobs: dict[str, Job | NotLoaded] = {}
+    with until_closed(sock):
         update, body, _ = wire.receive(sock)
         slot = update.slot
-        jobs: dict[str, Job | NotLoaded] = {}
         update.apply(jobs, body)
         del body, update
         gc.freeze()  # All that is loaded by now is here to stay.
@@ -62,6 +62,7 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
         arena = Arena()
         while True:
             _serve(sock, jobs, arena, seeder)
+    end(jobs)
 
 
 def _serve(

@@ -25,7 +25,7 @@ from numpy import random as numpy_random
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.steps import Step
 
-_WATCHED_CALLS, _WATCHED_CALLS_IF_SUSPECT = 16, 1000
+_CALLS_AT_FIRST, _CALLS_IN_LATER_PASSES, _CALLS_IF_SUSPECT = 16, 1, 1000
 # Of the tracer. After so many, the rest runs at full speed.
 _EVENTS_PER_CALL, _EVENTS_PER_PASS = 5000, 20_000
 _END = object()
@@ -63,8 +63,10 @@ class DrawWatch:
         self._stage = stage
         self._key = f"draws of {stage}"
         self._warned = warned
-        self._left = 0 if off or self._key in warned else _WATCHED_CALLS
-        self._more = _WATCHED_CALLS_IF_SUSPECT - _WATCHED_CALLS
+        calls = _CALLS_IN_LATER_PASSES if f"watched {stage}" in warned else _CALLS_AT_FIRST
+        warned.add(f"watched {stage}")
+        self._left = 0 if off or self._key in warned else calls
+        self._more = _CALLS_IF_SUSPECT - calls
         self._events = _EVENTS_PER_PASS
         self._lock = threading.Lock()
 

@@ -39,6 +39,10 @@ class Collate(Map[T]):
         )
 
     @property
+    def warns_of_draws(self) -> bool:
+        return not isinstance(self.fn, Collator)
+
+    @property
     def imports(self) -> tuple[str, ...]:
         return ("torch",) if isinstance(self.fn, Collator) and self.fn.to == "torch" else ()
 

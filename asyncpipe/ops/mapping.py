@@ -70,7 +70,6 @@ class Map(Operator[T]):
     keeps_order: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
 
     may_overload: ClassVar[bool] = True  # Whether a failure may mean that calls are too many.
-    warns_of_draws: ClassVar[bool] = True
 
     @property
     def signature(self) -> str:
@@ -117,6 +116,10 @@ class Map(Operator[T]):
         if self.executor in ("inline", DEBUG):
             return 'which holds the event loop: give it executor="process" or "thread"'
         return 'whose calls are slow: raise its concurrency=, or use executor="process"'
+
+    @property
+    def warns_of_draws(self) -> bool:
+        return True
 
     @property
     def imports(self) -> tuple[str, ...]:
