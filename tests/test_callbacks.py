@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 
 import asyncpipe as ap
@@ -88,6 +89,14 @@ def test_what_shows_only_in_a_call_is_not_skipped():
     for message, method, fn, options in cases:
         with pytest.raises(ap.StageError, match=message):
             list(method(fn, on_error="skip", **options))
+
+
+def test_merge_is_checked_for_numpy_images_given_to_torchvision():
+    from torchvision.transforms import v2
+
+    images = ap.source([np.zeros((8, 8, 3), np.uint8)])
+    with pytest.raises(ap.Error, match="untouched"):
+        list(images.join({0: 0}, key=lambda _: 0, merge=lambda image, _: v2.Resize(4)(image)))
 
 
 def test_async_parts_of_datasets_and_samplers():

@@ -342,7 +342,7 @@ def test_it_is_pickled_once_an_epoch_or_with_a_head_start_once(head_start, times
     assert Counted.pickled == times
 
 
-@pytest.mark.parametrize("iterable", [False, True])
+@pytest.mark.parametrize("iterable", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_dataloaders_persistent_workers(module, iterable):
     work = module("""
         from torch.utils.data import IterableDataset

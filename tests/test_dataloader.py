@@ -76,6 +76,11 @@ def take_a_part(worker):
     info.dataset.numbers = info.dataset.numbers[worker :: info.num_workers]
 
 
+def slow(*values):
+    """For a further variant with workers, which take seconds to import torch."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def both(dataset, *args, epochs=2, **options):
     theirs = data.DataLoader(dataset, *args, **options)
     with ap.DataLoader(dataset, *args, **options) as ours:
@@ -99,16 +104,18 @@ def both(dataset, *args, epochs=2, **options):
         (Squares(), {"batch_size": 4, "collate_fn": lambda batch: [s["n"] for s in batch]}),
         (Squares(), {"batch_size": 4, "num_workers": 2, "prefetch_factor": 1, "timeout": 60}),
         (Many(), {"batch_size": 5}),
-        (Many(), {"batch_size": 5, "num_workers": 1, "multiprocessing_context": "fork"}),
+        slow(Many(), {"batch_size": 5, "num_workers": 1, "multiprocessing_context": "fork"}),
         (ByName(), {"batch_size": 2, "sampler": ["a", ("b", "c"), "def"]}),
         (torch.arange(9), {"batch_size": None, "sampler": [[0, 3], [2]]}),
         (data.TensorDataset(torch.eye(5), torch.arange(5)), {"batch_size": 2}),
         (Stream(), {"batch_size": 5}),
         (Stream(), {"batch_size": None}),
-        (Stream(), {"batch_size": 2, "num_workers": 2}),
-        (Stream(), {"batch_size": 2, "num_workers": 2, "drop_last": True}),
+        slow(Stream(), {"batch_size": 2, "num_workers": 2}),
+        slow(Stream(), {"batch_size": 2, "num_workers": 2, "drop_last": True}),
         (Whole(), {"batch_size": None, "num_workers": 2, "worker_init_fn": take_a_part}),
-        (Whole(), {"num_workers": 2, "worker_init_fn": take_a_part, "persistent_workers": True}),
+        slow(
+            Whole(), {"num_workers": 2, "worker_init_fn": take_a_part, "persistent_workers": True}
+        ),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else type(value).__name__,
 )
@@ -302,7 +309,7 @@ def start(worker):
     dataset.started = getattr(dataset, "started", "") + str(worker)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", [False, slow(True)])
 def test_workers_know_who_they_are_and_see_changes(persistent, workers):
     dataset = Whoami()
     options = {"worker_init_fn": start, "persistent_workers": persistent, "collate_fn": tuple}
@@ -338,7 +345,7 @@ def test_a_map_style_worker_that_dies_is_replaced(tmp_path):
     [
         (lambda: 1 / 0, {}, ZeroDivisionError),
         (lambda: next(iter(())), {}, StopIteration),
-        (lambda: time.sleep(60), {"num_workers": 1, "timeout": 1}, TimeoutError),
+        slow(lambda: time.sleep(60), {"num_workers": 1, "timeout": 1}, TimeoutError),
     ],
 )
 def test_an_error_names_the_index(fault, options, cause):
@@ -386,6 +393,7 @@ def test_it_pickles_with_its_epoch():
     assert two_epochs(pickle.loads(pickle.dumps(loader))) == two_epochs(loader)
 
 
+@pytest.mark.slow
 def test_a_torch_dataset_of_ours_keeps_its_own_epochs_inside_it():
     pipe = ap.source(range(20)).shuffle()
     expected = two_epochs(pipe.batch(4).collate().loader())
@@ -404,7 +412,7 @@ class Shuffled(data.IterableDataset):
         return iter((random if self.seeded else random.SystemRandom()).sample(range(999), 20))
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, slow(1)])
 def test_an_iterable_is_replayed_exactly_or_not_at_all(workers):
     with ap.DataLoader(Shuffled(True), 4, num_workers=workers) as loader:
         _, items, states = record(loader)
@@ -453,6 +461,7 @@ def test_without_workers_nothing_is_read_ahead_and_a_loop_outlives_an_error():
     assert (next(batches)[0], len(batches)) == (7, 4)
 
 
+@pytest.mark.slow
 def test_a_shared_tensor_reaches_persistent_workers():
     dataset = Squares()
     dataset.offset = torch.zeros((), dtype=torch.int64).share_memory_()
@@ -462,6 +471,7 @@ def test_a_shared_tensor_reaches_persistent_workers():
             assert next(iter(loader))["n"][0] == epoch
 
 
+@pytest.mark.slow
 def test_a_script_needs_only_another_import(tmp_path):
     source = """
         import sys

@@ -18,7 +18,6 @@ from helpers import (
     settle,
     write_shards,
 )
-from torch.utils.data import RandomSampler
 
 import asyncpipe as ap
 
@@ -37,6 +36,12 @@ def numbers(count=23):
     return ap.source(range(count)).shuffle()
 
 
+def torchs_sampler(count):
+    from torch.utils.data import RandomSampler  # Here, or each worker would import torch.
+
+    return RandomSampler(range(count))
+
+
 def shards(folder):
     write_shards(folder, [9, 4, 11])
     samples = ap.files(folder / "*.tar").shuffle().read_tar().shuffle(6)
@@ -47,7 +52,7 @@ PIPES = {
     "indexed": lambda on, _: on.map(numbers(), jitter).batch(4).collate(),
     "shards": lambda on, folder: on.map(shards(folder), jitter).batch(4),
     "skips": lambda on, _: on.map(numbers(), not_sevens, on_error="skip").shuffle(5),
-    "sampler": lambda on, _: on.map(numbers().sample(RandomSampler(range(23))), jitter),
+    "sampler": lambda on, _: on.map(numbers().sample(torchs_sampler(23)), jitter),
     "function": lambda on, _: on.map(ap.source(lambda: iter(range(23))), jitter).prefetch(3),
     "concat": lambda on, folder: on.map(ap.concat(numbers(), shards(folder)), jitter),
     "steps": lambda on, _: on.map(numbers(7).repeat(), jitter).batch(3).take(6),
@@ -78,6 +83,7 @@ def test_a_rank_gets_the_same(rank, uneven):
         assert early.stats()["shuffle"].items >= usual.stats()["shuffle"].items
 
 
+@pytest.mark.slow
 def test_ranks_that_must_talk_get_the_same(tmp_path):
     write_shards(tmp_path, [40, 9, 31, 22, 5])
     source = """

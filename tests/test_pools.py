@@ -53,7 +53,7 @@ def ray():
     shutil.rmtree(folder, ignore_errors=True)
 
 
-@pytest.fixture(params=["processes", "ray"])
+@pytest.fixture(params=["processes", pytest.param("ray", marks=pytest.mark.slow)])
 def pool(request):
     if request.param == "ray":
         request.getfixturevalue("ray")
@@ -86,6 +86,16 @@ def test_arrays_can_be_changed_and_values_are_built_once_in_a_worker(pool):
         results = list(loader) + list(loader)
     assert len({pid for pid, *_ in results}) == len({(pid, made) for pid, made, _ in results})
     assert all(array.flags.writeable for *_, array in results)
+
+
+def test_a_change_between_epochs_reaches_the_workers_and_their_values_are_kept(pool):
+    token, table = ap.per_worker(lambda: os.urandom(8)), np.zeros(100_000)
+    pipe = ap.source(range(9)).map(lambda _: (os.getpid(), token(), table[-1]), executor=pool)
+    with pipe.loader() as loader:
+        epochs = [list(loader) for table[-1] in (1, 2)]
+    assert [{value for *_, value in epoch} for epoch in epochs] == [{1}, {2}]
+    made = {result[:2] for epoch in epochs for result in epoch}
+    assert len(made) == len(dict(made))
 
 
 def test_errors_name_the_sample(pool):
@@ -121,6 +131,7 @@ def test_a_slow_consumer_stops_the_tasks(pool):
     assert asyncio.run(main()) < 40
 
 
+@pytest.mark.slow
 def test_ray_loses_nothing_with_a_worker_and_names_a_deadly_sample(ray, tmp_path):
     def crash(n):
         if n == 20 or (n == 7 and not (tmp_path / "crashed").exists()):
@@ -134,6 +145,7 @@ def test_ray_loses_nothing_with_a_worker_and_names_a_deadly_sample(ray, tmp_path
     assert [(type(error), error.origin.index) for error in errors] == [(ap.WorkerError, 20)]
 
 
+@pytest.mark.slow
 def test_a_ray_pool_is_an_executor_with_rays_options(ray):
     pool = pickle.loads(pickle.dumps(RayPool(num_cpus=0.5)))
     assert pool.submit(lambda a, b: a - b, 5, b=3).result() == 2

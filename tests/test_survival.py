@@ -17,6 +17,7 @@ from soak import soak
 import asyncpipe as ap
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     counts = soak(seconds=10, seed=1)
     assert all(counts[kind] for kind in ("epochs", "kills", "resumes", "faults")), counts
@@ -42,7 +43,7 @@ def test_a_worker_that_is_killed_half_way_through_a_reply(tmp_path, shared):
     assert (tmp_path / "killed").exists()
 
 
-@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_sample_that_outruns_its_timeout_is_named_and_can_be_skipped(native):
     def work(n):
         if n == 2:
@@ -128,8 +129,12 @@ def test_ctrl_c_at_any_moment(tmp_path, loop, moment):
     "run",
     [
         "list(ap.source([0]).map(stall, executor='process'))",
-        "list(ap.source([0]).map(stall, executor='process').to_torch())",
-        "list(ap.DataLoader([0], num_workers=1, collate_fn=stall))",
+        pytest.param(
+            "list(ap.source([0]).map(stall, executor='process').to_torch())", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "list(ap.DataLoader([0], num_workers=1, collate_fn=stall))", marks=pytest.mark.slow
+        ),
         "ap.run(ap.source([0]).map(stall, executor='process').to_list())",
     ],
 )
@@ -186,6 +191,7 @@ def test_many_cores_under_a_limit_of_128_open_files(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs a mount namespace")
+@pytest.mark.slow
 def test_a_64_mb_dev_shm(tmp_path):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     confined = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
@@ -194,6 +200,7 @@ def test_a_64_mb_dev_shm(tmp_path):
     assert subprocess.check_output([*confined, *script(tmp_path, KEEPS_BATCHES)]) == b"5000 317\n"
 
 
+@pytest.mark.slow
 def test_1000_broken_off_passes_of_two_loaders_leave_nothing_behind(tmp_path, server):
     urls = [server.put(f"{n}.tar", shard_bytes(n, 20)) for n in range(2)]
     program = f"""

@@ -73,6 +73,8 @@ class Pool(Recovering):
 
     def _acquire(self, packed: Packed) -> WorkerProcess:
         with self._lock:
+            if self._closed:  # A task that one worker has dropped must not go to the next.
+                raise WorkerError("The loader is closed.")
             alive = [worker for worker in self._workers if not worker.dead]
             worker = min(alive, key=lambda worker: worker.load, default=None)
             if worker is None or (worker.load and len(alive) < self._size):

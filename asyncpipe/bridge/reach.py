@@ -7,7 +7,6 @@ program has since set on those modules and classes is in no pickle, and is found
 import dis
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import EnumType
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 from asyncpipe.bridge.paths import Captured, Path, captured, look_up, members
 
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
 _LOOKS_UP_ANY_NAME = {"getattr", "vars", "__dict__", "globals"}
 _CONSTANTS = (type(None), int, float, str, bytes, type, FunctionType)
 _SPECIAL_METHODS = {"__call__", "__getitem__", "__getitems__", "__iter__"}
@@ -141,7 +141,7 @@ def is_users(module: object) -> bool:
 
 @cache
 def _is_installed(place: str) -> bool:
-    in_python = place.startswith(os.path.join(sysconfig.get_path("stdlib"), ""))
+    in_python = place.startswith(_STANDARD_LIBRARY)
     return in_python or not {"site-packages", "dist-packages"}.isdisjoint(place.split(os.sep))
 
 
