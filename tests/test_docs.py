@@ -125,6 +125,7 @@ SETTINGS = {
         'pipe = ap.files("bucket/train-0000.tar").read_tar()',
         "next(iter(_))['jpg'].shape == (3, 224, 224)",
     ),
+    "class Photos": ("", "data.size == 224"),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 
