@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
 
-from asyncpipe import arguments, planner, resuming, sharding, state
+from asyncpipe import arguments, mistakes, planner, resuming, sharding, state
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
@@ -26,9 +26,11 @@ from asyncpipe.iterator import Pass
 from asyncpipe.lifetime import CLOSED, Lifetime
 from asyncpipe.monitor import Monitor
 from asyncpipe.ops.files import Listed, ListOnly
+from asyncpipe.ops.iterables import lasting
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.queues import Queues
 from asyncpipe.ops.shares import Progress, Shares
+from asyncpipe.ops.source_checks import check_sources
 from asyncpipe.state import Position, Saved
 
 T_co = TypeVar("T_co", covariant=True)
@@ -73,6 +75,7 @@ class Loader(Generic[T_co]):
         self._started = False
         self._run: Run[T_co] | None = None
         self._closed = False
+        self._ignores_ranks = False  # Whether to warn, once, if there turn out to be several.
         self._lifetime = self._new_lifetime()
         self._queues = Queues(stage) or None
         if self._queues is not None:
@@ -108,7 +111,7 @@ class Loader(Generic[T_co]):
         divided = isinstance(position.cursor, Progress)
         place = place if divided or not position.delivered else ALONE
         alone = place == ALONE and not (position.finished or divided)
-        inputs = self._memo.found | self._memo.expected
+        inputs = lasting(self._memo.found) | self._memo.expected
         saved = Saved(position, place, inputs, None if alone else self._division, self._in_step)
         return state.save(saved, self._signatures)
 
@@ -287,6 +290,9 @@ class Loader(Generic[T_co]):
         """Make the position that of a pass which is setting out."""
         if self._closed:
             raise Error(CLOSED)
+        if self._ignores_ranks:
+            self._ignores_ranks = False
+            mistakes.warn_if_ranks_repeat_data(self._stage)
         place = self._settle()
         if self._started:
             self._move_to(Position(self._position.seed, self._position.epoch + 1), "a new loop")
@@ -349,7 +355,9 @@ class Loader(Generic[T_co]):
             place=self._place(),
             starved=output.starved,
         )
-        run = Run(settings, partial(plan.counted, cursor=position.cursor), output, feeder)
+        dealt = isinstance(position.cursor, Progress) and position.cursor.dealt
+        prepare = partial(check_sources, plan if feeder is None else self._stage, dealt)
+        run = Run(settings, partial(plan.counted, cursor=position.cursor), output, feeder, prepare)
         self._set_going(run)
         return run
 

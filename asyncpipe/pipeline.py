@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 import cloudpickle
 
-from asyncpipe import arguments, inspection
+from asyncpipe import arguments, inspection, mistakes
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.stage import Names, Stage
@@ -22,6 +21,8 @@ from asyncpipe.methods.batching import BatchingMethods
 from asyncpipe.methods.files import FileMethods
 from asyncpipe.methods.mapping import MappingMethods
 from asyncpipe.methods.ordering import OrderingMethods
+from asyncpipe.ops.iterables import IterableSource
+from asyncpipe.ops.source_checks import with_sources_told
 from asyncpipe.ops.summary import Summary, Tally, tallies
 from asyncpipe.ops.take import Pick
 
@@ -54,7 +55,7 @@ class Pipeline(
 
     def __init__(self, stage: Stage[T_co]) -> None:
         self._stage = stage
-        self._iterated = False
+        self._loops = 0
 
     def loader(
         self,
@@ -78,10 +79,11 @@ class Pipeline(
         `head_start` begins each next epoch as the one before it ends, so that no loop waits for it.
         """
         ranks = Ranks.checked(rank, world_size)
-        ranks = ranks if ranks.given or self._stage.divided else Ranks(0, 1)
-        return Loader(
+        marks = (s for s in self._stage.chain() if s.divides and not isinstance(s, IterableSource))
+        plain = not (ranks.given or any(marks))
+        loader = Loader(
             self._stage,
-            ranks,
+            Ranks(0, 1) if plain else ranks,
             seed=seed,
             memory=memory,
             max_skips=max_skips,
@@ -91,6 +93,8 @@ class Pipeline(
             trace=trace,
             head_start=head_start,
         )
+        loader._ignores_ranks = plain
+        return loader
 
     def to_torch(
         self,
@@ -163,8 +167,9 @@ class Pipeline(
             self._require_indexed("pipe[i]", "Use next(iter(pipe.skip(i))).")
         except ValueError as error:
             raise TypeError(*error.args) from None
-        for item in list(iter(self._then(Pick[T_co](self._stage, position), "index"))):
-            return item
+        with self._then(Pick[T_co](self._stage, position), "index")._own_loader() as loader:
+            for item in list(iter(loader)):
+                return item
         raise IndexError(f"The pipeline has no item {position}.")
 
     def __iter__(self) -> Iterator[T_co]:
@@ -181,18 +186,14 @@ class Pipeline(
         return _unpickle, (cloudpickle.dumps([*self._stage.chain()]),)
 
     def _default_pass(self) -> Pass[T_co]:
-        if self._iterated and self._shuffled():
-            warnings.warn(
-                "Each loop over a pipeline is epoch 0, so this one has the same order as the last. "
-                "For a new order each time, loop over one `loader = pipe.loader()`.",
-                stacklevel=3,
-            )
-        self._iterated = True
-        return Pass(self._own_loader(), owns_loader=True)
+        self._loops += 1
+        mistakes.warn_if_epoch_repeats(self._stage, self._loops - 1)
+        return Pass(self._own_loader(looped=True), owns_loader=True)
 
-    def _own_loader(self) -> Loader[T_co]:
+    def _own_loader(self, looped: bool = False) -> Loader[T_co]:
         """One that the user never sees, and so can't ask for what a queue has no room for."""
         loader = self.loader()
+        loader._ignores_ranks &= looped
         if loader._queues is not None:
             loader._queues.overfill = True
         return loader
@@ -201,7 +202,8 @@ class Pipeline(
         arguments.stage_name(name)
         name = Names(self._stage.chain()).unique(name or default_name)
         number = self._stage.number + (stage.signature is not None)
-        return Pipeline(replace(stage, name=name, number=number, input=self._stage.input))
+        stage = replace(stage, name=name, number=number, input=self._stage.input)
+        return Pipeline(with_sources_told(stage))
 
 
 def _unpickle(data: bytes) -> Pipeline[Any]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, Unpack, overload
@@ -15,9 +14,11 @@ from asyncpipe.ops.files import Files
 from asyncpipe.ops.image_folder import ImageFolder
 from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.iterables import IterableSource
+from asyncpipe.ops.lists import ListCheck, can_be_checked
 from asyncpipe.ops.map_options import MapOptions, check_map
 from asyncpipe.ops.mapping import DatasetItems
 from asyncpipe.ops.queue_source import QueueSource
+from asyncpipe.ops.tables import Rows, by_row, is_instance
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.urls import common_folder, normalise, split_chain
@@ -31,26 +32,34 @@ class _Dataset(Protocol[T_co]):
 
 
 @overload
-def source(x: Iterable[T] | AsyncIterable[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
+def source(
+    x: Iterable[T] | AsyncIterable[T], *, verify: bool = True, **map_options: Unpack[MapOptions]
+) -> Pipeline[T]: ...
 @overload
 def source(
     x: asyncio.Queue[T], *, ahead: int | None = None, name: str | None = None
 ) -> Pipeline[T]: ...
 @overload
-def source(x: _Dataset[T], **map_options: Unpack[MapOptions]) -> Pipeline[T]: ...
+def source(
+    x: _Dataset[T], *, verify: bool = True, **map_options: Unpack[MapOptions]
+) -> Pipeline[T]: ...
 @overload
 def source(
     x: Callable[[], Iterable[T] | AsyncIterable[T] | Awaitable[Iterable[T]]],
+    *,
+    verify: bool = True,
     **map_options: Unpack[MapOptions],
 ) -> Pipeline[T]: ...
-def source(x: Any, **map_options: Any) -> Pipeline[Any]:
-    """The items of a sequence, dataset, iterable or `asyncio.Queue`, or of what a function gives.
+def source(x: Any, *, verify: bool = True, **map_options: Any) -> Pipeline[Any]:
+    """The items of a sequence, table, dataset, iterable or `asyncio.Queue`, or a function's.
 
     A dataset's `__getitem__` runs in processes unless `map`'s options say otherwise. A sync
     iterable runs on a thread of its own, or on the loop with `executor="inline"`. A queue is read
-    only `ahead` steps before the consumer, if that is given.
+    only `ahead` steps before the consumer, if that is given. With `verify=False`, neither a resume
+    nor the ranks check that the items are the same.
     """
     _refuse_lookalikes(x)
+    x = by_row(x)
     name = map_options.pop("name", None)
     arguments.stage_name(name)
     name = name or "source"
@@ -60,17 +69,22 @@ def source(x: Any, **map_options: Any) -> Pipeline[Any]:
             raise ValueError("A queue takes no options but ahead=. Put work in a map() after it.")
         return Pipeline(QueueSource(x, ahead, name=name))
     if not _has_random_access(x):
-        return Pipeline(IterableSource(x, _runs_inline(x, map_options), name=name))
-    in_memory = isinstance(x, (list, tuple, range, np.ndarray)) or _is_torch(x, "Tensor")
+        inline = _runs_inline(x, map_options)
+        return Pipeline(IterableSource(x, inline, verify=bool(verify), name=name))
+    in_memory = isinstance(x, (list, tuple, range, np.ndarray, Rows))
+    in_memory = in_memory or is_instance(x, "torch", "Tensor")
+    check = ListCheck(x) if verify and can_be_checked(x) else None
     if in_memory and not map_options:
-        return Pipeline(SequenceSource(x, name=name))
+        return Pipeline(SequenceSource(x, check=check, name=name))
     fetch = x.__getitem__
     executor = "inline" if in_memory or is_async(fetch) else "process"
     if map_options.get("batch_size") is not None:
         raise ValueError("A dataset is read item by item. Put batch() after it.")
     options = check_map(fetch, **{"executor": executor, **map_options})
     slow_len = options["executor"] != "inline"
-    indices: SequenceSource[int] = SequenceSource(_Indices(x), slow_len, name=f"indices of {name}")
+    indices: SequenceSource[int] = SequenceSource(
+        _Indices(x), slow_len, check, name=f"indices of {name}"
+    )
     return Pipeline(DatasetItems(indices, fetch, name=name, **options))
 
 
@@ -128,20 +142,18 @@ def _refuse_lookalikes(x: Any) -> None:
     if isinstance(x, (str, bytes, os.PathLike)):
         raise TypeError("source() takes a collection of items. For a path or URL, use ap.files().")
     if isinstance(x, Mapping):
-        raise TypeError("source() can't tell which part of a dict you mean. Pass list(x.items()).")
+        raise TypeError(
+            "source() can't tell which part of a dict you mean. Pass list(x.items()), or for the "
+            "rows of a dict of columns, pyarrow.table(x) or pandas.DataFrame(x)."
+        )
     if isinstance(x, (set, frozenset)):
         raise TypeError("A set has no fixed order. Pass sorted(x).")
 
 
 def _has_random_access(x: Any) -> bool:
-    if _is_torch(x, "IterableDataset"):  # It inherits a `__getitem__` that only raises.
-        return False
+    if is_instance(x, "torch.utils.data", "IterableDataset"):
+        return False  # It inherits a `__getitem__` that only raises.
     return hasattr(type(x), "__len__") and hasattr(type(x), "__getitem__")
-
-
-def _is_torch(x: Any, class_name: str) -> bool:
-    module = sys.modules.get("torch" if class_name == "Tensor" else "torch.utils.data")
-    return isinstance(x, getattr(module, class_name, ()))
 
 
 def _runs_inline(x: Any, options: dict[str, Any]) -> bool:

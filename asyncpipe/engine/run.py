@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -38,6 +38,7 @@ class Run(Generic[T]):
         produce: Callable[[Context], Items[T]],
         output: Queue[T],
         feeder: "Run[Any] | None" = None,
+        prepare: Callable[[Context], Awaitable[None]] | None = None,
     ) -> None:
         """`feeder` is a run on the same loop that this one reads, and which ends with it."""
         self.output = output
@@ -47,6 +48,7 @@ class Run(Generic[T]):
         self.pacer = Pacer(settings.guest)
         self.finished = False
         self.loop: asyncio.AbstractEventLoop | None = None
+        self._prepare = prepare
         self._produce = produce
         self._stopping = False
         self._complete = False
@@ -108,6 +110,8 @@ class Run(Generic[T]):
     async def _fill(self, ctx: Context) -> None:
         current_pass.set(ctx)
         try:
+            if self._prepare is not None:
+                await self._prepare(ctx)
             await self.output.fill(self._produce(ctx))
         except Exception as error:
             self._error = error

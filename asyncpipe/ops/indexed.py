@@ -14,7 +14,9 @@ from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
 from asyncpipe.engine.randomness import Permutation, Positions
 from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.ops.lists import ListCheck
 from asyncpipe.ops.seeded import Seeded
+from asyncpipe.ops.tables import Rows
 
 T = TypeVar("T")
 
@@ -125,6 +127,7 @@ async def size_of(stage: Stage[Any], ctx: Context) -> int:
 class SequenceSource(Indexed[T]):
     items: Any  # Anything with a length whose `__getitem__` costs nothing.
     slow_len: bool = False
+    check: ListCheck | None = None
 
     @property
     def signature(self) -> str:
@@ -138,6 +141,8 @@ class SequenceSource(Indexed[T]):
         return len(self.items)
 
     async def index(self, ctx: Context) -> Index[T]:
+        if isinstance(rows := getattr(self.items, "dataset", self.items), Rows):
+            rows.refresh()
         try:
             size = await ctx.threads.run(len, self.items) if self.slow_len else len(self.items)
         except Exception as error:

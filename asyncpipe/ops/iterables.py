@@ -1,68 +1,39 @@
 """The source of a user's iterable, sync or async. It resumes by replay, or by its own state."""
 
-import copy
 import inspect
-import json
-import weakref
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Callable,
-    Generator,
-    Iterable,
-    Iterator,
-    Sized,
-)
-from contextlib import AbstractContextManager, aclosing, closing, nullcontext, suppress
+from collections.abc import AsyncIterable, Iterable, Mapping, Sized
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.drain import DrainedError, Interruptible
+from asyncpipe.engine.dealing import ALONE
 from asyncpipe.engine.fingerprint import fingerprint
-from asyncpipe.engine.items import Cursor, Item, Items, locate
-from asyncpipe.engine.queue import Queue
+from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import Count, Stage
-from asyncpipe.engine.steps import is_async, is_interruption
+from asyncpipe.engine.steps import is_async
 from asyncpipe.engine.threads import Threads
-from asyncpipe.errors import Error, StateError
+from asyncpipe.errors import RankError, StateError
+from asyncpipe.ops import hf_streams
+from asyncpipe.ops.foreign_state import has_state as has_state
+from asyncpipe.ops.tables import by_row, is_instance
+from asyncpipe.ops.walk import History, Walk
 
 T = TypeVar("T")
 
-_LOOK_AHEAD = 64
-_END = object()
-
-
-_SPENT = (
-    "The source's iterator was used up by an earlier pass. For more than one pass, give "
-    "ap.source() a function that makes a new iterator each time it is called."
-)
-
-
-class _History:
-    """What earlier passes did with an iterable. All loaders share it, as they do the iterable."""
-
-    def __init__(self) -> None:
-        self.used = False
-        self.first_state: Any = None
-        self.last_fruitful: Callable[[], Any] = lambda: None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"last_fruitful": type(None)}
-
-    def remember(self, iterator: Any) -> None:
-        try:
-            self.last_fruitful = weakref.ref(iterator)
-        except TypeError:  # The built-in iterators take no weak references.
-            self.last_fruitful = lambda: iterator
+# Ranks compare an iterable's first items with their other inputs, under keys that hold this.
+_FIRST = "(its first"
+_COMPARED = 8
+_TORCH_DATA = "torch.utils.data"
 
 
 @dataclass(frozen=True, eq=False)
 class IterableSource(Stage[T]):
     source: Any  # An iterable, an async iterable, or a function that returns one.
     inline: bool  # Whether a sync iterable runs on the loop, not in a thread of its own.
-    history: _History = field(default_factory=_History)
+    history: History = field(default_factory=History)
+    verify: bool = True
+    by_position: str | None = None  # A later stage that needs the same order in every epoch.
     keeps_to_a_task = True
 
     @property
@@ -86,15 +57,21 @@ class IterableSource(Stage[T]):
     def looks_ahead(self) -> bool:
         return not self.inline and not isinstance(self.source, AsyncIterable)
 
+    @property
+    def divides(self) -> bool:
+        return hf_streams.share_of(self.source) is not None
+
     def length(self, count: Count) -> int | None:
         return len(self.source) if isinstance(self.source, Sized) else None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        walk = _Walk(self, ctx, cursor)
+        walk = Walk(self, ctx, cursor)
         stats = ctx.stats[self.name]
+        shown: dict[str, str] | None = ctx.once((_FIRST, self.input), lambda: None)
         with self._thread(ctx) as thread:
             try:
                 iterable = await self._iterable(thread)
+                self._refuse_to_divide_twice(iterable, ctx)
             except Exception as error:
                 raise locate(error, self.name, None, None) from error
             if isinstance(iterable, AsyncIterable):
@@ -104,9 +81,52 @@ class IterableSource(Stage[T]):
             async with aclosing(items):
                 async for item in items:
                     stats.items += 1
+                    if shown is not None:
+                        count, _, crc, _ = item[1]
+                        if count > _COMPARED or crc is None or ctx.laps:
+                            shown = None
+                        else:
+                            self.history.first_items[count] = crc
+                            self._show_first_items(shown)
                     yield item
                     if ctx.pacer.due():
                         await ctx.pacer.pause()
+
+    def prepare(self, ctx: Context, dealt: bool) -> None:
+        """Before a pass. `dealt` says that it finishes an epoch of another world size."""
+        if (share := hf_streams.share_of(self.source)) is not None:
+            if dealt:
+                raise StateError(
+                    f"'{self.name}' was divided by split_dataset_by_node, so its epoch can't be "
+                    "finished on another world size. Resume on the same one, or call set_epoch()."
+                )
+            if ctx.place not in (ALONE, share):
+                raise RankError(
+                    f"'{self.name}' was split for {share}, but this is {ctx.place}. Leave "
+                    "split_dataset_by_node out, or pass shard=False to to_torch()."
+                )
+        elif ctx.place != ALONE and self.history.compared:
+            # Those of the first pass, since by now a map may have changed the items in place.
+            self._show_first_items(ctx.memo.found)
+        elif ctx.place != ALONE:
+            self.history.compared = True
+            ctx.once((_FIRST, self.input), lambda: ctx.memo.found)
+
+    def _show_first_items(self, found: dict[str, str]) -> None:
+        for count, crc in list(self.history.first_items.items()):
+            found[f"{self.input} {_FIRST} {count} items)"] = f"the checksum {crc:08x}"
+
+    def _refuse_to_divide_twice(self, iterable: Any, ctx: Context) -> None:
+        if ctx.place == ALONE or self.divides:
+            return
+        samplers = getattr(iterable, "sampler", None), getattr(iterable, "batch_sampler", None)
+        samplers += (getattr(samplers[1], "sampler", None),)
+        distributed = [s for s in samplers if is_instance(s, _TORCH_DATA, "DistributedSampler")]
+        if hf_streams.share_of(iterable) or any(s.num_replicas > 1 for s in distributed):
+            raise RankError(
+                "The iterable is divided among ranks already, so dividing it again would lose "
+                "data. Have it give all the data, or pass shard=False to to_torch()."
+            )
 
     def _thread(self, ctx: Context) -> AbstractContextManager[Threads]:
         """A pass's own, as an earlier one's may be stuck, unless the two share a position."""
@@ -122,144 +142,15 @@ class IterableSource(Stage[T]):
         iterable = source() if on_loop else await thread.run(source)
         if inspect.isawaitable(iterable):
             iterable = await iterable
+        iterable = by_row(iterable)
+        if isinstance(iterable, (str, bytes, Mapping)):
+            kind = type(iterable).__name__
+            raise TypeError(f"the function must return a collection of items, not a {kind}")
         if not isinstance(iterable, (Iterable, AsyncIterable)):
             raise TypeError(f"the function must return an iterable, not {type(iterable).__name__}")
         return iterable
 
 
-class _Walk:
-    """One pass over an iterable. The cursor is a count, and the iterable's state as JSON text."""
-
-    def __init__(self, stage: IterableSource[Any], ctx: Context, cursor: Cursor) -> None:
-        self._stage = stage
-        self._ctx = ctx
-        self._delivered: int = cursor[0] if cursor else 0
-        self._state: str | None = cursor[1] if cursor else None
-        self._count = 0
-        self._stateful: Any = None
-        if isinstance(stage.source, (Iterator, AsyncIterator)) and not has_state(stage.source):
-            if stage.history.used:
-                raise Error(_SPENT)
-            stage.history.used = True
-
-    async def of_async(self, iterable: AsyncIterable[Any]) -> Items[Any]:
-        iterator = None
-        try:
-            self._restore(iterable)
-            iterator = aiter(iterable)
-            with Interruptible(self._ctx) as waits:
-                while (value := await waits.wait(partial(anext, iterator, _END))) is not _END:
-                    if (item := self._item(value, iterator)) is not None:
-                        yield item
-                    elif self._ctx.pacer.due():
-                        await self._ctx.pacer.pause()
-        except DrainedError:
-            return
-        except BaseException as error:
-            self._fail(error)
-        finally:
-            if inspect.isasyncgen(iterator):
-                await iterator.aclose()
-        self._check_end(iterator)
-
-    async def inline(self, iterable: Iterable[Any]) -> Items[Any]:
-        with closing(self._of_sync(iterable)) as items:
-            for item in items:
-                if item is not None:
-                    yield item
-                elif self._ctx.pacer.due():
-                    await self._ctx.pacer.pause()
-
-    async def in_thread(self, iterable: Iterable[Any], thread: Threads) -> Items[Any]:
-        ctx, name = self._ctx, self._stage.name
-        queue: Queue[Any] = Queue(_LOOK_AHEAD, ctx.share, ctx.stats[name])
-        thread.submit(self._fill, iterable, queue)
-        try:
-            async with aclosing(queue.items()) as items:
-                async for item in items:
-                    yield item
-        finally:
-            queue.abandon("The pass has ended.")
-
-    def _fill(self, iterable: Iterable[Any], queue: Queue[Any]) -> None:
-        try:
-            with closing(self._of_sync(iterable)) as items:
-                for item in items:
-                    if item is not None:
-                        queue.put(item)
-                        queue.block_for_room()
-                    if queue.ended:
-                        return
-        except BaseException as error:
-            queue.end(error)
-        else:
-            queue.end()
-
-    def _of_sync(self, iterable: Iterable[Any]) -> Generator[Item[Any] | None, None, None]:
-        iterator = None
-        try:
-            self._restore(iterable)
-            iterator = iter(iterable)
-            while not self._ctx.drain.asked and (value := next(iterator, _END)) is not _END:
-                yield self._item(value, iterator)
-        except BaseException as error:
-            self._fail(error)
-        finally:
-            if inspect.isgenerator(iterator):
-                iterator.close()
-        self._check_end(iterator)
-
-    def _restore(self, iterable: Any) -> None:
-        if not has_state(iterable):
-            return
-        self._stateful = iterable
-        history = self._stage.history
-        # Look-ahead leaves a source further on than the consumer, so each epoch rewinds it.
-        if iterable is self._stage.source:
-            if history.first_state is None:
-                history.first_state = copy.deepcopy(iterable.state_dict())
-            else:
-                iterable.load_state_dict(copy.deepcopy(history.first_state))
-        if self._state is not None:
-            iterable.load_state_dict(json.loads(self._state))
-            self._count = self._delivered
-
-    def _item(self, value: Any, iterator: Any) -> Item[Any] | None:
-        """None for a value that the saved pass had delivered."""
-        number = self._count
-        if number == 0:
-            self._stage.history.remember(iterator)
-        self._count += 1
-        if number < self._delivered:
-            return None
-        state = None if self._stateful is None else self._dump()
-        return value, (self._count, state), ("", "", self._stage.input, number, *self._ctx.laps)
-
-    def _dump(self) -> str | None:
-        """None, so that a resume replays, for a state that JSON would not give back unchanged."""
-        state = self._stateful.state_dict()
-        with suppress(TypeError, ValueError):
-            if json.loads(text := json.dumps(state)) == state:
-                return text
-        self._stateful = None
-        return None
-
-    def _check_end(self, iterator: Any) -> None:
-        if self._ctx.drain.asked:
-            return
-        if self._count == 0 and iterator is self._stage.history.last_fruitful():
-            raise Error(_SPENT)
-        if self._count < self._delivered:
-            raise StateError(
-                f"The state was saved after {self._delivered} items of the source, "
-                f"but it now has only {self._count}."
-            )
-
-    def _fail(self, error: BaseException) -> NoReturn:
-        if is_interruption(error):
-            raise error
-        raise locate(error, self._stage.name, ("", "", self._stage.input, self._count), None)
-
-
-def has_state(iterable: Any) -> bool:
-    return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
+def lasting(inputs: dict[str, str]) -> dict[str, str]:
+    """Without those that are only for the ranks of one pass to compare."""
+    return {key: summary for key, summary in dict(inputs).items() if _FIRST not in key}

@@ -1,0 +1,217 @@
+"""A checksum of items in their order, which equal items have in every process.
+
+It takes many items at once, a field at a time, so that the loops run in C. `room` is about how many
+values it may look at in each. Of anything larger it takes the length and evenly spaced parts.
+"""
+
+import dataclasses
+import datetime
+import marshal
+import os
+from collections.abc import Callable
+from enum import Enum
+from functools import lru_cache
+from itertools import chain
+from numbers import Number
+from typing import Any
+from uuid import UUID
+from zlib import crc32
+
+import numpy as np
+
+from asyncpipe.storage.file import File
+from asyncpipe.storage.urls import unsigned
+
+_DEEPEST = 8
+_LEAST_TEXT = 256  # Paths and URLs count whole, however little room there is.
+_LEAST_FIELDS = 128
+_SPOTS = 64  # Of an array that is too large. They are few, since each may be a read from disk.
+_NUMBERS = {int, float, bool, type(None)}
+_PRINTABLE = (Number, Enum, UUID, range, datetime.date, datetime.time, datetime.timedelta)
+
+_Digest = Callable[[list[Any], int, int, int], int]
+
+
+def digest(values: list[Any], room: int, crc: int = 0, depth: int = _DEEPEST) -> int:
+    """`crc`, extended by these values."""
+    kinds = set(map(type, values))
+    if kinds <= _NUMBERS:
+        return _numbers(values, room, crc, depth)
+    ways = {kind: _way_for(kind) for kind in kinds}
+    used = sorted(set(ways.values()), key=lambda way: way.__name__)
+    if len(used) == 1:
+        return used[0](values, room, crc, depth)
+    groups: list[list[Any]] = [[] for _ in used]
+    group_of = {kind: used.index(way) for kind, way in ways.items()}
+    places = bytes(map(group_of.__getitem__, map(type, values)))
+    for place, value in zip(places, values, strict=True):
+        groups[place].append(value)
+    crc = crc32(places, crc)
+    for way, group in zip(used, groups, strict=True):
+        crc = way(group, room, crc, depth)
+    return crc
+
+
+def digest_part(array: Any, part: slice, crc: int) -> int:
+    """`crc`, extended by this part of an array's or a tensor's values, counted row by row."""
+    if not isinstance(array, np.ndarray):
+        try:
+            array = array.detach().numpy()
+        except (TypeError, RuntimeError):  # It is on a GPU, or of a type that NumPy lacks.
+            try:
+                return crc32(array.detach().reshape(-1)[part].cpu().double().numpy(), crc)
+            except (TypeError, RuntimeError):
+                return crc
+    array = np.asarray(array)
+    values = array.reshape(-1)[part] if array.flags.c_contiguous else array.flat[part]
+    if array.dtype.hasobject:
+        return digest(values.tolist(), _SPOTS, crc, 1)
+    return crc32(values.tobytes(), crc)
+
+
+@lru_cache(256)
+def _way_for(kind: type) -> _Digest:
+    if kind in _NUMBERS:
+        return _numbers
+    if issubclass(kind, np.ndarray) or "torch.Tensor" in map(_full_name, kind.__mro__):
+        return _arrays
+    ways: dict[Any, _Digest] = {
+        str: _texts,
+        (bytes, bytearray): _blobs,
+        np.generic: _scalars,
+        os.PathLike: _paths,
+        File: _files,
+        dict: _dicts,
+        (list, tuple): _sequences,
+        (set, frozenset): _sets,
+        _PRINTABLE: _printed,
+    }
+    return next((way for kinds, way in ways.items() if issubclass(kind, kinds)), _objects)
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def _numbers(values: list[Any], room: int, crc: int, depth: int) -> int:
+    return crc32(marshal.dumps(values, 2), crc)  # Later versions show which objects are shared.
+
+
+def _texts(values: list[Any], room: int, crc: int, depth: int) -> int:
+    most = max(_LEAST_TEXT, 16 * room)
+    if max(map(len, values)) > most:
+        values = [unsigned(each) if "://" in each[:16] else each for each in values]
+        values = [each if len(each) <= most else _ends(each, most) for each in values]
+    text = "\0".join(values)
+    if "://" in text and ("?" in text or "@" in text):  # A link that is signed again is the same.
+        text = "\0".join([unsigned(each) if "://" in each[:16] else each for each in values])
+    return crc32(text.encode(errors="surrogatepass"), crc)
+
+
+def _ends(text: str, most: int) -> str:
+    return f"{text[: most // 2]}{len(text)}{text[-most // 2 :]}"
+
+
+def _blobs(values: list[Any], room: int, crc: int, depth: int) -> int:
+    half = max(_LEAST_TEXT, 16 * room) // 2
+    ends = [each if len(each) <= 2 * half else each[:half] + each[-half:] for each in values]
+    return crc32(b"".join(ends), _lengths(values, crc))
+
+
+def _scalars(values: list[Any], room: int, crc: int, depth: int) -> int:
+    plain = [each.item() for each in values]
+    return digest(
+        [str(each) if isinstance(each, np.generic) else each for each in plain], room, crc
+    )
+
+
+def _paths(values: list[Any], room: int, crc: int, depth: int) -> int:
+    return digest(list(map(os.fspath, values)), room, crc)
+
+
+def _files(values: list[Any], room: int, crc: int, depth: int) -> int:
+    return digest([each.url for each in values], room, crc)
+
+
+def _printed(values: list[Any], room: int, crc: int, depth: int) -> int:
+    return _texts(list(map(str, values)), room, crc, depth)
+
+
+def _arrays(values: list[Any], room: int, crc: int, depth: int) -> int:
+    for each in values:
+        size = each.size if isinstance(each, np.ndarray) else each.numel()
+        whole = size <= 16 * room and not isinstance(each, np.memmap)
+        crc = digest_part(each, slice(None, None, 1 if whole else size // _SPOTS | 1), crc + size)
+    return crc
+
+
+def _sequences(values: list[Any], room: int, crc: int, depth: int) -> int:
+    crc, longest = _lengths(values, crc), max(map(len, values))
+    if not (room and depth and longest):
+        return crc
+    if longest > room:
+        values = [each[:: len(each) // room + 1] for each in values]
+    members = list(chain.from_iterable(values))
+    if longest <= 8 and len(members) == longest * len(values):  # Records, such as (path, label).
+        for place in range(longest):
+            crc = digest(members[place::longest], room // longest, crc, depth - 1)
+        return crc
+    return digest(members, room * len(values) // len(members), crc, depth - 1)
+
+
+def _dicts(values: list[Any], room: int, crc: int, depth: int) -> int:
+    crc, most = _lengths(values, crc), max(room, _LEAST_FIELDS)
+    if max(map(len, values)) > most:
+        values = [each for each in values if len(each) <= most]
+    keys = set().union(*values)
+    if not (room and depth and keys):
+        return crc
+    if len(keys) * len(values) > 4 * sum(map(len, values)):  # They have few keys in common.
+        pairs = [[(key, each[key]) for key in _in_order(each, depth)] for each in values]
+        return _sequences(pairs, room, crc, depth)
+    names = _in_order(keys, depth)
+    crc = digest(names, room // len(keys), crc, depth - 1)
+    for name in names:
+        crc = digest([dict.get(each, name) for each in values], room // len(keys), crc, depth - 1)
+    return crc
+
+
+def _sets(values: list[Any], room: int, crc: int, depth: int) -> int:
+    small = [_in_order(each, depth) if depth and len(each) <= room else [] for each in values]
+    return _sequences(small, room, _lengths(values, crc), depth)
+
+
+def _objects(values: list[Any], room: int, crc: int, depth: int) -> int:
+    names = [each.__name__ if isinstance(each, type) else type(each).__name__ for each in values]
+    return _dicts(list(map(_attributes, values)), room, _texts(names, 0, crc, 0), depth)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Those that say which item it is. Private ones are often caches."""
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind) if field.compare]
+    elif callable(value):
+        names = ["__name__"]
+    else:
+        slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+        own = _attribute(value, "__dict__") or ()
+        names = [name for name in (*slots, *own) if not name.startswith("_")]
+    return {name: _attribute(value, name) for name in names}
+
+
+def _attribute(value: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(value, name)  # A `__getattr__` might do anything.
+    except AttributeError:
+        return None
+
+
+def _in_order(members: Any, depth: int) -> list[Any]:
+    if set(map(type, members)) in ({str}, {int}):
+        return sorted(members)
+    return sorted(members, key=lambda each: digest([each], _SPOTS, 0, depth - 1))
+
+
+def _lengths(values: list[Any], crc: int) -> int:
+    return crc32(marshal.dumps(list(map(len, values)), 2), crc)

@@ -1,0 +1,120 @@
+"""Notices that a list, an array or a table in memory is not the one that a state was saved over."""
+
+import math
+from collections import UserList, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.engine.context import Context
+from asyncpipe.errors import StateError
+from asyncpipe.ops.digest import digest, digest_part
+from asyncpipe.ops.tables import Rows, is_instance
+
+_VALUES = 1 << 23  # To look at in all, unless that leaves an item less than its least.
+_LEAST_ROOM = 32
+_CHUNK = 1024
+_WHOLE_BYTES = 128 << 20
+_BLOCKS, _BLOCK = 256, 4096  # Of a larger array, or one on disk.
+_TABLE_ROWS, _TABLE_CELLS = 4096, 1 << 15
+
+
+def can_be_checked(items: Any) -> bool:
+    kinds = (list, tuple, range, deque, UserList, np.ndarray, Rows)
+    return isinstance(items, kinds) or is_instance(items, "torch", "Tensor")
+
+
+class ListCheck:
+    """All loaders of a source share one, as they share its items.
+
+    A map may change items in place, on each rank its own, while a new process has them unchanged.
+    So a state holds two checksums: of the items as they were first seen, and as they were when
+    its pass began. A resume accepts either, and ranks compare the first.
+    """
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+        self._members: list[Any] | None = None
+        self._first = self._latest = ""
+        self._glance = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ListCheck, (self._items,)
+
+    async def run(self, ctx: Context, number: int) -> None:
+        key = f"{number} (its items, in order)"
+        keys, memo = (key, f"own {key}"), ctx.memo
+        saved = [memo.expected[each] for each in keys if each in memo.expected]
+        first, latest = await self._summaries(ctx, afresh=bool(saved))
+        # Another kind or length is no concern of this check.
+        alike = [each for each in saved if each.split(",")[0] == latest.split(",")[0]]
+        if alike and latest not in alike:
+            raise StateError(
+                f"Source {number} has other items than the state was saved over, or has them in "
+                "another order. Sort what glob, os.listdir or a set gives, and restore what has "
+                "changed, or start without the state and call set_epoch(). If the items differ "
+                "only in form, pass verify=False to ap.source()."
+            )
+        for each in keys:
+            memo.expected.pop(each, None)
+        memo.found[key] = first
+        if latest == first:
+            memo.found.pop(keys[1], None)
+        else:
+            memo.found[keys[1]] = latest
+
+    async def _summaries(self, ctx: Context, afresh: bool) -> tuple[str, str]:
+        items = self._items
+        if isinstance(items, range):
+            return (f"a range of {len(items)} items, {(*items[:2],)}",) * 2
+        if isinstance(items, Rows):
+            items.refresh()
+            return (await _summary(ctx, "a table", items, _of_table(items)),) * 2
+        if hasattr(items, "shape") and not getattr(items.dtype, "hasobject", False):
+            return (await _summary(ctx, "an array", items, _of_array(items)),) * 2
+        members, same = list(items), False
+        with suppress(Exception):  # Only an item that has been replaced is asked if it is equal.
+            same = members == self._members
+        # Too few to notice every change inside the items, but cheap enough for every epoch.
+        glance = digest(members[:: len(members) // _CHUNK + 1], _LEAST_ROOM)
+        if afresh or not same or glance != self._glance or len(members) < _CHUNK:
+            self._latest = await _summary(ctx, "a list", members, of_list(members))
+            self._first = self._first if same else self._latest
+            self._members, self._glance = members, glance
+        return self._first, self._latest
+
+
+def of_list(members: list[Any]) -> Iterator[int]:
+    """The checksum so far, after each step that may hold the loop."""
+    room, crc = max(_LEAST_ROOM, _VALUES // max(_CHUNK, len(members))), 0
+    step = max(1, _CHUNK * _LEAST_ROOM * 4 // room) if room > 4 * _LEAST_ROOM else _CHUNK
+    for start in range(0, len(members), step):
+        yield (crc := digest(members[start : start + step], room, crc))
+
+
+def _of_array(array: Any) -> Iterator[int]:
+    size, crc = math.prod(array.shape), 0
+    whole = size * array.dtype.itemsize <= _WHOLE_BYTES and not isinstance(array, np.memmap)
+    length = 32 * _BLOCK if whole else _BLOCK
+    for start in range(0, size, length if whole else max(_BLOCK, size // _BLOCKS)):
+        yield (crc := digest_part(array, slice(start, start + length), crc))
+
+
+def _of_table(rows: Rows) -> Iterator[int]:
+    width = max(1, len(rows[0])) if len(rows) and isinstance(rows[0], dict) else 1
+    count = max(_LEAST_ROOM, min(_TABLE_ROWS, _TABLE_CELLS // width))
+    positions, crc = range(0, len(rows), len(rows) // count + 1), 0
+    for start in range(0, len(positions), _LEAST_ROOM):
+        some = [rows[position] for position in positions[start : start + _LEAST_ROOM]]
+        yield (crc := digest(some, _LEAST_ROOM * width, crc))
+
+
+async def _summary(ctx: Context, kind: str, items: Any, steps: Iterator[int]) -> str:
+    last = 0
+    for crc in steps:
+        last = crc
+        if ctx.pacer.due():
+            await ctx.pacer.pause()
+    return f"{kind} of {len(items)} items, with the checksum {last:08x}"
