@@ -354,6 +354,7 @@ class Loader(Generic[T_co]):
             debug=self._debug,
             place=self._place(),
             starved=output.starved,
+            fresh=position.fresh,
         )
         dealt = isinstance(position.cursor, Progress) and position.cursor.dealt
         prepare = partial(check_sources, plan if feeder is None else self._stage, dealt)

@@ -38,6 +38,11 @@ class Queue(Generic[T]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    @property
+    def used(self) -> bool:
+        """Whether anything has ever been put in it."""
+        return self._bytes_in > 0
+
     def has_room(self) -> bool:
         count = len(self._entries)
         return not count or (

@@ -13,6 +13,7 @@ from asyncpipe.engine.items import Items
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.resources import Connections
 from asyncpipe.engine.signal import Signal
+from asyncpipe.engine.skips import refuse_empty_epoch
 from asyncpipe.engine.tasks import Pacer, Tasks
 from asyncpipe.errors import Error
 
@@ -113,6 +114,8 @@ class Run(Generic[T]):
             if self._prepare is not None:
                 await self._prepare(ctx)
             await self.output.fill(self._produce(ctx))
+            if self.settings.fresh and not self.output.used:
+                refuse_empty_epoch(ctx)
         except Exception as error:
             self._error = error
         finally:

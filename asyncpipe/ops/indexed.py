@@ -21,6 +21,7 @@ from asyncpipe.ops.tables import Rows
 T = TypeVar("T")
 
 BLOCK = 1024
+_LEAST_BLOCK = 16  # The first, in one input among thousands.
 
 
 class Block(NamedTuple):
@@ -79,8 +80,10 @@ class Indexed(Stage[T]):
         position = start = 0 if isinstance(cursor, Picks) else cursor or 0
 
         def in_order() -> Iterator[Block]:
-            for first in range(start, index.size, BLOCK):
-                yield Block(np.arange(first, min(first + BLOCK, index.size), dtype=np.uint64))
+            first, size = start, max(_LEAST_BLOCK, ctx.scaled(BLOCK))
+            while first < index.size:
+                yield Block(np.arange(first, min(first + size, index.size), dtype=np.uint64))
+                first, size = first + size, min(2 * size, BLOCK)
 
         wanted = cursor if isinstance(cursor, Picks) else Picks(in_order)
         async with aclosing(index.pick(ctx, wanted)) as items:
@@ -98,7 +101,7 @@ async def _fetch(ctx: Context, index: Index[T], picks: Picks) -> Items[T]:
     assert index.fetch is not None
     fetch, pacer = index.fetch, ctx.pacer
     for positions, draws in picks.blocks():
-        for place, number in enumerate(positions.tolist()):
+        for place, number in enumerate(positions.data):
             if perf_counter() > pacer.deadline:
                 await ctx.pacer.pause()
             if ctx.drain.asked:

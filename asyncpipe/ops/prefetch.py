@@ -1,7 +1,7 @@
 """The stage that is a queue: `prefetch`, and the one that the consumer reads."""
 
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from asyncpipe.engine.context import Context
@@ -43,7 +43,8 @@ class Prefetch(Operator[T]):
                 yield item
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        queue = self.queue(ctx.share, ctx.stats[self.name])
+        own = replace(self, max_items=ctx.scaled(self.max_items))
+        queue = own.queue(ctx.share, ctx.stats[self.name])
         with ctx.background() as scope:
             scope.spawn(queue.fill_and_end, self.counted(ctx, cursor))
             async with aclosing(queue.items()) as items:

@@ -124,7 +124,7 @@ class Walk:
 
     async def in_thread(self, iterable: Iterable[Any], thread: Threads) -> Items[Any]:
         ctx, name = self._ctx, self._stage.name
-        queue: Queue[Any] = Queue(_LOOK_AHEAD, ctx.share, ctx.stats[name])
+        queue: Queue[Any] = Queue(ctx.scaled(_LOOK_AHEAD), ctx.share, ctx.stats[name])
         thread.submit(self._fill, iterable, queue)
         try:
             async with aclosing(queue.items()) as items:
