@@ -14,6 +14,7 @@ from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.bucket import Bucket
 from asyncpipe.ops.cache import Cache
 from asyncpipe.ops.expand import Expand
+from asyncpipe.ops.hf_streams import has_buffer
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.iterables import IterableSource, has_state
 from asyncpipe.ops.join import Join
@@ -112,6 +113,8 @@ def _cost(stage: Stage[Any]) -> str | None:
         return f"rereads at most about {3 * stage.size:,} inputs"
     if isinstance(stage, Bucket):
         return f"rereads at most {stage.pool:,} inputs"
+    if isinstance(stage, IterableSource) and has_buffer(stage.source):
+        return "is read again from its start, since its state leaves out its shuffle buffer"
     if isinstance(stage, IterableSource) and not has_state(stage.source):
         return "is read again from its start, unless it has state_dict and load_state_dict"
     if isinstance(stage, Map) and not stage.ordered:

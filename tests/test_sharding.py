@@ -246,7 +246,8 @@ def test_the_launchers_rank_applies_at_a_mark_or_in_a_torch_dataset(monkeypatch)
     plain, marked, dataset = pipe.loader(), pipe.shard().loader(), pipe.to_torch()
     monkeypatch.setenv("RANK", "1")  # After they were made, since it is read at the first loop.
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert (list(plain), list(marked), list(dataset)) == ([*range(6)], [1, 3, 5], [1, 3, 5])
+    with pytest.warns(UserWarning, match="every rank all the data"):
+        assert (list(plain), list(marked), list(dataset)) == ([*range(6)], [1, 3, 5], [1, 3, 5])
     assert list(pipe.shard().to_torch(shard=False)) == [*range(6)]
     assert list(pipe.loader(rank=0)) == [0, 2, 4]
     monkeypatch.delenv("RANK")

@@ -1,0 +1,105 @@
+"""Ranks that don't divide the same data raise, and those that all repeat it are warned."""
+
+import asyncio
+import re
+
+import pytest
+from helpers import run_ranks
+from torch.utils.data import DataLoader, DistributedSampler
+
+import asyncpipe as ap
+
+JOB = """
+import json, os
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+class OwnShare(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"x": torch.tensor([n // 2 * n]), "y": 0} for n in range(rank, 16, 2))
+
+def epochs(source, fn=lambda item: item, verify=True, **options):
+    pipe = ap.source(source, verify=verify).map(fn).batch(4)
+    try:
+        with pipe.to_torch(**options) as dataset:
+            return [sum(map(len, dataset)) for _ in range(2)]
+    except ap.RankError as error:
+        return str(error)
+
+paths, rows = [f"{n}.jpg" for n in range(16)], [{"n": n} for n in range(16)]
+out = {
+    "order": epochs(paths[:: 1 - 2 * rank]),
+    "unverified": epochs([f"{rank}/{path}" for path in paths], verify=False),
+    "iterable": epochs(OwnShare()),
+    "own": epochs(OwnShare(), shard=False),
+    "list in place": epochs(rows, lambda row: row.update(a=1)),
+}
+rows = [{"n": n} for n in range(16)]
+out["iterable in place"] = epochs(lambda: iter(rows), lambda row: row.update(a=1))
+with open(f"{rank}.json", "w") as file:
+    json.dump(out, file)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_compare_their_lists_and_iterables(tmp_path):
+    for out in run_ranks(tmp_path, JOB, 2):
+        assert "its items, in order" in out.pop("order")
+        assert re.search("its first.*shard=False", out.pop("iterable"))
+        assert out == {name: [8, 8] for name in out}
+
+
+def test_a_dataloader_with_a_distributed_sampler_is_not_divided_again():
+    loader = DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 2, 0))
+    with pytest.raises(ap.RankError, match="divided among ranks already"):
+        list(ap.source(loader).loader(rank=0, world_size=2))
+
+
+@pytest.fixture
+def two_ranks(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+
+
+@pytest.mark.parametrize("start", [lambda pipe: pipe.loader(), lambda pipe: pipe])
+def test_a_plain_loader_among_several_ranks_warns_once(two_ranks, start):
+    loader = start(ap.source(range(4)))
+    with pytest.warns(UserWarning, match="2 ranks.*world_size=1") as caught:
+        assert list(loader) == [0, 1, 2, 3]
+    assert [each.filename for each in caught] == [__file__]
+    if isinstance(loader, ap.Loader):
+        list(loader)
+
+
+def test_what_is_meant_for_every_rank_does_not_warn(two_ranks):
+    pipe = ap.source(range(4))
+    assert list(pipe.loader(world_size=1)) == list(pipe.to_torch(shard=False)) == [0, 1, 2, 3]
+    assert (pipe[2], asyncio.run(pipe.to_list())) == (2, [0, 1, 2, 3])
+    assert list(pipe.shard().map(lambda n: sum(pipe.take(n)))) == [0, 3]
+    assert list(pipe.shard().flat_map(pipe.take)) == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_loops_that_repeat_a_shuffled_epoch_warn_once(same):
+    data = ap.source(range(9))
+    pipe = data.shuffle().batch(3)
+
+    def train():
+        for _ in range(4):
+            for _ in pipe if same else data.shuffle().batch(3):
+                pass
+
+    with pytest.warns(UserWarning, match="same order") as caught:
+        train()
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_other_loops_do_not_warn():
+    data = ap.source(range(9))
+    loader = data.shuffle().loader()
+    for size in (1, 2):
+        for pipe in (data, loader, data.shuffle().batch(size), ap.source([size]).shuffle()):
+            for _ in pipe:
+                pass
