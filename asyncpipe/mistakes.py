@@ -39,8 +39,8 @@ def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
     stages = list(last.chain())
     if not any(map(_shuffles, stages)):
         return
-    caller = _caller()[0]
-    if not loops_before and caller.f_code.co_code[caller.f_lasti] in _FOR:
+    if not loops_before and in_for_statement():
+        caller = _caller()[0]
         # `for batch in data.shuffle().batch(8)` makes a new pipeline each time.
         plan = tuple(stage.signature if stage.inputs else stage.token for stage in stages)
         key = caller.f_code, caller.f_lasti, plan
@@ -53,6 +53,12 @@ def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
             "Each loop over a pipeline is epoch 0, so this one has the same order as the last. "
             "For a new order each time, loop over one `loader = pipe.loader()`."
         )
+
+
+def in_for_statement() -> bool:
+    """Whether the user's code is starting a loop, and not a call such as `list(pipe)`."""
+    caller = _caller()[0]
+    return caller.f_code.co_code[caller.f_lasti] in _FOR
 
 
 def _shuffles(stage: Stage[Any]) -> bool:

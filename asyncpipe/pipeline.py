@@ -188,7 +188,7 @@ class Pipeline(
     def _default_pass(self) -> Pass[T_co]:
         self._loops += 1
         mistakes.warn_if_epoch_repeats(self._stage, self._loops - 1)
-        return Pass(self._own_loader(looped=True), owns_loader=True)
+        return Pass(self._own_loader(looped=mistakes.in_for_statement()), owns_loader=True)
 
     def _own_loader(self, looped: bool = False) -> Loader[T_co]:
         """One that the user never sees, and so can't ask for what a queue has no room for."""

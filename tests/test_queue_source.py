@@ -81,6 +81,7 @@ WHOLE = {
     "async": lambda p: p.map(jitter),
     "thread": lambda p: p.map(abs, executor="thread").prefetch(3),
     "unordered": lambda p: p.map(jitter, ordered=False, concurrency=5),
+    "process": lambda p: p.map(abs, executor="process", concurrency=1).batch(4).collate(),
     "lists": lambda p: p.map(list, batch_size=4),
     "batch": lambda p: p.map(jitter).batch(4).collate(),
     "max_wait": lambda p: p.batch(4, max_wait=0.01),
@@ -101,6 +102,7 @@ DROPPING = {
     "unordered filter": lambda p: p.map(jitter).filter(odd, executor="thread", ordered=False),
     "skip": lambda p: p.map(lambda n: n // odd(n), on_error=lambda error: None).batch(3),
     "flat_map": lambda p: p.flat_map(lambda n: [n] * odd(n)),
+    "filter of batches": lambda p: p.batch(1).filter(lambda batch: odd(*batch)),
     "join": lambda p: p.join(dict.fromkeys(range(1, 300, 2), "x"), key=abs, missing="skip"),
     "pack": lambda p: p.map(lambda n: [n] * (2 - odd(n))).pack(1, overflow="skip", pad=0),
 }
@@ -347,6 +349,7 @@ def test_ahead_bounds_the_age_of_the_data(ahead, max_wait):
 
 def test_one_queue_cannot_feed_two_branches():
     pipe = ap.source(asyncio.Queue())
-    for branched in (ap.zip(pipe, pipe.map(abs)), ap.mix(pipe.route(odd, 2))):
-        with pytest.raises(ValueError, match="one queue in several places"):
-            branched.loader()
+    with pytest.raises(ValueError, match="one queue"):
+        ap.zip(pipe, pipe.map(abs))
+    with pytest.raises(ValueError, match="one queue in several places"):
+        ap.mix(pipe.route(odd, 2)).loader()

@@ -67,7 +67,7 @@ def two_ranks(monkeypatch):
 def test_a_plain_loader_among_several_ranks_warns_once(two_ranks, start):
     loader = start(ap.source(range(4)))
     with pytest.warns(UserWarning, match="2 ranks.*world_size=1") as caught:
-        assert list(loader) == [0, 1, 2, 3]
+        assert [-item for item in loader] == [0, -1, -2, -3]
     assert [each.filename for each in caught] == [__file__]
     if isinstance(loader, ap.Loader):
         list(loader)
@@ -76,7 +76,7 @@ def test_a_plain_loader_among_several_ranks_warns_once(two_ranks, start):
 def test_what_is_meant_for_every_rank_does_not_warn(two_ranks):
     pipe = ap.source(range(4))
     assert list(pipe.loader(world_size=1)) == list(pipe.to_torch(shard=False)) == [0, 1, 2, 3]
-    assert (pipe[2], asyncio.run(pipe.to_list())) == (2, [0, 1, 2, 3])
+    assert (pipe[2], sum(pipe), asyncio.run(pipe.to_list())) == (2, 6, [0, 1, 2, 3])
     assert list(pipe.shard().map(lambda n: sum(pipe.take(n)))) == [0, 3]
     assert list(pipe.shard().flat_map(pipe.take)) == [0, 0, 1, 2]
 

@@ -119,8 +119,8 @@ class IterableSource(Stage[T]):
     def _refuse_to_divide_twice(self, iterable: Any, ctx: Context) -> None:
         if ctx.place == ALONE or self.divides:
             return
-        samplers = getattr(iterable, "sampler", None), getattr(iterable, "batch_sampler", None)
-        samplers += (getattr(samplers[1], "sampler", None),)
+        holders = iterable, getattr(iterable, "batch_sampler", None)
+        samplers: list[Any] = [getattr(each, "sampler", None) for each in holders]
         distributed = [s for s in samplers if is_instance(s, _TORCH_DATA, "DistributedSampler")]
         if hf_streams.share_of(iterable) or any(s.num_replicas > 1 for s in distributed):
             raise RankError(

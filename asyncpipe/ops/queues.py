@@ -22,7 +22,6 @@ from asyncpipe.ops.queue_source import QueueSource
 from asyncpipe.ops.shuffle import ShuffleBuffer
 from asyncpipe.ops.split import Route, SplitByHash
 from asyncpipe.ops.tracking import tracked
-from asyncpipe.ops.zip import Zip
 
 logger = logging.getLogger("asyncpipe")
 
@@ -111,7 +110,7 @@ class Queues:
 
 
 def _needs_all_of_its_input(stage: Stage[Any]) -> bool:
-    return isinstance(stage, (Zip, SplitByHash)) or isinstance(getattr(stage, "fn", None), Route)
+    return isinstance(stage, SplitByHash) or isinstance(getattr(stage, "fn", None), Route)
 
 
 def _samples_for(steps: int, stages: tuple[Stage[Any], ...]) -> int | None:

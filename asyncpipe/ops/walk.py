@@ -81,7 +81,7 @@ class Walk:
     def __init__(self, stage: IterableSource[Any], ctx: Context, cursor: Cursor) -> None:
         self._stage = stage
         self._ctx = ctx
-        saved = (*(cursor or (0,)), None, None, None)
+        saved: Any = (*(cursor or (0,)), None, None, None)
         self._delivered: int = saved[0]
         self._state: str | None = saved[1]
         self._saved_crc: int | None = saved[2]
@@ -193,7 +193,8 @@ class Walk:
         if (later := self._stage.by_position) is not None:
             raise ValueError(
                 f"the dataset is shuffled anew for each epoch, so '{later}' would choose other "
-                "samples than before. Shuffle after that, or use split(key=)"
+                "samples than before. Shuffle after that, or use split(key=) or the dataset's own "
+                "skip()"
             )
         return derive(epoch, *ctx.laps) % 2**31 if ctx.laps else epoch
 
