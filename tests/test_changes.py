@@ -117,7 +117,8 @@ WORK = """
     class Crop(Base):
         @classmethod
         def set_margin(cls, margin):
-            cls.margin = margin
+            with LOCK:
+                cls.margin = margin
 
         @property
         def late(self):

@@ -13,7 +13,7 @@ from enum import EnumType
 from functools import cache, cached_property, lru_cache, partialmethod
 from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from asyncpipe.bridge.paths import Captured, Path, captured, look_up, members
 
@@ -38,7 +38,7 @@ class Reach:
 
     def __init__(self) -> None:
         self.mentioned: set[str] = set()
-        self.uses: list[Names] = []  # Of each function but constructors.
+        self._functions: list[tuple[str, Names]] = []  # All but constructors.
         self.definitions: set[Path] = set()  # Of functions and classes, which any import makes.
         self._seen: dict[tuple[int, bool], Any] = {}
         self._modules: dict[str, ModuleType] = {}  # Those that are used as objects.
@@ -75,6 +75,15 @@ class Reach:
             self._found = {}
             yield from found.items()
 
+    def set_with(self, handles: set[str]) -> set[str]:
+        """The handles that the job opens for itself, and any flags that it sets as it does."""
+        found: set[str] = set()
+        for function, names in self._functions:
+            is_called = function in self.mentioned or function in _SPECIAL_METHODS
+            if names.stored & names.loaded & handles or (is_called and names.mentioned & handles):
+                found |= names.stored
+        return found
+
     def _add_function(self, fn: FunctionType, by_value: bool) -> None:
         home = fn.__globals__.get("__name__")
         if not (is_users(home) or is_script(home)):
@@ -82,7 +91,7 @@ class Reach:
         names = names_in(fn.__code__)
         self.mentioned |= names.mentioned
         if fn.__name__ not in ("__init__", "__post_init__", "__setstate__"):
-            self.uses.append(names)
+            self._functions.append((fn.__name__, names))
         for name in names.imports:
             with suppress(ImportError):
                 self.add(sys.modules.get(resolve_name(name, fn.__globals__.get("__package__"))))
@@ -130,7 +139,7 @@ def is_script(module: object) -> bool:
     return module in ("__main__", "__mp_main__")
 
 
-def is_users(module: object) -> bool:
+def is_users(module: object) -> TypeGuard[str]:
     """Whether it can be imported, and is neither installed nor Python's own."""
     if not isinstance(module, str) or is_script(module) or module.split(".")[0] == "asyncpipe":
         return False

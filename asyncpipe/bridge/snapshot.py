@@ -73,9 +73,8 @@ class Snapshots:
         holders: _Holders = {}
         for path, value in reach.variables():
             _gather(path, value, holders, reach, pickles)
-        # A function that opens a handle may also set a flag, which must not go without it.
         handles = {name_of(path[-1]) for each in holders if each.problem for path in holders[each]}
-        own = {name for use in reach.uses if use.mentioned & handles for name in use.stored}
+        own = reach.set_with(handles)
         seen: dict[Path, _Seen] = {}
         for each, held_at in holders.items():
             if not (paths := tuple(path for path in held_at if name_of(path[-1]) not in own)):

@@ -163,7 +163,7 @@ class Step:
         if not is_list or len(result) != len(value):
             gave = f"{len(result)} results" if is_list else f"a {type(result).__name__}"
             raise WrongLengthError(f"with batch_size=, a list of {len(value)} gave {gave}")
-        results = list(result)  # type: ignore[call-overload]
+        results = list(result)
         if any(hasattr(each, "__await__") and inspect.isawaitable(each) for each in results):
             discard(*results)
             raise MisuseError(
