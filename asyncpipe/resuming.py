@@ -10,7 +10,8 @@ from asyncpipe.engine.context import STATE_FORMAT, shared_inputs
 from asyncpipe.engine.dealing import WHOLE, Place, deal
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
-from asyncpipe.ops.banding import skips_may_differ, why_no_bands
+from asyncpipe.ops.banding import before_narrowing, skips_may_differ, why_no_bands
+from asyncpipe.ops.expand import NESTED_SKIPS
 from asyncpipe.ops.shares import Progress, Share
 from asyncpipe.state import Saved
 
@@ -87,9 +88,10 @@ def _dealt_again(states: list[Saved], place: Place, last: Stage[Any]) -> Saved:
     if len({(each.world_size, each.taken, each.banded) for each in everyone}) > 1:
         raise StateError(f"The states were not all saved by one run of the job. {_GATHER}")
     world_size, taken = everyone[0].world_size, everyone[0].taken
+    nested = any(NESTED_SKIPS in s.inputs for progress in everyone for s in progress.shares)
     if everyone[0].banded:
         left = [share for progress in everyone for share in progress.shares if not share.ended]
-        shares = _dealt_in_bands(left, place, last)
+        shares = _dealt_in_bands(left, place, last, nested)
         return _moved(first, place, 0, Progress(world_size, shares, taken, banded=True))
     parts: defaultdict[int, list[Share]] = defaultdict(list)
     for progress in everyone:
@@ -98,8 +100,10 @@ def _dealt_again(states: list[Saved], place: Place, last: Stage[Any]) -> Saved:
     rests = [_rest_of(parts[rank]) for rank in range(world_size)]
     left = [rest for rest in rests if rest is not None]
     taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
-    banded = skips_may_differ(last)
-    shares = _dealt_in_bands(left, place, last) if banded else _dealt_in_stripes(left, place)
+    if banded := skips_may_differ(last, nested):
+        shares = _dealt_in_bands(left, place, last, nested)
+    else:
+        shares = _dealt_in_stripes(left, place)
     return _moved(first, place, 0, Progress(world_size, shares, taken, banded=banded))
 
 
@@ -109,19 +113,28 @@ def _dealt_in_stripes(left: list[Share], place: Place) -> tuple[Share, ...]:
     return tuple(left[n]._replace(inputs=dict(left[n].inputs), stripe=part) for n, part in hand)
 
 
-def _dealt_in_bands(left: list[Share], place: Place, last: Stage[Any]) -> tuple[Share, ...]:
+def _dealt_in_bands(
+    left: list[Share], place: Place, last: Stage[Any], nested: bool
+) -> tuple[Share, ...]:
     """A share that must still leave out batches by their numbers stays whole."""
-    culprit = why_no_bands(last)
+    culprit = why_no_bands(last, nested)
     if culprit is not None and len(left) % place.world_size:
         logger.warning(
             "A stage above '%s' may skip, so what is left of each old rank's epoch goes whole to "
-            "one new rank. Their shares are uneven until this epoch ends.",
+            "one new rank. Their shares are uneven until this epoch ends, and uneven='drop' would "
+            "cut the longer ones.",
             culprit,
         )
     left = [_rest_of([share]) or share for share in left]  # Counted from where each is now.
     may_cut = [not (culprit or share.gone or share.since > share.at) for share in left]
-    hand = deal_bands([share.band for share in left], may_cut, place)
-    return tuple(left[n]._replace(inputs=dict(left[n].inputs), band=band) for n, band in hand)
+    shares = []
+    for number, band in deal_bands([share.band for share in left], may_cut, place):
+        share = left[number]._replace(inputs=dict(left[number].inputs))
+        if band != share.band:
+            earlier = before_narrowing(last, share.cursor, share.earlier, share.band)
+            share = share._replace(band=band, earlier=earlier)
+        shares.append(share)
+    return tuple(shares)
 
 
 def _progress_in(epoch: int, state: Saved) -> Progress:

@@ -146,7 +146,11 @@ def _progress_to_json(progress: Progress | None) -> Any:
         for s in progress.shares
     ]
     data = [progress.world_size, shares, taken, progress.padded, cursor_to_json(progress.padding)]
-    return [*data, [share.band for share in progress.shares]] if progress.banded else data
+    return (
+        [*data, [[share.band, share.earlier] for share in progress.shares]]
+        if progress.banded
+        else data
+    )
 
 
 def _progress_from_json(data: Any) -> Progress | None:
@@ -158,6 +162,9 @@ def _progress_from_json(data: Any) -> Progress | None:
         for rank, inputs, cursor, at, ended, since, gone, bar in rows
     )
     if bands:
-        shares = tuple(s._replace(band=Band(*b)) for s, b in zip(shares, bands[0], strict=True))
+        shares = tuple(
+            share._replace(band=Band(*band), earlier=tuple((row, Band(*b)) for row, b in earlier))
+            for share, (band, earlier) in zip(shares, bands[0], strict=True)
+        )
     taken = runs and tuple(count for count, length in runs for _ in range(length))
     return Progress(world_size, shares, taken, padded, cursor_from_json(padding), bool(bands))

@@ -126,6 +126,8 @@ SETTINGS = {
         "next(iter(_))['jpg'].shape == (3, 224, 224)",
     ),
     "class Photos": ("", "data.size == 224"),
+    "takes its label": ("paths, labels, load = ['x', '2'], [1, 2], int", "list(pairs) == [(2, 2)]"),
+    "shuffle(seed=1)": ("paths = labels = range(9)", "list(images) == list(targets)"),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 

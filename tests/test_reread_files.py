@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 from helpers import check_pipeline, record
@@ -13,6 +14,8 @@ REREADS = {
     "decoded": lambda p: p.read_bytes().map(bytes.upper, executor="process").shuffle(4),
     "bucket": lambda p: p.read_bytes().bucket(len, size=2, buffer=8),
     "flat_map": lambda p: p.read_bytes().flat_map(bytes.split),
+    "nested": lambda p: ap.source([0]).flat_map(lambda _: p.read_bytes()),
+    "nested reader": lambda p: ap.source([0]).flat_map(lambda _: p.read_lines()),
     "field": lambda p: p.map(lambda f: {"a": f}).read_bytes(field="a").shuffle(4),
 }
 
@@ -31,7 +34,8 @@ def test_other_bytes_are_refused_and_a_copy_is_not(name, remote, tmp_path, serve
 
     with write("old").loader() as loader:
         items, _, states = record(loader)
-        write("old")
+        if name != "nested reader":  # Readers go by a file's modification time.
+            write("old")
         loader.load_state_dict(states[1])
         assert list(loader) == items[1:]
         write("new")
@@ -45,3 +49,16 @@ def test_states_are_the_same_on_every_executor(tmp_path):
         (tmp_path / str(n)).write_text(str(n))
     got = check_pipeline(lambda on: on.map(ap.files(tmp_path).read_bytes(), int).shuffle(3))
     assert sorted(got) == list(range(5))
+
+
+def test_a_file_that_a_function_opens_is_held_to_its_size(tmp_path):
+    for n in range(8):
+        (tmp_path / str(n)).write_text("old")
+    pipe = ap.files(tmp_path).shuffle().map(lambda file: Path(file.url).read_text()).shuffle(4)
+    state = record(pipe.loader())[2][1]
+    for n in range(8):
+        (tmp_path / str(n)).write_text("longer")
+    with pipe.loader() as loader:
+        loader.load_state_dict(state)
+        with pytest.raises(ap.StateError, match="has changed"):
+            list(loader)

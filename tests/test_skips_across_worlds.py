@@ -19,16 +19,16 @@ def load(n):
     return 1 // 0 if n in flaky or n % 31 == 30 else n
 
 
-def loaded():
-    return ap.source(range(COUNT)).shuffle().map(load, on_error=lambda error: None)
+def loaded(numbers=range(COUNT)):
+    return ap.source(numbers).shuffle().map(load, on_error=lambda error: None)
 
 
 def tokens(n):
     return [3 * n, 3 * n + 1, 3 * n + 2]
 
 
-def packed():
-    return loaded().map(tokens).pack(4, pad=-1).map(lambda row: row["input_ids"])
+def packed(numbers=range(COUNT)):
+    return loaded(numbers).map(tokens).pack(4, pad=-1).map(lambda row: row["input_ids"])
 
 
 # Each gives samples, or their three tokens.
@@ -39,6 +39,9 @@ PIPES = {
     "bucket": (loaded().bucket(lambda n: n % 7, size=2, buffer=8), False),
     "pack": (packed().batch(2), True),
     "pack, buffer": (packed().shuffle(3), True),
+    "mix of packs": (ap.mix([packed(range(50)), packed(range(50, COUNT))]).batch(2), True),
+    "nested": (ap.source(range(0, COUNT, 20)).flat_map(lambda n: loaded(range(n, n + 20))), False),
+    "dealt whole": (loaded().batch(2).shuffle(3), False),
 }
 
 
@@ -67,16 +70,17 @@ def everything(in_tokens):
 def test_a_fault_on_one_rank_loses_its_sample_alone(name, old, new):
     pipe, in_tokens = PIPES[name]
     first, states = run(pipe, None, [2] * old)
-    late = list(loaded().loader())[COUNT // 2 : COUNT // 2 + 2 * new]
+    order = run(pipe, None, [None] * old)[0][0]
+    late = [n // 3 if in_tokens else n for n in order[len(order) * 2 // 3 :][: 2 * new]]
     rest, _ = run(pipe, states, [None] * new, [late[rank::new] for rank in range(new)])
     got = Counter(n for share in first + rest for n in share)
     assert not got - everything(in_tokens)
     assert {n // 3 if in_tokens else n for n in everything(in_tokens) - got} <= set(late)
-    if name != "pack, buffer":
+    if name != "dealt whole":
         assert min(map(len, rest)) > max(map(len, rest)) / 2
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(
     st.sampled_from(list(PIPES)),
     st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=4), min_size=1, max_size=4),
@@ -94,7 +98,7 @@ def test_any_worlds_give_each_sample_once(name, steps, last):
     assert got == everything(in_tokens)
 
 
-@pytest.mark.parametrize("name", ["batches", "bucket", "pack"])
+@pytest.mark.parametrize("name", ["batches", "bucket", "pack", "pack, buffer"])
 def test_a_rank_with_a_band_resumes_at_every_step(name):
     pipe = PIPES[name][0]
     before = run(pipe, None, [2, 3])[1]

@@ -66,6 +66,11 @@ def with_input_moved(origin: Origin, shift: int) -> Origin:
     return (origin[0], origin[1], origin[2] + shift, *origin[3:])
 
 
+def version_of(origin: Origin) -> str:
+    """A batch is stood for by its first sample."""
+    return version_of(origin[0]) if is_batch(origin) else str(origin[1])
+
+
 def stamped(origin: Origin, version: str) -> Origin:
     """With one more version of what it was read from. A batch's goes to its first sample."""
     if is_batch(origin):

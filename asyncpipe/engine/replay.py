@@ -21,6 +21,13 @@ def window(first: Point, last: Point) -> Cursor:
     return first, last[1], last[2], SkippedBetween(first[0], last[0])
 
 
+def other_samples(stage: str) -> StateError:
+    return StateError(
+        f"Stage '{stage}' reread its input to resume, and got other samples than the saved run "
+        "did. A file or a filter has changed since, or only one of the runs skipped a sample."
+    )
+
+
 class Replay:
     def __init__(self, stage: Operator[Any], ctx: Context, saved: Cursor) -> None:
         self._stage = stage
@@ -47,11 +54,7 @@ class Replay:
             if point[1] < self.length and self._ctx.drain.asked:
                 return
             if point[1:] != (self.length, self._expected):
-                raise StateError(
-                    f"Stage '{self._stage.name}' reread its input to resume, and got other samples "
-                    "than the saved run did. A file or a filter has changed since, or a sample "
-                    "that could be read then was skipped now."
-                )
+                raise other_samples(self._stage.name)
             self.end, self.held = point, [points[0] for _, points, _ in held]
             held.reverse()
             while held:

@@ -140,7 +140,7 @@ class Stage(ABC, Generic[T]):
         while left:
             stages.append(stage := left.pop())
             left += stage.inputs
-        return reversed(stages)
+        return iter(stages[::-1])
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,18 +14,25 @@ from asyncpipe.engine.items import (
     Cursor,
     Items,
     Origin,
+    checksum,
     child,
     identity,
     in_any_input,
     is_batch,
     locate,
+    stamped,
+    version_of,
 )
 from asyncpipe.engine.randomness import current_call, sample_seed
-from asyncpipe.engine.replay import Replay, window
+from asyncpipe.engine.replay import Replay, other_samples, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator, Stage
 from asyncpipe.engine.steps import Failure, is_async, is_interruption
 from asyncpipe.errors import Error, FormatError, StateError, StorageError
+from asyncpipe.ops.stamp import with_stamps
+
+# Among a state's inputs, once a pipeline that `flat_map` runs has a stage that may skip.
+NESTED_SKIPS = "own nested skips"
 
 _END = object()
 
@@ -49,17 +56,22 @@ class Expand(Operator[Any]):
         """Ends the cursor, where one without it counted something else."""
         return ()
 
+    def reads_more(self, value: Any) -> bool:
+        """Whether its children have sources of their own. Their checksum then ends the cursor."""
+        return False
+
     @property
     def replays(self) -> bool:
         return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         saved, given, *saved_mark = cursor or (None, 0)
-        mark = self.mark
+        mark: tuple[Any, ...] = self.mark
         stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy, shards=True)
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, points, origin in items:
-                if given and tuple(saved_mark) != mark and _is_fields(value):
+                crc = 0 if ctx.format > 2 and self.reads_more(value) else None
+                if given and crc is None and tuple(saved_mark) != mark and _is_fields(value):
                     raise StateError(
                         f"The state counts the fields of a batch of '{self.name}', and not its "
                         "samples. Start without the state, and call set_epoch()."
@@ -81,10 +93,15 @@ class Expand(Operator[Any]):
                             break
                         finally:
                             stats._expanding = None
-                        if (count := count + 1) > given:
+                        count, end = count + 1, mark
+                        if crc is not None:
+                            end = (crc := checksum(pair[1], crc),)
+                            if count == given and [crc] != saved_mark:
+                                raise other_samples(self.name)
+                        if count > given:
                             skipper.in_a_row = 0
                             stats.items += 1
-                            yield pair[0], skipper.mark((held, count, *mark)), pair[1]
+                            yield pair[0], skipper.mark((held, count, *end)), pair[1]
                         if ctx.pacer.due():
                             await ctx.pacer.pause()
                 if count < given:
@@ -146,6 +163,10 @@ def _rows(batch: Any, collated: bool) -> list[Any]:
             f"unbatch() takes lists, arrays or dicts of them, not {type(batch).__name__}"
         )
     return list(batch)  # type: ignore[call-overload,no-any-return]
+
+
+def _is_pipeline(children: Any) -> bool:
+    return isinstance(getattr(children, "_stage", None), Stage) and hasattr(children, "loader")
 
 
 class Family(NamedTuple):
@@ -242,16 +263,23 @@ class Flatten(Expand):
     def policy(self) -> OnError:
         return self.on_error
 
+    def reads_more(self, value: Any) -> bool:
+        return _is_pipeline(value.children)
+
     async def children(
         self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
     ) -> AsyncGenerator[Any, None]:
         item, children, call, failure = value
         call = call or [ctx.key, self.upstream.number, origin, None]
         loader = None
-        if isinstance(getattr(children, "_stage", None), Stage) and hasattr(children, "loader"):
+        if _is_pipeline(children):
             # A loader of its own, since its stages are not those that this one was planned for.
             seed = sample_seed(ctx.key, self.number, in_any_input(origin))
-            children = loader = children.loader(seed=seed, **ctx.nested_options)
+            if any(getattr(s, "on_error", "raise") != "raise" for s in children._stage.chain()):
+                ctx.memo.check_input(NESTED_SKIPS, "yes")
+            stamped_pipeline = type(children)(with_stamps(children._stage, reread=True))
+            children = loader = stamped_pipeline.loader(seed=seed, **ctx.nested_options)
+            loader._position.format = ctx.format
             loader._receive = lambda value, origin: (value, origin)
             loader._memo.outer, loader._memo.seat = skipper, ctx.seat
         is_async_source = isinstance(children, AsyncIterable)
@@ -271,7 +299,9 @@ class Flatten(Expand):
                     return
                 own = child(origin, number)
                 if loader is not None:  # Its place there, which a shuffle does not change.
-                    each, own = each[0], child(origin, 0)[:-1] + identity(each[1])
+                    each, inner = each
+                    own = child(origin, 0)[:-1] + identity(inner)
+                    own = stamped(own, version_of(inner)) if ctx.format > 2 else own
                 sample = each if self.field is None else with_field(item, self.field, each)
                 yield sample, own
                 number += 1

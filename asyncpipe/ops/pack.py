@@ -34,7 +34,9 @@ class Pack(Operator[dict[str, Any]]):
     fields: tuple[str, ...] | None
     overflow: str
     pad: Any
-    band: Band = field(default=EVERY_SAMPLE, compare=False)  # Set on another world size.
+    # Set on another world size: whose sequences it packs, and whose up to so many rows before that.
+    band: Band = field(default=EVERY_SAMPLE, compare=False)
+    earlier: tuple[tuple[int, Band], ...] = field(default=(), compare=False)
     batches = regroups = True
 
     @property
@@ -57,6 +59,7 @@ class Pack(Operator[dict[str, Any]]):
         pieces: list[_Piece] = []
         pads: _Pads = {}
         room, begins = self.row_length, ()
+        rows, band = 0, self._band_after(0)
 
         def position(first: Point, last: Point, taken: int) -> Cursor:
             own = window(first, last), taken
@@ -64,7 +67,7 @@ class Pack(Operator[dict[str, Any]]):
 
         async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
             async for value, (before, after), origin in items:
-                if not self.band.takes(origin):
+                if not band.takes(origin):
                     taken = 0
                     continue
                 arrays, length = self._arrays(value, origin, found)
@@ -85,12 +88,19 @@ class Pack(Operator[dict[str, Any]]):
                     pieces, room = [], self.row_length
                     if ctx.pacer.due():
                         await ctx.pacer.pause()
+                    if self.earlier:
+                        band = self._band_after(rows := rows + 1)
+                        if not band.takes(origin):
+                            break
                 taken = 0
         if pieces and self.pad is None:
             stats.skipped += len(pieces)
         elif pieces:
             stats.items += 1
             yield self._row(pieces, room, begins, pads), position(after, after, 0), begins
+
+    def _band_after(self, rows: int) -> Band:
+        return next((band for until, band in self.earlier if rows < until), self.band)
 
     def _arrays(self, value: Any, origin: Origin, found: TokenFields) -> tuple[_Piece, int]:
         try:

@@ -14,7 +14,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import WHOLE, Place, Stripe
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Operator, Stage
-from asyncpipe.ops.banding import banded
+from asyncpipe.ops.banding import Earlier, banded
 from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.rerun import as_rank, sifted
 
@@ -36,6 +36,7 @@ class Share(NamedTuple):
     gone: int = 0
     stripe: Stripe = WHOLE  # Of the batches that were left then.
     band: Band = EVERY_SAMPLE  # In place of a stripe, where a stage may skip.
+    earlier: Earlier = ()
 
     def turn_of(self, batch: int) -> int | None:
         """Its number among the batches that were left, if it is one of them."""
@@ -126,7 +127,7 @@ class Shares(Operator[T]):
             ctx = ctx.as_rank(place, share.inputs, among)
             stage = await ctx.threads.run(as_rank, stage, place, among)
         if share.band != EVERY_SAMPLE:
-            stage = banded(stage, share.band)
+            stage = banded(stage, share.band, share.cursor, share.earlier)
         if share.stripe != WHOLE or share.gone or share.since > share.at:
             stage = sifted(stage, share.at, share.batches)
         return ctx, stage

@@ -15,6 +15,7 @@ from asyncpipe.engine.items import (
     locate,
     numbers_within,
     stamped,
+    version_of,
 )
 from asyncpipe.engine.stage import Count
 from asyncpipe.errors import PlacementError, UsageError
@@ -156,8 +157,6 @@ def _joined(origins: tuple[Origin, ...]) -> Origin:
     """The first input's, with the versions of all, so that a reread notices any file's change."""
     origin = origins[0]
     for other in origins[1:]:
-        while type(other[0]) is not str:  # A batch is stood for by its first sample.
-            other = other[0]
-        if other[1]:
-            origin = stamped(origin, other[1])
+        if version := version_of(other):
+            origin = stamped(origin, version)
     return origin
