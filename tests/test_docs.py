@@ -96,6 +96,14 @@ SETTINGS = {
     "FileLister": None,  # torchdata has removed DataPipes.
     "rows = ap.files": ("tokenize = len", "list(loader) == [[1]]"),
     "dead_letter": (SERVICE, "seen == [-1]"),
+    "map(enrich).batch": (SERVICE, "seen == [-1]"),
+    "rollouts": (f"{SERVICE}rollouts = queue", "loader.undelivered == []"),
+    "await store(item)": (f"{SERVICE}loader = ap.source(queue).loader()", "queue.qsize() == 1"),
+    "pandas.DataFrame": ("import pandas", "sorted(next(iter(pipe))['label']) == [0, 1]"),
+    "to_iterable_dataset": (
+        f"{OFFLINE}import datasets\ndataset = datasets.Dataset.from_dict({{'n': range(99)}})",
+        "sum(map(len, loader)) == 99",
+    ),
     "time_to_save": (
         f"{NUMBERS}checkpoint, step, time_to_save = None, len, True",
         "checkpoint['data'][0]['epoch'] == 89",
