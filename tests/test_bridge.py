@@ -264,3 +264,20 @@ def test_a_pool_that_cannot_start_is_an_error_even_when_skipping(monkeypatch):
 def test_default_workers_are_divided_among_local_ranks(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4096")
     assert len(set(in_workers(range(50), lambda _: os.getpid(), concurrency=None))) == 1
+
+
+def test_a_scripts_function_reaches_the_workers_of_a_spawned_child(tmp_path):
+    source = """
+        import multiprocessing
+
+        def double(n):
+            return 2 * n
+
+        def main():
+            print(list(ap.source(range(3)).map(double, executor="process")))
+
+        if __name__ == "__main__":
+            (child := multiprocessing.get_context("spawn").Process(target=main)).start()
+            child.join()
+    """
+    assert run_script(tmp_path, source) == "[0, 2, 4]\n"

@@ -62,3 +62,17 @@ def test_a_file_that_a_function_opens_is_held_to_its_size(tmp_path):
         loader.load_state_dict(state)
         with pytest.raises(ap.StateError, match="has changed"):
             list(loader)
+
+
+def test_a_joined_table_that_has_changed_is_refused(tmp_path):
+    def joined(text):
+        (tmp_path / "labels").write_text(text)
+        table = ap.files(tmp_path / "labels").read_lines().map(str.split)
+        return ap.source(["a", "b"]).join(table, key=str).loader()
+
+    state = record(joined("a cat\nb dog"))[2][1]
+    (same := joined("a cat\nb dog")).load_state_dict(state)
+    assert list(same) == [("b", "dog")]
+    (other := joined("a dog\nb cat")).load_state_dict(state)
+    with pytest.raises(ap.StateError, match="a table with the checksum"):
+        list(other)

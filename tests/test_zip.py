@@ -185,9 +185,13 @@ def test_ranks_get_whole_tuples():
 def test_inputs_that_can_never_line_up_are_refused():
     with pytest.raises(ValueError, match="max_wait"):
         ap.zip(numbers().batch(2, max_wait=1), numbers().batch(2))
-    queue = ap.source(asyncio.Queue())
-    with pytest.raises(ValueError, match="one queue"):
-        ap.zip(queue, queue.map(str))
+
+    class Resumable:
+        __iter__ = state_dict = load_state_dict = print
+
+    for source in (ap.source(asyncio.Queue()), ap.source(Resumable())):
+        with pytest.raises(ValueError, match="one queue, or one iterable"):
+            ap.zip(source, source.map(str))
 
 
 def test_a_reread_notices_a_change_in_any_inputs_file(tmp_path):

@@ -56,6 +56,8 @@ class RequestPickler(_Pickler):
 
     def __init__(self, met: Met | None = None) -> None:
         super().__init__(None)
+        if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
+            cloudpickle.register_pickle_by_value(script)  # Its name in a child of `mp.spawn`.
         self._classes: dict[int, type] = {}
         self._met = met
 

@@ -16,6 +16,7 @@ from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.engine.vision_check import call_watched
 from asyncpipe.errors import Error
+from asyncpipe.ops.lists import of_list
 
 _ABSENT = object()
 
@@ -26,6 +27,7 @@ class Table:
     def __init__(self, source: Any) -> None:
         self._source = source
         self._read: Mapping[Any, Any] | None = source if isinstance(source, Mapping) else None
+        self.checksum: int | None = None  # Of what a pipeline gave, which a resume reads again.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self._source,)
@@ -47,6 +49,7 @@ class Table:
                         raise ValueError(f"the table has the key {pair[0]!r} twice")
                     table[pair[0]] = pair[1]
             stats.include(loader.stats().values())
+            self.checksum = await ctx.threads.run(lambda: [0, *of_list(list(table.items()))][-1])
             self._read = table
         return self._read
 
@@ -80,6 +83,9 @@ class Join(Operator[Any]):
         except Exception as error:
             raise locate(error, self.name, None, None) from error
         ctx.memo.check_input(f"{self.input}.{self.number}", f"a table of {len(table)} keys")
+        if self.table.checksum is not None:
+            summary = f"a table with the checksum {self.table.checksum:08x}"
+            ctx.memo.check_input(f"{self.input}.{self.number} (its rows)", summary)
         usual = cache(lambda: next((row for row in table.values() if row is not None), None))
         async with ctx.open(self.upstream, cursor) as items:
             async for item, position, origin in items:

@@ -13,10 +13,13 @@ from itertools import combinations, takewhile
 from typing import Any, TypeVar
 
 from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.ops import hf_streams
 from asyncpipe.ops.batching import Batch, TimedBatch
 from asyncpipe.ops.bucket import Bucket
 from asyncpipe.ops.cache import Cache
 from asyncpipe.ops.expand import Flatten
+from asyncpipe.ops.foreign_state import has_state
+from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.join import Join
 from asyncpipe.ops.lineage import is_shuffle, may_skip, order_of
 from asyncpipe.ops.mapping import Map
@@ -52,12 +55,19 @@ def require_pairable(parts: tuple[Stage[Any], ...]) -> None:
                 f"'{timed.name}' has max_wait, so its batches would not line up with the other "
                 f"inputs of zip(). Batch after zip(). {UNRELATED}"
             )
-        queues = {stage.token for stage in first if isinstance(stage, QueueSource)}
-        if any(stage.token in queues for stage in second):
+        tokens = {stage.token for stage in first if _has_one_position(stage)}
+        if any(stage.token in tokens for stage in second):
             raise ValueError(
-                "Two inputs of zip() take from one queue, so each would get other items. Read it "
-                f"once, as in p.map(lambda x: (x, f(x))). {UNRELATED}"
+                "Two inputs of zip() read one queue, or one iterable that keeps its position, so "
+                "each would get other items. Read it once, as in p.map(lambda x: (x, f(x))). "
+                f"{UNRELATED}"
             )
+
+
+def _has_one_position(stage: Stage[Any]) -> bool:
+    if isinstance(stage, IterableSource):  # Hugging Face's is copied for each read.
+        return has_state(stage.source) and hf_streams.dataset_of(stage.source) is None
+    return isinstance(stage, QueueSource)
 
 
 def _related(parts: tuple[Stage[Any], ...]) -> list[tuple[int, int]]:
