@@ -1,9 +1,12 @@
 """materialize and cache."""
 
+import collections
+import dataclasses
 import shutil
 import subprocess
 import threading
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, check_pipeline, eventually, plain, record, script
@@ -66,6 +69,43 @@ def test_materialize_makes_a_stream_indexed():
     assert (len(pipe.loader()), pipe[-1][0]) == (200, 199)
     assert sorted(pipe.shuffle()) == list(pipe)
     assert len(calls) == 200
+
+
+@dataclasses.dataclass
+class Box:
+    rows: list
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+
+
+@pytest.mark.parametrize(
+    ("make", "inside"),
+    [
+        (lambda: [0], lambda item: item),
+        (lambda: {"a": ([0],)}, lambda item: item["a"][0]),
+        (lambda: np.zeros(1), lambda item: item),
+        (lambda: torch.zeros(9, 1)[3], lambda item: item),
+        (lambda: collections.OrderedDict(a=torch.zeros(1)), lambda item: item["a"]),
+        (lambda: collections.UserDict(a=bytearray(1)), lambda item: item["a"]),
+        (lambda: Box([0]), lambda item: item.rows),
+    ],
+)
+def test_nothing_after_materialize_can_change_what_it_keeps(make, inside):
+    def bump(item):
+        inside(item)[0] += 1
+        return item
+
+    kept = ap.source(range(2)).map(lambda _: make()).materialize()
+    for _ in range(2):
+        assert [inside(item)[0] for item in kept.map(bump).repeat(2)] == [1] * 4
+        assert [inside(bump(item))[0] for item in kept] == [1, 1]
+
+
+def test_what_was_skipped_is_counted_before_the_first_kept_item(keep):
+    pipe = keep(ap.source([1] * 300 + [0]).map(lambda n: 1 / n, on_error=str))
+    list(pipe)
+    with pipe.loader() as loader:
+        next(iter(loader))
+        assert sum(stage.skipped for stage in loader.stats().values()) == 1
 
 
 def test_a_cache_is_keyed_by_plan_data_version_and_seed(tmp_path):

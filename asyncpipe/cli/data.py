@@ -85,7 +85,7 @@ def verify(
             check = partial(_check, Decode(None, None, None))
             samples = samples.map(check, executor="process", on_error=note)
         shown = bool(sys.stderr and sys.stderr.isatty())
-        with samples.loader(max_skips=sys.maxsize, progress=shown) as loader:
+        with samples.loader(max_skips=None, progress=shown) as loader:
             counts = Counter(sample["__url__"] if reader == "tar" else "" for sample in loader)
         good += counts.total()
         for url in (redact(file.url) for file in group if reader == "tar"):

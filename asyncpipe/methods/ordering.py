@@ -173,18 +173,22 @@ class OrderingMethods(Methods[T_co]):
         return self._then(Materialize(self._stage), "materialize")
 
     def cache(
-        self, path: str | os.PathLike[str], *, version: str | int | None = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        version: str | int | None = None,
+        check_files: bool = True,
     ) -> Pipeline[T_co]:
         """The items so far, made once as epoch 0 and kept in the folder `path`.
 
-        Change `version` whenever a function or the data above it changes.
+        They are made again when the code, the data or the files above change. `version` stands for
+        what can't be fingerprinted, and `check_files=False` takes the files to be unchanged.
         """
         self._require_fixed("cache()", read_whole=False)
         if not isinstance(version, (str, int, type(None))):
             raise TypeError(f"version must be a string or an integer, not {version!r}.")
-        return self._then(
-            Cache(self._stage, arguments.local_folder("path", path), version), "cache"
-        )
+        folder = arguments.local_folder("path", path)
+        return self._then(Cache(self._stage, folder, version, bool(check_files)), "cache")
 
     def _refuse_moving_cut(self, call: str) -> None:
         """Further from the shuffle, a `skip` alone is more likely to pass over steps once taken."""

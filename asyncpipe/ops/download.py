@@ -59,6 +59,7 @@ class Downloader:
 @dataclass(frozen=True, eq=False)
 class Download(Map[File]):
     fn: Downloader
+    reads_files = True
 
     @property
     def remedy(self) -> str:

@@ -10,7 +10,6 @@ from asyncpipe.engine.stage import Count, Operator
 from asyncpipe.ops.indexed import Index, Indexed
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing, list_files
-from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import redact
 
 T = TypeVar("T")
@@ -49,10 +48,6 @@ class Files(FileSource[File]):
     @property
     def signature(self) -> str:
         return "files"
-
-    @property
-    def contents(self) -> object:
-        return [address(pattern, self.storage) for pattern in self.patterns]
 
     async def list_with(self, ctx: Context, storage: Storage) -> Listing:
         return await list_files(ctx, ctx.stats[self.name], self.patterns, storage)

@@ -18,7 +18,6 @@ from asyncpipe.storage.backend import Entry
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.listing import Listing, find
 from asyncpipe.storage.packed import Sorter
-from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import is_http, is_local, redact
 
 
@@ -51,10 +50,6 @@ class ImageFolder(FileSource[dict[str, Any]]):
     @property
     def patterns(self) -> tuple[str, ...]:  # type: ignore[override]
         return (self.root,)
-
-    @property
-    def contents(self) -> object:
-        return address(self.root, self.storage)
 
     async def index(self, ctx: Context) -> Index[dict[str, Any]]:
         images = await self.listing(ctx)

@@ -1,16 +1,24 @@
 """What `materialize` and `cache` share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import Operator, Probe
 from asyncpipe.ops.shard import share_made
 
 
-def variant(keeper: Operator[Any], ctx: Context) -> str:
+class Variant(NamedTuple):
     """What the loader decides about the items that are kept."""
-    reorders = any(stage.varies for stage in keeper.chain())
-    return f"seed {ctx.key[0]}, {share_made(keeper, ctx)}, format {ctx.format if reorders else 0}"
+
+    seed: int
+    share: str
+    format: int | None  # Of the state, where orders or origins may depend on it.
+
+
+def variant(keeper: Operator[Any], ctx: Context) -> Variant:
+    stages = keeper.chain()
+    depends = any(s.varies or len(s.inputs) > 1 or isinstance(s, Probe) for s in stages)
+    return Variant(ctx.key[0], share_made(keeper, ctx), ctx.format if depends else None)
 
 
 def skipped_above(keeper: Operator[Any], ctx: Context) -> int:

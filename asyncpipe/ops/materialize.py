@@ -9,13 +9,13 @@ from asyncpipe.engine.items import Origin, checksum
 from asyncpipe.engine.stage import Operator
 from asyncpipe.ops.files import Listed
 from asyncpipe.ops.indexed import Index
-from asyncpipe.ops.keeping import skipped_above, variant
+from asyncpipe.ops.keeping import Variant, skipped_above, variant
 
 T = TypeVar("T")
 
 
 class _Pass(NamedTuple):
-    variant: str
+    variant: Variant
     items: list[tuple[Any, Origin]]
     summary: str
     skipped: int
@@ -62,7 +62,7 @@ class Materialize(Listed[T], Operator[T]):
 
         return Index(len(items), fetch)
 
-    async def _make(self, ctx: Context, wanted: str) -> _Pass:
+    async def _make(self, ctx: Context, wanted: Variant) -> _Pass:
         items, crc, before = [], 0, skipped_above(self, ctx)
         async with ctx.as_epoch_0().open(self.upstream, None) as upstream:
             async for value, _, origin in upstream:

@@ -40,6 +40,7 @@ class Page:
     files: list[Named] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
     next: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)  # By URL, where the listing has them.
 
 
 @dataclass(frozen=True)

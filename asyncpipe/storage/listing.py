@@ -84,6 +84,7 @@ async def find(
     pattern: str,
     storage: Storage,
     select: Callable[[Iterable[Named]], Iterable[Entry]] = _entries,
+    note_versions: Callable[[dict[str, str]], None] | None = None,
 ) -> Sorter:
     """What `select` makes of the files, each of which comes with its name below the folder."""
     found = Sorter()
@@ -101,5 +102,5 @@ async def find(
         await Tries(ctx, stats, storage, pattern, "list").until_done(lambda _: add(local()))
     else:
         walk = await ctx.threads.run(importlib.import_module, "asyncpipe.storage.walk")  # fsspec.
-        await walk.Walk(ctx, stats, storage, pattern, add).run()
+        await walk.Walk(ctx, stats, storage, pattern, add, note_versions).run()
     return found

@@ -29,11 +29,13 @@ class Walk:
         storage: Storage,
         pattern: str,
         add: Callable[[list[Named]], Awaitable[None]],
+        note_versions: Callable[[dict[str, str]], None] | None = None,
     ) -> None:
         self._ctx = ctx
         self._pattern = pattern
         self._tries = partial(Tries, ctx, stats, storage, pattern, "list")
         self._add = add
+        self._note_versions = note_versions
         self._found = 0
         self._before, self._link, self._after = split_chain(pattern)
         self._todo = [""]  # Folders, relative to the root.
@@ -122,6 +124,8 @@ class Walk:
 
     async def _take(self, folder: str, page: Page, way_down: list[str] | None) -> None:
         def wanted() -> list[Named]:
+            if self._note_versions is not None:
+                self._note_versions(page.versions)
             # A name that ends in a slash only marks a folder.
             named = ((folder + name, entry) for name, entry in page.files if name[-1:] not in "/")
             return [pair for pair in named if self._matches(pair[0])]

@@ -19,10 +19,11 @@ async def _gcs(fs: Any, query: Query, path: str) -> Listed:
         prefix=folder + query.stem,
         delimiter=None if query.deep else "/",
         pageToken=query.token,
-        fields="items(name,size),prefixes,nextPageToken",
+        fields="items(name,size,generation,md5Hash),prefixes,nextPageToken",
         json_out=True,
     )
-    entries = [_entry(bucket, item["name"], int(item["size"])) for item in reply.get("items", ())]
+    items = reply.get("items", ())
+    entries = [item | _entry(bucket, item["name"], int(item["size"])) for item in items]
     entries += (_entry(bucket, name, None) for name in reply.get("prefixes", ()))
     return entries, reply.get("nextPageToken")
 
@@ -38,7 +39,9 @@ async def _azure(fs: Any, query: Query, path: str) -> Listed:
         marks = {name.lower(): value for name, value in (blob.get("metadata") or {}).items()}
         # An account with real folders lists each as an empty blob too.
         if "true" not in (marks.get("hdi_isfolder"), marks.get("is_directory")):
-            entries.append(_entry(container, blob.name, blob.get("size")))
+            entries.append(
+                _entry(container, blob.name, blob.get("size")) | {"etag": blob.get("etag")}
+            )
     return entries, pages.continuation_token or None
 
 

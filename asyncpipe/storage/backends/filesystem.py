@@ -294,7 +294,9 @@ def _to_page(
         if entry["type"] == "directory":
             page.folders.append(name.rstrip("/"))
         else:
-            page.files.append((name, (_url_of(url, name, path), entry.get("size"))))
+            page.files.append((name, (file := _url_of(url, name, path), entry.get("size"))))
+            if (info := _describe(entry)).stamped:
+                page.versions[file] = info.version
     return page
 
 

@@ -168,9 +168,10 @@ def _parse_page(xml: bytes, bucket: str, folder: str) -> Page:
     page = Page()
     for entry in root.findall(f"{space}Contents"):
         key, size = unquote(entry.findtext(f"{space}Key", "")), entry.findtext(f"{space}Size")
-        page.files.append(
-            (key[len(folder) :], (f"s3://{bucket}/{key}", int(size) if size else None))
-        )
+        url = f"s3://{bucket}/{key}"
+        page.files.append((key[len(folder) :], (url, int(size) if size else None)))
+        if etag := entry.findtext(f"{space}ETag"):
+            page.versions[url] = etag
     for entry in root.findall(f"{space}CommonPrefixes"):
         page.folders.append(unquote(entry.findtext(f"{space}Prefix", ""))[len(folder) : -1])
     if root.findtext(f"{space}IsTruncated") == "true":

@@ -1,0 +1,168 @@
+"""A pipeline's output, kept on disk."""
+
+import logging
+import os
+import warnings
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, checksum, gather, locate, marked
+from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.errors import StateError, StorageError
+from asyncpipe.ops.cache.entry import Entry, Writer, damaged, read_frame
+from asyncpipe.ops.cache.lookup import Lookup, entry_names
+from asyncpipe.ops.cache.reads import read_by, watching_reads
+from asyncpipe.ops.keeping import skipped_above, variant
+from asyncpipe.storage.shared_files import Exclusive
+
+T = TypeVar("T")
+Frames: TypeAlias = AsyncGenerator[list[Any], None]
+
+_FRAME_ITEMS = 64
+
+logger = logging.getLogger("asyncpipe")
+
+
+class _Anchor:
+    """Lives as long as any copy of its stage."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(Operator[T]):
+    """The cursor is a count and a checksum of origins, which fit a cold cache as well as a warm."""
+
+    folder: str
+    version: str | int | None
+    check_files: bool = True
+    anchor: _Anchor = field(default_factory=_Anchor)
+    keeps_values = True
+
+    @property
+    def signature(self) -> str:
+        return f"cache(version={self.version!r})"
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+    def length(self, count: Count) -> int | None:
+        try:
+            return self.upstream.length(count)
+        except StorageError:
+            if not entry_names(self.folder):
+                raise
+            return None  # `list()` asks for it, and a warm cache opens without its store.
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        given, saved_crc = cursor or (0, 0)
+        count = crc = 0
+        async with aclosing(self._pairs(ctx)) as pairs:
+            async for value, origin in pairs:
+                count, crc = count + 1, checksum(origin, crc)
+                if count == given and crc != saved_crc:
+                    break
+                if count > given:
+                    if ctx.drain.asked:
+                        return
+                    ctx.stats[self.name].items += 1
+                    yield value, (count, crc), marked(origin, ctx.laps)
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
+        if count < given or (count == given and crc != saved_crc):
+            raise StateError(
+                f"Stage '{self.name}' now holds other items than when the state was saved."
+            )
+
+    async def _pairs(self, ctx: Context) -> AsyncGenerator[tuple[Any, Origin], None]:
+        # Looked up once for each pass, however many laps it has.
+        known = ctx.once(("entry", self.name, variant(self, ctx)), list[Entry])
+        source = self._read(ctx, known[0]) if known else self._found_or_made(ctx, known)
+        async with aclosing(source) as frames:
+            async for frame in frames:
+                for pair in frame:
+                    yield pair
+
+    async def _found_or_made(self, ctx: Context, known: list[Entry]) -> Frames:
+        lookup = await Lookup.begin(self, ctx)
+        if (entry := await lookup.find()) is None:
+            begun = False
+            try:
+                async with aclosing(self._make(ctx, lookup, known)) as frames:
+                    async for frame in frames:
+                        begun = begun or bool(frame)
+                        yield frame
+                return
+            except Exception as error:
+                if begun or (entry := await lookup.instead_of(error)) is None:
+                    raise
+        del lookup
+        known.append(entry)
+        async with aclosing(self._read(ctx, entry)) as frames:
+            async for frame in frames:
+                yield frame
+
+    async def _read(self, ctx: Context, entry: Entry) -> Frames:
+        read_by(self, ctx).update(entry.manifest or {})
+        if entry.skipped:
+            ctx.stats[self.name].skipped += entry.skipped
+            message = "%d samples were skipped when %s was made. Delete it to try them again."
+            logger.warning(message, entry.skipped, entry.path)
+        with await ctx.threads.open(lambda: open(entry.path, "rb", buffering=0)) as file:
+            try:
+                while (frame := await ctx.threads.run(read_frame, file)) is not None:
+                    yield frame
+            except Exception as error:
+                raise locate(damaged(entry.path, error), self.name, None, None) from error
+
+    async def _make(self, ctx: Context, lookup: Lookup, known: list[Entry]) -> Frames:
+        """Passes the items on, and keeps them unless another process is doing so."""
+        writer, before = Writer(self.name), skipped_above(self, ctx)
+        async with (
+            _Draft(ctx.threads, lookup.draft_path) as draft,
+            watching_reads(self.upstream, ctx, lookup.survey) as (upstream, caught_up),
+            ctx.as_epoch_0().open(upstream, None) as items,
+        ):
+            ended = False
+            while not ended:
+                waiting: deque[Item[Any]] = deque()
+                try:
+                    ended = await gather(items, waiting, _FRAME_ITEMS)
+                except Exception:
+                    yield [(value, origin) for value, _, origin in waiting]
+                    raise
+                frame = [(value, origin) for value, _, origin in waiting]
+                await draft.write(writer.add, frame)  # First, as a later stage may change them.
+                if ended:
+                    await caught_up()
+                lookup.require_versions()
+                if ended and (entry := await lookup.finish(skipped_above(self, ctx) - before)):
+                    read_by(self, ctx).update(entry.manifest or {})
+                    await draft.write(writer.finish, draft.path, entry)
+                    if await ctx.threads.run(os.path.exists, entry.path):
+                        known.append(entry)
+                        await ctx.threads.run(lookup.log_superseded, entry)
+                yield frame
+
+
+class _Draft(Exclusive):
+    async def __aenter__(self) -> "_Draft":
+        try:
+            await self.try_to_enter()
+        except OSError as error:
+            await self._give_up(error)
+        return self
+
+    async def write(self, fn: Callable[..., object], *args: Any) -> None:
+        try:
+            await self.run(fn, *args)
+        except OSError as error:
+            await self._give_up(error)
+
+    async def _give_up(self, error: OSError) -> None:
+        await self.__aexit__()
+        message = f"{self.path} can't be written ({error.strerror}), so this pass is not cached."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

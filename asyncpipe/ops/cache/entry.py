@@ -1,0 +1,143 @@
+"""A cache's file. docs/caching.md describes the format. Every call here blocks."""
+
+import json
+import os
+import pickle
+import struct
+import zlib
+from contextlib import suppress
+from typing import IO, Any, NamedTuple, TypeAlias
+
+import cloudpickle
+
+from asyncpipe.bridge.serialization import dump_value
+from asyncpipe.engine.items import locate
+from asyncpipe.errors import FormatError
+from asyncpipe.storage.shared_files import write_all
+
+# The version of each file or list of files that the items came from. None where it is not known.
+Manifest: TypeAlias = dict[str, str | None]
+
+_MAGICS = b"asyncpipe items 1\n", b"asyncpipe items 2\n"
+_FRAME = struct.Struct("<QQI")  # Its bytes, the items up to its end, and a CRC-32 of all that.
+_OFFSET = struct.Struct("<Q")
+
+
+class Entry(NamedTuple):
+    path: str
+    skipped: int
+    manifest: Manifest | None  # None if its files were never checked.
+
+
+class Writer:
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+        self._size = self._count = 0
+
+    def add(self, descriptor: int, pairs: list[Any]) -> None:
+        self._count += len(pairs)
+        head = b"" if self._size else _MAGICS[-1]
+        self._write(descriptor, head + _framed(_pickled(self._stage, pairs), self._count))
+
+    def finish(self, descriptor: int, draft: str, entry: Entry) -> None:
+        self._write(descriptor, _framed(pickle.dumps(entry.skipped), self._count))
+        about = zlib.compress(json.dumps([entry.skipped, entry.manifest]).encode(), 1)
+        self._write(descriptor, _framed(about, self._count) + _OFFSET.pack(self._size))
+        os.ftruncate(descriptor, self._size)
+        os.fsync(descriptor)
+        os.replace(draft, entry.path)
+
+    def _write(self, descriptor: int, data: bytes) -> None:
+        write_all(descriptor, data, self._size)
+        self._size += len(data)
+
+
+def open_entry(path: str) -> Entry:
+    with open(path, "rb", buffering=0) as file:
+        try:
+            if _format_of(file) == 1:
+                return Entry(path, _skipped_in_format_1(file), None)
+            file.seek(-_OFFSET.size, os.SEEK_END)
+            file.seek(min(_OFFSET.unpack(file.read())[0], file.tell()))
+            return Entry(path, *json.loads(zlib.decompress(_read_data(file))))
+        except Exception as error:
+            raise damaged(path, error) from error
+
+
+def read_frame(file: IO[bytes]) -> list[Any] | None:
+    """None after the last items."""
+    if not file.tell():
+        _format_of(file)
+    pairs = pickle.loads(_read_data(file))
+    return pairs if isinstance(pairs, list) else None
+
+
+def damaged(path: str, error: Exception) -> FormatError:
+    return FormatError(f"Can't read the cache {path} ({error}). Delete that file.")
+
+
+def bind(entry: Entry, key: str) -> None:
+    """From now on this entry of format 1 stands for that key and these files alone."""
+    draft = f"{entry.path}.{os.urandom(4).hex()}.part"
+    with suppress(OSError):  # A read-only cache still opens.
+        with open(draft, "w") as file:
+            json.dump([key, entry.manifest], file)
+        os.replace(draft, entry.path + ".key")
+
+
+def binding_of(path: str) -> tuple[str, Manifest | None] | None:
+    try:
+        with open(path + ".key") as file:
+            key, manifest = json.load(file)
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise damaged(path + ".key", error) from error
+    return key, manifest
+
+
+def _format_of(file: IO[bytes]) -> int:
+    if (magic := file.read(len(_MAGICS[0]))) not in _MAGICS:
+        raise ValueError("it is of another format")
+    return _MAGICS.index(magic) + 1
+
+
+def _skipped_in_format_1(file: IO[bytes]) -> int:
+    """It is in the last frame."""
+    end, last = os.fstat(file.fileno()).st_size, file.tell()
+    while (at := file.tell()) < end:
+        last = at
+        file.seek(_FRAME.unpack(file.read(_FRAME.size))[0], os.SEEK_CUR)
+    file.seek(last)
+    if not isinstance(skipped := pickle.loads(_read_data(file)), int):
+        raise ValueError("it is cut")
+    return skipped
+
+
+def _pickled(stage: str, pairs: list[Any]) -> bytes:
+    try:
+        return dump_value(pairs)
+    except Exception as error:
+        for value, origin in pairs:
+            try:
+                cloudpickle.dumps(value)
+            except Exception:
+                raise locate(error, stage, origin, value) from error
+        raise locate(error, stage, None, None) from error
+
+
+def _framed(data: bytes, count: int) -> bytes:
+    return _FRAME.pack(len(data), count, zlib.crc32(data, zlib.crc32(b"%d" % count))) + data
+
+
+def _read_data(file: IO[bytes]) -> bytes:
+    at = file.tell()
+    size, count, _ = _FRAME.unpack(head := file.read(_FRAME.size).ljust(_FRAME.size, b"\xff"))
+    data = b""
+    while len(data) < size <= os.fstat(file.fileno()).st_size and (
+        more := file.read(size - len(data))
+    ):
+        data += more
+    if _framed(data, count)[: _FRAME.size] != head:
+        raise ValueError(f"it is cut or damaged at byte {at}")
+    return data

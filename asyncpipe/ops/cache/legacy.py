@@ -1,0 +1,90 @@
+"""The name of an entry of format 1. It saw no function's code, and must never change."""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.bridge.collation import Collator
+from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.ops.collate import Collate
+from asyncpipe.ops.files import Files
+from asyncpipe.ops.image_folder import ImageFolder
+from asyncpipe.ops.indexed import SequenceSource
+from asyncpipe.ops.iterables import IterableSource
+from asyncpipe.ops.join import Join
+from asyncpipe.ops.pack import Pack
+from asyncpipe.ops.sample import Sampled
+from asyncpipe.storage.secrets import address
+
+_MAX_DEPTH = 6
+
+
+def format_1_name(cache: Operator[Any], version: object, seed: int, share: str) -> str:
+    stages = (stage for stage in cache.upstream.chain() if stage.signature)
+    plan = [(stage.signature, stage.name, stage.input, _contents(stage)) for stage in stages]
+    key = repr((plan, version, seed, share)).encode()
+    return f"{hashlib.blake2b(key, digest_size=12).hexdigest()}.items"
+
+
+def _contents(stage: Stage[Any]) -> object:
+    if isinstance(stage, Files):
+        return [address(pattern, stage.storage) for pattern in stage.patterns]
+    if isinstance(stage, ImageFolder):
+        return address(stage.root, stage.storage)
+    if isinstance(stage, SequenceSource):
+        return len(stage.items), _shallow(getattr(stage.items, "dataset", stage.items))
+    if isinstance(stage, IterableSource):
+        return _shallow(stage.source)
+    if isinstance(stage, Pack):
+        return repr(stage.pad)
+    if isinstance(stage, Collate) and isinstance(fn := stage.fn, Collator):
+        return f"Collator(to={fn.to!r}, deferred=False, pad={fn.pad!r}, lengths={fn.lengths!r})"
+    if isinstance(stage, Sampled) and not stage.shuffles:
+        return zlib.crc32(np.array(list(map(int, stage.sampler))[: stage.count], "i8").tobytes())
+    if isinstance(stage, Join):
+        if isinstance(table := stage.table._source, Mapping):
+            return _shallow(table)
+        return [(each.signature, _contents(each)) for each in table._stage.chain()]
+    return None
+
+
+def _shallow(value: Any, depth: int = _MAX_DEPTH) -> int:
+    """Of plain data, all of it. Of a function or an object, its name and the text and flags that
+    it holds, such as a path: its numbers and lists may be counters, which change as it is used."""
+    parts: list[Any]
+    if isinstance(value, (str, bytes, int, float, range, os.PathLike, type(None))):
+        return zlib.crc32(value if isinstance(value, bytes) else ascii(value).encode())
+    if hasattr(value, "tobytes") and not getattr(getattr(value, "dtype", None), "hasobject", False):
+        return zlib.crc32(value.tobytes())
+    if isinstance(value, Mapping):
+        parts = list(value.items())
+    elif isinstance(value, (list, tuple)) or hasattr(value, "tolist"):
+        parts = [value.tolist()] if hasattr(value, "tolist") else list(value)
+    elif isinstance(value, partial):
+        parts = [value.func, _settings([*value.args, *value.keywords.values()])]
+    elif isinstance(value, MethodType):
+        parts = [value.__name__, value.__self__]
+    elif isinstance(value, FunctionType):
+        code, cells = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [value.__name__, code.co_names, _settings([*code.co_consts, *cells])]
+    else:
+        name = getattr(value, "__name__", None) or type(value).__name__
+        parts = [
+            name,
+            getattr(value, "url", None),
+            _settings(getattr(value, "__dict__", {}).values()),
+        ]
+    crc = 0
+    for part in parts if depth else ():
+        crc = zlib.crc32(_shallow(part, depth - 1).to_bytes(4), crc)
+    return crc
+
+
+def _settings(values: Any) -> list[Any]:
+    return [value for value in values if isinstance(value, (str, bool, os.PathLike))]

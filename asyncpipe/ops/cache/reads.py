@@ -1,0 +1,104 @@
+"""Notes the files that readers above a cache are given by anything other than a listing."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import Field, get_field
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.ops.cache.entry import Manifest
+from asyncpipe.ops.cache.survey import LOOK_UPS, Survey
+from asyncpipe.ops.download import Download, Extract
+from asyncpipe.ops.files import FileSource
+from asyncpipe.ops.interleave import Interleave
+from asyncpipe.ops.read_bytes import ReadBytes
+from asyncpipe.storage.file import File, Storage, as_file
+from asyncpipe.storage.urls import is_local
+
+T = TypeVar("T")
+
+_BATCHES_AT_ONCE = 4
+
+
+def read_by(cache: Stage[Any], ctx: Context) -> Manifest:
+    """The files of this cache's entry, for a cache below it."""
+    return ctx.once(("files of", cache.name), dict)
+
+
+@asynccontextmanager
+async def watching_reads(
+    last: Stage[T], ctx: Context, survey: Survey
+) -> AsyncIterator[tuple[Stage[T], Callable[[], Awaitable[None]]]]:
+    """The stages with their readers watched, and a wait for the versions of all that was read."""
+    files: asyncio.Queue[File] = asyncio.Queue()
+
+    async def look_up() -> None:
+        while True:
+            batch = [await files.get()]
+            batch += (files.get_nowait() for _ in range(min(files.qsize(), 16 * LOOK_UPS)))
+            await survey.add(batch)
+            for _ in batch:
+                files.task_done()
+
+    async def caught_up() -> None:
+        await files.join()
+        for stage in last.chain():
+            for key, version in read_by(stage, ctx).items():
+                survey.found.setdefault(key, version)
+
+    def watched(stage: Stage[Any]) -> Stage[Any]:
+        if hasattr(stage, "check_files"):  # An earlier cache watches its own.
+            return stage
+        stage = stage.on_inputs(watched)
+        if not isinstance(stage, (ReadBytes, Download, Interleave)) or _is_listed(stage.upstream):
+            return stage
+        storage = stage.storage if isinstance(stage, Interleave) else stage.fn.storage
+        field = getattr(stage, "field", None)
+        return stage.on_inputs(lambda above: _Watch(above, field, storage, files.put_nowait))
+
+    with ctx.background() as scope:
+        for _ in range(_BATCHES_AT_ONCE):
+            scope.spawn(look_up)
+        yield watched(last) if survey.enabled else last, caught_up
+
+
+def _is_listed(stage: Stage[Any]) -> bool:
+    if isinstance(stage, (FileSource, Download, Extract)):
+        return True
+    steps = (stage, *getattr(stage, "fused", ()))
+    passes_on = all(step.keeps_values or getattr(step, "filters", False) for step in steps)
+    return passes_on and bool(stage.inputs) and all(map(_is_listed, stage.inputs))
+
+
+@dataclass(frozen=True, eq=False)
+class _Watch(Operator[T]):
+    field: Field | None
+    storage: Storage | None
+    note: Callable[[File], None]
+    keeps_values = True
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    @property
+    def one_to_one(self) -> bool:
+        return True
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                with suppress(LookupError, AttributeError, TypeError):  # The reader will say so.
+                    self.note(self._file(item[0]))
+                yield item
+
+    def _file(self, value: Any) -> File:
+        value = value if self.field is None else get_field(value, self.field)
+        if not isinstance(value, File) and is_local(path := os.fspath(value)):
+            return File(path)  # A relative path names another file in another directory.
+        return as_file(value, self.storage)

@@ -1,0 +1,183 @@
+"""The versions that a cache's files have now, to be held against those of an entry.
+
+A manifest's keys are `list <hash>` for a source's listing, `path <path>` for a local file, and
+`url <storage> <URL>` for any other. A URL that may hold a secret is there as a hash.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.stage import Stage
+from asyncpipe.errors import StorageError
+from asyncpipe.ops.cache.entry import Manifest
+from asyncpipe.ops.cache.key import Recipe, in_written_order, short_hash, storage_key
+from asyncpipe.ops.cache.local_files import MISSING, local_version, named_files
+from asyncpipe.ops.files import FileSource
+from asyncpipe.storage.file import DEFAULT_STORAGE, File
+from asyncpipe.storage.listing import Listing
+from asyncpipe.storage.secrets import address
+from asyncpipe.storage.stamps import Stamps, listed_stamps
+from asyncpipe.storage.urls import is_local, redact
+from asyncpipe.storage.versions import impatient, look_up
+
+LOOK_UPS = 64
+
+
+class Survey:
+    def __init__(self, cache: Stage[Any], ctx: Context, recipe: Recipe, enabled: bool) -> None:
+        self.enabled = enabled
+        self.found: Manifest = {}  # What a new entry would depend on.
+        self.trouble = "Its files are gone"  # Why a version is not known.
+        self.unversioned: str | None = None  # An object that has a size and nothing else.
+        self._ctx = ctx
+        self._recipe = recipe
+        self._stats = ctx.stats[cache.name]
+        self._own = {id(stage) for stage in in_written_order(cache)}
+        self._asked: Manifest = {}
+        self._named: Manifest = {}
+
+    def is_cut_off(self) -> bool:
+        versions = set(self.found.values())
+        return None in versions or versions == {MISSING}
+
+    async def of_sources(self) -> None:
+        if self.enabled:
+            for source in list(self._recipe.sources.values()):
+                await self._of_source(source)
+            await self.add(list(self._recipe.files.values()))
+
+    async def add(self, files: Iterable[File]) -> None:
+        keyed = await self._ctx.threads.run(lambda: {_key_of(file): file for file in files})
+        await self._ask(keyed)
+        self.found |= {key: self._asked[key] for key in keyed}
+
+    async def of_named_files(self) -> None:
+        """A path that the code holds may be that of a file which it reads."""
+        if self.enabled:
+            found = await self._ctx.threads.run(named_files, self._recipe.fingerprint.notes)
+            self._named = {f"path {name}": version for name, version in found.items()}
+
+    async def finish(self) -> Manifest | None:
+        def unchanged() -> Manifest:
+            """The others are ones that the pass writes, such as a log."""
+            named = self._named.items()
+            return {key: was for key, was in named if local_version(key[5:]) == was}
+
+        if not self.enabled:
+            return None
+        if None in self.found.values():  # The store may have come back in time for the pass.
+            self._asked = {key: was for key, was in self._asked.items() if was is not None}
+            for source in list(self._recipe.sources.values()):
+                if self.found.get(_list_key(source)) is None:
+                    await self._of_source(source)
+            await self._ask_by_key([key for key, was in self.found.items() if was is None])
+            self.found |= {key: self._asked.get(key) for key, was in self.found.items() if not was}
+        return await self._ctx.threads.run(unchanged) | self.found
+
+    async def compare(self, saved: Manifest) -> bool | None:
+        """Whether the files are as they were. None if that can't be told."""
+        if any(now not in (None, MISSING, saved.get(key)) for key, now in self.found.items()):
+            return False
+        await self._ask_by_key(saved.keys() - self._asked.keys())
+        now = {key: self._asked.get(key) for key in saved}
+        differing = {now[key] for key, was in saved.items() if now[key] != was}
+        all_gone = set(now.values()) <= {None, MISSING}
+        if not differing:
+            return True
+        return None if differing == {None} or all_gone else False
+
+    async def _of_source(self, source: FileSource[Any]) -> None:
+        ctx, storage, key = self._ctx, impatient(source.storage), _list_key(source)
+        listings = ctx.memo.listings if id(source) in self._own else {}
+        try:
+            if source.name not in listings:
+                listings[source.name] = await source.list_with(ctx, storage)
+                listings[source.name].storage = source.storage
+            listing = listings[source.name]
+            stamps = await listed_stamps(ctx, self._stats, source.patterns, storage, listing)
+        except StorageError as error:
+            self.found[key], self.trouble = None, error.args[0]
+            return
+        version, others = await ctx.threads.run(_summed_up, listing, stamps)
+        self.found[key] = self._asked[key] = version
+        await self.add(others)
+
+    async def _ask_by_key(self, keys: Iterable[str]) -> None:
+        await self._ask(await self._ctx.threads.run(self._files_for, keys))
+
+    def _files_for(self, keys: Iterable[str]) -> dict[str, File]:
+        files = {}
+        storages = {storage_key(DEFAULT_STORAGE): DEFAULT_STORAGE} | self._recipe.storages
+        for key in keys:
+            kind, _, name = key.partition(" ")
+            if kind == "path":
+                files[key] = File(name)
+            elif kind == "url":
+                storage, _, name = name.partition(" ")
+                url = name if "://" in name else self._urls_by_hash.get(name)
+                if url is not None and storage in storages:
+                    files[key] = File(url, None, storages[storage])
+                elif key not in self._asked:
+                    self.trouble = "It was read through links or credentials that are not at hand"
+        return files
+
+    @cached_property
+    def _urls_by_hash(self) -> dict[str, str]:
+        strings = self._recipe.fingerprint.notes.strings()
+        return {_hidden(text): text for text in strings if "://" in text and len(text) < 8192}
+
+    async def _ask(self, files: dict[str, File]) -> None:
+        def of_local() -> Manifest:
+            return {key: local_version(f.url) for key, f in files.items() if key[0] == "p"}
+
+        async def of_remote() -> None:
+            for key, file in left:
+                self._asked[key] = await self._remote_version(file)
+
+        self._asked.update(await self._ctx.threads.run(of_local))
+        left = ((key, file) for key, file in files.items() if key not in self._asked)
+        await asyncio.gather(*(of_remote() for _ in range(min(LOOK_UPS, len(files)))))
+
+    async def _remote_version(self, file: File) -> str | None:
+        try:
+            info = await look_up(self._ctx, self._stats, file)
+        except StorageError as error:
+            self.trouble = error.args[0]
+            return None
+        if info is None:
+            return MISSING
+        if not info.stamped:
+            self.unversioned = self.unversioned or redact(file.url)
+        return short_hash(info.version)
+
+
+def _summed_up(listing: Listing, stamps: Stamps) -> tuple[str | None, list[File]]:
+    """The version of a listing and of its files, and those files that have to be asked about."""
+    hasher, others, missing = hashlib.sha256(listing.summary.encode()), [], 0
+    for file in listing:
+        version = local_version(file.url) if is_local(file.url) else stamps.get(file.url)
+        hasher.update(f"{version} ".encode())
+        missing += version == MISSING
+        if version is None:
+            others.append(file)
+    return None if missing == len(listing) else hasher.hexdigest(), others
+
+
+def _list_key(source: FileSource[Any]) -> str:
+    addresses = [address(pattern, source.storage) for pattern in source.patterns]
+    return f"list {short_hash((source.signature, addresses))}"
+
+
+def _key_of(file: File) -> str:
+    if is_local(file.url):
+        return f"path {file.url}"
+    shown = file.url if redact(file.url) == file.url else _hidden(file.url)
+    return f"url {storage_key(file.storage)} {shown}"
+
+
+def _hidden(url: str) -> str:
+    return short_hash(address(url, DEFAULT_STORAGE), 12)
