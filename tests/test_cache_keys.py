@@ -46,7 +46,8 @@ EDITS = {
     "vectorize": "g = np.vectorize(lambda n: n + $)\nf = lambda n: int(g(n))",
     "function's attribute": "def f(n): return n + f.k\nf.k = $",
     "attribute": "class F:\n def __call__(self, n): return n + self.k\nf = F(); f.k = $",
-    "slot": "class F:\n __slots__ = 'k'\n def g(self, n): return n + self.k\nx = F(); x.k = $; f = x.g",
+    "slot": "class F:\n __slots__ = 'k'\n def g(self, n): return n + self.k\n"
+    "x = F(); x.k = $; f = x.g",
     "base class": "class A:\n def g(self): return $\n"
     "class B(A):\n def __call__(self, n): return super().g()\nf = B()",
     "class attribute": "class F:\n k = $\n @classmethod\n def g(cls, n): return cls.k\nf = F.g",
@@ -66,6 +67,7 @@ EDITS = {
     "array": "A = np.zeros(9999); A[5000] = $\nf = lambda n: A.sum()",
     "array's dtype": "A = [np.zeros(2, [0, 'i4', 'f4'][$])]\nf = lambda n: A[0]",
     "tensor": "T = torch.full((2, 3), $, dtype=torch.bfloat16).T\nf = lambda n: float(T.sum())",
+    "sparse tensor": "T = (torch.eye(2) * $).to_sparse()\nf = lambda n: float(T.sum())",
     "weights": "M = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))\n"
     "M[0].weight.data.fill_($)\nf = lambda n: M(torch.ones(1)).item()",
     "per_worker": "g = ap.per_worker(lambda: $)\nf = lambda n: g()",
@@ -125,7 +127,7 @@ def test_the_options_of_every_kind_of_stage_count(tmp_path):
         *(NUMBERS.join(NUMBERS.map(lambda n, k=k: (n, k)), key=abs) for k in (3, 4)),
         *(NUMBERS.join({0: 0}, key=lambda n: 0, merge=f) for f in (max, min)),
         *(NUMBERS.route(lambda n, k=k: n // k % 2, 2)[0] for k in (1, 2)),
-        *(NUMBERS.flat_map(lambda n, p=NUMBERS.map(f): p) for f in (str, float)),
+        *(NUMBERS.flat_map(lambda n, p=p: p) for p in map(NUMBERS.map, (str, float))),
         *(NUMBERS.sample(order) for order in ([0, 1], [1, 0])),
         *(NUMBERS.batch(2).map_each(f) for f in (str, float)),
         *(NUMBERS.batch(2).collate(f) for f in (sum, max)),

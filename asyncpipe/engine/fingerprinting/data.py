@@ -19,7 +19,7 @@ _CHUNK = 256
 _PLAIN_DEPTH = 8
 _PLAIN_MEMBERS = 1 << 22
 _PLAIN_BYTES = 16 << 20
-_BLOCK_BYTES = 64 << 20
+_BLOCK_BYTES = 4 << 20
 
 
 def of_members(members: Iterable[Any], notes: Notes) -> Parts:
@@ -62,7 +62,7 @@ def _plain_leaves(level: list[Any]) -> list[list[Any]] | None:
 
 
 def of_array(array: np.ndarray[Any, Any], notes: Notes) -> Parts:
-    yield f"{array.dtype} {array.shape}"
+    yield f"{array.dtype.descr if array.dtype.names else array.dtype.str} {array.shape}"
     if array.dtype.hasobject:
         yield from of_members(array.ravel().tolist(), notes)
     elif isinstance(array, np.memmap) and array.mode == "r" and array.filename:
@@ -73,13 +73,14 @@ def of_array(array: np.ndarray[Any, Any], notes: Notes) -> Parts:
         start, status = array.ctypes.data - whole.ctypes.data, os.stat(array.filename)
         version = status.st_size, status.st_mtime_ns
         yield ascii((os.fspath(array.filename), array.offset, start, array.strides, version))
-    elif array.nbytes:
-        if array.dtype.kind == "U":
-            notes.leaves.append(array.ravel().tolist())
-        rows = np.atleast_1d(array)
-        count = max(1, _BLOCK_BYTES * len(rows) // rows.nbytes)
-        for first in range(0, len(rows), count):
-            yield np.ascontiguousarray(rows[first : first + count]).reshape(-1).view("u1").data
+    elif array.dtype.kind == "U":
+        yield from of_members(array.ravel().tolist(), notes)
+    elif array.nbytes <= _BLOCK_BYTES or not array.ndim:
+        yield array.tobytes()
+    else:
+        count = max(1, _BLOCK_BYTES * len(array) // array.nbytes)
+        for first in range(0, len(array), count):
+            yield array[first : first + count].tobytes()
 
 
 def of_tensor(tensor: Any) -> Parts:
@@ -91,11 +92,12 @@ def of_tensor(tensor: Any) -> Parts:
     yield (form := f"{tensor.dtype} {tuple(tensor.shape)}")
     if tensor.is_meta:
         return
-    data = tensor.detach().as_subclass(torch.Tensor).cpu()
+    data = tensor.detach().cpu()
     if data.layout != torch.strided:
         data = data.to_sparse_coo().coalesce()
         yield Part("", (data.indices(), data.values()))
         return
+    data = data.as_subclass(torch.Tensor)
     data = data.dequantize() if data.is_quantized else data.resolve_conj().resolve_neg()
     flat = data.reshape(-1)
     if flat.stride(0) != 1:

@@ -47,6 +47,8 @@ _DESCRIPTORS = (
     types.ClassMethodDescriptorType,
 )
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+# Of a Hugging Face stream. They differ between processes.
+_CONNECTIONS = {"_IterableDataset__hffs_cache", "_token_per_repo_id"}
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -139,9 +141,9 @@ def _as_pickled(value: Any, notes: Notes) -> Parts:
     make, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
     yield Part("", (make, arguments))
     if type(state) is dict and all(type(name) is str for name in state):
-        for name, attribute in sorted(state.items()):
+        for name in sorted(state.keys() - _CONNECTIONS):
             yield name
-            yield Part(f".{name}", attribute, (value, name), (value, (name,)))
+            yield Part(f".{name}", state[name], (value, name), (value, (name,)))
     else:
         yield Part("", state)
     yield from data.of_members(members or (), notes)

@@ -55,19 +55,20 @@ class Lookup:
         return lookup
 
     async def find(self) -> Entry | None:
-        survey = self.survey
-        if self._old is not None and self._cache.version is None and survey.is_cut_off():
-            return self._unchecked(await self._open(self._old), survey.trouble)
-        if (opaque := self.recipe.fingerprint.opaque) is not None:
-            raise self._needs_version(f"It can't fingerprint {opaque}")
+        survey, opaque = self.survey, self.recipe.fingerprint.opaque
         self.require_versions()
         for name in self._names:
-            if name.startswith(self.recipe.prefix):
+            if name.startswith(self.recipe.prefix) and opaque is None:
                 entry = await self._open(os.path.join(self._cache.folder, name))
                 if await self._fits(entry):
                     return entry
-        if self._old and self._cache.version is not None and (old := await self._bound(self._old)):
-            return old
+        if self._old is not None and self._cache.version is not None:
+            if (old := await self._bound(self._old)) is not None:
+                return old
+        elif self._old is not None and survey.is_cut_off():
+            return self._unchecked(await self._open(self._old), survey.trouble)
+        if opaque is not None:
+            raise self._needs_version(f"It can't fingerprint {opaque}")
         await survey.of_named_files()
         return None
 

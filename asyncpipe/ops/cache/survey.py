@@ -41,8 +41,10 @@ class Survey:
         self._named: Manifest = {}
 
     def is_cut_off(self) -> bool:
-        versions = set(self.found.values())
-        return None in versions or versions == {MISSING}
+        """Whether a source can't be listed, or no single file can be reached."""
+        lists = [version for key, version in self.found.items() if key.startswith("list ")]
+        files = {version for key, version in self.found.items() if not key.startswith("list ")}
+        return None in lists or (bool(files) and files <= {None, MISSING})
 
     async def of_sources(self) -> None:
         if self.enabled:
