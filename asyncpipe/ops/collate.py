@@ -26,10 +26,6 @@ class Collate(Map[T]):
         return "collate"
 
     @property
-    def contents(self) -> object:
-        return repr(self.fn) if isinstance(self.fn, Collator) else None
-
-    @property
     def remedy(self) -> str:
         if self.executor != "thread":
             return super().remedy

@@ -10,7 +10,6 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
 from asyncpipe.engine.randomness import Permutation, Positions
 from asyncpipe.engine.stage import Count, Operator, Stage
@@ -135,10 +134,6 @@ class SequenceSource(Indexed[T]):
     @property
     def signature(self) -> str:
         return "source(indexed)"
-
-    @property
-    def contents(self) -> object:
-        return len(self.items), fingerprint(getattr(self.items, "dataset", self.items))
 
     def length(self, count: Count) -> int:
         return len(self.items)

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE
-from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import Count, Stage
 from asyncpipe.engine.steps import is_async
@@ -39,10 +38,6 @@ class IterableSource(Stage[T]):
     @property
     def signature(self) -> str:
         return "source(iterable)"
-
-    @property
-    def contents(self) -> object:
-        return fingerprint(self.source)
 
     @property
     def remedy(self) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, with_field
-from asyncpipe.engine.fingerprint import fingerprint
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.stats import StageStats
@@ -31,12 +30,6 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self._source,)
-
-    @property
-    def contents(self) -> object:
-        if isinstance(self._source, Mapping):
-            return fingerprint(self._source)
-        return [(stage.signature, stage.contents) for stage in self._source._stage.chain()]
 
     async def get(self, ctx: Context, stats: StageStats) -> Mapping[Any, Any]:
         if self._read is None:
@@ -65,10 +58,6 @@ class Join(Operator[Any]):
     @property
     def signature(self) -> str:
         return f"join({arguments.key_text(self.key)}, into={self.into!r}, missing={self.missing!r})"
-
-    @property
-    def contents(self) -> object:
-        return self.table.contents
 
     @property
     def one_to_one(self) -> bool:

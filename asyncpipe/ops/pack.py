@@ -45,10 +45,6 @@ class Pack(Operator[dict[str, Any]]):
         return f"pack({self.row_length}, fields={list(self.fields or [TOKENS])}, {options})"
 
     @property
-    def contents(self) -> object:
-        return repr(self.pad)
-
-    @property
     def replays(self) -> bool:
         return True
 

@@ -103,10 +103,6 @@ class Sampled(View[T], Seeded[T]):
         kind.__init__(other, own.dataset, *place[::-1], own.shuffle, own.seed, own.drop_last)
         return replace(self, sampler=other)
 
-    @property
-    def contents(self) -> object:
-        return None if self.shuffles else zlib.crc32(_listed(self.sampler, self.count).tobytes())
-
     def length(self, count: Count) -> int | None:
         if not isinstance(self.sampler, Sized):
             return None
