@@ -65,7 +65,6 @@ class Memo:
     tuners: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
     outer: Skipper | None = None  # That of the `flat_map` which runs this loader.
-    seat: Seat | None = None  # And its place in a wide `mix`.
 
     def check_input(self, number: int | str, summary: str) -> None:
         """Record what this input holds, and refuse a loaded state that saw something else."""
@@ -125,7 +124,9 @@ class Context:
         self.place = settings.place
         self.starved = settings.starved
         self.share = settings.share
-        self.seat = settings.memo.seat  # Set in the inputs of a wide `mix`.
+        # The pass whose `flat_map` runs this one lends it connections, threads and its seat.
+        self._outer = None if settings.memo.outer is None else settings.memo.outer.ctx
+        self.seat: Seat | None = self._outer and self._outer.seat  # In the inputs of a wide `mix`.
         self.holding: Holding | None = None  # Set for a file that one of them reads in pieces.
         self.max_skips = settings.max_skips
         self.guest = settings.guest
@@ -137,7 +138,7 @@ class Context:
         self.spawn = tasks.spawn
         self.loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()  # Until it ends.
         self.pacer = pacer
-        self.threads = io_threads(self.resources)
+        self.threads = io_threads(self.outermost.resources)
         # Samples that the saved pass skipped inside a window that is now being replayed.
         self.skip_again: set[tuple[int, ...]] = set()
         self.watches: dict[int, Watch] = {}  # Of the stages that skip, by the `id` of their stats.
@@ -145,10 +146,15 @@ class Context:
         self._made: dict[Hashable, Any] = {}
 
     @property
+    def outermost(self) -> Context:
+        return self if self._outer is None else self._outer.outermost
+
+    @property
     def nested_options(self) -> dict[str, Any]:
         """For the loader of a pipeline that a stage runs whole."""
         max_skips = self.max_skips and max(self.max_skips, DEFAULT_MAX_SKIPS)
-        limits = {"memory": self.share, "max_skips": max_skips}
+        seated = self.share if self.seat is None else int(self.seat.crowd.memory * self.seat.part)
+        limits = {"memory": max(1, min(self.share, seated)), "max_skips": max_skips}
         return {"world_size": 1, "debug": self.debug, **limits}
 
     def once(self, key: Hashable, create: Callable[[], T]) -> T:
@@ -163,9 +169,10 @@ class Context:
 
     def threads_for(self, stage: str, count: int) -> Threads:
         """For a user's blocking calls. The inputs of a wide `mix` share theirs."""
+        resources = self.resources
         if self.seat is not None and self.seat.scaled(count) < count <= _CROWD_THREADS:
-            stage, count = self.seat.crowd.name, _CROWD_THREADS
-        return self.resources.get(f"threads of {stage}", lambda: Threads(count))
+            resources, stage, count = self.outermost.resources, self.seat.crowd.name, _CROWD_THREADS
+        return resources.get(f"threads of {stage}", lambda: Threads(count))
 
     def hold(self, what: str, size: int) -> None:
         """A reader keeps so many bytes for `what` for as long as its file is open."""

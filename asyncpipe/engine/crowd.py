@@ -73,6 +73,7 @@ class Holding:
         """The input has so many `files` open at once."""
         self.crowd = seat.crowd
         self.sizes: dict[str, int] = {}  # By what they are for.
+        self.head_bytes = 0  # What the reader looks at before its first record.
         self._seat = seat
         self._files = files
         self._borrowed = 0

@@ -40,6 +40,7 @@ class Fault(NamedTuple):
 class _Host:
     asked: int = 0
     served: tuple[str, ...] = ()  # The latest URLs that it has answered for.
+    latest_url: str = ""  # That it was asked for.
     probes: int = 0
     down: bool | None = None  # By the latest probe.
     probing: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -64,7 +65,7 @@ class Watch:
         self._asked += 1
         if (name := host_of(url)) is None or (host := self._host(name)) is None:
             return None
-        host.asked += 1
+        host.asked, host.latest_url = host.asked + 1, url
         return Visit(self, name, url, self._so_far(host))
 
     async def judge(self, error: Error, shard: bool, follows_a_failure: bool) -> None:
@@ -86,8 +87,7 @@ class Watch:
             return
         if fault.down:
             raise self._outage(error, f"Other objects on {fault.host} fail too")
-        # A stream of links may well begin with several to one dead host.
-        sure = listed is not None or not is_web(fault.host)
+        sure = listed is not None or not is_web(fault.host)  # A stream's start may mislead.
         if shard and (sure or (fault.seen and share.objects >= _TELLING)):
             raise self._outage(error, f"The fault lies with {fault.host} and not with the file")
         if host.in_a_row >= _IN_A_ROW and (sure or share.is_large(shard)):
@@ -170,12 +170,14 @@ class Visit(NamedTuple):
         # Unless the list has URLs as they are read, a function may sign them, or pick among them.
         listed = self.watch._census.urls.get(self.host, [])
         spread = (listed[0], listed[-1], listed[len(listed) // 2]) if self.url in listed else ()
-        others = [url for url in dict.fromkeys((*host.served, *spread)) if url != self.url]
+        known = dict.fromkeys((*host.served, *spread, host.latest_url))
+        others = [url for url in known if url != self.url]
         witnesses = others[:_WITNESSES] or host.served
         for url in witnesses:
             if await answers(url):
                 return False
-        return True if witnesses else None
+        # A stream of links may well begin with several to one dead host.
+        return True if witnesses and (host.served or listed or not is_web(self.host)) else None
 
 
 def is_systemic(error: Error) -> bool:

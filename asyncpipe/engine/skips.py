@@ -62,7 +62,7 @@ class Skipper:
         self, ctx: Context, stages: Sequence[Stage[Any]], on_error: OnError, shards: bool = False
     ) -> None:
         """`shards` says that each input gives many samples."""
-        self._ctx = ctx
+        self.ctx = ctx
         self._stages = {stage.name: stage for stage in stages}
         self._name = stages[-1].name
         self._on_error = on_error
@@ -92,7 +92,7 @@ class Skipper:
         in_a_row = self.in_a_row or self._own_failures
         if self.watch is not None:
             await self.watch.judge(error, self._shards, in_a_row > 1)
-        if self._ctx.max_skips is not None and in_a_row >= self._ctx.max_skips:
+        if self.ctx.max_skips is not None and in_a_row >= self.ctx.max_skips:
             error.args = (
                 f"{error.args[0]}\nThat makes {in_a_row} failures in a row, which looks like "
                 "an outage and not like bad samples. To go on regardless, raise the loader's "
@@ -110,7 +110,7 @@ class Skipper:
     def skips_again(self, origin: Origin, whole_file: bool = False) -> bool:
         """Whether the saved pass skipped this sample here. If so, it is counted again."""
         for name, stage in self._stages.items():
-            if (stage.number, *identity(origin)) in self._ctx.skip_again:
+            if (stage.number, *identity(origin)) in self.ctx.skip_again:
                 self._record(name, origin, whole_file)
                 return True
         return False
@@ -121,14 +121,14 @@ class Skipper:
     async def finish(self, from_start: bool) -> None:
         """Raises if what has been skipped turns out to be an outage, or all that there was."""
         failures = self._failures
-        if self.watch is None or not failures.count or self._ctx.drain.asked:
+        if self.watch is None or not failures.count or self.ctx.drain.asked:
             return
         await self.watch.finish(from_start, self.in_a_row != 0)
         failures.futile = from_start and self.in_a_row is None
         if failures.futile and failures.count >= _ALL_FAILED:
             raise _nothing_but(failures, f"Stage '{self._name}'")
-        self._ctx.failures.add(failures.count, failures.latest)
-        self._ctx.failures.futile |= failures.futile
+        self.ctx.failures.add(failures.count, failures.latest)
+        self.ctx.failures.futile |= failures.futile
 
     def _and_outer(self) -> Iterator["Skipper"]:
         skipper: Skipper | None = self
@@ -140,7 +140,7 @@ class Skipper:
         stage = self._stages[name]
         self.log.append((stage.number, *identity(origin)))
         for skipper in self._and_outer():
-            stats = skipper._ctx.stats[name if skipper is self else skipper._name]
+            stats = skipper.ctx.stats[name if skipper is self else skipper._name]
             stats.skipped += 1
             stats.skipped_files += whole_file or getattr(stage, "reads_files", False)
 

@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.draws import draw_watch
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import (
     Cursor,
@@ -281,9 +282,11 @@ class Flatten(Expand):
             children = loader = stamped_pipeline.loader(seed=seed, **ctx.nested_options)
             loader._position.format = ctx.format
             loader._receive = lambda value, origin: (value, origin)
-            loader._memo.outer, loader._memo.seat = skipper, ctx.seat
+            loader._memo.outer = skipper
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)
+        if inspect.isgenerator(iterator):
+            iterator = draw_watch(ctx, self.upstream.name).items(iterator)
         number = 0
         each: Any
         try:

@@ -180,7 +180,7 @@ class _Opener:
         self._latest: Point | None = None  # After the last file taken, if one has been.
         ahead = ctx.scaled(stage.open_files - stage.width)
         self._files = stage.width + ahead
-        share = ctx.share if ctx.seat is None else ctx.share // 2
+        share = ctx.share if ctx.seat is None else ctx.share // 4
         self._max_bytes = min(_BYTES_AHEAD, share) // self._files
         self._opened: Queue[_Open] = Queue(ahead, sys.maxsize, StageStats())
         scope.spawn(self._opened.fill_and_end, self._open_each())

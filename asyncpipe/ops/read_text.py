@@ -54,6 +54,8 @@ class _ReadText(Interleave[T]):
         offset, version, compressed, number, encoding, newline, layout = place or _START
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain, limit = Plain(stream, compressed), file.storage.max_record_bytes or MAX_LINE_BYTES
+        if ctx.holding is not None:
+            ctx.holding.head_bytes = HEAD_BYTES
         async with aclosing(plain.chunks(offset)) as raw:
             chunks = Peekable(raw)
             if place is None:

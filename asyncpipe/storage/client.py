@@ -82,13 +82,15 @@ class Stream(Pin):
         return await self.ctx.threads.run(decode, data, self.info.encoding, file.url)
 
     async def _small(self, tries: Tries) -> bytes | None:
+        url, storage = self.file.url, self.file.storage
+
         def request(backend: Backend) -> Awaitable[bytes | None]:
-            return backend.get_small(self.file.url)
+            return backend.get_small(url)
 
         while True:
             try:
-                backend = await backends.connect(self.ctx, self.file.url, self.file.storage)
-                if not backend.has_shortcut(self.file.url):
+                backend = await backends.connect(self.ctx.outermost, url, storage)
+                if not backend.has_shortcut(url):
                     return None
                 return await tries.once(request, True, backend=backend)
             except ChangedError:

@@ -12,7 +12,7 @@ from asyncpipe.storage.urls import is_local
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]
 
-_FIRST_BYTES = 64 << 10  # What a reader of text looks at before its first line.
+_FIRST_BYTES = 64 << 10
 
 
 async def in_pieces(
@@ -26,7 +26,7 @@ async def in_pieces(
     crowd, position, size, tail = holding.crowd, start, _FIRST_BYTES // 2, b""
     is_a_pipe = is_local(pin.file.url) and not pin.file.size and (await pin.look_up()).size is None
     while not is_a_pipe and (pin.seeks or not crowd.spare_files):
-        size = min(2 * size, holding.piece_bytes) if position else _FIRST_BYTES
+        size = max(min(2 * size, holding.piece_bytes), 0 if position else holding.head_bytes)
         stop = position - position % size + size
         stop = min(stop, end or stop, pin.size or stop)
         if position >= stop:

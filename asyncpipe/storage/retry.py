@@ -80,7 +80,7 @@ class Tries:
         backend: Backend | None = None,
     ) -> T:
         """`request(backend)`. If it is made twice, a result that is not used goes to `discard`."""
-        backend = backend or await backends.connect(self._ctx, self._url, self._storage)
+        backend = backend or await backends.connect(self._ctx.outermost, self._url, self._storage)
         self._backend = backend.for_retries if self.failures else backend
         call = partial(request, self._backend)
         hedge = self._storage.hedge
