@@ -26,9 +26,15 @@ REMOTE = [*HTTP_AND_S3, "gcs", "azure"]
 ALL = ["local", "memory", *REMOTE]
 
 
-def on(*kinds):
-    """Runs a test that takes `store` on these kinds of it."""
-    return pytest.mark.parametrize("store", kinds, indirect=True)
+def on(*kinds, quick=None):
+    """Runs a test that takes `store` on these kinds of it. All but the `quick` ones are slow."""
+    return pytest.mark.parametrize("store", slow_but(kinds, quick or kinds), indirect=True)
+
+
+def slow_but(values, quick):
+    """Parameters of which `make test` runs only the `quick` ones."""
+    assert all(value in values for value in quick)
+    return [v if v in quick else pytest.param(v, marks=pytest.mark.slow) for v in values]
 
 
 class Store:

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import pytest
 from helpers import shard_bytes
+from stores import slow_but
 
 import asyncpipe as ap
 
@@ -44,19 +45,19 @@ def stats_after(pipe, how, step=same):
         return loader.stats()
 
 
-@pytest.mark.parametrize("how", ["for", "async for"])
-@pytest.mark.parametrize(
-    ("planted", "advice"),
-    [
-        ("read_bytes", "waits for storage: raise its concurrency="),
-        ("parse", 'holds the event loop: give it executor="process"'),
-        ("call", "calls are slow: raise its concurrency="),
-        ("decode", "keeps its workers busy"),
-        ("augment", "keeps its workers busy"),
-        (None, "is the consumer"),
-    ],
-)
-def test_a_planted_bottleneck_is_named(server, how, planted, advice):
+ADVICE = {
+    "read_bytes": "waits for storage: raise its concurrency=",
+    "parse": 'holds the event loop: give it executor="process"',
+    "call": "calls are slow: raise its concurrency=",
+    "decode": "keeps its workers busy",
+    "augment": "keeps its workers busy",
+    None: "is the consumer",
+}
+
+
+@pytest.mark.parametrize("how", slow_but(["for", "async for"], ["for"]))
+@pytest.mark.parametrize("planted", slow_but(ADVICE, ["parse", "decode", None]))
+def test_a_planted_bottleneck_is_named(server, how, planted):
     def stage(name):
         return {"fn": slow if name == planted else same, "name": name}
 
@@ -75,7 +76,7 @@ def test_a_planted_bottleneck_is_named(server, how, planted, advice):
         patch.setattr("warnings.warn", lambda *_, **__: None)  # That "parse" holds the loop.
         stats = stats_after(pipe, how, same if planted else lambda item: slow(slow(item)))
     assert stats.bottleneck == planted, stats
-    assert advice in str(stats).splitlines()[-1]
+    assert ADVICE[planted] in str(stats).splitlines()[-1]
 
 
 def test_a_slow_store_under_a_reader_is_named(server):
@@ -145,7 +146,7 @@ def test_a_long_wait_escapes_a_files_name(tmp_path, logged, file_of):
     assert logged[0].endswith(r"/\x1b[31m.")
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", slow_but([0, 1], [0]))
 def test_a_dataloader_is_told_of_num_workers(workers):
     with ap.DataLoader(range(30), num_workers=workers, collate_fn=slow) as loader:
         assert len(list(loader)) == 30
@@ -215,7 +216,12 @@ def wait_for(path):
 
 @pytest.mark.parametrize(
     ("executor", "how"),
-    [("inline", "for"), ("thread", "for"), ("thread", "async for"), ("process", "for")],
+    [
+        ("inline", "for"),
+        pytest.param("thread", "for", marks=pytest.mark.slow),
+        ("thread", "async for"),
+        pytest.param("process", "for", marks=pytest.mark.slow),
+    ],
 )
 def test_a_long_wait_is_logged_once_with_its_stage_and_sample(tmp_path, logged, executor, how):
     def stuck(n):

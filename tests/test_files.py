@@ -31,11 +31,12 @@ from helpers import (
 )
 from PIL import Image
 from servers import Server
-from stores import HTTP_AND_S3, on
+from stores import ALL, HTTP_AND_S3, on
 
 import asyncpipe as ap
 
 
+@on(*ALL, quick=["local", "memory", "http", "minio-obstore"])
 def test_a_missing_object_is_an_error_that_quotes_it(store):
     store.put(**{"0.tar": shard_bytes(0, 1)})
     for read in (ap.Pipeline.read_bytes, ap.Pipeline.read_tar):
@@ -53,7 +54,16 @@ def test_read_bytes(store):
     assert sorted(pipe.shuffle()) == sorted(objects.values())
 
 
-@on("local", "memory", "http", "moto-obstore", "minio-s3fs", "gcs", "azure")
+@on(
+    "local",
+    "memory",
+    "http",
+    "moto-obstore",
+    "minio-s3fs",
+    "gcs",
+    "azure",
+    quick=["local", "http", "gcs"],
+)
 def test_shards_stream_and_resume(store):
     store.put(**{f"{n}.tar": shard_bytes(n, 3) for n in range(3)})
     samples = check_pipeline(
@@ -62,6 +72,7 @@ def test_shards_stream_and_resume(store):
     assert sorted(keys(samples)) == [f"{s}-{n}" for s in range(3) for n in range(3)]
 
 
+@on(*ALL, quick=["local", "http", "minio-obstore"])
 @pytest.mark.parametrize("count", [5, 0], ids=["same size", "shorter than the position"])
 def test_a_shard_replaced_before_a_resume_is_refused_even_when_skipping(store, count):
     store.put(**{"0.tar": shard_bytes(0, 5, 9000)})
@@ -74,7 +85,7 @@ def test_a_shard_replaced_before_a_resume_is_refused_even_when_skipping(store, c
         list(loader)
 
 
-@on("local", "http", "moto-obstore")
+@on("local", "http", "moto-obstore", quick=["http"])
 def test_images_in_shards_become_training_batches(store):
     def png(shade):
         Image.new("L", (40, 40), shade).save(buffer := io.BytesIO(), "PNG")
@@ -190,6 +201,7 @@ def test_https_checks_the_certificate():
         assert loader.stats()["read_bytes"].retries == 0
 
 
+@on(*ALL, quick=["local", "memory", "http", "minio-obstore", "minio-s3fs"])
 def test_read_gives_slices(store):
     data = noise(1000)
     store.put(a=data, empty=b"")
@@ -240,7 +252,7 @@ def test_read_works_outside_a_pipeline_and_after_one(server, tmp_path):
     assert asyncio.run(outlive_the_pass()) == b"ABC"
 
 
-@on(*HTTP_AND_S3)
+@on(*HTTP_AND_S3, quick=["http", "minio-obstore"])
 def test_small_objects_take_one_request_each_with_hundreds_in_flight(store):
     store.put(a=b"A")
     together, arrivals = threading.Barrier(200, timeout=20), itertools.count()
@@ -252,14 +264,14 @@ def test_small_objects_take_one_request_each_with_hundreds_in_flight(store):
     assert store.server.connections < 400
 
 
-@on("gcs", "azure")
+@on("gcs", "azure", quick=["azure"])
 def test_small_objects_in_other_clouds_take_one_request_each(store):
     store.put(a=b"A", b=b"B")
     assert list(store.files("{a,b}").read_bytes()) == [b"A", b"B"]
     assert len(store.server.requests) == 2
 
 
-@on("moto-obstore", "moto-s3fs", "gcs", "azure")
+@on("moto-obstore", "moto-s3fs", "gcs", "azure", quick=["moto-obstore"])
 def test_a_script_that_stops_early_exits_quietly(store, tmp_path):
     store.put(**{"0.tar": shard_bytes(0, 50, 100_000)})
     source = f"""
@@ -273,6 +285,7 @@ def test_a_script_that_stops_early_exits_quietly(store, tmp_path):
     assert run_script(tmp_path, source) == "0-0\n"
 
 
+@pytest.mark.slow
 @on("moto-s3fs", "gcs", "azure")
 def test_no_other_thread_closes_connections_at_exit_even_if_the_loop_is_held(store, tmp_path):
     store.put(**{"0.tar": shard_bytes(0, 2, 10)})

@@ -14,6 +14,7 @@ import pytest
 from formats import CODECS
 from helpers import noise, run_script, settle, tar_bytes
 from PIL import Image
+from stores import slow_but
 
 import asyncpipe as ap
 
@@ -27,16 +28,16 @@ async def stall(pipe, measure, **options):
         return await settle(measure)
 
 
-@pytest.mark.parametrize(
-    "pipe",
-    [
-        "ap.source(map(big, itertools.count())).prefetch(1000)",
-        "ap.source(itertools.count()).map(abig, concurrency=200)",
-        "ap.source(itertools.count()).map(big, executor='thread', concurrency=30).prefetch(1000)",
-        "ap.source(itertools.count()).map(big, executor='process', concurrency=2).prefetch(1000)",
-        "ap.source(map(big, itertools.count())).map(lambda x: x, executor='process')",
-    ],
-)
+ENDLESS = [
+    "ap.source(map(big, itertools.count())).prefetch(1000)",
+    "ap.source(itertools.count()).map(abig, concurrency=200)",
+    "ap.source(itertools.count()).map(big, executor='thread', concurrency=30).prefetch(1000)",
+    "ap.source(itertools.count()).map(big, executor='process', concurrency=2).prefetch(1000)",
+    "ap.source(map(big, itertools.count())).map(lambda x: x, executor='process')",
+]
+
+
+@pytest.mark.parametrize("pipe", slow_but(ENDLESS, ENDLESS[1::2]))
 def test_a_stalled_consumer_of_endless_4_mb_items_stays_near_the_budget(tmp_path, pipe):
     program = f"""
         import itertools, time
@@ -204,7 +205,7 @@ def peak_growth(folder, pipes):
     return [tuple(map(int, line.split())) for line in run_script(folder, program).splitlines()]
 
 
-@pytest.mark.parametrize("kind", ["tar", "jsonl", "parquet"])
+@pytest.mark.parametrize("kind", slow_but(["tar", "jsonl", "parquet"], ["parquet"]))
 def test_peak_memory_is_flat_in_a_files_length(tmp_path, kind):
     for name, count in (("short", 3000), ("long", 30_000)):
         texts = ({"txt": noise(4000, n).hex()} for n in range(count))
@@ -220,7 +221,7 @@ def test_peak_memory_is_flat_in_a_files_length(tmp_path, kind):
     assert growth < 40  # The long one has 216 MB more.
 
 
-@pytest.mark.parametrize("codec", ["gzip", "zstd", "bz2", "xz"])
+@pytest.mark.parametrize("codec", slow_but(["gzip", "zstd", "bz2", "xz"], ["zstd"]))
 def test_an_endless_line_is_refused_before_it_is_held(tmp_path, codec):
     frames = 1 if codec == "zstd" else 20
     (tmp_path / "a").write_bytes(CODECS[codec](b"a" * (400 * MB // frames)) * frames)

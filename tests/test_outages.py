@@ -128,7 +128,7 @@ def test_an_outage_raises_and_a_resume_loses_nothing(server, tmp_path, way, faul
     assert sorted(items + the_rest(pipe, state)) == list(range(60))
 
 
-@on(*REMOTE)
+@on(*REMOTE, quick=["http", "minio-obstore", "minio-s3fs"])
 @pytest.mark.parametrize("way", ["jsonl", "bytes"])
 def test_credentials_that_expire_raise_on_every_store(store, way):
     store.put(**{f"{n:02}": lines(range(3 * n, 3 * n + 3)) for n in range(12)})

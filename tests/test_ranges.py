@@ -7,7 +7,7 @@ import threading
 import pytest
 from helpers import keys, noise, record, settle, shard_bytes
 from servers import CUT, STALL
-from stores import HTTP_AND_S3, on
+from stores import ALL, HTTP_AND_S3, on
 
 import asyncpipe as ap
 
@@ -18,13 +18,14 @@ def is_part(request):
     return not request.headers.get("Range", "-").endswith("-")
 
 
+@on(*ALL, quick=["local", "http", "minio-obstore"])
 def test_a_large_object_arrives_whole(store):
     store.put(a=(data := noise(21 * MB + 5)))
     assert store.read("a") == data
     assert store.read("a", MB + 1, 19 * MB) == data[MB + 1 : 19 * MB]
 
 
-@on(*HTTP_AND_S3)
+@on(*HTTP_AND_S3, quick=["http"])
 @pytest.mark.parametrize("reader", ["read_bytes", "read_tar"])
 def test_several_ranges_are_in_flight_at_once(store, reader):
     store.put(**{"0.tar": (data := shard_bytes(0, 32, MB))})
@@ -44,7 +45,7 @@ def test_several_ranges_are_in_flight_at_once(store, reader):
     assert not together.broken
 
 
-@on("http", "moto-obstore", "moto-s3fs")
+@on("http", "moto-obstore", "moto-s3fs", quick=["http"])
 def test_a_server_that_ignores_ranges_is_read_over_the_first_connection(store):
     store.put(a=(data := noise(20 * MB)))
     store.server.honours_ranges = False
@@ -82,6 +83,7 @@ def test_ranges_stay_within_the_memory_budget(server):
     assert any(map(is_part, server.requests))
 
 
+@pytest.mark.slow
 def test_large_objects_of_unlisted_size_are_not_all_held_at_once(server):
     urls = [server.put("a", bytes(30 * MB))] * 40
 
@@ -97,7 +99,7 @@ def test_large_objects_of_unlisted_size_are_not_all_held_at_once(server):
     assert rest == 39 * 30 * MB
 
 
-@on(*HTTP_AND_S3, "gcs", "azure")
+@on(*HTTP_AND_S3, "gcs", "azure", quick=["http"])
 @pytest.mark.parametrize("size", [20 * MB, 100], ids=["as long", "shorter"])
 def test_an_object_replaced_between_two_ranges_is_an_error(store, size):
     store.put(a=noise(20 * MB))

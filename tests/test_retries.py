@@ -11,12 +11,12 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from helpers import check_pipeline, keys, noise, shard_bytes
 from servers import CUT, FAULTS, RESET, STALL, STALL_IN_BODY
-from stores import HTTP_AND_S3, REMOTE, on
+from stores import HTTP_AND_S3, REMOTE, on, slow_but
 
 import asyncpipe as ap
 
 
-@on(*HTTP_AND_S3)
+@on(*HTTP_AND_S3, quick=["http", "minio-obstore"])
 def test_with_one_request_in_five_failing_every_sample_arrives_once_and_in_order(store):
     shards = {f"{n:02}.tar": shard_bytes(n, 8, 20_000) for n in range(40)}
     shards["40.tar"] = shard_bytes(40, 8, 4_000_000)
@@ -32,14 +32,14 @@ def test_with_one_request_in_five_failing_every_sample_arrives_once_and_in_order
 
 
 @on("gcs", "azure")
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", slow_but(FAULTS, [503]))
 def test_other_clouds_outlast_each_fault(store, fault):
     store.put(a=noise(100_000))
     store.server.fail_next(fault)
     assert store.read("a", timeout=0.5) == noise(100_000)
 
 
-@on(*HTTP_AND_S3)
+@on(*HTTP_AND_S3, quick=["http"])
 @pytest.mark.parametrize("fault", [503, RESET, STALL])
 def test_a_store_that_stays_down_gives_the_url_and_the_tries(store, fault):
     store.server.fault = lambda request: fault
@@ -50,6 +50,7 @@ def test_a_store_that_stays_down_gives_the_url_and_the_tries(store, fault):
     assert len(store.server.requests) == 3 or fault == RESET
 
 
+@pytest.mark.slow
 def test_nothing_listening_is_an_error_and_a_long_outage_is_logged(server, caplog):
     url = server.put("a", b"A")
     server.fail_next(*[503] * 6)
@@ -60,7 +61,7 @@ def test_nothing_listening_is_an_error_and_a_long_outage_is_logged(server, caplo
         ap.run(ap.read(url, storage=ap.Storage(retries=0)))
 
 
-@on(*REMOTE)
+@on(*REMOTE, quick=["http", "minio-obstore", "minio-s3fs"])
 @pytest.mark.parametrize("status", [403, 404])
 def test_missing_and_forbidden_objects_fail_at_once(store, status):
     store.server.fault = lambda request: status
@@ -71,7 +72,7 @@ def test_missing_and_forbidden_objects_fail_at_once(store, status):
     assert len(store.server.requests) == 1 or store.kind in ("gcs", "azure")
 
 
-@on(*HTTP_AND_S3)
+@on(*HTTP_AND_S3, quick=["http", "minio-s3fs"])
 @pytest.mark.parametrize("fault", [CUT, STALL_IN_BODY])
 def test_a_broken_body_goes_on_from_its_offset(store, fault):
     store.put(a=(data := noise(4_000_000)))
@@ -81,7 +82,7 @@ def test_a_broken_body_goes_on_from_its_offset(store, fault):
     assert 0 < start <= len(data) // 2
 
 
-@on(*HTTP_AND_S3)
+@on(*HTTP_AND_S3, quick=["http"])
 def test_retry_after_is_waited_for(store):
     store.put(a=b"A")
     store.server.fail_next((429, {"Retry-After": 1}), (503, {"Retry-After": 2}))
@@ -162,7 +163,7 @@ def test_a_blocking_filesystem_that_fails_and_hangs():
         released.set()
 
 
-@on(*HTTP_AND_S3)
+@on(*HTTP_AND_S3, quick=["http", "minio-obstore"])
 @pytest.mark.parametrize("fault", [STALL, STALL_IN_BODY])
 def test_a_hedge_rescues_a_request_that_would_never_end(store, fault):
     store.put(a=b"A", slow=b"S")

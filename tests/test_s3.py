@@ -24,7 +24,7 @@ def read(store, options, name="a"):
     return ap.run(ap.read(f"{store.root}/{name}", storage=ap.Storage(options, retries=0)))
 
 
-@on(*S3)
+@on(*S3, quick=["minio-obstore", "minio-s3fs"])
 @pytest.mark.parametrize("given", ["options", "client_kwargs", "environment", "profile"])
 def test_credentials_and_endpoint(store, given, monkeypatch, tmp_path):
     store.put(a=b"A")
@@ -148,7 +148,7 @@ def test_a_bucket_in_another_region_is_found(store):
     assert clients(store) == {store.kind.partition("-")[2]}
 
 
-@on(*S3)
+@on(*S3, quick=["minio-obstore", "minio-s3fs"])
 def test_an_older_version_is_read_by_its_id(store):
     with s3_client(store.server.upstream) as s3:
         bucket = store.root.split("/")[2]
@@ -158,6 +158,7 @@ def test_an_older_version_is_read_by_its_id(store):
     assert list(store.files(f"a?versionId={version}").read_bytes()) == [b"old"]
 
 
+@pytest.mark.slow
 @on("moto-obstore")
 def test_a_fork_of_a_process_that_used_obstore_can_read(store, tmp_path):
     store.put(a=b"A")
@@ -193,7 +194,7 @@ def test_a_presigned_url_is_read_in_ranges_resumed_and_cached(store, tmp_path):
     assert (len(keys(samples)), store.server.sent) == (20, 1)
 
 
-@on("http", "moto-obstore", "moto-s3fs", "azure")
+@on("http", "moto-obstore", "moto-s3fs", "azure", quick=["http"])
 @pytest.mark.parametrize("fault", [400, 403, 503, RESET, 307])
 def test_no_error_log_repr_or_state_shows_a_secret(store, fault, caplog):
     caplog.set_level(logging.DEBUG, "asyncpipe")

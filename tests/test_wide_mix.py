@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 from helpers import ROOT, collect, noise, run_script, settle, tar_bytes, through_json
-from stores import REMOTE, on
+from stores import REMOTE, on, slow_but
 
 import asyncpipe as ap
 
@@ -181,7 +181,7 @@ def test_an_input_that_outlasts_the_others_gets_its_concurrency_back():
     assert most == 16
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", slow_but(FORMATS, ["lines", "zstd", "tar", "parquet"]))
 @pytest.mark.parametrize("memory", [MB, 32 * MB])
 def test_every_format_is_read_whole_and_resumes(server, tmp_path, kind, memory):
     (write, read), records = FORMATS[kind], words(400)
@@ -193,7 +193,7 @@ def test_every_format_is_read_whole_and_resumes(server, tmp_path, kind, memory):
         assert list(islice(loader, 300)) == records[100:]
 
 
-@on(*REMOTE)
+@on(*REMOTE, quick=["http", "minio-obstore"])
 def test_every_store_is_read_in_pieces(store):
     store.put(a=text(records := words(600)))
     assert read_crowded(store.files("a").read_lines(), 600, 4 * MB) == records
@@ -250,8 +250,9 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("kind", "one"),
     [
-        ("lines", "ap.files('a').read_lines()"),
-        ("lines", "ap.files([url]).read_lines().map(len, executor='thread')"),
+        ("lines", "ap.files([url]).read_lines()"),
+        slow("lines", "ap.files('a').read_lines()"),
+        slow("lines", "ap.files([url]).read_lines().map(len, executor='thread')"),
         slow("gzip", "ap.files([url]).read_lines()"),
         slow("zstd", "ap.files('a').read_lines().map(len, executor='process')"),
         slow("tar", "ap.source([url] * 9).read_tar()"),
@@ -265,7 +266,9 @@ def slow(*values):
     ],
 )
 def test_it_keeps_to_memory_and_to_the_limit_on_open_files(server, tmp_path, kind, one):
-    (tmp_path / "a").write_bytes(data := FORMATS[kind][0](words(100) * (10 if kind == "zip" else 50)))
+    (tmp_path / "a").write_bytes(
+        data := FORMATS[kind][0](words(100) * (10 if kind == "zip" else 50))
+    )
     program = f"""
         import resource, sys, psutil
 
