@@ -31,6 +31,7 @@ from asyncpipe.engine.stage import Operator, Stage
 from asyncpipe.engine.steps import Failure, is_async, is_interruption
 from asyncpipe.errors import Error, FormatError, StateError, StorageError
 from asyncpipe.ops.stamp import with_stamps
+from asyncpipe.ops.tables import by_row
 
 # Among a state's inputs, once a pipeline that `flat_map` runs has a stage that may skip.
 NESTED_SKIPS = "own nested skips"
@@ -163,7 +164,12 @@ def _rows(batch: Any, collated: bool) -> list[Any]:
         raise TypeError(
             f"unbatch() takes lists, arrays or dicts of them, not {type(batch).__name__}"
         )
-    return list(batch)  # type: ignore[call-overload,no-any-return]
+    return list(_iterable(batch))
+
+
+def _iterable(values: Any) -> Any:
+    """A table's own iteration goes by column."""
+    return by_row(values) if hasattr(type(values), "columns") else values
 
 
 def _is_pipeline(children: Any) -> bool:
@@ -207,6 +213,7 @@ class _Children:
         return self._family(item, children)
 
     def _family(self, item: Any, children: Any) -> Family:
+        children = _iterable(children)
         wrong = isinstance(children, (str, bytes, Mapping))
         if wrong or not isinstance(children, (Iterable, AsyncIterable)):
             raise TypeError(
