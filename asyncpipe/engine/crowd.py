@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from asyncpipe.engine import machine
+from asyncpipe.engine.steps import Pending, Task
 
 if TYPE_CHECKING:
     from asyncpipe.engine.executors import Executor
-    from asyncpipe.engine.steps import Task
 
 FEW = 32  # So many inputs, or open files, may each behave as if it were alone.
 _MAX_AT_ONCE = 512
@@ -125,7 +125,7 @@ class Seated:
         return self._seat.scaled(self._inner.look_ahead)
 
     async def run(self, task: Task) -> list[Any]:
-        if not self._gated:
+        if not self._gated or type(task[0][0]) is Pending:  # That call has been made already.
             return await self._inner.run(task)
         async with self._seat.crowd.calls:
             return await self._inner.run(task)
