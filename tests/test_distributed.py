@@ -1,5 +1,6 @@
-"""Real torchrun jobs on gloo. A launch takes seconds, so some run several cases."""
+"""Real jobs on gloo. Those that need nothing of torchrun itself share a cheaper launcher."""
 
+import contextlib
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import textwrap
 import psutil
 import pytest
 from helpers import LOOPBACK, eventually, run_ranks, script, torchrun, write_shards
+from launcher import Launcher
 
 START = """
 import asyncio, json, os, sys, time
@@ -34,6 +36,7 @@ if dist.is_initialized():
     dist.barrier()
     dist.destroy_process_group()
 """
+IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint"]
 COUNTS = [40, 9, 31, 22, 57, 14, 26]
 
 
@@ -150,6 +153,14 @@ def own_files():
     return list(ap.files([f"shards/{rank}.tar"]).read_tar().to_torch())
 
 @case
+def own_order():
+    return list(ap.source([rank, *range(3, 9), *{0, 1, 2} - {rank}]).to_torch())
+
+@case
+def divides_itself():
+    return list(ap.source(lambda: iter(range(rank, 30, 3))).to_torch())
+
+@case
 def empty():
     return list(ap.source(range(9)).filter(lambda n: n % 3 != 1).to_torch())
 
@@ -180,10 +191,16 @@ def afterwards():
 
 
 @pytest.fixture(scope="module")
-def three_ranks(tmp_path_factory):
+def launcher():
+    with contextlib.closing(Launcher()) as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="module")
+def three_ranks(launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     kept = shards_in(folder)
-    ranks = run_ranks(folder, job(CASES), 3)
+    ranks = launcher.run(folder, job(CASES), 3, IMPORTS)
     return {name: [out[name] for out in ranks] for name in ranks[0]} | {"kept": kept}
 
 
@@ -253,6 +270,8 @@ def test_a_state_from_the_padding_resumes(three_ranks):
         ("plans", ["stage 3: rank 0 has batch(2), but rank 2 has batch(3)"]),
         ("epochs_differ", ["differ in epoch", "set_epoch()"]),
         ("own_files", ["differ in input 0", "shard=False"]),
+        ("own_order", ["its items, in order", "sort what glob"]),
+        ("divides_itself", ["divides itself by rank", "shard=False"]),
         ("undivided", ["shard=False", "its own state_dict()"]),
         ("empty", ["Rank 1 of 3 has no data", 'uneven="allow"']),
     ],
@@ -272,7 +291,7 @@ def test_no_rank_waits_for_ever(three_ranks):
     assert three_ranks["afterwards"] == PADDED
 
 
-def test_groups_and_checkpoints_across_world_sizes(tmp_path):
+def test_groups_and_checkpoints_across_world_sizes(launcher, tmp_path):
     kept = shards_in(tmp_path)
     common = TRAINING + "keys = samples.map(lambda s: s['__key__']).batch(2)\n"
     saving = """
@@ -300,7 +319,7 @@ def before():
         assert [batch for batch in again if not again.is_padding] == rest, name
     return first
 """
-    four = run_ranks(tmp_path, job(common + saving), 4)
+    four = launcher.run(tmp_path, job(common + saving), 4, IMPORTS)
     assert four[0]["grouped"] == four[1]["grouped"] == [four[0]["by_hand"], [0, 1]]
     assert four[2]["grouped"] == four[3]["grouped"] == [four[3]["by_hand"], [0, 1]]
     halves = four[0]["by_hand"] + four[2]["by_hand"]
@@ -311,7 +330,7 @@ dataset = keys.to_torch()
 dcp.load({"all": dataset.checkpointable()}, checkpoint_id="checkpoint")
 out = flagged(dataset)
 """
-    three = run_ranks(tmp_path, job(common + loading), 3)
+    three = launcher.run(tmp_path, job(common + loading), 3, IMPORTS)
     assert len({len(steps) for steps in three}) == 1
     batches = [batch for out in four for batch in out["before"]]
     batches += [batch for steps in three for batch, padding in steps if not padding]
@@ -324,6 +343,7 @@ def test_torchrun_alone_is_enough(tmp_path):
     assert ranks == [[[0, False], [2, False], [4, False]], [[1, False], [3, False], [1, True]]]
 
 
+@pytest.mark.slow
 def test_a_restarted_job_meets_again(tmp_path):
     """Rank 0 is ended while it waits in the second loop, and its line stays in the store."""
     source = """
@@ -365,15 +385,16 @@ out["weights"] = [p.detach().numpy().tobytes().hex() for p in model.parameters()
 )
 
 
+@pytest.mark.slow
 def test_a_killed_job_ends_with_the_same_weights(tmp_path):
     shards_in(tmp_path)
     undisturbed = run_ranks(tmp_path, job(RESUMABLE), 2)
     command = [*torchrun(tmp_path, job(RESUMABLE), 2), "wait"]
-    with psutil.Popen(command, cwd=tmp_path, env=os.environ | LOOPBACK) as launcher:
+    with psutil.Popen(command, cwd=tmp_path, env=os.environ | LOOPBACK) as agent:
         try:
             eventually(lambda: len(list(tmp_path.glob("waiting*"))) == 2, 60)
         finally:
-            for process in [launcher, *launcher.children()]:
+            for process in [agent, *agent.children()]:
                 process.kill()
     resumed = run_ranks(tmp_path, job(RESUMABLE), 2)
     assert resumed[0]["weights"] == undisturbed[0]["weights"]

@@ -112,9 +112,10 @@ def test_a_stateful_dataloader_resumes_from_before_its_first_batch():
     assert [list(second), list(second)] == epochs(2)
 
 
-def test_workers_of_several_ranks_keep_in_step(tmp_path):
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_workers_of_several_ranks_keep_in_step(tmp_path, method):
     source = """
-        import json, warnings, torch, torch.distributed as dist
+        import json, sys, warnings, torch, torch.distributed as dist
         warnings.simplefilter("ignore")
 
         def is_kept(n):
@@ -123,7 +124,7 @@ def test_workers_of_several_ranks_keep_in_step(tmp_path):
         if __name__ == "__main__":
             dist.init_process_group("gloo")
             pipe, out = ap.source(range(8)).filter(is_kept), []
-            for method in ("fork", "spawn"):
+            for method in ("fork", sys.argv[1]):
                 loader = torch.utils.data.DataLoader(
                     pipe.to_torch(), None, num_workers=1, multiprocessing_context=method
                 )
@@ -132,4 +133,4 @@ def test_workers_of_several_ranks_keep_in_step(tmp_path):
                 json.dump(out, file)
             dist.destroy_process_group()
     """
-    assert run_ranks(tmp_path, source, 2) == [[[0, 2, 4, 6]] * 4, [[1, 3, 1, 3]] * 4]
+    assert run_ranks(tmp_path, source, 2, method) == [[[0, 2, 4, 6]] * 4, [[1, 3, 1, 3]] * 4]

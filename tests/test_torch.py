@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import pickle
 import threading
 from collections import Counter, OrderedDict, namedtuple
@@ -91,6 +92,30 @@ def test_a_failing_transform_is_named_and_its_batch_is_not_counted_as_received(k
     with pytest.raises(ap.StageError, match="'transform' failed on item 3"):
         list(dataset)
     assert dataset.state_dict()["delivered"] == 3
+
+
+@pytest.mark.parametrize("option", ["transform", "pin_memory"])
+def test_an_async_function_is_refused(option):
+    async def function(batch):
+        return batch
+
+    class Callable:
+        __call__ = staticmethod(function)
+
+    for known in (function, functools.partial(function), Callable()):
+        with pytest.raises(TypeError, match=f"{option} must be a plain function"):
+            BATCHES.to_torch(**{option: known})
+    with pytest.raises(ap.StageError, match="would never be awaited"):
+        list(BATCHES.to_torch(**{option: lambda batch: function(batch)}))
+
+
+def test_an_async_method_of_a_batch_is_refused():
+    class Batch:
+        async def to(self, device):
+            return self
+
+    with pytest.raises(ap.StageError, match="would never be awaited"):
+        list(ap.source([Batch()]).to_torch(device="cpu"))
 
 
 @needs_no_gpu

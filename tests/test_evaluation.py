@@ -1,0 +1,334 @@
+"""Hand-written loops on several ranks: padding in evaluation, and epochs that fall out of step."""
+
+import asyncio
+import contextlib
+
+import pytest
+import torch
+from launcher import Launcher
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import asyncpipe as ap
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*fork:DeprecationWarning",
+    "ignore:This DataLoader will create",
+    "ignore:'set_vital' is deprecated",
+)
+
+REAL = [1, 3, 5] * 3
+PADDED = [*REAL, 1, 3, 5]
+
+
+def short_rank(**options):
+    """Nine samples, beside the other rank's twelve."""
+    return ap.source(range(7)).repeat(3).to_torch(rank=1, world_size=2, **options)
+
+
+def taken(batches):
+    found = []
+    for batch in batches:
+        found += torch.as_tensor(batch).reshape(-1).tolist()
+    return found
+
+
+BETWEEN = {
+    "nothing": lambda dataset: dataset,
+    "a DataLoader": lambda dataset: DataLoader(dataset, None),
+    "batches": lambda dataset: DataLoader(dataset, 2),
+    "a worker": lambda dataset: DataLoader(dataset, None, num_workers=1),
+    "workers' batches": lambda dataset: DataLoader(dataset, 2, num_workers=2),
+    "a lasting worker": lambda ds: DataLoader(ds, 2, num_workers=1, persistent_workers=True),
+    "a stateful worker": lambda dataset: StatefulDataLoader(dataset, 2, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_gets_each_sample_once_and_training_is_padded(between, mode):
+    dataset = short_rank()
+    batches = BETWEEN[between](dataset)
+    for _ in range(2):
+        with mode():
+            assert taken(batches) == REAL
+        assert taken(batches) == PADDED
+    assert dataset.epoch == 4
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+@pytest.mark.parametrize("mode", [torch.no_grad, contextlib.nullcontext])
+def test_code_that_looks_is_told_which_batches_are_padding(between, mode):
+    dataset = short_rank()
+    batches = BETWEEN[between](dataset)
+    for _ in range(2):
+        with mode():
+            steps = [(taken([batch]), dataset.is_padding) for batch in batches]
+        assert not dataset.is_padding
+        size = len(steps[0][0])
+        assert [padding for _, padding in steps] == [n >= 9 for n in range(0, 12, size)]
+        real = [n for batch, padding in steps if not padding for n in batch]
+        assert real == (REAL if mode is torch.no_grad or size == 1 else PADDED[:10])
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_reports_its_padding():
+    dataset = short_rank()
+    batches = DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn")
+    assert [dataset.is_padding for _ in batches] == [False] * 5 + [True]
+    with torch.no_grad():
+        assert taken(batches) == REAL
+
+
+def test_a_look_in_an_earlier_loop_or_step_does_not_count():
+    dataset = short_rank()
+    assert sum(dataset.is_padding for _ in dataset) == 3
+    with torch.no_grad():
+        assert [n for step, n in enumerate(dataset) if step or not dataset.is_padding] == REAL
+
+
+def test_an_async_loop():
+    async def evaluate():
+        async with short_rank() as dataset:
+            with torch.no_grad():
+                return [n async for n in dataset]
+
+    assert asyncio.run(evaluate()) == REAL
+
+
+@torch.inference_mode()
+def predict(model, n):
+    return model(torch.tensor([float(n)]))
+
+
+class Evaluator:
+    def step(self, n):
+        with torch.no_grad():
+            return n
+
+    def run(self, batches):
+        return [self.step(n) for n in batches]
+
+
+def test_gradients_may_be_switched_off_inside_the_loop():
+    model, dataset = torch.nn.Linear(1, 1), short_rank()
+    for training in (True, False):
+        seen = []
+        for n in dataset:
+            with torch.set_grad_enabled(training):
+                model(torch.tensor([float(n)]))
+            seen.append(n)
+        assert seen == (PADDED if training else REAL)
+        assert list(dataset) == PADDED
+    assert len([predict(model, n) for n in dataset]) == len(REAL)
+    assert Evaluator().run(n for n in dataset) == REAL
+
+
+def test_training_may_fetch_with_gradients_off():
+    @torch.no_grad()
+    def encoded(batches):
+        yield from batches
+
+    @torch.no_grad()
+    def fetch(items):
+        return next(items, None)
+
+    weight, seen = torch.ones((), requires_grad=True), []
+    for n in encoded(short_rank()):
+        (weight * n).backward()
+        seen.append(n)
+    items = iter(short_rank())
+    while (n := fetch(items)) is not None:
+        (weight * n).backward()
+        seen.append(n)
+    assert seen == PADDED * 2
+
+
+def test_evaluation_may_need_gradients_within_a_step():
+    seen = []
+    with torch.no_grad():
+        for n in short_rank():
+            with torch.enable_grad():
+                (torch.ones((), requires_grad=True) * n).backward()
+            seen.append(n)
+    assert seen == REAL
+
+
+def test_a_state_from_an_evaluation_does_not_stand_in_for_another_ranks():
+    dataset = short_rank()
+    with torch.no_grad():
+        states = [dataset.state_dict() for _ in dataset]
+    assert all('"in_step":false' in state["shares"] for state in states)
+    assert all('"in_step":true' in dataset.state_dict()["shares"] for _ in dataset)
+    dataset.load_state_dict(states[-1])
+    with torch.no_grad():
+        assert list(dataset) == []
+        dataset.load_state_dict(states[-1])
+        assert [dataset.is_padding for _ in dataset] == [True] * 3
+
+
+class Around(IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        yield from self.dataset
+
+
+def test_padding_that_a_worker_hides_in_another_dataset_is_not_guessed():
+    dataset = short_rank()
+    batches = DataLoader(Around(dataset), None, num_workers=1)
+    assert taken(batches) == PADDED
+    with pytest.raises(ap.RankError, match="is_padding is not known"):
+        [dataset.is_padding for _ in batches]
+    with torch.no_grad():
+        with pytest.raises(ap.RankError, match='uneven="allow"'):
+            list(batches)
+        assert taken(DataLoader(Around(dataset), 2)) == REAL
+
+
+def test_a_source_that_divides_itself_among_workers_gives_everything():
+    class Parts(IterableDataset):
+        def __iter__(self):
+            worker = get_worker_info()
+            return iter(range(worker.id, 6, worker.num_workers))
+
+    assert taken(DataLoader(ap.source(Parts()).to_torch(), None, num_workers=2)) == list(range(6))
+
+
+JOB = """
+import itertools, json, warnings
+import torch, torch.distributed as dist
+from torch.utils.data import DataLoader
+
+warnings.simplefilter("ignore")
+dist.init_process_group("gloo")
+rank, out = dist.get_rank(), {}
+PIPES = {
+    "sized": ap.source(range(7)).repeat(3),
+    "unsized": ap.source(range(7)).filter(lambda n: True).repeat(3),
+}
+BETWEEN = {"direct": lambda d: d, "worker": lambda d: DataLoader(d, None, num_workers=1)}
+
+def case(name, fn, *args):
+    try:
+        out[name] = fn(*args)
+    except ap.Error as error:
+        out[name] = f"{type(error).__name__}: {error}"
+    dist.barrier()
+
+def summed(n):
+    dist.all_reduce(total := torch.tensor(n))
+    return int(total)
+
+@torch.no_grad()
+def at_the_end(dataset, batches):
+    return summed(sum(1 for _ in batches))
+
+@torch.no_grad()
+def each_step(dataset, batches):
+    return sum(summed(1) for _ in batches)
+
+@torch.no_grad()
+def looking(dataset, batches):
+    return sum(summed(int(not dataset.is_padding)) for _ in batches)
+
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(1))
+
+def with_buffers(dataset, batches):
+    model.train()(torch.ones(2, 1)).sum().backward()
+    with torch.no_grad():
+        return summed(sum(len(model.eval()(torch.ones(1, 1))) for _ in batches))
+
+for loop in (at_the_end, each_step, looking, with_buffers):
+    for (length, pipe), (way, between) in itertools.product(PIPES.items(), BETWEEN.items()):
+        dataset = pipe.to_torch()
+        case(f"{loop.__name__} {length} {way}", loop, dataset, between(dataset))
+
+def peeked(pipe, uneven, step, who, set_epoch=False, between=lambda d: d):
+    dataset = pipe.to_torch(uneven=uneven)
+    batches, epochs = between(dataset), []
+    if rank in who:
+        next(iter(batches))
+    for epoch in range(2):
+        if set_epoch:
+            dataset.set_epoch(epoch)
+        epochs.append([(step(), n)[1] for n in batches])
+    return epochs
+
+rows = ap.source(range(12)).shuffle()
+for length, pipe in {"sized": rows, "unsized": rows.filter(lambda n: True)}.items():
+    for uneven, step in (("pad", dist.barrier), ("pad", int), ("drop", dist.barrier)):
+        name = f"{length} {uneven} {step.__name__}"
+        case(f"one peeks {name}", peeked, pipe, uneven, step, [0])
+        case(f"all peek {name}", peeked, pipe, uneven, step, [0, 1])
+        case(f"set_epoch {name}", peeked, pipe, uneven, step, [1], True)
+case("one peeks allow", peeked, rows, "allow", int, [1])
+lasting = lambda d: DataLoader(d, None, num_workers=1, persistent_workers=True)
+case("one peeks worker", peeked, rows, "pad", dist.barrier, [0], False, lasting)
+
+def later():
+    dataset = rows.to_torch()
+    list(dataset)
+    if rank == 0:
+        next(iter(dataset))
+    dist.barrier()
+    return list(dataset)
+
+def a_whole_loop():
+    dataset = rows.to_torch(rank_timeout=1)
+    list(dataset)
+    if rank == 0:
+        list(dataset)
+    dist.barrier()
+    return [dist.barrier() for _ in dataset]
+
+case("one peeks later", later)
+case("one peeks at length", a_whole_loop)
+
+with open(f"{rank}.json", "w") as file:
+    json.dump(out, file)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    with contextlib.closing(Launcher()) as launcher:
+        ranks = launcher.run(tmp_path_factory.mktemp("job"), JOB, 2, ["torch._dynamo"])
+
+    def cases(prefix):
+        found = {n: [out[n] for out in ranks] for n in ranks[0] if n.startswith(prefix)}
+        assert found
+        return found
+
+    return cases
+
+
+@pytest.mark.parametrize("loop", ["at_the_end", "looking", "with_buffers"])
+def test_the_ranks_count_each_sample_once(two_ranks, loop):
+    assert list(two_ranks(loop).values()) == [[21, 21]] * 4
+
+
+def test_every_rank_is_told_if_its_steps_have_collectives(two_ranks):
+    for name, messages in two_ranks("each_step").items():
+        for words in ("RankError", "is_padding", 'uneven="allow"', "shard=False"):
+            assert all(words in str(message) for message in messages), (name, messages)
+
+
+def test_a_peek_on_one_rank_is_an_error_on_all(two_ranks):
+    for name, messages in two_ranks("one peeks").items():
+        for words in ("RankError: The ranks differ in epoch", "next(iter(dataset))"):
+            assert all(words in str(message) for message in messages), (name, messages)
+
+
+def test_a_peek_does_no_harm_if_the_epochs_stay_alike(two_ranks):
+    for name, ranks in (two_ranks("all peek") | two_ranks("set_epoch sized")).items():
+        for first, second in zip(*ranks, strict=True):
+            assert sorted(first + second) == list(range(12)), (name, ranks)
+
+
+def test_ranks_of_unknown_length_must_start_each_loop_together(two_ranks):
+    for name, messages in two_ranks("set_epoch unsized").items():
+        assert all("Rank 1 has started more loops" in str(m) for m in messages), (name, messages)
