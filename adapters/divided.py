@@ -157,22 +157,26 @@ class DividedLoader(WorkersLoader[T_co]):
         report.purpose = self._uneven == "pad" and not torch.is_grad_enabled()
         if lightnings_evaluation() is not None:
             report.purpose = Purpose.LIGHTNINGS_EVALUATION
-        fetcher = lightnings_fetcher()
-        self._gates_fetcher = None if fetcher is None else weakref.ref(fetcher)
-        if fetcher is None:
-            self._fetch = None
         self._gate = Gate(report, batch_size, self._uneven, self._ranks.group)
         return self._gate
 
     def _admit(self, gate: Gate) -> bool:
         """Whether the batch that `gate` has just taken is to be handed on."""
-        if gate.roll_call is None and gate.report.meeting >= 0:
-            gate.roll_call = self._roll_call_of(gate.report.meeting)
+        if not gate.taken:
+            self._begin_batches(gate)
         if not gate.admit():
             return False
         if self._gates_fetcher is not None and (fetcher := self._gates_fetcher()) is not None:
             self._fetch = Fetch.note(fetcher, gate, self._fetch)
         return True
+
+    def _begin_batches(self, gate: Gate) -> None:
+        if gate.report.meeting >= 0:
+            gate.roll_call = self._roll_call_of(gate.report.meeting)
+        fetcher = lightnings_fetcher()
+        self._gates_fetcher = None if fetcher is None else weakref.ref(fetcher)
+        if fetcher is None:
+            self._fetch = None
 
     def _roll_call_of(self, meeting: int) -> RollCall | None:
         self._catch_up()

@@ -22,15 +22,22 @@ class Loop:
     def __init__(self) -> None:
         self._nodes = _autograd_nodes()
         self._names: set[str] | None = None
-        self._is_direct = False
+        self._only_fetches = False  # Whether the caller is a helper that passes the batches on.
 
     def evaluates(self) -> bool:
         """Whether its steps run with gradients off."""
         has_trained = _autograd_nodes() != self._nodes
-        if torch.is_grad_enabled():
-            return not has_trained and not _GRADIENTS_OFF.isdisjoint(self.names())
-        # Training may switch them off only to fetch, in a helper or a generator of its own.
-        return not has_trained or (bool(self.names()) and self._is_direct)
+        if not torch.is_grad_enabled():
+            return not has_trained or self.plainly_evaluates()
+        if has_trained or _GRADIENTS_OFF.isdisjoint(names := self.names()):
+            return False
+        # A training loop may pass over its first batches, and evaluate now and then.
+        return "backward" not in names or "set_grad_enabled" in names
+
+    def plainly_evaluates(self) -> bool:
+        """Whether gradients are off around the loop. Training may switch them off only to fetch."""
+        self.names()
+        return not torch.is_grad_enabled() and not self._only_fetches
 
     def forget(self) -> None:
         self._names = None
@@ -40,7 +47,9 @@ class Loop:
         if self._names is None:
             frames = list(_callers())
             bodies = [_names_in_loop(frame) for frame in frames]
-            self._is_direct = len(frames) == 1
+            self._only_fetches = len(frames) != 1 or (
+                not bodies[0] and "next" in frames[0].f_code.co_names
+            )
             self._names = set()
             for frame, body in zip(frames, bodies, strict=True):
                 scope = _scope(frame) if body else {}

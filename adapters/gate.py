@@ -67,35 +67,35 @@ class Gate:
         self._group = group
         self.roll_call: RollCall | None = None
         self._loop = Loop()
-        self._taken = self._steps = 0
+        self.taken = self._steps = 0
         self._collectives: int | None = None
-        self._collectives_at_start: int | None = None
         self._has_checked = False
+        # On another thread the count of collectives depends on how far ahead that thread is.
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        self._watches_collectives = uneven != "allow" and on_main_thread
 
     def before_batch(self) -> None:
         """Epochs are compared before the second batch, so that a peek needs no other rank."""
         if self._uneven == "pad" and self.report.purpose != Purpose.LIGHTNINGS_EVALUATION:
-            if self._taken < _BATCHES_BEFORE_LOOP:
+            if self.taken < _BATCHES_BEFORE_LOOP:
                 self._loop.forget()
             self.report.purpose = self._loop.evaluates()
         if self.roll_call is None:
             return
         report = self.report
-        if self._collectives_at_start is not None and self._taken < _STEPS_WATCHED:
+        if self._watches_collectives and self.taken < _STEPS_WATCHED:
             now = self._collectives_of_ranks()
-            if now is not None and now != self._collectives_at_start:
-                self._collectives_at_start = None
+            if now is not None and now != self.roll_call.collectives:
+                self._watches_collectives = False
                 self.roll_call.check_step(now, report.epoch, report.meetings)
         if not self._has_checked:
             self._has_checked = True
-            self.roll_call.check_succession(report.epoch, report.meetings)
+            self.roll_call.check_succession(report.epoch, report.meetings, self._uneven != "allow")
 
     def admit(self) -> bool:
         """Whether the batch that has just been taken is to be handed on."""
-        report, start = self.report, self._taken * self._batch_size
-        if not self._taken:
-            self._begin()
-        self._taken += 1
+        report, start = self.report, self.taken * self._batch_size
+        self.taken += 1
         padding = 0 <= report.real <= start
         self.mixed = start < report.real < start + self._batch_size and not report.trimmed
         if report.purpose == Purpose.LIGHTNINGS_EVALUATION:  # Its steps come later than this.
@@ -118,21 +118,18 @@ class Gate:
         """Whether the steps so far leave it open that the other ranks wait for this one's."""
         return self._collectives is None or self._collectives != collectives(distributed())
 
-    def _begin(self) -> None:
-        # On another thread the count depends on how far ahead that thread is.
-        if self._uneven != "allow" and threading.current_thread() is threading.main_thread():
-            self._collectives_at_start = self._collectives_of_ranks()
-
     def _collectives_of_ranks(self) -> int | None:
         dist = distributed()
         return None if dist is None else collectives(dist, self._group or dist.group.WORLD)
 
     def _may_evaluate(self, padding: bool) -> bool:
         if not self._steps:  # Nothing has been seen of the loop yet, as after a resume.
-            resumes_unseen = padding and "is_padding" not in self._loop.names()
+            self.apart = self._loop.plainly_evaluates()
+            resumes_unseen = self.apart and padding and "is_padding" not in self._loop.names()
             if resumes_unseen and distributed():
                 raise RankError(_UNSEEN)
-            self.apart = True
+            if self.mixed and self.apart:
+                raise RankError(MIXED)
             return not resumes_unseen
         unseen = padding and not self.looked
         objection = MIXED if self.mixed else None

@@ -23,6 +23,7 @@ class RollCall:
 
     def __init__(self, link: Link, meeting: int, timeout: float | None) -> None:
         self.name = link.prefix, meeting
+        self.collectives = -1  # At the latest `check_step`.
         self._link = link
         self._timeout = timeout
         self._store = link.connect()
@@ -30,16 +31,21 @@ class RollCall:
         self._latest: tuple[int, int] | None = None
         self._followed: Counter[tuple[int, int] | None] = Counter()
 
-    def check_succession(self, epoch: int, meetings: int) -> None:
-        """Raise unless all ranks have gone from the last checked pass to the same one."""
+    def check_succession(self, epoch: int, meetings: int, in_step: bool) -> None:
+        """Raise unless all ranks have gone from the last checked pass to the same one.
+
+        Ranks that are not in step come at different times, so only the later ones can raise.
+        """
         before, self._latest = self._latest, (epoch, meetings)
         if before != self._latest:  # Or it is run again, which the others need not do.
             self._followed[before] += 1
-            self._check(f"after {before} {self._followed[before]}", epoch, meetings)
+            name = f"after {before} {self._followed[before]}"
+            self._check(name, epoch, meetings, waits=in_step or before is None)
 
     def check_step(self, collectives: int, epoch: int, meetings: int) -> None:
         """Raise unless all ranks that have made so many collectives are in the same pass."""
-        self._check(f"at {collectives}", epoch, meetings)
+        self.collectives = collectives
+        self._check(f"at {collectives}", epoch, meetings, waits=True)
 
     def vote(self, objection: str | None) -> None:
         """Wait for every rank's, and raise on all if one objects."""
@@ -58,7 +64,7 @@ class RollCall:
                 f"The ranks can't reach each other, most likely as one has exited: {error}"
             ) from error
 
-    def _check(self, name: str, epoch: int, meetings: int) -> None:
+    def _check(self, name: str, epoch: int, meetings: int, waits: bool) -> None:
         key, rank = self._key(name), self._link.member
         with suppress(RuntimeError):  # The rank that hosts the store may have finished.
             own = json.dumps([rank, epoch, meetings])
@@ -74,7 +80,7 @@ class RollCall:
                     f"Rank {other if theirs[1] > meetings else rank} has started more loops than "
                     f"the others, and with an unknown length all must start each together. {_PEEK}"
                 )
-            self._tally(key, objection, min(_GRACE, self._timeout or _GRACE))
+            self._tally(key, objection, min(_GRACE, self._timeout or _GRACE) * waits)
 
     def _tally(self, key: str, objection: str | None, seconds: float) -> bool:
         """Whether all ranks have answered in time."""
@@ -83,7 +89,7 @@ class RollCall:
         total = self._store.add(key, 1 if objection is None else _OBJECTION)
         pause, deadline = FIRST_POLL, time.monotonic() + seconds
         while total < self._link.size:
-            if time.monotonic() > deadline:
+            if time.monotonic() >= deadline:
                 return False
             time.sleep(pause)
             pause = min(1.5 * pause, self._link.slowest_poll)
@@ -102,6 +108,11 @@ def collectives(dist: Any, group: Any = None) -> int | None:
         return 0
     groups = list(dist.distributed_c10d._world.pg_map) if group is None else [group]
     try:
-        return sum(each._get_sequence_number_for_group() for each in groups if each.size() > 1)
-    except RuntimeError:  # Not every backend counts them.
+        return sum(
+            each._get_backend(device)._get_sequence_number_for_group()
+            for each in groups
+            if each.size() > 1
+            for device in each._device_types
+        )
+    except (RuntimeError, AttributeError):  # Not every backend counts them.
         return None

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import operator
 import sys
 import sysconfig
 from collections import deque
@@ -37,6 +38,7 @@ class Snapshot:
 
     def add_metrics(self, metrics: Iterable[Any], empty: bool = False) -> None:
         for metric in metrics:
+            self._undo.append(partial(setattr, metric, "_computed", None))
             for name, default in metric._defaults.items():
                 state = getattr(metric, name)
                 if isinstance(state, list):
@@ -89,6 +91,8 @@ class Snapshot:
         if self._only_metrics or np.prod(value.shape) > _LARGEST_TOTAL:
             return
         if type(value) is torch.Tensor and value.layout is torch.strided:
+            if value.requires_grad or not value.untyped_storage().nbytes():
+                return  # A parameter, which FSDP shows as a tensor and frees between steps.
             self._undo.append(partial(_refill_tensor, value, value.clone()))
         elif type(value) is np.ndarray and value.flags.writeable:
             self._undo.append(partial(np.copyto, value, value.copy()))
@@ -121,6 +125,9 @@ def _named_by_hooks(owner: Any) -> Iterable[Any]:
 
 
 def _refill(container: Any, before: Any) -> None:
+    now, then = (c.values() if isinstance(c, dict) else c for c in (container, before))
+    if len(now) == len(then) and all(map(operator.is_, now, then)):
+        return  # Another thread may be reading it.
     container.clear()
     (container.extend if isinstance(container, (list, deque)) else container.update)(before)
 

@@ -144,6 +144,19 @@ def test_training_may_fetch_with_gradients_off():
     assert seen == PADDED * 2
 
 
+def test_training_that_resumes_in_the_padding_or_skips_to_it_is_padded():
+    weight, dataset, seen = torch.ones((), requires_grad=True), short_rank(), []
+    state = [dataset.state_dict() for _ in dataset][8]
+    for to_skip in (9, 0):
+        for step, n in enumerate(dataset):
+            if step >= to_skip:
+                (weight * n).backward()
+                with torch.no_grad():
+                    seen.append(n)
+        dataset.load_state_dict(state)
+    assert seen == PADDED[9:] * 2
+
+
 def test_evaluation_may_need_gradients_within_a_step():
     seen = []
     with torch.no_grad():
@@ -275,16 +288,17 @@ def later():
     dist.barrier()
     return list(dataset)
 
-def a_whole_loop():
+def a_whole_loop(step):
     dataset = rows.to_torch(rank_timeout=1)
     list(dataset)
     if rank == 0:
         list(dataset)
     dist.barrier()
-    return [dist.barrier() for _ in dataset]
+    return [step() for _ in dataset]
 
 case("one peeks later", later)
-case("one peeks at length", a_whole_loop)
+case("one peeks at length", a_whole_loop, dist.barrier)
+case("one peeks at length, between collectives", a_whole_loop, int)
 
 with open(f"{rank}.json", "w") as file:
     json.dump(out, file)

@@ -197,7 +197,7 @@ class Model(L.LightningModule):
         self.outputs, self.total = [], Total()
 
     def on_validation_epoch_end(self):
-        self.everyones = sorted(self.joined.compute().tolist())
+        self.everyones = sorted(self.joined.compute().reshape(-1).tolist())
 
     test_step = validation_step
     on_test_epoch_end = on_validation_epoch_end
