@@ -26,12 +26,17 @@ T = TypeVar("T")
 FIRST_TIMEOUT = 120.0
 LATER_TIMEOUT = 1800.0  # As long as torch's collectives wait: a rank may be saving, or downloading.
 FIRST_POLL = 0.0002
-_LONGEST_DEFERRAL = 2.0  # A rank that has not deferred the meeting is waiting in it.
+_WAIT_BEFORE_DEFERRING = 3.0
+_LONGEST_DEFERRAL = 30.0  # A rank that has no first item to give is waiting meanwhile.
+_DEFERRED = "deferred"
 _LEFT = "left"
 _STALE = "stale"
-_FIXES = {
+FIXES = {
     "seed": "Give every rank the same seed: each still gets its own samples and augmentations.",
-    "epoch": "Start as many loops, and load a state or call set_epoch(), on every rank alike.",
+    "epoch": (
+        "Each loop counts as an epoch, even a peek with next(iter(dataset)). Start as many loops, "
+        "and load a state or call set_epoch(), on every rank alike."
+    ),
     "step": "Save every rank's state at one step, or load the list of them all.",
     "(its items": (
         "Every rank must have the same items in the same order: sort what glob, os.listdir or a "
@@ -56,6 +61,10 @@ _numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
 
 class _StaleError(Exception):
     """A member's line in this meeting is from before the job was restarted."""
+
+
+class _DeferredError(Exception):
+    """A member stopped waiting for this meeting before the last had come."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,7 @@ class Channel:
         self.wants_more = False
         if self.meetings and not self.every_pass:
             return None
-        return StoreMeeting(self, card, deferred and self.meetings > 0)
+        return StoreMeeting(self, card, deferred)
 
     def go_on(self) -> None:
         self.wants_more = True
@@ -112,9 +121,9 @@ class StoreMeeting:
             async with asyncio.timeout(_LONGEST_DEFERRAL):
                 await self._channel.asked.wait(lambda: self._channel.wants_more)
 
-    async def arrive(self, ctx: Context) -> None:
+    async def arrive(self, ctx: Context, may_defer: bool) -> bool:
         channel = self._channel
-        if self.deferred:
+        if self._number < 0:
             self._number = next(_numbers[self._link.prefix])
         # One thread, so that the store hears things in the order in which they were said.
         self._thread = ctx.resources.get("thread of the ranks", lambda: Threads(1))
@@ -122,13 +131,22 @@ class StoreMeeting:
         digest, what = _digest(self._card), f"start this loop. {_SAME_DATASET}"
         while not self._arrived:
             await self._call(self._join, digest)
-            with suppress(_StaleError):
+            if may_defer and timeout > _WAIT_BEFORE_DEFERRING:
+                await self._defer_unless_all_come(ctx)
+            try:
                 digests = await self._hear(ctx, timeout, what)
                 await self._call(self._say, "here")  # Only a live member can answer this.
                 await self._hear(ctx, timeout, what)
                 self._arrived = True
+            except _StaleError:
+                pass
+            except _DeferredError:
+                if may_defer:
+                    self._number, self._round = -1, 0
+                    return False
         if set(digests) != {digest}:
             await self._compare(ctx, self._card)
+        return True
 
     async def set_out(self, ctx: Context, empty: bool) -> list[bool]:
         inputs = {f"input {name}": what for name, what in shared_inputs(ctx.memo.found).items()}
@@ -184,6 +202,15 @@ class StoreMeeting:
                 f"The ranks can't reach each other, most likely as one has exited: {error}"
             ) from error
 
+    async def _defer_unless_all_come(self, ctx: Context) -> None:
+        """If the last comes just then, the order of their lines decides it for everyone."""
+        for pause in self._patience(ctx, _WAIT_BEFORE_DEFERRING):
+            lines = await self._call(self._lines, 0)
+            if len(lines) >= self._link.size or len(dict(lines)) < len(lines):
+                return
+            await asyncio.sleep(pause)
+        await self._call(self._store.append, self._key(0), f"{self._link.member} {_DEFERRED}\n")
+
     async def _ask(self, ctx: Context, text: str) -> list[str]:
         await self._call(self._say, text)
         answers = await self._hear(ctx, self._channel.timeout or LATER_TIMEOUT, "go on.")
@@ -196,6 +223,8 @@ class StoreMeeting:
         members, patience = range(self._link.size), self._patience(ctx, seconds)
         while True:
             lines = (await self._call(self._lines, self._round - 1))[: len(members)]
+            if any(text == _DEFERRED for _, text in lines):
+                raise _DeferredError
             if gone := [member for member, text in lines if text == _LEFT]:
                 raise RankError(
                     f"Rank {gone[0]} left this loop, by an error or a break, while rank "
@@ -224,7 +253,7 @@ class StoreMeeting:
                     name, theirs, value = next(
                         (f"stage {n}", a, b) for n, (a, b) in stages if a != b
                     )
-                fix = next((fix for key, fix in _FIXES.items() if key in name), _SAME_DATASET)
+                fix = next((fix for key, fix in FIXES.items() if key in name), _SAME_DATASET)
                 raise RankError(
                     f"The ranks differ in {name}: rank {first} has {theirs}, but rank {rank} has "
                     f"{value}. {fix}"

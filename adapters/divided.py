@@ -126,7 +126,7 @@ class DividedLoader(WorkersLoader[T_co]):
         self._report.meetings = channel.meetings if channel.every_pass else 0
         left, self._unfinished = self._unfinished, position
         peeked = left is not None and left.delivered <= _LONGEST_PEEK
-        return channel.meeting(card, deferred=peeked and self._worker is None)
+        return channel.meeting(card, deferred=peeked and position.fresh and self._worker is None)
 
     def _new_pass(self) -> Any:
         if not self._is_divided():
@@ -163,16 +163,18 @@ class DividedLoader(WorkersLoader[T_co]):
     def _admit(self, gate: Gate) -> bool:
         """Whether the batch that `gate` has just taken is to be handed on."""
         if not gate.taken:
-            self._begin_batches(gate)
+            self._find_fetcher()
+        if gate.taken < 2 and gate.roll_call is None and gate.report.meeting >= 0:
+            gate.roll_call = self._roll_call_of(gate.report.meeting)
+            if gate.taken:  # The ranks have met only now, so these checks are overdue.
+                gate.before_batch()
         if not gate.admit():
             return False
         if self._gates_fetcher is not None and (fetcher := self._gates_fetcher()) is not None:
             self._fetch = Fetch.note(fetcher, gate, self._fetch)
         return True
 
-    def _begin_batches(self, gate: Gate) -> None:
-        if gate.report.meeting >= 0:
-            gate.roll_call = self._roll_call_of(gate.report.meeting)
+    def _find_fetcher(self) -> None:
         fetcher = lightnings_fetcher()
         self._gates_fetcher = None if fetcher is None else weakref.ref(fetcher)
         if fetcher is None:

@@ -74,7 +74,7 @@ class DividedPass(Pass[T_co]):
         if report.real < 0 and getattr(self._position.cursor, "padded", 0):
             report.real = self._given
             self._begin_padding()
-        if not self._given:
+        if self._given < 2:  # A deferred meeting comes between the first item and the second.
             channel = self._dataset._channel
             report.meeting = -1 if channel is None else channel.first_meeting
         self._given += 1

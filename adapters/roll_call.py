@@ -6,16 +6,12 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from asyncpipe.adapters.channel import FIRST_POLL, LATER_TIMEOUT, Link
+from asyncpipe.adapters.channel import FIRST_POLL, FIXES, LATER_TIMEOUT, Link
 from asyncpipe.errors import RankError
 
 # A rank may rightly run a loop that the others don't, so a check of epochs goes on without them.
 _GRACE = 10.0
 _OBJECTION = 1 << 32
-_PEEK = (
-    "Each loop counts as an epoch, even a peek with next(iter(dataset)). Peek on every rank or on "
-    "none, or at pipe.loader() instead."
-)
 
 
 class RollCall:
@@ -73,12 +69,13 @@ class RollCall:
             if theirs[0] != epoch:
                 objection = (
                     f"The ranks differ in epoch: rank {other} has {theirs[0]}, but rank {rank} has "
-                    f"{epoch}. {_PEEK} If the loops are meant, call set_epoch() on every rank."
+                    f"{epoch}. {FIXES['epoch']}"
                 )
             elif theirs[1] != meetings:
                 objection = (
                     f"Rank {other if theirs[1] > meetings else rank} has started more loops than "
-                    f"the others, and with an unknown length all must start each together. {_PEEK}"
+                    f"the others, and with an unknown length all must start each together. "
+                    "Peek on every rank or on none, or at pipe.loader() instead."
                 )
             self._tally(key, objection, min(_GRACE, self._timeout or _GRACE) * waits)
 

@@ -210,7 +210,7 @@ def test_a_source_that_divides_itself_among_workers_gives_everything():
 
 
 JOB = """
-import itertools, json, warnings
+import itertools, json, time, warnings
 import torch, torch.distributed as dist
 from torch.utils.data import DataLoader
 
@@ -296,6 +296,20 @@ def a_whole_loop(step):
     dist.barrier()
     return [step() for _ in dataset]
 
+def before_a_collective(pipe, set_epoch=False, late=False):
+    dataset = pipe.to_torch()
+    time.sleep(4 * (late and rank == 1))
+    if rank == 0 or late:
+        next(iter(dataset))
+    dist.barrier()
+    if set_epoch:
+        dataset.set_epoch(0)
+    return [[(dist.barrier(), n)[1] for n in dataset] for _ in range(2)]
+
+unsized = rows.filter(lambda n: True)
+case("one peeks before a collective", before_a_collective, rows)
+case("alone with set_epoch", before_a_collective, unsized, True)
+case("all peek, one of them late", before_a_collective, unsized, False, True)
 case("one peeks later", later)
 case("one peeks at length", a_whole_loop, dist.barrier)
 case("one peeks at length, between collectives", a_whole_loop, int)
@@ -338,7 +352,8 @@ def test_a_peek_on_one_rank_is_an_error_on_all(two_ranks):
 
 
 def test_a_peek_does_no_harm_if_the_epochs_stay_alike(two_ranks):
-    for name, ranks in (two_ranks("all peek") | two_ranks("set_epoch sized")).items():
+    harmless = two_ranks("all peek") | two_ranks("set_epoch sized") | two_ranks("alone")
+    for name, ranks in harmless.items():
         for first, second in zip(*ranks, strict=True):
             assert sorted(first + second) == list(range(12)), (name, ranks)
 

@@ -9,15 +9,18 @@ from asyncpipe.engine.items import Items
 class Meeting(Protocol):
     """All ranks' passes over one epoch. Each rank makes the same calls, `report` aside."""
 
-    # Whether the first item is given before the ranks meet. A rank that has just peeked at the
-    # dataset alone would otherwise wait here, while the others wait for it in their first step.
-    deferred: bool
+    # A deferred meeting is held after the first item has been given. So a rank can peek at the
+    # dataset alone, and is not kept waiting while the others wait for it in a collective.
+    deferred: bool  # From the outset, as after such a peek.
 
     async def wanted(self) -> None:
-        """Wait, for a short while at most, until the consumer asks for its second item."""
+        """Wait, for a while at most, until the consumer asks for its second item."""
 
-    async def arrive(self, ctx: Context) -> None:
-        """Wait for the others, and check that they run the same plan from the same place."""
+    async def arrive(self, ctx: Context, may_defer: bool) -> bool:
+        """Wait for the others, and check that they run the same plan from the same place.
+
+        False means that all ranks defer the meeting, and are to arrive again.
+        """
 
     async def set_out(self, ctx: Context, empty: bool) -> list[bool]:
         """Check that all have found the same inputs, and learn which have nothing to give."""

@@ -60,9 +60,11 @@ class Even(Operator[T]):
 
     async def run(self, ctx: Context, cursor: Progress) -> Items[T]:
         meeting, fresh = self.meeting, not self.step and not cursor.dealt
-        deferred = meeting is not None and meeting.deferred and fresh
         with nullcontext() if meeting is None else closing(meeting):
-            totals = None if deferred else await self._arrive(ctx, cursor)
+            deferred = meeting is not None and (
+                (fresh and meeting.deferred) or not await meeting.arrive(ctx, may_defer=fresh)
+            )
+            totals = None if deferred else await self._totals(ctx, cursor)
             async with ctx.open(self.upstream, cursor) as rest:
                 first, given = await anext(rest, None), False
                 if meeting is not None and deferred:
@@ -70,7 +72,8 @@ class Even(Operator[T]):
                         given = True
                         yield first
                         await meeting.wanted()
-                    totals = await self._arrive(ctx, cursor)
+                    await meeting.arrive(ctx, may_defer=False)
+                    totals = await self._totals(ctx, cursor)
                 empty = [not total for total in totals or ()]
                 if meeting is not None:
                     empty = await meeting.set_out(ctx, empty=first is None)
@@ -85,11 +88,6 @@ class Even(Operator[T]):
                         await anext(even, None)
                     async for item in even:
                         yield item
-
-    async def _arrive(self, ctx: Context, progress: Progress) -> list[int] | None:
-        if self.meeting is not None:
-            await self.meeting.arrive(ctx)
-        return None if self.uneven == "allow" else await self._totals(ctx, progress)
 
     def _lender(self, ctx: Context, empty: list[bool]) -> int | None:
         """The rank whose batches this one is padded with, if it has none of its own."""
@@ -120,6 +118,8 @@ class Even(Operator[T]):
 
     async def _totals(self, ctx: Context, progress: Progress) -> list[int] | None:
         """Each rank's steps in this epoch, or since it was dealt again. None if they must talk."""
+        if self.uneven == "allow":
+            return None
         plan, found = self.upstream.upstream, None
         trusted = self.meeting is None or not any(map(_may_misjudge_length, plan.chain()))
         if trusted and not progress.banded:
