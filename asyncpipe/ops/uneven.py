@@ -61,8 +61,9 @@ class Even(Operator[T]):
     async def run(self, ctx: Context, cursor: Progress) -> Items[T]:
         meeting, fresh = self.meeting, not self.step and not cursor.dealt
         with nullcontext() if meeting is None else closing(meeting):
+            may_defer = fresh and not self.borrows  # To borrow its first item, a rank must meet.
             deferred = meeting is not None and (
-                (fresh and meeting.deferred) or not await meeting.arrive(ctx, may_defer=fresh)
+                (may_defer and meeting.deferred) or not await meeting.arrive(ctx, may_defer)
             )
             totals = None if deferred else await self._totals(ctx, cursor)
             async with ctx.open(self.upstream, cursor) as rest:
