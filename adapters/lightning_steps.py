@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncpipe.adapters.gate import MIXED, Gate, Purpose
@@ -63,6 +64,8 @@ class _EvaluationStep:
         name = "_predict_step" if hasattr(loop, "_predict_step") else "_evaluation_step"
         if not isinstance(step := getattr(loop, name), cls):
             setattr(loop, name, step := cls(loop, name))
+            if loop._results is not None:
+                loop._store_dataloader_outputs = partial(_reduce_exactly, loop)
         return step
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,3 +120,12 @@ class _EvaluationStep:
         # A rank with no data keeps these, empty, so that it takes part when they are reduced.
         snapshot.add_metrics((logged[key] for key in logged.keys() - known), empty=True)
         snapshot.restore()
+
+
+def _reduce_exactly(loop: Any) -> None:
+    """For a mean, Lightning averages the ranks' counts of samples as integers. Where those differ,
+    the remainder would be lost: 13 samples on two ranks would count as 12."""
+    for logged in loop._results.values():
+        if hasattr(logged, "cumulated_batch_size"):
+            logged.cumulated_batch_size = logged.cumulated_batch_size.to(logged.value.dtype)
+    type(loop)._store_dataloader_outputs(loop)

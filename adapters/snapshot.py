@@ -81,7 +81,7 @@ class Snapshot:
         own = {name: value for name, value in held.items() if name not in _not_the_users()}
         for place, values in ((held, own), (held.get("_buffers", {}),) * 2):
             if not self._only_metrics:
-                self._undo.append(partial(place.update, dict(values)))
+                self._undo.append(partial(_rebind, place, dict(values)))
             for value in values.values():
                 self._visit(value, depth - 1)
         for child in held.get("_modules", {}).values():
@@ -122,6 +122,14 @@ def _named_by_hooks(owner: Any) -> Iterable[Any]:
             for cell in hook.__closure__ or ():
                 with suppress(ValueError):  # It is empty.
                     yield cell.cell_contents
+
+
+def _rebind(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    added = attributes.keys() - before.keys() - _not_the_users()
+    for name in added:
+        if not name.startswith("_"):  # Libraries set private ones, once, at a first call.
+            del attributes[name]
+    attributes.update(before)
 
 
 def _refill(container: Any, before: Any) -> None:
