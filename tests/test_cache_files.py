@@ -9,6 +9,8 @@ from stores import on
 
 import asyncpipe as ap
 
+SLOW_STORES = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("minio-s3fs", "azure")]
+
 
 @pytest.fixture
 def cache(tmp_path):
@@ -22,7 +24,7 @@ def rewrite(path, text):
     os.utime(path, ns=(date, date + 10**9))
 
 
-@on("local", "memory", "http", "moto-obstore", "minio-s3fs", "gcs", "azure")
+@on("local", "memory", "http", "moto-obstore", "gcs", *SLOW_STORES)
 def test_a_new_or_changed_file_is_noticed_on_every_store(store, cache):
     store.put(a=b"1\n", b=b"2\n")
     pipe = store.files("*").read_jsonl().cache(cache)

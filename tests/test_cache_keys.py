@@ -141,6 +141,25 @@ def test_the_options_of_every_kind_of_stage_count(tmp_path):
         assert len(entries(tmp_path)) == len(pipes)
 
 
+def test_tables_count_by_their_rows(tmp_path):
+    import pandas as pd
+    import pyarrow as pa
+
+    for make in (pd.DataFrame, pa.table):
+        for text in "aba":
+            assert list(ap.source(make({"t": [text]})).cache(tmp_path)) == [{"t": text}]
+    assert len(entries(tmp_path)) == 4
+
+
+def test_ranks_that_a_function_tells_apart_share_no_entry(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    pipe = ap.source(lambda: [torch.distributed.get_rank()]).cache(tmp_path)
+    for rank in (0, 1):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        assert list(pipe.loader(rank=0, world_size=1)) == [rank]
+
+
 def test_a_tokenizers_vocabulary_counts(tmp_path):
     from tokenizers import Tokenizer, models
 
@@ -225,6 +244,33 @@ def test_what_a_function_does_to_itself_is_no_change_and_what_the_user_does_is(t
         config.k = 2
         assert list(loader) == list(loader) == ([0, 1, 2, 3] if "memo" in source else [0, 2, 4, 6])
         assert len(entries(tmp_path)) == 2
+
+
+def test_what_one_pipeline_builds_counts_for_another_that_reads_it(tmp_path):
+    def run(words):
+        ids = {}
+        number = lambda word: ids.setdefault(word, len(ids))  # noqa: E731
+        train, val = (ap.source(each).map(number).cache(tmp_path) for each in (words, ["b", "c"]))
+        return [list(pipe) for pipe in (train, val, train, val)]
+
+    assert run(["a", "b"]) == [[0, 1], [1, 2]] * 2
+    assert len(entries(tmp_path)) == 2
+    assert run(["b", "a"]) == [[0, 1], [0, 2]] * 2
+
+
+@pytest.mark.slow
+def test_other_calls_of_a_transformers_tokenizer_are_no_change(tmp_path):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.WordLevel({"?": 0, "a": 1}, "?"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="?")
+    pipe = ap.source(["a", "b"]).map(lambda text: tokenizer(text)["input_ids"]).cache(tmp_path)
+    assert list(pipe) == [[1], [0]]
+    tokenizer("a", padding="max_length", truncation=True, max_length=9)
+    assert (list(pipe), len(entries(tmp_path))) == ([[1], [0]], 1)
+    tokenizer.add_tokens("b")
+    assert list(pipe) == [[1], [2]]
 
 
 def test_a_source_that_a_map_fills_in_hits_until_it_is_changed(tmp_path):

@@ -112,7 +112,13 @@ def test_verify_names_a_missing_shard_and_takes_a_format(server):
     assert (status, output.startswith(f"{server.url}/1: "), "404" in output) == (1, True, True)
 
 
-@pytest.mark.parametrize("target", ["work:pipe", "work:make", "work.py:pipe"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "work:pipe",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("work:make", "work.py:pipe")),
+    ],
+)
 def test_profile_prints_the_graph_and_the_bottleneck(tmp_path, target):
     (tmp_path / "work.py").write_text(
         "import time, asyncpipe as ap\n"

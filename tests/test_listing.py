@@ -10,11 +10,18 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from helpers import run_script
 from servers import CUT, RESET, STALL
-from stores import HTTP_AND_S3, S3, on
+from stores import ALL, HTTP_AND_S3, S3, on
 
 import asyncpipe as ap
 
 
+def on_each(*kinds):
+    """s3fs makes the listings of every kind of S3, so the quick run needs only one of them."""
+    others = set(S3) - {"moto-obstore"}
+    return on(*(pytest.param(k, marks=pytest.mark.slow) if k in others else k for k in kinds))
+
+
+@on_each(*ALL)
 def test_folders_globs_and_braces(store):
     names = ["b.tar", "a.tar", "c.txt", "sub/d.tar", "sub/deep/e.tar", "sub.x/f", "09.x", "10.x"]
     store.put(**dict.fromkeys(names, b"123"))
@@ -39,6 +46,7 @@ def test_folders_globs_and_braces(store):
     assert {pattern: store.names(pattern) for pattern in expected} == expected
 
 
+@on_each(*ALL)
 @pytest.mark.parametrize("pattern", ["*.zip", "none/*", "none/"])
 def test_no_match_is_an_error_that_quotes_the_pattern(store, pattern):
     store.put(a=b"")
@@ -46,7 +54,7 @@ def test_no_match_is_an_error_that_quotes_the_pattern(store, pattern):
         list(store.files(pattern))
 
 
-@on("local", "memory", "gcs", "azure", *S3)
+@on_each("local", "memory", "gcs", "azure", *S3)
 def test_odd_names_are_listed_and_read(store):
     names = sorted(["a b+c.x", "é%20.x", "run[1].x", "a&b=c.x"])
     store.put(**{name: name.encode() for name in names})
@@ -60,6 +68,7 @@ def test_folder_markers_are_not_files(store):
     assert store.names("") == store.names("*/*") == ["sub/a"]
 
 
+@pytest.mark.slow
 @on("minio-obstore", "azure")
 def test_a_long_listing_comes_in_pages(store):
     names = [f"{n:04}" for n in range(1050 if store.kind != "azure" else 520)]
@@ -78,6 +87,7 @@ def test_gcs_pages_are_followed(server):
     assert found == [("gs://bucket/a", 1), ("gs://bucket/b", 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_million_paths_cost_tens_of_megabytes(server, tmp_path):
     def page(request):
@@ -104,7 +114,7 @@ def test_a_million_paths_cost_tens_of_megabytes(server, tmp_path):
     assert megabytes < 90
 
 
-@on(*HTTP_AND_S3)
+@on_each(*HTTP_AND_S3)
 def test_a_listing_outlasts_faults_on_any_page(store):
     store.put(**{"a": b"", "sub/b": b""})
     store.server.fail_next(503, RESET, None, CUT, STALL)
@@ -113,14 +123,14 @@ def test_a_listing_outlasts_faults_on_any_page(store):
     assert loader.stats()["files"].retries >= 3
 
 
-@on(*S3)
+@on_each(*S3)
 def test_a_size_look_up_outlasts_faults(store):
     store.put(a=b"123")
     store.server.fail_next(None, 503, RESET, STALL)
     assert [file.size for file in store.files("a", timeout=0.5)] == [3]
 
 
-@on(*HTTP_AND_S3)
+@on_each(*HTTP_AND_S3)
 @pytest.mark.parametrize("fault", [503, RESET])
 def test_a_folder_that_fails_is_never_taken_for_an_empty_one(store, fault):
     store.put(**{"one/a": b"", "two/b": b""})

@@ -244,6 +244,21 @@ def test_a_failed_overwrite_leaves_the_earlier_write_whole(store):
     assert len(fs.ls(path)) == 9
 
 
+def test_a_store_that_may_not_be_listed_is_asked_name_by_name():
+    class Unlisted(MemoryFileSystem):
+        def ls(self, path, **options):
+            raise PermissionError(path)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("unlisted://"))
+
+    fsspec.register_implementation("unlisted", Unlisted, clobber=True)
+    ap.run(ap.source([1, 2]).write_jsonl("unlisted://unlisted/%d", max_count=1))
+    with pytest.raises(ap.StorageError, match="and 1 more are there"):
+        ap.run(ap.source([3]).write_jsonl("unlisted://unlisted/%d", max_count=1))
+
+
 def test_a_listing_passes_over_what_a_killed_writer_left(tmp_path):
     (tmp_path / "0").write_text("1\n")
     (tmp_path / ".asyncpipe-0123456789abcdef.part").write_text("2\n")

@@ -32,7 +32,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
         result = tuple([_copied(each, memo) for each in value])
     elif kind is np.ndarray and not value.dtype.hasobject:
         result = value.copy(order="K")
-    elif isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    elif issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         result = value.clone()
     else:
         result = _copied_object(value, memo)

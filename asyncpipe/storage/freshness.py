@@ -114,7 +114,7 @@ def fits(path: str, checksum: Checksum) -> bool:
 
 def file_digest(path: str, algorithm: str) -> str:
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, lambda: new_hasher(algorithm)).hexdigest()
+        return str(hashlib.file_digest(file, lambda: new_hasher(algorithm)).hexdigest())
 
 
 def _can_replace(path: str) -> bool:

@@ -11,6 +11,7 @@ from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import Entry, Named
+from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.listing import find
 from asyncpipe.storage.publishing import exists
@@ -68,8 +69,8 @@ class ShardNames:
                 await find(ctx, stats, before + wildcards.replace("\0", "*") + after, storage, note)
                 return sorted(own), sorted(orphans)
             except StorageError as error:
-                if not isinstance(error.__cause__, (PermissionError, NotImplementedError)):
-                    raise
+                if error.__cause__ and wait_before_retry(error.__cause__) is not None:
+                    raise  # An outage, and not a refusal.
         return await ctx.threads.run(self._probe, storage), []
 
     def _probe(self, storage: Storage) -> list[str]:

@@ -53,13 +53,25 @@ def _from_outside(fn: FunctionType, reading: Reading, notes: Notes) -> Parts:
     for statement in reading.imports:
         yield from _imported(statement, scope.get("__package__"), reading)
     notes.leaves.append(reading.strings)
+    yield from _from_the_process(scope, reading)
+
+
+def _from_the_process(scope: dict[str, Any], reading: Reading) -> Parts:
+    """What the function asks a library about its own process."""
     if {"environ", "getenv"} & reading.names:
         named = [scope.get(name) for name in reading.globals]
-        for name in (*reading.strings, *named):
-            if type(name) is str and name.isidentifier():
-                yield Part("", os.environ.get(name))
+        for text in (*reading.strings, *named):
+            if type(text) is str and text.isidentifier():
+                yield Part("", os.environ.get(text))
     if "argv" in reading.names:
         yield Part("", sys.argv[1:])
+    distributed = sys.modules.get("torch.distributed")
+    asks_rank = {"get_rank", "get_world_size"} & reading.names
+    if asks_rank and distributed and distributed.is_available() and distributed.is_initialized():
+        yield f"rank {distributed.get_rank()} of {distributed.get_world_size()}"
+    data = sys.modules.get("torch.utils.data")
+    if "get_worker_info" in reading.names and data and (worker := data.get_worker_info()):
+        yield f"worker {worker.id} of {worker.num_workers}"
 
 
 def _used(name: str, root: Any, holder: Any, uses: list[Use], notes: Notes) -> Parts:

@@ -6,6 +6,7 @@ import enum
 import functools
 import io
 import itertools
+import json
 import logging
 import os
 import pickle
@@ -141,6 +142,8 @@ def _as_pickled(value: Any, notes: Notes) -> Parts:
     make, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
     yield Part("", (make, arguments))
     if type(state) is dict and all(type(name) is str for name in state):
+        if _is_a(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+            state = _without_last_call(state)
         for name in sorted(state.keys() - _CONNECTIONS):
             yield name
             yield Part(f".{name}", state[name], (value, name), (value, (name,)))
@@ -148,6 +151,15 @@ def _as_pickled(value: Any, notes: Notes) -> Parts:
         yield Part("", state)
     yield from data.of_members(members or (), notes)
     yield from data.of_dict(dict(pairs or ()), notes)
+
+
+def _without_last_call(tokenizer: dict[str, Any]) -> dict[str, Any]:
+    """Any call leaves its own padding and truncation behind, even one below the cache."""
+    state = tokenizer | {"deprecation_warnings": None}
+    if hasattr(backend := state.get("_tokenizer"), "to_str"):
+        settings = json.loads(backend.to_str())  # type: ignore[union-attr]
+        state["_tokenizer"] = json.dumps(settings | {"padding": None, "truncation": None})
+    return state
 
 
 def _is_inert(value: Any) -> bool:
