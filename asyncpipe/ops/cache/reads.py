@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.ops.cache.entry import Manifest
 from asyncpipe.ops.cache.survey import LOOK_UPS, Survey
 from asyncpipe.ops.download import Download, Extract
@@ -59,7 +59,7 @@ async def watching_reads(
             return stage
         storage = stage.storage if isinstance(stage, Interleave) else stage.fn.storage
         field = getattr(stage, "field", None)
-        return stage.on_inputs(lambda above: _Watch(above, field, storage, files.put_nowait))
+        return stage.on_inputs(lambda above: _Watch.below(above, field, storage, files.put_nowait))
 
     with ctx.background() as scope:
         for _ in range(_BATCHES_AT_ONCE):
@@ -76,19 +76,10 @@ def _is_listed(stage: Stage[Any]) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Watch(Operator[T]):
+class _Watch(Probe[T]):
     field: Field | None
     storage: Storage | None
     note: Callable[[File], None]
-    keeps_values = True
-
-    @property
-    def signature(self) -> None:
-        return None
-
-    @property
-    def one_to_one(self) -> bool:
-        return True
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async with ctx.open(self.upstream, cursor) as items:
