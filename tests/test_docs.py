@@ -136,6 +136,7 @@ SETTINGS = {
     "class Photos": ("", "data.size == 224"),
     "takes its label": ("paths, labels, load = ['x', '2'], [1, 2], int", "list(pairs) == [(2, 2)]"),
     "shuffle(seed=1)": ("paths = labels = range(9)", "list(images) == list(targets)"),
+    '.cache("tokens")': ("tokenize = len", "list(tokens) == list(tokens) == [1]"),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 

@@ -116,11 +116,6 @@ class Stage(ABC, Generic[T]):
         return None
 
     @property
-    def contents(self) -> object:
-        """For a cache's key: what tells this from others of its signature, without any I/O."""
-        return None
-
-    @property
     def inputs(self) -> tuple[Stage[Any], ...]:
         return ()
 
