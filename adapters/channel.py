@@ -12,9 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count, zip_longest
+from itertools import count
 from typing import Any, TypeVar
 
+from asyncpipe.adapters.disagreement import SAME_DATASET, require_agreement
 from asyncpipe.engine.context import Context, shared_inputs
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.signal import Signal
@@ -31,29 +32,6 @@ _LONGEST_DEFERRAL = 30.0  # A rank that has no first item to give is waiting mea
 _DEFERRED = "deferred"
 _LEFT = "left"
 _STALE = "stale"
-FIXES = {
-    "seed": "Give every rank the same seed: each still gets its own samples and augmentations.",
-    "epoch": (
-        "Each loop counts as an epoch, even a peek with next(iter(dataset)). Start as many loops, "
-        "and load a state or call set_epoch(), on every rank alike."
-    ),
-    "step": "Save every rank's state at one step, or load the list of them all.",
-    "(its items": (
-        "Every rank must have the same items in the same order: sort what glob, os.listdir or a "
-        "set gives, and seed what shuffles or makes it. Where a rank has data of its own, pass "
-        "shard=False. If the items differ only in form, pass verify=False to ap.source()."
-    ),
-    "(its first": (
-        "Each rank keeps only its share of an iterable, so one that divides itself by rank, or has "
-        "another order on each, would lose data. Have it give all the data in one order, or pass "
-        "shard=False to to_torch(). If the items differ only in form, as by augmentation, pass "
-        "verify=False to ap.source()."
-    ),
-}
-_SAME_DATASET = (
-    "Every rank must build the same dataset, and loop over its datasets in the same order. Where a "
-    "rank has data of its own, or loops alone, pass shard=False."
-)
 
 # Meetings are paired by their order in each process.
 _numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
@@ -128,7 +106,7 @@ class StoreMeeting:
         # One thread, so that the store hears things in the order in which they were said.
         self._thread = ctx.resources.get("thread of the ranks", lambda: Threads(1))
         timeout = channel.timeout or (LATER_TIMEOUT if channel.meetings else FIRST_TIMEOUT)
-        digest, what = _digest(self._card), f"start this loop. {_SAME_DATASET}"
+        digest, what = _digest(self._card), f"start this loop. {SAME_DATASET}"
         while not self._arrived:
             await self._call(self._join, digest)
             if may_defer and timeout > _WAIT_BEFORE_DEFERRING:
@@ -241,23 +219,7 @@ class StoreMeeting:
             await asyncio.sleep(pause)
 
     async def _compare(self, ctx: Context, own: Mapping[str, Any]) -> None:
-        """A name that a rank lacks is no difference: it may not have opened that input yet."""
-        seen: dict[str, tuple[int, Any]] = {}
-        for rank, text in enumerate(await self._ask(ctx, json.dumps(own))):
-            for name, value in json.loads(text).items():
-                first, theirs = seen.setdefault(name, (rank, value))
-                if theirs == value:
-                    continue
-                if name == "plan":
-                    stages = enumerate(zip_longest(theirs, value, fillvalue="nothing"), 1)
-                    name, theirs, value = next(
-                        (f"stage {n}", a, b) for n, (a, b) in stages if a != b
-                    )
-                fix = next((fix for key, fix in FIXES.items() if key in name), _SAME_DATASET)
-                raise RankError(
-                    f"The ranks differ in {name}: rank {first} has {theirs}, but rank {rank} has "
-                    f"{value}. {fix}"
-                )
+        require_agreement(map(json.loads, await self._ask(ctx, json.dumps(own))))
 
     def _patience(self, ctx: Context, timeout: float) -> Iterator[float]:
         """Pauses, until the consumer has waited for `timeout`. Its own pauses don't count."""

@@ -102,7 +102,8 @@ class DividedPass(Pass[T_co]):
 
 def _trim_next_batch(fetcher: Any, report: Report, source: Callable[[], Any]) -> None:
     """The DataLoader is filling a batch that may hold the last samples and the first padding."""
-    collate, owner = fetcher.collate_fn, weakref.proxy(fetcher)
+    collate = fetcher.collate_fn
+    owner: Any = weakref.proxy(fetcher)
 
     def trimmed(items: list[Any]) -> Any:
         owner.collate_fn, report.trimmed = collate, True

@@ -43,6 +43,9 @@ class Fetch:
         fetcher = self.fetcher()
         if fetcher is None or not fetcher.fetched:  # The loop is over.
             return False
+        stepping = fetcher.fetched - len(fetcher.batches) - 1
+        if stepping > self.number and fetcher.combined_loader._mode == "sequential":
+            return False  # It is another loader's turn.
         is_ahead = fetcher.batches and fetcher.fetched == self.number + 1
         return self.previous if is_ahead else self.padding
 

@@ -6,7 +6,8 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from asyncpipe.adapters.channel import FIRST_POLL, FIXES, LATER_TIMEOUT, Link
+from asyncpipe.adapters.channel import FIRST_POLL, LATER_TIMEOUT, Link
+from asyncpipe.adapters.disagreement import difference
 from asyncpipe.errors import RankError
 
 # A rank may rightly run a loop that the others don't, so a check of epochs goes on without them.
@@ -67,10 +68,7 @@ class RollCall:
             other, *theirs = json.loads(self._store.compare_set(f"{key}/first", "", own))
             objection = None
             if theirs[0] != epoch:
-                objection = (
-                    f"The ranks differ in epoch: rank {other} has {theirs[0]}, but rank {rank} has "
-                    f"{epoch}. {FIXES['epoch']}"
-                )
+                objection = difference("epoch", (other, theirs[0]), (rank, epoch))
             elif theirs[1] != meetings:
                 objection = (
                     f"Rank {other if theirs[1] > meetings else rank} has started more loops than "

@@ -149,5 +149,5 @@ def _cut_state(metric: Any, name: str, length: int) -> None:
     state = getattr(metric, name)
     # To be gathered, a rank with no samples still needs a tensor of the others' type and shape.
     joined = getattr(metric._reductions[name], "__name__", "") == "dim_zero_cat"
-    model = [torch.atleast_1d(each)[:0] for each in state[:1] if joined and not length]
+    model = [each.new_empty((0, *each.shape[1:])) for each in state[:1] if joined and not length]
     setattr(metric, name, state[:length] + model)

@@ -266,6 +266,11 @@ for name, between in BETWEEN.items():
     (logged,) = trainer().validate(model, between(dataset), verbose=False)
     out[f"flags {name}"] = [model.flags, list(steps), logged["sum"]]
 
+model = Model(watched=(dataset := batched(LOPSIDED)))
+steps.clear()
+trainer().validate(model, [dataset, batched(ap.source(range(8)))], verbose=False)
+out["flags of the first loader"] = [padding for _, padding in steps]
+
 def peeked():
     dataset = batched(ap.source(range(20)).shuffle())
     runner = trainer(limit_val_batches=0)
@@ -335,6 +340,11 @@ def test_is_padding_is_of_lightnings_step_and_not_of_what_it_has_read(evaluated,
     short = [[[1, 3], False], [[5], False], [[1, 3], True], [[5], True], [[1, 3], True]]
     found = [out[f"flags {between}"] for out in evaluated]
     assert found == [[steps * 2, steps, 99] for steps in (long, short)]
+
+
+def test_is_padding_is_not_set_in_another_loaders_turn(evaluated):
+    found = [out["flags of the first loader"] for out in evaluated]
+    assert found == [[False] * 7, [False] * 2 + [True] * 3 + [False] * 2]
 
 
 def test_lightning_does_not_train_on_after_one_rank_has_peeked(evaluated):
