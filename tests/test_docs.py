@@ -137,6 +137,11 @@ SETTINGS = {
     "takes its label": ("paths, labels, load = ['x', '2'], [1, 2], int", "list(pairs) == [(2, 2)]"),
     "shuffle(seed=1)": ("paths = labels = range(9)", "list(images) == list(targets)"),
     '.cache("tokens")': ("tokenize = len", "list(tokens) == list(tokens) == [1]"),
+    "count_correct": (
+        "import torch\ndataset = ap.source(range(7)).batch(2).to_torch(rank=1, world_size=3)\n"
+        "correct, count_correct, sum_over_ranks = 0, len, int",
+        "correct == 2",
+    ),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 
