@@ -142,6 +142,8 @@ SETTINGS = {
         "correct, count_correct, sum_over_ranks = 0, len, int",
         "correct == 2",
     ),
+    "lost_files": ("", "(len(records), lost_files, lost_records) == (1, 0, 0)"),
+    "weights=range(1, 101)": ("", "len(list(blend)) == 100"),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 
