@@ -216,9 +216,10 @@ def test_pieces_are_served_from_the_disk_cache(server, tmp_path):
     assert server.sent < len(text(records)) // 10
 
 
-def test_a_named_pipe_stays_open(tmp_path):
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_named_pipe_stays_open(tmp_path, compress):
     os.mkfifo(path := tmp_path / "pipe")
-    data = text(records := words(1000))
+    data = compress(text(records := words(1000)))
     threading.Thread(target=path.write_bytes, args=(data,), daemon=True).start()
     assert read_crowded(ap.source([path]).read_lines(), 1000, MB // 8) == records
 
@@ -286,3 +287,27 @@ def test_it_keeps_to_memory_and_to_the_limit_on_open_files(server, tmp_path, kin
     grown, retries = map(int, run_script(tmp_path, program, *urls).split())
     assert retries == 0
     assert grown < 80 * MB
+
+
+@pytest.mark.parametrize(
+    "one",
+    [
+        "ap.files(['a'] * 4).read_tar(interleave=4).map(dict)",
+        slow("ap.source(range(99)).map(lambda n: b'x' * (1 << 20))"),
+        slow("ap.source(range(99)).map(lambda n: b'x' * (1 << 20), executor='thread')"),
+        slow("ap.source(['b'] * 99).read_bytes().map(len)"),
+    ],
+)
+def test_large_items_are_made_only_in_their_turn(tmp_path, one):
+    (tmp_path / "a").write_bytes(tar_bytes((f"{n}.bin", noise(MB, n)) for n in range(5)))
+    (tmp_path / "b").write_bytes(noise(MB))
+    program = f"""
+        import logging, psutil
+
+        logging.disable()
+        process = psutil.Process()
+        before = process.memory_info().rss
+        with ap.mix([{one}] * 200).take(500).loader(memory=32 << 20) as loader:
+            print(max(process.memory_info().rss - before for _ in loader))
+    """
+    assert int(run_script(tmp_path, program)) < 100 * MB

@@ -126,7 +126,7 @@ class Context:
         self.share = settings.share
         # The pass whose `flat_map` runs this one lends it connections, threads and its seat.
         self._outer = None if settings.memo.outer is None else settings.memo.outer.ctx
-        self.seat: Seat | None = self._outer and self._outer.seat  # In the inputs of a wide `mix`.
+        self.seat: Seat | None = None if self._outer is None else self._outer.seat
         self.holding: Holding | None = None  # Set for a file that one of them reads in pieces.
         self.max_skips = settings.max_skips
         self.guest = settings.guest
@@ -153,7 +153,7 @@ class Context:
     def nested_options(self) -> dict[str, Any]:
         """For the loader of a pipeline that a stage runs whole."""
         max_skips = self.max_skips and max(self.max_skips, DEFAULT_MAX_SKIPS)
-        seated = self.share if self.seat is None else int(self.seat.crowd.memory * self.seat.part)
+        seated = self.share if self.seat is None else self.seat.memory
         limits = {"memory": max(1, min(self.share, seated)), "max_skips": max_skips}
         return {"world_size": 1, "debug": self.debug, **limits}
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from asyncpipe.engine import machine
+from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.steps import Pending, Task
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Crowd:
         self.rereads = asyncio.Semaphore(_REREADS_AT_ONCE)
         self.spare_files = keepable_files() // 2  # For those that can't be read in pieces.
         self.spare_bytes = memory // 4  # For those that need more than their part.
+        self.record_bytes = 0  # Of the latest record that filled a reader's queue.
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Table:
 
     weight: float
     seat: Seat | None
+    serving: int | None = None  # The input whose item the mix is waiting for.
+    turns: dict[int, asyncio.Event] = field(default_factory=dict)  # Of those that wait for that.
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,21 @@ class Seat:
 
     crowd: Crowd
     table: Table
+    number: int
     weight: float
 
     @property
     def part(self) -> float:
         above = 1.0 if self.table.seat is None else self.table.seat.part
         return above * self.weight / max(self.weight, self.table.weight)
+
+    @property
+    def memory(self) -> int:
+        return int(self.crowd.memory * self.part)
+
+    async def turn(self) -> None:
+        if self.table.serving != self.number:
+            await self.table.turns.setdefault(self.number, asyncio.Event()).wait()
 
     def scaled(self, count: int) -> int:
         """This input's look-ahead, where one that was alone would have `count`."""
@@ -74,14 +87,20 @@ class Holding:
         self.crowd = seat.crowd
         self.sizes: dict[str, int] = {}  # By what they are for.
         self.head_bytes = 0  # What the reader looks at before its first record.
+        self.fruitful = True  # Whether the latest piece has given a record.
+        self.reopens = True  # Whether the file could be opened again.
         self._seat = seat
         self._files = files
         self._borrowed = 0
 
     @property
+    def memory(self) -> int:
+        return self._seat.memory // self._files
+
+    @property
     def piece_bytes(self) -> int:
         """A power of two, so that a disk cache meets the same ranges again."""
-        fair = int(self.crowd.memory * self._seat.part) // (4 * self._files)
+        fair = self.memory // 4 if self.fruitful else _MAX_PIECE
         return 1 << min(max(fair, _MIN_PIECE), _MAX_PIECE).bit_length() - 1
 
     def may_stay(self) -> bool:
@@ -97,6 +116,7 @@ class Holding:
         self.crowd.spare_bytes += self._borrowed
         self._borrowed = 0
         self.sizes.clear()
+        self.fruitful = True
 
 
 class Seated:
@@ -107,6 +127,7 @@ class Seated:
         self._inner = inner
         self._seat = seat
         self._gated = gated
+        self._result_bytes = 0
 
     @property
     def chunk(self) -> int:
@@ -125,7 +146,14 @@ class Seated:
         return self._seat.scaled(self._inner.look_ahead)
 
     async def run(self, task: Task) -> list[Any]:
-        if not self._gated or type(task[0][0]) is Pending:  # That call has been made already.
+        if type(task[0][0]) is Pending:  # That call has been made already.
             return await self._inner.run(task)
-        async with self._seat.crowd.calls:
-            return await self._inner.run(task)
+        if self._result_bytes > self._seat.memory:  # Even one result could not wait for its turn.
+            await self._seat.turn()
+        if self._gated:
+            async with self._seat.crowd.calls:
+                outcomes = await self._inner.run(task)
+        else:
+            outcomes = await self._inner.run(task)
+        self._result_bytes = weigh(outcomes[-1])
+        return outcomes

@@ -2,7 +2,15 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sized
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Generator,
+    Iterable,
+    Mapping,
+    Sized,
+)
 from contextlib import aclosing
 from dataclasses import dataclass, fields, is_dataclass
 from functools import reduce
@@ -292,7 +300,7 @@ class Flatten(Expand):
             loader._memo.outer = skipper
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)
-        if inspect.isgenerator(iterator):
+        if isinstance(iterator, Generator):
             iterator = draw_watch(ctx, self.upstream.name).items(iterator)
         number = 0
         each: Any

@@ -1,5 +1,6 @@
 """What every many-record reader shares: files that take turns, fetching ahead, and the cursor."""
 
+import asyncio
 import sys
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable
@@ -92,6 +93,8 @@ class Interleave(Operator[T]):
                 count = slots[slot][1]
                 if not file.records.ready():
                     cpu = thread_time()
+                    if file.wanted is not None:
+                        file.wanted.set()
                     await file.records.wait()
                     stats._excused_s += thread_time() - cpu  # The loop was parsing, not waiting.
                 record = None
@@ -128,7 +131,12 @@ class Interleave(Operator[T]):
                     open_files = open_files or opener.window(files)
                     position = open_files, turn, tuple(slots)
                     origin = (file.url, record[2][0], *file.identity, count)
-                    yield record[0], skipper.mark(position) if skipper.log else position, origin
+                    position = skipper.mark(position) if skipper.log else position
+                    if file.wanted is None:
+                        yield record[0], position, origin
+                    else:  # Thousands of inputs can't each keep their last item.
+                        box, record = [record[0]], None
+                        yield box.pop(), position, origin
                 if perf_counter() > pacer.deadline:
                     await pacer.pause()
         await skipper.finish(from_start=cursor is None)
@@ -151,6 +159,7 @@ class _Open:
     records: Queue[Any]
     close: Callable[[], None]
     takes: Callable[[int], bool] | None  # Which records are this rank's, if not all.
+    wanted: asyncio.Event | None  # In a wide mix, where its reader may wait to be asked.
     nbytes = 0  # Its records are weighed in their own queue.
 
     @property
@@ -207,13 +216,16 @@ class _Opener:
             async for value, (before, after), origin in items:
                 stats = self._ctx.stats[self._stage.name]
                 records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
-                close = self._scope.spawn(self._read, value, self._places.get(before[1]), records)
+                wanted = None if self._ctx.seat is None else asyncio.Event()
+                place = self._places.get(before[1])
+                close = self._scope.spawn(self._read, value, place, records, wanted)
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
                 which = identity(origin)
                 records.source = (url, "", *which)
-                file = _Open(value, url, which, before, after, records, close, self._takes(which))
+                takes = self._takes(which)
+                file = _Open(value, url, which, before, after, records, close, takes, wanted)
                 yield file, None, origin
 
     def _takes(self, file: tuple[int, ...]) -> Callable[[int], bool] | None:
@@ -224,14 +236,17 @@ class _Opener:
             return lambda record: archive.takes(record + file[-1])
         return None
 
-    async def _read(self, value: Any, place: Bookmark, into: Queue[Any]) -> None:
+    async def _read(
+        self, value: Any, place: Bookmark, into: Queue[Any], wanted: asyncio.Event | None
+    ) -> None:
         """Queues each record, with its place as the cursor and its file's version as the origin."""
         pacer, url = self._ctx.pacer, ""
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)
-            if self._ctx.seat is not None:
-                await read_in_turns(self._ctx, self._stage.records, file, place, into, self._files)
+            if wanted is not None:
+                records_of = self._stage.records
+                await read_in_turns(self._ctx, records_of, file, place, into, wanted, self._files)
                 into.end()
                 return
             async with aclosing(self._stage.records(self._ctx, file, place)) as records:

@@ -160,10 +160,13 @@ class Map(Operator[T]):
                     release(origin)
                     continue
                 skipper.in_a_row = 0
-                if kind is not Dropped:
-                    yield outcome, skipper.mark(position) if skipper.log else position, origin
-                else:
+                if kind is Dropped:
                     release(origin)
+                elif ctx.seat is None:
+                    yield outcome, skipper.mark(position) if skipper.log else position, origin
+                else:  # Thousands of inputs of a mix can't each keep their last item.
+                    box, outcome = [outcome], None
+                    yield box.pop(), skipper.mark(position), origin
         await skipper.finish(from_start=cursor is None)
 
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
@@ -269,7 +272,11 @@ class Map(Operator[T]):
                     slow_calls += 1
                     if slow_calls == _SLOW_CALLS_TO_WARN:
                         self._warn_of_blocking(ctx, elapsed)
-                yield outcome, cursor, origin
+                if ctx.seat is None:
+                    yield outcome, cursor, origin
+                else:
+                    box, outcome, value = [outcome], None, None
+                    yield box.pop(), cursor, origin
         finally:
             stats._calling = None
             if pending is None:

@@ -60,14 +60,20 @@ class Mix(Combine[T]):
         async with AsyncExitStack() as stack:
             inputs = {}
             for _, n in dues:
-                own = ctx if crowd is None else ctx.for_input(Seat(crowd, table, self.weights[n]))
+                own = (
+                    ctx if crowd is None else ctx.for_input(Seat(crowd, table, n, self.weights[n]))
+                )
                 inputs[n] = await stack.enter_async_context(own.open(self.parts[n], totals[n][2]))
                 if ctx.pacer.due():
                     await ctx.pacer.pause()
             heapq.heapify(dues)
             while dues:
-                number = dues[0][1]
-                if (item := await anext(inputs[number], None)) is None:
+                table.serving = number = dues[0][1]
+                if table.turns and number in table.turns:
+                    table.turns.pop(number).set()
+                item = await anext(inputs[number], None)
+                table.serving = None
+                if item is None:
                     if self.stop == "first" and not ctx.drain.asked:
                         return
                     heapq.heappop(dues)

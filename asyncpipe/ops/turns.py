@@ -1,5 +1,6 @@
 """Reading one file of a wide `mix`, where most files spend most of their time waiting."""
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
@@ -8,6 +9,7 @@ from typing import Any
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.crowd import Holding
 from asyncpipe.engine.queue import Queue
+from asyncpipe.engine.sizes import weigh
 from asyncpipe.errors import StateError
 from asyncpipe.formats.records import Bad
 from asyncpipe.storage.faults import replaced
@@ -26,9 +28,10 @@ async def read_in_turns(
     file: File,
     place: Any,
     into: Queue[Any],
+    wanted: asyncio.Event,
     files: int,
 ) -> None:
-    """Fills `into` from one of an input's open `files`.
+    """Fills `into` from one of an input's open `files`. `wanted` is set when `into` runs dry.
 
     If there is no room for what its reader holds, such as a decompressor or a row group, it is
     closed while it waits, and then opened again at its place, as a resume would open it.
@@ -36,23 +39,32 @@ async def read_in_turns(
     assert ctx.seat is not None
     crowd, holding = ctx.seat.crowd, Holding(ctx.seat, files)
     ctx = ctx.for_file(holding) if crowd.tight else ctx
-    rereads = 0
+    rereads, record_bytes = 0, crowd.record_bytes
     while True:
+        if record_bytes > holding.memory and not into.starved():  # No record could wait its turn.
+            wanted.clear()
+            await wanted.wait()
+        record_bytes = 0
         try:
             async with AsyncExitStack() as turn, aclosing(records_of(ctx, file, place)) as records:
                 if rereads:
                     await turn.enter_async_context(crowd.rereads)
                 async for record, place, version in records:
                     has_room = into.put((record, place, (version,)))
-                    can_leave = place is not None and type(record) is not Bad
+                    can_leave = place is not None and type(record) is not Bad and holding.reopens
+                    if not has_room and crowd.tight:
+                        crowd.record_bytes = record_bytes = weigh(record)
+                    holding.fruitful = True
                     del record
-                    if has_room and len(into) < ctx.scaled(RECORDS_AHEAD):
-                        pass
-                    elif holding.may_stay() or not (has_room or can_leave):
-                        await turn.aclose()
-                        await (into.wait_until_empty() if has_room else into.wait_for_room())
-                    elif not has_room:
-                        break
+                    if not has_room or len(into) >= ctx.scaled(RECORDS_AHEAD):
+                        if record_bytes <= holding.memory and holding.may_stay():
+                            await turn.aclose()
+                            await (into.wait_until_empty() if has_room else into.wait_for_room())
+                        elif not has_room and can_leave:
+                            break
+                        elif not has_room:
+                            await turn.aclose()
+                            await into.wait_for_room()
                     if ctx.pacer.due():
                         await ctx.pacer.pause()
                 else:

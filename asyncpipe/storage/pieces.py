@@ -22,11 +22,12 @@ async def in_pieces(
     end: int | None,
     fetch: Callable[[int, int | None], Chunks],
 ) -> Chunks:
-    """Each piece is a request of its own. They begin small, and grow to what `holding` allows."""
+    """Each piece is a request of its own. They grow to what `holding` allows, or a record needs."""
     crowd, position, size, tail = holding.crowd, start, _FIRST_BYTES // 2, b""
     is_a_pipe = is_local(pin.file.url) and not pin.file.size and (await pin.look_up()).size is None
     while not is_a_pipe and (pin.seeks or not crowd.spare_files):
         size = max(min(2 * size, holding.piece_bytes), 0 if position else holding.head_bytes)
+        holding.fruitful = False
         stop = position - position % size + size
         stop = min(stop, end or stop, pin.size or stop)
         if position >= stop:
@@ -45,6 +46,7 @@ async def in_pieces(
             return
     # It can only be read from its start, so it stays open. Closing it would cost more than memory.
     holding.sizes.pop("piece", None)
+    holding.reopens = not is_a_pipe
     crowd.spare_files -= 1
     try:
         async with aclosing(fetch(position, end)) as chunks:
