@@ -18,6 +18,7 @@ _MAX_AT_ONCE = 512
 _MAX_KEPT = 256  # Half of a client's connections.
 _REREADS_AT_ONCE = 4
 _CHUNK_ITEMS = 256
+_MIN_CHUNK = 16  # With fewer items, the hand-over to a thread costs more than they do.
 _MIN_PIECE, _MAX_PIECE = 4 << 10, 4 << 20
 
 
@@ -131,7 +132,7 @@ class Seated:
 
     @property
     def chunk(self) -> int:
-        return min(self._inner.chunk, self._seat.scaled(_CHUNK_ITEMS))
+        return min(self._inner.chunk, max(_MIN_CHUNK, self._seat.scaled(_CHUNK_ITEMS)))
 
     @chunk.setter
     def chunk(self, chunk: int) -> None:
