@@ -17,6 +17,7 @@ FEW = 32  # So many inputs, or open files, may each behave as if it were alone.
 _MAX_AT_ONCE = 512
 _MAX_KEPT = 256  # Half of a client's connections.
 _REREADS_AT_ONCE = 4
+_TURNS_TO_SETTLE = 4
 _CHUNK_ITEMS = 256
 _MIN_CHUNK = 16  # With fewer items, the hand-over to a thread costs more than they do.
 _MIN_PIECE, _MAX_PIECE = 4 << 10, 4 << 20
@@ -72,6 +73,8 @@ class Seat:
         return int(self.crowd.memory * self.part)
 
     async def turn(self) -> None:
+        for _ in range(_TURNS_TO_SETTLE):  # The last item may still be on its way to the mix.
+            await asyncio.sleep(0)
         if self.table.serving != self.number:
             await self.table.turns.setdefault(self.number, asyncio.Event()).wait()
 
