@@ -73,6 +73,21 @@ def test_a_zip_of_equal_lengths_without_seeds_warns_once(kind):
     assert len(caught) == 1
 
 
+def test_a_reader_may_give_as_many_items_as_a_list_has(tmp_path):
+    (tmp_path / "a.jsonl").write_text("0\n" * 200)
+    records = ap.files(str(tmp_path / "a.jsonl")).read_jsonl()
+    with pytest.warns(UserWarning, match="same seed"):
+        list(ap.zip(records.shuffle(50), numbers().map(abs).shuffle(50)))
+
+
+def test_one_seed_and_one_buffer_need_one_length():
+    pairs = ap.zip(numbers().shuffle(9, seed=1), numbers(199).shuffle(9, seed=1), strict=False)
+    with pytest.raises(ap.StageError, match="can't share an order"):
+        list(pairs)
+    even = numbers(400).filter(lambda n: n % 2 == 0).shuffle(9, seed=1)
+    assert all(a == 2 * b for a, b in ap.zip(even, numbers().shuffle(9, seed=1)))
+
+
 def test_other_zips_do_not_warn():
     shuffled = numbers().shuffle()
     for other in (shuffled.map(str), numbers(), numbers(300).shuffle()):

@@ -206,3 +206,19 @@ def test_a_reread_notices_a_change_in_any_inputs_file(tmp_path):
         loader.load_state_dict(state)
         with pytest.raises(ap.StateError, match="has changed"):
             list(loader)
+
+
+@pytest.mark.parametrize("then", [lambda p: p, lambda p: p.batch(3), lambda p: p.shuffle(5)])
+def test_an_iterable_with_an_order_of_its_own_is_not_paired_with_itself(then):
+    rng = random.Random(0)
+    pipe = then(ap.source(lambda: iter(rng.sample(range(1000), 1000))))
+    assert pairs_before_error(ap.zip(pipe, pipe.map(str)), "one iterable twice") == []
+    assert len(list(ap.zip(pipe, pipe, paired=False))) == len(list(ap.zip(pipe)))
+
+
+def test_an_iterable_may_be_changed_in_place_or_augment_its_items():
+    rows, rng = [{"n": n} for n in range(300)], random.Random(0)
+    pipe = ap.source(lambda: iter(rows), executor="inline").map(lambda r: r.update(a=1) or r["n"])
+    assert list(ap.zip(pipe, pipe.skip(1), strict=False)) == list(itertools.pairwise(range(300)))
+    views = ap.source(lambda: (n + rng.random() for n in range(9)), verify=False).map(int)
+    assert list(ap.zip(views, views)) == [(n, n) for n in range(9)]

@@ -34,7 +34,7 @@ from asyncpipe.ops.split import SplitByHash
 from asyncpipe.ops.take import Skip, Take
 from asyncpipe.ops.zip import Checks, Zip
 from asyncpipe.ops.zip_orders import orders
-from asyncpipe.ops.zip_probes import UNRELATED, Count, Renumber, Witness
+from asyncpipe.ops.zip_probes import UNRELATED, Count, Renumber, SameItems, Witness
 
 T = TypeVar("T")
 
@@ -184,10 +184,12 @@ class _Pairing:
         draws = decides and isinstance(stage, Map) and not isinstance(stage, ReadBytes)
         if shift and (draws or getattr(stage, "by_origin", False)):
             new = Renumber.below(new.on_inputs(lambda above: _renumbered(above, -shift)), shift)
-        if _may_diverge(stage) and stage not in self._tails[number]:
-            for pair in self._related:
-                once_in_each = all(self._tokens[n][stage.token] == 1 for n in pair)
-                if number in pair and once_in_each and pair not in self._twins:
+        diverges = _may_diverge(stage) and stage not in self._tails[number]
+        for pair in self._related if diverges or isinstance(stage, IterableSource) else ():
+            if number in pair and all(self._tokens[n][stage.token] == 1 for n in pair):
+                if not diverges:
+                    new = SameItems.below(new, self._zip.name, (stage.token, *pair))
+                elif pair not in self._twins:
                     new = Witness.below(new, self._zip.name, (stage.token, *pair))
         return new
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import Operator, Stage
 from asyncpipe.errors import UsageError
-from asyncpipe.ops.indexed import Indexed, Permute, size_of
+from asyncpipe.ops.indexed import Indexed, size_of
 from asyncpipe.ops.lineage import is_shuffle, order_of
+from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.seeded import Seeded
 
 
@@ -22,9 +23,9 @@ async def check_orders(stage: Stage[Any], ctx: Context) -> None:
     for first, second in combinations(map(orders, stage.inputs), 2):
         for order in first.keys() & second.keys():
             one, other = first[order], second[order]
-            if isinstance(one, Permute) and one.seed is not None:
-                sizes = [await size_of(one, ctx), await size_of(other, ctx)]
-                if sizes[0] != sizes[1]:
+            if one.seed is not None:
+                sizes = [await _size(each, ctx, exact=True) for each in (one, other)]
+                if None not in sizes and sizes[0] != sizes[1]:
                     raise _not_alike(stage, one, other, f"they shuffle {sizes} items")
         apart = [
             (first[mine], second[theirs])
@@ -42,10 +43,13 @@ async def check_orders(stage: Stage[Any], ctx: Context) -> None:
                     _warn(stage, one, other)
 
 
-async def _size(stage: Stage[Any], ctx: Context) -> int | None:
-    """Of the source that it reads."""
-    while len(stage.inputs) == 1 and not isinstance(stage, Indexed):
-        (stage,) = stage.inputs
+async def _size(stage: Stage[Any], ctx: Context, exact: bool = False) -> int | None:
+    """How many items it gives, if that is known. Unless `exact`, filters and skips don't count."""
+    while isinstance(stage, Operator) and not isinstance(stage, Indexed):
+        keeps_count = stage.one_to_one or stage.shuffles
+        if not keeps_count and (exact or not (stage.keeps_values or isinstance(stage, Map))):
+            return None
+        stage = stage.upstream
     if isinstance(stage, Indexed):
         return await size_of(stage, ctx)
     source = getattr(stage, "source", None)

@@ -16,6 +16,7 @@ from asyncpipe.engine.items import (
 )
 from asyncpipe.engine.stage import Probe
 from asyncpipe.errors import UsageError
+from asyncpipe.ops.foreign_state import mark
 
 T = TypeVar("T")
 
@@ -25,7 +26,13 @@ DIVERGED = (
     "and gone, or a function chooses by something other than its item and ap.rng(). Read it once, "
     f"as in p.map(lambda x: (x, f(x))). {UNRELATED}"
 )
+_OTHER_ITEMS = (
+    "its inputs read one iterable twice, and it gave other items the second time. Read it once, as "
+    "in p.map(lambda x: (x, f(x))), or seed what makes its order. If the items differ only in "
+    f"form, as by augmentation, pass verify=False to ap.source(). {UNRELATED}"
+)
 _MAX_LEAD = 100_000  # Of one input over another, as far as a `Witness` remembers.
+_MAX_HELD = 32  # Items that a `SameItems` keeps for the other input.
 
 
 def passed(ctx: Context, zip_name: str, number: int) -> deque[Origin]:
@@ -79,4 +86,25 @@ class Witness(Probe[T]):
                 elif last is not None and len(following) < _MAX_LEAD:
                     following[last] = now
                 last = now
+                yield item
+
+
+@dataclass(frozen=True, eq=False)
+class SameItems(Witness[T]):
+    """Raises if two reads of an iterable differ in an item that its cursor's checksum covers."""
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        held: dict[Any, Any] = ctx.once(("held", self.zip_name, self.pair), dict)
+        checksum = None
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                if item[1][2] != checksum:
+                    value, (count, _, checksum, _), _ = item
+                    if (key := (count, *ctx.laps)) in held:
+                        first, its_mark = held.pop(key)
+                        # The other input's maps may have changed a shared object by now.
+                        if first is not value and its_mark != mark(value):
+                            raise locate(UsageError(_OTHER_ITEMS), self.zip_name, None, None)
+                    elif len(held) < _MAX_HELD:
+                        held[key] = value, mark(value)
                 yield item
