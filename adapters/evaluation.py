@@ -4,16 +4,16 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
 
+from asyncpipe.adapters.names import Path, names_reached, paths_in
+
 _LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm")
 _GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_DECORATED = torch.no_grad()(lambda: None).__code__  # The same for all of torch's grad modes.
-_CALL_DEPTH = 2
 
 
 class Loop:
@@ -46,14 +46,13 @@ class Loop:
         """Those that the loop's body uses, with those of the functions that it calls."""
         if self._names is None:
             frames = list(_callers())
-            bodies = [_names_in_loop(frame) for frame in frames]
+            bodies = [_paths_in_loop(frame) for frame in frames]
             self._only_fetches = len(frames) != 1 or (
                 not bodies[0] and "next" in frames[0].f_code.co_names
             )
             self._names = set()
             for frame, body in zip(frames, bodies, strict=True):
-                scope = _scope(frame) if body else {}
-                self._names |= _with_callees(body, scope, scope.get("self"), _CALL_DEPTH)
+                self._names |= names_reached(body, _scope(frame) if body else {})
         return self._names
 
 
@@ -74,7 +73,7 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _names_in_loop(frame: FrameType) -> set[str]:
+def _paths_in_loop(frame: FrameType) -> set[Path]:
     """Of the innermost loop that the frame is in, which is what its backward jumps enclose."""
     code = list(dis.get_instructions(frame.f_code))
     loops = [
@@ -84,11 +83,10 @@ def _names_in_loop(frame: FrameType) -> set[str]:
         if jump.argval <= frame.f_lasti <= jump.offset
     ]
     start, end = max(loops, default=(0, -1))
-    loads = (each for each in code if start <= each.offset <= end and "LOAD_" in each.opname)
-    names = {each.argval for each in loads if isinstance(each.argval, str)}
+    paths = paths_in(each for each in code if start <= each.offset <= end)
     # Otherwise it is a loop over something else, with a call such as list(dataset) in it.
     running = [each.opname for each in code if each.offset <= frame.f_lasti][-1]
-    return names if running in ("FOR_ITER", "SEND") or "next" in names else set()
+    return paths if running in ("FOR_ITER", "SEND") or ("next",) in paths else set()
 
 
 def _scope(frame: FrameType) -> dict[str, Any]:
@@ -98,14 +96,3 @@ def _scope(frame: FrameType) -> dict[str, Any]:
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(local) is dict:
         local.clear()
     return scope
-
-
-def _with_callees(names: set[str], scope: dict[str, Any], owner: Any, depth: int) -> set[str]:
-    found = set(names)
-    for name in names if depth else ():
-        for callee in (scope.get(name), inspect.getattr_static(type(owner), name, None)):
-            if type(callee) is FunctionType:
-                code = callee.__code__
-                inner = {"no_grad"} if code is _DECORATED else set(code.co_names)
-                found |= _with_callees(inner, callee.__globals__, owner, depth - 1)
-    return found

@@ -1,17 +1,27 @@
 """Matches batches to Lightning's steps, which lag behind its fetching, and keeps padding out of
 its evaluation."""
 
+import dis
+import inspect
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from asyncpipe.adapters.gate import MIXED, Gate, Purpose
 from asyncpipe.adapters.snapshot import Snapshot
 from asyncpipe.adapters.trainers import lightnings_evaluation
 from asyncpipe.errors import RankError
+
+_GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
+_GATHERED = (
+    "This step gathers the ranks' results, so the others would count this rank's padding as "
+    "samples. Gather once, at the epoch's end, or use self.log or torchmetrics. Or read "
+    "dataset.is_padding in each step, and leave the flagged batches out of what you gather."
+)
 
 
 @dataclass
@@ -90,6 +100,8 @@ class _EvaluationStep:
             raise RankError(MIXED)
         if padding and not looked and not any(fetch.gate.needs_padding() for fetch in due):
             return
+        if padding and not looked and _uses_gathered_results(self._loop.trainer):
+            raise RankError(_GATHERED)
         for fetch in due:
             fetch.gate.begin_step()
         if not padding or side_by_side:
@@ -123,6 +135,25 @@ class _EvaluationStep:
         # A rank with no data keeps these, empty, so that it takes part when they are reduced.
         snapshot.add_metrics((logged[key] for key in logged.keys() - known), empty=True)
         snapshot.restore()
+
+
+def _uses_gathered_results(trainer: Any) -> bool:
+    """Those are on the other ranks too, where they can't be undone."""
+    kind = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
+    step = inspect.unwrap(getattr(trainer.lightning_module, f"{kind}_step"))
+    code = list(dis.get_instructions(step)) if hasattr(step, "__code__") else []
+    # `self.all_gather(x)` as a statement only waits for the others.
+    discarded = {_start(call) for call, then in pairwise(code) if then.opname == "POP_TOP"}
+    return any(
+        "LOAD_" in each.opname
+        and each.argval in _GATHERS
+        and not (owner.argval == "self" and _start(each) in discarded)
+        for owner, each in pairwise(code)
+    )
+
+
+def _start(instruction: dis.Instruction) -> object:
+    return (at := instruction.positions) and (at.lineno, at.col_offset)
 
 
 def _reduce_exactly(loop: Any) -> None:

@@ -124,6 +124,42 @@ def test_gradients_may_be_switched_off_inside_the_loop():
     assert Evaluator().run(n for n in dataset) == REAL
 
 
+class Frozen(torch.nn.Module):
+    @torch.inference_mode()
+    def forward(self, n):
+        return n
+
+    def generate(self, n):
+        with torch.no_grad():
+            return n
+
+
+def test_gradients_may_be_switched_off_by_a_method_of_another_object():
+    model, parent = Frozen(), torch.nn.ModuleDict({"head": Frozen()})
+    bound = model.generate
+
+    def closure(n):
+        return model.generate(n)
+
+    assert [model.generate(n) for n in short_rank()] == REAL
+    assert [model(n) for n in short_rank()] == REAL
+    assert [parent.head.generate(n) for n in short_rank()] == REAL
+    assert [bound(n) for n in short_rank()] == REAL
+    assert [closure(n) for n in short_rank()] == REAL
+
+
+def test_training_may_call_a_frozen_model_and_skip_to_its_padding():
+    weight, teacher, seen = torch.ones((), requires_grad=True), Frozen(), []
+    optimizer = torch.optim.SGD([weight], 0.1)
+    for to_skip in (0, 9):
+        for step, n in enumerate(short_rank()):
+            if step >= to_skip:
+                (weight * teacher(n)).backward()
+                optimizer.step()
+                seen.append(n)
+    assert seen == PADDED + PADDED[9:]
+
+
 def test_training_may_fetch_with_gradients_off():
     @torch.no_grad()
     def encoded(batches):

@@ -271,6 +271,18 @@ steps.clear()
 trainer().validate(model, [dataset, batched(ap.source(range(8)))], verbose=False)
 out["flags of the first loader"] = [padding for _, padding in steps]
 
+class Gathers(L.LightningModule):
+    total, dataset = 0, None
+
+    def validation_step(self, batch):
+        weight = self.dataset is None or not self.dataset.is_padding
+        self.total += int(self.all_gather(batch.sum() * weight).sum())
+
+model = Gathers()
+model.dataset = batched(LOPSIDED)
+trainer().validate(model, model.dataset, verbose=False)
+out["gathered"] = model.total
+
 def peeked():
     dataset = batched(ap.source(range(20)).shuffle())
     runner = trainer(limit_val_batches=0)
@@ -279,6 +291,10 @@ def peeked():
     runner.fit(Model(), dataset)
 
 out["peeked"] = recorded(peeked)
+
+# Both act as the short rank, so that neither is left in a collective.
+short = ap.source(range(5)).batch(2).collate().to_torch(rank=1, world_size=2)
+out["gathered blindly"] = recorded(trainer().validate, Gathers(), short)
 """
 LOPSIDED, EVEN = [[*range(0, 20, 2)], [1, 3, 5]], [[*range(0, 20, 2)], []]
 SHARES = {
@@ -340,6 +356,12 @@ def test_is_padding_is_of_lightnings_step_and_not_of_what_it_has_read(evaluated,
     short = [[[1, 3], False], [[5], False], [[1, 3], True], [[5], True], [[1, 3], True]]
     found = [out[f"flags {between}"] for out in evaluated]
     assert found == [[steps * 2, steps, 99] for steps in (long, short)]
+
+
+def test_a_step_that_gathers_results_must_look_at_is_padding(evaluated):
+    for out in evaluated:
+        assert out["gathered"] == sum(LOPSIDED[0] + LOPSIDED[1])
+        assert "Gather once" in out["gathered blindly"]
 
 
 def test_is_padding_is_not_set_in_another_loaders_turn(evaluated):

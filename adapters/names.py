@@ -1,0 +1,84 @@
+"""The names that some code uses, with those of the functions and methods that it calls."""
+
+import dis
+import inspect
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+
+Path = tuple[str, ...]  # A dotted name. One that follows an expression begins with "".
+
+_DECORATED = torch.no_grad()(lambda: None).__code__  # The same for all of torch's grad modes.
+_CALL_DEPTH = 3
+
+
+def paths_in(code: Iterable[dis.Instruction]) -> set[Path]:
+    paths: list[Path] = [("",)]
+    for each in code:
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            paths[-1] += (each.argval,)
+        elif "LOAD_" in each.opname and each.opname != "LOAD_CONST":
+            # Newer Pythons join two instructions into one.
+            names = each.argval if type(each.argval) is tuple else (each.argval,)
+            paths += [(str(name),) for name in names]
+        elif each.opname != "EXTENDED_ARG":
+            paths.append(("",))
+    return set(paths) - {("",)}
+
+
+def names_reached(paths: set[Path], scope: Mapping[str, Any], depth: int = _CALL_DEPTH) -> set[str]:
+    """It runs none of the user's code, and does not look inside torch's functions."""
+    found = {name for path in paths for name in path}
+    for path in paths if depth else ():
+        owner, callee = _callee(path, scope)
+        while type(callee) is FunctionType and not str(callee.__module__).startswith("torch."):
+            if callee.__code__ is _DECORATED:
+                found.add("no_grad")
+            else:
+                found |= names_reached(_paths_of(callee.__code__), _scope(callee, owner), depth - 1)
+            callee = vars(callee).get("__wrapped__")
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _paths_of(code: CodeType) -> set[Path]:
+    return paths_in(dis.get_instructions(code))
+
+
+def _callee(path: Path, scope: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The object that it is called on, and the function."""
+    owner, value = None, scope.get(path[0])
+    for name in path[1:]:
+        owner, value = value, _attribute(value, name)
+    while type(value) is partial:
+        value = value.func
+    if type(value) is MethodType:
+        return value.__self__, value.__func__
+    if type(value) is staticmethod:
+        return None, value.__func__
+    if type(value) is FunctionType:
+        return owner, value
+    if issubclass(type(value), torch.nn.parallel.DistributedDataParallel):
+        value = value.module
+    is_module = issubclass(type(value), torch.nn.Module)
+    return value, inspect.getattr_static(type(value), "forward" if is_module else "__call__", None)
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    found = inspect.getattr_static(owner, name, None)
+    if found is None and issubclass(type(owner), torch.nn.Module):
+        return vars(owner).get("_modules", {}).get(name)
+    return found
+
+
+def _scope(fn: FunctionType, owner: Any) -> Mapping[str, Any]:
+    own = {"self": owner}
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It is empty.
+            own[name] = cell.cell_contents
+    return ChainMap(own, fn.__globals__)
