@@ -4,7 +4,8 @@ import dis
 import sys
 import warnings
 from collections.abc import Hashable
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 from asyncpipe.adapters.ranks import Ranks
@@ -15,7 +16,7 @@ from asyncpipe.ops import hf_streams
 from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.queue_source import QueueSource
 
-_FOR = {dis.opmap["GET_ITER"], dis.opmap["GET_AITER"]}
+_IN_A_CALL = {"PRECALL", "CALL", "CALL_KW", "KW_NAMES", "LOAD_CONST", "EXTENDED_ARG"}
 _MOST_LOOPS = 1000
 
 _loops: dict[Hashable, int] = {}  # How often each `for` statement has begun with each pipeline.
@@ -43,7 +44,7 @@ def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
         caller = _caller()[0]
         # `for batch in data.shuffle().batch(8)` makes a new pipeline each time.
         plan = tuple(stage.signature if stage.inputs else stage.token for stage in stages)
-        key = caller.f_code, caller.f_lasti, plan
+        key = caller.f_code, caller.f_lineno, plan
         loops_before = _loops.pop(key, 0)
         _loops[key] = loops_before + 1
         for old in list(_loops)[:-_MOST_LOOPS]:
@@ -58,7 +59,17 @@ def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
 def in_for_statement() -> bool:
     """Whether the user's code is starting a loop, and not a call such as `list(pipe)`."""
     caller = _caller()[0]
-    return caller.f_code.co_code[caller.f_lasti] in _FOR
+    return _starts_loop(caller.f_code, caller.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _starts_loop(code: CodeType, offset: int) -> bool:
+    """Also by way of a call, as in `for i, x in enumerate(pipe)`."""
+    instructions = list(dis.get_instructions(code))
+    # A call's offset may be that of one of the caches after it.
+    at = sum(each.offset <= offset for each in instructions) - 1
+    after = (each.opname for each in instructions[at:] if each.opname not in _IN_A_CALL)
+    return next(after) in ("GET_ITER", "GET_AITER")
 
 
 def _shuffles(stage: Stage[Any]) -> bool:
