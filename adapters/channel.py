@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
 
-from asyncpipe.adapters.disagreement import SAME_DATASET, require_agreement
+from asyncpipe.adapters.disagreement import SAME_DATASET, difference, require_agreement
 from asyncpipe.engine.context import Context, shared_inputs
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.signal import Signal
@@ -27,6 +27,7 @@ T = TypeVar("T")
 FIRST_TIMEOUT = 120.0
 LATER_TIMEOUT = 1800.0  # As long as torch's collectives wait: a rank may be saving, or downloading.
 FIRST_POLL = 0.0002
+OBJECTION = 1 << 32  # Added to a count of ranks by one that raises.
 _WAIT_BEFORE_DEFERRING = 3.0
 _LONGEST_DEFERRAL = 30.0  # A rank that has no first item to give is waiting meanwhile.
 _DEFERRED = "deferred"
@@ -66,6 +67,7 @@ class Channel:
     first_meeting: int = -1  # Its number, which is the same on all ranks and in no other job.
     every_pass: bool = False
     wants_more: bool = False  # Whether the consumer has asked for this pass's second item.
+    compared: set[tuple[str, str]] = field(default_factory=set)  # By `compare_late`.
     asked: Signal = field(default_factory=Signal)
 
     def meeting(self, card: Mapping[str, Any], deferred: bool) -> "StoreMeeting | None":
@@ -136,6 +138,13 @@ class StoreMeeting:
         self._channel.meetings += 1
         self._ended = not self._channel.every_pass  # Then nobody will wait for this rank again.
         return [flag == "1" for flag, _ in answers]
+
+    async def compare_late(self, inputs: list[tuple[str, str]]) -> None:
+        assert self._thread is not None
+        if new := [each for each in inputs if each not in self._channel.compared]:
+            self._channel.compared.update(new)
+            with suppress(RuntimeError):  # The rank that hosts the store may have finished.
+                await self._thread.run(self._compare_with_first, new)
 
     def hold_every_pass(self) -> None:
         self._channel.every_pass = True
@@ -267,6 +276,15 @@ class StoreMeeting:
                 return
             self._say(_STALE)
 
+    def _compare_with_first(self, inputs: list[tuple[str, str]]) -> None:
+        for name, what in inputs:
+            own = self._link.member, what
+            first = json.loads(self._store.compare_set(self._key(name), "", json.dumps(own)))
+            if first[1] != what:
+                self._store.set(self._key("why"), why := difference(f"input {name}", first, own))
+                self._store.add(self._key("ended"), OBJECTION)
+                raise RankError(why)
+
     def _report(self) -> None:
         self._reporting = False
         self._raise_longest()
@@ -287,7 +305,8 @@ class StoreMeeting:
 
     def _news(self) -> tuple[int, int]:
         """How many have ended, and then the most steps, which is final if all have."""
-        ended = self._store.add(self._key("ended"), 0)
+        if (ended := self._store.add(self._key("ended"), 0)) >= OBJECTION:
+            raise RankError(self._store.get(self._key("why")).decode())
         return ended, int(self._store.compare_set(self._key("longest"), "?", "").strip(b"?") or 0)
 
     def _leave(self) -> None:

@@ -6,13 +6,12 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from asyncpipe.adapters.channel import FIRST_POLL, LATER_TIMEOUT, Link
+from asyncpipe.adapters.channel import FIRST_POLL, LATER_TIMEOUT, OBJECTION, Link
 from asyncpipe.adapters.disagreement import difference
 from asyncpipe.errors import RankError
 
 # A rank may rightly run a loop that the others don't, so a check of epochs goes on without them.
 _GRACE = 10.0
-_OBJECTION = 1 << 32
 
 
 class RollCall:
@@ -81,7 +80,7 @@ class RollCall:
         """Whether all ranks have answered in time."""
         if objection is not None:
             self._store.set(f"{key}/why", objection)
-        total = self._store.add(key, 1 if objection is None else _OBJECTION)
+        total = self._store.add(key, 1 if objection is None else OBJECTION)
         pause, deadline = FIRST_POLL, time.monotonic() + seconds
         while total < self._link.size:
             if time.monotonic() >= deadline:
@@ -89,7 +88,7 @@ class RollCall:
             time.sleep(pause)
             pause = min(1.5 * pause, self._link.slowest_poll)
             total = self._store.add(key, 0)
-        if total >= _OBJECTION:
+        if total >= OBJECTION:
             raise RankError(self._store.get(f"{key}/why").decode())
         return True
 

@@ -37,6 +37,20 @@ out = {
 }
 rows = [{"n": n} for n in range(16)]
 out["iterable in place"] = epochs(lambda: iter(rows), lambda row: row.update(a=1))
+def late(pipe):
+    try:
+        with pipe.to_torch() as dataset:
+            return [len(list(dataset)) for _ in range(2)]
+    except ap.RankError as error:
+        return str(error)
+
+many, own = ap.source(range(600)), lambda: ap.source(OwnShare())
+out["late"] = [
+    late(ap.concat(many, own())),
+    late(ap.mix([many, own()], [100, 1])),
+    late(ap.source(lambda: iter([0, 0, 0, *range(rank, 40, 2)]), executor="inline")),
+]
+out["late and alike"] = late(ap.concat(ap.source(range(6)), ap.source(lambda: iter(range(10)))))
 with open(f"{rank}.json", "w") as file:
     json.dump(out, file)
 dist.barrier()
@@ -48,6 +62,8 @@ def test_ranks_compare_their_lists_and_iterables(tmp_path):
     for out in run_ranks(tmp_path, JOB, 2):
         assert "its items, in order" in out.pop("order")
         assert re.search("its first.*shard=False", out.pop("iterable"))
+        for message in out.pop("late"):
+            assert re.search("its first.*shard=False", message)
         assert out == {name: [8, 8] for name in out}
 
 
@@ -103,3 +119,18 @@ def test_other_loops_do_not_warn():
         for pipe in (data, loader, data.shuffle().batch(size), ap.source([size]).shuffle()):
             for _ in pipe:
                 pass
+
+
+def test_a_loop_through_enumerate_is_a_loop(two_ranks):
+    data = ap.source(range(9))
+
+    def train():
+        for _ in range(20):
+            for _ in enumerate(data.shuffle(), start=1):
+                pass
+
+    with pytest.warns(UserWarning, match="same order") as caught:
+        train()
+    messages = [str(each.message) for each in caught]
+    assert sum("Each loop" in message for message in messages) == 1
+    assert "2 ranks" in messages[0]

@@ -25,6 +25,9 @@ class Meeting(Protocol):
     async def set_out(self, ctx: Context, empty: bool) -> list[bool]:
         """Check that all have found the same inputs, and learn which have nothing to give."""
 
+    async def compare_late(self, inputs: list[tuple[str, str]]) -> None:
+        """Raise if another rank has found something else under these names. It waits for none."""
+
     def hold_every_pass(self) -> None:
         """Have later passes meet too."""
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, closing, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
@@ -18,7 +19,7 @@ from asyncpipe.engine.stage import Count, Operator, Stage
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import RankError, StageError
 from asyncpipe.ops.indexed import size_of
-from asyncpipe.ops.iterables import IterableSource, has_state
+from asyncpipe.ops.iterables import IterableSource, has_state, lasting
 from asyncpipe.ops.rerun import as_rank
 from asyncpipe.ops.sample import Sampled
 from asyncpipe.ops.shares import Progress, Shares
@@ -81,6 +82,7 @@ class Even(Operator[T]):
                 lender = self._lender(ctx, empty) if fresh else None
                 items = rest if first is None else prepend(first, rest)
                 del first
+                found, known = ctx.memo.found, 0
                 async with (
                     aclosing(items),
                     aclosing(self._even(ctx, items, cursor, totals, lender)) as even,
@@ -88,6 +90,10 @@ class Even(Operator[T]):
                     if given:
                         await anext(even, None)
                     async for item in even:
+                        # An iterable's first items may come after the meeting, as in a `concat`.
+                        if meeting is not None and len(found) != known:
+                            new, known = dict(islice(found.items(), known, None)), len(found)
+                            await meeting.compare_late(sorted(new.items() - lasting(new).items()))
                         yield item
 
     def _lender(self, ctx: Context, empty: list[bool]) -> int | None:
