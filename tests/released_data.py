@@ -30,6 +30,7 @@ def put_files(second=b"3\n"):
 
 def pipelines():
     numbers, rows = ap.source(range(150)), ap.source([{"input_ids": [1, 2, 3]}] * 3)
+    texts, worker = ap.source([{"txt": b"a"}]), {"executor": "process", "concurrency": 1}
     return {
         "files": ap.files(f"{ROOT}/rows/*.jsonl").read_jsonl(),
         "bytes": ap.files(f"{ROOT}/rows/").read_bytes(),
@@ -44,7 +45,12 @@ def pipelines():
         "joined": numbers.sample([2, 0]).join({0: "a", 2: "b"}, key=abs),
         "table": numbers.take(1).join(ap.source([(0, "a")]), key=abs),
         "several": ap.zip(ap.concat(numbers.take(1), numbers.skip(149)), numbers.take(2)),
-        "decoded": ap.source([{"txt": b"a"}]).decode(executor="inline").flat_map(list),
+        "decoded": texts.decode(executor="inline").flat_map(list),
+        "decoded in a task": texts.map(dict, **worker).decode({"txt": len}, **worker),
+        "mapped after a collate": numbers.map(abs, **worker)
+        .batch(50)
+        .collate(sum)
+        .map(abs, **worker),
     }
 
 

@@ -78,12 +78,16 @@ class Recipe:
 
 def in_written_order(last: Stage[Any]) -> Iterator[Stage[Any]]:
     """The stages that shape the items, the same however the planner has fused them."""
+    return (s for s in unfused(last) if s.signature is not None or isinstance(s, DatasetItems))
+
+
+def unfused(last: Stage[Any]) -> list[Stage[Any]]:
     stages: list[Stage[Any]] = []
     for stage in last.chain():
         at = len(stages) - getattr(stage, "batched", False)
         stages[at:at] = getattr(stage, "fused", ())
         stages.append(stage)
-    return (s for s in stages if s.signature is not None or isinstance(s, DatasetItems))
+    return stages
 
 
 def storage_key(storage: Storage) -> str:

@@ -4,21 +4,27 @@ import hashlib
 import os
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from asyncpipe.bridge.collation import Collator
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Operator, Probe, Stage
+from asyncpipe.engine.steps import is_async
+from asyncpipe.ops.batching import Batch
+from asyncpipe.ops.cache.key import unfused
 from asyncpipe.ops.collate import Collate
 from asyncpipe.ops.files import Files
 from asyncpipe.ops.image_folder import ImageFolder
 from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.join import Join
+from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.pack import Pack
+from asyncpipe.ops.read_bytes import ReadBytes
 from asyncpipe.ops.sample import Sampled
 from asyncpipe.storage.secrets import address
 
@@ -26,10 +32,44 @@ _MAX_DEPTH = 6
 
 
 def format_1_name(cache: Operator[Any], version: object, seed: int, share: str) -> str:
-    stages = (stage for stage in cache.upstream.chain() if stage.signature)
+    stages = (stage for stage in _as_fused_then(cache.upstream) if stage.signature)
     plan = [(stage.signature, stage.name, stage.input, _contents(stage)) for stage in stages]
     key = repr((plan, version, seed, share)).encode()
     return f"{hashlib.blake2b(key, digest_size=12).hexdigest()}.items"
+
+
+def _as_fused_then(last: Stage[Any]) -> list[Stage[Any]]:
+    """The name left out each stage that ran in the task of the next, by the rules of that time."""
+    tasks: list[list[Stage[Any]]] = []
+    for stage in (each for each in unfused(last) if not isinstance(each, Probe)):
+        above = [task[-1] for task in tasks[-2:]] if stage.inputs else []
+        if isinstance(stage, Collate):
+            fuses = isinstance(above[-1], Batch) and not is_async(stage.fn) and _in_worker(above[0])
+            if fuses and all(isinstance(each, Map) and each.one_to_one for each in tasks[-2]):
+                del tasks[-2]
+        elif _in_worker(stage) and _joins(above[-1], stage):
+            tasks[-1].append(stage)
+            continue
+        tasks.append([stage])
+    return [task[-1] for task in tasks]
+
+
+def _in_worker(stage: Stage[Any]) -> TypeGuard[Map[Any]]:
+    if not isinstance(stage, Map) or isinstance(stage, Collate):
+        return False
+    return stage.executor == "process" and stage.ordered and stage.simply_called
+
+
+def _joins(first: Stage[Any], second: Map[Any]) -> bool:
+    if isinstance(first, ReadBytes) and first.executor != "process":
+        source = first.upstream
+        while isinstance(source, Probe):
+            source = source.upstream
+        if replace(first, upstream=source).suits_a_worker:
+            first = replace(first, executor="process", concurrency=second.concurrency)
+    if not _in_worker(first):
+        return False
+    return (first.concurrency, first.on_error) == (second.concurrency, second.on_error)
 
 
 def _contents(stage: Stage[Any]) -> object:
