@@ -44,6 +44,20 @@ def test_other_bytes_are_refused_and_a_copy_is_not(name, remote, tmp_path, serve
             list(loader)
 
 
+def test_a_cache_that_is_made_again_from_other_files_is_refused(tmp_path):
+    (path := tmp_path / "a").write_text("old")
+    pipe = ap.files([path] * 8).read_bytes().cache(tmp_path / "cache").shuffle(4)
+    with pipe.loader() as loader:
+        state = record(loader)[2][1]
+        path.write_text("longer")
+        loader.load_state_dict(state)
+        with pytest.raises(ap.StateError, match=r"other items|has changed"):
+            list(loader)
+        path.write_text("old")
+        loader.load_state_dict(state)
+        assert list(loader) == [b"old"] * 7
+
+
 def test_states_are_the_same_on_every_executor(tmp_path):
     for n in range(5):
         (tmp_path / str(n)).write_text(str(n))

@@ -25,8 +25,8 @@ _ON_THE_LOOP = 1 << 20  # Bytes, whose checksum takes under a millisecond.
 def with_stamps(stage: Stage[T], reread: bool = False, opened: bool = False) -> Stage[T]:
     """`reread` says that a resume makes this stage's items again, and `opened` that a user's
     function then gets them, and may open them if they are files."""
-    if isinstance(stage, Cache):  # Its key has the files' versions.
-        return stage
+    if isinstance(stage, Cache):  # Its entry keeps the stamps, so nothing below may alter them.
+        return stage.on_inputs(lambda above: with_stamps(above, reread=True))
     if opened and isinstance(stage, (FileSource, Download)):
         return SizeStamp.below(stage)
     if isinstance(stage, ReadBytes):
