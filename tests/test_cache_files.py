@@ -105,6 +105,37 @@ def test_files_that_code_finds_by_a_folder_or_a_glob_are_followed(tmp_path, cach
     assert len(os.listdir(cache)) == 5
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda top: ap.source(lambda: [read(top / name) for name in sorted(os.listdir(top))]),
+        lambda top: ap.source(lambda: sorted(map(read, top.iterdir()))),
+        lambda top: ap.source(lambda: sorted(map(read, top.glob("*")))),
+        lambda top: ap.source(lambda: map(read, top.parent.rglob("*.txt"))),
+        lambda top: ap.source([0]).map(lambda n: read(f"{top}/{n}.txt")),
+        lambda top: ap.files(top / "*.jpg").map(lambda file: read(file.url[:-4] + ".txt")),
+        lambda top: ap.source([top / "0.jpg"]).map(lambda path: read(path.with_suffix(".txt"))),
+    ],
+)
+def test_files_whose_paths_a_function_works_out_are_followed(tmp_path, cache, build):
+    (top := tmp_path / "data").mkdir()
+    for name in ("0.jpg", "0.txt"):
+        (top / name).write_text("1")
+    for text in "23":
+        rewrite(top / "0.txt", text)
+        assert list(build(top).cache(cache)) == list(build(top).cache(cache)) == list(build(top))
+    assert len(os.listdir(cache)) == 2
+
+
+def test_a_file_that_a_function_looks_for_counts_once_it_is_there(tmp_path, cache):
+    path = tmp_path / "overrides.json"
+    pipe = ap.source([b"0"]).map(lambda x: read(path) if path.exists() else x).cache(cache)
+    assert list(pipe) == list(pipe) == [b"0"]
+    path.write_text("1")
+    assert list(pipe) == list(pipe) == [b"1"]
+    assert len(os.listdir(cache)) == 2
+
+
 def test_a_joins_table_and_an_image_folder_are_followed(tmp_path, cache):
     (tmp_path / "images/cat").mkdir(parents=True)
     (image := tmp_path / "images/cat/a.jpg").write_text("1")

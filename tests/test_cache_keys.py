@@ -60,6 +60,9 @@ EDITS = {
     "config's attribute": "C = types.SimpleNamespace(k=$)\nf = lambda n: getattr(C, 'k')",
     "a method of a dict": "f = {0: $}.get",
     "long list": "T = [{'k': 0}] * 999 + [{'k': $}]\nf = lambda n: T[n - 4]['k']",
+    "long list of objects": "@dataclasses.dataclass\nclass R:\n k: int\n"
+    "T = [R(n * $) for n in range(512)]\nf = lambda n: T[n].k",
+    "their class": "class R:\n k = $\nT = [R() for _ in range(512)]\nf = lambda n: T[n].k",
     "type of a number": "K = [0, 1, 1.0][$]\nf = lambda n: repr(K)",
     "set": "S = {'a', $, (0,)}\nf = lambda n: n in S",
     "defaultdict": "D = collections.defaultdict(lambda: $)\nf = lambda n: D[n]",
@@ -72,6 +75,8 @@ EDITS = {
     "M[0].weight.data.fill_($)\nf = lambda n: M(torch.ones(1)).item()",
     "per_worker": "g = ap.per_worker(lambda: $)\nf = lambda n: g()",
     "variable": "os.environ['K'] = '$'\nf = lambda n: os.getenv('K')",
+    "variable by a setting": "os.environ['K'] = '$'\nC = {'name': 'K'}\n"
+    "f = lambda n: os.environ[C['name']]",
     "deep nest": "L = $\nfor _ in range(3000): L = [L]\n"
     "def f(n):\n x = L\n while type(x) is list: x = x[0]\n return x",
 }

@@ -53,16 +53,18 @@ def _from_outside(fn: FunctionType, reading: Reading, notes: Notes) -> Parts:
     for statement in reading.imports:
         yield from _imported(statement, scope.get("__package__"), reading)
     notes.leaves.append(reading.strings)
-    yield from _from_the_process(scope, reading)
+    yield from _from_the_process(reading)
 
 
-def _from_the_process(scope: dict[str, Any], reading: Reading) -> Parts:
+def of_environment(notes: Notes) -> Parts:
+    """After all else, since a variable's name may come from anywhere."""
+    if {"environ", "getenv"} & notes.names:
+        for name in sorted((os.environ.keys() - {"_"}).intersection(notes.strings(few=True))):
+            yield ascii((name, os.environ.get(name)))
+
+
+def _from_the_process(reading: Reading) -> Parts:
     """What the function asks a library about its own process."""
-    if {"environ", "getenv"} & reading.names:
-        named = [scope.get(name) for name in reading.globals]
-        for text in (*reading.strings, *named):
-            if type(text) is str and text.isidentifier():
-                yield Part("", os.environ.get(text))
     if "argv" in reading.names:
         yield Part("", sys.argv[1:])
     distributed = sys.modules.get("torch.distributed")

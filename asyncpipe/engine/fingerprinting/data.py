@@ -1,5 +1,6 @@
 """The parts of containers, arrays and tensors."""
 
+import copyreg
 import gc
 import marshal
 import os
@@ -10,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.engine.fingerprinting.libraries import library_of
 from asyncpipe.engine.fingerprinting.parts import SCALARS, Notes, Part, Parts
 
 WEIGHTS = "weights"
 
 _PLAIN = SCALARS | {list, tuple, dict}
+_PICKLING = {"__new__", "__slots__", "__getstate__", "__reduce__", "__reduce_ex__"}
 _CHUNK = 256
 _PLAIN_DEPTH = 8
 _PLAIN_MEMBERS = 1 << 22
@@ -26,6 +29,9 @@ def of_members(members: Iterable[Any], notes: Notes) -> Parts:
     """Plain data is hashed a chunk at a time, at the speed of C."""
     left = iter(members)
     while chunk := list(islice(left, _CHUNK)):
+        if len(chunk) == _CHUNK and _are_records(chunk):
+            yield Part("", type(chunk[0]))
+            chunk = list(map(vars, chunk))
         if (leaves := _plain_leaves(chunk)) is None:
             yield from (Part("", each) for each in chunk)
         else:
@@ -42,6 +48,17 @@ def of_dict(mapping: dict[Any, Any], notes: Notes) -> Parts:
         return
     for key, value in zip(keys, values, strict=True):
         yield Part(f"[{key!r}]" if type(key) in (str, int) else "", value)
+
+
+def _are_records(members: list[Any]) -> bool:
+    """Whether they are of one class of the user's, and are nothing but their attributes."""
+    kind, *others = set(map(type, members))
+    if others or kind is object or kind in copyreg.dispatch_table:
+        return False
+    return all(
+        library_of(base.__module__) is None and _PICKLING.isdisjoint(vars(base))
+        for base in kind.__mro__[:-1]
+    ) and "__dict__" in vars(kind.__mro__[-2])
 
 
 def _plain_leaves(level: list[Any]) -> list[list[Any]] | None:

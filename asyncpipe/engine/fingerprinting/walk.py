@@ -4,11 +4,13 @@ import hashlib
 import marshal
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import chain
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.fingerprinting import changes
 from asyncpipe.engine.fingerprinting.changes import Digest, Pass, Slot
+from asyncpipe.engine.fingerprinting.code import of_environment
 from asyncpipe.engine.fingerprinting.data import of_members
 from asyncpipe.engine.fingerprinting.objects import parts_of
 from asyncpipe.engine.fingerprinting.parts import SCALARS, Notes, OpaqueError, Part, Parts
@@ -62,7 +64,8 @@ class Walk:
         self.changed_by: set[Pass] = set()
         self._special = special
         self._before = before
-        self._stack = [_Frame(Part("", None), root(), anchor, False, hashlib.sha256())]
+        parts = chain(root(), of_environment(self.notes))
+        self._stack = [_Frame(Part("", None), parts, anchor, False, hashlib.sha256())]
         self._memo: dict[Hashable, tuple[Digest, Any]] = {}
         self.digest = self._walk()
         if before:

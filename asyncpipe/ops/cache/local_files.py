@@ -5,7 +5,8 @@ import hashlib
 import os
 import re
 import stat
-from itertools import product
+from collections.abc import Callable, Iterable
+from itertools import chain, product
 
 from asyncpipe.engine.fingerprinting.parts import Notes
 from asyncpipe.storage.urls import is_local
@@ -14,42 +15,75 @@ MISSING = "missing"
 
 _LIKE_A_FILE = re.compile(r"/|\.\w{1,12}$")
 _GLOB = re.compile(r"(.*?[^/.*?[])/[^/]*\*.*")  # With the folder that it starts in.
+_ENDING = re.compile(r"([_-][\w-]*)?(\.[A-Za-z]\w{0,11})+")
+_TREE = "/**/*|"
+_NO_DATA = (".py", ".pyc", ".items", ".items.key", ".part")
+_LISTING = {"listdir", "scandir", "iterdir", "walk"}
+_PROBING = {"exists", "isfile", "is_file"}
 _MAX_PATH = 1024
 _MAX_FOLDERS = 4
 
 
-def named_files(notes: Notes) -> dict[str, str]:
-    """By path, by glob, or by a folder and a name in it, as a dataset with a `root` has them."""
+def named_files(notes: Notes, listed: Iterable[str]) -> dict[str, str]:
+    """By path, by glob, or by a folder and a name in it, as a dataset with a `root` has them.
+
+    An ending such as ".json" stands for those files in a folder, and beside any other file.
+    """
     texts = set(filter(_may_be_path, notes.strings()))
     names = set(filter(_LIKE_A_FILE.search, texts))
     settings = {text for text in notes.strings(few=True) if text in texts and text.strip("/.")}
     folders = sorted(text for text in settings if os.path.isdir(os.path.expanduser(text)))
     names |= _inside(folders[:_MAX_FOLDERS], names)
+    versions = _existing(names, _file_version)
+    if endings := sorted(filter(_ENDING.fullmatch, settings)):
+        stems = {os.path.splitext(path)[0] for path in chain(versions, filter(is_local, listed))}
+        versions |= _existing(map("".join, product(stems, endings)), _file_version)
     # A glob is expanded only if it is a setting: a row of text may hold anything.
     globs = {name for name in settings if "*" in name and _LIKE_A_FILE.search(name)}
-    globs |= _inside(folders, globs)
-    versions = {name: _file_version(os.path.expanduser(name)) for name in names}
-    versions |= {name: local_version(name) for name in globs}
-    return {name: version for name, version in versions.items() if version != MISSING}
+    globs |= _inside(folders, {f"**/{name}" for name in globs} if "rglob" in notes.names else globs)
+    if endings or notes.names & _LISTING or "*" in settings:
+        globs |= _inside(folders, {f"{_TREE[1:]}{'|'.join(endings)}"})
+    versions |= _existing(globs, local_version)
+    if notes.names & _PROBING:
+        awaited = set(filter(_LIKE_A_FILE.search, settings))
+        versions = dict.fromkeys(awaited | _inside(folders, awaited), MISSING) | versions
+    return versions
 
 
 def _inside(folders: list[str], names: set[str]) -> set[str]:
     return {f"{folder.rstrip('/')}/{name.lstrip('/')}" for folder, name in product(folders, names)}
 
 
+def _existing(paths: Iterable[str], version_of: Callable[[str], str]) -> dict[str, str]:
+    versions = ((path, version_of(path)) for path in paths)
+    return {path: version for path, version in versions if version != MISSING}
+
+
 def local_version(path: str) -> str:
-    path = os.path.expanduser(path)
+    """Of a file, of a glob, or of a folder's files with some endings: `folder/**/*|.jpg|.txt`."""
     if (version := _file_version(path)) != MISSING or "*" not in path:
         return version
-    if (start := _GLOB.fullmatch(path)) is None or not os.path.isdir(start[1]):
+    path = os.path.expanduser(path)
+    folder, is_tree, endings = path.partition(_TREE)
+    if is_tree:
+        wanted = tuple(endings.split("|"))
+        names = [
+            os.path.join(top, name)
+            for top, _, files in os.walk(folder)
+            for name in files
+            if name.endswith(wanted) and not name.endswith(_NO_DATA)
+        ]
+    elif (start := _GLOB.fullmatch(path)) is not None and os.path.isdir(start[1]):
+        names = glob.glob(path, recursive=True)
+    else:
         return MISSING
-    found = [(name, _file_version(name)) for name in sorted(glob.glob(path, recursive=True))]
+    found = [(name, _file_version(name)) for name in sorted(names)]
     return hashlib.sha256(ascii(found).encode()).hexdigest() if found else MISSING
 
 
 def _file_version(path: str) -> str:
     try:
-        status = os.stat(path)
+        status = os.stat(os.path.expanduser(path))
     except (OSError, ValueError):
         return MISSING
     return f"{status.st_size}:{status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else MISSING

@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from asyncpipe.engine.context import Context
@@ -39,6 +40,7 @@ class Survey:
         self._own = {id(stage) for stage in in_written_order(cache)}
         self._asked: Manifest = {}
         self._named: Manifest = {}
+        self._listings: list[Listing] = []
 
     def is_cut_off(self) -> bool:
         """Whether a source can't be listed, or no single file can be reached."""
@@ -60,7 +62,8 @@ class Survey:
     async def of_named_files(self) -> None:
         """A path that the code holds may be that of a file which it reads."""
         if self.enabled:
-            found = await self._ctx.threads.run(named_files, self._recipe.fingerprint.notes)
+            notes, listed = self._recipe.fingerprint.notes, chain(*self._listings)
+            found = await self._ctx.threads.run(named_files, notes, (file.url for file in listed))
             self._named = {f"path {name}": version for name, version in found.items()}
 
     async def finish(self) -> Manifest | None:
@@ -104,6 +107,7 @@ class Survey:
         except StorageError as error:
             self.found[key], self.trouble = None, error.args[0]
             return
+        self._listings.append(listing)
         version, others = await ctx.threads.run(_summed_up, listing, stamps)
         self.found[key] = self._asked[key] = version
         await self.add(others)
