@@ -3,19 +3,24 @@
 import asyncio
 import dataclasses
 import datetime
+import io
 import json
 import os
 import random
 import subprocess
 import sys
 from collections import deque
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from helpers import check_pipeline, collect, through_json
+from PIL import Image
 
 import asyncpipe as ap
 
@@ -46,6 +51,12 @@ class Sample:
         self.path, self._address = f"{number}.jpg", id(self)
 
 
+class Hidden:
+    def __init__(self, number):
+        self.split, self._path = "train", f"{number}.jpg"
+        self._loaded = random.random() if number == random.randrange(8) else None
+
+
 ITEMS = {
     "numbers": lambda n: n / 2,
     "texts": lambda n: f"{'long ' * 300}{n}",
@@ -64,6 +75,16 @@ ITEMS = {
     "tensors": lambda n: torch.full((2,), n, dtype=torch.bfloat16),
     "dataclasses": lambda n: Labelled(str(n)),
     "objects": Sample,
+    "private attributes": Hidden,
+    "images": lambda n: Image.new("L", (2, 2), n),
+    "frames": lambda n: pd.DataFrame({"a": [n], "b": ["x"]}),
+    "series": lambda n: pd.Series([0, n]),
+    "Arrow tables": lambda n: pa.table({"a": [n]}),
+    "buffers": lambda n: io.BytesIO(b"%d" % n),
+    "views": lambda n: memoryview(b"%d" % n),
+    "deques": lambda n: deque([n]),
+    "slices": slice,
+    "partials": lambda n: partial(int, n),
 }
 SOURCES = {
     **{name: lambda order, item=item: list(map(item, order)) for name, item in ITEMS.items()},
@@ -147,6 +168,8 @@ def test_a_map_that_changes_items_in_place_is_no_other_list():
         return ap.source(rows).map(lambda row: row.update(twice=2 * row["n"]) or row["twice"])
 
     assert resumed(build(), saved(build(), 6, epoch=1)) == [12, 14, 16]
+    pipe = build()
+    assert resumed(pipe, saved(pipe, 6)) == [12, 14, 16]
 
 
 @pytest.mark.parametrize("change", [list.reverse, lambda rows: rows[0].update(n=9)])

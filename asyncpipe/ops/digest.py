@@ -6,19 +6,24 @@ values it may look at in each. Of anything larger it takes the length and evenly
 
 import dataclasses
 import datetime
+import io
 import marshal
 import os
+from array import array as typed_array
+from collections import deque
 from collections.abc import Callable
 from enum import Enum
-from functools import lru_cache
-from itertools import chain
+from functools import lru_cache, partial
+from itertools import chain, pairwise
 from numbers import Number
+from types import MappingProxyType
 from typing import Any
 from uuid import UUID
 from zlib import crc32
 
 import numpy as np
 
+from asyncpipe.ops.tables import Rows
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import unsigned
 
@@ -27,6 +32,8 @@ _LEAST_TEXT = 256  # Paths and URLs count whole, however little room there is.
 _LEAST_FIELDS = 128
 _SPOTS = 64  # Of an array that is too large. They are few, since each may be a read from disk.
 _NUMBERS = {int, float, bool, type(None)}
+_TABLES = {"pandas.DataFrame", "pandas.Series", "pyarrow.Table", "pyarrow.RecordBatch"}
+_TABLES |= {"pyarrow.Array", "pyarrow.ChunkedArray", "polars.DataFrame"}
 _PRINTABLE = (Number, Enum, UUID, range, datetime.date, datetime.time, datetime.timedelta)
 
 _Digest = Callable[[list[Any], int, int, int], int]
@@ -73,8 +80,13 @@ def digest_part(array: Any, part: slice, crc: int) -> int:
 def _way_for(kind: type) -> _Digest:
     if kind in _NUMBERS:
         return _numbers
-    if issubclass(kind, np.ndarray) or "torch.Tensor" in map(_full_name, kind.__mro__):
+    bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
+    if bases & {"numpy.ndarray", "torch.Tensor"}:
         return _arrays
+    if bases & _TABLES:
+        return _tables
+    if kind.__module__ == "PIL.Image" and kind.__name__ == "Image":  # A subclass has yet to load.
+        return _images
     ways: dict[Any, _Digest] = {
         str: _texts,
         (bytes, bytearray): _blobs,
@@ -84,13 +96,10 @@ def _way_for(kind: type) -> _Digest:
         dict: _dicts,
         (list, tuple): _sequences,
         (set, frozenset): _sets,
+        (deque, typed_array, memoryview, MappingProxyType, io.BytesIO, slice, partial): _holders,
         _PRINTABLE: _printed,
     }
     return next((way for kinds, way in ways.items() if issubclass(kind, kinds)), _objects)
-
-
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__name__}"
 
 
 def _numbers(values: list[Any], room: int, crc: int, depth: int) -> int:
@@ -181,12 +190,48 @@ def _sets(values: list[Any], room: int, crc: int, depth: int) -> int:
     return _sequences(small, room, _lengths(values, crc), depth)
 
 
+def _tables(values: list[Any], room: int, crc: int, depth: int) -> int:
+    ends = [[rows[0], rows[len(rows) - 1]] if len(rows) else [] for rows in map(Rows, values)]
+    return _sequences(ends, room, _lengths(values, crc), depth)
+
+
+def _images(values: list[Any], room: int, crc: int, depth: int) -> int:
+    nearest = 0
+    small = [(x.size, x.resize((8, 8), nearest).tobytes() if all(x.size) else b"") for x in values]
+    return _sequences(small, room, crc, depth)
+
+
+def _holders(values: list[Any], room: int, crc: int, depth: int) -> int:
+    """Python's own types, whose contents are no attributes."""
+
+    def contents(value: Any) -> Any:
+        if isinstance(value, (slice, partial)):
+            return value.__reduce__()[1:]
+        if isinstance(value, io.BytesIO):
+            return b"" if value.closed else value.getvalue()
+        if isinstance(value, (deque, MappingProxyType)):
+            return list(value) if isinstance(value, deque) else dict(value)
+        return np.asarray(value)
+
+    return _sequences([[contents(each)] for each in values], room, crc, depth)
+
+
 def _objects(values: list[Any], room: int, crc: int, depth: int) -> int:
     names = [each.__name__ if isinstance(each, type) else type(each).__name__ for each in values]
-    return _dicts(list(map(_attributes, values)), room, _texts(names, 0, crc, 0), depth)
+    public = list(map(_attributes, values))
+    crc = _dicts(public, room, _texts(names, 0, crc, 0), depth)
+    if not depth or all(each is values[0] for each in values):
+        return crc
+    marks = (_dicts([each], _SPOTS, 0, 1) for each in public)
+    if any(mark != later for mark, later in pairwise(marks)):
+        return crc
+    # Only private attributes tell these apart. One that some of them lack is a cache.
+    private = [_attributes(each, private=True) for each in values]
+    common = [name for name in private[0] if all(x.get(name) is not None for x in private)]
+    return _dicts([{name: each[name] for name in common} for each in private], room, crc, depth)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: Any, private: bool = False) -> dict[str, Any]:
     """Those that say which item it is. Private ones are often caches."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
@@ -196,7 +241,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     else:
         slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
         own = _attribute(value, "__dict__") or ()
-        names = [name for name in (*slots, *own) if not name.startswith("_")]
+        names = [name for name in (*slots, *own) if name.startswith("_") == private]
     return {name: _attribute(value, name) for name in names}
 
 

@@ -31,7 +31,8 @@ class ListCheck:
 
     A map may change items in place, on each rank its own, while a new process has them unchanged.
     So a state holds two checksums: of the items as they were first seen, and as they were when
-    its pass began. A resume accepts either, and ranks compare the first.
+    its pass began. A resume accepts either, and ranks compare the first. In the process where the
+    map ran, it is enough that the list still holds the objects that were first seen.
     """
 
     def __init__(self, items: Any) -> None:
@@ -43,14 +44,15 @@ class ListCheck:
     def __reduce__(self) -> tuple[Any, ...]:
         return ListCheck, (self._items,)
 
-    async def run(self, ctx: Context, number: int) -> None:
+    async def run(self, ctx: Context, number: int, shared: bool) -> None:
+        """`shared` says that a function is given the items themselves, and not copies."""
         key = f"{number} (its items, in order)"
         keys, memo = (key, f"own {key}"), ctx.memo
         saved = [memo.expected[each] for each in keys if each in memo.expected]
         first, latest = await self._summaries(ctx, afresh=bool(saved))
         # Another kind or length is no concern of this check.
         alike = [each for each in saved if each.split(",")[0] == latest.split(",")[0]]
-        if alike and latest not in alike:
+        if alike and latest not in alike and not (shared and first in alike):
             raise StateError(
                 f"Source {number} has other items than the state was saved over, or has them in "
                 "another order. Sort what glob, os.listdir or a set gives, and restore what has "

@@ -7,6 +7,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.iterables import IterableSource
+from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.split import SplitByHash
 from asyncpipe.ops.take import Skip
 
@@ -15,9 +16,10 @@ T = TypeVar("T")
 
 async def check_sources(last: Stage[Any], dealt: bool, ctx: Context) -> None:
     """All at once, since ranks compare them early, and a cache may never open its source."""
+    shared = any(isinstance(each, Map) and each.executor != "process" for each in last.chain())
     for stage in last.chain():
         if isinstance(stage, SequenceSource) and stage.check is not None:
-            await stage.check.run(ctx, stage.input)
+            await stage.check.run(ctx, stage.input, shared)
         elif isinstance(stage, IterableSource):
             stage.prepare(ctx, dealt)
 
