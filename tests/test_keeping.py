@@ -63,6 +63,14 @@ def test_a_pass_that_fails_keeps_nothing(keep):
     assert list(pipe) == list(range(200))
 
 
+def test_materialize_shares_nothing_with_its_source():
+    rows = ap.source([{"n": 0}])
+    kept = rows.materialize()
+    list(kept)
+    list(rows.map(lambda row: row.update(n=1)))
+    assert list(kept) == [{"n": 0}]
+
+
 def test_materialize_makes_a_stream_indexed():
     calls = []
     pipe = counted(calls).materialize()

@@ -66,7 +66,7 @@ class Materialize(Listed[T], Operator[T]):
         items, crc, before = [], 0, skipped_above(self, ctx)
         async with ctx.as_epoch_0().open(self.upstream, None) as upstream:
             async for value, _, origin in upstream:
-                items.append((value, origin))
+                items.append((private_copy(value), origin))  # Its maker may use it again.
                 crc = checksum(origin, crc)
         summary = f"{len(items)} kept items ({crc:08x})"
         return _Pass(wanted, items, summary, skipped_above(self, ctx) - before)
