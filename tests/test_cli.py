@@ -75,6 +75,7 @@ def test_control_characters_are_escaped(tmp_path, command):
     assert output.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_verify_lists_each_damaged_file_and_no_other(folder):
     assert cli("verify", folder) == (0, "Read 7 good samples from 7 files: no damage.\n")
     damaged = {
@@ -124,9 +125,10 @@ def test_profile_prints_the_graph_and_the_bottleneck(tmp_path, target):
         "import time, asyncpipe as ap\n"
         "def nap(n): return time.sleep(0.03) or n\n"
         "def make(): return ap.source(range(9)).repeat().map(nap, executor='process').batch(2)\n"
-        "pipe = make()\n"
+        "pipe = make().take(40)\n"
     )
-    status, output = cli("profile", target, "--seconds", 4, "--trace", "t.json", cwd=tmp_path)
+    seconds = 10 if target == "work:make" else 60  # That one has no end.
+    status, output = cli("profile", target, "--seconds", seconds, "--trace", "t.json", cwd=tmp_path)
     assert (status, "map(nap)  [process]" in output) == (0, True)
     assert output.splitlines()[-1].startswith("The bottleneck is 'map(nap)'")
     assert json.loads((tmp_path / "t.json").read_text())

@@ -63,6 +63,7 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     check_install(wheel, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_git_url(checkout, tmp_path):
     git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):

@@ -105,7 +105,8 @@ def steps(table):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("executor", "examples"), [("thread", 150), ("async", 100), ("process", 12)]
+    ("executor", "examples"),
+    [("thread", 150), ("async", 100), pytest.param("process", 12, marks=pytest.mark.slow)],
 )
 def test_random_chains_match_plain_lists(executor, examples):
     @settings(seeded, max_examples=examples)

@@ -286,11 +286,13 @@ def test_a_buffer_after_an_unordered_map_has_no_state():
 
 
 def test_a_late_resume_opens_no_finished_shard_and_seeks_in_the_open_one(server):
-    pipe = ap.files([server.put(f"{n}.tar", shard_bytes(n, 50)) for n in range(6)]).read_tar()
-    _, state = state_after(pipe, 230)
-    server.requests.clear()
+    urls = [server.put(f"{n}.tar", shard_bytes(n, 50)) for n in range(6)]
+    _, state = state_after(ap.files(urls).read_tar(), 230)
+    # Marked, since a request that the first run sent ahead may arrive late.
+    pipe = ap.files(urls, storage=ap.Storage({"headers": {"Resumed": "1"}})).read_tar()
     assert len(resumed(pipe, state)) == 70
-    assert sorted((r.path, "Range" in r.headers) for r in server.requests) == [
+    requests = [r for r in server.requests if "Resumed" in r.headers]
+    assert sorted((r.path, "Range" in r.headers) for r in requests) == [
         ("/4.tar", True),
         ("/5.tar", False),
     ]

@@ -125,7 +125,8 @@ class Context:
         self.starved = settings.starved
         self.share = settings.share
         # The pass whose `flat_map` runs this one lends it connections, threads and its seat.
-        self._outer = None if settings.memo.outer is None else settings.memo.outer.ctx
+        outer = settings.memo.outer
+        self._outer: Context | None = None if outer is None else outer.ctx
         self.seat: Seat | None = None if self._outer is None else self._outer.seat
         self.holding: Holding | None = None  # Set for a file that one of them reads in pieces.
         self.max_skips = settings.max_skips

@@ -52,7 +52,7 @@ class DrawWatch:
         if self._left > 0:
             object.__setattr__(step, "fn", watched)
 
-    def items(self, generator: Generator[Any, None, Any]) -> Generator[Any, None, Any]:
+    def items(self, generator: Generator[Any, Any, Any]) -> Generator[Any, None, Any]:
         """For a generator function, whose body runs after its call."""
 
         def watched() -> Generator[Any, None, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from functools import partial
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.outages import Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StateError
 from asyncpipe.storage.backend import Backend, Body, Info
@@ -41,7 +42,7 @@ class Pin:
         self.failures = 0  # Of another way to read it. The next tries count on from there.
         self.seeks = True  # Until the store is seen to ignore a range.
         watch = ctx.watch_over(stats)
-        self._visit = None if watch is None else watch.visit(file.url)
+        self._visit: Visit | None = None if watch is None else watch.visit(file.url)
 
     def tries(self) -> Tries:
         tries = Tries(self.ctx, self.stats, self.file.storage, self.file.url, visit=self._visit)
