@@ -64,7 +64,7 @@ def _callee(path: Path, scope: Mapping[str, Any]) -> tuple[Any, Any]:
     if type(value) is FunctionType:
         return owner, value
     if issubclass(type(value), torch.nn.parallel.DistributedDataParallel):
-        value = value.module
+        value = _attribute(value, "module")
     is_module = issubclass(type(value), torch.nn.Module)
     return value, inspect.getattr_static(type(value), "forward" if is_module else "__call__", None)
 
