@@ -233,6 +233,8 @@ def test_floats_hold_infinity():
         ([], [[1, 2, 3, 4]]),
         ([], [(1, 2, 3, 4)]),
         ((), [[1, 2, 3, 4]]),
+        ((), np.array([[1, 2, 3, 4]])),
+        ((), torch.tensor([[1, 2, 3, 4]])),
         ([], np.array([[1, 2, 3, 4]])),
         ([], torch.tensor([[1, 2, 3, 4]])),
         (np.array([]), np.array([[1, 2, 3, 4]])),
@@ -251,3 +253,17 @@ def test_an_image_with_no_boxes_beside_one_with_some(none, some, step):
 def test_none_within_a_padded_list_names_its_sample():
     with pytest.raises(ap.StageError, match=r"holds None.* \(item 1\)"):
         collated([[1], [1, None]], pad=0)
+
+
+def test_an_integer_pad_is_never_rounded_to_another():
+    for ones in (partial(np.ones, dtype=np.float16), partial(torch.ones, dtype=torch.bfloat16)):
+        with pytest.raises(ap.StageError, match="float16, which can't hold pad=50257"):
+            collated([ones(1), ones(2)], pad=50257)
+        assert collated([ones(1), ones(1)], pad=50257).tolist() == [[1], [1]]
+        assert collated([ones(1), ones(2)], pad=-100)[0].tolist() == [1, -100]
+
+
+def test_the_masks_of_a_preference_pair_are_not_set():
+    names = ["input_ids_chosen", "attention_mask_chosen", "token_type_ids_2", "mask_token_ids"]
+    batch = collated([dict.fromkeys(names, [1] * n) for n in (1, 2)], pad=9)
+    assert [column[0, 1] for column in batch.values()] == [9, 0, 0, 9]

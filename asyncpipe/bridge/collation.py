@@ -178,7 +178,7 @@ def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
     if pad is None or isinstance(pad.value, Mapping):
         return False
     for value in column:
-        if type(value) is tuple and not value and list in map(type, column):
+        if type(value) is tuple and not value and set(map(type, column)) != {tuple}:
             continue
         if not isinstance(value, list):
             return bool(getattr(value, "ndim", 0))

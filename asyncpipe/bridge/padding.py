@@ -15,7 +15,7 @@ ATTENTION = "attention_mask"
 # By a name's last word, so that `label_mask` is a mask and `masked_lm_labels` are labels.
 _LABELS = re.compile(r"(.*[\W_])?labels?(_ids)?", re.IGNORECASE)
 _MASKS_AND_PLACES = re.compile(
-    r"(.*[\W_])?(masks?|(token_type|segment|position)_ids)", re.IGNORECASE
+    r"(.*[\W_])?(masks?|(attention_mask|(token_type|segment|position)_ids)(_.*)?)", re.IGNORECASE
 )
 _IMAGE_MASKS = re.compile(r"((seg\w*|semantic|instance|gt|target)_)?masks?", re.IGNORECASE)
 
@@ -60,7 +60,7 @@ def checked_fill(fill: Fill, dtype: Any, what: str, needed: bool) -> Any:
             return False
         fill = Fill(fill.unused)
     value = fill.value
-    if _holds(dtype, name, value):
+    if _holds(dtype, name, value) and not (needed and _rounds(dtype, value)):
         return value
     if not needed and (fill.usual or name == "bool"):
         return 0
@@ -80,3 +80,11 @@ def _holds(dtype: Any, name: str, value: Any) -> bool:
         limits = library.iinfo(dtype)
         return math.isfinite(value) and not value % 1 and limits.min <= int(value) <= limits.max
     return not math.isfinite(value) or abs(float(value)) <= float(library.finfo(dtype).max)
+
+
+def _rounds(dtype: Any, value: Any) -> bool:
+    """Whether an integer would turn into another, as a token's id does in `float16`."""
+    if not isinstance(value, (int, np.integer)):
+        return False
+    make = np.array if isinstance(dtype, np.dtype) else sys.modules["torch"].tensor
+    return bool(make(int(value), dtype=dtype).item() != int(value))
