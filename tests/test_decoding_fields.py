@@ -4,6 +4,7 @@ import gzip
 import io
 from functools import partial
 
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -130,3 +131,11 @@ def test_async_decoders_are_refused():
                 decoding([], decoders)
     with pytest.raises(ap.StageError, match="plain function"):
         list(decoding([{"a": [b""]}], {"a": lambda data: later(data)}, on_error="skip"))
+
+
+def test_a_list_column_of_a_data_frame():
+    frame = pa.table({"cls": [[b"1", b"2"]], "words": [["a", "b"]]}).to_pandas()
+    for decoders in (None, {"cls": int}, int):
+        (row,) = decoding(frame, decoders)
+        assert row["cls"] == [1, 2]
+        assert row["words"] is frame["words"][0]

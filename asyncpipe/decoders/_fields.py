@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from asyncpipe.decoders._choice import (
     EVERY_FIELD,
     NOT_ASYNC,
@@ -106,6 +108,9 @@ class Decode:
 
     def _walk(self, place: _Place, value: Any, item: Any, visit: _Visit) -> Any:
         """The very same object if nothing in it was decoded."""
+        if type(value) is np.ndarray and value.dtype == object:  # As pandas holds a list.
+            listed = value.tolist()
+            return value if (made := self._walk(place, listed, item, visit)) is listed else made
         if isinstance(value, _BYTES) or not isinstance(value, (list, tuple, Mapping)) or not value:
             return visit(place, value, item)
         if isinstance(value, Mapping):
