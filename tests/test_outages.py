@@ -199,6 +199,13 @@ def test_among_many_hosts_a_dead_one_or_a_refused_link_is_one_skip(tmp_path, way
     assert (items, skipped) == ([0, 1, 2] * 2, 6)
 
 
+def test_a_host_with_one_shard_among_three_hosts_is_a_link():
+    with Server() as first, Server() as second, dead_hosts(1) as (dead,):
+        urls = [*shards(first, 1), f"{dead}/0", *shards(second, 1)]
+        pipe = ap.files(urls, storage=NO_RETRIES).read_jsonl(interleave=1, **SKIP)
+        assert read_with_counts(pipe) == ([0, 1, 2] * 2, 1, 1)
+
+
 @pytest.mark.parametrize("fault", [403, 500])
 def test_single_objects_that_fail_on_a_store_that_serves_the_rest_are_skipped(server, fault):
     pipe = ap.files(shards(server, 12), storage=NO_RETRIES).read_bytes(**SKIP).map(ints)

@@ -44,6 +44,8 @@ class Share(NamedTuple):
             return not is_web(host) or 8 * self.objects >= self.total
         if self.objects < 3 and not shards:
             return False
+        if self.objects == 1 and self.hosts > 2 and is_web(host):
+            return False
         if self.hosts < _MANY_HOSTS:
             return not is_web(host) or 5 * self.objects > self.total
         return 2 * self.objects > self.total
