@@ -136,6 +136,8 @@ class ThreadExecutor:
         self.concurrency = concurrency
         self.look_ahead = look_ahead
         self.chunk = 1
+        # Thousands of inputs of a mix would each pay for a slow ramp, and their chunks stay small.
+        self._growth = 2 if ctx.seat is None else 16
         self._key = ctx.key
         self._call = call
         self._batched = job.batched
@@ -150,5 +152,5 @@ class ThreadExecutor:
         if self._batched or not is_batch(task[0][1]):
             seconds, most = _BATCH_CHUNKS if self._batched else _SAMPLE_CHUNKS
             ideal = seconds * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
-            self.chunk = max(1, min(int(ideal), 2 * self.chunk, most))
+            self.chunk = max(1, min(int(ideal), self._growth * self.chunk, most))
         return report.outcomes

@@ -1,5 +1,6 @@
 """The queue that joins stages, bounded in items and in bytes."""
 
+import sys
 from collections import deque
 from contextlib import aclosing
 from time import perf_counter
@@ -19,8 +20,12 @@ _LONG = 1024
 class Queue(Generic[T]):
     """Either end may be a task or a thread. An empty queue has room for an item of any size."""
 
-    def __init__(self, max_items: int, max_bytes: int, stats: StageStats) -> None:
+    def __init__(
+        self, max_items: int, max_bytes: int, stats: StageStats, *, lazy: bool = False
+    ) -> None:
+        """A `lazy` or long queue wakes its writer for several items at a time."""
         self._max_items = max_items
+        self._refills_at = max_items // 2 if lazy or max_items >= _LONG else sys.maxsize
         self._max_bytes = max_bytes
         self.stats = stats
         self._entries: deque[tuple[Item[T], int]] = deque()
@@ -131,8 +136,7 @@ class Queue(Generic[T]):
         if self._entries:
             item, size = self._entries.popleft()
             self._bytes_out += size
-            # A long queue wakes its writer for several items at a time.
-            if self._max_items < _LONG or 2 * len(self._entries) <= self._max_items:
+            if len(self._entries) <= self._refills_at:
                 self._room.notify()
             return item
         if self._error is not None:

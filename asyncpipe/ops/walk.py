@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from asyncpipe.ops.iterables import IterableSource
 
 _LOOK_AHEAD = 64
+_LEAST_AHEAD = 16  # In a wide mix, where waking a thread for each item would cost the most.
 _END = object()
 _BEYOND, _BEYOND_IN_A_DATASET = 8, 128  # How far a state's trial reads past the position.
 _VIEWS: list[Any] = [{}.keys(), {}.values(), {}.items()]
@@ -124,7 +125,8 @@ class Walk:
 
     async def in_thread(self, iterable: Iterable[Any], thread: Threads) -> Items[Any]:
         ctx, name = self._ctx, self._stage.name
-        queue: Queue[Any] = Queue(ctx.scaled(_LOOK_AHEAD), ctx.share, ctx.stats[name])
+        ahead = max(_LEAST_AHEAD, ctx.scaled(_LOOK_AHEAD))
+        queue: Queue[Any] = Queue(ahead, ctx.share, ctx.stats[name], lazy=ahead < _LOOK_AHEAD)
         thread.submit(self._fill, iterable, queue)
         try:
             async with aclosing(queue.items()) as items:
