@@ -130,6 +130,9 @@ def test_a_dataset_that_is_split_by_node_is_not_divided_again():
         list(on_rank(parts[0], 1))
     with pytest.raises(ap.RankError, match="shard=False"):
         list(on_rank(lambda: parts[0], 0))
+    nested = ap.source([0, 1]).flat_map(lambda _: parts[0], on_error="skip")
+    with pytest.raises(ap.StageError, match="dividing it again"):
+        list(nested.to_torch(rank=0, world_size=2, uneven="allow"))
     with pytest.raises(ValueError, match="divided once"):
         numbers(parts[0]).shard()
 

@@ -353,3 +353,21 @@ def test_one_queue_cannot_feed_two_branches():
         ap.zip(pipe, pipe.map(abs))
     with pytest.raises(ValueError, match="one queue in several places"):
         ap.mix(pipe.route(odd, 2)).loader()
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        ap.source,
+        lambda inner: ap.source(lambda: inner),
+        lambda inner: ap.source([0]).flat_map(lambda _: inner, on_error="skip"),
+    ],
+)
+def test_a_queues_pipeline_inside_another_is_refused_before_it_takes_anything(nest):
+    async def main():
+        queue = filled(5)
+        with pytest.raises(ap.StageError, match="can't run inside another"):
+            await nest(ap.source(queue).take(3)).to_list()
+        assert emptied(queue) == list(range(5))
+
+    asyncio.run(main())

@@ -37,7 +37,9 @@ from asyncpipe.engine.replay import Replay, other_samples, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Operator, Stage
 from asyncpipe.engine.steps import Failure, is_async, is_interruption
-from asyncpipe.errors import Error, FormatError, StateError, StorageError
+from asyncpipe.errors import Error, FormatError, StateError, StorageError, UsageError
+from asyncpipe.ops.hf_streams import share_of
+from asyncpipe.ops.queue_source import refuse_nested
 from asyncpipe.ops.stamp import with_stamps
 from asyncpipe.ops.tables import by_row
 
@@ -288,7 +290,13 @@ class Flatten(Expand):
         item, children, call, failure = value
         call = call or [ctx.key, self.upstream.number, origin, None]
         loader = None
+        if ctx.place.world_size > 1 and type(children) is not list and share_of(children):
+            raise UsageError(
+                "The function gave a dataset from split_dataset_by_node, and dividing it again "
+                "would lose data. Leave that out, or pass shard=False to to_torch()."
+            )
         if _is_pipeline(children):
+            refuse_nested(children)
             # A loader of its own, since its stages are not those that this one was planned for.
             seed = sample_seed(ctx.key, self.number, in_any_input(origin))
             if any(getattr(s, "on_error", "raise") != "raise" for s in children._stage.chain()):

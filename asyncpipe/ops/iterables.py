@@ -15,6 +15,7 @@ from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import RankError, StateError
 from asyncpipe.ops import hf_streams
 from asyncpipe.ops.foreign_state import has_state as has_state
+from asyncpipe.ops.queue_source import refuse_nested
 from asyncpipe.ops.tables import by_row, is_instance
 from asyncpipe.ops.walk import History, Walk
 
@@ -66,6 +67,7 @@ class IterableSource(Stage[T]):
         with self._thread(ctx) as thread:
             try:
                 iterable = await self._iterable(thread)
+                refuse_nested(iterable)
                 self._refuse_to_divide_twice(iterable, ctx)
             except Exception as error:
                 raise locate(error, self.name, None, None) from error

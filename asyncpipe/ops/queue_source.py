@@ -12,7 +12,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage
-from asyncpipe.errors import Error
+from asyncpipe.errors import Error, UsageError
 from asyncpipe.ops.inbox import Loans
 
 T = TypeVar("T")
@@ -81,3 +81,14 @@ class QueueSource(Stage[T]):
             if self.queue.empty():
                 raise
             return self.queue.get_nowait()  # It was put just before the drain was asked for.
+
+
+def refuse_nested(iterable: Any) -> None:
+    """A pipeline's items count as delivered once a stage has them, and so could not go back."""
+    last = getattr(iterable, "_stage", None)
+    if isinstance(last, Stage) and any(isinstance(each, QueueSource) for each in last.chain()):
+        raise UsageError(
+            "A pipeline that reads a queue can't run inside another, which would lose what it has "
+            "read ahead. Add the stages to the queue's own pipeline, or join several with "
+            "ap.concat() or ap.mix()."
+        )
