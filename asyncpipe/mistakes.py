@@ -5,8 +5,9 @@ import sys
 import warnings
 from collections.abc import Hashable
 from functools import lru_cache
+from itertools import dropwhile
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.bridge import worker
@@ -15,6 +16,8 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.ops import hf_streams
 from asyncpipe.ops.iterables import IterableSource
 from asyncpipe.ops.queue_source import QueueSource
+
+Use = Literal["loop", "peek", "call"]  # As in `for`, `next(iter(pipe))` and `list(pipe)`.
 
 _IN_A_CALL = {"PRECALL", "CALL", "CALL_KW", "KW_NAMES", "LOAD_CONST", "EXTENDED_ARG"}
 _MOST_LOOPS = 1000
@@ -40,7 +43,7 @@ def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
     stages = list(last.chain())
     if not any(map(_shuffles, stages)):
         return
-    if not loops_before and in_for_statement():
+    if not loops_before and use() == "loop":
         caller = _caller()[0]
         # `for batch in data.shuffle().batch(8)` makes a new pipeline each time.
         plan = tuple(stage.signature if stage.inputs else stage.token for stage in stages)
@@ -56,20 +59,24 @@ def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
         )
 
 
-def in_for_statement() -> bool:
-    """Whether the user's code is starting a loop, and not a call such as `list(pipe)`."""
+def use() -> Use:
+    """What the user's code is starting."""
     caller = _caller()[0]
-    return _starts_loop(caller.f_code, caller.f_lasti)
+    return _use_at(caller.f_code, caller.f_lasti)
 
 
 @lru_cache(maxsize=256)
-def _starts_loop(code: CodeType, offset: int) -> bool:
-    """Also by way of a call, as in `for i, x in enumerate(pipe)`."""
+def _use_at(code: CodeType, offset: int) -> Use:
     instructions = list(dis.get_instructions(code))
     # A call's offset may be that of one of the caches after it.
     at = sum(each.offset <= offset for each in instructions) - 1
-    after = (each.opname for each in instructions[at:] if each.opname not in _IN_A_CALL)
-    return next(after) in ("GET_ITER", "GET_AITER")
+    # So `for i, x in enumerate(pipe)` is a loop too.
+    after = dropwhile(lambda each: each.opname in _IN_A_CALL, instructions[at:])
+    if next(after).opname in ("GET_ITER", "GET_AITER"):
+        return "loop"
+    line = instructions[at].positions.lineno  # type: ignore[union-attr]
+    on_line = (each for each in instructions if each.positions and each.positions.lineno == line)
+    return "peek" if any(each.argval in ("next", "anext") for each in on_line) else "call"
 
 
 def _shuffles(stage: Stage[Any]) -> bool:

@@ -186,9 +186,10 @@ class Pipeline(
         return _unpickle, (cloudpickle.dumps([*self._stage.chain()]),)
 
     def _default_pass(self) -> Pass[T_co]:
-        self._loops += 1
-        mistakes.warn_if_epoch_repeats(self._stage, self._loops - 1)
-        return Pass(self._own_loader(looped=mistakes.in_for_statement()), owns_loader=True)
+        if (use := mistakes.use()) != "peek":
+            self._loops += 1
+            mistakes.warn_if_epoch_repeats(self._stage, self._loops - 1)
+        return Pass(self._own_loader(looped=use == "loop"), owns_loader=True)
 
     def _own_loader(self, looped: bool = False) -> Loader[T_co]:
         """One that the user never sees, and so can't ask for what a queue has no room for."""

@@ -134,3 +134,10 @@ def test_a_loop_through_enumerate_is_a_loop(two_ranks):
     messages = [str(each.message) for each in caught]
     assert sum("Each loop" in message for message in messages) == 1
     assert "2 ranks" in messages[0]
+
+
+def test_a_peek_is_no_loop():
+    pipe = ap.source(range(9)).shuffle()
+    first = next(iter(pipe))
+    assert list(pipe)[:1] == [first]
+    assert next(iter(pipe)) == first
