@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
 
 from asyncpipe import arguments, mistakes, planner, resuming, sharding, state
+from asyncpipe.adapters.comparison import Compared
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
@@ -76,6 +77,7 @@ class Loader(Generic[T_co]):
         self._run: Run[T_co] | None = None
         self._closed = False
         self._ignores_ranks = False  # Whether to warn, once, if there turn out to be several.
+        self._name_among_ranks: str | None = None  # A plain loader's, until its first pass.
         self._lifetime = self._new_lifetime()
         self._queues = Queues(stage) or None
         if self._queues is not None:
@@ -264,7 +266,13 @@ class Loader(Generic[T_co]):
         plan = planner.plan(self._stage if self._progress is None else self._sharded, self._debug)
         if self._head_start is not None:
             plan = self._head_start.for_pass(plan)
-        return plan if self._progress is None else replace(plan, upstream=Shares(plan.upstream))
+        if self._progress is None:
+            return plan
+        last: Stage[Any] = Shares(plan.upstream)
+        name, self._name_among_ranks = self._name_among_ranks, None
+        if name and place == self._ranks.found() and (link := self._ranks.connection()):
+            last = Compared.below(last, link, name)
+        return replace(plan, upstream=last)
 
     def _about_to_take(self) -> None:
         """Called before each item, on the consumer's own thread."""

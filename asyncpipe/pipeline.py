@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 import cloudpickle
 
 from asyncpipe import arguments, inspection, mistakes
+from asyncpipe.adapters.comparison import name_on_every_rank
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.stage import Names, Stage
@@ -94,6 +95,7 @@ class Pipeline(
             head_start=head_start,
         )
         loader._ignores_ranks = plain
+        loader._name_among_ranks = None if plain or world_size == 1 else name_on_every_rank()
         return loader
 
     def to_torch(

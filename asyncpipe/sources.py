@@ -10,6 +10,7 @@ import numpy as np
 
 from asyncpipe import arguments
 from asyncpipe.engine.steps import is_async
+from asyncpipe.ops.dataset_lists import DatasetCheck
 from asyncpipe.ops.files import Files
 from asyncpipe.ops.image_folder import ImageFolder
 from asyncpipe.ops.indexed import SequenceSource
@@ -73,7 +74,7 @@ def source(x: Any, *, verify: bool = True, **map_options: Any) -> Pipeline[Any]:
         return Pipeline(IterableSource(x, inline, verify=bool(verify), name=name))
     in_memory = isinstance(x, (list, tuple, range, np.ndarray, Rows))
     in_memory = in_memory or is_instance(x, "torch", "Tensor")
-    check = ListCheck(x) if verify and can_be_checked(x) else None
+    check = (ListCheck if can_be_checked(x) else DatasetCheck)(x) if verify else None
     if in_memory and not map_options:
         return Pipeline(SequenceSource(x, check=check, name=name))
     fetch = x.__getitem__

@@ -258,3 +258,30 @@ def test_an_exact_state_saves_the_replay(source, monkeypatch):
 def test_a_state_over_other_data_is_refused():
     with pytest.raises(ap.StateError, match="gave other items"):
         resumed(ap.source(Reader(noisy=True)), saved(ap.source(Reader()), 20))
+
+
+class Photos:
+    def __init__(self, names):
+        self.samples, self.seen = [(name, 0) for name in names], []
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        self.seen.append(self.samples[index][0])
+        return self.samples[index][0]
+
+
+def test_a_dataset_whose_paths_are_in_another_order_is_refused():
+    def resumed(names):
+        with ap.source(Photos(names), executor="inline").loader() as loader:
+            loader.load_state_dict(state)
+            return list(loader)
+
+    with ap.source(Photos("abcd"), executor="inline").loader() as loader:
+        list(loader)
+        next(iter(loader))
+        state = loader.state_dict()
+    assert (resumed("abcd"), resumed("ABCD")) == (list("bcd"), list("BCD"))
+    with pytest.raises(ap.StateError, match=r"\.samples in the order"):
+        resumed("abdc")

@@ -34,10 +34,14 @@ def test_different_sources_get_independent_orders(kind):
     assert first == again == list(a)
 
 
-def test_the_parts_of_a_split_get_independent_orders():
-    parts = numbers().split({"a": 0.5, "b": 0.5}).values()
-    with ap.zip(*(part.shuffle() for part in parts), paired=False).loader() as loader:
-        assert len(set(loader) & set(loader)) < 10
+def test_a_pipeline_with_one_shuffled_source_keeps_its_order():
+    a, b = (part.shuffle() for part in numbers().split({"a": 0.5, "b": 0.5}).values())
+    assert list(ap.concat(numbers(1), a, b)) == [0, *a, *b]
+
+
+def test_one_sampler_gives_two_sources_one_order():
+    sampler = torch.utils.data.RandomSampler(range(200))
+    assert all(a == b for a, b in ap.zip(numbers().sample(sampler), numbers().sample(sampler)))
 
 
 @pytest.mark.parametrize("kind", ["full", "buffer"])

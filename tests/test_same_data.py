@@ -51,6 +51,43 @@ out["late"] = [
     late(ap.source(lambda: iter([0, 0, 0, *range(rank, 40, 2)]), executor="inline")),
 ]
 out["late and alike"] = late(ap.concat(ap.source(range(6)), ap.source(lambda: iter(range(10)))))
+
+class Photos(torch.utils.data.Dataset):
+    def __init__(self, paths):
+        self.paths = paths
+    def __len__(self):
+        return len(self.paths)
+    def __getitem__(self, index):
+        return index
+
+def of(dataset):
+    return ap.source(dataset, executor="inline")
+
+out["dataset"] = late(of(Photos(paths[:: 1 - 2 * rank])))
+out["dataset on each node"] = late(of(Photos([f"{rank}/{path}" for path in paths])))
+out["subset"] = late(of(torch.utils.data.Subset(Photos(paths), range(rank, 8 + rank))))
+
+def plain(pipe, seed=0):
+    # One rank after the other, since it is the later one that notices.
+    try:
+        if rank:
+            dist.barrier()
+        with pipe.loader(rank=rank, world_size=2, seed=seed) as loader:
+            return len(list(loader))
+    except ap.RankError as error:
+        return str(error)
+    finally:
+        if not rank:
+            dist.barrier()
+
+if not rank:
+    next(iter(ap.source(range(4)).shard()))
+out["plain"] = [
+    plain(ap.source(paths[:: 1 - 2 * rank])),
+    plain(own()),
+    plain(ap.source(paths).shuffle(), seed=rank),
+    plain(ap.source(paths).shard().shuffle(), seed=rank),
+]
 with open(f"{rank}.json", "w") as file:
     json.dump(out, file)
 dist.barrier()
@@ -59,7 +96,14 @@ dist.destroy_process_group()
 
 
 def test_ranks_compare_their_lists_and_iterables(tmp_path):
-    for out in run_ranks(tmp_path, JOB, 2):
+    outs = run_ranks(tmp_path, JOB, 2)
+    first, second = (out.pop("plain") for out in outs)
+    assert (first, second.pop()) == ([8, 4, 8, 8], 8)
+    for message, cause in zip(second, ["in order", "its first", "seed"], strict=True):
+        assert cause in message
+    for out in outs:
+        assert ".paths in the order" in out.pop("dataset")
+        assert "random_split" in out.pop("subset")
         assert "its items, in order" in out.pop("order")
         assert re.search("its first.*shard=False", out.pop("iterable"))
         for message in out.pop("late"):

@@ -116,6 +116,7 @@ class Context:
     ) -> None:
         self.key: tuple[int, ...] = (settings.seed, settings.epoch)
         self.format = settings.format
+        self.fresh = settings.fresh
         self.laps: tuple[int, ...] = ()  # What sources add to their origins, inside a `repeat`.
         self.lap_numbers: tuple[int, ...] = ()  # Of each `repeat` below, the last one first.
         self.indexes: dict[str, Any] = {}  # Each indexed stage's, under this key.

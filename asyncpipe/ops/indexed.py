@@ -13,6 +13,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
 from asyncpipe.engine.randomness import Permutation, Positions
 from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.ops.dataset_lists import DatasetCheck
 from asyncpipe.ops.lists import ListCheck
 from asyncpipe.ops.seeded import Seeded
 from asyncpipe.ops.tables import Rows
@@ -129,7 +130,7 @@ async def size_of(stage: Stage[Any], ctx: Context) -> int:
 class SequenceSource(Indexed[T]):
     items: Any  # Anything with a length whose `__getitem__` costs nothing.
     slow_len: bool = False
-    check: ListCheck | None = None
+    check: ListCheck | DatasetCheck | None = None
 
     @property
     def signature(self) -> str:

@@ -6,11 +6,8 @@ from typing import Any, TypeGuard
 
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.join import Join
-from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.sample import Sampled
 from asyncpipe.ops.seeded import Seeded
-from asyncpipe.ops.split import Route, SplitByHash, SplitIndexed
-from asyncpipe.ops.take import Skip, Take
 
 
 def may_skip(stage: Stage[Any]) -> bool:
@@ -24,24 +21,8 @@ def is_shuffle(stage: Stage[Any]) -> TypeGuard[Seeded[Any]]:
     return stage.shuffles and isinstance(stage, Seeded) and not stage.divides
 
 
-def shuffled_data(shuffle: Stage[Any]) -> Hashable:
-    """The same for two shuffles of one source, or of one part of it, and for one sampler."""
-    if isinstance(shuffle, Sampled):
-        return id(shuffle.sampler)
-    return tuple(
-        stage.signature if stage.inputs else stage.token
-        for stage in shuffle.chain()
-        if not stage.inputs or _takes_a_part(stage)
-    )
-
-
-def _takes_a_part(stage: Stage[Any]) -> bool:
-    is_route = isinstance(stage, Map) and isinstance(stage.fn, Route)
-    return is_route or isinstance(stage, (Take, Skip, SplitIndexed, SplitByHash))
-
-
 class Salts:
-    """Numbers the different data that is shuffled at each stage number, from 0."""
+    """Numbers the different sources that are shuffled at each stage number, from 0."""
 
     def __init__(self, stages: Iterable[Stage[Any]]) -> None:
         self._given: defaultdict[int, dict[Hashable, int]] = defaultdict(dict)
@@ -52,8 +33,14 @@ class Salts:
     def of(self, shuffle: Seeded[Any]) -> int:
         if shuffle.seed is not None:
             return 0
+        keys: list[Hashable] = [tuple(s.token for s in shuffle.chain() if not s.inputs)]
+        if isinstance(shuffle, Sampled):  # One sampler gives one order, whatever it is used on.
+            keys.insert(0, id(shuffle.sampler))
         given = self._given[shuffle.number]
-        return given.setdefault(shuffled_data(shuffle), len(given))
+        salt = next((given[key] for key in keys if key in given), len(given))
+        for key in keys:
+            given.setdefault(key, salt)
+        return salt
 
 
 def order_of(shuffle: Seeded[Any]) -> Hashable:
