@@ -96,6 +96,7 @@ def test_verify_lists_each_damaged_file_and_no_other(folder):
     assert "5 faults in 5 files" in cli("verify", folder, "--no-decode")[1]
 
 
+@pytest.mark.slow
 def test_verify_says_how_to_read_files_that_only_look_damaged(tmp_path):
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(json.dumps([1], indent=1).encode()))
     (tmp_path / "b.txt").write_bytes("é".encode("latin-1"))

@@ -283,6 +283,7 @@ class NoisyStream(data.IterableDataset):
             yield random.random()
 
 
+@pytest.mark.slow
 def test_an_iterable_in_workers_resumes_and_outlives_a_crash(tmp_path):
     def make(crash=None):
         seeded = torch.Generator().manual_seed(0)

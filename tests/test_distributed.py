@@ -337,6 +337,7 @@ out = flagged(dataset)
     assert sorted(key for batch in batches for key in batch) == kept
 
 
+@pytest.mark.slow
 def test_torchrun_alone_is_enough(tmp_path):
     source = "out = flagged(ap.source(range(5)).filter(lambda n: True).to_torch())"
     ranks = run_ranks(tmp_path, job(source, init=False), 2)

@@ -188,8 +188,14 @@ def words_of(code):
     return words
 
 
+def block(page, code):
+    """Those that start a trainer in a process of their own are slow."""
+    slow = any(words in code and OFFLINE in (given or [""])[0] for words, given in SETTINGS.items())
+    return pytest.param(page, code, id=page, marks=[pytest.mark.slow] * slow)
+
+
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-@pytest.mark.parametrize(("page", "code"), BLOCKS, ids=[page for page, _ in BLOCKS])
+@pytest.mark.parametrize(("page", "code"), [block(*each) for each in BLOCKS])
 def test_a_block_runs(page, code, places, tmp_path, monkeypatch):
     ast.parse(code)
     if (setting := SETTINGS[words_of(code)]) is None:

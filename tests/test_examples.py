@@ -47,6 +47,7 @@ def test_birds(tmp_path):
 @pytest.mark.skipif(
     not os.environ.get("ASYNCPIPE_REQUIRE_SERVERS"), reason="it downloads GPT-2's tokenizer"
 )
+@pytest.mark.slow
 def test_pretraining(tmp_path):
     web = [{"text": f"web page {n}. " * 9} for n in range(50)]
     ap.run(ap.source(web).write_jsonl(tmp_path / "%d.jsonl.zst", max_count=20))

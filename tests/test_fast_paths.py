@@ -203,6 +203,7 @@ def test_torch_is_imported_once_for_all_workers_that_need_it(tmp_path, uses_torc
     assert run_script(tmp_path, source) == f"({uses_torch}, {uses_torch}, True)\n"
 
 
+@pytest.mark.slow
 def test_a_module_is_imported_in_a_worker_as_in_a_fresh_process(tmp_path):
     (tmp_path / "work.py").write_text(
         "import os, random, sys\n"

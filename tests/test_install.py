@@ -77,6 +77,7 @@ def test_the_demo_learns():
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) > 90
 
 
+@pytest.mark.slow
 def test_the_demo_takes_a_users_shards_and_explains_a_wrong_url(tmp_path):
     demo = [sys.executable, ROOT / "examples/demo.py"]
     run(sys.executable, ROOT / "examples/shards.py", "digits", tmp_path)

@@ -325,6 +325,7 @@ def test_ranks_augment_differently_after_a_pipe():
     assert len(set(joined(shares(pipe, 2)))) == 20
 
 
+@pytest.mark.slow
 def test_a_thousand_ranks_divide_a_hundred_thousand_shards():
     names = [f"s3://bucket/train-{n:06}.tar" for n in range(100_000)]
     got = shares(ap.source(names).shuffle(), 1024)
