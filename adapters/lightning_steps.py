@@ -18,9 +18,9 @@ from asyncpipe.errors import RankError
 
 _GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
 _GATHERED = (
-    "This step gathers the ranks' results, so the others would count this rank's padding as "
-    "samples. Gather once, at the epoch's end, or use self.log or torchmetrics. Or read "
-    "dataset.is_padding in each step, and leave the flagged batches out of what you gather."
+    "This step gathers or reduces the ranks' results, so the others would count this rank's "
+    "padding as samples. Do that once, at the epoch's end, or use self.log or torchmetrics. Or "
+    "read dataset.is_padding in each step, and leave the flagged batches out."
 )
 
 
@@ -144,12 +144,29 @@ def _uses_gathered_results(trainer: Any) -> bool:
     code = list(dis.get_instructions(step)) if hasattr(step, "__code__") else []
     # `self.all_gather(x)` as a statement only waits for the others.
     discarded = {_start(call) for call, then in pairwise(code) if then.opname == "POP_TOP"}
-    return any(
-        "LOAD_" in each.opname
-        and each.argval in _GATHERS
-        and not (owner.argval == "self" and _start(each) in discarded)
-        for owner, each in pairwise(code)
-    )
+    for place, (owner, each) in enumerate(pairwise(code), 1):
+        if "LOAD_" not in each.opname:
+            continue
+        if each.argval in _GATHERS or (owner.argval, each.argval) == ("strategy", "reduce"):
+            if not (owner.argval in ("self", "strategy") and _start(each) in discarded):
+                return True
+        elif each.argval == "all_reduce" and _outlives_call(code[place + 1 :]):
+            return True
+    return False
+
+
+def _outlives_call(code: list[dis.Instruction]) -> bool:
+    """Whether the first argument, which `all_reduce` changes in place, is read afterwards."""
+    first, *rest = (each for each in code if each.opname != "PUSH_NULL")
+    if "LOAD_FAST" not in first.opname:
+        return False
+    name = _variables(first)[0]
+    return name == "self" or any("LOAD_FAST" in e.opname and name in _variables(e) for e in rest)
+
+
+def _variables(instruction: dis.Instruction) -> tuple[Any, ...]:
+    names = instruction.argval  # From Python 3.13, one instruction may load two.
+    return names if isinstance(names, tuple) else (names,)
 
 
 def _start(instruction: dis.Instruction) -> object:

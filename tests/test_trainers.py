@@ -295,6 +295,28 @@ out["peeked"] = recorded(peeked)
 # Both act as the short rank, so that neither is left in a collective.
 short = ap.source(range(5)).batch(2).collate().to_torch(rank=1, world_size=2)
 out["gathered blindly"] = recorded(trainer().validate, Gathers(), short)
+
+class Reduces(L.LightningModule):
+    def validation_step(self, batch):
+        total = batch.sum()
+        dist.all_reduce(total)
+        self.total = int(total)
+
+class ReducesByStrategy(L.LightningModule):
+    def validation_step(self, batch):
+        self.total = self.trainer.strategy.reduce(batch.sum(), reduce_op="sum")
+
+class OnlyWaits(L.LightningModule):
+    seen = 0
+
+    def validation_step(self, batch):
+        nothing = torch.zeros(1)
+        dist.all_reduce(nothing)
+        self.seen += len(batch)
+
+out["reduced"] = [recorded(trainer().validate, m(), short) for m in (Reduces, ReducesByStrategy)]
+trainer().validate(model := OnlyWaits(), batched(LOPSIDED), verbose=False)
+out["only waits"] = model.seen
 """
 LOPSIDED, EVEN = [[*range(0, 20, 2)], [1, 3, 5]], [[*range(0, 20, 2)], []]
 SHARES = {
@@ -361,7 +383,9 @@ def test_is_padding_is_of_lightnings_step_and_not_of_what_it_has_read(evaluated,
 def test_a_step_that_gathers_results_must_look_at_is_padding(evaluated):
     for out in evaluated:
         assert out["gathered"] == sum(LOPSIDED[0] + LOPSIDED[1])
-        assert "Gather once" in out["gathered blindly"]
+        for message in (out["gathered blindly"], *out["reduced"]):
+            assert "gathers or reduces" in message
+    assert [out["only waits"] for out in evaluated] == [len(share) for share in LOPSIDED]
 
 
 def test_is_padding_is_not_set_in_another_loaders_turn(evaluated):

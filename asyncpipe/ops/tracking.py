@@ -13,7 +13,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, identity, is_batch
 from asyncpipe.engine.skips import Marked
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.ops.expand import Expand, Family
 from asyncpipe.ops.interleave import Interleave
 from asyncpipe.ops.join import Join
@@ -204,16 +204,8 @@ _HOLDERS: dict[Any, type[_Holder]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class _Tap(Operator[T]):
+class _Tap(Probe[T]):
     """Stands in for its upstream, whose name and numbers the next stage may use."""
-
-    @property
-    def signature(self) -> None:
-        return None
-
-    @property
-    def one_to_one(self) -> bool:
-        return True
 
 
 @dataclass(frozen=True, eq=False)
