@@ -281,3 +281,16 @@ def test_a_scripts_function_reaches_the_workers_of_a_spawned_child(tmp_path):
             child.join()
     """
     assert run_script(tmp_path, source) == "[0, 2, 4]\n"
+
+
+class SlowToSend(int):
+    def __reduce__(self):
+        time.sleep(0.02)
+        return int, (int(self),)
+
+
+def test_a_single_worker_is_given_the_items_in_order():
+    seen = ap.per_worker(list)
+    items = (n if n % 2 else SlowToSend(n) for n in range(12))
+    pipe = in_workers(items, lambda n: seen().append(n) or seen().copy(), concurrency=1)
+    assert list(pipe)[-1] == list(range(12))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from asyncpipe.bridge import variables
 from asyncpipe.bridge.parcel import Packed, Parcel
-from asyncpipe.bridge.process import CANNOT_LOAD, TaskLostError
+from asyncpipe.bridge.process import CANNOT_LOAD, Sent, TaskLostError
 from asyncpipe.bridge.recovery import Recovering
 from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, joined, load_reply, load_request
@@ -69,7 +69,9 @@ class Foreign(Recovering):
     def join(self, deadline: float) -> None:
         pass
 
-    def _send(self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+    def _send(
+        self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
+    ) -> Report:
         number, shared = self._share(parcel.packed())
         serve = partial(self._result, parcel.job, _serve, (_interpreter, os.getpid()), self._name)
         is_large = type(shared) is bytes and len(shared) > _SENT_WITH_EACH_TASK

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from asyncpipe.bridge.parcel import Packed, Parcel
-from asyncpipe.bridge.process import NeverRanError, WorkerProcess
+from asyncpipe.bridge.process import NeverRanError, Sent, WorkerProcess
 from asyncpipe.bridge.recovery import Recovering
 from asyncpipe.bridge.template import StartError, Template
 from asyncpipe.engine import machine
@@ -56,12 +56,14 @@ class Pool(Recovering):
         for worker in list(self._workers):
             worker.join(deadline)
 
-    def _send(self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+    def _send(
+        self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
+    ) -> Report:
         packed, failed_starts = parcel.packed(), 0
         while True:
             worker = self._acquire(packed)
             try:
-                return worker.call(packed, key, request, on_trial)
+                return worker.call(packed, key, request, on_trial, sent)
             except NeverRanError:
                 pass
             except StartError as error:

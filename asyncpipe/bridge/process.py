@@ -28,6 +28,7 @@ CANNOT_LOAD = (
     "sys.path, and a helper under a decorator such as lru_cache must be in such a module, not in "
     "the script."
 )
+Sent = threading.Event | None  # Set once a task has its place in a worker's queue.
 
 
 class TaskLostError(Exception):
@@ -68,7 +69,9 @@ class WorkerProcess:
             if self._pid is None and not self.dead:
                 self._spawn(packed)
 
-    def call(self, packed: Packed, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+    def call(
+        self, packed: Packed, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
+    ) -> Report:
         stage = None
         replied = threading.Event()
         with self._sending:
@@ -84,6 +87,8 @@ class WorkerProcess:
                     self._send_changes(packed)
                 self._used = True
                 wire.send(self._ends[0], (packed.stage, key, on_trial), request)
+        if sent is not None:
+            sent.set()
         try:
             turn.wait()
             if self.dead:

@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncpipe.bridge.deadline import EXIT_STATUS, WithDeadline
 from asyncpipe.bridge.parcel import Parcel
-from asyncpipe.bridge.process import TaskLostError
+from asyncpipe.bridge.process import Sent, TaskLostError
 from asyncpipe.bridge.serialization import dump_request
 from asyncpipe.bridge.template import describe_exit
 from asyncpipe.engine.items import Origin
@@ -18,13 +18,15 @@ class Recovering(ABC):
     """`run` blocks, and may be called from many threads."""
 
     @abstractmethod
-    def _send(self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool) -> Report:
+    def _send(
+        self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
+    ) -> Report:
         """Run one pickled task, or raise `TaskLostError`."""
 
-    def run(self, parcel: Parcel, key: PassKey, task: Task) -> Report:
+    def run(self, parcel: Parcel, key: PassKey, task: Task, sent: Sent = None) -> Report:
         try:
             try:
-                return self._call(parcel, key, task)
+                return self._call(parcel, key, task, sent=sent)
             except TaskLostError:
                 return self._rerun(parcel, key, task)
         except WorkerError as error:
@@ -58,12 +60,14 @@ class Recovering(ABC):
                 return _blame(parcel.job, lost, value, origin)
         return None
 
-    def _call(self, parcel: Parcel, key: PassKey, task: Task, on_trial: bool = False) -> Report:
+    def _call(
+        self, parcel: Parcel, key: PassKey, task: Task, on_trial: bool = False, sent: Sent = None
+    ) -> Report:
         try:
             request = dump_request(task)
         except Exception as error:
             raise TaskLostError(f"The item can't be pickled for a worker: {error}.") from error
-        return self._send(parcel, key, request, on_trial)
+        return self._send(parcel, key, request, on_trial, sent)
 
 
 def _blame(job: Job, lost: TaskLostError, value: Any, origin: Origin) -> Report:

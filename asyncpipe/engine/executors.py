@@ -145,7 +145,7 @@ class ThreadExecutor:
         self._threads = ctx.threads_for(owner or job.steps[0].name, concurrency + spare_threads)
 
     async def run(self, task: Task) -> list[Any]:
-        report = await self._threads.run(self._call, self._key, task)
+        report = await self._report(task)
         for stats, items, busy_s in zip(self._stats, report.items, report.busy_s, strict=True):
             stats.items += items
             stats.busy_s += busy_s
@@ -154,3 +154,6 @@ class ThreadExecutor:
             ideal = seconds * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
             self.chunk = max(1, min(int(ideal), self._growth * self.chunk, most))
         return report.outcomes
+
+    async def _report(self, task: Task) -> Report:
+        return await self._threads.run(self._call, self._key, task)

@@ -20,6 +20,7 @@ from asyncpipe.bridge.pool import (
     pool_for,
     pool_owner,
 )
+from asyncpipe.bridge.turns import InTurn
 from asyncpipe.engine import machine
 from asyncpipe.engine.calling import Grouped, Pace, Patient, in_groups, ungrouped
 from asyncpipe.engine.claims import release
@@ -223,6 +224,8 @@ class Map(Operator[T]):
             pool, parcel = self.workers(ctx, job, owner, size)
             for _ in range(pool.missing):
                 ctx.threads.submit(pool.start_one, parcel)
+            if size == 1:
+                return InTurn(ctx, job, pool, parcel, owner)
             call = partial(pool.run, parcel)
             return ThreadExecutor(
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size, owner=owner

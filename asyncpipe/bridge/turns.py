@@ -1,0 +1,33 @@
+"""Keeps the tasks of a single worker in order, for functions that remember earlier items."""
+
+from functools import partial
+from threading import Event
+
+from asyncpipe.bridge.parcel import Parcel
+from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.executors import ThreadExecutor
+from asyncpipe.engine.steps import Job, Report, Task
+
+
+class InTurn(ThreadExecutor):
+    """Each task has a thread, and a later one could otherwise be the first to reach the worker."""
+
+    def __init__(self, ctx: Context, job: Job, pool: Pool, parcel: Parcel, owner: str) -> None:
+        self._send = partial(pool.run, parcel)
+        super().__init__(ctx, job, self._send, TASKS_PER_WORKER, LOOK_AHEAD_PER_WORKER, owner=owner)
+        self._latest = Event()
+        self._latest.set()
+
+    async def _report(self, task: Task) -> Report:
+        turn, sent = self._latest, Event()
+        self._latest = sent
+
+        def call() -> Report:
+            turn.wait()
+            return self._send(self._key, task, sent)
+
+        try:
+            return await self._threads.run(call)
+        finally:
+            sent.set()  # It may have failed, or been cancelled, before it was sent.
