@@ -285,3 +285,46 @@ def test_a_dataset_whose_paths_are_in_another_order_is_refused():
     assert (resumed("abcd"), resumed("ABCD")) == (list("bcd"), list("BCD"))
     with pytest.raises(ap.StateError, match=r"\.samples in the order"):
         resumed("abdc")
+
+
+@pytest.mark.parametrize("make", [list, bytes, np.array, lambda row: "".join(map(chr, row))])
+def test_one_changed_value_in_a_long_field_of_a_long_list_is_noticed(make):
+    def loader(token):
+        rows = [{"ids": make([1] * 5000)}] * 50_000
+        rows[777] = {"ids": make([1] * 2501 + [token] + [1] * 2498)}
+        return ap.source(rows).loader()
+
+    with loader(1) as first, loader(1) as same, loader(2) as other:
+        next(iter(first))
+        same.load_state_dict(first.state_dict())
+        assert len(next(iter(same))["ids"]) == 5000
+        other.load_state_dict(first.state_dict())
+        with pytest.raises(ap.StateError, match="other items"):
+            next(iter(other))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda t: [t.to_sparse()] * 2,
+        lambda t: [t.to_sparse_csr()] * 2,
+        lambda t: [torch.nested.nested_tensor([t, t[:1]])] * 2,
+        lambda t: [torch.nested.nested_tensor([t, t[:1]], layout=torch.jagged)] * 2,
+        lambda t: [torch.quantize_per_tensor(t, 0.1, 0, torch.quint8)] * 2,
+        lambda t: [(t * 1j).conj()] * 2,
+        lambda t: t.to_sparse(),
+    ],
+)
+def test_tensors_of_every_layout_are_compared_by_their_values(make):
+    def loader(tensor):
+        return ap.source(make(tensor)).loader()
+
+    eye = torch.eye(2)
+    with loader(eye) as first, loader(eye) as same, loader(eye.flip(0)) as other:
+        next(iter(first))
+        same.load_state_dict(first.state_dict())
+        assert len(list(same)) == 1
+        other.load_state_dict(first.state_dict())
+        with pytest.raises(ap.StateError, match="other items"):
+            next(iter(other))

@@ -1,13 +1,15 @@
 """A checksum of items in their order, which equal items have in every process.
 
 It takes many items at once, a field at a time, so that the loops run in C. `room` is about how many
-values it may look at in each. Of anything larger it takes the length and evenly spaced parts.
+values it may look at in each. Text, bytes, arrays in memory and lists of numbers count whole. Of
+anything else that is larger it takes the length and evenly spaced parts.
 """
 
 import dataclasses
 import datetime
 import io
 import marshal
+import math
 import os
 from array import array as typed_array
 from collections import deque
@@ -28,9 +30,10 @@ from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import unsigned
 
 _DEEPEST = 8
-_LEAST_TEXT = 256  # Paths and URLs count whole, however little room there is.
+_LEAST_TEXT = 256  # Shorter texts are joined, which is quicker than a checksum of each.
 _LEAST_FIELDS = 128
-_SPOTS = 64  # Of an array that is too large. They are few, since each may be a read from disk.
+_WHOLE_VIEW_BYTES = 128 << 20
+_SPOTS = 64  # Of an array that is not read whole. Each may be a read from disk.
 _NUMBERS = {int, float, bool, type(None)}
 _TABLES = {"pandas.DataFrame", "pandas.Series", "pyarrow.Table", "pyarrow.RecordBatch"}
 _TABLES |= {"pyarrow.Array", "pyarrow.ChunkedArray", "polars.DataFrame"}
@@ -57,6 +60,26 @@ def digest(values: list[Any], room: int, crc: int = 0, depth: int = _DEEPEST) ->
     for way, group in zip(used, groups, strict=True):
         crc = way(group, room, crc, depth)
     return crc
+
+
+def plain_parts(array: Any) -> list[Any]:
+    """The ordinary arrays that hold its values, if it is a sparse, nested or quantized tensor."""
+    if isinstance(array, np.ndarray):
+        return [array]
+    tensor = array.detach()
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if "sparse" in str(tensor.layout):
+        tensor = tensor.to_sparse_coo().coalesce()
+        return [tensor.indices(), tensor.values()]
+    return [tensor.dequantize() if tensor.is_quantized else tensor.to_dense().resolve_conj()]
+
+
+def is_read_whole(array: Any) -> bool:
+    """Not one on disk, nor a large view, which may be far larger than the memory behind it."""
+    dense = array.flags.forc if isinstance(array, np.ndarray) else array.is_contiguous()
+    small = math.prod(array.shape) * array.dtype.itemsize <= _WHOLE_VIEW_BYTES
+    return bool(dense or small) and not isinstance(array, np.memmap)
 
 
 def digest_part(array: Any, part: slice, crc: int) -> int:
@@ -110,21 +133,39 @@ def _texts(values: list[Any], room: int, crc: int, depth: int) -> int:
     most = max(_LEAST_TEXT, 16 * room)
     if max(map(len, values)) > most:
         values = [unsigned(each) if "://" in each[:16] else each for each in values]
-        values = [each if len(each) <= most else _ends(each, most) for each in values]
+        crc = _each_whole([each for each in values if len(each) > most], _of_text, crc)
+        values = [each[:most] for each in values]
     text = "\0".join(values)
     if "://" in text and ("?" in text or "@" in text):  # A link that is signed again is the same.
         text = "\0".join([unsigned(each) if "://" in each[:16] else each for each in values])
     return crc32(text.encode(errors="surrogatepass"), crc)
 
 
-def _ends(text: str, most: int) -> str:
-    return f"{text[: most // 2]}{len(text)}{text[-most // 2 :]}"
+def _each_whole(values: list[Any], checksum: Callable[[Any], int], crc: int) -> int:
+    """One value that many items share is read once."""
+    known = {key: checksum(each) for key, each in {id(each): each for each in values}.items()}
+    return _numbers([known[id(each)] for each in values], 0, crc, 0)
+
+
+def _of_text(text: str) -> int:
+    return crc32(text.encode(errors="surrogatepass"))
+
+
+def _of_numbers(values: Any) -> int:
+    return _numbers(list(values), 0, 0, 0) if set(map(type, values)) <= _NUMBERS else 0
+
+
+def _of_array(array: Any) -> int:
+    crc = 0
+    for part in plain_parts(array):
+        size = math.prod(part.shape)
+        step = 1 if is_read_whole(part) else size // _SPOTS | 1
+        crc = digest_part(part, slice(None, None, step), crc + size)
+    return crc
 
 
 def _blobs(values: list[Any], room: int, crc: int, depth: int) -> int:
-    half = max(_LEAST_TEXT, 16 * room) // 2
-    ends = [each if len(each) <= 2 * half else each[:half] + each[-half:] for each in values]
-    return crc32(b"".join(ends), _lengths(values, crc))
+    return _each_whole(values, crc32, crc)
 
 
 def _scalars(values: list[Any], room: int, crc: int, depth: int) -> int:
@@ -147,11 +188,7 @@ def _printed(values: list[Any], room: int, crc: int, depth: int) -> int:
 
 
 def _arrays(values: list[Any], room: int, crc: int, depth: int) -> int:
-    for each in values:
-        size = each.size if isinstance(each, np.ndarray) else each.numel()
-        whole = size <= 16 * room and not isinstance(each, np.memmap)
-        crc = digest_part(each, slice(None, None, 1 if whole else size // _SPOTS | 1), crc + size)
-    return crc
+    return _each_whole(values, _of_array, crc)
 
 
 def _sequences(values: list[Any], room: int, crc: int, depth: int) -> int:
@@ -159,6 +196,7 @@ def _sequences(values: list[Any], room: int, crc: int, depth: int) -> int:
     if not (room and depth and longest):
         return crc
     if longest > room:
+        crc = _each_whole([each for each in values if len(each) > room], _of_numbers, crc)
         values = [each[:: len(each) // room + 1] for each in values]
     members = list(chain.from_iterable(values))
     if longest <= 8 and len(members) == longest * len(values):  # Records, such as (path, label).

@@ -10,14 +10,13 @@ import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StateError
-from asyncpipe.ops.digest import digest, digest_part
+from asyncpipe.ops.digest import digest, digest_part, is_read_whole, plain_parts
 from asyncpipe.ops.tables import Rows, is_instance
 
 _VALUES = 1 << 23  # To look at in all, unless that leaves an item less than its least.
 _LEAST_ROOM = 32
 _CHUNK = 1024
-_WHOLE_BYTES = 128 << 20
-_BLOCKS, _BLOCK = 256, 4096  # Of a larger array, or one on disk.
+_BLOCKS, _BLOCK = 256, 4096  # Of an array that is not read whole.
 _TABLE_ROWS, _TABLE_CELLS = 4096, 1 << 15
 
 
@@ -80,7 +79,7 @@ class ListCheck:
         with suppress(Exception):  # Only an item that has been replaced is asked if it is equal.
             same = members == self._members
         # Too few to notice every change inside the items, but cheap enough for every epoch.
-        glance = digest(members[:: len(members) // _CHUNK + 1], _LEAST_ROOM)
+        glance = await ctx.threads.run(digest, members[:: len(members) // _CHUNK + 1], _LEAST_ROOM)
         if afresh or not same or glance != self._glance or len(members) < _CHUNK:
             self._latest = await _summary(ctx, "a list", members, of_list(members))
             self._first = self._first if same else self._latest
@@ -89,7 +88,7 @@ class ListCheck:
 
 
 def of_list(members: list[Any]) -> Iterator[int]:
-    """The checksum so far, after each step that may hold the loop."""
+    """The checksum so far, in steps, so that it can be cancelled."""
     room, crc = max(_LEAST_ROOM, _VALUES // max(_CHUNK, len(members))), 0
     step = max(1, _CHUNK * _LEAST_ROOM * 4 // room) if room > 4 * _LEAST_ROOM else _CHUNK
     for start in range(0, len(members), step):
@@ -97,11 +96,12 @@ def of_list(members: list[Any]) -> Iterator[int]:
 
 
 def _of_array(array: Any) -> Iterator[int]:
-    size, crc = math.prod(array.shape), 0
-    whole = size * array.dtype.itemsize <= _WHOLE_BYTES and not isinstance(array, np.memmap)
-    length = 32 * _BLOCK if whole else _BLOCK
-    for start in range(0, size, length if whole else max(_BLOCK, size // _BLOCKS)):
-        yield (crc := digest_part(array, slice(start, start + length), crc))
+    crc = 0
+    for part in plain_parts(array):
+        size, whole = math.prod(part.shape), is_read_whole(part)
+        length = 32 * _BLOCK if whole else _BLOCK
+        for start in range(0, size, length if whole else max(_BLOCK, size // _BLOCKS)):
+            yield (crc := digest_part(part, slice(start, start + length), crc))
 
 
 def _of_table(rows: Rows) -> Iterator[int]:
@@ -115,8 +115,6 @@ def _of_table(rows: Rows) -> Iterator[int]:
 
 async def _summary(ctx: Context, kind: str, items: Any, steps: Iterator[int]) -> str:
     last = 0
-    for crc in steps:
+    while (crc := await ctx.threads.run(next, steps, None)) is not None:
         last = crc
-        if ctx.pacer.due():
-            await ctx.pacer.pause()
     return f"{kind} of {len(items)} items, with the checksum {last:08x}"
