@@ -156,6 +156,18 @@ def test_a_passing_fault_in_a_shared_stage():
     assert len(pairs) <= 4
 
 
+@pytest.mark.parametrize("lagging", [0, 1])
+def test_a_passing_fault_on_the_first_item_after_a_resume(lagging):
+    def loader(fn):
+        shared = numbers().map(fn, **QUIET)
+        inputs = [shared, shared.skip(2)][:: 1 - 2 * lagging]
+        return ap.zip(*inputs, strict=False).loader()
+
+    state = record(loader(abs))[2][2]
+    (resumed := loader(once(4))).load_state_dict(state)
+    assert all({a, b} in ({2, 5}, {3, 6}) for a, b in pairs_before_error(resumed, "twice"))
+
+
 def test_neighbours_in_a_pipeline_that_skips():
     shared = numbers(6).map(failing(2), **QUIET)
     pipe = ap.zip(shared, shared.skip(1), strict=False)

@@ -76,10 +76,21 @@ class Witness(Probe[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         following: dict[Any, Any] = ctx.once(("following", self.zip_name, self.pair), dict)
+        skipped: set[Origin] = ctx.once(("first skips", self.zip_name, self.pair), set)
+        stage, first_input = self.upstream, self.upstream.input
+        while isinstance(stage, Probe):
+            stage = stage.upstream
         last: Any = ctx.laps if cursor is None else None
         async with ctx.open(self.upstream, cursor) as items:
             async for item in items:
-                now = numbers_within(item[2], self.upstream.input)
+                now = numbers_within(item[2], first_input)
+                if last is None:  # After a resume: it has no sample to set its first skips beside.
+                    log = ctx.once(("skips", stage.name), list[tuple[int, ...]])
+                    skipped.update(numbers_within(("", "", *e[1:]), first_input) for e in log)
+                    if not skipped.isdisjoint((*following, *following.values())):
+                        raise locate(UsageError(DIVERGED), self.zip_name, None, None)
+                if skipped and now in skipped:
+                    raise locate(UsageError(DIVERGED), self.zip_name, None, None)
                 if last in following:
                     if following.pop(last) != now:
                         raise locate(UsageError(DIVERGED), self.zip_name, None, None)
