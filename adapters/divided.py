@@ -70,6 +70,11 @@ class DividedLoader(WorkersLoader[T_co]):
         return self._evens and not (self._gate is not None and self._gate.apart)
 
     @property
+    def _kept_in_step(self) -> bool:
+        # Ranks that are only numbered by hand may run at any time.
+        return self._in_step and (self._channel or self._ranks.connection()) is not None
+
+    @property
     def _evens(self) -> bool:
         return self._uneven != "allow"
 

@@ -114,7 +114,9 @@ class Loader(Generic[T_co]):
         place = place if divided or not position.delivered else ALONE
         alone = place == ALONE and not (position.finished or divided)
         inputs = lasting(self._memo.found) | self._memo.expected
-        saved = Saved(position, place, inputs, None if alone else self._division, self._in_step)
+        saved = Saved(
+            position, place, inputs, None if alone else self._division, self._kept_in_step
+        )
         return state.save(saved, self._signatures)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -233,6 +235,11 @@ class Loader(Generic[T_co]):
     @property
     def _in_step(self) -> bool:
         """Whether all ranks take the same number of steps."""
+        return False
+
+    @property
+    def _kept_in_step(self) -> bool:
+        """Whether this rank's state may stand in for the others'."""
         return False
 
     def _place(self) -> Place:

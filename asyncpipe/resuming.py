@@ -17,7 +17,7 @@ from asyncpipe.state import Saved
 
 logger = logging.getLogger("asyncpipe")
 
-_APART = 'a plain loader() or uneven="allow" does not keep the ranks in step'
+_APART = 'only to_torch() in one distributed job keeps ranks in step, unless uneven="allow"'
 _GATHER = "Load the list of every rank's state_dict(), which dataset.gather_state_dicts() collects."
 
 

@@ -203,12 +203,11 @@ def test_evaluation_may_need_gradients_within_a_step():
     assert seen == REAL
 
 
-def test_a_state_from_an_evaluation_does_not_stand_in_for_another_ranks():
+def test_a_state_from_an_evaluation_does_not_stand_in_for_another_ranks(two_ranks):
+    assert two_ranks("in step") == {"in step": [[True, False]] * 2}
     dataset = short_rank()
     with torch.no_grad():
         states = [dataset.state_dict() for _ in dataset]
-    assert all('"in_step":false' in state["shares"] for state in states)
-    assert all('"in_step":true' in dataset.state_dict()["shares"] for _ in dataset)
     dataset.load_state_dict(states[-1])
     with torch.no_grad():
         assert list(dataset) == []
@@ -347,6 +346,14 @@ case("one peeks before a collective", before_a_collective, rows)
 case("alone with set_epoch", before_a_collective, unsized, True)
 case("all peek, one of them late", before_a_collective, unsized, False, True)
 case("one peeks later", later)
+
+def in_step(gradients):
+    dataset = rows.to_torch()
+    with torch.set_grad_enabled(gradients):
+        (flag,) = {'"in_step":true' in dataset.state_dict()["shares"] for _ in dataset}
+    return flag
+
+case("in step", lambda: [in_step(True), in_step(False)])
 case("one peeks at length", a_whole_loop, dist.barrier)
 case("one peeks at length, between collectives", a_whole_loop, int)
 

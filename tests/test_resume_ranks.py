@@ -271,7 +271,7 @@ def test_one_ranks_state_takes_another_to_the_same_step():
     pipe = ap.source([{"__key__": n} for n in range(80)]).shuffle().shuffle(8)
     pipe = pipe.map(lambda s: decoded.append(s) or s["__key__"]).batch(2)
     whole = run(pipe.to_torch, 2, None)[0]
-    state = run(pipe.to_torch, 2, None, 7)[1][0]
+    state = json.loads((ROOT / "tests/fixtures/state-2-one-rank.json").read_text())["at step 7"]
     decoded.clear()
     with pipe.to_torch(rank=1, world_size=2) as loader:
         loader.load_state_dict(state)
@@ -284,13 +284,12 @@ def test_one_ranks_state_takes_another_to_the_same_step():
 
 def test_one_state_from_between_epochs_fits_any_rank():
     pipe = ap.source(range(12)).shuffle()
-    with pipe.to_torch(seed=5, rank=1, world_size=2) as old:
-        list(old)
+    stored = json.loads((ROOT / "tests/fixtures/state-2-one-rank.json").read_text())
     with (
         pipe.loader(rank=2, world_size=3) as new,
         pipe.loader(seed=5, rank=2, world_size=3) as same,
     ):
-        new.load_state_dict(old.state_dict())
+        new.load_state_dict(stored["between epochs"])
         same.set_epoch(1)
         assert list(new) == list(same)
 
@@ -298,13 +297,15 @@ def test_one_state_from_between_epochs_fits_any_rank():
 PIPE = ap.source(range(40)).shuffle().batch(2)
 
 
-@pytest.mark.parametrize("make", [PIPE.loader, partial(PIPE.to_torch, uneven="allow")])
+@pytest.mark.parametrize(
+    "make", [PIPE.loader, PIPE.to_torch, partial(PIPE.to_torch, uneven="allow")]
+)
 @pytest.mark.parametrize(("steps", "way_out"), [(6, "list"), (None, r"set_epoch\(1\)")])
 def test_the_state_of_a_rank_that_was_not_in_step_fits_no_other(make, steps, way_out):
     states = run(make, 2, None, [steps, 2])[1]
     with pytest.raises(ap.StateError, match=f"in step.*{way_out}"):
         PIPE.to_torch(rank=1, world_size=2).load_state_dict(states[0])
-    assert len(run(make, 2, states)[0][1]) == 8
+    assert len(run(PIPE.loader, 2, states)[0][1]) == 8
 
 
 def test_one_ranks_state_of_format_2_is_accepted_as_it_was(tmp_path):
