@@ -314,9 +314,10 @@ def test_one_changed_value_in_a_long_field_of_a_long_list_is_noticed(make):
         lambda t: [torch.quantize_per_tensor(t, 0.1, 0, torch.quint8)] * 2,
         lambda t: [(t * 1j).conj()] * 2,
         lambda t: t.to_sparse(),
+        lambda t: t.int().numpy().astype("datetime64[s]"),
     ],
 )
-def test_tensors_of_every_layout_are_compared_by_their_values(make):
+def test_arrays_of_every_layout_are_compared_by_their_values(make):
     def loader(tensor):
         return ap.source(make(tensor)).loader()
 

@@ -96,7 +96,7 @@ def digest_part(array: Any, part: slice, crc: int) -> int:
     values = array.reshape(-1)[part] if array.flags.c_contiguous else array.flat[part]
     if array.dtype.hasobject:
         return digest(values.tolist(), _SPOTS, crc, 1)
-    return crc32(values.tobytes(), crc)
+    return crc32(np.ascontiguousarray(values).view(np.uint8).data, crc)
 
 
 @lru_cache(256)

@@ -16,6 +16,7 @@ from asyncpipe.ops.tables import Rows, is_instance
 _VALUES = 1 << 23  # To look at in all, unless that leaves an item less than its least.
 _LEAST_ROOM = 32
 _CHUNK = 1024
+_STEP = 1 << 22  # Values of an array in one call.
 _BLOCKS, _BLOCK = 256, 4096  # Of an array that is not read whole.
 _TABLE_ROWS, _TABLE_CELLS = 4096, 1 << 15
 
@@ -79,8 +80,9 @@ class ListCheck:
         with suppress(Exception):  # Only an item that has been replaced is asked if it is equal.
             same = members == self._members
         # Too few to notice every change inside the items, but cheap enough for every epoch.
-        glance = await ctx.threads.run(digest, members[:: len(members) // _CHUNK + 1], _LEAST_ROOM)
-        if afresh or not same or glance != self._glance or len(members) < _CHUNK:
+        some = members[:: len(members) // _CHUNK + 1] if len(members) >= _CHUNK else []
+        glance = await ctx.threads.run(digest, some, _LEAST_ROOM)
+        if afresh or not same or not some or glance != self._glance:
             self._latest = await _summary(ctx, "a list", members, of_list(members))
             self._first = self._first if same else self._latest
             self._members, self._glance = members, glance
@@ -99,7 +101,7 @@ def _of_array(array: Any) -> Iterator[int]:
     crc = 0
     for part in plain_parts(array):
         size, whole = math.prod(part.shape), is_read_whole(part)
-        length = 32 * _BLOCK if whole else _BLOCK
+        length = _STEP if whole else _BLOCK
         for start in range(0, size, length if whole else max(_BLOCK, size // _BLOCKS)):
             yield (crc := digest_part(part, slice(start, start + length), crc))
 
