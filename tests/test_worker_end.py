@@ -147,7 +147,10 @@ def segments():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_keeps_the_batch_that_it_was_given():
+@pytest.mark.parametrize("as_on_macos", [False, True])
+def test_a_fork_keeps_the_batch_that_it_was_given(as_on_macos, monkeypatch):
+    if as_on_macos:
+        monkeypatch.setattr("asyncpipe.bridge.shared_memory._mremap", None)
     context = multiprocessing.get_context("fork")
     go, children, is_linux = context.Event(), [], sys.platform == "linux"
 
@@ -165,11 +168,11 @@ def test_a_fork_keeps_the_batch_that_it_was_given():
             if n % 25 == 5:
                 children.append(context.Process(target=check, args=(batch[100:], n)))
                 children[-1].start()
-                if is_linux:  # As with ordinary memory, neither sees what the other writes.
-                    (writer := context.Process(target=batch.fill, args=(-1,))).start()
-                    writer.join()
-                    assert (batch == n).all()
-                    batch.fill(-2)
+                # As with ordinary memory, neither sees what the other writes.
+                (writer := context.Process(target=batch.fill, args=(-1,))).start()
+                writer.join()
+                assert (batch == n).all()
+                batch.fill(-2)
         assert not is_linux or segments() - before <= 24
     go.set()
     for child in children:

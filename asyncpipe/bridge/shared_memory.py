@@ -63,6 +63,10 @@ class _Mapping:
             with suppress(OSError):
                 self._spare = (spare := _map(fd, size, mmap.MAP_PRIVATE)), self._unmap_later(spare)
 
+    @property
+    def can_be_private(self) -> bool:
+        return self._spare is not None
+
     def retire(self) -> None:
         """Take it from the worker, and make it copy-on-write, as ordinary memory is in a fork."""
         self.state.value = _RETIRED
@@ -149,7 +153,9 @@ class Leases:
         weakref.finalize(lease, _give_back, segment, os.getpid()).atexit = False
         memory = np.asarray(lease)
         views = [memory[start:end] for start, end in placement.spans]
-        return views if len(self._on_loan) <= self._limit else [view.copy() for view in views]
+        # Otherwise a fork and its parent would see each other's changes to a batch.
+        is_lent = segment.can_be_private and len(self._on_loan) <= self._limit
+        return views if is_lent else [view.copy() for view in views]
 
     def clear(self) -> None:
         """Unmap each segment as soon as the consumer has let go of it."""
