@@ -55,7 +55,7 @@ class DividedLoader(WorkersLoader[T_co]):
             self._catch_up()
             gate = self._gate
             if gate is not None and (gate.report is self._workers_report or not self._elsewhere):
-                gate.looked = True
+                gate.look()
                 return gate.padding if self._fetch is None else self._fetch.step_is_padding
             if self._elsewhere:
                 raise RankError(

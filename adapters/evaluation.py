@@ -3,8 +3,10 @@
 import dis
 import inspect
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ import torch
 from asyncpipe.adapters.names import Path, names_reached, paths_in
 
 _LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm")
-_GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
+GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
+_MAPS = {"map", "starmap"}
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
@@ -24,12 +27,15 @@ class Loop:
         self._names: set[str] | None = None
         self._only_fetches = False  # Whether the caller is a helper that passes the batches on.
 
+    @property
+    def has_trained(self) -> bool:
+        return _autograd_nodes() != self._nodes
+
     def evaluates(self) -> bool:
         """Whether its steps run with gradients off."""
-        has_trained = _autograd_nodes() != self._nodes
         if not torch.is_grad_enabled():
-            return not has_trained or self.plainly_evaluates()
-        if has_trained or _GRADIENTS_OFF.isdisjoint(names := self.names()):
+            return not self.has_trained or self.plainly_evaluates()
+        if self.has_trained or GRADIENTS_OFF.isdisjoint(names := self.names()):
             return False
         # A training loop may pass over its first batches, and evaluate now and then.
         return "backward" not in names or "set_grad_enabled" in names
@@ -46,14 +52,25 @@ class Loop:
         """Those that the loop's body uses, with those of the functions that it calls."""
         if self._names is None:
             frames = list(_callers())
-            bodies = [_paths_in_loop(frame) for frame in frames]
+            bodies = [paths_in_loop(frame) for frame in frames]
             self._only_fetches = len(frames) != 1 or (
                 not bodies[0] and "next" in frames[0].f_code.co_names
             )
             self._names = set()
             for frame, body in zip(frames, bodies, strict=True):
-                self._names |= names_reached(body, _scope(frame) if body else {})
+                self._names |= names_in_step(frame, body)
         return self._names
+
+
+def names_in_step(frame: FrameType, body: set[Path]) -> set[str]:
+    """Those that a loop's body reaches, or a function that the frame maps over the batches."""
+    scope, running = _scope(frame), paths_running(frame)
+    paths = body | running if any(path[-1] in _MAPS for path in running) else set(body)
+    for name, *_ in running:
+        for fn in _mapped_by(scope.get(name)):
+            scope[label := f"<{id(fn)}>"] = fn
+            paths.add((label,))
+    return names_reached(paths, scope)
 
 
 def _autograd_nodes() -> int:
@@ -73,9 +90,9 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _paths_in_loop(frame: FrameType) -> set[Path]:
+def paths_in_loop(frame: FrameType, takes: tuple[str, ...] = ("next",)) -> set[Path]:
     """Of the innermost loop that the frame is in, which is what its backward jumps enclose."""
-    code = list(dis.get_instructions(frame.f_code))
+    code = _instructions(frame.f_code)
     loops = [
         (jump.argval, jump.offset)
         for jump in code
@@ -85,8 +102,39 @@ def _paths_in_loop(frame: FrameType) -> set[Path]:
     start, end = max(loops, default=(0, -1))
     paths = paths_in(each for each in code if start <= each.offset <= end)
     # Otherwise it is a loop over something else, with a call such as list(dataset) in it.
-    running = [each.opname for each in code if each.offset <= frame.f_lasti][-1]
-    return paths if running in ("FOR_ITER", "SEND") or ("next",) in paths else set()
+    steps = _running(frame).opname in ("FOR_ITER", "SEND") or any(p[-1] in takes for p in paths)
+    return paths if steps else set()
+
+
+def paths_running(frame: FrameType) -> set[Path]:
+    """Of the call that the frame is in, or of what its `for` loops over."""
+    running = _running(frame)
+    start, end = _span(running)
+    before = (each for each in _instructions(frame.f_code) if each.offset < running.offset)
+    return paths_in(each for each in before if start <= _span(each)[0] <= end)
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, last_line, column, last_column = (n or 0 for n in instruction.positions or (0,) * 4)
+    return (line, column), (last_line, last_column)
+
+
+def _running(frame: FrameType) -> dis.Instruction:
+    code = _instructions(frame.f_code)
+    return code[max(bisect_right(code, frame.f_lasti, key=lambda each: each.offset) - 1, 0)]
+
+
+@lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _mapped_by(iterator: Any) -> Iterator[Any]:
+    if type(iterator) in (map, enumerate, zip):
+        parts = iterator.__reduce__()[1]
+        yield from parts[: type(iterator) is map]
+        for part in parts:
+            yield from _mapped_by(part)
 
 
 def _scope(frame: FrameType) -> dict[str, Any]:

@@ -9,7 +9,10 @@ import threading
 from enum import IntEnum
 from typing import Any
 
+import torch
+
 from asyncpipe.adapters.evaluation import Loop
+from asyncpipe.adapters.fetch_thread import FetchThread
 from asyncpipe.adapters.ranks import distributed
 from asyncpipe.adapters.roll_call import RollCall, collectives
 from asyncpipe.errors import RankError
@@ -67,11 +70,15 @@ class Gate:
         self._group = group
         self.roll_call: RollCall | None = None
         self._loop = Loop()
+        self._thread = threading.current_thread()
+        self._fetch_thread: FetchThread | None = None
+        self._looker: threading.Thread | None = None
+        self._drops = False
         self.taken = self._steps = 0
         self._collectives: int | None = None
         self._has_checked = False
         # On another thread the count of collectives depends on how far ahead that thread is.
-        on_main_thread = threading.current_thread() is threading.main_thread()
+        on_main_thread = self._thread is threading.main_thread()
         self._watches_collectives = uneven != "allow" and on_main_thread
 
     def before_batch(self) -> None:
@@ -80,6 +87,8 @@ class Gate:
             if self.taken < _BATCHES_BEFORE_LOOP:
                 self._loop.forget()
             self.report.purpose = self._loop.evaluates()
+            if self._fetch_thread is None and self._may_be_on_fetch_thread():
+                self._fetch_thread = FetchThread()
         if self.roll_call is None:
             return
         report = self.report
@@ -100,13 +109,21 @@ class Gate:
         self.mixed = start < report.real < start + self._batch_size and not report.trimmed
         if report.purpose == Purpose.LIGHTNINGS_EVALUATION:  # Its steps come later than this.
             self.apart = True
-        elif report.purpose == Purpose.EVALUATION and not self._may_evaluate(padding):
+        elif not (self._may_evaluate if report.purpose else self._may_be_relayed)(padding):
             return False
         else:
             self.begin_step()
             self.apart = self.apart and report.purpose == Purpose.EVALUATION
         self.padding = padding
         return True
+
+    def look(self) -> None:
+        self.looked, self._looker = True, threading.current_thread()
+
+    def end(self) -> None:
+        if self.padding and self._looker and (thread := self._relay()):
+            thread.wait_for_loop()
+        self.padding = False
 
     def begin_step(self) -> None:
         self._steps += 1
@@ -141,3 +158,28 @@ class Gate:
         if objection is not None:
             raise RankError(objection)
         return not unseen
+
+    def _may_be_on_fetch_thread(self) -> bool:
+        thread = threading.current_thread()
+        if thread is threading.main_thread() or self.report.purpose or not torch.is_grad_enabled():
+            return False
+        has_trained = thread is self._thread and self._loop.has_trained
+        return not has_trained and thread is not self._looker
+
+    def _relay(self) -> FetchThread | None:
+        return self._fetch_thread if self._may_be_on_fetch_thread() else None
+
+    def _may_be_relayed(self, padding: bool) -> bool:
+        """Whether the batch may go to a loop that is on another thread, if it is."""
+        thread = self._relay() if padding or self.mixed else None
+        if self._drops or thread is None or not self._steps:
+            return not self._drops
+        if self._looker or not thread.has_trained():
+            thread.wait_for_loop()
+        if (self.looked and not self.mixed) or not thread.feeds_evaluation():
+            return True
+        # There is no vote, since the other ranks' threads can't tell that it is evaluation.
+        if self.mixed or self.needs_padding():
+            raise RankError(MIXED if self.mixed else _UNSEEN)
+        self._drops = self.apart = True
+        return False

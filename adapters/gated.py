@@ -94,7 +94,7 @@ class DividedPass(Pass[T_co]):
 
     def _end(self) -> None:
         if self._gate is not None:
-            self._gate.padding = False
+            self._gate.end()
         if self._run is not None and not self._over:
             self._over = True
             self._leave()
@@ -139,7 +139,7 @@ class GatedIterator:
             try:
                 batch = type(iterator)._next_data(iterator)
             except StopIteration:
-                self._gate.padding = False
+                self._gate.end()
                 raise
             if self._dataset._admit(self._gate):
                 return batch

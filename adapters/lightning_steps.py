@@ -2,21 +2,24 @@
 its evaluation."""
 
 import dis
-import inspect
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
+from types import CodeType
 from typing import Any
 
 from asyncpipe.adapters.gate import MIXED, Gate, Purpose
+from asyncpipe.adapters.names import Path, functions_reached
 from asyncpipe.adapters.snapshot import Snapshot
 from asyncpipe.adapters.trainers import lightnings_evaluation
 from asyncpipe.errors import RankError
 
 _GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
+# What these gather in a step is undone, or is found by its name in the code that calls them.
+_UNDOABLE = ("torch.", "torchmetrics.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 _GATHERED = (
     "This step gathers or reduces the ranks' results, so the others would count this rank's "
     "padding as samples. Do that once, at the epoch's end, or use self.log or torchmetrics. Or "
@@ -140,8 +143,17 @@ class _EvaluationStep:
 def _uses_gathered_results(trainer: Any) -> bool:
     """Those are on the other ranks too, where they can't be undone."""
     kind = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
-    step = inspect.unwrap(getattr(trainer.lightning_module, f"{kind}_step"))
-    code = list(dis.get_instructions(step)) if hasattr(step, "__code__") else []
+    step: set[Path] = {("self", f"{kind}_step")}
+    reached = functions_reached(step, {"self": trainer.lightning_module}, _UNDOABLE, depth=5)
+    return any(_gathers(fn.__code__) for fn in reached)
+
+
+@lru_cache(maxsize=1024)
+def _gathers(function: CodeType) -> bool:
+    if any(_gathers(each) for each in function.co_consts if type(each) is CodeType):
+        return True
+    code = list(dis.get_instructions(function))
+    arguments = function.co_varnames[: function.co_argcount + function.co_kwonlyargcount]
     # `self.all_gather(x)` as a statement only waits for the others.
     discarded = {_start(call) for call, then in pairwise(code) if then.opname == "POP_TOP"}
     for place, (owner, each) in enumerate(pairwise(code), 1):
@@ -150,18 +162,18 @@ def _uses_gathered_results(trainer: Any) -> bool:
         if each.argval in _GATHERS or (owner.argval, each.argval) == ("strategy", "reduce"):
             if not (owner.argval in ("self", "strategy") and _start(each) in discarded):
                 return True
-        elif each.argval == "all_reduce" and _outlives_call(code[place + 1 :]):
+        elif each.argval == "all_reduce" and _outlives_call(code[place + 1 :], arguments):
             return True
     return False
 
 
-def _outlives_call(code: list[dis.Instruction]) -> bool:
-    """Whether the first argument, which `all_reduce` changes in place, is read afterwards."""
+def _outlives_call(code: list[dis.Instruction], callers: tuple[str, ...]) -> bool:
+    """Whether the first argument, which `all_reduce` changes in place, may be read afterwards."""
     first, *rest = (each for each in code if each.opname != "PUSH_NULL")
     if "LOAD_FAST" not in first.opname:
         return False
     name = _variables(first)[0]
-    return name == "self" or any("LOAD_FAST" in e.opname and name in _variables(e) for e in rest)
+    return name in callers or any("LOAD_FAST" in e.opname and name in _variables(e) for e in rest)
 
 
 def _variables(instruction: dis.Instruction) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import dis
 import inspect
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType
@@ -13,7 +13,7 @@ import torch
 
 Path = tuple[str, ...]  # A dotted name. One that follows an expression begins with "".
 
-_DECORATED = torch.no_grad()(lambda: None).__code__  # The same for all of torch's grad modes.
+DECORATED = torch.no_grad()(lambda: None).__code__  # The same for all of torch's grad modes.
 _CALL_DEPTH = 3
 
 
@@ -26,23 +26,36 @@ def paths_in(code: Iterable[dis.Instruction]) -> set[Path]:
             # Newer Pythons join two instructions into one.
             names = each.argval if type(each.argval) is tuple else (each.argval,)
             paths += [(str(name),) for name in names]
+        elif type(each.argval) is CodeType:  # A lambda or a comprehension.
+            paths += [*_paths_of(each.argval), ("",)]
         elif each.opname != "EXTENDED_ARG":
             paths.append(("",))
     return set(paths) - {("",)}
 
 
-def names_reached(paths: set[Path], scope: Mapping[str, Any], depth: int = _CALL_DEPTH) -> set[str]:
-    """It runs none of the user's code, and does not look inside torch's functions."""
+def names_reached(paths: set[Path], scope: Mapping[str, Any]) -> set[str]:
     found = {name for path in paths for name in path}
+    for fn in functions_reached(paths, scope):
+        inner = {("no_grad",)} if fn.__code__ is DECORATED else _paths_of(fn.__code__)
+        found.update(name for path in inner for name in path)
+    return found
+
+
+def functions_reached(
+    paths: set[Path],
+    scope: Mapping[str, Any],
+    closed: tuple[str, ...] = ("torch.",),
+    depth: int = _CALL_DEPTH,
+) -> Iterator[FunctionType]:
+    """It runs none of the user's code, and does not look inside the `closed` packages."""
     for path in paths if depth else ():
         owner, callee = _callee(path, scope)
-        while type(callee) is FunctionType and not str(callee.__module__).startswith("torch."):
-            if callee.__code__ is _DECORATED:
-                found.add("no_grad")
-            else:
-                found |= names_reached(_paths_of(callee.__code__), _scope(callee, owner), depth - 1)
+        while type(callee) is FunctionType and not str(callee.__module__).startswith(closed):
+            yield callee
+            if callee.__code__ is not DECORATED:
+                inner = _paths_of(callee.__code__)
+                yield from functions_reached(inner, _scope(callee, owner), closed, depth - 1)
             callee = vars(callee).get("__wrapped__")
-    return found
 
 
 @lru_cache(maxsize=1024)

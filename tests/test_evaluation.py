@@ -2,6 +2,10 @@
 
 import asyncio
 import contextlib
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -148,6 +152,29 @@ def test_gradients_may_be_switched_off_by_a_method_of_another_object():
     assert [closure(n) for n in short_rank()] == REAL
 
 
+def test_gradients_may_be_switched_off_by_a_mapped_function():
+    model, seen = Frozen(), []
+    assert list(map(model.generate, short_rank())) == REAL
+    assert sum(map(lambda n: model(n) + 0, short_rank())) == sum(REAL)  # noqa: C417
+    assert [n + 0 for _, n in enumerate(map(model, short_rank()))] == REAL
+    results = map(model.generate, short_rank())
+    assert list(results) == REAL
+    for n in map(model.generate, short_rank()):
+        seen.append(n + 0)
+    assert seen == REAL
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(model.generate, short_rank())) == REAL
+    assert list(map(int, short_rank())) == PADDED
+
+
+def test_training_may_map_a_frozen_model_over_its_batches():
+    weight, teacher, seen = torch.ones((), requires_grad=True), Frozen(), []
+    for n in map(teacher.generate, short_rank()):
+        (weight * n).backward()
+        seen.append(n)
+    assert seen == PADDED
+
+
 def test_training_may_call_a_frozen_model_and_skip_to_its_padding():
     weight, teacher, seen = torch.ones((), requires_grad=True), Frozen(), []
     optimizer = torch.optim.SGD([weight], 0.1)
@@ -203,6 +230,68 @@ def test_evaluation_may_need_gradients_within_a_step():
     assert seen == REAL
 
 
+def ahead(batches, kind=queue.Queue):
+    """A prefetcher, as users write it."""
+    items, ready = iter(batches), kind()
+
+    def fetch():
+        try:
+            for batch in items:
+                ready.put(batch)
+            ready.put(None)
+        except ap.Error as error:
+            ready.put(error)
+
+    threading.Thread(target=fetch, daemon=True).start()
+    while (batch := ready.get()) is not None:
+        if isinstance(batch, ap.Error):
+            raise batch
+        yield batch
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+@pytest.mark.parametrize("between", ["nothing", "a DataLoader", "a worker"])
+def test_another_thread_may_fetch_the_batches(between, kind):
+    batches, model = BETWEEN[between](short_rank()), Frozen()
+    weight, seen = torch.ones((), requires_grad=True), []
+    for n in ahead(batches, kind):
+        time.sleep(0.01)
+        (weight * model(n)).backward()
+        seen.append(n)
+    assert seen == PADDED
+    with torch.no_grad(), contextlib.nullcontext():
+        assert taken(ahead(batches, kind)) == REAL
+    assert torch.inference_mode()(taken)(ahead(batches, kind)) == REAL
+    assert [model.generate(n) for n in ahead(batches, kind)] == REAL
+    assert taken(ahead(batches, kind)) == PADDED
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_is_padding_is_of_the_batch_in_hand_although_a_thread_reads_ahead(training):
+    dataset, weight, flags = short_rank(), torch.ones((), requires_grad=True), []
+    with torch.set_grad_enabled(training):
+        for n in ahead(dataset):
+            time.sleep(0.05)
+            if training:
+                (weight * n).backward()
+            flags.append(dataset.is_padding)
+    assert flags == [False] * 9 + [True] * 3
+
+
+def test_a_thread_does_not_hand_evaluation_a_batch_that_is_partly_padding():
+    with torch.no_grad(), pytest.raises(ap.RankError, match="both samples and padding"):
+        taken(ahead(DataLoader(short_rank(), 2)))
+
+
+def test_a_whole_loop_may_run_on_another_thread():
+    def train(weight):
+        return [n for n in short_rank() if not (weight * n).backward()]
+
+    with ThreadPoolExecutor(1) as pool, torch.no_grad():
+        assert pool.submit(train, torch.ones((), requires_grad=True)).result() == PADDED
+        assert pool.submit(torch.no_grad()(taken), short_rank()).result() == REAL
+
+
 def test_a_state_from_an_evaluation_does_not_stand_in_for_another_ranks(two_ranks):
     assert two_ranks("in step") == {"in step": [[True, False]] * 2}
     dataset = short_rank()
@@ -246,6 +335,7 @@ def test_a_source_that_divides_itself_among_workers_gives_everything():
 
 JOB = """
 import itertools, json, time, warnings
+from concurrent.futures import ThreadPoolExecutor
 import torch, torch.distributed as dist
 from torch.utils.data import DataLoader
 
@@ -288,7 +378,21 @@ def with_buffers(dataset, batches):
     with torch.no_grad():
         return summed(sum(len(model.eval()(torch.ones(1, 1))) for _ in batches))
 
-for loop in (at_the_end, each_step, looking, with_buffers):
+def on_a_thread(batches):
+    items = iter(batches)
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield batch
+
+def fetched_ahead(dataset, batches):
+    return at_the_end(dataset, on_a_thread(batches))
+
+def behind_a_thread(dataset, batches):
+    return looking(dataset, on_a_thread(batches))
+
+for loop in (at_the_end, each_step, looking, with_buffers, fetched_ahead, behind_a_thread):
     for (length, pipe), (way, between) in itertools.product(PIPES.items(), BETWEEN.items()):
         dataset = pipe.to_torch()
         case(f"{loop.__name__} {length} {way}", loop, dataset, between(dataset))
@@ -377,7 +481,9 @@ def two_ranks(tmp_path_factory):
     return cases
 
 
-@pytest.mark.parametrize("loop", ["at_the_end", "looking", "with_buffers"])
+@pytest.mark.parametrize(
+    "loop", ["at_the_end", "looking", "with_buffers", "fetched_ahead", "behind_a_thread"]
+)
 def test_the_ranks_count_each_sample_once(two_ranks, loop):
     assert list(two_ranks(loop).values()) == [[21, 21]] * 4
 

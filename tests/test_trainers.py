@@ -306,6 +306,35 @@ class ReducesByStrategy(L.LightningModule):
     def validation_step(self, batch):
         self.total = self.trainer.strategy.reduce(batch.sum(), reduce_op="sum")
 
+def add_up(tensor):
+    dist.all_reduce(tensor)
+
+class ReducesInAHelper(L.LightningModule):
+    def validation_step(self, batch):
+        add_up(total := batch.sum())
+        self.total = int(total)
+
+class GathersInAMethod(L.LightningModule):
+    @torch.no_grad()
+    def validation_step(self, batch):
+        self.total = self.shared_step(batch)
+
+    def shared_step(self, batch):
+        return [self.all_gather(n) for n in batch]
+
+class Contrastive(torch.nn.Module):
+    def forward(self, features):
+        dist.all_gather(everyones := [features.clone(), features.clone()], features)
+        return torch.cat(everyones).sum()
+
+class GathersInItsLoss(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.loss = Contrastive()
+
+    def validation_step(self, batch):
+        self.total = self.loss(batch.sum()[None])
+
 class OnlyWaits(L.LightningModule):
     seen = 0
 
@@ -314,7 +343,8 @@ class OnlyWaits(L.LightningModule):
         dist.all_reduce(nothing)
         self.seen += len(batch)
 
-out["reduced"] = [recorded(trainer().validate, m(), short) for m in (Reduces, ReducesByStrategy)]
+kinds = Reduces, ReducesByStrategy, ReducesInAHelper, GathersInAMethod, GathersInItsLoss
+out["reduced"] = [recorded(trainer().validate, kind(), short) for kind in kinds]
 trainer().validate(model := OnlyWaits(), batched(LOPSIDED), verbose=False)
 out["only waits"] = model.seen
 """
