@@ -1,6 +1,7 @@
 """What is set between epochs reaches the workers as it does inline."""
 
 import importlib
+import io
 import os
 import sys
 import textwrap
@@ -13,6 +14,7 @@ from multiprocessing import get_context
 import numpy as np
 import pytest
 from helpers import run_script
+from PIL import Image, ImageFile
 
 import asyncpipe as ap
 
@@ -363,3 +365,83 @@ def test_a_dataloaders_persistent_workers(module, iterable):
         for data.epoch, work.SIZE in (0, 1), (1, 1), (1, 2):
             assert list(loader) == [[data.epoch, work.SIZE]] * 2
     assert Counted.pickled == 3
+
+
+LIBRARY = """
+    import os, types
+
+    SIZE, MEAN, PID, PLUGINS, ready, _ready = 1, (0, 0), os.getpid(), [], False, False
+    config = types.SimpleNamespace(depth=1)
+
+    def _scaled():
+        return SIZE
+
+    def resize(_):
+        return _scaled(), MEAN, config.depth
+
+    class Crop:
+        margin = 0
+
+        def __call__(self, _):
+            return self.edge()
+
+        def edge(self):
+            return self.margin
+
+    def start():
+        global ready, _ready
+        was, ready, _ready = (ready, _ready), True, True
+        return was
+
+    def state(_):
+        return PID == os.getpid(), PLUGINS, *start()
+"""
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / f"{(name := f'lib_{uuid.uuid4().hex}')}.py").write_text(textwrap.dedent(LIBRARY))
+    monkeypatch.syspath_prepend(folder)
+    yield importlib.import_module(name)
+    del sys.modules[name]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_settings_of_an_installed_package(installed, wrapped):
+    changes = [
+        partial(setattr, installed, "SIZE", 2),
+        partial(setattr, installed, "SIZE", 1),
+        partial(setattr, installed, "MEAN", (0.5, 0.5)),
+        partial(setattr, installed.config, "depth", 3),
+    ]
+    follow((lambda n: installed.resize(n)) if wrapped else installed.resize, changes)
+
+
+def test_an_installed_class_and_a_setting_that_the_function_reads_itself(installed):
+    follow(installed.Crop(), [partial(setattr, installed.Crop, "margin", n) for n in (1, 2)])
+    follow(lambda _: installed.SIZE, [partial(setattr, installed, "SIZE", n) for n in (2, 3)])
+
+
+def test_an_installed_packages_state_stays_in_its_process(installed):
+    installed.start()
+    installed.PLUGINS.append("loaded here")
+    assert list(in_a_worker(installed.state)) == [(True, [], False, False)]
+
+
+def test_pillows_settings(monkeypatch):
+    noise = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
+
+    def size(_):
+        try:
+            return Image.open(io.BytesIO(file.getvalue()[:-500])).convert("L").size
+        except (OSError, Image.DecompressionBombError) as error:
+            return type(error).__name__
+
+    changes = [
+        partial(monkeypatch.setattr, ImageFile, "LOAD_TRUNCATED_IMAGES", True),
+        partial(monkeypatch.setattr, Image, "MAX_IMAGE_PIXELS", 100),
+        monkeypatch.undo,
+    ]
+    follow(size, changes)

@@ -7,8 +7,8 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any
 
+from asyncpipe.bridge.names import Names, is_script, is_users, names_in
 from asyncpipe.bridge.paths import members
-from asyncpipe.bridge.reach import Names, is_script, is_users, names_in
 from asyncpipe.bridge.serialization import RequestPickler, can_pickle
 
 

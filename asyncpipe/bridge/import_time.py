@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from asyncpipe.bridge.reach import is_users
+from asyncpipe.bridge.names import is_users
 
 _OF_THE_PROCESS = frozenset(
     {"getpid", "getppid", "current_process", "get_ident", "id", "modules", "_xoptions"}
@@ -47,6 +47,8 @@ def _read(file: str | None, other_host: bool) -> ImportTime:
                 borrowed.update(each.asname or each.name for each in node.names)
             case ast.FunctionDef(name=name):
                 varying.update([name] * bool(_names(node) & (sources | varying)))
+            case ast.Assign([ast.Tuple(left)], ast.Tuple(right)) if len(left) == len(right):
+                statements[:0] = [ast.Assign([a], b) for a, b in zip(left, right, strict=True)]
             case ast.Assign(value=value) | ast.AnnAssign(value=value) if value is not None:
                 sides = node.targets if isinstance(node, ast.Assign) else [node.target]
                 targets = {

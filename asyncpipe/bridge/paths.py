@@ -1,9 +1,9 @@
 """Where a variable is, in terms that hold in any process that imports its module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any, TypeAlias
 
 MISSING = object()
@@ -26,12 +26,18 @@ class Captured:
 
 
 def members(owner: Any) -> dict[str, Any]:
-    """A copy of its own attributes. It runs none of its code, so it wakes nothing lazy."""
+    """A copy of its own attributes."""
+    return dict(namespace(owner))
+
+
+def namespace(owner: Any) -> Mapping[str, Any]:
+    """It runs none of the owner's code, so it wakes nothing lazy."""
     kind = type if issubclass(type(owner), type) else object
     try:
-        return dict(kind.__getattribute__(owner, "__dict__"))
+        held = kind.__getattribute__(owner, "__dict__")
     except (AttributeError, TypeError):
         return {}
+    return held if issubclass(type(held), (dict, MappingProxyType)) else {}
 
 
 def captured(fn: Any) -> dict[str, Any]:
@@ -48,7 +54,7 @@ def look_up(path: Path, module_of: Callable[[str], Any]) -> Any:
     value = module_of(path[0])
     for step in path[1:]:
         if type(step) is str:
-            value = members(value).get(step, MISSING)
+            value = namespace(value).get(step, MISSING)
         elif type(step) is Captured:
             value = captured(value).get(step.name, MISSING)
         elif isinstance(value, dict):

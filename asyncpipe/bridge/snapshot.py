@@ -11,9 +11,10 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from asyncpipe.bridge.import_time import import_time
+from asyncpipe.bridge.names import is_script, is_third_party, is_users
 from asyncpipe.bridge.paths import MISSING, Key, Path, look_up, members, name_of, spelt
 from asyncpipe.bridge.per_worker import Getter
-from asyncpipe.bridge.reach import Reach, is_script, is_users
+from asyncpipe.bridge.reach import Reach
 from asyncpipe.bridge.serialization import joined
 from asyncpipe.bridge.variables import Digest, ValuePickler, Variable
 from asyncpipe.errors import WorkerError
@@ -113,6 +114,8 @@ class Snapshots:
         return _Seen(kind, mark, Variable(paths, each.digest, each.data, version))
 
     def _is_left_to_the_import(self, paths: tuple[Path, ...], each: _Pickled) -> bool:
+        if not self._other_host and all(is_third_party(path[0]) for path in paths):
+            return False  # Reading its source is slow, so a worker does that if its own differs.
         made = [(path, import_time(path[0], self._other_host)) for path in paths]
         if any(path[-1] in source.literal - source.varying for path, source in made):
             return False

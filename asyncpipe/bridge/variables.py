@@ -1,4 +1,4 @@
-"""A variable of one of the user's modules or classes, on its way from the parent to a worker."""
+"""A variable of a module or a class, on its way from the parent to a worker."""
 
 import importlib
 import io
@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from asyncpipe.bridge.import_time import import_time
+from asyncpipe.bridge.names import is_third_party
 from asyncpipe.bridge.paths import MISSING, Path, assign, look_up, spelt
 from asyncpipe.bridge.serialization import Met, RequestPickler, load_request
 
@@ -121,6 +123,8 @@ def _apply(variable: Variable) -> None:
             if own is not MISSING and ValuePickler().digest(own) == variable.digest:
                 value = own
                 break
+        if is_third_party(path[0]) and path[-1] in import_time(path[0], False).varying:
+            return
     if value is MISSING and variable.data:
         value = load_request(variable.data)
     for path in variable.paths:

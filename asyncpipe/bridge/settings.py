@@ -1,0 +1,128 @@
+"""Finds the settings of installed packages that a job may read: public, immutable variables.
+
+Their other variables may be the state of one process: `_initialized`, or Pillow's list of plugins.
+"""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from asyncpipe.bridge.names import SPECIAL_METHODS, functions_in, is_third_party, names_in, path_of
+from asyncpipe.bridge.paths import MISSING, Path, look_up, members, namespace
+
+_CALL_DEPTH = 4
+_LONGEST = 100
+_SEARCHES_KEPT = 64
+_ATOMS = (type(None), bool, int, float, str, bytes)
+_ENTRY_POINTS = SPECIAL_METHODS | {"forward"}
+# Its plugins read these, and no name leads to them. Each is sent once it has left its default.
+_PILLOWS: dict[Path, Any] = {
+    ("PIL.Image", "MAX_IMAGE_PIXELS"): 89_478_485,
+    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
+    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"): 1 << 20,
+    ("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"): 64 << 20,
+}
+_were_set: set[Path] = set()
+_searches: dict[object, set[Path]] = {}  # One takes up to 50 ms, too long for every epoch.
+
+
+def settings(used: Collection[Any], names: frozenset[str]) -> Iterator[tuple[Path, Any]]:
+    """`used` has the job's modules, classes and functions, and `names` those in its own code."""
+    for path, default in _PILLOWS.items():
+        if look_up(path, sys.modules.get) not in (default, MISSING):
+            _were_set.add(path)
+    key = frozenset(map(_label, used)), names
+    if (paths := _searches.get(key)) is None:
+        if len(_searches) >= _SEARCHES_KEPT:
+            _searches.clear()
+        paths = _searches[key] = _Search().run(used, names)
+    for path in sorted(paths | _were_set):
+        if _is_plain(value := look_up(path, sys.modules.get)):
+            yield path, value
+
+
+def _label(value: Any) -> object:
+    """It keeps none of the user's objects alive."""
+    if issubclass(type(value), type):
+        return tuple(map(path_of, value.__mro__))
+    if type(value) is FunctionType:
+        return value.__globals__.get("__name__"), value.__code__
+    return str(namespace(value).get("__name__"))
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._found: set[Path] = set()
+        self._stored: set[str] = set()
+        self._seen: set[tuple[int, frozenset[str]]] = set()
+
+    def run(self, used: Collection[Any], names: frozenset[str]) -> set[Path]:
+        level = [(each, names) for each in used]
+        for _ in range(_CALL_DEPTH):
+            level = [inner for value, known in level for inner in self._visit(value, known)]
+        # What the job sets for itself is its own, as is a flag that a first call has been made.
+        return {path for path in self._found if path[-1] not in self._stored}
+
+    def _visit(self, value: Any, names: frozenset[str]) -> Iterator[tuple[Any, frozenset[str]]]:
+        """Gives the functions that it leads to, each with its caller's names."""
+        if type(value) is FunctionType:
+            names = _names(value.__code__)
+        if (id(value), names) in self._seen:
+            return
+        self._seen.add((id(value), names))
+        for inner in functions_in(value):
+            yield from self._visit(inner, names)
+        if type(value) is FunctionType:
+            if is_third_party(home := value.__globals__.get("__name__")):
+                yield from self._read((home,), value.__globals__, names)
+                if any(path[-1] in names for path in self._found):
+                    self._stored |= names_in(value.__code__).stored
+        elif issubclass(type(value), ModuleType):
+            if is_third_party(home := (held := namespace(value)).get("__name__")):
+                yield from self._read((home,), held, names)
+        elif issubclass(type(value), type):
+            yield from self._read_class(value, names)
+
+    def _read_class(self, cls: type, names: frozenset[str]) -> Iterator[Any]:
+        bases = [(p, members(b)) for b in cls.__mro__ if (p := path_of(b)) and is_third_party(p[0])]
+        before, names = frozenset[str](), names | _ENTRY_POINTS
+        while names != before:  # Its methods use each other, and its attributes, through `self`.
+            before = names
+            for method in (held[name] for _, held in bases for name in before & held.keys()):
+                for fn in (method, *functions_in(method)):
+                    names |= _names(fn.__code__) if type(fn) is FunctionType else frozenset()
+        for path, held in bases:
+            if look_up(path, sys.modules.get) in cls.__mro__:
+                yield from self._read(path, held, names)
+
+    def _read(self, owner: Path, held: Mapping[str, Any], names: frozenset[str]) -> Iterator[Any]:
+        for name in sorted(name for name in names if name in held):
+            path, value = (*owner, name), held[name]
+            if _is_plain(value):
+                if not any(step.startswith("_") for step in path[1:]):
+                    self._found.add(path)
+            elif issubclass(type(value), ModuleType):
+                yield from self._visit(value, names)
+            elif issubclass(type(value), type):  # To follow its methods too would take seconds.
+                if (home := path_of(value)) and len(path) == 2 and is_third_party(home[0]):
+                    yield from self._read(home, members(value), names)
+            elif callable(value) or functions_in(value):
+                yield value, names
+            elif len(path) == 2:  # An object that holds settings.
+                yield from self._read(path, members(value), names)
+
+
+@lru_cache(maxsize=4096)
+def _names(code: CodeType) -> frozenset[str]:
+    """Far quicker than `names_in`, which reads the instructions."""
+    inner = (_names(each) for each in code.co_consts if type(each) is CodeType)
+    return frozenset(code.co_names).union(*inner)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return len(value) <= _LONGEST and all(map(_is_plain, value))
+    return type(value) in _ATOMS or issubclass(type(value), PurePath)
