@@ -16,7 +16,9 @@ SERVERS := $(CURDIR)/.servers
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),'$(DATA)') $(ARGS)
 
+# Where Python may write no bytecode, each of the tests' processes would compile the source anew.
 test: lint
+	$(BIN)/python -m compileall -q asyncpipe adapters tests/*.py
 	PATH="$(SERVERS)/minio/bin:$(SERVERS)/node_modules/.bin:$$PATH" $(BIN)/pytest \
 		--numprocesses $(JOBS) --dist loadfile $(if $(SLOW),,-m 'not slow') $(ARGS)
 

@@ -49,6 +49,7 @@ def check_install(requirement, folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", checkout)
     (wheel,) = tmp_path.glob("dist/*.whl")
@@ -71,6 +72,7 @@ def test_a_git_url(checkout, tmp_path):
     check_install(f"git+file://{checkout}", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_demo_learns():
     output = run(sys.executable, ROOT / "examples/demo.py")
     assert re.search(r"at [\d,]+ samples/s", output)
