@@ -4,7 +4,7 @@ import dis
 import inspect
 import sys
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -15,6 +15,7 @@ from asyncpipe.adapters.names import Path, names_reached, paths_in
 
 _LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm")
 GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
+HANDS_ON = {"put", "put_nowait", "notify", "notify_all"}  # To another thread.
 _MAPS = {"map", "starmap"}
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
@@ -26,6 +27,7 @@ class Loop:
         self._nodes = _autograd_nodes()
         self._names: set[str] | None = None
         self._only_fetches = False  # Whether the caller is a helper that passes the batches on.
+        self._takes_one = False
 
     @property
     def has_trained(self) -> bool:
@@ -45,6 +47,10 @@ class Loop:
         self.names()
         return not torch.is_grad_enabled() and not self._only_fetches
 
+    def hands_on(self) -> bool:
+        """Whether it gives the batches to another thread, so that the steps may be there."""
+        return not HANDS_ON.isdisjoint(self.names()) or self._takes_one
+
     def forget(self) -> None:
         self._names = None
 
@@ -56,6 +62,7 @@ class Loop:
             self._only_fetches = len(frames) != 1 or (
                 not bodies[0] and "next" in frames[0].f_code.co_names
             )
+            self._takes_one = bool(frames) and not bodies[-1] and _takes_one(frames[-1])
             self._names = set()
             for frame, body in zip(frames, bodies, strict=True):
                 self._names |= names_in_step(frame, body)
@@ -71,6 +78,12 @@ def names_in_step(frame: FrameType, body: set[Path]) -> set[str]:
             scope[label := f"<{id(fn)}>"] = fn
             paths.add((label,))
     return names_reached(paths, scope)
+
+
+def _takes_one(frame: FrameType) -> bool:
+    """Or else runs a pool's task, or a thread of another loader's, such as torchdata's."""
+    is_runner = frame.f_globals.get("__name__") in ("concurrent.futures.thread", "threading")
+    return is_runner or "next" in frame.f_code.co_names
 
 
 def _autograd_nodes() -> int:
@@ -90,7 +103,7 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def paths_in_loop(frame: FrameType, takes: tuple[str, ...] = ("next",)) -> set[Path]:
+def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Path]:
     """Of the innermost loop that the frame is in, which is what its backward jumps enclose."""
     code = _instructions(frame.f_code)
     loops = [
@@ -102,8 +115,11 @@ def paths_in_loop(frame: FrameType, takes: tuple[str, ...] = ("next",)) -> set[P
     start, end = max(loops, default=(0, -1))
     paths = paths_in(each for each in code if start <= each.offset <= end)
     # Otherwise it is a loop over something else, with a call such as list(dataset) in it.
-    steps = _running(frame).opname in ("FOR_ITER", "SEND") or any(p[-1] in takes for p in paths)
-    return paths if steps else set()
+    return paths if is_stepping(frame) or any(path[-1] in takes for path in paths) else set()
+
+
+def is_stepping(frame: FrameType) -> bool:
+    return _running(frame).opname in ("FOR_ITER", "SEND")
 
 
 def paths_running(frame: FrameType) -> set[Path]:

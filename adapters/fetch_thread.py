@@ -1,97 +1,149 @@
-"""Looks at the main thread's loop from a thread of the user's that fetches batches for it.
+"""Looks at a loop from another thread of the user's, which fetches batches for it.
 
 Gradient mode and the count of autograd's nodes are per thread, so `evaluation.Loop` can't see that
 loop. And the thread reads ahead, so `is_padding` would be set too soon.
 """
 
+import asyncio
 import dis
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import count, pairwise
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
 from asyncpipe.adapters.evaluation import (
     GRADIENTS_OFF,
+    HANDS_ON,
+    is_stepping,
     names_in_step,
     paths_in_loop,
     paths_running,
 )
 from asyncpipe.adapters.names import DECORATED
 
-_WAITS_IN = ("threading", "selectors", "asyncio.runners", "multiprocessing.connection")
+_WAITS_IN = (__name__, "threading", "selectors", "asyncio.runners", "multiprocessing.connection")
+_TAKES = ("next", "get", "result", "acquire")
+_LOADERS = ("asyncpipe.iterator", "torch.utils.data.dataloader")
 _SETTLE = 0.02  # A thread that has been woken looks the same until it runs.
 _PATIENCE = 30.0
 _probes = count()
 
 
 class FetchThread:
-    """Made and used on that thread, with gradients on."""
+    """Made and used on that thread."""
 
     def __init__(self) -> None:
         self._backward_passes = _backward_passes()
-        self._waits = True
+        self.is_awaited = True  # Until the other threads have once kept it waiting too long.
 
     def has_trained(self) -> bool:
         """Whether any thread has, since this was made."""
         return _backward_passes() != self._backward_passes
 
-    def wait_for_loop(self) -> None:
+    def wait_for_loop(self, looker: threading.Thread | None) -> None:
         """Until it has used the batches that it was given, and waits for the next."""
+        threads = {threading.main_thread().ident, looker and looker.ident}
         deadline, before = time.monotonic() + _PATIENCE, None
-        while self._waits and threading.main_thread().is_alive():
-            frame = next(_main_frames(), None)
-            if frame is None or (frame is before and _is_waiting(frame)):
+        while self.is_awaited:
+            others = _other_threads()
+            # Each time, since the stack of a thread that runs may come apart as it is read.
+            threads |= {
+                n for n in others.keys() - threads if any(map(_is_involved, _stack(others[n])))
+            }
+            tops = [top for ident, top in others.items() if ident in threads]
+            if not all(map(_is_waiting, tops)) or _main_has_other_data():
+                before = None
+            elif tops == before:
                 return
-            before = frame if _is_waiting(frame) else None
-            self._waits = time.monotonic() < deadline
+            else:
+                before = tops
+            self.is_awaited = time.monotonic() < deadline
             time.sleep(_SETTLE)
 
-    def feeds_evaluation(self) -> bool:
-        return not self.has_trained() and any(map(_has_gradients_off, _main_frames()))
+
+def others_have_gradients_off() -> bool:
+    return any(_has_gradients_off(f) for top in _other_threads().values() for f in _stack(top))
+
+
+def others_may_look() -> bool:
+    frames = (frame for top in _other_threads().values() for frame in _stack(top))
+    return any("is_padding" in frame.f_code.co_names for frame in frames)
 
 
 def _backward_passes() -> int:
     """The process's, apart from ours. torch numbers them, but tells the number only within one."""
     numbers: list[int] = []
-    leaf = torch.zeros((), device="cpu", requires_grad=True)
-    leaf.register_hook(lambda _: numbers.append(torch._C._current_graph_task_id()))  # type: ignore[no-untyped-call]
-    leaf.backward()  # type: ignore[no-untyped-call]
+    with torch.inference_mode(False):
+        leaf: Any = torch.zeros((), device="cpu", requires_grad=True)
+        leaf.register_hook(lambda _: numbers.append(torch._C._current_graph_task_id()))
+        leaf.backward()
     return numbers[0] - next(_probes)
 
 
-def _main_frames() -> Iterator[FrameType]:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+def _other_threads() -> dict[int, FrameType]:
+    """The top frames of the user's. A pipeline's threads may run a model, but take no batches."""
+    ours = {each.ident for each in threading.enumerate() if each.name == "asyncpipe"}
+    ours.add(threading.get_ident())
+    return {ident: top for ident, top in sys._current_frames().items() if ident not in ours}
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """With the coroutines that wait in its event loop, if it runs one."""
     while frame is not None:
         yield frame
+        is_runner = frame.f_globals.get("__name__") == "asyncio.runners"
+        if is_runner and (main := frame.f_locals.get("task")):
+            for task in asyncio.all_tasks(main.get_loop()):
+                waiting: Any = task.get_coro()
+                while inner := getattr(waiting, "cr_frame", None):
+                    yield inner
+                    waiting = getattr(waiting, "cr_await", None)
         frame = frame.f_back
 
 
 def _is_waiting(frame: FrameType) -> bool:
-    if frame.f_globals.get("__name__") in _WAITS_IN:
+    if frame.f_globals.get("__name__") in _WAITS_IN or is_stepping(frame):
         return True
-    return any(path[-1] in ("get", "acquire") for path in paths_running(frame))
+    return any(path[-1] in _TAKES for path in paths_running(frame))
+
+
+def _main_has_other_data() -> bool:
+    """Whether it is inside a loader, and so does not wait for a thread of the user's."""
+    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    return any(str(f.f_globals.get("__name__")).startswith(_LOADERS) for f in _stack(top))
+
+
+def _is_involved(frame: FrameType) -> bool:
+    """Whether it may be the loop, or another thread's part in bringing it the batches."""
+    hands_on = any(path[-1] in HANDS_ON for path in paths_in_loop(frame, HANDS_ON))
+    return hands_on or _has_gradients_off(frame)
 
 
 def _has_gradients_off(frame: FrameType) -> bool:
-    if frame.f_code is DECORATED or not GRADIENTS_OFF.isdisjoint(_entered(frame)):
+    if frame.f_code is DECORATED or not GRADIENTS_OFF.isdisjoint(
+        _entered(frame.f_code, frame.f_lasti)
+    ):
         return True
-    names = names_in_step(frame, paths_in_loop(frame, takes=("next", "get", "result")))
+    names = names_in_step(frame, paths_in_loop(frame, _TAKES))
     return "backward" not in names and not GRADIENTS_OFF.isdisjoint(names)
 
 
-def _entered(frame: FrameType) -> set[str]:
-    """The names in the `with` statements that the frame is inside."""
-    code = dis.Bytecode(frame.f_code)
+@lru_cache(maxsize=256)
+def _entered(function: CodeType, running: int) -> set[str]:
+    """The names in the `with` statements around the instruction at this offset."""
+    code = dis.Bytecode(function)
     entries = code.exception_entries  # type: ignore[attr-defined]
 
     def handler(offset: int) -> int | None:
         return next((each.target for each in entries if each.start <= offset < each.end), None)
 
-    around, at = set[int | None](), handler(frame.f_lasti)
+    around, at = set[int | None](), handler(running)
     while at is not None and at not in around:
         around.add(at)
         at = handler(at)

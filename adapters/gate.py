@@ -9,10 +9,8 @@ import threading
 from enum import IntEnum
 from typing import Any
 
-import torch
-
 from asyncpipe.adapters.evaluation import Loop
-from asyncpipe.adapters.fetch_thread import FetchThread
+from asyncpipe.adapters.fetch_thread import FetchThread, others_have_gradients_off, others_may_look
 from asyncpipe.adapters.ranks import distributed
 from asyncpipe.adapters.roll_call import RollCall, collectives
 from asyncpipe.errors import RankError
@@ -86,9 +84,11 @@ class Gate:
         if self._uneven == "pad" and self.report.purpose != Purpose.LIGHTNINGS_EVALUATION:
             if self.taken < _BATCHES_BEFORE_LOOP:
                 self._loop.forget()
-            self.report.purpose = self._loop.evaluates()
-            if self._fetch_thread is None and self._may_be_on_fetch_thread():
-                self._fetch_thread = FetchThread()
+            if self._is_on_fetch_thread():
+                self._fetch_thread = self._fetch_thread or FetchThread()
+                self.report.purpose = Purpose.TRAINING  # Until the padding, when it is found out.
+            else:
+                self.report.purpose = self._loop.evaluates()
         if self.roll_call is None:
             return
         report = self.report
@@ -122,7 +122,7 @@ class Gate:
 
     def end(self) -> None:
         if self.padding and self._looker and (thread := self._relay()):
-            thread.wait_for_loop()
+            thread.wait_for_loop(self._looker)
         self.padding = False
 
     def begin_step(self) -> None:
@@ -159,24 +159,30 @@ class Gate:
             raise RankError(objection)
         return not unseen
 
-    def _may_be_on_fetch_thread(self) -> bool:
+    def _is_on_fetch_thread(self) -> bool:
         thread = threading.current_thread()
-        if thread is threading.main_thread() or self.report.purpose or not torch.is_grad_enabled():
+        if thread in (threading.main_thread(), self._looker) or thread.name == "asyncpipe":
             return False
-        has_trained = thread is self._thread and self._loop.has_trained
-        return not has_trained and thread is not self._looker
+        return not (thread is self._thread and self._loop.has_trained) and self._loop.hands_on()
 
     def _relay(self) -> FetchThread | None:
-        return self._fetch_thread if self._may_be_on_fetch_thread() else None
+        return self._fetch_thread if self._fetch_thread and self._is_on_fetch_thread() else None
 
     def _may_be_relayed(self, padding: bool) -> bool:
         """Whether the batch may go to a loop that is on another thread, if it is."""
         thread = self._relay() if padding or self.mixed else None
         if self._drops or thread is None or not self._steps:
             return not self._drops
-        if self._looker or not thread.has_trained():
-            thread.wait_for_loop()
-        if (self.looked and not self.mixed) or not thread.feeds_evaluation():
+        evaluates_here = self._loop.evaluates()
+        if self._looker or evaluates_here or others_may_look() or not thread.has_trained():
+            thread.wait_for_loop(self._looker)
+        if self.looked and not self.mixed:
+            return True
+        if thread.has_trained():
+            # Training that never waits for this thread has other data.
+            if thread.is_awaited or not evaluates_here:
+                return True
+        elif not (evaluates_here or others_have_gradients_off()):
             return True
         # There is no vote, since the other ranks' threads can't tell that it is evaluation.
         if self.mixed or self.needs_padding():

@@ -368,10 +368,11 @@ def test_a_dataloaders_persistent_workers(module, iterable):
 
 
 LIBRARY = """
-    import os, types
+    import enum, os, types
 
     SIZE, MEAN, PID, PLUGINS, ready, _ready = 1, (0, 0), os.getpid(), [], False, False
     config = types.SimpleNamespace(depth=1)
+    Mode = enum.Enum("Mode", "FAST EXACT")
 
     def _scaled():
         return SIZE
@@ -414,6 +415,8 @@ def test_the_settings_of_an_installed_package(installed, wrapped):
         partial(setattr, installed, "SIZE", 1),
         partial(setattr, installed, "MEAN", (0.5, 0.5)),
         partial(setattr, installed.config, "depth", 3),
+        partial(setattr, installed, "SIZE", installed.Mode.EXACT),
+        partial(setattr, installed, "MEAN", frozenset({5})),
     ]
     follow((lambda n: installed.resize(n)) if wrapped else installed.resize, changes)
 

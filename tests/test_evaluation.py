@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -11,6 +12,7 @@ import pytest
 import torch
 from launcher import Launcher
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import asyncpipe as ap
@@ -271,11 +273,74 @@ def test_is_padding_is_of_the_batch_in_hand_although_a_thread_reads_ahead(traini
     dataset, weight, flags = short_rank(), torch.ones((), requires_grad=True), []
     with torch.set_grad_enabled(training):
         for n in ahead(dataset):
-            time.sleep(0.05)
             if training:
                 (weight * n).backward()
+            time.sleep(0.05)
             flags.append(dataset.is_padding)
     assert flags == [False] * 9 + [True] * 3
+
+
+def test_training_is_padded_although_its_fetch_thread_has_gradients_off():
+    @torch.no_grad()
+    def augmented(batches):
+        yield from batches
+
+    weight = torch.ones((), requires_grad=True)
+    for batches in (augmented(short_rank()), map(Frozen(), short_rank())):
+        assert [n for n in ahead(batches) if not (weight * n).backward()] == PADDED
+
+
+def test_threads_may_be_chained_and_the_loop_may_be_on_another():
+    def slowly(batches):
+        return (time.sleep(0.03) or n for n in batches)
+
+    @torch.no_grad()
+    def flags(dataset):
+        return [dataset.is_padding for _ in slowly(ahead(slowly(ahead(dataset))))]
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(torch.no_grad()(taken), ahead(short_rank())).result() == REAL
+        assert pool.submit(flags, short_rank()).result() == [False] * 9 + [True] * 3
+    assert flags(short_rank()) == [False] * 9 + [True] * 3
+
+
+def test_a_thread_may_evaluate_while_the_main_one_trains_on_other_data(monkeypatch):
+    monkeypatch.setattr("asyncpipe.adapters.fetch_thread._PATIENCE", 0.5)
+    weight, results = torch.ones((), requires_grad=True), queue.Queue()
+
+    @torch.no_grad()
+    def evaluate():
+        for n in short_rank():
+            results.put(n)
+
+    other = ap.source(itertools.count()).map(lambda n: time.sleep(0.05) or n, concurrency=1)
+    with ThreadPoolExecutor(1) as pool, other.loader() as loader:
+        evaluation = pool.submit(evaluate)
+        for n in loader:
+            (weight * n).backward()
+            if evaluation.done():
+                break
+    assert list(results.queue) == REAL
+
+
+def test_torchdatas_prefetcher():
+    def prefetched():
+        return nodes.Loader(nodes.Prefetcher(nodes.IterableWrapper(iter(short_rank())), 4))
+
+    with torch.no_grad():
+        assert taken(prefetched()) == REAL
+    assert taken(prefetched()) == PADDED
+
+
+def test_an_async_loop_may_fetch_on_a_thread():
+    async def evaluate(items):
+        seen = []
+        with torch.no_grad():
+            while (n := await asyncio.to_thread(next, items, None)) is not None:
+                seen.append(n)
+        return seen
+
+    assert asyncio.run(evaluate(iter(short_rank()))) == REAL
 
 
 def test_a_thread_does_not_hand_evaluation_a_batch_that_is_partly_padding():

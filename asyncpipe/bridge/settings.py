@@ -5,6 +5,7 @@ Their other variables may be the state of one process: `_initialized`, or Pillow
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from enum import Enum
 from functools import lru_cache
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
@@ -123,6 +124,6 @@ def _names(code: CodeType) -> frozenset[str]:
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) is tuple:
+    if type(value) in (tuple, frozenset):
         return len(value) <= _LONGEST and all(map(_is_plain, value))
-    return type(value) in _ATOMS or issubclass(type(value), PurePath)
+    return type(value) in _ATOMS or issubclass(type(value), (PurePath, Enum))
