@@ -1,6 +1,7 @@
 """A loader that is one rank's: how it ends with the others, and what it says of its padding."""
 
 import os
+import sys
 import weakref
 from contextlib import suppress
 from dataclasses import replace
@@ -55,8 +56,12 @@ class DividedLoader(WorkersLoader[T_co]):
             self._catch_up()
             gate = self._gate
             if gate is not None and (gate.report is self._workers_report or not self._elsewhere):
-                gate.look()
-                return gate.padding if self._fetch is None else self._fetch.step_is_padding
+                if self._fetch is not None:
+                    gate.looked = True
+                    return self._fetch.step_is_padding
+                caller = sys._getframe(1)
+                gate.look((id(caller.f_code), caller.f_lasti))
+                return gate.padding
             if self._elsewhere:
                 raise RankError(
                     "is_padding is not known here, since the DataLoader's dataset is another one "

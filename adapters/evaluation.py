@@ -6,14 +6,15 @@ import sys
 from bisect import bisect_right
 from collections.abc import Container, Iterator
 from functools import lru_cache
+from queue import Queue, SimpleQueue
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-from asyncpipe.adapters.names import Path, names_reached, paths_in
+from asyncpipe.adapters.names import Path, names_reached, paths_in, value_at
 
-_LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm")
+_LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm", "concurrent.futures._base")
 GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
 HANDS_ON = {"put", "put_nowait", "notify", "notify_all"}  # To another thread.
 _MAPS = {"map", "starmap"}
@@ -80,6 +81,16 @@ def names_in_step(frame: FrameType, body: set[Path]) -> set[str]:
     return names_reached(paths, scope)
 
 
+def queue_being_filled() -> "Queue[Any] | SimpleQueue[Any] | None":
+    """The one that the loop over the batches puts them in."""
+    for frame in _callers():
+        for path in paths_in_loop(frame):
+            owner = value_at(path[:-1], _scope(frame)) if path[-1] in HANDS_ON else None
+            if isinstance(owner, (Queue, SimpleQueue)):
+                return owner
+    return None
+
+
 def _takes_one(frame: FrameType) -> bool:
     """Or else runs a pool's task, or a thread of another loader's, such as torchdata's."""
     is_runner = frame.f_globals.get("__name__") in ("concurrent.futures.thread", "threading")
@@ -106,16 +117,22 @@ def _callers() -> Iterator[FrameType]:
 def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Path]:
     """Of the innermost loop that the frame is in, which is what its backward jumps enclose."""
     code = _instructions(frame.f_code)
+    at = frame.f_lasti
+    # In a header such as `for batch in list(dataset)`, the batches are that loop's.
+    later = (each for each in code if each.offset > at and "CALL" not in each.opname)
+    if getattr(next(later, None), "opname", "") == "GET_ITER":
+        at = next((each.offset for each in later if each.opname == "FOR_ITER"), at)
     loops = [
         (jump.argval, jump.offset)
         for jump in code
         if "BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname
-        if jump.argval <= frame.f_lasti <= jump.offset
+        if jump.argval <= at <= jump.offset
     ]
     start, end = max(loops, default=(0, -1))
     paths = paths_in(each for each in code if start <= each.offset <= end)
     # Otherwise it is a loop over something else, with a call such as list(dataset) in it.
-    return paths if is_stepping(frame) or any(path[-1] in takes for path in paths) else set()
+    steps = at != frame.f_lasti or is_stepping(frame)
+    return paths if steps or any(path[-1] in takes for path in paths) else set()
 
 
 def is_stepping(frame: FrameType) -> bool:

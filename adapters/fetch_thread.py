@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import count, pairwise
+from queue import Queue, SimpleQueue
 from types import CodeType, FrameType
 from typing import Any
 
@@ -24,12 +25,14 @@ from asyncpipe.adapters.evaluation import (
     names_in_step,
     paths_in_loop,
     paths_running,
+    queue_being_filled,
 )
 from asyncpipe.adapters.names import DECORATED
 
 _WAITS_IN = (__name__, "threading", "selectors", "asyncio.runners", "multiprocessing.connection")
 _TAKES = ("next", "get", "result", "acquire")
 _LOADERS = ("asyncpipe.iterator", "torch.utils.data.dataloader")
+_JOINS = {("threading", "join"), ("threading", "_shutdown"), ("concurrent.futures._base", "result")}
 _SETTLE = 0.02  # A thread that has been woken looks the same until it runs.
 _PATIENCE = 30.0
 _probes = count()
@@ -39,12 +42,31 @@ class FetchThread:
     """Made and used on that thread."""
 
     def __init__(self) -> None:
-        self._backward_passes = _backward_passes()
+        self._at_start = self._at_first_step = _backward_passes()
+        self._queue: Queue[Any] | SimpleQueue[Any] | None = None
+        self._given = 0
+        self.loop_has_begun = False
         self.is_awaited = True  # Until the other threads have once kept it waiting too long.
+
+    def before_batch(self, given: int) -> None:
+        self._given = given
+        if given == 1:
+            self._queue = queue_being_filled()
+        self._watch_for_first_step()
+
+    def _watch_for_first_step(self) -> None:
+        """A prefetcher may be started early, and other data be used before its loop."""
+        if self._given and not self.loop_has_begun:
+            self.loop_has_begun = self._queue is None or self._queue.qsize() < self._given
+            if self._queue is not None:
+                self._at_first_step = _backward_passes()
 
     def has_trained(self) -> bool:
         """Whether any thread has, since this was made."""
-        return _backward_passes() != self._backward_passes
+        return _backward_passes() != self._at_start
+
+    def loop_has_trained(self) -> bool:
+        return self.loop_has_begun and _backward_passes() != self._at_first_step
 
     def wait_for_loop(self, looker: threading.Thread | None) -> None:
         """Until it has used the batches that it was given, and waits for the next."""
@@ -57,7 +79,8 @@ class FetchThread:
                 n for n in others.keys() - threads if any(map(_is_involved, _stack(others[n])))
             }
             tops = [top for ident, top in others.items() if ident in threads]
-            if not all(map(_is_waiting, tops)) or _main_has_other_data():
+            self._watch_for_first_step()
+            if not all(map(_is_waiting, tops)) or self._has_batches_waiting():
                 before = None
             elif tops == before:
                 return
@@ -66,14 +89,28 @@ class FetchThread:
             self.is_awaited = time.monotonic() < deadline
             time.sleep(_SETTLE)
 
+    def _has_batches_waiting(self) -> bool:
+        """Or the main thread waits for other data. One that joins this thread takes them later."""
+        top = sys._current_frames().get(threading.main_thread().ident or 0)
+        for frame in _stack(top):
+            module = str(frame.f_globals.get("__name__"))
+            if module.startswith(_LOADERS):
+                return True
+            if (module, frame.f_code.co_name) in _JOINS:
+                return False
+        return self._queue is not None and not self._queue.empty()
+
 
 def others_have_gradients_off() -> bool:
-    return any(_has_gradients_off(f) for top in _other_threads().values() for f in _stack(top))
+    return any(map(_has_gradients_off, _other_frames()))
 
 
 def others_may_look() -> bool:
-    frames = (frame for top in _other_threads().values() for frame in _stack(top))
-    return any("is_padding" in frame.f_code.co_names for frame in frames)
+    return any("is_padding" in frame.f_code.co_names for frame in _other_frames())
+
+
+def _other_frames() -> Iterator[FrameType]:
+    return (frame for top in _other_threads().values() for frame in _stack(top))
 
 
 def _backward_passes() -> int:
@@ -111,12 +148,6 @@ def _is_waiting(frame: FrameType) -> bool:
     if frame.f_globals.get("__name__") in _WAITS_IN or is_stepping(frame):
         return True
     return any(path[-1] in _TAKES for path in paths_running(frame))
-
-
-def _main_has_other_data() -> bool:
-    """Whether it is inside a loader, and so does not wait for a thread of the user's."""
-    top = sys._current_frames().get(threading.main_thread().ident or 0)
-    return any(str(f.f_globals.get("__name__")).startswith(_LOADERS) for f in _stack(top))
 
 
 def _is_involved(frame: FrameType) -> bool:

@@ -28,6 +28,11 @@ _UNSEEN = (
     "A rank has run out of data in a loop that has gradients off, and its padding would be counted "
     f"as samples. It can't just stop, since the others may wait for it in a collective. {WAYS_OUT}"
 )
+_HELD_BACK = (
+    "is_padding describes the batch that was fetched last, but this loop is behind the fetching, "
+    "as with a list or a look-ahead, so it has been told of the wrong batches. Read is_padding "
+    "where you fetch, and pass it on with the batch: ((b, dataset.is_padding) for b in dataset)."
+)
 _BATCHES_BEFORE_LOOP = 3  # So many may be taken by next(), before the loop over the rest.
 _STEPS_WATCHED = 256  # For a loop's first collective, which gradient accumulation delays.
 
@@ -71,7 +76,8 @@ class Gate:
         self._thread = threading.current_thread()
         self._fetch_thread: FetchThread | None = None
         self._looker: threading.Thread | None = None
-        self._drops = False
+        self._sites: set[object] = set()
+        self._drops = self._looked_late = self._ended_padded = False
         self.taken = self._steps = 0
         self._collectives: int | None = None
         self._has_checked = False
@@ -86,6 +92,7 @@ class Gate:
                 self._loop.forget()
             if self._is_on_fetch_thread():
                 self._fetch_thread = self._fetch_thread or FetchThread()
+                self._fetch_thread.before_batch(self._steps)
                 self.report.purpose = Purpose.TRAINING  # Until the padding, when it is found out.
             else:
                 self.report.purpose = self._loop.evaluates()
@@ -117,12 +124,20 @@ class Gate:
         self.padding = padding
         return True
 
-    def look(self) -> None:
+    def look(self, site: object) -> None:
+        """`site` stands for the place in the user's code that reads `is_padding`."""
+        if not self._sites:
+            self._looked_late = self._steps > 1
+        # A loop that began to look late, and goes on after the end, is behind the fetching.
+        if self._ended_padded and self._looked_late and site in self._sites:
+            raise RankError(_HELD_BACK)
+        self._sites.add(site)
         self.looked, self._looker = True, threading.current_thread()
 
     def end(self) -> None:
         if self.padding and self._looker and (thread := self._relay()):
             thread.wait_for_loop(self._looker)
+        self._ended_padded |= self.padding
         self.padding = False
 
     def begin_step(self) -> None:
@@ -174,15 +189,15 @@ class Gate:
         if self._drops or thread is None or not self._steps:
             return not self._drops
         evaluates_here = self._loop.evaluates()
-        if self._looker or evaluates_here or others_may_look() or not thread.has_trained():
+        if self._looker or evaluates_here or others_may_look() or not thread.loop_has_trained():
             thread.wait_for_loop(self._looker)
         if self.looked and not self.mixed:
             return True
-        if thread.has_trained():
-            # Training that never waits for this thread has other data.
-            if thread.is_awaited or not evaluates_here:
-                return True
-        elif not (evaluates_here or others_have_gradients_off()):
+        # Training that never waits for this thread has other data.
+        if evaluates_here and thread.is_awaited and thread.has_trained():
+            evaluates_here = False
+        may_evaluate = thread.loop_has_begun and not thread.loop_has_trained()
+        if not (evaluates_here or (may_evaluate and others_have_gradients_off())):
             return True
         # There is no vote, since the other ranks' threads can't tell that it is evaluation.
         if self.mixed or self.needs_padding():

@@ -5,7 +5,7 @@ import inspect
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -63,11 +63,13 @@ def _paths_of(code: CodeType) -> set[Path]:
     return paths_in(dis.get_instructions(code))
 
 
+def value_at(path: Path, scope: Mapping[str, Any]) -> Any:
+    return reduce(_attribute, path[1:], scope.get(path[0])) if path else None
+
+
 def _callee(path: Path, scope: Mapping[str, Any]) -> tuple[Any, Any]:
     """The object that it is called on, and the function."""
-    owner, value = None, scope.get(path[0])
-    for name in path[1:]:
-        owner, value = value, _attribute(value, name)
+    owner, value = value_at(path[:-1], scope), value_at(path, scope)
     while type(value) is partial:
         value = value.func
     if type(value) is MethodType:

@@ -372,13 +372,14 @@ LIBRARY = """
 
     SIZE, MEAN, PID, PLUGINS, ready, _ready = 1, (0, 0), os.getpid(), [], False, False
     config = types.SimpleNamespace(depth=1)
+    OPTIONS, STD = {"flip": False}, [1.0, 1.0]
     Mode = enum.Enum("Mode", "FAST EXACT")
 
     def _scaled():
         return SIZE
 
     def resize(_):
-        return _scaled(), MEAN, config.depth
+        return _scaled(), MEAN, config.depth, OPTIONS["flip"], sum(STD)
 
     class Crop:
         margin = 0
@@ -415,6 +416,8 @@ def test_the_settings_of_an_installed_package(installed, wrapped):
         partial(setattr, installed, "SIZE", 1),
         partial(setattr, installed, "MEAN", (0.5, 0.5)),
         partial(setattr, installed.config, "depth", 3),
+        partial(installed.OPTIONS.update, flip=True),
+        partial(installed.STD.append, 0.5),
         partial(setattr, installed, "SIZE", installed.Mode.EXACT),
         partial(setattr, installed, "MEAN", frozenset({5})),
     ]

@@ -323,6 +323,72 @@ def test_a_thread_may_evaluate_while_the_main_one_trains_on_other_data(monkeypat
     assert list(results.queue) == REAL
 
 
+@pytest.mark.parametrize("room", [2, 20])
+def test_a_prefetcher_may_be_started_before_other_loops(room):
+    weight = torch.ones((), requires_grad=True)
+
+    def started():
+        def fetch():
+            for n in short_rank():
+                ready.put(n)
+            ready.put(None)
+
+        ready = queue.Queue(room)
+        threading.Thread(target=fetch, daemon=True).start()
+        while ready.qsize() < min(room, len(REAL)):
+            time.sleep(0.01)
+        return iter(ready.get, None)
+
+    first, validation, second = started(), started(), started()
+    assert [n for n in first if not (weight * n).backward()] == PADDED
+    with torch.no_grad():
+        assert taken(validation) == REAL
+    assert [n for n in second if not (weight * n).backward()] == PADDED
+
+
+def test_a_loops_header_may_collect_the_batches():
+    model, weight, seen = Frozen(), torch.ones((), requires_grad=True), []
+    for n in list(short_rank()):
+        seen.append(model(n) + 0)
+    with ThreadPoolExecutor(1) as pool:
+        for n in pool.map(int, short_rank()):
+            with torch.inference_mode():
+                seen.append(n)
+    for n in list(short_rank()):
+        (weight * model(n)).backward()
+        seen.append(n)
+    assert seen == REAL * 2 + PADDED
+
+
+def one_ahead(batches):
+    items = iter(batches)
+    held = next(items)
+    for batch in items:
+        yield held
+        held = batch
+    yield held
+
+
+@pytest.mark.parametrize("holder", [one_ahead, list, lambda batches: one_ahead(ahead(batches))])
+def test_is_padding_is_refused_to_a_loop_that_is_behind_the_fetching(holder):
+    dataset = short_rank()
+    with pytest.raises(ap.RankError, match="pass it on with the batch"):
+        [dataset.is_padding for _ in holder(dataset)]
+    flagged = holder((n, dataset.is_padding) for n in dataset)
+    assert [padding for _, padding in flagged] == [False] * 9 + [True] * 3
+
+
+def test_is_padding_may_be_read_late_or_after_the_end():
+    dataset, flags = short_rank(), []
+    assert [dataset.is_padding for _ in itertools.islice(dataset, 8, None)] == [False] + [True] * 3
+    assert not dataset.is_padding
+    items, n = iter(dataset), 0
+    while n is not None:
+        n = next(items, None)
+        flags.append(dataset.is_padding)
+    assert flags == [False] * 9 + [True] * 3 + [False]
+
+
 def test_torchdatas_prefetcher():
     def prefetched():
         return nodes.Loader(nodes.Prefetcher(nodes.IterableWrapper(iter(short_rank())), 4))

@@ -1,4 +1,4 @@
-"""Finds the settings of installed packages that a job may read: public, immutable variables.
+"""Finds the settings of installed packages that a job may read: public, simple variables.
 
 Their other variables may be the state of one process: `_initialized`, or Pillow's list of plugins.
 """
@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from asyncpipe.bridge.names import SPECIAL_METHODS, functions_in, is_third_party, names_in, path_of
-from asyncpipe.bridge.paths import MISSING, Path, look_up, members, namespace
+from asyncpipe.bridge.paths import MISSING, Key, Path, look_up, members, namespace
 
 _CALL_DEPTH = 4
 _LONGEST = 100
@@ -103,7 +103,7 @@ class _Search:
         for name in sorted(name for name in names if name in held):
             path, value = (*owner, name), held[name]
             if _is_plain(value):
-                if not any(step.startswith("_") for step in path[1:]):
+                if _is_public(path):
                     self._found.add(path)
             elif issubclass(type(value), ModuleType):
                 yield from self._visit(value, names)
@@ -112,6 +112,9 @@ class _Search:
                     yield from self._read(home, members(value), names)
             elif callable(value) or functions_in(value):
                 yield value, names
+            elif type(value) is dict:  # The keys that code spells out are not a registry's.
+                keys = (key for key in names if _is_plain(value.get(key, MISSING)))
+                self._found.update((*path, Key(key)) for key in keys if _is_public(path))
             elif len(path) == 2:  # An object that holds settings.
                 yield from self._read(path, members(value), names)
 
@@ -120,10 +123,17 @@ class _Search:
 def _names(code: CodeType) -> frozenset[str]:
     """Far quicker than `names_in`, which reads the instructions."""
     inner = (_names(each) for each in code.co_consts if type(each) is CodeType)
-    return frozenset(code.co_names).union(*inner)
+    words = (each for each in code.co_consts if type(each) is str and len(each) < _LONGEST)
+    return frozenset(code.co_names).union(words, *inner)
+
+
+def _is_public(path: Path) -> bool:
+    return not any(step.startswith("_") for step in path[1:])
 
 
 def _is_plain(value: Any) -> bool:
+    if type(value) is list:  # Such as the channels' means.
+        return 0 < len(value) <= _LONGEST and all(type(each) in (int, float) for each in value)
     if type(value) in (tuple, frozenset):
         return len(value) <= _LONGEST and all(map(_is_plain, value))
     return type(value) in _ATOMS or issubclass(type(value), (PurePath, Enum))
