@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # A narrower requirement for torch, such as TORCH=torch==2.14.1.
 TORCH ?= torch
-# SLOW=1 adds the exhaustive tests.
+# SLOW=1 adds the slow tests.
 SLOW ?=
 # Tests often wait for servers and workers, so more run at once than there are cores.
 JOBS ?= 3

@@ -72,7 +72,6 @@ class HeadStart:
         self, ending: Run[Any], plan: Prefetch[Any], start: Callable[[Run[Any]], None]
     ) -> None:
         now, headway = ending.settings, Headway(self._headway)
-        now.resources.epochs_overlap = True
         # What it finds in its inputs must not show in this epoch's states.
         memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
         settings = replace(now, epoch=now.epoch + 1, format=STATE_FORMAT, memo=memo, drain=Drain())

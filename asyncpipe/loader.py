@@ -356,6 +356,8 @@ class Loader(Generic[T_co]):
         memory //= 1 if self._head_start is None else RUNS_AT_ONCE
         share = max(1, memory // sum(stage.looks_ahead for stage in plan.chain()))
         output = plan.queue(share, self._memo.stats[plan.name])
+        resources = self._own_lifetime().resources
+        resources.epochs_overlap = self._head_start is not None
         settings = Settings(
             seed=position.seed,
             epoch=position.epoch,
@@ -363,7 +365,7 @@ class Loader(Generic[T_co]):
             share=share,
             max_skips=self._max_skips,
             guest=not blocking,
-            resources=self._own_lifetime().resources,
+            resources=resources,
             memo=self._memo,
             drain=drain,
             debug=self._debug,

@@ -39,6 +39,7 @@ def test_members_come_in_order_match_and_resume(file_of, kind, named):
         assert [m.name for m in source.read_archive(match=match)] == ["top.jpg", "sub/é.jpg"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tar", "zip"])
 def test_archives_are_read_from_every_store(store, kind):
     members = [(str(n), noise(700_000, n)) for n in range(8)]
@@ -68,6 +69,7 @@ def test_only_the_wanted_ranges_of_a_remote_zip_are_fetched(server, tmp_path):
     assert server.sent == 0
 
 
+@pytest.mark.slow
 def test_zip64_by_count_and_by_offset(file_of, tmp_path):
     members = [(str(n), b"") for n in range(66_000)]
     assert pairs(file_of(zip_bytes(members, zipfile.ZIP_STORED)).read_archive()) == members
@@ -83,6 +85,7 @@ def test_a_zip_whose_names_are_utf8_without_saying_so(file_of):
     assert pairs(file_of(data).read_archive()) == [("é.txt", b"")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_no_cut_or_flipped_bit_in_a_zip_loses_data_in_silence(file_of, method):
     members = [("a", b"A" * 40), ("b", b"B")]

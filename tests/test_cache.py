@@ -29,6 +29,7 @@ def cached(urls, folder, **settings):
     return ap.source(urls).read_bytes(storage=ap.Storage(cache=folder, **settings))
 
 
+@pytest.mark.slow
 @on(*REMOTE)
 def test_a_second_epoch_fetches_under_a_hundredth_of_the_bytes(store, tmp_path):
     shards = {f"{n}.tar": shard_bytes(n, count, 300_000) for n, count in enumerate([1, 4, 50])}

@@ -341,6 +341,8 @@ def test_it_is_pickled_once_an_epoch_or_with_a_head_start_once(head_start, times
     Counted.pickled, counted = 0, Counted()
     pipe = ap.source(range(9)).map(lambda n: n + counted, executor="process", concurrency=2)
     with pipe.repeat(3).loader(head_start=head_start) as loader:
+        if head_start:  # A pass that is left early has begun no other.
+            next(iter(loader))
         assert [sum(loader) for _ in range(3)] == [108] * 3
     assert Counted.pickled == times
 

@@ -292,6 +292,7 @@ def folded(count, make, join=ap.concat):
     return reduce(join, (make(range(2 * n, 2 * n + 2)) for n in range(count)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [150, 201, 1000])
 @pytest.mark.parametrize("make", [ap.source, lambda items: ap.source(items).filter(lambda n: 1)])
 def test_concat_can_be_folded(count, make):

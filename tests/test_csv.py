@@ -75,6 +75,7 @@ def test_tables_that_could_be_misread(file_of, text, rows):
     assert list(file_of(text.encode()).read_csv()) == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_any_table_survives_any_chunk_borders(file_of, delimiter, encoding):
@@ -100,6 +101,7 @@ def test_any_table_survives_any_chunk_borders(file_of, delimiter, encoding):
     check()
 
 
+@pytest.mark.slow
 def test_large_fields_leave_the_csv_modules_limit_alone(file_of):
     before, cell = csv.field_size_limit(), 'a "quote",\n' * 20_000
     csv.writer(text := io.StringIO()).writerows([["a", "b"], [cell, "x" * 200_000], ["1", "2"]])

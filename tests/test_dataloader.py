@@ -256,6 +256,7 @@ def test_another_order_or_world_size_is_refused_and_another_rank_is_taken_to_the
         resumed(data.DistributedSampler(range(20), 4, 0))
 
 
+@pytest.mark.slow
 def test_random_augmentation_in_workers_depends_on_neither_their_number_nor_a_resume():
     def make(workers):
         seeded = torch.Generator().manual_seed(0)

@@ -291,6 +291,7 @@ def test_no_rank_waits_for_ever(three_ranks):
     assert three_ranks["afterwards"] == PADDED
 
 
+@pytest.mark.slow
 def test_groups_and_checkpoints_across_world_sizes(launcher, tmp_path):
     kept = shards_in(tmp_path)
     common = TRAINING + "keys = samples.map(lambda s: s['__key__']).batch(2)\n"

@@ -90,6 +90,7 @@ def test_segmentation(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["end of input", "SIGTERM"])
 def test_service(server, ending):
     for n in range(40):

@@ -55,6 +55,7 @@ ADVICE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", slow_but(["for", "async for"], ["for"]))
 @pytest.mark.parametrize("planted", slow_but(ADVICE, ["parse", "decode", None]))
 def test_a_planted_bottleneck_is_named(server, how, planted):

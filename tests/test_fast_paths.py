@@ -186,6 +186,7 @@ def test_a_worker_imports_only_what_its_function_needs(tmp_path):
     assert run_script(tmp_path, source) == "[False, False, False]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere each worker imports for itself")
 @pytest.mark.parametrize("uses_torch", [True, False])
 def test_torch_is_imported_once_for_all_workers_that_need_it(tmp_path, uses_torch):

@@ -62,6 +62,7 @@ PIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("name", PIPES)
 def test_items_and_states_are_the_same(tmp_path, name, executor):

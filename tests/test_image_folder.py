@@ -16,6 +16,7 @@ OTHERS = [
 ]
 
 
+@pytest.mark.slow
 def test_order_and_labels_are_torchvisions(store):
     store.put(**dict.fromkeys(IMAGES + OTHERS, b"x"))
     pipe = ap.image_folder(store.root, storage=store.storage())

@@ -89,6 +89,7 @@ def test_a_position_that_only_a_worker_knows_is_not_guessed():
         list(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_a_stateful_dataloader_resumes_exactly(settings):
     def make(seed):
@@ -112,7 +113,8 @@ def test_a_stateful_dataloader_resumes_from_before_its_first_batch():
     assert [list(second), list(second)] == epochs(2)
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_of_several_ranks_keep_in_step(tmp_path, method):
     source = """
         import json, sys, warnings, torch, torch.distributed as dist

@@ -205,6 +205,7 @@ def peak_growth(folder, pipes):
     return [tuple(map(int, line.split())) for line in run_script(folder, program).splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow_but(["tar", "jsonl", "parquet"], ["parquet"]))
 def test_peak_memory_is_flat_in_a_files_length(tmp_path, kind):
     for name, count in (("short", 3000), ("long", 30_000)):

@@ -37,6 +37,7 @@ class UsesGlobalRandom:
         return iter(random.sample(range(10), 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampler",
     [

@@ -128,6 +128,7 @@ def test_an_outage_raises_and_a_resume_loses_nothing(server, tmp_path, way, faul
     assert sorted(items + the_rest(pipe, state)) == list(range(60))
 
 
+@pytest.mark.slow
 @on(*REMOTE, quick=["http", "minio-obstore", "minio-s3fs"])
 @pytest.mark.parametrize("way", ["jsonl", "bytes"])
 def test_credentials_that_expire_raise_on_every_store(store, way):

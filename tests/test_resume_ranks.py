@@ -96,6 +96,7 @@ SMALL = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=120, deadline=None, derandomize=True)
 @given(
     st.sampled_from(SMALL),

@@ -95,6 +95,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_ranks_compare_their_lists_and_iterables(tmp_path):
     outs = run_ranks(tmp_path, JOB, 2)
     first, second = (out.pop("plain") for out in outs)

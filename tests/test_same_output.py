@@ -83,6 +83,7 @@ def test_rng_outside_a_stage_is_an_error():
         ap.rng()
 
 
+@pytest.mark.slow
 def test_global_generators_in_workers_are_seeded_for_each_sample():
     def use_globals(value):
         import torch  # Late on purpose: the first sample of each worker must be seeded too.

@@ -80,6 +80,7 @@ def test_a_fault_on_one_rank_loses_its_sample_alone(name, old, new):
         assert min(map(len, rest)) > max(map(len, rest)) / 2
 
 
+@pytest.mark.slow
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(
     st.sampled_from(list(PIPES)),

@@ -88,6 +88,7 @@ def interrupt(tmp_path, program):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["for", "async for"])
 @pytest.mark.parametrize("moment", ["start", "middle", "close"])
 def test_ctrl_c_at_any_moment(tmp_path, loop, moment):

@@ -156,6 +156,7 @@ def test_shards_named_by_a_stream_with_a_cut_one_skipped_resume(tmp_path):
     assert sorted(keys(check_pipeline(build))) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_any_samples_survive_any_chunk_borders(read, dialect):
     stems = st.text("aé日 -", min_size=1, max_size=25 if dialect == tarfile.USTAR_FORMAT else 200)

@@ -119,6 +119,7 @@ def test_what_converts_first_keeps_working(to, fn):
     assert image.permute(1, 2, 0).tolist() == PIXELS[1:7, 3:9].tolist()
 
 
+@pytest.mark.slow
 def test_in_a_worker():
     samples = ap.source([{"png": PNG}, {"png": PNG}, {"jpg": PNG}])
     decoded = samples.decode({"png": ap.decoders.image(to="torch")}, concurrency=1)

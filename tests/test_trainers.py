@@ -10,7 +10,7 @@ import itertools
 import pytest
 from launcher import Launcher
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 START = """
 import json, os, warnings

@@ -39,6 +39,7 @@ def rows_in(folder):
     return list(ap.files(folder).read_jsonl())
 
 
+@pytest.mark.slow
 @on("local", "memory", "moto-obstore", "minio-s3fs", "gcs", "azure")
 def test_shards_roll_over_by_count_on_every_store(store):
     storage = writable(store)
