@@ -122,11 +122,14 @@ def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Pa
     later = (each for each in code if each.offset > at and "CALL" not in each.opname)
     if getattr(next(later, None), "opname", "") == "GET_ITER":
         at = next((each.offset for each in later if each.opname == "FOR_ITER"), at)
+    # From Python 3.12 all handlers come last, so a jump out of one would enclose later code.
+    handlers = (each.offset for each in code if each.opname == "PUSH_EXC_INFO")
+    cold = next(handlers, 0) if sys.version_info >= (3, 12) else 0
     loops = [
         (jump.argval, jump.offset)
         for jump in code
         if "BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname
-        if jump.argval <= at <= jump.offset
+        if jump.argval <= at <= jump.offset and not jump.argval < cold <= jump.offset
     ]
     start, end = max(loops, default=(0, -1))
     paths = paths_in(each for each in code if start <= each.offset <= end)
