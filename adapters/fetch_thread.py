@@ -6,10 +6,12 @@ loop. And the thread reads ahead, so `is_padding` would be set too soon.
 
 import asyncio
 import dis
+import gc
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import count, pairwise
 from queue import Queue, SimpleQueue
@@ -36,6 +38,22 @@ _JOINS = {("threading", "join"), ("threading", "_shutdown"), ("concurrent.future
 _SETTLE = 0.02  # A thread that has been woken looks the same until it runs.
 _PATIENCE = 30.0
 _probes = count()
+_lock = threading.RLock()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Python 3.11 may collect garbage as it reads another thread's frame, let that thread return
+    from the frame, and crash. And probes must be counted in the order in which torch numbers them.
+    """
+    with _lock:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 class FetchThread:
@@ -70,24 +88,23 @@ class FetchThread:
 
     def wait_for_loop(self, looker: threading.Thread | None) -> None:
         """Until it has used the batches that it was given, and waits for the next."""
-        threads = {threading.main_thread().ident, looker and looker.ident}
+        threads = {threading.main_thread().ident, looker.ident if looker else None}
         deadline, before = time.monotonic() + _PATIENCE, None
         while self.is_awaited:
-            others = _other_threads()
-            # Each time, since the stack of a thread that runs may come apart as it is read.
-            threads |= {
-                n for n in others.keys() - threads if any(map(_is_involved, _stack(others[n])))
-            }
-            tops = [top for ident, top in others.items() if ident in threads]
             self._watch_for_first_step()
-            if not all(map(_is_waiting, tops)) or self._has_batches_waiting():
-                before = None
-            elif tops == before:
+            now = self._waiting_frames(threads)
+            if now is not None and now == before:
                 return
-            else:
-                before = tops
-            self.is_awaited = time.monotonic() < deadline
+            before, self.is_awaited = now, time.monotonic() < deadline
             time.sleep(_SETTLE)
+
+    @_undisturbed()
+    def _waiting_frames(self, threads: set[int | None]) -> list[FrameType] | None:
+        """None unless all wait. It adds to `threads` each time, as a running stack is misread."""
+        others = _other_threads()
+        threads |= {n for n in others.keys() - threads if any(map(_is_involved, _stack(others[n])))}
+        tops = [top for ident, top in others.items() if ident in threads]
+        return tops if all(map(_is_waiting, tops)) and not self._has_batches_waiting() else None
 
     def _has_batches_waiting(self) -> bool:
         """Or the main thread waits for other data. One that joins this thread takes them later."""
@@ -101,18 +118,20 @@ class FetchThread:
         return self._queue is not None and not self._queue.empty()
 
 
+@_undisturbed()
 def others_have_gradients_off() -> bool:
-    return any(map(_has_gradients_off, _other_frames()))
+    """The innermost frame that says anything speaks for its thread."""
+    verdicts = (map(_has_gradients_off, _stack(top)) for top in _other_threads().values())
+    return any(next((off for off in each if off is not None), False) for each in verdicts)
 
 
+@_undisturbed()
 def others_may_look() -> bool:
-    return any("is_padding" in frame.f_code.co_names for frame in _other_frames())
+    frames = (frame for top in _other_threads().values() for frame in _stack(top))
+    return any("is_padding" in frame.f_code.co_names for frame in frames)
 
 
-def _other_frames() -> Iterator[FrameType]:
-    return (frame for top in _other_threads().values() for frame in _stack(top))
-
-
+@_undisturbed()
 def _backward_passes() -> int:
     """The process's, apart from ours. torch numbers them, but tells the number only within one."""
     numbers: list[int] = []
@@ -153,16 +172,16 @@ def _is_waiting(frame: FrameType) -> bool:
 def _is_involved(frame: FrameType) -> bool:
     """Whether it may be the loop, or another thread's part in bringing it the batches."""
     hands_on = any(path[-1] in HANDS_ON for path in paths_in_loop(frame, HANDS_ON))
-    return hands_on or _has_gradients_off(frame)
+    return hands_on or _has_gradients_off(frame) is True
 
 
-def _has_gradients_off(frame: FrameType) -> bool:
+def _has_gradients_off(frame: FrameType) -> bool | None:
     if frame.f_code is DECORATED or not GRADIENTS_OFF.isdisjoint(
         _entered(frame.f_code, frame.f_lasti)
     ):
         return True
     names = names_in_step(frame, paths_in_loop(frame, _TAKES))
-    return "backward" not in names and not GRADIENTS_OFF.isdisjoint(names)
+    return False if "backward" in names else not GRADIENTS_OFF.isdisjoint(names) or None
 
 
 @lru_cache(maxsize=256)

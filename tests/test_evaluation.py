@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import queue
 import threading
 import time
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from helpers import run_script
 from launcher import Launcher
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata import nodes
@@ -387,6 +389,26 @@ def test_is_padding_may_be_read_late_or_after_the_end():
         n = next(items, None)
         flags.append(dataset.is_padding)
     assert flags == [False] * 9 + [True] * 3 + [False]
+
+
+@pytest.mark.slow
+def test_other_threads_frames_are_read_safely_while_garbage_is_collected(tmp_path):
+    script = f"""
+        import gc, os, sys, time
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        import test_evaluation as tests
+
+        gc.freeze()
+        gc.set_threshold(5)
+        gc.callbacks.append(lambda *_: time.sleep(0))
+        sys.setswitchinterval(1e-5)
+        for _ in range(5):
+            tests.test_threads_may_be_chained_and_the_loop_may_be_on_another()
+            tests.test_a_prefetcher_may_be_started_before_other_loops(20)
+        gc.callbacks.clear()
+        print("survived")
+    """
+    assert run_script(tmp_path, script).strip() == "survived"
 
 
 def test_torchdatas_prefetcher():
