@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.items import Origin, identity
 from asyncpipe.errors import Error
 
@@ -44,7 +44,7 @@ def rng() -> np.random.Generator:
 
 def derive(*numbers: int) -> int:
     """128 bits that depend on every one of `numbers`."""
-    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=16).digest())
+    return int.from_bytes(blake2(repr(numbers).encode(), size=16).digest())
 
 
 def sample_seed(key: PassKey, stage: int, origin: Origin) -> int:

@@ -1,6 +1,5 @@
 """One part of a pipeline, for `split` and `route`."""
 
-import hashlib
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.items import Cursor, Items, identity, in_any_input, locate
 from asyncpipe.engine.randomness import Permutation, current_call, derive
 from asyncpipe.engine.stage import Count, Operator
@@ -61,7 +61,7 @@ class SplitByHash(Operator[T]):
                     text = repr(place) if self.key is None else _spelt(self.key(value))
                 except Exception as error:
                     raise locate(error, self.name, origin, value) from error
-                hashed = hashlib.blake2b(f"{self.seed} {text}".encode(), digest_size=6).digest()
+                hashed = blake2(f"{self.seed} {text}".encode(), size=6).digest()
                 if self.start <= int.from_bytes(hashed) / 2**48 < self.end:
                     ctx.stats[self.name].items += 1
                     yield value, position, origin

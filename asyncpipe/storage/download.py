@@ -4,13 +4,13 @@ A copy gets its name only when it is whole, and is used while it has its checksu
 while its object's version is the one that was fetched.
 """
 
-import hashlib
 import os
 import re
 import shutil
 from collections.abc import Callable
 from contextlib import aclosing
 
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
 from asyncpipe.storage.client import Stream
@@ -42,7 +42,7 @@ def path_for(folder: str, file: File) -> str:
     if name == written and name.strip(".") and not name.endswith((".part", EXTRACTED)):
         url = "/".join(url.rsplit(f"/{name}", 1))  # It shares a folder with its neighbours.
     label = re.sub(r"[^A-Za-z0-9_-]+", "_", remote_folder.rpartition("/")[2])[:40]
-    key = hashlib.blake2b(address(url, file.storage).encode(), digest_size=6).hexdigest()
+    key = blake2(address(url, file.storage).encode(), size=6).hexdigest()
     return os.path.join(folder, f"{label}-{key}", name if name.strip(".") else "file")
 
 

@@ -1,12 +1,12 @@
 """What users see of storage: `Storage` and `File`."""
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from asyncpipe import arguments
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.urls import normalise, redact
 
 
@@ -56,7 +56,7 @@ class Storage:
         # Equal options share connections, and so do the copies that come back from workers.
         try:
             plain = json.dumps(self.options, sort_keys=True).encode()
-            self._identity = hashlib.blake2b(plain, digest_size=16).digest()
+            self._identity = blake2(plain, size=16).digest()
         except (TypeError, ValueError):
             self._identity = os.urandom(16)
 

@@ -1,12 +1,12 @@
 """Turns paths, folders, globs and brace ranges into one fixed list of files."""
 
 import asyncio
-import hashlib
 import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage import local_walk
@@ -28,7 +28,7 @@ class Listing:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self._entries = Packed()
-        self._digest = hashlib.blake2b(digest_size=8)
+        self._digest = blake2(size=8)
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -1,10 +1,10 @@
 """One range of one version of an object, over as many requests as that takes."""
 
-import hashlib
 from collections.abc import Awaitable
 from functools import partial
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.outages import Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StateError
@@ -191,4 +191,4 @@ def _hang_up(opened: tuple[Body, bytes]) -> None:
 
 
 def digest(version: str) -> str:
-    return hashlib.blake2b(version.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    return blake2(version.encode(errors="surrogatepass"), size=8).hexdigest()

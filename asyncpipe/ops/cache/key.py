@@ -1,6 +1,5 @@
 """The fingerprint of the stages above a cache. Every field counts, unless it only tunes."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.fingerprinting import Fingerprint
 from asyncpipe.engine.fingerprinting.parts import Part, Parts
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.files import FileSource
 from asyncpipe.ops.keeping import Variant
@@ -95,7 +95,7 @@ def storage_key(storage: Storage) -> str:
 
 
 def short_hash(value: object, size: int = 8) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=size).hexdigest()
+    return blake2(ascii(value).encode(), size=size).hexdigest()
 
 
 def _settings(instance: Any) -> Iterator[tuple[str, Any]]:

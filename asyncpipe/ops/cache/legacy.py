@@ -1,6 +1,5 @@
 """The name of an entry of format 1. It saw no function's code, and must never change."""
 
-import hashlib
 import os
 import zlib
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from asyncpipe.bridge.collation import Collator
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stage import Operator, Probe, Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.batching import Batch
@@ -35,7 +35,7 @@ def format_1_name(cache: Operator[Any], version: object, seed: int, share: str) 
     stages = (stage for stage in _as_fused_then(cache.upstream) if stage.signature)
     plan = [(stage.signature, stage.name, stage.input, _contents(stage)) for stage in stages]
     key = repr((plan, version, seed, share)).encode()
-    return f"{hashlib.blake2b(key, digest_size=12).hexdigest()}.items"
+    return f"{blake2(key, size=12).hexdigest()}.items"
 
 
 def _as_fused_then(last: Stage[Any]) -> list[Stage[Any]]:

@@ -1,6 +1,5 @@
 """A disk cache in front of a store. Whatever goes wrong with it, the store is read instead."""
 
-import hashlib
 import os
 import warnings
 from collections.abc import AsyncGenerator, Callable
@@ -8,6 +7,7 @@ from contextlib import aclosing
 from typing import TypeAlias
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.cache import entry
 from asyncpipe.storage.cache.space import BusyError, Space
 from asyncpipe.storage.file import File
@@ -153,5 +153,5 @@ class Cache:
 
     def _path(self, file: File, span: tuple[int, int] | None) -> str:
         key = f"{address(file.url, file.storage)} {span}".encode()
-        name = hashlib.blake2b(key, digest_size=16).hexdigest()
+        name = blake2(key, size=16).hexdigest()
         return os.path.join(self._root, name[:2], name)
