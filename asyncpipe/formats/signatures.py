@@ -1,0 +1,125 @@
+"""What a file's first bytes show it to be, so that an error can name the cause."""
+
+import re
+
+SIGNATURE_BYTES = 1024
+
+_AGAIN = "Check the link and your access to it, and fetch it again"
+_ARCHIVE = "Use read_archive()"
+_DECODE = "Use read_bytes().decode()"
+_OWN = "Read it with read_bytes() and a function of your own"
+_PROLOG = rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?"
+
+
+def _unsupported(what: str, way_out: str) -> str:
+    return f"{what}, which asyncpipe does not support. {way_out}"
+
+
+def _image(name: str) -> str:
+    return _unsupported(f"{name} image", "Convert it to JPEG or PNG, or pass your own decoder")
+
+
+# Kind, pattern, phrase. The first that fits wins. A pattern must not fit ordinary text, so one
+# whose magic number is a word also asks for a byte that no text has.
+_SIGNATURES: list[tuple[str, bytes, str]] = [
+    (
+        "pointer",
+        rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1\r?\n",
+        "a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository, or "
+        "use the link that downloads it (on Hugging Face, /resolve/ in place of /raw/)",
+    ),
+    (
+        "pointer",
+        rb"(?:(?:\.\./)*\.git)?/annex/objects/(?:\w+/\w+/)?[A-Z0-9_]+-\S+\s*\Z",
+        "a git-annex pointer, and not the file itself. Run `git annex get` or `datalad get`",
+    ),
+    (
+        "pointer",
+        rb"outs:\r?\n- (?:md5|hash|etag): ",
+        "a DVC pointer, and not the data itself. Run `dvc pull`, and read the file that it names",
+    ),
+    (
+        "error",
+        _PROLOG + rb"<Error>\s*<Code>(?P<code>\w+)</Code>",
+        f"a store's error message ({{code}}), saved in the file's place. {_AGAIN}",
+    ),
+    (
+        "html",
+        _PROLOG + rb"(?:<!--(?:(?!-->).)*-->\s*)*(?i:<!doctype\s+html|<html[\s>]|<head>)",
+        f"an HTML page, such as a sign-in, preview or error page, in the file's place. {_AGAIN}",
+    ),
+    ("parquet", rb"PAR1\x15", "Parquet. Use read_parquet()"),
+    (
+        "zip",
+        rb"PK\x03\x04.{26}(?:\[Content_Types\]\.xml|_rels/|docProps/|xl/|mimetypeapplication/vnd)",
+        _unsupported("a spreadsheet or another Office document", "Save it as CSV"),
+    ),
+    ("zip", rb"PK\x03\x04.{26}[^/]*/data\.pkl", _unsupported("a file of torch.save", _OWN)),
+    ("zip", rb"PK(?:\x03\x04|\x05\x06)", f"a zip. {_ARCHIVE}"),
+    ("tar", rb".{257}ustar(?:\x0000|  \x00)", f"a tar. {_ARCHIVE}, or read_tar() for WebDataset"),
+    ("image", rb"\xff\xd8\xff", f"a JPEG image. {_DECODE}"),
+    ("image", rb"\x89PNG\r\n", f"a PNG image. {_DECODE}"),
+    ("image", rb"GIF8[79]a.{0,7}[\x00-\x08]", f"a GIF image. {_DECODE}"),
+    ("image", rb"II[*+]\x00|MM\x00[*+]", f"a TIFF image. {_DECODE}"),
+    ("image", rb"RIFF.{4}WEBP", f"a WebP image. {_DECODE}"),
+    ("image", rb"BM.{4}\x00{4}.{3}\x00", f"a BMP image. {_DECODE}"),
+    ("image", rb"\x00.{3}ftyp(?:avi[fs]|m[is]f1.{4}(?:.{4}){,3}avif)", f"an AVIF image. {_DECODE}"),
+    ("audio", rb"(?:RIFF|RIFX|RF64).{4}WAVE", f"WAV audio. {_DECODE}"),
+    ("audio", rb"FORM.{4}AIF[FC]", f"AIFF audio. {_DECODE}"),
+    ("audio", rb"fLaC[\x00\x80]", f"FLAC audio. {_DECODE}"),
+    ("audio", rb"OggS\x00", f"Ogg audio. {_DECODE}"),
+    ("audio", rb"ID3[\x02-\x04]\x00", f"MP3 audio. {_DECODE}"),
+    ("npy", rb"\x93NUMPY", f"a NumPy array. {_DECODE}"),
+    ("other", rb"\x00.{3}ftyp(?:he[iv][cxms]|m[is]f1)", _image("a HEIC")),
+    ("other", rb"\xff\x0a|\x00\x00\x00\x0cJXL ", _image("a JPEG XL")),
+    ("other", rb"\x00\x00\x00\x0cjP  |\xff\x4f\xff\x51", _image("a JPEG 2000")),
+    ("other", rb"v/1\x01", _image("an OpenEXR")),
+    ("other", rb"8BPS\x00", _image("a Photoshop")),
+    ("other", rb".{128}DICM\x02\x00", _image("a DICOM")),
+    ("svg", _PROLOG + rb"(?:<!DOCTYPE svg|<svg\s)", _image("an SVG")),
+    (
+        "other",
+        rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9]",
+        _unsupported("M4A or AAC audio", "Convert it to FLAC, or pass your own decoder"),
+    ),
+    ("other", rb"\x00.{3}ftyp", _unsupported("MP4 or QuickTime video or audio", _OWN)),
+    ("other", rb"\x1aE\xdf\xa3", _unsupported("WebM or Matroska video or audio", _OWN)),
+    ("other", rb"RIFF.{4}AVI ", _unsupported("AVI video", _OWN)),
+    ("other", rb"%PDF-\d\.\d\s", _unsupported("a PDF", _OWN)),
+    ("other", rb"Rar!\x1a\x07", _unsupported("a RAR archive", "Unpack it first")),
+    ("other", rb"7z\xbc\xaf\x27\x1c", _unsupported("a 7z archive", "Unpack it first")),
+    ("other", rb"\x04\x22\x4d\x18", _unsupported("compressed by LZ4", "Decompress it first")),
+    ("other", rb"\x1f\x9d", _unsupported("compressed by `compress`", "Decompress it first")),
+    (
+        "other",
+        rb"\xd0\xcf\x11\xe0\xa1\xb1",
+        _unsupported("an .xls spreadsheet or another Office document", "Save it as CSV"),
+    ),
+    ("other", rb"\x89HDF\r\n|MATLAB \d\.\d MAT-file", _unsupported("HDF5 or MATLAB data", _OWN)),
+    (
+        "other",
+        rb"ARROW1\x00\x00|\xff{4}.{3}\x00.\x00{3}",
+        _unsupported("Arrow (Feather) data", "Save it as Parquet"),
+    ),
+    ("other", rb"Obj\x01", _unsupported("Avro data", "Save it as Parquet")),
+    ("other", rb"SQLite format 3\x00", _unsupported("an SQLite database", "Export it as CSV")),
+    (
+        "pickle",
+        rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c\x8a])",
+        "a pickle. If you trust it, use read_bytes().decode(ap.decoders.pickle())",
+    ),
+]
+
+
+def describe(head: bytes, *expected: str) -> str | None:
+    """The rest of "It is ...", with the way out and no full stop, if the first bytes tell.
+
+    It is None for the `expected` kinds, such as "image", so that a damaged JPEG is not told to use
+    the decoder that has just failed on it.
+    """
+    head = bytes(head[:SIGNATURE_BYTES])
+    for kind, pattern, phrase in _SIGNATURES:
+        if found := re.match(pattern, head, re.DOTALL):
+            details = {name: text.decode() for name, text in found.groupdict().items()}
+            return None if kind in expected else phrase.format(**details)
+    return None
