@@ -45,12 +45,13 @@ class Page:
 
 @dataclass(frozen=True)
 class Query:
-    """A store may ignore `stem` and `deep`, which only save requests."""
+    """A store may ignore `stem`, `deep` and `nested`, which only save requests."""
 
     folder: str  # A URL whose path ends in a slash.
     stem: str  # How the wanted names begin.
     deep: bool  # Whether all that is in its subfolders is wanted too.
     token: str | None = None  # The last page's `next`.
+    nested: bool = False  # Whether the wanted files lie in its subfolders.
 
 
 class Backend(ABC):
