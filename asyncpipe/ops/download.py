@@ -77,6 +77,8 @@ class Download(Map[File]):
 class Extract(Interleave[File]):
     """The files in each local archive, sorted. Any other file stands for itself."""
 
+    end_marker: bool = True
+
     @property
     def signature(self) -> str:
         return "extract"

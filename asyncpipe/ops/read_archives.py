@@ -30,6 +30,7 @@ class ReadTar(Interleave[Sample]):
     """A place is `(offset, version, compressed, the fields that every sample has had)`."""
 
     fields: frozenset[str] | None
+    end_marker: bool = True
 
     @property
     def signature(self) -> str:
@@ -95,6 +96,7 @@ class ReadArchive(Interleave[Member]):
     """A place is `(offset, version, compressed)` in a tar, and `(member, version, "zip")`."""
 
     match: tuple[str, ...] | None
+    end_marker: bool = True
 
     @property
     def signature(self) -> str:
