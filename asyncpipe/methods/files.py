@@ -72,6 +72,7 @@ class FileMethods(Methods[T_co]):
         *,
         checksum: str | Mapping[str, str] | None = None,
         extract: bool = False,
+        end_marker: bool = True,
         progress: bool | None = None,
         concurrency: int | None = None,
         on_error: OnError = "raise",
@@ -81,6 +82,7 @@ class FileMethods(Methods[T_co]):
 
         `checksum` is `"sha256:..."`, or a dict of such by file name or URL. With `extract`, an
         archive gives the files in it. `progress` shows a bar: by default, on a terminal.
+        `end_marker` is as in `read_tar`.
         """
         check_storage(storage)
         checksums: Checksum | dict[str, Checksum] | None = None
@@ -94,34 +96,44 @@ class FileMethods(Methods[T_co]):
         copies = self._then(Download(self._stage, fetch, **options), "download")
         if not extract:
             return copies
-        return copies._then(Extract(copies._stage, 1, None, on_error), "extract")
+        return copies._then(Extract(copies._stage, 1, None, on_error, bool(end_marker)), "extract")
 
     def read_tar(
         self,
         *,
         fields: Iterable[str] | None = None,
+        end_marker: bool = True,
         interleave: int | None = None,
         on_error: OnError = "raise",
         storage: Storage | None = None,
     ) -> Pipeline[dict[str, Any]]:
-        """WebDataset samples: dicts of bytes by extension, with `__key__` and `__url__`."""
+        """WebDataset samples: dicts of bytes by extension, with `__key__` and `__url__`.
+
+        `end_marker=False` reads a tar that lacks one. A cut between two members then goes
+        unnoticed.
+        """
         wanted = arguments.names("fields", fields, "extensions like ['jpg']", may_be_empty=True)
         kept = None if wanted is None else frozenset(f.lower().removeprefix(".") for f in wanted)
-        return self._then(ReadTar(*self._turns(interleave, storage, on_error), kept), "read_tar")
+        stage = ReadTar(*self._turns(interleave, storage, on_error), kept, bool(end_marker))
+        return self._then(stage, "read_tar")
 
     def read_archive(
         self,
         *,
         match: str | Iterable[str] | None = None,
+        end_marker: bool = True,
         interleave: int | None = None,
         on_error: OnError = "raise",
         storage: Storage | None = None,
     ) -> Pipeline[Member]:
-        """The files in each tar or zip. `match` is one or more globs, whose `*` crosses folders."""
+        """The files in each tar or zip. `match` is one or more globs, whose `*` crosses folders.
+
+        `end_marker` is as in `read_tar`.
+        """
         globs = arguments.names(
             "match", [match] if isinstance(match, str) else match, "globs like ['*.jpg']"
         )
-        stage = ReadArchive(*self._turns(interleave, storage, on_error), globs)
+        stage = ReadArchive(*self._turns(interleave, storage, on_error), globs, bool(end_marker))
         return self._then(stage, "read_archive")
 
     def read_lines(
