@@ -2,6 +2,7 @@
 
 import errno
 import math
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -11,6 +12,14 @@ from typing import Any
 from asyncpipe.errors import StorageError
 
 _PASSING_STATUSES = frozenset({408, 425, 429, *range(500, 600)} - {501, 505})
+# S3 and its likes send these with 400, 403 or 409 too. They are those that AWS's clients retry.
+_PASSING_CODES = re.compile(
+    r"(KMS\.)?(RequestTimeout|SlowDown\w*|Throttling|(Request|EC2)?Throttled|TooManyRequests"
+    r"|(Request|Bandwidth)?LimitExceeded|ProvisionedThroughputExceeded|TransactionInProgress"
+    r"|PriorRequestNotComplete|OperationAborted|InternalError|ServiceUnavailable)(Exception)?"
+)
+_LIMIT_FIELD = re.compile(r";\s*(\w+)=(\d+)")
+_CODE = re.compile(r"<Code>([\w.]+)</Code>")
 _LASTING_TYPES = (
     PermissionError,
     IsADirectoryError,
@@ -18,11 +27,19 @@ _LASTING_TYPES = (
     FileExistsError,
     ValueError,  # A malformed URL, and a certificate that does not verify, among others.
 )
+_NETWORK_ERRORS = (
+    ("aiohttp", "ClientConnectionError"),
+    ("aiohttp", "ClientPayloadError"),
+    ("httpx", "TransportError"),
+    ("httpx2", "TransportError"),
+)
 _LASTING_ERRNOS = (errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.ESPIPE)
 
 
 class PassingError(OSError):
     """Worth another try, after at least `wait` seconds."""
+
+    counts = True  # Whether it uses up one of the tries.
 
     def __init__(self, reason: str, wait: float = 0.0) -> None:
         super().__init__(reason)
@@ -46,14 +63,22 @@ class ChangedError(LastingError):
 
 
 def refusal(status: int, detail: str, headers: Mapping[str, str] | None = None) -> OSError:
-    """The exception for an HTTP status. `headers` must find lower-case names."""
+    """The exception for an HTTP status, with its phrase or the store's code as `detail`.
+
+    `headers` must find lower-case names.
+    """
     reason = f"HTTP {status} {detail}".rstrip()
-    if status in _PASSING_STATUSES:
+    if status in _PASSING_STATUSES or _PASSING_CODES.fullmatch(detail):
         return PassingError(reason, _retry_after(headers or {}))
     if status in (401, 403):
         return PermissionError(f"{reason}. Check the credentials, and that they have not expired.")
     kinds = {404: FileNotFoundError, 410: FileNotFoundError, 416: PastEndError}
     return kinds.get(status, LastingError)(reason)
+
+
+def code_in(body: str) -> str:
+    """Of an error in XML. The rest is never shown: it may repeat a key's id and a token."""
+    return found[1] if (found := _CODE.search(body)) else ""
 
 
 def wait_before_retry(error: BaseException) -> float | None:
@@ -63,7 +88,8 @@ def wait_before_retry(error: BaseException) -> float | None:
     if isinstance(error, (LastingError, *_LASTING_TYPES)):
         return None
     if (status := _status(error)) is not None:
-        headers = getattr(error, "headers", None) or {}
+        holders = (error, getattr(error, "response", None))
+        headers: Any = next(filter(None, (getattr(h, "headers", None) for h in holders)), {})
         return _retry_after(headers) if status in _PASSING_STATUSES else None
     # fsspec's HTTP look-ups report any failure as a missing file, and zipfile as a bad zip.
     if isinstance(error, FileNotFoundError) or not _is_network_error(error):
@@ -91,8 +117,7 @@ def _is_network_error(error: BaseException) -> bool:
     if isinstance(error, OSError):
         # gcsfs has no type for a 403.
         return error.errno not in _LASTING_ERRNOS and not str(error).startswith("Forbidden")
-    aiohttp = sys.modules.get("aiohttp")
-    kinds = (getattr(aiohttp, name, ()) for name in ("ClientConnectionError", "ClientPayloadError"))
+    kinds = (getattr(sys.modules.get(module), name, ()) for module, name in _NETWORK_ERRORS)
     return isinstance(error, (EOFError, *kinds))
 
 
@@ -120,4 +145,6 @@ def _retry_after(headers: Mapping[str, str]) -> float:
         seconds = float(value) if date is None else mktime_tz(date) - time.time()
         if math.isfinite(seconds):
             return max(0.0, seconds)
-    return 0.0
+    # Such as `"api";r=0;t=55`: with `r` requests left, the allowance is renewed in `t` seconds.
+    limits = (dict(_LIMIT_FIELD.findall(each)) for each in headers.get("ratelimit", "").split(","))
+    return max((float(each.get("t", 0)) for each in limits if each.get("r") == "0"), default=0.0)

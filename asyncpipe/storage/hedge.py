@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -19,6 +20,9 @@ _MOST_HEDGES = 2
 _MIN_TIME_FOR_A_HEDGE = 0.1
 _SAMPLES = 256
 _SAMPLES_PER_UPDATE = 16
+
+# So that a backend can refuse a hedge, where a store meters its requests.
+is_hedge: ContextVar[bool] = ContextVar("asyncpipe_hedge", default=False)
 
 
 class Hedger:
@@ -101,6 +105,7 @@ class Race(Generic[T]):
             self._check_in((delay or 0) - elapsed if early else max(_MIN_DELAY, elapsed / 2))
 
     async def _hedge(self) -> None:
+        is_hedge.set(True)
         with suppress(Exception):  # The first may still succeed, and reports its own failure.
             self.won.append(await self._request())
             self._limit.reschedule(0)

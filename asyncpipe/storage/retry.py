@@ -39,6 +39,7 @@ _MAX_TIMEOUT = 60.0
 _MAX_OPAQUE_TIMEOUT = 600.0
 _PROBE_RETRIES = 1
 _FAILURES_TO_WARN = 6
+_WAIT_TO_WARN = 10.0
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
 logger = logging.getLogger("asyncpipe")
@@ -115,17 +116,19 @@ class Tries:
         """Wait for the next try, or raise if there is to be none."""
         if isinstance(error, Error):
             raise error
-        self.failures += 1
+        is_free = isinstance(error, PassingError) and not error.counts
+        if not (is_free and self._storage.retries):
+            self.failures += 1
         asked = wait_before_retry(error)
         if asked is None or self.failures > self._storage.retries:
             count = f" after {self.failures} {'try' if self.failures == 1 else 'tries'}"
             failure = StorageError(self._describe(error, "" if asked is None else count))
             failure._fault = await self._fault(error, refused=asked is None)
             raise failure from as_cause(error, self._url, self._storage)
-        if self.failures == _FAILURES_TO_WARN:
-            self._warn(error)
+        if self.failures == _FAILURES_TO_WARN or asked >= _WAIT_TO_WARN:
+            self._warn(error, min(asked, _MAX_RETRY_AFTER))
         self._stats.retries += 1
-        backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(self.failures - 1, 20))
+        backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(max(0, self.failures - 1), 20))
         await asyncio.sleep(min(asked, _MAX_RETRY_AFTER) + backoff * _jitter.uniform(0.5, 1.0))
 
     def _served(self, result: T) -> T:
@@ -172,11 +175,13 @@ class Tries:
             reason += ". Raise the limit with `ulimit -n`, or lower concurrency= or interleave="
         return f"Could not {self._action} {redact(self._url)}{count}: {reason}"
 
-    def _warn(self, error: Exception) -> None:
+    def _warn(self, error: Exception, wait: float) -> None:
         key = f"retrying {monotonic() // _SECONDS_BETWEEN_WARNINGS}"
         if key not in self._ctx.memo.warned:
             self._ctx.memo.warned.add(key)
-            logger.warning("Still trying. %s", self._describe(error, f" in {self.failures} tries"))
+            count = f" in {self.failures} tries" if self.failures > 1 else ""
+            pause = f" in {wait:.0f} s, as the store asks" if wait >= _WAIT_TO_WARN else ""
+            logger.warning("Still trying%s. %s", pause, self._describe(error, count))
 
 
 class _Stall(Countdown):
