@@ -20,6 +20,8 @@ _SIGNING = {
     "signature": re.compile(r"signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"),
     "sig": re.compile(r"sig|s[eprtv]|spr|sk(oid|tid|t|e|s|v)"),
 }
+# Temporary keys add this to S3's older kind of signature.
+_SESSION_TOKEN = re.compile(r"x-amz-security-token=.*", re.I)
 _ACCOUNT = re.compile(r"(?:AccountName|BlobEndpoint|EndpointSuffix)=[^;]*", re.I)
 _VARIABLES = {
     **dict.fromkeys(["s3", "s3a"], ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")),
@@ -52,10 +54,11 @@ def as_cause(error: BaseException, url: str, storage: Storage) -> BaseException 
     return kinds[0](redact(url)) if kinds else None
 
 
-def address(url: str, storage: Storage) -> str:
+def address(url: str, storage: Storage, as_released: bool = False) -> str:
     """What says which object this is, whoever reads it and however often it is signed again.
 
     For hashing, not for showing. Options and variables count: they may name a host or an account.
+    `as_released` gives the form that release 0.1.0 stored things under, which may hold a token.
     """
     schemes = re.findall(r"(\w+)://", url)
     variables = {name: os.environ.get(name) for s in schemes for name in _VARIABLES.get(s, ())}
@@ -73,6 +76,8 @@ def address(url: str, storage: Storage) -> str:
             parts = [
                 part for part in parts if not signing.fullmatch(part.partition("=")[0].lower())
             ]
+    if not as_released:
+        parts = [part for part in parts if not _SESSION_TOKEN.fullmatch(part)]
     return repr(("?".join([base, *parts]), sorted(settings)))
 
 

@@ -2,11 +2,11 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from hashlib import blake2b
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.listing import Listing, find
@@ -52,4 +52,4 @@ async def listed_stamps(
 
 
 def _hash(text: str) -> int:
-    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest())
+    return int.from_bytes(blake2(text.encode(errors="surrogatepass"), size=8).digest())

@@ -8,6 +8,8 @@ from urllib.parse import unquote
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
 _UNFINISHED = re.compile(r"/\.asyncpipe-[0-9a-f]{16}\.part(::|$)")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+# In `abfs://container@account`, what looks like a user is part of the object's name.
+_CONTAINER = re.compile(r"\b(?:abfss?|az|wasbs?)://[\w$-]+@$")
 _HTTP_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*")
 _SECRET_QUERY = re.compile(r"\?[^\s'\"]*(?:signature|\bsig|token)=[^\s'\"]*", re.IGNORECASE)
 _SIGNING_PARAMETER = re.compile(
@@ -98,7 +100,7 @@ def expand_braces(pattern: str) -> Iterator[str]:
 def redact(text: str) -> str:
     """A URL, or a message that quotes some, without passwords and query strings."""
     if "@" in text:
-        text = _USER_INFO.sub("", text)
+        text = _USER_INFO.sub(_container, text)
     return _SECRET_QUERY.sub("", _HTTP_QUERY.sub(r"\1", text)) if "?" in text else text
 
 
@@ -107,3 +109,12 @@ def unsigned(url: str) -> str:
     if "@" in url:
         url = _USER_INFO.sub("", url)
     return _SIGNING_PARAMETER.sub("", url).rstrip("?&") if "?" in url else url
+
+
+def without_user(url: str) -> str:
+    """Without an Azure container too, as in the names and hashes that release 0.1.0 stored."""
+    return _USER_INFO.sub("", url) if "@" in url else url
+
+
+def _container(user: re.Match[str]) -> str:
+    return user[0] if _CONTAINER.search(user.string, max(0, user.start() - 8), user.end()) else ""
