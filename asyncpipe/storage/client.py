@@ -8,7 +8,7 @@ from functools import partial
 from asyncpipe.storage import backends
 from asyncpipe.storage.backend import PART_BYTES, Backend
 from asyncpipe.storage.cache import cache_for
-from asyncpipe.storage.content_encoding import decode
+from asyncpipe.storage.content_encoding import content, decode
 from asyncpipe.storage.faults import ChangedError, StalledError
 from asyncpipe.storage.pieces import Chunks, gated, in_pieces, one_request
 from asyncpipe.storage.ranges import Claim, Ranges
@@ -18,11 +18,16 @@ from asyncpipe.storage.transfer import Pin
 
 class Stream(Pin):
     cached = True  # Whether it goes through its storage's cache, if that has one.
+    # Whether a Content-Encoding is undone, once known. `size` is then not the content's.
+    decoded: bool | None = None
 
-    def chunks(
-        self, start: int, end: int | None = None, eager: bool = False, claim: Claim | None = None
+    def chunks(self, start: int, end: int | None = None, eager: bool = False) -> Chunks:
+        """Its content. `eager` says that the consumer is never the slower side."""
+        return content(self, partial(self._stored, eager=eager), start, end)
+
+    def _stored(
+        self, start: int, end: int | None, eager: bool, claim: Claim | None = None
     ) -> Chunks:
-        """The bytes as they are stored. `eager` says that the consumer is never the slower side."""
         seat, holding = self.ctx.seat, self.ctx.holding
         fetch = partial(self._chunks, eager=eager)
         if seat is not None and eager:
@@ -42,23 +47,12 @@ class Stream(Pin):
             fetch(start, claim) if cache is None else cache.through(self, start, end, fetch, claim)
         )
 
-    async def read(self, start: int, end: int | None, claim: Claim | None = None) -> bytes:
-        first, joined = b"", None
-        async with aclosing(self.chunks(start, end, True, claim)) as chunks:
-            async for chunk in chunks:
-                if not first:
-                    first = chunk
-                    continue
-                # Piece by piece: one join would hold the loop, and need twice the memory.
-                if joined is None:
-                    joined = io.BytesIO()
-                    joined.write(first)
-                joined.write(chunk)
-        return first if joined is None else joined.getvalue()
+    async def read(self, start: int, end: int | None) -> bytes:
+        return await _joined(self.chunks(start, end, True))
 
     async def first_bytes(self, count: int) -> bytes:
         """Also learns `size`, from a read like those that follow: a HEAD's reply may differ."""
-        if len(data := await self.read(0, count)) < count:
+        if len(data := await self.read(0, count)) < count and not self.decoded:
             self.size = len(data)
         return data
 
@@ -76,7 +70,7 @@ class Stream(Pin):
             if data is not None:
                 return data
             self.failures = tries.failures
-        data = await self.read(0, None, claim)
+        data = await _joined(self._stored(0, None, True, claim))
         if self.info is None or not self.info.encoding:
             return data
         return await self.ctx.threads.run(decode, data, self.info.encoding, file.url)
@@ -99,3 +93,18 @@ class Stream(Pin):
                 if isinstance(error, StalledError) and not backend.opaque:
                     return None  # It may only be slow, which a read in chunks can tell.
                 await tries.back_off(error)
+
+
+async def _joined(chunks: Chunks) -> bytes:
+    first, joined = b"", None
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if not first:
+                first = chunk
+                continue
+            # Piece by piece: one join would hold the loop, and need twice the memory.
+            if joined is None:
+                joined = io.BytesIO()
+                joined.write(first)
+            joined.write(chunk)
+    return first if joined is None else joined.getvalue()
