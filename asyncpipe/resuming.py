@@ -37,6 +37,8 @@ def in_order(states: list[Saved]) -> list[Saved]:
     if all(state.position.fresh for state in states if state.position.epoch > first):
         for state in states:
             if state.position.epoch > first:
+                if state.position.format != STATE_FORMAT:
+                    state.inputs.clear()  # That format may have listed other files.
                 state.position.format = STATE_FORMAT
     return states
 

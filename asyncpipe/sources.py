@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, Unpack, overload
+from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
 import numpy as np
 
@@ -94,13 +94,15 @@ def files(
     *,
     storage: Storage | None = None,
 ) -> Pipeline[File]:
-    """The files of a path, URL, folder, glob or brace range, or of a list of them in its order."""
+    """The files of a path, URL, folder, glob or brace range, or of a list of them in its order.
+
+    Folders and globs leave out hidden names, and writers' markers such as `_SUCCESS`.
+    """
     check_storage(storage)
     if isinstance(urls, (set, frozenset)):
         raise TypeError("A set has no fixed order. Pass sorted(urls).")
-    given = (
-        [urls] if isinstance(urls, (str, bytes)) or not isinstance(urls, Iterable) else list(urls)
-    )
+    several = isinstance(urls, Iterable) and not isinstance(urls, (str, bytes))
+    given: list[Any] = list(cast(Iterable[Any], urls)) if several else [urls]
     for url in given:
         if not isinstance(url, (str, os.PathLike)):
             raise TypeError(f"files() takes paths and URLs, not {type(url).__name__}.")
@@ -108,7 +110,7 @@ def files(
         raise ValueError("files() was given an empty list or an empty path.")
     patterns = tuple(map(normalise, given))
     folder = common_folder(patterns)
-    return Pipeline(Files(patterns, storage or DEFAULT_STORAGE, folder, name="files"))
+    return Pipeline(Files(patterns, storage or DEFAULT_STORAGE, folder, several, name="files"))
 
 
 def image_folder(

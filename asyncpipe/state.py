@@ -103,7 +103,7 @@ def load(state: Any, plan: list[str]) -> Saved:
         raise StateError(_DAMAGED)
     format = max(2, state["version"])
     for number, (saved, now) in enumerate(zip_longest(state["plan"], plan, fillvalue="nothing"), 1):
-        if saved != now and (format > 2 or _without_seed(saved) != _without_seed(now)):
+        if saved != now and (format > 2 or not _is_same_in_format_2(saved, now)):
             raise StateError(
                 f"The state is of another pipeline: stage {number} was {saved} and is now {now}. "
                 "Restore the pipeline, or start without the state and call set_epoch()."
@@ -120,6 +120,12 @@ def load(state: Any, plan: list[str]) -> Saved:
     position = Position(seed, epoch, own["delivered"], progress, finished, format)
     place = Place(own["rank"], state["world_size"])
     return Saved(position, place, own["inputs"], own["division"], own.get("in_step"))
+
+
+def _is_same_in_format_2(saved: str, now: str) -> bool:
+    if "encoding=None" in saved:  # It was guessed then, and may have to be named now.
+        now = re.sub(r"encoding='[^']*'(?=, interleave=)", "encoding=None", now)
+    return _without_seed(saved) == _without_seed(now)
 
 
 def _without_seed(signature: str) -> str:

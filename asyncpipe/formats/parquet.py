@@ -1,6 +1,6 @@
 """Parquet by row group, through pyarrow. Every call here blocks, but never on the network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncpipe.errors import FormatError, MissingPackageError
@@ -26,12 +26,18 @@ def ends_well(tail: bytes) -> bool:
 
 
 class Parquet:
-    def __init__(self, file: Patchwork, columns: Sequence[str] | None, limit: int) -> None:
+    def __init__(
+        self,
+        file: Patchwork,
+        columns: Sequence[str] | None,
+        partition: Mapping[str, Any],
+        limit: int,
+    ) -> None:
+        """`partition` has the columns that its folders stand for. The file's own come first."""
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._columns = None if columns is None else list(columns)
         self._limit = limit
         self._batch_rows = _FIRST_BATCH_ROWS
         if not ends_well(tail := bytes(file.view(max(0, file.size - 8), file.size))):
@@ -41,7 +47,17 @@ class Parquet:
         try:
             reader = self._open(file, pre_buffer=False)
             self._footer = footer = reader.metadata
+            own = reader.schema_arrow.names
+            self._constants = {key: value for key, value in partition.items() if key not in own}
+            self._columns = (
+                None
+                if columns is None
+                else [name for name in columns if name not in self._constants]
+            )
             self._leaves = self._leaves_in(reader)
+            if columns is not None:
+                self._constants = {key: partition[key] for key in columns if key in self._constants}
+            self._ranks = {name: rank for rank, name in enumerate(columns or ())}
             share = len(self._leaves) / max(1, footer.num_columns)
             self.groups = [
                 RowGroup(number, group.num_rows, int(share * group.total_byte_size))
@@ -94,12 +110,22 @@ class Parquet:
                 )
                 file.reader.set_batch_size(size)
                 for start in range(max(0, skip - seen), len(batch), size):
-                    yield batch.slice(start, size).to_pylist()
+                    yield self._rows(batch.slice(start, size))
                 seen += len(batch)
             if seen != group.rows:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
         except (*self._errors, NotHeldError) as error:
             raise self._damaged(group, where, error) from error
+
+    def _rows(self, batch: Any) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = batch.to_pylist()
+        if not self._constants:
+            return rows
+        # In the order that was asked for. A key that is there already keeps its place.
+        keys = [*batch.schema.names, *self._constants]
+        blank = dict.fromkeys(sorted(keys, key=lambda key: self._ranks.get(key, 0)))
+        blank |= self._constants
+        return [blank | row for row in rows]
 
     def _reader(self, held: list[tuple[int, bytes]]) -> Any:
         file = Patchwork(self._size)
@@ -122,6 +148,6 @@ class Parquet:
         within = [{".".join(path[: n + 1]) for n in range(len(path))} for path in paths]
         for name in self._columns:
             if not any(name in names for names in within):
-                there = file.schema_arrow.names
+                there = [*file.schema_arrow.names, *self._constants]
                 raise FormatError(f"It has no column {name!r}. Its columns are {there}.")
         return [leaf for leaf, names in enumerate(within) if not names.isdisjoint(self._columns)]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin
 from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.ops.hidden_files import hidden_urls
 from asyncpipe.ops.indexed import Index, Indexed
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing, list_files
@@ -22,6 +23,10 @@ class Listed(Indexed[T]):
         # What another rank has made and kept can't be counted here.
         return None if self.divided and count.place.world_size > 1 else count.listed(self)
 
+    def listed_as(self, format: int) -> str:
+        """Its key in `memo.listings`, for an epoch in this state format."""
+        return self.name
+
 
 class FileSource(Listed[T]):
     """A source of the files that `patterns` name."""
@@ -30,13 +35,23 @@ class FileSource(Listed[T]):
     storage: Storage
 
     @abstractmethod
-    async def list_with(self, ctx: Context, storage: Storage) -> Listing: ...
+    async def list_with(self, ctx: Context, storage: Storage, hidden: bool = False) -> Listing:
+        """With `hidden`, as it was listed up to state format 2."""
+
+    def listed_as(self, format: int) -> str:
+        return self.name if format > 2 else f"{self.name}, with hidden names"
 
     async def listing(self, ctx: Context) -> Any:
         # Listed once for each loader: a folder that grows does not move its epochs about.
-        if self.name not in ctx.memo.listings:
-            ctx.memo.listings[self.name] = await self.list_with(ctx, self.storage)
-        return ctx.memo.listings[self.name]
+        listings, key = ctx.memo.listings, self.listed_as(ctx.format)
+        for each in (self.name, key):
+            if each not in listings:
+                listings[each] = await self.list_with(ctx, self.storage, hidden=each != self.name)
+        if key != self.name:
+            hidden_urls(ctx).update(
+                await ctx.threads.run(listings[key].beyond, listings[self.name])
+            )
+        return listings[key]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,13 +59,15 @@ class Files(FileSource[File]):
     patterns: tuple[str, ...]
     storage: Storage
     folder: str | None = None  # One that holds them all, if they are local.
+    in_a_list: bool = False
 
     @property
     def signature(self) -> str:
         return "files"
 
-    async def list_with(self, ctx: Context, storage: Storage) -> Listing:
-        return await list_files(ctx, ctx.stats[self.name], self.patterns, storage)
+    async def list_with(self, ctx: Context, storage: Storage, hidden: bool = False) -> Listing:
+        stats = ctx.stats[self.name]
+        return await list_files(ctx, stats, self.patterns, storage, self.in_a_list, hidden)
 
     async def index(self, ctx: Context) -> Index[File]:
         listing = await self.listing(ctx)

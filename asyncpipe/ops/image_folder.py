@@ -16,6 +16,7 @@ from asyncpipe.ops.files import FileSource
 from asyncpipe.ops.indexed import Index
 from asyncpipe.storage.backend import Entry
 from asyncpipe.storage.file import Storage
+from asyncpipe.storage.hidden import Sieve
 from asyncpipe.storage.listing import Listing, find
 from asyncpipe.storage.packed import Sorter
 from asyncpipe.storage.urls import is_http, is_local, redact
@@ -62,8 +63,10 @@ class ImageFolder(FileSource[dict[str, Any]]):
 
         return Index(len(images), fetch)
 
-    async def list_with(self, ctx: Context, storage: Storage) -> _Labelled:
+    async def list_with(self, ctx: Context, storage: Storage, hidden: bool = False) -> _Labelled:
         classes: set[str] = set()
+        # In a store, a hidden name may be all that shows an empty class.
+        sieve = Sieve(dots=is_local(self.root), markers=not hidden, files=False)
 
         def keyed(named: Iterable[tuple[str, Entry]]) -> Iterator[Entry]:
             """In torchvision's order: by class, then by folder, and then by name."""
@@ -75,9 +78,11 @@ class ImageFolder(FileSource[dict[str, Any]]):
                     if is_image and not any(map(_is_hidden, (*folders, name))):
                         yield f"{folders[0]}\0{'/'.join(folders)}\0{url}", size
 
-        found = await find(ctx, ctx.stats[self.name], self.root, storage, keyed)
+        found = await find(ctx, ctx.stats[self.name], self.root, storage, keyed, sieve=sieve)
         if is_local(self.root):  # An empty folder keeps its number, so that splits agree.
-            classes.update(await ctx.threads.run(_folders_in, self.root))
+            classes.update(
+                filter(sieve.keeps_folder, await ctx.threads.run(_folders_in, self.root))
+            )
         images = await ctx.threads.run(_Labelled, self.storage, classes, found)
         if not len(images):
             raise StorageError(

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.stage import Operator, Probe
+from asyncpipe.ops.files import FileSource
 from asyncpipe.ops.shard import share_made
 
 
@@ -12,12 +13,14 @@ class Variant(NamedTuple):
 
     seed: int
     share: str
-    format: int | None  # Of the state, where orders or origins may depend on it.
+    format: int | None  # Of the state, where orders, origins or listings may depend on it.
 
 
 def variant(keeper: Operator[Any], ctx: Context) -> Variant:
     stages = keeper.chain()
-    depends = any(s.varies or len(s.inputs) > 1 or isinstance(s, Probe) for s in stages)
+    depends = any(
+        s.varies or len(s.inputs) > 1 or isinstance(s, (Probe, FileSource)) for s in stages
+    )
     return Variant(ctx.key[0], share_made(keeper, ctx), ctx.format if depends else None)
 
 

@@ -2,16 +2,16 @@
 
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
-from asyncpipe.errors import FormatError
+from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet import Parquet, RowGroup, ends_well
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad
 from asyncpipe.formats.seekable import Seekable
+from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
@@ -33,11 +33,18 @@ class ReadParquet(Interleave[dict[str, Any]]):
         )
 
     async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[dict[str, Any]]:
+        partition, problem = file.partition or ({}, None)
+        if problem is not None:
+            raise UsageError(problem)
         first, version, given = place or (0, "", 0)
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         limit = file.storage.max_record_bytes or MAX_MEMBER_BYTES
         source = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), ends_well)
-        parquet = await source.parse(partial(Parquet, columns=self.columns, limit=limit))
+        if not ends_well(source.tail):
+            head = await source.read(0, min(source.size, SIGNATURE_BYTES))
+            if (what := describe(head, "parquet")) is not None:
+                raise FormatError(f"It is not Parquet. It is {what}.")
+        parquet = await source.parse(lambda held: Parquet(held, self.columns, partition, limit))
 
         async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | Bad:
             try:

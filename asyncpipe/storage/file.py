@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncpipe import arguments
 from asyncpipe.engine.hashing import blake2
+from asyncpipe.storage.partitions import Partition
 from asyncpipe.storage.urls import normalise, redact
 
 
@@ -88,12 +89,22 @@ DEFAULT_STORAGE = Storage()
 class File:
     """One object. `size` is None unless a listing gave it: making a `File` asks nothing."""
 
-    __slots__ = ("size", "storage", "url")
+    __slots__ = ("partition", "size", "storage", "url")
 
-    def __init__(self, url: str, size: int | None = None, storage: Storage | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        size: int | None = None,
+        storage: Storage | None = None,
+        partition: Partition | None = None,
+    ) -> None:
         self.url = url
         self.size = size
         self.storage = storage or DEFAULT_STORAGE
+        self.partition = partition
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        File.__init__(self, **state[1])  # One in an old cache has no partition.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, File) and self.url == other.url
@@ -102,7 +113,8 @@ class File:
         return hash(self.url)
 
     def __deepcopy__(self, memo: object) -> "File":
-        return File(self.url, self.size, self.storage)  # Options may hold a live client.
+        # Options may hold a live client.
+        return File(self.url, self.size, self.storage, self.partition)
 
     def __repr__(self) -> str:
         return f"File({redact(self.url)!r}, size={self.size})"
@@ -119,7 +131,7 @@ def check_storage(storage: Any) -> None:
 def as_file(value: Any, storage: Storage | None) -> File:
     """What a reader was given, as a `File`. A reader's own `storage` comes before the file's."""
     if isinstance(value, File):
-        return value if storage is None else File(value.url, value.size, storage)
+        return value if storage is None else File(value.url, value.size, storage, value.partition)
     if isinstance(value, (str, os.PathLike)):
         return File(normalise(value), None, storage)
     raise TypeError(f"a reader takes ap.Files, paths or URLs, not {type(value).__name__}")

@@ -11,22 +11,18 @@ from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage import local_walk
 from asyncpipe.storage.backend import Entry, Named
-from asyncpipe.storage.file import File, Storage
+from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage
+from asyncpipe.storage.hidden import Sieve
 from asyncpipe.storage.packed import Packed, Sorter
+from asyncpipe.storage.partitions import Partitioning, root_of
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import (
-    expand_braces,
-    is_local,
-    is_pattern,
-    is_unfinished,
-    redact,
-    unsigned,
-)
+from asyncpipe.storage.urls import expand_braces, is_local, is_pattern, redact, unsigned
 
 
 class Listing:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, partitioning: Partitioning | None = None) -> None:
         self.storage = storage
+        self.partitioning = partitioning
         self._entries = Packed()
         self._digest = blake2(size=8)
 
@@ -34,7 +30,9 @@ class Listing:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> File:
-        return File(*self._entries[index], self.storage)
+        url, size = self._entries[index]
+        partition = None if self.partitioning is None else self.partitioning.of(url)
+        return File(url, size, self.storage, partition)
 
     def __iter__(self) -> Iterator[File]:
         return map(self.__getitem__, range(len(self)))
@@ -43,6 +41,14 @@ class Listing:
         for entry in entries:
             self._entries.append(entry)
             self._digest.update(unsigned(entry[0]).encode(errors="surrogateescape") + b"\0")
+            if self.partitioning is not None:
+                self.partitioning.add(entry[0])
+
+    def beyond(self, other: "Listing") -> set[str]:
+        """The URLs that the other lacks."""
+        if self.summary == other.summary:
+            return set()
+        return {url for url, _ in self._entries}.difference(url for url, _ in other._entries)
 
     @property
     def summary(self) -> str:
@@ -50,18 +56,39 @@ class Listing:
 
 
 async def list_files(
-    ctx: Context, stats: StageStats, patterns: Sequence[str], storage: Storage
+    ctx: Context,
+    stats: StageStats,
+    patterns: Sequence[str],
+    storage: Storage,
+    in_a_list: bool,
+    hidden: bool,
 ) -> Listing:
-    listing = Listing(storage)
+    partitioning = Partitioning(await ctx.threads.run(root_of, patterns, in_a_list))
+    listing = Listing(storage, partitioning)
     urls = (url for pattern in patterns for url in expand_braces(pattern))
     # Only a lone URL is worth a request to learn whether it is a folder.
     lone = len(patterns) == 1 and next(expand_braces(patterns[0])) == patterns[0]
     while (pattern := await ctx.threads.run(_add_plain_urls, listing, urls, lone)) is not None:
-        found = await find(ctx, stats, pattern, storage)
+        sieve = Sieve(dots=not hidden, markers=not hidden)
+        found = await find(ctx, stats, pattern, storage, sieve=sieve)
         before = len(listing)
         await ctx.threads.run(listing.extend, found.sorted())
         if len(listing) == before:
-            raise StorageError(f"No files match {redact(pattern)!r}.")
+            raise StorageError(f"No files match {redact(pattern)!r}{sieve.apart_from()}.")
+        if "*" not in pattern and not hidden:  # With a glob, the user has chosen the files.
+            partitioning.problem = sieve.why_no_table(redact(pattern)) or partitioning.problem
+    return listing
+
+
+def listing_of(folder: str, entries: Iterable[Entry], hidden: bool) -> Listing:
+    """Of a local folder whose files are known, as if it had been listed."""
+    sieve, found = Sieve(dots=not hidden, markers=not hidden), Sorter()
+    found.add(each for each in entries if sieve.keeps_path(each[0].removeprefix(folder), ["**"]))
+    partitioning = Partitioning(folder)
+    listing = Listing(DEFAULT_STORAGE, partitioning)
+    listing.extend(found.sorted())
+    if not hidden:
+        partitioning.problem = sieve.why_no_table(folder) or partitioning.problem
     return listing
 
 
@@ -85,22 +112,23 @@ async def find(
     storage: Storage,
     select: Callable[[Iterable[Named]], Iterable[Entry]] = _entries,
     note_versions: Callable[[dict[str, str]], None] | None = None,
+    sieve: Sieve | None = None,
 ) -> Sorter:
     """What `select` makes of the files, each of which comes with its name below the folder."""
-    found = Sorter()
+    found, sieve = Sorter(), sieve or Sieve()
     adding = asyncio.Lock()
 
     async def add(named: Iterable[Named]) -> None:
         async with adding:
-            whole = (pair for pair in named if not is_unfinished(pair[1][0]))
-            await ctx.threads.run(found.add, select(whole))
+            await ctx.threads.run(found.add, select(named))
 
     def local() -> Iterator[Named]:
-        return ((entry[0].removeprefix(pattern), entry) for entry in local_walk.find(pattern))
+        entries = local_walk.find(pattern, sieve)
+        return ((entry[0].removeprefix(pattern), entry) for entry in entries)
 
     if is_local(pattern):
         await Tries(ctx, stats, storage, pattern, "list").until_done(lambda _: add(local()))
     else:
         walk = await ctx.threads.run(importlib.import_module, "asyncpipe.storage.walk")  # fsspec.
-        await walk.Walk(ctx, stats, storage, pattern, add, note_versions).run()
+        await walk.Walk(ctx, stats, storage, pattern, sieve, add, note_versions).run()
     return found

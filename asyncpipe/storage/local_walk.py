@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asyncpipe.storage.backend import Entry
+from asyncpipe.storage.hidden import Sieve
 from asyncpipe.storage.urls import is_pattern
 
 
-def find(pattern: str) -> Iterator[Entry]:
+def find(pattern: str, sieve: Sieve) -> Iterator[Entry]:
     if os.path.isdir(pattern):
-        yield from _walk(pattern, ())
+        yield from _walk(pattern, (), sieve)
     elif os.path.exists(pattern) or not is_pattern(pattern):
         yield pattern, os.path.getsize(pattern)
     else:
@@ -20,7 +21,8 @@ def find(pattern: str) -> Iterator[Entry]:
         root = next(folder for folder in Path(pattern).parents if folder.is_dir())
         segments = Path(pattern).relative_to(root).parts
         folders = pattern.endswith("/") and segments[-1] != "**"
-        yield from _match(str(root), segments + ("**",) * folders, ())
+        sieve.dots = True  # A local glob left them out in state format 2 as well.
+        yield from _match(str(root), segments + ("**",) * folders, (), sieve)
 
 
 def size_of(path: str) -> int | None:
@@ -31,30 +33,33 @@ def size_of(path: str) -> int | None:
         return None
 
 
-def _walk(folder: str, above: tuple[str, ...]) -> Iterator[Entry]:
+def _walk(folder: str, above: tuple[str, ...], sieve: Sieve) -> Iterator[Entry]:
     """Follows links, but not round in a circle."""
     real = os.path.realpath(folder)
     if real not in above:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.is_dir():
-                    yield from _walk(entry.path, (*above, real))
-                else:
-                    yield entry.path, size_of(entry.path)
+                if not entry.is_dir():
+                    if sieve.keeps_file(entry.name):
+                        yield entry.path, size_of(entry.path)
+                elif sieve.keeps_folder(entry.name):
+                    yield from _walk(entry.path, (*above, real), sieve)
 
 
-def _match(folder: str, segments: tuple[str, ...], above: tuple[str, ...]) -> Iterator[Entry]:
-    """As a shell matches: a wildcard passes over hidden names."""
+def _match(
+    folder: str, segments: tuple[str, ...], above: tuple[str, ...], sieve: Sieve
+) -> Iterator[Entry]:
     segment, rest = segments[0], segments[1:]
     if segment == "**":
         if (real := os.path.realpath(folder)) in above:
             return
-        yield from _match(folder, rest or ("*",), above)
+        yield from _match(folder, rest or ("*",), above, sieve)
         segment, rest, above = "*", segments, (*above, real)
     for path, is_folder in _named(folder, segment):
-        if is_folder and rest:
-            yield from _match(path, rest, above)
-        elif not is_folder and not rest:
+        name = os.path.basename(path)
+        if is_folder and rest and sieve.keeps_folder(name, [segment]):
+            yield from _match(path, rest, above, sieve)
+        elif not is_folder and not rest and sieve.keeps_file(name, segment):
             yield path, size_of(path)
 
 
@@ -66,5 +71,5 @@ def _named(folder: str, segment: str) -> Iterator[tuple[str, bool]]:
     matches = re.compile(fnmatch.translate(segment)).match
     with os.scandir(folder) as entries:
         for entry in entries:
-            if matches(entry.name) and (entry.name[0] != "." or segment[0] == "."):
+            if matches(entry.name):
                 yield entry.path, entry.is_dir()

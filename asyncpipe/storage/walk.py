@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
@@ -14,6 +15,7 @@ from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import Named, Page, Query, Remote
 from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.file import Storage
+from asyncpipe.storage.hidden import Sieve
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import is_http, is_pattern, redact, split_chain
 
@@ -28,12 +30,14 @@ class Walk:
         stats: StageStats,
         storage: Storage,
         pattern: str,
+        sieve: Sieve,
         add: Callable[[list[Named]], Awaitable[None]],
         note_versions: Callable[[dict[str, str]], None] | None = None,
     ) -> None:
         self._ctx = ctx
         self._pattern = pattern
         self._tries = partial(Tries, ctx, stats, storage, pattern, "list")
+        self._sieve = sieve
         self._add = add
         self._note_versions = note_versions
         self._found = 0
@@ -100,11 +104,13 @@ class Walk:
         depth = folder.count("/")
         deep = "**" in segments[: depth + 1]
         stem = "" if deep else _WILDCARD.split(segments[depth])[0]
-        query = Query(self._before + root + folder + self._after, stem, deep)
+        query = Query(
+            self._before + root + folder + self._after, stem, deep, nested=len(segments) > depth + 1
+        )
         try:
             while True:
                 page = await self._tries().until_done(partial(self._page, query, not folder))
-                await self._take(folder, page, None if deep else segments[:-1])
+                await self._take(folder, page, segments, deep)
                 if page.next is None:
                     break
                 query = replace(query, token=page.next)
@@ -122,20 +128,24 @@ class Walk:
                 return Page()
             raise
 
-    async def _take(self, folder: str, page: Page, way_down: list[str] | None) -> None:
+    async def _take(self, folder: str, page: Page, segments: list[str], deep: bool) -> None:
+        def is_kept(path: str) -> bool:
+            return self._sieve.keeps_path(unquote(path) if is_http(self._link) else path, segments)
+
         def wanted() -> list[Named]:
             if self._note_versions is not None:
                 self._note_versions(page.versions)
             # A name that ends in a slash only marks a folder.
             named = ((folder + name, entry) for name, entry in page.files if name[-1:] not in "/")
-            return [pair for pair in named if self._matches(pair[0])]
+            return [pair for pair in named if self._matches(pair[0]) and is_kept(pair[0])]
 
         if entries := await self._ctx.threads.run(wanted):
             self._found += len(entries)
             await self._add(entries)
         for name in page.folders:
             below = f"{folder}{name}/"
-            if below not in self._seen and name and _leads_on(below, way_down):
+            leads_on = name and (deep or _leads_on(below, segments[:-1]))
+            if leads_on and below not in self._seen and is_kept(below):
                 self._seen.add(below)
                 self._todo.append(below)
 
@@ -159,10 +169,8 @@ def _is_absent(error: Exception) -> bool:
     return isinstance(error, kinds) and wait_before_retry(error) is None
 
 
-def _leads_on(folder: str, segments: list[str] | None) -> bool:
+def _leads_on(folder: str, segments: list[str]) -> bool:
     """Whether a match may lie in this folder, given the glob's segments for folders."""
-    if segments is None:
-        return True
     names = folder.split("/")[:-1]
     for name, segment in zip(names, segments, strict=False):
         if segment == "**":
