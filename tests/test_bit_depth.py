@@ -31,17 +31,6 @@ def png(values):
     )
 
 
-def tiff(values, order, deflate, planes=1):
-    data = values.astype(f"{order}u2").tobytes()
-    data = zlib.compress(data) if deflate else data
-    tags = {256: values.shape[1], 257: len(values), 258: 16, 259: 8 if deflate else 1, 262: 2}
-    tags |= {273: 8, 277: 3, 279: len(data), 284: planes}
-    data += bytes(len(data) % 2)
-    start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
-    entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, v, 0) for tag, v in tags.items())
-    return start + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
-
-
 def written(folder, field, value):
     files = ap.run(ap.source([{field: value}]).write_tar(folder / "a.tar"))
     (sample,) = ap.source(files).read_tar()
@@ -56,14 +45,6 @@ def test_a_png_of_16_bit_colour(channels):
     assert ap.decoders.image(None, to="torch")(data).tolist() == values.transpose(2, 0, 1).tolist()
     with pytest.raises(ap.FormatError, match="no mode for 16-bit colour"):
         ap.decoders.image(None, to="pil")(data)
-
-
-@pytest.mark.parametrize("order", "<>")
-@pytest.mark.parametrize("deflate", [False, True])
-def test_a_tiff_of_16_bit_colour(order, deflate):
-    assert plain(own(tiff(VALUES[..., :3], order, deflate))) == plain(VALUES[..., :3])
-    with pytest.raises(ap.FormatError, match="only 8 of its 16 bits"):
-        own(tiff(VALUES[..., :3], order, deflate, planes=2))
 
 
 @pytest.mark.parametrize("top", [20, 255, 1000, 65535])

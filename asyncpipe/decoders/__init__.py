@@ -25,7 +25,7 @@ def image(
     *,
     size: int | tuple[int, int] | None = None,
     to: Literal["numpy"] = "numpy",
-    max_pixels: int = _image.MAX_PIXELS,
+    max_pixels: int | None = None,
 ) -> Callable[[bytes], npt.NDArray[Any]]: ...
 @overload
 def image(
@@ -33,20 +33,21 @@ def image(
     *,
     size: int | tuple[int, int] | None = None,
     to: Literal["pil", "torch"],
-    max_pixels: int = _image.MAX_PIXELS,
+    max_pixels: int | None = None,
 ) -> Callable[[bytes], Any]: ...
 def image(
     mode: str | None = "RGB",
     *,
     size: int | tuple[int, int] | None = None,
     to: str = "numpy",
-    max_pixels: int = _image.MAX_PIXELS,
+    max_pixels: int | None = None,
 ) -> Callable[[bytes], Any]:
     """An upright `uint8` array: HWC for `"RGB"` and `"RGBA"`, HW for `"L"`.
 
-    `mode=None` keeps the file's own values, such as a mask's palette indices or 16 bits. `size` is
-    the shorter side, or `(height, width)`, and lets a JPEG be decoded at a reduced scale. For
-    torchvision, `to="pil"` gives a Pillow image, and `to="torch"` a CHW tensor.
+    `mode=None` keeps all of the file's own values: a mask's palette indices, 16 bits, every band
+    (last axis), and every page or frame (first axis). `size` is the shorter side, or `(height,
+    width)`, and lets a JPEG be decoded at a reduced scale. For torchvision, `to="pil"` gives a
+    Pillow image, and `to="torch"` a CHW tensor. `max_pixels` is by default Pillow's limit.
     """
     arguments.one_of("to", to, ("numpy", "pil", "torch"))
     if mode is not None:
@@ -58,8 +59,8 @@ def image(
         size = height, width
     else:
         size = arguments.positive_or_none("size", size)
-    most = arguments.integer("max_pixels", max_pixels, minimum=1)
-    decode = partial(_image.decode, mode=mode, size=size, max_pixels=most, pil=to == "pil")
+    most = arguments.positive_or_none("max_pixels", max_pixels)
+    decode = partial(_image.decode, mode=mode, size=size, max_pixels=most, to=to)
     if to != "torch":
         return decode
     # A function that holds a part of torch has it imported once for all of its workers.

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.errors import FormatError
 from asyncpipe.formats import zip as zips
 from asyncpipe.formats.records import Bad
+
+_ZIP = b"PK\x03\x04"
 
 
 def decode_npy(data: bytes) -> npt.NDArray[Any]:
@@ -25,11 +28,18 @@ def decode_npy(data: bytes) -> npt.NDArray[Any]:
         file.seek(0)
         array: npt.NDArray[Any] = npy.read_array(file, allow_pickle=False)
     except Exception as error:  # Its header is Python source, and can fail in any way.
-        raise FormatError(f"It is not a readable .npy: {error}.") from error
+        if data[:4] == _ZIP:
+            raise FormatError(
+                "It is not an .npy but a zip, as an .npz is. Use ap.decoders.npz()."
+            ) from None
+        damaged = FormatError(f"It is not a readable .npy: {error}.")
+        raise wrong_kind(data, "an .npy", "npy") or damaged from error
     return array
 
 
 def decode_npz(data: bytes, max_bytes: int) -> dict[str, npt.NDArray[Any]]:
+    if cause := wrong_kind(data, "an .npz", "zip"):
+        raise cause
     entries = zips.read_directory(io.BytesIO(data), lambda _: True, 1 << 62)
     if (size := sum(entry.size for entry in entries)) > max_bytes:
         raise FormatError(
@@ -41,5 +51,8 @@ def decode_npz(data: bytes, max_bytes: int) -> dict[str, npt.NDArray[Any]]:
         (member,) = zips.unpack([entry], data[max(0, entry.start) : entry.end])
         if isinstance(member, Bad):
             raise FormatError(member.reason)
-        arrays[entry.name.removesuffix(".npy")] = decode_npy(member)
+        try:
+            arrays[entry.name.removesuffix(".npy")] = decode_npy(member)
+        except FormatError as error:
+            raise FormatError(f"Its member {entry.name!r} is no array. {error.args[0]}") from None
     return arrays

@@ -22,14 +22,16 @@ _BY_CONTENT = {
         "png": rb"\x89PNG",
         "gif": rb"GIF8",
         "bmp": rb"BM",
-        "tif": rb"II\*\0|MM\0\*",
+        "tif": rb"II[*+]\0|MM\0[*+]",
         "webp": rb"RIFF....WEBP",
         "avif": rb"....ftypavif",
-        "wav": rb"RIFF....WAVE",
+        "wav": rb"(RIFF|RIFX|RF64|BW64)....WAVE",
         "flac": rb"fLaC",
         "ogg": rb"OggS",
         "mp3": rb"ID3|\xff[\xe2-\xfb]",
         "aif": rb"FORM....AIF",
+        "audio": rb"riff\x2e\x91|caff\0\x01|\.snd\0|NIST_1A|\xff[\xfc\xfd]",
+        "image": rb"P[1-6]\s+[\d#]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|8BPS\0",
         "npy": rb"\x93NUMPY",
     }.items()
 }

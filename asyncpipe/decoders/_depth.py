@@ -1,18 +1,29 @@
 """A file's own values, where Pillow would spread them over 8 bits or cut them down to 8.
 
-Each function takes an image that is open and not yet loaded, and may change how it will be read.
+An `image` here is open and not yet loaded, and a function may change how it will be read.
 """
 
-import re
-import sys
 from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from asyncpipe.errors import FormatError
 
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these few greys over 0 to 255.
 _SCALING_CODECS = ("ppm", "ppm_plain")  # Their last argument is the file's highest value.
-_DEEP = re.compile(r"(RGB|RGBA|RGBX|CMYK);16([BLN])")
-_BITS_TAG, _PLANES_TAG = 258, 284
+
+
+def to_8_bits(values: npt.NDArray[Any], bits: int) -> Any:
+    """White is 1 in floats, and the highest value in unsigned integers of up to 16 `bits`."""
+    if values.dtype.kind == "u" and bits <= 16:
+        return (values >> bits - 8 if bits >= 8 else values * (255 // (2**bits - 1))).astype("u1")
+    if values.dtype.kind == "f" and 0 <= values.min() <= values.max() <= 1:
+        return (values.astype(np.float32) * 255 + 0.5).astype(np.uint8)
+    raise FormatError(
+        f"Its values run from {values.min()} to {values.max()}, so there is no telling which is "
+        "white. Keep them with ap.decoders.image(mode=None)."
+    )
 
 
 def keep_range(image: Any) -> int:
@@ -25,8 +36,6 @@ def keep_range(image: Any) -> int:
 def is_deep_colour(image: Any) -> bool:
     if len(image.getbands()) == 1:
         return False
-    if image.format == "TIFF":
-        return 16 in image.tag_v2.get(_BITS_TAG, ())
     return ";16" in _raw_mode(image) if image.format == "PNG" else (_top(image) or 0) > 0xFF
 
 
@@ -40,16 +49,8 @@ def choose_half(image: Any, low: bool) -> slice:
     elif _raw_mode(image) == "LA;16B":
         _read_as(image, "RGBA")
         return slice(int(low), None, 2)
-    elif not (deep := _DEEP.fullmatch(_raw_mode(image))) or (
-        image.format == "TIFF" and image.tag_v2.get(_PLANES_TAG, 1) != 1
-    ):
-        raise FormatError(
-            "Pillow can read only 8 of its 16 bits. Give decode() a function that reads them all, "
-            'or accept that with mode="RGB".'
-        )
     elif low:
-        is_big = deep[2] == "B" or (deep[2] == "N" and sys.byteorder == "big")
-        _read_as(image, f"{deep[1]};16{'L' if is_big else 'B'}")
+        _read_as(image, _raw_mode(image).replace(";16B", ";16L"))
     return slice(None)
 
 

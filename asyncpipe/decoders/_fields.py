@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.decoders._choice import (
     EVERY_FIELD,
     NOT_ASYNC,
@@ -183,7 +184,7 @@ class Decode:
             data = codecs.inflate(data, name, self._limit)
         if place.required and not keys and decoder is None:
             if (extension := extension_of(data)) is None:
-                raise FormatError(
+                raise wrong_kind(data, "an image, a sound or an array") or FormatError(
                     f"They start {bytes(data[:16])!r}, which is no image, sound or array. Name "
                     "the decoder, as in decode(ap.decoders.json())."
                 )

@@ -3,18 +3,25 @@
 import io
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders import _depth
-from asyncpipe.errors import FormatError
+from asyncpipe.decoders import _depth, _pixel_limit, _tiff
+from asyncpipe.decoders._causes import wrong_kind
+from asyncpipe.errors import Error, FormatError
 from asyncpipe.extras import need
+from asyncpipe.formats.signatures import describe
 
-MAX_PIXELS = 89_478_485  # Where Pillow itself begins to warn.
-_ORIENTATION = 0x0112
+_Size: TypeAlias = int | tuple[int, int] | None
+
+# Not MPO, whose other pictures are a camera's previews and depth maps, nor PSD's layers.
+_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
+# What holds one band of each type without loss.
+_PILLOWS_TYPES = {"uint8": "u1", "uint16": "u2", "float16": "f4", "float32": "f4"}
+_PILLOWS_TYPES |= dict.fromkeys(["int8", "int16", "int32"], "i4")
 # Pillow's `Transpose` that undoes each EXIF orientation. From 5 on, the sides change places.
 _UPRIGHT = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
@@ -24,33 +31,67 @@ def _pillow() -> Any:
     return need("PIL.Image", "Decoding images")
 
 
-def decode(
-    data: bytes, mode: str | None, size: int | tuple[int, int] | None, max_pixels: int, pil: bool
-) -> Any:
+def decode(data: bytes, mode: str | None, size: _Size, max_pixels: int | None, to: str) -> Any:
     pillow = _pillow()
     try:
-        with _open(data) as image:
-            if image.width * image.height > max_pixels:
-                raise pillow.DecompressionBombError(f"{image.width} x {image.height} pixels")
-            if mode is None and _depth.is_deep_colour(image):
-                return _deep_colour(data, size, pil)
-            return _pixels(image, mode, size, pil)
-    except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
-        raise FormatError(
-            f"The image is over the limit of {max_pixels:,} pixels, or over Pillow's ({error}). If "
-            "that is as it should be, raise ap.decoders.image(max_pixels=...) and "
-            "PIL.Image.MAX_IMAGE_PIXELS."
-        ) from None
-    except pillow.UnidentifiedImageError:
-        raise FormatError(f"It is not an image: it starts {bytes(data[:16])!r}.") from None
-    except (FormatError, MemoryError):
+        read = partial(_frames, data, mode, size, to == "pil")
+        frames = _pixel_limit.within_limit(pillow, max_pixels, read)
+    except (Error, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise many kinds.
-        raise FormatError(f"The image is cut short or damaged ({error}).") from error
+        if cause := wrong_kind(data, "an image", "image"):
+            raise cause from None
+        if isinstance(error, pillow.UnidentifiedImageError) and not describe(data):
+            raise FormatError(f"It is not an image: it starts {bytes(data[:16])!r}.") from None
+        detail = "no header" if isinstance(error, pillow.UnidentifiedImageError) else error
+        raise FormatError(f"The image is cut short or damaged ({detail}).") from error
+    if to == "torch":
+        frames = [np.ascontiguousarray(np.atleast_3d(f).transpose(2, 0, 1)) for f in frames]
+    if len(frames) == 1:
+        return frames[0]
+    return frames if to == "pil" else _stacked(frames)
 
 
 def as_tensor(decode: Callable[[bytes], Any], from_numpy: Callable[[Any], Any], data: bytes) -> Any:
-    return from_numpy(np.ascontiguousarray(np.atleast_3d(decode(data)).transpose(2, 0, 1)))
+    return from_numpy(decode(data))
+
+
+def _frames(data: bytes, mode: str | None, size: _Size, pil: bool, limit: float) -> list[Any]:
+    if bytes(data[:4]) in _tiff.MAGIC:
+        return [
+            _own_values(page, size, pil)
+            if isinstance(page, _tiff.Bands)
+            else _pixels(page, mode, size, pil)
+            for page in _tiff.read_pages(_pillow(), bytes(data), mode is None, limit)
+        ]
+    with _open(data) as image:
+        count = getattr(image, "n_frames", 1) if mode is None and image.format in _ANIMATED else 1
+        _pixel_limit.check(
+            count * image.width * image.height, limit, " in all frames" * (count > 1)
+        )
+        if mode is None and _depth.is_deep_colour(image):
+            if count > 1:
+                raise FormatError("It is an animation in 16-bit colour, which is not supported.")
+            return [_deep_colour(data, size, pil)]
+        if count == 1:
+            return [_pixels(image, mode, size, pil)]
+        if image.format == "GIF":  # Each frame has a palette of its own, and is drawn on the last.
+            mode = "RGBA" if "transparency" in image.info else "RGB"
+        frames = []
+        for number in range(count):
+            image.seek(number)
+            frames.append(_pixels(image.convert(mode) if mode else image, None, size, pil))
+        return frames
+
+
+def _stacked(frames: list[npt.NDArray[Any]]) -> npt.NDArray[Any]:
+    kinds = list(dict.fromkeys(f"{frame.dtype} {frame.shape}" for frame in frames))
+    if len(kinds) > 1:
+        raise FormatError(
+            f"Its {len(frames)} pages differ, as {kinds[0]} and {kinds[1]}, so they make no array. "
+            'to="pil" gives a list of them, and size=(height, width) gives them one size.'
+        )
+    return np.stack(frames)
 
 
 def _open(data: bytes) -> Any:
@@ -62,11 +103,9 @@ def _open(data: bytes) -> Any:
     return pillow.open(io.BytesIO(data), formats=[name for name in pillow.ID if name != "EPS"])
 
 
-def _deep_colour(data: bytes, size: int | tuple[int, int] | None, pil: bool) -> npt.NDArray[Any]:
+def _deep_colour(data: bytes, size: _Size, pil: bool) -> npt.NDArray[Any]:
     if pil:
-        raise FormatError(
-            'Pillow has no mode for 16-bit colour. Use to="numpy" or to="torch", or mode="RGB".'
-        )
+        raise _no_mode("16-bit colour")
     halves = []
     for low in (False, True):
         with _open(data) as image:
@@ -76,7 +115,36 @@ def _deep_colour(data: bytes, size: int | tuple[int, int] | None, pil: bool) -> 
     return values
 
 
-def _pixels(image: Any, mode: str | None, size: int | tuple[int, int] | None, pil: bool) -> Any:
+def _own_values(bands: _tiff.Bands, size: _Size, pil: bool) -> Any:
+    """As `_pixels` with no mode, for an array that Pillow may not be able to hold."""
+    values, orientation, is_picture = bands
+    if size is not None:
+        width, height = _target(values.shape[1::-1], size, orientation in (5, 6, 7, 8))
+        values = values[np.ix_(_nearest(len(values), height), _nearest(values.shape[1], width))]
+    if orientation in _UPRIGHT:
+        values = values.swapaxes(0, 1) if orientation >= 5 else values
+        values = np.flip(values, ((), (1,), (0, 1), (0,))[(orientation - 1) % 4])
+    values = np.ascontiguousarray(values)
+    if not pil:
+        return values
+    if values.ndim == 2 and values.dtype.name in _PILLOWS_TYPES:
+        return _pillow().fromarray(values.astype(_PILLOWS_TYPES[values.dtype.name]))
+    if is_picture and values.dtype == np.uint8:
+        return _pillow().fromarray(values)
+    raise _no_mode(f"{np.atleast_3d(values).shape[2]} bands of {values.dtype}")
+
+
+def _nearest(old: int, new: int) -> npt.NDArray[Any]:
+    """The positions that Pillow picks, so that an image and its mask stay in line."""
+    row = _pillow().fromarray(np.arange(old, dtype=np.int32)[None])
+    return np.asarray(row.resize((new, 1), _pillow().Resampling.NEAREST)).ravel()
+
+
+def _no_mode(what: str) -> FormatError:
+    return FormatError(f'Pillow has no mode for {what}. Use to="numpy" or to="torch".')
+
+
+def _pixels(image: Any, mode: str | None, size: _Size, pil: bool) -> Any:
     stored = image.size
     stretch = _depth.keep_range(image) if mode is None else 1
     if size is not None and mode is not None and image.format in ("JPEG", "MPO"):
@@ -112,7 +180,7 @@ def _array(image: Any, stretch: int) -> npt.NDArray[Any]:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _target(stored: tuple[int, int], size: int | tuple[int, int], turned: bool) -> tuple[int, int]:
+def _target(stored: tuple[int, ...], size: int | tuple[int, int], turned: bool) -> tuple[int, int]:
     """Width and height, before the image is turned upright."""
     if isinstance(size, int):
         return size * stored[0] // min(stored), size * stored[1] // min(stored)
@@ -122,21 +190,16 @@ def _target(stored: tuple[int, int], size: int | tuple[int, int], turned: bool) 
 def _orientation(image: Any) -> int:
     if "exif" in image.info or "xmp" in image.info:
         with suppress(Exception):  # The pixels are no worse for broken EXIF.
-            return value if (value := image.getexif().get(_ORIENTATION)) in _UPRIGHT else 1
+            return value if (value := image.getexif().get(_tiff.ORIENTATION)) in _UPRIGHT else 1
     return 1
 
 
 def _convert(image: Any, mode: str) -> Any:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to white.
-        values, top = np.asarray(image), 1 if image.mode == "F" else 0xFFFF
-        any_scale = image.mode == "I" and image.format not in ("PNG", "PPM")
-        if any_scale or not 0 <= values.min() <= values.max() <= top:
-            raise FormatError(
-                f"Its values run from {values.min()} to {values.max()}, so there is no telling "
-                "which is white. Keep them with ap.decoders.image(mode=None)."
-            )
-        scaled = values * 255 + 0.5 if top == 1 else values >> 8
-        image = _pillow().fromarray(scaled.astype(np.uint8))
+        values = np.asarray(image)
+        if image.mode == "I" and image.format in ("PNG", "PPM"):
+            values = values.astype(np.uint16)
+        image = _pillow().fromarray(_depth.to_8_bits(values, 8 * values.itemsize))
     if mode != "RGBA":
         image.info.pop("transparency", None)  # Or Pillow warns that it is lost.
     return image if image.mode == mode else image.convert(mode)

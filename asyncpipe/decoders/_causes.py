@@ -1,0 +1,15 @@
+"""The error for bytes that are something else than their decoder reads."""
+
+from asyncpipe.errors import FormatError
+from asyncpipe.formats.signatures import describe
+
+
+def wrong_kind(data: bytes, wanted: str, *expected: str) -> FormatError | None:
+    """None if the first bytes tell nothing, or show one of the `expected` kinds."""
+    if not len(data):
+        return FormatError(f"It is not {wanted}: it is empty.")
+    if (cause := describe(data, *expected)) is None:
+        return None
+    if describe(data, "image", "audio", "npy") is None:  # Whose advice is to call decode().
+        cause = f"{cause.partition('. ')[0]}, and needs another decoder"
+    return FormatError(f"It is not {wanted}: it starts {bytes(data[:16])!r}. It is {cause}.")

@@ -1,0 +1,182 @@
+"""A TIFF's pages. tifffile finds them, and reads those of which Pillow would lose something."""
+
+import io
+import operator
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from asyncpipe.decoders import _depth, _pixel_limit
+from asyncpipe.errors import FormatError
+from asyncpipe.extras import need
+
+MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+ORIENTATION = 0x0112
+_READ_ALL = "Read all of it with ap.decoders.image(mode=None)."
+
+_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _MASK, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 4, 5, 6, 8
+_MODES = {_WHITE_IS_ZERO: "L", _GREY: "L", _PALETTE: "P", _RGB: "RGB", _CMYK: "CMYK"}
+_ALPHAS = {1: "a", 2: "A"}  # By the kind of the first extra band. The first is premultiplied.
+_JPEG = 7
+# The meaning and number of the bands, and the kinds of the extra ones.
+_PILLOWS_LAYOUTS = frozenset(
+    {(_RGB, 3), (_YCBCR, 3), (_LAB, 3), (_CMYK, 4), (_RGB, 4)}
+    | {(_GREY, 2, 2), (_PALETTE, 2, 2), (_RGB, 4, 2)}
+)
+# None, CCITT, LZW, JPEG, deflate and PackBits, which every build of Pillow has.
+_PILLOWS_COMPRESSIONS = frozenset({1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32946})
+
+
+class Bands(NamedTuple):
+    """A page as the file has it."""
+
+    values: npt.NDArray[Any]  # HW, or HWC.
+    orientation: int
+    is_picture: bool  # Whether the bands are grey or RGB, with or without alpha.
+
+
+def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[Any]:
+    """Each page as a Pillow image, which lasts until the next, or if `whole` maybe as `Bands`."""
+    tifffile = need("tifffile", "Decoding TIFF")
+    # For these two makers it would work out where the pages should be, and not read them.
+    with tifffile.TiffFile(io.BytesIO(data), is_lsm=False, is_scanimage=False) as file:
+        chain = _chain(file, data)
+        pages = _data_pages(chain)
+        stack = _stack_behind(file) if len(chain) == 1 else None
+        counts = [page.imagedepth * (stack.size // page.size if stack else 1) for page in pages]
+        if sum(counts) > 1 and not whole:
+            raise FormatError(f"It is a TIFF of {sum(counts)} pages, not one picture. {_READ_ALL}")
+        pixels = sum(
+            count * page.imagelength * page.imagewidth * -(-page.samplesperpixel // 4)
+            for count, page in zip(counts, pages, strict=True)
+        )
+        _pixel_limit.check(pixels, limit, ", counting every page and every four bands")
+        image = None
+        for page, count in zip(pages, counts, strict=True):
+            if count == 1 and _suits_pillow(page) and _suits_pillow(chain[0]):
+                image = image or pillow.open(io.BytesIO(data), formats=["TIFF"])
+                image.seek(page.index)
+                yield image
+                continue
+            if not whole:
+                _check_is_picture(page)
+            for values in _planes(page, stack or page, len(data)):
+                yield _bands(page, values) if whole else _picture(pillow, page, values)
+
+
+def _chain(file: Any, data: bytes) -> list[Any]:
+    """All pages. tifffile takes a broken chain of them for a shorter one."""
+    pages: dict[int, Any] = {}
+    form, link = file.tiff, None
+    for page in file.pages:
+        if pages.setdefault(page.offset, page) is not page:  # It goes round in a circle.
+            return list(pages.values())
+        (tags,) = struct.unpack_from(form.tagnoformat, data, page.offset)
+        at = page.offset + form.tagnosize + tags * form.tagsize
+        (link,) = struct.unpack_from(form.offsetformat, data, at)
+    if link != 0:
+        raise ValueError(f"page {len(pages) + 1} of the TIFF is missing")
+    return list(pages.values())
+
+
+def _data_pages(chain: list[Any]) -> list[Any]:
+    """Without thumbnails, overviews and masks. A camera's picture hangs below its thumbnail."""
+    pages = [
+        page
+        for top in chain
+        for page in ((top.pages or ()) if top.is_reduced else [top])
+        if not (page.is_reduced or page.is_mask or page.photometric == _MASK)
+    ]
+    return pages or chain[:1]
+
+
+def _stack_behind(file: Any) -> Any:
+    """ImageJ, MetaMorph and tifffile may describe only the first page of a stack."""
+    if not (file.is_imagej or file.is_stk or file.is_shaped):
+        return None
+    series = file.series[0]
+    if file.is_imagej and series.kind != "imagej" and file.imagej_metadata.get("images", 1) > 1:
+        raise ValueError("pages of the ImageJ stack are missing")
+    return series if series.size > file.pages.first.size else None
+
+
+def _suits_pillow(page: Any) -> bool:
+    """Past this it drops bands or bits, mistakes signs and byte orders, or fills gaps with junk."""
+    if page.samplesperpixel == 1:
+        fits = page.photometric <= _PALETTE and page.bitspersample in (1, 2, 4, 8)
+    else:
+        layout = page.photometric, page.samplesperpixel, *page.extrasamples
+        fits = layout in _PILLOWS_LAYOUTS and page.bitspersample == 8 and page.planarconfig == 1
+    return bool(
+        fits
+        and page.sampleformat == 1
+        and page.compression in _PILLOWS_COMPRESSIONS
+        and all(page.databytecounts)
+        and not page.is_subifd
+        and not (page.parent.is_bigtiff and page.parent.byteorder == ">")
+    )
+
+
+def _planes(page: Any, source: Any, length: int) -> npt.NDArray[Any]:
+    """NHWC, however the bands are stored."""
+    ends = map(operator.add, page.dataoffsets, page.databytecounts)
+    if page.dtype is None or (page.compression != 1 and max(ends) > length):
+        raise ValueError("the TIFF's pixels are missing, or of no known type")
+    try:
+        values: npt.NDArray[Any] = source.asarray(maxworkers=1)
+    except Exception as error:
+        if "imagecodecs" in str(error):
+            need("imagecodecs", "This TIFF's compression")
+        raise
+    values = np.moveaxis(values.reshape(-1, *page.shaped), 1, -1)
+    values = values.reshape(-1, page.imagelength, page.imagewidth, page.samplesperpixel)
+    return values.astype(np.uint8) if values.dtype == bool else values
+
+
+def _colours(page: Any) -> str:
+    """Pillow's mode for the first bands, or nothing."""
+    if page.photometric == _YCBCR and page.compression == _JPEG and page.planarconfig == 1:
+        return "RGB"  # The codec has converted it.
+    mode = _MODES.get(page.photometric, "")
+    if mode in ("L", "RGB") and page.extrasamples:
+        return mode + _ALPHAS.get(page.extrasamples[0], "")
+    return mode
+
+
+def _check_is_picture(page: Any) -> None:
+    """Bands after red, green and blue are dropped, as alpha is. Several greys are all data."""
+    mode, bands = _colours(page), page.samplesperpixel
+    if not mode or bands < len(mode) or (bands > len(mode) and mode[0] == "L"):
+        raise FormatError(
+            f"It is a TIFF of {bands} band{'s' * (bands > 1)}, and does not say which are red, "
+            f"green and blue. {_READ_ALL}"
+        )
+
+
+def _bands(page: Any, values: npt.NDArray[Any]) -> Bands:
+    mode = _colours(page)
+    is_picture = mode in ("L", "P", "LA", "RGB", "RGBA") and len(mode) == values.shape[2]
+    return Bands(values if values.shape[2] > 1 else values[..., 0], _orientation(page), is_picture)
+
+
+def _picture(pillow: Any, page: Any, values: npt.NDArray[Any]) -> Any:
+    mode = _colours(page)
+    if mode == "P":
+        mode, values = "RGB", _depth.to_8_bits(page.colormap.T, 16)[values[..., 0]]
+    else:
+        values = _depth.to_8_bits(values[..., : len(mode)], page.bitspersample)
+    if page.photometric == _WHITE_IS_ZERO:
+        values[..., 0] = 255 - values[..., 0]
+    image = pillow.frombytes(mode, (page.imagewidth, page.imagelength), values.tobytes())
+    image = image.convert(mode.upper()) if mode[-1] == "a" else image
+    exif = pillow.Exif()
+    exif[ORIENTATION] = _orientation(page)
+    image.info["exif"] = exif.tobytes()
+    return image
+
+
+def _orientation(page: Any) -> int:
+    return int(page.tags.valueof(ORIENTATION, 1))
