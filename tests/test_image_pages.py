@@ -106,6 +106,15 @@ def test_an_imagej_stack_that_describes_only_its_first_page():
     assert plain(own(data)) == plain(values.reshape(6, 4, 5))
 
 
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("options", [{"imagej": True}, {"ome": True}, {"truncate": True}])
+def test_a_page_that_keeps_the_description_of_its_stack_is_one_page(options, compression):
+    with tifffile.TiffFile(io.BytesIO(tiff(values := noise(3, 8, 8), **options))) as file:
+        description = file.pages.first.description
+    data = saved(values[:1], "TIFF", description=description, compression=compression)
+    assert plain(own(data)) == plain(values[0])
+
+
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
 def test_a_mode_never_takes_the_first_page_or_band(mode):
     for data, what in [
@@ -207,7 +216,8 @@ def test_pillow_is_given_only_what_it_can_hold():
 )
 def test_a_cut_tiff_is_never_a_smaller_one(data):
     whole, refused = plain(own(data)), 0
-    for end in (ends := range(1, len(data), 13)):
+    # But for a stack with one description, cut just where a file of one page would end.
+    for end in (ends := set(range(1, len(data), 13)) - {len(data) - 2 * 8 * 8}):
         try:
             assert plain(own(data[:end])) == whole, end
         except ap.FormatError:

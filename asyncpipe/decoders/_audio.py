@@ -1,17 +1,28 @@
-"""Audio, through libsndfile."""
+"""Audio, through libsndfile. Each container is walked first, to find all of its sound."""
 
 import io
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders._containers import cut, whole_streams
+from asyncpipe.decoders import _containers, _flac, _mp3, _ogg
+from asyncpipe.decoders._causes import wrong_kind
+from asyncpipe.decoders._stream import Stream
 from asyncpipe.errors import FormatError
 from asyncpipe.extras import need
 
-_UNKNOWN_FRAMES = 2**63 - 1
-_BLOCK_FRAMES = 1 << 16
+_WALKERS: dict[bytes, Callable[[bytes], list[Stream]]] = {
+    **dict.fromkeys(_containers.LAYOUTS, _containers.chunked),
+    **dict.fromkeys([b".snd", b"dns."], _containers.au),
+    b"NIST": _containers.sphere,
+    b"OggS": _ogg.streams,
+    b"fLaC": _flac.streams,
+}
+_MP3_MARGIN = 2 * 1152  # A Xing header may count its own frame, and the decoder has a delay.
 
 
 class Audio(NamedTuple):
@@ -21,41 +32,85 @@ class Audio(NamedTuple):
 
 def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
     soundfile = need("soundfile", "Decoding audio")
-    blocks: list[Any] = []
-    kinds = set()
+    data, parts = bytes(data), []
     try:
-        for stream in whole_streams(bytes(data)):
-            with soundfile.SoundFile(io.BytesIO(stream)) as file:
-                kinds.add((file.samplerate, file.channels))
-                frame_bytes = 4 * file.channels * max(1.0, (rate or 0) / file.samplerate)
-                blocks += _read(file, data, max_bytes / frame_bytes - sum(map(len, blocks)))
+        for stream in _streams(soundfile, _after_tags(data)):
+            samples, own_rate = _read(soundfile, stream, rate, max_bytes)
+            max_bytes -= int(samples.nbytes * max(1, (rate or 0) / own_rate))
+            if mono and samples.ndim > 1:
+                samples = samples.mean(axis=1)
+            parts.append(Audio(samples, own_rate))
+    except EOFError as error:
+        raise wrong_kind(data, "audio", "audio") or FormatError(
+            f"The audio is cut short at byte {len(data)}, or damaged: {error}."
+        ) from None
     except soundfile.LibsndfileError as error:
-        what = f"It is not audio, or is damaged ({error.error_string})"
-        raise FormatError(f"{what}. It starts {bytes(data[:16])!r}.") from None
+        raise wrong_kind(data, "audio", "audio") or FormatError(
+            "It is not audio, is cut short or damaged, or has a codec that asyncpipe does not "
+            f"support ({error.error_string}). It starts {data[:16]!r}."
+        ) from None
+    return _joined(parts, rate)
+
+
+def _after_tags(data: bytes) -> bytes:
+    """Taggers put ID3 before any format, and may fill up with more zeros than they state."""
+    at = 0
+    while size := _mp3.id3_size(data, at):
+        at += size
+    if at and at >= len(data):
+        raise EOFError("no sound follows its ID3 tag")
+    filled = data[at:].lstrip(b"\0") if at else data
+    return filled if filled[:4] in _WALKERS or _mp3.starts_with_frame(filled) else data[at:]
+
+
+def _streams(soundfile: Any, data: bytes) -> list[Stream]:
+    if walk := _WALKERS.get(data[:4]):
+        return walk(data) or [Stream(data)]
+    # MP3 may start with junk, so it is what is left once all else is ruled out.
+    if not _mp3.starts_with_frame(data):
+        with suppress(soundfile.LibsndfileError), soundfile.SoundFile(io.BytesIO(data)) as file:
+            if file.format != "MP3":
+                return [Stream(data)]
+        if cause := wrong_kind(data, "audio", "audio"):
+            raise cause
+    return _mp3.streams(data) or [Stream(data)]
+
+
+def _read(soundfile: Any, stream: Stream, rate: int | None, max_bytes: int) -> Audio:
+    _check_size(4 * (stream.frames or 0), max_bytes)
+    with soundfile.SoundFile(io.BytesIO(stream.data.ljust(stream.padded, b"\0"))) as file:
+        frames = file.frames if stream.frames is None else stream.frames
+        _check_size(4 * frames * file.channels * max(1, (rate or 0) / file.samplerate), max_bytes)
+        file.seekable = lambda: False  # Or soundfile seeks after the read, which may fail.
+        samples = file.read(frames, dtype="float32")
+        if len(samples) < frames - (0 if stream.exact else _MP3_MARGIN):
+            raise EOFError(f"only {len(samples):,} of its {frames:,} samples can be decoded")
+        return Audio(samples, file.samplerate)
+
+
+def _check_size(size: float, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise FormatError(
+            "Decoded, it is over the limit. If that is as it should be, raise "
+            "ap.decoders.audio(max_bytes=...)."
+        )
+
+
+def _joined(parts: list[Audio], rate: int | None) -> Audio:
+    kinds = {(rate or own, samples.shape[1] if samples.ndim > 1 else 1) for samples, own in parts}
     if len(kinds) > 1:
-        raise FormatError(f"It joins sounds of different rates or channels: {sorted(kinds)}.")
-    samples = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-    if mono and samples.ndim > 1:
-        samples = samples.mean(axis=1)
-    if rate is not None and rate != file.samplerate:
-        samples = need("soxr", "Resampling").resample(samples, file.samplerate, rate)
-    return Audio(samples, rate or file.samplerate)
+        raise FormatError(
+            f"It joins sounds of different rates or channels: {sorted(kinds)}. Make them alike "
+            "with ap.decoders.audio(sample_rate, mono=True)."
+        )
+    blocks = []
+    for own, alike in groupby(parts, lambda part: part.sample_rate):
+        samples = _concatenated([part.samples for part in alike])
+        if rate not in (None, own):
+            samples = need("soxr", "Resampling").resample(samples, own, rate)
+        blocks.append(samples)
+    return Audio(_concatenated(blocks), rate or own)
 
 
-def _read(file: Any, data: bytes, max_frames: float) -> list[Any]:
-    if file.frames == _UNKNOWN_FRAMES:  # A FLAC that was written to a pipe.
-        file.seekable = lambda: False  # Or soundfile seeks after each read, and fails at the end.
-        blocks = [file.read(_BLOCK_FRAMES, dtype="float32")]
-        while len(blocks[-1]) == _BLOCK_FRAMES and len(blocks) * _BLOCK_FRAMES <= max_frames:
-            blocks.append(file.read(_BLOCK_FRAMES, dtype="float32"))
-        if sum(map(len, blocks)) <= max_frames:
-            return blocks
-    elif file.frames <= max_frames:
-        samples = file.read(file.frames, dtype="float32")
-        if len(samples) < file.frames and file.format != "MP3":  # Whose frames have been walked.
-            raise cut(data)
-        return [samples]
-    raise FormatError(
-        "Decoded, it is over the limit. If that is as it should be, raise "
-        "ap.decoders.audio(max_bytes=...)."
-    )
+def _concatenated(blocks: list[npt.NDArray[np.float32]]) -> npt.NDArray[np.float32]:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)

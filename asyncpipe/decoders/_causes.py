@@ -10,6 +10,8 @@ def wrong_kind(data: bytes, wanted: str, *expected: str) -> FormatError | None:
         return FormatError(f"It is not {wanted}: it is empty.")
     if (cause := describe(data, *expected)) is None:
         return None
+    if "not support" in cause:  # It may well be an image or a sound.
+        return FormatError(f"It is {cause}.")
     if describe(data, "image", "audio", "npy") is None:  # Whose advice is to call decode().
         cause = f"{cause.partition('. ')[0]}, and needs another decoder"
     return FormatError(f"It is not {wanted}: it starts {bytes(data[:16])!r}. It is {cause}.")

@@ -1,115 +1,128 @@
-"""Walks audio containers. libsndfile takes a cut file for a shorter one, stops at the end of the
-first of several Ogg streams, and stops an MP3 at a length that may be only its own guess."""
+"""WAV and its kin, whose header states a length. libsndfile takes a cut one for a shorter one, and
+refuses or empties some whose writer could not go back to fill the length in."""
 
+import math
 import re
-from itertools import pairwise
+from typing import Literal, NamedTuple
 
-from asyncpipe.errors import FormatError
+from asyncpipe.decoders import _mp3
+from asyncpipe.decoders._stream import Stream
 
-_OPEN_ENDED = 0x7FFF0000  # A writer to a pipe can't know the length, and states one this large.
-_OGG_HEADER = 27
-_OGG_FIRST_PAGE, _OGG_LAST_PAGE = 2, 4
-_SPHERE = re.compile(rb"(sample_count|channel_count|sample_n_bytes) -i (\d+)")
-_MP3_KILOBITS = {
-    True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
-    False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
+
+class _Layout(NamedTuple):
+    first: int  # Where the first chunk is.
+    name: int  # The width of a chunk's name,
+    width: int  # and of its size.
+    order: Literal["little", "big"]
+    align: int
+    counted: int = 0  # How much of its own header a chunk's size includes.
+
+
+_WAV, _AIFF = _Layout(12, 4, 4, "little", 2), _Layout(12, 4, 4, "big", 2)
+LAYOUTS = {
+    **dict.fromkeys([b"RIFF", b"RF64", b"BW64"], _WAV),
+    **dict.fromkeys([b"RIFX", b"FORM"], _AIFF),
+    b"riff": _Layout(40, 16, 8, "little", 8, 24),
+    b"caff": _Layout(8, 4, 8, "big", 1),
 }
+_OPEN_ENDED = {4: 2_000_000_000, 8: 1 << 62}  # A writer to a pipe states a size this large, or 0.
+_EMPTY_SIZES = {b"FORM": 8, b"caff": 4}  # Their sound starts with so many bytes of fields.
+_MOST_JUNK = 1024  # Inside a file, after its sound.
+_SOUND = (b"data", b"SSND", b"BODY")
+_MPEG = (b"\x50\0", b"\x55\0")  # As a WAV's format.
+_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
+_SPHERE = re.compile(rb"(sample_count|channel_count|sample_n_bytes) -i (\d+)")
 
 
-def whole_streams(data: bytes) -> list[bytes]:
-    """What libsndfile must decode, one after another, to give all of the sound."""
-    if data[:4] == b"OggS":
-        return _ogg(data)
-    if data[:4] in (b"RIFF", b"RF64", b"FORM"):
-        return [_chunked(data)]
-    if data[:7] == b"NIST_1A":
-        _check_sphere(data)
-    return [_mp3(data)]
+def chunked(data: bytes) -> list[Stream]:
+    """One for each of the files that were joined."""
+    streams: list[Stream] = []
+    rest = memoryview(data)
+    while rest[:4] == data[:4] and rest[8:12] == data[8:12]:
+        found, end = _first_file(rest, LAYOUTS[data[:4]])
+        streams += found
+        rest = rest[end:]
+    return streams
 
 
-def cut(data: bytes) -> FormatError:
-    return FormatError(f"The audio is cut short at byte {len(data)}.")
+def au(data: bytes) -> list[Stream]:
+    order: Literal["little", "big"] = "big" if data[:4] == b".snd" else "little"
+    start, size = int.from_bytes(data[4:8], order), int.from_bytes(data[8:12], order)
+    if not 0 < size < _OPEN_ENDED[4]:
+        return [Stream(data[:8] + b"\xff" * 4 + data[12:])]
+    if start + size > len(data):
+        raise _short(start + size)
+    return [Stream(data)]
 
 
-def _chunked(data: bytes) -> bytes:
-    at, is_aiff = 12, data[:4] == b"FORM"
-    while at + 8 <= len(data):
-        kind, start = data[at : at + 4], at + 8
-        size = int.from_bytes(data[at + 4 : start], "big" if is_aiff else "little")
-        if kind in (b"data", b"SSND"):
-            is_long = data[:4] == b"RF64"
-            size = int.from_bytes(data[28:36], "little") if is_long else size
-            if start + size > len(data) and (is_long or size < _OPEN_ENDED):
-                raise cut(data)
-            if not size and not is_aiff and int.from_bytes(data[4:8], "little") <= at:
-                # Its writer never came back to fill in the sizes.
-                return data[:4] + b"\xff" * 4 + data[8 : at + 4] + b"\xff" * 4 + data[start:]
-            break
-        at = start + size + size % 2
-    return data
-
-
-def _check_sphere(data: bytes) -> None:
-    size = 1
-    for number in dict(_SPHERE.findall(data[:1024])).values():
-        size *= int(number)
+def sphere(data: bytes) -> list[Stream]:
+    size = math.prod(map(int, dict(_SPHERE.findall(data[:1024])).values()))
     if len(data) < 1024 + size and b"shorten" not in data[:1024]:
-        raise cut(data)
+        raise _short(1024 + size)
+    return [Stream(data)]
 
 
-def _ogg(data: bytes) -> list[bytes]:
-    at, flags, starts = 0, _OGG_LAST_PAGE, []
-    while data[at : at + 4] == b"OggS" and at + _OGG_HEADER <= len(data):
-        if flags & _OGG_LAST_PAGE and data[at + 5] & _OGG_FIRST_PAGE:
-            starts.append(at)
-        flags, table = data[at + 5], at + _OGG_HEADER
-        at = table + data[table - 1] + sum(data[table : table + data[table - 1]])
-    if not starts or at > len(data) or data[at : at + 1] == b"O" or not flags & _OGG_LAST_PAGE:
-        raise cut(data)
-    return [data[start:end] for start, end in pairwise([*starts, at])]
+def _short(stated: int) -> EOFError:
+    return EOFError(f"its header says that the sound ends at byte {stated}")
 
 
-def _mp3(data: bytes) -> bytes:
-    """With a Xing header that states the true number of frames. Other formats pass unchanged."""
-    frames: list[bytes] = []
-    at, stated = 0, []
-    while True:
-        if data[at : at + 3] == b"ID3":
-            at += 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(data[at + 6 : at + 10]))
-        elif frames and data[at : at + 3] == b"TAG":
-            at += 128
-        elif size := _frame_size(data[at : at + 4]):
-            frame, at = data[at : at + size], at + size
-            if len(frame) < size:
-                raise cut(data)
-            if tag := re.match(rb".{13,38}?(?:Xing|Info)\0\0\0.(....)", frame, re.DOTALL):
-                stated.append(int.from_bytes(tag[1]))
-            else:
-                frames.append(frame)
-        else:
-            break
-    # Where the walk lost its way, the decoder may know better.
-    lost = len(data) - at > 4 and not data.startswith((b"APETAG", b"LYRICS"), at)
-    if not frames or lost:
-        return data
-    if len(frames) + 1 < sum(stated):
-        raise cut(data)
-    if len(stated) == 1 and len(frames) <= stated[0] + 1:
-        return data
-    first = frames[0]
-    header = bytes([0xFF, first[1] | 1, first[2] & 0x0C | 0x90, first[3]])
-    side_information = ((17, 9), (32, 17))[first[1] >> 3 & 3 == 3][first[3] >> 6 == 3]
-    xing = header + bytes(side_information) + b"Xing\0\0\0\1" + len(frames).to_bytes(4)
-    return b"".join([xing.ljust(_frame_size(header), b"\0"), *frames])
+def _first_file(data: memoryview, form: _Layout) -> tuple[list[Stream], int]:
+    """Its sound, with true sizes, and where it ends."""
+    head, start, is_mpeg = _head(data, form)
+    if not start:
+        raise EOFError("it has a header and no sound")
+    # Where the sizes of the file and of the sound are. A CAF has none for the file.
+    outer, inner = slice(form.name, form.name + form.width), slice(len(head) - form.width, None)
+    magic = bytes(head[:4])
+    if magic in (b"RF64", b"BW64") and head[12:16] == b"ds64":
+        head[:4], outer, inner = b"RF64", slice(20, 28), slice(28, 36)
+    slack = 0 if form.counted else 8
+    file_end = 0 if magic == b"caff" else int.from_bytes(head[outer], form.order) + slack
+    size = int.from_bytes(head[inner], form.order) - form.counted
+    end = start + max(0, size)
+    if size >= _OPEN_ENDED[len(head[inner])]:
+        end = file_end = len(data)
+    elif end > len(data):
+        # A cut leaves both sizes too large, and in step. Some writers state the file's for both.
+        if file_end - len(data) not in (0, 8) or end <= file_end:
+            raise _short(end)
+        end = len(data)
+    elif not any(_is_chunk(data, at, form) for at in (end, end + -size % form.align)):
+        # The header is from before the first sample, or this one number from before the last.
+        is_stale = file_end == len(data) > end + _MOST_JUNK and any(data[end : end + _MOST_JUNK])
+        if is_stale or size <= _EMPTY_SIZES.get(magic, 0):
+            end = file_end = len(data)
+    if not end <= file_end <= len(data):
+        file_end = end if data[end : end + 4] == data[:4] else len(data)
+    if is_mpeg:
+        return _mp3.streams(bytes(data[start:end])), file_end
+    sizes = [(inner, end - start + form.counted), (outer, len(head) + file_end - start - slack)]
+    for place, number in sizes[: 1 if magic == b"caff" else 2]:
+        width = len(head[place])
+        head[place] = min(number, 256**width - 1).to_bytes(width, form.order)
+    return [Stream(b"".join([head, data[start:file_end]]))], file_end
 
 
-def _frame_size(header: bytes) -> int:
-    """0 unless it is the header of an MPEG layer III frame."""
-    if len(header) < 4 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
-        return 0
-    version = header[1] >> 3 & 3
-    rate = (44100, 48000, 32000, 0)[header[2] >> 2 & 3] >> (2, 99, 1, 0)[version]
-    kilobits = _MP3_KILOBITS[version == 3][header[2] >> 4]
-    if not rate or not kilobits:
-        return 0
-    return (144_000 if version == 3 else 72_000) * kilobits // rate + (header[2] >> 1 & 1)
+def _head(data: memoryview, form: _Layout) -> tuple[bytearray, int, bool]:
+    """All before the sound, where that starts or 0, and whether it is MPEG."""
+    head, at, is_mpeg = bytearray(data[: form.first]), form.first, False
+    while (start := at + form.name + form.width) <= len(data):
+        if (name := bytes(data[at : at + 4])) in _SOUND:
+            return head + data[at:start], start, is_mpeg
+        is_mpeg = is_mpeg or (name == b"fmt " and data[start : start + 2] in _MPEG)
+        end = start + max(0, _size(data, at, form))
+        padding = (at - end) % form.align
+        head += data[at:end].tobytes() + bytes(padding)
+        # Some writers leave out the byte that evens an odd size.
+        is_left_out = _is_chunk(data, end, form) and not _is_chunk(data, end + padding, form)
+        at = end if is_left_out else end + padding
+    return head, 0, is_mpeg
+
+
+def _size(data: memoryview, at: int, form: _Layout) -> int:
+    return int.from_bytes(data[at + form.name :][: form.width], form.order) - form.counted
+
+
+def _is_chunk(data: memoryview, at: int, form: _Layout) -> bool:
+    fits = at + form.name + form.width + _size(data, at, form) <= len(data)
+    return bool(_NAME.match(data[at:])) and (fits or data[at : at + 4] in (*_SOUND, b"LIST"))

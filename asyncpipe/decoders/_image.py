@@ -41,9 +41,10 @@ def decode(data: bytes, mode: str | None, size: _Size, max_pixels: int | None, t
     except Exception as error:  # Pillow's plugins raise many kinds.
         if cause := wrong_kind(data, "an image", "image"):
             raise cause from None
-        if isinstance(error, pillow.UnidentifiedImageError) and not describe(data):
+        is_unknown = isinstance(error, pillow.UnidentifiedImageError)
+        if is_unknown and not describe(data):
             raise FormatError(f"It is not an image: it starts {bytes(data[:16])!r}.") from None
-        detail = "no header" if isinstance(error, pillow.UnidentifiedImageError) else error
+        detail = "Pillow can't read its header" if is_unknown else error
         raise FormatError(f"The image is cut short or damaged ({detail}).") from error
     if to == "torch":
         frames = [np.ascontiguousarray(np.atleast_3d(f).transpose(2, 0, 1)) for f in frames]

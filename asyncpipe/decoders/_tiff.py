@@ -45,7 +45,7 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
     with tifffile.TiffFile(io.BytesIO(data), is_lsm=False, is_scanimage=False) as file:
         chain = _chain(file, data)
         pages = _data_pages(chain)
-        stack = _stack_behind(file) if len(chain) == 1 else None
+        stack = _stack_behind(file, len(data)) if len(chain) == 1 else None
         counts = [page.imagedepth * (stack.size // page.size if stack else 1) for page in pages]
         if sum(counts) > 1 and not whole:
             raise FormatError(f"It is a TIFF of {sum(counts)} pages, not one picture. {_READ_ALL}")
@@ -93,23 +93,29 @@ def _data_pages(chain: list[Any]) -> list[Any]:
     return pages or chain[:1]
 
 
-def _stack_behind(file: Any) -> Any:
+def _stack_behind(file: Any, length: int) -> Any:
     """ImageJ, MetaMorph and tifffile may describe only the first page of a stack."""
-    if not (file.is_imagej or file.is_stk or file.is_shaped):
+    page = file.pages.first
+    # A page that was copied out of a stack may keep its description, but nothing follows it.
+    size = page.nbytes + page.nbytes % 2
+    has_more = page.is_contiguous and page.offset < page.dataoffsets[0] < length - size
+    if not (file.is_stk or (has_more and (file.is_imagej or file.is_shaped))):
         return None
     series = file.series[0]
     if file.is_imagej and series.kind != "imagej" and file.imagej_metadata.get("images", 1) > 1:
         raise ValueError("pages of the ImageJ stack are missing")
-    return series if series.size > file.pages.first.size else None
+    return series if series.size > page.size else None
 
 
 def _suits_pillow(page: Any) -> bool:
     """Past this it drops bands or bits, mistakes signs and byte orders, or fills gaps with junk."""
     if page.samplesperpixel == 1:
         fits = page.photometric <= _PALETTE and page.bitspersample in (1, 2, 4, 8)
+        fits = fits and (page.planarconfig == 1 or page.compression != 1)
     else:
         layout = page.photometric, page.samplesperpixel, *page.extrasamples
-        fits = layout in _PILLOWS_LAYOUTS and page.bitspersample == 8 and page.planarconfig == 1
+        fits = layout in _PILLOWS_LAYOUTS and page.bitspersample == 8
+        fits = fits and (page.planarconfig == 1 or page.compression == _JPEG)
     return bool(
         fits
         and page.sampleformat == 1

@@ -1,0 +1,186 @@
+"""Finds an MP3's frames among its tags and junk, and counts them.
+
+libsndfile stops at the length that a Xing header states, or without one at a guess that it makes
+from the file's size and the first frame's. It also gives up at junk.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from asyncpipe.decoders._stream import Stream
+
+_MPEG_1, _LAYER_3 = 3, 1  # As a header writes them.
+_KILOBITS = {  # Of MPEG-1, by whether it is layer III.
+    True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
+    False: (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
+}
+_LOW_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
+_SYNC = re.compile(rb"\xff(?=[\xe2-\xe5\xf2-\xf5\xfa-\xfd][^\xf0-\xff].)", re.S)  # Layer II or III.
+_SYNC_OR_TAG = re.compile(_SYNC.pattern + rb"|ID3[\x02-\x04]\0|APETAGEX", re.S)
+_ID3 = re.compile(rb"ID3[\x02-\x04]\0.([\0-\x7f]{4})", re.S)
+_XING = re.compile(rb"(?:Xing|Info)\0\0\0([\0-\x0f])(.{8})", re.S)
+_STEADY_BITS = 0xFFFF0CCF  # Of a header: those that an encoder keeps from frame to frame.
+_RUN = 3  # So many frames in a row are no chance.
+_FREE_SIZES = 21, 5762  # Of a frame in free format, whose header gives no bit rate.
+
+
+class _Header(NamedTuple):
+    size: int  # Without the padding byte. 0 in free format.
+    padding: int
+    samples: int
+    kind: tuple[int, int, bool]  # The version and layer, the rate, and whether it is mono.
+
+
+def streams(data: bytes) -> list[Stream]:
+    """One for each rate and number of channels in turn. Empty if it is not MPEG audio."""
+    frames = _frames(data)
+    # Any large file has a few bytes that look like frames.
+    if 16 * sum(map(len, frames)) < len(data) and not starts_with_frame(data):
+        return []
+    parts = groupby(frames, lambda frame: _parse(frame[:4]).kind)
+    return [_stream(list(part)) for _, part in parts]
+
+
+def starts_with_frame(data: bytes) -> bool:
+    return _header(data[:4]) is not None
+
+
+def id3_size(data: bytes, at: int) -> int:
+    tag = _ID3.match(data, at)
+    return 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(tag[1])) if tag else 0
+
+
+def _stream(frames: list[bytes]) -> Stream:
+    stated = {n: counts for n, frame in enumerate(frames) if (counts := _stated(frame))}
+    for start, end in pairwise([*stated, len(frames)]):
+        count, size = stated[start]
+        missing, lacking = count - (end - start - 1), size - sum(map(len, frames[start:end]))
+        # One wrong number is a mistake, and two are a cut. But some writers count the header's own
+        # frame, and the bytes of their tags.
+        is_cut = missing > 1 and (lacking > 0 or not size)
+        if is_cut or (missing == 1 and lacking in _possible_sizes(frames[start])):
+            raise EOFError(f"its Xing header counts {count:,} frames, and {missing:,} are missing")
+    if list(stated) == [0] and stated[0][0] - len(frames) in (-1, 0) and b"VBRI" not in frames[0]:
+        return Stream(b"".join(frames), exact=False)  # It also tells what the encoder added.
+    sound = [frame for n, frame in enumerate(frames) if n not in stated]
+    if not sound:
+        raise EOFError("it has a header and no sound")
+    # Zeros at the end raise libsndfile's guess, and are never reached.
+    padded = (len(sound) + 1) * max(map(len, sound))
+    return Stream(b"".join(sound), len(sound) * _parse(sound[0][:4]).samples, padded)
+
+
+def _possible_sizes(frame: bytes) -> set[int]:
+    words = (frame[:2] + bytes([rate << 4 | frame[2] & 15, frame[3]]) for rate in range(1, 15))
+    return {_parse(word).size + padding for word in words for padding in (0, 1)}
+
+
+def _stated(frame: bytes) -> tuple[int, int] | None:
+    """The frames and bytes that a Xing or VBRI header counts, or 0 for each that it doesn't."""
+    if frame[36:40] == b"VBRI":
+        return int.from_bytes(frame[50:54]), int.from_bytes(frame[46:50])
+    if not (xing := _XING.search(frame, 13, 54)):
+        return None
+    has_frames, has_bytes = xing[1][0] & 1, xing[1][0] >> 1 & 1
+    size = int.from_bytes(xing[2][4 * has_frames :][:4])
+    return int.from_bytes(xing[2][:4]) * has_frames, size * has_bytes
+
+
+def _frames(data: bytes) -> list[bytes]:
+    start, run = _next_run(data, 0)
+    if not run:  # A very short file, or one with junk after every frame.
+        start, run = 0, _run(data, 0)
+        if not run:
+            return []
+    frames = _strays(data, 0, start, run[0])
+    counted = (_stated((frames or run)[0]) or (0, 0))[0] + 1
+    while run:
+        frames += run
+        end = start + sum(map(len, run))
+        start, run = _next_run(data, end)
+        if len(frames) != counted or counted == 1:
+            frames += _strays(data, end, start, frames[-1])
+    rest = data[end : end + _FREE_SIZES[1]]
+    is_begun = rest == b"\xff" or (rest[:2] == frames[-1][:2] and not _run(rest, 0, frames[-1]))
+    if is_begun and (len(frames) != counted or counted == 1):
+        raise EOFError("its last frame is not whole")
+    return frames
+
+
+def _next_run(data: bytes, at: int) -> tuple[int, list[bytes]]:
+    # Quiet samples often look like free format, so it counts only in a file that starts in it.
+    is_free = starts_with_frame(data) and not _parse(data[:4]).size
+    for start in _syncs(data, at, len(data)):
+        if (is_free or data[start + 2] >> 4) and len(run := _run(data, start)) >= _RUN:
+            return start, run
+    return len(data), []
+
+
+def _strays(data: bytes, at: int, stop: int, like: bytes) -> list[bytes]:
+    """Frames between junk, too few in a row to be believed unless they are much `like` another."""
+    frames = []
+    for start in _syncs(data, at, stop):
+        differences = int.from_bytes(data[start : start + 4]) ^ int.from_bytes(like[:4])
+        if start >= at and not differences & _STEADY_BITS:
+            for frame in _run(data, start, like)[:1]:
+                if start + len(frame) <= stop:
+                    frames.append(frame)
+                    at = start + len(frame)
+    return frames
+
+
+def _syncs(data: bytes, at: int, stop: int) -> Iterator[int]:
+    """Where a frame may start. Not in a tag, whose picture may hold anything."""
+    while found := _SYNC_OR_TAG.search(data, at, stop):
+        at = found.start()
+        if found[0] == b"APETAGEX":
+            is_header = int.from_bytes(data[at + 20 : at + 24], "little") >> 29 & 1
+            at += 32 + is_header * int.from_bytes(data[at + 12 : at + 16], "little")
+        elif found[0] != b"\xff":
+            at += id3_size(data, at) or 1
+        else:
+            yield at
+            at += 1
+
+
+def _run(data: bytes, at: int, like: bytes = b"") -> list[bytes]:
+    """The whole frames of one kind that follow each other from here."""
+    frames: list[bytes] = []
+    if (first := _header(data[at : at + 4])) is None:
+        return frames
+    free = (
+        0 if first.size else len(like) - _parse(like[:4]).padding if like else _free_size(data, at)
+    )
+    while (header := _header(data[at : at + 4])) and header.kind == first.kind:
+        end = at + (header.size or free) + header.padding
+        if not (header.size or free) or end > len(data):
+            break
+        frames.append(data[at:end])
+        at = end
+    return frames
+
+
+def _free_size(data: bytes, at: int) -> int:
+    """The distance to the next header that differs at most in its padding."""
+    start, stop = (at + size for size in _FREE_SIZES)
+    twins = (data[at : at + 2] + bytes([data[at + 2] & ~2 | padding]) for padding in (0, 2))
+    places = [place for twin in twins if (place := data.find(twin, start, stop)) > 0]
+    return min(places) - at - _parse(data[at : at + 4]).padding if places else 0
+
+
+@lru_cache(1024)
+def _header(word: bytes) -> _Header | None:
+    return _parse(word) if _SYNC.match(word) and word[2] & 0x0C != 0x0C else None
+
+
+@lru_cache(1024)
+def _parse(word: bytes) -> _Header:
+    version, is_layer_3 = word[1] >> 3 & 3, word[1] >> 1 & 3 == _LAYER_3
+    rate = (44100, 48000, 32000)[word[2] >> 2 & 3] >> (2, 0, 1, 0)[version]
+    kilobits = (_KILOBITS[is_layer_3] if version == _MPEG_1 else _LOW_KILOBITS)[word[2] >> 4]
+    samples = 576 if is_layer_3 and version != _MPEG_1 else 1152
+    kind = word[1] >> 1, rate, word[3] >= 0xC0
+    return _Header(samples * 125 * kilobits // rate, word[2] >> 1 & 1, samples, kind)

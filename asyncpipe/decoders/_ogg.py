@@ -1,0 +1,79 @@
+"""Takes the sound out of an Ogg file. libsndfile stops after the first of a chain of streams, takes
+a cut one for a shorter one, and can't read FLAC in it or sound beside video."""
+
+import zlib
+from collections.abc import Iterator
+
+from asyncpipe.decoders import _flac
+from asyncpipe.decoders._stream import Stream
+from asyncpipe.errors import FormatError
+
+_MAGIC, _HEADER = b"OggS\0", 27
+_FIRST_PAGE, _LAST_PAGE = 2, 4
+_FLAC = b"\x7fFLAC"
+_CODECS = (b"\x01vorbis", b"OpusHead", _FLAC)
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def streams(data: bytes) -> list[Stream]:
+    """Of each link in the chain, the first track of sound."""
+    links: list[list[bytes]] = []
+    serial, was_first = None, False
+    for page in _pages(data):
+        if is_first := bool(page[5] & _FIRST_PAGE):
+            serial = serial if was_first else None
+            if serial is None and _body(page).startswith(_CODECS):
+                serial = page[14:18]
+                links.append([])
+        if page[14:18] == serial:
+            links[-1].append(page)
+        was_first = is_first
+    if not links:
+        raise FormatError(
+            "It is Ogg without Vorbis, Opus or FLAC in it, and asyncpipe does not support other "
+            "codecs, such as Speex. Convert it to FLAC, or pass your own decoder."
+        )
+    return [stream for pages in links for stream in _link(pages)]
+
+
+def _pages(data: bytes) -> Iterator[bytes]:
+    end = 0
+    while (at := data.find(_MAGIC, end)) >= 0:
+        table = at + _HEADER
+        segments = int.from_bytes(data[table - 1 : table])
+        end = table + segments + sum(data[table : table + segments])
+        if end > len(data) or _checksum(page := data[at:end]) != page[22:26]:
+            raise EOFError(f"its page at byte {at} is not whole")
+        yield page
+    if not end or (
+        0 < len(data) - end < 5 and _MAGIC.startswith(data[end:]) and not page[5] & _LAST_PAGE
+    ):
+        raise EOFError("its last page is not whole")
+
+
+def _link(pages: list[bytes]) -> list[Stream]:
+    # A recording that was stopped has no last-page flag, but ends with a whole packet of sound.
+    last = pages[-1]
+    is_open = last[26] and last[_HEADER + last[26] - 1] == 255
+    if not last[5] & _LAST_PAGE and (is_open or not any(last[6:14])):
+        raise EOFError("its last packet is missing or not whole")
+    if _body(pages[0]).startswith(_FLAC):
+        return _flac.streams(b"".join(map(_body, pages))[9:])
+    return [Stream(b"".join(_flagged(page, page is last) for page in pages))]
+
+
+def _flagged(page: bytes, is_last: bool) -> bytes:
+    if bool(page[5] & _LAST_PAGE) == is_last:
+        return page
+    page = page[:5] + bytes([page[5] ^ _LAST_PAGE]) + page[6:]
+    return page[:22] + _checksum(page) + page[26:]
+
+
+def _body(page: bytes) -> bytes:
+    return page[_HEADER + page[26] :]
+
+
+def _checksum(page: bytes) -> bytes:
+    """zlib's CRC, with the bits of every byte in the other order and nothing inverted."""
+    mirrored = (page[:22] + bytes(4) + page[26:]).translate(_MIRRORED)
+    return (zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_MIRRORED)
