@@ -26,7 +26,7 @@ FILLER = "." * 70_000
         ("a\u2028b\x85c\x0cd\re\n".encode(), ["a\u2028b\x85c\x0cd\re"]),
         (b"old\rmac\r", ["old", "mac"]),
         ("\ufeff\u0a41\u4100\nb".encode("utf-16-le"), ["\u0a41\u4100", "b"]),
-        ("no mark\nb".encode("utf-16-be"), ["no mark", "b"]),
+        (b"a stray \0 byte\nb", ["a stray \0 byte", "b"]),
     ],
 )
 def test_lines(file_of, data, lines):

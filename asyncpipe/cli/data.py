@@ -12,6 +12,7 @@ from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.skips import OnError
 from asyncpipe.errors import Error, escaped
 from asyncpipe.formats import codecs
+from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.sources import files, source
 from asyncpipe.storage.file import File, Storage
@@ -75,8 +76,8 @@ def verify(
             assert error.origin is not None
             url = redact(group[error.origin.index].url)
             if url not in faults:
-                guessed = format is None and ".json." in url and "is not JSON" in error.args[0]
-                hint = " If the file is one JSON value, add --format bytes." * guessed
+                guessed = format is None and ".json." in url and isinstance(error, NotJsonLines)
+                hint = " To check it as one JSON value, add --format bytes." * guessed
                 print(escaped(f"{url}: {error.args[0]}{hint}"), flush=True)
             faults[url] = faults.get(url, 0) + 1
 

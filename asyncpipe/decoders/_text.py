@@ -4,30 +4,41 @@ from typing import Any
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.json_text import parse_json
-from asyncpipe.formats.lines import by_mark
+from asyncpipe.formats.lines import choose_encoding
+from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe, identify
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:
-    encoding = encoding or by_mark(bytes(data[:4])) or "utf-8"
+    head = bytes(data[:SIGNATURE_BYTES])
+    if head.startswith((b"version ", b"/annex/", b".git/", b"../")):  # Spares the others a search.
+        kind, phrase = identify(head)
+        if kind == "pointer":
+            raise FormatError(f"It is {phrase}.")
     try:
+        encoding = choose_encoding(head, encoding)
         return str(data, encoding).removeprefix("\ufeff")
+    except FormatError as error:
+        raise _failure(data, error.args[0]) from None
     except UnicodeError as error:
-        raise FormatError(
-            f"It is not {encoding} text ({error}). Name its encoding, as in "
-            'ap.decoders.text("cp1252").'
-        ) from None
+        way_out = 'Name its encoding, as in ap.decoders.text(encoding="cp1252") or json(encoding=).'
+        raise _failure(data, f"It is not {encoding} text ({error}). {way_out}", "html") from None
 
 
-def decode_json(data: bytes) -> Any:
-    text = decode_text(data)
+def decode_json(data: bytes, encoding: str | None = None) -> Any:
+    text = decode_text(data, encoding)
     try:
         return parse_json(text)
     except FormatError as error:
-        raise FormatError(f"It {error.args[0]}.") from None
+        raise _failure(data, f"It {error.args[0]}.") from None
 
 
 def decode_integer(data: bytes) -> int:
     try:
         return int(decode_text(data))
     except ValueError:
-        raise FormatError(f"It is not an integer: {bytes(data[:40])!r}.") from None
+        raise _failure(data, f"It is not an integer: {bytes(data[:40])!r}.") from None
+
+
+def _failure(data: bytes, otherwise: str, *expected: str) -> FormatError:
+    phrase = describe(data, *expected)
+    return FormatError(f"It is {phrase}." if phrase else otherwise)

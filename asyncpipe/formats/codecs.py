@@ -11,8 +11,9 @@ from typing import IO, Any
 from asyncpipe.errors import FormatError
 from asyncpipe.extras import need
 from asyncpipe.formats.records import too_large
+from asyncpipe.formats.signatures import identify, is_markup
 
-MAGIC_BYTES = 10
+MAGIC_BYTES = 128  # Enough to tell a store's error message too.
 PIECE_BYTES = 256 << 10
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_BLOCKS_PER_CALL = 4  # Each gives at most 128 KiB.
@@ -115,9 +116,12 @@ def recognise(head: bytes, name: str = "") -> Codec | None:
         likely = codec is by_name(name) or not could_be_text
         if likely and any(magic.startswith(head) for magic in codec.magics):
             raise FormatError(f"The {codec.name} stream is cut short at byte {len(head)}.")
-    is_error_page = head.lower().startswith((b"<!doctype", b"<html")) and ".htm" not in name
-    if (named := by_name(name)) and (is_error_page or head.startswith(bytes(MAGIC_BYTES))):
-        raise FormatError(f"It is not {named.name}: at byte 0 it has {head[:MAGIC_BYTES]!r}.")
+    if named := by_name(name):
+        kind, phrase = identify(head)
+        if kind in ("pointer", "error") or (kind == "html" and not is_markup(name)):
+            raise FormatError(f"It is not {named.name}, but {phrase}.")
+        if head.startswith(bytes(10)):
+            raise FormatError(f"It is not {named.name}: at byte 0 it has {head[:10]!r}.")
     return None
 
 

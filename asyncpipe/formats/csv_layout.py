@@ -8,7 +8,7 @@ from statistics import median_high
 from typing import NamedTuple
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.csv_rows import RowParser
+from asyncpipe.formats.csv_rows import RowParser, outside_quotes
 from asyncpipe.formats.records import Bad
 
 _DELIMITERS = ",;\t|"
@@ -27,13 +27,14 @@ class CsvOptions:
     columns: tuple[str, ...] | None
     names: tuple[str, ...] | None
     skip_lines: int | None
-    quoted: bool
+    quoted: bool | None  # None reads quotes, but refuses a row that they may have merged.
 
 
 class Layout(NamedTuple):
     delimiter: str
     names: tuple[str | None, ...]  # None for a column that has no name, and so must be empty.
     lines_before_data: int
+    spaced: bool = False  # Whether spaces follow each delimiter, and are no part of the values.
 
 
 class _Row(NamedTuple):
@@ -54,6 +55,7 @@ class _Reading:
     delimiter: str
     rows: list[_Row]
     bad: list[tuple[int, Bad]]
+    spaced: bool
     header: int = 0
     doubt: str | None = None
 
@@ -74,22 +76,21 @@ def is_blank(cells: list[str]) -> bool:
 
 
 def find_layout(
-    lines: Sequence[str | Bad], newline: str, options: CsvOptions, whole: bool
+    lines: Sequence[str | Bad], newline: str, options: CsvOptions, name: str, whole: bool
 ) -> Layout | None:
     """None if these lines are too few to tell, and are not the `whole` file."""
     skip, delimiter = options.skip_lines or 0, options.delimiter
     if lines and isinstance(lines[0], str) and (declared := _DECLARED.fullmatch(lines[0])):
         skip, delimiter = max(skip, 1), delimiter or declared[1]
-    readings = [_read(lines, skip, each, newline, options) for each in delimiter or _DELIMITERS]
+    usual = "\t" if ".tsv" in name.lower() else ","  # It comes first, and so is one column's.
+    candidates = delimiter or usual + _DELIMITERS.replace(usual, "")
+    readings = [_read_as_typed(lines, skip, each, newline, options) for each in candidates]
     if not whole and len(readings[0].rows) + len(readings[0].bad) < _ENOUGH_ROWS:
         return None
-    if options.skip_lines is None and options.names is None:
-        for reading in readings:
-            _find_header(reading)
     best = _choose(readings)
     header = best.rows[best.header] if best.rows else None
     if options.names is not None:
-        return Layout(best.delimiter, options.names, skip)
+        return Layout(best.delimiter, options.names, skip, best.spaced)
     if best.bad and (header is None or best.bad[0][0] < header.first_line):
         raise FormatError(best.bad[0][1].reason)
     if header is None:
@@ -99,14 +100,39 @@ def find_layout(
     below = best.rows[best.header + 1 :]
     used = {n for row in below for n in row.filled}
     names = (cell.strip() or ("" if n in used else None) for n, cell in enumerate(header.cells))
-    return Layout(best.delimiter, tuple(names), header.last_line)
+    return Layout(best.delimiter, tuple(names), header.last_line, best.spaced)
+
+
+def _read_as_typed(
+    lines: Sequence[str | Bad], skip: int, delimiter: str, newline: str, options: CsvOptions
+) -> _Reading:
+    """Without the spaces after delimiters, if the header and all the rows have them."""
+    spaced = delimiter + " "
+    if delimiter != " " and any(spaced in str(line) for line in lines[skip : skip + _ROWS]):
+        reading = _read(lines, skip, delimiter, newline, options, True)
+        table = reading.rows[reading.header :]
+        texts = ["".join(map(str, lines[row.first_line - 1 : row.last_line])) for row in table]
+        if options.names is not None and skip:  # The header that the names replace.
+            texts += map(str, lines[skip - 1 : skip])
+        if options.quoted is not False:
+            texts = list(map(outside_quotes, texts))
+        # An empty cell may lack its space.
+        tight = re.compile(f"{re.escape(delimiter)}[^ \r{re.escape(delimiter)}]")
+        if texts and spaced in texts[0] and not any(map(tight.search, texts)):
+            return reading
+    return _read(lines, skip, delimiter, newline, options, False)
 
 
 def _read(
-    lines: Sequence[str | Bad], skip: int, delimiter: str, newline: str, options: CsvOptions
+    lines: Sequence[str | Bad],
+    skip: int,
+    delimiter: str,
+    newline: str,
+    options: CsvOptions,
+    spaced: bool,
 ) -> _Reading:
-    reading = _Reading(delimiter, [], [])
-    parser = RowParser(delimiter, newline, 1 << 62, options.quoted)
+    reading = _Reading(delimiter, [], [], spaced)
+    parser = RowParser(delimiter, newline, 1 << 62, options.quoted is not False, spaced)
     gap = False
     for number, line in enumerate(lines[skip:], skip + 1):
         row = parser.feed(line, number)
@@ -119,6 +145,8 @@ def _read(
             break
     if not reading.rows and (unclosed := parser.close()):
         reading.bad.append((parser.first_line, unclosed))
+    if options.skip_lines is None and options.names is None:
+        _find_header(reading)
     return reading
 
 
@@ -189,7 +217,8 @@ def _may_be_title(rows: list[_Row]) -> bool:
 def _stands_out(row: _Row, below: list[_Row]) -> bool:
     """Whether some column's values all share a trait that this row's cell lacks."""
     for place, cell in enumerate(row.cells):
-        values = [r.cells[place].strip() for r in below if place in r.filled]
+        values = [r.cells[place].strip() for r in below if place < len(r.cells)]
+        values = list(filter(None, values))
         for trait in _TRAITS:
             if values and not trait.search(cell.strip()) and all(map(trait.search, values)):
                 return True

@@ -1,13 +1,19 @@
 """Lines to rows of cells, by the `csv` module, without ever waiting inside it for a line."""
 
 import importlib.util
+import re
 import sys
 from typing import Any
 
-from asyncpipe.formats.records import Bad, too_large
+from asyncpipe.errors import FormatError
+from asyncpipe.formats.records import MAX_OVERRUN_BYTES, Bad, too_large
 
-_UNQUOTED = "If its cells are never quoted, pass quoted=False."
-_STRAY_TEXT = f"text after a closing quote. A quote inside a cell must be doubled. {_UNQUOTED}"
+UNQUOTED = "If its cells are never quoted, pass quoted=False."
+# Each costs time and memory however short it is, so a limit on bytes is not enough.
+_MAX_CELLS = 1 << 20
+_MAX_ROW_LINES = 1 << 19
+_QUOTED = re.compile(r'"[^"]*"')
+_STRAY_TEXT = f"text after a closing quote. A quote inside a cell must be doubled. {UNQUOTED}"
 
 
 def _own_csv() -> Any:
@@ -24,27 +30,46 @@ def _own_csv() -> Any:
 _csv = _own_csv()
 
 
+def outside_quotes(text: str) -> str:
+    return _QUOTED.sub('"', text)
+
+
 class RowParser:
-    def __init__(self, delimiter: str, newline: str, limit: int, quoted: bool) -> None:
+    """`spaced` drops the spaces that a cell begins with, so that a quote may follow them."""
+
+    def __init__(
+        self, delimiter: str, newline: str, limit: int, quoted: bool, spaced: bool
+    ) -> None:
         self.first_line = 0  # Of the row last given, or of the one that is open.
+        self.lines: list[str] | None = []  # Of a row that has several. None once it is reported.
         self._delimiter = delimiter
         self._newline = newline
         self._limit = limit
         self._quoted = quoted
+        self._spaced = spaced
         self._open = False  # Whether the last line ended inside quotes.
-        self._lines: list[str] | None = []  # None for a row that has been reported.
         self._size = 0
 
     def feed(self, line: str | Bad, number: int) -> list[str] | Bad | None:
         """The row that this line completes, if any."""
         if not self._open:
-            self.first_line, self._lines, self._size = number, [], 0
+            self.first_line, self.lines, self._size = number, [], 0
         if isinstance(line, str) and "\0" in line:
-            line = Bad(f"Line {number} holds a zero byte, so it is damaged or is not text.")
-        if isinstance(line, Bad):
-            return self._give_up(line)
-        if not self._quoted or not (self._open or '"' in line or "\r" in line[:-1]):
-            return line.removesuffix("\r").split(self._delimiter)
+            line = Bad(f"Line {number} holds a zero byte, so it is damaged or is not text.", line)
+        if isinstance(line, str):
+            return self._scan(line, number)
+        bad = self._give_up(line)
+        self._scan(line.text, number)  # Its quotes still say where the next row begins.
+        return bad
+
+    def _scan(self, line: str, number: int) -> list[str] | Bad | None:
+        if self._open and '"' not in line:
+            return self._hold(line + self._newline, number)
+        if len(line) > _MAX_CELLS and self._count_cells(line) > _MAX_CELLS:
+            return self._give_up(Bad(f"Line {number} has more than {_MAX_CELLS:,} cells."))
+        if not self._quoted or not ('"' in line or "\r" in line[:-1]):
+            split = line.removesuffix("\r").split(self._delimiter)
+            return [cell.lstrip(" ") for cell in split] if self._spaced else split
         line += self._newline
         try:
             # To go on inside quotes is the same as to open them, so no line is parsed thrice.
@@ -55,15 +80,33 @@ class RowParser:
             fault = "a carriage return outside quotes." if "new-line" in str(error) else _STRAY_TEXT
             return self._give_up(Bad(f"The row at line {self.first_line}{span} has {fault}"))
         continued, self._open = self._open, cells is None
-        if self._lines is None:
+        if not (self._open or continued):
+            return cells
+        bad = self._hold(line, number)
+        return bad if self._open or self.lines is None else self._parse(self.lines)
+
+    def _hold(self, line: str, number: int) -> Bad | None:
+        """Keeps a line of a row that has several, as long as the row is within the limits."""
+        self._size += len(line)
+        count = number - self.first_line + 1
+        if self.lines is None:
+            if self._size > self._limit + MAX_OVERRUN_BYTES or count > 2 * _MAX_ROW_LINES:
+                raise FormatError(
+                    f"A quote in the row at line {self.first_line} is still open at line {number}, "
+                    f"so a cell may begin with a stray quote. {UNQUOTED}"
+                )
             return None
-        if self._open or continued:
-            self._lines.append(line)
-            self._size += len(line)
-            if self._size > self._limit:
-                row = f"The row at line {self.first_line}, whose quote may never be closed,"
-                return self._give_up(Bad(too_large(row, self._limit)))
-        return self._parse(self._lines) if continued and not self._open else cells
+        self.lines.append(line)
+        if self._size <= self._limit and count <= _MAX_ROW_LINES:
+            return None
+        row = f"The row at line {self.first_line}, whose quote may never be closed,"
+        too_many = f"{row} has more than {_MAX_ROW_LINES:,} lines."
+        reason = too_large(row, self._limit) if self._size > self._limit else too_many
+        return self._give_up(Bad(f"{reason} {UNQUOTED}"))
+
+    def _count_cells(self, line: str) -> int:
+        bare = outside_quotes('"' * self._open + line + '"') if self._quoted else line
+        return bare.count(self._delimiter) + 1
 
     def close(self) -> Bad | None:
         if not self._open:
@@ -71,17 +114,20 @@ class RowParser:
         return self._give_up(
             Bad(
                 f"A quote in the row at line {self.first_line} is never closed: the file is cut "
-                f"short, or a cell begins with a stray quote. {_UNQUOTED}"
+                f"short, or a cell begins with a stray quote. {UNQUOTED}"
             )
         )
 
     def _give_up(self, bad: Bad) -> Bad | None:
-        lines, self._lines = self._lines, None
+        lines, self.lines = self.lines, None
         return None if lines is None else bad
 
     def _parse(self, lines: list[str]) -> list[str] | None:
         try:
-            return next(_csv.reader(lines, delimiter=self._delimiter, strict=True)) or [""]
+            rows = _csv.reader(
+                lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True
+            )
+            return next(rows) or [""]
         except _csv.Error as error:
             if "unexpected end of data" in str(error):
                 return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.csv_layout import CsvOptions, Layout, is_blank
-from asyncpipe.formats.csv_rows import RowParser
+from asyncpipe.formats.csv_rows import UNQUOTED, RowParser
 from asyncpipe.formats.lines import NO_RECORD, RecordParser
 from asyncpipe.formats.records import Bad
 
@@ -13,7 +13,10 @@ from asyncpipe.formats.records import Bad
 class Table(RecordParser):
     def __init__(self, layout: Layout, newline: str, options: CsvOptions, limit: int) -> None:
         self._layout = layout
-        self._rows = RowParser(layout.delimiter, newline, limit, options.quoted)
+        quoted = options.quoted is not False
+        self._rows = RowParser(layout.delimiter, newline, limit, quoted, layout.spaced)
+        # Text is full of commas and semicolons, so files that they divide do quote it.
+        self._doubts_quotes = options.quoted is None and layout.delimiter not in ",;"
         names = layout.names
         named = [name for name in names if name is not None]
         wanted = options.columns or named
@@ -37,6 +40,8 @@ class Table(RecordParser):
         cells = self._rows.feed(line, number)
         if not isinstance(cells, list):
             return cells or NO_RECORD
+        if self._doubts_quotes and self._rows.lines and (bad := self._merged(self._rows.lines)):
+            return bad
         # Quotes make an empty cell a value, where it is the only one.
         if is_blank(cells) and not (len(self._layout.names) == 1 and '"' in str(line)):
             return NO_RECORD
@@ -47,6 +52,16 @@ class Table(RecordParser):
     def close(self) -> Bad | None:
         return self._rows.close()
 
+    def _merged(self, lines: list[str]) -> Bad | None:
+        """Two bare quotes make one row of those between them, which has the right width too."""
+        if any(self._misfit(line.split(self._layout.delimiter)) for line in (lines[0], lines[-1])):
+            return None
+        first = self._rows.first_line
+        return Bad(
+            f"Lines {first} to {first + len(lines) - 1} may be separate rows with bare quotes in "
+            f"their text, or one row with a quoted cell. {UNQUOTED} If they are, pass quoted=True."
+        )
+
     def _misfit(self, cells: list[str]) -> Bad | None:
         row, width = f"The row at line {self._rows.first_line}", len(self._layout.names)
         if len(cells) < self._needed or any(cell.strip() for cell in cells[width:]):
@@ -54,6 +69,8 @@ class Table(RecordParser):
                 f"{row} has {len(cells)} cells, but the header has {width}. It is cut or damaged, "
                 f"or the delimiter is not {self._layout.delimiter!r} (set delimiter=), or the "
                 "header is another line (set skip_lines=)."
+                + f" {UNQUOTED}"
+                * bool(self._rows.lines)
             )
         if any(cells[place].strip() for place in self._unnamed if place < len(cells)):
             return Bad(f"{row} has a value in a column without a name. Name them all with names=.")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from asyncpipe.formats.records import Bad
 
 MAX_DEPTH = 200  # Well short of where pickling, comparing or collating the value would overflow.
 _scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
+_LINE = re.compile(r"[^\s\ufeff][^\r\n]*")
+_JSON_NAME = re.compile(r"\.json(\.(gz|gzip|zstd?|bz2|xz))?$", re.IGNORECASE)
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
 
@@ -37,6 +40,56 @@ def parse_json(text: str) -> Any:
         raise FormatError(f"is not JSON ({error.msg}: character {error.pos + 1})") from None
     except ValueError as error:  # Python's limit on the digits of an integer.
         raise FormatError(f"holds a number that is too long ({error})") from None
+
+
+class NotJsonLines(FormatError):
+    """The file is sound but the reader is wrong, so `on_error="skip"` does not pass over it."""
+
+
+def check_json_lines(head: str, name: str, last: bool) -> bool:
+    """Raises if the file is one JSON value. False asks for more, unless `head` is the `last`."""
+    lines = [found[0].rstrip() for found in islice(_LINE.finditer(head), 4)]
+    if not lines or lines[0][0] not in "[{":
+        return True
+    is_array = lines[0][0] == "["
+    if len(lines) == 1:
+        if is_array and not last:
+            return False
+        # Only its name tells an array on one line from a shard with one row.
+        one_value = is_array and _JSON_NAME.search(name) is not None
+    elif lines[0] in ("[", "{") and lines[1][0] != lines[0]:
+        one_value = True
+    elif not _is_unfinished(lines[0]):
+        return True
+    elif len(lines) < 4 and not last:
+        return False
+    else:
+        # A row that is merely cut can't go on through two more rows, which have no commas.
+        text = "\n".join(lines[:3])
+        reach = _reach(text)
+        one_value = 0 < reach <= len(text) or (reach > len(text) and len(lines) > 2)
+    if one_value:
+        what = "one JSON array" if is_array else "a JSON object that is spread over several lines"
+        raise NotJsonLines(
+            f"It is {what}, and not JSONL, which has one whole value on each line. Read it with "
+            f"read_bytes().{'flat_map' if is_array else 'map'}(json.loads), or convert it with "
+            f"jq -c '{'.[]' if is_array else '.'}'."
+        )
+    return True
+
+
+def _is_unfinished(text: str) -> bool:
+    return _reach(text) > len(text)
+
+
+def _reach(text: str) -> int:
+    """Where the first value ends: past the end of `text` if it goes on, and 0 if it is no JSON."""
+    try:
+        return json.JSONDecoder().raw_decode(text)[1]
+    except json.JSONDecodeError as error:
+        return len(text) + 1 if error.pos >= len(text) else 0
+    except (ValueError, RecursionError):
+        return 0
 
 
 class JsonLines(RecordParser):

@@ -1,17 +1,15 @@
-"""Bytes to lines of text, with the offset after each, in whatever encoding the file has."""
+"""Bytes to lines of text, with the offset after each, and the encoding that a file is read in."""
 
 import codecs
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from asyncpipe.formats.records import Bad, too_large
+from asyncpipe.errors import FormatError
+from asyncpipe.formats.records import MAX_OVERRUN_BYTES, Bad, too_large
 
 HEAD_BYTES = 64 << 10
 NO_RECORD = object()
-# Only ASCII so far. The first other byte settles whether it is UTF-8 or Windows-1252.
-UNDECIDED = "undecided"
-_GUESSED_1252 = "guessed cp1252"
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -20,34 +18,32 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-# What other code pages look like when they are read as Windows-1252: long runs of high bytes, or
-# a capital or a rare sign straight after a small letter.
-_NOT_1252 = re.compile(rb"[\x80-\xff]{4}|[a-z][\x82-\x84\x86-\x8c\x8e\x98\x9b\x9f\xc2\xc3]")
 _QUOTED = re.compile(r'"[^"]*(?:"|$)')
-_SET_ENCODING = 'Name its encoding, such as encoding="cp1252" or "shift_jis".'
+_SET_ENCODING = 'Name its encoding, such as encoding="cp1252", "cp1250" or "shift_jis".'
 
 
-def by_mark(head: bytes) -> str | None:
-    return next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
+def choose_encoding(head: bytes, given: str | None) -> str:
+    """What a byte order mark says, else the `given` encoding, else UTF-8."""
+    for mark, name in _BOMS.items():
+        if head.startswith(mark):
+            return name
+    # UTF-16 often passes for UTF-8, but has a zero byte beside every sign and line end.
+    start = head[: head.find(b"\n") + 3 if b"\n" in head else None].rstrip(b"\0")
+    if given is None and (4 * start.count(0) > len(start) or b"\n\0" in start or b"\0\n" in start):
+        raise FormatError(
+            "Its first line has zero bytes, so it is damaged or is not UTF-8 text. If it is "
+            'text, name its encoding, such as encoding="utf-16-le" or "utf-16-be".'
+        )
+    return f"{given}-le" if given in ("utf-16", "utf-32") else given or "utf-8"
 
 
-def text_style(head: bytes, given: str | None, default: str, quoted: bool) -> tuple[str, str]:
-    """The encoding and the character that ends lines, from a file's first bytes."""
-    marked = by_mark(head)
-    if marked is None:  # In UTF-16, half the bytes of ASCII's signs and digits are zero.
-        even, odd = head[:512:2].count(0), head[1:512:2].count(0)
-        if max(even, odd) > 4 * min(even, odd) + len(head[:512]) // 8:
-            marked = "utf-16-le" if odd > even else "utf-16-be"
-    encoding = given or marked or default
-    if encoding in ("utf-16", "utf-32"):
-        encoding = marked if marked and marked.startswith(encoding) else f"{encoding}-le"
-    if encoding == UNDECIDED and any(map(_is_multibyte_utf8, head.splitlines())):
-        encoding = "utf-8"
-    text = head.decode("latin-1" if encoding == UNDECIDED else encoding, "ignore")
+def choose_newline(head: bytes, encoding: str, quoted: bool) -> str:
+    """The character that ends lines, from a file's first bytes."""
+    text = head.decode(encoding, "ignore")
     # A stray carriage return ends no line. Old Macs' files have nothing else.
     bare = _QUOTED.sub("", text) if quoted else text  # A CSV's cells may hold either.
     seen = bare if len(head) < HEAD_BYTES else bare[:-1]
-    return encoding, "\r" if "\r" in seen and "\n" not in bare else "\n"
+    return "\r" if "\r" in seen and "\n" not in bare else "\n"
 
 
 class LineParser:
@@ -59,10 +55,9 @@ class LineParser:
     def __init__(self, offset: int, number: int, encoding: str, newline: str, limit: int) -> None:
         self.offset = offset
         self.number = number
-        self.encoding = encoding
-        self.newline = newline
+        self._encoding = encoding
         self._limit = limit
-        self._end = newline.encode("ascii" if encoding in (UNDECIDED, _GUESSED_1252) else encoding)
+        self._end = newline.encode(encoding)
         self._odd = b""  # Of a character that is split between chunks.
         self._parts: list[bytes] = []
         self._held = 0
@@ -87,6 +82,10 @@ class LineParser:
                 self._parts.clear()
                 yield Bad(too_large(f"Line {self.number + 1}", self._limit))
         self._held += len(chunk) - start
+        if self._held > self._limit + MAX_OVERRUN_BYTES:
+            raise FormatError(
+                too_large(f"Line {self.number + 1}, which does not end,", self._limit)
+            )
 
     def close(self) -> Iterator[str | Bad]:
         line = self._finish(self._odd, 0) if self._held or self._odd else None
@@ -104,31 +103,11 @@ class LineParser:
         if len(data) > self._limit:
             return Bad(too_large(f"Line {self.number}", self._limit))
         try:
-            guessing = self.encoding in (UNDECIDED, _GUESSED_1252)
-            line = self._guess(data) if guessing else data.decode(self.encoding)
+            line = data.decode(self._encoding)
         except UnicodeError as error:
-            return Bad(f"Line {self.number} is not {self.encoding} text ({error}). {_SET_ENCODING}")
-        return line.removeprefix("\ufeff") if self.number == 1 and type(line) is str else line
-
-    def _guess(self, data: bytes) -> str | Bad:
-        if data.isascii():
-            return data.decode()
-        if _is_multibyte_utf8(data):
-            if self.encoding == UNDECIDED:
-                self.encoding = "utf-8"
-                return data.decode()
-            doubt = "is UTF-8, but an earlier line was not"
-        elif _NOT_1252.search(data) or _mixes_in_utf8(data):
-            doubt = "is not UTF-8, and does not look like Windows-1252"
-        else:
-            try:
-                text = data.decode("cp1252")
-            except UnicodeError:
-                doubt = "is neither UTF-8 nor Windows-1252"
-            else:
-                self.encoding = _GUESSED_1252
-                return text
-        return Bad(f"Line {self.number} {doubt}. {_SET_ENCODING}")
+            reason = f"Line {self.number} is not {self._encoding} text ({error}). {_SET_ENCODING}"
+            return Bad(reason, data.decode(self._encoding, "replace"))
+        return line.removeprefix("\ufeff") if self.number == 1 else line
 
 
 class RecordParser:
@@ -140,12 +119,3 @@ class RecordParser:
 
     def close(self) -> Bad | None:
         return None
-
-
-def _is_multibyte_utf8(data: bytes) -> bool:
-    return not data.isascii() and data.decode(errors="ignore").encode() == data
-
-
-def _mixes_in_utf8(data: bytes) -> bool:
-    """Whether it holds a UTF-8 letter too, and so is more likely UTF-8 that is damaged."""
-    return re.search(rb"\xc3[\xa1-\xbf]|\xe2\x80[\x90-\xa6]", data) is not None

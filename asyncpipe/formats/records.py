@@ -9,6 +9,8 @@ from asyncpipe.errors import FormatError
 MAX_MEMBER_BYTES = 1 << 30
 MAX_INFLATED_BYTES = 256 << 20
 MAX_LINE_BYTES = 64 << 20
+# How far past its limit the end of a line or row is looked for, before the file is given up.
+MAX_OVERRUN_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Bad:
     """Stands in for a record that can't be read, where the next one still can."""
 
     reason: str
+    text: str = ""  # As much of a line as could be decoded.
 
 
 def too_large(what: str, limit: int) -> str:

@@ -19,6 +19,10 @@ def _image(name: str) -> str:
     return _unsupported(f"{name} image", "Convert it to JPEG or PNG, or pass your own decoder")
 
 
+def _audio(name: str) -> str:
+    return _unsupported(f"{name} audio", "Convert it to FLAC, or pass your own decoder")
+
+
 # Kind, pattern, phrase. The first that fits wins. A pattern must not fit ordinary text, so one
 # whose magic number is a word also asks for a byte that no text has.
 _SIGNATURES: list[tuple[str, bytes, str]] = [
@@ -34,7 +38,7 @@ _SIGNATURES: list[tuple[str, bytes, str]] = [
         "a git-annex pointer, and not the file itself. Run `git annex get` or `datalad get`",
     ),
     (
-        "pointer",
+        "dvc",
         rb"outs:\r?\n- (?:md5|hash|etag): ",
         "a DVC pointer, and not the data itself. Run `dvc pull`, and read the file that it names",
     ),
@@ -64,24 +68,37 @@ _SIGNATURES: list[tuple[str, bytes, str]] = [
     ("image", rb"RIFF.{4}WEBP", f"a WebP image. {_DECODE}"),
     ("image", rb"BM.{4}\x00{4}.{3}\x00", f"a BMP image. {_DECODE}"),
     ("image", rb"\x00.{3}ftyp(?:avi[fs]|m[is]f1.{4}(?:.{4}){,3}avif)", f"an AVIF image. {_DECODE}"),
+    ("image", rb"\x00\x00\x00\x0cjP  |\xff\x4f\xff\x51\x00", f"a JPEG 2000 image. {_DECODE}"),
+    ("image", rb"8BPS\x00", f"a Photoshop image. {_DECODE}"),
     ("audio", rb"(?:RIFF|RIFX|RF64).{4}WAVE", f"WAV audio. {_DECODE}"),
     ("audio", rb"FORM.{4}AIF[FC]", f"AIFF audio. {_DECODE}"),
     ("audio", rb"fLaC[\x00\x80]", f"FLAC audio. {_DECODE}"),
     ("audio", rb"OggS\x00", f"Ogg audio. {_DECODE}"),
     ("audio", rb"ID3[\x02-\x04]\x00", f"MP3 audio. {_DECODE}"),
+    (
+        "compressed",
+        rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ\x00|BZh\d1AY&SY",
+        "still compressed. Decompress it, or end a field's name in .gz, .zst, .xz or .bz2",
+    ),
     ("npy", rb"\x93NUMPY", f"a NumPy array. {_DECODE}"),
     ("other", rb"\x00.{3}ftyp(?:he[iv][cxms]|m[is]f1)", _image("a HEIC")),
-    ("other", rb"\xff\x0a|\x00\x00\x00\x0cJXL ", _image("a JPEG XL")),
-    ("other", rb"\x00\x00\x00\x0cjP  |\xff\x4f\xff\x51", _image("a JPEG 2000")),
+    ("other", rb"\xff\x0a.*[\x00-\x08]|\x00\x00\x00\x0cJXL ", _image("a JPEG XL")),
     ("other", rb"v/1\x01", _image("an OpenEXR")),
-    ("other", rb"8BPS\x00", _image("a Photoshop")),
     ("other", rb".{128}DICM\x02\x00", _image("a DICOM")),
     ("svg", _PROLOG + rb"(?:<!DOCTYPE svg|<svg\s)", _image("an SVG")),
+    ("other", rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9].*[\x00-\x08]", _audio("M4A or AAC")),
+    ("other", rb"#!AMR(?:-WB)?\n", _audio("AMR")),
+    ("other", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", _audio("Windows Media video or")),
+    ("other", rb"wvpk.{3}\x00", _audio("WavPack")),
+    ("other", rb"MAC .[\x0f\x10]", _audio("APE")),
+    ("other", rb"\x0b\x77.*[\x00-\x08]", _audio("AC-3")),
+    ("other", rb"ajkg[\x01-\x03]", _audio("Shorten")),
     (
         "other",
-        rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9]",
-        _unsupported("M4A or AAC audio", "Convert it to FLAC, or pass your own decoder"),
+        rb"\x00\x00\x01[\xba\xb3]|(?=.*\x00)(?:G.{187}){4}",
+        _unsupported("MPEG video", _OWN),
     ),
+    ("other", rb"FLV\x01", _unsupported("Flash video", _OWN)),
     ("other", rb"\x00.{3}ftyp", _unsupported("MP4 or QuickTime video or audio", _OWN)),
     ("other", rb"\x1aE\xdf\xa3", _unsupported("WebM or Matroska video or audio", _OWN)),
     ("other", rb"RIFF.{4}AVI ", _unsupported("AVI video", _OWN)),
@@ -89,6 +106,7 @@ _SIGNATURES: list[tuple[str, bytes, str]] = [
     ("other", rb"Rar!\x1a\x07", _unsupported("a RAR archive", "Unpack it first")),
     ("other", rb"7z\xbc\xaf\x27\x1c", _unsupported("a 7z archive", "Unpack it first")),
     ("other", rb"\x04\x22\x4d\x18", _unsupported("compressed by LZ4", "Decompress it first")),
+    ("other", rb"LZIP\x01", _unsupported("compressed by lzip", "Decompress it first")),
     ("other", rb"\x1f\x9d", _unsupported("compressed by `compress`", "Decompress it first")),
     (
         "other",
@@ -111,15 +129,26 @@ _SIGNATURES: list[tuple[str, bytes, str]] = [
 ]
 
 
+def identify(head: bytes) -> tuple[str | None, str | None]:
+    """The kind of file and the phrase for it, if its first bytes tell."""
+    head = bytes(head[:SIGNATURE_BYTES])
+    for kind, pattern, phrase in _SIGNATURES:
+        if found := re.match(pattern, head, re.DOTALL):
+            details = {name: text.decode() for name, text in found.groupdict().items()}
+            return kind, phrase.format(**details)
+    return None, None
+
+
 def describe(head: bytes, *expected: str) -> str | None:
     """The rest of "It is ...", with the way out and no full stop, if the first bytes tell.
 
     It is None for the `expected` kinds, such as "image", so that a damaged JPEG is not told to use
     the decoder that has just failed on it.
     """
-    head = bytes(head[:SIGNATURE_BYTES])
-    for kind, pattern, phrase in _SIGNATURES:
-        if found := re.match(pattern, head, re.DOTALL):
-            details = {name: text.decode() for name, text in found.groupdict().items()}
-            return None if kind in expected else phrase.format(**details)
-    return None
+    kind, phrase = identify(head)
+    return None if kind in expected else phrase
+
+
+def is_markup(name: str) -> bool:
+    """Whether a file of this name may rightly hold HTML."""
+    return re.search(r"(?i)(^|\.)([sx]?html?|xml|md)(\.|$)", name) is not None

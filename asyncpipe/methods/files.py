@@ -168,15 +168,16 @@ class FileMethods(Methods[T_co]):
         encoding: str | None = None,
         skip_lines: int | None = None,
         names: Iterable[str] | None = None,
-        quoted: bool = True,
+        quoted: bool | None = None,
         interleave: int | None = None,
         on_error: OnError = "raise",
         storage: Storage | None = None,
     ) -> Pipeline[dict[str, str]]:
         """Each row as a dict of text, with only `columns` if they are given.
 
-        The delimiter, the encoding and the `skip_lines` above the header are worked out for each
-        file. `names` stand in for a header, and `quoted=False` makes a quote an ordinary sign.
+        The delimiter and the `skip_lines` above the header are worked out for each file. `names`
+        stand in for a header. `quoted=False` makes a quote an ordinary sign, and `True` trusts
+        quotes even where they join lines of a TSV that could be rows of their own.
         """
         if delimiter is not None and not isinstance(delimiter, str):
             raise TypeError(f"delimiter must be a character, not {delimiter!r}.")
@@ -187,7 +188,7 @@ class FileMethods(Methods[T_co]):
             arguments.names("columns", columns, "names like ['path', 'label']"),
             arguments.names("names", names, "names like ['path', 'label']"),
             None if skip_lines is None else arguments.integer("skip_lines", skip_lines, minimum=0),
-            bool(quoted),
+            None if quoted is None else bool(quoted),
         )
         turns = self._turns(interleave, storage, on_error)
         return self._then(ReadCsv(*turns, arguments.encoding(encoding), options), "read_csv")

@@ -18,7 +18,9 @@ from asyncpipe.engine.stage import Operator
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.engine.tasks import Scope
 from asyncpipe.errors import FormatError, StateError
+from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import Bad, in_file
+from asyncpipe.ops.hidden_files import sparing_hidden
 from asyncpipe.ops.shard import stripes_for
 from asyncpipe.ops.turns import RECORDS_AHEAD, read_in_turns
 from asyncpipe.storage.file import File, Storage, as_file
@@ -105,6 +107,8 @@ class Interleave(Operator[T]):
                     origin = file.origin_of(count)
                     located = locate(error, self.name, origin if count else origin[:-1], file.value)
                     if isinstance(located, StateError):
+                        raise
+                    if isinstance(located, NotJsonLines) and self.on_error == "skip":
                         raise
                     await skipper.skip_or_raise(located, self.name, origin, whole_file=True)
                 if record is not None and file.takes is not None and not file.takes(count):
@@ -244,12 +248,12 @@ class _Opener:
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)
+            records_of = sparing_hidden(self._stage.records, self._stage.on_error)
             if wanted is not None:
-                records_of = self._stage.records
                 await read_in_turns(self._ctx, records_of, file, place, into, wanted, self._files)
                 into.end()
                 return
-            async with aclosing(self._stage.records(self._ctx, file, place)) as records:
+            async with aclosing(records_of(self._ctx, file, place)) as records:
                 async for record, after, version in records:
                     if not into.put((record, after, (version,))):
                         await into.wait_for_room()
