@@ -27,18 +27,19 @@ class Plain:
             source = Peekable(raw)
             name = name_of(self.stream.file.url)
             codec = None if seek else recognise(await source.peek(MAGIC_BYTES), name)
-            if codec is None:
-                async for chunk in source:
-                    yield chunk
-                return
-            self.compressed = True
+            # A saved place may say `compressed` of what the stream now undoes by itself.
+            self.compressed, skip = codec is not None, start - seek
             async with aclosing(self._undo(codec, source)) as pieces:
                 async for piece in pieces:
-                    if len(piece) > start:
-                        yield piece[start:]
-                    start = max(0, start - len(piece))
+                    if len(piece) > skip:
+                        yield piece[skip:]
+                    skip = max(0, skip - len(piece))
 
-    async def _undo(self, codec: Codec, source: "Peekable") -> AsyncGenerator[bytes, None]:
+    async def _undo(self, codec: Codec | None, source: "Peekable") -> AsyncGenerator[bytes, None]:
+        if codec is None:
+            async for chunk in source:
+                yield chunk
+            return
         ctx = self.stream.ctx
         size = PIECE_BYTES if ctx.holding is None else _SMALL_PIECE_BYTES
         ctx.hold("decompressor", 2 * size + (_GZIP_BYTES if codec is GZIP else _WINDOW_BYTES))
