@@ -1,7 +1,9 @@
 """Many small objects in a row are read by a lighter client, which must behave as the full one."""
 
+import asyncio
 import gzip
 import os
+import socket
 import ssl
 
 import pytest
@@ -11,6 +13,7 @@ from servers import CUT, RESET, Server
 from stores import on
 
 import asyncpipe as ap
+from asyncpipe.storage.backends.light import LightClient
 
 COUNT = 60
 LATE = 40  # By this object, the light client has taken over.
@@ -170,3 +173,66 @@ def test_the_two_clients_share_one_count_of_retries(store):
     with pytest.raises(ap.StorageError, match="after 3 tries"):
         list(one_by_one(store, urls, retries=2))
     assert sum(request.path.endswith(f"/{LATE}") for request in store.server.requests) == 3
+
+
+@pytest.fixture
+def light_replies(monkeypatch):
+    """What the light client made of each request."""
+    replies, get = [], LightClient.get
+
+    async def noting(self, request):
+        replies.append(reply := await get(self, request))
+        return reply
+
+    monkeypatch.setattr(LightClient, "get", noting)
+    return replies
+
+
+@on("http")
+@pytest.mark.parametrize("status", [400, 403])
+def test_refused_objects_do_not_turn_it_off(store, status, light_replies):
+    urls, contents = fill(store)
+    bad = (16, 30, 31, 45)
+    store.server.statuses = {f"/data/{n}": status for n in bad}
+    assert list(one_by_one(store, urls, "skip")) == [
+        c for n, c in enumerate(contents) if n not in bad
+    ]
+    assert len(light_replies) == COUNT - 16
+
+
+@on("http")
+def test_a_store_that_refuses_only_the_light_client_costs_few_requests(store, light_replies):
+    urls, contents = fill(store)
+    seen = {f"/data/{n}" for n in range(16)}
+    store.server.fault = lambda request: (
+        None if request.path in seen else seen.add(request.path) or 400
+    )
+    pipe = one_by_one(store, urls[:19] + urls[:16])
+    assert list(pipe) == contents[:19] + contents[:16]
+    assert light_replies == [None] * 3
+
+
+def test_an_address_that_does_not_answer_is_passed_over(server, monkeypatch, light_replies):
+    url = server.put("a", b"a").replace("127.0.0.1", "localhost")
+    server.headers["Connection"] = "close"
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.socket() as filler:
+        filler.connect(full.getsockname())  # Further connections now get no answer.
+        good = socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", server.server_port)
+        silent = *good[:4], full.getsockname()
+        tried = []
+
+        async def read():
+            loop = asyncio.get_running_loop()
+            connect = loop.sock_connect
+            loop.sock_connect = lambda sock, address: (
+                tried.append(address) or connect(sock, address)
+            )
+            storage = ap.Storage(retries=0, hedge=False)
+            return await ap.source([url] * 30).read_bytes(storage=storage, concurrency=1).to_list()
+
+        # The full client looks it up first, and keeps the answer.
+        answers = iter([[good]])
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: next(answers, [silent, good]))
+        assert asyncio.run(read()) == [b"a"] * 30
+    assert light_replies == [b"a"] * 14
+    assert 1 <= tried.count(silent[4]) < 7

@@ -6,22 +6,28 @@ takes over once the full client has seen a run of such replies, and hands all el
 
 import asyncio
 import re
+import socket
 import ssl
 from collections import deque
+from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
+import aiohappyeyeballs
+
 from asyncpipe.engine import machine
 from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import MAX_CONNECTIONS
-from asyncpipe.storage.faults import PassingError, refusal
+from asyncpipe.storage.faults import PassingError, code_in, refusal
 
 SMALL_BYTES = 1 << 20
 _FIRST_RUN, _LONGEST_RUN = 16, 512
 _SPARED_FILES = 256  # For the full client, whose connections stay open for a while, and the user.
 _MAX_HEAD_BYTES = 64 << 10
 _IDLE_SECONDS = 15.0  # After longer, something on the way may have forgotten the connection.
+_NEXT_ADDRESS_SECONDS = 0.25
+_REFUSALS_IN_A_ROW = 3  # Fewer may be the fault of their objects, and not of this client.
 
 _STATUS = re.compile(rb"http/1\.1 ([2-5]\d\d)[ \r]")
 _FRAMING = re.compile(
@@ -29,7 +35,7 @@ _FRAMING = re.compile(
     rb"|content-(?:length|encoding)|transfer-encoding|set-cookie)"
 )
 _CLOSES = re.compile(rb"\nconnection:[^\r]*close")
-_RETRY_AFTER = re.compile(rb"\nretry-after:[ \t]*([^\r]*)", re.IGNORECASE)
+_WAITS = re.compile(r"\n(retry-after|ratelimit):[ \t]*([^\r]*)")
 
 
 class _Reply(NamedTuple):
@@ -81,6 +87,8 @@ class LightClient:
         kept.idle.append(self._idle)
         self._run, self._run_needed = 0, _FIRST_RUN
         self._proven = self._probing = False
+        self._refusals = 0
+        self._silent: set[object] = set()  # The addresses that another has overtaken.
 
     @property
     def ready(self) -> bool:
@@ -107,23 +115,23 @@ class LightClient:
             self._kept.busy -= 1
             self._probing = False
         if reply.status == 200:
-            self._proven = True
+            self._proven, self._refusals = True, 0
             return reply.body
         if reply.status < 0:
             raise PassingError("the connection closed before the whole reply had come")
-        asked = _RETRY_AFTER.search(reply.head)
-        error = refusal(
-            reply.status, "", {"retry-after": asked[1].decode("latin-1")} if asked else {}
-        )
+        waits = dict(_WAITS.findall(reply.head.decode("latin-1").lower()))
+        error = refusal(reply.status, code_in(reply.body.decode("latin-1")), waits)
         if isinstance(error, PassingError):
             raise error
         if not isinstance(error, FileNotFoundError):
-            self._step_back()
+            self._refusals += 1
+            if reply.status < 400 or self._refusals >= _REFUSALS_IN_A_ROW:
+                self._step_back()
         return None
 
     def _step_back(self) -> None:
         if self._run >= self._run_needed:
-            self._run, self._proven = 0, False
+            self._run, self._proven, self._refusals = 0, False, 0
             self._run_needed = min(2 * self._run_needed, _LONGEST_RUN)
 
     def _idle_connection(self) -> "_Connection | None":
@@ -139,13 +147,29 @@ class LightClient:
         try:
             if self._secure and self._tls is None:
                 self._tls = await self._threads.run(ssl.create_default_context)
-            loop = asyncio.get_running_loop()
-            opened = await loop.create_connection(
-                _Connection, self._host, self._port, ssl=self._tls
+            opened = await asyncio.get_running_loop().create_connection(
+                _Connection,
+                sock=await self._open_socket(),
+                ssl=self._tls,
+                server_hostname=self._host if self._secure else None,
             )
         except OSError:
             return None
         return opened[1]
+
+    async def _open_socket(self) -> socket.socket:
+        """The loop's own way waits minutes for an address that doesn't answer."""
+        loop = asyncio.get_running_loop()
+        found = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        found = sorted(found, key=lambda each: each[4] in self._silent)
+        connected = await aiohappyeyeballs.start_connection(
+            found, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS
+        )
+        addresses = [each[4] for each in found]
+        with suppress(OSError, ValueError):  # It has been reset already.
+            overtaken = addresses[: addresses.index(connected.getpeername())]
+            self._silent = self._silent.intersection(addresses).union(overtaken)
+        return connected
 
     async def _exchange(self, connection: "_Connection", request: bytes) -> _Reply:
         try:
