@@ -61,6 +61,8 @@ class Memo:
     # A summary of each input's contents: as last found, and as a loaded state expects it.
     found: dict[str, str] = field(default_factory=dict)
     expected: dict[str, str] = field(default_factory=dict)
+    # The commit at which each repository is read, by its URL. States hold them among the inputs.
+    commits: dict[str, str] = field(default_factory=dict)
     paces: dict[str, Any] = field(default_factory=dict)
     tuners: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
@@ -77,6 +79,14 @@ class Memo:
             )
         self.expected.pop(key, None)
         self.found[key] = summary
+
+    def restore_commits(self) -> None:
+        """Go back to those of a loaded state."""
+        for url in [key for key in self.expected if "://" in key]:
+            commit = self.expected.pop(url)
+            if self.commits.get(url, commit) != commit:
+                self.listings.clear()  # As where len() was asked before the state was loaded.
+            self.commits[url] = commit
 
 
 @dataclass(frozen=True)
@@ -134,6 +144,7 @@ class Context:
         self.guest = settings.guest
         self.resources = settings.resources
         self.memo = settings.memo
+        self.memo.restore_commits()
         self.stats = settings.memo.stats
         self.connections = connections
         self.background = tasks.scope

@@ -69,6 +69,10 @@ class Backend(ABC):
     @abstractmethod
     async def stat(self, url: str) -> Info: ...
 
+    async def former_version(self, url: str) -> str | None:
+        """What an older saved state may call the version, if only a request can tell."""
+        return None
+
     def has_shortcut(self, url: str) -> bool:
         """Whether this object, if it is small, is cheaper to read without its version."""
         return False

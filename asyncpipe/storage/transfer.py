@@ -18,7 +18,7 @@ from asyncpipe.storage.faults import (
 )
 from asyncpipe.storage.file import File
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import redact
+from asyncpipe.storage.urls import is_http, redact
 
 # Where a store gives no version, a new request goes back this far, and the bytes must agree.
 OVERLAP_BYTES = 16 << 10
@@ -44,6 +44,11 @@ class Pin:
         watch = ctx.watch_over(stats)
         self._visit: Visit | None = None if watch is None else watch.visit(file.url)
 
+    @property
+    def is_signed(self) -> bool:
+        """Whether its URL looks like a link that will expire."""
+        return "?" in self.file.url and is_http(self.file.url)
+
     def tries(self) -> Tries:
         tries = Tries(self.ctx, self.stats, self.file.storage, self.file.url, visit=self._visit)
         tries.failures, self.failures = self.failures, 0
@@ -60,13 +65,23 @@ class Pin:
     def check(self, info: Info) -> None:
         if self.info is not None and info[:2] == self.info[:2]:
             return
-        version = digest(info.version)
-        if self.version and self.version not in (version, info.alias and digest(info.alias)):
+        if not self._fits(info) or len({self.size, info.size} - {None}) > 1:
             raise self.changed()
-        if len({self.size, info.size} - {None}) > 1:
-            raise self.changed()
-        self.version, self.info = self.version or version, self.info or info
+        self.version, self.info = self.version or digest(info.version), self.info or info
         self.size = self.size if info.size is None else info.size
+
+    async def confirm(self, info: Info) -> None:
+        """As `check`, but the store is asked before a saved version is refused."""
+
+        def request(backend: Backend) -> Awaitable[str | None]:
+            return backend.former_version(self.file.url)
+
+        if self.info is None and not self._fits(info):
+            info = info._replace(alias=await self.tries().until_done(request))
+        self.check(info)
+
+    def _fits(self, info: Info) -> bool:
+        return self.version in ("", digest(info.version), info.alias and digest(info.alias))
 
     def changed(self) -> Error:
         self.replaced = True
@@ -93,6 +108,11 @@ class Transfer:
         self._body: Body | None = None
         self._body_at = 0
         self._tail = b""
+        self._unread: bytes | None = None
+
+    async def connect(self) -> None:
+        """One try at the request, whose reply then waits to be read."""
+        self._unread = await self._receive()
 
     async def read(self) -> bytes:
         """The next chunk, or b"" at the end."""
@@ -121,17 +141,20 @@ class Transfer:
         return self._tries.failures > 0
 
     def close(self) -> None:
-        body, self._body = self._body, None
+        body, self._body, self._unread = self._body, None, None
         if body is not None:
             body.close()
 
     async def _receive(self) -> bytes:
+        if (unread := self._unread) is not None:
+            self._unread = None
+            return unread
         if self._body is not None:
             return await self._tries.go_on(self._body.read)
         start = self.position - len(self._tail)
         body, chunk = await self._tries.once(partial(self._open, start), True, _hang_up)
         self._body, self._body_at = body, body.start
-        self._pin.check(body.info)
+        await self._pin.confirm(body.info)
         self.splittable = body.splittable and body.info.stamped
         if (size := self._pin.size) is not None:
             self.end = size if self.end is None else min(self.end, size)

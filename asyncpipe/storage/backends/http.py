@@ -6,9 +6,11 @@ fsspec's own reads drop headers, can't seek in a stream, and report any failure 
 import html
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from string import punctuation
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin
 
 import aiohttp
@@ -20,6 +22,7 @@ from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import (
     CHUNK_BYTES,
     MAX_CONNECTIONS,
+    PART_BYTES,
     Backend,
     Body,
     Info,
@@ -27,11 +30,19 @@ from asyncpipe.storage.backend import (
     Query,
     Remote,
 )
+from asyncpipe.storage.backends.allowances import Allowances
 from asyncpipe.storage.backends.light import SMALL_BYTES, Kept, LightClient
-from asyncpipe.storage.faults import LastingError, PassingError, PastEndError, refusal
-from asyncpipe.storage.hedge import Hedger
+from asyncpipe.storage.backends.redirects import Link, Links
+from asyncpipe.storage.faults import LastingError, PassingError, PastEndError, code_in, refusal
+from asyncpipe.storage.hedge import Hedger, is_hedge
+from asyncpipe.storage.urls import unsigned
 
 _MAX_LIGHT_SITES = 16  # A list of links may name millions.
+_FRESH_SECONDS = 60.0  # For so long, a redirect also serves other reads of its object.
+# What the stores answer to a signature that is out of date.
+_EXPIRED = re.compile(r"HTTP (400|401|403|410)[^.]*")
+_MAX_ERROR_BYTES = 4 << 10
+_FOR_THE_FIRST_HOST = ("auth", "cookies", "params")
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
 _SITE = re.compile(r"https?://([^?#\\]*@)?[\w.:\[\]-]+", re.ASCII)
 # What aiohttp sends just as it is: a plain path, or any with a query, which may be signed.
@@ -40,6 +51,11 @@ _LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=["']([^"']+)|(https?://[-\w@:%+.~#?
 
 
 async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
+    return Http(ctx.threads, *await open_session(options), options.keys() <= {"headers"})
+
+
+async def open_session(options: Mapping[str, Any]) -> tuple[aiohttp.ClientSession, dict[str, Any]]:
+    """And the options for each request."""
     client = {
         # The default limits a whole request to five minutes, which cuts long streams.
         "timeout": aiohttp.ClientTimeout(),
@@ -50,9 +66,11 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
     }
     if "connector" not in client:
         client["connector"] = aiohttp.TCPConnector(limit=MAX_CONNECTIONS)
-    settings = {**options, "client_kwargs": client}
+    # A session would add its own headers to a request for a link, on whichever host that is.
+    headers = {**dict(client.pop("headers", None) or {}), **options.get("headers", {})}
+    settings = {**options, "client_kwargs": client, "headers": headers}
     fs = HTTPFileSystem(**settings, asynchronous=True, skip_instance_cache=True)
-    return Http(ctx.threads, await fs.set_session(), fs.kwargs, options.keys() <= {"headers"})
+    return await fs.set_session(), fs.kwargs
 
 
 class _Request(aiohttp.ClientRequest):
@@ -64,7 +82,15 @@ class _Request(aiohttp.ClientRequest):
         super().__init__(method, url, **options)
 
 
+class Reply(NamedTuple):
+    response: aiohttp.ClientResponse
+    info: Info
+    start: int
+
+
 class Http(Remote):
+    immutable = False  # Whether a URL always means the same bytes.
+
     def __init__(
         self,
         threads: Threads,
@@ -77,6 +103,8 @@ class Http(Remote):
         self._session = session
         self._options = dict(options)
         self._headers = {"Accept-Encoding": "identity", **self._options.pop("headers", {})}
+        self._links = Links()
+        self._allowances = Allowances()
         self._without_ranges: set[str] = set()
         self._without_head: set[str] = set()
         self._may_go_light = may_go_light
@@ -85,13 +113,7 @@ class Http(Remote):
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = bool(start) or end is not None
-        headers = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if ranged else {}
-        response = await self._request("GET", url, headers)
-        try:
-            info, first = _describe(response)
-        except BaseException:
-            response.close()
-            raise
+        response, info, first = await self._open(url, start, end, known)
         if ranged and response.status == 200 and response.headers.get("Accept-Ranges") != "bytes":
             self._without_ranges.add(_host(url))
         if self._may_go_light and not ranged:
@@ -120,15 +142,10 @@ class Http(Remote):
                 self._without_head.add(_host(url))
             except FileNotFoundError:
                 pass
-        try:
-            body = await self.get(url, 0, 1, None)
-        except PastEndError:  # It is empty.
-            body = await self.get(url, 0, None, None)
-        body.close()
-        return body.info
+        return await self._stat_by_get(url)
 
     async def page(self, query: Query) -> Page:
-        async with await self._request("GET", query.folder, {}, decode=True) as response:
+        async with await self._request("GET", query.folder, {}, auto_decompress=True) as response:
             if "Content-Type" in response.headers and response.content_type != "text/html":
                 return Page()
             text = await response.text(errors="ignore")
@@ -137,6 +154,92 @@ class Http(Remote):
     async def aclose(self) -> None:
         self._kept.close()
         await self._session.close()
+
+    async def _stat_by_get(self, url: str) -> Info:
+        try:
+            body = await self.get(url, 0, 1, None)
+        except PastEndError:  # It is empty.
+            body = await self.get(url, 0, None, None)
+        body.close()
+        return body.info
+
+    async def _open(self, url: str, start: int, end: int | None, known: Info | None) -> Reply:
+        # A read from the start asks again, since a name such as "latest" may have moved on.
+        link = self._links.get(url) if start or known else None
+        reuse = link is not None and (bool(known) or monotonic() < link.made + _FRESH_SECONDS)
+        try:
+            return await self._follow(url, start, end, reuse)
+        except (PermissionError, LastingError, FileNotFoundError) as error:
+            if (status := _EXPIRED.match(str(error))) and known:
+                raise PermissionError(
+                    f"{status[0]}. The link or its credentials expired during the read, with no "
+                    "request left open to finish on. Sign it for longer, and resume with the new "
+                    "link, or download() it first."
+                ) from None
+            if status and "?" in url and unsigned(url) != url:
+                raise type(error)(f"{status[0]}. The link has expired, or is not valid.") from None
+            raise
+
+    async def _follow(self, url: str, start: int, end: int | None, reuse: bool) -> Reply:
+        """From where the URL last led, for as long as that link is good."""
+        old = self._links.get(url)
+        if not reuse or (old is not None and not old.reusable):
+            return await self._ask(url, start, end)
+        if old is not None and (reply := await self._reuse(old, start, end)):
+            return reply
+        async with self._links.turn(url):
+            if self._links.get(url) is old:
+                if old is None or not (start or end):
+                    return await self._ask(url, start, end)
+                # Without the range, which some servers would sign into the new link.
+                (await self._ask(url, 0, None)).response.release()
+        if (new := self._links.get(url)) is not None:
+            if reply := await self._reuse(new, start, end):
+                return reply
+            new.reusable = new.served or not new.is_sound  # Else it was for one request only.
+        return await self._ask(url, start, end)
+
+    async def _ask(self, url: str, start: int, end: int | None) -> Reply:
+        """The URL itself. Notes where it leads."""
+        response = await self._request("GET", url, _range(start, end))
+        try:
+            reply, first = _describe(response)
+            info = self._identify(response, reply)
+        except BaseException:
+            response.close()
+            raise
+        old, sent = self._links.get(url), response.request_info.headers
+        is_all = response.status == 200 and (info.size or 0) < PART_BYTES
+        if not response.history or (is_all and old is None and not self.immutable):
+            self._links.put(url, None)
+        elif old is None or old.reusable:
+            headers = {name: text for name, text in self._headers.items() if sent.get(name) == text}
+            self._links.put(url, Link(str(response.url), headers, reply, info))
+        return Reply(response, info, first)
+
+    async def _reuse(self, link: Link, start: int, end: int | None) -> Reply | None:
+        """None if it takes a new link."""
+        if not link.is_sound:
+            return None
+        try:
+            response = await self._request("GET", link.url, _range(start, end), link=link)
+        except PastEndError:
+            raise
+        except (LastingError, PermissionError, FileNotFoundError):
+            return None
+        except BaseException:
+            link.failures += not is_hedge.get()
+            raise
+        with suppress(LastingError):
+            reply, first = _describe(response)
+            if reply[:2] == link.reply[:2]:  # Some answer an expired link with a page.
+                link.failures, link.served = 0, True
+                return Reply(response, link.info, first)
+        response.close()
+        return None
+
+    def _identify(self, response: aiohttp.ClientResponse, reply: Info) -> Info:
+        return reply
 
     def _note_reply(self, url: str, response: aiohttp.ClientResponse, info: Info) -> None:
         site = _split(url)[0]
@@ -151,27 +254,50 @@ class Http(Remote):
         if site in self._light:
             small = info.size is not None and info.size <= SMALL_BYTES // 2
             plain = not (info.encoding or response.history or len(self._session.cookie_jar))
-            self._light[site][0].note(small and plain)
+            # The light client's hedges would spend a site's allowance.
+            self._light[site][0].note(small and plain and not self._allowances.meters(response.url))
+
+    def _target(self, url: str) -> URL:
+        # Quoting a presigned URL again would break its signature.
+        return URL(url, encoded="?" in url and url.isascii() and " " not in url)
 
     async def _request(
-        self, method: str, url: str, headers: dict[str, str], decode: bool = False
+        self, method: str, url: str, headers: dict[str, str], **options: Any
     ) -> aiohttp.ClientResponse:
-        # Quoting a presigned URL again would break its signature.
-        target = URL(url, encoded="?" in url and url.isascii() and " " not in url)
+        link: Link | None = options.pop("link", None)
         # Ranges count the bytes as they are stored, so a Content-Encoding is left to the reader.
-        options = {**self._options, "auto_decompress": decode, "raise_for_status": False}
+        options = {**self._options, "auto_decompress": False, "raise_for_status": False, **options}
+        if link is None:
+            target, headers = self._target(url), self._headers | headers
+        else:
+            target, headers = URL(url, encoded=True), link.headers | headers
+            options |= dict.fromkeys(_FOR_THE_FIRST_HOST) | {"allow_redirects": False}
+        if is_hedge.get() and self._allowances.meters(target):
+            raise PassingError("a hedge is not worth any of the site's allowance")
         try:
-            response = await self._session.request(
-                method, target, headers=self._headers | headers, **options
-            )
+            response = await self._session.request(method, target, headers=headers, **options)
         except aiohttp.TooManyRedirects:
             raise LastingError("it redirects in a circle") from None
         except aiohttp.ClientResponseError as error:  # Its repr holds the request's headers.
             raise PassingError(f"the reply was garbled ({error.message})") from None
-        if response.status not in (200, 206):
-            response.release()
-            raise refusal(response.status, response.reason or "", response.headers)
-        return response
+        self._allowances.note(response)
+        if response.status in (200, 206):
+            return response
+        async with response:
+            # S3 tells only in the body that one of these will pass.
+            has_code = response.status in (400, 403, 409)
+            text = await _read_some(response.content) if has_code else ""
+        raise self._refusal(response, code_in(text) or response.reason or "")
+
+    def _refusal(self, response: aiohttp.ClientResponse, detail: str) -> OSError:
+        error = refusal(response.status, detail, response.headers)
+        self._allowances.excuse(response, error)
+        return error
+
+
+def _range(start: int, end: int | None) -> dict[str, str]:
+    ranged = bool(start) or end is not None
+    return {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if ranged else {}
 
 
 async def _read(content: aiohttp.StreamReader) -> bytes:
@@ -180,6 +306,14 @@ async def _read(content: aiohttp.StreamReader) -> bytes:
         chunk, at_border = await content.readchunk()
         if chunk or not at_border:
             return chunk
+
+
+async def _read_some(content: aiohttp.StreamReader) -> str:
+    text = b""
+    with suppress(aiohttp.ClientError):
+        while len(text) < _MAX_ERROR_BYTES and (more := await content.read(_MAX_ERROR_BYTES)):
+            text += more
+    return text.decode(errors="replace")
 
 
 def _describe(response: aiohttp.ClientResponse) -> tuple[Info, int]:

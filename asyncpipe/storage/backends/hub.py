@@ -1,0 +1,243 @@
+"""The Hugging Face Hub's repositories, over HTTP, each at one commit.
+
+huggingface_hub finds the endpoint and the token. Its own reads make several API calls for each
+range, and the Hub allows only a few hundred of those in five minutes.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from huggingface_hub import HfFileSystem, constants
+from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined]
+from yarl import URL
+
+from asyncpipe.engine.context import Context
+from asyncpipe.storage.backend import Backend, Info, Page, Query
+from asyncpipe.storage.backends import filesystem
+from asyncpipe.storage.backends.http import Http, Reply, open_session
+from asyncpipe.storage.faults import LastingError, PassingError
+
+_URL = re.compile(
+    r"hf://(?:(model|dataset|space|kernel)s/)?+([\w.-]+/[\w.-]+)"
+    r"(?:@(refs/convert/[\w.-]+|refs/pr/\d+|[^/]+))?(?:/(.*))?",
+    re.DOTALL,
+)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_FEW_FOLDERS = 8
+_WHOLE_TREE = "recursive=true"
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
+    def settings() -> tuple[HfFileSystem, dict[str, str]]:
+        fs = HfFileSystem(**options, skip_instance_cache=True)
+        site = URL(fs.endpoint)
+        proxy = None if proxy_bypass(site.host or "") else getproxies().get(site.scheme)
+        return fs, {"proxy": proxy} if proxy else {}
+
+    fs, proxy = await ctx.threads.run(settings)
+    plain = await filesystem.connect(ctx, scheme, options)
+    return Hub(ctx, *await open_session(proxy), fs, plain)
+
+
+class _Path(NamedTuple):
+    kind: str
+    repo: str
+    revision: str
+    path: str
+
+    @classmethod
+    def parse(cls, url: str) -> "_Path":
+        if (match := _URL.fullmatch(url)) is None:
+            raise LastingError(
+                "a URL on the Hub looks like hf://datasets/owner/name@revision/path, where the "
+                "revision is optional, and only the path may have wildcards"
+            )
+        kind, repo, revision, path = match.groups("")
+        return cls(kind or "model", repo, unquote(revision) or "main", path.strip("/"))
+
+    @property
+    def root(self) -> str:
+        """Saved states hold this, so its form must never change."""
+        return f"hf://{self.kind}s/{self.repo}@{quote(self.revision, safe='')}"
+
+
+class Hub(Http):
+    immutable = True
+
+    def __init__(
+        self,
+        ctx: Context,
+        session: aiohttp.ClientSession,
+        options: Mapping[str, Any],
+        fs: HfFileSystem,
+        plain: Backend,
+    ) -> None:
+        super().__init__(ctx.threads, session, options, may_go_light=False)
+        self._commits = ctx.memo.commits
+        self._endpoint = fs.endpoint.rstrip("/")
+        self._token = fs.token
+        self._plain = plain
+        self._allowances.add(URL(self._endpoint))
+
+    async def stat(self, url: str) -> Info:
+        file = _Path.parse(url)
+        if not file.path:
+            raise IsADirectoryError("it is a folder")
+        link = self._links.get(self._address(file))
+        return link.info if link is not None else await self._stat_by_get(url)
+
+    async def former_version(self, url: str) -> str | None:
+        """The blob's id as the API lists it, which differs if a large file's pointer is unusual."""
+        file = _Path.parse(url)
+        pinned = file._replace(revision=self._commit(file) or file.revision)
+        return (await self._plain.stat(f"{pinned.root}/{file.path}")).version
+
+    async def page(self, query: Query) -> Page:
+        folder = _Path.parse(query.folder)
+        async with self._links.turn(folder.root):
+            if self._commit(folder) is None:
+                about, _ = await self._call(folder, "revision", folder.revision, "", "expand=sha")
+                self._pin(folder, about.get("sha"))
+        wanted = query.token or (_WHOLE_TREE if query.deep else "recursive=false")
+        commit = self._commit(folder) or ""
+        entries, following = await self._call(folder, "tree", commit, folder.path, wanted)
+        page = _to_page(query.folder, folder.path, entries, following)
+        if query.deep or "recursive=true" in wanted.lower():
+            page.folders.clear()
+        elif query.nested and query.token is None:
+            # A call for each subfolder would soon cost more than the whole tree, at 1,000 a call.
+            below = sum(name.startswith(query.stem) for name in page.folders)
+            if below > _FEW_FOLDERS:
+                return Page(next=_WHOLE_TREE)
+        return page
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self._plain.aclose()
+
+    async def _open(self, url: str, start: int, end: int | None, known: Info | None) -> Reply:
+        file = _Path.parse(url)
+        if self._commit(file) is None:
+            async with self._links.turn(file.root):
+                if self._commit(file) is None:  # The first file's reply names it, for free.
+                    moving = self._address(file)
+                    reply = await self._ask(moving, start, end)
+                    try:
+                        self._pin(file, _first(reply.response, "X-Repo-Commit"))
+                    except LastingError:
+                        reply.response.close()
+                        raise
+                    self._links.put(self._address(file), self._links.get(moving))
+                    self._links.put(moving, None)
+                    return reply
+        # Its links can be renewed, so a refusal is no sign that one has expired.
+        return await self._follow(self._address(file), start, end, reuse=True)
+
+    def _commit(self, file: _Path) -> str | None:
+        return file.revision if _COMMIT.fullmatch(file.revision) else self._commits.get(file.root)
+
+    def _pin(self, file: _Path, commit: str | None) -> None:
+        if not commit:
+            raise LastingError(f"{self._endpoint} named no commit. Check HF_ENDPOINT")
+        self._commits.setdefault(file.root, commit)
+
+    def _address(self, file: _Path) -> str:
+        kind = "" if file.kind == "model" else f"{file.kind}s/"
+        revision = quote(self._commit(file) or file.revision, safe="")
+        return f"{self._endpoint}/{kind}{quote(file.repo)}/resolve/{revision}/{quote(file.path)}"
+
+    def _target(self, url: str) -> URL:
+        return URL(url, encoded=True)  # Or a revision's %2F may become a slash.
+
+    async def _call(
+        self, folder: _Path, route: str, revision: str, path: str, query: str
+    ) -> tuple[Any, str | None]:
+        """The API's answer, and the query that gives the next page of it."""
+        tail = "/".join(quote(part, safe="") for part in (route, revision, path) if part)
+        url = f"{self._endpoint}/api/{folder.kind}s/{quote(folder.repo)}/{tail}?{query}"
+        headers = {"Accept-Encoding": "gzip"}
+        async with await self._request("GET", url, headers, auto_decompress=True) as response:
+            text = await response.read()
+        # Only the query: a mirror's links may name the Hub itself.
+        following = re.search(r'\?([^>]*)>;\s*rel="?next', response.headers.get("Link", ""))
+        try:
+            return json.loads(text), following and following[1]
+        except ValueError:
+            raise LastingError(f"{self._endpoint} sent no JSON. Check HF_ENDPOINT") from None
+
+    async def _request(
+        self, method: str, url: str, headers: dict[str, str], **options: Any
+    ) -> aiohttp.ClientResponse:
+        if constants.HF_HUB_OFFLINE:
+            raise LastingError("HF_HUB_OFFLINE is set")
+        # Asked for each time, since some tokens are renewed. aiohttp drops it at another host.
+        if url.startswith(f"{self._endpoint}/") and (
+            token := await self._threads.run(get_token_to_send, self._token)
+        ):
+            headers = headers | {"Authorization": f"Bearer {token}"}
+        return await super()._request(method, url, headers, **options)
+
+    def _refusal(self, response: aiohttp.ClientResponse, detail: str) -> OSError:
+        code, status = response.headers.get("X-Error-Code"), f"HTTP {response.status}"
+        if code == "GatedRepo":
+            return PermissionError(
+                f"{status}. The repository is gated: accept its terms on the Hub, and {_LOG_IN}."
+            )
+        if code == "RevisionNotFound":
+            return LastingError(
+                f"{status}. The repository has no such revision, or no longer has the commit at "
+                "which this run began. In that case start without its state, and call set_epoch()."
+            )
+        if code == "RepoNotFound" or response.status == 401:
+            return PermissionError(
+                f"{status}. There is no such repository, or it is private and needs a valid token: "
+                f"{_LOG_IN}. A dataset's URL begins with hf://datasets/."
+            )
+        error = super()._refusal(response, detail)
+        if message := response.headers.get("X-Error-Message"):
+            error.args = (f"{message} ({error})",)
+        if response.status == 429 and "Authorization" not in response.request_info.headers:
+            error.args = (f"{error}. The Hub allows more with a token: {_LOG_IN}",)
+        return error
+
+    def _identify(self, response: aiohttp.ClientResponse, reply: Info) -> Info:
+        """Its size and its blob's id in git, as in a listing, and in states and caches."""
+        etag = _first(response, "X-Linked-Etag") or response.headers.get("ETag", "")
+        blob, size = etag.removeprefix("W/").strip('"'), reply.size
+        if not blob:
+            return reply
+        if (stated := _first(response, "X-Linked-Size") or "").isdigit() and not reply.encoding:
+            if size not in (None, int(stated)):
+                raise PassingError(f"it has {stated} bytes, but its link leads to {size}")
+            size = int(stated)
+        if len(blob) == 64:  # A large file's SHA-256. What git holds is a pointer to that.
+            text = f"version https://git-lfs.github.com/spec/v1\noid sha256:{blob}\nsize {size}\n"
+            pointer = f"blob {len(text)}\0{text}".encode()
+            blob = hashlib.sha1(pointer, usedforsecurity=False).hexdigest()
+        return Info(f"{size}:{blob}", size, encoding=reply.encoding)
+
+
+def _first(response: aiohttp.ClientResponse, header: str) -> str | None:
+    values = (reply.headers.get(header) for reply in (*response.history, response))
+    return next(filter(None, values), None)
+
+
+def _to_page(url: str, folder: str, entries: list[dict[str, Any]], following: str | None) -> Page:
+    page, inside = Page(next=following), f"{folder}/" if folder else ""
+    for entry in entries:
+        if not entry["path"].startswith(inside):  # It was a file that was listed.
+            continue
+        name = entry["path"].removeprefix(inside)
+        if entry["type"] == "directory":
+            page.folders.append(name)
+        else:
+            page.files.append((name, (url + name, entry["size"])))
+            page.versions[url + name] = f"{entry['size']}:{entry['oid']}"
+    return page

@@ -1,0 +1,53 @@
+"""Where redirects led, so that an object's later requests can go straight there."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from time import monotonic
+from weakref import WeakValueDictionary
+
+from asyncpipe.storage.backend import Info
+
+_MAX_LINKS = 16384  # A wide mix reads from that many files in turn.
+_MAX_FAILURES = 3
+
+
+@dataclass
+class Link:
+    url: str
+    headers: dict[str, str]  # Without the credentials that were for the redirecting host.
+    reply: Info  # What the link's own server said of the object.
+    info: Info  # The same, with what the redirect said.
+    made: float = field(default_factory=monotonic)
+    failures: int = 0  # In a row.
+    served: bool = False  # Whether it has, since the request that found it.
+    reusable: bool = True
+
+    @property
+    def is_sound(self) -> bool:
+        """Otherwise a new redirect may name a better server."""
+        return self.failures < _MAX_FAILURES
+
+
+class Links:
+    """By the URL that redirects. Those that were used longest ago are forgotten."""
+
+    def __init__(self) -> None:
+        self._links: OrderedDict[str, Link] = OrderedDict()
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def get(self, url: str) -> Link | None:
+        if (link := self._links.get(url)) is not None:
+            self._links.move_to_end(url)
+        return link
+
+    def put(self, url: str, link: Link | None) -> None:
+        self._links.pop(url, None)
+        if link is not None:
+            self._links[url] = link
+            if len(self._links) > _MAX_LINKS:
+                self._links.popitem(last=False)
+
+    def turn(self, url: str) -> asyncio.Lock:
+        """Held while asking for a link, so that the requests which wait for it share the answer."""
+        return self._turns.setdefault(url, asyncio.Lock())
