@@ -1,7 +1,7 @@
 """The way in to storage, for readers: an object's bytes, from the cache or from its store."""
 
 import io
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
 
@@ -10,6 +10,7 @@ from asyncpipe.storage.backend import PART_BYTES, Backend
 from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.content_encoding import content, decode
 from asyncpipe.storage.faults import ChangedError, StalledError
+from asyncpipe.storage.lifelines import Backstop, spare_connection
 from asyncpipe.storage.pieces import Chunks, gated, in_pieces, one_request
 from asyncpipe.storage.ranges import Claim, Ranges
 from asyncpipe.storage.retry import Tries
@@ -20,6 +21,8 @@ class Stream(Pin):
     cached = True  # Whether it goes through its storage's cache, if that has one.
     # Whether a Content-Encoding is undone, once known. `size` is then not the content's.
     decoded: bool | None = None
+    _by_ranges = False
+    _backstop: Backstop | None = None
 
     def chunks(self, start: int, end: int | None = None, eager: bool = False) -> Chunks:
         """Its content. `eager` says that the consumer is never the slower side."""
@@ -38,20 +41,33 @@ class Stream(Pin):
 
     def _chunks(self, start: int, end: int | None, claim: Claim | None, eager: bool) -> Chunks:
         def fetch(position: int, claim: Claim | None) -> Chunks:
+            if claim is not None and self.is_signed:
+                claim = partial(self._claim_while_open, claim)
             if self.ctx.seat is not None and self.ctx.seat.crowd.tight:
-                return one_request(self, position, end, claim)
-            return Ranges(self, position, end, eager).chunks(claim)
+                chunks = one_request(self, position, end, claim)
+            else:
+                chunks = Ranges(self, position, end, eager).chunks(claim)
+            if not (self._by_ranges and self.is_signed):
+                return chunks
+            self._backstop = self._backstop or Backstop(self)
+            return self._backstop.chunks(self, chunks, position, end)
 
         cache = cache_for(self.ctx, self.file) if self.cached else None
         return (
             fetch(start, claim) if cache is None else cache.through(self, start, end, fetch, claim)
         )
 
+    async def _claim_while_open(self, claim: Claim, size: int, hang_up: Callable[[], None]) -> None:
+        """Its link may expire while it waits for memory."""
+        with spare_connection(self.ctx) as granted:
+            await claim(size, (lambda: None) if granted else hang_up)
+
     async def read(self, start: int, end: int | None) -> bytes:
         return await _joined(self.chunks(start, end, True))
 
     async def first_bytes(self, count: int) -> bytes:
         """Also learns `size`, from a read like those that follow: a HEAD's reply may differ."""
+        self._by_ranges = True
         if len(data := await self.read(0, count)) < count and not self.decoded:
             self.size = len(data)
         return data

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import TypeAlias
 
 from asyncpipe.engine.crowd import Holding
+from asyncpipe.storage.lifelines import CONNECTION_BYTES
 from asyncpipe.storage.ranges import Claim
 from asyncpipe.storage.transfer import OVERLAP_BYTES, Pin, Transfer
 from asyncpipe.storage.urls import is_local
@@ -25,7 +26,9 @@ async def in_pieces(
     """Each piece is a request of its own. They grow to what `holding` allows, or a record needs."""
     crowd, position, size, tail = holding.crowd, start, _FIRST_BYTES // 2, b""
     is_a_pipe = is_local(pin.file.url) and not pin.file.size and (await pin.look_up()).size is None
-    while not is_a_pipe and (pin.seeks or not crowd.spare_files):
+    # A link may have expired by the next piece.
+    may_stay = pin.is_signed and crowd.spare_files > 0 and crowd.spare_bytes >= CONNECTION_BYTES
+    while not (is_a_pipe or may_stay) and (pin.seeks or not crowd.spare_files):
         size = max(min(2 * size, holding.piece_bytes), 0 if position else holding.head_bytes)
         holding.fruitful = False
         stop = position - position % size + size
@@ -44,16 +47,18 @@ async def in_pieces(
             yield piece
         if last:
             return
-    # It can only be read from its start, so it stays open. Closing it would cost more than memory.
+    # It stays open. Closing one that can only be read from its start would cost more than memory.
     holding.sizes.pop("piece", None)
     holding.reopens = not is_a_pipe
     crowd.spare_files -= 1
+    crowd.spare_bytes -= may_stay * CONNECTION_BYTES
     try:
         async with aclosing(fetch(position, end)) as chunks:
             async for chunk in chunks:
                 yield chunk
     finally:
         crowd.spare_files += 1
+        crowd.spare_bytes += may_stay * CONNECTION_BYTES
 
 
 async def one_request(pin: Pin, start: int, end: int | None, claim: Claim | None) -> Chunks:

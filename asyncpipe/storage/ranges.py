@@ -16,7 +16,9 @@ from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
+from asyncpipe.storage.lifelines import Lifeline
 from asyncpipe.storage.transfer import Pin, RangeIgnoredError, Transfer
+from asyncpipe.storage.urls import is_http
 
 # Waits until so many bytes may be held. If it has to wait, it first calls the function.
 Claim: TypeAlias = Callable[[int, Callable[[], None]], Awaitable[None]]
@@ -47,6 +49,8 @@ class Ranges:
         self._pin = pin
         self._position = start
         self._direct = Transfer(pin, start, end)
+        self._lifeline: Lifeline | None = None  # Holds `_direct` while the parts stand in for it.
+        self._refused = False  # Whether the store has stopped taking new requests.
         self._parts: deque[_Part] = deque()
         self._most = pin.file.storage.ranges
         self._window = self._most if eager else 0
@@ -54,7 +58,7 @@ class Ranges:
         self._waited = 0.0
 
     async def chunks(self, claim: Claim | None = None) -> AsyncGenerator[bytes, None]:
-        direct, pacer = self._direct, self._pin.ctx.pacer
+        direct, pacer = self._direct, self._pin.ctx.pacer  # A lifeline's has the same `end`.
         try:
             chunk = await direct.read()
             if claim is not None and direct.end is not None:
@@ -63,7 +67,7 @@ class Ranges:
             while chunk:
                 self._position += len(chunk)
                 if self._position == direct.end:
-                    direct.close()
+                    self._take_direct().close()
                     yield chunk
                     return
                 self._adapt()
@@ -75,14 +79,17 @@ class Ranges:
                 chunk = await self._next()
                 self._waited += perf_counter() - asked
         finally:
-            direct.close()
+            self._take_direct().close()
             self._drop(len(self._parts))
 
     async def _next(self) -> bytes:
+        # Left idle while the parts at hand are used up, the lifeline would be cut.
+        if self._refused and self._parts and self._parts[-1].end != self._direct.end:
+            self._stop_splitting()
         while self._parts and self._parts[0].at <= self._position:
             part = self._parts[0]
             if not part.chunks.ready():
-                if not self._direct.is_open:
+                if self._lifeline or not self._direct.is_open:
                     await part.chunks.wait()
                 elif part.end > self._position:
                     break  # The first request goes on until a part has something to show.
@@ -95,11 +102,12 @@ class Ranges:
                 item = part.chunks.pop()
             except (RangeIgnoredError, StorageError) as error:
                 # A link may be good for one request only, or have expired since the first.
-                if self._pin.replaced or (type(error) is StorageError and not self._direct.is_open):
+                is_open = self._lifeline or self._direct.is_open
+                if self._pin.replaced or (type(error) is StorageError and not is_open):
                     raise
                 self._stop_splitting()
                 break
-            self._direct.close()  # Only now is it sure that the parts can take over.
+            self._hand_over()  # Only now is it sure that the parts can take over.
             if item is None:
                 self._drop(1)
                 self._top_up()
@@ -107,8 +115,22 @@ class Ranges:
             at, part.at = part.at, part.at + len(item[0])
             if part.at > self._position:
                 return item[0][self._position - at :]
-        self._direct.position = self._position
+        self._take_direct().position = self._position
         return await self._direct.read()
+
+    def _hand_over(self) -> None:
+        def refused() -> None:
+            self._refused = True
+
+        if not is_http(self._pin.file.url):  # Other stores' clients sign each request anew.
+            self._direct.close()
+        elif self._lifeline is None and self._direct.is_open:
+            self._lifeline = Lifeline(self._pin, self._direct, lambda: self._position, refused)
+
+    def _take_direct(self) -> Transfer:
+        if self._lifeline is not None:
+            self._direct, self._lifeline = self._lifeline.take(), None
+        return self._direct
 
     def _stop_splitting(self) -> None:
         self._most = 1

@@ -1,0 +1,155 @@
+"""Open requests that let a read finish after its link has expired.
+
+A server checks a signature when a request begins, so one plain GET outlives its link. A read that
+takes several requests keeps such a GET open beside them.
+"""
+
+import asyncio
+import copy
+import os
+import tempfile
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import IO, TypeAlias
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.crowd import keepable_files
+from asyncpipe.errors import StorageError
+from asyncpipe.storage.backend import CHUNK_BYTES
+from asyncpipe.storage.faults import wait_before_retry
+from asyncpipe.storage.transfer import Pin, Transfer
+
+Chunks: TypeAlias = AsyncGenerator[bytes, None]
+
+CONNECTION_BYTES = 1 << 20  # What one holds in its buffers while nobody reads it.
+RENEW_SECONDS = 10.0  # S3 closes a connection that has been idle for 20.
+_MIN_SPARE = 4
+
+
+class Lifeline:
+    """Now and then replaces an idle `transfer` with one from `position()`, until refused."""
+
+    def __init__(
+        self,
+        pin: Pin,
+        transfer: Transfer,
+        position: Callable[[], int],
+        on_refusal: Callable[[], None],
+    ) -> None:
+        self._transfer = transfer
+        self._cancel = pin.ctx.spawn(self._renew, pin, position, on_refusal)
+
+    def take(self) -> Transfer:
+        """The latest, which is then the caller's to read or close."""
+        self._cancel()
+        return self._transfer
+
+    async def _renew(
+        self, pin: Pin, position: Callable[[], int], on_refusal: Callable[[], None]
+    ) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            spare = Transfer(pin, position(), self._transfer.end)
+            try:
+                await spare.connect()
+                spare, self._transfer = self._transfer, spare
+            except Exception as error:
+                if wait_before_retry(error) is None:
+                    return on_refusal()
+            finally:
+                spare.close()
+
+
+@contextmanager
+def spare_connection(ctx: Context) -> Iterator[bool]:
+    """Whether descriptors and memory allow one more to stay open while nobody reads it."""
+    held = ctx.outermost.once("spare connections", list[None])
+    most = min(keepable_files() // 4, max(_MIN_SPARE, ctx.share // 2 // CONNECTION_BYTES))
+    if len(held) >= most:
+        yield False
+        return
+    held.append(None)
+    try:
+        yield True
+    finally:
+        held.pop()
+
+
+class Backstop:
+    """For an object that is read by ranges in any order, for as long as its `pin` lives.
+
+    Once its link has expired, a lifeline copies it to a temporary file, which serves the rest.
+    """
+
+    def __init__(self, pin: Pin) -> None:
+        self._pin = copy.copy(pin)  # Or this would keep it alive.
+        self._copy: IO[bytes] | None = None
+        self._begun, self._needed, self._settled = (asyncio.Event() for _ in range(3))
+        loop, cancel = asyncio.get_running_loop(), pin.ctx.spawn(self._stand_by)
+        weakref.finalize(pin, _call_on, loop, cancel).atexit = False
+
+    async def chunks(self, pin: Pin, fetch: Chunks, start: int, end: int | None) -> Chunks:
+        await self._begun.wait()
+        if self._pin.info is not None:
+            pin.check(self._pin.info)
+        if self._copy is None:
+            try:
+                async with aclosing(fetch):
+                    async for chunk in fetch:
+                        start += len(chunk)
+                        yield chunk
+                return
+            except StorageError as error:
+                if not isinstance(error.__cause__, PermissionError):
+                    raise
+                self._needed.set()
+                await self._settled.wait()
+                if self._copy is None:
+                    raise
+        while chunk := await pin.ctx.threads.run(_read, self._copy, start, end):
+            start += len(chunk)
+            yield chunk
+
+    async def _stand_by(self) -> None:
+        ctx, transfer = self._pin.ctx, Transfer(self._pin, 0, None)
+        try:
+            # The ranges report their own failures.
+            with spare_connection(ctx) as granted, suppress(Exception):
+                if not granted:
+                    return
+                try:
+                    await transfer.connect()
+                except Exception:
+                    transfer.close()  # The lifeline tries again.
+                self._begun.set()
+                lifeline = Lifeline(self._pin, transfer, lambda: 0, self._needed.set)
+                try:
+                    await self._needed.wait()
+                finally:
+                    transfer = lifeline.take()
+                await self._keep_copy(transfer)
+        finally:
+            transfer.close()
+            self._begun.set()
+            self._settled.set()
+
+    async def _keep_copy(self, transfer: Transfer) -> None:
+        threads = self._pin.ctx.threads
+        with await threads.open(tempfile.TemporaryFile) as file:
+            while chunk := await transfer.read():
+                await threads.run(file.write, chunk)
+            await threads.run(file.flush)
+            self._copy = file
+            self._settled.set()
+            await asyncio.Event().wait()
+
+
+def _read(file: IO[bytes], start: int, end: int | None) -> bytes:
+    count = CHUNK_BYTES if end is None else min(CHUNK_BYTES, end - start)
+    return os.pread(file.fileno(), count, start)
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # It has been closed.
+        loop.call_soon_threadsafe(call)

@@ -1,0 +1,170 @@
+"""A link that expires once its read has begun is read to the end, as by one plain request."""
+
+import asyncio
+import io
+import tempfile
+import threading
+import zipfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import eventually, noise, settle, shard_bytes
+from servers import CUT
+
+import asyncpipe as ap
+from asyncpipe.storage import lifelines
+
+MB = 1 << 20
+SIGNED = "?X-Amz-Signature=dummy"
+
+
+def is_part(request):
+    return not request.headers.get("Range", "-").endswith("-")
+
+
+def expire_after(server, count, status=403):
+    """Each link serves so many requests. Returns the list of those refused."""
+    refused, served, lock = [], [], threading.Lock()
+
+    def fault(request):
+        with lock:
+            if served.count(request.path) < count:
+                return served.append(request.path)
+            refused.append(request)
+            return status
+
+    server.fault = fault
+    return refused
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    table = pa.table({"data": [noise(30_000, n) for n in range(rows)]})
+    pq.write_table(table, file, row_group_size=2)
+    return file.getvalue()
+
+
+def zipped(count):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for n in range(count):
+            archive.writestr(str(n), noise(MB // 2, n))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("way", "status"), [("bytes", 403), ("tar", 400), ("download", 410), ("cache", 403)]
+)
+def test_parts_give_way_to_the_first_request(server, way, status, tmp_path):
+    url = server.put("0.tar", data := shard_bytes(0, 36, MB)) + SIGNED
+    refused = expire_after(server, 4, status)
+    server.bytes_per_second = 40 * MB  # So that the parts overtake the first request.
+    files = ap.files(url, storage=ap.Storage(cache=tmp_path if way == "cache" else None))
+    if way == "tar":
+        assert b"".join(sample["bin"] for sample in files.read_tar()) == noise(36 * MB)
+    else:
+        assert list((files.download(tmp_path) if way == "download" else files).read_bytes()) == [
+            data
+        ]
+    assert refused or way == "tar"  # Its reader may be the slower side, and ask for no parts.
+
+
+def test_a_consumer_that_pauses_has_a_young_request_to_finish_on(server, monkeypatch):
+    monkeypatch.setattr(lifelines, "RENEW_SECONDS", 0.05)
+    url = server.put("0.tar", shard_bytes(0, 60, MB)) + SIGNED
+    server.bytes_per_second = 10 * MB
+
+    def renewals():
+        return [r for r in server.requests[1:] if not is_part(r)]
+
+    with ap.files(url).read_tar().loader(memory=48 * MB) as loader:
+        samples, got = iter(loader), []
+        while not renewals():
+            got.append(next(samples)["bin"])
+        eventually(lambda: len(renewals()) > 3)
+        refused = expire_after(server, 0)
+        eventually(lambda: refused)
+        server.bytes_per_second = None
+        got += [sample["bin"] for sample in samples]
+    assert b"".join(got) == noise(60 * MB)
+    assert len(refused) <= 16
+
+
+def test_a_read_that_waits_for_memory_keeps_its_request(server):
+    urls = [server.put(str(n), noise(3 * MB, n)) + SIGNED for n in range(4)]
+    expire_after(server, 1)
+
+    async def read_late():
+        async with ap.source(urls).read_bytes().loader(memory=4 * MB) as loader:
+            items = aiter(loader)
+            got = [await anext(items)]
+            await settle(lambda: server.sent)
+            return got + [item async for item in items]
+
+    assert asyncio.run(read_late()) == [noise(3 * MB, n) for n in range(4)]
+
+
+@pytest.mark.parametrize("served", [1, 5])
+@pytest.mark.parametrize("cached", [False, True])
+def test_formats_that_are_read_by_ranges(server, served, cached, tmp_path):
+    storage = ap.Storage(cache=tmp_path if cached else None, hedge=False)
+    table, archive = server.put("a", parquet(20)) + SIGNED, server.put("b.zip", zipped(24)) + SIGNED
+    refused = expire_after(server, served)
+    rows = ap.files(table, storage=storage).read_parquet()
+    assert [row["data"] for row in rows] == [noise(30_000, n) for n in range(20)]
+    members = ap.files(archive, storage=storage).read_archive()
+    assert [member.data for member in members] == [noise(MB // 2, n) for n in range(24)]
+    assert {request.path[:2] for request in refused} >= {"/a"}
+
+
+def test_a_slice_from_the_end(server):
+    url = server.put("a", noise(MB)) + SIGNED
+    expire_after(server, 1)
+    assert ap.run(ap.read(url, -9)) == noise(MB)[-9:]
+
+
+def test_nothing_is_copied_or_left_open_while_links_are_good(server, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: pytest.fail("It was copied."))
+    urls = [server.put(str(n), parquet(4)) + SIGNED for n in range(3)] * 10
+
+    async def read():
+        async with ap.source(urls).read_parquet().loader() as loader:
+            return [len(asyncio.all_tasks()) async for _ in loader]
+
+    tasks = asyncio.run(read())
+    assert len(tasks) == 120
+    assert max(tasks) < min(tasks) + 25
+    assert sum("Range" not in request.headers for request in server.requests) >= 30
+
+
+def test_a_wide_mix_keeps_as_many_open_as_it_has_room_for(server):
+    text = b"".join(b"%999d\n" % n for n in range(200))
+    urls = [server.put(str(n), text) + SIGNED for n in range(40)]
+    inputs = [
+        ap.files(url if n < 6 else url.removesuffix(SIGNED)).read_lines()
+        for n, url in enumerate(urls)
+    ]
+    seen = set()
+    server.fault = lambda r: 403 if r.path in seen and "?" in r.path else seen.add(r.path)
+    assert len(list(ap.mix(inputs).loader(memory=64 * MB))) == 40 * 200
+    assert len(server.requests) > 2 * 34  # The others were read in pieces.
+
+
+@pytest.mark.parametrize("status", [400, 403, 410])
+@pytest.mark.parametrize("query", [SIGNED, ""])
+def test_the_error_says_that_the_link_expired(server, status, query):
+    url = server.put("a", noise(MB)) + query
+    server.fail_next(CUT, status)
+    with pytest.raises(ap.StorageError, match=r"expired during the read.*Sign it for longer"):
+        ap.run(ap.read(url))
+    server.fail_next(status)
+    with pytest.raises(ap.StorageError) as caught:
+        ap.run(ap.read(url))
+    assert ("The link has expired" in str(caught.value)) == bool(query)
+
+
+def test_with_no_room_for_a_copy_the_error_is_the_links(server, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    expire_after(server, 3)
+    with pytest.raises(ap.StorageError, match="expired during the read"):
+        list(ap.files(server.put("a", parquet(20)) + SIGNED).read_parquet())
