@@ -263,6 +263,14 @@ def test_joined_mp3s():
     assert len(ap.decoders.audio(48_000, mono=True)(mixed).samples) == 3 * LENGTH
 
 
+def test_one_xing_header_for_mono_and_then_stereo():
+    rest = packets(vbr(channels=2))
+    count = len(packets(vbr())) + len(rest)
+    data = vbr() + b"".join(rest)
+    data = patched(data, data.index(b"Xing") + 8, struct.pack(">II", count, len(data)))
+    assert len(ap.decoders.audio(mono=True)(data).samples) == count * 1152
+
+
 def test_an_mp3_in_free_format():
     frames = packets(ffmpeg("mp3", "libmp3lame", True, 44_100))
     free = b"".join(patched(frame, 2, bytes([frame[2] & 15])) for frame in frames)
@@ -363,7 +371,12 @@ def test_max_bytes_covers_all_parts_of_a_chain():
 
 @pytest.mark.parametrize(
     ("form", "codec", "name"),
-    [("adts", "aac", "AAC"), ("ipod", "aac", "M4A"), ("matroska", "libmp3lame", "Matroska")],
+    [
+        ("adts", "aac", "AAC"),
+        ("ipod", "aac", "M4A"),
+        ("matroska", "libmp3lame", "Matroska"),
+        ("mpeg", "libmp3lame", "MPEG"),
+    ],
 )
 def test_a_format_that_is_not_supported_is_named(form, codec, name):
     for tag in (b"", ID3V2):

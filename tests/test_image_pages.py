@@ -101,6 +101,15 @@ def test_stacks_as_microscopes_store_them(options):
         image()(tiff(values, **options))
 
 
+@pytest.mark.parametrize("mode", ["1", "L", "RGB"])
+def test_a_long_stack_is_not_searched_again_for_each_page(monkeypatch, mode):
+    frames = [Image.fromarray(values).convert(mode) for values in noise(70, 2, 3)]
+    expected = np.stack([own(saved([frame], "PNG")) for frame in frames])
+    data = saved(frames, "TIFF", compression="tiff_lzw")
+    monkeypatch.setattr(Image, "open", pytest.fail)
+    assert plain(own(data)) == plain(expected)
+
+
 def test_an_imagej_stack_that_describes_only_its_first_page():
     data = tiff(values := noise(2, 3, 4, 5), imagej=True, truncate=True)
     assert plain(own(data)) == plain(values.reshape(6, 4, 5))

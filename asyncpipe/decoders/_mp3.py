@@ -40,8 +40,11 @@ def streams(data: bytes) -> list[Stream]:
     # Any large file has a few bytes that look like frames.
     if 16 * sum(map(len, frames)) < len(data) and not starts_with_frame(data):
         return []
-    parts = groupby(frames, lambda frame: _parse(frame[:4]).kind)
-    return [_stream(list(part)) for _, part in parts]
+    stated = {n: counts for n, frame in enumerate(frames) if (counts := _stated(frame))}
+    for start, end in pairwise([*stated, len(frames)]):
+        _check_counts(frames[start:end], *stated[start])
+    parts = groupby(enumerate(frames), lambda numbered: _parse(numbered[1][:4]).kind)
+    return [_stream(dict(part), stated) for _, part in parts]
 
 
 def starts_with_frame(data: bytes) -> bool:
@@ -53,19 +56,22 @@ def id3_size(data: bytes, at: int) -> int:
     return 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(tag[1])) if tag else 0
 
 
-def _stream(frames: list[bytes]) -> Stream:
-    stated = {n: counts for n, frame in enumerate(frames) if (counts := _stated(frame))}
-    for start, end in pairwise([*stated, len(frames)]):
-        count, size = stated[start]
-        missing, lacking = count - (end - start - 1), size - sum(map(len, frames[start:end]))
-        # One wrong number is a mistake, and two are a cut. But some writers count the header's own
-        # frame, and the bytes of their tags.
-        is_cut = missing > 1 and (lacking > 0 or not size)
-        if is_cut or (missing == 1 and lacking in _possible_sizes(frames[start])):
-            raise EOFError(f"its Xing header counts {count:,} frames, and {missing:,} are missing")
-    if list(stated) == [0] and stated[0][0] - len(frames) in (-1, 0) and b"VBRI" not in frames[0]:
-        return Stream(b"".join(frames), exact=False)  # It also tells what the encoder added.
-    sound = [frame for n, frame in enumerate(frames) if n not in stated]
+def _check_counts(frames: list[bytes], count: int, size: int) -> None:
+    """One wrong number is a mistake, and two are a cut. But some writers count the header's own
+    frame, and the bytes of their tags."""
+    missing, lacking = count - (len(frames) - 1), size - sum(map(len, frames))
+    is_cut = missing > 1 and (lacking > 0 or not size)
+    if is_cut or (missing == 1 and lacking in _possible_sizes(frames[0])):
+        raise EOFError(f"its Xing header counts {count:,} frames, and {missing:,} are missing")
+
+
+def _stream(frames: dict[int, bytes], stated: dict[int, tuple[int, int]]) -> Stream:
+    sound = [frame for n, frame in frames.items() if n not in stated]
+    at, first = next(iter(frames.items()))
+    has_one_xing = at in stated and len(sound) + 1 == len(frames) and first[36:40] != b"VBRI"
+    if has_one_xing and stated[at][0] - len(sound) in (0, 1):
+        # It also tells what silence the encoder added.
+        return Stream(b"".join(frames.values()), exact=False)
     if not sound:
         raise EOFError("it has a header and no sound")
     # Zeros at the end raise libsndfile's guess, and are never reached.
@@ -125,10 +131,10 @@ def _strays(data: bytes, at: int, stop: int, like: bytes) -> list[bytes]:
     for start in _syncs(data, at, stop):
         differences = int.from_bytes(data[start : start + 4]) ^ int.from_bytes(like[:4])
         if start >= at and not differences & _STEADY_BITS:
-            for frame in _run(data, start, like)[:1]:
-                if start + len(frame) <= stop:
+            for frame in _run(data, start, like):
+                if (start := start + len(frame)) <= stop:
                     frames.append(frame)
-                    at = start + len(frame)
+                    at = start
     return frames
 
 

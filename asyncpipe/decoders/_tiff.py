@@ -21,6 +21,7 @@ _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _MASK, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 
 _MODES = {_WHITE_IS_ZERO: "L", _GREY: "L", _PALETTE: "P", _RGB: "RGB", _CMYK: "CMYK"}
 _ALPHAS = {1: "a", 2: "A"}  # By the kind of the first extra band. The first is premultiplied.
 _JPEG = 7
+_FEW_PAGES = 64
 # The meaning and number of the bands, and the kinds of the extra ones.
 _PILLOWS_LAYOUTS = frozenset(
     {(_RGB, 3), (_YCBCR, 3), (_LAB, 3), (_CMYK, 4), (_RGB, 4)}
@@ -56,7 +57,9 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
         _pixel_limit.check(pixels, limit, ", counting every page and every four bands")
         image = None
         for page, count in zip(pages, counts, strict=True):
-            if count == 1 and _suits_pillow(page) and _suits_pillow(chain[0]):
+            # For each page Pillow walks all before it, so a long stack goes by tifffile if it can.
+            is_far = len(pages) > _FEW_PAGES and page.photometric in (_GREY, _RGB)
+            if count == 1 and not is_far and _suits_pillow(page) and _suits_pillow(chain[0]):
                 image = image or pillow.open(io.BytesIO(data), formats=["TIFF"])
                 image.seek(page.index)
                 yield image
