@@ -60,3 +60,10 @@ def test_a_zip_of_other_files_is_no_npz():
         archive.writestr("a.npy", LFS)
     with pytest.raises(ap.FormatError, match=r"member 'a.npy'.*Git LFS"):
         decoded({"npz": file.getvalue()})
+
+
+def test_json_in_another_encoding_names_the_option_that_reads_it():
+    data = '["žluťoučký"]'.encode("cp1250")
+    with pytest.raises(ap.FormatError, match="encoding"):
+        ap.decoders.json()(data)
+    assert ap.decoders.json("cp1250")(data) == ["žluťoučký"]

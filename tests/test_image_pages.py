@@ -104,7 +104,7 @@ def test_stacks_as_microscopes_store_them(options):
 @pytest.mark.parametrize("mode", ["1", "L", "RGB"])
 def test_a_long_stack_is_not_searched_again_for_each_page(monkeypatch, mode):
     frames = [Image.fromarray(values).convert(mode) for values in noise(70, 2, 3)]
-    expected = np.stack([own(saved([frame], "PNG")) for frame in frames])
+    expected = np.stack([own(saved([frame.copy()], "PNG")) for frame in frames])
     data = saved(frames, "TIFF", compression="tiff_lzw")
     monkeypatch.setattr(Image, "open", pytest.fail)
     assert plain(own(data)) == plain(expected)

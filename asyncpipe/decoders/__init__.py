@@ -86,8 +86,11 @@ def npz(*, max_bytes: int = MAX_INFLATED_BYTES) -> Callable[[bytes], dict[str, n
     )
 
 
-def json() -> Callable[[bytes], Any]:
-    return _text.decode_json
+def json(encoding: str | None = None) -> Callable[[bytes], Any]:
+    """By default UTF-8, or what a byte order mark says."""
+    if encoding is None:
+        return _text.decode_json
+    return partial(_text.decode_json, encoding=arguments.encoding(encoding))
 
 
 def text(encoding: str | None = None) -> Callable[[bytes], str]:
