@@ -28,9 +28,11 @@ from asyncpipe.storage.backend import (
     Query,
     Remote,
 )
+from asyncpipe.storage.backends.shielding import Shield
 from asyncpipe.storage.faults import LastingError, PassingError, refusal
 from asyncpipe.storage.hedge import Hedger
 
+DIRECTORY_BUCKET = re.compile(r"--xa?-s3$|^arn:[^:]*:s3express:")  # Or an access point of one.
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _NETWORK_ERRORS = (
     exceptions.ConnectionError,
@@ -69,7 +71,11 @@ class S3(Remote):
     def __init__(self, threads: Threads, fs: S3FileSystem) -> None:
         self.hedger = Hedger()
         self.fs = fs
+        self.shield = Shield()
         self._threads = threads
+        signer = fs.s3._request_signer
+        if hasattr(signer._credentials, "refresh_needed"):
+            signer._credentials = _ShieldedKeys(signer._credentials, self.shield)
         fs.s3.meta.events.register("before-parse.s3.ListObjectsV2", _keep_unparsed)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
@@ -91,15 +97,25 @@ class S3(Remote):
 
         part = _CONTENT_RANGE.match(response.get("ContentRange", ""))
         first, size = (0, left) if part is None else map(int, part.groups())
-        return Body(describe(response.get("ETag"), size), first or 0, read, stream.close)
+        info = describe(response.get("ETag"), size, response.get("ContentEncoding"))
+        return Body(info, first or 0, read, stream.close)
 
     async def stat(self, url: str) -> Info:
-        response = await self.call("head_object", **self._name(url))
-        return describe(response.get("ETag"), response.get("ContentLength"))
+        try:
+            reply = await self.call("head_object", **self._name(url))
+        except LastingError as error:
+            if not str(error).startswith("HTTP 400"):
+                raise
+            # It may be throttling. Only a GET's reply has the code that tells.
+            (body := await self.get(url, 0, None, None)).close()
+            return body.info
+        return describe(reply.get("ETag"), reply.get("ContentLength"), reply.get("ContentEncoding"))
 
     async def page(self, query: Query) -> Page:
         bucket, folder, _ = self.split(query.folder)
-        request = {"Bucket": bucket, "Prefix": folder + query.stem, "EncodingType": "url"}
+        # A directory bucket takes only a prefix that ends in a slash.
+        stem = "" if DIRECTORY_BUCKET.search(bucket) else query.stem
+        request = {"Bucket": bucket, "Prefix": folder + stem, "EncodingType": "url"}
         request |= {} if query.deep else {"Delimiter": "/"}
         request |= {} if query.token is None else {"ContinuationToken": query.token}
         response = await self.call("list_objects_v2", **request)
@@ -112,7 +128,7 @@ class S3(Remote):
         except exceptions.ClientError as error:
             reply, code = error.response["ResponseMetadata"], error.response["Error"].get("Code")
             detail = error.response["Error"].get("Message") if str(code).isdigit() else code
-            raise refused(reply["HTTPStatusCode"], detail or "", reply["HTTPHeaders"]) from None
+            raise refusal(reply["HTTPStatusCode"], detail or "", reply["HTTPHeaders"]) from None
         except exceptions.NoCredentialsError as error:
             raise LastingError(
                 "no credentials were found. Set them as for the AWS CLI, or for a public bucket "
@@ -130,6 +146,7 @@ class S3(Remote):
         return bucket, key, version
 
     async def aclose(self) -> None:
+        await self.shield.aclose()
         await _close(self.fs)
 
     def _name(self, url: str) -> dict[str, str]:
@@ -137,15 +154,23 @@ class S3(Remote):
         return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
 
 
-def describe(etag: str | None, size: int | None) -> Info:
-    return Info(etag or "", size, stamped=bool(etag))
+class _ShieldedKeys:
+    """botocore renews credentials within whichever request finds them due."""
+
+    def __init__(self, keys: Any, shield: Shield) -> None:
+        self._keys = keys
+        self._shield = shield
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._keys, name)
+
+    async def get_frozen_credentials(self) -> Any:
+        get = self._keys.get_frozen_credentials
+        return await (self._shield.run(get) if self._keys.refresh_needed() else get())
 
 
-def refused(status: int, code: str, headers: Mapping[str, str] | None = None) -> OSError:
-    """Only an error's code is shown: its body may repeat the key's id and the session token."""
-    if code in ("RequestTimeout", "SlowDown", "Throttling") and status < 429:
-        return PassingError(f"HTTP {status} {code}")
-    return refusal(status, code, headers)
+def describe(etag: str | None, size: int | None, encoding: str | None) -> Info:
+    return Info(etag or "", size, stamped=bool(etag), encoding=encoding or "")
 
 
 def _keep_unparsed(response_dict: Any, customized_response_dict: Any, **_: Any) -> None:

@@ -21,9 +21,9 @@ from obstore.store import S3Store
 from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
 from asyncpipe.storage.backends.light import SMALL_BYTES, Kept, LightClient
-from asyncpipe.storage.backends.s3 import S3, describe, refused
+from asyncpipe.storage.backends.s3 import DIRECTORY_BUCKET, S3, describe
 from asyncpipe.storage.backends.s3_signing import Signer
-from asyncpipe.storage.faults import PassingError
+from asyncpipe.storage.faults import PassingError, code_in, refusal
 
 _OPTIONS = {
     *("anon", "key", "secret", "token", "username", "password", "profile", "requester_pays"),
@@ -37,11 +37,11 @@ _CLIENT_OPTIONS = {
     *("endpoint_url", "region_name", "use_ssl"),
 }
 _AWS = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
-_PLAIN_BUCKET = re.compile(r"[a-z0-9.-]+(?<!--x-s3)")
+_PLAIN_BUCKET = re.compile(r"[a-z0-9.-]+")
 # obstore tidies or refuses these, where S3 takes a key as it is.
 _ODD_KEY = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 _STATUS = re.compile(r"non-2xx status code: (\d+) ([^:]*)")
-_CODE = re.compile(r"<Code>(\w+)</Code>")
+_WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 _UNSEEN_RETRY_AFTER = 1.0
 
 
@@ -105,9 +105,9 @@ class Obstore(Remote):
             result = await self._get(url, ranged if start or end is not None else {})
         except _DeclinedError:
             return await self._plain.get(url, start, end, known)
-        meta, (first, last) = result.meta, result.range
+        info, (first, last) = _describe(result), result.range
         if (light := self._light.get(self._plain.split(url)[0])) is not None:
-            light.note(meta["size"] <= SMALL_BYTES // 2)
+            light.note(result.meta["size"] <= SMALL_BYTES // 2 and not info.encoding)
         stream = aiter(result.stream(CHUNK_BYTES)) if first < last else None
 
         async def read() -> bytes:
@@ -120,14 +120,13 @@ class Obstore(Remote):
             nonlocal stream
             stream = None  # Dropping it is the only way to hang up.
 
-        return Body(describe(meta["e_tag"], meta["size"]), first, read, close)
+        return Body(info, first, read, close)
 
     async def stat(self, url: str) -> Info:
         try:
-            meta = (await self._get(url, {"head": True})).meta
+            return _describe(await self._get(url, {"head": True}))
         except _DeclinedError:
             return await self._plain.stat(url)
-        return describe(meta["e_tag"], meta["size"])
 
     async def page(self, query: Query) -> Page:
         return await self._plain.page(query)
@@ -146,13 +145,16 @@ class Obstore(Remote):
             return await obstore.get_async(store, key, options=options)
         except (BaseError, FileNotFoundError) as error:
             text = _summary(error)
-        status, code = _STATUS.search(text), _CODE.search(text)
-        if "redirect" in text or (status and status[1] == "400"):
-            await self._find_region(bucket)
+        status, code = _STATUS.search(text), code_in(text)
+        if "redirect" in text or code in _WRONG_REGION:
+            await self._plain.shield.run(self._find_region, bucket)
             raise _DeclinedError
         if status is not None:
             wait = {"retry-after": str(_UNSEEN_RETRY_AFTER)} if status[1] in ("429", "503") else {}
-            raise refused(int(status[1]), code[1] if code else status[2], wait)
+            failure = refusal(int(status[1]), code or status[2], wait)
+            # Some stores dislike what obstore sends, and take the same request from s3fs.
+            declined = status[1] == "400" and not isinstance(failure, PassingError)
+            raise _DeclinedError if declined else failure
         if "HTTP error" in text:
             raise PassingError(text.rpartition(" - ")[2])
         raise _DeclinedError  # A reply that obstore is too strict for, such as an ignored range.
@@ -169,7 +171,7 @@ class Obstore(Remote):
         except Exception:
             raise _DeclinedError from None
         if self._stores.get(bucket, [None])[0] != (region, keys):
-            if not _PLAIN_BUCKET.fullmatch(bucket):
+            if not _PLAIN_BUCKET.fullmatch(bucket) or DIRECTORY_BUCKET.search(bucket):
                 raise _DeclinedError
             async with self._building:
                 if self._stores.get(bucket, [None])[0] != (region, keys):
@@ -225,6 +227,11 @@ class Obstore(Remote):
                 reply = getattr(error, "response", None) or {}
             headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {})
             self._regions[bucket] = headers.get("x-amz-bucket-region")
+
+
+def _describe(result: Any) -> Info:
+    meta = result.meta
+    return describe(meta["e_tag"], meta["size"], result.attributes.get("Content-Encoding"))
 
 
 def _is_direct(endpoint: str) -> bool:
