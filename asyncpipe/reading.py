@@ -37,6 +37,8 @@ async def read(
         return await stream.read_all()
     if min(start or 0, end or 0) < 0:
         await stream.first_bytes(1)
+        if stream.decoded:
+            return (await stream.read(0, None))[start:end]
         if (size := stream.size) is None:
             raise StorageError(
                 f"The store gives no size for {redact(file.url)}, so positions can't count from "

@@ -2,14 +2,16 @@
 
 import base64
 import contextlib
+import gzip
 import http.client
+import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import uuid
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
 from helpers import eventually
@@ -48,6 +50,14 @@ class Store:
         for name, data in objects.items():
             self._write(name, data)
 
+    def put_encoded(self, name, data, encoding="gzip"):
+        """`data` is stored as it is, with this Content-Encoding. Over HTTP, all objects get it."""
+        if self.kind == "http":
+            self.server.headers["Content-Encoding"] = encoding
+            self._write(name, data)
+        else:
+            self._write(name, data, encoding)
+
     def storage(self, **settings):
         return ap.Storage(self.options, **settings)
 
@@ -72,6 +82,10 @@ def open_store(kind, request):
         with Server() as server:
             root = f"{server.url}/data"
             yield Store(kind, root, lambda path, data: server.put(f"data/{path}", data), {}, server)
+    elif kind == "gcs-mock":
+        with Server() as server:
+            gcs = server.fault = GcsMock()
+            yield Store(kind, "gs://bucket/data", gcs.put, gcs.options(server.url), server)
     else:
         if client == "s3fs":
             request.getfixturevalue("monkeypatch").setitem(sys.modules, "obstore", None)
@@ -80,7 +94,9 @@ def open_store(kind, request):
         with Server(endpoint) as server, connect(endpoint, server.url, bucket) as parts:
             scheme, write, options = parts
             root = f"{scheme}://{bucket}/data"
-            yield Store(kind, root, lambda path, data: write(f"data/{path}", data), options, server)
+            yield Store(
+                kind, root, lambda path, *more: write(f"data/{path}", *more), options, server
+            )
 
 
 def _write(url, data):
@@ -101,12 +117,60 @@ def s3_client(endpoint):
 
 @contextlib.contextmanager
 def _s3(endpoint, front, bucket):
+    def write(key, data, encoding=None):
+        more = {"ContentEncoding": encoding} if encoding else {}
+        s3.put_object(Bucket=bucket, Key=key, Body=data, **more)
+
     with s3_client(endpoint) as s3:
         s3.create_bucket(Bucket=bucket)
-        yield (
-            "s3",
-            lambda key, data: s3.put_object(Bucket=bucket, Key=key, Body=data),
-            {"endpoint_url": front, "key": KEY, "secret": SECRET},
+        yield "s3", write, {"endpoint_url": front, "key": KEY, "secret": SECRET}
+
+
+class GcsMock:
+    """A `Server`'s `fault` that does what the emulator doesn't: generations and transcoding."""
+
+    def __init__(self, keeps_versions=False):
+        self.keeps_versions = keeps_versions
+        self.versions = {}
+
+    def options(self, url):
+        return {"endpoint_url": url, "token": "anon", "project": "dummy"}
+
+    def put(self, name, data, encoding=None):
+        self.versions.setdefault(f"data/{name}", []).append((data, encoding))
+
+    def __call__(self, request):
+        address = urlsplit(request.path)
+        query, name = dict(parse_qsl(address.query)), unquote(address.path.partition("/o/")[2])
+        if not name:
+            names = [each for each in self.versions if each.startswith(query.get("prefix", ""))]
+            page = {"kind": "storage#objects", "items": [self._about(each) for each in names]}
+            return 200, {}, json.dumps(page).encode()
+        versions = self.versions.get(name, [])
+        generation = int(query.get("generation", len(versions)))
+        if not versions or not (self.keeps_versions or generation == len(versions)):
+            return 404
+        if query.get("alt") != "media":
+            return 200, {}, json.dumps(self._about(name)).encode()
+        data, encoding = versions[generation - 1]
+        headers = {"X-Goog-Generation": generation}
+        if encoding == "gzip" and "gzip" not in request.headers.get("Accept-Encoding", ""):
+            return 200, headers, gzip.decompress(data)
+        headers["Content-Encoding"] = encoding
+        if "Range" not in request.headers:
+            return 200, headers, data
+        first, _, last = request.headers["Range"].removeprefix("bytes=").partition("-")
+        start, end = int(first), min(len(data), int(last or len(data)) + 1)
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+        return (206, headers, data[start:end]) if start < len(data) else 416
+
+    def _about(self, name):
+        (data, encoding), generation = self.versions[name][-1], str(len(self.versions[name]))
+        about = {"name": name, "size": str(len(data)), "generation": generation}
+        return (
+            about
+            | {"etag": f"tag{generation}"}
+            | ({"contentEncoding": encoding} if encoding else {})
         )
 
 
@@ -133,18 +197,18 @@ def _gcs(endpoint, front, bucket):
 
 @contextlib.contextmanager
 def _azure(endpoint, front, bucket):
-    from azure.storage.blob import ContainerClient
+    from azure.storage.blob import ContainerClient, ContentSettings
 
     def account(address):
         return f"AccountName=dummy;AccountKey={AZURE_KEY};BlobEndpoint={address}/dummy;"
 
+    def write(key, data, encoding=None):
+        settings = ContentSettings(content_encoding=encoding)
+        container.upload_blob(key, data, overwrite=True, content_settings=settings)
+
     with ContainerClient.from_connection_string(account(endpoint), bucket) as container:
         container.create_container()
-        yield (
-            "az",
-            lambda key, data: container.upload_blob(key, data, overwrite=True),
-            {"connection_string": account(front)},
-        )
+        yield "az", write, {"connection_string": account(front)}
 
 
 def program(name):

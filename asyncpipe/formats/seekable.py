@@ -72,9 +72,9 @@ class Seekable:
 
     @classmethod
     async def open(cls, stream: Stream, limit: int, ends_well: Callable[[bytes], bool]) -> Self:
-        """One that is compressed as a whole, or has no size or ranges, is held in memory."""
+        """One that is compressed or encoded, or has no size or ranges, is held in memory."""
         head = await stream.first_bytes(MAGIC_BYTES)
-        if (size := stream.size) is not None:
+        if (size := stream.size) is not None and not stream.decoded:
             tail = await stream.read(max(0, size - _TAIL_BYTES), size) if size else b""
             if stream.seeks and (ends_well(tail) or recognise(head) is None):
                 return cls(stream, limit, size, tail)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
-_UNFINISHED = re.compile(r"/\.asyncpipe-[0-9a-f]{16}\.part(::|$)")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 # In `abfs://container@account`, what looks like a user is part of the object's name.
 _CONTAINER = re.compile(r"\b(?:abfss?|az|wasbs?)://[\w$-]+@$")
@@ -21,11 +20,6 @@ _SIGNING_PARAMETER = re.compile(
 
 def is_local(url: str) -> bool:
     return "://" not in url
-
-
-def is_unfinished(url: str) -> bool:
-    """Whether this is the hidden name of a shard that a writer has yet to publish."""
-    return ".part" in url and _UNFINISHED.search(url) is not None
 
 
 def is_http(url: str) -> bool:

@@ -1,25 +1,29 @@
 """Any other fsspec filesystem: on the loop if it is async, and otherwise in threads."""
 
 import asyncio
-import io
+import importlib
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import fsspec
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.resources import Connections
 from asyncpipe.engine.threads import Threads
+from asyncpipe.errors import Error
 from asyncpipe.storage.backend import PART_BYTES, Backend, Body, Info, Page, Query, Remote
-from asyncpipe.storage.backends import cloud_pages
+from asyncpipe.storage.backends.shielding import Shield
+from asyncpipe.storage.content_encoding import codings
 from asyncpipe.storage.faults import ChangedError, LastingError, wait_before_retry
 from asyncpipe.storage.hedge import Hedger
 from asyncpipe.storage.urls import is_http, split_chain
 
+Listed: TypeAlias = tuple[list[dict[str, Any]], str | None]  # As `ls` gives them, and what is next.
+
+_CLOUDS = {"gcsfs": "gcs", "adlfs": "azure"}  # The modules here for these packages.
 _STAMPS = ("ETag", "etag", "generation", "md5Hash", "mtime", "last_modified", "created")
 # Not in the versions that some saved states hold, so each has the bare size as an alias.
 _MORE_STAMPS = ("LastModified", "Last-Modified", "modify", "blob_id", "sha", "CRC")
@@ -27,19 +31,22 @@ _CLOSABLE = ("_session", "service_client", "credential")
 _CALLS = 32
 _THREADS = 4 * _CALLS  # The rest stand in for those that a stalled call never gives back.
 
-# Those of the running call. Azure's client leaves one open if it is cancelled while reading it.
-_azure_replies: ContextVar[list[Any]] = ContextVar("asyncpipe_azure_replies")
-
 
 async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
     threads = ctx.resources.get("filesystem threads", lambda: Threads(_THREADS))
+
+    async def store_in(name: str, *more: Any) -> Backend:
+        module = await threads.run(importlib.import_module, f"{__package__}.{name}")
+        return cast(Backend, module.Store(threads, options, *more))
+
     # Chains, and wrappers such as `dir`, claim to be async and are not.
     if scheme == "::":
-        return Chain(threads, options)
+        return await store_in("chain")
     kind = await threads.run(fsspec.get_filesystem_class, scheme)
-    wraps = {"fs", "fo", "target_protocol"} & options.keys()
-    if wraps:
-        return Chain(threads, options)
+    if {"fs", "fo", "target_protocol"} & options.keys():
+        return await store_in("chain")
+    if cloud := _CLOUDS.get(kind.__module__.partition(".")[0]):
+        return await store_in(cloud, kind)
     return Native(threads, options, kind) if kind.async_impl else Blocking(threads, options)
 
 
@@ -63,17 +70,13 @@ class Filesystem(Remote):
             if position >= until:
                 return b""
             try:
-                # By position: some filesystems hand every reader the same file object.
-                data = await self._call(url, "cat_file", start=position, end=until)
+                data = await self._read(url, position, until, info)
             except Exception as error:
-                if wait_before_retry(error) is None:
+                if wait_before_retry(error) is None and not isinstance(error, ChangedError):
                     await self._check(url, info)  # It may have failed because it is shorter now.
                 raise
-            await self._check(url, info)
-            if len(data) > until - position:  # The range was ignored.
-                data = data[position:]
             position += len(data)
-            return bytes(data)
+            return data
 
         return Body(info, start, read, lambda: None)
 
@@ -82,17 +85,16 @@ class Filesystem(Remote):
 
     async def get_small(self, url: str) -> bytes | None:
         try:
-            data = await self._call(url, "cat_file", start=0, end=2 * PART_BYTES)
+            return await self._read_if_small(url)
         except Exception as error:
-            if isinstance(error, (FileNotFoundError, PermissionError)):
+            if isinstance(error, (FileNotFoundError, PermissionError, Error)):
                 raise
             if wait_before_retry(error) is not None:
                 raise
             return None  # Stores refuse any range of an empty object.
-        return None if len(data) == 2 * PART_BYTES else bytes(data)
 
     async def stat(self, url: str) -> Info:
-        return _describe(await self._call(url, "info"))
+        return describe(await self._call(url, "info"))
 
     async def page(self, query: Query) -> Page:
         fs, path = await self._locate(query.folder)
@@ -103,9 +105,24 @@ class Filesystem(Remote):
     async def as_listed(self, url: str) -> str:
         return _url_of(url, "", (await self._locate(url))[1])
 
-    async def _list(self, fs: Any, query: Query, path: str) -> cloud_pages.Listed:
+    async def _list(self, fs: Any, query: Query, path: str) -> Listed:
         # Folder by folder, since fsspec's `find` takes one that it can't reach for an empty one.
         return await self._call(query.folder, "ls", detail=True), None
+
+    async def _read(self, url: str, start: int, end: int, info: Info) -> bytes:
+        if info.encoding:
+            raise LastingError(
+                f"it is stored with Content-Encoding: {info.encoding}, which its filesystem would "
+                "undo part by part. Put `simplecache::` before its URL."
+            )
+        # By position: some filesystems hand every reader the same file object.
+        data = await self._call(url, "cat_file", start=start, end=end)
+        await self._check(url, info)
+        return bytes(data[start:] if len(data) > end - start else data)  # It may ignore the range.
+
+    async def _read_if_small(self, url: str) -> bytes | None:
+        data = await self._call(url, "cat_file", start=0, end=2 * PART_BYTES)
+        return None if len(data) == 2 * PART_BYTES else bytes(data)
 
     async def _check(self, url: str, info: Info) -> None:
         if (await self.stat(url))[:2] != info[:2]:
@@ -136,92 +153,42 @@ class Blocking(Filesystem):
         self.gate = asyncio.Semaphore(_CALLS)
 
 
-class Chain(Blocking):
-    """Read as one open file, since each call would open an archive again, and seek through it."""
-
-    timed = False  # One call may copy a whole object, and must not be overtaken by a second.
-
-    async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
-        file = await self._threads.open(lambda: _ChainFile(*self._find(url), start))
-        read = partial(
-            self._threads.run,
-            file.read,
-            PART_BYTES if end is None else min(PART_BYTES, end - start),
-        )
-        return Body(file.info, start, read, partial(self._threads.submit, file.close), False)
-
-    async def get_small(self, url: str) -> bytes | None:
-        return bytes(await self._call(url, "cat_file"))
-
-
-class _ChainFile(io.RawIOBase):
-    _file: Any = None
-
-    def __init__(self, fs: Any, path: str, start: int) -> None:
-        self._fs, self._path, self._at = fs, path, start
-        self.info = self._look_up()
-        self._file = fs.open(path, "rb")
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        if isinstance(self._file, io.BytesIO):  # `memory://` hands every reader the same one.
-            data = self._file.getvalue()[self._at : self._at + (size or 0)]
-        else:
-            if self._file.tell() != self._at:
-                self._file.seek(self._at)
-            data = self._file.read(size)
-        if self._look_up()[:2] != self.info[:2]:
-            raise ChangedError
-        self._at += len(data)
-        return bytes(data)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def _look_up(self) -> Info:
-        self._fs.invalidate_cache()
-        return _describe(self._fs.info(self._path))
-
-
 class Native(Filesystem):
     def __init__(self, threads: Threads, options: Mapping[str, Any], kind: Any) -> None:
         super().__init__(threads, options)
         self.hedger = Hedger()
         self._kind = kind
         self._instances = Connections()
+        self._shield = Shield()
 
     async def aclose(self) -> None:
+        await self._shield.aclose()
         await self._instances.aclose()
 
-    async def _list(self, fs: Any, query: Query, path: str) -> cloud_pages.Listed:
-        paged = cloud_pages.BY_PACKAGE.get(self._kind.__module__.partition(".")[0])
-        return await (paged or super()._list)(fs, query, path)
+    def _settings(self) -> Mapping[str, Any]:
+        return self._options
+
+    def _prepare(self, fs: Any) -> None:
+        """Called with each new instance."""
 
     async def _locate(self, url: str) -> tuple[Any, str]:
-        in_url = self._kind._get_kwargs_from_urls(url)  # Such as a host or an account.
-        instance = await self._instances.get(repr(in_url), partial(self._open, url))
+        key = repr(self._kind._get_kwargs_from_urls(url))  # Such as a host or an account.
+        instance: Any = self._instances.opened.get(key)
+        if instance is None:
+            instance = await self._shield.run(self._instances.get, key, partial(self._open, url))
         return instance.fs, self._kind._strip_protocol(url)
 
     async def _open(self, url: str) -> "_Instance":
-        instance = await self._threads.run(_Instance, url, self._options)  # May seek credentials.
+        instance = await self._threads.run(_Instance, url, self._settings())  # Seeks credentials.
         await instance.start()
+        self._prepare(instance.fs)
         return instance
 
     async def _call(self, url: str, method: str, **arguments: Any) -> Any:
         fs, path = await self._locate(url)
         if method != "cat_file":
             fs.invalidate_cache()
-        replies: list[Any] = []
-        token = _azure_replies.set(replies)
-        try:
-            return await getattr(fs, f"_{method}")(path, **arguments)
-        except asyncio.CancelledError:
-            for reply in replies:
-                reply.close()
-            raise
-        finally:
-            _azure_replies.reset(token)
-            replies.clear()  # A pooled connection keeps the context that it was opened in.
+        return await getattr(fs, f"_{method}")(path, **arguments)
 
 
 class _Instance:
@@ -235,8 +202,6 @@ class _Instance:
         if hasattr(self.fs, "service_client"):
             for finalizer in _finalizers(self.fs):
                 finalizer.detach()
-            # These are the only options that adlfs passes on to a download.
-            getattr(self.fs, "_timeout_kwargs", {})["raw_response_hook"] = _note_azure_reply
 
     async def start(self) -> None:
         """At exit, gcsfs would close its sockets from the main thread, and crash a busy loop."""
@@ -262,20 +227,17 @@ def _finalizers(of: object) -> "list[weakref.finalize[Any, Any]]":
     return [callback for callback in callbacks if isinstance(callback, weakref.finalize)]
 
 
-def _note_azure_reply(reply: Any) -> None:
-    response = reply.http_response
-    inner = getattr(response, "internal_response", getattr(response, "_internal_response", None))
-    if inner is not None:
-        _azure_replies.get([]).append(inner)
-
-
-def _describe(found: Mapping[str, Any]) -> Info:
+def describe(found: Mapping[str, Any]) -> Info:
     if found.get("type") == "directory":
         raise IsADirectoryError("it is a folder")
     size = found.get("size")
     stamp = next((name for name in _STAMPS + _MORE_STAMPS if found.get(name)), None)
-    alias = f"{size}:" if stamp in _MORE_STAMPS else None
-    return Info(f"{size}:{found[stamp] if stamp else ''}", size, stamp is not None, alias)
+    version = f"{size}:{found[stamp] if stamp else ''}"
+    settings = found.get("content_settings") or {}
+    if codings(encoding := found.get("contentEncoding") or settings.get("content_encoding") or ""):
+        # Not the version under which release 0.1.0 cached such an object, inflated and cut short.
+        return Info(f"{version}:{encoding}", size, stamp is not None, version, encoding)
+    return Info(version, size, stamp is not None, f"{size}:" if stamp in _MORE_STAMPS else None)
 
 
 def _to_page(
@@ -295,7 +257,7 @@ def _to_page(
             page.folders.append(name.rstrip("/"))
         else:
             page.files.append((name, (file := _url_of(url, name, path), entry.get("size"))))
-            if (info := _describe(entry)).stamped:
+            if (info := describe(entry)).stamped:
                 page.versions[file] = info.version
     return page
 
