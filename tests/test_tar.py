@@ -230,7 +230,7 @@ def test_other_tools_shards_read_as_webdataset_reads_them(tmp_path, maker):
 def test_a_bad_sample_is_skipped_by_itself_and_resumes(file_of):
     data = tar_with_links(
         *[("a.x", b"a"), ("twice.x", b"1"), ("twice.x", b"2"), ("twice.y", b"3"), ("b.x", b"b")],
-        *[("link.x", tarfile.LNKTYPE, "a.x"), ("huge.x", bytes(3000)), ("c.x", b"c")],
+        *[("link.x", tarfile.SYMTYPE, "a.x"), ("huge.x", bytes(3000)), ("c.x", b"c")],
         *[("sum.x", bytes(1500)), ("sum.y", bytes(1500)), ("a.y", b"apart"), ("d.x", b"d")],
     )
     errors = []

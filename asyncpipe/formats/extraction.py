@@ -18,7 +18,8 @@ from typing import IO, Self
 
 from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.codecs import plain_file, recognise
-from asyncpipe.formats.tar import BLOCK, is_header
+from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
+from asyncpipe.formats.tar import BLOCK, NO_END_MARKER, is_header, not_a_tar
 from asyncpipe.formats.zip import MAGICS, check_whole, member_name
 
 _COPY_BYTES = 1 << 20
@@ -26,39 +27,46 @@ _MAX_TARGET_BYTES = 4096
 _TAR_NAME = re.compile(
     r"\.(tar(\.(gz|gzip|bz2|xz|zstd?|lz|lz4|lzma|br|z))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE
 )
+_ARCHIVE_NAME = re.compile(r"\.(zip|7z|rar)$", re.IGNORECASE)
 _COMPRESSED_NAME = re.compile(r"\.(gz|bz2|xz|zstd?)$", re.IGNORECASE)
+_OTHER_ARCHIVES = (b"Rar!\x1a\x07", b"7z\xbc\xaf\x27\x1c")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
 
 
 def is_packed(path: str) -> bool:
-    """Whether there is anything to extract. Formats that are zips inside, such as .npz, are not."""
-    if path.lower().endswith(".zip") or _TAR_NAME.search(path) or _COMPRESSED_NAME.search(path):
+    """Whether it is meant to be extracted. Formats that are zips inside, such as .npz, are not."""
+    if _ARCHIVE_NAME.search(path) or _TAR_NAME.search(path) or _COMPRESSED_NAME.search(path):
         return True
     with open(path, "rb") as file:
-        head = file.read(BLOCK)
-    nameless_zip = head.startswith(MAGICS) and not os.path.splitext(path)[1]
-    return nameless_zip or recognise(head) is not None or is_header(head)
+        head = file.read(SIGNATURE_BYTES)
+    if head.startswith(_OTHER_ARCHIVES) or recognise(head) is not None or is_header(head[:BLOCK]):
+        return True
+    # As a file host's link gives, which often has no name.
+    is_a_stand_in = describe(head) != describe(head, "pointer", "html", "error")
+    return not os.path.splitext(path)[1] and (head.startswith(MAGICS) or is_a_stand_in)
 
 
 class Extraction:
-    def __init__(self, folder: str, given_up: Callable[[], bool]) -> None:
+    def __init__(self, folder: str, end_marker: bool, given_up: Callable[[], bool]) -> None:
         self._folder = os.path.realpath(folder)
+        self._end_marker = end_marker
         self._given_up = given_up
         self._symlinks: dict[str, tuple[str, str]] = {}  # By path: the name and the target.
 
-    def unpack(self, path: str) -> None:
-        name = os.path.basename(path)
+    def unpack(self, raw: IO[bytes], name: str) -> None:
         try:
-            with open(path, "rb") as raw:
-                head = raw.read(BLOCK)
-                if head.startswith(MAGICS) or name.lower().endswith(".zip"):
-                    return self._zip(raw)
-                is_tar = is_header(plain_file(raw).read(BLOCK))
-                if is_tar or _TAR_NAME.search(name):
-                    return self._tar(plain_file(raw))
-                if recognise(head, name) is None:
-                    raise FormatError(f"It is not compressed: it starts {head[:16]!r}.")
-                return self._write(_COMPRESSED_NAME.sub("", name) or "file", plain_file(raw))
+            head = raw.read(SIGNATURE_BYTES)
+            if head.startswith(MAGICS) or name.lower().endswith(".zip"):
+                if not zipfile.is_zipfile(raw) and describe(head, "zip", "tar"):
+                    raise _no_archive(head)
+                return self._zip(raw)
+            if is_header(plain_head := plain_file(raw).read(BLOCK)) or _TAR_NAME.search(name):
+                if any(plain_head) and not is_header(plain_head):
+                    raise not_a_tar(plain_head)
+                return self._tar(plain_file(raw))
+            if recognise(head, name) is None:
+                raise _no_archive(head)
+            return self._write(_COMPRESSED_NAME.sub("", name) or "file", plain_file(raw))
         except _DAMAGE as error:
             raise FormatError(f"It is damaged, cut short or no archive ({error}).") from error
         except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
@@ -90,7 +98,8 @@ class Extraction:
             Path(path).write_bytes(os.fsencode(self._symlinks[path][1]))
 
     def _tar(self, plain: IO[bytes]) -> None:
-        with tarfile.open(fileobj=plain, mode="r|", tarinfo=_StrictHeader) as archive:
+        header = _StrictHeader if self._end_marker else _HeaderOrEnd
+        with tarfile.open(fileobj=plain, mode="r|", tarinfo=header) as archive:
             while (member := archive.next()) is not None:
                 archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
                 if member.issym():
@@ -148,14 +157,30 @@ class Extraction:
         return os.path.join(self._folder, *parts)
 
 
+def _no_archive(head: bytes) -> FormatError:
+    if what := describe(head, "zip", "tar"):
+        return FormatError(f"It can't be extracted. It is {what}.")
+    return FormatError(f"It is no archive, and not compressed: it starts {head[:16]!r}.")
+
+
 class _StrictHeader(tarfile.TarInfo):
     """`tarfile` takes a damaged or missing header for the end of the archive."""
+
+    end_marker = True
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
+            kind = type(error).__name__
+            if kind == "EOFHeaderError" or (kind == "EmptyHeaderError" and not cls.end_marker):
                 raise
+            if kind == "EmptyHeaderError" and 0 < archive.offset == archive.fileobj.tell():
+                cut = f"The archive is cut short: it stops at byte {archive.offset}."
+                raise FormatError(f"{cut} {NO_END_MARKER}") from None
             raise tarfile.ReadError(f"{error} at byte {archive.offset}") from error
+
+
+class _HeaderOrEnd(_StrictHeader):
+    end_marker = False

@@ -1,12 +1,12 @@
 """Groups a tar's members into samples, by WebDataset's convention."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from asyncpipe.formats.records import Bad, too_large
-from asyncpipe.formats.tar import BLOCK, Entry, TarParser
+from asyncpipe.formats.tar import BLOCK, Entry
 
 Sample: TypeAlias = dict[str, Any]
 
@@ -36,38 +36,41 @@ def split_name(name: str) -> tuple[str, str] | None:
     return folder + slash + stem, field.lower()
 
 
-class SampleParser:
-    def __init__(self, url: str, offset: int, fields: Collection[str] | None, limit: int) -> None:
+def lacks_extension(name: str) -> bool:
+    return "." not in name.rpartition("/")[2] and not _METADATA.match(name)
+
+
+class Grouper:
+    def __init__(self, url: str, fields: Collection[str] | None, limit: int) -> None:
         self._url = url
         self._fields = fields
         self._limit = limit
         self._max_fields = max(_REMEMBERED, limit // BLOCK)
-        self._tar = TarParser(offset, limit, None if fields is None else self._wants)
         self._key: str | None = None
         self._seen: set[str] = set()
         self._sample: Sample | None = None
         self._start = self._size = 0
 
-    def feed(self, chunk: bytes) -> Iterator[Group | Bad]:
-        for entry in self._tar.feed(chunk):
-            if (named := split_name(entry.name)) is None:
-                continue
-            key, field = named
-            if key != self._key:
-                if self._key is not None:
-                    yield Group(self._key, self._seen, self._sample, self._start, entry.start)
-                self._key, self._seen, self._start, self._size = key, set(), entry.start, 0
-                self._sample = {"__key__": key, "__url__": self._url}
-            if self._sample is not None and (problem := self._add(self._sample, field, entry)):
-                self._sample = None
-                yield Bad(problem)
+    def add(self, key: str, field: str, entry: Entry) -> tuple[Group | Bad, ...]:
+        """The group that this member ends, and any fault of its own sample."""
+        done: tuple[Group, ...] = ()
+        if key != self._key:
+            done = self.close(entry.start)
+            self._key, self._seen, self._start, self._size = key, set(), entry.start, 0
+            self._sample = {"__key__": key, "__url__": self._url}
+        if self._sample is not None and (problem := self._add(self._sample, field, entry)):
+            self._sample = None
+            return *done, Bad(problem)
+        return done
 
-    def close(self) -> Iterator[Group]:
-        self._tar.close()
-        if self._key is not None:
-            yield Group(self._key, self._seen, self._sample, self._start, None)
+    def close(self, end: int | None = None) -> tuple[Group, ...]:
+        if self._key is None:
+            return ()
+        return (Group(self._key, self._seen, self._sample, self._start, end),)
 
     def _add(self, sample: Sample, field: str, entry: Entry) -> str | None:
+        if field in self._seen and entry.target == entry.name:  # It was given to `tar` twice.
+            return None
         if field in self._seen or field in _RESERVED:
             return f"The sample {self._key!r} has its field {field!r} again at byte {entry.start}."
         self._seen.add(field)
@@ -78,7 +81,7 @@ class SampleParser:
             return too_large(f"The sample {self._key!r} at byte {self._start}", self._limit)
         return entry.problem
 
-    def _wants(self, name: str) -> bool:
+    def wants(self, name: str) -> bool:
         assert self._fields is not None
         return (named := split_name(name)) is not None and named[1] in self._fields
 

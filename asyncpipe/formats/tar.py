@@ -10,25 +10,32 @@ from dataclasses import dataclass
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.records import too_large
+from asyncpipe.formats.signatures import describe
 
 BLOCK = 512
 _ZERO_BLOCK = bytes(BLOCK)
 _FILES = b"0\x007"
 _LINKS = b"12"
+_HARD_LINK = ord("1")
 _IGNORED = b"3456DVg"  # Devices, folders, pipes, labels and global headers.
 _EXTENSIONS = b"xXLK"
 _ADLER_PRIME = 65521
 _MAX_JOINED_BYTES = 4 << 20
 _MAX_EXTENSION_BYTES = 1 << 20
+NO_END_MARKER = (
+    "No member is cut, but the end marker is missing. If you know that it is whole, as some tools "
+    "write no marker, pass end_marker=False."
+)
 
 
 @dataclass(slots=True)
 class Entry:
     name: str
-    data: bytes | None  # None if it is not wanted, or has a `problem`.
+    data: bytes | None  # None if it is not wanted, is a link, or has a `problem`.
     start: int  # Of its first header, so parsing can begin again from here.
     end: int
     problem: str | None = None
+    target: str | None = None  # Of a hard link.
 
 
 class TarParser:
@@ -40,10 +47,10 @@ class TarParser:
     def __init__(self, offset: int, limit: int, wants: Callable[[str], bool] | None = None) -> None:
         self._offset = offset  # Of the next chunk.
         self._limit = limit
-        self._wants = wants
+        self.wants = wants
         self._start = offset
         self._kind: int | None = None  # Set while a member's data is being read.
-        self._name = ""
+        self._name = self._target = ""
         self._needed = BLOCK
         self._parts: list[memoryview] = []  # Of a header or data that crosses chunks.
         self._large: io.BytesIO | None = None  # In their place, where one join would take long.
@@ -72,13 +79,13 @@ class TarParser:
                 size, kind = self._checked_size(piece, self._offset + at - BLOCK), piece[156]
                 if kind not in _EXTENSIONS:
                     kind = self._read_name(piece)
-                    wanted = kind not in _IGNORED and (
-                        self._wants is None or self._wants(self._name)
-                    )
+                    wanted = kind not in _IGNORED and (self.wants is None or self.wants(self._name))
                     if not wanted or kind not in _FILES or size > self._limit:
                         at += size + -size % BLOCK
                         problem = self._problem(kind) if wanted else None
                         entry = self._entry(None, self._offset + at, problem)
+                        if kind == _HARD_LINK:
+                            entry.target = self._target
                         if kind not in _IGNORED:
                             yield entry
                         continue
@@ -88,11 +95,16 @@ class TarParser:
         self._to_pass = max(0, at - len(chunk))
         self._offset += len(chunk)
 
-    def close(self) -> None:
+    def close(self, end_marker: bool) -> None:
         if self._offset < BLOCK:
-            raise FormatError(f"It is not a tar archive: it has only {self._offset} bytes.")
-        if self._zero_blocks < 2:
-            raise FormatError(f"The archive is cut short: it stops at byte {self._offset}.")
+            raise not_a_tar(b"".join(self._parts))
+        if self._zero_blocks >= 2:
+            return
+        cut = f"The archive is cut short: it stops at byte {self._offset}."
+        if self._kind is not None or self._to_pass or self._extended or any(map(any, self._parts)):
+            raise FormatError(cut)
+        if end_marker:
+            raise FormatError(f"{cut} {NO_END_MARKER}")
 
     def _checked_size(self, header: bytes, offset: int) -> int:
         if self._zero_blocks:
@@ -114,9 +126,7 @@ class TarParser:
                 raise ValueError
         except ValueError:
             if offset == 0:
-                hint = " For a zip, use read_archive()." * header.startswith(b"PK")
-                message = f"It is not a tar archive: it starts {header[:16]!r}.{hint}"
-                raise FormatError(message) from None
+                raise not_a_tar(header) from None
             raise FormatError(f"The tar header at byte {offset} is damaged.") from None
         return 0 if kind in b"12345" else size
 
@@ -134,9 +144,9 @@ class TarParser:
         return large.getvalue()
 
     def _extend(self, kind: int, data: bytes) -> None:
-        if kind == ord("L"):
-            self._extended[b"path"] = _string(data)
-        elif kind != ord("K"):  # A link's long target.
+        if kind in b"LK":
+            self._extended[b"path" if kind == ord("L") else b"linkpath"] = _string(data)
+        else:
             self._extended |= _pax(data, self._start)
 
     def _read_name(self, header: bytes) -> int:
@@ -144,6 +154,9 @@ class TarParser:
         kind, name = header[156], header[:100].partition(b"\0")[0]
         if header[345] and header[257:263] == b"ustar\0":
             name = _string(header[345:500]) + b"/" + name
+        if kind in _LINKS:
+            target = self._extended.get(b"linkpath") or _string(header[157:257])
+            self._target = target.decode(errors="surrogateescape")
         if extended := self._extended:
             self._extended = {}
             name = extended.get(b"path", name)
@@ -159,18 +172,28 @@ class TarParser:
             )
         return kind
 
-    def _problem(self, kind: int) -> str:
+    def _problem(self, kind: int) -> str | None:
+        if kind == _HARD_LINK:
+            return None
         member = f"The member {self._name!r} at byte {self._start}"
         if kind in _FILES:
             return too_large(member, self._limit)
         return (
-            f"{member} is a link. Pack the archive again with "
-            "`tar --dereference --hard-dereference`."
+            f"{member} is a link, a symbolic one to {self._target!r}. Use download(extract=True), "
+            "which follows it, or pack the archive again with `tar --dereference`."
         )
 
     def _entry(self, data: bytes | None, end: int, problem: str | None = None) -> Entry:
         start, self._start = self._start, end
         return Entry(self._name, data, start, end, problem)
+
+
+def not_a_tar(head: bytes) -> FormatError:
+    found = f"it has only {len(head)} bytes" if len(head) < BLOCK else f"it starts {head[:16]!r}"
+    cause = " For a zip, use read_archive()." * head.startswith(b"PK")
+    if what := describe(head, "tar", "zip"):
+        cause = f" It is {what}."
+    return FormatError(f"It is not a tar archive: {found}.{cause}")
 
 
 def is_header(block: bytes) -> bool:

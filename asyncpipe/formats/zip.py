@@ -16,11 +16,13 @@ from typing import IO, Any, NamedTuple
 from asyncpipe.errors import FormatError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.records import Bad, too_large
+from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD = 0, 8, 12, 14, 93
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_UNICODE_PATH = 0x7075
 _SPAN_BYTES = 4 << 20
 _QUICK_BYTES = 32 << 10
 _GAP_BYTES = 32 << 10  # Fetching this much for nothing beats another request.
@@ -49,6 +51,9 @@ def read_directory(file: IO[bytes], wants: Callable[[str], bool], limit: int) ->
             members, directory_at = archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, ValueError, OSError, RuntimeError, struct.error) as error:
         size = file.seek(0, 2)
+        file.seek(0)
+        if what := describe(file.read(SIGNATURE_BYTES), "zip", "tar"):
+            raise FormatError(f"It is not a zip. It is {what}.") from None
         raise FormatError(
             f"It is not a zip, or is cut short or damaged: no directory ends at byte {size} "
             f"({error})."
@@ -62,9 +67,7 @@ def read_directory(file: IO[bytes], wants: Callable[[str], bool], limit: int) ->
             end = starts[min(len(starts) - 1, bisect_right(starts, start))]
             end = min(end, start + _LOCAL_HEADER.size + (128 << 10) + member.compress_size)
             problem = _problem(member, f"The member {name!r} at byte {start}", limit)
-            stored = member.orig_filename.encode(
-                "utf-8" if member.flag_bits & _UTF8_NAME else "cp437"
-            )
+            stored = _stored_name(member)
             sizes = member.compress_size, member.file_size, member.CRC
             entries.append(
                 ZipEntry(name, stored, number, start, end, member.compress_type, *sizes, problem)
@@ -158,8 +161,25 @@ def check_whole(file: IO[bytes], archive: zipfile.ZipFile) -> None:
 
 
 def member_name(member: zipfile.ZipInfo) -> str:
-    name = member.filename.replace("\\", "/") if member.create_system == 0 else member.filename
+    name = member.orig_filename
     if not member.flag_bits & _UTF8_NAME:
+        stored = _stored_name(member)
         with suppress(UnicodeError):  # macOS and others write UTF-8 without saying so.
-            return name.encode("cp437").decode()
-    return name
+            name = (_unicode_path(member.extra, stored) or stored).decode()
+    name = name.partition("\0")[0]
+    return name.replace("\\", "/") if member.create_system == 0 else name
+
+
+def _stored_name(member: zipfile.ZipInfo) -> bytes:
+    return member.orig_filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437")
+
+
+def _unicode_path(extra: bytes, stored: bytes) -> bytes | None:
+    """Info-ZIP's field for a name in a local code page. Its CRC shows if the name has changed."""
+    at = 0
+    while at + 4 <= len(extra):
+        kind, size = struct.unpack_from("<HH", extra, at)
+        field, at = extra[at + 4 : at + 4 + size], at + 4 + size
+        if kind == _UNICODE_PATH and field[:5] == struct.pack("<BI", 1, zlib.crc32(stored)):
+            return field[5:]
+    return None

@@ -91,7 +91,7 @@ class Extract(Interleave[File]):
         try:
             if not await ctx.threads.run(os.path.isdir, folder):
                 async with Exclusive(ctx.threads, file.url + ".part") as lock:
-                    await lock.run(lambda _: _extract(file.url, folder, lock))
+                    await lock.run(lambda _: _extract(file.url, folder, self.end_marker, lock))
             members = await ctx.threads.run(_list, folder)
         except OSError as error:
             raise StorageError(f"Could not extract {file.url}: {error}.") from error
@@ -108,14 +108,17 @@ class Extract(Interleave[File]):
             yield members[number], (number + 1, version, *fetched), version
 
 
-def _extract(archive: str, folder: str, lock: Exclusive) -> None:
+def _extract(archive: str, folder: str, end_marker: bool, lock: Exclusive) -> None:
     if os.path.isdir(folder):  # Another process was first.
         return
     scratch = folder + ".part"
     try:
         shutil.rmtree(scratch, ignore_errors=True)  # Left by a process that was killed.
         os.mkdir(scratch)
-        Extraction(scratch, lambda: lock.leaving).unpack(archive)
+        with open(archive, "rb") as raw:
+            Extraction(scratch, end_marker, lambda: lock.leaving).unpack(
+                raw, os.path.basename(archive)
+            )
         os.rename(scratch, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -1,20 +1,24 @@
 """The readers of tar and zip archives."""
 
+import logging
 import re
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cached_property, partial
+from typing import Any
 
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
+from asyncpipe.errors import FormatError
 from asyncpipe.formats import zip as zips
 from asyncpipe.formats.plain import Peekable, Plain
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad, Member
-from asyncpipe.formats.samples import Adjacency, Group, Sample, SampleParser
+from asyncpipe.formats.samples import Adjacency, Group, Grouper, Sample, lacks_extension, split_name
 from asyncpipe.formats.seekable import Seekable
-from asyncpipe.formats.tar import BLOCK, TarParser, is_header
+from asyncpipe.formats.tar import BLOCK, is_header
+from asyncpipe.formats.tar_links import Members
 from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
@@ -23,6 +27,8 @@ from asyncpipe.storage.urls import name_of, redact
 _ZIP = "zip"
 _SPANS_AHEAD = 8
 _ENTRY_BYTES = 300
+
+logger = logging.getLogger("asyncpipe")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,44 +49,91 @@ class ReadTar(Interleave[Sample]):
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain = Plain(stream, compressed)
         adjacency = Adjacency(common, from_start=place is None)
-        async with aclosing(_groups(plain, offset, self.fields)) as groups:
+        passed_over: list[str] = []  # The first of them.
+
+        def pass_over(name: str) -> None:
+            stream.stats.skipped += 1
+            passed_over[:] = passed_over or [name]
+
+        is_empty = place is None
+        async with aclosing(self._groups(plain, offset, self.fields, pass_over)) as groups:
             async for group in groups:
+                is_empty = False
                 if isinstance(group, Bad):
                     yield group, None, ""
                     continue
                 if adjacency.needs_history(group):
-                    await _recall(adjacency, Plain(stream), group.start)
+                    await self._recall(adjacency, Plain(stream), group.start)
                 if adjacency.is_a_piece(group) and group.sample is not None:
                     yield _not_adjacent(group), None, ""
                 elif group.sample is not None:
                     after = group.end, stream.version, plain.compressed, adjacency.common
                     yield group.sample, None if group.end is None else after, stream.version
+        if passed_over:
+            # An epoch that release 0.1.0 began may have gone past such a file, and read it again.
+            self._report(ctx, file, passed_over[0], is_error=is_empty and ctx.format > 2)
+
+    async def _groups(
+        self,
+        plain: Plain,
+        offset: int,
+        fields: frozenset[str] | None,
+        pass_over: Callable[[str], None],
+    ) -> AsyncGenerator[Group | Bad, None]:
+        file = plain.stream.file
+        grouper = Grouper(redact(file.url), fields, _limit(file))
+        members = _members(self, plain, None if fields is None else grouper.wants)
+        async with (
+            aclosing(plain.chunks(offset)) as chunks,
+            aclosing(members.read(chunks, offset, self.end_marker)) as entries,
+        ):
+            async for entry in entries:
+                if (named := split_name(entry.name)) is not None:
+                    for group in grouper.add(named[0], named[1], entry):
+                        yield group
+                elif lacks_extension(entry.name):
+                    pass_over(entry.name)
+        for group in grouper.close():
+            yield group
+
+    async def _recall(self, adjacency: Adjacency, plain: Plain, until: int) -> None:
+        adjacency.history = {}
+        pacer = plain.stream.ctx.pacer
+        async with aclosing(self._groups(plain, 0, frozenset(), lambda name: None)) as groups:
+            async for group in groups:
+                if isinstance(group, Group):
+                    if group.start >= until:
+                        return
+                    adjacency.is_a_piece(group)
+                if pacer.due():
+                    await pacer.pause()
+
+    def _report(self, ctx: Context, file: File, name: str, is_error: bool) -> None:
+        if is_error:
+            raise FormatError(
+                f"It has no samples, only files without an extension, such as {name!r}. "
+                "read_tar() names a field by its extension. read_archive() gives any file."
+            )
+        if (topic := f"no extension in {self.name}") not in ctx.memo.warned:
+            ctx.memo.warned.add(topic)
+            logger.warning(
+                "Stage '%s' passes over files without an extension, such as %r in %s, and counts "
+                "them as skipped in stats(). read_archive() gives them.",
+                *(self.name, name, redact(file.url)),
+            )
 
 
-async def _groups(
-    plain: Plain, offset: int, fields: frozenset[str] | None
-) -> AsyncGenerator[Group | Bad, None]:
-    file = plain.stream.file
-    parser = SampleParser(redact(file.url), offset, fields, _limit(file))
-    async with aclosing(plain.chunks(offset)) as chunks:
-        async for chunk in chunks:
-            for group in parser.feed(chunk):
-                yield group
-    for group in parser.close():
-        yield group
-
-
-async def _recall(adjacency: Adjacency, plain: Plain, until: int) -> None:
-    adjacency.history = {}
-    pacer = plain.stream.ctx.pacer
-    async with aclosing(_groups(plain, 0, frozenset())) as groups:
-        async for group in groups:
-            if isinstance(group, Group):
-                if group.start >= until:
-                    return
-                adjacency.is_a_piece(group)
-            if pacer.due():
-                await pacer.pause()
+def _members(stage: Interleave[Any], plain: Plain, wants: Callable[[str], bool] | None) -> Members:
+    ctx, refusal = plain.stream.ctx, ""
+    # The saved positions of an epoch that has skipped links mean nothing if they come back.
+    if ctx.format < 3 and (
+        stage.on_error != "raise" or any(skip[0] == stage.number for skip in ctx.skip_again)
+    ):
+        refusal = (
+            'This epoch was begun by release 0.1.0 with on_error="skip", which left links out. '
+            "Finish it that way. They are read from the next epoch on."
+        )
+    return Members(plain, _limit(plain.stream.file), wants, refusal)
 
 
 def _not_adjacent(group: Group) -> Bad:
@@ -106,20 +159,20 @@ class ReadArchive(Interleave[Member]):
         offset, version, kind = place or (0, "", False)
         stream, url = Stream(ctx, ctx.stats[self.name], file, version), redact(file.url)
         if kind != _ZIP and (place or not name_of(file.url).lower().endswith(".zip")):
-            plain, parser = Plain(stream, kind), TarParser(offset, _limit(file), self._wants)
+            plain = Plain(stream, kind)
             async with aclosing(plain.chunks(offset)) as raw:
                 chunks = Peekable(raw)
                 head = b"" if place else await chunks.peek(BLOCK)
                 if is_header(head) or not head.startswith(zips.MAGICS):
-                    async for chunk in chunks:
-                        for entry in parser.feed(chunk):
+                    read = _members(self, plain, self._wants).read(chunks, offset, self.end_marker)
+                    async with aclosing(read) as entries:
+                        async for entry in entries:
                             if entry.problem is not None:
                                 yield Bad(entry.problem), None, ""
                             elif entry.data is not None:
                                 found = Member(_tidy(entry.name), entry.data, url)
                                 after = entry.end, stream.version, plain.compressed
                                 yield found, after, stream.version
-                    parser.close()
                     return
         async with aclosing(self._zip_members(ctx, stream, offset)) as members:
             async for member in members:
