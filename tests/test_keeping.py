@@ -160,7 +160,7 @@ def test_a_partial_or_killed_pass_is_no_cache(tmp_path):
         print(sum(ap.source(range(1000)).map(work).cache("{folder}")))
     """
     with subprocess.Popen(["env", "STALL=1", *script(tmp_path, source)]) as process:
-        eventually(lambda: any(path.stat().st_size > 999 for path in folder.glob("*")))
+        eventually(lambda: any(path.stat().st_size > 999 for path in folder.glob("*/*")))
         process.kill()
     assert subprocess.check_output(script(tmp_path, source)) == b"499500\n"
     assert [path.suffix for path in folder.iterdir()] == [".items"]

@@ -1,7 +1,6 @@
 """The stages that make local copies of files, and unpack them."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,17 +10,17 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.progress import Bar
 from asyncpipe.engine.steps import Step
 from asyncpipe.errors import StateError, StorageError
-from asyncpipe.formats.extraction import Extraction, is_packed
+from asyncpipe.formats.extraction import is_packed
+from asyncpipe.ops.extracted import extracted
 from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.mapping import Map
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.download import EXTRACTED, download, path_for
+from asyncpipe.storage.download import download, path_for
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, as_file
 from asyncpipe.storage.freshness import Checksum
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.notes import VERSION, read_note
 from asyncpipe.storage.packed import Sorter
-from asyncpipe.storage.shared_files import Exclusive
 from asyncpipe.storage.urls import name_of, redact
 
 
@@ -87,11 +86,8 @@ class Extract(Interleave[File]):
         if not await ctx.threads.run(is_packed, file.url):
             yield file, None, ""
             return
-        folder = file.url + EXTRACTED
         try:
-            if not await ctx.threads.run(os.path.isdir, folder):
-                async with Exclusive(ctx.threads, file.url + ".part") as lock:
-                    await lock.run(lambda _: _extract(file.url, folder, self.end_marker, lock))
+            folder = await extracted(ctx.threads, file.url, self.end_marker)
             members = await ctx.threads.run(_list, folder)
         except OSError as error:
             raise StorageError(f"Could not extract {file.url}: {error}.") from error
@@ -106,22 +102,6 @@ class Extract(Interleave[File]):
             )
         for number in range(start, len(members)):
             yield members[number], (number + 1, version, *fetched), version
-
-
-def _extract(archive: str, folder: str, end_marker: bool, lock: Exclusive) -> None:
-    if os.path.isdir(folder):  # Another process was first.
-        return
-    scratch = folder + ".part"
-    try:
-        shutil.rmtree(scratch, ignore_errors=True)  # Left by a process that was killed.
-        os.mkdir(scratch)
-        with open(archive, "rb") as raw:
-            Extraction(scratch, end_marker, lambda: lock.leaving).unpack(
-                raw, os.path.basename(archive)
-            )
-        os.rename(scratch, folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _list(folder: str) -> Listing:

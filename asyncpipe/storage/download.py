@@ -6,14 +6,16 @@ while its object's version is the one that was fetched.
 
 import os
 import re
-import shutil
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import TypeAlias
 
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
 from asyncpipe.storage.client import Stream
+from asyncpipe.storage.drafts import Draft, has_name, is_gone
 from asyncpipe.storage.file import File
 from asyncpipe.storage.freshness import (
     Checksum,
@@ -23,13 +25,17 @@ from asyncpipe.storage.freshness import (
     new_hasher,
     note_version,
 )
-from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, write_note
+from asyncpipe.storage.notes import VERIFIED, VERSION, beside, read_note, write_note
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.shared_files import Exclusive, write_all
+from asyncpipe.storage.shared_files import Turn, drafts_beside, sweep_beside, write_all
 from asyncpipe.storage.urls import name_of, redact, split_chain
 
+Identity: TypeAlias = tuple[int, int, str | None] | None
+
 EXTRACTED = ".extracted"
+TRIES = 8  # For work that other processes have got in the way of.
 _MAX_NAME_BYTES = 200
+_MAX_SWEPT = 1000
 
 
 def path_for(folder: str, file: File) -> str:
@@ -46,66 +52,101 @@ def path_for(folder: str, file: File) -> str:
     return os.path.join(folder, f"{label}-{key}", name if name.strip(".") else "file")
 
 
+def replaced_marker(path: str) -> str:
+    """A file that exists from just before a copy is first replaced."""
+    return beside(path, "replaced.1")
+
+
 async def download(
     stream: Stream, path: str, checksum: Checksum | None, advance: Callable[[int, int], None]
 ) -> File:
     """`advance` is told of bytes that are newly expected, and of those newly received."""
-    threads = stream.ctx.threads
+    threads, swept = stream.ctx.threads, stream.ctx.once("swept folders", set[str])
+    failed = f"Could not save {redact(stream.file.url)} as {path}"
     try:
+        if (folder := os.path.dirname(path)) not in swept:
+            if len(swept) >= _MAX_SWEPT:
+                swept.clear()
+            swept.add(folder)
+            await threads.run(sweep_beside, path)
         seen = await threads.run(_identity, path)
-        if seen is None or not await is_fresh(stream, path, checksum):
-            async with Exclusive(threads, path + ".part") as part:
-                now = await threads.run(_identity, path)
-                if checksum is None:
-                    good = now not in (None, seen)  # Another process has just fetched it.
-                else:
-                    good = now is not None and await threads.run(fits, path, checksum)
-                if not good:
-                    await _fetch(stream, part, path, checksum, advance)
+        done = seen is not None and await is_fresh(stream, path, checksum)
+        for _ in range(TRIES):
+            done = done or await _take_turn(stream, path, checksum, advance, seen)
+        if not done:
+            raise StorageError(f"{failed}: something else keeps deleting or replacing it.")
         return File(path, await threads.run(os.path.getsize, path))
     except OSError as error:
-        raise StorageError(
-            f"Could not save {redact(stream.file.url)} as {path}: {error.strerror or error}."
-        ) from error
+        raise StorageError(f"{failed}: {error.strerror or error}.") from error
+
+
+async def _take_turn(
+    stream: Stream,
+    path: str,
+    checksum: Checksum | None,
+    advance: Callable[[int, int], None],
+    seen: Identity,
+) -> bool:
+    """False if another process was first with its copy, or has deleted the draft."""
+    threads = stream.ctx.threads
+    try:
+        async with Turn(threads, path + ".part") as turn:
+            now = await threads.run(_identity, path)
+            if checksum is None:
+                good = now not in (None, seen)  # Another process has just fetched it.
+            else:
+                good = now is not None and await threads.run(fits, path, checksum)
+            return good or await _fetch(stream, turn, path, checksum, advance, now)
+    except OSError as error:
+        if is_gone(error):
+            return False
+        raise
 
 
 async def _fetch(
     stream: Stream,
-    part: Exclusive,
+    turn: Turn,
     path: str,
     checksum: Checksum | None,
     advance: Callable[[int, int], None],
-) -> None:
+    old: Identity,
+) -> bool:
     hasher = None if checksum is None else new_hasher(checksum.algorithm)
     written = 0
 
-    def write(descriptor: int, chunks: list[bytes]) -> None:
+    def write(draft: Draft, chunks: list[bytes]) -> None:
         nonlocal written
         for chunk in chunks:
-            write_all(descriptor, chunk, written)
+            write_all(draft.descriptor, chunk, written)
             written += len(chunk)
             if hasher is not None:
                 hasher.update(chunk)
 
-    def publish(descriptor: int, chunks: list[bytes]) -> None:
-        write(descriptor, chunks)
+    def note(descriptor: int) -> None:
+        if checksum is not None:
+            write_note(path, descriptor, VERIFIED, str(checksum))
+        if stream.info is not None and stream.info.stamped:
+            note_version(path, descriptor, stream.info)
+
+    def publish(draft: Draft, chunks: list[bytes]) -> bool:
+        write(draft, chunks)
         if hasher is not None and checksum is not None and hasher.hexdigest() != checksum.digest:
             raise StorageError(
                 f"{redact(stream.file.url)} has the checksum {checksum.algorithm}:"
                 f"{hasher.hexdigest()}, not {checksum}, so it was not kept. Check the URL, and "
                 "whether its publisher has changed it."
             )
-        os.ftruncate(descriptor, written)  # A process that was killed may have left more.
-        # An equal copy keeps its date, which states hold, and what was extracted from it.
-        draft = None if _same_bytes(part.path, path) else part.path
-        if checksum is not None:
-            write_note(path, VERIFIED, str(checksum), draft)
-        if stream.info is not None and stream.info.stamped:
-            note_version(path, stream.info, draft)
-        if draft is not None:
-            os.fsync(descriptor)
-            _remove_extracted(path)
-            os.replace(draft, path)
+        if old is not None:
+            # An equal copy keeps its date, which states hold, and what was extracted from it.
+            with open(path, "rb") as copy, open(draft.path, "rb") as new:
+                same_size = os.fstat(copy.fileno()).st_size == written
+                if same_size and file_digest(copy, "sha256") == file_digest(new, "sha256"):
+                    note(copy.fileno())
+                    return True
+        os.fsync(draft.descriptor)
+        if is_ours := _add(draft, path) if old is None else _replace(draft, path, old[:2]):
+            note(draft.descriptor)
+        return is_ours
 
     unwritten: list[bytes] = []
     received = 0
@@ -116,29 +157,36 @@ async def _fetch(
             advance(len(chunk) if size is None else 0 if received else size, len(chunk))
             unwritten.append(chunk)
             if (received := received + len(chunk)) - written >= PART_BYTES // 4:
-                await part.run(write, unwritten)
+                await turn.run(write, unwritten)
                 unwritten = []
-    await part.run(publish, unwritten)
+    return bool(await turn.run(publish, unwritten))
 
 
-def _identity(path: str) -> tuple[int, int, str | None] | None:
+def _add(draft: Draft, path: str) -> bool:
+    # In this order, or another process could make both between the two looks.
+    if os.path.isdir(path + EXTRACTED) and not os.path.exists(path):  # Of a copy that was deleted.
+        Path(replaced_marker(path)).touch()
+    return draft.add_as(path)
+
+
+def _replace(draft: Draft, path: str, old: tuple[int, int]) -> bool:
+    """Of the drafts for one old copy, only the first to get the name `heir` takes its place."""
+    name = blake2(ascii((os.path.basename(path), old[1])).encode(), size=12).hexdigest()
+    heir = os.path.join(drafts_beside(path), name)
+    draft.add_as(heir)
+    with suppress(FileNotFoundError):  # Another process has taken the same step.
+        if (now := _identity(path)) is not None and now[:2] == old:
+            Path(replaced_marker(path)).touch()
+            os.replace(heir, path)
+        else:
+            os.unlink(heir)
+    return has_name(draft.descriptor, path)
+
+
+def _identity(path: str) -> Identity:
     """Changes when a process has fetched it, even if only to find it equal."""
     try:
         status = os.stat(path)
         return status.st_ino, status.st_mtime_ns, read_note(path, VERSION)
     except FileNotFoundError:
         return None
-
-
-def _same_bytes(new: str, old: str) -> bool:
-    if not os.path.exists(old) or os.path.getsize(old) != os.path.getsize(new):
-        return False
-    return file_digest(new, "sha256") == file_digest(old, "sha256")
-
-
-def _remove_extracted(path: str) -> None:
-    """What came out of the copy that is being replaced. Renamed first, so no half is left."""
-    if os.path.isdir(path + EXTRACTED):
-        old = f"{path}.{os.urandom(4).hex()}.part"
-        os.rename(path + EXTRACTED, old)
-        shutil.rmtree(old)

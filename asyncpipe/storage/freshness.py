@@ -1,6 +1,7 @@
 """Whether a downloaded copy is still good: by its checksum, or by its object's version."""
 
 import hashlib
+import io
 import logging
 import os
 import re
@@ -79,9 +80,10 @@ def _has_version(path: str, info: Info) -> bool | None:
         return saved[0] in now or now[0] in saved
     # Most ETags are the MD5 of the object.
     etag = re.fullmatch(r'"?([0-9a-f]{32})"?', info.version)
-    if etag is None or file_digest(path, "md5") != etag[1]:
-        return None
-    note_version(path, info)
+    with open(path, "rb") as file:
+        if etag is None or file_digest(file, "md5") != etag[1]:
+            return None
+        note_version(path, file.fileno(), info)
     return True
 
 
@@ -100,21 +102,21 @@ def _warn_unchecked(stream: Stream, path: str, reason: str) -> None:
         )
 
 
-def note_version(path: str, info: Info, draft: str | None = None) -> None:
-    write_note(path, VERSION, " ".join(_forms(info)), draft)
+def note_version(path: str, descriptor: int, info: Info) -> None:
+    write_note(path, descriptor, VERSION, " ".join(_forms(info)))
 
 
 def fits(path: str, checksum: Checksum) -> bool:
     if read_note(path, VERIFIED) != str(checksum):
-        if file_digest(path, checksum.algorithm) != checksum.digest:
-            return False
-        write_note(path, VERIFIED, str(checksum))
+        with open(path, "rb") as file:
+            if file_digest(file, checksum.algorithm) != checksum.digest:
+                return False
+            write_note(path, file.fileno(), VERIFIED, str(checksum))
     return True
 
 
-def file_digest(path: str, algorithm: str) -> str:
-    with open(path, "rb") as file:
-        return str(hashlib.file_digest(file, lambda: new_hasher(algorithm)).hexdigest())
+def file_digest(file: io.BufferedReader, algorithm: str) -> str:
+    return str(hashlib.file_digest(file, lambda: new_hasher(algorithm)).hexdigest())
 
 
 def _can_replace(path: str) -> bool:

@@ -15,7 +15,7 @@ def read_note(path: str, topic: str) -> str | None:
         data = os.getxattr(path, f"user.asyncpipe.{topic}")
     except (OSError, AttributeError):
         try:
-            with open(_beside(path, topic), "rb") as file:
+            with open(beside(path, topic), "rb") as file:
                 data = file.read()
         except OSError:
             return None
@@ -23,21 +23,21 @@ def read_note(path: str, topic: str) -> str | None:
     return text.removesuffix(stamp) if text.endswith(stamp) else None
 
 
-def write_note(path: str, topic: str, text: str, draft: str | None = None) -> None:
-    """`draft` is the file that is about to be renamed to `path`."""
-    data = (text + _stamp(draft or path)).encode()
+def write_note(path: str, descriptor: int, topic: str, text: str) -> None:
+    """Of the open file, since another process may put a new one at `path` at any time."""
+    data = (text + _stamp(descriptor)).encode()
     try:
-        os.setxattr(draft or path, f"user.asyncpipe.{topic}", data)
+        os.setxattr(descriptor, f"user.asyncpipe.{topic}", data)
     except (OSError, AttributeError):
-        with suppress(OSError), open(_beside(path, topic), "wb") as file:
+        with suppress(OSError), open(beside(path, topic), "wb") as file:
             file.write(data)
 
 
-def _stamp(path: str) -> str:
-    status = os.stat(path)
+def _stamp(file: str | int) -> str:
+    status = os.stat(file)
     return f" {status.st_size} {status.st_mtime_ns}"
 
 
-def _beside(path: str, topic: str) -> str:
+def beside(path: str, topic: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.asyncpipe-{topic}")

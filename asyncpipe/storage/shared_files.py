@@ -1,28 +1,17 @@
-"""Files that processes share. The system frees a lock when its holder dies, however it dies."""
+"""Work on a file that several processes want. A lock only saves them from all doing it."""
 
 import asyncio
-import fcntl
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 
 from asyncpipe.engine.threads import Threads
+from asyncpipe.storage import drafts
+from asyncpipe.storage.drafts import DRAFTS, Draft
 
-
-def try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def unlock_and_close(descriptor: int) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a fork holds a copy.
-    finally:
-        os.close(descriptor)
+T = TypeVar("T")
 
 
 def write_all(descriptor: int, data: bytes, offset: int) -> None:
@@ -32,15 +21,25 @@ def write_all(descriptor: int, data: bytes, offset: int) -> None:
         view, offset = view[written:], offset + written
 
 
-class Exclusive:
-    """A scratch file that is also a lock. Leaving deletes it, unless it has been renamed."""
+def drafts_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), DRAFTS)
+
+
+def sweep_beside(path: str) -> None:
+    drafts.sweep(drafts_beside(path))
+    drafts.remove_if_empty(drafts_beside(path))
+
+
+class Turn:
+    """The lock at `path`, and a draft. Others may be taking their turn too, on other machines."""
 
     def __init__(self, threads: Threads, path: str) -> None:
         self.path = path
         self.leaving = False  # A long call should give up when it sees this.
         self._threads = threads
-        self._descriptor: int | None = None
-        self._calling = threading.Lock()  # A cancelled call runs on, and must keep the file.
+        self._lock: int | None = None
+        self._draft: Draft | None = None
+        self._calling = threading.Lock()  # A cancelled call runs on, and must keep the draft.
 
     async def __aenter__(self) -> Self:
         try:
@@ -66,15 +65,17 @@ class Exclusive:
         self.leaving = True
         await self._threads.finish(self._release)
 
-    async def run(self, fn: Callable[..., object], *args: Any) -> None:
-        """`fn(descriptor, *args)`, in a thread."""
+    async def run(self, fn: Callable[..., T], *args: Any) -> T | None:
+        """`fn(draft, *args)`, in a thread."""
 
-        def call() -> None:
+        def call() -> T | None:
             with self._calling:
-                if self._descriptor is not None:
-                    fn(self._descriptor, *args)
+                if self._lock is None:
+                    return None
+                self._draft = self._draft or Draft(drafts_beside(self.path))
+                return fn(self._draft, *args)
 
-        await self._threads.run(call)
+        return await self._threads.run(call)
 
     def _acquire(self) -> bool:
         with self._calling:
@@ -83,26 +84,22 @@ class Exclusive:
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                # The last holder may have renamed or deleted it since it was opened.
-                if try_lock(descriptor) and self._is_named(descriptor):
-                    self._descriptor = descriptor
+                # The last holder may have deleted it since it was opened.
+                if drafts.try_lock(descriptor) and drafts.has_name(descriptor, self.path):
+                    self._lock = descriptor
             finally:
-                if self._descriptor is None:
-                    os.close(descriptor)
-            return self._descriptor is not None
+                if self._lock is None:
+                    drafts.unlock_and_close(descriptor)
+            return self._lock is not None
 
     def _release(self) -> None:
         with self._calling:
-            descriptor, self._descriptor = self._descriptor, None
-            if descriptor is not None:
-                try:
-                    if self._is_named(descriptor):
+            lock, draft, self._lock, self._draft = self._lock, self._draft, None, None
+            if draft is not None:
+                draft.close()
+                drafts.remove_if_empty(drafts_beside(self.path))
+            if lock is not None:
+                with suppress(OSError):
+                    if drafts.has_name(lock, self.path):
                         os.unlink(self.path)
-                finally:
-                    unlock_and_close(descriptor)
-
-    def _is_named(self, descriptor: int) -> bool:
-        try:
-            return os.path.samestat(os.fstat(descriptor), os.stat(self.path))
-        except FileNotFoundError:
-            return False
+                drafts.unlock_and_close(lock)

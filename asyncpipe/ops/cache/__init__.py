@@ -17,7 +17,7 @@ from asyncpipe.ops.cache.entry import Entry, Writer, damaged, read_frame
 from asyncpipe.ops.cache.lookup import Lookup, entry_names
 from asyncpipe.ops.cache.reads import read_by, watching_reads
 from asyncpipe.ops.keeping import skipped_above, variant
-from asyncpipe.storage.shared_files import Exclusive
+from asyncpipe.storage.shared_files import Turn
 
 T = TypeVar("T")
 Frames: TypeAlias = AsyncGenerator[list[Any], None]
@@ -122,7 +122,7 @@ class Cache(Operator[T]):
         """Passes the items on, and keeps them unless another process is doing so."""
         writer, before = Writer(self.name), skipped_above(self, ctx)
         async with (
-            _Draft(ctx.threads, lookup.draft_path) as draft,
+            _Draft(ctx.threads, lookup.lock_path) as draft,
             watching_reads(self.upstream, ctx, lookup.survey) as (upstream, caught_up),
             ctx.as_epoch_0().open(upstream, None) as items,
         ):
@@ -141,14 +141,14 @@ class Cache(Operator[T]):
                 lookup.require_versions()
                 if ended and (entry := await lookup.finish(skipped_above(self, ctx) - before)):
                     read_by(self, ctx).update(entry.manifest or {})
-                    await draft.write(writer.finish, draft.path, entry)
+                    await draft.write(writer.finish, entry, lookup.has_refused(entry))
                     if await ctx.threads.run(os.path.exists, entry.path):
                         known.append(entry)
                         await ctx.threads.run(lookup.log_superseded, entry)
                 yield frame
 
 
-class _Draft(Exclusive):
+class _Draft(Turn):
     async def __aenter__(self) -> "_Draft":
         try:
             await self.try_to_enter()
@@ -164,5 +164,6 @@ class _Draft(Exclusive):
 
     async def _give_up(self, error: OSError) -> None:
         await self.__aexit__()
-        message = f"{self.path} can't be written ({error.strerror}), so this pass is not cached."
+        folder = os.path.dirname(self.path)
+        message = f"{folder} can't be written ({error.strerror}), so this pass is not cached."
         warnings.warn(message, RuntimeWarning, stacklevel=1)

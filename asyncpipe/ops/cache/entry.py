@@ -13,6 +13,7 @@ import cloudpickle
 from asyncpipe.bridge.serialization import dump_value
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError
+from asyncpipe.storage.drafts import Draft
 from asyncpipe.storage.shared_files import write_all
 
 # The version of each file or list of files that the items came from. None where it is not known.
@@ -34,21 +35,24 @@ class Writer:
         self._stage = stage
         self._size = self._count = 0
 
-    def add(self, descriptor: int, pairs: list[Any]) -> None:
+    def add(self, draft: Draft, pairs: list[Any]) -> None:
         self._count += len(pairs)
         head = b"" if self._size else _MAGICS[-1]
-        self._write(descriptor, head + _framed(_pickled(self._stage, pairs), self._count))
+        self._write(draft, head + _framed(_pickled(self._stage, pairs), self._count))
 
-    def finish(self, descriptor: int, draft: str, entry: Entry) -> None:
-        self._write(descriptor, _framed(pickle.dumps(entry.skipped), self._count))
+    def finish(self, draft: Draft, entry: Entry, replaces: bool) -> None:
+        """An entry that another process has made meanwhile stays, since it may have readers."""
+        self._write(draft, _framed(pickle.dumps(entry.skipped), self._count))
         about = zlib.compress(json.dumps([entry.skipped, entry.manifest]).encode(), 1)
-        self._write(descriptor, _framed(about, self._count) + _OFFSET.pack(self._size))
-        os.ftruncate(descriptor, self._size)
-        os.fsync(descriptor)
-        os.replace(draft, entry.path)
+        self._write(draft, _framed(about, self._count) + _OFFSET.pack(self._size))
+        os.fsync(draft.descriptor)
+        if replaces:
+            os.replace(draft.path, entry.path)
+        else:
+            draft.add_as(entry.path)
 
-    def _write(self, descriptor: int, data: bytes) -> None:
-        write_all(descriptor, data, self._size)
+    def _write(self, draft: Draft, data: bytes) -> None:
+        write_all(draft.descriptor, data, self._size)
         self._size += len(data)
 
 
@@ -78,7 +82,7 @@ def damaged(path: str, error: Exception) -> FormatError:
 
 def bind(entry: Entry, key: str) -> None:
     """From now on this entry of format 1 stands for that key and these files alone."""
-    draft = f"{entry.path}.{os.urandom(4).hex()}.part"
+    draft = f"{entry.path}.{os.urandom(8).hex()}.part"
     with suppress(OSError):  # A read-only cache still opens.
         with open(draft, "w") as file:
             json.dump([key, entry.manifest], file)

@@ -17,7 +17,7 @@ from asyncpipe.ops.cache.legacy import format_1_name
 from asyncpipe.ops.cache.survey import Survey
 from asyncpipe.ops.keeping import variant
 from asyncpipe.ops.shard import share_made
-from asyncpipe.storage.shared_files import Exclusive
+from asyncpipe.storage.shared_files import Turn, sweep_beside
 
 if TYPE_CHECKING:
     from asyncpipe.ops.cache import Cache
@@ -44,7 +44,7 @@ class Lookup:
         self._ctx = ctx
         self.recipe = Recipe(cache, variant(cache, ctx), cache.anchor)
         self.survey = Survey(cache, ctx, self.recipe, cache.check_files)
-        self.draft_path = os.path.join(cache.folder, f"{self.recipe.prefix}.part")
+        self.lock_path = os.path.join(cache.folder, f"{self.recipe.prefix}.part")
         self._names = entry_names(cache.folder)
         self._old = self._format_1_path()
 
@@ -99,6 +99,10 @@ class Lookup:
         path = os.path.join(self._cache.folder, f"{self.recipe.prefix}-{files}.items")
         return Entry(path, skipped, manifest)
 
+    def has_refused(self, entry: Entry) -> bool:
+        """Whether a file of its name was there from the start, and so did not fit."""
+        return os.path.basename(entry.path) in self._names
+
     def log_superseded(self, entry: Entry) -> None:
         folder, sizes = self._cache.folder, {}
         for name in self._names:
@@ -119,13 +123,14 @@ class Lookup:
             )
 
     async def _remove_abandoned_drafts(self) -> None:
-        """Those of killed passes, whose key may never come again. A live one holds its lock."""
+        """Those of killed passes, and their lock files, whose key may never come again."""
+        await self._ctx.threads.run(sweep_beside, self.lock_path)
         pattern = os.path.join(glob.escape(self._cache.folder), f"{self.recipe.family}-*.part")
         for path in await self._ctx.threads.run(glob.glob, pattern):
-            if path != self.draft_path:
+            if path != self.lock_path:
                 with suppress(OSError):
-                    await (draft := Exclusive(self._ctx.threads, path)).try_to_enter()
-                    await draft.__aexit__()
+                    await (turn := Turn(self._ctx.threads, path)).try_to_enter()
+                    await turn.__aexit__()
 
     async def _fits(self, entry: Entry) -> bool:
         if not self._cache.check_files:

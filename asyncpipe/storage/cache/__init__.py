@@ -9,7 +9,9 @@ from typing import TypeAlias
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.cache import entry
-from asyncpipe.storage.cache.space import BusyError, Space
+from asyncpipe.storage.cache.space import Space
+from asyncpipe.storage.cache.tally import BusyError
+from asyncpipe.storage.drafts import is_gone
 from asyncpipe.storage.file import File
 from asyncpipe.storage.ranges import Claim
 from asyncpipe.storage.secrets import address
@@ -127,12 +129,13 @@ class Cache:
         except BusyError:
             pass
         except OSError as error:
-            self._writable = False
-            self._warn_once(
-                "off",
-                f"The cache in {self._folder} is turned off, since it can't be written: "
-                f"{error.strerror}. Reading goes on. Free some space, or lower cache_bytes.",
-            )
+            if not is_gone(error):  # A draft that another has deleted costs only this entry.
+                self._writable = False
+                self._warn_once(
+                    "off",
+                    f"The cache in {self._folder} is turned off, since it can't be written: "
+                    f"{error.strerror}. Reading goes on. Free some space, or lower cache_bytes.",
+                )
         await ctx.threads.finish(draft.discard)
         return False
 

@@ -7,8 +7,9 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
+from asyncpipe.storage import drafts
 from asyncpipe.storage.cache.space import Space
-from asyncpipe.storage.shared_files import unlock_and_close, write_all
+from asyncpipe.storage.shared_files import write_all
 
 BLOCK = 1 << 20
 _HEADER = struct.Struct("<16sQI")
@@ -51,7 +52,7 @@ class Draft:
         self._path = path
         self._version = version.encode()
         self._expected = expected
-        self._file: tuple[str, int] | None = None
+        self._file: drafts.Draft | None = None
         self._reserved = 0
         self._size = 0
         self._rest = b""
@@ -69,21 +70,23 @@ class Draft:
             for start in range(0, whole, BLOCK):
                 block = data[start : start + BLOCK]
                 crc = _CRC.pack(_crc(self._path, self._version, self._size // BLOCK, block))
-                write_all(self._file[1], block + crc, _stored_size(self._size))
+                write_all(self._file.descriptor, block + crc, _stored_size(self._size))
                 self._size += len(block)
             self._rest = data[whole:]
             if last:
                 crc_of_size = _crc(self._path, self._version, -1, b"%d" % self._size)
-                write_all(self._file[1], _HEADER.pack(self._version, self._size, crc_of_size), 0)
+                header = _HEADER.pack(self._version, self._size, crc_of_size)
+                write_all(self._file.descriptor, header, 0)
                 self._space.publish(self._file, self._path, _stored_size(self._size))
-                self._close()
+                self._file.close()
+                self._file, self._over = None, True
             return True
 
     def discard(self) -> None:
         with self._lock:
             if self._file is not None:
-                self._space.remove(self._file[0])
-            self._close()
+                self._space.discard(self._file)
+            self._file, self._over = None, True
 
     def _reserve(self, size: int, last: bool) -> bool:
         if self._file is None or size > self._reserved:
@@ -92,11 +95,6 @@ class Draft:
                 return False
             self._file, self._reserved = file, wanted
         return True
-
-    def _close(self) -> None:
-        file, self._file, self._over = self._file, None, True
-        if file is not None:
-            unlock_and_close(file[1])
 
 
 def _stored_size(size: int) -> int:

@@ -1,21 +1,21 @@
 """Holds a cache folder to its size, for every process that shares it. Every call here blocks.
 
-A ledger file, under a lock, counts the bytes of entries and drafts. A kill or a deletion can only
-leave it too high, and the folder is counted afresh whenever it seems full.
+A tally counts the bytes of entries and drafts. A kill or a deletion can only leave it too high,
+and the folder is counted afresh whenever it seems full.
 """
 
 import heapq
 import os
 import shutil
+import stat
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeAlias
+from functools import partial
 
-from asyncpipe.storage.shared_files import try_lock, unlock_and_close
-
-DraftFile: TypeAlias = tuple[str, int]  # Its path, and a descriptor that holds its lock.
+from asyncpipe.storage.cache.tally import BusyError, Tally
+from asyncpipe.storage.drafts import Draft, clock, is_gone, sweep, try_lock, unlock_and_close
 
 _DISK_BLOCK = 4096
 _LOCK_SECONDS = 5.0
@@ -24,94 +24,71 @@ _IDLE_SECONDS = 24 * 3600.0
 _MAX_EVICTED = 100_000
 
 
-class BusyError(Exception):
-    """Another process has held the ledger for long. A read does not wait for the cache."""
-
-
 class Space:
     def __init__(self, folder: str, limit: int | None) -> None:
         self._folder = folder
         self._drafts = os.path.join(folder, "drafts")
+        self._tally = Tally(os.path.join(folder, "tally"), self._drafts, self._count)
         self._limit = limit or 0
         self._opened = False
         self._since = time.time()
+        self._skew = 0.0  # How far the clock that dates the files is ahead of this machine's.
         self._full_until = 0.0
         self._busy_until = 0.0
-        self._used = 0
         self._lock = threading.Lock()
 
-    def reserve(self, draft: DraftFile | None, size: int) -> DraftFile | None:
+    def reserve(self, draft: Draft | None, size: int) -> Draft | None:
         """A draft of this size, new or grown. None if there is no room."""
-        with self._ledger():
-            extra = _rounded(size) - (0 if draft is None else _size_on_disk(draft[0]))
-            if self._used + extra > self._limit and not self._make_room(extra):
+        with self._lock:
+            if not self._opened:
+                self._open()
+            extra = _rounded(size) - (0 if draft is None else _size_of(draft))
+            if not self._tally.add(extra, self._limit) and not self._make_room(extra):
                 return None
-            self._used += extra
-            self._save()
-            if draft is not None:
-                os.ftruncate(draft[1], size)
-                return draft
-            path = os.path.join(self._drafts, os.urandom(16).hex())
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            grown = draft or Draft(self._drafts)
             try:
-                try_lock(descriptor)
-                os.ftruncate(descriptor, size)  # So that a count sees all that is set aside.
+                os.ftruncate(grown.descriptor, size)  # So that a count sees all that is set aside.
             except OSError:
-                os.close(descriptor)
-                os.unlink(path)
+                if draft is None:
+                    grown.close()
                 raise
-            return path, descriptor
+            return grown
 
-    def publish(self, draft: DraftFile, path: str, size: int) -> None:
+    def publish(self, draft: Draft, path: str, size: int) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with self._ledger():
-            freed = _size_on_disk(path) + _size_on_disk(draft[0]) - _rounded(size)
-            os.ftruncate(draft[1], size)
-            os.replace(draft[0], path)
-            self._used -= freed
+        self._subtract(_size_of(draft) - _rounded(size))
+        os.ftruncate(draft.descriptor, size)
+        self.remove(path)  # Another process may have cached it meanwhile.
+        os.replace(draft.path, path)
+
+    def discard(self, draft: Draft) -> None:
+        with suppress(OSError):
+            if draft.touch():
+                self._subtract(_size_of(draft))
+        draft.close()
 
     def remove(self, path: str) -> None:
-        with suppress(OSError, BusyError), self._ledger():
-            self._delete(path)
-        if os.path.dirname(path) == self._drafts:
-            with suppress(OSError):  # Also when the ledger can't be had, as on a full disk.
-                os.unlink(path)
-
-    @contextmanager
-    def _ledger(self) -> Iterator[None]:
-        with self._lock:
-            os.makedirs(self._drafts, exist_ok=True)
-            path = os.path.join(self._folder, "ledger")
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        """By way of a private name, so that only one process subtracts it."""
+        with suppress(OSError):
+            os.rename(path, private := os.path.join(self._drafts, os.urandom(16).hex()))
             try:
-                self._wait_for_lock()
-                saved = os.pread(self._descriptor, 20, 0).strip()
-                self._used = int(saved) if saved.isdigit() else self._count()
-                if not self._opened:
-                    self._open()
-                yield
-                self._save()
+                self._subtract(_rounded(os.path.getsize(private)))
             finally:
-                unlock_and_close(self._descriptor)
+                os.unlink(private)
 
-    def _wait_for_lock(self) -> None:
-        started = time.monotonic()
-        while not try_lock(self._descriptor):
-            if started < self._busy_until:
-                raise BusyError
-            if time.monotonic() > started + _LOCK_SECONDS:
-                self._busy_until = time.monotonic() + _RECOUNT_SECONDS
-                raise BusyError
-            time.sleep(0.001)
-
-    def _save(self) -> None:
-        os.pwrite(self._descriptor, b"%20d" % max(0, self._used), 0)
+    def _subtract(self, size: int) -> None:
+        """Before the bytes are deleted: after that, a count may have left them out already."""
+        with suppress(BusyError), self._lock:
+            self._tally.subtract(size)
 
     def _open(self) -> None:
-        self._sweep()
-        self._limit = self._limit or (shutil.disk_usage(self._folder).free + self._used) // 2
-        if self._used > self._limit:  # It was filled under a higher limit.
-            self._evict(self._limit, time.time())
+        self._skew = clock(self._drafts) - time.time()
+        with self._counting():
+            sweep(self._drafts)
+            used = self._tally.used()
+            self._limit = self._limit or (shutil.disk_usage(self._folder).free + used) // 2
+            if used > self._limit:  # It was filled under a higher limit.
+                self._tally.correct(partial(self._evict, self._limit, time.time(), self._limit))
         self._opened = True
 
     def _make_room(self, extra: int) -> bool:
@@ -119,61 +96,81 @@ class Space:
         trading them for others would mostly evict what is wanted before it is wanted."""
         if extra > self._limit or time.monotonic() < self._full_until:
             return False
+        enough, used_before = self._limit - extra, max(self._since, time.time() - _IDLE_SECONDS)
         # A tenth more than is needed, so that the folder is seldom counted.
-        target = max(0, self._limit - extra - self._limit // 10)
-        self._evict(target, max(self._since, time.time() - _IDLE_SECONDS), self._limit - extra)
-        if self._used + extra > self._limit:
-            self._full_until = time.monotonic() + _RECOUNT_SECONDS
-        return self._used + extra <= self._limit
+        target = max(0, enough - self._limit // 10)
+        with self._counting():
+            if self._tally.add(extra, self._limit):  # Another process has just made room.
+                return True
+            sweep(self._drafts)
+            self._tally.correct(partial(self._evict, target, used_before, enough))
+            if self._tally.add(extra, self._limit):
+                return True
+        self._full_until = time.monotonic() + _RECOUNT_SECONDS
+        return False
 
-    def _evict(self, target: int, used_before: float, enough: int | None = None) -> None:
-        self._sweep()
-        self._used = self._count()
-        if enough is not None and self._used <= enough:
-            return
-        while self._used > target:
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        """Saves several processes from counting the folder at once, where locks work."""
+        descriptor = os.open(os.path.join(self._folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            started = time.monotonic()
+            while not try_lock(descriptor):
+                if started < self._busy_until:
+                    raise BusyError
+                if time.monotonic() > started + _LOCK_SECONDS:
+                    self._busy_until = time.monotonic() + _RECOUNT_SECONDS
+                    raise BusyError
+                time.sleep(0.001)
+            yield
+        finally:
+            unlock_and_close(descriptor)
+
+    def _evict(self, target: int, used_before: float, enough: int) -> int:
+        """Down to `target`, if it holds more than `enough`. Returns what is left."""
+        used, used_before = self._count(), used_before + self._skew
+        if used <= enough:
+            return used
+        while used > target:
             idle = (
-                (status.st_mtime, path)
+                (status.st_mtime, path, status.st_size)
                 for path, status in self._files()
                 if status.st_mtime < used_before and os.path.dirname(path) != self._drafts
             )
             oldest = heapq.nsmallest(_MAX_EVICTED, idle)
-            for _, path in oldest:
-                if self._used > target:
-                    self._delete(path)
+            for _, path, size in oldest:
+                if used > target:
+                    with _unless_gone():
+                        os.unlink(path)
+                    used -= _rounded(size)
             if len(oldest) < _MAX_EVICTED:
-                return
-
-    def _sweep(self) -> None:
-        """Deletes the drafts of processes that died."""
-        for name in os.listdir(self._drafts):
-            path = os.path.join(self._drafts, name)
-            with suppress(OSError), open(path, "r+b", buffering=0) as file:
-                if try_lock(file.fileno()):
-                    self._delete(path)
-
-    def _delete(self, path: str) -> None:
-        size = _size_on_disk(path)
-        with suppress(FileNotFoundError):
-            os.unlink(path)
-            self._used -= size
+                break
+        return max(0, used)
 
     def _count(self) -> int:
         return sum(_rounded(status.st_size) for _, status in self._files())
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
-        for name in os.listdir(self._folder):
-            with suppress(FileNotFoundError, NotADirectoryError):
+        """The drafts first, so that one which is published meanwhile is not missed."""
+        for name in sorted(os.listdir(self._folder), key=lambda name: name != "drafts"):
+            with _unless_gone(), suppress(NotADirectoryError):
                 for entry in list(os.scandir(os.path.join(self._folder, name))):
-                    with suppress(FileNotFoundError):
-                        yield entry.path, entry.stat()
+                    with _unless_gone():
+                        if stat.S_ISREG((status := entry.stat()).st_mode):
+                            yield entry.path, status
 
 
-def _size_on_disk(path: str) -> int:
+@contextmanager
+def _unless_gone() -> Iterator[None]:
     try:
-        return _rounded(os.path.getsize(path))
-    except FileNotFoundError:
-        return 0
+        yield
+    except OSError as error:
+        if not is_gone(error):
+            raise
+
+
+def _size_of(draft: Draft) -> int:
+    return _rounded(os.fstat(draft.descriptor).st_size)
 
 
 def _rounded(size: int) -> int:
