@@ -212,6 +212,14 @@ def test_files_without_an_extension_are_counted(file_of, caplog):
     assert caplog.text.count("without an extension, such as 'README'") == 1
 
 
+def test_a_readme_is_no_lost_sample_to_zip_or_to_a_cache(file_of, tmp_path, caplog):
+    files = file_of(tar_bytes([("a.x", b""), ("README", b""), ("b.x", b"")]))
+    samples = files.read_tar(on_error="skip").filter(bool)
+    assert len(list(ap.zip(samples, files.read_tar(on_error="skip").filter(bool)))) == 2
+    assert keys(samples.cache(tmp_path / "c")) == keys(samples.cache(tmp_path / "c")) == ["a", "b"]
+    assert "samples were skipped" not in caplog.text
+
+
 def test_nothing_but_files_without_an_extension_is_an_error(file_of):
     source = file_of(tar_bytes([("cifar/data_batch_1", b"1"), ("cifar/data_batch_2", b"2")]))
     with pytest.raises(ap.FormatError, match=r"extension.*'cifar/data_batch_1'.*read_archive"):

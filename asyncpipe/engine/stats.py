@@ -42,15 +42,22 @@ class StageStats:
 
     def __post_init__(self) -> None:
         self._queues: list[weakref.ref[Watched]] = []
+        self._no_samples = 0  # Of `skipped`, files such as a shard's README.
         self._excused_s = 0.0  # Of `wait_s`, what it spent without input, or behind other work.
         self._calling: Origin | None = None  # The sample whose call holds the loop.
         self._expanding: Origin | None = None  # The one whose generator is being awaited.
         self._trace: Callable[[int, float, float], None] | None = None  # Lane, start and end.
 
+    @property
+    def _gaps(self) -> int:
+        """The skips that may have cost a sample."""
+        return self.skipped - self._no_samples
+
     def include(self, nested: Iterable["StageStats"]) -> None:
         """The skips and retries of a loader that this stage has run."""
         for stage in nested:
             self.skipped += stage.skipped
+            self._no_samples += stage._no_samples
             self.skipped_files += stage.skipped_files
             self.retries += stage.retries
 

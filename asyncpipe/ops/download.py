@@ -16,11 +16,10 @@ from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.download import download, path_for
-from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, as_file
+from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.freshness import Checksum
-from asyncpipe.storage.listing import Listing
+from asyncpipe.storage.listing import Listing, listing_of
 from asyncpipe.storage.notes import VERSION, read_note
-from asyncpipe.storage.packed import Sorter
 from asyncpipe.storage.urls import name_of, redact
 
 
@@ -42,9 +41,10 @@ class Downloader:
         bar = ctx.once(("bar", self.stage), partial(Bar, ctx, self.stage, self.progress))
         stream = Stream(ctx, ctx.stats[self.stage], file)
         stream.cached = False  # It would be on disk twice.
-        return await download(
-            stream, path_for(self.folder, file), self._checksum(file), bar.advance
-        )
+        path = path_for(self.folder, file)
+        copy = await download(stream, path, self._checksum(file), bar.advance)
+        copy.partition = file.partition
+        return copy
 
     def _checksum(self, file: File) -> Checksum | None:
         if not isinstance(self.checksums, Mapping):
@@ -88,7 +88,9 @@ class Extract(Interleave[File]):
             return
         try:
             folder = await extracted(ctx.threads, file.url, self.end_marker)
-            members = await ctx.threads.run(_list, folder)
+            # A hidden file that is compressed by itself has been asked for by name.
+            hidden = ctx.format < 3 or os.path.basename(file.url).startswith(".")
+            members = await ctx.threads.run(_list, folder, hidden)
         except OSError as error:
             raise StorageError(f"Could not extract {file.url}: {error}.") from error
         version = f"{file.size}:{len(members)}"
@@ -104,17 +106,14 @@ class Extract(Interleave[File]):
             yield members[number], (number + 1, version, *fetched), version
 
 
-def _list(folder: str) -> Listing:
-    found, listing = Sorter(), Listing(DEFAULT_STORAGE)
+def _list(folder: str, hidden: bool) -> Listing:
     # Links to folders are not followed, or their files would come twice.
     paths = (
         os.path.join(top, name)
         for top, _, names in os.walk(folder, onerror=_raise)
         for name in names
     )
-    found.add((path, os.path.getsize(path)) for path in paths)
-    listing.extend(found.sorted())
-    return listing
+    return listing_of(folder, ((path, os.path.getsize(path)) for path in paths), hidden)
 
 
 def _raise(error: OSError) -> None:

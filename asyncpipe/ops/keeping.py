@@ -27,4 +27,4 @@ def variant(keeper: Operator[Any], ctx: Context) -> Variant:
 def skipped_above(keeper: Operator[Any], ctx: Context) -> int:
     stages = keeper.upstream.chain()
     names = {each.name for stage in stages for each in (stage, *getattr(stage, "fused", ()))}
-    return sum(ctx.stats[name].skipped for name in names)
+    return sum(ctx.stats[name]._gaps for name in names)

@@ -53,6 +53,7 @@ class ReadTar(Interleave[Sample]):
 
         def pass_over(name: str) -> None:
             stream.stats.skipped += 1
+            stream.stats._no_samples += 1
             passed_over[:] = passed_over or [name]
 
         is_empty = place is None

@@ -77,7 +77,7 @@ class Zip(Combine[tuple[Any, ...]]):
     def _skips_before(self, ctx: Context) -> dict[str, int]:
         return ctx.once(
             ("skips before", self.name),
-            lambda: {name: ctx.stats[name].skipped for name in self.checks.watched},
+            lambda: {name: ctx.stats[name]._gaps for name in self.checks.watched},
         )
 
     async def _tuples(self, ctx: Context, cursors: tuple[Cursor, ...]) -> Items[tuple[Any, ...]]:
@@ -110,7 +110,7 @@ class Zip(Combine[tuple[Any, ...]]):
     def _check_skips(self, ctx: Context, before: dict[str, int]) -> None:
         """A stage counts a skip before it gives its next item, so this is never too late."""
         for name, count in before.items():
-            if ctx.stats[name].skipped != count:
+            if ctx.stats[name]._gaps != count:
                 raise self._error(
                     f"'{name}' has skipped in one input, so the items after it would meet the "
                     f"wrong partners. Move it after zip(), or make it that input's last stage. "

@@ -15,6 +15,7 @@ from asyncpipe.engine.hashing import blake2
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
 from asyncpipe.storage.client import Stream
+from asyncpipe.storage.content_encoding import codings
 from asyncpipe.storage.drafts import Draft, has_name, is_gone
 from asyncpipe.storage.file import File
 from asyncpipe.storage.freshness import (
@@ -28,7 +29,7 @@ from asyncpipe.storage.freshness import (
 from asyncpipe.storage.notes import VERIFIED, VERSION, beside, read_note, write_note
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.shared_files import Turn, drafts_beside, sweep_beside, write_all
-from asyncpipe.storage.urls import name_of, redact, split_chain
+from asyncpipe.storage.urls import name_of, redact, split_chain, without_user
 
 Identity: TypeAlias = tuple[int, int, str | None] | None
 
@@ -41,15 +42,20 @@ _MAX_SWEPT = 1000
 def path_for(folder: str, file: File) -> str:
     """`folder/<the remote folder>-<hash>/<name>`, so that like names from two places don't meet."""
     link = split_chain(file.url)[1]
-    shown = redact(link).partition("?versionId=")[0]
+    shown = without_user(redact(link)).partition("?versionId=")[0]
     remote_folder, _, written = shown.rpartition("/")
     name = os.fsdecode(os.fsencode(re.sub(r"[/\0]", "_", name_of(file.url)))[-_MAX_NAME_BYTES:])
     url = file.url
     if name == written and name.strip(".") and not name.endswith((".part", EXTRACTED)):
         url = "/".join(url.rsplit(f"/{name}", 1))  # It shares a folder with its neighbours.
     label = re.sub(r"[^A-Za-z0-9_-]+", "_", remote_folder.rpartition("/")[2])[:40]
-    key = blake2(address(url, file.storage).encode(), size=6).hexdigest()
-    return os.path.join(folder, f"{label}-{key}", name if name.strip(".") else "file")
+
+    def path(as_released: bool) -> str:
+        key = blake2(address(url, file.storage, as_released).encode(), size=6).hexdigest()
+        return os.path.join(folder, f"{label}-{key}", name if name.strip(".") else "file")
+
+    now, released = path(False), path(True)
+    return released if released != now and os.path.exists(released) else now
 
 
 def replaced_marker(path: str) -> str:
@@ -153,7 +159,7 @@ async def _fetch(
     async with aclosing(stream.chunks(0, eager=True)) as chunks:
         async for chunk in chunks:
             assert stream.info is not None
-            size = stream.info.size
+            size = None if codings(stream.info.encoding) else stream.info.size
             advance(len(chunk) if size is None else 0 if received else size, len(chunk))
             unwritten.append(chunk)
             if (received := received + len(chunk)) - written >= PART_BYTES // 4:

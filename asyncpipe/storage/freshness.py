@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import Info
 from asyncpipe.storage.client import Stream
+from asyncpipe.storage.content_encoding import codings
 from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, write_note
 from asyncpipe.storage.transfer import digest
 from asyncpipe.storage.urls import redact
@@ -71,7 +72,8 @@ async def is_fresh(stream: Stream, path: str, checksum: Checksum | None) -> bool
 
 def _has_version(path: str, info: Info) -> bool | None:
     """None if only fetching it again can tell."""
-    if info.size not in (None, os.path.getsize(path)):
+    is_decoded = bool(codings(info.encoding))  # Then its size and MD5 are not the copy's.
+    if not is_decoded and info.size not in (None, os.path.getsize(path)):
         return False
     if not info.stamped:
         return None
@@ -81,7 +83,7 @@ def _has_version(path: str, info: Info) -> bool | None:
     # Most ETags are the MD5 of the object.
     etag = re.fullmatch(r'"?([0-9a-f]{32})"?', info.version)
     with open(path, "rb") as file:
-        if etag is None or file_digest(file, "md5") != etag[1]:
+        if etag is None or is_decoded or file_digest(file, "md5") != etag[1]:
             return None
         note_version(path, file.fileno(), info)
     return True

@@ -74,9 +74,9 @@ def _joins(first: Stage[Any], second: Map[Any]) -> bool:
 
 def _contents(stage: Stage[Any]) -> object:
     if isinstance(stage, Files):
-        return [address(pattern, stage.storage) for pattern in stage.patterns]
+        return [address(pattern, stage.storage, as_released=True) for pattern in stage.patterns]
     if isinstance(stage, ImageFolder):
-        return address(stage.root, stage.storage)
+        return address(stage.root, stage.storage, as_released=True)
     if isinstance(stage, SequenceSource):
         return len(stage.items), _shallow(getattr(stage.items, "dataset", stage.items))
     if isinstance(stage, IterableSource):

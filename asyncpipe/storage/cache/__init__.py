@@ -49,8 +49,11 @@ class Cache:
         """An entry is a whole object, or one exact range that was asked for."""
         threads = pin.ctx.threads
         whole = self._path(pin.file, None)
+        found = await threads.run(entry.read, whole, start)
+        if found is None and (released := self._path(pin.file, None, True)) != whole:
+            found = await threads.run(entry.read, released, start)
+            whole = whole if found is None else released
         path, base = whole, 0
-        found = await threads.run(entry.read, path, start)
         if found is None and end is not None:
             path, base = self._path(pin.file, (start, end)), start
             found = await threads.run(entry.read, path, 0)
@@ -154,7 +157,7 @@ class Cache:
             self._warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-    def _path(self, file: File, span: tuple[int, int] | None) -> str:
-        key = f"{address(file.url, file.storage)} {span}".encode()
+    def _path(self, file: File, span: tuple[int, int] | None, as_released: bool = False) -> str:
+        key = f"{address(file.url, file.storage, as_released)} {span}".encode()
         name = blake2(key, size=16).hexdigest()
         return os.path.join(self._root, name[:2], name)
