@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 
-DATALOADERS = ("torch.utils.data.", "torchdata.")
+DATALOADERS = ("torch.utils.data.", "torchdata.", "asyncpipe.adapters.dataloader.")
 
 
 class DividedPass(Pass[T_co]):

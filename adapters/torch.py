@@ -23,7 +23,6 @@ from asyncpipe.adapters.trainers import (
     lightnings_fetcher,
     refuse_lost_epoch,
 )
-from asyncpipe.bridge import worker
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.run import Run
@@ -152,10 +151,6 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
         if pools or (self._transfer is not None and self._transfer.needs_gpu):
             what = "a pool that was made outside it" if pools else "device= or pin_memory="
             raise Error(f"A DataLoader's worker can't use {what}. {_NO_WORKERS}")
-        if worker.slot is not None:
-            raise Error(
-                f"An ap.DataLoader's worker would repeat this dataset's epoch. {_NO_WORKERS}"
-            )
         stateful = caller("torchdata.", "StatefulDataLoader") is not None
         if stateful and lightnings_fetcher() is not None and self._length(self._place()) is None:
             raise StateError(

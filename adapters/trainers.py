@@ -36,6 +36,12 @@ def lightnings_fetcher() -> Any:
     return caller(_LIGHTNING, "_PrefetchDataFetcher")
 
 
+def lightnings_fit() -> Any:
+    """Its loop of training epochs, if that is what is fetching."""
+    loop = caller(_LIGHTNING, "_EvaluationLoop", "_PredictionLoop", "_FitLoop")
+    return loop if hasattr(loop, "epoch_loop") else None
+
+
 def lightnings_evaluation() -> Any:
     """Its loop of a validation, a test or a prediction, if that is what is fetching."""
     loop = caller(_LIGHTNING, "_EvaluationLoop", "_PredictionLoop", "_FitLoop")

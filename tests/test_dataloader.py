@@ -77,7 +77,6 @@ def take_a_part(worker):
 
 
 def slow(*values):
-    """For a further variant with workers, which take seconds to import torch."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
@@ -104,18 +103,16 @@ def both(dataset, *args, epochs=2, **options):
         (Squares(), {"batch_size": 4, "collate_fn": lambda batch: [s["n"] for s in batch]}),
         (Squares(), {"batch_size": 4, "num_workers": 2, "prefetch_factor": 1, "timeout": 60}),
         (Many(), {"batch_size": 5}),
-        slow(Many(), {"batch_size": 5, "num_workers": 1, "multiprocessing_context": "fork"}),
+        (Many(), {"batch_size": 5, "num_workers": 1, "multiprocessing_context": "fork"}),
         (ByName(), {"batch_size": 2, "sampler": ["a", ("b", "c"), "def"]}),
         (torch.arange(9), {"batch_size": None, "sampler": [[0, 3], [2]]}),
         (data.TensorDataset(torch.eye(5), torch.arange(5)), {"batch_size": 2}),
         (Stream(), {"batch_size": 5}),
         (Stream(), {"batch_size": None}),
-        slow(Stream(), {"batch_size": 2, "num_workers": 2}),
-        slow(Stream(), {"batch_size": 2, "num_workers": 2, "drop_last": True}),
+        (Stream(), {"batch_size": 2, "num_workers": 2}),
+        (Stream(), {"batch_size": 2, "num_workers": 2, "drop_last": True}),
         (Whole(), {"batch_size": None, "num_workers": 2, "worker_init_fn": take_a_part}),
-        slow(
-            Whole(), {"num_workers": 2, "worker_init_fn": take_a_part, "persistent_workers": True}
-        ),
+        (Whole(), {"num_workers": 2, "worker_init_fn": take_a_part, "persistent_workers": True}),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else type(value).__name__,
 )
@@ -256,20 +253,15 @@ def test_another_order_or_world_size_is_refused_and_another_rank_is_taken_to_the
         resumed(data.DistributedSampler(range(20), 4, 0))
 
 
-@pytest.mark.slow
-def test_random_augmentation_in_workers_depends_on_neither_their_number_nor_a_resume():
-    def make(workers):
-        seeded = torch.Generator().manual_seed(0)
-        return ap.DataLoader(
-            Noisy(), 4, True, num_workers=workers, generator=seeded, worker_init_fn=random.seed
-        )
-
-    with make(1) as one, make(2) as two:
-        _, items, states = record(one)
-        two.load_state_dict(states[2])
-        assert plain(list(two)) == items[2:]
-        assert plain(list(two)) == plain(list(one)) != items
-    assert len({number for batch in items for column in batch[1:] for number in column[3]}) == 69
+def test_a_state_resumes_on_another_number_of_workers_with_new_random_numbers():
+    with ap.DataLoader(Noisy(), 4, True, num_workers=2) as loader:
+        items, _, states = record(loader)
+    for workers in (0, 1, 3):
+        with ap.DataLoader(Noisy(), 4, True, num_workers=workers) as loader:
+            loader.load_state_dict(states[2])
+            rest = list(loader)
+        assert plain([batch[0] for batch in rest]) == plain([batch[0] for batch in items[2:]])
+        assert len({x for batch in items[:2] + rest for x in batch[3].tolist()}) == 23
 
 
 class NoisyStream(data.IterableDataset):
@@ -284,7 +276,6 @@ class NoisyStream(data.IterableDataset):
             yield random.random()
 
 
-@pytest.mark.slow
 def test_an_iterable_in_workers_resumes_and_outlives_a_crash(tmp_path):
     def make(crash=None):
         seeded = torch.Generator().manual_seed(0)
@@ -311,15 +302,16 @@ def start(worker):
     dataset.started = getattr(dataset, "started", "") + str(worker)
 
 
-@pytest.mark.parametrize("persistent", [False, slow(True)])
-def test_workers_know_who_they_are_and_see_changes(persistent, workers):
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_know_who_they_are_and_only_persistent_ones_are_kept(persistent, workers):
     dataset = Whoami()
     options = {"worker_init_fn": start, "persistent_workers": persistent, "collate_fn": tuple}
     with ap.DataLoader(dataset, None, num_workers=2, **options) as loader:
         assert set(loader) == {(n, 2, True, str(n), 0) for n in (0, 1)}
         first, dataset.offset = workers(), 1
-        assert set(loader) <= {(n, 2, True, str(n), 1) for n in (0, 1)}
+        assert set(loader) == {(n, 2, True, str(n), 1 - persistent) for n in (0, 1)}
         assert workers() == first
+        assert len(first) == 2 * persistent
 
 
 class Faulty(Squares):
@@ -342,18 +334,41 @@ def test_a_map_style_worker_that_dies_is_replaced(tmp_path):
         assert loader.stats()["dataset"].items == 6
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_keeps_its_type_and_names_the_index_and_a_resume_tries_it_again(workers):
+    with ap.DataLoader(Faulty(lambda: 1 / 0), 4, num_workers=workers) as loader:
+        with pytest.raises(ZeroDivisionError, match="for the index 6"):
+            list(loader)
+        loader.load_state_dict(loader.state_dict())
+        loader.dataset.fault = lambda: 6
+        assert torch.cat(list(loader)).tolist() == list(range(4, 23))
+
+
+class Local:
+    def __call__(self):
+        class HiddenError(Exception):
+            pass
+
+        raise HiddenError("its text")
+
+
 @pytest.mark.parametrize(
-    ("fault", "options", "cause"),
+    ("fault", "options", "kind", "words"),
     [
-        (lambda: 1 / 0, {}, ZeroDivisionError),
-        (lambda: next(iter(())), {}, StopIteration),
-        slow(lambda: time.sleep(60), {"num_workers": 1, "timeout": 1}, TimeoutError),
+        (lambda: next(iter(())), {}, RuntimeError, "cut the epoch short"),
+        (lambda: next(iter(())), {"num_workers": 1}, RuntimeError, "cut the epoch short"),
+        (Local(), {"num_workers": 1}, RuntimeError, "its text"),
+        (lambda: (n for n in ()), {"num_workers": 1}, TypeError, "pickle 'generator'"),
+        (lambda: os._exit(7), {"num_workers": 2}, RuntimeError, r"unexpectedly.*7.*\[4, 5, 6, 7"),
+        slow(lambda: time.sleep(60), {"num_workers": 1, "timeout": 2}, RuntimeError, "timed out"),
     ],
 )
-def test_an_error_names_the_index(fault, options, cause):
-    with pytest.raises(ap.StageError, match="'dataset' failed on item 6") as raised:
-        list(ap.DataLoader(Faulty(fault), 4, **options))
-    assert isinstance(raised.value.__cause__, cause)
+def test_no_fault_is_silent_or_hangs(fault, options, kind, words):
+    with ap.DataLoader(Faulty(fault), 4, collate_fn=list, **options) as loader:
+        batches = iter(loader)
+        assert next(batches) == [0, 1, 2, 3]
+        with pytest.raises(kind, match=words):
+            next(batches)
 
 
 def test_without_workers_the_dataset_runs_on_the_callers_thread_as_in_torch():
@@ -385,14 +400,15 @@ def test_pin_memory_is_as_in_torch():
     if torch.cuda.is_available():
         assert all(batch.is_pinned() for batch in loader)
     else:
-        with pytest.warns(UserWarning, match="without a GPU"):
+        with pytest.warns(UserWarning, match="pin_memory"):
             assert two_epochs(loader)[0] == [0, 1, 2, 3]
 
 
 def test_it_pickles_with_its_epoch():
-    loader = ap.DataLoader(range(30), 4, shuffle=True)
+    loader = ap.DataLoader(range(30), 4, sampler=OwnGenerator())
     list(loader)
-    assert two_epochs(pickle.loads(pickle.dumps(loader))) == two_epochs(loader)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert (copy.epoch, two_epochs(copy)) == (1, two_epochs(loader))
 
 
 @pytest.mark.slow
@@ -400,10 +416,25 @@ def test_a_torch_dataset_of_ours_keeps_its_own_epochs_inside_it():
     pipe = ap.source(range(20)).shuffle()
     expected = two_epochs(pipe.batch(4).collate().loader())
     assert two_epochs(ap.DataLoader(pipe.to_torch(), 4)) == expected
-    with pytest.raises(ap.Error, match="num_workers=0"):
-        list(ap.DataLoader(data.ChainDataset([pipe.to_torch()]), 4, num_workers=1))
-    with pytest.raises(TypeError, match="DataPipe"):
-        ap.DataLoader(data.datapipes.iter.IterableWrapper(range(3)))
+    assert two_epochs(ap.DataLoader(pipe.to_torch(), 4, num_workers=2)) == expected
+
+
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_datapipes_are_shuffled_and_sharded_as_in_torch(workers, persistent):
+    def make(kind, seed):
+        torch.manual_seed(seed)
+        pipe = data.datapipes.iter.IterableWrapper(range(12)).shuffle().sharding_filter()
+        return kind(pipe, 2, True, num_workers=workers, persistent_workers=persistent)
+
+    theirs = make(data.DataLoader, 0)
+    expected = [plain(list(iter(theirs))) for _ in range(3)]
+    with make(ap.DataLoader, 0) as ours:
+        epochs = [record(ours) for _ in range(3)]
+    assert [epoch[1] for epoch in epochs] == expected
+    for step in (0, 3):
+        with make(ap.DataLoader, 1) as ours:
+            ours.load_state_dict(epochs[1][2][step])
+            assert [record(ours)[1], record(ours)[1]] == [expected[1][step:], expected[2]]
 
 
 class Shuffled(data.IterableDataset):
@@ -414,7 +445,7 @@ class Shuffled(data.IterableDataset):
         return iter((random if self.seeded else random.SystemRandom()).sample(range(999), 20))
 
 
-@pytest.mark.parametrize("workers", [0, slow(1)])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_an_iterable_is_replayed_exactly_or_not_at_all(workers):
     with ap.DataLoader(Shuffled(True), 4, num_workers=workers) as loader:
         _, items, states = record(loader)
@@ -458,12 +489,11 @@ def test_without_workers_nothing_is_read_ahead_and_a_loop_outlives_an_error():
     loader = ap.DataLoader(range(99), None, sampler=iter(range(99)))
     assert [next(iter(loader)) for _ in range(3)] == [0, 1, 2]
     batches = iter(ap.DataLoader(Faulty(lambda: 1 / 0), 7))
-    with pytest.raises(ap.StageError):
+    with pytest.raises(ZeroDivisionError):
         next(batches)
     assert (next(batches)[0], len(batches)) == (7, 4)
 
 
-@pytest.mark.slow
 def test_a_shared_tensor_reaches_persistent_workers():
     dataset = Squares()
     dataset.offset = torch.zeros((), dtype=torch.int64).share_memory_()

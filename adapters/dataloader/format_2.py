@@ -1,0 +1,117 @@
+"""Finishes an epoch that was saved in state format 2, whose order and seeds were not torch's.
+
+They followed from one seed and the epoch. The next epoch is an ordinary one.
+"""
+
+import base64
+import copy
+import json
+import operator
+import random
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from asyncpipe import state
+from asyncpipe.adapters.dataloader.fetching import Call
+from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
+from asyncpipe.adapters.dataloader.variables import GLOBALS, nested_samplers, preserved
+from asyncpipe.bridge.seeding import set_global_states
+from asyncpipe.engine.randomness import derive
+
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+def migrated(old: state.Position) -> tuple[Position, tuple[int, int] | None]:
+    """The position, and the rank and world size of the sampler, if the state says."""
+    seed = derive(old.seed, old.epoch) % 2**62
+    position = Position(old.epoch, old.delivered, seed, format_2_seed=old.seed)
+    if old.cursor is None:
+        return position, None
+    position.begun = True
+    if len(old.cursor) == 2:  # An iterable dataset in workers.
+        position.turn, workers = old.cursor
+        position.workers = [WorkerCursor({}, {}, *(each or (0, 0, True))) for each in workers]
+        return position, None
+    position.steps, position.checksum, place, drawn = old.cursor
+    position.starts = 1
+    states = json.loads(zlib.decompress(base64.b64decode(drawn))) if drawn else {}
+    with preserved(GLOBALS):
+        set_global_states(states)
+        position.draws = [(0, name, GLOBALS[name].get()) for name in states]
+    return position, place
+
+
+def call(position: Position, step: int, index: Any, batched: bool) -> Call:
+    assert position.format_2_seed is not None
+    key, draw = (position.format_2_seed, position.epoch), -1 - step
+    if not batched or not len(index):
+        return key, 1, ("", "", 0, _number(index, step), draw)
+    return (
+        key,
+        1,
+        tuple(("", "", 0, _number(each, n), draw, -1 - n) for n, each in enumerate(index)),
+    )
+
+
+def numpy_seed(worker_seed: int) -> int:
+    return derive(worker_seed) % 2**32
+
+
+class Sampler:
+    """The user's sampler, run as a copy whose generators are seeded for the epoch."""
+
+    def __init__(self, sampler: Any, generator: torch.Generator | None, position: Position) -> None:
+        assert position.format_2_seed is not None
+        self._own, self._key = sampler, (position.format_2_seed, position.epoch)
+        found = (s.generator for s in nested_samplers(sampler) if isinstance(s, _RANDOM_SAMPLERS))
+        self._loaders = next(found, None) or generator
+
+    def __iter__(self) -> Iterator[Any]:
+        copied = self._seeded(self._own)
+        for step, index in enumerate(copied):
+            if not step:
+                self._write_back(copied)
+            yield index
+        self._write_back(copied)
+
+    def _write_back(self, copied: Any) -> None:
+        for own, other in zip(nested_samplers(self._own), nested_samplers(copied), strict=True):
+            if own is not other:
+                plain = {k: v for k, v in vars(other).items() if type(v) in (int, float, list)}
+                vars(own).update(plain)
+
+    def _seeded(self, sampler: Any) -> Any:
+        changes, epoch = {}, self._key[1]
+        for name, given in getattr(sampler, "__dict__", {}).items():
+            unset = name == "generator" and given is None and isinstance(sampler, _RANDOM_SAMPLERS)
+            if name == "sampler" and given is not sampler:
+                changes[name] = self._seeded(given)
+            elif unset or (given is not None and given is self._loaders):
+                changes[name] = _torch_generator(*self._key)
+            elif isinstance(given, torch.Generator):
+                changes[name] = _torch_generator(given.initial_seed(), epoch)
+            elif type(given) in (random.Random, np.random.Generator, np.random.RandomState):
+                make = np.random.default_rng if type(given) is np.random.Generator else type(given)
+                first = int(copy.deepcopy(given).random() * 2**53)
+                changes[name] = make(derive(first, epoch) % 2**32)
+        if all(value is vars(sampler)[name] for name, value in changes.items()):
+            return sampler
+        sampler = copy.copy(sampler)
+        vars(sampler).update(changes)
+        return sampler
+
+
+def _torch_generator(*numbers: int) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(*numbers) % 2**63)
+
+
+def _number(index: Any, otherwise: int) -> int:
+    try:
+        return operator.index(index)
+    except TypeError:
+        return otherwise

@@ -1,0 +1,96 @@
+"""What a worker and its parent send each other. Large arrays go through shared memory."""
+
+import io
+import os
+import pickle
+import socket
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from asyncpipe.adapters.dataloader.fetching import Call
+from asyncpipe.adapters.dataloader.variables import Values
+from asyncpipe.bridge import wire
+from asyncpipe.bridge.arrays import from_tensor, is_plain_tensor, to_tensor
+from asyncpipe.bridge.shared_memory import Arena, Leases
+
+# Smaller ones go through the socket, so keeping a batch's labels does not hold its images.
+_SHARED_FROM_BYTES = 64 << 10
+
+
+class Task(NamedTuple):
+    index: Any
+    call: Call | None
+    seed: int | None  # For the global generators, if they are not to run on.
+
+
+class NewPass(NamedTuple):
+    """For a persistent worker. It has no reply."""
+
+    shared_seed: int | None
+
+
+class Report(NamedTuple):
+    """What comes with each batch."""
+
+    generators: Values  # Those that have moved since the last report.
+    checksum: int | None
+    ended: bool
+    busy_s: float
+
+
+class _Pickler(ForkingPickler):
+    """As torch's, except that plain tensors need neither /dev/shm nor a descriptor each."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_plain_tensor(value):
+            # In the order in which they lie in memory, so that channels_last is kept.
+            axes = [] if value.is_contiguous() else list(value.dim_order())
+            return _tensor, (*from_tensor(value.permute(axes) if axes else value), axes)
+        if type(value) is np.ndarray and not (value.flags.forc and value.flags.writeable):
+            return value.copy().__reduce_ex__(5)
+        return NotImplemented
+
+
+def _tensor(array: Any, dtype: str, axes: list[int]) -> torch.Tensor:
+    tensor: torch.Tensor = to_tensor(array, dtype)
+    return tensor.permute(np.argsort(axes).tolist()) if axes else tensor
+
+
+def dump(value: Any, large: list[memoryview] | None = None) -> memoryview:
+    """Large arrays are left out and added to `large`, if that is given."""
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if large is None or buffer.raw().nbytes < _SHARED_FROM_BYTES:
+            return True
+        large.append(buffer.raw())
+        return False
+
+    file = io.BytesIO()
+    _Pickler(file, 5, True, keep_in_band).dump(value)
+    return file.getbuffer()
+
+
+def send_reply(
+    sock: socket.socket, arena: Arena, report: Report, body: memoryview, large: list[memoryview]
+) -> None:
+    """A large body is shared too, or the worker would wait on a full socket and not read ahead."""
+    if is_shared := len(body) >= _SHARED_FROM_BYTES // 2:
+        large = [*large, body]
+    placement = fd = None
+    if large:
+        placement, places, fd = arena.place([len(buffer) for buffer in large])
+        for place, buffer in zip(places, large, strict=True):
+            place[:] = np.frombuffer(buffer, np.uint8)
+    wire.send(sock, (placement, report), [] if is_shared else [body], fd)
+    if fd is not None:
+        os.close(fd)
+
+
+def receive_reply(sock: socket.socket, leases: Leases) -> tuple[Report, Any, list[Any]]:
+    """The report, and the body and buffers for `pickle.loads`."""
+    (placement, report), body, fd = wire.receive(sock)
+    large = [] if placement is None else leases.borrow(placement, fd)
+    return report, body or large.pop(), large

@@ -1,0 +1,213 @@
+"""Inside a worker: it is set up as torch's are, and then makes one batch for each task."""
+
+import ctypes
+import gc
+import os
+import pickle
+import random
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils import data
+from torch.utils.data._utils import collate, signal_handling
+from torch.utils.data._utils import worker as torch_worker
+
+from asyncpipe import arguments
+from asyncpipe.adapters.dataloader import messages
+from asyncpipe.adapters.dataloader.fetching import Fetcher, checksum_of
+from asyncpipe.adapters.dataloader.messages import NewPass, Report, Task
+from asyncpipe.adapters.dataloader.position import WorkerCursor
+from asyncpipe.adapters.dataloader.variables import GLOBALS, assign, values_of
+from asyncpipe.bridge import wire
+from asyncpipe.bridge.arrays import is_plain_tensor
+from asyncpipe.bridge.shared_memory import Arena
+from asyncpipe.errors import StateError
+
+# Seconds after the parent has hung up, for a batch that is still being made.
+_INTERRUPT_AFTER, _EXIT_AFTER = 0.7, 3.0
+# glibc's trim threshold, top pad and mmap threshold. See bridge/template.py.
+_KEEP_FREED_MEMORY = {-1: 128 << 20, -2: 16 << 20, -3: 32 << 20}
+_END = object()
+
+
+@dataclass(frozen=True)
+class Setup:
+    fetcher: Fetcher
+    init: Callable[[int], object] | None
+    number: int
+    workers: int
+    prefetch: int
+    seed: int
+    numpy_seed: Any
+
+
+def main(sock: socket.socket, setup: Setup, cursor: WorkerCursor, shared_seed: int | None) -> None:
+    hung_up = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if hung_up.is_set():  # After Ctrl-C alone, the trainer may want more before it saves.
+            raise KeyboardInterrupt
+
+    signal.set_wakeup_fd(-1)  # A fork's leads to the parent's event loop.
+    signal.signal(signal.SIGINT, interrupt)
+    signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
+    sock.settimeout(None)
+    os.register_at_fork(after_in_child=sock.close)  # The parent learns of a death by it.
+    _tune_process()
+    requests: SimpleQueue[bytes | None] = SimpleQueue()
+    threading.Thread(target=_listen, args=(sock, requests, hung_up), daemon=True).start()
+    with suppress(KeyboardInterrupt, ConnectionError):
+        worker, arena = _Worker(setup, cursor, shared_seed), Arena()
+        while (request := requests.get()) is not None and not hung_up.is_set():
+            if (reply := worker.answer(request)) is not None:
+                messages.send_reply(sock, arena, *reply)
+            del reply
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _tune_process() -> None:
+    torch.set_num_threads(1)
+    gc.freeze()  # Or the collector would copy the pages that a fork shares with its parent.
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        for option, size in _KEEP_FREED_MEMORY.items():
+            mallopt(option, size)
+
+
+def _listen(
+    sock: socket.socket, requests: SimpleQueue[bytes | None], hung_up: threading.Event
+) -> None:
+    """Reads at once, so that the parent never waits to send, and ends a worker that is left."""
+    with suppress(EOFError, OSError):
+        while True:
+            requests.put(wire.receive(sock)[1])
+    hung_up.set()
+    requests.put(None)
+    time.sleep(_INTERRUPT_AFTER)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    time.sleep(_EXIT_AFTER)
+    os._exit(1)
+
+
+class _Worker:
+    def __init__(self, setup: Setup, cursor: WorkerCursor, shared_seed: int | None) -> None:
+        self._fetcher = fetcher = setup.fetcher
+        self._where = f"in DataLoader worker process {setup.number}"
+        self._batches: Iterator[Any] | None = None
+        self._failure: ExceptionWrapper | None = None
+        if fetcher.collate_fn is data.default_collate:
+            fetcher.collate_fn = _default_collate
+        random.seed(setup.seed)
+        torch.manual_seed(setup.seed)
+        np.random.seed(setup.numpy_seed)
+        self._reported = values_of(GLOBALS)
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=setup.number, num_workers=setup.workers, seed=setup.seed, dataset=fetcher.dataset
+        )
+        try:
+            self._seed_datapipe(shared_seed)
+            if setup.init is not None:
+                arguments.plain_result("worker_init_fn", setup.init(setup.number))
+            self._reported = values_of(GLOBALS) | cursor.generators
+            if isinstance(fetcher.dataset, data.IterableDataset):
+                self._catch_up(cursor)
+            assign(GLOBALS, cursor.generators)
+        except Exception:
+            self._failure = self._current_error()
+
+    def answer(self, request: bytes) -> tuple[Report, memoryview, list[memoryview]] | None:
+        started, checksum, large = time.perf_counter(), None, list[memoryview]()
+        try:
+            if type(task := pickle.loads(request)) is NewPass:
+                self._begin_pass(task.shared_seed)
+                return None
+            batch = self._failure or self._batch(task)
+            if self._batches is not None and batch is not _END and self._failure is None:
+                checksum = checksum_of(batch, 0)
+            body = messages.dump(None if batch is _END else batch, large)
+        except Exception:
+            batch, large, body = None, [], messages.dump(self._current_error())
+        now = values_of(GLOBALS)
+        moved = {name: state for name, state in now.items() if state != self._reported[name]}
+        self._reported = now
+        return Report(moved, checksum, batch is _END, time.perf_counter() - started), body, large
+
+    def _batch(self, task: Task) -> Any:
+        if self._batches is not None:
+            batch = next(self._batches, _END)
+            self._batches = iter(()) if batch is _END else self._batches
+            return arguments.plain_result("collate_fn", batch)
+        assert task.call is not None
+        if task.seed is not None:
+            random.seed(task.seed)
+            np.random.seed(task.seed >> 96)
+            torch.default_generator.manual_seed(task.seed % 2**63)
+        return self._fetcher.fetch(task.index, task.call)
+
+    def _begin_pass(self, shared_seed: int | None) -> None:
+        if self._batches is None:
+            return
+        try:
+            self._seed_datapipe(shared_seed)
+            self._batches, self._failure = self._fetcher.batches(self._fetcher.collate_fn), None
+        except Exception:
+            self._failure = self._current_error()
+
+    def _catch_up(self, cursor: WorkerCursor) -> None:
+        self._batches, checksum, error = iter(()), 0, None
+        if cursor.ended:
+            return
+        assign(GLOBALS, cursor.at_start)
+        self._batches = self._fetcher.batches(self._fetcher.collate_fn)
+        for _ in range(cursor.count):
+            try:
+                checksum = checksum_of(next(self._batches), 0)
+            except Exception as failure:  # The first run may have gone on after it too.
+                error = failure
+                if isinstance(failure, StopIteration):
+                    checksum = -1
+                    break
+        if checksum != cursor.checksum:
+            raise StateError(
+                "The worker ran through the dataset again, to resume or after a crash, and got "
+                "other batches. Have them depend only on the dataset's own fields, the global "
+                "generators and get_worker_info(), and give each rank the state that it saved. "
+                "What a persistent worker kept from earlier epochs is lost with it."
+            ) from error
+
+    def _seed_datapipe(self, shared_seed: int | None) -> None:
+        if shared_seed is not None:
+            generator = torch.Generator().manual_seed(shared_seed)
+            data.graph_settings.apply_random_seed(self._fetcher.dataset, generator)
+
+    def _current_error(self) -> ExceptionWrapper:
+        wrapper = ExceptionWrapper(where=self._where)  # type: ignore[no-untyped-call]
+        try:
+            messages.dump(wrapper)
+        except Exception:  # Its class can't be imported.
+            wrapper.exc_type = RuntimeError
+        return wrapper
+
+
+def _default_collate(samples: Any) -> Any:
+    """torch's would stack into /dev/shm, which may be small and is not needed."""
+    functions = collate.default_collate_fn_map
+    stack = partial(_stack, functions[torch.Tensor])
+    return collate.collate(samples, collate_fn_map={**functions, torch.Tensor: stack})
+
+
+def _stack(torchs: Callable[..., Any], tensors: Any, *, collate_fn_map: Any) -> Any:
+    first = tensors[0]
+    if torchs is not collate.collate_tensor_fn or not is_plain_tensor(first):
+        return torchs(tensors, collate_fn_map=collate_fn_map)
+    return torch.stack(tensors, 0, out=first.new_empty((len(tensors), *first.shape)))
