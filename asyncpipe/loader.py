@@ -14,7 +14,7 @@ from asyncpipe import arguments, mistakes, planner, resuming, sharding, state
 from asyncpipe.adapters.comparison import Compared
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine import machine
-from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
+from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, STATE_FORMAT, Memo, Settings, current_pass
 from asyncpipe.engine.dealing import ALONE, Place
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
@@ -113,7 +113,7 @@ class Loader(Generic[T_co]):
         divided = isinstance(position.cursor, Progress)
         place = place if divided or not position.delivered else ALONE
         alone = place == ALONE and not (position.finished or divided)
-        inputs = lasting(self._memo.found) | self._memo.expected
+        inputs = lasting(self._memo.found) | self._memo.commits | self._memo.expected
         saved = Saved(
             position, place, inputs, None if alone else self._division, self._kept_in_step
         )
@@ -229,6 +229,11 @@ class Loader(Generic[T_co]):
         return self._position
 
     @property
+    def _format(self) -> int:
+        """That of the running pass, or else of the next."""
+        return STATE_FORMAT if self._started and not self._in_pass else self._position.format
+
+    @property
     def _next_epoch(self) -> int:
         return self._position.epoch + self._started
 
@@ -266,7 +271,7 @@ class Loader(Generic[T_co]):
     def _known_length(self) -> int | None:
         """Without listing anything."""
         sources = (stage for stage in self._stage.chain() if isinstance(stage, Listed))
-        listed = all(source.name in self._memo.listings for source in sources)
+        listed = all(source.listed_as(self._format) in self._memo.listings for source in sources)
         return self._length(self._place()) if listed else None
 
     def _plan_pass(self, place: Place) -> Prefetch[Any]:
@@ -340,6 +345,8 @@ class Loader(Generic[T_co]):
         return self._run
 
     def _begin_next_epoch(self, run: Run[Any]) -> None:
+        if run.settings.format != STATE_FORMAT:  # The next epoch's inputs are checked afresh.
+            return
         if self._head_start is not None and run is self._run and self._head_start.is_due(run):
             stage = self._stage if run.settings.place == ALONE else self._sharded
             self._head_start.begin(run, planner.plan(stage), self._set_going)
@@ -387,6 +394,8 @@ class Loader(Generic[T_co]):
 
     def _move_to(self, position: Position, cause: str) -> None:
         self._stop(f"This pass was ended by {cause} on its loader, which runs one at a time.")
+        if self._position.format != position.format:  # The formats list different files.
+            self._memo.found, self._memo.expected = {}, {}
         self._position, self._started, self._cut_short = position, False, False
 
     def _note_drain(self) -> None:
@@ -416,15 +425,17 @@ class Loader(Generic[T_co]):
 
     def _count(self, source: Stage[Any]) -> int:
         """List a source's files, once, in the background."""
-        if source.name not in self._memo.listings:
+        assert isinstance(source, Listed)
+        position = Position(self._position.seed, 0, format=self._format)
+        if (key := source.listed_as(position.format)) not in self._memo.listings:
             if self._closed:
                 raise Error(CLOSED)
             plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=OUTPUT)
             plan = planner.plan(plan, self._debug)
-            run = self._launch(plan, Position(self._position.seed, 0), True, Drain())
+            run = self._launch(plan, position, True, Drain())
             try:
                 run.output.block()
                 run.output.pop()
             finally:
                 run.stop("The listing is over.")
-        return len(self._memo.listings[source.name])
+        return len(self._memo.listings[key])
