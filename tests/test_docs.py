@@ -87,6 +87,10 @@ SETTINGS = {
         "len({x[0, 0] for x in ap.source([numpy.eye(2)] * 30).map(flip)}) == 2",
     ),
     "was: from torch": ("dataset = range(100)", "len(list(loader)) == 2"),
+    "# at any step": (
+        "from asyncpipe import DataLoader\ndataset = range(100)",
+        "(loader.epoch, len(batch)) == (2, 36)",
+    ),
     "ap.source(dataset)": ("dataset = range(100)", "len(list(dataset)) == 2"),
     "wds.WebLoader": (
         f"{OFFLINE}{SHARDS}import webdataset as wds",
