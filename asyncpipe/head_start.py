@@ -84,9 +84,6 @@ class HeadStart:
         output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(now.share, StageStats())
         run = Run(settings, lambda ctx: stages.run(ctx, None), output)
         start(run)
-        if not now.guest:
-            exiting.watch(run)
-        # Younger than the clients that the pass has made, so at exit it runs before theirs.
         give_up = weakref.finalize(self, _give_up, weakref.ref(run), outset.pid)
         self._early = _Early(outset, run, headway, give_up)
 
@@ -106,7 +103,7 @@ class HeadStart:
         outset = _Outset(position.seed, position.epoch, place, expected, loop, os.getpid())
         fits = outset == early.outset and position.cursor in (None, Progress.own(place))
         fits = fits and position.format == STATE_FORMAT
-        if fits and not early.run.failed and early.give_up.detach():
+        if fits and not (early.run.failed or early.run.halted) and early.give_up.detach():
             self._feeder, self._headway = early.run, early.headway
             early.headway.take_the_lead()
         early.give_up()

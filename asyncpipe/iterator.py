@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
@@ -12,6 +11,7 @@ from asyncpipe.engine.claims import release
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.run import Run
 from asyncpipe.errors import Error
+from asyncpipe.ops.iterables import IterableSource
 
 if TYPE_CHECKING:
     from asyncpipe.loader import Loader
@@ -20,6 +20,10 @@ T_co = TypeVar("T_co", covariant=True)
 
 _CLOSED = "This pass has been closed."
 _FORKED = "This pass belongs to the parent process. Start a new loop over the loader here."
+_CANNOT_GO_ON = (
+    "This pass was stopped as the program began to exit, and it can't resume from its position. "
+    "Finish reading it before the script ends, and not in an atexit handler."
+)
 
 
 class Pass(Generic[T_co]):
@@ -50,7 +54,9 @@ class Pass(Generic[T_co]):
             if (item := self._take(run)) is None:
                 raise StopIteration
             return cast(T_co, item[0])
-        except BaseException:
+        except BaseException as error:
+            if type(error) is Error and self._rewind_if_halted():
+                return Pass.__next__(self)
             if self._over and self._owns_loader:
                 self._loader.close()
             raise
@@ -68,7 +74,9 @@ class Pass(Generic[T_co]):
             if (item := self._take(run)) is None:
                 raise StopAsyncIteration
             return cast(T_co, item[0])
-        except Exception:
+        except Exception as error:
+            if type(error) is Error and self._rewind_if_halted():
+                return await Pass.__anext__(self)
             if self._over and self._owns_loader:
                 await self._loader.aclose()
             raise
@@ -99,15 +107,23 @@ class Pass(Generic[T_co]):
         self._on_callers_loop = not blocking
         self._position = self._loader._position
         self._pid = os.getpid()
-        self._leave = self._new_finalizer(self._run)
-        # The exit waits for no daemon thread's pass: that thread would go on meanwhile.
-        self._renew_finalizer = blocking and not threading.current_thread().daemon
-        if self._renew_finalizer:
-            exiting.watch(self._run)
+        loader, run = weakref.ref(self._loader), weakref.ref(self._run)
+        self._leave = weakref.finalize(self, _leave, loader, run)
         return self._run
 
-    def _new_finalizer(self, run: Run[T_co]) -> weakref.finalize[Any, Any]:
-        return weakref.finalize(self, _leave, weakref.ref(self._loader), weakref.ref(run))
+    def _rewind_if_halted(self) -> bool:
+        """For an exit handler that reads on: the next item then starts a run from the position."""
+        loader, run = self._loader, self._run
+        if run is None or not run.halted or loader._run is not run or self._over:
+            return False
+        stages = loader._stage.chain()
+        spent = any(isinstance(each, IterableSource) and each.history.used for each in stages)
+        if spent or loader._unresumable or loader._in_step or loader._cut_short:
+            raise Error(_CANNOT_GO_ON) from None
+        self._leave.detach()
+        self._run = None
+        loader._move_to(self._position, "the program's exit")
+        return True
 
     def _check_can_wait(self, run: Run[T_co], blocking: bool) -> None:
         if self._pid != os.getpid():
@@ -124,8 +140,9 @@ class Pass(Generic[T_co]):
             item = run.output.pop()
             value = None if item is None else loader._receive(item[0], item[2])
         except BaseException:
-            self._over = True
-            self._leave()
+            if not run.halted:
+                self._over = True
+                self._leave()
             raise
         if item is None:
             self._over = True
@@ -136,11 +153,6 @@ class Pass(Generic[T_co]):
                 if not drained:
                     loader._end_epoch()
             return None
-        if self._renew_finalizer:
-            # Younger than the clients that made this item, so at exit it runs before theirs.
-            older, self._leave = self._leave, self._new_finalizer(run)
-            older.detach()
-            self._renew_finalizer = False
         if loader._queues is not None:
             release(item[2])
         self._position.cursor = item[1]

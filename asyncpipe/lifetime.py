@@ -9,6 +9,7 @@ from typing import Any
 
 from asyncpipe import exiting
 from asyncpipe.adapters.sync import BackgroundLoop, running_loop
+from asyncpipe.engine.forks import never_collect_in_a_fork
 from asyncpipe.engine.resources import Connections, Resources
 from asyncpipe.engine.run import Run
 from asyncpipe.errors import Error
@@ -21,6 +22,7 @@ class Lifetime:
 
     def __init__(self) -> None:
         exiting.arm()
+        never_collect_in_a_fork(self)
         self.pid = os.getpid()
         self.resources = Resources()
         self._runs: set[Run[Any]] = set()
@@ -33,10 +35,15 @@ class Lifetime:
 
     def start_here(self, run: Run[Any]) -> None:
         """Run a pass on the running loop."""
+        exiting.watch(run)
+        self._start(run)
+
+    def _start(self, run: Run[Any]) -> None:
         self._runs.add(run)
         run.start(self._connections.get(asyncio.get_running_loop()), self._runs.discard)
 
     def start_in_background(self, run: Run[Any]) -> None:
+        exiting.watch(run)
         with self._starting:
             if self._background is None:
                 self._background = loop = BackgroundLoop(self._wind_down)
@@ -46,7 +53,7 @@ class Lifetime:
             elif self._ending:
                 raise Error(CLOSED)
             self._runs.add(run)
-            self._background.call(self.start_here, run)
+            self._background.call(self._start, run)
             if self._ending:  # First used by a finalizer at exit. The loop ends with this pass.
                 self._background.close()
 

@@ -64,6 +64,120 @@ def test_a_pass_ends_before_an_exit_handler_older_than_the_first_loader(tmp_path
     assert run_script(tmp_path, source) == "in use: False\n"
 
 
+USES_A_RESOURCE = """
+    import asyncio, atexit, threading, time
+
+    calls, late, freed = set(), [], threading.Event()
+
+    def use(item):
+        calls.add(item)
+        time.sleep(0.05)
+        late.extend([item] * freed.is_set())
+        calls.remove(item)
+
+    async def use_later(item):
+        await asyncio.sleep(0.05 * item)
+        late.extend([item] * freed.is_set())
+
+    def free():
+        freed.set()
+        in_use = bool(calls)
+        time.sleep(0.2)
+        print(in_use, late)
+
+    def on_a_thread(daemon):
+        def read():
+            global items
+            if not daemon:
+                threading.main_thread().join()
+            next(items := iter(threaded))
+            atexit.register(free)
+            begun.set()
+            while daemon:
+                next(items)
+
+        begun = threading.Event()
+        threading.Thread(target=read, daemon=daemon).start()
+        if daemon:
+            begun.wait()
+
+    async def first(pipe):
+        return await anext(aiter(pipe))
+
+    numbers = ap.source(range(10**6))
+    threaded = numbers.map(use, executor="thread", concurrency=4)
+"""
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        "next(items := iter(threaded)); atexit.register(free)",
+        "next(items := iter(numbers.map(use))); atexit.register(free)",
+        "next(items := iter(numbers.map(use_later))); atexit.register(free)",
+        "next(items := iter(ap.source(map(use, range(10**6))))); atexit.register(free)",
+        "asyncio.run(first(threaded)); atexit.register(free)",
+        "on_a_thread(daemon=True)",
+        pytest.param("on_a_thread(daemon=False)", marks=starts_threads_late),
+    ],
+)
+@pytest.mark.slow
+def test_no_call_runs_during_or_after_the_youngest_exit_handler(tmp_path, reading):
+    assert run_script(tmp_path, f"{USES_A_RESOURCE}    {reading}") == "False []\n"
+
+
+def test_a_handler_can_close_the_database_that_a_half_read_pass_queries(tmp_path):
+    source = """
+        import atexit, sqlite3
+
+        def query(_):
+            count = "with recursive n(x) as (select 1 union all select x + 1 from n limit 100000)"
+            return db.execute(f"{count} select sum(x) from n").fetchone()[0]
+
+        db = sqlite3.connect(":memory:", check_same_thread=False)
+        print(next(items := iter(ap.source(range(1000)).map(query, executor="thread"))))
+        atexit.register(db.close)
+    """
+    assert run_script(tmp_path, source) == "5000050000\n"
+
+
+@starts_threads_late
+@pytest.mark.slow
+def test_a_handler_can_join_a_daemon_thread_that_finishes_its_loop(tmp_path):
+    source = """
+        import atexit, threading
+
+        def read():
+            for item in ap.source(range(5000)).shuffle(100).map(abs, executor="thread"):
+                seen.append(item)
+                begun.set()
+                exiting.wait()
+
+        seen, begun, exiting = [], threading.Event(), threading.Event()
+        (thread := threading.Thread(target=read, daemon=True)).start()
+        begun.wait()
+        atexit.register(lambda: (exiting.set(), thread.join(), print(len(seen), len(set(seen)))))
+    """
+    assert run_script(tmp_path, source) == "5000 5000\n"
+
+
+@starts_threads_late
+def test_a_handler_is_told_if_a_pass_cannot_resume(tmp_path):
+    source = """
+        import atexit, itertools
+
+        def read_on():
+            try:
+                print(next(items))
+            except ap.Error as error:
+                print(error)
+
+        next(items := iter(ap.source(itertools.repeat(0))))
+        atexit.register(read_on)
+    """
+    assert "stopped as the program began to exit" in run_script(tmp_path, source)
+
+
 def test_exit_handlers_can_read_on():
     program = """
 import atexit, weakref

@@ -341,7 +341,7 @@ def test_a_fork_that_exits_as_usual_does_not_disturb_a_download(tmp_path, server
                 if number == 0:
                     if (child := os.fork()) == 0:
                         sys.exit()
-                    os.waitpid(child, 0)  # Its own exit is not ours to vouch for: see the guide.
+                    assert os.waitpid(child, 0)[1] == 0
             print(number + 1, sum(stage.retries for stage in loader.stats().values()))
     """
     assert run_script(tmp_path, program) == "1000 0\n"

@@ -7,7 +7,6 @@ import signal
 import socket
 import threading
 import time
-import weakref
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -142,12 +141,9 @@ class WorkerProcess:
         self._last_reply.wait(max(0.1, deadline - time.monotonic()))
         if self._pid is not None and not self._reaped:
             self._reap()
-        self.close_ends()
-        self._leases.clear()
-
-    def close_ends(self) -> None:
         for end in self._ends:
             end.close()
+        self._leases.clear()
 
     def _hangs_up(self, deadline: float) -> bool:
         if (lifeline := self._ends[1].fileno()) < 0:
@@ -172,7 +168,6 @@ class WorkerProcess:
             raise StartError(self._cause_of_death(error)) from None
 
     def _spawn(self, packed: Packed) -> None:
-        _all_workers.add(self)
         fds: list[int] = []
         try:
             with ExitStack() as theirs:
@@ -203,15 +198,3 @@ class WorkerProcess:
         code = self._template.exit_code(self._pid)
         self._reaped = self._reaped or code is not None
         return code
-
-
-_all_workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
-
-
-def _disown_workers() -> None:
-    """A fork that kept the lifelines would keep the workers alive after their parent."""
-    for worker in list(_all_workers):
-        worker.close_ends()
-
-
-os.register_at_fork(after_in_child=_disown_workers)

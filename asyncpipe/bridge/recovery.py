@@ -8,6 +8,7 @@ from asyncpipe.bridge.parcel import Parcel
 from asyncpipe.bridge.process import Sent, TaskLostError
 from asyncpipe.bridge.serialization import dump_request
 from asyncpipe.bridge.template import describe_exit
+from asyncpipe.engine import threads
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Failure, Job, Report, Task
@@ -24,6 +25,7 @@ class Recovering(ABC):
         """Run one pickled task, or raise `TaskLostError`."""
 
     def run(self, parcel: Parcel, key: PassKey, task: Task, sent: Sent = None) -> Report:
+        threads.only_waits()
         try:
             try:
                 return self._call(parcel, key, task, sent=sent)

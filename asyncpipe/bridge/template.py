@@ -33,6 +33,10 @@ _KEEP_FREED_MEMORY = {
 _EXIT_SECONDS = 1.0
 _REAP_SECONDS = 0.1
 
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# A fork waits for this. `Popen` would wait for the end of one that had inherited its pipe.
+_opening = threading.RLock()
+
 
 class StartError(Exception):
     """A worker, or its template, died while it was starting."""
@@ -101,18 +105,17 @@ class Template:
             if self._control is not None:
                 self._end(max(_REAP_SECONDS, deadline - time.monotonic()))
 
-    def close_ends(self) -> None:
+    def _close_ends(self) -> None:
         for end in (self._control, self._lifeline):
             if end is not None:
                 end.close()
         self._control = self._lifeline = None
 
     def _start(self) -> socket.socket:
-        _all_templates.add(self)
         preload = "" if _program_set_math_threads() else " ".join(self.preload)
         fds: list[int] = []
         try:
-            with ExitStack() as theirs:
+            with _opening, ExitStack() as theirs:
                 ours = self._control = connect(theirs, fds)
                 self._lifeline = connect(theirs, fds)
                 self._process = subprocess.Popen(
@@ -123,7 +126,7 @@ class Template:
                     process_group=0,  # Out of reach of the terminal's Ctrl-C.
                 )
         except BaseException:
-            self.close_ends()
+            self._close_ends()
             raise
         if self._closed:  # Meanwhile.
             self.close()
@@ -139,13 +142,15 @@ class Template:
                 self._process.wait(patience)
         self._forked.clear()
         self._process.kill()
-        self.close_ends()
+        self._close_ends()
         return self._process.wait()
 
 
 def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:
     """Our end of a new pair. The other is added to `fds`, and is open for as long as `theirs`."""
-    ours, other = socket.socketpair()
+    with _opening:
+        ours, other = socket.socketpair()
+        _sockets.update((ours, other))
     fds.append(theirs.enter_context(other).fileno())
     for end in (ours, other):
         end.setblocking(True)  # Whatever the program's default timeout is.
@@ -181,13 +186,13 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name}{hint}"
 
 
-_all_templates: weakref.WeakSet[Template] = weakref.WeakSet()
+def _close_sockets() -> None:
+    """A fork that kept them would keep workers alive after their parent, and hide their deaths."""
+    _opening.release()
+    for end in list(_sockets):
+        end.close()
 
 
-def _disown_templates() -> None:
-    """A fork that kept the sockets would keep the templates alive after their parent."""
-    for template in list(_all_templates):
-        template.close_ends()
-
-
-os.register_at_fork(after_in_child=_disown_templates)
+os.register_at_fork(
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_close_sockets
+)

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from asyncpipe.engine.context import Context, Settings, current_pass, io_threads
+from asyncpipe.engine.forks import never_collect_in_a_fork
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.resources import Connections
@@ -45,6 +46,7 @@ class Run(Generic[T]):
         self.output = output
         self.settings = settings
         self.failed = False
+        self.halted = False  # Stopped by the program's exit, and not by its consumer.
         self._feeder = feeder
         self.pacer = Pacer(settings.guest)
         self.finished = False
@@ -65,6 +67,7 @@ class Run(Generic[T]):
         self.loop = asyncio.get_running_loop()
         owner = self.loop.create_task(self._own(connections), name="asyncpipe")
         _owners.add(owner)
+        never_collect_in_a_fork(owner)
         # A callback, because a task that is cancelled before its first step runs no `finally`.
         owner.add_done_callback(lambda task: self._finish(task, on_finish))
 

@@ -4,6 +4,7 @@ The standard pool joins its threads at exit, so one stuck call would hang the pr
 """
 
 import asyncio
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,10 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=IOBase)
+
+NAME = "asyncpipe"
+busy: set[int] = set()  # The threads that are in a call, which the exit waits for.
+os.register_at_fork(after_in_child=busy.clear)
 
 
 class Threads(Executor):
@@ -81,20 +86,28 @@ class Threads(Executor):
                 return
 
 
+def only_waits() -> None:
+    """The rest of this thread's call waits for another process, so the exit need not wait too."""
+    busy.discard(threading.get_ident())
+
+
 def _start(target: Callable[..., None], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name="asyncpipe", daemon=True)
+    thread = threading.Thread(target=target, args=args, name=NAME, daemon=True)
     thread.start()
     return thread
 
 
 def _settle(future: Future[T], call: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
+        busy.add(thread := threading.get_ident())
         try:
             future.set_result(call())
         except StopIteration as error:  # An asyncio future would never deliver this one.
             future.set_exception(RuntimeError(f"{error!r} was raised in a thread"))
         except BaseException as error:
             future.set_exception(error)
+        finally:
+            busy.discard(thread)
 
 
 def _close_result(future: Future[F]) -> None:

@@ -1,0 +1,46 @@
+"""Keeps a fork of the program from harming its parent's loaders, or crashing on what they left."""
+
+import asyncio
+import atexit
+import ctypes
+import os
+import socket
+import sys
+import weakref
+from functools import cache
+
+_inherited: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
+
+
+def never_collect_in_a_fork(owner: object) -> None:
+    """Its tasks' clean-up would flush the parent's files, and take sockets off the parent's loop."""
+    _inherited[owner] = None
+
+
+def _after_fork() -> None:
+    if kept := list(_inherited):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # A global would go at the exit.
+        _inherited.clear()
+    if "uvloop" in sys.modules:
+        _arm()
+
+
+@cache
+def _arm() -> None:
+    atexit.register(_restart_libuvs_threads)
+
+
+def _restart_libuvs_threads() -> None:
+    """libuv joins its resolver's threads at exit, and crashes on those of the parent.
+
+    In a fork it starts new ones for the first request, and this one needs no network.
+    """
+    loop: asyncio.AbstractEventLoop = sys.modules["uvloop"].new_event_loop()
+    try:
+        numeric = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV
+        loop.run_until_complete(loop.getnameinfo(("127.0.0.1", 0), numeric))
+    finally:
+        loop.close()
+
+
+os.register_at_fork(after_in_child=_after_fork)
