@@ -13,7 +13,7 @@ _inherited: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary(
 
 
 def never_collect_in_a_fork(owner: object) -> None:
-    """Its tasks' clean-up would flush the parent's files, and take sockets off the parent's loop."""
+    """Its tasks' clean-up would flush the parent's files, and take sockets off its loop."""
     _inherited[owner] = None
 
 

@@ -1,17 +1,20 @@
-"""This process's share of the machine: the cgroup's limits, divided among the local ranks."""
+"""This process's share of the machine: each limit, divided among the ranks that share it."""
 
 import math
 import os
 import resource
 import time
 from contextlib import suppress
-from functools import cache
+from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
+
+from asyncpipe.engine.local_ranks import LocalRanks, local_ranks
 
 
 def cores() -> int:
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.ceil(min(available or 1, _cgroup_limits()[0])) // _local_ranks())
+    ranks = local_ranks()
+    return max(1, int(min(_share_of_cores(ranks), _share_of_cgroups(ranks)[0])))
 
 
 def default_workers() -> int:
@@ -21,7 +24,8 @@ def default_workers() -> int:
 
 def default_memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(min(physical, _cgroup_limits()[1])) // 4 // _local_ranks()
+    ranks = local_ranks()
+    return int(min(physical // ranks.size, _share_of_cgroups(ranks)[1])) // 4
 
 
 def open_files() -> int:
@@ -37,30 +41,46 @@ def thread_demand() -> float:
     return time.thread_time()
 
 
-def _local_ranks() -> int:
-    value = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(value)) if value.isdigit() else 1
+def _share_of_cores(ranks: LocalRanks) -> Fraction:
+    """Each core counts in part if other ranks may run on it too."""
+    own = _affinity(0)
+    others = [theirs for theirs in map(_affinity, ranks.others) if theirs]
+    share = sum((Fraction(1, 1 + sum(core in t for t in others)) for core in own), Fraction())
+    if len(others) + 1 < ranks.size:  # The rest are taken to be spread over the launcher's cores.
+        return min(share, Fraction(len(own | _affinity(os.getppid())), ranks.size))
+    return share
 
 
-@cache
-def _cgroup_limits() -> tuple[float, float]:
+def _affinity(pid: int) -> set[int]:
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    try:
+        return set(os.sched_getaffinity(pid))
+    except OSError:  # It has ended.
+        return set()
+
+
+@lru_cache(maxsize=1)
+def _share_of_cgroups(ranks: LocalRanks) -> tuple[float, float]:
     """The tightest CPU and memory limits of this process's cgroup and those above it."""
     cpu = memory = math.inf
-    for folder in _cgroup_folders():
+    others = [_cgroup_folders(pid) for pid in ranks.others]
+    for folder in _cgroup_folders("self"):
+        sharing = ranks.size - sum(folder not in theirs for theirs in others if theirs)
         quota = _numbers(folder, "cpu.max") or _numbers(
             folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
         )
         if quota and quota[0] > 0:
-            cpu = min(cpu, quota[0] / quota[1])
+            cpu = min(cpu, math.ceil(quota[0] / quota[1]) // sharing)
         limit = _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")
-        memory = min([memory, *limit])
+        memory = min([memory, *(each // sharing for each in limit)])
     return cpu, memory
 
 
-def _cgroup_folders() -> list[Path]:
+def _cgroup_folders(pid: int | str) -> list[Path]:
     folders: list[Path] = []
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             group = Path(path.lstrip("/"))
             folders += (Path("/sys/fs/cgroup", controllers, up) for up in (group, *group.parents))
