@@ -1,14 +1,13 @@
 """A pipeline in words: its plan, what can't be pickled, and what a resume costs."""
 
-import inspect
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-import cloudpickle
-
 from asyncpipe import planner, sharding
+from asyncpipe.bridge.culprit import culprit
+from asyncpipe.bridge.serialization import dump_request
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.bucket import Bucket
@@ -26,7 +25,6 @@ from asyncpipe.ops.sample import Sampled
 from asyncpipe.ops.shard import Shard
 from asyncpipe.ops.shuffle import ShuffleBuffer
 
-_MAX_VISITED = 1200
 _COSTS: dict[type, str] = {
     Interleave: "seeks in each open file, and rereads a compressed one up to there",
     Expand: "makes one input again",
@@ -99,7 +97,7 @@ class Check:
 
 def check(stage: Stage[Any]) -> Check:
     stages = list(stage.chain())
-    culprits = {each.name: _culprit(each, "", set()) for each in stages}
+    culprits = {each.name: _culprit(each) for each in stages}
     costs = {each.name: _cost(each) for each in stages}
     return Check(
         {name: culprit for name, culprit in culprits.items() if culprit},
@@ -122,38 +120,7 @@ def _cost(stage: Stage[Any]) -> str | None:
     return next((cost for kind, cost in _COSTS.items() if isinstance(stage, kind)), None)
 
 
-def _culprit(value: Any, path: str, seen: set[int]) -> str | None:
-    """The innermost thing in `value` that can't be pickled, and the way to it."""
-    reason = None
-    if not isinstance(value, Stage):
-        try:
-            cloudpickle.dumps(value)
-            return None
-        except Exception as error:
-            reason = f"{path} is a {type(value).__name__} ({error})."
-    if id(value) in seen or len(seen) > _MAX_VISITED:
-        return None
-    seen.add(id(value))
-    for name, part in _parts(value):
-        if found := _culprit(part, f"{path} > {name}" if path else name, seen):
-            return found
-    return reason
-
-
-def _parts(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, Stage) and is_dataclass(value):
-        own = (field.name for field in fields(value) if field.name not in ("upstream", "parts"))
-        return [(name, getattr(value, name)) for name in own]
-    if inspect.isfunction(value):
-        names = inspect.getclosurevars(value)
-        parameters = inspect.signature(value).parameters.values()
-        held = {**names.nonlocals, **names.globals, **{p.name: p.default for p in parameters}}
-        return [(f"its variable {name!r}", part) for name, part in held.items()]
-    if isinstance(value, partial):
-        return [("func", value.func), ("args", value.args), *value.keywords.items()]
-    if inspect.ismethod(value):
-        return [("self", value.__self__)]
-    if isinstance(value, (Mapping, list, tuple)):
-        pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return [(f"[{key!r}]", part) for key, part in pairs]
-    return [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]
+def _culprit(stage: Any) -> str | None:
+    own = (field.name for field in fields(stage) if field.name not in ("upstream", "parts"))
+    parts = ((name, getattr(stage, name)) for name in own)
+    return culprit(parts, partial(dump_request, same_host=True))

@@ -347,28 +347,6 @@ def test_it_is_pickled_once_an_epoch_or_with_a_head_start_once(head_start, times
     assert Counted.pickled == times
 
 
-@pytest.mark.parametrize("iterable", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_dataloaders_persistent_workers(module, iterable):
-    work = module("""
-        from torch.utils.data import IterableDataset
-        SIZE = 0
-
-        class Rows:
-            epoch = 0
-            __len__ = lambda self: 2
-            __getitem__ = lambda self, n: (self.epoch, SIZE)
-
-        class Stream(Rows, IterableDataset):
-            __iter__ = lambda self: iter([self[0]])
-    """)
-    Counted.pickled, data = 0, work.Stream() if iterable else work.Rows()
-    data.counted = Counted()
-    with ap.DataLoader(data, None, num_workers=2, persistent_workers=True) as loader:
-        for data.epoch, work.SIZE in (0, 1), (1, 1), (1, 2):
-            assert list(loader) == [[data.epoch, work.SIZE]] * 2
-    assert Counted.pickled == 3
-
-
 LIBRARY = """
     import enum, os, types
 

@@ -10,14 +10,17 @@ from collections.abc import Callable
 from concurrent import futures
 from functools import partial
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from asyncpipe.bridge import variables
+from asyncpipe.bridge import global_settings, variables
 from asyncpipe.bridge.parcel import Packed, Parcel
-from asyncpipe.bridge.process import CANNOT_LOAD, Sent, TaskLostError
+from asyncpipe.bridge.process import Sent, TaskLostError
 from asyncpipe.bridge.recovery import Recovering
 from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, joined, load_reply, load_request
+from asyncpipe.bridge.snapshot import Host
+from asyncpipe.bridge.update import why_not_loaded
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Job, Report, Task
 from asyncpipe.errors import WorkerError
@@ -31,6 +34,7 @@ class _Loaded(NamedTuple):
     version: int
     job: Job
     variables: tuple[variables.Variable, ...]
+    settings: global_settings.Values
 
 
 _numbers = count()
@@ -49,11 +53,18 @@ class Cluster(futures.Executor, ABC):
         """A stand-in for `data` among `submit`'s arguments."""
 
 
+def host_of(pool: futures.Executor) -> Host:
+    if isinstance(pool, Cluster):
+        return "other"
+    return "same" if isinstance(pool, futures.ProcessPoolExecutor) else "unknown"
+
+
 class Foreign(Recovering):
     """One stage's use of a pool, for the life of a loader."""
 
     def __init__(self, pool: futures.Executor) -> None:
         self._pool = pool
+        self.same_host = host_of(pool) == "same"
         self._name = uuid.uuid4().hex
         self._shared: tuple[Packed, int, Any] | None = None
         self._lock = threading.Lock()
@@ -79,7 +90,7 @@ class Foreign(Recovering):
         if kind == "unknown":
             kind, reply = serve(number, shared, key, task)
         if kind == "no job":
-            raise WorkerError(f"{CANNOT_LOAD}\n{reply}")
+            raise WorkerError(reply)
         if kind == "lost":
             raise TaskLostError(reply)
         try:
@@ -91,7 +102,7 @@ class Foreign(Recovering):
     def _share(self, packed: Packed) -> tuple[int, Any]:
         with self._lock:
             shared = self._shared
-            contents = packed.version, packed.job, packed.variables
+            contents = packed.version, packed.job, packed.variables, packed.settings
             if shared is None or not _is_same(shared[0], packed):
                 data: Any = pickle.dumps(contents)
                 data = self._pool.share(data) if isinstance(self._pool, Cluster) else data
@@ -115,14 +126,15 @@ class Foreign(Recovering):
 
 
 def _is_same(one: Packed, other: Packed) -> bool:
-    return one is other or (one.version, one.variables) == (other.version, other.variables)
+    contents = attrgetter("version", "variables", "settings")
+    return one is other or contents(one) == contents(other)
 
 
 def _load(name: str, number: int, data: bytes) -> _Loaded:
-    version, pickled, changes = pickle.loads(data)
+    version, pickled, changes, settings = pickle.loads(data)
     old = _jobs.get(name)
     job = old.job if old and old.version == version else load_request(pickled)
-    loaded = _jobs[name] = _Loaded(number, version, job, changes)
+    loaded = _jobs[name] = _Loaded(number, version, job, changes, settings)
     for other in list(_jobs)[:-_KEPT_JOBS]:
         _jobs.pop(other, None)
     return loaded
@@ -139,8 +151,9 @@ def _serve(
             loaded = _load(name, number, data)
         if is_away:  # For each task, since other loaders may share this worker.
             variables.apply(loaded.variables)
-    except Exception:
-        return "no job", traceback.format_exc().rstrip()
+            global_settings.adopt(global_settings.changes(loaded.settings))
+    except Exception as error:
+        return "no job", str(why_not_loaded(error))
     seeder = None
     if is_away:
         _seeders[:] = _seeders or [GlobalSeeder()]

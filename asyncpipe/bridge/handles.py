@@ -29,7 +29,7 @@ class WithoutHandles(RequestPickler):
         for name in list(state):
             is_cached = isinstance(held.get(name), cached_property)
             is_lazy = is_cached or any(_opens(name, each, code) for each in code.values() if each)
-            if is_lazy and not can_pickle(state[name]):
+            if is_lazy and not can_pickle(state[name], self._references is not None):
                 if declared is not None and name in declared.stored and not is_cached:
                     state[name] = None
                 else:

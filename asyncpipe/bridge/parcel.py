@@ -2,21 +2,28 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
+from asyncpipe.bridge import global_settings
+from asyncpipe.bridge.culprit import culprit
 from asyncpipe.bridge.handles import WithoutHandles
+from asyncpipe.bridge.primitives import NotSharedError
 from asyncpipe.bridge.reach import Reach
+from asyncpipe.bridge.references import References
 from asyncpipe.bridge.serialization import (
     RequestPickler,
     can_pickle,
+    dump_request,
     home_of,
     imports_torch,
     is_joined,
     joined,
 )
-from asyncpipe.bridge.snapshot import Pickles, Snapshots
+from asyncpipe.bridge.snapshot import Host, Pickles, Snapshots
 from asyncpipe.bridge.template import surroundings
 from asyncpipe.bridge.update import Surroundings
 from asyncpipe.bridge.variables import Variable
@@ -34,17 +41,19 @@ class Packed:
     version: int  # Of the job. A worker loads it again only if this differs.
     variables: tuple[Variable, ...]
     surroundings: Surroundings
+    settings: global_settings.Values
     needs_torch: bool
 
 
 class Packer:
     """One stage's, for the life of a loader. It tells what has changed since the last pass."""
 
-    def __init__(self, stage: str, other_host: bool) -> None:
+    def __init__(self, stage: str, host: Host) -> None:
         self._stage = stage
+        self._same_host = host == "same"
         self.lock = threading.Lock()
         self.last: Packed | None = None
-        self._snapshots = Snapshots(other_host)
+        self._snapshots = Snapshots(host)
 
     def pack(self, job: Job, reload: bool, pickles: Pickles) -> Packed:
         reach, modules, last = Reach(), set[str](), self.last
@@ -53,22 +62,24 @@ class Packer:
             reach.add(value, by_value)
             modules.update([] if by_value else [home_of(value)])
 
+        references = References() if self._same_host else None
         try:
-            parts = RequestPickler(met).request(job)
+            parts = RequestPickler(met, references).request(job)
         except Exception as cause:
             try:
                 if last is None:
                     raise
-                parts = WithoutHandles(met).request(job)
+                parts = WithoutHandles(met, references).request(job)
             except Exception:
-                raise _not_picklable(job, cause, last is not None) from cause
+                raise _not_picklable(job, cause, last is not None, self._same_host) from cause
         variables = self._snapshots.take(reach, pickles)
         if last is not None and is_joined(last.job, parts):
             data, version = last.job, next(_versions) if reload else last.version
         else:
             data, version = joined(parts), next(_versions)
+        settings, needs_torch = global_settings.current(), imports_torch(modules)
         self.last = Packed(
-            self._stage, data, version, variables, surroundings(), imports_torch(modules)
+            self._stage, data, version, variables, surroundings(), settings, needs_torch
         )
         return self.last
 
@@ -96,30 +107,33 @@ class Parcel:
 
 
 def parcel_for(
-    ctx: Context, stage: str, job: Job, *, reload: bool = False, other_host: bool = False
+    ctx: Context, stage: str, job: Job, *, reload: bool = False, host: Host = "same"
 ) -> Parcel:
     """With `reload`, workers drop their copy of the job even if it has not changed."""
-    packer = ctx.resources.get(f"job of {stage}", lambda: Packer(stage, other_host))
+    packer = ctx.resources.get(f"job of {stage}", lambda: Packer(stage, host))
     # The pass's own context, since a stage may be opened again, as for padding or another lap.
     once, keep = current_pass.get(ctx).once, ctx.resources.epochs_overlap
-    pickles: Pickles = once("pickled variables", dict)
+    pickles: Pickles = once(("pickled variables", host == "same"), dict)
 
     def pack() -> Packed:
         with packer.lock:
             return packer.last if keep and packer.last else packer.pack(job, reload, pickles)
 
-    return once(packer, lambda: Parcel(job, pack))
+    # In the pass's context, which has NumPy's error state as the consumer set it.
+    return once(packer, lambda: Parcel(job, partial(copy_context().run, pack)))
 
 
-def _not_picklable(job: Job, cause: Exception, changed: bool) -> WorkerError:
-    step = next((step for step in job.steps if not can_pickle(step)), job.steps[0])
+def _not_picklable(job: Job, cause: Exception, changed: bool, same_host: bool) -> WorkerError:
+    step = next((step for step in job.steps if not can_pickle(step, same_host)), job.steps[0])
+    found = culprit([("fn", step.fn)], partial(dump_request, same_host=same_host))
     way_out = 'use executor="thread"'
     if job.batched and step is job.steps[-1]:
         way_out = "put prefetch() before collate(), which keeps it in this process"
+    remedy = "Create that object inside the function or with ap.per_worker, or"
     subject = "has changed since the last epoch, and now " * changed
     error = WorkerError(
-        f"The function {subject}can't be pickled for a worker process: {cause}. "
-        f"Create that object inside the function or with ap.per_worker, or {way_out}."
+        f"The function {subject}can't be pickled for a worker process: {found or f'{cause}.'} "
+        f"{'Or' if isinstance(cause, NotSharedError) else remedy} {way_out}."
     )
     error.stage = step.name
     return error

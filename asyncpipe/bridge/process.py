@@ -22,11 +22,6 @@ from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
 
-CANNOT_LOAD = (
-    "A worker process could not load the function. Modules that it uses must be importable from "
-    "sys.path, and a helper under a decorator such as lru_cache must be in such a module, not in "
-    "the script."
-)
 Sent = threading.Event | None  # Set once a task has its place in a worker's queue.
 
 
@@ -107,7 +102,7 @@ class WorkerProcess:
             replied.set()
         if isinstance(problem, NotLoaded):
             self.kill()
-            raise WorkerError(f"{CANNOT_LOAD}\n{problem.rstrip()}")
+            raise WorkerError(str(problem))
         if problem is not None:
             raise TaskLostError(problem, stage)
         try:
@@ -157,7 +152,7 @@ class WorkerProcess:
         variables = [each for each in packed.variables if not each.is_in(self._variables)]
         self._variables.update((path, each.mark) for each in variables for path in each.paths)
         job = [] if old and old.version == packed.version else [packed.job]
-        update = Update(self.slot, packed.stage, packed.surroundings, variables)
+        update = Update(self.slot, packed.stage, packed.surroundings, packed.settings, variables)
         wire.send(self._ends[0], update, job)
 
     def _wait_until_ready(self) -> None:

@@ -1,8 +1,10 @@
 """What every pool of processes does about a task that was lost with its worker."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
+from asyncpipe.bridge.culprit import culprit
 from asyncpipe.bridge.deadline import EXIT_STATUS, WithDeadline
 from asyncpipe.bridge.parcel import Parcel
 from asyncpipe.bridge.process import Sent, TaskLostError
@@ -17,6 +19,8 @@ from asyncpipe.errors import WorkerError
 
 class Recovering(ABC):
     """`run` blocks, and may be called from many threads."""
+
+    same_host = True
 
     @abstractmethod
     def _send(
@@ -65,10 +69,12 @@ class Recovering(ABC):
     def _call(
         self, parcel: Parcel, key: PassKey, task: Task, on_trial: bool = False, sent: Sent = None
     ) -> Report:
+        dump = partial(dump_request, same_host=self.same_host, items=True)
         try:
-            request = dump_request(task)
+            request = dump(task)
         except Exception as error:
-            raise TaskLostError(f"The item can't be pickled for a worker: {error}.") from error
+            found = culprit((("item", value) for value, _ in task), dump) or f"{error}."
+            raise TaskLostError(f"The item can't be pickled for a worker: {found}") from error
         return self._send(parcel, key, request, on_trial, sent)
 
 

@@ -1,14 +1,14 @@
 """Seeds a worker's global generators for each call, so that they don't depend on scheduling."""
 
-import importlib.util
+import importlib
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from asyncpipe.bridge.import_hook import Execute, ImportHook
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, sample_seed
 
@@ -48,14 +48,12 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 class GlobalSeeder:
-    """Only those whose modules are loaded. It is also an import hook, so a function that imports
-    one as it runs finds it already seeded."""
+    """Only those whose modules are loaded. A function that imports one finds it already seeded."""
 
     def __init__(self) -> None:
         self._call = BEFORE_ANY_CALL
-        self._importing: set[str] = set()
         self._loaded = [(seed, sys.modules[n]) for n, seed in _SEEDERS.items() if n in sys.modules]
-        sys.meta_path.insert(0, self)
+        ImportHook(_SEEDERS, self._execute_and_seed)
 
     def __call__(self, key: PassKey, stage: int, origin: Origin) -> None:
         self._call = key, stage, origin
@@ -64,23 +62,10 @@ class GlobalSeeder:
             for seed, module in self._loaded:
                 seed(module, number)
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in _SEEDERS or name in self._importing:
-            return None
-        self._importing.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._importing.remove(name)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_seed(module: ModuleType) -> None:
-                states = global_states() if name == "torch" else {}  # Its import draws numbers.
-                execute(module)
-                set_global_states(states)
-                self._loaded.append((_SEEDERS[name], module))
-                _SEEDERS[name](module, sample_seed(*self._call))
-
-            spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
-        return spec
+    def _execute_and_seed(self, execute: Execute, module: ModuleType) -> None:
+        name = module.__name__
+        states = global_states() if name == "torch" else {}  # Its import draws numbers.
+        execute(module)
+        set_global_states(states)
+        self._loaded.append((_SEEDERS[name], module))
+        _SEEDERS[name](module, sample_seed(*self._call))

@@ -22,6 +22,7 @@ from asyncpipe.bridge.arrays import (
     to_tensor,
 )
 from asyncpipe.bridge.per_worker import Getter
+from asyncpipe.bridge.references import References
 from asyncpipe.engine.steps import Failure
 
 Met: TypeAlias = Callable[[Any, bool], None]
@@ -54,8 +55,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class RequestPickler(_Pickler):
     """It shows `met` each function, class and module, and whether that is pickled by value."""
 
-    def __init__(self, met: Met | None = None) -> None:
+    def __init__(self, met: Met | None = None, references: References | None = None) -> None:
+        """`references` is for a worker on this host, which can map what this process has mapped."""
         super().__init__(None)
+        self._references = references
         if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
             cloudpickle.register_pickle_by_value(script)  # Its name in a child of `mp.spawn`.
         self._classes: dict[int, type] = {}
@@ -73,7 +76,9 @@ class RequestPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Getter:
             return value.reduce_for_a_worker()
-        reduced = super().reducer_override(value)
+        reduced = NotImplemented if self._references is None else self._references.reduce(value)
+        if reduced is NotImplemented:
+            reduced = self._reduce_a_copy(value)
         by_value = reduced is not NotImplemented
         if by_value and isinstance(value, type):
             self._classes[id(value)] = _parent_classes[id(value)] = value
@@ -85,6 +90,9 @@ class RequestPickler(_Pickler):
             elif by_value and reduced[0] is to_tensor:
                 self._met(type(value), False)
         return reduced
+
+    def _reduce_a_copy(self, value: Any) -> Any:
+        return super().reducer_override(value)
 
 
 def joined(parts: list[Any]) -> bytes:
@@ -108,13 +116,13 @@ def dump_value(value: Any) -> bytes:
     return joined(pickler.parts)
 
 
-def dump_request(value: Any) -> list[Any]:
-    return RequestPickler().request(value)
+def dump_request(value: Any, same_host: bool = False, *, items: bool = False) -> list[Any]:
+    return RequestPickler(None, References(items) if same_host else None).request(value)
 
 
-def can_pickle(value: Any) -> bool:
+def can_pickle(value: Any, same_host: bool = False) -> bool:
     try:
-        dump_request(value)
+        dump_request(value, same_host)
     except Exception:
         return False
     return True
@@ -184,6 +192,8 @@ class _ReplyPickler(_Pickler):
             else:
                 buffer = pickle.PickleBuffer(value.write(np.empty(value.nbytes, np.uint8)).data)
             return from_buffer, (buffer, value.dtype, value.shape, value.tensor)
+        if type(value) is np.memmap:  # As an array that the consumer may change.
+            return np.require(np.asarray(value), requirements=["C", "W"]).__reduce_ex__(5)
         if type(value) is Failure:
             return _load_failure, _dump_failure(value)
         if isinstance(value, type) and value in _class_numbers:

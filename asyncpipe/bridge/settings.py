@@ -19,28 +19,17 @@ _LONGEST = 100
 _SEARCHES_KEPT = 64
 _ATOMS = (type(None), bool, int, float, str, bytes)
 _ENTRY_POINTS = SPECIAL_METHODS | {"forward"}
-# Its plugins read these, and no name leads to them. Each is sent once it has left its default.
-_PILLOWS: dict[Path, Any] = {
-    ("PIL.Image", "MAX_IMAGE_PIXELS"): 89_478_485,
-    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"): False,
-    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"): 1 << 20,
-    ("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"): 64 << 20,
-}
-_were_set: set[Path] = set()
 _searches: dict[object, set[Path]] = {}  # One takes up to 50 ms, too long for every epoch.
 
 
 def settings(used: Collection[Any], names: frozenset[str]) -> Iterator[tuple[Path, Any]]:
     """`used` has the job's modules, classes and functions, and `names` those in its own code."""
-    for path, default in _PILLOWS.items():
-        if look_up(path, sys.modules.get) not in (default, MISSING):
-            _were_set.add(path)
     key = frozenset(map(_label, used)), names
     if (paths := _searches.get(key)) is None:
         if len(_searches) >= _SEARCHES_KEPT:
             _searches.clear()
         paths = _searches[key] = _Search().run(used, names)
-    for path in sorted(paths | _were_set):
+    for path in sorted(paths):
         if _is_plain(value := look_up(path, sys.modules.get)):
             yield path, value
 

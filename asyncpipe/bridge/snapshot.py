@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from asyncpipe.bridge.import_time import import_time
 from asyncpipe.bridge.names import is_script, is_third_party, is_users
@@ -23,6 +23,11 @@ _LARGE = 64 << 20  # A worker's import builds such a value more cheaply than it 
 _DEEPEST = 6  # Steps in a path.
 _ATOMS = (int, float, bool, type(None))
 _IMMUTABLE = (int, float, str, bytes, tuple, os.PathLike, type(None))
+
+# A worker's own would silently hold none of what the parent puts in it.
+_CARRY_DATA = ("multiprocessing.sharedctypes", "multiprocessing.queues")
+
+Host: TypeAlias = Literal["same", "other", "unknown"]  # Where the workers are.
 
 _versions = count(1)
 
@@ -39,12 +44,13 @@ class _Seen:
 class _Pickled:
     """A value as it is now, or the `problem` that pickling it meets."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, same_host: bool) -> None:
         self.value = value
+        self._same_host = same_host
         self.code: list[Any] = []  # The functions, classes and modules in it.
         self.digest: Digest = (0, 0)
         self.problem = ""
-        pickler = ValuePickler(lambda met, _: self.code.append(met))
+        pickler = ValuePickler(lambda met, _: self.code.append(met), same_host=same_host)
         self.generators = pickler.generators
         try:
             self.digest = pickler.digest(value)
@@ -57,7 +63,7 @@ class _Pickled:
 
     @cached_property
     def data(self) -> bytes:
-        return joined(ValuePickler(states=True).request(self.value))
+        return joined(ValuePickler(states=True, same_host=self._same_host).request(self.value))
 
 
 Pickles: TypeAlias = dict[int, _Pickled]  # One pass's, so that its stages pickle a value once.
@@ -65,15 +71,15 @@ _Holders: TypeAlias = dict[_Pickled, list[Path]]
 
 
 class Snapshots:
-    def __init__(self, other_host: bool) -> None:
-        self._other_host = other_host
+    def __init__(self, host: Host) -> None:
+        self._other_host, self._same_host = host == "other", host == "same"
         self._seen: dict[Path, _Seen] = {}
 
     def take(self, reach: Reach, pickles: Pickles) -> tuple[Variable, ...]:
         """All that a new worker needs. One that has not changed is the same object as before."""
         holders: _Holders = {}
         for path, value in reach.variables():
-            _gather(path, value, holders, reach, pickles)
+            _gather(path, value, holders, reach, pickles, self._same_host)
         handles = {name_of(path[-1]) for each in holders if each.problem for path in holders[each]}
         own = reach.set_with(handles)
         seen: dict[Path, _Seen] = {}
@@ -130,7 +136,13 @@ class Snapshots:
     def _handle(self, paths: tuple[Path, ...], each: _Pickled, reach: Reach) -> _Seen:
         """A value that can't be sent. What it holds is followed instead, if it has such parts."""
         kind, mark = type(each.value).__qualname__, id(each.value)
+        home = type(each.value).__module__
+        is_shared = home in _CARRY_DATA or (home, kind) == ("multiprocessing.synchronize", "Event")
         for path in paths:
+            if is_shared and self._same_host and name_of(path[-1]) in reach.mentioned:
+                raise WorkerError(
+                    f"{spelt(path)} is a {kind} that a worker process can't share: {each.problem}."
+                )
             before = self._seen.get(path)
             if before is None or before.mark == mark or name_of(path[-1]) not in reach.mentioned:
                 continue
@@ -143,18 +155,20 @@ class Snapshots:
         return _Seen(kind, mark)
 
 
-def _gather(path: Path, value: Any, holders: _Holders, reach: Reach, pickles: Pickles) -> None:
+def _gather(
+    path: Path, value: Any, holders: _Holders, reach: Reach, pickles: Pickles, same_host: bool
+) -> None:
     # Equal numbers and words may be one object by chance, and must not be set together.
     if type(value) in _ATOMS or (type(value) is str and len(value) < 1000):
-        each = _Pickled(value)
+        each = _Pickled(value, same_host)
     else:
-        each = pickles.get(id(value)) or pickles.setdefault(id(value), _Pickled(value))
+        each = pickles.get(id(value)) or pickles.setdefault(id(value), _Pickled(value, same_host))
     holders.setdefault(each, []).append(path)
     if len(holders[each]) == 1:
         for code in each.code:
             reach.add(code)
         for step, part in _parts(value) if each.problem and len(path) < _DEEPEST else ():
-            _gather((*path, step), part, holders, reach, pickles)
+            _gather((*path, step), part, holders, reach, pickles, same_host)
 
 
 def _has_parts(value: Any) -> bool:

@@ -17,6 +17,7 @@ from asyncpipe.bridge.update import Surroundings
 # A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
 _BOOTSTRAP = (
     "-Xasyncpipe_worker",
+    *["-Xutf8"] * sys.flags.utf8_mode,  # It changes how `open` decodes.
     "-c",
     "import sys; sys.path[:] = sys.argv[4:]; from asyncpipe.bridge.worker import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())",

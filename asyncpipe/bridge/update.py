@@ -6,9 +6,16 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
-from asyncpipe.bridge import variables
+from asyncpipe.bridge import global_settings, variables
+from asyncpipe.bridge.mappings import FileGoneError
 from asyncpipe.bridge.serialization import load_request
 from asyncpipe.engine.steps import Job
+
+_CANNOT_LOAD = (
+    "A worker process could not load the function. Modules that it uses must be importable from "
+    "sys.path, and a helper under a decorator such as lru_cache must be in such a module, not in "
+    "the script."
+)
 
 
 class Surroundings(NamedTuple):
@@ -19,7 +26,13 @@ class Surroundings(NamedTuple):
 
 
 class NotLoaded(str):
-    """The traceback that stands in for a job."""
+    """The message that stands in for a job."""
+
+
+def why_not_loaded(error: Exception) -> NotLoaded:
+    if isinstance(error, FileGoneError):
+        return NotLoaded(error)
+    return NotLoaded(f"{_CANNOT_LOAD}\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
 _adopted: list[Surroundings] = []
@@ -29,17 +42,20 @@ class Update(NamedTuple):
     slot: int
     stage: str  # A worker may serve many.
     surroundings: Surroundings
+    settings: global_settings.Values
     variables: list[variables.Variable]
 
     def apply(self, jobs: dict[str, Job | NotLoaded], pickled: bytes) -> None:
         """`pickled` is empty if the job has not changed."""
         _adopt(self.surroundings)
         try:
+            global_settings.adopt(changes := global_settings.changes(self.settings))
             if pickled:
                 jobs[self.stage] = load_request(pickled)
             variables.apply(self.variables)
-        except Exception:
-            jobs[self.stage] = NotLoaded(traceback.format_exc())
+            global_settings.adopt(changes)  # The script may have overridden what a module sets.
+        except Exception as error:
+            jobs[self.stage] = why_not_loaded(error)
 
 
 def _adopt(new: Surroundings) -> None:

@@ -15,8 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncpipe.bridge.import_time import import_time
+from asyncpipe.bridge.mappings import FileGoneError
 from asyncpipe.bridge.names import is_third_party
 from asyncpipe.bridge.paths import MISSING, Path, assign, look_up, spelt
+from asyncpipe.bridge.references import References
 from asyncpipe.bridge.serialization import Met, RequestPickler, load_request
 
 _GENERATORS = {"_random.Random", "torch._C.Generator"}
@@ -47,19 +49,21 @@ class ValuePickler(RequestPickler):
     Without `states` a random generator is only named, so that drawing from it is no change.
     """
 
-    def __init__(self, met: Met | None = None, states: bool = False) -> None:
-        super().__init__(met)
+    def __init__(
+        self, met: Met | None = None, states: bool = False, same_host: bool = False
+    ) -> None:
+        super().__init__(met, References() if same_host else None)
         self.generators: list[int] = []
         self._states = states
 
-    def reducer_override(self, value: Any) -> Any:
+    def _reduce_a_copy(self, value: Any) -> Any:
         kind = _kind_of(type(value))
         if kind == "open" or (kind == "array" and _is_mapped(value)):
             raise pickle.PicklingError(f"a {type(value).__name__} belongs to its process")
         if kind == "generator" and not self._states:
             self.generators.append(id(value))
             return str, (type(value).__name__,)
-        return super().reducer_override(value)
+        return super()._reduce_a_copy(value)
 
     def digest(self, value: Any) -> Digest:
         self.dump(value)
@@ -108,6 +112,8 @@ def apply(variables: Iterable[Variable]) -> None:
         try:
             _apply(variable)
         except Exception as error:
+            if isinstance(error, FileGoneError):
+                raise
             if variable.version and not isinstance(error, ImportError):
                 error.add_note(f"It was setting {spelt(variable.paths[0])}, which has changed.")
                 raise

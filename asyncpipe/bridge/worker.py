@@ -13,6 +13,7 @@ from functools import partial
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
+from asyncpipe.bridge.culprit import culprit
 from asyncpipe.bridge.ending import end, flush_output, until_closed
 from asyncpipe.bridge.forking import fork_on_request
 from asyncpipe.bridge.seeding import BEFORE_ANY_CALL, GlobalSeeder
@@ -93,7 +94,12 @@ def _serve(
         del body
         report = job.run(key, task, announce_and_seed if on_trial else seeder)
         problem = "The result can't be pickled, so it can't leave the worker"
-        reply = dump_reply(report, shared)
+        try:
+            reply = dump_reply(report, shared)
+        except Exception:
+            found = culprit((("result", each) for each in report.outcomes), dump_reply)
+            problem += f": {found.removesuffix('.')}" if found else ""
+            raise
         if shared:
             problem = "The result could not be put in shared memory"
             placement, buffers, fd = arena.place([stack.nbytes for stack in shared])

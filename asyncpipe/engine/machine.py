@@ -14,7 +14,7 @@ from asyncpipe.engine.local_ranks import LocalRanks, local_ranks
 
 def cores() -> int:
     ranks = local_ranks()
-    return max(1, int(min(_share_of_cores(ranks), _share_of_cgroups(ranks)[0])))
+    return max(1, int(min(int(_share_of_cores(ranks)), _share_of_cgroups(ranks)[0])))
 
 
 def default_workers() -> int:

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
 from asyncpipe.bridge.deadline import WithDeadline
-from asyncpipe.bridge.foreign import Cluster, Foreign
+from asyncpipe.bridge.foreign import Foreign, host_of
 from asyncpipe.bridge.parcel import Parcel, parcel_for
 from asyncpipe.bridge.pool import (
     LOOK_AHEAD_PER_WORKER,
@@ -239,7 +239,7 @@ class Map(Operator[T]):
         size = self.concurrency or workers or min(32, machine.cores() + 4)
         run: Callable[[PassKey, Task], Report] = job.run
         if isinstance(given := self.executor, futures.Executor):
-            parcel = parcel_for(ctx, self.name, job, other_host=isinstance(given, Cluster))
+            parcel = parcel_for(ctx, self.name, job, host=host_of(given))
             run = ctx.resources.get(f"pool of {self.name}", lambda: Foreign(given)).call(parcel)
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 

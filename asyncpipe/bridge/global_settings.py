@@ -1,0 +1,182 @@
+"""The process-wide settings that change results, and that no name in a job's code leads to.
+
+A worker takes each when it has imported the setting's module, and imports none for their sake.
+"""
+
+import _locale
+import importlib
+import pickle
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, reduce
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+from asyncpipe.bridge.import_hook import Execute, ImportHook
+from asyncpipe.bridge.serialization import dump_value
+
+Values: TypeAlias = dict[tuple[str, str], Any]  # By module and name. They need no import to load.
+
+
+class _Setting(NamedTuple):
+    get: Callable[[Any], Any]  # Each is given the module.
+    set: Callable[[Any, Any], object]
+
+
+def _attributes(*names: str) -> dict[str, _Setting]:
+    def setting(*owners: str, name: str) -> _Setting:
+        def get(module: Any) -> Any:
+            value = getattr(reduce(getattr, owners, module), name)
+            return getattr(value, "value", value)  # An IntEnum's.
+
+        return _Setting(get, lambda m, value: setattr(reduce(getattr, owners, m), name, value))
+
+    return {each: setting(*each.split(".")[:-1], name=each.split(".")[-1]) for each in names}
+
+
+def _functions(*names: str) -> dict[str, _Setting]:
+    def setting(getter: str, setter: str) -> _Setting:
+        return _Setting(lambda m: getattr(m, getter)(), lambda m, v: getattr(m, setter)(v))
+
+    return {name: setting(name, name.replace("get", "set", 1)) for name in names}
+
+
+def _bomb_action(image: Any) -> str | None:
+    """Pillow's own advice for refusing large images is to make this warning an error."""
+    filters = (each for each in warnings.filters if each[2] is image.DecompressionBombWarning)
+    return next((each[0] for each in filters), None)
+
+
+_REGISTRIES = ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS")
+
+
+def _plugins(_: Any) -> bytes:
+    """The formats that other packages have registered with Pillow, such as HEIF."""
+    image, found = sys.modules.get("PIL.Image"), {}
+    for registry in _REGISTRIES if image else ():
+        for name, entry in list(getattr(image, registry).items()):
+            code = entry[0] if registry == "OPEN" else entry
+            if not str(getattr(code, "__module__", "")).startswith("PIL."):
+                found[registry, name] = entry
+    if not (image and found):
+        return b""
+    formats = {name for _, name in found}
+    found |= {("MIME", name): image.MIME[name] for name in sorted(formats & image.MIME.keys())}
+    found |= {("EXTENSION", end): name for end, name in image.EXTENSION.items() if name in formats}
+    return dump_value(found)
+
+
+def _register_plugins(_: Any, pickled: bytes) -> None:
+    for (registry, name), entry in pickle.loads(pickled).items() if pickled else ():
+        image = importlib.import_module("PIL.Image")
+        image.init()  # Now, or its own plugin for that format would later take this one's place.
+        getattr(image, registry)[name] = entry
+        if registry == "OPEN" and name not in image.ID:
+            image.ID.append(name)
+
+
+_SETTINGS: dict[str, dict[str, _Setting]] = {
+    "sys": {
+        **_functions("get_int_max_str_digits", "getrecursionlimit"),
+        "zone": _Setting(lambda _: (time.tzname, time.timezone), lambda *_: time.tzset()),
+        "locale": _Setting(
+            lambda _: _locale.setlocale(_locale.LC_ALL),
+            lambda _, name: _locale.setlocale(_locale.LC_ALL, name),
+        ),
+        # At once, since a plugin imports modules that may be the ones importing `PIL.Image`.
+        "Pillow's plugins": _Setting(_plugins, _register_plugins),
+    },
+    "csv": _functions("field_size_limit"),
+    "decimal": {
+        name: _Setting(
+            lambda m, name=name: getattr(m.getcontext(), name),  # type: ignore[misc]
+            lambda m, value, name=name: setattr(m.getcontext(), name, value),  # type: ignore[misc]
+        )
+        for name in ("prec", "rounding")
+    },
+    "numpy": {
+        "errors": _Setting(
+            lambda m: {kind: how for kind, how in m.geterr().items() if how not in ("call", "log")},
+            lambda m, errors: m.seterr(**errors),
+        ),
+    },
+    "torch": {
+        "dtype": _Setting(
+            lambda m: str(m.get_default_dtype()).removeprefix("torch."),
+            lambda m, name: m.set_default_dtype(getattr(m, name)),
+        ),
+        **_functions("get_deterministic_debug_mode", "get_float32_matmul_precision"),
+        **_attributes(
+            "utils.deterministic.fill_uninitialized_memory",
+            "backends.quantized.engine",
+            *(f"backends.mkldnn.{name}" for name in ("enabled", "deterministic")),
+            *(
+                f"backends.cudnn.{n}"
+                for n in ("enabled", "deterministic", "benchmark", "allow_tf32")
+            ),
+            *(f"backends.{each}.matmul.fp32_precision" for each in ("mkldnn", "cuda")),
+        ),
+    },
+    "torchvision": _functions("get_image_backend"),
+    "PIL.Image": {
+        **_attributes("MAX_IMAGE_PIXELS"),
+        "bombs": _Setting(
+            _bomb_action,
+            lambda m, action: warnings.simplefilter(
+                action or "default", m.DecompressionBombWarning
+            ),
+        ),
+    },
+    "PIL.ImageFile": _attributes("LOAD_TRUNCATED_IMAGES"),
+    "PIL.BmpImagePlugin": _attributes("USE_RAW_ALPHA"),
+    "PIL.GifImagePlugin": _attributes("LOADING_STRATEGY"),
+    "PIL.PngImagePlugin": _attributes("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
+    "PIL.TiffImagePlugin": _attributes("READ_LIBTIFF"),
+}
+
+
+def current(*modules: str) -> Values:
+    """NumPy's and decimal's are those of the caller's context."""
+    values: Values = {}
+    for module in sys.modules.keys() & (modules or _SETTINGS):
+        for name, setting in _SETTINGS[module].items():
+            with suppress(Exception):  # This version lacks it, or the import has not ended.
+                values[module, name] = setting.get(sys.modules[module])
+    return values
+
+
+_wanted: Values = {}  # In a worker: the parent's.
+_defaults: Values = {}  # As the worker's imports made them.
+
+
+def changes(values: Values) -> Values:
+    """In a worker: those that the parent has changed, since the job may set others for itself."""
+    _hook()
+    known = _defaults | _wanted if _wanted else {}
+    _wanted.update(values)
+    return {key: value for key, value in values.items() if key not in known or known[key] != value}
+
+
+def adopt(values: Values) -> None:
+    if not values:
+        return
+    own = current()
+    for module, settings in _SETTINGS.items():  # In this order, as some of torch's set others.
+        for name, setting in settings.items():
+            key = module, name
+            if key in values and key in own and own[key] != values[key]:
+                setting.set(sys.modules[module], values[key])
+
+
+@cache
+def _hook() -> ImportHook:
+    def execute_and_adopt(execute: Execute, module: ModuleType) -> None:
+        execute(module)
+        _defaults.update(made := current(module.__name__))
+        adopt({key: _wanted[key] for key in made.keys() & _wanted.keys()})
+
+    _defaults.update(current())
+    return ImportHook(_SETTINGS, execute_and_adopt)

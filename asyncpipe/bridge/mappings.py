@@ -1,0 +1,186 @@
+"""Finds the file behind an address, and maps the same pages in another process of this host.
+
+It asks Linux, and not the object, so it holds for every library that maps files.
+"""
+
+import ctypes
+import mmap
+import os
+import resource
+import stat
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Identity: TypeAlias = tuple[int, int]  # A file's device and inode.
+_PAGES_AT_ONCE = 1 << 20
+
+
+class _Line(NamedTuple):
+    """Of /proc/self/maps."""
+
+    start: int
+    end: int
+    permissions: bytes
+    offset: int
+    identity: Identity
+    path: str
+
+    def leads_to(self, other: "_Line") -> bool:
+        is_next = (self.end, self.offset + self.end - self.start) == (other.start, other.offset)
+        return is_next and (self.permissions, self.identity) == (other.permissions, other.identity)
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """Pickled, it becomes an `mmap.mmap` of the same part of the same file."""
+
+    path: str
+    identity: Identity
+    address: int
+    offset: int
+    size: int
+    access: int
+
+    def part(self, address: int, size: int) -> "Mapping":
+        offset = self.offset + address - self.address
+        return replace(self, address=address, offset=offset, size=size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        changed = list(self._changed()) if self.access == mmap.ACCESS_COPY else []
+        place = self.offset, self.size, self.access
+        return _map, (self.path, self.identity, os.getpid(), *place, changed)
+
+    def _changed(self) -> Iterator[tuple[int, bytes]]:
+        """The copy-on-write pages that this process has written to."""
+        pages = -(-self.size // mmap.PAGESIZE)
+        with open("/proc/self/pagemap", "rb") as pagemap:
+            pagemap.seek(8 * (self.address // mmap.PAGESIZE))
+            for first in range(0, pages, _PAGES_AT_ONCE):
+                entries = np.frombuffer(pagemap.read(8 * min(_PAGES_AT_ONCE, pages - first)), "u8")
+                # From the top bit: in memory, in swap, a file's.
+                is_own = np.isin(entries >> np.uint64(61), (0b100, 0b010))
+                edges = np.flatnonzero(np.diff(is_own, prepend=False, append=False)) + first
+                for start, end in (edges * mmap.PAGESIZE).reshape(-1, 2).tolist():
+                    run = ctypes.c_char * (min(end, self.size) - start)
+                    yield start, bytes(run.from_address(self.address + start))
+
+
+class Mappings:
+    """This process's, as they are when the first is asked for."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, Mapping | None] = {}  # By the number of the line.
+
+    def around(self, start: int, end: int) -> Mapping | None:
+        """None unless these addresses are of a file that another process can still open."""
+        number = bisect_right(self._lines, start, key=lambda line: int(line.split(b"-")[0], 16)) - 1
+        if number >= 0 and number not in self._found:
+            self._look_at(number)
+        found = self._found.get(number)
+        return found if found and end <= found.address + found.size else None
+
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        with suppress(OSError), open("/proc/self/maps", "rb") as file:
+            return file.read().split(b"\n")[:-1]
+        return []
+
+    @cached_property
+    def _open_files(self) -> dict[tuple[int, str], str]:
+        """By inode and name."""
+        found = {}
+        for link in _descriptors(os.getpid()):
+            with suppress(OSError):
+                found[os.stat(link).st_ino, os.readlink(link)] = link
+        return found
+
+    def _look_at(self, number: int) -> None:
+        self._found[number] = None
+        line = self._line(number)
+        if not line.identity[1] or line.path.startswith("/memfd:asyncpipe"):  # Those are recycled.
+            return
+        first = last = number  # `madvise` and `mlock` split a mapping.
+        while first and self._line(first - 1).leads_to(self._line(first)):
+            first -= 1
+        while last + 1 < len(self._lines) and self._line(last).leads_to(self._line(last + 1)):
+            last += 1
+        whole = self._line(first)._replace(end=self._line(last).end)
+        self._found.update(dict.fromkeys(range(first, last + 1), self._mapping(whole)))
+
+    def _mapping(self, line: _Line) -> Mapping | None:
+        path, (device, inode) = line.path, line.identity
+        if path.endswith(" (deleted)"):
+            path = self._open_files.get((inode, path), "")
+        access = {b"rw-s": mmap.ACCESS_WRITE, b"rw-p": mmap.ACCESS_COPY}.get(line.permissions)
+        try:
+            status = os.stat(path)
+            if access == mmap.ACCESS_COPY:
+                os.stat("/proc/self/pagemap")  # Some sandboxes lack it.
+        except OSError:
+            return None
+        # overlayfs and btrfs show another device here, and overlayfs may show another inode.
+        if not stat.S_ISREG(status.st_mode) or (status.st_dev == device and status.st_ino != inode):
+            return None
+        size = min(line.end - line.start, status.st_size - line.offset)
+        identity = status.st_dev, status.st_ino
+        return Mapping(path, identity, line.start, line.offset, size, access or mmap.ACCESS_READ)
+
+    def _line(self, number: int) -> _Line:
+        span, permissions, offset, device, inode, *path = self._lines[number].split(maxsplit=5)
+        start, end, major, minor = (int(n, 16) for n in (*span.split(b"-"), *device.split(b":")))
+        name = os.fsdecode(b"".join(path)).replace("\\012", "\n")
+        identity = os.makedev(major, minor), int(inode)
+        return _Line(start, end, permissions, int(offset, 16), identity, name)
+
+
+class FileGoneError(OSError):
+    """A mapped file can no longer be opened."""
+
+
+def _map(
+    path: str,
+    identity: Identity,
+    parent: int,
+    offset: int,
+    size: int,
+    access: int,
+    changed: list[tuple[int, bytes]],
+) -> mmap.mmap:
+    with open(_open(path, identity, parent, access == mmap.ACCESS_WRITE), "rb", 0) as file:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < 2 * file.fileno():  # `mmap` keeps a descriptor, where torch keeps none.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        memory = mmap.mmap(file.fileno(), size, access=access, offset=offset)
+    for start, data in changed:
+        memory[start : start + len(data)] = data
+    return memory
+
+
+def _open(path: str, identity: Identity, parent: int, writes: bool) -> int:
+    """By its name or, if that has since gone to another file, by a descriptor of the parent's."""
+
+    def is_it(file: str | int) -> bool:
+        return ((status := os.stat(file)).st_dev, status.st_ino) == identity
+
+    for candidate in chain([path], _descriptors(parent)):
+        with suppress(FileNotFoundError, PermissionError):
+            if is_it(candidate):
+                if is_it(fd := os.open(candidate, os.O_RDWR if writes else os.O_RDONLY)):
+                    return fd
+                os.close(fd)
+    raise FileGoneError(
+        f"The memory-mapped file {path} has been deleted, replaced or made unreadable since the "
+        "epoch began, so a new worker process can't map it. Keep it until the loader is closed."
+    )
+
+
+def _descriptors(pid: int) -> Iterator[str]:
+    with suppress(OSError):
+        yield from (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd"))

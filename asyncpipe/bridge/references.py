@@ -1,0 +1,153 @@
+"""Pickles arrays and buffers that lie in a mapped file as references to that file.
+
+That covers shared tensors and `multiprocessing`'s values, whose memory is a file's too.
+"""
+
+import ctypes
+import mmap
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.bridge.arrays import Array
+from asyncpipe.bridge.mappings import Mapping, Mappings
+from asyncpipe.bridge.names import is_script, path_of
+from asyncpipe.bridge.primitives import reduce_primitive
+
+_ARRAYS = (np.ndarray, np.memmap, np.recarray)
+_C_DATA = ctypes.Array.__mro__[1]
+_LARGE_ITEM = 4 << 20  # A smaller one is copied in less time than it takes to find its file.
+
+
+class References:
+    """For one pickle, in which all views of a mapping share it."""
+
+    def __init__(self, of_items: bool = False) -> None:
+        self._mappings = Mappings()
+        self._of_items = of_items
+
+    def reduce(self, value: Any) -> Any:
+        """As `reducer_override`."""
+        if (kind := type(value)) in _ARRAYS:
+            return self._array(value)
+        if kind is mmap.mmap:
+            return self._mmap(value)
+        if kind is memoryview and value.c_contiguous and len(value.format) == 1:
+            if found := self._find(np.frombuffer(value, np.uint8)):
+                return _view, (*found, value.nbytes, value.format, value.shape, value.readonly)
+        elif issubclass(kind, _C_DATA):
+            start = ctypes.addressof(value)
+            mapping = self._mappings.around(start, start + ctypes.sizeof(value))
+            if mapping and mapping.access != mmap.ACCESS_READ:
+                return _c_data, (kind, mapping, start - mapping.address)
+        elif kind is type(ctypes.Array) and "_Array_" in value.__name__:
+            return operator.mul, (value._type_, value._length_)
+        elif kind is type(ctypes.Structure) and (is_script(value.__module__) or not path_of(value)):
+            made = {"__dict__", "__weakref__", *(field[0] for field in value._fields_)}
+            own = {name: each for name, each in vars(value).items() if name not in made}
+            return _c_struct, (value.__name__, value.__bases__, own)
+        elif (name := (kind.__module__, kind.__name__)) == ("pyarrow.lib", "Buffer"):
+            if value.is_cpu and self._find(view := np.frombuffer(value, np.uint8)):
+                return sys.modules["pyarrow"].py_buffer, (view,)
+        elif name in (("torch.storage", "TypedStorage"), ("torch.storage", "UntypedStorage")):
+            return self._storage(value)
+        else:
+            return reduce_primitive(value)
+        return NotImplemented
+
+    def _array(self, array: Array) -> Any:
+        if (found := self._find(array)) is None:
+            return NotImplemented
+        layout = array.shape, array.dtype, array.strides, array.flags.writeable
+        names = ("filename", "offset", "mode") * (type(array) is np.memmap)
+        return _array, (type(array), *found, *layout, {n: getattr(array, n) for n in names})
+
+    def _mmap(self, memory: mmap.mmap) -> Any:
+        start = np.frombuffer(memory, np.uint8).ctypes.data
+        if (mapping := self._mappings.around(start, start + len(memory))) is None:
+            raise TypeError(
+                "it maps no file that another process can open; map a named file, or use "
+                "multiprocessing.RawArray"
+            )
+        return _seek, (mapping.part(start, len(memory)), memory.tell())
+
+    def _storage(self, storage: Any) -> Any:
+        """Of a tensor that is more than its bytes, as one that requires a gradient."""
+        torch, untyped = sys.modules["torch"], getattr(storage, "_untyped_storage", storage)
+        if untyped.device.type != "cpu" or (untyped.resizable() and not untyped.is_shared()):
+            return NotImplemented
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(untyped)
+        if self._find(whole.numpy()) is None:
+            return NotImplemented
+        return _storage, (whole, None if untyped is storage else storage.dtype)
+
+    def _find(self, array: Array) -> tuple[Mapping, int] | None:
+        """Its mapping, and where its first element is in that."""
+        owner: Any = array
+        while isinstance(owner, (np.ndarray, memoryview)):
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+        if owner is None or type(owner) in (bytes, bytearray) or not array.size:
+            return None
+        # A copy would lose what the worker writes to it, and what it is yet to see.
+        is_shared = isinstance(owner, mmap.mmap) or getattr(owner, "is_shared", bool)()
+        is_small = self._of_items and array.nbytes < _LARGE_ITEM
+        if is_small and not (is_shared and array.flags.writeable):
+            return None
+        first = array.ctypes.data
+        spans = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+        start = first + sum(span for span in spans if span < 0)
+        end = first + sum(span for span in spans if span > 0) + array.itemsize
+        if (mapping := self._mappings.around(start, end)) is None:
+            return None
+        # Each task would otherwise carry the changed pages of the whole mapping.
+        is_private_part = mapping.access == mmap.ACCESS_COPY and 2 * array.nbytes < mapping.size
+        return None if self._of_items and is_private_part else (mapping, first - mapping.address)
+
+
+def _array(
+    kind: type[Array],
+    memory: mmap.mmap,
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    strides: tuple[int, ...],
+    writeable: bool,
+    attributes: dict[str, Any],
+) -> Array:
+    buffer: Any = memory
+    if writeable and (whole := np.frombuffer(memory, np.uint8)).flags.writeable is False:
+        # A tensor has no such flag, and torch warns if it is made from a read-only array.
+        buffer = (ctypes.c_char * len(memory)).from_address(whole.ctypes.data)
+        buffer.memory = memory
+    array = np.ndarray.__new__(kind, shape, dtype, buffer, offset, strides)
+    array.flags.writeable = writeable
+    if attributes:
+        vars(array).update(attributes, _mmap=memory)
+    return array
+
+
+def _view(
+    memory: mmap.mmap, offset: int, size: int, format: Any, shape: tuple[int, ...], readonly: bool
+) -> Any:
+    view = memoryview(memory)[offset : offset + size].cast(format, shape)
+    return view.toreadonly() if readonly else view
+
+
+def _seek(memory: mmap.mmap, position: int) -> mmap.mmap:
+    memory.seek(position)
+    return memory
+
+
+def _c_struct(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+    """cloudpickle can't send one by value."""
+    return type(name, bases, members)
+
+
+def _c_data(kind: Any, memory: mmap.mmap, offset: int) -> Any:
+    return kind.from_buffer(memory, offset)
+
+
+def _storage(whole: Any, dtype: Any) -> Any:
+    return whole.untyped_storage() if dtype is None else whole.view(dtype)._typed_storage()
