@@ -48,13 +48,13 @@ class Compared(Probe[T]):
         shards = [stage for stage in self.chain() if stage.divides]
         shuffled = any(s.varies for shard in shards for part in shard.inputs for s in part.chain())
         notes = {"seed": str(ctx.key[0])} if shuffled else {}
-        found, known = ctx.memo.found, -1
+        found, commits, known = ctx.memo.found, ctx.memo.commits, -1
         compared: set[str] = set()
         async with ctx.open(self.upstream, cursor) as items:
             async for item in items:
-                if len(found) != known:
-                    known = len(found)
-                    notes |= {f"input {key}": what for key, what in shared_inputs(found).items()}
+                if len(found) + len(commits) != known:
+                    known, inputs = len(found) + len(commits), shared_inputs(found) | commits
+                    notes |= {f"input {key}": what for key, what in inputs.items()}
                     new = {name: what for name, what in notes.items() if name not in compared}
                     compared.update(new)
                     await ctx.threads.run(self._compare, new, ctx.key[1])

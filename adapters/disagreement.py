@@ -7,6 +7,10 @@ from typing import Any
 from asyncpipe.errors import RankError
 
 _FIXES = {
+    "hf://": (
+        "The repository changed while they were starting. Start again, or name a commit in the "
+        "URL, after its @."
+    ),
     "seed": "Give every rank the same seed: each still gets its own samples and augmentations.",
     "epoch": (
         "Each loop counts as an epoch, even a peek with next(iter(dataset)). Start as many loops, "

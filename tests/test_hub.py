@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import re
 import shutil
 import socket
 import threading
@@ -13,7 +14,7 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import ROOT, noise, through_json
+from helpers import ROOT, noise, run_ranks, through_json
 from hubs import TOKEN, Hub
 from huggingface_hub import constants
 from servers import CUT, RESET, Server
@@ -119,6 +120,7 @@ def test_links_that_are_good_for_one_request(server):
     assert [row["n"] for row in ap.files(f"{server.url}/a").read_parquet()] == list(range(8))
 
 
+@pytest.mark.slow
 def test_a_link_that_keeps_failing_gives_way_to_another(server):
     server.put("b", data := noise(5 * MB))
     faults = iter([CUT])
@@ -168,6 +170,18 @@ def test_kinds_of_repository_revision_and_name(hub, url, repo, branch):
         assert read(f"{url}/{name}", 1, 4) == data[1:4]
 
 
+@pytest.mark.slow
+def test_the_examples_in_the_docs(hub):
+    hub.push({"data/0.parquet": parquet(2)}, "datasets/owner/name")
+    page = (ROOT / "docs/hub.md").read_text().replace("https://mirror.example", hub.site.url)
+    names = {"ap": ap, "token": TOKEN}
+    for block in re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        exec(block, names)
+    assert len(list(names["pipe"])) == 2
+    hub.guarded["datasets/owner/name"] = "GatedRepo"
+    assert len(list(ap.files("hf://datasets/owner/name", storage=names["storage"]))) == 1
+
+
 def test_a_renamed_private_repository(hub):
     hub.push({"a": b"small", "b": noise(2000)}, "datasets/new/name")
     hub.renamed["datasets/own/set"], hub.guarded["datasets/new/name"] = "new/name", "RepoNotFound"
@@ -214,12 +228,65 @@ def test_a_push_changes_neither_a_run_nor_its_resumption(hub, pattern):
         return [(line, through_json(loader.state_dict())) async for line in loader]
 
     for _ in range(2):
-        got, _ = zip(*asyncio.run(epoch()), strict=True)
+        got, states = zip(*asyncio.run(epoch()), strict=True)
         assert list(got) == expected
     with pipe.loader() as other:
         assert {line[:3] for line in other} == {"new"}
+        other.load_state_dict(states[250])
+        assert list(other) == expected[251:]
+    hub.revisions["datasets/own/set"].pop(next(iter(hub.commits)))
+    with pipe.loader() as other:
+        other.load_state_dict(states[250])
+        with pytest.raises(ap.StorageError, match="no longer has the commit"):
+            list(other)
 
 
+@pytest.mark.slow
+def test_ranks_that_meet_different_commits_say_so(hub, tmp_path):
+    files = {str(n): lines(n, 50) for n in range(4)}
+    hub.push(files)
+    lock = threading.Lock()
+
+    def push_after_each_answer(request):
+        with lock:
+            if "/revision/" in request.path:
+                commit = hub.push(files)
+                return 200, {}, json.dumps({"sha": commit}).encode()
+        return None
+
+    hub.fault = push_after_each_answer
+    source = """
+        import json, os, sys
+        os.environ.update(HF_ENDPOINT=sys.argv[1], HF_HOME=".", HF_TOKEN="hf_dummy")
+        os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="0")
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        pipe, errors = ap.files("hf://datasets/own/set").read_lines(), []
+        for make in (pipe.shard().loader, pipe.to_torch):
+            try:
+                errors.append(len(list(iter(make()))))
+            except ap.RankError as error:
+                errors.append(str(error))
+            dist.barrier()
+        with open(f"{dist.get_rank()}.json", "w") as file:
+            json.dump(errors, file)
+        dist.destroy_process_group()
+    """
+    for outcomes in zip(*run_ranks(tmp_path, source, 2, hub.site.url), strict=True):
+        assert "The repository changed while they were starting" in str(outcomes)
+
+
+@pytest.mark.slow
+def test_kept_results_go_stale_with_their_files(hub, tmp_path):
+    pipe = ap.files(f"{SET}/*.txt").read_lines().cache(tmp_path / "kept")
+    for text, readme, resolves in [(b"a", b"", 1), (b"a", b"new", 0), (b"b", b"new", 1)]:
+        hub.push({"a.txt": text * 1000, "README.md": readme})
+        hub.site.requests.clear()
+        assert list(pipe) == [text.decode() * 1000]
+        assert hub.resolves == resolves
+
+
+@pytest.mark.slow
 def test_a_copy_is_used_until_its_file_changes(hub, tmp_path):
     storage = ap.Storage(cache=tmp_path / "cache")
     cached = ap.files(SET, storage=storage).read_bytes()
@@ -299,6 +366,7 @@ def test_offline_mode_sends_nothing_and_uses_a_download(hub, monkeypatch, tmp_pa
     assert not hub.site.requests
 
 
+@pytest.mark.slow
 def test_network_errors_are_retried(hub):
     hub.push({"a": noise(5000)})
     cut = 200, {"Content-Length": 100, "Connection": "close"}, b"["
@@ -349,6 +417,7 @@ def test_an_allowance_that_is_never_renewed_is_an_error(hub, root):
         read(f"{root}/a", retries=2)
 
 
+@pytest.mark.slow
 def test_hedges_spend_none_of_the_allowance(hub, root):
     hub.push({str(n): noise(1000, n) for n in range(44)})
     hub.fault = lambda request: time.sleep(0.2 * request.path.endswith(("/41", "/42")))
@@ -370,6 +439,7 @@ def test_a_proxy_from_the_environment_is_used(hub, monkeypatch):
         ] == [1]
 
 
+@pytest.mark.slow
 def test_a_chain_retries_the_clients_network_errors(hub):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("inner", noise(2000))

@@ -83,6 +83,7 @@ class Even(Operator[T]):
                 items = rest if first is None else prepend(first, rest)
                 del first
                 found, known = ctx.memo.found, 0
+                commits, pinned = ctx.memo.commits, 0
                 async with (
                     aclosing(items),
                     aclosing(self._even(ctx, items, cursor, totals, lender)) as even,
@@ -94,6 +95,9 @@ class Even(Operator[T]):
                         if meeting is not None and len(found) != known:
                             new, known = dict(islice(found.items(), known, None)), len(found)
                             await meeting.compare_late(sorted(new.items() - lasting(new).items()))
+                        if meeting is not None and len(commits) != pinned:
+                            pinned = len(commits)
+                            await meeting.compare_late(sorted(commits.items()))
                         yield item
 
     def _lender(self, ctx: Context, empty: list[bool]) -> int | None:
