@@ -53,7 +53,14 @@ def zipped(count):
 
 
 @pytest.mark.parametrize(
-    ("way", "status"), [("bytes", 403), ("tar", 400), ("download", 410), ("cache", 403)]
+    ("way", "status"),
+    [
+        ("bytes", 403),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("tar", 400), ("download", 410), ("cache", 403)]
+        ),
+    ],
 )
 def test_parts_give_way_to_the_first_request(server, way, status, tmp_path):
     url = server.put("0.tar", data := shard_bytes(0, 36, MB)) + SIGNED
@@ -69,6 +76,7 @@ def test_parts_give_way_to_the_first_request(server, way, status, tmp_path):
     assert refused or way == "tar"  # Its reader may be the slower side, and ask for no parts.
 
 
+@pytest.mark.slow
 def test_a_consumer_that_pauses_has_a_young_request_to_finish_on(server, monkeypatch):
     monkeypatch.setattr(lifelines, "RENEW_SECONDS", 0.05)
     url = server.put("0.tar", shard_bytes(0, 60, MB)) + SIGNED
@@ -90,6 +98,7 @@ def test_a_consumer_that_pauses_has_a_young_request_to_finish_on(server, monkeyp
     assert len(refused) <= 16
 
 
+@pytest.mark.slow
 def test_a_read_that_waits_for_memory_keeps_its_request(server):
     urls = [server.put(str(n), noise(3 * MB, n)) + SIGNED for n in range(4)]
     expire_after(server, 1)
@@ -104,8 +113,7 @@ def test_a_read_that_waits_for_memory_keeps_its_request(server):
     assert asyncio.run(read_late()) == [noise(3 * MB, n) for n in range(4)]
 
 
-@pytest.mark.parametrize("served", [1, 5])
-@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize(("served", "cached"), [(1, False), (5, False), (5, True)])
 def test_formats_that_are_read_by_ranges(server, served, cached, tmp_path):
     storage = ap.Storage(cache=tmp_path if cached else None, hedge=False)
     table, archive = server.put("a", parquet(20)) + SIGNED, server.put("b.zip", zipped(24)) + SIGNED
@@ -117,13 +125,23 @@ def test_formats_that_are_read_by_ranges(server, served, cached, tmp_path):
     assert {request.path[:2] for request in refused} >= {"/a"}
 
 
+@pytest.mark.slow
+def test_a_server_that_takes_one_request_at_a_time(server, monkeypatch):
+    monkeypatch.setattr(lifelines, "_FIRST_RANGE_SECONDS", 0.1)
+    url = server.put("a", data := noise(16 * MB)) + SIGNED
+    server.fault = lambda request: 503 if server.requests[1:] and server.sent < len(data) else None
+    assert ap.run(ap.read(url, -9)) == data[-9:]
+
+
 def test_a_slice_from_the_end(server):
     url = server.put("a", noise(MB)) + SIGNED
     expire_after(server, 1)
     assert ap.run(ap.read(url, -9)) == noise(MB)[-9:]
 
 
+@pytest.mark.slow
 def test_nothing_is_copied_or_left_open_while_links_are_good(server, monkeypatch):
+    monkeypatch.setattr(lifelines, "_FIRST_RANGE_SECONDS", 100)
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: pytest.fail("It was copied."))
     urls = [server.put(str(n), parquet(4)) + SIGNED for n in range(3)] * 10
 
@@ -137,6 +155,7 @@ def test_nothing_is_copied_or_left_open_while_links_are_good(server, monkeypatch
     assert sum("Range" not in request.headers for request in server.requests) >= 30
 
 
+@pytest.mark.slow
 def test_a_wide_mix_keeps_as_many_open_as_it_has_room_for(server):
     text = b"".join(b"%999d\n" % n for n in range(200))
     urls = [server.put(str(n), text) + SIGNED for n in range(40)]

@@ -25,6 +25,7 @@ Chunks: TypeAlias = AsyncGenerator[bytes, None]
 CONNECTION_BYTES = 1 << 20  # What one holds in its buffers while nobody reads it.
 RENEW_SECONDS = 10.0  # S3 closes a connection that has been idle for 20.
 _MIN_SPARE = 4
+_FIRST_RANGE_SECONDS = 2.0
 
 
 class Lifeline:
@@ -85,6 +86,7 @@ class Backstop:
     def __init__(self, pin: Pin) -> None:
         self._pin = copy.copy(pin)  # Or this would keep it alive.
         self._copy: IO[bytes] | None = None
+        self._unanswered: asyncio.TimerHandle | None = None
         self._begun, self._needed, self._settled = (asyncio.Event() for _ in range(3))
         loop, cancel = asyncio.get_running_loop(), pin.ctx.spawn(self._stand_by)
         weakref.finalize(pin, _call_on, loop, cancel).atexit = False
@@ -97,6 +99,8 @@ class Backstop:
             try:
                 async with aclosing(fetch):
                     async for chunk in fetch:
+                        if self._unanswered is not None:
+                            self._unanswered.cancel()
                         start += len(chunk)
                         yield chunk
                 return
@@ -123,6 +127,9 @@ class Backstop:
                 except Exception:
                     transfer.close()  # The lifeline tries again.
                 self._begun.set()
+                # A server that takes one request at a time answers no range until this one ends.
+                loop = asyncio.get_running_loop()
+                self._unanswered = loop.call_later(_FIRST_RANGE_SECONDS, self._needed.set)
                 lifeline = Lifeline(self._pin, transfer, lambda: 0, self._needed.set)
                 try:
                     await self._needed.wait()
