@@ -100,17 +100,18 @@ def test_a_consumer_that_pauses_has_a_young_request_to_finish_on(server, monkeyp
 
 @pytest.mark.slow
 def test_a_read_that_waits_for_memory_keeps_its_request(server):
-    urls = [server.put(str(n), noise(3 * MB, n)) + SIGNED for n in range(4)]
+    contents = [b"small"] * 8 + [noise(5 * MB, n) for n in range(4)]
+    urls = [server.put(str(n), data) + SIGNED for n, data in enumerate(contents)]
     expire_after(server, 1)
 
     async def read_late():
-        async with ap.source(urls).read_bytes().loader(memory=4 * MB) as loader:
+        async with ap.source(urls).read_bytes(concurrency=4).loader(memory=4 * MB) as loader:
             items = aiter(loader)
             got = [await anext(items)]
             await settle(lambda: server.sent)
             return got + [item async for item in items]
 
-    assert asyncio.run(read_late()) == [noise(3 * MB, n) for n in range(4)]
+    assert asyncio.run(read_late()) == contents
 
 
 @pytest.mark.parametrize(("served", "cached"), [(1, False), (5, False), (5, True)])
