@@ -1,24 +1,22 @@
 """Parquet by row group, through pyarrow. Every call here blocks, but never on the network."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from asyncpipe.errors import FormatError, MissingPackageError
 from asyncpipe.extras import need
-from asyncpipe.formats.records import too_large
+from asyncpipe.formats.parquet_sizes import MAX_BATCH_ROWS, Chunk, RowGroup, Sizes, padding_of
+from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, too_large
 from asyncpipe.formats.seekable import NotHeldError, Patchwork
 
 _GAP_BYTES = 8 << 10
 # Making Python objects holds the GIL, so it is done in small batches.
 _FIRST_BATCH_ROWS = 4
-_BATCH_ROWS = 256
 _BATCH_BYTES = 256 << 10
-
-
-class RowGroup(NamedTuple):
-    number: int
-    rows: int
-    size: int  # A guess at its chosen columns' bytes.
+_MAX_INFLATION = 100
+_MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
 
 
 def ends_well(tail: bytes) -> bool:
@@ -31,23 +29,28 @@ class Parquet:
         file: Patchwork,
         columns: Sequence[str] | None,
         partition: Mapping[str, Any],
-        limit: int,
+        max_bytes: int | None,
     ) -> None:
         """`partition` has the columns that its folders stand for. The file's own come first."""
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._limit = limit
+        self._max_bytes = max_bytes
+        self._limit = max_bytes or MAX_MEMBER_BYTES
+        self._chunks: dict[int, dict[int, tuple[int, int]]] = {}  # By row group and leaf.
         self._batch_rows = _FIRST_BATCH_ROWS
         if not ends_well(tail := bytes(file.view(max(0, file.size - 8), file.size))):
             raise FormatError(
                 f"It is not Parquet, or is cut short: it ends at byte {file.size} with {tail!r}."
             )
         try:
-            reader = self._open(file, pre_buffer=False)
+            # Thrift makes room for a list before it reads it, and each element takes a byte.
+            longest = min(_MAX_THRIFT_LIST, int.from_bytes(tail[:4], "little") + 1)
+            reader = self._open(file, pre_buffer=False, thrift_container_size_limit=longest)
             self._footer = footer = reader.metadata
-            own = reader.schema_arrow.names
+            schema = reader.schema_arrow
+            own = set(schema.names)
             self._constants = {key: value for key, value in partition.items() if key not in own}
             self._columns = (
                 None
@@ -57,6 +60,9 @@ class Parquet:
             self._leaves = self._leaves_in(reader)
             if columns is not None:
                 self._constants = {key: partition[key] for key in columns if key in self._constants}
+            paths = reader.reader.column_paths
+            chosen = {paths[leaf][0] for leaf in self._leaves}
+            self._padding = sum(padding_of(field.type) for field in schema if field.name in chosen)
             self._ranks = {name: rank for rank, name in enumerate(columns or ())}
             share = len(self._leaves) / max(1, footer.num_columns)
             self.groups = [
@@ -75,18 +81,19 @@ class Parquet:
     def ranges(self, group: RowGroup) -> list[tuple[int, int]]:
         """Learnt from what Arrow tries to read. Asking pyarrow about a column whose entry in the
         footer is damaged would abort the process."""
-        reader, wanted = self._reader([]).reader, []
+        reader, chunks = self._reader([]).reader, {}
         for leaf in self._leaves:
             try:
                 next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
             except NotHeldError as gap:
-                wanted.append((gap.start, gap.end))
+                chunks[leaf] = gap.start, gap.end
             except self._errors as error:
                 raise self._damaged(group, f"before byte {self._size}", error) from error
-        if sum(end - start for start, end in wanted) > self._limit:
+        if sum(end - start for start, end in chunks.values()) > self._limit:
             raise FormatError(too_large(f"Row group {group.number}", self._limit))
+        self._chunks[group.number] = chunks
         ranges: list[tuple[int, int]] = []
-        for start, end in sorted(wanted):
+        for start, end in sorted(chunks.values()):
             if ranges and start - ranges[-1][1] <= _GAP_BYTES:
                 start, before = ranges.pop()
                 end = max(end, before)
@@ -99,23 +106,44 @@ class Parquet:
         """The group's rows after the first `skip`, given its ranges' starts and bytes."""
         file, where, seen = self._reader(held), f"at byte {held[0][0] if held else 0}", 0
         try:
-            size = self._batch_rows
+            sizes = self._sizes(group, held)
+            size = sizes.batch_rows(0, self._batch_rows)
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
-                # Stored sizes say little: a value that is repeated is stored once.
                 row_bytes = batch.nbytes // max(1, len(batch)) + 1
                 if row_bytes > self._limit:
                     raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
                 size = self._batch_rows = max(
-                    1, min(_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
+                    1, min(MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
                 )
-                file.reader.set_batch_size(size)
                 for start in range(max(0, skip - seen), len(batch), size):
                     yield self._rows(batch.slice(start, size))
                 seen += len(batch)
+                file.reader.set_batch_size(size := sizes.batch_rows(seen, size))
             if seen != group.rows:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
         except (*self._errors, NotHeldError) as error:
             raise self._damaged(group, where, error) from error
+
+    def _sizes(self, group: RowGroup, held: list[tuple[int, bytes]]) -> Sizes:
+        file, places = Patchwork(self._size), self._chunks.pop(group.number)
+        file.held = held
+        schema, about = self._footer.schema, self._footer.row_group(group.number)
+        chunks = []
+        for leaf, place in places.items():  # Arrow has read their entries, so it is safe to ask.
+            values, codec = about.column(leaf).num_values, partial(self._codec, group, leaf)
+            chunks.append(Chunk(schema.column(leaf), values, file.view(*place), codec))
+        usual = _MAX_INFLATION * sum(end - start for start, end in places.values())
+        limit = max(MAX_INFLATED_BYTES, self._max_bytes or min(usual, MAX_MEMBER_BYTES))
+        return Sizes(chunks, group, self._padding, limit)
+
+    def _codec(self, group: RowGroup, leaf: int) -> Any:
+        """Asking for a damaged one would abort the process. Arrow checks it before it buffers."""
+        reader = self._reader([], buffer_size=1).reader
+        with suppress(NotHeldError):
+            next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
+        name = self._footer.row_group(group.number).column(leaf).compression
+        name = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"}.get(name, name)
+        return name and need("pyarrow", "Parquet").Codec(name)
 
     def _rows(self, batch: Any) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = batch.to_pylist()
@@ -127,10 +155,10 @@ class Parquet:
         blank |= self._constants
         return [blank | row for row in rows]
 
-    def _reader(self, held: list[tuple[int, bytes]]) -> Any:
+    def _reader(self, held: list[tuple[int, bytes]], **options: Any) -> Any:
         file = Patchwork(self._size)
         file.held = held
-        options = {"pre_buffer": False, "page_checksum_verification": True}
+        options |= {"pre_buffer": False, "page_checksum_verification": True}
         return self._open(file, metadata=self._footer, **options)
 
     def _damaged(self, group: RowGroup, where: str, error: BaseException) -> Exception:

@@ -8,7 +8,8 @@ from typing import Any
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, UsageError
-from asyncpipe.formats.parquet import Parquet, RowGroup, ends_well
+from asyncpipe.formats.parquet import Parquet, ends_well
+from asyncpipe.formats.parquet_sizes import RowGroup
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
@@ -38,8 +39,12 @@ class ReadParquet(Interleave[dict[str, Any]]):
             raise UsageError(problem)
         first, version, given = place or (0, "", 0)
         stream = Stream(ctx, ctx.stats[self.name], file, version)
-        limit = file.storage.max_record_bytes or MAX_MEMBER_BYTES
-        source = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), ends_well)
+        limit = file.storage.max_record_bytes
+        source = await Seekable.open(stream, max(limit or 0, MAX_MEMBER_BYTES), ends_well)
+        if source.tail.endswith(b"PARE"):
+            raise FormatError(
+                "It is encrypted, which asyncpipe does not support. Decrypt it first."
+            )
         if not ends_well(source.tail):
             head = await source.read(0, min(source.size, SIGNATURE_BYTES))
             if (what := describe(head, "parquet")) is not None:

@@ -1,0 +1,232 @@
+"""How many rows of a row group may be decoded at once, known before any of them is.
+
+Stored sizes say little: a repeated value is stored once, and a list of a billion zeros in a few
+bytes. Arrow has no limit of its own, so each page gets an upper bound on what its rows decode to.
+"""
+
+import struct
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncpipe.errors import FormatError
+from asyncpipe.formats.parquet_pages import (
+    DICTIONARY,
+    Bytes,
+    Integers,
+    Page,
+    delta_numbers,
+    pages_in,
+    plain_lengths,
+    runs,
+)
+from asyncpipe.formats.records import too_large
+
+MAX_BATCH_ROWS = 256
+_BATCH_BYTES = 32 << 20  # Beside twice the open pages.
+_LARGE_VALUE = 32 << 10  # Batches of these are short anyway.
+# In Arrow and in Python together.
+_VALUE_BYTES = 40
+_DICT_BYTES = 100
+_BY_DICTIONARY, _BY_PREFIX, _DELTAS = (2, 8), 7, (6, 7)  # Encodings.
+# Arrow reports the damage when it gets there, after the rows before it.
+_UNREADABLE = (
+    LookupError,
+    ValueError,
+    TypeError,
+    ArithmeticError,
+    RuntimeError,
+    OSError,
+    struct.error,
+)
+
+
+class RowGroup(NamedTuple):
+    number: int
+    rows: int
+    size: int  # A guess at its chosen columns' bytes.
+
+
+class _Span(NamedTuple):
+    """The part of some rows that is in one page, and the most bytes that it decodes to."""
+
+    first: int
+    last: int
+    total: int
+    each: int
+
+
+class Chunk:
+    """One column of a row group."""
+
+    def __init__(
+        self, column: Any, values: int, data: memoryview, codec: Callable[[], Any]
+    ) -> None:
+        self._column = column
+        self._find_codec = codec
+        self._depth = column.max_repetition_level  # Of lists within lists.
+        self._is_text = column.physical_type == "BYTE_ARRAY"
+        dicts = max(0, column.path.count(".") - 2 * self._depth)
+        self._value_bytes = _VALUE_BYTES + _DICT_BYTES * dicts + max(0, column.length)
+        self._pages: list[Page] = []
+        self._dictionary: Page | None = None
+        with suppress(*_UNREADABLE):
+            for page in pages_in(data):
+                if page.kind == DICTIONARY:
+                    self._dictionary = self._dictionary or page
+                    continue
+                self._pages.append(page)
+                if (values := values - page.values) <= 0:
+                    break
+        # Of the dictionary's entries. Until they are measured, one may fill it.
+        self._lengths: Integers = np.zeros(0, np.int64)
+        self._longest = self._dictionary.size if self._dictionary and self._is_text else 0
+
+    @cached_property
+    def _codec(self) -> Any:
+        return self._find_codec()
+
+    @property
+    def open_bytes(self) -> int:
+        """What Arrow holds to decode it: one page and the dictionary, with their lengths."""
+        pages = (page.size + 8 * page.values * (page.encoding in _DELTAS) for page in self._pages)
+        entries = self._dictionary
+        return max(pages, default=0) + (entries.size + 16 * entries.values if entries else 0)
+
+    def spans(self, rows: int, small: int, limit: int) -> Iterator[_Span]:
+        """It looks inside pages only where their headers allow more than a `small` batch."""
+        total = sum(page.size + page.values * self._most_per_value(page) for page in self._pages)
+        if total <= small:
+            yield _Span(0, rows, total, total)
+            return
+        self._measure_dictionary(small)
+        row, enough = 0, limit // self._value_bytes
+        for page in self._pages:
+            goes_on, begun, most = False, page.values, 1
+            if self._depth:
+                levels = page.repetition_levels(self._codec, self._column)
+                goes_on, begun, most = _rows_in(levels, self._depth, page.values, enough)
+            first, last, row = row - goes_on, row + begun - 1, row + begun
+            if self._is_text:  # However many rows there are, they share these bytes.
+                yield _Span(first, last, page.size, page.size)
+            if most > enough:
+                yield _Span(first, last, limit + 1, limit + 1)
+                return
+            yield _Span(first, last, *self._bounds(page, most, small))
+
+    def _most_per_value(self, page: Page) -> int:
+        """With the bytes that it takes from the dictionary, or from the value before it."""
+        if page.encoding in _BY_DICTIONARY:
+            return self._value_bytes + self._longest
+        return self._value_bytes + page.size * (self._is_text and page.encoding == _BY_PREFIX)
+
+    def _measure_dictionary(self, small: int) -> None:
+        if (page := self._dictionary) is None or not self._longest:
+            return
+        if self._depth or small // MAX_BATCH_ROWS < page.size < _LARGE_VALUE * page.values:
+            entries = page.inflated(self._codec).data
+            self._lengths = plain_lengths(entries, page.values)
+            self._longest = int(self._lengths.max(initial=0))
+
+    def _bounds(self, page: Page, most: int, small: int) -> tuple[int, int]:
+        """For all of its values, and for the `most` that one row has."""
+        each = self._most_per_value(page)
+        if self._is_text and page.encoding == _BY_PREFIX and most * each * MAX_BATCH_ROWS > small:
+            data = page.encoded_values(self._codec, self._column)
+            shared = Counter(delta_numbers(data, page.values))
+        elif self._depth and each > self._value_bytes and most * each > small:
+            # One long entry must not make a long list of short ones look too large.
+            data = page.encoded_values(self._codec, self._column)
+            shared = _lengths_used(data, self._lengths, page.values)
+        else:
+            return page.values * each, most * each
+        total, row = (n * self._value_bytes + _largest(shared, n) for n in (page.values, most))
+        return total, row
+
+
+class Sizes:
+    def __init__(self, chunks: Sequence[Chunk], group: RowGroup, padding: int, limit: int) -> None:
+        """`padding` is what a row takes even if all of it is null."""
+        if (held := sum(chunk.open_bytes for chunk in chunks)) > limit:
+            what = f"Row group {group.number} has pages that inflate to {held:,} bytes, which"
+            raise FormatError(too_large(what, limit))
+        self._number, rows = group.number, group.rows
+        self._limit = limit
+        self._budget = min(limit, _BATCH_BYTES + 2 * held)
+        spans = [_Span(0, rows, rows * padding, padding)]
+        for chunk in chunks:
+            with suppress(*_UNREADABLE):
+                spans.extend(chunk.spans(rows, _BATCH_BYTES // len(chunks), limit))
+        self._by_first = sorted(spans)
+        self._by_last = sorted(spans, key=lambda span: span.last)
+        self._sums: dict[int, list[list[int]]] = {}
+
+    def batch_rows(self, row: int, wanted: int) -> int:
+        while wanted > 1 and self._bound(row, wanted) > self._budget:
+            wanted //= 2
+        if wanted == 1 and self._bound(row, 1) > self._limit:
+            what = f"A row in row group {self._number}, once it is decoded,"
+            raise FormatError(too_large(what, self._limit))
+        return wanted
+
+    def _bound(self, row: int, count: int) -> int:
+        """Of the spans that begin before these rows end, less those that end before they begin."""
+        most = 1 << (count - 1).bit_length()
+        if most not in self._sums:
+            self._sums[most] = [
+                list(accumulate((min(s.total, most * s.each) for s in spans), initial=0))
+                for spans in (self._by_first, self._by_last)
+            ]
+        begun = bisect_left(self._by_first, row + count, key=lambda span: span.first)
+        ended = bisect_left(self._by_last, row, key=lambda span: span.last)
+        return self._sums[most][0][begun] - self._sums[most][1][ended]
+
+
+def padding_of(kind: Any) -> int:
+    """Arrow fills a null list of a fixed size with elements."""
+    kind = getattr(kind, "storage_type", kind)
+    inner = sum(padding_of(kind.field(n).type) for n in range(kind.num_fields))
+    return int(kind.list_size * max(8, inner)) if hasattr(kind, "list_size") else inner
+
+
+def _rows_in(levels: Bytes, depth: int, count: int, enough: int) -> tuple[bool, int, int]:
+    """Whether a page goes on with a row, the rows that it begins, and the most values in one.
+
+    A level of 0 begins a row. It stops at a row that has more than `enough`.
+    """
+    goes_on, begun, most = None, 0, 1
+    at = start = 0  # Of the latest row.
+    for values, times in runs(levels, depth.bit_length(), count):
+        ends, zeros = at + times.cumsum(), values == 0
+        if len(values):
+            goes_on, at = bool(values[0]) if goes_on is None else goes_on, int(ends[-1])
+        starts = np.append(start, ends[zeros] - 1)
+        most = max(most, int((np.append((ends - times)[zeros], at) - starts).max()))
+        begun, start = begun + int(times[zeros].sum()), int(starts[-1])
+        if most > enough:
+            return bool(goes_on), begun + 1, most
+    return bool(goes_on), begun, most
+
+
+def _lengths_used(data: Bytes, lengths: Integers, count: int) -> Counter[int]:
+    used = np.zeros(len(lengths), np.int64)
+    for entries, times in runs(data, data.take(1)[0], count):
+        np.add.at(used, entries.clip(0, len(lengths) - 1), times)
+    counts: Counter[int] = Counter()
+    for length, times in zip(lengths[used > 0].tolist(), used[used > 0].tolist(), strict=True):
+        counts[length] += times
+    return counts
+
+
+def _largest(lengths: Counter[int], count: int) -> int:
+    """The sum of so many."""
+    total = 0
+    for length, times in sorted(lengths.items(), reverse=True):
+        total, count = total + max(0, length) * min(times, count), max(0, count - times)
+    return total

@@ -1,0 +1,160 @@
+"""Small Parquet files that decode to much, and files that are not Parquet at all."""
+
+import io
+import random
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import check_pipeline, run_script
+
+import asyncpipe as ap
+
+MB = 1 << 20
+PREFIXES = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+VERSIONS = pytest.mark.parametrize("version", ["1.0", "2.0"])
+
+
+def parquet_bytes(column, **options):
+    usual = {"compression": "zstd", "store_schema": False, "dictionary_pagesize_limit": 1 << 30}
+    pq.write_table(pa.table({"a": column}), buffer := io.BytesIO(), **usual | options)
+    return buffer.getvalue()
+
+
+def repeated(short, long, size=MB):
+    return pa.DictionaryArray.from_arrays([0] * short + [1] * long, ["x", "a" * size])
+
+
+def lists(values, *lengths):
+    ends = [sum(lengths[:n]) for n in range(len(lengths) + 1)]
+    return pa.ListArray.from_arrays(ends, values)
+
+
+def count_and_peak(pipe):
+    """The rows, and the most megabytes that Arrow and Python held at any of them."""
+    before, count, most = pa.total_allocated_bytes(), 0, 0
+    tracemalloc.start()
+    try:
+        for _ in pipe.loader(memory=1):
+            count, most = count + 1, max(most, pa.total_allocated_bytes() - before)
+        return count, (most + tracemalloc.get_traced_memory()[1]) // MB
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        (lambda: repeated(340, 256), {}),
+        pytest.param(lambda: repeated(340, 256), {"store_schema": True}, marks=pytest.mark.slow),
+        pytest.param(lambda: repeated(340, 256).cast("string"), PREFIXES, marks=pytest.mark.slow),
+        pytest.param(
+            lambda: lists(repeated(340, 256 * 8, MB // 8), *[1] * 340, *[8] * 256),
+            {},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_large_rows_after_small_ones_are_decoded_a_few_at_a_time(file_of, column, options):
+    count, peak = count_and_peak(file_of(parquet_bytes(column(), **options)).read_parquet())
+    assert count == 596
+    assert peak < 120
+
+
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        (lambda: lists(repeated(1, 3000), 1, 3000), {}),
+        (lambda: lists(repeated(1, 3000), 1, 3000), {"data_page_version": "2.0"}),
+        (lambda: lists(lists(repeated(1, 3000), *[1] * 3001), 1, 3000), {"compression": "lz4"}),
+        (lambda: lists(pa.nulls(7_000_001), 1, 7_000_000), {"compression": "none"}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (lambda: lists(repeated(1, 300).cast("string"), 1, 300), PREFIXES),
+                (lambda: pa.array([bytes(257 * MB)]), {"use_dictionary": False}),
+                (lambda: pa.nulls(1, pa.list_(pa.bool_(), 40_000_000)), {"store_schema": True}),
+            ]
+        ),
+    ],
+)
+def test_what_inflates_past_the_limit_is_refused_before_it_is_decoded(file_of, column, options):
+    data = parquet_bytes(column(), write_statistics=False, **options)
+    errors = []
+    assert count_and_peak(file_of(data).read_parquet(on_error=errors.append))[1] < 20
+    (error,) = errors
+    assert "over the limit of 268,435,456 bytes" in str(error)
+    assert "max_record_bytes" in str(error)
+
+
+@pytest.mark.slow
+def test_the_limit_can_be_raised(file_of):
+    data = parquet_bytes(lists(repeated(0, 260), 260))
+    (row,) = file_of(data, max_record_bytes=300 * MB).read_parquet()
+    assert len(row["a"]) == 260
+
+
+def test_a_refusal_takes_the_same_rows_after_any_resume(file_of):
+    column = lists(repeated(3, 3000), 1, 1, 1, 3000)
+    data = parquet_bytes(column, data_page_size=1, write_batch_size=1)
+    pipe = file_of(data).read_parquet(on_error="skip")
+    assert check_pipeline(lambda on: pipe, executors=["inline"]) == [{"a": ["x"]}] * 3
+
+
+@VERSIONS
+@pytest.mark.parametrize("options", [{}, PREFIXES])
+def test_one_long_value_among_many_short_ones_is_no_reason_to_refuse(file_of, version, options):
+    dice = random.Random(0)
+    rows = [[dice.choice(["a", "bc", "", None]) for _ in range(size)] for size in (2000, 0, 3, 900)]
+    rows[2][1] = "a" * MB
+    data = parquet_bytes(pa.array(rows), data_page_version=version, **options)
+    assert [row["a"] for row in file_of(data).read_parquet()] == rows
+
+
+@VERSIONS
+def test_many_long_lists_in_one_page_are_not_taken_for_one(file_of, version):
+    data = parquet_bytes(lists(pa.nulls(7_000_000), *[7000] * 1000), data_page_version=version)
+    assert list(file_of(data).read_parquet().take(2)) == [{"a": [None] * 7000}] * 2
+
+
+def test_a_footer_cannot_claim_more_than_it_holds(file_of):
+    million_structs = b"\x19\xfc\xc0\x84\x3d"
+    footer = b"\x15\x02\x19\x1c\x48\x01a\x00\x16\x00\x19\x1c" + million_structs + b"\0"
+    with pytest.raises(ap.FormatError, match=r"footer.*damaged.*size limit"):
+        list(file_of(b"PAR1" + footer + bytes([len(footer), 0, 0, 0]) + b"PAR1").read_parquet())
+
+
+@pytest.mark.slow
+def test_no_damage_ends_the_process_where_pages_are_looked_into(tmp_path):
+    data = parquet_bytes(lists(repeated(40, 1), 40, 1), write_statistics=False)
+    for at in range(4, len(data) - 8):
+        (tmp_path / f"{at}.parquet").write_bytes(
+            data[:at] + bytes([data[at] ^ 11]) + data[at + 1 :]
+        )
+    source = """
+        ends = set()
+        for file in ap.files("*.parquet"):
+            try:
+                ends.add(len(list(ap.source([file]).read_parquet())))
+            except ap.FormatError:
+                ends.add("refused")
+        print(sorted(map(str, ends)))
+    """
+    assert run_script(tmp_path, source) == "['2', 'refused']\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:1\nsize 9\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html><html>" + b" " * 100_000, "an HTML page"),
+        (b"ARROW1\0\0" + bytes(99), "Arrow .*does not support"),
+        (b"PARE" + bytes(99) + b"PARE", "is encrypted"),
+        (b"PAR1\x15" + bytes(99), "cut short"),
+    ],
+    ids=range(5),
+)
+def test_an_error_says_what_the_file_is(file_of, data, cause):
+    with pytest.raises(ap.FormatError, match=cause):
+        list(file_of(data).read_parquet())
