@@ -35,8 +35,8 @@ class FileSource(Listed[T]):
     storage: Storage
 
     @abstractmethod
-    async def list_with(self, ctx: Context, storage: Storage, hidden: bool = False) -> Listing:
-        """With `hidden`, as it was listed up to state format 2."""
+    async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> Listing:
+        """With `format_2`, as it was listed for states of that format, with hidden names."""
 
     def listed_as(self, format: int) -> str:
         return self.name if format > 2 else f"{self.name}, with hidden names"
@@ -46,7 +46,7 @@ class FileSource(Listed[T]):
         listings, key = ctx.memo.listings, self.listed_as(ctx.format)
         for each in (self.name, key):
             if each not in listings:
-                listings[each] = await self.list_with(ctx, self.storage, hidden=each != self.name)
+                listings[each] = await self.list_with(ctx, self.storage, format_2=each != self.name)
         if key != self.name:
             hidden_urls(ctx).update(
                 await ctx.threads.run(listings[key].beyond, listings[self.name])
@@ -65,9 +65,9 @@ class Files(FileSource[File]):
     def signature(self) -> str:
         return "files"
 
-    async def list_with(self, ctx: Context, storage: Storage, hidden: bool = False) -> Listing:
+    async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> Listing:
         stats = ctx.stats[self.name]
-        return await list_files(ctx, stats, self.patterns, storage, self.in_a_list, hidden)
+        return await list_files(ctx, stats, self.patterns, storage, self.in_a_list, format_2)
 
     async def index(self, ctx: Context) -> Index[File]:
         listing = await self.listing(ctx)

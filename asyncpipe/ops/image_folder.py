@@ -23,8 +23,10 @@ from asyncpipe.storage.urls import is_http, is_local, redact
 
 
 class _Labelled(Listing):
-    def __init__(self, storage: Storage, classes: Iterable[str], found: Sorter) -> None:
-        super().__init__(storage)
+    def __init__(
+        self, storage: Storage, classes: Iterable[str], found: Sorter, format_2: bool
+    ) -> None:
+        super().__init__(storage, format_2=format_2)
         self.classes = sorted(classes)
         self.labels = array("i")
         numbers = {name: number for number, name in enumerate(self.classes)}
@@ -63,10 +65,10 @@ class ImageFolder(FileSource[dict[str, Any]]):
 
         return Index(len(images), fetch)
 
-    async def list_with(self, ctx: Context, storage: Storage, hidden: bool = False) -> _Labelled:
+    async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> _Labelled:
         classes: set[str] = set()
         # In a store, a hidden name may be all that shows an empty class.
-        sieve = Sieve(dots=is_local(self.root), markers=not hidden, files=False)
+        sieve = Sieve(dots=is_local(self.root), markers=not format_2, files=False)
 
         def keyed(named: Iterable[tuple[str, Entry]]) -> Iterator[Entry]:
             """In torchvision's order: by class, then by folder, and then by name."""
@@ -83,7 +85,7 @@ class ImageFolder(FileSource[dict[str, Any]]):
             classes.update(
                 filter(sieve.keeps_folder, await ctx.threads.run(_folders_in, self.root))
             )
-        images = await ctx.threads.run(_Labelled, self.storage, classes, found)
+        images = await ctx.threads.run(_Labelled, self.storage, classes, found, format_2)
         if not len(images):
             raise StorageError(
                 f"There are no images in the subfolders of {redact(self.root)!r}. image_folder() "

@@ -16,11 +16,21 @@ from asyncpipe.storage.hidden import Sieve
 from asyncpipe.storage.packed import Packed, Sorter
 from asyncpipe.storage.partitions import Partitioning, root_of
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import expand_braces, is_local, is_pattern, redact, unsigned
+from asyncpipe.storage.urls import (
+    expand_braces,
+    is_local,
+    is_pattern,
+    redact,
+    unsigned,
+    without_user,
+)
 
 
 class Listing:
-    def __init__(self, storage: Storage, partitioning: Partitioning | None = None) -> None:
+    def __init__(
+        self, storage: Storage, partitioning: Partitioning | None = None, format_2: bool = False
+    ) -> None:
+        self._format_2 = format_2
         self.storage = storage
         self.partitioning = partitioning
         self._entries = Packed()
@@ -40,7 +50,8 @@ class Listing:
     def extend(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self._entries.append(entry)
-            self._digest.update(unsigned(entry[0]).encode(errors="surrogateescape") + b"\0")
+            name = without_user(unsigned(entry[0])) if self._format_2 else unsigned(entry[0])
+            self._digest.update(name.encode(errors="surrogateescape") + b"\0")
             if self.partitioning is not None:
                 self.partitioning.add(entry[0])
 
@@ -61,21 +72,22 @@ async def list_files(
     patterns: Sequence[str],
     storage: Storage,
     in_a_list: bool,
-    hidden: bool,
+    format_2: bool,
 ) -> Listing:
+    """With `format_2`, as it was listed for states of that format, with hidden names."""
     partitioning = Partitioning(await ctx.threads.run(root_of, patterns, in_a_list))
-    listing = Listing(storage, partitioning)
+    listing = Listing(storage, partitioning, format_2)
     urls = (url for pattern in patterns for url in expand_braces(pattern))
     # Only a lone URL is worth a request to learn whether it is a folder.
     lone = len(patterns) == 1 and next(expand_braces(patterns[0])) == patterns[0]
     while (pattern := await ctx.threads.run(_add_plain_urls, listing, urls, lone)) is not None:
-        sieve = Sieve(dots=not hidden, markers=not hidden)
+        sieve = Sieve(dots=not format_2, markers=not format_2)
         found = await find(ctx, stats, pattern, storage, sieve=sieve)
         before = len(listing)
         await ctx.threads.run(listing.extend, found.sorted())
         if len(listing) == before:
             raise StorageError(f"No files match {redact(pattern)!r}{sieve.apart_from()}.")
-        if "*" not in pattern and not hidden:  # With a glob, the user has chosen the files.
+        if "*" not in pattern and not format_2:  # With a glob, the user has chosen the files.
             partitioning.problem = sieve.why_no_table(redact(pattern)) or partitioning.problem
     return listing
 
