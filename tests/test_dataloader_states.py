@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import released_dataloader
 import torch
-from helpers import ROOT, record, through_json
+from helpers import ROOT, record, run_script, through_json
 from torch.utils import data
 
 import asyncpipe as ap
@@ -161,3 +161,58 @@ def test_a_damaged_or_foreign_state_is_refused():
             loader.load_state_dict(bad)
     with pytest.raises(ap.StateError):
         pipeline.load_state_dict(state)
+
+
+LIGHTNING = """
+    import logging, random, sys, warnings, lightning as L, torch, asyncpipe as ap
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+
+    class Rows:
+        __len__ = lambda self: 6
+        __getitem__ = lambda self, n: n + random.random()
+
+    class Stream(torch.utils.data.IterableDataset):
+        __iter__ = lambda self: (n + random.random() for n in random.sample(range(6), 6))
+
+    class Model(L.LightningModule):
+        def training_step(self, batch):
+            seen.append(batch.tolist())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.ones(1, requires_grad=True)])
+
+    def fit(name, make, every, step):
+        seen.clear()
+        L.seed_everything(step, workers=False)
+        saving = ModelCheckpoint(name, "{step}", save_top_k=-1, every_n_train_steps=every)
+        L.Trainer(
+            accelerator="cpu", max_epochs=3, logger=False, enable_progress_bar=False,
+            enable_model_summary=False, enable_checkpointing=not step,
+            callbacks=[] if step else [saving],
+        ).fit(Model(), make(), ckpt_path=f"{name}/step={step}.ckpt" if step else None)
+        return list(seen)
+
+    seen = []
+    every, steps = (1, (1, 3, 5)) if sys.argv[1] == "within" else (None, (3, 6))
+    for name, make in {
+        "rows": lambda: ap.DataLoader(Rows(), 2, True),
+        "workers": lambda: ap.DataLoader(Rows(), 2, True, num_workers=2),
+        "kept": lambda: ap.DataLoader(Rows(), 2, True, num_workers=2, persistent_workers=True),
+        "stream": lambda: ap.DataLoader(Stream(), 2),
+        "stream in a worker": lambda: ap.DataLoader(Stream(), 2, num_workers=1),
+    }.items():
+        whole = fit(name, make, every, 0)
+        for step in steps:
+            if fit(name, make, every, step) != whole[step:]:
+                print(name, step, len(seen))
+    print(len(whole))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["within", "between"])
+def test_lightning_resumes_a_shuffle_within_and_between_epochs(tmp_path, where):
+    assert run_script(tmp_path, LIGHTNING, where) == "9\n"

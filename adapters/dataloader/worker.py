@@ -53,6 +53,7 @@ class Setup:
 
 
 def main(sock: socket.socket, setup: Setup, cursor: WorkerCursor, shared_seed: int | None) -> None:
+    gc.freeze()  # Or the collector would copy the pages that a fork shares with its parent.
     hung_up = threading.Event()
 
     def interrupt(*_: object) -> None:
@@ -78,7 +79,6 @@ def main(sock: socket.socket, setup: Setup, cursor: WorkerCursor, shared_seed: i
 
 def _tune_process() -> None:
     torch.set_num_threads(1)
-    gc.freeze()  # Or the collector would copy the pages that a fork shares with its parent.
     if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         for option, size in _KEEP_FREED_MEMORY.items():
             mallopt(option, size)
