@@ -13,6 +13,7 @@ from helpers import ROOT, check_pipeline, record
 from released_text import pipeline
 
 import asyncpipe as ap
+from asyncpipe.cli import main
 
 READERS = ["read_lines", "read_jsonl", "read_csv"]
 ROWS = [{"q": "x", "tags": ["a", "b"]}, {"q": "y", "tags": ["c"]}]
@@ -103,6 +104,8 @@ def test_spaces_after_every_delimiter_are_dropped(file_of, delimiter, above):
     [
         ("a,b\n1, x\n2, y\n", {}, [" x", " y"]),
         ("a, b\n1, x\n2,y\n", {}, [" x", "y"]),
+        ('a, b\n1,"x, y"\n2, z \n', {}, ["x, y", "z "]),
+        ("a | b   | c\n1 | x   | 2\n3 | y z | 4\n", {}, ["x", "y z"]),
         ("1, x\n2, y\n", {"names": ["a", "b"]}, ["x", "y"]),
         ("p,q\n1, x\n", {"names": ["a", "b"], "skip_lines": 1}, [" x"]),
         ('a, b\n1, "x\n', {"quoted": False}, ['"x']),
@@ -163,7 +166,7 @@ def test_decoders_guess_no_encoding(encoding):
     for decoder in (ap.decoders.text, ap.decoders.json):
         with pytest.raises(ap.FormatError, match="encoding="):
             decoder()(data)
-    assert ap.decoders.text(encoding=encoding)(data) == '"těžké"'
+        assert decoder(encoding=encoding)(data).strip('"') == "těžké"
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8-sig", "utf-16"])
@@ -282,6 +285,22 @@ def test_a_quote_without_end_is_given_up(file_of, piece):
     rows, errors = with_skips(file_of(endless(b'a,b\n1,2\n3,"', piece)).read_csv)
     assert rows == [{"a": "1", "b": "2"}]
     assert ["row at line 3" in error and "quoted=False" in error for error in errors] == [True] * 2
+
+
+def test_a_first_row_over_the_limit_is_reported_and_later_lines_keep_their_numbers(file_of):
+    data = b"a,b\n1,%s\n2,x\n3,x,y\n" % (b"x" * 2_000_000)
+    source = file_of(gzip.compress(data), max_record_bytes=99)
+    rows, (first, second) = with_skips(source.read_csv)
+    assert rows == [{"a": "2", "b": "x"}]
+    assert ("Line 2 is over" in first, "at line 4 has" in second) == (True, True)
+
+
+def test_the_command_line_names_its_own_option(tmp_path, capsys):
+    (tmp_path / "a.csv").write_bytes("k\ntěžké\n".encode("cp1250"))
+    assert main(["peek", str(tmp_path / "a.csv")]) == 1
+    assert "--encoding" in capsys.readouterr().err
+    assert main(["peek", str(tmp_path / "a.csv"), "--encoding", "cp1250"]) == 0
+    assert "těžké" in capsys.readouterr().out
 
 
 def test_a_row_of_millions_of_cells_is_refused_but_a_cell_may_hold_as_many_commas(file_of):

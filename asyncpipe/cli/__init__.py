@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from asyncpipe import arguments
-from asyncpipe.cli.data import READERS, peek, verify
+from asyncpipe.cli.data import READERS, hint_for, peek, verify
 from asyncpipe.cli.profile import profile
 from asyncpipe.errors import Error, escaped
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = options.pop("command")(**options)
         sys.stdout.flush()
     except Error as error:
-        print("asyncpipe:", *map(escaped, str(error).split("\n")), file=sys.stderr)
+        print("asyncpipe:", *map(escaped, f"{error}{hint_for(error)}".split("\n")), file=sys.stderr)
         return 1
     except BrokenPipeError:  # As under `head`. Python flushes once more on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -76,9 +76,7 @@ def verify(
             assert error.origin is not None
             url = redact(group[error.origin.index].url)
             if url not in faults:
-                guessed = format is None and ".json." in url and isinstance(error, NotJsonLines)
-                hint = " To check it as one JSON value, add --format bytes." * guessed
-                print(escaped(f"{url}: {error.args[0]}{hint}"), flush=True)
+                print(escaped(f"{url}: {error.args[0]}{hint_for(error)}"), flush=True)
             faults[url] = faults.get(url, 0) + 1
 
         samples = _samples(group, reader, encoding, note)
@@ -97,6 +95,13 @@ def verify(
         found = f"{counted(sum(faults.values()), 'fault')} in {counted(len(faults), 'file')}"
     print(f"Read {counted(good, 'good sample')} from {counted(len(listed), 'file')}: {found}.")
     return 1 if faults else 0
+
+
+def hint_for(error: Error) -> str:
+    """The command line's own way out, where the error names Python's."""
+    if isinstance(error, NotJsonLines):
+        return " To read it as one JSON value here, add --format bytes."
+    return " Here, that is --encoding." if "such as encoding=" in str(error) else ""
 
 
 def _check(decode: Decode, sample: Any) -> dict[str, Any]:

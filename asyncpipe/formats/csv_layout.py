@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     names: tuple[str | None, ...]  # None for a column that has no name, and so must be empty.
     lines_before_data: int
     spaced: bool = False  # Whether spaces follow each delimiter, and are no part of the values.
+    padded: bool = False  # The same of spaces before it, as in `a | b`.
 
 
 class _Row(NamedTuple):
@@ -56,6 +57,7 @@ class _Reading:
     rows: list[_Row]
     bad: list[tuple[int, Bad]]
     spaced: bool
+    padded: bool = False
     header: int = 0
     doubt: str | None = None
 
@@ -90,7 +92,7 @@ def find_layout(
     best = _choose(readings)
     header = best.rows[best.header] if best.rows else None
     if options.names is not None:
-        return Layout(best.delimiter, options.names, skip, best.spaced)
+        return Layout(best.delimiter, options.names, skip, best.spaced, best.padded)
     if best.bad and (header is None or best.bad[0][0] < header.first_line):
         raise FormatError(best.bad[0][1].reason)
     if header is None:
@@ -100,7 +102,7 @@ def find_layout(
     below = best.rows[best.header + 1 :]
     used = {n for row in below for n in row.filled}
     names = (cell.strip() or ("" if n in used else None) for n, cell in enumerate(header.cells))
-    return Layout(best.delimiter, tuple(names), header.last_line, best.spaced)
+    return Layout(best.delimiter, tuple(names), header.last_line, best.spaced, best.padded)
 
 
 def _read_as_typed(
@@ -116,9 +118,10 @@ def _read_as_typed(
             texts += map(str, lines[skip - 1 : skip])
         if options.quoted is not False:
             texts = list(map(outside_quotes, texts))
-        # An empty cell may lack its space.
-        tight = re.compile(f"{re.escape(delimiter)}[^ \r{re.escape(delimiter)}]")
+        sign = re.escape(delimiter)
+        tight = re.compile(f'{sign}[^ \\r"{sign}]')  # An empty or quoted cell may lack its space.
         if texts and spaced in texts[0] and not any(map(tight.search, texts)):
+            reading.padded = not any(re.search(f"[^ ]{sign}", text) for text in texts)
             return reading
     return _read(lines, skip, delimiter, newline, options, False)
 

@@ -6,12 +6,12 @@ import sys
 from typing import Any
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.records import MAX_OVERRUN_BYTES, Bad, too_large
+from asyncpipe.formats.records import MAX_LINE_BYTES, MAX_OVERRUN_BYTES, Bad, too_large
 
 UNQUOTED = "If its cells are never quoted, pass quoted=False."
 # Each costs time and memory however short it is, so a limit on bytes is not enough.
 _MAX_CELLS = 1 << 20
-_MAX_ROW_LINES = 1 << 19
+_LINE_COST = 256  # A row may have one line for so many bytes of the limit.
 _QUOTED = re.compile(r'"[^"]*"')
 _STRAY_TEXT = f"text after a closing quote. A quote inside a cell must be doubled. {UNQUOTED}"
 
@@ -45,6 +45,7 @@ class RowParser:
         self._delimiter = delimiter
         self._newline = newline
         self._limit = limit
+        self._most_lines = max(limit, MAX_LINE_BYTES) // _LINE_COST
         self._quoted = quoted
         self._spaced = spaced
         self._open = False  # Whether the last line ended inside quotes.
@@ -90,19 +91,19 @@ class RowParser:
         self._size += len(line)
         count = number - self.first_line + 1
         if self.lines is None:
-            if self._size > self._limit + MAX_OVERRUN_BYTES or count > 2 * _MAX_ROW_LINES:
+            if self._size > self._limit + MAX_OVERRUN_BYTES or count > 2 * self._most_lines:
                 raise FormatError(
                     f"A quote in the row at line {self.first_line} is still open at line {number}, "
                     f"so a cell may begin with a stray quote. {UNQUOTED}"
                 )
             return None
         self.lines.append(line)
-        if self._size <= self._limit and count <= _MAX_ROW_LINES:
+        if self._size <= self._limit and count <= self._most_lines:
             return None
         row = f"The row at line {self.first_line}, whose quote may never be closed,"
-        too_many = f"{row} has more than {_MAX_ROW_LINES:,} lines."
-        reason = too_large(row, self._limit) if self._size > self._limit else too_many
-        return self._give_up(Bad(f"{reason} {UNQUOTED}"))
+        if self._size <= self._limit:
+            row += f" at {_LINE_COST} bytes for each of its {count:,} lines,"
+        return self._give_up(Bad(f"{too_large(row, self._limit)} {UNQUOTED}"))
 
     def _count_cells(self, line: str) -> int:
         bare = outside_quotes('"' * self._open + line + '"') if self._quoted else line

@@ -47,6 +47,8 @@ class Table(RecordParser):
             return NO_RECORD
         if (len(cells) != self._needed or self._unnamed) and (bad := self._misfit(cells)):
             return bad
+        if self._layout.padded:
+            cells = [cell.rstrip(" ") for cell in cells]
         return {name: cells[place] for name, place in self._picks}
 
     def close(self) -> Bad | None:

@@ -80,12 +80,11 @@ class LineParser:
             self._parts.append(chunk[start:])
             if self._held + len(chunk) - start > self._limit:
                 self._parts.clear()
-                yield Bad(too_large(f"Line {self.number + 1}", self._limit))
+                self.number += 1
+                yield Bad(too_large(f"Line {self.number}", self._limit))
         self._held += len(chunk) - start
         if self._held > self._limit + MAX_OVERRUN_BYTES:
-            raise FormatError(
-                too_large(f"Line {self.number + 1}, which does not end,", self._limit)
-            )
+            raise FormatError(too_large(f"Line {self.number}, which does not end,", self._limit))
 
     def close(self) -> Iterator[str | Bad]:
         line = self._finish(self._odd, 0) if self._held or self._odd else None
@@ -95,9 +94,9 @@ class LineParser:
     def _finish(self, data: bytes, ending: int) -> str | Bad | None:
         held, self._held = self._held, 0
         self.offset += held + len(data) + ending
-        self.number += 1
         if held > self._limit:
-            return None  # It has been reported.
+            return None  # It has been counted and reported.
+        self.number += 1
         if held:
             data, self._parts = b"".join([*self._parts, data]), []
         if len(data) > self._limit:
