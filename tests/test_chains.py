@@ -3,6 +3,7 @@
 import gzip
 import os
 import tarfile
+import tempfile
 import zipfile
 from collections import Counter
 
@@ -65,12 +66,15 @@ def test_an_archive_is_gone_through_once(tmp_path, name, read, calls):
 @on("http", "minio-s3fs", "gcs", "azure", quick=["http"])
 @each_archive
 def test_a_remote_archive_is_not_fetched_for_each_member(store, name):
-    packed = sorted(members(60, 160_000))
+    packed = sorted(members(30, 300_000))
     store.put(**{name: (data := PACK[name](packed))})
     storage = ap.Storage({store.root.partition(":")[0]: store.options})
     pipe = ap.files(chain(name, store.root), storage=storage).read_bytes(concurrency=1)
     assert list(pipe) == [data for _, data in packed]
-    assert store.server.sent < 4 * len(data)
+    assert store.server.sent < 2.5 * len(data)  # A tar is read for its index first.
+    assert (
+        sum("Range" in r.headers or "x-ms-range" in r.headers for r in store.server.requests) < 25
+    )
 
 
 def test_a_cache_in_the_chain_spares_the_store(server, tmp_path):
@@ -127,3 +131,11 @@ def test_only_so_many_archives_stay_open_and_none_after_the_loader(tmp_path):
         assert list(it) == [b"A"] * 80
         assert still_open() <= 64
     assert still_open() == 0
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs a full device")
+def test_no_room_to_inflate_a_tar_names_the_way_out(tmp_path, monkeypatch):
+    (tmp_path / "a.tar.gz").write_bytes(PACK["a.tar.gz"](members(2)))
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb"))  # noqa: SIM115
+    with pytest.raises(ap.StorageError, match="Set TMPDIR"):
+        list(ap.files(chain("a.tar.gz", tmp_path)).read_bytes())

@@ -3,20 +3,24 @@
 fsspec would read an archive's index again for each. Every call here blocks.
 """
 
-import io
+import errno
+import os
+import re
 import shutil
 import tempfile
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.caching import BlockCache
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import infer_compression
 
 from asyncpipe.storage.backends.filesystem import describe
 from asyncpipe.storage.faults import LastingError
@@ -24,28 +28,40 @@ from asyncpipe.storage.faults import LastingError
 _MAX_OPEN = 64
 _MAX_BYTES = 256 << 20
 _MEMBER_BYTES = 1500  # In the index.
-_BLOCK_BYTES, _BLOCKS = 1 << 20, 8
+_BLOCK_BYTES, _HELD_BYTES = 1 << 20, 8 << 20  # Of a remote archive.
 
 
 class Archive:
     """Its members share one file, so each use of `fs` or of a member holds `lock`."""
 
-    def __init__(self, fs: Any) -> None:
-        self.fs = fs
+    def __init__(self, scheme: str, links: str, options: Mapping[str, Any]) -> None:
+        """`links` is the rest of the chain. Without it, the options name the archive as `fo`."""
         self.lock = threading.RLock()
+        self.nbytes = 0
         self._files = ExitStack()
         weakref.finalize(self, self._files.close).atexit = False  # Once no member is being read.
-        self._outermost = None
+        self._outermost: Any = None
+        self._version: object = None
         self._first_member: str | None = None
         self._folders: dict[str, list[Any]] | None = None
-        self._is_compressed = False
+
+        settings = dict(options)
+        protocols = {"file", *re.findall(r"::(\w+)", links)} & settings.keys()
+        below = {protocol: settings.pop(protocol) for protocol in protocols}
+        settings |= settings.pop(scheme, {})
+        file = links.removeprefix("::") or settings["fo"]
+        if isinstance(file, (str, os.PathLike)):
+            below |= settings.pop("target_options", None) or {}
+            protocol = settings.pop("target_protocol", None)
+            file = self._open_file(fsspec.open(file, protocol=protocol, **below))
+        self.fs = fs = fsspec.filesystem(scheme, **settings | {"fo": file})
         fs._get_dirs()
-        self.nbytes = len(fs.dir_cache) * _MEMBER_BYTES
+        self.nbytes += len(fs.dir_cache) * _MEMBER_BYTES
+        self._is_compressed = hasattr(fs, "tar") and fs.fo is not file
+        if self._is_compressed:  # Its plain copy may be large, so few are kept.
+            self.nbytes = max(self.nbytes, _MAX_BYTES // 4)
         if hasattr(fs, "tar"):  # Which would search for each member.
             fs.tar.getmember = {member.name: member for member in fs.tar}.__getitem__
-        if opened := getattr(getattr(fs, "of", None), "fobjects", None):
-            self._adopt(fs.of, opened[0])
-        self._version = self._look_up()
 
     def open(self, path: str) -> Any:
         self._first_member = self._first_member or path
@@ -64,19 +80,21 @@ class Archive:
     def has_changed(self) -> bool:
         return self._look_up() != self._version
 
-    def _adopt(self, opener: Any, file: Any) -> None:
-        self._files.callback(opener.close)
-        self._is_compressed = hasattr(self.fs, "tar") and self.fs.fo is not opener.fobjects[-1]
-        if isinstance(file, AbstractBufferedFile) and not self._is_compressed:
-            block = file.size if file.size <= _BLOCK_BYTES * _BLOCKS else _BLOCK_BYTES
-            file.cache = _Blocks(block, file._fetch_range, file.size, _BLOCKS)
-            self.nbytes += min(file.size, _BLOCK_BYTES * _BLOCKS)
-        elif self._is_compressed:  # Its plain copy may be large, so few are kept.
-            self.nbytes = max(self.nbytes, _MAX_BYTES // 4)
-        while isinstance(opener.fs, AbstractArchiveFileSystem) and hasattr(opener.fs.of, "fs"):
-            opener = opener.fs.of
+    def _open_file(self, opener: Any) -> Any:
+        outermost = opener
+        while isinstance(outermost.fs, AbstractArchiveFileSystem):
+            outermost = outermost.fs.of
         # A cache in the chain is there to spare the store, and may be used without it.
-        self._outermost = None if isinstance(opener.fs, CachingFileSystem) else opener
+        if not isinstance(outermost.fs, CachingFileSystem):
+            self._outermost = outermost
+            self._version = self._look_up()
+        file = self._files.enter_context(opener)
+        if isinstance(file, AbstractBufferedFile) and self._outermost is not None:
+            in_order = file.size <= _HELD_BYTES or infer_compression(opener.path)
+            block = _HELD_BYTES if in_order else _BLOCK_BYTES
+            file.cache = _Blocks(block, file._fetch_range, file.size, _HELD_BYTES // block)
+            self.nbytes += min(file.size, _HELD_BYTES)
+        return file
 
     def _look_up(self) -> object:
         if self._outermost is None:
@@ -86,16 +104,25 @@ class Archive:
 
     def _inflate(self) -> None:
         """Once, since each step back in a compressed tar would inflate it from its start."""
-        with ExitStack() as files:
-            plain = files.enter_context(tempfile.TemporaryFile())
-            self.fs.fo.seek(0)
-            shutil.copyfileobj(self.fs.fo, _Scratch(plain))
-            self._files.enter_context(files.pop_all())
+        try:
+            with ExitStack() as files:
+                plain = files.enter_context(tempfile.TemporaryFile())
+                self.fs.fo.seek(0)
+                shutil.copyfileobj(self.fs.fo, plain)
+                plain.flush()
+                self._files.enter_context(files.pop_all())
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise LastingError(
+                f"there is no room to inflate the tar in {tempfile.gettempdir()}. Set TMPDIR, or "
+                "stream it with read_archive()."
+            ) from error
         self.fs.tar.fileobj, self._is_compressed = plain, False
 
 
 class _Blocks(BlockCache):  # type: ignore[misc]
-    """In place of a remote file's read-ahead, which fetches it all again at each step back."""
+    """In place of a client's read-ahead, which is absent or starts again at each step back."""
 
     def _fetch(self, start: int, end: int) -> Any:
         end = min(end, self.size)
@@ -103,35 +130,21 @@ class _Blocks(BlockCache):  # type: ignore[misc]
         return self.fetcher(start, end) if is_long else super()._fetch(start, end)
 
 
-class _Scratch:
-    """Tells a full disk from the store's failures, which are worth another try."""
-
-    def __init__(self, file: io.BufferedRandom) -> None:
-        self._file = file
-
-    def write(self, data: bytes) -> None:
-        try:
-            self._file.write(data)
-        except OSError as error:
-            raise LastingError(
-                f"the tar could not be inflated in {tempfile.gettempdir()} ({error.strerror}). "
-                "Set TMPDIR, or stream it with read_archive()."
-            ) from error
-
-
 class Archives:
     """Those that were used last. One that is dropped closes when its last reader is done."""
 
-    def __init__(self) -> None:
-        self._kept: dict[Hashable, Archive] = {}
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._kept: dict[str, Archive] = {}
         self._lock = threading.Lock()
-        self._opening: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._opening: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
-    def get(self, key: Hashable, open_it: Callable[[], Any]) -> Archive:
+    def get(self, scheme: str, links: str) -> Archive:
+        key = scheme + links
         with self._lock:
             opening = self._opening.setdefault(key, threading.Lock())
         with opening:
-            archive = self._kept.get(key) or Archive(open_it())
+            archive = self._kept.get(key) or Archive(scheme, links, self._options)
             with self._lock:
                 kept = self._kept
                 is_new = kept.pop(key, None) is None

@@ -25,7 +25,7 @@ class Store(Blocking):
 
     def __init__(self, threads: Threads, options: Mapping[str, Any]) -> None:
         super().__init__(threads, options)
-        self._archives = Archives()
+        self._archives = Archives(options)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         def open_it() -> _Reader:
@@ -73,10 +73,9 @@ class Store(Blocking):
     def _with_archive(self, url: str, use: Callable[[Archive, str], T]) -> T:
         """If the archive has been replaced since it was opened, this is done again on the new."""
         _, link, after = split_chain(url)
-        root, path = f"{link.partition('://')[0]}://{after}", self._find(url)[1]
-        find = super()._find
+        path = self._find(url)[1]
         for _ in range(2):
-            archive = self._archives.get(root, lambda: find(root)[0])
+            archive = self._archives.get(link.partition("://")[0], after)
             try:
                 with archive.lock:
                     result = use(archive, path)
