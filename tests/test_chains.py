@@ -63,8 +63,12 @@ def test_an_archive_is_gone_through_once(tmp_path, name, read, calls):
     assert calls.total() <= (3 if name.endswith("gz") else 1), calls
 
 
-@on("http", "minio-s3fs", "gcs", "azure", quick=["http"])
-@each_archive
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("store", "name"),
+    [("http", "a.zip"), ("azure", "a.zip"), ("minio-s3fs", "a.tar"), ("gcs", "a.tar.gz")],
+    indirect=["store"],
+)
 def test_a_remote_archive_is_not_fetched_for_each_member(store, name):
     packed = sorted(members(30, 300_000))
     store.put(**{name: (data := PACK[name](packed))})

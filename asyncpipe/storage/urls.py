@@ -101,7 +101,7 @@ def redact(text: str) -> str:
 def unsigned(url: str) -> str:
     """What stays the same when a URL is signed again. For hashing, not for showing."""
     if "@" in url:
-        url = _USER_INFO.sub("", url)
+        url = _USER_INFO.sub(_container, url)
     return _SIGNING_PARAMETER.sub("", url).rstrip("?&") if "?" in url else url
 
 
