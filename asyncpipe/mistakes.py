@@ -10,7 +10,6 @@ from types import CodeType, FrameType
 from typing import Any, Literal
 
 from asyncpipe.adapters.ranks import Ranks
-from asyncpipe.bridge import worker
 from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops import hf_streams
@@ -28,7 +27,7 @@ _loops: dict[Hashable, int] = {}  # How often each `for` statement has begun wit
 def warn_if_ranks_repeat_data(last: Stage[Any]) -> None:
     """For a loader that has been told nothing about ranks."""
     ranks = Ranks().found()[1] or 1
-    nested = current_pass.get(None) is not None or worker.slot is not None
+    nested = current_pass.get(None) is not None or "asyncpipe_worker" in sys._xoptions
     if ranks == 1 or nested or any(s.divides or isinstance(s, QueueSource) for s in last.chain()):
         return
     _warn(

@@ -104,6 +104,23 @@ def test_a_map_far_larger_than_memory_is_not_read_by_any_epoch(tmp_path):
     assert sum(each.rss for each in maps if each.path == str(huge)) < 16 << 20
 
 
+@pytest.mark.parametrize("view", [np.asarray, torch.from_numpy])
+def test_a_source_over_a_view_of_a_large_map_is_checked_without_reading_it(tmp_path, view):
+    whole = np.memmap(tmp_path / "huge.bin", np.uint8, "w+", shape=(1 << 26, 1 << 10))
+    whole.base.madvise(mmap.MADV_RANDOM)
+    with ap.source(view(whole)).loader() as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+        loader.load_state_dict(state)
+        assert len(next(iter(loader))) == 1 << 10
+        whole[0] = 1
+        loader.load_state_dict(state)
+        with pytest.raises(ap.StateError, match="other items"):
+            next(iter(loader))
+    maps = psutil.Process().memory_maps()
+    assert sum(each.rss for each in maps if each.path == str(whole.filename)) < 1 << 30
+
+
 def test_rows_of_a_read_only_map_come_back_writable_and_collate(path):
     rows = np.memmap(path, np.int32, "r").reshape(-1, 10)
     pipe = in_a_worker(lambda n: rows[n], range(2))

@@ -107,3 +107,18 @@ def test_a_fork_made_while_a_worker_starts_does_not_hide_that_workers_death(tmp_
     os.kill(pid, signal.SIGKILL)
     """
     assert run_script(tmp_path, FORKS + source) == "[7]\n"
+
+
+def test_a_fork_can_import_what_a_pass_was_importing(tmp_path):
+    slow = "import __main__, time\n__main__.begun.set()\ntime.sleep(0.3)\nCODE = 3"
+    (tmp_path / "slow.py").write_text(slow)
+    source = """
+    def code(item=1):
+        return item and __import__("slow").CODE
+
+    begun = threading.Event()
+    next(items := iter(ap.source([0, 1]).map(code, executor="thread")))
+    begun.wait()
+    print(fork(code))
+    """
+    assert run_script(tmp_path, FORKS + source) == "3\n"

@@ -48,6 +48,9 @@ class Mapping:
     size: int
     access: int
 
+    def holds(self, start: int, end: int) -> bool:
+        return self.address <= start and end <= self.address + self.size
+
     def part(self, address: int, size: int) -> "Mapping":
         offset = self.offset + address - self.address
         return replace(self, address=address, offset=offset, size=size)
@@ -84,7 +87,7 @@ class Mappings:
         if number >= 0 and number not in self._found:
             self._look_at(number)
         found = self._found.get(number)
-        return found if found and end <= found.address + found.size else None
+        return found if found and found.holds(start, end) else None
 
     @cached_property
     def _lines(self) -> list[bytes]:

@@ -55,7 +55,7 @@ class Packer:
         self.last: Packed | None = None
         self._snapshots = Snapshots(host)
 
-    def pack(self, job: Job, reload: bool, pickles: Pickles) -> Packed:
+    def pack(self, job: Job, pickles: Pickles) -> Packed:
         reach, modules, last = Reach(), set[str](), self.last
 
         def met(value: Any, by_value: bool) -> None:
@@ -74,7 +74,7 @@ class Packer:
                 raise _not_picklable(job, cause, last is not None, self._same_host) from cause
         variables = self._snapshots.take(reach, pickles)
         if last is not None and is_joined(last.job, parts):
-            data, version = last.job, next(_versions) if reload else last.version
+            data, version = last.job, last.version
         else:
             data, version = joined(parts), next(_versions)
         settings, needs_torch = global_settings.current(), imports_torch(modules)
@@ -106,10 +106,7 @@ class Parcel:
         return self._packed
 
 
-def parcel_for(
-    ctx: Context, stage: str, job: Job, *, reload: bool = False, host: Host = "same"
-) -> Parcel:
-    """With `reload`, workers drop their copy of the job even if it has not changed."""
+def parcel_for(ctx: Context, stage: str, job: Job, *, host: Host = "same") -> Parcel:
     packer = ctx.resources.get(f"job of {stage}", lambda: Packer(stage, host))
     # The pass's own context, since a stage may be opened again, as for padding or another lap.
     once, keep = current_pass.get(ctx).once, ctx.resources.epochs_overlap
@@ -117,7 +114,7 @@ def parcel_for(
 
     def pack() -> Packed:
         with packer.lock:
-            return packer.last if keep and packer.last else packer.pack(job, reload, pickles)
+            return packer.last if keep and packer.last else packer.pack(job, pickles)
 
     # In the pass's context, which has NumPy's error state as the consumer set it.
     return once(packer, lambda: Parcel(job, partial(copy_context().run, pack)))

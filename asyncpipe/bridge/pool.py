@@ -3,7 +3,6 @@
 import threading
 import time
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 from asyncpipe.bridge.parcel import Packed, Parcel
@@ -86,9 +85,7 @@ class Pool(Recovering):
 
     def _add_worker(self, packed: Packed) -> WorkerProcess:
         self._template.preload = ["torch"] * packed.needs_torch
-        taken = {worker.slot for worker in self._workers if not worker.dead}
-        slot = next(number for number in count() if number not in taken)
-        worker = WorkerProcess(self._template, self._max_leases, slot)
+        worker = WorkerProcess(self._template, self._max_leases)
         self._workers.append(worker)
         if self._closed:  # Checked last, since `close` takes no lock.
             worker.kill()

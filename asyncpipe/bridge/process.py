@@ -40,8 +40,7 @@ class NeverRanError(Exception):
 class WorkerProcess:
     """A second caller's task queues behind the one that is running."""
 
-    def __init__(self, template: Template, max_leases: int, slot: int) -> None:
-        self.slot = slot  # Its number in its pool, which its replacement takes over.
+    def __init__(self, template: Template, max_leases: int) -> None:
         self.load = 0
         self.dead = False
         self.finishing = False  # Whether it has been told to end by itself.
@@ -152,7 +151,7 @@ class WorkerProcess:
         variables = [each for each in packed.variables if not each.is_in(self._variables)]
         self._variables.update((path, each.mark) for each in variables for path in each.paths)
         job = [] if old and old.version == packed.version else [packed.job]
-        update = Update(self.slot, packed.stage, packed.surroundings, packed.settings, variables)
+        update = Update(packed.stage, packed.surroundings, packed.settings, variables)
         wire.send(self._ends[0], update, job)
 
     def _wait_until_ready(self) -> None:

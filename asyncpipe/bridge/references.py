@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import operator
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from asyncpipe.bridge.primitives import reduce_primitive
 _ARRAYS = (np.ndarray, np.memmap, np.recarray)
 _C_DATA = ctypes.Array.__mro__[1]
 _LARGE_ITEM = 4 << 20  # A smaller one is copied in less time than it takes to find its file.
+# Each task may hold rows of these, and finding a file takes a millisecond.
+_writable: weakref.WeakKeyDictionary[mmap.mmap, Mapping] = weakref.WeakKeyDictionary()
 
 
 class References:
@@ -99,8 +102,16 @@ class References:
         spans = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
         start = first + sum(span for span in spans if span < 0)
         end = first + sum(span for span in spans if span > 0) + array.itemsize
-        if (mapping := self._mappings.around(start, end)) is None:
-            return None
+        mapping = _writable.get(owner) if isinstance(owner, mmap.mmap) else None
+        if not (mapping and mapping.holds(start, end)):
+            if (mapping := self._mappings.around(start, end)) is None:
+                return None
+            if (
+                isinstance(owner, mmap.mmap)
+                and self._of_items
+                and mapping.access == mmap.ACCESS_WRITE
+            ):
+                _writable[owner] = mapping
         # Each task would otherwise carry the changed pages of the whole mapping.
         is_private_part = mapping.access == mmap.ACCESS_COPY and 2 * array.nbytes < mapping.size
         return None if self._of_items and is_private_part else (mapping, first - mapping.address)

@@ -39,7 +39,6 @@ _adopted: list[Surroundings] = []
 
 
 class Update(NamedTuple):
-    slot: int
     stage: str  # A worker may serve many.
     surroundings: Surroundings
     settings: global_settings.Values

@@ -27,12 +27,9 @@ from asyncpipe.engine.steps import Job
 # With a worker on every core, the trainer and its loop would otherwise queue behind them.
 _NICENESS = 5
 
-slot: int | None = None  # In a worker, its number in its pool.
-
 
 def main(control: int, template_lifeline: int, preload: list[str]) -> None:
     """Begins as the template, and goes on in each of its forks as a worker."""
-    global slot
     if sys.platform == "linux":  # Elsewhere that takes a thread, and there is no slow import.
         _die_with_parent(template_lifeline)
     os.nice(_NICENESS)
@@ -55,7 +52,6 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
     jobs: dict[str, Job | NotLoaded] = {}
     with until_closed(sock):
         update, body, _ = wire.receive(sock)
-        slot = update.slot
         update.apply(jobs, body)
         del body, update
         gc.freeze()  # All that is loaded by now is here to stay.

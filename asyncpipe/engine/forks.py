@@ -6,8 +6,14 @@ import ctypes
 import os
 import socket
 import sys
+import threading
+import time
 import weakref
 from functools import cache
+
+from asyncpipe.engine import threads
+
+_LONGEST_IMPORT_SECONDS = 10.0
 
 _inherited: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
 
@@ -15,6 +21,18 @@ _inherited: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary(
 def never_collect_in_a_fork(owner: object) -> None:
     """Its tasks' clean-up would flush the parent's files, and take sockets off its loop."""
     _inherited[owner] = None
+
+
+def _let_imports_end() -> None:
+    """A fork would wait for ever to import a module that one of our threads was importing."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name == threads.NAME}
+    ours -= {threading.get_ident(), None}
+    locks = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
+    deadline = time.monotonic() + _LONGEST_IMPORT_SECONDS
+    while ours and time.monotonic() < deadline:
+        if not any(getattr(lock(), "owner", None) in ours for lock in list(locks.values())):
+            return
+        time.sleep(0.002)
 
 
 def _after_fork() -> None:
@@ -43,4 +61,4 @@ def _restart_libuvs_threads() -> None:
         loop.close()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_let_imports_end, after_in_child=_after_fork)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.bridge.mappings import Mappings
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StateError
 from asyncpipe.ops.digest import digest, digest_part, is_read_whole, plain_parts
@@ -18,6 +19,7 @@ _LEAST_ROOM = 32
 _CHUNK = 1024
 _STEP = 1 << 22  # Values of an array in one call.
 _BLOCKS, _BLOCK = 256, 4096  # Of an array that is not read whole.
+_LARGE_MAP, _MAPPED = 1 << 30, "a mapped array"
 _TABLE_ROWS, _TABLE_CELLS = 4096, 1 << 15
 
 
@@ -49,7 +51,7 @@ class ListCheck:
         key = f"{number} (its items, in order)"
         keys, memo = (key, f"own {key}"), ctx.memo
         saved = [memo.expected[each] for each in keys if each in memo.expected]
-        first, latest = await self._summaries(ctx, afresh=bool(saved))
+        first, latest = await self._summaries(ctx, saved)
         # Another kind or length is no concern of this check.
         alike = [each for each in saved if each.split(",")[0] == latest.split(",")[0]]
         if alike and latest not in alike and not (shared and first in alike):
@@ -67,7 +69,7 @@ class ListCheck:
         else:
             memo.found[keys[1]] = latest
 
-    async def _summaries(self, ctx: Context, afresh: bool) -> tuple[str, str]:
+    async def _summaries(self, ctx: Context, saved: list[str]) -> tuple[str, str]:
         items = self._items
         if isinstance(items, range):
             return (f"a range of {len(items)} items, {(*items[:2],)}",) * 2
@@ -75,14 +77,17 @@ class ListCheck:
             items.refresh()
             return (await _summary(ctx, "a table", items, _of_table(items)),) * 2
         if hasattr(items, "shape") and not getattr(items.dtype, "hasobject", False):
-            return (await _summary(ctx, "an array", items, _of_array(items)),) * 2
+            # A state is compared in the way that it was made.
+            sampled = saved[0].startswith(_MAPPED) if saved else _is_a_large_map(items)
+            kind = _MAPPED if sampled else "an array"
+            return (await _summary(ctx, kind, items, _of_array(items, sampled)),) * 2
         members, same = list(items), False
         with suppress(Exception):  # Only an item that has been replaced is asked if it is equal.
             same = members == self._members
         # Too few to notice every change inside the items, but cheap enough for every epoch.
         some = members[:: len(members) // _CHUNK + 1] if len(members) >= _CHUNK else []
         glance = await ctx.threads.run(digest, some, _LEAST_ROOM)
-        if afresh or not same or not some or glance != self._glance:
+        if saved or not same or not some or glance != self._glance:
             self._latest = await _summary(ctx, "a list", members, of_list(members))
             self._first = self._first if same else self._latest
             self._members, self._glance = members, glance
@@ -97,10 +102,20 @@ def of_list(members: list[Any]) -> Iterator[int]:
         yield (crc := digest(members[start : start + step], room, crc))
 
 
-def _of_array(array: Any) -> Iterator[int]:
+def _is_a_large_map(array: Any) -> bool:
+    """Under another type than `np.memmap`, such as a tensor's."""
+    if math.prod(array.shape) * array.dtype.itemsize <= _LARGE_MAP or isinstance(array, np.memmap):
+        return False
+    with suppress(RuntimeError):  # A sparse tensor has no address.
+        start = array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+        return Mappings().around(start, start) is not None
+    return False
+
+
+def _of_array(array: Any, sampled: bool) -> Iterator[int]:
     crc = 0
     for part in plain_parts(array):
-        size, whole = math.prod(part.shape), is_read_whole(part)
+        size, whole = math.prod(part.shape), is_read_whole(part) and not sampled
         length = _STEP if whole else _BLOCK
         for start in range(0, size, length if whole else max(_BLOCK, size // _BLOCKS)):
             yield (crc := digest_part(part, slice(start, start + length), crc))

@@ -12,11 +12,10 @@ from typing import Any, ClassVar, TypeVar
 
 from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.foreign import Foreign, host_of
-from asyncpipe.bridge.parcel import Parcel, parcel_for
+from asyncpipe.bridge.parcel import parcel_for
 from asyncpipe.bridge.pool import (
     LOOK_AHEAD_PER_WORKER,
     TASKS_PER_WORKER,
-    Pool,
     pool_for,
     pool_owner,
 )
@@ -136,9 +135,6 @@ class Map(Operator[T]):
         grouped = bool(self.batch_size)
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
-    def workers(self, ctx: Context, job: Job, owner: str, size: int) -> tuple[Pool, Parcel]:
-        return pool_for(ctx.resources, owner, size), parcel_for(ctx, self.name, job)
-
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
             ctx.threads.submit(importlib.import_module, module)
@@ -221,7 +217,7 @@ class Map(Operator[T]):
         if self.executor == "process":
             size = self.concurrency or machine.default_workers()
             owner = pool_owner(ctx.resources, self.name, self.input, size)
-            pool, parcel = self.workers(ctx, job, owner, size)
+            pool, parcel = pool_for(ctx.resources, owner, size), parcel_for(ctx, self.name, job)
             for _ in range(pool.missing):
                 ctx.threads.submit(pool.start_one, parcel)
             if size == 1:
