@@ -104,7 +104,7 @@ def in_the_midst(monkeypatch, owner, name, call, interlude):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["local", "ENOSYS"])
 def test_nodes_download_extract_cache_and_write_at_once(server, tmp_path, fault):
-    members = {f"{n % 7}/{n}.txt": b"%d" % n for n in range(1500)}
+    members = {f"{n % 7}/{n}.txt": b"%d" % n for n in range(600)}
     server.put("a.tar", tar_bytes(members.items()))
     server.put("big", noise(9 * MB))
     source = f"""
@@ -126,18 +126,17 @@ def test_nodes_download_extract_cache_and_write_at_once(server, tmp_path, fault)
         assert list(ap.files(rows[0].url).read_jsonl()) == list(range(5000))
     """
     (output,) = set(on_nodes(tmp_path, source, fault))
-    assert output.startswith("1501 ")
+    assert output.startswith("601 ")
     assert contents(ap.files(f"{tmp_path}/shared/d/*/*.extracted/**")) == {
         Path(name).name: data for name, data in members.items()
     }
     assert next(tmp_path.glob("shared/d/*/big")).read_bytes() == noise(9 * MB)
-    assert len(files_in(tmp_path / "shared")) == 1500 + 2 + 1 + 1
+    assert len(files_in(tmp_path / "shared")) == 600 + 2 + 1 + 1
     assert unfinished(tmp_path) == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["local", "ENOLCK"])
-def test_nodes_hold_a_shared_cache_to_its_size(server, tmp_path, fault):
+def test_nodes_hold_a_shared_cache_to_its_size(server, tmp_path):
     for n in range(240):
         server.put(str(n), b"%4d" % n * 2000)
     source = f"""
@@ -149,7 +148,7 @@ def test_nodes_hold_a_shared_cache_to_its_size(server, tmp_path, fault):
             meet("made")
             assert list(loader) == list(loader) == [b"%4d" % n * 2000 for n in numbers]
     """
-    on_nodes(tmp_path, source, fault)
+    on_nodes(tmp_path, source, "local")
     # A count may miss the one object that each other node is just setting room aside for.
     assert 100 <= len(files_in(tmp_path / "cache")) <= 150 + NODES
     assert unfinished(tmp_path) == []

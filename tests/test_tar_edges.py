@@ -73,10 +73,10 @@ def test_gnu_tars_hard_links_read_as_copies_do(file_of, tmp_path, duplicates, di
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("codec", ["plain", "gzip"])
-def test_hard_links_on_every_store(store, duplicates, codec):
-    store.put(a=CODECS[codec](gnu_tar(duplicates[0], ".")))
-    assert pairs(store.files("a").read_archive()) == duplicates[1]
+def test_hard_links_on_every_store(store, duplicates):
+    data = gnu_tar(duplicates[0], ".")
+    store.put(a=data, b=gzip.compress(data, 1))
+    assert pairs(store.files("{a,b}").read_archive()) == duplicates[1] * 2
 
 
 def test_hard_links_from_a_server_without_ranges_and_through_the_cache(

@@ -7,7 +7,6 @@ import errno
 import lzma
 import os
 import re
-import shutil
 import stat
 import tarfile
 import zipfile
@@ -131,7 +130,8 @@ class Extraction:
         elif not os.path.isfile(target):
             raise FormatError(f"The link {link.name!r} is to a file that the archive lacks.")
         elif target != path:
-            shutil.copyfile(target, path)
+            with open(target, "rb") as data:
+                self._write(link.name, data)
 
     def _link(self) -> list[str]:
         """Returns the paths of those that lead nowhere, or outside."""
