@@ -118,6 +118,14 @@ def test_many_long_lists_in_one_page_are_not_taken_for_one(file_of, version):
     assert list(file_of(data).read_parquet().take(2)) == [{"a": [None] * 7000}] * 2
 
 
+def test_a_large_dictionary_of_categories_is_not_copied_for_each_row(file_of):
+    names = pa.array([f"{n:0200}" for n in range(2000)])
+    source = file_of(parquet_bytes(names.dictionary_encode(), store_schema=True))
+    before = pa.default_memory_pool().total_bytes_allocated()
+    assert [row["a"] for row in source.read_parquet()] == names.to_pylist()
+    assert pa.default_memory_pool().total_bytes_allocated() - before < 50 * MB
+
+
 def test_a_footer_cannot_claim_more_than_it_holds(file_of):
     million_structs = b"\x19\xfc\xc0\x84\x3d"
     footer = b"\x15\x02\x19\x1c\x48\x01a\x00\x16\x00\x19\x1c" + million_structs + b"\0"

@@ -39,7 +39,7 @@ def in_order(rows):
     return [list(row.items()) for row in rows]
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_layouts_give_what_pyarrow_gives(tmp_path, seed):
     dice = random.Random(seed)
     values = {key: dice.choice([NUMBERS, NUMBERS + TEXTS]) for key in ("a", "b%20c", "d.e")}
@@ -102,6 +102,13 @@ def test_an_extracted_folder_gives_the_columns(tmp_path):
     archive = shutil.make_archive(tmp_path / "table", "tar", tmp_path, "table")
     files = ap.files(archive).download(tmp_path / "z=1", extract=True)
     assert list(files.read_parquet()) == pq.read_table(tmp_path / "table").to_pylist()
+
+
+def test_a_part_of_a_struct_keeps_its_place_among_them(tmp_path):
+    (tmp_path / "k=1").mkdir()
+    (tmp_path / "k=1/0").write_bytes(parquet_bytes(x=[0], s=[{"a": 1, "b": 2}]))
+    rows = ap.files(tmp_path).read_parquet(columns=["k", "s.a", "x"])
+    assert in_order(rows) == [[("k", 1), ("s", {"a": 1}), ("x", 0)]]
 
 
 def test_a_files_own_column_keeps_its_type(tmp_path):

@@ -63,7 +63,9 @@ class Parquet:
             paths = reader.reader.column_paths
             chosen = {paths[leaf][0] for leaf in self._leaves}
             self._padding = sum(padding_of(field.type) for field in schema if field.name in chosen)
-            self._ranks = {name: rank for rank, name in enumerate(columns or ())}
+            self._categories = [field.name for field in schema if hasattr(field.type, "index_type")]
+            # A part of a struct comes under the struct's name.
+            self._order = [key for name in columns or () for key in (name, name.split(".")[0])]
             share = len(self._leaves) / max(1, footer.num_columns)
             self.groups = [
                 RowGroup(number, group.num_rows, int(share * group.total_byte_size))
@@ -109,7 +111,7 @@ class Parquet:
             sizes = self._sizes(group, held)
             size = sizes.batch_rows(0, self._batch_rows)
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
-                row_bytes = batch.nbytes // max(1, len(batch)) + 1
+                row_bytes = self._row_bytes(batch)
                 if row_bytes > self._limit:
                     raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
                 size = self._batch_rows = max(
@@ -145,13 +147,23 @@ class Parquet:
         name = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"}.get(name, name)
         return name and need("pyarrow", "Parquet").Codec(name)
 
+    def _row_bytes(self, batch: Any) -> int:
+        """A batch has each categorical column's whole dictionary, and a row only one entry."""
+        shared = entries = 0
+        for name in self._categories:
+            for number in batch.schema.get_all_field_indices(name):
+                dictionary = batch.column(number).dictionary
+                shared += dictionary.nbytes
+                entries += dictionary.nbytes // max(1, len(dictionary))
+        return int((batch.nbytes - shared) // max(1, len(batch)) + entries + 1)
+
     def _rows(self, batch: Any) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = batch.to_pylist()
         if not self._constants:
             return rows
         # In the order that was asked for. A key that is there already keeps its place.
         keys = [*batch.schema.names, *self._constants]
-        blank = dict.fromkeys(sorted(keys, key=lambda key: self._ranks.get(key, 0)))
+        blank = dict.fromkeys([key for key in self._order if key in keys] + keys)
         blank |= self._constants
         return [blank | row for row in rows]
 
