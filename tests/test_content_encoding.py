@@ -202,3 +202,25 @@ def test_what_the_release_downloaded_is_replaced(store, tmp_path, kept):
     copy.parent.mkdir()
     copy.write_bytes(stored if kept == "encoded" else TEXT[: len(stored)])
     assert list(pipe.read_bytes()) == [TEXT]
+
+
+@pytest.mark.slow
+def test_in_a_wide_mix_which_reads_in_pieces_and_reopens(server):
+    lines = [noise(500, n).hex() for n in range(200)]
+    server.headers["Content-Encoding"] = "gzip"
+    url = server.put("a.txt", gzip.compress("\n".join(lines).encode(), 1))
+    with ap.mix([ap.files(url).read_lines() for _ in range(40)]).loader(memory=8 << 20) as loader:
+        found = list(loader)
+    assert set(found) == set(lines)
+    assert any("Range" in request.headers for request in server.requests)
+    server.headers.clear()
+    server.put("a.txt", "\n".join(lines).encode())
+    assert list(ap.mix([ap.files(url).read_lines() for _ in range(40)])) == found
+
+
+def test_a_body_that_keeps_breaking_off_is_read_on(server):
+    lines = [noise(500, n).hex() for n in range(200)]
+    server.headers["Content-Encoding"] = "deflate"
+    server.cut_after["/a.txt"] = 40_001
+    url = server.put("a.txt", zlib.compress("\n".join(lines).encode()))
+    assert list(ap.files(url).read_lines()) == lines
