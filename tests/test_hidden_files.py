@@ -4,7 +4,7 @@ import json
 import zipfile
 
 import pytest
-from helpers import ROOT, record, through_json
+from helpers import ROOT, record, tar_bytes, through_json
 from released_folders import pipelines, put_files
 from stores import on
 
@@ -94,6 +94,11 @@ def test_an_extracted_archive_leaves_them_out(tmp_path):
             archive.writestr(name, "1\n")
     files = ap.files(tmp_path / "a.zip").download(tmp_path / ".copies", extract=True)
     assert list(files.read_jsonl()) == [1]
+
+
+def test_the_dot_that_starts_a_tars_paths_hides_nothing(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("./0/1.bin", b"1"), ("./0/._1.bin", b"2")]))
+    assert list(ap.files(f"tar://**/*.bin::{tmp_path}/a.tar").read_bytes()) == [b"1"]
 
 
 def test_a_new_marker_spoils_neither_a_state_nor_a_cache(tmp_path):

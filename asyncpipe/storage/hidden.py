@@ -62,6 +62,8 @@ class Sieve:
         )
 
     def _hides(self, name: str, markers: re.Pattern[str]) -> bool:
+        if name in (".", ".."):  # As in the paths of a tar that was made of `.`.
+            return False
         return self.dots if name[:1] == "." else self._markers and bool(markers.fullmatch(name))
 
     def _is_asked(self, name: str, segments: Sequence[str]) -> bool:
