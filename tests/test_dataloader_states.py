@@ -1,5 +1,6 @@
 """`ap.DataLoader`'s states on other ranks, and those of release 0.1.0."""
 
+import functools
 import itertools
 import json
 import random
@@ -130,6 +131,69 @@ def test_with_workers_a_load_leaves_alone_the_generators_that_the_loader_does_no
     assert len(list(loader)) == 7
     assert random.getstate() == before[1]
     assert torch.equal(torch.get_rng_state(), before[3])
+
+
+class Shuffle:
+    def __init__(self):
+        self.epoch, self.rng = -1, random.Random(0)
+
+    def __call__(self, items):
+        self.epoch += 1
+        return [(n, self.rng.random()) for n in random.Random(self.epoch).sample(items, len(items))]
+
+
+class Staged(data.IterableDataset):
+    def __init__(self):
+        self.pipeline = [{"stages": [functools.partial(Shuffle().__call__)]}]
+
+    def __iter__(self):
+        return iter(self.pipeline[0]["stages"][0](range(6)))
+
+
+class ByClass:
+    def __init__(self):
+        self.rows = {str(label): [label, label + 300] for label in range(300)}
+        self.arrays, self.rng = [np.arange(3), np.arange(3, 9)], np.random.default_rng(0)
+
+    def __iter__(self):
+        for row in (*self.rows.values(), self.arrays, *self.arrays):
+            self.rng.shuffle(row)
+        return iter([*(row[0] for row in self.rows.values()), *self.arrays[0].tolist()])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ap.DataLoader(Staged(), None),
+        lambda: ap.DataLoader(Staged(), None, num_workers=1, persistent_workers=True),
+        lambda: ap.DataLoader(range(600), None, sampler=ByClass()),
+    ],
+)
+@pytest.mark.parametrize("step", [0, 2])
+def test_what_a_dataset_or_a_sampler_keeps_from_epoch_to_epoch_is_in_the_state(make, step):
+    with make() as whole, make() as saved, make() as resumed:
+        epochs = [list(iter(whole)) for _ in range(4)]
+        resumed.load_state_dict(state_at(saved, 2, step)[0])
+        assert [list(resumed), list(resumed)] == [epochs[2][step:], epochs[3]]
+
+
+class Repeats(ap.DataLoader):
+    """As subclasses of torch's are written."""
+
+    def __init__(self, *args):
+        self.epoch = 7
+        super().__init__(*args)
+
+    def reset(self):
+        self.iterator = self._get_iterator()
+
+
+def test_a_subclass_may_have_its_own_epoch_and_make_its_own_iterator():
+    loader, resumed = Repeats(range(9), None, True), Repeats(range(9), None, True)
+    loader.reset()
+    next(loader.iterator)
+    resumed.load_state_dict(loader.state_dict())
+    assert (list(resumed), loader.epoch) == (list(loader.iterator), 7)
 
 
 class Endless(data.Sampler):

@@ -217,8 +217,7 @@ def test_persistent_workers_resume_after_a_loop_that_was_left_early():
 
 
 def test_workers_end_with_their_loop_or_their_loader(workers):
-    stuck = Calls(lambda n: time.sleep(3600) if n else 0)
-    for _ in ap.DataLoader(stuck, num_workers=2):
+    for _ in ap.DataLoader(range(9), num_workers=2):
         assert len(workers()) == 2
         break
     assert not workers()
@@ -227,6 +226,66 @@ def test_workers_end_with_their_loop_or_their_loader(workers):
     assert len(workers()) == 2
     del loader
     assert not workers()
+
+
+@pytest.mark.slow
+def test_a_break_lets_a_worker_finish_its_sample_and_ends_one_that_is_stuck(tmp_path, workers):
+    def load(n):
+        if n == 1:
+            begun.set()
+            time.sleep(1.5)
+            (tmp_path / "whole").touch()
+        return time.sleep(3600) if n == 2 else n
+
+    begun = multiprocessing.Event()
+    for _ in ap.DataLoader(Calls(load), num_workers=2):
+        assert begun.wait(60)
+        break
+    assert (tmp_path / "whole").exists()
+    assert not workers()
+
+
+class Interrupts:
+    """A sampler, and a sample that is unpickled, where Ctrl-C comes once."""
+
+    left = ()
+
+    def __iter__(self):
+        for n in range(12):
+            yield self.strike(n, "sampler")
+
+    @classmethod
+    def strike(cls, n, place):
+        if (n, place) in cls.left:
+            cls.left.remove((n, place))
+            raise KeyboardInterrupt
+        return n
+
+
+class Sample(int):
+    def __reduce__(self):
+        return Interrupts.strike, (int(self), "reply")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_after_ctrl_c_the_state_and_the_loop_both_have_the_rest(options):
+    def make():
+        return ap.DataLoader(Calls(Sample), None, sampler=Interrupts(), **options)
+
+    Interrupts.left, seen, states = {(6, "sampler"), (9, "reply")}, [], []
+    with make() as loader:
+        batches = iter(loader)
+        while len(seen) < 12:
+            try:
+                seen.append(next(batches))
+            except KeyboardInterrupt:
+                states.append((len(seen), loader.state_dict()))
+        assert (seen, list(batches), list(loader)) == (list(range(12)), [], seen)
+    assert len(states) == 1 + bool(options)
+    for step, state in states:
+        with make() as loader:
+            loader.load_state_dict(state)
+            assert list(loader) == seen[step:]
 
 
 @pytest.mark.slow

@@ -87,6 +87,7 @@ SETTINGS = {
         "len({x[0, 0] for x in ap.source([numpy.eye(2)] * 30).map(flip)}) == 2",
     ),
     "was: from torch": ("dataset = range(100)", "len(list(loader)) == 2"),
+    '.tofile("tokens.bin")': ("", "len(list(windows)) == 2"),
     "# at any step": (
         "from asyncpipe import DataLoader\ndataset = range(100)",
         "(loader.epoch, len(batch)) == (2, 36)",

@@ -5,21 +5,31 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 from functools import update_wrapper
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from torch.utils import data
 
 from asyncpipe import arguments
 from asyncpipe.adapters.dataloader.epochs import Epochs
 from asyncpipe.adapters.dataloader.fetching import ASYNC_DATASET
+from asyncpipe.adapters.dataloader.finding import nested_samplers
 from asyncpipe.adapters.dataloader.multiprocess import WithWorkers
 from asyncpipe.adapters.dataloader.passes import AsyncPass, Pass
 from asyncpipe.adapters.dataloader.position import Position
-from asyncpipe.adapters.dataloader.variables import nested_samplers
 from asyncpipe.engine.stats import Stats
 from asyncpipe.engine.steps import is_async
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Epoch:
+    """The epoch of the running pass, or else of the next.
+
+    It is no property, so that a subclass written for torch can have a field of this name.
+    """
+
+    def __get__(self, loader: DataLoader[Any] | None, _: object) -> int:
+        return cast(int, self) if loader is None else loader._epochs.number
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -37,10 +47,7 @@ class DataLoader(data.DataLoader[T_co]):
             raise TypeError(ASYNC_DATASET)
         self._epochs = Epochs(self, Position(0))
 
-    @property
-    def epoch(self) -> int:
-        """The epoch of the running pass, or else of the next."""
-        return self._epochs.number
+    epoch = _Epoch()
 
     @property
     def undelivered(self) -> list[Any]:
@@ -99,6 +106,9 @@ class DataLoader(data.DataLoader[T_co]):
         return await asyncio.to_thread(self.close)
 
     def __iter__(self) -> Any:
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Any:
         return Pass(self._epochs, self, deferred=self._epochs.waits_for_lightning())
 
     def __aiter__(self) -> AsyncPass:

@@ -12,6 +12,11 @@ from torch.utils import data
 
 from asyncpipe import state
 from asyncpipe.adapters.dataloader import format_2
+from asyncpipe.adapters.dataloader.finding import (
+    datasets_variables,
+    nested_samplers,
+    samplers_variables,
+)
 from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
 from asyncpipe.adapters.dataloader.recording import MOST_DRAWS
 from asyncpipe.adapters.dataloader.variables import (
@@ -19,9 +24,7 @@ from asyncpipe.adapters.dataloader.variables import (
     Generator,
     Values,
     assign,
-    nested_samplers,
     values_of,
-    variables_in,
 )
 from asyncpipe.adapters.ranks import Ranks
 from asyncpipe.engine.dealing import ALONE
@@ -46,10 +49,12 @@ class Checkpoints:
     """Made with the loader, since it tells what has changed from what it saw then."""
 
     def __init__(self, loader: Any) -> None:
-        roots = {"generator": loader.generator, "sampler": loader._index_sampler}
+        dataset = loader.dataset
+        self.variables = GLOBALS | samplers_variables(
+            loader._index_sampler, loader.generator, dataset
+        )
         if not loader.num_workers:
-            roots |= {"dataset": loader.dataset, "dataset's collate_fn": loader.collate_fn}
-        self.variables = GLOBALS | variables_in(roots, loader.dataset)
+            self.variables |= datasets_variables(dataset, loader.collate_fn)
         self._initial = values_of(self.variables)
         self._drawn_from: set[str] = set()  # By the sampler, in any pass.
         self._used = False

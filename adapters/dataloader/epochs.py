@@ -176,7 +176,7 @@ class Epochs:
         loader, before = self._loader, self.current.position
         if not loader.persistent_workers or len(before.workers) != loader.num_workers:
             return Position(number)
-        workers = [WorkerCursor.before(each.generators) for each in before.workers]
+        workers = [WorkerCursor.before(each.values) for each in before.workers]
         return Position(number, seed=before.seed, workers=workers)
 
     def _move_to(self, epoch: Epoch, cause: str) -> None:

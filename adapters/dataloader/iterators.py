@@ -17,6 +17,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from asyncpipe.adapters.dataloader import format_2
 from asyncpipe.adapters.dataloader.fetching import Call, Fetcher
+from asyncpipe.adapters.dataloader.finding import is_torchs, nested_samplers
 from asyncpipe.adapters.dataloader.position import Position
 from asyncpipe.adapters.dataloader.recording import MOST_DRAWS, Indices, Recording
 from asyncpipe.adapters.dataloader.timing import Timing
@@ -25,8 +26,6 @@ from asyncpipe.adapters.dataloader.variables import (
     Generator,
     Variable,
     assign,
-    is_torchs,
-    nested_samplers,
     preserved,
     values_of,
 )
@@ -80,6 +79,9 @@ class BaseIterator(torch_loader._BaseDataLoaderIter):
     def close(self) -> None:
         """End any workers."""
 
+    def abort(self) -> None:
+        """`close`, without waiting for their batches."""
+
     def _prepare(self, loader: Any, position: Position) -> None:
         self.position, self.draining = position, False
         self._failed: int | None = None  # The step of the latest error, if nothing has come since.
@@ -127,9 +129,9 @@ class BaseIterator(torch_loader._BaseDataLoaderIter):
             f"the saved run. {remedy}"
         ) from error
 
-    def _next_indices(self) -> Any:
+    def _next_indices(self, worker: int) -> Any:
         started = time.perf_counter()
-        index = next(self.source)
+        index = self.source.step(worker)
         self._timing.count("sampler", time.perf_counter() - started)
         return index
 
@@ -170,12 +172,12 @@ class InProcess(BaseIterator):
         position = self.position
         if self._is_iterable:
             started = time.perf_counter()
-            batch = next(self.source)
+            batch = self.source.step(None)
         else:
             step = next(iter(self._due), None)
-            index = self._next_indices() if step is None else self._due.pop(step)
+            index = self._next_indices(0) if step is None else self._due.pop(step)
             self._failed = step = position.steps - 1 if step is None else step
-            position.due[step], started = 0, time.perf_counter()
+            started = time.perf_counter()
             batch = self._fetcher.fetch(index, self._call(step, index))
         self._timing.count("dataset", time.perf_counter() - started)
         if self._pin_memory:

@@ -35,7 +35,7 @@ class NewPass(NamedTuple):
 class Report(NamedTuple):
     """What comes with each batch."""
 
-    generators: Values  # Those that have moved since the last report.
+    values: Values  # Of the variables that have moved since the last report.
     checksum: int | None
     ended: bool
     busy_s: float

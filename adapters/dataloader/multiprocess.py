@@ -73,6 +73,11 @@ class WithWorkers(BaseIterator):
 
     _shutdown_workers = close
 
+    def abort(self) -> None:
+        if not self.closed and self.pid == os.getpid():
+            process.stop(self._crew, hurry=True)
+        self.close()
+
     def begin_again(self, loader: Any, position: Position) -> None:
         """The next pass of persistent workers."""
         with self._lock:
@@ -83,9 +88,13 @@ class WithWorkers(BaseIterator):
     def settled(self) -> list[WorkerCursor]:
         """Where the workers will begin their next pass. As in torch, they finish what they have."""
         with self._lock:
-            while waited := [worker for worker in self._crew if worker.unanswered]:
-                self._wait(waited[0].unanswered[0])
-            return [WorkerCursor.before(worker.cursor.generators) for worker in self._crew]
+            try:
+                while waited := [worker for worker in self._crew if worker.unanswered]:
+                    self._wait(waited[0].unanswered[0])
+            except BaseException:
+                self.abort()
+                raise
+            return [WorkerCursor.before(worker.cursor.values) for worker in self._crew]
 
     def queued(self) -> int:
         return sum(job.cursor is not None for job in list(self._jobs.values()))
@@ -111,6 +120,8 @@ class WithWorkers(BaseIterator):
             if self._is_iterable or step in indices:
                 self._submit(step, indices.get(step), self._crew[number])
         position.due = {step: job.worker.number for step, job in self._jobs.items()}
+        if position.due:
+            position.turn = (next(reversed(position.due.values())) + 1) % self._num_workers
         if not position.exhausted:
             self._send(self._prefetch_factor * self._num_workers - len(self._jobs))
 
@@ -166,9 +177,10 @@ class WithWorkers(BaseIterator):
             return batch
 
     def _pass_over_failure(self) -> None:
-        if self._failed is not None:
-            self.position.workers[self.position.due[self._failed]] = self._after_failure
-        super()._pass_over_failure()
+        if (step := self._failed) is not None:
+            self.position.workers[self.position.due[step]] = self._after_failure
+            del self.position.due[step]
+            self._failed = None
 
     def _next_job(self) -> Job:
         if not self._jobs:
@@ -223,13 +235,13 @@ class WithWorkers(BaseIterator):
             if (worker := self._next_worker()) is None:
                 return
             if self._is_iterable:
+                position.due[position.steps] = worker.number
                 index, position.steps = None, position.steps + 1
             else:
                 try:
-                    index = self._next_indices()
+                    index = self._next_indices(worker.number)
                 except StopIteration:
                     continue
-            position.due[position.steps - 1] = worker.number
             position.turn = (worker.number + 1) % self._num_workers
             self._submit(position.steps - 1, index, worker)
 

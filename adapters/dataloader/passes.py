@@ -75,6 +75,12 @@ class Pass:
             if self._is_over or (batch := self._deliver(self._enter(False)(), asked)) is _END:
                 raise StopIteration
             return batch
+        except (KeyboardInterrupt, SystemExit):
+            # It may have come anywhere, so the pass goes on from its position, as a resume does.
+            if self._held and self._epoch is not None:
+                self._epoch.loaded = True
+                self._held.pop().abort()
+            raise
         finally:
             del self  # Or a traceback would keep it, and its workers.
 
@@ -109,7 +115,9 @@ class Pass:
         epoch, open_iterator = self._epoch, None
         if epoch is not None and epoch.started and epoch.ended_by:
             raise Error(epoch.ended_by)
-        if epoch is None or epoch.ended_by or not self._held:
+        if epoch is not None and epoch.started:
+            open_iterator = None if self._held else self._epochs.opener(epoch)
+        elif epoch is None or epoch.ended_by or not self._held:
             open_iterator = self._begin()
         assert self._epoch is not None
         self._epochs.enter(self._epoch, reads_ahead)

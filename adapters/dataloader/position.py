@@ -11,7 +11,7 @@ from asyncpipe.adapters.dataloader.variables import Values
 class WorkerCursor(NamedTuple):
     """All that another process needs in order to take a worker's place."""
 
-    generators: Values  # The global ones that have moved since `worker_init_fn`.
+    values: Values  # Of its generators and counters that have moved since `worker_init_fn`.
     # The rest is for an iterable dataset, which is run again from the start of the pass.
     at_start: Values
     count: int = 0  # type: ignore[assignment]
@@ -19,8 +19,8 @@ class WorkerCursor(NamedTuple):
     ended: bool = False
 
     @classmethod
-    def before(cls, generators: Values) -> WorkerCursor:
-        return cls(generators, generators)
+    def before(cls, values: Values) -> WorkerCursor:
+        return cls(values, values)
 
 
 @dataclass

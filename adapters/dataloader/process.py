@@ -3,6 +3,7 @@
 import os
 import pickle
 import select
+import signal
 import socket
 import time
 import weakref
@@ -22,7 +23,7 @@ from asyncpipe.bridge.template import describe_exit
 from asyncpipe.errors import WorkerError
 
 _TRIES = 3
-_KILL_AFTER = 1.6
+_HURRIED_SECONDS = 1.0
 _BATCHES_IN_HAND = 4  # Of each worker's. Any more that the caller keeps are copies.
 _SOCKET_BYTES = 1 << 20  # The system may grant less.
 
@@ -81,7 +82,7 @@ class Worker:
         self._send(job.request)
 
     def begin_pass(self, shared_seed: int | None) -> None:
-        self.cursor, self._shared_seed = WorkerCursor.before(self.cursor.generators), shared_seed
+        self.cursor, self._shared_seed = WorkerCursor.before(self.cursor.values), shared_seed
         self._send(messages.dump(messages.NewPass(shared_seed)))
 
     def receive(self) -> Job | None:
@@ -104,8 +105,8 @@ class Worker:
             job.error = error
         old = self.cursor
         checksum = old.checksum if report.checksum is None else report.checksum
-        generators = old.generators | report.generators
-        self.cursor = WorkerCursor(generators, old.at_start, old.count + 1, checksum, report.ended)
+        values = old.values | report.values
+        self.cursor = WorkerCursor(values, old.at_start, old.count + 1, checksum, report.ended)
         job.cursor, job.busy_s, job.is_end = self.cursor, report.busy_s, report.ended
         self._deaths, self.catching_up = 0, False
         return self.unanswered.popleft()
@@ -174,12 +175,16 @@ def readable(workers: Sequence[Worker], seconds: float) -> list[Worker]:
     return []
 
 
-def stop(workers: Sequence[Worker]) -> None:
+def stop(workers: Sequence[Worker], hurry: bool = False) -> None:
+    """They finish the batch that they are making, unless there is a hurry."""
     for each in workers:
         each.stopped = True
         each.hang_up()
-    deadline = time.monotonic() + _KILL_AFTER
+    deadline = time.monotonic() + (_HURRIED_SECONDS if hurry else worker.GRACE_SECONDS)
     processes = [each.process for each in workers if each.process is not None]
+    for process in processes if hurry else ():
+        if process.is_alive():
+            os.kill(process.pid, signal.SIGINT)
     try:
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))

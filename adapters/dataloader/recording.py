@@ -37,18 +37,25 @@ class Recording:
         return self
 
     def __next__(self) -> Any:
+        return self.step(None)
+
+    def step(self, worker: int | None) -> Any:
+        """The next item, which is noted as due from that worker, if one is given."""
         position = self._position
         try:
             pair = self._watched(next, self._items, None)
         except BaseException:
             self.failures += 1
             raise
+        # No call from here on, so a signal's handler never finds the position half changed.
         if pair is not None or not self.failures:
             position.steps, self.failures = position.steps + self.failures + 1, 0
             position.exhausted = pair is None
         if pair is None:
             raise StopIteration
         item, position.checksum = pair
+        if worker is not None:
+            position.due[position.steps - 1] = worker
         return item
 
     def replay(self) -> tuple[dict[int, Any], int, Exception | None]:

@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import random
+import select
 import signal
 import socket
 import threading
@@ -26,6 +27,7 @@ from torch.utils.data._utils import worker as torch_worker
 from asyncpipe import arguments
 from asyncpipe.adapters.dataloader import messages
 from asyncpipe.adapters.dataloader.fetching import Fetcher, checksum_of
+from asyncpipe.adapters.dataloader.finding import datasets_variables
 from asyncpipe.adapters.dataloader.messages import NewPass, Report, Task
 from asyncpipe.adapters.dataloader.position import WorkerCursor
 from asyncpipe.adapters.dataloader.variables import GLOBALS, assign, values_of
@@ -34,8 +36,7 @@ from asyncpipe.bridge.arrays import is_plain_tensor
 from asyncpipe.bridge.shared_memory import Arena
 from asyncpipe.errors import StateError
 
-# Seconds after the parent has hung up, for a batch that is still being made.
-_INTERRUPT_AFTER, _EXIT_AFTER = 0.7, 3.0
+GRACE_SECONDS = 5.0  # For a batch that is being made when the parent hangs up, as in torch.
 # glibc's trim threshold, top pad and mmap threshold. See bridge/template.py.
 _KEEP_FREED_MEMORY = {-1: 128 << 20, -2: 16 << 20, -3: 32 << 20}
 _END = object()
@@ -54,10 +55,12 @@ class Setup:
 
 def main(sock: socket.socket, setup: Setup, cursor: WorkerCursor, shared_seed: int | None) -> None:
     gc.freeze()  # Or the collector would copy the pages that a fork shares with its parent.
-    hung_up = threading.Event()
+    hung_up, poll = threading.Event(), select.poll()
+    poll.register(sock, select.POLLHUP)
 
     def interrupt(*_: object) -> None:
-        if hung_up.is_set():  # After Ctrl-C alone, the trainer may want more before it saves.
+        """After Ctrl-C alone, the trainer may want more batches before it saves."""
+        if any(event & select.POLLHUP for _, event in poll.poll(0)):
             raise KeyboardInterrupt
 
     signal.set_wakeup_fd(-1)  # A fork's leads to the parent's event loop.
@@ -93,9 +96,7 @@ def _listen(
             requests.put(wire.receive(sock)[1])
     hung_up.set()
     requests.put(None)
-    time.sleep(_INTERRUPT_AFTER)
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-    time.sleep(_EXIT_AFTER)
+    time.sleep(GRACE_SECONDS)
     os._exit(1)
 
 
@@ -110,7 +111,9 @@ class _Worker:
         random.seed(setup.seed)
         torch.manual_seed(setup.seed)
         np.random.seed(setup.numpy_seed)
-        self._reported = values_of(GLOBALS)
+        # Found before worker_init_fn, so a generator that it makes is its own to make again.
+        self._variables = GLOBALS | datasets_variables(fetcher.dataset, fetcher.collate_fn)
+        self._reported = values_of(self._variables)
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=setup.number, num_workers=setup.workers, seed=setup.seed, dataset=fetcher.dataset
         )
@@ -118,10 +121,10 @@ class _Worker:
             self._seed_datapipe(shared_seed)
             if setup.init is not None:
                 arguments.plain_result("worker_init_fn", setup.init(setup.number))
-            self._reported = values_of(GLOBALS) | cursor.generators
+            self._reported = values_of(self._variables) | cursor.values
             if isinstance(fetcher.dataset, data.IterableDataset):
                 self._catch_up(cursor)
-            assign(GLOBALS, cursor.generators)
+            assign(self._variables, cursor.values)
         except Exception:
             self._failure = self._current_error()
 
@@ -137,7 +140,7 @@ class _Worker:
             body = messages.dump(None if batch is _END else batch, large)
         except Exception:
             batch, large, body = None, [], messages.dump(self._current_error())
-        now = values_of(GLOBALS)
+        now = values_of(self._variables)
         moved = {name: state for name, state in now.items() if state != self._reported[name]}
         self._reported = now
         return Report(moved, checksum, batch is _END, time.perf_counter() - started), body, large
@@ -167,7 +170,7 @@ class _Worker:
         self._batches, checksum, error = iter(()), 0, None
         if cursor.ended:
             return
-        assign(GLOBALS, cursor.at_start)
+        assign(self._variables, cursor.at_start)
         self._batches = self._fetcher.batches(self._fetcher.collate_fn)
         for _ in range(cursor.count):
             try:
