@@ -121,10 +121,11 @@ class _Worker:
             self._seed_datapipe(shared_seed)
             if setup.init is not None:
                 arguments.plain_result("worker_init_fn", setup.init(setup.number))
-            self._reported = values_of(self._variables) | cursor.values
+            self._fresh = values_of(self._variables)
+            self._reported = self._fresh | cursor.values
+            assign(self._variables, cursor.values)
             if isinstance(fetcher.dataset, data.IterableDataset):
                 self._catch_up(cursor)
-            assign(self._variables, cursor.values)
         except Exception:
             self._failure = self._current_error()
 
@@ -170,7 +171,7 @@ class _Worker:
         self._batches, checksum, error = iter(()), 0, None
         if cursor.ended:
             return
-        assign(self._variables, cursor.at_start)
+        assign(self._variables, self._fresh | cursor.at_start)
         self._batches = self._fetcher.batches(self._fetcher.collate_fn)
         for _ in range(cursor.count):
             try:
