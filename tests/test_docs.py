@@ -88,6 +88,8 @@ SETTINGS = {
     ),
     "was: from torch": ("dataset = range(100)", "len(list(loader)) == 2"),
     '.tofile("tokens.bin")': ("", "len(list(windows)) == 2"),
+    "storage cp -Z": ("", "len(list(records)) == 1"),
+    "zip://**": ("", "len(list(images)) == 1"),
     "# at any step": (
         "from asyncpipe import DataLoader\ndataset = range(100)",
         "(loader.epoch, len(batch)) == (2, 36)",
