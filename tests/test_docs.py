@@ -90,6 +90,10 @@ SETTINGS = {
     '.tofile("tokens.bin")': ("", "len(list(windows)) == 2"),
     "storage cp -Z": ("", "len(list(records)) == 1"),
     "zip://**": ("", "len(list(images)) == 1"),
+    '"tif": ap': (
+        'pipe = ap.files("bucket/train-0000.tar").read_tar()',
+        "next(iter(_))['jpg'].shape[0] == 256",
+    ),
     "# at any step": (
         "from asyncpipe import DataLoader\ndataset = range(100)",
         "(loader.epoch, len(batch)) == (2, 36)",
