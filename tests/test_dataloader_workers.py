@@ -187,7 +187,9 @@ def test_a_peek_or_a_loop_inside_a_loop_leaves_the_outer_one_its_state(count):
         assert sorted(numbers([next(batches), next(batches)]) + numbers(loader)) != list(range(12))
         next(batches)
         next(iter(loader))
+        unused = iter(loader)
         state, rest = loader.state_dict(), numbers(batches)
+        unused.close()
         assert (len(rest), loader.epoch) == (6, 1)
         loader.load_state_dict(state)
         assert numbers(loader) == rest

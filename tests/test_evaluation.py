@@ -48,6 +48,8 @@ BETWEEN = {
     "a worker": lambda dataset: DataLoader(dataset, None, num_workers=1),
     "workers' batches": lambda dataset: DataLoader(dataset, 2, num_workers=2),
     "a lasting worker": lambda ds: DataLoader(ds, 2, num_workers=1, persistent_workers=True),
+    "ours": lambda dataset: ap.DataLoader(dataset, 2),
+    "our lasting worker": lambda ds: ap.DataLoader(ds, 2, num_workers=1, persistent_workers=True),
     "a stateful worker": lambda dataset: StatefulDataLoader(dataset, 2, num_workers=1),
 }
 

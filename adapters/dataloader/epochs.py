@@ -35,7 +35,7 @@ class Epochs:
     def current(self) -> Epoch:
         """The loop that gave the latest batch, unless that was a peek from inside another."""
         epoch = self._latest
-        peeked = epoch.owner() is None and epoch.position.delivered <= 1
+        peeked = not epoch.started or (epoch.owner() is None and epoch.position.delivered <= 1)
         return epoch.outer if peeked and epoch.outer and epoch.outer.under_way else epoch
 
     @property
@@ -111,11 +111,8 @@ class Epochs:
         self._checkpoints.note(before.position)
         self._passes.add(epoch)
         self._latest = epoch
-        fetcher = trainers.lightnings_fetcher()
-        self._fetcher, self._fetched = (
-            (lambda: None) if fetcher is None else weakref.ref(fetcher),
-            -1,
-        )
+        fetcher, self._fetched = trainers.lightnings_fetcher(), -1
+        self._fetcher = (lambda: None) if fetcher is None else weakref.ref(fetcher)
         return epoch
 
     def opener(self, epoch: Epoch) -> Callable[[], BaseIterator]:
