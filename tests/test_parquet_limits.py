@@ -46,7 +46,7 @@ def count_and_peak(pipe):
 @pytest.mark.parametrize(
     ("column", "options"),
     [
-        (lambda: repeated(340, 256), {}),
+        (lambda: repeated(340, 256, MB // 2), {}),
         pytest.param(lambda: repeated(340, 256), {"store_schema": True}, marks=pytest.mark.slow),
         pytest.param(lambda: repeated(340, 256).cast("string"), PREFIXES, marks=pytest.mark.slow),
         pytest.param(
@@ -68,15 +68,6 @@ def test_large_rows_after_small_ones_are_decoded_a_few_at_a_time(file_of, column
         (lambda: lists(repeated(1, 3000), 1, 3000), {}),
         (lambda: lists(repeated(1, 3000), 1, 3000), {"data_page_version": "2.0"}),
         (lambda: lists(lists(repeated(1, 3000), *[1] * 3001), 1, 3000), {"compression": "lz4"}),
-        (lambda: lists(pa.nulls(7_000_001), 1, 7_000_000), {"compression": "none"}),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                (lambda: lists(repeated(1, 300).cast("string"), 1, 300), PREFIXES),
-                (lambda: pa.array([bytes(257 * MB)]), {"use_dictionary": False}),
-                (lambda: pa.nulls(1, pa.list_(pa.bool_(), 40_000_000)), {"store_schema": True}),
-            ]
-        ),
     ],
 )
 def test_what_inflates_past_the_limit_is_refused_before_it_is_decoded(file_of, column, options):
@@ -84,15 +75,42 @@ def test_what_inflates_past_the_limit_is_refused_before_it_is_decoded(file_of, c
     errors = []
     assert count_and_peak(file_of(data).read_parquet(on_error=errors.append))[1] < 20
     (error,) = errors
-    assert "over the limit of 268,435,456 bytes" in str(error)
+    assert "over the limit of 1,073,741,824 bytes" in str(error)
     assert "max_record_bytes" in str(error)
 
 
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        (lambda: lists(pa.nulls(500_001), 1, 500_000), {"compression": "none"}),
+        (lambda: lists(repeated(1, 20).cast("string"), 1, 20), PREFIXES),
+        (lambda: pa.array([bytes(MB)] * 20), {"use_dictionary": False}),
+        (lambda: repeated(1, 1, 20 * MB), {"store_schema": True}),
+        (lambda: pa.nulls(1, pa.list_(pa.bool_(), 3_000_000)), {"store_schema": True}),
+    ],
+)
+def test_open_files_share_the_memory_and_nothing_is_skipped_for_want_of_it(
+    file_of, column, options
+):
+    data = parquet_bytes(column(), write_statistics=False, **options)
+    pipe = file_of(data).read_parquet(interleave=8, on_error="skip")
+    with pytest.raises(ap.StageError, match=r"each open file has 16,777,216.*memory="):
+        list(pipe.loader(memory=100 * MB))
+
+
+def test_more_memory_fewer_open_files_or_a_higher_limit_let_it_through(file_of):
+    data, rows = parquet_bytes(repeated(0, 1, 20 * MB)), [{"a": "a" * 20 * MB}]
+    raised = file_of(data, max_record_bytes=30 * MB)
+    assert list(raised.read_parquet(interleave=8).loader(memory=1)) == rows
+    assert list(file_of(data).read_parquet(interleave=8).loader(memory=1000 * MB)) == rows
+    assert list(file_of(data).read_parquet(interleave=1).loader(memory=1)) == rows
+
+
 @pytest.mark.slow
-def test_the_limit_can_be_raised(file_of):
-    data = parquet_bytes(lists(repeated(0, 260), 260))
-    (row,) = file_of(data, max_record_bytes=300 * MB).read_parquet()
-    assert len(row["a"]) == 260
+def test_masks_that_pyarrow_puts_in_one_page_are_read_where_memory_allows(file_of):
+    masks = pa.array([n.to_bytes(MB) for n in range(260)])
+    pipe = file_of(parquet_bytes(masks)).read_parquet().map(lambda row: row["a"][-2:])
+    assert list(pipe.take(3).loader(memory=8000 * MB)) == [n.to_bytes(2) for n in range(3)]
 
 
 def test_a_refusal_takes_the_same_rows_after_any_resume(file_of):
@@ -118,11 +136,13 @@ def test_many_long_lists_in_one_page_are_not_taken_for_one(file_of, version):
     assert list(file_of(data).read_parquet().take(2)) == [{"a": [None] * 7000}] * 2
 
 
-def test_a_large_dictionary_of_categories_is_not_copied_for_each_row(file_of):
-    names = pa.array([f"{n:0200}" for n in range(2000)])
-    source = file_of(parquet_bytes(names.dictionary_encode(), store_schema=True))
+@pytest.mark.parametrize(
+    "names", [lambda: [f"{n:050}" for n in range(20_000)], lambda: ["x"] * 2000 + ["a" * 2 * MB]]
+)
+def test_a_large_dictionary_of_categories_is_copied_only_a_few_times(file_of, names):
+    source = file_of(parquet_bytes(pa.array(names()).dictionary_encode(), store_schema=True))
     before = pa.default_memory_pool().total_bytes_allocated()
-    assert [row["a"] for row in source.read_parquet()] == names.to_pylist()
+    assert [row["a"] for row in source.read_parquet()] == names()
     assert pa.default_memory_pool().total_bytes_allocated() - before < 50 * MB
 
 

@@ -7,8 +7,15 @@ from typing import Any
 
 from asyncpipe.errors import FormatError, MissingPackageError
 from asyncpipe.extras import need
-from asyncpipe.formats.parquet_sizes import MAX_BATCH_ROWS, Chunk, RowGroup, Sizes, padding_of
-from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, too_large
+from asyncpipe.formats.parquet_sizes import (
+    MAX_BATCH_ROWS,
+    Chunk,
+    Limits,
+    RowGroup,
+    Sizes,
+    padding_of,
+)
+from asyncpipe.formats.records import MAX_MEMBER_BYTES, too_large
 from asyncpipe.formats.seekable import NotHeldError, Patchwork
 
 _GAP_BYTES = 8 << 10
@@ -16,6 +23,7 @@ _GAP_BYTES = 8 << 10
 _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
 _MAX_INFLATION = 100
+_INDEX_BYTES = 8
 _MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
 
 
@@ -30,13 +38,17 @@ class Parquet:
         columns: Sequence[str] | None,
         partition: Mapping[str, Any],
         max_bytes: int | None,
+        room: int,
     ) -> None:
-        """`partition` has the columns that its folders stand for. The file's own come first."""
+        """`partition` has the columns that its folders stand for. The file's own come first.
+
+        `room` is its part of the memory, for what inflates far more than is usual.
+        """
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._max_bytes = max_bytes
+        self._room = max(room, max_bytes or 0)
         self._limit = max_bytes or MAX_MEMBER_BYTES
         self._chunks: dict[int, dict[int, tuple[int, int]]] = {}  # By row group and leaf.
         self._batch_rows = _FIRST_BATCH_ROWS
@@ -63,7 +75,7 @@ class Parquet:
             paths = reader.reader.column_paths
             chosen = {paths[leaf][0] for leaf in self._leaves}
             self._padding = sum(padding_of(field.type) for field in schema if field.name in chosen)
-            self._categories = [field.name for field in schema if hasattr(field.type, "index_type")]
+            self._categories = {field.name for field in schema if hasattr(field.type, "index_type")}
             # A part of a struct comes under the struct's name.
             self._order = [key for name in columns or () for key in (name, name.split(".")[0])]
             share = len(self._leaves) / max(1, footer.num_columns)
@@ -108,35 +120,47 @@ class Parquet:
         """The group's rows after the first `skip`, given its ranges' starts and bytes."""
         file, where, seen = self._reader(held), f"at byte {held[0][0] if held else 0}", 0
         try:
-            sizes = self._sizes(group, held)
+            sizes, categories = self._sizes(group, held)
             size = sizes.batch_rows(0, self._batch_rows)
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
-                row_bytes = self._row_bytes(batch)
+                shared = self._dictionary_bytes(batch)
+                row_bytes = max(0, batch.nbytes - shared) // max(1, len(batch)) + 1
                 if row_bytes > self._limit:
                     raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
                 size = self._batch_rows = max(
                     1, min(MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
                 )
-                for start in range(max(0, skip - seen), len(batch), size):
-                    yield self._rows(batch.slice(start, size))
+                start = max(0, skip - seen)
+                while start < len(batch):
+                    count = categories.batch_rows(seen + start, min(size, len(batch) - start))
+                    yield self._rows(batch.slice(start, count))
+                    start += count
                 seen += len(batch)
-                file.reader.set_batch_size(size := sizes.batch_rows(seen, size))
+                # Arrow copies a category's dictionary for each batch, so those have to be few.
+                file.reader.set_batch_size(sizes.batch_rows(seen, max(size, shared // row_bytes)))
             if seen != group.rows:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
         except (*self._errors, NotHeldError) as error:
             raise self._damaged(group, where, error) from error
 
-    def _sizes(self, group: RowGroup, held: list[tuple[int, bytes]]) -> Sizes:
+    def _sizes(self, group: RowGroup, held: list[tuple[int, bytes]]) -> tuple[Sizes, Sizes]:
+        """Of the columns that Arrow spells out, and of the categories, which only Python does."""
         file, places = Patchwork(self._size), self._chunks.pop(group.number)
         file.held = held
         schema, about = self._footer.schema, self._footer.row_group(group.number)
-        chunks = []
+        chunks: list[Chunk] = []
+        categories: list[Chunk] = []
         for leaf, place in places.items():  # Arrow has read their entries, so it is safe to ask.
             values, codec = about.column(leaf).num_values, partial(self._codec, group, leaf)
-            chunks.append(Chunk(schema.column(leaf), values, file.view(*place), codec))
+            chunk = Chunk(column := schema.column(leaf), values, file.view(*place), codec)
+            is_category = column.path in self._categories and chunk.is_all_indices
+            (categories if is_category else chunks).append(chunk)
         usual = _MAX_INFLATION * sum(end - start for start, end in places.values())
-        limit = max(MAX_INFLATED_BYTES, self._max_bytes or min(usual, MAX_MEMBER_BYTES))
-        return Sizes(chunks, group, self._padding, limit)
+        limits = Limits(max(self._limit, MAX_MEMBER_BYTES), max(self._room, usual))
+        open_bytes = sum(chunk.open_bytes for chunk in chunks + categories)
+        limits.check(f"A page of each column in row group {group.number}", open_bytes)
+        padding = self._padding + _INDEX_BYTES * len(categories)
+        return Sizes(chunks, group, padding, limits), Sizes(categories, group, 0, limits)
 
     def _codec(self, group: RowGroup, leaf: int) -> Any:
         """Asking for a damaged one would abort the process. Arrow checks it before it buffers."""
@@ -147,15 +171,10 @@ class Parquet:
         name = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"}.get(name, name)
         return name and need("pyarrow", "Parquet").Codec(name)
 
-    def _row_bytes(self, batch: Any) -> int:
-        """A batch has each categorical column's whole dictionary, and a row only one entry."""
-        shared = entries = 0
-        for name in self._categories:
-            for number in batch.schema.get_all_field_indices(name):
-                dictionary = batch.column(number).dictionary
-                shared += dictionary.nbytes
-                entries += dictionary.nbytes // max(1, len(dictionary))
-        return int((batch.nbytes - shared) // max(1, len(batch)) + entries + 1)
+    def _dictionary_bytes(self, batch: Any) -> int:
+        """A batch has each categorical column's whole dictionary."""
+        columns = (n for name in self._categories for n in batch.schema.get_all_field_indices(name))
+        return sum(batch.column(number).dictionary.nbytes for number in columns)
 
     def _rows(self, batch: Any) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = batch.to_pylist()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.errors import FormatError
+from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet_pages import (
     DICTIONARY,
     Bytes,
@@ -51,6 +51,23 @@ class RowGroup(NamedTuple):
     number: int
     rows: int
     size: int  # A guess at its chosen columns' bytes.
+
+
+class Limits(NamedTuple):
+    """On a decoded row, and on the pages that are open together."""
+
+    fixed: int
+    in_memory: int  # Depends on the machine, so it must not decide which rows are skipped.
+
+    def check(self, what: str, size: int) -> None:
+        if size > self.fixed:
+            raise FormatError(too_large(what, self.fixed))
+        if size > self.in_memory:
+            raise UsageError(
+                f"{what} may take {size:,} bytes once decoded, and each open file has "
+                f"{self.in_memory:,}. Raise the loader's memory=, lower interleave=, or allow it "
+                "with storage=ap.Storage(max_record_bytes=...)."
+            )
 
 
 class _Span(NamedTuple):
@@ -91,6 +108,10 @@ class Chunk:
     @cached_property
     def _codec(self) -> Any:
         return self._find_codec()
+
+    @property
+    def is_all_indices(self) -> bool:
+        return not self._depth and all(page.encoding in _BY_DICTIONARY for page in self._pages)
 
     @property
     def open_bytes(self) -> int:
@@ -151,18 +172,17 @@ class Chunk:
 
 
 class Sizes:
-    def __init__(self, chunks: Sequence[Chunk], group: RowGroup, padding: int, limit: int) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], group: RowGroup, padding: int, limits: Limits
+    ) -> None:
         """`padding` is what a row takes even if all of it is null."""
-        if (held := sum(chunk.open_bytes for chunk in chunks)) > limit:
-            what = f"Row group {group.number} has pages that inflate to {held:,} bytes, which"
-            raise FormatError(too_large(what, limit))
         self._number, rows = group.number, group.rows
-        self._limit = limit
-        self._budget = min(limit, _BATCH_BYTES + 2 * held)
+        self._limits = limits
+        self._budget = min(*limits, _BATCH_BYTES + 2 * sum(chunk.open_bytes for chunk in chunks))
         spans = [_Span(0, rows, rows * padding, padding)]
         for chunk in chunks:
             with suppress(*_UNREADABLE):
-                spans.extend(chunk.spans(rows, _BATCH_BYTES // len(chunks), limit))
+                spans.extend(chunk.spans(rows, _BATCH_BYTES // len(chunks), limits.fixed))
         self._by_first = sorted(spans)
         self._by_last = sorted(spans, key=lambda span: span.last)
         self._sums: dict[int, list[list[int]]] = {}
@@ -170,9 +190,8 @@ class Sizes:
     def batch_rows(self, row: int, wanted: int) -> int:
         while wanted > 1 and self._bound(row, wanted) > self._budget:
             wanted //= 2
-        if wanted == 1 and self._bound(row, 1) > self._limit:
-            what = f"A row in row group {self._number}, once it is decoded,"
-            raise FormatError(too_large(what, self._limit))
+        if wanted == 1:
+            self._limits.check(f"A row in row group {self._number}", self._bound(row, 1))
         return wanted
 
     def _bound(self, row: int, count: int) -> int:

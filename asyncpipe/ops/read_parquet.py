@@ -10,7 +10,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet import Parquet, ends_well
 from asyncpipe.formats.parquet_sizes import RowGroup
-from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad
+from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, Bad
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 from asyncpipe.ops.interleave import Bookmark, Interleave, Records
@@ -49,7 +49,10 @@ class ReadParquet(Interleave[dict[str, Any]]):
             head = await source.read(0, min(source.size, SIGNATURE_BYTES))
             if (what := describe(head, "parquet")) is not None:
                 raise FormatError(f"It is not Parquet. It is {what}.")
-        parquet = await source.parse(lambda held: Parquet(held, self.columns, partition, limit))
+        room = max(ctx.share, MAX_INFLATED_BYTES) // self.open_files
+        parquet = await source.parse(
+            lambda held: Parquet(held, self.columns, partition, limit, room)
+        )
 
         async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | Bad:
             try:
