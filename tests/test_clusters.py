@@ -225,7 +225,7 @@ def test_a_pass_keeps_its_files_when_another_fetches_a_newer_archive(server, tmp
     first = list(pipe)
     publish(b"22")
     second = list(pipe)
-    assert "its files are now in" in caplog.text
+    assert "extracted again, into" in caplog.text
     publish(b"333")
     assert contents(pipe) == {"a": b"333", "b": b"333"}
     assert contents(first) == {"a": b"1", "b": b"1"}
@@ -349,3 +349,31 @@ def test_what_the_release_downloaded_is_used_and_its_drafts_go(tmp_path):
     Path(f"{copy}.part").write_bytes(b"half")
     assert list(released_archives.downloads(tmp_path)) == files
     assert unfinished(tmp_path) == []
+
+
+def test_a_folder_that_the_release_left_half_extracted_is_made_again(tmp_path, caplog):
+    released_archives.put_files()
+    shutil.copytree(ROOT / "tests/fixtures/archives-0.1.0/downloads", tmp_path, dirs_exist_ok=True)
+    next(tmp_path.glob("*/*.extracted/a3.txt")).unlink()
+    for _ in range(2):
+        names = [Path(file.url).name for file in released_archives.downloads(tmp_path)]
+        assert names == [f"a{n}.txt" for n in range(6)]
+    assert caplog.text.count("lacks files") == 1
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+@pytest.mark.parametrize("lost", [None, "b"])
+def test_a_folder_without_a_note_is_checked_once(tmp_path, monkeypatch, kind, lost):
+    (tmp_path / "in/sub").mkdir(parents=True)
+    for name in "ab":
+        (tmp_path / "in/sub" / name).write_text(name)
+    archive = ap.files(shutil.make_archive(str(tmp_path / "a"), kind, tmp_path / "in"))
+    list(archive.download(tmp_path / "first", extract=True))
+    shutil.copytree(tmp_path / "first", tmp_path / "d", copy_function=shutil.copyfile)
+    for path in [*tmp_path.glob("d/*/.*whole*"), *tmp_path.glob(f"d/*/*/sub/{lost}")]:
+        path.unlink()
+    pipe = archive.download(tmp_path / "d", extract=True)
+    assert list(pipe.read_bytes()) == [b"a", b"b"]
+    assert len(list(tmp_path.glob("d/*/*.extracted"))) == (2 if lost else 1)
+    monkeypatch.delattr(extraction, "_member_names")
+    assert list(pipe.read_bytes()) == [b"a", b"b"]

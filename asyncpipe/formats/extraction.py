@@ -11,7 +11,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Self
 
@@ -43,6 +43,33 @@ def is_packed(path: str) -> bool:
     # As a file host's link gives, which often has no name.
     is_a_stand_in = describe(head) != describe(head, "pointer", "html", "error")
     return not os.path.splitext(path)[1] and (head.startswith(MAGICS) or is_a_stand_in)
+
+
+def is_whole(raw: IO[bytes], folder: str, given_up: Callable[[], bool]) -> bool:
+    """Whether the folder has a file for each of the archive's members."""
+    try:
+        return bool(os.listdir(folder)) and all(
+            not given_up() and any(os.path.lexists(f"{folder}/{name}") for name in names)
+            for names in _member_names(raw)
+        )
+    except _DAMAGE:
+        return False
+
+
+def _member_names(raw: IO[bytes]) -> Iterator[tuple[str, ...]]:
+    """Those that each may have been extracted under. A compressed file has no members."""
+    if raw.read(SIGNATURE_BYTES).startswith(MAGICS):
+        with zipfile.ZipFile(raw) as members:
+            for each in members.infolist():
+                if not (name := member_name(each)).endswith("/"):
+                    yield name, each.filename
+    elif is_header(plain_file(raw).read(BLOCK)):
+        plain = plain_file(raw)
+        with tarfile.open(fileobj=plain, mode="r:" if plain is raw else "r|") as archive:
+            while (member := archive.next()) is not None:
+                archive.members.clear()  # type: ignore[attr-defined]
+                if member.isfile() or member.islnk() or member.issym():
+                    yield (member.name,)
 
 
 class Extraction:

@@ -11,7 +11,7 @@ from asyncpipe.engine.progress import Bar
 from asyncpipe.engine.steps import Step
 from asyncpipe.errors import StateError, StorageError
 from asyncpipe.formats.extraction import is_packed
-from asyncpipe.ops.extracted import extracted
+from asyncpipe.ops.extracted import check_released_folder, extracted
 from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.mapping import Map
 from asyncpipe.storage.client import Stream
@@ -87,6 +87,8 @@ class Extract(Interleave[File]):
             yield file, None, ""
             return
         try:
+            if ctx.format > 2:  # An older state's epoch counts on the files that it had.
+                await check_released_folder(ctx.threads, file.url)
             folder = await extracted(ctx.threads, file.url, self.end_marker)
             # A hidden file that is compressed by itself has been asked for by name.
             hidden = ctx.format < 3 or os.path.basename(file.url).startswith(".")

@@ -8,14 +8,16 @@ import logging
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import FormatError, StorageError
-from asyncpipe.formats.extraction import Extraction
+from asyncpipe.formats.extraction import Extraction, is_whole
 from asyncpipe.storage.download import EXTRACTED, TRIES, replaced_marker
 from asyncpipe.storage.drafts import Draft, is_gone, remove_if_empty, remove_tree
+from asyncpipe.storage.notes import WHOLE, read_note, write_note
 from asyncpipe.storage.shared_files import Turn, drafts_beside
 
 _TOUCH_SECONDS = 60.0
@@ -31,6 +33,36 @@ async def extracted(threads: Threads, archive: str, end_marker: bool) -> str:
         async with Turn(threads, archive + ".part") as turn:
             await turn.run(_extract, archive, end_marker, turn)
     raise StorageError(f"Could not extract {archive}: something else keeps deleting its folder.")
+
+
+async def check_released_folder(threads: Threads, archive: str) -> None:
+    """Release 0.1.0 could leave files out when several nodes extracted at once."""
+    if await threads.run(_is_unchecked, archive):
+        async with Turn(threads, archive + ".part") as turn:
+            await turn.run(_check, archive, turn)
+
+
+def _is_unchecked(archive: str) -> bool:
+    """In a read-only folder no note can be kept, so every pass would read the whole archive."""
+    return (
+        os.path.isdir(archive + EXTRACTED)
+        and read_note(archive, WHOLE) is None
+        and not os.path.exists(replaced_marker(archive))
+        and os.access(os.path.dirname(archive), os.W_OK)
+    )
+
+
+def _check(_: Draft, archive: str, turn: Turn) -> None:
+    with open(archive, "rb") as copy:
+        if not _is_unchecked(archive):  # Another process was first.
+            return
+        if is_whole(copy, archive + EXTRACTED, lambda: turn.leaving):
+            write_note(archive, copy.fileno(), WHOLE, "")
+        elif not turn.leaving:
+            logger.warning(
+                "%s lacks files, so its archive is extracted again.", archive + EXTRACTED
+            )
+            Path(replaced_marker(archive)).touch()
 
 
 def _folder_of(archive: str, copy: IO[bytes]) -> str:
@@ -84,6 +116,7 @@ def _extract(draft: Draft, archive: str, end_marker: bool, turn: Turn) -> None:
             if not draft.touch():  # It was taken for abandoned, and lacks its earlier files.
                 return
             os.rename(draft.tree, folder)
+            write_note(archive, copy.fileno(), WHOLE, "")
         except (OSError, FormatError) as error:
             lost = not draft.touch() or (isinstance(error, OSError) and is_gone(error))
             if lost or os.path.isdir(folder):
@@ -98,7 +131,7 @@ def _extract(draft: Draft, archive: str, end_marker: bool, turn: Turn) -> None:
 def _note_successor(archive: str, folder: str) -> None:
     if earlier := _folders(archive):
         logger.warning(
-            "%s has been replaced, and its files are now in %s. The old ones stay in %s for any "
+            "%s has been extracted again, into %s. The old files stay in %s for any "
             "pass that still reads them, and are deleted after a day without use.",
             *(archive, folder, ", ".join(earlier)),
         )

@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 
 VERIFIED = "verified.1"  # Its checksum.
+WHOLE = "whole.1"  # That its first extracted folder lacks no member.
 VERSION = "version.1"  # The hashes of its object's version, in each of its forms.
 
 
