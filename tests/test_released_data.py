@@ -48,6 +48,18 @@ def test_after_its_first_use_it_goes_stale_like_any_other(kept):
     assert list(cached("now")) == [("now", 1), ("now", 2), ("now", 4)]
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "maker"), [("_SUCCESS", b"", "released"), (".a.jsonl", b"1\n", "now")]
+)
+def test_an_entry_that_may_hold_a_hidden_files_samples_is_made_again(kept, name, data, maker):
+    pipe = marked(pipelines()["bytes"], "now").cache(kept / "versioned", version=1)
+    fsspec.filesystem("memory").pipe(path := f"/released/rows/{name}", data)
+    try:
+        assert list(pipe) == [(maker, b"1\n2\n"), (maker, b"3\n")]
+    finally:
+        fsspec.filesystem("memory").rm(path)
+
+
 @pytest.mark.parametrize("name", ["files", "list"])
 def test_an_entry_without_a_version_is_made_again(kept, name, caplog):
     assert makers(marked(pipelines()[name], "now").cache(kept / "unversioned")) == {"now"}

@@ -1,4 +1,4 @@
-"""The name of an entry of format 1. It saw no function's code, and must never change."""
+"""Entries of format 1. Their name saw no function's code, and must never change."""
 
 import os
 import zlib
@@ -6,18 +6,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from asyncpipe.bridge.collation import Collator
+from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stage import Operator, Probe, Stage
 from asyncpipe.engine.steps import is_async
 from asyncpipe.ops.batching import Batch
 from asyncpipe.ops.cache.key import unfused
 from asyncpipe.ops.collate import Collate
-from asyncpipe.ops.files import Files
+from asyncpipe.ops.files import Files, FileSource
 from asyncpipe.ops.image_folder import ImageFolder
 from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.iterables import IterableSource
@@ -25,8 +26,13 @@ from asyncpipe.ops.join import Join
 from asyncpipe.ops.mapping import Map
 from asyncpipe.ops.pack import Pack
 from asyncpipe.ops.read_bytes import ReadBytes
+from asyncpipe.ops.read_parquet import ReadParquet
 from asyncpipe.ops.sample import Sampled
+from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address
+
+if TYPE_CHECKING:
+    from asyncpipe.ops.cache import Cache
 
 _MAX_DEPTH = 6
 
@@ -36,6 +42,26 @@ def format_1_name(cache: Operator[Any], version: object, seed: int, share: str) 
     plan = [(stage.signature, stage.name, stage.input, _contents(stage)) for stage in stages]
     key = repr((plan, version, seed, share)).encode()
     return f"{blake2(key, size=12).hexdigest()}.items"
+
+
+async def gave_other_items(cache: "Cache[Any]", ctx: Context) -> bool:
+    """Whether the release read hidden files for it, or left out partition columns."""
+    stages = list(cache.chain())
+    all_columns = any(isinstance(s, ReadParquet) and s.columns is None for s in stages)
+    for source in stages if cache.check_files else ():
+        if isinstance(source, FileSource):
+            now = ctx.memo.listings[source.name]
+            if all_columns and now[0].partition is not None:
+                return True
+            then = await source.list_with(ctx, source.storage, format_2=True)
+            hidden = await ctx.threads.run(then.beyond, now)
+            if await ctx.threads.run(_any_has_data, then, hidden):
+                return True
+    return False
+
+
+def _any_has_data(listing: Listing, urls: set[str]) -> bool:
+    return any(file.size != 0 for file in listing if file.url in urls)
 
 
 def _as_fused_then(last: Stage[Any]) -> list[Stage[Any]]:

@@ -13,7 +13,7 @@ from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError, StorageError, UsageError
 from asyncpipe.ops.cache.entry import Entry, bind, binding_of, open_entry
 from asyncpipe.ops.cache.key import Recipe, short_hash
-from asyncpipe.ops.cache.legacy import format_1_name
+from asyncpipe.ops.cache.legacy import format_1_name, gave_other_items
 from asyncpipe.ops.cache.survey import Survey
 from asyncpipe.ops.keeping import variant
 from asyncpipe.ops.shard import share_made
@@ -150,6 +150,8 @@ class Lookup:
             return entry if binding[0] == self.recipe.key and await self._fits(entry) else None
         if self.survey.is_cut_off():
             return self._unchecked(entry, self.survey.trouble)
+        if await gave_other_items(self._cache, self._ctx):
+            return entry if self._ctx.format < 3 else None  # An older state's epoch counts on them.
         await self.survey.of_named_files()
         entry = entry._replace(manifest=await self.survey.finish())
         await self._ctx.threads.run(bind, entry, self.recipe.key)
