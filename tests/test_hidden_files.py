@@ -16,13 +16,13 @@ DATA = [
     "_metadata.csv",
     "_raw/a",
     "_started_running.jpg",
-    "a.crc",
+    "a.crc.txt",
     "sub/_SUCCESS/b",
 ]
 LEFT_OUT = [
     *(".DS_Store", ".ipynb_checkpoints/a", "sub/.part-0.crc", "sub/.git/.keep", "__MACOSX/a"),
     *("_SUCCESS", "_temporary/0/a", "_committed_123", "_started_123", "_metadata"),
-    *("sub/_common_metadata", "sub_$folder$", "Thumbs.db", "sub/Desktop.ini"),
+    *("sub/_common_metadata", "sub_$folder$", "Thumbs.db", "sub/Desktop.ini", "a.crc"),
 ]
 RELEASED = json.loads((ROOT / "tests/fixtures/state-2-hidden.json").read_text())
 EVERY_STORE = on(

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 # Each is spelled out, since cameras name photos such as `_DSC0001.JPG`.
 _FILE = re.compile(
     r"_SUCCESS|_metadata|_common_metadata|_(?:committed|started)_[^.]*|.*_\$folder\$"
-    r"|(?i:thumbs\.db|desktop\.ini)",
+    r"|.*\.crc|(?i:thumbs\.db|desktop\.ini)",
     re.DOTALL,
 )
 _FOLDER = re.compile(r"_temporary|_spark_metadata|_delta_log|__MACOSX")
@@ -67,9 +67,10 @@ class Sieve:
         return self.dots if name[:1] == "." else self._markers and bool(markers.fullmatch(name))
 
     def _is_asked(self, name: str, segments: Sequence[str]) -> bool:
-        """As in a shell, a glob has to spell a name's first dot, and here a marker's `_` too."""
+        """A glob has to spell a name's first dot, as in a shell, or a marker's `_` or `.crc`."""
         for segment in segments:
             spelled = name[0] in "._" and segment.startswith(name[0])
+            spelled = spelled or (name[0] != "." and segment.endswith(".crc"))
             if segment == name or (spelled and fnmatchcase(name, segment)):
                 return True
         self._example = min(self._example or name, name)
