@@ -3,7 +3,7 @@
 import io
 import struct
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, permutations
 
 import av
 import numpy as np
@@ -303,6 +303,16 @@ def test_a_flac_that_lacks_frames():
     frames = packets(data)
     is_cut(data.removesuffix(frames[-1]))
     same(excerpt := copied(data, "flac", slice(2, 5)), reference(excerpt))
+    for frame in frames[1:-1]:
+        is_cut(data.replace(frame, b""))
+
+
+def test_flacs_that_were_joined_under_one_header():
+    """As by `ffmpeg -f concat -c copy`, which leaves each frame its number."""
+    files = libsndfile("FLAC", length=8192), ffmpeg("flac", "flac"), libsndfile("FLAC", length=5000)
+    for first, *rest in permutations(files):
+        data = first + b"".join(frame for file in rest for frame in packets(file))
+        same(data, np.concatenate([reference(file) for file in (first, *rest)]))
 
 
 @pytest.mark.parametrize("length", [1, 4096, 4096 * 130 + 7])

@@ -1,76 +1,115 @@
-"""A FLAC's true length, from its last frame. Its header's may be missing, or another file's."""
+"""A FLAC's true length, from its frames' numbers. Its header's may be missing, or another file's.
+
+libFLAC stops at the stated length, and puts silence in the place of frames that are missing.
+"""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 from asyncpipe.decoders._stream import Stream
 
 _START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _SYNC = re.compile(rb"\xff[\xf8\xf9]")
 _TOTAL_BITS = (1 << 36) - 1
+_FORM_BITS = 0x0F0F  # Of a frame's header: the rate and the depth.
+_SIZE_WIDTHS, _RATE_WIDTHS = {6: 1, 7: 2}, {12: 1, 13: 2, 14: 2}
 _BLOCKS = (0, 192, 576, 1152, 2304, 4608, 0, 0, *(256 << n for n in range(8)))
+
+
+class _Run(NamedTuple):
+    """Frames that are numbered in turn."""
+
+    place: slice
+    first: range  # The samples of its first frame,
+    last: range  # and of its last.
 
 
 def streams(data: bytes) -> list[Stream]:
     """One for each of the files that were joined."""
     starts = [0, *(found.start() for found in _START.finditer(data, 1))]
-    return [_stream(data[start:end]) for start, end in pairwise([*starts, len(data)])]
+    files = (data[start:end] for start, end in pairwise([*starts, len(data)]))
+    return [stream for file in files for stream in _file(file)]
 
 
-def _stream(data: bytes) -> Stream:
+def _file(data: bytes) -> list[Stream]:
     at, is_last = 4, False
     while not is_last and at < len(data):
         is_last, at = data[at] >= 0x80, at + 4 + int.from_bytes(data[at + 1 : at + 4])
     least, fields = int.from_bytes(data[8:10]), int.from_bytes(data[21:26])
     stated, sync = fields & _TOTAL_BITS, _SYNC.search(data, at)
-    if sync is None or (first := _span(data, sync.start(), least)) is None:
+    if sync is None or _span(data, sync.start(), least) is None:
         if stated or not is_last or at != len(data):
             raise EOFError("it has a header and no sound")
-        return Stream(data, 0)
-    last = _last_span(data, sync.start(), least) or first
+        return [Stream(data, 0)]
+    runs = list(_runs(data, sync.start(), least))
+    _, first, last = runs[0]
     # Only the last frame may be a short one, and an excerpt keeps the numbers of its frames.
-    if last.stop < stated and len(last) >= least and not first.start:
+    if len(runs) == 1 and last.stop < stated and len(last) >= least and not first.start:
         raise EOFError(
             f"its header counts {stated:,} samples, and it has {last.stop:,}. If it was shortened "
             "on purpose, as by `ffmpeg -c copy`, encode it again"
         )
-    if last.stop != stated:
-        total = fields & ~_TOTAL_BITS | last.stop & _TOTAL_BITS
-        data = data[:21] + total.to_bytes(5) + data[26:]
-    return Stream(data, last.stop - first.start)
+    found: list[Stream] = []
+    for place, first, last in runs:
+        head = bytearray(data[:at])
+        head[21:26] = (fields & ~_TOTAL_BITS | last.stop & _TOTAL_BITS).to_bytes(5)
+        if found:
+            head[8:18] = len(first).to_bytes(2) * 2 + bytes(6)  # The sizes of its own frames.
+        found.append(Stream(b"".join([head, memoryview(data)[place]]), last.stop - first.start))
+    return found
 
 
-def _last_span(data: bytes, first: int, block: int) -> range | None:
-    """Sound may look like a frame's header, but not like the one after another."""
-    later: dict[int, range] = {}
-    at, sync = len(data), data[first : first + 2]
-    while (at := data.rfind(sync, first, at)) >= 0:
-        if span := _span(data, at, block):
-            if span.stop in later:
-                return later[span.stop]
-            later[span.start] = span
-    return None
+def _runs(data: bytes, at: int, block: int) -> Iterator[_Run]:
+    """`ffmpeg -f concat -c copy` puts the frames of several files under the header of the first.
+
+    Sound may look like a frame's header, but not like the one after another.
+    """
+    form = int.from_bytes(data[at + 2 : at + 4]) & _FORM_BITS
+    places = (found.start() for found in re.compile(data[at : at + 2]).finditer(data, at + 1))
+    places = (n for n in places if int.from_bytes(data[n + 2 : n + 4]) & _FORM_BITS == form)
+    first = last = _span(data, at, block) or range(0)
+    stops, stray_at, stray = {first.stop}, 0, None
+    for place in places:
+        if not (span := _span(data, place, block)):
+            continue
+        second = _span(data, place, len(stray)) if stray and not stray.start else None
+        if stray and second and second.start == stray.stop:
+            yield _Run(slice(at, stray_at), first, last)
+            at, first, last, block = stray_at, stray, second, len(stray)
+            stops, span = {second.start}, second
+        if span.start in stops:
+            stops.add(span.stop)
+            last, stray = span if span.start >= last.start else last, None
+        elif stray and stray.stop == span.start:
+            raise EOFError(f"frames are missing before byte {stray_at}")
+        else:
+            stray_at, stray = place, span
+    yield _Run(slice(at, None), first, last)
 
 
 def _span(data: bytes, at: int, block: int) -> range | None:
     """The samples of the frame whose header is here, if one is."""
     header = data[at : at + 16]
-    with suppress(IndexError):
-        size_code, rate_code = divmod(header[2], 16)
-        ones = 8 - (header[4] ^ 0xFF).bit_length()  # Its number is written as UTF-8 is.
-        number, end = header[4] & 0x7F >> ones, 4 + max(1, ones)
-        for byte in header[5:end]:
-            number = number << 6 | byte & 0x3F
-        width = {6: 1, 7: 2}.get(size_code, 0)
-        size = _BLOCKS[size_code] or int.from_bytes(header[end : end + width]) + 1
-        end += width + {12: 1, 13: 2, 14: 2}.get(rate_code, 0)
-        if size_code and _crc8(header[:end]) == header[end]:
-            start = number if header[1] & 1 else number * block
-            return range(start, start + size)
-    return None
+    if len(header) < 6:
+        return None
+    size_code, rate_code = divmod(header[2], 16)
+    ones = 8 - (header[4] ^ 0xFF).bit_length()  # Its number is written as UTF-8 is.
+    number, end = header[4] & 0x7F >> ones, 4 + (ones or 1)
+    for byte in header[5:end]:
+        number = number << 6 | byte & 0x3F
+    width = _SIZE_WIDTHS.get(size_code, 0)
+    size = _BLOCKS[size_code] or int.from_bytes(header[end : end + width]) + 1
+    end += width + _RATE_WIDTHS.get(rate_code, 0)
+    if not size_code or end >= len(header) or _crc8(header[:end]) != header[end]:
+        return None
+    start = number if header[1] & 1 else number * block
+    return range(start, start + size)
 
 
+@lru_cache(1 << 14)  # Files of one corpus have the same headers.
 def _crc8(data: bytes) -> int:
     crc = 0
     for byte in data:
