@@ -315,3 +315,14 @@ def test_max_pixels_alone_lets_a_huge_image_through(executor):
     decode = image("L", size=8, max_pixels=10**9)
     (small,) = ap.source([data]).decode(decode, executor=executor)
     assert small.shape == (8, 8)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("bits", [1, 2, 4, 8, 16])
+def test_a_tiff_in_which_0_is_white_keeps_its_values(bits, compression):
+    """tifffile writes a mask of bools so, unless it is told otherwise."""
+    values = (np.arange(64).reshape(8, 8) % 2**bits).astype("u2" if bits > 8 else "u1")
+    options = {"bitspersample": bits} if bits in (2, 4) else {"compression": compression}
+    data = tiff(values > 0 if bits == 1 else values, "miniswhite", **options)
+    assert plain(image(None)(data)) == plain(values)
+    assert image("L")(data)[0, 0] == 255

@@ -3,6 +3,7 @@
 An `image` here is open and not yet loaded, and a function may change how it will be read.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy.typing as npt
 from asyncpipe.errors import FormatError
 
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these few greys over 0 to 255.
+_INVERTED = re.compile(r";I$|I(?=R?$)")  # As it reads a TIFF in which 0 is white, such as a mask.
 _SCALING_CODECS = ("ppm", "ppm_plain")  # Their last argument is the file's highest value.
 
 
@@ -30,7 +32,9 @@ def keep_range(image: Any) -> int:
     """Returns what the loaded values have to be divided by."""
     if _top(image) is not None:
         _read_as(image, _raw_mode(image), 0xFFFF if image.mode == "I" else 0xFF)
-    return _STRETCHED.get(_raw_mode(image), 1) if image.format in ("PNG", "TIFF") else 1
+    if image.format == "TIFF" and (own := _INVERTED.sub("", _raw_mode(image))) != _raw_mode(image):
+        _read_as(image, own)
+    return _STRETCHED.get(_raw_mode(image)[:3], 1) if image.format in ("PNG", "TIFF") else 1
 
 
 def is_deep_colour(image: Any) -> bool:
