@@ -43,8 +43,12 @@ def with_skips(pipe_of):
         ("a", b"[%s]" % b",\n".join([b'"%s"' % (b"x" * 70_000)] * 5), "one JSON array"),
         ("a.json", json.dumps(ROWS[0], indent=2).encode(), "a JSON object"),
         ("a.json", b'{"data": [\n{"a": 1},\n{"a": 2}\n]}', "a JSON object"),
+        ("download", json.dumps(ROWS).encode(), "one JSON array"),
+        ("a.json", b"// Exported\n" + json.dumps(ROWS).encode(), "one JSON array"),
+        ("a.json", b"[INFO] Done\n)]}'\n" + json.dumps(ROWS, indent=1).encode(), "one JSON array"),
+        ("a.js", b"window.data = " + json.dumps(ROWS, indent=1).encode(), "one JSON array"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_one_json_value_is_not_taken_for_jsonl(file_of, name, data, what):
     source = file_of(data, name, max_record_bytes=99_999)
@@ -70,8 +74,9 @@ def test_the_way_out_for_an_array_works(file_of):
         ("a.json", [ROWS, ROWS]),
         ("a.json", [["x" * 70_000], [1]]),
         ("a.json", ROWS[:1]),
+        ("a.NDJSON-00001", [ROWS]),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_rows_that_are_arrays_are_rows(file_of, name, rows):
     data = "".join(json.dumps(row) + "\n" for row in rows).encode()
@@ -131,6 +136,12 @@ def test_bare_quotes_never_merge_rows_in_silence(file_of, delimiter, before, ope
     assert [list(row.values()) for row in source.read_csv(quoted=False)] == table[1:]
 
 
+def test_bare_quotes_never_merge_rows_into_the_header(file_of):
+    with pytest.raises(ap.FormatError, match=r"Lines 1 to 3 .*quoted=False"):
+        list(file_of(b'"\tsign\nHi\tword\n"\tsign\nAna\tword\n').read_csv())
+    assert list(file_of(b'"two\nlines"\tb\n1\t2\n').read_csv()) == [{"two\nlines": "1", "b": "2"}]
+
+
 def test_a_tsv_of_one_column_is_known_by_its_name(file_of):
     with pytest.raises(ap.FormatError, match=r"Lines 2 to 3 .*quoted=False"):
         list(file_of(b'text\n"Wait\nwe left"\n', "a.tsv").read_csv())
@@ -158,6 +169,12 @@ def test_no_encoding_is_guessed(file_of, reader, encoding):
     with pytest.raises(ap.FormatError, match="encoding="):
         list(read())
     assert list(read(encoding=encoding)) == expected
+
+
+def test_utf_16_without_a_mark_is_not_read_in_the_wrong_order(file_of):
+    assert list(file_of("k\né".encode("utf-16-le")).read_csv(encoding="utf-16")) == [{"k": "é"}]
+    with pytest.raises(ap.FormatError, match='encoding="utf-16-be"'):
+        list(file_of("k\né".encode("utf-16-be")).read_csv(encoding="utf-16"))
 
 
 @pytest.mark.parametrize("encoding", ["cp1250", "utf-16-le"])
@@ -249,13 +266,33 @@ def test_a_pointer_is_not_decoded(field):
 def test_html_is_text_where_it_is_meant(file_of):
     assert list(file_of(PAGE, "a.html").read_lines()) == PAGE.decode().splitlines()
     assert len(list(file_of(PAGE, "a.HTM.gz").read_lines())) == 5
+    pages = [f"<html><body>{number}</body></html>" for number in range(3)]
+    assert list(file_of("\n".join(pages).encode(), "pages.txt").read_lines()) == pages
     assert ap.decoders.text()(PAGE) == PAGE.decode()
     with pytest.raises(ap.FormatError, match="an HTML page"):
         ap.decoders.json()(PAGE)
 
 
 @pytest.mark.parametrize(
-    "word", ["ID3", "OggS", "fLaC", "BM", "GIF89a", "PAR1", "MAC x", "я", "ясно"]
+    "word",
+    [
+        *(
+            "ID3",
+            "OggS",
+            "fLaC",
+            "BM",
+            "GIF89a",
+            "PAR1",
+            "MAC x",
+            "я",
+            "ясно",
+            "PK",
+            "BZh",
+            "#!AMR",
+        ),
+        *("RIFF is WAVE", "%PDF-1.4 is a header", "<html> is a tag", "<head> of state"),
+        "version https://git-lfs.github.com/spec/v1",
+    ],
 )
 def test_text_that_begins_like_a_magic_number_is_text(file_of, word):
     source = file_of(f"{word}\nmore words\n".encode("cp1251"))

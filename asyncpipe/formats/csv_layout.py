@@ -8,11 +8,11 @@ from statistics import median_high
 from typing import NamedTuple
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.csv_rows import RowParser, outside_quotes
+from asyncpipe.formats.csv_rows import RowParser, maybe_merged, outside_quotes
 from asyncpipe.formats.records import Bad
 
 _DELIMITERS = ",;\t|"
-_ROWS = 100
+_ROWS, _CELLS = 100, 1 << 20  # The most that is looked at.
 _ENOUGH_ROWS = 8
 _MAX_TITLE_ROWS = 20
 _TRAITS = tuple(map(re.compile, (r"^[-+]?[\d.]", r"\d", r"\w[./@]\w", r"\w \w+ \w", r"^[A-Z]")))
@@ -28,6 +28,10 @@ class CsvOptions:
     names: tuple[str, ...] | None
     skip_lines: int | None
     quoted: bool | None  # None reads quotes, but refuses a row that they may have merged.
+
+    def doubts_quotes(self, delimiter: str) -> bool:
+        # Text is full of commas and semicolons, so files that they divide do quote it.
+        return self.quoted is None and delimiter not in ",;"
 
 
 class Layout(NamedTuple):
@@ -99,6 +103,10 @@ def find_layout(
         return Layout(best.delimiter, (), skip)
     if best.doubt is not None:
         raise FormatError(best.doubt)
+    first, last = header.first_line, header.last_line
+    widths = {str(lines[number - 1]).count(best.delimiter) + 1 for number in (first, last)}
+    if first < last and options.doubts_quotes(best.delimiter) and min(widths) >= best.width:
+        raise FormatError(maybe_merged(first, last))
     below = best.rows[best.header + 1 :]
     used = {n for row in below for n in row.filled}
     names = (cell.strip() or ("" if n in used else None) for n, cell in enumerate(header.cells))
@@ -136,15 +144,16 @@ def _read(
 ) -> _Reading:
     reading = _Reading(delimiter, [], [], spaced)
     parser = RowParser(delimiter, newline, 1 << 62, options.quoted is not False, spaced)
-    gap = False
+    gap, cells = False, 0
     for number, line in enumerate(lines[skip:], skip + 1):
         row = parser.feed(line, number)
         if isinstance(row, Bad):
             reading.bad.append((parser.first_line, row))
         elif row is not None and not is_blank(row):
             reading.rows.append(_Row(row, parser.first_line, number, gap))
+            cells += len(row)
         gap = gap if row is None else isinstance(row, list) and is_blank(row)
-        if len(reading.rows) + len(reading.bad) == _ROWS:
+        if len(reading.rows) + len(reading.bad) == _ROWS or cells > _CELLS:
             break
     if not reading.rows and (unclosed := parser.close()):
         reading.bad.append((parser.first_line, unclosed))

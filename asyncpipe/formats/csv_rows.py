@@ -34,6 +34,13 @@ def outside_quotes(text: str) -> str:
     return _QUOTED.sub('"', text)
 
 
+def maybe_merged(first: int, last: int) -> str:
+    return (
+        f"Lines {first} to {last} may be separate rows with bare quotes in their text, or one row "
+        f"with a quoted cell. {UNQUOTED} If they are, pass quoted=True."
+    )
+
+
 class RowParser:
     """`spaced` drops the spaces that a cell begins with, so that a quote may follow them."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.csv_layout import CsvOptions, Layout, is_blank
-from asyncpipe.formats.csv_rows import UNQUOTED, RowParser
+from asyncpipe.formats.csv_rows import UNQUOTED, RowParser, maybe_merged
 from asyncpipe.formats.lines import NO_RECORD, RecordParser
 from asyncpipe.formats.records import Bad
 
@@ -15,8 +15,7 @@ class Table(RecordParser):
         self._layout = layout
         quoted = options.quoted is not False
         self._rows = RowParser(layout.delimiter, newline, limit, quoted, layout.spaced)
-        # Text is full of commas and semicolons, so files that they divide do quote it.
-        self._doubts_quotes = options.quoted is None and layout.delimiter not in ",;"
+        self._doubts_quotes = options.doubts_quotes(layout.delimiter)
         names = layout.names
         named = [name for name in names if name is not None]
         wanted = options.columns or named
@@ -59,10 +58,7 @@ class Table(RecordParser):
         if any(self._misfit(line.split(self._layout.delimiter)) for line in (lines[0], lines[-1])):
             return None
         first = self._rows.first_line
-        return Bad(
-            f"Lines {first} to {first + len(lines) - 1} may be separate rows with bare quotes in "
-            f"their text, or one row with a quoted cell. {UNQUOTED} If they are, pass quoted=True."
-        )
+        return Bad(maybe_merged(first, first + len(lines) - 1))
 
     def _misfit(self, cells: list[str]) -> Bad | None:
         row, width = f"The row at line {self._rows.first_line}", len(self._layout.names)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from asyncpipe.formats.records import Bad
 MAX_DEPTH = 200  # Well short of where pickling, comparing or collating the value would overflow.
 _scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 _LINE = re.compile(r"[^\s\ufeff][^\r\n]*")
-_JSON_NAME = re.compile(r"\.json(\.(gz|gzip|zstd?|bz2|xz))?$", re.IGNORECASE)
+_JSONL_NAME = re.compile(r"\.(jsonl|jsonlines|[nl]djson|jl)\b", re.IGNORECASE)
+_MAX_PREAMBLE_LINES = 100
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
 
@@ -48,7 +50,7 @@ class NotJsonLines(FormatError):
 
 def check_json_lines(head: str, name: str, last: bool) -> bool:
     """Raises if the file is one JSON value. False asks for more, unless `head` is the `last`."""
-    lines = [found[0].rstrip() for found in islice(_LINE.finditer(head), 4)]
+    lines = list(islice(_after_preamble(head), 4))
     if not lines or lines[0][0] not in "[{":
         return True
     is_array = lines[0][0] == "["
@@ -56,10 +58,10 @@ def check_json_lines(head: str, name: str, last: bool) -> bool:
         if is_array and not last:
             return False
         # Only its name tells an array on one line from a shard with one row.
-        one_value = is_array and _JSON_NAME.search(name) is not None
+        one_value = is_array and not _JSONL_NAME.search(name)
     elif lines[0] in ("[", "{") and lines[1][0] != lines[0]:
         one_value = True
-    elif not _is_unfinished(lines[0]):
+    elif _reach(lines[0]) <= len(lines[0]):
         return True
     elif len(lines) < 4 and not last:
         return False
@@ -78,8 +80,16 @@ def check_json_lines(head: str, name: str, last: bool) -> bool:
     return True
 
 
-def _is_unfinished(text: str) -> bool:
-    return _reach(text) > len(text)
+def _after_preamble(head: str) -> Iterator[str]:
+    """Its lines, without any comment, log or `data = ` that comes before the JSON."""
+    lines = (found[0].rstrip() for found in _LINE.finditer(head))
+    for line in islice(lines, _MAX_PREAMBLE_LINES):
+        if line.endswith(("[", "{")) and line[0] not in "[{":
+            line = line[-1]
+        # The last line may be cut anywhere, so that nothing shows it to be JSON.
+        if _reach(line) >= len(line) or (line[0] in "[{" and head.rstrip().endswith(line)):
+            return chain([line], lines)
+    return iter(())
 
 
 def _reach(text: str) -> int:

@@ -34,7 +34,14 @@ def choose_encoding(head: bytes, given: str | None) -> str:
             "Its first line has zero bytes, so it is damaged or is not UTF-8 text. If it is "
             'text, name its encoding, such as encoding="utf-16-le" or "utf-16-be".'
         )
-    return f"{given}-le" if given in ("utf-16", "utf-32") else given or "utf-8"
+    if given not in ("utf-16", "utf-32"):
+        return given or "utf-8"
+    if head[::2].count(0) > head[1::2].count(0) and given == "utf-16":
+        raise FormatError(
+            "It has no byte order mark, and may be big-endian. Say which it is, with "
+            'encoding="utf-16-be" or "utf-16-le".'
+        )
+    return f"{given}-le"
 
 
 def choose_newline(head: bytes, encoding: str, quoted: bool) -> str:

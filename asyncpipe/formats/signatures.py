@@ -23,12 +23,12 @@ def _audio(name: str) -> str:
     return _unsupported(f"{name} audio", "Convert it to FLAC, or pass your own decoder")
 
 
-# Kind, pattern, phrase. The first that fits wins. A pattern must not fit ordinary text, so one
-# whose magic number is a word also asks for a byte that no text has.
-_SIGNATURES: list[tuple[str, bytes, str]] = [
+# Kind, pattern, phrase. The first that fits wins. A pattern must not fit a line of prose that
+# merely begins like it.
+_TEXTS: list[tuple[str, bytes, str]] = [
     (
         "pointer",
-        rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1\r?\n",
+        rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1\r?\n(?:oid |ext-)",
         "a Git LFS pointer, and not the file itself. Run `git lfs pull` in its repository, or "
         "use the link that downloads it (on Hugging Face, /resolve/ in place of /raw/)",
     ),
@@ -49,9 +49,14 @@ _SIGNATURES: list[tuple[str, bytes, str]] = [
     ),
     (
         "html",
-        _PROLOG + rb"(?:<!--(?:(?!-->).)*-->\s*)*(?i:<!doctype\s+html|<html[\s>]|<head>)",
+        _PROLOG + rb"(?:<!--(?:(?!-->).)*-->\s*)*(?i:<!doctype\s+html|<html(?=[\s>])|<head(?=>))"
+        rb"[^>]*(?:>\s*<|>\s*\Z|\Z|>.*(?i:</html>))",
         f"an HTML page, such as a sign-in, preview or error page, in the file's place. {_AGAIN}",
     ),
+    ("other", rb"%PDF-\d\.\d\s+(?:%|\d+ \d+ obj|\Z)", _unsupported("a PDF", _OWN)),
+]
+_CONTROLS = bytes([*range(9), *range(14, 32)])
+_BINARIES: list[tuple[str, bytes, str]] = [
     ("parquet", rb"PAR1\x15", "Parquet. Use read_parquet()"),
     (
         "zip",
@@ -102,7 +107,6 @@ _SIGNATURES: list[tuple[str, bytes, str]] = [
     ("other", rb"\x00.{3}ftyp", _unsupported("MP4 or QuickTime video or audio", _OWN)),
     ("other", rb"\x1aE\xdf\xa3", _unsupported("WebM or Matroska video or audio", _OWN)),
     ("other", rb"RIFF.{4}AVI ", _unsupported("AVI video", _OWN)),
-    ("other", rb"%PDF-\d\.\d\s", _unsupported("a PDF", _OWN)),
     ("other", rb"Rar!\x1a\x07", _unsupported("a RAR archive", "Unpack it first")),
     ("other", rb"7z\xbc\xaf\x27\x1c", _unsupported("a 7z archive", "Unpack it first")),
     ("other", rb"\x04\x22\x4d\x18", _unsupported("compressed by LZ4", "Decompress it first")),
@@ -132,7 +136,8 @@ _SIGNATURES: list[tuple[str, bytes, str]] = [
 def identify(head: bytes) -> tuple[str | None, str | None]:
     """The kind of file and the phrase for it, if its first bytes tell."""
     head = bytes(head[:SIGNATURE_BYTES])
-    for kind, pattern, phrase in _SIGNATURES:
+    is_text = head[:1].isascii() and head.translate(None, _CONTROLS) == head
+    for kind, pattern, phrase in _TEXTS if is_text else _TEXTS + _BINARIES:
         if found := re.match(pattern, head, re.DOTALL):
             details = {name: text.decode() for name, text in found.groupdict().items()}
             return kind, phrase.format(**details)
@@ -149,6 +154,8 @@ def describe(head: bytes, *expected: str) -> str | None:
     return None if kind in expected else phrase
 
 
-def is_markup(name: str) -> bool:
-    """Whether a file of this name may rightly hold HTML."""
+def is_markup(name: str, head: bytes = b"") -> bool:
+    """Whether a file may rightly hold HTML: by its name, or as a corpus of several pages."""
+    if b"<html" in head.lower().partition(b"</html>")[2]:
+        return True
     return re.search(r"(?i)(^|\.)([sx]?html?|xml|md)(\.|$)", name) is not None

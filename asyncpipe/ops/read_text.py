@@ -21,7 +21,7 @@ from asyncpipe.formats.lines import (
 )
 from asyncpipe.formats.plain import Peekable, Plain
 from asyncpipe.formats.records import MAX_LINE_BYTES
-from asyncpipe.formats.signatures import describe, is_markup
+from asyncpipe.formats.signatures import identify, is_markup
 from asyncpipe.formats.tar import BLOCK, is_header
 from asyncpipe.ops.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
@@ -90,7 +90,11 @@ class _ReadText(Interleave[T]):
 
 
 def _refuse_other_formats(head: bytes, name: str) -> None:
-    if phrase := describe(head, "svg", "dvc", *["html"] * is_markup(name)):
+    kind, phrase = identify(head)
+    if kind == "html":
+        if not is_markup(name, head):
+            raise FormatError(f"It is {phrase}. If HTML is meant, put .html in its name.")
+    elif kind not in (None, "svg", "dvc"):
         raise FormatError(f"It is {phrase}.")
     if is_header(head[:BLOCK]):  # The oldest tars have no magic number.
         raise FormatError("It is a tar. Use read_archive().")
