@@ -5,6 +5,7 @@ import io
 import tempfile
 import threading
 import zipfile
+from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -126,9 +127,97 @@ def test_formats_that_are_read_by_ranges(server, served, cached, tmp_path):
     assert {request.path[:2] for request in refused} >= {"/a"}
 
 
+def queries(seconds):
+    """As each store signs a link that has so long to live."""
+    now = datetime.now(UTC)
+    end = now + timedelta(seconds=seconds)
+    return [
+        f"?X-Amz-Date={now:%Y%m%dT%H%M%SZ}&X-Amz-Expires={seconds}&X-Amz-Signature=dummy",
+        f"?x-goog-date={now:%Y%m%dT%H%M%SZ}&x-goog-expires={seconds}&x-goog-signature=dummy",
+        f"?se={end:%Y-%m-%dT%H%%3A%M%%3A%SZ}&sig=dummy",
+        f"?se=2999-01-01&ske={end:%Y-%m-%dT%H:%M:%SZ}&sig=dummy",
+        f"?Expires={int(end.timestamp())}&Signature=dummy",
+    ]
+
+
+def test_a_link_with_time_to_spare_costs_what_a_plain_url_does(server):
+    url, costs = server.put("a", parquet(8)), set()
+    for query in ["", "?download=true", *queries(3600)]:
+        server.requests.clear()
+        rows = ap.files(url + query, storage=ap.Storage(hedge=False)).read_parquet()
+        assert len(list(rows)) == 8
+        costs.add(
+            tuple(sorted(r.headers["Range"] or "" for r in server.requests if r.method == "GET"))
+        )
+    assert len(costs) == 1
+
+
+def test_a_link_near_its_end_or_with_an_unclear_one_is_held_open(server):
+    url = server.put("a", data := noise(5000))
+    expire_after(server, 1)
+    for query in [*queries(30), f"?Expires={10**13}", "?Expires=soon", "?auth_key=dummy"]:
+        assert ap.run(ap.read(url + query, -9)) == data[-9:]
+
+
 @pytest.mark.slow
-def test_a_server_that_takes_one_request_at_a_time(server, monkeypatch):
-    monkeypatch.setattr(lifelines, "_FIRST_RANGE_SECONDS", 0.1)
+def test_a_request_is_opened_when_the_links_end_draws_near(server):
+    url = server.put("a", parquet(60)) + queries(63)[0]
+    with ap.files(url).read_parquet().loader(memory=MB) as loader:
+        rows = iter(loader)
+        got = [next(rows)]
+        eventually(lambda: any("Range" not in request.headers for request in server.requests))
+        eventually(lambda: server.sent > 60 * 30_000)
+        refused = expire_after(server, 0)
+        got += rows
+    assert [row["data"] for row in got] == [noise(30_000, n) for n in range(60)]
+    assert refused
+
+
+def test_a_link_that_is_withdrawn_early_is_an_error(server):
+    url = server.put("a", parquet(20)) + queries(3600)[0]
+    expire_after(server, 3)
+    with pytest.raises(ap.StorageError, match="expired during the read"):
+        list(ap.files(url).read_parquet())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signed", [False, True])
+def test_parts_renew_no_request_for_a_link_that_lasts(server, monkeypatch, signed):
+    monkeypatch.setattr(lifelines, "RENEW_SECONDS", 0.01)
+    url = server.put("a", data := noise(24 * MB)) + queries(3600)[0] * signed
+    server.bytes_per_second = 10 * MB
+    assert ap.run(ap.read(url, storage=ap.Storage(hedge=False))) == data
+    assert [is_part(request) for request in server.requests].count(False) == 1
+
+
+@pytest.mark.slow
+def test_a_read_that_waits_for_memory_makes_way_for_the_one_before_it(server):
+    contents = [b"small"] * 8 + [noise(16 * MB, n) for n in range(2)]
+    urls = [server.put(str(n), data) + SIGNED for n, data in enumerate(contents)]
+    busy, look_up = [], server.finish_request
+
+    def finish_request(*connection):
+        look_up(*connection)
+        if threading.current_thread() in busy:
+            busy.remove(threading.current_thread())
+
+    def the_last_goes_first(request):
+        if request.path.startswith("/9"):
+            return busy.append(threading.current_thread())
+        if request.path.startswith("/8"):
+            eventually(lambda: any(r.path.startswith("/9") for r in server.requests))
+            return 503 if busy else None
+        return None
+
+    server.fault, server.finish_request = the_last_goes_first, finish_request
+    storage = ap.Storage(retries=6, ranges=1, hedge=False)
+    pipe = ap.source(urls).read_bytes(concurrency=4, storage=storage)
+    with pipe.loader(memory=4 * MB) as loader:
+        assert list(loader) == contents
+
+
+@pytest.mark.slow
+def test_a_server_that_takes_one_request_at_a_time(server):
     url = server.put("a", data := noise(16 * MB)) + SIGNED
     server.fault = lambda request: 503 if server.requests[1:] and server.sent < len(data) else None
     assert ap.run(ap.read(url, -9)) == data[-9:]
@@ -142,7 +231,6 @@ def test_a_slice_from_the_end(server):
 
 @pytest.mark.slow
 def test_nothing_is_copied_or_left_open_while_links_are_good(server, monkeypatch):
-    monkeypatch.setattr(lifelines, "_FIRST_RANGE_SECONDS", 100)
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: pytest.fail("It was copied."))
     urls = [server.put(str(n), parquet(4)) + SIGNED for n in range(3)] * 10
 

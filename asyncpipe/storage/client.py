@@ -9,6 +9,7 @@ from asyncpipe.storage import backends
 from asyncpipe.storage.backend import PART_BYTES, Backend
 from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.content_encoding import content, decode
+from asyncpipe.storage.expiry import safe_seconds
 from asyncpipe.storage.faults import ChangedError, StalledError
 from asyncpipe.storage.lifelines import Backstop, spare_connection
 from asyncpipe.storage.pieces import Chunks, gated, in_pieces, one_request
@@ -41,7 +42,7 @@ class Stream(Pin):
 
     def _chunks(self, start: int, end: int | None, claim: Claim | None, eager: bool) -> Chunks:
         def fetch(position: int, claim: Claim | None) -> Chunks:
-            if claim is not None and self.is_signed:
+            if claim is not None and not safe_seconds(self.file.url):
                 claim = partial(self._claim_while_open, claim)
             if self.ctx.seat is not None and self.ctx.seat.crowd.tight:
                 chunks = one_request(self, position, end, claim)
@@ -59,7 +60,7 @@ class Stream(Pin):
 
     async def _claim_while_open(self, claim: Claim, size: int, hang_up: Callable[[], None]) -> None:
         """Its link may expire while it waits for memory."""
-        with spare_connection(self.ctx) as granted:
+        with spare_connection(self, hang_up) as granted:
             await claim(size, (lambda: None) if granted else hang_up)
 
     async def read(self, start: int, end: int | None) -> bytes:

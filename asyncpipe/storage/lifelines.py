@@ -6,6 +6,7 @@ takes several requests keeps such a GET open beside them.
 
 import asyncio
 import copy
+import math
 import os
 import tempfile
 import weakref
@@ -13,10 +14,11 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import IO, TypeAlias
 
-from asyncpipe.engine.context import Context
+from asyncpipe.engine.census import host_of
 from asyncpipe.engine.crowd import keepable_files
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import CHUNK_BYTES
+from asyncpipe.storage.expiry import safe_seconds
 from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.transfer import Pin, Transfer
 
@@ -25,11 +27,10 @@ Chunks: TypeAlias = AsyncGenerator[bytes, None]
 CONNECTION_BYTES = 1 << 20  # What one holds in its buffers while nobody reads it.
 RENEW_SECONDS = 10.0  # S3 closes a connection that has been idle for 20.
 _MIN_SPARE = 4
-_FIRST_RANGE_SECONDS = 2.0
 
 
 class Lifeline:
-    """Now and then replaces an idle `transfer` with one from `position()`, until refused."""
+    """Near its link's end, keeps replacing an idle `transfer` with one from `position()`."""
 
     def __init__(
         self,
@@ -49,8 +50,8 @@ class Lifeline:
     async def _renew(
         self, pin: Pin, position: Callable[[], int], on_refusal: Callable[[], None]
     ) -> None:
-        while True:
-            await asyncio.sleep(RENEW_SECONDS)
+        while (safe := safe_seconds(pin.file.url)) < math.inf:
+            await asyncio.sleep(max(safe, RENEW_SECONDS))
             spare = Transfer(pin, position(), self._transfer.end)
             try:
                 await spare.connect()
@@ -63,18 +64,18 @@ class Lifeline:
 
 
 @contextmanager
-def spare_connection(ctx: Context) -> Iterator[bool]:
+def spare_connection(pin: Pin, make_way: Callable[[], None]) -> Iterator[bool]:
     """Whether descriptors and memory allow one more to stay open while nobody reads it."""
-    held = ctx.outermost.once("spare connections", list[None])
-    most = min(keepable_files() // 4, max(_MIN_SPARE, ctx.share // 2 // CONNECTION_BYTES))
-    if len(held) >= most:
+    idle = pin.idle_requests
+    most = min(keepable_files() // 4, max(_MIN_SPARE, pin.ctx.share // 2 // CONNECTION_BYTES))
+    if len(idle) >= most:
         yield False
         return
-    held.append(None)
+    idle[make_way] = host_of(pin.file.url)
     try:
         yield True
     finally:
-        held.pop()
+        del idle[make_way]
 
 
 class Backstop:
@@ -86,21 +87,16 @@ class Backstop:
     def __init__(self, pin: Pin) -> None:
         self._pin = copy.copy(pin)  # Or this would keep it alive.
         self._copy: IO[bytes] | None = None
-        self._unanswered: asyncio.TimerHandle | None = None
         self._begun, self._needed, self._settled = (asyncio.Event() for _ in range(3))
         loop, cancel = asyncio.get_running_loop(), pin.ctx.spawn(self._stand_by)
         weakref.finalize(pin, _call_on, loop, cancel).atexit = False
 
     async def chunks(self, pin: Pin, fetch: Chunks, start: int, end: int | None) -> Chunks:
         await self._begun.wait()
-        if self._pin.info is not None:
-            pin.check(self._pin.info)
         if self._copy is None:
             try:
                 async with aclosing(fetch):
                     async for chunk in fetch:
-                        if self._unanswered is not None:
-                            self._unanswered.cancel()
                         start += len(chunk)
                         yield chunk
                 return
@@ -111,15 +107,23 @@ class Backstop:
                 await self._settled.wait()
                 if self._copy is None:
                     raise
+        assert self._pin.info is not None
+        pin.check(self._pin.info)
         while chunk := await pin.ctx.threads.run(_read, self._copy, start, end):
             start += len(chunk)
             yield chunk
 
     async def _stand_by(self) -> None:
-        ctx, transfer = self._pin.ctx, Transfer(self._pin, 0, None)
+        transfer = Transfer(self._pin, 0, None)
         try:
+            # An open request fills its buffers with megabytes, so it waits for the link's end.
+            if safe := safe_seconds(self._pin.file.url):
+                self._begun.set()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._needed.wait(), safe)
+                    return
             # The ranges report their own failures.
-            with spare_connection(ctx) as granted, suppress(Exception):
+            with spare_connection(self._pin, self._needed.set) as granted, suppress(Exception):
                 if not granted:
                     return
                 try:
@@ -127,9 +131,6 @@ class Backstop:
                 except Exception:
                     transfer.close()  # The lifeline tries again.
                 self._begun.set()
-                # A server that takes one request at a time answers no range until this one ends.
-                loop = asyncio.get_running_loop()
-                self._unanswered = loop.call_later(_FIRST_RANGE_SECONDS, self._needed.set)
                 lifeline = Lifeline(self._pin, transfer, lambda: 0, self._needed.set)
                 try:
                     await self._needed.wait()

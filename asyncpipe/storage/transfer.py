@@ -1,24 +1,28 @@
 """One range of one version of an object, over as many requests as that takes."""
 
-from collections.abc import Awaitable
+import math
+from collections.abc import Awaitable, Callable
 from functools import partial
 
+from asyncpipe.engine.census import host_of
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.outages import Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StateError
 from asyncpipe.storage.backend import Backend, Body, Info
+from asyncpipe.storage.expiry import safe_seconds
 from asyncpipe.storage.faults import (
     ChangedError,
     LastingError,
     PassingError,
     PastEndError,
+    StalledError,
     replaced,
 )
 from asyncpipe.storage.file import File
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import is_http, redact
+from asyncpipe.storage.urls import redact
 
 # Where a store gives no version, a new request goes back this far, and the bytes must agree.
 OVERLAP_BYTES = 16 << 10
@@ -47,7 +51,18 @@ class Pin:
     @property
     def is_signed(self) -> bool:
         """Whether its URL looks like a link that will expire."""
-        return "?" in self.file.url and is_http(self.file.url)
+        return safe_seconds(self.file.url) < math.inf
+
+    @property
+    def idle_requests(self) -> dict[Callable[[], None], str | None]:
+        """Those that the pass keeps open and unread: what ends each, and its host."""
+        return self.ctx.outermost.once("idle requests", dict)
+
+    def make_way(self) -> None:
+        """A server that takes one request at a time answers no other while one is left open."""
+        for end, host in list(self.idle_requests.items()):
+            if host == host_of(self.file.url):
+                end()
 
     def tries(self) -> Tries:
         tries = Tries(self.ctx, self.stats, self.file.storage, self.file.url, visit=self._visit)
@@ -127,6 +142,8 @@ class Transfer:
             except ChangedError:
                 raise self._pin.changed() from None
             except Exception as error:
+                if not self.is_open and (self.is_failing or isinstance(error, StalledError)):
+                    self._pin.make_way()
                 self.close()
                 await self._tries.back_off(error)
         self.close()
