@@ -130,7 +130,8 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
             kept["_workers_evaluate"] = self._workers_evaluate
         own = loads or self._ranks.group is not None
         kept["_ranks"] = self._ranks.for_worker(self._name) if own else self._ranks
-        data = cloudpickle.dumps((self._stage, self._options, kept, self._memo.expected))
+        expected = self._memo.commits | self._memo.expected
+        data = cloudpickle.dumps((self._stage, self._options, kept, expected))
         return _unpickle, (data, self._board, self._workers_report) if loads else (data,)
 
     def _plan_pass(self, place: Place) -> Prefetch[Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import pickle
 import re
 import shutil
 import socket
@@ -14,7 +15,8 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import ROOT, noise, run_ranks, through_json
+from formats import zip_bytes
+from helpers import ROOT, noise, record, run_ranks, through_json
 from hubs import TOKEN, Hub
 from huggingface_hub import constants
 from servers import CUT, RESET, Server
@@ -447,6 +449,39 @@ def test_a_chain_retries_the_clients_network_errors(hub):
     faults = iter([RESET, (429, {"RateLimit": '"api";r=0;t=0'})])
     hub.fault = lambda request: next(faults, None) if "own/set" in request.path else None
     assert read(f"zip://inner::{SET}/a.zip") == noise(2000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("repo", "url"), [("datasets/own/set", SET), ("models/a/b", "hf://a/b")])
+def test_an_archives_members_are_of_one_commit_and_cost_no_call_each(hub, repo, url):
+    old, new = (zip_bytes([(str(n), data) for n in range(40)]) for data in (b"old", b"new"))
+
+    async def push(file):
+        hub.push({"a.zip": new}, repo)
+        return file
+
+    hub.push({"a.zip": old}, repo)
+    hub.guarded[repo], storage = "GatedRepo", ap.Storage({"hf": {"token": TOKEN}})
+    files = ap.files(f"zip://*::{url}/a.zip", storage=storage)
+    pipe = files.map(push).read_bytes()
+    with pipe.loader() as loader:
+        got, _, states = record(loader)
+    assert got == [b"old"] * 40
+    assert hub.api_calls < 10
+    with pipe.loader() as loader:
+        loader.load_state_dict(states[10])
+        assert list(loader) == [b"old"] * 30
+    assert set(files.read_bytes()) == {b"new"}
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_dataset_keeps_its_commit(hub):
+    hub.push({str(n): b"old" for n in range(4)})
+    with ap.files(SET).read_bytes().to_torch() as dataset:
+        next(iter(dataset))
+        hub.push({str(n): b"new" for n in range(4)})
+        with pickle.loads(pickle.dumps(dataset)) as copy:
+            assert set(copy) == {b"old"}
 
 
 RELEASED = {"data/a.txt": lines("a", 20), "data/b.txt": lines("b", 300)}

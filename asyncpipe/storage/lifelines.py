@@ -58,7 +58,8 @@ class Lifeline:
                 spare, self._transfer = self._transfer, spare
             except Exception as error:
                 if wait_before_retry(error) is None:
-                    return on_refusal()
+                    on_refusal()
+                    return
             finally:
                 spare.close()
 

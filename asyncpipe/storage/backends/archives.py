@@ -34,10 +34,13 @@ _BLOCK_BYTES, _HELD_BYTES = 1 << 20, 8 << 20  # Of a remote archive.
 class Archive:
     """Its members share one file, so each use of `fs` or of a member holds `lock`."""
 
-    def __init__(self, scheme: str, links: str, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, scheme: str, links: str, options: Mapping[str, Any], immutable: bool
+    ) -> None:
         """`links` is the rest of the chain. Without it, the options name the archive as `fo`."""
         self.lock = threading.RLock()
         self.nbytes = 0
+        self._immutable = immutable
         self._files = ExitStack()
         weakref.finalize(self, self._files.close).atexit = False  # Once no member is being read.
         self._outermost: Any = None
@@ -78,7 +81,7 @@ class Archive:
         return self._folders.get(path.rstrip("/"), [])
 
     def has_changed(self) -> bool:
-        return self._look_up() != self._version
+        return not self._immutable and self._look_up() != self._version
 
     def _open_file(self, opener: Any) -> Any:
         outermost = opener
@@ -139,12 +142,12 @@ class Archives:
         self._lock = threading.Lock()
         self._opening: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
-    def get(self, scheme: str, links: str) -> Archive:
+    def get(self, scheme: str, links: str, immutable: bool) -> Archive:
         key = scheme + links
         with self._lock:
             opening = self._opening.setdefault(key, threading.Lock())
         with opening:
-            archive = self._kept.get(key) or Archive(scheme, links, self._options)
+            archive = self._kept.get(key) or Archive(scheme, links, self._options, immutable)
             with self._lock:
                 kept = self._kept
                 is_new = kept.pop(key, None) is None

@@ -1,6 +1,8 @@
 """fsspec's chains and wrappers, such as `simplecache::s3://b/a` and `zip://a::b.zip`."""
 
 import io
+import re
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -17,14 +19,20 @@ from asyncpipe.storage.urls import split_chain
 
 T = TypeVar("T")
 
+# Not behind a cache, which goes by the URL and is there to work without the store.
+_ON_THE_HUB = re.compile(r"((?:::(?:zip|tar)://[^:]*)*::)(hf://(?!buckets/).*)")
+
 
 class Store(Blocking):
     """Read as one open file, since each call would seek through an archive's member again."""
 
     timed = False  # One call may copy a whole object, and must not be overtaken by a second.
 
-    def __init__(self, threads: Threads, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, threads: Threads, options: Mapping[str, Any], commits: dict[str, str]
+    ) -> None:
         super().__init__(threads, options)
+        self._commits, self._pinning = commits, threading.Lock()
         self._archives = Archives(options)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
@@ -74,8 +82,14 @@ class Store(Blocking):
         """If the archive has been replaced since it was opened, this is done again on the new."""
         _, link, after = split_chain(url)
         path = self._find(url)[1]
+        if on_the_hub := _ON_THE_HUB.fullmatch(after):
+            from asyncpipe.storage.backends.hub import at_commit  # Its package is an extra.
+
+            options = self._options.get("hf") or self._options.get("target_options") or {}
+            with self._pinning:
+                after = on_the_hub[1] + at_commit(on_the_hub[2], options, self._commits)
         for _ in range(2):
-            archive = self._archives.get(link.partition("://")[0], after)
+            archive = self._archives.get(link.partition("://")[0], after, bool(on_the_hub))
             try:
                 with archive.lock:
                     result = use(archive, path)

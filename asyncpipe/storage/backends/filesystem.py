@@ -41,10 +41,10 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
 
     # Chains, and wrappers such as `dir`, claim to be async and are not.
     if scheme == "::":
-        return await store_in("chain")
+        return await store_in("chain", ctx.memo.commits)
     kind = await threads.run(fsspec.get_filesystem_class, scheme)
     if {"fs", "fo", "target_protocol"} & options.keys():
-        return await store_in("chain")
+        return await store_in("chain", ctx.memo.commits)
     if cloud := _CLOUDS.get(kind.__module__.partition(".")[0]):
         return await store_in(cloud, kind)
     return Native(threads, options, kind) if kind.async_impl else Blocking(threads, options)

@@ -46,6 +46,21 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
     return Hub(ctx, *await open_session(proxy), fs, plain)
 
 
+def at_commit(url: str, options: Mapping[str, Any], commits: dict[str, str]) -> str:
+    """For huggingface_hub's own filesystem, the URL at the loader's commit. It may block."""
+    file = _Path.parse(url)
+    if _COMMIT.fullmatch(file.revision):
+        return url
+    if file.root not in commits:
+        api = HfFileSystem(**options)._api
+        about = api.repo_info(file.repo, revision=file.revision, repo_type=file.kind, timeout=60)
+        if not about.sha:
+            raise LastingError(f"{api.endpoint} named no commit. Check HF_ENDPOINT")
+        commits.setdefault(file.root, about.sha)
+    kind = "" if file.kind == "model" else f"{file.kind}s/"
+    return f"hf://{kind}{file.repo}@{commits[file.root]}/{file.path}"
+
+
 class _Path(NamedTuple):
     kind: str
     repo: str
