@@ -7,6 +7,7 @@ closed early for that, since a handler may yet read it: its pass then resumes fr
 import atexit
 import math
 import os
+import sys
 import threading
 import time
 import traceback
@@ -26,6 +27,8 @@ _LONGEST_CLOSE_SECONDS = 2.0
 # A call is waited for until it has used no CPU for so long, or else for the second limit.
 _IDLE_SECONDS, _LONGEST_CALL_SECONDS = 2.0, 10.0
 _SOME_CPU_SECONDS = 0.1
+# A call that waits in one of these, as on an empty queue, is in no native code that could crash.
+_WAITING_MODULES, _WAITING_SECONDS = ("threading", "multiprocessing.connection"), 0.2
 # A daemon thread that reads on is held while the handlers run, but one of them may be joining it.
 _HOLD_SECONDS = 2.0
 _HALTED = "This pass has been closed, since the program is exiting."
@@ -111,8 +114,24 @@ def _begin() -> None:
     threading.excepthook = report_unless_closed
     _daemons.extend(t for t in threading.enumerate() if t.daemon and t.name != threads.NAME)
     _halt()
-    _wait_while(lambda: _halt() or bool(threads.busy))
+    last_call = time.monotonic()
+
+    def busy() -> bool:
+        nonlocal last_call
+        if _halt() or _any_call_works():
+            last_call = time.monotonic()
+            return True
+        return bool(threads.busy) and time.monotonic() < last_call + _WAITING_SECONDS
+
+    _wait_while(busy)
+    threads.stuck.update(threads.busy)
     _held_until = time.monotonic() + _HOLD_SECONDS
+
+
+def _any_call_works() -> bool:
+    frames = sys._current_frames()
+    modules = (frames[each].f_globals.get("__name__") for each in threads.busy & set(frames))
+    return any(module not in _WAITING_MODULES for module in modules)
 
 
 def _halt() -> bool:

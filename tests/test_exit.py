@@ -126,6 +126,37 @@ def test_no_call_runs_during_or_after_the_youngest_exit_handler(tmp_path, readin
     assert run_script(tmp_path, f"{USES_A_RESOURCE}    {reading}") == "False []\n"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("make", ["queue.Queue", "multiprocessing.Queue"])
+def test_the_exit_does_not_wait_for_an_empty_queue(tmp_path, make):
+    source = f"""
+        import multiprocessing, queue
+
+        ap.exiting._IDLE_SECONDS = ap.exiting._LONGEST_CALL_SECONDS = 3600
+        (messages := {make}()).put("first")
+        print(next(items := iter(ap.source(iter(messages.get, None)))))
+    """
+    assert run_script(tmp_path, source) == "first\n"
+
+
+@pytest.mark.slow
+def test_the_exit_waits_for_a_stuck_call_only_once(tmp_path):
+    source = """
+        import threading, time
+
+        def stall(item):
+            if item:
+                stuck.set()
+                time.sleep(3600)
+
+        stuck = threading.Event()
+        ap.exiting._IDLE_SECONDS, ap.engine.resources._JOIN_SECONDS = 0.1, 3600
+        next(items := iter(ap.source([0, 1]).map(stall, executor="thread")))
+        print(stuck.wait())
+    """
+    assert run_script(tmp_path, source) == "True\n"
+
+
 def test_a_handler_can_close_the_database_that_a_half_read_pass_queries(tmp_path):
     source = """
         import atexit, sqlite3

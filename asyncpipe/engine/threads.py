@@ -20,6 +20,7 @@ F = TypeVar("F", bound=IOBase)
 
 NAME = "asyncpipe"
 busy: set[int] = set()  # The threads that are in a call, which the exit waits for.
+stuck: set[int] = set()  # Those that it has waited for in vain.
 os.register_at_fork(after_in_child=busy.clear)
 
 
@@ -69,7 +70,7 @@ class Threads(Executor):
 
     def join(self, deadline: float) -> None:
         for thread in self._threads:
-            if thread is not threading.current_thread():
+            if thread is not threading.current_thread() and thread.ident not in stuck:
                 thread.join(max(0, deadline - time.monotonic()))
 
     def _serve(self) -> None:
@@ -108,6 +109,7 @@ def _settle(future: Future[T], call: Callable[[], T]) -> None:
             future.set_exception(error)
         finally:
             busy.discard(thread)
+            stuck.discard(thread)
 
 
 def _close_result(future: Future[F]) -> None:
