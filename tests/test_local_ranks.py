@@ -68,6 +68,7 @@ def srun(rank, **more):
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "SLURM_NODEID": "2"}, 3),
         ({"SLURM_STEP_TASKS_PER_NODE": "1(x8)", "SLURM_NODEID": "5", "LOCAL_WORLD_SIZE": "2"}, 2),
         ({"SLURM_TASKS_PER_NODE": "8", "SLURM_NTASKS_PER_NODE": "8", **srun(0)}, 1),  # No srun.
+        ({"SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_PTY_PORT": "4000", **srun(0)}, 1),  # A shell.
         ({"OMPI_COMM_WORLD_LOCAL_SIZE": "6"}, 6),
         ({"MPI_LOCALNRANKS": "2"}, 2),
         ({"WORLD_SIZE": "977", "RANK": "5"}, 1),  # One on each node.
@@ -82,6 +83,23 @@ def test_ranks_that_cannot_be_seen_count_if_the_launcher_states_them(monkeypatch
     assert (machine.cores(), round(memory / machine.default_memory())) == (24 // ranks, ranks)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(24 if pid else 4)))
     assert machine.cores() == 4
+
+
+@pytest.mark.slow
+def test_a_bound_rank_keeps_its_cores_when_another_has_ended(tmp_path):
+    source = """
+    os.sched_getaffinity = lambda pid: real(pid) and set(range(12))  # Its shell is bound too.
+    meet("started", 2)
+    machine.cores()
+    meet("counted", 2)
+    if os.environ["SLURM_LOCALID"] == "0":
+        (other,) = {int(each.name[8:]) for each in pathlib.Path().glob("started-*")} - {os.getpid()}
+        while os.path.exists(f"/proc/{other}"):
+            time.sleep(0.01)
+        report(1)
+    """
+    tasks = [srun(rank, SLURM_STEP_TASKS_PER_NODE="2") for rank in (1, 0)]
+    assert shares(tmp_path, script(tmp_path, REPORTS + source), tasks) == [(12, 2)]
 
 
 @pytest.mark.slow

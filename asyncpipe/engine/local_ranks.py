@@ -35,7 +35,9 @@ _LAUNCHERS = (
     _Launcher("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", ("PMIX_NAMESPACE",)),
     _Launcher("MPI_LOCALRANKID", "MPI_LOCALNRANKS", ("PMI_SIZE",)),  # MPICH and Intel MPI.
 )
-_VARIABLES = {"SLURM_NODEID"}.union(*({e.rank, e.local_count, *e.job} for e in _LAUNCHERS))
+_VARIABLES = {"SLURM_NODEID", "SLURM_PTY_PORT"}.union(
+    *({each.rank, each.local_count, *each.job} for each in _LAUNCHERS)
+)
 
 
 def local_ranks() -> LocalRanks:
@@ -49,6 +51,8 @@ def local_ranks() -> LocalRanks:
 def _find(pid: int, variables: frozenset[tuple[str, str]], most_siblings: int) -> LocalRanks:
     """One launcher may be run by another, as torchrun by srun. The one with most ranks counts."""
     own = dict(variables)
+    if "SLURM_PTY_PORT" in own:  # Of `srun --pty -n 8 bash`, only the first task stays.
+        own.pop("SLURM_STEP_TASKS_PER_NODE", None)
     if not os.path.exists("/proc/self/environ"):  # macOS, whose jobs are on one node.
         stated = (_stated(launcher, own) for launcher in _LAUNCHERS)
         return LocalRanks(max(*stated, _world_size()))

@@ -46,7 +46,8 @@ def _share_of_cores(ranks: LocalRanks) -> Fraction:
     own = _affinity(0)
     others = [theirs for theirs in map(_affinity, ranks.others) if theirs]
     share = sum((Fraction(1, 1 + sum(core in t for t in others)) for core in own), Fraction())
-    if len(others) + 1 < ranks.size:  # The rest are taken to be spread over the launcher's cores.
+    if len(ranks.others) + 1 < ranks.size:
+        # Those that were never seen are taken to be spread over the launcher's cores.
         return min(share, Fraction(len(own | _affinity(os.getppid())), ranks.size))
     return share
 
