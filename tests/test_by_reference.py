@@ -197,6 +197,17 @@ def test_large_or_writable_items_are_not_copied(path, tmp_path):
     assert (list(pipe), out[:3].tolist()) == ([str(large), str(path)], [-1, -1, 2])
 
 
+@pytest.mark.parametrize("mode", ["r+", "c", "no file"])
+def test_the_file_behind_rows_is_looked_for_once(path, monkeypatch, mode):
+    nameless = np.frombuffer(mmap.mmap(-1, 4 * COUNT), np.int32)
+    rows = (nameless if mode == "no file" else np.memmap(path, np.int32, mode)).reshape(-1, 10)
+    opened, real = [], open
+    monkeypatch.setattr("builtins.open", lambda *a, **k: opened.append(a[0]) or real(*a, **k))
+    pipe = ap.source(rows).map(sum, executor="process", concurrency=1)
+    assert list(pipe) == rows.sum(1).tolist()
+    assert opened.count("/proc/self/maps") <= 2  # Two tasks are sent at once.
+
+
 def test_a_modules_map_and_values_are_the_parents(path, tmp_path, monkeypatch):
     (tmp_path / "corpus.py").write_text(
         "import multiprocessing\nTOKENS, EPOCH = None, multiprocessing.Value('i', 0)\n"
@@ -337,9 +348,10 @@ def test_what_only_a_fork_can_share_is_an_error_with_a_way_out():
         held["it"] = getattr(fork, kind)()
         with pytest.raises(ap.WorkerError, match=rf"'held' > \['it'\] is a {kind}.*{way_out}"):
             list(in_a_worker(lambda _: len(held)))
-    value = fork.Value("i", 0)
+    value, pipe = fork.Value("i", 0), ap.source([0, 1])
+    pipe = pipe.map(lambda n: n and value.get_lock(), executor="process", on_error="skip")
     with pytest.raises(ap.StageError, match=r'be locked here.*get_context\("spawn"\)'):
-        list(in_a_worker(lambda _: value.get_lock()))
+        list(pipe)
 
 
 def test_the_error_says_where_the_thing_that_cannot_be_pickled_is_held():

@@ -1,7 +1,59 @@
 """The script's process-wide settings, in a pipeline's worker processes."""
 
+import decimal
+
+import numpy as np
 import pytest
 from helpers import run_script
+
+import asyncpipe as ap
+
+
+@pytest.mark.parametrize("executor", ["inline", "thread"])
+def test_numpys_and_decimals_settings_hold_in_this_process_too(executor):
+    def look(_):
+        return np.geterr()["divide"], str(decimal.Decimal(1) / 3)
+
+    with ap.source([0]).map(look, executor=executor).loader() as loader:
+        for how, digits in ("raise", 2), ("ignore", 3):
+            with np.errstate(divide=how), decimal.localcontext(prec=digits):
+                assert list(loader) == [(how, "0." + "3" * digits)]
+
+
+@pytest.mark.slow
+def test_a_pool_that_may_be_on_another_host_keeps_its_locale(tmp_path):
+    source = """
+        import _locale, concurrent.futures as futures, multiprocessing
+
+        class Elsewhere(futures.Executor):
+            def submit(self, *call):
+                return pool.submit(*call)
+
+        with futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            pool.submit(int).result()
+            _locale.setlocale = lambda *_: "only_HERE.UTF-8"
+            print(*ap.source([-1]).map(abs, executor=Elsewhere()))
+    """
+    assert run_script(tmp_path, source) == "1\n"
+
+
+@pytest.mark.slow
+def test_a_settings_module_may_come_from_a_zip_file(tmp_path):
+    source = """
+        import csv, sys, zipfile
+
+        def look(_):
+            import csv, neighbour
+            return csv.field_size_limit(), neighbour.X
+
+        with zipfile.ZipFile("library.zip", "w") as library:
+            library.write(csv.__file__, "csv.py")
+            library.writestr("neighbour.py", "X = 1")
+        sys.path.insert(0, "library.zip")
+        csv.field_size_limit(7)
+        print(*ap.source([0]).map(look, executor="process", concurrency=1))
+    """
+    assert run_script(tmp_path, source) == "(7, 1)\n"
 
 
 def test_settings_follow_the_script_from_epoch_to_epoch(tmp_path):

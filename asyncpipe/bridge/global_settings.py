@@ -7,17 +7,20 @@ import _locale
 import importlib
 import pickle
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, reduce
 from types import ModuleType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 from asyncpipe.bridge.import_hook import Execute, ImportHook
 from asyncpipe.bridge.serialization import dump_value
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Values: TypeAlias = dict[tuple[str, str], Any]  # By module and name. They need no import to load.
 
 
@@ -148,6 +151,28 @@ def current(*modules: str) -> Values:
     return values
 
 
+def portable(values: Values) -> Values:
+    """For workers on other hosts, which may lack this one's locale, or have another processor."""
+    own = ("sys", "locale"), ("torch", "backends.quantized.engine")
+    return {key: value for key, value in values.items() if key not in own}
+
+
+def with_callers_settings(fn: Callable[P, T]) -> Callable[P, T]:
+    """For our threads, as NumPy and decimal keep their settings apart for each thread."""
+    wanted = current("numpy", "decimal")
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if (known := getattr(_thread, "known", None)) is not wanted:
+            known, _thread.known = known or {}, wanted
+            for (module, name), value in wanted.items():
+                if known.get((module, name)) != value:  # The job may set others for itself.
+                    _SETTINGS[module][name].set(sys.modules[module], value)
+        return fn(*args, **kwargs)
+
+    return call
+
+
+_thread = threading.local()
 _wanted: Values = {}  # In a worker: the parent's.
 _defaults: Values = {}  # As the worker's imports made them.
 

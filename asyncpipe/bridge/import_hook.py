@@ -1,5 +1,6 @@
 """Lets a worker act on a module as soon as it is imported, without importing it."""
 
+import copy
 import importlib.util
 import sys
 from collections.abc import Callable, Container
@@ -30,6 +31,7 @@ class ImportHook:
         finally:
             self._importing.remove(name)
         if spec is not None and (loader := spec.loader) is not None:
+            spec.loader = loader = copy.copy(loader)  # A zip file's serves all of its modules.
             execute = loader.exec_module
             loader.exec_module = lambda module: self._around(execute, module)  # type: ignore[method-assign]
         return spec

@@ -78,6 +78,7 @@ class Packer:
         else:
             data, version = joined(parts), next(_versions)
         settings, needs_torch = global_settings.current(), imports_torch(modules)
+        settings = settings if self._same_host else global_settings.portable(settings)
         self.last = Packed(
             self._stage, data, version, variables, surroundings(), settings, needs_torch
         )

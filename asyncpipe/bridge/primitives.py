@@ -2,24 +2,22 @@
 
 import pickle
 import sys
-import weakref
 from typing import Any, NoReturn
+
+from asyncpipe.arguments import MisuseError
 
 _FORKS_ONLY = (
     "its lock was made for forks, and a pipeline's workers are not forks of your process. Make it "
     'with multiprocessing.get_context("spawn"), or with a multiprocessing.Manager()'
 )
-_known: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
 
 class NotSharedError(pickle.PicklingError):
     """A worker's own would not stand in for it. The message has the way out."""
 
 
-def reduce_primitive(value: Any) -> Any:
-    """As `reducer_override`."""
-    if not (names := _bases(type(value))):
-        return NotImplemented
+def reduce_primitive(value: Any, names: set[str]) -> Any:
+    """As `reducer_override`, given the `primitive_bases` of its type."""
     if names & {"queues.Queue", "queues.SimpleQueue", "connection.Connection"}:
         raise NotSharedError(
             "its pipe is open only in processes that multiprocessing starts. Use a "
@@ -47,12 +45,10 @@ def reduce_primitive(value: Any) -> Any:
     return NotImplemented
 
 
-def _bases(kind: type) -> set[str]:
+def primitive_bases(kind: type) -> set[str]:
     """Those that are multiprocessing's, without that word."""
-    if (names := _known.get(kind)) is None:
-        homes = ((str(base.__module__).partition("."), base.__name__) for base in kind.__mro__)
-        names = _known[kind] = {f"{h[2]}.{name}" for h, name in homes if h[0] == "multiprocessing"}
-    return names
+    homes = ((str(base.__module__).partition("."), base.__name__) for base in kind.__mro__)
+    return {f"{home[2]}.{name}" for home, name in homes if home[0] == "multiprocessing"}
 
 
 class _ValueWithoutLock:
@@ -73,7 +69,7 @@ class _ValueWithoutLock:
         return self._number
 
     def get_lock(self, *_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError(f"This multiprocessing.Value can't be locked here: {_FORKS_ONLY}.")
+        raise MisuseError(f"This multiprocessing.Value can't be locked here: {_FORKS_ONLY}.")
 
     acquire = release = __enter__ = __exit__ = get_lock
 

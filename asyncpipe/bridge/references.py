@@ -15,13 +15,14 @@ import numpy as np
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.bridge.mappings import Mapping, Mappings
 from asyncpipe.bridge.names import is_script, path_of
-from asyncpipe.bridge.primitives import reduce_primitive
+from asyncpipe.bridge.primitives import primitive_bases, reduce_primitive
 
 _ARRAYS = (np.ndarray, np.memmap, np.recarray)
 _C_DATA = ctypes.Array.__mro__[1]
 _LARGE_ITEM = 4 << 20  # A smaller one is copied in less time than it takes to find its file.
 # Each task may hold rows of these, and finding a file takes a millisecond.
-_writable: weakref.WeakKeyDictionary[mmap.mmap, Mapping] = weakref.WeakKeyDictionary()
+_files: weakref.WeakKeyDictionary[mmap.mmap, tuple[object, Mapping | None]]
+_files = weakref.WeakKeyDictionary()
 
 
 class References:
@@ -30,11 +31,12 @@ class References:
     def __init__(self, of_items: bool = False) -> None:
         self._mappings = Mappings()
         self._of_items = of_items
+        self.plain: set[type] = set()  # Types that need not be asked about again.
 
     def reduce(self, value: Any) -> Any:
         """As `reducer_override`."""
         if (kind := type(value)) in _ARRAYS:
-            return self._array(value)
+            return NotImplemented if value.base is None else self._array(value)
         if kind is mmap.mmap:
             return self._mmap(value)
         if kind is memoryview and value.c_contiguous and len(value.format) == 1:
@@ -45,19 +47,17 @@ class References:
             mapping = self._mappings.around(start, start + ctypes.sizeof(value))
             if mapping and mapping.access != mmap.ACCESS_READ:
                 return _c_data, (kind, mapping, start - mapping.address)
-        elif kind is type(ctypes.Array) and "_Array_" in value.__name__:
-            return operator.mul, (value._type_, value._length_)
-        elif kind is type(ctypes.Structure) and (is_script(value.__module__) or not path_of(value)):
-            made = {"__dict__", "__weakref__", *(field[0] for field in value._fields_)}
-            own = {name: each for name, each in vars(value).items() if name not in made}
-            return _c_struct, (value.__name__, value.__bases__, own)
+        elif kind in (type(ctypes.Array), type(ctypes.Structure)):
+            return _c_type(value)
         elif (name := (kind.__module__, kind.__name__)) == ("pyarrow.lib", "Buffer"):
             if value.is_cpu and self._find(view := np.frombuffer(value, np.uint8)):
                 return sys.modules["pyarrow"].py_buffer, (view,)
         elif name in (("torch.storage", "TypedStorage"), ("torch.storage", "UntypedStorage")):
             return self._storage(value)
-        else:
-            return reduce_primitive(value)
+        elif names := primitive_bases(kind):
+            return reduce_primitive(value, names)
+        elif kind is not memoryview:
+            self.plain.add(kind)
         return NotImplemented
 
     def _array(self, array: Array) -> Any:
@@ -102,16 +102,15 @@ class References:
         spans = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
         start = first + sum(span for span in spans if span < 0)
         end = first + sum(span for span in spans if span > 0) + array.itemsize
-        mapping = _writable.get(owner) if isinstance(owner, mmap.mmap) else None
-        if not (mapping and mapping.holds(start, end)):
-            if (mapping := self._mappings.around(start, end)) is None:
-                return None
-            if (
-                isinstance(owner, mmap.mmap)
-                and self._of_items
-                and mapping.access == mmap.ACCESS_WRITE
-            ):
-                _writable[owner] = mapping
+        if self._of_items and isinstance(owner, mmap.mmap):
+            place = np.frombuffer(owner, np.uint8).ctypes.data, len(owner)  # `resize` changes it.
+            if (known := _files.get(owner)) is None or known[0] != place:
+                known = _files[owner] = place, self._mappings.around(start, end)
+            mapping = known[1]
+        else:
+            mapping = self._mappings.around(start, end)
+        if mapping is None or not mapping.holds(start, end):
+            return None
         # Each task would otherwise carry the changed pages of the whole mapping.
         is_private_part = mapping.access == mmap.ACCESS_COPY and 2 * array.nbytes < mapping.size
         return None if self._of_items and is_private_part else (mapping, first - mapping.address)
@@ -151,8 +150,19 @@ def _seek(memory: mmap.mmap, position: int) -> mmap.mmap:
     return memory
 
 
-def _c_struct(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+def _c_type(kind: Any) -> Any:
     """cloudpickle can't send one by value."""
+    if issubclass(kind, ctypes.Array):
+        is_made = "_Array_" in kind.__name__
+        return (operator.mul, (kind._type_, kind._length_)) if is_made else NotImplemented
+    if not is_script(kind.__module__) and path_of(kind):
+        return NotImplemented
+    made = {"__dict__", "__weakref__", *(field[0] for field in kind._fields_)}
+    own = {name: each for name, each in vars(kind).items() if name not in made}
+    return _c_struct, (kind.__name__, kind.__bases__, own)
+
+
+def _c_struct(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
     return type(name, bases, members)
 
 

@@ -76,7 +76,9 @@ class RequestPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Getter:
             return value.reduce_for_a_worker()
-        reduced = NotImplemented if self._references is None else self._references.reduce(value)
+        references, reduced = self._references, NotImplemented
+        if references is not None and type(value) not in references.plain:
+            reduced = references.reduce(value)
         if reduced is NotImplemented:
             reduced = self._reduce_a_copy(value)
         by_value = reduced is not NotImplemented

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.foreign import Foreign, host_of
+from asyncpipe.bridge.global_settings import with_callers_settings
 from asyncpipe.bridge.parcel import parcel_for
 from asyncpipe.bridge.pool import (
     LOOK_AHEAD_PER_WORKER,
@@ -233,7 +234,7 @@ class Map(Operator[T]):
         # No more than a pool has workers, or a timeout would count the wait in its queue.
         workers = getattr(self.executor, "_max_workers", None)
         size = self.concurrency or workers or min(32, machine.cores() + 4)
-        run: Callable[[PassKey, Task], Report] = job.run
+        run: Callable[[PassKey, Task], Report] = with_callers_settings(job.run)
         if isinstance(given := self.executor, futures.Executor):
             parcel = parcel_for(ctx, self.name, job, host=host_of(given))
             run = ctx.resources.get(f"pool of {self.name}", lambda: Foreign(given)).call(parcel)
