@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import asyncpipe as ap
+from asyncpipe.engine.context import shared_inputs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere they are copied")
 
@@ -119,6 +120,27 @@ def test_a_source_over_a_view_of_a_large_map_is_checked_without_reading_it(tmp_p
             next(iter(loader))
     maps = psutil.Process().memory_maps()
     assert sum(each.rss for each in maps if each.path == str(whole.filename)) < 1 << 30
+
+
+def test_a_large_array_is_the_same_source_whether_or_not_it_is_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncpipe.ops.lists._LARGE_ARRAY", 1 << 20)
+    np.save(tmp_path / "a.npy", loaded := np.arange(1 << 21, dtype=np.int32))
+    forms = [loaded, mapped := np.load(tmp_path / "a.npy", mmap_mode="r"), np.asarray(mapped)]
+
+    def second(array, state=None):
+        with ap.source(array).loader() as loader:
+            if state:
+                loader.load_state_dict(state)
+            return next(iter(loader)), loader.state_dict()
+
+    states = [second(each)[1] for each in forms]
+    assert [second(each, state)[0] for each in forms for state in states] == [1] * 9
+    compared = [shared_inputs(dict(state["inputs"])) for state in states]
+    assert compared[0]
+    assert compared == compared[:1] * 3  # By ranks.
+    loaded[5000] = 0  # Between two blocks.
+    with pytest.raises(ap.StateError, match="other items"):
+        second(loaded, states[0])
 
 
 def test_rows_of_a_read_only_map_come_back_writable_and_collate(path):

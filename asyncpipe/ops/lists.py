@@ -4,6 +4,7 @@ import math
 from collections import UserList, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _LEAST_ROOM = 32
 _CHUNK = 1024
 _STEP = 1 << 22  # Values of an array in one call.
 _BLOCKS, _BLOCK = 256, 4096  # Of an array that is not read whole.
-_LARGE_MAP, _MAPPED = 1 << 30, "a mapped array"
+_LARGE_ARRAY, _BY_BLOCKS = 1 << 30, "a large array"
 _TABLE_ROWS, _TABLE_CELLS = 4096, 1 << 15
 
 
@@ -77,10 +78,7 @@ class ListCheck:
             items.refresh()
             return (await _summary(ctx, "a table", items, _of_table(items)),) * 2
         if hasattr(items, "shape") and not getattr(items.dtype, "hasobject", False):
-            # A state is compared in the way that it was made.
-            sampled = saved[0].startswith(_MAPPED) if saved else _is_a_large_map(items)
-            kind = _MAPPED if sampled else "an array"
-            return (await _summary(ctx, kind, items, _of_array(items, sampled)),) * 2
+            return await _array_summaries(ctx, items, saved)
         members, same = list(items), False
         with suppress(Exception):  # Only an item that has been replaced is asked if it is equal.
             same = members == self._members
@@ -102,10 +100,21 @@ def of_list(members: list[Any]) -> Iterator[int]:
         yield (crc := digest(members[start : start + step], room, crc))
 
 
-def _is_a_large_map(array: Any) -> bool:
-    """Under another type than `np.memmap`, such as a tensor's."""
-    if math.prod(array.shape) * array.dtype.itemsize <= _LARGE_MAP or isinstance(array, np.memmap):
-        return False
+async def _array_summaries(ctx: Context, array: Any, saved: list[str]) -> tuple[str, str]:
+    """Ranks compare blocks of a large one, since only some of them may have mapped it."""
+    whole = partial(_summary, ctx, "an array", array, _of_array(array, sampled=False))
+    if math.prod(array.shape) * array.dtype.itemsize <= _LARGE_ARRAY:
+        return (await whole(),) * 2
+    blocks = await _summary(ctx, _BY_BLOCKS, array, _of_array(array, sampled=True))
+    had_blocks = [each.startswith(_BY_BLOCKS) for each in saved]  # Only like is compared with like.
+    if saved and (all(had_blocks) or not any(had_blocks)):
+        return blocks, blocks if all(had_blocks) else await whole()
+    return blocks, blocks if _is_mapped(array) else await whole()
+
+
+def _is_mapped(array: Any) -> bool:
+    if isinstance(array, np.memmap):
+        return True
     with suppress(RuntimeError):  # A sparse tensor has no address.
         start = array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
         return Mappings().around(start, start) is not None
