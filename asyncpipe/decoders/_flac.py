@@ -54,7 +54,7 @@ def _file(data: bytes) -> list[Stream]:
         )
     found: list[Stream] = []
     for place, first, last in runs:
-        head = bytearray(data[:at])
+        head = bytearray(b"fLaC\x80" + data[5:42])  # Only its first block, marked as the last.
         head[21:26] = (fields & ~_TOTAL_BITS | last.stop & _TOTAL_BITS).to_bytes(5)
         if found:
             head[8:18] = len(first).to_bytes(2) * 2 + bytes(6)  # The sizes of its own frames.
