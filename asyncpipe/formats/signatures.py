@@ -50,7 +50,7 @@ _TEXTS: list[tuple[str, bytes, str]] = [
     (
         "html",
         _PROLOG + rb"(?:<!--(?:(?!-->).)*-->\s*)*(?i:<!doctype\s+html|<html(?=[\s>])|<head(?=>))"
-        rb"[^>]*(?:>\s*<|>\s*\Z|\Z|>.*(?i:</html>))",
+        rb"[^>]*(?:>\s*<|>[^\n]*\s*\Z|\Z|>.*(?i:</html>))",
         f"an HTML page, such as a sign-in, preview or error page, in the file's place. {_AGAIN}",
     ),
     ("other", rb"%PDF-\d\.\d\s+(?:%|\d+ \d+ obj|\Z)", _unsupported("a PDF", _OWN)),
