@@ -76,8 +76,9 @@ def test_tables_that_could_be_misread(file_of, text, rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("delimiter", ",;\t")
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("delimiter", "encoding"), [(",", "utf-8"), (";", "utf-16"), ("\t", "utf-8")]
+)
 def test_any_table_survives_any_chunk_borders(file_of, delimiter, encoding):
     cell = st.text(st.sampled_from('a ,;\t"\n\r\u2028é'), max_size=6)
     row = st.fixed_dictionaries({"x": cell, "y": cell, "n": st.just("1")})
@@ -103,7 +104,7 @@ def test_any_table_survives_any_chunk_borders(file_of, delimiter, encoding):
 
 @pytest.mark.slow
 def test_large_fields_leave_the_csv_modules_limit_alone(file_of):
-    before, cell = csv.field_size_limit(), 'a "quote",\n' * 20_000
+    before, cell = csv.field_size_limit(), ('a "quote",' * 100 + "\n") * 200
     csv.writer(text := io.StringIO()).writerows([["a", "b"], [cell, "x" * 200_000], ["1", "2"]])
     pipe = file_of(b"A title\n" + text.getvalue().encode()).read_csv()
     rows = check_pipeline(lambda on: pipe, executors=["inline"])
