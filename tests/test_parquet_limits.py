@@ -94,12 +94,12 @@ def test_open_files_share_the_memory_and_nothing_is_skipped_for_want_of_it(
 ):
     data = parquet_bytes(column(), write_statistics=False, **options)
     pipe = file_of(data).read_parquet(interleave=8, on_error="skip")
-    with pytest.raises(ap.StageError, match=r"each open file has 16,777,216.*memory="):
+    with pytest.raises(ap.StageError, match=r"room for (4,194,304|16,777,216)\. .*memory="):
         list(pipe.loader(memory=100 * MB))
 
 
 def test_more_memory_fewer_open_files_or_a_higher_limit_let_it_through(file_of):
-    data, rows = parquet_bytes(repeated(0, 1, 20 * MB)), [{"a": "a" * 20 * MB}]
+    data, rows = parquet_bytes(repeated(0, 1, 6 * MB)), [{"a": "a" * 6 * MB}]
     raised = file_of(data, max_record_bytes=30 * MB)
     assert list(raised.read_parquet(interleave=8).loader(memory=1)) == rows
     assert list(file_of(data).read_parquet(interleave=8).loader(memory=1000 * MB)) == rows
@@ -137,7 +137,7 @@ def test_many_long_lists_in_one_page_are_not_taken_for_one(file_of, version):
 
 
 @pytest.mark.parametrize(
-    "names", [lambda: [f"{n:050}" for n in range(20_000)], lambda: ["x"] * 2000 + ["a" * 2 * MB]]
+    "names", [lambda: [f"{n:050}" for n in range(15_000)], lambda: ["x"] * 2000 + ["a" * 2 * MB]]
 )
 def test_a_large_dictionary_of_categories_is_copied_only_a_few_times(file_of, names):
     source = file_of(parquet_bytes(pa.array(names()).dictionary_encode(), store_schema=True))

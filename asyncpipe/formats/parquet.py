@@ -24,6 +24,7 @@ _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
 _MAX_INFLATION = 100
 _INDEX_BYTES = 8
+_ROW_COPIES = 4  # Held at once, by Arrow, Python and the file's queue.
 _MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
 
 
@@ -48,7 +49,8 @@ class Parquet:
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._room = max(room, max_bytes or 0)
+        self._room = room
+        self._raised = max_bytes or 0
         self._limit = max_bytes or MAX_MEMBER_BYTES
         self._chunks: dict[int, dict[int, tuple[int, int]]] = {}  # By row group and leaf.
         self._batch_rows = _FIRST_BATCH_ROWS
@@ -156,9 +158,11 @@ class Parquet:
             is_category = column.path in self._categories and chunk.is_all_indices
             (categories if is_category else chunks).append(chunk)
         usual = _MAX_INFLATION * sum(end - start for start, end in places.values())
-        limits = Limits(max(self._limit, MAX_MEMBER_BYTES), max(self._room, usual))
+        fixed, allowed = max(self._limit, MAX_MEMBER_BYTES), max(usual, self._raised)
+        of_pages = Limits(fixed, max(allowed, self._room))
+        limits = Limits(fixed, max(allowed, self._room // _ROW_COPIES))
         open_bytes = sum(chunk.open_bytes for chunk in chunks + categories)
-        limits.check(f"A page of each column in row group {group.number}", open_bytes)
+        of_pages.check(f"A page of each column in row group {group.number}", open_bytes)
         padding = self._padding + _INDEX_BYTES * len(categories)
         return Sizes(chunks, group, padding, limits), Sizes(categories, group, 0, limits)
 

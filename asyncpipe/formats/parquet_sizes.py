@@ -64,7 +64,7 @@ class Limits(NamedTuple):
             raise FormatError(too_large(what, self.fixed))
         if size > self.in_memory:
             raise UsageError(
-                f"{what} may take {size:,} bytes once decoded, and each open file has "
+                f"{what} may take {size:,} bytes once decoded, and there is room for "
                 f"{self.in_memory:,}. Raise the loader's memory=, lower interleave=, or allow it "
                 "with storage=ap.Storage(max_record_bytes=...)."
             )
@@ -120,14 +120,14 @@ class Chunk:
         entries = self._dictionary
         return max(pages, default=0) + (entries.size + 16 * entries.values if entries else 0)
 
-    def spans(self, rows: int, small: int, limit: int) -> Iterator[_Span]:
+    def spans(self, rows: int, small: int, limits: Limits) -> Iterator[_Span]:
         """It looks inside pages only where their headers allow more than a `small` batch."""
         total = sum(page.size + page.values * self._most_per_value(page) for page in self._pages)
         if total <= small:
             yield _Span(0, rows, total, total)
             return
-        self._measure_dictionary(small)
-        row, enough = 0, limit // self._value_bytes
+        self._measure_dictionary(small, limits.in_memory)
+        row, enough = 0, limits.fixed // self._value_bytes
         for page in self._pages:
             goes_on, begun, most = False, page.values, 1
             if self._depth:
@@ -137,7 +137,7 @@ class Chunk:
             if self._is_text:  # However many rows there are, they share these bytes.
                 yield _Span(first, last, page.size, page.size)
             if most > enough:
-                yield _Span(first, last, limit + 1, limit + 1)
+                yield _Span(first, last, limits.fixed + 1, limits.fixed + 1)
                 return
             yield _Span(first, last, *self._bounds(page, most, small))
 
@@ -147,10 +147,11 @@ class Chunk:
             return self._value_bytes + self._longest
         return self._value_bytes + page.size * (self._is_text and page.encoding == _BY_PREFIX)
 
-    def _measure_dictionary(self, small: int) -> None:
+    def _measure_dictionary(self, small: int, limit: int) -> None:
         if (page := self._dictionary) is None or not self._longest:
             return
-        if self._depth or small // MAX_BATCH_ROWS < page.size < _LARGE_VALUE * page.values:
+        may_be_short = small // MAX_BATCH_ROWS < page.size < _LARGE_VALUE * page.values
+        if self._depth or may_be_short or page.size > limit // 2:
             entries = page.inflated(self._codec).data
             self._lengths = plain_lengths(entries, page.values)
             self._longest = int(self._lengths.max(initial=0))
@@ -182,7 +183,7 @@ class Sizes:
         spans = [_Span(0, rows, rows * padding, padding)]
         for chunk in chunks:
             with suppress(*_UNREADABLE):
-                spans.extend(chunk.spans(rows, _BATCH_BYTES // len(chunks), limits.fixed))
+                spans.extend(chunk.spans(rows, min(_BATCH_BYTES, *limits) // len(chunks), limits))
         self._by_first = sorted(spans)
         self._by_last = sorted(spans, key=lambda span: span.last)
         self._sums: dict[int, list[list[int]]] = {}
