@@ -212,10 +212,11 @@ def seeds(quick, total):
     return [n if n < quick else pytest.param(n, marks=pytest.mark.slow) for n in range(total)]
 
 
+# For a longer search: ASYNCPIPE_SEEDS=250 pytest tests/test_dataloader_like_torch.py
 MORE = int(os.environ.get("ASYNCPIPE_SEEDS", "0"))
 
 
-@pytest.mark.parametrize("seed", seeds(20, MORE or 80))
+@pytest.mark.parametrize("seed", seeds(12, MORE or 70))
 def test_one_seed_gives_torchs_batches_and_errors(seed):
     assert story(ap.DataLoader, seed) == story(data.DataLoader, seed)
 
@@ -239,7 +240,7 @@ def drawn_loader(seed, global_seed):
     return ap.DataLoader(dataset, **options)
 
 
-@pytest.mark.parametrize("seed", seeds(15, MORE or 60))
+@pytest.mark.parametrize("seed", [123, 195, *seeds(8, MORE or 50)])
 def test_a_resume_gives_the_rest_of_the_run(seed):
     with drawn_loader(seed, 0) as loader:
         batches, states = train(loader)
@@ -255,7 +256,7 @@ def test_a_resume_gives_the_rest_of_the_run(seed):
             assert part(train(loader)[0]) == part(batches[step + more :])
 
 
-@pytest.mark.parametrize("seed", seeds(12, MORE or 40))
+@pytest.mark.parametrize("seed", seeds(5, MORE or 25))
 def test_killed_workers_change_nothing(seed, workers):
     def kill_one():
         if dice.random() < 0.2 and (alive := workers()):

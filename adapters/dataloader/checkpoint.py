@@ -14,6 +14,7 @@ from asyncpipe import state
 from asyncpipe.adapters.dataloader import format_2
 from asyncpipe.adapters.dataloader.finding import (
     datasets_variables,
+    is_torchs,
     nested_samplers,
     samplers_variables,
 )
@@ -56,13 +57,7 @@ class Checkpoints:
         if not loader.num_workers:
             self.variables |= datasets_variables(dataset, loader.collate_fn)
         self._initial = values_of(self.variables)
-        self._drawn_from: set[str] = set()  # By the sampler, in any pass.
-        self._used = False
-
-    def note(self, position: Position) -> None:
-        """Called with each pass's position before it is let go of."""
-        self._drawn_from.update(name for _, name, _ in position.draws)
-        self._used |= position.begun
+        self.used = False  # Whether a pass or a state may have changed them.
 
     def quick_values(self) -> Values:
         """Those that may change in any step, and are cheap to read."""
@@ -70,21 +65,19 @@ class Checkpoints:
 
     def save(self, loader: Any, position: Position, earlier: Values) -> dict[str, Any]:
         """`earlier` has the values that go with the position, where they are not today's."""
-        self.note(position)
         now = values_of(self.variables) | earlier
-        # Without workers the dataset may draw from any. torch draws the workers' seed from its own.
-        unused = set(GLOBALS) - self._drawn_from if loader.num_workers else set()
-        unused -= {"torch"} if loader.generator is None else set()
+        unused = GLOBALS.keys() - _globals_used_by(loader)
         values = {
             name: value
             for name, value in now.items()
             if name not in unused and (name in GLOBALS or value != self._initial[name])
         }
         at_start = {name: value for name, value in position.at_start.items() if value != now[name]}
+        drawn = (name for _, name, _ in position.draws)
         saved = Saved(
             replace(position, at_start=at_start),
             values,
-            {name: self._fingerprint(name) for name in {*values, *at_start, *self._drawn_from}},
+            {name: self._fingerprint(name) for name in {*values, *at_start, *drawn}},
             *_place(loader),
             loader.num_workers,
             _length(loader),
@@ -118,10 +111,10 @@ class Checkpoints:
                 and not (own and isinstance(self.variables[name], Generator))
             )
         }
-        if self._used and position.format_2_seed is None:  # Back to an earlier state.
+        if self.used and position.format_2_seed is None:  # Back to an earlier state.
             assign(self.variables, {n: v for n, v in self._initial.items() if n not in GLOBALS})
         assign(self.variables, {n: v for n, v in saved.values.items() if n not in unlike})
-        self._drawn_from |= set(saved.fingerprints) & set(GLOBALS) - unlike
+        self.used = True
         for name in unlike & self.variables.keys() - GLOBALS.keys():
             if isinstance(variable := self.variables[name], Generator):  # Or epoch 0 would repeat.
                 variable.reseed(derive(self._fingerprint(name), position.epoch))
@@ -179,6 +172,15 @@ class Checkpoints:
         position.draws, position.due = list(position.draws), dict(position.due)
         fields["position"] = position
         return Saved(**fields)
+
+
+def _globals_used_by(loader: Any) -> set[str]:
+    """Those that it may draw from in this process."""
+    is_iterable = isinstance(loader.dataset, data.IterableDataset)
+    samplers = [] if is_iterable else list(nested_samplers(loader._index_sampler))
+    if not loader.num_workers or not all(map(is_torchs, samplers)):
+        return set(GLOBALS)
+    return {"torch" for each in (loader, *samplers) if getattr(each, "generator", 0) is None}
 
 
 def _deal_again(position: Position, workers: int, rank: int) -> None:

@@ -108,7 +108,7 @@ class Epochs:
         if self._kept() is not None:
             self._end_passes("a new loop, since persistent workers serve one at a time")
         before.outer = None
-        self._checkpoints.note(before.position)
+        self._checkpoints.used = True
         self._passes.add(epoch)
         self._latest = epoch
         fetcher, self._fetched = trainers.lightnings_fetcher(), -1
@@ -133,7 +133,6 @@ class Epochs:
 
     def end(self, epoch: Epoch, whole: bool) -> None:
         epoch.over, epoch.received, self.draining = True, None, False
-        self._checkpoints.note(epoch.position)
         if whole and not epoch.ended_by:
             self._latest = Epoch(Position(epoch.position.epoch + 1))
 
@@ -178,7 +177,6 @@ class Epochs:
 
     def _move_to(self, epoch: Epoch, cause: str) -> None:
         self._end_passes(f"{cause} on its loader")
-        self._checkpoints.note(self.current.position)
         self._latest = epoch
 
     def _end_passes(self, cause: str) -> None:

@@ -96,9 +96,9 @@ class BaseIterator(torch_loader._BaseDataLoaderIter):
                 sampler = format_2.Sampler(sampler, loader.generator, position)
             source = Indices(sampler, loader._auto_collation)
         self.source = Recording(source, watched, position)
-        if not position.begun:
-            others = {n: v for n, v in self._variables.items() if n not in self._generators}
-            position.at_start = values_of(others)
+        # A state has only those that had changed since the start when it was taken.
+        others = {n: v for n, v in self._variables.items() if n not in self._generators}
+        position.at_start = values_of(others) | position.at_start
 
     @property
     def _recorded_sampler(self) -> Any:
