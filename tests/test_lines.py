@@ -96,7 +96,7 @@ def test_a_bad_line_is_named_or_skipped_by_itself(file_of, line, message):
 
 def test_brackets_in_strings_and_side_by_side_are_not_depth(file_of):
     value = [["\\", '"[' * 300], *[[]] * 300, json.loads("[" * 199 + "]" * 199)]
-    assert list(file_of(json.dumps(value).encode(), "a.jsonl").read_jsonl()) == [value]
+    assert list(file_of(json.dumps(value).encode()).read_jsonl()) == [value]
 
 
 def test_a_resume_seeks_and_keeps_the_line_numbers(server):

@@ -57,8 +57,9 @@ def check_json_lines(head: str, name: str, last: bool) -> bool:
     if len(lines) == 1:
         if is_array and not last:
             return False
-        # Only its name tells an array on one line from a shard with one row.
-        one_value = is_array and not _JSONL_NAME.search(name)
+        # An array on one line looks like a shard with one row. Its name decides, if it can.
+        is_dump = ".json" in name.lower() or lines[0][1:].lstrip().startswith("{")
+        one_value = is_array and is_dump and not _JSONL_NAME.search(name)
     elif lines[0] in ("[", "{") and lines[1][0] != lines[0]:
         one_value = True
     elif _reach(lines[0]) <= len(lines[0]):
