@@ -19,7 +19,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 def noise():
-    return random.random(), np.random.rand(), torch.rand(()).item()
+    """Every other normal number is one that its generator had kept, and moves nothing else."""
+    return random.gauss(), np.random.randn(), torch.randn(()).item()
 
 
 def worker():

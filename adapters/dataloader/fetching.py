@@ -56,23 +56,20 @@ class Fetcher:
         return self.batches(collate)
 
     def _samples(self, index: Any) -> Any:
-        if not self.batched:
-            return self._sample(index)
-        if fetch_all := getattr(self.dataset, "__getitems__", None):
+        dataset, samples = self.dataset, []
+        if self.batched and (fetch_all := getattr(dataset, "__getitems__", None)):
             return fetch_all(index)
-        return [self._sample(each) for each in index]
-
-    def _sample(self, index: Any) -> Any:
-        try:
-            sample = self.dataset[index]
-        except Exception as error:
-            with suppress(Exception):
-                error.add_note(f"The dataset raised this for the index {index!r:.200}.")
-            raise
-        if inspect.iscoroutine(sample):
-            sample.close()
+        for each in index if self.batched else (index,):
+            try:
+                samples.append(dataset[each])
+            except Exception as error:
+                with suppress(Exception):
+                    error.add_note(f"The dataset raised this for the index {each!r:.200}.")
+                raise
+        if samples and inspect.iscoroutine(samples[0]):
+            arguments.discard(*samples)
             raise TypeError(ASYNC_DATASET)
-        return sample
+        return samples if self.batched else samples[0]
 
 
 def checksum_of(value: Any, before: int) -> int:

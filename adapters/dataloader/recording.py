@@ -114,7 +114,7 @@ class Indices:
     def _pair(self, index: Any) -> tuple[Any, int]:
         if self._batched and not isinstance(index, Sized):
             index = list(index)
-        text = json.dumps(index, default=_spelt, skipkeys=True).encode()
+        text = _to_json(index).encode()
         self._checksum = zlib.crc32(text, self._checksum)
         # A sampler may reuse its list or array.
         index = index.clone() if isinstance(index, torch.Tensor) else copy.copy(index)
@@ -123,3 +123,6 @@ class Indices:
 
 def _spelt(index: Any) -> Any:
     return index.tolist() if hasattr(index, "tolist") else type(index).__name__
+
+
+_to_json = json.JSONEncoder(default=_spelt, skipkeys=True, check_circular=False).encode

@@ -4,11 +4,12 @@ They are the global generators and what a sampler keeps: its generators, its cou
 of indices that it shuffles in place.
 """
 
+import ctypes
 import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -84,9 +85,40 @@ def _numpy_generator(get: Callable[[], Any], put: Callable[[Any], object]) -> Ge
     return Generator(lambda: frozen(get()), lambda state: put(thawed(state)), reseed)
 
 
+def _random_state(generator: np.random.RandomState) -> Generator:
+    plain = _numpy_generator(partial(generator.get_state, legacy=False), generator.set_state)
+    return _cached(plain, lambda: _memory(generator) + _memory(generator._bit_generator))
+
+
+def _pythons_generator(generator: Any) -> Generator:
+    plain = Generator(generator.getstate, generator.setstate, generator.seed)
+    if type(generator) is not random.Random:  # A subclass may keep its state elsewhere.
+        return plain
+    return _cached(plain, lambda: (_memory(generator), generator.gauss_next))  # type: ignore[attr-defined]
+
+
+def _cached(generator: Generator, peek: Callable[[], object]) -> Generator:
+    """Reading a Mersenne Twister takes up to 100 µs, and most steps leave it as it was."""
+    latest: tuple[object, Any] = None, None
+
+    def get() -> Any:
+        nonlocal latest
+        if (sign := peek()) != latest[0]:
+            latest = sign, generator.get()
+        return latest[1]
+
+    return replace(generator, get=get)
+
+
+def _memory(value: object) -> bytes:
+    """The C fields of an object, which is where these generators keep their state."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
+
+
 GLOBALS: dict[str, Variable] = {
-    "random": Generator(random.getstate, random.setstate, random.seed),
-    "numpy": _numpy_generator(partial(np.random.get_state, legacy=False), np.random.set_state),
+    "random": _pythons_generator(random._inst),
+    "numpy": _random_state(np.random.mtrand._rand),
     "torch": torch_generator(torch.default_generator),
 }
 
@@ -95,12 +127,12 @@ def as_generator(value: Any) -> Variable | None:
     if isinstance(value, torch.Generator):
         return torch_generator(value)
     if isinstance(value, np.random.RandomState):
-        return _numpy_generator(partial(value.get_state, legacy=False), value.set_state)
+        return _random_state(value)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return _numpy_generator(lambda: bits.state, partial(setattr, bits, "state"))
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return Generator(value.getstate, value.setstate, value.seed)
+        return _pythons_generator(value)
     return None
 
 
