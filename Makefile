@@ -46,7 +46,7 @@ bench:
 	$(PEERS)/bin/python benchmarks/compare.py --chart docs/comparison.svg $(ARGS)
 
 bench-all: bench
-	for name in steadiness tuning good_guest object_stores readers ranks gpu_idle; do \
+	for name in steadiness tuning good_guest object_stores readers drop_in ranks gpu_idle; do \
 		$(PEERS)/bin/python benchmarks/$$name.py || exit; \
 	done
 

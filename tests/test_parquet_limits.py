@@ -165,7 +165,8 @@ def test_no_damage_ends_the_process_where_pages_are_looked_into(tmp_path):
         for file in ap.files("*.parquet"):
             try:
                 ends.add(len(list(ap.source([file]).read_parquet())))
-            except ap.FormatError:
+            except ap.Error as error:  # A damaged length may only be too large for `memory`.
+                assert isinstance(error, ap.FormatError) or "memory=" in str(error)
                 ends.add("refused")
         print(sorted(map(str, ends)))
     """

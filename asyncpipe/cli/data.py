@@ -101,6 +101,8 @@ def hint_for(error: Error) -> str:
     """The command line's own way out, where the error names Python's."""
     if isinstance(error, NotJsonLines):
         return " To read it as one JSON value here, add --format bytes."
+    if "read_archive()" in str(error):
+        return " Here, that is --format archive."
     return " Here, that is --encoding." if "such as encoding=" in str(error) else ""
 
 
