@@ -36,6 +36,7 @@ def test_every_truncation_raises(file_of, codec):
 
 
 @pytest.mark.parametrize("codec", NAMES)
+@pytest.mark.slow
 def test_damage_raises_and_what_comes_before_it_does_not_depend_on_chunks(file_of, codec):
     source = file_of(flipped(CODECS[codec](TEXT), -100_000))
     with pytest.raises(ap.FormatError):

@@ -447,6 +447,7 @@ def test_a_whole_loop_may_run_on_another_thread():
         assert pool.submit(torch.no_grad()(taken), short_rank()).result() == REAL
 
 
+@pytest.mark.slow
 def test_a_state_from_an_evaluation_does_not_stand_in_for_another_ranks(two_ranks):
     assert two_ranks("in step") == {"in step": [[True, False]] * 2}
     dataset = short_rank()

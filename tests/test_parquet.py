@@ -84,6 +84,7 @@ def test_a_cut_file_or_a_damaged_footer_is_a_format_error(file_of):
             list(file_of(each).read_parquet())
 
 
+@pytest.mark.slow
 def test_no_damage_to_a_footer_ends_the_process_or_drops_rows(tmp_path):
     data = parquet_bytes([{"n": n, "tags": ["a"]} for n in range(4)], store_schema=False)
     footer = int.from_bytes(data[-8:-4], "little")

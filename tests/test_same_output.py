@@ -39,6 +39,7 @@ def test_chains_of_stages_are_the_same_fused_or_not():
     assert 3 < len(check_pipeline(build)) < 10
 
 
+@pytest.mark.slow
 def test_tuning_changes_nothing():
     def epoch(tune=lambda pipe: pipe, concurrency=None, memory=None):
         pipe = tune(ap.source(range(200))).shuffle()

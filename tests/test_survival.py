@@ -176,6 +176,7 @@ KEEPS_BATCHES = """
 """
 
 
+@pytest.mark.slow
 def test_5000_kept_batches_under_a_limit_of_128_open_files(tmp_path):
     assert run_script(tmp_path, KEEPS_BATCHES) == "5000 317\n"
 
