@@ -640,22 +640,26 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize(
     "loop", ["at_the_end", "looking", "with_buffers", "fetched_ahead", "behind_a_thread"]
 )
+@pytest.mark.slow
 def test_the_ranks_count_each_sample_once(two_ranks, loop):
     assert list(two_ranks(loop).values()) == [[21, 21]] * 4
 
 
+@pytest.mark.slow
 def test_every_rank_is_told_if_its_steps_have_collectives(two_ranks):
     for name, messages in two_ranks("each_step").items():
         for words in ("RankError", "is_padding", 'uneven="allow"', "shard=False"):
             assert all(words in str(message) for message in messages), (name, messages)
 
 
+@pytest.mark.slow
 def test_a_peek_on_one_rank_is_an_error_on_all(two_ranks):
     for name, messages in two_ranks("one peeks").items():
         for words in ("RankError: The ranks differ in epoch", "next(iter(dataset))"):
             assert all(words in str(message) for message in messages), (name, messages)
 
 
+@pytest.mark.slow
 def test_a_peek_does_no_harm_if_the_epochs_stay_alike(two_ranks):
     harmless = two_ranks("all peek") | two_ranks("set_epoch sized") | two_ranks("alone")
     for name, ranks in harmless.items():
@@ -663,6 +667,7 @@ def test_a_peek_does_no_harm_if_the_epochs_stay_alike(two_ranks):
             assert sorted(first + second) == list(range(12)), (name, ranks)
 
 
+@pytest.mark.slow
 def test_ranks_of_unknown_length_must_start_each_loop_together(two_ranks):
     for name, messages in two_ranks("set_epoch unsized").items():
         assert all("Rank 1 has started more loops" in str(m) for m in messages), (name, messages)
