@@ -3,7 +3,7 @@
 import io
 import struct
 from functools import cache
-from itertools import accumulate, permutations
+from itertools import accumulate, permutations, product
 
 import av
 import numpy as np
@@ -311,6 +311,14 @@ def test_flacs_that_were_joined_under_one_header():
     """As by `ffmpeg -f concat -c copy`, which leaves each frame its number."""
     files = libsndfile("FLAC", length=8192), ffmpeg("flac", "flac"), libsndfile("FLAC", length=5000)
     for first, *rest in permutations(files):
+        data = first + b"".join(frame for file in rest for frame in packets(file))
+        same(data, np.concatenate([reference(file) for file in (first, *rest)]))
+
+
+@pytest.mark.parametrize("length", [5, 1000, 4096])
+def test_a_joined_flac_of_one_frame(length):
+    short, long = libsndfile("FLAC", length=length), libsndfile("FLAC", length=9000)
+    for first, *rest in product([short, long], repeat=3):
         data = first + b"".join(frame for file in rest for frame in packets(file))
         same(data, np.concatenate([reference(file) for file in (first, *rest)]))
 

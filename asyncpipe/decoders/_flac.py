@@ -65,16 +65,25 @@ def _file(data: bytes) -> list[Stream]:
 def _runs(data: bytes, at: int, block: int) -> Iterator[_Run]:
     """`ffmpeg -f concat -c copy` puts the frames of several files under the header of the first.
 
-    Sound may look like a frame's header, but not like the one after another.
+    Sound may look like a frame's header, but not like the one after another, nor right after the
+    checksum that ends a frame.
     """
     form = int.from_bytes(data[at + 2 : at + 4]) & _FORM_BITS
     places = (found.start() for found in re.compile(data[at : at + 2]).finditer(data, at + 1))
     places = (n for n in places if int.from_bytes(data[n + 2 : n + 4]) & _FORM_BITS == form)
     first = last = _span(data, at, block) or range(0)
     stops, stray_at, stray = {first.stop}, 0, None
+    summed, crc = at, 0  # The checksum from the last frame's start, and how far it has got.
     for place in places:
         if not (span := _span(data, place, block)):
             continue
+        if not span.start:
+            summed, crc = place, _crc16(data[summed:place], crc)
+            if not crc:
+                yield _Run(slice(at, place), first, last)
+                at, first, last, block = place, span, span, len(span)
+                stops, stray = {span.stop}, None
+                continue
         second = _span(data, place, len(stray)) if stray and not stray.start else None
         if stray and second and second.start == stray.stop:
             yield _Run(slice(at, stray_at), first, last)
@@ -82,7 +91,9 @@ def _runs(data: bytes, at: int, block: int) -> Iterator[_Run]:
             stops, span = {second.start}, second
         if span.start in stops:
             stops.add(span.stop)
-            last, stray = span if span.start >= last.start else last, None
+            stray = None
+            if span.start >= last.start:
+                last, summed, crc = span, place, 0
         elif stray and stray.stop == span.start:
             raise EOFError(f"frames are missing before byte {stray_at}")
         else:
@@ -116,4 +127,11 @@ def _crc8(data: bytes) -> int:
         crc ^= byte
         for _ in range(8):
             crc = crc << 1 ^ (0x107 if crc & 0x80 else 0)
+    return crc
+
+
+def _crc16(data: bytes, crc: int) -> int:
+    for byte in data:
+        top = crc >> 8 ^ byte
+        crc = (crc & 0xFF) << 8 ^ top << 2 ^ top << 1 ^ (0x8003 if top.bit_count() & 1 else 0)
     return crc
