@@ -177,6 +177,12 @@ def test_utf_16_without_a_mark_is_not_read_in_the_wrong_order(file_of):
         list(file_of("k\né".encode("utf-16-be")).read_csv(encoding="utf-16"))
 
 
+@pytest.mark.parametrize("encoding", ["iso2022_kr", "iso2022_jp", "iso2022_jp_2", "hz", "utf-7"])
+def test_encodings_that_shift_between_character_sets(file_of, encoding):
+    lines = ["山 a 川", "b", "川山", "c 山"]
+    assert list(file_of("\n".join(lines).encode(encoding)).read_lines(encoding=encoding)) == lines
+
+
 @pytest.mark.parametrize("encoding", ["cp1250", "utf-16-le"])
 def test_decoders_guess_no_encoding(encoding):
     data = '"těžké"'.encode(encoding)

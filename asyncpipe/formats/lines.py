@@ -65,6 +65,8 @@ class LineParser:
         self._encoding = encoding
         self._limit = limit
         self._end = newline.encode(encoding)
+        # This one names its character set once, for the whole file, and lines are decoded alone.
+        self._preamble = b"\x1b$)C" if encoding == "iso2022_kr" else b""
         self._odd = b""  # Of a character that is split between chunks.
         self._parts: list[bytes] = []
         self._held = 0
@@ -109,7 +111,7 @@ class LineParser:
         if len(data) > self._limit:
             return Bad(too_large(f"Line {self.number}", self._limit))
         try:
-            line = data.decode(self._encoding)
+            line = (self._preamble + data).decode(self._encoding)
         except UnicodeError as error:
             reason = f"Line {self.number} is not {self._encoding} text ({error}). {_SET_ENCODING}"
             return Bad(reason, data.decode(self._encoding, "replace"))
