@@ -167,11 +167,13 @@ def test_a_proxy_that_has_it_inflated_is_named(store):
 
 
 @on("gcs-mock", "azure", "minio-s3fs", "http", quick=["gcs-mock"])
-def test_a_chain_never_cuts_it_short(store, tmp_path):
+@pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")  # fsspec's file of blocks.
+@pytest.mark.parametrize("cache", ["simplecache", "blockcache"])
+def test_a_chain_never_cuts_it_short(store, cache, tmp_path):
     store.put_encoded("a.txt", gzip.compress(TEXT))
     scheme = store.root.partition(":")[0]
-    options = {scheme: store.options, "simplecache": {"cache_storage": str(tmp_path)}}
-    files = ap.files(f"simplecache::{store.root}/a.txt", storage=ap.Storage(options))
+    options = {scheme: store.options, cache: {"cache_storage": str(tmp_path)}}
+    files = ap.files(f"{cache}::{store.root}/a.txt", storage=ap.Storage(options))
     for _ in range(2):
         assert list(files.read_lines()) == LINES
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.implementations.cached import CachingFileSystem
 
 from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import PART_BYTES, Body, Info, Query
@@ -133,8 +134,10 @@ class _File(_Reader):
     def __init__(self, fs: Any, path: str, start: int) -> None:
         self._fs, self._path, self._at = fs, path, start
         self.info = self._stored = self._look_up()
-        if self.info.encoding:  # Its client inflates it, which works only on the whole.
-            self._file = io.BytesIO(fs.cat_file(path))
+        in_blocks = type(fs) is CachingFileSystem  # `blockcache::`, which needs the true size.
+        # The client inflates an encoded object, which works only on the whole.
+        if self.info.encoding or (in_blocks and self.info.size is None):
+            self._file = io.BytesIO((fs.fs if in_blocks else fs).cat_file(path))
             self.info = self.info._replace(size=None, encoding="")
         else:
             self._file = fs.open(path, "rb")
