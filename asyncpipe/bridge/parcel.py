@@ -54,9 +54,12 @@ class Packer:
         self.lock = threading.Lock()
         self.last: Packed | None = None
         self._snapshots = Snapshots(host)
+        self._closed = False
 
     def pack(self, job: Job, pickles: Pickles) -> Packed:
         reach, modules, last = Reach(), set[str](), self.last
+        if self._closed:  # A task that was just setting out must not pickle a dataset for nothing.
+            raise WorkerError("The loader is closed.")
 
         def met(value: Any, by_value: bool) -> None:
             reach.add(value, by_value)
@@ -79,12 +82,13 @@ class Packer:
             data, version = joined(parts), next(_versions)
         settings, needs_torch = global_settings.current(), imports_torch(modules)
         settings = settings if self._same_host else global_settings.portable(settings)
-        self.last = Packed(
+        self.last = packed = Packed(
             self._stage, data, version, variables, surroundings(), settings, needs_torch
         )
-        return self.last
+        return packed
 
     def close(self) -> None:
+        self._closed = True
         self.last = None
 
     def join(self, deadline: float) -> None:
@@ -115,7 +119,7 @@ def parcel_for(ctx: Context, stage: str, job: Job, *, host: Host = "same") -> Pa
 
     def pack() -> Packed:
         with packer.lock:
-            return packer.last if keep and packer.last else packer.pack(job, pickles)
+            return (packer.last if keep else None) or packer.pack(job, pickles)
 
     # In the pass's context, which has NumPy's error state as the consumer set it.
     return once(packer, lambda: Parcel(job, partial(copy_context().run, pack)))
