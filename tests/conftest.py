@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import sys
+from unittest import mock
 
 import psutil
 import pytest
@@ -28,6 +29,13 @@ def _no_real_cloud():
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
         patch.setenv("NO_GCE_CHECK", "true")
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_environment():
+    """Libraries leave variables, as Ray does PYTHONBREAKPOINT, and files run in any order."""
+    with mock.patch.dict(os.environ):
         yield
 
 
