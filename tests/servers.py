@@ -159,9 +159,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         view = memoryview(body)[: 0 if self.command == "HEAD" else cut_at]
         for start in range(0, len(view), 1 << 16):
-            count = self.wfile.write(view[start : start + (1 << 16)])
-            with self.server.lock:
-                self.server.sent += count
+            piece = view[start : start + (1 << 16)]
+            with self.server.lock:  # First, or a client that has it all may find it not counted.
+                self.server.sent += len(piece)
+            count = self.wfile.write(piece)
             if self.server.bytes_per_second:
                 time.sleep(count / self.server.bytes_per_second)
         self.close_connection |= cut_at is not None or headers["Content-Length"] is None
