@@ -160,9 +160,14 @@ class Handler(BaseHTTPRequestHandler):
         view = memoryview(body)[: 0 if self.command == "HEAD" else cut_at]
         for start in range(0, len(view), 1 << 16):
             piece = view[start : start + (1 << 16)]
-            with self.server.lock:  # First, or a client that has it all may find it not counted.
-                self.server.sent += len(piece)
+            # The last is counted first, or a client that has it all may find it not counted. The
+            # others are counted once sent, since a client may have hung up.
+            early = len(piece) if start + len(piece) == len(view) else 0
+            with self.server.lock:
+                self.server.sent += early
             count = self.wfile.write(piece)
+            with self.server.lock:
+                self.server.sent += count - early
             if self.server.bytes_per_second:
                 time.sleep(count / self.server.bytes_per_second)
         self.close_connection |= cut_at is not None or headers["Content-Length"] is None
