@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from asyncpipe.adapters.torch import TorchDataset
+from asyncpipe.adapters.torch.dataset import TorchDataset
 from asyncpipe.errors import StateError
 from asyncpipe.extras import need
 

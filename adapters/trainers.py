@@ -9,10 +9,10 @@ import weakref
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from asyncpipe.checkpoint.state import Position
 from asyncpipe.engine.dealing import Place
 from asyncpipe.errors import StateError
-from asyncpipe.loader import Loader
-from asyncpipe.state import Position
+from asyncpipe.runtime.loader import Loader
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -1,7 +1,6 @@
 """The public names that need no torch."""
 
 from asyncpipe import decoders
-from asyncpipe.adapters.sync import run
 from asyncpipe.bridge.per_worker import per_worker
 from asyncpipe.combining import concat, mix, zip
 from asyncpipe.engine.randomness import rng
@@ -18,11 +17,12 @@ from asyncpipe.errors import (
     WorkerError,
 )
 from asyncpipe.formats.records import Member
-from asyncpipe.inspection import Check
-from asyncpipe.loader import Loader
 from asyncpipe.ops.summary import Summary
 from asyncpipe.pipeline import Pipeline
+from asyncpipe.plan.inspection import Check
 from asyncpipe.reading import read
+from asyncpipe.runtime.background_loop import run
+from asyncpipe.runtime.loader import Loader
 from asyncpipe.sources import files, image_folder, source
 from asyncpipe.storage.file import File, Storage
 

@@ -9,13 +9,13 @@ from typing import Any, Literal, TypeVar, overload
 from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Names, Stage
-from asyncpipe.ops.combine import Combine
-from asyncpipe.ops.concat import Concat, ConcatIndexed, unnested
-from asyncpipe.ops.lineage import Salts, is_shuffle
-from asyncpipe.ops.mix import Mix
-from asyncpipe.ops.pairing import require_pairable
-from asyncpipe.ops.zip import Zip, ZipIndexed
+from asyncpipe.ops.combine.base import Combine
+from asyncpipe.ops.combine.concat import Concat, ConcatIndexed, unnested
+from asyncpipe.ops.combine.lineage import Salts, is_shuffle
+from asyncpipe.ops.combine.mix import Mix
+from asyncpipe.ops.combine.zip import Zip, ZipIndexed
 from asyncpipe.pipeline import Pipeline
+from asyncpipe.plan.pairing import require_pairable
 
 A = TypeVar("A")
 B = TypeVar("B")

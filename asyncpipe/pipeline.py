@@ -11,26 +11,28 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
 import cloudpickle
 
-from asyncpipe import arguments, inspection, mistakes
-from asyncpipe.adapters.comparison import name_on_every_rank
-from asyncpipe.adapters.ranks import Ranks
+from asyncpipe import arguments
+from asyncpipe.distributed.comparison import name_on_every_rank
+from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.stage import Names, Stage
-from asyncpipe.iterator import Pass
-from asyncpipe.loader import Loader
 from asyncpipe.methods.batching import BatchingMethods
 from asyncpipe.methods.files import FileMethods
 from asyncpipe.methods.mapping import MappingMethods
 from asyncpipe.methods.ordering import OrderingMethods
-from asyncpipe.ops.iterables import IterableSource
-from asyncpipe.ops.source_checks import with_sources_told
+from asyncpipe.ops.order.take import Pick
+from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.summary import Summary, Tally, tallies
-from asyncpipe.ops.take import Pick
+from asyncpipe.plan import inspection
+from asyncpipe.plan.source_checks import with_sources_told
+from asyncpipe.runtime import mistakes
+from asyncpipe.runtime.iterator import Pass
+from asyncpipe.runtime.loader import Loader
 
 if TYPE_CHECKING:
     import torch
 
-    from asyncpipe.adapters.torch import TorchDataset
+    from asyncpipe.adapters.torch.dataset import TorchDataset
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -115,7 +117,7 @@ class Pipeline(
 
         Each rank gets its own share of the data, and `uneven` says how they end together.
         """
-        from asyncpipe.adapters.torch import TorchDataset
+        from asyncpipe.adapters.torch.dataset import TorchDataset
 
         return TorchDataset(
             self._stage,

@@ -3,10 +3,10 @@
 import os
 
 from asyncpipe import arguments
-from asyncpipe.adapters.sync import running_loop
-from asyncpipe.engine.concurrent_map import running_stats
 from asyncpipe.engine.context import current_pass
+from asyncpipe.engine.mapping.concurrent_map import running_stats
 from asyncpipe.errors import Error, StorageError
+from asyncpipe.runtime.background_loop import running_loop
 from asyncpipe.sources import source
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage, as_file, check_storage

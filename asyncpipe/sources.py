@@ -9,17 +9,17 @@ from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 import numpy as np
 
 from asyncpipe import arguments
-from asyncpipe.engine.steps import is_async
-from asyncpipe.ops.dataset_lists import DatasetCheck
-from asyncpipe.ops.files import Files
-from asyncpipe.ops.image_folder import ImageFolder
+from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.ops.indexed import SequenceSource
-from asyncpipe.ops.iterables import IterableSource
-from asyncpipe.ops.lists import ListCheck, can_be_checked
-from asyncpipe.ops.map_options import MapOptions, check_map
-from asyncpipe.ops.mapping import DatasetItems
-from asyncpipe.ops.queue_source import QueueSource
-from asyncpipe.ops.tables import Rows, by_row, is_instance
+from asyncpipe.ops.sources.dataset_lists import DatasetCheck
+from asyncpipe.ops.sources.files import Files
+from asyncpipe.ops.sources.image_folder import ImageFolder
+from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.ops.sources.lists import ListCheck, can_be_checked
+from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.sources.tables import Rows, by_row, is_instance
+from asyncpipe.ops.transform.map_options import MapOptions, check_map
+from asyncpipe.ops.transform.mapping import DatasetItems
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.urls import common_folder, normalise, split_chain

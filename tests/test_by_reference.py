@@ -123,7 +123,7 @@ def test_a_source_over_a_view_of_a_large_map_is_checked_without_reading_it(tmp_p
 
 
 def test_a_large_array_is_the_same_source_whether_or_not_it_is_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncpipe.ops.lists._LARGE_ARRAY", 1 << 20)
+    monkeypatch.setattr("asyncpipe.ops.sources.lists._LARGE_ARRAY", 1 << 20)
     np.save(tmp_path / "a.npy", loaded := np.arange(1 << 21, dtype=np.int32))
     forms = [loaded, mapped := np.load(tmp_path / "a.npy", mmap_mode="r"), np.asarray(mapped)]
 

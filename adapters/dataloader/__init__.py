@@ -16,8 +16,8 @@ from asyncpipe.adapters.dataloader.finding import nested_samplers
 from asyncpipe.adapters.dataloader.multiprocess import WithWorkers
 from asyncpipe.adapters.dataloader.passes import AsyncPass, Pass
 from asyncpipe.adapters.dataloader.position import Position
+from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stats import Stats
-from asyncpipe.engine.steps import is_async
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from asyncpipe import state
 from asyncpipe.adapters.dataloader import format_2
 from asyncpipe.adapters.dataloader.finding import (
     datasets_variables,
@@ -27,7 +26,8 @@ from asyncpipe.adapters.dataloader.variables import (
     assign,
     values_of,
 )
-from asyncpipe.adapters.ranks import Ranks
+from asyncpipe.checkpoint import state
+from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.dealing import ALONE
 from asyncpipe.engine.randomness import derive
 from asyncpipe.errors import StateError

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from asyncpipe import arguments
-from asyncpipe.adapters.containers import glimpse
+from asyncpipe.adapters.torch.containers import glimpse
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, current_call
 

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from asyncpipe import state
 from asyncpipe.adapters.dataloader.fetching import Call
 from asyncpipe.adapters.dataloader.finding import nested_samplers
 from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
 from asyncpipe.adapters.dataloader.variables import GLOBALS, preserved
 from asyncpipe.bridge.seeding import set_global_states
+from asyncpipe.checkpoint import state
 from asyncpipe.engine.randomness import derive
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)

@@ -21,8 +21,8 @@ from asyncpipe.adapters.dataloader.iterators import CLOSED, DATAPIPES, BaseItera
 from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
 from asyncpipe.adapters.dataloader.process import Job, Worker
 from asyncpipe.adapters.dataloader.worker import Setup
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.randomness import sample_seed
-from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import Error
 
 if TYPE_CHECKING:

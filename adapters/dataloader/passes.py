@@ -14,7 +14,7 @@ from asyncpipe.adapters.dataloader.iterators import BaseIterator
 from asyncpipe.adapters.dataloader.position import Position
 from asyncpipe.adapters.dataloader.timing import Timing
 from asyncpipe.adapters.dataloader.variables import Values
-from asyncpipe.engine.threads import Threads
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.errors import Error
 
 _END = object()

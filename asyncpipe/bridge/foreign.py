@@ -21,8 +21,8 @@ from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.serialization import dump_reply, joined, load_reply, load_request
 from asyncpipe.bridge.snapshot import Host
 from asyncpipe.bridge.update import why_not_loaded
+from asyncpipe.engine.mapping.steps import Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.steps import Job, Report, Task
 from asyncpipe.errors import WorkerError
 
 _KEPT_JOBS = 8

@@ -28,7 +28,7 @@ from asyncpipe.bridge.template import surroundings
 from asyncpipe.bridge.update import Surroundings
 from asyncpipe.bridge.variables import Variable
 from asyncpipe.engine.context import Context, current_pass
-from asyncpipe.engine.steps import Job
+from asyncpipe.engine.mapping.steps import Job
 from asyncpipe.errors import WorkerError
 
 _versions = count()

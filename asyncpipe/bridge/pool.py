@@ -10,9 +10,9 @@ from asyncpipe.bridge.process import NeverRanError, Sent, WorkerProcess
 from asyncpipe.bridge.recovery import Recovering
 from asyncpipe.bridge.template import StartError, Template
 from asyncpipe.engine import machine
+from asyncpipe.engine.concurrency.resources import Resources
+from asyncpipe.engine.mapping.steps import Report
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.resources import Resources
-from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
 
 # One task running and one ready, so that a worker does not idle while the parent waits for the GIL.

@@ -18,8 +18,8 @@ from asyncpipe.bridge.shared_memory import Leases
 from asyncpipe.bridge.template import StartError, Template, connect, describe_exit
 from asyncpipe.bridge.update import NotLoaded, Update
 from asyncpipe.bridge.variables import Mark
+from asyncpipe.engine.mapping.steps import Report
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.steps import Report
 from asyncpipe.errors import WorkerError
 
 Sent = threading.Event | None  # Set once a task has its place in a worker's queue.

@@ -10,10 +10,10 @@ from asyncpipe.bridge.parcel import Parcel
 from asyncpipe.bridge.process import Sent, TaskLostError
 from asyncpipe.bridge.serialization import dump_request
 from asyncpipe.bridge.template import describe_exit
-from asyncpipe.engine import threads
+from asyncpipe.engine.concurrency import threads
 from asyncpipe.engine.items import Origin
+from asyncpipe.engine.mapping.steps import Failure, Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.steps import Failure, Job, Report, Task
 from asyncpipe.errors import WorkerError
 
 

@@ -23,7 +23,7 @@ from asyncpipe.bridge.arrays import (
 )
 from asyncpipe.bridge.per_worker import Getter
 from asyncpipe.bridge.references import References
-from asyncpipe.engine.steps import Failure
+from asyncpipe.engine.mapping.steps import Failure
 
 Met: TypeAlias = Callable[[Any, bool], None]
 

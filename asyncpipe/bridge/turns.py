@@ -6,8 +6,8 @@ from threading import Event
 from asyncpipe.bridge.parcel import Parcel
 from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.executors import ThreadExecutor
-from asyncpipe.engine.steps import Job, Report, Task
+from asyncpipe.engine.mapping.executors import ThreadExecutor
+from asyncpipe.engine.mapping.steps import Job, Report, Task
 
 
 class InTurn(ThreadExecutor):

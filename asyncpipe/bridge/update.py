@@ -9,7 +9,7 @@ from typing import NamedTuple
 from asyncpipe.bridge import global_settings, variables
 from asyncpipe.bridge.mappings import FileGoneError
 from asyncpipe.bridge.serialization import load_request
-from asyncpipe.engine.steps import Job
+from asyncpipe.engine.mapping.steps import Job
 
 _CANNOT_LOAD = (
     "A worker process could not load the function. Modules that it uses must be importable from "

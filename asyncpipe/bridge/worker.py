@@ -21,8 +21,8 @@ from asyncpipe.bridge.serialization import dump_reply, load_request
 from asyncpipe.bridge.shared_memory import Arena
 from asyncpipe.bridge.update import NotLoaded, Update
 from asyncpipe.engine.items import Origin
+from asyncpipe.engine.mapping.steps import Job
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.steps import Job
 
 # With a worker on every core, the trainer and its loop would otherwise queue behind them.
 _NICENESS = 5

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from asyncpipe.errors import Error
-from asyncpipe.loader import Loader
 from asyncpipe.pipeline import Pipeline
+from asyncpipe.runtime.loader import Loader
 
 
 def profile(target: str, seconds: int, trace: str | None) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from asyncpipe import arguments, decoders
-from asyncpipe.engine.steps import is_async
+from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.formats import codecs
 from asyncpipe.formats.kinds import KINDS
 

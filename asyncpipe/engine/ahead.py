@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
+from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Items
-from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.stats import StageStats
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.items import Origin
-from asyncpipe.engine.signal import Signal
 
 
 class UnderWay:

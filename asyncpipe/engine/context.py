@@ -11,14 +11,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from asyncpipe.engine.concurrency.resources import Connections, Resources
+from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.crowd import Holding, Seat
 from asyncpipe.engine.dealing import Place
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.resources import Connections, Resources
 from asyncpipe.engine.stats import StageStats
-from asyncpipe.engine.tasks import Pacer, Tasks
-from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import StateError
 
 if TYPE_CHECKING:

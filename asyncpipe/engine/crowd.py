@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from asyncpipe.engine import machine
+from asyncpipe.engine.mapping.steps import Pending, Task
 from asyncpipe.engine.sizes import weigh
-from asyncpipe.engine.steps import Pending, Task
 
 if TYPE_CHECKING:
-    from asyncpipe.engine.executors import Executor
+    from asyncpipe.engine.mapping.executors import Executor
 
 FEW = 32  # So many inputs, or open files, may each behave as if it were alone.
 _MAX_AT_ONCE = 512

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from asyncpipe.engine.signal import Signal
+from asyncpipe.engine.concurrency.signal import Signal
 
 if TYPE_CHECKING:
     from asyncpipe.engine.context import Context

@@ -11,15 +11,15 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, U
-from asyncpipe.ops.batching import Batch, TimedBatch
-from asyncpipe.ops.bucket import Bucket
-from asyncpipe.ops.checks import Expect
-from asyncpipe.ops.collate import Collate, placement
-from asyncpipe.ops.expand import Unbatch
-from asyncpipe.ops.map_options import Placement, check_map
-from asyncpipe.ops.mapping import Map
-from asyncpipe.ops.pack import OVERFLOWS, Pack
-from asyncpipe.ops.token_fields import MADE, token_field
+from asyncpipe.ops.batch.batching import Batch, TimedBatch
+from asyncpipe.ops.batch.bucket import Bucket
+from asyncpipe.ops.batch.collate import Collate, placement
+from asyncpipe.ops.batch.pack import OVERFLOWS, Pack
+from asyncpipe.ops.batch.token_fields import MADE, token_field
+from asyncpipe.ops.transform.checks import Expect
+from asyncpipe.ops.transform.expand import Unbatch
+from asyncpipe.ops.transform.map_options import Placement, check_map
+from asyncpipe.ops.transform.mapping import Map
 
 if TYPE_CHECKING:
     from asyncpipe.pipeline import Pipeline

@@ -15,13 +15,13 @@ from asyncpipe.formats.csv_layout import CsvOptions
 from asyncpipe.formats.records import Member
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.methods.base import Methods, T_co
-from asyncpipe.ops.download import Download, Downloader, Extract
-from asyncpipe.ops.map_options import MapOptions, check_map
-from asyncpipe.ops.mapping import Map
-from asyncpipe.ops.read_archives import ReadArchive, ReadTar
-from asyncpipe.ops.read_bytes import BytesReader, ReadBytes
-from asyncpipe.ops.read_parquet import ReadParquet
-from asyncpipe.ops.read_text import ReadCsv, ReadJsonl, ReadLines
+from asyncpipe.ops.readers.download import Download, Downloader, Extract
+from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
+from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
+from asyncpipe.ops.readers.read_parquet import ReadParquet
+from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
+from asyncpipe.ops.transform.map_options import MapOptions, check_map
+from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.ops.write import Encoder, Write
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.freshness import Checksum

@@ -10,13 +10,13 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, U, function_name
-from asyncpipe.ops.checks import Expect, select
-from asyncpipe.ops.expand import Flatten, children_of
-from asyncpipe.ops.join import Join, Table
-from asyncpipe.ops.map_each import within_batch
-from asyncpipe.ops.map_options import MapOptions, Placement, check_map
-from asyncpipe.ops.mapping import Map
-from asyncpipe.ops.pipe import Pipe
+from asyncpipe.ops.transform.checks import Expect, select
+from asyncpipe.ops.transform.expand import Flatten, children_of
+from asyncpipe.ops.transform.join import Join, Table
+from asyncpipe.ops.transform.map_each import within_batch
+from asyncpipe.ops.transform.map_options import MapOptions, Placement, check_map
+from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.ops.transform.pipe import Pipe
 
 if TYPE_CHECKING:
     from asyncpipe.pipeline import Pipeline

@@ -13,22 +13,22 @@ from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, function_name
-from asyncpipe.ops.bucket import Bucket
+from asyncpipe.ops.batch.bucket import Bucket
 from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.cache.materialize import Materialize
+from asyncpipe.ops.combine.mix import Mix
+from asyncpipe.ops.combine.zip import Zip
 from asyncpipe.ops.indexed import Permute
-from asyncpipe.ops.join import Join
-from asyncpipe.ops.mapping import Map
-from asyncpipe.ops.materialize import Materialize
-from asyncpipe.ops.mix import Mix
-from asyncpipe.ops.pipe import Pipe
-from asyncpipe.ops.prefetch import Prefetch
-from asyncpipe.ops.repeat import Repeat
-from asyncpipe.ops.sample import Draws, Sampled, cumulative_weights
-from asyncpipe.ops.shard import Shard, ShardIndexed
-from asyncpipe.ops.shuffle import ShuffleBuffer
-from asyncpipe.ops.split import Route, SplitByHash, SplitIndexed
-from asyncpipe.ops.take import Skip, SkipIndexed, Take, TakeIndexed
-from asyncpipe.ops.zip import Zip
+from asyncpipe.ops.order.prefetch import Prefetch
+from asyncpipe.ops.order.repeat import Repeat
+from asyncpipe.ops.order.sample import Draws, Sampled, cumulative_weights
+from asyncpipe.ops.order.shard import Shard, ShardIndexed
+from asyncpipe.ops.order.shuffle import ShuffleBuffer
+from asyncpipe.ops.order.split import Route, SplitByHash, SplitIndexed
+from asyncpipe.ops.order.take import Skip, SkipIndexed, Take, TakeIndexed
+from asyncpipe.ops.transform.join import Join
+from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.ops.transform.pipe import Pipe
 
 if TYPE_CHECKING:
     from asyncpipe.pipeline import Pipeline

@@ -13,10 +13,10 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
 from asyncpipe.engine.randomness import Permutation, Positions
 from asyncpipe.engine.stage import Count, Operator, Stage
-from asyncpipe.ops.dataset_lists import DatasetCheck
-from asyncpipe.ops.lists import ListCheck
-from asyncpipe.ops.seeded import Seeded
-from asyncpipe.ops.tables import Rows
+from asyncpipe.ops.order.seeded import Seeded
+from asyncpipe.ops.sources.dataset_lists import DatasetCheck
+from asyncpipe.ops.sources.lists import ListCheck
+from asyncpipe.ops.sources.tables import Rows
 
 T = TypeVar("T")
 

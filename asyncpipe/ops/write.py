@@ -15,8 +15,8 @@ from asyncpipe.engine.stage import Operator
 from asyncpipe.errors import Error, RankError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
-from asyncpipe.ops.files import Files
 from asyncpipe.ops.indexed import size_of
+from asyncpipe.ops.sources.files import Files
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.publishing import Replacement, Upload
 from asyncpipe.storage.retry import Tries

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import TypeAlias
 
+from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.items import Items
-from asyncpipe.engine.queue import Queue
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES

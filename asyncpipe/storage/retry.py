@@ -10,8 +10,8 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from asyncpipe.engine.census import host_of
+from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.countdown import Countdown
 from asyncpipe.engine.outages import Fault, Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StorageError

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from asyncpipe.engine.threads import Threads
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.storage import drafts
 from asyncpipe.storage.drafts import DRAFTS, Draft
 

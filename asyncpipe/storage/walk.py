@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
+from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.signal import Signal
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import Named, Page, Query, Remote

@@ -14,9 +14,9 @@ from asyncpipe.engine.items import Cursor, Item, Items, Origin, checksum, gather
 from asyncpipe.engine.stage import Count, Operator
 from asyncpipe.errors import StateError, StorageError
 from asyncpipe.ops.cache.entry import Entry, Writer, damaged, read_frame
+from asyncpipe.ops.cache.keeping import skipped_above, variant
 from asyncpipe.ops.cache.lookup import Lookup, entry_names
 from asyncpipe.ops.cache.reads import read_by, watching_reads
-from asyncpipe.ops.keeping import skipped_above, variant
 from asyncpipe.storage.shared_files import Turn
 
 T = TypeVar("T")

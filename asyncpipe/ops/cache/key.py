@@ -5,13 +5,13 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from asyncpipe.engine.context import STATE_FORMAT
-from asyncpipe.engine.fingerprinting import Fingerprint
-from asyncpipe.engine.fingerprinting.parts import Part, Parts
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stage import Stage
-from asyncpipe.ops.files import FileSource
-from asyncpipe.ops.keeping import Variant
-from asyncpipe.ops.mapping import DatasetItems
+from asyncpipe.ops.cache.fingerprinting import Fingerprint
+from asyncpipe.ops.cache.fingerprinting.parts import Part, Parts
+from asyncpipe.ops.cache.keeping import Variant
+from asyncpipe.ops.sources.files import FileSource
+from asyncpipe.ops.transform.mapping import DatasetItems
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.secrets import address
 

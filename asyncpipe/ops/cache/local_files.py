@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterable
 from itertools import chain, product
 
-from asyncpipe.engine.fingerprinting.parts import Notes
+from asyncpipe.ops.cache.fingerprinting.parts import Notes
 from asyncpipe.storage.urls import is_local
 
 MISSING = "missing"

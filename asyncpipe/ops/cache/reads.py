@@ -13,10 +13,10 @@ from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.ops.cache.entry import Manifest
 from asyncpipe.ops.cache.survey import LOOK_UPS, Survey
-from asyncpipe.ops.download import Download, Extract
-from asyncpipe.ops.files import FileSource
-from asyncpipe.ops.interleave import Interleave
-from asyncpipe.ops.read_bytes import ReadBytes
+from asyncpipe.ops.readers.download import Download, Extract
+from asyncpipe.ops.readers.interleave import Interleave
+from asyncpipe.ops.readers.read_bytes import ReadBytes
+from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local
 

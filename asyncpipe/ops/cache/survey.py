@@ -17,7 +17,7 @@ from asyncpipe.errors import StorageError
 from asyncpipe.ops.cache.entry import Manifest
 from asyncpipe.ops.cache.key import Recipe, in_written_order, short_hash, storage_key
 from asyncpipe.ops.cache.local_files import MISSING, local_version, named_files
-from asyncpipe.ops.files import FileSource
+from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import DEFAULT_STORAGE, File
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address

@@ -11,7 +11,7 @@ import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 
-from asyncpipe.engine.threads import Threads
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.storage.backend import PART_BYTES, Body, Info, Query
 from asyncpipe.storage.backends.archives import Archive, Archives
 from asyncpipe.storage.backends.filesystem import Blocking, Listed, describe

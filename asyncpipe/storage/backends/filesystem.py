@@ -10,9 +10,9 @@ from typing import Any, TypeAlias, cast
 
 import fsspec
 
+from asyncpipe.engine.concurrency.resources import Connections
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.resources import Connections
-from asyncpipe.engine.threads import Threads
 from asyncpipe.errors import Error
 from asyncpipe.storage.backend import PART_BYTES, Backend, Body, Info, Page, Query, Remote
 from asyncpipe.storage.backends.shielding import Shield

@@ -17,8 +17,8 @@ import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import (
     CHUNK_BYTES,
     MAX_CONNECTIONS,

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import aiohappyeyeballs
 
 from asyncpipe.engine import machine
-from asyncpipe.engine.threads import Threads
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.storage.backend import MAX_CONNECTIONS
 from asyncpipe.storage.faults import PassingError, code_in, refusal
 

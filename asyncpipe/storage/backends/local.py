@@ -9,8 +9,8 @@ from typing import Any
 
 from aiofiles.threadpool.binary import AsyncFileIO
 
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.threads import Threads
 from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info
 from asyncpipe.storage.faults import ChangedError
 

@@ -15,8 +15,8 @@ from xml.etree import ElementTree
 from botocore import exceptions, parsers
 from s3fs import S3FileSystem
 
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.threads import Threads
 from asyncpipe.storage import backends
 from asyncpipe.storage.backend import (
     CHUNK_BYTES,

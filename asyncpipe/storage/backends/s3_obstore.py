@@ -18,7 +18,7 @@ import obstore
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from asyncpipe.engine.threads import Threads
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
 from asyncpipe.storage.backends.light import SMALL_BYTES, Kept, LightClient
 from asyncpipe.storage.backends.s3 import DIRECTORY_BUCKET, S3, describe

@@ -1,0 +1,1 @@
+"""What Lightning needs of a torch dataset."""

@@ -1,0 +1,194 @@
+"""Matches batches to Lightning's steps, which lag behind its fetching, and keeps padding out of
+its evaluation."""
+
+import dis
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import pairwise
+from types import CodeType
+from typing import Any
+
+from asyncpipe.adapters.lightning.snapshot import Snapshot
+from asyncpipe.adapters.torch.gate import MIXED, Gate, Purpose
+from asyncpipe.adapters.torch.names import Path, functions_reached
+from asyncpipe.adapters.trainers import lightnings_evaluation
+from asyncpipe.errors import RankError
+
+_GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
+# What these gather in a step is undone, or is found by its name in the code that calls them.
+_UNDOABLE = ("torch.", "torchmetrics.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+_GATHERED = (
+    "This step gathers or reduces the ranks' results, so the others would count this rank's "
+    "padding as samples. Do that once, at the epoch's end, or use self.log or torchmetrics. Or "
+    "read dataset.is_padding in each step, and leave the flagged batches out."
+)
+
+
+@dataclass
+class Fetch:
+    """What one dataset gave for one of Lightning's steps."""
+
+    fetcher: "weakref.ref[Any]"
+    number: int
+    gate: Gate
+    padding: bool
+    mixed: bool
+    previous: bool  # Whether the fetch before was padding.
+
+    @classmethod
+    def note(cls, fetcher: Any, gate: Gate, latest: "Fetch | None") -> "Fetch":
+        if latest is not None and latest.fetcher() is not fetcher:
+            latest = None
+        if latest is not None and (latest.gate, latest.number) == (gate, fetcher.fetched):
+            latest.mixed |= gate.padding != latest.padding  # Other code makes one batch of these.
+            return latest
+        previous = latest is not None and latest.padding
+        fetch = cls(weakref.ref(fetcher), fetcher.fetched, gate, gate.padding, gate.mixed, previous)
+        if gate.report.purpose == Purpose.LIGHTNINGS_EVALUATION:
+            _EvaluationStep.of(lightnings_evaluation()).expect(fetch)
+        return fetch
+
+    @property
+    def step_is_padding(self) -> bool:
+        fetcher = self.fetcher()
+        if fetcher is None or not fetcher.fetched:  # The loop is over.
+            return False
+        stepping = fetcher.fetched - len(fetcher.batches) - 1
+        if stepping > self.number and fetcher.combined_loader._mode == "sequential":
+            return False  # It is another loader's turn.
+        is_ahead = fetcher.batches and fetcher.fetched == self.number + 1
+        return self.previous if is_ahead else self.padding
+
+
+class _EvaluationStep:
+    """Stands in for the method that runs one step of a validation, a test or a prediction.
+
+    A step on padding is left out. If the other ranks may wait for it, or the user's code expects
+    it, it is run and what it has recorded is undone.
+    """
+
+    def __init__(self, loop: Any, name: str) -> None:
+        self._loop = loop
+        self._name = name
+        self._fetches: list[Fetch] = []
+
+    @classmethod
+    def of(cls, loop: Any) -> "_EvaluationStep":
+        name = "_predict_step" if hasattr(loop, "_predict_step") else "_evaluation_step"
+        if not isinstance(step := getattr(loop, name), cls):
+            setattr(loop, name, step := cls(loop, name))
+            if loop._results is not None:
+                loop._store_dataloader_outputs = partial(_reduce_exactly, loop)
+        return step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._loop, self._name)
+
+    def expect(self, fetch: Fetch) -> None:
+        self._fetches = [each for each in self._fetches if each.fetcher() is fetch.fetcher()]
+        self._fetches.append(fetch)
+
+    def __call__(self, batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
+        due = self._due()
+        step = getattr(type(self._loop), self._name)
+        padding = any(fetch.padding for fetch in due)
+        looked = all(fetch.gate.looked for fetch in due if fetch.padding)
+        loaders = self._loop._combined_loader
+        # Such a step may hold one loader's padding and another's samples.
+        side_by_side = loaders._mode != "sequential" and len(loaders.flattened) > 1
+        if any(fetch.mixed for fetch in due) or (side_by_side and not looked):
+            raise RankError(MIXED)
+        if padding and not looked and not any(fetch.gate.needs_padding() for fetch in due):
+            return
+        if padding and not looked and _uses_gathered_results(self._loop.trainer):
+            raise RankError(_GATHERED)
+        for fetch in due:
+            fetch.gate.begin_step()
+        if not padding or side_by_side:
+            step(self._loop, batch, batch_idx, dataloader_idx, *rest)
+            return
+        with self._undone(dataloader_idx, only_metrics=looked):
+            step(self._loop, batch, batch_idx, dataloader_idx, *rest)
+
+    def _due(self) -> list[Fetch]:
+        fetcher = self._loop._data_fetcher
+        stepped = fetcher.fetched - len(getattr(fetcher, "batches", ()))
+        current = [fetch for fetch in self._fetches if fetch.fetcher() is fetcher]
+        self._fetches = [fetch for fetch in current if fetch.number >= stepped]
+        return [fetch for fetch in current if fetch.number < stepped]
+
+    @contextmanager
+    def _undone(self, loader: int, only_metrics: bool) -> Iterator[None]:
+        loop, trainer = self._loop, self._loop.trainer
+        callbacks = trainer.callbacks
+        snapshot = Snapshot([trainer.lightning_module, *callbacks], only_metrics)
+        logged = {} if loop._results is None else loop._results
+        snapshot.add_metrics(logged.values())
+        known = set(logged)
+        if hasattr(loop, "_predictions"):
+            snapshot.add_lists(loop._predictions[loader], loop.epoch_batch_indices[loader])
+        trainer.callbacks = [each for each in callbacks if not hasattr(each, "write_on_batch_end")]
+        try:
+            yield
+        finally:
+            trainer.callbacks = callbacks
+        # A rank with no data keeps these, empty, so that it takes part when they are reduced.
+        snapshot.add_metrics((logged[key] for key in logged.keys() - known), empty=True)
+        snapshot.restore()
+
+
+def _uses_gathered_results(trainer: Any) -> bool:
+    """Those are on the other ranks too, where they can't be undone."""
+    kind = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
+    step: set[Path] = {("self", f"{kind}_step")}
+    reached = functions_reached(step, {"self": trainer.lightning_module}, _UNDOABLE, depth=5)
+    return any(_gathers(fn.__code__) for fn in reached)
+
+
+@lru_cache(maxsize=1024)
+def _gathers(function: CodeType) -> bool:
+    if any(_gathers(each) for each in function.co_consts if type(each) is CodeType):
+        return True
+    code = list(dis.get_instructions(function))
+    arguments = function.co_varnames[: function.co_argcount + function.co_kwonlyargcount]
+    # `self.all_gather(x)` as a statement only waits for the others.
+    discarded = {_start(call) for call, then in pairwise(code) if then.opname == "POP_TOP"}
+    for place, (owner, each) in enumerate(pairwise(code), 1):
+        if "LOAD_" not in each.opname:
+            continue
+        if each.argval in _GATHERS or (owner.argval, each.argval) == ("strategy", "reduce"):
+            if not (owner.argval in ("self", "strategy") and _start(each) in discarded):
+                return True
+        elif each.argval == "all_reduce" and _outlives_call(code[place + 1 :], arguments):
+            return True
+    return False
+
+
+def _outlives_call(code: list[dis.Instruction], callers: tuple[str, ...]) -> bool:
+    """Whether the first argument, which `all_reduce` changes in place, may be read afterwards."""
+    first, *rest = (each for each in code if each.opname != "PUSH_NULL")
+    if "LOAD_FAST" not in first.opname:
+        return False
+    name = _variables(first)[0]
+    return name in callers or any("LOAD_FAST" in e.opname and name in _variables(e) for e in rest)
+
+
+def _variables(instruction: dis.Instruction) -> tuple[Any, ...]:
+    names = instruction.argval  # From Python 3.13, one instruction may load two.
+    return names if isinstance(names, tuple) else (names,)
+
+
+def _start(instruction: dis.Instruction) -> object:
+    return (at := instruction.positions) and (at.lineno, at.col_offset)
+
+
+def _reduce_exactly(loop: Any) -> None:
+    """For a mean, Lightning averages the ranks' counts of samples as integers. Where those differ,
+    the remainder would be lost: 13 samples on two ranks would count as 12."""
+    for logged in loop._results.values():
+        if hasattr(logged, "cumulated_batch_size"):
+            logged.cumulated_batch_size = logged.cumulated_batch_size.to(logged.value.dtype)
+    type(loop)._store_dataloader_outputs(loop)

@@ -1,0 +1,1 @@
+"""A loader as a torch `IterableDataset`, with copies to a device."""

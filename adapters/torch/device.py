@@ -1,0 +1,131 @@
+"""Copies batches to a device ahead of the consumer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from asyncpipe import arguments
+from asyncpipe.adapters.torch.containers import map_tensors, tensors_in
+from asyncpipe.adapters.torch.cuda import Gpu
+from asyncpipe.engine.concurrency.threads import Threads
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.stage import Operator
+from asyncpipe.ops.order.prefetch import Prefetch
+
+DEVICE = "device"
+
+
+@dataclass(frozen=True)
+class Sent:
+    batch: Any
+    copied: Any  # The CUDA event that marks the end of the copy, if there is one.
+
+
+class Transfer:
+    """`send` runs ahead on a thread of its own; `receive` runs on the consumer's."""
+
+    def __init__(self, device: torch.device | None, pin: bool | Callable[[Any], Any]) -> None:
+        self.device = device
+        self._pin = pin
+        self._gpu: Gpu | None = None
+        self._copies = device is not None and device.type == "cuda"
+        self._latest: Any = None
+        self._filled: dict[int, torch.Tensor] = {}
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self._copies or (bool(self._pin) and torch.cuda.is_available())
+
+    def bind(self) -> None:
+        """Settle which GPU is meant, from the consumer's thread."""
+        if self._gpu is None and self.needs_gpu:
+            self._gpu = Gpu(self.device.index if self.device and self._copies else None)
+            self.device = self._gpu.device if self._copies else self.device
+
+    def after(self, host: Prefetch[Any], prefetch: int) -> Prefetch[Sent]:
+        return Prefetch(Send(host, self, name=DEVICE), prefetch, None, name=DEVICE)
+
+    def send(self, batch: Any) -> Sent:
+        if self._gpu is not None:
+            self._gpu.adopt_thread()
+        if callable(self._pin):
+            if self._latest is not None:
+                self._latest.synchronize()  # The function may reuse what is still being copied.
+            pinned = arguments.plain_result("pin_memory", self._pin(batch))
+            batch = pinned if self._copies else self._not_reused(batch, pinned)
+        elif self._pin:
+            # torch's allocator reuses pinned blocks, and only once their copies have finished.
+            batch = map_tensors(batch, "pin_memory", _pin)
+        if self.device is None:
+            return Sent(batch, None)
+        move = partial(map_tensors, batch, "to", self._move)
+        if self._gpu is None or not self._copies:
+            return Sent(move(), None)
+        batch, self._latest = self._gpu.on_side_stream(move)
+        return Sent(batch, self._latest)
+
+    def receive(self, sent: Sent) -> Any:
+        if self._gpu is not None and sent.copied is not None:
+            self._gpu.hand_over(
+                sent.copied, [t for t in tensors_in(sent.batch, set()) if t.is_cuda]
+            )
+        return sent.batch
+
+    def _not_reused(self, batch: Any, pinned: Any) -> Any:
+        given = {tensor.data_ptr() for tensor in tensors_in(batch, set())}
+        filled = {t.data_ptr(): t for t in tensors_in(pinned, set()) if t.data_ptr() not in given}
+        if any(address and address in self._filled for address in filled):
+            raise ValueError(
+                "pin_memory= has filled the buffer of a batch that is still in use. Only with a "
+                "CUDA device= may it reuse one"
+            )
+        self._filled = filled  # Held, so that an allocator can't give out these addresses again.
+        return pinned
+
+    def _move(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(self.device, non_blocking=self._copies)
+        moved = arguments.plain_result("to()", value.to(self.device))
+        return value if moved is None else moved
+
+
+def _pin(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        if not value.is_cpu:
+            return value
+        if value.layout is torch.strided and not value.is_nested and 0 in value.stride():
+            value = value.contiguous()  # torch can't pin what `expand` gives.
+    pinned = arguments.plain_result("pin_memory()", value.pin_memory())
+    return value if pinned is None else pinned
+
+
+@dataclass(frozen=True, eq=False)
+class Send(Operator[Sent]):
+    """One batch at a time, so that the queue after it alone decides how many are on the device."""
+
+    transfer: Transfer
+
+    @property
+    def remedy(self) -> str:
+        return "which copies to the device: send smaller types, and convert them in transform="
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[Sent]:
+        thread = ctx.resources.get("thread of the device", lambda: Threads(1))
+        async with ctx.open(self.upstream, cursor) as items:
+            async for batch, position, origin in items:
+                started = perf_counter()
+                try:
+                    sent = await thread.run(self.transfer.send, batch)
+                except Exception as error:
+                    raise locate(error, self.name, origin, batch) from error
+                ctx.stats[self.name].busy_s += perf_counter() - started
+                yield sent, position, origin

@@ -1,0 +1,182 @@
+"""Tells an evaluation loop from a training loop, since neither says which it is."""
+
+import dis
+import inspect
+import sys
+from bisect import bisect_right
+from collections.abc import Container, Iterator
+from functools import lru_cache
+from queue import Queue, SimpleQueue
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from asyncpipe.adapters.torch.names import Path, names_reached, paths_in, value_at
+
+_LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm", "concurrent.futures._base")
+GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
+HANDS_ON = {"put", "put_nowait", "notify", "notify_all"}  # To another thread.
+_MAPS = {"map", "starmap"}
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+
+class Loop:
+    """The code that takes one pass's batches. Its methods are for while it waits for one."""
+
+    def __init__(self) -> None:
+        self._nodes = _autograd_nodes()
+        self._names: set[str] | None = None
+        self._only_fetches = False  # Whether the caller is a helper that passes the batches on.
+        self._takes_one = False
+
+    @property
+    def has_trained(self) -> bool:
+        return _autograd_nodes() != self._nodes
+
+    def evaluates(self) -> bool:
+        """Whether its steps run with gradients off."""
+        if not torch.is_grad_enabled():
+            return not self.has_trained or self.plainly_evaluates()
+        if self.has_trained or GRADIENTS_OFF.isdisjoint(names := self.names()):
+            return False
+        # A training loop may pass over its first batches, and evaluate now and then.
+        return "backward" not in names or "set_grad_enabled" in names
+
+    def plainly_evaluates(self) -> bool:
+        """Whether gradients are off around the loop. Training may switch them off only to fetch."""
+        self.names()
+        return not torch.is_grad_enabled() and not self._only_fetches
+
+    def hands_on(self) -> bool:
+        """Whether it gives the batches to another thread, so that the steps may be there."""
+        return not HANDS_ON.isdisjoint(self.names()) or self._takes_one
+
+    def forget(self) -> None:
+        self._names = None
+
+    def names(self) -> set[str]:
+        """Those that the loop's body uses, with those of the functions that it calls."""
+        if self._names is None:
+            frames = list(_callers())
+            bodies = [paths_in_loop(frame) for frame in frames]
+            self._only_fetches = len(frames) != 1 or (
+                not bodies[0] and "next" in frames[0].f_code.co_names
+            )
+            self._takes_one = bool(frames) and not bodies[-1] and _takes_one(frames[-1])
+            self._names = set()
+            for frame, body in zip(frames, bodies, strict=True):
+                self._names |= names_in_step(frame, body)
+        return self._names
+
+
+def names_in_step(frame: FrameType, body: set[Path]) -> set[str]:
+    """Those that a loop's body reaches, or a function that the frame maps over the batches."""
+    scope, running = _scope(frame), paths_running(frame)
+    paths = body | running if any(path[-1] in _MAPS for path in running) else set(body)
+    for name, *_ in running:
+        for fn in _mapped_by(scope.get(name)):
+            scope[label := f"<{id(fn)}>"] = fn
+            paths.add((label,))
+    return names_reached(paths, scope)
+
+
+def queue_being_filled() -> "Queue[Any] | SimpleQueue[Any] | None":
+    """The one that the loop over the batches puts them in."""
+    for frame in _callers():
+        for path in paths_in_loop(frame):
+            owner = value_at(path[:-1], _scope(frame)) if path[-1] in HANDS_ON else None
+            if isinstance(owner, (Queue, SimpleQueue)):
+                return owner
+    return None
+
+
+def _takes_one(frame: FrameType) -> bool:
+    """Or else runs a pool's task, or a thread of another loader's, such as torchdata's."""
+    is_runner = frame.f_globals.get("__name__") in ("concurrent.futures.thread", "threading")
+    return is_runner or "next" in frame.f_code.co_names
+
+
+def _autograd_nodes() -> int:
+    """How many this thread has recorded."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def _callers() -> Iterator[FrameType]:
+    """The generators that pass the batches on, and then the function that takes them."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = f"{frame.f_globals.get('__name__')}."
+        if not module.startswith(tuple(f"{name}." for name in _LOADERS)):
+            yield frame
+            if not frame.f_code.co_flags & _GENERATOR:
+                return
+        frame = frame.f_back
+
+
+def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Path]:
+    """Of the innermost loop that the frame is in, which is what its backward jumps enclose."""
+    code = _instructions(frame.f_code)
+    at = frame.f_lasti
+    # In a header such as `for batch in list(dataset)`, the batches are that loop's.
+    later = (each for each in code if each.offset > at and "CALL" not in each.opname)
+    if getattr(next(later, None), "opname", "") == "GET_ITER":
+        at = next((each.offset for each in later if each.opname == "FOR_ITER"), at)
+    # From Python 3.12 all handlers come last, so a jump out of one would enclose later code.
+    handlers = (each.offset for each in code if each.opname == "PUSH_EXC_INFO")
+    cold = next(handlers, 0) if sys.version_info >= (3, 12) else 0
+    loops = [
+        (jump.argval, jump.offset)
+        for jump in code
+        if "BACKWARD" in jump.opname and "NO_INTERRUPT" not in jump.opname
+        if jump.argval <= at <= jump.offset and not jump.argval < cold <= jump.offset
+    ]
+    start, end = max(loops, default=(0, -1))
+    paths = paths_in(each for each in code if start <= each.offset <= end)
+    # Otherwise it is a loop over something else, with a call such as list(dataset) in it.
+    steps = at != frame.f_lasti or is_stepping(frame)
+    return paths if steps or any(path[-1] in takes for path in paths) else set()
+
+
+def is_stepping(frame: FrameType) -> bool:
+    return _running(frame).opname in ("FOR_ITER", "SEND")
+
+
+def paths_running(frame: FrameType) -> set[Path]:
+    """Of the call that the frame is in, or of what its `for` loops over."""
+    running = _running(frame)
+    start, end = _span(running)
+    before = (each for each in _instructions(frame.f_code) if each.offset < running.offset)
+    return paths_in(each for each in before if start <= _span(each)[0] <= end)
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, last_line, column, last_column = (n or 0 for n in instruction.positions or (0,) * 4)
+    return (line, column), (last_line, last_column)
+
+
+def _running(frame: FrameType) -> dis.Instruction:
+    code = _instructions(frame.f_code)
+    return code[max(bisect_right(code, frame.f_lasti, key=lambda each: each.offset) - 1, 0)]
+
+
+@lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _mapped_by(iterator: Any) -> Iterator[Any]:
+    if type(iterator) in (map, enumerate, zip):
+        parts = iterator.__reduce__()[1]
+        yield from parts[: type(iterator) is map]
+        for part in parts:
+            yield from _mapped_by(part)
+
+
+def _scope(frame: FrameType) -> dict[str, Any]:
+    local = frame.f_locals
+    scope = frame.f_globals | dict(local)
+    # Before Python 3.13 this is a copy, which would keep what the function goes on to delete.
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(local) is dict:
+        local.clear()
+    return scope

@@ -1,0 +1,210 @@
+"""The last check on a divided pass, made where its batches reach the user's code.
+
+The pipeline pads every short rank. Only here is it known whether that code evaluates, looks at
+`is_padding` and makes collectives, which decide whether it may be given the padding.
+"""
+
+import ctypes
+import threading
+from enum import IntEnum
+from typing import Any
+
+from asyncpipe.adapters.torch.evaluation import Loop
+from asyncpipe.adapters.torch.fetch_thread import (
+    FetchThread,
+    others_have_gradients_off,
+    others_may_look,
+)
+from asyncpipe.distributed.ranks import distributed
+from asyncpipe.distributed.roll_call import RollCall, collectives
+from asyncpipe.errors import RankError
+
+WAYS_OUT = (
+    "Read dataset.is_padding for each batch and leave the flagged ones out of your metrics, or "
+    'pass uneven="allow" to to_torch() and combine the ranks\' results only after the loop, or '
+    "pass shard=False to evaluate all the data on each rank."
+)
+MIXED = (
+    "A batch of this evaluation holds both samples and padding, so some would count twice. Batch "
+    'in the pipeline and loop over the dataset itself, or pass uneven="allow" to to_torch().'
+)
+_UNSEEN = (
+    "A rank has run out of data in a loop that has gradients off, and its padding would be counted "
+    f"as samples. It can't just stop, since the others may wait for it in a collective. {WAYS_OUT}"
+)
+_HELD_BACK = (
+    "is_padding describes the batch that was fetched last, but this loop is behind the fetching, "
+    "as with a list or a look-ahead, so it has been told of the wrong batches. Read is_padding "
+    "where you fetch, and pass it on with the batch: ((b, dataset.is_padding) for b in dataset)."
+)
+_BATCHES_BEFORE_LOOP = 3  # So many may be taken by next(), before the loop over the rest.
+_STEPS_WATCHED = 256  # For a loop's first collective, which gradient accumulation delays.
+
+
+class Purpose(IntEnum):
+    TRAINING = 0
+    EVALUATION = 1
+    LIGHTNINGS_EVALUATION = 2
+
+
+class Report(ctypes.Structure):
+    """Between a gate and its pass, which may run in a DataLoader's worker."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            "purpose",  # The gate sets this, and the pass the rest.
+            "epoch",
+            "meeting",  # The number of the ranks' first meeting over this dataset, or -1.
+            "meetings",  # How many they had before this pass, if they meet for each.
+            "real",  # How many items come before the padding, or -1 while none has come.
+            "trimmed",  # Whether the batch in which the padding begins was cut down to the rest.
+        )
+    )
+
+
+class Gate:
+    """One pass's. A batch is `batch_size` of the pass's items."""
+
+    def __init__(self, report: Report, batch_size: int, uneven: str, group: Any) -> None:
+        self.report = report
+        self.padding = False  # Of the latest batch that was handed on.
+        self.mixed = False
+        self.looked = False  # At `is_padding`, since the latest step began.
+        self.apart = False  # Whether this rank may not be at the others' step.
+        self._batch_size = batch_size
+        self._uneven = uneven
+        self._group = group
+        self.roll_call: RollCall | None = None
+        self._loop = Loop()
+        self._thread = threading.current_thread()
+        self._fetch_thread: FetchThread | None = None
+        self._looker: threading.Thread | None = None
+        self._sites: set[object] = set()
+        self._drops = self._looked_late = self._ended_padded = False
+        self.taken = self._steps = 0
+        self._collectives: int | None = None
+        self._has_checked = False
+        # On another thread the count of collectives depends on how far ahead that thread is.
+        on_main_thread = self._thread is threading.main_thread()
+        self._watches_collectives = uneven != "allow" and on_main_thread
+
+    def before_batch(self) -> None:
+        """Epochs are compared before the second batch, so that a peek needs no other rank."""
+        if self._uneven == "pad" and self.report.purpose != Purpose.LIGHTNINGS_EVALUATION:
+            if self.taken < _BATCHES_BEFORE_LOOP:
+                self._loop.forget()
+            if self._is_on_fetch_thread():
+                self._fetch_thread = self._fetch_thread or FetchThread()
+                self._fetch_thread.before_batch(self._steps)
+                self.report.purpose = Purpose.TRAINING  # Until the padding, when it is found out.
+            else:
+                self.report.purpose = self._loop.evaluates()
+        if self.roll_call is None:
+            return
+        report = self.report
+        if self._watches_collectives and self.taken < _STEPS_WATCHED:
+            now = self._collectives_of_ranks()
+            if now is not None and now != self.roll_call.collectives:
+                self._watches_collectives = False
+                self.roll_call.check_step(now, report.epoch, report.meetings)
+        if not self._has_checked:
+            self._has_checked = True
+            self.roll_call.check_succession(report.epoch, report.meetings, self._uneven != "allow")
+
+    def admit(self) -> bool:
+        """Whether the batch that has just been taken is to be handed on."""
+        report, start = self.report, self.taken * self._batch_size
+        self.taken += 1
+        padding = 0 <= report.real <= start
+        self.mixed = start < report.real < start + self._batch_size and not report.trimmed
+        if report.purpose == Purpose.LIGHTNINGS_EVALUATION:  # Its steps come later than this.
+            self.apart = True
+        elif not (self._may_evaluate if report.purpose else self._may_be_relayed)(padding):
+            return False
+        else:
+            self.begin_step()
+            self.apart = self.apart and report.purpose == Purpose.EVALUATION
+        self.padding = padding
+        return True
+
+    def look(self, site: object) -> None:
+        """`site` stands for the place in the user's code that reads `is_padding`."""
+        if not self._sites:
+            self._looked_late = self._steps > 1
+        # A loop that began to look late, and goes on after the end, is behind the fetching.
+        if self._ended_padded and self._looked_late and site in self._sites:
+            raise RankError(_HELD_BACK)
+        self._sites.add(site)
+        self.looked, self._looker = True, threading.current_thread()
+
+    def end(self) -> None:
+        if self.padding and self._looker and (thread := self._relay()):
+            thread.wait_for_loop(self._looker)
+        self._ended_padded |= self.padding
+        self.padding = False
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self.looked = False
+        if self._steps <= 2:  # The first step alone may have some, as DDP sends its buffers.
+            self._collectives = collectives(distributed())
+
+    def needs_padding(self) -> bool:
+        """Whether the steps so far leave it open that the other ranks wait for this one's."""
+        return self._collectives is None or self._collectives != collectives(distributed())
+
+    def _collectives_of_ranks(self) -> int | None:
+        dist = distributed()
+        return None if dist is None else collectives(dist, self._group or dist.group.WORLD)
+
+    def _may_evaluate(self, padding: bool) -> bool:
+        if not self._steps:  # Nothing has been seen of the loop yet, as after a resume.
+            self.apart = self._loop.plainly_evaluates()
+            resumes_unseen = self.apart and padding and "is_padding" not in self._loop.names()
+            if resumes_unseen and distributed():
+                raise RankError(_UNSEEN)
+            if self.mixed and self.apart:
+                raise RankError(MIXED)
+            return not resumes_unseen
+        unseen = padding and not self.looked
+        objection = MIXED if self.mixed else None
+        self.apart = not self.needs_padding()
+        if not self.apart:
+            objection = _UNSEEN if unseen else objection
+            if self.roll_call is not None:
+                self.roll_call.vote(objection)
+        if objection is not None:
+            raise RankError(objection)
+        return not unseen
+
+    def _is_on_fetch_thread(self) -> bool:
+        thread = threading.current_thread()
+        if thread in (threading.main_thread(), self._looker) or thread.name == "asyncpipe":
+            return False
+        return not (thread is self._thread and self._loop.has_trained) and self._loop.hands_on()
+
+    def _relay(self) -> FetchThread | None:
+        return self._fetch_thread if self._fetch_thread and self._is_on_fetch_thread() else None
+
+    def _may_be_relayed(self, padding: bool) -> bool:
+        """Whether the batch may go to a loop that is on another thread, if it is."""
+        thread = self._relay() if padding or self.mixed else None
+        if self._drops or thread is None or not self._steps:
+            return not self._drops
+        evaluates_here = self._loop.evaluates()
+        if self._looker or evaluates_here or others_may_look() or not thread.loop_has_trained():
+            thread.wait_for_loop(self._looker)
+        if self.looked and not self.mixed:
+            return True
+        # Training that never waits for this thread has other data.
+        if evaluates_here and thread.is_awaited and thread.has_trained():
+            evaluates_here = False
+        may_evaluate = thread.loop_has_begun and not thread.loop_has_trained()
+        if not (evaluates_here or (may_evaluate and others_have_gradients_off())):
+            return True
+        # There is no vote, since the other ranks' threads can't tell that it is evaluation.
+        if self.mixed or self.needs_padding():
+            raise RankError(MIXED if self.mixed else _UNSEEN)
+        self._drops = self.apart = True
+        return False

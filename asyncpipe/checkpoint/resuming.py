@@ -1,0 +1,174 @@
+"""From saved states to this rank's position, on the same world size or another."""
+
+import logging
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from asyncpipe.checkpoint.state import Saved
+from asyncpipe.distributed.banding import before_narrowing, skips_may_differ, why_no_bands
+from asyncpipe.distributed.bands import deal_bands
+from asyncpipe.distributed.shares import Progress, Share
+from asyncpipe.engine.context import STATE_FORMAT, shared_inputs
+from asyncpipe.engine.dealing import WHOLE, Place, deal
+from asyncpipe.engine.stage import Stage
+from asyncpipe.errors import StateError
+from asyncpipe.ops.transform.expand import NESTED_SKIPS
+
+logger = logging.getLogger("asyncpipe")
+
+_APART = 'only to_torch() in one distributed job keeps ranks in step, unless uneven="allow"'
+_GATHER = "Load the list of every rank's state_dict(), which dataset.gather_state_dicts() collects."
+
+
+def in_order(states: list[Saved]) -> list[Saved]:
+    """By rank, if they are all the states of one job."""
+    if not states:
+        raise StateError(f"The list of states is empty. {_GATHER}")
+    states = sorted(states, key=lambda state: state.place)
+    world_size = states[0].place.world_size
+    if [state.place for state in states] != [Place(n, world_size) for n in range(world_size)]:
+        places = ", ".join(str(state.place) for state in states[:8]) + ", ..." * (len(states) > 8)
+        raise StateError(f"The list must hold one state of each rank, but has {places}. {_GATHER}")
+    if len(seeds := {state.position.seed for state in states}) > 1:
+        raise StateError(f"The states are of different jobs: they have the seeds {sorted(seeds)}.")
+    # The slowest rank will begin its next epoch in today's order, and so must those ahead of it.
+    first = min(state.position.epoch for state in states)
+    if all(state.position.fresh for state in states if state.position.epoch > first):
+        for state in states:
+            if state.position.epoch > first:
+                if state.position.format != STATE_FORMAT:
+                    state.inputs.clear()  # That format may have listed other files.
+                state.position.format = STATE_FORMAT
+    return states
+
+
+def resume(states: Saved | list[Saved], place: Place, in_step: bool, last: Stage[Any]) -> Saved:
+    """`in_step` says that all ranks must go on from one step."""
+    if isinstance(states, Saved):
+        if states.place.world_size > 1:
+            return _from_one(states, place, last)
+        states = [states]
+    steps = {(state.position.epoch, state.position.delivered) for state in states}
+    if len(states) == place.world_size and (len(steps) == 1 or not in_step):
+        return states[place.rank]
+    if len(steps) == 1 and all(state.position.fresh for state in states):
+        return _moved(states[0], place)
+    return _dealt_again(states, place, last)
+
+
+def _moved(state: Saved, place: Place, delivered: int = 0, cursor: Progress | None = None) -> Saved:
+    position = replace(state.position, delivered=delivered, cursor=cursor, finished=None)
+    return Saved(position, place, shared_inputs(state.inputs), state.division)
+
+
+def _from_one(state: Saved, place: Place, last: Stage[Any]) -> Saved:
+    if state.place == place:
+        return state
+    if state.position.fresh and state.in_step is not False:
+        return _moved(state, place)
+    if state.position.fresh:
+        epoch = state.position.epoch
+        why = f"{_APART}. If all had finished their epoch, set_epoch({epoch}) does in its place"
+    elif state.place.world_size != place.world_size:
+        why = "it does not say where the other ranks were"
+    elif state.position.cursor.dealt:
+        why = "the epoch began on another world size"
+    elif timed := next((stage.name for stage in last.chain() if stage.timed), None):
+        why = f"the order of '{timed}' depends on timing"
+    elif state.in_step is False:
+        why = _APART
+    else:
+        step = state.position.delivered
+        return _moved(state, place, step, Progress.own(place, since=step))
+    raise StateError(f"The state of {state.place} can't be resumed on {place}: {why}. {_GATHER}")
+
+
+def _dealt_again(states: list[Saved], place: Place, last: Stage[Any]) -> Saved:
+    first = min(states, key=lambda state: state.position.epoch)
+    everyone = [_progress_in(first.position.epoch, state) for state in states]
+    if len({(each.world_size, each.taken, each.banded) for each in everyone}) > 1:
+        raise StateError(f"The states were not all saved by one run of the job. {_GATHER}")
+    world_size, taken = everyone[0].world_size, everyone[0].taken
+    nested = any(NESTED_SKIPS in s.inputs for progress in everyone for s in progress.shares)
+    if everyone[0].banded:
+        left = [share for progress in everyone for share in progress.shares if not share.ended]
+        shares = _dealt_in_bands(left, place, last, nested)
+        return _moved(first, place, 0, Progress(world_size, shares, taken, banded=True))
+    parts: defaultdict[int, list[Share]] = defaultdict(list)
+    for progress in everyone:
+        for share in progress.shares:
+            parts[share.rank].append(share)
+    rests = [_rest_of(parts[rank]) for rank in range(world_size)]
+    left = [rest for rest in rests if rest is not None]
+    taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
+    if banded := skips_may_differ(last, nested):
+        shares = _dealt_in_bands(left, place, last, nested)
+    else:
+        shares = _dealt_in_stripes(left, place)
+    return _moved(first, place, 0, Progress(world_size, shares, taken, banded=banded))
+
+
+def _dealt_in_stripes(left: list[Share], place: Place) -> tuple[Share, ...]:
+    whole, striped = deal(len(left), place)
+    hand = [*striped, *((number, WHOLE) for number in whole)]
+    return tuple(left[n]._replace(inputs=dict(left[n].inputs), stripe=part) for n, part in hand)
+
+
+def _dealt_in_bands(
+    left: list[Share], place: Place, last: Stage[Any], nested: bool
+) -> tuple[Share, ...]:
+    """A share that must still leave out batches by their numbers stays whole."""
+    culprit = why_no_bands(last, nested)
+    if culprit is not None and len(left) % place.world_size:
+        logger.warning(
+            "A stage above '%s' may skip, so what is left of each old rank's epoch goes whole to "
+            "one new rank. Their shares are uneven until this epoch ends, and uneven='drop' would "
+            "cut the longer ones.",
+            culprit,
+        )
+    left = [_rest_of([share]) or share for share in left]  # Counted from where each is now.
+    may_cut = [not (culprit or share.gone or share.since > share.at) for share in left]
+    shares = []
+    for number, band in deal_bands([share.band for share in left], may_cut, place):
+        share = left[number]._replace(inputs=dict(left[number].inputs))
+        if band != share.band:
+            earlier = before_narrowing(last, share.cursor, share.earlier, share.band)
+            share = share._replace(band=band, earlier=earlier)
+        shares.append(share)
+    return tuple(shares)
+
+
+def _progress_in(epoch: int, state: Saved) -> Progress:
+    position = state.position
+    if position.epoch == epoch + 1 and position.fresh:
+        return position.finished or Progress.own(state.place).finished()
+    if position.epoch != epoch:
+        raise StateError(
+            f"The states are of different epochs: {state.place} is in epoch {position.epoch} while "
+            f"another is in epoch {epoch}. Resume on the same world size, or save between epochs."
+        )
+    progress = position.cursor
+    if not isinstance(progress, Progress):
+        share = Share(state.place.rank, {}, position.cursor, position.delivered)
+        progress = Progress(state.place.world_size, (share,))
+    if progress.dealt:
+        return progress
+    return progress._replace(shares=(progress.shares[0]._replace(inputs=state.inputs),))
+
+
+def _rest_of(parts: list[Share]) -> Share | None:
+    """One rank's stripes joined again, so that dealing many times does not multiply them."""
+    if not (unfinished := [part for part in parts if not part.ended]):
+        return None
+    first = min(unfinished, key=lambda part: part.at)
+    reached = {slot: part.at for part in parts for slot in range(*part.stripe[2:])}
+    since = max(first.at, first.since)
+    end = max(*reached.values(), first.since + first.gone.bit_length())
+
+    def is_gone(batch: int) -> bool:
+        turn = first.turn_of(batch)
+        return turn is None or batch < reached[first.stripe.slot(turn)]
+
+    bits = "".join("01"[is_gone(batch)] for batch in reversed(range(since, end)))
+    return first._replace(since=since, gone=int(bits or "0", 2), stripe=WHOLE)

@@ -1,0 +1,176 @@
+"""A loader's position, and its saved form. docs/resume.md describes the format."""
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby, zip_longest
+from typing import Any
+
+from asyncpipe.distributed.bands import Band
+from asyncpipe.distributed.shares import Progress, Share
+from asyncpipe.engine.context import STATE_FORMAT
+from asyncpipe.engine.dealing import ALONE, Place, Stripe
+from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.skips import cursor_from_json, cursor_to_json
+from asyncpipe.errors import StateError
+
+_READABLE = (1, 2, STATE_FORMAT)
+_FIELDS = ("plan", "inputs", "seed", "epoch", "rank", "world_size", "delivered", "cursor")
+_OF_ALL_RANKS = ("plan", "seed", "epoch", "world_size")
+_DAMAGED = "The state is damaged, or was edited: its checksum does not match."
+
+
+@dataclass(slots=True)
+class Position:
+    seed: int
+    epoch: int
+    delivered: int = 0
+    cursor: Cursor = None  # A `Progress`, in a divided pass.
+    # The dealt shares of the epoch before, for the sake of ranks that have not finished theirs.
+    finished: Progress | None = None
+    format: int = STATE_FORMAT  # An epoch keeps the one that it was first saved in.
+
+    @property
+    def fresh(self) -> bool:
+        """Whether the epoch can still be divided in any way."""
+        return not self.delivered and not (isinstance(self.cursor, Progress) and self.cursor.dealt)
+
+    def following(self) -> "Position":
+        dealt = isinstance(self.cursor, Progress) and self.cursor.dealt
+        return Position(
+            self.seed, self.epoch + 1, finished=self.cursor.finished() if dealt else None
+        )
+
+
+@dataclass(frozen=True)
+class Saved:
+    position: Position
+    place: Place
+    inputs: dict[str, str]  # What each input held.
+    division: str | None  # Where the shards were, if that mattered.
+    in_step: bool | None = None  # Whether the ranks took their steps together, if the state says.
+
+
+def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
+    """torch.distributed.checkpoint loads only the keys that a new loader's state has, at any depth,
+    and takes each key from any one rank. So nothing nests a dict, and a rank's own is one text."""
+    position = saved.position
+    alone = saved.division is None
+    state: dict[str, Any] = {
+        "version": position.format,
+        "plan": list(plan),
+        "inputs": [list(pair) for pair in sorted(saved.inputs.items()) if alone],
+        "seed": position.seed,
+        "epoch": position.epoch,
+        "rank": saved.place.rank,
+        "world_size": saved.place.world_size,
+        "delivered": position.delivered,
+        "cursor": cursor_to_json(position.cursor) if alone else None,
+    }
+    if alone:
+        return state | {"shares": None, "checksum": _checksum(state, _FIELDS)}
+    own = {
+        "rank": saved.place.rank,
+        "delivered": position.delivered,
+        "division": saved.division,
+        "inputs": saved.inputs,
+        "in_step": saved.in_step,
+        "progress": _progress_to_json(None if position.fresh else position.cursor),
+        "finished": _progress_to_json(position.finished if position.fresh else None),
+    }
+    text = json.dumps(own, separators=(",", ":"), sort_keys=True)
+    checksum = _checksum(state, _OF_ALL_RANKS)
+    return state | {"shares": _signed(text, checksum), "checksum": checksum}
+
+
+def load(state: Any, plan: list[str]) -> Saved:
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            "A state is the dict that state_dict() gave, or a list of every rank's, not "
+            f"{type(state).__name__}."
+        )
+    if "version" in state and state["version"] not in _READABLE:
+        raise StateError(
+            f"The state has format version {state['version']!r}, but this release of asyncpipe "
+            f"reads up to version {STATE_FORMAT}. Upgrade asyncpipe."
+        )
+    if missing := [name for name in ("version", *_FIELDS, "checksum") if name not in state]:
+        raise StateError(f"This is not a loader's state: it lacks {', '.join(missing)}.")
+    text = state.get("shares")
+    if state["checksum"] != _checksum(state, _FIELDS if text is None else _OF_ALL_RANKS):
+        raise StateError(_DAMAGED)
+    format = max(2, state["version"])
+    for number, (saved, now) in enumerate(zip_longest(state["plan"], plan, fillvalue="nothing"), 1):
+        if saved != now and (format > 2 or not _is_same_in_format_2(saved, now)):
+            raise StateError(
+                f"The state is of another pipeline: stage {number} was {saved} and is now {now}. "
+                "Restore the pipeline, or start without the state and call set_epoch()."
+            )
+    seed, epoch = state["seed"], state["epoch"]
+    if text is None:
+        cursor = cursor_from_json(state["cursor"])
+        position = Position(seed, epoch, state["delivered"], cursor, format=format)
+        return Saved(position, ALONE, dict(state["inputs"]), None)
+    if not isinstance(text, str) or text != _signed(text[9:], state["checksum"]):
+        raise StateError(_DAMAGED)
+    own = json.loads(text[9:])
+    progress, finished = _progress_from_json(own["progress"]), _progress_from_json(own["finished"])
+    position = Position(seed, epoch, own["delivered"], progress, finished, format)
+    place = Place(own["rank"], state["world_size"])
+    return Saved(position, place, own["inputs"], own["division"], own.get("in_step"))
+
+
+def _is_same_in_format_2(saved: str, now: str) -> bool:
+    if "encoding=None" in saved:  # It was guessed then, and may have to be named now.
+        now = re.sub(r"encoding='[^']*'(?=, interleave=)", "encoding=None", now)
+    return _without_seed(saved) == _without_seed(now)
+
+
+def _without_seed(signature: str) -> str:
+    """In format 2 a shuffle's seed has no effect, so one may be added as its epoch is finished."""
+    return re.sub(r"^(shuffle\(\d*)(, )?seed=-?\d+", r"\1", signature)
+
+
+def _checksum(state: Mapping[str, Any], names: tuple[str, ...]) -> int:
+    """A cursor that was changed by a bit would otherwise resume at another sample in silence."""
+    text = json.dumps([state[name] for name in names], sort_keys=True, default=repr)
+    return zlib.crc32(text.encode(), max(0, state["version"] - 2))
+
+
+def _signed(text: str, checksum: int) -> str:
+    return f"{zlib.crc32(text.encode(), checksum):08x} {text}"
+
+
+def _progress_to_json(progress: Progress | None) -> Any:
+    if progress is None:
+        return None
+    taken = progress.taken and [[count, len(list(run))] for count, run in groupby(progress.taken)]
+    shares = [
+        [s.rank, dict(s.inputs), cursor_to_json(s.cursor), *s[3:6], f"{s.gone:x}", s.stripe]
+        for s in progress.shares
+    ]
+    data = [progress.world_size, shares, taken, progress.padded, cursor_to_json(progress.padding)]
+    return (
+        [*data, [[share.band, share.earlier] for share in progress.shares]]
+        if progress.banded
+        else data
+    )
+
+
+def _progress_from_json(data: Any) -> Progress | None:
+    if data is None:
+        return None
+    world_size, rows, runs, padded, padding, *bands = data
+    shares = tuple(
+        Share(rank, inputs, cursor_from_json(cursor), at, ended, since, int(gone, 16), Stripe(*bar))
+        for rank, inputs, cursor, at, ended, since, gone, bar in rows
+    )
+    if bands:
+        shares = tuple(
+            share._replace(band=Band(*band), earlier=tuple((row, Band(*b)) for row, b in earlier))
+            for share, (band, earlier) in zip(shares, bands[0], strict=True)
+        )
+    taken = runs and tuple(count for count, length in runs for _ in range(length))
+    return Progress(world_size, shares, taken, padded, cursor_from_json(padding), bool(bands))

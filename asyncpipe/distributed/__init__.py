@@ -1,0 +1,1 @@
+"""Ranks: finding them, talking to them, their shares, and ending together."""

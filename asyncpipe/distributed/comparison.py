@@ -1,0 +1,73 @@
+"""How the ranks of a plain loader notice that they divide different data.
+
+Such a loader may run on only some ranks, so none waits for another. Each leaves a note of what it
+has found in the job's store, and one that finds a different note there raises.
+"""
+
+import json
+import os
+import sys
+import zlib
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FrameType
+from typing import TypeVar
+
+from asyncpipe.distributed.channel import Link
+from asyncpipe.distributed.disagreement import difference
+from asyncpipe.engine.context import Context, shared_inputs
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.stage import Probe
+from asyncpipe.errors import RankError
+
+T = TypeVar("T")
+
+_made: Counter[int] = Counter()
+
+
+def name_on_every_rank() -> str:
+    """For a loader that is being made: the calls that led to it, and how often they have."""
+    calls = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        calls.append((frame.f_code.co_qualname, frame.f_lineno))
+        frame = frame.f_back
+    site = zlib.crc32(repr(calls).encode())
+    _made[site] += 1
+    return f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{site:08x}/{_made[site]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Compared(Probe[T]):
+    link: Link
+    loader: str
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        # Below the shard each rank may shuffle as it likes.
+        shards = [stage for stage in self.chain() if stage.divides]
+        shuffled = any(s.varies for shard in shards for part in shard.inputs for s in part.chain())
+        notes = {"seed": str(ctx.key[0])} if shuffled else {}
+        found, commits, known = ctx.memo.found, ctx.memo.commits, -1
+        compared: set[str] = set()
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                if len(found) + len(commits) != known:
+                    known, inputs = len(found) + len(commits), shared_inputs(found) | commits
+                    notes |= {f"input {key}": what for key, what in inputs.items()}
+                    new = {name: what for name, what in notes.items() if name not in compared}
+                    compared.update(new)
+                    await ctx.threads.run(self._compare, new, ctx.key[1])
+                yield item
+
+    def _compare(self, notes: dict[str, str], epoch: int) -> None:
+        with suppress(RuntimeError):  # The rank that hosts the store may have finished and gone.
+            store = self.link.connect()
+            for name, what in notes.items():
+                key, own = (
+                    f"{self.link.prefix}/{self.loader}/{epoch}/{name}",
+                    (self.link.member, what),
+                )
+                first = json.loads(store.compare_set(key, "", json.dumps(own)))
+                if first[1] != what:
+                    raise RankError(difference(name, first, own))

@@ -1,0 +1,125 @@
+"""Which rank this is: from the arguments, then torch.distributed, then the launcher."""
+
+import importlib
+import os
+import sys
+import zlib
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from asyncpipe import arguments
+from asyncpipe.distributed.channel import Link
+from asyncpipe.engine.dealing import ALONE, Place
+from asyncpipe.errors import RankError
+
+
+def distributed() -> Any:
+    """`torch.distributed`, if it has been initialised. This never imports torch."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int | None = None
+    world_size: int | None = None
+    group: Any = None
+    link: Link | None = None  # In a process that is not itself a member of the group.
+
+    @classmethod
+    def checked(cls, rank: Any, world_size: Any, group: Any = None) -> "Ranks":
+        rank = None if rank is None else arguments.integer("rank", rank, minimum=0)
+        world_size = arguments.positive_or_none("world_size", world_size)
+        if rank is not None and world_size is not None and rank >= world_size:
+            raise ValueError(f"rank must be less than world_size={world_size}, not {rank}.")
+        if group is not None and not (
+            distributed() and isinstance(group, distributed().ProcessGroup)
+        ):
+            raise TypeError(
+                f"group must be the data-parallel ProcessGroup that this rank is in, not {group!r}."
+            )
+        return cls(rank, world_size, group)
+
+    @property
+    def given(self) -> bool:
+        return self.rank is not None or self.world_size is not None
+
+    @property
+    def known(self) -> bool:
+        """If not, `init_process_group` may be yet to come."""
+        complete = self.world_size == 1 or None not in (self.rank, self.world_size)
+        return complete or bool(distributed()) or "RANK" in os.environ
+
+    def place(self) -> Place:
+        if self.world_size == 1 and not self.rank:
+            return ALONE
+        rank, world_size = self.rank, self.world_size
+        if rank is None or world_size is None:
+            found = self.found()
+            rank = found[0] if rank is None else rank
+            world_size = world_size or found[1] or 1
+        if (rank is None and world_size > 1) or (rank or 0) >= world_size:
+            raise RankError(
+                f"The rank is {'not known' if rank is None else rank}, and the world size is "
+                f"{world_size}. Pass both rank= and world_size=, call "
+                "torch.distributed.init_process_group() first, or set RANK and WORLD_SIZE."
+            )
+        return Place(rank or 0, world_size)
+
+    def connection(self, own: bool = False) -> Link | None:
+        """To the other processes of the group, if there is a way to them.
+
+        `own` asks for one that does not share the trainer's socket, and can be pickled.
+        """
+        member, size = self.found()
+        if self.link or member is None or size is None or size < self.place().world_size:
+            return self.link
+        if dist := distributed():
+            members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+            prefix = f"asyncpipe/{zlib.crc32(repr(members).encode()):08x}"
+            store = dist.distributed_c10d._get_default_store()
+            if not own:
+                return Link(lambda: store, prefix, member, size)
+            while hasattr(store, "underlying_store"):
+                store = store.underlying_store
+            if isinstance(store, dist.TCPStore):
+                return Link(partial(_tcp_store, store.host, store.port), prefix, member, size)
+            if isinstance(store, dist.FileStore):
+                return Link(partial(_file_store, store.path), prefix, member, size)
+        elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            return Link(partial(_tcp_store, *address), f"asyncpipe/{size}", member, size)
+        return None
+
+    def for_worker(self, name: str) -> "Ranks":
+        """For a child process. Those start in no fixed order, so each dataset meets by `name`."""
+        if (place := self.place()) == ALONE or self.link is not None:
+            return Ranks(*place, link=self.link)
+        link = self.connection(own=True)
+        return Ranks(*place, link=link and replace(link, prefix=f"{link.prefix}/{name}"))
+
+    def found(self) -> tuple[int | None, int | None]:
+        """The process's own rank and world size."""
+        if dist := distributed():
+            return dist.get_rank(self.group), dist.get_world_size(self.group)
+        return _variable("RANK"), _variable("WORLD_SIZE")
+
+
+def _variable(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdigit() else None  # Some trainers set -1 for "not distributed".
+
+
+def _tcp_store(host: str, port: int) -> Any:
+    return _client(host, port, os.getpid())
+
+
+@cache
+def _client(host: str, port: int, pid: int) -> Any:
+    """`pid` keys the cache: a fork needs a socket of its own."""
+    return importlib.import_module("torch.distributed").TCPStore(host, port, is_master=False)
+
+
+def _file_store(path: str) -> Any:
+    return importlib.import_module("torch.distributed").FileStore(path, -1)

@@ -1,0 +1,133 @@
+"""One rank's part of an epoch: its own share, or what it was dealt of an earlier world's.
+
+"Batch" here means an item that the consumer receives, whatever it is.
+"""
+
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from itertools import count, groupby
+from typing import Any, NamedTuple, TypeVar
+
+from asyncpipe.distributed.banding import Earlier, banded
+from asyncpipe.distributed.bands import EVERY_SAMPLE, Band
+from asyncpipe.distributed.rerun import as_rank, sifted
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.dealing import WHOLE, Place, Stripe
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.ops.sources.iterables import IterableSource
+
+T = TypeVar("T")
+
+_MOST_OPEN = 16  # Each has its own buffers and files.
+
+
+class Share(NamedTuple):
+    """Some of the batches that `rank` makes in this epoch."""
+
+    rank: int
+    inputs: dict[str, str]
+    cursor: Cursor = None
+    at: int = 0  # How many batches lie before the cursor.
+    ended: bool = False
+    # What had been delivered when it was dealt: all before `since`, and after that a bit for each.
+    since: int = 0
+    gone: int = 0
+    stripe: Stripe = WHOLE  # Of the batches that were left then.
+    band: Band = EVERY_SAMPLE  # In place of a stripe, where a stage may skip.
+    earlier: Earlier = ()
+
+    def turn_of(self, batch: int) -> int | None:
+        """Its number among the batches that were left, if it is one of them."""
+        offset = batch - self.since
+        if offset < 0 or self.gone >> offset & 1:
+            return None
+        before = self.gone if offset >= self.gone.bit_length() else self.gone % (1 << offset)
+        return offset - before.bit_count()
+
+    def batches(self) -> Iterator[int]:
+        """The numbers of those still to come, without end."""
+        for batch in count(max(self.at, self.since)):
+            if (turn := self.turn_of(batch)) is not None and self.stripe.takes(turn):
+                yield batch
+
+
+class Progress(NamedTuple):
+    """The cursor of a divided pass."""
+
+    world_size: int  # With which the epoch began.
+    shares: tuple[Share, ...]
+    # Once the epoch has been dealt again: how many batches of each first rank had been delivered
+    # by then, or None for all. From this each rank can work out the others' lengths.
+    taken: tuple[int | None, ...] | None = None
+    padded: int = 0
+    padding: Cursor = None
+    banded: bool = False  # Then each share stands alone, and no rank's length is known.
+
+    @classmethod
+    def own(cls, place: Place, since: int = 0) -> "Progress":
+        return cls(place.world_size, (Share(place.rank, {}, since=since),))
+
+    @property
+    def dealt(self) -> bool:
+        return self.taken is not None
+
+    def finished(self) -> "Progress":
+        ended = (share._replace(cursor=None, ended=True) for share in self.shares)
+        return self._replace(shares=tuple(ended))
+
+
+@dataclass(frozen=True, eq=False)
+class Shares(Operator[T]):
+    """The shares advance side by side, as they did on the old ranks. So what is left of each stays
+    alike for another deal, and the ranks that split one stay close together in it."""
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    async def run(self, ctx: Context, cursor: Progress) -> Items[T]:
+        shares = list(cursor.shares)
+        for together in self._phases(cursor):
+            async with AsyncExitStack() as stack:
+                inputs, batches, due = {}, {}, {}
+                for n in together:
+                    own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
+                    inputs[n] = await stack.enter_async_context(own.open(stage, shares[n].cursor))
+                    batches[n] = shares[n].batches()
+                    due[n] = next(batches[n]) - shares[n].since
+                while due:
+                    n = min(due, key=due.__getitem__)
+                    share = shares[n]
+                    if (item := await anext(inputs[n], None)) is not None:
+                        shares[n] = share._replace(cursor=item[1], at=share.since + due[n] + 1)
+                        due[n] = next(batches[n]) - share.since
+                        yield item[0], cursor._replace(shares=tuple(shares)), item[2]
+                    elif ctx.drain.asked:
+                        return
+                    else:
+                        shares[n] = share._replace(ended=True)
+                        del due[n]
+
+    def _phases(self, progress: Progress) -> list[list[int]]:
+        """The shares that are open together."""
+        left = [n for n, share in enumerate(progress.shares) if not share.ended]
+        if any(s.endless or isinstance(s, IterableSource) for s in self.upstream.chain()):
+            return [left]  # One that never ends would keep out all after it.
+        # By their places in the list, so that a resume makes the same groups.
+        return [list(group) for _, group in groupby(left, lambda n: n // _MOST_OPEN)]
+
+    async def _prepare(
+        self, ctx: Context, progress: Progress, share: Share, among: int
+    ) -> tuple[Context, Stage[Any]]:
+        stage = self.upstream
+        if progress.dealt:
+            place = Place(share.rank, progress.world_size)
+            ctx = ctx.as_rank(place, share.inputs, among)
+            stage = await ctx.threads.run(as_rank, stage, place, among)
+        if share.band != EVERY_SAMPLE:
+            stage = banded(stage, share.band, share.cursor, share.earlier)
+        if share.stripe != WHOLE or share.gone or share.since > share.at:
+            stage = sifted(stage, share.at, share.batches)
+        return ctx, stage

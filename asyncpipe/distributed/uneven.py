@@ -1,0 +1,295 @@
+"""Makes all ranks take the same number of steps, by padding the short or cutting the long."""
+
+import copy
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, closing, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeVar
+
+from asyncpipe.distributed.meeting import Meeting
+from asyncpipe.distributed.rerun import as_rank
+from asyncpipe.distributed.shares import Progress, Shares
+from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.dealing import Place, deal
+from asyncpipe.engine.items import Item, Items, locate, prepend
+from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import RankError, StageError
+from asyncpipe.ops.indexed import size_of
+from asyncpipe.ops.order.sample import Sampled
+from asyncpipe.ops.sources.iterables import IterableSource, has_state, lasting
+
+T = TypeVar("T")
+
+_BATCHES_A_ROUND = 4
+_SAMPLES_A_ROUND = 64
+
+
+def lengths(stage: Stage[Any], listed: Callable[[Stage[Any]], int], ranks: int) -> list[int] | None:
+    """Each rank's, if they are known."""
+    known: dict[str, int | None] = {}
+    found = []
+    for rank in range(ranks):
+        if (length := stage.length(Count(listed, Place(rank, ranks), known))) is None:
+            return None
+        found.append(length)
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Even(Operator[T]):
+    """Its stats count the batches added as `items`, and those dropped as `skipped`."""
+
+    upstream: Shares[T]
+    uneven: str
+    step: int  # How many this rank has delivered already.
+    meeting: Meeting | None
+    borrows: bool = False  # Whether a rank with no data is padded with another's.
+
+    @property
+    def signature(self) -> None:
+        return None
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.uneven == "drop"
+
+    async def run(self, ctx: Context, cursor: Progress) -> Items[T]:
+        meeting, fresh = self.meeting, not self.step and not cursor.dealt
+        with nullcontext() if meeting is None else closing(meeting):
+            may_defer = fresh and not self.borrows  # To borrow its first item, a rank must meet.
+            deferred = meeting is not None and (
+                (may_defer and meeting.deferred) or not await meeting.arrive(ctx, may_defer)
+            )
+            totals = None if deferred else await self._totals(ctx, cursor)
+            async with ctx.open(self.upstream, cursor) as rest:
+                first, given = await anext(rest, None), False
+                if meeting is not None and deferred:
+                    if first is not None:
+                        given = True
+                        yield first
+                        await meeting.wanted()
+                    await meeting.arrive(ctx, may_defer=False)
+                    totals = await self._totals(ctx, cursor)
+                empty = [not total for total in totals or ()]
+                if meeting is not None:
+                    empty = await meeting.set_out(ctx, empty=first is None)
+                lender = self._lender(ctx, empty) if fresh else None
+                items = rest if first is None else prepend(first, rest)
+                del first
+                found, known = ctx.memo.found, 0
+                commits, pinned = ctx.memo.commits, 0
+                async with (
+                    aclosing(items),
+                    aclosing(self._even(ctx, items, cursor, totals, lender)) as even,
+                ):
+                    if given:
+                        await anext(even, None)
+                    async for item in even:
+                        # An iterable's first items may come after the meeting, as in a `concat`.
+                        if meeting is not None and len(found) != known:
+                            new, known = dict(islice(found.items(), known, None)), len(found)
+                            await meeting.compare_late(sorted(new.items() - lasting(new).items()))
+                        if meeting is not None and len(commits) != pinned:
+                            pinned = len(commits)
+                            await meeting.compare_late(sorted(commits.items()))
+                        yield item
+
+    def _lender(self, ctx: Context, empty: list[bool]) -> int | None:
+        """The rank whose batches this one is padded with, if it has none of its own."""
+        if self.uneven == "allow" or not any(empty) or all(empty):
+            return None
+        # With `rank=` given by hand, the members of a meeting may not be the ranks.
+        borrows = self.borrows and self.uneven == "pad" and len(empty) == ctx.place.world_size
+        if not borrows or any(map(_reads_once, self.chain())):
+            raise _no_data(ctx, [rank for rank, none in enumerate(empty) if none])
+        return empty.index(False) if empty[ctx.place.rank] else None
+
+    def _even(
+        self,
+        ctx: Context,
+        items: Items[T],
+        progress: Progress,
+        totals: list[int] | None,
+        lender: int | None,
+    ) -> Items[T]:
+        if self.uneven == "allow":
+            return items
+        if self.uneven == "pad":
+            steps = None if totals is None else max(totals) - self.step
+            return self._padded(ctx, items, progress, steps, lender)
+        if totals is None:
+            return self._cut_by_agreement(ctx, items)
+        return self._cut(ctx, items, min(totals) - self.step)
+
+    async def _totals(self, ctx: Context, progress: Progress) -> list[int] | None:
+        """Each rank's steps in this epoch, or since it was dealt again. None if they must talk."""
+        if self.uneven == "allow":
+            return None
+        plan, found = self.upstream.upstream, None
+        trusted = self.meeting is None or not any(map(_may_misjudge_length, plan.chain()))
+        if trusted and not progress.banded:
+            if progress.dealt and any(isinstance(stage, Sampled) for stage in plan.chain()):
+                plan = await ctx.threads.run(as_rank, plan, Place(0, progress.world_size))
+            found = await _lengths(ctx, plan, progress.world_size)
+        if found is None and self.meeting is None:
+            raise RankError(
+                f"This pipeline's length is not known, so for uneven={self.uneven!r} the ranks "
+                "have to tell each other when they end. Call "
+                'torch.distributed.init_process_group() first, or pass uneven="allow".'
+            )
+        if found is None and self.meeting is not None:
+            self.meeting.hold_every_pass()
+        if found is None or progress.taken is None:
+            return found
+        left = [max(0, n - k) for n, k in zip(found, progress.taken, strict=True) if k is not None]
+        return await ctx.threads.run(_dealt_lengths, left, ctx.place.world_size)
+
+    async def _cut(self, ctx: Context, items: Items[T], steps: int) -> Items[T]:
+        """The rest are read too, so that they are counted and a cache above is completed."""
+        async for item in items:
+            if (steps := steps - 1) >= 0:
+                yield item
+            else:
+                ctx.stats[self.name].skipped += 1
+
+    async def _cut_by_agreement(self, ctx: Context, items: Items[T]) -> Items[T]:
+        """In rounds, ahead of the consumer: each says how many it holds, and all give the least."""
+        assert self.meeting is not None
+        batches = any(stage.batches for stage in self.chain())
+        most = _BATCHES_A_ROUND if batches else _SAMPLES_A_ROUND
+        held: deque[Item[T]] = deque()
+        agreed = wanted = 1
+        while agreed:
+            size = sum(weigh(item[0]) for item in held)
+            while len(held) < wanted and size < ctx.share and (item := await anext(items, None)):
+                held.append(item)
+                size += weigh(item[0])
+            if ctx.drain.asked:
+                return
+            for _ in range(agreed := await self.meeting.least(ctx, len(held))):
+                yield held.popleft()
+            wanted = min(2 * wanted, most)
+        ctx.stats[self.name].skipped += len(held)
+        async for _ in items:
+            ctx.stats[self.name].skipped += 1
+
+    async def _padded(
+        self,
+        ctx: Context,
+        items: Items[T],
+        progress: Progress,
+        steps: int | None,
+        lender: int | None,
+    ) -> Items[T]:
+        meeting = self.meeting if steps is None else None
+        may_run_dry = any(isinstance(s, IterableSource) and s.is_an_object for s in self.chain())
+        given, spare = 0, None
+        async for item in items:
+            if may_run_dry and not given:
+                with suppress(StageError):  # It may never be needed.
+                    spare = await self._copy(ctx, item)
+            given, progress = given + 1, item[1]
+            if meeting is not None:
+                meeting.report(ctx, given)
+            yield item
+        progress = progress.finished()
+        # Read in a task of its own: a rank that hosts the channel may exit once all have ended.
+        news: Queue[int] = Queue(sys.maxsize, sys.maxsize, StageStats())
+        with ctx.background() as scope:
+            if meeting is None or ctx.drain.asked:
+                news.put((steps or 0, None, ()))
+                news.end()
+            else:
+                scope.spawn(news.fill_and_end, meeting.longest(ctx))
+            async with (
+                aclosing(self._padding(ctx, progress, spare, lender)) as padding,
+                aclosing(news.items()) as longest,
+            ):
+                async for wanted, _, _ in longest:
+                    while given < wanted and not ctx.drain.asked:
+                        value, position, origin = await anext(padding)
+                        progress = progress._replace(padded=progress.padded + 1, padding=position)
+                        given += 1
+                        ctx.stats[self.name].items += 1
+                        yield value, progress, origin
+
+    async def _padding(
+        self, ctx: Context, progress: Progress, spare: Item[T] | None, lender: int | None
+    ) -> Items[T]:
+        """The rank's epoch again: one batch, given over and over, would bias training."""
+        plan, cursor = self.upstream.upstream, progress.padding
+        # In a larger world this rank's own share may be empty, and the first world's were not.
+        rank = ctx.place.rank % progress.world_size if lender is None else lender
+        place = Place(rank, progress.world_size)
+        if progress.dealt or lender is not None:
+            plan = await ctx.threads.run(as_rank, plan, place)
+        once = any(map(_reads_once, plan.chain()))
+        dry = once and spare is not None
+        while not dry:
+            dry = cursor is None
+            async with ctx.aside(place).open(plan, cursor) as items:
+                async for item in items:
+                    if once:
+                        spare, dry = item, True
+                        break
+                    dry = False
+                    yield item
+            cursor = None
+        if spare is None:
+            raise _no_data(ctx, [ctx.place.rank])
+        while True:
+            yield await self._copy(ctx, spare)
+
+    async def _copy(self, ctx: Context, item: Item[T]) -> Item[T]:
+        try:
+            return await ctx.threads.run(copy.deepcopy, item[0]), None, item[2]
+        except Exception as error:
+            raise locate(error, self.name, item[2], item[0]) from error
+
+
+def _no_data(ctx: Context, ranks: list[int]) -> RankError:
+    return RankError(
+        f"Rank {ranks[0]} of {ctx.place.world_size} has no data"
+        + (f", nor have {len(ranks) - 1} more" if len(ranks) > 1 else "")
+        + ", so the ranks can't keep in step. Use fewer ranks or smaller batches, put shard() "
+        'below the stage that makes or filters the samples, or pass uneven="allow".'
+    )
+
+
+def _may_misjudge_length(stage: Stage[Any]) -> bool:
+    if isinstance(stage, Sampled) and stage.divides:  # Its length is this rank's alone.
+        return not type(stage.sampler).__module__.startswith("torch.utils.data.")
+    return isinstance(stage, IterableSource)
+
+
+def _reads_once(stage: Stage[Any]) -> bool:
+    source = stage.source if isinstance(stage, IterableSource) else None
+    return (isinstance(source, Iterator) or hasattr(source, "__anext__")) and not has_state(source)
+
+
+async def _lengths(ctx: Context, plan: Stage[Any], ranks: int) -> list[int] | None:
+    asked: dict[str, Stage[Any]] = {}
+
+    def note(stage: Stage[Any]) -> int:
+        asked[stage.name] = stage
+        return 0
+
+    if await ctx.threads.run(plan.length, Count(note, Place(0, ranks))) is None:
+        return None
+    apart = ctx.as_rank(ctx.place, {})
+    sizes = {name: await size_of(stage, apart) for name, stage in asked.items()}
+    return await ctx.threads.run(lengths, plan, lambda stage: sizes[stage.name], ranks)
+
+
+def _dealt_lengths(left: list[int], ranks: int) -> list[int]:
+    hands = (deal(len(left), Place(rank, ranks)) for rank in range(ranks))
+    return [
+        sum(left[n] for n in whole) + sum(stripe.count(left[n]) for n, stripe in striped)
+        for whole, striped in hands
+    ]

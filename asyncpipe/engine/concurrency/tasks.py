@@ -1,0 +1,127 @@
+"""A pass's background tasks, all children of the one task group that its owner holds.
+
+Tasks are cancelled the asyncio way, once, so that a user's `finally: await ...` completes. The
+group's own cancellation, which repeats until a task gives in, is for those that overstay.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from asyncpipe.engine.concurrency.signal import Signal
+
+_GRACE_SECONDS = 2.0
+_GUEST_SLICE_SECONDS = 0.0005
+_OWN_SLICE_SECONDS = 0.002  # On a loop that nobody else uses, fewer turns cost less.
+
+
+class _Child:
+    def __init__(self) -> None:
+        self.task: asyncio.Task[Any] | None = None
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        if not self.cancelled:
+            self.cancelled = True
+            if self.task is not None:
+                self.task.cancel()
+
+
+class Scope:
+    """The tasks of one running stage. Unlike a task group, a generator may yield inside it."""
+
+    def __init__(self, group: TaskGroup, everyone: set[_Child], ended: Signal) -> None:
+        self._group = group
+        self._everyone = everyone  # The pass's unfinished tasks.
+        self._ended = ended
+        self._unfinished: set[_Child] = set()
+        self.cancelled = False
+
+    def spawn(self, fn: Callable[..., Awaitable[None]], *args: Any) -> Callable[[], None]:
+        """Start a task, and return the function that cancels it."""
+        child = _Child()
+        if not self.cancelled:
+            self._unfinished.add(child)
+            self._everyone.add(child)
+            self._group.start_soon(self._run, child, fn, args, name="asyncpipe")
+        return child.cancel
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for child in self._unfinished:
+            child.cancel()
+
+    async def _run(self, child: _Child, fn: Callable[..., Awaitable[None]], args: Any) -> None:
+        child.task = asyncio.current_task()
+        try:
+            if not child.cancelled:
+                await fn(*args)
+        except asyncio.CancelledError:
+            if not child.cancelled:
+                raise  # Not ours: it takes the whole pass down, which the consumer is told.
+        finally:
+            self._unfinished.discard(child)
+            self._everyone.discard(child)
+            self._ended.notify()
+
+
+class Tasks:
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+        self._ended = Signal()
+        self._unfinished: set[_Child] = set()
+        root = Scope(group, self._unfinished, self._ended)
+        self._scopes = {root: None}  # Those that are open, oldest first.
+        self.spawn = root.spawn  # For a task that its spawner cancels by itself.
+        self._closing = False
+
+    @contextmanager
+    def scope(self) -> Iterator[Scope]:
+        """Leaving it cancels the tasks spawned in it."""
+        scope = Scope(self._group, self._unfinished, self._ended)
+        self._scopes[scope] = None
+        if self._closing:
+            scope.cancel()
+        try:
+            yield scope
+        finally:
+            del self._scopes[scope]
+            scope.cancel()
+
+    async def aclose(self) -> None:
+        self._closing = True
+        for scope in list(self._scopes):
+            scope.cancel()
+        with anyio.move_on_after(_GRACE_SECONDS):
+            await self._ended.wait(lambda: not self._unfinished)
+        self._group.cancel_scope.cancel()
+
+
+class Pacer:
+    """Gives the loop a turn by the clock, since generators and ready queues never suspend.
+
+    All of a pass's tasks share one slice for each turn of the loop.
+    """
+
+    def __init__(self, guest: bool) -> None:
+        self._slice = _GUEST_SLICE_SECONDS if guest else _OWN_SLICE_SECONDS
+        self.deadline = 0.0
+        self._renewing = False
+
+    def due(self) -> bool:
+        return perf_counter() > self.deadline
+
+    async def pause(self) -> None:
+        if not self._renewing:
+            self._renewing = True
+            asyncio.get_running_loop().call_soon(self._renew)
+        await asyncio.sleep(0)
+
+    def _renew(self) -> None:
+        self._renewing = False
+        self.deadline = perf_counter() + self._slice

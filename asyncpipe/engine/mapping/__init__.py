@@ -1,0 +1,1 @@
+"""The concurrent map, its executors and its tuning."""

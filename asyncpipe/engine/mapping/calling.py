@@ -1,0 +1,141 @@
+"""Executors around an executor: a rate, a timeout and retries, and calls on lists of items."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from random import SystemRandom
+from time import monotonic
+from typing import Any
+
+from asyncpipe.engine.concurrency.countdown import Countdown
+from asyncpipe.engine.items import Item, Items
+from asyncpipe.engine.mapping.executors import Executor
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Task, WrongLengthError
+from asyncpipe.engine.stats import StageStats
+
+_FIRST_BACKOFF = 0.05
+_MAX_BACKOFF = 5.0
+_TIMER_SLACK = 0.002  # A timer that fires this late is made up for. A longer pause earns no burst.
+
+_jitter = SystemRandom()
+
+
+@dataclass
+class Pace:
+    """When the next call may begin. It lasts from one pass to the next."""
+
+    due: float = 0.0
+
+
+class _Around:
+    chunk = 1
+    _inner: Executor
+
+    @property
+    def concurrency(self) -> int:
+        return self._inner.concurrency
+
+    @property
+    def look_ahead(self) -> int:
+        return self._inner.look_ahead
+
+
+class Patient(_Around):
+    def __init__(
+        self,
+        inner: Executor,
+        name: str,
+        stats: StageStats,
+        retries: int,
+        timeout: float | None,
+        rate: float | None,
+        pace: Pace,
+    ) -> None:
+        self._inner = inner
+        self._name = name
+        self._stats = stats
+        self._retries = retries
+        self._timeout = timeout
+        self._rate = rate
+        self._pace = pace
+        self._turn = asyncio.Lock()
+
+    async def run(self, task: Task) -> list[Any]:
+        for failures in range(self._retries):
+            outcomes = await self._once(task)
+            if type(outcomes[0]) is not Failure or outcomes[0].final:
+                return outcomes
+            self._stats.retries += 1
+            backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 20))
+            await asyncio.sleep(backoff * _jitter.uniform(0.5, 1.0))
+        return await self._once(task)
+
+    async def _once(self, task: Task) -> list[Any]:
+        if self._rate is not None:
+            async with self._turn:
+                if (wait := self._pace.due - monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                self._pace.due = max(self._pace.due, monotonic() - _TIMER_SLACK) + 1 / self._rate
+        countdown = Countdown(self._timeout)
+        try:
+            return await countdown.watch(self._inner.run(task))
+        except TimeoutError:
+            return [Failure(self._name, countdown.error(), *task[0])]
+
+
+class Grouped(_Around):
+    """Its items are groups, and its outcomes lists. A group that fails is run again item by item,
+    so an error names the right sample, and what is skipped does not depend on the grouping."""
+
+    def __init__(self, inner: Executor, stats: StageStats, stops_at_failure: bool) -> None:
+        self._inner = inner
+        self._stats = stats
+        self._stops = stops_at_failure
+
+    async def run(self, task: Task) -> list[Any]:
+        return [await self._outcomes(*task[0])]
+
+    async def _outcomes(self, values: list[Any], origins: Any) -> list[Any]:
+        (outcome,) = await self._inner.run([(values, origins)])
+        if type(outcome) is not Failure:
+            self._stats.items += sum(type(each) is not Dropped for each in outcome) - 1
+            return list(outcome)
+        if outcome.final or isinstance(outcome.error, WrongLengthError):
+            return [outcome] * len(values)
+        if len(values) == 1:
+            return [replace(outcome, item=values[0], origin=origins[0])]
+        outcomes = []
+        for value, origin in zip(values, origins, strict=True):
+            outcomes += await self._outcomes([value], (origin,))
+            if self._stops and type(outcomes[-1]) is Failure:
+                break
+        return outcomes
+
+
+async def in_groups(items: Items[Any], size: int) -> Items[Any]:
+    def as_item(group: Iterable[Item[Any]]) -> Item[Any]:
+        values, cursors, origins = zip(*group, strict=True)
+        return list(values), cursors, origins
+
+    group = []
+    async with aclosing(items):
+        try:
+            async for item in items:
+                group.append(item)
+                if len(group) == size:
+                    yield as_item(group)
+                    group = []
+        except Exception:
+            if group:  # An error comes after the items before it.
+                yield as_item(group)
+            raise
+    if group:
+        yield as_item(group)
+
+
+async def ungrouped(groups: Items[Any]) -> Items[Any]:
+    async with aclosing(groups):
+        async for outcomes, cursors, origins in groups:
+            for item in zip(outcomes, cursors, origins, strict=False):
+                yield item

@@ -1,0 +1,339 @@
+"""The one bounded map, behind which every executor runs."""
+
+import asyncio
+import contextvars
+from collections import deque
+from collections.abc import Callable
+from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from asyncpipe.engine.concurrency.signal import Signal
+from asyncpipe.engine.concurrency.tasks import Scope
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Item, Items, Origin
+from asyncpipe.engine.mapping.executors import Executor, LoopExecutor
+from asyncpipe.engine.mapping.steps import CHUNK_BYTES, Task
+from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.stats import StageStats
+
+# Assumed for a result until one has been seen, so that a small budget holds from the start.
+_FIRST_GUESS_BYTES = 4 << 20
+# One runner gets through any number of calls that don't suspend, so waking them all is waste.
+_MAX_WAKING = 4
+# More than this that is ready and not yet wanted is of no use, whatever the budget.
+_AMPLE_BYTES = 8 << 20
+_STEADY_FROM = 32
+_CALLS_PER_TURN, _MOST_TURNS = 64, 4
+_SPARE_STATS = StageStats()
+
+_Input: TypeAlias = tuple[Item[Any], int]  # With its size.
+
+
+@dataclass(slots=True, eq=False)
+class _Chunk:
+    results: list[Item[Any]] | None = None
+    error: Exception | None = None
+    size: int = 0
+    claimed: int = 0
+
+
+# The map, and the chunk of it, that the current task is running.
+_running: ContextVar[tuple["ConcurrentMap", _Chunk] | None] = ContextVar("asyncpipe_chunk")
+_in_place: ContextVar[StageStats] = ContextVar("asyncpipe_stats", default=_SPARE_STATS)
+
+
+def running_stats() -> StageStats:
+    """The counters of the stage whose async function is calling, or else spare ones."""
+    running = _running.get(None)
+    return _in_place.get() if running is None else running[0]._stats
+
+
+def context_for(stats: StageStats) -> contextvars.Context:
+    """For a stage's calls in place, so that their variables stay theirs, as in a task."""
+    context = contextvars.copy_context()
+    context.run(_in_place.set, stats)
+    context.run(_running.set, None)
+    return context
+
+
+async def claim(size: int, before_waiting: Callable[[], None]) -> None:
+    """From a call in an ordered map that has learnt its result's size: wait for room for it."""
+    running = _running.get()
+    assert running is not None
+    await running[0]._claim(running[1], size, before_waiting)
+
+
+class ConcurrentMap:
+    """A feeder reads the input, long-lived runners take chunks of it, and `outcomes` hands on.
+
+    Inputs and results each get half of the stage's memory, so that neither can starve the other.
+    A chunk always starts when none is ahead of it, so the budget can't deadlock.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        executor: Executor,
+        stats: StageStats,
+        ordered: bool,
+        weigh_input: Callable[[Any], int],
+    ) -> None:
+        self._ctx = ctx
+        self._executor = executor
+        self._stats = stats
+        self._ordered = ordered
+        self._weigh_input = weigh_input
+        self._max_bytes = ctx.share // 2
+
+        self._waiting: deque[_Input] = deque()
+        self._input_bytes = 0  # Of the items that are waiting or running.
+        self._waiting_bytes = 0
+        self._input_ended = False
+        self._input_error: Exception | None = None
+        self._room = Signal()
+
+        self._chunks: deque[_Chunk] = deque()  # In the order in which they will be handed on.
+        self._started = 0  # Chunks that are running, or finished and not handed on.
+        self._running_chunks = self._running_items = 0
+        self._result_bytes = 0
+        self._estimate = _FIRST_GUESS_BYTES
+        self._measured = False
+        self._progress = Signal()
+        self._handed_on = Signal()
+
+        self._under_way: dict[int, tuple[Origin, int]] = {}  # By runner, oldest first.
+        self._runners = 0
+        self._waking = 0
+        self._idle: list[asyncio.Future[None]] = []
+        stats.watch(self)
+
+    def __len__(self) -> int:
+        return sum(len(chunk.results or ()) for chunk in list(self._chunks))
+
+    def fullness(self) -> float:
+        ready = (self._started - self._running_chunks) / self._executor.look_ahead
+        return max(ready, self._result_bytes / max(1, min(self._max_bytes, _AMPLE_BYTES)))
+
+    def starved(self) -> bool:
+        return self._progress.awaited or 0 in self._under_way
+
+    def under_way(self) -> tuple[Origin, int] | None:
+        return next(iter(self._under_way.copy().values()), None)
+
+    async def outcomes(self, items: Items[Any], begun: Item[Any] | None = None) -> Items[Any]:
+        """Each item with its outcome in place of its value. Takes over closing `items`.
+
+        `begun` comes before them, and is a call that has to go on in this task.
+        """
+        with self._ctx.background() as scope:
+            scope.spawn(self._feed, scope, items)
+            if isinstance(self._executor, LoopExecutor):
+                scope.spawn(self._executor.widen_if_silent, partial(self._use_new_places, scope))
+            if begun is not None:
+                self._running_chunks = self._started = 1
+                started = perf_counter()
+                (outcome,) = await self._call(0, [(begun[0], begun[2])])
+                self._stats.wait_s += perf_counter() - started
+                if (task := asyncio.current_task()) is not None and task.cancelling():
+                    raise asyncio.CancelledError  # The function has swallowed it.
+                self._running_chunks, self._started = self._running_chunks - 1, self._started - 1
+                self._recruit(scope)
+                yield outcome, begun[1], begun[2]
+            while True:
+                if not self._can_hand_on():
+                    started, had_work = perf_counter(), self._has_work()
+                    await self._progress.wait(self._can_hand_on)
+                    self._stats.wait_s += (waited := perf_counter() - started)
+                    self._stats._excused_s += 0 if had_work or self._has_work() else waited
+                if not self._chunks:
+                    break
+                chunk = self._chunks.popleft()
+                if chunk.error is not None:
+                    raise chunk.error
+                self._started -= 1
+                self._result_bytes -= chunk.size
+                self._recruit(scope)
+                self._handed_on.notify()
+                # Idle runners, and connections that a call opened, still refer to the chunk.
+                results, chunk.results = deque(chunk.results or ()), []
+                while results:
+                    yield results.popleft()
+        if self._input_error is not None:
+            raise self._input_error
+
+    def _has_work(self) -> bool:
+        """Whether more input would not have made it faster."""
+        busy = self._running_chunks >= self._executor.concurrency
+        return busy or bool(self._waiting) or (self._input_ended and self._started > 0)
+
+    async def _call(self, runner: int, task: Task) -> list[Any]:
+        self._under_way[runner], started = (task[0][1], len(task)), perf_counter()
+        try:
+            return await self._executor.run(task)
+        finally:
+            del self._under_way[runner]
+            if self._stats._trace is not None:
+                self._stats._trace(runner, started, perf_counter())
+
+    def _can_hand_on(self) -> bool:
+        if self._chunks:
+            return self._chunks[0].results is not None
+        return self._input_ended and not self._waiting and not self._started
+
+    async def _feed(self, scope: Scope, items: Items[Any]) -> None:
+        try:
+            async with aclosing(items):
+                async for item in items:
+                    size = self._weigh_input(item[0])
+                    self._waiting.append((item, size))
+                    self._input_bytes += size
+                    self._waiting_bytes += size
+                    del item
+                    self._recruit(scope)
+                    if not self._has_room():
+                        await self._room.wait(self._has_room)
+        except Exception as error:
+            self._input_error = error  # Raised in its turn, after the items before it.
+        self._input_ended = True
+        self._progress.notify()
+
+    def _has_room(self) -> bool:
+        wanted = self._executor.concurrency * self._executor.chunk
+        if len(self._waiting) >= self._executor.chunk and self._waiting_bytes >= CHUNK_BYTES:
+            return False
+        return len(self._waiting) < wanted and (
+            self._input_bytes < self._max_bytes or not self._input_bytes
+        )
+
+    def _can_start(self) -> bool:
+        if not self._waiting:
+            return False
+        if not self._started:
+            return True
+        executor, running = self._executor, self._running_chunks
+        finished = self._started - running
+        if running >= executor.concurrency:
+            return False
+        # Ease off as results pile up. Calls that stopped and started in bursts would set the
+        # garbage collector off again and again.
+        eased = executor.concurrency * (1 - finished / executor.look_ahead) ** 2
+        if running >= _STEADY_FROM and running >= eased and self._can_hand_on():
+            return False
+        coming = self._running_items * self._estimate if running >= _STEADY_FROM else 0
+        if self._result_bytes + coming >= _AMPLE_BYTES and finished >= 2:
+            # More may gather behind a slow one, since the next stage is waiting meanwhile.
+            # Among hundreds of calls one is always slow, so then the wait must cover several turns.
+            turns = min(max(1, executor.concurrency // _CALLS_PER_TURN), _MOST_TURNS)
+            gathered = finished >= turns * executor.concurrency
+            plenty = gathered and self._result_bytes >= 2 * _AMPLE_BYTES
+            if plenty or self._can_hand_on():
+                return False
+        return self._started < executor.look_ahead and self._free_bytes() >= self._estimate
+
+    def _use_new_places(self, scope: Scope) -> None:
+        self._room.notify()
+        self._recruit(scope)
+
+    def _recruit(self, scope: Scope) -> None:
+        """Wake or start a runner, if there is work for it. Each one recruits the next."""
+        if self._waking >= _MAX_WAKING or not self._can_start():
+            return
+        if self._idle:
+            if not (wake := self._idle.pop()).done():
+                self._waking += 1
+                wake.set_result(None)
+        elif self._runners < self._executor.concurrency:
+            self._runners += 1
+            self._waking += 1
+            scope.spawn(self._run, scope, self._runners)
+
+    async def _run(self, scope: Scope, runner: int) -> None:
+        pacer = self._ctx.pacer
+        while not scope.cancelled:
+            self._waking -= 1
+            while self._can_start() and not scope.cancelled:
+                self._running_chunks += 1
+                await self._run_chunk(scope, runner)
+                self._running_chunks -= 1
+                if pacer.due():
+                    await pacer.pause()
+            if not scope.cancelled:  # A user's function may have swallowed the cancellation.
+                self._idle.append(asyncio.get_running_loop().create_future())
+                await self._idle[-1]
+
+    async def _run_chunk(self, scope: Scope, runner: int) -> None:
+        count = self._affordable(min(self._executor.chunk, len(self._waiting)))
+        inputs = [self._waiting.popleft() for _ in range(count)]
+        self._waiting_bytes -= sum([size for _, size in inputs])
+        chunk = self._new_chunk(len(self._chunks))
+        while True:
+            _running.set((self, chunk))
+            self._running_items += count
+            self._recruit(scope)
+            self._room.notify()
+            try:
+                outcomes = await self._call(runner, [(i[0], i[2]) for i, _ in inputs[:count]])
+            except Exception as error:
+                outcomes, chunk.error = [], error
+            self._running_items -= count
+            self._finish(chunk, inputs, outcomes)
+            del inputs[: len(outcomes)], outcomes
+            if not inputs or chunk.error is not None:
+                return
+            # The results were larger than expected. The rest keep their place, and wait for room.
+            chunk = self._new_chunk(self._chunks.index(chunk) + 1)
+            await self._handed_on.wait(partial(self._can_go_on, chunk))
+            count = self._affordable(len(inputs))
+
+    async def _claim(self, chunk: _Chunk, size: int, before_waiting: Callable[[], None]) -> None:
+        def fits() -> bool:
+            return self._result_bytes + size <= self._max_bytes or self._chunks[0] is chunk
+
+        if size > self._estimate:  # Which is set aside for each running call already.
+            if not fits():
+                before_waiting()
+                await self._handed_on.wait(fits)
+            chunk.claimed = size
+            self._result_bytes += size
+
+    def _new_chunk(self, place: int) -> _Chunk:
+        chunk = _Chunk()
+        self._started += 1
+        if self._ordered:
+            self._chunks.insert(place, chunk)
+        return chunk
+
+    def _finish(self, chunk: _Chunk, inputs: list[_Input], outcomes: list[Any]) -> None:
+        chunk.results = []
+        for outcome, (item, size) in zip(outcomes, inputs, strict=False):
+            chunk.results.append((outcome, item[1], item[2]))
+            chunk.size += weigh(outcome)
+            self._input_bytes -= size
+        self._learn(chunk.size // max(1, len(outcomes)))
+        self._result_bytes += chunk.size - chunk.claimed
+        if not self._ordered:
+            self._chunks.append(chunk)
+        self._room.notify()
+        if self._chunks[0] is chunk:
+            self._progress.notify()
+
+    def _can_go_on(self, chunk: _Chunk) -> bool:
+        return self._free_bytes() >= self._estimate or not self._chunks or self._chunks[0] is chunk
+
+    def _free_bytes(self) -> int:
+        return self._max_bytes - self._result_bytes - self._running_items * self._estimate
+
+    def _affordable(self, count: int) -> int:
+        if count == 1:
+            return 1
+        return max(1, min(count, min(self._free_bytes(), CHUNK_BYTES) // self._estimate))
+
+    def _learn(self, size: int) -> None:
+        """Believe a larger size at once, and a smaller one slowly."""
+        remembered = (7 * self._estimate + size) // 8 if self._measured else 1
+        self._estimate = max(size, remembered, 1)
+        self._measured = True

@@ -1,0 +1,159 @@
+"""The places where the concurrent map can run a job."""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Protocol
+
+from asyncpipe.engine.concurrency.signal import Signal
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Origin, is_batch
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Report, Step, Task
+from asyncpipe.engine.mapping.tuning import FIRST_LIMIT, Tuner
+from asyncpipe.engine.randomness import PassKey
+
+# The seconds of work to aim for in one task, and the most items. A task costs the loop's process
+# up to a millisecond.
+_SAMPLE_CHUNKS = 0.01, 64
+_BATCH_CHUNKS = 0.05, 4
+_SILENCE_TICK, _SILENT_TICKS = 0.05, 3
+
+
+class Executor(Protocol):
+    chunk: int  # Items that one task should hold, for now.
+
+    @property
+    def concurrency(self) -> int:
+        """Tasks that may be running, for now."""
+
+    @property
+    def look_ahead(self) -> int:
+        """Tasks that may be running or finished, ahead of the consumer."""
+
+    async def run(self, task: Task) -> list[Any]:
+        """Outcomes for the first one or more items. Raising ends the pass, despite `on_error`."""
+
+
+class LoopExecutor:
+    """Awaits an async function."""
+
+    chunk = 1
+
+    def __init__(
+        self, ctx: Context, step: Step, concurrency: int | None, may_overload: bool
+    ) -> None:
+        self._tuner: Tuner | None = None
+        if concurrency is None:
+            self._tuner = tuner = ctx.memo.tuners.setdefault(step.name, Tuner())
+            tuner.begin_pass()
+        self._set(concurrency or tuner.limit)
+        self._may_overload = may_overload
+        self._misuse: Failure | None = None
+        self._running = 0
+        self._crowded_at = 0.0  # When more calls were last running than there are at first.
+        self._freed = Signal()
+        self._key = ctx.key
+        self._connections = ctx.connections
+        self._step = step
+        self._stats = ctx.stats[step.name]
+
+    async def run(self, task: Task) -> list[Any]:
+        if self._running >= self.concurrency:  # A retry, just after the tuner has backed off.
+            await self._freed.wait(lambda: self._running < self.concurrency)
+        if self._misuse is not None:  # Each further call might hold the loop, and for nothing.
+            return [self._misuse]
+        started = perf_counter()
+        outcome = await self._call(*task[0])
+        if type(outcome) is Failure:
+            self._note_failure(outcome, crowded=self._crowded_at >= started)
+        elif type(outcome) is not Dropped:
+            self._stats.items += 1
+        return [outcome]
+
+    def _note_failure(self, failure: Failure, crowded: bool) -> None:
+        if failure.final:
+            self._misuse = failure
+        elif self._tuner is not None and self._may_overload:
+            self._tuner.note_failure(crowded)
+            self._set(self._tuner.limit)
+            if crowded:
+                failure.advice = (
+                    f"Tuning had over {FIRST_LIMIT} calls running. If that is too many for a "
+                    "service, set concurrency=, or retries= if a call may be made twice."
+                )
+
+    async def widen_if_silent(self, on_widened: Callable[[], None]) -> None:
+        """Reads start few, so that the first batch comes soon, unless the store is a slow one."""
+        tuner, ticks = self._tuner, 0
+        while tuner is not None and not (self._may_overload or tuner.answered):
+            if ticks == _SILENT_TICKS:
+                tuner.widen()
+                self._set(tuner.limit)
+                return on_widened()
+            ticks = ticks + 1 if self._running and not self._connections.opening else 0
+            await asyncio.sleep(_SILENCE_TICK)
+        return None
+
+    async def _call(self, value: Any, origin: Origin) -> Any:
+        started, running = perf_counter(), self._running + 1
+        self._running = running
+        if running > FIRST_LIMIT:
+            self._crowded_at = started
+        try:
+            outcome = await self._step.acall(self._key, value, origin)
+        finally:
+            self._running -= 1
+            self._freed.notify()
+        self._stats.busy_s += (seconds := perf_counter() - started)
+        if self._tuner is not None:
+            self._tuner.note(seconds)
+            if self._tuner.limit != self.concurrency:
+                self._set(self._tuner.limit)
+        return outcome
+
+    def _set(self, concurrency: int) -> None:
+        self.concurrency = concurrency
+        self.look_ahead = 8 * concurrency  # Network calls have a long slow tail.
+
+
+class ThreadExecutor:
+    """Makes a blocking call in a thread: to the job itself, or to a worker process that runs it.
+
+    Quick items travel in chunks, so that the hand-over costs little beside the work.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        job: Job,
+        call: Callable[[PassKey, Task], Report],
+        concurrency: int,
+        look_ahead: int,
+        spare_threads: int = 0,
+        owner: str | None = None,
+    ) -> None:
+        """Stages with one `owner` share their threads."""
+        self.concurrency = concurrency
+        self.look_ahead = look_ahead
+        self.chunk = 1
+        # Thousands of inputs of a mix would each pay for a slow ramp, and their chunks stay small.
+        self._growth = 2 if ctx.seat is None else 16
+        self._key = ctx.key
+        self._call = call
+        self._batched = job.batched
+        self._stats = [ctx.stats[step.name] for step in job.steps]
+        self._threads = ctx.threads_for(owner or job.steps[0].name, concurrency + spare_threads)
+
+    async def run(self, task: Task) -> list[Any]:
+        report = await self._report(task)
+        for stats, items, busy_s in zip(self._stats, report.items, report.busy_s, strict=True):
+            stats.items += items
+            stats.busy_s += busy_s
+        if self._batched or not is_batch(task[0][1]):
+            seconds, most = _BATCH_CHUNKS if self._batched else _SAMPLE_CHUNKS
+            ideal = seconds * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
+            self.chunk = max(1, min(int(ideal), self._growth * self.chunk, most))
+        return report.outcomes
+
+    async def _report(self, task: Task) -> Report:
+        return await self._threads.run(self._call, self._key, task)

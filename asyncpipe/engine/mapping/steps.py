@@ -1,0 +1,260 @@
+"""Calls a user's functions on samples. The same code runs on the loop, in threads and in workers.
+
+A call never raises: its outcome is a value, a `Dropped` or a `Failure`. So an error keeps its place
+in the order, and a `StopIteration` can't pass for the end of the data.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence, Sized
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass
+from time import perf_counter
+from types import CoroutineType, coroutine
+from typing import Any, TypeAlias
+
+from asyncpipe.arguments import MisuseError, body_of, discard, plain_result
+from asyncpipe.engine.fields import Field, get_field, with_field
+from asyncpipe.engine.items import Origin
+from asyncpipe.engine.mapping.vision_check import watch_torchvision
+from asyncpipe.engine.randomness import PassKey, current_call
+from asyncpipe.engine.sizes import weigh
+
+CHUNK_BYTES = 4 << 20
+
+Task: TypeAlias = Sequence[tuple[Any, Origin]]
+BeforeCall: TypeAlias = Callable[[PassKey, int, Origin], None]
+
+
+class WrongLengthError(ValueError):
+    """A function of a list did not give one result for each item."""
+
+
+class Dropped:
+    """The outcome for a sample that a filter turned down."""
+
+
+@dataclass
+class Failure:
+    stage: str
+    error: BaseException
+    item: Any
+    origin: Origin
+    advice: str = ""  # Added to the error's message.
+
+    @property
+    def final(self) -> bool:
+        """Whether the fault is the program's, so that no retry or skip could be right."""
+        return isinstance(self.error, MisuseError)
+
+
+@dataclass
+class Pending:
+    """A call of a plain function that gave an awaitable, as `lambda url: fetch(url)` does."""
+
+    value: Any
+    awaitable: Any
+    call: list[Any]
+    begun: bool = False  # Then it has to go on in the task that began it.
+
+
+@coroutine
+def _carry_on(
+    begun: Coroutine[Any, Any, Any], awaited: Any, context: Context, call: list[Any]
+) -> Generator[Any, Any, Any]:
+    """Awaits a coroutine that has been run, in `context`, up to its first wait."""
+    context.run(current_call.set, call)
+    try:
+        while True:
+            try:
+                answer = yield awaited
+            except BaseException as error:
+                awaited = context.run(begun.throw, error)
+            else:
+                awaited = context.run(begun.send, answer)
+    except StopIteration as end:
+        return end.value
+
+
+@dataclass(frozen=True)
+class Step:
+    """One user stage's function."""
+
+    name: str
+    number: int
+    fn: Callable[[Any], Any]
+    field: Field | None = None
+    filters: bool = False
+    grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
+    must_await: bool = False  # Whether it has a timeout that can end only a wait.
+
+    def call(
+        self,
+        key: PassKey,
+        value: Any,
+        origin: Origin,
+        on_loop: bool = False,
+        eager: Context | None = None,
+    ) -> Any:
+        """With `eager`, the current context, a coroutine is run until it has to wait."""
+        token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
+        try:
+            result = self.fn(value if self.field is None else self._fields(value))
+            if eager is not None and type(result) is CoroutineType:
+                try:
+                    return Pending(
+                        value, _carry_on(result, result.send(None), eager, call), call, True
+                    )
+                except StopIteration as end:
+                    result = end.value
+            elif hasattr(result, "__await__") and inspect.isawaitable(result):
+                if on_loop:
+                    return Pending(value, result, call)
+                discard(result)
+                raise MisuseError(
+                    'an async function runs on the loop; leave executor= out, or make it "inline"'
+                )
+            if self.field is None and not (self.filters or self.grouped or type(result) is Failure):
+                return result
+            return self._outcome(value, result)
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            return Failure(self.name, error, value, origin)
+        finally:
+            current_call.reset(token)
+
+    async def acall(self, key: PassKey, value: Any, origin: Origin) -> Any:
+        pending = type(value) is Pending
+        own = [key, self.number, None if self.grouped else origin, None]
+        token = current_call.set(value.call if pending else own)
+        try:
+            if pending:
+                value, result = value.value, value.awaitable
+            else:
+                result = self.fn(value if self.field is None else self._fields(value))
+            if type(result) is CoroutineType or inspect.isawaitable(result):
+                result = await result
+            elif self.must_await and type(result) is not Failure:
+                raise MisuseError(
+                    "timeout= can't interrupt a plain function that runs inline. Give it "
+                    'executor="thread" or "process", make it async, or leave timeout= out'
+                )
+            outcome = self._outcome(value, result)
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            outcome = Failure(self.name, error, value, origin)
+        current_call.reset(token)
+        return outcome
+
+    def _fields(self, value: Any) -> Any:
+        assert self.field is not None
+        if self.grouped:
+            return [get_field(each, self.field) for each in value]
+        return get_field(value, self.field)
+
+    def _outcome(self, value: Any, result: Any) -> Any:
+        if not self.grouped:
+            return self._one_outcome(value, result)
+        is_list = isinstance(result, Sized) and not isinstance(result, (str, bytes, Mapping))
+        if not is_list or len(result) != len(value):
+            gave = f"{len(result)} results" if is_list else f"a {type(result).__name__}"
+            raise WrongLengthError(f"with batch_size=, a list of {len(value)} gave {gave}")
+        results = list(result)
+        if any(hasattr(each, "__await__") and inspect.isawaitable(each) for each in results):
+            discard(*results)
+            raise MisuseError(
+                "with batch_size=, the function gave a list of awaitables. Make it async and "
+                "`return await asyncio.gather(...)`, or leave batch_size= out"
+            )
+        return [self._one_outcome(*pair) for pair in zip(value, results, strict=True)]
+
+    def _one_outcome(self, value: Any, result: Any) -> Any:
+        if type(result) is Failure:  # From a function that knows which part of `value` failed.
+            result.stage = self.name
+        elif self.filters:
+            if type(result) is not bool:
+                plain_result("a filter", result)
+            return value if result else Dropped()
+        return result if self.field is None else with_field(value, self.field, result)
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(body_of(fn))
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether `error` came from outside a user's code. From inside, even an exit is a fault."""
+    asyncio = sys.modules.get("asyncio")  # Workers start sooner without it.
+    if asyncio is not None and isinstance(error, asyncio.CancelledError):
+        with suppress(RuntimeError):  # Not on a loop.
+            return bool((task := asyncio.current_task()) and task.cancelling())
+    if isinstance(error, KeyboardInterrupt):
+        return threading.current_thread() is threading.main_thread()
+    return isinstance(error, GeneratorExit)
+
+
+@dataclass
+class Report:
+    """A task's outcomes, and each step's count of results and seconds of work."""
+
+    outcomes: list[Any]
+    items: list[int]
+    busy_s: list[float]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Steps that run back to back on each value.
+
+    If `batched`, each value is a batch: the last step takes it whole, and the others its samples.
+    """
+
+    steps: tuple[Step, ...]
+    batched: bool = False
+    seeded: bool = True  # Whether a worker seeds its global generators for each call.
+
+    def report(self, outcomes: list[Any]) -> Report:
+        return Report(outcomes, [0] * len(self.steps), [0.0] * len(self.steps))
+
+    def run(self, key: PassKey, task: Task, before_call: BeforeCall | None = None) -> Report:
+        """Stops early, after at least one item, if the results turn out to be large."""
+        watch_torchvision()
+        report = self.report([])
+        items, busy_s = report.items, report.busy_s
+        seed = before_call if self.seeded else None
+        everything = [
+            (position, step.number, step.call) for position, step in enumerate(self.steps)
+        ]
+
+        def apply(steps: list[Any], value: Any, origin: Origin) -> Any:
+            for position, number, call in steps:
+                if seed is not None:
+                    seed(key, number, origin)
+                started = perf_counter()
+                value = call(key, value, origin)
+                busy_s[position] += perf_counter() - started
+                if type(value) is Failure or type(value) is Dropped:
+                    break
+                items[position] += 1
+            return value
+
+        def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
+            samples, each = [], everything[:-1]
+            batch.reverse()  # The worker's own copy. Results take the memory of spent inputs.
+            for origin in origins:
+                samples.append(outcome := apply(each, batch.pop(), origin))
+                if type(outcome) is Failure:
+                    return outcome
+            return apply(everything[-1:], samples, origins)
+
+        size = 0
+        for pair in task:
+            outcome = apply_to_batch(*pair) if self.batched else apply(everything, *pair)
+            report.outcomes.append(outcome)
+            if len(task) > 1 and (size := size + weigh(outcome)) >= CHUNK_BYTES:
+                break
+        return report

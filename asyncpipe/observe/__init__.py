@@ -1,0 +1,1 @@
+"""What a loader reports: stats, the bottleneck, progress bars and traces."""

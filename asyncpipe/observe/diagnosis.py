@@ -1,0 +1,124 @@
+"""Why the consumer waits: over a whole run, and at this moment."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.engine.items import describe
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.ops.order.prefetch import Prefetch
+from asyncpipe.ops.transform.mapping import Map
+
+# Parts of the time.
+_NEGLIGIBLE_WAIT = 0.1
+_HOLDS_THE_LOOP = 0.6
+_HOLDS_UP_THE_NEXT = 0.4
+
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds: in passes, waited by the consumer, and by stage."""
+
+    elapsed: float
+    waited: float
+    busy: dict[str, float]
+    late: dict[str, float]  # Waited for, through its own slowness.
+
+    @staticmethod
+    def of(stats: Mapping[str, StageStats], elapsed: float, output: str) -> "Times":
+        stages = dict(stats)
+        return Times(
+            elapsed,
+            stats[output].wait_s,
+            {name: stage.busy_s for name, stage in stages.items()},
+            {name: stage.wait_s - stage._excused_s for name, stage in stages.items()},
+        )
+
+    def since(self, earlier: "Times") -> "Times":
+        return Times(
+            self.elapsed - earlier.elapsed,
+            self.waited - earlier.waited,
+            {name: total - earlier.busy.get(name, 0) for name, total in self.busy.items()},
+            {name: total - earlier.late.get(name, 0) for name, total in self.late.items()},
+        )
+
+
+def bottleneck(
+    plan: Stage[Any], stats: Mapping[str, StageStats], times: Times, guest: bool
+) -> tuple[str | None, str]:
+    """The stage's name, if there is one, and a sentence that says what to change."""
+    if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:
+        return None, "The bottleneck is the consumer: the loader keeps up, so tune your own step."
+    stages = [stage for stage in plan.chain() if stage.remedy]
+    queued = dict.fromkeys(s for s in stages if s.looks_ahead and stats[s.name]._queues)
+    serial = [stage for stage in stages if stage not in queued]
+
+    def busy(stage: Stage[Any]) -> float:
+        return times.busy.get(stage.name, 0)
+
+    def late(stage: Stage[Any]) -> float:
+        # A map whose calls are all its work can't be later than they were long.
+        plain = isinstance(stage, Map) and stage.simply_called and stage.executor == "thread"
+        return min(times.late.get(stage.name, 0), busy(stage) if plain else math.inf)
+
+    # On the caller's loop, they run only while the consumer does not.
+    if sum(map(busy, serial)) > _HOLDS_THE_LOOP * (times.waited if guest else times.elapsed):
+        culprit = named = max(serial, key=busy)
+    elif sum(map(late, queued)) > _HOLDS_UP_THE_NEXT * times.elapsed:
+        culprit = max(queued, key=late)
+        named = max((*culprit.fused, culprit), key=busy) if isinstance(culprit, Map) else culprit
+    elif untimed := [stage for stage in serial if not stats[stage.name].busy_s]:
+        if len(untimed) > 1:
+            names = _either(untimed)
+            return None, f"The bottleneck is probably {names}: move slow work into a map()."
+        (only,) = untimed
+        return only.name, f"The bottleneck is probably '{only.name}', {only.remedy}."
+    else:
+        return None, (
+            "The bottleneck is the event loop's work on each item, such as parsing: "
+            "parse in a process map(), or make the items fewer and larger."
+        )
+    return named.name, f"The bottleneck is '{named.name}', {culprit.remedy}."
+
+
+def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
+    """What the consumer is waiting for now."""
+    stages = list(plan.chain())
+    for stage in stages:
+        if (origin := stats[stage.name]._calling) is not None:
+            return f"'{stage.name}' on {describe(origin)}"
+    ahead = {each for stage in stages if _is_ahead(stage, stats) for each in stage.chain()}
+    stages = [stage for stage in stages if stage not in ahead] or stages
+    suspects = [stage for stage in stages if stage.remedy and not stats[stage.name].busy_s]
+    for stage in reversed(stages):
+        for queue in stats[stage.name].watched():
+            if not queue.starved():
+                continue
+            if (work := queue.under_way()) is not None:
+                steps = (*stage.fused, stage) if isinstance(stage, Map) else (stage,)
+                names = " + ".join(step.name for step in steps)
+                others = f", or one of the {work[1] - 1} sent with it" if work[1] > 1 else ""
+                return f"'{names}' on {describe(work[0])}{others}"
+            # It lacks input, so the cause is above it, unless it is a source.
+            above = set(stage.chain()) - ({stage} if stage.inputs else set())
+            suspects = [each for each in suspects if each in above] or suspects
+    for stage in reversed(suspects):
+        if (origin := stats[stage.name]._expanding) is not None:
+            return f"'{stage.name}' on {describe(origin)}"
+    return _either(suspects or stages[:1])
+
+
+def _either(stages: list[Stage[Any]]) -> str:
+    names = [f"'{stage.name}'" for stage in stages[:_MOST_NAMED]]
+    more = len(stages) - len(names)
+    return " or ".join([*names, f"one of {more} more"] if more else names)
+
+
+def _is_ahead(stage: Stage[Any], stats: Mapping[str, StageStats]) -> bool:
+    """Whether it has results that are not being asked for, which clears all that is above it."""
+    queues = list(stats[stage.name].watched()) if isinstance(stage, (Map, Prefetch)) else []
+    return any(map(len, queues)) and not any(queue.starved() for queue in queues)

@@ -1,0 +1,147 @@
+"""What a loader tells of its passes: stats, the progress bar, the log of long waits, the trace."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from asyncpipe import arguments
+from asyncpipe.checkpoint.state import Position
+from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.concurrency.resources import Resources
+from asyncpipe.engine.context import Memo
+from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stats import Stats
+from asyncpipe.errors import escaped
+from asyncpipe.observe import diagnosis
+from asyncpipe.observe.diagnosis import Times
+from asyncpipe.observe.progress import bar_class
+from asyncpipe.observe.trace import Trace
+
+_LONG_WAIT = 30.0
+_TIMES_THE_USUAL = 10
+_WAITS_AVERAGED = 10
+_MOSTLY_START_UP = 0.8
+_CONSUMER = "consumer waits"
+
+logger = logging.getLogger("asyncpipe")
+
+
+class Monitor:
+    def __init__(
+        self,
+        memo: Memo,
+        progress: bool,
+        warn_after: float | None,
+        trace: str | os.PathLike[str] | None,
+    ) -> None:
+        self._stats = memo.stats
+        self._progress = bool(progress and bar_class())  # Imported now, and not on a loop.
+        self._warn_after = (
+            None if warn_after is None else arguments.seconds("warn_after", warn_after)
+        )
+        self._trace_path = None if trace is None else arguments.file_to_write("trace", trace)
+        self._trace: Trace | None = None
+        self._plan: Stage[Any] | None = None
+        self._guest = self._bar_is_due = False
+        self._bar: Any = None
+        self._elapsed = self._usual_wait = 0.0
+        self._latest: float | None = None  # Up to when `_elapsed` counts, during a pass.
+        self._start_up: Times | None = None  # Up to the first item, which is no bottleneck's doing.
+
+    def begin(self, plan: Stage[Any], guest: bool, place: Place, resources: Resources) -> None:
+        self._plan, self._guest, self._latest = plan, guest, perf_counter()
+        self._bar_is_due = self._progress and place.rank == 0
+        if self._trace_path is not None:
+            stem, extension = os.path.splitext(self._trace_path)
+            path = f"{stem}-{place.rank}{extension}" if place.world_size > 1 else self._trace_path
+            self._trace = trace = resources.get("trace", lambda: Trace(path))
+            for stage in plan.chain():
+                steps = (*getattr(stage, "fused", ()), stage)
+                name = " + ".join(step.name for step in steps)
+                self._stats[stage.name]._trace = partial(trace.add, name)
+
+    def took(self, position: Position, length: Callable[[], int | None]) -> None:
+        """The consumer has been given an item."""
+        self._count_time()
+        if self._start_up is None:
+            self._start_up = self._times(self._elapsed)
+        if self._bar is not None:
+            self._bar.update()
+        elif self._bar_is_due:
+            label = f"epoch {position.epoch}"
+            self._bar = bar_class()(desc=label, total=length(), initial=position.delivered)
+
+    def end(self) -> None:
+        self._count_time()
+        bar, self._bar, self._latest = self._bar, None, None
+        if bar is not None:
+            bar.close()
+        if self._trace is not None:
+            self._trace.flush()
+
+    def block(self, output: Queue[Any]) -> None:
+        started, patience = perf_counter(), self._patience()
+        output.block(patience)
+        if not output.ready():
+            self._warn(patience)
+            output.block()
+        self._waited(started)
+
+    async def wait(self, output: Queue[Any]) -> None:
+        started, patience = perf_counter(), self._patience()
+        timer = asyncio.get_running_loop().call_later(patience, self._warn, patience)
+        try:
+            await output.wait()
+        finally:
+            timer.cancel()
+        self._waited(started)
+
+    def stats(self, names: Iterable[str], in_pass: bool) -> Stats:
+        latest = self._latest if in_pass else None
+        elapsed = self._elapsed + (0 if latest is None else perf_counter() - latest)
+        stats = Stats({name: self._stats[name].snapshot(elapsed) for name in names})
+        if self._plan is None:
+            stats.advice = "No pass has begun."
+            return stats
+        times = self._times(elapsed)
+        stats.elapsed_s, stats.waited_s = elapsed, times.waited
+        if self._start_up is None:
+            waited_for = diagnosis.awaited(self._plan, self._stats)
+            stats.advice = (
+                f"No item has come{f' yet from {escaped(waited_for)}' if in_pass else ''}."
+            )
+            return stats
+        if self._start_up.elapsed < _MOSTLY_START_UP * elapsed:
+            times = times.since(self._start_up)
+        stats.bottleneck, stats.advice = diagnosis.bottleneck(
+            self._plan, self._stats, times, self._guest
+        )
+        return stats
+
+    def _count_time(self) -> None:
+        if (latest := self._latest) is not None:
+            self._latest = now = perf_counter()
+            self._elapsed += now - latest
+
+    def _times(self, elapsed: float) -> Times:
+        assert self._plan is not None
+        return Times.of(self._stats, elapsed, self._plan.name)
+
+    def _patience(self) -> float:
+        return self._warn_after or max(_LONG_WAIT, _TIMES_THE_USUAL * self._usual_wait)
+
+    def _waited(self, started: float) -> None:
+        now = perf_counter()
+        self._usual_wait += (now - started - self._usual_wait) / _WAITS_AVERAGED
+        if self._trace is not None:
+            self._trace.add(_CONSUMER, 0, started, now)
+
+    def _warn(self, seconds: float) -> None:
+        assert self._plan is not None
+        waited_for = diagnosis.awaited(self._plan, self._stats)
+        logger.warning("No item has come for %.3g s. Waiting for %s.", seconds, escaped(waited_for))

@@ -1,0 +1,1 @@
+"""The stages that make batches and packed rows."""

@@ -1,0 +1,89 @@
+"""Batches of like length."""
+
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from asyncpipe import arguments
+from asyncpipe.distributed.bands import EVERY_SAMPLE, Band
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Item, Items, locate
+from asyncpipe.engine.randomness import derive, hash64
+from asyncpipe.engine.replay import Replay, window
+from asyncpipe.engine.stage import Count, Operator
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket(Operator[list[T]]):
+    """Sorts `pool` items at a time. The cursor is their window, and the batches given of them.
+
+    It ends with their band, if they have one. A window that was begun for a wider band is sorted
+    as it was then, and each of its batches goes with its first sample.
+    """
+
+    key: Callable[[Any], Any]
+    size: int | None
+    max_tokens: float | None
+    pool: int
+    band: Band = field(default=EVERY_SAMPLE, compare=False)  # Set on another world size.
+    batches = regroups = varies = holds_back = True
+
+    @property
+    def signature(self) -> str:
+        limits = f"size={self.size}, max_tokens={self.max_tokens}, buffer={self.pool}"
+        return f"bucket({arguments.key_text(self.key)}, {limits})"
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+    def length(self, count: Count) -> int | None:
+        length = None if self.max_tokens else self.upstream.length(count)
+        return None if length is None or self.size is None else -(-length // self.size)
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[list[T]]:
+        saved, given, *saved_band = cursor or (None, 0)
+        band = Band(*saved_band) if given else self.band
+        seed = derive(*ctx.key, self.number)
+        async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
+            while pool := await self._gather(items, band):
+                first, last = pool[0][1][1][0], pool[-1][1][1][1]
+                batches = self._cut(pool, seed + first[1])
+                del pool
+                of_band = () if band == EVERY_SAMPLE else band
+                for number in range(given, len(batches)):
+                    values, _, origins = zip(*batches[number], strict=True)
+                    batches[number] = []
+                    more = number + 1 < len(batches)
+                    within = (window(first, last), number + 1, *of_band)
+                    if self.band.takes(origins[0]):
+                        ctx.stats[self.name].items += 1
+                        yield list(values), within if more else (window(last, last), 0), origins
+                given, band = 0, self.band
+
+    async def _gather(self, items: Items[Any], band: Band) -> list[tuple[float, Item[Any]]]:
+        pool = []
+        async for item in items:
+            if not band.takes(item[2]):
+                continue
+            try:
+                pool.append((arguments.length(self.key(item[0])), item))
+            except Exception as error:
+                raise locate(error, self.name, item[2], item[0]) from error
+            if len(pool) == self.pool:
+                break
+        return pool
+
+    def _cut(self, pool: list[tuple[float, Item[Any]]], seed: int) -> list[list[Item[Any]]]:
+        batches: list[list[Item[Any]]] = []
+        for length, item in sorted(pool, key=lambda pair: pair[0]):
+            count = len(batches[-1]) + 1 if batches else 0
+            too_long = self.max_tokens is not None and count * length > self.max_tokens
+            if not batches or too_long or count > (self.size or count):
+                batches.append([])
+            batches[-1].append(item)
+        order = sorted(range(len(batches)), key=lambda number: hash64(seed, number))
+        return [batches[number] for number in order]

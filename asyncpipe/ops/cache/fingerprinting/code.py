@@ -1,0 +1,168 @@
+"""The parts of functions, methods, classes and modules."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Hashable
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from asyncpipe.ops.cache.fingerprinting.bytecode import Import, Reading, Use, read
+from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of, members_of
+from asyncpipe.ops.cache.fingerprinting.members import (
+    ABSENT,
+    is_own_function,
+    member,
+    only_collects,
+)
+from asyncpipe.ops.cache.fingerprinting.parts import Notes, OpaqueError, Part, Parts
+
+
+def of_function(fn: FunctionType, notes: Notes) -> Parts:
+    if (name := library_name(fn)) is not None:
+        yield name
+        return
+    if (eager := vars(fn).get("_torchdynamo_orig_callable")) is not None:  # `torch.compile`.
+        yield Part("", eager)
+        return
+    code, reading = fn.__code__, read(fn.__code__)
+    yield reading.digest
+    yield Part("its defaults", (fn.__defaults__, fn.__kwdefaults__), (fn, "defaults"))
+    notes.names |= reading.names
+    initialises = code.co_name in ("__init__", "__post_init__")
+    (notes.initialised if initialises else notes.assigned).update(reading.assigned)
+    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+        try:
+            value = cell.cell_contents
+        except ValueError:  # It is not assigned yet.
+            continue
+        uses = reading.variables.get(name) or [Use((), False)]
+        yield from _used(name, value, cell, uses, notes)
+    if (library := library_of(fn.__globals__.get("__name__"))) is not None:
+        yield library
+        return
+    yield from _from_outside(fn, reading, notes)
+    yield Part("its attributes", {k: v for k, v in vars(fn).items() if not _is_special(k)})
+
+
+def _from_outside(fn: FunctionType, reading: Reading, notes: Notes) -> Parts:
+    scope = fn.__globals__
+    module = sys.modules.get(scope.get("__name__", ""))
+    holder = module if members_of(module) is scope else scope
+    for name, uses in reading.globals.items():
+        if name in scope:
+            yield from _used(name, scope[name], holder, uses, notes)
+        elif name == "globals":
+            raise OpaqueError("it calls globals()")
+    for statement in reading.imports:
+        yield from _imported(statement, scope.get("__package__"), reading)
+    notes.leaves.append(reading.strings)
+    yield from _from_the_process(reading)
+
+
+def of_environment(notes: Notes) -> Parts:
+    """After all else, since a variable's name may come from anywhere."""
+    if {"environ", "getenv"} & notes.names:
+        for name in sorted((os.environ.keys() - {"_"}).intersection(notes.strings(few=True))):
+            yield ascii((name, os.environ.get(name)))
+
+
+def _from_the_process(reading: Reading) -> Parts:
+    """What the function asks a library about its own process."""
+    if "argv" in reading.names:
+        yield Part("", sys.argv[1:])
+    distributed = sys.modules.get("torch.distributed")
+    asks_rank = {"get_rank", "get_world_size"} & reading.names
+    if asks_rank and distributed and distributed.is_available() and distributed.is_initialized():
+        yield f"rank {distributed.get_rank()} of {distributed.get_world_size()}"
+    data = sys.modules.get("torch.utils.data")
+    if "get_worker_info" in reading.names and data and (worker := data.get_worker_info()):
+        yield f"worker {worker.id} of {worker.num_workers}"
+
+
+def _used(name: str, root: Any, holder: Any, uses: list[Use], notes: Notes) -> Parts:
+    """Of `config.size` and `config["size"]`, that member and not all of `config`."""
+    for use in {repr(use): use for use in uses}.values():
+        value, owner, label = root, holder, name
+        keys: list[Hashable] = [name]
+        writes = use.writes
+        for step in use.steps:
+            if (found := member(value, step)) is ABSENT:
+                writes = only_collects(value, step)
+                break
+            owner, value = value, found
+            keys.append(step.key)
+            label += f"[{step.key!r}]" if step.is_item else f".{step.key}"
+        if writes:  # What is only written to, such as a count of calls, shapes no item.
+            notes.exposed.add(id(value))
+        else:
+            yield Part(repr(label), value, (holder, (name, repr(use))), (owner, tuple(keys)))
+
+
+def _imported(statement: Import, package: str | None, reading: Reading) -> Parts:
+    """What a function imports for itself. A library need not be imported to be named."""
+    try:
+        name = importlib.util.resolve_name(statement.module, package)
+        if (library := library_of(name)) is not None:
+            yield library
+            return
+        module = __import__(name, fromlist=statement.names)
+    except ImportError:
+        return  # An optional package.
+    yield from _named_in(module, reading.names, set())
+
+
+def _named_in(module: ModuleType, names: set[str], seen: set[int]) -> Parts:
+    seen.add(id(module))
+    members = members_of(module)
+    wanted = sorted(names & members.keys())
+    if not wanted or "getattr" in names or library_of(members.get("__name__")):
+        yield Part(repr(members.get("__name__")), module)
+        return
+    for name in wanted:
+        if not isinstance(value := members[name], ModuleType):
+            yield name
+            yield Part(repr(name), value, (module, name), (module, (name,)))
+        elif id(value) not in seen:
+            yield from _named_in(value, names, seen)
+
+
+def of_method(method: MethodType, notes: Notes) -> Parts:
+    """Of the user's own, the attributes that it uses. Of any other, all of its object."""
+    fn, owner = method.__func__, method.__self__
+    yield Part("", fn)
+    if is_own_function(fn) and fn.__code__.co_argcount and "super" not in read(fn.__code__).names:
+        name = fn.__code__.co_varnames[0]
+        yield from _used(name, owner, owner, read(fn.__code__).variables.get(name, []), notes)
+    else:
+        yield Part("'self'", owner)
+
+
+def of_class(kind: type) -> Parts:
+    if (name := library_name(kind)) is not None:
+        yield name
+        return
+    yield f"{library_of(kind.__module__)} {kind.__qualname__}"
+    yield Part("", kind.__bases__)
+    for name, value in sorted(members_of(kind).items()):
+        is_code = isinstance(value, (FunctionType, staticmethod, classmethod, property))
+        # The other special names are bookkeeping, such as a line number or what `copy` caches.
+        if is_code or not _is_special(name) or name == "__pydantic_fields__":
+            yield name
+            yield Part(f"{kind.__name__}.{name}", value, (kind, name))
+
+
+def of_module(module: ModuleType) -> Parts:
+    members = members_of(module)
+    if (library := library_of(members.get("__name__"))) is not None:
+        yield f"{library} {members['__name__']}"
+        return
+    for name, value in sorted(members.items()):
+        if not _is_special(name):
+            yield name
+            yield Part(repr(name), value, (module, name))
+
+
+def _is_special(name: str) -> bool:
+    return (name.startswith("__") and name.endswith("__")) or name == "_abc_impl"

@@ -1,0 +1,180 @@
+"""Hashes a value from its parts, and those from theirs."""
+
+import hashlib
+import marshal
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from itertools import chain
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from asyncpipe.ops.cache.fingerprinting import changes
+from asyncpipe.ops.cache.fingerprinting.changes import Digest, Pass, Slot
+from asyncpipe.ops.cache.fingerprinting.code import of_environment
+from asyncpipe.ops.cache.fingerprinting.data import of_members
+from asyncpipe.ops.cache.fingerprinting.objects import parts_of
+from asyncpipe.ops.cache.fingerprinting.parts import SCALARS, Notes, OpaqueError, Part, Parts
+
+_MAX_DEPTH = 100_000
+_MANY = 256  # Members of a longer container are not watched for changes one by one.
+_CYCLE = Digest(b"cycle")
+
+
+@dataclass(slots=True)
+class _Frame:
+    part: Part
+    parts: Parts
+    anchor: Any  # The nearest object that has weak references.
+    in_bulk: bool
+    hasher: Any
+    unordered: list[bytes] | None = None
+    opaque: str | None = None
+
+
+class Seen(NamedTuple):
+    digest: Digest
+    kind: type
+    holder: Any  # Keeps its id from being used again.
+
+
+class Difference(NamedTuple):
+    slot: Slot
+    before: Seen
+    after: Digest
+    anchor: Any
+    part: Part
+    path: str
+
+
+class Walk:
+    """Takes values as they were before the pass `since`, and notes which differ from `before`."""
+
+    def __init__(
+        self,
+        root: Callable[[], Parts],
+        special: Callable[[Any], Parts | None],
+        anchor: object,
+        since: Pass | None,
+        before: dict[Slot, Seen],
+    ) -> None:
+        self.notes = Notes()
+        self.since = since
+        self.slots: dict[Slot, Seen] = {}
+        self.differences: list[Difference] = []
+        self.changed_by: set[Pass] = set()
+        self._special = special
+        self._before = before
+        parts = chain(root(), of_environment(self.notes))
+        self._stack = [_Frame(Part("", None), parts, anchor, False, hashlib.sha256())]
+        self._memo: dict[Hashable, tuple[Digest, Any]] = {}
+        self.digest = self._walk()
+        if before:
+            self.notes.exposed.update(key for key in self._memo if isinstance(key, int))
+        self._memo.clear()
+
+    def _walk(self) -> Digest:
+        """With a stack of its own, since data may be nested deeper than Python can recurse."""
+        stack = self._stack
+        while True:
+            frame = stack[-1]
+            try:
+                part = next(frame.parts, None)
+                if len(stack) > _MAX_DEPTH:
+                    raise OpaqueError("it has no end")
+            except Exception as error:
+                kind = type(frame.part.value).__name__
+                frame.opaque, part = frame.opaque or f"{self._path()}, a {kind} ({error})", None
+            if type(part) is Part:
+                self._enter(part, frame)
+            elif part is not None:
+                _update(frame.hasher, part)
+            else:
+                frame.hasher.update(b"".join(sorted(frame.unordered or ())))
+                digest = Digest(frame.hasher.digest(), frame.opaque)
+                if len(stack) == 1:
+                    return digest
+                value = frame.part.value
+                if frame.anchor is value and not frame.in_bulk and type(value) is not MethodType:
+                    digest = self._watched(Part("", value, (value, None)), digest, frame)
+                stack.pop()
+                self._memo[_identity(value)] = digest, value
+                self._add(frame.part, digest, stack[-1])
+
+    def _enter(self, part: Part, parent: _Frame) -> None:
+        value, kind = part.value, type(part.value)
+        if kind in SCALARS:
+            if kind is str:
+                self.notes.leaves[0].append(value)
+            hasher = hashlib.sha256(kind.__name__.encode())
+            hasher.update(value if kind is bytes else marshal.dumps(value, 2))
+            return self._add(part, Digest(hasher.digest()), parent)
+        if (known := self._memo.get(key := _identity(value))) is not None:
+            return self._add(part, known[0], parent)
+        self._memo[key] = _CYCLE, value
+        is_code = kind is FunctionType or issubclass(kind, type)
+        is_long = kind in (list, tuple, dict, set, frozenset) and len(value) > _MANY
+        frame = _Frame(
+            part,
+            self._special(value) or parts_of(value, self.notes),
+            value if _can_anchor(value) else parent.anchor,
+            is_long or (parent.in_bulk and not is_code),
+            hashlib.sha256(kind.__name__.encode()),
+        )
+        if issubclass(kind, (set, frozenset)):
+            frame.parts, frame.unordered = self._of_set(value), []
+        self._stack.append(frame)
+        return None
+
+    def _of_set(self, members: Any) -> Parts:
+        kinds = set(map(type, members))
+        if kinds in ({str}, {int}):
+            yield from of_members(sorted(members), self.notes)
+        else:
+            # Classes first, so that no member is met in the middle of its own class.
+            yield from (Part("", kind) for kind in sorted(kinds | {type(members)}, key=repr))
+            yield from (Part("", each) for each in list(members))
+
+    def _add(self, part: Part, digest: Digest, parent: _Frame) -> None:
+        if part.slot is not None and not parent.in_bulk:
+            digest = self._watched(part, digest, parent)
+        if parent.unordered is None:
+            parent.hasher.update(digest.hash)
+        else:
+            parent.unordered.append(digest.hash)
+        if not part.excused:
+            parent.opaque = parent.opaque or digest.opaque
+
+    def _watched(self, part: Part, found: Digest, parent: _Frame) -> Digest:
+        """What it counts as: its earlier value, if it has only changed itself since."""
+        assert part.slot is not None
+        holder, name = part.slot
+        slot = id(holder), name
+        digest = changes.undone(slot, found, self.since, self.changed_by)
+        before = self._before.get(slot)
+        if before is not None and before.digest.hash != digest.hash:
+            anchor = holder if _can_anchor(holder) else parent.anchor
+            self.differences.append(
+                Difference(slot, before, found, anchor, part, self._path(part.label))
+            )
+            digest = before.digest
+        self.slots.setdefault(slot, Seen(digest, type(part.value), holder))
+        return digest
+
+    def _path(self, last: str = "") -> str:
+        labels = [label for label in (*(each.part.label for each in self._stack), last) if label]
+        return " > ".join(labels if len(labels) < 9 else [*labels[:4], "...", *labels[-4:]])
+
+
+def _identity(value: Any) -> Hashable:
+    """Each look-up makes another method object."""
+    return (id(value.__func__), id(value.__self__)) if type(value) is MethodType else id(value)
+
+
+def _can_anchor(value: Any) -> bool:
+    return bool(type(value).__weakrefoffset__) and type(value) not in (MethodType, memoryview)
+
+
+def _update(hasher: Any, data: Any) -> None:
+    view = memoryview(data.encode(errors="surrogatepass") if isinstance(data, str) else data)
+    hasher.update(view.nbytes.to_bytes(8))
+    hasher.update(view)

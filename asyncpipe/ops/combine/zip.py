@@ -1,0 +1,162 @@
+"""Tuples of an item from each input. `pairing` decides what keeps them in line."""
+
+from collections import deque
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import (
+    Cursor,
+    Item,
+    Items,
+    Origin,
+    identity,
+    locate,
+    numbers_within,
+    stamped,
+    version_of,
+)
+from asyncpipe.engine.stage import Count
+from asyncpipe.errors import PlacementError, UsageError
+from asyncpipe.ops.combine.base import Combine
+from asyncpipe.ops.combine.zip_orders import check_orders
+from asyncpipe.ops.combine.zip_probes import DIVERGED, UNRELATED, passed
+from asyncpipe.ops.indexed import Index, Indexed, size_of
+
+_SKIPPED: Item[None] = (None, None, ())
+
+
+@dataclass(frozen=True)
+class Checks:
+    counted: tuple[int, ...] = ()  # The inputs whose last stages may skip, below a `Count` probe.
+    watched: tuple[str, ...] = ()  # The stages whose skips would shift one input against another.
+    twins: tuple[tuple[int, int], ...] = ()  # The inputs that must give the same samples.
+    undividable: str | None = None  # Why several ranks would pair the wrong items.
+
+
+NO_CHECKS = Checks()
+
+
+@dataclass(frozen=True, eq=False)
+class Zip(Combine[tuple[Any, ...]]):
+    strict: bool
+    paired: bool = True
+    checks: Checks = NO_CHECKS  # Set by the planner.
+    regroups = True
+
+    @property
+    def signature(self) -> str:
+        return f"zip({len(self.parts)}{', indexed' * self.indexed})"
+
+    @property
+    def replays(self) -> bool:
+        return True  # Which items meet depends on their order, as a reread does.
+
+    def length(self, count: Count) -> int | None:
+        return None if (lengths := self.lengths(count)) is None else min(lengths)
+
+    async def survey(self, ctx: Context) -> None:
+        self._skips_before(ctx)  # Listing a `materialize()` runs it.
+        await super().survey(ctx)
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[tuple[Any, ...]]:
+        await self._check_inputs(ctx)
+        async with aclosing(self._tuples(ctx, cursor or (None,) * len(self.parts))) as items:
+            async for item in items:
+                ctx.stats[self.name].items += 1
+                yield item
+
+    async def _check_inputs(self, ctx: Context) -> None:
+        self._skips_before(ctx)
+        if self.checks.undividable and ctx.place.world_size > 1:
+            raise PlacementError(self.checks.undividable)
+        if self.paired:
+            await check_orders(self, ctx)
+
+    def _skips_before(self, ctx: Context) -> dict[str, int]:
+        return ctx.once(
+            ("skips before", self.name),
+            lambda: {name: ctx.stats[name]._gaps for name in self.checks.watched},
+        )
+
+    async def _tuples(self, ctx: Context, cursors: tuple[Cursor, ...]) -> Items[tuple[Any, ...]]:
+        skips_before = self._skips_before(ctx)
+        async with AsyncExitStack() as stack:
+            pairs = zip(self.parts, cursors, strict=True)
+            inputs = [await stack.enter_async_context(ctx.open(*pair)) for pair in pairs]
+            for number in self.checks.counted:
+                with_gaps = _with_gaps(inputs[number], passed(ctx, self.name, number))
+                inputs[number] = await stack.enter_async_context(aclosing(with_gaps))
+            while True:
+                row = []
+                for items in inputs:
+                    row.append(await anext(items, None))
+                    if row[-1] is None and (not self.strict or ctx.drain.asked):
+                        return
+                if all(item is None for item in row):
+                    return
+                self._check_skips(ctx, skips_before)
+                if any(item is None for item in row):
+                    ended = next(n for n, item in enumerate(row) if item is None)
+                    raise self._uneven(f"input {ended} ended before the others")
+                if self.checks.counted and any(item is _SKIPPED for item in row):
+                    ctx.stats[self.name].skipped += 1
+                    continue
+                values, positions, origins = zip(*filter(None, row), strict=True)
+                self._check_twins(origins)
+                yield values, positions, _joined(origins) if ctx.format > 2 else origins[0]
+
+    def _check_skips(self, ctx: Context, before: dict[str, int]) -> None:
+        """A stage counts a skip before it gives its next item, so this is never too late."""
+        for name, count in before.items():
+            if ctx.stats[name]._gaps != count:
+                raise self._error(
+                    f"'{name}' has skipped in one input, so the items after it would meet the "
+                    f"wrong partners. Move it after zip(), or make it that input's last stage. "
+                    f"{UNRELATED}"
+                )
+
+    def _check_twins(self, origins: tuple[Origin, ...]) -> None:
+        for pair in self.checks.twins:
+            first, second = (numbers_within(origins[n], self.parts[n].input) for n in pair)
+            if first != second:
+                raise self._error(DIVERGED)
+
+    def _error(self, message: str) -> Exception:
+        return locate(UsageError(message), self.name, None, None)
+
+    def _uneven(self, how: str) -> Exception:
+        message = f"{how}. To stop with the shortest, pass strict=False"
+        return locate(ValueError(message), self.name, None, None)
+
+
+@dataclass(frozen=True, eq=False)
+class ZipIndexed(Indexed[tuple[Any, ...]], Zip):
+    async def index(self, ctx: Context) -> Index[tuple[Any, ...]]:
+        await self._check_inputs(ctx)
+        sizes = [await size_of(part, ctx) for part in self.parts]
+        self._check_skips(ctx, self._skips_before(ctx))
+        if self.strict and len(set(sizes)) > 1:
+            raise self._uneven(f"its inputs have {sizes} items")
+        return Index(min(sizes), items=lambda picks: self._tuples(ctx, (picks,) * len(sizes)))
+
+
+async def _with_gaps(items: Items[Any], entered: deque[Origin]) -> Items[Any]:
+    """With a placeholder for each sample that entered the input's last stages and did not leave."""
+    entered.clear()
+    async for item in items:
+        while entered.popleft() != identity(item[2]):
+            yield _SKIPPED
+        yield item
+    for _ in range(len(entered)):
+        yield _SKIPPED
+
+
+def _joined(origins: tuple[Origin, ...]) -> Origin:
+    """The first input's, with the versions of all, so that a reread notices any file's change."""
+    origin = origins[0]
+    for other in origins[1:]:
+        if version := version_of(other):
+            origin = stamped(origin, version)
+    return origin

@@ -1,0 +1,74 @@
+"""Notices a `zip` whose inputs are shuffled in a way that is seldom or never meant."""
+
+import warnings
+from collections.abc import Hashable, Sized
+from itertools import combinations
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import locate
+from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.errors import UsageError
+from asyncpipe.ops.combine.lineage import is_shuffle, order_of
+from asyncpipe.ops.indexed import Indexed, size_of
+from asyncpipe.ops.order.seeded import Seeded
+from asyncpipe.ops.transform.mapping import Map
+
+
+def orders(part: Stage[Any]) -> dict[Hashable, Seeded[Any]]:
+    return {order_of(stage): stage for stage in part.chain() if is_shuffle(stage)}
+
+
+async def check_orders(stage: Stage[Any], ctx: Context) -> None:
+    for first, second in combinations(map(orders, stage.inputs), 2):
+        for order in first.keys() & second.keys():
+            one, other = first[order], second[order]
+            if one.seed is not None:
+                sizes = [await _size(each, ctx, exact=True) for each in (one, other)]
+                if None not in sizes and sizes[0] != sizes[1]:
+                    raise _not_alike(stage, one, other, f"they shuffle {sizes} items")
+        apart = [
+            (first[mine], second[theirs])
+            for mine in first
+            for theirs in second
+            if mine not in second and theirs not in first
+        ]
+        for one, other in apart:
+            if one.seed is not None and one.seed == other.seed:
+                raise _not_alike(stage, one, other, "their buffers differ")
+            if None in (one.seed, other.seed) and stage.name not in ctx.memo.warned:
+                known = {await _size(one, ctx), await _size(other, ctx)} - {None}
+                if len(known) < 2:
+                    ctx.memo.warned.add(stage.name)
+                    _warn(stage, one, other)
+
+
+async def _size(stage: Stage[Any], ctx: Context, exact: bool = False) -> int | None:
+    """How many items it gives, if that is known. Unless `exact`, filters and skips don't count."""
+    while isinstance(stage, Operator) and not isinstance(stage, Indexed):
+        keeps_count = stage.one_to_one or stage.shuffles
+        if not keeps_count and (exact or not (stage.keeps_values or isinstance(stage, Map))):
+            return None
+        stage = stage.upstream
+    if isinstance(stage, Indexed):
+        return await size_of(stage, ctx)
+    source = getattr(stage, "source", None)
+    return await ctx.threads.run(len, source) if isinstance(source, Sized) else None
+
+
+def _not_alike(stage: Stage[Any], one: Stage[Any], other: Stage[Any], why: str) -> Exception:
+    message = (
+        f"'{one.name}' and '{other.name}' have one seed, but can't share an order since {why}. To "
+        "keep pairs together, shuffle after zip(). For independent orders, give different seeds."
+    )
+    return locate(UsageError(message), stage.name, None, None)
+
+
+def _warn(stage: Stage[Any], one: Stage[Any], other: Stage[Any]) -> None:
+    warnings.warn(
+        f"The inputs of '{stage.name}' are shuffled independently, by '{one.name}' and "
+        f"'{other.name}', so it pairs their items at random. To keep pairs together, shuffle after "
+        "zip(), or give both the same seed: shuffle(seed=0). If random pairs are meant, give them "
+        "different seeds, or pass paired=False to zip().",
+        stacklevel=1,
+    )

@@ -1,0 +1,1 @@
+"""The stages that choose which items come, and in what order."""

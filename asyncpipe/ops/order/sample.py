@@ -1,0 +1,175 @@
+"""An indexed pipeline in a sampler's order, or by random draws."""
+
+import copy
+import operator
+import random
+import sys
+import zlib
+from collections.abc import Iterable, Sequence, Sized
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import numpy as np
+
+from asyncpipe import arguments
+from asyncpipe.bridge.parcel import parcel_for
+from asyncpipe.bridge.pool import pool_for
+from asyncpipe.engine.context import Context, input_key
+from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.items import locate
+from asyncpipe.engine.mapping.steps import Failure, Job, Step
+from asyncpipe.engine.randomness import Positions, derive, hash64
+from asyncpipe.engine.stage import Count
+from asyncpipe.errors import StateError
+from asyncpipe.ops.indexed import Index, View
+from asyncpipe.ops.order.seeded import Seeded
+
+T = TypeVar("T")
+
+
+def cumulative_weights(weights: Any) -> Positions:
+    try:
+        values = np.array(weights.tolist() if hasattr(weights, "tolist") else list(weights), float)
+    except (TypeError, ValueError):
+        raise TypeError("weights must be a list of numbers, one for each item.") from None
+    if values.ndim != 1 or not (np.isfinite(values) & (values >= 0)).all() or not values.any():
+        raise ValueError("weights must be a flat list of numbers, none negative and not all zero.")
+    totals = values.cumsum()
+    return np.asarray(totals / totals[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Draws(View[T], Seeded[T]):
+    """With replacement. Each draw is a hash of its position, so none has to be kept."""
+
+    totals: Positions | None
+    count: int | None
+    shuffles = varies = True
+
+    @property
+    def signature(self) -> str:
+        weights = None if self.totals is None else f"{zlib.crc32(self.totals.tobytes()):08x}"
+        return f"sample(weights={weights}, count={self.count})"
+
+    def length(self, count: Count) -> int | None:
+        return self.upstream.length(count) if self.count is None else self.count
+
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+        key, totals = self.order_key(ctx), self.totals
+        if (totals is not None and len(totals) != index.size) or (self.count and not index.size):
+            what = "draws are asked for" if totals is None else f"there are {len(totals)} weights"
+            error = ValueError(f"{what}, but the input has {index.size} items")
+            raise locate(error, self.name, None, None)
+
+        def draw(positions: Positions) -> Positions:
+            hashes = hash64(key, positions)
+            if totals is None:
+                return hashes % np.uint64(index.size)
+            return np.searchsorted(totals, (hashes >> 11) / 2**53, side="right").astype(np.uint64)
+
+        return index.through(index.size if self.count is None else self.count, draw, draws=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled(View[T], Seeded[T]):
+    sampler: Iterable[int]
+    count: int | None
+    varies = True
+
+    @property
+    def signature(self) -> str:
+        return f"sample({type(self.sampler).__name__}, count={self.count})"
+
+    @property
+    def shuffles(self) -> bool:  # type: ignore[override]
+        return not _is_fixed(self.sampler)
+
+    @property
+    def divides(self) -> bool:
+        return hasattr(self.sampler, "num_replicas")
+
+    def for_place(self, place: Place) -> "Sampled[T]":
+        """With the `DistributedSampler` that that rank had. Its state checks the order."""
+        own: Any = self.sampler
+        kind = getattr(sys.modules.get("torch.utils.data"), "DistributedSampler", None)
+        if kind is None or not isinstance(own, kind):
+            raise StateError(
+                f"What another world's {type(own).__name__} gave can't be worked out. Resume on "
+                "the same world size, or use a DistributedSampler or shard()."
+            )
+        other = copy.copy(own)
+        kind.__init__(other, own.dataset, *place[::-1], own.shuffle, own.seed, own.drop_last)
+        return replace(self, sampler=other)
+
+    def length(self, count: Count) -> int | None:
+        if not isinstance(self.sampler, Sized):
+            return None
+        return min(len(self.sampler), sys.maxsize if self.count is None else self.count)
+
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+        seed = self.order_key(ctx)
+        epoch = ctx.key[1] if not ctx.laps else seed % 2**31
+        step = Step(self.name, self.number, partial(_indices, self.sampler, self.count))
+        job, run = Job((step,)), None
+        if self.shuffles and not type(self.sampler).__module__.startswith("torch.utils.data."):
+            # It may use the global generators, which are seeded in a worker and never here.
+            parcel = parcel_for(ctx, f"{self.name} on {ctx.place}", job)  # See `for_place`.
+            run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
+        task = [((seed, epoch), ("", "", self.salt * (ctx.format > 2), 0))]
+        (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes
+        if type(order) is Failure:
+            raise locate(order.error, self.name, None, None)
+        if len(order) and not 0 <= order.min() <= order.max() < index.size:
+            wrong = order.min() if order.min() < 0 else order.max()
+            error = IndexError(f"the sampler gave {wrong}, but the input has {index.size} items")
+            raise locate(error, self.name, None, None)
+        if not ctx.laps:
+            self._check_order(ctx, f"the sampler's order {zlib.crc32(order.tobytes()):08x}")
+        return index.through(len(order), order.astype(np.uint64).__getitem__, draws=True)
+
+    def _check_order(self, ctx: Context, summary: str) -> None:
+        """Nothing shows whether a sampler depends only on its seed, so a state holds its order."""
+        prefix = f"{input_key(self)} in "
+        key = f"{prefix}{list(ctx.key)}"
+        for inputs in (ctx.memo.found, ctx.memo.expected):
+            for other in [name for name in inputs if name.startswith(prefix) and name != key]:
+                del inputs[other]
+        ctx.memo.check_input(key, summary)
+
+
+def _is_fixed(sampler: Any) -> bool:
+    is_array = hasattr(sampler, "tolist")
+    return (
+        is_array or isinstance(sampler, Sequence) or type(sampler).__name__ == "SequentialSampler"
+    )
+
+
+def _indices(sampler: Any, count: int | None, keys: tuple[int, int]) -> Positions:
+    seed, epoch = keys
+    if not _is_fixed(sampler):
+        sampler = copy.copy(sampler)  # The user's own is left as it is.
+    if hasattr(sampler, "set_epoch"):
+        arguments.plain_result("a sampler's set_epoch", sampler.set_epoch(epoch))
+    torch = sys.modules.get("torch")
+    for name, given in list(getattr(sampler, "__dict__", {}).items()):
+        unset = name == "generator" and given is None
+        if torch is not None and (unset or isinstance(given, torch.Generator)):
+            own = 0 if given is None else given.initial_seed()
+            setattr(sampler, name, torch.Generator().manual_seed(derive(seed, own) % 2**63))
+        elif isinstance(given, (random.Random, np.random.Generator, np.random.RandomState)):
+            own = derive(seed, int(copy.deepcopy(given).random() * 2**53)) % 2**32
+            make = np.random.default_rng if isinstance(given, np.random.Generator) else type(given)
+            setattr(sampler, name, make(own))
+    return _listed(sampler, count)
+
+
+def _listed(sampler: Any, count: int | None) -> Positions:
+    indices = sampler.tolist() if hasattr(sampler, "tolist") else sampler
+    try:
+        return np.fromiter(map(operator.index, islice(indices, count)), np.int64)
+    except TypeError as error:
+        raise TypeError(
+            f"a sampler gives single indices; put batch() after it ({error})"
+        ) from error

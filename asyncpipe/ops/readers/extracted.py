@@ -1,0 +1,139 @@
+"""The folder that a downloaded archive is unpacked into.
+
+A folder gets its name only when it is whole, and is never changed after that, since another
+process may be reading it. So a copy that replaces another has a folder with another name.
+"""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from asyncpipe.engine.concurrency.threads import Threads
+from asyncpipe.engine.hashing import blake2
+from asyncpipe.errors import FormatError, StorageError
+from asyncpipe.formats.extraction import Extraction, is_whole
+from asyncpipe.storage.download import EXTRACTED, TRIES, replaced_marker
+from asyncpipe.storage.drafts import Draft, is_gone, remove_if_empty, remove_tree
+from asyncpipe.storage.notes import WHOLE, read_note, write_note
+from asyncpipe.storage.shared_files import Turn, drafts_beside
+
+_TOUCH_SECONDS = 60.0
+_UNUSED_SECONDS = 24 * 3600.0
+
+logger = logging.getLogger("asyncpipe")
+
+
+async def extracted(threads: Threads, archive: str, end_marker: bool) -> str:
+    for _ in range(TRIES):
+        if (folder := await threads.run(_find, archive)) is not None:
+            return folder
+        async with Turn(threads, archive + ".part") as turn:
+            await turn.run(_extract, archive, end_marker, turn)
+    raise StorageError(f"Could not extract {archive}: something else keeps deleting its folder.")
+
+
+async def check_released_folder(threads: Threads, archive: str) -> None:
+    """Release 0.1.0 could leave files out when several nodes extracted at once."""
+    if await threads.run(_is_unchecked, archive):
+        async with Turn(threads, archive + ".part") as turn:
+            await turn.run(_check, archive, turn)
+
+
+def _is_unchecked(archive: str) -> bool:
+    """In a read-only folder no note can be kept, so every pass would read the whole archive."""
+    return (
+        os.path.isdir(archive + EXTRACTED)
+        and read_note(archive, WHOLE) is None
+        and not os.path.exists(replaced_marker(archive))
+        and os.access(os.path.dirname(archive), os.W_OK)
+    )
+
+
+def _check(_: Draft, archive: str, turn: Turn) -> None:
+    with open(archive, "rb") as copy:
+        if not _is_unchecked(archive):  # Another process was first.
+            return
+        if is_whole(copy, archive + EXTRACTED, lambda: turn.leaving):
+            write_note(archive, copy.fileno(), WHOLE, "")
+        elif not turn.leaving:
+            logger.warning(
+                "%s lacks files, so its archive is extracted again.", archive + EXTRACTED
+            )
+            Path(replaced_marker(archive)).touch()
+
+
+def _folder_of(archive: str, copy: IO[bytes]) -> str:
+    """If there is no marker once the copy is open, it is the first."""
+    if not os.path.exists(replaced_marker(archive)):
+        return archive + EXTRACTED
+    status = os.fstat(copy.fileno())
+    stamp = blake2(b"%d %d" % (status.st_size, status.st_mtime_ns), size=4).hexdigest()
+    return f"{archive}.{stamp}{EXTRACTED}"
+
+
+def _find(archive: str) -> str | None:
+    with open(archive, "rb") as copy:
+        if not os.path.isdir(folder := _folder_of(archive, copy)):
+            return None
+    with suppress(OSError):  # It may be read-only, and most archives have no earlier folders.
+        os.utime(folder)  # Its date is that of its last use.
+        now = os.path.getmtime(folder)
+        for earlier in _folders(archive):
+            if now - os.path.getmtime(earlier) > _UNUSED_SECONDS:
+                remove_tree(earlier, drafts_beside(archive))
+                remove_if_empty(drafts_beside(archive))
+    return folder
+
+
+def _folders(archive: str) -> list[str]:
+    """The marker lists their endings, which saves listing all the archive's neighbours."""
+    with open(replaced_marker(archive)) as marker:
+        endings = {EXTRACTED, *(line for line in marker.read().split() if "/" not in line)}
+    paths = (archive + ending for ending in sorted(endings) if ending.endswith(EXTRACTED))
+    return [path for path in paths if os.path.isdir(path)]
+
+
+def _extract(draft: Draft, archive: str, end_marker: bool, turn: Turn) -> None:
+    """It may also give up, for the caller to look again."""
+    touched = time.monotonic()
+
+    def given_up() -> bool:
+        nonlocal touched
+        if time.monotonic() > touched + _TOUCH_SECONDS:
+            touched = time.monotonic()
+            draft.touch()
+        return turn.leaving
+
+    with open(archive, "rb") as copy:
+        if os.path.isdir(folder := _folder_of(archive, copy)):  # Another process was first.
+            return
+        try:
+            os.mkdir(draft.tree)
+            Extraction(draft.tree, end_marker, given_up).unpack(copy, os.path.basename(archive))
+            if not draft.touch():  # It was taken for abandoned, and lacks its earlier files.
+                return
+            os.rename(draft.tree, folder)
+            write_note(archive, copy.fileno(), WHOLE, "")
+        except (OSError, FormatError) as error:
+            lost = not draft.touch() or (isinstance(error, OSError) and is_gone(error))
+            if lost or os.path.isdir(folder):
+                return
+            raise
+    with suppress(OSError):
+        remove_tree(f"{archive}{EXTRACTED}.part", drafts_beside(archive))  # Release 0.1.0's draft.
+        if folder != archive + EXTRACTED:
+            _note_successor(archive, folder)
+
+
+def _note_successor(archive: str, folder: str) -> None:
+    if earlier := _folders(archive):
+        logger.warning(
+            "%s has been extracted again, into %s. The old files stay in %s for any "
+            "pass that still reads them, and are deleted after a day without use.",
+            *(archive, folder, ", ".join(earlier)),
+        )
+    with open(replaced_marker(archive), "a") as marker:
+        marker.write(folder.removeprefix(archive) + "\n")

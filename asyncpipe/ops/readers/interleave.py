@@ -1,0 +1,267 @@
+"""What every many-record reader shares: files that take turns, fetching ahead, and the cursor."""
+
+import asyncio
+import sys
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from time import perf_counter, thread_time
+from typing import Any, TypeAlias, TypeVar
+
+from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.concurrency.tasks import Scope
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items, Origin, identity, locate
+from asyncpipe.engine.replay import Point, Replay, window
+from asyncpipe.engine.skips import OnError, Skipper
+from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.errors import FormatError, StateError
+from asyncpipe.formats.json_text import NotJsonLines
+from asyncpipe.formats.records import Bad, in_file
+from asyncpipe.ops.order.shard import stripes_for
+from asyncpipe.ops.readers.turns import RECORDS_AHEAD, read_in_turns
+from asyncpipe.ops.sources.hidden_files import sparing_hidden
+from asyncpipe.storage.file import File, Storage, as_file
+from asyncpipe.storage.urls import redact
+
+T = TypeVar("T")
+
+# Where a reader takes up a file again: None at its start, and after its last record.
+Bookmark: TypeAlias = Any
+Records: TypeAlias = AsyncGenerator[tuple[T | Bad, Bookmark, str], None]
+
+_FILES_AHEAD = 4
+_BYTES_AHEAD = 32 << 20  # For all open files together.
+
+
+@dataclass(frozen=True, eq=False)
+class Interleave(Operator[T]):
+    """`width` slots give a record each in turn. A slot whose file has ended takes the next file.
+
+    The cursor is the window of open files, whose turn it is, and each slot's
+    `(file number, records given, place)`.
+    """
+
+    width: int
+    storage: Storage | None
+    on_error: OnError
+
+    @abstractmethod
+    def records(self, ctx: Context, file: File, place: Bookmark) -> Records[T]:
+        """The records from `place` on, each with the place after it and the file's version."""
+
+    def bytes_per_file(self, ctx: Context) -> int:
+        """What each open file may fetch ahead by itself, beside its queue of records."""
+        return 0 if ctx.holding is not None else ctx.share // 2 // self.open_files
+
+    @property
+    def open_files(self) -> int:
+        """Enough ahead for every slot at once, or the first would be fetched one after another."""
+        return self.width + max(self.width, _FILES_AHEAD)
+
+    @property
+    def remedy(self) -> str:
+        return "which waits for storage: raise its interleave=, or keep a copy with Storage(cache=)"
+
+    @property
+    def looks_ahead(self) -> bool:
+        return True
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        saved, turn, saved_slots = cursor or (None, 0, (None,) * self.width)
+        slots: list[Any] = list(saved_slots)
+        stats = ctx.stats[self.name]
+        skipper = Skipper(ctx, [self], self.on_error, shards=True)
+        with ctx.background() as scope:
+            opener = _Opener(self, ctx, scope, saved, {slot[0]: slot[2] for slot in slots if slot})
+            files = await opener.reopened(slots)
+            open_files = None
+            idle, pacer, skip_again = 0, ctx.pacer, ctx.skip_again
+            while idle < self.width:
+                slot = turn
+                if (file := files[slot]) is None:
+                    if (file := await opener.next()) is None:
+                        idle, turn = idle + 1, (turn + 1) % self.width
+                        continue
+                    files[slot], slots[slot] = file, (file.number, 0, None)
+                    open_files = None
+                idle = 0
+                count = slots[slot][1]
+                if not file.records.ready():
+                    cpu = thread_time()
+                    if file.wanted is not None:
+                        file.wanted.set()
+                    await file.records.wait()
+                    stats._excused_s += thread_time() - cpu  # The loop was parsing, not waiting.
+                record = None
+                try:
+                    if not (skip_again and skipper.skips_again(file.origin_of(count), True)):
+                        record = file.records.pop()
+                except Exception as error:
+                    origin = file.origin_of(count)
+                    located = locate(error, self.name, origin if count else origin[:-1], file.value)
+                    if isinstance(located, StateError):
+                        raise
+                    if isinstance(located, NotJsonLines) and self.on_error == "skip":
+                        raise
+                    await skipper.skip_or_raise(located, self.name, origin, whole_file=True)
+                if record is not None and file.takes is not None and not file.takes(count):
+                    # Another rank's. The slot keeps its turn, as it does after a bad record.
+                    slots[slot] = (file.number, count + 1, None)
+                    if record[1] is None and type(record[0]) is not Bad:
+                        file.close()
+                        files[slot] = slots[slot] = open_files = None
+                    record = None
+                elif record is not None and type(record[0]) is Bad:
+                    # The slot keeps its turn, so no cursor is made before it has a new place.
+                    await self._skip_record(skipper, file, count, record[0])
+                    slots[slot] = (file.number, count + 1, None)
+                    record = None
+                elif record is None or record[1] is None:
+                    file.close()
+                    files[slot] = slots[slot] = open_files = None
+                else:
+                    slots[slot] = (file.number, count + 1, record[1])
+                if record is not None:
+                    turn = (turn + 1) % self.width
+                    skipper.in_a_row = 0
+                    stats.items += 1
+                    open_files = open_files or opener.window(files)
+                    position = open_files, turn, tuple(slots)
+                    origin = (file.url, record[2][0], *file.identity, count)
+                    position = skipper.mark(position) if skipper.log else position
+                    if file.wanted is None:
+                        yield record[0], position, origin
+                    else:  # Thousands of inputs can't each keep their last item.
+                        box, record = [record[0]], None
+                        yield box.pop(), position, origin
+                if perf_counter() > pacer.deadline:
+                    await pacer.pause()
+        await skipper.finish(from_start=cursor is None)
+
+    async def _skip_record(self, skipper: Skipper, file: "_Open", count: int, bad: Bad) -> None:
+        origin = file.origin_of(count)
+        only_this = (*origin, 0)  # The origin by itself stands for all the rest of the file.
+        if not skipper.skips_again(only_this):
+            error = locate(in_file(file.url, bad.reason), self.name, origin, file.value)
+            await skipper.skip_or_raise(error, self.name, only_this)
+
+
+@dataclass(frozen=True)
+class _Open:
+    value: Any
+    url: str
+    identity: tuple[int, ...]
+    before: Point
+    after: Point
+    records: Queue[Any]
+    close: Callable[[], None]
+    takes: Callable[[int], bool] | None  # Which records are this rank's, if not all.
+    wanted: asyncio.Event | None  # In a wide mix, where its reader may wait to be asked.
+    nbytes = 0  # Its records are weighed in their own queue.
+
+    @property
+    def number(self) -> int:
+        return self.before[1]
+
+    def origin_of(self, record: int) -> Origin:
+        return (self.url, "", *self.identity, record)
+
+
+class _Opener:
+    """Starts fetching files a few ahead of their turn."""
+
+    def __init__(
+        self,
+        stage: Interleave[Any],
+        ctx: Context,
+        scope: Scope,
+        saved: Cursor,
+        places: dict[int, Bookmark],
+    ) -> None:
+        self._stage = stage
+        self._ctx = ctx
+        self._scope = scope
+        self._replay = Replay(stage, ctx, saved)
+        self._places = places
+        self._latest: Point | None = None  # After the last file taken, if one has been.
+        ahead = ctx.scaled(stage.open_files - stage.width)
+        self._files = stage.width + ahead
+        share = ctx.share if ctx.seat is None else ctx.share // 4
+        self._max_bytes = min(_BYTES_AHEAD, share) // self._files
+        self._opened: Queue[_Open] = Queue(ahead, sys.maxsize, StageStats())
+        scope.spawn(self._opened.fill_and_end, self._open_each())
+
+    async def reopened(self, slots: list[Any]) -> list[_Open | None]:
+        files = {number: await self.next() for number in sorted(self._places)}
+        self._latest = None
+        return [None if slot is None else files[slot[0]] for slot in slots]
+
+    async def next(self) -> _Open | None:
+        await self._opened.wait()
+        if (item := self._opened.pop()) is None:
+            return None
+        self._latest = item[0].after
+        return item[0]
+
+    def window(self, files: list[_Open | None]) -> Cursor:
+        last = self._latest or self._replay.end
+        oldest = min(filter(None, files), key=lambda file: file.number, default=None)
+        return window(last if oldest is None else oldest.before, last)
+
+    async def _open_each(self) -> Items[_Open]:
+        async with aclosing(self._replay.items(self._places.__contains__)) as items:
+            async for value, (before, after), origin in items:
+                stats = self._ctx.stats[self._stage.name]
+                records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
+                wanted = None if self._ctx.seat is None else asyncio.Event()
+                place = self._places.get(before[1])
+                close = self._scope.spawn(self._read, value, place, records, wanted)
+                url = ""
+                with suppress(TypeError):  # Reading it will say what is wrong with it.
+                    url = redact(as_file(value, None).url)
+                which = identity(origin)
+                records.source = (url, "", *which)
+                takes = self._takes(which)
+                file = _Open(value, url, which, before, after, records, close, takes, wanted)
+                yield file, None, origin
+
+    def _takes(self, file: tuple[int, ...]) -> Callable[[int], bool] | None:
+        stripes = stripes_for(self._stage.name, self._ctx)
+        if file in stripes:
+            return stripes[file].takes
+        if (archive := stripes.get(file[:-1])) is not None:  # It was extracted from a leftover.
+            return lambda record: archive.takes(record + file[-1])
+        return None
+
+    async def _read(
+        self, value: Any, place: Bookmark, into: Queue[Any], wanted: asyncio.Event | None
+    ) -> None:
+        """Queues each record, with its place as the cursor and its file's version as the origin."""
+        pacer, url = self._ctx.pacer, ""
+        try:
+            file = as_file(value, self._stage.storage)
+            url = redact(file.url)
+            records_of = sparing_hidden(self._stage.records, self._stage.on_error)
+            if wanted is not None:
+                await read_in_turns(self._ctx, records_of, file, place, into, wanted, self._files)
+                into.end()
+                return
+            async with aclosing(records_of(self._ctx, file, place)) as records:
+                async for record, after, version in records:
+                    if not into.put((record, after, (version,))):
+                        await into.wait_for_room()
+                    if perf_counter() > pacer.deadline:
+                        await pacer.pause()
+        except Exception as error:
+            if isinstance(error, FormatError):
+                error.args = in_file(url, error.args[0]).args
+            into.end(error)
+        else:
+            into.end()

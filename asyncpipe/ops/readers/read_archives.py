@@ -1,0 +1,223 @@
+"""The readers of tar and zip archives."""
+
+import logging
+import re
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from fnmatch import translate
+from functools import cached_property, partial
+from typing import Any
+
+from asyncpipe.engine.ahead import fetched_ahead
+from asyncpipe.engine.context import Context
+from asyncpipe.errors import FormatError
+from asyncpipe.formats import zip as zips
+from asyncpipe.formats.plain import Peekable, Plain
+from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad, Member
+from asyncpipe.formats.samples import Adjacency, Group, Grouper, Sample, lacks_extension, split_name
+from asyncpipe.formats.seekable import Seekable
+from asyncpipe.formats.tar import BLOCK, is_header
+from asyncpipe.formats.tar_links import Members
+from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
+from asyncpipe.storage.client import Stream
+from asyncpipe.storage.file import File
+from asyncpipe.storage.urls import name_of, redact
+
+_ZIP = "zip"
+_SPANS_AHEAD = 8
+_ENTRY_BYTES = 300
+
+logger = logging.getLogger("asyncpipe")
+
+
+@dataclass(frozen=True, eq=False)
+class ReadTar(Interleave[Sample]):
+    """A place is `(offset, version, compressed, the fields that every sample has had)`."""
+
+    fields: frozenset[str] | None
+    end_marker: bool = True
+
+    @property
+    def signature(self) -> str:
+        fields = None if self.fields is None else sorted(self.fields)
+        return f"read_tar(fields={fields}, interleave={self.width})"
+
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[Sample]:
+        offset, version, compressed, *rest = place or (0, "", False)
+        common = rest[0] if rest else None  # States of format 1 lack it.
+        stream = Stream(ctx, ctx.stats[self.name], file, version)
+        plain = Plain(stream, compressed)
+        adjacency = Adjacency(common, from_start=place is None)
+        passed_over: list[str] = []  # The first of them.
+
+        def pass_over(name: str) -> None:
+            stream.stats.skipped += 1
+            stream.stats._no_samples += 1
+            passed_over[:] = passed_over or [name]
+
+        is_empty = place is None
+        async with aclosing(self._groups(plain, offset, self.fields, pass_over)) as groups:
+            async for group in groups:
+                is_empty = False
+                if isinstance(group, Bad):
+                    yield group, None, ""
+                    continue
+                if adjacency.needs_history(group):
+                    await self._recall(adjacency, Plain(stream), group.start)
+                if adjacency.is_a_piece(group) and group.sample is not None:
+                    yield _not_adjacent(group), None, ""
+                elif group.sample is not None:
+                    after = group.end, stream.version, plain.compressed, adjacency.common
+                    yield group.sample, None if group.end is None else after, stream.version
+        if passed_over:
+            # An epoch that release 0.1.0 began may have gone past such a file, and read it again.
+            self._report(ctx, file, passed_over[0], is_error=is_empty and ctx.format > 2)
+
+    async def _groups(
+        self,
+        plain: Plain,
+        offset: int,
+        fields: frozenset[str] | None,
+        pass_over: Callable[[str], None],
+    ) -> AsyncGenerator[Group | Bad, None]:
+        file = plain.stream.file
+        grouper = Grouper(redact(file.url), fields, _limit(file))
+        members = _members(self, plain, None if fields is None else grouper.wants)
+        async with (
+            aclosing(plain.chunks(offset)) as chunks,
+            aclosing(members.read(chunks, offset, self.end_marker)) as entries,
+        ):
+            async for entry in entries:
+                if (named := split_name(entry.name)) is not None:
+                    for group in grouper.add(named[0], named[1], entry):
+                        yield group
+                elif lacks_extension(entry.name):
+                    pass_over(entry.name)
+        for group in grouper.close():
+            yield group
+
+    async def _recall(self, adjacency: Adjacency, plain: Plain, until: int) -> None:
+        adjacency.history = {}
+        pacer = plain.stream.ctx.pacer
+        async with aclosing(self._groups(plain, 0, frozenset(), lambda name: None)) as groups:
+            async for group in groups:
+                if isinstance(group, Group):
+                    if group.start >= until:
+                        return
+                    adjacency.is_a_piece(group)
+                if pacer.due():
+                    await pacer.pause()
+
+    def _report(self, ctx: Context, file: File, name: str, is_error: bool) -> None:
+        if is_error:
+            raise FormatError(
+                f"It has no samples, only files without an extension, such as {name!r}. "
+                "read_tar() names a field by its extension. read_archive() gives any file."
+            )
+        if (topic := f"no extension in {self.name}") not in ctx.memo.warned:
+            ctx.memo.warned.add(topic)
+            logger.warning(
+                "Stage '%s' passes over files without an extension, such as %r in %s, and counts "
+                "them as skipped in stats(). read_archive() gives them.",
+                *(self.name, name, redact(file.url)),
+            )
+
+
+def _members(stage: Interleave[Any], plain: Plain, wants: Callable[[str], bool] | None) -> Members:
+    ctx, refusal = plain.stream.ctx, ""
+    # The saved positions of an epoch that has skipped links mean nothing if they come back.
+    if ctx.format < 3 and (
+        stage.on_error != "raise" or any(skip[0] == stage.number for skip in ctx.skip_again)
+    ):
+        refusal = (
+            'This epoch was begun by release 0.1.0 with on_error="skip", which left links out. '
+            "Finish it that way. They are read from the next epoch on."
+        )
+    return Members(plain, _limit(plain.stream.file), wants, refusal)
+
+
+def _not_adjacent(group: Group) -> Bad:
+    return Bad(
+        f"The members of the sample {group.key!r} are not adjacent: {sorted(group.fields)} came "
+        f"apart from the others, at byte {group.start}. Pack the archive again with "
+        "`tar --sort=name`, or read its members one by one with read_archive()."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class ReadArchive(Interleave[Member]):
+    """A place is `(offset, version, compressed)` in a tar, and `(member, version, "zip")`."""
+
+    match: tuple[str, ...] | None
+    end_marker: bool = True
+
+    @property
+    def signature(self) -> str:
+        return f"read_archive(match={self.match and list(self.match)}, interleave={self.width})"
+
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[Member]:
+        offset, version, kind = place or (0, "", False)
+        stream, url = Stream(ctx, ctx.stats[self.name], file, version), redact(file.url)
+        if kind != _ZIP and (place or not name_of(file.url).lower().endswith(".zip")):
+            plain = Plain(stream, kind)
+            async with aclosing(plain.chunks(offset)) as raw:
+                chunks = Peekable(raw)
+                head = b"" if place else await chunks.peek(BLOCK)
+                if is_header(head) or not head.startswith(zips.MAGICS):
+                    read = _members(self, plain, self._wants).read(chunks, offset, self.end_marker)
+                    async with aclosing(read) as entries:
+                        async for entry in entries:
+                            if entry.problem is not None:
+                                yield Bad(entry.problem), None, ""
+                            elif entry.data is not None:
+                                found = Member(_tidy(entry.name), entry.data, url)
+                                after = entry.end, stream.version, plain.compressed
+                                yield found, after, stream.version
+                    return
+        async with aclosing(self._zip_members(ctx, stream, offset)) as members:
+            async for member in members:
+                yield member
+
+    async def _zip_members(self, ctx: Context, stream: Stream, first: int) -> Records[Member]:
+        limit, url = _limit(stream.file), redact(stream.file.url)
+        archive = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), zips.ends_well)
+        entries = await archive.parse(partial(zips.read_directory, wants=self._wants, limit=limit))
+        spans = await ctx.threads.run(lambda: zips.spans([e for e in entries if e.number >= first]))
+
+        async def fetch(span: list[zips.ZipEntry]) -> Iterable[bytes | Bad]:
+            data = b"" if span[0].problem else await archive.read(span[0].start, span[-1].end)
+            members = zips.unpack(span, data)
+            return members if zips.is_quick(span) else await ctx.threads.run(lambda: list(members))
+
+        def size(span: list[zips.ZipEntry]) -> int:
+            return sum(entry.size + entry.packed for entry in span)
+
+        ahead = fetched_ahead(ctx, spans, fetch, _SPANS_AHEAD, (size, self.bytes_per_file(ctx)))
+        async with aclosing(ahead):
+            async for span, contents in ahead:
+                ctx.hold("span", len(archive.tail) + _ENTRY_BYTES * len(entries) + size(span))
+                for entry, data in zip(span, contents, strict=True):
+                    member = data if isinstance(data, Bad) else Member(_tidy(entry.name), data, url)
+                    yield member, (entry.number + 1, stream.version, _ZIP), stream.version
+
+    def _wants(self, name: str) -> bool:
+        name = _tidy(name)
+        if name.rpartition("/")[2].startswith("._") or name.startswith("__MACOSX/"):
+            return False
+        # With a slash in front, `**/*.jpg` takes a member at the top too.
+        return self._glob is None or bool(self._glob.match(name) or self._glob.match(f"/{name}"))
+
+    @cached_property
+    def _glob(self) -> re.Pattern[str] | None:
+        if self.match is None:
+            return None
+        return re.compile("|".join(translate(_tidy(pattern)) for pattern in self.match))
+
+
+def _tidy(name: str) -> str:
+    return name.removeprefix("./")
+
+
+def _limit(file: File) -> int:
+    return file.storage.max_record_bytes or MAX_MEMBER_BYTES

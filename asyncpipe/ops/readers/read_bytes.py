@@ -1,0 +1,76 @@
+"""The stage that turns each file into its bytes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.mapping.concurrent_map import claim
+from asyncpipe.engine.mapping.steps import Step
+from asyncpipe.ops.indexed import View
+from asyncpipe.ops.sources.files import Files
+from asyncpipe.ops.sources.image_folder import ImageFolder
+from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.storage.client import Stream
+from asyncpipe.storage.file import File, Storage, as_file
+from asyncpipe.storage.nearby import is_nearby, read_nearby
+from asyncpipe.storage.urls import is_local
+
+
+@dataclass(frozen=True)
+class BytesReader:
+    """`read_bytes`'s function, which is given its context when a pass starts."""
+
+    storage: Storage | None
+    ctx: Context | None = None
+    stage: str = ""
+
+    async def __call__(self, value: Any) -> bytes:
+        assert self.ctx is not None
+        stream = Stream(self.ctx, self.ctx.stats[self.stage], as_file(value, self.storage))
+        return await stream.read_all(None if self.ctx.debug else claim)
+
+
+@dataclass(frozen=True, eq=False)
+class ReadBytes(Map[Any]):
+    fn: BytesReader
+    may_overload = False  # Its retries wait as the store asks.
+    reads_files = True
+
+    @property
+    def signature(self) -> str:
+        return f"read_bytes(field={self.field!r})"
+
+    @property
+    def remedy(self) -> str:
+        more = "raise its concurrency=" if self.concurrency else "pack the files into tar shards"
+        return f"which waits for storage: {more}, or keep a copy with Storage(cache=)"
+
+    @property
+    def suits_a_worker(self) -> bool:
+        """Whether all that it reads is known to be on the machine's own disks."""
+        source = self.upstream
+        while isinstance(source, View):
+            source = source.upstream
+        if isinstance(source, ImageFolder) and self.field == "image":
+            folder = source.root if is_local(source.root) else None
+        else:
+            folder = source.folder if isinstance(source, Files) and self.field is None else None
+        if self.concurrency or folder is None or not isinstance(source, (Files, ImageFolder)):
+            return False
+        # Options travel with each file, and may not pickle.
+        return not source.storage.options and is_nearby(folder)
+
+    def weigh_input(self, value: Any) -> int:
+        """A listed size counts from the start, so that large files are not all read at once."""
+        if type(value) is File:
+            return len(value.url) + (value.size or 0)
+        parts = value.values() if isinstance(value, dict) else (value,)
+        listed = sum(part.size or 0 for part in parts if isinstance(part, File))
+        return super().weigh_input(value) + listed
+
+    def step(self, ctx: Context, in_worker: bool) -> Step:
+        if in_worker:
+            return Step(self.name, self.number, read_nearby, self.field)
+        return Step(
+            self.name, self.number, BytesReader(self.fn.storage, ctx, self.name), self.field
+        )

@@ -1,0 +1,83 @@
+"""The reader of Parquet."""
+
+from contextlib import aclosing
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from asyncpipe.engine.ahead import fetched_ahead
+from asyncpipe.engine.context import Context
+from asyncpipe.errors import FormatError, UsageError
+from asyncpipe.formats.parquet import Parquet, ends_well
+from asyncpipe.formats.parquet_sizes import RowGroup
+from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, Bad
+from asyncpipe.formats.seekable import Seekable
+from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
+from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
+from asyncpipe.storage.client import Stream
+from asyncpipe.storage.file import File
+
+_GROUPS_AHEAD = 2
+_RANGES_AT_ONCE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class ReadParquet(Interleave[dict[str, Any]]):
+    """A place is `(row group, version, rows given of it)`."""
+
+    columns: tuple[str, ...] | None
+
+    @property
+    def signature(self) -> str:
+        return (
+            f"read_parquet(columns={self.columns and list(self.columns)}, interleave={self.width})"
+        )
+
+    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[dict[str, Any]]:
+        partition, problem = file.partition or ({}, None)
+        if problem is not None:
+            raise UsageError(problem)
+        first, version, given = place or (0, "", 0)
+        stream = Stream(ctx, ctx.stats[self.name], file, version)
+        limit = file.storage.max_record_bytes
+        source = await Seekable.open(stream, max(limit or 0, MAX_MEMBER_BYTES), ends_well)
+        if source.tail.endswith(b"PARE"):
+            raise FormatError(
+                "It is encrypted, which asyncpipe does not support. Decrypt it first."
+            )
+        if not ends_well(source.tail):
+            head = await source.read(0, min(source.size, SIGNATURE_BYTES))
+            if (what := describe(head, "parquet")) is not None:
+                raise FormatError(f"It is not Parquet. It is {what}.")
+        room = max(ctx.share, MAX_INFLATED_BYTES) // self.open_files
+        parquet = await source.parse(
+            lambda held: Parquet(held, self.columns, partition, limit, room)
+        )
+
+        async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | Bad:
+            try:
+                spans = await ctx.threads.run(parquet.ranges, group)
+                ranges = fetched_ahead(ctx, spans, lambda span: source.read(*span), _RANGES_AT_ONCE)
+                async with aclosing(ranges):
+                    return [(span[0], data) async for span, data in ranges]
+            except FormatError as error:
+                return Bad(error.args[0])
+
+        groups = [g for g in parquet.groups[first:] if g.rows > (given if g.number == first else 0)]
+        budget = attrgetter("size"), self.bytes_per_file(ctx)
+        async with aclosing(fetched_ahead(ctx, groups, fetch, _GROUPS_AHEAD, budget)) as fetched:
+            async for group, data in fetched:
+                if isinstance(data, Bad):
+                    yield data, None, ""
+                    continue
+                ctx.hold("row group", len(source.tail) + 2 * group.size)  # Stored and decoded.
+                row = given if group.number == first else 0
+                batches = parquet.batches(group, data, row)
+                try:
+                    while batch := await ctx.threads.run(next, batches, None):
+                        for record in batch:
+                            row += 1
+                            yield record, (group.number, stream.version, row), stream.version
+                except FormatError as error:
+                    yield Bad(error.args[0]), None, ""
+                del data, batches

@@ -1,0 +1,85 @@
+"""Reading one file of a wide `mix`, where most files spend most of their time waiting."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AsyncExitStack, aclosing
+from typing import Any
+
+from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.crowd import Holding
+from asyncpipe.engine.sizes import weigh
+from asyncpipe.errors import StateError
+from asyncpipe.formats.records import Bad
+from asyncpipe.storage.faults import replaced
+from asyncpipe.storage.file import File
+from asyncpipe.storage.urls import redact
+
+RECORDS_AHEAD = 1024
+_REREADS_TO_WARN = 3
+
+logger = logging.getLogger("asyncpipe")
+
+
+async def read_in_turns(
+    ctx: Context,
+    records_of: Callable[[Context, File, Any], AsyncGenerator[Any, None]],
+    file: File,
+    place: Any,
+    into: Queue[Any],
+    wanted: asyncio.Event,
+    files: int,
+) -> None:
+    """Fills `into` from one of an input's open `files`. `wanted` is set when `into` runs dry.
+
+    If there is no room for what its reader holds, such as a decompressor or a row group, it is
+    closed while it waits, and then opened again at its place, as a resume would open it.
+    """
+    assert ctx.seat is not None
+    crowd, holding = ctx.seat.crowd, Holding(ctx.seat, files)
+    ctx = ctx.for_file(holding) if crowd.tight else ctx
+    rereads, record_bytes = 0, crowd.record_bytes
+    while True:
+        if record_bytes > holding.memory and not into.starved():  # No record could wait its turn.
+            wanted.clear()
+            await wanted.wait()
+        record_bytes = 0
+        try:
+            async with AsyncExitStack() as turn, aclosing(records_of(ctx, file, place)) as records:
+                if rereads:
+                    await turn.enter_async_context(crowd.rereads)
+                async for record, place, version in records:
+                    has_room = into.put((record, place, (version,)))
+                    can_leave = place is not None and type(record) is not Bad and holding.reopens
+                    if not has_room and crowd.tight:
+                        crowd.record_bytes = record_bytes = weigh(record)
+                    holding.fruitful = True
+                    del record
+                    if not has_room or len(into) >= ctx.scaled(RECORDS_AHEAD):
+                        if record_bytes <= holding.memory and holding.may_stay():
+                            await turn.aclose()
+                            await (into.wait_until_empty() if has_room else into.wait_for_room())
+                        elif not has_room and can_leave:
+                            break
+                        elif not has_room:
+                            await turn.aclose()
+                            await into.wait_for_room()
+                    if ctx.pacer.due():
+                        await ctx.pacer.pause()
+                else:
+                    return
+        except StateError:
+            if rereads:
+                raise replaced(redact(file.url)) from None
+            raise
+        finally:
+            holding.release()
+        await into.wait_until_empty()
+        if (rereads := rereads + 1) == _REREADS_TO_WARN and crowd.name not in ctx.memo.warned:
+            ctx.memo.warned.add(crowd.name)
+            logger.warning(
+                "'%s' has too little memory to keep all its files open, and rereads parts of them, "
+                "which is slow. Raise the loader's memory=, or give mix() fewer inputs.",
+                crowd.name,
+            )

@@ -1,0 +1,1 @@
+"""The stages that begin a pipeline."""

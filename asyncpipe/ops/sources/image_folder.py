@@ -1,0 +1,103 @@
+"""The source of labelled images, from a folder of class folders."""
+
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+from zlib import crc32
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Origin
+from asyncpipe.errors import StorageError
+from asyncpipe.formats.kinds import IMAGES
+from asyncpipe.ops.indexed import Index
+from asyncpipe.ops.sources.files import FileSource
+from asyncpipe.storage.backend import Entry
+from asyncpipe.storage.file import Storage
+from asyncpipe.storage.hidden import Sieve
+from asyncpipe.storage.listing import Listing, find
+from asyncpipe.storage.packed import Sorter
+from asyncpipe.storage.urls import is_http, is_local, redact
+
+
+class _Labelled(Listing):
+    def __init__(
+        self, storage: Storage, classes: Iterable[str], found: Sorter, format_2: bool
+    ) -> None:
+        super().__init__(storage, format_2=format_2)
+        self.classes = sorted(classes)
+        self.labels = array("i")
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        for key, size in found.sorted():
+            name, _, url = key.split("\0")
+            self.extend([(url, size)])
+            self.labels.append(numbers[name])
+
+    @property
+    def summary(self) -> str:
+        names = crc32(ascii(self.classes).encode())
+        return f"{super().summary} in {len(self.classes)} classes ({names:08x})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageFolder(FileSource[dict[str, Any]]):
+    root: str  # Its path ends in a slash.
+    storage: Storage
+
+    @property
+    def signature(self) -> str:
+        return "image_folder"
+
+    @property
+    def patterns(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (self.root,)
+
+    async def index(self, ctx: Context) -> Index[dict[str, Any]]:
+        images = await self.listing(ctx)
+        ctx.memo.check_input(self.input, images.summary)
+
+        def fetch(number: int) -> tuple[dict[str, Any], Origin]:
+            file, label = images[number], images.labels[number]
+            sample = {"image": file, "label": label, "class": images.classes[label]}
+            return sample, (redact(file.url), "", self.input, number)
+
+        return Index(len(images), fetch)
+
+    async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> _Labelled:
+        classes: set[str] = set()
+        # In a store, a hidden name may be all that shows an empty class.
+        sieve = Sieve(dots=is_local(self.root), markers=not format_2, files=False)
+
+        def keyed(named: Iterable[tuple[str, Entry]]) -> Iterator[Entry]:
+            """In torchvision's order: by class, then by folder, and then by name."""
+            for path, (url, size) in named:
+                *folders, name = (unquote(path) if is_http(self.root) else path).split("/")
+                if folders and not _is_hidden(folders[0]):
+                    classes.add(folders[0])
+                    is_image = name.rpartition(".")[2].lower() in IMAGES and "." in name
+                    if is_image and not any(map(_is_hidden, (*folders, name))):
+                        yield f"{folders[0]}\0{'/'.join(folders)}\0{url}", size
+
+        found = await find(ctx, ctx.stats[self.name], self.root, storage, keyed, sieve=sieve)
+        if is_local(self.root):  # An empty folder keeps its number, so that splits agree.
+            classes.update(
+                filter(sieve.keeps_folder, await ctx.threads.run(_folders_in, self.root))
+            )
+        images = await ctx.threads.run(_Labelled, self.storage, classes, found, format_2)
+        if not len(images):
+            raise StorageError(
+                f"There are no images in the subfolders of {redact(self.root)!r}. image_folder() "
+                "wants root/<class>/<image>. For images without classes, use ap.files()."
+            )
+        return images
+
+
+def _folders_in(root: str) -> list[str]:
+    names = os.listdir(root) if os.path.isdir(root) else []
+    return [name for name in names if os.path.isdir(root + name) and not _is_hidden(name)]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"

@@ -1,0 +1,94 @@
+"""The source of what a service puts on an `asyncio.Queue`."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
+
+from asyncpipe.engine.claims import Claim, UnderWay
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.drain import DrainedError, Interruptible
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.stage import Stage
+from asyncpipe.errors import Error, UsageError
+from asyncpipe.ops.sources.inbox import Loans
+
+T = TypeVar("T")
+
+_SHUT_DOWN = getattr(asyncio, "QueueShutDown", DrainedError)  # From Python 3.13.
+
+
+@dataclass(frozen=True, eq=False)
+class QueueSource(Stage[T]):
+    queue: "asyncio.Queue[Any]"
+    ahead: int | None = None  # In the consumer's steps.
+    # Set for each pass: what it has taken, and how many samples those steps come to.
+    loans: Loans | None = None
+    most_under_way: int | None = None
+
+    @property
+    def signature(self) -> str:
+        return "source(queue)"
+
+    @property
+    def remedy(self) -> str:
+        more = ", or raise ahead=" if self.ahead else ""
+        return f"whose queue runs empty: put items in faster{more}"
+
+    @property
+    def endless(self) -> bool:
+        return True
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        if not ctx.guest:
+            raise Error("An asyncio.Queue belongs to your loop. Read this pipeline by `async for`.")
+        loans, most, under_way = self.loans, self.most_under_way, UnderWay()
+        assert loans is not None
+        counted_in = () if most is None else (under_way,)
+        # What was in the queue when the drain began, so that producers can't prolong it.
+        backlog = None
+        with Interruptible(ctx) as waits:
+            for number in count():
+                if most is not None and under_way.count >= most:
+                    await under_way.fell.wait(lambda: under_way.count < most)
+                if ctx.drain.asked:
+                    waiting = len(loans.kept) + self.queue.qsize()
+                    backlog = waiting if backlog is None else min(backlog - 1, waiting)
+                if backlog == 0 or loans.called_in:
+                    return
+                try:
+                    value = await self._get(loans.kept, waits)
+                except (_SHUT_DOWN, DrainedError):
+                    return
+                if (loan := loans.add(value)) is None:
+                    return
+                ctx.stats[self.name].items += 1
+                origin = ("", "", self.input, number, *ctx.laps)
+                yield value, number + 1, Claim(origin, (), counted_in, partial(loans.settle, loan))
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
+
+    async def _get(self, kept: deque[Any], waits: Interruptible) -> Any:
+        if kept:
+            return kept.popleft()
+        try:
+            return (
+                await waits.wait(self.queue.get) if self.queue.empty() else self.queue.get_nowait()
+            )
+        except DrainedError:
+            if self.queue.empty():
+                raise
+            return self.queue.get_nowait()  # It was put just before the drain was asked for.
+
+
+def refuse_nested(iterable: Any) -> None:
+    """A pipeline's items count as delivered once a stage has them, and so could not go back."""
+    last = getattr(iterable, "_stage", None)
+    if isinstance(last, Stage) and any(isinstance(each, QueueSource) for each in last.chain()):
+        raise UsageError(
+            "A pipeline that reads a queue can't run inside another, which would lose what it has "
+            "read ahead. Add the stages to the queue's own pipeline, or join several with "
+            "ap.concat() or ap.mix()."
+        )

@@ -1,0 +1,1 @@
+"""The stages that run a user's code on items."""

@@ -1,0 +1,345 @@
+"""The stages that give several items for one: `unbatch`, and the second half of `flat_map`."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Generator,
+    Iterable,
+    Mapping,
+    Sized,
+)
+from contextlib import aclosing
+from dataclasses import dataclass, fields, is_dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import Field, get_field, with_field
+from asyncpipe.engine.items import (
+    Cursor,
+    Items,
+    Origin,
+    checksum,
+    child,
+    identity,
+    in_any_input,
+    is_batch,
+    locate,
+    stamped,
+    version_of,
+)
+from asyncpipe.engine.mapping.draws import draw_watch
+from asyncpipe.engine.mapping.steps import Failure, is_async, is_interruption
+from asyncpipe.engine.randomness import current_call, sample_seed
+from asyncpipe.engine.replay import Replay, other_samples, window
+from asyncpipe.engine.skips import OnError, Skipper
+from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.errors import Error, FormatError, StateError, StorageError, UsageError
+from asyncpipe.ops.sources.hf_streams import share_of
+from asyncpipe.ops.sources.queue_source import refuse_nested
+from asyncpipe.ops.sources.tables import by_row
+from asyncpipe.plan.stamp import with_stamps
+
+# Among a state's inputs, once a pipeline that `flat_map` runs has a stage that may skip.
+NESTED_SKIPS = "own nested skips"
+
+_END = object()
+
+
+@dataclass(frozen=True, eq=False)
+class Expand(Operator[Any]):
+    """The cursor is the window of the one input, and how many of its items have been given."""
+
+    @abstractmethod
+    def children(
+        self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
+    ) -> AsyncGenerator[Any, None]:
+        """Each child, with its origin."""
+
+    @property
+    def policy(self) -> OnError:
+        return "raise"
+
+    @property
+    def mark(self) -> tuple[str, ...]:
+        """Ends the cursor, where one without it counted something else."""
+        return ()
+
+    def reads_more(self, value: Any) -> bool:
+        """Whether its children have sources of their own. Their checksum then ends the cursor."""
+        return False
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
+        saved, given, *saved_mark = cursor or (None, 0)
+        mark: tuple[Any, ...] = self.mark
+        stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy, shards=True)
+        async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
+            async for value, points, origin in items:
+                crc = 0 if ctx.format > 2 and self.reads_more(value) else None
+                if given and crc is None and tuple(saved_mark) != mark and _is_fields(value):
+                    raise StateError(
+                        f"The state counts the fields of a batch of '{self.name}', and not its "
+                        "samples. Start without the state, and call set_epoch()."
+                    )
+                count, held = 0, window(*points)
+                async with aclosing(self.children(ctx, value, origin, skipper)) as children:
+                    while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
+                        try:
+                            stats._expanding = origin
+                            if (pair := await anext(children, None)) is None:
+                                break
+                        except BaseException as error:
+                            if is_interruption(error):
+                                raise
+                            located = self._located(error, value, origin)
+                            of_file = isinstance(located, (StorageError, FormatError))
+                            rest = child(origin, count)
+                            await skipper.skip_or_raise(located, self.name, rest, of_file)
+                            break
+                        finally:
+                            stats._expanding = None
+                        count, end = count + 1, mark
+                        if crc is not None:
+                            end = (crc := checksum(pair[1], crc),)
+                            if count == given and [crc] != saved_mark:
+                                raise other_samples(self.name)
+                        if count > given:
+                            skipper.in_a_row = 0
+                            stats.items += 1
+                            yield pair[0], skipper.mark((held, count, *end)), pair[1]
+                        if ctx.pacer.due():
+                            await ctx.pacer.pause()
+                if count < given:
+                    raise StateError(
+                        f"The state was saved after {given} items of one input of '{self.name}', "
+                        f"which now gives only {count}."
+                    )
+                given = 0
+        await skipper.finish(from_start=cursor is None)
+
+    def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
+        return locate(error, self.name, origin, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Unbatch(Expand):
+    collated: bool  # Then a list of arrays is the fields of a tuple, and not samples.
+    from_afar: bool = False  # Whether other stages have come since it was collated.
+
+    @property
+    def mark(self) -> tuple[str, ...]:
+        return ("samples",) if self.collated and self.from_afar else ()
+
+    @property
+    def signature(self) -> str:
+        return "unbatch"
+
+    async def children(
+        self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
+    ) -> AsyncGenerator[Any, None]:
+        samples = _rows(value, self.collated)
+        own = is_batch(origin) and len(origin) == len(samples)
+        for number, sample in enumerate(samples):
+            yield sample, origin[number] if own else child(origin, number)
+
+
+def _is_fields(collated: Any) -> bool:
+    """Collation makes a list of a tuple's fields, but also of text samples."""
+    return isinstance(collated, (list, tuple)) and not isinstance(collated[0], (str, bytes))
+
+
+def _rows(batch: Any, collated: bool) -> list[Any]:
+    if collated and _is_fields(batch):
+        return list(zip(*(_rows(column, True) for column in batch), strict=True))
+    if isinstance(batch, Mapping):
+        columns = {name: _rows(column, collated) for name, column in batch.items()}
+        if len(set(map(len, columns.values()))) > 1:
+            sizes = {name: len(column) for name, column in columns.items()}
+            raise ValueError(f"the batch's fields differ in length: {sizes}")
+        values = zip(*columns.values(), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in values]
+    if is_dataclass(batch) and not isinstance(batch, Sized):
+        rows = _rows({each.name: getattr(batch, each.name) for each in fields(batch)}, collated)
+        return [
+            reduce(lambda made, pair: with_field(made, *pair), row.items(), batch) for row in rows
+        ]
+    if isinstance(batch, (str, bytes)) or not isinstance(batch, Sized):
+        raise TypeError(
+            f"unbatch() takes lists, arrays or dicts of them, not {type(batch).__name__}"
+        )
+    return list(_iterable(batch))
+
+
+def _iterable(values: Any) -> Any:
+    """A table's own iteration goes by column."""
+    return by_row(values) if hasattr(type(values), "columns") else values
+
+
+def _is_pipeline(children: Any) -> bool:
+    return isinstance(getattr(children, "_stage", None), Stage) and hasattr(children, "loader")
+
+
+class Family(NamedTuple):
+    """What `flat_map`'s function gave for `item`, which is kept only if a field is replaced."""
+
+    item: Any
+    children: Any
+    call: Any  # For `ap.rng()` in a generator, whose body runs later.
+    failure: Failure | None = None  # What ended a generator that has run, after these children.
+
+
+@dataclass(frozen=True)
+class _Children:
+    fn: Callable[[Any], Any]
+    field: Field | None
+    eager: bool  # Whether a generator has to run where it was called.
+    retried: bool  # Then its failure is the call's, so that it is made again.
+
+    def __call__(self, item: Any) -> Any:
+        children = self.fn(item if self.field is None else get_field(item, self.field))
+        if inspect.isawaitable(children) or (self.eager and inspect.isasyncgen(children)):
+            return self._later(item, children)
+        return self._family(item, children)
+
+    async def _later(self, item: Any, children: Any) -> Family:
+        if inspect.isawaitable(children):
+            children = await children
+        if self.eager and inspect.isasyncgen(children):
+            made = []
+            try:
+                async with aclosing(children):
+                    async for each in children:
+                        made.append(each)
+            except Exception as error:
+                return self._failed(item, made, error)
+            children = made
+        return self._family(item, children)
+
+    def _family(self, item: Any, children: Any) -> Family:
+        children = _iterable(children)
+        wrong = isinstance(children, (str, bytes, Mapping))
+        if wrong or not isinstance(children, (Iterable, AsyncIterable)):
+            raise TypeError(
+                f"fn must give a list, generator or pipeline, not {type(children).__name__}"
+            )
+        if self.eager and not isinstance(children, AsyncIterable):
+            made: list[Any] = []
+            try:
+                made.extend(children)
+            except Exception as error:
+                return self._failed(item, made, error)
+            children = made
+        call = None if self.eager else current_call.get(None)
+        return Family(None if self.field is None else item, children, call)
+
+    def _failed(self, item: Any, made: list[Any], error: Exception) -> Family:
+        if self.retried:
+            raise error
+        return Family(item, made, None, Failure("", error, None, ()))
+
+
+class _AsyncChildren(_Children):
+    async def __call__(self, item: Any) -> Any:
+        family = super().__call__(item)
+        return await family if inspect.isawaitable(family) else family
+
+
+def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callable[[Any], Any]:
+    """A generator is read lazily, unless an option asks for it to run as a whole."""
+    asked = any(options[name] for name in ("concurrency", "retries", "timeout"))
+    eager = asked or options["executor"] != "inline"
+    if inspect.isasyncgenfunction(fn) and options["executor"] != "inline":
+        raise ValueError("An async generator runs on the loop. Leave out executor=.")
+    on_loop = is_async(fn) or (eager and inspect.isasyncgenfunction(fn))
+    return (_AsyncChildren if on_loop else _Children)(
+        fn, options["field"], eager, bool(options["retries"])
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Flatten(Expand):
+    field: Field | None
+    on_error: OnError
+    keeps_to_a_task = True
+
+    @property
+    def remedy(self) -> str:
+        return "which runs one generator at a time: give flat_map concurrency= or executor="
+
+    @property
+    def signature(self) -> str:
+        return f"flat_map(field={self.field!r})"
+
+    @property
+    def policy(self) -> OnError:
+        return self.on_error
+
+    def reads_more(self, value: Any) -> bool:
+        return _is_pipeline(value.children)
+
+    async def children(
+        self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
+    ) -> AsyncGenerator[Any, None]:
+        item, children, call, failure = value
+        call = call or [ctx.key, self.upstream.number, origin, None]
+        loader = None
+        if ctx.place.world_size > 1 and type(children) is not list and share_of(children):
+            raise UsageError(
+                "The function gave a dataset from split_dataset_by_node, and dividing it again "
+                "would lose data. Leave that out, or pass shard=False to to_torch()."
+            )
+        if _is_pipeline(children):
+            refuse_nested(children)
+            # A loader of its own, since its stages are not those that this one was planned for.
+            seed = sample_seed(ctx.key, self.number, in_any_input(origin))
+            if any(getattr(s, "on_error", "raise") != "raise" for s in children._stage.chain()):
+                ctx.memo.check_input(NESTED_SKIPS, "yes")
+            stamped_pipeline = type(children)(with_stamps(children._stage, reread=True))
+            children = loader = stamped_pipeline.loader(seed=seed, **ctx.nested_options)
+            loader._position.format = ctx.format
+            loader._receive = lambda value, origin: (value, origin)
+            loader._memo.outer = skipper
+        is_async_source = isinstance(children, AsyncIterable)
+        iterator = aiter(children) if is_async_source else iter(children)
+        if isinstance(iterator, Generator):
+            iterator = draw_watch(ctx, self.upstream.name).items(iterator)
+        number = 0
+        each: Any
+        try:
+            while True:
+                token = current_call.set(call)
+                try:
+                    each = await anext(iterator, _END) if is_async_source else next(iterator, _END)
+                finally:
+                    current_call.reset(token)
+                if each is _END and failure is not None:
+                    raise failure.error
+                if each is _END:
+                    return
+                own = child(origin, number)
+                if loader is not None:  # Its place there, which a shuffle does not change.
+                    each, inner = each
+                    own = child(origin, 0)[:-1] + identity(inner)
+                    own = stamped(own, version_of(inner)) if ctx.format > 2 else own
+                sample = each if self.field is None else with_field(item, self.field, each)
+                yield sample, own
+                number += 1
+        finally:
+            if loader is not None:  # Its skips have counted here as they happened.
+                ctx.stats[self.name].retries += sum(s.retries for s in loader._memo.stats.values())
+            if inspect.isgenerator(iterator):
+                iterator.close()
+            elif loader is not None or inspect.isasyncgen(iterator):
+                await (loader or iterator).aclose()
+
+    def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
+        if isinstance(error, Error) and error.stage:  # From a stage of a pipeline that fn gave.
+            return error
+        return locate(error, self.upstream.name, origin, value.item)

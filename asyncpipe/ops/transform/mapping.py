@@ -1,0 +1,322 @@
+"""The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
+
+import importlib
+import warnings
+from collections.abc import Callable
+from concurrent import futures
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any, ClassVar, TypeVar
+
+from asyncpipe.bridge.deadline import WithDeadline
+from asyncpipe.bridge.foreign import Foreign, host_of
+from asyncpipe.bridge.global_settings import with_callers_settings
+from asyncpipe.bridge.parcel import parcel_for
+from asyncpipe.bridge.pool import (
+    LOOK_AHEAD_PER_WORKER,
+    TASKS_PER_WORKER,
+    pool_for,
+    pool_owner,
+)
+from asyncpipe.bridge.turns import InTurn
+from asyncpipe.engine import machine
+from asyncpipe.engine.claims import release
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.crowd import Seated
+from asyncpipe.engine.fields import Field
+from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
+from asyncpipe.engine.mapping.calling import Grouped, Pace, Patient, in_groups, ungrouped
+from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
+from asyncpipe.engine.mapping.draws import draw_watch
+from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
+from asyncpipe.engine.mapping.steps import (
+    Dropped,
+    Failure,
+    Job,
+    Pending,
+    Report,
+    Step,
+    Task,
+    is_async,
+)
+from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
+from asyncpipe.engine.mapping.unordered import Unordered
+from asyncpipe.engine.mapping.vision_check import watch_torchvision
+from asyncpipe.engine.randomness import PassKey
+from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.skips import OnError, Skipper
+from asyncpipe.engine.stage import Operator
+
+T = TypeVar("T")
+
+DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
+_SPARE_THREADS = 64  # For calls that go on after their timeout.
+_TRACED_SECONDS = 0.0001
+_SLOW_CALL_SECONDS = 0.05
+_SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Operator[T]):
+    fn: Callable[[Any], Any]
+    executor: str | futures.Executor = "inline"
+    concurrency: int | None = None
+    ordered: bool = True
+    field: Field | None = None
+    filters: bool = False
+    on_error: OnError = "raise"
+    batch_size: int | None = None
+    retries: int = 0
+    timeout: float | None = None
+    must_await: bool = False  # Its timeout was given for the loop, even if it now runs in `DEBUG`.
+    rate: float | None = None
+    label: str | None = None  # In the signature, for a method that is built on this stage.
+    # Set by the planner: earlier stages that run in the same task, and whether they run on the
+    # samples of the batch that this one takes.
+    fused: tuple["Map[Any]", ...] = ()
+    batched: bool = False
+    keeps_order: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
+
+    may_overload: ClassVar[bool] = True  # Whether a failure may mean that calls are too many.
+
+    @property
+    def signature(self) -> str:
+        options = [] if self.field is None else [f"field={self.field!r}"]
+        options += [] if self.ordered else ["ordered=False"]
+        return f"{self.label or ('filter' if self.filters else 'map')}({', '.join(options)})"
+
+    @property
+    def one_to_one(self) -> bool:
+        return all(
+            stage.ordered and not stage.filters and stage.on_error == "raise"
+            for stage in (*self.fused, self)
+        )
+
+    @property
+    def looks_ahead(self) -> bool:
+        if self.executor == DEBUG:
+            return False
+        return self.executor != "inline" or is_async(self.fn) or not self.simply_called
+
+    @property
+    def simply_called(self) -> bool:
+        return not (self.batch_size or self.retries or self.timeout or self.rate)
+
+    @property
+    def replays(self) -> bool:
+        return not self.ordered
+
+    @property
+    def timed(self) -> bool:
+        return not self.ordered
+
+    @property
+    def remedy(self) -> str:
+        if self.rate:
+            return "which keeps to its rate=: raise that, or make the calls faster"
+        if self.executor == "process":
+            spare = (self.concurrency or machine.cores()) < machine.cores()
+            more = "raise its concurrency=" if spare else "give the job more cores"
+            return f"which keeps its workers busy: {more}, make it cheaper, or cache() its results"
+        if is_async(self.fn):
+            more = "raise its concurrency=" if self.concurrency else "make fewer with batch_size="
+            return f"whose calls are slow: {more}, or give any computing in it to a process map()"
+        if self.executor in ("inline", DEBUG):
+            return 'which holds the event loop: give it executor="process" or "thread"'
+        return 'whose calls are slow: raise its concurrency=, or use executor="process"'
+
+    @property
+    def warns_of_draws(self) -> bool:
+        return True
+
+    @property
+    def imports(self) -> tuple[str, ...]:
+        """Modules that its results need in this process, loaded while the first are made."""
+        return ()
+
+    def weigh_input(self, value: Any) -> int:
+        """The bytes that an item takes up until its call is over."""
+        return weigh(value)
+
+    def step(self, ctx: Context, in_worker: bool) -> Step:
+        fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
+        grouped = bool(self.batch_size)
+        return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        for module in self.imports:
+            ctx.threads.submit(importlib.import_module, module)
+        skipper = Skipper(ctx, (*self.fused, self), self.on_error)
+        unordered = None if self.ordered else Unordered(self, ctx, cursor)
+        items = self.upstream.run(ctx, cursor) if unordered is None else unordered.inputs()
+        async with aclosing(self._outcomes(ctx, items)) as outcomes:
+            async for outcome, position, origin in outcomes:
+                if unordered is not None:
+                    position = unordered.hand_on(*position)
+                if ctx.skip_again and skipper.skips_again(origin):
+                    continue
+                if (kind := type(outcome)) is Failure:
+                    error = locate(outcome.error, outcome.stage, outcome.origin, outcome.item)
+                    if outcome.advice:
+                        error.args = (f"{Exception.__str__(error)}\n{outcome.advice}",)
+                    if outcome.final:
+                        raise error
+                    await skipper.skip_or_raise(error, outcome.stage, origin)
+                    release(origin)
+                    continue
+                skipper.in_a_row = 0
+                if kind is Dropped:
+                    release(origin)
+                elif ctx.seat is None:
+                    yield outcome, skipper.mark(position) if skipper.log else position, origin
+                else:  # Thousands of inputs of a mix can't each keep their last item.
+                    box, outcome = [outcome], None
+                    yield box.pop(), skipper.mark(position), origin
+        await skipper.finish(from_start=cursor is None)
+
+    def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
+        watch_torchvision()
+        in_worker = self.executor == "process"
+        job = Job(tuple(s.step(ctx, in_worker) for s in (*self.fused, self)), self.batched)
+        if self.warns_of_draws and self._shares_generators:
+            draw_watch(ctx, self.name).attach(job.steps[0])
+        if self._eager or (not self.looks_ahead and self.executor != DEBUG):
+            return self._inline(ctx, job, items)
+        return self._concurrent(ctx, job, items)
+
+    @property
+    def _shares_generators(self) -> bool:
+        """With the trainer. An async function is left out: its draws are mostly for jitter."""
+        in_a_pool = isinstance(self.executor, futures.ThreadPoolExecutor)
+        return (in_a_pool or self.executor in ("inline", "thread")) and not is_async(self.fn)
+
+    @property
+    def _eager(self) -> bool:
+        """Whether coroutines run in place until one has to wait, which saves tasks and queues."""
+        plain = type(self) is Map and self.executor == "inline" and is_async(self.fn)
+        # At that point the stages above move to another task.
+        movable = not any(stage.keeps_to_a_task for stage in self.chain())
+        return plain and movable and self.simply_called and self.ordered and not self.concurrency
+
+    def _concurrent(
+        self, ctx: Context, job: Job, items: Items[Any], begun: Item[Any] | None = None
+    ) -> Items[Any]:
+        stats, executor = ctx.stats[self.name], self._executor(ctx, job)
+        if self.retries or self.timeout or self.rate:
+            # A worker keeps its own time, and someone at a breakpoint is in no hurry.
+            timeout = None if self.executor in ("process", DEBUG) else self.timeout
+            pace = ctx.memo.paces.setdefault(self.name, Pace())
+            executor = Patient(executor, self.name, stats, self.retries, timeout, self.rate, pace)
+        if self.batch_size:
+            executor = Grouped(executor, stats, self.on_error == "raise")
+            items = in_groups(items, self.batch_size)
+        if self.executor == DEBUG:
+            outcomes = _one_by_one(executor, items)
+        else:
+            if ctx.seat is not None:  # `read_bytes` has a gate of its own.
+                gated = self.executor == "inline" and self.may_overload
+                executor = Seated(executor, ctx.seat, gated)
+            ordered = self.ordered or self.keeps_order
+            calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
+            outcomes = calls.outcomes(items, begun)
+        return ungrouped(outcomes) if self.batch_size else outcomes
+
+    def _executor(self, ctx: Context, job: Job) -> Executor:
+        if self.executor == "process":
+            size = self.concurrency or machine.default_workers()
+            owner = pool_owner(ctx.resources, self.name, self.input, size)
+            pool, parcel = pool_for(ctx.resources, owner, size), parcel_for(ctx, self.name, job)
+            for _ in range(pool.missing):
+                ctx.threads.submit(pool.start_one, parcel)
+            if size == 1:
+                return InTurn(ctx, job, pool, parcel, owner)
+            call = partial(pool.run, parcel)
+            return ThreadExecutor(
+                ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size, owner=owner
+            )
+        if self.executor in ("inline", DEBUG):
+            # Under a timeout or a rate, more calls at once could only do harm.
+            fixed = self.concurrency or (FIRST_LIMIT if self.timeout or self.rate else None)
+            return LoopExecutor(ctx, job.steps[0], fixed, self.may_overload)
+        # No more than a pool has workers, or a timeout would count the wait in its queue.
+        workers = getattr(self.executor, "_max_workers", None)
+        size = self.concurrency or workers or min(32, machine.cores() + 4)
+        run: Callable[[PassKey, Task], Report] = with_callers_settings(job.run)
+        if isinstance(given := self.executor, futures.Executor):
+            parcel = parcel_for(ctx, self.name, job, host=host_of(given))
+            run = ctx.resources.get(f"pool of {self.name}", lambda: Foreign(given)).call(parcel)
+        return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
+
+    async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
+        """Calls the function as items are asked for, unless it turns out to give awaitables."""
+        (step,) = job.steps
+        stats = ctx.stats[self.name]
+        eager = context_for(stats) if self._eager else None
+        call: Callable[..., Any] = step.call
+        call = call if eager is None else partial(eager.run, call)
+        key, pacer = ctx.key, ctx.pacer
+        slow_calls = 0
+        pending = None
+        try:
+            async for value, cursor, origin in items:
+                if (started := perf_counter()) > pacer.deadline:
+                    await pacer.pause()
+                    started = perf_counter()
+                stats._calling = origin
+                outcome = call(key, value, origin, True, eager)
+                stats._calling = None
+                stats.busy_s += (elapsed := perf_counter() - started)
+                if (kind := type(outcome)) is Pending:
+                    pending = outcome, cursor, origin
+                    break
+                if kind is not Failure and kind is not Dropped:
+                    stats.items += 1
+                if elapsed > _TRACED_SECONDS:
+                    watch_torchvision()  # The call may have imported it.
+                    if stats._trace is not None:
+                        stats._trace(0, started, started + elapsed)
+                if elapsed > _SLOW_CALL_SECONDS:
+                    slow_calls += 1
+                    if slow_calls == _SLOW_CALLS_TO_WARN:
+                        self._warn_of_blocking(ctx, elapsed)
+                if ctx.seat is None:
+                    yield outcome, cursor, origin
+                else:
+                    box, outcome, value = [outcome], None, None
+                    yield box.pop(), cursor, origin
+        finally:
+            stats._calling = None
+            if pending is None:
+                await items.aclose()
+        if pending is not None:
+            rest = (items, pending) if pending[0].begun else (prepend(pending, items), None)
+            async with aclosing(self._concurrent(ctx, job, *rest)) as outcomes:
+                async for item in outcomes:
+                    yield item
+
+    def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
+        if ctx.guest and not is_async(self.fn) and self.name not in ctx.memo.warned:
+            ctx.memo.warned.add(self.name)
+            warnings.warn(
+                f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "
+                'Give it executor="thread" or executor="process".',
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+async def _one_by_one(executor: Executor, items: Items[Any]) -> Items[Any]:
+    async with aclosing(items):
+        async for value, cursor, origin in items:
+            yield (await executor.run([(value, origin)]))[0], cursor, origin
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetItems(Map[T]):
+    """The `__getitem__` of a map-style dataset, applied to its indices."""
+
+    @property
+    def signature(self) -> Any:
+        return None if self.ordered else super().signature  # A state fits the same items in a list.

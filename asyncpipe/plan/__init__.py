@@ -1,0 +1,1 @@
+"""Rewrites a user's stages into those that run, and describes the result."""

@@ -1,0 +1,87 @@
+"""The stage that notices a decoder for which the samples have no field."""
+
+import difflib
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
+from asyncpipe.decoders._fields import Decode
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.stage import Probe
+from asyncpipe.errors import UsageError
+from asyncpipe.formats.kinds import KINDS
+from asyncpipe.ops.indexed import Picks
+from asyncpipe.ops.order.sample import Draws, Sampled
+from asyncpipe.ops.order.split import SplitByHash, SplitIndexed
+from asyncpipe.ops.order.take import Pick, Skip, Take
+
+T = TypeVar("T")
+
+_SAMPLES = 1000  # After so many, a key that looks like a slip is taken for one.
+_MAX_NAMES = 20
+_ALIKE = 0.75
+_SUBSETS = (Draws, Pick, Sampled, Skip, SplitByHash, SplitIndexed, Take)
+
+logger = logging.getLogger("asyncpipe")
+
+
+@dataclass(frozen=True, eq=False)
+class DecodeCheck(Probe[T]):
+    """The planner puts it above a `decode`, whose workers each see too few samples to tell.
+
+    A field may be one that only some samples have, so only all of the data proves a key wrong. A
+    part of it is enough if the key is a near miss of a field that has no key.
+    """
+
+    decode: Decode
+    stage: str
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        unused = set(self.decode.wanted)
+        fields: dict[str, bool] = {}  # Whether the user has a key for it.
+        count = 0
+        async with ctx.open(self.upstream, cursor) as items:
+            async for item in items:
+                if unused:
+                    with suppress(Exception):  # `decode` will say what is wrong with the sample.
+                        self._note(self.decode.survey(item[0]), unused, fields)
+                    if (count := count + 1) == _SAMPLES:
+                        self._judge(ctx, unused, fields, count, False)
+                yield item
+        if unused and count and isinstance(cursor, Picks | None) and not ctx.drain.asked:
+            subset = any(isinstance(stage, _SUBSETS) for stage in self.chain())
+            whole = cursor is None and ctx.place.world_size == 1 and not subset
+            self._judge(ctx, unused, fields, count, whole)
+
+    def _note(
+        self, found: dict[str, tuple[str, ...]], unused: set[str], fields: dict[str, bool]
+    ) -> None:
+        for name, keys in found.items():
+            unused.difference_update(keys)
+            if name and len(fields) < _MAX_NAMES:
+                fields[name] = bool(keys)
+
+    def _judge(
+        self, ctx: Context, unused: set[str], fields: dict[str, bool], count: int, whole: bool
+    ) -> None:
+        free = [name.lower() for name, has_key in fields.items() if not has_key]
+        free += [name.rpartition(".")[2] for name in free]
+        served = {KINDS.get(key) for key in self.decode.wanted - unused}
+        for key in sorted(unused):
+            # Whoever asks for both `jpg` and `png` has lost nothing if there are only JPEGs.
+            if key in KINDS and KINDS[key] in served - set(map(kind_of, free)):
+                continue
+            what = "The decoder" if key == EVERY_FIELD else f"The decoder for {key!r}"
+            problem = f"{what} has found no bytes to decode in {count:,} samples."
+            problem += f" The fields with bytes are {list(fields)}." * bool(fields)
+            if whole or difflib.get_close_matches(key, free, 1, _ALIKE):
+                rare = " If its field is a rare one, give the other fields keys too." * (not whole)
+                error = UsageError(f"{problem} Correct it, or leave it out.{rare}")
+                error.stage = self.stage
+                raise error
+            if (mark := f"{self.stage} has not used {key}") not in ctx.memo.warned:
+                ctx.memo.warned.add(mark)
+                logger.warning("Stage '%s': %s", self.stage, problem)

@@ -1,0 +1,1 @@
+"""Runs a pipeline: the loader, its epochs, one pass, and shutdown."""

@@ -1,0 +1,122 @@
+"""An epoch that is begun while the one before it ends.
+
+It runs only the pipeline's own stages. The pass that takes it over reads its queue, and adds what
+must not happen early: meeting the other ranks, and copying to a device.
+"""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from asyncpipe.checkpoint.state import Position
+from asyncpipe.distributed.shares import Progress
+from asyncpipe.engine.context import STATE_FORMAT
+from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.drain import Drain
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.ops.order.prefetch import Prefetch
+from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.runtime import exiting
+from asyncpipe.runtime.background_loop import running_loop
+from asyncpipe.runtime.overlap import Begun, Headway, with_relays
+from asyncpipe.runtime.run import Run
+
+# A pass, the run that it took over and the next epoch's may all hold items at once.
+RUNS_AT_ONCE = 3
+
+
+class _Outset(NamedTuple):
+    """All that a pass must have in common with an early run, to take it over."""
+
+    seed: int
+    epoch: int
+    place: Place
+    expected: dict[str, str]
+    loop: asyncio.AbstractEventLoop | None  # None for the loader's own.
+    pid: int
+
+
+class _Early(NamedTuple):
+    outset: _Outset
+    run: Run[Any]
+    headway: Headway
+    give_up: "weakref.finalize[Any, Any]"
+
+
+class HeadStart:
+    def __init__(self, last: Stage[Any]) -> None:
+        for stage in last.chain():
+            is_an_object = isinstance(stage, IterableSource) and stage.is_an_object
+            if is_an_object or isinstance(stage, QueueSource):
+                other_way = ", or give ap.source() a function that starts the data afresh each time"
+                raise ValueError(
+                    f"head_start=True would take items from '{stage.name}' for an epoch that may "
+                    f"never come. Leave head_start= out{other_way if is_an_object else ''}."
+                )
+        self._headway = Headway()  # The running pass's.
+        self._feeder: Run[Any] | None = None
+        self._early: _Early | None = None
+
+    def is_due(self, run: Run[Any]) -> bool:
+        """Whether this pass has read its input, and the caller can start a run beside it."""
+        if self._early is not None or not self._headway.finished or run.settings.drain.asked:
+            return False
+        return not run.settings.guest or run.loop is running_loop()
+
+    def begin(
+        self, ending: Run[Any], plan: Prefetch[Any], start: Callable[[Run[Any]], None]
+    ) -> None:
+        now, headway = ending.settings, Headway(self._headway)
+        # What it finds in its inputs must not show in this epoch's states.
+        memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
+        settings = replace(now, epoch=now.epoch + 1, format=STATE_FORMAT, memo=memo, drain=Drain())
+        loop = ending.loop if now.guest else None
+        outset = _Outset(
+            now.seed, settings.epoch, now.place, dict(memo.expected), loop, os.getpid()
+        )
+        stages = with_relays(plan.upstream, headway)
+        # Short, since the pass that takes it over has the usual queue behind it.
+        output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(now.share, StageStats())
+        run = Run(settings, lambda ctx: stages.run(ctx, None), output)
+        start(run)
+        give_up = weakref.finalize(self, _give_up, weakref.ref(run), outset.pid)
+        self._early = _Early(outset, run, headway, give_up)
+
+    def give_up(self) -> None:
+        early, self._early = self._early, None
+        if early is not None:
+            early.give_up()
+
+    def take_over(
+        self, position: Position, place: Place, expected: dict[str, str], blocking: bool
+    ) -> Run[Any] | None:
+        """For a pass that sets out: the early run, if it fits and has not failed. Else it ends."""
+        early, self._early, self._feeder, self._headway = self._early, None, None, Headway()
+        if early is None:
+            return None
+        loop = None if blocking else running_loop()
+        outset = _Outset(position.seed, position.epoch, place, expected, loop, os.getpid())
+        fits = outset == early.outset and position.cursor in (None, Progress.own(place))
+        fits = fits and position.format == STATE_FORMAT
+        if fits and not (early.run.failed or early.run.halted) and early.give_up.detach():
+            self._feeder, self._headway = early.run, early.headway
+            early.headway.take_the_lead()
+        early.give_up()
+        return self._feeder
+
+    def for_pass(self, plan: Prefetch[Any]) -> Prefetch[Any]:
+        if self._feeder is None:
+            return replace(plan, upstream=with_relays(plan.upstream, self._headway))
+        name = f"head start of {plan.upstream.name}"
+        return replace(plan, upstream=Begun(plan.upstream, [self._feeder.output], name=name))
+
+
+def _give_up(reference: "weakref.ref[Run[Any]]", pid: int) -> None:
+    if (run := reference()) is not None and pid == os.getpid():
+        run.stop("This epoch was begun early, and then not asked for.")
+        exiting.settle()

@@ -1,0 +1,130 @@
+"""A loader's dealings with the queues that it reads, from one pass to the next."""
+
+import asyncio
+import logging
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from asyncpipe.engine.context import current_pass
+from asyncpipe.engine.stage import Stage
+from asyncpipe.ops.batch.batching import Batch, TimedBatch
+from asyncpipe.ops.batch.bucket import Bucket
+from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.cache.materialize import Materialize
+from asyncpipe.ops.order.prefetch import Prefetch
+from asyncpipe.ops.order.shuffle import ShuffleBuffer
+from asyncpipe.ops.order.split import Route, SplitByHash
+from asyncpipe.ops.sources.inbox import Loans, put_back, task_done
+from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.runtime.queue_tracking import tracked
+
+logger = logging.getLogger("asyncpipe")
+
+
+class Queues:
+    """Apart from the loader, so that a finalizer can hold it when the loader is collected."""
+
+    def __init__(self, last: Stage[Any]) -> None:
+        queues = [stage.queue for stage in last.chain() if isinstance(stage, QueueSource)]
+        self._kept: dict[asyncio.Queue[Any], deque[Any]] = {queue: deque() for queue in queues}
+        if len(self._kept) < len(queues) and any(map(_needs_all_of_its_input, last.chain())):
+            raise ValueError(
+                "This pipeline reads one queue in several places, and each would get other items. "
+                "Read it once, and do the work of the branches in one map()."
+            )
+        self._loans: list[Loans] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pid = os.getpid()
+        self.handed_over: list[Any] = []
+        # For a loader that the user never sees, as one that a stage has made.
+        self.overfill = current_pass.get(None) is not None
+
+    def __bool__(self) -> bool:
+        return bool(self._kept)
+
+    def for_pass(self, plan: Prefetch[Any], blocking: bool) -> Prefetch[Any]:
+        self._loop, self._pid = None if blocking else asyncio.get_running_loop(), os.getpid()
+        loans = {queue: Loans(queue, kept) for queue, kept in self._kept.items()}
+        self._loans = list(loans.values())
+
+        def bound(stage: Stage[Any], below: tuple[Stage[Any], ...]) -> Stage[Any]:
+            if not isinstance(stage, QueueSource):
+                return stage.on_inputs(lambda part: bound(part, (*below, stage)))
+            most = stage.ahead and _samples_for(stage.ahead, below)
+            return replace(stage, loans=loans[stage.queue], most_under_way=most)
+
+        return replace(plan, upstream=tracked(bound(plan.upstream, ())))
+
+    def end_pass(self) -> None:
+        loans, self._loans = self._loans, []
+        if loans:
+            self._on_loop(partial(self._take_back, loans))
+
+    def close(self) -> None:
+        self.overfill |= self._loop_is_elsewhere()  # It can't be waited for.
+        self._give_up()
+
+    def collect(self) -> None:
+        self.overfill = True
+        self._give_up()
+
+    def _give_up(self) -> None:
+        self.end_pass()
+        self._on_loop(self._hand_over)
+
+    def _take_back(self, loans: list[Loans]) -> None:
+        for each in loans:
+            each.call_in()
+            put_back(each.queue, each.kept, self.overfill)
+
+    def _hand_over(self) -> None:
+        before = len(self.handed_over)
+        for queue, kept in self._kept.items():
+            put_back(queue, kept, self.overfill)
+            while kept:
+                self.handed_over.append(kept.popleft())
+                task_done(queue)
+        if count := len(self.handed_over) - before:
+            logger.warning(
+                "%d items were taken from a queue and not delivered, and it has no room for them. "
+                "They are in loader.undelivered.",
+                count,
+            )
+
+    def _on_loop(self, call: Callable[[], None]) -> None:
+        if self._pid != os.getpid():
+            return
+        if self._loop is not None and self._loop_is_elsewhere():
+            self._loop.call_soon_threadsafe(call)
+        else:
+            call()
+
+    def _loop_is_elsewhere(self) -> bool:
+        loop = self._loop
+        return loop is not None and loop.is_running() and loop is not asyncio._get_running_loop()
+
+
+def _needs_all_of_its_input(stage: Stage[Any]) -> bool:
+    return isinstance(stage, SplitByHash) or isinstance(getattr(stage, "fn", None), Route)
+
+
+def _samples_for(steps: int, stages: tuple[Stage[Any], ...]) -> int | None:
+    """How many samples must be under way for so many steps to be ready. The last stage is first."""
+    count = steps
+    for stage in stages:
+        if isinstance(stage, (Batch, TimedBatch)):
+            count *= stage.size
+        elif isinstance(stage, Bucket):
+            count = (count - 1) * (stage.size or stage.pool) + stage.pool
+        elif isinstance(stage, ShuffleBuffer):
+            count += 3 * stage.size
+        elif isinstance(stage, Map):
+            count += (stage.batch_size or 1) - 1
+        elif isinstance(stage, (Cache, Materialize)):
+            return None
+    return count

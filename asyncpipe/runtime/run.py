@@ -1,0 +1,142 @@
+"""One pass: the task that owns all of its work, and the last queue, which the consumer reads."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from asyncpipe.engine.concurrency.forks import never_collect_in_a_fork
+from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.concurrency.resources import Connections
+from asyncpipe.engine.concurrency.signal import Signal
+from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
+from asyncpipe.engine.context import Context, Settings, current_pass, io_threads
+from asyncpipe.engine.items import Items
+from asyncpipe.engine.skips import refuse_empty_epoch
+from asyncpipe.errors import Error
+
+T = TypeVar("T")
+
+# A loop holds its tasks only weakly, and an owner may outlive its loader while it winds down.
+_owners: set[asyncio.Task[None]] = set()
+_anyio_loaded = threading.Event()
+
+
+def _load_anyio() -> None:
+    """anyio imports its asyncio half on first use, which would hold a caller's loop for 20 ms."""
+    anyio.run(anyio.sleep, 0)
+    _anyio_loaded.set()
+
+
+class Run(Generic[T]):
+    """Holds nothing of the consumer's, so that dropping an iterator is noticed at once."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        produce: Callable[[Context], Items[T]],
+        output: Queue[T],
+        feeder: "Run[Any] | None" = None,
+        prepare: Callable[[Context], Awaitable[None]] | None = None,
+    ) -> None:
+        """`feeder` is a run on the same loop that this one reads, and which ends with it."""
+        self.output = output
+        self.settings = settings
+        self.failed = False
+        self.halted = False  # Stopped by the program's exit, and not by its consumer.
+        self._feeder = feeder
+        self.pacer = Pacer(settings.guest)
+        self.finished = False
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._prepare = prepare
+        self._produce = produce
+        self._stopping = False
+        self._complete = False
+        self._error: BaseException | None = None
+        self._changed = Signal()
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopping and not self.finished
+
+    def start(self, connections: Connections | None, on_finish: Callable[["Run[T]"], None]) -> None:
+        """Begin on the running loop. Without `connections`, the pass opens and closes its own."""
+        self.loop = asyncio.get_running_loop()
+        owner = self.loop.create_task(self._own(connections), name="asyncpipe")
+        _owners.add(owner)
+        never_collect_in_a_fork(owner)
+        # A callback, because a task that is cancelled before its first step runs no `finally`.
+        owner.add_done_callback(lambda task: self._finish(task, on_finish))
+
+    def stop(self, reason: str) -> None:
+        """End the pass, from any thread. Reading on raises an error that gives `reason`."""
+        self.output.abandon(reason)
+        self._stopping = True
+        self._changed.notify()
+
+    async def give_way(self) -> None:
+        """Give the loop a turn, or a busy consumer would starve the stages on it."""
+        started = perf_counter()
+        await self.pacer.pause()
+        self.output.stats.wait_s += perf_counter() - started
+
+    async def wait(self) -> None:
+        await self._changed.wait(lambda: self.finished)
+
+    async def _own(self, shared: Connections | None) -> None:
+        if not _anyio_loaded.is_set():
+            await io_threads(self.settings.resources).run(_load_anyio)
+        connections = shared or Connections()
+        try:
+            async with anyio.create_task_group() as group:
+                tasks = Tasks(group)
+                try:
+                    with tasks.scope() as scope:
+                        ctx = Context(self.settings, tasks, connections, self.pacer)
+                        scope.spawn(self._fill, ctx)
+                        await self._changed.wait(lambda: self._stopping)
+                finally:
+                    self._stop_feeder()
+                    await tasks.aclose()
+            if self._feeder is not None:
+                await self._feeder.wait()
+        finally:
+            if shared is None:
+                await connections.aclose()
+
+    def _stop_feeder(self) -> None:
+        if self._feeder is not None:
+            self._feeder.stop("The pass that it fed has ended.")
+
+    async def _fill(self, ctx: Context) -> None:
+        current_pass.set(ctx)
+        try:
+            if self._prepare is not None:
+                await self._prepare(ctx)
+            await self.output.fill(self._produce(ctx))
+            if self.settings.fresh and not self.output.used:
+                refuse_empty_epoch(ctx)
+        except Exception as error:
+            self._error = error
+        finally:
+            ctx.loop = None
+        self._complete = self._stopping = True
+        self._changed.notify()
+
+    def _finish(self, owner: asyncio.Task[None], on_finish: Callable[["Run[T]"], None]) -> None:
+        """The consumer learns of the end only now, when no task of the pass is left."""
+        _owners.discard(owner)
+        self._stop_feeder()
+        crash = None if owner.cancelled() else owner.exception()
+        while isinstance(crash, BaseExceptionGroup):
+            crash = crash.exceptions[0]
+        error, self._error = self._error or crash, None
+        if error is None and not self._complete:
+            error = Error("The pass was cancelled from outside, as when its event loop ends.")
+        self.output.end(error)
+        self.failed, self.finished = error is not None, True
+        on_finish(self)
+        self._changed.notify()
