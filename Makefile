@@ -18,12 +18,12 @@ demo: $(VENV)/installed-demo
 
 # Where Python may write no bytecode, each of the tests' processes would compile the source anew.
 test: lint
-	$(BIN)/python -m compileall -q asyncpipe adapters tests/*.py
+	$(BIN)/python -m compileall -q asyncpipe adapters tests
 	PATH="$(SERVERS)/minio/bin:$(SERVERS)/node_modules/.bin:$$PATH" $(BIN)/pytest \
 		--numprocesses $(JOBS) --dist loadfile $(if $(SLOW),,-m 'not slow') $(ARGS)
 
 soak: $(VENV)/installed-dev
-	$(BIN)/python tests/soak.py $(ARGS)
+	$(BIN)/python tests/support/soak.py $(ARGS)
 
 # MinIO and Azurite, for the tests that are otherwise skipped. Needs micromamba and npm.
 servers: .servers/minio/bin/minio .servers/node_modules/.bin/azurite-blob

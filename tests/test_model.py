@@ -5,10 +5,10 @@ import json
 from collections import Counter
 
 import pytest
-from formats import seeded
 from helpers import ROOT, On, plain, record
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sample_files import seeded
 
 import asyncpipe as ap
 

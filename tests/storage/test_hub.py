@@ -15,10 +15,10 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from formats import zip_bytes
 from helpers import ROOT, noise, record, run_ranks, through_json
 from hubs import TOKEN, Hub
 from huggingface_hub import constants
+from sample_files import zip_bytes
 from servers import CUT, RESET, Server
 
 import asyncpipe as ap

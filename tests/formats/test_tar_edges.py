@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 import released_archives
-from formats import CODECS, in_chunks, tar_with_links, zip_bytes
 from helpers import ROOT, check_pipeline, keys, noise, record, tar_bytes
+from sample_files import CODECS, in_chunks, tar_with_links, zip_bytes
 
 import asyncpipe as ap
 from asyncpipe.formats import tar_links

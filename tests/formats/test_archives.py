@@ -6,10 +6,10 @@ import tracemalloc
 import zipfile
 
 import pytest
-from formats import flipped, seeded, tar_with_links, zip_bytes
 from helpers import check_pipeline, noise, tar_bytes
 from hypothesis import given
 from hypothesis import strategies as st
+from sample_files import flipped, seeded, tar_with_links, zip_bytes
 
 import asyncpipe as ap
 

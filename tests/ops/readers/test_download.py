@@ -11,8 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from formats import tar_with_links, zip_bytes
 from helpers import check_pipeline, eventually, noise, record, script, tar_bytes
+from sample_files import tar_with_links, zip_bytes
 from servers import RESET, STALL_IN_BODY, Server
 
 import asyncpipe as ap

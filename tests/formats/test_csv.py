@@ -3,10 +3,10 @@ import io
 import json
 
 import pytest
-from formats import CHUNK_SIZES, in_chunks, seeded
 from helpers import check_pipeline
 from hypothesis import given
 from hypothesis import strategies as st
+from sample_files import CHUNK_SIZES, in_chunks, seeded
 
 import asyncpipe as ap
 

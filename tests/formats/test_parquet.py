@@ -6,8 +6,8 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from formats import flipped
 from helpers import check_pipeline, noise, record, run_script
+from sample_files import flipped
 
 import asyncpipe as ap
 

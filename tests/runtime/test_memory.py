@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from formats import CODECS
 from helpers import noise, run_script, settle, tar_bytes
 from PIL import Image
+from sample_files import CODECS
 from stores import slow_but
 
 import asyncpipe as ap

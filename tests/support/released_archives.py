@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 
 import fsspec
-from formats import tar_with_links
+from sample_files import tar_with_links
 
 import asyncpipe as ap
 

@@ -9,9 +9,9 @@ from collections import Counter
 
 import psutil
 import pytest
-from formats import zip_bytes
 from fsspec.archive import AbstractArchiveFileSystem
 from helpers import check_pipeline, keys, noise, shard_bytes, tar_bytes
+from sample_files import zip_bytes
 from stores import on
 
 import asyncpipe as ap

@@ -4,10 +4,10 @@ import json
 import math
 
 import pytest
-from formats import CHUNK_SIZES, in_chunks, seeded, zip_bytes
 from helpers import check_pipeline, record, tar_bytes
 from hypothesis import given
 from hypothesis import strategies as st
+from sample_files import CHUNK_SIZES, in_chunks, seeded, zip_bytes
 
 import asyncpipe as ap
 

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 import zstandard
-from formats import CHUNK_SIZES, CODECS, flipped, in_chunks, seeded
 from helpers import check_pipeline, noise
 from hypothesis import given
 from hypothesis import strategies as st
+from sample_files import CHUNK_SIZES, CODECS, flipped, in_chunks, seeded
 
 import asyncpipe as ap
 

@@ -23,7 +23,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::Futu
 RAY_ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it to 127.0.0.1.
     "RAY_USAGE_STATS_ENABLED": "0",
-    "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.getenv("PYTHONPATH")])]),
+    "PYTHONPATH": os.pathsep.join(
+        [
+            str(ROOT / "tests/support"),
+            str(ROOT / "tests/bridge"),
+            *filter(None, [os.getenv("PYTHONPATH")]),
+        ]
+    ),
 }
 
 

@@ -7,10 +7,10 @@ import tarfile
 import pytest
 import torch
 import webdataset
-from formats import CHUNK_SIZES, CODECS, flipped, in_chunks, seeded, tar_with_links
 from helpers import check_pipeline, keys, noise, shard_bytes, tar_bytes, write_shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sample_files import CHUNK_SIZES, CODECS, flipped, in_chunks, seeded, tar_with_links
 
 import asyncpipe as ap
 

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 import webdataset
-from formats import seeded
 from fsspec.implementations.memory import MemoryFileSystem
 from helpers import eventually, noise, plain, script
 from hypothesis import given
 from hypothesis import strategies as st
+from sample_files import seeded
 from stores import on
 
 import asyncpipe as ap

@@ -7,9 +7,9 @@ import zlib
 import numpy as np
 import pytest
 import soundfile
-from formats import CODECS
 from helpers import check_pipeline, plain, tar_bytes
 from PIL import Image
+from sample_files import CODECS
 
 import asyncpipe as ap
 from asyncpipe import decoders

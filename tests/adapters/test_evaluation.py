@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import queue
 import threading
 import time
@@ -397,7 +396,7 @@ def test_is_padding_may_be_read_late_or_after_the_end():
 def test_other_threads_frames_are_read_safely_while_garbage_is_collected(tmp_path):
     script = f"""
         import gc, os, sys, time
-        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        sys.path[:0] = {sys.path!r}
         import test_evaluation as tests
 
         gc.freeze()

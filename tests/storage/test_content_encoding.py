@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 import released_stores as released
 import zstandard
-from formats import zip_bytes
 from helpers import ROOT, keys, noise, record, shard_bytes
 from released_stores import LINES, TEXT
+from sample_files import zip_bytes
 from stores import on
 
 import asyncpipe as ap
