@@ -7,8 +7,8 @@ from typing import Any
 
 from asyncpipe.checkpoint.state import Saved
 from asyncpipe.distributed.banding import before_narrowing, skips_may_differ, why_no_bands
-from asyncpipe.distributed.bands import deal_bands
 from asyncpipe.distributed.shares import Progress, Share
+from asyncpipe.engine.bands import deal_bands
 from asyncpipe.engine.context import STATE_FORMAT, shared_inputs
 from asyncpipe.engine.dealing import WHOLE, Place, deal
 from asyncpipe.engine.stage import Stage

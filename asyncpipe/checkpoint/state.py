@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import groupby, zip_longest
 from typing import Any
 
-from asyncpipe.distributed.bands import Band
 from asyncpipe.distributed.shares import Progress, Share
+from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.dealing import ALONE, Place, Stripe
 from asyncpipe.engine.items import Cursor

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
-from asyncpipe.distributed.bands import Band
+from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Operator, Stage

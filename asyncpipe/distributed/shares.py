@@ -10,8 +10,8 @@ from itertools import count, groupby
 from typing import Any, NamedTuple, TypeVar
 
 from asyncpipe.distributed.banding import Earlier, banded
-from asyncpipe.distributed.bands import EVERY_SAMPLE, Band
 from asyncpipe.distributed.rerun import as_rank, sifted
+from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import WHOLE, Place, Stripe
 from asyncpipe.engine.items import Cursor, Items

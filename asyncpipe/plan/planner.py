@@ -16,10 +16,10 @@ from asyncpipe.ops.readers.interleave import Interleave
 from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.stamp import with_stamps
 from asyncpipe.ops.transform.mapping import DEBUG, Map
 from asyncpipe.plan.decode_check import DecodeCheck
 from asyncpipe.plan.pairing import with_pairing
-from asyncpipe.plan.stamp import with_stamps
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from asyncpipe import arguments
-from asyncpipe.distributed.bands import EVERY_SAMPLE, Band
+from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.randomness import derive, hash64

@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.bridge.padding import Fill, checked_fill, fill_for, usual_pad
-from asyncpipe.distributed.bands import EVERY_SAMPLE, Band
+from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, child, locate

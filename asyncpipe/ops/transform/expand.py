@@ -41,7 +41,7 @@ from asyncpipe.errors import Error, FormatError, StateError, StorageError, Usage
 from asyncpipe.ops.sources.hf_streams import share_of
 from asyncpipe.ops.sources.queue_source import refuse_nested
 from asyncpipe.ops.sources.tables import by_row
-from asyncpipe.plan.stamp import with_stamps
+from asyncpipe.ops.stamp import with_stamps
 
 # Among a state's inputs, once a pipeline that `flat_map` runs has a stage that may skip.
 NESTED_SKIPS = "own nested skips"
