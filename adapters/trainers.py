@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from asyncpipe.checkpoint.state import Position
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.errors import StateError
 from asyncpipe.runtime.loader import Loader
 
@@ -87,16 +87,16 @@ class TrainersLoader(Loader[T_co]):
     _fetcher: "weakref.ref[Any] | None" = None
     _before_fetch: tuple[int, Position] | None = None
 
-    def _enter_epoch(self) -> Place:
+    def _enter_epoch(self) -> RankInfo:
         # It restores a loader's state only for a checkpoint from within an epoch.
         loop = caller(_LIGHTNING, "_FitLoop")
         if loop is not None and (epoch := loop.epoch_progress.current.processed) > self._next_epoch:
             Loader.set_epoch(self, epoch)
-        place = super()._enter_epoch()
+        rank_info = super()._enter_epoch()
         fetcher = lightnings_fetcher()
         self._fetcher = None if fetcher is None else weakref.ref(fetcher)
         self._before_fetch = None
-        return place
+        return rank_info
 
     def _about_to_take(self) -> None:
         if self._fetcher is None or (fetcher := self._fetcher()) is None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from asyncpipe import arguments
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.stage import Names, Stage
+from asyncpipe.engine.stage import Stage, StageNames
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.concat import Concat, ConcatIndexed, unnested
 from asyncpipe.ops.combine.lineage import Salts, is_shuffle
@@ -104,7 +104,7 @@ def _combined(stage: Combine[A], call: str, kept: int = 1) -> Pipeline[A]:
         )
     flat = isinstance(stage, Concat) and stage.flat
     above = [each for part in stage.parts[:kept] for each in part.chain()]
-    names, salts = Names(above), Salts(above)
+    names, salts = StageNames(above), Salts(above)
     sources = count(sum(not each.inputs for each in above))
 
     def copy(each: Stage[Any]) -> Stage[Any]:

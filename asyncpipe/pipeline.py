@@ -15,7 +15,7 @@ from asyncpipe import arguments
 from asyncpipe.distributed.comparison import name_on_every_rank
 from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.items import locate
-from asyncpipe.engine.stage import Names, Stage
+from asyncpipe.engine.stage import Stage, StageNames
 from asyncpipe.methods.batching import BatchingMethods
 from asyncpipe.methods.files import FileMethods
 from asyncpipe.methods.mapping import MappingMethods
@@ -205,7 +205,7 @@ class Pipeline(
 
     def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]:
         arguments.stage_name(name)
-        name = Names(self._stage.chain()).unique(name or default_name)
+        name = StageNames(self._stage.chain()).unique(name or default_name)
         number = self._stage.number + (stage.signature is not None)
         stage = replace(stage, name=name, number=number, input=self._stage.input)
         return Pipeline(with_sources_told(stage))

@@ -78,12 +78,12 @@ class Checkpoints:
             replace(position, at_start=at_start),
             values,
             {name: self._fingerprint(name) for name in {*values, *at_start, *drawn}},
-            *_place(loader),
+            *_rank_info(loader),
             loader.num_workers,
             _length(loader),
         )
         # All that differs among ranks is one text. See state.save.
-        outline = state.Saved(
+        outline = state.SavedState(
             state.Position(0, position.epoch, position.delivered), ALONE, {}, None
         )
         fields = vars(saved) | {"position": vars(saved.position) | {"due": [*position.due.items()]}}
@@ -91,7 +91,7 @@ class Checkpoints:
 
     def read(self, loader: Any, given: Any) -> tuple[Saved, Any]:
         """Of a list of states, this rank's. It is given both read and as it was."""
-        states, rank = given if isinstance(given, (list, tuple)) else [given], _place(loader)[0]
+        states, rank = given if isinstance(given, (list, tuple)) else [given], _rank_info(loader)[0]
         if not states:
             raise StateError("The list of states is empty.")
         pairs = [(self._read_one(loader, each), each) for each in states]
@@ -99,7 +99,7 @@ class Checkpoints:
 
     def restore(self, loader: Any, saved: Saved) -> tuple[Position, str | None]:
         """Sets the variables. Gives the position, and why its epoch can't go on, if it can't."""
-        position, (rank, world_size) = saved.position, _place(loader)
+        position, (rank, world_size) = saved.position, _rank_info(loader)
         own = saved.rank in (None, rank)
         drawn = {name for _, name, _ in position.draws}
         unlike = {
@@ -158,10 +158,10 @@ class Checkpoints:
         text = given.get("cursor") if isinstance(given, Mapping) else None
         if not isinstance(text, str):
             old = state.load(given, _plan(loader))
-            position, place = format_2.migrated(old.position)
-            rank = place[0] if place and place[1] > 1 else None
+            position, rank_info = format_2.migrated(old.position)
+            rank = rank_info[0] if rank_info and rank_info[1] > 1 else None
             length = next((int(summary.split()[3]) for summary in old.inputs.values()), None)
-            return Saved(position, {}, {}, rank, place and place[1], None, length)
+            return Saved(position, {}, {}, rank, rank_info and rank_info[1], None, length)
         state.load({**given, "cursor": None}, _plan(loader))
         try:
             fields = _decoded(text)
@@ -212,7 +212,7 @@ def _length(loader: Any) -> int | None:
         return None
 
 
-def _place(loader: Any) -> tuple[int, int]:
+def _rank_info(loader: Any) -> tuple[int, int]:
     rank, world_size = None, 1
     for sampler in nested_samplers(loader._index_sampler):
         if hasattr(sampler, "num_replicas"):

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from asyncpipe import arguments
-from asyncpipe.adapters.torch.device import DEVICE, Transfer
+from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer
 from asyncpipe.adapters.torch.divided import DividedLoader
 from asyncpipe.adapters.torch.gated import starting_iterator
 from asyncpipe.adapters.torch.workers import spawning
@@ -23,7 +23,7 @@ from asyncpipe.adapters.trainers import (
     refuse_lost_epoch,
 )
 from asyncpipe.distributed.ranks import Ranks, distributed
-from asyncpipe.engine.dealing import ALONE, Place
+from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.mapping.vision_check import call_watched
 from asyncpipe.engine.stage import Stage
@@ -73,7 +73,7 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
         pin = _checked_pinning(pin_memory, target)
         if transform is not None:
             arguments.plain_function("transform", transform)
-        self._transfer = Transfer(target, pin) if target is not None or pin else None
+        self._transfer = DeviceTransfer(target, pin) if target is not None or pin else None
         self._prefetch = arguments.integer("prefetch", prefetch, minimum=1)
         self._transform = transform
         arguments.one_of("uneven", uneven, ("pad", "drop", "allow"))
@@ -119,7 +119,7 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same position, and workers of its own."""
-        names = "_position", "_started", "_loaded", "_fixed_place", "_elsewhere", "_name"
+        names = "_position", "_started", "_loaded", "_fixed_rank", "_elsewhere", "_name"
         kept = {name: getattr(self, name) for name in (*names, "_made_in_worker")}
         if spawning():
             self._refuse_to_lose_data()
@@ -134,8 +134,8 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
         data = cloudpickle.dumps((self._stage, self._options, kept, expected))
         return _unpickle, (data, self._board, self._workers_report) if loads else (data,)
 
-    def _plan_pass(self, place: Place) -> Prefetch[Any]:
-        plan = super()._plan_pass(place)
+    def _plan_pass(self, rank_info: RankInfo) -> Prefetch[Any]:
+        plan = super()._plan_pass(rank_info)
         return plan if self._transfer is None else self._transfer.after(plan, self._prefetch)
 
     def _begin(self, blocking: bool) -> Run[T_co]:
@@ -153,7 +153,11 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
             what = "a pool that was made outside it" if pools else "device= or pin_memory="
             raise Error(f"A DataLoader's worker can't use {what}. {_NO_WORKERS}")
         stateful = caller("torchdata.", "StatefulDataLoader") is not None
-        if stateful and lightnings_fetcher() is not None and self._length(self._place()) is None:
+        if (
+            stateful
+            and lightnings_fetcher() is not None
+            and self._length(self._rank_info()) is None
+        ):
             raise StateError(
                 f"Lightning reads a batch ahead, which a resume would lose. {_NO_WORKERS}"
             )
@@ -161,7 +165,7 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
         self._ranks, self._channel = self._ranks.for_worker(self._name), None
 
     def _refuse_to_lose_data(self) -> None:
-        if accelerates_wrapper() is not None and self._place() != ALONE:
+        if accelerates_wrapper() is not None and self._rank_info() != ALONE:
             raise RankError(
                 "accelerate divides an IterableDataset among ranks by itself, so most of the data "
                 "would be lost. Pass shard=False to to_torch(). Or have each rank read only its "

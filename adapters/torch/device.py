@@ -14,7 +14,7 @@ from asyncpipe.adapters.torch.cuda import Gpu
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, locate
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.ops.order.prefetch import Prefetch
 
 DEVICE = "device"
@@ -26,7 +26,7 @@ class Sent:
     copied: Any  # The CUDA event that marks the end of the copy, if there is one.
 
 
-class Transfer:
+class DeviceTransfer:
     """`send` runs ahead on a thread of its own; `receive` runs on the consumer's."""
 
     def __init__(self, device: torch.device | None, pin: bool | Callable[[Any], Any]) -> None:
@@ -105,10 +105,10 @@ def _pin(value: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Send(Operator[Sent]):
+class Send(UnaryStage[Sent]):
     """One batch at a time, so that the queue after it alone decides how many are on the device."""
 
-    transfer: Transfer
+    transfer: DeviceTransfer
 
     @property
     def remedy(self) -> str:

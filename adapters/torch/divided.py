@@ -15,14 +15,14 @@ from asyncpipe.adapters.torch.gate import Gate, Purpose, Report
 from asyncpipe.adapters.torch.gated import DividedPass, GatedIterator, starting_iterator
 from asyncpipe.adapters.torch.workers import WorkersLoader
 from asyncpipe.adapters.trainers import lightnings_evaluation, lightnings_fetcher
-from asyncpipe.checkpoint.state import Position, Saved
+from asyncpipe.checkpoint.state import Position, SavedState
 from asyncpipe.distributed.channel import Channel
 from asyncpipe.distributed.meeting import Meeting
 from asyncpipe.distributed.roll_call import RollCall
-from asyncpipe.distributed.shares import Progress, Shares
-from asyncpipe.distributed.uneven import Even, lengths
-from asyncpipe.engine.dealing import ALONE, Place
-from asyncpipe.engine.stage import Names
+from asyncpipe.distributed.shares import RankProgress, Shares
+from asyncpipe.distributed.uneven import EvenSteps, lengths
+from asyncpipe.engine.dealing import ALONE, RankInfo
+from asyncpipe.engine.stage import StageNames
 from asyncpipe.errors import RankError
 from asyncpipe.ops.order.prefetch import Prefetch
 
@@ -68,7 +68,7 @@ class DividedLoader(WorkersLoader[T_co]):
                     "around this. Give it this one, or pass num_workers=0."
                 )
         progress = self._received.cursor
-        return isinstance(progress, Progress) and progress.padded > 0
+        return isinstance(progress, RankProgress) and progress.padded > 0
 
     @property
     def _in_step(self) -> bool:
@@ -83,37 +83,39 @@ class DividedLoader(WorkersLoader[T_co]):
     def _evens(self) -> bool:
         return self._uneven != "allow"
 
-    def _resume(self, loaded: Saved | list[Saved], place: Place) -> None:
+    def _resume(self, loaded: SavedState | list[SavedState], rank_info: RankInfo) -> None:
         if self._gate is not None:
             self._gate.apart = self._gate.padding = False
-        super()._resume(loaded, place)
+        super()._resume(loaded, rank_info)
         self._resumed = True
 
     def _end_epoch(self) -> None:
         self._unfinished = None
         super()._end_epoch()
 
-    def _length(self, place: Place) -> int | None:
-        own = super()._length(place)
-        if own is None or place == ALONE or not self._evens:
+    def _length(self, rank_info: RankInfo) -> int | None:
+        own = super()._length(rank_info)
+        if own is None or rank_info == ALONE or not self._evens:
             return own
-        everyones = lengths(self._sharded, self._count, place.world_size)
+        everyones = lengths(self._sharded, self._count, rank_info.world_size)
         return None if everyones is None else (max if self._uneven == "pad" else min)(everyones)
 
-    def _plan_pass(self, place: Place) -> Prefetch[Any]:
-        plan = super()._plan_pass(place)
-        if place == ALONE:
+    def _plan_pass(self, rank_info: RankInfo) -> Prefetch[Any]:
+        plan = super()._plan_pass(rank_info)
+        if rank_info == ALONE:
             return plan
         assert isinstance(plan.upstream, Shares)
-        name = Names(self._stage.chain()).unique("uneven")
-        step, meeting = self._position.delivered, self._meeting(place)
+        name = StageNames(self._stage.chain()).unique("uneven")
+        step, meeting = self._position.delivered, self._meeting(rank_info)
         # Only there is a step on another rank's batch sure to be undone.
         borrows = self._report.purpose == Purpose.LIGHTNINGS_EVALUATION
-        even: Even[Any] = Even(plan.upstream, self._uneven, step, meeting, borrows, name=name)
+        even: EvenSteps[Any] = EvenSteps(
+            plan.upstream, self._uneven, step, meeting, borrows, name=name
+        )
         self._own_stages = [name] * self._evens + self._own_stages[-1:]
         return replace(plan, upstream=even)
 
-    def _meeting(self, place: Place) -> Meeting | None:
+    def _meeting(self, rank_info: RankInfo) -> Meeting | None:
         if self._made_in_worker:  # It has no connection of its own, and is not the rank's only one.
             return None
         if self._channel is None and (link := self._ranks.connection()) is not None:
@@ -125,7 +127,7 @@ class DividedLoader(WorkersLoader[T_co]):
             "seed": position.seed,
             "plan": self._signatures,
             "where the data is divided": self._division,
-            "world_size": place.world_size,
+            "world_size": rank_info.world_size,
             "uneven": self._uneven,
         }
         # Ranks that need not keep in step may have been saved in different epochs.
@@ -154,7 +156,7 @@ class DividedLoader(WorkersLoader[T_co]):
 
     def _is_divided(self) -> bool:
         with suppress(RankError):  # The first item raises it.
-            return self._place() != ALONE
+            return self._rank_info() != ALONE
         return False
 
     def _before_workers_start(self, iterator: Any) -> None:

@@ -5,12 +5,12 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from asyncpipe.checkpoint.state import Saved
+from asyncpipe.checkpoint.state import SavedState
 from asyncpipe.distributed.banding import before_narrowing, skips_may_differ, why_no_bands
-from asyncpipe.distributed.shares import Progress, Share
+from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import deal_bands
 from asyncpipe.engine.context import STATE_FORMAT, shared_inputs
-from asyncpipe.engine.dealing import WHOLE, Place, deal
+from asyncpipe.engine.dealing import WHOLE, RankInfo, deal
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
 from asyncpipe.ops.transform.expand import NESTED_SKIPS
@@ -21,14 +21,18 @@ _APART = 'only to_torch() in one distributed job keeps ranks in step, unless une
 _GATHER = "Load the list of every rank's state_dict(), which dataset.gather_state_dicts() collects."
 
 
-def in_order(states: list[Saved]) -> list[Saved]:
+def in_order(states: list[SavedState]) -> list[SavedState]:
     """By rank, if they are all the states of one job."""
     if not states:
         raise StateError(f"The list of states is empty. {_GATHER}")
-    states = sorted(states, key=lambda state: state.place)
-    world_size = states[0].place.world_size
-    if [state.place for state in states] != [Place(n, world_size) for n in range(world_size)]:
-        places = ", ".join(str(state.place) for state in states[:8]) + ", ..." * (len(states) > 8)
+    states = sorted(states, key=lambda state: state.rank_info)
+    world_size = states[0].rank_info.world_size
+    if [state.rank_info for state in states] != [
+        RankInfo(n, world_size) for n in range(world_size)
+    ]:
+        places = ", ".join(str(state.rank_info) for state in states[:8]) + ", ..." * (
+            len(states) > 8
+        )
         raise StateError(f"The list must hold one state of each rank, but has {places}. {_GATHER}")
     if len(seeds := {state.position.seed for state in states}) > 1:
         raise StateError(f"The states are of different jobs: they have the seeds {sorted(seeds)}.")
@@ -43,34 +47,38 @@ def in_order(states: list[Saved]) -> list[Saved]:
     return states
 
 
-def resume(states: Saved | list[Saved], place: Place, in_step: bool, last: Stage[Any]) -> Saved:
+def resume(
+    states: SavedState | list[SavedState], rank_info: RankInfo, in_step: bool, last: Stage[Any]
+) -> SavedState:
     """`in_step` says that all ranks must go on from one step."""
-    if isinstance(states, Saved):
-        if states.place.world_size > 1:
-            return _from_one(states, place, last)
+    if isinstance(states, SavedState):
+        if states.rank_info.world_size > 1:
+            return _from_one(states, rank_info, last)
         states = [states]
     steps = {(state.position.epoch, state.position.delivered) for state in states}
-    if len(states) == place.world_size and (len(steps) == 1 or not in_step):
-        return states[place.rank]
+    if len(states) == rank_info.world_size and (len(steps) == 1 or not in_step):
+        return states[rank_info.rank]
     if len(steps) == 1 and all(state.position.fresh for state in states):
-        return _moved(states[0], place)
-    return _dealt_again(states, place, last)
+        return _moved(states[0], rank_info)
+    return _dealt_again(states, rank_info, last)
 
 
-def _moved(state: Saved, place: Place, delivered: int = 0, cursor: Progress | None = None) -> Saved:
+def _moved(
+    state: SavedState, rank_info: RankInfo, delivered: int = 0, cursor: RankProgress | None = None
+) -> SavedState:
     position = replace(state.position, delivered=delivered, cursor=cursor, finished=None)
-    return Saved(position, place, shared_inputs(state.inputs), state.division)
+    return SavedState(position, rank_info, shared_inputs(state.inputs), state.division)
 
 
-def _from_one(state: Saved, place: Place, last: Stage[Any]) -> Saved:
-    if state.place == place:
+def _from_one(state: SavedState, rank_info: RankInfo, last: Stage[Any]) -> SavedState:
+    if state.rank_info == rank_info:
         return state
     if state.position.fresh and state.in_step is not False:
-        return _moved(state, place)
+        return _moved(state, rank_info)
     if state.position.fresh:
         epoch = state.position.epoch
         why = f"{_APART}. If all had finished their epoch, set_epoch({epoch}) does in its place"
-    elif state.place.world_size != place.world_size:
+    elif state.rank_info.world_size != rank_info.world_size:
         why = "it does not say where the other ranks were"
     elif state.position.cursor.dealt:
         why = "the epoch began on another world size"
@@ -80,11 +88,13 @@ def _from_one(state: Saved, place: Place, last: Stage[Any]) -> Saved:
         why = _APART
     else:
         step = state.position.delivered
-        return _moved(state, place, step, Progress.own(place, since=step))
-    raise StateError(f"The state of {state.place} can't be resumed on {place}: {why}. {_GATHER}")
+        return _moved(state, rank_info, step, RankProgress.own(rank_info, since=step))
+    raise StateError(
+        f"The state of {state.rank_info} can't be resumed on {rank_info}: {why}. {_GATHER}"
+    )
 
 
-def _dealt_again(states: list[Saved], place: Place, last: Stage[Any]) -> Saved:
+def _dealt_again(states: list[SavedState], rank_info: RankInfo, last: Stage[Any]) -> SavedState:
     first = min(states, key=lambda state: state.position.epoch)
     everyone = [_progress_in(first.position.epoch, state) for state in states]
     if len({(each.world_size, each.taken, each.banded) for each in everyone}) > 1:
@@ -93,8 +103,8 @@ def _dealt_again(states: list[Saved], place: Place, last: Stage[Any]) -> Saved:
     nested = any(NESTED_SKIPS in s.inputs for progress in everyone for s in progress.shares)
     if everyone[0].banded:
         left = [share for progress in everyone for share in progress.shares if not share.ended]
-        shares = _dealt_in_bands(left, place, last, nested)
-        return _moved(first, place, 0, Progress(world_size, shares, taken, banded=True))
+        shares = _dealt_in_bands(left, rank_info, last, nested)
+        return _moved(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=True))
     parts: defaultdict[int, list[Share]] = defaultdict(list)
     for progress in everyone:
         for share in progress.shares:
@@ -103,24 +113,24 @@ def _dealt_again(states: list[Saved], place: Place, last: Stage[Any]) -> Saved:
     left = [rest for rest in rests if rest is not None]
     taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
     if banded := skips_may_differ(last, nested):
-        shares = _dealt_in_bands(left, place, last, nested)
+        shares = _dealt_in_bands(left, rank_info, last, nested)
     else:
-        shares = _dealt_in_stripes(left, place)
-    return _moved(first, place, 0, Progress(world_size, shares, taken, banded=banded))
+        shares = _dealt_in_stripes(left, rank_info)
+    return _moved(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=banded))
 
 
-def _dealt_in_stripes(left: list[Share], place: Place) -> tuple[Share, ...]:
-    whole, striped = deal(len(left), place)
+def _dealt_in_stripes(left: list[Share], rank_info: RankInfo) -> tuple[Share, ...]:
+    whole, striped = deal(len(left), rank_info)
     hand = [*striped, *((number, WHOLE) for number in whole)]
     return tuple(left[n]._replace(inputs=dict(left[n].inputs), stripe=part) for n, part in hand)
 
 
 def _dealt_in_bands(
-    left: list[Share], place: Place, last: Stage[Any], nested: bool
+    left: list[Share], rank_info: RankInfo, last: Stage[Any], nested: bool
 ) -> tuple[Share, ...]:
     """A share that must still leave out batches by their numbers stays whole."""
     culprit = why_no_bands(last, nested)
-    if culprit is not None and len(left) % place.world_size:
+    if culprit is not None and len(left) % rank_info.world_size:
         logger.warning(
             "A stage above '%s' may skip, so what is left of each old rank's epoch goes whole to "
             "one new rank. Their shares are uneven until this epoch ends, and uneven='drop' would "
@@ -130,7 +140,7 @@ def _dealt_in_bands(
     left = [_rest_of([share]) or share for share in left]  # Counted from where each is now.
     may_cut = [not (culprit or share.gone or share.since > share.at) for share in left]
     shares = []
-    for number, band in deal_bands([share.band for share in left], may_cut, place):
+    for number, band in deal_bands([share.band for share in left], may_cut, rank_info):
         share = left[number]._replace(inputs=dict(left[number].inputs))
         if band != share.band:
             earlier = before_narrowing(last, share.cursor, share.earlier, share.band)
@@ -139,19 +149,20 @@ def _dealt_in_bands(
     return tuple(shares)
 
 
-def _progress_in(epoch: int, state: Saved) -> Progress:
+def _progress_in(epoch: int, state: SavedState) -> RankProgress:
     position = state.position
     if position.epoch == epoch + 1 and position.fresh:
-        return position.finished or Progress.own(state.place).finished()
+        return position.finished or RankProgress.own(state.rank_info).finished()
     if position.epoch != epoch:
         raise StateError(
-            f"The states are of different epochs: {state.place} is in epoch {position.epoch} while "
-            f"another is in epoch {epoch}. Resume on the same world size, or save between epochs."
+            f"The states are of different epochs: {state.rank_info} is in epoch {position.epoch} "
+            f"while another is in epoch {epoch}. Resume on the same world size, or save between "
+            "epochs."
         )
     progress = position.cursor
-    if not isinstance(progress, Progress):
-        share = Share(state.place.rank, {}, position.cursor, position.delivered)
-        progress = Progress(state.place.world_size, (share,))
+    if not isinstance(progress, RankProgress):
+        share = Share(state.rank_info.rank, {}, position.cursor, position.delivered)
+        progress = RankProgress(state.rank_info.world_size, (share,))
     if progress.dealt:
         return progress
     return progress._replace(shares=(progress.shares[0]._replace(inputs=state.inputs),))

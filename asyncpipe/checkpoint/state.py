@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import groupby, zip_longest
 from typing import Any
 
-from asyncpipe.distributed.shares import Progress, Share
+from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import STATE_FORMAT
-from asyncpipe.engine.dealing import ALONE, Place, Stripe
+from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.skips import cursor_from_json, cursor_to_json
 from asyncpipe.errors import StateError
@@ -27,33 +27,35 @@ class Position:
     seed: int
     epoch: int
     delivered: int = 0
-    cursor: Cursor = None  # A `Progress`, in a divided pass.
+    cursor: Cursor = None  # A `RankProgress`, in a divided pass.
     # The dealt shares of the epoch before, for the sake of ranks that have not finished theirs.
-    finished: Progress | None = None
+    finished: RankProgress | None = None
     format: int = STATE_FORMAT  # An epoch keeps the one that it was first saved in.
 
     @property
     def fresh(self) -> bool:
         """Whether the epoch can still be divided in any way."""
-        return not self.delivered and not (isinstance(self.cursor, Progress) and self.cursor.dealt)
+        return not self.delivered and not (
+            isinstance(self.cursor, RankProgress) and self.cursor.dealt
+        )
 
     def following(self) -> "Position":
-        dealt = isinstance(self.cursor, Progress) and self.cursor.dealt
+        dealt = isinstance(self.cursor, RankProgress) and self.cursor.dealt
         return Position(
             self.seed, self.epoch + 1, finished=self.cursor.finished() if dealt else None
         )
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedState:
     position: Position
-    place: Place
+    rank_info: RankInfo
     inputs: dict[str, str]  # What each input held.
     division: str | None  # Where the shards were, if that mattered.
     in_step: bool | None = None  # Whether the ranks took their steps together, if the state says.
 
 
-def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
+def save(saved: SavedState, plan: list[str]) -> dict[str, Any]:
     """torch.distributed.checkpoint loads only the keys that a new loader's state has, at any depth,
     and takes each key from any one rank. So nothing nests a dict, and a rank's own is one text."""
     position = saved.position
@@ -64,15 +66,15 @@ def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
         "inputs": [list(pair) for pair in sorted(saved.inputs.items()) if alone],
         "seed": position.seed,
         "epoch": position.epoch,
-        "rank": saved.place.rank,
-        "world_size": saved.place.world_size,
+        "rank": saved.rank_info.rank,
+        "world_size": saved.rank_info.world_size,
         "delivered": position.delivered,
         "cursor": cursor_to_json(position.cursor) if alone else None,
     }
     if alone:
         return state | {"shares": None, "checksum": _checksum(state, _FIELDS)}
     own = {
-        "rank": saved.place.rank,
+        "rank": saved.rank_info.rank,
         "delivered": position.delivered,
         "division": saved.division,
         "inputs": saved.inputs,
@@ -85,7 +87,7 @@ def save(saved: Saved, plan: list[str]) -> dict[str, Any]:
     return state | {"shares": _signed(text, checksum), "checksum": checksum}
 
 
-def load(state: Any, plan: list[str]) -> Saved:
+def load(state: Any, plan: list[str]) -> SavedState:
     if not isinstance(state, Mapping):
         raise TypeError(
             "A state is the dict that state_dict() gave, or a list of every rank's, not "
@@ -112,14 +114,14 @@ def load(state: Any, plan: list[str]) -> Saved:
     if text is None:
         cursor = cursor_from_json(state["cursor"])
         position = Position(seed, epoch, state["delivered"], cursor, format=format)
-        return Saved(position, ALONE, dict(state["inputs"]), None)
+        return SavedState(position, ALONE, dict(state["inputs"]), None)
     if not isinstance(text, str) or text != _signed(text[9:], state["checksum"]):
         raise StateError(_DAMAGED)
     own = json.loads(text[9:])
     progress, finished = _progress_from_json(own["progress"]), _progress_from_json(own["finished"])
     position = Position(seed, epoch, own["delivered"], progress, finished, format)
-    place = Place(own["rank"], state["world_size"])
-    return Saved(position, place, own["inputs"], own["division"], own.get("in_step"))
+    rank_info = RankInfo(own["rank"], state["world_size"])
+    return SavedState(position, rank_info, own["inputs"], own["division"], own.get("in_step"))
 
 
 def _is_same_in_format_2(saved: str, now: str) -> bool:
@@ -143,7 +145,7 @@ def _signed(text: str, checksum: int) -> str:
     return f"{zlib.crc32(text.encode(), checksum):08x} {text}"
 
 
-def _progress_to_json(progress: Progress | None) -> Any:
+def _progress_to_json(progress: RankProgress | None) -> Any:
     if progress is None:
         return None
     taken = progress.taken and [[count, len(list(run))] for count, run in groupby(progress.taken)]
@@ -159,7 +161,7 @@ def _progress_to_json(progress: Progress | None) -> Any:
     )
 
 
-def _progress_from_json(data: Any) -> Progress | None:
+def _progress_from_json(data: Any) -> RankProgress | None:
     if data is None:
         return None
     world_size, rows, runs, padded, padding, *bands = data
@@ -173,4 +175,4 @@ def _progress_from_json(data: Any) -> Progress | None:
             for share, (band, earlier) in zip(shares, bands[0], strict=True)
         )
     taken = runs and tuple(count for count, length in runs for _ in range(length))
-    return Progress(world_size, shares, taken, padded, cursor_from_json(padding), bool(bands))
+    return RankProgress(world_size, shares, taken, padded, cursor_from_json(padding), bool(bands))

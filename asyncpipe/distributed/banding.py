@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.errors import StateError
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.batch.bucket import Bucket
@@ -98,7 +98,7 @@ def _first_to_hold(stage: Stage[Any]) -> Stage[Any]:
     while (
         isinstance(stage, (Batch, TimedBatch))
         or (isinstance(stage, Map) and stage.ordered)
-        or (isinstance(stage, Operator) and stage.one_to_one)
+        or (isinstance(stage, UnaryStage) and stage.one_to_one)
     ):
         stage = stage.upstream
     return stage
@@ -120,13 +120,13 @@ def _pack_above(buffer: Stage[Any]) -> Pack | None:
     if not isinstance(buffer, ShuffleBuffer):
         return None
     stage = buffer.upstream
-    while isinstance(stage, Operator) and stage.one_to_one:
+    while isinstance(stage, UnaryStage) and stage.one_to_one:
         stage = stage.upstream
     return stage if isinstance(stage, Pack) else None
 
 
 @dataclass(frozen=True, eq=False)
-class _InBand(Operator[T]):
+class _InBand(UnaryStage[T]):
     band: Band
     by_first_sequence: bool  # Of a packed row, whose origin adds a place within that.
 

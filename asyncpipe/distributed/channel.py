@@ -47,7 +47,7 @@ class _DeferredError(Exception):
 
 
 @dataclass(frozen=True)
-class Link:
+class StoreConnection:
     connect: Callable[[], Any]  # Gives the store.
     prefix: str
     member: int
@@ -61,7 +61,7 @@ class Link:
 
 @dataclass
 class Channel:
-    link: Link
+    link: StoreConnection
     timeout: float | None
     meetings: int = 0
     first_meeting: int = -1  # Its number, which is the same on all ranks and in no other job.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import TypeVar
 
-from asyncpipe.distributed.channel import Link
+from asyncpipe.distributed.channel import StoreConnection
 from asyncpipe.distributed.disagreement import difference
 from asyncpipe.engine.context import Context, shared_inputs
 from asyncpipe.engine.items import Cursor, Items
@@ -40,7 +40,7 @@ def name_on_every_rank() -> str:
 
 @dataclass(frozen=True, eq=False)
 class Compared(Probe[T]):
-    link: Link
+    link: StoreConnection
     loader: str
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:

@@ -9,8 +9,8 @@ from functools import cache, partial
 from typing import Any
 
 from asyncpipe import arguments
-from asyncpipe.distributed.channel import Link
-from asyncpipe.engine.dealing import ALONE, Place
+from asyncpipe.distributed.channel import StoreConnection
+from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.errors import RankError
 
 
@@ -25,7 +25,7 @@ class Ranks:
     rank: int | None = None
     world_size: int | None = None
     group: Any = None
-    link: Link | None = None  # In a process that is not itself a member of the group.
+    link: StoreConnection | None = None  # In a process that is not itself a member of the group.
 
     @classmethod
     def checked(cls, rank: Any, world_size: Any, group: Any = None) -> "Ranks":
@@ -51,7 +51,7 @@ class Ranks:
         complete = self.world_size == 1 or None not in (self.rank, self.world_size)
         return complete or bool(distributed()) or "RANK" in os.environ
 
-    def place(self) -> Place:
+    def rank_info(self) -> RankInfo:
         if self.world_size == 1 and not self.rank:
             return ALONE
         rank, world_size = self.rank, self.world_size
@@ -65,39 +65,41 @@ class Ranks:
                 f"{world_size}. Pass both rank= and world_size=, call "
                 "torch.distributed.init_process_group() first, or set RANK and WORLD_SIZE."
             )
-        return Place(rank or 0, world_size)
+        return RankInfo(rank or 0, world_size)
 
-    def connection(self, own: bool = False) -> Link | None:
+    def connection(self, own: bool = False) -> StoreConnection | None:
         """To the other processes of the group, if there is a way to them.
 
         `own` asks for one that does not share the trainer's socket, and can be pickled.
         """
         member, size = self.found()
-        if self.link or member is None or size is None or size < self.place().world_size:
+        if self.link or member is None or size is None or size < self.rank_info().world_size:
             return self.link
         if dist := distributed():
             members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
             prefix = f"asyncpipe/{zlib.crc32(repr(members).encode()):08x}"
             store = dist.distributed_c10d._get_default_store()
             if not own:
-                return Link(lambda: store, prefix, member, size)
+                return StoreConnection(lambda: store, prefix, member, size)
             while hasattr(store, "underlying_store"):
                 store = store.underlying_store
             if isinstance(store, dist.TCPStore):
-                return Link(partial(_tcp_store, store.host, store.port), prefix, member, size)
+                return StoreConnection(
+                    partial(_tcp_store, store.host, store.port), prefix, member, size
+                )
             if isinstance(store, dist.FileStore):
-                return Link(partial(_file_store, store.path), prefix, member, size)
+                return StoreConnection(partial(_file_store, store.path), prefix, member, size)
         elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            return Link(partial(_tcp_store, *address), f"asyncpipe/{size}", member, size)
+            return StoreConnection(partial(_tcp_store, *address), f"asyncpipe/{size}", member, size)
         return None
 
     def for_worker(self, name: str) -> "Ranks":
         """For a child process. Those start in no fixed order, so each dataset meets by `name`."""
-        if (place := self.place()) == ALONE or self.link is not None:
-            return Ranks(*place, link=self.link)
+        if (rank_info := self.rank_info()) == ALONE or self.link is not None:
+            return Ranks(*rank_info, link=self.link)
         link = self.connection(own=True)
-        return Ranks(*place, link=link and replace(link, prefix=f"{link.prefix}/{name}"))
+        return Ranks(*rank_info, link=link and replace(link, prefix=f"{link.prefix}/{name}"))
 
     def found(self) -> tuple[int | None, int | None]:
         """The process's own rank and world size."""

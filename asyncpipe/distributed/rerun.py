@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.errors import StateError
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.indexed import BLOCK, Block, Indexed, Picks, size_of
@@ -22,15 +22,15 @@ from asyncpipe.ops.transform.mapping import Map
 T = TypeVar("T")
 
 
-def as_rank(stage: Stage[Any], place: Place, among: int = 1) -> Stage[Any]:
+def as_rank(stage: Stage[Any], rank_info: RankInfo, among: int = 1) -> Stage[Any]:
     """A plan that gives the same batches on every rank that runs it, `among` so many at once."""
-    stage = stage.on_inputs(lambda part: as_rank(part, place, among))
+    stage = stage.on_inputs(lambda part: as_rank(part, rank_info, among))
     if isinstance(stage, Map) and stage.timed:
         return replace(stage, keeps_order=True)
     if isinstance(stage, TimedBatch):
         return Batch(stage.upstream, stage.size, False, name=stage.name, number=stage.number)
     if isinstance(stage, Sampled) and stage.divides:
-        return stage.for_place(place)
+        return stage.for_rank(rank_info)
     if among > 1 and isinstance(stage, IterableSource) and stage.is_an_object:
         try:  # It may keep its position on itself.
             source = copy.deepcopy(stage.source)
@@ -49,7 +49,7 @@ def sifted(
     """For the `wanted` batches alone, opened after `at`. The rest are dropped before decoding."""
     if isinstance(stage, Batch):
         return stage.on_inputs(lambda part: sifted(part, at, wanted, unit * stage.size))
-    if isinstance(stage, Operator) and stage.one_to_one:
+    if isinstance(stage, UnaryStage) and stage.one_to_one:
         return stage.on_inputs(lambda part: sifted(part, at, wanted, unit))
 
     def numbers() -> Iterator[int]:
@@ -60,7 +60,7 @@ def sifted(
 
 
 @dataclass(frozen=True, eq=False)
-class _Sift(Operator[T]):
+class _Sift(UnaryStage[T]):
     numbers: Callable[[], Iterator[int]]  # Counted from the cursor, rising, and without end.
 
     @property

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from asyncpipe.distributed.channel import FIRST_POLL, LATER_TIMEOUT, OBJECTION, Link
+from asyncpipe.distributed.channel import FIRST_POLL, LATER_TIMEOUT, OBJECTION, StoreConnection
 from asyncpipe.distributed.disagreement import difference
 from asyncpipe.errors import RankError
 
@@ -17,7 +17,7 @@ _GRACE = 10.0
 class RollCall:
     """One dataset's, on one rank. `meeting` is the number of the ranks' first over it."""
 
-    def __init__(self, link: Link, meeting: int, timeout: float | None) -> None:
+    def __init__(self, link: StoreConnection, meeting: int, timeout: float | None) -> None:
         self.name = link.prefix, meeting
         self.collectives = -1  # At the latest `check_step`.
         self._link = link

@@ -13,9 +13,9 @@ from asyncpipe.distributed.banding import Earlier, banded
 from asyncpipe.distributed.rerun import as_rank, sifted
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.dealing import WHOLE, Place, Stripe
+from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.ops.sources.iterables import IterableSource
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Share(NamedTuple):
                 yield batch
 
 
-class Progress(NamedTuple):
+class RankProgress(NamedTuple):
     """The cursor of a divided pass."""
 
     world_size: int  # With which the epoch began.
@@ -66,20 +66,20 @@ class Progress(NamedTuple):
     banded: bool = False  # Then each share stands alone, and no rank's length is known.
 
     @classmethod
-    def own(cls, place: Place, since: int = 0) -> "Progress":
-        return cls(place.world_size, (Share(place.rank, {}, since=since),))
+    def own(cls, rank_info: RankInfo, since: int = 0) -> "RankProgress":
+        return cls(rank_info.world_size, (Share(rank_info.rank, {}, since=since),))
 
     @property
     def dealt(self) -> bool:
         return self.taken is not None
 
-    def finished(self) -> "Progress":
+    def finished(self) -> "RankProgress":
         ended = (share._replace(cursor=None, ended=True) for share in self.shares)
         return self._replace(shares=tuple(ended))
 
 
 @dataclass(frozen=True, eq=False)
-class Shares(Operator[T]):
+class Shares(UnaryStage[T]):
     """The shares advance side by side, as they did on the old ranks. So what is left of each stays
     alike for another deal, and the ranks that split one stay close together in it."""
 
@@ -87,7 +87,7 @@ class Shares(Operator[T]):
     def signature(self) -> None:
         return None
 
-    async def run(self, ctx: Context, cursor: Progress) -> Items[T]:
+    async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         shares = list(cursor.shares)
         for together in self._phases(cursor):
             async with AsyncExitStack() as stack:
@@ -110,7 +110,7 @@ class Shares(Operator[T]):
                         shares[n] = share._replace(ended=True)
                         del due[n]
 
-    def _phases(self, progress: Progress) -> list[list[int]]:
+    def _phases(self, progress: RankProgress) -> list[list[int]]:
         """The shares that are open together."""
         left = [n for n, share in enumerate(progress.shares) if not share.ended]
         if any(s.endless or isinstance(s, IterableSource) for s in self.upstream.chain()):
@@ -119,13 +119,13 @@ class Shares(Operator[T]):
         return [list(group) for _, group in groupby(left, lambda n: n // _MOST_OPEN)]
 
     async def _prepare(
-        self, ctx: Context, progress: Progress, share: Share, among: int
+        self, ctx: Context, progress: RankProgress, share: Share, among: int
     ) -> tuple[Context, Stage[Any]]:
         stage = self.upstream
         if progress.dealt:
-            place = Place(share.rank, progress.world_size)
-            ctx = ctx.as_rank(place, share.inputs, among)
-            stage = await ctx.threads.run(as_rank, stage, place, among)
+            rank_info = RankInfo(share.rank, progress.world_size)
+            ctx = ctx.as_rank(rank_info, share.inputs, among)
+            stage = await ctx.threads.run(as_rank, stage, rank_info, among)
         if share.band != EVERY_SAMPLE:
             stage = banded(stage, share.band, share.cursor, share.earlier)
         if share.stripe != WHOLE or share.gone or share.since > share.at:

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from asyncpipe.distributed.meeting import Meeting
 from asyncpipe.distributed.rerun import as_rank
-from asyncpipe.distributed.shares import Progress, Shares
+from asyncpipe.distributed.shares import RankProgress, Shares
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.dealing import Place, deal
+from asyncpipe.engine.dealing import RankInfo, deal
 from asyncpipe.engine.items import Item, Items, locate, prepend
 from asyncpipe.engine.sizes import weigh
-from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import RankError, StageError
 from asyncpipe.ops.indexed import size_of
@@ -35,14 +35,14 @@ def lengths(stage: Stage[Any], listed: Callable[[Stage[Any]], int], ranks: int) 
     known: dict[str, int | None] = {}
     found = []
     for rank in range(ranks):
-        if (length := stage.length(Count(listed, Place(rank, ranks), known))) is None:
+        if (length := stage.length(LengthQuery(listed, RankInfo(rank, ranks), known))) is None:
             return None
         found.append(length)
     return found
 
 
 @dataclass(frozen=True, eq=False)
-class Even(Operator[T]):
+class EvenSteps(UnaryStage[T]):
     """Its stats count the batches added as `items`, and those dropped as `skipped`."""
 
     upstream: Shares[T]
@@ -59,7 +59,7 @@ class Even(Operator[T]):
     def looks_ahead(self) -> bool:
         return self.uneven == "drop"
 
-    async def run(self, ctx: Context, cursor: Progress) -> Items[T]:
+    async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         meeting, fresh = self.meeting, not self.step and not cursor.dealt
         with nullcontext() if meeting is None else closing(meeting):
             may_defer = fresh and not self.borrows  # To borrow its first item, a rank must meet.
@@ -105,16 +105,16 @@ class Even(Operator[T]):
         if self.uneven == "allow" or not any(empty) or all(empty):
             return None
         # With `rank=` given by hand, the members of a meeting may not be the ranks.
-        borrows = self.borrows and self.uneven == "pad" and len(empty) == ctx.place.world_size
+        borrows = self.borrows and self.uneven == "pad" and len(empty) == ctx.rank_info.world_size
         if not borrows or any(map(_reads_once, self.chain())):
             raise _no_data(ctx, [rank for rank, none in enumerate(empty) if none])
-        return empty.index(False) if empty[ctx.place.rank] else None
+        return empty.index(False) if empty[ctx.rank_info.rank] else None
 
     def _even(
         self,
         ctx: Context,
         items: Items[T],
-        progress: Progress,
+        progress: RankProgress,
         totals: list[int] | None,
         lender: int | None,
     ) -> Items[T]:
@@ -127,7 +127,7 @@ class Even(Operator[T]):
             return self._cut_by_agreement(ctx, items)
         return self._cut(ctx, items, min(totals) - self.step)
 
-    async def _totals(self, ctx: Context, progress: Progress) -> list[int] | None:
+    async def _totals(self, ctx: Context, progress: RankProgress) -> list[int] | None:
         """Each rank's steps in this epoch, or since it was dealt again. None if they must talk."""
         if self.uneven == "allow":
             return None
@@ -135,7 +135,7 @@ class Even(Operator[T]):
         trusted = self.meeting is None or not any(map(_may_misjudge_length, plan.chain()))
         if trusted and not progress.banded:
             if progress.dealt and any(isinstance(stage, Sampled) for stage in plan.chain()):
-                plan = await ctx.threads.run(as_rank, plan, Place(0, progress.world_size))
+                plan = await ctx.threads.run(as_rank, plan, RankInfo(0, progress.world_size))
             found = await _lengths(ctx, plan, progress.world_size)
         if found is None and self.meeting is None:
             raise RankError(
@@ -148,7 +148,7 @@ class Even(Operator[T]):
         if found is None or progress.taken is None:
             return found
         left = [max(0, n - k) for n, k in zip(found, progress.taken, strict=True) if k is not None]
-        return await ctx.threads.run(_dealt_lengths, left, ctx.place.world_size)
+        return await ctx.threads.run(_dealt_lengths, left, ctx.rank_info.world_size)
 
     async def _cut(self, ctx: Context, items: Items[T], steps: int) -> Items[T]:
         """The rest are read too, so that they are counted and a cache above is completed."""
@@ -183,7 +183,7 @@ class Even(Operator[T]):
         self,
         ctx: Context,
         items: Items[T],
-        progress: Progress,
+        progress: RankProgress,
         steps: int | None,
         lender: int | None,
     ) -> Items[T]:
@@ -220,20 +220,20 @@ class Even(Operator[T]):
                         yield value, progress, origin
 
     async def _padding(
-        self, ctx: Context, progress: Progress, spare: Item[T] | None, lender: int | None
+        self, ctx: Context, progress: RankProgress, spare: Item[T] | None, lender: int | None
     ) -> Items[T]:
         """The rank's epoch again: one batch, given over and over, would bias training."""
         plan, cursor = self.upstream.upstream, progress.padding
         # In a larger world this rank's own share may be empty, and the first world's were not.
-        rank = ctx.place.rank % progress.world_size if lender is None else lender
-        place = Place(rank, progress.world_size)
+        rank = ctx.rank_info.rank % progress.world_size if lender is None else lender
+        rank_info = RankInfo(rank, progress.world_size)
         if progress.dealt or lender is not None:
-            plan = await ctx.threads.run(as_rank, plan, place)
+            plan = await ctx.threads.run(as_rank, plan, rank_info)
         once = any(map(_reads_once, plan.chain()))
         dry = once and spare is not None
         while not dry:
             dry = cursor is None
-            async with ctx.aside(place).open(plan, cursor) as items:
+            async with ctx.aside(rank_info).open(plan, cursor) as items:
                 async for item in items:
                     if once:
                         spare, dry = item, True
@@ -242,7 +242,7 @@ class Even(Operator[T]):
                     yield item
             cursor = None
         if spare is None:
-            raise _no_data(ctx, [ctx.place.rank])
+            raise _no_data(ctx, [ctx.rank_info.rank])
         while True:
             yield await self._copy(ctx, spare)
 
@@ -255,7 +255,7 @@ class Even(Operator[T]):
 
 def _no_data(ctx: Context, ranks: list[int]) -> RankError:
     return RankError(
-        f"Rank {ranks[0]} of {ctx.place.world_size} has no data"
+        f"Rank {ranks[0]} of {ctx.rank_info.world_size} has no data"
         + (f", nor have {len(ranks) - 1} more" if len(ranks) > 1 else "")
         + ", so the ranks can't keep in step. Use fewer ranks or smaller batches, put shard() "
         'below the stage that makes or filters the samples, or pass uneven="allow".'
@@ -280,15 +280,15 @@ async def _lengths(ctx: Context, plan: Stage[Any], ranks: int) -> list[int] | No
         asked[stage.name] = stage
         return 0
 
-    if await ctx.threads.run(plan.length, Count(note, Place(0, ranks))) is None:
+    if await ctx.threads.run(plan.length, LengthQuery(note, RankInfo(0, ranks))) is None:
         return None
-    apart = ctx.as_rank(ctx.place, {})
+    apart = ctx.as_rank(ctx.rank_info, {})
     sizes = {name: await size_of(stage, apart) for name, stage in asked.items()}
     return await ctx.threads.run(lengths, plan, lambda stage: sizes[stage.name], ranks)
 
 
 def _dealt_lengths(left: list[int], ranks: int) -> list[int]:
-    hands = (deal(len(left), Place(rank, ranks)) for rank in range(ranks))
+    hands = (deal(len(left), RankInfo(rank, ranks)) for rank in range(ranks))
     return [
         sum(left[n] for n in whole) + sum(stripe.count(left[n]) for n, stripe in striped)
         for whole, striped in hands

@@ -6,7 +6,7 @@ Saved states depend on who gets what, so it must never change.
 from itertools import accumulate
 from typing import NamedTuple
 
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import Origin, identity
 from asyncpipe.engine.randomness import derive
 
@@ -27,20 +27,22 @@ class Band(NamedTuple):
 EVERY_SAMPLE = Band()
 
 
-def deal_bands(bands: list[Band], may_cut: list[bool], place: Place) -> list[tuple[int, Band]]:
+def deal_bands(
+    bands: list[Band], may_cut: list[bool], rank_info: RankInfo
+) -> list[tuple[int, Band]]:
     """A rank's parts of these, by number. They are laid end to end and cut into equal stretches."""
     edges = [0, *accumulate(band.high - band.low for band in bands)]
-    stretch = edges[-1] // place.world_size
+    stretch = edges[-1] // rank_info.world_size
 
     def cut(rank: int) -> int:
-        at = edges[-1] * rank // place.world_size
+        at = edges[-1] * rank // rank_info.world_size
         for number, divisible in enumerate(may_cut):
             if edges[number] < at < edges[number + 1]:
                 nearest = min(edges[number : number + 2], key=lambda edge: abs(edge - at))
                 return at if divisible and abs(nearest - at) * _SLIVER > stretch else nearest
         return at
 
-    start, end = cut(place.rank), cut(place.rank + 1)
+    start, end = cut(rank_info.rank), cut(rank_info.rank + 1)
     parts = []
     for number, band in enumerate(bands):
         low, high = max(start, edges[number]), min(end, edges[number + 1])

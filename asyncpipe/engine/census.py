@@ -26,7 +26,7 @@ def host_of(url: str) -> str | None:
     return match and match[1] + match[2]
 
 
-class Share(NamedTuple):
+class HostShare(NamedTuple):
     """A host has `objects` of `total`, which are on so many `hosts`."""
 
     objects: int
@@ -55,7 +55,7 @@ def is_web(host: str) -> bool:
     return host.startswith("http")
 
 
-class Census:
+class HostCensus:
     """Of the lists that a stage's input comes from. It is the same on all ranks and resumes."""
 
     def __init__(self) -> None:
@@ -63,14 +63,14 @@ class Census:
         self._objects: Counter[str] = Counter()
         self._total = 0
 
-    def share_of(self, host: str) -> Share | None:
+    def share_of(self, host: str) -> HostShare | None:
         if host not in self._objects:
             return None
-        return Share(self._objects[host], self._total, len(self._objects))
+        return HostShare(self._objects[host], self._total, len(self._objects))
 
     @classmethod
-    async def take(cls, ctx: Context, stage: Stage[Any]) -> Census:
-        census, ctx, indexes = cls(), ctx.aside(ctx.place), []
+    async def take(cls, ctx: Context, stage: Stage[Any]) -> HostCensus:
+        census, ctx, indexes = cls(), ctx.aside(ctx.rank_info), []
         for source in _lists_above(stage):
             with suppress(Error):  # The pass will meet it, if it reads this source at all.
                 indexes.append(await source.index(ctx))

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from asyncpipe.engine.concurrency.resources import Connections, Resources
 from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.engine.crowd import Holding, Seat
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.crowd import InputBudget, ReaderMemory
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StateError
 
 if TYPE_CHECKING:
-    from asyncpipe.engine.outages import Watch
+    from asyncpipe.engine.outages import OutageWatch
     from asyncpipe.engine.skips import Skipper
     from asyncpipe.engine.stage import Stage
 
@@ -103,7 +103,7 @@ class Settings:
     memo: Memo
     drain: Drain
     debug: bool
-    place: Place
+    rank_info: RankInfo
     starved: Callable[[], bool]  # Whether the consumer is waiting for an item.
     fresh: bool = False  # Whether the pass begins at its epoch's start.
 
@@ -132,14 +132,14 @@ class Context:
         self.indexes: dict[str, Any] = {}  # Each indexed stage's, under this key.
         self.drain = settings.drain
         self.debug = settings.debug
-        self.place = settings.place
+        self.rank_info = settings.rank_info
         self.starved = settings.starved
         self.share = settings.share
         # The pass whose `flat_map` runs this one lends it connections, threads and its seat.
         outer = settings.memo.outer
         self._outer: Context | None = None if outer is None else outer.ctx
-        self.seat: Seat | None = None if self._outer is None else self._outer.seat
-        self.holding: Holding | None = None  # Set for a file that one of them reads in pieces.
+        self.seat: InputBudget | None = None if self._outer is None else self._outer.seat
+        self.holding: ReaderMemory | None = None  # Set for a file that one of them reads in pieces.
         self.max_skips = settings.max_skips
         self.guest = settings.guest
         self.resources = settings.resources
@@ -154,7 +154,9 @@ class Context:
         self.threads = io_threads(self.outermost.resources)
         # Samples that the saved pass skipped inside a window that is now being replayed.
         self.skip_again: set[tuple[int, ...]] = set()
-        self.watches: dict[int, Watch] = {}  # Of the stages that skip, by the `id` of their stats.
+        self.watches: dict[
+            int, OutageWatch
+        ] = {}  # Of the stages that skip, by the `id` of their stats.
         self.failures = Failures()  # Of the stages that have ended.
         self._made: dict[Hashable, Any] = {}
 
@@ -192,7 +194,7 @@ class Context:
         if self.holding is not None:
             self.holding.sizes[what] = size
 
-    def watch_over(self, stats: StageStats) -> Watch | None:
+    def watch_over(self, stats: StageStats) -> OutageWatch | None:
         """What is to hear of a stage's reads, if their failures may be skipped."""
         outer = self.memo.outer
         return self.watches.get(id(stats)) if outer is None else outer.watch
@@ -210,12 +212,12 @@ class Context:
             other.indexes = {}
         return other
 
-    def for_input(self, seat: Seat) -> Context:
+    def for_input(self, seat: InputBudget) -> Context:
         other = copy.copy(self)
         other.seat = seat
         return other
 
-    def for_file(self, holding: Holding) -> Context:
+    def for_file(self, holding: ReaderMemory) -> Context:
         other = copy.copy(self)
         other.holding = holding
         return other
@@ -228,17 +230,17 @@ class Context:
         other.memo = replace(self.memo, found={}, expected={})
         return other
 
-    def as_rank(self, place: Place, inputs: dict[str, str], among: int = 1) -> Context:
+    def as_rank(self, rank_info: RankInfo, inputs: dict[str, str], among: int = 1) -> Context:
         """For a run of the plan that is apart from any other, and one `among` so many at once."""
         other = copy.copy(self)
-        other.place, other.share = place, max(1, self.share // among)
+        other.rank_info, other.share = rank_info, max(1, self.share // among)
         other.indexes, other.skip_again, other._made = {}, set(), {}
         other.watches, other.failures = {}, Failures()
         other.memo = replace(self.memo, found=inputs, expected=dict(inputs))
         return other
 
-    def aside(self, place: Place) -> Context:
+    def aside(self, rank_info: RankInfo) -> Context:
         """For work that neither the stats nor the state should show."""
-        other = self.as_rank(place, {})
+        other = self.as_rank(rank_info, {})
         other.stats, other.drain = defaultdict(StageStats), Drain()
         return other

@@ -28,7 +28,7 @@ def keepable_files() -> int:
     return min(machine.open_files() // 4, _MAX_KEPT)
 
 
-class Crowd:
+class MixBudget:
     """What all the inputs of the outermost mix have in common."""
 
     def __init__(self, name: str, memory: int, tight: bool) -> None:
@@ -49,16 +49,16 @@ class Table:
     """One mix's total weight, which falls as its inputs end, and its own seat if it is an input."""
 
     weight: float
-    seat: Seat | None
+    seat: InputBudget | None
     serving: int | None = None  # The input whose item the mix is waiting for.
     turns: dict[int, asyncio.Event] = field(default_factory=dict)  # Of those that wait for that.
 
 
 @dataclass(frozen=True)
-class Seat:
+class InputBudget:
     """One input's part of its crowd, which follows its weight."""
 
-    crowd: Crowd
+    crowd: MixBudget
     table: Table
     number: int
     weight: float
@@ -83,10 +83,10 @@ class Seat:
         return min(count, max(1, int(count * self.part * FEW)))
 
 
-class Holding:
+class ReaderMemory:
     """The memory that a reader holds for one file of a tight crowd, beside its queue of records."""
 
-    def __init__(self, seat: Seat, files: int) -> None:
+    def __init__(self, seat: InputBudget, files: int) -> None:
         """The input has so many `files` open at once."""
         self.crowd = seat.crowd
         self.sizes: dict[str, int] = {}  # By what they are for.
@@ -126,7 +126,7 @@ class Holding:
 class Seated:
     """An executor that keeps to its input's part of the look-ahead."""
 
-    def __init__(self, inner: Executor, seat: Seat, gated: bool) -> None:
+    def __init__(self, inner: Executor, seat: InputBudget, gated: bool) -> None:
         """`gated` says that its calls count among the crowd's `calls`."""
         self._inner = inner
         self._seat = seat

@@ -7,7 +7,7 @@ from math import gcd
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world_size: int
 
@@ -15,7 +15,7 @@ class Place(NamedTuple):
         return f"rank {self.rank} of {self.world_size}"
 
 
-ALONE = Place(0, 1)
+ALONE = RankInfo(0, 1)
 
 
 class Stripe(NamedTuple):
@@ -41,13 +41,13 @@ class Stripe(NamedTuple):
 WHOLE = Stripe(1, 1, 0, 1)
 
 
-def deal(count: int, place: Place) -> tuple[range, list[tuple[int, Stripe]]]:
+def deal(count: int, rank_info: RankInfo) -> tuple[range, list[tuple[int, Stripe]]]:
     """Which of `count` things a rank gets whole, and its stripes of those that are left over.
 
     The leftovers are laid end to end and cut into equal stretches. So a rank opens two at most,
     where striping each over all ranks would have every rank read them all.
     """
-    rank, world_size = place
+    rank, world_size = rank_info
     left = count % world_size
     whole = range(rank, count - left, world_size)
     if not left:

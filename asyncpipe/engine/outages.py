@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from asyncpipe.engine.census import Census, Share, host_of, is_web
+from asyncpipe.engine.census import HostCensus, HostShare, host_of, is_web
 from asyncpipe.errors import Error, MissingPackageError, StorageError, UsageError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Fault(NamedTuple):
     """What a `StorageError` knows of a failure that may be its store's, and not its object's."""
 
     host: str
-    seen: Share | None = None  # The counts when it was asked for, if the stage saw that.
+    seen: HostShare | None = None  # The counts when it was asked for, if the stage saw that.
     down: bool | None = None  # Whether the store's other objects failed too, if any were tried.
 
 
@@ -49,7 +49,7 @@ class _Host:
     latest: tuple[Fault, StorageError, bool] | None = None  # And whether that was a shard.
 
 
-class Watch:
+class OutageWatch:
     """The hosts that one run of a stage reads from."""
 
     def __init__(self, ctx: Context, stage: Stage[Any]) -> None:
@@ -57,7 +57,7 @@ class Watch:
         self._stage = stage
         self._hosts: dict[str, _Host] = {}
         self._asked = 0
-        self._census: Census | None = None
+        self._census: HostCensus | None = None
         self._counting = asyncio.Lock()
         self._raised: weakref.ref[Error] | None = None
 
@@ -115,12 +115,12 @@ class Watch:
             self._hosts[name] = _Host()
         return self._hosts.get(name)
 
-    def _so_far(self, host: _Host) -> Share:
-        return Share(host.asked, self._asked, len(self._hosts))
+    def _so_far(self, host: _Host) -> HostShare:
+        return HostShare(host.asked, self._asked, len(self._hosts))
 
-    async def _listed(self, host: str) -> Share | None:
+    async def _listed(self, host: str) -> HostShare | None:
         async with self._counting:
-            self._census = self._census or await Census.take(self._ctx, self._stage)
+            self._census = self._census or await HostCensus.take(self._ctx, self._stage)
         return self._census.share_of(host)
 
     def _outage(self, error: Error, evidence: str) -> Error:
@@ -140,10 +140,10 @@ class Watch:
 class Visit(NamedTuple):
     """One object that a stage has asked for."""
 
-    watch: Watch
+    watch: OutageWatch
     host: str
     url: str
-    seen: Share
+    seen: HostShare
 
     def served(self) -> None:
         host = self.watch._hosts[self.host]

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, checksum
 from asyncpipe.engine.skips import SkippedBetween
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.errors import StateError
 
 # A place between two inputs: the upstream's cursor, the next one's number, and a running checksum.
@@ -29,7 +29,7 @@ def other_samples(stage: str) -> StateError:
 
 
 class Replay:
-    def __init__(self, stage: Operator[Any], ctx: Context, saved: Cursor) -> None:
+    def __init__(self, stage: UnaryStage[Any], ctx: Context, saved: Cursor) -> None:
         self._stage = stage
         self._ctx = ctx
         start, length, expected, skipped = saved or ((None, 0, 0), 0, 0, ())

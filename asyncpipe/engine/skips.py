@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from asyncpipe.engine.context import Context, Failures
 from asyncpipe.engine.items import Cursor, Origin, identity
-from asyncpipe.engine.outages import Watch, is_systemic
+from asyncpipe.engine.outages import OutageWatch, is_systemic
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error, StageError
 
@@ -73,11 +73,11 @@ class Skipper:
         self.in_a_row: int | None = None  # The failures since the last success, once there is one.
         # One nested pipeline sees too little to judge by: it may read a single link.
         self._outer = ctx.memo.outer
-        self.watch: Watch | None = None
+        self.watch: OutageWatch | None = None
         if self._outer is not None:
             self.watch = self._outer.watch
         elif ctx.max_skips is not None and (shards or on_error != "raise"):
-            self.watch = Watch(ctx, stages[-1])
+            self.watch = OutageWatch(ctx, stages[-1])
             if on_error != "raise":
                 ctx.watches[id(ctx.stats[self._name])] = self.watch
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
-from asyncpipe.engine.dealing import ALONE, Place
+from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ T = TypeVar("T")
 OUTPUT = "output"  # The name of the queue that the consumer reads.
 
 
-class Names:
+class StageNames:
     """Gives out names that no stage has yet."""
 
     def __init__(self, stages: Iterable[Stage[Any]]) -> None:
@@ -36,11 +36,11 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Count:
+class LengthQuery:
     """What lengths depend on."""
 
     listed: Callable[[Stage[Any]], int]  # The length of a source that has to be listed first.
-    place: Place = ALONE
+    rank_info: RankInfo = ALONE
     known: dict[str, int | None] = field(default_factory=dict)
 
     def undivided(self, stage: Stage[Any]) -> int | None:
@@ -125,7 +125,7 @@ class Stage(ABC, Generic[T]):
     def on_inputs(self, change: Callable[[Stage[Any]], Stage[Any]]) -> Self:
         return self.with_inputs(tuple(map(change, self.inputs)))
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return None
 
     def chain(self) -> Iterator[Stage[Any]]:
@@ -139,7 +139,7 @@ class Stage(ABC, Generic[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Operator(Stage[T]):
+class UnaryStage(Stage[T]):
     upstream: Stage[Any]
 
     @property
@@ -151,7 +151,7 @@ class Operator(Stage[T]):
     def indexed(self) -> bool:
         return self.one_to_one and self.upstream.indexed
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return self.upstream.length(count) if self.one_to_one else None
 
     @property
@@ -163,7 +163,7 @@ class Operator(Stage[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Probe(Operator[T]):
+class Probe(UnaryStage[T]):
     """A stage that the planner adds. It changes no value and no cursor, and no state names it."""
 
     keeps_values = True

@@ -12,7 +12,7 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, U, function_name
 from asyncpipe.ops.transform.checks import Expect, select
 from asyncpipe.ops.transform.expand import Flatten, children_of
-from asyncpipe.ops.transform.join import Join, Table
+from asyncpipe.ops.transform.join import Join, JoinTable
 from asyncpipe.ops.transform.map_each import within_batch
 from asyncpipe.ops.transform.map_options import MapOptions, Placement, check_map
 from asyncpipe.ops.transform.mapping import Map
@@ -201,7 +201,7 @@ class MappingMethods(Methods[T_co]):
             arguments.function("merge", merge)
             if into is not None:
                 raise ValueError("Give merge or into, not both.")
-        stage = Join(self._stage, Table(table), arguments.key("key", key), merge, into, missing)
+        stage = Join(self._stage, JoinTable(table), arguments.key("key", key), merge, into, missing)
         return self._then(stage, "join")
 
 

@@ -14,7 +14,7 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.stage import Stage
 from asyncpipe.methods.base import Methods, T_co, function_name
 from asyncpipe.ops.batch.bucket import Bucket
-from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.cache import CacheStage
 from asyncpipe.ops.cache.materialize import Materialize
 from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.combine.zip import Zip
@@ -188,7 +188,7 @@ class OrderingMethods(Methods[T_co]):
         if not isinstance(version, (str, int, type(None))):
             raise TypeError(f"version must be a string or an integer, not {version!r}.")
         folder = arguments.local_folder("path", path)
-        return self._then(Cache(self._stage, folder, version, bool(check_files)), "cache")
+        return self._then(CacheStage(self._stage, folder, version, bool(check_files)), "cache")
 
     def _refuse_moving_cut(self, call: str) -> None:
         """Further from the shuffle, a `skip` alone is more likely to pass over steps once taken."""

@@ -13,7 +13,7 @@ from asyncpipe.checkpoint.state import Position
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.resources import Resources
 from asyncpipe.engine.context import Memo
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import escaped
@@ -53,12 +53,18 @@ class Monitor:
         self._latest: float | None = None  # Up to when `_elapsed` counts, during a pass.
         self._start_up: Times | None = None  # Up to the first item, which is no bottleneck's doing.
 
-    def begin(self, plan: Stage[Any], guest: bool, place: Place, resources: Resources) -> None:
+    def begin(
+        self, plan: Stage[Any], guest: bool, rank_info: RankInfo, resources: Resources
+    ) -> None:
         self._plan, self._guest, self._latest = plan, guest, perf_counter()
-        self._bar_is_due = self._progress and place.rank == 0
+        self._bar_is_due = self._progress and rank_info.rank == 0
         if self._trace_path is not None:
             stem, extension = os.path.splitext(self._trace_path)
-            path = f"{stem}-{place.rank}{extension}" if place.world_size > 1 else self._trace_path
+            path = (
+                f"{stem}-{rank_info.rank}{extension}"
+                if rank_info.world_size > 1
+                else self._trace_path
+            )
             self._trace = trace = resources.get("trace", lambda: Trace(path))
             for stage in plan.chain():
                 steps = (*getattr(stage, "fused", ()), stage)

@@ -12,7 +12,7 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
 from asyncpipe.engine.randomness import Permutation, Positions
-from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.ops.order.seeded import Seeded
 from asyncpipe.ops.sources.dataset_lists import DatasetCheck
 from asyncpipe.ops.sources.lists import ListCheck
@@ -136,7 +136,7 @@ class SequenceSource(Indexed[T]):
     def signature(self) -> str:
         return "source(indexed)"
 
-    def length(self, count: Count) -> int:
+    def length(self, count: LengthQuery) -> int:
         return len(self.items)
 
     async def index(self, ctx: Context) -> Index[T]:
@@ -151,7 +151,7 @@ class SequenceSource(Indexed[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class View(Indexed[T], Operator[T]):
+class View(Indexed[T], UnaryStage[T]):
     """Rearranges an index. The planner moves it up until its upstream is `Indexed`."""
 
     keeps_values = True
@@ -176,7 +176,7 @@ class Permute(View[T], Seeded[T]):
     def signature(self) -> str:
         return "shuffle()" if self.seed is None else f"shuffle(seed={self.seed})"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return self.upstream.length(count)
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:

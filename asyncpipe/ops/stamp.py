@@ -8,7 +8,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Items, stamped
 from asyncpipe.engine.stage import Probe, Stage
-from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.cache import CacheStage
 from asyncpipe.ops.combine.zip import Zip
 from asyncpipe.ops.readers.download import Download
 from asyncpipe.ops.readers.interleave import Interleave
@@ -25,7 +25,9 @@ _ON_THE_LOOP = 1 << 20  # Bytes, whose checksum takes under a millisecond.
 def with_stamps(stage: Stage[T], reread: bool = False, opened: bool = False) -> Stage[T]:
     """`reread` says that a resume makes this stage's items again, and `opened` that a user's
     function then gets them, and may open them if they are files."""
-    if isinstance(stage, Cache):  # Its entry keeps the stamps, so nothing below may alter them.
+    if isinstance(
+        stage, CacheStage
+    ):  # Its entry keeps the stamps, so nothing below may alter them.
         return stage.on_inputs(lambda above: with_stamps(above, reread=True))
     if opened and isinstance(stage, (FileSource, Download)):
         return SizeStamp.below(stage)

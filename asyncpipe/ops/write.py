@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, gather, locate
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.errors import Error, RankError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
@@ -30,7 +30,7 @@ _BATCH_ITEMS = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Write(Operator[File]):
+class Write(UnaryStage[File]):
     encoder: Callable[[], Encoder]
     pattern: str
     max_count: int | None
@@ -43,12 +43,12 @@ class Write(Operator[File]):
         return None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
-        if ctx.place.world_size > 1 and RANK not in self.pattern:
+        if ctx.rank_info.world_size > 1 and RANK not in self.pattern:
             raise RankError(
                 f"Each rank would write its share to the same names. Put {RANK} in the pattern, as "
                 "it stands and not filled in, or leave out shard()."
             )
-        names = ShardNames(self.pattern, ctx.place)
+        names = ShardNames(self.pattern, ctx.rank_info)
         old = await self._to_replace(ctx, names)
         replacement = Replacement(old, self.storage) if old else None
         shards = _Shards(self, names, replacement)
@@ -87,11 +87,11 @@ class Write(Operator[File]):
                 "read with the new shards. Pass overwrite=True to replace them, or write to other "
                 "names."
             )
-        return own if ctx.place.rank else [*own, *orphans]
+        return own if ctx.rank_info.rank else [*own, *orphans]
 
     async def _covers(self, ctx: Context, names: ShardNames, old: list[str]) -> bool:
         """Whether each old shard is sure to have a new one of its name."""
-        if self.max_count is None or not self.upstream.indexed or ctx.place.world_size > 1:
+        if self.max_count is None or not self.upstream.indexed or ctx.rank_info.world_size > 1:
             return False
         shards = math.ceil(await size_of(self.upstream, ctx) / self.max_count)
         return set(old) <= set(map(names.url, range(shards)))

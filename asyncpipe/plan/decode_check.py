@@ -53,7 +53,7 @@ class DecodeCheck(Probe[T]):
                 yield item
         if unused and count and isinstance(cursor, Picks | None) and not ctx.drain.asked:
             subset = any(isinstance(stage, _SUBSETS) for stage in self.chain())
-            whole = cursor is None and ctx.place.world_size == 1 and not subset
+            whole = cursor is None and ctx.rank_info.world_size == 1 and not subset
             self._judge(ctx, unused, fields, count, whole)
 
     def _note(

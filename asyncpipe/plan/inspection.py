@@ -11,7 +11,7 @@ from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.ops.batch.bucket import Bucket
 from asyncpipe.ops.batch.pack import Pack
-from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.cache import CacheStage
 from asyncpipe.ops.cache.materialize import Materialize
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.order.shard import Shard
@@ -31,7 +31,7 @@ _COSTS: dict[type, str] = {
     Pack: "makes one input again",
     Pipe: "runs all that is above it again from the epoch's start",
     Materialize: "runs all that is above it, in a new process",
-    Cache: "rereads the cache up to there, or makes it again if it was not complete",
+    CacheStage: "rereads the cache up to there, or makes it again if it was not complete",
     Join: "reads its table, in a new process",
     Sampled: "lists the sampler's indices again",
 }

@@ -12,17 +12,17 @@ from dataclasses import replace
 from itertools import combinations, takewhile
 from typing import Any, TypeVar
 
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.batch.bucket import Bucket
 from asyncpipe.ops.batch.pack import Pack
-from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.cache import CacheStage
 from asyncpipe.ops.cache.materialize import Materialize
 from asyncpipe.ops.combine.lineage import is_shuffle, may_skip, order_of
 from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.combine.zip import Checks, Zip
 from asyncpipe.ops.combine.zip_orders import orders
-from asyncpipe.ops.combine.zip_probes import UNRELATED, Count, Renumber, SameItems, Witness
+from asyncpipe.ops.combine.zip_probes import UNRELATED, CountItems, Renumber, SameItems, Witness
 from asyncpipe.ops.order.shard import Shard
 from asyncpipe.ops.order.split import SplitByHash
 from asyncpipe.ops.order.take import Skip, Take
@@ -139,7 +139,7 @@ class _Pairing:
 
         for stage in self._chains[number]:
             # These count what was skipped when they were made, which may be in an earlier run.
-            kept = isinstance(stage, (Cache, Materialize)) and any(map(is_own, stage.chain()))
+            kept = isinstance(stage, (CacheStage, Materialize)) and any(map(is_own, stage.chain()))
             if kept or (is_own(stage) and stage not in self._tails[number]):
                 yield stage
 
@@ -175,12 +175,14 @@ class _Pairing:
     def _rewrite(self, number: int, stage: Stage[Any], decides: bool) -> Stage[Any]:
         """`decides` says that a shared stage below this one chooses by what it is given."""
         shift = self._shifts.get(stage, 0)
-        decides = (decides or (shift != 0 and _chooses(stage))) and not isinstance(stage, Cache)
+        decides = (decides or (shift != 0 and _chooses(stage))) and not isinstance(
+            stage, CacheStage
+        )
         new = stage.on_inputs(lambda above: self._rewrite(number, above, decides))
         if isinstance(new, Map) and new.timed and self._partners(number):
             new = replace(new, keeps_order=True)
         if self._tails[number] and stage is self._tails[number][-1]:
-            new = new.on_inputs(lambda above: Count.below(above, self._zip.name, number))
+            new = new.on_inputs(lambda above: CountItems.below(above, self._zip.name, number))
         draws = decides and isinstance(stage, Map) and not isinstance(stage, ReadBytes)
         if shift and (draws or getattr(stage, "by_origin", False)):
             new = Renumber.below(new.on_inputs(lambda above: _renumbered(above, -shift)), shift)
@@ -202,7 +204,7 @@ def _renumbered(stage: Stage[Any], shift: int) -> Stage[Any]:
 
 def _tail(stage: Stage[Any]) -> Iterator[Stage[Any]]:
     """The last stages, as far as each gives one item for one, skips aside."""
-    while isinstance(stage, Operator) and (
+    while isinstance(stage, UnaryStage) and (
         stage.one_to_one
         or isinstance(stage, Join)
         or (isinstance(stage, Map) and not stage.filters)

@@ -5,7 +5,7 @@ from typing import Any, TypeGuard, TypeVar
 
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.mapping.steps import is_async
-from asyncpipe.engine.stage import OUTPUT, Operator, Stage
+from asyncpipe.engine.stage import OUTPUT, Stage, UnaryStage
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.combine.zip import Zip
@@ -80,11 +80,11 @@ def _in_place(stage: Stage[T]) -> Stage[T]:
 
 def _raise_views(stage: Stage[T]) -> Stage[T]:
     """Index operations go above one-to-one stages, which then run only on what is wanted."""
-    if not isinstance(stage, Operator):
+    if not isinstance(stage, UnaryStage):
         return stage.on_inputs(_raise_views)
     upstream = _raise_views(stage.upstream)
     if isinstance(stage, View) and not isinstance(upstream, Indexed):
-        assert isinstance(upstream, Operator)
+        assert isinstance(upstream, UnaryStage)
         return replace(upstream, upstream=_raise_views(replace(stage, upstream=upstream.upstream)))
     return replace(stage, upstream=upstream)
 
@@ -101,7 +101,7 @@ def _check_decoders(stage: Stage[T]) -> Stage[T]:
 
 
 def _fuse(stage: Stage[T]) -> Stage[T]:
-    if not isinstance(stage, Operator):
+    if not isinstance(stage, UnaryStage):
         return stage.on_inputs(_fuse)
     upstream = _fuse(stage.upstream)
     if isinstance(stage, Collate) and isinstance(upstream, Batch) and not is_async(stage.fn):

@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import count, repeat
 from typing import Any, TypeVar
 
-from asyncpipe.engine.dealing import Place
-from asyncpipe.engine.stage import Names, Stage
+from asyncpipe.engine.dealing import RankInfo
+from asyncpipe.engine.stage import Stage, StageNames
 from asyncpipe.errors import PlacementError
 from asyncpipe.ops.combine.concat import Concat
 from asyncpipe.ops.combine.mix import Mix
@@ -33,12 +33,12 @@ _PASS_FILES_ON = (Map, Permute, ShuffleBuffer, Repeat, Prefetch, Join, SplitByHa
 
 def with_shards(stage: Stage[T]) -> Stage[T]:
     """With a shard between every source and the end, where the user has not marked one."""
-    return _with_readers(_settled(_placed(stage), 0, Names(stage.chain())))
+    return _with_readers(_settled(_placed(stage), 0, StageNames(stage.chain())))
 
 
-def require_divisible(sharded: Stage[Any], place: Place) -> None:
+def require_divisible(sharded: Stage[Any], rank_info: RankInfo) -> None:
     for stage in sharded.chain():
-        if problem := _problem_of(stage, place):
+        if problem := _problem_of(stage, rank_info):
             raise PlacementError(f"This pipeline can't be divided as it is: {problem}.")
 
 
@@ -84,7 +84,7 @@ def _merges(stage: Stage[Any]) -> bool:
     return isinstance(stage, Concat) or (isinstance(stage, Mix) and stage.stop == "all")
 
 
-def _settled(stage: Stage[T], turn: int | None, names: Names) -> Stage[T]:
+def _settled(stage: Stage[T], turn: int | None, names: StageNames) -> Stage[T]:
     if not isinstance(stage, Shard):
         turn = None if isinstance(stage, Zip) else turn  # Its inputs must be dealt alike.
         turns = repeat(None) if turn is None else count(turn, _merges(stage))
@@ -101,14 +101,18 @@ def _unsteady(last: Stage[Any]) -> Stage[Any] | None:
     return next((s for s in stages if s.timed or getattr(s, "on_error", "raise") != "raise"), None)
 
 
-def _problem_of(stage: Stage[Any], place: Place) -> str | None:
+def _problem_of(stage: Stage[Any], rank_info: RankInfo) -> str | None:
     if isinstance(stage, Shard):
         return stage.problem
     if isinstance(stage, Sampled) and stage.divides:
         sampler: Any = stage.sampler
         rank = getattr(sampler, "rank", None)
-        if (own := Place(place.rank if rank is None else rank, sampler.num_replicas)) != place:
-            return f"its sampler is {own}, but this is {place}. Pass the sampler's ranks as group="
+        if (
+            own := RankInfo(rank_info.rank if rank is None else rank, sampler.num_replicas)
+        ) != rank_info:
+            return (
+                f"its sampler is {own}, but this is {rank_info}. Pass the sampler's ranks as group="
+            )
     by_place = isinstance(stage, SplitByHash) and stage.key is None
     if (isinstance(stage, SplitIndexed) and stage.divided) or (
         by_place and any(above.regroups and above.divided for above in stage.chain())

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from asyncpipe.checkpoint.state import Position
-from asyncpipe.distributed.shares import Progress
+from asyncpipe.distributed.shares import RankProgress
 from asyncpipe.engine.context import STATE_FORMAT
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import StageStats
@@ -35,7 +35,7 @@ class _Outset(NamedTuple):
 
     seed: int
     epoch: int
-    place: Place
+    rank_info: RankInfo
     expected: dict[str, str]
     loop: asyncio.AbstractEventLoop | None  # None for the loader's own.
     pid: int
@@ -77,7 +77,7 @@ class HeadStart:
         settings = replace(now, epoch=now.epoch + 1, format=STATE_FORMAT, memo=memo, drain=Drain())
         loop = ending.loop if now.guest else None
         outset = _Outset(
-            now.seed, settings.epoch, now.place, dict(memo.expected), loop, os.getpid()
+            now.seed, settings.epoch, now.rank_info, dict(memo.expected), loop, os.getpid()
         )
         stages = with_relays(plan.upstream, headway)
         # Short, since the pass that takes it over has the usual queue behind it.
@@ -93,15 +93,15 @@ class HeadStart:
             early.give_up()
 
     def take_over(
-        self, position: Position, place: Place, expected: dict[str, str], blocking: bool
+        self, position: Position, rank_info: RankInfo, expected: dict[str, str], blocking: bool
     ) -> Run[Any] | None:
         """For a pass that sets out: the early run, if it fits and has not failed. Else it ends."""
         early, self._early, self._feeder, self._headway = self._early, None, None, Headway()
         if early is None:
             return None
         loop = None if blocking else running_loop()
-        outset = _Outset(position.seed, position.epoch, place, expected, loop, os.getpid())
-        fits = outset == early.outset and position.cursor in (None, Progress.own(place))
+        outset = _Outset(position.seed, position.epoch, rank_info, expected, loop, os.getpid())
+        fits = outset == early.outset and position.cursor in (None, RankProgress.own(rank_info))
         fits = fits and position.format == STATE_FORMAT
         if fits and not (early.run.failed or early.run.halted) and early.give_up.detach():
             self._feeder, self._headway = early.run, early.headway

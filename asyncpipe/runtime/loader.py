@@ -12,16 +12,16 @@ from typing import Any, Generic, Self, TypeVar
 
 from asyncpipe import arguments
 from asyncpipe.checkpoint import resuming, state
-from asyncpipe.checkpoint.state import Position, Saved
+from asyncpipe.checkpoint.state import Position, SavedState
 from asyncpipe.distributed.comparison import Compared
 from asyncpipe.distributed.ranks import Ranks
-from asyncpipe.distributed.shares import Progress, Shares
+from asyncpipe.distributed.shares import RankProgress, Shares
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, STATE_FORMAT, Memo, Settings, current_pass
-from asyncpipe.engine.dealing import ALONE, Place
+from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
-from asyncpipe.engine.stage import OUTPUT, Count, Stage
+from asyncpipe.engine.stage import OUTPUT, LengthQuery, Stage
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import Error, StateError
 from asyncpipe.observe.monitor import Monitor
@@ -69,8 +69,8 @@ class Loader(Generic[T_co]):
         self._unresumable = planner.why_not_resumable(stage)
         self._ranks = ranks
         # From the first pass on, unless it is only a default.
-        self._fixed_place: Place | None = None
-        self._loaded: Saved | list[Saved] | None = None  # While the place may yet change.
+        self._fixed_rank: RankInfo | None = None
+        self._loaded: SavedState | list[SavedState] | None = None  # While the place may yet change.
         self._own_stages = [planner.plan(stage, self._debug).name]  # For `stats`.
         self._memo = Memo()
         self._monitor = Monitor(self._memo, progress, warn_after, trace)
@@ -112,13 +112,13 @@ class Loader(Generic[T_co]):
                 "drain() empties buffers ahead of their time, so no position describes what has "
                 "come since. Take the state before drain(), or call set_epoch() first."
             )
-        place, position = self._settle(), self._received
-        divided = isinstance(position.cursor, Progress)
-        place = place if divided or not position.delivered else ALONE
-        alone = place == ALONE and not (position.finished or divided)
+        rank_info, position = self._settle(), self._received
+        divided = isinstance(position.cursor, RankProgress)
+        rank_info = rank_info if divided or not position.delivered else ALONE
+        alone = rank_info == ALONE and not (position.finished or divided)
         inputs = lasting(self._memo.found) | self._memo.commits | self._memo.expected
-        saved = Saved(
-            position, place, inputs, None if alone else self._division, self._kept_in_step
+        saved = SavedState(
+            position, rank_info, inputs, None if alone else self._division, self._kept_in_step
         )
         return state.save(saved, self._signatures)
 
@@ -138,12 +138,12 @@ class Loader(Generic[T_co]):
                     f"{self._division}. Restore the pipeline's shard()."
                 )
         loaded = states if isinstance(state_dict, (list, tuple)) else states[0]
-        if self._fixed_place is not None or self._ranks.known:
-            self._resume(loaded, self._place())
+        if self._fixed_rank is not None or self._ranks.known:
+            self._resume(loaded, self._rank_info())
         else:
             epoch = min(saved.position.epoch for saved in states)
             self._move_to(Position(states[0].position.seed, epoch), "load_state_dict()")
-        self._loaded = loaded if self._fixed_place is None else None
+        self._loaded = loaded if self._fixed_rank is None else None
 
     def stats(self) -> Stats:
         """Each stage's totals since the loader was made, and the bottleneck."""
@@ -190,7 +190,7 @@ class Loader(Generic[T_co]):
         return Pass(self)
 
     def __len__(self) -> int:
-        length = self._length(self._place())
+        length = self._length(self._rank_info())
         if length is None:
             raise TypeError("This pipeline's length is not known until it has been read.")
         return length
@@ -220,8 +220,8 @@ class Loader(Generic[T_co]):
         return sharding.division(self._sharded)
 
     @property
-    def _progress(self) -> Progress | None:
-        return self._position.cursor if isinstance(self._position.cursor, Progress) else None
+    def _progress(self) -> RankProgress | None:
+        return self._position.cursor if isinstance(self._position.cursor, RankProgress) else None
 
     @property
     def _in_pass(self) -> bool:
@@ -250,34 +250,34 @@ class Loader(Generic[T_co]):
         """Whether this rank's state may stand in for the others'."""
         return False
 
-    def _place(self) -> Place:
-        return self._fixed_place or self._ranks.place()
+    def _rank_info(self) -> RankInfo:
+        return self._fixed_rank or self._ranks.rank_info()
 
-    def _settle(self) -> Place:
+    def _settle(self) -> RankInfo:
         """The place, with a loaded state applied to it."""
-        place = self._place()
+        rank_info = self._rank_info()
         if self._loaded is not None:
-            self._resume(self._loaded, place)
-        return place
+            self._resume(self._loaded, rank_info)
+        return rank_info
 
-    def _resume(self, loaded: Saved | list[Saved], place: Place) -> None:
-        saved = resuming.resume(loaded, place, self._in_step, self._stage)
+    def _resume(self, loaded: SavedState | list[SavedState], rank_info: RankInfo) -> None:
+        saved = resuming.resume(loaded, rank_info, self._in_step, self._stage)
         self._move_to(replace(saved.position), "load_state_dict()")
         self._memo.expected = dict(saved.inputs)
 
-    def _length(self, place: Place) -> int | None:
-        if place == ALONE:
-            return self._stage.length(Count(self._count))
-        sharding.require_divisible(self._sharded, place)
-        return self._sharded.length(Count(self._count, place))
+    def _length(self, rank_info: RankInfo) -> int | None:
+        if rank_info == ALONE:
+            return self._stage.length(LengthQuery(self._count))
+        sharding.require_divisible(self._sharded, rank_info)
+        return self._sharded.length(LengthQuery(self._count, rank_info))
 
     def _known_length(self) -> int | None:
         """Without listing anything."""
         sources = (stage for stage in self._stage.chain() if isinstance(stage, Listed))
         listed = all(source.listed_as(self._format) in self._memo.listings for source in sources)
-        return self._length(self._place()) if listed else None
+        return self._length(self._rank_info()) if listed else None
 
-    def _plan_pass(self, place: Place) -> Prefetch[Any]:
+    def _plan_pass(self, rank_info: RankInfo) -> Prefetch[Any]:
         plan = planner.plan(self._stage if self._progress is None else self._sharded, self._debug)
         if self._head_start is not None:
             plan = self._head_start.for_pass(plan)
@@ -285,7 +285,7 @@ class Loader(Generic[T_co]):
             return plan
         last: Stage[Any] = Shares(plan.upstream)
         name, self._name_among_ranks = self._name_among_ranks, None
-        if name and place == self._ranks.found() and (link := self._ranks.connection()):
+        if name and rank_info == self._ranks.found() and (link := self._ranks.connection()):
             last = Compared.below(last, link, name)
         return replace(plan, upstream=last)
 
@@ -309,36 +309,36 @@ class Loader(Generic[T_co]):
             self._lifetime = self._new_lifetime()
         return self._lifetime
 
-    def _enter_epoch(self) -> Place:
+    def _enter_epoch(self) -> RankInfo:
         """Make the position that of a pass which is setting out."""
         if self._closed:
             raise Error(CLOSED)
         if self._ignores_ranks:
             self._ignores_ranks = False
             mistakes.warn_if_ranks_repeat_data(self._stage)
-        place = self._settle()
+        rank_info = self._settle()
         if self._started:
             self._move_to(Position(self._position.seed, self._position.epoch + 1), "a new loop")
-        if place != ALONE:
-            sharding.require_divisible(self._sharded, place)
-            self._position.cursor = self._progress or Progress.own(place)
-        self._fixed_place = place if self._fixed_place or self._ranks.known else None
+        if rank_info != ALONE:
+            sharding.require_divisible(self._sharded, rank_info)
+            self._position.cursor = self._progress or RankProgress.own(rank_info)
+        self._fixed_rank = rank_info if self._fixed_rank or self._ranks.known else None
         self._loaded, self._started = None, True
-        return place
+        return rank_info
 
     def _begin(self, blocking: bool) -> Run[T_co]:
-        place, feeder = self._enter_epoch(), None
+        rank_info, feeder = self._enter_epoch(), None
         if self._head_start is not None:
             feeder = self._head_start.take_over(
-                self._position, place, self._memo.expected, blocking
+                self._position, rank_info, self._memo.expected, blocking
             )
         if feeder is not None:
             if self._drain.asked:  # Meanwhile, by another thread.
                 feeder.settings.drain.ask()
             self._drain, memo = feeder.settings.drain, feeder.settings.memo
             self._memo.found, self._memo.expected = memo.found, memo.expected
-        plan = self._plan_pass(place)
-        self._monitor.begin(plan, not blocking, place, self._own_lifetime().resources)
+        plan = self._plan_pass(rank_info)
+        self._monitor.begin(plan, not blocking, rank_info, self._own_lifetime().resources)
         if self._queues is not None:
             plan = self._queues.for_pass(plan, blocking)
         self._run = self._launch(plan, self._position, blocking, self._drain, feeder)
@@ -351,7 +351,7 @@ class Loader(Generic[T_co]):
         if run.settings.format != STATE_FORMAT:  # The next epoch's inputs are checked afresh.
             return
         if self._head_start is not None and run is self._run and self._head_start.is_due(run):
-            stage = self._stage if run.settings.place == ALONE else self._sharded
+            stage = self._stage if run.settings.rank_info == ALONE else self._sharded
             self._head_start.begin(run, planner.plan(stage), self._set_going)
 
     def _launch(
@@ -379,11 +379,11 @@ class Loader(Generic[T_co]):
             memo=self._memo,
             drain=drain,
             debug=self._debug,
-            place=self._place(),
+            rank_info=self._rank_info(),
             starved=output.starved,
             fresh=position.fresh,
         )
-        dealt = isinstance(position.cursor, Progress) and position.cursor.dealt
+        dealt = isinstance(position.cursor, RankProgress) and position.cursor.dealt
         prepare = partial(check_sources, plan if feeder is None else self._stage, dealt)
         run = Run(settings, partial(plan.counted, cursor=position.cursor), output, feeder, prepare)
         self._set_going(run)

@@ -8,7 +8,7 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator, Probe, Stage
+from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.ops.batch.pack import Pack
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.order.shuffle import ShuffleBuffer
@@ -77,13 +77,13 @@ def with_relays(stage: Stage[T], headway: Headway) -> Stage[T]:
             return upstream
         return Relay(upstream, headway, name=f"end of {upstream.name}")
 
-    if not (isinstance(stage, Operator) and _can_be_shared(stage)):
+    if not (isinstance(stage, UnaryStage) and _can_be_shared(stage)):
         return relay(stage)
     upstream = with_relays(stage.upstream, headway)
     return replace(stage, upstream=relay(upstream) if isinstance(stage, Map) else upstream)
 
 
-def _can_be_shared(stage: Operator[Any]) -> bool:
+def _can_be_shared(stage: UnaryStage[Any]) -> bool:
     """Threads and workers belong to the loader, but a limit on async calls to each pass."""
     if isinstance(stage, Map):
         on_loop = stage.executor == "inline" and bool(stage.looks_ahead or stage.concurrency)

@@ -13,7 +13,7 @@ from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.batch.bucket import Bucket
-from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.cache import CacheStage
 from asyncpipe.ops.cache.materialize import Materialize
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.order.shuffle import ShuffleBuffer
@@ -125,6 +125,6 @@ def _samples_for(steps: int, stages: tuple[Stage[Any], ...]) -> int | None:
             count += 3 * stage.size
         elif isinstance(stage, Map):
             count += (stage.batch_size or 1) - 1
-        elif isinstance(stage, (Cache, Materialize)):
+        elif isinstance(stage, (CacheStage, Materialize)):
             return None
     return count

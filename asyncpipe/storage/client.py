@@ -15,10 +15,10 @@ from asyncpipe.storage.lifelines import Backstop, spare_connection
 from asyncpipe.storage.pieces import Chunks, gated, in_pieces, one_request
 from asyncpipe.storage.ranges import Claim, Ranges
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.transfer import Pin
+from asyncpipe.storage.transfer import VersionedObject
 
 
-class Stream(Pin):
+class Stream(VersionedObject):
     cached = True  # Whether it goes through its storage's cache, if that has one.
     # Whether a Content-Encoding is undone, once known. `size` is then not the content's.
     decoded: bool | None = None

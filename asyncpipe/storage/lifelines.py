@@ -20,7 +20,7 @@ from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import CHUNK_BYTES
 from asyncpipe.storage.expiry import safe_seconds
 from asyncpipe.storage.faults import wait_before_retry
-from asyncpipe.storage.transfer import Pin, Transfer
+from asyncpipe.storage.transfer import Transfer, VersionedObject
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]
 
@@ -34,7 +34,7 @@ class Lifeline:
 
     def __init__(
         self,
-        pin: Pin,
+        pin: VersionedObject,
         transfer: Transfer,
         position: Callable[[], int],
         on_refusal: Callable[[], None],
@@ -48,7 +48,7 @@ class Lifeline:
         return self._transfer
 
     async def _renew(
-        self, pin: Pin, position: Callable[[], int], on_refusal: Callable[[], None]
+        self, pin: VersionedObject, position: Callable[[], int], on_refusal: Callable[[], None]
     ) -> None:
         while (safe := safe_seconds(pin.file.url)) < math.inf:
             await asyncio.sleep(max(safe, RENEW_SECONDS))
@@ -65,7 +65,7 @@ class Lifeline:
 
 
 @contextmanager
-def spare_connection(pin: Pin, make_way: Callable[[], None]) -> Iterator[bool]:
+def spare_connection(pin: VersionedObject, make_way: Callable[[], None]) -> Iterator[bool]:
     """Whether descriptors and memory allow one more to stay open while nobody reads it."""
     idle = pin.idle_requests
     most = min(keepable_files() // 4, max(_MIN_SPARE, pin.ctx.share // 2 // CONNECTION_BYTES))
@@ -85,14 +85,16 @@ class Backstop:
     Once its link has expired, a lifeline copies it to a temporary file, which serves the rest.
     """
 
-    def __init__(self, pin: Pin) -> None:
+    def __init__(self, pin: VersionedObject) -> None:
         self._pin = copy.copy(pin)  # Or this would keep it alive.
         self._copy: IO[bytes] | None = None
         self._begun, self._needed, self._settled = (asyncio.Event() for _ in range(3))
         loop, cancel = asyncio.get_running_loop(), pin.ctx.spawn(self._stand_by)
         weakref.finalize(pin, _call_on, loop, cancel).atexit = False
 
-    async def chunks(self, pin: Pin, fetch: Chunks, start: int, end: int | None) -> Chunks:
+    async def chunks(
+        self, pin: VersionedObject, fetch: Chunks, start: int, end: int | None
+    ) -> Chunks:
         await self._begun.wait()
         if self._copy is None:
             try:

@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TypeAlias
 
-from asyncpipe.engine.crowd import Holding
+from asyncpipe.engine.crowd import ReaderMemory
 from asyncpipe.storage.lifelines import CONNECTION_BYTES
 from asyncpipe.storage.ranges import Claim
-from asyncpipe.storage.transfer import OVERLAP_BYTES, Pin, Transfer
+from asyncpipe.storage.transfer import OVERLAP_BYTES, Transfer, VersionedObject
 from asyncpipe.storage.urls import is_local
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]
@@ -17,8 +17,8 @@ _FIRST_BYTES = 64 << 10
 
 
 async def in_pieces(
-    pin: Pin,
-    holding: Holding,
+    pin: VersionedObject,
+    holding: ReaderMemory,
     start: int,
     end: int | None,
     fetch: Callable[[int, int | None], Chunks],
@@ -61,7 +61,9 @@ async def in_pieces(
         crowd.spare_bytes += may_stay * CONNECTION_BYTES
 
 
-async def one_request(pin: Pin, start: int, end: int | None, claim: Claim | None) -> Chunks:
+async def one_request(
+    pin: VersionedObject, start: int, end: int | None, claim: Claim | None
+) -> Chunks:
     """With no ranges beside it."""
     transfer = Transfer(pin, start, end)
     try:

@@ -17,7 +17,7 @@ from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import PART_BYTES
 from asyncpipe.storage.lifelines import Lifeline
-from asyncpipe.storage.transfer import Pin, RangeIgnoredError, Transfer
+from asyncpipe.storage.transfer import RangeIgnoredError, Transfer, VersionedObject
 from asyncpipe.storage.urls import is_http
 
 # Waits until so many bytes may be held. If it has to wait, it first calls the function.
@@ -45,7 +45,7 @@ class _Part:
 
 
 class Ranges:
-    def __init__(self, pin: Pin, start: int, end: int | None, eager: bool) -> None:
+    def __init__(self, pin: VersionedObject, start: int, end: int | None, eager: bool) -> None:
         self._pin = pin
         self._position = start
         self._direct = Transfer(pin, start, end)

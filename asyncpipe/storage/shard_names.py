@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backend import Entry, Named
@@ -25,14 +25,14 @@ _PLACE = re.compile(rf"{NUMBER.pattern}|\{{rank\}}")
 @dataclass(frozen=True)
 class ShardNames:
     pattern: str
-    place: Place
+    rank_info: RankInfo
 
     @property
     def numbered(self) -> bool:
         return NUMBER.search(self.pattern) is not None
 
     def url(self, number: int) -> str:
-        own = self.pattern.replace(RANK, str(self.place.rank))
+        own = self.pattern.replace(RANK, str(self.rank_info.rank))
         return NUMBER.sub(lambda m: str(number).zfill(int(m[1] or m[2] or 0)), own)
 
     async def taken(
@@ -56,10 +56,10 @@ class ShardNames:
                 # A listing may spell the folder differently.
                 name = "/".join(split_chain(url)[1].split("/")[-1 - tail.count("/") :])
                 if match := shape.fullmatch(name):
-                    rank = int(match.groupdict().get("rank", self.place.rank))
-                    if rank == self.place.rank:
+                    rank = int(match.groupdict().get("rank", self.rank_info.rank))
+                    if rank == self.rank_info.rank:
                         own.add(before + folder + name + after)
-                    elif rank >= self.place.world_size:
+                    elif rank >= self.rank_info.world_size:
                         orphans.add(before + folder + name + after)
             return ()
 
@@ -82,14 +82,16 @@ class ShardNames:
 def _shape(names: str) -> re.Pattern[str]:
     """Matches a number of any width, since a reader's glob would."""
     parts, at, rank = [], 0, r"(?P<rank>0|[1-9]\d*?)"
-    for place in _PLACE.finditer(names):
-        parts.append(re.escape(names[at : place.start()]))
-        at = place.end()
-        if place[0] == RANK:
+    for placeholder in _PLACE.finditer(names):
+        parts.append(re.escape(names[at : placeholder.start()]))
+        at = placeholder.end()
+        if placeholder[0] == RANK:
             parts.append(rank)
             rank = "(?P=rank)"
         else:
-            touches_rank = names.endswith(RANK, 0, place.start()) or names.startswith(RANK, at)
-            width = place[1] or place[2]
+            touches_rank = names.endswith(RANK, 0, placeholder.start()) or names.startswith(
+                RANK, at
+            )
+            width = placeholder[1] or placeholder[2]
             parts.append(rf"\d{{{width}}}" if touches_rank and width else r"\d+")
     return re.compile("".join(parts) + re.escape(names[at:]))

@@ -32,7 +32,7 @@ class RangeIgnoredError(Error):
     """The store sent the object from its start. It is handled, and never reaches a user."""
 
 
-class Pin:
+class VersionedObject:
     """An object, held to a saved `version`, or else to the first that is seen."""
 
     def __init__(self, ctx: Context, stats: StageStats, file: File, version: str = "") -> None:
@@ -113,7 +113,9 @@ class Pin:
 class Transfer:
     """From `position` to `end` or the object's end. Closing it only hangs up: it can read on."""
 
-    def __init__(self, pin: Pin, position: int, end: int | None, must_seek: bool = False) -> None:
+    def __init__(
+        self, pin: VersionedObject, position: int, end: int | None, must_seek: bool = False
+    ) -> None:
         self.position = position
         self.end = end
         self.splittable = False

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import queue
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -41,7 +41,7 @@ class _Around:
         return self._inner.look_ahead
 
 
-class Patient(_Around):
+class RetryingExecutor(_Around):
     def __init__(
         self,
         inner: Executor,

@@ -6,13 +6,13 @@ from typing import Any
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.replay import Point, Replay, window
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 
 
 class Unordered:
     """The cursor is a window that ends at the furthest input handed on, and the gaps in it."""
 
-    def __init__(self, stage: Operator[Any], ctx: Context, cursor: Cursor) -> None:
+    def __init__(self, stage: UnaryStage[Any], ctx: Context, cursor: Cursor) -> None:
         saved, gaps = cursor or (None, ())
         self._replay = Replay(stage, ctx, saved)
         self._saved_gaps = frozenset(gaps)

@@ -8,13 +8,13 @@ from typing import TypeVar
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Batch(Operator[list[T]]):
+class Batch(UnaryStage[list[T]]):
     size: int
     drop_last: bool
     batches = regroups = True
@@ -23,7 +23,7 @@ class Batch(Operator[list[T]]):
     def signature(self) -> str:
         return f"batch({self.size}{', drop_last=True' * self.drop_last})"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         length = self.upstream.length(count)
         if length is None:
             return None
@@ -48,7 +48,7 @@ class Batch(Operator[list[T]]):
 
 
 @dataclass(frozen=True, eq=False)
-class TimedBatch(Operator[list[T]]):
+class TimedBatch(UnaryStage[list[T]]):
     size: int
     max_wait: float
     batches = regroups = varies = True

@@ -11,13 +11,13 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.randomness import derive, hash64
 from asyncpipe.engine.replay import Replay, window
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket(Operator[list[T]]):
+class Bucket(UnaryStage[list[T]]):
     """Sorts `pool` items at a time. The cursor is their window, and the batches given of them.
 
     It ends with their band, if they have one. A window that was begun for a wider band is sorted
@@ -40,7 +40,7 @@ class Bucket(Operator[list[T]]):
     def replays(self) -> bool:
         return True
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         length = None if self.max_tokens else self.upstream.length(count)
         return None if length is None or self.size is None else -(-length // self.size)
 

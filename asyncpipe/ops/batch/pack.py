@@ -14,7 +14,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
 from asyncpipe.engine.replay import Point, Replay, window
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.ops.batch.token_fields import (
     TOKENS,
     Path,
@@ -31,7 +31,7 @@ _Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # Checked, by field, dtype
 
 
 @dataclass(frozen=True, eq=False)
-class Pack(Operator[dict[str, Any]]):
+class Pack(UnaryStage[dict[str, Any]]):
     """The cursor is the window of the one sequence under way, and the tokens taken from it.
 
     If the fields were found in the samples, it ends with their layout.

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, checksum, gather, locate, marked
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 from asyncpipe.errors import StateError, StorageError
 from asyncpipe.ops.cache.entry import Entry, Writer, damaged, read_frame
 from asyncpipe.ops.cache.keeping import skipped_above, variant
@@ -32,7 +32,7 @@ class _Anchor:
 
 
 @dataclass(frozen=True, eq=False)
-class Cache(Operator[T]):
+class CacheStage(UnaryStage[T]):
     """The cursor is a count and a checksum of origins, which fit a cold cache as well as a warm."""
 
     folder: str
@@ -49,7 +49,7 @@ class Cache(Operator[T]):
     def replays(self) -> bool:
         return True
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         try:
             return self.upstream.length(count)
         except StorageError:

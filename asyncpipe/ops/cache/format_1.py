@@ -14,7 +14,7 @@ from asyncpipe.bridge.collation import Collator
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.mapping.steps import is_async
-from asyncpipe.engine.stage import Operator, Probe, Stage
+from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.batch.pack import Pack
@@ -32,19 +32,19 @@ from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address
 
 if TYPE_CHECKING:
-    from asyncpipe.ops.cache import Cache
+    from asyncpipe.ops.cache import CacheStage
 
 _MAX_DEPTH = 6
 
 
-def format_1_name(cache: Operator[Any], version: object, seed: int, share: str) -> str:
+def format_1_name(cache: UnaryStage[Any], version: object, seed: int, share: str) -> str:
     stages = (stage for stage in _as_fused_then(cache.upstream) if stage.signature)
     plan = [(stage.signature, stage.name, stage.input, _contents(stage)) for stage in stages]
     key = repr((plan, version, seed, share)).encode()
     return f"{blake2(key, size=12).hexdigest()}.items"
 
 
-async def gave_other_items(cache: "Cache[Any]", ctx: Context) -> bool:
+async def gave_other_items(cache: "CacheStage[Any]", ctx: Context) -> bool:
     """Whether the release read hidden files for it, or left out partition columns."""
     stages = list(cache.chain())
     all_columns = any(isinstance(s, ReadParquet) and s.columns is None for s in stages)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.stage import Operator, Probe
+from asyncpipe.engine.stage import Probe, UnaryStage
 from asyncpipe.ops.order.shard import share_made
 from asyncpipe.ops.sources.files import FileSource
 
@@ -16,7 +16,7 @@ class Variant(NamedTuple):
     format: int | None  # Of the state, where orders, origins or listings may depend on it.
 
 
-def variant(keeper: Operator[Any], ctx: Context) -> Variant:
+def variant(keeper: UnaryStage[Any], ctx: Context) -> Variant:
     stages = keeper.chain()
     depends = any(
         s.varies or len(s.inputs) > 1 or isinstance(s, (Probe, FileSource)) for s in stages
@@ -24,7 +24,7 @@ def variant(keeper: Operator[Any], ctx: Context) -> Variant:
     return Variant(ctx.key[0], share_made(keeper, ctx), ctx.format if depends else None)
 
 
-def skipped_above(keeper: Operator[Any], ctx: Context) -> int:
+def skipped_above(keeper: UnaryStage[Any], ctx: Context) -> int:
     stages = keeper.upstream.chain()
     names = {each.name for stage in stages for each in (stage, *getattr(stage, "fused", ()))}
     return sum(ctx.stats[name]._gaps for name in names)

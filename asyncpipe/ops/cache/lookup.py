@@ -20,7 +20,7 @@ from asyncpipe.ops.order.shard import share_made
 from asyncpipe.storage.shared_files import Turn, sweep_beside
 
 if TYPE_CHECKING:
-    from asyncpipe.ops.cache import Cache
+    from asyncpipe.ops.cache import CacheStage
 
 _FORMAT_1_NAME = re.compile(r"[0-9a-f]{24}\.items")
 _NAMES_TO_LOG = 5
@@ -39,7 +39,7 @@ def entry_names(folder: str) -> list[str]:
 
 
 class Lookup:
-    def __init__(self, cache: "Cache[Any]", ctx: Context) -> None:
+    def __init__(self, cache: "CacheStage[Any]", ctx: Context) -> None:
         self._cache = cache
         self._ctx = ctx
         self.recipe = Recipe(cache, variant(cache, ctx), cache.anchor)
@@ -49,7 +49,7 @@ class Lookup:
         self._old = self._format_1_path()
 
     @classmethod
-    async def begin(cls, cache: "Cache[Any]", ctx: Context) -> Self:
+    async def begin(cls, cache: "CacheStage[Any]", ctx: Context) -> Self:
         lookup = await ctx.threads.run(cls, cache, ctx)
         await lookup.survey.of_sources()
         return lookup

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.copying import private_copy
 from asyncpipe.engine.items import Origin, checksum
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.ops.cache.keeping import Variant, skipped_above, variant
 from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import Listed
@@ -32,7 +32,7 @@ class _Kept:
 
 
 @dataclass(frozen=True, eq=False)
-class Materialize(Listed[T], Operator[T]):
+class Materialize(Listed[T], UnaryStage[T]):
     kept: _Kept = field(default_factory=_Kept)
     keeps_values = True
 

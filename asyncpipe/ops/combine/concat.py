@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Count, Stage
+from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, size_of
 
@@ -39,7 +39,7 @@ class Concat(Combine[T]):
     def signature(self) -> str:
         return f"concat({len(self.parts)}{', indexed' * self.indexed})"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return None if (lengths := self.lengths(count)) is None else sum(lengths)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:

@@ -4,7 +4,7 @@ from typing import Any, TypeGuard
 
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import FEW, Crowd, keepable_files
+from asyncpipe.engine.crowd import FEW, MixBudget, keepable_files
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.stage import Stage
@@ -15,7 +15,7 @@ from asyncpipe.ops.transform.mapping import Map
 _OPEN_FILE_BYTES = 2 << 20  # Its chunks and its connection's buffers.
 
 
-def crowd_for(mix: Stage[Any], ctx: Context) -> Crowd | None:
+def crowd_for(mix: Stage[Any], ctx: Context) -> MixBudget | None:
     stages = list(mix.chain())
     memory = ctx.share * max(1, sum(stage.looks_ahead for stage in stages))
     files = sum(stage.open_files for stage in stages if isinstance(stage, Interleave))
@@ -23,7 +23,7 @@ def crowd_for(mix: Stage[Any], ctx: Context) -> Crowd | None:
     calls = sum(s.concurrency or FIRST_LIMIT for s in stages if _waits(s))
     tight = files > keepable_files() or (files > FEW and files * _OPEN_FILE_BYTES > memory)
     if tight or calls > machine.open_files() // 2 or sum(not s.inputs for s in stages) > FEW:
-        return Crowd(mix.name, memory, tight)
+        return MixBudget(mix.name, memory, tight)
     return None
 
 

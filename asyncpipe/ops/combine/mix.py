@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import FEW, Seat, Table
+from asyncpipe.engine.crowd import FEW, InputBudget, Table
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.randomness import derive, hash64
 from asyncpipe.engine.skips import Revised
-from asyncpipe.engine.stage import Count
+from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.crowding import crowd_for
 
@@ -35,7 +35,7 @@ class Mix(Combine[T]):
         size = "" if self.size is None else f", size by {arguments.key_text(self.size)}"
         return f"mix({list(self.weights)}, stop={self.stop!r}{size})"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         if self.stop == "first" or (lengths := self.lengths(count)) is None:
             return None
         return sum(length for length, weight in zip(lengths, self.weights, strict=True) if weight)
@@ -61,7 +61,9 @@ class Mix(Combine[T]):
             inputs = {}
             for _, n in dues:
                 own = (
-                    ctx if crowd is None else ctx.for_input(Seat(crowd, table, n, self.weights[n]))
+                    ctx
+                    if crowd is None
+                    else ctx.for_input(InputBudget(crowd, table, n, self.weights[n]))
                 )
                 inputs[n] = await stack.enter_async_context(own.open(self.parts[n], totals[n][2]))
                 if ctx.pacer.due():

@@ -17,7 +17,7 @@ from asyncpipe.engine.items import (
     stamped,
     version_of,
 )
-from asyncpipe.engine.stage import Count
+from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.errors import PlacementError, UsageError
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.zip_orders import check_orders
@@ -29,7 +29,9 @@ _SKIPPED: Item[None] = (None, None, ())
 
 @dataclass(frozen=True)
 class Checks:
-    counted: tuple[int, ...] = ()  # The inputs whose last stages may skip, below a `Count` probe.
+    counted: tuple[
+        int, ...
+    ] = ()  # The inputs whose last stages may skip, below a `LengthQuery` probe.
     watched: tuple[str, ...] = ()  # The stages whose skips would shift one input against another.
     twins: tuple[tuple[int, int], ...] = ()  # The inputs that must give the same samples.
     undividable: str | None = None  # Why several ranks would pair the wrong items.
@@ -53,7 +55,7 @@ class Zip(Combine[tuple[Any, ...]]):
     def replays(self) -> bool:
         return True  # Which items meet depends on their order, as a reread does.
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return None if (lengths := self.lengths(count)) is None else min(lengths)
 
     async def survey(self, ctx: Context) -> None:
@@ -69,7 +71,7 @@ class Zip(Combine[tuple[Any, ...]]):
 
     async def _check_inputs(self, ctx: Context) -> None:
         self._skips_before(ctx)
-        if self.checks.undividable and ctx.place.world_size > 1:
+        if self.checks.undividable and ctx.rank_info.world_size > 1:
             raise PlacementError(self.checks.undividable)
         if self.paired:
             await check_orders(self, ctx)

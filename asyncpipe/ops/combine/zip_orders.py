@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.errors import UsageError
 from asyncpipe.ops.combine.lineage import is_shuffle, order_of
 from asyncpipe.ops.indexed import Indexed, size_of
@@ -45,7 +45,7 @@ async def check_orders(stage: Stage[Any], ctx: Context) -> None:
 
 async def _size(stage: Stage[Any], ctx: Context, exact: bool = False) -> int | None:
     """How many items it gives, if that is known. Unless `exact`, filters and skips don't count."""
-    while isinstance(stage, Operator) and not isinstance(stage, Indexed):
+    while isinstance(stage, UnaryStage) and not isinstance(stage, Indexed):
         keeps_count = stage.one_to_one or stage.shuffles
         if not keeps_count and (exact or not (stage.keeps_values or isinstance(stage, Map))):
             return None

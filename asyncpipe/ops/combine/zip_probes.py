@@ -40,7 +40,7 @@ def passed(ctx: Context, zip_name: str, number: int) -> deque[Origin]:
 
 
 @dataclass(frozen=True, eq=False)
-class Count(Probe[T]):
+class CountItems(Probe[T]):
     """Tells the `zip` which samples have entered the last stages of an input."""
 
     zip_name: str

@@ -7,14 +7,14 @@ from typing import TypeVar
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.stats import StageStats
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Prefetch(Operator[T]):
+class Prefetch(UnaryStage[T]):
     max_items: int
     max_bytes: int | None
     keeps_values = True

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, locate
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat(Operator[T]):
+class Repeat(UnaryStage[T]):
     times: int | None
     keeps_values = True
 
@@ -24,7 +24,7 @@ class Repeat(Operator[T]):
     def endless(self) -> bool:
         return self.times is None
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         length = None if self.times is None else self.upstream.length(count)
         return None if length is None or self.times is None else length * self.times
 
@@ -41,8 +41,8 @@ class Repeat(Operator[T]):
                 return
             if empty and self.times is None:
                 why = "its input has no items, so it would go round for ever"
-                if ctx.place.world_size > 1 and self.divided:
-                    why += f". That is the share of {ctx.place}: put shard() after repeat()"
+                if ctx.rank_info.world_size > 1 and self.divided:
+                    why += f". That is the share of {ctx.rank_info}: put shard() after repeat()"
                 error = ValueError(why)
                 raise locate(error, self.name, None, None)
             start = None

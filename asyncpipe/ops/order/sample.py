@@ -17,11 +17,11 @@ from asyncpipe import arguments
 from asyncpipe.bridge.parcel import parcel_for
 from asyncpipe.bridge.pool import pool_for
 from asyncpipe.engine.context import Context, input_key
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.mapping.steps import Failure, Job, Step
 from asyncpipe.engine.randomness import Positions, derive, hash64
-from asyncpipe.engine.stage import Count
+from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.errors import StateError
 from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.order.seeded import Seeded
@@ -53,7 +53,7 @@ class Draws(View[T], Seeded[T]):
         weights = None if self.totals is None else f"{zlib.crc32(self.totals.tobytes()):08x}"
         return f"sample(weights={weights}, count={self.count})"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return self.upstream.length(count) if self.count is None else self.count
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
@@ -90,7 +90,7 @@ class Sampled(View[T], Seeded[T]):
     def divides(self) -> bool:
         return hasattr(self.sampler, "num_replicas")
 
-    def for_place(self, place: Place) -> "Sampled[T]":
+    def for_rank(self, rank_info: RankInfo) -> "Sampled[T]":
         """With the `DistributedSampler` that that rank had. Its state checks the order."""
         own: Any = self.sampler
         kind = getattr(sys.modules.get("torch.utils.data"), "DistributedSampler", None)
@@ -100,10 +100,10 @@ class Sampled(View[T], Seeded[T]):
                 "the same world size, or use a DistributedSampler or shard()."
             )
         other = copy.copy(own)
-        kind.__init__(other, own.dataset, *place[::-1], own.shuffle, own.seed, own.drop_last)
+        kind.__init__(other, own.dataset, *rank_info[::-1], own.shuffle, own.seed, own.drop_last)
         return replace(self, sampler=other)
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         if not isinstance(self.sampler, Sized):
             return None
         return min(len(self.sampler), sys.maxsize if self.count is None else self.count)
@@ -115,7 +115,7 @@ class Sampled(View[T], Seeded[T]):
         job, run = Job((step,)), None
         if self.shuffles and not type(self.sampler).__module__.startswith("torch.utils.data."):
             # It may use the global generators, which are seeded in a worker and never here.
-            parcel = parcel_for(ctx, f"{self.name} on {ctx.place}", job)  # See `for_place`.
+            parcel = parcel_for(ctx, f"{self.name} on {ctx.rank_info}", job)  # See `for_rank`.
             run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
         task = [((seed, epoch), ("", "", self.salt * (ctx.format > 2), 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.dealing import ALONE, Place, Stripe, deal
+from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe, deal
 from asyncpipe.engine.items import Cursor, Item, Items, identity
 from asyncpipe.engine.randomness import Positions, derive
-from asyncpipe.engine.stage import Count, Operator, Stage
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.ops.indexed import Block, Index, Picks, View
 
 T = TypeVar("T")
@@ -24,13 +24,13 @@ def stripes_for(reader: str, ctx: Context) -> dict[tuple[int, ...], Stripe]:
 def share_made(last: Stage[Any], ctx: Context) -> str:
     """For the key of what is kept: which part of the data comes out of this stage."""
     shards = [stage for stage in last.chain() if isinstance(stage, Shard)]
-    if ctx.place == ALONE or not shards:
+    if ctx.rank_info == ALONE or not shards:
         return str(ALONE)
-    return f"{ctx.place} {[(s.upstream.name, s.turn, s.reader, s.by_origin) for s in shards]}"
+    return f"{ctx.rank_info} {[(s.upstream.name, s.turn, s.reader, s.by_origin) for s in shards]}"
 
 
 @dataclass(frozen=True, eq=False)
-class Shard(Operator[T]):
+class Shard(UnaryStage[T]):
     """Gives each rank an item in turn. `sharding` sets the fields."""
 
     turn: int = 0  # The rank that is first, so that many short inputs don't all favour rank 0.
@@ -47,26 +47,26 @@ class Shard(Operator[T]):
     def divides(self) -> bool:
         return True
 
-    def length(self, count: Count) -> int | None:
-        rank, world_size = self._place(count.place)
+    def length(self, count: LengthQuery) -> int | None:
+        rank, world_size = self._rank_info(count.rank_info)
         length = count.undivided(self.upstream)
         if length is None or (self.by_origin and world_size > 1):
             return None
         return len(range(rank, length, world_size))
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        in_turns = self.reader is None or ctx.place.world_size == 1
+        in_turns = self.reader is None or ctx.rank_info.world_size == 1
         choose = self._hashed if self.by_origin else self._in_turn if in_turns else self._dealt
         async with aclosing(choose(ctx, cursor)) as items:
             async for item in items:
                 ctx.stats[self.name].items += 1
                 yield item
 
-    def _place(self, place: Place) -> Place:
-        return Place((place.rank - self.turn) % place.world_size, place.world_size)
+    def _rank_info(self, rank_info: RankInfo) -> RankInfo:
+        return RankInfo((rank_info.rank - self.turn) % rank_info.world_size, rank_info.world_size)
 
     async def _in_turn(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        rank, world_size = self._place(ctx.place)
+        rank, world_size = self._rank_info(ctx.rank_info)
         to_pass = rank if cursor is None else world_size - 1
         async with ctx.open(self.upstream, cursor) as items:
             async for item in items:
@@ -75,7 +75,7 @@ class Shard(Operator[T]):
                 to_pass = (to_pass - 1) % world_size
 
     async def _hashed(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        rank, world_size = ctx.place
+        rank, world_size = ctx.rank_info
         async with ctx.open(self.upstream, cursor) as items:
             async for item in items:
                 if world_size == 1 or derive(*identity(item[2])) % world_size == rank:
@@ -84,15 +84,15 @@ class Shard(Operator[T]):
     async def _dealt(self, ctx: Context, cursor: Cursor) -> Items[T]:
         """The cursor is the end of the last full round, and the leftovers given since."""
         assert self.reader is not None
-        place, (start, given) = self._place(ctx.place), cursor or (None, 0)
+        rank_info, (start, given) = self._rank_info(ctx.rank_info), cursor or (None, 0)
         files: list[Item[Any]] = []
         async with ctx.open(self.upstream, start) as items:
             async for item in items:
                 files.append(item)
-                if len(files) == place.world_size:
-                    (value, _, origin), start, files = files[place.rank], item[1], []
+                if len(files) == rank_info.world_size:
+                    (value, _, origin), start, files = files[rank_info.rank], item[1], []
                     yield value, (start, 0), origin
-        for number, (which, stripe) in enumerate(deal(len(files), place)[1], 1):
+        for number, (which, stripe) in enumerate(deal(len(files), rank_info)[1], 1):
             value, _, origin = files[which]
             stripes_for(self.reader, ctx)[identity(origin)] = stripe
             if number > given and not ctx.drain.asked:
@@ -102,11 +102,11 @@ class Shard(Operator[T]):
 @dataclass(frozen=True, eq=False)
 class ShardIndexed(View[T], Shard[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        rank, world_size = place = self._place(ctx.place)
+        rank, world_size = rank_info = self._rank_info(ctx.rank_info)
         if self.reader is None:
             size = len(range(rank, index.size, world_size))
             return index.through(size, lambda at: at * np.uint64(world_size) + np.uint64(rank))
-        whole, striped = deal(index.size, place)
+        whole, striped = deal(index.size, rank_info)
         leftovers = np.array([number for number, _ in striped], np.uint64)
         async with aclosing(index.pick(ctx, Picks(lambda: iter([Block(leftovers)])))) as files:
             origins = [origin async for _, _, origin in files]

@@ -18,7 +18,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin
 from asyncpipe.engine.randomness import hash64
 from asyncpipe.engine.replay import Point, Replay, window
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 from asyncpipe.ops.order.seeded import Seeded
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _HASHED_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
-class ShuffleBuffer(Operator[T], Seeded[T]):
+class ShuffleBuffer(UnaryStage[T], Seeded[T]):
     size: int
     shuffles = varies = holds_back = True
     keeps_values = True
@@ -42,7 +42,7 @@ class ShuffleBuffer(Operator[T], Seeded[T]):
     def replays(self) -> bool:
         return True
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return self.upstream.length(count)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:

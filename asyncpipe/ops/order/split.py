@@ -10,7 +10,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.items import Cursor, Items, identity, in_any_input, locate
 from asyncpipe.engine.randomness import Permutation, current_call, derive
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 from asyncpipe.ops.indexed import Index, View
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class SplitIndexed(View[T]):
     def signature(self) -> str:
         return f"split({self.start} to {self.end}, seed={self.seed}, indexed)"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         length = self.upstream.length(count)
         return None if length is None else round(self.end * length) - round(self.start * length)
 
@@ -38,7 +38,7 @@ class SplitIndexed(View[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class SplitByHash(Operator[T]):
+class SplitByHash(UnaryStage[T]):
     """The items whose key, or else whose place in their source, hashes into a stretch."""
 
     start: float

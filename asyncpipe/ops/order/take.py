@@ -5,14 +5,14 @@ from typing import TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 from asyncpipe.ops.indexed import Index, View
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Take(Operator[T]):
+class Take(UnaryStage[T]):
     count: int
     keeps_values = True
 
@@ -20,7 +20,7 @@ class Take(Operator[T]):
     def signature(self) -> str:
         return f"take({self.count}{', indexed' * self.indexed})"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         length = self.upstream.length(count)
         return None if length is None else min(length, self.count)
 
@@ -44,7 +44,7 @@ class TakeIndexed(View[T], Take[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Skip(Operator[T]):
+class Skip(UnaryStage[T]):
     count: int
     keeps_values = True
 
@@ -52,7 +52,7 @@ class Skip(Operator[T]):
     def signature(self) -> str:
         return f"skip({self.count}{', indexed' * self.indexed})"
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         length = self.upstream.length(count)
         return None if length is None else max(0, length - self.count)
 

@@ -15,7 +15,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, identity, locate
 from asyncpipe.engine.replay import Point, Replay, window
 from asyncpipe.engine.skips import OnError, Skipper
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.json_text import NotJsonLines
@@ -37,7 +37,7 @@ _BYTES_AHEAD = 32 << 20  # For all open files together.
 
 
 @dataclass(frozen=True, eq=False)
-class Interleave(Operator[T]):
+class Interleave(UnaryStage[T]):
     """`width` slots give a record each in turn. A slot whose file has ended takes the next file.
 
     The cursor is the window of open files, whose turn it is, and each slot's

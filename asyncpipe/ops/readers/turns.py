@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import Holding
+from asyncpipe.engine.crowd import ReaderMemory
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.errors import StateError
 from asyncpipe.formats.records import Bad
@@ -37,7 +37,7 @@ async def read_in_turns(
     closed while it waits, and then opened again at its place, as a resume would open it.
     """
     assert ctx.seat is not None
-    crowd, holding = ctx.seat.crowd, Holding(ctx.seat, files)
+    crowd, holding = ctx.seat.crowd, ReaderMemory(ctx.seat, files)
     ctx = ctx.for_file(holding) if crowd.tight else ctx
     rereads, record_bytes = 0, crowd.record_bytes
     while True:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin
-from asyncpipe.engine.stage import Count, Operator
+from asyncpipe.engine.stage import LengthQuery, UnaryStage
 from asyncpipe.ops.indexed import Index, Indexed
 from asyncpipe.ops.sources.hidden_files import hidden_urls
 from asyncpipe.storage.file import File, Storage
@@ -19,9 +19,9 @@ T = TypeVar("T")
 class Listed(Indexed[T]):
     """A source that has to be listed to know its length. It keeps that in `memo.listings`."""
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         # What another rank has made and kept can't be counted here.
-        return None if self.divided and count.place.world_size > 1 else count.listed(self)
+        return None if self.divided and count.rank_info.world_size > 1 else count.listed(self)
 
     def listed_as(self, format: int) -> str:
         """Its key in `memo.listings`, for an epoch in this state format."""
@@ -81,7 +81,7 @@ class Files(FileSource[File]):
 
 
 @dataclass(frozen=True, eq=False)
-class ListOnly(Operator[File]):
+class ListOnly(UnaryStage[File]):
     """Has its upstream list its files, and gives none of them."""
 
     @property

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from asyncpipe.engine.dealing import Place
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.ops.sources.tables import is_instance
 
 _MODULE = "datasets.iterable_dataset"
@@ -17,10 +17,12 @@ def dataset_of(x: Any) -> Any:
     return x if is_instance(x, _MODULE, "IterableDataset") else None
 
 
-def share_of(x: Any) -> Place | None:
+def share_of(x: Any) -> RankInfo | None:
     """What `split_dataset_by_node` has left of it."""
     split = getattr(dataset_of(x), "_distributed", None)
-    return None if split is None or split.world_size == 1 else Place(split.rank, split.world_size)
+    return (
+        None if split is None or split.world_size == 1 else RankInfo(split.rank, split.world_size)
+    )
 
 
 def is_shuffled(x: Any) -> bool:

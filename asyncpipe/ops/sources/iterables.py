@@ -11,11 +11,11 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.steps import is_async
-from asyncpipe.engine.stage import Count, Stage
+from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.errors import RankError, StateError
 from asyncpipe.ops.sources import hf_streams
 from asyncpipe.ops.sources.foreign_state import has_state as has_state
-from asyncpipe.ops.sources.iteration import History, Walk
+from asyncpipe.ops.sources.iteration import History, Iteration
 from asyncpipe.ops.sources.queue_source import refuse_nested
 from asyncpipe.ops.sources.tables import by_row, is_instance
 
@@ -57,11 +57,11 @@ class IterableSource(Stage[T]):
     def divides(self) -> bool:
         return hf_streams.share_of(self.source) is not None
 
-    def length(self, count: Count) -> int | None:
+    def length(self, count: LengthQuery) -> int | None:
         return len(self.source) if isinstance(self.source, Sized) else None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        walk = Walk(self, ctx, cursor)
+        walk = Iteration(self, ctx, cursor)
         stats = ctx.stats[self.name]
         shown: dict[str, str] | None = ctx.once((_FIRST, self.input), lambda: None)
         with self._thread(ctx) as thread:
@@ -97,15 +97,15 @@ class IterableSource(Stage[T]):
                     f"'{self.name}' was divided by split_dataset_by_node, so its epoch can't be "
                     "finished on another world size. Resume on the same one, or call set_epoch()."
                 )
-            if ctx.place not in (ALONE, share):
+            if ctx.rank_info not in (ALONE, share):
                 raise RankError(
-                    f"'{self.name}' was split for {share}, but this is {ctx.place}. Leave "
+                    f"'{self.name}' was split for {share}, but this is {ctx.rank_info}. Leave "
                     "split_dataset_by_node out, or pass shard=False to to_torch()."
                 )
-        elif ctx.place != ALONE and self.history.compared:
+        elif ctx.rank_info != ALONE and self.history.compared:
             # Those of the first pass, since by now a map may have changed the items in place.
             self._show_first_items(ctx.memo.found)
-        elif ctx.place != ALONE:
+        elif ctx.rank_info != ALONE:
             self.history.compared = True
             ctx.once((_FIRST, self.input), lambda: ctx.memo.found)
 
@@ -114,7 +114,7 @@ class IterableSource(Stage[T]):
             found[f"{self.input} {_FIRST} {count} items)"] = f"the checksum {crc:08x}"
 
     def _refuse_to_divide_twice(self, iterable: Any, ctx: Context) -> None:
-        if ctx.place == ALONE or self.divides:
+        if ctx.rank_info == ALONE or self.divides:
             return
         holders = iterable, getattr(iterable, "batch_sampler", None)
         samplers: list[Any] = [getattr(each, "sampler", None) for each in holders]

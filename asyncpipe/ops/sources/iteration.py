@@ -75,7 +75,7 @@ class History:
             self.last_fruitful = lambda: iterator
 
 
-class Walk:
+class Iteration:
     """The cursor is a count, the iterable's state as JSON text, a checksum of some of the items
     so far, and that state's anchor. Format 2 has only the first two."""
 

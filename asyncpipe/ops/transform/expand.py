@@ -36,7 +36,7 @@ from asyncpipe.engine.mapping.steps import Failure, is_async, is_interruption
 from asyncpipe.engine.randomness import current_call, sample_seed
 from asyncpipe.engine.replay import Replay, other_samples, window
 from asyncpipe.engine.skips import OnError, Skipper
-from asyncpipe.engine.stage import Operator, Stage
+from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.errors import Error, FormatError, StateError, StorageError, UsageError
 from asyncpipe.ops.sources.hf_streams import share_of
 from asyncpipe.ops.sources.queue_source import refuse_nested
@@ -50,7 +50,7 @@ _END = object()
 
 
 @dataclass(frozen=True, eq=False)
-class Expand(Operator[Any]):
+class Expand(UnaryStage[Any]):
     """The cursor is the window of the one input, and how many of its items have been given."""
 
     @abstractmethod
@@ -290,7 +290,7 @@ class Flatten(Expand):
         item, children, call, failure = value
         call = call or [ctx.key, self.upstream.number, origin, None]
         loader = None
-        if ctx.place.world_size > 1 and type(children) is not list and share_of(children):
+        if ctx.rank_info.world_size > 1 and type(children) is not list and share_of(children):
             raise UsageError(
                 "The function gave a dataset from split_dataset_by_node, and dividing it again "
                 "would lose data. Leave that out, or pass shard=False to to_torch()."

@@ -12,7 +12,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, with_field
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.vision_check import call_watched
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error
 from asyncpipe.ops.sources.lists import of_list
@@ -20,7 +20,7 @@ from asyncpipe.ops.sources.lists import of_list
 _ABSENT = object()
 
 
-class Table:
+class JoinTable:
     """A mapping, or a pipeline of pairs that the first loader to need it reads for all."""
 
     def __init__(self, source: Any) -> None:
@@ -29,7 +29,7 @@ class Table:
         self.checksum: int | None = None  # Of what a pipeline gave, which a resume reads again.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self._source,)
+        return JoinTable, (self._source,)
 
     async def get(self, ctx: Context, stats: StageStats) -> Mapping[Any, Any]:
         if self._read is None:
@@ -48,8 +48,8 @@ class Table:
 
 
 @dataclass(frozen=True, eq=False)
-class Join(Operator[Any]):
-    table: Table
+class Join(UnaryStage[Any]):
+    table: JoinTable
     key: Callable[[Any], Any]
     merge: Callable[[Any, Any], Any] | None
     into: Field | None

@@ -27,7 +27,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.crowd import Seated
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
-from asyncpipe.engine.mapping.calling import Grouped, Pace, Patient, in_groups, ungrouped
+from asyncpipe.engine.mapping.calling import Grouped, Pace, RetryingExecutor, in_groups, ungrouped
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.draws import draw_watch
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
@@ -47,7 +47,7 @@ from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.skips import OnError, Skipper
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the fun
 
 
 @dataclass(frozen=True, eq=False)
-class Map(Operator[T]):
+class Map(UnaryStage[T]):
     fn: Callable[[Any], Any]
     executor: str | futures.Executor = "inline"
     concurrency: int | None = None
@@ -208,7 +208,9 @@ class Map(Operator[T]):
             # A worker keeps its own time, and someone at a breakpoint is in no hurry.
             timeout = None if self.executor in ("process", DEBUG) else self.timeout
             pace = ctx.memo.paces.setdefault(self.name, Pace())
-            executor = Patient(executor, self.name, stats, self.retries, timeout, self.rate, pace)
+            executor = RetryingExecutor(
+                executor, self.name, stats, self.retries, timeout, self.rate, pace
+            )
         if self.batch_size:
             executor = Grouped(executor, stats, self.on_error == "raise")
             items = in_groups(items, self.batch_size)

@@ -10,7 +10,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, checksum, locate
 from asyncpipe.engine.mapping.steps import is_interruption
 from asyncpipe.engine.randomness import current_call
-from asyncpipe.engine.stage import Operator
+from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.errors import StateError
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ _END = object()
 
 
 @dataclass(frozen=True, eq=False)
-class Pipe(Operator[T]):
+class Pipe(UnaryStage[T]):
     """The cursor is the items given, the inputs read by then, and their checksum."""
 
     fn: Callable[[Any], Any]
@@ -42,7 +42,7 @@ class Pipe(Operator[T]):
         given, *saved = cursor or (0, 0, 0)
         feed = _Feed(self.name, *saved)
         # Its items are numbered on each rank, so the rank tells them apart.
-        rank = (-ctx.place.rank,) if ctx.place.rank and self.divided else ()
+        rank = (-ctx.rank_info.rank,) if ctx.rank_info.rank and self.divided else ()
         call = [ctx.key, self.number, ("", "", 0, 0, *rank), None]
         count, outputs = 0, None
         async with ctx.open(self.upstream, None) as items, aclosing(feed.values(items)) as values:

@@ -15,7 +15,7 @@ from asyncpipe.storage.drafts import is_gone
 from asyncpipe.storage.file import File
 from asyncpipe.storage.ranges import Claim
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.transfer import Pin, digest
+from asyncpipe.storage.transfer import VersionedObject, digest
 from asyncpipe.storage.urls import is_local, redact
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]
@@ -23,14 +23,14 @@ Chunks: TypeAlias = AsyncGenerator[bytes, None]
 _FORMAT = "asyncpipe-cache-1"
 
 
-def cache_for(ctx: Context, file: File) -> "Cache | None":
+def cache_for(ctx: Context, file: File) -> "DiskCache | None":
     folder, limit = file.storage.cache, file.storage.cache_bytes
     if folder is None or is_local(file.url):
         return None
-    return ctx.resources.get(f"cache of {limit} in {folder}", lambda: Cache(folder, limit))
+    return ctx.resources.get(f"cache of {limit} in {folder}", lambda: DiskCache(folder, limit))
 
 
-class Cache:
+class DiskCache:
     def __init__(self, folder: str, limit: int | None) -> None:
         self._folder = folder
         self._root = os.path.join(folder, _FORMAT)
@@ -40,7 +40,7 @@ class Cache:
 
     async def through(
         self,
-        pin: Pin,
+        pin: VersionedObject,
         start: int,
         end: int | None,
         fetch: Callable[[int, Claim | None], Chunks],
@@ -93,7 +93,7 @@ class Cache:
         pass
 
     async def _keeping(
-        self, pin: Pin, path: str, chunks: Chunks, start: int, end: int | None
+        self, pin: VersionedObject, path: str, chunks: Chunks, start: int, end: int | None
     ) -> Chunks:
         draft = None
         try:
@@ -142,7 +142,7 @@ class Cache:
         await ctx.threads.finish(draft.discard)
         return False
 
-    def _can_keep(self, pin: Pin) -> bool:
+    def _can_keep(self, pin: VersionedObject) -> bool:
         assert pin.info is not None
         if not pin.info.stamped:
             self._warn_once(

@@ -213,7 +213,7 @@ def seeds(quick, total):
     return [n if n < quick else pytest.param(n, marks=pytest.mark.slow) for n in range(total)]
 
 
-# For a longer search: ASYNCPIPE_SEEDS=250 pytest tests/adapters/dataloader/test_dataloader_like_torch.py
+# For a longer search: ASYNCPIPE_SEEDS=250 pytest -k like_torch
 MORE = int(os.environ.get("ASYNCPIPE_SEEDS", "0"))
 
 
