@@ -1,33 +1,82 @@
-"""`Pipeline`: the ways to run one. The methods that add stages are in `methods/`."""
+"""`Pipeline`: the methods that add a stage, and the ways to run the result."""
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
-from collections.abc import AsyncIterator, Callable, Iterator
+import re
+import sys
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 import cloudpickle
 
 from asyncpipe import arguments
+from asyncpipe.bridge.collation import Collator
+from asyncpipe.decoders._fields import Decode, Decoders
 from asyncpipe.distributed.comparison import name_on_every_rank
 from asyncpipe.distributed.ranks import Ranks
+from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import locate
+from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage, StageNames
-from asyncpipe.methods.batching import BatchingMethods
-from asyncpipe.methods.files import FileMethods
-from asyncpipe.methods.mapping import MappingMethods
-from asyncpipe.methods.ordering import OrderingMethods
-from asyncpipe.ops.order.take import Pick
+from asyncpipe.formats.csv_layout import CsvOptions
+from asyncpipe.formats.records import Member
+from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
+from asyncpipe.ops.batch.batching import Batch, TimedBatch
+from asyncpipe.ops.batch.bucket import Bucket
+from asyncpipe.ops.batch.collate import Collate, placement
+from asyncpipe.ops.batch.pack import OVERFLOWS, Pack
+from asyncpipe.ops.batch.token_fields import MADE, token_field
+from asyncpipe.ops.cache import CacheStage
+from asyncpipe.ops.cache.materialize import Materialize
+from asyncpipe.ops.combine.mix import Mix
+from asyncpipe.ops.combine.zip import Zip
+from asyncpipe.ops.indexed import Permute
+from asyncpipe.ops.order.prefetch import Prefetch
+from asyncpipe.ops.order.repeat import Repeat
+from asyncpipe.ops.order.sample import Draws, Sampled, cumulative_weights
+from asyncpipe.ops.order.shard import Shard, ShardIndexed
+from asyncpipe.ops.order.shuffle import ShuffleBuffer
+from asyncpipe.ops.order.split import Route, SplitByHash, SplitIndexed
+from asyncpipe.ops.order.take import Pick, Skip, SkipIndexed, Take, TakeIndexed
+from asyncpipe.ops.readers.download import Download, Downloader, Extract
+from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
+from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
+from asyncpipe.ops.readers.read_parquet import ReadParquet
+from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.summary import Summary, Tally, tallies
+from asyncpipe.ops.transform.checks import Expect, select
+from asyncpipe.ops.transform.expand import Flatten, Unbatch, children_of
+from asyncpipe.ops.transform.join import Join, JoinTable
+from asyncpipe.ops.transform.map_each import within_batch
+from asyncpipe.ops.transform.map_options import MapOptions, Placement, check_map
+from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.ops.transform.pipe import Pipe
+from asyncpipe.ops.write import Encoder, Write
 from asyncpipe.plan import inspection
 from asyncpipe.plan.source_checks import with_sources_told
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.iterator import Pass
 from asyncpipe.runtime.loader import Loader
+from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
+from asyncpipe.storage.freshness import Checksum
+from asyncpipe.storage.shard_names import NUMBER, RANK
+from asyncpipe.storage.urls import normalise
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +85,28 @@ if TYPE_CHECKING:
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
+
+
+_DOWNLOAD_CONCURRENCY = 16
+
+_SHUFFLED_INTERLEAVE = 8
+
+_SHARD_BYTES = 10**9
+
+
+class ReadOptions(TypedDict, total=False):
+    concurrency: int | None
+    on_error: OnError
+    storage: Storage | None
+
+
+_PREFETCH_ITEMS = 16
+
+Pad = float | Mapping[Any, Any] | None
+
+_BUCKET_BUFFER = 1024
+
+_BUCKET_BATCHES = 16
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -51,14 +122,717 @@ class LoaderOptions(TypedDict, total=False):
     head_start: bool
 
 
-class Pipeline(
-    FileMethods[T_co], MappingMethods[T_co], OrderingMethods[T_co], BatchingMethods[T_co]
-):
+class Pipeline(Generic[T_co]):
     """An immutable, lazy, picklable description of a stream. Made by `ap.source` or `ap.files`."""
 
     def __init__(self, stage: Stage[T_co]) -> None:
         self._stage = stage
         self._loops = 0
+        self._cut_by: str | None = None  # Which of `take` and `skip` has been called on it.
+
+    # Reading, decoding and writing files
+
+    @overload
+    def read_bytes(
+        self, *, field: None = None, **options: Unpack[ReadOptions]
+    ) -> Pipeline[bytes]: ...
+
+    @overload
+    def read_bytes(self, *, field: str | int, **options: Unpack[ReadOptions]) -> Pipeline[Any]: ...
+
+    def read_bytes(
+        self,
+        *,
+        field: str | int | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[Any]:
+        """Each file's bytes. With `field`, that field of each sample is replaced by its bytes."""
+        check_storage(storage)
+        read = BytesReader(storage)
+        options = check_map(read, field=field, on_error=on_error, concurrency=concurrency)
+        return self._then(ReadBytes(self._stage, read, **options), "read_bytes")
+
+    def download(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        checksum: str | Mapping[str, str] | None = None,
+        extract: bool = False,
+        end_marker: bool = True,
+        progress: bool | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[File]:
+        """A copy of each file below `dir`, fetched by one process, and again if it changes.
+
+        `checksum` is `"sha256:..."`, or a dict of such by file name or URL. With `extract`, an
+        archive gives the files in it. `progress` shows a bar: by default, on a terminal.
+        `end_marker` is as in `read_tar`.
+        """
+        check_storage(storage)
+        checksums: Checksum | dict[str, Checksum] | None = None
+        if isinstance(checksum, Mapping):
+            checksums = {os.fspath(key): Checksum.parse(text) for key, text in checksum.items()}
+        elif checksum is not None:
+            checksums = Checksum.parse(checksum)
+        fetch = Downloader(arguments.local_folder("dir", dir), checksums, progress, storage)
+        concurrency = _DOWNLOAD_CONCURRENCY if concurrency is None else concurrency
+        options = check_map(fetch, on_error=on_error, concurrency=concurrency)
+        copies = self._then(Download(self._stage, fetch, **options), "download")
+        if not extract:
+            return copies
+        return copies._then(Extract(copies._stage, 1, None, on_error, bool(end_marker)), "extract")
+
+    def read_tar(
+        self,
+        *,
+        fields: Iterable[str] | None = None,
+        end_marker: bool = True,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[dict[str, Any]]:
+        """WebDataset samples: dicts of bytes by extension, with `__key__` and `__url__`.
+
+        `end_marker=False` reads a tar that lacks one. A cut between two members then goes
+        unnoticed.
+        """
+        wanted = arguments.names("fields", fields, "extensions like ['jpg']", may_be_empty=True)
+        kept = None if wanted is None else frozenset(f.lower().removeprefix(".") for f in wanted)
+        stage = ReadTar(*self._turns(interleave, storage, on_error), kept, bool(end_marker))
+        return self._then(stage, "read_tar")
+
+    def read_archive(
+        self,
+        *,
+        match: str | Iterable[str] | None = None,
+        end_marker: bool = True,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[Member]:
+        """The files in each tar or zip. `match` is one or more globs, whose `*` crosses folders.
+
+        `end_marker` is as in `read_tar`.
+        """
+        globs = arguments.names(
+            "match", [match] if isinstance(match, str) else match, "globs like ['*.jpg']"
+        )
+        stage = ReadArchive(*self._turns(interleave, storage, on_error), globs, bool(end_marker))
+        return self._then(stage, "read_archive")
+
+    def read_lines(
+        self,
+        *,
+        encoding: str | None = None,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[str]:
+        """Each line without its ending, blank ones too."""
+        stage = ReadLines(*self._turns(interleave, storage, on_error), arguments.encoding(encoding))
+        return self._then(stage, "read_lines")
+
+    def read_jsonl(
+        self,
+        *,
+        encoding: str | None = None,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[Any]:
+        """The JSON value on each line that is not blank."""
+        stage = ReadJsonl(*self._turns(interleave, storage, on_error), arguments.encoding(encoding))
+        return self._then(stage, "read_jsonl")
+
+    def read_csv(
+        self,
+        *,
+        delimiter: str | None = None,
+        columns: Iterable[str] | None = None,
+        encoding: str | None = None,
+        skip_lines: int | None = None,
+        names: Iterable[str] | None = None,
+        quoted: bool | None = None,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[dict[str, str]]:
+        """Each row as a dict of text, with only `columns` if they are given.
+
+        The delimiter and the `skip_lines` above the header are worked out for each file. `names`
+        stand in for a header. `quoted=False` makes a quote an ordinary sign, and `True` trusts
+        quotes even where they join lines of a TSV that could be rows of their own.
+        """
+        if delimiter is not None and not isinstance(delimiter, str):
+            raise TypeError(f"delimiter must be a character, not {delimiter!r}.")
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
+            raise ValueError(f"delimiter must be one character, such as ';', not {delimiter!r}.")
+        options = CsvOptions(
+            delimiter,
+            arguments.names("columns", columns, "names like ['path', 'label']"),
+            arguments.names("names", names, "names like ['path', 'label']"),
+            None if skip_lines is None else arguments.integer("skip_lines", skip_lines, minimum=0),
+            None if quoted is None else bool(quoted),
+        )
+        turns = self._turns(interleave, storage, on_error)
+        return self._then(ReadCsv(*turns, arguments.encoding(encoding), options), "read_csv")
+
+    def read_parquet(
+        self,
+        *,
+        columns: Iterable[str] | None = None,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[dict[str, Any]]:
+        """Each row as a dict. Only `columns` are fetched, if they are given."""
+        chosen = arguments.names("columns", columns, "names like ['text']")
+        stage = ReadParquet(*self._turns(interleave, storage, on_error), chosen)
+        return self._then(stage, "read_parquet")
+
+    def decode(
+        self,
+        decoders: Decoders = None,
+        *,
+        field: str | int | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[Any]:
+        """Each field's bytes as a value, by its extension. It runs in processes by default.
+
+        `decoders` maps a field, an extension, `"image"` or `"audio"` to a function of bytes, or to
+        None to leave them. One function takes every field that is bytes, or the one `field`.
+        Lists and nested dicts are decoded too, and a decoder that finds no bytes is an error.
+        """
+        if options.get("batch_size") is not None:
+            raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
+        name = options.pop("name", None)
+        fn = Decode(decoders, field, self._max_record_bytes())
+        checked = check_map(fn, **{"executor": "process", **options})  # type: ignore[arg-type]
+        return self._then(Map(self._stage, fn, label="decode", **checked), "decode", name)
+
+    def write_tar(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_count: int | None = None,
+        max_bytes: int | None = None,
+        overwrite: bool = False,
+        storage: Storage | None = None,
+    ) -> Coroutine[Any, Any, list[File]]:
+        """Write epoch 0 as WebDataset shards, named like `"out/train-%06d.tar"`, and return them.
+
+        A shard ends at `max_count` samples or `max_bytes`, which is 1 GB if neither is given.
+        Shards of an earlier write that could be left over are an error. With `overwrite`, they
+        are removed once all the new ones are whole.
+        """
+        return self._write(
+            TarEncoder, "write_tar", pattern, max_count, max_bytes, overwrite, storage
+        )
+
+    def write_jsonl(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        max_count: int | None = None,
+        max_bytes: int | None = None,
+        overwrite: bool = False,
+        storage: Storage | None = None,
+    ) -> Coroutine[Any, Any, list[File]]:
+        """As `write_tar`, with each item as a line of JSON."""
+        return self._write(
+            JsonlEncoder, "write_jsonl", pattern, max_count, max_bytes, overwrite, storage
+        )
+
+    # Running your code on items
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        field: Field,
+        batch_size: int | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[Any]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[list[T_co]], Awaitable[Iterable[U]]],
+        *,
+        batch_size: int,
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[U]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[list[T_co]], Iterable[U]],
+        *,
+        batch_size: int,
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[U]: ...
+
+    @overload
+    def map(
+        self, fn: Callable[[T_co], Awaitable[U]], **options: Unpack[MapOptions]
+    ) -> Pipeline[U]: ...
+
+    @overload
+    def map(self, fn: Callable[[T_co], U], **options: Unpack[MapOptions]) -> Pipeline[U]: ...
+
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        executor: Placement = "inline",
+        concurrency: int | None = None,
+        ordered: bool = True,
+        field: Field | None = None,
+        batch_size: int | None = None,
+        on_error: OnError = "raise",
+        retries: int = 0,
+        timeout: float | None = None,
+        rate: float | None = None,
+        name: str | None = None,
+    ) -> Pipeline[Any]:
+        """`fn` of each item, or of its `field`.
+
+        An async function runs concurrently on the loop. A plain one runs `"inline"`, on a
+        `"thread"`, in a `"process"` or on a given pool. With `batch_size`, `fn` maps a list to an
+        equally long list. `on_error` is `"raise"`, `"skip"`, or a function that is given the error
+        and skips by returning. `timeout` is seconds for each try, and `rate` is calls a second.
+        """
+        options = check_map(
+            fn,
+            executor=executor,
+            concurrency=concurrency,
+            ordered=ordered,
+            field=field,
+            batch_size=batch_size,
+            on_error=on_error,
+            retries=retries,
+            timeout=timeout,
+            rate=rate,
+        )
+        return self._then(Map(self._stage, fn, **options), f"map({function_name(fn)})", name)
+
+    def filter(
+        self,
+        fn: Callable[[Any], object],
+        *,
+        field: Field | None = None,
+        batch_size: int | None = None,
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[T_co]:
+        """The items for which `fn` is true. It takes `map`'s options."""
+        name, checked = _named(fn, {**options, "field": field, "batch_size": batch_size})
+        stage: Map[T_co] = Map(self._stage, fn, filters=True, **checked)
+        return self._then(stage, f"filter({function_name(fn)})", name)
+
+    @overload
+    def flat_map(
+        self,
+        fn: Callable[[T_co], Awaitable[Iterable[U] | AsyncIterable[U]]],
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[U]: ...
+
+    @overload
+    def flat_map(
+        self, fn: Callable[[T_co], Iterable[U] | AsyncIterable[U]], **options: Unpack[MapOptions]
+    ) -> Pipeline[U]: ...
+
+    @overload
+    def flat_map(
+        self, fn: Callable[[Any], Any], *, field: Field, **options: Unpack[MapOptions]
+    ) -> Pipeline[Any]: ...
+
+    def flat_map(self, fn: Callable[[Any], Any], **options: Any) -> Pipeline[Any]:
+        """The items of what `fn` gives for each item: an iterable, async iterable or pipeline.
+
+        With `field`, each of them takes that field's place in a copy of the item.
+        """
+        if options.get("batch_size") is not None:
+            raise ValueError("flat_map() takes no batch_size. Put batch() before it.")
+        name, checked = _named(fn, options, may_yield=True)
+        children, field = children_of(fn, checked), checked.pop("field")
+        stage: Map[Any] = Map(self._stage, children, **checked)
+        made = self._then(stage, f"flat_map({function_name(fn)})", name)
+        flatten = Flatten(made._stage, field, checked["on_error"])
+        return made._then(flatten, f"items of {made._stage.name}")
+
+    @overload
+    def map_each(
+        self: Pipeline[Iterable[Any]],
+        fn: Callable[[Any], Any],
+        *,
+        field: Field,
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[list[Any]]: ...
+
+    @overload
+    def map_each(
+        self: Pipeline[Iterable[Any]],
+        fn: Callable[[Any], Awaitable[U]],
+        **options: Unpack[MapOptions],
+    ) -> Pipeline[list[U]]: ...
+
+    @overload
+    def map_each(
+        self: Pipeline[Iterable[Any]], fn: Callable[[Any], U], **options: Unpack[MapOptions]
+    ) -> Pipeline[list[U]]: ...
+
+    def map_each(self, fn: Callable[[Any], Any], **options: Any) -> Pipeline[Any]:
+        """`fn` of each sample within each batch. `map`'s options count whole batches."""
+        if options.get("batch_size") is not None:
+            raise ValueError("map_each() takes no batch_size. For a whole batch, use map().")
+        name, checked = _named(fn, options)
+        each = within_batch(fn, checked.pop("field"))
+        stage: Map[Any] = Map(self._stage, each, label="map_each", **checked)
+        return self._then(stage, f"map_each({function_name(fn)})", name)
+
+    def pipe(
+        self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
+    ) -> Pipeline[U]:
+        """A stage of your own: `async def fn(items)`, which yields. A resume runs it again."""
+        arguments.function("fn", fn, may_yield=True)
+        return self._then(Pipe(self._stage, fn), f"pipe({function_name(fn)})", name)
+
+    def select(self, *fields: Field) -> Pipeline[Any]:
+        """Each item with only these fields: a tuple for positions, and otherwise a dict."""
+        if not fields or not all(isinstance(field, (str, int)) for field in fields):
+            raise TypeError(f'select() takes fields, as in select("jpg", "cls"), not {fields!r}.')
+        return self._then(Map(self._stage, select(fields), label=f"select{fields}"), "select")
+
+    def expect(self, spec: Any, *, on_error: OnError = "raise") -> Pipeline[T_co]:
+        """The same items, checked against a type, dtype, shape or test, or a dict of those.
+
+        For example `{"image": (np.uint8, (None, None, 3)), "label": int}`.
+        """
+        arguments.error_policy(on_error)
+        stage: Stage[T_co] = Map(self._stage, Expect(spec), on_error=on_error, label="expect")
+        return self._then(stage, "expect")
+
+    def join(
+        self,
+        table: Mapping[Any, Any] | Pipeline[Any],
+        *,
+        key: Field | Callable[[Any], Any],
+        merge: Callable[[Any, Any], Any] | None = None,
+        into: Field | None = None,
+        missing: Literal["raise", "skip", "none"] = "raise",
+    ) -> Pipeline[Any]:
+        """Each item with `table[key(item)]`: by `merge(item, value)`, in its field `into`, or else
+        as one dict if both are dicts and as a pair if not. A table may be a pipeline of pairs."""
+        if not isinstance(table, (Mapping, Pipeline)):
+            raise TypeError(
+                f"table must be a dict, or a pipeline of (key, value), not {type(table).__name__}."
+            )
+        arguments.one_of("missing", missing, ("raise", "skip", "none"))
+        arguments.field("into", into)
+        if merge is not None:
+            arguments.function("merge", merge)
+            if into is not None:
+                raise ValueError("Give merge or into, not both.")
+        stage = Join(self._stage, JoinTable(table), arguments.key("key", key), merge, into, missing)
+        return self._then(stage, "join")
+
+    # Choosing items, and their order
+
+    def shuffle(self, buffer: int | None = None, *, seed: int | None = None) -> Pipeline[T_co]:
+        """A new order each epoch: a full permutation, or a shuffle through `buffer` items.
+
+        Shuffles of different sources are independent. Two with the same `seed` and `buffer` give
+        inputs of one length the same order, which still follows the loader's seed and epoch.
+        """
+        seed = None if seed is None else arguments.integer("seed", seed)
+        if buffer is not None:
+            size = arguments.integer("buffer", buffer, minimum=1)
+            return self._then(ShuffleBuffer(self._stage, size, seed=seed), "shuffle")
+        way_out = "Shuffle before that stage, or give a buffer size: shuffle(1000)."
+        self._require_indexed("shuffle()", way_out)
+        return self._then(Permute(self._stage, seed=seed), "shuffle")
+
+    def sample(
+        self,
+        sampler: Iterable[int] | None = None,
+        *,
+        weights: Iterable[float] | None = None,
+        count: int | None = None,
+    ) -> Pipeline[T_co]:
+        """The items at a sampler's indices, or `count` draws with replacement, by `weights`.
+
+        A torch `Sampler` is seeded for each epoch, and `count` cuts it short.
+        """
+        self._require_indexed("sample()", "Sample before that stage, or materialize() first.")
+        count = None if count is None else arguments.integer("count", count, minimum=0)
+        if sampler is None:
+            if weights is None and count is None:
+                raise TypeError("sample() needs a sampler, weights= or count=.")
+            totals = None if weights is None else cumulative_weights(weights)
+            return self._then(Draws(self._stage, totals, count), "sample")
+        if weights is not None:
+            raise ValueError("Give a sampler or weights, not both.")
+        if isinstance(sampler, Iterator) or not isinstance(sampler, Iterable):
+            raise TypeError(
+                "sampler must give its indices anew each epoch, as a list or a torch Sampler does, "
+                f"which a {type(sampler).__name__} can't."
+            )
+        stage: Sampled[T_co] = Sampled(self._stage, sampler, count)
+        if stage.divides and self._stage.divided:
+            raise ValueError("This sampler divides the data among ranks, which is done already.")
+        return self._then(stage, "sample")
+
+    def split(
+        self,
+        fractions: Mapping[str, float],
+        *,
+        key: Field | Callable[[Any], Any] | None = None,
+        seed: int = 0,
+    ) -> dict[str, Pipeline[T_co]]:
+        """Disjoint parts, the same in every epoch, such as `{"train": 0.9, "val": 0.1}`.
+
+        Items with one `key` share a part, and stay in it as data is added. Without a key, an
+        indexed pipeline that is not yet shuffled gives indexed parts of exact sizes.
+        """
+        if not isinstance(fractions, Mapping):
+            raise TypeError(f'fractions must be like {{"train": 0.9, "val": 0.1}}: {fractions!r}.')
+        shares = arguments.weights("fractions", fractions.values())
+        if not math.isclose(sum(shares), 1, abs_tol=1e-6):
+            raise ValueError(f"fractions must add up to 1, not {sum(shares):g}.")
+        seed = arguments.integer("seed", seed)
+        getter = None if key is None else arguments.key("key", key)
+        varies = _varies(self._stage)
+        if key is None and any(stage.regroups and _varies(stage) for stage in self._stage.chain()):
+            raise ValueError(
+                "These items are made anew each epoch, so they can't keep to a part. Split before "
+                "shuffling, or give key=."
+            )
+        ends = [round(end, 9) for end in accumulate(shares)]
+        parts = {}
+        for name, start, end in zip(fractions, [0.0, *ends], [*ends[:-1], 1.0], strict=False):
+            if key is None and self._stage.indexed and not varies:
+                part = self._then(SplitIndexed[T_co](self._stage, start, end, seed), "split")
+            else:
+                part = self._then(SplitByHash(self._stage, start, end, seed, getter), "split")
+            parts[name] = part
+        return parts
+
+    def route(self, fn: Callable[[T_co], int], n: int) -> tuple[Pipeline[T_co], ...]:
+        """`n` pipelines, each of the items for which `fn` gives its number. Each reads all."""
+        arguments.plain_function("fn", fn)
+        count = arguments.integer("n", n, minimum=1)
+        stages: list[Map[T_co]] = [
+            Map(self._stage, Route(fn, k, count), filters=True, label=f"route {k} of {count}")
+            for k in range(count)
+        ]
+        return tuple(self._then(stage, f"route({function_name(fn)})") for stage in stages)
+
+    def take(self, n: int) -> Pipeline[T_co]:
+        """The first `n` items."""
+        count = arguments.integer("n", n, minimum=0)
+        self._refuse_moving_cut("take")
+        kind = TakeIndexed if self._stage.indexed else Take
+        return self._then(kind(self._stage, count), "take")
+
+    def skip(self, n: int, *, after_shuffle: bool = False) -> Pipeline[T_co]:
+        """All but the first `n` items.
+
+        After a shuffle these are other items in each epoch, so `take` and `skip` make no validation
+        and training sets there: use `split`. `after_shuffle=True` says that it is meant.
+        """
+        count = arguments.integer("n", n, minimum=0)
+        if count and not after_shuffle:
+            self._refuse_moving_cut("skip")
+        kind = SkipIndexed if self._stage.indexed else Skip
+        return self._then(kind(self._stage, count), "skip")
+
+    def repeat(self, times: int | None = None) -> Pipeline[T_co]:
+        """So many laps, or laps without end. Each is shuffled and augmented anew."""
+        times = None if times is None else arguments.integer("times", times, minimum=0)
+        return self._then(Repeat(self._stage, times), "repeat")
+
+    def shard(self) -> Pipeline[T_co]:
+        """Marks where the data is divided among ranks. A single rank gets all of it."""
+        if self._stage.divided:
+            raise ValueError(
+                "This pipeline has a shard() or a DistributedSampler already. Data is divided once."
+            )
+        return self._then((ShardIndexed if self._stage.indexed else Shard)(self._stage), "shard")
+
+    def prefetch(self, items: int | None = None, *, bytes: int | None = None) -> Pipeline[T_co]:
+        """Run the stages so far ahead of the rest, by up to so many items and bytes."""
+        max_bytes = arguments.positive_or_none("bytes", bytes)
+        max_items = arguments.positive_or_none("items", items)
+        max_items = max_items or (_PREFETCH_ITEMS if max_bytes is None else sys.maxsize)
+        return self._then(Prefetch(self._stage, max_items, max_bytes), "prefetch")
+
+    def materialize(self) -> Pipeline[T_co]:
+        """The items so far, made once as epoch 0 and kept in memory, and so indexed."""
+        self._require_fixed("materialize()", read_whole=True)
+        return self._then(Materialize(self._stage), "materialize")
+
+    def cache(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        version: str | int | None = None,
+        check_files: bool = True,
+    ) -> Pipeline[T_co]:
+        """The items so far, made once as epoch 0 and kept in the folder `path`.
+
+        They are made again when the code, the data or the files above change. `version` stands for
+        what can't be fingerprinted, and `check_files=False` takes the files to be unchanged.
+        """
+        self._require_fixed("cache()", read_whole=False)
+        if not isinstance(version, (str, int, type(None))):
+            raise TypeError(f"version must be a string or an integer, not {version!r}.")
+        folder = arguments.local_folder("path", path)
+        return self._then(CacheStage(self._stage, folder, version, bool(check_files)), "cache")
+
+    # Batches and rows
+
+    def batch(
+        self, size: int, *, drop_last: bool = False, max_wait: float | None = None
+    ) -> Pipeline[list[T_co]]:
+        """Lists of `size` items. The last may be shorter, or is dropped and counted.
+
+        With `max_wait`, a batch goes out that many seconds after its first item, full or not.
+        """
+        size = arguments.integer("size", size, minimum=1)
+        if max_wait is None:
+            return self._then(Batch(self._stage, size, bool(drop_last)), "batch")
+        if drop_last:
+            raise ValueError("max_wait lets any batch be short, so drop_last can't go with it.")
+        wait = arguments.seconds("max_wait", max_wait)
+        return self._then(TimedBatch(self._stage, size, wait), "batch")
+
+    @overload
+    def unbatch(self: Pipeline[Mapping[Any, Any]]) -> Pipeline[dict[Any, Any]]: ...
+
+    @overload
+    def unbatch(self: Pipeline[Iterable[U]]) -> Pipeline[U]: ...
+
+    def unbatch(self) -> Pipeline[Any]:
+        """The samples of each batch: a list, an array, a dict of those, or what `collate` made."""
+        last = [stage for stage in self._stage.chain() if stage.signature][-1]
+        stage = Unbatch(self._stage, _is_collated(self._stage), not isinstance(last, Collate))
+        return self._then(stage, "unbatch")
+
+    def bucket(
+        self,
+        key: Field | Callable[[T_co], float],
+        *,
+        size: int | None = None,
+        max_tokens: float | None = None,
+        buffer: int | None = None,
+    ) -> Pipeline[list[T_co]]:
+        """Batches of like length, from `buffer` items at a time, in a shuffled order.
+
+        A batch has at most `size` items, and its count times its longest is at most `max_tokens`.
+        An item that is longer than that is a batch by itself.
+        """
+        size = arguments.positive_or_none("size", size)
+        most = None if max_tokens is None else arguments.positive_number("max_tokens", max_tokens)
+        if size is None and most is None:
+            raise TypeError("bucket() needs size= or max_tokens=.")
+        pool = arguments.positive_or_none("buffer", buffer)
+        pool = pool or max(_BUCKET_BUFFER, _BUCKET_BATCHES * (size or 0))
+        pool += -pool % (size or 1)  # So that only the epoch's last batch is short.
+        return self._then(
+            Bucket(self._stage, arguments.key("key", key), size, most, pool), "bucket"
+        )
+
+    def pack(
+        self,
+        length: int,
+        *,
+        fields: Iterable[str] | None = None,
+        overflow: Literal["split", "truncate", "skip", "raise"] = "split",
+        pad: Pad = None,
+    ) -> Pipeline[dict[str, Any]]:
+        """Sequences end to end in rows of `length`, with `position_ids` and `segment_ids`.
+
+        It keeps `input_ids` and every field that has a number for each token, or else `fields`.
+        `"split"` carries a sequence over into the next row. The other choices keep each within one
+        row, and say what becomes of one that is too long. `pad` is the tokens' pad, or a dict by
+        field; otherwise labels get -100 and the rest 0. Without it, a last short row is dropped
+        and counted.
+        """
+        arguments.one_of("overflow", overflow, OVERFLOWS)
+        names = arguments.names("fields", fields, "names like ['input_ids']")
+        if _checked_pad(pad) is None and overflow != "split":
+            raise ValueError(f"overflow={overflow!r} leaves room at the end of rows. Give pad=.")
+        if isinstance(pad, Mapping):
+            if (tokens := token_field(names)) not in pad:
+                raise ValueError(f"pad has no value for the field {tokens!r}.")
+            if names and (unknown := [name for name in pad if name not in (*names, *MADE)]):
+                raise ValueError(f"pad has a value for {unknown[0]!r}, which is not in fields.")
+        length = arguments.integer("length", length, minimum=1)
+        return self._then(Pack(self._stage, length, names, overflow, pad), "pack")
+
+    @overload
+    def collate(
+        self,
+        fn: None = None,
+        *,
+        pad: Pad = None,
+        lengths: bool = False,
+        to: Literal["torch", "numpy"] = "torch",
+        executor: Placement | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+    ) -> Pipeline[Any]: ...
+
+    @overload
+    def collate(
+        self,
+        fn: Callable[[T_co], U],
+        *,
+        executor: Placement | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+    ) -> Pipeline[U]: ...
+
+    def collate(
+        self,
+        fn: Callable[[Any], Any] | None = None,
+        *,
+        pad: Pad = None,
+        lengths: bool = False,
+        to: str = "torch",
+        executor: Placement | None = None,
+        concurrency: int | None = None,
+        on_error: OnError = "raise",
+    ) -> Pipeline[Any]:
+        """Each batch as tensors or arrays, as torch's `default_collate` makes them, or by `fn`.
+
+        `pad` fills arrays and lists of numbers out to the largest, in every field or in those of a
+        dict. Labels get -100 and masks 0, unless the dict says otherwise. `lengths` adds
+        `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`.
+
+        `fn` has `ap.rng()` for each batch. After a process `map` it runs in a worker, with the
+        global generators seeded, and otherwise on a thread. `on_error` skips a whole batch.
+        """
+        arguments.one_of("to", to, ("torch", "numpy"))
+        if fn is not None and (pad is not None or lengths):
+            raise ValueError("pad and lengths belong to the built-in collation. Leave out fn.")
+        if lengths and pad is None:
+            raise ValueError("lengths are those of padded fields, so give pad= too, such as 0.")
+        if fn is None:
+            fn = Collator(to, pad=_checked_pad(pad), lengths=bool(lengths))
+        fuses = executor in (None, "process") and concurrency is None and on_error == "raise"
+        if executor is None:
+            executor, usual = placement(self._stage, fn)
+            concurrency = usual if concurrency is None else concurrency
+        options = check_map(fn, executor=executor, concurrency=concurrency, on_error=on_error)
+        return self._then(Collate(self._stage, fn, fuses=fuses, **options), "collate")
+
+    # Running it
 
     def loader(
         self,
@@ -209,6 +983,148 @@ class Pipeline(
         number = self._stage.number + (stage.signature is not None)
         stage = replace(stage, name=name, number=number, input=self._stage.input)
         return Pipeline(with_sources_told(stage))
+
+    def _write(
+        self,
+        encoder: Callable[[], Encoder],
+        name: str,
+        pattern: Any,
+        max_count: int | None,
+        max_bytes: int | None,
+        overwrite: bool,
+        storage: Storage | None,
+    ) -> Coroutine[Any, Any, list[File]]:
+        check_storage(storage)
+        if not isinstance(pattern, (str, os.PathLike)):
+            raise TypeError(f"{name}() takes a path or a URL, not {type(pattern).__name__}.")
+        url = normalise(pattern)
+        max_count = arguments.positive_or_none("max_count", max_count)
+        max_bytes = arguments.positive_or_none("max_bytes", max_bytes)
+        if (places := len(NUMBER.findall(url))) == 1:
+            max_bytes = max_bytes or (None if max_count else _SHARD_BYTES)
+        elif (
+            places
+            or max_count
+            or max_bytes
+            or re.search(r"%\d+d\b", url)
+            or url.endswith("/")
+            or {*"*{"} & {*url.replace(RANK, "").rpartition("/")[2]}
+        ):
+            raise ValueError(
+                "The name needs one place for the shard's number, such as %06d or {:06d}."
+            )
+        storage = storage or DEFAULT_STORAGE
+        stage = Write(self._stage, encoder, url, max_count, max_bytes, storage, bool(overwrite))
+        return self._then(stage, name).to_list()
+
+    def _turns(
+        self, interleave: int | None, storage: Storage | None, on_error: OnError
+    ) -> tuple[Stage[Any], int, Storage | None, OnError]:
+        """The arguments that every reader of many records begins with."""
+        check_storage(storage)
+        arguments.error_policy(on_error)
+        width = arguments.positive_or_none("interleave", interleave)
+        width = width or (_SHUFFLED_INTERLEAVE if self._shuffled() else 1)
+        return self._stage, width, storage, on_error
+
+    def _max_record_bytes(self) -> int | None:
+        """The limit of the nearest storage that the data came through."""
+        holders = (getattr(stage, "fn", stage) for stage in reversed([*self._stage.chain()]))
+        storages = (getattr(holder, "storage", None) for holder in holders)
+        return next((s.max_record_bytes for s in storages if isinstance(s, Storage)), None)
+
+    def _refuse_moving_cut(self, call: str) -> None:
+        """Further from the shuffle, a `skip` alone is more likely to pass over steps once taken."""
+        stage, culprit = self._stage, None
+        while isinstance(stage, (Map, Join, Prefetch, Shard, Take, Skip)):
+            stage = stage.upstream
+        if call == "skip" and stage.shuffles:
+            culprit = stage
+        elif self._cut_by not in (None, call):
+            moving = (s for s in stage.chain() if s.shuffles or isinstance(s, (Mix, Bucket)))
+            culprit = next(moving, None)
+        if culprit is not None:
+            raise ValueError(
+                f"'{culprit.name}' gives a new order each epoch, so what skip() leaves out in one "
+                "epoch it gives in the next, and a validation set from take() would leak into "
+                'training. For fixed parts use split({"train": 0.9, "val": 0.1}), and shuffle '
+                "after it. If this is meant, pass after_shuffle=True to skip()."
+            )
+        self._cut_by = call
+
+    def _require_fixed(self, call: str, read_whole: bool) -> None:
+        for stage in self._stage.chain():
+            if stage.shuffles:
+                raise ValueError(
+                    f"{call} would keep the order that '{stage.name}' gives in epoch 0 for every "
+                    f"epoch. Move '{stage.name}' after it."
+                )
+        if (endless := _endless(self._stage, read_whole)) is not None:
+            raise ValueError(f"{call} needs an end, which '{endless.name}' never reaches.")
+
+    def _shuffled(self) -> bool:
+        return any(stage.shuffles for stage in self._stage.chain())
+
+    def _require_indexed(self, call: str, otherwise: str) -> None:
+        culprit = self._stage
+        while lacking := [stage for stage in culprit.inputs if not stage.indexed]:
+            culprit = lacking[0]
+        if not self._stage.indexed:
+            raise ValueError(
+                f"{call} needs random access, which '{culprit.name}' does not give. {otherwise}"
+            )
+
+
+def _named(
+    fn: Callable[[Any], Any], options: dict[str, Any], may_yield: bool = False
+) -> tuple[str | None, dict[str, Any]]:
+    name = options.pop("name", None)
+    return name, check_map(fn, may_yield, **options)
+
+
+def _endless(stage: Stage[Any], read_whole: bool) -> Stage[Any] | None:
+    """The stage that keeps this one from ending.
+
+    Among several inputs, only what is sure to hang counts: a queue may be shut down, and a later
+    `take` may end what is not read whole.
+    """
+    if stage.endless or isinstance(stage, (Take, Pipe)):
+        return stage if stage.endless else None
+    found = [_endless(each, read_whole) for each in stage.inputs]
+    if len(found) > 1:
+        found = [each if read_whole and isinstance(each, Repeat) else None for each in found]
+    if isinstance(stage, Mix):
+        found = [each for each, weight in zip(found, stage.weights, strict=True) if weight]
+    stops_with_one = isinstance(stage, Zip) or (isinstance(stage, Mix) and stage.stop == "first")
+    return None if stops_with_one and None in found else next(filter(None, found), None)
+
+
+def _varies(last: Stage[Any]) -> bool:
+    return any(stage.varies or stage.timed or stage.divides for stage in last.chain())
+
+
+def _is_collated(stage: Stage[Any]) -> bool:
+    """Whether its values are as the built-in collation made them."""
+    if isinstance(stage, Collate):
+        return isinstance(stage.fn, Collator)
+    checks = isinstance(stage, Map) and (stage.filters or isinstance(stage.fn, Expect))
+    return (stage.keeps_values or checks) and all(map(_is_collated, stage.inputs))
+
+
+def _checked_pad(pad: Any) -> Pad:
+    for value in pad.values() if isinstance(pad, Mapping) else () if pad is None else (pad,):
+        if isinstance(value, Mapping):
+            _checked_pad(value)
+        elif not arguments.is_number(value):
+            raise TypeError(f"pad must be a number, or a dict of them by field, not {pad!r}.")
+    checked: Pad = pad
+    return checked
+
+
+def function_name(fn: Any) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
 
 
 def _unpickle(data: bytes) -> Pipeline[Any]:

@@ -1,1 +1,0 @@
-"""`Pipeline`'s methods, a family a file. Each checks its arguments and makes a stage."""
