@@ -33,7 +33,7 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage, StageNames
-from asyncpipe.formats.csv_layout import CsvOptions
+from asyncpipe.formats.csv.layout import CsvOptions
 from asyncpipe.formats.records import Member
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.ops.batch.batching import Batch, TimedBatch

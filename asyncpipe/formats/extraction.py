@@ -18,7 +18,7 @@ from typing import IO, Self
 from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.codecs import plain_file, recognise
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
-from asyncpipe.formats.tar import BLOCK, NO_END_MARKER, is_header, not_a_tar
+from asyncpipe.formats.tar.parser import BLOCK, NO_END_MARKER, is_header, not_a_tar
 from asyncpipe.formats.zip import MAGICS, check_whole, member_name
 
 _COPY_BYTES = 1 << 20

@@ -14,8 +14,8 @@ from asyncpipe.extras import need
 from asyncpipe.formats import codecs
 from asyncpipe.formats.kinds import KINDS
 from asyncpipe.formats.records import Member
-from asyncpipe.formats.samples import split_name
-from asyncpipe.formats.tar import BLOCK
+from asyncpipe.formats.tar.parser import BLOCK
+from asyncpipe.formats.tar.samples import split_name
 
 _NOT_FIELDS = ("__key__", "__url__", "__local_path__")  # The last is the `webdataset` package's.
 _JPEG_QUALITY = 95

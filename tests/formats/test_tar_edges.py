@@ -19,7 +19,7 @@ from helpers import ROOT, check_pipeline, keys, noise, record, tar_bytes
 from sample_files import CODECS, in_chunks, tar_with_links, zip_bytes
 
 import asyncpipe as ap
-from asyncpipe.formats import tar_links
+from asyncpipe.formats.tar import links
 
 HARD, SOFT = tarfile.LNKTYPE, tarfile.SYMTYPE
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 123\n"
@@ -102,9 +102,9 @@ def test_a_file_that_tar_was_given_twice(file_of, tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_any_links_give_the_latest_member_of_that_name(file_of, monkeypatch, seed):
     """With names that return, links to links, and looks ahead that end early."""
-    monkeypatch.setattr(tar_links, "_AHEAD_BYTES", 0)
-    monkeypatch.setattr(tar_links, "_GROWTH", 2)
-    monkeypatch.setattr(tar_links, "_MEMORY_BYTES", 900)
+    monkeypatch.setattr(links, "_AHEAD_BYTES", 0)
+    monkeypatch.setattr(links, "_GROWTH", 2)
+    monkeypatch.setattr(links, "_MEMORY_BYTES", 900)
     draw, latest, members, expected = random.Random(seed), {}, [], []
     for number in range(30):
         name = f"{draw.randrange(8)}.{draw.choice('xy')}"
@@ -127,7 +127,7 @@ def test_any_links_give_the_latest_member_of_that_name(file_of, monkeypatch, see
 @pytest.mark.parametrize("ahead", [0, 1 << 28])
 @pytest.mark.parametrize("codec", ["plain", "gzip"])
 def test_links_cost_a_few_reads_however_many_there_are(server, monkeypatch, codec, ahead):
-    monkeypatch.setattr(tar_links, "_AHEAD_BYTES", ahead)
+    monkeypatch.setattr(links, "_AHEAD_BYTES", ahead)
     members = []
     for n in range(300):
         members += [(f"{n}.x", noise(1000, n)), (f"{n}.y", HARD, f"{n // 2}.x")]

@@ -15,10 +15,17 @@ from asyncpipe.errors import FormatError
 from asyncpipe.formats import zip as zips
 from asyncpipe.formats.plain import Peekable, Plain
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad, Member
-from asyncpipe.formats.samples import Adjacency, Group, Grouper, Sample, lacks_extension, split_name
 from asyncpipe.formats.seekable import Seekable
-from asyncpipe.formats.tar import BLOCK, is_header
-from asyncpipe.formats.tar_links import Members
+from asyncpipe.formats.tar.links import Members
+from asyncpipe.formats.tar.parser import BLOCK, is_header
+from asyncpipe.formats.tar.samples import (
+    Adjacency,
+    Group,
+    Grouper,
+    Sample,
+    lacks_extension,
+    split_name,
+)
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File

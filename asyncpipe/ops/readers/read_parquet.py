@@ -8,8 +8,8 @@ from typing import Any
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, UsageError
-from asyncpipe.formats.parquet import Parquet, ends_well
-from asyncpipe.formats.parquet_sizes import RowGroup
+from asyncpipe.formats.parquet.reader import Parquet, ends_well
+from asyncpipe.formats.parquet.sizes import RowGroup
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, Bad
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, StateError
-from asyncpipe.formats.csv_layout import CsvOptions, Layout, find_layout
-from asyncpipe.formats.csv_table import Table
+from asyncpipe.formats.csv.layout import CsvOptions, Layout, find_layout
+from asyncpipe.formats.csv.table import Table
 from asyncpipe.formats.json_text import JsonLines, check_json_lines
 from asyncpipe.formats.lines import (
     HEAD_BYTES,
@@ -22,7 +22,7 @@ from asyncpipe.formats.lines import (
 from asyncpipe.formats.plain import Peekable, Plain
 from asyncpipe.formats.records import MAX_LINE_BYTES
 from asyncpipe.formats.signatures import identify, is_markup
-from asyncpipe.formats.tar import BLOCK, is_header
+from asyncpipe.formats.tar.parser import BLOCK, is_header
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File

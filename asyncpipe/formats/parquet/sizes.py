@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncpipe.errors import FormatError, UsageError
-from asyncpipe.formats.parquet_pages import (
+from asyncpipe.formats.parquet.pages import (
     DICTIONARY,
     Bytes,
     Integers,

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from asyncpipe.decoders._stream import Stream
+from asyncpipe.decoders._audio.segment import Stream
 
 _MPEG_1, _LAYER_3 = 3, 1  # As a header writes them.
 _KILOBITS = {  # Of MPEG-1, by whether it is layer III.

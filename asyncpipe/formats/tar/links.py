@@ -15,7 +15,7 @@ from typing import IO, TypeAlias
 
 from asyncpipe.errors import FormatError, StorageError
 from asyncpipe.formats.plain import Plain
-from asyncpipe.formats.tar import Entry, TarParser
+from asyncpipe.formats.tar.parser import Entry, TarParser
 from asyncpipe.storage.urls import is_local
 
 # A member's bytes, their place in the spool, or why it has none. None if it is a link to a member

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.csv_layout import CsvOptions, Layout, is_blank
-from asyncpipe.formats.csv_rows import UNQUOTED, RowParser, maybe_merged
+from asyncpipe.formats.csv.layout import CsvOptions, Layout, is_blank
+from asyncpipe.formats.csv.rows import UNQUOTED, RowParser, maybe_merged
 from asyncpipe.formats.lines import NO_RECORD, RecordParser
 from asyncpipe.formats.records import Bad
 

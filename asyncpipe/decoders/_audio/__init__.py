@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders import _containers, _flac, _mp3, _ogg
+from asyncpipe.decoders._audio import containers, flac, mp3, ogg
+from asyncpipe.decoders._audio.segment import Stream
 from asyncpipe.decoders._causes import wrong_kind
-from asyncpipe.decoders._stream import Stream
 from asyncpipe.errors import FormatError
 from asyncpipe.extras import need
 
 _WALKERS: dict[bytes, Callable[[bytes], list[Stream]]] = {
-    **dict.fromkeys(_containers.LAYOUTS, _containers.chunked),
-    **dict.fromkeys([b".snd", b"dns."], _containers.au),
-    b"NIST": _containers.sphere,
-    b"OggS": _ogg.streams,
-    b"fLaC": _flac.streams,
+    **dict.fromkeys(containers.LAYOUTS, containers.chunked),
+    **dict.fromkeys([b".snd", b"dns."], containers.au),
+    b"NIST": containers.sphere,
+    b"OggS": ogg.streams,
+    b"fLaC": flac.streams,
 }
 _MP3_MARGIN = 2 * 1152  # A Xing header may count its own frame, and the decoder has a delay.
 
@@ -55,25 +55,25 @@ def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
 def _after_tags(data: bytes) -> bytes:
     """Taggers put ID3 before any format, and may fill up with more zeros than they state."""
     at = 0
-    while size := _mp3.id3_size(data, at):
+    while size := mp3.id3_size(data, at):
         at += size
     if at and at >= len(data):
         raise EOFError("no sound follows its ID3 tag")
     filled = data[at:].lstrip(b"\0") if at else data
-    return filled if filled[:4] in _WALKERS or _mp3.starts_with_frame(filled) else data[at:]
+    return filled if filled[:4] in _WALKERS or mp3.starts_with_frame(filled) else data[at:]
 
 
 def _streams(soundfile: Any, data: bytes) -> list[Stream]:
     if walk := _WALKERS.get(data[:4]):
         return walk(data) or [Stream(data)]
     # MP3 may start with junk, so it is what is left once all else is ruled out.
-    if not _mp3.starts_with_frame(data):
+    if not mp3.starts_with_frame(data):
         with suppress(soundfile.LibsndfileError), soundfile.SoundFile(io.BytesIO(data)) as file:
             if file.format != "MP3":
                 return [Stream(data)]
         if cause := wrong_kind(data, "audio", "audio"):
             raise cause
-    return _mp3.streams(data) or [Stream(data)]
+    return mp3.streams(data) or [Stream(data)]
 
 
 def _read(soundfile: Any, stream: Stream, rate: int | None, max_bytes: int) -> Audio:

@@ -5,8 +5,8 @@ import math
 import re
 from typing import Literal, NamedTuple
 
-from asyncpipe.decoders import _mp3
-from asyncpipe.decoders._stream import Stream
+from asyncpipe.decoders._audio import mp3
+from asyncpipe.decoders._audio.segment import Stream
 
 
 class _Layout(NamedTuple):
@@ -95,7 +95,7 @@ def _first_file(data: memoryview, form: _Layout) -> tuple[list[Stream], int]:
     if not end <= file_end <= len(data):
         file_end = end if data[end : end + 4] == data[:4] else len(data)
     if is_mpeg:
-        return _mp3.streams(bytes(data[start:end])), file_end
+        return mp3.streams(bytes(data[start:end])), file_end
     sizes = [(inner, end - start + form.counted), (outer, len(head) + file_end - start - slack)]
     for place, number in sizes[: 1 if magic == b"caff" else 2]:
         width = len(head[place])

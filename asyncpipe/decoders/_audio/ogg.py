@@ -4,8 +4,8 @@ a cut one for a shorter one, and can't read FLAC in it or sound beside video."""
 import zlib
 from collections.abc import Iterator
 
-from asyncpipe.decoders import _flac
-from asyncpipe.decoders._stream import Stream
+from asyncpipe.decoders._audio import flac
+from asyncpipe.decoders._audio.segment import Stream
 from asyncpipe.errors import FormatError
 
 _MAGIC, _HEADER = b"OggS\0", 27
@@ -58,7 +58,7 @@ def _link(pages: list[bytes]) -> list[Stream]:
     if not last[5] & _LAST_PAGE and (is_open or not any(last[6:14])):
         raise EOFError("its last packet is missing or not whole")
     if _body(pages[0]).startswith(_FLAC):
-        return _flac.streams(b"".join(map(_body, pages))[9:])
+        return flac.streams(b"".join(map(_body, pages))[9:])
     return [Stream(b"".join(_flagged(page, page is last) for page in pages))]
 
 

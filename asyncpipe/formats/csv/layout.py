@@ -8,7 +8,7 @@ from statistics import median_high
 from typing import NamedTuple
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.csv_rows import RowParser, maybe_merged, outside_quotes
+from asyncpipe.formats.csv.rows import RowParser, maybe_merged, outside_quotes
 from asyncpipe.formats.records import Bad
 
 _DELIMITERS = ",;\t|"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from asyncpipe.formats.records import Bad, too_large
-from asyncpipe.formats.tar import BLOCK, Entry
+from asyncpipe.formats.tar.parser import BLOCK, Entry
 
 Sample: TypeAlias = dict[str, Any]
 

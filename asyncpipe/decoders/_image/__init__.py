@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders import _depth, _pixel_limit, _tiff
 from asyncpipe.decoders._causes import wrong_kind
+from asyncpipe.decoders._image import bit_depth, pixel_limit, tiff
 from asyncpipe.errors import Error, FormatError
 from asyncpipe.extras import need
 from asyncpipe.formats.signatures import describe
@@ -35,7 +35,7 @@ def decode(data: bytes, mode: str | None, size: _Size, max_pixels: int | None, t
     pillow = _pillow()
     try:
         read = partial(_frames, data, mode, size, to == "pil")
-        frames = _pixel_limit.within_limit(pillow, max_pixels, read)
+        frames = pixel_limit.within_limit(pillow, max_pixels, read)
     except (Error, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise many kinds.
@@ -58,19 +58,17 @@ def as_tensor(decode: Callable[[bytes], Any], from_numpy: Callable[[Any], Any], 
 
 
 def _frames(data: bytes, mode: str | None, size: _Size, pil: bool, limit: float) -> list[Any]:
-    if bytes(data[:4]) in _tiff.MAGIC:
+    if bytes(data[:4]) in tiff.MAGIC:
         return [
             _own_values(page, size, pil)
-            if isinstance(page, _tiff.Bands)
+            if isinstance(page, tiff.Bands)
             else _pixels(page, mode, size, pil)
-            for page in _tiff.read_pages(_pillow(), bytes(data), mode is None, limit)
+            for page in tiff.read_pages(_pillow(), bytes(data), mode is None, limit)
         ]
     with _open(data) as image:
         count = getattr(image, "n_frames", 1) if mode is None and image.format in _ANIMATED else 1
-        _pixel_limit.check(
-            count * image.width * image.height, limit, " in all frames" * (count > 1)
-        )
-        if mode is None and _depth.is_deep_colour(image):
+        pixel_limit.check(count * image.width * image.height, limit, " in all frames" * (count > 1))
+        if mode is None and bit_depth.is_deep_colour(image):
             if count > 1:
                 raise FormatError("It is an animation in 16-bit colour, which is not supported.")
             return [_deep_colour(data, size, pil)]
@@ -110,13 +108,13 @@ def _deep_colour(data: bytes, size: _Size, pil: bool) -> npt.NDArray[Any]:
     halves = []
     for low in (False, True):
         with _open(data) as image:
-            channels = _depth.choose_half(image, low)
+            channels = bit_depth.choose_half(image, low)
             halves.append(_pixels(image, None, size, False)[..., channels].astype(np.uint16))
     values: npt.NDArray[Any] = np.ascontiguousarray(halves[0] << 8 | halves[1])
     return values
 
 
-def _own_values(bands: _tiff.Bands, size: _Size, pil: bool) -> Any:
+def _own_values(bands: tiff.Bands, size: _Size, pil: bool) -> Any:
     """As `_pixels` with no mode, for an array that Pillow may not be able to hold."""
     values, orientation, is_picture = bands
     if size is not None:
@@ -147,7 +145,7 @@ def _no_mode(what: str) -> FormatError:
 
 def _pixels(image: Any, mode: str | None, size: _Size, pil: bool) -> Any:
     stored = image.size
-    stretch = _depth.keep_range(image) if mode is None else 1
+    stretch = bit_depth.keep_range(image) if mode is None else 1
     if size is not None and mode is not None and image.format in ("JPEG", "MPO"):
         image.draft(None, _target(stored, size, _orientation(image) >= 5))
     image.load()
@@ -191,7 +189,7 @@ def _target(stored: tuple[int, ...], size: int | tuple[int, int], turned: bool) 
 def _orientation(image: Any) -> int:
     if "exif" in image.info or "xmp" in image.info:
         with suppress(Exception):  # The pixels are no worse for broken EXIF.
-            return value if (value := image.getexif().get(_tiff.ORIENTATION)) in _UPRIGHT else 1
+            return value if (value := image.getexif().get(tiff.ORIENTATION)) in _UPRIGHT else 1
     return 1
 
 
@@ -200,7 +198,7 @@ def _convert(image: Any, mode: str) -> Any:
         values = np.asarray(image)
         if image.mode == "I" and image.format in ("PNG", "PPM"):
             values = values.astype(np.uint16)
-        image = _pillow().fromarray(_depth.to_8_bits(values, 8 * values.itemsize))
+        image = _pillow().fromarray(bit_depth.to_8_bits(values, 8 * values.itemsize))
     if mode != "RGBA":
         image.info.pop("transparency", None)  # Or Pillow warns that it is lost.
     return image if image.mode == mode else image.convert(mode)

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncpipe.errors import FormatError, MissingPackageError
 from asyncpipe.extras import need
-from asyncpipe.formats.parquet_sizes import (
+from asyncpipe.formats.parquet.sizes import (
     MAX_BATCH_ROWS,
     Chunk,
     Limits,

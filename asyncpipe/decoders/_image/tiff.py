@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders import _depth, _pixel_limit
+from asyncpipe.decoders._image import bit_depth, pixel_limit
 from asyncpipe.errors import FormatError
 from asyncpipe.extras import need
 
@@ -54,7 +54,7 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
             count * page.imagelength * page.imagewidth * -(-page.samplesperpixel // 4)
             for count, page in zip(counts, pages, strict=True)
         )
-        _pixel_limit.check(pixels, limit, ", counting every page and every four bands")
+        pixel_limit.check(pixels, limit, ", counting every page and every four bands")
         image = None
         for page, count in zip(pages, counts, strict=True):
             # For each page Pillow walks all before it, so a long stack goes by tifffile if it can.
@@ -174,9 +174,9 @@ def _bands(page: Any, values: npt.NDArray[Any]) -> Bands:
 def _picture(pillow: Any, page: Any, values: npt.NDArray[Any]) -> Any:
     mode = _colours(page)
     if mode == "P":
-        mode, values = "RGB", _depth.to_8_bits(page.colormap.T, 16)[values[..., 0]]
+        mode, values = "RGB", bit_depth.to_8_bits(page.colormap.T, 16)[values[..., 0]]
     else:
-        values = _depth.to_8_bits(values[..., : len(mode)], page.bitspersample)
+        values = bit_depth.to_8_bits(values[..., : len(mode)], page.bitspersample)
     if page.photometric == _WHITE_IS_ZERO:
         values[..., 0] = 255 - values[..., 0]
     image = pillow.frombytes(mode, (page.imagewidth, page.imagelength), values.tobytes())

@@ -1,0 +1,1 @@
+"""Parquet: `reader` decodes row groups, in batches that `sizes` bounds by looking at `pages`."""
