@@ -25,7 +25,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unp
 import cloudpickle
 
 from asyncpipe import arguments
-from asyncpipe.bridge.collation import Collator
 from asyncpipe.decoders._fields import Decode, Decoders
 from asyncpipe.distributed.comparison import name_on_every_rank
 from asyncpipe.distributed.ranks import Ranks
@@ -39,6 +38,7 @@ from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.batch.bucket import Bucket
 from asyncpipe.ops.batch.collate import Collate, placement
+from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.pack import OVERFLOWS, Pack
 from asyncpipe.ops.batch.token_fields import MADE, token_field
 from asyncpipe.ops.cache import CacheStage

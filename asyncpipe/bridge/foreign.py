@@ -13,14 +13,14 @@ from itertools import count
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from asyncpipe.bridge import global_settings, variables
-from asyncpipe.bridge.parcel import Packed, Parcel
-from asyncpipe.bridge.process import Sent, TaskLostError
-from asyncpipe.bridge.recovery import Recovering
+from asyncpipe.bridge.pools.recovery import Recovering
+from asyncpipe.bridge.pools.worker_process import Sent, TaskLostError
 from asyncpipe.bridge.seeding import GlobalSeeder
-from asyncpipe.bridge.serialization import dump_reply, joined, load_reply, load_request
-from asyncpipe.bridge.snapshot import Host
-from asyncpipe.bridge.update import why_not_loaded
+from asyncpipe.bridge.shipping import global_settings, variables
+from asyncpipe.bridge.shipping.packing import Packed, Parcel
+from asyncpipe.bridge.shipping.payload import why_not_loaded
+from asyncpipe.bridge.shipping.snapshot import Host
+from asyncpipe.bridge.transport.serialization import dump_reply, joined, load_reply, load_request
 from asyncpipe.engine.mapping.steps import Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError

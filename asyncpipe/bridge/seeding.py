@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.bridge.import_hook import Execute, ImportHook
+from asyncpipe.bridge.shipping.import_hook import Execute, ImportHook
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, sample_seed
 

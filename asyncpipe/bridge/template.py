@@ -11,15 +11,15 @@ import weakref
 from contextlib import ExitStack, suppress
 
 from asyncpipe.bridge import wire
-from asyncpipe.bridge.forking import EXIT_CODE, FORK
-from asyncpipe.bridge.update import Surroundings
+from asyncpipe.bridge.shipping.payload import Surroundings
+from asyncpipe.bridge.worker.forking import EXIT_CODE, FORK
 
 # A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
 _BOOTSTRAP = (
     "-Xasyncpipe_worker",
     *["-Xutf8"] * sys.flags.utf8_mode,  # It changes how `open` decodes.
     "-c",
-    "import sys; sys.path[:] = sys.argv[4:]; from asyncpipe.bridge.worker import main; "
+    "import sys; sys.path[:] = sys.argv[4:]; from asyncpipe.bridge.worker.main import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())",
 )
 _ONE_MATH_THREAD = {

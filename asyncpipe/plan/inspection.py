@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
-from asyncpipe.bridge.culprit import culprit
-from asyncpipe.bridge.serialization import dump_request
+from asyncpipe.bridge.transport.serialization import dump_request
+from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.ops.batch.bucket import Bucket

@@ -5,11 +5,11 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from asyncpipe.bridge.collation import Collator
 from asyncpipe.bridge.foreign import Cluster
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.steps import Step, is_async
 from asyncpipe.engine.stage import Stage
+from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
-from asyncpipe.bridge.padding import Fill, checked_fill, fill_for, usual_pad
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
 from asyncpipe.engine.replay import Point, Replay, window
 from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for, usual_pad
 from asyncpipe.ops.batch.token_fields import (
     TOKENS,
     Path,

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
-from asyncpipe.bridge.padding import IGNORED_LABEL, usual_pad
 from asyncpipe.engine.fields import get_field
+from asyncpipe.ops.batch.padding import IGNORED_LABEL, usual_pad
 
 TOKENS = "input_ids"
 MADE = ("position_ids", "segment_ids")  # For samples that lack them.

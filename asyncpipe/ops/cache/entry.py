@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 import cloudpickle
 
-from asyncpipe.bridge.serialization import dump_value
+from asyncpipe.bridge.transport.serialization import dump_value
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError
 from asyncpipe.storage.drafts import Draft

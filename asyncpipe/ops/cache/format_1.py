@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from asyncpipe.bridge.collation import Collator
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
+from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.pack import Pack
 from asyncpipe.ops.cache.key import unfused
 from asyncpipe.ops.indexed import SequenceSource

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncpipe import arguments
-from asyncpipe.bridge.parcel import parcel_for
-from asyncpipe.bridge.pool import pool_for
+from asyncpipe.bridge.pools.process_pool import pool_for
+from asyncpipe.bridge.shipping.packing import parcel_for
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import locate

@@ -10,17 +10,17 @@ from functools import partial
 from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
-from asyncpipe.bridge.deadline import WithDeadline
 from asyncpipe.bridge.foreign import Foreign, host_of
-from asyncpipe.bridge.global_settings import with_callers_settings
-from asyncpipe.bridge.parcel import parcel_for
-from asyncpipe.bridge.pool import (
+from asyncpipe.bridge.pools.ordered import InTurn
+from asyncpipe.bridge.pools.process_pool import (
     LOOK_AHEAD_PER_WORKER,
     TASKS_PER_WORKER,
     pool_for,
     pool_owner,
 )
-from asyncpipe.bridge.turns import InTurn
+from asyncpipe.bridge.shipping.global_settings import with_callers_settings
+from asyncpipe.bridge.shipping.packing import parcel_for
+from asyncpipe.bridge.worker.deadline import WithDeadline
 from asyncpipe.engine import machine
 from asyncpipe.engine.claims import release
 from asyncpipe.engine.context import Context

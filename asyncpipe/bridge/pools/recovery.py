@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
-from asyncpipe.bridge.culprit import culprit
-from asyncpipe.bridge.deadline import EXIT_STATUS, WithDeadline
-from asyncpipe.bridge.parcel import Parcel
-from asyncpipe.bridge.process import Sent, TaskLostError
-from asyncpipe.bridge.serialization import dump_request
+from asyncpipe.bridge.pools.worker_process import Sent, TaskLostError
+from asyncpipe.bridge.shipping.packing import Parcel
 from asyncpipe.bridge.template import describe_exit
+from asyncpipe.bridge.transport.serialization import dump_request
+from asyncpipe.bridge.transport.unpicklable import culprit
+from asyncpipe.bridge.worker.deadline import EXIT_STATUS, WithDeadline
 from asyncpipe.engine.concurrency import threads
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.mapping.steps import Failure, Job, Report, Task

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from asyncpipe.bridge.names import names_in
-from asyncpipe.bridge.paths import captured, members
+from asyncpipe.bridge.analysis.names import names_in
+from asyncpipe.bridge.analysis.paths import captured, members
 
 _MAX_VISITED = 10_000
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from asyncpipe.bridge.names import is_users
+from asyncpipe.bridge.analysis.names import is_users
 
 _OF_THE_PROCESS = frozenset(
     {"getpid", "getppid", "current_process", "get_ident", "id", "modules", "_xoptions"}

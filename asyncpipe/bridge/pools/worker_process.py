@@ -11,13 +11,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from asyncpipe.bridge import wire
-from asyncpipe.bridge.parcel import Packed
-from asyncpipe.bridge.paths import Path
-from asyncpipe.bridge.serialization import load_reply
+from asyncpipe.bridge.analysis.paths import Path
 from asyncpipe.bridge.shared_memory import Leases
+from asyncpipe.bridge.shipping.packing import Packed
+from asyncpipe.bridge.shipping.payload import NotLoaded, Update
+from asyncpipe.bridge.shipping.variables import Mark
 from asyncpipe.bridge.template import StartError, Template, connect, describe_exit
-from asyncpipe.bridge.update import NotLoaded, Update
-from asyncpipe.bridge.variables import Mark
+from asyncpipe.bridge.transport.serialization import load_reply
 from asyncpipe.engine.mapping.steps import Report
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError

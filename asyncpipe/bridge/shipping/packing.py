@@ -8,13 +8,16 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from asyncpipe.bridge import global_settings
-from asyncpipe.bridge.culprit import culprit
-from asyncpipe.bridge.handles import WithoutHandles
-from asyncpipe.bridge.primitives import NotSharedError
-from asyncpipe.bridge.reach import Reach
-from asyncpipe.bridge.references import References
-from asyncpipe.bridge.serialization import (
+from asyncpipe.bridge.analysis.reachability import Reach
+from asyncpipe.bridge.shipping import global_settings
+from asyncpipe.bridge.shipping.handles import WithoutHandles
+from asyncpipe.bridge.shipping.payload import Surroundings
+from asyncpipe.bridge.shipping.snapshot import Host, Pickles, Snapshots
+from asyncpipe.bridge.shipping.variables import Variable
+from asyncpipe.bridge.template import surroundings
+from asyncpipe.bridge.transport.primitives import NotSharedError
+from asyncpipe.bridge.transport.references import References
+from asyncpipe.bridge.transport.serialization import (
     RequestPickler,
     can_pickle,
     dump_request,
@@ -23,10 +26,7 @@ from asyncpipe.bridge.serialization import (
     is_joined,
     joined,
 )
-from asyncpipe.bridge.snapshot import Host, Pickles, Snapshots
-from asyncpipe.bridge.template import surroundings
-from asyncpipe.bridge.update import Surroundings
-from asyncpipe.bridge.variables import Variable
+from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.context import Context, current_pass
 from asyncpipe.engine.mapping.steps import Job
 from asyncpipe.errors import WorkerError

@@ -16,8 +16,8 @@ from functools import cache, reduce
 from types import ModuleType
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from asyncpipe.bridge.import_hook import Execute, ImportHook
-from asyncpipe.bridge.serialization import dump_value
+from asyncpipe.bridge.shipping.import_hook import Execute, ImportHook
+from asyncpipe.bridge.transport.serialization import dump_value
 
 P = ParamSpec("P")
 T = TypeVar("T")

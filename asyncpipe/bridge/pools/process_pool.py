@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from asyncpipe.bridge.parcel import Packed, Parcel
-from asyncpipe.bridge.process import NeverRanError, Sent, WorkerProcess
-from asyncpipe.bridge.recovery import Recovering
+from asyncpipe.bridge.pools.recovery import Recovering
+from asyncpipe.bridge.pools.worker_process import NeverRanError, Sent, WorkerProcess
+from asyncpipe.bridge.shipping.packing import Packed, Parcel
 from asyncpipe.bridge.template import StartError, Template
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.resources import Resources

@@ -3,8 +3,8 @@
 from functools import partial
 from threading import Event
 
-from asyncpipe.bridge.parcel import Parcel
-from asyncpipe.bridge.pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
+from asyncpipe.bridge.pools.process_pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
+from asyncpipe.bridge.shipping.packing import Parcel
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.executors import ThreadExecutor
 from asyncpipe.engine.mapping.steps import Job, Report, Task

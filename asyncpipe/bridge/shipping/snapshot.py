@@ -10,13 +10,13 @@ from itertools import count
 from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
-from asyncpipe.bridge.import_time import import_time
-from asyncpipe.bridge.names import is_script, is_third_party, is_users
-from asyncpipe.bridge.paths import MISSING, Key, Path, look_up, members, name_of, spelt
+from asyncpipe.bridge.analysis.import_time import import_time
+from asyncpipe.bridge.analysis.names import is_script, is_third_party, is_users
+from asyncpipe.bridge.analysis.paths import MISSING, Key, Path, look_up, members, name_of, spelt
+from asyncpipe.bridge.analysis.reachability import Reach
 from asyncpipe.bridge.per_worker import Getter
-from asyncpipe.bridge.reach import Reach
-from asyncpipe.bridge.serialization import joined
-from asyncpipe.bridge.variables import Digest, ValuePickler, Variable
+from asyncpipe.bridge.shipping.variables import Digest, ValuePickler, Variable
+from asyncpipe.bridge.transport.serialization import joined
 from asyncpipe.errors import WorkerError
 
 _LARGE = 64 << 20  # A worker's import builds such a value more cheaply than it could be sent.

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.bridge.analysis.names import is_script, path_of
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.bridge.mappings import Mapping, Mappings
-from asyncpipe.bridge.names import is_script, path_of
-from asyncpipe.bridge.primitives import primitive_bases, reduce_primitive
+from asyncpipe.bridge.transport.primitives import primitive_bases, reduce_primitive
 
 _ARRAYS = (np.ndarray, np.memmap, np.recarray)
 _C_DATA = ctypes.Array.__mro__[1]

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.bridge.arrays import Stack, from_tensor, is_plain_tensor
-from asyncpipe.bridge.padding import Fill, checked_fill, fill_for
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import describe, is_batch
 from asyncpipe.engine.randomness import current_call
+from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for
 
 _TO_PAD = "; to pad them, pass pad="
 _TO_STACK = "; pad= covers only the arrays and lists of numbers in its fields, so make it one array"

@@ -7,9 +7,9 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any
 
-from asyncpipe.bridge.names import Names, is_script, is_users, names_in
-from asyncpipe.bridge.paths import members
-from asyncpipe.bridge.serialization import RequestPickler, can_pickle
+from asyncpipe.bridge.analysis.names import Names, is_script, is_users, names_in
+from asyncpipe.bridge.analysis.paths import members
+from asyncpipe.bridge.transport.serialization import RequestPickler, can_pickle
 
 
 class WithoutHandles(RequestPickler):

@@ -12,7 +12,7 @@ from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
-from asyncpipe.bridge.names import (
+from asyncpipe.bridge.analysis.names import (
     SPECIAL_METHODS,
     Names,
     functions_in,
@@ -21,8 +21,8 @@ from asyncpipe.bridge.names import (
     names_in,
     path_of,
 )
-from asyncpipe.bridge.paths import Captured, Path, captured, look_up, members
-from asyncpipe.bridge.settings import settings
+from asyncpipe.bridge.analysis.package_settings import settings
+from asyncpipe.bridge.analysis.paths import Captured, Path, captured, look_up, members
 
 _LOOKS_UP_ANY_NAME = {"getattr", "vars", "__dict__", "globals"}
 _CONSTANTS = (type(None), int, float, str, bytes, type, FunctionType)

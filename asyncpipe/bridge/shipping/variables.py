@@ -14,12 +14,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from asyncpipe.bridge.import_time import import_time
+from asyncpipe.bridge.analysis.import_time import import_time
+from asyncpipe.bridge.analysis.names import is_third_party
+from asyncpipe.bridge.analysis.paths import MISSING, Path, assign, look_up, spelt
 from asyncpipe.bridge.mappings import FileGoneError
-from asyncpipe.bridge.names import is_third_party
-from asyncpipe.bridge.paths import MISSING, Path, assign, look_up, spelt
-from asyncpipe.bridge.references import References
-from asyncpipe.bridge.serialization import Met, RequestPickler, load_request
+from asyncpipe.bridge.transport.references import References
+from asyncpipe.bridge.transport.serialization import Met, RequestPickler, load_request
 
 _GENERATORS = {"_random.Random", "torch._C.Generator"}
 

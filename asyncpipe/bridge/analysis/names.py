@@ -7,7 +7,7 @@ from functools import cache, cached_property, lru_cache, partialmethod
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeGuard
 
-from asyncpipe.bridge.paths import Path, captured, namespace
+from asyncpipe.bridge.analysis.paths import Path, captured, namespace
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
 SPECIAL_METHODS = {"__call__", "__getitem__", "__getitems__", "__iter__"}

@@ -6,9 +6,9 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
-from asyncpipe.bridge import global_settings, variables
 from asyncpipe.bridge.mappings import FileGoneError
-from asyncpipe.bridge.serialization import load_request
+from asyncpipe.bridge.shipping import global_settings, variables
+from asyncpipe.bridge.transport.serialization import load_request
 from asyncpipe.engine.mapping.steps import Job
 
 _CANNOT_LOAD = (

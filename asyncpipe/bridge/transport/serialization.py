@@ -22,7 +22,7 @@ from asyncpipe.bridge.arrays import (
     to_tensor,
 )
 from asyncpipe.bridge.per_worker import Getter
-from asyncpipe.bridge.references import References
+from asyncpipe.bridge.transport.references import References
 from asyncpipe.engine.mapping.steps import Failure
 
 Met: TypeAlias = Callable[[Any, bool], None]

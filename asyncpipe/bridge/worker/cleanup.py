@@ -16,7 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from asyncpipe.bridge import per_worker
-from asyncpipe.bridge.names import is_users
+from asyncpipe.bridge.analysis.names import is_users
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _DEFINITIONS = (type, FunctionType, ModuleType, int, float, str)  # Which finalizers may yet need.

@@ -11,8 +11,14 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from asyncpipe.bridge.names import SPECIAL_METHODS, functions_in, is_third_party, names_in, path_of
-from asyncpipe.bridge.paths import MISSING, Key, Path, look_up, members, namespace
+from asyncpipe.bridge.analysis.names import (
+    SPECIAL_METHODS,
+    functions_in,
+    is_third_party,
+    names_in,
+    path_of,
+)
+from asyncpipe.bridge.analysis.paths import MISSING, Key, Path, look_up, members, namespace
 
 _CALL_DEPTH = 4
 _LONGEST = 100

@@ -1,0 +1,1 @@
+"""Finds, from their code, the variables that a user's functions may read."""

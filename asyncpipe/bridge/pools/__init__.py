@@ -1,0 +1,1 @@
+"""What runs in the parent: starts workers, gives them tasks, and replaces those that die."""

@@ -1,0 +1,1 @@
+"""Moves values between processes: pickles, mapped files, shared memory and sockets."""

@@ -1,0 +1,1 @@
+"""What runs inside a worker. Each import here adds to its start-up time."""
