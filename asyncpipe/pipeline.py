@@ -73,10 +73,10 @@ from asyncpipe.plan.source_checks import with_sources_told
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.iterator import Pass
 from asyncpipe.runtime.loader import Loader
+from asyncpipe.storage.download.freshness import Checksum
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
-from asyncpipe.storage.freshness import Checksum
-from asyncpipe.storage.shard_names import NUMBER, RANK
 from asyncpipe.storage.urls import normalise
+from asyncpipe.storage.writing.shard_names import NUMBER, RANK
 
 if TYPE_CHECKING:
     import torch

@@ -18,10 +18,10 @@ from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.ops.indexed import size_of
 from asyncpipe.ops.sources.files import Files
 from asyncpipe.storage.file import File, Storage
-from asyncpipe.storage.publishing import Replacement, Upload
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.shard_names import RANK, ShardNames
 from asyncpipe.storage.urls import name_of, redact
+from asyncpipe.storage.writing.publishing import Replacement, Upload
+from asyncpipe.storage.writing.shard_names import RANK, ShardNames
 
 T = TypeVar("T")
 Encoder: TypeAlias = JsonlEncoder | TarEncoder

@@ -6,16 +6,16 @@ from contextlib import aclosing
 from functools import partial
 
 from asyncpipe.storage import backends
-from asyncpipe.storage.backend import PART_BYTES, Backend
+from asyncpipe.storage.backends.base import PART_BYTES, Backend
 from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.content_encoding import content, decode
-from asyncpipe.storage.expiry import safe_seconds
 from asyncpipe.storage.faults import ChangedError, StalledError
-from asyncpipe.storage.lifelines import Backstop, spare_connection
-from asyncpipe.storage.pieces import Chunks, gated, in_pieces, one_request
-from asyncpipe.storage.ranges import Claim, Ranges
+from asyncpipe.storage.reading.expiry import safe_seconds
+from asyncpipe.storage.reading.pieces import Chunks, gated, in_pieces, one_request
+from asyncpipe.storage.reading.ranges import Claim, Ranges
+from asyncpipe.storage.reading.signed_links import Backstop, spare_connection
+from asyncpipe.storage.reading.transfer import VersionedObject
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.transfer import VersionedObject
 
 
 class Stream(VersionedObject):

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncpipe.errors import FormatError, StorageError
-from asyncpipe.storage.backend import CHUNK_BYTES
+from asyncpipe.storage.backends.base import CHUNK_BYTES
 from asyncpipe.storage.urls import name_of, redact
 
 if TYPE_CHECKING:

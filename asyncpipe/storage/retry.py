@@ -16,7 +16,8 @@ from asyncpipe.engine.outages import Fault, Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.storage import backends
-from asyncpipe.storage.backend import Backend
+from asyncpipe.storage.backends.base import Backend
+from asyncpipe.storage.backends.hedging import Race
 from asyncpipe.storage.faults import (
     PassingError,
     StalledError,
@@ -25,7 +26,6 @@ from asyncpipe.storage.faults import (
     wait_before_retry,
 )
 from asyncpipe.storage.file import Storage
-from asyncpipe.storage.hedge import Race
 from asyncpipe.storage.secrets import as_cause, explain
 from asyncpipe.storage.urls import redact
 

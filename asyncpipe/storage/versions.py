@@ -6,7 +6,7 @@ from collections import Counter
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import Backend, Info
+from asyncpipe.storage.backends.base import Backend, Info
 from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.retry import Tries

@@ -14,7 +14,7 @@ from helpers import eventually, noise, settle, shard_bytes
 from servers import CUT
 
 import asyncpipe as ap
-from asyncpipe.storage import lifelines
+from asyncpipe.storage.reading import signed_links
 
 MB = 1 << 20
 SIGNED = "?X-Amz-Signature=dummy"
@@ -79,7 +79,7 @@ def test_parts_give_way_to_the_first_request(server, way, status, tmp_path):
 
 @pytest.mark.slow
 def test_a_consumer_that_pauses_has_a_young_request_to_finish_on(server, monkeypatch):
-    monkeypatch.setattr(lifelines, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(signed_links, "RENEW_SECONDS", 0.05)
     url = server.put("0.tar", shard_bytes(0, 60, MB)) + SIGNED
     server.bytes_per_second = 10 * MB
 
@@ -183,7 +183,7 @@ def test_a_link_that_is_withdrawn_early_is_an_error(server):
 @pytest.mark.slow
 @pytest.mark.parametrize("signed", [False, True])
 def test_parts_renew_no_request_for_a_link_that_lasts(server, monkeypatch, signed):
-    monkeypatch.setattr(lifelines, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(signed_links, "RENEW_SECONDS", 0.01)
     url = server.put("a", data := noise(24 * MB)) + queries(3600)[0] * signed
     server.bytes_per_second = 10 * MB
     assert ap.run(ap.read(url, storage=ap.Storage(hedge=False))) == data

@@ -13,7 +13,7 @@ from servers import CUT, RESET, Server
 from stores import on
 
 import asyncpipe as ap
-from asyncpipe.storage.backends.light import LightClient
+from asyncpipe.storage.backends.small_objects import LightClient
 
 COUNT = 60
 LATE = 40  # By this object, the light client has taken over.

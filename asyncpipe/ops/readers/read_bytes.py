@@ -12,7 +12,7 @@ from asyncpipe.ops.sources.image_folder import ImageFolder
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage, as_file
-from asyncpipe.storage.nearby import is_nearby, read_nearby
+from asyncpipe.storage.reading.local_disks import is_nearby, read_nearby
 from asyncpipe.storage.urls import is_local
 
 

@@ -14,11 +14,11 @@ from asyncpipe.errors import StorageError
 from asyncpipe.formats.kinds import IMAGES
 from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import FileSource
-from asyncpipe.storage.backend import Entry
+from asyncpipe.storage.backends.base import Entry
 from asyncpipe.storage.file import Storage
-from asyncpipe.storage.hidden import Sieve
 from asyncpipe.storage.listing import Listing, find
-from asyncpipe.storage.packed import Sorter
+from asyncpipe.storage.listing.hidden import Sieve
+from asyncpipe.storage.listing.packed import Sorter
 from asyncpipe.storage.urls import is_http, is_local, redact
 
 

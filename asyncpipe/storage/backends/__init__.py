@@ -8,7 +8,7 @@ from typing import cast
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import Backend
+from asyncpipe.storage.backends.base import Backend
 from asyncpipe.storage.file import Storage
 
 _MODULES = {"": "local", "http": "http", "https": "http", "s3": "s3", "s3a": "s3", "hf": "hub"}

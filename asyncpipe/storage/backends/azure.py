@@ -9,7 +9,7 @@ from typing import Any
 
 from azure.core.exceptions import ResourceNotFoundError
 
-from asyncpipe.storage.backend import Info, Query
+from asyncpipe.storage.backends.base import Info, Query
 from asyncpipe.storage.backends.cloud import Cloud, Part, entry
 from asyncpipe.storage.backends.filesystem import Listed, describe
 

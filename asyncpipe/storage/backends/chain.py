@@ -12,8 +12,8 @@ from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage.backend import PART_BYTES, Body, Info, Query
 from asyncpipe.storage.backends.archives import Archive, Archives
+from asyncpipe.storage.backends.base import PART_BYTES, Body, Info, Query
 from asyncpipe.storage.backends.filesystem import Blocking, Listed, describe
 from asyncpipe.storage.faults import ChangedError
 from asyncpipe.storage.urls import split_chain

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
-from asyncpipe.storage.backend import PART_BYTES, Info
+from asyncpipe.storage.backends.base import PART_BYTES, Info
 from asyncpipe.storage.backends.filesystem import Native
 from asyncpipe.storage.content_encoding import codings, decode
 from asyncpipe.storage.faults import LastingError

@@ -14,11 +14,11 @@ from asyncpipe.engine.concurrency.resources import Connections
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import Error
-from asyncpipe.storage.backend import PART_BYTES, Backend, Body, Info, Page, Query, Remote
-from asyncpipe.storage.backends.shielding import Shield
+from asyncpipe.storage.backends.base import PART_BYTES, Backend, Body, Info, Page, Query, Remote
+from asyncpipe.storage.backends.detached import Shield
+from asyncpipe.storage.backends.hedging import Hedger
 from asyncpipe.storage.content_encoding import codings
 from asyncpipe.storage.faults import ChangedError, LastingError, wait_before_retry
-from asyncpipe.storage.hedge import Hedger
 from asyncpipe.storage.urls import is_http, split_chain
 
 Listed: TypeAlias = tuple[list[dict[str, Any]], str | None]  # As `ls` gives them, and what is next.

@@ -6,7 +6,7 @@ Its own reads inflate an encoded object part by part, and its `ls` gathers every
 from collections.abc import Mapping
 from typing import Any
 
-from asyncpipe.storage.backend import Info, Query
+from asyncpipe.storage.backends.base import Info, Query
 from asyncpipe.storage.backends.cloud import Cloud, Part, entry
 from asyncpipe.storage.backends.filesystem import Listed, describe
 

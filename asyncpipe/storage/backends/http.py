@@ -19,7 +19,7 @@ from yarl import URL
 
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.storage.backend import (
+from asyncpipe.storage.backends.base import (
     CHUNK_BYTES,
     MAX_CONNECTIONS,
     PART_BYTES,
@@ -30,11 +30,11 @@ from asyncpipe.storage.backend import (
     Query,
     Remote,
 )
-from asyncpipe.storage.backends.allowances import Allowances
-from asyncpipe.storage.backends.light import SMALL_BYTES, Kept, LightClient
+from asyncpipe.storage.backends.hedging import Hedger, is_hedge
+from asyncpipe.storage.backends.rate_limits import Allowances
 from asyncpipe.storage.backends.redirects import Link, Links
+from asyncpipe.storage.backends.small_objects import SMALL_BYTES, Kept, LightClient
 from asyncpipe.storage.faults import LastingError, PassingError, PastEndError, code_in, refusal
-from asyncpipe.storage.hedge import Hedger, is_hedge
 from asyncpipe.storage.urls import unsigned
 
 _MAX_LIGHT_SITES = 16  # A list of links may name millions.

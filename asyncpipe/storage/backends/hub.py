@@ -18,8 +18,8 @@ from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined
 from yarl import URL
 
 from asyncpipe.engine.context import Context
-from asyncpipe.storage.backend import Backend, Info, Page, Query
 from asyncpipe.storage.backends import filesystem
+from asyncpipe.storage.backends.base import Backend, Info, Page, Query
 from asyncpipe.storage.backends.http import Http, Reply, open_session
 from asyncpipe.storage.faults import LastingError, PassingError
 

@@ -11,7 +11,7 @@ from aiofiles.threadpool.binary import AsyncFileIO
 
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info
+from asyncpipe.storage.backends.base import CHUNK_BYTES, Backend, Body, Info
 from asyncpipe.storage.faults import ChangedError
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from weakref import WeakValueDictionary
 
-from asyncpipe.storage.backend import Info
+from asyncpipe.storage.backends.base import Info
 
 _MAX_LINKS = 16384  # A wide mix reads from that many files in turn.
 _MAX_FAILURES = 3

@@ -18,7 +18,7 @@ from s3fs import S3FileSystem
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.storage import backends
-from asyncpipe.storage.backend import (
+from asyncpipe.storage.backends.base import (
     CHUNK_BYTES,
     MAX_CONNECTIONS,
     Backend,
@@ -28,9 +28,9 @@ from asyncpipe.storage.backend import (
     Query,
     Remote,
 )
-from asyncpipe.storage.backends.shielding import Shield
+from asyncpipe.storage.backends.detached import Shield
+from asyncpipe.storage.backends.hedging import Hedger
 from asyncpipe.storage.faults import LastingError, PassingError, refusal
-from asyncpipe.storage.hedge import Hedger
 
 DIRECTORY_BUCKET = re.compile(r"--xa?-s3$|^arn:[^:]*:s3express:")  # Or an access point of one.
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")

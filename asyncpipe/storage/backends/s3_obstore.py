@@ -19,10 +19,10 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage.backend import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
-from asyncpipe.storage.backends.light import SMALL_BYTES, Kept, LightClient
+from asyncpipe.storage.backends.base import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
 from asyncpipe.storage.backends.s3 import DIRECTORY_BUCKET, S3, describe
 from asyncpipe.storage.backends.s3_signing import Signer
+from asyncpipe.storage.backends.small_objects import SMALL_BYTES, Kept, LightClient
 from asyncpipe.storage.faults import PassingError, code_in, refusal
 
 _OPTIONS = {

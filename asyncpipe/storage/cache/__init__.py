@@ -9,13 +9,13 @@ from typing import TypeAlias
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.cache import entry
-from asyncpipe.storage.cache.space import Space
-from asyncpipe.storage.cache.tally import BusyError
+from asyncpipe.storage.cache.quota import Space
+from asyncpipe.storage.cache.usage import BusyError
 from asyncpipe.storage.drafts import is_gone
 from asyncpipe.storage.file import File
-from asyncpipe.storage.ranges import Claim
+from asyncpipe.storage.reading.ranges import Claim
+from asyncpipe.storage.reading.transfer import VersionedObject, digest
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.transfer import VersionedObject, digest
 from asyncpipe.storage.urls import is_local, redact
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]

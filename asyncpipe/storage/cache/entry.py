@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from asyncpipe.storage import drafts
-from asyncpipe.storage.cache.space import Space
+from asyncpipe.storage.cache.quota import Space
 from asyncpipe.storage.shared_files import write_all
 
 BLOCK = 1 << 20

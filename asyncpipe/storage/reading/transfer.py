@@ -10,8 +10,7 @@ from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.outages import Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StateError
-from asyncpipe.storage.backend import Backend, Body, Info
-from asyncpipe.storage.expiry import safe_seconds
+from asyncpipe.storage.backends.base import Backend, Body, Info
 from asyncpipe.storage.faults import (
     ChangedError,
     LastingError,
@@ -21,6 +20,7 @@ from asyncpipe.storage.faults import (
     replaced,
 )
 from asyncpipe.storage.file import File
+from asyncpipe.storage.reading.expiry import safe_seconds
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import redact
 

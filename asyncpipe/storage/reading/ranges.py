@@ -15,9 +15,9 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import PART_BYTES
-from asyncpipe.storage.lifelines import Lifeline
-from asyncpipe.storage.transfer import RangeIgnoredError, Transfer, VersionedObject
+from asyncpipe.storage.backends.base import PART_BYTES
+from asyncpipe.storage.reading.signed_links import Lifeline
+from asyncpipe.storage.reading.transfer import RangeIgnoredError, Transfer, VersionedObject
 from asyncpipe.storage.urls import is_http
 
 # Waits until so many bytes may be held. If it has to wait, it first calls the function.

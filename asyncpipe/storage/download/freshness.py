@@ -9,11 +9,11 @@ import warnings
 from typing import Any, NamedTuple
 
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import Info
+from asyncpipe.storage.backends.base import Info
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.content_encoding import codings
 from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, write_note
-from asyncpipe.storage.transfer import digest
+from asyncpipe.storage.reading.transfer import digest
 from asyncpipe.storage.urls import redact
 from asyncpipe.storage.versions import look_up
 

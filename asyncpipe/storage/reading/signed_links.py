@@ -17,10 +17,10 @@ from typing import IO, TypeAlias
 from asyncpipe.engine.census import host_of
 from asyncpipe.engine.crowd import keepable_files
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import CHUNK_BYTES
-from asyncpipe.storage.expiry import safe_seconds
+from asyncpipe.storage.backends.base import CHUNK_BYTES
 from asyncpipe.storage.faults import wait_before_retry
-from asyncpipe.storage.transfer import Transfer, VersionedObject
+from asyncpipe.storage.reading.expiry import safe_seconds
+from asyncpipe.storage.reading.transfer import Transfer, VersionedObject
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]
 

@@ -13,12 +13,10 @@ from typing import TypeAlias
 
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import PART_BYTES
+from asyncpipe.storage.backends.base import PART_BYTES
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.content_encoding import codings
-from asyncpipe.storage.drafts import Draft, has_name, is_gone
-from asyncpipe.storage.file import File
-from asyncpipe.storage.freshness import (
+from asyncpipe.storage.download.freshness import (
     Checksum,
     file_digest,
     fits,
@@ -26,6 +24,8 @@ from asyncpipe.storage.freshness import (
     new_hasher,
     note_version,
 )
+from asyncpipe.storage.drafts import Draft, has_name, is_gone
+from asyncpipe.storage.file import File
 from asyncpipe.storage.notes import VERIFIED, VERSION, beside, read_note, write_note
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.shared_files import Turn, drafts_beside, sweep_beside, write_all

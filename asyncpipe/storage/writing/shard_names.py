@@ -10,12 +10,12 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import Entry, Named
+from asyncpipe.storage.backends.base import Entry, Named
 from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.listing import find
-from asyncpipe.storage.publishing import exists
 from asyncpipe.storage.urls import is_http, split_chain
+from asyncpipe.storage.writing.publishing import exists
 
 RANK = "{rank}"
 NUMBER = re.compile(r"%(?:0(\d+))?d|\{(?!rank\})\w*(?::0(\d+)d?|:d)?\}")

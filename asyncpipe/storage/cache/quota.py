@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from asyncpipe.storage.cache.tally import BusyError, Tally
+from asyncpipe.storage.cache.usage import BusyError, Tally
 from asyncpipe.storage.drafts import Draft, clock, is_gone, sweep, try_lock, unlock_and_close
 
 _DISK_BLOCK = 4096

@@ -6,9 +6,9 @@ from contextlib import aclosing
 from typing import TypeAlias
 
 from asyncpipe.engine.crowd import ReaderMemory
-from asyncpipe.storage.lifelines import CONNECTION_BYTES
-from asyncpipe.storage.ranges import Claim
-from asyncpipe.storage.transfer import OVERLAP_BYTES, Transfer, VersionedObject
+from asyncpipe.storage.reading.ranges import Claim
+from asyncpipe.storage.reading.signed_links import CONNECTION_BYTES
+from asyncpipe.storage.reading.transfer import OVERLAP_BYTES, Transfer, VersionedObject
 from asyncpipe.storage.urls import is_local
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]

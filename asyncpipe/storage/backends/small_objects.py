@@ -18,7 +18,7 @@ import aiohappyeyeballs
 
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage.backend import MAX_CONNECTIONS
+from asyncpipe.storage.backends.base import MAX_CONNECTIONS
 from asyncpipe.storage.faults import PassingError, code_in, refusal
 
 SMALL_BYTES = 1 << 20

@@ -12,10 +12,10 @@ from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backend import Named, Page, Query, Remote
+from asyncpipe.storage.backends.base import Named, Page, Query, Remote
 from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.file import Storage
-from asyncpipe.storage.hidden import Sieve
+from asyncpipe.storage.listing.hidden import Sieve
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import is_http, is_pattern, redact, split_chain
 

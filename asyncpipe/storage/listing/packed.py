@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 
-from asyncpipe.storage.backend import Entry
+from asyncpipe.storage.backends.base import Entry
 
 _BLOCK = 64
 _RUN = 20_000

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from asyncpipe.storage.backend import Entry
-from asyncpipe.storage.hidden import Sieve
+from asyncpipe.storage.backends.base import Entry
+from asyncpipe.storage.listing.hidden import Sieve
 from asyncpipe.storage.urls import is_pattern
 
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from asyncpipe.storage.hedge import Hedger
+from asyncpipe.storage.backends.hedging import Hedger
 
 CHUNK_BYTES = 256 << 10
 PART_BYTES = 4 << 20

@@ -9,11 +9,11 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage import local_walk
-from asyncpipe.storage.backend import Entry, Named
+from asyncpipe.storage.backends.base import Entry, Named
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage
-from asyncpipe.storage.hidden import Sieve
-from asyncpipe.storage.packed import Packed, Sorter
+from asyncpipe.storage.listing import local
+from asyncpipe.storage.listing.hidden import Sieve
+from asyncpipe.storage.listing.packed import Packed, Sorter
 from asyncpipe.storage.partitions import Partitioning, root_of
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import (
@@ -109,7 +109,7 @@ def _add_plain_urls(listing: Listing, urls: Iterator[str], lone: bool) -> str | 
     for url in urls:
         if lone or is_pattern(url) or (is_local(url) and os.path.isdir(url)):
             return url
-        listing.extend([(url, local_walk.size_of(url) if is_local(url) else None)])
+        listing.extend([(url, local.size_of(url) if is_local(url) else None)])
     return None
 
 
@@ -134,13 +134,15 @@ async def find(
         async with adding:
             await ctx.threads.run(found.add, select(named))
 
-    def local() -> Iterator[Named]:
-        entries = local_walk.find(pattern, sieve)
+    def on_disk() -> Iterator[Named]:
+        entries = local.find(pattern, sieve)
         return ((entry[0].removeprefix(pattern), entry) for entry in entries)
 
     if is_local(pattern):
-        await Tries(ctx, stats, storage, pattern, "list").until_done(lambda _: add(local()))
+        await Tries(ctx, stats, storage, pattern, "list").until_done(lambda _: add(on_disk()))
     else:
-        walk = await ctx.threads.run(importlib.import_module, "asyncpipe.storage.walk")  # fsspec.
+        walk = await ctx.threads.run(
+            importlib.import_module, "asyncpipe.storage.listing.remote"
+        )  # fsspec.
         await walk.Walk(ctx, stats, storage, pattern, sieve, add, note_versions).run()
     return found

@@ -1,0 +1,1 @@
+"""Writes shards: the names that they get, and how they are published."""
