@@ -12,8 +12,8 @@ from asyncpipe.storage.content_encoding import content, decode
 from asyncpipe.storage.faults import ChangedError, StalledError
 from asyncpipe.storage.reading.expiry import safe_seconds
 from asyncpipe.storage.reading.pieces import Chunks, gated, in_pieces, one_request
-from asyncpipe.storage.reading.ranges import Claim, Ranges
-from asyncpipe.storage.reading.signed_links import Backstop, spare_connection
+from asyncpipe.storage.reading.ranges import Claim, ParallelRead
+from asyncpipe.storage.reading.signed_links import ExpiryFallback, idle_connection
 from asyncpipe.storage.reading.transfer import VersionedObject
 from asyncpipe.storage.retry import Tries
 
@@ -23,7 +23,7 @@ class Stream(VersionedObject):
     # Whether a Content-Encoding is undone, once known. `size` is then not the content's.
     decoded: bool | None = None
     _by_ranges = False
-    _backstop: Backstop | None = None
+    _fallback: ExpiryFallback | None = None
 
     def chunks(self, start: int, end: int | None = None, eager: bool = False) -> Chunks:
         """Its content. `eager` says that the consumer is never the slower side."""
@@ -47,11 +47,11 @@ class Stream(VersionedObject):
             if self.ctx.seat is not None and self.ctx.seat.crowd.tight:
                 chunks = one_request(self, position, end, claim)
             else:
-                chunks = Ranges(self, position, end, eager).chunks(claim)
+                chunks = ParallelRead(self, position, end, eager).chunks(claim)
             if not (self._by_ranges and self.is_signed):
                 return chunks
-            self._backstop = self._backstop or Backstop(self)
-            return self._backstop.chunks(self, chunks, position, end)
+            self._fallback = self._fallback or ExpiryFallback(self)
+            return self._fallback.chunks(self, chunks, position, end)
 
         cache = cache_for(self.ctx, self.file) if self.cached else None
         return (
@@ -60,7 +60,7 @@ class Stream(VersionedObject):
 
     async def _claim_while_open(self, claim: Claim, size: int, hang_up: Callable[[], None]) -> None:
         """Its link may expire while it waits for memory."""
-        with spare_connection(self, hang_up) as granted:
+        with idle_connection(self, hang_up) as granted:
             await claim(size, (lambda: None) if granted else hang_up)
 
     async def read(self, start: int, end: int | None) -> bytes:
@@ -101,13 +101,13 @@ class Stream(VersionedObject):
         while True:
             try:
                 backend = await backends.connect(self.ctx.outermost, url, storage)
-                if not backend.has_shortcut(url):
+                if not backend.can_get_small(url):
                     return None
                 return await tries.once(request, True, backend=backend)
             except ChangedError:
                 raise self.changed() from None
             except Exception as error:
-                if isinstance(error, StalledError) and not backend.opaque:
+                if isinstance(error, StalledError) and not backend.hides_progress:
                     return None  # It may only be slow, which a read in chunks can tell.
                 await tries.back_off(error)
 

@@ -36,7 +36,7 @@ _NETWORK_ERRORS = (
 _LASTING_ERRNOS = (errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.ESPIPE)
 
 
-class PassingError(OSError):
+class TransientError(OSError):
     """Worth another try, after at least `wait` seconds."""
 
     counts = True  # Whether it uses up one of the tries.
@@ -46,46 +46,46 @@ class PassingError(OSError):
         self.wait = wait
 
 
-class StalledError(PassingError):
+class StalledError(TransientError):
     """Nothing was seen to arrive in time."""
 
 
-class LastingError(OSError):
+class PermanentError(OSError):
     """Another try would end the same way."""
 
 
-class PastEndError(LastingError):
+class PastEndError(PermanentError):
     """The object ends before the byte that was asked for."""
 
 
-class ChangedError(LastingError):
+class ChangedError(PermanentError):
     """The object is no longer the one that was being read."""
 
 
-def refusal(status: int, detail: str, headers: Mapping[str, str] | None = None) -> OSError:
+def http_error(status: int, detail: str, headers: Mapping[str, str] | None = None) -> OSError:
     """The exception for an HTTP status, with its phrase or the store's code as `detail`.
 
     `headers` must find lower-case names.
     """
     reason = f"HTTP {status} {detail}".rstrip()
     if status in _PASSING_STATUSES or _PASSING_CODES.fullmatch(detail):
-        return PassingError(reason, _retry_after(headers or {}))
+        return TransientError(reason, _retry_after(headers or {}))
     if status in (401, 403):
         return PermissionError(f"{reason}. Check the credentials, and that they have not expired.")
     kinds = {404: FileNotFoundError, 410: FileNotFoundError, 416: PastEndError}
-    return kinds.get(status, LastingError)(reason)
+    return kinds.get(status, PermanentError)(reason)
 
 
-def code_in(body: str) -> str:
+def error_code(body: str) -> str:
     """Of an error in XML. The rest is never shown: it may repeat a key's id and a token."""
     return found[1] if (found := _CODE.search(body)) else ""
 
 
 def wait_before_retry(error: BaseException) -> float | None:
     """The least wait that the store asks for, or None if another try is of no use."""
-    if isinstance(error, PassingError):
+    if isinstance(error, TransientError):
         return error.wait
-    if isinstance(error, (LastingError, *_LASTING_TYPES)):
+    if isinstance(error, (PermanentError, *_LASTING_TYPES)):
         return None
     if (status := _status(error)) is not None:
         holders = (error, getattr(error, "response", None))
@@ -98,7 +98,7 @@ def wait_before_retry(error: BaseException) -> float | None:
     return 0.0
 
 
-def is_the_objects(error: BaseException) -> bool:
+def is_object_error(error: BaseException) -> bool:
     """Of a lasting failure: whether the store has answered, and the object is to blame."""
     if isinstance(error, FileNotFoundError):
         # adlfs and fsspec's HTTP look-ups report a refusal so too.
@@ -109,7 +109,7 @@ def is_the_objects(error: BaseException) -> bool:
     return isinstance(error, kinds) or _status(error) in (404, 410, 416)
 
 
-def lacks_descriptors(error: BaseException) -> bool:
+def is_out_of_descriptors(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 

@@ -19,10 +19,10 @@ from asyncpipe.storage import backends
 from asyncpipe.storage.backends.base import Backend
 from asyncpipe.storage.backends.hedging import Race
 from asyncpipe.storage.faults import (
-    PassingError,
     StalledError,
-    is_the_objects,
-    lacks_descriptors,
+    TransientError,
+    is_object_error,
+    is_out_of_descriptors,
     wait_before_retry,
 )
 from asyncpipe.storage.file import Storage
@@ -36,7 +36,7 @@ _MAX_BACKOFF = 8.0
 _MAX_RETRY_AFTER = 300.0
 _FIRST_TIMEOUT = 10.0
 _MAX_TIMEOUT = 60.0
-_MAX_OPAQUE_TIMEOUT = 600.0
+_MAX_WHOLE_CALL_TIMEOUT = 600.0
 _PROBE_RETRIES = 1
 _FAILURES_TO_WARN = 6
 _WAIT_TO_WARN = 10.0
@@ -87,14 +87,14 @@ class Tries:
         hedge = self._storage.hedge
         # A store that is failing gets no extra requests.
         if not hedged or not hedge or self.failures or backend.hedger is None:
-            return self._served(await self.go_on(call))
+            return self._served(await self.follow_up(call))
         stall = _Stall(self._timeout(backend))
         race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, stall.limit)
         try:
             # One timer serves a request that is on time.
             first = race.first(stall.tick_seconds, stall.start)
             return self._served(await stall.watch(first, started=False))
-        except PassingError:
+        except TransientError:
             if race.won:
                 return self._served(race.won.pop())
             raise
@@ -102,7 +102,7 @@ class Tries:
             for unused in race.won:
                 discard(unused)
 
-    async def go_on(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def follow_up(self, call: Callable[[], Awaitable[T]]) -> T:
         """A further call that belongs to the last request, such as for its next chunk."""
         if (gate := self._backend.gate) is not None:
             await gate.acquire()
@@ -116,7 +116,7 @@ class Tries:
         """Wait for the next try, or raise if there is to be none."""
         if isinstance(error, Error):
             raise error
-        is_free = isinstance(error, PassingError) and not error.counts
+        is_free = isinstance(error, TransientError) and not error.counts
         if not (is_free and self._storage.retries):
             self.failures += 1
         asked = wait_before_retry(error)
@@ -138,7 +138,7 @@ class Tries:
 
     async def _fault(self, error: Exception, refused: bool) -> Fault | None:
         host = host_of(self._url)
-        if refused and (host is None or is_the_objects(error)):
+        if refused and (host is None or is_object_error(error)):
             return None
         if self._visit is None:
             return Fault(host or "the file system")
@@ -166,12 +166,12 @@ class Tries:
         """By default it is short at first and then grows, so that a slow store still gets by."""
         if not backend.timed:
             return None
-        most = _MAX_OPAQUE_TIMEOUT if backend.opaque else _MAX_TIMEOUT
+        most = _MAX_WHOLE_CALL_TIMEOUT if backend.hides_progress else _MAX_TIMEOUT
         return self._storage.timeout or min(most, _FIRST_TIMEOUT * 2.0 ** min(self.failures, 10))
 
     def _describe(self, error: Exception, count: str) -> str:
         reason = explain(error, self._url, self._storage)
-        if lacks_descriptors(error):
+        if is_out_of_descriptors(error):
             reason += ". Raise the limit with `ulimit -n`, or lower concurrency= or interleave="
         return f"Could not {self._action} {redact(self._url)}{count}: {reason}"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from asyncpipe.storage.faults import LastingError, PassingError
+from asyncpipe.storage.faults import PermanentError, TransientError
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.urls import redact
 
@@ -35,7 +35,7 @@ _MIN_SECRET = 4  # Blanking out anything shorter would only garble the message.
 
 def explain(error: BaseException, url: str, storage: Storage) -> str:
     """A client's error in a line that is fit to show."""
-    plain = type(error) is OSError or isinstance(error, (PassingError, LastingError))
+    plain = type(error) is OSError or isinstance(error, (TransientError, PermanentError))
     reason = str(error) if plain else f"{type(error).__name__}: {error}".removesuffix(": ")
     return _scrub(reason, url, storage)
 

@@ -13,7 +13,7 @@ from asyncpipe.storage.listing import Listing, find
 from asyncpipe.storage.urls import expand_braces, is_http, is_local, is_pattern
 
 
-class Stamps:
+class ListedVersions:
     """As hashes, so that a million take 16 MB."""
 
     def __init__(self) -> None:
@@ -35,9 +35,9 @@ class Stamps:
         return str(versions[at]) if at < len(urls) and urls[at] == wanted else None
 
 
-async def listed_stamps(
+async def listed_versions(
     ctx: Context, stats: StageStats, patterns: Sequence[str], storage: Storage, listing: Listing
-) -> Stamps:
+) -> ListedVersions:
     """Lists again the remote folders and globs that made `listing`."""
 
     def folders() -> list[str]:
@@ -45,7 +45,7 @@ async def listed_stamps(
         lone_folder = len(urls) == len(patterns) == 1 and listing[0].url != urls[0]
         return [url for url in urls if not is_http(url) and (lone_folder or is_pattern(url))]
 
-    stamps = Stamps()
+    stamps = ListedVersions()
     for url in await ctx.threads.run(folders):
         await find(ctx, stats, url, storage, lambda _: (), stamps.add)
     return stamps

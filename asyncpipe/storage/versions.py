@@ -15,7 +15,7 @@ _RETRIES = 3
 _FAILURES_OF_A_SITE = 8
 
 
-def impatient(storage: Storage) -> Storage:
+def with_few_retries(storage: Storage) -> Storage:
     """With a copy at hand, the default half minute of retries is too long to wait."""
     if storage.retries != Storage.retries:
         return storage
@@ -45,7 +45,9 @@ async def look_up(ctx: Context, stats: StageStats, file: File) -> Info | None:
             raise
 
     try:
-        info = await Tries(ctx, stats, impatient(file.storage), file.url).until_done(request, True)
+        info = await Tries(ctx, stats, with_few_retries(file.storage), file.url).until_done(
+            request, True
+        )
     except StorageError as error:
         in_a_row[site] += passing
         if in_a_row[site] >= _FAILURES_OF_A_SITE:

@@ -13,7 +13,7 @@ from servers import CUT, RESET, Server
 from stores import on
 
 import asyncpipe as ap
-from asyncpipe.storage.backends.small_objects import LightClient
+from asyncpipe.storage.backends.small_objects import SmallObjectClient
 
 COUNT = 60
 LATE = 40  # By this object, the light client has taken over.
@@ -178,13 +178,13 @@ def test_the_two_clients_share_one_count_of_retries(store):
 @pytest.fixture
 def light_replies(monkeypatch):
     """What the light client made of each request."""
-    replies, get = [], LightClient.get
+    replies, get = [], SmallObjectClient.get
 
     async def noting(self, request):
         replies.append(reply := await get(self, request))
         return reply
 
-    monkeypatch.setattr(LightClient, "get", noting)
+    monkeypatch.setattr(SmallObjectClient, "get", noting)
     return replies
 
 

@@ -34,9 +34,9 @@ seeded = settings(
 
 def in_chunks(sizes):
     """Local files come in pieces of these sizes, as from a network, even at their very start."""
-    turns, read = itertools.cycle(sizes), local._File.read
+    turns, read = itertools.cycle(sizes), local._LocalFile.read
     return mock.patch.object(
-        local._File, "read", lambda file, size: read(file, min(size, next(turns)))
+        local._LocalFile, "read", lambda file, size: read(file, min(size, next(turns)))
     )
 
 

@@ -21,9 +21,9 @@ from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import DEFAULT_STORAGE, File
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.stamps import Stamps, listed_stamps
+from asyncpipe.storage.stamps import ListedVersions, listed_versions
 from asyncpipe.storage.urls import is_local, redact
-from asyncpipe.storage.versions import impatient, look_up
+from asyncpipe.storage.versions import look_up, with_few_retries
 
 LOOK_UPS = 64
 
@@ -96,14 +96,14 @@ class Survey:
         return None if differing == {None} or all_gone else False
 
     async def _of_source(self, source: FileSource[Any]) -> None:
-        ctx, storage, key = self._ctx, impatient(source.storage), _list_key(source)
+        ctx, storage, key = self._ctx, with_few_retries(source.storage), _list_key(source)
         listings = ctx.memo.listings if id(source) in self._own else {}
         try:
             if source.name not in listings:
                 listings[source.name] = await source.list_with(ctx, storage)
                 listings[source.name].storage = source.storage
             listing = listings[source.name]
-            stamps = await listed_stamps(ctx, self._stats, source.patterns, storage, listing)
+            stamps = await listed_versions(ctx, self._stats, source.patterns, storage, listing)
         except StorageError as error:
             self.found[key], self.trouble = None, error.args[0]
             return
@@ -156,12 +156,12 @@ class Survey:
             return None
         if info is None:
             return MISSING
-        if not info.stamped:
+        if not info.has_version:
             self.unversioned = self.unversioned or redact(file.url)
         return short_hash(info.version)
 
 
-def _summed_up(listing: Listing, stamps: Stamps) -> tuple[str | None, list[File]]:
+def _summed_up(listing: Listing, stamps: ListedVersions) -> tuple[str | None, list[File]]:
     """The version of a listing and of its files, and those files that have to be asked about."""
     hasher, others, missing = hashlib.sha256(listing.summary.encode()), [], 0
     for file in listing:

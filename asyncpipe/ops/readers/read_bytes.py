@@ -12,7 +12,7 @@ from asyncpipe.ops.sources.image_folder import ImageFolder
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage, as_file
-from asyncpipe.storage.reading.local_disks import is_nearby, read_nearby
+from asyncpipe.storage.reading.local_disks import is_on_local_disk, read_local_file
 from asyncpipe.storage.urls import is_local
 
 
@@ -58,7 +58,7 @@ class ReadBytes(Map[Any]):
         if self.concurrency or folder is None or not isinstance(source, (Files, ImageFolder)):
             return False
         # Options travel with each file, and may not pickle.
-        return not source.storage.options and is_nearby(folder)
+        return not source.storage.options and is_on_local_disk(folder)
 
     def weigh_input(self, value: Any) -> int:
         """A listed size counts from the start, so that large files are not all read at once."""
@@ -70,7 +70,7 @@ class ReadBytes(Map[Any]):
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         if in_worker:
-            return Step(self.name, self.number, read_nearby, self.field)
+            return Step(self.name, self.number, read_local_file, self.field)
         return Step(
             self.name, self.number, BytesReader(self.fn.storage, ctx, self.name), self.field
         )

@@ -17,14 +17,14 @@ from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.backends.base import Entry
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.listing import Listing, find
-from asyncpipe.storage.listing.hidden import Sieve
-from asyncpipe.storage.listing.packed import Sorter
+from asyncpipe.storage.listing.hidden import NameFilter
+from asyncpipe.storage.listing.packed import EntrySorter
 from asyncpipe.storage.urls import is_http, is_local, redact
 
 
 class _Labelled(Listing):
     def __init__(
-        self, storage: Storage, classes: Iterable[str], found: Sorter, format_2: bool
+        self, storage: Storage, classes: Iterable[str], found: EntrySorter, format_2: bool
     ) -> None:
         super().__init__(storage, format_2=format_2)
         self.classes = sorted(classes)
@@ -68,7 +68,7 @@ class ImageFolder(FileSource[dict[str, Any]]):
     async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> _Labelled:
         classes: set[str] = set()
         # In a store, a hidden name may be all that shows an empty class.
-        sieve = Sieve(dots=is_local(self.root), markers=not format_2, files=False)
+        name_filter = NameFilter(dots=is_local(self.root), markers=not format_2, files=False)
 
         def keyed(named: Iterable[tuple[str, Entry]]) -> Iterator[Entry]:
             """In torchvision's order: by class, then by folder, and then by name."""
@@ -80,10 +80,12 @@ class ImageFolder(FileSource[dict[str, Any]]):
                     if is_image and not any(map(_is_hidden, (*folders, name))):
                         yield f"{folders[0]}\0{'/'.join(folders)}\0{url}", size
 
-        found = await find(ctx, ctx.stats[self.name], self.root, storage, keyed, sieve=sieve)
+        found = await find(
+            ctx, ctx.stats[self.name], self.root, storage, keyed, name_filter=name_filter
+        )
         if is_local(self.root):  # An empty folder keeps its number, so that splits agree.
             classes.update(
-                filter(sieve.keeps_folder, await ctx.threads.run(_folders_in, self.root))
+                filter(name_filter.keeps_folder, await ctx.threads.run(_folders_in, self.root))
             )
         images = await ctx.threads.run(_Labelled, self.storage, classes, found, format_2)
         if not len(images):

@@ -23,7 +23,7 @@ from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import infer_compression
 
 from asyncpipe.storage.backends.filesystem import describe
-from asyncpipe.storage.faults import LastingError
+from asyncpipe.storage.faults import PermanentError
 
 _MAX_OPEN = 64
 _MAX_BYTES = 256 << 20
@@ -117,7 +117,7 @@ class Archive:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            raise LastingError(
+            raise PermanentError(
                 f"there is no room to inflate the tar in {tempfile.gettempdir()}. Set TMPDIR, or "
                 "stream it with read_archive()."
             ) from error
@@ -138,7 +138,7 @@ class Archives:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
-        self._kept: dict[str, Archive] = {}
+        self._open: dict[str, Archive] = {}
         self._lock = threading.Lock()
         self._opening: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -147,9 +147,9 @@ class Archives:
         with self._lock:
             opening = self._opening.setdefault(key, threading.Lock())
         with opening:
-            archive = self._kept.get(key) or Archive(scheme, links, self._options, immutable)
+            archive = self._open.get(key) or Archive(scheme, links, self._options, immutable)
             with self._lock:
-                kept = self._kept
+                kept = self._open
                 is_new = kept.pop(key, None) is None
                 kept[key] = archive
                 while is_new and len(kept) > 2 and self._is_full():
@@ -158,12 +158,12 @@ class Archives:
 
     def drop(self, archive: Archive) -> None:
         with self._lock:
-            self._kept = {key: each for key, each in self._kept.items() if each is not archive}
+            self._open = {key: each for key, each in self._open.items() if each is not archive}
 
     def clear(self) -> None:
         with self._lock:
-            self._kept = {}
+            self._open = {}
 
     def _is_full(self) -> bool:
-        nbytes = sum(each.nbytes for each in self._kept.values())
-        return len(self._kept) > _MAX_OPEN or nbytes > _MAX_BYTES
+        nbytes = sum(each.nbytes for each in self._open.values())
+        return len(self._open) > _MAX_OPEN or nbytes > _MAX_BYTES

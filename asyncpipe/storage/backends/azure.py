@@ -9,8 +9,8 @@ from typing import Any
 
 from azure.core.exceptions import ResourceNotFoundError
 
-from asyncpipe.storage.backends.base import Info, Query
-from asyncpipe.storage.backends.cloud import Cloud, Part, entry
+from asyncpipe.storage.backends.base import Info, ListQuery
+from asyncpipe.storage.backends.cloud import Cloud, FetchedRange, entry
 from asyncpipe.storage.backends.filesystem import Listed, describe
 
 _PAGE = 500  # Its client parses a page on the loop.
@@ -21,9 +21,9 @@ class Store(Cloud):
         policy = getattr(fs.service_client, "_credential_policy", None)
         if hasattr(policy, "authorize_request"):  # It gets tokens, within the request at hand.
             for name in ("on_request", "authorize_request"):
-                setattr(policy, name, partial(self._shield.run, getattr(policy, name)))
+                setattr(policy, name, partial(self._detached.run, getattr(policy, name)))
 
-    async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> Part:
+    async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> FetchedRange:
         fs, path = await self._locate(url)
         container, name, version = fs.split_path(path)
         replies: list[Any] = []
@@ -48,9 +48,9 @@ class Store(Cloud):
         found = describe(
             {"size": size, "etag": blob.etag, "content_settings": blob.content_settings}
         )
-        return Part(data, start, found.encoding, info is not None and found[:2] == info[:2])
+        return FetchedRange(data, start, found.encoding, info is not None and found[:2] == info[:2])
 
-    async def _list(self, fs: Any, query: Query, path: str) -> Listed:
+    async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:
         container, _, folder = path.partition("/")
         client = fs.service_client.get_container_client(container)
         pages = (client.list_blobs if query.deep else client.walk_blobs)(

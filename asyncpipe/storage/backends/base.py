@@ -20,7 +20,7 @@ Named: TypeAlias = tuple[str, Entry]  # With its name below some folder.
 class Info(NamedTuple):
     version: str  # Saved states hold its hash, so its form must never change.
     size: int | None
-    stamped: bool = True  # Whether `version` tells apart two objects of one size.
+    has_version: bool = True  # Whether `version` tells apart two objects of one size.
     alias: str | None = None  # Another form of the same version.
     encoding: str = ""  # HTTP's Content-Encoding.
 
@@ -34,7 +34,7 @@ class Body(NamedTuple):
 
 
 @dataclass
-class Page:
+class ListPage:
     """Part of a folder's listing. Names are relative to the folder."""
 
     files: list[Named] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Page:
 
 
 @dataclass(frozen=True)
-class Query:
+class ListQuery:
     """A store may ignore `stem`, `deep` and `nested`, which only save requests."""
 
     folder: str  # A URL whose path ends in a slash.
@@ -58,7 +58,7 @@ class Backend(ABC):
     """Raises whatever its client raises; `faults` tells which of that is worth another try."""
 
     timed = True  # Whether a call that stalls can be given up and made again.
-    opaque = False  # Whether a call moves megabytes without showing progress.
+    hides_progress = False  # Whether a call moves megabytes without showing progress.
     hedger: Hedger | None = None
     gate: asyncio.Semaphore | None = None  # Waited for before a call's clock starts.
 
@@ -73,7 +73,7 @@ class Backend(ABC):
         """What an older saved state may call the version, if only a request can tell."""
         return None
 
-    def has_shortcut(self, url: str) -> bool:
+    def can_get_small(self, url: str) -> bool:
         """Whether this object, if it is small, is cheaper to read without its version."""
         return False
 
@@ -91,7 +91,7 @@ class Backend(ABC):
 
 class Remote(Backend):
     @abstractmethod
-    async def page(self, query: Query) -> Page: ...
+    async def page(self, query: ListQuery) -> ListPage: ...
 
     async def as_listed(self, url: str) -> str:
         """The URL as a listing would spell it."""

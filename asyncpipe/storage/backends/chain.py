@@ -13,8 +13,8 @@ from fsspec.implementations.cached import CachingFileSystem
 
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.storage.backends.archives import Archive, Archives
-from asyncpipe.storage.backends.base import PART_BYTES, Body, Info, Query
-from asyncpipe.storage.backends.filesystem import Blocking, Listed, describe
+from asyncpipe.storage.backends.base import PART_BYTES, Body, Info, ListQuery
+from asyncpipe.storage.backends.filesystem import BlockingFilesystem, Listed, describe
 from asyncpipe.storage.faults import ChangedError
 from asyncpipe.storage.urls import split_chain
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _ON_THE_HUB = re.compile(r"((?:::(?:zip|tar)://[^:]*)*::)(hf://(?!buckets/).*)")
 
 
-class Store(Blocking):
+class Store(BlockingFilesystem):
     """Read as one open file, since each call would seek through an archive's member again."""
 
     timed = False  # One call may copy a whole object, and must not be overtaken by a second.
@@ -37,10 +37,10 @@ class Store(Blocking):
         self._archives = Archives(options)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
-        def open_it() -> _Reader:
+        def open_it() -> _OpenFile:
             if _is_member(url):
-                return self._with_archive(url, partial(_Member, start=start))
-            return _File(*self._find(url), start)
+                return self._with_archive(url, partial(_ArchiveMember, start=start))
+            return _ChainFile(*self._find(url), start)
 
         file = await self._threads.open(open_it)
         size = PART_BYTES if end is None else min(PART_BYTES, end - start)
@@ -67,7 +67,7 @@ class Store(Blocking):
     async def aclose(self) -> None:
         await self._threads.finish(self._archives.clear)
 
-    async def _list(self, fs: Any, query: Query, path: str) -> Listed:
+    async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:
         if fs is None:
             return await self._threads.run(self._with_archive, query.folder, Archive.ls), None
         return await super()._list(fs, query, path)
@@ -110,7 +110,7 @@ def _is_member(url: str) -> bool:
     return not before and issubclass(kind, AbstractArchiveFileSystem)
 
 
-class _Reader(io.RawIOBase):
+class _OpenFile(io.RawIOBase):
     info: Info
     _at: int
     _file: Any = None
@@ -130,7 +130,7 @@ class _Reader(io.RawIOBase):
         return bytes(data)
 
 
-class _File(_Reader):
+class _ChainFile(_OpenFile):
     def __init__(self, fs: Any, path: str, start: int) -> None:
         self._fs, self._path, self._at = fs, path, start
         self.info = self._stored = self._look_up()
@@ -153,7 +153,7 @@ class _File(_Reader):
         return describe(self._fs.info(self._path))
 
 
-class _Member(_Reader):
+class _ArchiveMember(_OpenFile):
     def __init__(self, archive: Archive, path: str, start: int) -> None:
         self._archive, self._at = archive, start
         self.info = describe(archive.fs.info(path))

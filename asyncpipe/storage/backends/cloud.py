@@ -4,28 +4,28 @@ from abc import abstractmethod
 from typing import Any, NamedTuple
 
 from asyncpipe.storage.backends.base import PART_BYTES, Info
-from asyncpipe.storage.backends.filesystem import Native
+from asyncpipe.storage.backends.filesystem import AsyncFilesystem
 from asyncpipe.storage.content_encoding import codings, decode
-from asyncpipe.storage.faults import LastingError
+from asyncpipe.storage.faults import PermanentError
 
 
-class Part(NamedTuple):
+class FetchedRange(NamedTuple):
     data: bytes
     start: int  # 0 if the range was ignored.
     encoding: str
     pinned: bool  # Whether the reply shows that it is of the version that was asked for.
 
 
-class Cloud(Native):
+class Cloud(AsyncFilesystem):
     @abstractmethod
-    async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> Part: ...
+    async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> FetchedRange: ...
 
     async def _read(self, url: str, start: int, end: int, info: Info) -> bytes:
         part = await self._fetch(url, start, end, info)
         if not part.pinned:
             await self._check(url, info)
         if codings(info.encoding) and not part.encoding:
-            raise LastingError(
+            raise PermanentError(
                 f"it is stored with Content-Encoding: {info.encoding}, which something on the way "
                 "undid. Let the Accept-Encoding header through any proxy."
             )

@@ -9,7 +9,7 @@ T = TypeVar("T")
 _MAX_SECONDS = 120.0
 
 
-class Shield:
+class DetachedTasks:
     """Runs a call in a task of its own, which outlives the request that began it.
 
     Otherwise a hedge or a timeout would cancel it, and the next request would start it again.

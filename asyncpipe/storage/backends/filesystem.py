@@ -14,11 +14,19 @@ from asyncpipe.engine.concurrency.resources import Connections
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import Error
-from asyncpipe.storage.backends.base import PART_BYTES, Backend, Body, Info, Page, Query, Remote
-from asyncpipe.storage.backends.detached import Shield
+from asyncpipe.storage.backends.base import (
+    PART_BYTES,
+    Backend,
+    Body,
+    Info,
+    ListPage,
+    ListQuery,
+    Remote,
+)
+from asyncpipe.storage.backends.detached import DetachedTasks
 from asyncpipe.storage.backends.hedging import Hedger
 from asyncpipe.storage.content_encoding import codings
-from asyncpipe.storage.faults import ChangedError, LastingError, wait_before_retry
+from asyncpipe.storage.faults import ChangedError, PermanentError, wait_before_retry
 from asyncpipe.storage.urls import is_http, split_chain
 
 Listed: TypeAlias = tuple[list[dict[str, Any]], str | None]  # As `ls` gives them, and what is next.
@@ -47,13 +55,17 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
         return await store_in("chain", ctx.memo.commits)
     if cloud := _CLOUDS.get(kind.__module__.partition(".")[0]):
         return await store_in(cloud, kind)
-    return Native(threads, options, kind) if kind.async_impl else Blocking(threads, options)
+    return (
+        AsyncFilesystem(threads, options, kind)
+        if kind.async_impl
+        else BlockingFilesystem(threads, options)
+    )
 
 
 class Filesystem(Remote):
     """fsspec can't tie a read to a version, so the version is looked up again after each."""
 
-    opaque = True
+    hides_progress = True
 
     def __init__(self, threads: Threads, options: Mapping[str, Any]) -> None:
         self._threads = threads
@@ -80,7 +92,7 @@ class Filesystem(Remote):
 
         return Body(info, start, read, lambda: None)
 
-    def has_shortcut(self, url: str) -> bool:
+    def can_get_small(self, url: str) -> bool:
         return True
 
     async def get_small(self, url: str) -> bytes | None:
@@ -96,7 +108,7 @@ class Filesystem(Remote):
     async def stat(self, url: str) -> Info:
         return describe(await self._call(url, "info"))
 
-    async def page(self, query: Query) -> Page:
+    async def page(self, query: ListQuery) -> ListPage:
         fs, path = await self._locate(query.folder)
         folder = path.rstrip("/") + "/" if path else ""
         entries, token = await self._list(fs, query, folder)
@@ -105,13 +117,13 @@ class Filesystem(Remote):
     async def as_listed(self, url: str) -> str:
         return _url_of(url, "", (await self._locate(url))[1])
 
-    async def _list(self, fs: Any, query: Query, path: str) -> Listed:
+    async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:
         # Folder by folder, since fsspec's `find` takes one that it can't reach for an empty one.
         return await self._call(query.folder, "ls", detail=True), None
 
     async def _read(self, url: str, start: int, end: int, info: Info) -> bytes:
         if info.encoding:
-            raise LastingError(
+            raise PermanentError(
                 f"it is stored with Content-Encoding: {info.encoding}, which its filesystem would "
                 "undo part by part. Put `simplecache::` before its URL."
             )
@@ -147,22 +159,22 @@ class Filesystem(Remote):
         return await self._threads.run(call)
 
 
-class Blocking(Filesystem):
+class BlockingFilesystem(Filesystem):
     def __init__(self, threads: Threads, options: Mapping[str, Any]) -> None:
         super().__init__(threads, options)
         self.gate = asyncio.Semaphore(_CALLS)
 
 
-class Native(Filesystem):
+class AsyncFilesystem(Filesystem):
     def __init__(self, threads: Threads, options: Mapping[str, Any], kind: Any) -> None:
         super().__init__(threads, options)
         self.hedger = Hedger()
         self._kind = kind
         self._instances = Connections()
-        self._shield = Shield()
+        self._detached = DetachedTasks()
 
     async def aclose(self) -> None:
-        await self._shield.aclose()
+        await self._detached.aclose()
         await self._instances.aclose()
 
     def _settings(self) -> Mapping[str, Any]:
@@ -175,7 +187,7 @@ class Native(Filesystem):
         key = repr(self._kind._get_kwargs_from_urls(url))  # Such as a host or an account.
         instance: Any = self._instances.opened.get(key)
         if instance is None:
-            instance = await self._shield.run(self._instances.get, key, partial(self._open, url))
+            instance = await self._detached.run(self._instances.get, key, partial(self._open, url))
         return instance.fs, self._kind._strip_protocol(url)
 
     async def _open(self, url: str) -> "_Instance":
@@ -242,14 +254,14 @@ def describe(found: Mapping[str, Any]) -> Info:
 
 def _to_page(
     url: str, folder: str, entries: Iterable[Mapping[str, Any]], token: str | None
-) -> Page:
-    page = Page(next=token)
+) -> ListPage:
+    page = ListPage(next=token)
     for entry in entries:
         path, inside = entry["name"], folder.lstrip("/")
         if not path.lstrip("/").startswith(inside):
             if path.strip("/") == inside.rstrip("/"):  # The folder itself, or a file of its name.
                 continue
-            raise LastingError(f"the filesystem listed {path!r}, which is not in that folder")
+            raise PermanentError(f"the filesystem listed {path!r}, which is not in that folder")
         name = path.lstrip("/")[len(inside) :]
         if "?" in name and is_http(path):  # An index page's links that sort it.
             continue
@@ -257,7 +269,7 @@ def _to_page(
             page.folders.append(name.rstrip("/"))
         else:
             page.files.append((name, (file := _url_of(url, name, path), entry.get("size"))))
-            if (info := describe(entry)).stamped:
+            if (info := describe(entry)).has_version:
                 page.versions[file] = info.version
     return page
 

@@ -6,8 +6,8 @@ Its own reads inflate an encoded object part by part, and its `ls` gathers every
 from collections.abc import Mapping
 from typing import Any
 
-from asyncpipe.storage.backends.base import Info, Query
-from asyncpipe.storage.backends.cloud import Cloud, Part, entry
+from asyncpipe.storage.backends.base import Info, ListQuery
+from asyncpipe.storage.backends.cloud import Cloud, FetchedRange, entry
 from asyncpipe.storage.backends.filesystem import Listed, describe
 
 
@@ -32,11 +32,11 @@ class Store(Cloud):
         session["headers"] = {**session.get("headers", {}), "Accept-Encoding": "identity"}
         return {**self._options, "session_kwargs": session}
 
-    async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> Part:
+    async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> FetchedRange:
         fs, path = await self._locate(url)
         bucket, _, in_url = fs.split_path(path)
         if hasattr(fs, "_is_zonal_bucket") and await fs._is_zonal_bucket(bucket):  # Only by gRPC.
-            return Part(await fs._cat_file(path, start=start, end=end), start, "", False)
+            return FetchedRange(await fs._cat_file(path, start=start, end=end), start, "", False)
         generation = info.number if isinstance(info, _Generation) else None
         # Unless gzip is accepted, the store inflates such an object and ignores the range.
         asked = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
@@ -46,9 +46,9 @@ class Store(Cloud):
         # Emulators may ignore the generation, and then don't name one.
         pinned = generation is not None and headers.get("X-Goog-Generation") == generation
         first = start if "Content-Range" in headers else 0
-        return Part(data, first, headers.get("Content-Encoding", ""), pinned)
+        return FetchedRange(data, first, headers.get("Content-Encoding", ""), pinned)
 
-    async def _list(self, fs: Any, query: Query, path: str) -> Listed:
+    async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:
         bucket, _, folder = path.partition("/")
         reply = await fs._call(
             "GET",

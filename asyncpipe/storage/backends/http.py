@@ -26,18 +26,24 @@ from asyncpipe.storage.backends.base import (
     Backend,
     Body,
     Info,
-    Page,
-    Query,
+    ListPage,
+    ListQuery,
     Remote,
 )
 from asyncpipe.storage.backends.hedging import Hedger, is_hedge
-from asyncpipe.storage.backends.rate_limits import Allowances
-from asyncpipe.storage.backends.redirects import Link, Links
-from asyncpipe.storage.backends.small_objects import SMALL_BYTES, Kept, LightClient
-from asyncpipe.storage.faults import LastingError, PassingError, PastEndError, code_in, refusal
+from asyncpipe.storage.backends.rate_limits import RateLimits
+from asyncpipe.storage.backends.redirects import Redirect, Redirects
+from asyncpipe.storage.backends.small_objects import SMALL_BYTES, ConnectionPool, SmallObjectClient
+from asyncpipe.storage.faults import (
+    PastEndError,
+    PermanentError,
+    TransientError,
+    error_code,
+    http_error,
+)
 from asyncpipe.storage.urls import unsigned
 
-_MAX_LIGHT_SITES = 16  # A list of links may name millions.
+_MAX_SMALL_CLIENTS = 16  # A list of links may name millions.
 _FRESH_SECONDS = 60.0  # For so long, a redirect also serves other reads of its object.
 # What the stores answer to a signature that is out of date.
 _EXPIRED = re.compile(r"HTTP (400|401|403|410)[^.]*")
@@ -82,7 +88,7 @@ class _Request(aiohttp.ClientRequest):
         super().__init__(method, url, **options)
 
 
-class Reply(NamedTuple):
+class OpenResponse(NamedTuple):
     response: aiohttp.ClientResponse
     info: Info
     start: int
@@ -96,39 +102,41 @@ class Http(Remote):
         threads: Threads,
         session: aiohttp.ClientSession,
         options: Mapping[str, Any],
-        may_go_light: bool,
+        may_use_small_client: bool,
     ) -> None:
         self.hedger = Hedger()
         self._threads = threads
         self._session = session
         self._options = dict(options)
         self._headers = {"Accept-Encoding": "identity", **self._options.pop("headers", {})}
-        self._links = Links()
-        self._allowances = Allowances()
+        self._links = Redirects()
+        self._rate_limits = RateLimits()
         self._without_ranges: set[str] = set()
         self._without_head: set[str] = set()
-        self._may_go_light = may_go_light
-        self._kept = Kept()
-        self._light: dict[str, tuple[LightClient, str]] = {}  # With the headers that aiohttp sent.
+        self._may_use_small_client = may_use_small_client
+        self._pool = ConnectionPool()
+        self._small_clients: dict[
+            str, tuple[SmallObjectClient, str]
+        ] = {}  # With the headers that aiohttp sent.
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = bool(start) or end is not None
         response, info, first = await self._open(url, start, end, known)
         if ranged and response.status == 200 and response.headers.get("Accept-Ranges") != "bytes":
             self._without_ranges.add(_host(url))
-        if self._may_go_light and not ranged:
+        if self._may_use_small_client and not ranged:
             self._note_reply(url, response, info)
         splittable = _host(url) not in self._without_ranges
         return Body(info, first, partial(_read, response.content), response.release, splittable)
 
-    def has_shortcut(self, url: str) -> bool:
+    def can_get_small(self, url: str) -> bool:
         site, target = _split(url)
-        light = self._light.get(site)
-        return light is not None and light[0].ready and _AS_IT_IS.fullmatch(target) is not None
+        client = self._small_clients.get(site)
+        return client is not None and client[0].ready and _AS_IT_IS.fullmatch(target) is not None
 
     async def get_small(self, url: str) -> bytes | None:
         site, target = _split(url)
-        client, headers = self._light[site]
+        client, headers = self._small_clients[site]
         return await client.get(f"GET {target} HTTP/1.1\r\n{headers}\r\n".encode())
 
     async def stat(self, url: str) -> Info:
@@ -138,21 +146,21 @@ class Http(Remote):
                 async with await self._request("HEAD", url, {}) as response:
                     if (info := _describe(response)[0]).size is not None:
                         return info
-            except (LastingError, PermissionError):
+            except (PermanentError, PermissionError):
                 self._without_head.add(_host(url))
             except FileNotFoundError:
                 pass
         return await self._stat_by_get(url)
 
-    async def page(self, query: Query) -> Page:
+    async def page(self, query: ListQuery) -> ListPage:
         async with await self._request("GET", query.folder, {}, auto_decompress=True) as response:
             if "Content-Type" in response.headers and response.content_type != "text/html":
-                return Page()
+                return ListPage()
             text = await response.text(errors="ignore")
         return await self._threads.run(_links, query.folder, text)
 
     async def aclose(self) -> None:
-        self._kept.close()
+        self._pool.close()
         await self._session.close()
 
     async def _stat_by_get(self, url: str) -> Info:
@@ -163,13 +171,15 @@ class Http(Remote):
         body.close()
         return body.info
 
-    async def _open(self, url: str, start: int, end: int | None, known: Info | None) -> Reply:
+    async def _open(
+        self, url: str, start: int, end: int | None, known: Info | None
+    ) -> OpenResponse:
         # A read from the start asks again, since a name such as "latest" may have moved on.
         link = self._links.get(url) if start or known else None
         reuse = link is not None and (bool(known) or monotonic() < link.made + _FRESH_SECONDS)
         try:
             return await self._follow(url, start, end, reuse)
-        except (PermissionError, LastingError, FileNotFoundError) as error:
+        except (PermissionError, PermanentError, FileNotFoundError) as error:
             if (status := _EXPIRED.match(str(error))) and known:
                 raise PermissionError(
                     f"{status[0]}. The link or its credentials expired during the read, with no "
@@ -180,14 +190,14 @@ class Http(Remote):
                 raise type(error)(f"{status[0]}. The link has expired, or is not valid.") from None
             raise
 
-    async def _follow(self, url: str, start: int, end: int | None, reuse: bool) -> Reply:
+    async def _follow(self, url: str, start: int, end: int | None, reuse: bool) -> OpenResponse:
         """From where the URL last led, for as long as that link is good."""
         old = self._links.get(url)
         if not reuse or (old is not None and not old.reusable):
             return await self._ask(url, start, end)
         if old is not None and (reply := await self._reuse(old, start, end)):
             return reply
-        async with self._links.turn(url):
+        async with self._links.lock(url):
             if self._links.get(url) is old:
                 if old is None or not (start or end):
                     return await self._ask(url, start, end)
@@ -196,10 +206,10 @@ class Http(Remote):
         if (new := self._links.get(url)) is not None:
             if reply := await self._reuse(new, start, end):
                 return reply
-            new.reusable = new.served or not new.is_sound  # Else it was for one request only.
+            new.reusable = new.served or not new.is_healthy  # Else it was for one request only.
         return await self._ask(url, start, end)
 
-    async def _ask(self, url: str, start: int, end: int | None) -> Reply:
+    async def _ask(self, url: str, start: int, end: int | None) -> OpenResponse:
         """The URL itself. Notes where it leads."""
         response = await self._request("GET", url, _range(start, end))
         try:
@@ -214,27 +224,27 @@ class Http(Remote):
             self._links.put(url, None)
         elif old is None or old.reusable:
             headers = {name: text for name, text in self._headers.items() if sent.get(name) == text}
-            self._links.put(url, Link(str(response.url), headers, reply, info))
-        return Reply(response, info, first)
+            self._links.put(url, Redirect(str(response.url), headers, reply, info))
+        return OpenResponse(response, info, first)
 
-    async def _reuse(self, link: Link, start: int, end: int | None) -> Reply | None:
+    async def _reuse(self, link: Redirect, start: int, end: int | None) -> OpenResponse | None:
         """None if it takes a new link."""
-        if not link.is_sound:
+        if not link.is_healthy:
             return None
         try:
             response = await self._request("GET", link.url, _range(start, end), link=link)
         except PastEndError:
             raise
-        except (LastingError, PermissionError, FileNotFoundError):
+        except (PermanentError, PermissionError, FileNotFoundError):
             return None
         except BaseException:
             link.failures += not is_hedge.get()
             raise
-        with suppress(LastingError):
+        with suppress(PermanentError):
             reply, first = _describe(response)
             if reply[:2] == link.reply[:2]:  # Some answer an expired link with a page.
                 link.failures, link.served = 0, True
-                return Reply(response, link.info, first)
+                return OpenResponse(response, link.info, first)
         response.close()
         return None
 
@@ -244,18 +254,20 @@ class Http(Remote):
     def _note_reply(self, url: str, response: aiohttp.ClientResponse, info: Info) -> None:
         site = _split(url)[0]
         if (
-            site not in self._light
-            and len(self._light) < _MAX_LIGHT_SITES
+            site not in self._small_clients
+            and len(self._small_clients) < _MAX_SMALL_CLIENTS
             and _SITE.fullmatch(site)
         ):
             sent = (response.history or [response])[0].request_info.headers.items()
             headers = "".join(f"{name}: {value}\r\n" for name, value in sent)
-            self._light[site] = LightClient(self._threads, self._kept, site), headers
-        if site in self._light:
+            self._small_clients[site] = SmallObjectClient(self._threads, self._pool, site), headers
+        if site in self._small_clients:
             small = info.size is not None and info.size <= SMALL_BYTES // 2
             plain = not (info.encoding or response.history or len(self._session.cookie_jar))
             # The light client's hedges would spend a site's allowance.
-            self._light[site][0].note(small and plain and not self._allowances.meters(response.url))
+            self._small_clients[site][0].note(
+                small and plain and not self._rate_limits.is_limited(response.url)
+            )
 
     def _target(self, url: str) -> URL:
         # Quoting a presigned URL again would break its signature.
@@ -264,7 +276,7 @@ class Http(Remote):
     async def _request(
         self, method: str, url: str, headers: dict[str, str], **options: Any
     ) -> aiohttp.ClientResponse:
-        link: Link | None = options.pop("link", None)
+        link: Redirect | None = options.pop("link", None)
         # Ranges count the bytes as they are stored, so a Content-Encoding is left to the reader.
         options = {**self._options, "auto_decompress": False, "raise_for_status": False, **options}
         if link is None:
@@ -272,26 +284,26 @@ class Http(Remote):
         else:
             target, headers = URL(url, encoded=True), link.headers | headers
             options |= dict.fromkeys(_FOR_THE_FIRST_HOST) | {"allow_redirects": False}
-        if is_hedge.get() and self._allowances.meters(target):
-            raise PassingError("a hedge is not worth any of the site's allowance")
+        if is_hedge.get() and self._rate_limits.is_limited(target):
+            raise TransientError("a hedge is not worth any of the site's allowance")
         try:
             response = await self._session.request(method, target, headers=headers, **options)
         except aiohttp.TooManyRedirects:
-            raise LastingError("it redirects in a circle") from None
+            raise PermanentError("it redirects in a circle") from None
         except aiohttp.ClientResponseError as error:  # Its repr holds the request's headers.
-            raise PassingError(f"the reply was garbled ({error.message})") from None
-        self._allowances.note(response)
+            raise TransientError(f"the reply was garbled ({error.message})") from None
+        self._rate_limits.note(response)
         if response.status in (200, 206):
             return response
         async with response:
             # S3 tells only in the body that one of these will pass.
             has_code = response.status in (400, 403, 409)
             text = await _read_some(response.content) if has_code else ""
-        raise self._refusal(response, code_in(text) or response.reason or "")
+        raise self._http_error(response, error_code(text) or response.reason or "")
 
-    def _refusal(self, response: aiohttp.ClientResponse, detail: str) -> OSError:
-        error = refusal(response.status, detail, response.headers)
-        self._allowances.excuse(response, error)
+    def _http_error(self, response: aiohttp.ClientResponse, detail: str) -> OSError:
+        error = http_error(response.status, detail, response.headers)
+        self._rate_limits.excuse(response, error)
         return error
 
 
@@ -322,7 +334,7 @@ def _describe(response: aiohttp.ClientResponse) -> tuple[Info, int]:
     start, length = 0, headers.get("Content-Length", "")
     if response.status == 206:
         if (match := _CONTENT_RANGE.match(headers.get("Content-Range", ""))) is None:
-            raise LastingError("the server sent a part without saying which")
+            raise PermanentError("the server sent a part without saying which")
         start, length = int(match[1]), match[2]
     size = int(length) if length.isdigit() else None
     encoding = headers.get("Content-Encoding", "").lower()
@@ -333,9 +345,9 @@ def _describe(response: aiohttp.ClientResponse) -> tuple[Info, int]:
     return Info(f"{length}:{date}", size, bool(date), f":{date}", encoding), start
 
 
-def _links(folder: str, text: str) -> Page:
+def _links(folder: str, text: str) -> ListPage:
     """What an index page links to below its own folder."""
-    page = Page()
+    page = ListPage()
     scheme, _, rest = folder.partition("://")
     bare = f"{scheme}://{_host(folder).rpartition('@')[2]}/{rest.partition('/')[2]}"
     bare = urljoin(bare, ".")

@@ -19,9 +19,9 @@ from yarl import URL
 
 from asyncpipe.engine.context import Context
 from asyncpipe.storage.backends import filesystem
-from asyncpipe.storage.backends.base import Backend, Info, Page, Query
-from asyncpipe.storage.backends.http import Http, Reply, open_session
-from asyncpipe.storage.faults import LastingError, PassingError
+from asyncpipe.storage.backends.base import Backend, Info, ListPage, ListQuery
+from asyncpipe.storage.backends.http import Http, OpenResponse, open_session
+from asyncpipe.storage.faults import PermanentError, TransientError
 
 _URL = re.compile(
     r"hf://(?:(model|dataset|space|kernel)s/)?+([\w.-]+/[\w.-]+)"
@@ -55,7 +55,7 @@ def at_commit(url: str, options: Mapping[str, Any], commits: dict[str, str]) -> 
         api = HfFileSystem(**options)._api
         about = api.repo_info(file.repo, revision=file.revision, repo_type=file.kind, timeout=60)
         if not about.sha:
-            raise LastingError(f"{api.endpoint} named no commit. Check HF_ENDPOINT")
+            raise PermanentError(f"{api.endpoint} named no commit. Check HF_ENDPOINT")
         commits.setdefault(file.root, about.sha)
     kind = "" if file.kind == "model" else f"{file.kind}s/"
     return f"hf://{kind}{file.repo}@{commits[file.root]}/{file.path}"
@@ -70,7 +70,7 @@ class _Path(NamedTuple):
     @classmethod
     def parse(cls, url: str) -> "_Path":
         if (match := _URL.fullmatch(url)) is None:
-            raise LastingError(
+            raise PermanentError(
                 "a URL on the Hub looks like hf://datasets/owner/name@revision/path, where the "
                 "revision is optional, and only the path may have wildcards"
             )
@@ -94,12 +94,12 @@ class Hub(Http):
         fs: HfFileSystem,
         plain: Backend,
     ) -> None:
-        super().__init__(ctx.threads, session, options, may_go_light=False)
+        super().__init__(ctx.threads, session, options, may_use_small_client=False)
         self._commits = ctx.memo.commits
         self._endpoint = fs.endpoint.rstrip("/")
         self._token = fs.token
         self._plain = plain
-        self._allowances.add(URL(self._endpoint))
+        self._rate_limits.add(URL(self._endpoint))
 
     async def stat(self, url: str) -> Info:
         file = _Path.parse(url)
@@ -114,12 +114,12 @@ class Hub(Http):
         pinned = file._replace(revision=self._commit(file) or file.revision)
         return (await self._plain.stat(f"{pinned.root}/{file.path}")).version
 
-    async def page(self, query: Query) -> Page:
+    async def page(self, query: ListQuery) -> ListPage:
         folder = _Path.parse(query.folder)
-        async with self._links.turn(folder.root):
+        async with self._links.lock(folder.root):
             if self._commit(folder) is None:
                 about, _ = await self._call(folder, "revision", folder.revision, "", "expand=sha")
-                self._pin(folder, about.get("sha"))
+                self._set_commit(folder, about.get("sha"))
         wanted = query.token or (_WHOLE_TREE if query.deep else "recursive=false")
         commit = self._commit(folder) or ""
         entries, following = await self._call(folder, "tree", commit, folder.path, wanted)
@@ -130,23 +130,25 @@ class Hub(Http):
             # A call for each subfolder would soon cost more than the whole tree, at 1,000 a call.
             below = sum(name.startswith(query.stem) for name in page.folders)
             if below > _FEW_FOLDERS:
-                return Page(next=_WHOLE_TREE)
+                return ListPage(next=_WHOLE_TREE)
         return page
 
     async def aclose(self) -> None:
         await super().aclose()
         await self._plain.aclose()
 
-    async def _open(self, url: str, start: int, end: int | None, known: Info | None) -> Reply:
+    async def _open(
+        self, url: str, start: int, end: int | None, known: Info | None
+    ) -> OpenResponse:
         file = _Path.parse(url)
         if self._commit(file) is None:
-            async with self._links.turn(file.root):
+            async with self._links.lock(file.root):
                 if self._commit(file) is None:  # The first file's reply names it, for free.
                     moving = self._address(file)
                     reply = await self._ask(moving, start, end)
                     try:
-                        self._pin(file, _first(reply.response, "X-Repo-Commit"))
-                    except LastingError:
+                        self._set_commit(file, _first(reply.response, "X-Repo-Commit"))
+                    except PermanentError:
                         reply.response.close()
                         raise
                     self._links.put(self._address(file), self._links.get(moving))
@@ -158,9 +160,9 @@ class Hub(Http):
     def _commit(self, file: _Path) -> str | None:
         return file.revision if _COMMIT.fullmatch(file.revision) else self._commits.get(file.root)
 
-    def _pin(self, file: _Path, commit: str | None) -> None:
+    def _set_commit(self, file: _Path, commit: str | None) -> None:
         if not commit:
-            raise LastingError(f"{self._endpoint} named no commit. Check HF_ENDPOINT")
+            raise PermanentError(f"{self._endpoint} named no commit. Check HF_ENDPOINT")
         self._commits.setdefault(file.root, commit)
 
     def _address(self, file: _Path) -> str:
@@ -185,13 +187,13 @@ class Hub(Http):
         try:
             return json.loads(text), following and following[1]
         except ValueError:
-            raise LastingError(f"{self._endpoint} sent no JSON. Check HF_ENDPOINT") from None
+            raise PermanentError(f"{self._endpoint} sent no JSON. Check HF_ENDPOINT") from None
 
     async def _request(
         self, method: str, url: str, headers: dict[str, str], **options: Any
     ) -> aiohttp.ClientResponse:
         if constants.HF_HUB_OFFLINE:
-            raise LastingError("HF_HUB_OFFLINE is set")
+            raise PermanentError("HF_HUB_OFFLINE is set")
         # Asked for each time, since some tokens are renewed. aiohttp drops it at another host.
         if url.startswith(f"{self._endpoint}/") and (
             token := await self._threads.run(get_token_to_send, self._token)
@@ -199,14 +201,14 @@ class Hub(Http):
             headers = headers | {"Authorization": f"Bearer {token}"}
         return await super()._request(method, url, headers, **options)
 
-    def _refusal(self, response: aiohttp.ClientResponse, detail: str) -> OSError:
+    def _http_error(self, response: aiohttp.ClientResponse, detail: str) -> OSError:
         code, status = response.headers.get("X-Error-Code"), f"HTTP {response.status}"
         if code == "GatedRepo":
             return PermissionError(
                 f"{status}. The repository is gated: accept its terms on the Hub, and {_LOG_IN}."
             )
         if code == "RevisionNotFound":
-            return LastingError(
+            return PermanentError(
                 f"{status}. The repository has no such revision, or no longer has the commit at "
                 "which this run began. In that case start without its state, and call set_epoch()."
             )
@@ -215,7 +217,7 @@ class Hub(Http):
                 f"{status}. There is no such repository, or it is private and needs a valid token: "
                 f"{_LOG_IN}. A dataset's URL begins with hf://datasets/."
             )
-        error = super()._refusal(response, detail)
+        error = super()._http_error(response, detail)
         if message := response.headers.get("X-Error-Message"):
             error.args = (f"{message} ({error})",)
         if response.status == 429 and "Authorization" not in response.request_info.headers:
@@ -230,7 +232,7 @@ class Hub(Http):
             return reply
         if (stated := _first(response, "X-Linked-Size") or "").isdigit() and not reply.encoding:
             if size not in (None, int(stated)):
-                raise PassingError(f"it has {stated} bytes, but its link leads to {size}")
+                raise TransientError(f"it has {stated} bytes, but its link leads to {size}")
             size = int(stated)
         if len(blob) == 64:  # A large file's SHA-256. What git holds is a pointer to that.
             text = f"version https://git-lfs.github.com/spec/v1\noid sha256:{blob}\nsize {size}\n"
@@ -244,8 +246,10 @@ def _first(response: aiohttp.ClientResponse, header: str) -> str | None:
     return next(filter(None, values), None)
 
 
-def _to_page(url: str, folder: str, entries: list[dict[str, Any]], following: str | None) -> Page:
-    page, inside = Page(next=following), f"{folder}/" if folder else ""
+def _to_page(
+    url: str, folder: str, entries: list[dict[str, Any]], following: str | None
+) -> ListPage:
+    page, inside = ListPage(next=following), f"{folder}/" if folder else ""
     for entry in entries:
         if not entry["path"].startswith(inside):  # It was a file that was listed.
             continue

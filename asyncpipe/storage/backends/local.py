@@ -27,12 +27,12 @@ class Local(Backend):
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         # `aiofiles.open` would leak the file if it were cancelled while opening.
-        raw = await self._threads.open(partial(_File, url, start))
+        raw = await self._threads.open(partial(_LocalFile, url, start))
         size = 4 * CHUNK_BYTES if end is None else min(4 * CHUNK_BYTES, end - start)
         read = partial(AsyncFileIO(raw, loop=None, executor=self._threads).read, size)
         return Body(raw.info, start, read, raw.close, splittable=False)
 
-    def has_shortcut(self, url: str) -> bool:
+    def can_get_small(self, url: str) -> bool:
         return True
 
     async def get_small(self, url: str) -> bytes | None:
@@ -42,7 +42,7 @@ class Local(Backend):
         return _info(await self._threads.run(os.stat, url))
 
 
-class _File(io.FileIO):
+class _LocalFile(io.FileIO):
     """An open file keeps its bytes if another takes its name, but not if it is written over."""
 
     def __init__(self, path: str, start: int = 0) -> None:
@@ -65,5 +65,5 @@ def _info(status: os.stat_result) -> Info:
 
 
 def _read_small(path: str) -> bytes | None:
-    with _File(path) as file:
+    with _LocalFile(path) as file:
         return file.read() if (file.info.size or 0) < 4 * CHUNK_BYTES else None

@@ -13,7 +13,7 @@ _MAX_FAILURES = 3
 
 
 @dataclass
-class Link:
+class Redirect:
     url: str
     headers: dict[str, str]  # Without the credentials that were for the redirecting host.
     reply: Info  # What the link's own server said of the object.
@@ -24,30 +24,30 @@ class Link:
     reusable: bool = True
 
     @property
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """Otherwise a new redirect may name a better server."""
         return self.failures < _MAX_FAILURES
 
 
-class Links:
+class Redirects:
     """By the URL that redirects. Those that were used longest ago are forgotten."""
 
     def __init__(self) -> None:
-        self._links: OrderedDict[str, Link] = OrderedDict()
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._links: OrderedDict[str, Redirect] = OrderedDict()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def get(self, url: str) -> Link | None:
+    def get(self, url: str) -> Redirect | None:
         if (link := self._links.get(url)) is not None:
             self._links.move_to_end(url)
         return link
 
-    def put(self, url: str, link: Link | None) -> None:
+    def put(self, url: str, link: Redirect | None) -> None:
         self._links.pop(url, None)
         if link is not None:
             self._links[url] = link
             if len(self._links) > _MAX_LINKS:
                 self._links.popitem(last=False)
 
-    def turn(self, url: str) -> asyncio.Lock:
+    def lock(self, url: str) -> asyncio.Lock:
         """Held while asking for a link, so that the requests which wait for it share the answer."""
-        return self._turns.setdefault(url, asyncio.Lock())
+        return self._locks.setdefault(url, asyncio.Lock())

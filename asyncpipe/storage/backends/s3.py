@@ -24,13 +24,13 @@ from asyncpipe.storage.backends.base import (
     Backend,
     Body,
     Info,
-    Page,
-    Query,
+    ListPage,
+    ListQuery,
     Remote,
 )
-from asyncpipe.storage.backends.detached import Shield
+from asyncpipe.storage.backends.detached import DetachedTasks
 from asyncpipe.storage.backends.hedging import Hedger
-from asyncpipe.storage.faults import LastingError, PassingError, refusal
+from asyncpipe.storage.faults import PermanentError, TransientError, http_error
 
 DIRECTORY_BUCKET = re.compile(r"--xa?-s3$|^arn:[^:]*:s3express:")  # Or an access point of one.
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
@@ -71,11 +71,11 @@ class S3(Remote):
     def __init__(self, threads: Threads, fs: S3FileSystem) -> None:
         self.hedger = Hedger()
         self.fs = fs
-        self.shield = Shield()
+        self.detached = DetachedTasks()
         self._threads = threads
         signer = fs.s3._request_signer
         if hasattr(signer._credentials, "refresh_needed"):
-            signer._credentials = _ShieldedKeys(signer._credentials, self.shield)
+            signer._credentials = _DetachedCredentials(signer._credentials, self.detached)
         fs.s3.meta.events.register("before-parse.s3.ListObjectsV2", _keep_unparsed)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
@@ -92,7 +92,7 @@ class S3(Remote):
                 if left is not None and not (left := left - len(chunk)):
                     await stream.read(1)  # At its end, botocore checks the object's checksum.
             except _NETWORK_ERRORS as error:
-                raise PassingError(str(error)) from error
+                raise TransientError(str(error)) from error
             return chunk
 
         part = _CONTENT_RANGE.match(response.get("ContentRange", ""))
@@ -103,7 +103,7 @@ class S3(Remote):
     async def stat(self, url: str) -> Info:
         try:
             reply = await self.call("head_object", **self._name(url))
-        except LastingError as error:
+        except PermanentError as error:
             if not str(error).startswith("HTTP 400"):
                 raise
             # It may be throttling. Only a GET's reply has the code that tells.
@@ -111,7 +111,7 @@ class S3(Remote):
             return body.info
         return describe(reply.get("ETag"), reply.get("ContentLength"), reply.get("ContentEncoding"))
 
-    async def page(self, query: Query) -> Page:
+    async def page(self, query: ListQuery) -> ListPage:
         bucket, folder, _ = self.split(query.folder)
         # A directory bucket takes only a prefix that ends in a slash.
         stem = "" if DIRECTORY_BUCKET.search(bucket) else query.stem
@@ -128,15 +128,15 @@ class S3(Remote):
         except exceptions.ClientError as error:
             reply, code = error.response["ResponseMetadata"], error.response["Error"].get("Code")
             detail = error.response["Error"].get("Message") if str(code).isdigit() else code
-            raise refusal(reply["HTTPStatusCode"], detail or "", reply["HTTPHeaders"]) from None
+            raise http_error(reply["HTTPStatusCode"], detail or "", reply["HTTPHeaders"]) from None
         except exceptions.NoCredentialsError as error:
-            raise LastingError(
+            raise PermanentError(
                 "no credentials were found. Set them as for the AWS CLI, or for a public bucket "
                 'pass storage=ap.Storage({"anon": True}).'
             ) from error
         except _NETWORK_ERRORS as error:
             lasting = "CERTIFICATE_VERIFY_FAILED" in str(error)
-            raise (LastingError if lasting else PassingError)(str(error)) from error
+            raise (PermanentError if lasting else TransientError)(str(error)) from error
 
     def split(self, url: str) -> tuple[str, str, str]:
         """The bucket, the key, and the version that the URL asks for."""
@@ -146,7 +146,7 @@ class S3(Remote):
         return bucket, key, version
 
     async def aclose(self) -> None:
-        await self.shield.aclose()
+        await self.detached.aclose()
         await _close(self.fs)
 
     def _name(self, url: str) -> dict[str, str]:
@@ -154,23 +154,23 @@ class S3(Remote):
         return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
 
 
-class _ShieldedKeys:
+class _DetachedCredentials:
     """botocore renews credentials within whichever request finds them due."""
 
-    def __init__(self, keys: Any, shield: Shield) -> None:
+    def __init__(self, keys: Any, detached: DetachedTasks) -> None:
         self._keys = keys
-        self._shield = shield
+        self._detached = detached
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._keys, name)
 
     async def get_frozen_credentials(self) -> Any:
         get = self._keys.get_frozen_credentials
-        return await (self._shield.run(get) if self._keys.refresh_needed() else get())
+        return await (self._detached.run(get) if self._keys.refresh_needed() else get())
 
 
 def describe(etag: str | None, size: int | None, encoding: str | None) -> Info:
-    return Info(etag or "", size, stamped=bool(etag), encoding=encoding or "")
+    return Info(etag or "", size, has_version=bool(etag), encoding=encoding or "")
 
 
 def _keep_unparsed(response_dict: Any, customized_response_dict: Any, **_: Any) -> None:
@@ -180,17 +180,17 @@ def _keep_unparsed(response_dict: Any, customized_response_dict: Any, **_: Any) 
         response_dict["body"] = b"<ListBucketResult/>"
 
 
-def _parse_page(xml: bytes, bucket: str, folder: str) -> Page:
+def _parse_page(xml: bytes, bucket: str, folder: str) -> ListPage:
     try:
         root = ElementTree.fromstring(xml)
     except ElementTree.ParseError as error:
-        raise PassingError(f"the listing was garbled ({error})") from error
+        raise TransientError(f"the listing was garbled ({error})") from error
     namespace, _, kind = root.tag.rpartition("}")
     if not kind.startswith("List"):
-        raise PassingError(f"the reply was not a listing, but <{kind}>")
+        raise TransientError(f"the reply was not a listing, but <{kind}>")
     space = namespace and namespace + "}"
     unquote = unquote_plus if root.findtext(f"{space}EncodingType") == "url" else str
-    page = Page()
+    page = ListPage()
     for entry in root.findall(f"{space}Contents"):
         key, size = unquote(entry.findtext(f"{space}Key", "")), entry.findtext(f"{space}Size")
         url = f"s3://{bucket}/{key}"
@@ -202,7 +202,7 @@ def _parse_page(xml: bytes, bucket: str, folder: str) -> Page:
     if root.findtext(f"{space}IsTruncated") == "true":
         page.next = root.findtext(f"{space}NextContinuationToken")
         if not page.next:
-            raise LastingError("the store cut the listing short, and gave no way to go on")
+            raise PermanentError("the store cut the listing short, and gave no way to go on")
     return page
 
 

@@ -19,11 +19,19 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage.backends.base import CHUNK_BYTES, Backend, Body, Info, Page, Query, Remote
+from asyncpipe.storage.backends.base import (
+    CHUNK_BYTES,
+    Backend,
+    Body,
+    Info,
+    ListPage,
+    ListQuery,
+    Remote,
+)
 from asyncpipe.storage.backends.s3 import DIRECTORY_BUCKET, S3, describe
 from asyncpipe.storage.backends.s3_signing import Signer
-from asyncpipe.storage.backends.small_objects import SMALL_BYTES, Kept, LightClient
-from asyncpipe.storage.faults import PassingError, code_in, refusal
+from asyncpipe.storage.backends.small_objects import SMALL_BYTES, ConnectionPool, SmallObjectClient
+from asyncpipe.storage.faults import TransientError, error_code, http_error
 
 _OPTIONS = {
     *("anon", "key", "secret", "token", "username", "password", "profile", "requester_pays"),
@@ -70,14 +78,14 @@ class Obstore(Remote):
         self._stores: dict[str, tuple[Any, S3Store]] = {}  # Each with the keys that it signs with.
         self._regions: dict[str, str | None] = {}  # Of buckets that are not where they were sought.
         self._building = asyncio.Lock()
-        self._light: dict[str, LightClient] = {}
-        self._kept = Kept()
+        self._small_clients: dict[str, SmallObjectClient] = {}
+        self._pool = ConnectionPool()
         self._signers: dict[str, Signer] = {}
 
-    def has_shortcut(self, url: str) -> bool:
+    def can_get_small(self, url: str) -> bool:
         bucket, key, version = self._plain.split(url)
-        light = self._light.get(bucket)
-        return light is not None and light.ready and not (version or _ODD_KEY.search(key))
+        client = self._small_clients.get(bucket)
+        return client is not None and client.ready and not (version or _ODD_KEY.search(key))
 
     async def get_small(self, url: str) -> bytes | None:
         bucket, key, _ = self._plain.split(url)
@@ -92,8 +100,8 @@ class Obstore(Remote):
             address = endpoint if by_host else f"{endpoint}/{bucket}"
             signer = Signer(address, region, keys, bool(self._plain.fs.req_kw))
             self._signers[bucket] = signer
-        light = self._light.get(bucket)
-        return None if light is None else await light.get(signer.request(key))
+        client = self._small_clients.get(bucket)
+        return None if client is None else await client.get(signer.request(key))
 
     @property
     def for_retries(self) -> Backend:
@@ -106,15 +114,15 @@ class Obstore(Remote):
         except _DeclinedError:
             return await self._plain.get(url, start, end, known)
         info, (first, last) = _describe(result), result.range
-        if (light := self._light.get(self._plain.split(url)[0])) is not None:
-            light.note(result.meta["size"] <= SMALL_BYTES // 2 and not info.encoding)
+        if (client := self._small_clients.get(self._plain.split(url)[0])) is not None:
+            client.note(result.meta["size"] <= SMALL_BYTES // 2 and not info.encoding)
         stream = aiter(result.stream(CHUNK_BYTES)) if first < last else None
 
         async def read() -> bytes:
             try:
                 return b"" if stream is None else await anext(stream, b"")
             except BaseError as error:
-                raise PassingError(_summary(error)) from None
+                raise TransientError(_summary(error)) from None
 
         def close() -> None:
             nonlocal stream
@@ -128,12 +136,12 @@ class Obstore(Remote):
         except _DeclinedError:
             return await self._plain.stat(url)
 
-    async def page(self, query: Query) -> Page:
+    async def page(self, query: ListQuery) -> ListPage:
         return await self._plain.page(query)
 
     async def aclose(self) -> None:
         self._stores.clear()
-        self._kept.close()
+        self._pool.close()
         await self._plain.aclose()
 
     async def _get(self, url: str, options: Any) -> Any:
@@ -145,18 +153,18 @@ class Obstore(Remote):
             return await obstore.get_async(store, key, options=options)
         except (BaseError, FileNotFoundError) as error:
             text = _summary(error)
-        status, code = _STATUS.search(text), code_in(text)
+        status, code = _STATUS.search(text), error_code(text)
         if "redirect" in text or code in _WRONG_REGION:
-            await self._plain.shield.run(self._find_region, bucket)
+            await self._plain.detached.run(self._find_region, bucket)
             raise _DeclinedError
         if status is not None:
             wait = {"retry-after": str(_UNSEEN_RETRY_AFTER)} if status[1] in ("429", "503") else {}
-            failure = refusal(int(status[1]), code or status[2], wait)
+            failure = http_error(int(status[1]), code or status[2], wait)
             # Some stores dislike what obstore sends, and take the same request from s3fs.
-            declined = status[1] == "400" and not isinstance(failure, PassingError)
+            declined = status[1] == "400" and not isinstance(failure, TransientError)
             raise _DeclinedError if declined else failure
         if "HTTP error" in text:
-            raise PassingError(text.rpartition(" - ")[2])
+            raise TransientError(text.rpartition(" - ")[2])
         raise _DeclinedError  # A reply that obstore is too strict for, such as an ignored range.
 
     async def _store(self, bucket: str) -> S3Store:
@@ -177,8 +185,12 @@ class Obstore(Remote):
                 if self._stores.get(bucket, [None])[0] != (region, keys):
                     store = await self._threads.run(self._build, bucket, region, keys)
                     endpoint = self._endpoint(bucket, region)[0]
-                    if bucket not in self._light and await self._threads.run(_is_direct, endpoint):
-                        self._light[bucket] = LightClient(self._threads, self._kept, endpoint)
+                    if bucket not in self._small_clients and await self._threads.run(
+                        _is_direct, endpoint
+                    ):
+                        self._small_clients[bucket] = SmallObjectClient(
+                            self._threads, self._pool, endpoint
+                        )
                     self._stores[bucket] = (region, keys), store
         return self._stores[bucket][1]
 
@@ -220,7 +232,7 @@ class Obstore(Remote):
         """Ask once where the bucket is. If that does not settle it, s3fs reads this bucket."""
         if bucket not in self._regions:
             self._regions[bucket] = None
-            self._light.pop(bucket, None)
+            self._small_clients.pop(bucket, None)
             try:
                 reply = await self._plain.fs.s3.head_bucket(Bucket=bucket)
             except Exception as error:  # A refusal names the region too.

@@ -19,7 +19,7 @@ import aiohappyeyeballs
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.storage.backends.base import MAX_CONNECTIONS
-from asyncpipe.storage.faults import PassingError, code_in, refusal
+from asyncpipe.storage.faults import TransientError, error_code, http_error
 
 SMALL_BYTES = 1 << 20
 _FIRST_RUN, _LONGEST_RUN = 16, 512
@@ -38,25 +38,25 @@ _CLOSES = re.compile(rb"\nconnection:[^\r]*close")
 _WAITS = re.compile(r"\n(retry-after|ratelimit):[ \t]*([^\r]*)")
 
 
-class _Reply(NamedTuple):
+class _RawResponse(NamedTuple):
     status: int
     head: bytes
     body: bytes
 
 
-_UNUSUAL = _Reply(0, b"", b"")
-_UNANSWERED = _Reply(-1, b"", b"")
-_BROKEN_OFF = _Reply(-2, b"", b"")
+_UNUSUAL = _RawResponse(0, b"", b"")
+_UNANSWERED = _RawResponse(-1, b"", b"")
+_BROKEN_OFF = _RawResponse(-2, b"", b"")
 
 
-class Kept:
+class ConnectionPool:
     """The connections of one backend's light clients, which share a limit."""
 
     def __init__(self) -> None:
         self.most = min(2 * MAX_CONNECTIONS, (machine.open_files() - _SPARED_FILES) // 4)
         self.busy = 0
         self.closed = False
-        self.idle: list[deque[_Connection]] = []  # Each client's, oldest first.
+        self.idle: list[deque[_HttpConnection]] = []  # Each client's, oldest first.
 
     def trim(self) -> None:
         """Close those that are stale, or too many."""
@@ -72,19 +72,19 @@ class Kept:
         self.trim()
 
 
-class LightClient:
+class SmallObjectClient:
     """For one scheme, host and port."""
 
-    def __init__(self, threads: Threads, kept: Kept, url: str) -> None:
+    def __init__(self, threads: Threads, pool: ConnectionPool, url: str) -> None:
         parts = urlsplit(url)
         secure = parts.scheme == "https"
         self._host, self._port = parts.hostname or "", parts.port or (443 if secure else 80)
         self._threads = threads
         self._secure = secure
         self._tls: ssl.SSLContext | None = None
-        self._kept = kept
-        self._idle: deque[_Connection] = deque()
-        kept.idle.append(self._idle)
+        self._pool = pool
+        self._idle: deque[_HttpConnection] = deque()
+        pool.idle.append(self._idle)
         self._run, self._run_needed = 0, _FIRST_RUN
         self._proven = self._probing = False
         self._refusals = 0
@@ -93,7 +93,7 @@ class LightClient:
     @property
     def ready(self) -> bool:
         """One request goes first, so that a store which this can't read costs only that one."""
-        free = self._kept.busy < self._kept.most and (self._proven or not self._probing)
+        free = self._pool.busy < self._pool.most and (self._proven or not self._probing)
         return free and self._run >= self._run_needed
 
     def note(self, suits: bool) -> None:
@@ -102,7 +102,7 @@ class LightClient:
 
     async def get(self, request: bytes) -> bytes | None:
         """The body, or None if the full client has to ask again."""
-        self._kept.busy += 1
+        self._pool.busy += 1
         self._probing = True
         try:
             reply = _UNANSWERED
@@ -112,43 +112,43 @@ class LightClient:
                 connection = await self._connect()
                 reply = await self._exchange(connection, request) if connection else _UNUSUAL
         finally:
-            self._kept.busy -= 1
+            self._pool.busy -= 1
             self._probing = False
         if reply.status == 200:
             self._proven, self._refusals = True, 0
             return reply.body
         if reply.status < 0:
-            raise PassingError("the connection closed before the whole reply had come")
+            raise TransientError("the connection closed before the whole reply had come")
         waits = dict(_WAITS.findall(reply.head.decode("latin-1").lower()))
-        error = refusal(reply.status, code_in(reply.body.decode("latin-1")), waits)
-        if isinstance(error, PassingError):
+        error = http_error(reply.status, error_code(reply.body.decode("latin-1")), waits)
+        if isinstance(error, TransientError):
             raise error
         if not isinstance(error, FileNotFoundError):
             self._refusals += 1
             if reply.status < 400 or self._refusals >= _REFUSALS_IN_A_ROW:
-                self._step_back()
+                self._pause()
         return None
 
-    def _step_back(self) -> None:
+    def _pause(self) -> None:
         if self._run >= self._run_needed:
             self._run, self._proven, self._refusals = 0, False, 0
             self._run_needed = min(2 * self._run_needed, _LONGEST_RUN)
 
-    def _idle_connection(self) -> "_Connection | None":
+    def _idle_connection(self) -> "_HttpConnection | None":
         if self._idle and self._idle[0].last_used < monotonic() - _IDLE_SECONDS:
-            self._kept.trim()
+            self._pool.trim()
         while self._idle:
             if (connection := self._idle.pop()).reusable:
                 return connection
         return None
 
-    async def _connect(self) -> "_Connection | None":
-        self._kept.trim()
+    async def _connect(self) -> "_HttpConnection | None":
+        self._pool.trim()
         try:
             if self._secure and self._tls is None:
                 self._tls = await self._threads.run(ssl.create_default_context)
             opened = await asyncio.get_running_loop().create_connection(
-                _Connection,
+                _HttpConnection,
                 sock=await self._open_socket(),
                 ssl=self._tls,
                 server_hostname=self._host if self._secure else None,
@@ -171,15 +171,15 @@ class LightClient:
             self._silent = self._silent.intersection(addresses).union(overtaken)
         return connected
 
-    async def _exchange(self, connection: "_Connection", request: bytes) -> _Reply:
+    async def _exchange(self, connection: "_HttpConnection", request: bytes) -> _RawResponse:
         try:
             reply = await connection.ask(request)
         except BaseException:
             if connection.part_way:  # It may be slow, which only a read in chunks can tell.
-                self._step_back()
+                self._pause()
             connection.transport.abort()
             raise
-        if connection.reusable and not self._kept.closed:
+        if connection.reusable and not self._pool.closed:
             connection.last_used = monotonic()
             self._idle.append(connection)
         else:
@@ -187,7 +187,7 @@ class LightClient:
         return reply
 
 
-class _Connection(asyncio.Protocol):
+class _HttpConnection(asyncio.Protocol):
     """Takes only replies with one Content-Length and nothing that changes the body's meaning."""
 
     transport: asyncio.Transport
@@ -195,7 +195,7 @@ class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self.reusable = True
         self.last_used = 0.0
-        self._waiter: asyncio.Future[_Reply] | None = None
+        self._waiter: asyncio.Future[_RawResponse] | None = None
         self._head = b""
         self._status = self._left = 0
         self._parts: list[bytes] = []
@@ -204,7 +204,7 @@ class _Connection(asyncio.Protocol):
     def part_way(self) -> bool:
         return bool(self._head)
 
-    def ask(self, request: bytes) -> "asyncio.Future[_Reply]":
+    def ask(self, request: bytes) -> "asyncio.Future[_RawResponse]":
         self._waiter = waiter = asyncio.get_running_loop().create_future()
         if self.transport.is_closing():
             self._give_up(_UNANSWERED)
@@ -235,7 +235,7 @@ class _Connection(asyncio.Protocol):
         if self._left < 0:
             return self._give_up(_UNUSUAL)
         if self._left == 0:
-            self._answer(_Reply(self._status, self._head, b"".join(self._parts)))
+            self._answer(_RawResponse(self._status, self._head, b"".join(self._parts)))
         return None
 
     def _read_head(self, head: bytes) -> bool:
@@ -244,18 +244,18 @@ class _Connection(asyncio.Protocol):
             return False
         if len(lengths) != 1 or not lengths[0] or int(lengths[0]) > SMALL_BYTES:
             if status[1] != b"200":  # A refusal's body is of no use, however it is sent.
-                self._give_up(_Reply(int(status[1]), self._head, b""))
+                self._give_up(_RawResponse(int(status[1]), self._head, b""))
             return False
         self._status, self._left = int(status[1]), int(lengths[0])
         self.reusable = not _CLOSES.search(head)
         return True
 
-    def _give_up(self, reply: _Reply) -> None:
+    def _give_up(self, reply: _RawResponse) -> None:
         self.reusable = False
         self.transport.abort()
         self._answer(reply)
 
-    def _answer(self, reply: _Reply) -> None:
+    def _answer(self, reply: _RawResponse) -> None:
         waiter, self._waiter, self._head, self._status = self._waiter, None, b"", 0
         self._parts.clear()
         if waiter is not None and not waiter.done():

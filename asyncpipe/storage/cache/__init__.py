@@ -9,7 +9,7 @@ from typing import TypeAlias
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.cache import entry
-from asyncpipe.storage.cache.quota import Space
+from asyncpipe.storage.cache.quota import Quota
 from asyncpipe.storage.cache.usage import BusyError
 from asyncpipe.storage.drafts import is_gone
 from asyncpipe.storage.file import File
@@ -34,38 +34,38 @@ class DiskCache:
     def __init__(self, folder: str, limit: int | None) -> None:
         self._folder = folder
         self._root = os.path.join(folder, _FORMAT)
-        self._space = Space(self._root, limit)
+        self._quota = Quota(self._root, limit)
         self._writable = True
         self._warned: set[str] = set()
 
     async def through(
         self,
-        pin: VersionedObject,
+        obj: VersionedObject,
         start: int,
         end: int | None,
         fetch: Callable[[int, Claim | None], Chunks],
         claim: Claim | None,
     ) -> Chunks:
         """An entry is a whole object, or one exact range that was asked for."""
-        threads = pin.ctx.threads
-        whole = self._path(pin.file, None)
+        threads = obj.ctx.threads
+        whole = self._path(obj.file, None)
         found = await threads.run(entry.read, whole, start)
-        if found is None and (released := self._path(pin.file, None, True)) != whole:
+        if found is None and (released := self._path(obj.file, None, True)) != whole:
             found = await threads.run(entry.read, released, start)
             whole = whole if found is None else released
         path, base = whole, 0
         if found is None and end is not None:
-            path, base = self._path(pin.file, (start, end)), start
+            path, base = self._path(obj.file, (start, end)), start
             found = await threads.run(entry.read, path, 0)
         position = start
         if found is not None:
-            info = pin.info or await pin.look_up()
+            info = obj.info or await obj.look_up()
             version, stop = digest(info.version), base + found.size
             fits = info.size is None or stop == min(
                 info.size, info.size if path == whole else end or 0
             )
             if fits and found.version == version:
-                pin.check(info)
+                obj.check(info)
                 stop = stop if end is None else min(end, stop)
                 if claim is not None:
                     await claim(stop - start, lambda: None)
@@ -78,10 +78,10 @@ class DiskCache:
                 if position >= stop:
                     return
                 found = await threads.run(entry.read, path, position - base)
-            await threads.run(self._space.remove, path)  # Outdated, damaged or just evicted.
+            await threads.run(self._quota.remove, path)  # Outdated, damaged or just evicted.
         chunks = fetch(position, claim)
         if position == base and self._writable and (end is None or path != whole):
-            chunks = self._keeping(pin, path, chunks, start, end)
+            chunks = self._keeping(obj, path, chunks, start, end)
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
@@ -93,17 +93,17 @@ class DiskCache:
         pass
 
     async def _keeping(
-        self, pin: VersionedObject, path: str, chunks: Chunks, start: int, end: int | None
+        self, obj: VersionedObject, path: str, chunks: Chunks, start: int, end: int | None
     ) -> Chunks:
         draft = None
         try:
             async with aclosing(chunks):
                 chunk = await anext(chunks, b"")
-                assert pin.info is not None
-                size = pin.info.size
+                assert obj.info is not None
+                size = obj.info.size
                 expected = None if size is None else max(0, min(size, end or size) - start)
-                if keeping := self._can_keep(pin):
-                    draft = entry.Draft(self._space, path, digest(pin.info.version), expected)
+                if keeping := self._can_keep(obj):
+                    draft = entry.EntryWriter(self._quota, path, digest(obj.info.version), expected)
                 unwritten, received = [], 0
                 while True:
                     received += len(chunk)
@@ -111,7 +111,7 @@ class DiskCache:
                     if draft is not None and keeping:
                         unwritten.append(chunk)
                         if last or sum(map(len, unwritten)) >= entry.BLOCK:
-                            keeping = await self._write(pin.ctx, draft, unwritten, last)
+                            keeping = await self._write(obj.ctx, draft, unwritten, last)
                             unwritten = []
                             draft = None if keeping and last else draft
                     if chunk:
@@ -121,10 +121,10 @@ class DiskCache:
                     chunk = await anext(chunks, b"")
         finally:
             if draft is not None:
-                await pin.ctx.threads.finish(draft.discard)
+                await obj.ctx.threads.finish(draft.discard)
 
     async def _write(
-        self, ctx: Context, draft: entry.Draft, chunks: list[bytes], last: bool
+        self, ctx: Context, draft: entry.EntryWriter, chunks: list[bytes], last: bool
     ) -> bool:
         try:
             if self._writable and await ctx.threads.run(draft.write, chunks, last):
@@ -142,15 +142,15 @@ class DiskCache:
         await ctx.threads.finish(draft.discard)
         return False
 
-    def _can_keep(self, pin: VersionedObject) -> bool:
-        assert pin.info is not None
-        if not pin.info.stamped:
+    def _can_keep(self, obj: VersionedObject) -> bool:
+        assert obj.info is not None
+        if not obj.info.has_version:
             self._warn_once(
                 "unversioned",
-                f"{redact(pin.file.url)} and its likes are not cached: their store gives no ETag "
+                f"{redact(obj.file.url)} and its likes are not cached: their store gives no ETag "
                 "or date, so a copy could not be told from a newer one. Use download() for them.",
             )
-        return pin.info.stamped
+        return obj.info.has_version
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from asyncpipe.storage import drafts
-from asyncpipe.storage.cache.quota import Space
+from asyncpipe.storage.cache.quota import Quota
 from asyncpipe.storage.shared_files import write_all
 
 BLOCK = 1 << 20
@@ -44,11 +44,11 @@ def read(path: str, offset: int) -> Found | None:
         return None
 
 
-class Draft:
+class EntryWriter:
     """An entry that is being written. It gets its name only when it is whole."""
 
-    def __init__(self, space: Space, path: str, version: str, expected: int | None) -> None:
-        self._space = space
+    def __init__(self, quota: Quota, path: str, version: str, expected: int | None) -> None:
+        self._quota = quota
         self._path = path
         self._version = version.encode()
         self._expected = expected
@@ -77,7 +77,7 @@ class Draft:
                 crc_of_size = _crc(self._path, self._version, -1, b"%d" % self._size)
                 header = _HEADER.pack(self._version, self._size, crc_of_size)
                 write_all(self._file.descriptor, header, 0)
-                self._space.publish(self._file, self._path, _stored_size(self._size))
+                self._quota.publish(self._file, self._path, _stored_size(self._size))
                 self._file.close()
                 self._file, self._over = None, True
             return True
@@ -85,13 +85,13 @@ class Draft:
     def discard(self) -> None:
         with self._lock:
             if self._file is not None:
-                self._space.discard(self._file)
+                self._quota.discard(self._file)
             self._file, self._over = None, True
 
     def _reserve(self, size: int, last: bool) -> bool:
         if self._file is None or size > self._reserved:
             wanted = size if last else max(size, self._expected or size + _GROWTH)
-            if (file := self._space.reserve(self._file, _stored_size(wanted))) is None:
+            if (file := self._quota.reserve(self._file, _stored_size(wanted))) is None:
                 return False
             self._file, self._reserved = file, wanted
         return True

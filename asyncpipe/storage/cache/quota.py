@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from asyncpipe.storage.cache.usage import BusyError, Tally
+from asyncpipe.storage.cache.usage import BusyError, UsageCounter
 from asyncpipe.storage.drafts import Draft, clock, is_gone, sweep, try_lock, unlock_and_close
 
 _DISK_BLOCK = 4096
@@ -24,11 +24,11 @@ _IDLE_SECONDS = 24 * 3600.0
 _MAX_EVICTED = 100_000
 
 
-class Space:
+class Quota:
     def __init__(self, folder: str, limit: int | None) -> None:
         self._folder = folder
         self._drafts = os.path.join(folder, "drafts")
-        self._tally = Tally(os.path.join(folder, "tally"), self._drafts, self._count)
+        self._usage = UsageCounter(os.path.join(folder, "tally"), self._drafts, self._count)
         self._limit = limit or 0
         self._opened = False
         self._since = time.time()
@@ -43,7 +43,7 @@ class Space:
             if not self._opened:
                 self._open()
             extra = _rounded(size) - (0 if draft is None else _size_of(draft))
-            if not self._tally.add(extra, self._limit) and not self._make_room(extra):
+            if not self._usage.add(extra, self._limit) and not self._make_room(extra):
                 return None
             grown = draft or Draft(self._drafts)
             try:
@@ -79,16 +79,16 @@ class Space:
     def _subtract(self, size: int) -> None:
         """Before the bytes are deleted: after that, a count may have left them out already."""
         with suppress(BusyError), self._lock:
-            self._tally.subtract(size)
+            self._usage.subtract(size)
 
     def _open(self) -> None:
         self._skew = clock(self._drafts) - time.time()
         with self._counting():
             sweep(self._drafts)
-            used = self._tally.used()
+            used = self._usage.used()
             self._limit = self._limit or (shutil.disk_usage(self._folder).free + used) // 2
             if used > self._limit:  # It was filled under a higher limit.
-                self._tally.correct(partial(self._evict, self._limit, time.time(), self._limit))
+                self._usage.correct(partial(self._evict, self._limit, time.time(), self._limit))
         self._opened = True
 
     def _make_room(self, extra: int) -> bool:
@@ -100,11 +100,11 @@ class Space:
         # A tenth more than is needed, so that the folder is seldom counted.
         target = max(0, enough - self._limit // 10)
         with self._counting():
-            if self._tally.add(extra, self._limit):  # Another process has just made room.
+            if self._usage.add(extra, self._limit):  # Another process has just made room.
                 return True
             sweep(self._drafts)
-            self._tally.correct(partial(self._evict, target, used_before, enough))
-            if self._tally.add(extra, self._limit):
+            self._usage.correct(partial(self._evict, target, used_before, enough))
+            if self._usage.add(extra, self._limit):
                 return True
         self._full_until = time.monotonic() + _RECOUNT_SECONDS
         return False

@@ -21,7 +21,7 @@ class BusyError(Exception):
     """Other processes are in the way. A read does not wait for the cache."""
 
 
-class Tally:
+class UsageCounter:
     """`count` adds up the files as they are."""
 
     def __init__(self, folder: str, drafts: str, count: Callable[[], int]) -> None:

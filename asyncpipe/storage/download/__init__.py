@@ -131,7 +131,7 @@ async def _fetch(
     def note(descriptor: int) -> None:
         if checksum is not None:
             write_note(path, descriptor, VERIFIED, str(checksum))
-        if stream.info is not None and stream.info.stamped:
+        if stream.info is not None and stream.info.has_version:
             note_version(path, descriptor, stream.info)
 
     def publish(draft: Draft, chunks: list[bytes]) -> bool:

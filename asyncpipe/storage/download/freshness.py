@@ -60,7 +60,7 @@ async def is_fresh(stream: Stream, path: str, checksum: Checksum | None) -> bool
     if fresh is None and not await ctx.threads.run(_can_replace, path):
         _warn_unchecked(stream, path, "Its version is not known, and its folder is read-only")
         return True
-    if not info.stamped and "unversioned download" not in ctx.memo.warned:
+    if not info.has_version and "unversioned download" not in ctx.memo.warned:
         ctx.memo.warned.add("unversioned download")
         logger.warning(
             "%s has no ETag or date, so it is fetched again to see whether it has changed. "
@@ -75,7 +75,7 @@ def _has_version(path: str, info: Info) -> bool | None:
     is_decoded = bool(codings(info.encoding))  # Then its size and MD5 are not the copy's.
     if not is_decoded and info.size not in (None, os.path.getsize(path)):
         return False
-    if not info.stamped:
+    if not info.has_version:
         return None
     if noted := read_note(path, VERSION):
         saved, now = noted.split(), _forms(info)

@@ -12,8 +12,8 @@ from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Entry, Named
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage
 from asyncpipe.storage.listing import local
-from asyncpipe.storage.listing.hidden import Sieve
-from asyncpipe.storage.listing.packed import Packed, Sorter
+from asyncpipe.storage.listing.hidden import NameFilter
+from asyncpipe.storage.listing.packed import EntrySorter, PackedEntries
 from asyncpipe.storage.partitions import Partitioning, root_of
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import (
@@ -33,7 +33,7 @@ class Listing:
         self._format_2 = format_2
         self.storage = storage
         self.partitioning = partitioning
-        self._entries = Packed()
+        self._entries = PackedEntries()
         self._digest = blake2(size=8)
 
     def __len__(self) -> int:
@@ -81,26 +81,30 @@ async def list_files(
     # Only a lone URL is worth a request to learn whether it is a folder.
     lone = len(patterns) == 1 and next(expand_braces(patterns[0])) == patterns[0]
     while (pattern := await ctx.threads.run(_add_plain_urls, listing, urls, lone)) is not None:
-        sieve = Sieve(dots=not format_2, markers=not format_2)
-        found = await find(ctx, stats, pattern, storage, sieve=sieve)
+        name_filter = NameFilter(dots=not format_2, markers=not format_2)
+        found = await find(ctx, stats, pattern, storage, name_filter=name_filter)
         before = len(listing)
         await ctx.threads.run(listing.extend, found.sorted())
         if len(listing) == before:
-            raise StorageError(f"No files match {redact(pattern)!r}{sieve.apart_from()}.")
+            raise StorageError(f"No files match {redact(pattern)!r}{name_filter.no_match_hint()}.")
         if "*" not in pattern and not format_2:  # With a glob, the user has chosen the files.
-            partitioning.problem = sieve.why_no_table(redact(pattern)) or partitioning.problem
+            partitioning.problem = (
+                name_filter.table_problem(redact(pattern)) or partitioning.problem
+            )
     return listing
 
 
 def listing_of(folder: str, entries: Iterable[Entry], hidden: bool) -> Listing:
     """Of a local folder whose files are known, as if it had been listed."""
-    sieve, found = Sieve(dots=not hidden, markers=not hidden), Sorter()
-    found.add(each for each in entries if sieve.keeps_path(each[0].removeprefix(folder), ["**"]))
+    name_filter, found = NameFilter(dots=not hidden, markers=not hidden), EntrySorter()
+    found.add(
+        each for each in entries if name_filter.keeps_path(each[0].removeprefix(folder), ["**"])
+    )
     partitioning = Partitioning(folder)
     listing = Listing(DEFAULT_STORAGE, partitioning)
     listing.extend(found.sorted())
     if not hidden:
-        partitioning.problem = sieve.why_no_table(folder) or partitioning.problem
+        partitioning.problem = name_filter.table_problem(folder) or partitioning.problem
     return listing
 
 
@@ -123,11 +127,11 @@ async def find(
     pattern: str,
     storage: Storage,
     select: Callable[[Iterable[Named]], Iterable[Entry]] = _entries,
-    note_versions: Callable[[dict[str, str]], None] | None = None,
-    sieve: Sieve | None = None,
-) -> Sorter:
+    on_versions: Callable[[dict[str, str]], None] | None = None,
+    name_filter: NameFilter | None = None,
+) -> EntrySorter:
     """What `select` makes of the files, each of which comes with its name below the folder."""
-    found, sieve = Sorter(), sieve or Sieve()
+    found, name_filter = EntrySorter(), name_filter or NameFilter()
     adding = asyncio.Lock()
 
     async def add(named: Iterable[Named]) -> None:
@@ -135,7 +139,7 @@ async def find(
             await ctx.threads.run(found.add, select(named))
 
     def on_disk() -> Iterator[Named]:
-        entries = local.find(pattern, sieve)
+        entries = local.find(pattern, name_filter)
         return ((entry[0].removeprefix(pattern), entry) for entry in entries)
 
     if is_local(pattern):
@@ -144,5 +148,5 @@ async def find(
         walk = await ctx.threads.run(
             importlib.import_module, "asyncpipe.storage.listing.remote"
         )  # fsspec.
-        await walk.Walk(ctx, stats, storage, pattern, sieve, add, note_versions).run()
+        await walk.RemoteListing(ctx, stats, storage, pattern, name_filter, add, on_versions).run()
     return found

@@ -15,7 +15,7 @@ _TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
 _ICEBERG_LOG = re.compile(r"(?:v\d+|\d{5}-[-0-9a-f]{36})(?:\.gz)?\.metadata\.json")
 
 
-class Sieve:
+class NameFilter:
     """Decides for one listing, and notes what it has met."""
 
     def __init__(self, *, dots: bool = True, markers: bool = True, files: bool = True) -> None:
@@ -44,7 +44,7 @@ class Sieve:
         inside = all(self.keeps_folder(folder, segments[:-1]) for folder in folders)
         return inside and (not name or self.keeps_file(name, segments[-1]))
 
-    def apart_from(self) -> str:
+    def no_match_hint(self) -> str:
         """Goes on from "No files match the pattern"."""
         if self._example is None:
             return ""
@@ -53,7 +53,7 @@ class Sieve:
             "writes there, check that it has finished. To read such a file, name it"
         )
 
-    def why_no_table(self, folder: str) -> str | None:
+    def table_problem(self, folder: str) -> str | None:
         """Such a table keeps the files of earlier versions, whose rows would come back."""
         return self._table and (
             f"{folder} holds {self._table} table. Only its log says which rows are current, and "

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from asyncpipe.storage.backends.base import Entry
-from asyncpipe.storage.listing.hidden import Sieve
+from asyncpipe.storage.listing.hidden import NameFilter
 from asyncpipe.storage.urls import is_pattern
 
 
-def find(pattern: str, sieve: Sieve) -> Iterator[Entry]:
+def find(pattern: str, name_filter: NameFilter) -> Iterator[Entry]:
     if os.path.isdir(pattern):
-        yield from _walk(pattern, (), sieve)
+        yield from _walk(pattern, (), name_filter)
     elif os.path.exists(pattern) or not is_pattern(pattern):
         yield pattern, os.path.getsize(pattern)
     else:
@@ -21,8 +21,8 @@ def find(pattern: str, sieve: Sieve) -> Iterator[Entry]:
         root = next(folder for folder in Path(pattern).parents if folder.is_dir())
         segments = Path(pattern).relative_to(root).parts
         folders = pattern.endswith("/") and segments[-1] != "**"
-        sieve.dots = True  # A local glob left them out in state format 2 as well.
-        yield from _match(str(root), segments + ("**",) * folders, (), sieve)
+        name_filter.dots = True  # A local glob left them out in state format 2 as well.
+        yield from _match(str(root), segments + ("**",) * folders, (), name_filter)
 
 
 def size_of(path: str) -> int | None:
@@ -33,33 +33,33 @@ def size_of(path: str) -> int | None:
         return None
 
 
-def _walk(folder: str, above: tuple[str, ...], sieve: Sieve) -> Iterator[Entry]:
+def _walk(folder: str, above: tuple[str, ...], name_filter: NameFilter) -> Iterator[Entry]:
     """Follows links, but not round in a circle."""
     real = os.path.realpath(folder)
     if real not in above:
         with os.scandir(folder) as entries:
             for entry in entries:
                 if not entry.is_dir():
-                    if sieve.keeps_file(entry.name):
+                    if name_filter.keeps_file(entry.name):
                         yield entry.path, size_of(entry.path)
-                elif sieve.keeps_folder(entry.name):
-                    yield from _walk(entry.path, (*above, real), sieve)
+                elif name_filter.keeps_folder(entry.name):
+                    yield from _walk(entry.path, (*above, real), name_filter)
 
 
 def _match(
-    folder: str, segments: tuple[str, ...], above: tuple[str, ...], sieve: Sieve
+    folder: str, segments: tuple[str, ...], above: tuple[str, ...], name_filter: NameFilter
 ) -> Iterator[Entry]:
     segment, rest = segments[0], segments[1:]
     if segment == "**":
         if (real := os.path.realpath(folder)) in above:
             return
-        yield from _match(folder, rest or ("*",), above, sieve)
+        yield from _match(folder, rest or ("*",), above, name_filter)
         segment, rest, above = "*", segments, (*above, real)
     for path, is_folder in _named(folder, segment):
         name = os.path.basename(path)
-        if is_folder and rest and sieve.keeps_folder(name, [segment]):
-            yield from _match(path, rest, above, sieve)
-        elif not is_folder and not rest and sieve.keeps_file(name, segment):
+        if is_folder and rest and name_filter.keeps_folder(name, [segment]):
+            yield from _match(path, rest, above, name_filter)
+        elif not is_folder and not rest and name_filter.keeps_file(name, segment):
             yield path, size_of(path)
 
 

@@ -12,7 +12,7 @@ _BLOCK = 64
 _RUN = 20_000
 
 
-class Packed:
+class PackedEntries:
     """Each block of URLs keeps the start that they share once."""
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
@@ -50,18 +50,18 @@ class Packed:
             self._loose = []
 
 
-class Sorter:
+class EntrySorter:
     """Sorts by URL, without ever holding many unpacked."""
 
     def __init__(self) -> None:
-        self._runs: list[Packed] = []
+        self._runs: list[PackedEntries] = []
         self._loose: list[Entry] = []
 
     def add(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self._loose.append(entry)
             if len(self._loose) == _RUN:
-                self._runs.append(Packed(self._take_loose()))
+                self._runs.append(PackedEntries(self._take_loose()))
 
     def sorted(self) -> Iterator[Entry]:
         """Each URL once: an index page may link to a file that its subfolder lists too."""

@@ -12,10 +12,10 @@ from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backends.base import Named, Page, Query, Remote
+from asyncpipe.storage.backends.base import ListPage, ListQuery, Named, Remote
 from asyncpipe.storage.faults import wait_before_retry
 from asyncpipe.storage.file import Storage
-from asyncpipe.storage.listing.hidden import Sieve
+from asyncpipe.storage.listing.hidden import NameFilter
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import is_http, is_pattern, redact, split_chain
 
@@ -23,23 +23,23 @@ _FOLDERS_AT_ONCE = 16
 _WILDCARD = re.compile(r"[*?[]")
 
 
-class Walk:
+class RemoteListing:
     def __init__(
         self,
         ctx: Context,
         stats: StageStats,
         storage: Storage,
         pattern: str,
-        sieve: Sieve,
+        name_filter: NameFilter,
         add: Callable[[list[Named]], Awaitable[None]],
-        note_versions: Callable[[dict[str, str]], None] | None = None,
+        on_versions: Callable[[dict[str, str]], None] | None = None,
     ) -> None:
         self._ctx = ctx
         self._pattern = pattern
         self._tries = partial(Tries, ctx, stats, storage, pattern, "list")
-        self._sieve = sieve
+        self._name_filter = name_filter
         self._add = add
-        self._note_versions = note_versions
+        self._on_versions = on_versions
         self._found = 0
         self._before, self._link, self._after = split_chain(pattern)
         self._todo = [""]  # Folders, relative to the root.
@@ -104,7 +104,7 @@ class Walk:
         depth = folder.count("/")
         deep = "**" in segments[: depth + 1]
         stem = "" if deep else _WILDCARD.split(segments[depth])[0]
-        query = Query(
+        query = ListQuery(
             self._before + root + folder + self._after, stem, deep, nested=len(segments) > depth + 1
         )
         try:
@@ -119,22 +119,24 @@ class Walk:
         self._running -= 1
         self._changed.notify()
 
-    async def _page(self, query: Query, is_root: bool, backend: Remote) -> Page:
+    async def _page(self, query: ListQuery, is_root: bool, backend: Remote) -> ListPage:
         try:
             return await backend.page(query)
         except Exception as error:
             self._is_refusal = wait_before_retry(error) is None
             if is_root and query.token is None and _is_absent(error):
-                return Page()
+                return ListPage()
             raise
 
-    async def _take(self, folder: str, page: Page, segments: list[str], deep: bool) -> None:
+    async def _take(self, folder: str, page: ListPage, segments: list[str], deep: bool) -> None:
         def is_kept(path: str) -> bool:
-            return self._sieve.keeps_path(unquote(path) if is_http(self._link) else path, segments)
+            return self._name_filter.keeps_path(
+                unquote(path) if is_http(self._link) else path, segments
+            )
 
         def wanted() -> list[Named]:
-            if self._note_versions is not None:
-                self._note_versions(page.versions)
+            if self._on_versions is not None:
+                self._on_versions(page.versions)
             # A name that ends in a slash only marks a folder.
             named = ((folder + name, entry) for name, entry in page.files if name[-1:] not in "/")
             return [pair for pair in named if self._matches(pair[0]) and is_kept(pair[0])]

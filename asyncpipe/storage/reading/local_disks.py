@@ -13,7 +13,7 @@ _OWN_DISKS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpf
 
 
 @lru_cache(maxsize=64)
-def is_nearby(folder: str) -> bool:
+def is_on_local_disk(folder: str) -> bool:
     """Whether this folder, and all that is mounted in it, is on such a disk."""
     with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as table:
         kinds = {point.rstrip("/") + "/": kind for _, point, kind, *_ in map(str.split, table)}
@@ -29,7 +29,7 @@ def _on_own_disks(folder: str, kinds: dict[str, str]) -> bool:
     return {kinds.get(own), *inside} <= _OWN_DISKS
 
 
-def read_nearby(file: File) -> bytes:
+def read_local_file(file: File) -> bytes:
     try:
         with open(file.url, "rb", buffering=0) as opened:
             before = os.fstat(opened.fileno())

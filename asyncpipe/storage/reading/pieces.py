@@ -17,7 +17,7 @@ _FIRST_BYTES = 64 << 10
 
 
 async def in_pieces(
-    pin: VersionedObject,
+    obj: VersionedObject,
     holding: ReaderMemory,
     start: int,
     end: int | None,
@@ -25,22 +25,22 @@ async def in_pieces(
 ) -> Chunks:
     """Each piece is a request of its own. They grow to what `holding` allows, or a record needs."""
     crowd, position, size, tail = holding.crowd, start, _FIRST_BYTES // 2, b""
-    is_a_pipe = is_local(pin.file.url) and not pin.file.size and (await pin.look_up()).size is None
+    is_a_pipe = is_local(obj.file.url) and not obj.file.size and (await obj.look_up()).size is None
     # A link may have expired by the next piece.
-    may_stay = pin.is_signed and crowd.spare_files > 0 and crowd.spare_bytes >= CONNECTION_BYTES
-    while not (is_a_pipe or may_stay) and (pin.seeks or not crowd.spare_files):
+    may_stay = obj.is_signed and crowd.spare_files > 0 and crowd.spare_bytes >= CONNECTION_BYTES
+    while not (is_a_pipe or may_stay) and (obj.seeks or not crowd.spare_files):
         size = max(min(2 * size, holding.piece_bytes), 0 if position else holding.head_bytes)
         holding.fruitful = False
         stop = position - position % size + size
-        stop = min(stop, end or stop, pin.size or stop)
+        stop = min(stop, end or stop, obj.size or stop)
         if position >= stop:
             return
         async with crowd.reads, aclosing(fetch(position - len(tail), stop)) as chunks:
             piece = b"".join([chunk async for chunk in chunks])
         if not piece.startswith(tail):
-            raise pin.changed()
+            raise obj.changed()
         piece, last = piece[len(tail) :], len(piece) - len(tail) < stop - position
-        if pin.info is not None and not pin.info.stamped:
+        if obj.info is not None and not obj.info.has_version:
             tail = (tail + piece)[-OVERLAP_BYTES:]
         position, holding.sizes["piece"] = position + len(piece), len(piece)
         if piece:
@@ -62,10 +62,10 @@ async def in_pieces(
 
 
 async def one_request(
-    pin: VersionedObject, start: int, end: int | None, claim: Claim | None
+    obj: VersionedObject, start: int, end: int | None, claim: Claim | None
 ) -> Chunks:
     """With no ranges beside it."""
-    transfer = Transfer(pin, start, end)
+    transfer = Transfer(obj, start, end)
     try:
         chunk = await transfer.read()
         if claim is not None and transfer.end is not None:

@@ -16,7 +16,7 @@ from asyncpipe.engine.items import Items
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import PART_BYTES
-from asyncpipe.storage.reading.signed_links import Lifeline
+from asyncpipe.storage.reading.signed_links import StandbyRequest
 from asyncpipe.storage.reading.transfer import RangeIgnoredError, Transfer, VersionedObject
 from asyncpipe.storage.urls import is_http
 
@@ -44,21 +44,23 @@ class _Part:
     cancel: Callable[[], None]
 
 
-class Ranges:
-    def __init__(self, pin: VersionedObject, start: int, end: int | None, eager: bool) -> None:
-        self._pin = pin
+class ParallelRead:
+    def __init__(self, obj: VersionedObject, start: int, end: int | None, eager: bool) -> None:
+        self._obj = obj
         self._position = start
-        self._direct = Transfer(pin, start, end)
-        self._lifeline: Lifeline | None = None  # Holds `_direct` while the parts stand in for it.
+        self._direct = Transfer(obj, start, end)
+        self._standby: StandbyRequest | None = (
+            None  # Holds `_direct` while the parts stand in for it.
+        )
         self._refused = False  # Whether the store has stopped taking new requests.
         self._parts: deque[_Part] = deque()
-        self._most = pin.file.storage.ranges
+        self._most = obj.file.storage.ranges
         self._window = self._most if eager else 0
         self._measured_from = start, perf_counter()
         self._waited = 0.0
 
     async def chunks(self, claim: Claim | None = None) -> AsyncGenerator[bytes, None]:
-        direct, pacer = self._direct, self._pin.ctx.pacer  # A lifeline's has the same `end`.
+        direct, pacer = self._direct, self._obj.ctx.pacer  # A lifeline's has the same `end`.
         try:
             chunk = await direct.read()
             if claim is not None and direct.end is not None:
@@ -89,7 +91,7 @@ class Ranges:
         while self._parts and self._parts[0].at <= self._position:
             part = self._parts[0]
             if not part.chunks.ready():
-                if self._lifeline or not self._direct.is_open:
+                if self._standby or not self._direct.is_open:
                     await part.chunks.wait()
                 elif part.end > self._position:
                     break  # The first request goes on until a part has something to show.
@@ -102,8 +104,8 @@ class Ranges:
                 item = part.chunks.pop()
             except (RangeIgnoredError, StorageError) as error:
                 # A link may be good for one request only, or have expired since the first.
-                is_open = self._lifeline or self._direct.is_open
-                if self._pin.replaced or (type(error) is StorageError and not is_open):
+                is_open = self._standby or self._direct.is_open
+                if self._obj.replaced or (type(error) is StorageError and not is_open):
                     raise
                 self._stop_splitting()
                 break
@@ -122,14 +124,14 @@ class Ranges:
         def refused() -> None:
             self._refused = True
 
-        if not is_http(self._pin.file.url):  # Other stores' clients sign each request anew.
+        if not is_http(self._obj.file.url):  # Other stores' clients sign each request anew.
             self._direct.close()
-        elif self._lifeline is None and self._direct.is_open:
-            self._lifeline = Lifeline(self._pin, self._direct, lambda: self._position, refused)
+        elif self._standby is None and self._direct.is_open:
+            self._standby = StandbyRequest(self._obj, self._direct, lambda: self._position, refused)
 
     def _take_direct(self) -> Transfer:
-        if self._lifeline is not None:
-            self._direct, self._lifeline = self._lifeline.take(), None
+        if self._standby is not None:
+            self._direct, self._standby = self._standby.take(), None
         return self._direct
 
     def _stop_splitting(self) -> None:
@@ -158,9 +160,9 @@ class Ranges:
         window = self._window - (not self._parts or self._parts[0].at > self._position)
         while start < end and len(self._parts) < window and self._allowance().parts:
             self._allowance().parts -= 1
-            transfer = Transfer(self._pin, start, min(end, start + PART_BYTES), must_seek=True)
+            transfer = Transfer(self._obj, start, min(end, start + PART_BYTES), must_seek=True)
             chunks: Queue[bytes] = Queue(sys.maxsize, sys.maxsize, StageStats())
-            cancel = self._pin.ctx.spawn(_fill, chunks, transfer)
+            cancel = self._obj.ctx.spawn(_fill, chunks, transfer)
             self._parts.append(
                 _Part(start, start := min(end, start + PART_BYTES), transfer, chunks, cancel)
             )
@@ -171,10 +173,10 @@ class Ranges:
             self._allowance().parts += 1
 
     def _allowance(self) -> _Allowance:
-        ctx = self._pin.ctx
+        ctx = self._obj.ctx
         most = max(_MAX_PARTS_PER_STAGE, self._most)
         return ctx.once(
-            ("parts", id(self._pin.stats)),
+            ("parts", id(self._obj.stats)),
             lambda: _Allowance(min(most, ctx.share // 2 // PART_BYTES)),
         )
 

@@ -29,18 +29,18 @@ RENEW_SECONDS = 10.0  # S3 closes a connection that has been idle for 20.
 _MIN_SPARE = 4
 
 
-class Lifeline:
+class StandbyRequest:
     """Near its link's end, keeps replacing an idle `transfer` with one from `position()`."""
 
     def __init__(
         self,
-        pin: VersionedObject,
+        obj: VersionedObject,
         transfer: Transfer,
         position: Callable[[], int],
         on_refusal: Callable[[], None],
     ) -> None:
         self._transfer = transfer
-        self._cancel = pin.ctx.spawn(self._renew, pin, position, on_refusal)
+        self._cancel = obj.ctx.spawn(self._renew, obj, position, on_refusal)
 
     def take(self) -> Transfer:
         """The latest, which is then the caller's to read or close."""
@@ -48,11 +48,11 @@ class Lifeline:
         return self._transfer
 
     async def _renew(
-        self, pin: VersionedObject, position: Callable[[], int], on_refusal: Callable[[], None]
+        self, obj: VersionedObject, position: Callable[[], int], on_refusal: Callable[[], None]
     ) -> None:
-        while (safe := safe_seconds(pin.file.url)) < math.inf:
+        while (safe := safe_seconds(obj.file.url)) < math.inf:
             await asyncio.sleep(max(safe, RENEW_SECONDS))
-            spare = Transfer(pin, position(), self._transfer.end)
+            spare = Transfer(obj, position(), self._transfer.end)
             try:
                 await spare.connect()
                 spare, self._transfer = self._transfer, spare
@@ -65,35 +65,37 @@ class Lifeline:
 
 
 @contextmanager
-def spare_connection(pin: VersionedObject, make_way: Callable[[], None]) -> Iterator[bool]:
+def idle_connection(
+    obj: VersionedObject, close_idle_requests: Callable[[], None]
+) -> Iterator[bool]:
     """Whether descriptors and memory allow one more to stay open while nobody reads it."""
-    idle = pin.idle_requests
-    most = min(keepable_files() // 4, max(_MIN_SPARE, pin.ctx.share // 2 // CONNECTION_BYTES))
+    idle = obj.idle_requests
+    most = min(keepable_files() // 4, max(_MIN_SPARE, obj.ctx.share // 2 // CONNECTION_BYTES))
     if len(idle) >= most:
         yield False
         return
-    idle[make_way] = host_of(pin.file.url)
+    idle[close_idle_requests] = host_of(obj.file.url)
     try:
         yield True
     finally:
-        del idle[make_way]
+        del idle[close_idle_requests]
 
 
-class Backstop:
-    """For an object that is read by ranges in any order, for as long as its `pin` lives.
+class ExpiryFallback:
+    """For an object that is read by ranges in any order, for as long as its `obj` lives.
 
     Once its link has expired, a lifeline copies it to a temporary file, which serves the rest.
     """
 
-    def __init__(self, pin: VersionedObject) -> None:
-        self._pin = copy.copy(pin)  # Or this would keep it alive.
+    def __init__(self, obj: VersionedObject) -> None:
+        self._obj = copy.copy(obj)  # Or this would keep it alive.
         self._copy: IO[bytes] | None = None
         self._begun, self._needed, self._settled = (asyncio.Event() for _ in range(3))
-        loop, cancel = asyncio.get_running_loop(), pin.ctx.spawn(self._stand_by)
-        weakref.finalize(pin, _call_on, loop, cancel).atexit = False
+        loop, cancel = asyncio.get_running_loop(), obj.ctx.spawn(self._stand_by)
+        weakref.finalize(obj, _call_on, loop, cancel).atexit = False
 
     async def chunks(
-        self, pin: VersionedObject, fetch: Chunks, start: int, end: int | None
+        self, obj: VersionedObject, fetch: Chunks, start: int, end: int | None
     ) -> Chunks:
         await self._begun.wait()
         if self._copy is None:
@@ -110,23 +112,23 @@ class Backstop:
                 await self._settled.wait()
                 if self._copy is None:
                     raise
-        assert self._pin.info is not None
-        pin.check(self._pin.info)
-        while chunk := await pin.ctx.threads.run(_read, self._copy, start, end):
+        assert self._obj.info is not None
+        obj.check(self._obj.info)
+        while chunk := await obj.ctx.threads.run(_read, self._copy, start, end):
             start += len(chunk)
             yield chunk
 
     async def _stand_by(self) -> None:
-        transfer = Transfer(self._pin, 0, None)
+        transfer = Transfer(self._obj, 0, None)
         try:
             # An open request fills its buffers with megabytes, so it waits for the link's end.
-            if safe := safe_seconds(self._pin.file.url):
+            if safe := safe_seconds(self._obj.file.url):
                 self._begun.set()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._needed.wait(), safe)
                     return
             # The ranges report their own failures.
-            with spare_connection(self._pin, self._needed.set) as granted, suppress(Exception):
+            with idle_connection(self._obj, self._needed.set) as granted, suppress(Exception):
                 if not granted:
                     return
                 try:
@@ -134,11 +136,11 @@ class Backstop:
                 except Exception:
                     transfer.close()  # The lifeline tries again.
                 self._begun.set()
-                lifeline = Lifeline(self._pin, transfer, lambda: 0, self._needed.set)
+                standby = StandbyRequest(self._obj, transfer, lambda: 0, self._needed.set)
                 try:
                     await self._needed.wait()
                 finally:
-                    transfer = lifeline.take()
+                    transfer = standby.take()
                 await self._keep_copy(transfer)
         finally:
             transfer.close()
@@ -146,7 +148,7 @@ class Backstop:
             self._settled.set()
 
     async def _keep_copy(self, transfer: Transfer) -> None:
-        threads = self._pin.ctx.threads
+        threads = self._obj.ctx.threads
         with await threads.open(tempfile.TemporaryFile) as file:
             while chunk := await transfer.read():
                 await threads.run(file.write, chunk)

@@ -13,10 +13,10 @@ from asyncpipe.errors import Error, StateError
 from asyncpipe.storage.backends.base import Backend, Body, Info
 from asyncpipe.storage.faults import (
     ChangedError,
-    LastingError,
-    PassingError,
     PastEndError,
+    PermanentError,
     StalledError,
+    TransientError,
     replaced,
 )
 from asyncpipe.storage.file import File
@@ -58,7 +58,7 @@ class VersionedObject:
         """Those that the pass keeps open and unread: what ends each, and its host."""
         return self.ctx.outermost.once("idle requests", dict)
 
-    def make_way(self) -> None:
+    def close_idle_requests(self) -> None:
         """A server that takes one request at a time answers no other while one is left open."""
         for end, host in list(self.idle_requests.items()):
             if host == host_of(self.file.url):
@@ -114,14 +114,14 @@ class Transfer:
     """From `position` to `end` or the object's end. Closing it only hangs up: it can read on."""
 
     def __init__(
-        self, pin: VersionedObject, position: int, end: int | None, must_seek: bool = False
+        self, obj: VersionedObject, position: int, end: int | None, must_seek: bool = False
     ) -> None:
         self.position = position
         self.end = end
         self.splittable = False
-        self._pin = pin
+        self._obj = obj
         self._must_seek = must_seek
-        self._tries = pin.tries()
+        self._tries = obj.tries()
         self._body: Body | None = None
         self._body_at = 0
         self._tail = b""
@@ -142,10 +142,10 @@ class Transfer:
             except PastEndError:
                 await self._check_end()
             except ChangedError:
-                raise self._pin.changed() from None
+                raise self._obj.changed() from None
             except Exception as error:
                 if not self.is_open and (self.is_failing or isinstance(error, StalledError)):
-                    self._pin.make_way()
+                    self._obj.close_idle_requests()
                 self.close()
                 await self._tries.back_off(error)
         self.close()
@@ -169,27 +169,27 @@ class Transfer:
             self._unread = None
             return unread
         if self._body is not None:
-            return await self._tries.go_on(self._body.read)
+            return await self._tries.follow_up(self._body.read)
         start = self.position - len(self._tail)
         body, chunk = await self._tries.once(partial(self._open, start), True, _hang_up)
         self._body, self._body_at = body, body.start
-        await self._pin.confirm(body.info)
-        self.splittable = body.splittable and body.info.stamped
-        if (size := self._pin.size) is not None:
+        await self._obj.confirm(body.info)
+        self.splittable = body.splittable and body.info.has_version
+        if (size := self._obj.size) is not None:
             self.end = size if self.end is None else min(self.end, size)
         if body.start > start:
-            raise LastingError(f"the server was asked for byte {start}, and sent {body.start}")
+            raise PermanentError(f"the server was asked for byte {start}, and sent {body.start}")
         if body.start < start:
-            self._pin.seeks = False
+            self._obj.seeks = False
             if self._must_seek:
                 raise RangeIgnoredError
         return chunk
 
     async def _open(self, start: int, backend: Backend) -> tuple[Body, bytes]:
         """With the first chunk, so that a hedge also covers a reply that stalls after its head."""
-        info = self._pin.info
+        info = self._obj.info
         to_the_end = info is not None and self.end == info.size and not self._must_seek
-        body = await backend.get(self._pin.file.url, start, None if to_the_end else self.end, info)
+        body = await backend.get(self._obj.file.url, start, None if to_the_end else self.end, info)
         try:
             return body, await body.read()
         except BaseException:
@@ -200,8 +200,8 @@ class Transfer:
         assert self._body is not None
         info = self._body.info
         if not chunk:
-            if (size := self._pin.size) is not None and self.position < size:
-                raise PassingError(f"the reply broke off at byte {self._body_at} of {size}")
+            if (size := self._obj.size) is not None and self.position < size:
+                raise TransientError(f"the reply broke off at byte {self._body_at} of {size}")
             if self._body_at < self.position and self._tail:
                 raise ChangedError
             self.end = self.position
@@ -215,16 +215,16 @@ class Transfer:
             chunk = chunk[self.position - at :]
         if self.end is not None:
             chunk = chunk[: max(0, self.end - self.position)]
-        if not info.stamped:
+        if not info.has_version:
             self._tail = (self._tail + chunk[-OVERLAP_BYTES:])[-OVERLAP_BYTES:]
         return chunk
 
     async def _check_end(self) -> None:
         """Nothing is at `position`: either the object ends by there, or it has been replaced."""
-        info = await self._pin.look_up()
-        self._pin.check(info)
+        info = await self._obj.look_up()
+        self._obj.check(info)
         if info.size is not None and info.size > self.position:
-            raise self._pin.changed()
+            raise self._obj.changed()
         self.end = self.position
 
 
