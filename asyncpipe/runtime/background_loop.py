@@ -1,4 +1,4 @@
-"""A loop on a thread of its own, for callers that have none or must not use theirs."""
+"""An event loop on a thread of its own, for callers that have none or must not use theirs."""
 
 import asyncio
 import threading
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.concurrency.signal import Signal
 
-# uvloop needs it later, and it refuses to load once the main thread has ended.
+# uvloop imports this module lazily, which fails if the main thread has ended by then.
 with suppress(RuntimeError):
     import concurrent.futures.thread  # noqa: F401
 
@@ -25,7 +25,7 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 class BackgroundLoop:
-    """Each loader has its own, so a slow inline function holds up no other.
+    """Each loader has its own, so a slow inline function in one does not delay the others.
 
     anyio's portal would wait for its thread on closing, which a finalizer must not do.
     """
@@ -54,7 +54,7 @@ class BackgroundLoop:
         return asyncio.run_coroutine_threadsafe(wait(), self._loop)
 
     def close(self) -> None:
-        # Through the loop, so that it comes after every call that was made before it.
+        # Queued on the loop, so that every earlier `call` still runs first.
         with suppress(RuntimeError):  # Closed already.
             self.call(self._end)
 

@@ -1,4 +1,4 @@
-"""One pass: the task that owns all of its work, and the last queue, which the consumer reads."""
+"""One run of a plan: the task that owns all of its work, and the queue that the consumer reads."""
 
 import asyncio
 import threading
@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from asyncpipe.engine.concurrency.forks import never_collect_in_a_fork
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.resources import Connections
 from asyncpipe.engine.concurrency.signal import Signal
@@ -20,19 +19,17 @@ from asyncpipe.errors import Error
 
 T = TypeVar("T")
 
-# A loop holds its tasks only weakly, and an owner may outlive its loader while it winds down.
-_owners: set[asyncio.Task[None]] = set()
 _anyio_loaded = threading.Event()
 
 
 def _load_anyio() -> None:
-    """anyio imports its asyncio half on first use, which would hold a caller's loop for 20 ms."""
+    """anyio imports its asyncio backend on first use, which would block a caller's loop 20 ms."""
     anyio.run(anyio.sleep, 0)
     _anyio_loaded.set()
 
 
 class Run(Generic[T]):
-    """Holds nothing of the consumer's, so that dropping an iterator is noticed at once."""
+    """It does not refer to the consumer's iterator, so a dropped iterator is collected at once."""
 
     def __init__(
         self,
@@ -42,7 +39,7 @@ class Run(Generic[T]):
         feeder: "Run[Any] | None" = None,
         prepare: Callable[[Context], Awaitable[None]] | None = None,
     ) -> None:
-        """`feeder` is a run on the same loop that this one reads, and which ends with it."""
+        """`feeder` is a run on the same loop whose output this one reads. It is stopped with it."""
         self.output = output
         self.settings = settings
         self.failed = False
@@ -62,14 +59,12 @@ class Run(Generic[T]):
     def stopping(self) -> bool:
         return self._stopping and not self.finished
 
-    def start(self, connections: Connections | None, on_finish: Callable[["Run[T]"], None]) -> None:
-        """Begin on the running loop. Without `connections`, the pass opens and closes its own."""
+    def start(self, connections: Connections | None, on_finish: Callable[[], object]) -> None:
+        """Begin on the running loop. Without `connections`, the run opens and closes its own."""
         self.loop = asyncio.get_running_loop()
-        owner = self.loop.create_task(self._own(connections), name="asyncpipe")
-        _owners.add(owner)
-        never_collect_in_a_fork(owner)
+        self._task = self.loop.create_task(self._main(connections), name="asyncpipe")
         # A callback, because a task that is cancelled before its first step runs no `finally`.
-        owner.add_done_callback(lambda task: self._finish(task, on_finish))
+        self._task.add_done_callback(lambda task: self._finish(task, on_finish))
 
     def stop(self, reason: str) -> None:
         """End the pass, from any thread. Reading on raises an error that gives `reason`."""
@@ -78,7 +73,7 @@ class Run(Generic[T]):
         self._changed.notify()
 
     async def give_way(self) -> None:
-        """Give the loop a turn, or a busy consumer would starve the stages on it."""
+        """Yield to the event loop. A consumer that never waits would starve the stages on it."""
         started = perf_counter()
         await self.pacer.pause()
         self.output.stats.wait_s += perf_counter() - started
@@ -86,7 +81,7 @@ class Run(Generic[T]):
     async def wait(self) -> None:
         await self._changed.wait(lambda: self.finished)
 
-    async def _own(self, shared: Connections | None) -> None:
+    async def _main(self, shared: Connections | None) -> None:
         if not _anyio_loaded.is_set():
             await io_threads(self.settings.resources).run(_load_anyio)
         connections = shared or Connections()
@@ -126,11 +121,11 @@ class Run(Generic[T]):
         self._complete = self._stopping = True
         self._changed.notify()
 
-    def _finish(self, owner: asyncio.Task[None], on_finish: Callable[["Run[T]"], None]) -> None:
-        """The consumer learns of the end only now, when no task of the pass is left."""
-        _owners.discard(owner)
+    def _finish(self, task: asyncio.Task[None], on_finish: Callable[[], object]) -> None:
+        """The consumer learns of the end only now, when no task of the run is left."""
+        del self._task
         self._stop_feeder()
-        crash = None if owner.cancelled() else owner.exception()
+        crash = None if task.cancelled() else task.exception()
         while isinstance(crash, BaseExceptionGroup):
             crash = crash.exceptions[0]
         error, self._error = self._error or crash, None
@@ -138,5 +133,5 @@ class Run(Generic[T]):
             error = Error("The pass was cancelled from outside, as when its event loop ends.")
         self.output.end(error)
         self.failed, self.finished = error is not None, True
-        on_finish(self)
+        on_finish()
         self._changed.notify()

@@ -132,7 +132,7 @@ def test_the_exit_does_not_wait_for_an_empty_queue(tmp_path, make):
     source = f"""
         import multiprocessing, queue
 
-        ap.exiting._IDLE_SECONDS = ap.exiting._LONGEST_CALL_SECONDS = 3600
+        ap.runtime.shutdown._IDLE_SECONDS = ap.runtime.shutdown._LONGEST_CALL_SECONDS = 3600
         (messages := {make}()).put("first")
         print(next(items := iter(ap.source(iter(messages.get, None)))))
     """
@@ -150,7 +150,8 @@ def test_the_exit_waits_for_a_stuck_call_only_once(tmp_path):
                 time.sleep(3600)
 
         stuck = threading.Event()
-        ap.exiting._IDLE_SECONDS, ap.engine.resources._JOIN_SECONDS = 0.1, 3600
+        ap.runtime.shutdown._IDLE_SECONDS = 0.1
+        ap.engine.concurrency.resources._JOIN_SECONDS = 3600
         next(items := iter(ap.source([0, 1]).map(stall, executor="thread")))
         print(stuck.wait())
     """
@@ -316,6 +317,62 @@ def test_a_reading_daemon_thread_neither_prints_nor_holds_the_exit(tmp_path, on_
         started.wait()
     """
     assert run_script(tmp_path, source) == "the last finalizer\n"
+
+
+@starts_threads_late
+@pytest.mark.slow
+def test_a_daemon_thread_ends_quietly_when_it_resumes_another_threads_pass_too_late(tmp_path):
+    source = """
+        import threading, weakref
+
+        def read():
+            loader_has_ended.wait()
+            try:
+                sum(items)
+            finally:
+                print("ended")
+
+        loader_has_ended = threading.Event()
+        (thread := threading.Thread(target=read, daemon=True)).start()
+        weakref.finalize(ap, lambda: (loader_has_ended.set(), thread.join()))
+        next(items := iter(ap.source(range(10**9)).loader()))
+    """
+    assert run_script(tmp_path, source) == "ended\n"
+
+
+def test_a_daemon_thread_that_reads_a_closed_loader_before_the_exit_is_reported(tmp_path):
+    source = """
+        import threading
+
+        threading.excepthook = lambda args: print(args.exc_type is ap.Error)
+        (loader := ap.source(range(9)).loader()).close()
+        (thread := threading.Thread(target=sum, args=(loader,), daemon=True)).start()
+        thread.join()
+    """
+    assert run_script(tmp_path, source) == "True\n"
+
+
+@pytest.mark.parametrize("where", ["the program", "a fork"])
+def test_the_exit_leaves_other_peoples_hooks_and_finalizers_alone(tmp_path, where):
+    source = f"""
+        import atexit, os, sys, threading, warnings, weakref
+
+        def hooks():
+            return threading.excepthook, sys.excepthook, sys.unraisablehook
+
+        def check():
+            print(hooks() == before, finalizer.alive, finalizer.atexit)
+
+        threading.excepthook = lambda args: None
+        before, finalizer = hooks(), weakref.finalize(ap, print, "finalized")
+        atexit.register(check)
+        next(items := iter(ap.source(range(10**6)).map(abs, executor="thread")))
+        if {where == "a fork"}:
+            warnings.simplefilter("ignore", DeprecationWarning)  # Forking with threads.
+            if pid := os.fork():
+                os._exit(os.waitpid(pid, 0)[1])
+    """
+    assert run_script(tmp_path, source) == "True True True\nfinalized\n"
 
 
 @starts_threads_late

@@ -1,10 +1,11 @@
-"""A thread pool that can be left behind.
+"""A pool of daemon threads, which the program can exit without.
 
 The standard pool joins its threads at exit, so one stuck call would hang the program.
 """
 
 import asyncio
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,9 +20,9 @@ T = TypeVar("T")
 F = TypeVar("F", bound=IOBase)
 
 NAME = "asyncpipe"
-busy: set[int] = set()  # The threads that are in a call, which the exit waits for.
-stuck: set[int] = set()  # Those that it has waited for in vain.
-os.register_at_fork(after_in_child=busy.clear)
+busy: set[int] = set()  # Ids of the threads that are in a call. runtime/shutdown.py waits for them.
+stuck: set[int] = set()  # Those for which that wait timed out, so that `join` does not wait again.
+_LONGEST_IMPORT_SECONDS = 10.0
 
 
 class Threads(Executor):
@@ -37,18 +38,18 @@ class Threads(Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         call = partial(fn, *args, **kwargs)
-        if self._closed:  # A pass that is winding down may still be making calls.
-            _start(_settle, future, call)
+        if self._closed:  # A run that is stopping may still need calls for its clean-up.
+            _start(_run_call, future, call)
             return future
         self._calls.put((future, call))
         if not self._idle.acquire(blocking=False) and len(self._threads) < self._limit:
             self._threads.append(_start(self._serve))
-        if self._closed:  # Closed meanwhile: the others may have left ahead of this call.
+        if self._closed:  # Closed just now, so the other threads may have ended without this call.
             _start(self._serve)
         return future
 
     async def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Await a call. If this is cancelled, a call that has begun runs on unobserved."""
+        """Await a call. If this is cancelled, a call that has begun runs to its end."""
         return await asyncio.wrap_future(self.submit(fn, *args, **kwargs))
 
     async def finish(self, fn: Callable[[], object]) -> None:
@@ -77,18 +78,18 @@ class Threads(Executor):
         while True:
             call = self._calls.get()
             if call is not None:
-                _settle(*call)
+                _run_call(*call)
                 del call
                 self._idle.release()
                 continue
             last = self._calls.empty()
-            self._calls.put(None)  # Passes the word on to the next thread.
+            self._calls.put(None)  # So that the next thread ends too.
             if last:
                 return
 
 
 def only_waits() -> None:
-    """The rest of this thread's call waits for another process, so the exit need not wait too."""
+    """Tell the exit not to wait for the current call, which only waits for another process."""
     busy.discard(threading.get_ident())
 
 
@@ -98,7 +99,7 @@ def _start(target: Callable[..., None], *args: Any) -> threading.Thread:
     return thread
 
 
-def _settle(future: Future[T], call: Callable[[], T]) -> None:
+def _run_call(future: Future[T], call: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         busy.add(thread := threading.get_ident())
         try:
@@ -115,3 +116,18 @@ def _settle(future: Future[T], call: Callable[[], T]) -> None:
 def _close_result(future: Future[F]) -> None:
     if not future.cancelled() and future.exception() is None:
         future.result().close()
+
+
+def _wait_for_imports() -> None:
+    """A fork would deadlock on the lock of a module that one of our threads is importing."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name == NAME}
+    ours -= {threading.get_ident(), None}
+    locks = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
+    deadline = time.monotonic() + _LONGEST_IMPORT_SECONDS
+    while ours and time.monotonic() < deadline:
+        if not any(getattr(lock(), "owner", None) in ours for lock in list(locks.values())):
+            return
+        time.sleep(0.002)
+
+
+os.register_at_fork(before=_wait_for_imports, after_in_child=busy.clear)
