@@ -11,9 +11,9 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
+from asyncpipe.adapters.evaluation.gate import MIXED, Gate, Purpose
+from asyncpipe.adapters.evaluation.names import Path, functions_reached
 from asyncpipe.adapters.lightning.snapshot import Snapshot
-from asyncpipe.adapters.torch.gate import MIXED, Gate, Purpose
-from asyncpipe.adapters.torch.names import Path, functions_reached
 from asyncpipe.adapters.trainers import lightnings_evaluation
 from asyncpipe.errors import RankError
 

@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from asyncpipe import arguments
 from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer
-from asyncpipe.adapters.torch.divided import DividedLoader
 from asyncpipe.adapters.torch.gated import starting_iterator
+from asyncpipe.adapters.torch.lockstep import DividedLoader
 from asyncpipe.adapters.torch.workers import spawning
 from asyncpipe.adapters.trainers import (
     accelerate_saves_too_late,

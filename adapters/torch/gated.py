@@ -5,13 +5,13 @@ from collections.abc import Callable
 from multiprocessing import RawValue
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from asyncpipe.adapters.torch.gate import WAYS_OUT, Gate, Report
+from asyncpipe.adapters.evaluation.gate import WAYS_OUT, Gate, Report
 from asyncpipe.adapters.trainers import caller
 from asyncpipe.errors import RankError
 from asyncpipe.runtime.iterator import Pass
 
 if TYPE_CHECKING:
-    from asyncpipe.adapters.torch.divided import DividedLoader
+    from asyncpipe.adapters.torch.lockstep import DividedLoader
 
 T_co = TypeVar("T_co", covariant=True)
 

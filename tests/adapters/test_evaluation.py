@@ -309,7 +309,7 @@ def test_threads_may_be_chained_and_the_loop_may_be_on_another():
 
 
 def test_a_thread_may_evaluate_while_the_main_one_trains_on_other_data(monkeypatch):
-    monkeypatch.setattr("asyncpipe.adapters.torch.fetch_thread._PATIENCE", 0.5)
+    monkeypatch.setattr("asyncpipe.adapters.evaluation.fetch_thread._PATIENCE", 0.5)
     weight, results = torch.ones((), requires_grad=True), queue.Queue()
 
     @torch.no_grad()

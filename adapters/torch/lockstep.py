@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import get_worker_info
 
+from asyncpipe.adapters.evaluation.gate import Gate, Purpose, Report
 from asyncpipe.adapters.lightning.steps import Fetch
-from asyncpipe.adapters.torch.gate import Gate, Purpose, Report
 from asyncpipe.adapters.torch.gated import DividedPass, GatedIterator, starting_iterator
 from asyncpipe.adapters.torch.workers import WorkersLoader
 from asyncpipe.adapters.trainers import lightnings_evaluation, lightnings_fetcher

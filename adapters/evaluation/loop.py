@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from asyncpipe.adapters.torch.names import Path, names_reached, paths_in, value_at
+from asyncpipe.adapters.evaluation.names import Path, names_reached, paths_in, value_at
 
 _LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm", "concurrent.futures._base")
 GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}

@@ -9,12 +9,12 @@ import threading
 from enum import IntEnum
 from typing import Any
 
-from asyncpipe.adapters.torch.evaluation import Loop
-from asyncpipe.adapters.torch.fetch_thread import (
+from asyncpipe.adapters.evaluation.fetch_thread import (
     FetchThread,
     others_have_gradients_off,
     others_may_look,
 )
+from asyncpipe.adapters.evaluation.loop import Loop
 from asyncpipe.distributed.ranks import distributed
 from asyncpipe.distributed.roll_call import RollCall, collectives
 from asyncpipe.errors import RankError

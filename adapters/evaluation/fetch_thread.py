@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from asyncpipe.adapters.torch.evaluation import (
+from asyncpipe.adapters.evaluation.loop import (
     GRADIENTS_OFF,
     HANDS_ON,
     is_stepping,
@@ -29,7 +29,7 @@ from asyncpipe.adapters.torch.evaluation import (
     paths_running,
     queue_being_filled,
 )
-from asyncpipe.adapters.torch.names import DECORATED
+from asyncpipe.adapters.evaluation.names import DECORATED
 
 _WAITS_IN = (__name__, "threading", "selectors", "asyncio.runners", "multiprocessing.connection")
 _TAKES = ("next", "get", "result", "acquire")
