@@ -26,8 +26,6 @@ import cloudpickle
 
 from asyncpipe import arguments
 from asyncpipe.decoders._fields import Decode, Decoders
-from asyncpipe.distributed.comparison import name_on_every_rank
-from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.skips import OnError
@@ -58,7 +56,6 @@ from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
-from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.summary import Summary, Tally, tallies
 from asyncpipe.ops.transform.checks import Expect, select
 from asyncpipe.ops.transform.expand import Flatten, Unbatch, children_of
@@ -73,6 +70,7 @@ from asyncpipe.plan.source_checks import with_sources_told
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.iterator import Pass
 from asyncpipe.runtime.loader import Loader
+from asyncpipe.runtime.runner import plain_runner
 from asyncpipe.storage.download.freshness import Checksum
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.urls import normalise
@@ -855,12 +853,10 @@ class Pipeline(Generic[T_co]):
         A wait of `warn_after` seconds is logged, and `trace` is a file to write for Perfetto.
         `head_start` begins each next epoch as the one before it ends, so that no loop waits for it.
         """
-        ranks = Ranks.checked(rank, world_size)
-        marks = (s for s in self._stage.chain() if s.divides and not isinstance(s, IterableSource))
-        plain = not (ranks.given or any(marks))
-        loader = Loader(
+        runner = plain_runner(
             self._stage,
-            Ranks(0, 1) if plain else ranks,
+            rank,
+            world_size,
             seed=seed,
             memory=memory,
             max_skips=max_skips,
@@ -870,9 +866,7 @@ class Pipeline(Generic[T_co]):
             trace=trace,
             head_start=head_start,
         )
-        loader._ignores_ranks = plain
-        loader._name_among_ranks = None if plain or world_size == 1 else name_on_every_rank()
-        return loader
+        return Loader(runner)
 
     def to_torch(
         self,
@@ -967,15 +961,12 @@ class Pipeline(Generic[T_co]):
         if (use := mistakes.use()) != "peek":
             self._loops += 1
             mistakes.warn_if_epoch_repeats(self._stage, self._loops - 1)
-        return Pass(self._own_loader(looped=use == "loop"), owns_loader=True)
+        runner = plain_runner(self._stage, hidden=True, warn_of_ranks=use == "loop")
+        return Pass(runner, owns_runner=True)
 
-    def _own_loader(self, looped: bool = False) -> Loader[T_co]:
+    def _own_loader(self) -> Loader[T_co]:
         """One that the user never sees, and so can't ask for what a queue has no room for."""
-        loader = self.loader()
-        loader._ignores_ranks &= looped
-        if loader._queues is not None:
-            loader._queues.overfill = True
-        return loader
+        return Loader(plain_runner(self._stage, hidden=True, warn_of_ranks=False))
 
     def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]:
         arguments.stage_name(name)

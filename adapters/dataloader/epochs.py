@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from asyncpipe.adapters import trainers
 from asyncpipe.adapters.dataloader.checkpoint import Checkpoints
 from asyncpipe.adapters.dataloader.iterators import CLOSED, BaseIterator, InProcess
 from asyncpipe.adapters.dataloader.multiprocess import WithWorkers
 from asyncpipe.adapters.dataloader.passes import Epoch
 from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
 from asyncpipe.adapters.dataloader.timing import Timing
+from asyncpipe.adapters.lightning import fit
 from asyncpipe.errors import Error, StateError
 
 
@@ -80,16 +80,11 @@ class Epochs:
 
     def waits_for_lightning(self) -> bool:
         """When it resumes, it makes the iterator before it has moved on to the right epoch."""
-        if (loop := trainers.lightnings_fit()) is None:
+        if fit.fit_epoch() is None:
             return False
-        # It keeps a loader's state, but loads it only for a checkpoint from within an epoch.
-        states = loop._combined_loader_states_to_load = [*loop._combined_loader_states_to_load]
-        stateful = [each for each in loop._combined_loader.flattened if _is_stateful(each)]
-        for number, (each, state) in enumerate(zip(stateful, states, strict=False)):
-            if state is not None and getattr(each, "_epochs", None) is self:
-                states[number] = None
-                with suppress(StateError):  # Between epochs, the data may be changed.
-                    self.load(state)
+        if (state := fit.take_saved_state(self._loader.__repr__.__self__)) is not None:
+            with suppress(StateError):  # Between epochs, the data may be changed.
+                self.load(state)
         return self.current.loaded and not self.current.started
 
     def begin(self) -> Epoch:
@@ -97,8 +92,7 @@ class Epochs:
             raise Error(CLOSED)
         before = self.current
         number = before.position.epoch + before.started
-        if (loop := trainers.lightnings_fit()) is not None:
-            number = max(number, loop.epoch_progress.current.processed)
+        number = max(number, fit.fit_epoch() or 0)
         if before.loaded and not before.started and number == before.position.epoch:
             if before.refusal is not None:
                 raise StateError(before.refusal[0])
@@ -111,7 +105,7 @@ class Epochs:
         self._checkpoints.used = True
         self._passes.add(epoch)
         self._latest = epoch
-        fetcher, self._fetched = trainers.lightnings_fetcher(), -1
+        fetcher, self._fetched = fit.calling_fetcher(), -1
         self._fetcher = (lambda: None) if fetcher is None else weakref.ref(fetcher)
         return epoch
 
@@ -183,7 +177,3 @@ class Epochs:
         for epoch in list(self._passes):
             if not epoch.over:
                 epoch.ended_by, epoch.over = f"This pass was ended by {cause}.", True
-
-
-def _is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

@@ -86,9 +86,9 @@ class FetchThread:
     def loop_has_trained(self) -> bool:
         return self.loop_has_begun and _backward_passes() != self._at_first_step
 
-    def wait_for_loop(self, looker: threading.Thread | None) -> None:
+    def wait_for_loop(self, flag_reader: threading.Thread | None) -> None:
         """Until it has used the batches that it was given, and waits for the next."""
-        threads = {threading.main_thread().ident, looker.ident if looker else None}
+        threads = {threading.main_thread().ident, flag_reader.ident if flag_reader else None}
         deadline, before = time.monotonic() + _PATIENCE, None
         while self.is_awaited:
             self._watch_for_first_step()
@@ -126,7 +126,7 @@ def others_have_gradients_off() -> bool:
 
 
 @_undisturbed()
-def others_may_look() -> bool:
+def others_may_read_flag() -> bool:
     frames = (frame for top in _other_threads().values() for frame in _stack(top))
     return any("is_padding" in frame.f_code.co_names for frame in frames)
 

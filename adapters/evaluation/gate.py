@@ -12,7 +12,7 @@ from typing import Any
 from asyncpipe.adapters.evaluation.fetch_thread import (
     FetchThread,
     others_have_gradients_off,
-    others_may_look,
+    others_may_read_flag,
 )
 from asyncpipe.adapters.evaluation.loop import Loop
 from asyncpipe.distributed.ranks import distributed
@@ -44,10 +44,10 @@ _STEPS_WATCHED = 256  # For a loop's first collective, which gradient accumulati
 class Purpose(IntEnum):
     TRAINING = 0
     EVALUATION = 1
-    LIGHTNINGS_EVALUATION = 2
+    TRAINERS_EVALUATION = 2
 
 
-class Report(ctypes.Structure):
+class PassReport(ctypes.Structure):
     """Between a gate and its pass, which may run in a DataLoader's worker."""
 
     _fields_ = tuple(
@@ -66,12 +66,12 @@ class Report(ctypes.Structure):
 class Gate:
     """One pass's. A batch is `batch_size` of the pass's items."""
 
-    def __init__(self, report: Report, batch_size: int, uneven: str, group: Any) -> None:
+    def __init__(self, report: PassReport, batch_size: int, uneven: str, group: Any) -> None:
         self.report = report
         self.padding = False  # Of the latest batch that was handed on.
         self.mixed = False
-        self.looked = False  # At `is_padding`, since the latest step began.
-        self.apart = False  # Whether this rank may not be at the others' step.
+        self.flag_was_read = False  # At `is_padding`, since the latest step began.
+        self.out_of_step = False  # Whether this rank may not be at the others' step.
         self._batch_size = batch_size
         self._uneven = uneven
         self._group = group
@@ -79,9 +79,9 @@ class Gate:
         self._loop = Loop()
         self._thread = threading.current_thread()
         self._fetch_thread: FetchThread | None = None
-        self._looker: threading.Thread | None = None
+        self._flag_reader: threading.Thread | None = None
         self._sites: set[object] = set()
-        self._drops = self._looked_late = self._ended_padded = False
+        self._drops = self._read_late = self._ended_padded = False
         self.taken = self._steps = 0
         self._collectives: int | None = None
         self._has_checked = False
@@ -91,7 +91,7 @@ class Gate:
 
     def before_batch(self) -> None:
         """Epochs are compared before the second batch, so that a peek needs no other rank."""
-        if self._uneven == "pad" and self.report.purpose != Purpose.LIGHTNINGS_EVALUATION:
+        if self._uneven == "pad" and self.report.purpose != Purpose.TRAINERS_EVALUATION:
             if self.taken < _BATCHES_BEFORE_LOOP:
                 self._loop.forget()
             if self._is_on_fetch_thread():
@@ -118,35 +118,35 @@ class Gate:
         self.taken += 1
         padding = 0 <= report.real <= start
         self.mixed = start < report.real < start + self._batch_size and not report.trimmed
-        if report.purpose == Purpose.LIGHTNINGS_EVALUATION:  # Its steps come later than this.
-            self.apart = True
+        if report.purpose == Purpose.TRAINERS_EVALUATION:  # Its steps come later than this.
+            self.out_of_step = True
         elif not (self._may_evaluate if report.purpose else self._may_be_relayed)(padding):
             return False
         else:
             self.begin_step()
-            self.apart = self.apart and report.purpose == Purpose.EVALUATION
+            self.out_of_step = self.out_of_step and report.purpose == Purpose.EVALUATION
         self.padding = padding
         return True
 
-    def look(self, site: object) -> None:
+    def read_flag(self, site: object) -> None:
         """`site` stands for the place in the user's code that reads `is_padding`."""
         if not self._sites:
-            self._looked_late = self._steps > 1
+            self._read_late = self._steps > 1
         # A loop that began to look late, and goes on after the end, is behind the fetching.
-        if self._ended_padded and self._looked_late and site in self._sites:
+        if self._ended_padded and self._read_late and site in self._sites:
             raise RankError(_HELD_BACK)
         self._sites.add(site)
-        self.looked, self._looker = True, threading.current_thread()
+        self.flag_was_read, self._flag_reader = True, threading.current_thread()
 
     def end(self) -> None:
-        if self.padding and self._looker and (thread := self._relay()):
-            thread.wait_for_loop(self._looker)
+        if self.padding and self._flag_reader and (thread := self._relay()):
+            thread.wait_for_loop(self._flag_reader)
         self._ended_padded |= self.padding
         self.padding = False
 
     def begin_step(self) -> None:
         self._steps += 1
-        self.looked = False
+        self.flag_was_read = False
         if self._steps <= 2:  # The first step alone may have some, as DDP sends its buffers.
             self._collectives = collectives(distributed())
 
@@ -160,17 +160,17 @@ class Gate:
 
     def _may_evaluate(self, padding: bool) -> bool:
         if not self._steps:  # Nothing has been seen of the loop yet, as after a resume.
-            self.apart = self._loop.plainly_evaluates()
-            resumes_unseen = self.apart and padding and "is_padding" not in self._loop.names()
+            self.out_of_step = self._loop.plainly_evaluates()
+            resumes_unseen = self.out_of_step and padding and "is_padding" not in self._loop.names()
             if resumes_unseen and distributed():
                 raise RankError(_UNSEEN)
-            if self.mixed and self.apart:
+            if self.mixed and self.out_of_step:
                 raise RankError(MIXED)
             return not resumes_unseen
-        unseen = padding and not self.looked
+        unseen = padding and not self.flag_was_read
         objection = MIXED if self.mixed else None
-        self.apart = not self.needs_padding()
-        if not self.apart:
+        self.out_of_step = not self.needs_padding()
+        if not self.out_of_step:
             objection = _UNSEEN if unseen else objection
             if self.roll_call is not None:
                 self.roll_call.vote(objection)
@@ -180,7 +180,7 @@ class Gate:
 
     def _is_on_fetch_thread(self) -> bool:
         thread = threading.current_thread()
-        if thread in (threading.main_thread(), self._looker) or thread.name == "asyncpipe":
+        if thread in (threading.main_thread(), self._flag_reader) or thread.name == "asyncpipe":
             return False
         return not (thread is self._thread and self._loop.has_trained) and self._loop.hands_on()
 
@@ -193,9 +193,14 @@ class Gate:
         if self._drops or thread is None or not self._steps:
             return not self._drops
         evaluates_here = self._loop.evaluates()
-        if self._looker or evaluates_here or others_may_look() or not thread.loop_has_trained():
-            thread.wait_for_loop(self._looker)
-        if self.looked and not self.mixed:
+        if (
+            self._flag_reader
+            or evaluates_here
+            or others_may_read_flag()
+            or not thread.loop_has_trained()
+        ):
+            thread.wait_for_loop(self._flag_reader)
+        if self.flag_was_read and not self.mixed:
             return True
         # Training that never waits for this thread has other data.
         if evaluates_here and thread.is_awaited and thread.has_trained():
@@ -206,5 +211,5 @@ class Gate:
         # There is no vote, since the other ranks' threads can't tell that it is evaluation.
         if self.mixed or self.needs_padding():
             raise RankError(MIXED if self.mixed else _UNSEEN)
-        self._drops = self.apart = True
+        self._drops = self.out_of_step = True
         return False

@@ -1,18 +1,27 @@
-"""What a loader must know of a running `trainer.fit()` to resume exactly.
-
-Lightning tells a loader neither its epoch nor that it reads ahead, so these search the call stack.
-This module does not import Lightning.
-"""
+"""Finds Lightning's running loops, and what a loader must know of them to resume exactly."""
 
 import weakref
 from typing import Any, Self
 
-from asyncpipe.adapters.trainers import lightnings_fetcher, lightnings_fit
+from asyncpipe.adapters.stack import caller
+
+_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
 
-def fit_epoch() -> int | None:
-    """The trainer's epoch, if its training loop is the caller. None in a validation."""
-    loop = lightnings_fit()
+def calling_fetcher() -> Any:
+    """The object that is fetching a batch for one of Lightning's loops, or None."""
+    return caller(_LOOPS, "_PrefetchDataFetcher")
+
+
+def evaluation_loop() -> Any:
+    """The loop of a validation, a test or a prediction, if that is what is fetching."""
+    loop = _innermost_loop()
+    return None if loop is None or _fit_loop() is not None or calling_fetcher() is None else loop
+
+
+def fit_epoch(in_validation: bool = False) -> int | None:
+    """The trainer's epoch, if the caller is its training loop or, if allowed, a validation."""
+    loop = caller(_LOOPS, "_FitLoop") if in_validation else _fit_loop()
     return None if loop is None else int(loop.epoch_progress.current.processed)
 
 
@@ -21,7 +30,7 @@ def take_saved_state(dataloader: object) -> Any:
 
     Lightning saves a loader's state in every checkpoint, but loads only those from mid-epoch.
     """
-    if (loop := lightnings_fit()) is None:
+    if (loop := _fit_loop()) is None:
         return None
     states = loop._combined_loader_states_to_load = [*loop._combined_loader_states_to_load]
     stateful = [
@@ -46,8 +55,7 @@ class ReadAhead:
     @classmethod
     def find(cls) -> Self | None:
         """The one that is calling, if any."""
-        fetcher = lightnings_fetcher()
-        return None if fetcher is None else cls(fetcher)
+        return None if (found := calling_fetcher()) is None else cls(found)
 
     def is_new_fetch(self) -> bool:
         """Call this before each batch. If true, note the position: that batch may be held back."""
@@ -61,4 +69,13 @@ class ReadAhead:
     def holds_batch(self) -> bool:
         """Whether the trainer has yet to see the latest batch. If so, save the noted position."""
         fetcher = self._fetcher()
-        return fetcher is not None and bool(fetcher.batches)
+        # If fit() has stopped mid-epoch, the fetcher is gone, and the batch with it.
+        return fetcher is None or bool(fetcher.batches)
+
+
+def _innermost_loop() -> Any:
+    return caller(_LOOPS, "_EvaluationLoop", "_PredictionLoop", "_FitLoop")
+
+
+def _fit_loop() -> Any:
+    return loop if hasattr(loop := _innermost_loop(), "epoch_loop") else None

@@ -13,8 +13,8 @@ from typing import Any
 
 from asyncpipe.adapters.evaluation.gate import MIXED, Gate, Purpose
 from asyncpipe.adapters.evaluation.names import Path, functions_reached
+from asyncpipe.adapters.lightning.fit import evaluation_loop
 from asyncpipe.adapters.lightning.snapshot import Snapshot
-from asyncpipe.adapters.trainers import lightnings_evaluation
 from asyncpipe.errors import RankError
 
 _GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
@@ -47,8 +47,8 @@ class Fetch:
             return latest
         previous = latest is not None and latest.padding
         fetch = cls(weakref.ref(fetcher), fetcher.fetched, gate, gate.padding, gate.mixed, previous)
-        if gate.report.purpose == Purpose.LIGHTNINGS_EVALUATION:
-            _EvaluationStep.of(lightnings_evaluation()).expect(fetch)
+        if gate.report.purpose == Purpose.TRAINERS_EVALUATION:
+            _EvaluationStep.of(evaluation_loop()).expect(fetch)
         return fetch
 
     @property
@@ -95,22 +95,22 @@ class _EvaluationStep:
         due = self._due()
         step = getattr(type(self._loop), self._name)
         padding = any(fetch.padding for fetch in due)
-        looked = all(fetch.gate.looked for fetch in due if fetch.padding)
+        flag_was_read = all(fetch.gate.flag_was_read for fetch in due if fetch.padding)
         loaders = self._loop._combined_loader
         # Such a step may hold one loader's padding and another's samples.
         side_by_side = loaders._mode != "sequential" and len(loaders.flattened) > 1
-        if any(fetch.mixed for fetch in due) or (side_by_side and not looked):
+        if any(fetch.mixed for fetch in due) or (side_by_side and not flag_was_read):
             raise RankError(MIXED)
-        if padding and not looked and not any(fetch.gate.needs_padding() for fetch in due):
+        if padding and not flag_was_read and not any(fetch.gate.needs_padding() for fetch in due):
             return
-        if padding and not looked and _uses_gathered_results(self._loop.trainer):
+        if padding and not flag_was_read and _uses_gathered_results(self._loop.trainer):
             raise RankError(_GATHERED)
         for fetch in due:
             fetch.gate.begin_step()
         if not padding or side_by_side:
             step(self._loop, batch, batch_idx, dataloader_idx, *rest)
             return
-        with self._undone(dataloader_idx, only_metrics=looked):
+        with self._undone(dataloader_idx, only_metrics=flag_was_read):
             step(self._loop, batch, batch_idx, dataloader_idx, *rest)
 
     def _due(self) -> list[Fetch]:

@@ -1,48 +1,44 @@
-"""A loader as a torch `IterableDataset`."""
+"""What `to_torch()` returns: a torch `IterableDataset` with a loader's members."""
 
 import json
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
 import cloudpickle
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from asyncpipe import arguments
-from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer
-from asyncpipe.adapters.torch.gated import starting_iterator
-from asyncpipe.adapters.torch.lockstep import DividedLoader
-from asyncpipe.adapters.torch.workers import spawning
-from asyncpipe.adapters.trainers import (
-    accelerate_saves_too_late,
-    accelerates_wrapper,
-    caller,
-    lightnings_fetcher,
-    refuse_lost_epoch,
-)
+from asyncpipe.adapters.accelerate import AccelerateAdapter
+from asyncpipe.adapters.lightning.dataset import LightningAdapter
+from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer, transfer_to
+from asyncpipe.adapters.torch.gated import Gatekeeper, starting_iterator
+from asyncpipe.adapters.torch.lockstep import Lockstep
+from asyncpipe.adapters.torch.workers import WorkerCopies
 from asyncpipe.distributed.ranks import Ranks, distributed
-from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.mapping.vision_check import call_watched
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error, RankError, StateError
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.runtime.run import Run
+from asyncpipe.runtime.epochs import EpochTracker, StateDicts
+from asyncpipe.runtime.iterator import PassHooks
+from asyncpipe.runtime.loader import Loader
+from asyncpipe.runtime.runner import Runner
 
 T_co = TypeVar("T_co", covariant=True)
 
-_NO_WORKERS = "Loop over the dataset itself, or pass num_workers=0."
-_READ_AHEAD = (
-    "accelerate's DataLoader reads ahead, so a resume from its state would lose batches. Loop over "
-    "the dataset itself, or take no state and resume with skip_first_batches()."
-)
 
-
-class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
+class TorchDataset(Loader[T_co], IterableDataset[T_co]):
     """Made by `Pipeline.to_torch`. Loop over it directly: it needs no `DataLoader`."""
 
+    # Like any `Loader` it contains a `Runner`. It adds to that one's passes only by `PassHooks`.
     def __init__(
         self,
         stage: Stage[T_co],
@@ -59,7 +55,7 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
         world_size: int | None = None,
         **loader_options: Any,
     ) -> None:
-        self._options = loader_options | {
+        self._options = loader_options | {  # For a copy, which is sent its ranks separately.
             "device": device,
             "pin_memory": pin_memory,
             "prefetch": prefetch,
@@ -69,131 +65,186 @@ class TorchDataset(DividedLoader[T_co], IterableDataset[T_co]):
             "group": None,
             "rank_timeout": rank_timeout,
         }
-        target = _checked_device(device)
-        pin = _checked_pinning(pin_memory, target)
+        transfer = transfer_to(device, pin_memory, prefetch)
         if transform is not None:
             arguments.plain_function("transform", transform)
-        self._transfer = DeviceTransfer(target, pin) if target is not None or pin else None
-        self._prefetch = arguments.integer("prefetch", prefetch, minimum=1)
-        self._transform = transform
         arguments.one_of("uneven", uneven, ("pad", "drop", "allow"))
         if rank_timeout is not None:
             rank_timeout = arguments.seconds("rank_timeout", rank_timeout)
-        self._read_ahead = False
         ranks = Ranks.checked(rank, world_size, group)
         if not shard and (group is not None or rank or (world_size or 1) > 1):
             raise ValueError("With shard=False a rank gets all the data. Leave out the ranks.")
-        ranks = ranks if shard else Ranks(0, 1)
-        super().__init__(stage, ranks, uneven=uneven, timeout=rank_timeout, **loader_options)
-        if self._transfer is not None:
-            self._own_stages = [DEVICE]
+        runner = Runner(stage, ranks if shard else Ranks(0, 1), uneven=uneven, **loader_options)
+        super().__init__(runner)
+        if transfer is not None:
+            runner.added_stages = [DEVICE]
+        self._epochs = runner.epochs
+        self._copies = copies = WorkerCopies(runner.epochs)
+        self._lockstep = lockstep = Lockstep(runner, copies, rank_timeout)
+        self._lightning = lightning = LightningAdapter(runner)
+        self._accelerate = AccelerateAdapter(runner)
+        self._gatekeeper = Gatekeeper(self, runner, copies, lockstep, lightning)
+        self._hooks = _DatasetHooks(
+            copies, lockstep, lightning, self._accelerate, transfer, transform
+        )
+
+    @property
+    def epoch(self) -> int:
+        self._copies.catch_up()
+        return super().epoch
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether the batch in hand is a repeat, given only to keep this rank in step."""
+        asker = sys._getframe(1)
+        if (padding := self._gatekeeper.is_padding((id(asker.f_code), asker.f_lasti))) is not None:
+            return padding
+        return (self._lightning.position_of_step() or self._epochs.position).is_padding
 
     def set_epoch(self, epoch: int) -> None:
-        self._refuse_to_lose_data()  # Here too, since only rank 0 may go on to loop.
-        refuse_lost_epoch(arguments.integer("epoch", epoch, minimum=0))
+        self._accelerate.before_set_epoch(arguments.integer("epoch", epoch, minimum=0))
+        self._copies.catch_up()
         super().set_epoch(epoch)
+        self._copies.publish_if_moved()
 
     def state_dict(self) -> dict[str, Any]:
-        # Its own stateful loader asks before it reads ahead.
-        if self._read_ahead and self._run is not None and accelerates_wrapper() is None:
-            raise StateError(_READ_AHEAD)
-        return super().state_dict()
+        self._accelerate.before_state_dict()
+        if self._copies.worker:  # Only the first worker has data.
+            return {}
+        self._copies.catch_up()
+        if self._copies.ran_elsewhere:
+            raise StateError(
+                "A DataLoader's worker has the position. Use torchdata's StatefulDataLoader, or "
+                "num_workers=0. Between epochs, call set_epoch(dataset.epoch) first."
+            )
+        return self._epochs.state_dict(self._lightning.position_of_step(), self._lockstep.is_kept())
+
+    def load_state_dict(self, state_dict: StateDicts) -> None:
+        if not self._copies.worker:
+            super().load_state_dict(state_dict)
+            self._gatekeeper.after_load()
+            # A worker loads a state for the loop that it is about to begin.
+            self._copies.publish(started=self._copies.worker is not None)
 
     def gather_state_dicts(self) -> list[dict[str, Any]]:
         """Every rank's state, for `load_state_dict` on any number of ranks. All must call it."""
-        own = self.state_dict()
-        if not self._options["shard"] and (self._ranks.found()[1] or 1) > 1:
+        own, ranks = self.state_dict(), self._epochs.ranks
+        if not self._options["shard"] and (ranks.found()[1] or 1) > 1:
             raise RankError("With shard=False each rank has to save its own state_dict().")
         if own["world_size"] == 1:
             return [own]
         if not (dist := distributed()):
             raise RankError("To gather states, call torch.distributed.init_process_group() first.")
-        states: list[Any] = [None] * dist.get_world_size(self._ranks.group)
-        dist.all_gather_object(states, own, self._ranks.group)
-        # Processes that were given one `rank=` have the same state.
+        states: list[Any] = [None] * dist.get_world_size(ranks.group)
+        dist.all_gather_object(states, own, ranks.group)
+        # Processes that were given the same `rank=` have the same state.
         return [state for _, state in sorted({state["rank"]: state for state in states}.items())]
 
     def checkpointable(self) -> "AllRanks":
         """What to give `torch.distributed.checkpoint`, so that it loads on any number of ranks."""
         return AllRanks(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __iter__(self) -> Any:
+        if self._copies.worker:
+            return iter(())
+        if self._copies.worker is not None:
+            if self._copies.enter_worker():
+                self._prepare_worker()
+            with suppress(StateError):  # Here it would end the worker. The first item raises it.
+                self._copies.catch_up()
+            # Already now, since StatefulDataLoader takes a state before the first item.
+            self._epochs.leave_started_epoch()
+        return self._gatekeeper.new_pass(self._hooks, in_dataloader=True)
+
+    def __aiter__(self) -> Any:
+        return self._gatekeeper.new_pass(self._hooks, in_dataloader=False)
+
+    def __getstate__(self) -> tuple[Any, ...]:
         """A copy has the same position, and workers of its own."""
-        names = "_position", "_started", "_loaded", "_fixed_rank", "_elsewhere", "_name"
-        kept = {name: getattr(self, name) for name in (*names, "_made_in_worker")}
-        if spawning():
-            self._refuse_to_lose_data()
-        # A process that is started to train in finds its own rank, and one to load in has ours.
-        iterator = starting_iterator() if spawning() else None
-        if loads := iterator is not None:
-            self._before_workers_start(iterator)
-            kept["_workers_evaluate"] = self._workers_evaluate
-        own = loads or self._ranks.group is not None
-        kept["_ranks"] = self._ranks.for_worker(self._name) if own else self._ranks
-        expected = self._memo.commits | self._memo.expected
-        data = cloudpickle.dumps((self._stage, self._options, kept, expected))
-        return _unpickle, (data, self._board, self._workers_report) if loads else (data,)
+        keeper, ranks, iterator = self._gatekeeper, self._epochs.ranks, None
+        if get_spawning_popen() is not None:  # This is for a process that is being started.
+            self._accelerate.check()
+            iterator = starting_iterator()
+        if for_worker := iterator is not None:
+            keeper.before_workers_start(iterator)
+        # A DataLoader's worker runs as this rank. Any other process finds its own, if it can.
+        if for_worker or ranks.group is not None:
+            ranks = ranks.for_worker(self._copies.name)
+        data = cloudpickle.dumps((self._runner.stage, self._options, ranks, self._epochs.export()))
+        gating = (keeper.workers_report, keeper.workers_evaluate) if for_worker else (None, False)
+        return data, self._copies.export(for_worker), gating
 
-    def _plan_pass(self, rank_info: RankInfo) -> Prefetch[Any]:
-        plan = super()._plan_pass(rank_info)
-        return plan if self._transfer is None else self._transfer.after(plan, self._prefetch)
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        data, copies, gating = state
+        stage, options, ranks, epochs = pickle.loads(data)
+        TorchDataset.__init__(self, stage, **options)
+        self._epochs.ranks = ranks
+        self._epochs.restore(epochs)
+        self._copies.restore(copies)
+        self._gatekeeper.workers_report, self._gatekeeper.workers_evaluate = gating
 
-    def _begin(self, blocking: bool) -> Run[T_co]:
-        self._refuse_to_lose_data()
-        self._read_ahead = get_worker_info() is None and accelerates_wrapper() is not None
-        if self._transfer is not None:
-            self._transfer.bind()
-            if isinstance(self._transform, torch.nn.Module) and self._transfer.device is not None:
-                self._transform.to(self._transfer.device)
-        return super()._begin(blocking)
-
-    def _enter_worker(self) -> None:
-        pools = any(isinstance(getattr(s, "executor", 0), Executor) for s in self._stage.chain())
-        if pools or (self._transfer is not None and self._transfer.needs_gpu):
+    def _prepare_worker(self) -> None:
+        stages, transfer = self._runner.stage.chain(), self._hooks.transfer
+        pools = any(isinstance(getattr(each, "executor", None), Executor) for each in stages)
+        if pools or (transfer is not None and transfer.needs_gpu):
             what = "a pool that was made outside it" if pools else "device= or pin_memory="
-            raise Error(f"A DataLoader's worker can't use {what}. {_NO_WORKERS}")
-        stateful = caller("torchdata.", "StatefulDataLoader") is not None
-        if (
-            stateful
-            and lightnings_fetcher() is not None
-            and self._length(self._rank_info()) is None
-        ):
-            raise StateError(
-                f"Lightning reads a batch ahead, which a resume would lose. {_NO_WORKERS}"
+            raise Error(
+                f"A DataLoader's worker can't use {what}. Loop over the dataset itself, or pass "
+                "num_workers=0."
             )
-        self._refuse_to_lose_data()
-        self._ranks, self._channel = self._ranks.for_worker(self._name), None
+        self._lightning.before_worker()
+        self._accelerate.check()
+        # The parent's connection to the other ranks can't be shared.
+        self._epochs.ranks = self._epochs.ranks.for_worker(self._copies.name)
+        self._lockstep.channel = None
 
-    def _refuse_to_lose_data(self) -> None:
-        if accelerates_wrapper() is not None and self._rank_info() != ALONE:
-            raise RankError(
-                "accelerate divides an IterableDataset among ranks by itself, so most of the data "
-                "would be lost. Pass shard=False to to_torch(). Or have each rank read only its "
-                "share: loop over the dataset without prepare(), or use "
-                "asyncpipe.adapters.huggingface.Trainer."
-            )
-        timed = next((stage for stage in self._stage.chain() if stage.timed), None)
-        if timed is not None and caller("accelerate.", "IterableDatasetShard") is not None:
-            raise RankError(
-                f"Each rank keeps a part of the order that it sees, but that of '{timed.name}' "
-                "depends on timing. Leave out ordered=False and max_wait=."
-            )
-        if accelerate_saves_too_late():
-            raise StateError(_READ_AHEAD)
 
-    def _receive(self, value: Any, origin: Origin) -> Any:
-        if self._transfer is not None:
-            value = self._transfer.receive(value)
+@dataclass
+class _DatasetHooks(PassHooks):
+    copies: WorkerCopies
+    lockstep: Lockstep
+    lightning: LightningAdapter
+    accelerate: AccelerateAdapter
+    transfer: DeviceTransfer | None
+    transform: Callable[[Any], Any] | None
+
+    def before_start(self) -> None:
+        self.accelerate.before_pass()
+        if self.transfer is not None:
+            self.transfer.bind()
+            if isinstance(self.transform, torch.nn.Module) and self.transfer.device is not None:
+                self.transform.to(self.transfer.device)
+        self.copies.catch_up()
+        self.lightning.before_pass()
+
+    def extend(self, plan: Prefetch[Any]) -> Prefetch[Any]:
+        self.copies.publish(started=True)
+        if self.copies.worker is None:
+            self.lightning.watch_pass()
+        plan = self.lockstep.extend(plan)
+        return plan if self.transfer is None else self.transfer.extend(plan)
+
+    def receive(self, value: Any, origin: Origin) -> Any:
+        self.lightning.before_item()
+        if self.transfer is not None:
+            value = self.transfer.receive(value)
+        if self.transform is None:
+            return value
         try:
-            if self._transform is None:
-                return value
-            return arguments.plain_result("transform", call_watched(self._transform, value))
+            return arguments.plain_result("transform", call_watched(self.transform, value))
         except Exception as error:
             raise locate(error, "transform", origin, value) from error
 
+    def at_end(self, epochs: EpochTracker) -> None:
+        self.lockstep.unfinished = None
+        # A worker stays put. StatefulDataLoader would resume its next epoch as the rest of this.
+        if self.copies.worker is None:
+            epochs.finish_epoch()
+            self.copies.publish_if_moved()
+
 
 class AllRanks:
-    """Its state is one text, since a checkpoint is loaded by the keys that the new job has."""
+    """Its state is one string, since a checkpoint is loaded by the keys that the new job has."""
 
     def __init__(self, dataset: TorchDataset[Any]) -> None:
         self._dataset = dataset
@@ -203,39 +254,3 @@ class AllRanks:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._dataset.load_state_dict(json.loads(state_dict["states"]))
-
-
-def _checked_device(device: Any) -> torch.device | None:
-    if device is None:
-        return None
-    try:
-        target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except RuntimeError as error:
-        raise ValueError(f"device={device!r} is not a torch device: {error}") from None
-    if target.type == "cuda":
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if (target.index or 0) >= count:
-            raise ValueError(
-                f"device={device!r} was asked for, but torch finds {count} CUDA GPUs. "
-                "Leave device= out to stay on the CPU."
-            )
-    return target
-
-
-def _checked_pinning(pin: Any, device: torch.device | None) -> bool | Callable[[Any], Any]:
-    if pin is None:
-        return device is not None and device.type == "cuda"
-    if not isinstance(pin, bool):
-        arguments.plain_function("pin_memory", pin)
-    elif pin and not torch.cuda.is_available():
-        raise ValueError("pin_memory=True needs a CUDA GPU, and torch finds none. Leave it out.")
-    checked: bool | Callable[[Any], Any] = pin
-    return checked
-
-
-def _unpickle(data: bytes, board: Any = None, report: Any = None) -> TorchDataset[Any]:
-    stage, options, kept, expected = pickle.loads(data)
-    dataset: TorchDataset[Any] = TorchDataset(stage, **options)
-    vars(dataset).update(kept, _board=board or dataset._board, _workers_report=report)
-    dataset._memo.expected = expected
-    return dataset

@@ -17,7 +17,8 @@ from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.ops.order.prefetch import Prefetch
 
-DEVICE = "device"
+DEVICE = "device"  # The name of the stage.
+Pinning = bool | Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -29,26 +30,27 @@ class Sent:
 class DeviceTransfer:
     """`send` runs ahead on a thread of its own; `receive` runs on the consumer's."""
 
-    def __init__(self, device: torch.device | None, pin: bool | Callable[[Any], Any]) -> None:
+    def __init__(self, device: torch.device | None, pin: Pinning, prefetch: int) -> None:
         self.device = device
+        self._prefetch = prefetch
         self._pin = pin
         self._gpu: Gpu | None = None
         self._copies = device is not None and device.type == "cuda"
-        self._latest: Any = None
-        self._filled: dict[int, torch.Tensor] = {}
+        self._latest: Any = None  # The event that marks the end of the latest copy.
+        self._filled: dict[int, torch.Tensor] = {}  # What `pin` gave last, by address.
 
     @property
     def needs_gpu(self) -> bool:
         return self._copies or (bool(self._pin) and torch.cuda.is_available())
 
     def bind(self) -> None:
-        """Settle which GPU is meant, from the consumer's thread."""
+        """Choose the GPU. Call this on the consumer's thread, whose current device is meant."""
         if self._gpu is None and self.needs_gpu:
             self._gpu = Gpu(self.device.index if self.device and self._copies else None)
             self.device = self._gpu.device if self._copies else self.device
 
-    def after(self, host: Prefetch[Any], prefetch: int) -> Prefetch[Sent]:
-        return Prefetch(Send(host, self, name=DEVICE), prefetch, None, name=DEVICE)
+    def extend(self, plan: Prefetch[Any]) -> Prefetch[Sent]:
+        return Prefetch(Send(plan, self, name=DEVICE), self._prefetch, None, name=DEVICE)
 
     def send(self, batch: Any) -> Sent:
         if self._gpu is not None:
@@ -92,6 +94,34 @@ class DeviceTransfer:
             return value.to(self.device, non_blocking=self._copies)
         moved = arguments.plain_result("to()", value.to(self.device))
         return value if moved is None else moved
+
+
+def transfer_to(device: Any, pin: Pinning | None, prefetch: int) -> DeviceTransfer | None:
+    """Checks these options of `to_torch`. None if they ask for neither a copy nor pinning."""
+    target = None if device is None else _checked_device(device)
+    if pin is None:
+        pin = target is not None and target.type == "cuda"
+    elif not isinstance(pin, bool):
+        arguments.plain_function("pin_memory", pin)
+    elif pin and not torch.cuda.is_available():
+        raise ValueError("pin_memory=True needs a CUDA GPU, and torch finds none. Leave it out.")
+    prefetch = arguments.integer("prefetch", prefetch, minimum=1)
+    return DeviceTransfer(target, pin, prefetch) if target is not None or pin else None
+
+
+def _checked_device(device: Any) -> torch.device:
+    try:
+        target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device={device!r} is not a torch device: {error}") from None
+    if target.type == "cuda":
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (target.index or 0) >= count:
+            raise ValueError(
+                f"device={device!r} was asked for, but torch finds {count} CUDA GPUs. "
+                "Leave device= out to stay on the CPU."
+            )
+    return target
 
 
 def _pin(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A loader inside torch's `DataLoader`, whose workers each hold a copy of it.
+"""A dataset inside torch's `DataLoader`, whose workers each hold a copy of it.
 
 The first worker runs the whole pipeline, which brings its own parallelism, and the others give
 nothing. So the output and the state are those of a loop without workers.
@@ -9,65 +9,100 @@ import os
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import count
 from multiprocessing import RawArray
-from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from asyncpipe.adapters.trainers import TrainersLoader
-from asyncpipe.checkpoint.state import Position
 from asyncpipe.errors import StateError
-from asyncpipe.runtime.run import Run
+from asyncpipe.runtime.epochs import EpochTracker
 
-T_co = TypeVar("T_co", covariant=True)
-
-_SIZE = 256
-_OTHER_COPY = "a DataLoader's worker"
+_NOTE_BYTES = 256
 
 _made: defaultdict[int, Iterator[int]] = defaultdict(count)
 
 
-def spawning() -> bool:
-    """Whether what is being pickled is for a process that `multiprocessing` is starting."""
-    return get_spawning_popen() is not None
+class WorkerCopies:
+    """Keeps the copies of one dataset in the same epoch, through a note in shared memory.
 
+    The note has the seed and the epoch, but no room for a position within the epoch.
+    """
 
-class Note(NamedTuple):
-    seed: int
-    epoch: int
-    started: bool  # Then only the copy that posted this knows how far the pass has got.
-    loaded: bool  # Whether there is a position within the epoch, which a note has no room for.
+    def __init__(self, epochs: EpochTracker) -> None:
+        plan = zlib.crc32(repr(epochs.signatures).encode())
+        self.name = f"{plan:08x}-{next(_made[plan])}"  # The same on each rank.
+        self.made_in_worker = get_worker_info() is not None
+        self._epochs = epochs
+        self._note: Any = RawArray("c", _NOTE_BYTES)
+        self._seen = b""  # The note as this copy last read or wrote it.
+        self._noted = epochs.position  # This copy's position at that time.
+        self._ran_elsewhere = False
+        self._worker_pid: int | None = None
 
+    @property
+    def worker(self) -> int | None:
+        """Which worker this copy is in. A dataset that was made in one is that worker's own."""
+        info = None if self.made_in_worker else get_worker_info()
+        return None if info is None else info.id
 
-class Board:
-    """The latest note, in memory that a fork inherits and a spawned process is sent."""
+    @property
+    def ran_elsewhere(self) -> bool:
+        """Whether another copy ran the latest pass, and so is alone in knowing how far it got."""
+        return self._ran_elsewhere and self._noted is self._epochs.position
 
-    def __init__(self) -> None:
-        self._memory: Any = RawArray("c", _SIZE)
-        self._seen = b""
+    def enter_worker(self) -> bool:
+        """Whether this is the first loop in this worker."""
+        if self._worker_pid == os.getpid():
+            return False
+        self._worker_pid = os.getpid()
+        torch_worker._worker_info = _OnlyWorker(get_worker_info())  # type: ignore[assignment]
+        return True
 
-    def post(self, note: Note) -> None:
-        serial = json.loads(self._memory.value or b"[0]")[0] + 1
-        self._seen = json.dumps([serial, *note]).encode()
-        self._memory.raw = self._seen.ljust(_SIZE, b"\0")
+    def publish(self, started: bool) -> None:
+        """Tell the other copies this one's epoch, and whether a pass has begun it."""
+        position, mid_epoch = self._epochs.position, not started and self._epochs.is_mid_epoch
+        serial = json.loads(self._note.value or b"[0]")[0] + 1  # So that an equal note is news.
+        self._seen = json.dumps(
+            [serial, position.seed, position.epoch, started, mid_epoch]
+        ).encode()
+        self._note.raw = self._seen.ljust(_NOTE_BYTES, b"\0")
+        self._noted, self._ran_elsewhere = position, False
 
-    def news(self) -> Note | None:
-        """What another copy has posted since this one last looked."""
-        if (text := self._memory.value) == self._seen:
-            return None
-        note = Note(*json.loads(text)[1:])
-        self._seen = self._seen if note.loaded else text  # It can't be acted on, so it stays news.
-        return note
+    def publish_if_moved(self) -> None:
+        if self.worker is None and self._noted is not self._epochs.position:
+            self.publish(started=False)
+
+    def catch_up(self) -> None:
+        """Go to the epoch that another copy has published since this one last looked."""
+        if (note := self._note.value) == self._seen:
+            return
+        _, seed, epoch, started, mid_epoch = json.loads(note)
+        if mid_epoch:
+            raise StateError(
+                "A state was loaded after the DataLoader's persistent workers had started. Load it "
+                "before the first loop, or make a new DataLoader."
+            )
+        self._epochs.reset(seed, epoch, "a DataLoader's worker")
+        self._epochs.started = self._ran_elsewhere = started
+        self._seen, self._noted = note, self._epochs.position
+
+    def export(self, for_worker: bool) -> tuple[Any, ...]:
+        """For `restore`. The note can be pickled only while a process is being started."""
+        shared = (self._note, self._seen) if for_worker else None
+        return self.name, self.made_in_worker, self.ran_elsewhere, shared
+
+    def restore(self, exported: tuple[Any, ...]) -> None:
+        self.name, self.made_in_worker, self._ran_elsewhere, shared = exported
+        self._note, self._seen = shared or (self._note, self._seen)
+        self._noted = self._epochs.position
 
 
 class _OnlyWorker:
-    """What `get_worker_info` gives in the first worker. The pipeline's threads are told that there
-    is no other, or a source that divides itself among workers would give only a part."""
+    """Replaces `get_worker_info()` in the first worker, to tell the pipeline's threads that there
+    is no other. Otherwise a source that divides itself among workers would give only a part."""
 
     def __init__(self, info: Any) -> None:
         self._info = info
@@ -77,103 +112,3 @@ class _OnlyWorker:
         if name == "num_workers" and threading.current_thread() is not self._thread:
             return 1
         return getattr(object.__getattribute__(self, "_info"), name)
-
-
-class WorkersLoader(TrainersLoader[T_co]):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._made_in_worker = get_worker_info() is not None
-        self._board = Board()
-        self._elsewhere = False  # Whether another copy has run the latest pass.
-        self._worker_pid: int | None = None
-        plan = zlib.crc32(repr(self._signatures).encode())
-        self._name = f"{plan:08x}-{next(_made[plan])}"  # The same on each rank.
-
-    @property
-    def epoch(self) -> int:
-        self._catch_up()
-        return super().epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        self._catch_up()
-        super().set_epoch(epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        if self._worker:
-            return {}
-        self._catch_up()
-        if self._elsewhere:
-            raise StateError(
-                "A DataLoader's worker has the position. Use torchdata's StatefulDataLoader, or "
-                "num_workers=0. Between epochs, call set_epoch(dataset.epoch) first."
-            )
-        return super().state_dict()
-
-    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        if not self._worker:
-            super().load_state_dict(state_dict)
-            # A worker loads for the loop that it was started for.
-            self._post(started=self._worker is not None)
-
-    def __iter__(self) -> Any:
-        if self._worker:
-            return iter(())
-        if self._worker is not None:
-            if self._worker_pid != os.getpid():
-                self._worker_pid = os.getpid()
-                self._enter_worker()
-                torch_worker._worker_info = _OnlyWorker(get_worker_info())  # type: ignore[assignment]
-            with suppress(StateError):  # Here it would end the worker. The first item raises it.
-                self._catch_up()
-            if self._started:  # Now, since StatefulDataLoader takes a state before the first item.
-                self._move_to(Position(self._position.seed, self._next_epoch), "a new loop")
-        return self._new_pass()
-
-    def _new_pass(self) -> Any:
-        return super().__iter__()
-
-    @property
-    def _worker(self) -> int | None:
-        """Which worker this copy is in. A loader that was made in one is that worker's own."""
-        info = None if self._made_in_worker else get_worker_info()
-        return None if info is None else info.id
-
-    def _enter_worker(self) -> None:
-        """Called once in a worker, before its first loop."""
-
-    def _begin(self, blocking: bool) -> Run[T_co]:
-        self._catch_up()
-        run = super()._begin(blocking)
-        self._post(started=True)
-        if self._worker is not None:
-            self._fetcher = None  # A fork's copy of it never changes.
-        return run
-
-    def _end_epoch(self) -> None:
-        # StatefulDataLoader would take a worker's state of the next epoch for the rest of this one.
-        if self._worker is None:
-            super()._end_epoch()
-
-    def _move_to(self, position: Position, cause: str) -> None:
-        super()._move_to(position, cause)
-        self._elsewhere = False
-        if self._worker is None and cause != _OTHER_COPY:
-            self._post(started=False)
-
-    def _post(self, started: bool) -> None:
-        position = self._position
-        waiting = self._loaded if isinstance(self._loaded, list) else filter(None, [self._loaded])
-        loaded = not started and not (position.fresh and all(s.position.fresh for s in waiting))
-        self._board.post(Note(position.seed, position.epoch, started, loaded))
-
-    def _catch_up(self) -> None:
-        if (note := self._board.news()) is None:
-            return
-        if note.loaded:
-            raise StateError(
-                "A state was loaded after the DataLoader's persistent workers had started. Load it "
-                "before the first loop, or make a new DataLoader."
-            )
-        self._move_to(Position(note.seed, note.epoch), _OTHER_COPY)
-        self._started = self._elsewhere = note.started
-        self._memo.expected, self._loaded = {}, None

@@ -1,15 +1,21 @@
-"""From saved states to this rank's position, on the same world size or another."""
+"""From saved states to this rank's position, on the same world size or another.
+
+On another world size, what is left of each old rank's epoch (its `Share`) is dealt to the new
+ranks. Several ranks split one share by batch number (stripes) or, if a stage may skip samples so
+that they would not make the same batches, by a hash of each sample (bands).
+"""
 
 import logging
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from asyncpipe.checkpoint import migrations
 from asyncpipe.checkpoint.state import SavedState
 from asyncpipe.distributed.banding import before_narrowing, skips_may_differ, why_no_bands
 from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import deal_bands
-from asyncpipe.engine.context import STATE_FORMAT, shared_inputs
+from asyncpipe.engine.context import shared_inputs
 from asyncpipe.engine.dealing import WHOLE, RankInfo, deal
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
@@ -21,36 +27,25 @@ _APART = 'only to_torch() in one distributed job keeps ranks in step, unless une
 _GATHER = "Load the list of every rank's state_dict(), which dataset.gather_state_dicts() collects."
 
 
-def in_order(states: list[SavedState]) -> list[SavedState]:
-    """By rank, if they are all the states of one job."""
+def by_rank(states: list[SavedState]) -> list[SavedState]:
+    """Sorted by rank. Raises unless they are the states of all ranks of one job."""
     if not states:
         raise StateError(f"The list of states is empty. {_GATHER}")
     states = sorted(states, key=lambda state: state.rank_info)
-    world_size = states[0].rank_info.world_size
-    if [state.rank_info for state in states] != [
-        RankInfo(n, world_size) for n in range(world_size)
-    ]:
-        places = ", ".join(str(state.rank_info) for state in states[:8]) + ", ..." * (
-            len(states) > 8
-        )
-        raise StateError(f"The list must hold one state of each rank, but has {places}. {_GATHER}")
+    ranks, world_size = [state.rank_info for state in states], states[0].rank_info.world_size
+    if ranks != [RankInfo(n, world_size) for n in range(world_size)]:
+        found = ", ".join(map(str, ranks[:8])) + ", ..." * (len(ranks) > 8)
+        raise StateError(f"The list must hold one state of each rank, but has {found}. {_GATHER}")
     if len(seeds := {state.position.seed for state in states}) > 1:
         raise StateError(f"The states are of different jobs: they have the seeds {sorted(seeds)}.")
-    # The slowest rank will begin its next epoch in today's order, and so must those ahead of it.
-    first = min(state.position.epoch for state in states)
-    if all(state.position.fresh for state in states if state.position.epoch > first):
-        for state in states:
-            if state.position.epoch > first:
-                if state.position.format != STATE_FORMAT:
-                    state.inputs.clear()  # That format may have listed other files.
-                state.position.format = STATE_FORMAT
+    migrations.upgrade_ranks_ahead(states)
     return states
 
 
 def resume(
     states: SavedState | list[SavedState], rank_info: RankInfo, in_step: bool, last: Stage[Any]
 ) -> SavedState:
-    """`in_step` says that all ranks must go on from one step."""
+    """The state that this rank goes on from. With `in_step`, all must go on from one step."""
     if isinstance(states, SavedState):
         if states.rank_info.world_size > 1:
             return _from_one(states, rank_info, last)
@@ -59,11 +54,11 @@ def resume(
     if len(states) == rank_info.world_size and (len(steps) == 1 or not in_step):
         return states[rank_info.rank]
     if len(steps) == 1 and all(state.position.fresh for state in states):
-        return _moved(states[0], rank_info)
+        return _for_rank(states[0], rank_info)
     return _dealt_again(states, rank_info, last)
 
 
-def _moved(
+def _for_rank(
     state: SavedState, rank_info: RankInfo, delivered: int = 0, cursor: RankProgress | None = None
 ) -> SavedState:
     position = replace(state.position, delivered=delivered, cursor=cursor, finished=None)
@@ -71,16 +66,17 @@ def _moved(
 
 
 def _from_one(state: SavedState, rank_info: RankInfo, last: Stage[Any]) -> SavedState:
+    """From one rank's state alone, as Lightning saves it. The other ranks skip to its step."""
     if state.rank_info == rank_info:
         return state
     if state.position.fresh and state.in_step is not False:
-        return _moved(state, rank_info)
+        return _for_rank(state, rank_info)
     if state.position.fresh:
         epoch = state.position.epoch
         why = f"{_APART}. If all had finished their epoch, set_epoch({epoch}) does in its place"
     elif state.rank_info.world_size != rank_info.world_size:
         why = "it does not say where the other ranks were"
-    elif state.position.cursor.dealt:
+    elif state.position.dealt:
         why = "the epoch began on another world size"
     elif timed := next((stage.name for stage in last.chain() if stage.timed), None):
         why = f"the order of '{timed}' depends on timing"
@@ -88,13 +84,14 @@ def _from_one(state: SavedState, rank_info: RankInfo, last: Stage[Any]) -> Saved
         why = _APART
     else:
         step = state.position.delivered
-        return _moved(state, rank_info, step, RankProgress.own(rank_info, since=step))
+        return _for_rank(state, rank_info, step, RankProgress.own(rank_info, since=step))
     raise StateError(
         f"The state of {state.rank_info} can't be resumed on {rank_info}: {why}. {_GATHER}"
     )
 
 
 def _dealt_again(states: list[SavedState], rank_info: RankInfo, last: Stage[Any]) -> SavedState:
+    """This rank's part of all that the saved ranks have not delivered yet."""
     first = min(states, key=lambda state: state.position.epoch)
     everyone = [_progress_in(first.position.epoch, state) for state in states]
     if len({(each.world_size, each.taken, each.banded) for each in everyone}) > 1:
@@ -104,7 +101,7 @@ def _dealt_again(states: list[SavedState], rank_info: RankInfo, last: Stage[Any]
     if everyone[0].banded:
         left = [share for progress in everyone for share in progress.shares if not share.ended]
         shares = _dealt_in_bands(left, rank_info, last, nested)
-        return _moved(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=True))
+        return _for_rank(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=True))
     parts: defaultdict[int, list[Share]] = defaultdict(list)
     for progress in everyone:
         for share in progress.shares:
@@ -116,7 +113,7 @@ def _dealt_again(states: list[SavedState], rank_info: RankInfo, last: Stage[Any]
         shares = _dealt_in_bands(left, rank_info, last, nested)
     else:
         shares = _dealt_in_stripes(left, rank_info)
-    return _moved(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=banded))
+    return _for_rank(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=banded))
 
 
 def _dealt_in_stripes(left: list[Share], rank_info: RankInfo) -> tuple[Share, ...]:
@@ -128,7 +125,7 @@ def _dealt_in_stripes(left: list[Share], rank_info: RankInfo) -> tuple[Share, ..
 def _dealt_in_bands(
     left: list[Share], rank_info: RankInfo, last: Stage[Any], nested: bool
 ) -> tuple[Share, ...]:
-    """A share that must still leave out batches by their numbers stays whole."""
+    """A share that must pass over batches by number stays whole, or the numbers would shift."""
     culprit = why_no_bands(last, nested)
     if culprit is not None and len(left) % rank_info.world_size:
         logger.warning(
@@ -150,6 +147,7 @@ def _dealt_in_bands(
 
 
 def _progress_in(epoch: int, state: SavedState) -> RankProgress:
+    """How far a saved rank had got in `epoch`, which it may have finished."""
     position = state.position
     if position.epoch == epoch + 1 and position.fresh:
         return position.finished or RankProgress.own(state.rank_info).finished()
@@ -159,8 +157,7 @@ def _progress_in(epoch: int, state: SavedState) -> RankProgress:
             f"while another is in epoch {epoch}. Resume on the same world size, or save between "
             "epochs."
         )
-    progress = position.cursor
-    if not isinstance(progress, RankProgress):
+    if (progress := position.progress) is None:
         share = Share(state.rank_info.rank, {}, position.cursor, position.delivered)
         progress = RankProgress(state.rank_info.world_size, (share,))
     if progress.dealt:
@@ -169,7 +166,11 @@ def _progress_in(epoch: int, state: SavedState) -> RankProgress:
 
 
 def _rest_of(parts: list[Share]) -> Share | None:
-    """One rank's stripes joined again, so that dealing many times does not multiply them."""
+    """Join one old rank's stripes, so that repeated changes of world size don't multiply them.
+
+    The result has the cursor of the slowest stripe, and a bit for each later batch that has been
+    delivered. None if all have ended.
+    """
     if not (unfinished := [part for part in parts if not part.ended]):
         return None
     first = min(unfinished, key=lambda part: part.at)

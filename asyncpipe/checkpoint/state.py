@@ -1,7 +1,6 @@
 """A loader's position, and its saved form. docs/resume.md describes the format."""
 
 import json
-import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.skips import cursor_from_json, cursor_to_json
 from asyncpipe.errors import StateError
 
-_READABLE = (1, 2, STATE_FORMAT)
 _FIELDS = ("plan", "inputs", "seed", "epoch", "rank", "world_size", "delivered", "cursor")
 _OF_ALL_RANKS = ("plan", "seed", "epoch", "world_size")
 _DAMAGED = "The state is damaged, or was edited: its checksum does not match."
@@ -28,36 +26,52 @@ class Position:
     epoch: int
     delivered: int = 0
     cursor: Cursor = None  # A `RankProgress`, in a divided pass.
-    # The dealt shares of the epoch before, for the sake of ranks that have not finished theirs.
+    # This rank's shares of the previous epoch, if the world size changed during it. Ranks that
+    # were saved before they finished that epoch need them, to divide its rest once more.
     finished: RankProgress | None = None
-    format: int = STATE_FORMAT  # An epoch keeps the one that it was first saved in.
+    format: int = STATE_FORMAT  # An epoch keeps the format that it was first saved in.
+
+    @property
+    def progress(self) -> RankProgress | None:
+        """The cursor, if the pass is divided among ranks."""
+        return self.cursor if isinstance(self.cursor, RankProgress) else None
+
+    @property
+    def dealt(self) -> bool:
+        """Whether the rest of this epoch was divided anew, after a change of the world size."""
+        return self.progress is not None and self.progress.dealt
+
+    @property
+    def is_padding(self) -> bool:
+        return self.progress is not None and self.progress.padded > 0
 
     @property
     def fresh(self) -> bool:
-        """Whether the epoch can still be divided in any way."""
-        return not self.delivered and not (
-            isinstance(self.cursor, RankProgress) and self.cursor.dealt
-        )
+        """Whether this is an epoch's start, so that any number of ranks can divide it."""
+        return not self.delivered and not self.dealt
 
     def following(self) -> "Position":
-        dealt = isinstance(self.cursor, RankProgress) and self.cursor.dealt
-        return Position(
-            self.seed, self.epoch + 1, finished=self.cursor.finished() if dealt else None
-        )
+        """The start of the next epoch."""
+        finished = self.cursor.finished() if self.dealt else None
+        return Position(self.seed, self.epoch + 1, finished=finished)
 
 
 @dataclass(frozen=True)
 class SavedState:
     position: Position
     rank_info: RankInfo
-    inputs: dict[str, str]  # What each input held.
-    division: str | None  # Where the shards were, if that mattered.
-    in_step: bool | None = None  # Whether the ranks took their steps together, if the state says.
+    inputs: dict[str, str]  # A summary of each source's data, to notice if it has changed.
+    division: str | None  # Where the shards were. None if the data was not divided.
+    in_step: bool | None = None  # Whether all ranks were at this step. Format 2 does not say.
 
 
 def save(saved: SavedState, plan: list[str]) -> dict[str, Any]:
-    """torch.distributed.checkpoint loads only the keys that a new loader's state has, at any depth,
-    and takes each key from any one rank. So nothing nests a dict, and a rank's own is one text."""
+    """The state as JSON data. `plan` is the signatures of the pipeline's stages.
+
+    torch.distributed.checkpoint loads only the keys that a new loader's state has, at any depth,
+    and may take each key from any rank. So no value is a dict, and all that differs among ranks is
+    in one string, `shares`.
+    """
     position = saved.position
     alone = saved.division is None
     state: dict[str, Any] = {
@@ -93,7 +107,12 @@ def load(state: Any, plan: list[str]) -> SavedState:
             "A state is the dict that state_dict() gave, or a list of every rank's, not "
             f"{type(state).__name__}."
         )
-    if "version" in state and state["version"] not in _READABLE:
+    if state.get("version") == 1:
+        raise StateError(
+            "The state has format version 1, from before asyncpipe's first release, which can't be "
+            "loaded. Start without the state, and call set_epoch()."
+        )
+    if state.get("version", STATE_FORMAT) not in (2, STATE_FORMAT):
         raise StateError(
             f"The state has format version {state['version']!r}, but this release of asyncpipe "
             f"reads up to version {STATE_FORMAT}. Upgrade asyncpipe."
@@ -103,14 +122,13 @@ def load(state: Any, plan: list[str]) -> SavedState:
     text = state.get("shares")
     if state["checksum"] != _checksum(state, _FIELDS if text is None else _OF_ALL_RANKS):
         raise StateError(_DAMAGED)
-    format = max(2, state["version"])
     for number, (saved, now) in enumerate(zip_longest(state["plan"], plan, fillvalue="nothing"), 1):
-        if saved != now and (format > 2 or not _is_same_in_format_2(saved, now)):
+        if saved != now:
             raise StateError(
                 f"The state is of another pipeline: stage {number} was {saved} and is now {now}. "
                 "Restore the pipeline, or start without the state and call set_epoch()."
             )
-    seed, epoch = state["seed"], state["epoch"]
+    seed, epoch, format = state["seed"], state["epoch"], state["version"]
     if text is None:
         cursor = cursor_from_json(state["cursor"])
         position = Position(seed, epoch, state["delivered"], cursor, format=format)
@@ -124,21 +142,10 @@ def load(state: Any, plan: list[str]) -> SavedState:
     return SavedState(position, rank_info, own["inputs"], own["division"], own.get("in_step"))
 
 
-def _is_same_in_format_2(saved: str, now: str) -> bool:
-    if "encoding=None" in saved:  # It was guessed then, and may have to be named now.
-        now = re.sub(r"encoding='[^']*'(?=, interleave=)", "encoding=None", now)
-    return _without_seed(saved) == _without_seed(now)
-
-
-def _without_seed(signature: str) -> str:
-    """In format 2 a shuffle's seed has no effect, so one may be added as its epoch is finished."""
-    return re.sub(r"^(shuffle\(\d*)(, )?seed=-?\d+", r"\1", signature)
-
-
 def _checksum(state: Mapping[str, Any], names: tuple[str, ...]) -> int:
-    """A cursor that was changed by a bit would otherwise resume at another sample in silence."""
+    """Without it, a damaged cursor would silently resume at the wrong sample."""
     text = json.dumps([state[name] for name in names], sort_keys=True, default=repr)
-    return zlib.crc32(text.encode(), max(0, state["version"] - 2))
+    return zlib.crc32(text.encode(), state["version"] - 2)  # The version is checked too.
 
 
 def _signed(text: str, checksum: int) -> str:
@@ -153,12 +160,11 @@ def _progress_to_json(progress: RankProgress | None) -> Any:
         [s.rank, dict(s.inputs), cursor_to_json(s.cursor), *s[3:6], f"{s.gone:x}", s.stripe]
         for s in progress.shares
     ]
-    data = [progress.world_size, shares, taken, progress.padded, cursor_to_json(progress.padding)]
-    return (
-        [*data, [[share.band, share.earlier] for share in progress.shares]]
-        if progress.banded
-        else data
-    )
+    padding = cursor_to_json(progress.padding)
+    data: list[Any] = [progress.world_size, shares, taken, progress.padded, padding]
+    if progress.banded:
+        data.append([[share.band, share.earlier] for share in progress.shares])
+    return data
 
 
 def _progress_from_json(data: Any) -> RankProgress | None:

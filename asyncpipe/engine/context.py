@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -105,6 +105,7 @@ class Settings:
     debug: bool
     rank_info: RankInfo
     starved: Callable[[], bool]  # Whether the consumer is waiting for an item.
+    run_nested: Callable[..., AsyncIterator[Any]]  # Runs a whole pipeline. See runtime/runner.py.
     fresh: bool = False  # Whether the pass begins at its epoch's start.
 
 
@@ -134,6 +135,7 @@ class Context:
         self.debug = settings.debug
         self.rank_info = settings.rank_info
         self.starved = settings.starved
+        self.run_nested = settings.run_nested
         self.share = settings.share
         # The pass whose `flat_map` runs this one lends it connections, threads and its seat.
         outer = settings.memo.outer

@@ -1,4 +1,4 @@
-"""What a loader tells of its passes: stats, the progress bar, the log of long waits, the trace."""
+"""Reports on a loader's passes: stats, the progress bar, warnings of long waits and the trace."""
 
 import asyncio
 import logging
@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe import arguments
-from asyncpipe.checkpoint.state import Position
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.resources import Resources
 from asyncpipe.engine.context import Memo
@@ -22,9 +21,9 @@ from asyncpipe.observe.diagnosis import Times
 from asyncpipe.observe.progress import bar_class
 from asyncpipe.observe.trace import Trace
 
-_LONG_WAIT = 30.0
-_TIMES_THE_USUAL = 10
-_WAITS_AVERAGED = 10
+# By default a wait is logged after 30 s, or after ten times the recent average if that is longer.
+_LONG_WAIT, _TIMES_THE_USUAL, _WAITS_AVERAGED = 30.0, 10, 10
+# The bottleneck is judged without the time to the first item, unless that is this much of all.
 _MOSTLY_START_UP = 0.8
 _CONSUMER = "consumer waits"
 
@@ -40,7 +39,7 @@ class Monitor:
         trace: str | os.PathLike[str] | None,
     ) -> None:
         self._stats = memo.stats
-        self._progress = bool(progress and bar_class())  # Imported now, and not on a loop.
+        self._progress = bool(progress and bar_class())  # Import tqdm now, not on an event loop.
         self._warn_after = (
             None if warn_after is None else arguments.seconds("warn_after", warn_after)
         )
@@ -50,8 +49,8 @@ class Monitor:
         self._guest = self._bar_is_due = False
         self._bar: Any = None
         self._elapsed = self._usual_wait = 0.0
-        self._latest: float | None = None  # Up to when `_elapsed` counts, during a pass.
-        self._start_up: Times | None = None  # Up to the first item, which is no bottleneck's doing.
+        self._latest: float | None = None  # When `_elapsed` was last updated. None between passes.
+        self._start_up: Times | None = None  # The times as they were when the first item came.
 
     def begin(
         self, plan: Stage[Any], guest: bool, rank_info: RankInfo, resources: Resources
@@ -60,18 +59,14 @@ class Monitor:
         self._bar_is_due = self._progress and rank_info.rank == 0
         if self._trace_path is not None:
             stem, extension = os.path.splitext(self._trace_path)
-            path = (
-                f"{stem}-{rank_info.rank}{extension}"
-                if rank_info.world_size > 1
-                else self._trace_path
-            )
+            path = stem + (f"-{rank_info.rank}" if rank_info.world_size > 1 else "") + extension
             self._trace = trace = resources.get("trace", lambda: Trace(path))
             for stage in plan.chain():
                 steps = (*getattr(stage, "fused", ()), stage)
                 name = " + ".join(step.name for step in steps)
                 self._stats[stage.name]._trace = partial(trace.add, name)
 
-    def took(self, position: Position, length: Callable[[], int | None]) -> None:
+    def took(self, epoch: int, delivered: int, length: Callable[[], int | None]) -> None:
         """The consumer has been given an item."""
         self._count_time()
         if self._start_up is None:
@@ -79,8 +74,7 @@ class Monitor:
         if self._bar is not None:
             self._bar.update()
         elif self._bar_is_due:
-            label = f"epoch {position.epoch}"
-            self._bar = bar_class()(desc=label, total=length(), initial=position.delivered)
+            self._bar = bar_class()(desc=f"epoch {epoch}", total=length(), initial=delivered)
 
     def end(self) -> None:
         self._count_time()
@@ -91,16 +85,16 @@ class Monitor:
             self._trace.flush()
 
     def block(self, output: Queue[Any]) -> None:
-        started, patience = perf_counter(), self._patience()
-        output.block(patience)
+        started, limit = perf_counter(), self._longest_quiet_wait()
+        output.block(limit)
         if not output.ready():
-            self._warn(patience)
+            self._warn(limit)
             output.block()
         self._waited(started)
 
     async def wait(self, output: Queue[Any]) -> None:
-        started, patience = perf_counter(), self._patience()
-        timer = asyncio.get_running_loop().call_later(patience, self._warn, patience)
+        started, limit = perf_counter(), self._longest_quiet_wait()
+        timer = asyncio.get_running_loop().call_later(limit, self._warn, limit)
         try:
             await output.wait()
         finally:
@@ -138,7 +132,7 @@ class Monitor:
         assert self._plan is not None
         return Times.of(self._stats, elapsed, self._plan.name)
 
-    def _patience(self) -> float:
+    def _longest_quiet_wait(self) -> float:
         return self._warn_after or max(_LONG_WAIT, _TIMES_THE_USUAL * self._usual_wait)
 
     def _waited(self, started: float) -> None:

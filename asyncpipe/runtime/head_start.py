@@ -1,7 +1,7 @@
-"""An epoch that is begun while the one before it ends.
+"""`head_start=True`: begins the next epoch while the current one ends.
 
-It runs only the pipeline's own stages. The pass that takes it over reads its queue, and adds what
-must not happen early: meeting the other ranks, and copying to a device.
+The early run has only the pipeline's own stages. The next pass takes it over by reading its queue,
+and adds the stages that must not run early: meeting the other ranks, and copying to a device.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from asyncpipe.engine.stats import StageStats
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
-from asyncpipe.runtime import exiting
+from asyncpipe.runtime import shutdown
 from asyncpipe.runtime.background_loop import running_loop
 from asyncpipe.runtime.overlap import Begun, Headway, with_relays
 from asyncpipe.runtime.run import Run
@@ -30,19 +30,19 @@ from asyncpipe.runtime.run import Run
 RUNS_AT_ONCE = 3
 
 
-class _Outset(NamedTuple):
-    """All that a pass must have in common with an early run, to take it over."""
+class _StartConditions(NamedTuple):
+    """A pass takes over an early run only if these are the same for both."""
 
     seed: int
     epoch: int
     rank_info: RankInfo
     expected: dict[str, str]
-    loop: asyncio.AbstractEventLoop | None  # None for the loader's own.
+    loop: asyncio.AbstractEventLoop | None  # None for the loader's background loop.
     pid: int
 
 
-class _Early(NamedTuple):
-    outset: _Outset
+class _EarlyRun(NamedTuple):
+    conditions: _StartConditions
     run: Run[Any]
     headway: Headway
     give_up: "weakref.finalize[Any, Any]"
@@ -60,11 +60,13 @@ class HeadStart:
                 )
         self._headway = Headway()  # The running pass's.
         self._feeder: Run[Any] | None = None
-        self._early: _Early | None = None
+        self._early: _EarlyRun | None = None
 
     def is_due(self, run: Run[Any]) -> bool:
-        """Whether this pass has read its input, and the caller can start a run beside it."""
+        """Whether this pass has read all its input, and this thread can start the next one."""
         if self._early is not None or not self._headway.finished or run.settings.drain.asked:
+            return False
+        if run.settings.format != STATE_FORMAT:  # The next epoch may list other files.
             return False
         return not run.settings.guest or run.loop is running_loop()
 
@@ -72,20 +74,20 @@ class HeadStart:
         self, ending: Run[Any], plan: Prefetch[Any], start: Callable[[Run[Any]], None]
     ) -> None:
         now, headway = ending.settings, Headway(self._headway)
-        # What it finds in its inputs must not show in this epoch's states.
+        # A copy, so that what the early run finds in its sources stays out of this epoch's states.
         memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
-        settings = replace(now, epoch=now.epoch + 1, format=STATE_FORMAT, memo=memo, drain=Drain())
+        settings = replace(now, epoch=now.epoch + 1, memo=memo, drain=Drain())
         loop = ending.loop if now.guest else None
-        outset = _Outset(
+        conditions = _StartConditions(
             now.seed, settings.epoch, now.rank_info, dict(memo.expected), loop, os.getpid()
         )
         stages = with_relays(plan.upstream, headway)
-        # Short, since the pass that takes it over has the usual queue behind it.
+        # A short queue, since the pass that takes it over adds one of the usual size.
         output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(now.share, StageStats())
         run = Run(settings, lambda ctx: stages.run(ctx, None), output)
         start(run)
-        give_up = weakref.finalize(self, _give_up, weakref.ref(run), outset.pid)
-        self._early = _Early(outset, run, headway, give_up)
+        give_up = weakref.finalize(self, _give_up, weakref.ref(run), conditions.pid)
+        self._early = _EarlyRun(conditions, run, headway, give_up)
 
     def give_up(self) -> None:
         early, self._early = self._early, None
@@ -95,13 +97,18 @@ class HeadStart:
     def take_over(
         self, position: Position, rank_info: RankInfo, expected: dict[str, str], blocking: bool
     ) -> Run[Any] | None:
-        """For a pass that sets out: the early run, if it fits and has not failed. Else it ends."""
+        """The early run, if it suits the starting pass and has not failed. Else it is stopped."""
         early, self._early, self._feeder, self._headway = self._early, None, None, Headway()
         if early is None:
             return None
         loop = None if blocking else running_loop()
-        outset = _Outset(position.seed, position.epoch, rank_info, expected, loop, os.getpid())
-        fits = outset == early.outset and position.cursor in (None, RankProgress.own(rank_info))
+        conditions = _StartConditions(
+            position.seed, position.epoch, rank_info, expected, loop, os.getpid()
+        )
+        fits = conditions == early.conditions and position.cursor in (
+            None,
+            RankProgress.own(rank_info),
+        )
         fits = fits and position.format == STATE_FORMAT
         if fits and not (early.run.failed or early.run.halted) and early.give_up.detach():
             self._feeder, self._headway = early.run, early.headway
@@ -110,6 +117,7 @@ class HeadStart:
         return self._feeder
 
     def for_pass(self, plan: Prefetch[Any]) -> Prefetch[Any]:
+        """The plan of a starting pass. If it took over an early run, it only reads that run."""
         if self._feeder is None:
             return replace(plan, upstream=with_relays(plan.upstream, self._headway))
         name = f"head start of {plan.upstream.name}"
@@ -119,4 +127,4 @@ class HeadStart:
 def _give_up(reference: "weakref.ref[Run[Any]]", pid: int) -> None:
     if (run := reference()) is not None and pid == os.getpid():
         run.stop("This epoch was begun early, and then not asked for.")
-        exiting.settle()
+        shutdown.wait_for_stopped_runs()

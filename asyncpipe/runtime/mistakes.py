@@ -1,4 +1,4 @@
-"""Warnings for uses that are legal, but seldom meant."""
+"""Warnings for uses that are legal, but usually mistakes."""
 
 import dis
 import sys
@@ -25,7 +25,7 @@ _loops: dict[Hashable, int] = {}  # How often each `for` statement has begun wit
 
 
 def warn_if_ranks_repeat_data(last: Stage[Any]) -> None:
-    """For a loader that has been told nothing about ranks."""
+    """Warn if this is one of several ranks, although the loader does not divide the data."""
     ranks = Ranks().found()[1] or 1
     nested = current_pass.get(None) is not None or "asyncpipe_worker" in sys._xoptions
     if ranks == 1 or nested or any(s.divides or isinstance(s, QueueSource) for s in last.chain()):
@@ -38,13 +38,13 @@ def warn_if_ranks_repeat_data(last: Stage[Any]) -> None:
 
 
 def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
-    """For a loop over a pipeline itself."""
+    """Warn at the second loop over a shuffled pipeline with no loader, which repeats the order."""
     stages = list(last.chain())
     if not any(map(_shuffles, stages)):
         return
     if not loops_before and use() == "loop":
         caller = _caller()[0]
-        # `for batch in data.shuffle().batch(8)` makes a new pipeline each time.
+        # `for batch in data.shuffle().batch(8)` makes a new pipeline each time, so count by line.
         plan = tuple(stage.signature if stage.inputs else stage.token for stage in stages)
         key = caller.f_code, caller.f_lineno, plan
         loops_before = _loops.pop(key, 0)
@@ -59,7 +59,7 @@ def warn_if_epoch_repeats(last: Stage[Any], loops_before: int) -> None:
 
 
 def use() -> Use:
-    """What the user's code is starting."""
+    """How the user's code is iterating, judged from the bytecode that called `iter()`."""
     caller = _caller()[0]
     return _use_at(caller.f_code, caller.f_lasti)
 
@@ -67,9 +67,9 @@ def use() -> Use:
 @lru_cache(maxsize=256)
 def _use_at(code: CodeType, offset: int) -> Use:
     instructions = list(dis.get_instructions(code))
-    # A call's offset may be that of one of the caches after it.
+    # During a call, the offset may point at an inline cache entry after the instruction.
     at = sum(each.offset <= offset for each in instructions) - 1
-    # So `for i, x in enumerate(pipe)` is a loop too.
+    # Look past enclosing calls, so that `for i, x in enumerate(pipe)` is a loop too.
     after = dropwhile(lambda each: each.opname in _IN_A_CALL, instructions[at:])
     if next(after).opname in ("GET_ITER", "GET_AITER"):
         return "loop"
@@ -80,7 +80,7 @@ def _use_at(code: CodeType, offset: int) -> Use:
 
 def _shuffles(stage: Stage[Any]) -> bool:
     if isinstance(stage, IterableSource) and hf_streams.is_shuffled(stage.source):
-        return not hf_streams.dataset_of(stage.source).epoch  # Else the user sets it.
+        return not hf_streams.dataset_of(stage.source).epoch  # If not 0, the user sets the epoch.
     return stage.shuffles
 
 

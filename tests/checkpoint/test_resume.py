@@ -156,6 +156,7 @@ def test_another_pipeline_refuses_the_state(changed, message):
     ("damage", "message"),
     [
         (lambda state: state | {"version": 99}, "format version 99"),
+        (lambda state: state | {"version": 1}, "version 1, from before .* first release"),
         (lambda state: state | {"cursor": 9}, "damaged"),
         (lambda state: {"model": state}, "not a loader's state"),
     ],
@@ -299,7 +300,7 @@ def test_a_late_resume_opens_no_finished_shard_and_seeks_in_the_open_one(server)
 
 
 def stored_pipelines(server):
-    """The pipelines whose states are in `fixtures/state-1.json`. Neither may change."""
+    """The pipelines whose states are in `fixtures/state-2-buffers.json`. Neither may change."""
     shards = [shard_bytes(n, 4 + n) for n in range(3)]
     urls = [server.put(str(n), shard) for n, shard in enumerate(shards)]
     sources = {
@@ -316,6 +317,6 @@ def stored_pipelines(server):
 
 
 @pytest.mark.parametrize("name", ["indexed", "iterable", "tar"])
-def test_stored_states_of_format_1_still_resume(server, name):
-    stored = json.loads((ROOT / "tests/fixtures/state-1.json").read_text())[name]
+def test_stored_states_of_format_2_still_resume(server, name):
+    stored = json.loads((ROOT / "tests/fixtures/state-2-buffers.json").read_text())[name]
     assert resumed(stored_pipelines(server)[name], stored["state"]) == stored["rest"]

@@ -51,8 +51,7 @@ class ReadTar(Interleave[Sample]):
         return f"read_tar(fields={fields}, interleave={self.width})"
 
     async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[Sample]:
-        offset, version, compressed, *rest = place or (0, "", False)
-        common = rest[0] if rest else None  # States of format 1 lack it.
+        offset, version, compressed, common = place or (0, "", False, None)
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain = Plain(stream, compressed)
         adjacency = Adjacency(common, from_start=place is None)

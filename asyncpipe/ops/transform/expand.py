@@ -289,23 +289,20 @@ class Flatten(Expand):
     ) -> AsyncGenerator[Any, None]:
         item, children, call, failure = value
         call = call or [ctx.key, self.upstream.number, origin, None]
-        loader = None
+        nested = _is_pipeline(children)
         if ctx.rank_info.world_size > 1 and type(children) is not list and share_of(children):
             raise UsageError(
                 "The function gave a dataset from split_dataset_by_node, and dividing it again "
                 "would lose data. Leave that out, or pass shard=False to to_torch()."
             )
-        if _is_pipeline(children):
+        if nested:
             refuse_nested(children)
             # A loader of its own, since its stages are not those that this one was planned for.
             seed = sample_seed(ctx.key, self.number, in_any_input(origin))
             if any(getattr(s, "on_error", "raise") != "raise" for s in children._stage.chain()):
                 ctx.memo.check_input(NESTED_SKIPS, "yes")
-            stamped_pipeline = type(children)(with_stamps(children._stage, reread=True))
-            children = loader = stamped_pipeline.loader(seed=seed, **ctx.nested_options)
-            loader._position.format = ctx.format
-            loader._receive = lambda value, origin: (value, origin)
-            loader._memo.outer = skipper
+            stage = with_stamps(children._stage, reread=True)
+            children = ctx.run_nested(stage, seed, skipper, ctx.stats[self.name])
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)
         if isinstance(iterator, Generator):
@@ -324,7 +321,7 @@ class Flatten(Expand):
                 if each is _END:
                     return
                 own = child(origin, number)
-                if loader is not None:  # Its place there, which a shuffle does not change.
+                if nested:  # Its place there, which a shuffle does not change.
                     each, inner = each
                     own = child(origin, 0)[:-1] + identity(inner)
                     own = stamped(own, version_of(inner)) if ctx.format > 2 else own
@@ -332,12 +329,10 @@ class Flatten(Expand):
                 yield sample, own
                 number += 1
         finally:
-            if loader is not None:  # Its skips have counted here as they happened.
-                ctx.stats[self.name].retries += sum(s.retries for s in loader._memo.stats.values())
             if inspect.isgenerator(iterator):
                 iterator.close()
-            elif loader is not None or inspect.isasyncgen(iterator):
-                await (loader or iterator).aclose()
+            elif inspect.isasyncgen(iterator):
+                await iterator.aclose()
 
     def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
         if isinstance(error, Error) and error.stage:  # From a stage of a pipeline that fn gave.

@@ -1,0 +1,72 @@
+"""All that a torch dataset of ours asks of Lightning."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from asyncpipe.adapters.evaluation.gate import Gate
+from asyncpipe.adapters.lightning.fit import ReadAhead, calling_fetcher, evaluation_loop, fit_epoch
+from asyncpipe.adapters.lightning.steps import Fetch
+from asyncpipe.adapters.stack import caller
+from asyncpipe.checkpoint.state import Position
+from asyncpipe.errors import StateError
+from asyncpipe.runtime.runner import Runner
+
+
+class LightningAdapter:
+    """One dataset's. Its methods do nothing unless Lightning is the caller."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._epochs = runner.epochs
+        self._read_ahead: ReadAhead | None = None
+        self._pass: Position | None = None  # The position that the pass being read updates.
+        self._before_fetch: Position | None = None
+        self._gate: Gate | None = None
+        self._gates_fetcher: Callable[[], Any] = lambda: None
+        self._fetch: Fetch | None = None
+
+    def before_pass(self) -> None:
+        """Follow the trainer's epoch. It loads no state from a checkpoint made between epochs."""
+        if (epoch := fit_epoch(in_validation=True) or 0) > self._epochs.next_epoch:
+            self._epochs.set_epoch(epoch)
+
+    def watch_pass(self) -> None:
+        """Call this once a pass has its position, unless it runs in a DataLoader's worker."""
+        self._read_ahead, self._before_fetch = ReadAhead.find(), None
+        self._pass = self._epochs.position
+
+    def before_item(self) -> None:
+        if self._read_ahead is not None and self._read_ahead.is_new_fetch():
+            self._before_fetch = replace(self._epochs.position)
+
+    def before_worker(self) -> None:
+        """A worker's state can't leave out a batch that Lightning holds in another process."""
+        is_stateful = caller("torchdata.", "StatefulDataLoader") is not None
+        if is_stateful and calling_fetcher() is not None and self._runner.length() is None:
+            raise StateError(
+                "Lightning reads a batch ahead, which a resume would lose. Loop over the dataset "
+                "itself, or pass num_workers=0."
+            )
+
+    def position_of_step(self) -> Position | None:
+        """The position before the batch that Lightning has read ahead, if it holds one."""
+        ahead = self._read_ahead if self._pass is self._epochs.position else None
+        return self._before_fetch if ahead is not None and ahead.holds_batch else None
+
+    def evaluates(self) -> bool:
+        return evaluation_loop() is not None
+
+    def after_batch(self, gate: Gate) -> None:
+        """Match the batch that `gate` has just handed on to the step that will use it."""
+        if gate is not self._gate:
+            self._gate, found = gate, calling_fetcher()
+            self._gates_fetcher = (lambda: None) if found is None else weakref.ref(found)
+            self._fetch = None if found is None else self._fetch
+        if (found := self._gates_fetcher()) is not None:
+            self._fetch = Fetch.note(found, gate, self._fetch)
+
+    def step_is_padding(self) -> bool | None:
+        """Whether the running step's batch is padding, or None if this is not Lightning's loop."""
+        return None if self._fetch is None else self._fetch.step_is_padding

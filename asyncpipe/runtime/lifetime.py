@@ -1,3 +1,0 @@
-from asyncpipe.runtime.shutdown import CLOSED, Lifetime
-
-__all__ = ["CLOSED", "Lifetime"]

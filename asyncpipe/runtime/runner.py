@@ -1,0 +1,361 @@
+"""The working part of a loader: it starts and stops passes, and owns what they share."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from asyncpipe import arguments
+from asyncpipe.checkpoint.state import Position
+from asyncpipe.distributed.comparison import Compared, name_on_every_rank
+from asyncpipe.distributed.ranks import Ranks
+from asyncpipe.distributed.shares import Shares
+from asyncpipe.distributed.uneven import lengths
+from asyncpipe.engine import machine
+from asyncpipe.engine.claims import release
+from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
+from asyncpipe.engine.dealing import ALONE, RankInfo
+from asyncpipe.engine.drain import Drain
+from asyncpipe.engine.items import Item, Origin
+from asyncpipe.engine.skips import Skipper
+from asyncpipe.engine.stage import OUTPUT, LengthQuery, Stage
+from asyncpipe.engine.stats import StageStats, Stats
+from asyncpipe.errors import Error
+from asyncpipe.observe.monitor import Monitor
+from asyncpipe.ops.order.prefetch import Prefetch
+from asyncpipe.ops.sources.files import Listed, ListOnly
+from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.plan import planner, sharding
+from asyncpipe.plan.source_checks import check_sources
+from asyncpipe.runtime import mistakes
+from asyncpipe.runtime.epochs import EpochTracker
+from asyncpipe.runtime.head_start import RUNS_AT_ONCE, HeadStart
+from asyncpipe.runtime.iterator import Pass, PassHooks
+from asyncpipe.runtime.queues import Queues
+from asyncpipe.runtime.run import Run
+from asyncpipe.runtime.shutdown import CLOSED, Lifetime
+
+_CANNOT_GO_ON = (
+    "This pass was stopped as the program began to exit, and it can't resume from its position. "
+    "Finish reading it before the script ends, and not in an atexit handler."
+)
+
+
+class Runner:
+    """Runs one pass at a time. Dropping it frees its threads, workers and connections.
+
+    The options are those of `Pipeline.loader`, with `uneven` from `to_torch` and the last three
+    from `plain_runner`.
+    """
+
+    def __init__(
+        self,
+        stage: Stage[Any],
+        ranks: Ranks,
+        *,
+        seed: int = 0,
+        memory: int | None = None,
+        max_skips: int | None = DEFAULT_MAX_SKIPS,
+        progress: bool = False,
+        debug: bool = False,
+        warn_after: float | None = None,
+        trace: str | os.PathLike[str] | None = None,
+        head_start: bool = False,
+        uneven: str = "allow",
+        hidden: bool = False,
+        warn_of_ranks: bool = False,
+        compared_as: str | None = None,
+    ) -> None:
+        self.stage = stage
+        self.uneven = uneven
+        self.in_step = uneven != "allow"  # Whether this rank takes its steps with the others.
+        self.memo = Memo()
+        self.monitor = Monitor(self.memo, progress, warn_after, trace)
+        self._debug = bool(debug)
+        self._head_start = HeadStart(stage) if head_start and not debug else None
+        self._memory = arguments.positive_or_none("memory", memory)
+        self._max_skips = arguments.positive_or_none("max_skips", max_skips)
+        position = Position(arguments.integer("seed", seed), 0)
+        self.epochs = EpochTracker(stage, ranks, position, self.memo, self._stop, self.in_step)
+        # The stages that `stats` shows after the user's own.
+        self.added_stages = [planner.plan(stage, self._debug).name]
+        self._warn_of_ranks = warn_of_ranks
+        self._compared_as = compared_as
+        self._run: Run[Any] | None = None
+        self._run_pid = 0  # A fork inherits the run, but must leave it alone.
+        self._drain = Drain()  # The running pass's, or else the next one's.
+        self._consumer: asyncio.Task[Any] | None = None
+        self._closed = False
+        self._lifetime = Lifetime(self)
+        self._queues = Queues(stage) or None
+        if self._queues is not None:
+            self._queues.overfill |= hidden
+            weakref.finalize(self, self._queues.collect)
+
+    @property
+    def undelivered(self) -> list[Any]:
+        return [] if self._queues is None else self._queues.handed_over
+
+    def stats(self) -> Stats:
+        names = dict.fromkeys([*(stage.name for stage in self.stage.chain()), *self.added_stages])
+        return self.monitor.stats(names, self.epochs.running)
+
+    def length(self) -> int | None:
+        """This rank's items in an epoch, after padding or dropping. It may block to list files."""
+        if (rank_info := self.epochs.rank_info()) == ALONE:
+            return self.stage.length(LengthQuery(self._count_files))
+        sharding.require_divisible(sharded := self.epochs.sharded, rank_info)
+        own = sharded.length(LengthQuery(self._count_files, rank_info))
+        if own is None or self.uneven == "allow":
+            return own
+        everyones = lengths(sharded, self._count_files, rank_info.world_size)
+        return None if everyones is None else (max if self.uneven == "pad" else min)(everyones)
+
+    def start(self, blocking: bool, hooks: PassHooks) -> tuple[Run[Any], Position]:
+        """End any running pass and begin the next: in the background, or on the caller's loop."""
+        hooks.before_start()
+        if self._closed:
+            raise Error(CLOSED)
+        if self._warn_of_ranks:
+            self._warn_of_ranks = False
+            mistakes.warn_if_ranks_repeat_data(self.stage)
+        rank_info, position, feeder = self.epochs.begin_pass(), self.epochs.position, None
+        if self._head_start is not None:
+            feeder = self._head_start.take_over(position, rank_info, self.memo.expected, blocking)
+        if feeder is not None:
+            if self._drain.asked:  # Another thread has called drain() meanwhile.
+                feeder.settings.drain.ask()
+            self._drain, memo = feeder.settings.drain, feeder.settings.memo
+            self.memo.found, self.memo.expected = memo.found, memo.expected
+        plan = hooks.extend(self._plan(position, rank_info))
+        self.monitor.begin(plan, not blocking, rank_info, self._own_lifetime().resources)
+        if self._queues is not None:
+            plan = self._queues.for_pass(plan, blocking)
+        run = self._launch(plan, position, blocking, self._drain, feeder)
+        self._run_pid, self.epochs.running, self._run = os.getpid(), True, run
+        self._consumer = None if blocking else asyncio.current_task()
+        if self._drain.asked:
+            self._note_drain()
+        return run, position
+
+    def pop(self, run: Run[Any]) -> Item[Any] | None:
+        """The next item, which must be ready, or None at the end. It starts a head start if due."""
+        early = self._head_start
+        if early and run is self._run and self._run_pid == os.getpid() and early.is_due(run):
+            stage = self.stage if run.settings.rank_info == ALONE else self.epochs.sharded
+            early.begin(run, planner.plan(stage), self._set_going)
+        return run.output.pop()
+
+    def record(self, position: Position, item: Item[Any]) -> None:
+        """Count an item as delivered."""
+        if self._queues is not None:
+            release(item[2])
+        position.cursor = item[1]
+        position.delivered += 1
+        self.monitor.took(position.epoch, position.delivered, self._length_if_listed)
+
+    def finish(self, run: Run[Any], hooks: PassHooks) -> None:
+        """The consumer has reached the end of the run's output."""
+        if run is self._run:
+            drained = self._drain.asked  # Then the epoch is left part way, as by `break`.
+            self._forget_run()
+            self._tidy_up()
+            if not drained:
+                hooks.at_end(self.epochs)
+
+    def abandon(self, run: Run[Any] | None, reason: str) -> None:
+        """The consumer has left this run. A later pass is not affected."""
+        if run is self._run:
+            self._stop(reason)
+
+    def rewind(self, run: Run[Any]) -> bool:
+        """Make the next pass go on from where this run is. False if another has replaced it."""
+        if run is not self._run:
+            return False
+        epochs = self.epochs
+        spent = any(isinstance(s, IterableSource) and s.history.used for s in self.stage.chain())
+        if spent or self.in_step or epochs.why_not_resumable or epochs.drained_early:
+            raise Error(_CANNOT_GO_ON) from None
+        epochs.move_to(epochs.position, "the program's exit")
+        return True
+
+    async def drain(self) -> None:
+        self._drain.ask()
+        if self._head_start is not None:
+            self._head_start.give_up()
+        if self._run is None:
+            await asyncio.sleep(0)  # A consumer's task may have been made, and not yet have run.
+        if (run := self._run) is None:
+            return
+        self._note_drain()
+        # Wait only for a loop in another task. From inside the loop, or inside one of the
+        # pipeline's own functions, waiting would deadlock.
+        consumer, inside = self._consumer, current_pass.get(None)
+        if inside is not None and inside.drain is self._drain:
+            return
+        if consumer is not None and consumer is not asyncio.current_task() and not consumer.done():
+            await run.wait()
+            await run.output.wait_until_empty()
+
+    def keep_connections(self) -> None:
+        """Reuse the running loop's connections from pass to pass, until `aclose`."""
+        self._lifetime.keep_connections()
+
+    def close(self) -> None:
+        self._shut()
+        self._lifetime.close()
+
+    async def aclose(self) -> None:
+        self._shut()
+        await self._lifetime.aclose()
+
+    def _plan(self, position: Position, rank_info: RankInfo) -> Prefetch[Any]:
+        plan = planner.plan(self.epochs.sharded if position.progress else self.stage, self._debug)
+        if self._head_start is not None:
+            plan = self._head_start.for_pass(plan)
+        if position.progress is None:
+            return plan
+        last: Stage[Any] = Shares(plan.upstream)
+        ranks, name, self._compared_as = self.epochs.ranks, self._compared_as, None
+        if name and rank_info == ranks.found() and (link := ranks.connection()):
+            last = Compared.below(last, link, name)
+        return replace(plan, upstream=last)
+
+    def _launch(
+        self,
+        plan: Prefetch[Any],
+        position: Position,
+        blocking: bool,
+        drain: Drain,
+        feeder: Run[Any] | None = None,
+    ) -> Run[Any]:
+        memory = self._memory or machine.default_memory()
+        memory //= 1 if self._head_start is None else RUNS_AT_ONCE
+        share = max(1, memory // sum(stage.looks_ahead for stage in plan.chain()))
+        output = plan.queue(share, self.memo.stats[plan.name])
+        resources = self._own_lifetime().resources
+        resources.epochs_overlap = self._head_start is not None
+        settings = Settings(
+            seed=position.seed,
+            epoch=position.epoch,
+            format=position.format,
+            share=share,
+            max_skips=self._max_skips,
+            guest=not blocking,
+            resources=resources,
+            memo=self.memo,
+            drain=drain,
+            debug=self._debug,
+            rank_info=self.epochs.rank_info(),
+            starved=output.starved,
+            run_nested=run_nested,
+            fresh=position.fresh,
+        )
+        prepare = partial(check_sources, plan if feeder is None else self.stage, position.dealt)
+        run = Run(settings, partial(plan.counted, cursor=position.cursor), output, feeder, prepare)
+        self._set_going(run)
+        return run
+
+    def _set_going(self, run: Run[Any]) -> None:
+        lifetime = self._own_lifetime()
+        (lifetime.start_here if run.settings.guest else lifetime.start_in_background)(run)
+        if self._closed:  # Another thread or a signal handler has called close() meanwhile.
+            run.stop(CLOSED)
+
+    def _own_lifetime(self) -> Lifetime:
+        if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
+            self._lifetime = Lifetime(self)
+        return self._lifetime
+
+    def _note_drain(self) -> None:
+        position = self.epochs.position
+        counts_steps = position.dealt or (position.progress is not None and self.in_step)
+        self.epochs.drained_early = not planner.keeps_state_in_a_drain(self.stage, counts_steps)
+
+    def _stop(self, reason: str) -> None:
+        if (run := self._run) is not None:
+            self._forget_run()
+            if self._run_pid == os.getpid():
+                run.stop(reason)
+                self._tidy_up()
+
+    def _forget_run(self) -> None:
+        self._run, self._drain, self._consumer, self.epochs.running = None, Drain(), None, False
+
+    def _tidy_up(self) -> None:
+        if self._queues is not None:
+            self._queues.end_pass()
+        self.monitor.end()
+
+    def _shut(self) -> None:
+        self._closed = True
+        self._stop(CLOSED)
+        if self._queues is not None:
+            self._queues.close()
+
+    def _length_if_listed(self) -> int | None:
+        sources = (stage for stage in self.stage.chain() if isinstance(stage, Listed))
+        listed = all(each.listed_as(self.epochs.format) in self.memo.listings for each in sources)
+        return self.length() if listed else None
+
+    def _count_files(self, source: Stage[Any]) -> int:
+        """The first call lists them, on the background loop."""
+        assert isinstance(source, Listed)
+        position = Position(self.epochs.position.seed, 0, format=self.epochs.format)
+        if (key := source.listed_as(position.format)) not in self.memo.listings:
+            if self._closed:
+                raise Error(CLOSED)
+            plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=OUTPUT)
+            run = self._launch(planner.plan(plan, self._debug), position, True, Drain())
+            try:
+                run.output.block()
+                run.output.pop()
+            finally:
+                run.stop("The listing is over.")
+        return len(self.memo.listings[key])
+
+
+def plain_runner(
+    stage: Stage[Any],
+    rank: int | None = None,
+    world_size: int | None = None,
+    *,
+    warn_of_ranks: bool = True,
+    **options: Any,
+) -> Runner:
+    """For `Pipeline.loader`, which divides the data only if it has a rank or a `shard()`.
+
+    Pass `hidden=True` if the user never sees the loader. Nobody could read its `undelivered`, so
+    items go back into their queue even if that overfills it.
+    """
+    ranks = Ranks.checked(rank, world_size)
+    if ranks.given or any(s.divides and not isinstance(s, IterableSource) for s in stage.chain()):
+        name = None if world_size == 1 else name_on_every_rank()
+        return Runner(stage, ranks, compared_as=name, **options)
+    return Runner(stage, Ranks(0, 1), warn_of_ranks=warn_of_ranks, **options)
+
+
+class _WithOrigins(PassHooks):
+    def receive(self, value: Any, origin: Origin) -> Any:
+        return value, origin
+
+
+async def run_nested(
+    stage: Stage[Any], seed: int, outer: Skipper, stats: StageStats
+) -> AsyncGenerator[tuple[Any, Origin], None]:
+    """The values and origins of a pipeline that a stage runs whole, as `flat_map` does.
+
+    Its skips count towards the limit of `outer`, and its retries are added to `stats`.
+    """
+    runner = plain_runner(stage, seed=seed, **outer.ctx.nested_options)
+    runner.epochs.position.format, runner.memo.outer = outer.ctx.format, outer
+    pairs: Pass[tuple[Any, Origin]] = Pass(runner, _WithOrigins())
+    try:
+        async for pair in pairs:
+            yield pair
+    finally:
+        stats.retries += sum(each.retries for each in runner.memo.stats.values())
+        await runner.aclose()
