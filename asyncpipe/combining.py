@@ -13,9 +13,9 @@ from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.concat import Concat, ConcatIndexed, unnested
 from asyncpipe.ops.combine.lineage import Salts, is_shuffle
 from asyncpipe.ops.combine.mix import Mix
+from asyncpipe.ops.combine.pairing import require_pairable
 from asyncpipe.ops.combine.zip import Zip, ZipIndexed
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.plan.pairing import require_pairable
 
 A = TypeVar("A")
 B = TypeVar("B")

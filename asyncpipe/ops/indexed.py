@@ -13,7 +13,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
 from asyncpipe.engine.randomness import Permutation, Positions
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
-from asyncpipe.ops.order.seeded import Seeded
+from asyncpipe.ops.seeded import Seeded
 from asyncpipe.ops.sources.dataset_lists import DatasetCheck
 from asyncpipe.ops.sources.lists import ListCheck
 from asyncpipe.ops.sources.tables import Rows

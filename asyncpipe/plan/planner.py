@@ -8,6 +8,7 @@ from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import OUTPUT, Stage, UnaryStage
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
+from asyncpipe.ops.combine.pairing import with_pairing
 from asyncpipe.ops.combine.zip import Zip
 from asyncpipe.ops.indexed import Indexed, View
 from asyncpipe.ops.order.prefetch import Prefetch
@@ -17,9 +18,8 @@ from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.stamp import with_stamps
+from asyncpipe.ops.transform.decode import DecodeCheck
 from asyncpipe.ops.transform.mapping import DEBUG, Map
-from asyncpipe.plan.decode_check import DecodeCheck
-from asyncpipe.plan.pairing import with_pairing
 
 T = TypeVar("T")
 

@@ -18,10 +18,10 @@ from asyncpipe.ops.cache.materialize import Materialize
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.order.shuffle import ShuffleBuffer
 from asyncpipe.ops.order.split import Route, SplitByHash
-from asyncpipe.ops.sources.inbox import Loans, put_back, task_done
+from asyncpipe.ops.sources.loans import Loans, put_back, task_done
 from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.transform.mapping import Map
-from asyncpipe.runtime.queue_tracking import tracked
+from asyncpipe.plan.queue_tracking import tracked
 
 logger = logging.getLogger("asyncpipe")
 

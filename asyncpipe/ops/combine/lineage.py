@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.order.sample import Sampled
-from asyncpipe.ops.order.seeded import Seeded
+from asyncpipe.ops.seeded import Seeded
 from asyncpipe.ops.transform.join import Join
 
 

@@ -14,7 +14,7 @@ from asyncpipe.engine.randomness import derive, hash64
 from asyncpipe.engine.skips import Revised
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.ops.combine.base import Combine
-from asyncpipe.ops.combine.crowding import crowd_for
+from asyncpipe.ops.combine.mix_budget import crowd_for
 
 T = TypeVar("T")
 

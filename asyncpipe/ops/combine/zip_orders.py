@@ -11,7 +11,7 @@ from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.errors import UsageError
 from asyncpipe.ops.combine.lineage import is_shuffle, order_of
 from asyncpipe.ops.indexed import Indexed, size_of
-from asyncpipe.ops.order.seeded import Seeded
+from asyncpipe.ops.seeded import Seeded
 from asyncpipe.ops.transform.mapping import Map
 
 

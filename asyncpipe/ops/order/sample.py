@@ -24,7 +24,7 @@ from asyncpipe.engine.randomness import Positions, derive, hash64
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.errors import StateError
 from asyncpipe.ops.indexed import Index, View
-from asyncpipe.ops.order.seeded import Seeded
+from asyncpipe.ops.seeded import Seeded
 
 T = TypeVar("T")
 

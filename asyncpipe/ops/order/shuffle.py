@@ -19,7 +19,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, Origin
 from asyncpipe.engine.randomness import hash64
 from asyncpipe.engine.replay import Point, Replay, window
 from asyncpipe.engine.stage import LengthQuery, UnaryStage
-from asyncpipe.ops.order.seeded import Seeded
+from asyncpipe.ops.seeded import Seeded
 
 T = TypeVar("T")
 

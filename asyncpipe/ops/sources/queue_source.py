@@ -13,7 +13,7 @@ from asyncpipe.engine.drain import DrainedError, Interruptible
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error, UsageError
-from asyncpipe.ops.sources.inbox import Loans
+from asyncpipe.ops.sources.loans import Loans
 
 T = TypeVar("T")
 
