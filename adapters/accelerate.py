@@ -40,7 +40,7 @@ class AccelerateAdapter:
                 "share: loop over the dataset without prepare(), or use "
                 "asyncpipe.adapters.huggingface.Trainer."
             )
-        timed = next((stage for stage in self._runner.stage.chain() if stage.timed), None)
+        timed = next((stage for stage in self._runner.stage.chain() if stage.traits.timed), None)
         if timed is not None and caller(_MODULE, "IterableDatasetShard") is not None:
             raise RankError(
                 f"Each rank keeps a part of the order that it sees, but that of '{timed.name}' "

@@ -1,59 +1,32 @@
-"""The public names that need no torch."""
+"""The public names, but for those that `__init__.py` imports on first use."""
 
-from asyncpipe import decoders
-from asyncpipe.bridge.per_worker import per_worker
-from asyncpipe.combining import concat, mix, zip
-from asyncpipe.engine.randomness import rng
-from asyncpipe.engine.stats import StageStats, Stats
-from asyncpipe.errors import (
-    Error,
-    FormatError,
-    MissingPackageError,
-    Origin,
-    RankError,
-    StageError,
-    StateError,
-    StorageError,
-    WorkerError,
-)
-from asyncpipe.formats.records import Member
-from asyncpipe.ops.summary import Summary
-from asyncpipe.pipeline import Pipeline
-from asyncpipe.plan.inspection import Check
-from asyncpipe.reading import read
-from asyncpipe.runtime.background_loop import run
-from asyncpipe.runtime.loader import Loader
-from asyncpipe.sources import files, image_folder, source
-from asyncpipe.storage.file import File, Storage
-
-__all__ = [
-    "Check",
-    "Error",
-    "File",
-    "FormatError",
-    "Loader",
-    "Member",
-    "MissingPackageError",
-    "Origin",
-    "Pipeline",
-    "RankError",
-    "StageError",
-    "StageStats",
-    "StateError",
-    "Stats",
-    "Storage",
-    "StorageError",
-    "Summary",
-    "WorkerError",
-    "concat",
-    "decoders",
-    "files",
-    "image_folder",
-    "mix",
-    "per_worker",
-    "read",
-    "rng",
-    "run",
-    "source",
-    "zip",
-]
+from asyncpipe import decoders as decoders
+from asyncpipe import extend as extend
+from asyncpipe.bridge.per_worker import per_worker as per_worker
+from asyncpipe.engine.randomness import rng as rng
+from asyncpipe.engine.stats import StageStats as StageStats
+from asyncpipe.engine.stats import Stats as Stats
+from asyncpipe.errors import Error as Error
+from asyncpipe.errors import FormatError as FormatError
+from asyncpipe.errors import MissingPackageError as MissingPackageError
+from asyncpipe.errors import Origin as Origin
+from asyncpipe.errors import RankError as RankError
+from asyncpipe.errors import StageError as StageError
+from asyncpipe.errors import StateError as StateError
+from asyncpipe.errors import StorageError as StorageError
+from asyncpipe.errors import WorkerError as WorkerError
+from asyncpipe.formats.records import Member as Member
+from asyncpipe.ops.summary import Summary as Summary
+from asyncpipe.pipeline import Pipeline as Pipeline
+from asyncpipe.plan.inspection import Check as Check
+from asyncpipe.runtime.background_loop import run as run
+from asyncpipe.runtime.loader import Loader as Loader
+from asyncpipe.sources import concat as concat
+from asyncpipe.sources import files as files
+from asyncpipe.sources import image_folder as image_folder
+from asyncpipe.sources import mix as mix
+from asyncpipe.sources import read as read
+from asyncpipe.sources import source as source
+from asyncpipe.sources import zip as zip
+from asyncpipe.storage.file import File as File
+from asyncpipe.storage.file import Storage as Storage

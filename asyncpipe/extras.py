@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncpipe.errors import MissingPackageError
 
-_PACKAGES = {"PIL": "pillow"}
+_PACKAGES = {"PIL": "pillow", "backports": "backports.zstd"}
 
 
 def need(module: str, purpose: str) -> Any:

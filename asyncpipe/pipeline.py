@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import pickle
-import re
 import sys
 from collections.abc import (
     AsyncIterable,
@@ -19,7 +18,6 @@ from collections.abc import (
 )
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack, overload
 
 import cloudpickle
@@ -29,44 +27,44 @@ from asyncpipe.decoders._fields import Decode, Decoders
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.skips import OnError
-from asyncpipe.engine.stage import Stage, StageNames
+from asyncpipe.engine.stage import Operator, Stage, StageNames
 from asyncpipe.formats.csv.layout import CsvOptions
 from asyncpipe.formats.records import Member
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.batch.bucket import Bucket
-from asyncpipe.ops.batch.collate import Collate, placement
+from asyncpipe.ops.batch.collate import Collate, Pad, checked_pad, is_collated, placement
 from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.pack import OVERFLOWS, Pack
 from asyncpipe.ops.batch.token_fields import MADE, token_field
-from asyncpipe.ops.cache import CacheStage
+from asyncpipe.ops.cache.keeping import require_keepable
 from asyncpipe.ops.cache.materialize import Materialize
-from asyncpipe.ops.combine.mix import Mix
-from asyncpipe.ops.combine.zip import Zip
-from asyncpipe.ops.indexed import Permute
+from asyncpipe.ops.cache.stage import CacheStage
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.order.repeat import Repeat
 from asyncpipe.ops.order.sample import Draws, Sampled, cumulative_weights
 from asyncpipe.ops.order.shard import Shard, ShardIndexed
-from asyncpipe.ops.order.shuffle import ShuffleBuffer
-from asyncpipe.ops.order.split import Route, SplitByHash, SplitIndexed
-from asyncpipe.ops.order.take import Pick, Skip, SkipIndexed, Take, TakeIndexed
+from asyncpipe.ops.order.shuffle import Permute, ShuffleBuffer
+from asyncpipe.ops.order.split import Route, RouteStage, split
+from asyncpipe.ops.order.take import Pick, Skip, SkipIndexed, Take, TakeIndexed, require_fixed_cut
+from asyncpipe.ops.readers.decode import max_record_bytes
 from asyncpipe.ops.readers.download import Download, Downloader, Extract
 from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet
+from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.summary import Summary, Tally, tallies
-from asyncpipe.ops.transform.checks import Expect, select
+from asyncpipe.ops.transform.apply import Apply
+from asyncpipe.ops.transform.checks import Expect, ExpectStage, select
 from asyncpipe.ops.transform.expand import Flatten, Unbatch, children_of
 from asyncpipe.ops.transform.join import Join, JoinTable
 from asyncpipe.ops.transform.map_each import within_batch
 from asyncpipe.ops.transform.map_options import MapOptions, Placement, check_map
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.ops.transform.pipe import Pipe
-from asyncpipe.ops.write import Encoder, Write
+from asyncpipe.ops.write import Encoder, Write, shard_bytes
 from asyncpipe.plan import inspection
-from asyncpipe.plan.source_checks import with_sources_told
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.iterator import Pass
 from asyncpipe.runtime.loader import Loader
@@ -74,7 +72,6 @@ from asyncpipe.runtime.runner import plain_runner
 from asyncpipe.storage.download.freshness import Checksum
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
 from asyncpipe.storage.urls import normalise
-from asyncpipe.storage.writing.shard_names import NUMBER, RANK
 
 if TYPE_CHECKING:
     import torch
@@ -89,8 +86,6 @@ _DOWNLOAD_CONCURRENCY = 16
 
 _SHUFFLED_INTERLEAVE = 8
 
-_SHARD_BYTES = 10**9
-
 
 class ReadOptions(TypedDict, total=False):
     concurrency: int | None
@@ -100,7 +95,6 @@ class ReadOptions(TypedDict, total=False):
 
 _PREFETCH_ITEMS = 16
 
-Pad = float | Mapping[Any, Any] | None
 
 _BUCKET_BUFFER = 1024
 
@@ -121,7 +115,11 @@ class LoaderOptions(TypedDict, total=False):
 
 
 class Pipeline(Generic[T_co]):
-    """An immutable, lazy, picklable description of a stream. Made by `ap.source` or `ap.files`."""
+    """An immutable, lazy, picklable description of a stream. Made by `ap.source` or `ap.files`.
+
+    Readers of many records take `interleave`, the number of files that take turns: by default 1,
+    or 8 once the files are shuffled.
+    """
 
     def __init__(self, stage: Stage[T_co]) -> None:
         self._stage = stage
@@ -200,7 +198,7 @@ class Pipeline(Generic[T_co]):
         """
         wanted = arguments.names("fields", fields, "extensions like ['jpg']", may_be_empty=True)
         kept = None if wanted is None else frozenset(f.lower().removeprefix(".") for f in wanted)
-        stage = ReadTar(*self._turns(interleave, storage, on_error), kept, bool(end_marker))
+        stage = ReadTar(*self._reading(interleave, storage, on_error), kept, bool(end_marker))
         return self._then(stage, "read_tar")
 
     def read_archive(
@@ -219,7 +217,7 @@ class Pipeline(Generic[T_co]):
         globs = arguments.names(
             "match", [match] if isinstance(match, str) else match, "globs like ['*.jpg']"
         )
-        stage = ReadArchive(*self._turns(interleave, storage, on_error), globs, bool(end_marker))
+        stage = ReadArchive(*self._reading(interleave, storage, on_error), globs, bool(end_marker))
         return self._then(stage, "read_archive")
 
     def read_lines(
@@ -231,7 +229,9 @@ class Pipeline(Generic[T_co]):
         storage: Storage | None = None,
     ) -> Pipeline[str]:
         """Each line without its ending, blank ones too."""
-        stage = ReadLines(*self._turns(interleave, storage, on_error), arguments.encoding(encoding))
+        stage = ReadLines(
+            *self._reading(interleave, storage, on_error), arguments.encoding(encoding)
+        )
         return self._then(stage, "read_lines")
 
     def read_jsonl(
@@ -243,7 +243,9 @@ class Pipeline(Generic[T_co]):
         storage: Storage | None = None,
     ) -> Pipeline[Any]:
         """The JSON value on each line that is not blank."""
-        stage = ReadJsonl(*self._turns(interleave, storage, on_error), arguments.encoding(encoding))
+        stage = ReadJsonl(
+            *self._reading(interleave, storage, on_error), arguments.encoding(encoding)
+        )
         return self._then(stage, "read_jsonl")
 
     def read_csv(
@@ -276,8 +278,8 @@ class Pipeline(Generic[T_co]):
             None if skip_lines is None else arguments.integer("skip_lines", skip_lines, minimum=0),
             None if quoted is None else bool(quoted),
         )
-        turns = self._turns(interleave, storage, on_error)
-        return self._then(ReadCsv(*turns, arguments.encoding(encoding), options), "read_csv")
+        reading = self._reading(interleave, storage, on_error)
+        return self._then(ReadCsv(*reading, arguments.encoding(encoding), options), "read_csv")
 
     def read_parquet(
         self,
@@ -289,8 +291,27 @@ class Pipeline(Generic[T_co]):
     ) -> Pipeline[dict[str, Any]]:
         """Each row as a dict. Only `columns` are fetched, if they are given."""
         chosen = arguments.names("columns", columns, "names like ['text']")
-        stage = ReadParquet(*self._turns(interleave, storage, on_error), chosen)
+        stage = ReadParquet(*self._reading(interleave, storage, on_error), chosen)
         return self._then(stage, "read_parquet")
+
+    def read_records(
+        self,
+        fn: Callable[[RecordStream, Any], AsyncIterable[tuple[U, Any]]],
+        *,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+        name: str | None = None,
+    ) -> Pipeline[U]:
+        """The records of each file, in a format of your own.
+
+        `async def fn(stream, position)` yields `(record, position after it)`. A position is JSON
+        data, such as an offset, and `fn` is given None at a file's start. `stream` has
+        `await size()`, `await read(start, end)` and `chunks(start)`.
+        """
+        arguments.function("fn", fn, may_yield=True)
+        stage: Stage[U] = ReadRecords(*self._reading(interleave, storage, on_error), fn)
+        return self._then(stage, f"read_records({_name_of(fn)})", name)
 
     def decode(
         self,
@@ -308,7 +329,7 @@ class Pipeline(Generic[T_co]):
         if options.get("batch_size") is not None:
             raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
         name = options.pop("name", None)
-        fn = Decode(decoders, field, self._max_record_bytes())
+        fn = Decode(decoders, field, max_record_bytes(self._stage))
         checked = check_map(fn, **{"executor": "process", **options})  # type: ignore[arg-type]
         return self._then(Map(self._stage, fn, label="decode", **checked), "decode", name)
 
@@ -417,7 +438,7 @@ class Pipeline(Generic[T_co]):
             timeout=timeout,
             rate=rate,
         )
-        return self._then(Map(self._stage, fn, **options), f"map({function_name(fn)})", name)
+        return self._then(Map(self._stage, fn, **options), f"map({_name_of(fn)})", name)
 
     def filter(
         self,
@@ -430,7 +451,7 @@ class Pipeline(Generic[T_co]):
         """The items for which `fn` is true. It takes `map`'s options."""
         name, checked = _named(fn, {**options, "field": field, "batch_size": batch_size})
         stage: Map[T_co] = Map(self._stage, fn, filters=True, **checked)
-        return self._then(stage, f"filter({function_name(fn)})", name)
+        return self._then(stage, f"filter({_name_of(fn)})", name)
 
     @overload
     def flat_map(
@@ -459,7 +480,7 @@ class Pipeline(Generic[T_co]):
         name, checked = _named(fn, options, may_yield=True)
         children, field = children_of(fn, checked), checked.pop("field")
         stage: Map[Any] = Map(self._stage, children, **checked)
-        made = self._then(stage, f"flat_map({function_name(fn)})", name)
+        made = self._then(stage, f"flat_map({_name_of(fn)})", name)
         flatten = Flatten(made._stage, field, checked["on_error"])
         return made._then(flatten, f"items of {made._stage.name}")
 
@@ -491,14 +512,22 @@ class Pipeline(Generic[T_co]):
         name, checked = _named(fn, options)
         each = within_batch(fn, checked.pop("field"))
         stage: Map[Any] = Map(self._stage, each, label="map_each", **checked)
-        return self._then(stage, f"map_each({function_name(fn)})", name)
+        return self._then(stage, f"map_each({_name_of(fn)})", name)
 
     def pipe(
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
     ) -> Pipeline[U]:
-        """A stage of your own: `async def fn(items)`, which yields. A resume runs it again."""
+        """A stage of your own: `async def fn(items)`, which yields.
+
+        A resume runs it again from the epoch's start. For one that goes straight on, use `apply`.
+        """
         arguments.function("fn", fn, may_yield=True)
-        return self._then(Pipe(self._stage, fn), f"pipe({function_name(fn)})", name)
+        return self._then(Pipe(self._stage, fn), f"pipe({_name_of(fn)})", name)
+
+    def apply(self, operator: Operator[U], *, name: str | None = None) -> Pipeline[U]:
+        """A resumable stage of your own: an instance of an `ap.extend.Operator`."""
+        stage = Apply.of(self._stage, operator)
+        return self._then(stage, f"apply({type(operator).__name__})", name)
 
     def select(self, *fields: Field) -> Pipeline[Any]:
         """Each item with only these fields: a tuple for positions, and otherwise a dict."""
@@ -512,7 +541,9 @@ class Pipeline(Generic[T_co]):
         For example `{"image": (np.uint8, (None, None, 3)), "label": int}`.
         """
         arguments.error_policy(on_error)
-        stage: Stage[T_co] = Map(self._stage, Expect(spec), on_error=on_error, label="expect")
+        stage: Stage[T_co] = ExpectStage(
+            self._stage, Expect(spec), on_error=on_error, label="expect"
+        )
         return self._then(stage, "expect")
 
     def join(
@@ -581,7 +612,7 @@ class Pipeline(Generic[T_co]):
                 f"which a {type(sampler).__name__} can't."
             )
         stage: Sampled[T_co] = Sampled(self._stage, sampler, count)
-        if stage.divides and self._stage.divided:
+        if stage.traits.divides and self._stage.divided:
             raise ValueError("This sampler divides the data among ranks, which is done already.")
         return self._then(stage, "sample")
 
@@ -604,31 +635,22 @@ class Pipeline(Generic[T_co]):
             raise ValueError(f"fractions must add up to 1, not {sum(shares):g}.")
         seed = arguments.integer("seed", seed)
         getter = None if key is None else arguments.key("key", key)
-        varies = _varies(self._stage)
-        if key is None and any(stage.regroups and _varies(stage) for stage in self._stage.chain()):
-            raise ValueError(
-                "These items are made anew each epoch, so they can't keep to a part. Split before "
-                "shuffling, or give key=."
-            )
-        ends = [round(end, 9) for end in accumulate(shares)]
-        parts = {}
-        for name, start, end in zip(fractions, [0.0, *ends], [*ends[:-1], 1.0], strict=False):
-            if key is None and self._stage.indexed and not varies:
-                part = self._then(SplitIndexed[T_co](self._stage, start, end, seed), "split")
-            else:
-                part = self._then(SplitByHash(self._stage, start, end, seed, getter), "split")
-            parts[name] = part
-        return parts
+        parts = [self._then(stage, "split") for stage in split(self._stage, shares, getter, seed)]
+        if key is None:
+            parts = [Pipeline(with_fixed_iterables(part._stage)) for part in parts]
+        return dict(zip(fractions, parts, strict=True))
 
     def route(self, fn: Callable[[T_co], int], n: int) -> tuple[Pipeline[T_co], ...]:
         """`n` pipelines, each of the items for which `fn` gives its number. Each reads all."""
         arguments.plain_function("fn", fn)
         count = arguments.integer("n", n, minimum=1)
         stages: list[Map[T_co]] = [
-            Map(self._stage, Route(fn, k, count), filters=True, label=f"route {k} of {count}")
+            RouteStage(
+                self._stage, Route(fn, k, count), filters=True, label=f"route {k} of {count}"
+            )
             for k in range(count)
         ]
-        return tuple(self._then(stage, f"route({function_name(fn)})") for stage in stages)
+        return tuple(self._then(stage, f"route({_name_of(fn)})") for stage in stages)
 
     def take(self, n: int) -> Pipeline[T_co]:
         """The first `n` items."""
@@ -647,7 +669,7 @@ class Pipeline(Generic[T_co]):
         if count and not after_shuffle:
             self._refuse_moving_cut("skip")
         kind = SkipIndexed if self._stage.indexed else Skip
-        return self._then(kind(self._stage, count), "skip")
+        return Pipeline(with_fixed_iterables(self._then(kind(self._stage, count), "skip")._stage))
 
     def repeat(self, times: int | None = None) -> Pipeline[T_co]:
         """So many laps, or laps without end. Each is shuffled and augmented anew."""
@@ -671,7 +693,7 @@ class Pipeline(Generic[T_co]):
 
     def materialize(self) -> Pipeline[T_co]:
         """The items so far, made once as epoch 0 and kept in memory, and so indexed."""
-        self._require_fixed("materialize()", read_whole=True)
+        require_keepable(self._stage, "materialize()", read_whole=True)
         return self._then(Materialize(self._stage), "materialize")
 
     def cache(
@@ -686,7 +708,7 @@ class Pipeline(Generic[T_co]):
         They are made again when the code, the data or the files above change. `version` stands for
         what can't be fingerprinted, and `check_files=False` takes the files to be unchanged.
         """
-        self._require_fixed("cache()", read_whole=False)
+        require_keepable(self._stage, "cache()", read_whole=False)
         if not isinstance(version, (str, int, type(None))):
             raise TypeError(f"version must be a string or an integer, not {version!r}.")
         folder = arguments.local_folder("path", path)
@@ -718,7 +740,7 @@ class Pipeline(Generic[T_co]):
     def unbatch(self) -> Pipeline[Any]:
         """The samples of each batch: a list, an array, a dict of those, or what `collate` made."""
         last = [stage for stage in self._stage.chain() if stage.signature][-1]
-        stage = Unbatch(self._stage, _is_collated(self._stage), not isinstance(last, Collate))
+        stage = Unbatch(self._stage, is_collated(self._stage), not isinstance(last, Collate))
         return self._then(stage, "unbatch")
 
     def bucket(
@@ -763,7 +785,7 @@ class Pipeline(Generic[T_co]):
         """
         arguments.one_of("overflow", overflow, OVERFLOWS)
         names = arguments.names("fields", fields, "names like ['input_ids']")
-        if _checked_pad(pad) is None and overflow != "split":
+        if checked_pad(pad) is None and overflow != "split":
             raise ValueError(f"overflow={overflow!r} leaves room at the end of rows. Give pad=.")
         if isinstance(pad, Mapping):
             if (tokens := token_field(names)) not in pad:
@@ -822,7 +844,7 @@ class Pipeline(Generic[T_co]):
         if lengths and pad is None:
             raise ValueError("lengths are those of padded fields, so give pad= too, such as 0.")
         if fn is None:
-            fn = Collator(to, pad=_checked_pad(pad), lengths=bool(lengths))
+            fn = Collator(to, pad=checked_pad(pad), lengths=bool(lengths))
         fuses = executor in (None, "process") and concurrency is None and on_error == "raise"
         if executor is None:
             executor, usual = placement(self._stage, fn)
@@ -972,8 +994,7 @@ class Pipeline(Generic[T_co]):
         arguments.stage_name(name)
         name = StageNames(self._stage.chain()).unique(name or default_name)
         number = self._stage.number + (stage.signature is not None)
-        stage = replace(stage, name=name, number=number, input=self._stage.input)
-        return Pipeline(with_sources_told(stage))
+        return Pipeline(replace(stage, name=name, number=number, input=self._stage.input))
 
     def _write(
         self,
@@ -991,70 +1012,25 @@ class Pipeline(Generic[T_co]):
         url = normalise(pattern)
         max_count = arguments.positive_or_none("max_count", max_count)
         max_bytes = arguments.positive_or_none("max_bytes", max_bytes)
-        if (places := len(NUMBER.findall(url))) == 1:
-            max_bytes = max_bytes or (None if max_count else _SHARD_BYTES)
-        elif (
-            places
-            or max_count
-            or max_bytes
-            or re.search(r"%\d+d\b", url)
-            or url.endswith("/")
-            or {*"*{"} & {*url.replace(RANK, "").rpartition("/")[2]}
-        ):
-            raise ValueError(
-                "The name needs one place for the shard's number, such as %06d or {:06d}."
-            )
+        max_bytes = shard_bytes(url, max_count, max_bytes)
         storage = storage or DEFAULT_STORAGE
         stage = Write(self._stage, encoder, url, max_count, max_bytes, storage, bool(overwrite))
         return self._then(stage, name).to_list()
 
-    def _turns(
+    def _reading(
         self, interleave: int | None, storage: Storage | None, on_error: OnError
     ) -> tuple[Stage[Any], int, Storage | None, OnError]:
         """The arguments that every reader of many records begins with."""
         check_storage(storage)
         arguments.error_policy(on_error)
         width = arguments.positive_or_none("interleave", interleave)
-        width = width or (_SHUFFLED_INTERLEAVE if self._shuffled() else 1)
+        shuffled = any(stage.traits.shuffles for stage in self._stage.chain())
+        width = width or (_SHUFFLED_INTERLEAVE if shuffled else 1)
         return self._stage, width, storage, on_error
 
-    def _max_record_bytes(self) -> int | None:
-        """The limit of the nearest storage that the data came through."""
-        holders = (getattr(stage, "fn", stage) for stage in reversed([*self._stage.chain()]))
-        storages = (getattr(holder, "storage", None) for holder in holders)
-        return next((s.max_record_bytes for s in storages if isinstance(s, Storage)), None)
-
     def _refuse_moving_cut(self, call: str) -> None:
-        """Further from the shuffle, a `skip` alone is more likely to pass over steps once taken."""
-        stage, culprit = self._stage, None
-        while isinstance(stage, (Map, Join, Prefetch, Shard, Take, Skip)):
-            stage = stage.upstream
-        if call == "skip" and stage.shuffles:
-            culprit = stage
-        elif self._cut_by not in (None, call):
-            moving = (s for s in stage.chain() if s.shuffles or isinstance(s, (Mix, Bucket)))
-            culprit = next(moving, None)
-        if culprit is not None:
-            raise ValueError(
-                f"'{culprit.name}' gives a new order each epoch, so what skip() leaves out in one "
-                "epoch it gives in the next, and a validation set from take() would leak into "
-                'training. For fixed parts use split({"train": 0.9, "val": 0.1}), and shuffle '
-                "after it. If this is meant, pass after_shuffle=True to skip()."
-            )
+        require_fixed_cut(self._stage, call, has_other_part=self._cut_by not in (None, call))
         self._cut_by = call
-
-    def _require_fixed(self, call: str, read_whole: bool) -> None:
-        for stage in self._stage.chain():
-            if stage.shuffles:
-                raise ValueError(
-                    f"{call} would keep the order that '{stage.name}' gives in epoch 0 for every "
-                    f"epoch. Move '{stage.name}' after it."
-                )
-        if (endless := _endless(self._stage, read_whole)) is not None:
-            raise ValueError(f"{call} needs an end, which '{endless.name}' never reaches.")
-
-    def _shuffled(self) -> bool:
-        return any(stage.shuffles for stage in self._stage.chain())
 
     def _require_indexed(self, call: str, otherwise: str) -> None:
         culprit = self._stage
@@ -1073,46 +1049,7 @@ def _named(
     return name, check_map(fn, may_yield, **options)
 
 
-def _endless(stage: Stage[Any], read_whole: bool) -> Stage[Any] | None:
-    """The stage that keeps this one from ending.
-
-    Among several inputs, only what is sure to hang counts: a queue may be shut down, and a later
-    `take` may end what is not read whole.
-    """
-    if stage.endless or isinstance(stage, (Take, Pipe)):
-        return stage if stage.endless else None
-    found = [_endless(each, read_whole) for each in stage.inputs]
-    if len(found) > 1:
-        found = [each if read_whole and isinstance(each, Repeat) else None for each in found]
-    if isinstance(stage, Mix):
-        found = [each for each, weight in zip(found, stage.weights, strict=True) if weight]
-    stops_with_one = isinstance(stage, Zip) or (isinstance(stage, Mix) and stage.stop == "first")
-    return None if stops_with_one and None in found else next(filter(None, found), None)
-
-
-def _varies(last: Stage[Any]) -> bool:
-    return any(stage.varies or stage.timed or stage.divides for stage in last.chain())
-
-
-def _is_collated(stage: Stage[Any]) -> bool:
-    """Whether its values are as the built-in collation made them."""
-    if isinstance(stage, Collate):
-        return isinstance(stage.fn, Collator)
-    checks = isinstance(stage, Map) and (stage.filters or isinstance(stage.fn, Expect))
-    return (stage.keeps_values or checks) and all(map(_is_collated, stage.inputs))
-
-
-def _checked_pad(pad: Any) -> Pad:
-    for value in pad.values() if isinstance(pad, Mapping) else () if pad is None else (pad,):
-        if isinstance(value, Mapping):
-            _checked_pad(value)
-        elif not arguments.is_number(value):
-            raise TypeError(f"pad must be a number, or a dict of them by field, not {pad!r}.")
-    checked: Pad = pad
-    return checked
-
-
-def function_name(fn: Any) -> str:
+def _name_of(fn: Any) -> str:
     while isinstance(fn, partial):
         fn = fn.func
     return str(getattr(fn, "__name__", type(fn).__name__))

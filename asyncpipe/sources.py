@@ -1,29 +1,44 @@
-"""The functions that begin a pipeline."""
+"""The functions that begin a pipeline or combine several, and `read`, which needs none."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, Unpack, cast, overload
+from typing import Any, Literal, Protocol, TypeVar, Unpack, cast, overload
 
 import numpy as np
 
 from asyncpipe import arguments
+from asyncpipe.engine.context import current_pass
+from asyncpipe.engine.fields import Field
+from asyncpipe.engine.mapping.concurrent_map import running_stats
 from asyncpipe.engine.mapping.steps import is_async
-from asyncpipe.ops.indexed import SequenceSource
+from asyncpipe.engine.stage import Stage
+from asyncpipe.errors import Error
+from asyncpipe.ops.combine.concat import Concat, ConcatIndexed, unnested
+from asyncpipe.ops.combine.mix import Mix
+from asyncpipe.ops.combine.numbering import MAX_DEPTH, numbered
+from asyncpipe.ops.combine.pairing import require_pairable
+from asyncpipe.ops.combine.zip import Zip, ZipIndexed
+from asyncpipe.ops.readers.read_bytes import read_slice
 from asyncpipe.ops.sources.dataset_lists import DatasetCheck
 from asyncpipe.ops.sources.files import Files
 from asyncpipe.ops.sources.image_folder import ImageFolder
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.lists import ListCheck, can_be_checked
 from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.sources.sequence import DatasetIndices, SequenceSource
 from asyncpipe.ops.sources.tables import Rows, by_row, is_instance
 from asyncpipe.ops.transform.map_options import MapOptions, check_map
 from asyncpipe.ops.transform.mapping import DatasetItems
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, check_storage
+from asyncpipe.runtime.background_loop import running_loop
+from asyncpipe.storage.client import Stream
+from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage, as_file, check_storage
 from asyncpipe.storage.urls import common_folder, normalise, split_chain
 
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
@@ -84,7 +99,7 @@ def source(x: Any, *, verify: bool = True, **map_options: Any) -> Pipeline[Any]:
     options = check_map(fetch, **{"executor": executor, **map_options})
     slow_len = options["executor"] != "inline"
     indices: SequenceSource[int] = SequenceSource(
-        _Indices(x), slow_len, check, name=f"indices of {name}"
+        DatasetIndices(x), slow_len, check, name=f"indices of {name}"
     )
     return Pipeline(DatasetItems(indices, fetch, name=name, **options))
 
@@ -128,17 +143,84 @@ def image_folder(
     return Pipeline(ImageFolder(folder, storage or DEFAULT_STORAGE, name="image_folder"))
 
 
-@dataclass(frozen=True)
-class _Indices:
-    """A dataset's indices. Its length is asked for only when a pass starts, as that may be I/O."""
+def concat(*pipes: Pipeline[A]) -> Pipeline[A]:
+    """One after another. It is indexed if they all are."""
+    parts, kept = _stages("concat", pipes), 1
+    # Nesting decides seeded orders and states, so it is undone only where it would be too deep.
+    if flat := any(isinstance(p, Concat) and (p.flat or p.number >= MAX_DEPTH) for p in parts):
+        parts, kept = list(unnested(parts)), len(list(unnested(parts[:1])))
+    kind = ConcatIndexed if all(part.indexed for part in parts) else Concat
+    return Pipeline(numbered(kind(tuple(parts), flat), "concat", kept))
 
-    dataset: Any
 
-    def __len__(self) -> int:
-        return len(self.dataset)
+@overload
+def zip(
+    a: Pipeline[A], b: Pipeline[B], /, *, strict: bool = True, paired: bool = True
+) -> Pipeline[tuple[A, B]]: ...
+@overload
+def zip(
+    a: Pipeline[A], b: Pipeline[B], c: Pipeline[C], /, *, strict: bool = True, paired: bool = True
+) -> Pipeline[tuple[A, B, C]]: ...
+@overload
+def zip(
+    *pipes: Pipeline[Any], strict: bool = True, paired: bool = True
+) -> Pipeline[tuple[Any, ...]]: ...
+def zip(*pipes: Pipeline[Any], strict: bool = True, paired: bool = True) -> Pipeline[Any]:
+    """Tuples of an item from each. It is indexed if they all are.
 
-    def __getitem__(self, index: int) -> int:
-        return index
+    A skip in one input drops the whole tuple, or raises if it can't be traced to one. With
+    `paired=False` the inputs are unrelated, and each goes on past its own skips.
+    """
+    parts = tuple(_stages("zip", pipes))
+    kind = ZipIndexed if all(part.indexed for part in parts) else Zip
+    zipped = numbered(kind(parts, bool(strict), bool(paired)), "zip")
+    if paired:
+        require_pairable(zipped.inputs)
+    return Pipeline(zipped)
+
+
+def mix(
+    pipes: Iterable[Pipeline[A]],
+    weights: Iterable[float] | None = None,
+    *,
+    stop: Literal["all", "first"] = "all",
+    size: Field | Callable[[A], float] | None = None,
+) -> Pipeline[A]:
+    """A blend in the proportions of `weights`, which count items, or else each item's `size`.
+
+    An input that is spent drops out, or with `stop="first"` ends the blend.
+    """
+    if isinstance(pipes, Pipeline):
+        raise TypeError("mix() takes a list of pipelines: ap.mix([a, b], [0.7, 0.3]).")
+    parts = tuple(_stages("mix", tuple(pipes)))
+    shares = (1.0,) * len(parts) if weights is None else arguments.weights("weights", weights)
+    if len(shares) != len(parts):
+        raise ValueError(f"mix() was given {len(parts)} pipelines, but {len(shares)} weights.")
+    arguments.one_of("stop", stop, ("all", "first"))
+    measure = None if size is None else arguments.key("size", size)
+    return Pipeline(numbered(Mix(parts, shares, stop, measure), "mix"))
+
+
+async def read(
+    url: str | os.PathLike[str] | File,
+    start: int | None = None,
+    end: int | None = None,
+    *,
+    storage: Storage | None = None,
+) -> bytes:
+    """An object's bytes, or its slice `[start:end]`.
+
+    In a function that a pipeline is running, it uses that loader's connections. Anywhere else it
+    opens and closes its own.
+    """
+    check_storage(storage)
+    file = as_file(url, storage)
+    start = None if start is None else arguments.integer("start", start)
+    end = None if end is None else arguments.integer("end", end)
+    ctx = current_pass.get(None)
+    if ctx is None or ctx.loop is not running_loop():
+        return await _read_alone(file, start, end)
+    return await read_slice(Stream(ctx, running_stats(), file), start, end)
 
 
 def _refuse_lookalikes(x: Any) -> None:
@@ -172,3 +254,24 @@ def _runs_inline(x: Any, options: dict[str, Any]) -> bool:
             '"inline". Put work that should run in parallel in a map() after it.'
         )
     return bool(executor == "inline")
+
+
+def _stages(call: str, pipes: tuple[Any, ...]) -> list[Stage[Any]]:
+    if not pipes:
+        raise ValueError(f"{call}() needs at least one pipeline.")
+    for pipe in pipes:
+        if not isinstance(pipe, Pipeline):
+            raise TypeError(f"{call}() takes pipelines, not {type(pipe).__name__}.")
+    return [pipe._stage for pipe in pipes]
+
+
+async def _read_alone(file: File, start: int | None, end: int | None) -> bytes:
+    async def read_it(_: None) -> bytes:
+        return await read(file, start, end)
+
+    try:
+        return (await source([None]).map(read_it).to_list())[0]
+    except Error as error:
+        # They are of a pipeline that the user never made.
+        error.stage = error.origin = error.item = None
+        raise

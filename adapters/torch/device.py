@@ -14,7 +14,8 @@ from asyncpipe.adapters.torch.cuda import Gpu
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, locate
-from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.stage import Probe
+from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.order.prefetch import Prefetch
 
 DEVICE = "device"  # The name of the stage.
@@ -135,27 +136,24 @@ def _pin(value: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Send(UnaryStage[Sent]):
+class Send(Probe[Sent]):
     """One batch at a time, so that the queue after it alone decides how many are on the device."""
 
     transfer: DeviceTransfer
+
+    traits = Traits(Flow.ONE_TO_ONE)
 
     @property
     def remedy(self) -> str:
         return "which copies to the device: send smaller types, and convert them in transform="
 
-    @property
-    def signature(self) -> None:
-        return None
-
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Sent]:
         thread = ctx.resources.get("thread of the device", lambda: Threads(1))
-        async with ctx.open(self.upstream, cursor) as items:
-            async for batch, position, origin in items:
-                started = perf_counter()
-                try:
-                    sent = await thread.run(self.transfer.send, batch)
-                except Exception as error:
-                    raise locate(error, self.name, origin, batch) from error
-                ctx.stats[self.name].busy_s += perf_counter() - started
-                yield sent, position, origin
+        async for batch, position, origin in ctx.input(cursor):
+            started = perf_counter()
+            try:
+                sent = await thread.run(self.transfer.send, batch)
+            except Exception as error:
+                raise locate(error, self.name, origin, batch) from error
+            ctx.stats[self.name].busy_s += perf_counter() - started
+            yield sent, position, origin

@@ -78,7 +78,7 @@ def _from_one(state: SavedState, rank_info: RankInfo, last: Stage[Any]) -> Saved
         why = "it does not say where the other ranks were"
     elif state.position.dealt:
         why = "the epoch began on another world size"
-    elif timed := next((stage.name for stage in last.chain() if stage.timed), None):
+    elif timed := next((stage.name for stage in last.chain() if stage.traits.timed), None):
         why = f"the order of '{timed}' depends on timing"
     elif state.in_step is False:
         why = _APART

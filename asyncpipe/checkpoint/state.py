@@ -10,9 +10,9 @@ from typing import Any
 from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import STATE_FORMAT
+from asyncpipe.engine.cursors import cursor_from_json, cursor_to_json
 from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor
-from asyncpipe.engine.skips import cursor_from_json, cursor_to_json
 from asyncpipe.errors import StateError
 
 _FIELDS = ("plan", "inputs", "seed", "epoch", "rank", "world_size", "delivered", "cursor")

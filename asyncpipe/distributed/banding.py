@@ -12,22 +12,20 @@ from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Resume, Skips, Traits
 from asyncpipe.errors import StateError
-from asyncpipe.ops.batch.batching import Batch, TimedBatch
-from asyncpipe.ops.batch.bucket import Bucket
+from asyncpipe.ops.batch.batching import Banded
 from asyncpipe.ops.batch.pack import Pack
-from asyncpipe.ops.cache.materialize import Materialize
-from asyncpipe.ops.combine.concat import Concat
-from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.combine.zip import Zip
 from asyncpipe.ops.order.shuffle import ShuffleBuffer
 from asyncpipe.ops.transform.expand import Flatten
-from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")
 
 # For a buffer of packed rows: the band of which the rows were made, up to each row's number.
 Earlier: TypeAlias = tuple[tuple[int, Band], ...]
+
+_HOLD_NOTHING = (Flow.ONE_TO_ONE, Flow.FILTER, Flow.BATCH)
 
 
 def skips_may_differ(stage: Stage[Any], nested: bool) -> bool:
@@ -35,12 +33,10 @@ def skips_may_differ(stage: Stage[Any], nested: bool) -> bool:
     left = [stage]
     while left:
         stage = left.pop()
-        if getattr(stage, "on_error", "raise") != "raise" or (
-            nested and isinstance(stage, Flatten)
-        ):
+        if stage.traits.skips is Skips.ON_ERROR or (nested and isinstance(stage, Flatten)):
             return True
         # A state holds a checksum of what `materialize()` keeps.
-        left += () if isinstance(stage, Materialize) else stage.inputs
+        left += () if stage.traits.flow is Flow.STORE and stage.indexed else stage.inputs
     return False
 
 
@@ -48,9 +44,9 @@ def why_no_bands(stage: Stage[Any], nested: bool) -> str | None:
     """The name of a stage whose items depend on the skips above it, and then wait in another."""
     for cut in _cuts(stage):
         above = (cut is _first_to_hold(stage) and _pack_above(cut)) or cut
-        for each in (above.upstream if isinstance(above, (Pack, Bucket)) else above).chain():
+        for each in (above.upstream if isinstance(above, Banded) else above).chain():
             drops_tuples = isinstance(each, Zip) and each.paired
-            if each.regroups and not drops_tuples and skips_may_differ(each, nested):
+            if each.traits.regroups and not drops_tuples and skips_may_differ(each, nested):
                 return each.name
     return None
 
@@ -75,7 +71,7 @@ def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: Earlier) -> S
     def narrowed(each: Stage[Any]) -> Stage[Any]:
         if each not in cuts:
             return each.on_inputs(narrowed)
-        if isinstance(each, (Pack, Bucket)):
+        if isinstance(each, Banded):
             return replace(each, band=band)
         if each is not _first_to_hold(stage) or (pack := _pack_above(each)) is None:
             return _InBand(each, band, by_first_sequence=False)
@@ -95,20 +91,15 @@ def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: Earlier) -> S
 
 def _first_to_hold(stage: Stage[Any]) -> Stage[Any]:
     """From the end, the first whose cursor is not its input's. Those after it hold nothing."""
-    while (
-        isinstance(stage, (Batch, TimedBatch))
-        or (isinstance(stage, Map) and stage.ordered)
-        or (isinstance(stage, UnaryStage) and stage.one_to_one)
-    ):
-        stage = stage.upstream
+    while stage.traits.flow in _HOLD_NOTHING and stage.traits.resume is Resume.DIRECT:
+        (stage,) = stage.inputs
     return stage
 
 
 def _cuts(stage: Stage[Any]) -> Iterator[Stage[Any]]:
     """The stages in which, or below which, the other samples are dropped."""
     stage = _first_to_hold(stage)
-    merges = isinstance(stage, Concat) or (isinstance(stage, Mix) and stage.stop == "all")
-    if merges and not stage.indexed:
+    if stage.traits.flow is Flow.MERGE and not stage.indexed:
         for part in stage.inputs:
             yield from _cuts(part)
     else:
@@ -120,8 +111,8 @@ def _pack_above(buffer: Stage[Any]) -> Pack | None:
     if not isinstance(buffer, ShuffleBuffer):
         return None
     stage = buffer.upstream
-    while isinstance(stage, UnaryStage) and stage.one_to_one:
-        stage = stage.upstream
+    while stage.traits.one_to_one:
+        (stage,) = stage.inputs
     return stage if isinstance(stage, Pack) else None
 
 
@@ -130,12 +121,9 @@ class _InBand(UnaryStage[T]):
     band: Band
     by_first_sequence: bool  # Of a packed row, whose origin adds a place within that.
 
-    @property
-    def signature(self) -> None:
-        return None
+    traits = Traits(Flow.FILTER, keeps_values=True)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if self.band.takes(item[2][:-1] if self.by_first_sequence else item[2]):
-                    yield item
+        async for item in ctx.input(cursor):
+            if self.band.takes(item[2][:-1] if self.by_first_sequence else item[2]):
+                yield item

@@ -45,20 +45,21 @@ class Compared(Probe[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         # Below the shard each rank may shuffle as it likes.
-        shards = [stage for stage in self.chain() if stage.divides]
-        shuffled = any(s.varies for shard in shards for part in shard.inputs for s in part.chain())
+        shards = [stage for stage in self.chain() if stage.traits.divides]
+        shuffled = any(
+            s.traits.varies for shard in shards for part in shard.inputs for s in part.chain()
+        )
         notes = {"seed": str(ctx.key[0])} if shuffled else {}
         found, commits, known = ctx.memo.found, ctx.memo.commits, -1
         compared: set[str] = set()
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if len(found) + len(commits) != known:
-                    known, inputs = len(found) + len(commits), shared_inputs(found) | commits
-                    notes |= {f"input {key}": what for key, what in inputs.items()}
-                    new = {name: what for name, what in notes.items() if name not in compared}
-                    compared.update(new)
-                    await ctx.threads.run(self._compare, new, ctx.key[1])
-                yield item
+        async for item in ctx.input(cursor):
+            if len(found) + len(commits) != known:
+                known, inputs = len(found) + len(commits), shared_inputs(found) | commits
+                notes |= {f"input {key}": what for key, what in inputs.items()}
+                new = {name: what for name, what in notes.items() if name not in compared}
+                compared.update(new)
+                await ctx.threads.run(self._compare, new, ctx.key[1])
+            yield item
 
     def _compare(self, notes: dict[str, str], epoch: int) -> None:
         with suppress(RuntimeError):  # The rank that hosts the store may have finished and gone.

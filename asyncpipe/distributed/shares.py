@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +15,8 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage, UnaryStage
-from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.engine.traits import Flow, Traits
+from asyncpipe.ops.sources.iterables import iterables_in
 
 T = TypeVar("T")
 
@@ -83,37 +83,34 @@ class Shares(UnaryStage[T]):
     """The shares advance side by side, as they did on the old ranks. So what is left of each stays
     alike for another deal, and the ranks that split one stay close together in it."""
 
-    @property
-    def signature(self) -> None:
-        return None
+    traits = Traits(Flow.REORDER, keeps_values=True)
 
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         shares = list(cursor.shares)
         for together in self._phases(cursor):
-            async with AsyncExitStack() as stack:
-                inputs, batches, due = {}, {}, {}
-                for n in together:
-                    own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
-                    inputs[n] = await stack.enter_async_context(own.open(stage, shares[n].cursor))
-                    batches[n] = shares[n].batches()
-                    due[n] = next(batches[n]) - shares[n].since
-                while due:
-                    n = min(due, key=due.__getitem__)
-                    share = shares[n]
-                    if (item := await anext(inputs[n], None)) is not None:
-                        shares[n] = share._replace(cursor=item[1], at=share.since + due[n] + 1)
-                        due[n] = next(batches[n]) - share.since
-                        yield item[0], cursor._replace(shares=tuple(shares)), item[2]
-                    elif ctx.drain.asked:
-                        return
-                    else:
-                        shares[n] = share._replace(ended=True)
-                        del due[n]
+            inputs, batches, due = {}, {}, {}
+            for n in together:
+                own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
+                inputs[n] = own.open(stage, shares[n].cursor)
+                batches[n] = shares[n].batches()
+                due[n] = next(batches[n]) - shares[n].since
+            while due:
+                n = min(due, key=due.__getitem__)
+                share = shares[n]
+                if (item := await anext(inputs[n], None)) is not None:
+                    shares[n] = share._replace(cursor=item[1], at=share.since + due[n] + 1)
+                    due[n] = next(batches[n]) - share.since
+                    yield item[0], cursor._replace(shares=tuple(shares)), item[2]
+                elif ctx.drain.asked:
+                    return
+                else:
+                    shares[n] = share._replace(ended=True)
+                    del due[n]
 
     def _phases(self, progress: RankProgress) -> list[list[int]]:
         """The shares that are open together."""
         left = [n for n, share in enumerate(progress.shares) if not share.ended]
-        if any(s.endless or isinstance(s, IterableSource) for s in self.upstream.chain()):
+        if iterables_in(self) or any(s.endless_stage(False) for s in self.chain()):
             return [left]  # One that never ends would keep out all after it.
         # By their places in the list, so that a resume makes the same groups.
         return [list(group) for _, group in groupby(left, lambda n: n // _MOST_OPEN)]

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import aclosing, closing, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,14 +15,15 @@ from asyncpipe.distributed.shares import RankProgress, Shares
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo, deal
-from asyncpipe.engine.items import Item, Items, locate, prepend
+from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import RankError, StageError
 from asyncpipe.ops.indexed import size_of
 from asyncpipe.ops.order.sample import Sampled
-from asyncpipe.ops.sources.iterables import IterableSource, has_state, lasting
+from asyncpipe.ops.sources.iterables import iterables_in, lasting
 
 T = TypeVar("T")
 
@@ -52,12 +53,14 @@ class EvenSteps(UnaryStage[T]):
     borrows: bool = False  # Whether a rank with no data is padded with another's.
 
     @property
-    def signature(self) -> None:
-        return None
+    def traits(self) -> Traits:
+        return Traits(Flow.SLICE, keeps_values=True, looks_ahead=self.uneven == "drop")
 
-    @property
-    def looks_ahead(self) -> bool:
-        return self.uneven == "drop"
+    def tracker(self) -> None:
+        """Ranks never divide a queue."""
+
+    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        return ctx.supervise(self, cursor, StageStats())
 
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         meeting, fresh = self.meeting, not self.step and not cursor.dealt
@@ -67,38 +70,38 @@ class EvenSteps(UnaryStage[T]):
                 (may_defer and meeting.deferred) or not await meeting.arrive(ctx, may_defer)
             )
             totals = None if deferred else await self._totals(ctx, cursor)
-            async with ctx.open(self.upstream, cursor) as rest:
-                first, given = await anext(rest, None), False
-                if meeting is not None and deferred:
-                    if first is not None:
-                        given = True
-                        yield first
-                        await meeting.wanted()
-                    await meeting.arrive(ctx, may_defer=False)
-                    totals = await self._totals(ctx, cursor)
-                empty = [not total for total in totals or ()]
-                if meeting is not None:
-                    empty = await meeting.set_out(ctx, empty=first is None)
-                lender = self._lender(ctx, empty) if fresh else None
-                items = rest if first is None else prepend(first, rest)
-                del first
-                found, known = ctx.memo.found, 0
-                commits, pinned = ctx.memo.commits, 0
-                async with (
-                    aclosing(items),
-                    aclosing(self._even(ctx, items, cursor, totals, lender)) as even,
-                ):
-                    if given:
-                        await anext(even, None)
-                    async for item in even:
-                        # An iterable's first items may come after the meeting, as in a `concat`.
-                        if meeting is not None and len(found) != known:
-                            new, known = dict(islice(found.items(), known, None)), len(found)
-                            await meeting.compare_late(sorted(new.items() - lasting(new).items()))
-                        if meeting is not None and len(commits) != pinned:
-                            pinned = len(commits)
-                            await meeting.compare_late(sorted(commits.items()))
-                        yield item
+            rest = ctx.input(cursor)
+            first, given = await anext(rest, None), False
+            if meeting is not None and deferred:
+                if first is not None:
+                    given = True
+                    yield first
+                    await meeting.wanted()
+                await meeting.arrive(ctx, may_defer=False)
+                totals = await self._totals(ctx, cursor)
+            empty = [not total for total in totals or ()]
+            if meeting is not None:
+                empty = await meeting.set_out(ctx, empty=first is None)
+            lender = self._lender(ctx, empty) if fresh else None
+            items = rest if first is None else prepend(first, rest)
+            del first
+            found, known = ctx.memo.found, 0
+            commits, pinned = ctx.memo.commits, 0
+            async with (
+                aclosing(items),
+                aclosing(self._even(ctx, items, cursor, totals, lender)) as even,
+            ):
+                if given:
+                    await anext(even, None)
+                async for item in even:
+                    # An iterable's first items may come after the meeting, as in a `concat`.
+                    if meeting is not None and len(found) != known:
+                        new, known = dict(islice(found.items(), known, None)), len(found)
+                        await meeting.compare_late(sorted(new.items() - lasting(new).items()))
+                    if meeting is not None and len(commits) != pinned:
+                        pinned = len(commits)
+                        await meeting.compare_late(sorted(commits.items()))
+                    yield item
 
     def _lender(self, ctx: Context, empty: list[bool]) -> int | None:
         """The rank whose batches this one is padded with, if it has none of its own."""
@@ -106,7 +109,7 @@ class EvenSteps(UnaryStage[T]):
             return None
         # With `rank=` given by hand, the members of a meeting may not be the ranks.
         borrows = self.borrows and self.uneven == "pad" and len(empty) == ctx.rank_info.world_size
-        if not borrows or any(map(_reads_once, self.chain())):
+        if not borrows or _reads_once(self):
             raise _no_data(ctx, [rank for rank, none in enumerate(empty) if none])
         return empty.index(False) if empty[ctx.rank_info.rank] else None
 
@@ -132,7 +135,7 @@ class EvenSteps(UnaryStage[T]):
         if self.uneven == "allow":
             return None
         plan, found = self.upstream.upstream, None
-        trusted = self.meeting is None or not any(map(_may_misjudge_length, plan.chain()))
+        trusted = self.meeting is None or not _may_misjudge_length(plan)
         if trusted and not progress.banded:
             if progress.dealt and any(isinstance(stage, Sampled) for stage in plan.chain()):
                 plan = await ctx.threads.run(as_rank, plan, RankInfo(0, progress.world_size))
@@ -161,7 +164,7 @@ class EvenSteps(UnaryStage[T]):
     async def _cut_by_agreement(self, ctx: Context, items: Items[T]) -> Items[T]:
         """In rounds, ahead of the consumer: each says how many it holds, and all give the least."""
         assert self.meeting is not None
-        batches = any(stage.batches for stage in self.chain())
+        batches = any(stage.traits.batches for stage in self.chain())
         most = _BATCHES_A_ROUND if batches else _SAMPLES_A_ROUND
         held: deque[Item[T]] = deque()
         agreed = wanted = 1
@@ -188,7 +191,7 @@ class EvenSteps(UnaryStage[T]):
         lender: int | None,
     ) -> Items[T]:
         meeting = self.meeting if steps is None else None
-        may_run_dry = any(isinstance(s, IterableSource) and s.is_an_object for s in self.chain())
+        may_run_dry = any(source.is_an_object for source in iterables_in(self))
         given, spare = 0, None
         async for item in items:
             if may_run_dry and not given:
@@ -229,11 +232,11 @@ class EvenSteps(UnaryStage[T]):
         rank_info = RankInfo(rank, progress.world_size)
         if progress.dealt or lender is not None:
             plan = await ctx.threads.run(as_rank, plan, rank_info)
-        once = any(map(_reads_once, plan.chain()))
+        once = _reads_once(plan)
         dry = once and spare is not None
         while not dry:
             dry = cursor is None
-            async with ctx.aside(rank_info).open(plan, cursor) as items:
+            async with aclosing(plan.open(ctx.aside(rank_info), cursor)) as items:
                 async for item in items:
                     if once:
                         spare, dry = item, True
@@ -262,15 +265,14 @@ def _no_data(ctx: Context, ranks: list[int]) -> RankError:
     )
 
 
-def _may_misjudge_length(stage: Stage[Any]) -> bool:
-    if isinstance(stage, Sampled) and stage.divides:  # Its length is this rank's alone.
-        return not type(stage.sampler).__module__.startswith("torch.utils.data.")
-    return isinstance(stage, IterableSource)
+def _may_misjudge_length(plan: Stage[Any]) -> bool:
+    """An iterable's may be wrong, and that of a user's distributed sampler is one rank's alone."""
+    samplers = (s for s in plan.chain() if isinstance(s, Sampled) and s.traits.divides)
+    return bool(iterables_in(plan)) or not all(sampler.is_torchs for sampler in samplers)
 
 
-def _reads_once(stage: Stage[Any]) -> bool:
-    source = stage.source if isinstance(stage, IterableSource) else None
-    return (isinstance(source, Iterator) or hasattr(source, "__anext__")) and not has_state(source)
+def _reads_once(plan: Stage[Any]) -> bool:
+    return any(source.is_one_shot for source in iterables_in(plan))
 
 
 async def _lengths(ctx: Context, plan: Stage[Any], ranks: int) -> list[int] | None:

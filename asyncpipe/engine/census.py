@@ -5,18 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
-from random import Random
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from asyncpipe.errors import Error
-
-if TYPE_CHECKING:
-    from asyncpipe.engine.context import Context
-    from asyncpipe.engine.stage import Stage
+from typing import Any, NamedTuple
 
 _HOST = re.compile(r"(?:\S*::)?([a-z][a-z0-9+.-]*://)(?:[^/?#\s]*@)?([^/?#\s]*)")
-_SAMPLED = 4096
 _MANY_HOSTS = 6
 
 
@@ -68,23 +59,7 @@ class HostCensus:
             return None
         return HostShare(self._objects[host], self._total, len(self._objects))
 
-    @classmethod
-    async def take(cls, ctx: Context, stage: Stage[Any]) -> HostCensus:
-        census, ctx, indexes = cls(), ctx.aside(ctx.rank_info), []
-        for source in _lists_above(stage):
-            with suppress(Error):  # The pass will meet it, if it reads this source at all.
-                indexes.append(await source.index(ctx))
-        stride = 1 + sum(index.size for index in indexes) // _SAMPLED
-        dice = Random(0)  # Even steps could keep time with the hosts.
-        for index in indexes:
-            for first in range(0, index.size if index.fetch else 0, stride):
-                count = min(stride, index.size - first)
-                census._add(index.fetch(first + dice.randrange(count))[0], count)
-                if ctx.pacer.due():
-                    await ctx.pacer.pause()
-        return census
-
-    def _add(self, item: Any, count: int) -> None:
+    def add(self, item: Any, count: int) -> None:
         fields = item.values() if isinstance(item, Mapping) else item
         self._total += count
         for field in fields if isinstance(item, (Mapping, tuple, list)) else (item,):
@@ -92,21 +67,3 @@ class HostCensus:
             if isinstance(url, str) and (host := host_of(url)):
                 self._objects[host] += count
                 self.urls[host].append(url)
-
-
-def _lists_above(stage: Stage[Any]) -> list[Any]:
-    """The indexed sources of its items, or none if some items come from elsewhere."""
-    lists, left = [], list(stage.inputs)
-    while left:
-        above = left.pop()
-        if not above.inputs and above.indexed:
-            lists.append(above)
-        elif above.inputs and (above.keeps_values or _maps(above)):
-            left += above.inputs
-        else:
-            return []
-    return lists
-
-
-def _maps(stage: Stage[Any]) -> bool:
-    return hasattr(stage, "fn") and not stage.regroups

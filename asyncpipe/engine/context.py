@@ -9,7 +9,9 @@ from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import partial
+from time import perf_counter
+from typing import Any, Protocol, TypeVar, cast
 
 from asyncpipe.engine.concurrency.resources import Connections, Resources
 from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
@@ -17,16 +19,14 @@ from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.crowd import InputBudget, ReaderMemory
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Item, Items
+from asyncpipe.engine.outages import OutageWatch
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StateError
 
-if TYPE_CHECKING:
-    from asyncpipe.engine.outages import OutageWatch
-    from asyncpipe.engine.skips import Skipper
-    from asyncpipe.engine.stage import Stage
-
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+G = TypeVar("G", bound=AsyncGenerator[Any, None])
 
 DEFAULT_MAX_SKIPS = 100
 STATE_FORMAT = 3
@@ -42,14 +42,32 @@ def io_threads(resources: Resources) -> Threads:
     return resources.get("io", lambda: Threads(_IO_THREADS))
 
 
-def input_key(stage: Stage[Any]) -> str:
-    """For `check_input`, by a stage that is not a source."""
-    return f"{_OWN * stage.divided}{stage.input}.{stage.number}"
+def input_key(input: int, number: int, divided: bool) -> str:
+    """The key in `Memo.found` of a stage that is not a source. A `divided` one is a rank's own."""
+    return f"{_OWN * divided}{input}.{number}"
 
 
 def shared_inputs(inputs: dict[str, str]) -> dict[str, str]:
     """Those that must be the same on every rank."""
     return {key: summary for key, summary in inputs.items() if not key.startswith(_OWN)}
+
+
+class Runnable(Protocol[T_co]):
+    """A stage, as far as a context needs one."""
+
+    @property
+    def inputs(self) -> tuple[Runnable[Any], ...]: ...
+
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T_co]: ...
+
+    def open(self, ctx: Context, cursor: Cursor) -> Items[T_co]: ...
+
+
+class OuterStage(Protocol):
+    """The `flat_map` of another pass, which runs this one."""
+
+    ctx: Context
+    watch: OutageWatch | None
 
 
 @dataclass
@@ -66,7 +84,7 @@ class Memo:
     paces: dict[str, Any] = field(default_factory=dict)
     tuners: dict[str, Any] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
-    outer: Skipper | None = None  # That of the `flat_map` which runs this loader.
+    outer: OuterStage | None = None
 
     def check_input(self, number: int | str, summary: str) -> None:
         """Record what this input holds, and refuse a loaded state that saw something else."""
@@ -122,6 +140,8 @@ class Failures:
 
 
 class Context:
+    """What a running stage is given. For an operator of a user's, only `input` is public."""
+
     def __init__(
         self, settings: Settings, tasks: Tasks, connections: Connections, pacer: Pacer
     ) -> None:
@@ -161,6 +181,9 @@ class Context:
         ] = {}  # Of the stages that skip, by the `id` of their stats.
         self.failures = Failures()  # Of the stages that have ended.
         self._made: dict[Hashable, Any] = {}
+        # Each running stage has a copy of the context, with its own values of these.
+        self._open_input: Callable[[Cursor], Items[Any]] | None = None
+        self._to_close: list[AsyncGenerator[Any, None]] = []
 
     @property
     def outermost(self) -> Context:
@@ -201,9 +224,49 @@ class Context:
         outer = self.memo.outer
         return self.watches.get(id(stats)) if outer is None else outer.watch
 
-    def open(self, stage: Stage[T], cursor: Cursor) -> AbstractAsyncContextManager[Items[T]]:
-        """The stage's items, closed on leaving, since closing a generator does not cascade."""
-        return aclosing(stage.run(self, cursor))
+    def input(self, cursor: Cursor) -> Items[Any]:
+        """The `(value, cursor, origin)` of this stage's input, from after `cursor` on.
+
+        `cursor` is None for the start, or one that the input has given. It is closed for you.
+        """
+        assert self._open_input is not None
+        return self.closing(self._open_input(cursor))
+
+    def open(self, stage: Runnable[T], cursor: Cursor) -> Items[T]:
+        """`input`, for a stage that has several, or that runs an altered copy of one."""
+        return self.closing(stage.open(self, cursor))
+
+    def closing(self, generator: G) -> G:
+        """Has it closed when the running stage ends. Python would not: `aclose` doesn't cascade."""
+        while self._to_close and getattr(self._to_close[-1], "ag_frame", True) is None:
+            self._to_close.pop()  # It has ended, as each lap of a `repeat` does.
+        self._to_close.append(generator)
+        return generator
+
+    async def supervise(self, stage: Runnable[T], cursor: Cursor, stats: StageStats) -> Items[T]:
+        """Runs a stage: counts its items, lets the event loop run, and closes what it opened."""
+        ctx, pacer = copy.copy(self), self.pacer
+        ctx._to_close = []
+        ctx._open_input = partial(stage.inputs[0].open, self) if stage.inputs else None
+        # Not a variable, which would keep each item alive until the next is asked for.
+        slot: dict[int, Item[T]] = {}
+        items = stage.run(ctx, cursor)
+        try:
+            async for slot[0] in items:
+                stats.items += 1
+                yield slot.pop(0)
+                if perf_counter() > pacer.deadline:
+                    await pacer.pause()
+        finally:
+            async with AsyncExitStack() as stack:  # All of them, even if one raises.
+                for generator in (*ctx._to_close, items):
+                    stack.push_async_callback(generator.aclose)
+
+    def with_input(self, open_input: Callable[[Cursor], Items[Any]]) -> Context:
+        """For a user's operator, whose input is checked on its way in."""
+        other = copy.copy(self)
+        other._open_input = open_input
+        return other
 
     def for_lap(self, stage: int, lap: int) -> Context:
         """With other shuffles and other origins, after the first lap."""

@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 from asyncpipe.engine import machine
-from asyncpipe.engine.mapping.steps import Pending, Task
-from asyncpipe.engine.sizes import weigh
-
-if TYPE_CHECKING:
-    from asyncpipe.engine.mapping.executors import Executor
 
 FEW = 32  # So many inputs, or open files, may each behave as if it were alone.
 _MAX_AT_ONCE = 512
 _MAX_KEPT = 256  # Half of a client's connections.
 _REREADS_AT_ONCE = 4
 _TURNS_TO_SETTLE = 4
-_CHUNK_ITEMS = 256
-_MIN_CHUNK = 16  # With fewer items, the hand-over to a thread costs more than they do.
 _MIN_PIECE, _MAX_PIECE = 4 << 10, 4 << 20
 
 
@@ -45,7 +37,7 @@ class MixBudget:
 
 
 @dataclass
-class Table:
+class MixState:
     """One mix's total weight, which falls as its inputs end, and its own seat if it is an input."""
 
     weight: float
@@ -59,7 +51,7 @@ class InputBudget:
     """One input's part of its crowd, which follows its weight."""
 
     crowd: MixBudget
-    table: Table
+    table: MixState
     number: int
     weight: float
 
@@ -121,43 +113,3 @@ class ReaderMemory:
         self._borrowed = 0
         self.sizes.clear()
         self.fruitful = True
-
-
-class Seated:
-    """An executor that keeps to its input's part of the look-ahead."""
-
-    def __init__(self, inner: Executor, seat: InputBudget, gated: bool) -> None:
-        """`gated` says that its calls count among the crowd's `calls`."""
-        self._inner = inner
-        self._seat = seat
-        self._gated = gated
-        self._result_bytes = 0
-
-    @property
-    def chunk(self) -> int:
-        return min(self._inner.chunk, max(_MIN_CHUNK, self._seat.scaled(_CHUNK_ITEMS)))
-
-    @chunk.setter
-    def chunk(self, chunk: int) -> None:
-        self._inner.chunk = chunk
-
-    @property
-    def concurrency(self) -> int:
-        return self._seat.scaled(self._inner.concurrency)
-
-    @property
-    def look_ahead(self) -> int:
-        return self._seat.scaled(self._inner.look_ahead)
-
-    async def run(self, task: Task) -> list[Any]:
-        if type(task[0][0]) is Pending:  # That call has been made already.
-            return await self._inner.run(task)
-        if self._result_bytes > self._seat.memory:  # Even one result could not wait for its turn.
-            await self._seat.turn()
-        if self._gated:
-            async with self._seat.crowd.calls:
-                outcomes = await self._inner.run(task)
-        else:
-            outcomes = await self._inner.run(task)
-        self._result_bytes = weigh(outcomes[-1])
-        return outcomes

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from asyncpipe.engine.concurrency.signal import Signal
-
-if TYPE_CHECKING:
-    from asyncpipe.engine.context import Context
 
 T = TypeVar("T")
 
@@ -29,21 +26,22 @@ class Drain:
 
 
 class Interruptible:
-    """For a source that may wait for ever."""
+    """Lets a drain end the waits of a source that might otherwise wait for ever."""
 
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+    def __init__(self, drain: Drain, spawn: Callable[..., Callable[[], None]]) -> None:
+        self._drain = drain
+        self._spawn = spawn
         self._limit: asyncio.Timeout | None = None
 
     def __enter__(self) -> Self:
-        self._stop_watching = self._ctx.spawn(self._watch)
+        self._stop_watching = self._spawn(self._watch)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._stop_watching()
 
     async def wait(self, call: Callable[[], Awaitable[T]]) -> T:
-        if self._ctx.drain.asked:
+        if self._drain.asked:
             raise DrainedError
         self._limit = limit = asyncio.timeout(None)
         try:
@@ -57,6 +55,6 @@ class Interruptible:
             self._limit = None
 
     async def _watch(self) -> None:
-        await self._ctx.drain.changed.wait(lambda: self._ctx.drain.asked)
+        await self._drain.changed.wait(lambda: self._drain.asked)
         if self._limit is not None:
             self._limit.reschedule(0)

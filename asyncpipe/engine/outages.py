@@ -12,14 +12,10 @@ import errno
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from asyncpipe.engine.census import HostCensus, HostShare, host_of, is_web
 from asyncpipe.errors import Error, MissingPackageError, StorageError, UsageError
-
-if TYPE_CHECKING:
-    from asyncpipe.engine.context import Context
-    from asyncpipe.engine.stage import Stage
 
 _MAX_HOSTS = 1024  # A list of links may name millions.
 _WITNESSES = 3
@@ -52,9 +48,8 @@ class _Host:
 class OutageWatch:
     """The hosts that one run of a stage reads from."""
 
-    def __init__(self, ctx: Context, stage: Stage[Any]) -> None:
-        self._ctx = weakref.proxy(ctx)  # Which holds this.
-        self._stage = stage
+    def __init__(self, take_census: Callable[[], Awaitable[HostCensus]]) -> None:
+        self._take_census = take_census
         self._hosts: dict[str, _Host] = {}
         self._asked = 0
         self._census: HostCensus | None = None
@@ -120,7 +115,7 @@ class OutageWatch:
 
     async def _listed(self, host: str) -> HostShare | None:
         async with self._counting:
-            self._census = self._census or await HostCensus.take(self._ctx, self._stage)
+            self._census = self._census or await self._take_census()
         return self._census.share_of(host)
 
     def _outage(self, error: Error, evidence: str) -> Error:

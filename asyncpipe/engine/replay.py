@@ -1,60 +1,100 @@
-"""Resuming a stage that holds several inputs at once, by rereading them.
-
-Such a stage saves a window of its input: from before the oldest item that it holds to after the
-latest that has shaped its output. A reread that differs from the saved one is refused.
-"""
+"""Resuming by reading some items again, and checking that they are those of the saved run."""
 
 from collections.abc import Callable
+from contextlib import aclosing
 from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, checksum
-from asyncpipe.engine.skips import SkippedBetween
+from asyncpipe.engine.cursors import SkippedBetween
+from asyncpipe.engine.items import Cursor, Items, Origin, checksum
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.errors import StateError
 
-# A place between two inputs: the upstream's cursor, the next one's number, and a running checksum.
+# A position between two inputs: the upstream's cursor, then the count and checksum up to there.
 Point: TypeAlias = tuple[Cursor, int, int]
 
 
-def window(first: Point, last: Point) -> Cursor:
-    return first, last[1], last[2], SkippedBetween(first[0], last[0])
-
-
-def other_samples(stage: str) -> StateError:
-    return StateError(
+def other_samples(stage: str) -> str:
+    return (
         f"Stage '{stage}' reread its input to resume, and got other samples than the saved run "
         "did. A file or a filter has changed since, or only one of the runs skipped a sample."
     )
 
 
 class Replay:
+    """A running count and checksum of items, which must pass through those of the saved run.
+
+    `differs` is the message if they don't. `too_few` is that for an input which ends too soon, and
+    is given the saved count and the present one. A checksum of None is not compared.
+    """
+
+    __slots__ = ("_differs", "_saved_crc", "_too_few", "count", "crc", "saved_count")
+
+    def __init__(
+        self,
+        saved_count: int,
+        saved_crc: int | None,
+        differs: str,
+        too_few: Callable[[int, int], str] | None = None,
+    ) -> None:
+        self.count = self.crc = 0
+        self.saved_count, self._saved_crc = saved_count, saved_crc
+        self._differs, self._too_few = differs, too_few
+
+    def add(self, origin: Origin) -> bool:
+        """Count one more item. Returns whether it lies beyond the saved position."""
+        return self.advance(checksum(origin, self.crc))
+
+    def advance(self, crc: int) -> bool:
+        """`add`, for a caller that has its own kind of checksum."""
+        self.count, self.crc = self.count + 1, crc
+        if self.count == self.saved_count and self._saved_crc not in (None, crc):
+            raise StateError(self._differs)
+        return self.count > self.saved_count
+
+    def finish(self) -> None:
+        """The items have ended."""
+        if self.count < self.saved_count:
+            too_few = self._too_few
+            raise StateError(too_few(self.saved_count, self.count) if too_few else self._differs)
+
+
+def window(first: Point, last: Point) -> Cursor:
+    """The stretch of its input that a stage must reread: from before the oldest item that it
+    holds, to after the latest one that has affected its output."""
+    return first, last[1], last[2], SkippedBetween(first[0], last[0])
+
+
+class WindowReader:
+    """The input of a stage that holds several items at once, and has a `window` in its cursor."""
+
     def __init__(self, stage: UnaryStage[Any], ctx: Context, saved: Cursor) -> None:
-        self._stage = stage
+        self._upstream = stage.upstream
         self._ctx = ctx
-        start, length, expected, skipped = saved or ((None, 0, 0), 0, 0, ())
+        start, length, crc, skipped = saved or ((None, 0, 0), 0, 0, ())
         self.end: Point = start  # The saved window's end, once `items` has begun to yield.
         self.length: int = length  # How many inputs there had been by then.
         self.held: list[Point] = []  # The point before each of its inputs that is still held.
-        self._expected: int = expected
+        self._replay = Replay(length, crc, other_samples(stage.name))
+        _, self._replay.count, self._replay.crc = start
         ctx.skip_again.update(skipped)
 
-    async def items(self, still_held: Callable[[int], bool]) -> Items[Any]:
+    async def items(self, still_held: Callable[[int], bool] = lambda _: True) -> Items[Any]:
         """The window's inputs that are `still_held`, by number, and then all that follow it.
 
-        Each has the points before and after it in place of its cursor.
+        In place of its cursor, each has the points before and after it.
         """
-        point = self.end
-        async with self._ctx.open(self._stage.upstream, point[0]) as items:
-            held = []
+        point, replay = self.end, self._replay
+        async with aclosing(self._upstream.open(self._ctx, point[0])) as items:
+            held = []  # None is yielded until all the window has been checked.
             while point[1] < self.length and (item := await anext(items, None)) is not None:
-                before, point = point, (item[1], point[1] + 1, checksum(item[2], point[2]))
+                replay.add(item[2])
+                before, point = point, (item[1], replay.count, replay.crc)
                 if still_held(before[1]):
                     held.append((item[0], (before, point), item[2]))
             if point[1] < self.length and self._ctx.drain.asked:
                 return
-            if point[1:] != (self.length, self._expected):
-                raise other_samples(self._stage.name)
+            replay.finish()
             self.end, self.held = point, [points[0] for _, points, _ in held]
             held.reverse()
             while held:

@@ -7,49 +7,29 @@ at its window's two ends. Marks are not saved: `on_error` may change between a s
 
 import inspect
 import logging
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from contextlib import suppress
+from functools import partial
+from random import Random
+from typing import Any, Literal, TypeAlias, cast
 
+from asyncpipe.engine.census import HostCensus
 from asyncpipe.engine.context import Context, Failures
+from asyncpipe.engine.cursors import Log, Marked
 from asyncpipe.engine.items import Cursor, Origin, identity
 from asyncpipe.engine.outages import OutageWatch, is_systemic
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.traits import FileUse
 from asyncpipe.errors import Error, StageError
 
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Error], object]
-Log: TypeAlias = list[tuple[int, ...]]  # Each entry is a stage's number, then a sample's identity.
 
 _ALL_FAILED = 10  # With fewer, an epoch may be all bad samples by chance.
 
+_CENSUS_ITEMS = 4096
+
 logger = logging.getLogger("asyncpipe")
-
-
-class Marked(NamedTuple):
-    cursor: Cursor
-    log: Log
-    length: int
-
-
-class SkippedBetween(NamedTuple):
-    """Part of a cursor: what was skipped between two others. Worked out only when it is saved."""
-
-    first: Cursor
-    last: Cursor
-
-
-class Revised(NamedTuple):
-    """Stands for a long tuple, which it would cost too much to copy for each item: `base`, with
-    the first `length` of `changes` made. Those are `(index, value)`, and only ever appended."""
-
-    base: tuple[Cursor, ...]
-    changes: list[tuple[int, Cursor]]
-    length: int
-
-    def whole(self) -> tuple[Cursor, ...]:
-        parts = list(self.base)
-        for index, value in self.changes[: self.length]:
-            parts[index] = value
-        return tuple(parts)
 
 
 class Skipper:
@@ -72,12 +52,13 @@ class Skipper:
         self.log: Log = ctx.once(("skips", self._name), list)  # The same in every lap.
         self.in_a_row: int | None = None  # The failures since the last success, once there is one.
         # One nested pipeline sees too little to judge by: it may read a single link.
-        self._outer = ctx.memo.outer
+        self._outer = cast(Skipper | None, ctx.memo.outer)
         self.watch: OutageWatch | None = None
         if self._outer is not None:
             self.watch = self._outer.watch
         elif ctx.max_skips is not None and (shards or on_error != "raise"):
-            self.watch = OutageWatch(ctx, stages[-1])
+            # A weak reference, since the context holds the watch.
+            self.watch = OutageWatch(partial(_take_census, weakref.proxy(ctx), stages[-1]))
             if on_error != "raise":
                 ctx.watches[id(ctx.stats[self._name])] = self.watch
 
@@ -142,7 +123,7 @@ class Skipper:
         for skipper in self._and_outer():
             stats = skipper.ctx.stats[name if skipper is self else skipper._name]
             stats.skipped += 1
-            stats.skipped_files += whole_file or getattr(stage, "reads_files", False)
+            stats.skipped_files += whole_file or FileUse.READS_WHOLE in stage.traits.files
 
 
 def refuse_empty_epoch(ctx: Context) -> None:
@@ -159,35 +140,32 @@ def _nothing_but(failures: Failures, who: str) -> Error:
     )
 
 
-def cursor_to_json(cursor: Cursor) -> Any:
-    if isinstance(cursor, Marked):
-        return cursor_to_json(cursor.cursor)
-    if isinstance(cursor, Revised):
-        return cursor_to_json(cursor.whole())
-    if isinstance(cursor, SkippedBetween):
-        return [list(sample) for sample in sorted(_skipped(cursor))]
-    return [cursor_to_json(part) for part in cursor] if isinstance(cursor, tuple) else cursor
+async def _take_census(ctx: Context, stage: Stage[Any]) -> HostCensus:
+    """Samples the lists that the stage's input comes from."""
+    census, ctx, indexes = HostCensus(), ctx.aside(ctx.rank_info), []
+    for source in _lists_above(stage):
+        with suppress(Error):  # The pass will meet it, if it reads this source at all.
+            indexes.append(await source.index(ctx))
+    stride = 1 + sum(index.size for index in indexes) // _CENSUS_ITEMS
+    dice = Random(0)  # Even steps would miss hosts that come in turn.
+    for index in indexes:
+        for first in range(0, index.size if index.fetch else 0, stride):
+            count = min(stride, index.size - first)
+            census.add(index.fetch(first + dice.randrange(count))[0], count)
+            if ctx.pacer.due():
+                await ctx.pacer.pause()
+    return census
 
 
-def cursor_from_json(data: Any) -> Cursor:
-    return tuple(map(cursor_from_json, data)) if isinstance(data, (list, tuple)) else data
-
-
-def _skipped(window: SkippedBetween) -> set[tuple[int, ...]]:
-    starts: dict[int, int] = {}
-    for mark in _marks(window.first):
-        starts[id(mark.log)] = min(mark.length, starts.get(id(mark.log), mark.length))
-    return {
-        sample
-        for mark in _marks(window.last)
-        for sample in mark.log[starts.get(id(mark.log), 0) : mark.length]
-    }
-
-
-def _marks(cursor: Cursor) -> Iterator[Marked]:
-    if isinstance(cursor, Marked):
-        yield cursor
-        yield from _marks(cursor.cursor)
-    elif isinstance(cursor, tuple):
-        for part in cursor.whole() if isinstance(cursor, Revised) else cursor:
-            yield from _marks(part)
+def _lists_above(stage: Stage[Any]) -> list[Any]:
+    """The indexed sources of its items, or none if some items come from elsewhere."""
+    lists, left = [], list(stage.inputs)
+    while left:
+        above = left.pop()
+        if not above.inputs and above.indexed:
+            lists.append(above)
+        elif above.inputs and (above.traits.keeps_values or above.traits.maps):
+            left += above.inputs
+        else:
+            return []
+    return lists

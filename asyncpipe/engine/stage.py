@@ -6,33 +6,215 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
+from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items
-
-if TYPE_CHECKING:
-    from asyncpipe.engine.context import Context
+from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.tracking import Tracker, tracker_for
+from asyncpipe.engine.traits import CAUTIOUS, TRANSPARENT, Flow, Traits
 
 T = TypeVar("T")
 
 OUTPUT = "output"  # The name of the queue that the consumer reads.
+_SETTINGS = (bool, int, float, str, type(None))
 
 
-class StageNames:
-    """Gives out names that no stage has yet."""
+class Operator(ABC, Generic[T]):
+    """A resumable stage. Subclass it, write `run`, and pass an instance to `Pipeline.apply`.
 
-    def __init__(self, stages: Iterable[Stage[Any]]) -> None:
-        self._taken = {OUTPUT, *(stage.name for stage in stages)}
-        self._copies: dict[str, int] = {}  # So that many stages of one name cost no more each.
+    The built-in stages subclass it too. docs/extending.md has an example and the rules.
+    """
 
-    def unique(self, name: str) -> str:
-        unique = name
-        while unique in self._taken:
-            self._copies[name] = self._copies.get(name, 1) + 1
-            unique = f"{name} #{self._copies[name]}"
-        self._taken.add(unique)
-        return unique
+    @abstractmethod
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """An async generator of `(value, cursor, origin)`, which reads `ctx.input(...)`.
+
+        Given a cursor that it has yielded, it must yield exactly what followed that item. `None`
+        is the start. It need not count its items, pause for the event loop or close its input.
+        """
+
+    @property
+    def traits(self) -> Traits:
+        """What the planner may assume. By default the stage is never divided, fused or moved."""
+        return CAUTIOUS
+
+    @property
+    def signature(self) -> str | None:
+        """What a saved state must agree on: by default, the class's name and simple attributes."""
+        names = getattr(self, "__dataclass_fields__", None) or vars(self)
+        public = ((name, getattr(self, name, None)) for name in names if name[0] != "_")
+        settings = (f"{name}={value!r}" for name, value in public if _is_setting(value))
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def _is_setting(value: Any) -> bool:
+    return all(map(_is_setting, value)) if type(value) is tuple else type(value) in _SETTINGS
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stage(Operator[T]):
+    """An operator at its place in a pipeline."""
+
+    name: str = ""
+    # Keys the stage's randomness, so it counts only the user's stages, and none that just tunes.
+    number: int = 0
+    input: int = 0  # The number of its source, or of the first of several.
+    # Random, and the same in all copies of a stage, which shows where a pipeline is used twice.
+    # It says nothing about what the stage does, so no cache key or state may include it.
+    token: bytes = field(default_factory=lambda: os.urandom(8))
+
+    @property
+    def signature(self) -> str | None:
+        """None for a stage that changes no item and no cursor, and so is in no saved state."""
+        return None
+
+    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """Its items, counted and paced. The caller must close them, and that closes its inputs.
+
+        Use `ctx.input` or `ctx.open`, which close for you, unless another task will read them.
+        """
+        return ctx.supervise(self, cursor, ctx.stats[self.name])
+
+    # The tree
+
+    @property
+    def inputs(self) -> tuple[Stage[Any], ...]:
+        return ()
+
+    def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
+        return self
+
+    def on_inputs(self, change: Callable[[Stage[Any]], Stage[Any]]) -> Self:
+        return self.with_inputs(tuple(map(change, self.inputs)))
+
+    def chain(self) -> Iterator[Stage[Any]]:
+        """Every stage from the sources down to this one."""
+        stages: list[Stage[Any]] = []
+        left: list[Stage[Any]] = [self]
+        while left:
+            stages.append(stage := left.pop())
+            left += stage.inputs
+        return iter(stages[::-1])
+
+    @property
+    def divided(self) -> bool:
+        """Whether each rank gets other items from it."""
+        return any(stage.traits.divides for stage in self.chain())
+
+    # How many items
+
+    @property
+    def indexed(self) -> bool:
+        """Whether the output has a length and random access."""
+        return False
+
+    def length(self, query: LengthQuery) -> int | None:
+        return None
+
+    def endless_stage(self, read_whole: bool) -> Stage[Any] | None:
+        """The stage that is sure to keep this one from ending. It may be this one.
+
+        Unless the output is `read_whole`, a later stage may stop before it gets that far.
+        """
+        return None
+
+    def inputs_for(self, outputs: int) -> int | None:
+        """How many items it must be given before so many outputs are ready. None for all."""
+        return None if self.traits.flow is Flow.STORE else outputs
+
+    # Other forms of the stage, for the planner. By default it stays as it is.
+
+    def with_fusion(self) -> Stage[T]:
+        """With the stage above it in the same worker task, if both allow that."""
+        return self
+
+    @property
+    def steps(self) -> tuple[Stage[Any], ...]:
+        """The stages that have been fused into it, and then itself."""
+        return (self,)
+
+    def for_debugging(self) -> Stage[T]:
+        """Running in this process, on one item at a time."""
+        return self
+
+    def for_rank(self, rank_info: RankInfo, among: int) -> Stage[T]:
+        """Giving what that rank got, on any rank, with `among` such copies open at once."""
+        return self
+
+    # Checks and reports
+
+    async def prepare(self, ctx: Context, plan: Stage[Any], dealt: bool) -> None:
+        """Called before a pass reads anything. A `dealt` epoch began on another world size."""
+
+    def why_not_divisible(self, rank_info: RankInfo) -> str | None:
+        return None
+
+    def tracker(self) -> Tracker | None:
+        """What follows the items of an `asyncio.Queue` through one run of the stage."""
+        return None if self.indexed else tracker_for(self.traits.flow)
+
+    @property
+    def graph_line(self) -> str:
+        """What `graph()` shows for it."""
+        return self.name
+
+    @property
+    def remedy(self) -> str | None:
+        """Ends "The bottleneck is 'name', ...". None for a stage that is never one by itself."""
+        return None
+
+    @property
+    def resume_cost(self) -> str | None:
+        """Ends "On a resume, 'name' ...". None if a resume costs it nothing."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class UnaryStage(Stage[T]):
+    """A stage with one input."""
+
+    upstream: Stage[Any]
+
+    @property
+    def inputs(self) -> tuple[Stage[Any], ...]:
+        return (self.upstream,)
+
+    def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
+        return replace(self, upstream=inputs[0])
+
+    @property
+    def indexed(self) -> bool:
+        return self.traits.one_to_one and self.upstream.indexed
+
+    def length(self, query: LengthQuery) -> int | None:
+        keeps_count = self.traits.one_to_one or self.traits.flow is Flow.REORDER
+        return self.upstream.length(query) if keeps_count else None
+
+    def endless_stage(self, read_whole: bool) -> Stage[Any] | None:
+        may_stop = self.traits.flow in (Flow.REGROUP, Flow.UNKNOWN)
+        return None if may_stop else self.upstream.endless_stage(read_whole)
+
+
+@dataclass(frozen=True, eq=False)
+class Probe(UnaryStage[T]):
+    """A stage that the planner adds. It changes no value or cursor, and is in no state or stats."""
+
+    traits = TRANSPARENT
+
+    @classmethod
+    def below(cls, stage: Stage[Any], *fields: Any) -> Self:
+        name = f"{cls.__name__} below {stage.name}"
+        return cls(stage, *fields, name=name, number=stage.number, input=stage.input)
+
+    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        return ctx.supervise(self, cursor, StageStats())
+
+
+def without_probes(stage: Stage[T]) -> Stage[T]:
+    """The nearest stage, from this one up, that the planner did not add."""
+    return without_probes(stage.upstream) if isinstance(stage, Probe) else stage
 
 
 @dataclass(frozen=True)
@@ -50,133 +232,17 @@ class LengthQuery:
         return self.known[stage.name]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Stage(ABC, Generic[T]):
-    name: str = ""
-    # Keys the stage's randomness, so it counts the user's stages and ignores planning and tuning.
-    number: int = 0
-    input: int = 0  # The number of its source, or of the first of several.
-    # Random, and the same in all copies of a stage: it shows that a pipeline is used twice. It says
-    # nothing of what the stage does, so it belongs in no key or state.
-    token: bytes = field(default_factory=lambda: os.urandom(8))
+class StageNames:
+    """Gives out names that no stage has yet."""
 
-    shuffles: ClassVar[bool] = False  # Whether its purpose is a new order each epoch.
-    varies: ClassVar[bool] = False  # Whether its order may differ between epochs at all.
-    regroups: ClassVar[bool] = False  # Whether which items it makes depends on their order.
-    batches: ClassVar[bool] = False
-    keeps_to_a_task: ClassVar[bool] = False  # As a user's generator may have to.
-    keeps_values: ClassVar[bool] = False  # Whether it only chooses among them, or orders them.
-    holds_back: ClassVar[bool] = False  # Whether its cursor differs once its input has ended.
+    def __init__(self, stages: Iterable[Stage[Any]]) -> None:
+        self._taken = {OUTPUT, *(stage.name for stage in stages)}
+        self._copies: dict[str, int] = {}  # The last number tried, so that a search starts there.
 
-    @abstractmethod
-    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        """The items that follow `cursor`."""
-
-    @property
-    @abstractmethod
-    def signature(self) -> str | None:
-        """What a saved state must agree on, or None if the stage is only tuning."""
-
-    @property
-    def indexed(self) -> bool:
-        """Whether the output has a length and random access."""
-        return False
-
-    @property
-    def looks_ahead(self) -> bool:
-        """Whether the stage queues items, and so takes a share of the memory budget."""
-        return False
-
-    @property
-    def replays(self) -> bool:
-        """Whether a resume rereads some of the input, and needs it in the same order."""
-        return False
-
-    @property
-    def endless(self) -> bool:
-        return False
-
-    @property
-    def timed(self) -> bool:
-        """Whether its output depends on timing."""
-        return False
-
-    @property
-    def divides(self) -> bool:
-        """Whether it gives each rank other items."""
-        return False
-
-    @property
-    def divided(self) -> bool:
-        return any(stage.divides for stage in self.chain())
-
-    @property
-    def remedy(self) -> str | None:
-        """Ends "The bottleneck is 'name', ...". None for a stage that is never one by itself."""
-        return None
-
-    @property
-    def inputs(self) -> tuple[Stage[Any], ...]:
-        return ()
-
-    def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
-        return self
-
-    def on_inputs(self, change: Callable[[Stage[Any]], Stage[Any]]) -> Self:
-        return self.with_inputs(tuple(map(change, self.inputs)))
-
-    def length(self, count: LengthQuery) -> int | None:
-        return None
-
-    def chain(self) -> Iterator[Stage[Any]]:
-        """Every stage from the sources down to this one."""
-        stages: list[Stage[Any]] = []
-        left: list[Stage[Any]] = [self]
-        while left:
-            stages.append(stage := left.pop())
-            left += stage.inputs
-        return iter(stages[::-1])
-
-
-@dataclass(frozen=True, eq=False)
-class UnaryStage(Stage[T]):
-    upstream: Stage[Any]
-
-    @property
-    def one_to_one(self) -> bool:
-        """Whether the i-th output depends on the i-th input alone."""
-        return False
-
-    @property
-    def indexed(self) -> bool:
-        return self.one_to_one and self.upstream.indexed
-
-    def length(self, count: LengthQuery) -> int | None:
-        return self.upstream.length(count) if self.one_to_one else None
-
-    @property
-    def inputs(self) -> tuple[Stage[Any], ...]:
-        return (self.upstream,)
-
-    def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
-        return replace(self, upstream=inputs[0])
-
-
-@dataclass(frozen=True, eq=False)
-class Probe(UnaryStage[T]):
-    """A stage that the planner adds. It changes no value and no cursor, and no state names it."""
-
-    keeps_values = True
-
-    @classmethod
-    def below(cls, stage: Stage[Any], *fields: Any) -> Self:
-        name = f"{cls.__name__} below {stage.name}"
-        return cls(stage, *fields, name=name, number=stage.number, input=stage.input)
-
-    @property
-    def signature(self) -> None:
-        return None
-
-    @property
-    def one_to_one(self) -> bool:
-        return True
+    def unique(self, name: str) -> str:
+        unique = name
+        while unique in self._taken:
+            self._copies[name] = self._copies.get(name, 1) + 1
+            unique = f"{name} #{self._copies[name]}"
+        self._taken.add(unique)
+        return unique

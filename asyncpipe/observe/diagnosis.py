@@ -8,8 +8,6 @@ from typing import Any
 from asyncpipe.engine.items import describe
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import StageStats
-from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.transform.mapping import Map
 
 # Parts of the time.
 _NEGLIGIBLE_WAIT = 0.1
@@ -54,7 +52,7 @@ def bottleneck(
     if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:
         return None, "The bottleneck is the consumer: the loader keeps up, so tune your own step."
     stages = [stage for stage in plan.chain() if stage.remedy]
-    queued = dict.fromkeys(s for s in stages if s.looks_ahead and stats[s.name]._queues)
+    queued = dict.fromkeys(s for s in stages if s.traits.looks_ahead and stats[s.name]._queues)
     serial = [stage for stage in stages if stage not in queued]
 
     def busy(stage: Stage[Any]) -> float:
@@ -62,7 +60,7 @@ def bottleneck(
 
     def late(stage: Stage[Any]) -> float:
         # A map whose calls are all its work can't be later than they were long.
-        plain = isinstance(stage, Map) and stage.simply_called and stage.executor == "thread"
+        plain = getattr(stage, "executor", None) == "thread" and getattr(stage, "simply_called", 0)
         return min(times.late.get(stage.name, 0), busy(stage) if plain else math.inf)
 
     # On the caller's loop, they run only while the consumer does not.
@@ -70,7 +68,7 @@ def bottleneck(
         culprit = named = max(serial, key=busy)
     elif sum(map(late, queued)) > _HOLDS_UP_THE_NEXT * times.elapsed:
         culprit = max(queued, key=late)
-        named = max((*culprit.fused, culprit), key=busy) if isinstance(culprit, Map) else culprit
+        named = max(culprit.steps, key=busy)
     elif untimed := [stage for stage in serial if not stats[stage.name].busy_s]:
         if len(untimed) > 1:
             names = _either(untimed)
@@ -99,8 +97,7 @@ def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
             if not queue.starved():
                 continue
             if (work := queue.under_way()) is not None:
-                steps = (*stage.fused, stage) if isinstance(stage, Map) else (stage,)
-                names = " + ".join(step.name for step in steps)
+                names = " + ".join(step.name for step in stage.steps)
                 others = f", or one of the {work[1] - 1} sent with it" if work[1] > 1 else ""
                 return f"'{names}' on {describe(work[0])}{others}"
             # It lacks input, so the cause is above it, unless it is a source.
@@ -120,5 +117,6 @@ def _either(stages: list[Stage[Any]]) -> str:
 
 def _is_ahead(stage: Stage[Any], stats: Mapping[str, StageStats]) -> bool:
     """Whether it has results that are not being asked for, which clears all that is above it."""
-    queues = list(stats[stage.name].watched()) if isinstance(stage, (Map, Prefetch)) else []
+    has_one_queue = stage.traits.maps or stage.traits.one_to_one
+    queues = stats[stage.name].watched() if has_one_queue else []
     return any(map(len, queues)) and not any(queue.starved() for queue in queues)

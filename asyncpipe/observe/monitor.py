@@ -62,7 +62,7 @@ class Monitor:
             path = stem + (f"-{rank_info.rank}" if rank_info.world_size > 1 else "") + extension
             self._trace = trace = resources.get("trace", lambda: Trace(path))
             for stage in plan.chain():
-                steps = (*getattr(stage, "fused", ()), stage)
+                steps = stage.steps
                 name = " + ".join(step.name for step in steps)
                 self._stats[stage.name]._trace = partial(trace.add, name)
 

@@ -2,21 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import aclosing
 from dataclasses import dataclass, replace
-from time import perf_counter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, Origin, locate, marked
-from asyncpipe.engine.randomness import Permutation, Positions
-from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
-from asyncpipe.ops.seeded import Seeded
-from asyncpipe.ops.sources.dataset_lists import DatasetCheck
-from asyncpipe.ops.sources.lists import ListCheck
-from asyncpipe.ops.sources.tables import Rows
+from asyncpipe.engine.items import Cursor, Items, Origin, marked
+from asyncpipe.engine.randomness import Positions
+from asyncpipe.engine.stage import Stage, UnaryStage
 
 T = TypeVar("T")
 
@@ -46,7 +40,7 @@ class Index(Generic[T]):
 
     size: int
     fetch: Callable[[int], tuple[T, Origin]] | None = None
-    items: Callable[[Picks], Items[T]] | None = None
+    items: Callable[[Context, Picks], Items[T]] | None = None
     resolve: Callable[[Block], Block] = lambda block: block
 
     def through(
@@ -60,9 +54,24 @@ class Index(Generic[T]):
 
         return replace(self, size=size, resolve=resolve)
 
-    def pick(self, ctx: Context, wanted: Picks) -> Items[T]:
+    async def pick(self, ctx: Context, wanted: Picks, position: int = 0) -> Items[T]:
+        """The wanted items. Their cursors count on from `position`."""
         picks = Picks(lambda: map(self.resolve, wanted.blocks()))
-        return self.items(picks) if self.items else _fetch(ctx, self, picks)
+        if self.items is not None:
+            async for value, _, origin in ctx.closing(self.items(ctx, picks)):
+                yield value, (position := position + 1), origin
+            return
+        fetch, drain = self.fetch, ctx.drain
+        assert fetch is not None
+        for positions, draws in picks.blocks():
+            for at, number in enumerate(positions.data):
+                if drain.asked:
+                    return
+                value, origin = fetch(number)
+                marks = ctx.laps if draws is None else (*ctx.laps, -1 - int(draws[at]))
+                yield value, (position := position + 1), marked(origin, marks) if marks else origin
+            if ctx.pacer.due():  # A block may be empty.
+                await ctx.pacer.pause()
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +85,7 @@ class Indexed(Stage[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         index = await _index_once(self, ctx)
-        counters = [ctx.stats[stage.name] for stage in self._views()]
-        position = start = 0 if isinstance(cursor, Picks) else cursor or 0
+        start = 0 if isinstance(cursor, Picks) else cursor or 0
 
         def in_order() -> Iterator[Block]:
             first, size = start, max(_LEAST_BLOCK, ctx.scaled(BLOCK))
@@ -86,31 +94,17 @@ class Indexed(Stage[T]):
                 first, size = first + size, min(2 * size, BLOCK)
 
         wanted = cursor if isinstance(cursor, Picks) else Picks(in_order)
-        async with aclosing(index.pick(ctx, wanted)) as items:
-            async for value, _, origin in items:
-                position += 1
-                for stats in counters:
-                    stats.items += 1
-                yield value, position, origin
+        # These are part of this stage's index, so they are never opened, which would count them.
+        counters = [ctx.stats[stage.name] for stage in self.viewed]
+        async for item in ctx.closing(index.pick(ctx, wanted, start)):
+            for stats in counters:
+                stats.items += 1
+            yield item
 
-    def _views(self) -> list[Stage[Any]]:
-        return [self]
-
-
-async def _fetch(ctx: Context, index: Index[T], picks: Picks) -> Items[T]:
-    assert index.fetch is not None
-    fetch, pacer = index.fetch, ctx.pacer
-    for positions, draws in picks.blocks():
-        for place, number in enumerate(positions.data):
-            if perf_counter() > pacer.deadline:
-                await ctx.pacer.pause()
-            if ctx.drain.asked:
-                return
-            value, origin = fetch(number)
-            marks = ctx.laps if draws is None else (*ctx.laps, -1 - int(draws[place]))
-            yield value, None, marked(origin, marks) if marks else origin
-        if ctx.pacer.due():
-            await ctx.pacer.pause()
+    @property
+    def viewed(self) -> list[Stage[Any]]:
+        """The stages whose index this one rearranges."""
+        return []
 
 
 async def _index_once(stage: Indexed[T], ctx: Context) -> Index[T]:
@@ -127,34 +121,8 @@ async def size_of(stage: Stage[Any], ctx: Context) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class SequenceSource(Indexed[T]):
-    items: Any  # Anything with a length whose `__getitem__` costs nothing.
-    slow_len: bool = False
-    check: ListCheck | DatasetCheck | None = None
-
-    @property
-    def signature(self) -> str:
-        return "source(indexed)"
-
-    def length(self, count: LengthQuery) -> int:
-        return len(self.items)
-
-    async def index(self, ctx: Context) -> Index[T]:
-        if isinstance(rows := getattr(self.items, "dataset", self.items), Rows):
-            rows.refresh()
-        try:
-            size = await ctx.threads.run(len, self.items) if self.slow_len else len(self.items)
-        except Exception as error:
-            raise locate(error, self.name, None, None) from error
-        ctx.memo.check_input(self.input, f"a source of {size} items")
-        return Index(size, lambda n: (self.items[n], ("", "", self.input, n)))
-
-
-@dataclass(frozen=True, eq=False)
 class View(Indexed[T], UnaryStage[T]):
     """Rearranges an index. The planner moves it up until its upstream is `Indexed`."""
-
-    keeps_values = True
 
     @abstractmethod
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]: ...
@@ -163,21 +131,15 @@ class View(Indexed[T], UnaryStage[T]):
         assert isinstance(self.upstream, Indexed)
         return await self.rearrange(ctx, await self.upstream.index(ctx))
 
-    def _views(self) -> list[Stage[Any]]:
-        assert isinstance(self.upstream, Indexed)
-        return [*self.upstream._views(), self]
-
-
-@dataclass(frozen=True, eq=False)
-class Permute(View[T], Seeded[T]):
-    shuffles = varies = True
-
     @property
-    def signature(self) -> str:
-        return "shuffle()" if self.seed is None else f"shuffle(seed={self.seed})"
+    def viewed(self) -> list[Stage[Any]]:
+        assert isinstance(self.upstream, Indexed)
+        return [*self.upstream.viewed, self.upstream]
 
-    def length(self, count: LengthQuery) -> int | None:
-        return self.upstream.length(count)
 
-    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        return index.through(index.size, Permutation(self.order_key(ctx), index.size))
+def with_views_raised(stage: Stage[T]) -> Stage[T]:
+    """Moves each view above the one-to-one stages before it, so that they do less."""
+    stage = stage.on_inputs(with_views_raised)
+    if not isinstance(stage, View) or isinstance(stage.upstream, Indexed):
+        return stage
+    return stage.upstream.on_inputs(lambda above: with_views_raised(stage.with_inputs((above,))))

@@ -1,6 +1,7 @@
 """The stage behind `write_tar` and `write_jsonl`: items in, a `File` for each shard out."""
 
 import math
+import re
 import sys
 import threading
 from collections import deque
@@ -10,8 +11,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, gather, locate
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, gather, locate
 from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.tracking import BufferTracker, Tracker
+from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import Error, RankError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
@@ -21,12 +24,27 @@ from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import name_of, redact
 from asyncpipe.storage.writing.publishing import Replacement, Upload
-from asyncpipe.storage.writing.shard_names import RANK, ShardNames
+from asyncpipe.storage.writing.shard_names import NUMBER, RANK, ShardNames
 
 T = TypeVar("T")
 Encoder: TypeAlias = JsonlEncoder | TarEncoder
 
 _BATCH_ITEMS = 256
+
+_SHARD_BYTES = 10**9
+
+_MOST_UNWRITTEN = 1024  # More than the stage has read beyond a shard that it publishes.
+
+
+def shard_bytes(url: str, max_count: int | None, max_bytes: int | None) -> int | None:
+    """The limit on a shard's size. Raises unless the pattern names shards, or else one file."""
+    if (numbers := len(NUMBER.findall(url))) == 1:
+        return max_bytes or (None if max_count else _SHARD_BYTES)
+    file_name = url.replace(RANK, "").rpartition("/")[2]
+    meant_several = numbers or max_count or max_bytes or re.search(r"%\d+d\b", url)
+    if meant_several or url.endswith("/") or "*" in file_name or "{" in file_name:
+        raise ValueError("The name needs one place for the shard's number, such as %06d or {:06d}.")
+    return None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,9 +56,10 @@ class Write(UnaryStage[File]):
     storage: Storage
     overwrite: bool
 
-    @property
-    def signature(self) -> None:
-        return None
+    traits = Traits(Flow.EXPAND)  # As far as ranks go: each writes its own share.
+
+    def tracker(self) -> Tracker:
+        return _WriteTracker()
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
         if ctx.rank_info.world_size > 1 and RANK not in self.pattern:
@@ -54,18 +73,18 @@ class Write(UnaryStage[File]):
         shards = _Shards(self, names, replacement)
         waiting: deque[Item[Any]] = deque()
         try:
-            async with ctx.open(self.upstream, cursor) as items:
-                ended, failure = False, None
-                while not ended and failure is None:
-                    try:
-                        ended = await gather(items, waiting, min(_BATCH_ITEMS, shards.room))
-                    except Exception as error:
-                        failure = error  # The shards that are complete by now are still published.
-                    while await ctx.threads.run(shards.fill, waiting, ended):
-                        file = await self._retried(ctx, shards.publish, shards.url, "write")
-                        yield file, None, ("", "", 0, shards.number)
-                if failure is not None:
-                    raise failure
+            items = ctx.input(cursor)
+            ended, failure = False, None
+            while not ended and failure is None:
+                try:
+                    ended = await gather(items, waiting, min(_BATCH_ITEMS, shards.room))
+                except Exception as error:
+                    failure = error  # The shards that are complete by now are still published.
+                while await ctx.threads.run(shards.fill, waiting, ended):
+                    file = await self._retried(ctx, shards.publish, shards.url, "write")
+                    yield file, None, ("", "", 0, shards.number)
+            if failure is not None:
+                raise failure
             if old:
                 await self._retried(ctx, shards.commit, self.pattern, "replace the shards of")
         finally:
@@ -114,6 +133,12 @@ class Write(UnaryStage[File]):
                 return await ctx.threads.run(call)
             except Exception as error:
                 await tries.back_off(error)
+
+
+class _WriteTracker(BufferTracker):
+    def gave(self, item: Item[Any]) -> Origin:
+        self.finish(*[number for number in self.held if number < self.latest - _MOST_UNWRITTEN])
+        return item[2]
 
 
 class _Shards:

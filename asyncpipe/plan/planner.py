@@ -1,25 +1,17 @@
 """Rewrites the user's stages into those that run. It never changes the output or the cursor."""
 
-from dataclasses import replace
-from typing import Any, TypeGuard, TypeVar
+from collections.abc import Callable
+from operator import methodcaller
+from typing import Any, TypeVar
 
-from asyncpipe.decoders._fields import Decode
-from asyncpipe.engine.mapping.steps import is_async
-from asyncpipe.engine.stage import OUTPUT, Stage, UnaryStage
-from asyncpipe.ops.batch.batching import Batch
-from asyncpipe.ops.batch.collate import Collate
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.stage import OUTPUT, Stage
+from asyncpipe.engine.traits import Flow, Order, Resume
 from asyncpipe.ops.combine.pairing import with_pairing
-from asyncpipe.ops.combine.zip import Zip
-from asyncpipe.ops.indexed import Indexed, View
+from asyncpipe.ops.indexed import with_views_raised
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.order.take import Skip, Take
-from asyncpipe.ops.readers.interleave import Interleave
-from asyncpipe.ops.readers.read_bytes import ReadBytes
-from asyncpipe.ops.sources.iterables import IterableSource
-from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.readers.decode import with_decode_checks
 from asyncpipe.ops.stamp import with_stamps
-from asyncpipe.ops.transform.decode import DecodeCheck
-from asyncpipe.ops.transform.mapping import DEBUG, Map
 
 T = TypeVar("T")
 
@@ -30,121 +22,57 @@ _OUTPUT_SAMPLE_BYTES = 64 << 20
 
 def plan(stage: Stage[T], debug: bool = False) -> Prefetch[T]:
     """The stages to run, ending in the queue that the consumer reads."""
-    stage = _check_decoders(_raise_views(with_stamps(with_pairing(stage))))
+    stage = with_decode_checks(with_views_raised(with_stamps(with_pairing(stage))))
     if debug:
-        return Prefetch(_in_place(stage), 1, None, name=OUTPUT)
-    stage = _fuse(stage)
-    return stage if isinstance(stage, Prefetch) else _with_output_queue(stage)
-
-
-def _with_output_queue(stage: Stage[T]) -> Prefetch[T]:
-    if any(earlier.batches for earlier in stage.chain()):
+        return Prefetch(_from_the_top(stage, methodcaller("for_debugging")), 1, None, name=OUTPUT)
+    stage = _from_the_top(stage, methodcaller("with_fusion"))
+    if isinstance(stage, Prefetch):
+        return stage
+    if _has_batches(stage):
         return Prefetch(stage, _OUTPUT_BATCHES, None, name=OUTPUT)
     return Prefetch(stage, _OUTPUT_SAMPLES, _OUTPUT_SAMPLE_BYTES, name=OUTPUT)
 
 
-def why_not_resumable(stage: Stage[Any]) -> str | None:
-    for each in stage.chain():
-        if isinstance(each, QueueSource):
-            return f"Stage '{each.name}' takes from a queue, which can't give its items again."
-        above = [earlier for part in each.inputs if each.replays for earlier in part.chain()]
-        for earlier in above:
-            if earlier.timed:
-                option = "ordered=False" if isinstance(earlier, Map) else "max_wait"
+async def check_sources(last: Stage[Any], dealt: bool, ctx: Context) -> None:
+    """All before the first item: ranks compare them early, and a cache may never open its own."""
+    for stage in last.chain():
+        await stage.prepare(ctx, last, dealt)
+
+
+def why_not_resumable(last: Stage[Any]) -> str | None:
+    for stage in last.chain():
+        if stage.traits.resume is Resume.NEVER:
+            return f"Stage '{stage.name}' takes from a queue, which can't give its items again."
+        reread = stage.inputs if stage.traits.rereads else ()
+        for above in (each for part in reread for each in part.chain()):
+            if above.traits.timed:
+                option = "max_wait" if above.traits.batches else "ordered=False"
                 return (
-                    f"Stage '{each.name}' resumes by rereading its input, but '{earlier.name}' has "
+                    f"Stage '{stage.name}' resumes by rereading its input, but '{above.name}' has "
                     f"{option} and would give it differently. Leave that out."
                 )
     return None
 
 
 def keeps_state_in_a_drain(last: Stage[Any], counts_steps: bool) -> bool:
-    """Not if a stage takes the early end for the real one, or counts the short batch it causes."""
-    if counts_steps and any(stage.batches for stage in last.chain()):
+    """Whether a state is still exact once a drain has ended the sources early.
+
+    It isn't if a stage takes that for the real end, or counts the short batch that it causes.
+    """
+    if counts_steps and _has_batches(last):
         return False
     for stage in last.chain():
-        counts = isinstance(stage, (Take, Skip, Zip)) and any(s.batches for s in stage.chain())
-        if stage.holds_back or counts or (isinstance(stage, Interleave) and stage.width > 1):
+        traits = stage.traits
+        counts = traits.flow in (Flow.SLICE, Flow.ZIP) and not stage.indexed and _has_batches(stage)
+        blends = traits.order is Order.VARIES and not stage.indexed  # It goes on with what is left.
+        if traits.resume is Resume.BUFFERS or counts or blends:
             return False
     return True
 
 
-def _in_place(stage: Stage[T]) -> Stage[T]:
-    stage = stage.on_inputs(_in_place)
-    if isinstance(stage, Map):
-        return replace(stage, executor=DEBUG)
-    if isinstance(stage, IterableSource):
-        return replace(stage, inline=True)
-    return stage.upstream if isinstance(stage, Prefetch) else stage
+def _has_batches(last: Stage[Any]) -> bool:
+    return any(stage.traits.batches for stage in last.chain())
 
 
-def _raise_views(stage: Stage[T]) -> Stage[T]:
-    """Index operations go above one-to-one stages, which then run only on what is wanted."""
-    if not isinstance(stage, UnaryStage):
-        return stage.on_inputs(_raise_views)
-    upstream = _raise_views(stage.upstream)
-    if isinstance(stage, View) and not isinstance(upstream, Indexed):
-        assert isinstance(upstream, UnaryStage)
-        return replace(upstream, upstream=_raise_views(replace(stage, upstream=upstream.upstream)))
-    return replace(stage, upstream=upstream)
-
-
-def _check_decoders(stage: Stage[T]) -> Stage[T]:
-    stage = stage.on_inputs(_check_decoders)
-    if not (isinstance(stage, Map) and isinstance(stage.fn, Decode) and stage.fn.wanted):
-        return stage
-    check: Stage[Any] = DecodeCheck.below(stage.upstream, stage.fn, stage.name)
-    if isinstance(reader := stage.upstream, ReadBytes) and _reads_nearby(reader):
-        # The files have the names that their bytes will have, and the two stages can still fuse.
-        check = replace(reader, upstream=check.with_inputs(reader.inputs))
-    return replace(stage, upstream=check)
-
-
-def _fuse(stage: Stage[T]) -> Stage[T]:
-    if not isinstance(stage, UnaryStage):
-        return stage.on_inputs(_fuse)
-    upstream = _fuse(stage.upstream)
-    if isinstance(stage, Collate) and isinstance(upstream, Batch) and not is_async(stage.fn):
-        work = upstream.upstream
-        if stage.fuses and _hands_on(work) and work.one_to_one:
-            # Batching first sends one task, and brings back one stacked result, for each batch.
-            return replace(
-                stage,
-                upstream=replace(upstream, upstream=work.upstream),
-                executor="process",
-                concurrency=work.concurrency,
-                fused=(*work.fused, work),
-                batched=True,
-            )
-    if _fusable(stage) and isinstance(upstream, ReadBytes) and _reads_nearby(upstream):
-        in_worker = replace(upstream, executor="process", concurrency=stage.concurrency)
-        upstream = in_worker if _run_alike(stage, in_worker) else upstream
-    if _fusable(stage) and _hands_on(upstream) and _run_alike(stage, upstream):
-        return replace(stage, upstream=upstream.upstream, fused=(*upstream.fused, upstream))
-    return replace(stage, upstream=upstream)
-
-
-def _reads_nearby(reader: ReadBytes) -> bool:
-    if isinstance(reader.upstream, DecodeCheck):
-        reader = replace(reader, upstream=reader.upstream.upstream)
-    return reader.suits_a_worker
-
-
-def _run_alike(first: Map[Any], second: Map[Any]) -> bool:
-    return (first.concurrency, first.on_error) == (second.concurrency, second.on_error)
-
-
-def _hands_on(stage: Stage[T]) -> TypeGuard[Map[T]]:
-    """Whether a later step can take its results in the worker. A batch is stacked as it leaves."""
-    return _fusable(stage) and not isinstance(stage, Collate)
-
-
-def _fusable(stage: Stage[T]) -> TypeGuard[Map[T]]:
-    """Whether this is a process stage whose task can take in a neighbour's work."""
-    return (
-        isinstance(stage, Map)
-        and stage.executor == "process"
-        and stage.ordered
-        and not stage.batched
-        and stage.simply_called
-    )
+def _from_the_top(stage: Stage[T], change: Callable[[Stage[Any]], Stage[Any]]) -> Stage[T]:
+    return change(stage.on_inputs(lambda above: _from_the_top(above, change)))

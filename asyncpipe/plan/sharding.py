@@ -6,29 +6,19 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.stage import Stage, StageNames
+from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips
 from asyncpipe.errors import PlacementError
-from asyncpipe.ops.combine.concat import Concat
-from asyncpipe.ops.combine.mix import Mix
-from asyncpipe.ops.combine.zip import Zip
-from asyncpipe.ops.indexed import Permute
-from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.order.repeat import Repeat
-from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.order.shard import Shard, ShardIndexed
-from asyncpipe.ops.order.shuffle import ShuffleBuffer
-from asyncpipe.ops.order.split import SplitByHash, SplitIndexed
-from asyncpipe.ops.order.take import Skip, Take
-from asyncpipe.ops.readers.download import Extract
-from asyncpipe.ops.readers.interleave import Interleave
-from asyncpipe.ops.sources.queue_source import QueueSource
-from asyncpipe.ops.transform.join import Join
-from asyncpipe.ops.transform.mapping import Map
-from asyncpipe.ops.transform.pipe import Pipe
 
 T = TypeVar("T")
 
-# These do the same with a leftover file on each rank that has it.
-_PASS_FILES_ON = (Map, Permute, ShuffleBuffer, Repeat, Prefetch, Join, SplitByHash)
+# Each rank can run these on its own share, and together they make what one rank would.
+_DIVISIBLE = (
+    *(Flow.ONE_TO_ONE, Flow.FILTER, Flow.SPLIT, Flow.EXPAND),
+    *(Flow.REORDER, Flow.MERGE, Flow.STORE, Flow.BATCH),
+)
+# These treat a file alike on every rank that has it, so ranks can share one that is left over.
+_PASS_FILES_ON = (Flow.ONE_TO_ONE, Flow.FILTER, Flow.SPLIT, Flow.REORDER, Flow.MERGE)
 
 
 def with_shards(stage: Stage[T]) -> Stage[T]:
@@ -38,17 +28,17 @@ def with_shards(stage: Stage[T]) -> Stage[T]:
 
 def require_divisible(sharded: Stage[Any], rank_info: RankInfo) -> None:
     for stage in sharded.chain():
-        if problem := _problem_of(stage, rank_info):
+        if problem := stage.why_not_divisible(rank_info):
             raise PlacementError(f"This pipeline can't be divided as it is: {problem}.")
 
 
 def division(sharded: Stage[Any]) -> str:
-    """What ranks and their states must agree on, beside the stages' signatures."""
+    """Where the shards are. Ranks and their states must agree on this, as on the signatures."""
     places = []
     for stage in sharded.chain():
         if isinstance(stage, Shard):
             above = stage.upstream
-            while stage.indexed and getattr(above, "one_to_one", False):
+            while stage.indexed and above.traits.one_to_one:
                 (above,) = above.inputs
             how = " by hash" * stage.by_origin
             places.append(f"after stage {above.number + 1} of input {above.input}{how}")
@@ -56,82 +46,66 @@ def division(sharded: Stage[Any]) -> str:
 
 
 def _placed(stage: Stage[T]) -> Stage[T]:
-    """As far up as it can go from above the first batch, or else from the end."""
-    if stage.divides:
+    """Starts above the first batch, or else at the end, and moves the shard up from there."""
+    traits = stage.traits
+    if traits.divides:
         return stage
-    begun = [any(each.divides or each.batches for each in part.chain()) for part in stage.inputs]
-    if not any(begun):
-        return stage.on_inputs(_moved_up) if stage.batches else _moved_up(stage)
-    pairs = isinstance(stage, Zip) and not all(part.divided for part in stage.inputs)
-    if (all(begun) and not pairs) or _merges(stage):
+    if traits.flow is Flow.UNKNOWN and not stage.divided:
+        return Shard(stage)
+    further_up = [any(map(_fixes_the_shard, part.chain())) for part in stage.inputs]
+    if not any(further_up):
+        return stage.on_inputs(_moved_up) if traits.batches else _moved_up(stage)
+    pairs = traits.flow is Flow.ZIP and not all(part.divided for part in stage.inputs)
+    if (all(further_up) and not pairs) or traits.flow is Flow.MERGE:
         return stage.on_inputs(_placed)
     if stage.divided:
         return Shard(stage, problem=f"each input of '{stage.name}' needs a shard(), or else none")
     return _moved_up(stage)
 
 
+def _fixes_the_shard(stage: Stage[Any]) -> bool:
+    return stage.traits.divides or stage.traits.batches
+
+
 def _moved_up(stage: Stage[T]) -> Stage[T]:
+    """With a shard as near its sources as it can be, so that each rank does the least work."""
     if stage.indexed:
         return ShardIndexed(stage)
-    if isinstance(stage, (Take, Skip, Zip, Pipe, Mix)) and not _merges(stage):
-        problem = f"several ranks need a shard() of your own, above or below '{stage.name}'"
-        return Shard(stage, problem=problem)
-    return stage.on_inputs(_moved_up) if stage.inputs else Shard(stage)
-
-
-def _merges(stage: Stage[Any]) -> bool:
-    """Whether it gives every item of several inputs, as it is."""
-    return isinstance(stage, Concat) or (isinstance(stage, Mix) and stage.stop == "all")
+    if (flow := stage.traits.flow) in _DIVISIBLE:
+        return stage.on_inputs(_moved_up)
+    if flow in (Flow.SOURCE, Flow.UNKNOWN):
+        return Shard(stage)
+    problem = f"several ranks need a shard() of your own, above or below '{stage.name}'"
+    return Shard(stage, problem=problem)
 
 
 def _settled(stage: Stage[T], turn: int | None, names: StageNames) -> Stage[T]:
+    """Fills in each shard's fields. `turn` is the rank that gets its first item."""
     if not isinstance(stage, Shard):
-        turn = None if isinstance(stage, Zip) else turn  # Its inputs must be dealt alike.
-        turns = repeat(None) if turn is None else count(turn, _merges(stage))
+        flow = stage.traits.flow
+        turn = None if flow is Flow.ZIP else turn  # Its inputs must be dealt alike.
+        turns = repeat(None) if turn is None else count(turn, flow is Flow.MERGE)
         return stage.on_inputs(lambda part: _settled(part, next(turns), names))
     name = stage.name or names.unique("shard")
-    by_origin = not stage.indexed and _unsteady(stage) is not None
+    by_origin = not stage.indexed and _unrepeatable(stage) is not None
     problem = stage.problem or (None if stage.indexed else _problem_above(stage))
     return replace(stage, name=name, turn=turn or 0, by_origin=by_origin, problem=problem)
 
 
-def _unsteady(last: Stage[Any]) -> Stage[Any] | None:
+def _unrepeatable(last: Stage[Any]) -> Stage[Any] | None:
     """A stage whose output may differ between two ranks that run it."""
     stages = last.chain()
-    return next((s for s in stages if s.timed or getattr(s, "on_error", "raise") != "raise"), None)
-
-
-def _problem_of(stage: Stage[Any], rank_info: RankInfo) -> str | None:
-    if isinstance(stage, Shard):
-        return stage.problem
-    if isinstance(stage, Sampled) and stage.divides:
-        sampler: Any = stage.sampler
-        rank = getattr(sampler, "rank", None)
-        if (
-            own := RankInfo(rank_info.rank if rank is None else rank, sampler.num_replicas)
-        ) != rank_info:
-            return (
-                f"its sampler is {own}, but this is {rank_info}. Pass the sampler's ranks as group="
-            )
-    by_place = isinstance(stage, SplitByHash) and stage.key is None
-    if (isinstance(stage, SplitIndexed) and stage.divided) or (
-        by_place and any(above.regroups and above.divided for above in stage.chain())
-    ):
-        return (
-            f"the parts of '{stage.name}' would change with the number of ranks. Split before "
-            "batching, or give key="
-        )
-    return None
+    return next((s for s in stages if s.traits.timed or s.traits.skips is Skips.ON_ERROR), None)
 
 
 def _problem_above(shard: Stage[Any]) -> str | None:
     for stage in shard.chain():
-        if isinstance(stage, QueueSource):
+        if stage.traits.resume is Resume.NEVER:
             return (
                 f"each rank has its own queue in '{stage.name}', and would drop the other ranks' "
                 "part of it. Pass shard=False to to_torch(), or no rank to loader()"
             )
-        if stage.regroups and (culprit := _unsteady(stage)) is not None:
+        if stage.traits.regroups and (culprit := _unrepeatable(stage)) is not None:
             return (
                 f"'{culprit.name}' may skip or reorder other items on each rank, so '{stage.name}' "
                 f"would make other items of them. Put shard() above '{stage.name}'"
@@ -140,18 +114,19 @@ def _problem_above(shard: Stage[Any]) -> str | None:
 
 
 def _with_readers(stage: Stage[T]) -> Stage[T]:
-    if isinstance(stage, Interleave):
-        name, past_extract = stage.name, not isinstance(stage, Extract)
-        stage = stage.on_inputs(lambda files: _striped_by(name, files, past_extract))
+    """Tells each shard of files which reader will divide the records of those left over."""
+    if FileUse.READS_RECORDS in (files := stage.traits.files):
+        name, past_extract = stage.name, FileUse.GIVES not in files
+        stage = stage.on_inputs(lambda above: _striped_by(name, above, past_extract))
     return stage.on_inputs(_with_readers)
 
 
 def _striped_by(reader: str, stage: Stage[Any], past_extract: bool) -> Stage[Any]:
-    """An archive may hold a single file, so the reader after an `Extract` stripes in its place."""
+    """An archive may hold a single file, so the reader after an extraction divides in its place."""
     if isinstance(stage, Shard):
         return replace(stage, reader=stage.reader or reader)
-    if isinstance(stage, Extract) and past_extract:
-        return stage.on_inputs(lambda files: _striped_by(reader, files, False))
-    if isinstance(stage, _PASS_FILES_ON) or _merges(stage):
-        return stage.on_inputs(lambda files: _striped_by(reader, files, past_extract))
+    if past_extract and stage.traits.files == FileUse.READS_RECORDS | FileUse.GIVES:
+        return stage.on_inputs(lambda above: _striped_by(reader, above, False))
+    if stage.traits.flow in _PASS_FILES_ON:
+        return stage.on_inputs(lambda above: _striped_by(reader, above, past_extract))
     return stage

@@ -84,7 +84,7 @@ class HeadStart:
         stages = with_relays(plan.upstream, headway)
         # A short queue, since the pass that takes it over adds one of the usual size.
         output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(now.share, StageStats())
-        run = Run(settings, lambda ctx: stages.run(ctx, None), output)
+        run = Run(settings, lambda ctx: stages.open(ctx, None), output)
         start(run)
         give_up = weakref.finalize(self, _give_up, weakref.ref(run), conditions.pid)
         self._early = _EarlyRun(conditions, run, headway, give_up)

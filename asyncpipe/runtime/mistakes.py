@@ -28,7 +28,7 @@ def warn_if_ranks_repeat_data(last: Stage[Any]) -> None:
     """Warn if this is one of several ranks, although the loader does not divide the data."""
     ranks = Ranks().found()[1] or 1
     nested = current_pass.get(None) is not None or "asyncpipe_worker" in sys._xoptions
-    if ranks == 1 or nested or any(s.divides or isinstance(s, QueueSource) for s in last.chain()):
+    if ranks == 1 or nested or any(s.traits.divides or isinstance(s, QueueSource) for s in last.chain()):
         return
     _warn(
         f"This job has {ranks} ranks, but a plain loader() gives every rank all the data, in the "
@@ -81,7 +81,7 @@ def _use_at(code: CodeType, offset: int) -> Use:
 def _shuffles(stage: Stage[Any]) -> bool:
     if isinstance(stage, IterableSource) and hf_streams.is_shuffled(stage.source):
         return not hf_streams.dataset_of(stage.source).epoch  # If not 0, the user sets the epoch.
-    return stage.shuffles
+    return stage.traits.shuffles
 
 
 def _warn(message: str) -> None:

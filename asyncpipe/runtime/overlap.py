@@ -1,6 +1,5 @@
 """The two stages by which epochs overlap. Neither changes an item or a cursor."""
 
-from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -9,9 +8,7 @@ from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
-from asyncpipe.ops.batch.pack import Pack
-from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.order.shuffle import ShuffleBuffer
+from asyncpipe.engine.traits import Resume, Runs
 from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")
@@ -48,11 +45,10 @@ class Relay(Probe[T]):
     headway: Headway
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if self.headway.is_behind(self.name):
-                    await self.headway.wait_for_turn(self.name)
-                yield item
+        async for item in ctx.input(cursor):
+            if self.headway.is_behind(self.name):
+                await self.headway.wait_for_turn(self.name)
+            yield item
         self.headway.finish(self.name)
 
 
@@ -62,11 +58,8 @@ class Begun(Probe[T]):
 
     unread: list[Queue[T]]
 
-    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        items = self.unread.pop().items() if self.unread else self.upstream.run(ctx, cursor)
-        async with aclosing(items):
-            async for item in items:
-                yield item
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        return self.unread.pop().items() if self.unread else ctx.input(cursor)
 
 
 def with_relays(stage: Stage[T], headway: Headway) -> Stage[T]:
@@ -80,12 +73,14 @@ def with_relays(stage: Stage[T], headway: Headway) -> Stage[T]:
     if not (isinstance(stage, UnaryStage) and _can_be_shared(stage)):
         return relay(stage)
     upstream = with_relays(stage.upstream, headway)
-    return replace(stage, upstream=relay(upstream) if isinstance(stage, Map) else upstream)
+    return replace(stage, upstream=relay(upstream) if stage.traits.maps else upstream)
 
 
 def _can_be_shared(stage: UnaryStage[Any]) -> bool:
     """Threads and workers belong to the loader, but a limit on async calls to each pass."""
     if isinstance(stage, Map):
-        on_loop = stage.executor == "inline" and bool(stage.looks_ahead or stage.concurrency)
+        on_loop = stage.executor == "inline" and bool(stage.traits.looks_ahead or stage.concurrency)
         return stage.simply_called and not on_loop
-    return isinstance(stage, (Prefetch, ShuffleBuffer, Pack, Probe)) or stage.batches
+    traits = stage.traits
+    passes_on = traits.keeps_values and (traits.one_to_one or traits.resume is Resume.BUFFERS)
+    return traits.runs is Runs.NOTHING and (passes_on or traits.batches)

@@ -11,16 +11,10 @@ from typing import Any
 
 from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.stage import Stage
-from asyncpipe.ops.batch.batching import Batch, TimedBatch
-from asyncpipe.ops.batch.bucket import Bucket
-from asyncpipe.ops.cache import CacheStage
-from asyncpipe.ops.cache.materialize import Materialize
+from asyncpipe.engine.traits import Flow
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.order.shuffle import ShuffleBuffer
-from asyncpipe.ops.order.split import Route, SplitByHash
 from asyncpipe.ops.sources.loans import Loans, put_back, task_done
-from asyncpipe.ops.sources.queue_source import QueueSource
-from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.ops.sources.queue_source import QueueSource, queues_in
 from asyncpipe.plan.queue_tracking import tracked
 
 logger = logging.getLogger("asyncpipe")
@@ -30,9 +24,10 @@ class Queues:
     """Apart from the loader, so that a finalizer can hold it when the loader is collected."""
 
     def __init__(self, last: Stage[Any]) -> None:
-        queues = [stage.queue for stage in last.chain() if isinstance(stage, QueueSource)]
+        queues = [stage.queue for stage in queues_in(last)]
         self._kept: dict[asyncio.Queue[Any], deque[Any]] = {queue: deque() for queue in queues}
-        if len(self._kept) < len(queues) and any(map(_needs_all_of_its_input, last.chain())):
+        splits = (stage.traits.flow is Flow.SPLIT for stage in last.chain())
+        if len(self._kept) < len(queues) and any(splits):
             raise ValueError(
                 "This pipeline reads one queue in several places, and each would get other items. "
                 "Read it once, and do the work of the branches in one map()."
@@ -109,22 +104,9 @@ class Queues:
         return loop is not None and loop.is_running() and loop is not asyncio._get_running_loop()
 
 
-def _needs_all_of_its_input(stage: Stage[Any]) -> bool:
-    return isinstance(stage, SplitByHash) or isinstance(getattr(stage, "fn", None), Route)
-
-
 def _samples_for(steps: int, stages: tuple[Stage[Any], ...]) -> int | None:
     """How many samples must be under way for so many steps to be ready. The last stage is first."""
-    count = steps
+    count: int | None = steps
     for stage in stages:
-        if isinstance(stage, (Batch, TimedBatch)):
-            count *= stage.size
-        elif isinstance(stage, Bucket):
-            count = (count - 1) * (stage.size or stage.pool) + stage.pool
-        elif isinstance(stage, ShuffleBuffer):
-            count += 3 * stage.size
-        elif isinstance(stage, Map):
-            count += (stage.batch_size or 1) - 1
-        elif isinstance(stage, (CacheStage, Materialize)):
-            return None
+        count = count and stage.inputs_for(count)
     return count

@@ -234,7 +234,7 @@ class Runner:
     ) -> Run[Any]:
         memory = self._memory or machine.default_memory()
         memory //= 1 if self._head_start is None else RUNS_AT_ONCE
-        share = max(1, memory // sum(stage.looks_ahead for stage in plan.chain()))
+        share = max(1, memory // sum(stage.traits.looks_ahead for stage in plan.chain()))
         output = plan.queue(share, self.memo.stats[plan.name])
         resources = self._own_lifetime().resources
         resources.epochs_overlap = self._head_start is not None
@@ -332,7 +332,7 @@ def plain_runner(
     items go back into their queue even if that overfills it.
     """
     ranks = Ranks.checked(rank, world_size)
-    if ranks.given or any(s.divides and not isinstance(s, IterableSource) for s in stage.chain()):
+    if ranks.given or any(s.traits.divides and not isinstance(s, IterableSource) for s in stage.chain()):
         name = None if world_size == 1 else name_on_every_rank()
         return Runner(stage, ranks, compared_as=name, **options)
     return Runner(stage, Ranks(0, 1), warn_of_ranks=warn_of_ranks, **options)

@@ -132,7 +132,7 @@ class ConcurrentMap:
         with self._ctx.background() as scope:
             scope.spawn(self._feed, scope, items)
             if isinstance(self._executor, LoopExecutor):
-                scope.spawn(self._executor.widen_if_silent, partial(self._use_new_places, scope))
+                scope.spawn(self._executor.widen_if_silent, partial(self._use_new_slots, scope))
             if begun is not None:
                 self._running_chunks = self._started = 1
                 started = perf_counter()
@@ -234,7 +234,7 @@ class ConcurrentMap:
                 return False
         return self._started < executor.look_ahead and self._free_bytes() >= self._estimate
 
-    def _use_new_places(self, scope: Scope) -> None:
+    def _use_new_slots(self, scope: Scope) -> None:
         self._room.notify()
         self._recruit(scope)
 

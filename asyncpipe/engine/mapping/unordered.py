@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.replay import Point, Replay, window
+from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.stage import UnaryStage
 
 
@@ -14,7 +14,7 @@ class Unordered:
 
     def __init__(self, stage: UnaryStage[Any], ctx: Context, cursor: Cursor) -> None:
         saved, gaps = cursor or (None, ())
-        self._replay = Replay(stage, ctx, saved)
+        self._replay = WindowReader(stage, ctx, saved)
         self._saved_gaps = frozenset(gaps)
         self._furthest: Point | None = None
         self._gaps: dict[int, Point] = {}

@@ -2,13 +2,16 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
+from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import LengthQuery, UnaryStage
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Order, Traits
 
 T = TypeVar("T")
 
@@ -17,33 +20,32 @@ T = TypeVar("T")
 class Batch(UnaryStage[list[T]]):
     size: int
     drop_last: bool
-    batches = regroups = True
+    traits = Traits(Flow.BATCH)
 
     @property
     def signature(self) -> str:
         return f"batch({self.size}{', drop_last=True' * self.drop_last})"
 
-    def length(self, count: LengthQuery) -> int | None:
-        length = self.upstream.length(count)
+    def length(self, query: LengthQuery) -> int | None:
+        length = self.upstream.length(query)
         if length is None:
             return None
         return length // self.size if self.drop_last else -(-length // self.size)
 
+    def inputs_for(self, outputs: int) -> int:
+        return outputs * self.size
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[list[T]]:
-        stats = ctx.stats[self.name]
         values, origins = [], []
-        async with ctx.open(self.upstream, cursor) as items:
-            async for value, position, origin in items:
-                values.append(value)
-                origins.append(origin)
-                if len(values) == self.size:
-                    stats.items += 1
-                    yield values, position, tuple(origins)
-                    values, origins = [], []
+        async for value, position, origin in ctx.input(cursor):
+            values.append(value)
+            origins.append(origin)
+            if len(values) == self.size:
+                yield values, position, tuple(origins)
+                values, origins = [], []
         if self.drop_last:
-            stats.skipped += len(values)
+            ctx.stats[self.name].skipped += len(values)
         elif values:
-            stats.items += 1
             yield values, position, tuple(origins)
 
 
@@ -51,26 +53,23 @@ class Batch(UnaryStage[list[T]]):
 class TimedBatch(UnaryStage[list[T]]):
     size: int
     max_wait: float
-    batches = regroups = varies = True
+    traits = Traits(Flow.BATCH, Order.TIMED, looks_ahead=True)
 
     @property
     def signature(self) -> str:
         return f"batch({self.size}, max_wait)"
 
-    @property
-    def timed(self) -> bool:
-        return True
+    def inputs_for(self, outputs: int) -> int:
+        return outputs * self.size
 
-    @property
-    def looks_ahead(self) -> bool:
-        return True
+    def for_rank(self, rank_info: RankInfo, among: int) -> Stage[list[T]]:
+        return Batch(self.upstream, self.size, False, name=self.name, number=self.number)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[list[T]]:
-        stats = ctx.stats[self.name]
         # The input is read in a task of its own, since a wait that timed out would end it.
-        queue: Queue[T] = Queue(self.size, ctx.share, stats)
+        queue: Queue[T] = Queue(self.size, ctx.share, ctx.stats[self.name])
         with ctx.background() as scope:
-            scope.spawn(queue.fill_and_end, self.upstream.run(ctx, cursor))
+            scope.spawn(queue.fill_and_end, self.upstream.open(ctx, cursor))
             await queue.wait()
             while (first := queue.pop()) is not None:
                 batch = [first]
@@ -80,6 +79,13 @@ class TimedBatch(UnaryStage[list[T]]):
                             await queue.wait()
                             batch += [item] if queue and (item := queue.pop()) else []
                 values, positions, origins = zip(*batch, strict=True)
-                stats.items += 1
                 yield list(values), positions[-1], origins
                 await queue.wait()
+
+
+@dataclass(frozen=True, eq=False)
+class Banded(UnaryStage[T]):
+    """Groups its inputs so that it must itself leave out those of other ranks' bands."""
+
+    # Set only after a change of world size. See `distributed/banding.py`.
+    band: Band = field(default=EVERY_SAMPLE, compare=False, kw_only=True)

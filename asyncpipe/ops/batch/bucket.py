@@ -1,8 +1,7 @@
 """Batches of like length."""
 
 from collections.abc import Callable
-from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from asyncpipe import arguments
@@ -10,14 +9,16 @@ from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.randomness import derive, hash64
-from asyncpipe.engine.replay import Replay, window
-from asyncpipe.engine.stage import LengthQuery, UnaryStage
+from asyncpipe.engine.replay import WindowReader, window
+from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.engine.traits import Flow, Order, Resume, Traits
+from asyncpipe.ops.batch.batching import Banded
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
-class Bucket(UnaryStage[list[T]]):
+class Bucket(Banded[list[T]]):
     """Sorts `pool` items at a time. The cursor is their window, and the batches given of them.
 
     It ends with their band, if they have one. A window that was begun for a wider band is sorted
@@ -28,8 +29,7 @@ class Bucket(UnaryStage[list[T]]):
     size: int | None
     max_tokens: float | None
     pool: int
-    band: Band = field(default=EVERY_SAMPLE, compare=False)  # Set on another world size.
-    batches = regroups = varies = holds_back = True
+    traits = Traits(Flow.BATCH, Order.VARIES, Resume.BUFFERS, by_value=True)
 
     @property
     def signature(self) -> str:
@@ -37,32 +37,34 @@ class Bucket(UnaryStage[list[T]]):
         return f"bucket({arguments.key_text(self.key)}, {limits})"
 
     @property
-    def replays(self) -> bool:
-        return True
+    def resume_cost(self) -> str:
+        return f"rereads at most {self.pool:,} inputs"
 
-    def length(self, count: LengthQuery) -> int | None:
-        length = None if self.max_tokens else self.upstream.length(count)
+    def inputs_for(self, outputs: int) -> int:
+        return (outputs - 1) * (self.size or self.pool) + self.pool
+
+    def length(self, query: LengthQuery) -> int | None:
+        length = None if self.max_tokens else self.upstream.length(query)
         return None if length is None or self.size is None else -(-length // self.size)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[list[T]]:
         saved, given, *saved_band = cursor or (None, 0)
         band = Band(*saved_band) if given else self.band
         seed = derive(*ctx.key, self.number)
-        async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
-            while pool := await self._gather(items, band):
-                first, last = pool[0][1][1][0], pool[-1][1][1][1]
-                batches = self._cut(pool, seed + first[1])
-                del pool
-                of_band = () if band == EVERY_SAMPLE else band
-                for number in range(given, len(batches)):
-                    values, _, origins = zip(*batches[number], strict=True)
-                    batches[number] = []
-                    more = number + 1 < len(batches)
-                    within = (window(first, last), number + 1, *of_band)
-                    if self.band.takes(origins[0]):
-                        ctx.stats[self.name].items += 1
-                        yield list(values), within if more else (window(last, last), 0), origins
-                given, band = 0, self.band
+        items = ctx.closing(WindowReader(self, ctx, saved).items())
+        while pool := await self._gather(items, band):
+            first, last = pool[0][1][1][0], pool[-1][1][1][1]
+            batches = self._cut(pool, seed + first[1])
+            del pool
+            of_band = () if band == EVERY_SAMPLE else band
+            for number in range(given, len(batches)):
+                values, _, origins = zip(*batches[number], strict=True)
+                batches[number] = []
+                more = number + 1 < len(batches)
+                within = (window(first, last), number + 1, *of_band)
+                if self.band.takes(origins[0]):
+                    yield list(values), within if more else (window(last, last), 0), origins
+            given, band = 0, self.band
 
     async def _gather(self, items: Items[Any], band: Band) -> list[tuple[float, Item[Any]]]:
         pool = []

@@ -1,18 +1,21 @@
 """The stage that collates."""
 
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
-from asyncpipe.bridge.foreign import Cluster
+from asyncpipe import arguments
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.steps import Step, is_async
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.traits import Runs
+from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")
+
+Pad: TypeAlias = float | Mapping[Any, Any] | None
 
 _CONCURRENCY = 2
 
@@ -47,6 +50,26 @@ class Collate(Map[T]):
             return Step(self.name, self.number, replace(self.fn, deferred=True))
         return super().step(ctx, in_worker)
 
+    def with_fusion(self) -> Stage[T]:
+        batch = self.upstream
+        if not (self.fuses and isinstance(batch, Batch)) or is_async(self.fn):
+            return super().with_fusion()
+        work = batch.upstream
+        if not (isinstance(work, Map) and work.as_step_of(work) is work and work.traits.one_to_one):
+            return self
+        # Batching first sends one task, and brings back one stacked result, for each batch.
+        return replace(
+            self,
+            upstream=replace(batch, upstream=work.upstream),
+            executor="process",
+            concurrency=work.concurrency,
+            fused=work.steps,
+            batched=True,
+        )
+
+    def as_step_of(self, later: Map[Any]) -> None:
+        """A batch is stacked only as it leaves the worker, so no later step could use it."""
+
 
 def placement(
     upstream: Stage[Any], fn: Callable[[Any], Any]
@@ -67,5 +90,21 @@ def placement(
 
 
 def _in_processes(stage: Stage[Any]) -> bool:
-    executor = stage.executor if isinstance(stage, Map) else None
-    return executor == "process" or isinstance(executor, (ProcessPoolExecutor, Cluster))
+    return stage.traits.runs in (Runs.PROCESS, Runs.POOL)
+
+
+def is_collated(stage: Stage[Any]) -> bool:
+    """Whether its values are as the built-in collation made them."""
+    if isinstance(stage, Collate):
+        return isinstance(stage.fn, Collator)
+    return stage.traits.keeps_values and all(map(is_collated, stage.inputs))
+
+
+def checked_pad(pad: Any) -> Pad:
+    for value in pad.values() if isinstance(pad, Mapping) else () if pad is None else (pad,):
+        if isinstance(value, Mapping):
+            checked_pad(value)
+        elif not arguments.is_number(value):
+            raise TypeError(f"pad must be a number, or a dict of them by field, not {pad!r}.")
+    checked: Pad = pad
+    return checked

@@ -1,19 +1,20 @@
 """Sequences end to end in rows of one length."""
 
 from collections.abc import Mapping
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
-from asyncpipe.engine.bands import EVERY_SAMPLE, Band
+from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
-from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
-from asyncpipe.engine.replay import Point, Replay, window
-from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, child, locate
+from asyncpipe.engine.replay import Point, WindowReader, window
+from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
+from asyncpipe.engine.traits import Flow, Resume, Traits
+from asyncpipe.ops.batch.batching import Banded
 from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for, usual_pad
 from asyncpipe.ops.batch.token_fields import (
     TOKENS,
@@ -31,7 +32,7 @@ _Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # Checked, by field, dtype
 
 
 @dataclass(frozen=True, eq=False)
-class Pack(UnaryStage[dict[str, Any]]):
+class Pack(Banded[dict[str, Any]]):
     """The cursor is the window of the one sequence under way, and the tokens taken from it.
 
     If the fields were found in the samples, it ends with their layout.
@@ -41,10 +42,9 @@ class Pack(UnaryStage[dict[str, Any]]):
     fields: tuple[str, ...] | None
     overflow: str
     pad: Any
-    # Set on another world size: whose sequences it packs, and whose up to so many rows before that.
-    band: Band = field(default=EVERY_SAMPLE, compare=False)
+    # After a change of world size: the bands that held before `band`, each up to so many rows.
     earlier: tuple[tuple[int, Band], ...] = field(default=(), compare=False)
-    batches = regroups = True
+    traits = Traits(Flow.BATCH, resume=Resume.REREADS, by_value=True)
 
     @property
     def signature(self) -> str:
@@ -52,8 +52,11 @@ class Pack(UnaryStage[dict[str, Any]]):
         return f"pack({self.row_length}, fields={list(self.fields or [TOKENS])}, {options})"
 
     @property
-    def replays(self) -> bool:
-        return True
+    def resume_cost(self) -> str:
+        return "makes one input again"
+
+    def tracker(self) -> Tracker:
+        return _PackTracker(self)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[dict[str, Any]]:
         saved, taken, *layout = cursor or (None, 0)
@@ -68,38 +71,34 @@ class Pack(UnaryStage[dict[str, Any]]):
             own = window(first, last), taken
             return own if found.layout is None else (*own, found.layout)
 
-        async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
-            async for value, (before, after), origin in items:
-                if not band.takes(origin):
-                    taken = 0
-                    continue
-                arrays, length = self._arrays(value, origin, found)
-                if length > self.row_length and self.overflow != "split":
-                    stats.skipped += self.overflow == "skip"
-                    length = self.row_length * (self.overflow == "truncate")
-                while left := length - taken:
-                    if self.overflow == "split" or left <= room:
-                        begins = begins if pieces else child(origin, taken)
-                        count = min(left, room)
-                        pieces.append({k: a[taken : taken + count] for k, a in arrays.items()})
-                        taken, room = taken + count, room - count
-                        if room:
-                            break
-                    stats.items += 1
-                    row = self._row(pieces, room, begins, pads)
-                    yield row, position(before, after, taken), begins
-                    pieces, room = [], self.row_length
-                    if ctx.pacer.due():
-                        await ctx.pacer.pause()
-                    if self.earlier:
-                        band = self._band_after(rows := rows + 1)
-                        if not band.takes(origin):
-                            break
+        items = ctx.closing(WindowReader(self, ctx, saved).items())
+        async for value, (before, after), origin in items:
+            if not band.takes(origin):
                 taken = 0
+                continue
+            arrays, length = self._arrays(value, origin, found)
+            if length > self.row_length and self.overflow != "split":
+                stats.skipped += self.overflow == "skip"
+                length = self.row_length * (self.overflow == "truncate")
+            while left := length - taken:
+                if self.overflow == "split" or left <= room:
+                    begins = begins if pieces else child(origin, taken)
+                    count = min(left, room)
+                    pieces.append({k: a[taken : taken + count] for k, a in arrays.items()})
+                    taken, room = taken + count, room - count
+                    if room:
+                        break
+                row = self._row(pieces, room, begins, pads)
+                yield row, position(before, after, taken), begins
+                pieces, room = [], self.row_length
+                if self.earlier:
+                    band = self._band_after(rows := rows + 1)
+                    if not band.takes(origin):
+                        break
+            taken = 0
         if pieces and self.pad is None:
             stats.skipped += len(pieces)
         elif pieces:
-            stats.items += 1
             yield self._row(pieces, room, begins, pads), position(after, after, 0), begins
 
     def _band_after(self, rows: int) -> Band:
@@ -153,6 +152,40 @@ class Pack(UnaryStage[dict[str, Any]]):
         for key in path:
             fill = fill_for(fill, key, is_tokens)
         return Fill(0) if fill is None or isinstance(fill.value, Mapping) else fill
+
+
+class _PackTracker(BufferTracker):
+    """A sequence is finished once its last token is in a row."""
+
+    def __init__(self, stage: Pack) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def asks_again(self, part: int) -> None:
+        if self.latest in self.held and not self._tokens():
+            self.finish(self.latest)
+
+    def gave(self, item: Item[Any]) -> Origin:
+        taken = item[1][1]  # Of the latest input.
+        origin = made_of(item[2], list(self.held.values()))
+        unfinished = self.latest in self.held and taken < self._tokens()
+        self.finish(*[n for n in self.held if n < self.latest or not unfinished])
+        return origin
+
+    def ended(self) -> None:
+        """Without `pad`, the sequences that fill no row go back to their queue."""
+        if self._stage.pad is not None:
+            super().ended()
+
+    def _tokens(self) -> int:
+        stage, value = self._stage, self.held[self.latest].value
+        name = (stage.fields or (TOKENS,))[0]
+        tokens = (
+            value if name == TOKENS and not isinstance(value, Mapping) else get_field(value, name)
+        )
+        if len(tokens) <= stage.row_length or stage.overflow == "split":
+            return len(tokens)
+        return stage.row_length if stage.overflow == "truncate" else 0
 
 
 def _joined(parts: list[Array]) -> Array:

@@ -3,10 +3,9 @@
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -18,21 +17,19 @@ from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.pack import Pack
+from asyncpipe.ops.cache.keeping import CacheSettings
 from asyncpipe.ops.cache.key import unfused
-from asyncpipe.ops.indexed import SequenceSource
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.sources.files import Files, FileSource
 from asyncpipe.ops.sources.image_folder import ImageFolder
 from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.ops.sources.sequence import SequenceSource
 from asyncpipe.ops.transform.join import Join
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address
-
-if TYPE_CHECKING:
-    from asyncpipe.ops.cache import CacheStage
 
 _MAX_DEPTH = 6
 
@@ -44,7 +41,7 @@ def format_1_name(cache: UnaryStage[Any], version: object, seed: int, share: str
     return f"{blake2(key, size=12).hexdigest()}.items"
 
 
-async def gave_other_items(cache: "CacheStage[Any]", ctx: Context) -> bool:
+async def gave_other_items(cache: CacheSettings[Any], ctx: Context) -> bool:
     """Whether the release read hidden files for it, or left out partition columns."""
     stages = list(cache.chain())
     all_columns = any(isinstance(s, ReadParquet) and s.columns is None for s in stages)
@@ -71,7 +68,9 @@ def _as_fused_then(last: Stage[Any]) -> list[Stage[Any]]:
         above = [task[-1] for task in tasks[-2:]] if stage.inputs else []
         if isinstance(stage, Collate):
             fuses = isinstance(above[-1], Batch) and not is_async(stage.fn) and _in_worker(above[0])
-            if fuses and all(isinstance(each, Map) and each.one_to_one for each in tasks[-2]):
+            if fuses and all(
+                isinstance(each, Map) and each.traits.one_to_one for each in tasks[-2]
+            ):
                 del tasks[-2]
         elif _in_worker(stage) and _joins(above[-1], stage):
             tasks[-1].append(stage)
@@ -88,11 +87,7 @@ def _in_worker(stage: Stage[Any]) -> TypeGuard[Map[Any]]:
 
 def _joins(first: Stage[Any], second: Map[Any]) -> bool:
     if isinstance(first, ReadBytes) and first.executor != "process":
-        source = first.upstream
-        while isinstance(source, Probe):
-            source = source.upstream
-        if replace(first, upstream=source).suits_a_worker:
-            first = replace(first, executor="process", concurrency=second.concurrency)
+        first = first.as_step_of(second) or first
     if not _in_worker(first):
         return False
     return (first.concurrency, first.on_error) == (second.concurrency, second.on_error)
@@ -111,7 +106,7 @@ def _contents(stage: Stage[Any]) -> object:
         return repr(stage.pad)
     if isinstance(stage, Collate) and isinstance(fn := stage.fn, Collator):
         return f"Collator(to={fn.to!r}, deferred=False, pad={fn.pad!r}, lengths={fn.lengths!r})"
-    if isinstance(stage, Sampled) and not stage.shuffles:
+    if isinstance(stage, Sampled) and not stage.traits.shuffles:
         return zlib.crc32(np.array(list(map(int, stage.sampler))[: stage.count], "i8").tobytes())
     if isinstance(stage, Join):
         if isinstance(table := stage.table._source, Mapping):

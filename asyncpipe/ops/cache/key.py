@@ -9,7 +9,7 @@ from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.cache.fingerprinting import Fingerprint
 from asyncpipe.ops.cache.fingerprinting.parts import Part, Parts
-from asyncpipe.ops.cache.keeping import Variant
+from asyncpipe.ops.cache.keeping import CacheSettings, Variant
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.transform.mapping import DatasetItems
 from asyncpipe.storage.file import File, Storage
@@ -34,7 +34,7 @@ class Recipe:
         self.fingerprint = Fingerprint(lambda: self._of_stages(last), self._special, anchor)
         stages = list(in_written_order(last))
         sources = [_addresses(s) or s.signature for s in stages if not s.inputs]
-        caches = sum(hasattr(stage, "check_files") for stage in stages)
+        caches = sum(isinstance(stage, CacheSettings) for stage in stages)
         # Entries that share a family are taken to supersede each other.
         self.family = short_hash((variant.seed, variant.share, sources, caches), 4)
         self.key = short_hash((self.family, variant.seed, variant.share, self.fingerprint.hash), 16)
@@ -85,7 +85,7 @@ def unfused(last: Stage[Any]) -> list[Stage[Any]]:
     stages: list[Stage[Any]] = []
     for stage in last.chain():
         at = len(stages) - getattr(stage, "batched", False)
-        stages[at:at] = getattr(stage, "fused", ())
+        stages[at:at] = stage.steps[:-1]
         stages.append(stage)
     return stages
 

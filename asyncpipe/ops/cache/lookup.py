@@ -6,21 +6,18 @@ import os
 import re
 import warnings
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError, StorageError, UsageError
 from asyncpipe.ops.cache.entry import Entry, bind, binding_of, open_entry
 from asyncpipe.ops.cache.format_1 import format_1_name, gave_other_items
-from asyncpipe.ops.cache.keeping import variant
+from asyncpipe.ops.cache.keeping import CacheSettings, variant
 from asyncpipe.ops.cache.key import Recipe, short_hash
 from asyncpipe.ops.cache.survey import Survey
 from asyncpipe.ops.order.shard import share_made
 from asyncpipe.storage.shared_files import Turn, sweep_beside
-
-if TYPE_CHECKING:
-    from asyncpipe.ops.cache import CacheStage
 
 _FORMAT_1_NAME = re.compile(r"[0-9a-f]{24}\.items")
 _NAMES_TO_LOG = 5
@@ -39,7 +36,7 @@ def entry_names(folder: str) -> list[str]:
 
 
 class Lookup:
-    def __init__(self, cache: "CacheStage[Any]", ctx: Context) -> None:
+    def __init__(self, cache: CacheSettings[Any], ctx: Context) -> None:
         self._cache = cache
         self._ctx = ctx
         self.recipe = Recipe(cache, variant(cache, ctx), cache.anchor)
@@ -49,7 +46,7 @@ class Lookup:
         self._old = self._format_1_path()
 
     @classmethod
-    async def begin(cls, cache: "CacheStage[Any]", ctx: Context) -> Self:
+    async def begin(cls, cache: CacheSettings[Any], ctx: Context) -> Self:
         lookup = await ctx.threads.run(cls, cache, ctx)
         await lookup.survey.of_sources()
         return lookup

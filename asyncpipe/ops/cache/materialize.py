@@ -1,5 +1,6 @@
 """A pipeline's output, kept in memory."""
 
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -7,42 +8,42 @@ from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.copying import private_copy
 from asyncpipe.engine.items import Origin, checksum
 from asyncpipe.engine.stage import UnaryStage
-from asyncpipe.ops.cache.keeping import Variant, skipped_above, variant
+from asyncpipe.ops.cache.keeping import STORES, Variant, skipped_above, variant
 from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import Listed
 
 T = TypeVar("T")
 
 
-class _Pass(NamedTuple):
+class _KeptItems(NamedTuple):
     variant: Variant
     items: list[tuple[Any, Origin]]
     summary: str
     skipped: int
 
 
-class _Kept:
+class _KeptByInput:
     """The latest whole pass. All loaders of the pipeline share it, and a pickle leaves it out."""
 
     def __init__(self) -> None:
-        self.by_input: dict[int, _Pass] = {}
+        self.by_input: dict[int, _KeptItems] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Kept, ()
+        return _KeptByInput, ()
 
 
 @dataclass(frozen=True, eq=False)
 class Materialize(Listed[T], UnaryStage[T]):
-    kept: _Kept = field(default_factory=_Kept)
-    keeps_values = True
+    kept: _KeptByInput = field(default_factory=_KeptByInput)
+    traits = STORES
 
     @property
     def signature(self) -> str:
         return "materialize"
 
     @property
-    def replays(self) -> bool:
-        return True
+    def resume_cost(self) -> str:
+        return "runs all that is above it, in a new process"
 
     async def index(self, ctx: Context) -> Index[T]:
         wanted = variant(self, ctx)
@@ -54,7 +55,7 @@ class Materialize(Listed[T], UnaryStage[T]):
             ctx.stats[self.name].skipped += kept.skipped
         counted.append(True)
         items = ctx.memo.listings[self.name] = kept.items
-        ctx.memo.check_input(input_key(self), kept.summary)
+        ctx.memo.check_input(input_key(self.input, self.number, self.divided), kept.summary)
 
         def fetch(number: int) -> tuple[T, Origin]:
             value, origin = items[number]
@@ -62,11 +63,11 @@ class Materialize(Listed[T], UnaryStage[T]):
 
         return Index(len(items), fetch)
 
-    async def _make(self, ctx: Context, wanted: Variant) -> _Pass:
+    async def _make(self, ctx: Context, wanted: Variant) -> _KeptItems:
         items, crc, before = [], 0, skipped_above(self, ctx)
-        async with ctx.as_epoch_0().open(self.upstream, None) as upstream:
+        async with aclosing(self.upstream.open(ctx.as_epoch_0(), None)) as upstream:
             async for value, _, origin in upstream:
                 items.append((private_copy(value), origin))  # Its maker may use it again.
                 crc = checksum(origin, crc)
         summary = f"{len(items)} kept items ({crc:08x})"
-        return _Pass(wanted, items, summary, skipped_above(self, ctx) - before)
+        return _KeptItems(wanted, items, summary, skipped_above(self, ctx) - before)

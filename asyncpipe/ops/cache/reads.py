@@ -11,12 +11,10 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Probe, Stage
+from asyncpipe.engine.traits import FileUse
 from asyncpipe.ops.cache.entry import Manifest
+from asyncpipe.ops.cache.keeping import CacheSettings
 from asyncpipe.ops.cache.survey import LOOK_UPS, Survey
-from asyncpipe.ops.readers.download import Download, Extract
-from asyncpipe.ops.readers.interleave import Interleave
-from asyncpipe.ops.readers.read_bytes import ReadBytes
-from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local
 
@@ -52,14 +50,15 @@ async def watching_reads(
                 survey.found.setdefault(key, version)
 
     def watched(stage: Stage[Any]) -> Stage[Any]:
-        if hasattr(stage, "check_files"):  # An earlier cache watches its own.
+        if isinstance(stage, CacheSettings):  # An earlier cache watches its own.
             return stage
         stage = stage.on_inputs(watched)
-        if not isinstance(stage, (ReadBytes, Download, Interleave)) or _is_listed(stage.upstream):
+        if not stage.traits.files & ~FileUse.GIVES or _is_listed(stage.inputs[0]):
             return stage
-        storage = stage.storage if isinstance(stage, Interleave) else stage.fn.storage
-        field = getattr(stage, "field", None)
-        return stage.on_inputs(lambda above: _Watch.below(above, field, storage, files.put_nowait))
+        storage, field = getattr(stage, "storage", None), getattr(stage, "field", None)
+        return stage.on_inputs(
+            lambda above: _NoteFiles.below(above, field, storage, files.put_nowait)
+        )
 
     with ctx.background() as scope:
         for _ in range(_BATCHES_AT_ONCE):
@@ -68,25 +67,23 @@ async def watching_reads(
 
 
 def _is_listed(stage: Stage[Any]) -> bool:
-    if isinstance(stage, (FileSource, Download, Extract)):
+    traits = stage.traits
+    if FileUse.GIVES in traits.files:
         return True
-    steps = (stage, *getattr(stage, "fused", ()))
-    passes_on = all(step.keeps_values or getattr(step, "filters", False) for step in steps)
-    return passes_on and bool(stage.inputs) and all(map(_is_listed, stage.inputs))
+    return traits.keeps_values and all(map(_is_listed, stage.inputs))
 
 
 @dataclass(frozen=True, eq=False)
-class _Watch(Probe[T]):
+class _NoteFiles(Probe[T]):
     field: Field | None
     storage: Storage | None
     note: Callable[[File], None]
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                with suppress(LookupError, AttributeError, TypeError):  # The reader will say so.
-                    self.note(self._file(item[0]))
-                yield item
+        async for item in ctx.input(cursor):
+            with suppress(LookupError, AttributeError, TypeError):  # The reader will say so.
+                self.note(self._file(item[0]))
+            yield item
 
     def _file(self, value: Any) -> File:
         value = value if self.field is None else get_field(value, self.field)

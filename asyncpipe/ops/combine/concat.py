@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import LengthQuery, Stage
+from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, size_of
 
@@ -33,23 +33,22 @@ def unnested(stages: Sequence[Stage[Any]]) -> Iterator[Stage[Any]]:
 @dataclass(frozen=True, eq=False)
 class Concat(Combine[T]):
     flat: bool = False  # Whether it has taken over the inputs of the `concat`s that it was given.
-    keeps_values = True
+    traits = Traits(Flow.MERGE, keeps_values=True)
 
     @property
     def signature(self) -> str:
         return f"concat({len(self.parts)}{', indexed' * self.indexed})"
 
-    def length(self, count: LengthQuery) -> int | None:
-        return None if (lengths := self.lengths(count)) is None else sum(lengths)
+    def length(self, query: LengthQuery) -> int | None:
+        return None if (lengths := self.lengths(query)) is None else sum(lengths)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         await self.survey(ctx)
         first, start = cursor or (0, None)
         for number in range(first, len(self.parts)):
-            async with ctx.open(self.parts[number], start if number == first else None) as items:
-                async for value, position, origin in items:
-                    ctx.stats[self.name].items += 1
-                    yield value, (number, position), origin
+            items = ctx.open(self.parts[number], start if number == first else None)
+            async for value, position, origin in items:
+                yield value, (number, position), origin
             if ctx.drain.asked:
                 return
 
@@ -63,20 +62,18 @@ class ConcatIndexed(Indexed[T], Concat[T]):
         for part in parts:
             starts.append(starts[-1] + await size_of(part, ctx))
 
-        async def items(picks: Picks) -> Items[T]:
+        async def items(ctx: Context, picks: Picks) -> Items[T]:
             opened: dict[int, Items[T]] = {}
             dealer = _Dealer(picks, starts)
-            async with AsyncExitStack() as stack:
-                for block in picks.blocks():
-                    for number in dealer.deal(block):
-                        if number not in opened:
-                            part = ctx.open(parts[number], dealer.picks_of(number))
-                            opened[number] = await stack.enter_async_context(part)
-                        if (item := await anext(opened[number], None)) is None:
-                            return  # It is being drained.
-                        yield item
-                    if ctx.pacer.due():
-                        await ctx.pacer.pause()
+            for block in picks.blocks():
+                for number in dealer.deal(block):
+                    if number not in opened:
+                        opened[number] = ctx.open(parts[number], dealer.picks_of(number))
+                    if (item := await anext(opened[number], None)) is None:
+                        return  # It is being drained.
+                    yield item
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
 
         return Index(starts[-1], items=items)
 

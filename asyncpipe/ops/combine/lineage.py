@@ -5,20 +5,18 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeGuard
 
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.traits import Skips
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.seeded import Seeded
-from asyncpipe.ops.transform.join import Join
 
 
 def may_skip(stage: Stage[Any]) -> bool:
-    if isinstance(stage, Join):
-        return stage.missing == "skip"
-    return bool(getattr(stage, "on_error", "raise") != "raise")
+    return stage.traits.skips is not Skips.NEVER
 
 
 def is_shuffle(stage: Stage[Any]) -> TypeGuard[Seeded[Any]]:
     """A `DistributedSampler` is none here, since it has a seed of its own."""
-    return stage.shuffles and isinstance(stage, Seeded) and not stage.divides
+    return isinstance(stage, Seeded) and stage.traits.shuffles and not stage.traits.divides
 
 
 class Salts:

@@ -5,9 +5,9 @@ from typing import Any, TypeGuard
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.crowd import FEW, MixBudget, keepable_files
-from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.readers.interleave import Interleave
 from asyncpipe.ops.transform.expand import Flatten
 from asyncpipe.ops.transform.mapping import Map
@@ -17,7 +17,7 @@ _OPEN_FILE_BYTES = 2 << 20  # Its chunks and its connection's buffers.
 
 def crowd_for(mix: Stage[Any], ctx: Context) -> MixBudget | None:
     stages = list(mix.chain())
-    memory = ctx.share * max(1, sum(stage.looks_ahead for stage in stages))
+    memory = ctx.share * max(1, sum(stage.traits.looks_ahead for stage in stages))
     files = sum(stage.open_files for stage in stages if isinstance(stage, Interleave))
     files += sum(isinstance(stage, Flatten) for stage in stages)  # It may run a reader.
     calls = sum(s.concurrency or FIRST_LIMIT for s in stages if _waits(s))
@@ -28,4 +28,4 @@ def crowd_for(mix: Stage[Any], ctx: Context) -> MixBudget | None:
 
 
 def _waits(stage: Stage[Any]) -> TypeGuard[Map[Any]]:
-    return isinstance(stage, Map) and is_async(stage.fn)
+    return stage.traits.runs is Runs.ASYNC

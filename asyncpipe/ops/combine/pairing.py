@@ -13,28 +13,17 @@ from itertools import combinations, takewhile
 from typing import Any, TypeVar
 
 from asyncpipe.engine.stage import Stage, UnaryStage
-from asyncpipe.ops.batch.batching import Batch, TimedBatch
-from asyncpipe.ops.batch.bucket import Bucket
-from asyncpipe.ops.batch.pack import Pack
-from asyncpipe.ops.cache import CacheStage
-from asyncpipe.ops.cache.materialize import Materialize
+from asyncpipe.engine.traits import FileUse, Flow, Resume
 from asyncpipe.ops.combine.lineage import is_shuffle, may_skip, order_of
-from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.combine.zip import Checks, Zip
 from asyncpipe.ops.combine.zip_orders import orders
 from asyncpipe.ops.combine.zip_probes import UNRELATED, CountItems, Renumber, SameItems, Witness
 from asyncpipe.ops.order.shard import Shard
-from asyncpipe.ops.order.split import SplitByHash
-from asyncpipe.ops.order.take import Skip, Take
-from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.sources import hf_streams
 from asyncpipe.ops.sources.foreign_state import has_state
 from asyncpipe.ops.sources.iterables import IterableSource
-from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.transform.expand import Flatten
-from asyncpipe.ops.transform.join import Join
 from asyncpipe.ops.transform.mapping import Map
-from asyncpipe.ops.transform.pipe import Pipe
 
 T = TypeVar("T")
 
@@ -50,7 +39,7 @@ def with_pairing(stage: Stage[T]) -> Stage[T]:
 def require_pairable(parts: tuple[Stage[Any], ...]) -> None:
     for pair in _related(parts):
         first, second = (list(parts[number].chain()) for number in pair)
-        if timed := next((s for s in first + second if isinstance(s, TimedBatch)), None):
+        if timed := next((s for s in first + second if s.traits.timed and s.traits.batches), None):
             raise ValueError(
                 f"'{timed.name}' has max_wait, so its batches would not line up with the other "
                 f"inputs of zip(). Batch after zip(). {UNRELATED}"
@@ -67,7 +56,7 @@ def require_pairable(parts: tuple[Stage[Any], ...]) -> None:
 def _has_one_position(stage: Stage[Any]) -> bool:
     if isinstance(stage, IterableSource):  # Hugging Face's is copied for each read.
         return has_state(stage.source) and hf_streams.dataset_of(stage.source) is None
-    return isinstance(stage, QueueSource)
+    return stage.traits.resume is Resume.NEVER
 
 
 def _related(parts: tuple[Stage[Any], ...]) -> list[tuple[int, int]]:
@@ -126,9 +115,9 @@ class _Pairing:
         for stage in self._chains[number]:
             if is_shuffle(stage):
                 shape.append(order_of(stage))
-            elif isinstance(stage, (Batch, Take, Skip, Shard)):
+            elif _goes_by_position(stage):
                 shape.append((stage.signature, getattr(stage, "by_origin", False)))
-            elif not getattr(stage, "one_to_one", False) and stage not in self._tails[number]:
+            elif not stage.traits.one_to_one and stage not in self._tails[number]:
                 shape.append(stage.token)
         return shape
 
@@ -139,7 +128,7 @@ class _Pairing:
 
         for stage in self._chains[number]:
             # These count what was skipped when they were made, which may be in an earlier run.
-            kept = isinstance(stage, (CacheStage, Materialize)) and any(map(is_own, stage.chain()))
+            kept = stage.traits.flow is Flow.STORE and any(map(is_own, stage.chain()))
             if kept or (is_own(stage) and stage not in self._tails[number]):
                 yield stage
 
@@ -175,15 +164,14 @@ class _Pairing:
     def _rewrite(self, number: int, stage: Stage[Any], decides: bool) -> Stage[Any]:
         """`decides` says that a shared stage below this one chooses by what it is given."""
         shift = self._shifts.get(stage, 0)
-        decides = (decides or (shift != 0 and _chooses(stage))) and not isinstance(
-            stage, CacheStage
-        )
+        is_cache = stage.traits.flow is Flow.STORE and not stage.indexed
+        decides = (decides or (shift != 0 and stage.traits.by_value)) and not is_cache
         new = stage.on_inputs(lambda above: self._rewrite(number, above, decides))
-        if isinstance(new, Map) and new.timed and self._partners(number):
-            new = replace(new, keeps_order=True)
+        if isinstance(new, Map) and self._partners(number):
+            new = new.in_order()
         if self._tails[number] and stage is self._tails[number][-1]:
             new = new.on_inputs(lambda above: CountItems.below(above, self._zip.name, number))
-        draws = decides and isinstance(stage, Map) and not isinstance(stage, ReadBytes)
+        draws = decides and _may_draw(stage)
         if shift and (draws or getattr(stage, "by_origin", False)):
             new = Renumber.below(new.on_inputs(lambda above: _renumbered(above, -shift)), shift)
         diverges = _may_diverge(stage) and stage not in self._tails[number]
@@ -204,25 +192,22 @@ def _renumbered(stage: Stage[Any], shift: int) -> Stage[Any]:
 
 def _tail(stage: Stage[Any]) -> Iterator[Stage[Any]]:
     """The last stages, as far as each gives one item for one, skips aside."""
-    while isinstance(stage, UnaryStage) and (
-        stage.one_to_one
-        or isinstance(stage, Join)
-        or (isinstance(stage, Map) and not stage.filters)
-    ):
+    while isinstance(stage, UnaryStage) and stage.traits.flow is Flow.ONE_TO_ONE:
         yield stage
         stage = stage.upstream
 
 
-def _chooses(stage: Stage[Any]) -> bool:
-    """Whether which items it gives depends on the values that it gets."""
-    return (
-        isinstance(stage, (Flatten, Bucket, Pack, Pipe))
-        or (isinstance(stage, Map) and stage.filters)
-        or (isinstance(stage, Join) and may_skip(stage))
-        or (isinstance(stage, SplitByHash) and stage.key is not None)
-        or (isinstance(stage, Mix) and stage.size is not None)
-    )
+def _goes_by_position(stage: Stage[Any]) -> bool:
+    """Whether its signature alone says which items it gives, as for `take` and `batch`."""
+    traits = stage.traits
+    counts = traits.flow in (Flow.SLICE, Flow.SHARD, Flow.BATCH) and not traits.by_value
+    return counts and not traits.varies and bool(stage.inputs)
+
+
+def _may_draw(stage: Stage[Any]) -> bool:
+    """Whether it may call `ap.rng()` for each sample."""
+    return stage.traits.maps and stage.traits.files is not FileUse.READS_WHOLE
 
 
 def _may_diverge(stage: Stage[Any]) -> bool:
-    return may_skip(stage) or _chooses(stage)
+    return may_skip(stage) or stage.traits.by_value

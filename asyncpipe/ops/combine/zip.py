@@ -1,7 +1,6 @@
 """Tuples of an item from each input. `pairing` decides what keeps them in line."""
 
 from collections import deque
-from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,8 @@ from asyncpipe.engine.items import (
     version_of,
 )
 from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.engine.tracking import Tracker, made_of
+from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import PlacementError, UsageError
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.zip_orders import check_orders
@@ -29,9 +30,7 @@ _SKIPPED: Item[None] = (None, None, ())
 
 @dataclass(frozen=True)
 class Checks:
-    counted: tuple[
-        int, ...
-    ] = ()  # The inputs whose last stages may skip, below a `LengthQuery` probe.
+    counted: tuple[int, ...] = ()  # The inputs whose last stages may skip, below `CountItems`.
     watched: tuple[str, ...] = ()  # The stages whose skips would shift one input against another.
     twins: tuple[tuple[int, int], ...] = ()  # The inputs that must give the same samples.
     undividable: str | None = None  # Why several ranks would pair the wrong items.
@@ -45,18 +44,18 @@ class Zip(Combine[tuple[Any, ...]]):
     strict: bool
     paired: bool = True
     checks: Checks = NO_CHECKS  # Set by the planner.
-    regroups = True
+    # Which items meet depends on their order, so a resume needs that to be the same.
+    traits = Traits(Flow.ZIP, resume=Resume.REREADS)
 
     @property
     def signature(self) -> str:
         return f"zip({len(self.parts)}{', indexed' * self.indexed})"
 
-    @property
-    def replays(self) -> bool:
-        return True  # Which items meet depends on their order, as a reread does.
+    def tracker(self) -> Tracker:
+        return _ZipTracker()
 
-    def length(self, count: LengthQuery) -> int | None:
-        return None if (lengths := self.lengths(count)) is None else min(lengths)
+    def length(self, query: LengthQuery) -> int | None:
+        return None if (lengths := self.lengths(query)) is None else min(lengths)
 
     async def survey(self, ctx: Context) -> None:
         self._skips_before(ctx)  # Listing a `materialize()` runs it.
@@ -64,10 +63,9 @@ class Zip(Combine[tuple[Any, ...]]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[tuple[Any, ...]]:
         await self._check_inputs(ctx)
-        async with aclosing(self._tuples(ctx, cursor or (None,) * len(self.parts))) as items:
-            async for item in items:
-                ctx.stats[self.name].items += 1
-                yield item
+        cursors = cursor or (None,) * len(self.parts)
+        async for item in ctx.closing(self._tuples(ctx, cursors)):
+            yield item
 
     async def _check_inputs(self, ctx: Context) -> None:
         self._skips_before(ctx)
@@ -84,30 +82,29 @@ class Zip(Combine[tuple[Any, ...]]):
 
     async def _tuples(self, ctx: Context, cursors: tuple[Cursor, ...]) -> Items[tuple[Any, ...]]:
         skips_before = self._skips_before(ctx)
-        async with AsyncExitStack() as stack:
-            pairs = zip(self.parts, cursors, strict=True)
-            inputs = [await stack.enter_async_context(ctx.open(*pair)) for pair in pairs]
-            for number in self.checks.counted:
-                with_gaps = _with_gaps(inputs[number], passed(ctx, self.name, number))
-                inputs[number] = await stack.enter_async_context(aclosing(with_gaps))
-            while True:
-                row = []
-                for items in inputs:
-                    row.append(await anext(items, None))
-                    if row[-1] is None and (not self.strict or ctx.drain.asked):
-                        return
-                if all(item is None for item in row):
+        pairs = zip(self.parts, cursors, strict=True)
+        inputs = [ctx.open(*pair) for pair in pairs]
+        for number in self.checks.counted:
+            with_gaps = _with_gaps(inputs[number], passed(ctx, self.name, number))
+            inputs[number] = ctx.closing(with_gaps)
+        while True:
+            row = []
+            for items in inputs:
+                row.append(await anext(items, None))
+                if row[-1] is None and (not self.strict or ctx.drain.asked):
                     return
-                self._check_skips(ctx, skips_before)
-                if any(item is None for item in row):
-                    ended = next(n for n, item in enumerate(row) if item is None)
-                    raise self._uneven(f"input {ended} ended before the others")
-                if self.checks.counted and any(item is _SKIPPED for item in row):
-                    ctx.stats[self.name].skipped += 1
-                    continue
-                values, positions, origins = zip(*filter(None, row), strict=True)
-                self._check_twins(origins)
-                yield values, positions, _joined(origins) if ctx.format > 2 else origins[0]
+            if all(item is None for item in row):
+                return
+            self._check_skips(ctx, skips_before)
+            if any(item is None for item in row):
+                ended = next(n for n, item in enumerate(row) if item is None)
+                raise self._uneven(f"input {ended} ended before the others")
+            if self.checks.counted and any(item is _SKIPPED for item in row):
+                ctx.stats[self.name].skipped += 1
+                continue
+            values, positions, origins = zip(*filter(None, row), strict=True)
+            self._check_twins(origins)
+            yield values, positions, _joined(origins) if ctx.format > 2 else origins[0]
 
     def _check_skips(self, ctx: Context, before: dict[str, int]) -> None:
         """A stage counts a skip before it gives its next item, so this is never too late."""
@@ -141,7 +138,17 @@ class ZipIndexed(Indexed[tuple[Any, ...]], Zip):
         self._check_skips(ctx, self._skips_before(ctx))
         if self.strict and len(set(sizes)) > 1:
             raise self._uneven(f"its inputs have {sizes} items")
-        return Index(min(sizes), items=lambda picks: self._tuples(ctx, (picks,) * len(sizes)))
+        return Index(min(sizes), items=lambda own, picks: self._tuples(own, (picks,) * len(sizes)))
+
+
+class _ZipTracker(Tracker):
+    def gave(self, item: Item[Any]) -> Origin:
+        origin = made_of(item[2], list(self.held.values()), whole=True)
+        self.finish(*self.held)
+        return origin
+
+    def ended(self) -> None:
+        """An item that has found no partner goes back to its queue."""
 
 
 async def _with_gaps(items: Items[Any], entered: deque[Origin]) -> Items[Any]:

@@ -12,7 +12,6 @@ from asyncpipe.errors import UsageError
 from asyncpipe.ops.combine.lineage import is_shuffle, order_of
 from asyncpipe.ops.indexed import Indexed, size_of
 from asyncpipe.ops.seeded import Seeded
-from asyncpipe.ops.transform.mapping import Map
 
 
 def orders(part: Stage[Any]) -> dict[Hashable, Seeded[Any]]:
@@ -46,8 +45,9 @@ async def check_orders(stage: Stage[Any], ctx: Context) -> None:
 async def _size(stage: Stage[Any], ctx: Context, exact: bool = False) -> int | None:
     """How many items it gives, if that is known. Unless `exact`, filters and skips don't count."""
     while isinstance(stage, UnaryStage) and not isinstance(stage, Indexed):
-        keeps_count = stage.one_to_one or stage.shuffles
-        if not keeps_count and (exact or not (stage.keeps_values or isinstance(stage, Map))):
+        traits = stage.traits
+        keeps_count = traits.one_to_one or traits.shuffles
+        if not keeps_count and (exact or not (traits.keeps_values or traits.maps)):
             return None
         stage = stage.upstream
     if isinstance(stage, Indexed):

@@ -14,7 +14,7 @@ from asyncpipe.engine.items import (
     numbers_within,
     with_input_moved,
 )
-from asyncpipe.engine.stage import Probe
+from asyncpipe.engine.stage import Probe, without_probes
 from asyncpipe.errors import UsageError
 from asyncpipe.ops.sources.foreign_state import mark
 
@@ -48,10 +48,9 @@ class CountItems(Probe[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         origins = passed(ctx, self.zip_name, self.part)
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                origins.append(identity(item[2]))
-                yield item
+        async for item in ctx.input(cursor):
+            origins.append(identity(item[2]))
+            yield item
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +61,8 @@ class Renumber(Probe[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         shift = self.shift if ctx.format > 2 else 0
-        async with ctx.open(self.upstream, cursor) as items:
-            async for value, position, origin in items:
-                yield value, position, with_input_moved(origin, shift)
+        async for value, position, origin in ctx.input(cursor):
+            yield value, position, with_input_moved(origin, shift)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,27 +75,24 @@ class Witness(Probe[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         following: dict[Any, Any] = ctx.once(("following", self.zip_name, self.pair), dict)
         skipped: set[Origin] = ctx.once(("first skips", self.zip_name, self.pair), set)
-        stage, first_input = self.upstream, self.upstream.input
-        while isinstance(stage, Probe):
-            stage = stage.upstream
+        stage, first_input = without_probes(self.upstream), self.upstream.input
         last: Any = ctx.laps if cursor is None else None
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                now = numbers_within(item[2], first_input)
-                if last is None:  # After a resume: it has no sample to set its first skips beside.
-                    log = ctx.once(("skips", stage.name), list[tuple[int, ...]])
-                    skipped.update(numbers_within(("", "", *e[1:]), first_input) for e in log)
-                    if not skipped.isdisjoint((*following, *following.values())):
-                        raise locate(UsageError(DIVERGED), self.zip_name, None, None)
-                if skipped and now in skipped:
+        async for item in ctx.input(cursor):
+            now = numbers_within(item[2], first_input)
+            if last is None:  # After a resume: it has no sample to set its first skips beside.
+                log = ctx.once(("skips", stage.name), list[tuple[int, ...]])
+                skipped.update(numbers_within(("", "", *e[1:]), first_input) for e in log)
+                if not skipped.isdisjoint((*following, *following.values())):
                     raise locate(UsageError(DIVERGED), self.zip_name, None, None)
-                if last in following:
-                    if following.pop(last) != now:
-                        raise locate(UsageError(DIVERGED), self.zip_name, None, None)
-                elif last is not None and len(following) < _MAX_LEAD:
-                    following[last] = now
-                last = now
-                yield item
+            if skipped and now in skipped:
+                raise locate(UsageError(DIVERGED), self.zip_name, None, None)
+            if last in following:
+                if following.pop(last) != now:
+                    raise locate(UsageError(DIVERGED), self.zip_name, None, None)
+            elif last is not None and len(following) < _MAX_LEAD:
+                following[last] = now
+            last = now
+            yield item
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,15 +102,14 @@ class SameItems(Witness[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         held: dict[Any, Any] = ctx.once(("held", self.zip_name, self.pair), dict)
         checksum = None
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if item[1][2] != checksum:
-                    value, (count, _, checksum, _), _ = item
-                    if (key := (count, *ctx.laps)) in held:
-                        first, its_mark = held.pop(key)
-                        # The other input's maps may have changed a shared object by now.
-                        if first is not value and its_mark != mark(value):
-                            raise locate(UsageError(_OTHER_ITEMS), self.zip_name, None, None)
-                    elif len(held) < _MAX_HELD:
-                        held[key] = value, mark(value)
-                yield item
+        async for item in ctx.input(cursor):
+            if item[1][2] != checksum:
+                value, (count, _, checksum, _), _ = item
+                if (key := (count, *ctx.laps)) in held:
+                    first, its_mark = held.pop(key)
+                    # The other input's maps may have changed a shared object by now.
+                    if first is not value and its_mark != mark(value):
+                        raise locate(UsageError(_OTHER_ITEMS), self.zip_name, None, None)
+                elif len(held) < _MAX_HELD:
+                    held[key] = value, mark(value)
+            yield item

@@ -1,14 +1,14 @@
 """The stage that is a queue: `prefetch`, and the one that the consumer reads."""
 
-from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.traits import Flow, Traits
 
 T = TypeVar("T")
 
@@ -17,36 +17,30 @@ T = TypeVar("T")
 class Prefetch(UnaryStage[T]):
     max_items: int
     max_bytes: int | None
-    keeps_values = True
+    traits = Traits(Flow.ONE_TO_ONE, keeps_values=True, looks_ahead=True)
 
-    @property
-    def signature(self) -> None:
-        return None
-
-    @property
-    def one_to_one(self) -> bool:
-        return True
-
-    @property
-    def looks_ahead(self) -> bool:
-        return True
+    def for_debugging(self) -> Stage[T]:
+        return self.upstream
 
     def queue(self, share: int, stats: StageStats) -> Queue[T]:
         return Queue(self.max_items, min(share, self.max_bytes or share), stats)
 
-    async def counted(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        """What goes into the queue."""
-        stats = ctx.stats[self.name]
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                stats.items += 1
-                yield item
+    def counted(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """What goes into the queue. The stage's items are counted there, as they are made."""
+        return ctx.supervise(_Input(self.upstream), cursor, ctx.stats[self.name])
+
+    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        return ctx.supervise(self, cursor, StageStats())
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         own = replace(self, max_items=ctx.scaled(self.max_items))
         queue = own.queue(ctx.share, ctx.stats[self.name])
         with ctx.background() as scope:
             scope.spawn(queue.fill_and_end, self.counted(ctx, cursor))
-            async with aclosing(queue.items()) as items:
-                async for item in items:
-                    yield item
+            async for item in ctx.closing(queue.items()):
+                yield item
+
+
+class _Input(Probe[T]):
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        return self.upstream.open(ctx, cursor)

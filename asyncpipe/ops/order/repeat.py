@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import count as count_from
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, locate
-from asyncpipe.engine.stage import LengthQuery, UnaryStage
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Traits
 
 T = TypeVar("T")
 
@@ -14,29 +15,27 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class Repeat(UnaryStage[T]):
     times: int | None
-    keeps_values = True
+    traits = Traits(Flow.REORDER, keeps_values=True)
 
     @property
     def signature(self) -> str:
         return f"repeat({self.times})"
 
-    @property
-    def endless(self) -> bool:
-        return self.times is None
+    def endless_stage(self, read_whole: bool) -> Stage[Any] | None:
+        return self if self.times is None else self.upstream.endless_stage(read_whole)
 
-    def length(self, count: LengthQuery) -> int | None:
-        length = None if self.times is None else self.upstream.length(count)
+    def length(self, query: LengthQuery) -> int | None:
+        length = None if self.times is None else self.upstream.length(query)
         return None if length is None or self.times is None else length * self.times
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         first, start = cursor or (0, None)
         for lap in count_from(first) if self.times is None else range(first, self.times):
             empty = start is None
-            async with ctx.for_lap(self.number, lap).open(self.upstream, start) as items:
-                async for value, position, origin in items:
-                    empty = False
-                    ctx.stats[self.name].items += 1
-                    yield value, (lap, position), origin
+            items = ctx.for_lap(self.number, lap).open(self.upstream, start)
+            async for value, position, origin in items:
+                empty = False
+                yield value, (lap, position), origin
             if ctx.drain.asked:
                 return
             if empty and self.times is None:
@@ -46,4 +45,4 @@ class Repeat(UnaryStage[T]):
                 error = ValueError(why)
                 raise locate(error, self.name, None, None)
             start = None
-            await ctx.pacer.pause()
+            await ctx.pacer.pause()  # A lap may be empty.

@@ -21,7 +21,8 @@ from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.mapping.steps import Failure, Job, Step
 from asyncpipe.engine.randomness import Positions, derive, hash64
-from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.engine.stage import LengthQuery, Stage
+from asyncpipe.engine.traits import Flow, Order, Traits
 from asyncpipe.errors import StateError
 from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.seeded import Seeded
@@ -46,15 +47,15 @@ class Draws(View[T], Seeded[T]):
 
     totals: Positions | None
     count: int | None
-    shuffles = varies = True
+    traits = Traits(Flow.SLICE, Order.SHUFFLED, keeps_values=True)
 
     @property
     def signature(self) -> str:
         weights = None if self.totals is None else f"{zlib.crc32(self.totals.tobytes()):08x}"
         return f"sample(weights={weights}, count={self.count})"
 
-    def length(self, count: LengthQuery) -> int | None:
-        return self.upstream.length(count) if self.count is None else self.count
+    def length(self, query: LengthQuery) -> int | None:
+        return self.upstream.length(query) if self.count is None else self.count
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         key, totals = self.order_key(ctx), self.totals
@@ -76,22 +77,39 @@ class Draws(View[T], Seeded[T]):
 class Sampled(View[T], Seeded[T]):
     sampler: Iterable[int]
     count: int | None
-    varies = True
 
     @property
     def signature(self) -> str:
         return f"sample({type(self.sampler).__name__}, count={self.count})"
 
     @property
-    def shuffles(self) -> bool:  # type: ignore[override]
-        return not _is_fixed(self.sampler)
+    def traits(self) -> Traits:
+        flow = Flow.SHARD if hasattr(self.sampler, "num_replicas") else Flow.SLICE
+        order = Order.VARIES if _is_fixed(self.sampler) else Order.SHUFFLED
+        return Traits(flow, order, keeps_values=True)
 
     @property
-    def divides(self) -> bool:
-        return hasattr(self.sampler, "num_replicas")
+    def resume_cost(self) -> str:
+        return "lists the sampler's indices again"
 
-    def for_rank(self, rank_info: RankInfo) -> "Sampled[T]":
+    @property
+    def is_torchs(self) -> bool:
+        return type(self.sampler).__module__.startswith("torch.utils.data.")
+
+    def why_not_divisible(self, rank_info: RankInfo) -> str | None:
+        if not self.traits.divides:
+            return None
+        sampler: Any = self.sampler
+        rank = getattr(sampler, "rank", None)
+        own = RankInfo(rank_info.rank if rank is None else rank, sampler.num_replicas)
+        if own == rank_info:
+            return None
+        return f"its sampler is {own}, but this is {rank_info}. Pass the sampler's ranks as group="
+
+    def for_rank(self, rank_info: RankInfo, among: int) -> Stage[T]:
         """With the `DistributedSampler` that that rank had. Its state checks the order."""
+        if not self.traits.divides:
+            return self
         own: Any = self.sampler
         kind = getattr(sys.modules.get("torch.utils.data"), "DistributedSampler", None)
         if kind is None or not isinstance(own, kind):
@@ -103,7 +121,7 @@ class Sampled(View[T], Seeded[T]):
         kind.__init__(other, own.dataset, *rank_info[::-1], own.shuffle, own.seed, own.drop_last)
         return replace(self, sampler=other)
 
-    def length(self, count: LengthQuery) -> int | None:
+    def length(self, query: LengthQuery) -> int | None:
         if not isinstance(self.sampler, Sized):
             return None
         return min(len(self.sampler), sys.maxsize if self.count is None else self.count)
@@ -113,7 +131,7 @@ class Sampled(View[T], Seeded[T]):
         epoch = ctx.key[1] if not ctx.laps else seed % 2**31
         step = Step(self.name, self.number, partial(_indices, self.sampler, self.count))
         job, run = Job((step,)), None
-        if self.shuffles and not type(self.sampler).__module__.startswith("torch.utils.data."):
+        if self.traits.shuffles and not self.is_torchs:
             # It may use the global generators, which are seeded in a worker and never here.
             parcel = parcel_for(ctx, f"{self.name} on {ctx.rank_info}", job)  # See `for_rank`.
             run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
@@ -131,7 +149,7 @@ class Sampled(View[T], Seeded[T]):
 
     def _check_order(self, ctx: Context, summary: str) -> None:
         """Nothing shows whether a sampler depends only on its seed, so a state holds its order."""
-        prefix = f"{input_key(self)} in "
+        prefix = f"{input_key(self.input, self.number, self.divided)} in "
         key = f"{prefix}{list(ctx.key)}"
         for inputs in (ctx.memo.found, ctx.memo.expected):
             for other in [name for name in inputs if name.startswith(prefix) and name != key]:

@@ -11,6 +11,7 @@ from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe, deal
 from asyncpipe.engine.items import Cursor, Item, Items, identity
 from asyncpipe.engine.randomness import Positions, derive
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.indexed import Block, Index, Picks, View
 
 T = TypeVar("T")
@@ -37,61 +38,54 @@ class Shard(UnaryStage[T]):
     reader: str | None = None  # The stage that stripes leftover files, if these are files.
     by_origin: bool = False  # By a hash, where ranks may not all see the same sequence.
     problem: str | None = None  # Why data can't be divided here.
-    keeps_values = True
+    traits = Traits(Flow.SHARD, keeps_values=True)
 
     @property
-    def signature(self) -> None:
-        return None
+    def graph_line(self) -> str:
+        return f"shard  [{self.problem}]" if self.problem else "shard"
 
-    @property
-    def divides(self) -> bool:
-        return True
+    def why_not_divisible(self, rank_info: RankInfo) -> str | None:
+        return self.problem
 
-    def length(self, count: LengthQuery) -> int | None:
-        rank, world_size = self._rank_info(count.rank_info)
-        length = count.undivided(self.upstream)
+    def length(self, query: LengthQuery) -> int | None:
+        rank, world_size = self._turned(query.rank_info)
+        length = query.undivided(self.upstream)
         if length is None or (self.by_origin and world_size > 1):
             return None
         return len(range(rank, length, world_size))
 
-    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         in_turns = self.reader is None or ctx.rank_info.world_size == 1
         choose = self._hashed if self.by_origin else self._in_turn if in_turns else self._dealt
-        async with aclosing(choose(ctx, cursor)) as items:
-            async for item in items:
-                ctx.stats[self.name].items += 1
-                yield item
+        return choose(ctx, cursor)
 
-    def _rank_info(self, rank_info: RankInfo) -> RankInfo:
+    def _turned(self, rank_info: RankInfo) -> RankInfo:
         return RankInfo((rank_info.rank - self.turn) % rank_info.world_size, rank_info.world_size)
 
     async def _in_turn(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        rank, world_size = self._rank_info(ctx.rank_info)
+        rank, world_size = self._turned(ctx.rank_info)
         to_pass = rank if cursor is None else world_size - 1
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if not to_pass:
-                    yield item
-                to_pass = (to_pass - 1) % world_size
+        async for item in ctx.input(cursor):
+            if not to_pass:
+                yield item
+            to_pass = (to_pass - 1) % world_size
 
     async def _hashed(self, ctx: Context, cursor: Cursor) -> Items[T]:
         rank, world_size = ctx.rank_info
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if world_size == 1 or derive(*identity(item[2])) % world_size == rank:
-                    yield item
+        async for item in ctx.input(cursor):
+            if world_size == 1 or derive(*identity(item[2])) % world_size == rank:
+                yield item
 
     async def _dealt(self, ctx: Context, cursor: Cursor) -> Items[T]:
         """The cursor is the end of the last full round, and the leftovers given since."""
         assert self.reader is not None
-        rank_info, (start, given) = self._rank_info(ctx.rank_info), cursor or (None, 0)
+        rank_info, (start, given) = self._turned(ctx.rank_info), cursor or (None, 0)
         files: list[Item[Any]] = []
-        async with ctx.open(self.upstream, start) as items:
-            async for item in items:
-                files.append(item)
-                if len(files) == rank_info.world_size:
-                    (value, _, origin), start, files = files[rank_info.rank], item[1], []
-                    yield value, (start, 0), origin
+        async for item in ctx.input(start):
+            files.append(item)
+            if len(files) == rank_info.world_size:
+                (value, _, origin), start, files = files[rank_info.rank], item[1], []
+                yield value, (start, 0), origin
         for number, (which, stripe) in enumerate(deal(len(files), rank_info)[1], 1):
             value, _, origin = files[which]
             stripes_for(self.reader, ctx)[identity(origin)] = stripe
@@ -102,7 +96,7 @@ class Shard(UnaryStage[T]):
 @dataclass(frozen=True, eq=False)
 class ShardIndexed(View[T], Shard[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        rank, world_size = rank_info = self._rank_info(ctx.rank_info)
+        rank, world_size = rank_info = self._turned(ctx.rank_info)
         if self.reader is None:
             size = len(range(rank, index.size, world_size))
             return index.through(size, lambda at: at * np.uint64(world_size) + np.uint64(rank))

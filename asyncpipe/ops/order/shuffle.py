@@ -1,14 +1,13 @@
-"""Shuffling a stream through a buffer whose contents need not be saved.
+"""Shuffling: by a permutation of an index, or through a buffer whose contents need not be saved.
 
-Each input gets a hashed key a little past its own number, and leaves once no later input could have
-a smaller one. So no item waits long, and what is held follows from the keys alone: a resume rereads
-from the oldest held item and leaves out those that had gone.
+In a buffer, each input gets a random key a little above its own number, and leaves once no later
+input could have a smaller one. So no item waits long, and what is held follows from the keys alone:
+a resume rereads from the oldest held item, and leaves out those that had been given.
 """
 
 import heapq
 from collections import deque
 from collections.abc import Iterator
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,9 +15,11 @@ import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin
-from asyncpipe.engine.randomness import hash64
-from asyncpipe.engine.replay import Point, Replay, window
-from asyncpipe.engine.stage import LengthQuery, UnaryStage
+from asyncpipe.engine.randomness import Permutation, hash64
+from asyncpipe.engine.replay import Point, WindowReader, window
+from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.traits import Flow, Order, Resume, Traits
+from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.seeded import Seeded
 
 T = TypeVar("T")
@@ -28,10 +29,21 @@ _HASHED_AT_ONCE = 512
 
 
 @dataclass(frozen=True, eq=False)
+class Permute(View[T], Seeded[T]):
+    traits = Traits(Flow.REORDER, Order.SHUFFLED, keeps_values=True)
+
+    @property
+    def signature(self) -> str:
+        return "shuffle()" if self.seed is None else f"shuffle(seed={self.seed})"
+
+    async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
+        return index.through(index.size, Permutation(self.order_key(ctx), index.size))
+
+
+@dataclass(frozen=True, eq=False)
 class ShuffleBuffer(UnaryStage[T], Seeded[T]):
     size: int
-    shuffles = varies = holds_back = True
-    keeps_values = True
+    traits = Traits(Flow.REORDER, Order.SHUFFLED, Resume.BUFFERS, keeps_values=True)
 
     @property
     def signature(self) -> str:
@@ -39,33 +51,27 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
         return f"shuffle({self.size}{seed})"
 
     @property
-    def replays(self) -> bool:
-        return True
+    def resume_cost(self) -> str:
+        return f"rereads at most about {3 * self.size:,} inputs"
 
-    def length(self, count: LengthQuery) -> int | None:
-        return self.upstream.length(count)
+    def inputs_for(self, outputs: int) -> int:
+        return outputs + 3 * self.size
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        stats = ctx.stats[self.name]
         saved, last, drained = cursor or (None, -1, 0)
-        replay = Replay(self, ctx, saved)
+        reader = WindowReader(self, ctx, saved)
         buffer = _Buffer(self.size, self.order_key(ctx), last)
-        async with aclosing(replay.items(buffer.still_held)) as items:
-            async for item in items:
-                buffer.add(item)
-                if buffer.end[1] <= replay.length:  # Refilling, after a resume.
-                    if len(buffer) < len(replay.held):
-                        continue
-                    buffer.end = replay.end
-                while buffer.has_due():
-                    stats.items += 1
-                    yield buffer.pop()
+        async for item in ctx.closing(reader.items(buffer.still_held)):
+            buffer.add(item)
+            if buffer.end[1] <= reader.length:  # Refilling, after a resume.
+                if len(buffer) < len(reader.held):
+                    continue
+                buffer.end = reader.end
+            while buffer.has_due():
+                yield buffer.pop()
         await ctx.threads.run(buffer.order_for_draining)
         for item in buffer.drain(drained):
-            stats.items += 1
             yield item
-            if ctx.pacer.due():
-                await ctx.pacer.pause()
 
 
 class _Buffer:

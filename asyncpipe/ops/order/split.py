@@ -1,19 +1,27 @@
 """One part of a pipeline, for `split` and `route`."""
 
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.items import Cursor, Items, identity, in_any_input, locate
 from asyncpipe.engine.randomness import Permutation, current_call, derive
-from asyncpipe.engine.stage import LengthQuery, UnaryStage
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.indexed import Index, View
+from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")
+
+_DEPENDS_ON_RANKS = (
+    "the parts of '{}' would change with the number of ranks. Split before batching, or give key="
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +32,18 @@ class SplitIndexed(View[T]):
     end: float
     seed: int
 
+    traits = Traits(Flow.SPLIT, keeps_values=True)
+
     @property
     def signature(self) -> str:
         return f"split({self.start} to {self.end}, seed={self.seed}, indexed)"
 
-    def length(self, count: LengthQuery) -> int | None:
-        length = self.upstream.length(count)
+    def length(self, query: LengthQuery) -> int | None:
+        length = self.upstream.length(query)
         return None if length is None else round(self.end * length) - round(self.start * length)
+
+    def why_not_divisible(self, rank_info: RankInfo) -> str | None:
+        return _DEPENDS_ON_RANKS.format(self.name) if self.divided else None
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         first, permute = round(self.start * index.size), Permutation(derive(self.seed), index.size)
@@ -45,26 +58,52 @@ class SplitByHash(UnaryStage[T]):
     end: float
     seed: int
     key: Callable[[Any], Any] | None
-    keeps_values = True
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(Flow.SPLIT, keeps_values=True, by_value=self.key is not None)
 
     @property
     def signature(self) -> str:
         key = "" if self.key is None else f", {arguments.key_text(self.key)}"
         return f"split({self.start} to {self.end}, seed={self.seed}{key})"
 
+    def why_not_divisible(self, rank_info: RankInfo) -> str | None:
+        if self.key is None and any(s.traits.regroups and s.divided for s in self.chain()):
+            return _DEPENDS_ON_RANKS.format(self.name)
+        return None
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        async with ctx.open(self.upstream, cursor) as items:
-            async for value, position, origin in items:
-                try:
-                    # Not the input's number, a lap or a draw: none says which sample this is.
-                    place = tuple(n for n in identity(origin)[1:] if n >= 0)
-                    text = repr(place) if self.key is None else _spelt(self.key(value))
-                except Exception as error:
-                    raise locate(error, self.name, origin, value) from error
-                hashed = blake2(f"{self.seed} {text}".encode(), size=6).digest()
-                if self.start <= int.from_bytes(hashed) / 2**48 < self.end:
-                    ctx.stats[self.name].items += 1
-                    yield value, position, origin
+        async for value, position, origin in ctx.input(cursor):
+            try:
+                # Not the input's number, a lap or a draw: none says which sample this is.
+                place = tuple(n for n in identity(origin)[1:] if n >= 0)
+                text = repr(place) if self.key is None else _spelt(self.key(value))
+            except Exception as error:
+                raise locate(error, self.name, origin, value) from error
+            hashed = blake2(f"{self.seed} {text}".encode(), size=6).digest()
+            if self.start <= int.from_bytes(hashed) / 2**48 < self.end:
+                yield value, position, origin
+
+
+def split(
+    last: Stage[T], shares: Sequence[float], key: Callable[[Any], Any] | None, seed: int
+) -> list[Stage[T]]:
+    """A stage for each share."""
+    if key is None and any(stage.traits.regroups and _varies(stage) for stage in last.chain()):
+        raise ValueError(
+            "These items are made anew each epoch, so they can't keep to a part. Split before "
+            "shuffling, or give key=."
+        )
+    ends = [round(end, 9) for end in accumulate(shares)]
+    stretches = pairwise([0.0, *ends[:-1], 1.0])
+    if key is None and last.indexed and not _varies(last):
+        return [SplitIndexed(last, start, end, seed) for start, end in stretches]
+    return [SplitByHash(last, start, end, seed, key) for start, end in stretches]
+
+
+def _varies(last: Stage[Any]) -> bool:
+    return any(stage.traits.varies or stage.traits.divides for stage in last.chain())
 
 
 def _spelt(key: Any) -> str:
@@ -91,3 +130,9 @@ class Route:
         if not 0 <= chosen < self.count:
             raise ValueError(f"the function gave {chosen}, not a number from 0 to {self.count - 1}")
         return bool(chosen == self.number)
+
+
+class RouteStage(Map[T]):
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, flow=Flow.SPLIT)

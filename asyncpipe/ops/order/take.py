@@ -1,11 +1,12 @@
 """Items by their position."""
 
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import LengthQuery, UnaryStage
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Order, Runs, Traits
 from asyncpipe.ops.indexed import Index, View
 
 T = TypeVar("T")
@@ -14,27 +15,28 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class Take(UnaryStage[T]):
     count: int
-    keeps_values = True
+    traits = Traits(Flow.SLICE, keeps_values=True)
 
     @property
     def signature(self) -> str:
         return f"take({self.count}{', indexed' * self.indexed})"
 
-    def length(self, count: LengthQuery) -> int | None:
-        length = self.upstream.length(count)
+    def length(self, query: LengthQuery) -> int | None:
+        length = self.upstream.length(query)
         return None if length is None else min(length, self.count)
+
+    def endless_stage(self, read_whole: bool) -> None:
+        return None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         taken, position = cursor or (0, None)
         if taken == self.count:
             return
-        async with ctx.open(self.upstream, position) as items:
-            async for value, position, origin in items:
-                taken += 1
-                ctx.stats[self.name].items += 1
-                yield value, (taken, position), origin
-                if taken == self.count:
-                    return
+        async for value, after, origin in ctx.input(position):
+            taken += 1
+            yield value, (taken, after), origin
+            if taken == self.count:
+                return
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,25 +48,23 @@ class TakeIndexed(View[T], Take[T]):
 @dataclass(frozen=True, eq=False)
 class Skip(UnaryStage[T]):
     count: int
-    keeps_values = True
+    traits = Traits(Flow.SLICE, keeps_values=True)
 
     @property
     def signature(self) -> str:
         return f"skip({self.count}{', indexed' * self.indexed})"
 
-    def length(self, count: LengthQuery) -> int | None:
-        length = self.upstream.length(count)
+    def length(self, query: LengthQuery) -> int | None:
+        length = self.upstream.length(query)
         return None if length is None else max(0, length - self.count)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         to_drop = self.count if cursor is None else 0
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if to_drop:
-                    to_drop -= 1
-                else:
-                    ctx.stats[self.name].items += 1
-                    yield item
+        async for item in ctx.input(cursor):
+            if to_drop:
+                to_drop -= 1
+            else:
+                yield item
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +79,42 @@ class Pick(View[T]):
 
     position: int
 
-    @property
-    def signature(self) -> None:
-        return None
+    traits = Traits(Flow.SLICE, keeps_values=True)
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         size = int(-index.size <= self.position < index.size)
         return index.through(size, lambda at: at + self.position % index.size)
+
+
+def require_fixed_cut(last: Stage[Any], call: str, has_other_part: bool) -> None:
+    """Refuses a `take` or `skip` whose items would leak into the other's in a later epoch.
+
+    A lone `skip` far below a shuffle is let through: it most likely passes over steps once taken.
+    """
+    stage, culprit = last, None
+    while _keeps_the_order(stage):
+        (stage,) = stage.inputs
+    if call == "skip" and stage.traits.shuffles:
+        culprit = stage
+    elif has_other_part:
+        culprit = next(filter(_changes_the_order, stage.chain()), None)
+    if culprit is not None:
+        raise ValueError(
+            f"'{culprit.name}' gives a new order each epoch, so what skip() leaves out in one "
+            "epoch it gives in the next, and a validation set from take() would leak into "
+            'training. For fixed parts use split({"train": 0.9, "val": 0.1}), and shuffle '
+            "after it. If this is meant, pass after_shuffle=True to skip()."
+        )
+
+
+def _keeps_the_order(stage: Stage[Any]) -> bool:
+    traits = stage.traits
+    in_line = traits.flow in (Flow.ONE_TO_ONE, Flow.FILTER, Flow.SLICE, Flow.SHARD)
+    return len(stage.inputs) == 1 and (traits.maps or (in_line and not traits.varies))
+
+
+def _changes_the_order(stage: Stage[Any]) -> bool:
+    """For certain. A fixed sampler and a user's generator only may."""
+    traits = stage.traits
+    by_itself = traits.runs is Runs.NOTHING and not stage.indexed
+    return traits.shuffles or (traits.order is Order.VARIES and by_itself)

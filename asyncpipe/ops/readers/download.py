@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.steps import Step
+from asyncpipe.engine.traits import FileUse, Traits
 from asyncpipe.errors import StateError, StorageError
 from asyncpipe.formats.extraction import is_packed
 from asyncpipe.observe.progress import Bar
@@ -58,7 +59,14 @@ class Downloader:
 @dataclass(frozen=True, eq=False)
 class Download(Map[File]):
     fn: Downloader
-    reads_files = True
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, files=FileUse.READS_WHOLE | FileUse.GIVES)
+
+    @property
+    def storage(self) -> Storage | None:
+        return self.fn.storage
 
     @property
     def remedy(self) -> str:
@@ -81,6 +89,10 @@ class Extract(Interleave[File]):
     @property
     def signature(self) -> str:
         return "extract"
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, files=FileUse.READS_RECORDS | FileUse.GIVES)
 
     async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[File]:
         if not await ctx.threads.run(is_packed, file.url):

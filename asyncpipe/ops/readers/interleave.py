@@ -12,11 +12,14 @@ from typing import Any, TypeAlias, TypeVar
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, Origin, identity, locate
-from asyncpipe.engine.replay import Point, Replay, window
+from asyncpipe.engine.cursors import Marked
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, identity, locate
+from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
+from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips, Traits
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import Bad, in_file
@@ -66,12 +69,21 @@ class Interleave(UnaryStage[T]):
         return "which waits for storage: raise its interleave=, or keep a copy with Storage(cache=)"
 
     @property
-    def looks_ahead(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return Traits(
+            Flow.EXPAND,
+            resume=Resume.BUFFERS if self.width > 1 else Resume.REREADS,
+            skips=Skips.NEVER if self.on_error == "raise" else Skips.ON_ERROR,
+            files=FileUse.READS_RECORDS,
+            looks_ahead=True,
+        )
 
     @property
-    def replays(self) -> bool:
-        return True
+    def resume_cost(self) -> str:
+        return "seeks in each open file, and rereads a compressed one up to there"
+
+    def tracker(self) -> Tracker:
+        return _FileTracker()
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         saved, turn, saved_slots = cursor or (None, 0, (None,) * self.width)
@@ -131,7 +143,6 @@ class Interleave(UnaryStage[T]):
                 if record is not None:
                     turn = (turn + 1) % self.width
                     skipper.in_a_row = 0
-                    stats.items += 1
                     open_files = open_files or opener.window(files)
                     position = open_files, turn, tuple(slots)
                     origin = (file.url, record[2][0], *file.identity, count)
@@ -141,7 +152,7 @@ class Interleave(UnaryStage[T]):
                     else:  # Thousands of inputs can't each keep their last item.
                         box, record = [record[0]], None
                         yield box.pop(), position, origin
-                if perf_counter() > pacer.deadline:
+                elif perf_counter() > pacer.deadline:
                     await pacer.pause()
         await skipper.finish(from_start=cursor is None)
 
@@ -151,6 +162,18 @@ class Interleave(UnaryStage[T]):
         if not skipper.skips_again(only_this):
             error = locate(in_file(file.url, bad.reason), self.name, origin, file.value)
             await skipper.skip_or_raise(error, self.name, only_this)
+
+
+class _FileTracker(BufferTracker):
+    """A file is finished once the cursor has passed it, and no slot has it."""
+
+    def gave(self, item: Item[Any]) -> Origin:
+        file = item[2][2:-1]
+        origin = made_of(item[2], [h for h in self.held.values() if identity(h.origin) == file])
+        opened, _, slots = item[1].cursor if isinstance(item[1], Marked) else item[1]
+        unfinished = {slot[0] for slot in slots if slot}
+        self.finish(*[n for n in self.held if n < opened[1] and n not in unfinished])
+        return origin
 
 
 @dataclass(frozen=True)
@@ -188,7 +211,7 @@ class _Opener:
         self._stage = stage
         self._ctx = ctx
         self._scope = scope
-        self._replay = Replay(stage, ctx, saved)
+        self._replay = WindowReader(stage, ctx, saved)
         self._places = places
         self._latest: Point | None = None  # After the last file taken, if one has been.
         ahead = ctx.scaled(stage.open_files - stage.width)

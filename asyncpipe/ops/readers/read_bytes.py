@@ -1,11 +1,14 @@
 """The stage that turns each file into its bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.concurrent_map import claim
 from asyncpipe.engine.mapping.steps import Step
+from asyncpipe.engine.stage import without_probes
+from asyncpipe.engine.traits import FileUse, Traits
+from asyncpipe.errors import StorageError
 from asyncpipe.ops.indexed import View
 from asyncpipe.ops.sources.files import Files
 from asyncpipe.ops.sources.image_folder import ImageFolder
@@ -13,7 +16,7 @@ from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.reading.local_disks import is_on_local_disk, read_local_file
-from asyncpipe.storage.urls import is_local
+from asyncpipe.storage.urls import is_local, redact
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,14 @@ class BytesReader:
 class ReadBytes(Map[Any]):
     fn: BytesReader
     may_overload = False  # Its retries wait as the store asks.
-    reads_files = True
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, files=FileUse.READS_WHOLE)
+
+    @property
+    def storage(self) -> Storage | None:
+        return self.fn.storage
 
     @property
     def signature(self) -> str:
@@ -48,7 +58,7 @@ class ReadBytes(Map[Any]):
     @property
     def suits_a_worker(self) -> bool:
         """Whether all that it reads is known to be on the machine's own disks."""
-        source = self.upstream
+        source = without_probes(self.upstream)
         while isinstance(source, View):
             source = source.upstream
         if isinstance(source, ImageFolder) and self.field == "image":
@@ -59,6 +69,13 @@ class ReadBytes(Map[Any]):
             return False
         # Options travel with each file, and may not pickle.
         return not source.storage.options and is_on_local_disk(folder)
+
+    def as_step_of(self, later: Map[Any]) -> Map[Any] | None:
+        """A worker reads a local file sooner than it could be sent its bytes."""
+        if not self.suits_a_worker:
+            return None
+        in_worker = replace(self, executor="process", concurrency=later.concurrency)
+        return Map.as_step_of(in_worker, later)
 
     def weigh_input(self, value: Any) -> int:
         """A listed size counts from the start, so that large files are not all read at once."""
@@ -74,3 +91,22 @@ class ReadBytes(Map[Any]):
         return Step(
             self.name, self.number, BytesReader(self.fn.storage, ctx, self.name), self.field
         )
+
+
+async def read_slice(stream: Stream, start: int | None, end: int | None) -> bytes:
+    """The content's `[start:end]`, for `ap.read`."""
+    if start is None and end is None:
+        return await stream.read_all()
+    if min(start or 0, end or 0) < 0:
+        await stream.first_bytes(1)
+        if stream.decoded:
+            return (await stream.read(0, None))[start:end]
+        if (size := stream.size) is None:
+            raise StorageError(
+                f"The store gives no size for {redact(stream.file.url)}, so positions can't count "
+                "from its end. Read it whole."
+            )
+        start, end, _ = slice(start, end).indices(size)
+    if end is not None and end <= (start or 0):
+        return b""
+    return await stream.read(start or 0, end)

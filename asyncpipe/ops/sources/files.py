@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin
-from asyncpipe.engine.stage import LengthQuery, UnaryStage
+from asyncpipe.engine.stage import LengthQuery, Probe
+from asyncpipe.engine.traits import FileUse, Flow, Traits
 from asyncpipe.ops.indexed import Index, Indexed
 from asyncpipe.ops.sources.hidden_files import hidden_urls
 from asyncpipe.storage.file import File, Storage
@@ -19,9 +20,9 @@ T = TypeVar("T")
 class Listed(Indexed[T]):
     """A source that has to be listed to know its length. It keeps that in `memo.listings`."""
 
-    def length(self, count: LengthQuery) -> int | None:
+    def length(self, query: LengthQuery) -> int | None:
         # What another rank has made and kept can't be counted here.
-        return None if self.divided and count.rank_info.world_size > 1 else count.listed(self)
+        return None if self.divided and query.rank_info.world_size > 1 else query.listed(self)
 
     def listed_as(self, format: int) -> str:
         """Its key in `memo.listings`, for an epoch in this state format."""
@@ -33,6 +34,8 @@ class FileSource(Listed[T]):
 
     patterns: tuple[str, ...]
     storage: Storage
+
+    traits = Traits(Flow.SOURCE, files=FileUse.GIVES)
 
     @abstractmethod
     async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> Listing:
@@ -81,12 +84,8 @@ class Files(FileSource[File]):
 
 
 @dataclass(frozen=True, eq=False)
-class ListOnly(UnaryStage[File]):
+class ListOnly(Probe[File]):
     """Has its upstream list its files, and gives none of them."""
-
-    @property
-    def signature(self) -> None:
-        return None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
         assert isinstance(self.upstream, Listed)

@@ -1,21 +1,23 @@
 """The source of a user's iterable, sync or async. It resumes by replay, or by its own state."""
 
+import copy
 import inspect
-from collections.abc import AsyncIterable, Iterable, Mapping, Sized
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, aclosing, closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.dealing import ALONE
+from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import LengthQuery, Stage
+from asyncpipe.engine.traits import Flow, Runs, Traits
 from asyncpipe.errors import RankError, StateError
 from asyncpipe.ops.sources import hf_streams
 from asyncpipe.ops.sources.foreign_state import has_state as has_state
-from asyncpipe.ops.sources.iteration import History, Iteration
+from asyncpipe.ops.sources.iteration import IterableSettings, Iteration
 from asyncpipe.ops.sources.queue_source import refuse_nested
 from asyncpipe.ops.sources.tables import by_row, is_instance
 
@@ -28,14 +30,7 @@ _TORCH_DATA = "torch.utils.data"
 
 
 @dataclass(frozen=True, eq=False)
-class IterableSource(Stage[T]):
-    source: Any  # An iterable, an async iterable, or a function that returns one.
-    inline: bool  # Whether a sync iterable runs on the loop, not in a thread of its own.
-    history: History = field(default_factory=History)
-    verify: bool = True
-    by_position: str | None = None  # A later stage that needs the same order in every epoch.
-    keeps_to_a_task = True
-
+class IterableSource(IterableSettings[T]):
     @property
     def signature(self) -> str:
         return "source(iterable)"
@@ -50,19 +45,45 @@ class IterableSource(Stage[T]):
         return isinstance(self.source, (Iterable, AsyncIterable))
 
     @property
-    def looks_ahead(self) -> bool:
-        return not self.inline and not isinstance(self.source, AsyncIterable)
+    def traits(self) -> Traits:
+        flow = Flow.SOURCE if hf_streams.share_of(self.source) is None else Flow.SHARD
+        has_a_thread = not self.inline and not isinstance(self.source, AsyncIterable)
+        return Traits(flow, runs=Runs.GENERATOR, looks_ahead=has_a_thread)
 
     @property
-    def divides(self) -> bool:
-        return hf_streams.share_of(self.source) is not None
+    def is_one_shot(self) -> bool:
+        """Whether it is an iterator that can't be rewound."""
+        is_iterator = isinstance(self.source, Iterator) or hasattr(self.source, "__anext__")
+        return is_iterator and not has_state(self.source)
 
-    def length(self, count: LengthQuery) -> int | None:
+    @property
+    def resume_cost(self) -> str | None:
+        if hf_streams.has_buffer(self.source):
+            return "is read again from its start, since its state leaves out its shuffle buffer"
+        if not has_state(self.source):
+            return "is read again from its start, unless it has state_dict and load_state_dict"
+        return None
+
+    def for_debugging(self) -> Stage[T]:
+        return replace(self, inline=True)
+
+    def for_rank(self, rank_info: RankInfo, among: int) -> Stage[T]:
+        if among == 1 or not self.is_an_object:
+            return self
+        try:  # It may keep its position on itself.
+            source = copy.deepcopy(self.source)
+        except Exception as error:
+            raise StateError(
+                f"On another world size '{self.name}' is read at several positions, but it can't "
+                f"be copied ({error}). Give ap.source() a function that makes it."
+            ) from error
+        return replace(self, source=source, history=copy.copy(self.history))
+
+    def length(self, query: LengthQuery) -> int | None:
         return len(self.source) if isinstance(self.source, Sized) else None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        walk = Iteration(self, ctx, cursor)
-        stats = ctx.stats[self.name]
+        iteration = Iteration(self, ctx, cursor)
         shown: dict[str, str] | None = ctx.once((_FIRST, self.input), lambda: None)
         with self._thread(ctx) as thread:
             try:
@@ -72,12 +93,15 @@ class IterableSource(Stage[T]):
             except Exception as error:
                 raise locate(error, self.name, None, None) from error
             if isinstance(iterable, AsyncIterable):
-                items = walk.of_async(iterable)
+                items = iteration.of_async(iterable)
             else:
-                items = walk.inline(iterable) if self.inline else walk.in_thread(iterable, thread)
+                items = (
+                    iteration.inline(iterable)
+                    if self.inline
+                    else iteration.in_thread(iterable, thread)
+                )
             async with aclosing(items):
                 async for item in items:
-                    stats.items += 1
                     if shown is not None:
                         count, _, crc, _ = item[1]
                         if count > _COMPARED or crc is None or ctx.laps:
@@ -86,11 +110,8 @@ class IterableSource(Stage[T]):
                             self.history.first_items[count] = crc
                             self._show_first_items(shown)
                     yield item
-                    if ctx.pacer.due():
-                        await ctx.pacer.pause()
 
-    def prepare(self, ctx: Context, dealt: bool) -> None:
-        """Before a pass. `dealt` says that it finishes an epoch of another world size."""
+    async def prepare(self, ctx: Context, plan: Stage[Any], dealt: bool) -> None:
         if (share := hf_streams.share_of(self.source)) is not None:
             if dealt:
                 raise StateError(
@@ -114,7 +135,7 @@ class IterableSource(Stage[T]):
             found[f"{self.input} {_FIRST} {count} items)"] = f"the checksum {crc:08x}"
 
     def _refuse_to_divide_twice(self, iterable: Any, ctx: Context) -> None:
-        if ctx.rank_info == ALONE or self.divides:
+        if ctx.rank_info == ALONE or self.traits.divides:
             return
         holders = iterable, getattr(iterable, "batch_sampler", None)
         samplers: list[Any] = [getattr(each, "sampler", None) for each in holders]
@@ -151,3 +172,18 @@ class IterableSource(Stage[T]):
 def lasting(inputs: dict[str, str]) -> dict[str, str]:
     """Without those that are only for the ranks of one pass to compare."""
     return {key: summary for key, summary in dict(inputs).items() if _FIRST not in key}
+
+
+def iterables_in(last: Stage[Any]) -> list[IterableSource[Any]]:
+    return [stage for stage in last.chain() if isinstance(stage, IterableSource)]
+
+
+def with_fixed_iterables(last: Stage[T]) -> Stage[T]:
+    """For a stage that sets samples apart by position: its iterables must keep their order."""
+
+    def told(stage: Stage[Any]) -> Stage[Any]:
+        if isinstance(stage, IterableSource):
+            return replace(stage, by_position=last.name)
+        return stage.on_inputs(told) if iterables_in(stage) else stage
+
+    return told(last)

@@ -17,8 +17,9 @@ from collections.abc import (
     Iterator,
 )
 from contextlib import aclosing, closing
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.threads import Threads
@@ -27,7 +28,9 @@ from asyncpipe.engine.drain import DrainedError, Interruptible
 from asyncpipe.engine.items import Cursor, Item, Items, locate
 from asyncpipe.engine.mapping.steps import is_interruption
 from asyncpipe.engine.randomness import derive
-from asyncpipe.errors import Error, StateError
+from asyncpipe.engine.replay import Replay
+from asyncpipe.engine.stage import Stage
+from asyncpipe.errors import Error
 from asyncpipe.ops.sources import hf_streams
 from asyncpipe.ops.sources.foreign_state import (
     ANCHOR_EVERY,
@@ -40,8 +43,7 @@ from asyncpipe.ops.sources.foreign_state import (
 )
 from asyncpipe.ops.sources.lists import of_list
 
-if TYPE_CHECKING:
-    from asyncpipe.ops.sources.iterables import IterableSource
+T = TypeVar("T")
 
 _LOOK_AHEAD = 64
 _LEAST_AHEAD = 16  # In a wide mix, where waking a thread for each item would cost the most.
@@ -54,6 +56,13 @@ _SPENT = (
     "The source's iterator was used up by an earlier pass. For more than one pass, give "
     "ap.source() a function that makes a new iterator each time it is called."
 )
+
+_OTHER_ITEMS = (
+    "The iterable was read again from its start, and gave other items than the saved run did. Sort "
+    "or seed what makes its order, or start without the state and call set_epoch(). If the items "
+    "differ only in form, as by augmentation, pass verify=False to ap.source()."
+)
+_TOO_FEW = "The state was saved after {} items of the source, but it now has only {}."
 
 
 class History:
@@ -75,11 +84,22 @@ class History:
             self.last_fruitful = lambda: iterator
 
 
+@dataclass(frozen=True, eq=False)
+class IterableSettings(Stage[T]):
+    """What an `Iteration` needs of its stage."""
+
+    source: Any  # An iterable, an async iterable, or a function that returns one.
+    inline: bool  # Whether a sync iterable runs on the loop, not in a thread of its own.
+    history: History = field(default_factory=History)
+    verify: bool = True
+    by_position: str | None = None  # A later stage that needs the same order in every epoch.
+
+
 class Iteration:
     """The cursor is a count, the iterable's state as JSON text, a checksum of some of the items
     so far, and that state's anchor. Format 2 has only the first two."""
 
-    def __init__(self, stage: IterableSource[Any], ctx: Context, cursor: Cursor) -> None:
+    def __init__(self, stage: IterableSettings[Any], ctx: Context, cursor: Cursor) -> None:
         self._stage = stage
         self._ctx = ctx
         saved: Any = (*(cursor or (0,)), None, None, None)
@@ -91,6 +111,8 @@ class Iteration:
         self._crc = 0 if stage.verify else None
         self._due = 0 if stage.verify else sys.maxsize  # The next item for the checksum.
         self._stateful: Any = None
+        checked = self._saved_crc if stage.verify else None
+        self._replay = Replay(self._delivered, checked, _OTHER_ITEMS, _TOO_FEW.format)
         if isinstance(stage.source, (Iterator, AsyncIterator)) and not has_state(stage.source):
             if stage.history.used:
                 raise Error(_SPENT)
@@ -99,7 +121,7 @@ class Iteration:
     async def of_async(self, iterable: AsyncIterable[Any]) -> Items[Any]:
         iterator = None
         try:
-            with Interruptible(self._ctx) as waits:
+            with Interruptible(self._ctx.drain, self._ctx.spawn) as waits:
                 iterator = aiter(await waits.wait(partial(self._restored, iterable)))
                 while (value := await waits.wait(partial(anext, iterator, _END))) is not _END:
                     if (item := self._item(value, iterator)) is not None:
@@ -182,7 +204,8 @@ class Iteration:
                 iterable.load_state_dict(copy.deepcopy(history.first_state))
         if self._state is not None and await self._can_trust(self._state, iterable, fresh):
             iterable.load_state_dict(json.loads(self._state))
-            self._count, self._crc = self._delivered, self._saved_crc
+            self._count = self._replay.count = self._delivered
+            self._crc = self._saved_crc
             self._due = _due_from(self._count) if stage.verify else sys.maxsize
         elif self._delivered and self._state is None:
             self._stateful = None
@@ -222,8 +245,7 @@ class Iteration:
         if number == self._due and self._crc is not None:
             self._crc, self._due = mark(value, crc=self._crc), _due_from(count)
         if count <= self._delivered:
-            if count == self._delivered:
-                self._check_replay()
+            self._replay.advance(self._crc or 0)
             return None
         if self._stateful is not None:
             self._note_state(number, value)
@@ -237,25 +259,12 @@ class Iteration:
         elif not number % ANCHOR_EVERY and self._stage.verify:
             self._anchor = number, before, mark(value, self._state)
 
-    def _check_replay(self) -> None:
-        if None not in (self._crc, self._saved_crc) and self._crc != self._saved_crc:
-            raise StateError(
-                "The iterable was read again from its start, and gave other items than the saved "
-                "run did. Sort or seed what makes its order, or start without the state and call "
-                "set_epoch(). If the items differ only in form, as by augmentation, pass "
-                "verify=False to ap.source()."
-            )
-
     def _check_end(self, iterator: Any) -> None:
         if self._ctx.drain.asked:
             return
         if self._count == 0 and iterator is self._stage.history.last_fruitful():
             raise Error(_SPENT)
-        if self._count < self._delivered:
-            raise StateError(
-                f"The state was saved after {self._delivered} items of the source, "
-                f"but it now has only {self._count}."
-            )
+        self._replay.finish()
 
     def _fail(self, error: BaseException) -> NoReturn:
         if is_interruption(error):

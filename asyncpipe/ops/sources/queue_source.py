@@ -12,6 +12,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import Error, UsageError
 from asyncpipe.ops.sources.loans import Loans
 
@@ -28,6 +29,8 @@ class QueueSource(Stage[T]):
     loans: Loans | None = None
     most_under_way: int | None = None
 
+    traits = Traits(Flow.SOURCE, resume=Resume.NEVER)
+
     @property
     def signature(self) -> str:
         return "source(queue)"
@@ -37,9 +40,8 @@ class QueueSource(Stage[T]):
         more = ", or raise ahead=" if self.ahead else ""
         return f"whose queue runs empty: put items in faster{more}"
 
-    @property
-    def endless(self) -> bool:
-        return True
+    def endless_stage(self, read_whole: bool) -> Stage[Any]:
+        return self
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         if not ctx.guest:
@@ -49,7 +51,7 @@ class QueueSource(Stage[T]):
         counted_in = () if most is None else (under_way,)
         # What was in the queue when the drain began, so that producers can't prolong it.
         backlog = None
-        with Interruptible(ctx) as waits:
+        with Interruptible(ctx.drain, ctx.spawn) as waits:
             for number in count():
                 if most is not None and under_way.count >= most:
                     await under_way.fell.wait(lambda: under_way.count < most)
@@ -64,11 +66,8 @@ class QueueSource(Stage[T]):
                     return
                 if (loan := loans.add(value)) is None:
                     return
-                ctx.stats[self.name].items += 1
                 origin = ("", "", self.input, number, *ctx.laps)
                 yield value, number + 1, Claim(origin, (), counted_in, partial(loans.settle, loan))
-                if ctx.pacer.due():
-                    await ctx.pacer.pause()
 
     async def _get(self, kept: deque[Any], waits: Interruptible) -> Any:
         if kept:
@@ -83,10 +82,14 @@ class QueueSource(Stage[T]):
             return self.queue.get_nowait()  # It was put just before the drain was asked for.
 
 
+def queues_in(last: Stage[Any]) -> list[QueueSource[Any]]:
+    return [stage for stage in last.chain() if isinstance(stage, QueueSource)]
+
+
 def refuse_nested(iterable: Any) -> None:
     """A pipeline's items count as delivered once a stage has them, and so could not go back."""
     last = getattr(iterable, "_stage", None)
-    if isinstance(last, Stage) and any(isinstance(each, QueueSource) for each in last.chain()):
+    if isinstance(last, Stage) and queues_in(last):
         raise UsageError(
             "A pipeline that reads a queue can't run inside another, which would lose what it has "
             "read ahead. Add the stages to the queue's own pipeline, or join several with "

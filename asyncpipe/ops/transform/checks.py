@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from types import UnionType
@@ -11,6 +11,8 @@ from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin
 import numpy as np
 
 from asyncpipe.engine.fields import Field, get_field
+from asyncpipe.engine.traits import Traits
+from asyncpipe.ops.transform.mapping import Map
 
 _Later: TypeAlias = tuple[Awaitable[Any], Callable[[], Exception]]  # A verdict, and its error.
 
@@ -118,3 +120,9 @@ def _dtype_name(spec: Any) -> str | None:
     ):
         return str(np.dtype(spec).name)
     return None
+
+
+class ExpectStage(Map[Any]):
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, keeps_values=not self.fused)

@@ -12,8 +12,8 @@ from collections.abc import (
     Sized,
 )
 from contextlib import aclosing
-from dataclasses import dataclass, fields, is_dataclass
-from functools import reduce
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
@@ -22,7 +22,6 @@ from asyncpipe.engine.items import (
     Cursor,
     Items,
     Origin,
-    checksum,
     child,
     identity,
     in_any_input,
@@ -34,9 +33,11 @@ from asyncpipe.engine.items import (
 from asyncpipe.engine.mapping.draws import draw_watch
 from asyncpipe.engine.mapping.steps import Failure, is_async, is_interruption
 from asyncpipe.engine.randomness import current_call, sample_seed
-from asyncpipe.engine.replay import Replay, other_samples, window
+from asyncpipe.engine.replay import Replay, WindowReader, other_samples, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage
+from asyncpipe.engine.tracking import Tracker
+from asyncpipe.engine.traits import Flow, Resume, Runs, Skips, Traits
 from asyncpipe.errors import Error, FormatError, StateError, StorageError, UsageError
 from asyncpipe.ops.sources.hf_streams import share_of
 from asyncpipe.ops.sources.queue_source import refuse_nested
@@ -47,6 +48,7 @@ from asyncpipe.ops.stamp import with_stamps
 NESTED_SKIPS = "own nested skips"
 
 _END = object()
+_TOO_FEW = "The state was saved after {} items of one input of '{stage}', which now gives only {}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,59 +75,66 @@ class Expand(UnaryStage[Any]):
         return False
 
     @property
-    def replays(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return Traits(Flow.EXPAND, resume=Resume.REREADS)
+
+    @property
+    def resume_cost(self) -> str:
+        return "makes one input again"
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         saved, given, *saved_mark = cursor or (None, 0)
         mark: tuple[Any, ...] = self.mark
         stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy, shards=True)
-        async with aclosing(Replay(self, ctx, saved).items(lambda _: True)) as items:
-            async for value, points, origin in items:
-                crc = 0 if ctx.format > 2 and self.reads_more(value) else None
-                if given and crc is None and tuple(saved_mark) != mark and _is_fields(value):
-                    raise StateError(
-                        f"The state counts the fields of a batch of '{self.name}', and not its "
-                        "samples. Start without the state, and call set_epoch()."
-                    )
-                count, held = 0, window(*points)
-                async with aclosing(self.children(ctx, value, origin, skipper)) as children:
-                    while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
-                        try:
-                            stats._expanding = origin
-                            if (pair := await anext(children, None)) is None:
-                                break
-                        except BaseException as error:
-                            if is_interruption(error):
-                                raise
-                            located = self._located(error, value, origin)
-                            of_file = isinstance(located, (StorageError, FormatError))
-                            rest = child(origin, count)
-                            await skipper.skip_or_raise(located, self.name, rest, of_file)
+        too_few = partial(_TOO_FEW.format, stage=self.name)
+        differs = other_samples(self.name)
+        async for value, points, origin in ctx.closing(WindowReader(self, ctx, saved).items()):
+            checked = ctx.format > 2 and self.reads_more(value)
+            if given and not checked and tuple(saved_mark) != mark and _is_fields(value):
+                raise StateError(
+                    f"The state counts the fields of a batch of '{self.name}', and not its "
+                    "samples. Start without the state, and call set_epoch()."
+                )
+            saved_crc = (*saved_mark, -1)[0] if checked else None
+            made, held = Replay(given, saved_crc, differs, too_few), window(*points)
+            async with aclosing(self.children(ctx, value, origin, skipper)) as children:
+                while not (ctx.skip_again and skipper.skips_again(child(origin, made.count))):
+                    try:
+                        stats._expanding = origin
+                        if (pair := await anext(children, None)) is None:
                             break
-                        finally:
-                            stats._expanding = None
-                        count, end = count + 1, mark
-                        if crc is not None:
-                            end = (crc := checksum(pair[1], crc),)
-                            if count == given and [crc] != saved_mark:
-                                raise other_samples(self.name)
-                        if count > given:
-                            skipper.in_a_row = 0
-                            stats.items += 1
-                            yield pair[0], skipper.mark((held, count, *end)), pair[1]
-                        if ctx.pacer.due():
-                            await ctx.pacer.pause()
-                if count < given:
-                    raise StateError(
-                        f"The state was saved after {given} items of one input of '{self.name}', "
-                        f"which now gives only {count}."
-                    )
-                given = 0
+                    except BaseException as error:
+                        if is_interruption(error):
+                            raise
+                        located = self._located(error, value, origin)
+                        of_file = isinstance(located, (StorageError, FormatError))
+                        rest = child(origin, made.count)
+                        await skipper.skip_or_raise(located, self.name, rest, of_file)
+                        break
+                    finally:
+                        stats._expanding = None
+                    if made.add(pair[1]) if checked else made.advance(0):
+                        skipper.in_a_row = 0
+                        end = (made.crc,) if checked else mark
+                        yield pair[0], skipper.mark((held, made.count, *end)), pair[1]
+                    elif ctx.pacer.due():
+                        await ctx.pacer.pause()
+            made.finish()
+            given = 0
         await skipper.finish(from_start=cursor is None)
 
     def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
         return locate(error, self.name, origin, value)
+
+
+class _ListTracker(Tracker):
+    def __init__(self, members: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._members = members
+
+    def outputs_of(self, value: Any) -> int | None:
+        members = self._members(value)
+        return len(members) if isinstance(members, (list, tuple)) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +149,9 @@ class Unbatch(Expand):
     @property
     def signature(self) -> str:
         return "unbatch"
+
+    def tracker(self) -> Tracker:
+        return _ListTracker(lambda batch: None if self.collated else batch)
 
     async def children(
         self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
@@ -267,7 +279,14 @@ def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callabl
 class Flatten(Expand):
     field: Field | None
     on_error: OnError
-    keeps_to_a_task = True
+
+    @property
+    def traits(self) -> Traits:
+        skips = Skips.NEVER if self.on_error == "raise" else Skips.ON_ERROR
+        return replace(super().traits, runs=Runs.GENERATOR, skips=skips, by_value=True)
+
+    def tracker(self) -> Tracker:
+        return _ListTracker(lambda family: None if family.failure else family.children)
 
     @property
     def remedy(self) -> str:
@@ -299,7 +318,7 @@ class Flatten(Expand):
             refuse_nested(children)
             # A loader of its own, since its stages are not those that this one was planned for.
             seed = sample_seed(ctx.key, self.number, in_any_input(origin))
-            if any(getattr(s, "on_error", "raise") != "raise" for s in children._stage.chain()):
+            if any(s.traits.skips is Skips.ON_ERROR for s in children._stage.chain()):
                 ctx.memo.check_input(NESTED_SKIPS, "yes")
             stage = with_stamps(children._stage, reread=True)
             children = ctx.run_nested(stage, seed, skipper, ctx.stats[self.name])

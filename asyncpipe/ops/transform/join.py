@@ -14,6 +14,8 @@ from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.vision_check import call_watched
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.tracking import Tracker
+from asyncpipe.engine.traits import Flow, Skips, Traits
 from asyncpipe.errors import Error
 from asyncpipe.ops.sources.lists import of_list
 
@@ -60,8 +62,17 @@ class Join(UnaryStage[Any]):
         return f"join({arguments.key_text(self.key)}, into={self.into!r}, missing={self.missing!r})"
 
     @property
-    def one_to_one(self) -> bool:
-        return self.missing != "skip"
+    def traits(self) -> Traits:
+        if self.missing == "skip":
+            return Traits(Flow.ONE_TO_ONE, skips=Skips.REPEATABLY, by_value=True)
+        return Traits(Flow.ONE_TO_ONE)
+
+    @property
+    def resume_cost(self) -> str:
+        return "reads its table, in a new process"
+
+    def tracker(self) -> Tracker:
+        return Tracker()
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         stats = ctx.stats[self.name]
@@ -76,19 +87,17 @@ class Join(UnaryStage[Any]):
             summary = f"a table with the checksum {self.table.checksum:08x}"
             ctx.memo.check_input(f"{self.input}.{self.number} (its rows)", summary)
         usual = cache(lambda: next((row for row in table.values() if row is not None), None))
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item, position, origin in items:
-                try:
-                    joined = self._joined(item, table, usual)
-                    if self.merge is not None and isawaitable(joined):
-                        joined = await joined
-                except Exception as error:
-                    raise locate(error, self.name, origin, item) from error
-                if joined is _ABSENT:
-                    stats.skipped += 1
-                else:
-                    stats.items += 1
-                    yield joined, position, origin
+        async for item, position, origin in ctx.input(cursor):
+            try:
+                joined = self._joined(item, table, usual)
+                if self.merge is not None and isawaitable(joined):
+                    joined = await joined
+            except Exception as error:
+                raise locate(error, self.name, origin, item) from error
+            if joined is _ABSENT:
+                stats.skipped += 1
+            else:
+                yield joined, position, origin
 
     def _joined(self, item: Any, table: Mapping[Any, Any], usual: Callable[[], Any]) -> Any:
         """`usual` gives a row whose fields a missing one is taken to have."""

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
-from asyncpipe.bridge.foreign import Foreign, host_of
+from asyncpipe.bridge.foreign import Cluster, Foreign, host_of
 from asyncpipe.bridge.pools.ordered import InTurn
 from asyncpipe.bridge.pools.process_pool import (
     LOOK_AHEAD_PER_WORKER,
@@ -24,9 +24,10 @@ from asyncpipe.bridge.worker.deadline import WithDeadline
 from asyncpipe.engine import machine
 from asyncpipe.engine.claims import release
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import Seated
+from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
+from asyncpipe.engine.mapping.budgeted import BudgetedExecutor
 from asyncpipe.engine.mapping.calling import Grouped, Pace, RetryingExecutor, in_groups, ungrouped
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.draws import draw_watch
@@ -47,7 +48,8 @@ from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.skips import OnError, Skipper
-from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.stage import Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Order, Resume, Runs, Skips, Traits
 
 T = TypeVar("T")
 
@@ -88,14 +90,35 @@ class Map(UnaryStage[T]):
         return f"{self.label or ('filter' if self.filters else 'map')}({', '.join(options)})"
 
     @property
-    def one_to_one(self) -> bool:
-        return all(
-            stage.ordered and not stage.filters and stage.on_error == "raise"
-            for stage in (*self.fused, self)
+    def traits(self) -> Traits:
+        filters = [step.filters for step in self.steps]
+        return Traits(
+            Flow.FILTER if any(filters) else Flow.ONE_TO_ONE,
+            Order.FIXED if self.ordered else Order.TIMED,
+            Resume.DIRECT if self.ordered else Resume.REREADS,
+            runs=self._runs,
+            skips=Skips.NEVER if self.on_error == "raise" else Skips.ON_ERROR,
+            keeps_values=all(filters),
+            by_value=any(filters),
+            looks_ahead=self._looks_ahead,
         )
 
     @property
-    def looks_ahead(self) -> bool:
+    def steps(self) -> tuple["Map[Any]", ...]:
+        return (*self.fused, self)
+
+    @property
+    def _runs(self) -> Runs:
+        if self.executor == "process":
+            return Runs.PROCESS
+        if isinstance(self.executor, (futures.ProcessPoolExecutor, Cluster)):
+            return Runs.POOL
+        if self.executor not in ("inline", DEBUG):
+            return Runs.THREAD
+        return Runs.ASYNC if is_async(self.fn) else Runs.INLINE
+
+    @property
+    def _looks_ahead(self) -> bool:
         if self.executor == DEBUG:
             return False
         return self.executor != "inline" or is_async(self.fn) or not self.simply_called
@@ -103,14 +126,6 @@ class Map(UnaryStage[T]):
     @property
     def simply_called(self) -> bool:
         return not (self.batch_size or self.retries or self.timeout or self.rate)
-
-    @property
-    def replays(self) -> bool:
-        return not self.ordered
-
-    @property
-    def timed(self) -> bool:
-        return not self.ordered
 
     @property
     def remedy(self) -> str:
@@ -126,6 +141,51 @@ class Map(UnaryStage[T]):
         if self.executor in ("inline", DEBUG):
             return 'which holds the event loop: give it executor="process" or "thread"'
         return 'whose calls are slow: raise its concurrency=, or use executor="process"'
+
+    @property
+    def resume_cost(self) -> str | None:
+        return None if self.ordered else "rereads the inputs that were under way"
+
+    @property
+    def graph_line(self) -> str:
+        where = self.executor if isinstance(self.executor, str) else type(self.executor).__name__
+        notes = ["async" if is_async(self.fn) else where]
+        notes += [f"concurrency={self.concurrency}"] if self.concurrency else []
+        notes += ["one task a batch"] if self.batched else ["fused"] if self.fused else []
+        return f"{' + '.join(step.name for step in self.steps)}  [{', '.join(notes)}]"
+
+    @property
+    def fusable(self) -> bool:
+        """Whether it is a process stage whose task can take in a neighbour's work."""
+        in_order = self.executor == "process" and self.ordered
+        return in_order and self.simply_called and not self.batched
+
+    def with_fusion(self) -> Stage[T]:
+        above = self.upstream
+        if self.fusable and isinstance(above, Map) and (step := above.as_step_of(self)):
+            return replace(self, upstream=step.upstream, fused=step.steps)
+        return self
+
+    def as_step_of(self, later: "Map[Any]") -> "Map[T] | None":
+        """Itself as it would run in the task of the next stage, if it can."""
+        alike = (self.concurrency, self.on_error) == (later.concurrency, later.on_error)
+        return self if self.fusable and alike else None
+
+    def for_debugging(self) -> Stage[T]:
+        return replace(self, executor=DEBUG)
+
+    def for_rank(self, rank_info: RankInfo, among: int) -> Stage[T]:
+        return self.in_order()
+
+    def in_order(self) -> "Map[T]":
+        """Without the effect of `ordered=False`, but with its cursor."""
+        return self if self.ordered else replace(self, keeps_order=True)
+
+    def inputs_for(self, outputs: int) -> int:
+        return outputs + (self.batch_size or 1) - 1
+
+    def tracker(self) -> None:
+        """It releases the items that it drops by itself."""
 
     @property
     def warns_of_draws(self) -> bool:
@@ -145,12 +205,17 @@ class Map(UnaryStage[T]):
         grouped = bool(self.batch_size)
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
+    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        # Its executors count and pace the calls as they finish, fused ones too, and its input is
+        # closed by whichever task ends up reading it.
+        return self.run(ctx, cursor)
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
             ctx.threads.submit(importlib.import_module, module)
-        skipper = Skipper(ctx, (*self.fused, self), self.on_error)
+        skipper = Skipper(ctx, self.steps, self.on_error)
         unordered = None if self.ordered else Unordered(self, ctx, cursor)
-        items = self.upstream.run(ctx, cursor) if unordered is None else unordered.inputs()
+        items = self.upstream.open(ctx, cursor) if unordered is None else unordered.inputs()
         async with aclosing(self._outcomes(ctx, items)) as outcomes:
             async for outcome, position, origin in outcomes:
                 if unordered is not None:
@@ -179,10 +244,10 @@ class Map(UnaryStage[T]):
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
         watch_torchvision()
         in_worker = self.executor == "process"
-        job = Job(tuple(s.step(ctx, in_worker) for s in (*self.fused, self)), self.batched)
+        job = Job(tuple(s.step(ctx, in_worker) for s in self.steps), self.batched)
         if self.warns_of_draws and self._shares_generators:
             draw_watch(ctx, self.name).attach(job.steps[0])
-        if self._eager or (not self.looks_ahead and self.executor != DEBUG):
+        if self._eager or (not self._looks_ahead and self.executor != DEBUG):
             return self._inline(ctx, job, items)
         return self._concurrent(ctx, job, items)
 
@@ -197,7 +262,7 @@ class Map(UnaryStage[T]):
         """Whether coroutines run in place until one has to wait, which saves tasks and queues."""
         plain = type(self) is Map and self.executor == "inline" and is_async(self.fn)
         # At that point the stages above move to another task.
-        movable = not any(stage.keeps_to_a_task for stage in self.chain())
+        movable = not any(stage.traits.runs is Runs.GENERATOR for stage in self.chain())
         return plain and movable and self.simply_called and self.ordered and not self.concurrency
 
     def _concurrent(
@@ -219,7 +284,7 @@ class Map(UnaryStage[T]):
         else:
             if ctx.seat is not None:  # `read_bytes` has a gate of its own.
                 gated = self.executor == "inline" and self.may_overload
-                executor = Seated(executor, ctx.seat, gated)
+                executor = BudgetedExecutor(executor, ctx.seat, gated)
             ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
             outcomes = calls.outcomes(items, begun)

@@ -1,29 +1,28 @@
-"""The stage that notices a decoder for which the samples have no field."""
+"""What `decode` needs beside its map: above all, noticing a decoder that is never used."""
 
 import difflib
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stage import Probe
+from asyncpipe.engine.stage import Probe, Stage
+from asyncpipe.engine.traits import Flow
 from asyncpipe.errors import UsageError
 from asyncpipe.formats.kinds import KINDS
 from asyncpipe.ops.indexed import Picks
-from asyncpipe.ops.order.sample import Draws, Sampled
-from asyncpipe.ops.order.split import SplitByHash, SplitIndexed
-from asyncpipe.ops.order.take import Pick, Skip, Take
+from asyncpipe.ops.readers.read_bytes import ReadBytes
+from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")
 
 _SAMPLES = 1000  # After so many, a key that looks like a slip is taken for one.
 _MAX_NAMES = 20
 _ALIKE = 0.75
-_SUBSETS = (Draws, Pick, Sampled, Skip, SplitByHash, SplitIndexed, Take)
 
 logger = logging.getLogger("asyncpipe")
 
@@ -43,16 +42,15 @@ class DecodeCheck(Probe[T]):
         unused = set(self.decode.wanted)
         fields: dict[str, bool] = {}  # Whether the user has a key for it.
         count = 0
-        async with ctx.open(self.upstream, cursor) as items:
-            async for item in items:
-                if unused:
-                    with suppress(Exception):  # `decode` will say what is wrong with the sample.
-                        self._note(self.decode.survey(item[0]), unused, fields)
-                    if (count := count + 1) == _SAMPLES:
-                        self._judge(ctx, unused, fields, count, False)
-                yield item
+        async for item in ctx.input(cursor):
+            if unused:
+                with suppress(Exception):  # `decode` will say what is wrong with the sample.
+                    self._note(self.decode.survey(item[0]), unused, fields)
+                if (count := count + 1) == _SAMPLES:
+                    self._judge(ctx, unused, fields, count, False)
+            yield item
         if unused and count and isinstance(cursor, Picks | None) and not ctx.drain.asked:
-            subset = any(isinstance(stage, _SUBSETS) for stage in self.chain())
+            subset = any(map(_gives_a_subset, self.chain()))
             whole = cursor is None and ctx.rank_info.world_size == 1 and not subset
             self._judge(ctx, unused, fields, count, whole)
 
@@ -85,3 +83,25 @@ class DecodeCheck(Probe[T]):
             if (mark := f"{self.stage} has not used {key}") not in ctx.memo.warned:
                 ctx.memo.warned.add(mark)
                 logger.warning("Stage '%s': %s", self.stage, problem)
+
+
+def _gives_a_subset(stage: Stage[Any]) -> bool:
+    traits = stage.traits
+    return traits.flow in (Flow.SLICE, Flow.SPLIT) and not traits.maps
+
+
+def with_decode_checks(stage: Stage[T]) -> Stage[T]:
+    stage = stage.on_inputs(with_decode_checks)
+    if not (isinstance(stage, Map) and isinstance(stage.fn, Decode) and stage.fn.wanted):
+        return stage
+    check: Stage[Any] = DecodeCheck.below(stage.upstream, stage.fn, stage.name)
+    if isinstance(reader := stage.upstream, ReadBytes) and reader.suits_a_worker:
+        # The files have the names that their bytes will have, and the two stages can still fuse.
+        check = replace(reader, upstream=check.with_inputs(reader.inputs))
+    return replace(stage, upstream=check)
+
+
+def max_record_bytes(last: Stage[Any]) -> int | None:
+    """The limit of the nearest storage that the data came through."""
+    storages = (getattr(stage, "storage", None) for stage in reversed([*last.chain()]))
+    return next((storage.max_record_bytes for storage in storages if storage is not None), None)

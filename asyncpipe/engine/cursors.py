@@ -1,0 +1,72 @@
+"""A cursor's saved form, and the parts of one that are worked out only when it is saved."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from asyncpipe.engine.items import Cursor
+
+Log: TypeAlias = list[tuple[int, ...]]  # Of skips: each is a stage's number, then an identity.
+
+
+class Marked(NamedTuple):
+    """A cursor, with how many skips its stage had logged by then. See `skips.py`."""
+
+    cursor: Cursor
+    log: Log
+    length: int
+
+
+class SkippedBetween(NamedTuple):
+    """Part of a cursor: what was skipped between two others. Worked out only when it is saved."""
+
+    first: Cursor
+    last: Cursor
+
+
+class Revised(NamedTuple):
+    """Stands for a long tuple, which it would cost too much to copy for each item: `base`, with
+    the first `length` of `changes` made. Those are `(index, value)`, and only ever appended."""
+
+    base: tuple[Cursor, ...]
+    changes: list[tuple[int, Cursor]]
+    length: int
+
+    def whole(self) -> tuple[Cursor, ...]:
+        parts = list(self.base)
+        for index, value in self.changes[: self.length]:
+            parts[index] = value
+        return tuple(parts)
+
+
+def cursor_to_json(cursor: Cursor) -> Any:
+    if isinstance(cursor, Marked):
+        return cursor_to_json(cursor.cursor)
+    if isinstance(cursor, Revised):
+        return cursor_to_json(cursor.whole())
+    if isinstance(cursor, SkippedBetween):
+        return [list(sample) for sample in sorted(_skipped(cursor))]
+    return [cursor_to_json(part) for part in cursor] if isinstance(cursor, tuple) else cursor
+
+
+def cursor_from_json(data: Any) -> Cursor:
+    return tuple(map(cursor_from_json, data)) if isinstance(data, (list, tuple)) else data
+
+
+def _skipped(window: SkippedBetween) -> set[tuple[int, ...]]:
+    starts: dict[int, int] = {}
+    for mark in _marks(window.first):
+        starts[id(mark.log)] = min(mark.length, starts.get(id(mark.log), mark.length))
+    return {
+        sample
+        for mark in _marks(window.last)
+        for sample in mark.log[starts.get(id(mark.log), 0) : mark.length]
+    }
+
+
+def _marks(cursor: Cursor) -> Iterator[Marked]:
+    if isinstance(cursor, Marked):
+        yield cursor
+        yield from _marks(cursor.cursor)
+    elif isinstance(cursor, tuple):
+        for part in cursor.whole() if isinstance(cursor, Revised) else cursor:
+            yield from _marks(part)

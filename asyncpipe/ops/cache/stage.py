@@ -1,0 +1,147 @@
+"""A pipeline's output, kept on disk."""
+
+import logging
+import os
+import warnings
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Item, Items, gather, locate, marked
+from asyncpipe.engine.replay import Replay
+from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.errors import StorageError
+from asyncpipe.ops.cache.entry import Entry, Writer, damaged, read_frame
+from asyncpipe.ops.cache.keeping import CacheSettings, skipped_above, variant
+from asyncpipe.ops.cache.lookup import Lookup, entry_names
+from asyncpipe.ops.cache.reads import read_by, watching_reads
+from asyncpipe.storage.shared_files import Turn
+
+T = TypeVar("T")
+Frames: TypeAlias = AsyncGenerator[list[Any], None]
+
+_FRAME_ITEMS = 64
+
+logger = logging.getLogger("asyncpipe")
+
+
+@dataclass(frozen=True, eq=False)
+class CacheStage(CacheSettings[T]):
+    """The cursor is a count and a checksum of origins, which fit a cold cache as well as a warm."""
+
+    @property
+    def signature(self) -> str:
+        return f"cache(version={self.version!r})"
+
+    @property
+    def resume_cost(self) -> str:
+        return "rereads the cache up to there, or makes it again if it was not complete"
+
+    def length(self, query: LengthQuery) -> int | None:
+        try:
+            return self.upstream.length(query)
+        except StorageError:
+            if not entry_names(self.folder):
+                raise
+            return None  # `list()` asks for it, and a warm cache opens without its store.
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        count, crc = cursor or (0, 0)
+        differs = f"Stage '{self.name}' now holds other items than when the state was saved."
+        replay = Replay(count, crc, differs)
+        # Looked up once for each pass, however many laps it has.
+        known = ctx.once(("entry", self.name, variant(self, ctx)), list[Entry])
+        frames = self._read(ctx, known[0]) if known else self._found_or_made(ctx, known)
+        async for frame in ctx.closing(frames):
+            for value, origin in frame:
+                if not replay.add(origin):
+                    continue
+                if ctx.drain.asked:
+                    return
+                yield value, (replay.count, replay.crc), marked(origin, ctx.laps)
+        replay.finish()
+
+    async def _found_or_made(self, ctx: Context, known: list[Entry]) -> Frames:
+        lookup = await Lookup.begin(self, ctx)
+        if (entry := await lookup.find()) is None:
+            begun = False
+            try:
+                async with aclosing(self._make(ctx, lookup, known)) as frames:
+                    async for frame in frames:
+                        begun = begun or bool(frame)
+                        yield frame
+                return
+            except Exception as error:
+                if begun or (entry := await lookup.instead_of(error)) is None:
+                    raise
+        del lookup
+        known.append(entry)
+        async with aclosing(self._read(ctx, entry)) as frames:
+            async for frame in frames:
+                yield frame
+
+    async def _read(self, ctx: Context, entry: Entry) -> Frames:
+        read_by(self, ctx).update(entry.manifest or {})
+        if entry.skipped:
+            ctx.stats[self.name].skipped += entry.skipped
+            message = "%d samples were skipped when %s was made. Delete it to try them again."
+            logger.warning(message, entry.skipped, entry.path)
+        with await ctx.threads.open(lambda: open(entry.path, "rb", buffering=0)) as file:
+            try:
+                while (frame := await ctx.threads.run(read_frame, file)) is not None:
+                    yield frame
+            except Exception as error:
+                raise locate(damaged(entry.path, error), self.name, None, None) from error
+
+    async def _make(self, ctx: Context, lookup: Lookup, known: list[Entry]) -> Frames:
+        """Passes the items on, and keeps them unless another process is doing so."""
+        writer, before = Writer(self.name), skipped_above(self, ctx)
+        async with (
+            _OptionalDraft(ctx.threads, lookup.lock_path) as draft,
+            watching_reads(self.upstream, ctx, lookup.survey) as (upstream, caught_up),
+            aclosing(upstream.open(ctx.as_epoch_0(), None)) as items,
+        ):
+            ended = False
+            while not ended:
+                waiting: deque[Item[Any]] = deque()
+                try:
+                    ended = await gather(items, waiting, _FRAME_ITEMS)
+                except Exception:
+                    yield [(value, origin) for value, _, origin in waiting]
+                    raise
+                frame = [(value, origin) for value, _, origin in waiting]
+                await draft.write(writer.add, frame)  # First, as a later stage may change them.
+                if ended:
+                    await caught_up()
+                lookup.require_versions()
+                if ended and (entry := await lookup.finish(skipped_above(self, ctx) - before)):
+                    read_by(self, ctx).update(entry.manifest or {})
+                    await draft.write(writer.finish, entry, lookup.has_refused(entry))
+                    if await ctx.threads.run(os.path.exists, entry.path):
+                        known.append(entry)
+                        await ctx.threads.run(lookup.log_superseded, entry)
+                yield frame
+
+
+class _OptionalDraft(Turn):
+    async def __aenter__(self) -> "_OptionalDraft":
+        try:
+            await self.try_to_enter()
+        except OSError as error:
+            await self._give_up(error)
+        return self
+
+    async def write(self, fn: Callable[..., object], *args: Any) -> None:
+        try:
+            await self.run(fn, *args)
+        except OSError as error:
+            await self._give_up(error)
+
+    async def _give_up(self, error: OSError) -> None:
+        await self.__aexit__()
+        folder = os.path.dirname(self.path)
+        message = f"{folder} can't be written ({error.strerror}), so this pass is not cached."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,43 @@
+"""Names and numbers the stages of pipelines that are being combined."""
+
+import re
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeVar
+
+from asyncpipe.engine.stage import Stage, StageNames
+from asyncpipe.ops.combine.base import Combine
+from asyncpipe.ops.combine.concat import Concat
+from asyncpipe.ops.combine.lineage import Salts, is_shuffle
+
+T = TypeVar("T")
+
+MAX_DEPTH = 200  # Stages are planned and run by recursion.
+
+
+def numbered(stage: Combine[T], call: str, kept: int = 1) -> Stage[T]:
+    """With inputs whose names and sources' numbers differ, even if one pipeline is given twice.
+
+    The first `kept` come from one pipeline, and so differ already.
+    """
+    number = 1 + max(part.number for part in stage.parts)
+    if number > MAX_DEPTH:
+        raise ValueError(
+            f"{call}() would make a pipeline that is more than {MAX_DEPTH} stages deep. Collect "
+            f"the inputs in a list, and call {call}() once."
+        )
+    flat = isinstance(stage, Concat) and stage.flat
+    above = [each for part in stage.parts[:kept] for each in part.chain()]
+    names, salts = StageNames(above), Salts(above)
+    sources = count(sum(not each.inputs for each in above))
+
+    def copy(each: Stage[Any]) -> Stage[Any]:
+        inputs = tuple(map(copy, each.inputs))
+        # Otherwise `concat(q, p)` in a loop would lengthen all of p's names each time.
+        name = names.unique(re.sub(r"( #\d+)+$", "", each.name) if flat else each.name)
+        each = each.with_inputs(inputs)
+        each = replace(each, salt=salts.of(each)) if is_shuffle(each) else each
+        return replace(each, name=name, input=inputs[0].input if inputs else next(sources))
+
+    parts = (*stage.parts[:kept], *map(copy, stage.parts[kept:]))
+    return replace(stage, parts=parts, name=names.unique(call), number=number)

@@ -1,0 +1,62 @@
+"""The source of a list, an array or a table, and of a map-style dataset's indices."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import locate
+from asyncpipe.engine.stage import LengthQuery, Stage
+from asyncpipe.engine.traits import Flow, Runs, Traits
+from asyncpipe.ops.indexed import Index, Indexed
+from asyncpipe.ops.sources.dataset_lists import DatasetCheck
+from asyncpipe.ops.sources.lists import ListCheck
+from asyncpipe.ops.sources.tables import Rows
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class SequenceSource(Indexed[T]):
+    items: Any  # Anything with a length whose `__getitem__` costs nothing.
+    slow_len: bool = False
+    check: ListCheck | DatasetCheck | None = None
+
+    traits = Traits(Flow.SOURCE)
+
+    @property
+    def signature(self) -> str:
+        return "source(indexed)"
+
+    def length(self, query: LengthQuery) -> int:
+        return len(self.items)
+
+    async def prepare(self, ctx: Context, plan: Stage[Any], dealt: bool) -> None:
+        if self.check is not None:
+            runs = ctx.once(
+                "where maps run", lambda: {s.traits.runs for s in plan.chain() if s.traits.maps}
+            )
+            # A map outside our workers may change the list's own items.
+            await self.check.run(ctx, self.input, bool(runs - {Runs.PROCESS}))
+
+    async def index(self, ctx: Context) -> Index[T]:
+        if isinstance(rows := getattr(self.items, "dataset", self.items), Rows):
+            rows.refresh()
+        try:
+            size = await ctx.threads.run(len, self.items) if self.slow_len else len(self.items)
+        except Exception as error:
+            raise locate(error, self.name, None, None) from error
+        ctx.memo.check_input(self.input, f"a source of {size} items")
+        return Index(size, lambda n: (self.items[n], ("", "", self.input, n)))
+
+
+@dataclass(frozen=True)
+class DatasetIndices:
+    """A dataset's indices. Its length is asked for only when a pass starts, as that may be I/O."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> int:
+        return index

@@ -1,0 +1,170 @@
+"""The stage that runs a user's `Operator`, and makes its resumes exact or else loud."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.cursors import SkippedBetween
+from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
+from asyncpipe.engine.replay import Replay, other_samples
+from asyncpipe.engine.stage import LengthQuery, Operator, Stage, UnaryStage
+from asyncpipe.engine.tracking import Tracker, tracker_for
+from asyncpipe.engine.traits import CAUTIOUS, Flow, Order, Runs, Traits
+from asyncpipe.errors import Error, UsageError
+from asyncpipe.ops.transform.user_generator import UserGenerator
+from asyncpipe.ops.user_cursors import InputCursor, freeze, thaw
+
+_PER_ITEM = (Flow.ONE_TO_ONE, Flow.FILTER)
+DECLARABLE = (*_PER_ITEM, Flow.EXPAND, Flow.REORDER, Flow.BATCH, Flow.UNKNOWN)
+_NO_GENERATOR = "run() must be an async generator: `async def run(self, ctx, cursor):` with `yield`"
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(UnaryStage[Any]):
+    operator: Operator[Any]
+    flow: Flow  # As it was declared. Of all other traits, the cautious value is assumed.
+    settings: str  # The operator's signature when it was applied, before any run could change it.
+
+    @classmethod
+    def of(cls, upstream: Stage[Any], operator: Operator[Any]) -> "Apply":
+        if isinstance(operator, type) and issubclass(operator, Operator):
+            raise TypeError(f"apply() takes an instance: apply({operator.__name__}(...)).")
+        if not isinstance(operator, Operator):
+            raise TypeError(
+                f"apply() takes an ap.extend.Operator, not {type(operator).__name__}. For a "
+                "function of one item, use map()."
+            )
+        if not isinstance(traits := operator.traits, Traits) or traits.flow not in DECLARABLE:
+            flows = ", ".join(flow.name for flow in DECLARABLE)
+            raise TypeError(
+                f"An operator's traits are ap.extend.Traits(flow), where flow is one of "
+                f"ap.extend.Flow's {flows}. {type(operator).__name__} has {traits!r}."
+            )
+        return cls(upstream, operator, traits.flow, str(operator.signature))
+
+    @property
+    def signature(self) -> str:
+        return f"apply({self.settings}, {self.flow.name.lower()})"
+
+    @property
+    def traits(self) -> Traits:
+        if self.flow in _PER_ITEM:
+            return Traits(self.flow, runs=Runs.GENERATOR, by_value=self.flow is Flow.FILTER)
+        order = Order.FIXED if self.flow is Flow.EXPAND else Order.VARIES
+        return replace(CAUTIOUS, flow=self.flow, order=order)
+
+    @property
+    def remedy(self) -> str:
+        return "which gives one item at a time: move its slow work into a map()"
+
+    @property
+    def resume_cost(self) -> str | None:
+        return None if self.flow in _PER_ITEM else "rereads its input from the cursor that it gave"
+
+    def length(self, query: LengthQuery) -> int | None:
+        return super().length(query) if self.flow is Flow.ONE_TO_ONE else None
+
+    def tracker(self) -> Tracker | None:
+        return super().tracker() if self.flow in _PER_ITEM else tracker_for(Flow.UNKNOWN)
+
+    def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
+        user = UserGenerator(self, ctx, ("", "", 0, 0, *ctx.laps))
+        return (self._per_item if self.flow in _PER_ITEM else self._general)(ctx, cursor, user)
+
+    async def _per_item(self, ctx: Context, cursor: Cursor, user: UserGenerator) -> Items[Any]:
+        """Such an operator has no position of its own, so its cursor is its input's."""
+        unanswered: list[tuple[Cursor, Origin]] = []
+        ended = False
+
+        async def inputs(_: Cursor) -> Items[Any]:
+            nonlocal ended
+            with user.reading_input():
+                async for item in ctx.input(cursor):
+                    user.has_read(item[2])
+                    unanswered[:] = [item[1:]]
+                    yield item
+                    if unanswered and self.flow is Flow.ONE_TO_ONE:
+                        raise self._misdeclared("gave no output for an input", user)
+            ended = True
+
+        async for value, position, origin in ctx.closing(self._outputs(ctx, cursor, user, inputs)):
+            if not unanswered or unanswered[0] != (position, origin):
+                raise self._misdeclared(
+                    "gave more than one output for an input, or changed its cursor or origin", user
+                )
+            yield value, *unanswered.pop()
+        if not ended:
+            raise self._misdeclared("stopped before its input did", user)
+
+    async def _general(self, ctx: Context, cursor: Cursor, user: UserGenerator) -> Items[Any]:
+        """The cursor is the operator's own, the number of its outputs, the count and checksum of
+        the inputs that it had read by then, and the skips among those that a resume rereads."""
+        own, given, count, crc, skipped = cursor or (None, 0, 0, 0, ())
+        ctx.skip_again.update(skipped)
+        latest: Cursor = None
+
+        async def inputs(start: Cursor) -> Items[Any]:
+            nonlocal given, count, crc, latest
+            if start is not None and type(start) is not InputCursor:
+                raise UsageError(
+                    f"ctx.input() takes None or a cursor that it gave, not {start!r:.60}."
+                )
+            replay = Replay(count, crc, other_samples(self.name))
+            after, replay.count, replay.crc = start.point if start else (None, 0, 0)
+            with user.reading_input():
+                async for value, latest, origin in ctx.input(after):
+                    replay.add(origin)
+                    if replay.count > count:
+                        count, crc = replay.count, replay.crc
+                        # Counted for each input, its outputs are the same on any number of ranks.
+                        given = 0 if self.flow is Flow.EXPAND else given
+                    user.has_read(origin)
+                    yield value, InputCursor((latest, replay.count, replay.crc)), origin
+                if not ctx.drain.asked:
+                    replay.finish()
+
+        outputs = ctx.closing(self._outputs(ctx, thaw(own), user, inputs))
+        async for value, position, origin in outputs:
+            try:
+                own = freeze(position)
+                if own is None:
+                    raise ValueError("it yielded the cursor None, which would start it again")
+            except (TypeError, ValueError) as error:
+                raise self._misuse(str(error), user) from None
+            if not _is_origin(origin):
+                problem = f"an origin is an input's, or a tuple of those, and not {origin!r:.60}"
+                raise self._misuse(problem, user)
+            # New samples need origins of their own, or they would share their random numbers.
+            origin = child(origin, given) if self.flow in (Flow.EXPAND, Flow.UNKNOWN) else origin
+            given += 1
+            yield value, (own, given, count, crc, SkippedBetween(own, latest)), origin
+
+    async def _outputs(
+        self,
+        ctx: Context,
+        cursor: Cursor,
+        user: UserGenerator,
+        inputs: Callable[[Cursor], Items[Any]],
+    ) -> Items[Any]:
+        start = partial(self.operator.run, ctx.with_input(inputs), cursor)
+        async for item in ctx.closing(user.outputs(start, _NO_GENERATOR)):
+            if type(item) is not tuple or len(item) != 3:
+                raise self._misuse(f"run() yields (value, cursor, origin), not {item!r:.60}", user)
+            yield item
+
+    def _misdeclared(self, what: str, user: UserGenerator) -> Error:
+        problem = f"it declares Flow.{self.flow.name}, but {what}. Correct it, or declare no traits"
+        return self._misuse(problem, user)
+
+    def _misuse(self, problem: str, user: UserGenerator) -> Error:
+        return locate(UsageError(f"{problem}."), self.name, user.latest, None)
+
+
+def _is_origin(origin: Any) -> bool:
+    if not isinstance(origin, tuple) or not origin:
+        return False
+    if type(origin[0]) is str:
+        return len(origin) > 3 and type(origin[1]) is str and type(origin[2]) is int
+    return all(map(_is_origin, origin))

@@ -1,0 +1,50 @@
+"""The positions that users' readers and operators yield, in a form that a state can hold.
+
+A cursor is a nest of tuples and scalars. So a list or a dict is copied into a tagged tuple, which
+also keeps the position safe from later changes to it, and comes back as it was yielded.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.replay import Point
+
+_SCALARS = frozenset({int, float, str, bool, type(None)})
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class InputCursor:
+    """A position in an operator's input. Keep it, yield it, and give it back to `ctx.input`."""
+
+    point: Point
+
+    def __repr__(self) -> str:
+        return f"<the cursor after {self.point[1]} inputs>"
+
+
+def freeze(position: Any) -> Cursor:
+    if type(position) in _SCALARS:
+        return position
+    if type(position) is InputCursor:
+        return "input", *position.point
+    if isinstance(position, (np.integer, np.floating, np.bool_)):
+        return position.item()
+    if type(position) is dict:
+        return "dict", *map(freeze, position.items())
+    if type(position) in (tuple, list):
+        return type(position).__name__, *map(freeze, position)
+    raise TypeError(
+        f"a position can't hold a {type(position).__name__}, since a state is JSON data. Use "
+        "numbers, text, and plain tuples, lists and dicts of those"
+    )
+
+
+def thaw(cursor: Cursor) -> Any:
+    if type(cursor) is not tuple:
+        return cursor
+    if cursor[0] == "input":
+        return InputCursor(cursor[1:])
+    return {"dict": dict, "list": list, "tuple": tuple}[cursor[0]](map(thaw, cursor[1:]))
