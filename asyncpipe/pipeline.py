@@ -23,7 +23,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unp
 import cloudpickle
 
 from asyncpipe import arguments
-from asyncpipe.decoders._fields import Decode, Decoders
+from asyncpipe.decoders._choice import Decoders
+from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.skips import OnError
@@ -54,6 +55,7 @@ from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
+from asyncpipe.ops.sources.iterables import with_fixed_iterables
 from asyncpipe.ops.summary import Summary, Tally, tallies
 from asyncpipe.ops.transform.apply import Apply
 from asyncpipe.ops.transform.checks import Expect, ExpectStage, select

@@ -14,7 +14,7 @@ from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.sources import hf_streams
 from asyncpipe.ops.sources.iterables import IterableSource
-from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.sources.queue_source import queues_in
 
 Use = Literal["loop", "peek", "call"]  # As in `for`, `next(iter(pipe))` and `list(pipe)`.
 
@@ -28,7 +28,7 @@ def warn_if_ranks_repeat_data(last: Stage[Any]) -> None:
     """Warn if this is one of several ranks, although the loader does not divide the data."""
     ranks = Ranks().found()[1] or 1
     nested = current_pass.get(None) is not None or "asyncpipe_worker" in sys._xoptions
-    if ranks == 1 or nested or any(s.traits.divides or isinstance(s, QueueSource) for s in last.chain()):
+    if ranks == 1 or nested or last.divided or queues_in(last):
         return
     _warn(
         f"This job has {ranks} ranks, but a plain loader() gives every rank all the data, in the "

@@ -27,9 +27,9 @@ from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.sources.files import Listed, ListOnly
-from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.ops.sources.iterables import iterables_in
 from asyncpipe.plan import planner, sharding
-from asyncpipe.plan.source_checks import check_sources
+from asyncpipe.plan.planner import check_sources
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.epochs import EpochTracker
 from asyncpipe.runtime.head_start import RUNS_AT_ONCE, HeadStart
@@ -176,7 +176,7 @@ class Runner:
         if run is not self._run:
             return False
         epochs = self.epochs
-        spent = any(isinstance(s, IterableSource) and s.history.used for s in self.stage.chain())
+        spent = any(source.history.used for source in iterables_in(self.stage))
         if spent or self.in_step or epochs.why_not_resumable or epochs.drained_early:
             raise Error(_CANNOT_GO_ON) from None
         epochs.move_to(epochs.position, "the program's exit")
@@ -308,8 +308,12 @@ class Runner:
         if (key := source.listed_as(position.format)) not in self.memo.listings:
             if self._closed:
                 raise Error(CLOSED)
+            if source.inputs:  # What it keeps must be made as a pass would make it, probes and all.
+                alone = self.epochs.rank_info() == ALONE
+                whole = planner.plan(self.stage if alone else self.epochs.sharded, self._debug)
+                source = next(each for each in whole.chain() if each.name == source.name)
             plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=OUTPUT)
-            run = self._launch(planner.plan(plan, self._debug), position, True, Drain())
+            run = self._launch(plan, position, True, Drain())
             try:
                 run.output.block()
                 run.output.pop()
@@ -332,7 +336,7 @@ def plain_runner(
     items go back into their queue even if that overfills it.
     """
     ranks = Ranks.checked(rank, world_size)
-    if ranks.given or any(s.traits.divides and not isinstance(s, IterableSource) for s in stage.chain()):
+    if ranks.given or any(s.traits.divides and s.inputs for s in stage.chain()):
         name = None if world_size == 1 else name_on_every_rank()
         return Runner(stage, ranks, compared_as=name, **options)
     return Runner(stage, Ranks(0, 1), warn_of_ranks=warn_of_ranks, **options)
