@@ -1,11 +1,17 @@
-"""gzip, zstd, bz2 and xz: telling them apart, and undoing them a bounded piece at a time."""
+"""Detects gzip, zstd, bz2 and xz, and decompresses them in pieces of bounded size.
+
+`bz2.open` and `lzma.open` are not used: they take a damaged later frame for the end of the file.
+"""
 
 import bz2
 import io
 import lzma
+import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import IO, Any
 
 from asyncpipe.errors import FormatError
@@ -15,54 +21,18 @@ from asyncpipe.formats.signatures import identify, is_markup
 
 MAGIC_BYTES = 128  # Enough to tell a store's error message too.
 PIECE_BYTES = 256 << 10
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_ZSTD_BLOCKS_PER_CALL = 4  # Each gives at most 128 KiB.
+_ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
-class _Zstd:
-    """zstandard can't limit its output, so it is given only a few blocks at a time."""
+def _zstd_decompressor() -> Any:
+    zstd = need(_ZSTD_MODULE, "Zstandard")
+    # The default limit on the window refuses what `zstd --long` writes.
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
 
-    def __init__(self) -> None:
-        zstandard = need("zstandard", "Zstandard")
-        # The default refuses what `zstd --long` writes.
-        self._frame = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
-        self._error = zstandard.ZstdError
-        self._header = b""
-        self._in_blocks = False
-        self._to_pass: float = 0  # The bytes before the next header.
 
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        taken = blocks = 0
-        while taken < len(data) and blocks <= _ZSTD_BLOCKS_PER_CALL:
-            if self._to_pass:
-                step = int(min(self._to_pass, len(data) - taken))
-                taken, self._to_pass = taken + step, self._to_pass - step
-                continue
-            self._header += data[taken : taken + 1]
-            taken += 1
-            if len(self._header) == (3 if self._in_blocks else 5):
-                self._to_pass, self._header = self._length_after(self._header), b""
-                self._in_blocks = True
-                blocks += 1
-        try:
-            plain: bytes = self._frame.decompress(data[:taken]) if taken else b""
-        except self._error as error:
-            raise OSError(str(error)) from error
-        self.eof = self._frame.eof
-        self.unconsumed_tail = data[taken:]
-        self.unused_data = self._frame.unused_data + data[taken:] if self.eof else b""
-        return plain
-
-    def _length_after(self, header: bytes) -> float:
-        """By RFC 8878. After the last block, and in a skippable frame, there is no more output."""
-        if self._in_blocks:
-            fields = int.from_bytes(header, "little")
-            return float("inf") if fields & 1 else 1 if fields >> 1 & 3 == 1 else fields >> 3
-        if header[:4] != _ZSTD_MAGIC:
-            return float("inf")
-        single_segment = header[4] >> 5 & 1
-        size_bytes = (single_segment, 2, 4, 8)[header[4] >> 6]
-        return 1 - single_segment + (0, 1, 2, 4)[header[4] & 3] + size_bytes
+def _zstd_compressor() -> Any:
+    zstd = need(_ZSTD_MODULE, "Zstandard")
+    return zstd.ZstdCompressor(options={zstd.CompressionParameter.checksum_flag: 1})
 
 
 @dataclass(frozen=True)
@@ -85,9 +55,9 @@ GZIP = Codec(
 ZSTD = Codec(
     "zstd",
     ("zst", "zstd", "tzst"),
-    (_ZSTD_MAGIC, *(bytes([0x50 + n]) + b"*M\x18" for n in range(16))),
-    _Zstd,
-    lambda: need("zstandard", "Zstandard").ZstdCompressor(write_checksum=True).compressobj(),
+    (b"\x28\xb5\x2f\xfd", *(bytes([0x50 + n]) + b"*M\x18" for n in range(16))),  # Or skippable.
+    _zstd_decompressor,
+    _zstd_compressor,
 )
 BZ2 = Codec(
     "bz2",
@@ -128,7 +98,7 @@ def recognise(head: bytes, name: str = "") -> Codec | None:
 class Frames:
     """Decompresses frame after frame, a bounded piece at a time, whatever the ratio."""
 
-    def __init__(self, codec: Codec, piece_bytes: int = PIECE_BYTES) -> None:
+    def __init__(self, codec: Codec, piece_bytes: int) -> None:
         self._codec = codec
         self._most = piece_bytes
         self._input = b""
@@ -162,7 +132,9 @@ class Frames:
             self._frame = self._codec.decompressor()
         try:
             plain: bytes = self._frame.decompress(self._input, self._most)
-        except (zlib.error, lzma.LZMAError, OSError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # Each codec has its own error class.
             name = self._codec.name
             self._error = FormatError(
                 f"The {name} stream is damaged by byte {self._fed} ({error})."
@@ -175,12 +147,22 @@ class Frames:
         return plain if plain or self._input else None
 
 
+def decompress(codec: Codec, chunks: Iterable[bytes], piece_bytes: int) -> Iterator[bytes]:
+    frames = Frames(codec, piece_bytes)
+    for chunk in chain(chunks, [b""]):
+        frames.feed(chunk)
+        yield from iter(frames.read, b"")
+
+
 def plain_file(raw: IO[bytes], name: str = "") -> IO[bytes]:
-    """A blocking file's plain bytes, from its start."""
+    """A blocking file that gives `raw`'s decompressed content, from its start."""
     raw.seek(0)
     codec = recognise(raw.read(MAGIC_BYTES), name)
     raw.seek(0)
-    return raw if codec is None else io.BufferedReader(_PlainFile(raw, codec))
+    if codec is None:
+        return raw
+    pieces = decompress(codec, iter(partial(raw.read, PIECE_BYTES), b""), PIECE_BYTES)
+    return io.BufferedReader(_IteratorFile(pieces))
 
 
 def inflate(data: bytes, name: str, limit: int) -> bytes:
@@ -192,20 +174,16 @@ def inflate(data: bytes, name: str, limit: int) -> bytes:
     return result.getvalue()
 
 
-class _PlainFile(io.RawIOBase):
-    def __init__(self, raw: IO[bytes], codec: Codec) -> None:
-        self._raw = raw
-        self._frames = Frames(codec)
+class _IteratorFile(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
         self._ready = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            self._ready = memoryview(self._frames.read())
-            if not self._ready and not self._frames.feed(self._raw.read(PIECE_BYTES)):
-                return 0
+        self._ready = self._ready or memoryview(next(self._pieces, b""))
         count = min(len(buffer), len(self._ready))
         buffer[:count], self._ready = self._ready[:count], self._ready[count:]
         return count

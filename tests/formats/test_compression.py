@@ -73,6 +73,6 @@ def test_trailing_rubbish_is_damage(file_of):
 
 def test_a_missing_package_is_named_and_never_skipped(file_of, monkeypatch):
     source = file_of(CODECS["zstd"](b"a"))
-    monkeypatch.setitem(sys.modules, "zstandard", None)
-    with pytest.raises(ap.MissingPackageError, match="pip install zstandard"):
+    monkeypatch.setitem(sys.modules, "backports.zstd", None)
+    with pytest.raises(ap.MissingPackageError, match=r"pip install backports\.zstd"):
         list(source.read_lines(on_error="skip"))
