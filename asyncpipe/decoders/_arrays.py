@@ -40,7 +40,7 @@ def decode_npy(data: bytes) -> npt.NDArray[Any]:
 def decode_npz(data: bytes, max_bytes: int) -> dict[str, npt.NDArray[Any]]:
     if cause := wrong_kind(data, "an .npz", "zip"):
         raise cause
-    entries = zips.read_directory(io.BytesIO(data), lambda _: True, 1 << 62)
+    entries = zips.read_directory(io.BytesIO(data))
     if (size := sum(entry.size for entry in entries)) > max_bytes:
         raise FormatError(
             f"Inflated, its {size:,} bytes are over the limit of {max_bytes:,}. If that is as it "

@@ -4,14 +4,13 @@ Links are made last, so no member can be written through one.
 """
 
 import errno
-import lzma
 import os
 import re
-import stat
 import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import IO, Self
 
@@ -19,7 +18,7 @@ from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.codecs import plain_file, recognise
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 from asyncpipe.formats.tar.parser import BLOCK, NO_END_MARKER, is_header, not_a_tar
-from asyncpipe.formats.zip import MAGICS, check_whole, member_name
+from asyncpipe.formats.zip import MAGICS, member_name, read_directory, read_member
 
 _COPY_BYTES = 1 << 20
 _MAX_TARGET_BYTES = 4096
@@ -29,7 +28,7 @@ _TAR_NAME = re.compile(
 _ARCHIVE_NAME = re.compile(r"\.(zip|7z|rar)$", re.IGNORECASE)
 _COMPRESSED_NAME = re.compile(r"\.(gz|bz2|xz|zstd?)$", re.IGNORECASE)
 _OTHER_ARCHIVES = (b"Rar!\x1a\x07", b"7z\xbc\xaf\x27\x1c")
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError)
 
 
 def is_packed(path: str) -> bool:
@@ -92,33 +91,27 @@ class Extraction:
                 return self._tar(plain_file(raw))
             if recognise(head, name) is None:
                 raise _no_archive(head)
-            return self._write(_COMPRESSED_NAME.sub("", name) or "file", plain_file(raw))
+            return self._write(_COMPRESSED_NAME.sub("", name) or "file", _pieces(plain_file(raw)))
         except _DAMAGE as error:
             raise FormatError(f"It is damaged, cut short or no archive ({error}).") from error
         except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             clash = os.path.relpath(error.filename2 or error.filename, self._folder)
             raise FormatError(f"It holds two things that are called {clash!r}.") from error
         except OSError as error:
-            if error.errno not in (None, errno.ENAMETOOLONG):  # bz2 has no error of its own.
+            if error.errno != errno.ENAMETOOLONG:
                 raise
-            raise FormatError(f"It is damaged ({error.strerror or error}).") from error
+            raise FormatError(f"It is damaged ({error.strerror}).") from error
 
     def _zip(self, raw: IO[bytes]) -> None:
-        with zipfile.ZipFile(raw) as archive:
-            check_whole(raw, archive)
-            for member in archive.infolist():
-                if (name := member_name(member)).endswith("/"):
-                    continue
-                try:
-                    data = archive.open(member)
-                except RuntimeError as error:  # Encrypted, or compressed in an unknown way.
-                    raise FormatError(f"The member {name!r}: {error}.") from error
-                with data:
-                    if stat.S_ISLNK(member.external_attr >> 16):
-                        target = os.fsdecode(data.read(_MAX_TARGET_BYTES)).partition("\0")[0]
-                        self._symlinks[self._place(name)] = name, target
-                    else:
-                        self._write(name, data)
+        for entry in read_directory(raw, allow_links=True):
+            raw.seek(max(0, entry.start))  # A damaged directory may point before the start.
+            pieces = read_member(raw, entry, _COPY_BYTES)
+            if entry.is_link:
+                # Asking for a second piece has the first one checked.
+                target = b"".join(islice(pieces, 2))[:_MAX_TARGET_BYTES].partition(b"\0")[0]
+                self._symlinks[self._place(entry.name)] = entry.name, os.fsdecode(target)
+            else:
+                self._write(entry.name, pieces)
         for path in self._link():  # They become what `zipfile` makes of any link.
             os.unlink(path)
             Path(path).write_bytes(os.fsencode(self._symlinks[path][1]))
@@ -135,7 +128,7 @@ class Extraction:
                 elif member.isdir():
                     os.makedirs(self._place(member.name.lstrip("/")), exist_ok=True)
                 elif member.isfile() and (data := archive.extractfile(member)) is not None:
-                    self._write(member.name, data)
+                    self._write(member.name, _pieces(data))
             while rest := archive.fileobj.read(_COPY_BYTES):  # Also reaches gzip's checksum.
                 if rest.strip(b"\0"):
                     raise FormatError("There is data after the archive's end marker.")
@@ -143,12 +136,12 @@ class Extraction:
             name, target = self._symlinks[astray[0]]
             raise FormatError(f"The link {name!r} leads nowhere or outside, to {target!r}.")
 
-    def _write(self, name: str, data: IO[bytes]) -> None:
+    def _write(self, name: str, pieces: Iterable[bytes]) -> None:
         with open(self._place(name), "wb") as file:
-            while chunk := data.read(_COPY_BYTES):
+            for piece in pieces:
                 if self._given_up():
                     raise Error("The extraction was cancelled.")
-                file.write(chunk)
+                file.write(piece)
 
     def _copy(self, link: tarfile.TarInfo) -> None:
         path, target = self._place(link.name), self._place(link.linkname)
@@ -158,7 +151,7 @@ class Extraction:
             raise FormatError(f"The link {link.name!r} is to a file that the archive lacks.")
         elif target != path:
             with open(target, "rb") as data:
-                self._write(link.name, data)
+                self._write(link.name, _pieces(data))
 
     def _link(self) -> list[str]:
         """Returns the paths of those that lead nowhere, or outside."""
@@ -182,6 +175,10 @@ class Extraction:
             raise FormatError(f"The member {name!r} would be written outside the folder.")
         os.makedirs(os.path.join(self._folder, *parts[:-1]), exist_ok=True)
         return os.path.join(self._folder, *parts)
+
+
+def _pieces(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(file.read, _COPY_BYTES), b"")
 
 
 def _no_archive(head: bytes) -> FormatError:

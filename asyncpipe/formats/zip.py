@@ -1,8 +1,10 @@
-"""A zip's members, from ranges of it. `zipfile` reads the directory.
+"""Reads a zip's members from byte ranges of it. `zipfile` reads only the directory.
 
-Its member reader is not used: it can't bound what bzip2 and LZMA give when a size is a lie.
+`zipfile`'s member reader decompresses bzip2 and LZMA with no limit on memory, lacks zstd before
+Python 3.14, and is several times slower on small members.
 """
 
+import io
 import lzma
 import stat
 import struct
@@ -11,6 +13,7 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 from asyncpipe.errors import FormatError
@@ -20,7 +23,9 @@ from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_MAX_HEADER_BYTES = _LOCAL_HEADER.size + (128 << 10)  # With the longest name and extra field.
 _STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD = 0, 8, 12, 14, 93
+_METHODS = (_STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD)
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _UNICODE_PATH = 0x7075
 _SPAN_BYTES = 4 << 20
@@ -38,14 +43,20 @@ class ZipEntry(NamedTuple):
     packed: int
     size: int
     crc: int
-    problem: str | None
+    is_link: bool
+    problem: str | None  # Why it can't be read, as far as the directory tells.
 
 
 def ends_well(tail: bytes) -> bool:
     return tail[-22:-18] == MAGICS[1]
 
 
-def read_directory(file: IO[bytes], wants: Callable[[str], bool], limit: int) -> list[ZipEntry]:
+def read_directory(
+    file: IO[bytes],
+    wants: Callable[[str], bool] | None = None,
+    limit: int = 1 << 64,
+    allow_links: bool = False,
+) -> list[ZipEntry]:
     try:
         with zipfile.ZipFile(file) as archive:
             members, directory_at = archive.infolist(), archive.start_dir
@@ -58,20 +69,22 @@ def read_directory(file: IO[bytes], wants: Callable[[str], bool], limit: int) ->
             f"It is not a zip, or is cut short or damaged: no directory ends at byte {size} "
             f"({error})."
         ) from error
-    check_whole(file, archive)
+    _check_directory(file, archive)
     starts = sorted([*(member.header_offset for member in members), directory_at])
     entries = []
     for number, member in enumerate(members):
         name, start = member_name(member), member.header_offset
-        if not name.endswith("/") and wants(name):
-            end = starts[min(len(starts) - 1, bisect_right(starts, start))]
-            end = min(end, start + _LOCAL_HEADER.size + (128 << 10) + member.compress_size)
-            problem = _problem(member, f"The member {name!r} at byte {start}", limit)
-            stored = _stored_name(member)
-            sizes = member.compress_size, member.file_size, member.CRC
-            entries.append(
-                ZipEntry(name, stored, number, start, end, member.compress_type, *sizes, problem)
-            )
+        if name.endswith("/") or (wants is not None and not wants(name)):
+            continue
+        # It ends before the next member, so that overlapping ones can't multiply the data.
+        end = starts[min(len(starts) - 1, bisect_right(starts, start))]
+        end = min(end, start + _MAX_HEADER_BYTES + member.compress_size)
+        is_link = stat.S_ISLNK(member.external_attr >> 16)
+        problem = _problem(member, name, limit, is_link and not allow_links)
+        about = member.compress_type, member.compress_size, member.file_size, member.CRC
+        entries.append(
+            ZipEntry(name, _stored_name(member), number, start, end, *about, is_link, problem)
+        )
     return entries
 
 
@@ -97,55 +110,76 @@ def is_quick(span: list[ZipEntry]) -> bool:
 
 
 def unpack(span: list[ZipEntry], data: bytes) -> Iterator[bytes | Bad]:
-    view, base = memoryview(data), span[0].start
-    return (_unpack(entry, view[entry.start - base : entry.end - base]) for entry in span)
+    """Each member's content. `data` is the zip's bytes from the span's start to its end."""
+    file = io.BytesIO(data)
+    for entry in span:
+        file.seek(entry.start - span[0].start)
+        try:
+            yield b"".join(read_member(file, entry, max(entry.packed, entry.size) + 1))
+        except FormatError as error:
+            yield Bad(error.args[0])
 
 
-def _unpack(entry: ZipEntry, stored: memoryview) -> bytes | Bad:
+def read_member(file: IO[bytes], entry: ZipEntry, piece_bytes: int) -> Iterator[bytes]:
+    """A member's content in pieces, checked after the last. `file` must be at `entry.start`."""
     if entry.problem is not None:
-        return Bad(entry.problem)
+        raise FormatError(entry.problem)
     try:
-        magic, name_length, extra_length = _LOCAL_HEADER.unpack_from(stored)
-        packed = stored[_LOCAL_HEADER.size + name_length + extra_length :][: entry.packed]
-        data = _decompress(entry, packed)
-        name = bytes(stored[_LOCAL_HEADER.size :][:name_length])
-        found = magic, name, len(data), zlib.crc32(data)
-        if found == (MAGICS[0], entry.stored_name, entry.size, entry.crc):
-            return data
-        reason = "its name, size or checksum is wrong"
-    except (struct.error, zlib.error, lzma.LZMAError, OSError, FormatError) as error:
-        reason = str(error)
-    return Bad(f"The member {entry.name!r} at byte {entry.start} is damaged ({reason}).")
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        name = file.read(name_length + extra_length)[:name_length]
+        room = entry.end - entry.start - _LOCAL_HEADER.size - name_length - extra_length
+        left = range(min(entry.packed, room), 0, -piece_bytes)
+        chunks = (file.read(min(count, piece_bytes)) for count in left)
+        size = crc = 0
+        for piece in chunks if entry.method == _STORED else _decompress(entry, chunks, piece_bytes):
+            size, crc = size + len(piece), zlib.crc32(piece, crc)
+            if size > entry.size:
+                break
+            yield piece
+        if (magic, name, size, crc) != (MAGICS[0], entry.stored_name, entry.size, entry.crc):
+            raise FormatError("its name, size or checksum is wrong")
+    except (struct.error, zlib.error, lzma.LZMAError, FormatError) as error:
+        raise FormatError(
+            f"The member {entry.name!r} at byte {entry.start} is damaged ({error})."
+        ) from None
 
 
-def _decompress(entry: ZipEntry, packed: memoryview) -> bytes:
+def _decompress(entry: ZipEntry, chunks: Iterator[bytes], piece_bytes: int) -> Iterator[bytes]:
     decompressor: Any
-    if entry.method == _STORED:
-        return bytes(packed)
     if entry.method == _DEFLATE:
-        decompressor = zlib.decompressobj(-15)
-    elif entry.method == _LZMA:  # As a .lzma file of unknown length.
-        decompressor = lzma.LZMADecompressor(lzma.FORMAT_ALONE)
-        decompressor.decompress(bytes(packed[4:9]) + b"\xff" * 8)
-        return bytes(decompressor.decompress(packed[9:], entry.size))
+        decompressor, left = zlib.decompressobj(-15), entry.size + 1  # One more shows a wrong size.
+    elif entry.method == _LZMA:
+        # Read as a .lzma file of unknown length. It may have no end marker, so stop at its size.
+        decompressor, left = lzma.LZMADecompressor(lzma.FORMAT_ALONE), entry.size
+        first = next(chunks, b"")
+        chunks = chain([first[4:9] + b"\xff" * 8 + first[9:]], chunks)
     else:
-        return codecs.inflate(bytes(packed), "", entry.size)
-    return bytes(decompressor.decompress(packed, entry.size + 1))
+        codec = codecs.BZ2 if entry.method == _BZIP2 else codecs.ZSTD
+        yield from codecs.decompress(codec, chunks, piece_bytes)
+        return
+    for data in chunks:
+        while left and not decompressor.eof:
+            if not (piece := decompressor.decompress(data, min(left, piece_bytes))):
+                break
+            yield piece
+            left, data = left - len(piece), getattr(decompressor, "unconsumed_tail", b"")
 
 
-def _problem(member: zipfile.ZipInfo, subject: str, limit: int) -> str | None:
-    if max(member.file_size, member.compress_size) > limit:
-        return too_large(subject, limit)
-    if member.flag_bits & _ENCRYPTED:
-        return f"{subject} is encrypted. Unpack it with its password first."
-    if stat.S_ISLNK(member.external_attr >> 16):
-        return f"{subject} is a link. Pack the archive again without --symlinks."
-    if member.compress_type not in (_STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD):
-        return f"{subject} uses compression method {member.compress_type}. Pack it with deflate."
-    return None
+def _problem(member: zipfile.ZipInfo, name: str, limit: int, is_link: bool) -> str | None:
+    if member.file_size > limit or member.compress_size > limit:
+        fault = too_large("", limit)
+    elif member.flag_bits & _ENCRYPTED:
+        fault = " is encrypted. Unpack it with its password first."
+    elif is_link:
+        fault = " is a link. Pack the archive again without --symlinks."
+    elif member.compress_type not in _METHODS:
+        fault = f" uses compression method {member.compress_type}. Pack it with deflate."
+    else:
+        return None
+    return f"The member {name!r} at byte {member.header_offset}{fault}"
 
 
-def check_whole(file: IO[bytes], archive: zipfile.ZipFile) -> None:
+def _check_directory(file: IO[bytes], archive: zipfile.ZipFile) -> None:
     """`zipfile` passes over members after a damaged length. In a cut zip of zips, it finds the
     directory of an inner one."""
     members = archive.infolist()
@@ -162,7 +196,7 @@ def check_whole(file: IO[bytes], archive: zipfile.ZipFile) -> None:
 
 def member_name(member: zipfile.ZipInfo) -> str:
     name = member.orig_filename
-    if not member.flag_bits & _UTF8_NAME:
+    if not member.flag_bits & _UTF8_NAME and (member.extra or not name.isascii()):
         stored = _stored_name(member)
         with suppress(UnicodeError):  # macOS and others write UTF-8 without saying so.
             name = (_unicode_path(member.extra, stored) or stored).decode()
@@ -171,7 +205,8 @@ def member_name(member: zipfile.ZipInfo) -> str:
 
 
 def _stored_name(member: zipfile.ZipInfo) -> bytes:
-    return member.orig_filename.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437")
+    name = member.orig_filename  # ASCII is the same in both, and UTF-8 is far quicker.
+    return name.encode("utf-8" if member.flag_bits & _UTF8_NAME or name.isascii() else "cp437")
 
 
 def _unicode_path(extra: bytes, stored: bytes) -> bytes | None:

@@ -4,18 +4,20 @@ import struct
 import tarfile
 import tracemalloc
 import zipfile
+import zlib
 
 import pytest
 from helpers import check_pipeline, noise, tar_bytes
 from hypothesis import given
 from hypothesis import strategies as st
-from sample_files import flipped, seeded, tar_with_links, zip_bytes
+from sample_files import CODECS, flipped, seeded, tar_with_links, zip_bytes
 
 import asyncpipe as ap
 
 MEMBERS = [("./top.jpg", b"1"), ("sub/é.jpg", b"2" * 999), ("README", b""), ("sub/b.txt", b"4")]
 APPLES = [("sub/._é.jpg", b"x"), ("__MACOSX/sub/b.txt", b"x")]
 METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+ZSTD = 93
 PACKERS = {
     "tar": tar_bytes,
     "tgz": lambda members: gzip.compress(tar_bytes(members)),
@@ -154,3 +156,36 @@ def test_encrypted_members_and_links_in_a_zip_are_named(file_of):
 def test_read_tar_says_what_reads_a_zip(file_of):
     with pytest.raises(ap.FormatError, match=r"use read_archive\(\)"):
         list(file_of(zip_bytes([("a", noise(999))])).read_tar())
+
+
+def one_member_zip(method, data):
+    """`zipfile` can write zstd only from Python 3.14, so that is patched into a stored member."""
+    if method != ZSTD:
+        return zip_bytes([("a", data)], method)
+    packed = CODECS["zstd"](data[:9]) + CODECS["zstd"](data[9:])
+    zipped = bytearray(zip_bytes([("a", packed)], zipfile.ZIP_STORED))
+    for at in (8, zipped.rindex(b"PK\1\2") + 10):
+        struct.pack_into("<H4xIII", zipped, at, ZSTD, zlib.crc32(data), len(packed), len(data))
+    return bytes(zipped)
+
+
+@pytest.mark.parametrize("method", [*METHODS, ZSTD])
+def test_a_member_of_several_pieces_is_read_and_extracted(file_of, tmp_path, method):
+    data = noise(1_200_000) + bytes(3_000_000)
+    source = file_of(zipped := one_member_zip(method, data), "a.zip")
+    assert pairs(source.read_archive()) == [("a", data)]
+    assert list(source.download(tmp_path / "out", extract=True).read_bytes()) == [data]
+    with pytest.raises(ap.FormatError, match="'a' at byte 0 is damaged"):
+        list(file_of(flipped(zipped, 1_100_000), "b.zip").download(tmp_path / "b", extract=True))
+
+
+@pytest.mark.parametrize("method", [*METHODS[1:], ZSTD])
+def test_extracting_a_large_member_takes_little_memory(file_of, tmp_path, method):
+    source = file_of(one_member_zip(method, bytes(40_000_000)), "a.zip")
+    tracemalloc.start()
+    try:
+        (file,) = source.download(tmp_path / "out", extract=True)
+        assert tracemalloc.get_traced_memory()[1] < 25_000_000
+    finally:
+        tracemalloc.stop()
+    assert file.size == 40_000_000
