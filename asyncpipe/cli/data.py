@@ -2,7 +2,6 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -42,9 +41,8 @@ def peek(
     """Show the first samples' fields, types and sizes."""
     shown = 0
     for file in files(urls, storage=Storage(dict(options))):
-        for sample in _samples([file], format or _reader_of(file), encoding, "raise").take(
-            count - shown
-        ):
+        samples = _samples([file], _reader_of(format, file), encoding, "raise")
+        for sample in samples.take(count - shown):
             print(escaped(f"sample {shown} (in {redact(file.url)})"))
             problem, decoded = None, sample
             try:
@@ -70,7 +68,9 @@ def verify(
     listed = list(files(urls, storage=Storage(dict(options))))
     faults: dict[str, int] = {}
     good = 0
-    for reader, group in _by_reader(listed, format):
+    reader_of = partial(_reader_of, format)
+    for reader, grouped in groupby(sorted(listed, key=reader_of), reader_of):
+        group = list(grouped)
 
         def note(error: Error, group: list[File] = group) -> None:
             assert error.origin is not None
@@ -98,7 +98,7 @@ def verify(
 
 
 def hint_for(error: Error) -> str:
-    """The command line's own way out, where the error names Python's."""
+    """The command-line flag to use, for an error whose advice names a Python argument."""
     if isinstance(error, NotJsonLines):
         return " To read it as one JSON value here, add --format bytes."
     if "read_archive()" in str(error):
@@ -107,20 +107,14 @@ def hint_for(error: Error) -> str:
 
 
 def _check(decode: Decode, sample: Any) -> dict[str, Any]:
-    """The decoded values stay in the worker."""
+    """Decodes a sample and returns only its URL, so the values are not sent back by the worker."""
     decode(sample)
     return {"__url__": sample.get("__url__") if isinstance(sample, dict) else None}
 
 
-def _by_reader(listed: list[File], format: str | None) -> Iterator[tuple[str, list[File]]]:
-    def reader(file: File) -> str:
-        return format or _reader_of(file)
-
-    for name, group in groupby(sorted(listed, key=reader), reader):
-        yield name, list(group)
-
-
-def _reader_of(file: File) -> str:
+def _reader_of(format: str | None, file: File) -> str:
+    if format:
+        return format
     name = name_of(file.url).lower()
     compressed = codecs.by_name(name) is not None
     stem, _, extension = name.rpartition(".")
@@ -140,5 +134,5 @@ def _samples(
         return records
     named = source([{"name": name_of(file.url), "data": file} for file in group])
     contents = named.read_bytes(field="data", on_error=on_error)
-    # Decoders go by the name.
+    # Decoders are chosen by field name, and skip names that start with "__".
     return contents.map(lambda each: {each["name"].lstrip("_"): each["data"]})

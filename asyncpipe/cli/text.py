@@ -7,7 +7,7 @@ from asyncpipe.errors import escaped
 from asyncpipe.formats.records import Member
 
 _PREVIEW = 60
-_MOST_FIELDS = 50
+_MAX_FIELDS = 50
 
 
 def fields_of(sample: Any) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def sample_lines(sample: Any, decoded: Any) -> Iterator[str]:
     """Each field's name, type, size and start, or what its bytes decode to."""
     rows, values = [], fields_of(decoded)
     fields = fields_of(sample)
-    for name, value in list(fields.items())[:_MOST_FIELDS]:
+    for name, value in list(fields.items())[:_MAX_FIELDS]:
         result = values.get(name, value)
         changed = type(result) is not type(value)
         shown = f"-> {type(result).__name__} {_preview(result)}" if changed else _preview(value)
@@ -30,8 +30,8 @@ def sample_lines(sample: Any, decoded: Any) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
-    if len(fields) > _MOST_FIELDS:
-        yield f"  and {len(fields) - _MOST_FIELDS:,} more fields"
+    if len(fields) > _MAX_FIELDS:
+        yield f"  and {len(fields) - _MAX_FIELDS:,} more fields"
 
 
 def _size(value: Any) -> str:

@@ -1,6 +1,6 @@
-"""Functions from bytes to values, for `decode` or for any `map`. Each call here returns one.
+"""Decoders, for `decode` or any `map`. Each function here returns a function from bytes to a value.
 
-What they can't read is a `FormatError`.
+A decoder raises `FormatError` for bytes that it can't read.
 """
 
 import pickle as _pickle
@@ -63,7 +63,7 @@ def image(
     decode = partial(_image.decode, mode=mode, size=size, max_pixels=most, to=to)
     if to != "torch":
         return decode
-    # A function that holds a part of torch has it imported once for all of its workers.
+    # Referring to torch here lets workers import it once, before they fork, and not once each.
     return partial(_image.as_tensor, decode, need("torch", 'to="torch"').from_numpy)
 
 
@@ -87,14 +87,14 @@ def npz(*, max_bytes: int = MAX_INFLATED_BYTES) -> Callable[[bytes], dict[str, n
 
 
 def json(encoding: str | None = None) -> Callable[[bytes], Any]:
-    """By default UTF-8, or what a byte order mark says."""
+    """A JSON value. The encoding is the byte order mark's, else `encoding`, else UTF-8."""
     if encoding is None:
         return _text.decode_json
     return partial(_text.decode_json, encoding=arguments.encoding(encoding))
 
 
 def text(encoding: str | None = None) -> Callable[[bytes], str]:
-    """By default UTF-8, or what a byte order mark says."""
+    """A string. The encoding is the byte order mark's, else `encoding`, else UTF-8."""
     return partial(_text.decode_text, encoding=arguments.encoding(encoding))
 
 

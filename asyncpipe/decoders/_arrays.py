@@ -18,7 +18,7 @@ _ZIP = b"PK\x03\x04"
 def decode_npy(data: bytes) -> npt.NDArray[Any]:
     file, npy = io.BytesIO(data), np.lib.format
     try:
-        # Version 3 differs from 2 only in how names are encoded, which a size does not need.
+        # Version 3 differs from 2 only in how field names are encoded, which can't change the size.
         old = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
         if dtype.hasobject:

@@ -12,7 +12,7 @@ from asyncpipe.formats.kinds import KINDS
 Decoder: TypeAlias = Callable[[bytes], Any]
 Decoders: TypeAlias = Mapping[str, Decoder | None] | Decoder | None
 
-EVERY_FIELD = "*"  # The key of a function that was given without a dict.
+EVERY_FIELD = "*"  # The key for a single function that is passed in place of a dict.
 NOT_ASYNC = "A decoder must be a plain function. For an async one, use map(fn, field=...)."
 
 _BY_CONTENT = {
@@ -37,7 +37,7 @@ _BY_CONTENT = {
 }
 
 
-class Choice:
+class DecoderTable:
     def __init__(self, chosen: Decoders, max_bytes: int) -> None:
         if not (chosen is None or callable(chosen) or isinstance(chosen, Mapping)):
             raise TypeError(
@@ -58,7 +58,7 @@ class Choice:
         } | {"npz": decoders.npz(max_bytes=max_bytes)}
 
     def keys_for(self, name: str) -> tuple[str, ...]:
-        """Those that were asked for, the most exact first: `seg.png`, `png`, and then `image`."""
+        """The user's keys that match this field, most exact first: `seg.png`, `png`, `image`."""
         if not self.asked:
             return ()
         names = [name, *_extensions(name)]

@@ -10,7 +10,7 @@ from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe, identify
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:
     head = bytes(data[:SIGNATURE_BYTES])
-    if head.startswith((b"version ", b"/annex/", b".git/", b"../")):  # Spares the others a search.
+    if head.startswith((b"version ", b"/annex/", b".git/", b"../")):  # A quick test for a pointer.
         kind, phrase = identify(head)
         if kind == "pointer":
             raise FormatError(f"It is {phrase}.")

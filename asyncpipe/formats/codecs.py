@@ -19,7 +19,7 @@ from asyncpipe.extras import need
 from asyncpipe.formats.records import too_large
 from asyncpipe.formats.signatures import identify, is_markup
 
-MAGIC_BYTES = 128  # Enough to tell a store's error message too.
+MAGIC_BYTES = 128  # Also enough to recognise a store's error message saved as the file.
 PIECE_BYTES = 256 << 10
 _ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
@@ -76,8 +76,8 @@ def by_name(name: str) -> Codec | None:
 
 
 def recognise(head: bytes, name: str = "") -> Codec | None:
-    """By content, since stores undo compression and keep the name. `head` is `MAGIC_BYTES` long,
-    or else the whole file, which may have been cut even before the end of its magic number."""
+    """Goes by content, since a store may decompress a file and keep its name. `head` is the first
+    `MAGIC_BYTES` bytes. If it ends inside a magic number, the file was cut and this raises."""
     for codec in _CODECS:
         if head.startswith(codec.magics):
             return codec
@@ -95,12 +95,12 @@ def recognise(head: bytes, name: str = "") -> Codec | None:
     return None
 
 
-class Frames:
-    """Decompresses frame after frame, a bounded piece at a time, whatever the ratio."""
+class Decompressor:
+    """Decompresses any number of frames, in pieces of bounded size whatever the ratio."""
 
     def __init__(self, codec: Codec, piece_bytes: int) -> None:
         self._codec = codec
-        self._most = piece_bytes
+        self._piece_bytes = piece_bytes
         self._input = b""
         self._frame: Any = None
         self._fed = 0
@@ -115,9 +115,9 @@ class Frames:
         return bool(data)
 
     def read(self) -> bytes:
-        """Some output, or b"" once the input is used up. What precedes damage is given first."""
-        pieces, size = [], 0
-        while self._error is None and size < self._most and (piece := self._step()) is not None:
+        """The next piece, or b"" when more input is needed. Output before damage comes first."""
+        pieces, size, limit = [], 0, self._piece_bytes
+        while self._error is None and size < limit and (piece := self._step()) is not None:
             pieces.append(piece)
             size += len(piece)
         if self._error is not None and not size:
@@ -131,7 +131,7 @@ class Frames:
                 return None
             self._frame = self._codec.decompressor()
         try:
-            plain: bytes = self._frame.decompress(self._input, self._most)
+            plain: bytes = self._frame.decompress(self._input, self._piece_bytes)
         except MemoryError:
             raise
         except Exception as error:  # Each codec has its own error class.
@@ -148,10 +148,10 @@ class Frames:
 
 
 def decompress(codec: Codec, chunks: Iterable[bytes], piece_bytes: int) -> Iterator[bytes]:
-    frames = Frames(codec, piece_bytes)
+    decompressor = Decompressor(codec, piece_bytes)
     for chunk in chain(chunks, [b""]):
-        frames.feed(chunk)
-        yield from iter(frames.read, b"")
+        decompressor.feed(chunk)
+        yield from iter(decompressor.read, b"")
 
 
 def plain_file(raw: IO[bytes], name: str = "") -> IO[bytes]:

@@ -32,23 +32,23 @@ _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError)
 
 
 def is_packed(path: str) -> bool:
-    """Whether it is meant to be extracted. Formats that are zips inside, such as .npz, are not."""
+    """Whether to extract it. Formats that are zips inside, such as .npz, are left as they are."""
     if _ARCHIVE_NAME.search(path) or _TAR_NAME.search(path) or _COMPRESSED_NAME.search(path):
         return True
     with open(path, "rb") as file:
         head = file.read(SIGNATURE_BYTES)
     if head.startswith(_OTHER_ARCHIVES) or recognise(head) is not None or is_header(head[:BLOCK]):
         return True
-    # As a file host's link gives, which often has no name.
-    is_a_stand_in = describe(head) != describe(head, "pointer", "html", "error")
-    return not os.path.splitext(path)[1] and (head.startswith(MAGICS) or is_a_stand_in)
+    # A file host's link often has no extension. If it gave an error page, extracting reports that.
+    is_placeholder = describe(head) != describe(head, "pointer", "html", "error")
+    return not os.path.splitext(path)[1] and (head.startswith(MAGICS) or is_placeholder)
 
 
-def is_whole(raw: IO[bytes], folder: str, given_up: Callable[[], bool]) -> bool:
+def is_whole(raw: IO[bytes], folder: str, is_cancelled: Callable[[], bool]) -> bool:
     """Whether the folder has a file for each of the archive's members."""
     try:
         return bool(os.listdir(folder)) and all(
-            not given_up() and any(os.path.lexists(f"{folder}/{name}") for name in names)
+            not is_cancelled() and any(os.path.lexists(f"{folder}/{name}") for name in names)
             for names in _member_names(raw)
         )
     except _DAMAGE:
@@ -56,7 +56,7 @@ def is_whole(raw: IO[bytes], folder: str, given_up: Callable[[], bool]) -> bool:
 
 
 def _member_names(raw: IO[bytes]) -> Iterator[tuple[str, ...]]:
-    """Those that each may have been extracted under. A compressed file has no members."""
+    """For each member, the names that it may have on disk. A lone compressed file has none."""
     if raw.read(SIGNATURE_BYTES).startswith(MAGICS):
         with zipfile.ZipFile(raw) as members:
             for each in members.infolist():
@@ -72,10 +72,10 @@ def _member_names(raw: IO[bytes]) -> Iterator[tuple[str, ...]]:
 
 
 class Extraction:
-    def __init__(self, folder: str, end_marker: bool, given_up: Callable[[], bool]) -> None:
+    def __init__(self, folder: str, end_marker: bool, is_cancelled: Callable[[], bool]) -> None:
         self._folder = os.path.realpath(folder)
         self._end_marker = end_marker
-        self._given_up = given_up
+        self._is_cancelled = is_cancelled
         self._symlinks: dict[str, tuple[str, str]] = {}  # By path: the name and the target.
 
     def unpack(self, raw: IO[bytes], name: str) -> None:
@@ -109,10 +109,10 @@ class Extraction:
             if entry.is_link:
                 # Asking for a second piece has the first one checked.
                 target = b"".join(islice(pieces, 2))[:_MAX_TARGET_BYTES].partition(b"\0")[0]
-                self._symlinks[self._place(entry.name)] = entry.name, os.fsdecode(target)
+                self._symlinks[self._path_for(entry.name)] = entry.name, os.fsdecode(target)
             else:
                 self._write(entry.name, pieces)
-        for path in self._link():  # They become what `zipfile` makes of any link.
+        for path in self._make_symlinks():  # A broken link becomes a file, as with `zipfile`.
             os.unlink(path)
             Path(path).write_bytes(os.fsencode(self._symlinks[path][1]))
 
@@ -120,31 +120,31 @@ class Extraction:
         header = _StrictHeader if self._end_marker else _HeaderOrEnd
         with tarfile.open(fileobj=plain, mode="r|", tarinfo=header) as archive:
             while (member := archive.next()) is not None:
-                archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+                archive.members.clear()  # type: ignore[attr-defined]  # Or it keeps them all.
                 if member.issym():
-                    self._symlinks[self._place(member.name)] = member.name, member.linkname
+                    self._symlinks[self._path_for(member.name)] = member.name, member.linkname
                 elif member.islnk():
                     self._copy(member)
                 elif member.isdir():
-                    os.makedirs(self._place(member.name.lstrip("/")), exist_ok=True)
+                    os.makedirs(self._path_for(member.name.lstrip("/")), exist_ok=True)
                 elif member.isfile() and (data := archive.extractfile(member)) is not None:
                     self._write(member.name, _pieces(data))
             while rest := archive.fileobj.read(_COPY_BYTES):  # Also reaches gzip's checksum.
                 if rest.strip(b"\0"):
                     raise FormatError("There is data after the archive's end marker.")
-        if astray := self._link():
-            name, target = self._symlinks[astray[0]]
+        if broken := self._make_symlinks():
+            name, target = self._symlinks[broken[0]]
             raise FormatError(f"The link {name!r} leads nowhere or outside, to {target!r}.")
 
     def _write(self, name: str, pieces: Iterable[bytes]) -> None:
-        with open(self._place(name), "wb") as file:
+        with open(self._path_for(name), "wb") as file:
             for piece in pieces:
-                if self._given_up():
+                if self._is_cancelled():
                     raise Error("The extraction was cancelled.")
                 file.write(piece)
 
     def _copy(self, link: tarfile.TarInfo) -> None:
-        path, target = self._place(link.name), self._place(link.linkname)
+        path, target = self._path_for(link.name), self._path_for(link.linkname)
         if target in self._symlinks:
             self._symlinks[path] = (link.name, self._symlinks[target][1])
         elif not os.path.isfile(target):
@@ -153,12 +153,12 @@ class Extraction:
             with open(target, "rb") as data:
                 self._write(link.name, _pieces(data))
 
-    def _link(self) -> list[str]:
-        """Returns the paths of those that lead nowhere, or outside."""
+    def _make_symlinks(self) -> list[str]:
+        """Returns the paths of the links that are dangling, or that lead outside the folder."""
         # Every member's folders exist by now, so a link in the way of one clashes with it.
         for path, (_, target) in self._symlinks.items():
-            os.symlink(target or path, path)  # An empty one is refused, so it leads in a circle.
-        # Only now, since a later link can change where an earlier one leads.
+            os.symlink(target or path, path)  # An empty target is invalid: make a loop.
+        # Check after making them all, since a later link can change where an earlier one leads.
         return [path for path in self._symlinks if not self._leads_inside(path)]
 
     def _leads_inside(self, path: str) -> bool:
@@ -168,8 +168,8 @@ class Extraction:
             return False
         return not os.path.isabs(os.readlink(path)) and f"{real}/".startswith(f"{self._folder}/")
 
-    def _place(self, name: str) -> str:
-        """Its path, whose folders are made. No link exists while this is called."""
+    def _path_for(self, name: str) -> str:
+        """Also makes the parent folders. No symlink exists yet, so none can redirect the path."""
         parts = [part for part in name.split("/") if part not in ("", ".")]
         if name.startswith("/") or ".." in parts:
             raise FormatError(f"The member {name!r} would be written outside the folder.")
@@ -188,7 +188,7 @@ def _no_archive(head: bytes) -> FormatError:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the end of the archive."""
+    """Raises at a damaged or missing header, which `tarfile` would take for the archive's end."""
 
     end_marker = True
 

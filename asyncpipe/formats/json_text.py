@@ -1,4 +1,4 @@
-"""JSON to values, by the standard library: it takes `NaN`, and integers of any size."""
+"""Parses JSON and JSONL. It uses the standard library, which accepts `NaN` and huge integers."""
 
 import json
 import re
@@ -22,8 +22,8 @@ _STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in r
 
 
 def parse_json(text: str) -> Any:
-    """Raises a `FormatError` whose message follows a subject: "is not JSON"."""
-    # `find` is many times quicker than `count`.
+    """A `FormatError`'s message lacks a subject, as in "is not JSON". The caller adds it."""
+    # Measure the depth only if there are enough brackets. `find` rules most text out fastest.
     nests = len(text) > MAX_DEPTH and ("[" in text or text.find("{", 1) > 0)
     if nests and text.count("[") + text.count("{") > MAX_DEPTH:
         outside_strings = "".join(_ESCAPE.sub("", text).split('"')[::2]).encode(errors="replace")
@@ -31,7 +31,7 @@ def parse_json(text: str) -> Any:
         if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
             raise FormatError(f"is nested more than {MAX_DEPTH} levels deep")
     try:
-        value, end = _scan(text, 0)  # Without the half of `loads` that looks for white space.
+        value, end = _scan(text, 0)  # Twice as fast as `loads`, which also skips white space.
         if end == len(text):
             return value
     except (StopIteration, ValueError):
@@ -45,11 +45,12 @@ def parse_json(text: str) -> Any:
 
 
 class NotJsonLines(FormatError):
-    """The file is sound but the reader is wrong, so `on_error="skip"` does not pass over it."""
+    """The file is valid but needs another reader, so `on_error="skip"` does not skip it."""
 
 
 def check_json_lines(head: str, name: str, last: bool) -> bool:
-    """Raises if the file is one JSON value. False asks for more, unless `head` is the `last`."""
+    """Raises if the file is a single JSON value and not JSONL. Returns False if `head` is too short
+    to tell, which it never does when `last` says that no longer head is available."""
     lines = list(islice(_after_preamble(head), 4))
     if not lines or lines[0][0] not in "[{":
         return True
@@ -62,15 +63,15 @@ def check_json_lines(head: str, name: str, last: bool) -> bool:
         one_value = is_array and is_dump and not _JSONL_NAME.search(name)
     elif lines[0] in ("[", "{") and lines[1][0] != lines[0]:
         one_value = True
-    elif _reach(lines[0]) <= len(lines[0]):
+    elif _value_end(lines[0]) <= len(lines[0]):
         return True
     elif len(lines) < 4 and not last:
         return False
     else:
-        # A row that is merely cut can't go on through two more rows, which have no commas.
+        # The first line is incomplete. It is a cut row, unless the next two lines continue it.
         text = "\n".join(lines[:3])
-        reach = _reach(text)
-        one_value = 0 < reach <= len(text) or (reach > len(text) and len(lines) > 2)
+        end = _value_end(text)
+        one_value = 0 < end <= len(text) or (end > len(text) and len(lines) > 2)
     if one_value:
         what = "one JSON array" if is_array else "a JSON object that is spread over several lines"
         raise NotJsonLines(
@@ -82,18 +83,18 @@ def check_json_lines(head: str, name: str, last: bool) -> bool:
 
 
 def _after_preamble(head: str) -> Iterator[str]:
-    """Its lines, without any comment, log or `data = ` that comes before the JSON."""
+    """The non-blank lines, from the first that looks like JSON. Skips a comment or `data = `."""
     lines = (found[0].rstrip() for found in _LINE.finditer(head))
     for line in islice(lines, _MAX_PREAMBLE_LINES):
         if line.endswith(("[", "{")) and line[0] not in "[{":
             line = line[-1]
-        # The last line may be cut anywhere, so that nothing shows it to be JSON.
-        if _reach(line) >= len(line) or (line[0] in "[{" and head.rstrip().endswith(line)):
+        # `head` may end in the middle of its last line, which then need not parse.
+        if _value_end(line) >= len(line) or (line[0] in "[{" and head.rstrip().endswith(line)):
             return chain([line], lines)
     return iter(())
 
 
-def _reach(text: str) -> int:
+def _value_end(text: str) -> int:
     """Where the first value ends: past the end of `text` if it goes on, and 0 if it is no JSON."""
     try:
         return json.JSONDecoder().raw_decode(text)[1]
@@ -103,11 +104,11 @@ def _reach(text: str) -> int:
         return 0
 
 
-class JsonLines(RecordParser):
+class JsonLinesParser(RecordParser):
     def feed(self, line: str | Bad, number: int) -> Any:
         if isinstance(line, Bad):
             return line
-        line = line.removeprefix("\ufeff")  # Files that were joined each bring their own.
+        line = line.removeprefix("\ufeff")  # Concatenated files each start with a byte order mark.
         if not line or line.isspace():
             return NO_RECORD
         try:

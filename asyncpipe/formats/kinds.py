@@ -1,4 +1,4 @@
-"""What each extension holds. The kinds are named as their decoders are."""
+"""The kind of data that each file extension stands for. A kind is the name of its decoder."""
 
 IMAGES = {
     "jpg",

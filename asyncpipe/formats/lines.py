@@ -1,4 +1,4 @@
-"""Bytes to lines of text, with the offset after each, and the encoding that a file is read in."""
+"""Splits bytes into lines of text, and keeps the byte offset from which to resume."""
 
 import codecs
 import re
@@ -23,11 +23,11 @@ _SET_ENCODING = 'Name its encoding, such as encoding="cp1252", "cp1250" or "shif
 
 
 def choose_encoding(head: bytes, given: str | None) -> str:
-    """What a byte order mark says, else the `given` encoding, else UTF-8."""
+    """The byte order mark's encoding if there is one, else the `given` one, else UTF-8."""
     for mark, name in _BOMS.items():
         if head.startswith(mark):
             return name
-    # UTF-16 often passes for UTF-8, but has a zero byte beside every sign and line end.
+    # UTF-16 often decodes as UTF-8 without an error, but has a zero byte in each ASCII character.
     start = head[: head.find(b"\n") + 3 if b"\n" in head else None].rstrip(b"\0")
     if given is None and (4 * start.count(0) > len(start) or b"\n\0" in start or b"\0\n" in start):
         raise FormatError(
@@ -47,16 +47,16 @@ def choose_encoding(head: bytes, given: str | None) -> str:
 def choose_newline(head: bytes, encoding: str, quoted: bool) -> str:
     """The character that ends lines, from a file's first bytes."""
     text = head.decode(encoding, "ignore")
-    # A stray carriage return ends no line. Old Macs' files have nothing else.
+    # CR ends lines only in a file with no LF at all, as classic Mac OS wrote them.
     bare = _QUOTED.sub("", text) if quoted else text  # A CSV's cells may hold either.
     seen = bare if len(head) < HEAD_BYTES else bare[:-1]
     return "\r" if "\r" in seen and "\n" not in bare else "\n"
 
 
 class LineParser:
-    """Lines without `newline`, but with any carriage return before it.
+    """Yields lines without their `newline`. The CR of a CRLF is left for the caller to remove.
 
-    `offset` and `number` are the end and the number of the line last given.
+    `offset` is the byte after the last line yielded, and `number` is that line's number.
     """
 
     def __init__(self, offset: int, number: int, encoding: str, newline: str, limit: int) -> None:
@@ -65,48 +65,48 @@ class LineParser:
         self._encoding = encoding
         self._limit = limit
         self._end = newline.encode(encoding)
-        # This one names its character set once, for the whole file, and lines are decoded alone.
+        # ISO-2022-KR declares its character set once per file, but each line is decoded separately.
         self._preamble = b"\x1b$)C" if encoding == "iso2022_kr" else b""
-        self._odd = b""  # Of a character that is split between chunks.
+        self._partial_char = b""  # The start of a UTF-16 or UTF-32 unit that a chunk ended in.
         self._parts: list[bytes] = []
-        self._held = 0
+        self._pending = 0  # The bytes so far of a line that spans chunks.
 
     def feed(self, chunk: bytes) -> Iterator[str | Bad]:
         width = len(self._end)
         if width > 1:
-            chunk = self._odd + chunk
+            chunk = self._partial_char + chunk
             whole = len(chunk) - len(chunk) % width
-            chunk, self._odd = chunk[:whole], chunk[whole:]
+            chunk, self._partial_char = chunk[:whole], chunk[whole:]
         start = seek = 0
         while (end := chunk.find(self._end, seek)) >= 0:
-            if end % width:  # Halves of two other characters.
+            if end % width:  # Not a newline: the match straddles two characters.
                 seek = end + 1
                 continue
             if (line := self._finish(chunk[start:end], width)) is not None:
                 yield line
             start = seek = end + width
-        if start < len(chunk) and self._held <= self._limit:
+        if start < len(chunk) and self._pending <= self._limit:
             self._parts.append(chunk[start:])
-            if self._held + len(chunk) - start > self._limit:
+            if self._pending + len(chunk) - start > self._limit:
                 self._parts.clear()
                 self.number += 1
                 yield Bad(too_large(f"Line {self.number}", self._limit))
-        self._held += len(chunk) - start
-        if self._held > self._limit + MAX_OVERRUN_BYTES:
+        self._pending += len(chunk) - start
+        if self._pending > self._limit + MAX_OVERRUN_BYTES:
             raise FormatError(too_large(f"Line {self.number}, which does not end,", self._limit))
 
     def close(self) -> Iterator[str | Bad]:
-        line = self._finish(self._odd, 0) if self._held or self._odd else None
+        line = self._finish(self._partial_char, 0) if self._pending or self._partial_char else None
         if line and line != "\x1a":  # DOS's end mark.
             yield line
 
     def _finish(self, data: bytes, ending: int) -> str | Bad | None:
-        held, self._held = self._held, 0
-        self.offset += held + len(data) + ending
-        if held > self._limit:
-            return None  # It has been counted and reported.
+        pending, self._pending = self._pending, 0
+        self.offset += pending + len(data) + ending
+        if pending > self._limit:
+            return None  # `feed` has already counted and reported this line.
         self.number += 1
-        if held:
+        if pending:
             data, self._parts = b"".join([*self._parts, data]), []
         if len(data) > self._limit:
             return Bad(too_large(f"Line {self.number}", self._limit))
@@ -119,7 +119,7 @@ class LineParser:
 
 
 class RecordParser:
-    """Makes records of lines. By itself, each line is one."""
+    """Turns lines into records. In this base class each line is a record."""
 
     def feed(self, line: str | Bad, number: int) -> Any:
         """The record or `Bad` that this line completes, or `NO_RECORD`."""

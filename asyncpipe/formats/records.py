@@ -5,11 +5,11 @@ from typing import Any
 
 from asyncpipe.errors import FormatError
 
-# What `Storage(max_record_bytes=)` replaces.
+# Defaults, which `Storage(max_record_bytes=)` overrides.
 MAX_MEMBER_BYTES = 1 << 30
 MAX_INFLATED_BYTES = 256 << 20
 MAX_LINE_BYTES = 64 << 20
-# How far past its limit the end of a line or row is looked for, before the file is given up.
+# A line or row over the limit is skipped. If it goes on for this much more, so is the whole file.
 MAX_OVERRUN_BYTES = 128 << 20
 
 
@@ -28,7 +28,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Bad:
-    """Stands in for a record that can't be read, where the next one still can."""
+    """Takes the place of a record that can't be read, when the records after it still can."""
 
     reason: str
     text: str = ""  # As much of a line as could be decoded.

@@ -1,4 +1,4 @@
-"""For formats that are read by ranges: an object's bytes at any offset, and a blocking view."""
+"""Random access to a file, for formats such as zip and Parquet that are read by byte ranges."""
 
 import io
 from collections.abc import Callable
@@ -16,17 +16,18 @@ T = TypeVar("T")
 _TAIL_BYTES = 66 << 10  # Holds most Parquet footers, and a zip's end record with any comment.
 
 
-class NotHeldError(Exception):
+class MissingRangeError(Exception):
     def __init__(self, start: int, end: int) -> None:
         self.start, self.end = start, end
 
 
-class Patchwork(io.RawIOBase):
-    """A file of which only some ranges are held, so that a library never waits for the network."""
+class PartialFile(io.RawIOBase):
+    """A file of which only some ranges have been fetched, each kept as `(start, bytes)`. Reading
+    anything else raises `MissingRangeError`, so a blocking library never waits for the network."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, fetched: list[tuple[int, bytes]]) -> None:
         self.size = size
-        self.held: list[tuple[int, bytes]] = []
+        self.fetched = fetched
         self._at = 0
 
     def readable(self) -> bool:
@@ -41,26 +42,23 @@ class Patchwork(io.RawIOBase):
         self._at = at
         return at
 
-    def tell(self) -> int:
-        return self._at
-
     def read(self, count: int | None = -1) -> bytes:
         return bytes(self.read_buffer(count))
 
     def read_buffer(self, count: int | None = -1) -> memoryview:
-        """What Arrow calls, to save a copy."""
+        """Arrow calls this in place of `read`, which saves a copy."""
         end = self.size if count is None or count < 0 else min(self.size, self._at + count)
         view = self.view(self._at, end)
         self._at += len(view)
         return view
 
     def view(self, start: int, end: int) -> memoryview:
-        for offset, data in self.held:
+        for offset, data in self.fetched:
             if offset <= start and end <= offset + len(data):
                 return memoryview(data)[start - offset : end - offset]
         if start >= end:
             return memoryview(b"")
-        raise NotHeldError(start, end)
+        raise MissingRangeError(start, end)
 
 
 class Seekable:
@@ -72,7 +70,9 @@ class Seekable:
 
     @classmethod
     async def open(cls, stream: Stream, limit: int, ends_well: Callable[[bytes], bool]) -> Self:
-        """One that is compressed or encoded, or has no size or ranges, is held in memory."""
+        """A file that is compressed, or whose store gives no size or ranges, is read into memory,
+        up to `limit` bytes. `ends_well` says whether the last bytes are the format's footer, which
+        shows that the file is not compressed even if it starts as if it were."""
         head = await stream.first_bytes(MAGIC_BYTES)
         if (size := stream.size) is not None and not stream.decoded:
             tail = await stream.read(max(0, size - _TAIL_BYTES), size) if size else b""
@@ -95,13 +95,13 @@ class Seekable:
         return await self._stream.read(start, end)
 
     async def parse(self, parser: Callable[[Any], T]) -> T:
-        """Runs a blocking parser in a thread, again each time it has asked for more bytes."""
-        file = Patchwork(self.size)
-        file.held.append((self.size - len(self.tail), self.tail))
+        """Runs a blocking parser in a thread. If it reads a missing range, that range is fetched
+        and the parser starts again."""
+        file = PartialFile(self.size, [(self.size - len(self.tail), self.tail)])
         while True:
             try:
                 return await self._stream.ctx.threads.run(parser, file)
-            except NotHeldError as gap:
+            except MissingRangeError as gap:
                 if gap.end - gap.start > self._limit:
                     raise FormatError(too_large("Its index", self._limit)) from None
-                file.held.append((gap.start, await self.read(gap.start, gap.end)))
+                file.fetched.append((gap.start, await self.read(gap.start, gap.end)))

@@ -1,4 +1,4 @@
-"""What a file's first bytes show it to be, so that an error can name the cause."""
+"""Identifies a file by its first bytes, so that an error can say what it really is."""
 
 import re
 
@@ -23,8 +23,8 @@ def _audio(name: str) -> str:
     return _unsupported(f"{name} audio", "Convert it to FLAC, or pass your own decoder")
 
 
-# Kind, pattern, phrase. The first that fits wins. A pattern must not fit a line of prose that
-# merely begins like it.
+# Each row is (kind, pattern, phrase for the error), and the first match wins. A pattern must be
+# strict enough that ordinary text which happens to start the same way does not match.
 _TEXTS: list[tuple[str, bytes, str]] = [
     (
         "pointer",
@@ -134,7 +134,7 @@ _BINARIES: list[tuple[str, bytes, str]] = [
 
 
 def identify(head: bytes) -> tuple[str | None, str | None]:
-    """The kind of file and the phrase for it, if its first bytes tell."""
+    """The file's kind and the phrase that describes it, or two Nones if it is not recognised."""
     head = bytes(head[:SIGNATURE_BYTES])
     is_text = head[:1].isascii() and head.translate(None, _CONTROLS) == head
     for kind, pattern, phrase in _TEXTS if is_text else _TEXTS + _BINARIES:
@@ -145,17 +145,17 @@ def identify(head: bytes) -> tuple[str | None, str | None]:
 
 
 def describe(head: bytes, *expected: str) -> str | None:
-    """The rest of "It is ...", with the way out and no full stop, if the first bytes tell.
+    """A phrase to complete "It is ...", with advice and no full stop. None if not recognised.
 
-    It is None for the `expected` kinds, such as "image", so that a damaged JPEG is not told to use
-    the decoder that has just failed on it.
+    It is also None for the `expected` kinds, such as "image", so that the error for a damaged JPEG
+    does not recommend the decoder that has just failed on it.
     """
     kind, phrase = identify(head)
     return None if kind in expected else phrase
 
 
 def is_markup(name: str, head: bytes = b"") -> bool:
-    """Whether a file may rightly hold HTML: by its name, or as a corpus of several pages."""
+    """Whether HTML is the intended content: the name says so, or it is a corpus of many pages."""
     if b"<html" in head.lower().partition(b"</html>")[2]:
         return True
     return re.search(r"(?i)(^|\.)([sx]?html?|xml|md)(\.|$)", name) is not None

@@ -1,4 +1,4 @@
-"""Items to the bytes of a tar shard or a JSONL file."""
+"""Encodes items as the bytes of a tar shard or a JSONL file."""
 
 import dataclasses
 import io
@@ -19,8 +19,8 @@ from asyncpipe.formats.tar.samples import split_name
 
 _NOT_FIELDS = ("__key__", "__url__", "__local_path__")  # The last is the `webdataset` package's.
 _JPEG_QUALITY = 95
-_SOUNDS = {"audio": ("WAV", None), "aif": ("AIFF", None), "opus": ("OGG", "OPUS")}
-_LOSSLESS_SOUNDS = ("WAV", "AIFF", "FLAC")
+_AUDIO_FORMATS = {"audio": ("WAV", None), "aif": ("AIFF", None), "opus": ("OGG", "OPUS")}
+_LOSSLESS_AUDIO = ("WAV", "AIFF", "FLAC")
 
 
 class JsonlEncoder:
@@ -107,10 +107,10 @@ def _field(name: str, value: Any) -> bytes:
                 raise ValueError(f"{name!r} has values from {low} to {high}. Use .tif or .npy")
         image.save(file, form, **({"quality": _JPEG_QUALITY} if form in ("JPEG", "WEBP") else {}))
     elif kind == "audio" and isinstance(value, tuple):
-        form, subtype = _SOUNDS.get(extension, (extension, None))
+        form, subtype = _AUDIO_FORMATS.get(extension, (extension, None))
         write = need("soundfile", "Writing audio").write
         samples = np.asarray(value[0])
-        if form.upper() in _LOSSLESS_SOUNDS:
+        if form.upper() in _LOSSLESS_AUDIO:
             subtype = _subtype(name, samples, form.upper())
         write(file, samples, value[1], subtype, format=form)
     else:
@@ -122,7 +122,7 @@ def _field(name: str, value: Any) -> bytes:
 
 
 def _pixels(image: Any) -> Any:
-    """As Pillow takes them: HWC, or HW for one channel. A tensor is CHW if it can be."""
+    """An array for Pillow: HWC, or HW for one channel. A tensor is taken as CHW if C <= 4."""
     array = np.asarray(image)
     if hasattr(image, "detach") and array.ndim == 3 and len(array) <= 4:
         array = array.transpose(1, 2, 0)
@@ -130,7 +130,7 @@ def _pixels(image: Any) -> Any:
 
 
 def _subtype(name: str, samples: Any, form: str) -> str:
-    """The narrowest that holds the samples. FLAC has nothing wider than 24 bits."""
+    """The narrowest sample format that loses nothing. FLAC has none wider than 24 bits."""
     is_integer = samples.dtype.kind == "i"
     scaled = samples / (2.0 ** (8 * samples.itemsize - 1) if is_integer else 1.0)
     if scaled.min(initial=0) >= -1 and scaled.max(initial=0) < 1:
@@ -146,12 +146,12 @@ def _subtype(name: str, samples: Any, form: str) -> str:
 
 def _json(value: Any) -> bytes:
     try:
-        return json.dumps(value, ensure_ascii=False, default=_plain).encode()
+        return json.dumps(value, ensure_ascii=False, default=_jsonable).encode()
     except UnicodeEncodeError:  # Half of a surrogate pair can only be written as an escape.
-        return json.dumps(value, default=_plain).encode()
+        return json.dumps(value, default=_jsonable).encode()
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "isoformat"):

@@ -30,7 +30,7 @@ _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _UNICODE_PATH = 0x7075
 _SPAN_BYTES = 4 << 20
 _QUICK_BYTES = 32 << 10
-_GAP_BYTES = 32 << 10  # Fetching this much for nothing beats another request.
+_GAP_BYTES = 32 << 10  # Fetching this many unwanted bytes is cheaper than another request.
 
 
 class ZipEntry(NamedTuple):
@@ -47,7 +47,7 @@ class ZipEntry(NamedTuple):
     problem: str | None  # Why it can't be read, as far as the directory tells.
 
 
-def ends_well(tail: bytes) -> bool:
+def has_footer(tail: bytes) -> bool:
     return tail[-22:-18] == MAGICS[1]
 
 
@@ -89,7 +89,8 @@ def read_directory(
 
 
 def spans(entries: list[ZipEntry]) -> list[list[ZipEntry]]:
-    """Runs of members that one request fetches. One with a problem stands alone, unfetched."""
+    """Groups nearby members so that one request fetches each group. A member with a `problem` is
+    a group by itself, which the caller need not fetch."""
     runs: list[list[ZipEntry]] = []
     size = 0
     for entry in entries:
@@ -105,7 +106,7 @@ def spans(entries: list[ZipEntry]) -> list[list[ZipEntry]]:
 
 
 def is_quick(span: list[ZipEntry]) -> bool:
-    """Whether each member takes less time to unpack than a thread takes to get the GIL back."""
+    """Whether to unpack it on the event loop: in a thread, waiting for the GIL would cost more."""
     return all(e.size <= _QUICK_BYTES and e.method in (_STORED, _DEFLATE) for e in span)
 
 
@@ -180,8 +181,8 @@ def _problem(member: zipfile.ZipInfo, name: str, limit: int, is_link: bool) -> s
 
 
 def _check_directory(file: IO[bytes], archive: zipfile.ZipFile) -> None:
-    """`zipfile` passes over members after a damaged length. In a cut zip of zips, it finds the
-    directory of an inner one."""
+    """Catches two faults that `zipfile` misses. It silently drops the entries after a damaged
+    length, and in a cut zip of zips it reads the directory of an inner zip."""
     members = archive.infolist()
     file.seek(max(0, (size := file.seek(0, 2)) - (64 << 10) - 22))
     tail = file.read()
@@ -210,7 +211,7 @@ def _stored_name(member: zipfile.ZipInfo) -> bytes:
 
 
 def _unicode_path(extra: bytes, stored: bytes) -> bytes | None:
-    """Info-ZIP's field for a name in a local code page. Its CRC shows if the name has changed."""
+    """The UTF-8 name in Info-ZIP's Unicode Path field. It is stale if its CRC is not `stored`'s."""
     at = 0
     while at + 4 <= len(extra):
         kind, size = struct.unpack_from("<HH", extra, at)

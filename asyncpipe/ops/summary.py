@@ -1,4 +1,4 @@
-"""Figures of each field, in one pass."""
+"""Computes statistics for each field of the samples, in one pass."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,9 +15,9 @@ _MAX_LABEL_LENGTH = 256
 
 @dataclass(frozen=True)
 class Summary:
-    """`count` is of values, in each channel if there are channels. `std` divides by `count`.
-
-    `counts` is for labels (single integers, booleans and short strings), up to 100,000 kinds.
+    """A field's statistics. `count` is the number of values, per channel if there are channels.
+    `std` is the population standard deviation. `counts` has the frequency of each label (a single
+    integer, boolean or short string), or is None beyond 100,000 distinct labels.
     """
 
     count: int
@@ -30,11 +30,11 @@ class Summary:
 
 @dataclass
 class Tally:
-    """Merged by Chan's rule: sums of squares lose all precision when the mean is large."""
+    """Running statistics, merged by Chan's method: a sum of squares is imprecise for big means."""
 
     count: int = 0
     mean: Any = None
-    spread: Any = None  # The sum of squared distances from the mean.
+    m2: Any = None  # The sum of squared distances from the mean.
     low: Any = None
     high: Any = None
     labels: Counter[Any] | None = None
@@ -50,9 +50,7 @@ class Tally:
             with np.errstate(invalid="ignore"):
                 step = other.mean - self.mean
                 self.mean = self.mean + step * (other.count / total)
-                self.spread = (
-                    self.spread + other.spread + step**2 * (self.count * other.count / total)
-                )
+                self.m2 = self.m2 + other.m2 + step**2 * (self.count * other.count / total)
             self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.count = total
         if self.labels is None or other.labels is None or len(self.labels) > _MAX_LABELS:
@@ -64,7 +62,7 @@ class Tally:
         counts = None if self.labels is None else dict(self.labels.most_common())
         if self.mean is None:
             return Summary(self.count, counts=counts)
-        figures = self.mean, np.sqrt(self.spread / self.count), self.low, self.high
+        figures = self.mean, np.sqrt(self.m2 / self.count), self.low, self.high
         plain = (each if np.ndim(each) else np.asarray(each).item() for each in figures)
         return Summary(self.count, *plain, counts=counts)  # type: ignore[misc]
 
@@ -83,7 +81,7 @@ def _leaves(value: Any, name: Any) -> Iterator[tuple[Any, Any]]:
     elif isinstance(value, tuple) or (isinstance(value, list) and not all(map(_is_flat, value))):
         members = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
         if isinstance(value, list) and name is not None:
-            members = ()  # A field that lists other things than numbers has no figures.
+            members = ()  # A field that lists other things than numbers has no statistics.
             yield name, value
     else:
         yield "value" if name is None else name, value
@@ -116,5 +114,5 @@ def _tally(value: Any, axis: int | None) -> Tally | None:
         values = np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
     with np.errstate(invalid="ignore"):
         mean = values.mean(-1, np.float64)
-        spread = np.square(values - mean[..., None], dtype=np.float64).sum(-1)
-    return Tally(values.shape[-1], mean, spread, values.min(-1), values.max(-1), labels)
+        m2 = np.square(values - mean[..., None], dtype=np.float64).sum(-1)
+    return Tally(values.shape[-1], mean, m2, values.min(-1), values.max(-1), labels)

@@ -1,4 +1,7 @@
-"""Audio, through libsndfile. Each container is walked first, to find all of its sound."""
+"""Decodes audio with libsndfile, which silently stops early on many joined, cut or streamed files.
+
+So each container is first parsed into segments that libsndfile does decode to their end.
+"""
 
 import io
 from collections.abc import Callable
@@ -10,22 +13,22 @@ import numpy as np
 import numpy.typing as npt
 
 from asyncpipe.decoders._audio import containers, flac, mp3, ogg
-from asyncpipe.decoders._audio.segment import Stream
+from asyncpipe.decoders._audio.segment import Segment
 from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.errors import FormatError
 from asyncpipe.extras import need
 
-_WALKERS: dict[bytes, Callable[[bytes], list[Stream]]] = {
+_PARSERS: dict[bytes, Callable[[bytes], list[Segment]]] = {
     **dict.fromkeys(containers.LAYOUTS, containers.chunked),
     **dict.fromkeys([b".snd", b"dns."], containers.au),
     b"NIST": containers.sphere,
-    b"OggS": ogg.streams,
-    b"fLaC": flac.streams,
+    b"OggS": ogg.segments,
+    b"fLaC": flac.segments,
 }
 _MP3_MARGIN = 2 * 1152  # A Xing header may count its own frame, and the decoder has a delay.
 
 
-class Audio(NamedTuple):
+class Audio(NamedTuple):  # Pickles in users' caches name this module, so it can't move.
     samples: npt.NDArray[np.float32]
     sample_rate: int
 
@@ -34,8 +37,8 @@ def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
     soundfile = need("soundfile", "Decoding audio")
     data, parts = bytes(data), []
     try:
-        for stream in _streams(soundfile, _after_tags(data)):
-            samples, own_rate = _read(soundfile, stream, rate, max_bytes)
+        for segment in _segments(soundfile, _after_tags(data)):
+            samples, own_rate = _read(soundfile, segment, rate, max_bytes)
             max_bytes -= int(samples.nbytes * max(1, (rate or 0) / own_rate))
             if mono and samples.ndim > 1:
                 samples = samples.mean(axis=1)
@@ -53,37 +56,37 @@ def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
 
 
 def _after_tags(data: bytes) -> bytes:
-    """Taggers put ID3 before any format, and may fill up with more zeros than they state."""
+    """Strips leading ID3 tags. Taggers add them to any format, and may pad them with zeros."""
     at = 0
     while size := mp3.id3_size(data, at):
         at += size
     if at and at >= len(data):
         raise EOFError("no sound follows its ID3 tag")
     filled = data[at:].lstrip(b"\0") if at else data
-    return filled if filled[:4] in _WALKERS or mp3.starts_with_frame(filled) else data[at:]
+    return filled if filled[:4] in _PARSERS or mp3.starts_with_frame(filled) else data[at:]
 
 
-def _streams(soundfile: Any, data: bytes) -> list[Stream]:
-    if walk := _WALKERS.get(data[:4]):
-        return walk(data) or [Stream(data)]
-    # MP3 may start with junk, so it is what is left once all else is ruled out.
+def _segments(soundfile: Any, data: bytes) -> list[Segment]:
+    if parse := _PARSERS.get(data[:4]):
+        return parse(data) or [Segment(data)]
+    # An MP3 may start with junk, so look for its frames only after ruling out other formats.
     if not mp3.starts_with_frame(data):
         with suppress(soundfile.LibsndfileError), soundfile.SoundFile(io.BytesIO(data)) as file:
             if file.format != "MP3":
-                return [Stream(data)]
+                return [Segment(data)]
         if cause := wrong_kind(data, "audio", "audio"):
             raise cause
-    return mp3.streams(data) or [Stream(data)]
+    return mp3.segments(data) or [Segment(data)]
 
 
-def _read(soundfile: Any, stream: Stream, rate: int | None, max_bytes: int) -> Audio:
-    _check_size(4 * (stream.frames or 0), max_bytes)
-    with soundfile.SoundFile(io.BytesIO(stream.data.ljust(stream.padded, b"\0"))) as file:
-        frames = file.frames if stream.frames is None else stream.frames
+def _read(soundfile: Any, segment: Segment, rate: int | None, max_bytes: int) -> Audio:
+    _check_size(4 * (segment.frames or 0), max_bytes)
+    with soundfile.SoundFile(io.BytesIO(segment.data.ljust(segment.padded, b"\0"))) as file:
+        frames = file.frames if segment.frames is None else segment.frames
         _check_size(4 * frames * file.channels * max(1, (rate or 0) / file.samplerate), max_bytes)
         file.seekable = lambda: False  # Or soundfile seeks after the read, which may fail.
         samples = file.read(frames, dtype="float32")
-        if len(samples) < frames - (0 if stream.exact else _MP3_MARGIN):
+        if len(samples) < frames - (0 if segment.exact else _MP3_MARGIN):
             raise EOFError(f"only {len(samples):,} of its {frames:,} samples can be decoded")
         return Audio(samples, file.samplerate)
 

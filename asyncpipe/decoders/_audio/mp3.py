@@ -1,7 +1,7 @@
 """Finds an MP3's frames among its tags and junk, and counts them.
 
-libsndfile stops at the length that a Xing header states, or without one at a guess that it makes
-from the file's size and the first frame's. It also gives up at junk.
+libsndfile stops at the length that a Xing header states. Without one, it stops at a length that it
+estimates from the sizes of the file and of the first frame. It also stops at junk.
 """
 
 import re
@@ -10,10 +10,10 @@ from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from asyncpipe.decoders._audio.segment import Stream
+from asyncpipe.decoders._audio.segment import Segment
 
-_MPEG_1, _LAYER_3 = 3, 1  # As a header writes them.
-_KILOBITS = {  # Of MPEG-1, by whether it is layer III.
+_MPEG_1, _LAYER_3 = 3, 1  # Their codes in a frame's header.
+_KILOBITS = {  # MPEG-1's bit rates, by whether it is layer III.
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
     False: (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
 }
@@ -22,9 +22,9 @@ _SYNC = re.compile(rb"\xff(?=[\xe2-\xe5\xf2-\xf5\xfa-\xfd][^\xf0-\xff].)", re.S)
 _SYNC_OR_TAG = re.compile(_SYNC.pattern + rb"|ID3[\x02-\x04]\0|APETAGEX", re.S)
 _ID3 = re.compile(rb"ID3[\x02-\x04]\0.([\0-\x7f]{4})", re.S)
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0([\0-\x0f])(.{8})", re.S)
-_STEADY_BITS = 0xFFFF0CCF  # Of a header: those that an encoder keeps from frame to frame.
-_RUN = 3  # So many frames in a row are no chance.
-_FREE_SIZES = 21, 5762  # Of a frame in free format, whose header gives no bit rate.
+_STEADY_BITS = 0xFFFF0CCF  # The header bits that stay the same from frame to frame.
+_RUN = 3  # This many frames in a row are unlikely to be a chance match.
+_FREE_SIZES = 21, 5762  # A frame's size range in free format, whose header has no bit rate.
 
 
 class _Header(NamedTuple):
@@ -34,8 +34,8 @@ class _Header(NamedTuple):
     kind: tuple[int, int, bool]  # The version and layer, the rate, and whether it is mono.
 
 
-def streams(data: bytes) -> list[Stream]:
-    """One for each rate and number of channels in turn. Empty if it is not MPEG audio."""
+def segments(data: bytes) -> list[Segment]:
+    """A new segment starts wherever the rate or channels change. Empty if it is not MPEG audio."""
     frames = _frames(data)
     # Any large file has a few bytes that look like frames.
     if 16 * sum(map(len, frames)) < len(data) and not starts_with_frame(data):
@@ -44,7 +44,7 @@ def streams(data: bytes) -> list[Stream]:
     for start, end in pairwise([*stated, len(frames)]):
         _check_counts(frames[start:end], *stated[start])
     parts = groupby(enumerate(frames), lambda numbered: _parse(numbered[1][:4]).kind)
-    return [_stream(dict(part), stated) for _, part in parts]
+    return [_segment(dict(part), stated) for _, part in parts]
 
 
 def starts_with_frame(data: bytes) -> bool:
@@ -57,26 +57,26 @@ def id3_size(data: bytes, at: int) -> int:
 
 
 def _check_counts(frames: list[bytes], count: int, size: int) -> None:
-    """One wrong number is a mistake, and two are a cut. But some writers count the header's own
-    frame, and the bytes of their tags."""
+    """Raises if the file is cut, which makes both of a Xing header's counts too high. One count
+    alone may be wrong: some writers include the header's own frame, or the bytes of their tags."""
     missing, lacking = count - (len(frames) - 1), size - sum(map(len, frames))
     is_cut = missing > 1 and (lacking > 0 or not size)
     if is_cut or (missing == 1 and lacking in _possible_sizes(frames[0])):
         raise EOFError(f"its Xing header counts {count:,} frames, and {missing:,} are missing")
 
 
-def _stream(frames: dict[int, bytes], stated: dict[int, tuple[int, int]]) -> Stream:
+def _segment(frames: dict[int, bytes], stated: dict[int, tuple[int, int]]) -> Segment:
     sound = [frame for n, frame in frames.items() if n not in stated]
     at, first = next(iter(frames.items()))
     has_one_xing = at in stated and len(sound) + 1 == len(frames) and first[36:40] != b"VBRI"
     if has_one_xing and stated[at][0] - len(sound) in (0, 1):
-        # It also tells what silence the encoder added.
-        return Stream(b"".join(frames.values()), exact=False)
+        # Keep the Xing frame, which tells the decoder how much added silence to trim.
+        return Segment(b"".join(frames.values()), exact=False)
     if not sound:
         raise EOFError("it has a header and no sound")
-    # Zeros at the end raise libsndfile's guess, and are never reached.
+    # Pad with zeros so that libsndfile's estimate is high enough. The read stops before them.
     padded = (len(sound) + 1) * max(map(len, sound))
-    return Stream(b"".join(sound), len(sound) * _parse(sound[0][:4]).samples, padded)
+    return Segment(b"".join(sound), len(sound) * _parse(sound[0][:4]).samples, padded)
 
 
 def _possible_sizes(frame: bytes) -> set[int]:
@@ -101,14 +101,14 @@ def _frames(data: bytes) -> list[bytes]:
         start, run = 0, _run(data, 0)
         if not run:
             return []
-    frames = _strays(data, 0, start, run[0])
+    frames = _isolated_frames(data, 0, start, run[0])
     counted = (_stated((frames or run)[0]) or (0, 0))[0] + 1
     while run:
         frames += run
         end = start + sum(map(len, run))
         start, run = _next_run(data, end)
         if len(frames) != counted or counted == 1:
-            frames += _strays(data, end, start, frames[-1])
+            frames += _isolated_frames(data, end, start, frames[-1])
     rest = data[end : end + _FREE_SIZES[1]]
     is_begun = rest == b"\xff" or (rest[:2] == frames[-1][:2] and not _run(rest, 0, frames[-1]))
     if is_begun and (len(frames) != counted or counted == 1):
@@ -125,8 +125,8 @@ def _next_run(data: bytes, at: int) -> tuple[int, list[bytes]]:
     return len(data), []
 
 
-def _strays(data: bytes, at: int, stop: int, like: bytes) -> list[bytes]:
-    """Frames between junk, too few in a row to be believed unless they are much `like` another."""
+def _isolated_frames(data: bytes, at: int, stop: int, like: bytes) -> list[bytes]:
+    """Frames amid junk, too few for a run. They count only if their header resembles `like`'s."""
     frames = []
     for start in _syncs(data, at, stop):
         differences = int.from_bytes(data[start : start + 4]) ^ int.from_bytes(like[:4])
@@ -139,7 +139,7 @@ def _strays(data: bytes, at: int, stop: int, like: bytes) -> list[bytes]:
 
 
 def _syncs(data: bytes, at: int, stop: int) -> Iterator[int]:
-    """Where a frame may start. Not in a tag, whose picture may hold anything."""
+    """The offsets where a frame may start. Tags are skipped, since cover art can hold any bytes."""
     while found := _SYNC_OR_TAG.search(data, at, stop):
         at = found.start()
         if found[0] == b"APETAGEX":
@@ -173,8 +173,8 @@ def _free_size(data: bytes, at: int) -> int:
     """The distance to the next header that differs at most in its padding."""
     start, stop = (at + size for size in _FREE_SIZES)
     twins = (data[at : at + 2] + bytes([data[at + 2] & ~2 | padding]) for padding in (0, 2))
-    places = [place for twin in twins if (place := data.find(twin, start, stop)) > 0]
-    return min(places) - at - _parse(data[at : at + 4]).padding if places else 0
+    offsets = [offset for twin in twins if (offset := data.find(twin, start, stop)) > 0]
+    return min(offsets) - at - _parse(data[at : at + 4]).padding if offsets else 0
 
 
 @lru_cache(1024)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 
 from asyncpipe.decoders._audio import flac
-from asyncpipe.decoders._audio.segment import Stream
+from asyncpipe.decoders._audio.segment import Segment
 from asyncpipe.errors import FormatError
 
 _MAGIC, _HEADER = b"OggS\0", 27
@@ -15,8 +15,8 @@ _CODECS = (b"\x01vorbis", b"OpusHead", _FLAC)
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-def streams(data: bytes) -> list[Stream]:
-    """Of each link in the chain, the first track of sound."""
+def segments(data: bytes) -> list[Segment]:
+    """The first audio track of each link. A chained Ogg is several files, or links, in a row."""
     links: list[list[bytes]] = []
     serial, was_first = None, False
     for page in _pages(data):
@@ -33,7 +33,7 @@ def streams(data: bytes) -> list[Stream]:
             "It is Ogg without Vorbis, Opus or FLAC in it, and asyncpipe does not support other "
             "codecs, such as Speex. Convert it to FLAC, or pass your own decoder."
         )
-    return [stream for pages in links for stream in _link(pages)]
+    return [segment for pages in links for segment in _link(pages)]
 
 
 def _pages(data: bytes) -> Iterator[bytes]:
@@ -51,15 +51,15 @@ def _pages(data: bytes) -> Iterator[bytes]:
         raise EOFError("its last page is not whole")
 
 
-def _link(pages: list[bytes]) -> list[Stream]:
+def _link(pages: list[bytes]) -> list[Segment]:
     # A recording that was stopped has no last-page flag, but ends with a whole packet of sound.
     last = pages[-1]
     is_open = last[26] and last[_HEADER + last[26] - 1] == 255
     if not last[5] & _LAST_PAGE and (is_open or not any(last[6:14])):
         raise EOFError("its last packet is missing or not whole")
     if _body(pages[0]).startswith(_FLAC):
-        return flac.streams(b"".join(map(_body, pages))[9:])
-    return [Stream(b"".join(_flagged(page, page is last) for page in pages))]
+        return flac.segments(b"".join(map(_body, pages))[9:])
+    return [Segment(b"".join(_flagged(page, page is last) for page in pages))]
 
 
 def _flagged(page: bytes, is_last: bool) -> bytes:
@@ -74,6 +74,6 @@ def _body(page: bytes) -> bytes:
 
 
 def _checksum(page: bytes) -> bytes:
-    """zlib's CRC, with the bits of every byte in the other order and nothing inverted."""
+    """Ogg's CRC-32. zlib computes it if each byte's bits are reversed and its inversions undone."""
     mirrored = (page[:22] + bytes(4) + page[26:]).translate(_MIRRORED)
     return (zlib.crc32(mirrored, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_MIRRORED)

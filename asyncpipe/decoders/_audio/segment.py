@@ -1,12 +1,12 @@
-"""What the walkers of audio containers give. For a file that is cut they raise `EOFError`."""
+"""What the container parsers return. For a file that is cut short they raise `EOFError`."""
 
 from typing import NamedTuple
 
 
-class Stream(NamedTuple):
+class Segment(NamedTuple):
     """Bytes that libsndfile decodes to their end."""
 
     data: bytes
-    frames: int | None = None  # Where libsndfile's own count would be wrong.
-    padded: int = 0  # The size to fill it up to.
-    exact: bool = True  # Whether fewer frames than counted are a fault.
+    frames: int | None = None  # The true count, if libsndfile's own would be wrong.
+    padded: int = 0  # Pad `data` with zeros to this size before decoding.
+    exact: bool = True  # Whether decoding fewer frames than expected is an error.

@@ -1,4 +1,4 @@
-"""Images, through Pillow. The format is known by content, whatever the name says."""
+"""Decodes images with Pillow. The format is detected from the content, never from the name."""
 
 import io
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _Size: TypeAlias = int | tuple[int, int] | None
 
 # Not MPO, whose other pictures are a camera's previews and depth maps, nor PSD's layers.
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
-# What holds one band of each type without loss.
+# For each dtype, one that Pillow supports in a single band and that loses nothing.
 _PILLOWS_TYPES = {"uint8": "u1", "uint16": "u2", "float16": "f4", "float32": "f4"}
 _PILLOWS_TYPES |= dict.fromkeys(["int8", "int16", "int32"], "i4")
 # Pillow's `Transpose` that undoes each EXIF orientation. From 5 on, the sides change places.
@@ -60,7 +60,7 @@ def as_tensor(decode: Callable[[bytes], Any], from_numpy: Callable[[Any], Any], 
 def _frames(data: bytes, mode: str | None, size: _Size, pil: bool, limit: float) -> list[Any]:
     if bytes(data[:4]) in tiff.MAGIC:
         return [
-            _own_values(page, size, pil)
+            _from_bands(page, size, pil)
             if isinstance(page, tiff.Bands)
             else _pixels(page, mode, size, pil)
             for page in tiff.read_pages(_pillow(), bytes(data), mode is None, limit)
@@ -114,8 +114,8 @@ def _deep_colour(data: bytes, size: _Size, pil: bool) -> npt.NDArray[Any]:
     return values
 
 
-def _own_values(bands: tiff.Bands, size: _Size, pil: bool) -> Any:
-    """As `_pixels` with no mode, for an array that Pillow may not be able to hold."""
+def _from_bands(bands: tiff.Bands, size: _Size, pil: bool) -> Any:
+    """Does what `_pixels` does for `mode=None`, in NumPy, since Pillow may not hold this array."""
     values, orientation, is_picture = bands
     if size is not None:
         width, height = _target(values.shape[1::-1], size, orientation in (5, 6, 7, 8))
@@ -134,7 +134,7 @@ def _own_values(bands: tiff.Bands, size: _Size, pil: bool) -> Any:
 
 
 def _nearest(old: int, new: int) -> npt.NDArray[Any]:
-    """The positions that Pillow picks, so that an image and its mask stay in line."""
+    """The indices that Pillow's NEAREST resize picks, so that an image and its mask line up."""
     row = _pillow().fromarray(np.arange(old, dtype=np.int32)[None])
     return np.asarray(row.resize((new, 1), _pillow().Resampling.NEAREST)).ravel()
 
@@ -164,7 +164,7 @@ def _pixels(image: Any, mode: str | None, size: _Size, pil: bool) -> Any:
         return _array(image, stretch)
     if mode is None and image.mode in ("1", "L", "I;16B"):
         return _pillow().fromarray(_array(image, stretch))
-    image = image.copy() if image.format else image  # Apart from its file.
+    image = image.copy() if image.format else image  # Detach it from its file.
     for stale in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):
         image.info.pop(stale, None)  # Or `exif_transpose` would turn it again.
     return image

@@ -1,6 +1,7 @@
-"""A file's own values, where Pillow would spread them over 8 bits or cut them down to 8.
+"""Keeps the stored pixel values where Pillow would rescale them or cut them down to 8 bits.
 
-An `image` here is open and not yet loaded, and a function may change how it will be read.
+An `image` here is open but not yet loaded. These functions edit its `tile` list, which tells Pillow
+how to read the pixels.
 """
 
 import re
@@ -11,13 +12,14 @@ import numpy.typing as npt
 
 from asyncpipe.errors import FormatError
 
-_STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads these few greys over 0 to 255.
-_INVERTED = re.compile(r";I$|I(?=R?$)")  # As it reads a TIFF in which 0 is white, such as a mask.
+_STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow multiplies 2-bit and 4-bit greys by these.
+# The suffix of the raw mode with which Pillow inverts a TIFF in which 0 is white, such as a mask.
+_INVERTED = re.compile(r";I$|I(?=R?$)")
 _SCALING_CODECS = ("ppm", "ppm_plain")  # Their last argument is the file's highest value.
 
 
 def to_8_bits(values: npt.NDArray[Any], bits: int) -> Any:
-    """White is 1 in floats, and the highest value in unsigned integers of up to 16 `bits`."""
+    """Scales to `uint8`. White is 1.0 for floats, and `2**bits - 1` for unsigned integers."""
     if values.dtype.kind == "u" and bits <= 16:
         return (values >> bits - 8 if bits >= 8 else values * (255 // (2**bits - 1))).astype("u1")
     if values.dtype.kind == "f" and 0 <= values.min() <= values.max() <= 1:
@@ -29,7 +31,7 @@ def to_8_bits(values: npt.NDArray[Any], bits: int) -> Any:
 
 
 def keep_range(image: Any) -> int:
-    """Returns what the loaded values have to be divided by."""
+    """Stops Pillow rescaling or inverting, where possible. Returns a divisor to undo the rest."""
     if _top(image) is not None:
         _read_as(image, _raw_mode(image), 0xFFFF if image.mode == "I" else 0xFF)
     if image.format == "TIFF" and (own := _INVERTED.sub("", _raw_mode(image))) != _raw_mode(image):
@@ -44,10 +46,8 @@ def is_deep_colour(image: Any) -> bool:
 
 
 def choose_half(image: Any, low: bool) -> slice:
-    """Has one byte of each value loaded, and returns the channels that will hold them.
-
-    Pillow keeps the high byte, so with the byte order reversed it keeps the low one.
-    """
+    """Makes Pillow load the high or the `low` byte of each 16-bit value, and returns the channels
+    that will hold it. Pillow keeps the high byte, so reversing the byte order gives the low one."""
     if image.tile[0][0] == "ppm":
         _read_as(image, f"RGB;16{'L' if low else 'B'}", codec="raw")
     elif _raw_mode(image) == "LA;16B":

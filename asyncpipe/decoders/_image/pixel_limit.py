@@ -1,4 +1,4 @@
-"""Lets `max_pixels` stand in for Pillow's limit, for one call on one thread."""
+"""Applies `max_pixels` in place of Pillow's limit, for one call, without affecting other code."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncpipe.errors import FormatError
 
-_raised: ContextVar[float | None] = ContextVar("max_pixels", default=None)
+_current_limit: ContextVar[float | None] = ContextVar("max_pixels", default=None)
 
 
 def within_limit(pillow: Any, max_pixels: int | None, read: Callable[[float], Any]) -> Any:
@@ -16,13 +16,13 @@ def within_limit(pillow: Any, max_pixels: int | None, read: Callable[[float], An
     limit = max_pixels or pillows
     if limit > pillows:
         _wrap_check(pillow)
-    token = _raised.set(limit)
+    token = _current_limit.set(limit)
     try:
         return read(limit)
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise _over(limit, "") from None
     finally:
-        _raised.reset(token)
+        _current_limit.reset(token)
 
 
 def check(pixels: int, limit: float, counted: str = "") -> None:
@@ -39,11 +39,11 @@ def _over(limit: float, detail: str) -> FormatError:
 
 @cache
 def _wrap_check(pillow: Any) -> None:
-    """Pillow's limit is one global for all threads. Its plugins all ask this function about it."""
+    """Pillow's limit is global to all threads, so wrap the one function that checks it instead."""
     original = pillow._decompression_bomb_check
 
     def checked(size: tuple[int, int], **options: Any) -> None:
-        if (limit := _raised.get()) is None:
+        if (limit := _current_limit.get()) is None:
             original(size, **options)
         else:
             check(size[0] * size[1], limit)

@@ -1,4 +1,4 @@
-"""A TIFF's pages. tifffile finds them, and reads those of which Pillow would lose something."""
+"""Reads a TIFF's pages. tifffile lists them, and decodes those that Pillow would get wrong."""
 
 import io
 import operator
@@ -22,7 +22,7 @@ _MODES = {_WHITE_IS_ZERO: "L", _GREY: "L", _PALETTE: "P", _RGB: "RGB", _CMYK: "C
 _ALPHAS = {1: "a", 2: "A"}  # By the kind of the first extra band. The first is premultiplied.
 _JPEG = 7
 _FEW_PAGES = 64
-# The meaning and number of the bands, and the kinds of the extra ones.
+# What Pillow reads correctly, as (photometric, number of bands, *kinds of the extra bands).
 _PILLOWS_LAYOUTS = frozenset(
     {(_RGB, 3), (_YCBCR, 3), (_LAB, 3), (_CMYK, 4), (_RGB, 4)}
     | {(_GREY, 2, 2), (_PALETTE, 2, 2), (_RGB, 4, 2)}
@@ -32,7 +32,7 @@ _PILLOWS_COMPRESSIONS = frozenset({1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32946})
 
 
 class Bands(NamedTuple):
-    """A page as the file has it."""
+    """A page's stored values, unconverted."""
 
     values: npt.NDArray[Any]  # HW, or HWC.
     orientation: int
@@ -40,9 +40,10 @@ class Bands(NamedTuple):
 
 
 def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[Any]:
-    """Each page as a Pillow image, which lasts until the next, or if `whole` maybe as `Bands`."""
+    """Yields each page as a Pillow image, valid only until the next. With `whole` (`mode=None`),
+    a page that tifffile decodes is yielded as `Bands`."""
     tifffile = need("tifffile", "Decoding TIFF")
-    # For these two makers it would work out where the pages should be, and not read them.
+    # For LSM and ScanImage files, tifffile would compute the page offsets and not check them.
     with tifffile.TiffFile(io.BytesIO(data), is_lsm=False, is_scanimage=False) as file:
         chain = _chain(file, data)
         pages = _data_pages(chain)
@@ -57,7 +58,7 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
         pixel_limit.check(pixels, limit, ", counting every page and every four bands")
         image = None
         for page, count in zip(pages, counts, strict=True):
-            # For each page Pillow walks all before it, so a long stack goes by tifffile if it can.
+            # Pillow's time is quadratic in the number of pages, so prefer tifffile for long stacks.
             is_far = len(pages) > _FEW_PAGES and page.photometric in (_GREY, _RGB)
             if count == 1 and not is_far and _suits_pillow(page) and _suits_pillow(chain[0]):
                 image = image or pillow.open(io.BytesIO(data), formats=["TIFF"])
@@ -71,11 +72,11 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
 
 
 def _chain(file: Any, data: bytes) -> list[Any]:
-    """All pages. tifffile takes a broken chain of them for a shorter one."""
+    """All pages. Raises if their linked list is broken, where tifffile would silently stop."""
     pages: dict[int, Any] = {}
     form, link = file.tiff, None
     for page in file.pages:
-        if pages.setdefault(page.offset, page) is not page:  # It goes round in a circle.
+        if pages.setdefault(page.offset, page) is not page:  # The list has a cycle.
             return list(pages.values())
         (tags,) = struct.unpack_from(form.tagnoformat, data, page.offset)
         at = page.offset + form.tagnosize + tags * form.tagsize
@@ -86,7 +87,7 @@ def _chain(file: Any, data: bytes) -> list[Any]:
 
 
 def _data_pages(chain: list[Any]) -> list[Any]:
-    """Without thumbnails, overviews and masks. A camera's picture hangs below its thumbnail."""
+    """Drops thumbnails, overviews and masks. Cameras store the picture in a thumbnail's SubIFD."""
     pages = [
         page
         for top in chain
@@ -97,7 +98,7 @@ def _data_pages(chain: list[Any]) -> list[Any]:
 
 
 def _stack_behind(file: Any, length: int) -> Any:
-    """ImageJ, MetaMorph and tifffile may describe only the first page of a stack."""
+    """The whole stack, if only its first page has a header, as ImageJ and others may write it."""
     page = file.pages.first
     # A page that was copied out of a stack may keep its description, but nothing follows it.
     size = page.nbytes + page.nbytes % 2
@@ -111,7 +112,7 @@ def _stack_behind(file: Any, length: int) -> Any:
 
 
 def _suits_pillow(page: Any) -> bool:
-    """Past this it drops bands or bits, mistakes signs and byte orders, or fills gaps with junk."""
+    """For other pages Pillow drops bands or bits, misreads signs or byte order, or returns junk."""
     if page.samplesperpixel == 1:
         fits = page.photometric <= _PALETTE and page.bitspersample in (1, 2, 4, 8)
         fits = fits and (page.planarconfig == 1 or page.compression != 1)
@@ -146,7 +147,7 @@ def _planes(page: Any, source: Any, length: int) -> npt.NDArray[Any]:
 
 
 def _colours(page: Any) -> str:
-    """Pillow's mode for the first bands, or nothing."""
+    """Pillow's mode for the leading bands, or "" if the file does not say what they mean."""
     if page.photometric == _YCBCR and page.compression == _JPEG and page.planarconfig == 1:
         return "RGB"  # The codec has converted it.
     mode = _MODES.get(page.photometric, "")
@@ -156,7 +157,7 @@ def _colours(page: Any) -> str:
 
 
 def _check_is_picture(page: Any) -> None:
-    """Bands after red, green and blue are dropped, as alpha is. Several greys are all data."""
+    """Extra bands after RGB may be dropped, like alpha. Several grey bands are all data."""
     mode, bands = _colours(page), page.samplesperpixel
     if not mode or bands < len(mode) or (bands > len(mode) and mode[0] == "L"):
         raise FormatError(

@@ -12,10 +12,10 @@ from asyncpipe.formats.csv.rows import RowParser, maybe_merged, outside_quotes
 from asyncpipe.formats.records import Bad
 
 _DELIMITERS = ",;\t|"
-_ROWS, _CELLS = 100, 1 << 20  # The most that is looked at.
+_ROWS, _CELLS = 100, 1 << 20  # Detection looks at no more than this.
 _ENOUGH_ROWS = 8
 _MAX_TITLE_ROWS = 20
-_TRAITS = tuple(map(re.compile, (r"^[-+]?[\d.]", r"\d", r"\w[./@]\w", r"\w \w+ \w", r"^[A-Z]")))
+_FEATURES = tuple(map(re.compile, (r"^[-+]?[\d.]", r"\d", r"\w[./@]\w", r"\w \w+ \w", r"^[A-Z]")))
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*")
 _PLAIN_NAME = re.compile(r"[a-z_][a-z0-9_]*")
 _DECLARED = re.compile(r'"?sep=(.)"?\r?')  # Excel's own first line.
@@ -27,26 +27,26 @@ class CsvOptions:
     columns: tuple[str, ...] | None
     names: tuple[str, ...] | None
     skip_lines: int | None
-    quoted: bool | None  # None reads quotes, but refuses a row that they may have merged.
+    quoted: bool | None  # None parses quotes, but refuses a row that stray quotes may have merged.
 
-    def doubts_quotes(self, delimiter: str) -> bool:
-        # Text is full of commas and semicolons, so files that they divide do quote it.
+    def checks_merged_rows(self, delimiter: str) -> bool:
+        # Commas and semicolons are common in text, so writers that use them always quote properly.
         return self.quoted is None and delimiter not in ",;"
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     delimiter: str
-    names: tuple[str | None, ...]  # None for a column that has no name, and so must be empty.
+    names: tuple[str | None, ...]  # None marks an unnamed column, whose cells must be empty.
     lines_before_data: int
-    spaced: bool = False  # Whether spaces follow each delimiter, and are no part of the values.
-    padded: bool = False  # The same of spaces before it, as in `a | b`.
+    spaced: bool = False  # Whether to strip the spaces after each delimiter, as in `a, b`.
+    padded: bool = False  # Whether to strip those before it too, as in `a | b`.
 
 
 class _Row(NamedTuple):
     cells: list[str]
     first_line: int
     last_line: int
-    after_gap: bool
+    after_gap: bool  # Whether a blank row comes just before it.
 
     @property
     def filled(self) -> list[int]:
@@ -54,16 +54,16 @@ class _Row(NamedTuple):
 
 
 @dataclass
-class _Reading:
-    """The lines as one delimiter would have them."""
+class _Candidate:
+    """The first rows, parsed with one possible delimiter. The highest `rank` wins."""
 
     delimiter: str
     rows: list[_Row]
     bad: list[tuple[int, Bad]]
     spaced: bool
     padded: bool = False
-    header: int = 0
-    doubt: str | None = None
+    header: int = 0  # An index into `rows`.
+    ambiguity: str | None = None  # The error to raise, if another row could be the header.
 
     @property
     def width(self) -> int:
@@ -74,7 +74,7 @@ class _Reading:
         table = self.rows[self.header :]
         fitting = sum(len(row.cells) == self.width for row in table)
         share = fitting / (len(table) + len(self.bad))
-        return round(share, 1), self.doubt is None, self.delimiter != "|", -self.header
+        return round(share, 1), self.ambiguity is None, self.delimiter != "|", -self.header
 
 
 def is_blank(cells: list[str]) -> bool:
@@ -83,44 +83,44 @@ def is_blank(cells: list[str]) -> bool:
 
 def find_layout(
     lines: Sequence[str | Bad], newline: str, options: CsvOptions, name: str, whole: bool
-) -> Layout | None:
+) -> CsvLayout | None:
     """None if these lines are too few to tell, and are not the `whole` file."""
     skip, delimiter = options.skip_lines or 0, options.delimiter
     if lines and isinstance(lines[0], str) and (declared := _DECLARED.fullmatch(lines[0])):
         skip, delimiter = max(skip, 1), delimiter or declared[1]
-    usual = "\t" if ".tsv" in name.lower() else ","  # It comes first, and so is one column's.
-    candidates = delimiter or usual + _DELIMITERS.replace(usual, "")
-    readings = [_read_as_typed(lines, skip, each, newline, options) for each in candidates]
-    if not whole and len(readings[0].rows) + len(readings[0].bad) < _ENOUGH_ROWS:
+    usual = "\t" if ".tsv" in name.lower() else ","  # Tried first, so a single column gets it.
+    delimiters = delimiter or usual + _DELIMITERS.replace(usual, "")
+    candidates = [_read_with_spacing(lines, skip, each, newline, options) for each in delimiters]
+    if not whole and len(candidates[0].rows) + len(candidates[0].bad) < _ENOUGH_ROWS:
         return None
-    best = _choose(readings)
+    best = _choose(candidates)
     header = best.rows[best.header] if best.rows else None
     if options.names is not None:
-        return Layout(best.delimiter, options.names, skip, best.spaced, best.padded)
+        return CsvLayout(best.delimiter, options.names, skip, best.spaced, best.padded)
     if best.bad and (header is None or best.bad[0][0] < header.first_line):
         raise FormatError(best.bad[0][1].reason)
     if header is None:
-        return Layout(best.delimiter, (), skip)
-    if best.doubt is not None:
-        raise FormatError(best.doubt)
+        return CsvLayout(best.delimiter, (), skip)
+    if best.ambiguity is not None:
+        raise FormatError(best.ambiguity)
     first, last = header.first_line, header.last_line
     widths = {str(lines[number - 1]).count(best.delimiter) + 1 for number in (first, last)}
-    if first < last and options.doubts_quotes(best.delimiter) and min(widths) >= best.width:
+    if first < last and options.checks_merged_rows(best.delimiter) and min(widths) >= best.width:
         raise FormatError(maybe_merged(first, last))
     below = best.rows[best.header + 1 :]
     used = {n for row in below for n in row.filled}
     names = (cell.strip() or ("" if n in used else None) for n, cell in enumerate(header.cells))
-    return Layout(best.delimiter, tuple(names), header.last_line, best.spaced, best.padded)
+    return CsvLayout(best.delimiter, tuple(names), header.last_line, best.spaced, best.padded)
 
 
-def _read_as_typed(
+def _read_with_spacing(
     lines: Sequence[str | Bad], skip: int, delimiter: str, newline: str, options: CsvOptions
-) -> _Reading:
-    """Without the spaces after delimiters, if the header and all the rows have them."""
+) -> _Candidate:
+    """Strips the spaces after delimiters only if the header and every row have them."""
     spaced = delimiter + " "
     if delimiter != " " and any(spaced in str(line) for line in lines[skip : skip + _ROWS]):
-        reading = _read(lines, skip, delimiter, newline, options, True)
-        table = reading.rows[reading.header :]
+        candidate = _read(lines, skip, delimiter, newline, options, True)
+        table = candidate.rows[candidate.header :]
         texts = ["".join(map(str, lines[row.first_line - 1 : row.last_line])) for row in table]
         if options.names is not None and skip:  # The header that the names replace.
             texts += map(str, lines[skip - 1 : skip])
@@ -129,8 +129,8 @@ def _read_as_typed(
         sign = re.escape(delimiter)
         tight = re.compile(f'{sign}[^ \\r"{sign}]')  # An empty or quoted cell may lack its space.
         if texts and spaced in texts[0] and not any(map(tight.search, texts)):
-            reading.padded = not any(re.search(f"[^ ]{sign}", text) for text in texts)
-            return reading
+            candidate.padded = not any(re.search(f"[^ ]{sign}", text) for text in texts)
+            return candidate
     return _read(lines, skip, delimiter, newline, options, False)
 
 
@@ -141,34 +141,34 @@ def _read(
     newline: str,
     options: CsvOptions,
     spaced: bool,
-) -> _Reading:
-    reading = _Reading(delimiter, [], [], spaced)
+) -> _Candidate:
+    candidate = _Candidate(delimiter, [], [], spaced)
     parser = RowParser(delimiter, newline, 1 << 62, options.quoted is not False, spaced)
     gap, cells = False, 0
     for number, line in enumerate(lines[skip:], skip + 1):
         row = parser.feed(line, number)
         if isinstance(row, Bad):
-            reading.bad.append((parser.first_line, row))
+            candidate.bad.append((parser.first_line, row))
         elif row is not None and not is_blank(row):
-            reading.rows.append(_Row(row, parser.first_line, number, gap))
+            candidate.rows.append(_Row(row, parser.first_line, number, gap))
             cells += len(row)
         gap = gap if row is None else isinstance(row, list) and is_blank(row)
-        if len(reading.rows) + len(reading.bad) == _ROWS or cells > _CELLS:
+        if len(candidate.rows) + len(candidate.bad) == _ROWS or cells > _CELLS:
             break
-    if not reading.rows and (unclosed := parser.close()):
-        reading.bad.append((parser.first_line, unclosed))
+    if not candidate.rows and (unclosed := parser.close()):
+        candidate.bad.append((parser.first_line, unclosed))
     if options.skip_lines is None and options.names is None:
-        _find_header(reading)
-    return reading
+        _find_header(candidate)
+    return candidate
 
 
-def _choose(readings: list[_Reading]) -> _Reading:
-    tables = [reading for reading in readings if reading.width > 1]
+def _choose(candidates: list[_Candidate]) -> _Candidate:
+    tables = [candidate for candidate in candidates if candidate.width > 1]
     if not tables:
-        return readings[0]
-    best = max(reading.rank for reading in tables)
-    first, *others = (reading for reading in tables if reading.rank == best)
-    if others and first.doubt is None:
+        return candidates[0]
+    best = max(candidate.rank for candidate in tables)
+    first, *others = (candidate for candidate in tables if candidate.rank == best)
+    if others and first.ambiguity is None:
         raise FormatError(
             f"Both {first.delimiter!r} and {others[0].delimiter!r} divide its rows evenly. "
             "Say which is meant, with delimiter=."
@@ -176,17 +176,17 @@ def _choose(readings: list[_Reading]) -> _Reading:
     return first
 
 
-def _find_header(reading: _Reading) -> None:
-    """The header is the first row that is as wide as the table. What is above it is a title."""
-    rows = reading.rows
+def _find_header(candidate: _Candidate) -> None:
+    """Takes the first row as wide as the table for the header, and any above it for a title."""
+    rows = candidate.rows
     if len(rows) < 2:
         return
     counts = Counter(len(row.cells) for row in rows)
     first = len(rows[0].cells)
     usual = max(counts, key=lambda count: (counts[count], count == first > 1, count))
-    # As most rows are, so that one stray note beside the table does not pass for its header.
+    # The table's width is the median, so that one stray note beside it does not count.
     span = median_high(row.filled[-1] for row in rows if len(row.cells) == usual)
-    reading.header = at = next(n for n, row in enumerate(rows) if row.filled[-1] >= span)
+    candidate.header = at = next(n for n, row in enumerate(rows) if row.filled[-1] >= span)
     header = rows[at or 1]
     if at:
         if _is_title(rows[:at], header, rows[at + 1 :]):
@@ -194,16 +194,17 @@ def _find_header(reading: _Reading) -> None:
     elif not _may_be_title(rows):
         return
     line = rows[0].first_line
-    reading.doubt = (
-        f"Its header may be line {line} ({_shown(rows[0], reading)}), or line {header.first_line} "
-        f"({_shown(header, reading)}) below a title. Say which, with skip_lines={line - 1} or "
-        f"skip_lines={header.first_line - 1}, and with delimiter= if it is not "
-        f"{reading.delimiter!r}."
+    candidate.ambiguity = (
+        f"Its header may be line {line} ({_shown(rows[0], candidate)}), or line "
+        f"{header.first_line} ({_shown(header, candidate)}) below a title. Say which, with "
+        f"skip_lines={line - 1} or skip_lines={header.first_line - 1}, and with delimiter= if it "
+        f"is not {candidate.delimiter!r}."
     )
 
 
 def _is_title(title: list[_Row], header: _Row, below: list[_Row]) -> bool:
-    """Else it may be a header with too few names, or that of one column that holds delimiters."""
+    """Whether the narrow rows at the top are surely a title. They could also be a header with too
+    few names, or the header of a single column whose values contain the delimiter."""
     if len(title) > _MAX_TITLE_ROWS or any(_NUMBER.fullmatch(cell) for cell in header.cells):
         return False
     if header.after_gap and not (below and all(row.after_gap for row in below[:2])):
@@ -218,7 +219,7 @@ def _is_title(title: list[_Row], header: _Row, below: list[_Row]) -> bool:
 
 
 def _may_be_title(rows: list[_Row]) -> bool:
-    """Of a first row that is as wide as the table."""
+    """Whether the first row looks like a title even though it is as wide as the table."""
     first, second, *below = rows
     set_apart = second.after_gap and not any(row.after_gap for row in below)
     if not below or not (set_apart or first.cells[0].startswith("# ")):
@@ -227,15 +228,15 @@ def _may_be_title(rows: list[_Row]) -> bool:
 
 
 def _stands_out(row: _Row, below: list[_Row]) -> bool:
-    """Whether some column's values all share a trait that this row's cell lacks."""
-    for place, cell in enumerate(row.cells):
-        values = [r.cells[place].strip() for r in below if place < len(r.cells)]
+    """Whether `row` looks like a header: its cell lacks a feature that all values below it have."""
+    for column, cell in enumerate(row.cells):
+        values = [r.cells[column].strip() for r in below if column < len(r.cells)]
         values = list(filter(None, values))
-        for trait in _TRAITS:
-            if values and not trait.search(cell.strip()) and all(map(trait.search, values)):
+        for feature in _FEATURES:
+            if values and not feature.search(cell.strip()) and all(map(feature.search, values)):
                 return True
     return False
 
 
-def _shown(row: _Row, reading: _Reading) -> str:
-    return repr(reading.delimiter.join(row.cells)[:40])
+def _shown(row: _Row, candidate: _Candidate) -> str:
+    return repr(candidate.delimiter.join(row.cells)[:40])

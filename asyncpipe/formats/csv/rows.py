@@ -1,4 +1,4 @@
-"""Lines to rows of cells, by the `csv` module, without ever waiting inside it for a line."""
+"""Parses lines into rows of cells. Lines are pushed in, since `csv.reader` can't await them."""
 
 import importlib.util
 import re
@@ -9,15 +9,15 @@ from asyncpipe.errors import FormatError
 from asyncpipe.formats.records import MAX_LINE_BYTES, MAX_OVERRUN_BYTES, Bad, too_large
 
 UNQUOTED = "If its cells are never quoted, pass quoted=False."
-# Each costs time and memory however short it is, so a limit on bytes is not enough.
+# A cell or a line costs time and memory even if it is empty, so their numbers are limited too.
 _MAX_CELLS = 1 << 20
-_LINE_COST = 256  # A row may have one line for so many bytes of the limit.
+_LINE_COST = 256  # Each line of a row counts as this many bytes toward the limit.
 _QUOTED = re.compile(r'"[^"]*"')
 _STRAY_TEXT = f"text after a closing quote. A quote inside a cell must be doubled. {UNQUOTED}"
 
 
 def _own_csv() -> Any:
-    """The field size limit is global to the module, so this copy leaves the caller's alone."""
+    """A private copy of `_csv`, so that raising its field size limit does not affect the user's."""
     spec = importlib.util.find_spec("_csv")
     assert spec is not None
     assert spec.loader is not None
@@ -47,12 +47,12 @@ class RowParser:
     def __init__(
         self, delimiter: str, newline: str, limit: int, quoted: bool, spaced: bool
     ) -> None:
-        self.first_line = 0  # Of the row last given, or of the one that is open.
-        self.lines: list[str] | None = []  # Of a row that has several. None once it is reported.
+        self.first_line = 0  # The number of the current row's first line.
+        self.lines: list[str] | None = []  # A multi-line row so far. None once it is rejected.
         self._delimiter = delimiter
         self._newline = newline
         self._limit = limit
-        self._most_lines = max(limit, MAX_LINE_BYTES) // _LINE_COST
+        self._max_lines = max(limit, MAX_LINE_BYTES) // _LINE_COST
         self._quoted = quoted
         self._spaced = spaced
         self._open = False  # Whether the last line ended inside quotes.
@@ -66,51 +66,51 @@ class RowParser:
             line = Bad(f"Line {number} holds a zero byte, so it is damaged or is not text.", line)
         if isinstance(line, str):
             return self._scan(line, number)
-        bad = self._give_up(line)
-        self._scan(line.text, number)  # Its quotes still say where the next row begins.
+        bad = self._reject(line)
+        self._scan(line.text, number)  # Track its quotes, to find where the next row begins.
         return bad
 
     def _scan(self, line: str, number: int) -> list[str] | Bad | None:
         if self._open and '"' not in line:
-            return self._hold(line + self._newline, number)
+            return self._add_line(line + self._newline, number)
         if len(line) > _MAX_CELLS and self._count_cells(line) > _MAX_CELLS:
-            return self._give_up(Bad(f"Line {number} has more than {_MAX_CELLS:,} cells."))
+            return self._reject(Bad(f"Line {number} has more than {_MAX_CELLS:,} cells."))
         if not self._quoted or not ('"' in line or "\r" in line[:-1]):
             split = line.removesuffix("\r").split(self._delimiter)
             return [cell.lstrip(" ") for cell in split] if self._spaced else split
         line += self._newline
         try:
-            # To go on inside quotes is the same as to open them, so no line is parsed thrice.
+            # Prefixing a quote continues an open cell without parsing the earlier lines again.
             cells = self._parse(['"' + line if self._open else line])
         except _csv.Error as error:
             self._open = False
             span = "" if number == self.first_line else f", which runs on to line {number},"
             fault = "a carriage return outside quotes." if "new-line" in str(error) else _STRAY_TEXT
-            return self._give_up(Bad(f"The row at line {self.first_line}{span} has {fault}"))
+            return self._reject(Bad(f"The row at line {self.first_line}{span} has {fault}"))
         continued, self._open = self._open, cells is None
         if not (self._open or continued):
             return cells
-        bad = self._hold(line, number)
+        bad = self._add_line(line, number)
         return bad if self._open or self.lines is None else self._parse(self.lines)
 
-    def _hold(self, line: str, number: int) -> Bad | None:
-        """Keeps a line of a row that has several, as long as the row is within the limits."""
+    def _add_line(self, line: str, number: int) -> Bad | None:
+        """Adds a line to a multi-line row, and rejects the row once it passes a limit."""
         self._size += len(line)
         count = number - self.first_line + 1
         if self.lines is None:
-            if self._size > self._limit + MAX_OVERRUN_BYTES or count > 2 * self._most_lines:
+            if self._size > self._limit + MAX_OVERRUN_BYTES or count > 2 * self._max_lines:
                 raise FormatError(
                     f"A quote in the row at line {self.first_line} is still open at line {number}, "
                     f"so a cell may begin with a stray quote. {UNQUOTED}"
                 )
             return None
         self.lines.append(line)
-        if self._size <= self._limit and count <= self._most_lines:
+        if self._size <= self._limit and count <= self._max_lines:
             return None
         row = f"The row at line {self.first_line}, whose quote may never be closed,"
         if self._size <= self._limit:
             row += f" at {_LINE_COST} bytes for each of its {count:,} lines,"
-        return self._give_up(Bad(f"{too_large(row, self._limit)} {UNQUOTED}"))
+        return self._reject(Bad(f"{too_large(row, self._limit)} {UNQUOTED}"))
 
     def _count_cells(self, line: str) -> int:
         bare = outside_quotes('"' * self._open + line + '"') if self._quoted else line
@@ -119,14 +119,14 @@ class RowParser:
     def close(self) -> Bad | None:
         if not self._open:
             return None
-        return self._give_up(
+        return self._reject(
             Bad(
                 f"A quote in the row at line {self.first_line} is never closed: the file is cut "
                 f"short, or a cell begins with a stray quote. {UNQUOTED}"
             )
         )
 
-    def _give_up(self, bad: Bad) -> Bad | None:
+    def _reject(self, bad: Bad) -> Bad | None:
         lines, self.lines = self.lines, None
         return None if lines is None else bad
 

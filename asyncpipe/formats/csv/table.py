@@ -4,18 +4,18 @@ from collections import Counter
 from typing import Any
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.csv.layout import CsvOptions, Layout, is_blank
+from asyncpipe.formats.csv.layout import CsvLayout, CsvOptions, is_blank
 from asyncpipe.formats.csv.rows import UNQUOTED, RowParser, maybe_merged
 from asyncpipe.formats.lines import NO_RECORD, RecordParser
 from asyncpipe.formats.records import Bad
 
 
-class Table(RecordParser):
-    def __init__(self, layout: Layout, newline: str, options: CsvOptions, limit: int) -> None:
+class CsvParser(RecordParser):
+    def __init__(self, layout: CsvLayout, newline: str, options: CsvOptions, limit: int) -> None:
         self._layout = layout
         quoted = options.quoted is not False
         self._rows = RowParser(layout.delimiter, newline, limit, quoted, layout.spaced)
-        self._doubts_quotes = options.doubts_quotes(layout.delimiter)
+        self._check_merges = options.checks_merged_rows(layout.delimiter)
         names = layout.names
         named = [name for name in names if name is not None]
         wanted = options.columns or named
@@ -28,10 +28,10 @@ class Table(RecordParser):
                 f"It has several columns {what}. Choose others with columns=, or name them all "
                 f"with names=[...] and skip_lines={layout.lines_before_data}."
             )
-        places = {name: place for place, name in enumerate(names)}
-        self._picks = [(name, places[name]) for name in wanted if names]
-        self._unnamed = [place for place, name in enumerate(names) if name is None]
-        self._needed = 1 + max((places[name] for name in named), default=-1)
+        columns = {name: column for column, name in enumerate(names)}
+        self._picks = [(name, columns[name]) for name in wanted if names]
+        self._unnamed = [column for column, name in enumerate(names) if name is None]
+        self._needed = 1 + max((columns[name] for name in named), default=-1)
 
     def feed(self, line: str | Bad, number: int) -> Any:
         if number <= self._layout.lines_before_data:
@@ -39,22 +39,23 @@ class Table(RecordParser):
         cells = self._rows.feed(line, number)
         if not isinstance(cells, list):
             return cells or NO_RECORD
-        if self._doubts_quotes and self._rows.lines and (bad := self._merged(self._rows.lines)):
+        if self._check_merges and self._rows.lines and (bad := self._merged(self._rows.lines)):
             return bad
-        # Quotes make an empty cell a value, where it is the only one.
+        # Skip blank rows. In a table of one column, though, `""` is a row with an empty value.
         if is_blank(cells) and not (len(self._layout.names) == 1 and '"' in str(line)):
             return NO_RECORD
         if (len(cells) != self._needed or self._unnamed) and (bad := self._misfit(cells)):
             return bad
         if self._layout.padded:
             cells = [cell.rstrip(" ") for cell in cells]
-        return {name: cells[place] for name, place in self._picks}
+        return {name: cells[column] for name, column in self._picks}
 
     def close(self) -> Bad | None:
         return self._rows.close()
 
     def _merged(self, lines: list[str]) -> Bad | None:
-        """Two bare quotes make one row of those between them, which has the right width too."""
+        """Two stray quotes merge the rows between them into one, which even has the right width.
+        Suspect that when a multi-line row's first and last lines would each be a valid row."""
         if any(self._misfit(line.split(self._layout.delimiter)) for line in (lines[0], lines[-1])):
             return None
         first = self._rows.first_line
@@ -63,13 +64,12 @@ class Table(RecordParser):
     def _misfit(self, cells: list[str]) -> Bad | None:
         row, width = f"The row at line {self._rows.first_line}", len(self._layout.names)
         if len(cells) < self._needed or any(cell.strip() for cell in cells[width:]):
+            hint = f" {UNQUOTED}" if self._rows.lines else ""
             return Bad(
                 f"{row} has {len(cells)} cells, but the header has {width}. It is cut or damaged, "
                 f"or the delimiter is not {self._layout.delimiter!r} (set delimiter=), or the "
-                "header is another line (set skip_lines=)."
-                + f" {UNQUOTED}"
-                * bool(self._rows.lines)
+                f"header is another line (set skip_lines=).{hint}"
             )
-        if any(cells[place].strip() for place in self._unnamed if place < len(cells)):
+        if any(cells[column].strip() for column in self._unnamed if column < len(cells)):
             return Bad(f"{row} has a value in a column without a name. Name them all with names=.")
         return None

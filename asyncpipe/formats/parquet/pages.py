@@ -1,4 +1,4 @@
-"""Looks into Parquet's pages, of which pyarrow tells nothing until it has decoded them."""
+"""Parses Parquet's page headers and encodings. pyarrow reveals no sizes until it has decoded."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -15,8 +15,8 @@ _LENGTH = Struct("<I")
 _AT_ONCE = 1 << 16  # Values that are unpacked together.
 
 
-class Bytes:
-    """Raises `IndexError` at their end."""
+class ByteReader:
+    """Reads bytes in order, and raises `IndexError` past their end."""
 
     def __init__(self, data: memoryview) -> None:
         self.data, self.at = data, 0
@@ -42,8 +42,8 @@ class Bytes:
         return number >> 1 ^ -(number & 1)
 
     def thrift(self, kind: int = 12) -> Any:
-        """A value in the compact protocol. A struct is a dict by field number."""
-        if kind in (4, 5, 6):
+        """A value in Thrift's compact protocol. A struct (kind 12) is a dict by field number."""
+        if kind in (4, 5, 6):  # Integers.
             return self.signed()
         if kind == 12:
             fields, number = {}, 0
@@ -51,7 +51,7 @@ class Bytes:
                 number = number + (head >> 4) if head >> 4 else self.signed()
                 fields[number] = head & 1 if head & 15 in (1, 2) else self.thrift(head & 15)
             return fields
-        if kind in (9, 10):
+        if kind in (9, 10):  # Lists and sets.
             count, kind = divmod(self.take(1)[0], 16)
             return [
                 self.thrift(max(3, kind)) for _ in range(count if count < 15 else self.varint())
@@ -59,26 +59,26 @@ class Bytes:
         return self.take(self.varint() if kind == 8 else {3: 1, 7: 8}[kind])
 
 
-class Page(NamedTuple):
+class ParquetPage(NamedTuple):
     kind: int
-    size: int  # Inflated.
-    values: int  # With nulls, and each element of a list.
+    size: int  # In bytes, once decompressed.
+    values: int  # Their number, counting nulls and each element of a list.
     encoding: int
-    fields: dict[int, Any]  # Of the header for its kind.
+    fields: dict[int, Any]  # The data or dictionary page header, by Thrift field number.
     stored: memoryview
 
-    def inflated(self, codec: Any, skip: int = 0) -> Bytes:
+    def inflated(self, codec: Any, skip: int = 0) -> ByteReader:
         data = self.stored[skip:]
         if codec is not None and (self.kind != _DATA_V2 or self.fields.get(7, True)):
             data = memoryview(codec.decompress(data, self.size - skip)).cast("B")
-        return Bytes(data)
+        return ByteReader(data)
 
-    def repetition_levels(self, codec: Any, column: Any) -> Bytes:
+    def repetition_levels(self, codec: Any, column: Any) -> ByteReader:
         if self.kind == _DATA_V2:
-            return Bytes(self.stored[: self.fields[6]])
-        return Bytes(self._levels(self.inflated(codec), column.max_repetition_level, 4))
+            return ByteReader(self.stored[: self.fields[6]])
+        return ByteReader(self._levels(self.inflated(codec), column.max_repetition_level, 4))
 
-    def encoded_values(self, codec: Any, column: Any) -> Bytes:
+    def encoded_values(self, codec: Any, column: Any) -> ByteReader:
         if self.kind == _DATA_V2:
             return self.inflated(codec, self.fields[5] + self.fields[6])
         data = self.inflated(codec)
@@ -86,14 +86,14 @@ class Page(NamedTuple):
         self._levels(data, column.max_definition_level, 3)
         return data
 
-    def _levels(self, data: Bytes, most: int, field: int) -> memoryview:
+    def _levels(self, data: ByteReader, most: int, field: int) -> memoryview:
         if most and self.fields[field] != _RLE:
             raise ValueError("levels in an obsolete encoding")
         return data.take(int.from_bytes(data.take(4), "little") if most else 0)
 
 
-def pages_in(chunk: memoryview) -> Iterator[Page]:
-    data = Bytes(chunk)
+def pages_in(chunk: memoryview) -> Iterator[ParquetPage]:
+    data = ByteReader(chunk)
     while data.at < len(chunk):
         header = data.thrift()
         kind, stored = header[1], data.take(header[3])
@@ -101,14 +101,18 @@ def pages_in(chunk: memoryview) -> Iterator[Page]:
             fields = header[5 + kind]
             encoding = fields[4 if kind == _DATA_V2 else 2]
             size = max(0, header[2])
-            yield Page(kind, size, max(0, fields[1]), encoding, fields, stored)
+            yield ParquetPage(kind, size, max(0, fields[1]), encoding, fields, stored)
 
 
 def plain_lengths(data: memoryview, count: int) -> Integers:
-    """Of values that each follow their length. Walking many short ones would slow the read."""
+    """The lengths of PLAIN byte arrays, each of which is stored after its 4-byte length.
+
+    A Python loop over many short values is slow, so NumPy first guesses where the lengths are. The
+    guess is used only if each length leads exactly to the next.
+    """
     if 4 < len(data) < 256 * count:
         raw = np.frombuffer(data, np.uint8)
-        zero = raw == 0  # Text has none, so two of them end a length.
+        zero = raw == 0  # Text has no zero bytes, and a short length ends in two.
         starts = np.flatnonzero(zero[2:-2] & zero[3:-1] & ~zero[4:])
         lengths = np.diff(starts, append=len(raw)) - 4
         stated = raw[starts] + 256 * raw[starts + 1].astype(np.int64)
@@ -124,8 +128,8 @@ def _walked_lengths(data: memoryview, count: int) -> Iterator[int]:
         at += 4 + length
 
 
-def delta_numbers(data: Bytes, most: int) -> Iterator[int]:
-    """Of DELTA_BINARY_PACKED, a miniblock at a time."""
+def delta_numbers(data: ByteReader, most: int) -> Iterator[int]:
+    """Decodes up to `most` DELTA_BINARY_PACKED integers, a miniblock at a time."""
     block, parts, count, last = data.varint(), data.varint(), data.varint(), data.signed()
     each, left = block // parts, min(count, most) - 1
     if not each:
@@ -141,16 +145,14 @@ def delta_numbers(data: Bytes, most: int) -> Iterator[int]:
                 yield from numbers
 
 
-def runs(data: Bytes, width: int, count: int) -> Iterator[tuple[Integers, Integers]]:
-    """Up to `count` numbers of the RLE and bit-packed hybrid, as values and how often each comes.
-
-    One run may stand for billions, so they are never spelled out.
-    """
+def runs(data: ByteReader, width: int, count: int) -> Iterator[tuple[Integers, Integers]]:
+    """Decodes up to `count` numbers of the RLE/bit-packed hybrid encoding, as arrays of values and
+    of their run lengths. Runs are not expanded, since one may stand for billions of values."""
     end, value_bytes, groups = len(data.data), (width + 7) // 8, 0
     while count > 0 and (groups or data.at < end):
-        packed, places, values, repeats, size = bytearray(), [], [], [], 0
+        packed, positions, values, repeats, size = bytearray(), [], [], [], 0
         while size < _AT_ONCE and (groups or data.at < end):
-            if groups:  # Of eight packed values. Some writers cut the last one short.
+            if groups:  # Bit-packed groups of eight values. Some writers cut the last one short.
                 now = min(groups, _AT_ONCE // 8)
                 packed += data.take(min(now * width, end - data.at))
                 groups, size = (groups - now) * (data.at < end), size + 8 * now
@@ -159,14 +161,14 @@ def runs(data: Bytes, width: int, count: int) -> Iterator[tuple[Integers, Intege
             elif head & 1:
                 groups = head >> 1
             else:
-                places.append(size)
+                positions.append(size)
                 values.append(int.from_bytes(data.take(value_bytes), "little"))
                 repeats.append(min(head >> 1, count))
                 size += 1
         numbers, times = np.empty(size, np.int64), np.ones(size, np.int64)
         is_packed = np.ones(size, bool)
-        is_packed[places], numbers[places], times[places] = False, values, repeats
-        numbers[is_packed] = _unpacked(packed, width, size - len(places))
+        is_packed[positions], numbers[positions], times[positions] = False, values, repeats
+        numbers[is_packed] = _unpacked(packed, width, size - len(positions))
         times = np.diff(np.minimum(times.cumsum(), count), prepend=0)
         count -= int(times.sum())
         yield numbers[times > 0], times[times > 0]

@@ -1,4 +1,4 @@
-"""Parquet by row group, through pyarrow. Every call here blocks, but never on the network."""
+"""Reads Parquet by row group with pyarrow. Every call here blocks, but never on the network."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,57 +9,55 @@ from asyncpipe.errors import FormatError, MissingPackageError
 from asyncpipe.extras import need
 from asyncpipe.formats.parquet.sizes import (
     MAX_BATCH_ROWS,
-    Chunk,
-    Limits,
+    BatchSizer,
+    ColumnChunk,
+    DecodeLimits,
     RowGroup,
-    Sizes,
     padding_of,
 )
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, too_large
-from asyncpipe.formats.seekable import NotHeldError, Patchwork
+from asyncpipe.formats.seekable import MissingRangeError, PartialFile
 
 _GAP_BYTES = 8 << 10
 # Making Python objects holds the GIL, so it is done in small batches.
 _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
-_MAX_INFLATION = 100
+_MAX_INFLATION = 100  # Data that expands by no more than this is allowed whatever the memory.
 _INDEX_BYTES = 8
-_ROW_COPIES = 4  # Held at once, by Arrow, Python and the file's queue.
+_ROW_COPIES = 4  # Copies of a row that exist at once, in Arrow, Python and the file's queue.
 _MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
 
 
-def ends_well(tail: bytes) -> bool:
+def has_footer(tail: bytes) -> bool:
     return tail.endswith(b"PAR1")
 
 
-class Parquet:
+class ParquetReader:
     def __init__(
         self,
-        file: Patchwork,
+        file: PartialFile,
         columns: Sequence[str] | None,
         partition: Mapping[str, Any],
         max_bytes: int | None,
-        room: int,
+        memory: int,
     ) -> None:
-        """`partition` has the columns that its folders stand for. The file's own come first.
-
-        `room` is its part of the memory, for what inflates far more than is usual.
-        """
+        """`partition` has the values from folders such as `year=2024/`; a column of the same name
+        in the file wins. `memory` caps data that expands by more than `_MAX_INFLATION`."""
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._room = room
-        self._raised = max_bytes or 0
+        self._memory = memory
+        self._user_limit = max_bytes or 0
         self._limit = max_bytes or MAX_MEMBER_BYTES
         self._chunks: dict[int, dict[int, tuple[int, int]]] = {}  # By row group and leaf.
         self._batch_rows = _FIRST_BATCH_ROWS
-        if not ends_well(tail := bytes(file.view(max(0, file.size - 8), file.size))):
+        if not has_footer(tail := bytes(file.view(max(0, file.size - 8), file.size))):
             raise FormatError(
                 f"It is not Parquet, or is cut short: it ends at byte {file.size} with {tail!r}."
             )
         try:
-            # Thrift makes room for a list before it reads it, and each element takes a byte.
+            # Thrift allocates a list before reading it. None can be longer than the footer's size.
             longest = min(_MAX_THRIFT_LIST, int.from_bytes(tail[:4], "little") + 1)
             reader = self._open(file, pre_buffer=False, thrift_container_size_limit=longest)
             self._footer = footer = reader.metadata
@@ -78,7 +76,7 @@ class Parquet:
             chosen = {paths[leaf][0] for leaf in self._leaves}
             self._padding = sum(padding_of(field.type) for field in schema if field.name in chosen)
             self._categories = {field.name for field in schema if hasattr(field.type, "index_type")}
-            # A part of a struct comes under the struct's name.
+            # The column "a.b" is returned under the key "a".
             self._order = [key for name in columns or () for key in (name, name.split(".")[0])]
             share = len(self._leaves) / max(1, footer.num_columns)
             self.groups = [
@@ -95,13 +93,13 @@ class Parquet:
             ) from error
 
     def ranges(self, group: RowGroup) -> list[tuple[int, int]]:
-        """Learnt from what Arrow tries to read. Asking pyarrow about a column whose entry in the
-        footer is damaged would abort the process."""
+        """The byte ranges to fetch, found by seeing what Arrow tries to read. Reading them from
+        pyarrow's metadata would abort the process if a column's footer entry is damaged."""
         reader, chunks = self._reader([]).reader, {}
         for leaf in self._leaves:
             try:
                 next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
-            except NotHeldError as gap:
+            except MissingRangeError as gap:
                 chunks[leaf] = gap.start, gap.end
             except self._errors as error:
                 raise self._damaged(group, f"before byte {self._size}", error) from error
@@ -117,12 +115,12 @@ class Parquet:
         return ranges
 
     def batches(
-        self, group: RowGroup, held: list[tuple[int, bytes]], skip: int
+        self, group: RowGroup, fetched: list[tuple[int, bytes]], skip: int
     ) -> Iterator[list[dict[str, Any]]]:
-        """The group's rows after the first `skip`, given its ranges' starts and bytes."""
-        file, where, seen = self._reader(held), f"at byte {held[0][0] if held else 0}", 0
+        """The group's rows after the first `skip`. `fetched` has `(start, bytes)` of its ranges."""
+        file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
         try:
-            sizes, categories = self._sizes(group, held)
+            sizes, categories = self._sizes(group, fetched)
             size = sizes.batch_rows(0, self._batch_rows)
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
                 shared = self._dictionary_bytes(batch)
@@ -142,41 +140,44 @@ class Parquet:
                 file.reader.set_batch_size(sizes.batch_rows(seen, max(size, shared // row_bytes)))
             if seen != group.rows:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
-        except (*self._errors, NotHeldError) as error:
+        except (*self._errors, MissingRangeError) as error:
             raise self._damaged(group, where, error) from error
 
-    def _sizes(self, group: RowGroup, held: list[tuple[int, bytes]]) -> tuple[Sizes, Sizes]:
-        """Of the columns that Arrow spells out, and of the categories, which only Python does."""
-        file, places = Patchwork(self._size), self._chunks.pop(group.number)
-        file.held = held
+    def _sizes(
+        self, group: RowGroup, fetched: list[tuple[int, bytes]]
+    ) -> tuple[BatchSizer, BatchSizer]:
+        """One sizer for the columns that Arrow expands, and one for the categorical columns, which
+        stay indices until they become Python objects."""
+        file, ranges = PartialFile(self._size, fetched), self._chunks.pop(group.number)
         schema, about = self._footer.schema, self._footer.row_group(group.number)
-        chunks: list[Chunk] = []
-        categories: list[Chunk] = []
-        for leaf, place in places.items():  # Arrow has read their entries, so it is safe to ask.
+        chunks: list[ColumnChunk] = []
+        categories: list[ColumnChunk] = []
+        for leaf, span in ranges.items():  # Safe to ask: Arrow has parsed these footer entries.
             values, codec = about.column(leaf).num_values, partial(self._codec, group, leaf)
-            chunk = Chunk(column := schema.column(leaf), values, file.view(*place), codec)
+            chunk = ColumnChunk(column := schema.column(leaf), values, file.view(*span), codec)
             is_category = column.path in self._categories and chunk.is_all_indices
             (categories if is_category else chunks).append(chunk)
-        usual = _MAX_INFLATION * sum(end - start for start, end in places.values())
-        fixed, allowed = max(self._limit, MAX_MEMBER_BYTES), max(usual, self._raised)
-        of_pages = Limits(fixed, max(allowed, self._room))
-        limits = Limits(fixed, max(allowed, self._room // _ROW_COPIES))
+        usual = _MAX_INFLATION * sum(end - start for start, end in ranges.values())
+        fixed, allowed = max(self._limit, MAX_MEMBER_BYTES), max(usual, self._user_limit)
+        of_pages = DecodeLimits(fixed, max(allowed, self._memory))
+        limits = DecodeLimits(fixed, max(allowed, self._memory // _ROW_COPIES))
         open_bytes = sum(chunk.open_bytes for chunk in chunks + categories)
         of_pages.check(f"A page of each column in row group {group.number}", open_bytes)
         padding = self._padding + _INDEX_BYTES * len(categories)
-        return Sizes(chunks, group, padding, limits), Sizes(categories, group, 0, limits)
+        return BatchSizer(chunks, group, padding, limits), BatchSizer(categories, group, 0, limits)
 
     def _codec(self, group: RowGroup, leaf: int) -> Any:
-        """Asking for a damaged one would abort the process. Arrow checks it before it buffers."""
+        """Asking pyarrow for a damaged codec aborts the process, so first start a read: that checks
+        the codec, and raises an ordinary error."""
         reader = self._reader([], buffer_size=1).reader
-        with suppress(NotHeldError):
+        with suppress(MissingRangeError):
             next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
         name = self._footer.row_group(group.number).column(leaf).compression
         name = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"}.get(name, name)
         return name and need("pyarrow", "Parquet").Codec(name)
 
     def _dictionary_bytes(self, batch: Any) -> int:
-        """A batch has each categorical column's whole dictionary."""
+        """Every batch carries each categorical column's whole dictionary, whatever its rows."""
         columns = (n for name in self._categories for n in batch.schema.get_all_field_indices(name))
         return sum(batch.column(number).dictionary.nbytes for number in columns)
 
@@ -184,17 +185,15 @@ class Parquet:
         rows: list[dict[str, Any]] = batch.to_pylist()
         if not self._constants:
             return rows
-        # In the order that was asked for. A key that is there already keeps its place.
+        # Put the keys in the order of `columns`. A repeated key keeps its first position.
         keys = [*batch.schema.names, *self._constants]
         blank = dict.fromkeys([key for key in self._order if key in keys] + keys)
         blank |= self._constants
         return [blank | row for row in rows]
 
-    def _reader(self, held: list[tuple[int, bytes]], **options: Any) -> Any:
-        file = Patchwork(self._size)
-        file.held = held
+    def _reader(self, fetched: list[tuple[int, bytes]], **options: Any) -> Any:
         options |= {"pre_buffer": False, "page_checksum_verification": True}
-        return self._open(file, metadata=self._footer, **options)
+        return self._open(PartialFile(self._size, fetched), metadata=self._footer, **options)
 
     def _damaged(self, group: RowGroup, where: str, error: BaseException) -> Exception:
         if "pandas" in str(error):

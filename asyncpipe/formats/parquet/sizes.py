@@ -1,4 +1,4 @@
-"""How many rows of a row group may be decoded at once, known before any of them is.
+"""Works out, before decoding, how many rows of a row group can safely be decoded at once.
 
 Stored sizes say little: a repeated value is stored once, and a list of a billion zeros in a few
 bytes. Arrow has no limit of its own, so each page gets an upper bound on what its rows decode to.
@@ -18,9 +18,9 @@ import numpy as np
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet.pages import (
     DICTIONARY,
-    Bytes,
+    ByteReader,
     Integers,
-    Page,
+    ParquetPage,
     delta_numbers,
     pages_in,
     plain_lengths,
@@ -29,13 +29,13 @@ from asyncpipe.formats.parquet.pages import (
 from asyncpipe.formats.records import too_large
 
 MAX_BATCH_ROWS = 256
-_BATCH_BYTES = 32 << 20  # Beside twice the open pages.
-_LARGE_VALUE = 32 << 10  # Batches of these are short anyway.
-# In Arrow and in Python together.
+_BATCH_BYTES = 32 << 20  # A batch may take this, plus twice the size of the open pages.
+_LARGE_VALUE = 32 << 10  # Values this large come in short batches, so need no measuring.
+# The overhead of one value and of one struct, in Arrow and Python together.
 _VALUE_BYTES = 40
 _DICT_BYTES = 100
 _BY_DICTIONARY, _BY_PREFIX, _DELTAS = (2, 8), 7, (6, 7)  # Encodings.
-# Arrow reports the damage when it gets there, after the rows before it.
+# Errors from damaged pages are ignored here. Arrow reports them later, after the good rows.
 _UNREADABLE = (
     LookupError,
     ValueError,
@@ -50,11 +50,11 @@ _UNREADABLE = (
 class RowGroup(NamedTuple):
     number: int
     rows: int
-    size: int  # A guess at its chosen columns' bytes.
+    size: int  # An estimate of the bytes in the chosen columns.
 
 
-class Limits(NamedTuple):
-    """On a decoded row, and on the pages that are open together."""
+class DecodeLimits(NamedTuple):
+    """Limits on the bytes of one decoded row, or of the pages that are open together."""
 
     fixed: int
     in_memory: int  # Depends on the machine, so it must not decide which rows are skipped.
@@ -70,8 +70,8 @@ class Limits(NamedTuple):
             )
 
 
-class _Span(NamedTuple):
-    """The part of some rows that is in one page, and the most bytes that it decodes to."""
+class _RowSpan(NamedTuple):
+    """Rows `first` to `last` take at most `total` bytes from one page, and at most `each` a row."""
 
     first: int
     last: int
@@ -79,7 +79,7 @@ class _Span(NamedTuple):
     each: int
 
 
-class Chunk:
+class ColumnChunk:
     """One column of a row group."""
 
     def __init__(
@@ -87,12 +87,12 @@ class Chunk:
     ) -> None:
         self._column = column
         self._find_codec = codec
-        self._depth = column.max_repetition_level  # Of lists within lists.
+        self._depth = column.max_repetition_level  # How deeply its lists are nested.
         self._is_text = column.physical_type == "BYTE_ARRAY"
         dicts = max(0, column.path.count(".") - 2 * self._depth)
         self._value_bytes = _VALUE_BYTES + _DICT_BYTES * dicts + max(0, column.length)
-        self._pages: list[Page] = []
-        self._dictionary: Page | None = None
+        self._pages: list[ParquetPage] = []
+        self._dictionary: ParquetPage | None = None
         with suppress(*_UNREADABLE):
             for page in pages_in(data):
                 if page.kind == DICTIONARY:
@@ -101,7 +101,7 @@ class Chunk:
                 self._pages.append(page)
                 if (values := values - page.values) <= 0:
                     break
-        # Of the dictionary's entries. Until they are measured, one may fill it.
+        # The lengths of the dictionary's entries. Until measured, assume that one fills the page.
         self._lengths: Integers = np.zeros(0, np.int64)
         self._longest = self._dictionary.size if self._dictionary and self._is_text else 0
 
@@ -120,29 +120,30 @@ class Chunk:
         entries = self._dictionary
         return max(pages, default=0) + (entries.size + 16 * entries.values if entries else 0)
 
-    def spans(self, rows: int, small: int, limits: Limits) -> Iterator[_Span]:
-        """It looks inside pages only where their headers allow more than a `small` batch."""
+    def spans(self, rows: int, small: int, limits: DecodeLimits) -> Iterator[_RowSpan]:
+        """Bounds for each page. Pages are decompressed only if their headers leave it possible
+        that the chunk decodes to more than `small` bytes."""
         total = sum(page.size + page.values * self._most_per_value(page) for page in self._pages)
         if total <= small:
-            yield _Span(0, rows, total, total)
+            yield _RowSpan(0, rows, total, total)
             return
         self._measure_dictionary(small, limits.in_memory)
         row, enough = 0, limits.fixed // self._value_bytes
         for page in self._pages:
-            goes_on, begun, most = False, page.values, 1
+            continues, begun, most = False, page.values, 1
             if self._depth:
                 levels = page.repetition_levels(self._codec, self._column)
-                goes_on, begun, most = _rows_in(levels, self._depth, page.values, enough)
-            first, last, row = row - goes_on, row + begun - 1, row + begun
+                continues, begun, most = _rows_in(levels, self._depth, page.values, enough)
+            first, last, row = row - continues, row + begun - 1, row + begun
             if self._is_text:  # However many rows there are, they share these bytes.
-                yield _Span(first, last, page.size, page.size)
+                yield _RowSpan(first, last, page.size, page.size)
             if most > enough:
-                yield _Span(first, last, limits.fixed + 1, limits.fixed + 1)
+                yield _RowSpan(first, last, limits.fixed + 1, limits.fixed + 1)
                 return
-            yield _Span(first, last, *self._bounds(page, most, small))
+            yield _RowSpan(first, last, *self._bounds(page, most, small))
 
-    def _most_per_value(self, page: Page) -> int:
-        """With the bytes that it takes from the dictionary, or from the value before it."""
+    def _most_per_value(self, page: ParquetPage) -> int:
+        """A bound on one value, with what it copies from the dictionary or the previous value."""
         if page.encoding in _BY_DICTIONARY:
             return self._value_bytes + self._longest
         return self._value_bytes + page.size * (self._is_text and page.encoding == _BY_PREFIX)
@@ -156,8 +157,8 @@ class Chunk:
             self._lengths = plain_lengths(entries, page.values)
             self._longest = int(self._lengths.max(initial=0))
 
-    def _bounds(self, page: Page, most: int, small: int) -> tuple[int, int]:
-        """For all of its values, and for the `most` that one row has."""
+    def _bounds(self, page: ParquetPage, most: int, small: int) -> tuple[int, int]:
+        """Bounds on the bytes of the whole page, and of its longest row, of `most` values."""
         each = self._most_per_value(page)
         if self._is_text and page.encoding == _BY_PREFIX and most * each * MAX_BATCH_ROWS > small:
             data = page.encoded_values(self._codec, self._column)
@@ -172,15 +173,15 @@ class Chunk:
         return total, row
 
 
-class Sizes:
+class BatchSizer:
     def __init__(
-        self, chunks: Sequence[Chunk], group: RowGroup, padding: int, limits: Limits
+        self, chunks: Sequence[ColumnChunk], group: RowGroup, padding: int, limits: DecodeLimits
     ) -> None:
-        """`padding` is what a row takes even if all of it is null."""
+        """`padding` is the bytes that a row takes even if all of it is null."""
         self._number, rows = group.number, group.rows
         self._limits = limits
         self._budget = min(*limits, _BATCH_BYTES + 2 * sum(chunk.open_bytes for chunk in chunks))
-        spans = [_Span(0, rows, rows * padding, padding)]
+        spans = [_RowSpan(0, rows, rows * padding, padding)]
         for chunk in chunks:
             with suppress(*_UNREADABLE):
                 spans.extend(chunk.spans(rows, min(_BATCH_BYTES, *limits) // len(chunks), limits))
@@ -189,6 +190,7 @@ class Sizes:
         self._sums: dict[int, list[list[int]]] = {}
 
     def batch_rows(self, row: int, wanted: int) -> int:
+        """How many rows from `row` on fit in a batch. Raises if even one is over the limits."""
         while wanted > 1 and self._bound(row, wanted) > self._budget:
             wanted //= 2
         if wanted == 1:
@@ -196,7 +198,8 @@ class Sizes:
         return wanted
 
     def _bound(self, row: int, count: int) -> int:
-        """Of the spans that begin before these rows end, less those that end before they begin."""
+        """A bound on the bytes of `count` rows from `row` on: the sum over the spans that overlap
+        them, taken as a difference of two prefix sums."""
         most = 1 << (count - 1).bit_length()
         if most not in self._sums:
             self._sums[most] = [
@@ -209,32 +212,31 @@ class Sizes:
 
 
 def padding_of(kind: Any) -> int:
-    """Arrow fills a null list of a fixed size with elements."""
+    """The bytes that a null of this type takes: Arrow fills a null fixed-size list with items."""
     kind = getattr(kind, "storage_type", kind)
     inner = sum(padding_of(kind.field(n).type) for n in range(kind.num_fields))
     return int(kind.list_size * max(8, inner)) if hasattr(kind, "list_size") else inner
 
 
-def _rows_in(levels: Bytes, depth: int, count: int, enough: int) -> tuple[bool, int, int]:
-    """Whether a page goes on with a row, the rows that it begins, and the most values in one.
-
-    A level of 0 begins a row. It stops at a row that has more than `enough`.
-    """
-    goes_on, begun, most = None, 0, 1
-    at = start = 0  # Of the latest row.
+def _rows_in(levels: ByteReader, depth: int, count: int, enough: int) -> tuple[bool, int, int]:
+    """From a page's repetition levels, in which 0 starts a row: whether the page continues the
+    previous one's last row, how many rows start in it, and the most values in one row. It stops
+    early at a row with more than `enough` values."""
+    continues, begun, most = None, 0, 1
+    at = start = 0  # Counted in values. `start` is where the latest row began.
     for values, times in runs(levels, depth.bit_length(), count):
         ends, zeros = at + times.cumsum(), values == 0
         if len(values):
-            goes_on, at = bool(values[0]) if goes_on is None else goes_on, int(ends[-1])
+            continues, at = bool(values[0]) if continues is None else continues, int(ends[-1])
         starts = np.append(start, ends[zeros] - 1)
         most = max(most, int((np.append((ends - times)[zeros], at) - starts).max()))
         begun, start = begun + int(times[zeros].sum()), int(starts[-1])
         if most > enough:
-            return bool(goes_on), begun + 1, most
-    return bool(goes_on), begun, most
+            return bool(continues), begun + 1, most
+    return bool(continues), begun, most
 
 
-def _lengths_used(data: Bytes, lengths: Integers, count: int) -> Counter[int]:
+def _lengths_used(data: ByteReader, lengths: Integers, count: int) -> Counter[int]:
     used = np.zeros(len(lengths), np.int64)
     for entries, times in runs(data, data.take(1)[0], count):
         np.add.at(used, entries.clip(0, len(lengths) - 1), times)
@@ -245,7 +247,7 @@ def _lengths_used(data: Bytes, lengths: Integers, count: int) -> Counter[int]:
 
 
 def _largest(lengths: Counter[int], count: int) -> int:
-    """The sum of so many."""
+    """The sum of the `count` largest lengths."""
     total = 0
     for length, times in sorted(lengths.items(), reverse=True):
         total, count = total + max(0, length) * min(times, count), max(0, count - times)

@@ -1,8 +1,8 @@
-"""A tar's members, with each hard link given the bytes of the earlier member that it names.
+"""Reads a tar's members, and gives each hard link the bytes of the earlier member that it names.
 
-Nothing shows that a member will be linked to, and keeping them all would cost every archive. So
-the first link starts a look ahead for the names that links ask for, and a look back for those
-members. They alone are kept from then on.
+Nothing marks a member as the target of a later link, and keeping all members would slow every
+archive. So at the first link the reader scans ahead to learn which names are linked to, and scans
+again from the start to collect those members. From then on it keeps only the members so named.
 """
 
 import io
@@ -15,22 +15,22 @@ from typing import IO, TypeAlias
 
 from asyncpipe.errors import FormatError, StorageError
 from asyncpipe.formats.plain import Plain
-from asyncpipe.formats.tar.parser import Entry, TarParser
+from asyncpipe.formats.tar.parser import TarEntry, TarParser
 from asyncpipe.storage.urls import is_local
 
-# A member's bytes, their place in the spool, or why it has none. None if it is a link to a member
-# that was not kept.
-Kept: TypeAlias = bytes | range | str | None
+# A target's bytes, their range in the spool file, or the reason why it can't be read. None if the
+# target is itself a link, to a member that was not kept.
+LinkTarget: TypeAlias = bytes | range | str | None
 
 _AHEAD_BYTES = 256 << 20
-_GROWTH = 8  # Each look goes so much further than the last, so their cost stays in proportion.
-_MEMORY_BYTES = 1 << 20
-_NAME_BYTES = 200
+_GROWTH = 8  # Each scan goes this many times further than the last, so the total cost is linear.
+_MEMORY_BYTES = 1 << 20  # Targets beyond this go to a temporary file, the spool.
+_NAME_BYTES = 200  # An estimate of the memory for each target's name.
 _REPACK = "Pack the archive again with `tar --hard-dereference`"
 
 
-class Members:
-    """`refusal` is a reason to take no link."""
+class TarReader:
+    """If `refusal` is set, no link is resolved: each becomes a bad record with that reason."""
 
     def __init__(
         self, plain: Plain, limit: int, wants: Callable[[str], bool] | None, refusal: str = ""
@@ -40,32 +40,32 @@ class Members:
         self._limit = limit
         self._wants = wants
         self._refusal = refusal
-        self._kept: dict[str, Kept] = {}
+        self._targets: dict[str, LinkTarget] = {}
         self._in_memory = 0
         self._spool: io.BufferedRandom | None = None
         self._has_chains = False
 
     async def read(
         self, chunks: AsyncIterator[bytes], offset: int, end_marker: bool
-    ) -> AsyncGenerator[Entry, None]:
+    ) -> AsyncGenerator[TarEntry, None]:
         """`chunks` are the plain bytes from `offset` on."""
         parser = TarParser(offset, self._limit, self._wants)
         try:
             async for chunk in chunks:
                 for entry in parser.feed(chunk):
-                    if entry.target is not None or self._kept:
-                        await self._settle(entry)
-                        if self._kept:
+                    if entry.target is not None or self._targets:
+                        await self._resolve(entry)
+                        if self._targets:
                             parser.wants = self._needs
                     yield entry
             parser.close(end_marker)
         finally:
-            self._forget()
+            self._clear()
 
-    async def _settle(self, entry: Entry) -> None:
+    async def _resolve(self, entry: TarEntry) -> None:
         wanted = self._is_wanted(entry.name)
         if entry.target is not None and wanted:
-            found = await self._find(entry, _normal(entry.target))
+            found = await self._find(entry, _normalised(entry.target))
             if isinstance(found, str):
                 member = f"The member {entry.name!r} at byte {entry.start}"
                 entry.problem = f"{member} is a link to {entry.target!r}. {found}"
@@ -79,24 +79,24 @@ class Members:
         if self._refusal:
             entry.target = None
 
-    async def _find(self, link: Entry, target: str) -> Kept:
+    async def _find(self, link: TarEntry, target: str) -> LinkTarget:
         stream = self._plain.stream
         if self._refusal:
             return self._refusal
         if is_local(stream.file.url) and stream.size is None:
             return f"A pipe can't be read again for it. {_REPACK}, or save it as a file."
-        if target not in self._kept:
-            await self._gather(link, target)
-        if self._kept[target] is None:  # A link to a link, which few tools write.
+        if target not in self._targets:
+            await self._collect_targets(link, target)
+        if self._targets[target] is None:  # A link to a link, which few tools write.
             self._has_chains = True
-            await self._gather(link, target)
-        return self._kept[target]
+            await self._collect_targets(link, target)
+        return self._targets[target]
 
-    async def _gather(self, link: Entry, target: str) -> None:
-        """Keeps the earlier members that this link and the next ones lead to."""
-        self._forget()
+    async def _collect_targets(self, link: TarEntry, target: str) -> None:
+        """Finds the targets of this link and the following ones, and keeps those already passed."""
+        self._clear()
         missing = f"No earlier member has that name. {_REPACK}."
-        self._kept[target] = missing
+        self._targets[target] = missing
         start, end = 0 if self._has_chains else link.start, max(_AHEAD_BYTES, _GROWTH * link.end)
         with suppress(FormatError):  # It is reported when the reader gets there.
             async with aclosing(self._scan(start, end, lambda name: False)) as entries:
@@ -104,15 +104,15 @@ class Members:
                     if entry.target is not None and (
                         self._has_chains or self._is_wanted(entry.name)
                     ):
-                        self._kept[_normal(entry.target)] = missing
-        async with aclosing(self._scan(0, link.start, self._is_kept)) as entries:
+                        self._targets[_normalised(entry.target)] = missing
+        async with aclosing(self._scan(0, link.start, self._is_target)) as entries:
             async for entry in entries:
                 await self._keep(entry)
-        self._ctx.hold("links", _MEMORY_BYTES + _NAME_BYTES * len(self._kept))
+        self._ctx.hold("links", _MEMORY_BYTES + _NAME_BYTES * len(self._targets))
 
     async def _scan(
         self, start: int, end: int, wants: Callable[[str], bool]
-    ) -> AsyncGenerator[Entry, None]:
+    ) -> AsyncGenerator[TarEntry, None]:
         parser, pacer = TarParser(start, self._limit, wants), self._ctx.pacer
         async with aclosing(self._plain.chunks(start)) as chunks:
             async for chunk in chunks:
@@ -123,43 +123,43 @@ class Members:
                 if (start := start + len(chunk)) >= end:
                     return
 
-    async def _keep(self, entry: Entry) -> None:
-        if (name := _normal(entry.name)) not in self._kept:
+    async def _keep(self, entry: TarEntry) -> None:
+        if (name := _normalised(entry.name)) not in self._targets:
             return
         if entry.target is not None:
-            self._kept[name] = self._kept.get(_normal(entry.target))
+            self._targets[name] = self._targets.get(_normalised(entry.target))
         elif entry.data is None:
-            self._kept[name] = entry.problem
+            self._targets[name] = entry.problem
         elif self._in_memory + len(entry.data) <= _MEMORY_BYTES:
             self._in_memory += len(entry.data)
-            self._kept[name] = entry.data
+            self._targets[name] = entry.data
         else:
             try:
                 self._spool = self._spool or await self._ctx.threads.open(_new_spool)
-                self._kept[name] = await self._ctx.threads.run(_append, self._spool, entry.data)
+                self._targets[name] = await self._ctx.threads.run(_append, self._spool, entry.data)
             except OSError as error:
                 raise StorageError(
                     f"Could not keep {entry.name!r} for the links to it: {error.strerror}. Set "
                     "TMPDIR to a folder with more room."
                 ) from error
 
-    def _forget(self) -> None:
-        spool, self._spool, self._kept, self._in_memory = self._spool, None, {}, 0
+    def _clear(self) -> None:
+        spool, self._spool, self._targets, self._in_memory = self._spool, None, {}, 0
         if spool is not None:
-            with suppress(OSError):  # What it could not flush is no longer wanted.
+            with suppress(OSError):  # A failed flush does not matter: the data is being discarded.
                 spool.close()
 
     def _is_wanted(self, name: str) -> bool:
         return self._wants is None or self._wants(name)
 
-    def _is_kept(self, name: str) -> bool:
-        return _normal(name) in self._kept
+    def _is_target(self, name: str) -> bool:
+        return _normalised(name) in self._targets
 
     def _needs(self, name: str) -> bool:
-        return self._is_wanted(name) or self._is_kept(name)
+        return self._is_wanted(name) or self._is_target(name)
 
 
-def _normal(name: str) -> str:
+def _normalised(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
 
@@ -174,7 +174,7 @@ def _append(spool: IO[bytes], data: bytes) -> range:
     return range(start, start + len(data))
 
 
-def _read_range(spool: IO[bytes] | None, place: range) -> bytes:
+def _read_range(spool: IO[bytes] | None, span: range) -> bytes:
     assert spool is not None
-    spool.seek(place.start)
-    return spool.read(len(place))
+    spool.seek(span.start)
+    return spool.read(len(span))

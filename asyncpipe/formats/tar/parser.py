@@ -29,38 +29,39 @@ NO_END_MARKER = (
 
 
 @dataclass(slots=True)
-class Entry:
+class TarEntry:
     name: str
     data: bytes | None  # None if it is not wanted, is a link, or has a `problem`.
-    start: int  # Of its first header, so parsing can begin again from here.
+    start: int  # The offset of its first header. Parsing can resume from here.
     end: int
     problem: str | None = None
-    target: str | None = None  # Of a hard link.
+    target: str | None = None  # For a hard link, the name of the member that it points to.
 
 
 class TarParser:
     """Reads ustar, GNU and pax archives, from an entry's `start` on.
 
-    A member that is over `limit`, or that `wants` turns down, is given at once and never held.
+    A member that is over `limit`, or that `wants` rejects, is yielded without its data, which is
+    skipped and never buffered.
     """
 
     def __init__(self, offset: int, limit: int, wants: Callable[[str], bool] | None = None) -> None:
-        self._offset = offset  # Of the next chunk.
+        self._offset = offset  # Where the next chunk starts.
         self._limit = limit
         self.wants = wants
         self._start = offset
         self._kind: int | None = None  # Set while a member's data is being read.
         self._name = self._target = ""
         self._needed = BLOCK
-        self._parts: list[memoryview] = []  # Of a header or data that crosses chunks.
-        self._large: io.BytesIO | None = None  # In their place, where one join would take long.
-        self._to_pass = 0
-        self._extended: dict[bytes, bytes] = {}
+        self._parts: list[memoryview] = []  # The pieces of a header or member that spans chunks.
+        self._large: io.BytesIO | None = None  # Used instead when one join would block the loop.
+        self._to_skip = 0
+        self._extended: dict[bytes, bytes] = {}  # pax or GNU values for the next member.
         self._zero_blocks = 0
 
-    def feed(self, chunk: bytes) -> Iterator[Entry]:
+    def feed(self, chunk: bytes) -> Iterator[TarEntry]:
         """Copies each member's bytes once, however many chunks it spans."""
-        at = self._to_pass
+        at = self._to_skip
         while at + self._needed <= len(chunk):
             end = at + self._needed
             spans = self._parts or self._large
@@ -91,8 +92,8 @@ class TarParser:
                         continue
                 self._kind, self._needed = kind, size
         if at < len(chunk):
-            self._hold(memoryview(chunk)[at:])
-        self._to_pass = max(0, at - len(chunk))
+            self._buffer_part(memoryview(chunk)[at:])
+        self._to_skip = max(0, at - len(chunk))
         self._offset += len(chunk)
 
     def close(self, end_marker: bool) -> None:
@@ -101,7 +102,7 @@ class TarParser:
         if self._zero_blocks >= 2:
             return
         cut = f"The archive is cut short: it stops at byte {self._offset}."
-        if self._kind is not None or self._to_pass or self._extended or any(map(any, self._parts)):
+        if self._kind is not None or self._to_skip or self._extended or any(map(any, self._parts)):
             raise FormatError(cut)
         if end_marker:
             raise FormatError(f"{cut} {NO_END_MARKER}")
@@ -130,7 +131,7 @@ class TarParser:
             raise FormatError(f"The tar header at byte {offset} is damaged.") from None
         return 0 if kind in b"12345" else size
 
-    def _hold(self, part: memoryview) -> None:
+    def _buffer_part(self, part: memoryview) -> None:
         if not self._parts and self._large is None and self._needed > _MAX_JOINED_BYTES:
             self._large = io.BytesIO()
         (self._parts.append if self._large is None else self._large.write)(part)
@@ -183,9 +184,9 @@ class TarParser:
             "which follows it, or pack the archive again with `tar --dereference`."
         )
 
-    def _entry(self, data: bytes | None, end: int, problem: str | None = None) -> Entry:
+    def _entry(self, data: bytes | None, end: int, problem: str | None = None) -> TarEntry:
         start, self._start = self._start, end
-        return Entry(self._name, data, start, end, problem)
+        return TarEntry(self._name, data, start, end, problem)
 
 
 def not_a_tar(head: bytes) -> FormatError:

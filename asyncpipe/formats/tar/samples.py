@@ -6,28 +6,28 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from asyncpipe.formats.records import Bad, too_large
-from asyncpipe.formats.tar.parser import BLOCK, Entry
+from asyncpipe.formats.tar.parser import BLOCK, TarEntry
 
 Sample: TypeAlias = dict[str, Any]
 
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _RESERVED = ("__key__", "__url__")
-_REMEMBERED = 4096
+_REMEMBERED = 4096  # Keys that `SplitDetector` keeps before it relies on common fields alone.
 
 
 @dataclass(slots=True)
-class Group:
+class MemberGroup:
     """Adjacent members with one key. `sample` is None if a `Bad` was given in its place."""
 
     key: str
     fields: set[str]
     sample: Sample | None
     start: int
-    end: int | None  # Where the next begins.
+    end: int | None  # Where the next group begins. None for the last.
 
 
 def split_name(name: str) -> tuple[str, str] | None:
-    """The key and the field, or None for a member that is no part of a sample."""
+    """The sample's key and the field's name, or None for a member that belongs to no sample."""
     folder, slash, base = name.rpartition("/")
     stem, dot, field = base.partition(".")
     # Hidden files, such as macOS's `._x.jpg`, have no stem. A README has no dot.
@@ -40,7 +40,7 @@ def lacks_extension(name: str) -> bool:
     return "." not in name.rpartition("/")[2] and not _METADATA.match(name)
 
 
-class Grouper:
+class SampleGrouper:
     def __init__(self, url: str, fields: Collection[str] | None, limit: int) -> None:
         self._url = url
         self._fields = fields
@@ -51,9 +51,9 @@ class Grouper:
         self._sample: Sample | None = None
         self._start = self._size = 0
 
-    def add(self, key: str, field: str, entry: Entry) -> tuple[Group | Bad, ...]:
-        """The group that this member ends, and any fault of its own sample."""
-        done: tuple[Group, ...] = ()
+    def add(self, key: str, field: str, entry: TarEntry) -> tuple[MemberGroup | Bad, ...]:
+        """Returns the previous group if this member starts a new one, and any error it causes."""
+        done: tuple[MemberGroup, ...] = ()
         if key != self._key:
             done = self.close(entry.start)
             self._key, self._seen, self._start, self._size = key, set(), entry.start, 0
@@ -63,13 +63,13 @@ class Grouper:
             return *done, Bad(problem)
         return done
 
-    def close(self, end: int | None = None) -> tuple[Group, ...]:
+    def close(self, end: int | None = None) -> tuple[MemberGroup, ...]:
         if self._key is None:
             return ()
-        return (Group(self._key, self._seen, self._sample, self._start, end),)
+        return (MemberGroup(self._key, self._seen, self._sample, self._start, end),)
 
-    def _add(self, sample: Sample, field: str, entry: Entry) -> str | None:
-        if field in self._seen and entry.target == entry.name:  # It was given to `tar` twice.
+    def _add(self, sample: Sample, field: str, entry: TarEntry) -> str | None:
+        if field in self._seen and entry.target == entry.name:  # `tar` was given the file twice.
             return None
         if field in self._seen or field in _RESERVED:
             return f"The sample {self._key!r} has its field {field!r} again at byte {entry.start}."
@@ -86,32 +86,33 @@ class Grouper:
         return (named := split_name(name)) is not None and named[1] in self._fields
 
 
-class Adjacency:
-    """Finds a sample that comes in pieces: a key that returns with none of its earlier fields.
+class SplitDetector:
+    """Detects a split sample: a key that comes back with none of the fields that it had before.
 
-    While all samples have a field in common that can't happen, so most shards need no memory of
-    their keys, and a resume needs only those fields. Otherwise the caller supplies the history.
+    That can't happen while all samples share a field, so most shards need no `history` of keys,
+    and a saved position needs only the `common` fields. When `needs_history` returns True, the
+    caller must rebuild the history by reading the shard again from its start.
     """
 
     def __init__(self, common: Collection[str] | None, from_start: bool) -> None:
         self.common = None if common is None else tuple(common)
         self.history: dict[str, frozenset[str]] | None = {} if from_start else None
-        self._kinds: dict[frozenset[str], frozenset[str]] = {}
+        self._interned: dict[frozenset[str], frozenset[str]] = {}
 
-    def needs_history(self, group: Group) -> bool:
+    def needs_history(self, group: MemberGroup) -> bool:
         if self.common is None:
             self.common = tuple(sorted(group.fields))
         elif not group.fields.issuperset(self.common):
             self.common = tuple(field for field in self.common if field in group.fields)
         return self.history is None and not self.common
 
-    def is_a_piece(self, group: Group) -> bool:
+    def is_split(self, group: MemberGroup) -> bool:
         if self.history is None:
             return False
         earlier = self.history.get(group.key)
         if earlier is None:
             fields = frozenset(group.fields)
-            self.history[group.key] = self._kinds.setdefault(fields, fields)
+            self.history[group.key] = self._interned.setdefault(fields, fields)
             if self.common and len(self.history) > _REMEMBERED:
                 self.history = None
         return earlier is not None and earlier.isdisjoint(group.fields)

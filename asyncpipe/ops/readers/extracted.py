@@ -1,7 +1,8 @@
 """The folder that a downloaded archive is unpacked into.
 
-A folder gets its name only when it is whole, and is never changed after that, since another
-process may be reading it. So a copy that replaces another has a folder with another name.
+A folder is renamed into place only when it is complete, and never changes afterwards, since another
+process may be reading it. So when a newer archive replaces the old one, it gets a new folder, and a
+marker file beside the archive records that.
 """
 
 import logging
@@ -36,14 +37,15 @@ async def extracted(threads: Threads, archive: str, end_marker: bool) -> str:
 
 
 async def check_released_folder(threads: Threads, archive: str) -> None:
-    """Release 0.1.0 could leave files out when several nodes extracted at once."""
+    """Has the archive extracted again if its folder lacks files. Release 0.1.0 could lose some when
+    several nodes extracted at once."""
     if await threads.run(_is_unchecked, archive):
         async with Turn(threads, archive + ".part") as turn:
             await turn.run(_check, archive, turn)
 
 
 def _is_unchecked(archive: str) -> bool:
-    """In a read-only folder no note can be kept, so every pass would read the whole archive."""
+    """Not in a read-only folder: the result can't be recorded, so every pass would check again."""
     return (
         os.path.isdir(archive + EXTRACTED)
         and read_note(archive, WHOLE) is None
@@ -66,7 +68,8 @@ def _check(_: Draft, archive: str, turn: Turn) -> None:
 
 
 def _folder_of(archive: str, copy: IO[bytes]) -> str:
-    """If there is no marker once the copy is open, it is the first."""
+    """Call it with the archive already open: if there is no marker by then, the open file is the
+    original download, and not a replacement."""
     if not os.path.exists(replaced_marker(archive)):
         return archive + EXTRACTED
     status = os.fstat(copy.fileno())
@@ -79,7 +82,7 @@ def _find(archive: str) -> str | None:
         if not os.path.isdir(folder := _folder_of(archive, copy)):
             return None
     with suppress(OSError):  # It may be read-only, and most archives have no earlier folders.
-        os.utime(folder)  # Its date is that of its last use.
+        os.utime(folder)  # Record this use, so that the folder is not deleted as unused.
         now = os.path.getmtime(folder)
         for earlier in _folders(archive):
             if now - os.path.getmtime(earlier) > _UNUSED_SECONDS:
@@ -89,7 +92,7 @@ def _find(archive: str) -> str | None:
 
 
 def _folders(archive: str) -> list[str]:
-    """The marker lists their endings, which saves listing all the archive's neighbours."""
+    """All of an archive's folders. The marker lists their suffixes, to save a directory scan."""
     with open(replaced_marker(archive)) as marker:
         endings = {EXTRACTED, *(line for line in marker.read().split() if "/" not in line)}
     paths = (archive + ending for ending in sorted(endings) if ending.endswith(EXTRACTED))
@@ -97,10 +100,10 @@ def _folders(archive: str) -> list[str]:
 
 
 def _extract(draft: Draft, archive: str, end_marker: bool, turn: Turn) -> None:
-    """It may also give up, for the caller to look again."""
+    """May return with no folder made, if another process interfered. The caller tries again."""
     touched = time.monotonic()
 
-    def given_up() -> bool:
+    def is_cancelled() -> bool:
         nonlocal touched
         if time.monotonic() > touched + _TOUCH_SECONDS:
             touched = time.monotonic()
@@ -112,8 +115,8 @@ def _extract(draft: Draft, archive: str, end_marker: bool, turn: Turn) -> None:
             return
         try:
             os.mkdir(draft.tree)
-            Extraction(draft.tree, end_marker, given_up).unpack(copy, os.path.basename(archive))
-            if not draft.touch():  # It was taken for abandoned, and lacks its earlier files.
+            Extraction(draft.tree, end_marker, is_cancelled).unpack(copy, os.path.basename(archive))
+            if not draft.touch():  # Another process deleted it as abandoned, so files are missing.
                 return
             os.rename(draft.tree, folder)
             write_note(archive, copy.fileno(), WHOLE, "")

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
@@ -16,13 +16,13 @@ from asyncpipe.formats import zip as zips
 from asyncpipe.formats.plain import Peekable, Plain
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad, Member
 from asyncpipe.formats.seekable import Seekable
-from asyncpipe.formats.tar.links import Members
+from asyncpipe.formats.tar.links import TarReader
 from asyncpipe.formats.tar.parser import BLOCK, is_header
 from asyncpipe.formats.tar.samples import (
-    Adjacency,
-    Group,
-    Grouper,
+    MemberGroup,
     Sample,
+    SampleGrouper,
+    SplitDetector,
     lacks_extension,
     split_name,
 )
@@ -31,16 +31,18 @@ from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import name_of, redact
 
+_Filter: TypeAlias = Callable[[str], bool]
+
 _ZIP = "zip"
 _SPANS_AHEAD = 8
-_ENTRY_BYTES = 300
+_ENTRY_BYTES = 300  # An estimate of the memory for each entry of a zip's directory.
 
 logger = logging.getLogger("asyncpipe")
 
 
 @dataclass(frozen=True, eq=False)
 class ReadTar(Interleave[Sample]):
-    """A place is `(offset, version, compressed, the fields that every sample has had)`."""
+    """A bookmark is `(offset, version, compressed, the fields that every sample has had)`."""
 
     fields: frozenset[str] | None
     end_marker: bool = True
@@ -50,46 +52,46 @@ class ReadTar(Interleave[Sample]):
         fields = None if self.fields is None else sorted(self.fields)
         return f"read_tar(fields={fields}, interleave={self.width})"
 
-    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[Sample]:
-        offset, version, compressed, common = place or (0, "", False, None)
+    async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[Sample]:
+        offset, version, compressed, common = bookmark or (0, "", False, None)
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain = Plain(stream, compressed)
-        adjacency = Adjacency(common, from_start=place is None)
-        passed_over: list[str] = []  # The first of them.
+        splits = SplitDetector(common, from_start=bookmark is None)
+        first_skipped: list[str] = []  # The name of the first member without an extension.
 
-        def pass_over(name: str) -> None:
+        def skip_member(name: str) -> None:
             stream.stats.skipped += 1
             stream.stats._no_samples += 1
-            passed_over[:] = passed_over or [name]
+            first_skipped[:] = first_skipped or [name]
 
-        is_empty = place is None
-        async with aclosing(self._groups(plain, offset, self.fields, pass_over)) as groups:
+        is_empty = bookmark is None
+        async with aclosing(self._groups(plain, offset, self.fields, skip_member)) as groups:
             async for group in groups:
                 is_empty = False
                 if isinstance(group, Bad):
                     yield group, None, ""
                     continue
-                if adjacency.needs_history(group):
-                    await self._recall(adjacency, Plain(stream), group.start)
-                if adjacency.is_a_piece(group) and group.sample is not None:
+                if splits.needs_history(group):
+                    await self._rebuild_history(splits, Plain(stream), group.start)
+                if splits.is_split(group) and group.sample is not None:
                     yield _not_adjacent(group), None, ""
                 elif group.sample is not None:
-                    after = group.end, stream.version, plain.compressed, adjacency.common
+                    after = group.end, stream.version, plain.compressed, splits.common
                     yield group.sample, None if group.end is None else after, stream.version
-        if passed_over:
-            # An epoch that release 0.1.0 began may have gone past such a file, and read it again.
-            self._report(ctx, file, passed_over[0], is_error=is_empty and ctx.format > 2)
+        if first_skipped:
+            # Release 0.1.0 accepted such a file, so it must not fail an epoch resumed from there.
+            self._report(ctx, file, first_skipped[0], is_error=is_empty and ctx.format > 2)
 
     async def _groups(
         self,
         plain: Plain,
         offset: int,
         fields: frozenset[str] | None,
-        pass_over: Callable[[str], None],
-    ) -> AsyncGenerator[Group | Bad, None]:
+        skip_member: Callable[[str], None],
+    ) -> AsyncGenerator[MemberGroup | Bad, None]:
         file = plain.stream.file
-        grouper = Grouper(redact(file.url), fields, _limit(file))
-        members = _members(self, plain, None if fields is None else grouper.wants)
+        grouper = SampleGrouper(redact(file.url), fields, _limit(file))
+        members = _tar_reader(self, plain, None if fields is None else grouper.wants)
         async with (
             aclosing(plain.chunks(offset)) as chunks,
             aclosing(members.read(chunks, offset, self.end_marker)) as entries,
@@ -99,19 +101,19 @@ class ReadTar(Interleave[Sample]):
                     for group in grouper.add(named[0], named[1], entry):
                         yield group
                 elif lacks_extension(entry.name):
-                    pass_over(entry.name)
+                    skip_member(entry.name)
         for group in grouper.close():
             yield group
 
-    async def _recall(self, adjacency: Adjacency, plain: Plain, until: int) -> None:
-        adjacency.history = {}
+    async def _rebuild_history(self, splits: SplitDetector, plain: Plain, until: int) -> None:
+        splits.history = {}
         pacer = plain.stream.ctx.pacer
         async with aclosing(self._groups(plain, 0, frozenset(), lambda name: None)) as groups:
             async for group in groups:
-                if isinstance(group, Group):
+                if isinstance(group, MemberGroup):
                     if group.start >= until:
                         return
-                    adjacency.is_a_piece(group)
+                    splits.is_split(group)
                 if pacer.due():
                     await pacer.pause()
 
@@ -130,9 +132,9 @@ class ReadTar(Interleave[Sample]):
             )
 
 
-def _members(stage: Interleave[Any], plain: Plain, wants: Callable[[str], bool] | None) -> Members:
+def _tar_reader(stage: Interleave[Any], plain: Plain, wants: _Filter | None) -> TarReader:
     ctx, refusal = plain.stream.ctx, ""
-    # The saved positions of an epoch that has skipped links mean nothing if they come back.
+    # Release 0.1.0 skipped links. Reading them now would shift the positions that it saved.
     if ctx.format < 3 and (
         stage.on_error != "raise" or any(skip[0] == stage.number for skip in ctx.skip_again)
     ):
@@ -140,10 +142,10 @@ def _members(stage: Interleave[Any], plain: Plain, wants: Callable[[str], bool] 
             'This epoch was begun by release 0.1.0 with on_error="skip", which left links out. '
             "Finish it that way. They are read from the next epoch on."
         )
-    return Members(plain, _limit(plain.stream.file), wants, refusal)
+    return TarReader(plain, _limit(plain.stream.file), wants, refusal)
 
 
-def _not_adjacent(group: Group) -> Bad:
+def _not_adjacent(group: MemberGroup) -> Bad:
     return Bad(
         f"The members of the sample {group.key!r} are not adjacent: {sorted(group.fields)} came "
         f"apart from the others, at byte {group.start}. Pack the archive again with "
@@ -153,7 +155,7 @@ def _not_adjacent(group: Group) -> Bad:
 
 @dataclass(frozen=True, eq=False)
 class ReadArchive(Interleave[Member]):
-    """A place is `(offset, version, compressed)` in a tar, and `(member, version, "zip")`."""
+    """A bookmark is `(offset, version, compressed)` for a tar, and `(index, version, "zip")`."""
 
     match: tuple[str, ...] | None
     end_marker: bool = True
@@ -162,22 +164,22 @@ class ReadArchive(Interleave[Member]):
     def signature(self) -> str:
         return f"read_archive(match={self.match and list(self.match)}, interleave={self.width})"
 
-    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[Member]:
-        offset, version, kind = place or (0, "", False)
+    async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[Member]:
+        offset, version, kind = bookmark or (0, "", False)
         stream, url = Stream(ctx, ctx.stats[self.name], file, version), redact(file.url)
-        if kind != _ZIP and (place or not name_of(file.url).lower().endswith(".zip")):
+        if kind != _ZIP and (bookmark or not name_of(file.url).lower().endswith(".zip")):
             plain = Plain(stream, kind)
             async with aclosing(plain.chunks(offset)) as raw:
                 chunks = Peekable(raw)
-                head = b"" if place else await chunks.peek(BLOCK)
+                head = b"" if bookmark else await chunks.peek(BLOCK)
                 if is_header(head) or not head.startswith(zips.MAGICS):
-                    read = _members(self, plain, self._wants).read(chunks, offset, self.end_marker)
-                    async with aclosing(read) as entries:
+                    tar = _tar_reader(self, plain, self._wants)
+                    async with aclosing(tar.read(chunks, offset, self.end_marker)) as entries:
                         async for entry in entries:
                             if entry.problem is not None:
                                 yield Bad(entry.problem), None, ""
                             elif entry.data is not None:
-                                found = Member(_tidy(entry.name), entry.data, url)
+                                found = Member(_relative(entry.name), entry.data, url)
                                 after = entry.end, stream.version, plain.compressed
                                 yield found, after, stream.version
                     return
@@ -187,7 +189,7 @@ class ReadArchive(Interleave[Member]):
 
     async def _zip_members(self, ctx: Context, stream: Stream, first: int) -> Records[Member]:
         limit, url = _limit(stream.file), redact(stream.file.url)
-        archive = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), zips.ends_well)
+        archive = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), zips.has_footer)
         entries = await archive.parse(partial(zips.read_directory, wants=self._wants, limit=limit))
         spans = await ctx.threads.run(lambda: zips.spans([e for e in entries if e.number >= first]))
 
@@ -204,11 +206,12 @@ class ReadArchive(Interleave[Member]):
             async for span, contents in ahead:
                 ctx.hold("span", len(archive.tail) + _ENTRY_BYTES * len(entries) + size(span))
                 for entry, data in zip(span, contents, strict=True):
-                    member = data if isinstance(data, Bad) else Member(_tidy(entry.name), data, url)
+                    name = _relative(entry.name)
+                    member = data if isinstance(data, Bad) else Member(name, data, url)
                     yield member, (entry.number + 1, stream.version, _ZIP), stream.version
 
     def _wants(self, name: str) -> bool:
-        name = _tidy(name)
+        name = _relative(name)
         if name.rpartition("/")[2].startswith("._") or name.startswith("__MACOSX/"):
             return False
         # With a slash in front, `**/*.jpg` takes a member at the top too.
@@ -218,10 +221,10 @@ class ReadArchive(Interleave[Member]):
     def _glob(self) -> re.Pattern[str] | None:
         if self.match is None:
             return None
-        return re.compile("|".join(translate(_tidy(pattern)) for pattern in self.match))
+        return re.compile("|".join(translate(_relative(pattern)) for pattern in self.match))
 
 
-def _tidy(name: str) -> str:
+def _relative(name: str) -> str:
     return name.removeprefix("./")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, UsageError
-from asyncpipe.formats.parquet.reader import Parquet, ends_well
+from asyncpipe.formats.parquet.reader import ParquetReader, has_footer
 from asyncpipe.formats.parquet.sizes import RowGroup
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, Bad
 from asyncpipe.formats.seekable import Seekable
@@ -23,7 +23,7 @@ _RANGES_AT_ONCE = 8
 
 @dataclass(frozen=True, eq=False)
 class ReadParquet(Interleave[dict[str, Any]]):
-    """A place is `(row group, version, rows given of it)`."""
+    """A bookmark is `(row group, version, rows given of it)`."""
 
     columns: tuple[str, ...] | None
 
@@ -33,25 +33,27 @@ class ReadParquet(Interleave[dict[str, Any]]):
             f"read_parquet(columns={self.columns and list(self.columns)}, interleave={self.width})"
         )
 
-    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[dict[str, Any]]:
+    async def records(
+        self, ctx: Context, file: File, bookmark: Bookmark
+    ) -> Records[dict[str, Any]]:
         partition, problem = file.partition or ({}, None)
         if problem is not None:
             raise UsageError(problem)
-        first, version, given = place or (0, "", 0)
+        first, version, given = bookmark or (0, "", 0)
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         limit = file.storage.max_record_bytes
-        source = await Seekable.open(stream, max(limit or 0, MAX_MEMBER_BYTES), ends_well)
+        source = await Seekable.open(stream, max(limit or 0, MAX_MEMBER_BYTES), has_footer)
         if source.tail.endswith(b"PARE"):
             raise FormatError(
                 "It is encrypted, which asyncpipe does not support. Decrypt it first."
             )
-        if not ends_well(source.tail):
+        if not has_footer(source.tail):
             head = await source.read(0, min(source.size, SIGNATURE_BYTES))
             if (what := describe(head, "parquet")) is not None:
                 raise FormatError(f"It is not Parquet. It is {what}.")
-        room = max(ctx.share, MAX_INFLATED_BYTES) // self.open_files
+        memory = max(ctx.share, MAX_INFLATED_BYTES) // self.open_files
         parquet = await source.parse(
-            lambda held: Parquet(held, self.columns, partition, limit, room)
+            lambda held: ParquetReader(held, self.columns, partition, limit, memory)
         )
 
         async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | Bad:

@@ -1,6 +1,5 @@
 """The readers of lines, JSONL and CSV."""
 
-from abc import abstractmethod
 from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -8,9 +7,9 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, StateError
-from asyncpipe.formats.csv.layout import CsvOptions, Layout, find_layout
-from asyncpipe.formats.csv.table import Table
-from asyncpipe.formats.json_text import JsonLines, check_json_lines
+from asyncpipe.formats.csv.layout import CsvLayout, CsvOptions, find_layout
+from asyncpipe.formats.csv.table import CsvParser
+from asyncpipe.formats.json_text import JsonLinesParser, check_json_lines
 from asyncpipe.formats.lines import (
     HEAD_BYTES,
     NO_RECORD,
@@ -37,37 +36,37 @@ _MAX_HEAD_LINES = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class _ReadText(Interleave[T]):
-    """A place is `(offset, version, compressed, line, encoding, newline, layout)`."""
+    """A bookmark is `(offset, version, compressed, line, encoding, newline, layout)`."""
 
     encoding: str | None
     has_quotes = False
 
-    @abstractmethod
-    def parser(self, layout: Any, newline: str, limit: int) -> RecordParser: ...
+    def parser(self, layout: Any, newline: str, limit: int) -> RecordParser:
+        return RecordParser()
 
     async def layout(
         self, ctx: Context, name: str, chunks: Peekable, encoding: str, newline: str
     ) -> Any:
-        """What must be known of the file's start in order to read the rest."""
+        """Inspects the file's start. The result is saved in each position, for use on a resume."""
         return None
 
     async def resumed(
         self, ctx: Context, stream: Stream, encoding: str, newline: str, layout: Any
     ) -> tuple[str, Any]:
-        """The encoding and the layout of a saved place, as they are kept today."""
+        """Upgrades the encoding and the layout in a position that an earlier release saved."""
         return encoding, layout
 
-    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[T]:
-        offset, version, compressed, number, encoding, newline, layout = place or _START
+    async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
+        offset, version, compressed, number, encoding, newline, layout = bookmark or _START
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain, limit = Plain(stream, compressed), file.storage.max_record_bytes or MAX_LINE_BYTES
         if ctx.holding is not None:
             ctx.holding.head_bytes = HEAD_BYTES
-        if place is not None:
+        if bookmark is not None:
             encoding, layout = await self.resumed(ctx, stream, encoding, newline, layout)
         async with aclosing(plain.chunks(offset)) as raw:
             chunks = Peekable(raw)
-            if place is None:
+            if bookmark is None:
                 name = name_of(file.url)
                 _refuse_other_formats(head := await chunks.peek(HEAD_BYTES), name)
                 encoding = choose_encoding(head, self.encoding)
@@ -106,9 +105,6 @@ class ReadLines(_ReadText[str]):
     def signature(self) -> str:
         return f"read_lines(encoding={self.encoding!r}, interleave={self.width})"
 
-    def parser(self, layout: Any, newline: str, limit: int) -> RecordParser:
-        return RecordParser()
-
 
 @dataclass(frozen=True, eq=False)
 class ReadJsonl(_ReadText[Any]):
@@ -117,7 +113,7 @@ class ReadJsonl(_ReadText[Any]):
         return f"read_jsonl(encoding={self.encoding!r}, interleave={self.width})"
 
     def parser(self, layout: Any, newline: str, limit: int) -> RecordParser:
-        return JsonLines()
+        return JsonLinesParser()
 
     async def layout(
         self, ctx: Context, name: str, chunks: Peekable, encoding: str, newline: str
@@ -126,7 +122,7 @@ class ReadJsonl(_ReadText[Any]):
             head = await chunks.peek(size)
             last = len(head) < size or size == _HEAD_SIZES[-1]
             if len(head) < size and head.count(newline.encode()) < 1:
-                chunks.raise_if_damaged()  # A first row that is cut off is no whole file.
+                chunks.raise_if_damaged()  # Or a cut first row would look like one JSON value.
             if check_json_lines(head.decode(encoding, "replace"), name, last):
                 return
 
@@ -138,20 +134,20 @@ class ReadCsv(_ReadText[dict[str, str]]):
 
     @property
     def signature(self) -> str:
-        # Trusting the quotes moves no row, so a state that stopped at a doubt can go on.
+        # `quoted=None` and `True` give the same positions, so one can resume the other's state.
         shown = vars(self.options) | {"quoted": self.options.quoted is not False}
         options = "".join(f"{name}={value!r}, " for name, value in shown.items())
         return f"read_csv({options}encoding={self.encoding!r}, interleave={self.width})"
 
     def parser(self, layout: Any, newline: str, limit: int) -> RecordParser:
-        return Table(Layout(*layout), newline, self.options, limit)
+        return CsvParser(CsvLayout(*layout), newline, self.options, limit)
 
     async def layout(
         self, ctx: Context, name: str, chunks: Peekable, encoding: str, newline: str
-    ) -> Layout:
+    ) -> CsvLayout:
         most = (self.options.skip_lines or 0) + _MAX_HEAD_LINES
 
-        def from_head(head: bytes, whole: bool) -> Layout | None:
+        def from_head(head: bytes, whole: bool) -> CsvLayout | None:
             parser = LineParser(0, 0, encoding, newline, len(head))
             lines = list(islice(chain(parser.feed(head), parser.close() if whole else ()), most))
             cut = len(lines) == most or len(head) == _HEAD_SIZES[-1]
@@ -166,7 +162,7 @@ class ReadCsv(_ReadText[dict[str, str]]):
         for size in _HEAD_SIZES:
             head = await chunks.peek(size)
             if len(head) < size and head.count(newline.encode()) < 3:
-                chunks.raise_if_damaged()  # Rather than puzzle over what little came before.
+                chunks.raise_if_damaged()  # Report a cut, and not an unclear layout.
             if (layout := await ctx.threads.run(from_head, head, len(head) < size)) is not None:
                 return layout
         raise AssertionError("The largest head always settles it.")
@@ -174,7 +170,7 @@ class ReadCsv(_ReadText[dict[str, str]]):
     async def resumed(
         self, ctx: Context, stream: Stream, encoding: str, newline: str, layout: Any
     ) -> tuple[str, Any]:
-        if len(layout) == len(Layout._fields):
+        if len(layout) == len(CsvLayout._fields):
             return encoding, layout
         # Release 0.1.0 guessed encodings, and its layouts don't say whether cells are spaced.
         if encoding == "guessed cp1252" and self.encoding is None:

@@ -1,7 +1,7 @@
-"""Notices that a map-style dataset has its samples in another order, where that can be seen.
+"""Detects on a resume that a map-style dataset has its samples in another order, where possible.
 
-Its attributes may be caches, counters or paths on one node. So only two things count: the indices
-of a torch `Subset`, and the order of a list of names that is otherwise the same.
+Most attributes can't be compared: they may be caches, counters or paths on one node. So it checks
+only the indices of a torch `Subset`, and the order of a list that still has the same names.
 """
 
 import os
@@ -16,7 +16,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.ops.sources.tables import is_instance
 
 _TORCH_DATA = "torch.utils.data"
-_DEEPEST = 8
+_MAX_DEPTH = 8
 
 
 class DatasetCheck:
@@ -29,7 +29,7 @@ class DatasetCheck:
 
     async def run(self, ctx: Context, number: int, shared: bool) -> None:
         prefix = f"{number} (its items: "
-        found = await ctx.threads.run(lambda: list(self._summaries(self._dataset, "", _DEEPEST)))
+        found = await ctx.threads.run(lambda: list(self._summaries(self._dataset, "", _MAX_DEPTH)))
         _forget(ctx.memo.found, prefix)
         if ctx.fresh:  # A dataset may put itself in a new order for each epoch.
             _forget(ctx.memo.expected, prefix)
@@ -43,17 +43,17 @@ class DatasetCheck:
             yield f"{path}.indices", f"a Subset with the indices {crc:08x} (seed random_split)"
         for name, value in list(getattr(dataset, "__dict__", {}).items()):
             if name == "datasets" and is_instance(dataset, _TORCH_DATA, "ConcatDataset"):
-                for place, part in enumerate(value):
-                    yield from self._summaries(part, f"{path}.datasets[{place}]", depth - 1)
+                for index, part in enumerate(value):
+                    yield from self._summaries(part, f"{path}.datasets[{index}]", depth - 1)
             elif depth and is_instance(value, _TORCH_DATA, "Dataset"):
                 yield from self._summaries(value, f"{path}.{name}", depth - 1)
             elif type(value) in (list, tuple) and (sums := self._sums(f"{path}.{name}", value)):
-                # Only the same names are compared, since their checksum is part of the key.
+                # The key has the unordered checksum, so a list with other names is not compared.
                 what = f"{path}.{name} {sums[0]:x}"
                 yield what, f"a dataset with {path}.{name} in the order {sums[1]:08x} (sort it)"
 
     def _sums(self, path: str, items: Any) -> tuple[int, int] | None:
-        """Of the names in any order, and in this one. None if it is not a list of names."""
+        """An unordered and an ordered checksum of the names. None if it is not a list of names."""
         if len(items) < 2 or _name_in(items[0]) is None:
             return None
         members = list(items)

@@ -1,8 +1,11 @@
-"""A checksum of items in their order, which equal items have in every process.
+"""An order-sensitive checksum of items, which is the same for equal items in every process.
 
-It takes many items at once, a field at a time, so that the loops run in C. `room` is about how many
-values it may look at in each. Text, bytes, arrays in memory and lists of numbers count whole. Of
-anything else that is larger it takes the length and evenly spaced parts.
+Saved states hold these checksums, so the results must not change. They depend even on the names of
+the digester functions, by which `digest` sorts values of mixed types.
+
+For speed it handles many items at once, a field at a time, so that the loops run in C. `budget` is
+roughly how many values to look at in each item. Text, bytes, arrays in memory and lists of numbers
+are always read whole. Anything else over the budget adds its length and evenly spaced elements.
 """
 
 import dataclasses
@@ -29,11 +32,11 @@ from asyncpipe.ops.sources.tables import Rows
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import unsigned
 
-_DEEPEST = 8
-_LEAST_TEXT = 256  # Shorter texts are joined, which is quicker than a checksum of each.
-_LEAST_FIELDS = 128
+_MAX_DEPTH = 8
+_SHORT_TEXT = 256  # Shorter texts are joined, which is quicker than a checksum of each.
+_MIN_FIELDS = 128
 _WHOLE_VIEW_BYTES = 128 << 20
-_SPOTS = 64  # Of an array that is not read whole. Each may be a read from disk.
+_SAMPLES = 64  # Values taken from an array that is not read whole. Each may be a disk read.
 _NUMBERS = {int, float, bool, type(None)}
 _TABLES = {"pandas.DataFrame", "pandas.Series", "pyarrow.Table", "pyarrow.RecordBatch"}
 _TABLES |= {"pyarrow.Array", "pyarrow.ChunkedArray", "polars.DataFrame"}
@@ -42,28 +45,28 @@ _PRINTABLE = (Number, Enum, UUID, range, datetime.date, datetime.time, datetime.
 _Digest = Callable[[list[Any], int, int, int], int]
 
 
-def digest(values: list[Any], room: int, crc: int = 0, depth: int = _DEEPEST) -> int:
+def digest(values: list[Any], budget: int, crc: int = 0, depth: int = _MAX_DEPTH) -> int:
     """`crc`, extended by these values."""
     kinds = set(map(type, values))
     if kinds <= _NUMBERS:
-        return _numbers(values, room, crc, depth)
-    ways = {kind: _way_for(kind) for kind in kinds}
-    used = sorted(set(ways.values()), key=lambda way: way.__name__)
+        return _numbers(values, budget, crc, depth)
+    digesters = {kind: _digester_for(kind) for kind in kinds}
+    used = sorted(set(digesters.values()), key=lambda digester: digester.__name__)
     if len(used) == 1:
-        return used[0](values, room, crc, depth)
+        return used[0](values, budget, crc, depth)
     groups: list[list[Any]] = [[] for _ in used]
-    group_of = {kind: used.index(way) for kind, way in ways.items()}
-    places = bytes(map(group_of.__getitem__, map(type, values)))
-    for place, value in zip(places, values, strict=True):
-        groups[place].append(value)
-    crc = crc32(places, crc)
-    for way, group in zip(used, groups, strict=True):
-        crc = way(group, room, crc, depth)
+    group_of = {kind: used.index(digester) for kind, digester in digesters.items()}
+    indices = bytes(map(group_of.__getitem__, map(type, values)))
+    for index, value in zip(indices, values, strict=True):
+        groups[index].append(value)
+    crc = crc32(indices, crc)
+    for digester, group in zip(used, groups, strict=True):
+        crc = digester(group, budget, crc, depth)
     return crc
 
 
 def plain_parts(array: Any) -> list[Any]:
-    """The ordinary arrays that hold its values, if it is a sparse, nested or quantized tensor."""
+    """Dense arrays with the values of an array or tensor, even a sparse, nested or quantized."""
     if isinstance(array, np.ndarray):
         return [array]
     tensor = array.detach()
@@ -76,7 +79,7 @@ def plain_parts(array: Any) -> list[Any]:
 
 
 def is_read_whole(array: Any) -> bool:
-    """Not one on disk, nor a large view, which may be far larger than the memory behind it."""
+    """False for a memmap, and for a large strided view, which broadcasting can make enormous."""
     dense = array.flags.forc if isinstance(array, np.ndarray) else array.is_contiguous()
     small = math.prod(array.shape) * array.dtype.itemsize <= _WHOLE_VIEW_BYTES
     return bool(dense or small) and not isinstance(array, np.memmap)
@@ -95,12 +98,12 @@ def digest_part(array: Any, part: slice, crc: int) -> int:
     array = np.asarray(array)
     values = array.reshape(-1)[part] if array.flags.c_contiguous else array.flat[part]
     if array.dtype.hasobject:
-        return digest(values.tolist(), _SPOTS, crc, 1)
+        return digest(values.tolist(), _SAMPLES, crc, 1)
     return crc32(np.ascontiguousarray(values).view(np.uint8).data, crc)
 
 
 @lru_cache(256)
-def _way_for(kind: type) -> _Digest:
+def _digester_for(kind: type) -> _Digest:
     if kind in _NUMBERS:
         return _numbers
     bases = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
@@ -108,9 +111,9 @@ def _way_for(kind: type) -> _Digest:
         return _arrays
     if bases & _TABLES:
         return _tables
-    if kind.__module__ == "PIL.Image" and kind.__name__ == "Image":  # A subclass has yet to load.
+    if kind.__module__ == "PIL.Image" and kind.__name__ == "Image":  # A subclass may be unloaded.
         return _images
-    ways: dict[Any, _Digest] = {
+    digesters: dict[Any, _Digest] = {
         str: _texts,
         (bytes, bytearray): _blobs,
         np.generic: _scalars,
@@ -122,27 +125,27 @@ def _way_for(kind: type) -> _Digest:
         (deque, typed_array, memoryview, MappingProxyType, io.BytesIO, slice, partial): _holders,
         _PRINTABLE: _printed,
     }
-    return next((way for kinds, way in ways.items() if issubclass(kind, kinds)), _objects)
+    return next((fn for kinds, fn in digesters.items() if issubclass(kind, kinds)), _objects)
 
 
-def _numbers(values: list[Any], room: int, crc: int, depth: int) -> int:
-    return crc32(marshal.dumps(values, 2), crc)  # Later versions show which objects are shared.
+def _numbers(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    return crc32(marshal.dumps(values, 2), crc)  # Newer formats depend on object identity.
 
 
-def _texts(values: list[Any], room: int, crc: int, depth: int) -> int:
-    most = max(_LEAST_TEXT, 16 * room)
+def _texts(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    most = max(_SHORT_TEXT, 16 * budget)
     if max(map(len, values)) > most:
         values = [unsigned(each) if "://" in each[:16] else each for each in values]
         crc = _each_whole([each for each in values if len(each) > most], _of_text, crc)
         values = [each[:most] for each in values]
     text = "\0".join(values)
-    if "://" in text and ("?" in text or "@" in text):  # A link that is signed again is the same.
+    if "://" in text and ("?" in text or "@" in text):  # Ignore signatures in URLs, which expire.
         text = "\0".join([unsigned(each) if "://" in each[:16] else each for each in values])
     return crc32(text.encode(errors="surrogatepass"), crc)
 
 
 def _each_whole(values: list[Any], checksum: Callable[[Any], int], crc: int) -> int:
-    """One value that many items share is read once."""
+    """Checksums each value whole. An object that several items share is read only once."""
     known = {key: checksum(each) for key, each in {id(each): each for each in values}.items()}
     return _numbers([known[id(each)] for each in values], 0, crc, 0)
 
@@ -159,88 +162,88 @@ def _of_array(array: Any) -> int:
     crc = 0
     for part in plain_parts(array):
         size = math.prod(part.shape)
-        step = 1 if is_read_whole(part) else size // _SPOTS | 1
+        step = 1 if is_read_whole(part) else size // _SAMPLES | 1
         crc = digest_part(part, slice(None, None, step), crc + size)
     return crc
 
 
-def _blobs(values: list[Any], room: int, crc: int, depth: int) -> int:
+def _blobs(values: list[Any], budget: int, crc: int, depth: int) -> int:
     return _each_whole(values, crc32, crc)
 
 
-def _scalars(values: list[Any], room: int, crc: int, depth: int) -> int:
+def _scalars(values: list[Any], budget: int, crc: int, depth: int) -> int:
     plain = [each.item() for each in values]
     return digest(
-        [str(each) if isinstance(each, np.generic) else each for each in plain], room, crc
+        [str(each) if isinstance(each, np.generic) else each for each in plain], budget, crc
     )
 
 
-def _paths(values: list[Any], room: int, crc: int, depth: int) -> int:
-    return digest(list(map(os.fspath, values)), room, crc)
+def _paths(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    return digest(list(map(os.fspath, values)), budget, crc)
 
 
-def _files(values: list[Any], room: int, crc: int, depth: int) -> int:
-    return digest([each.url for each in values], room, crc)
+def _files(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    return digest([each.url for each in values], budget, crc)
 
 
-def _printed(values: list[Any], room: int, crc: int, depth: int) -> int:
-    return _texts(list(map(str, values)), room, crc, depth)
+def _printed(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    return _texts(list(map(str, values)), budget, crc, depth)
 
 
-def _arrays(values: list[Any], room: int, crc: int, depth: int) -> int:
+def _arrays(values: list[Any], budget: int, crc: int, depth: int) -> int:
     return _each_whole(values, _of_array, crc)
 
 
-def _sequences(values: list[Any], room: int, crc: int, depth: int) -> int:
+def _sequences(values: list[Any], budget: int, crc: int, depth: int) -> int:
     crc, longest = _lengths(values, crc), max(map(len, values))
-    if not (room and depth and longest):
+    if not (budget and depth and longest):
         return crc
-    if longest > room:
-        crc = _each_whole([each for each in values if len(each) > room], _of_numbers, crc)
-        values = [each[:: len(each) // room + 1] for each in values]
+    if longest > budget:
+        crc = _each_whole([each for each in values if len(each) > budget], _of_numbers, crc)
+        values = [each[:: len(each) // budget + 1] for each in values]
     members = list(chain.from_iterable(values))
     if longest <= 8 and len(members) == longest * len(values):  # Records, such as (path, label).
-        for place in range(longest):
-            crc = digest(members[place::longest], room // longest, crc, depth - 1)
+        for index in range(longest):
+            crc = digest(members[index::longest], budget // longest, crc, depth - 1)
         return crc
-    return digest(members, room * len(values) // len(members), crc, depth - 1)
+    return digest(members, budget * len(values) // len(members), crc, depth - 1)
 
 
-def _dicts(values: list[Any], room: int, crc: int, depth: int) -> int:
-    crc, most = _lengths(values, crc), max(room, _LEAST_FIELDS)
+def _dicts(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    crc, most = _lengths(values, crc), max(budget, _MIN_FIELDS)
     if max(map(len, values)) > most:
         values = [each for each in values if len(each) <= most]
     keys = set().union(*values)
-    if not (room and depth and keys):
+    if not (budget and depth and keys):
         return crc
     if len(keys) * len(values) > 4 * sum(map(len, values)):  # They have few keys in common.
         pairs = [[(key, each[key]) for key in _in_order(each, depth)] for each in values]
-        return _sequences(pairs, room, crc, depth)
+        return _sequences(pairs, budget, crc, depth)
     names = _in_order(keys, depth)
-    crc = digest(names, room // len(keys), crc, depth - 1)
+    crc = digest(names, budget // len(keys), crc, depth - 1)
     for name in names:
-        crc = digest([dict.get(each, name) for each in values], room // len(keys), crc, depth - 1)
+        crc = digest([dict.get(each, name) for each in values], budget // len(keys), crc, depth - 1)
     return crc
 
 
-def _sets(values: list[Any], room: int, crc: int, depth: int) -> int:
-    small = [_in_order(each, depth) if depth and len(each) <= room else [] for each in values]
-    return _sequences(small, room, _lengths(values, crc), depth)
+def _sets(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    small = [_in_order(each, depth) if depth and len(each) <= budget else [] for each in values]
+    return _sequences(small, budget, _lengths(values, crc), depth)
 
 
-def _tables(values: list[Any], room: int, crc: int, depth: int) -> int:
+def _tables(values: list[Any], budget: int, crc: int, depth: int) -> int:
     ends = [[rows[0], rows[len(rows) - 1]] if len(rows) else [] for rows in map(Rows, values)]
-    return _sequences(ends, room, _lengths(values, crc), depth)
+    return _sequences(ends, budget, _lengths(values, crc), depth)
 
 
-def _images(values: list[Any], room: int, crc: int, depth: int) -> int:
+def _images(values: list[Any], budget: int, crc: int, depth: int) -> int:
     nearest = 0
     small = [(x.size, x.resize((8, 8), nearest).tobytes() if all(x.size) else b"") for x in values]
-    return _sequences(small, room, crc, depth)
+    return _sequences(small, budget, crc, depth)
 
 
-def _holders(values: list[Any], room: int, crc: int, depth: int) -> int:
-    """Python's own types, whose contents are no attributes."""
+def _holders(values: list[Any], budget: int, crc: int, depth: int) -> int:
+    """Built-in containers whose contents can't be reached through attributes."""
 
     def contents(value: Any) -> Any:
         if isinstance(value, (slice, partial)):
@@ -251,26 +254,26 @@ def _holders(values: list[Any], room: int, crc: int, depth: int) -> int:
             return list(value) if isinstance(value, deque) else dict(value)
         return np.asarray(value)
 
-    return _sequences([[contents(each)] for each in values], room, crc, depth)
+    return _sequences([[contents(each)] for each in values], budget, crc, depth)
 
 
-def _objects(values: list[Any], room: int, crc: int, depth: int) -> int:
+def _objects(values: list[Any], budget: int, crc: int, depth: int) -> int:
     names = [each.__name__ if isinstance(each, type) else type(each).__name__ for each in values]
     public = list(map(_attributes, values))
-    crc = _dicts(public, room, _texts(names, 0, crc, 0), depth)
+    crc = _dicts(public, budget, _texts(names, 0, crc, 0), depth)
     if not depth or all(each is values[0] for each in values):
         return crc
-    marks = (_dicts([each], _SPOTS, 0, 1) for each in public)
+    marks = (_dicts([each], _SAMPLES, 0, 1) for each in public)
     if any(mark != later for mark, later in pairwise(marks)):
         return crc
     # Only private attributes tell these apart. One that some of them lack is a cache.
     private = [_attributes(each, private=True) for each in values]
     common = [name for name in private[0] if all(x.get(name) is not None for x in private)]
-    return _dicts([{name: each[name] for name in common} for each in private], room, crc, depth)
+    return _dicts([{name: each[name] for name in common} for each in private], budget, crc, depth)
 
 
 def _attributes(value: Any, private: bool = False) -> dict[str, Any]:
-    """Those that say which item it is. Private ones are often caches."""
+    """The attributes that identify an item. Private ones are often caches, so come separately."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind) if field.compare]
@@ -293,7 +296,7 @@ def _attribute(value: Any, name: str) -> Any:
 def _in_order(members: Any, depth: int) -> list[Any]:
     if set(map(type, members)) in ({str}, {int}):
         return sorted(members)
-    return sorted(members, key=lambda each: digest([each], _SPOTS, 0, depth - 1))
+    return sorted(members, key=lambda each: digest([each], _SAMPLES, 0, depth - 1))
 
 
 def _lengths(values: list[Any], crc: int) -> int:

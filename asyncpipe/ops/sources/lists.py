@@ -1,4 +1,4 @@
-"""Notices that a list, an array or a table in memory is not the one that a state was saved over."""
+"""Detects on a resume that an in-memory list, array or table differs from when it was saved."""
 
 import math
 from collections import UserList, deque
@@ -15,11 +15,11 @@ from asyncpipe.errors import StateError
 from asyncpipe.ops.sources.digest import digest, digest_part, is_read_whole, plain_parts
 from asyncpipe.ops.sources.tables import Rows, is_instance
 
-_VALUES = 1 << 23  # To look at in all, unless that leaves an item less than its least.
-_LEAST_ROOM = 32
+_VALUES = 1 << 23  # The budget for a whole list, though each item gets at least `_MIN_BUDGET`.
+_MIN_BUDGET = 32
 _CHUNK = 1024
-_STEP = 1 << 22  # Values of an array in one call.
-_BLOCKS, _BLOCK = 256, 4096  # Of an array that is not read whole.
+_STEP = 1 << 22  # How many of an array's values one thread call checksums.
+_BLOCKS, _BLOCK = 256, 4096  # The number and size of the blocks sampled from a large array.
 _LARGE_ARRAY, _BY_BLOCKS = 1 << 30, "a large array"
 _TABLE_ROWS, _TABLE_CELLS = 4096, 1 << 15
 
@@ -30,30 +30,30 @@ def can_be_checked(items: Any) -> bool:
 
 
 class ListCheck:
-    """All loaders of a source share one, as they share its items.
+    """Checksums a source's items. All loaders of the source share one, as they share the items.
 
-    A map may change items in place, on each rank its own, while a new process has them unchanged.
-    So a state holds two checksums: of the items as they were first seen, and as they were when
-    its pass began. A resume accepts either, and ranks compare the first. In the process where the
-    map ran, it is enough that the list still holds the objects that were first seen.
+    A map may modify items in place, differently on each rank, while a new process sees them
+    unmodified. So a state holds two checksums: the `first`, of the items as first seen, and the
+    `latest`, from the start of the saved pass. A resume accepts either, and ranks compare the
+    first. In the process that ran the map, the first stands while the list has the same objects.
     """
 
     def __init__(self, items: Any) -> None:
         self._items = items
         self._members: list[Any] | None = None
         self._first = self._latest = ""
-        self._glance = 0
+        self._spot_check = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ListCheck, (self._items,)
 
     async def run(self, ctx: Context, number: int, shared: bool) -> None:
-        """`shared` says that a function is given the items themselves, and not copies."""
+        """`shared` means that a user's function receives the items themselves, and not copies."""
         key = f"{number} (its items, in order)"
         keys, memo = (key, f"own {key}"), ctx.memo
         saved = [memo.expected[each] for each in keys if each in memo.expected]
         first, latest = await self._summaries(ctx, saved)
-        # Another kind or length is no concern of this check.
+        # Compare only summaries of the same kind and length. Other changes are not checked here.
         alike = [each for each in saved if each.split(",")[0] == latest.split(",")[0]]
         if alike and latest not in alike and not (shared and first in alike):
             raise StateError(
@@ -80,33 +80,34 @@ class ListCheck:
         if hasattr(items, "shape") and not getattr(items.dtype, "hasobject", False):
             return await _array_summaries(ctx, items, saved)
         members, same = list(items), False
-        with suppress(Exception):  # Only an item that has been replaced is asked if it is equal.
+        with suppress(Exception):  # `==` on lists calls `__eq__` only for replaced items.
             same = members == self._members
-        # Too few to notice every change inside the items, but cheap enough for every epoch.
+        # A sample can miss changes inside the items, but is cheap enough to check in every epoch.
         some = members[:: len(members) // _CHUNK + 1] if len(members) >= _CHUNK else []
-        glance = await ctx.threads.run(digest, some, _LEAST_ROOM)
-        if saved or not same or not some or glance != self._glance:
+        spot_check = await ctx.threads.run(digest, some, _MIN_BUDGET)
+        if saved or not same or not some or spot_check != self._spot_check:
             self._latest = await _summary(ctx, "a list", members, of_list(members))
             self._first = self._first if same else self._latest
-            self._members, self._glance = members, glance
+            self._members, self._spot_check = members, spot_check
         return self._first, self._latest
 
 
 def of_list(members: list[Any]) -> Iterator[int]:
-    """The checksum so far, in steps, so that it can be cancelled."""
-    room, crc = max(_LEAST_ROOM, _VALUES // max(_CHUNK, len(members))), 0
-    step = max(1, _CHUNK * _LEAST_ROOM * 4 // room) if room > 4 * _LEAST_ROOM else _CHUNK
+    """Yields the running checksum in steps, so that the caller can be cancelled between them."""
+    budget, crc = max(_MIN_BUDGET, _VALUES // max(_CHUNK, len(members))), 0
+    step = max(1, _CHUNK * _MIN_BUDGET * 4 // budget) if budget > 4 * _MIN_BUDGET else _CHUNK
     for start in range(0, len(members), step):
-        yield (crc := digest(members[start : start + step], room, crc))
+        yield (crc := digest(members[start : start + step], budget, crc))
 
 
 async def _array_summaries(ctx: Context, array: Any, saved: list[str]) -> tuple[str, str]:
-    """Ranks compare blocks of a large one, since only some of them may have mapped it."""
+    """For a large array the first checksum is of sampled blocks, on every rank: some ranks may have
+    it memory-mapped, and can't afford to read it whole."""
     whole = partial(_summary, ctx, "an array", array, _of_array(array, sampled=False))
     if math.prod(array.shape) * array.dtype.itemsize <= _LARGE_ARRAY:
         return (await whole(),) * 2
     blocks = await _summary(ctx, _BY_BLOCKS, array, _of_array(array, sampled=True))
-    had_blocks = [each.startswith(_BY_BLOCKS) for each in saved]  # Only like is compared with like.
+    had_blocks = [each.startswith(_BY_BLOCKS) for each in saved]  # Match the saved method.
     if saved and (all(had_blocks) or not any(had_blocks)):
         return blocks, blocks if all(had_blocks) else await whole()
     return blocks, blocks if _is_mapped(array) else await whole()
@@ -132,11 +133,11 @@ def _of_array(array: Any, sampled: bool) -> Iterator[int]:
 
 def _of_table(rows: Rows) -> Iterator[int]:
     width = max(1, len(rows[0])) if len(rows) and isinstance(rows[0], dict) else 1
-    count = max(_LEAST_ROOM, min(_TABLE_ROWS, _TABLE_CELLS // width))
+    count = max(_MIN_BUDGET, min(_TABLE_ROWS, _TABLE_CELLS // width))
     positions, crc = range(0, len(rows), len(rows) // count + 1), 0
-    for start in range(0, len(positions), _LEAST_ROOM):
-        some = [rows[position] for position in positions[start : start + _LEAST_ROOM]]
-        yield (crc := digest(some, _LEAST_ROOM * width, crc))
+    for start in range(0, len(positions), _MIN_BUDGET):
+        some = [rows[position] for position in positions[start : start + _MIN_BUDGET]]
+        yield (crc := digest(some, _MIN_BUDGET * width, crc))
 
 
 async def _summary(ctx: Context, kind: str, items: Any, steps: Iterator[int]) -> str:

@@ -1,4 +1,4 @@
-"""The rows of data frames and Arrow tables, whose own `[i]` and iteration go by column or label."""
+"""Row access for data frames and Arrow tables, whose `[i]` and iteration go by column or label."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -60,7 +60,7 @@ def by_row(x: Any) -> Any:
 
 
 def is_instance(x: Any, module: str, *names: str) -> bool:
-    """Without importing the module: if nobody has, nothing is an instance of its classes."""
+    """`isinstance` that never imports: if the module is not loaded, `x` can't be of its classes."""
     loaded = sys.modules.get(module)
     return loaded is not None and any(isinstance(x, getattr(loaded, name, ())) for name in names)
 
