@@ -38,6 +38,7 @@ class RecordStream:
         self._stream = stream
         # By name, since the first bytes of an unknown format may look like anything.
         self._compressed = codecs.by_name(name_of(self.file.url)) is not None
+        self._limit = self.file.storage.max_record_bytes or MAX_MEMBER_BYTES
         self._size: int | None = None
         self.came_short = False  # Whether a read has met the end.
         self._buffer, self._buffer_start = b"", 0
@@ -66,9 +67,12 @@ class RecordStream:
             end = arguments.integer("end", end, minimum=start)
         if start < self._buffer_start or end > self._buffer_start + len(self._buffer):
             async with self._lock:
-                await self._fill(start, end)
+                await self._fill(start, min(end, start + self._limit + 1))
             self.came_short |= end > self._buffer_start + len(self._buffer)
-        return self._buffer[start - self._buffer_start : end - self._buffer_start]
+        data = self._buffer[start - self._buffer_start : end - self._buffer_start]
+        if len(data) > self._limit:
+            raise FormatError(too_large(f"The record at byte {start:,}", self._limit))
+        return data
 
     def chunks(self, start: int = 0) -> AsyncIterator[bytes]:
         """The bytes from `start` to the file's end, in pieces of any size."""
@@ -96,15 +100,15 @@ class RecordStream:
         )
 
     async def _fill(self, start: int, end: int) -> None:
-        stream, limit = self._stream, self.file.storage.max_record_bytes or MAX_MEMBER_BYTES
-        at = self._buffer_start + len(self._buffer)
+        """Makes the buffer hold `[start:end]`, as far as the file goes."""
+        stream, at = self._stream, self._buffer_start + len(self._buffer)
         can_seek = not (self._compressed or stream.decoded) and stream.seeks
         reach = at if self._following is None else at + _SKIPPABLE_BYTES
         if start < self._buffer_start or (can_seek and start > reach):
             if self._following is not None:
                 await self._following.aclose()
             self._following, self._buffer, self._buffer_start, at = None, b"", start, start
-            if can_seek and end - start <= limit:  # As for a footer, or by an index.
+            if can_seek:  # As for a footer, or by an index.
                 self._buffer = await stream.read(start, max(end, start + _BLOCK_BYTES))
                 at += len(self._buffer)
         pieces = [self._buffer[start - self._buffer_start :]]
@@ -116,8 +120,6 @@ class RecordStream:
                     break
                 pieces.append(chunk[max(0, start - at) :])
                 at += len(chunk)
-                if min(at, end) - start > limit:
-                    raise FormatError(too_large(f"The record at byte {start:,}", limit))
         except BaseException:
             self._following = None
             raise

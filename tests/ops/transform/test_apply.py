@@ -1,0 +1,306 @@
+"""A user's operator resumes exactly, and is right on any number of ranks."""
+
+import asyncio
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from helpers import record
+
+import asyncpipe as ap
+from asyncpipe.extend import Flow, Operator, Traits
+from asyncpipe.ops.order.take import Skip as BuiltInSkip
+from asyncpipe.ops.order.take import Take as BuiltInTake
+
+
+@dataclass
+class Windows(Operator):
+    length: int
+
+    async def run(self, ctx, cursor):
+        held = []
+        async for item in ctx.input(cursor):
+            held.append(item)
+            if len(held) == self.length:
+                yield [value for value, _, _ in held], held[0][1], held[0][2]
+                del held[0]
+
+
+class Skip(Operator):
+    run = BuiltInSkip.run
+
+    def __init__(self, count):
+        self.count = count
+
+
+class Take(Skip):
+    run = BuiltInTake.run
+
+
+class RunningTotal(Operator):
+    async def run(self, ctx, cursor):
+        state = cursor or {"after": None, "totals": [0]}
+        async for value, state["after"], origin in ctx.input(state["after"]):
+            state["totals"][0] += np.int64(value)
+            yield int(state["totals"][0]), state, origin
+
+
+class Twice(Operator):
+    async def run(self, ctx, cursor):
+        before, given = cursor or (None, 0)
+        async for value, after, origin in ctx.input(before):
+            draws = ap.rng().integers(10**6, size=2).tolist()
+            for copy in range(given, 2):
+                yield (value, draws[copy]), (before, copy + 1), origin
+            before, given = after, 0
+
+
+class DeclaredTwice(Twice):
+    traits = Traits(Flow.EXPAND)
+
+
+class Drops(Operator):
+    traits = Traits(Flow.FILTER)
+
+    async def run(self, ctx, cursor):
+        async for item in ctx.input(cursor):
+            if item[0] % 3 != 1:
+                yield item
+
+
+class Negate(Operator):
+    traits = Traits(Flow.ONE_TO_ONE)
+
+    async def run(self, ctx, cursor):
+        async for value, after, origin in ctx.input(cursor):
+            yield -value, after, origin
+
+
+class Pairs(Operator):
+    traits = Traits(Flow.BATCH)
+
+    async def run(self, ctx, cursor):
+        held = []
+        async for item in ctx.input(cursor):
+            if len(held := [*held, item]) == 2:
+                yield [each[0] for each in held], item[1], tuple(each[2] for each in held)
+                held = []
+        if held:
+            yield [held[0][0]], held[0][1], (held[0][2],)
+
+
+def draw(value):
+    return value, int(ap.rng().integers(10**9))
+
+
+def shares(pipe, world_size, states=None):
+    found = []
+    for rank in range(world_size):
+        with pipe.loader(rank=rank, world_size=world_size) as loader:
+            if states:
+                loader.load_state_dict(states)
+            found += list(loader)
+    return found
+
+
+OPERATORS = [Windows(3), Skip(3), Take(7), RunningTotal(), Twice(), DeclaredTwice(), Drops()]
+
+
+@pytest.mark.parametrize("operator", [*OPERATORS, Negate()], ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("source", [range(11), lambda: iter(range(11))], ids=["list", "iterable"])
+def test_it_resumes_and_is_the_same_on_any_ranks(operator, source):
+    pipe = ap.source(source).apply(operator).map(draw)
+    with pipe.loader() as loader:
+        items, _, states = record(loader)
+        for step, state in enumerate(states):
+            loader.load_state_dict(state)
+            rest, _, later = record(loader)
+            assert (rest, later[1:]) == (items[step:], states[step + 1 :])
+    assert len({number for _, number in items}) == len(items) > 5
+    assert sorted(shares(pipe, 3)) == sorted(items)
+    begun = [record(pipe.loader(rank=rank, world_size=2)) for rank in range(2)]
+    rest = shares(pipe, 3, [each[2][1] for each in begun])
+    assert sorted([each[0][0] for each in begun] + rest) == sorted(items)
+
+
+def test_built_in_operators_run_unchanged_as_a_users():
+    numbers = ap.source(range(10))
+    assert list(numbers.apply(Skip(3)).apply(Take(4))) == [3, 4, 5, 6]
+    assert sorted(shares(numbers.apply(Skip(3)), 2)) == list(range(3, 10))
+
+
+def test_one_that_declares_nothing_is_not_divided_even_after_a_batch():
+    pipe = ap.source(range(12)).batch(2).apply(Skip(1)).map(tuple)
+    assert sorted(shares(pipe, 2)) == list(pipe) == [(n, n + 1) for n in range(2, 12, 2)]
+
+
+def test_a_shard_of_the_users_divides_it():
+    pipe = ap.source(range(6)).shard().apply(Windows(2))
+    assert shares(pipe, 2) == [[0, 2], [2, 4], [1, 3], [3, 5]]
+
+
+@pytest.mark.parametrize("operator", [Negate(), Drops(), DeclaredTwice(), Pairs()])
+def test_one_that_declares_its_flow_runs_on_each_ranks_share(operator):
+    seen = []
+    pipe = ap.source(range(8)).map(lambda n: seen.append(n) or n).apply(operator)
+    shares(pipe, 2)
+    assert sorted(seen) == list(range(8))
+
+
+def test_one_to_one_keeps_random_access():
+    pipe = ap.source(range(9)).apply(Negate()).shuffle()
+    assert list(pipe) == list(ap.source(range(9)).map(lambda n: -n).shuffle())
+    assert (len(pipe.loader()), ap.source(range(9)).apply(Negate())[4]) == (9, -4)
+
+
+def test_a_batch_keeps_its_samples_origins():
+    drawn = ap.source(range(5)).apply(Pairs()).unbatch().map(draw)
+    assert list(drawn) == list(ap.source(range(5)).batch(2).unbatch().map(draw))
+
+
+def test_a_resume_rereads_only_what_was_held():
+    seen = []
+    with (
+        ap.source(range(100)).map(lambda n: seen.append(n) or n).apply(Windows(3)).loader() as data
+    ):
+        data.load_state_dict(record(data)[2][90])
+        seen.clear()
+        assert next(iter(data)) == [90, 91, 92]
+    assert seen[0] == 90
+
+
+def test_a_sample_that_was_skipped_in_its_window_is_skipped_again():
+    broken = {4}
+    pipe = ap.source(range(8)).map(lambda n: n // (n not in broken), on_error="skip")
+    with pipe.apply(Windows(3)).loader() as loader:
+        items, _, states = record(loader)
+        broken.clear()
+        loader.load_state_dict(states[3])
+        assert list(loader) == items[3:] == [[3, 5, 6], [5, 6, 7]]
+
+
+def test_a_resume_refuses_other_inputs_or_settings():
+    dropped = set()
+    numbers = ap.source(range(9)).filter(lambda n: n not in dropped)
+    state = record(numbers.apply(Windows(3)).loader())[2][3]
+    with pytest.raises(ap.StateError, match="length=3"):
+        numbers.apply(Windows(4)).loader().load_state_dict(state)
+    dropped.add(3)
+    (loader := numbers.apply(Windows(3)).loader()).load_state_dict(state)
+    with pytest.raises(ap.StateError, match="other samples"):
+        list(loader)
+
+
+def test_an_input_that_ranks_may_see_differently_is_refused():
+    unordered = ap.source(range(9)).map(abs, executor="thread", ordered=False).apply(Windows(2))
+    with pytest.raises(ap.StateError, match="ordered=False"):
+        unordered.loader().state_dict()
+    with pytest.raises(ap.RankError, match=r"Put shard\(\) above"):
+        shares(unordered, 2)
+
+
+def test_its_items_are_counted_and_its_input_is_closed():
+    closed = []
+
+    async def endless():
+        try:
+            while True:
+                yield 1
+        finally:
+            closed.append(True)
+
+    with ap.source(endless).apply(Take(5), name="five").loader() as loader:
+        assert (list(loader), closed, loader.stats()["five"].items) == ([1] * 5, [True], 5)
+
+
+def test_one_that_never_waits_leaves_the_loop_free():
+    class Count(Operator):
+        async def run(self, ctx, cursor):
+            _, _, origin = await anext(ctx.input(None))
+            while True:
+                yield 0, 1, origin
+
+    async def main():
+        everything_dropped = ap.source([0]).apply(Count()).skip(10**12)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(everything_dropped.to_list(), 0.05)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("operator", [Windows(2), Drops(), Pairs(), DeclaredTwice(), Negate()])
+def test_a_queue_gets_back_what_was_not_delivered(operator):
+    async def main():
+        queue = asyncio.Queue()
+        for number in range(20):
+            queue.put_nowait(number)
+        async with ap.source(queue).apply(operator).loader() as loader:
+            first = await anext(aiter(loader))
+        return first, [queue.get_nowait() for _ in range(queue.qsize())]
+
+    first, left = asyncio.run(main())
+    delivered = first if isinstance(first, list) else [0]
+    dropped = range(1, 20, 3) if isinstance(operator, Drops) else []
+    assert {*delivered, *dropped, *left} == set(range(20))
+    assert left == sorted(set(left))
+
+
+def test_a_cache_follows_its_code_and_settings(tmp_path):
+    for length in (2, 3, 2):
+        cached = ap.source(range(4)).apply(Windows(length)).cache(tmp_path)
+        assert list(cached) == [list(range(n, n + length)) for n in range(5 - length)]
+
+
+def operator_that(make, flow=Flow.UNKNOWN):
+    class Wrong(Operator):
+        traits = Traits(flow)
+
+        async def run(self, ctx, cursor):
+            async for item in ctx.input(cursor):
+                for each in make(*item):
+                    yield each
+
+    return Wrong()
+
+
+@pytest.mark.parametrize(
+    ("operator", "message"),
+    [
+        (operator_that(lambda v, c, o: [v]), r"yields \(value, cursor, origin\)"),
+        (operator_that(lambda v, c, o: [(v, None, o)]), "start it again"),
+        (operator_that(lambda v, c, o: [(v, (c, {v}), o)]), "JSON"),
+        (operator_that(lambda v, c, o: [(v, c, v)]), "an origin is"),
+        (operator_that(lambda v, c, o: [(v, c, o)] * 2, Flow.FILTER), "more than one output"),
+        (operator_that(lambda v, c, o: [(v, (c, 1), o)], Flow.FILTER), "changed its cursor"),
+        (operator_that(lambda v, c, o: [(v, c, o)] * v, Flow.ONE_TO_ONE), "no output"),
+        (operator_that(lambda v, c, o: [(1 / v, c, o)]), "ZeroDivisionError"),
+    ],
+)
+def test_a_mistake_names_the_stage_and_the_sample(operator, message):
+    with pytest.raises(ap.StageError, match=message) as caught:
+        list(ap.source(range(3)).apply(operator))
+    assert (caught.value.stage, caught.value.origin.index) == ("apply(Wrong)", 0)
+
+
+def test_it_cannot_hide_an_error_of_its_input():
+    class Careless(Operator):
+        async def run(self, ctx, cursor):
+            try:
+                async for item in ctx.input(cursor):
+                    yield item
+            except Exception:
+                return
+
+    with pytest.raises(ap.StageError) as caught:
+        list(ap.source([1, 0]).map(lambda n: 1 / n, name="divide").apply(Careless()))
+    assert caught.value.stage == "divide"
+
+
+def test_only_an_operator_can_be_applied():
+    for wrong, message in [
+        (Negate, "instance"),
+        (abs, r"use map\(\)"),
+        (operator_that(None, Flow.SHARD), "ONE_TO_ONE"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            ap.source([1]).apply(wrong)
