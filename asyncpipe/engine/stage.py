@@ -55,15 +55,18 @@ def _is_setting(value: Any) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Stage(Operator[T]):
-    """An operator at its place in a pipeline."""
+    """An operator at its place in a pipeline.
 
-    name: str = ""
+    Every field is part of the key of a `cache()` below it. One that only tunes has `compare=False`.
+    """
+
+    name: str = field(default="", compare=False)
     # Keys the stage's randomness, so it counts only the user's stages, and none that just tunes.
     number: int = 0
     input: int = 0  # The number of its source, or of the first of several.
     # Random, and the same in all copies of a stage, which shows where a pipeline is used twice.
     # It says nothing about what the stage does, so no cache key or state may include it.
-    token: bytes = field(default_factory=lambda: os.urandom(8))
+    token: bytes = field(default_factory=lambda: os.urandom(8), compare=False)
 
     @property
     def signature(self) -> str | None:

@@ -40,7 +40,8 @@ class Take(Skip):
 class RunningTotal(Operator):
     async def run(self, ctx, cursor):
         state = cursor or {"after": None, "totals": [0]}
-        async for value, state["after"], origin in ctx.input(state["after"]):
+        async for value, after, origin in ctx.input(state["after"]):
+            state["after"] = after
             state["totals"][0] += np.int64(value)
             yield int(state["totals"][0]), state, origin
 
