@@ -10,9 +10,9 @@ from typing import Any, Self, TypeVar, cast
 from torch.utils import data
 
 from asyncpipe import arguments
-from asyncpipe.adapters.dataloader.epochs import Epochs
+from asyncpipe.adapters.dataloader.discovery import nested_samplers
 from asyncpipe.adapters.dataloader.fetching import ASYNC_DATASET
-from asyncpipe.adapters.dataloader.finding import nested_samplers
+from asyncpipe.adapters.dataloader.loader import Epochs
 from asyncpipe.adapters.dataloader.multiprocess import WithWorkers
 from asyncpipe.adapters.dataloader.passes import AsyncPass, Pass
 from asyncpipe.adapters.dataloader.position import Position

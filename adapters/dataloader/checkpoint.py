@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from asyncpipe.adapters.dataloader import format_2
-from asyncpipe.adapters.dataloader.finding import (
+from asyncpipe.adapters.dataloader.discovery import (
     datasets_variables,
     is_torchs,
     nested_samplers,

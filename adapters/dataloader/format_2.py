@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from asyncpipe.adapters.dataloader.discovery import nested_samplers
 from asyncpipe.adapters.dataloader.fetching import Call
-from asyncpipe.adapters.dataloader.finding import nested_samplers
 from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
 from asyncpipe.adapters.dataloader.variables import GLOBALS, preserved
 from asyncpipe.bridge.seeding import set_global_states

@@ -16,8 +16,8 @@ from torch.utils.data import dataloader as torch_loader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from asyncpipe.adapters.dataloader import format_2
+from asyncpipe.adapters.dataloader.discovery import is_torchs, nested_samplers
 from asyncpipe.adapters.dataloader.fetching import Call, Fetcher
-from asyncpipe.adapters.dataloader.finding import is_torchs, nested_samplers
 from asyncpipe.adapters.dataloader.position import Position
 from asyncpipe.adapters.dataloader.recording import MOST_DRAWS, Indices, Recording
 from asyncpipe.adapters.dataloader.timing import Timing

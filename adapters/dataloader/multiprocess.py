@@ -16,11 +16,11 @@ from torch.utils.data import dataloader as torch_loader
 from torch.utils.data._utils import worker as torch_worker
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from asyncpipe.adapters.dataloader import format_2, messages, process
+from asyncpipe.adapters.dataloader import format_2, messages, worker_handle
 from asyncpipe.adapters.dataloader.iterators import CLOSED, DATAPIPES, BaseIterator
 from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
-from asyncpipe.adapters.dataloader.process import Job, Worker
 from asyncpipe.adapters.dataloader.worker import Setup
+from asyncpipe.adapters.dataloader.worker_handle import Job, Worker
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.randomness import sample_seed
 from asyncpipe.errors import Error
@@ -75,7 +75,7 @@ class WithWorkers(BaseIterator):
 
     def abort(self) -> None:
         if not self.closed and self.pid == os.getpid():
-            process.stop(self._crew, hurry=True)
+            worker_handle.stop(self._crew, hurry=True)
         self.close()
 
     def begin_again(self, loader: Any, position: Position) -> None:
@@ -208,7 +208,9 @@ class WithWorkers(BaseIterator):
 
     def _receive(self, seconds: float) -> bool:
         received = False
-        while not self.closed and (ready := process.readable(self._crew, seconds * (not received))):
+        while not self.closed and (
+            ready := worker_handle.readable(self._crew, seconds * (not received))
+        ):
             for worker in ready:
                 try:
                     job = worker.receive()
@@ -267,6 +269,6 @@ class WithWorkers(BaseIterator):
 
 
 def _stop(crew: list[Worker], pinner: Threads | None) -> None:
-    process.stop(crew)
+    worker_handle.stop(crew)
     if pinner is not None:
         pinner.close()

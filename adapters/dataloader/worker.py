@@ -26,8 +26,8 @@ from torch.utils.data._utils import worker as torch_worker
 
 from asyncpipe import arguments
 from asyncpipe.adapters.dataloader import messages
+from asyncpipe.adapters.dataloader.discovery import datasets_variables
 from asyncpipe.adapters.dataloader.fetching import Fetcher, checksum_of
-from asyncpipe.adapters.dataloader.finding import datasets_variables
 from asyncpipe.adapters.dataloader.messages import NewPass, Report, Task
 from asyncpipe.adapters.dataloader.position import WorkerCursor
 from asyncpipe.adapters.dataloader.variables import GLOBALS, assign, values_of
