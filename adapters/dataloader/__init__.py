@@ -1,35 +1,33 @@
-"""torch's `DataLoader`, with more. docs/migration.md lists the differences."""
-
-from __future__ import annotations
+"""`ap.DataLoader`: presents a `BatchLoader` as torch's class. See docs/migration.md."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import update_wrapper
 from typing import Any, Self, TypeVar, cast
 
 from torch.utils import data
 
 from asyncpipe import arguments
-from asyncpipe.adapters.dataloader.discovery import nested_samplers
-from asyncpipe.adapters.dataloader.fetching import ASYNC_DATASET
-from asyncpipe.adapters.dataloader.loader import Epochs
-from asyncpipe.adapters.dataloader.multiprocess import WithWorkers
-from asyncpipe.adapters.dataloader.passes import AsyncPass, Pass
-from asyncpipe.adapters.dataloader.position import Position
-from asyncpipe.engine.mapping.steps import is_async
+from asyncpipe.adapters.dataloader.loader import BatchLoader
+from asyncpipe.adapters.dataloader.options import Options
+from asyncpipe.adapters.dataloader.passes import AsyncBatchPass, BatchPass
+from asyncpipe.adapters.lightning.fit import fit_epoch, take_saved_state
 from asyncpipe.engine.stats import Stats
+from asyncpipe.errors import StateError
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Epoch:
-    """The epoch of the running pass, or else of the next.
+class _OverridableProperty:
+    """Gives way to an attribute of the same name, which a subclass written for torch may set."""
 
-    It is no property, so that a subclass written for torch can have a field of this name.
-    """
+    def __init__(self, get: Callable[[Any], int]) -> None:
+        self._get, self.__doc__ = get, get.__doc__
 
-    def __get__(self, loader: DataLoader[Any] | None, _: object) -> int:
-        return cast(int, self) if loader is None else loader._epochs.number
+    def __get__(self, instance: object, _: object) -> int:
+        return cast(int, self) if instance is None else self._get(instance)
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -40,14 +38,12 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name in ("collate_fn", "worker_init_fn"):
-            if getattr(self, name) is not None:
-                arguments.plain_function(name, getattr(self, name))
-        if is_async(getattr(self.dataset, "__getitem__", id)):
-            raise TypeError(ASYNC_DATASET)
-        self._epochs = Epochs(self, Position(0))
+        self._batch_loader = BatchLoader(self._batch_options)
 
-    epoch = _Epoch()
+    @_OverridableProperty
+    def epoch(self) -> int:
+        """The epoch of the running pass, or else of the next."""
+        return self._batch_loader.epoch
 
     @property
     def undelivered(self) -> list[Any]:
@@ -55,50 +51,34 @@ class DataLoader(data.DataLoader[T_co]):
         return []
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch, for the sampler too. Its loaded state still applies."""
-        self._epochs.set_epoch(arguments.integer("epoch", epoch, minimum=0))
-        samplers = (self.sampler, *nested_samplers(self.batch_sampler))
-        for sampler in {id(each): each for each in samplers}.values():
-            if (tell := getattr(sampler, "set_epoch", None)) is not None:
-                tell(epoch)
+        """Choose the next pass's epoch, for the sampler too. A state loaded for it still holds."""
+        self._batch_loader.set_epoch(arguments.integer("epoch", epoch, minimum=0))
 
     def state_dict(self) -> dict[str, Any]:
         """What the consumer has received, and the generators that go with it, as JSON data."""
-        return self._epochs.save()
+        return self._batch_loader.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Set the generators back, and make the next pass go on from a saved state.
+        """Restore the generators, and make the next pass go on from a saved state.
 
-        Of a list of every rank's states, each rank takes its own.
+        Given a list of every rank's states, each rank takes its own.
         """
-        self._epochs.load(state_dict)
+        self._batch_loader.load_state_dict(state_dict)
 
     def stats(self) -> Stats:
         """The totals since the loader was made, and the bottleneck."""
-        running = [each for each in self._epochs.iterators if isinstance(each, WithWorkers)]
-        return self._epochs.timing.stats(
-            not isinstance(self.dataset, data.IterableDataset),
-            sum(each.queued() for each in running),
-            self.num_workers * (self.prefetch_factor or 0),
-        )
+        return self._batch_loader.stats()
 
     async def drain(self) -> None:
         """Stop the sampler, so that the loop ends after the batches that are being made.
 
-        If another task has that loop, this waits for it.
+        If another task runs that loop, this waits for it.
         """
-        self._epochs.draining = True
-        await asyncio.sleep(0)  # A consumer's task may have been made, and not yet have run.
-        epoch = self._epochs.current
-        while epoch.under_way:
-            consumer = getattr(epoch.owner(), "consumer", None)
-            if consumer is None or consumer is asyncio.current_task() or consumer.done():
-                return
-            await asyncio.sleep(0.005)
+        await self._batch_loader.drain()
 
     def close(self) -> list[Any]:
         """End the workers. The state stays readable."""
-        self._epochs.close()
+        self._batch_loader.close()
         return self.undelivered
 
     async def aclose(self) -> list[Any]:
@@ -108,11 +88,8 @@ class DataLoader(data.DataLoader[T_co]):
     def __iter__(self) -> Any:
         return self._get_iterator()
 
-    def _get_iterator(self) -> Any:
-        return Pass(self._epochs, self, deferred=self._epochs.waits_for_lightning())
-
-    def __aiter__(self) -> AsyncPass:
-        return AsyncPass(self._epochs, self)
+    def __aiter__(self) -> AsyncBatchPass:
+        return AsyncBatchPass(self._batch_loader, self)
 
     def __bool__(self) -> bool:
         try:
@@ -134,14 +111,36 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy begins with this one's next pass, and has workers of its own."""
-        epoch = self._epochs.current
-        is_pending = epoch.loaded and not epoch.started
-        position = epoch.position if is_pending else Position(epoch.position.epoch + epoch.started)
-        return vars(self) | {"_iterator": None, "_epochs": position.copy()}
+        return vars(self) | {"_batch_loader": self._batch_loader.next_position()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._epochs = Epochs(self, state["_epochs"])
+        self._batch_loader = BatchLoader(self._batch_options, state["_batch_loader"])
+
+    def _batch_options(self) -> Options:
+        return Options(weakref.proxy(self), self._index_sampler, self._auto_collation)
+
+    def _get_iterator(self) -> Any:
+        if (state := take_saved_state(self)) is not None:
+            with suppress(StateError):  # It was saved between epochs, so the data may differ now.
+                self._batch_loader.load_state_dict(state)
+        # A trainer that resumes makes the iterator before it has moved on to the right epoch.
+        lazy = self._batch_loader.resume_pending and fit_epoch() is not None
+        return BatchPass(self._batch_loader, self, lazy)
+
+    @property
+    def _iterator(self) -> Any:
+        """torch's name for the persistent workers. Programs shut it down, or set it to None."""
+        return self._batch_loader.persistent
+
+    @_iterator.setter
+    def _iterator(self, iterator: Any) -> None:
+        if "_batch_loader" in vars(self):  # torch's `__init__` sets it before there is one.
+            self._batch_loader.persistent = iterator
+
+    @_iterator.deleter
+    def _iterator(self) -> None:
+        self._batch_loader.persistent = None
 
 
 # Lightning reads the names of the arguments, to make a copy with another sampler.

@@ -3,29 +3,17 @@
 import base64
 import json
 import zlib
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils import data
 
-from asyncpipe.adapters.dataloader import format_2
-from asyncpipe.adapters.dataloader.discovery import (
-    datasets_variables,
-    is_torchs,
-    nested_samplers,
-    samplers_variables,
-)
-from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
-from asyncpipe.adapters.dataloader.recording import MOST_DRAWS
-from asyncpipe.adapters.dataloader.variables import (
-    GLOBALS,
-    Generator,
-    Values,
-    assign,
-    values_of,
-)
+from asyncpipe.adapters.dataloader import discovery, format_2
+from asyncpipe.adapters.dataloader.options import Options
+from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
+from asyncpipe.adapters.dataloader.recording import MAX_DRAWS
+from asyncpipe.adapters.dataloader.variables import GLOBALS, RngVariable, Values, assign, values_of
 from asyncpipe.checkpoint import state
 from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.dealing import ALONE
@@ -36,37 +24,33 @@ _PIPELINE = "ap.source(dataset).shuffle().batch(n).collate().to_torch()"
 
 
 @dataclass
-class Saved:
-    position: Position
+class DataLoaderState:
+    """The contents of a state's "cursor", which stores these fields by name."""
+
+    position: BatchPosition
     values: Values
-    fingerprints: dict[str, int]  # Of those variables, as they were when the loader was made.
+    fingerprints: dict[str, int]  # Of the variables' values when the loader was made.
     rank: int | None
     world_size: int | None  # The sampler's. 1 if it does not divide the data.
     workers: int | None
     length: int | None  # The dataset's.
 
 
-class Checkpoints:
-    """Made with the loader, since it tells what has changed from what it saw then."""
+class Checkpointer:
+    """Made with the loader, to note the initial values. A state holds only what has changed."""
 
-    def __init__(self, loader: Any) -> None:
-        dataset = loader.dataset
-        self.variables = GLOBALS | samplers_variables(
-            loader._index_sampler, loader.generator, dataset
-        )
-        if not loader.num_workers:
-            self.variables |= datasets_variables(dataset, loader.collate_fn)
+    def __init__(self, options: Options) -> None:
+        dataset, sampler = options.dataset, options.index_sampler
+        self.variables = GLOBALS | discovery.sampler_variables(sampler, options.generator, dataset)
+        if not options.num_workers:
+            self.variables |= discovery.dataset_variables(dataset, options.collate_fn)
         self._initial = values_of(self.variables)
-        self.used = False  # Whether a pass or a state may have changed them.
+        self.used = False  # Whether a pass or a loaded state may have changed the variables.
 
-    def quick_values(self) -> Values:
-        """Those that may change in any step, and are cheap to read."""
-        return values_of({n: v for n, v in self.variables.items() if isinstance(v, Generator)})
-
-    def save(self, loader: Any, position: Position, earlier: Values) -> dict[str, Any]:
-        """`earlier` has the values that go with the position, where they are not today's."""
+    def save(self, options: Options, position: BatchPosition, earlier: Values) -> dict[str, Any]:
+        """`earlier` overrides the current values, if `position` is from before a read-ahead."""
         now = values_of(self.variables) | earlier
-        unused = GLOBALS.keys() - _globals_used_by(loader)
+        unused = GLOBALS.keys() - _globals_used_by(options)
         values = {
             name: value
             for name, value in now.items()
@@ -74,118 +58,123 @@ class Checkpoints:
         }
         at_start = {name: value for name, value in position.at_start.items() if value != now[name]}
         drawn = (name for _, name, _ in position.draws)
-        saved = Saved(
+        saved = DataLoaderState(
             replace(position, at_start=at_start),
             values,
             {name: self._fingerprint(name) for name in {*values, *at_start, *drawn}},
-            *_rank_info(loader),
-            loader.num_workers,
-            _length(loader),
+            *_rank_info(options),
+            options.num_workers,
+            _length(options),
         )
-        # All that differs among ranks is one text. See state.save.
+        # What differs among ranks goes into one string. `state.save` says why.
         outline = state.SavedState(
             state.Position(0, position.epoch, position.delivered), ALONE, {}, None
         )
         fields = vars(saved) | {"position": vars(saved.position) | {"due": [*position.due.items()]}}
-        return state.save(outline, _plan(loader)) | {"cursor": _encoded(fields)}
+        return state.save(outline, _plan(options)) | {"cursor": _encoded(fields)}
 
-    def read(self, loader: Any, given: Any) -> tuple[Saved, Any]:
-        """Of a list of states, this rank's. It is given both read and as it was."""
-        states, rank = given if isinstance(given, (list, tuple)) else [given], _rank_info(loader)[0]
+    def read(self, options: Options, given: Any) -> tuple[DataLoaderState, Any]:
+        """Picks this rank's state from a list, and returns it both parsed and as it was given."""
+        states, rank = (
+            given if isinstance(given, (list, tuple)) else [given],
+            _rank_info(options)[0],
+        )
         if not states:
             raise StateError("The list of states is empty.")
-        pairs = [(self._read_one(loader, each), each) for each in states]
+        pairs = [(self._read_one(options, each), each) for each in states]
         return next((pair for pair in pairs if pair[0].rank == rank), pairs[0])
 
-    def restore(self, loader: Any, saved: Saved) -> tuple[Position, str | None]:
-        """Sets the variables. Gives the position, and why its epoch can't go on, if it can't."""
-        position, (rank, world_size) = saved.position, _rank_info(loader)
+    def restore(self, options: Options, saved: DataLoaderState) -> tuple[BatchPosition, str | None]:
+        """Sets the variables. Returns the position, and any reason why it can't be resumed."""
+        position, (rank, world_size) = saved.position, _rank_info(options)
         own = saved.rank in (None, rank)
         drawn = {name for _, name, _ in position.draws}
-        unlike = {
+        # These were set up differently in the saved loader, so their saved values don't apply.
+        mismatched = {
             name
             for name, fingerprint in saved.fingerprints.items()
             if name not in self.variables
             or (
                 fingerprint != self._fingerprint(name)
-                and not (own and isinstance(self.variables[name], Generator))
+                and not (own and isinstance(self.variables[name], RngVariable))
             )
         }
-        if self.used and position.format_2_seed is None:  # Back to an earlier state.
+        if self.used and position.format_2_seed is None:  # Undo what has changed since.
             assign(self.variables, {n: v for n, v in self._initial.items() if n not in GLOBALS})
-        assign(self.variables, {n: v for n, v in saved.values.items() if n not in unlike})
+        assign(self.variables, {n: v for n, v in saved.values.items() if n not in mismatched})
         self.used = True
-        for name in unlike & self.variables.keys() - GLOBALS.keys():
-            if isinstance(variable := self.variables[name], Generator):  # Or epoch 0 would repeat.
+        for name in mismatched & self.variables.keys() - GLOBALS.keys():
+            if isinstance(
+                variable := self.variables[name], RngVariable
+            ):  # Or epoch 0 would repeat.
                 variable.reseed(derive(self._fingerprint(name), position.epoch))
 
         why = None
-        # Ranks can divide an order that they draw only if they draw it alike.
-        lost = unlike & (
+        # A sampler that divides a random order among ranks must draw the same one on each, so
+        # another rank's global generators serve for its replay.
+        lost = mismatched & (
             {*drawn, *position.at_start} - (GLOBALS.keys() if world_size > 1 else set())
         )
-        is_iterable = isinstance(loader.dataset, data.IterableDataset)
         if saved.world_size not in (None, world_size):
             why = (
                 f"The state is of {saved.world_size} ranks, and there are now {world_size}. To "
                 f"resume within an epoch on another number, use {_PIPELINE}."
             )
-        elif saved.length not in (None, _length(loader)):
+        elif saved.length not in (None, _length(options)):
             why = (
                 f"The state was saved over a dataset of {saved.length} items, and it now has "
-                f"{_length(loader)}. Restore that data, or call set_epoch() for the next epoch."
+                f"{_length(options)}. Restore that data, or call set_epoch() for the next epoch."
             )
-        elif not own and not is_iterable and (lost or len(position.draws) > MOST_DRAWS):
+        elif not own and not options.is_iterable and (lost or len(position.draws) > MAX_DRAWS):
             why = (
                 f"The state is rank {saved.rank}'s, and this rank's sampler has random numbers of "
                 "its own. Give each rank the state that it saved, or seed the sampler in its "
                 "set_epoch()."
             )
-        position.at_start = {n: v for n, v in position.at_start.items() if n not in unlike}
+        position.at_start = {n: v for n, v in position.at_start.items() if n not in mismatched}
         if not own and world_size > 1:
             position.checksum = None
-        same_workers = own and saved.workers in (None, loader.num_workers)
-        if not same_workers and not (is_iterable and position.begun):
-            _deal_again(position, loader.num_workers, rank)
+        same_workers = own and saved.workers in (None, options.num_workers)
+        if not same_workers and not (options.is_iterable and position.begun):
+            _reassign_workers(position, options.num_workers, rank)
         return position, why if position.begun else None
 
     def _fingerprint(self, name: str) -> int:
-        if name == "torch":  # Whatever was drawn since.
+        if name == "torch":  # The model's set-up draws from it too, so only its seed counts.
             return torch.initial_seed()
         return self.variables[name].fingerprint(self._initial[name]) if name in self._initial else 0
 
-    def _read_one(self, loader: Any, given: Any) -> Saved:
+    def _read_one(self, options: Options, given: Any) -> DataLoaderState:
         text = given.get("cursor") if isinstance(given, Mapping) else None
         if not isinstance(text, str):
-            old = state.load(given, _plan(loader))
+            old = state.load(given, _plan(options))
             position, rank_info = format_2.migrated(old.position)
             rank = rank_info[0] if rank_info and rank_info[1] > 1 else None
             length = next((int(summary.split()[3]) for summary in old.inputs.values()), None)
-            return Saved(position, {}, {}, rank, rank_info and rank_info[1], None, length)
-        state.load({**given, "cursor": None}, _plan(loader))
+            return DataLoaderState(position, {}, {}, rank, rank_info and rank_info[1], None, length)
+        state.load({**given, "cursor": None}, _plan(options))
         try:
             fields = _decoded(text)
         except (ValueError, zlib.error) as error:
             raise StateError("The state is damaged, or was edited.") from error
-        position = Position(**fields["position"])
+        position = BatchPosition(**fields["position"])
         position.workers = [WorkerCursor(*each) for each in position.workers]
         position.draws, position.due = list(position.draws), dict(position.due)
         fields["position"] = position
-        return Saved(**fields)
+        return DataLoaderState(**fields)
 
 
-def _globals_used_by(loader: Any) -> set[str]:
-    """Those that it may draw from in this process."""
-    is_iterable = isinstance(loader.dataset, data.IterableDataset)
-    samplers = [] if is_iterable else list(nested_samplers(loader._index_sampler))
-    if not loader.num_workers or not all(map(is_torchs, samplers)):
+def _globals_used_by(options: Options) -> set[str]:
+    """The global generators that the loader may draw from in this process."""
+    if not options.num_workers or options.has_custom_sampler:
         return set(GLOBALS)
-    return {"torch" for each in (loader, *samplers) if getattr(each, "generator", 0) is None}
+    samplers = [] if options.is_iterable else discovery.nested_samplers(options.index_sampler)
+    return {"torch" for each in (options, *samplers) if getattr(each, "generator", 0) is None}
 
 
-def _deal_again(position: Position, workers: int, rank: int) -> None:
-    """For workers that are not those of the state. They get seeds that no others have had."""
-    position.workers = [WorkerCursor.before({})] * workers
+def _reassign_workers(position: BatchPosition, workers: int, rank: int) -> None:
+    """For another rank or number of workers: shares out the due steps, with fresh seeds."""
+    position.workers = [WorkerCursor.starting_with({})] * workers
     if position.seed is not None:
         position.seed = derive(position.seed, position.delivered, rank) % 2**62
     workers = max(1, workers)
@@ -193,28 +182,28 @@ def _deal_again(position: Position, workers: int, rank: int) -> None:
     position.turn = len(position.due) % workers
 
 
-def _plan(loader: Any) -> list[str]:
+def _plan(options: Options) -> list[str]:
     """What must be the same in the loader that a state is loaded into."""
-    size, workers = loader.batch_size, loader.num_workers
-    if not isinstance(loader.dataset, data.IterableDataset):
-        return [f"sampler({'batches' * loader._auto_collation})", "map()"]
+    size, workers = options.batch_size, options.num_workers
+    if not options.is_iterable:
+        return [f"sampler({'batches' * options.batched})", "map()"]
     if workers:
-        return [f"iterable(batch_size={size}, drop_last={loader.drop_last}, num_workers={workers})"]
+        return [
+            f"iterable(batch_size={size}, drop_last={options.drop_last}, num_workers={workers})"
+        ]
     return [f"iterable(batch_size={size})", "map()"]
 
 
-def _length(loader: Any) -> int | None:
-    dataset = loader.dataset
-    is_sized = isinstance(dataset, Sized) and not isinstance(dataset, data.IterableDataset)
+def _length(options: Options) -> int | None:
     try:
-        return len(dataset) if is_sized else None
+        return None if options.is_iterable else len(options.dataset)
     except (TypeError, NotImplementedError):
         return None
 
 
-def _rank_info(loader: Any) -> tuple[int, int]:
+def _rank_info(options: Options) -> tuple[int, int]:
     rank, world_size = None, 1
-    for sampler in nested_samplers(loader._index_sampler):
+    for sampler in discovery.nested_samplers(options.index_sampler):
         if hasattr(sampler, "num_replicas"):
             rank, world_size = getattr(sampler, "rank", None), int(sampler.num_replicas or 1)
             break

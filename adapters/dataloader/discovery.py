@@ -1,4 +1,4 @@
-"""Finds the variables that a sampler or a dataset holds."""
+"""Searches a sampler or a dataset for the variables that a state must hold."""
 
 import random
 from collections import OrderedDict, defaultdict, deque
@@ -14,20 +14,25 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from asyncpipe.adapters.dataloader.variables import Variable, as_generator, as_index_list
+from asyncpipe.adapters.dataloader.variables import (
+    StateVariable,
+    Variables,
+    as_generator,
+    as_index_list,
+)
 
-_NO_PARTS = (type, ModuleType, str, bytes, int, float, type(None), Logger, DataLoader)
-_MOST_OBJECTS = 20_000  # That are looked at, nearest first.
-_MOST_MEMBERS = 256  # A larger container holds data, unless it holds datasets or samplers.
+_NOT_SEARCHED = (type, ModuleType, str, bytes, int, float, type(None), Logger, DataLoader)
+_MAX_OBJECTS = 20_000  # The search is breadth-first, and stops after so many.
+_MAX_MEMBERS = 256  # A larger container is not searched, unless it holds datasets or samplers.
 
 
-def samplers_variables(sampler: Any, generator: Any, dataset: Any) -> dict[str, Variable]:
+def sampler_variables(sampler: Any, generator: Any, dataset: Any) -> Variables:
     """Its generators, integer fields and lists of indices, by their paths."""
-    found: dict[str, Variable] = {}
+    found: Variables = {}
 
     def is_leaf(path: str, value: Any, holder: Any) -> bool:
         is_data = isinstance(value, Dataset) or value is dataset
-        is_own = hasattr(type(holder), "__iter__") and not is_torchs(holder)
+        is_own = hasattr(type(holder), "__iter__") and not is_torch_sampler(holder)
         if not is_data and (variable := as_generator(value) or (is_own and as_index_list(value))):
             found[path] = variable
         elif not is_data and hasattr(type(value), "__iter__"):
@@ -38,9 +43,9 @@ def samplers_variables(sampler: Any, generator: Any, dataset: Any) -> dict[str, 
     return found
 
 
-def datasets_variables(dataset: Any, collate_fn: Any) -> dict[str, Variable]:
-    """Their generators and counts of epochs, by their paths."""
-    found: dict[str, Variable] = {}
+def dataset_variables(dataset: Any, collate_fn: Any) -> Variables:
+    """Their generators and epoch counters, by their paths."""
+    found: Variables = {}
 
     def is_leaf(path: str, value: Any, _: Any) -> bool:
         if variable := as_generator(value):
@@ -56,9 +61,9 @@ def _search(roots: dict[str, Any], is_leaf: Callable[[str, Any, Any], bool]) -> 
     """`is_leaf` is given each value's path, the value, and the object whose field leads to it."""
     seen = {id(torch.default_generator), id(np.random.mtrand._rand), id(random._inst)}
     left = deque((path, root, None) for path, root in roots.items())
-    while left and len(seen) < _MOST_OBJECTS:
+    while left and len(seen) < _MAX_OBJECTS:
         path, value, holder = left.popleft()
-        if id(value) in seen or isinstance(value, _NO_PARTS):
+        if id(value) in seen or isinstance(value, _NOT_SEARCHED):
             continue
         seen.add(id(value))
         if not is_leaf(path, value, holder):
@@ -75,16 +80,16 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return ()
     members = value.items() if isinstance(value, dict) else enumerate(value)
     first = next(iter(value.values() if isinstance(value, dict) else value))
-    if len(value) > _MOST_MEMBERS and not isinstance(first, (Dataset, Sampler)):
+    if len(value) > _MAX_MEMBERS and not isinstance(first, (Dataset, Sampler)):
         return ()
-    return list(islice(members, _MOST_OBJECTS))
+    return list(islice(members, _MAX_OBJECTS))
 
 
-def _counters(path: str, value: Any, word: str) -> dict[str, Variable]:
-    """Its integer fields whose names have this word."""
+def _counters(path: str, value: Any, word: str) -> Variables:
+    """Its integer fields whose names contain `word`."""
     fields = _fields(value)
     return {
-        f"{path}.{name}": Variable(
+        f"{path}.{name}": StateVariable(
             partial(_counter, fields, name), partial(_set_counter, fields, name)
         )
         for name, member in fields.items()
@@ -94,7 +99,7 @@ def _counters(path: str, value: Any, word: str) -> dict[str, Variable]:
 
 def _fields(value: Any) -> dict[str, Any]:
     try:
-        fields = object.__getattribute__(value, "__dict__")  # A proxy's __getattr__ is not woken.
+        fields = object.__getattribute__(value, "__dict__")  # Bypasses a proxy's __getattr__.
     except AttributeError:
         return {}
     return fields if type(fields) is dict else {}
@@ -109,8 +114,8 @@ def _set_counter(fields: dict[str, Any], name: str, value: int | None) -> None:
         fields[name] = value
 
 
-def is_torchs(sampler: Any) -> bool:
-    """Those shuffle nothing in place, and draw only from torch's generators."""
+def is_torch_sampler(sampler: Any) -> bool:
+    """torch's own samplers shuffle nothing in place, and draw only from torch's generators."""
     return type(sampler) in (list, tuple, range) or type(sampler).__module__ in (
         "torch.utils.data.sampler",
         "torch.utils.data.distributed",

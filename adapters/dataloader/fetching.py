@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
+import torch
+from torch.utils import data
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from asyncpipe import arguments
@@ -16,20 +18,26 @@ from asyncpipe.engine.randomness import PassKey, current_call
 
 ASYNC_DATASET = "A DataLoader does not await __getitem__. Use ap.source(dataset), which does."
 
-Call = tuple[PassKey, int, Origin]  # What seeds ap.rng().
+RngKey = tuple[PassKey, int, Origin]  # What seeds ap.rng().
 
 
 @dataclass
-class Fetcher:
+class BatchFetcher:
     dataset: Any
     collate_fn: Callable[[Any], Any]
     batched: bool
     batch_size: int | None
     drop_last: bool
+    is_iterable: bool
 
-    def fetch(self, index: Any, call: Call) -> Any:
+    def seed_datapipe(self, shared_seed: int | None) -> None:
+        if shared_seed is not None:
+            generator = torch.Generator().manual_seed(shared_seed)
+            data.graph_settings.apply_random_seed(self.dataset, generator)
+
+    def fetch(self, index: Any, key: RngKey) -> Any:
         """A map-style dataset's batch."""
-        token = current_call.set([*call, None])
+        token = current_call.set([*key, None])
         try:
             return arguments.plain_result("collate_fn", self.collate_fn(self._samples(index)))
         except StopIteration as error:
@@ -40,12 +48,12 @@ class Fetcher:
             current_call.reset(token)
 
     def batches(self, collate_fn: Callable[[Any], Any]) -> Iterator[Any]:
-        """An iterable dataset's. Unlike a generator, this goes on after an error."""
+        """An iterable dataset's batches. Unlike a generator, this goes on after an error."""
         fetcher = _IterableDatasetFetcher(self.dataset, self.batched, collate_fn, self.drop_last)
         return map(fetcher.fetch, repeat([None] * (self.batch_size or 0)))
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:
-        """An iterable dataset as the source of a recording."""
+        """An iterable dataset's batches, each with the running checksum, for `RecordedSource`."""
         checksum = 0
 
         def collate(samples: Any) -> tuple[Any, int]:
@@ -75,5 +83,5 @@ class Fetcher:
 def checksum_of(value: Any, before: int) -> int:
     try:
         return glimpse(value, before)
-    except Exception:  # Such as a quantized tensor. torch would deliver it.
+    except Exception:  # As for a quantized tensor. torch would deliver it, so we must too.
         return before

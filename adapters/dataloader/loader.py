@@ -1,179 +1,234 @@
-"""Which epoch a DataLoader is in, and which of its loops a state describes."""
+"""The loader inside `ap.DataLoader`. It owns the epoch, the position, the workers and the stats."""
 
-import os
+import asyncio
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from asyncpipe.adapters.dataloader.checkpoint import Checkpoints
-from asyncpipe.adapters.dataloader.iterators import CLOSED, BaseIterator, InProcess
-from asyncpipe.adapters.dataloader.multiprocess import WithWorkers
-from asyncpipe.adapters.dataloader.passes import Epoch
-from asyncpipe.adapters.dataloader.position import Position, WorkerCursor
+from asyncpipe import arguments
+from asyncpipe.adapters.dataloader.checkpoint import Checkpointer
+from asyncpipe.adapters.dataloader.discovery import nested_samplers
+from asyncpipe.adapters.dataloader.fetching import ASYNC_DATASET
+from asyncpipe.adapters.dataloader.iterators import CLOSED, BaseIterator, SingleProcessIterator
+from asyncpipe.adapters.dataloader.multiprocess import MultiprocessIterator
+from asyncpipe.adapters.dataloader.options import Options
+from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
 from asyncpipe.adapters.dataloader.timing import Timing
-from asyncpipe.adapters.lightning import fit
+from asyncpipe.adapters.dataloader.variables import Values, generators_in, values_of
+from asyncpipe.adapters.lightning.fit import ReadAhead, fit_epoch
+from asyncpipe.engine.mapping.steps import is_async
+from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import Error, StateError
 
 
-class Epochs:
-    def __init__(self, loader: Any, position: Position) -> None:
-        self._loader: Any = weakref.proxy(loader)  # Dropping the loader must end its workers.
-        self._checkpoints = Checkpoints(loader)
-        self._latest = Epoch(position, loaded=position.begun)
-        self._passes: weakref.WeakSet[Epoch] = weakref.WeakSet()
-        self._fetcher: Callable[[], Any] = lambda: None  # Lightning's, which may read ahead.
-        self._fetched = -1
-        self.iterators: weakref.WeakSet[BaseIterator] = weakref.WeakSet()
+@dataclass(eq=False)
+class PassRecord:
+    """What the loader knows of one pass, or of the one to come. It outlives the iterator."""
+
+    position: BatchPosition
+    loaded: bool = False  # Whether the position came from a state.
+    refusal: tuple[str, Any] | None = None  # Why that state can't be resumed, and the state.
+    started: bool = False  # Whether a batch has been asked for.
+    over: bool = False
+    ended_by: str | None = None  # If the pass was cut off, the error for whoever reads on.
+    owner: Callable[[], object] = lambda: None  # A weak reference to the user's iterator.
+    outer: "PassRecord | None" = None  # The pass that was under way when this one began.
+    # While a batch has been read ahead and not yet received: the position and generators before it.
+    received: tuple[BatchPosition, Values] | None = None
+
+    @property
+    def under_way(self) -> bool:
+        return self.started and not self.over and self.owner() is not None
+
+
+class BatchLoader:
+    """It runs no pipeline, since it must give torch's exact order and seeds.
+
+    A pass calls `begin` and `opener` once, `before_batch` for each batch, and then `end`.
+    """
+
+    def __init__(self, options: Callable[[], Options], start: BatchPosition | None = None) -> None:
+        self._get_options: Any = weakref.WeakMethod(options)
+        for name in ("collate_fn", "worker_init_fn"):
+            if (function := getattr(self.options, name)) is not None:
+                arguments.plain_function(name, function)
+        if is_async(getattr(self.options.dataset, "__getitem__", id)):
+            raise TypeError(ASYNC_DATASET)
+        self._checkpointer = Checkpointer(self.options)
+        self._latest = PassRecord(start, start.begun) if start else PassRecord(BatchPosition(0))
+        self._passes: weakref.WeakSet[PassRecord] = weakref.WeakSet()
+        self._iterators: weakref.WeakSet[BaseIterator] = weakref.WeakSet()
+        self._read_ahead: ReadAhead | None = None
+        self._closed = self.draining = False
+        self.persistent: object = None  # The iterator whose workers are kept between passes.
         self.timing = Timing()
-        self.draining = self.closed = False
 
     @property
-    def current(self) -> Epoch:
-        """The loop that gave the latest batch, unless that was a peek from inside another."""
-        epoch = self._latest
-        peeked = not epoch.started or (epoch.owner() is None and epoch.position.delivered <= 1)
-        return epoch.outer if peeked and epoch.outer and epoch.outer.under_way else epoch
+    def options(self) -> Options:
+        options: Options = self._get_options()()
+        return options
 
     @property
-    def number(self) -> int:
-        epoch = self.current
-        return epoch.position.epoch + (epoch.started and not epoch.under_way)
+    def epoch(self) -> int:
+        record = self._current
+        return record.position.epoch + (record.started and not record.under_way)
 
-    def set_epoch(self, number: int) -> None:
-        epoch = self.current
-        if epoch.started or number != epoch.position.epoch or not epoch.loaded:
-            self._move_to(Epoch(self._fresh(number)), "set_epoch()")
+    @property
+    def resume_pending(self) -> bool:
+        return self._current.loaded and not self._current.started
 
-    def save(self) -> dict[str, Any]:
-        epoch = self.current
-        if epoch.refusal is not None:
-            return dict(epoch.refusal[1])
-        fetcher = self._fetcher()
-        is_behind = epoch.received is not None and (fetcher is None or fetcher.batches)
-        position, values = epoch.received if epoch.received and is_behind else (epoch.position, {})
-        self._settle(position)
-        return self._checkpoints.save(self._loader, position, values)
+    def next_position(self) -> BatchPosition:
+        record = self._current
+        if self.resume_pending:
+            return record.position.copy()
+        return BatchPosition(record.position.epoch + record.started)
 
-    def load(self, state: Any) -> None:
-        saved, state = self._checkpoints.read(self._loader, state)
-        self._move_to(Epoch(Position(0)), "load_state_dict()")
-        if (kept := self._kept()) is not None:
-            kept.close()
-        position, why = self._checkpoints.restore(self._loader, saved)
+    def set_epoch(self, epoch: int) -> None:
+        if not self.resume_pending or epoch != self._current.position.epoch:
+            self._move_to(self._start_of(epoch), "set_epoch()")
+        samplers = (self.options.sampler, *nested_samplers(self.options.batch_sampler))
+        for sampler in {id(each): each for each in samplers}.values():
+            if (set_epoch := getattr(sampler, "set_epoch", None)) is not None:
+                set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        record = self._current
+        if record.refusal is not None:
+            return dict(record.refusal[1])
+        is_ahead = self._read_ahead is None or self._read_ahead.holds_batch
+        position, values = (is_ahead and record.received) or (record.position, {})
+        self._note_persistent_workers(position)
+        return self._checkpointer.save(self.options, position, values)
+
+    def load_state_dict(self, given: Any) -> None:
+        saved, state = self._checkpointer.read(self.options, given)
+        self._move_to(BatchPosition(0), "load_state_dict()")
+        if (workers := self._live_workers()) is not None:
+            workers.close()
+        position, why = self._checkpointer.restore(self.options, saved)
         if not position.begun and position.format_2_seed is None:
-            self._latest = Epoch(position)
-            position = self._fresh(position.epoch)
-        self._latest = Epoch(position, loaded=True, refusal=(why, state) if why else None)
+            position = self._start_of(position.epoch, after=position)
+        self._latest = PassRecord(position, loaded=True, refusal=(why, state) if why else None)
+
+    def stats(self) -> Stats:
+        options, ready = self.options, sum(each.queued() for each in self._iterators)
+        capacity = options.num_workers * (options.prefetch_factor or 0)
+        return self.timing.stats(not options.is_iterable, ready, capacity)
+
+    async def drain(self) -> None:
+        self.draining = True
+        await asyncio.sleep(0)  # A consumer's task may have been made, and not yet have run.
+        record = self._current
+        while record.under_way:
+            consumer = getattr(record.owner(), "consumer", None)
+            if consumer is None or consumer is asyncio.current_task() or consumer.done():
+                return
+            await asyncio.sleep(0.005)
 
     def close(self) -> None:
-        with suppress(Exception):  # The state stays readable.
-            self._settle(self.current.position)
-        self.closed = True
-        for epoch in list(self._passes):
-            epoch.ended_by, epoch.over = CLOSED, True
-        for iterator in list(self.iterators):
+        with suppress(Exception):  # So that a state can still be taken afterwards.
+            self._note_persistent_workers(self._current.position)
+        self._closed = True
+        for record in list(self._passes):
+            record.ended_by, record.over = CLOSED, True
+        for iterator in list(self._iterators):
             iterator.close()
 
-    def waits_for_lightning(self) -> bool:
-        """When it resumes, it makes the iterator before it has moved on to the right epoch."""
-        if fit.fit_epoch() is None:
-            return False
-        if (state := fit.take_saved_state(self._loader.__repr__.__self__)) is not None:
-            with suppress(StateError):  # Between epochs, the data may be changed.
-                self.load(state)
-        return self.current.loaded and not self.current.started
-
-    def begin(self) -> Epoch:
-        if self.closed:
+    def begin(self, owner: object) -> PassRecord:
+        """Start a pass, from the loaded state if one is waiting. `owner` is the user's iterator."""
+        if self._closed:
             raise Error(CLOSED)
-        before = self.current
-        number = before.position.epoch + before.started
-        number = max(number, fit.fit_epoch() or 0)
-        if before.loaded and not before.started and number == before.position.epoch:
+        before = self._current
+        epoch = max(before.position.epoch + before.started, fit_epoch() or 0)
+        if self.resume_pending and epoch == before.position.epoch:
             if before.refusal is not None:
                 raise StateError(before.refusal[0])
-            epoch = Epoch(before.position.copy(), loaded=True)
+            record = PassRecord(before.position.copy(), loaded=True)
         else:
-            epoch = Epoch(self._fresh(number), outer=before if before.under_way else None)
-        if self._kept() is not None:
+            record = PassRecord(self._start_of(epoch), outer=before if before.under_way else None)
+        if self._live_workers() is not None:
             self._end_passes("a new loop, since persistent workers serve one at a time")
-        before.outer = None
-        self._checkpoints.used = True
-        self._passes.add(epoch)
-        self._latest = epoch
-        fetcher, self._fetched = fit.calling_fetcher(), -1
-        self._fetcher = (lambda: None) if fetcher is None else weakref.ref(fetcher)
-        return epoch
+        before.outer, record.owner = None, weakref.ref(owner)
+        self._checkpointer.used = True
+        self._passes.add(record)
+        self._latest, self._read_ahead = record, ReadAhead.find()
+        return record
 
-    def opener(self, epoch: Epoch) -> Callable[[], BaseIterator]:
-        """What is per thread is read now. The rest may be done on another."""
-        pins = self._loader.pin_memory and torch.accelerator.is_available()
+    def opener(self, record: PassRecord) -> Callable[[], BaseIterator]:
+        """A function that opens the pass on any thread, pinning memory for this thread's device."""
+        pins = self.options.pin_memory and torch.accelerator.is_available()
         device = torch.accelerator.current_device_index() if pins else None
-        return partial(self._open, epoch, device)
+        return partial(self._open, record, self.options, device)
 
-    def enter(self, epoch: Epoch, reads_ahead: bool) -> None:
-        """Called before each batch."""
-        if not epoch.started and self._latest.under_way and self._latest is not epoch:
-            epoch.outer = self._latest
-        epoch.started, self._latest = True, epoch
-        if (fetcher := self._fetcher()) is not None and fetcher.length is None:
-            reads_ahead, self._fetched = fetcher.fetched != self._fetched, fetcher.fetched
-        if reads_ahead:
-            epoch.received = epoch.position.copy(), self._checkpoints.quick_values()
+    def before_batch(self, record: PassRecord, reads_ahead: bool) -> None:
+        """`reads_ahead` says that a state may be taken before the consumer receives this batch."""
+        if not record.started and self._latest.under_way and self._latest is not record:
+            record.outer = self._latest
+        record.started, self._latest = True, record
+        if reads_ahead or (self._read_ahead is not None and self._read_ahead.is_new_fetch()):
+            # The other variables are costly to read, and seldom change within a pass.
+            generators = generators_in(self._checkpointer.variables)
+            record.received = record.position.copy(), values_of(generators)
 
-    def end(self, epoch: Epoch, whole: bool) -> None:
-        epoch.over, epoch.received, self.draining = True, None, False
-        if whole and not epoch.ended_by:
-            self._latest = Epoch(Position(epoch.position.epoch + 1))
+    def end(self, record: PassRecord, completed: bool) -> None:
+        record.over, record.received, self.draining = True, None, False
+        if completed and not record.ended_by:
+            self._latest = PassRecord(BatchPosition(record.position.epoch + 1))
 
-    def _open(self, epoch: Epoch, device: int | None) -> BaseIterator:
-        loader, position, untouched = self._loader, epoch.position, epoch.position.copy()
-        arguments = loader, position, self._checkpoints.variables, self.timing
+    @property
+    def _current(self) -> PassRecord:
+        """The pass that gave the latest batch, unless that was a peek from inside another pass."""
+        record = self._latest
+        peeked = not record.started or (record.owner() is None and record.position.delivered <= 1)
+        return record.outer if peeked and record.outer and record.outer.under_way else record
+
+    def _open(self, record: PassRecord, options: Options, device: int | None) -> BaseIterator:
+        position, untouched = record.position, record.position.copy()
+        common = options, position, self._checkpointer.variables, self.timing
         iterator: BaseIterator
         try:
-            if (kept := self._kept()) is not None and not position.begun:
-                kept.begin_again(loader, position)
-                iterator = kept
-            elif loader.num_workers:
-                loader.check_worker_number_rationality()
-                iterator = WithWorkers(*arguments, device=device)
-                loader._iterator = iterator if loader.persistent_workers else None
+            if (workers := self._live_workers()) is not None and not position.begun:
+                workers.begin_again(options, position)
+                iterator = workers
+            elif options.num_workers:
+                options.check_worker_number_rationality()
+                iterator = MultiprocessIterator(*common, device=device)
+                self.persistent = iterator if options.persistent_workers else None
             else:
-                iterator = InProcess(*arguments)
-        except BaseException:  # So that another loop tries the same again.
-            epoch.position, epoch.started, loader._iterator = untouched, False, None
+                iterator = SingleProcessIterator(*common)
+        except BaseException:  # The next loop starts from the same position.
+            record.position, record.started, self.persistent = untouched, False, None
             raise
-        self.iterators.add(iterator)
+        self._iterators.add(iterator)
         return iterator
 
-    def _kept(self) -> WithWorkers | None:
-        """The persistent workers, if they are running."""
-        kept = self._loader._iterator
-        usable = isinstance(kept, WithWorkers) and kept.pid == os.getpid() and not kept.closed
-        return kept if usable else None
+    def _live_workers(self) -> MultiprocessIterator | None:
+        kept = self.persistent
+        return kept if isinstance(kept, MultiprocessIterator) and kept.is_running else None
 
-    def _settle(self, position: Position) -> None:
-        """Between passes, note where the persistent workers will go on from."""
-        if not position.begun and (kept := self._kept()) is not None:
-            position.seed, position.workers = kept.position.seed, kept.settled()
+    def _note_persistent_workers(self, position: BatchPosition) -> None:
+        """Between passes, their generators run on into the next epoch, so a state needs them."""
+        if not position.begun and (workers := self._live_workers()) is not None:
+            position.seed, position.workers = workers.position.seed, workers.wait_until_idle()
 
-    def _fresh(self, number: int) -> Position:
-        """Persistent workers that are not running go on from where the state left them."""
-        loader, before = self._loader, self.current.position
-        if not loader.persistent_workers or len(before.workers) != loader.num_workers:
-            return Position(number)
-        workers = [WorkerCursor.before(each.values) for each in before.workers]
-        return Position(number, seed=before.seed, workers=workers)
+    def _start_of(self, epoch: int, after: BatchPosition | None = None) -> BatchPosition:
+        """Persistent workers that have to be started go on from where they were in `after`."""
+        options, after = self.options, after or self._current.position
+        if not options.persistent_workers or len(after.workers) != options.num_workers:
+            return BatchPosition(epoch)
+        workers = [WorkerCursor.starting_with(each.values) for each in after.workers]
+        return BatchPosition(epoch, seed=after.seed, workers=workers)
 
-    def _move_to(self, epoch: Epoch, cause: str) -> None:
+    def _move_to(self, position: BatchPosition, cause: str) -> None:
         self._end_passes(f"{cause} on its loader")
-        self._latest = epoch
+        self._latest = PassRecord(position)
 
     def _end_passes(self, cause: str) -> None:
-        for epoch in list(self._passes):
-            if not epoch.over:
-                epoch.ended_by, epoch.over = f"This pass was ended by {cause}.", True
+        for record in list(self._passes):
+            if not record.over:
+                record.ended_by, record.over = f"This pass was ended by {cause}.", True

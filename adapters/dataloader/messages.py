@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asyncpipe.adapters.dataloader.fetching import Call
+from asyncpipe.adapters.dataloader.fetching import RngKey
 from asyncpipe.adapters.dataloader.variables import Values
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import from_tensor, is_plain_tensor, to_tensor
@@ -20,33 +20,33 @@ from asyncpipe.bridge.shared_memory import Arena, Leases
 _SHARED_FROM_BYTES = 64 << 10
 
 
-class Task(NamedTuple):
+class BatchRequest(NamedTuple):
     index: Any
-    call: Call | None
-    seed: int | None  # For the global generators, if they are not to run on.
+    key: RngKey | None  # None for an iterable dataset.
+    reseed: bool  # State format 2 seeds the global generators from `key` for each batch.
 
 
 class NewPass(NamedTuple):
-    """For a persistent worker. It has no reply."""
+    """Tells a persistent worker that another pass begins. It has no reply."""
 
     shared_seed: int | None
 
 
-class Report(NamedTuple):
-    """What comes with each batch."""
+class BatchInfo(NamedTuple):
+    """What a worker sends with each batch."""
 
-    values: Values  # Of the variables that have moved since the last report.
+    values: Values  # Only the variables that have changed since its last reply.
     checksum: int | None
     ended: bool
     busy_s: float
 
 
-class _Pickler(ForkingPickler):
-    """As torch's, except that plain tensors need neither /dev/shm nor a descriptor each."""
+class _TensorPickler(ForkingPickler):
+    """Pickles as torch does, except that a plain tensor needs no /dev/shm and no descriptor."""
 
     def reducer_override(self, value: Any) -> Any:
         if is_plain_tensor(value):
-            # In the order in which they lie in memory, so that channels_last is kept.
+            # Send the axes in their order in memory, so that channels_last is kept.
             axes = [] if value.is_contiguous() else list(value.dim_order())
             return _tensor, (*from_tensor(value.permute(axes) if axes else value), axes)
         if type(value) is np.ndarray and not (value.flags.forc and value.flags.writeable):
@@ -69,12 +69,12 @@ def dump(value: Any, large: list[memoryview] | None = None) -> memoryview:
         return False
 
     file = io.BytesIO()
-    _Pickler(file, 5, True, keep_in_band).dump(value)
+    _TensorPickler(file, 5, True, keep_in_band).dump(value)
     return file.getbuffer()
 
 
 def send_reply(
-    sock: socket.socket, arena: Arena, report: Report, body: memoryview, large: list[memoryview]
+    sock: socket.socket, arena: Arena, info: BatchInfo, body: memoryview, large: list[memoryview]
 ) -> None:
     """A large body is shared too, or the worker would wait on a full socket and not read ahead."""
     if is_shared := len(body) >= _SHARED_FROM_BYTES // 2:
@@ -84,13 +84,13 @@ def send_reply(
         placement, places, fd = arena.place([len(buffer) for buffer in large])
         for place, buffer in zip(places, large, strict=True):
             place[:] = np.frombuffer(buffer, np.uint8)
-    wire.send(sock, (placement, report), [] if is_shared else [body], fd)
+    wire.send(sock, (placement, info), [] if is_shared else [body], fd)
     if fd is not None:
         os.close(fd)
 
 
-def receive_reply(sock: socket.socket, leases: Leases) -> tuple[Report, Any, list[Any]]:
-    """The report, and the body and buffers for `pickle.loads`."""
-    (placement, report), body, fd = wire.receive(sock)
+def receive_reply(sock: socket.socket, leases: Leases) -> tuple[BatchInfo, Any, list[Any]]:
+    """The info, and the body and buffers for `pickle.loads`."""
+    (placement, info), body, fd = wire.receive(sock)
     large = [] if placement is None else leases.borrow(placement, fd)
-    return report, body or large.pop(), large
+    return info, body or large.pop(), large

@@ -1,91 +1,57 @@
-"""What a loop over a DataLoader holds. Dropping it is how the loader learns of a `break`."""
-
-from __future__ import annotations
+"""The iterators that the user's loop holds. The loader learns of a `break` when one is dropped."""
 
 import asyncio
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from asyncpipe.adapters.dataloader.iterators import BaseIterator
-from asyncpipe.adapters.dataloader.position import Position
-from asyncpipe.adapters.dataloader.timing import Timing
-from asyncpipe.adapters.dataloader.variables import Values
+from asyncpipe.adapters.dataloader.loader import BatchLoader, PassRecord
+from asyncpipe.adapters.dataloader.position import BatchPosition
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.errors import Error
 
 _END = object()
 
 
-@dataclass(eq=False)
-class Epoch:
-    """What the loader keeps of a pass, or of the one that is to come."""
+class BatchPass:
+    """One epoch. As in torch it begins when it is made, or if `lazy` at the first `next()`."""
 
-    position: Position
-    loaded: bool = False  # Whether it came from a state.
-    refusal: tuple[str, Any] | None = None  # Why that state's epoch can't go on, and the state.
-    started: bool = False  # Whether a batch has been asked for.
-    over: bool = False
-    ended_by: str | None = None
-    owner: Callable[[], Pass | None] = lambda: None
-    outer: Epoch | None = None  # The loop that was under way when this one began.
-    # As things were before the latest batch, while the trainer is yet to receive that.
-    received: tuple[Position, Values] | None = None
-
-    @property
-    def under_way(self) -> bool:
-        return self.started and not self.over and self.owner() is not None
-
-
-class Epochs(Protocol):
-    """The loader's side."""
-
-    timing: Timing
-    draining: bool
-
-    def begin(self) -> Epoch: ...
-    def opener(self, epoch: Epoch) -> Callable[[], BaseIterator]: ...
-    def enter(self, epoch: Epoch, reads_ahead: bool) -> None: ...
-    def end(self, epoch: Epoch, whole: bool) -> None: ...
-
-
-class Pass:
-    """One epoch's iterator. As in torch, it begins when it is made, unless it is `deferred`."""
-
-    def __init__(self, epochs: Epochs, loader: Any, deferred: bool) -> None:
-        self._epochs, self._loader = epochs, loader
-        self._epoch: Epoch | None = None
-        self._held: list[BaseIterator] = []  # None or one. Another thread may fill or empty it.
-        self._latest = perf_counter()
-        if not deferred:
-            self._held.append(self._begin()())
+    def __init__(self, loader: BatchLoader, dataloader: object, lazy: bool) -> None:
+        self._loader = loader
+        self._dataloader = dataloader  # Kept alive for `for batch in DataLoader(...)`.
+        self._record = PassRecord(BatchPosition(0))  # A placeholder, until the pass begins.
+        self._held: list[BaseIterator] = []  # Empty or one. Another thread may fill or empty it.
+        self._delivered_at = perf_counter()
+        if not lazy:
+            self._record = loader.begin(self)
+            self._held.append(loader.opener(self._record)())
 
     def __iter__(self) -> Self:
         return self
 
     def __len__(self) -> int:
-        return len(self._loader._index_sampler)
+        return len(self._loader.options.index_sampler)
 
     def __next__(self) -> Any:
         try:
             asked = perf_counter()
-            if self._is_over or (batch := self._deliver(self._enter(False)(), asked)) is _END:
+            if self._is_over or (batch := self._deliver(self._prepare(False)(), asked)) is _END:
                 raise StopIteration
             return batch
         except (KeyboardInterrupt, SystemExit):
-            # It may have come anywhere, so the pass goes on from its position, as a resume does.
-            if self._held and self._epoch is not None:
-                self._epoch.loaded = True
+            # It may have struck anywhere, so the next call reopens the pass, as a resume does.
+            if self._held:
+                self._record.loaded = True
                 self._held.pop().abort()
             raise
         finally:
-            del self  # Or a traceback would keep it, and its workers.
+            del self  # Or a traceback would keep the pass, and its workers, alive.
 
     def __getattr__(self, name: str) -> Any:
-        """Some programs reach into torch's iterator."""
+        """Some programs read the attributes of torch's iterator."""
         return getattr(next(iter(vars(self).get("_held", ())), None), name)
 
     def __getstate__(self) -> None:
@@ -93,57 +59,50 @@ class Pass:
 
     def close(self) -> None:
         """End the pass now, as dropping the iterator does."""
-        self._leave()
+        self._detach()
         self._held.clear()
 
     @property
     def _is_over(self) -> bool:
-        return self._epoch is not None and self._epoch.over and not self._epoch.ended_by
+        return self._record.over and not self._record.ended_by
 
-    def _leave(self) -> None:
-        if self._epoch is not None:
-            self._epoch.over = True
-        self._epoch = Epoch(Position(0), started=True, ended_by="This pass has been closed.")
+    def _detach(self) -> None:
+        self._record.over = True
+        closed = "This pass has been closed."
+        self._record = PassRecord(BatchPosition(0), started=True, ended_by=closed)
 
-    def _begin(self) -> Callable[[], BaseIterator]:
-        self._epoch = self._epochs.begin()
-        self._epoch.owner = weakref.ref(self)
-        return self._epochs.opener(self._epoch)
-
-    def _enter(self, reads_ahead: bool) -> Callable[[], Any]:
-        """Gives the call that fetches the next batch."""
-        epoch, open_iterator = self._epoch, None
-        if epoch is not None and epoch.started and epoch.ended_by:
-            raise Error(epoch.ended_by)
-        if epoch is not None and epoch.started:
-            open_iterator = None if self._held else self._epochs.opener(epoch)
-        elif epoch is None or epoch.ended_by or not self._held:
-            open_iterator = self._begin()
-        assert self._epoch is not None
-        self._epochs.enter(self._epoch, reads_ahead)
-        return partial(_fetch, self._held, open_iterator, self._epochs.draining)
+    def _prepare(self, reads_ahead: bool) -> Callable[[], Any]:
+        """Returns the blocking call that fetches the next batch, opening the pass if need be."""
+        record, loader = self._record, self._loader
+        if record.started and record.ended_by:
+            raise Error(record.ended_by)
+        # One that was cut off before its first batch, as by set_epoch(), simply begins again.
+        if begins := not record.started and (record.ended_by or not self._held):
+            self._record = record = loader.begin(self)
+        opener = loader.opener(record) if begins or not self._held else None
+        loader.before_batch(record, reads_ahead)
+        return partial(_fetch, self._held, opener, loader.draining)
 
     def _deliver(self, batch: Any, asked: float) -> Any:
-        assert self._epoch is not None
         if batch is _END:
-            self._epochs.end(self._epoch, self._held[0].is_whole)
+            self._loader.end(self._record, self._held[0].completed)
             return batch
         now = perf_counter()
-        self._epoch.position.delivered += 1
-        self._epochs.timing.delivered(now - asked, now - self._latest)
-        self._latest = now
+        self._record.position.delivered += 1
+        self._loader.timing.delivered(now - asked, now - self._delivered_at)
+        self._delivered_at = now
         return batch
 
 
-class AsyncPass(Pass):
-    """The work is done on a thread. If `anext` is cancelled, the next one gets that batch."""
+class AsyncBatchPass(BatchPass):
+    """Fetches on a thread. If an `anext` is cancelled, the next one gets its batch."""
 
-    def __init__(self, epochs: Epochs, loader: Any) -> None:
-        super().__init__(epochs, loader, deferred=True)
+    def __init__(self, loader: BatchLoader, dataloader: object) -> None:
+        super().__init__(loader, dataloader, lazy=True)
         self.consumer: asyncio.Task[Any] | None = None
-        self._coming: asyncio.Future[Any] | None = None
+        self._fetching: asyncio.Future[Any] | None = None
         self._thread = Threads(1)
-        weakref.finalize(self, _let_go, self._thread, self._held).atexit = False
+        weakref.finalize(self, _release, self._thread, self._held).atexit = False
 
     def __aiter__(self) -> Self:
         return self
@@ -153,12 +112,10 @@ class AsyncPass(Pass):
             asked, self.consumer = perf_counter(), asyncio.current_task()
             if self._is_over:
                 raise StopAsyncIteration
-            if self._coming is None:
-                self._coming = asyncio.wrap_future(self._thread.submit(self._enter(True)))
-            await asyncio.wait([self._coming])
-            done, self._coming = self._coming, None
-            assert self._epoch is not None
-            self._epoch.received = None
+            if self._fetching is None:
+                self._fetching = asyncio.wrap_future(self._thread.submit(self._prepare(True)))
+            await asyncio.wait([self._fetching])
+            done, self._fetching, self._record.received = self._fetching, None, None
             if (batch := self._deliver(done.result(), asked)) is _END:
                 raise StopAsyncIteration
             return batch
@@ -167,20 +124,20 @@ class AsyncPass(Pass):
 
     async def aclose(self) -> None:
         """End the pass now, and wait for its workers."""
-        self._leave()
+        self._detach()
         await self._thread.finish(self._held.clear)
 
 
 def _fetch(
-    held: list[BaseIterator], open_iterator: Callable[[], BaseIterator] | None, draining: bool
+    held: list[BaseIterator], opener: Callable[[], BaseIterator] | None, draining: bool
 ) -> Any:
-    if open_iterator is not None:
+    if opener is not None:
         held.clear()
-        held.append(open_iterator())
+        held.append(opener())
     held[0].draining = draining
     return next(held[0], _END)
 
 
-def _let_go(thread: Threads, held: list[BaseIterator]) -> None:
-    thread.submit(held.clear)  # Ending workers takes time, which the loop must not wait for.
+def _release(thread: Threads, held: list[BaseIterator]) -> None:
+    thread.submit(held.clear)  # Ending the workers takes time, which must not block the loop.
     thread.close()

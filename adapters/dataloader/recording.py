@@ -1,38 +1,35 @@
-"""Runs a sampler, or an iterable dataset, so that it can be run again to the same place."""
+"""Runs a sampler, or an iterable dataset, and records enough to replay it to the same step."""
 
 import copy
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Self
 
 import torch
 
-from asyncpipe.adapters.dataloader.position import Position
-from asyncpipe.adapters.dataloader.variables import Values, Variable, values_of
+from asyncpipe.adapters.dataloader.position import BatchPosition
+from asyncpipe.adapters.dataloader.variables import Values, Variables, values_of
 
-# Each takes about 3 kB of a state.
-MOST_DRAWS = 1000
+MAX_DRAWS = 1000  # Generator states to record in a pass. Each takes about 3 kB of a saved state.
 
 
-class Recording:
-    """Stands in for the source, and keeps the position's count, checksum and draws up to date.
+class RecordedSource:
+    """Wraps the source, and keeps the position's step count, checksum and `draws` up to date.
 
-    `source` gives pairs: an item, and the checksum of the items so far.
+    `source` yields pairs: an item, and the checksum of the items so far. A generator's state is
+    recorded when the source first draws from it, and again whenever other code has drawn between.
     """
 
     def __init__(
-        self,
-        source: Iterable[tuple[Any, int]],
-        generators: Mapping[str, Variable],
-        position: Position,
+        self, source: Iterable[Any], generators: Variables, position: BatchPosition
     ) -> None:
         self._source, self._generators, self._position = source, generators, position
-        self._left: Values = {}  # Each generator, as the source last left it.
-        self.failures = 0  # They count as steps only once the source has gone on after them.
+        self._left: Values = {}  # Each generator's state after the source's last draw.
+        self.failures = 0  # Errors in a row. They count as steps only if an item follows.
 
     def __iter__(self) -> Self:
-        self._items = self._watched(iter, self._source)
+        self._items = self._recorded(iter, self._source)
         self._position.starts += 1
         return self
 
@@ -40,10 +37,10 @@ class Recording:
         return self.step(None)
 
     def step(self, worker: int | None) -> Any:
-        """The next item, which is noted as due from that worker, if one is given."""
+        """The next item. If `worker` is given, the step is noted as due from that worker."""
         position = self._position
         try:
-            pair = self._watched(next, self._items, None)
+            pair = self._recorded(next, self._items, None)
         except BaseException:
             self.failures += 1
             raise
@@ -59,7 +56,7 @@ class Recording:
         return item
 
     def replay(self) -> tuple[dict[int, Any], int, Exception | None]:
-        """Gives the items of the steps that are due, their checksum, and the last error met."""
+        """Returns the undelivered steps' items, the checksum of all, and the last error raised."""
         position, draws = self._position, dict[int, Values]()
         calls = position.starts + position.steps
         position.draws = [draw for draw in position.draws if draw[0] < calls]
@@ -85,9 +82,9 @@ class Recording:
         self._left = {name: self._generators[name].get() for name in drawn}
         return due, checksum, error
 
-    def _watched(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _recorded(self, function: Callable[..., Any], *arguments: Any) -> Any:
         position = self._position
-        if len(position.draws) > MOST_DRAWS:
+        if len(position.draws) > MAX_DRAWS:
             return function(*arguments)
         before = values_of(self._generators)
         try:
@@ -101,8 +98,8 @@ class Recording:
                     self._left[name] = after
 
 
-class Indices:
-    """A sampler as the source of a recording."""
+class ChecksummedSampler:
+    """A sampler's indices, each with the running checksum, for `RecordedSource`."""
 
     def __init__(self, sampler: Iterable[Any], batched: bool) -> None:
         self._sampler, self._batched = sampler, batched
@@ -121,8 +118,8 @@ class Indices:
         return index, self._checksum
 
 
-def _spelt(index: Any) -> Any:
+def _as_json_value(index: Any) -> Any:
     return index.tolist() if hasattr(index, "tolist") else type(index).__name__
 
 
-_to_json = json.JSONEncoder(default=_spelt, skipkeys=True, check_circular=False).encode
+_to_json = json.JSONEncoder(default=_as_json_value, skipkeys=True, check_circular=False).encode

@@ -7,8 +7,8 @@ from typing import Any
 from asyncpipe.engine.stage import OUTPUT
 from asyncpipe.engine.stats import StageStats, Stats
 
-_LONG_WAIT = 30
-_NEGLIGIBLE_WAIT = 0.1  # Of the time.
+_LONG_WAIT = 30  # Seconds.
+_NEGLIGIBLE_WAIT = 0.1  # A fraction of the elapsed time.
 _REMEDIES = {
     "sampler": "which runs in this process: make it cheaper",
     "dataset": "which is slow to give its samples: raise num_workers, or make them cheaper",
@@ -33,18 +33,18 @@ class Timing:
         self._elapsed += since_last_s
 
     def waiting(self, seconds: float, worker: int, index: Any) -> None:
-        """Called about once a second."""
+        """Called about once a second during a wait, so this logs once."""
         if int(seconds) == _LONG_WAIT:
             task = "" if index is None else f" on {index!r:.200}"
             logger.warning(
                 "No batch has come for %d s. Waiting for worker %d%s.", seconds, worker, task
             )
 
-    def stats(self, has_sampler: bool, queued: int, room: int) -> Stats:
+    def stats(self, has_sampler: bool, queued: int, capacity: int) -> Stats:
         names = ["sampler"] * has_sampler + ["dataset", OUTPUT]
         stats = Stats({name: self._stages[name].snapshot(self._elapsed) for name in names})
         output = stats[OUTPUT]
-        output.queued, output.fill = queued, min(1.0, queued / max(1, room))
+        output.queued, output.fill = queued, min(1.0, queued / max(1, capacity))
         stats.elapsed_s, stats.waited_s = self._elapsed, output.wait_s
         if not output.items:
             stats.advice = "No item has come."

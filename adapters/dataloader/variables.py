@@ -1,13 +1,13 @@
-"""The values that decide an epoch's order and random numbers, read and set from outside.
+"""Reads and restores the state that decides an epoch's order and random numbers.
 
-They are the global generators and what a sampler keeps: its generators, its counters, and the lists
-of indices that it shuffles in place.
+That is the global generators, and what a sampler or dataset keeps: its generators, its counters,
+and the lists of indices that it shuffles in place. `discovery.py` finds those.
 """
 
 import ctypes
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,41 +18,46 @@ import torch
 
 from asyncpipe.engine.randomness import hash64
 
-Values: TypeAlias = dict[str, Any]  # By name. Each is a nest of tuples, dicts, bytes and scalars.
+Values: TypeAlias = dict[str, Any]  # By name. Each is made of tuples, dicts, bytes and scalars.
+Variables: TypeAlias = dict[str, "StateVariable"]
 
 
 @dataclass(frozen=True)
-class Variable:
+class StateVariable:
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
     def fingerprint(self, value: Any) -> int:
-        """The same for two variables that are set up alike, so one can take the other's value."""
+        """Of its initial value. If two loaders' match, one may take the other's saved value."""
         return zlib.crc32(repr(value).encode())
 
 
 @dataclass(frozen=True)
-class Generator(Variable):
+class RngVariable(StateVariable):
     reseed: Callable[[int], object]
 
 
-class _IndexList(Variable):
+class _IndexList(StateVariable):
     def fingerprint(self, value: Any) -> int:
-        """Whatever their order."""
+        """Ignores the order of the indices."""
         return int(hash64(value[0], np.frombuffer(value[2], np.uint64)).sum())
 
 
-def values_of(variables: Mapping[str, Variable]) -> Values:
+def generators_in(variables: Variables) -> Variables:
+    return {name: each for name, each in variables.items() if isinstance(each, RngVariable)}
+
+
+def values_of(variables: Variables) -> Values:
     return {name: variable.get() for name, variable in variables.items()}
 
 
-def assign(variables: Mapping[str, Variable], values: Values) -> None:
+def assign(variables: Variables, values: Values) -> None:
     for name in values.keys() & variables.keys():
         variables[name].set(values[name])
 
 
 @contextmanager
-def preserved(variables: Mapping[str, Variable]) -> Iterator[None]:
+def preserved(variables: Variables) -> Iterator[None]:
     before = values_of(variables)
     try:
         yield
@@ -60,15 +65,15 @@ def preserved(variables: Mapping[str, Variable]) -> Iterator[None]:
         assign(variables, before)
 
 
-def torch_generator(generator: torch.Generator) -> Generator:
-    return Generator(
+def _torch_generator(generator: torch.Generator) -> RngVariable:
+    return RngVariable(
         lambda: generator.get_state().numpy().tobytes(),
         lambda state: generator.set_state(torch.from_numpy(np.frombuffer(state, np.uint8).copy())),
         lambda seed: generator.manual_seed(seed % 2**63),
     )
 
 
-def _numpy_generator(get: Callable[[], Any], put: Callable[[Any], object]) -> Generator:
+def _numpy_generator(get: Callable[[], Any], put: Callable[[Any], object]) -> RngVariable:
     def frozen(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: frozen(member) for key, member in value.items()}
@@ -82,29 +87,29 @@ def _numpy_generator(get: Callable[[], Any], put: Callable[[Any], object]) -> Ge
     def reseed(seed: int) -> None:
         put(get() | getattr(np.random, get()["bit_generator"])(seed).state)
 
-    return Generator(lambda: frozen(get()), lambda state: put(thawed(state)), reseed)
+    return RngVariable(lambda: frozen(get()), lambda state: put(thawed(state)), reseed)
 
 
-def _random_state(generator: np.random.RandomState) -> Generator:
+def _random_state(generator: np.random.RandomState) -> RngVariable:
     plain = _numpy_generator(partial(generator.get_state, legacy=False), generator.set_state)
     return _cached(plain, lambda: _memory(generator) + _memory(generator._bit_generator))
 
 
-def _pythons_generator(generator: Any) -> Generator:
-    plain = Generator(generator.getstate, generator.setstate, generator.seed)
+def _python_generator(generator: Any) -> RngVariable:
+    plain = RngVariable(generator.getstate, generator.setstate, generator.seed)
     if type(generator) is not random.Random:  # A subclass may keep its state elsewhere.
         return plain
     return _cached(plain, lambda: (_memory(generator), generator.gauss_next))  # type: ignore[attr-defined]
 
 
-def _cached(generator: Generator, peek: Callable[[], object]) -> Generator:
-    """Reading a Mersenne Twister takes up to 100 µs, and most steps leave it as it was."""
+def _cached(generator: RngVariable, peek: Callable[[], object]) -> RngVariable:
+    """Rereads the state only if `peek` has changed: a Mersenne Twister's takes up to 100 µs."""
     latest: tuple[object, Any] = None, None
 
     def get() -> Any:
         nonlocal latest
-        if (sign := peek()) != latest[0]:
-            latest = sign, generator.get()
+        if (raw := peek()) != latest[0]:
+            latest = raw, generator.get()
         return latest[1]
 
     return replace(generator, get=get)
@@ -116,34 +121,34 @@ def _memory(value: object) -> bytes:
     return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)
 
 
-GLOBALS: dict[str, Variable] = {
-    "random": _pythons_generator(random._inst),
+GLOBALS: Variables = {
+    "random": _python_generator(random._inst),
     "numpy": _random_state(np.random.mtrand._rand),
-    "torch": torch_generator(torch.default_generator),
+    "torch": _torch_generator(torch.default_generator),
 }
 
 
-def as_generator(value: Any) -> Variable | None:
+def as_generator(value: Any) -> StateVariable | None:
     if isinstance(value, torch.Generator):
-        return torch_generator(value)
+        return _torch_generator(value)
     if isinstance(value, np.random.RandomState):
         return _random_state(value)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return _numpy_generator(lambda: bits.state, partial(setattr, bits, "state"))
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _pythons_generator(value)
+        return _python_generator(value)
     return None
 
 
-def as_index_list(value: Any) -> Variable | None:
+def as_index_list(value: Any) -> StateVariable | None:
     if _read_indices(value) is None:
         return None
     return _IndexList(partial(_read_indices, value), partial(_write_indices, value))
 
 
 def _read_indices(value: Any) -> tuple[int, tuple[int, ...] | None, bytes] | None:
-    """A checksum of its keys, the lengths of its rows if it has any, and the numbers."""
+    """(Checksum of a dict's keys, lengths of any rows, the numbers), or None if not indices."""
     if (numbers := _numbers(value)) is not None:
         return 0, None, numbers
     if not (isinstance(value, (list, dict)) and value):

@@ -1,4 +1,4 @@
-"""Inside a worker: it is set up as torch's are, and then makes one batch for each task."""
+"""Inside a worker: it is set up as torch's are, and then makes one batch for each request."""
 
 import ctypes
 import gc
@@ -25,10 +25,10 @@ from torch.utils.data._utils import collate, signal_handling
 from torch.utils.data._utils import worker as torch_worker
 
 from asyncpipe import arguments
-from asyncpipe.adapters.dataloader import messages
-from asyncpipe.adapters.dataloader.discovery import datasets_variables
-from asyncpipe.adapters.dataloader.fetching import Fetcher, checksum_of
-from asyncpipe.adapters.dataloader.messages import NewPass, Report, Task
+from asyncpipe.adapters.dataloader import format_2, messages
+from asyncpipe.adapters.dataloader.discovery import dataset_variables
+from asyncpipe.adapters.dataloader.fetching import BatchFetcher, checksum_of
+from asyncpipe.adapters.dataloader.messages import BatchInfo, BatchRequest, NewPass
 from asyncpipe.adapters.dataloader.position import WorkerCursor
 from asyncpipe.adapters.dataloader.variables import GLOBALS, assign, values_of
 from asyncpipe.bridge import wire
@@ -43,36 +43,40 @@ _END = object()
 
 
 @dataclass(frozen=True)
-class Setup:
-    fetcher: Fetcher
+class WorkerSetup:
+    fetcher: BatchFetcher
     init: Callable[[int], object] | None
     number: int
     workers: int
     prefetch: int
-    seed: int
-    numpy_seed: Any
+    base_seed: int
+    format_2: bool  # Whether it starts in an epoch of that state format, which seeded NumPy apart.
 
 
-def main(sock: socket.socket, setup: Setup, cursor: WorkerCursor, shared_seed: int | None) -> None:
+def main(sock: socket.socket, setup: WorkerSetup, cursor: WorkerCursor, seed: int | None) -> None:
     gc.freeze()  # Or the collector would copy the pages that a fork shares with its parent.
     hung_up, poll = threading.Event(), select.poll()
     poll.register(sock, select.POLLHUP)
 
     def interrupt(*_: object) -> None:
-        """After Ctrl-C alone, the trainer may want more batches before it saves."""
+        """Ignores Ctrl-C until the parent hangs up: it may want more batches before it saves."""
         if any(event & select.POLLHUP for _, event in poll.poll(0)):
             raise KeyboardInterrupt
 
-    signal.set_wakeup_fd(-1)  # A fork's leads to the parent's event loop.
+    signal.set_wakeup_fd(-1)  # The inherited one would wake the parent's event loop.
     signal.signal(signal.SIGINT, interrupt)
     signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
     sock.settimeout(None)
-    os.register_at_fork(after_in_child=sock.close)  # The parent learns of a death by it.
-    _tune_process()
+    # The parent sees a death as the socket closing, so no child may keep it open.
+    os.register_at_fork(after_in_child=sock.close)
+    torch.set_num_threads(1)
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        for option, size in _KEEP_FREED_MEMORY.items():
+            mallopt(option, size)
     requests: SimpleQueue[bytes | None] = SimpleQueue()
     threading.Thread(target=_listen, args=(sock, requests, hung_up), daemon=True).start()
     with suppress(KeyboardInterrupt, ConnectionError):
-        worker, arena = _Worker(setup, cursor, shared_seed), Arena()
+        worker, arena = _BatchMaker(setup, cursor, seed), Arena()
         while (request := requests.get()) is not None and not hung_up.is_set():
             if (reply := worker.answer(request)) is not None:
                 messages.send_reply(sock, arena, *reply)
@@ -80,17 +84,10 @@ def main(sock: socket.socket, setup: Setup, cursor: WorkerCursor, shared_seed: i
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _tune_process() -> None:
-    torch.set_num_threads(1)
-    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
-        for option, size in _KEEP_FREED_MEMORY.items():
-            mallopt(option, size)
-
-
 def _listen(
     sock: socket.socket, requests: SimpleQueue[bytes | None], hung_up: threading.Event
 ) -> None:
-    """Reads at once, so that the parent never waits to send, and ends a worker that is left."""
+    """Reads requests at once, so the parent never blocks. After a hang-up, forces the exit."""
     with suppress(EOFError, OSError):
         while True:
             requests.put(wire.receive(sock)[1])
@@ -100,36 +97,37 @@ def _listen(
     os._exit(1)
 
 
-class _Worker:
-    def __init__(self, setup: Setup, cursor: WorkerCursor, shared_seed: int | None) -> None:
+class _BatchMaker:
+    def __init__(self, setup: WorkerSetup, cursor: WorkerCursor, shared_seed: int | None) -> None:
         self._fetcher = fetcher = setup.fetcher
         self._where = f"in DataLoader worker process {setup.number}"
         self._batches: Iterator[Any] | None = None
         self._failure: ExceptionWrapper | None = None
         if fetcher.collate_fn is data.default_collate:
             fetcher.collate_fn = _default_collate
-        random.seed(setup.seed)
-        torch.manual_seed(setup.seed)
-        np.random.seed(setup.numpy_seed)
-        # Found before worker_init_fn, so a generator that it makes is its own to make again.
-        self._variables = GLOBALS | datasets_variables(fetcher.dataset, fetcher.collate_fn)
+        random.seed(seed := setup.base_seed + setup.number)
+        torch.manual_seed(seed)
+        state = torch_worker._generate_state(setup.base_seed, setup.number)  # type: ignore[no-untyped-call]
+        np.random.seed(format_2.numpy_seed(seed) if setup.format_2 else state)
+        # Searched before worker_init_fn: a generator made there is made anew, and not restored.
+        self._variables = GLOBALS | dataset_variables(fetcher.dataset, fetcher.collate_fn)
         self._reported = values_of(self._variables)
         torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=setup.number, num_workers=setup.workers, seed=setup.seed, dataset=fetcher.dataset
+            id=setup.number, num_workers=setup.workers, seed=seed, dataset=fetcher.dataset
         )
         try:
-            self._seed_datapipe(shared_seed)
+            self._fetcher.seed_datapipe(shared_seed)
             if setup.init is not None:
                 arguments.plain_result("worker_init_fn", setup.init(setup.number))
-            self._fresh = values_of(self._variables)
-            self._reported = self._fresh | cursor.values
+            self._after_init = values_of(self._variables)
+            self._reported = self._after_init | cursor.values
             assign(self._variables, cursor.values)
-            if isinstance(fetcher.dataset, data.IterableDataset):
-                self._catch_up(cursor)
+            if fetcher.is_iterable:
+                self._replay(cursor)
         except Exception:
             self._failure = self._current_error()
 
-    def answer(self, request: bytes) -> tuple[Report, memoryview, list[memoryview]] | None:
+    def answer(self, request: bytes) -> tuple[BatchInfo, memoryview, list[memoryview]] | None:
         started, checksum, large = time.perf_counter(), None, list[memoryview]()
         try:
             if type(task := pickle.loads(request)) is NewPass:
@@ -142,36 +140,39 @@ class _Worker:
         except Exception:
             batch, large, body = None, [], messages.dump(self._current_error())
         now = values_of(self._variables)
-        moved = {name: state for name, state in now.items() if state != self._reported[name]}
+        changed = {name: state for name, state in now.items() if state != self._reported[name]}
         self._reported = now
-        return Report(moved, checksum, batch is _END, time.perf_counter() - started), body, large
+        return (
+            BatchInfo(changed, checksum, batch is _END, time.perf_counter() - started),
+            body,
+            large,
+        )
 
-    def _batch(self, task: Task) -> Any:
+    def _batch(self, task: BatchRequest) -> Any:
         if self._batches is not None:
             batch = next(self._batches, _END)
             self._batches = iter(()) if batch is _END else self._batches
             return arguments.plain_result("collate_fn", batch)
-        assert task.call is not None
-        if task.seed is not None:
-            random.seed(task.seed)
-            np.random.seed(task.seed >> 96)
-            torch.default_generator.manual_seed(task.seed % 2**63)
-        return self._fetcher.fetch(task.index, task.call)
+        assert task.key is not None
+        if task.reseed:
+            format_2.seed_globals(task.key)
+        return self._fetcher.fetch(task.index, task.key)
 
     def _begin_pass(self, shared_seed: int | None) -> None:
         if self._batches is None:
             return
         try:
-            self._seed_datapipe(shared_seed)
+            self._fetcher.seed_datapipe(shared_seed)
             self._batches, self._failure = self._fetcher.batches(self._fetcher.collate_fn), None
         except Exception:
             self._failure = self._current_error()
 
-    def _catch_up(self, cursor: WorkerCursor) -> None:
+    def _replay(self, cursor: WorkerCursor) -> None:
+        """Runs an iterable dataset from the start of the pass up to the cursor."""
         self._batches, checksum, error = iter(()), 0, None
         if cursor.ended:
             return
-        assign(self._variables, self._fresh | cursor.at_start)
+        assign(self._variables, self._after_init | cursor.at_start)
         self._batches = self._fetcher.batches(self._fetcher.collate_fn)
         for _ in range(cursor.count):
             try:
@@ -189,11 +190,6 @@ class _Worker:
                 "What a persistent worker kept from earlier epochs is lost with it."
             ) from error
 
-    def _seed_datapipe(self, shared_seed: int | None) -> None:
-        if shared_seed is not None:
-            generator = torch.Generator().manual_seed(shared_seed)
-            data.graph_settings.apply_random_seed(self._fetcher.dataset, generator)
-
     def _current_error(self) -> ExceptionWrapper:
         wrapper = ExceptionWrapper(where=self._where)  # type: ignore[no-untyped-call]
         try:
@@ -204,14 +200,14 @@ class _Worker:
 
 
 def _default_collate(samples: Any) -> Any:
-    """torch's would stack into /dev/shm, which may be small and is not needed."""
+    """`default_collate`, except that it does not stack into /dev/shm, which may be small."""
     functions = collate.default_collate_fn_map
     stack = partial(_stack, functions[torch.Tensor])
     return collate.collate(samples, collate_fn_map={**functions, torch.Tensor: stack})
 
 
-def _stack(torchs: Callable[..., Any], tensors: Any, *, collate_fn_map: Any) -> Any:
+def _stack(original: Callable[..., Any], tensors: Any, *, collate_fn_map: Any) -> Any:
     first = tensors[0]
-    if torchs is not collate.collate_tensor_fn or not is_plain_tensor(first):
-        return torchs(tensors, collate_fn_map=collate_fn_map)
+    if original is not collate.collate_tensor_fn or not is_plain_tensor(first):
+        return original(tensors, collate_fn_map=collate_fn_map)
     return torch.stack(tensors, 0, out=first.new_empty((len(tensors), *first.shape)))

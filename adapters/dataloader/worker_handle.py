@@ -10,10 +10,8 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-
-from torch.utils.data import IterableDataset
 
 from asyncpipe.adapters.dataloader import messages, worker
 from asyncpipe.adapters.dataloader.position import WorkerCursor
@@ -24,7 +22,7 @@ from asyncpipe.errors import WorkerError
 
 _TRIES = 3
 _HURRIED_SECONDS = 1.0
-_BATCHES_IN_HAND = 4  # Of each worker's. Any more that the caller keeps are copies.
+_BATCHES_IN_HAND = 4  # A worker's batches that the caller may keep before more are copied.
 _SOCKET_BYTES = 1 << 20  # The system may grant less.
 
 
@@ -33,86 +31,92 @@ class WorkerDiedError(WorkerError, RuntimeError):
 
 
 @dataclass(eq=False)
-class Job:
-    """A task that has been sent, and in time its reply."""
+class PendingBatch:
+    """A request that has been sent to a worker, and later its reply."""
 
     step: int
-    worker: "Worker"
+    worker: int
     request: memoryview
     index: Any
     batch: Any = None  # Or an `ExceptionWrapper`.
     error: Exception | None = None
     is_end: bool = False
-    cursor: WorkerCursor | None = None  # The worker's after it, once it has replied.
+    cursor: WorkerCursor | None = None  # The worker's cursor after it. None until it replies.
     busy_s: float = 0.0
     pinning: Any = None
 
 
-class Worker:
-    def __init__(
-        self, context: Any, setup: worker.Setup, cursor: WorkerCursor, shared_seed: int | None
-    ) -> None:
-        self.number = setup.number
-        self.cursor = cursor  # As of its latest reply.
-        self.unanswered: deque[Job] = deque()
-        self.process: Any = None
-        self.sock: socket.socket | None = None
-        self.catching_up = False  # Whether it is running through an iterable dataset again.
-        self.stopped = False
-        self._context, self._setup, self._shared_seed = context, setup, shared_seed
-        self._is_iterable = isinstance(setup.fetcher.dataset, IterableDataset)
-        self._deaths = 0  # Since its latest reply.
-        _all_workers.add(self)
+def _dead_socket() -> socket.socket:
+    """One whose other end is closed, so that a read finds the worker dead."""
+    sock, other = socket.socketpair()
+    other.close()
+    return sock
+
+
+@dataclass(eq=False)
+class WorkerHandle:
+    context: Any  # multiprocessing's.
+    setup: worker.WorkerSetup
+    cursor: WorkerCursor  # As of its latest reply.
+    shared_seed: int | None
+    unanswered: deque[PendingBatch] = field(default_factory=deque)
+    process: Any = None
+    sock: socket.socket = field(default_factory=_dead_socket)
+    replaying: bool = False  # Whether it is running an iterable dataset again, up to the cursor.
+    stopped: bool = False
+    _deaths: int = 0  # Since its latest reply.
 
     def start(self) -> None:
-        self._leases = Leases(self._setup.prefetch + _BATCHES_IN_HAND)
+        self._leases = Leases(self.setup.prefetch + _BATCHES_IN_HAND)
+        self.sock.close()
         self.sock, theirs = socket.socketpair()
         self.sock.settimeout(None)
+        _all_workers.add(self)
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            arguments = theirs, self._setup, self.cursor, self._shared_seed
-            process = self._context.Process(target=worker.main, args=arguments, daemon=True)
+            arguments = theirs, self.setup, self.cursor, self.shared_seed
+            process = self.context.Process(target=worker.main, args=arguments, daemon=True)
             process.start()
-        self.process, self.catching_up = process, self._is_iterable and self.cursor.count > 0
-        for job in self.unanswered:
-            self._send(job.request)
+        self.process = process
+        self.replaying = self.setup.fetcher.is_iterable and self.cursor.count > 0
+        for pending in self.unanswered:
+            self._send(pending.request)
 
-    def submit(self, job: Job) -> None:
-        self.unanswered.append(job)
-        self._send(job.request)
+    def submit(self, pending: PendingBatch) -> None:
+        self.unanswered.append(pending)
+        self._send(pending.request)
 
     def begin_pass(self, shared_seed: int | None) -> None:
-        self.cursor, self._shared_seed = WorkerCursor.before(self.cursor.values), shared_seed
+        self.cursor, self.shared_seed = WorkerCursor.starting_with(self.cursor.values), shared_seed
         self._send(messages.dump(messages.NewPass(shared_seed)))
 
-    def receive(self) -> Job | None:
-        """The job that it has answered, or None if it has died and been replaced."""
-        assert self.sock is not None
+    def receive(self) -> PendingBatch | None:
+        """The batch that it has answered, or None if it has died and been replaced."""
         try:
-            report, body, buffers = messages.receive_reply(self.sock, self._leases)
+            info, body, buffers = messages.receive_reply(self.sock, self._leases)
         except (EOFError, ConnectionError):
             return self._replace()
         except BaseException:  # Half a message may have been read.
             self._discard()
             raise
-        job = self.unanswered[0]
+        pending = self.unanswered[0]
         try:
-            job.batch = pickle.loads(body, buffers=buffers)
+            pending.batch = pickle.loads(body, buffers=buffers)
         except Exception as error:
             self.process.join(0.2)
-            if not self.process.is_alive():  # A tensor that torch shares is fetched from it.
+            if not self.process.is_alive():  # Loading a tensor that torch shared needs its sender.
                 return self._replace()
-            job.error = error
+            pending.error = error
         old = self.cursor
-        checksum = old.checksum if report.checksum is None else report.checksum
-        values = old.values | report.values
-        self.cursor = WorkerCursor(values, old.at_start, old.count + 1, checksum, report.ended)
-        job.cursor, job.busy_s, job.is_end = self.cursor, report.busy_s, report.ended
-        self._deaths, self.catching_up = 0, False
+        checksum = old.checksum if info.checksum is None else info.checksum
+        values = old.values | info.values
+        self.cursor = WorkerCursor(values, old.at_start, old.count + 1, checksum, info.ended)
+        pending.cursor, pending.busy_s, pending.is_end = self.cursor, info.busy_s, info.ended
+        self._deaths, self.replaying = 0, False
         return self.unanswered.popleft()
 
-    def _replace(self) -> Job | None:
-        """Gives the job that is blamed, once too many processes have died on it."""
+    def _replace(self) -> PendingBatch | None:
+        """Starts another process. After too many deaths, fails the oldest batch and returns it."""
         if self.stopped:
             return None
         self.process.join(0.5)
@@ -120,38 +124,34 @@ class Worker:
         self._discard()
         self.process.join()
         if self._deaths < _TRIES:
-            self.close_socket()
             self.start()
             return None
-        job, self._deaths = self.unanswered.popleft(), 0
+        pending, self._deaths = self.unanswered.popleft(), 0
         how = "hung up" if code is None else describe_exit(code)
-        task = "" if job.index is None else f", before it had made the batch of {job.index!r:.200}"
-        job.error = WorkerDiedError(
+        task = (
+            ""
+            if pending.index is None
+            else f", before it had made the batch of {pending.index!r:.200}"
+        )
+        pending.error = WorkerDiedError(
             f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly: it {how}. That "
             f"happened {_TRIES} times in a row{task}."
         )
-        # An iterable can't be taken past that batch.
-        job.cursor = self.cursor = self.cursor._replace(ended=self._is_iterable)
-        return job
-
-    def close_socket(self) -> None:
-        if self.sock is not None:
-            self.sock.close()
+        # An iterable dataset can't skip the deadly batch, so this worker's share of it ends.
+        pending.cursor = self.cursor = self.cursor._replace(ended=self.setup.fetcher.is_iterable)
+        return pending
 
     def hang_up(self) -> None:
-        if self.sock is not None:
-            with suppress(OSError):
-                self.sock.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
 
     def _discard(self) -> None:
-        """What it has sent is dropped, so the next read finds it dead."""
+        """Kills it, and drops what it has sent."""
         self.process.kill()
-        self.close_socket()
-        self.sock, other = socket.socketpair()
-        other.close()
+        self.sock.close()
+        self.sock = _dead_socket()
 
     def _send(self, request: memoryview) -> None:
-        assert self.sock is not None
         try:
             wire.send(self.sock, None, [request])
         except OSError:
@@ -161,9 +161,9 @@ class Worker:
             raise
 
 
-def readable(workers: Sequence[Worker], seconds: float) -> list[Worker]:
-    """Those with a reply to read, or that have died with a task."""
-    busy = {each.sock.fileno(): each for each in workers if each.unanswered and each.sock}
+def readable(workers: Sequence[WorkerHandle], seconds: float) -> list[WorkerHandle]:
+    """The workers that have a reply to read, or have died with a request unanswered."""
+    busy = {each.sock.fileno(): each for each in workers if each.unanswered}
     poll = select.poll()
     for fd in busy:
         poll.register(fd, select.POLLIN)
@@ -175,8 +175,8 @@ def readable(workers: Sequence[Worker], seconds: float) -> list[Worker]:
     return []
 
 
-def stop(workers: Sequence[Worker], hurry: bool = False) -> None:
-    """They finish the batch that they are making, unless there is a hurry."""
+def stop(workers: Sequence[WorkerHandle], hurry: bool = False) -> None:
+    """Lets the workers finish the batches that they are making, or with `hurry` interrupts them."""
     for each in workers:
         each.stopped = True
         each.hang_up()
@@ -194,16 +194,16 @@ def stop(workers: Sequence[Worker], hurry: bool = False) -> None:
             process.join()
         for each in workers:
             each.unanswered.clear()
-            each.close_socket()
+            each.sock.close()
 
 
-_all_workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+_all_workers: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()
 
 
 def _disown_workers() -> None:
     """A fork that kept the sockets would keep the workers alive after their parent."""
     for each in list(_all_workers):
-        each.close_socket()
+        each.sock.close()
 
 
 os.register_at_fork(after_in_child=_disown_workers)
