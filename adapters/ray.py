@@ -22,9 +22,9 @@ class RayPool(Cluster):
 
     def __init__(self, workers: int | None = None, **options: Any) -> None:
         ray = _running_ray()
-        # A lost task is run again sample by sample, so that a deadly one is found.
+        # A lost task is run again sample by sample, so that the one that kills a worker is found.
         self._options = {"num_cpus": 1, "max_retries": 0, **options}
-        self._max_workers = arguments.positive_or_none("workers", workers) or self._room(ray)
+        self._max_workers = arguments.positive_or_none("workers", workers) or self._capacity(ray)
         errors = ray.exceptions
         self.lost = (
             errors.WorkerCrashedError,
@@ -33,7 +33,7 @@ class RayPool(Cluster):
             errors.ObjectLostError,
             errors.OutOfMemoryError,
         )
-        self._task  # noqa: B018  Wrong options are refused now.
+        self._task  # noqa: B018  Built now, so that wrong options raise here.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         _running_ray()
@@ -50,7 +50,7 @@ class RayPool(Cluster):
     def _task(self) -> Any:
         return _running_ray().remote(**self._options)(_call)
 
-    def _room(self, ray: Any) -> int:
+    def _capacity(self, ray: Any) -> int:
         needs = {"CPU": self._options["num_cpus"], "GPU": self._options.get("num_gpus")}
         needs |= self._options.get("resources") or {}
         has = ray.cluster_resources()

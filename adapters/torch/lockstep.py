@@ -92,4 +92,4 @@ class Lockstep:
         left, self.unfinished = self.unfinished, position
         peeked = left is not None and left.delivered <= _LONGEST_PEEK
         deferred = peeked and position.fresh and self._copies.worker is None
-        return channel.meeting(must_match, deferred=deferred)
+        return Meeting.for_pass(channel, must_match, deferred=deferred)

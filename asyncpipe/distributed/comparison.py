@@ -1,10 +1,9 @@
 """How the ranks of a plain loader notice that they divide different data.
 
-Such a loader may run on only some ranks, so none waits for another. Each leaves a note of what it
-has found in the job's store, and one that finds a different note there raises.
+Such a loader may run on only some ranks, so none waits for another. Each writes the inputs that
+it has found to the job's store, and raises if another rank has written something else there.
 """
 
-import json
 import os
 import sys
 import zlib
@@ -27,7 +26,7 @@ _made: Counter[int] = Counter()
 
 
 def name_on_every_rank() -> str:
-    """For a loader that is being made: the calls that led to it, and how often they have."""
+    """Names a new loader by its call stack, and by how many loaders that stack has made."""
     calls = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
@@ -44,7 +43,7 @@ class Compared(Probe[T]):
     loader: str
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        # Below the shard each rank may shuffle as it likes.
+        # The seed must match only if it decides the order before the data is divided.
         shards = [stage for stage in self.chain() if stage.traits.divides]
         shuffled = any(
             s.traits.varies for shard in shards for part in shard.inputs for s in part.chain()
@@ -65,10 +64,6 @@ class Compared(Probe[T]):
         with suppress(RuntimeError):  # The rank that hosts the store may have finished and gone.
             store = self.link.connect()
             for name, what in notes.items():
-                key, own = (
-                    f"{self.link.prefix}/{self.loader}/{epoch}/{name}",
-                    (self.link.member, what),
-                )
-                first = json.loads(store.compare_set(key, "", json.dumps(own)))
-                if first[1] != what:
-                    raise RankError(difference(name, first, own))
+                key = f"{self.link.prefix}/{self.loader}/{epoch}/{name}"
+                if (first := self.link.first_value(store, key, what))[1] != what:
+                    raise RankError(difference(name, first, (self.link.member, what)))

@@ -1,4 +1,4 @@
-"""Says in what the ranks differ, and what to change."""
+"""The error messages for ranks that differ: in what, and how to fix it."""
 
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
@@ -36,7 +36,7 @@ SAME_DATASET = (
 
 
 def require_agreement(cards: Iterable[Mapping[str, Any]]) -> None:
-    """A name that a rank lacks is no difference: it may not have opened that input yet."""
+    """Compares all ranks' values by name. A rank may lack one, for an input not yet opened."""
     seen: dict[str, tuple[int, Any]] = {}
     for rank, card in enumerate(cards):
         for name, value in card.items():

@@ -25,7 +25,7 @@ class Ranks:
     rank: int | None = None
     world_size: int | None = None
     group: Any = None
-    link: StoreConnection | None = None  # In a process that is not itself a member of the group.
+    link: StoreConnection | None = None  # Set in a worker process, which is not in the group.
 
     @classmethod
     def checked(cls, rank: Any, world_size: Any, group: Any = None) -> "Ranks":
@@ -47,7 +47,7 @@ class Ranks:
 
     @property
     def known(self) -> bool:
-        """If not, `init_process_group` may be yet to come."""
+        """Whether the rank is final. If not, `init_process_group` may be yet to come."""
         complete = self.world_size == 1 or None not in (self.rank, self.world_size)
         return complete or bool(distributed()) or "RANK" in os.environ
 
@@ -68,7 +68,7 @@ class Ranks:
         return RankInfo(rank or 0, world_size)
 
     def connection(self, own: bool = False) -> StoreConnection | None:
-        """To the other processes of the group, if there is a way to them.
+        """A connection to the store that the group's processes share, if there is one.
 
         `own` asks for one that does not share the trainer's socket, and can be pickled.
         """
@@ -84,9 +84,8 @@ class Ranks:
             while hasattr(store, "underlying_store"):
                 store = store.underlying_store
             if isinstance(store, dist.TCPStore):
-                return StoreConnection(
-                    partial(_tcp_store, store.host, store.port), prefix, member, size
-                )
+                connect = partial(_tcp_store, store.host, store.port)
+                return StoreConnection(connect, prefix, member, size)
             if isinstance(store, dist.FileStore):
                 return StoreConnection(partial(_file_store, store.path), prefix, member, size)
         elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -95,14 +94,14 @@ class Ranks:
         return None
 
     def for_worker(self, name: str) -> "Ranks":
-        """For a child process. Those start in no fixed order, so each dataset meets by `name`."""
+        """For a worker process. Workers start in no fixed order, so `name` pairs their meetings."""
         if (rank_info := self.rank_info()) == ALONE or self.link is not None:
             return Ranks(*rank_info, link=self.link)
         link = self.connection(own=True)
         return Ranks(*rank_info, link=link and replace(link, prefix=f"{link.prefix}/{name}"))
 
     def found(self) -> tuple[int | None, int | None]:
-        """The process's own rank and world size."""
+        """The process's rank and world size, ignoring `rank=` and `world_size=`."""
         if dist := distributed():
             return dist.get_rank(self.group), dist.get_world_size(self.group)
         return _variable("RANK"), _variable("WORLD_SIZE")
