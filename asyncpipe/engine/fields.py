@@ -1,4 +1,4 @@
-"""Reads and replaces one field of a sample: a key, a position or an attribute."""
+"""Reads and replaces the fields of a sample: its keys, positions or attributes."""
 
 import copy
 from collections.abc import Mapping, MutableMapping
@@ -30,3 +30,12 @@ def with_field(sample: Any, field: Field, value: Any) -> Any:
     else:
         object.__setattr__(result, field, value)  # Frozen dataclasses too.
     return result
+
+
+def members_of(value: Any) -> dict[str, Any]:
+    """Its `__dict__`, without running the attribute hooks of a proxy or a lazy module."""
+    try:
+        getter = type.__getattribute__ if issubclass(type(value), type) else object.__getattribute__
+        return getter(value, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}

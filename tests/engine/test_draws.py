@@ -1,8 +1,10 @@
 """The warning about a function that draws from a global generator in the caller's process."""
 
+import io
 import random
 import sys
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from random import gauss as noise
 
@@ -37,6 +39,7 @@ DRAWS = [
     ("random", lambda n: random.random() if n == 39 else n),
     ("numpy.random", lambda n: [np.random.rand() for _ in range(2)]),
     ("numpy.random", np.random.permutation),
+    ("numpy.random", lambda n, source=np.random: source.bytes(n)),
     ("numpy.random", Jitter(np.random)),
     ("torch", lambda n: torch.rand(1)),
     ("torch", lambda n: torch.empty(1).uniform_()),
@@ -122,3 +125,19 @@ def test_no_warning_where_it_is_meant():
 def test_only_the_first_calls_are_traced():
     traced = list(ap.source(range(1000)).map(lambda _: sys.gettrace()))
     assert set(traced[16:]) == {traced[-1]}
+
+
+def test_code_that_names_only_the_builtin_bytes_is_not_traced_line_by_line():
+    class Sink(io.BytesIO):
+        def write(self, data):
+            traced.append(sys._getframe(1).f_trace is not None)  # That frame is zipfile's.
+            return super().write(data)
+
+    def archive(n):
+        with zipfile.ZipFile(Sink(), "w") as file:
+            file.writestr("n", bytes(n))
+
+    traced = []
+    list(NUMBERS.map(archive, executor="thread"))
+    assert traced
+    assert not any(traced)

@@ -1,7 +1,7 @@
-"""Tells whether one call draws from a global generator. Tracing affects only the call's thread.
+"""Tells whether one call draws from a global generator, by tracing the call's own thread.
 
-A draw is a line that ran there and names a generator's function, followed by a change in that
-generator's state.
+It counts as a draw if a line that names one of a generator's functions has run, and that
+generator's state has changed since. Neither would be enough alone.
 """
 
 import dis
@@ -11,18 +11,23 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy import random as numpy_random
+
+from asyncpipe.engine.fields import members_of
+
+# By line number, the dotted names on it. One that follows an expression begins with "".
+_Names: TypeAlias = dict[int | None, list[list[str]]]
 
 _EVENTS_PER_CALL = 5000  # After so many, the rest of a call runs at full speed.
 
 _TORCH_FUNCTIONS = {"randperm", "normal", "poisson"} | {
     f"{name}{like}" for name in ("rand", "randn", "randint") for like in ("", "_like")
 }
-# Known by name alone, since a tensor is seldom a plain variable.
+# Recognised by name alone, since the tensor is often an expression that we can't look up.
 _TENSOR_METHODS = {"bernoulli", "multinomial"} | {
     f"{name}_" for name in ("bernoulli", "exponential", "normal", "random", "uniform")
 }
@@ -37,13 +42,15 @@ _OWNERS = {
     id(random.seed.__self__): "random",  # type: ignore[attr-defined]
     id(numpy_random.rand.__self__): "numpy.random",  # type: ignore[attr-defined]
 }
-_verdicts: weakref.WeakKeyDictionary[CodeType, bool] = weakref.WeakKeyDictionary()
+_suspects: weakref.WeakKeyDictionary[CodeType, _Names] = weakref.WeakKeyDictionary()
 
 
-class Tracer:
+class DrawTracer:
+    """A function for `sys.settrace`. It traces the lines only of code that might draw."""
+
     def __init__(self, look_ahead: bool) -> None:
         self.events = 0
-        self.could_draw = False  # Whether any line names a generator, if asked to `look_ahead`.
+        self.could_draw = False  # With `look_ahead`: whether any line, run or not, names one.
         self._look_ahead = look_ahead
         self._before: dict[str, object] = {}  # The states of the generators that lines have named.
         self._importer: FrameType | None = None
@@ -53,24 +60,23 @@ class Tracer:
         if self.events > _EVENTS_PER_CALL:
             self.stop()
             return None
-        code = frame.f_code
-        if self._importer is not None:  # What a module draws as it loads is not the function's.
+        if self._importer is not None:  # Draws made by importing a module don't count.
             if frame is self._importer and event == "return":
                 self._importer = None
             return self if frame is self._importer else None
-        if event == "call":
-            if code.co_name == "<module>":
+        if event == "line":
+            for chain in _suspect_names(frame).get(frame.f_lineno, ()):
+                name = _generator_in(chain, frame)
+                if name != "torch" or not _passes_a_generator(frame.f_code):
+                    self.suspect(name)
+        elif event == "call":
+            if frame.f_code.co_name == "<module>":
                 self._importer = frame
-            elif not _may_draw(frame):
+            elif not (lines := _suspect_names(frame)):
                 return None
             elif self._look_ahead and not self.could_draw:
-                chains = (chain for line in _chains(code).values() for chain in line)
+                chains = (chain for line in lines.values() for chain in line)
                 self.could_draw = any(_generator_in(chain, frame) for chain in chains)
-        if event == "line":
-            for chain in _chains(code).get(frame.f_lineno, ()):
-                name = _generator_in(chain, frame)
-                if name != "torch" or not _passes_a_generator(code):
-                    self.suspect(name)
         return self
 
     def suspect(self, name: str | None) -> None:
@@ -91,19 +97,21 @@ def _draw_names() -> frozenset[str]:
     return frozenset({*public, *_TORCH_FUNCTIONS, *_TENSOR_METHODS})
 
 
-def _may_draw(frame: FrameType) -> bool:
-    """A quick look, since reading a function's instructions is slow."""
-    if (verdict := _verdicts.get(code := frame.f_code)) is None:
-        named = not _draw_names().isdisjoint((*code.co_names, *code.co_freevars))
-        renamed = (generator_of(frame.f_globals.get(name)) for name in code.co_names)
-        verdict = _verdicts[code] = named or any(renamed)
-    return verdict
+def _suspect_names(frame: FrameType) -> _Names:
+    """Empty for code that names no function of a generator, as nearly all code does."""
+    if (lines := _suspects.get(code := frame.f_code)) is None:
+        named = _draw_names().intersection((*code.co_names, *code.co_freevars))
+        aliased = any(generator_of(frame.f_globals.get(name)) for name in code.co_names)
+        lines = _dotted_names(code) if named or aliased else {}
+        if named == {"bytes"} and not aliased:  # NumPy has a `bytes`, but it is mostly the builtin.
+            is_numpys = any("bytes" in chain[1:] for line in lines.values() for chain in line)
+            lines = lines if is_numpys else {}
+        _suspects[code] = lines
+    return lines
 
 
-@lru_cache(maxsize=256)
-def _chains(code: CodeType) -> dict[int | None, list[list[str]]]:
-    """The dotted names on each line. One that follows an expression begins with ""."""
-    lines: dict[int | None, list[list[str]]] = defaultdict(list)
+def _dotted_names(code: CodeType) -> _Names:
+    lines: _Names = defaultdict(list)
     chain: list[str] | None = None
     for each in dis.get_instructions(code):
         on_line = lines[each.positions.lineno if each.positions else None]
@@ -120,7 +128,7 @@ def _chains(code: CodeType) -> dict[int | None, list[list[str]]]:
 
 
 def _generator_in(chain: list[str], frame: FrameType) -> str | None:
-    """Looks names up without running any of the user's code."""
+    """The global generator that a dotted name leads to. This runs none of the user's code."""
     if chain[-1] in _TENSOR_METHODS and len(chain) > 1 and _torch() is not None:
         return "torch"
     value = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0]))
@@ -128,13 +136,14 @@ def _generator_in(chain: list[str], frame: FrameType) -> str | None:
         if id(value) in _OWNERS and name in _draw_names():
             return _OWNERS[id(value)]
         if issubclass(type(value), ModuleType):
-            value = object.__getattribute__(value, "__dict__").get(name)
+            value = members_of(value).get(name)
         else:
             value = inspect.getattr_static(value, name, None)
     return generator_of(value)
 
 
 def generator_of(fn: Any) -> str | None:
+    """The global generator that `fn` draws from, if it is one of that generator's functions."""
     while type(fn) is partial:
         if "generator" in fn.keywords:
             return None
@@ -151,11 +160,12 @@ def generator_of(fn: Any) -> str | None:
 
 
 def _passes_a_generator(code: CodeType) -> bool:
+    """Whether it has a `generator=` keyword, with which torch leaves its global one alone."""
     names = (each if type(each) is tuple else (each,) for each in code.co_consts)
     return any(type(name) is str and name == "generator" for each in names for name in each)
 
 
 def _torch() -> ModuleType | None:
-    """It lacks `get_rng_state` until its import ends."""
+    """torch, if it has been imported to the end."""
     torch = sys.modules.get("torch")
     return torch if hasattr(torch, "get_rng_state") else None
