@@ -10,7 +10,7 @@ _IMMUTABLE = frozenset({str, bytes, int, float, bool, complex, range, type(None)
 
 
 def private_copy(value: Any) -> Any:
-    """As `copy.deepcopy`, which is slower, and copies all of the storage behind a tensor's view."""
+    """Like `copy.deepcopy`, but faster, and of a tensor's view it copies only the view."""
     return value if type(value) in _IMMUTABLE else _copied(value, {})
 
 
@@ -42,10 +42,10 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
 
 def _copied_object(value: Any, memo: dict[int, Any]) -> Any:
     # Attributes and members are copied first, so that `deepcopy` finds them in the memo.
-    shell = memo[id(value)] = _shell(value)
-    if shell is not value:
-        _copy_values(vars(shell), memo)
-        return shell
+    shallow = memo[id(value)] = _shallow_copy(value)
+    if shallow is not value:
+        _copy_values(vars(shallow), memo)
+        return shallow
     if isinstance(value, (dict, list, tuple)):
         for member in value.values() if isinstance(value, dict) else value:
             _copied(member, memo)
@@ -56,8 +56,8 @@ def _copied_object(value: Any, memo: dict[int, Any]) -> Any:
         return value  # A handle, such as a lock or an open file.
 
 
-def _shell(value: Any) -> Any:
-    """A shallow copy of an object that is all attributes. Any other is given back."""
+def _shallow_copy(value: Any) -> Any:
+    """A shallow copy if its `__dict__` is all its state, and otherwise the object itself."""
     kind: Any = type(value)
     if (
         hasattr(kind, "__deepcopy__")

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 class LocalRanks(NamedTuple):
     size: int
-    others: tuple[int, ...] = ()  # The ids of those that can be seen, without this one.
+    others: tuple[int, ...] = ()  # The process ids of the other ranks that can be seen.
 
 
 class _Launcher(NamedTuple):
-    """The variables that it sets."""
+    """The names of the environment variables that it sets."""
 
     rank: str
     local_count: str
@@ -68,7 +68,7 @@ def _find(pid: int, variables: frozenset[tuple[str, str]], most_siblings: int) -
 
 
 def _stated(launcher: _Launcher, own: Mapping[str, str]) -> int:
-    """Slurm lists every node's, as in "8(x3),4"."""
+    """The launcher's count for this node, or 0. Slurm lists every node's, as in "8(x3),4"."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", own.get(launcher.local_count, ""))
     counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
     node = int(text) if (text := own.get("SLURM_NODEID", "")).isdigit() else 0
@@ -76,7 +76,7 @@ def _stated(launcher: _Launcher, own: Mapping[str, str]) -> int:
 
 
 def _launched(launcher: _Launcher, pid: int, own: Mapping[str, str]) -> tuple[int, ...]:
-    """For each other rank, the Python that its workers descend from, and not a shell around it."""
+    """Each other rank's main Python process, and not its workers or a shell around it."""
     if launcher.rank in (at_start := _environment(pid)):  # The script may since have set others.
         own = at_start
     by_rank: dict[str, list[int]] = {}
@@ -97,7 +97,7 @@ def _launched(launcher: _Launcher, pid: int, own: Mapping[str, str]) -> tuple[in
 
 
 def _most_siblings() -> int:
-    """`mp.spawn` sets no variable. Its ranks are children of one process, with one command."""
+    """How many sibling processes may be ranks, as under `mp.spawn`, which sets no variable."""
     processes = sys.modules.get("multiprocessing.process")
     if processes is None or processes.parent_process() is None:
         return 0
@@ -116,7 +116,7 @@ def _world_size() -> int:
 
 def _siblings(pid: int) -> Iterator[int]:
     def kind(process: int) -> tuple[int, str]:
-        return _parent(process), re.sub(r"\d+", "", _read(process, "cmdline"))
+        return _parent(process), re.sub(r"\d+", "", read_proc(process, "cmdline"))
 
     own = kind(pid)
     return (other for other in _same_program(pid) if kind(other) == own)
@@ -131,16 +131,16 @@ def _same_program(pid: int) -> Iterator[int]:
 
 
 def _parent(pid: int) -> int:
-    fields = _read(pid, "stat").rpartition(")")[2].split()
+    fields = read_proc(pid, "stat").rpartition(")")[2].split()
     return int(fields[1]) if fields else 0
 
 
 def _environment(pid: int) -> dict[str, str]:
     """As it was when the process started."""
-    return dict(entry.partition("=")[::2] for entry in _read(pid, "environ").split("\0"))
+    return dict(entry.partition("=")[::2] for entry in read_proc(pid, "environ").split("\0"))
 
 
-def _read(pid: int, name: str) -> str:
+def read_proc(pid: int | str, name: str) -> str:
     with suppress(OSError), open(f"/proc/{pid}/{name}", errors="replace") as file:
         return file.read()
     return ""

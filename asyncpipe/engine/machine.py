@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
 
-from asyncpipe.engine.local_ranks import LocalRanks, local_ranks
+from asyncpipe.engine.local_ranks import LocalRanks, local_ranks, read_proc
 
 
 def cores() -> int:
@@ -18,7 +18,7 @@ def cores() -> int:
 
 
 def default_workers() -> int:
-    """Each takes two descriptors, and four while it starts."""
+    """One a core, within the descriptor limit: each takes two, and four while it starts."""
     return max(1, min(cores(), open_files() // 6))
 
 
@@ -42,12 +42,12 @@ def thread_demand() -> float:
 
 
 def _share_of_cores(ranks: LocalRanks) -> Fraction:
-    """Each core counts in part if other ranks may run on it too."""
+    """A core that n ranks may run on counts as 1/n for each."""
     own = _affinity(0)
     others = [theirs for theirs in map(_affinity, ranks.others) if theirs]
     share = sum((Fraction(1, 1 + sum(core in t for t in others)) for core in own), Fraction())
     if len(ranks.others) + 1 < ranks.size:
-        # Those that were never seen are taken to be spread over the launcher's cores.
+        # Ranks whose processes can't be seen are assumed to share the launcher's cores evenly.
         return min(share, Fraction(len(own | _affinity(os.getppid())), ranks.size))
     return share
 
@@ -80,11 +80,10 @@ def _share_of_cgroups(ranks: LocalRanks) -> tuple[float, float]:
 
 def _cgroup_folders(pid: int | str) -> list[Path]:
     folders: list[Path] = []
-    with suppress(OSError):
-        for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
-            folders += (Path("/sys/fs/cgroup", controllers, up) for up in (group, *group.parents))
+    for line in read_proc(pid, "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        folders += (Path("/sys/fs/cgroup", controllers, up) for up in (group, *group.parents))
     return folders
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 _OVERHEAD = 32
 _MAX_DEPTH = 8
-# Fields differ from one another, so all are visited. A long list is taken to be of one kind.
+# A record's fields differ, so each is measured, up to this many. A long list is only sampled.
 _MAX_FIELDS = 64
 _SHORT_LIST = 8
-_LIST_SAMPLES = 64  # Shared by lists that are nested in one another.
+_LIST_SAMPLES = 64  # Nested lists divide this budget among them.
 _SCALARS = frozenset({int, float, bool, type(None)})
 _STRINGS = frozenset({bytes, str, bytearray})
 
@@ -26,7 +26,7 @@ def weigh(value: Any) -> int:
 
 
 def _flat(record: dict[Any, Any]) -> int:
-    """Of a record of strings and numbers, which most items are, or else 0."""
+    """The fast path, for a dict of strings and numbers. Returns 0 for any other dict."""
     if len(record) > _MAX_FIELDS:
         return 0
     total = _OVERHEAD * (1 + len(record))

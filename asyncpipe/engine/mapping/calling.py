@@ -1,9 +1,9 @@
-"""Executors around an executor: a rate, a timeout and retries, and calls on lists of items."""
+"""Executors that wrap another, to add a rate limit, a timeout and retries, or `batch_size=`."""
 
 import asyncio
 from collections.abc import Iterable
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import SystemRandom
 from time import monotonic
 from typing import Any
@@ -16,19 +16,20 @@ from asyncpipe.engine.stats import StageStats
 
 _FIRST_BACKOFF = 0.05
 _MAX_BACKOFF = 5.0
-_TIMER_SLACK = 0.002  # A timer that fires this late is made up for. A longer pause earns no burst.
+_TIMER_SLACK = 0.002  # Lateness up to this is caught up on. A longer pause allows no burst.
 
 _jitter = SystemRandom()
 
 
 @dataclass
 class Pace:
-    """When the next call may begin. It lasts from one pass to the next."""
+    """When the rate limit allows the next call. It is kept from one pass to the next."""
 
     due: float = 0.0
 
 
-class _Around:
+@dataclass
+class _Wrapper:
     chunk = 1
     _inner: Executor
 
@@ -41,25 +42,15 @@ class _Around:
         return self._inner.look_ahead
 
 
-class RetryingExecutor(_Around):
-    def __init__(
-        self,
-        inner: Executor,
-        name: str,
-        stats: StageStats,
-        retries: int,
-        timeout: float | None,
-        rate: float | None,
-        pace: Pace,
-    ) -> None:
-        self._inner = inner
-        self._name = name
-        self._stats = stats
-        self._retries = retries
-        self._timeout = timeout
-        self._rate = rate
-        self._pace = pace
-        self._turn = asyncio.Lock()
+@dataclass
+class RetryingExecutor(_Wrapper):
+    _name: str
+    _stats: StageStats
+    _retries: int
+    _timeout: float | None
+    _rate: float | None
+    _pace: Pace
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self, task: Task) -> list[Any]:
         for failures in range(self._retries):
@@ -84,14 +75,15 @@ class RetryingExecutor(_Around):
             return [Failure(self._name, countdown.error(), *task[0])]
 
 
-class Grouped(_Around):
-    """Its items are groups, and its outcomes lists. A group that fails is run again item by item,
-    so an error names the right sample, and what is skipped does not depend on the grouping."""
+@dataclass
+class Grouped(_Wrapper):
+    """Each item is a list of samples. If a call on one fails, it is repeated sample by sample.
 
-    def __init__(self, inner: Executor, stats: StageStats, stops_at_failure: bool) -> None:
-        self._inner = inner
-        self._stats = stats
-        self._stops = stops_at_failure
+    That way an error names the right sample, and what is skipped does not depend on the grouping.
+    """
+
+    _stats: StageStats
+    _stops_at_failure: bool
 
     async def run(self, task: Task) -> list[Any]:
         return [await self._outcomes(*task[0])]
@@ -108,7 +100,7 @@ class Grouped(_Around):
         outcomes = []
         for value, origin in zip(values, origins, strict=True):
             outcomes += await self._outcomes([value], (origin,))
-            if self._stops and type(outcomes[-1]) is Failure:
+            if self._stops_at_failure and type(outcomes[-1]) is Failure:
                 break
         return outcomes
 
@@ -127,7 +119,7 @@ async def in_groups(items: Items[Any], size: int) -> Items[Any]:
                     yield as_item(group)
                     group = []
         except Exception:
-            if group:  # An error comes after the items before it.
+            if group:  # Deliver the items that came before the error.
                 yield as_item(group)
             raise
     if group:

@@ -1,4 +1,4 @@
-"""The places where the concurrent map can run a job."""
+"""The executors on which the concurrent map runs a job: the event loop, or threads."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,28 +7,28 @@ from typing import Any, Protocol
 
 from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Origin, is_batch
+from asyncpipe.engine.items import is_batch
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Report, Step, Task
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT, Tuner
 from asyncpipe.engine.randomness import PassKey
 
-# The seconds of work to aim for in one task, and the most items. A task costs the loop's process
-# up to a millisecond.
+# The seconds of work to aim for in one task, and the most items in it. Handing a task over costs
+# this process up to a millisecond.
 _SAMPLE_CHUNKS = 0.01, 64
 _BATCH_CHUNKS = 0.05, 4
 _SILENCE_TICK, _SILENT_TICKS = 0.05, 3
 
 
 class Executor(Protocol):
-    chunk: int  # Items that one task should hold, for now.
+    chunk: int  # How many items a task should hold. All three values may change as it runs.
 
     @property
     def concurrency(self) -> int:
-        """Tasks that may be running, for now."""
+        """How many tasks may be running."""
 
     @property
     def look_ahead(self) -> int:
-        """Tasks that may be running or finished, ahead of the consumer."""
+        """How many tasks may be running or finished, ahead of the consumer."""
 
     async def run(self, task: Task) -> list[Any]:
         """Outcomes for the first one or more items. Raising ends the pass, despite `on_error`."""
@@ -50,7 +50,7 @@ class LoopExecutor:
         self._may_overload = may_overload
         self._misuse: Failure | None = None
         self._running = 0
-        self._crowded_at = 0.0  # When more calls were last running than there are at first.
+        self._crowded_at = 0.0  # When over FIRST_LIMIT calls were last running.
         self._freed = Signal()
         self._key = ctx.key
         self._connections = ctx.connections
@@ -60,10 +60,22 @@ class LoopExecutor:
     async def run(self, task: Task) -> list[Any]:
         if self._running >= self.concurrency:  # A retry, just after the tuner has backed off.
             await self._freed.wait(lambda: self._running < self.concurrency)
-        if self._misuse is not None:  # Each further call might hold the loop, and for nothing.
+        if self._misuse is not None:  # Further calls would fail too, and might block the loop.
             return [self._misuse]
         started = perf_counter()
-        outcome = await self._call(*task[0])
+        self._running += 1
+        if self._running > FIRST_LIMIT:
+            self._crowded_at = started
+        try:
+            outcome = await self._step.acall(self._key, *task[0])
+        finally:
+            self._running -= 1
+            self._freed.notify()
+        self._stats.busy_s += (seconds := perf_counter() - started)
+        if self._tuner is not None:
+            self._tuner.note(seconds)
+            if self._tuner.limit != self.concurrency:
+                self._set(self._tuner.limit)
         if type(outcome) is Failure:
             self._note_failure(outcome, crowded=self._crowded_at >= started)
         elif type(outcome) is not Dropped:
@@ -83,7 +95,7 @@ class LoopExecutor:
                 )
 
     async def widen_if_silent(self, on_widened: Callable[[], None]) -> None:
-        """Reads start few, so that the first batch comes soon, unless the store is a slow one."""
+        """Few reads start at first, so the first batch is quick. If none returns, start more."""
         tuner, ticks = self._tuner, 0
         while tuner is not None and not (self._may_overload or tuner.answered):
             if ticks == _SILENT_TICKS:
@@ -93,23 +105,6 @@ class LoopExecutor:
             ticks = ticks + 1 if self._running and not self._connections.opening else 0
             await asyncio.sleep(_SILENCE_TICK)
         return None
-
-    async def _call(self, value: Any, origin: Origin) -> Any:
-        started, running = perf_counter(), self._running + 1
-        self._running = running
-        if running > FIRST_LIMIT:
-            self._crowded_at = started
-        try:
-            outcome = await self._step.acall(self._key, value, origin)
-        finally:
-            self._running -= 1
-            self._freed.notify()
-        self._stats.busy_s += (seconds := perf_counter() - started)
-        if self._tuner is not None:
-            self._tuner.note(seconds)
-            if self._tuner.limit != self.concurrency:
-                self._set(self._tuner.limit)
-        return outcome
 
     def _set(self, concurrency: int) -> None:
         self.concurrency = concurrency
@@ -132,11 +127,11 @@ class ThreadExecutor:
         spare_threads: int = 0,
         owner: str | None = None,
     ) -> None:
-        """Stages with one `owner` share their threads."""
+        """Stages with the same `owner` share their threads."""
         self.concurrency = concurrency
         self.look_ahead = look_ahead
         self.chunk = 1
-        # Thousands of inputs of a mix would each pay for a slow ramp, and their chunks stay small.
+        # In a wide mix every input would pay for a slow ramp, and chunks are capped there anyway.
         self._growth = 2 if ctx.seat is None else 16
         self._key = ctx.key
         self._call = call

@@ -46,7 +46,7 @@ class Failure:
 
     @property
     def final(self) -> bool:
-        """Whether the fault is the program's, so that no retry or skip could be right."""
+        """Whether it is a mistake in the program, which no retry or skip can fix."""
         return isinstance(self.error, MisuseError)
 
 
@@ -57,11 +57,11 @@ class Pending:
     value: Any
     awaitable: Any
     call: list[Any]
-    begun: bool = False  # Then it has to go on in the task that began it.
+    begun: bool = False  # If the coroutine has started, it must continue in the same task.
 
 
 @coroutine
-def _carry_on(
+def _continue(
     begun: Coroutine[Any, Any, Any], awaited: Any, context: Context, call: list[Any]
 ) -> Generator[Any, Any, Any]:
     """Awaits a coroutine that has been run, in `context`, up to its first wait."""
@@ -88,7 +88,7 @@ class Step:
     field: Field | None = None
     filters: bool = False
     grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
-    must_await: bool = False  # Whether it has a timeout that can end only a wait.
+    must_await: bool = False  # Whether it has a timeout, which can't interrupt a plain function.
 
     def call(
         self,
@@ -98,14 +98,14 @@ class Step:
         on_loop: bool = False,
         eager: Context | None = None,
     ) -> Any:
-        """With `eager`, the current context, a coroutine is run until it has to wait."""
+        """Given `eager`, the current context, it runs a coroutine up to its first wait."""
         token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
         try:
             result = self.fn(value if self.field is None else self._fields(value))
             if eager is not None and type(result) is CoroutineType:
                 try:
                     return Pending(
-                        value, _carry_on(result, result.send(None), eager, call), call, True
+                        value, _continue(result, result.send(None), eager, call), call, True
                     )
                 except StopIteration as end:
                     result = end.value
@@ -187,7 +187,7 @@ def is_async(fn: Callable[..., Any]) -> bool:
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Whether `error` came from outside a user's code. From inside, even an exit is a fault."""
+    """Whether `error` came from outside the user's code. Even its `SystemExit` is a failure."""
     asyncio = sys.modules.get("asyncio")  # Workers start sooner without it.
     if asyncio is not None and isinstance(error, asyncio.CancelledError):
         with suppress(RuntimeError):  # Not on a loop.
@@ -244,7 +244,7 @@ class Job:
 
         def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
             samples, each = [], everything[:-1]
-            batch.reverse()  # The worker's own copy. Results take the memory of spent inputs.
+            batch.reverse()  # Popping frees each input, so that results can reuse its memory.
             for origin in origins:
                 samples.append(outcome := apply(each, batch.pop(), origin))
                 if type(outcome) is Failure:

@@ -1,7 +1,7 @@
 """Refuses a NumPy image that one of torchvision's v2 transforms would pass through untouched.
 
-Only the transform knows what it is really given, whoever holds it and whatever was converted on
-the way. So the check wraps torchvision's own methods, and acts only inside a pipeline's call.
+What a transform is really given shows only when it is called, since any code may hold it or convert
+its input. So this wraps torchvision's own methods, and checks only inside a pipeline's call.
 """
 
 import sys
@@ -23,12 +23,12 @@ _in_transform: ContextVar[bool] = ContextVar("asyncpipe_transform", default=Fals
 
 def watch_torchvision() -> None:
     """Does nothing until the program has imported the transforms."""
-    if _V2 in sys.modules and hasattr(sys.modules[_V2], "ToImage"):  # Among the last that it gets.
+    if _V2 in sys.modules and hasattr(sys.modules[_V2], "ToImage"):  # Its import has finished.
         _watch(sys.modules[_V2].Transform)
 
 
 def call_watched(transform: Callable[..., Any], *values: Any) -> Any:
-    """For a function that is not a stage's."""
+    """Calls a function with the check on, outside a stage."""
     watch_torchvision()
     token = _in_transform.set(True)
     try:
@@ -73,7 +73,7 @@ def _check(transform: Any, inputs: list[Any]) -> None:
     if not arrays:
         return
     if isinstance(transform, sys.modules[_V2].RandomApply):
-        # It may not call what it holds for many samples.
+        # Check its first transform now, since it may not be applied for many samples.
         first = next(iter(transform.transforms), None)
         if type(first).__module__.startswith(_V2):
             _check(first, inputs)

@@ -7,13 +7,13 @@ from typing import Any
 from asyncpipe.ops.cache.fingerprinting import changes
 from asyncpipe.ops.cache.fingerprinting.data import WEIGHTS
 from asyncpipe.ops.cache.fingerprinting.parts import SCALARS, Notes, Parts
-from asyncpipe.ops.cache.fingerprinting.walk import Difference, Walk
+from asyncpipe.ops.cache.fingerprinting.walk import Difference, HashWalk
 
 _ASSIGNING_BY_NAME = {"setattr", "__setattr__", "__dict__"}
 
 
 class Fingerprint:
-    """Of the parts that `root` gives. `special` has rules for more types, or gives None.
+    """The hash of the parts that `root` yields. `special` gives a value's parts, or None.
 
     Making one blocks, and takes as long as hashing all that it covers.
     """
@@ -21,9 +21,9 @@ class Fingerprint:
     def __init__(
         self, root: Callable[[], Parts], special: Callable[[Any], Parts | None], anchor: object
     ) -> None:
-        self._new_walk = partial(Walk, root, special, anchor)
+        self._new_walk = partial(HashWalk, root, special, anchor)
         self._walk = self._new_walk(None, {})
-        # One of the passes that have changed its values may have been this pipeline's own.
+        # If undoing a pass's changes gives the hash that it began with, it was this pipeline's.
         for earlier in sorted(self._walk.changed_by, reverse=True):
             if (as_then := self._new_walk(earlier, {})).digest.hash == earlier.hash:
                 self._walk = as_then
@@ -32,9 +32,9 @@ class Fingerprint:
         self.notes = self._walk.notes
 
     def settle(self) -> str | None:
-        """Call it once the functions have run. Names a value that something else has changed.
+        """Call this after the functions have run. Returns the path of a value changed from outside.
 
-        Otherwise the changes were their own, and don't count in this process from now on.
+        If there is none, any changes were the functions' own, and are ignored from now on.
         """
         after = self._new_walk(self._walk.since, self._walk.slots)
         for each in after.differences:

@@ -1,6 +1,6 @@
 """What a code object does, and how it uses the names that it takes from outside.
 
-A pattern that is not recognised counts as a use of the whole value, which is always safe.
+Any pattern that is not recognised counts as a use of the whole value, which is always safe.
 """
 
 import dis
@@ -17,14 +17,14 @@ _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LO
 _ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
 
-class Step(NamedTuple):
+class Access(NamedTuple):
     is_item: bool  # `["key"]`, and not `.key`.
     key: Any
 
 
 class Use(NamedTuple):
-    steps: tuple[Step, ...]
-    writes: bool  # Whether it only assigns to what they lead to, as in `counts["calls"] += 1`.
+    path: tuple[Access, ...]
+    writes: bool  # Whether it only assigns to that path, as in `counts["calls"] += 1`.
 
 
 class Import(NamedTuple):
@@ -32,10 +32,10 @@ class Import(NamedTuple):
     names: tuple[str, ...]  # Empty for `import module`.
 
 
-class Reading(NamedTuple):
-    digest: bytes  # Without its name, file, line numbers or docstring.
+class CodeSummary(NamedTuple):
+    digest: bytes  # Ignores the name, the file, line numbers and the docstring.
     globals: dict[str, list[Use]]
-    variables: dict[str, list[Use]]  # Its arguments and those of its closure, among others.
+    variables: dict[str, list[Use]]  # Its arguments, locals and closure variables.
     imports: list[Import]
     strings: list[str]
     names: set[str]
@@ -49,14 +49,16 @@ class _Op(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def read(code: CodeType) -> Reading:
-    """Takes in the functions and comprehensions that are nested in it."""
+def summarize(code: CodeType) -> CodeSummary:
+    """Includes the functions and comprehensions that are nested in it."""
     ops = list(_ops(code))
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     flags = code.co_flags & 0x2AC  # Star arguments, and the kinds of generator and coroutine.
     shape = counts, flags, code.co_varnames, code.co_exceptiontable
     hasher = hashlib.sha256(repr(shape).encode())
-    found = Reading(b"", defaultdict(list), defaultdict(list), [], [], set(code.co_names), set())
+    found = CodeSummary(
+        b"", defaultdict(list), defaultdict(list), [], [], set(code.co_names), set()
+    )
     for at, op in enumerate(ops):
         if isinstance(op.argument, CodeType):
             hasher.update(_include(found, op.argument))
@@ -77,8 +79,8 @@ def read(code: CodeType) -> Reading:
     return found._replace(digest=hasher.digest())
 
 
-def _include(found: Reading, nested: CodeType) -> bytes:
-    inner = read(nested)
+def _include(found: CodeSummary, nested: CodeType) -> bytes:
+    inner = summarize(nested)
     for name, uses in inner.globals.items():
         found.globals[name] += uses
     for name in nested.co_freevars:
@@ -92,7 +94,7 @@ def _include(found: Reading, nested: CodeType) -> bytes:
 
 def _ops(code: CodeType) -> Iterator[_Op]:
     for each in dis.get_instructions(code):
-        if each.opname.count("_FAST") == 2:  # From 3.13, two in one.
+        if each.opname.count("_FAST") == 2:  # Python 3.13 fuses two instructions into one.
             first = "STORE_FAST" if each.opname.startswith("STORE") else "LOAD_FAST"
             second = "STORE_FAST" if each.opname.endswith("STORE_FAST") else "LOAD_FAST"
             yield from map(_Op, (first, second), each.argval)
@@ -109,15 +111,15 @@ def _canonical(constant: Any) -> Any:
 
 
 def _use(ops: list[_Op], at: int) -> Use:
-    """Of the variable that the op `at` loads."""
-    variable, steps = ops[at].argument, []
+    """How the variable that is loaded at `ops[at]` is used."""
+    variable, path = ops[at].argument, []
     while True:
         first, second, third = [*ops[at + 1 : at + 4], *[_Op("", None)] * 3][:3]
         if first.name in _ATTRIBUTE_LOADS:
-            steps.append(Step(False, first.argument))
+            path.append(Access(False, first.argument))
             at += 1
         elif first.name == "LOAD_CONST" and (second.name == "BINARY_SUBSCR" or second.text == "[]"):
-            steps.append(Step(True, first.argument))
+            path.append(Access(True, first.argument))
             at += 2
         else:
             break
@@ -127,6 +129,6 @@ def _use(ops: list[_Op], at: int) -> Use:
         first.name == "STORE_ATTR"
         or (first[:2] == ("COPY", 1) and second.name == "LOAD_ATTR")
         or (first.name in _SIMPLE_LOADS and (second.name == "STORE_SUBSCR" or copies_pair))
-        or (first.name in _SIMPLE_LOADS and counts and not steps)
+        or (first.name in _SIMPLE_LOADS and counts and not path)
     )
-    return Use(tuple(steps), writes)
+    return Use(tuple(path), writes)

@@ -8,14 +8,10 @@ from collections.abc import Hashable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from asyncpipe.ops.cache.fingerprinting.bytecode import Import, Reading, Use, read
-from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of, members_of
-from asyncpipe.ops.cache.fingerprinting.members import (
-    ABSENT,
-    is_own_function,
-    member,
-    only_collects,
-)
+from asyncpipe.engine.fields import members_of
+from asyncpipe.ops.cache.fingerprinting.bytecode import CodeSummary, Import, Use, summarize
+from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of
+from asyncpipe.ops.cache.fingerprinting.members import ABSENT, is_own_function, member, only_appends
 from asyncpipe.ops.cache.fingerprinting.parts import Notes, OpaqueError, Part, Parts
 
 
@@ -26,82 +22,82 @@ def of_function(fn: FunctionType, notes: Notes) -> Parts:
     if (eager := vars(fn).get("_torchdynamo_orig_callable")) is not None:  # `torch.compile`.
         yield Part("", eager)
         return
-    code, reading = fn.__code__, read(fn.__code__)
-    yield reading.digest
+    code, summary = fn.__code__, summarize(fn.__code__)
+    yield summary.digest
     yield Part("its defaults", (fn.__defaults__, fn.__kwdefaults__), (fn, "defaults"))
-    notes.names |= reading.names
+    notes.names |= summary.names
     initialises = code.co_name in ("__init__", "__post_init__")
-    (notes.initialised if initialises else notes.assigned).update(reading.assigned)
+    (notes.initialised if initialises else notes.assigned).update(summary.assigned)
     for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
         try:
             value = cell.cell_contents
         except ValueError:  # It is not assigned yet.
             continue
-        uses = reading.variables.get(name) or [Use((), False)]
+        uses = summary.variables.get(name) or [Use((), False)]
         yield from _used(name, value, cell, uses, notes)
     if (library := library_of(fn.__globals__.get("__name__"))) is not None:
         yield library
         return
-    yield from _from_outside(fn, reading, notes)
+    yield from _from_outside(fn, summary, notes)
     yield Part("its attributes", {k: v for k, v in vars(fn).items() if not _is_special(k)})
 
 
-def _from_outside(fn: FunctionType, reading: Reading, notes: Notes) -> Parts:
+def _from_outside(fn: FunctionType, summary: CodeSummary, notes: Notes) -> Parts:
     scope = fn.__globals__
     module = sys.modules.get(scope.get("__name__", ""))
     holder = module if members_of(module) is scope else scope
-    for name, uses in reading.globals.items():
+    for name, uses in summary.globals.items():
         if name in scope:
             yield from _used(name, scope[name], holder, uses, notes)
         elif name == "globals":
             raise OpaqueError("it calls globals()")
-    for statement in reading.imports:
-        yield from _imported(statement, scope.get("__package__"), reading)
-    notes.leaves.append(reading.strings)
-    yield from _from_the_process(reading)
+    for statement in summary.imports:
+        yield from _imported(statement, scope.get("__package__"), summary)
+    notes.leaves.append(summary.strings)
+    yield from _from_the_process(summary)
 
 
 def of_environment(notes: Notes) -> Parts:
-    """After all else, since a variable's name may come from anywhere."""
+    """The environment variables that are named. It runs last, as any string may be a name."""
     if {"environ", "getenv"} & notes.names:
         for name in sorted((os.environ.keys() - {"_"}).intersection(notes.strings(few=True))):
             yield ascii((name, os.environ.get(name)))
 
 
-def _from_the_process(reading: Reading) -> Parts:
-    """What the function asks a library about its own process."""
-    if "argv" in reading.names:
+def _from_the_process(summary: CodeSummary) -> Parts:
+    """The command line, the rank and the worker's id, if the function asks for them."""
+    if "argv" in summary.names:
         yield Part("", sys.argv[1:])
     distributed = sys.modules.get("torch.distributed")
-    asks_rank = {"get_rank", "get_world_size"} & reading.names
+    asks_rank = {"get_rank", "get_world_size"} & summary.names
     if asks_rank and distributed and distributed.is_available() and distributed.is_initialized():
         yield f"rank {distributed.get_rank()} of {distributed.get_world_size()}"
     data = sys.modules.get("torch.utils.data")
-    if "get_worker_info" in reading.names and data and (worker := data.get_worker_info()):
+    if "get_worker_info" in summary.names and data and (worker := data.get_worker_info()):
         yield f"worker {worker.id} of {worker.num_workers}"
 
 
 def _used(name: str, root: Any, holder: Any, uses: list[Use], notes: Notes) -> Parts:
-    """Of `config.size` and `config["size"]`, that member and not all of `config`."""
+    """If the code uses `config.size` or `config["size"]`, hashes only that member."""
     for use in {repr(use): use for use in uses}.values():
         value, owner, label = root, holder, name
         keys: list[Hashable] = [name]
         writes = use.writes
-        for step in use.steps:
-            if (found := member(value, step)) is ABSENT:
-                writes = only_collects(value, step)
+        for access in use.path:
+            if (found := member(value, access)) is ABSENT:
+                writes = only_appends(value, access)
                 break
             owner, value = value, found
-            keys.append(step.key)
-            label += f"[{step.key!r}]" if step.is_item else f".{step.key}"
-        if writes:  # What is only written to, such as a count of calls, shapes no item.
+            keys.append(access.key)
+            label += f"[{access.key!r}]" if access.is_item else f".{access.key}"
+        if writes:  # What is only written to, such as a count of calls, can't affect the items.
             notes.exposed.add(id(value))
         else:
             yield Part(repr(label), value, (holder, (name, repr(use))), (owner, tuple(keys)))
 
 
-def _imported(statement: Import, package: str | None, reading: Reading) -> Parts:
-    """What a function imports for itself. A library need not be imported to be named."""
+def _imported(statement: Import, package: str | None, summary: CodeSummary) -> Parts:
+    """An import inside a function. A library is hashed by name, without importing it."""
     try:
         name = importlib.util.resolve_name(statement.module, package)
         if (library := library_of(name)) is not None:
@@ -110,7 +106,7 @@ def _imported(statement: Import, package: str | None, reading: Reading) -> Parts
         module = __import__(name, fromlist=statement.names)
     except ImportError:
         return  # An optional package.
-    yield from _named_in(module, reading.names, set())
+    yield from _named_in(module, summary.names, set())
 
 
 def _named_in(module: ModuleType, names: set[str], seen: set[int]) -> Parts:
@@ -129,12 +125,16 @@ def _named_in(module: ModuleType, names: set[str], seen: set[int]) -> Parts:
 
 
 def of_method(method: MethodType, notes: Notes) -> Parts:
-    """Of the user's own, the attributes that it uses. Of any other, all of its object."""
+    """For the user's method, the attributes that it uses. For any other, its whole object."""
     fn, owner = method.__func__, method.__self__
     yield Part("", fn)
-    if is_own_function(fn) and fn.__code__.co_argcount and "super" not in read(fn.__code__).names:
+    if (
+        is_own_function(fn)
+        and fn.__code__.co_argcount
+        and "super" not in summarize(fn.__code__).names
+    ):
         name = fn.__code__.co_varnames[0]
-        yield from _used(name, owner, owner, read(fn.__code__).variables.get(name, []), notes)
+        yield from _used(name, owner, owner, summarize(fn.__code__).variables.get(name, []), notes)
     else:
         yield Part("'self'", owner)
 

@@ -36,7 +36,7 @@ def of_members(members: Iterable[Any], notes: Notes) -> Parts:
             yield from (Part("", each) for each in chunk)
         else:
             notes.leaves += leaves
-            # Later versions depend on which equal strings are the same object.
+            # marshal's later formats depend on whether equal strings are the same object.
             yield marshal.dumps(chunk, 2)
 
 
@@ -51,7 +51,7 @@ def of_dict(mapping: dict[Any, Any], notes: Notes) -> Parts:
 
 
 def _are_records(members: list[Any]) -> bool:
-    """Whether they are of one class of the user's, and are nothing but their attributes."""
+    """Whether all have the same user-defined class, whose whole state is its `__dict__`."""
     kind, *others = set(map(type, members))
     if others or kind is object or kind in copyreg.dispatch_table:
         return False
@@ -62,7 +62,7 @@ def _are_records(members: list[Any]) -> bool:
 
 
 def _plain_leaves(level: list[Any]) -> list[list[Any]] | None:
-    """The levels that hold strings. None if there is more in it than plain data, or too much."""
+    """The nesting levels that hold strings. None unless it is plain data of a modest size."""
     leaves = []
     for _ in range(_PLAIN_DEPTH):
         kinds = set(map(type, level))
@@ -83,7 +83,7 @@ def of_array(array: np.ndarray[Any, Any], notes: Notes) -> Parts:
     if array.dtype.hasobject:
         yield from of_members(array.ravel().tolist(), notes)
     elif isinstance(array, np.memmap) and array.mode == "r" and array.filename:
-        # It may be far larger than memory.
+        # It may be far larger than memory, so the file's size and time stand for its contents.
         whole: Any = array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -101,7 +101,7 @@ def of_array(array: np.ndarray[Any, Any], notes: Notes) -> Parts:
 
 
 def of_tensor(tensor: Any) -> Parts:
-    """The same on any device."""
+    """Its hash is the same on any device."""
     torch = sys.modules["torch"]
     yield Part("", type(tensor))
     if torch.nn.parameter.is_lazy(tensor):

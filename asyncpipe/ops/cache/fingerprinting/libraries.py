@@ -1,4 +1,4 @@
-"""Tells installed libraries, which count by name and version, from the user's own modules."""
+"""Tells installed libraries, which are hashed by name and version, from the user's own modules."""
 
 import hashlib
 import importlib.util
@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
+
+from asyncpipe.engine.fields import members_of
 
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 _INSTALLED = ("site-packages", "dist-packages")
@@ -24,7 +26,7 @@ def library_of(module: object) -> str | None:
 
 
 def library_name(value: Any) -> str | None:
-    """For a function or a class that a library has under its own name."""
+    """The versioned name of a function or class, if a library has it under that name."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", "")
     if (library := library_of(module)) is None:
         return None
@@ -34,17 +36,8 @@ def library_name(value: Any) -> str | None:
     return f"{library} {module}.{name}" if getattr(found, "__func__", found) is value else None
 
 
-def members_of(value: Any) -> dict[str, Any]:
-    """Its `__dict__`, without waking what loads lazily."""
-    try:
-        getter = type.__getattribute__ if issubclass(type(value), type) else object.__getattribute__
-        return getter(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
-
-
 def _path_of(name: str) -> str | None:
-    """The same whether or not a package has been imported yet."""
+    """A module's path, which is the same whether or not it has been imported yet."""
     if isinstance(module := sys.modules.get(name), ModuleType):
         members = members_of(module)
         return members.get("__file__") or next(iter(members.get("__path__") or ()), None)
@@ -75,7 +68,7 @@ def _standard_library() -> tuple[str, ...]:
 
 @cache
 def _release(package: str, folder: str | None) -> str | None:
-    """None for files that were merely copied among the installed ones."""
+    """The package's name and version. None if it was copied into site-packages by hand."""
     from importlib import metadata  # Slow, and workers import this module.
 
     if folder is None:
@@ -89,7 +82,7 @@ def _release(package: str, folder: str | None) -> str | None:
     versions = []
     for owner in owners:
         versions.append(owner.version)
-        if owner.read_text("direct_url.json"):  # From a checkout, whose version rarely changes.
+        if owner.read_text("direct_url.json"):  # From a checkout: its files change more often.
             lines = _lines_of(package, owner.read_text("RECORD"))
             versions.append(hashlib.sha256(repr(lines).encode()).hexdigest())
     return " ".join([package, *sorted(versions)]) if owners else None

@@ -7,8 +7,9 @@ from functools import cached_property
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
-from asyncpipe.ops.cache.fingerprinting.bytecode import Step
-from asyncpipe.ops.cache.fingerprinting.libraries import library_of, members_of
+from asyncpipe.engine.fields import members_of
+from asyncpipe.ops.cache.fingerprinting.bytecode import Access
+from asyncpipe.ops.cache.fingerprinting.libraries import library_of
 from asyncpipe.ops.cache.fingerprinting.parts import SCALARS
 
 ABSENT: Any = object()
@@ -22,15 +23,15 @@ def is_own_function(value: Any) -> TypeGuard[FunctionType]:
     return type(value) is FunctionType and library_of(value.__globals__.get("__name__")) is None
 
 
-def only_collects(value: Any, step: Step) -> bool:
-    """Whether this is a method such as a list's `append`, which gives nothing back."""
-    return type(value) in _COLLECTIONS and not step.is_item and step.key in _ADDING
+def only_appends(value: Any, access: Access) -> bool:
+    """Whether this is a method such as a list's `append`, which writes and returns nothing."""
+    return type(value) in _COLLECTIONS and not access.is_item and access.key in _ADDING
 
 
-def member(value: Any, step: Step) -> Any:
-    """`ABSENT` where more than that member may be used. A property comes as a method."""
-    kind, key = type(value), step.key
-    if step.is_item:
+def member(value: Any, access: Access) -> Any:
+    """The member, with a property as a method. `ABSENT` if the whole value must be hashed."""
+    kind, key = type(value), access.key
+    if access.is_item:
         is_plain = kind in (dict, OrderedDict) and type(key) in SCALARS
         return value.get(key, ABSENT) if is_plain else ABSENT
     own = members_of(value)

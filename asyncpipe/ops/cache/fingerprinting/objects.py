@@ -1,4 +1,4 @@
-"""The parts of any value, by its type. What has no rule here counts as it would be pickled."""
+"""The parts of any value. A type with no rule here is hashed as it would be pickled."""
 
 import asyncio
 import copyreg
@@ -26,12 +26,13 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.engine.fields import members_of
 from asyncpipe.ops.cache.fingerprinting import code, data
-from asyncpipe.ops.cache.fingerprinting.bytecode import read
-from asyncpipe.ops.cache.fingerprinting.libraries import library_of, members_of
+from asyncpipe.ops.cache.fingerprinting.bytecode import summarize
+from asyncpipe.ops.cache.fingerprinting.libraries import library_of
 from asyncpipe.ops.cache.fingerprinting.parts import Notes, OpaqueError, Part, Parts
 
-# These hold no data, or none that the items depend on. The environment is read by name.
+# These hold no data that items depend on. `code.of_environment` hashes the variables that are used.
 _INERT = (
     *map(type, (threading.Lock(), threading.RLock(), os.environ)),
     *(threading.Event, threading.Semaphore, threading.Condition, threading.Barrier),
@@ -48,7 +49,7 @@ _DESCRIPTORS = (
     types.ClassMethodDescriptorType,
 )
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
-# Of a Hugging Face stream. They differ between processes.
+# Attributes of a Hugging Face stream that differ between processes.
 _CONNECTIONS = {"_IterableDataset__hffs_cache", "_token_per_repo_id"}
 _CACHED_FUNCTION = type(functools.cache(len))
 
@@ -89,7 +90,7 @@ def _of_object(value: Any, notes: Notes) -> Parts:
     elif issubclass(kind, property):
         yield Part("", (value.fget, value.fset))
     elif kind is types.CodeType:
-        yield read(value).digest
+        yield summarize(value).digest
     elif issubclass(kind, weakref.ref):
         yield Part("", value())
     elif issubclass(kind, PurePath):
@@ -122,8 +123,8 @@ def _of_builtin(value: Any) -> Parts:
 
 
 def _of_file(file: Any) -> Parts:
-    mode = getattr(file, "mode", "")  # That of a text file over `gzip` is missing.
-    if not isinstance(mode, str) or not mode or "r" in mode or "+" in mode:  # Not merely a log.
+    mode = getattr(file, "mode", "")  # A text file over `gzip` has none.
+    if not isinstance(mode, str) or not mode or "r" in mode or "+" in mode:  # Readable.
         if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             raise OpaqueError("it is a stream")
         position = os.lseek(file.fileno(), 0, os.SEEK_CUR)
@@ -154,7 +155,7 @@ def _as_pickled(value: Any, notes: Notes) -> Parts:
 
 
 def _without_last_call(tokenizer: dict[str, Any]) -> dict[str, Any]:
-    """Any call leaves its own padding and truncation behind, even one below the cache."""
+    """Without the padding and truncation, which each call to the tokenizer leaves behind."""
     state = tokenizer | {"deprecation_warnings": None}
     if hasattr(backend := state.get("_tokenizer"), "to_str"):
         settings = json.loads(backend.to_str())  # type: ignore[union-attr]

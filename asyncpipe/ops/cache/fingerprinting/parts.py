@@ -10,9 +10,9 @@ SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 class Part(NamedTuple):
     label: str  # For errors. It is not hashed.
     value: Any
-    # Where the value is kept, for a later walk to tell that it has changed: a holder and a name.
+    # The holder and name under which the value is kept, so that a later walk can see a change.
     slot: tuple[Any, Hashable] | None = None
-    # If code could assign to it: the object that has it, and the names on the way there.
+    # If code could assign to it: the object that has it, and the path of names to it.
     setting: tuple[Any, tuple[Hashable, ...]] | None = None
     excused: bool = False  # Whether it may hold what can't be fingerprinted.
 
@@ -26,15 +26,15 @@ class OpaqueError(Exception):
 
 @dataclass
 class Notes:
-    """What a walk comes across, beside what it hashes."""
+    """What a walk learns about the code and data, besides their hash."""
 
-    leaves: list[list[Any]] = field(default_factory=lambda: [[]])  # Its strings, among others.
+    leaves: list[list[Any]] = field(default_factory=lambda: [[]])  # Lists that hold its strings.
     names: set[str] = field(default_factory=set)  # The globals and attributes that its code names.
     assigned: set[str] = field(default_factory=set)  # Those that the code assigns to.
-    initialised: set[str] = field(default_factory=set)  # The same, by an `__init__`.
-    exposed: set[int] = field(default_factory=set)  # The objects that the code could change.
+    initialised: set[str] = field(default_factory=set)  # Those that an `__init__` assigns to.
+    exposed: set[int] = field(default_factory=set)  # Ids of the objects that the code could change.
 
     def strings(self, few: bool = False) -> Iterator[str]:
-        """With `few`, not those in long lists of plain data."""
+        """The strings found. `few` leaves out those in long lists of plain data."""
         groups = (each for n, each in enumerate(self.leaves) if not (few and n and len(each) > 64))
         return (leaf for leaves in groups for leaf in leaves if type(leaf) is str)

@@ -1,4 +1,4 @@
-"""Hashes a value from its parts, and those from theirs."""
+"""Hashes a value recursively, from its parts."""
 
 import hashlib
 import marshal
@@ -9,7 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from asyncpipe.ops.cache.fingerprinting import changes
-from asyncpipe.ops.cache.fingerprinting.changes import Digest, Pass, Slot
+from asyncpipe.ops.cache.fingerprinting.changes import Digest, PassId, Slot
 from asyncpipe.ops.cache.fingerprinting.code import of_environment
 from asyncpipe.ops.cache.fingerprinting.data import of_members
 from asyncpipe.ops.cache.fingerprinting.objects import parts_of
@@ -24,56 +24,53 @@ _CYCLE = Digest(b"cycle")
 class _Frame:
     part: Part
     parts: Parts
-    anchor: Any  # The nearest object that has weak references.
-    in_bulk: bool
+    anchor: Any  # The nearest enclosing object that can be weakly referenced.
+    in_bulk: bool  # Whether it is inside a long container.
     hasher: Any
     unordered: list[bytes] | None = None
     opaque: str | None = None
 
 
-class Seen(NamedTuple):
+class SlotValue(NamedTuple):
     digest: Digest
     kind: type
-    holder: Any  # Keeps its id from being used again.
+    holder: Any  # Kept alive, so that its id is not reused.
 
 
 class Difference(NamedTuple):
     slot: Slot
-    before: Seen
+    before: SlotValue
     after: Digest
     anchor: Any
     part: Part
     path: str
 
 
-class Walk:
-    """Takes values as they were before the pass `since`, and notes which differ from `before`."""
+@dataclass
+class HashWalk:
+    """Hashes values as they were before the pass `since`, and notes which differ from `_before`."""
 
-    def __init__(
-        self,
-        root: Callable[[], Parts],
-        special: Callable[[Any], Parts | None],
-        anchor: object,
-        since: Pass | None,
-        before: dict[Slot, Seen],
-    ) -> None:
+    _root: Callable[[], Parts]
+    _special: Callable[[Any], Parts | None]
+    _anchor: object
+    since: PassId | None
+    _before: dict[Slot, SlotValue]
+
+    def __post_init__(self) -> None:
         self.notes = Notes()
-        self.since = since
-        self.slots: dict[Slot, Seen] = {}
+        self.slots: dict[Slot, SlotValue] = {}
         self.differences: list[Difference] = []
-        self.changed_by: set[Pass] = set()
-        self._special = special
-        self._before = before
-        parts = chain(root(), of_environment(self.notes))
-        self._stack = [_Frame(Part("", None), parts, anchor, False, hashlib.sha256())]
+        self.changed_by: set[PassId] = set()
+        parts = chain(self._root(), of_environment(self.notes))
+        self._stack = [_Frame(Part("", None), parts, self._anchor, False, hashlib.sha256())]
         self._memo: dict[Hashable, tuple[Digest, Any]] = {}
         self.digest = self._walk()
-        if before:
+        if self._before:
             self.notes.exposed.update(key for key in self._memo if isinstance(key, int))
         self._memo.clear()
 
     def _walk(self) -> Digest:
-        """With a stack of its own, since data may be nested deeper than Python can recurse."""
+        """Uses an explicit stack, since data may be nested deeper than Python can recurse."""
         stack = self._stack
         while True:
             frame = stack[-1]
@@ -130,7 +127,7 @@ class Walk:
         if kinds in ({str}, {int}):
             yield from of_members(sorted(members), self.notes)
         else:
-            # Classes first, so that no member is met in the middle of its own class.
+            # Classes first, or a member's hash would depend on which member led to its class.
             yield from (Part("", kind) for kind in sorted(kinds | {type(members)}, key=repr))
             yield from (Part("", each) for each in list(members))
 
@@ -145,7 +142,7 @@ class Walk:
             parent.opaque = parent.opaque or digest.opaque
 
     def _watched(self, part: Part, found: Digest, parent: _Frame) -> Digest:
-        """What it counts as: its earlier value, if it has only changed itself since."""
+        """The digest to use: an earlier one, if only the pipeline has changed the value since."""
         assert part.slot is not None
         holder, name = part.slot
         slot = id(holder), name
@@ -157,7 +154,7 @@ class Walk:
                 Difference(slot, before, found, anchor, part, self._path(part.label))
             )
             digest = before.digest
-        self.slots.setdefault(slot, Seen(digest, type(part.value), holder))
+        self.slots.setdefault(slot, SlotValue(digest, type(part.value), holder))
         return digest
 
     def _path(self, last: str = "") -> str:
@@ -166,7 +163,7 @@ class Walk:
 
 
 def _identity(value: Any) -> Hashable:
-    """Each look-up makes another method object."""
+    """A bound method's id is no use, since each look-up makes a new one."""
     return (id(value.__func__), id(value.__self__)) if type(value) is MethodType else id(value)
 
 
