@@ -72,12 +72,14 @@ def _check(transform: Any, inputs: list[Any]) -> None:
     arrays = [each for each in inputs if isinstance(each, np.ndarray) and each.ndim > 1]
     if not arrays:
         return
-    if isinstance(transform, sys.modules[_V2].RandomApply):
+    v2 = sys.modules[_V2]
+    if isinstance(transform, v2.RandomApply):
         # Check its first transform now, since it may not be applied for many samples.
         first = next(iter(transform.transforms), None)
         if type(first).__module__.startswith(_V2):
             _check(first, inputs)
-    if isinstance(transform, _containers()) or not _wants_images(transform):
+    containers = v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder
+    if isinstance(transform, containers) or not _wants_images(transform):
         return
     sizes = {size for each in inputs if (size := _image_size(each))}
     moves_pixels = type(transform).__module__ == f"{_V2}._geometry"
@@ -95,11 +97,6 @@ def _check(transform: Any, inputs: list[Any]) -> None:
             )
 
 
-def _containers() -> tuple[type, ...]:
-    v2 = sys.modules[_V2]
-    return v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder
-
-
 def _wants_images(transform: Any) -> bool:
     """Whether it works on images, but not on arrays."""
     kinds = [kind for kind in transform._transformed_types if isinstance(kind, type)]
@@ -114,10 +111,8 @@ def _wants_images(transform: Any) -> bool:
 def _image_size(value: Any) -> tuple[int, ...] | None:
     if isinstance(value, sys.modules["PIL.Image"].Image):
         return value.height, value.width
-    tv = sys.modules["torchvision"].tv_tensors
-    is_tensor = isinstance(value, sys.modules["torch"].Tensor) and not isinstance(
-        value, tv.TVTensor
-    )
+    tv, tensor = sys.modules["torchvision"].tv_tensors, sys.modules["torch"].Tensor
+    is_tensor = isinstance(value, tensor) and not isinstance(value, tv.TVTensor)
     # A plain tensor with rows of up to four numbers is boxes or points.
     if isinstance(value, (tv.Image, tv.Video)) or (
         is_tensor and (value.ndim > 2 or (value.ndim == 2 and value.shape[1] > 4))

@@ -280,3 +280,33 @@ LIGHTNING = """
 @pytest.mark.parametrize("where", ["within", "between"])
 def test_lightning_resumes_a_shuffle_within_and_between_epochs(tmp_path, where):
     assert run_script(tmp_path, LIGHTNING, where) == "9\n"
+
+
+AFTER_FIT = """
+    import gc, logging, warnings, lightning as L, torch, asyncpipe as ap
+
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+
+    class Stream(torch.utils.data.IterableDataset):
+        __iter__ = lambda self: iter(range(6))
+
+    class Model(L.LightningModule):
+        def training_step(self, batch):
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            self.weight = torch.ones(1, requires_grad=True)
+            return torch.optim.SGD([self.weight])
+
+    loader, resumed = ap.DataLoader(Stream(), None), ap.DataLoader(Stream(), None)
+    L.Trainer(accelerator="cpu", max_steps=2, barebones=True).fit(Model(), loader)
+    gc.collect()
+    resumed.load_state_dict(loader.state_dict())
+    print(*resumed)
+"""
+
+
+@pytest.mark.slow
+def test_a_state_taken_after_fit_still_has_the_batch_that_lightning_read_ahead(tmp_path):
+    assert run_script(tmp_path, AFTER_FIT) == "2 3 4 5\n"

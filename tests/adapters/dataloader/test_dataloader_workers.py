@@ -384,3 +384,20 @@ def test_with_workers_batches_are_pinned_on_a_thread_that_has_the_callers_device
     pinned_by = os.getpid(), not count
     assert [(b.samples, b.pinned_by) for b in loader] == [([0, 1], pinned_by), ([2, 3], pinned_by)]
     assert devices == [3] * count
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda loader: setattr(loader, "_iterator", None),
+        lambda loader: delattr(loader, "_iterator"),
+        lambda loader: loader._iterator._shutdown_workers(),
+    ],
+)
+def test_persistent_workers_end_in_the_ways_that_programs_end_torchs(drop, workers):
+    with ap.DataLoader(range(4), None, num_workers=1, persistent_workers=True) as loader:
+        assert list(loader) == [0, 1, 2, 3]
+        assert len(workers()) == 1
+        drop(loader)
+        assert not workers()
+        assert list(loader) == [0, 1, 2, 3]
