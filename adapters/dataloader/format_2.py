@@ -20,7 +20,6 @@ from asyncpipe.adapters.dataloader.discovery import nested_samplers
 from asyncpipe.adapters.dataloader.fetching import RngKey
 from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
 from asyncpipe.adapters.dataloader.variables import GLOBALS, preserved
-from asyncpipe.bridge.seeding import set_global_states
 from asyncpipe.checkpoint import state
 from asyncpipe.engine.randomness import derive, sample_seed
 
@@ -41,8 +40,13 @@ def migrated(old: state.Position) -> tuple[BatchPosition, tuple[int, int] | None
     position.steps, position.checksum, rank_info, drawn = old.cursor
     position.starts = 1
     states = json.loads(zlib.decompress(base64.b64decode(drawn))) if drawn else {}
-    with preserved(GLOBALS):
-        set_global_states(states)
+    with preserved(GLOBALS):  # Set and read back, to convert them to today's form.
+        if saved := states.get("random"):
+            random.setstate((saved[0], tuple(saved[1]), saved[2]))
+        if saved := states.get("numpy"):
+            np.random.set_state(tuple(saved))
+        if saved := states.get("torch"):
+            torch.set_rng_state(torch.tensor(saved, dtype=torch.uint8))
         position.draws = [(0, name, GLOBALS[name].get()) for name in states]
     return position, rank_info
 

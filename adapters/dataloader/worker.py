@@ -37,7 +37,8 @@ from asyncpipe.bridge.shared_memory import Arena
 from asyncpipe.errors import StateError
 
 GRACE_SECONDS = 5.0  # For a batch that is being made when the parent hangs up, as in torch.
-# glibc's trim threshold, top pad and mmap threshold. See bridge/template.py.
+# glibc's trim threshold, top pad and mmap threshold. With the defaults it returns a decoder's
+# buffers to the kernel after each image, and has to fault them in again.
 _KEEP_FREED_MEMORY = {-1: 128 << 20, -2: 16 << 20, -3: 32 << 20}
 _END = object()
 

@@ -35,11 +35,11 @@ SAME_DATASET = (
 )
 
 
-def require_agreement(cards: Iterable[Mapping[str, Any]]) -> None:
+def require_agreement(by_rank: Iterable[Mapping[str, Any]]) -> None:
     """Compares all ranks' values by name. A rank may lack one, for an input not yet opened."""
     seen: dict[str, tuple[int, Any]] = {}
-    for rank, card in enumerate(cards):
-        for name, value in card.items():
+    for rank, values in enumerate(by_rank):
+        for name, value in values.items():
             first, theirs = seen.setdefault(name, (rank, value))
             if theirs == value:
                 continue

@@ -46,12 +46,12 @@ class Meeting:
     the dataset alone, without waiting for ranks that are waiting for it in a collective.
     """
 
-    def __init__(self, channel: Channel, card: Mapping[str, Any], deferred: bool) -> None:
+    def __init__(self, channel: Channel, settings: Mapping[str, Any], deferred: bool) -> None:
         self.deferred = deferred
         self._channel = channel
         self._link = channel.link
         self._timeout = channel.timeout or LATER_TIMEOUT
-        self._card = card
+        self._settings = settings
         self._number = -1 if deferred else next(_numbers[channel.link.prefix])
         self._round = 0  # The next one to which this rank will append.
         self._thread: Threads | None = None  # Set on arrival.
@@ -60,10 +60,12 @@ class Meeting:
         self._steps = self._longest = 0
 
     @classmethod
-    def for_pass(cls, channel: Channel, card: Mapping[str, Any], deferred: bool) -> Self | None:
-        """None if this pass needs no meeting. `card` is what must be the same on all ranks."""
+    def for_pass(cls, channel: Channel, settings: Mapping[str, Any], deferred: bool) -> Self | None:
+        """None if this pass needs no meeting. All ranks must have the same `settings`."""
         channel.wants_more = False
-        return cls(channel, card, deferred) if channel.every_pass or not channel.meetings else None
+        return (
+            cls(channel, settings, deferred) if channel.every_pass or not channel.meetings else None
+        )
 
     async def wanted(self) -> None:
         """Waits, for a limited time, until the consumer asks for its second item."""
@@ -82,7 +84,7 @@ class Meeting:
         # One thread, so that this rank's writes reach the store in order.
         self._thread = ctx.resources.get("thread of the ranks", lambda: Threads(1))
         timeout = channel.timeout or (LATER_TIMEOUT if channel.meetings else _FIRST_TIMEOUT)
-        digest, what = _digest(self._card), f"start this loop. {SAME_DATASET}"
+        digest, what = _digest(self._settings), f"start this loop. {SAME_DATASET}"
         while not self._arrived:
             await self._call(self._join, digest)
             if may_defer and timeout > _WAIT_BEFORE_DEFERRING:
@@ -101,7 +103,7 @@ class Meeting:
                     self._number, self._round = -1, 0
                     return False
         if set(digests) != {digest}:
-            await self._compare(ctx, self._card)
+            await self._compare(ctx, self._settings)
         return True
 
     async def set_out(self, ctx: Context, empty: bool) -> list[bool]:
