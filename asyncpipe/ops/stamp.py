@@ -32,8 +32,10 @@ def with_stamps(stage: Stage[T], reread: bool = False, opened: bool = False) -> 
     if traits.files is FileUse.READS_WHOLE:
         reader = stage.on_inputs(with_stamps)
         return Stamp.below(reader, getattr(reader, "field", None)) if reread else reader
+    # An unordered map rereads inputs too, but only those whose results it has not given yet.
+    reruns = reread or (traits.rereads and not traits.maps)
+    opened = opened or (reruns and traits.runs is not Runs.NOTHING and not traits.files)
     reread = reread or (traits.rereads and traits.flow is not Flow.ZIP)
-    opened = opened or (reread and traits.runs is not Runs.NOTHING and not traits.files)
     return stage.on_inputs(lambda above: with_stamps(above, reread, opened))
 
 

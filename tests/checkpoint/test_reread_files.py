@@ -1,5 +1,6 @@
 """A resume notices that a file which it rereads through `read_bytes` has changed."""
 
+import asyncio
 import itertools
 import os
 from pathlib import Path
@@ -65,10 +66,21 @@ def test_states_are_the_same_on_every_executor(tmp_path):
     assert sorted(got) == list(range(5))
 
 
-def test_a_file_that_a_function_opens_is_held_to_its_size(tmp_path):
+def read_text(file):
+    return Path(file.url).read_text()
+
+
+OPENERS = {
+    "map": lambda p: p.map(read_text),
+    "collate": lambda p: p.batch(1).collate(lambda files: read_text(files[0])),
+}
+
+
+@pytest.mark.parametrize("name", OPENERS)
+def test_a_file_that_a_function_opens_is_held_to_its_size(name, tmp_path):
     for n in range(8):
         (tmp_path / str(n)).write_text("old")
-    pipe = ap.files(tmp_path).shuffle().map(lambda file: Path(file.url).read_text()).shuffle(4)
+    pipe = OPENERS[name](ap.files(tmp_path).shuffle()).shuffle(4)
     state = record(pipe.loader())[2][1]
     for n in range(8):
         (tmp_path / str(n)).write_text("longer")
@@ -76,6 +88,23 @@ def test_a_file_that_a_function_opens_is_held_to_its_size(tmp_path):
         loader.load_state_dict(state)
         with pytest.raises(ap.StateError, match="has changed"):
             list(loader)
+
+
+def test_an_unordered_map_uses_no_result_twice_so_its_files_may_change(tmp_path):
+    for n in range(4):
+        (tmp_path / str(n)).write_text("old")
+
+    async def first_is_slow(file):
+        await asyncio.sleep(0.2 * file.url.endswith("0"))
+        return read_text(file)
+
+    pipe = ap.files(tmp_path).map(first_is_slow, ordered=False)
+    state = record(pipe.loader())[2][1]
+    for n in range(4):
+        (tmp_path / str(n)).write_text("longer")
+    with pipe.loader() as loader:
+        loader.load_state_dict(state)
+        assert list(loader) == ["longer"] * 3
 
 
 def test_a_joined_table_that_has_changed_is_refused(tmp_path):

@@ -85,6 +85,14 @@ def test_a_slip_is_noticed_in_an_endless_stream_and_on_one_rank():
         list(decoding([{"label": b"1"}] * 4, {"lable": int}).loader(rank=0, world_size=2))
 
 
+def test_a_sampler_for_one_rank_does_not_show_that_a_field_is_missing():
+    class FirstOfTwo(list):
+        num_replicas, rank = 2, 0
+
+    samples = ap.source([{"cls": b"1"}, {"cls": b"1", "mask": b"2"}]).sample(FirstOfTwo([0]))
+    assert list(samples.decode({"mask": int}, executor="inline")) == [{"cls": 1}]
+
+
 def test_a_field_that_only_some_samples_have():
     samples = [{"cls": b"1"}] * 1200 + [{"cls": b"1", "mask": b"2"}, {"cls": b"1"}]
     pipe = decoding(samples, {"mask": int})

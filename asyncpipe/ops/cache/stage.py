@@ -57,11 +57,12 @@ class CacheStage(CacheSettings[T]):
         frames = self._read(ctx, known[0]) if known else self._found_or_made(ctx, known)
         async for frame in ctx.closing(frames):
             for value, origin in frame:
-                if not replay.add(origin):
-                    continue
-                if ctx.drain.asked:
-                    return
-                yield value, (replay.count, replay.crc), marked(origin, ctx.laps)
+                if replay.add(origin):
+                    if ctx.drain.asked:
+                        return
+                    yield value, (replay.count, replay.crc), marked(origin, ctx.laps)
+                elif ctx.pacer.due():
+                    await ctx.pacer.pause()
         replay.finish()
 
     async def _found_or_made(self, ctx: Context, known: list[Entry]) -> Frames:

@@ -87,6 +87,8 @@ class DecodeCheck(Probe[T]):
 
 def _gives_a_subset(stage: Stage[Any]) -> bool:
     traits = stage.traits
+    if traits.divides:  # A sampler or a source may be one rank's even if the loader is alone.
+        return traits.varies or not stage.inputs
     return traits.flow in (Flow.SLICE, Flow.SPLIT) and not traits.maps
 
 

@@ -1,5 +1,6 @@
 """materialize and cache."""
 
+import asyncio
 import collections
 import dataclasses
 import shutil
@@ -9,9 +10,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, check_pipeline, eventually, plain, record, script
+from helpers import ROOT, check_pipeline, collect, eventually, plain, record, script
 
 import asyncpipe as ap
+from asyncpipe.engine.replay import Replay
 
 
 def counted(calls, count=200):
@@ -33,6 +35,30 @@ def test_what_is_above_runs_once_as_epoch_0(keep):
         loader.set_epoch(5)
         assert list(loader) == list(loader) == list(counted([]).loader(seed=3))
     assert calls == list(range(200))
+
+
+def test_replaying_a_cache_lets_the_loop_run(tmp_path, monkeypatch):
+    pipe = ap.source(range(60_000)).batch(2000).cache(tmp_path)  # All in one frame.
+    state = record(pipe.loader())[2][-2]
+    add, loop_passes = Replay.add, []
+
+    async def resumed():
+        passes = 0
+
+        def counting(replay, origin):
+            loop_passes.append(passes)
+            return add(replay, origin)
+
+        monkeypatch.setattr(Replay, "add", counting)
+        async with pipe.loader() as loader:
+            loader.load_state_dict(state)
+            rest = asyncio.create_task(collect(loader))
+            while not rest.done():
+                passes += 1
+                await asyncio.sleep(0)
+
+    asyncio.run(resumed())
+    assert len(set(loop_passes)) > 10
 
 
 def test_resume_at_every_step(keep):
