@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, nullcontext
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.codecs import GZIP, MAGIC_BYTES, PIECE_BYTES, Codec, Decompressor, recognise
+from asyncpipe.formats import codecs
+from asyncpipe.formats.codecs import MAGIC_BYTES, PIECE_BYTES, Codec, Decompressor, recognise
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.urls import name_of
 
@@ -39,8 +40,11 @@ class Plain:
     async def _inflate(self, codec: Codec, source: "Peekable") -> AsyncGenerator[bytes, None]:
         ctx = self.stream.ctx
         size = PIECE_BYTES if ctx.holding is None else _SMALL_PIECE_BYTES
-        ctx.hold("decompressor", 2 * size + (_GZIP_BYTES if codec is GZIP else _WINDOW_BYTES))
-        decompressor = Decompressor(codec, size)
+        ctx.hold(
+            "decompressor", 2 * size + (_GZIP_BYTES if codec is codecs.GZIP else _WINDOW_BYTES)
+        )
+        # zstd decodes 128 KiB blocks whole, so smaller pieces would only add trips to a thread.
+        decompressor = Decompressor(codec, PIECE_BYTES if codec is codecs.ZSTD else size)
         # Feed equal sizes, or the amount of output before damage would depend on the network.
         while decompressor.feed(await source.take(size)):
             while piece := await ctx.threads.run(decompressor.read):
