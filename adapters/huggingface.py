@@ -27,7 +27,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, TorchDataset):
             return super().get_train_dataloader()
-        return _Epochs(self.train_dataset)
+        return _TrainBatches(self.train_dataset)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.train_dataset, TorchDataset):
@@ -38,8 +38,8 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
         super()._save_checkpoint(*args, **kwargs)
 
 
-class _Epochs:
-    """Without `set_epoch`, since the trainer loses count of epochs whose length it doesn't know."""
+class _TrainBatches:
+    """Hides `set_epoch`, since on a resume the trainer miscounts epochs of unknown length."""
 
     def __init__(self, batches: TorchDataset[Any]) -> None:
         self._batches = batches
@@ -52,7 +52,7 @@ class _Epochs:
         for batch in self._batches:
             empty = False
             yield batch
-        if empty:  # It was saved after an epoch's last batch. An empty pass would end the training.
+        if empty:  # Resumed after an epoch's last batch. An empty pass would end the training.
             yield from self._batches
 
 

@@ -1,7 +1,8 @@
-"""Looks at a loop from another thread of the user's, which fetches batches for it.
+"""For a user's thread that fetches batches for a loop on another thread.
 
-Gradient mode and the count of autograd's nodes are per thread, so `evaluation.Loop` can't see that
-loop. And the thread reads ahead, so `is_padding` would be set too soon.
+Gradient mode and autograd's count are per thread, so `Loop` can't see that loop: this reads the
+other threads' stacks instead. The fetching thread also reads ahead, which would set `is_padding`
+too soon, so it waits for the loop to catch up before it hands on padding.
 """
 
 import asyncio
@@ -35,7 +36,7 @@ _WAITS_IN = (__name__, "threading", "selectors", "asyncio.runners", "multiproces
 _TAKES = ("next", "get", "result", "acquire")
 _LOADERS = ("asyncpipe.runtime.iterator", "torch.utils.data.dataloader")
 _JOINS = {("threading", "join"), ("threading", "_shutdown"), ("concurrent.futures._base", "result")}
-_SETTLE = 0.02  # A thread that has been woken looks the same until it runs.
+_SETTLE = 0.02  # Between two looks: a thread that was just woken still seems to be waiting.
 _PATIENCE = 30.0
 _probes = count()
 _lock = threading.RLock()
@@ -43,8 +44,10 @@ _lock = threading.RLock()
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Python 3.11 may collect garbage as it reads another thread's frame, let that thread return
-    from the frame, and crash. And probes must be counted in the order in which torch numbers them.
+    """Turn the garbage collector off, and let only one thread in.
+
+    In Python 3.11 a collection during the read of another thread's frame may let that thread
+    return from it, which crashes. The lock keeps `_probes` in step with torch's numbering.
     """
     with _lock:
         collects = gc.isenabled()
@@ -57,14 +60,14 @@ def _undisturbed() -> Iterator[None]:
 
 
 class FetchThread:
-    """Made and used on that thread."""
+    """Made and used on the fetching thread."""
 
     def __init__(self) -> None:
         self._at_start = self._at_first_step = _backward_passes()
         self._queue: Queue[Any] | SimpleQueue[Any] | None = None
         self._given = 0
         self.loop_has_begun = False
-        self.is_awaited = True  # Until the other threads have once kept it waiting too long.
+        self.is_awaited = True  # False once a wait for the loop has timed out.
 
     def before_batch(self, given: int) -> None:
         self._given = given
@@ -73,21 +76,21 @@ class FetchThread:
         self._watch_for_first_step()
 
     def _watch_for_first_step(self) -> None:
-        """A prefetcher may be started early, and other data be used before its loop."""
+        """The loop begins when it takes from the queue. Training before that is on other data."""
         if self._given and not self.loop_has_begun:
             self.loop_has_begun = self._queue is None or self._queue.qsize() < self._given
             if self._queue is not None:
                 self._at_first_step = _backward_passes()
 
     def has_trained(self) -> bool:
-        """Whether any thread has, since this was made."""
+        """Whether any thread has called backward() since this was made."""
         return _backward_passes() != self._at_start
 
     def loop_has_trained(self) -> bool:
         return self.loop_has_begun and _backward_passes() != self._at_first_step
 
     def wait_for_loop(self, flag_reader: threading.Thread | None) -> None:
-        """Until it has used the batches that it was given, and waits for the next."""
+        """Wait until the loop has used the batches that it was given, and waits for the next."""
         threads = {threading.main_thread().ident, flag_reader.ident if flag_reader else None}
         deadline, before = time.monotonic() + _PATIENCE, None
         while self.is_awaited:
@@ -100,14 +103,20 @@ class FetchThread:
 
     @_undisturbed()
     def _waiting_frames(self, threads: set[int | None]) -> list[FrameType] | None:
-        """None unless all wait. It adds to `threads` each time, as a running stack is misread."""
+        """The top frames of the loop's threads, or None unless all are waiting.
+
+        Each call adds to `threads`, since one look at a running stack can miss a thread.
+        """
         others = _other_threads()
         threads |= {n for n in others.keys() - threads if any(map(_is_involved, _stack(others[n])))}
         tops = [top for ident, top in others.items() if ident in threads]
         return tops if all(map(_is_waiting, tops)) and not self._has_batches_waiting() else None
 
     def _has_batches_waiting(self) -> bool:
-        """Or the main thread waits for other data. One that joins this thread takes them later."""
+        """Whether the queue still has batches, or the main thread is waiting for another loader.
+
+        False if the main thread is joining a thread, since it takes the batches only afterwards.
+        """
         top = sys._current_frames().get(threading.main_thread().ident or 0)
         for frame in _stack(top):
             module = str(frame.f_globals.get("__name__"))
@@ -120,7 +129,7 @@ class FetchThread:
 
 @_undisturbed()
 def others_have_gradients_off() -> bool:
-    """The innermost frame that says anything speaks for its thread."""
+    """Each thread is judged by its innermost frame that shows gradients as on or off."""
     verdicts = (map(_has_gradients_off, _stack(top)) for top in _other_threads().values())
     return any(next((off for off in each if off is not None), False) for each in verdicts)
 
@@ -133,7 +142,10 @@ def others_may_read_flag() -> bool:
 
 @_undisturbed()
 def _backward_passes() -> int:
-    """The process's, apart from ours. torch numbers them, but tells the number only within one."""
+    """How many backward() calls the process has made, not counting these probes.
+
+    torch numbers the calls, but reveals the number only during one. So this makes a tiny one.
+    """
     numbers: list[int] = []
     with torch.inference_mode(False):
         leaf: Any = torch.zeros((), device="cpu", requires_grad=True)
@@ -143,14 +155,14 @@ def _backward_passes() -> int:
 
 
 def _other_threads() -> dict[int, FrameType]:
-    """The top frames of the user's. A pipeline's threads may run a model, but take no batches."""
+    """The top frame of each of the user's other threads. Ours may run a model, but don't count."""
     ours = {each.ident for each in threading.enumerate() if each.name == "asyncpipe"}
     ours.add(threading.get_ident())
     return {ident: top for ident, top in sys._current_frames().items() if ident not in ours}
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """With the coroutines that wait in its event loop, if it runs one."""
+    """The frames from this one outwards, and those of any `asyncio.run` loop's waiting tasks."""
     while frame is not None:
         yield frame
         is_runner = frame.f_globals.get("__name__") == "asyncio.runners"
@@ -170,7 +182,7 @@ def _is_waiting(frame: FrameType) -> bool:
 
 
 def _is_involved(frame: FrameType) -> bool:
-    """Whether it may be the loop, or another thread's part in bringing it the batches."""
+    """Whether the frame may be the evaluation loop, or may pass batches on towards it."""
     hands_on = any(path[-1] in HANDS_ON for path in paths_in_loop(frame, HANDS_ON))
     return hands_on or _has_gradients_off(frame) is True
 

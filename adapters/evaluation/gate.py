@@ -1,7 +1,8 @@
-"""The last check on a divided pass, made where its batches reach the user's code.
+"""Decides, as each batch reaches the user's loop, whether padding may be handed to it.
 
-The pipeline pads every short rank. Only here is it known whether that code evaluates, looks at
-`is_padding` and makes collectives, which decide whether it may be given the padding.
+The pipeline pads every short rank. Training gets that padding. An evaluation gets it only if it
+reads `is_padding` ("the flag"). Otherwise the padding is dropped, or, if the loop's steps make
+collectives that the other ranks would hang in, all ranks raise. docs/ranks.md has the table.
 """
 
 import ctypes
@@ -28,49 +29,49 @@ MIXED = (
     "A batch of this evaluation holds both samples and padding, so some would count twice. Batch "
     'in the pipeline and loop over the dataset itself, or pass uneven="allow" to to_torch().'
 )
-_UNSEEN = (
+_FLAG_NOT_READ = (
     "A rank has run out of data in a loop that has gradients off, and its padding would be counted "
     f"as samples. It can't just stop, since the others may wait for it in a collective. {WAYS_OUT}"
 )
-_HELD_BACK = (
+_LOOP_IS_BEHIND = (
     "is_padding describes the batch that was fetched last, but this loop is behind the fetching, "
     "as with a list or a look-ahead, so it has been told of the wrong batches. Read is_padding "
     "where you fetch, and pass it on with the batch: ((b, dataset.is_padding) for b in dataset)."
 )
-_BATCHES_BEFORE_LOOP = 3  # So many may be taken by next(), before the loop over the rest.
-_STEPS_WATCHED = 256  # For a loop's first collective, which gradient accumulation delays.
+_BATCHES_BEFORE_LOOP = 3  # These may be taken by next(), so the caller is inspected anew for each.
+_STEPS_WATCHED = 256  # To see a loop's first collective, which gradient accumulation delays.
 
 
 class Purpose(IntEnum):
     TRAINING = 0
     EVALUATION = 1
-    TRAINERS_EVALUATION = 2
+    TRAINERS_EVALUATION = 2  # The trainer's adapter leaves out or undoes the steps on padding.
 
 
 class PassReport(ctypes.Structure):
-    """Between a gate and its pass, which may run in a DataLoader's worker."""
+    """What a gate and its pass tell each other: in shared memory, if a worker runs the pass."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            "purpose",  # The gate sets this, and the pass the rest.
+            "purpose",  # The gate sets this field, and the pass all others.
             "epoch",
             "meeting",  # The number of the ranks' first meeting over this dataset, or -1.
-            "meetings",  # How many they had before this pass, if they meet for each.
+            "meetings",  # How many meetings came before this pass, if each pass has one.
             "real",  # How many items come before the padding, or -1 while none has come.
-            "trimmed",  # Whether the batch in which the padding begins was cut down to the rest.
+            "trimmed",  # Whether the padding was cut off the batch in which it begins.
         )
     )
 
 
 class Gate:
-    """One pass's. A batch is `batch_size` of the pass's items."""
+    """For one pass. A batch is `batch_size` of its items: more than 1 if a DataLoader batches."""
 
     def __init__(self, report: PassReport, batch_size: int, uneven: str, group: Any) -> None:
         self.report = report
-        self.padding = False  # Of the latest batch that was handed on.
-        self.mixed = False
-        self.flag_was_read = False  # At `is_padding`, since the latest step began.
+        self.padding = False  # Whether the latest batch that was handed on is padding.
+        self.mixed = False  # Whether the latest batch holds both samples and padding.
+        self.flag_was_read = False  # Since the latest step began.
         self.out_of_step = False  # Whether this rank may not be at the others' step.
         self._batch_size = batch_size
         self._uneven = uneven
@@ -80,7 +81,7 @@ class Gate:
         self._thread = threading.current_thread()
         self._fetch_thread: FetchThread | None = None
         self._flag_reader: threading.Thread | None = None
-        self._sites: set[object] = set()
+        self._sites: set[object] = set()  # The places in the code that have read the flag.
         self._drops = self._read_late = self._ended_padded = False
         self.taken = self._steps = 0
         self._collectives: int | None = None
@@ -90,14 +91,17 @@ class Gate:
         self._watches_collectives = uneven != "allow" and on_main_thread
 
     def before_batch(self) -> None:
-        """Epochs are compared before the second batch, so that a peek needs no other rank."""
+        """Find out whether the loop evaluates, and check that all ranks are in the same epoch.
+
+        That check waits until the second batch, so that a peek needs no other rank.
+        """
         if self._uneven == "pad" and self.report.purpose != Purpose.TRAINERS_EVALUATION:
             if self.taken < _BATCHES_BEFORE_LOOP:
                 self._loop.forget()
             if self._is_on_fetch_thread():
                 self._fetch_thread = self._fetch_thread or FetchThread()
                 self._fetch_thread.before_batch(self._steps)
-                self.report.purpose = Purpose.TRAINING  # Until the padding, when it is found out.
+                self.report.purpose = Purpose.TRAINING  # Decided later, when padding comes.
             else:
                 self.report.purpose = self._loop.evaluates()
         if self.roll_call is None:
@@ -118,7 +122,7 @@ class Gate:
         self.taken += 1
         padding = 0 <= report.real <= start
         self.mixed = start < report.real < start + self._batch_size and not report.trimmed
-        if report.purpose == Purpose.TRAINERS_EVALUATION:  # Its steps come later than this.
+        if report.purpose == Purpose.TRAINERS_EVALUATION:
             self.out_of_step = True
         elif not (self._may_evaluate if report.purpose else self._may_be_relayed)(padding):
             return False
@@ -129,12 +133,12 @@ class Gate:
         return True
 
     def read_flag(self, site: object) -> None:
-        """`site` stands for the place in the user's code that reads `is_padding`."""
+        """Note that `is_padding` was read, at the place in the user's code that `site` names."""
         if not self._sites:
             self._read_late = self._steps > 1
-        # A loop that began to look late, and goes on after the end, is behind the fetching.
+        # If it was first read late, and is read again after the end, the loop lags the fetching.
         if self._ended_padded and self._read_late and site in self._sites:
-            raise RankError(_HELD_BACK)
+            raise RankError(_LOOP_IS_BEHIND)
         self._sites.add(site)
         self.flag_was_read, self._flag_reader = True, threading.current_thread()
 
@@ -147,11 +151,11 @@ class Gate:
     def begin_step(self) -> None:
         self._steps += 1
         self.flag_was_read = False
-        if self._steps <= 2:  # The first step alone may have some, as DDP sends its buffers.
+        if self._steps <= 2:  # Ignore the first step's, in which DDP broadcasts its buffers.
             self._collectives = collectives(distributed())
 
     def needs_padding(self) -> bool:
-        """Whether the steps so far leave it open that the other ranks wait for this one's."""
+        """Whether the steps may make collectives, in which the others would wait for this rank."""
         return self._collectives is None or self._collectives != collectives(distributed())
 
     def _collectives_of_ranks(self) -> int | None:
@@ -159,24 +163,25 @@ class Gate:
         return None if dist is None else collectives(dist, self._group or dist.group.WORLD)
 
     def _may_evaluate(self, padding: bool) -> bool:
+        """Whether an evaluation gets this batch. With collectives, all ranks vote on each one."""
         if not self._steps:  # Nothing has been seen of the loop yet, as after a resume.
             self.out_of_step = self._loop.plainly_evaluates()
-            resumes_unseen = self.out_of_step and padding and "is_padding" not in self._loop.names()
-            if resumes_unseen and distributed():
-                raise RankError(_UNSEEN)
+            unflagged = self.out_of_step and padding and "is_padding" not in self._loop.names()
+            if unflagged and distributed():
+                raise RankError(_FLAG_NOT_READ)
             if self.mixed and self.out_of_step:
                 raise RankError(MIXED)
-            return not resumes_unseen
-        unseen = padding and not self.flag_was_read
+            return not unflagged
+        unflagged = padding and not self.flag_was_read
         objection = MIXED if self.mixed else None
         self.out_of_step = not self.needs_padding()
         if not self.out_of_step:
-            objection = _UNSEEN if unseen else objection
+            objection = _FLAG_NOT_READ if unflagged else objection
             if self.roll_call is not None:
                 self.roll_call.vote(objection)
         if objection is not None:
             raise RankError(objection)
-        return not unseen
+        return not unflagged
 
     def _is_on_fetch_thread(self) -> bool:
         thread = threading.current_thread()
@@ -188,7 +193,7 @@ class Gate:
         return self._fetch_thread if self._fetch_thread and self._is_on_fetch_thread() else None
 
     def _may_be_relayed(self, padding: bool) -> bool:
-        """Whether the batch may go to a loop that is on another thread, if it is."""
+        """Whether to hand this batch on, in case this thread fetches for a loop on another."""
         thread = self._relay() if padding or self.mixed else None
         if self._drops or thread is None or not self._steps:
             return not self._drops
@@ -202,7 +207,7 @@ class Gate:
             thread.wait_for_loop(self._flag_reader)
         if self.flag_was_read and not self.mixed:
             return True
-        # Training that never waits for this thread has other data.
+        # If the thread that waits for these batches trains, gradients are off only to fetch.
         if evaluates_here and thread.is_awaited and thread.has_trained():
             evaluates_here = False
         may_evaluate = thread.loop_has_begun and not thread.loop_has_trained()
@@ -210,6 +215,6 @@ class Gate:
             return True
         # There is no vote, since the other ranks' threads can't tell that it is evaluation.
         if self.mixed or self.needs_padding():
-            raise RankError(MIXED if self.mixed else _UNSEEN)
+            raise RankError(MIXED if self.mixed else _FLAG_NOT_READ)
         self._drops = self.out_of_step = True
         return False

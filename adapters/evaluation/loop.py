@@ -1,4 +1,8 @@
-"""Tells an evaluation loop from a training loop, since neither says which it is."""
+"""Tells an evaluation loop from a training loop, since neither says which it is.
+
+The evidence is torch's gradient mode, whether autograd has recorded anything, and the names in
+the bytecode of the loop's body.
+"""
 
 import dis
 import inspect
@@ -22,13 +26,13 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Loop:
-    """The code that takes one pass's batches. Its methods are for while it waits for one."""
+    """The user's loop over one pass. Call its methods only while that loop is fetching a batch."""
 
     def __init__(self) -> None:
         self._nodes = _autograd_nodes()
         self._names: set[str] | None = None
         self._only_fetches = False  # Whether the caller is a helper that passes the batches on.
-        self._takes_one = False
+        self._takes_one = False  # Whether it fetches a single batch, outside any loop.
 
     @property
     def has_trained(self) -> bool:
@@ -40,7 +44,7 @@ class Loop:
             return not self.has_trained or self.plainly_evaluates()
         if self.has_trained or GRADIENTS_OFF.isdisjoint(names := self.names()):
             return False
-        # A training loop may pass over its first batches, and evaluate now and then.
+        # A training loop may skip its first batches, and name no_grad for a periodic evaluation.
         return "backward" not in names or "set_grad_enabled" in names
 
     def plainly_evaluates(self) -> bool:
@@ -56,7 +60,7 @@ class Loop:
         self._names = None
 
     def names(self) -> set[str]:
-        """Those that the loop's body uses, with those of the functions that it calls."""
+        """The names that the loop's body uses, and those in the functions that it calls."""
         if self._names is None:
             frames = list(_callers())
             bodies = [paths_in_loop(frame) for frame in frames]
@@ -71,7 +75,7 @@ class Loop:
 
 
 def names_in_step(frame: FrameType, body: set[Path]) -> set[str]:
-    """Those that a loop's body reaches, or a function that the frame maps over the batches."""
+    """The names reached by a loop's body, or by a function that the frame maps over batches."""
     scope, running = _scope(frame), paths_running(frame)
     paths = body | running if any(path[-1] in _MAPS for path in running) else set(body)
     for name, *_ in running:
@@ -82,7 +86,7 @@ def names_in_step(frame: FrameType, body: set[Path]) -> set[str]:
 
 
 def queue_being_filled() -> "Queue[Any] | SimpleQueue[Any] | None":
-    """The one that the loop over the batches puts them in."""
+    """The queue into which the calling loop puts the batches, if any."""
     for frame in _callers():
         for path in paths_in_loop(frame):
             owner = value_at(path[:-1], _scope(frame)) if path[-1] in HANDS_ON else None
@@ -92,13 +96,13 @@ def queue_being_filled() -> "Queue[Any] | SimpleQueue[Any] | None":
 
 
 def _takes_one(frame: FrameType) -> bool:
-    """Or else runs a pool's task, or a thread of another loader's, such as torchdata's."""
+    """Whether the frame calls next(), or runs a pool's task or a thread such as torchdata's."""
     is_runner = frame.f_globals.get("__name__") in ("concurrent.futures.thread", "threading")
     return is_runner or "next" in frame.f_code.co_names
 
 
 def _autograd_nodes() -> int:
-    """How many this thread has recorded."""
+    """How many operations autograd has recorded on this thread."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -115,14 +119,14 @@ def _callers() -> Iterator[FrameType]:
 
 
 def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Path]:
-    """Of the innermost loop that the frame is in, which is what its backward jumps enclose."""
+    """The dotted names in the innermost loop that the frame is in, found by its backward jump."""
     code = _instructions(frame.f_code)
     at = frame.f_lasti
-    # In a header such as `for batch in list(dataset)`, the batches are that loop's.
+    # In a header such as `for batch in list(dataset)`, use the loop that the header begins.
     later = (each for each in code if each.offset > at and "CALL" not in each.opname)
     if getattr(next(later, None), "opname", "") == "GET_ITER":
         at = next((each.offset for each in later if each.opname == "FOR_ITER"), at)
-    # From Python 3.12 all handlers come last, so a jump out of one would enclose later code.
+    # From Python 3.12 exception handlers come last. A jump back from one is not a loop.
     handlers = (each.offset for each in code if each.opname == "PUSH_EXC_INFO")
     cold = next(handlers, 0) if sys.version_info >= (3, 12) else 0
     loops = [
@@ -133,17 +137,18 @@ def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Pa
     ]
     start, end = max(loops, default=(0, -1))
     paths = paths_in(each for each in code if start <= each.offset <= end)
-    # Otherwise it is a loop over something else, with a call such as list(dataset) in it.
+    # A loop over something else, which only contains a call like list(dataset), does not count.
     steps = at != frame.f_lasti or is_stepping(frame)
     return paths if steps or any(path[-1] in takes for path in paths) else set()
 
 
 def is_stepping(frame: FrameType) -> bool:
+    """Whether the frame is waiting for the next item of a `for`, or is in an `await`."""
     return _running(frame).opname in ("FOR_ITER", "SEND")
 
 
 def paths_running(frame: FrameType) -> set[Path]:
-    """Of the call that the frame is in, or of what its `for` loops over."""
+    """The dotted names in the call that the frame is making, or in what its `for` loops over."""
     running = _running(frame)
     start, end = _span(running)
     before = (each for each in _instructions(frame.f_code) if each.offset < running.offset)
@@ -176,7 +181,7 @@ def _mapped_by(iterator: Any) -> Iterator[Any]:
 def _scope(frame: FrameType) -> dict[str, Any]:
     local = frame.f_locals
     scope = frame.f_globals | dict(local)
-    # Before Python 3.13 this is a copy, which would keep what the function goes on to delete.
+    # Before Python 3.13 f_locals is a cached copy, which would keep deleted variables alive.
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(local) is dict:
         local.clear()
     return scope

@@ -1,4 +1,4 @@
-"""The names that some code uses, with those of the functions and methods that it calls."""
+"""Finds the names that some bytecode uses, following calls into other functions and methods."""
 
 import dis
 import inspect
@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-Path = tuple[str, ...]  # A dotted name. One that follows an expression begins with "".
+Path = tuple[str, ...]  # `a.b` is ("a", "b"), and `f().b` is ("", "b").
 
-DECORATED = torch.no_grad()(lambda: None).__code__  # The same for all of torch's grad modes.
+DECORATED = torch.no_grad()(lambda: None).__code__  # The wrapper of @no_grad() and its like.
 _CALL_DEPTH = 3
 
 
@@ -47,7 +47,7 @@ def functions_reached(
     closed: tuple[str, ...] = ("torch.",),
     depth: int = _CALL_DEPTH,
 ) -> Iterator[FunctionType]:
-    """It runs none of the user's code, and does not look inside the `closed` packages."""
+    """The functions that `paths` may call, outside the `closed` packages. No user code is run."""
     for path in paths if depth else ():
         owner, callee = _callee(path, scope)
         while type(callee) is FunctionType and not str(callee.__module__).startswith(closed):
@@ -68,7 +68,7 @@ def value_at(path: Path, scope: Mapping[str, Any]) -> Any:
 
 
 def _callee(path: Path, scope: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The object that it is called on, and the function."""
+    """The `self` and the function of a call to `path`."""
     owner, value = value_at(path[:-1], scope), value_at(path, scope)
     while type(value) is partial:
         value = value.func
@@ -94,6 +94,6 @@ def _attribute(owner: Any, name: str) -> Any:
 def _scope(fn: FunctionType, owner: Any) -> Mapping[str, Any]:
     own = {"self": owner}
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is empty.
+        with suppress(ValueError):  # The cell is empty.
             own[name] = cell.cell_contents
     return ChainMap(own, fn.__globals__)

@@ -1,4 +1,4 @@
-"""Takes back what a step has added to metrics, and to the user's own lists and totals."""
+"""Undoes what a step on padding has added to metrics, and to the user's own lists and totals."""
 
 import copy
 import inspect
@@ -22,7 +22,7 @@ _DEPTH = 5
 
 
 class Snapshot:
-    """Of what `roots` hold, and of the globals that their hooks for a step name."""
+    """Covers what `roots` hold, and the global and captured variables that their step hooks use."""
 
     def __init__(self, roots: Iterable[Any], only_metrics: bool) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -30,7 +30,7 @@ class Snapshot:
         self._only_metrics = only_metrics
         self._metric: Any = getattr(sys.modules.get("torchmetrics"), "Metric", ())
         for root in roots:
-            # Lightning's own callbacks keep books on the steps, and not on their results.
+            # Lightning's own callbacks count steps, not results, so they are left alone.
             if not type(root).__module__.startswith(("lightning.", "pytorch_lightning.")):
                 self._visit_attributes(root, _DEPTH)
                 for value in _named_by_hooks(root):
@@ -66,7 +66,7 @@ class Snapshot:
             if not self._only_metrics and not isinstance(value, tuple):
                 self._undo.append(partial(_refill, value, copy.copy(value)))
             for member in value.values() if isinstance(value, dict) else value:
-                # What a list has collected is not changed again, and may be all the outputs.
+                # Don't copy arrays in a list: they don't change, and may be all the outputs.
                 if not isinstance(value, (list, deque)) or not hasattr(member, "shape"):
                     self._visit(member, depth - 1)
         elif isinstance(value, torch.nn.Module):
@@ -120,7 +120,7 @@ def _named_by_hooks(owner: Any) -> Iterable[Any]:
             hook = inspect.unwrap(hook)
             yield from map(hook.__globals__.get, hook.__code__.co_names)
             for cell in hook.__closure__ or ():
-                with suppress(ValueError):  # It is empty.
+                with suppress(ValueError):  # The cell is empty.
                     yield cell.cell_contents
 
 
@@ -135,7 +135,7 @@ def _rebind(attributes: dict[str, Any], before: dict[str, Any]) -> None:
 def _refill(container: Any, before: Any) -> None:
     now, then = (c.values() if isinstance(c, dict) else c for c in (container, before))
     if len(now) == len(then) and all(map(operator.is_, now, then)):
-        return  # Another thread may be reading it.
+        return  # Unchanged. Leave it alone, since another thread may be reading it.
     container.clear()
     (container.extend if isinstance(container, (list, deque)) else container.update)(before)
 
@@ -147,7 +147,7 @@ def _refill_tensor(tensor: torch.Tensor, before: torch.Tensor) -> None:
 
 def _cut_state(metric: Any, name: str, length: int) -> None:
     state = getattr(metric, name)
-    # To be gathered, a rank with no samples still needs a tensor of the others' type and shape.
+    # A rank with no samples needs an empty tensor of the right type and shape, to join the gather.
     joined = getattr(metric._reductions[name], "__name__", "") == "dim_zero_cat"
-    model = [each.new_empty((0, *each.shape[1:])) for each in state[:1] if joined and not length]
-    setattr(metric, name, state[:length] + model)
+    empty = [each.new_empty((0, *each.shape[1:])) for each in state[:1] if joined and not length]
+    setattr(metric, name, state[:length] + empty)

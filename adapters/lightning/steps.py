@@ -1,5 +1,7 @@
-"""Matches batches to Lightning's steps, which lag behind its fetching, and keeps padding out of
-its evaluation."""
+"""Keeps padding out of Lightning's evaluation.
+
+Lightning may fetch a batch ahead, so each batch is first matched to the step that will use it.
+"""
 
 import dis
 import weakref
@@ -18,7 +20,7 @@ from asyncpipe.adapters.lightning.snapshot import Snapshot
 from asyncpipe.errors import RankError
 
 _GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
-# What these gather in a step is undone, or is found by its name in the code that calls them.
+# Not searched for gathers: their metrics are undone, and their gathers show in the caller.
 _UNDOABLE = ("torch.", "torchmetrics.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 _GATHERED = (
     "This step gathers or reduces the ranks' results, so the others would count this rank's "
@@ -40,10 +42,12 @@ class Fetch:
 
     @classmethod
     def note(cls, fetcher: Any, gate: Gate, latest: "Fetch | None") -> "Fetch":
+        """Record the batch that `gate` has just handed on. `latest` is the previous result."""
         if latest is not None and latest.fetcher() is not fetcher:
             latest = None
         if latest is not None and (latest.gate, latest.number) == (gate, fetcher.fetched):
-            latest.mixed |= gate.padding != latest.padding  # Other code makes one batch of these.
+            # Still the same fetch, so a wrapper is making one batch of several of ours.
+            latest.mixed |= gate.padding != latest.padding
             return latest
         previous = latest is not None and latest.padding
         fetch = cls(weakref.ref(fetcher), fetcher.fetched, gate, gate.padding, gate.mixed, previous)
@@ -64,10 +68,10 @@ class Fetch:
 
 
 class _EvaluationStep:
-    """Stands in for the method that runs one step of a validation, a test or a prediction.
+    """Replaces the loop's method that runs one step of a validation, a test or a prediction.
 
-    A step on padding is left out. If the other ranks may wait for it, or the user's code expects
-    it, it is run and what it has recorded is undone.
+    A step on padding is left out. But if the other ranks may wait for it in a collective, or the
+    step reads `is_padding`, it is run and what it has recorded is undone.
     """
 
     def __init__(self, loop: Any, name: str) -> None:
@@ -97,7 +101,7 @@ class _EvaluationStep:
         padding = any(fetch.padding for fetch in due)
         flag_was_read = all(fetch.gate.flag_was_read for fetch in due if fetch.padding)
         loaders = self._loop._combined_loader
-        # Such a step may hold one loader's padding and another's samples.
+        # With several loaders in one step, one may give padding while another gives samples.
         side_by_side = loaders._mode != "sequential" and len(loaders.flattened) > 1
         if any(fetch.mixed for fetch in due) or (side_by_side and not flag_was_read):
             raise RankError(MIXED)
@@ -114,6 +118,7 @@ class _EvaluationStep:
             step(self._loop, batch, batch_idx, dataloader_idx, *rest)
 
     def _due(self) -> list[Fetch]:
+        """Remove and return the fetches that the coming step uses."""
         fetcher = self._loop._data_fetcher
         stepped = fetcher.fetched - len(getattr(fetcher, "batches", ()))
         current = [fetch for fetch in self._fetches if fetch.fetcher() is fetcher]
@@ -135,13 +140,13 @@ class _EvaluationStep:
             yield
         finally:
             trainer.callbacks = callbacks
-        # A rank with no data keeps these, empty, so that it takes part when they are reduced.
+        # Metrics that this step created are kept, but emptied: every rank must join their reduce.
         snapshot.add_metrics((logged[key] for key in logged.keys() - known), empty=True)
         snapshot.restore()
 
 
 def _uses_gathered_results(trainer: Any) -> bool:
-    """Those are on the other ranks too, where they can't be undone."""
+    """If so, this rank's padding would reach the other ranks, where it can't be undone."""
     kind = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
     step: set[Path] = {("self", f"{kind}_step")}
     reached = functions_reached(step, {"self": trainer.lightning_module}, _UNDOABLE, depth=5)
@@ -154,7 +159,7 @@ def _gathers(function: CodeType) -> bool:
         return True
     code = list(dis.get_instructions(function))
     arguments = function.co_varnames[: function.co_argcount + function.co_kwonlyargcount]
-    # `self.all_gather(x)` as a statement only waits for the others.
+    # `self.all_gather(x)` whose result is discarded only synchronises, and is harmless.
     discarded = {_start(call) for call, then in pairwise(code) if then.opname == "POP_TOP"}
     for place, (owner, each) in enumerate(pairwise(code), 1):
         if "LOAD_" not in each.opname:
@@ -186,8 +191,10 @@ def _start(instruction: dis.Instruction) -> object:
 
 
 def _reduce_exactly(loop: Any) -> None:
-    """For a mean, Lightning averages the ranks' counts of samples as integers. Where those differ,
-    the remainder would be lost: 13 samples on two ranks would count as 12."""
+    """Make the sample counts floats before Lightning averages them over the ranks.
+
+    As integers they would be rounded down: 13 samples on two ranks would count as 12.
+    """
     for logged in loop._results.values():
         if hasattr(logged, "cumulated_batch_size"):
             logged.cumulated_batch_size = logged.cumulated_batch_size.to(logged.value.dtype)

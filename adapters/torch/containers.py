@@ -16,7 +16,7 @@ _PLAIN = (str, bytes, int, float, complex, type(None), np.generic)
 
 
 def map_tensors(batch: Any, method: str, apply: Callable[[Any], Any]) -> Any:
-    """`batch` with `apply` of each tensor, and of each object that has its own such `method`."""
+    """A copy of `batch`, with `apply` called on each tensor and each object that has `method`."""
 
     def visit(value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -74,7 +74,7 @@ def tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
 
 
 def glimpse(value: Any, crc: int = 0, depth: int = 6) -> int:
-    """A checksum of enough of `value` to tell it from another batch, at a cost that is bounded."""
+    """A checksum of a bounded sample of `value`: enough to tell it from another batch."""
     if isinstance(value, (torch.Tensor, np.ndarray)):
         if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
             return crc

@@ -12,7 +12,7 @@ class Gpu:
     """Made on the consumer's thread, since the current device is each thread's own."""
 
     def __init__(self, index: int | None) -> None:
-        if index is None:  # Asking would initialise CUDA, and hold the caller's loop meanwhile.
+        if index is None:  # current_device() would initialise CUDA, and block the event loop.
             started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
             index = torch.cuda.current_device() if started else 0
         self.device = torch.device("cuda", index)
@@ -30,7 +30,7 @@ class Gpu:
         return result, self._side.record_event()
 
     def hand_over(self, copied: Any, tensors: list[torch.Tensor]) -> None:
-        """To the current stream, without waiting on the host."""
+        """Make the current stream wait for the copy. The CPU does not wait."""
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(copied)
         for tensor in tensors:

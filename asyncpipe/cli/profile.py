@@ -38,27 +38,27 @@ async def _consume(loader: Loader[Any], seconds: int) -> None:
                     async for _ in items:
                         pass
         finally:
-            print(loader.stats())  # While the queues are still there.
+            print(loader.stats())  # Before closing, while the queues still show their fill.
 
 
 def _find(target: str) -> Pipeline[Any]:
-    place, colon, name = target.rpartition(":")
-    if not (place and colon and name):
+    module, colon, name = target.rpartition(":")
+    if not (module and colon and name):
         raise Error(f"Name the pipeline as module:name or file.py:name, not {target!r}.")
-    is_file = place.endswith(".py")
-    if is_file and not os.path.isfile(place):
-        raise Error(f"There is no file {place!r}.")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
+    is_file = module.endswith(".py")
+    if is_file and not os.path.isfile(module):
+        raise Error(f"There is no file {module!r}.")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
     try:
-        names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+        names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
     except ModuleNotFoundError as error:
-        if not f"{place}.".startswith(f"{error.name}."):
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise Error(f"There is no module {place!r} in this folder or on the path.") from None
+        raise Error(f"There is no module {module!r} in this folder or on the path.") from None
     if name not in names:
         found = [key for key, value in names.items() if isinstance(value, Pipeline)]
         hint = f" Its pipelines are: {', '.join(found)}." if found else ""
-        raise Error(f"{place} has no {name!r}.{hint}")
+        raise Error(f"{module} has no {name!r}.{hint}")
     if callable(pipe := names[name]):
         try:
             inspect.signature(pipe).bind()
