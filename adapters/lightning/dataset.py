@@ -8,7 +8,7 @@ from typing import Any
 from asyncpipe.adapters.evaluation.gate import Gate
 from asyncpipe.adapters.lightning.fit import ReadAhead, calling_fetcher, evaluation_loop, fit_epoch
 from asyncpipe.adapters.lightning.steps import Fetch
-from asyncpipe.adapters.stack import caller
+from asyncpipe.adapters.stack import caller, frames_in
 from asyncpipe.checkpoint.state import Position
 from asyncpipe.errors import StateError
 from asyncpipe.runtime.runner import Runner
@@ -22,6 +22,7 @@ class LightningAdapter:
         self._epochs = runner.epochs
         self._read_ahead: ReadAhead | None = None
         self._pass: Position | None = None  # The position that the pass being read updates.
+        self._after_pass: Position | None = None  # Where that pass's end has moved the dataset.
         self._before_fetch: Position | None = None
         self._gate: Gate | None = None
         self._gates_fetcher: Callable[[], Any] = lambda: None
@@ -35,11 +36,14 @@ class LightningAdapter:
     def watch_pass(self) -> None:
         """Call this once a pass has its position, unless it runs in a DataLoader's worker."""
         self._read_ahead, self._before_fetch = ReadAhead.find(), None
-        self._pass = self._epochs.position
+        self._pass, self._after_pass = self._epochs.position, None
 
     def before_item(self) -> None:
         if self._read_ahead is not None and self._read_ahead.is_new_fetch():
             self._before_fetch = replace(self._epochs.position)
+
+    def after_epoch(self) -> None:
+        self._after_pass = self._epochs.position
 
     def before_worker(self) -> None:
         """A worker's state can't leave out a batch that Lightning holds in another process."""
@@ -52,8 +56,16 @@ class LightningAdapter:
 
     def position_of_step(self) -> Position | None:
         """The position before the batch that Lightning has read ahead, if it holds one."""
-        ahead = self._read_ahead if self._pass is self._epochs.position else None
-        return self._before_fetch if ahead is not None and ahead.holds_batch else None
+        ahead, now = self._read_ahead, self._epochs.position
+        if ahead is not None and now is self._pass and ahead.holds_batch:
+            return self._before_fetch
+        if ahead is None or now is not self._after_pass or not ahead.holds_noted_batch:
+            return None
+        # The epoch ended while a DataLoader filled its short last batch, which Lightning holds.
+        # If that is a StatefulDataLoader taking its state, it must not record the end either.
+        for frame in frames_in("torchdata."):
+            (frame.f_locals.get("fetcher_state") or {})["fetcher_ended"] = False
+        return self._before_fetch
 
     def evaluates(self) -> bool:
         return evaluation_loop() is not None

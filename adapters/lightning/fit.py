@@ -72,6 +72,12 @@ class ReadAhead:
         # If fit() has stopped mid-epoch, the fetcher is gone, and the batch with it.
         return fetcher is None or bool(fetcher.batches)
 
+    @property
+    def holds_noted_batch(self) -> bool:
+        """For a pass that has ended: whether the batch of the last `is_new_fetch` is still held."""
+        held = self._fetcher()
+        return held is not None and bool(held.batches) and held.fetched == self._fetched + 1
+
 
 def _innermost_loop() -> Any:
     return caller(_LOOPS, "_EvaluationLoop", "_PredictionLoop", "_FitLoop")

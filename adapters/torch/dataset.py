@@ -164,6 +164,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         keeper, ranks, iterator = self._gatekeeper, self._epochs.ranks, None
         if get_spawning_popen() is not None:  # This is for a process that is being started.
             self._accelerate.check()
+            self._copies.before_new_process()
             iterator = starting_iterator()
         if for_worker := iterator is not None:
             keeper.before_workers_start(iterator)
@@ -240,6 +241,7 @@ class _DatasetHooks(PassHooks):
         # A worker stays put. StatefulDataLoader would resume its next epoch as the rest of this.
         if self.copies.worker is None:
             epochs.finish_epoch()
+            self.lightning.after_epoch()
             self.copies.publish_if_moved()
 
 

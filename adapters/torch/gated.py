@@ -262,8 +262,10 @@ def starting_iterator() -> Any:
 
 def _before_fork() -> None:
     """Nothing else tells a dataset that a DataLoader is forking its workers."""
-    if get_worker_info() is None and (iterator := starting_iterator()) is not None:
-        for keeper in list(_gatekeepers):
+    iterator = starting_iterator() if _gatekeepers and get_worker_info() is None else None
+    for keeper in list(_gatekeepers):
+        keeper.copies.before_new_process()
+        if iterator is not None:
             keeper.before_workers_start(iterator)
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
+from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.errors import StateError
 from asyncpipe.runtime.epochs import EpochTracker
 
@@ -41,6 +42,7 @@ class WorkerCopies:
         self._noted = epochs.position  # This copy's position at that time.
         self._ran_elsewhere = False
         self._worker_pid: int | None = None
+        self._pid, self._rank_at_fork = os.getpid(), Ranks().found()
 
     @property
     def worker(self) -> int | None:
@@ -63,6 +65,7 @@ class WorkerCopies:
 
     def publish(self, started: bool) -> None:
         """Tell the other copies this one's epoch, and whether a pass has begun it."""
+        self._leave_parent_if_new_rank()
         position, mid_epoch = self._epochs.position, not started and self._epochs.is_mid_epoch
         serial = json.loads(self._note.value or b"[0]")[0] + 1  # So that an equal note is news.
         self._seen = json.dumps(
@@ -77,6 +80,7 @@ class WorkerCopies:
 
     def catch_up(self) -> None:
         """Go to the epoch that another copy has published since this one last looked."""
+        self._leave_parent_if_new_rank()
         if (note := self._note.value) == self._seen:
             return
         _, seed, epoch, started, mid_epoch = json.loads(note)
@@ -89,6 +93,10 @@ class WorkerCopies:
         self._epochs.started = self._ran_elsewhere = started
         self._seen, self._noted = note, self._epochs.position
 
+    def before_new_process(self) -> None:
+        self._leave_parent_if_new_rank()
+        self._rank_at_fork = Ranks().found()
+
     def export(self, for_worker: bool) -> tuple[Any, ...]:
         """For `restore`. The note can be pickled only while a process is being started."""
         shared = (self._note, self._seen) if for_worker else None
@@ -98,6 +106,12 @@ class WorkerCopies:
         self.name, self.made_in_worker, self._ran_elsewhere, shared = exported
         self._note, self._seen = shared or (self._note, self._seen)
         self._noted = self._epochs.position
+
+    def _leave_parent_if_new_rank(self) -> None:
+        """Ranks that were forked from one parent inherit one note, but each needs its own."""
+        is_fork = self._pid != os.getpid() and get_worker_info() is None
+        if is_fork and Ranks().found() != self._rank_at_fork:
+            self._note, self._seen, self._pid = RawArray("c", _NOTE_BYTES), b"", os.getpid()
 
 
 class _OnlyWorker:

@@ -1,6 +1,8 @@
 """A torch dataset inside torch's DataLoader and torchdata's StatefulDataLoader."""
 
 import itertools
+import multiprocessing
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,6 +67,25 @@ def test_a_dataset_that_is_made_in_a_worker_is_that_workers_own():
             return iter(ap.source(range(get_worker_info().id, 6, 2)).to_torch())
 
     assert list(DataLoader(Parts(), None, num_workers=2)) == list(range(6))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ranks_that_are_forked_with_the_dataset_have_epochs_of_their_own(workers):
+    dataset, context = PIPE.to_torch(seed=3, uneven="allow"), multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def train(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        loader = DataLoader(dataset, None, num_workers=workers)
+        results.put([list(loader), list(loader)])
+
+    for rank in range(2):
+        process = context.Process(target=train, args=(rank,))
+        process.start()
+        process.join()
+        assert process.exitcode == 0
+        with PIPE.loader(seed=3, rank=rank, world_size=2) as expected:
+            assert results.get() == [list(expected), list(expected)]
 
 
 def test_a_pool_from_outside_a_worker_is_refused():
