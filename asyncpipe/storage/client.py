@@ -1,17 +1,18 @@
-"""The way in to storage, for readers: an object's bytes, from the cache or from its store."""
+"""The entry point for readers: an object's bytes, from the cache or from its store."""
 
 import io
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
 from asyncpipe.storage import backends
-from asyncpipe.storage.backends.base import PART_BYTES, Backend
+from asyncpipe.storage.backends.base import PART_BYTES, Chunks
+from asyncpipe.storage.backends.content_encoding import decode
 from asyncpipe.storage.cache import cache_for
-from asyncpipe.storage.content_encoding import content, decode
 from asyncpipe.storage.faults import ChangedError, StalledError
+from asyncpipe.storage.reading.decoding import content
 from asyncpipe.storage.reading.expiry import safe_seconds
-from asyncpipe.storage.reading.pieces import Chunks, gated, in_pieces, one_request
+from asyncpipe.storage.reading.pieces import gated, in_pieces
 from asyncpipe.storage.reading.ranges import Claim, ParallelRead
 from asyncpipe.storage.reading.signed_links import ExpiryFallback, idle_connection
 from asyncpipe.storage.reading.transfer import VersionedObject
@@ -19,19 +20,20 @@ from asyncpipe.storage.retry import Tries
 
 
 class Stream(VersionedObject):
+    """One object, as readers see it. Every read through it gets the same version."""
+
     cached = True  # Whether it goes through its storage's cache, if that has one.
-    # Whether a Content-Encoding is undone, once known. `size` is then not the content's.
-    decoded: bool | None = None
-    _by_ranges = False
+    _by_ranges = False  # Whether its reader jumps about, as in Parquet and zip.
     _fallback: ExpiryFallback | None = None
 
     def chunks(self, start: int, end: int | None = None, eager: bool = False) -> Chunks:
-        """Its content. `eager` says that the consumer is never the slower side."""
+        """Its content. With `eager`, parallel parts start at once, as for a fast consumer."""
         return content(self, partial(self._stored, eager=eager), start, end)
 
     def _stored(
         self, start: int, end: int | None, eager: bool, claim: Claim | None = None
     ) -> Chunks:
+        """The stored bytes, within the limits on open files that a wide `mix` sets."""
         seat, holding = self.ctx.seat, self.ctx.holding
         fetch = partial(self._chunks, eager=eager)
         if seat is not None and eager:
@@ -44,22 +46,17 @@ class Stream(VersionedObject):
         def fetch(position: int, claim: Claim | None) -> Chunks:
             if claim is not None and not safe_seconds(self.file.url):
                 claim = partial(self._claim_while_open, claim)
-            if self.ctx.seat is not None and self.ctx.seat.crowd.tight:
-                chunks = one_request(self, position, end, claim)
-            else:
-                chunks = ParallelRead(self, position, end, eager).chunks(claim)
+            chunks = ParallelRead(self, position, end, eager).chunks(claim)
             if not (self._by_ranges and self.is_signed):
                 return chunks
             self._fallback = self._fallback or ExpiryFallback(self)
             return self._fallback.chunks(self, chunks, position, end)
 
         cache = cache_for(self.ctx, self.file) if self.cached else None
-        return (
-            fetch(start, claim) if cache is None else cache.through(self, start, end, fetch, claim)
-        )
+        return cache.read(self, start, end, fetch, claim) if cache else fetch(start, claim)
 
     async def _claim_while_open(self, claim: Claim, size: int, hang_up: Callable[[], None]) -> None:
-        """Its link may expire while it waits for memory."""
+        """Keeps the request open while waiting for memory, since the link may expire by then."""
         with idle_connection(self, hang_up) as granted:
             await claim(size, (lambda: None) if granted else hang_up)
 
@@ -67,7 +64,7 @@ class Stream(VersionedObject):
         return await _joined(self.chunks(start, end, True))
 
     async def first_bytes(self, count: int) -> bytes:
-        """Also learns `size`, from a read like those that follow: a HEAD's reply may differ."""
+        """Also sets `size`, from a GET like those that follow, since a HEAD may disagree."""
         self._by_ranges = True
         if len(data := await self.read(0, count)) < count and not self.decoded:
             self.size = len(data)
@@ -76,10 +73,9 @@ class Stream(VersionedObject):
     async def read_all(self, claim: Claim | None = None) -> bytes:
         """The object, with any Content-Encoding undone."""
         file = self.file
-        may_be_small = (file.size or 0) < 2 * PART_BYTES and cache_for(self.ctx, file) is None
-        if may_be_small:
-            tries = self.tries()
-            if (seat := self.ctx.seat) is None:
+        if (file.size or 0) < 2 * PART_BYTES and cache_for(self.ctx, file) is None:
+            tries, seat = self.tries(), self.ctx.seat
+            if seat is None:
                 data = await self._small(tries)
             else:
                 async with seat.crowd.reads:
@@ -94,34 +90,28 @@ class Stream(VersionedObject):
 
     async def _small(self, tries: Tries) -> bytes | None:
         url, storage = self.file.url, self.file.storage
-
-        def request(backend: Backend) -> Awaitable[bytes | None]:
-            return backend.get_small(url)
-
         while True:
             try:
                 backend = await backends.connect(self.ctx.outermost, url, storage)
                 if not backend.can_get_small(url):
                     return None
-                return await tries.once(request, True, backend=backend)
+                return await tries.once(lambda store: store.get_small(url), True, backend=backend)
             except ChangedError:
                 raise self.changed() from None
             except Exception as error:
                 if isinstance(error, StalledError) and not backend.hides_progress:
-                    return None  # It may only be slow, which a read in chunks can tell.
+                    return None  # It may just be slow. A read in chunks can tell that from a stall.
                 await tries.back_off(error)
 
 
 async def _joined(chunks: Chunks) -> bytes:
-    first, joined = b"", None
     async with aclosing(chunks):
+        first = await anext(chunks, b"")
+        if not (second := await anext(chunks, b"")):
+            return first
+        # Chunk by chunk: one big join would block the loop, and need twice the memory.
+        joined = io.BytesIO()
+        joined.writelines((first, second))
         async for chunk in chunks:
-            if not first:
-                first = chunk
-                continue
-            # Piece by piece: one join would hold the loop, and need twice the memory.
-            if joined is None:
-                joined = io.BytesIO()
-                joined.write(first)
             joined.write(chunk)
-    return first if joined is None else joined.getvalue()
+    return joined.getvalue()

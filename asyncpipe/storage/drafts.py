@@ -1,15 +1,16 @@
 """Unfinished files in a folder that many machines may share. Every call here blocks.
 
-There a lock may hold within one machine only, or not exist, and process ids and clocks say
-nothing. So each draft has a name of its own, and one rename or link makes it public. If it is
-wrongly taken for abandoned, that step fails, and only work is lost.
+In such a folder, locks may hold within one machine only or not exist, and process ids and clocks
+can't be compared. So each draft has a unique name, and one rename or link publishes it. If another
+process wrongly deletes it as abandoned, that step fails, and only the work is lost.
 """
 
 import errno
 import fcntl
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _TRIES = 100
 
 
 def try_lock(descriptor: int) -> bool:
-    """False if it is known that another holds it."""
+    """False if another holds the lock. On a filesystem without locks it is always True."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -38,21 +39,27 @@ def unlock_and_close(descriptor: int) -> None:
 
 
 def is_gone(error: OSError) -> bool:
-    """NFS says ESTALE of an open file that another machine has deleted or replaced."""
+    """NFS gives ESTALE for an open file that another machine has deleted or replaced."""
     return error.errno in (errno.ENOENT, errno.ESTALE)
 
 
-def has_name(descriptor: int, path: str) -> bool:
+@contextmanager
+def suppress_gone() -> Iterator[None]:
     try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+        yield
     except OSError as error:
-        if is_gone(error):
-            return False
-        raise
+        if not is_gone(error):
+            raise
+
+
+def has_name(descriptor: int, path: str) -> bool:
+    with suppress_gone():
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    return False
 
 
 class Draft:
-    """A new file in `folder`. A draft of a whole folder goes in `tree`, beside it."""
+    """A new, locked file in `folder`. To draft a whole folder, build it at the path `tree`."""
 
     def __init__(self, folder: str) -> None:
         for tries_left in reversed(range(_TRIES)):  # Others remove the folder when it is empty.
@@ -65,13 +72,13 @@ class Draft:
                 if tries_left and (is_gone(error) or error.errno == errno.EEXIST):
                     continue
                 raise
-            # Until it is locked, it looks abandoned.
+            # Before it is locked it looks abandoned, so check that nobody has deleted it.
             if (try_lock(self.descriptor) and self.touch()) or not tries_left:
                 return
             self.close()
 
     def touch(self) -> bool:
-        """Shows others that it is in use. Returns whether it is still there, with all its tree."""
+        """Marks it as in use. Returns False if another process has deleted it, and so its tree."""
         try:
             os.utime(self.path)
         except OSError as error:
@@ -79,7 +86,7 @@ class Draft:
         return True
 
     def add_as(self, path: str) -> bool:
-        """Gives it that name too, unless a file has it: a reader's file is never replaced."""
+        """Publishes it at `path`. Returns False if that exists, since it may have readers."""
         try:
             os.link(self.path, path)
         except OSError as error:
@@ -91,7 +98,7 @@ class Draft:
         return True
 
     def close(self) -> None:
-        """Deletes whatever still has its private name."""
+        """Deletes the draft and its tree, apart from what has been published."""
         shutil.rmtree(self.tree, ignore_errors=True)
         unlock_and_close(self.descriptor)
         with suppress(OSError):
@@ -99,12 +106,9 @@ class Draft:
 
 
 def clock(folder: str) -> float:
-    """The time by the clock that dates the files there, which may be a server's."""
-    draft = Draft(folder)
-    try:
+    """The current time by the clock that dates the files in `folder`, which may be a server's."""
+    with closing(Draft(folder)) as draft:
         return os.fstat(draft.descriptor).st_mtime
-    finally:
-        draft.close()
 
 
 def sweep(folder: str) -> None:
@@ -117,12 +121,12 @@ def sweep(folder: str) -> None:
                 if os.path.lexists(path):
                     if now - os.path.getmtime(path) < _ABANDONED_SECONDS and not _is_unlocked(path):
                         continue
-                    os.unlink(path)  # First, so that its owner never takes half a tree for whole.
+                    os.unlink(path)  # First, so that its owner never publishes half a tree.
                 remove_tree(path + _TREE, folder)
 
 
 def remove_tree(path: str, drafts: str) -> None:
-    """It leaves its name in one step. If this is killed, a later sweep finishes it."""
+    """Renames the folder away before deleting it. If that is cut short, a sweep finishes it."""
     if os.path.isdir(path):
         os.makedirs(drafts, exist_ok=True)
         os.rename(path, trash := os.path.join(drafts, os.urandom(12).hex() + _TREE))
@@ -135,7 +139,7 @@ def remove_if_empty(folder: str) -> None:
 
 
 def _is_unlocked(path: str) -> bool:
-    """Whether its owner is sure to be dead: it ran on this machine, where locks do work."""
+    """Whether its owner is surely dead: it ran on this machine, locks work, and it holds none."""
     if not os.path.basename(path).startswith(_machine()):
         return False
     with open(path, "r+b", buffering=0) as first, open(path, "r+b", buffering=0) as second:
@@ -144,7 +148,7 @@ def _is_unlocked(path: str) -> bool:
 
 @cache
 def _machine() -> str:
-    """The same in all containers on one kernel, as locks are."""
+    """Identifies the kernel, which its containers share along with its locks."""
     try:
         name = Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:

@@ -1,4 +1,4 @@
-"""Tells the failures that pass from those that stay."""
+"""Tells transient failures, which are retried, from permanent ones."""
 
 import errno
 import math
@@ -11,16 +11,16 @@ from typing import Any
 
 from asyncpipe.errors import StorageError
 
-_PASSING_STATUSES = frozenset({408, 425, 429, *range(500, 600)} - {501, 505})
-# S3 and its likes send these with 400, 403 or 409 too. They are those that AWS's clients retry.
-_PASSING_CODES = re.compile(
+_TRANSIENT_STATUSES = frozenset({408, 425, 429, *range(500, 600)} - {501, 505})
+# The codes that AWS's clients retry. S3 stores also send them with status 400, 403 or 409.
+_TRANSIENT_CODES = re.compile(
     r"(KMS\.)?(RequestTimeout|SlowDown\w*|Throttling|(Request|EC2)?Throttled|TooManyRequests"
     r"|(Request|Bandwidth)?LimitExceeded|ProvisionedThroughputExceeded|TransactionInProgress"
     r"|PriorRequestNotComplete|OperationAborted|InternalError|ServiceUnavailable)(Exception)?"
 )
 _LIMIT_FIELD = re.compile(r";\s*(\w+)=(\d+)")
 _CODE = re.compile(r"<Code>([\w.]+)</Code>")
-_LASTING_TYPES = (
+_PERMANENT_TYPES = (
     PermissionError,
     IsADirectoryError,
     NotADirectoryError,
@@ -33,13 +33,13 @@ _NETWORK_ERRORS = (
     ("httpx", "TransportError"),
     ("httpx2", "TransportError"),
 )
-_LASTING_ERRNOS = (errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.ESPIPE)
+_PERMANENT_ERRNOS = (errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO, errno.ESPIPE)
 
 
 class TransientError(OSError):
     """Worth another try, after at least `wait` seconds."""
 
-    counts = True  # Whether it uses up one of the tries.
+    uses_a_try = True  # Whether it counts towards `retries`.
 
     def __init__(self, reason: str, wait: float = 0.0) -> None:
         super().__init__(reason)
@@ -68,7 +68,7 @@ def http_error(status: int, detail: str, headers: Mapping[str, str] | None = Non
     `headers` must find lower-case names.
     """
     reason = f"HTTP {status} {detail}".rstrip()
-    if status in _PASSING_STATUSES or _PASSING_CODES.fullmatch(detail):
+    if status in _TRANSIENT_STATUSES or _TRANSIENT_CODES.fullmatch(detail):
         return TransientError(reason, _retry_after(headers or {}))
     if status in (401, 403):
         return PermissionError(f"{reason}. Check the credentials, and that they have not expired.")
@@ -77,31 +77,36 @@ def http_error(status: int, detail: str, headers: Mapping[str, str] | None = Non
 
 
 def error_code(body: str) -> str:
-    """Of an error in XML. The rest is never shown: it may repeat a key's id and a token."""
+    """The code in an XML error. The rest is never shown, since it may repeat a key or a token."""
     return found[1] if (found := _CODE.search(body)) else ""
 
 
 def wait_before_retry(error: BaseException) -> float | None:
-    """The least wait that the store asks for, or None if another try is of no use."""
+    """The minimum wait that the store asks for, or None if the failure is permanent."""
     if isinstance(error, TransientError):
         return error.wait
-    if isinstance(error, (PermanentError, *_LASTING_TYPES)):
+    if isinstance(error, (PermanentError, *_PERMANENT_TYPES)):
         return None
     if (status := _status(error)) is not None:
         holders = (error, getattr(error, "response", None))
         headers: Any = next(filter(None, (getattr(h, "headers", None) for h in holders)), {})
-        return _retry_after(headers) if status in _PASSING_STATUSES else None
-    # fsspec's HTTP look-ups report any failure as a missing file, and zipfile as a bad zip.
+        return _retry_after(headers) if status in _TRANSIENT_STATUSES else None
+    # Look at the cause: fsspec reports any HTTP failure as a missing file, zipfile as a bad zip.
     if isinstance(error, FileNotFoundError) or not _is_network_error(error):
         cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         return None if cause is None else wait_before_retry(cause)
     return 0.0
 
 
+def is_transient(error: BaseException | None) -> bool:
+    """Whether a retry could help. For a `StorageError`, pass its `__cause__`."""
+    return error is not None and wait_before_retry(error) is not None
+
+
 def is_object_error(error: BaseException) -> bool:
-    """Of a lasting failure: whether the store has answered, and the object is to blame."""
+    """Whether a permanent failure concerns this one object, and not the whole store."""
     if isinstance(error, FileNotFoundError):
-        # adlfs and fsspec's HTTP look-ups report a refusal so too.
+        # adlfs and fsspec's HTTP look-ups also raise this when access is denied.
         return _status(error.__cause__ or error.__context__) not in (401, 403)
     if isinstance(error, ValueError) and str(error).startswith("Protocol not known"):
         return True
@@ -116,7 +121,7 @@ def is_out_of_descriptors(error: BaseException) -> bool:
 def _is_network_error(error: BaseException) -> bool:
     if isinstance(error, OSError):
         # gcsfs has no type for a 403.
-        return error.errno not in _LASTING_ERRNOS and not str(error).startswith("Forbidden")
+        return error.errno not in _PERMANENT_ERRNOS and not str(error).startswith("Forbidden")
     kinds = (getattr(sys.modules.get(module), name, ()) for module, name in _NETWORK_ERRORS)
     return isinstance(error, (EOFError, *kinds))
 
@@ -137,7 +142,7 @@ def replaced(url: str) -> StorageError:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    from email.utils import mktime_tz, parsedate_tz  # Slow, and workers import this module.
+    from email.utils import mktime_tz, parsedate_tz  # Too slow to import in every worker.
 
     value = headers.get("retry-after", "")
     with suppress(ValueError, OverflowError):
@@ -145,6 +150,6 @@ def _retry_after(headers: Mapping[str, str]) -> float:
         seconds = float(value) if date is None else mktime_tz(date) - time.time()
         if math.isfinite(seconds):
             return max(0.0, seconds)
-    # Such as `"api";r=0;t=55`: with `r` requests left, the allowance is renewed in `t` seconds.
+    # In `RateLimit: "api";r=0;t=55`, `r` requests are left, and the limit resets in `t` seconds.
     limits = (dict(_LIMIT_FIELD.findall(each)) for each in headers.get("ratelimit", "").split(","))
     return max((float(each.get("t", 0)) for each in limits if each.get("r") == "0"), default=0.0)

@@ -14,14 +14,14 @@ from asyncpipe.storage.urls import normalise, redact
 class Storage:
     """How to reach data. `options` are fsspec's storage options for the URLs' filesystem.
 
-    A request that fails in passing is made up to `retries` times more. `timeout` is the seconds of
-    silence that count as such a failure; None picks for itself. `hedge` repeats slow requests:
-    True, False, or after so many seconds. `cache` is a folder that keeps up to `cache_bytes` of
-    what was read. `max_record_bytes` replaces the readers' limits on a member, a line or a field.
-    `ranges` is the most requests in flight for one large object.
+    A request with a transient failure is retried up to `retries` times. `timeout` is the seconds
+    without data that count as such a failure; None starts at 10 and grows. `hedge` sends a slow
+    request again: True, False, or after that many seconds. `cache` is a folder that keeps up to
+    `cache_bytes` of what was read. `max_record_bytes` replaces the readers' size limits for one
+    member, line or field. `ranges` is the most requests in flight for one large object.
     """
 
-    # Also what a Storage that was pickled without them has.
+    # The defaults. `_changed` compares an instance's settings with them.
     retries = 10
     timeout: float | None = None
     hedge: bool | float = True
@@ -54,7 +54,7 @@ class Storage:
         self.cache_bytes = arguments.positive_or_none("cache_bytes", cache_bytes)
         self.max_record_bytes = arguments.positive_or_none("max_record_bytes", max_record_bytes)
         self.ranges = arguments.integer("ranges", ranges, minimum=1)
-        # Equal options share connections, and so do the copies that come back from workers.
+        # Storages with equal options share connections, even after a trip through a worker.
         try:
             plain = json.dumps(self.options, sort_keys=True).encode()
             self._identity = blake2(plain, size=16).digest()
@@ -87,7 +87,7 @@ DEFAULT_STORAGE = Storage()
 
 
 class File:
-    """One object. `size` is None unless a listing gave it: making a `File` asks nothing."""
+    """One file or object. `size` is None unless a listing gave it, since no request is made."""
 
     __slots__ = ("partition", "size", "storage", "url")
 
@@ -104,7 +104,7 @@ class File:
         self.partition = partition
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        File.__init__(self, **state[1])  # One in an old cache has no partition.
+        File.__init__(self, **state[1])  # One pickled by release 0.1.0 has no partition.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, File) and self.url == other.url
@@ -113,7 +113,7 @@ class File:
         return hash(self.url)
 
     def __deepcopy__(self, memo: object) -> "File":
-        # Options may hold a live client.
+        # The storage is shared, since its options may hold a live client that can't be copied.
         return File(self.url, self.size, self.storage, self.partition)
 
     def __repr__(self) -> str:
@@ -129,7 +129,7 @@ def check_storage(storage: Any) -> None:
 
 
 def as_file(value: Any, storage: Storage | None) -> File:
-    """What a reader was given, as a `File`. A reader's own `storage` comes before the file's."""
+    """A reader's input as a `File`. The reader's own `storage` overrides the file's."""
     if isinstance(value, File):
         return value if storage is None else File(value.url, value.size, storage, value.partition)
     if isinstance(value, (str, os.PathLike)):

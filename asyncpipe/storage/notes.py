@@ -1,44 +1,44 @@
-"""What is known about a downloaded copy. A note holds while the copy's size and date do.
+"""Metadata about a downloaded copy, valid while the copy's size and date are unchanged.
 
-It is an extended attribute, or a hidden file beside the copy where the filesystem has none.
+It is kept in extended attributes, or in hidden sidecar files where the filesystem has none.
 """
 
 import os
 from contextlib import suppress
 
-VERIFIED = "verified.1"  # Its checksum.
-WHOLE = "whole.1"  # That its first extracted folder lacks no member.
-VERSION = "version.1"  # The hashes of its object's version, in each of its forms.
+VERIFIED = "verified.1"  # The checksum that it was found to have.
+WHOLE = "whole.1"  # Present if its first extracted folder is known to be complete.
+VERSION = "version.1"  # The hashes of its object's version, and of that version's alias.
 
 
-def read_note(path: str, topic: str) -> str | None:
+def read_note(path: str, key: str) -> str | None:
     try:
-        data = os.getxattr(path, f"user.asyncpipe.{topic}")
+        data = os.getxattr(path, f"user.asyncpipe.{key}")
     except (OSError, AttributeError):
         try:
-            with open(beside(path, topic), "rb") as file:
+            with open(beside(path, key), "rb") as file:
                 data = file.read()
         except OSError:
             return None
-    text, stamp = data.decode(errors="replace"), _stamp(path)
-    return text.removesuffix(stamp) if text.endswith(stamp) else None
+    text, suffix = data.decode(errors="replace"), _suffix(path)
+    return text.removesuffix(suffix) if text.endswith(suffix) else None
 
 
-def write_note(path: str, descriptor: int, topic: str, text: str) -> None:
-    """Of the open file, since another process may put a new one at `path` at any time."""
-    data = (text + _stamp(descriptor)).encode()
+def write_note(path: str, descriptor: int, key: str, text: str) -> None:
+    """Writes to the open file, since another process may replace the one at `path` at any time."""
+    data = (text + _suffix(descriptor)).encode()
     try:
-        os.setxattr(descriptor, f"user.asyncpipe.{topic}", data)
+        os.setxattr(descriptor, f"user.asyncpipe.{key}", data)
     except (OSError, AttributeError):
-        with suppress(OSError), open(beside(path, topic), "wb") as file:
+        with suppress(OSError), open(beside(path, key), "wb") as file:
             file.write(data)
 
 
-def _stamp(file: str | int) -> str:
+def _suffix(file: str | int) -> str:
     status = os.stat(file)
     return f" {status.st_size} {status.st_mtime_ns}"
 
 
-def beside(path: str, topic: str) -> str:
+def beside(path: str, key: str) -> str:
     folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name}.asyncpipe-{topic}")
+    return os.path.join(folder, f".{name}.asyncpipe-{key}")

@@ -19,7 +19,7 @@ _MAX_COLUMNS = 100  # Each `File` holds them all.
 
 
 class Partition(NamedTuple):
-    """What a file's place among the others means for its rows."""
+    """The partition columns that a file's folders add to its rows."""
 
     values: dict[str, int | str | None]
     problem: str | None = None  # Why the files can't be read as one table.
@@ -30,7 +30,7 @@ class Partitioning:
 
     def __init__(self, root: str) -> None:
         self.problem: str | None = None
-        # Counted, since a listing may spell the root in another way.
+        # The `key=value` folders to skip. Counted, since a listing may spell the root differently.
         self._above = sum("=" in folder for folder in root.split("/"))
         self._is_integer: dict[str, bool] = {}
 
@@ -68,11 +68,11 @@ class Partitioning:
 
 
 def root_of(patterns: Sequence[str], in_a_list: bool) -> str:
-    """The path below which folders make columns."""
+    """The path below which `key=value` folders become columns."""
     start = _path(os.path.commonprefix([min(patterns), max(patterns)]))  # noqa: RUF071
     if not in_a_list and (not _CHOICE.search(start) or os.path.exists(patterns[0])):
         return start
-    # A glob or a list picks from a table, whose root may be further up.
+    # A glob or a list selects files from a table, whose root may be further up.
     folders = _CHOICE.split(start)[0].split("/")[:-1]
     while folders and "=" in folders[-1]:
         folders.pop()

@@ -4,10 +4,11 @@ import asyncio
 import copy
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import partial
 from random import SystemRandom
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from asyncpipe.engine.census import host_of
 from asyncpipe.engine.concurrency.countdown import Countdown
@@ -15,16 +16,9 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.outages import Fault, Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StorageError
-from asyncpipe.storage import backends
+from asyncpipe.storage import backends, faults
 from asyncpipe.storage.backends.base import Backend
 from asyncpipe.storage.backends.hedging import Race
-from asyncpipe.storage.faults import (
-    StalledError,
-    TransientError,
-    is_object_error,
-    is_out_of_descriptors,
-    wait_before_retry,
-)
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.secrets import as_cause, explain
 from asyncpipe.storage.urls import redact
@@ -43,11 +37,17 @@ _WAIT_TO_WARN = 10.0
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
 logger = logging.getLogger("asyncpipe")
-_jitter = SystemRandom()  # Differs between ranks, and leaves the caller's generator alone.
+_jitter = SystemRandom()  # Differs between ranks, and leaves the global generator alone.
+
+
+def with_retries(storage: Storage, retries: int) -> Storage:
+    storage = copy.copy(storage)
+    storage.retries = retries
+    return storage
 
 
 class Tries:
-    """The tries at one thing. Whoever gets further with it sets `failures` back to 0."""
+    """Counts the failures of one operation. Its caller resets `failures` when it makes progress."""
 
     def __init__(
         self,
@@ -66,7 +66,9 @@ class Tries:
         self._action = action
         self._visit = visit
 
-    async def until_done(self, request: Callable[[Any], Awaitable[T]], hedged: bool = False) -> T:
+    async def until_done(
+        self, request: Callable[[Backend], Awaitable[T]], hedged: bool = False
+    ) -> T:
         while True:
             try:
                 return await self.once(request, hedged)
@@ -75,55 +77,53 @@ class Tries:
 
     async def once(
         self,
-        request: Callable[[Any], Awaitable[T]],
+        request: Callable[[Backend], Awaitable[T]],
         hedged: bool = False,
         discard: Callable[[T], object] = lambda _: None,
         backend: Backend | None = None,
     ) -> T:
-        """`request(backend)`. If it is made twice, a result that is not used goes to `discard`."""
+        """One try at `request(backend)`. If it is hedged, unused results go to `discard`."""
         backend = backend or await backends.connect(self._ctx.outermost, self._url, self._storage)
         self._backend = backend.for_retries if self.failures else backend
         call = partial(request, self._backend)
         hedge = self._storage.hedge
         # A store that is failing gets no extra requests.
         if not hedged or not hedge or self.failures or backend.hedger is None:
-            return self._served(await self.follow_up(call))
-        stall = _Stall(self._timeout(backend))
+            return self._report_success(await self.follow_up(call))
+        stall = _StallTimeout(self._timeout(backend))
         race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, stall.limit)
         try:
-            # One timer serves a request that is on time.
+            # The race's timer starts the stall timeout, so a prompt request sets only one timer.
             first = race.first(stall.tick_seconds, stall.start)
-            return self._served(await stall.watch(first, started=False))
-        except TransientError:
+            return self._report_success(await stall.watch(first, started=False))
+        except faults.TransientError:
             if race.won:
-                return self._served(race.won.pop())
+                return self._report_success(race.won.pop())
             raise
         finally:
             for unused in race.won:
                 discard(unused)
 
     async def follow_up(self, call: Callable[[], Awaitable[T]]) -> T:
-        """A further call that belongs to the last request, such as for its next chunk."""
-        if (gate := self._backend.gate) is not None:
-            await gate.acquire()
-        try:
-            return await _Stall(self._timeout(self._backend)).watch(call())
-        finally:
-            if gate is not None:
-                gate.release()
+        """Makes a call on the last request's backend, such as for a chunk, under the timeout."""
+        stall = _StallTimeout(self._timeout(self._backend))
+        if self._backend.call_limit is None:
+            return await stall.watch(call())
+        async with self._backend.call_limit:
+            return await stall.watch(call())
 
     async def back_off(self, error: Exception) -> None:
-        """Wait for the next try, or raise if there is to be none."""
+        """Waits before the next try. Raises if the failure is permanent or the tries are used."""
         if isinstance(error, Error):
             raise error
-        is_free = isinstance(error, TransientError) and not error.counts
+        is_free = isinstance(error, faults.TransientError) and not error.uses_a_try
         if not (is_free and self._storage.retries):
             self.failures += 1
-        asked = wait_before_retry(error)
+        asked = faults.wait_before_retry(error)
         if asked is None or self.failures > self._storage.retries:
             count = f" after {self.failures} {'try' if self.failures == 1 else 'tries'}"
             failure = StorageError(self._describe(error, "" if asked is None else count))
-            failure._fault = await self._fault(error, refused=asked is None)
+            failure._fault = await self._diagnose(error, refused=asked is None)
             raise failure from as_cause(error, self._url, self._storage)
         if self.failures == _FAILURES_TO_WARN or asked >= _WAIT_TO_WARN:
             self._warn(error, min(asked, _MAX_RETRY_AFTER))
@@ -131,31 +131,27 @@ class Tries:
         backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(max(0, self.failures - 1), 20))
         await asyncio.sleep(min(asked, _MAX_RETRY_AFTER) + backoff * _jitter.uniform(0.5, 1.0))
 
-    def _served(self, result: T) -> T:
+    def _report_success(self, result: T) -> T:
         if self._visit is not None:
             self._visit.served()
         return result
 
-    async def _fault(self, error: Exception, refused: bool) -> Fault | None:
+    async def _diagnose(self, error: Exception, refused: bool) -> Fault | None:
         host = host_of(self._url)
-        if refused and (host is None or is_object_error(error)):
+        if refused and (host is None or faults.is_object_error(error)):
             return None
         if self._visit is None:
             return Fault(host or "the file system")
-        return await self._visit.fault(self._answers)
+        return await self._visit.fault(self._probe)
 
-    async def _answers(self, url: str) -> bool:
-        """Whether the store serves this other object, or at least says that there is none."""
+    async def _probe(self, url: str) -> bool:
+        """Whether the store is up: it serves this other object, or says that it is missing."""
 
         async def first_byte(backend: Backend) -> None:
-            body = await backend.get(url, 0, 1, None)
-            try:
+            with closing(await backend.get(url, 0, 1, None)) as body:
                 await body.read()
-            finally:
-                body.close()
 
-        storage = copy.copy(self._storage)
-        storage.retries = min(storage.retries, _PROBE_RETRIES)
+        storage = with_retries(self._storage, min(self._storage.retries, _PROBE_RETRIES))
         try:
             await Tries(self._ctx, StageStats(), storage, url).until_done(first_byte)
         except StorageError as error:
@@ -163,7 +159,7 @@ class Tries:
         return True
 
     def _timeout(self, backend: Backend) -> float | None:
-        """By default it is short at first and then grows, so that a slow store still gets by."""
+        """The default starts short and doubles, so that a slow store succeeds on a later try."""
         if not backend.timed:
             return None
         most = _MAX_WHOLE_CALL_TIMEOUT if backend.hides_progress else _MAX_TIMEOUT
@@ -171,7 +167,7 @@ class Tries:
 
     def _describe(self, error: Exception, count: str) -> str:
         reason = explain(error, self._url, self._storage)
-        if is_out_of_descriptors(error):
+        if faults.is_out_of_descriptors(error):
             reason += ". Raise the limit with `ulimit -n`, or lower concurrency= or interleave="
         return f"Could not {self._action} {redact(self._url)}{count}: {reason}"
 
@@ -184,6 +180,6 @@ class Tries:
             logger.warning("Still trying%s. %s", pause, self._describe(error, count))
 
 
-class _Stall(Countdown):
+class _StallTimeout(Countdown):
     def error(self) -> Exception:
-        return StalledError(f"it timed out, with nothing received for {self.seconds:g} s")
+        return faults.StalledError(f"it timed out, with nothing received for {self.seconds:g} s")

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from asyncpipe.storage.faults import PermanentError, TransientError
+from asyncpipe.storage.faults import PermanentError, TransientError, is_transient
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.urls import redact
 
 _SECRET_NAME = re.compile(r"key|secret|token|pass|auth|credential|cookie|string", re.I)
 _PASSWORD = re.compile(r"(://[^/\s:]*):([^/\s]+)@")
 _SIGNATURE = re.compile(r"[?&](?:[\w-]*signature|sig|[\w-]*token)=([^&]+)", re.I)
-# The parameter that marks each way to sign a URL, and those that change with it.
+# For each signing scheme: the parameter that identifies it, and all that change with it.
 _SIGNING = {
     "x-amz-signature": re.compile(r"x-amz-.*"),
     "x-goog-signature": re.compile(r"x-goog-.*"),
@@ -34,14 +34,15 @@ _MIN_SECRET = 4  # Blanking out anything shorter would only garble the message.
 
 
 def explain(error: BaseException, url: str, storage: Storage) -> str:
-    """A client's error in a line that is fit to show."""
+    """A client's error as one line, without secrets."""
     plain = type(error) is OSError or isinstance(error, (TransientError, PermanentError))
     reason = str(error) if plain else f"{type(error).__name__}: {error}".removesuffix(": ")
     return _scrub(reason, url, storage)
 
 
 def as_cause(error: BaseException, url: str, storage: Storage) -> BaseException | None:
-    """The error, unless it or another that a traceback prints with it holds a secret."""
+    """The error to chain to a `StorageError`. If its traceback would show a secret, a stand-in that
+    tells only the kind of failure."""
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain:
@@ -50,15 +51,17 @@ def as_cause(error: BaseException, url: str, storage: Storage) -> BaseException 
     text = " ".join(f"{link} {link!r}" for link in chain)
     if redact(url) == url and _scrub(text, url, storage) == text:
         return error
+    if is_transient(error):
+        return TransientError(redact(url))
     kinds = [kind for kind in (FileNotFoundError, PermissionError) if isinstance(error, kind)]
     return kinds[0](redact(url)) if kinds else None
 
 
 def address(url: str, storage: Storage, as_released: bool = False) -> str:
-    """What says which object this is, whoever reads it and however often it is signed again.
+    """Identifies an object, whatever the credentials and however often its URL is signed again.
 
-    For hashing, not for showing. Options and variables count: they may name a host or an account.
-    `as_released` gives the form that release 0.1.0 stored things under, which may hold a token.
+    Hash it, and never show it. It includes options and variables, which may name a host or account.
+    `as_released` gives the form that release 0.1.0 hashed, which may include a session token.
     """
     schemes = re.findall(r"(\w+)://", url)
     variables = {name: os.environ.get(name) for s in schemes for name in _VARIABLES.get(s, ())}
@@ -86,7 +89,7 @@ def _scrub(text: str, url: str, storage: Storage) -> str:
     secrets |= set(map(unquote, secrets))
     for path, value in _leaves(storage.options):
         if isinstance(value, str) and any(n == "headers" or _SECRET_NAME.search(n) for n in path):
-            # Parts too: of "Bearer x", and of a connection string.
+            # Pieces of it may be quoted alone, as from "Bearer x" or a connection string.
             parts = (part.partition("=")[2] or part for part in re.split(r"[ ;&]", value))
             secrets |= {value, *(part for part in parts if len(part) >= 16)}
     text = redact(text)

@@ -1,4 +1,4 @@
-"""Work on a file that several processes want. A lock only saves them from all doing it."""
+"""Makes a file that several processes want. The lock only saves duplicate work."""
 
 import asyncio
 import os
@@ -31,32 +31,28 @@ def sweep_beside(path: str) -> None:
 
 
 class Turn:
-    """The lock at `path`, and a draft. Others may be taking their turn too, on other machines."""
+    """Holds the lock file at `path`, and a draft. Another machine may hold the same lock too."""
 
     def __init__(self, threads: Threads, path: str) -> None:
         self.path = path
-        self.leaving = False  # A long call should give up when it sees this.
+        self.leaving = False  # Set on exit, so that a long call in a thread can stop early.
         self._threads = threads
         self._lock: int | None = None
         self._draft: Draft | None = None
-        self._calling = threading.Lock()  # A cancelled call runs on, and must keep the draft.
+        self._calling = threading.Lock()  # A cancelled call goes on using the draft.
 
     async def __aenter__(self) -> Self:
+        await self.try_to_enter(wait=True)
+        return self
+
+    async def try_to_enter(self, wait: bool = False) -> None:
+        """Without `wait`, `run` does nothing if another process holds the lock."""
         try:
             pause = 0.01
             # Polled, since a thread that waited for the lock could not be cancelled.
-            while not await self._threads.run(self._acquire):
+            while not await self._threads.run(self._acquire) and wait:
                 await asyncio.sleep(pause)
                 pause = min(0.5, 1.5 * pause)
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
-
-    async def try_to_enter(self) -> None:
-        """Without waiting. If another holds the lock, `run` does nothing."""
-        try:
-            await self._threads.run(self._acquire)
         except BaseException:
             await self.__aexit__()
             raise
@@ -66,7 +62,7 @@ class Turn:
         await self._threads.finish(self._release)
 
     async def run(self, fn: Callable[..., T], *args: Any) -> T | None:
-        """`fn(draft, *args)`, in a thread."""
+        """Calls `fn(draft, *args)` in a thread, if the lock is held."""
 
         def call() -> T | None:
             with self._calling:

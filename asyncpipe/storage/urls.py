@@ -26,6 +26,11 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def site_of(url: str) -> str:
+    """Everything before the path, as in `https://user@host:8080`."""
+    return "/".join(url.split("/", 3)[:3])
+
+
 def normalise(url: str | os.PathLike[str]) -> str:
     """Local paths become absolute, so that a later change of directory does not matter."""
     text = os.fspath(url).removeprefix("file://")
@@ -35,7 +40,7 @@ def normalise(url: str | os.PathLike[str]) -> str:
 
 
 def common_folder(patterns: tuple[str, ...]) -> str | None:
-    """A path that holds all that these normalised patterns match, if they are all local."""
+    """The deepest path that contains everything these patterns can match, if all are local."""
     if not all(map(is_local, patterns)):
         return None
     start = os.path.commonprefix([min(patterns), max(patterns)])  # noqa: RUF071
@@ -44,7 +49,7 @@ def common_folder(patterns: tuple[str, ...]) -> str | None:
 
 
 def split_chain(url: str) -> tuple[str, str, str]:
-    """In a chain such as `zip://*.tar::s3://bucket/a.zip`, the link with the path, and the rest."""
+    """Splits an fsspec chain such as `zip://*.tar::s3://b/a.zip` around the link with the path."""
     if is_local(url) or is_http(url) or "::" not in url:
         return "", url, ""
     links = url.split("::")
@@ -64,7 +69,7 @@ def name_of(url: str) -> str:
 
 
 def is_pattern(url: str) -> bool:
-    """Whether `url` is visibly a folder or a glob. In HTTP, `?` and `[` mean other things."""
+    """Whether its text shows `url` to be a folder or a glob. In HTTP, only `*` is a wildcard."""
     url = split_chain(url)[1].partition("?versionId=")[0]
     if is_http(url):
         return "?" not in url and ("*" in url or url.endswith("/"))
@@ -72,7 +77,7 @@ def is_pattern(url: str) -> bool:
 
 
 def expand_braces(pattern: str) -> Iterator[str]:
-    """`{08..10}` and `{a,b}`, as a shell expands them."""
+    """Expands `{08..10}` and `{a,b}` lazily. Any other brace is part of a file's name."""
     match = _BRACES.search(pattern)
     if match is None:
         yield pattern
@@ -94,21 +99,21 @@ def expand_braces(pattern: str) -> Iterator[str]:
 def redact(text: str) -> str:
     """A URL, or a message that quotes some, without passwords and query strings."""
     if "@" in text:
-        text = _USER_INFO.sub(_container, text)
+        text = _USER_INFO.sub(_keep_container, text)
     return _SECRET_QUERY.sub("", _HTTP_QUERY.sub(r"\1", text)) if "?" in text else text
 
 
 def unsigned(url: str) -> str:
-    """What stays the same when a URL is signed again. For hashing, not for showing."""
+    """The URL without the parts that change when it is signed again. Hash it, and never show it."""
     if "@" in url:
-        url = _USER_INFO.sub(_container, url)
+        url = _USER_INFO.sub(_keep_container, url)
     return _SIGNING_PARAMETER.sub("", url).rstrip("?&") if "?" in url else url
 
 
 def without_user(url: str) -> str:
-    """Without an Azure container too, as in the names and hashes that release 0.1.0 stored."""
+    """Drops all of `name@`, an Azure container included, as release 0.1.0 did in its hashes."""
     return _USER_INFO.sub("", url) if "@" in url else url
 
 
-def _container(user: re.Match[str]) -> str:
+def _keep_container(user: re.Match[str]) -> str:
     return user[0] if _CONTAINER.search(user.string, max(0, user.start() - 8), user.end()) else ""

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import shutil
+import sys
 import zlib
 from pathlib import Path
 
@@ -226,3 +227,11 @@ def test_a_body_that_keeps_breaking_off_is_read_on(server):
     server.cut_after["/a.txt"] = 40_001
     url = server.put("a.txt", zlib.compress("\n".join(lines).encode()))
     assert list(ap.files(url).read_lines()) == lines
+
+
+def test_a_missing_zstd_package_is_named(server, monkeypatch):
+    name = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    monkeypatch.setitem(sys.modules, name, None)
+    server.headers["Content-Encoding"] = "zstd"
+    with pytest.raises(ap.StorageError, match=f"pip install {name}"):
+        list(ap.files(server.put("a", zstandard.compress(b"a"))).read_bytes())

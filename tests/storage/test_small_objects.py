@@ -1,4 +1,4 @@
-"""Many small objects in a row are read by a lighter client, which must behave as the full one."""
+"""Many small objects in a row are read by a minimal client, which must act as the full one."""
 
 import asyncio
 import gzip
@@ -16,7 +16,7 @@ import asyncpipe as ap
 from asyncpipe.storage.backends.small_objects import SmallObjectClient
 
 COUNT = 60
-LATE = 40  # By this object, the light client has taken over.
+LATE = 40  # By this object, the small-object client has taken over.
 
 
 def fill(store, name="{}", count=COUNT, **instead):
@@ -176,8 +176,8 @@ def test_the_two_clients_share_one_count_of_retries(store):
 
 
 @pytest.fixture
-def light_replies(monkeypatch):
-    """What the light client made of each request."""
+def small_replies(monkeypatch):
+    """What the small-object client made of each request."""
     replies, get = [], SmallObjectClient.get
 
     async def noting(self, request):
@@ -190,18 +190,18 @@ def light_replies(monkeypatch):
 
 @on("http")
 @pytest.mark.parametrize("status", [400, 403])
-def test_refused_objects_do_not_turn_it_off(store, status, light_replies):
+def test_refused_objects_do_not_turn_it_off(store, status, small_replies):
     urls, contents = fill(store)
     bad = (16, 30, 31, 45)
     store.server.statuses = {f"/data/{n}": status for n in bad}
     assert list(one_by_one(store, urls, "skip")) == [
         c for n, c in enumerate(contents) if n not in bad
     ]
-    assert len(light_replies) == COUNT - 16
+    assert len(small_replies) == COUNT - 16
 
 
 @on("http")
-def test_a_store_that_refuses_only_the_light_client_costs_few_requests(store, light_replies):
+def test_a_store_that_refuses_only_this_client_costs_few_requests(store, small_replies):
     urls, contents = fill(store)
     seen = {f"/data/{n}" for n in range(16)}
     store.server.fault = lambda request: (
@@ -209,10 +209,10 @@ def test_a_store_that_refuses_only_the_light_client_costs_few_requests(store, li
     )
     pipe = one_by_one(store, urls[:19] + urls[:16])
     assert list(pipe) == contents[:19] + contents[:16]
-    assert light_replies == [None] * 3
+    assert small_replies == [None] * 3
 
 
-def test_an_address_that_does_not_answer_is_passed_over(server, monkeypatch, light_replies):
+def test_an_address_that_does_not_answer_is_passed_over(server, monkeypatch, small_replies):
     url = server.put("a", b"a").replace("127.0.0.1", "localhost")
     server.headers["Connection"] = "close"
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.socket() as filler:
@@ -234,5 +234,5 @@ def test_an_address_that_does_not_answer_is_passed_over(server, monkeypatch, lig
         answers = iter([[good]])
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: next(answers, [silent, good]))
         assert asyncio.run(read()) == [b"a"] * 30
-    assert light_replies == [b"a"] * 14
+    assert small_replies == [b"a"] * 14
     assert 1 <= tried.count(silent[4]) < 7

@@ -21,9 +21,8 @@ from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import DEFAULT_STORAGE, File
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.stamps import ListedVersions, listed_versions
 from asyncpipe.storage.urls import is_local, redact
-from asyncpipe.storage.versions import look_up, with_few_retries
+from asyncpipe.storage.versions import ListedVersions, listed_versions, look_up, with_few_retries
 
 LOOK_UPS = 64
 

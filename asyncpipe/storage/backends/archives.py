@@ -22,13 +22,13 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import infer_compression
 
-from asyncpipe.storage.backends.filesystem import describe
+from asyncpipe.storage.backends.filesystem import look_up
 from asyncpipe.storage.faults import PermanentError
 
 _MAX_OPEN = 64
 _MAX_BYTES = 256 << 20
-_MEMBER_BYTES = 1500  # In the index.
-_BLOCK_BYTES, _HELD_BYTES = 1 << 20, 8 << 20  # Of a remote archive.
+_MEMBER_BYTES = 1500  # What a member costs in the index.
+_BLOCK_BYTES, _HELD_BYTES = 1 << 20, 8 << 20  # The read cache of a remote archive.
 
 
 class Archive:
@@ -61,9 +61,9 @@ class Archive:
         fs._get_dirs()
         self.nbytes += len(fs.dir_cache) * _MEMBER_BYTES
         self._is_compressed = hasattr(fs, "tar") and fs.fo is not file
-        if self._is_compressed:  # Its plain copy may be large, so few are kept.
+        if self._is_compressed:  # Its inflated copy may be large, so few are kept open.
             self.nbytes = max(self.nbytes, _MAX_BYTES // 4)
-        if hasattr(fs, "tar"):  # Which would search for each member.
+        if hasattr(fs, "tar"):  # tarfile's own `getmember` does a linear search.
             fs.tar.getmember = {member.name: member for member in fs.tar}.__getitem__
 
     def open(self, path: str) -> Any:
@@ -73,7 +73,7 @@ class Archive:
         return self.fs.open(path, "rb")
 
     def ls(self, path: str) -> list[Any]:
-        """fsspec's goes through all members for each folder."""
+        """fsspec's own `ls` scans all members for each folder."""
         if self._folders is None:
             self._folders = defaultdict(list)
             for name, member in self.fs.dir_cache.items():
@@ -87,7 +87,7 @@ class Archive:
         outermost = opener
         while isinstance(outermost.fs, AbstractArchiveFileSystem):
             outermost = outermost.fs.of
-        # A cache in the chain is there to spare the store, and may be used without it.
+        # Behind a cache the version is never checked, so that the chain works offline.
         if not isinstance(outermost.fs, CachingFileSystem):
             self._outermost = outermost
             self._version = self._look_up()
@@ -100,13 +100,10 @@ class Archive:
         return file
 
     def _look_up(self) -> object:
-        if self._outermost is None:
-            return None
-        self._outermost.fs.invalidate_cache()
-        return describe(self._outermost.fs.info(self._outermost.path))
+        return self._outermost and look_up(self._outermost.fs, self._outermost.path)
 
     def _inflate(self) -> None:
-        """Once, since each step back in a compressed tar would inflate it from its start."""
+        """Inflates it to a temporary file, since each backward seek would start from byte 0."""
         try:
             with ExitStack() as files:
                 plain = files.enter_context(tempfile.TemporaryFile())
@@ -125,16 +122,16 @@ class Archive:
 
 
 class _Blocks(BlockCache):  # type: ignore[misc]
-    """In place of a client's read-ahead, which is absent or starts again at each step back."""
+    """Replaces a client's read-ahead, which is absent or is dropped at each backward seek."""
 
     def _fetch(self, start: int, end: int) -> Any:
         end = min(end, self.size)
-        is_long = end - start > self.blocksize  # It would take a request for each block.
+        is_long = end - start > self.blocksize  # Else each block would take a request.
         return self.fetcher(start, end) if is_long else super()._fetch(start, end)
 
 
 class Archives:
-    """Those that were used last. One that is dropped closes when its last reader is done."""
+    """The most recently used archives. One that is dropped closes when its last reader ends."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options

@@ -9,17 +9,17 @@ from typing import Any
 
 from azure.core.exceptions import ResourceNotFoundError
 
+from asyncpipe.storage.backends import filesystem
 from asyncpipe.storage.backends.base import Info, ListQuery
-from asyncpipe.storage.backends.cloud import Cloud, FetchedRange, entry
-from asyncpipe.storage.backends.filesystem import Listed, describe
+from asyncpipe.storage.backends.filesystem import FetchedRange, Listed, describe, ls_entry
 
-_PAGE = 500  # Its client parses a page on the loop.
+_PAGE = 500  # Kept small, since the client parses each page on the loop.
 
 
-class Store(Cloud):
+class Azure(filesystem.AsyncFilesystem):
     def _prepare(self, fs: Any) -> None:
         policy = getattr(fs.service_client, "_credential_policy", None)
-        if hasattr(policy, "authorize_request"):  # It gets tokens, within the request at hand.
+        if hasattr(policy, "authorize_request"):  # It renews tokens inside a request.
             for name in ("on_request", "authorize_request"):
                 setattr(policy, name, partial(self._detached.run, getattr(policy, name)))
 
@@ -48,7 +48,7 @@ class Store(Cloud):
         found = describe(
             {"size": size, "etag": blob.etag, "content_settings": blob.content_settings}
         )
-        return FetchedRange(data, start, found.encoding, info is not None and found[:2] == info[:2])
+        return FetchedRange(data, start, found.encoding, info is not None and found.matches(info))
 
     async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:
         container, _, folder = path.partition("/")
@@ -61,7 +61,6 @@ class Store(Cloud):
             marks = {name.lower(): value for name, value in (blob.get("metadata") or {}).items()}
             # An account with real folders lists each as an empty blob too.
             if "true" not in (marks.get("hdi_isfolder"), marks.get("is_directory")):
-                entries.append(
-                    entry(container, blob.name, blob.get("size")) | {"etag": blob.get("etag")}
-                )
+                entry = ls_entry(container, blob.name, blob.get("size"))
+                entries.append(entry | {"etag": blob.get("etag")})
         return entries, pages.continuation_token or None

@@ -4,6 +4,7 @@ import io
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,36 +12,34 @@ import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 
-from asyncpipe.engine.concurrency.threads import Threads
+from asyncpipe.engine.context import Context
 from asyncpipe.storage.backends.archives import Archive, Archives
 from asyncpipe.storage.backends.base import PART_BYTES, Body, Info, ListQuery
-from asyncpipe.storage.backends.filesystem import BlockingFilesystem, Listed, describe
+from asyncpipe.storage.backends.filesystem import Filesystem, Listed, describe, look_up
 from asyncpipe.storage.faults import ChangedError
 from asyncpipe.storage.urls import split_chain
 
 T = TypeVar("T")
 
-# Not behind a cache, which goes by the URL and is there to work without the store.
+# A Hub URL behind archives only. A cache is keyed by the URL, and must work offline.
 _ON_THE_HUB = re.compile(r"((?:::(?:zip|tar)://[^:]*)*::)(hf://(?!buckets/).*)")
 
 
-class Store(BlockingFilesystem):
-    """Read as one open file, since each call would seek through an archive's member again."""
+class Chain(Filesystem):
+    """Keeps a file open for a whole read, since each reopening would seek through it again."""
 
-    timed = False  # One call may copy a whole object, and must not be overtaken by a second.
+    timed = False  # One call may copy a whole object, and a retry must not run alongside it.
 
-    def __init__(
-        self, threads: Threads, options: Mapping[str, Any], commits: dict[str, str]
-    ) -> None:
-        super().__init__(threads, options)
-        self._commits, self._pinning = commits, threading.Lock()
+    def __init__(self, ctx: Context, scheme: str, options: Mapping[str, Any]) -> None:
+        super().__init__(ctx, scheme, options)
+        self._commits, self._commit_lock = ctx.memo.commits, threading.Lock()
         self._archives = Archives(options)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         def open_it() -> _OpenFile:
             if _is_member(url):
-                return self._with_archive(url, partial(_ArchiveMember, start=start))
-            return _ChainFile(*self._find(url), start)
+                return self._with_archive(url, partial(_open_member, start=start))
+            return _open_file(*self._find(url), start)
 
         file = await self._threads.open(open_it)
         size = PART_BYTES if end is None else min(PART_BYTES, end - start)
@@ -73,21 +72,21 @@ class Store(BlockingFilesystem):
         return await super()._list(fs, query, path)
 
     def _find(self, url: str) -> tuple[Any, str]:
-        """An archive's filesystem is had only through `_with_archive`."""
+        """The filesystem is None for an archive's member: use `_with_archive` for those."""
         if not _is_member(url):
             return super()._find(url)
         link = split_chain(url)[1]
         return None, fsspec.get_filesystem_class(link.partition("://")[0])._strip_protocol(link)
 
     def _with_archive(self, url: str, use: Callable[[Archive, str], T]) -> T:
-        """If the archive has been replaced since it was opened, this is done again on the new."""
+        """Calls `use`. If the archive was replaced after it was opened, reopens it and retries."""
         _, link, after = split_chain(url)
         path = self._find(url)[1]
         if on_the_hub := _ON_THE_HUB.fullmatch(after):
-            from asyncpipe.storage.backends.hub import at_commit  # Its package is an extra.
+            from asyncpipe.storage.backends.hub import at_commit  # Needs the `hub` extra.
 
             options = self._options.get("hf") or self._options.get("target_options") or {}
-            with self._pinning:
+            with self._commit_lock:
                 after = on_the_hub[1] + at_commit(on_the_hub[2], options, self._commits)
         for _ in range(2):
             archive = self._archives.get(link.partition("://")[0], after, bool(on_the_hub))
@@ -111,62 +110,51 @@ def _is_member(url: str) -> bool:
 
 
 class _OpenFile(io.RawIOBase):
-    info: Info
-    _at: int
-    _file: Any = None
+    """Reads from `position` on, and raises once `has_changed()` says that the source has."""
 
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-    def _next(self, size: int | None) -> bytes:
-        if isinstance(self._file, io.BytesIO):  # `memory://` hands every reader the same one.
-            data = self._file.getvalue()[self._at : self._at + (size or 0)]
-        else:
-            if self._file.tell() != self._at:
-                self._file.seek(self._at)
-            data = self._file.read(size)
-        self._at += len(data)
-        return bytes(data)
-
-
-class _ChainFile(_OpenFile):
-    def __init__(self, fs: Any, path: str, start: int) -> None:
-        self._fs, self._path, self._at = fs, path, start
-        self.info = self._stored = self._look_up()
-        in_blocks = type(fs) is CachingFileSystem  # `blockcache::`, which needs the true size.
-        # The client inflates an encoded object, which works only on the whole.
-        if self.info.encoding or (in_blocks and self.info.size is None):
-            self._file = io.BytesIO((fs.fs if in_blocks else fs).cat_file(path))
-            self.info = self.info._replace(size=None, encoding="")
-        else:
-            self._file = fs.open(path, "rb")
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        data = self._next(size)
-        if self._look_up()[:2] != self._stored[:2]:
-            raise ChangedError
-        return data
-
-    def _look_up(self) -> Info:
-        self._fs.invalidate_cache()
-        return describe(self._fs.info(self._path))
-
-
-class _ArchiveMember(_OpenFile):
-    def __init__(self, archive: Archive, path: str, start: int) -> None:
-        self._archive, self._at = archive, start
-        self.info = describe(archive.fs.info(path))
-        self._file = archive.open(path)
+    def __init__(
+        self, file: Any, info: Info, position: int, has_changed: Callable[[], bool], lock: Any
+    ) -> None:
+        self.info = info
+        self._file = file
+        self._position = position
+        self._has_changed = has_changed
+        self._lock = lock
 
     def read(self, size: int | None = -1, /) -> bytes:
         try:
-            with self._archive.lock:
-                return self._next(size)
+            with self._lock:
+                if isinstance(self._file, io.BytesIO):  # `memory://` shares it among readers.
+                    data = self._file.getvalue()[self._position : self._position + (size or 0)]
+                else:
+                    if self._file.tell() != self._position:
+                        self._file.seek(self._position)
+                    data = self._file.read(size)
         finally:
-            if self._archive.has_changed():
+            if self._has_changed():
                 raise ChangedError
+        self._position += len(data)
+        return bytes(data)
 
     def close(self) -> None:
-        with self._archive.lock:
-            super().close()
+        with self._lock:
+            self._file.close()
+
+
+def _open_member(archive: Archive, path: str, start: int) -> _OpenFile:
+    info = describe(archive.fs.info(path))
+    return _OpenFile(archive.open(path), info, start, archive.has_changed, archive.lock)
+
+
+def _open_file(fs: Any, path: str, start: int) -> _OpenFile:
+    info = stored = look_up(fs, path)
+    in_blocks = type(fs) is CachingFileSystem  # `blockcache::`, which needs the true size.
+    # The client inflates an encoded object, which works only on the whole of it.
+    if info.encoding or (in_blocks and info.size is None):
+        file = io.BytesIO((fs.fs if in_blocks else fs).cat_file(path))
+        info = info._replace(size=None, encoding="")
+    else:
+        file = fs.open(path, "rb")
+    return _OpenFile(
+        file, info, start, lambda: not stored.matches(look_up(fs, path)), nullcontext()
+    )

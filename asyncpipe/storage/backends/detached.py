@@ -1,4 +1,4 @@
-"""Work that many requests wait on, such as renewing credentials."""
+"""Runs work that many requests depend on, such as renewing credentials, outside any of them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -26,7 +26,7 @@ class DetachedTasks:
         task = asyncio.create_task(limited())
         self._tasks.add(task)
         task.add_done_callback(self._forget)
-        await asyncio.wait([task])  # Which, if it is cancelled, leaves the task alone.
+        await asyncio.wait([task])  # Cancelling this wait does not cancel the task.
         return task.result()
 
     async def aclose(self) -> None:
@@ -37,4 +37,4 @@ class DetachedTasks:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            task.exception()  # Nobody may be left to hear of it.
+            task.exception()  # Marks it as retrieved, since its caller may have been cancelled.

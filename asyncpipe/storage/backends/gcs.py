@@ -6,47 +6,43 @@ Its own reads inflate an encoded object part by part, and its `ls` gathers every
 from collections.abc import Mapping
 from typing import Any
 
-from asyncpipe.storage.backends.base import Info, ListQuery
-from asyncpipe.storage.backends.cloud import Cloud, FetchedRange, entry
-from asyncpipe.storage.backends.filesystem import Listed, describe
+from asyncpipe.engine.context import Context
+from asyncpipe.storage.backends import filesystem
+from asyncpipe.storage.backends.base import Info, ListQuery, range_header
+from asyncpipe.storage.backends.filesystem import FetchedRange, Listed, describe, ls_entry
 
 
-class _Generation(Info):
-    number: str | None = None
+class Gcs(filesystem.AsyncFilesystem):
+    def __init__(self, ctx: Context, scheme: str, options: Mapping[str, Any]) -> None:
+        session = {**(options.get("session_kwargs") or {}), "auto_decompress": False}
+        session["headers"] = {**session.get("headers", {}), "Accept-Encoding": "identity"}
+        super().__init__(ctx, scheme, {**options, "session_kwargs": session})
 
-
-class Store(Cloud):
     async def stat(self, url: str) -> Info:
         fs, path = await self._locate(url)
         fs.invalidate_cache()
         try:
-            found = await fs._get_object(path.rstrip("/"))  # `_info` lists as well.
+            found = await fs._get_object(path.rstrip("/"))  # `_info` would also list.
         except FileNotFoundError:
             found = await fs._info(path)  # It may be a folder.
-        info = _Generation(*describe(found))
-        info.number = found.get("generation")
-        return info
-
-    def _settings(self) -> Mapping[str, Any]:
-        session = {**(self._options.get("session_kwargs") or {}), "auto_decompress": False}
-        session["headers"] = {**session.get("headers", {}), "Accept-Encoding": "identity"}
-        return {**self._options, "session_kwargs": session}
+        return describe(found)
 
     async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> FetchedRange:
         fs, path = await self._locate(url)
         bucket, _, in_url = fs.split_path(path)
-        if hasattr(fs, "_is_zonal_bucket") and await fs._is_zonal_bucket(bucket):  # Only by gRPC.
-            return FetchedRange(await fs._cat_file(path, start=start, end=end), start, "", False)
-        generation = info.number if isinstance(info, _Generation) else None
+        # Those can be read only by gRPC.
+        if hasattr(fs, "_is_zonal_bucket") and await fs._is_zonal_bucket(bucket):
+            return FetchedRange(await fs._cat_file(path, start=start, end=end), start)
+        generation = None if info is None else info.generation
         # Unless gzip is accepted, the store inflates such an object and ignores the range.
-        asked = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "gzip"}
+        asked = range_header(start, end) | {"Accept-Encoding": "gzip"}
         headers, data = await fs._call(
             "GET", fs.url(path), headers=asked, generation=None if in_url else generation
         )
         # Emulators may ignore the generation, and then don't name one.
-        pinned = generation is not None and headers.get("X-Goog-Generation") == generation
+        confirmed = generation is not None and headers.get("X-Goog-Generation") == generation
         first = start if "Content-Range" in headers else 0
-        return FetchedRange(data, first, headers.get("Content-Encoding", ""), pinned)
+        return FetchedRange(data, first, headers.get("Content-Encoding", ""), confirmed)
 
     async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:
         bucket, _, folder = path.partition("/")
@@ -61,6 +57,6 @@ class Store(Cloud):
             json_out=True,
         )
         items = reply.get("items", ())
-        entries = [item | entry(bucket, item["name"], int(item["size"])) for item in items]
-        entries += (entry(bucket, name, None) for name in reply.get("prefixes", ()))
+        entries = [item | ls_entry(bucket, item["name"], int(item["size"])) for item in items]
+        entries += (ls_entry(bucket, name, None) for name in reply.get("prefixes", ()))
         return entries, reply.get("nextPageToken")

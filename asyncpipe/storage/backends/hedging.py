@@ -1,4 +1,4 @@
-"""Another request for one that is slow. Whichever answers first is used."""
+"""Hedging: a slow request is sent again, and whichever answers first is used."""
 
 import asyncio
 from collections import deque
@@ -15,18 +15,18 @@ T = TypeVar("T")
 _REQUESTS_PER_HEDGE = 20
 _MAX_SAVED_HEDGES = 50
 _MIN_DELAY = 0.02
-# One hedge in a hundred is slow too, which in a long run is what holds up an ordered read.
+# A hedge can be slow too, and in a long run those cases are what delays an ordered read.
 _MOST_HEDGES = 2
 _MIN_TIME_FOR_A_HEDGE = 0.1
 _SAMPLES = 256
 _SAMPLES_PER_UPDATE = 16
 
-# So that a backend can refuse a hedge, where a store meters its requests.
+# Lets a backend refuse to send a hedge to a rate-limited site.
 is_hedge: ContextVar[bool] = ContextVar("asyncpipe_hedge", default=False)
 
 
 class Hedger:
-    """One store's idea of slow, and the hedges that its requests have earned."""
+    """Tracks one store's latency, and a budget that allows one hedge for every 20 requests."""
 
     def __init__(self) -> None:
         self.delay: float | None = None
@@ -47,15 +47,15 @@ class Hedger:
         self._latencies.append(latency)
         self._answered += 1
         if self._answered % _SAMPLES_PER_UPDATE == 0:
-            # Not a higher percentile: that would be the tail itself, once the tail is fat.
+            # The 80th percentile. With many slow requests, a higher one would be a slow one itself.
             usual = sorted(self._latencies)[len(self._latencies) * 4 // 5]
             self.delay = max(_MIN_DELAY, 2 * usual)
 
 
 class Race(Generic[T]):
-    """The first request runs in its caller's task, so one that is on time costs only a timer.
+    """A request and its hedges. A hedge that wins makes `limit` expire, cancelling the request.
 
-    A hedge that wins makes `limit` expire, which cancels the first.
+    The request runs in its caller's task, so one that is on time costs only a timer.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Race(Generic[T]):
         self._cancel_hedges: tuple[Callable[[], None], ...] = ()
 
     async def first(self, late_after: float, on_late: Callable[[], None]) -> T:
-        """`on_late` is called once a hedge is due, or else after `late_after` seconds."""
+        """Makes the request. Calls `on_late` when a hedge is due, or after `late_after` seconds."""
         self._on_late = on_late
         self._started = monotonic()
         self._hedger.earn()
@@ -106,7 +106,8 @@ class Race(Generic[T]):
 
     async def _hedge(self) -> None:
         is_hedge.set(True)
-        with suppress(Exception):  # The first may still succeed, and reports its own failure.
+        # The first request may still succeed, and reports its own failure.
+        with suppress(Exception):
             self.won.append(await self._request())
             self._limit.reschedule(0)
-        self._timer.cancel()  # A store that is failing gets no more.
+        self._timer.cancel()  # A store that is failing gets no more hedges.

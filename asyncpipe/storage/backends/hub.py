@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
+from aiohttp import ClientResponse, ClientSession
 from huggingface_hub import HfFileSystem, constants
 from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined]
 from yarl import URL
 
 from asyncpipe.engine.context import Context
-from asyncpipe.storage.backends import filesystem
 from asyncpipe.storage.backends.base import Backend, Info, ListPage, ListQuery
+from asyncpipe.storage.backends.filesystem import Filesystem
 from asyncpipe.storage.backends.http import Http, OpenResponse, open_session
 from asyncpipe.storage.faults import PermanentError, TransientError
 
@@ -42,13 +42,12 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
         return fs, {"proxy": proxy} if proxy else {}
 
     fs, proxy = await ctx.threads.run(settings)
-    plain = await filesystem.connect(ctx, scheme, options)
-    return Hub(ctx, *await open_session(proxy), fs, plain)
+    return Hub(ctx, *await open_session(proxy), fs, options)
 
 
 def at_commit(url: str, options: Mapping[str, Any], commits: dict[str, str]) -> str:
-    """For huggingface_hub's own filesystem, the URL at the loader's commit. It may block."""
-    file = _Path.parse(url)
+    """The URL with the loader's commit filled in, for huggingface_hub's filesystem. Blocks."""
+    file = _HubPath.parse(url)
     if _COMMIT.fullmatch(file.revision):
         return url
     if file.root not in commits:
@@ -57,18 +56,17 @@ def at_commit(url: str, options: Mapping[str, Any], commits: dict[str, str]) -> 
         if not about.sha:
             raise PermanentError(f"{api.endpoint} named no commit. Check HF_ENDPOINT")
         commits.setdefault(file.root, about.sha)
-    kind = "" if file.kind == "model" else f"{file.kind}s/"
-    return f"hf://{kind}{file.repo}@{commits[file.root]}/{file.path}"
+    return f"hf://{file.repo_path}@{commits[file.root]}/{file.path}"
 
 
-class _Path(NamedTuple):
+class _HubPath(NamedTuple):
     kind: str
     repo: str
     revision: str
     path: str
 
     @classmethod
-    def parse(cls, url: str) -> "_Path":
+    def parse(cls, url: str) -> "_HubPath":
         if (match := _URL.fullmatch(url)) is None:
             raise PermanentError(
                 "a URL on the Hub looks like hf://datasets/owner/name@revision/path, where the "
@@ -76,6 +74,10 @@ class _Path(NamedTuple):
             )
         kind, repo, revision, path = match.groups("")
         return cls(kind or "model", repo, unquote(revision) or "main", path.strip("/"))
+
+    @property
+    def repo_path(self) -> str:
+        return self.repo if self.kind == "model" else f"{self.kind}s/{self.repo}"
 
     @property
     def root(self) -> str:
@@ -87,36 +89,31 @@ class Hub(Http):
     immutable = True
 
     def __init__(
-        self,
-        ctx: Context,
-        session: aiohttp.ClientSession,
-        options: Mapping[str, Any],
-        fs: HfFileSystem,
-        plain: Backend,
+        self, ctx: Context, session: ClientSession, proxy: Any, fs: HfFileSystem, options: Any
     ) -> None:
-        super().__init__(ctx.threads, session, options, may_use_small_client=False)
+        super().__init__(ctx, session, proxy)
         self._commits = ctx.memo.commits
         self._endpoint = fs.endpoint.rstrip("/")
         self._token = fs.token
-        self._plain = plain
+        self._filesystem = Filesystem(ctx, "hf", options)
         self._rate_limits.add(URL(self._endpoint))
 
     async def stat(self, url: str) -> Info:
-        file = _Path.parse(url)
+        file = _HubPath.parse(url)
         if not file.path:
             raise IsADirectoryError("it is a folder")
-        link = self._links.get(self._address(file))
+        link = self._redirects.get(self._address(file))
         return link.info if link is not None else await self._stat_by_get(url)
 
     async def former_version(self, url: str) -> str | None:
-        """The blob's id as the API lists it, which differs if a large file's pointer is unusual."""
-        file = _Path.parse(url)
-        pinned = file._replace(revision=self._commit(file) or file.revision)
-        return (await self._plain.stat(f"{pinned.root}/{file.path}")).version
+        """The blob id from the API. `_identify` computes another if an LFS pointer is unusual."""
+        file = _HubPath.parse(url)
+        fixed = file._replace(revision=self._commit(file) or file.revision)
+        return (await self._filesystem.stat(f"{fixed.root}/{file.path}")).version
 
     async def page(self, query: ListQuery) -> ListPage:
-        folder = _Path.parse(query.folder)
-        async with self._links.lock(folder.root):
+        folder = _HubPath.parse(query.folder)
+        async with self._redirects.lock(folder.root):
             if self._commit(folder) is None:
                 about, _ = await self._call(folder, "revision", folder.revision, "", "expand=sha")
                 self._set_commit(folder, about.get("sha"))
@@ -127,54 +124,49 @@ class Hub(Http):
         if query.deep or "recursive=true" in wanted.lower():
             page.folders.clear()
         elif query.nested and query.token is None:
-            # A call for each subfolder would soon cost more than the whole tree, at 1,000 a call.
+            # Listing the whole tree, at 1,000 entries a call, is cheaper than a call per folder.
             below = sum(name.startswith(query.stem) for name in page.folders)
             if below > _FEW_FOLDERS:
                 return ListPage(next=_WHOLE_TREE)
         return page
 
-    async def aclose(self) -> None:
-        await super().aclose()
-        await self._plain.aclose()
-
     async def _open(
         self, url: str, start: int, end: int | None, known: Info | None
     ) -> OpenResponse:
-        file = _Path.parse(url)
+        file = _HubPath.parse(url)
         if self._commit(file) is None:
-            async with self._links.lock(file.root):
-                if self._commit(file) is None:  # The first file's reply names it, for free.
+            async with self._redirects.lock(file.root):
+                if self._commit(file) is None:  # The first file's reply names the commit.
                     moving = self._address(file)
-                    reply = await self._ask(moving, start, end)
+                    reply = await self._get_origin(moving, start, end)
                     try:
-                        self._set_commit(file, _first(reply.response, "X-Repo-Commit"))
+                        self._set_commit(file, _first_header(reply.response, "X-Repo-Commit"))
                     except PermanentError:
                         reply.response.close()
                         raise
-                    self._links.put(self._address(file), self._links.get(moving))
-                    self._links.put(moving, None)
+                    self._redirects.put(self._address(file), self._redirects.get(moving))
+                    self._redirects.put(moving, None)
                     return reply
-        # Its links can be renewed, so a refusal is no sign that one has expired.
+        # Skips `Http._open`'s error for an expired link, since the Hub's links can be renewed.
         return await self._follow(self._address(file), start, end, reuse=True)
 
-    def _commit(self, file: _Path) -> str | None:
+    def _commit(self, file: _HubPath) -> str | None:
         return file.revision if _COMMIT.fullmatch(file.revision) else self._commits.get(file.root)
 
-    def _set_commit(self, file: _Path, commit: str | None) -> None:
+    def _set_commit(self, file: _HubPath, commit: str | None) -> None:
         if not commit:
             raise PermanentError(f"{self._endpoint} named no commit. Check HF_ENDPOINT")
         self._commits.setdefault(file.root, commit)
 
-    def _address(self, file: _Path) -> str:
-        kind = "" if file.kind == "model" else f"{file.kind}s/"
+    def _address(self, file: _HubPath) -> str:
         revision = quote(self._commit(file) or file.revision, safe="")
-        return f"{self._endpoint}/{kind}{quote(file.repo)}/resolve/{revision}/{quote(file.path)}"
+        return f"{self._endpoint}/{quote(file.repo_path)}/resolve/{revision}/{quote(file.path)}"
 
     def _target(self, url: str) -> URL:
         return URL(url, encoded=True)  # Or a revision's %2F may become a slash.
 
     async def _call(
-        self, folder: _Path, route: str, revision: str, path: str, query: str
+        self, folder: _HubPath, route: str, revision: str, path: str, query: str
     ) -> tuple[Any, str | None]:
         """The API's answer, and the query that gives the next page of it."""
         tail = "/".join(quote(part, safe="") for part in (route, revision, path) if part)
@@ -191,17 +183,17 @@ class Hub(Http):
 
     async def _request(
         self, method: str, url: str, headers: dict[str, str], **options: Any
-    ) -> aiohttp.ClientResponse:
+    ) -> ClientResponse:
         if constants.HF_HUB_OFFLINE:
             raise PermanentError("HF_HUB_OFFLINE is set")
-        # Asked for each time, since some tokens are renewed. aiohttp drops it at another host.
+        # Some tokens are renewed, so get it each time. aiohttp drops it on a cross-host redirect.
         if url.startswith(f"{self._endpoint}/") and (
             token := await self._threads.run(get_token_to_send, self._token)
         ):
             headers = headers | {"Authorization": f"Bearer {token}"}
         return await super()._request(method, url, headers, **options)
 
-    def _http_error(self, response: aiohttp.ClientResponse, detail: str) -> OSError:
+    def _http_error(self, response: ClientResponse, detail: str) -> OSError:
         code, status = response.headers.get("X-Error-Code"), f"HTTP {response.status}"
         if code == "GatedRepo":
             return PermissionError(
@@ -224,24 +216,25 @@ class Hub(Http):
             error.args = (f"{error}. The Hub allows more with a token: {_LOG_IN}",)
         return error
 
-    def _identify(self, response: aiohttp.ClientResponse, reply: Info) -> Info:
-        """Its size and its blob's id in git, as in a listing, and in states and caches."""
-        etag = _first(response, "X-Linked-Etag") or response.headers.get("ETag", "")
+    def _identify(self, response: ClientResponse, reply: Info) -> Info:
+        """The version is the size and git's blob id, as in listings, saved states and caches."""
+        etag = _first_header(response, "X-Linked-Etag") or response.headers.get("ETag", "")
         blob, size = etag.removeprefix("W/").strip('"'), reply.size
         if not blob:
             return reply
-        if (stated := _first(response, "X-Linked-Size") or "").isdigit() and not reply.encoding:
+        stated = _first_header(response, "X-Linked-Size") or ""
+        if stated.isdigit() and not reply.encoding:
             if size not in (None, int(stated)):
                 raise TransientError(f"it has {stated} bytes, but its link leads to {size}")
             size = int(stated)
-        if len(blob) == 64:  # A large file's SHA-256. What git holds is a pointer to that.
+        if len(blob) == 64:  # An LFS file's SHA-256. Git's blob is the pointer file that names it.
             text = f"version https://git-lfs.github.com/spec/v1\noid sha256:{blob}\nsize {size}\n"
             pointer = f"blob {len(text)}\0{text}".encode()
             blob = hashlib.sha1(pointer, usedforsecurity=False).hexdigest()
         return Info(f"{size}:{blob}", size, encoding=reply.encoding)
 
 
-def _first(response: aiohttp.ClientResponse, header: str) -> str | None:
+def _first_header(response: ClientResponse, header: str) -> str | None:
     values = (reply.headers.get(header) for reply in (*response.history, response))
     return next(filter(None, values), None)
 
@@ -251,12 +244,11 @@ def _to_page(
 ) -> ListPage:
     page, inside = ListPage(next=following), f"{folder}/" if folder else ""
     for entry in entries:
-        if not entry["path"].startswith(inside):  # It was a file that was listed.
+        if not entry["path"].startswith(inside):  # The listed path is a file, not a folder.
             continue
         name = entry["path"].removeprefix(inside)
         if entry["type"] == "directory":
             page.folders.append(name)
         else:
-            page.files.append((name, (url + name, entry["size"])))
-            page.versions[url + name] = f"{entry['size']}:{entry['oid']}"
+            page.add_file(name, url + name, entry["size"], f"{entry['size']}:{entry['oid']}")
     return page

@@ -9,21 +9,16 @@ from typing import Any
 
 from aiofiles.threadpool.binary import AsyncFileIO
 
-from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.storage.backends.base import CHUNK_BYTES, Backend, Body, Info
 from asyncpipe.storage.faults import ChangedError
 
 
-async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
-    return Local(ctx.threads)
-
-
 class Local(Backend):
     timed = False
 
-    def __init__(self, threads: Threads) -> None:
-        self._threads = threads
+    def __init__(self, ctx: Context, scheme: str, options: Mapping[str, Any]) -> None:
+        self._threads = ctx.threads
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         # `aiofiles.open` would leak the file if it were cancelled while opening.
@@ -36,14 +31,14 @@ class Local(Backend):
         return True
 
     async def get_small(self, url: str) -> bytes | None:
-        return await self._threads.run(_read_small, url)  # One hop, where aiofiles takes three.
+        return await self._threads.run(_read_small, url)  # One thread call. aiofiles takes three.
 
     async def stat(self, url: str) -> Info:
         return _info(await self._threads.run(os.stat, url))
 
 
 class _LocalFile(io.FileIO):
-    """An open file keeps its bytes if another takes its name, but not if it is written over."""
+    """Raises if the file is overwritten in place. A rename over it leaves an open file intact."""
 
     def __init__(self, path: str, start: int = 0) -> None:
         super().__init__(path)

@@ -11,9 +11,9 @@ from asyncpipe.storage.faults import TransientError
 
 @dataclass
 class _Period:
-    served: bool = False  # Since it last ran out.
+    served: bool = False  # Whether any request has succeeded since the limit was last hit.
     renewed_at: float = 0.0
-    moving: bool = False  # Whether anything was served in the period before that.
+    progressing: bool = False  # The same, for the period before.
 
 
 class RateLimits:
@@ -26,17 +26,17 @@ class RateLimits:
     def add(self, url: URL) -> _Period:
         return self._sites.setdefault((url.raw_host, url.port), _Period())
 
-    def note(self, response: aiohttp.ClientResponse) -> None:
+    def record(self, response: aiohttp.ClientResponse) -> None:
         for reply in (*response.history, response):
             if "RateLimit" in reply.headers or self.is_limited(reply.url):
                 self.add(reply.url).served |= reply.status < 400
 
-    def excuse(self, response: aiohttp.ClientResponse, error: OSError) -> None:
-        """While each period serves some requests, one that has to wait its turn has not failed."""
+    def excuse_throttling(self, response: aiohttp.ClientResponse, error: OSError) -> None:
+        """A 429 does not count towards `retries` as long as each period serves some requests."""
         if response.status == 429 and "RateLimit" in response.headers:
             assert isinstance(error, TransientError)
             site = self.add(response.url)
             if monotonic() >= site.renewed_at:
-                site.moving, site.served = site.served, False
+                site.progressing, site.served = site.served, False
                 site.renewed_at = monotonic() + max(1.0, error.wait)
-            error.counts = not site.moving
+            error.uses_a_try = not site.progressing

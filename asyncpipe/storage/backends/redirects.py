@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from asyncpipe.storage.backends.base import Info
 
-_MAX_LINKS = 16384  # A wide mix reads from that many files in turn.
+_MAX_LINKS = 16384  # A wide `mix` may have this many files open.
 _MAX_FAILURES = 3
 
 
@@ -16,21 +16,21 @@ _MAX_FAILURES = 3
 class Redirect:
     url: str
     headers: dict[str, str]  # Without the credentials that were for the redirecting host.
-    reply: Info  # What the link's own server said of the object.
-    info: Info  # The same, with what the redirect said.
+    reply: Info  # What the target's server said of the object.
+    info: Info  # The same, with what the redirecting server added.
     made: float = field(default_factory=monotonic)
     failures: int = 0  # In a row.
-    served: bool = False  # Whether it has, since the request that found it.
+    served: bool = False  # Whether it has served a request besides the one that found it.
     reusable: bool = True
 
     @property
     def is_healthy(self) -> bool:
-        """Otherwise a new redirect may name a better server."""
+        """If not, ask the first URL again, which may redirect to a better server."""
         return self.failures < _MAX_FAILURES
 
 
 class Redirects:
-    """By the URL that redirects. Those that were used longest ago are forgotten."""
+    """Maps each URL to its redirect, and forgets the least recently used."""
 
     def __init__(self) -> None:
         self._links: OrderedDict[str, Redirect] = OrderedDict()
@@ -49,5 +49,5 @@ class Redirects:
                 self._links.popitem(last=False)
 
     def lock(self, url: str) -> asyncio.Lock:
-        """Held while asking for a link, so that the requests which wait for it share the answer."""
+        """Held while asking for a new target, so that concurrent requests share the answer."""
         return self._locks.setdefault(url, asyncio.Lock())

@@ -1,4 +1,4 @@
-"""S3 and its likes. s3fs settles the credentials and the endpoint, and its client is called.
+"""S3 and compatible stores. s3fs finds the credentials and endpoint, and we call its client.
 
 s3fs's own calls give neither a stream nor the ETag, and their retries would multiply ours.
 """
@@ -18,16 +18,8 @@ from s3fs import S3FileSystem
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.storage import backends
-from asyncpipe.storage.backends.base import (
-    CHUNK_BYTES,
-    MAX_CONNECTIONS,
-    Backend,
-    Body,
-    Info,
-    ListPage,
-    ListQuery,
-    Remote,
-)
+from asyncpipe.storage.backends import base
+from asyncpipe.storage.backends.base import Backend, Body, Info, ListPage, ListQuery
 from asyncpipe.storage.backends.detached import DetachedTasks
 from asyncpipe.storage.backends.hedging import Hedger
 from asyncpipe.storage.faults import PermanentError, TransientError, http_error
@@ -42,7 +34,7 @@ _NETWORK_ERRORS = (
     parsers.ResponseParserError,
 )
 _CONFIG = {
-    "max_pool_connections": MAX_CONNECTIONS,
+    "max_pool_connections": base.MAX_CONNECTIONS,
     "retries": {"total_max_attempts": 1},
     "connect_timeout": None,
     "read_timeout": None,
@@ -54,7 +46,7 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
     # botocore follows a bucket to its region by itself.
     settings = {**options, "config_kwargs": config, "cache_regions": False}
     if "session" not in settings:
-        # A session's first client reads megabytes of API models, so a thread makes that one.
+        # A session's first client loads megabytes of API models, so make it in a thread.
         settings["session"] = await ctx.threads.run(lambda: asyncio.run(_warm_session(settings)))
     fast = None
     if not backends.forked_with_obstore:
@@ -67,7 +59,7 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
     return plain
 
 
-class S3(Remote):
+class S3(Backend):
     def __init__(self, threads: Threads, fs: S3FileSystem) -> None:
         self.hedger = Hedger()
         self.fs = fs
@@ -79,16 +71,13 @@ class S3(Remote):
         fs.s3.meta.events.register("before-parse.s3.ListObjectsV2", _keep_unparsed)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
-        request = self._name(url)
-        if start or end is not None:
-            request["Range"] = f"bytes={start}-{'' if end is None else end - 1}"
-        response = await self.call("get_object", **request)
+        response = await self.call("get_object", **self._name(url), **base.range_header(start, end))
         stream, left = response["Body"], response.get("ContentLength")
 
         async def read() -> bytes:
             nonlocal left
             try:
-                chunk: bytes = await stream.read(CHUNK_BYTES)
+                chunk: bytes = await stream.read(base.CHUNK_BYTES)
                 if left is not None and not (left := left - len(chunk)):
                     await stream.read(1)  # At its end, botocore checks the object's checksum.
             except _NETWORK_ERRORS as error:
@@ -106,7 +95,7 @@ class S3(Remote):
         except PermanentError as error:
             if not str(error).startswith("HTTP 400"):
                 raise
-            # It may be throttling. Only a GET's reply has the code that tells.
+            # It may be throttling, but a HEAD's reply has no body with the code that would say so.
             (body := await self.get(url, 0, None, None)).close()
             return body.info
         return describe(reply.get("ETag"), reply.get("ContentLength"), reply.get("ContentEncoding"))
@@ -155,7 +144,7 @@ class S3(Remote):
 
 
 class _DetachedCredentials:
-    """botocore renews credentials within whichever request finds them due."""
+    """botocore renews credentials inside a request, where a hedge or timeout could cancel it."""
 
     def __init__(self, keys: Any, detached: DetachedTasks) -> None:
         self._keys = keys
@@ -174,7 +163,7 @@ def describe(etag: str | None, size: int | None, encoding: str | None) -> Info:
 
 
 def _keep_unparsed(response_dict: Any, customized_response_dict: Any, **_: Any) -> None:
-    """botocore would hold the loop for a tenth of a second over each page of a listing."""
+    """Keeps a listing's XML from botocore, whose parser blocks the loop for 0.1 s a page."""
     if response_dict["status_code"] == 200:
         customized_response_dict["Xml"] = response_dict["body"]
         response_dict["body"] = b"<ListBucketResult/>"
@@ -193,10 +182,8 @@ def _parse_page(xml: bytes, bucket: str, folder: str) -> ListPage:
     page = ListPage()
     for entry in root.findall(f"{space}Contents"):
         key, size = unquote(entry.findtext(f"{space}Key", "")), entry.findtext(f"{space}Size")
-        url = f"s3://{bucket}/{key}"
-        page.files.append((key[len(folder) :], (url, int(size) if size else None)))
-        if etag := entry.findtext(f"{space}ETag"):
-            page.versions[url] = etag
+        url, etag = f"s3://{bucket}/{key}", entry.findtext(f"{space}ETag")
+        page.add_file(key[len(folder) :], url, int(size) if size else None, etag)
     for entry in root.findall(f"{space}CommonPrefixes"):
         page.folders.append(unquote(entry.findtext(f"{space}Prefix", ""))[len(folder) : -1])
     if root.findtext(f"{space}IsTruncated") == "true":

@@ -19,15 +19,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage.backends.base import (
-    CHUNK_BYTES,
-    Backend,
-    Body,
-    Info,
-    ListPage,
-    ListQuery,
-    Remote,
-)
+from asyncpipe.storage.backends.base import CHUNK_BYTES, Backend, Body, Info, ListPage, ListQuery
 from asyncpipe.storage.backends.s3 import DIRECTORY_BUCKET, S3, describe
 from asyncpipe.storage.backends.s3_signing import Signer
 from asyncpipe.storage.backends.small_objects import SMALL_BYTES, ConnectionPool, SmallObjectClient
@@ -53,69 +45,70 @@ _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintExcep
 _UNSEEN_RETRY_AFTER = 1.0
 
 
-def can_honour(plain: S3, options: Mapping[str, Any]) -> bool:
-    config = plain.fs.s3.meta.config
-    tls = plain.fs.s3.meta.endpoint_url.startswith("https:")
+def can_honour(s3fs: S3, options: Mapping[str, Any]) -> bool:
+    """Whether obstore can be given every setting that s3fs would use."""
+    config = s3fs.fs.s3.meta.config
+    tls = s3fs.fs.s3.meta.endpoint_url.startswith("https:")
     return (
         options.keys() <= _OPTIONS
         and options.get("client_kwargs", {}).keys() <= _CLIENT_OPTIONS
         and options.get("config_kwargs", {}).keys() <= {"region_name"}
         # These come from the environment or from AWS's config file.
         and (config.s3 or {}).keys() <= {"us_east_1_regional_endpoint"}
-        and not (tls and plain.fs.session.get_config_variable("ca_bundle"))
+        and not (tls and s3fs.fs.session.get_config_variable("ca_bundle"))
     )
 
 
 class _DeclinedError(Exception):
-    """This request is one for s3fs."""
+    """obstore can't serve this request, so s3fs has to."""
 
 
-class Obstore(Remote):
-    def __init__(self, threads: Threads, plain: S3) -> None:
-        self.hedger = plain.hedger
+class Obstore(Backend):
+    def __init__(self, threads: Threads, s3fs: S3) -> None:
+        self.hedger = s3fs.hedger
         self._threads = threads
-        self._plain = plain
-        self._stores: dict[str, tuple[Any, S3Store]] = {}  # Each with the keys that it signs with.
-        self._regions: dict[str, str | None] = {}  # Of buckets that are not where they were sought.
+        self._s3fs = s3fs
+        self._stores: dict[str, tuple[Any, S3Store]] = {}  # By bucket, with its region and keys.
+        self._regions: dict[str, str | None] = {}  # For buckets outside the client's region.
         self._building = asyncio.Lock()
         self._small_clients: dict[str, SmallObjectClient] = {}
         self._pool = ConnectionPool()
         self._signers: dict[str, Signer] = {}
 
     def can_get_small(self, url: str) -> bool:
-        bucket, key, version = self._plain.split(url)
+        bucket, key, version = self._s3fs.split(url)
         client = self._small_clients.get(bucket)
         return client is not None and client.ready and not (version or _ODD_KEY.search(key))
 
     async def get_small(self, url: str) -> bytes | None:
-        bucket, key, _ = self._plain.split(url)
+        bucket, key, _ = self._s3fs.split(url)
         signer = self._signers.get(bucket)
         if signer is None or monotonic() > signer.fresh_until:
             try:
-                await self._store(bucket)  # Which renews the keys.
+                await self._store(bucket)  # Renews the keys if they are due.
             except _DeclinedError:
                 return None
             region, keys = self._stores[bucket][0]
             endpoint, by_host = self._endpoint(bucket, region)
             address = endpoint if by_host else f"{endpoint}/{bucket}"
-            signer = Signer(address, region, keys, bool(self._plain.fs.req_kw))
+            signer = Signer(address, region, keys, bool(self._s3fs.fs.req_kw))
             self._signers[bucket] = signer
         client = self._small_clients.get(bucket)
         return None if client is None else await client.get(signer.request(key))
 
     @property
     def for_retries(self) -> Backend:
-        return self._plain
+        return self._s3fs
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = {"range": {"offset": start} if end is None else (start, end)}
         try:
             result = await self._get(url, ranged if start or end is not None else {})
         except _DeclinedError:
-            return await self._plain.get(url, start, end, known)
+            return await self._s3fs.get(url, start, end, known)
         info, (first, last) = _describe(result), result.range
-        if (client := self._small_clients.get(self._plain.split(url)[0])) is not None:
-            client.note(result.meta["size"] <= SMALL_BYTES // 2 and not info.encoding)
+        if (client := self._small_clients.get(self._s3fs.split(url)[0])) is not None:
+            client.record(result.meta["size"] <= SMALL_BYTES // 2 and not info.encoding)
         stream = aiter(result.stream(CHUNK_BYTES)) if first < last else None
 
         async def read() -> bytes:
@@ -134,18 +127,18 @@ class Obstore(Remote):
         try:
             return _describe(await self._get(url, {"head": True}))
         except _DeclinedError:
-            return await self._plain.stat(url)
+            return await self._s3fs.stat(url)
 
     async def page(self, query: ListQuery) -> ListPage:
-        return await self._plain.page(query)
+        return await self._s3fs.page(query)
 
     async def aclose(self) -> None:
         self._stores.clear()
         self._pool.close()
-        await self._plain.aclose()
+        await self._s3fs.aclose()
 
     async def _get(self, url: str, options: Any) -> Any:
-        bucket, key, version = self._plain.split(url)
+        bucket, key, version = self._s3fs.split(url)
         if version or _ODD_KEY.search(key):
             raise _DeclinedError
         store = await self._store(bucket)
@@ -155,7 +148,7 @@ class Obstore(Remote):
             text = _summary(error)
         status, code = _STATUS.search(text), error_code(text)
         if "redirect" in text or code in _WRONG_REGION:
-            await self._plain.detached.run(self._find_region, bucket)
+            await self._s3fs.detached.run(self._find_region, bucket)
             raise _DeclinedError
         if status is not None:
             wait = {"retry-after": str(_UNSEEN_RETRY_AFTER)} if status[1] in ("429", "503") else {}
@@ -168,10 +161,10 @@ class Obstore(Remote):
         raise _DeclinedError  # A reply that obstore is too strict for, such as an ignored range.
 
     async def _store(self, bucket: str) -> S3Store:
-        client = self._plain.fs.s3
+        client = self._s3fs.fs.s3
         region = self._regions.get(bucket, client.meta.region_name or "us-east-1")
-        source = None if self._plain.fs.anon else client._request_signer._credentials
-        if region is None or not (source or self._plain.fs.anon):
+        source = None if self._s3fs.fs.anon else client._request_signer._credentials
+        if region is None or not (source or self._s3fs.fs.anon):
             raise _DeclinedError
         region = region.replace("aws-global", "us-east-1")
         try:
@@ -195,15 +188,15 @@ class Obstore(Remote):
         return self._stores[bucket][1]
 
     def _endpoint(self, bucket: str, region: str) -> tuple[str, bool]:
-        """And whether the bucket is named in its host."""
-        endpoint = self._plain.fs.s3.meta.endpoint_url.rstrip("/")
+        """The endpoint, and whether its host name includes the bucket."""
+        endpoint = self._s3fs.fs.s3.meta.endpoint_url.rstrip("/")
         if not _AWS.fullmatch(endpoint):
             return endpoint, False
         by_host = "." not in bucket
         return f"https://{f'{bucket}.' * by_host}s3.{region}.amazonaws.com", by_host
 
     def _build(self, bucket: str, region: str, keys: Any) -> S3Store:
-        """Everything is spelt out, since obstore fills any gap from the environment."""
+        """Passes every setting, since obstore would take a missing one from the environment."""
         endpoint, by_host = self._endpoint(bucket, region)
 
         def credentials() -> Any:
@@ -221,9 +214,9 @@ class Obstore(Remote):
             region=region,
             virtual_hosted_style_request=by_host,
             skip_signature=keys is None,
-            request_payer=bool(self._plain.fs.req_kw),
+            request_payer=bool(self._s3fs.fs.req_kw),
             credential_provider=credentials,
-            # Its timeout includes the body, so ours, which is for silence, takes its place.
+            # Its timeout covers the whole body, so turn it off. Ours counts only silence.
             client_options={"allow_http": True, "timeout": timedelta(days=365)},
             retry_config={"max_retries": 0},
         )
@@ -234,8 +227,8 @@ class Obstore(Remote):
             self._regions[bucket] = None
             self._small_clients.pop(bucket, None)
             try:
-                reply = await self._plain.fs.s3.head_bucket(Bucket=bucket)
-            except Exception as error:  # A refusal names the region too.
+                reply = await self._s3fs.fs.s3.head_bucket(Bucket=bucket)
+            except Exception as error:  # An error's reply names the region too.
                 reply = getattr(error, "response", None) or {}
             headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {})
             self._regions[bucket] = headers.get("x-amz-bucket-region")

@@ -1,4 +1,4 @@
-"""S3's GET requests as bytes, under AWS Signature Version 4, for the light client."""
+"""Builds S3 GET requests under AWS Signature Version 4, for the small-object client."""
 
 import hashlib
 import hmac
@@ -12,7 +12,7 @@ _FRESH_SECONDS = 1.0
 
 
 class Signer:
-    """For one bucket and one moment, so that all but the object's name is worked out once."""
+    """Precomputes all but the key's part of a signature, for one bucket and about a second."""
 
     def __init__(self, bucket_url: str, region: str, keys: Any, requester_pays: bool) -> None:
         self.fresh_until = time.monotonic() + _FRESH_SECONDS
@@ -49,8 +49,7 @@ class Signer:
         path, signature = self._folder + quote(key), ""
         if self._mac is not None:
             mac = self._mac.copy()
-            mac.update(
-                hashlib.sha256(f"GET\n{path}{self._after_path}".encode()).hexdigest().encode()
-            )
+            canonical = f"GET\n{path}{self._after_path}".encode()
+            mac.update(hashlib.sha256(canonical).hexdigest().encode())
             signature = f"{mac.hexdigest()}\r\n"
         return f"GET {path} HTTP/1.1\r\n{self._headers}{signature}\r\n".encode()

@@ -1,7 +1,7 @@
-"""A light HTTP client for the commonest request: all of a small object, plainly sent.
+"""A minimal HTTP client for the commonest request: a plain GET of a whole small object.
 
-aiohttp and obstore each cost several times as much CPU for it, which the decoders need. This one
-takes over once the full client has seen a run of such replies, and hands all else back to it.
+aiohttp and obstore each spend several times as much CPU on that. This client takes over once the
+full one has had a streak of such replies, and leaves any other reply to the full one.
 """
 
 import asyncio
@@ -22,12 +22,12 @@ from asyncpipe.storage.backends.base import MAX_CONNECTIONS
 from asyncpipe.storage.faults import TransientError, error_code, http_error
 
 SMALL_BYTES = 1 << 20
-_FIRST_RUN, _LONGEST_RUN = 16, 512
-_SPARED_FILES = 256  # For the full client, whose connections stay open for a while, and the user.
+_FIRST_STREAK, _LONGEST_STREAK = 16, 512
+_RESERVED_FILES = 256  # Descriptors left for the full client's idle connections, and the user.
 _MAX_HEAD_BYTES = 64 << 10
-_IDLE_SECONDS = 15.0  # After longer, something on the way may have forgotten the connection.
+_IDLE_SECONDS = 15.0  # After that, a NAT or a firewall may have dropped the connection.
 _NEXT_ADDRESS_SECONDS = 0.25
-_REFUSALS_IN_A_ROW = 3  # Fewer may be the fault of their objects, and not of this client.
+_REFUSALS_IN_A_ROW = 3  # Fewer may be due to the objects, rather than to this client.
 
 _STATUS = re.compile(rb"http/1\.1 ([2-5]\d\d)[ \r]")
 _FRAMING = re.compile(
@@ -44,24 +44,24 @@ class _RawResponse(NamedTuple):
     body: bytes
 
 
-_UNUSUAL = _RawResponse(0, b"", b"")
+_UNSUPPORTED = _RawResponse(0, b"", b"")
 _UNANSWERED = _RawResponse(-1, b"", b"")
 _BROKEN_OFF = _RawResponse(-2, b"", b"")
 
 
 class ConnectionPool:
-    """The connections of one backend's light clients, which share a limit."""
+    """The connections of one backend's small-object clients, which share a limit."""
 
     def __init__(self) -> None:
-        self.most = min(2 * MAX_CONNECTIONS, (machine.open_files() - _SPARED_FILES) // 4)
+        self.limit = min(2 * MAX_CONNECTIONS, (machine.open_files() - _RESERVED_FILES) // 4)
         self.busy = 0
         self.closed = False
         self.idle: list[deque[_HttpConnection]] = []  # Each client's, oldest first.
 
     def trim(self) -> None:
-        """Close those that are stale, or too many."""
+        """Closes idle connections that are stale or over the limit."""
         stale = monotonic() - _IDLE_SECONDS
-        excess = self.busy + sum(map(len, self.idle)) - self.most
+        excess = self.busy + sum(map(len, self.idle)) - self.limit
         for idle in self.idle:
             while idle and (self.closed or excess > 0 or idle[0].last_used < stale):
                 idle.popleft().transport.abort()
@@ -85,20 +85,20 @@ class SmallObjectClient:
         self._pool = pool
         self._idle: deque[_HttpConnection] = deque()
         pool.idle.append(self._idle)
-        self._run, self._run_needed = 0, _FIRST_RUN
-        self._proven = self._probing = False
+        self._streak, self._streak_needed = 0, _FIRST_STREAK
+        self._proven = self._probing = False  # Whether a request has succeeded, or is under way.
         self._refusals = 0
-        self._silent: set[object] = set()  # The addresses that another has overtaken.
+        self._slow_addresses: set[object] = set()  # Those that lost a race to connect.
 
     @property
     def ready(self) -> bool:
-        """One request goes first, so that a store which this can't read costs only that one."""
-        free = self._pool.busy < self._pool.most and (self._proven or not self._probing)
-        return free and self._run >= self._run_needed
+        """Allows one request until one succeeds, so an unsuitable store wastes only that one."""
+        free = self._pool.busy < self._pool.limit and (self._proven or not self._probing)
+        return free and self._streak >= self._streak_needed
 
-    def note(self, suits: bool) -> None:
-        """The full client has had a reply, which this one could have taken or not."""
-        self._run = self._run + 1 if suits else 0
+    def record(self, suits: bool) -> None:
+        """Counts a reply to the full client. `suits` says that this one could have read it."""
+        self._streak = self._streak + 1 if suits else 0
 
     async def get(self, request: bytes) -> bytes | None:
         """The body, or None if the full client has to ask again."""
@@ -110,7 +110,7 @@ class SmallObjectClient:
                 reply = await self._exchange(connection, request)
             if reply is _UNANSWERED:  # A server may drop a kept connection at any time.
                 connection = await self._connect()
-                reply = await self._exchange(connection, request) if connection else _UNUSUAL
+                reply = await self._exchange(connection, request) if connection else _UNSUPPORTED
         finally:
             self._pool.busy -= 1
             self._probing = False
@@ -130,9 +130,9 @@ class SmallObjectClient:
         return None
 
     def _pause(self) -> None:
-        if self._run >= self._run_needed:
-            self._run, self._proven, self._refusals = 0, False, 0
-            self._run_needed = min(2 * self._run_needed, _LONGEST_RUN)
+        if self._streak >= self._streak_needed:
+            self._streak, self._proven, self._refusals = 0, False, 0
+            self._streak_needed = min(2 * self._streak_needed, _LONGEST_STREAK)
 
     def _idle_connection(self) -> "_HttpConnection | None":
         if self._idle and self._idle[0].last_used < monotonic() - _IDLE_SECONDS:
@@ -158,24 +158,24 @@ class SmallObjectClient:
         return opened[1]
 
     async def _open_socket(self) -> socket.socket:
-        """The loop's own way waits minutes for an address that doesn't answer."""
+        """Races the host's addresses. The loop by itself would wait minutes for a silent one."""
         loop = asyncio.get_running_loop()
         found = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-        found = sorted(found, key=lambda each: each[4] in self._silent)
+        found = sorted(found, key=lambda each: each[4] in self._slow_addresses)
         connected = await aiohappyeyeballs.start_connection(
             found, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS
         )
         addresses = [each[4] for each in found]
         with suppress(OSError, ValueError):  # It has been reset already.
             overtaken = addresses[: addresses.index(connected.getpeername())]
-            self._silent = self._silent.intersection(addresses).union(overtaken)
+            self._slow_addresses = self._slow_addresses.intersection(addresses).union(overtaken)
         return connected
 
     async def _exchange(self, connection: "_HttpConnection", request: bytes) -> _RawResponse:
         try:
             reply = await connection.ask(request)
         except BaseException:
-            if connection.part_way:  # It may be slow, which only a read in chunks can tell.
+            if connection.part_way:  # It may just be slow, which only the full client can tell.
                 self._pause()
             connection.transport.abort()
             raise
@@ -188,7 +188,7 @@ class SmallObjectClient:
 
 
 class _HttpConnection(asyncio.Protocol):
-    """Takes only replies with one Content-Length and nothing that changes the body's meaning."""
+    """Accepts only replies with one Content-Length, and no encoding or cookie."""
 
     transport: asyncio.Transport
 
@@ -220,20 +220,20 @@ class _HttpConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self._waiter is None:
-            return self._give_up(_UNUSUAL)
+            return self._give_up(_UNSUPPORTED)
         if not self._status:
             data = self._head + data
             if (end := data.find(b"\r\n\r\n") + 4) < 4:
                 self._head = data
                 odd = len(data) > _MAX_HEAD_BYTES or b"\n\n" in data
-                return self._give_up(_UNUSUAL) if odd else None
+                return self._give_up(_UNSUPPORTED) if odd else None
             self._head, data = data[:end], data[end:]
             if not self._read_head(self._head.lower()):
-                return self._give_up(_UNUSUAL)
+                return self._give_up(_UNSUPPORTED)
         self._parts.append(data)
         self._left -= len(data)
         if self._left < 0:
-            return self._give_up(_UNUSUAL)
+            return self._give_up(_UNSUPPORTED)
         if self._left == 0:
             self._answer(_RawResponse(self._status, self._head, b"".join(self._parts)))
         return None
@@ -243,7 +243,7 @@ class _HttpConnection(asyncio.Protocol):
         if status is None:
             return False
         if len(lengths) != 1 or not lengths[0] or int(lengths[0]) > SMALL_BYTES:
-            if status[1] != b"200":  # A refusal's body is of no use, however it is sent.
+            if status[1] != b"200":  # An error's status is enough, so its body is not needed.
                 self._give_up(_RawResponse(int(status[1]), self._head, b""))
             return False
         self._status, self._left = int(status[1]), int(lengths[0])

@@ -2,12 +2,12 @@
 
 import os
 import warnings
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from typing import TypeAlias
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
+from asyncpipe.storage.backends.base import Chunks
 from asyncpipe.storage.cache import entry
 from asyncpipe.storage.cache.quota import Quota
 from asyncpipe.storage.cache.usage import BusyError
@@ -17,8 +17,6 @@ from asyncpipe.storage.reading.ranges import Claim
 from asyncpipe.storage.reading.transfer import VersionedObject, digest
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import is_local, redact
-
-Chunks: TypeAlias = AsyncGenerator[bytes, None]
 
 _FORMAT = "asyncpipe-cache-1"
 
@@ -38,7 +36,7 @@ class DiskCache:
         self._writable = True
         self._warned: set[str] = set()
 
-    async def through(
+    async def read(
         self,
         obj: VersionedObject,
         start: int,
@@ -46,7 +44,7 @@ class DiskCache:
         fetch: Callable[[int, Claim | None], Chunks],
         claim: Claim | None,
     ) -> Chunks:
-        """An entry is a whole object, or one exact range that was asked for."""
+        """Serves it from an entry for the whole object or this exact range, or else `fetch`."""
         threads = obj.ctx.threads
         whole = self._path(obj.file, None)
         found = await threads.run(entry.read, whole, start)
@@ -61,10 +59,9 @@ class DiskCache:
         if found is not None:
             info = obj.info or await obj.look_up()
             version, stop = digest(info.version), base + found.size
-            fits = info.size is None or stop == min(
-                info.size, info.size if path == whole else end or 0
-            )
-            if fits and found.version == version:
+            object_stop = info.size if path == whole else min(info.size or 0, end or 0)
+            fits = found.version == version and (info.size is None or stop == object_stop)
+            if fits:
                 obj.check(info)
                 stop = stop if end is None else min(end, stop)
                 if claim is not None:
@@ -72,7 +69,7 @@ class DiskCache:
                     claim = None
             while fits and found is not None and found.version == version:
                 skip = (position - base) % entry.BLOCK
-                if chunk := found.block[skip : skip + max(0, stop - position)]:
+                if chunk := found.data[skip : skip + max(0, stop - position)]:
                     position += len(chunk)
                     yield chunk
                 if position >= stop:
@@ -81,76 +78,71 @@ class DiskCache:
             await threads.run(self._quota.remove, path)  # Outdated, damaged or just evicted.
         chunks = fetch(position, claim)
         if position == base and self._writable and (end is None or path != whole):
-            chunks = self._keeping(obj, path, chunks, start, end)
+            chunks = self._storing(obj, path, chunks, start, end)
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
 
     def close(self) -> None:
-        pass
+        """It holds nothing open. It is a resource so that it lasts as long as its loader."""
 
     def join(self, deadline: float) -> None:
         pass
 
-    async def _keeping(
+    async def _storing(
         self, obj: VersionedObject, path: str, chunks: Chunks, start: int, end: int | None
     ) -> Chunks:
-        draft = None
-        try:
-            async with aclosing(chunks):
-                chunk = await anext(chunks, b"")
-                assert obj.info is not None
-                size = obj.info.size
-                expected = None if size is None else max(0, min(size, end or size) - start)
-                if keeping := self._can_keep(obj):
-                    draft = entry.EntryWriter(self._quota, path, digest(obj.info.version), expected)
-                unwritten, received = [], 0
+        """Passes the chunks on, and writes them to a new entry for as long as that works."""
+        async with aclosing(chunks):
+            chunk = await anext(chunks, b"")
+            assert obj.info is not None
+            size = obj.info.size
+            expected = None if size is None else max(0, min(size, end or size) - start)
+            writer = entry.EntryWriter(self._quota, path, digest(obj.info.version), expected)
+            if not obj.info.has_version:
+                writer.closed = True
+                self._warn_once(
+                    "unversioned",
+                    f"{redact(obj.file.url)} and its likes are not cached: their store gives no "
+                    "ETag or date, so a copy could not be told from a newer one. Use download() "
+                    "for them.",
+                )
+            unwritten, received = [], 0
+            try:
                 while True:
                     received += len(chunk)
                     last = not chunk or received == expected
-                    if draft is not None and keeping:
+                    if not writer.closed:
                         unwritten.append(chunk)
                         if last or sum(map(len, unwritten)) >= entry.BLOCK:
-                            keeping = await self._write(obj.ctx, draft, unwritten, last)
+                            await self._write(obj.ctx, writer, unwritten, last)
                             unwritten = []
-                            draft = None if keeping and last else draft
                     if chunk:
                         yield chunk
                     if last:
                         return
                     chunk = await anext(chunks, b"")
-        finally:
-            if draft is not None:
-                await obj.ctx.threads.finish(draft.discard)
+            finally:
+                if not writer.closed:
+                    await obj.ctx.threads.finish(writer.discard)
 
     async def _write(
-        self, ctx: Context, draft: entry.EntryWriter, chunks: list[bytes], last: bool
-    ) -> bool:
+        self, ctx: Context, writer: entry.EntryWriter, chunks: list[bytes], last: bool
+    ) -> None:
+        """If that fails, the entry is discarded and the read goes on without it."""
         try:
-            if self._writable and await ctx.threads.run(draft.write, chunks, last):
-                return True
-        except BusyError:
-            pass
+            with suppress(BusyError):
+                if self._writable and await ctx.threads.run(writer.write, chunks, last):
+                    return
         except OSError as error:
-            if not is_gone(error):  # A draft that another has deleted costs only this entry.
+            if not is_gone(error):  # If another process deleted the draft, only this entry is lost.
                 self._writable = False
                 self._warn_once(
                     "off",
                     f"The cache in {self._folder} is turned off, since it can't be written: "
                     f"{error.strerror}. Reading goes on. Free some space, or lower cache_bytes.",
                 )
-        await ctx.threads.finish(draft.discard)
-        return False
-
-    def _can_keep(self, obj: VersionedObject) -> bool:
-        assert obj.info is not None
-        if not obj.info.has_version:
-            self._warn_once(
-                "unversioned",
-                f"{redact(obj.file.url)} and its likes are not cached: their store gives no ETag "
-                "or date, so a copy could not be told from a newer one. Use download() for them.",
-            )
-        return obj.info.has_version
+        await ctx.threads.finish(writer.discard)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -7,24 +7,24 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
-from asyncpipe.storage import drafts
 from asyncpipe.storage.cache.quota import Quota
+from asyncpipe.storage.drafts import Draft
 from asyncpipe.storage.shared_files import write_all
 
 BLOCK = 1 << 20
 _HEADER = struct.Struct("<16sQI")
 _CRC = struct.Struct("<I")
-_GROWTH = 8 << 20  # What is set aside at a time for an object of unknown size.
+_GROWTH = 8 << 20  # The room reserved at a time for an object of unknown size.
 
 
-class Found(NamedTuple):
+class CachedBlock(NamedTuple):
     version: str
     size: int
-    block: bytes
+    data: bytes
 
 
-def read(path: str, offset: int) -> Found | None:
-    """The entry, with the block that holds `offset`. None if it is missing or damaged."""
+def read(path: str, offset: int) -> CachedBlock | None:
+    """The block that holds `offset`, with its entry's header. None if missing or damaged."""
     number = offset // BLOCK
     try:
         with open(path, "rb", buffering=0) as file:
@@ -37,9 +37,9 @@ def read(path: str, offset: int) -> Found | None:
                 block = file.read(length)
                 if _CRC.unpack(file.read(_CRC.size))[0] != _crc(path, version, number, block):
                     return None
-            with suppress(OSError):  # It may be another user's.
+            with suppress(OSError):  # Marks it as used, unless another user owns it.
                 os.utime(file.fileno())
-            return Found(version.decode(), size, block)
+            return CachedBlock(version.decode(), size, block)
     except (OSError, struct.error):
         return None
 
@@ -48,22 +48,22 @@ class EntryWriter:
     """An entry that is being written. It gets its name only when it is whole."""
 
     def __init__(self, quota: Quota, path: str, version: str, expected: int | None) -> None:
+        self.closed = False  # Once it has been published or discarded.
         self._quota = quota
         self._path = path
         self._version = version.encode()
         self._expected = expected
-        self._file: drafts.Draft | None = None
+        self._file: Draft | None = None
         self._reserved = 0
         self._size = 0
         self._rest = b""
-        self._over = False
         self._lock = threading.Lock()  # A cancelled write may still run when `discard` is called.
 
     def write(self, chunks: list[bytes], last: bool) -> bool:
-        """Returns whether there was room."""
+        """Returns whether there was room. With `last`, publishes the entry."""
         with self._lock:
             data = b"".join([self._rest, *chunks])
-            if self._over or not self._reserve(self._size + len(data), last):
+            if self.closed or not self._reserve(self._size + len(data), last):
                 return False
             assert self._file is not None
             whole = len(data) if last else len(data) - len(data) % BLOCK
@@ -79,14 +79,14 @@ class EntryWriter:
                 write_all(self._file.descriptor, header, 0)
                 self._quota.publish(self._file, self._path, _stored_size(self._size))
                 self._file.close()
-                self._file, self._over = None, True
+                self._file, self.closed = None, True
             return True
 
     def discard(self) -> None:
         with self._lock:
             if self._file is not None:
                 self._quota.discard(self._file)
-            self._file, self._over = None, True
+            self._file, self.closed = None, True
 
     def _reserve(self, size: int, last: bool) -> bool:
         if self._file is None or size > self._reserved:
@@ -102,5 +102,5 @@ def _stored_size(size: int) -> int:
 
 
 def _crc(path: str, version: bytes, number: int, data: bytes) -> int:
-    """Ties a block to its place, so that one from another object or version is never taken."""
+    """Covers the entry's name, version and block number, so that a stray block never passes."""
     return zlib.crc32(data, zlib.crc32(b"%s %s %d" % (path[-32:].encode(), version, number)))

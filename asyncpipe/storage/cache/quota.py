@@ -1,7 +1,7 @@
-"""Holds a cache folder to its size, for every process that shares it. Every call here blocks.
+"""Keeps a cache folder within its size, for all processes that share it. Every call blocks.
 
-A tally counts the bytes of entries and drafts. A kill or a deletion can only leave it too high,
-and the folder is counted afresh whenever it seems full.
+A shared counter tracks the bytes of entries and drafts. A killed process or a deleted file can only
+leave it too high, and the files are recounted whenever the folder seems full.
 """
 
 import heapq
@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from asyncpipe.storage.cache.usage import BusyError, UsageCounter
-from asyncpipe.storage.drafts import Draft, clock, is_gone, sweep, try_lock, unlock_and_close
+from asyncpipe.storage.drafts import Draft, clock, suppress_gone, sweep, try_lock, unlock_and_close
 
 _DISK_BLOCK = 4096
 _LOCK_SECONDS = 5.0
@@ -38,7 +38,7 @@ class Quota:
         self._lock = threading.Lock()
 
     def reserve(self, draft: Draft | None, size: int) -> Draft | None:
-        """A draft of this size, new or grown. None if there is no room."""
+        """Makes a draft of this size, or grows `draft` to it. None if there is no room."""
         with self._lock:
             if not self._opened:
                 self._open()
@@ -47,7 +47,7 @@ class Quota:
                 return None
             grown = draft or Draft(self._drafts)
             try:
-                os.ftruncate(grown.descriptor, size)  # So that a count sees all that is set aside.
+                os.ftruncate(grown.descriptor, size)  # So that a recount includes what is reserved.
             except OSError:
                 if draft is None:
                     grown.close()
@@ -68,7 +68,7 @@ class Quota:
         draft.close()
 
     def remove(self, path: str) -> None:
-        """By way of a private name, so that only one process subtracts it."""
+        """Renames it to a private name first, so that only one process subtracts its size."""
         with suppress(OSError):
             os.rename(path, private := os.path.join(self._drafts, os.urandom(16).hex()))
             try:
@@ -77,7 +77,7 @@ class Quota:
                 os.unlink(private)
 
     def _subtract(self, size: int) -> None:
-        """Before the bytes are deleted: after that, a count may have left them out already."""
+        """Call it before deleting: afterwards, a recount may have left the bytes out already."""
         with suppress(BusyError), self._lock:
             self._usage.subtract(size)
 
@@ -92,12 +92,12 @@ class Quota:
         self._opened = True
 
     def _make_room(self, extra: int) -> bool:
-        """Entries that this loader has used are kept. Each epoch reads everything once, so
-        trading them for others would mostly evict what is wanted before it is wanted."""
+        """Evicts only entries that this loader has not used. An epoch reads everything once, so
+        rotating through them would evict each entry before its next use."""
         if extra > self._limit or time.monotonic() < self._full_until:
             return False
         enough, used_before = self._limit - extra, max(self._since, time.time() - _IDLE_SECONDS)
-        # A tenth more than is needed, so that the folder is seldom counted.
+        # Free a tenth of the limit more than is needed, so that recounts are rare.
         target = max(0, enough - self._limit // 10)
         with self._counting():
             if self._usage.add(extra, self._limit):  # Another process has just made room.
@@ -111,7 +111,7 @@ class Quota:
 
     @contextmanager
     def _counting(self) -> Iterator[None]:
-        """Saves several processes from counting the folder at once, where locks work."""
+        """Takes the lock that stops several processes recounting at once, where locks work."""
         descriptor = os.open(os.path.join(self._folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o666)
         try:
             started = time.monotonic()
@@ -127,7 +127,7 @@ class Quota:
             unlock_and_close(descriptor)
 
     def _evict(self, target: int, used_before: float, enough: int) -> int:
-        """Down to `target`, if it holds more than `enough`. Returns what is left."""
+        """If over `enough` bytes are used, evicts down to `target`. Returns the bytes left."""
         used, used_before = self._count(), used_before + self._skew
         if used <= enough:
             return used
@@ -140,7 +140,7 @@ class Quota:
             oldest = heapq.nsmallest(_MAX_EVICTED, idle)
             for _, path, size in oldest:
                 if used > target:
-                    with _unless_gone():
+                    with suppress_gone():
                         os.unlink(path)
                     used -= _rounded(size)
             if len(oldest) < _MAX_EVICTED:
@@ -151,22 +151,13 @@ class Quota:
         return sum(_rounded(status.st_size) for _, status in self._files())
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
-        """The drafts first, so that one which is published meanwhile is not missed."""
+        """Lists drafts first, so that one which is published meanwhile is not missed."""
         for name in sorted(os.listdir(self._folder), key=lambda name: name != "drafts"):
-            with _unless_gone(), suppress(NotADirectoryError):
+            with suppress_gone(), suppress(NotADirectoryError):
                 for entry in list(os.scandir(os.path.join(self._folder, name))):
-                    with _unless_gone():
+                    with suppress_gone():
                         if stat.S_ISREG((status := entry.stat()).st_mode):
                             yield entry.path, status
-
-
-@contextmanager
-def _unless_gone() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not is_gone(error):
-            raise
 
 
 def _size_of(draft: Draft) -> int:

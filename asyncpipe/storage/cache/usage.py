@@ -1,7 +1,7 @@
-"""A count of bytes that many machines keep without a lock. Every call here blocks.
+"""A byte count that many machines update without a lock. Every call here blocks.
 
-It is the name of an empty folder, `<used>-<ever added>`, and changes by a rename. Of two that
-start from one name only the first succeeds, so no change is lost.
+The count is the name of an empty folder, `<used>-<ever added>`, and a rename updates it. Of two
+renames from the same name only the first succeeds, so this is a compare-and-swap.
 """
 
 import errno
@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from asyncpipe.storage.drafts import Draft, is_gone
 
@@ -18,11 +18,11 @@ _TRIES = 200
 
 
 class BusyError(Exception):
-    """Other processes are in the way. A read does not wait for the cache."""
+    """Other processes hold the lock or keep changing the count. The read goes on uncached."""
 
 
 class UsageCounter:
-    """`count` adds up the files as they are."""
+    """`count` adds up the files on disk, for when the counter is missing."""
 
     def __init__(self, folder: str, drafts: str, count: Callable[[], int]) -> None:
         self._folder = folder
@@ -33,7 +33,7 @@ class UsageCounter:
         return self._change(lambda used, added: (used, added))[0]
 
     def add(self, size: int, limit: int) -> bool:
-        """Unless that takes it over `limit`."""
+        """Adds `size` and returns True, unless that would exceed `limit`."""
 
         def grown(used: int, added: int) -> tuple[int, int]:
             return (used + size, added + size) if used + size <= limit else (used, added)
@@ -45,13 +45,13 @@ class UsageCounter:
             self._change(lambda used, added: (max(0, used - size), added))
 
     def correct(self, count: Callable[[], int]) -> None:
-        """`count` may have missed what others add while it runs, so that goes on top."""
+        """Sets it to `count()`, plus what others add meanwhile, which the count may miss."""
         before = self._change(lambda used, added: (used, added))[1]
         counted = count()
         self._change(lambda used, added: (counted + max(0, added - before), added))
 
     def _change(self, new: Callable[[int, int], tuple[int, int]]) -> tuple[int, int]:
-        """Returns the values that were replaced."""
+        """Applies `new` to `(used, ever added)` atomically, and returns the old values."""
         for tries in range(_TRIES):
             try:
                 found = [m for m in map(_NAME.fullmatch, os.listdir(self._folder)) if m]
@@ -60,7 +60,8 @@ class UsageCounter:
                     if (values := new(*old)) != old:
                         os.rename(self._path(old), self._path(values))
                     return old
-                # A listing beside a rename may show both names or neither, but not for long.
+                # During a rename, both names or neither may show. If that lasts, start again.
+                # again.
                 if tries == _TRIES // 2:
                     shutil.rmtree(self._folder)
             except OSError as error:
@@ -73,13 +74,10 @@ class UsageCounter:
         raise BusyError
 
     def _create(self) -> None:
-        draft = Draft(self._drafts)
-        try:
+        with closing(Draft(self._drafts)) as draft:
             os.makedirs(os.path.join(draft.tree, f"{self._count()}-0"))
             with suppress(OSError):  # Another process was first.
                 os.rename(draft.tree, self._folder)
-        finally:
-            draft.close()
 
     def _path(self, values: tuple[int, int]) -> str:
         return os.path.join(self._folder, f"{values[0]}-{values[1]}")

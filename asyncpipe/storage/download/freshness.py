@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Info
+from asyncpipe.storage.backends.content_encoding import codings
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.content_encoding import codings
 from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, write_note
 from asyncpipe.storage.reading.transfer import digest
 from asyncpipe.storage.urls import redact
@@ -36,17 +36,26 @@ class Checksum(NamedTuple):
             raise ValueError(f'A checksum looks like "sha256:9f86..."{detail}, not {text!r}.')
         return cls(algorithm, digest)
 
+    def matches(self, path: str) -> bool:
+        """Hashes the file, unless it has been verified since it last changed."""
+        if read_note(path, VERIFIED) != str(self):
+            with open(path, "rb") as file:
+                if file_digest(file, self.algorithm) != self.digest:
+                    return False
+                write_note(path, file.fileno(), VERIFIED, str(self))
+        return True
+
     def __str__(self) -> str:
         return f"{self.algorithm}:{self.digest}"
 
 
 async def is_fresh(stream: Stream, path: str, checksum: Checksum | None) -> bool:
-    """Whether the copy may be used as it is. Checksums are computed by the lock's holder."""
+    """Whether the copy can be used without taking its lock, under which any hashing is done."""
     ctx, url = stream.ctx, redact(stream.file.url)
     if checksum is not None:
         if await ctx.threads.run(read_note, path, VERIFIED) == str(checksum):
             return True
-        return await ctx.threads.run(lambda: not _can_replace(path) and fits(path, checksum))
+        return await ctx.threads.run(lambda: not _can_replace(path) and checksum.matches(path))
     try:
         info = await look_up(ctx, stream.stats, stream.file)
     except StorageError as error:
@@ -71,25 +80,25 @@ async def is_fresh(stream: Stream, path: str, checksum: Checksum | None) -> bool
 
 
 def _has_version(path: str, info: Info) -> bool | None:
-    """None if only fetching it again can tell."""
+    """Whether the copy is of this version, or None if only fetching it again can tell."""
     is_decoded = bool(codings(info.encoding))  # Then its size and MD5 are not the copy's.
     if not is_decoded and info.size not in (None, os.path.getsize(path)):
         return False
     if not info.has_version:
         return None
-    if noted := read_note(path, VERSION):
-        saved, now = noted.split(), _forms(info)
+    if recorded := read_note(path, VERSION):
+        saved, now = recorded.split(), _version_hashes(info)
         return saved[0] in now or now[0] in saved
     # Most ETags are the MD5 of the object.
     etag = re.fullmatch(r'"?([0-9a-f]{32})"?', info.version)
     with open(path, "rb") as file:
         if etag is None or is_decoded or file_digest(file, "md5") != etag[1]:
             return None
-        note_version(path, file.fileno(), info)
+        record_version(path, file.fileno(), info)
     return True
 
 
-def _forms(info: Info) -> list[str]:
+def _version_hashes(info: Info) -> list[str]:
     return [digest(form) for form in (info.version, info.alias) if form is not None]
 
 
@@ -104,17 +113,8 @@ def _warn_unchecked(stream: Stream, path: str, reason: str) -> None:
         )
 
 
-def note_version(path: str, descriptor: int, info: Info) -> None:
-    write_note(path, descriptor, VERSION, " ".join(_forms(info)))
-
-
-def fits(path: str, checksum: Checksum) -> bool:
-    if read_note(path, VERIFIED) != str(checksum):
-        with open(path, "rb") as file:
-            if file_digest(file, checksum.algorithm) != checksum.digest:
-                return False
-            write_note(path, file.fileno(), VERIFIED, str(checksum))
-    return True
+def record_version(path: str, descriptor: int, info: Info) -> None:
+    write_note(path, descriptor, VERSION, " ".join(_version_hashes(info)))
 
 
 def file_digest(file: io.BufferedReader, algorithm: str) -> str:

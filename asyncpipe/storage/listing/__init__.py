@@ -1,14 +1,16 @@
 """Turns paths, folders, globs and brace ranges into one fixed list of files."""
 
 import asyncio
-import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pkgutil import resolve_name
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
+from asyncpipe.storage import urls
 from asyncpipe.storage.backends.base import Entry, Named
 from asyncpipe.storage.file import DEFAULT_STORAGE, File, Storage
 from asyncpipe.storage.listing import local
@@ -16,17 +18,12 @@ from asyncpipe.storage.listing.hidden import NameFilter
 from asyncpipe.storage.listing.packed import EntrySorter, PackedEntries
 from asyncpipe.storage.partitions import Partitioning, root_of
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import (
-    expand_braces,
-    is_local,
-    is_pattern,
-    redact,
-    unsigned,
-    without_user,
-)
+from asyncpipe.storage.urls import expand_braces, is_local, is_pattern, redact
 
 
 class Listing:
+    """A list of files, with a hash of their URLs by which a saved state sees a change."""
+
     def __init__(
         self, storage: Storage, partitioning: Partitioning | None = None, format_2: bool = False
     ) -> None:
@@ -50,13 +47,14 @@ class Listing:
     def extend(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self._entries.append(entry)
-            name = without_user(unsigned(entry[0])) if self._format_2 else unsigned(entry[0])
+            name = urls.unsigned(entry[0])
+            name = urls.without_user(name) if self._format_2 else name
             self._digest.update(name.encode(errors="surrogateescape") + b"\0")
             if self.partitioning is not None:
                 self.partitioning.add(entry[0])
 
     def beyond(self, other: "Listing") -> set[str]:
-        """The URLs that the other lacks."""
+        """The URLs in this listing that the other lacks."""
         if self.summary == other.summary:
             return set()
         return {url for url, _ in self._entries}.difference(url for url, _ in other._entries)
@@ -74,13 +72,13 @@ async def list_files(
     in_a_list: bool,
     format_2: bool,
 ) -> Listing:
-    """With `format_2`, as it was listed for states of that format, with hidden names."""
+    """With `format_2`, hidden names are kept, as saved states of that format expect."""
     partitioning = Partitioning(await ctx.threads.run(root_of, patterns, in_a_list))
     listing = Listing(storage, partitioning, format_2)
-    urls = (url for pattern in patterns for url in expand_braces(pattern))
-    # Only a lone URL is worth a request to learn whether it is a folder.
+    names = (url for pattern in patterns for url in expand_braces(pattern))
+    # Whether a plain URL is a folder takes a request to learn, so ask only if it is the only URL.
     lone = len(patterns) == 1 and next(expand_braces(patterns[0])) == patterns[0]
-    while (pattern := await ctx.threads.run(_add_plain_urls, listing, urls, lone)) is not None:
+    while (pattern := await ctx.threads.run(_add_plain_urls, listing, names, lone)) is not None:
         name_filter = NameFilter(dots=not format_2, markers=not format_2)
         found = await find(ctx, stats, pattern, storage, name_filter=name_filter)
         before = len(listing)
@@ -88,18 +86,15 @@ async def list_files(
         if len(listing) == before:
             raise StorageError(f"No files match {redact(pattern)!r}{name_filter.no_match_hint()}.")
         if "*" not in pattern and not format_2:  # With a glob, the user has chosen the files.
-            partitioning.problem = (
-                name_filter.table_problem(redact(pattern)) or partitioning.problem
-            )
+            problem = name_filter.table_problem(redact(pattern))
+            partitioning.problem = problem or partitioning.problem
     return listing
 
 
 def listing_of(folder: str, entries: Iterable[Entry], hidden: bool) -> Listing:
-    """Of a local folder whose files are known, as if it had been listed."""
+    """The listing of a local folder whose files are known already."""
     name_filter, found = NameFilter(dots=not hidden, markers=not hidden), EntrySorter()
-    found.add(
-        each for each in entries if name_filter.keeps_path(each[0].removeprefix(folder), ["**"])
-    )
+    found.add(e for e in entries if name_filter.keeps_path(e[0].removeprefix(folder), ["**"]))
     partitioning = Partitioning(folder)
     listing = Listing(DEFAULT_STORAGE, partitioning)
     listing.extend(found.sorted())
@@ -108,9 +103,9 @@ def listing_of(folder: str, entries: Iterable[Entry], hidden: bool) -> Listing:
     return listing
 
 
-def _add_plain_urls(listing: Listing, urls: Iterator[str], lone: bool) -> str | None:
+def _add_plain_urls(listing: Listing, names: Iterator[str], lone: bool) -> str | None:
     """Add URLs up to the first that has to be listed, and return that one."""
-    for url in urls:
+    for url in names:
         if lone or is_pattern(url) or (is_local(url) and os.path.isdir(url)):
             return url
         listing.extend([(url, local.size_of(url) if is_local(url) else None)])
@@ -127,26 +122,28 @@ async def find(
     pattern: str,
     storage: Storage,
     select: Callable[[Iterable[Named]], Iterable[Entry]] = _entries,
-    on_versions: Callable[[dict[str, str]], None] | None = None,
+    on_versions: Callable[[dict[str, str]], None] = lambda _: None,
     name_filter: NameFilter | None = None,
 ) -> EntrySorter:
-    """What `select` makes of the files, each of which comes with its name below the folder."""
+    """Lists one pattern. `select` gets the entries with their relative paths, and picks some."""
     found, name_filter = EntrySorter(), name_filter or NameFilter()
-    adding = asyncio.Lock()
+    tries, adding = partial(Tries, ctx, stats, storage, pattern, "list"), asyncio.Lock()
 
-    async def add(named: Iterable[Named]) -> None:
+    def keep(named: Iterable[Named], versions: dict[str, str]) -> None:
+        found.add(select(named))
+        on_versions(versions)
+
+    async def add(named: Iterable[Named], versions: dict[str, str]) -> None:
         async with adding:
-            await ctx.threads.run(found.add, select(named))
+            await ctx.threads.run(keep, named, versions)
 
     def on_disk() -> Iterator[Named]:
-        entries = local.find(pattern, name_filter)
-        return ((entry[0].removeprefix(pattern), entry) for entry in entries)
+        return ((each[0].removeprefix(pattern), each) for each in local.find(pattern, name_filter))
 
     if is_local(pattern):
-        await Tries(ctx, stats, storage, pattern, "list").until_done(lambda _: add(on_disk()))
+        await tries().until_done(lambda _: add(on_disk(), {}))
     else:
-        walk = await ctx.threads.run(
-            importlib.import_module, "asyncpipe.storage.listing.remote"
-        )  # fsspec.
-        await walk.RemoteListing(ctx, stats, storage, pattern, name_filter, add, on_versions).run()
+        # That module imports fsspec, which is too slow for the loop.
+        kind = await ctx.threads.run(resolve_name, f"{__name__}.remote:RemoteListing")
+        await kind(ctx, tries, pattern, name_filter, add).run()
     return found

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-# Each is spelled out, since cameras name photos such as `_DSC0001.JPG`.
+# Not every name that starts with `_`, since cameras name photos such as `_DSC0001.JPG`.
 _FILE = re.compile(
     r"_SUCCESS|_metadata|_common_metadata|_(?:committed|started)_[^.]*|.*_\$folder\$"
     r"|.*\.crc|(?i:thumbs\.db|desktop\.ini)",
@@ -16,15 +16,15 @@ _ICEBERG_LOG = re.compile(r"(?:v\d+|\d{5}-[-0-9a-f]{36})(?:\.gz)?\.metadata\.jso
 
 
 class NameFilter:
-    """Decides for one listing, and notes what it has met."""
+    """Filters one listing, and remembers what it left out, for error messages."""
 
     def __init__(self, *, dots: bool = True, markers: bool = True, files: bool = True) -> None:
-        """The options say what it leaves out. Without `files`, that is only folders."""
+        """The options say what to leave out. With `files=False`, only folders are left out."""
         self.dots = dots
         self._markers = markers
         self._files = files
-        self._example: str | None = None  # Of a name that was left out.
-        self._table: str | None = None  # The kind whose log was seen, as in "a Hudi".
+        self._example: str | None = None  # One name that was left out.
+        self._table: str | None = None  # The table format whose log was seen, as in "a Hudi".
 
     def keeps_file(self, name: str, segment: str = "*") -> bool:
         """`segment` is the part of a glob that the name has matched."""
@@ -39,13 +39,13 @@ class NameFilter:
         return self._is_asked(name, segments)
 
     def keeps_path(self, path: str, segments: Sequence[str]) -> bool:
-        """For a path that matches these segments. One that ends in a slash is a folder's."""
+        """`path` matches the glob's `segments`. A path that ends in a slash is a folder."""
         *folders, name = path.split("/")
         inside = all(self.keeps_folder(folder, segments[:-1]) for folder in folders)
         return inside and (not name or self.keeps_file(name, segments[-1]))
 
     def no_match_hint(self) -> str:
-        """Goes on from "No files match the pattern"."""
+        """What to append to the error "No files match the pattern"."""
         if self._example is None:
             return ""
         return (
@@ -54,7 +54,7 @@ class NameFilter:
         )
 
     def table_problem(self, folder: str) -> str | None:
-        """Such a table keeps the files of earlier versions, whose rows would come back."""
+        """An error message if a table log was seen, since such a folder also holds old rows."""
         return self._table and (
             f"{folder} holds {self._table} table. Only its log says which rows are current, and "
             "asyncpipe does not read that. Export the table as plain Parquet. Or, if no row was "
@@ -62,12 +62,12 @@ class NameFilter:
         )
 
     def _hides(self, name: str, markers: re.Pattern[str]) -> bool:
-        if name in (".", ".."):  # As in the paths of a tar that was made of `.`.
+        if name in (".", ".."):  # A tar that was made of `.` has these in its paths.
             return False
         return self.dots if name[:1] == "." else self._markers and bool(markers.fullmatch(name))
 
     def _is_asked(self, name: str, segments: Sequence[str]) -> bool:
-        """A glob has to spell a name's first dot, as in a shell, or a marker's `_` or `.crc`."""
+        """Whether the glob names it on purpose, by spelling out its first `.` or `_`, or `.crc`."""
         for segment in segments:
             spelled = name[0] in "._" and segment.startswith(name[0])
             spelled = spelled or (name[0] != "." and segment.endswith(".crc"))

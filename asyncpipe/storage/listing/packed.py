@@ -13,7 +13,7 @@ _RUN = 20_000
 
 
 class PackedEntries:
-    """Each block of URLs keeps the start that they share once."""
+    """A list of entries. Each block of 64 URLs stores their common prefix only once."""
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self._starts: list[str] = []
@@ -51,7 +51,7 @@ class PackedEntries:
 
 
 class EntrySorter:
-    """Sorts by URL, without ever holding many unpacked."""
+    """A merge sort by URL, whose sorted runs are packed to save memory."""
 
     def __init__(self) -> None:
         self._runs: list[PackedEntries] = []
@@ -64,7 +64,7 @@ class EntrySorter:
                 self._runs.append(PackedEntries(self._take_loose()))
 
     def sorted(self) -> Iterator[Entry]:
-        """Each URL once: an index page may link to a file that its subfolder lists too."""
+        """Drops duplicates, since an index page may link to a file that its subfolder lists too."""
         last = None
         for entry in heapq.merge(*self._runs, self._take_loose(), key=itemgetter(0)):
             if entry[0] != last:

@@ -14,7 +14,7 @@ _MARGIN_SECONDS = 60.0  # The server's clock may be ahead, and our loop may be l
 
 
 def safe_seconds(url: str) -> float:
-    """How long new requests will be taken: 0 for a signature with no date, and inf for none."""
+    """Seconds until the link may expire: 0 if it is signed with no date, and inf if unsigned."""
     if "?" not in url or not is_http(url):
         return math.inf
     query = {name.lower(): value for name, value in parse_qsl(url.partition("?")[2])}

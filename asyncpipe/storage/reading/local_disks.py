@@ -1,4 +1,4 @@
-"""Files on the machine's own disks, which a worker reads sooner than it can be sent them."""
+"""Files on local disks, which a worker can read faster than it can be sent their bytes."""
 
 import os
 from contextlib import suppress
@@ -8,16 +8,16 @@ from asyncpipe.errors import StorageError
 from asyncpipe.storage.faults import replaced
 from asyncpipe.storage.file import File
 
-# Over a network, as with NFS, many more reads than there are workers have to be under way.
+# Not network filesystems such as NFS, which need many more reads in flight than there are workers.
 _OWN_DISKS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 
 
 @lru_cache(maxsize=64)
 def is_on_local_disk(folder: str) -> bool:
-    """Whether this folder, and all that is mounted in it, is on such a disk."""
+    """Whether this folder, and everything mounted inside it, is on a local disk."""
     with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as table:
         kinds = {point.rstrip("/") + "/": kind for _, point, kind, *_ in map(str.split, table)}
-        # As it is spelt first: following links on a network's disk could block.
+        # Check the path as given first, since resolving links on a network mount could block.
         return _on_own_disks(folder, kinds) and _on_own_disks(os.path.realpath(folder), kinds)
     return False
 

@@ -1,17 +1,16 @@
-"""Reads for one of very many open files, which must hold no descriptor between its turns."""
+"""Reads for a wide `mix`, which has too many files to keep a descriptor open for each."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from contextlib import aclosing
-from typing import TypeAlias
+from functools import partial
 
 from asyncpipe.engine.crowd import ReaderMemory
+from asyncpipe.storage.backends.base import Chunks
 from asyncpipe.storage.reading.ranges import Claim
 from asyncpipe.storage.reading.signed_links import CONNECTION_BYTES
-from asyncpipe.storage.reading.transfer import OVERLAP_BYTES, Transfer, VersionedObject
+from asyncpipe.storage.reading.transfer import OVERLAP_BYTES, VersionedObject
 from asyncpipe.storage.urls import is_local
-
-Chunks: TypeAlias = AsyncGenerator[bytes, None]
 
 _FIRST_BYTES = 64 << 10
 
@@ -23,10 +22,10 @@ async def in_pieces(
     end: int | None,
     fetch: Callable[[int, int | None], Chunks],
 ) -> Chunks:
-    """Each piece is a request of its own. They grow to what `holding` allows, or a record needs."""
+    """Makes one request a piece. Pieces grow to what `holding` allows, or a record needs."""
     crowd, position, size, tail = holding.crowd, start, _FIRST_BYTES // 2, b""
     is_a_pipe = is_local(obj.file.url) and not obj.file.size and (await obj.look_up()).size is None
-    # A link may have expired by the next piece.
+    # A signed link may expire between pieces, so keep it open if the budget allows.
     may_stay = obj.is_signed and crowd.spare_files > 0 and crowd.spare_bytes >= CONNECTION_BYTES
     while not (is_a_pipe or may_stay) and (obj.seeks or not crowd.spare_files):
         size = max(min(2 * size, holding.piece_bytes), 0 if position else holding.head_bytes)
@@ -47,7 +46,7 @@ async def in_pieces(
             yield piece
         if last:
             return
-    # It stays open. Closing one that can only be read from its start would cost more than memory.
+    # A pipe, a signed link or a server without ranges can't be reopened cheaply, so it stays open.
     holding.sizes.pop("piece", None)
     holding.reopens = not is_a_pipe
     crowd.spare_files -= 1
@@ -61,42 +60,23 @@ async def in_pieces(
         crowd.spare_bytes += may_stay * CONNECTION_BYTES
 
 
-async def one_request(
-    obj: VersionedObject, start: int, end: int | None, claim: Claim | None
-) -> Chunks:
-    """With no ranges beside it."""
-    transfer = Transfer(obj, start, end)
-    try:
-        chunk = await transfer.read()
-        if claim is not None and transfer.end is not None:
-            await claim(transfer.end - start, transfer.close)
-        while chunk:
-            yield chunk
-            chunk = await transfer.read()
-    finally:
-        transfer.close()
-
-
 async def gated(
     gate: asyncio.Semaphore, fetch: Callable[[Claim | None], Chunks], claim: Claim | None
 ) -> Chunks:
-    """Holds one of `gate`'s slots, except while it waits for memory, which others must free."""
-    await gate.acquire()
-    held = True
+    """Holds a slot of `gate`, except while waiting for memory that other reads must free."""
+    held: bool = await gate.acquire()
+
+    def release(hang_up: Callable[[], None]) -> None:
+        nonlocal held
+        hang_up()
+        held = False
+        gate.release()
 
     async def claim_outside(size: int, hang_up: Callable[[], None]) -> None:
         nonlocal held
-
-        def leave() -> None:
-            nonlocal held
-            hang_up()
-            held = False
-            gate.release()
-
         assert claim is not None
-        await claim(size, leave)
-        if not held:
-            held = await gate.acquire()
+        await claim(size, partial(release, hang_up))
+        held = held or await gate.acquire()
 
     try:
         async with aclosing(fetch(claim and claim_outside)) as chunks:

@@ -1,12 +1,13 @@
-"""A large object in order, over several connections when one is too slow.
+"""Reads a large object in order, over several connections when one is too slow.
 
-A read begins as one plain request, which is all that a small object, a slow consumer or a server
-without ranges ever costs. Parts are fetched beside it once the consumer is seen to wait.
+A read begins as one direct request, which is all that a small object, a slow consumer or a server
+without ranges ever costs. Parts are fetched in parallel once the consumer has had to wait.
 """
 
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass
 from time import perf_counter
 from typing import TypeAlias
@@ -15,12 +16,12 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.items import Items
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backends.base import PART_BYTES
+from asyncpipe.storage.backends.base import PART_BYTES, Chunks
 from asyncpipe.storage.reading.signed_links import StandbyRequest
 from asyncpipe.storage.reading.transfer import RangeIgnoredError, Transfer, VersionedObject
 from asyncpipe.storage.urls import is_http
 
-# Waits until so many bytes may be held. If it has to wait, it first calls the function.
+# Waits until that many bytes fit in memory. Calls the function first, if it has to wait.
 Claim: TypeAlias = Callable[[int, Callable[[], None]], Awaitable[None]]
 
 _MAX_PARTS_PER_STAGE = 16
@@ -29,15 +30,15 @@ _WAITING_SHARE = 0.25
 
 
 @dataclass
-class _Allowance:
-    """The parts that one stage's objects may still hold. Nobody waits for it."""
+class _PartBudget:
+    """How many more parts a stage may hold. A read that gets none goes on without them."""
 
     parts: int
 
 
 @dataclass
-class _Part:
-    at: int  # Of its next chunk.
+class _PartInFlight:
+    at: int  # The offset of its next chunk.
     end: int
     transfer: Transfer
     chunks: Queue[bytes]
@@ -49,18 +50,16 @@ class ParallelRead:
         self._obj = obj
         self._position = start
         self._direct = Transfer(obj, start, end)
-        self._standby: StandbyRequest | None = (
-            None  # Holds `_direct` while the parts stand in for it.
-        )
-        self._refused = False  # Whether the store has stopped taking new requests.
-        self._parts: deque[_Part] = deque()
-        self._most = obj.file.storage.ranges
-        self._window = self._most if eager else 0
+        self._standby: StandbyRequest | None = None  # Owns `_direct` while parts are being read.
+        self._parts: deque[_PartInFlight] = deque()
+        is_tight = obj.ctx.seat is not None and obj.ctx.seat.crowd.tight
+        self._max_parts = 1 if is_tight else obj.file.storage.ranges
+        self._window = self._max_parts if eager else 0
         self._measured_from = start, perf_counter()
         self._waited = 0.0
 
-    async def chunks(self, claim: Claim | None = None) -> AsyncGenerator[bytes, None]:
-        direct, pacer = self._direct, self._obj.ctx.pacer  # A lifeline's has the same `end`.
+    async def chunks(self, claim: Claim | None = None) -> Chunks:
+        direct, pacer = self._direct, self._obj.ctx.pacer  # A standby has the same `end`.
         try:
             chunk = await direct.read()
             if claim is not None and direct.end is not None:
@@ -85,8 +84,9 @@ class ParallelRead:
             self._drop(len(self._parts))
 
     async def _next(self) -> bytes:
-        # Left idle while the parts at hand are used up, the lifeline would be cut.
-        if self._refused and self._parts and self._parts[-1].end != self._direct.end:
+        # The link has expired. Return to the standby request now, before the server drops it.
+        refused = self._standby is not None and self._standby.refused.is_set()
+        if refused and self._parts and self._parts[-1].end != self._direct.end:
             self._stop_splitting()
         while self._parts and self._parts[0].at <= self._position:
             part = self._parts[0]
@@ -94,11 +94,11 @@ class ParallelRead:
                 if self._standby or not self._direct.is_open:
                     await part.chunks.wait()
                 elif part.end > self._position:
-                    break  # The first request goes on until a part has something to show.
+                    break  # Keep reading the direct request until this part has data.
                 else:
                     self._drop(1)
                     if part.transfer.is_failing:
-                        self._stop_splitting()  # As where a client gets only one connection.
+                        self._stop_splitting()  # The server may allow a client only one connection.
                     continue
             try:
                 item = part.chunks.pop()
@@ -109,7 +109,7 @@ class ParallelRead:
                     raise
                 self._stop_splitting()
                 break
-            self._hand_over()  # Only now is it sure that the parts can take over.
+            self._hand_over()  # A part has delivered, so the parts do work.
             if item is None:
                 self._drop(1)
                 self._top_up()
@@ -121,13 +121,11 @@ class ParallelRead:
         return await self._direct.read()
 
     def _hand_over(self) -> None:
-        def refused() -> None:
-            self._refused = True
-
+        """The parts have taken over, so close the first request or keep it on standby."""
         if not is_http(self._obj.file.url):  # Other stores' clients sign each request anew.
             self._direct.close()
         elif self._standby is None and self._direct.is_open:
-            self._standby = StandbyRequest(self._obj, self._direct, lambda: self._position, refused)
+            self._standby = StandbyRequest(self._obj, self._direct, lambda: self._position)
 
     def _take_direct(self) -> Transfer:
         if self._standby is not None:
@@ -135,58 +133,56 @@ class ParallelRead:
         return self._direct
 
     def _stop_splitting(self) -> None:
-        self._most = 1
+        self._max_parts = 1
         self._drop(len(self._parts))
 
     def _adapt(self) -> None:
-        """After each part's worth: twice the parts if the consumer had to wait, else one fewer."""
+        """After each 4 MiB, doubles the parts in flight if the consumer waited, or drops one."""
         start, started = self._measured_from
         if self._position - start >= PART_BYTES:
             now = perf_counter()
             if self._waited > _WAITING_SHARE * (now - started):
-                self._window = min(self._most, max(_FIRST_WINDOW, 2 * self._window))
+                self._window = min(self._max_parts, max(_FIRST_WINDOW, 2 * self._window))
             elif self._window > _FIRST_WINDOW:
                 self._window -= 1
             self._measured_from, self._waited = (self._position, now), 0.0
 
     def _top_up(self) -> None:
         end = self._direct.end
-        if end is None or self._most == 1 or not self._direct.splittable:
+        if end is None or self._max_parts == 1 or not self._direct.splittable:
             return
-        # The first request goes on for one part more, while the others get under way.
+        # The direct request reads one more part's worth, while the parts get started.
         start = self._parts[-1].end if self._parts else self._position + PART_BYTES
         if not self._parts and end - start < PART_BYTES:
             return
         window = self._window - (not self._parts or self._parts[0].at > self._position)
-        while start < end and len(self._parts) < window and self._allowance().parts:
-            self._allowance().parts -= 1
-            transfer = Transfer(self._obj, start, min(end, start + PART_BYTES), must_seek=True)
+        while start < end and len(self._parts) < window and self._budget().parts:
+            self._budget().parts -= 1
+            stop = min(end, start + PART_BYTES)
+            transfer = Transfer(self._obj, start, stop, must_seek=True)
             chunks: Queue[bytes] = Queue(sys.maxsize, sys.maxsize, StageStats())
             cancel = self._obj.ctx.spawn(_fill, chunks, transfer)
-            self._parts.append(
-                _Part(start, start := min(end, start + PART_BYTES), transfer, chunks, cancel)
-            )
+            self._parts.append(_PartInFlight(start, stop, transfer, chunks, cancel))
+            start = stop
 
     def _drop(self, count: int) -> None:
         for _ in range(count):
             self._parts.popleft().cancel()
-            self._allowance().parts += 1
+            self._budget().parts += 1
 
-    def _allowance(self) -> _Allowance:
+    def _budget(self) -> _PartBudget:
         ctx = self._obj.ctx
-        most = max(_MAX_PARTS_PER_STAGE, self._most)
+        most = max(_MAX_PARTS_PER_STAGE, self._max_parts)
         return ctx.once(
             ("parts", id(self._obj.stats)),
-            lambda: _Allowance(min(most, ctx.share // 2 // PART_BYTES)),
+            lambda: _PartBudget(min(most, ctx.share // 2 // PART_BYTES)),
         )
 
 
 async def _fill(queue: Queue[bytes], transfer: Transfer) -> None:
     async def chunks() -> Items[bytes]:
-        try:
+        with closing(transfer):
             while chunk := await transfer.read():
                 yield chunk, None, ()
-        finally:
-            transfer.close()
 
     await queue.fill_and_end(chunks())

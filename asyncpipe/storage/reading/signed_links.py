@@ -10,46 +10,43 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from typing import IO, TypeAlias
+from typing import IO
 
 from asyncpipe.engine.census import host_of
 from asyncpipe.engine.crowd import keepable_files
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backends.base import CHUNK_BYTES
-from asyncpipe.storage.faults import wait_before_retry
+from asyncpipe.storage.backends.base import CHUNK_BYTES, Chunks
+from asyncpipe.storage.faults import is_transient
 from asyncpipe.storage.reading.expiry import safe_seconds
 from asyncpipe.storage.reading.transfer import Transfer, VersionedObject
 
-Chunks: TypeAlias = AsyncGenerator[bytes, None]
-
-CONNECTION_BYTES = 1 << 20  # What one holds in its buffers while nobody reads it.
+CONNECTION_BYTES = 1 << 20  # What an open request buffers while nobody reads it.
 RENEW_SECONDS = 10.0  # S3 closes a connection that has been idle for 20.
-_MIN_SPARE = 4
+_MIN_IDLE = 4
 
 
 class StandbyRequest:
-    """Near its link's end, keeps replacing an idle `transfer` with one from `position()`."""
+    """Holds an unread `transfer`. Near the link's expiry, keeps reopening it at `position()`."""
 
     def __init__(
         self,
         obj: VersionedObject,
         transfer: Transfer,
         position: Callable[[], int],
-        on_refusal: Callable[[], None],
+        refused: asyncio.Event | None = None,
     ) -> None:
+        self.refused = refused or asyncio.Event()  # Set once the link takes no new requests.
         self._transfer = transfer
-        self._cancel = obj.ctx.spawn(self._renew, obj, position, on_refusal)
+        self._cancel = obj.ctx.spawn(self._renew, obj, position)
 
     def take(self) -> Transfer:
-        """The latest, which is then the caller's to read or close."""
+        """Stops renewing, and returns the latest transfer for the caller to read or close."""
         self._cancel()
         return self._transfer
 
-    async def _renew(
-        self, obj: VersionedObject, position: Callable[[], int], on_refusal: Callable[[], None]
-    ) -> None:
+    async def _renew(self, obj: VersionedObject, position: Callable[[], int]) -> None:
         while (safe := safe_seconds(obj.file.url)) < math.inf:
             await asyncio.sleep(max(safe, RENEW_SECONDS))
             spare = Transfer(obj, position(), self._transfer.end)
@@ -57,38 +54,37 @@ class StandbyRequest:
                 await spare.connect()
                 spare, self._transfer = self._transfer, spare
             except Exception as error:
-                if wait_before_retry(error) is None:
-                    on_refusal()
+                if not is_transient(error):
+                    self.refused.set()
                     return
             finally:
                 spare.close()
 
 
 @contextmanager
-def idle_connection(
-    obj: VersionedObject, close_idle_requests: Callable[[], None]
-) -> Iterator[bool]:
-    """Whether descriptors and memory allow one more to stay open while nobody reads it."""
+def idle_connection(obj: VersionedObject, close: Callable[[], None]) -> Iterator[bool]:
+    """Registers an open, unread request. Yields False if descriptors or memory don't allow it."""
     idle = obj.idle_requests
-    most = min(keepable_files() // 4, max(_MIN_SPARE, obj.ctx.share // 2 // CONNECTION_BYTES))
+    most = min(keepable_files() // 4, max(_MIN_IDLE, obj.ctx.share // 2 // CONNECTION_BYTES))
     if len(idle) >= most:
         yield False
         return
-    idle[close_idle_requests] = host_of(obj.file.url)
+    idle[close] = host_of(obj.file.url)
     try:
         yield True
     finally:
-        del idle[close_idle_requests]
+        del idle[close]
 
 
 class ExpiryFallback:
-    """For an object that is read by ranges in any order, for as long as its `obj` lives.
+    """Lets random access to an object go on after its link has expired.
 
-    Once its link has expired, a lifeline copies it to a temporary file, which serves the rest.
+    A standby request then copies the object to a temporary file, which serves the remaining reads.
+    It ends when the object is garbage collected.
     """
 
     def __init__(self, obj: VersionedObject) -> None:
-        self._obj = copy.copy(obj)  # Or this would keep it alive.
+        self._obj = copy.copy(obj)  # A reference to `obj` itself would keep it alive.
         self._copy: IO[bytes] | None = None
         self._begun, self._needed, self._settled = (asyncio.Event() for _ in range(3))
         loop, cancel = asyncio.get_running_loop(), obj.ctx.spawn(self._stand_by)
@@ -121,22 +117,22 @@ class ExpiryFallback:
     async def _stand_by(self) -> None:
         transfer = Transfer(self._obj, 0, None)
         try:
-            # An open request fills its buffers with megabytes, so it waits for the link's end.
+            # An open request buffers megabytes, so don't open it until the link is about to expire.
             if safe := safe_seconds(self._obj.file.url):
                 self._begun.set()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._needed.wait(), safe)
                     return
-            # The ranges report their own failures.
+            # Errors are dropped here, since the ranged reads report their own.
             with idle_connection(self._obj, self._needed.set) as granted, suppress(Exception):
                 if not granted:
                     return
                 try:
                     await transfer.connect()
                 except Exception:
-                    transfer.close()  # The lifeline tries again.
+                    transfer.close()  # The standby request tries again.
                 self._begun.set()
-                standby = StandbyRequest(self._obj, transfer, lambda: 0, self._needed.set)
+                standby = StandbyRequest(self._obj, transfer, lambda: 0, self._needed)
                 try:
                     await self._needed.wait()
                 finally:
@@ -155,7 +151,7 @@ class ExpiryFallback:
             await threads.run(file.flush)
             self._copy = file
             self._settled.set()
-            await asyncio.Event().wait()
+            await asyncio.Event().wait()  # Keep the file until this task is cancelled.
 
 
 def _read(file: IO[bytes], start: int, end: int | None) -> bytes:
@@ -164,5 +160,5 @@ def _read(file: IO[bytes], start: int, end: int | None) -> bytes:
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, call: Callable[[], None]) -> None:
-    with suppress(RuntimeError):  # It has been closed.
+    with suppress(RuntimeError):  # The loop has been closed.
         loop.call_soon_threadsafe(call)

@@ -1,7 +1,7 @@
 """One range of one version of an object, over as many requests as that takes."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 
 from asyncpipe.engine.census import host_of
@@ -10,21 +10,14 @@ from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.outages import Visit
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import Error, StateError
+from asyncpipe.storage import faults
 from asyncpipe.storage.backends.base import Backend, Body, Info
-from asyncpipe.storage.faults import (
-    ChangedError,
-    PastEndError,
-    PermanentError,
-    StalledError,
-    TransientError,
-    replaced,
-)
 from asyncpipe.storage.file import File
 from asyncpipe.storage.reading.expiry import safe_seconds
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import redact
 
-# Where a store gives no version, a new request goes back this far, and the bytes must agree.
+# Without a version to compare, a new request re-reads this many bytes, and they must match.
 OVERLAP_BYTES = 16 << 10
 
 
@@ -33,7 +26,7 @@ class RangeIgnoredError(Error):
 
 
 class VersionedObject:
-    """An object, held to a saved `version`, or else to the first that is seen."""
+    """An object whose replies must all have one version: the saved `version`, or the first seen."""
 
     def __init__(self, ctx: Context, stats: StageStats, file: File, version: str = "") -> None:
         self.ctx = ctx
@@ -43,8 +36,11 @@ class VersionedObject:
         self.info: Info | None = None
         self.size: int | None = None  # From any reply that has given it.
         self.replaced = False
-        self.failures = 0  # Of another way to read it. The next tries count on from there.
+        self.failures = 0  # Failures so far in `get_small`, which the next `Tries` inherits.
         self.seeks = True  # Until the store is seen to ignore a range.
+        # Whether a Content-Encoding is undone, or None until known. If so, `size` is still the
+        # stored size.
+        self.decoded: bool | None = None
         watch = ctx.watch_over(stats)
         self._visit: Visit | None = None if watch is None else watch.visit(file.url)
 
@@ -55,11 +51,11 @@ class VersionedObject:
 
     @property
     def idle_requests(self) -> dict[Callable[[], None], str | None]:
-        """Those that the pass keeps open and unread: what ends each, and its host."""
+        """The requests that the pass keeps open and unread: each one's closer, and its host."""
         return self.ctx.outermost.once("idle requests", dict)
 
     def close_idle_requests(self) -> None:
-        """A server that takes one request at a time answers no other while one is left open."""
+        """Closes those to this host, in case it serves only one request at a time."""
         for end, host in list(self.idle_requests.items()):
             if host == host_of(self.file.url):
                 end()
@@ -70,15 +66,12 @@ class VersionedObject:
         return tries
 
     async def look_up(self) -> Info:
-        """What the store says of it now, unchecked."""
-
-        def request(backend: Backend) -> Awaitable[Info]:
-            return backend.stat(self.file.url)
-
-        return await self.tries().until_done(request, hedged=True)
+        """The object's current `Info`, which is not checked against the expected version."""
+        return await self.tries().until_done(lambda store: store.stat(self.file.url), hedged=True)
 
     def check(self, info: Info) -> None:
-        if self.info is not None and info[:2] == self.info[:2]:
+        """Raise unless a reply describes the expected version. The first reply sets that."""
+        if self.info is not None and info.matches(self.info):
             return
         if not self._fits(info) or len({self.size, info.size} - {None}) > 1:
             raise self.changed()
@@ -86,23 +79,21 @@ class VersionedObject:
         self.size = self.size if info.size is None else info.size
 
     async def confirm(self, info: Info) -> None:
-        """As `check`, but the store is asked before a saved version is refused."""
-
-        def request(backend: Backend) -> Awaitable[str | None]:
-            return backend.former_version(self.file.url)
-
+        """Like `check`, but a saved version may also match the form that release 0.1.0 used."""
         if self.info is None and not self._fits(info):
-            info = info._replace(alias=await self.tries().until_done(request))
+            alias = await self.tries().until_done(lambda store: store.former_version(self.file.url))
+            info = info._replace(alias=alias)
         self.check(info)
 
     def _fits(self, info: Info) -> bool:
         return self.version in ("", digest(info.version), info.alias and digest(info.alias))
 
     def changed(self) -> Error:
+        """The error to raise when the object is not the expected version."""
         self.replaced = True
         url = redact(self.file.url)
         if self.info is not None or not self.version:
-            return replaced(url)
+            return faults.replaced(url)
         return StateError(
             f"{url} has changed since the state was saved, so its saved position means nothing. "
             "Restore the file (a copy must keep its modification time), or start without the "
@@ -111,7 +102,7 @@ class VersionedObject:
 
 
 class Transfer:
-    """From `position` to `end` or the object's end. Closing it only hangs up: it can read on."""
+    """Reads from `position` to `end`, with retries. After `close`, the next read reconnects."""
 
     def __init__(
         self, obj: VersionedObject, position: int, end: int | None, must_seek: bool = False
@@ -123,12 +114,12 @@ class Transfer:
         self._must_seek = must_seek
         self._tries = obj.tries()
         self._body: Body | None = None
-        self._body_at = 0
-        self._tail = b""
+        self._body_at = 0  # The offset of the body's next chunk.
+        self._tail = b""  # The last bytes delivered, if the object has no version.
         self._unread: bytes | None = None
 
     async def connect(self) -> None:
-        """One try at the request, whose reply then waits to be read."""
+        """Opens the request, with no retry, and leaves its reply unread."""
         self._unread = await self._receive()
 
     async def read(self) -> bytes:
@@ -139,12 +130,12 @@ class Transfer:
                     self.position += len(chunk)
                     self._tries.failures = 0
                     return chunk
-            except PastEndError:
+            except faults.PastEndError:
                 await self._check_end()
-            except ChangedError:
+            except faults.ChangedError:
                 raise self._obj.changed() from None
             except Exception as error:
-                if not self.is_open and (self.is_failing or isinstance(error, StalledError)):
+                if not self.is_open and (self.is_failing or isinstance(error, faults.StalledError)):
                     self._obj.close_idle_requests()
                 self.close()
                 await self._tries.back_off(error)
@@ -171,14 +162,17 @@ class Transfer:
         if self._body is not None:
             return await self._tries.follow_up(self._body.read)
         start = self.position - len(self._tail)
-        body, chunk = await self._tries.once(partial(self._open, start), True, _hang_up)
+        request = partial(self._open, start)
+        body, chunk = await self._tries.once(request, True, lambda unused: unused[0].close())
         self._body, self._body_at = body, body.start
         await self._obj.confirm(body.info)
         self.splittable = body.splittable and body.info.has_version
         if (size := self._obj.size) is not None:
             self.end = size if self.end is None else min(self.end, size)
         if body.start > start:
-            raise PermanentError(f"the server was asked for byte {start}, and sent {body.start}")
+            raise faults.PermanentError(
+                f"the server was asked for byte {start}, and sent {body.start}"
+            )
         if body.start < start:
             self._obj.seeks = False
             if self._must_seek:
@@ -186,7 +180,7 @@ class Transfer:
         return chunk
 
     async def _open(self, start: int, backend: Backend) -> tuple[Body, bytes]:
-        """With the first chunk, so that a hedge also covers a reply that stalls after its head."""
+        """Also reads the first chunk, so that a hedge covers a stall after the headers."""
         info = self._obj.info
         to_the_end = info is not None and self.end == info.size and not self._must_seek
         body = await backend.get(self._obj.file.url, start, None if to_the_end else self.end, info)
@@ -197,13 +191,16 @@ class Transfer:
             raise
 
     def _new_part_of(self, chunk: bytes) -> bytes:
+        """Drops the bytes that were delivered already, once they are seen to agree with them."""
         assert self._body is not None
         info = self._body.info
         if not chunk:
             if (size := self._obj.size) is not None and self.position < size:
-                raise TransientError(f"the reply broke off at byte {self._body_at} of {size}")
+                raise faults.TransientError(
+                    f"the reply broke off at byte {self._body_at} of {size}"
+                )
             if self._body_at < self.position and self._tail:
-                raise ChangedError
+                raise faults.ChangedError
             self.end = self.position
             return b""
         at, self._body_at = self._body_at, self._body_at + len(chunk)
@@ -211,7 +208,7 @@ class Transfer:
             tail_at = self.position - len(self._tail)
             again = chunk[max(0, tail_at - at) : self.position - at]
             if not self._tail.startswith(again, max(0, at - tail_at)):
-                raise ChangedError
+                raise faults.ChangedError
             chunk = chunk[self.position - at :]
         if self.end is not None:
             chunk = chunk[: max(0, self.end - self.position)]
@@ -220,16 +217,12 @@ class Transfer:
         return chunk
 
     async def _check_end(self) -> None:
-        """Nothing is at `position`: either the object ends by there, or it has been replaced."""
+        """The store has no byte at `position`: either the object ends there, or it was replaced."""
         info = await self._obj.look_up()
         self._obj.check(info)
         if info.size is not None and info.size > self.position:
             raise self._obj.changed()
         self.end = self.position
-
-
-def _hang_up(opened: tuple[Body, bytes]) -> None:
-    opened[0].close()
 
 
 def digest(version: str) -> str:

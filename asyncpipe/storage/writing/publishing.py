@@ -8,7 +8,7 @@ from typing import Any
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.urls import is_local, split_chain
 
-# Where an upload is invisible until it is complete. Elsewhere it goes by way of a hidden name.
+# Stores where an upload is invisible until complete. Elsewhere it first gets a hidden name.
 _ATOMIC_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "hf", "oci")
 
 
@@ -24,7 +24,7 @@ class Upload:
         self.file = open(self._path, "xb")  # noqa: SIM115 - `close` closes it
 
     def publish(self, url: str) -> None:
-        """Under `url`, which is its own or a hidden one beside that."""
+        """Uploads it to `url`, which is its final URL or a hidden one in the same folder."""
         self.file.flush()
         if is_local(url):
             os.fsync(self.file.fileno())
@@ -49,7 +49,7 @@ class Upload:
     def close(self) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._path)
-        with suppress(OSError):  # What it could not flush is no longer wanted.
+        with suppress(OSError):  # Data that it can't flush is no longer wanted.
             self.file.close()
 
 
@@ -68,7 +68,7 @@ class Replacement:
         return self._hidden.setdefault(url, hidden)
 
     def commit(self) -> None:
-        """The old go first, so that no reader meets both. It may be called again."""
+        """Deletes the old ones first, so that no reader sees a mix. It is safe to retry."""
         while self._old:
             _remove(self._old[-1], self._storage)
             self._old.pop()
@@ -78,7 +78,7 @@ class Replacement:
             del self._hidden[url]
 
     def discard(self) -> None:
-        """Once an old one is gone, the new ones are the only whole set, and stay."""
+        """Deletes the new ones, unless an old one is gone and they are the only complete set."""
         for hidden in () if self._begun else list(self._hidden.values()):
             with suppress(Exception):
                 _remove(hidden, self._storage)
@@ -98,7 +98,8 @@ def _rename(source: str, target: str, storage: Storage) -> None:
         os.replace(source, target)
         return
     (fs, path), new_path = _locate(source, storage), _locate(target, storage)[1]
-    if not fs.exists(path) and fs.exists(new_path):  # Only the last try's reply was lost.
+    # The last try succeeded, but its reply was lost.
+    if not fs.exists(path) and fs.exists(new_path):
         return
     if source.partition("://")[0] in _ATOMIC_SCHEMES:  # Their `mv` would take `[` for a glob.
         fs.cp_file(path, new_path)
@@ -114,7 +115,7 @@ def exists(url: str, storage: Storage) -> bool:
         fs, path = _locate(url, storage)
         return bool(fs.exists(path))
     except Exception:
-        return False  # The right to write does not bring the right to look.
+        return False  # Credentials that may write need not be allowed to read.
 
 
 def _locate(url: str, storage: Storage) -> tuple[Any, str]:

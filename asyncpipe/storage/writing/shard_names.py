@@ -11,7 +11,7 @@ from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.stats import StageStats
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Entry, Named
-from asyncpipe.storage.faults import wait_before_retry
+from asyncpipe.storage.faults import is_transient
 from asyncpipe.storage.file import Storage
 from asyncpipe.storage.listing import find
 from asyncpipe.storage.urls import is_http, split_chain
@@ -19,7 +19,7 @@ from asyncpipe.storage.writing.publishing import exists
 
 RANK = "{rank}"
 NUMBER = re.compile(r"%(?:0(\d+))?d|\{(?!rank\})\w*(?::0(\d+)d?|:d)?\}")
-_PLACE = re.compile(rf"{NUMBER.pattern}|\{{rank\}}")
+_PLACEHOLDER = re.compile(rf"{NUMBER.pattern}|\{{rank\}}")
 
 
 @dataclass(frozen=True)
@@ -38,24 +38,24 @@ class ShardNames:
     async def taken(
         self, ctx: Context, stats: StageStats, storage: Storage
     ) -> tuple[list[str], list[str]]:
-        """The shards that exist of this rank, and of ranks that a larger world had.
+        """The existing shards of this rank, and those of ranks beyond the current world size.
 
-        Those of the other ranks are left out: they may be writing them right now.
+        The other ranks' shards are left out, since those ranks may be writing them right now.
         """
         before, link, after = split_chain(self.pattern)
-        if (first := _PLACE.search(link)) is None:
+        if (first := _PLACEHOLDER.search(link)) is None:
             return [], []
         cut = link.rfind("/", 0, first.start()) + 1
         folder, tail = link[:cut], link[cut:]
-        shape = _shape(tail)
+        regex = _name_regex(tail)
         own: set[str] = set()
         orphans: set[str] = set()
 
-        def note(named: Iterable[Named]) -> Iterable[Entry]:
+        def collect(named: Iterable[Named]) -> Iterable[Entry]:
             for _, (url, _) in named:
                 # A listing may spell the folder differently.
                 name = "/".join(split_chain(url)[1].split("/")[-1 - tail.count("/") :])
-                if match := shape.fullmatch(name):
+                if match := regex.fullmatch(name):
                     rank = int(match.groupdict().get("rank", self.rank_info.rank))
                     if rank == self.rank_info.rank:
                         own.add(before + folder + name + after)
@@ -64,34 +64,35 @@ class ShardNames:
             return ()
 
         if not is_http(link):
-            wildcards = glob.escape(folder + re.sub("\0+", "\0", _PLACE.sub("\0", tail)))
+            wildcards = glob.escape(folder + re.sub("\0+", "\0", _PLACEHOLDER.sub("\0", tail)))
             try:
-                await find(ctx, stats, before + wildcards.replace("\0", "*") + after, storage, note)
+                await find(
+                    ctx, stats, before + wildcards.replace("\0", "*") + after, storage, collect
+                )
                 return sorted(own), sorted(orphans)
             except StorageError as error:
-                if error.__cause__ and wait_before_retry(error.__cause__) is not None:
-                    raise  # An outage, and not a refusal.
+                if is_transient(error.__cause__):
+                    raise  # The store is down, which is not the same as refusing to list.
         return await ctx.threads.run(self._probe, storage), []
 
     def _probe(self, storage: Storage) -> list[str]:
-        """For a store that takes writes, but can't or won't be listed."""
+        """Checks name by name, for a store that accepts writes but can't be listed."""
         urls = map(self.url, count() if self.numbered else [0])
         return list(takewhile(lambda url: exists(url, storage), urls))
 
 
-def _shape(names: str) -> re.Pattern[str]:
-    """Matches a number of any width, since a reader's glob would."""
+def _name_regex(names: str) -> re.Pattern[str]:
+    """Matches the pattern's names with a number of any width, as a reader's glob would."""
     parts, at, rank = [], 0, r"(?P<rank>0|[1-9]\d*?)"
-    for placeholder in _PLACE.finditer(names):
+    for placeholder in _PLACEHOLDER.finditer(names):
         parts.append(re.escape(names[at : placeholder.start()]))
         at = placeholder.end()
         if placeholder[0] == RANK:
             parts.append(rank)
             rank = "(?P=rank)"
         else:
-            touches_rank = names.endswith(RANK, 0, placeholder.start()) or names.startswith(
-                RANK, at
-            )
+            before = names[: placeholder.start()]
+            touches_rank = before.endswith(RANK) or names.startswith(RANK, at)
             width = placeholder[1] or placeholder[2]
             parts.append(rf"\d{{{width}}}" if touches_rank and width else r"\d+")
     return re.compile("".join(parts) + re.escape(names[at:]))
