@@ -25,8 +25,6 @@ T = TypeVar("T")
 # For a buffer of packed rows: the band of which the rows were made, up to each row's number.
 Earlier: TypeAlias = tuple[tuple[int, Band], ...]
 
-_HOLD_NOTHING = (Flow.ONE_TO_ONE, Flow.FILTER, Flow.BATCH)
-
 
 def skips_may_differ(stage: Stage[Any], nested: bool) -> bool:
     """Between two runs of it. `nested` says that a pipeline which `flat_map` runs may skip."""
@@ -91,7 +89,9 @@ def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: Earlier) -> S
 
 def _first_to_hold(stage: Stage[Any]) -> Stage[Any]:
     """From the end, the first whose cursor is not its input's. Those after it hold nothing."""
-    while stage.traits.flow in _HOLD_NOTHING and stage.traits.resume is Resume.DIRECT:
+    while (traits := stage.traits).resume is Resume.DIRECT and (
+        traits.maps or traits.one_to_one or traits.batches
+    ):
         (stage,) = stage.inputs
     return stage
 

@@ -111,9 +111,11 @@ def test_a_rank_with_a_band_resumes_at_every_step(name):
             assert record(loader)[1:] == (items[step:], states[step:])
 
 
-def test_a_rank_loads_only_the_samples_of_its_band():
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_rank_loads_only_the_samples_of_its_band(routed):
     calls = []
-    pipe = ap.source(range(COUNT)).map(lambda n: calls.append(n) or n, on_error="skip").batch(4)
+    pipe = ap.source(range(COUNT)).map(lambda n: calls.append(n) or n, on_error="skip")
+    pipe = (pipe.route(lambda n: 0, 2)[0] if routed else pipe).batch(4)
     states = run(pipe, None, [1])[1]
     calls.clear()
     run(pipe, states, [None] * 3)

@@ -18,7 +18,7 @@ _NO_GENERATOR = "pipe() takes an async generator: `async def fn(items):` with `y
 
 @dataclass(frozen=True, eq=False)
 class Pipe(UnaryStage[T]):
-    """The cursor is the items given, the inputs read by then, and their checksum."""
+    """The cursor is the count of outputs, and the count and checksum of the inputs read by then."""
 
     fn: Callable[[Any], Any]
     traits = replace(CAUTIOUS, flow=Flow.REGROUP)
@@ -40,13 +40,15 @@ class Pipe(UnaryStage[T]):
         message = f"The state is after {given} items of '{self.name}', which now gives"
         made = Replay(given, None, "", lambda _, now: f"{message} {now}.")
         read = Replay(count, crc, other_samples(self.name))
-        # Its items are numbered on each rank, so the rank tells them apart.
+        # Each rank numbers its outputs from 0, so their origins need the rank to be unique.
         rank = (-ctx.rank_info.rank,) if ctx.rank_info.rank and self.divided else ()
         user = UserGenerator(self, ctx, ("", "", 0, 0, *rank))
+        # Opened first, and so closed last: a task of the user's generator may still be reading it.
+        items = ctx.input(None)
 
         async def values() -> AsyncGenerator[Any, None]:
             with user.reading_input():
-                async for value, _, user.latest in ctx.input(None):
+                async for value, _, user.latest in items:
                     assert user.latest is not None
                     read.add(user.latest)
                     yield value

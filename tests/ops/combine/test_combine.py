@@ -1,5 +1,6 @@
 """concat, zip, mix, flat_map, pipe, route and join."""
 
+import asyncio
 import itertools
 import pickle
 from collections import Counter
@@ -173,6 +174,32 @@ def test_pipe():
 
     got = check_pipeline(lambda on: on.map(ap.source(range(4)), abs).pipe(running_total).map(draw))
     assert [item[0][0] for item in got] == [0, 1, 3, 6, "end"]
+
+
+def test_a_pipes_generator_is_closed_before_its_input():
+    """It may have a task of its own that is reading the input, and that it has yet to cancel."""
+    events = []
+
+    async def source():
+        try:
+            yield 0
+            await asyncio.Event().wait()
+        finally:
+            events.append("source closed")
+
+    async def reads_ahead(items):
+        first = await anext(items)
+        ahead = asyncio.ensure_future(anext(items))
+        await asyncio.sleep(0.01)
+        try:
+            yield first
+        finally:
+            events.append("generator closed")
+            ahead.cancel()
+            await asyncio.wait([ahead])
+
+    assert list(ap.source(source).pipe(reads_ahead).take(1)) == [0]
+    assert events == ["generator closed", "source closed"]
 
 
 def test_pipe_is_loud():
