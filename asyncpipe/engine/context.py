@@ -31,7 +31,7 @@ G = TypeVar("G", bound=AsyncGenerator[Any, None])
 DEFAULT_MAX_SKIPS = 100
 STATE_FORMAT = 3
 _IO_THREADS = 32
-_CROWD_THREADS = 128
+_MIX_THREADS = 128  # In the one pool that the inputs of a wide `mix` share.
 _OWN = "own "
 
 current_pass: ContextVar[Context] = ContextVar("asyncpipe_pass")
@@ -43,12 +43,15 @@ def io_threads(resources: Resources) -> Threads:
 
 
 def input_key(input: int, number: int, divided: bool) -> str:
-    """The key in `Memo.found` of a stage that is not a source. A `divided` one is a rank's own."""
+    """The key in `Memo.found` of a stage that is not a source.
+
+    A `divided` stage sees other data on each rank, so its key is marked as not to be compared.
+    """
     return f"{_OWN * divided}{input}.{number}"
 
 
 def shared_inputs(inputs: dict[str, str]) -> dict[str, str]:
-    """Those that must be the same on every rank."""
+    """The summaries that must be the same on every rank."""
     return {key: summary for key, summary in inputs.items() if not key.startswith(_OWN)}
 
 
@@ -64,7 +67,7 @@ class Runnable(Protocol[T_co]):
 
 
 class OuterStage(Protocol):
-    """The `flat_map` of another pass, which runs this one."""
+    """The `flat_map` whose function returned the pipeline that this loader runs."""
 
     ctx: Context
     watch: OutageWatch | None
@@ -75,15 +78,16 @@ class Memo:
     """What a loader remembers from one pass to the next."""
 
     stats: defaultdict[str, StageStats] = field(default_factory=lambda: defaultdict(StageStats))
-    listings: dict[str, Any] = field(default_factory=dict)
-    # A summary of each input's contents: as last found, and as a loaded state expects it.
+    listings: dict[str, Any] = field(default_factory=dict)  # Files, or materialized items.
+    # A summary of each input's data, such as "a source of 10 items". States hold them, so that a
+    # resume over other data is refused. `expected` has a loaded state's, until each is checked.
     found: dict[str, str] = field(default_factory=dict)
     expected: dict[str, str] = field(default_factory=dict)
-    # The commit at which each repository is read, by its URL. States hold them among the inputs.
+    # The commit at which each Hub repository is read, by its URL. States hold these too.
     commits: dict[str, str] = field(default_factory=dict)
-    paces: dict[str, Any] = field(default_factory=dict)
-    tuners: dict[str, Any] = field(default_factory=dict)
-    warned: set[str] = field(default_factory=set)
+    paces: dict[str, Any] = field(default_factory=dict)  # Each stage's rate limiter.
+    tuners: dict[str, Any] = field(default_factory=dict)  # Each stage's concurrency tuner.
+    warned: set[str] = field(default_factory=set)  # The warnings that have been given once.
     outer: OuterStage | None = None
 
     def check_input(self, number: int | str, summary: str) -> None:
@@ -99,25 +103,25 @@ class Memo:
         self.found[key] = summary
 
     def restore_commits(self) -> None:
-        """Go back to those of a loaded state."""
+        """Read each repository at the commit that a loaded state names."""
         for url in [key for key in self.expected if "://" in key]:
             commit = self.expected.pop(url)
             if self.commits.get(url, commit) != commit:
-                self.listings.clear()  # As where len() was asked before the state was loaded.
+                self.listings.clear()  # len() may have listed another commit.
             self.commits[url] = commit
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Settings:
     """What is fixed before a pass starts."""
 
     seed: int
     epoch: int
     format: int  # Of the state whose epoch this pass finishes. It decides orders and checksums.
-    share: int  # The bytes that each stage that looks ahead may hold.
+    share: int  # The bytes of the loader's `memory` that each stage with a queue may hold.
     max_skips: int | None
-    guest: bool  # Whether the loop is the caller's own.
-    resources: Resources
+    guest: bool  # Whether the pass runs on the caller's event loop, and not in the background.
+    resources: Resources  # Threads and workers, which last as long as the loader.
     memo: Memo
     drain: Drain
     debug: bool
@@ -129,73 +133,77 @@ class Settings:
 
 @dataclass
 class Failures:
-    """Those that were skipped, by one stage or in a whole pass."""
+    """The errors that were skipped, by one stage or in a whole pass."""
 
     count: int = 0
     latest: str = ""
-    futile: bool = False  # Whether a stage has had nothing else, from its start to its end.
+    futile: bool = False  # Whether some stage failed on every item, from its start to its end.
 
     def add(self, count: int, latest: str) -> None:
         self.count, self.latest = self.count + count, latest
 
 
-class Context:
-    """What a running stage is given. For an operator of a user's, only `input` is public."""
+class Context(Settings):
+    """What a running stage is given. For an operator of a user's, only `input` is public.
+
+    Each stage gets a shallow copy of the context of the stage below it. So a stage can change what
+    all the stages above it see, with `for_lap` and the methods after it.
+    """
 
     def __init__(
         self, settings: Settings, tasks: Tasks, connections: Connections, pacer: Pacer
     ) -> None:
-        self.key: tuple[int, ...] = (settings.seed, settings.epoch)
-        self.format = settings.format
-        self.fresh = settings.fresh
-        self.laps: tuple[int, ...] = ()  # What sources add to their origins, inside a `repeat`.
-        self.lap_numbers: tuple[int, ...] = ()  # Of each `repeat` below, the last one first.
-        self.indexes: dict[str, Any] = {}  # Each indexed stage's, under this key.
-        self.drain = settings.drain
-        self.debug = settings.debug
-        self.rank_info = settings.rank_info
-        self.starved = settings.starved
-        self.run_nested = settings.run_nested
-        self.share = settings.share
-        # The pass whose `flat_map` runs this one lends it connections, threads and its seat.
-        outer = settings.memo.outer
-        self._outer: Context | None = None if outer is None else outer.ctx
-        self.seat: InputBudget | None = None if self._outer is None else self._outer.seat
-        self.holding: ReaderMemory | None = None  # Set for a file that one of them reads in pieces.
-        self.max_skips = settings.max_skips
-        self.guest = settings.guest
-        self.resources = settings.resources
-        self.memo = settings.memo
+        vars(self).update(vars(settings))
         self.memo.restore_commits()
-        self.stats = settings.memo.stats
-        self.connections = connections
-        self.background = tasks.scope
-        self.spawn = tasks.spawn
-        self.loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()  # Until it ends.
+        self.stats = self.memo.stats  # By the stage's name.
+        # A nested pipeline uses the threads and the budget of the pass whose `flat_map` runs it.
+        self._outer: Context | None = None if self.memo.outer is None else self.memo.outer.ctx
+
+        # Randomness. Above a `repeat`, these change with each lap: one run of its input.
+        self.key: tuple[int, ...] = (self.seed, self.epoch)  # All random choices derive from it.
+        self.laps: tuple[int, ...] = ()  # Sources add it to origins, to tell the laps apart.
+        self.lap_numbers: tuple[int, ...] = ()  # The lap of each `repeat` below, last stage first.
+        self.indexes: dict[str, Any] = {}  # Each indexed stage's `Index` for this key, by name.
+
+        # Running things.
+        self.loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()  # None once over.
         self.pacer = pacer
+        self.background = tasks.scope  # `with ctx.background() as scope`, for a stage's own tasks.
+        self.spawn = tasks.spawn  # Starts a task, and returns the function that cancels it.
         self.threads = io_threads(self.outermost.resources)
-        # Samples that the saved pass skipped inside a window that is now being replayed.
-        self.skip_again: set[tuple[int, ...]] = set()
-        self.watches: dict[
-            int, OutageWatch
-        ] = {}  # Of the stages that skip, by the `id` of their stats.
+        self.connections = connections
+
+        # Set only within an input of a wide `mix`. The second is for one file, read in pieces.
+        self.seat: InputBudget | None = None if self._outer is None else self._outer.seat
+        self.holding: ReaderMemory | None = None
+
+        # Skipped errors. See skips.py.
+        self.skip_again: set[tuple[int, ...]] = set()  # By the saved run, in what a resume rereads.
+        self.watches: dict[int, OutageWatch] = {}  # By the `id` of the skipping stage's stats.
         self.failures = Failures()  # Of the stages that have ended.
-        self._made: dict[Hashable, Any] = {}
-        # Each running stage has a copy of the context, with its own values of these.
+
+        self._made: dict[Hashable, Any] = {}  # For `once`.
+        # `supervise` gives each running stage its own values of these.
         self._open_input: Callable[[Cursor], Items[Any]] | None = None
         self._to_close: list[AsyncGenerator[Any, None]] = []
 
     @property
+    def in_format_2_epoch(self) -> bool:
+        """Whether this pass finishes an epoch that release 0.1.0 began, and so must keep that
+        release's orders, listings and checksums."""
+        return self.format < 3
+
+    @property
     def outermost(self) -> Context:
+        """The context of the user's own loader, if this is a nested pipeline's."""
         return self if self._outer is None else self._outer.outermost
 
     @property
     def nested_options(self) -> dict[str, Any]:
-        """For the loader of a pipeline that a stage runs whole."""
+        """The loader's options for a pipeline that a stage runs whole, as `join` does."""
         max_skips = self.max_skips and max(self.max_skips, DEFAULT_MAX_SKIPS)
-        seated = self.share if self.seat is None else self.seat.memory
-        limits = {"memory": max(1, min(self.share, seated)), "max_skips": max_skips}
-        return {"world_size": 1, "debug": self.debug, **limits}
+        memory = self.share if self.seat is None else max(1, min(self.share, self.seat.memory))
+        return {"world_size": 1, "debug": self.debug, "memory": memory, "max_skips": max_skips}
 
     def once(self, key: Hashable, create: Callable[[], T]) -> T:
         """What `create` gave the first time that this pass asked for `key`."""
@@ -204,23 +212,23 @@ class Context:
         return cast(T, self._made[key])
 
     def scaled(self, count: int) -> int:
-        """A stage's usual look-ahead, or less of it in one input among very many."""
+        """A stage's usual look-ahead of `count`, reduced within an input of a wide `mix`."""
         return count if self.seat is None else self.seat.scaled(count)
 
     def threads_for(self, stage: str, count: int) -> Threads:
-        """For a user's blocking calls. The inputs of a wide `mix` share theirs."""
+        """Threads for a user's blocking calls. The inputs of a wide `mix` share one pool."""
         resources = self.resources
-        if self.seat is not None and self.seat.scaled(count) < count <= _CROWD_THREADS:
-            resources, stage, count = self.outermost.resources, self.seat.crowd.name, _CROWD_THREADS
+        if self.seat is not None and self.seat.scaled(count) < count <= _MIX_THREADS:
+            resources, stage, count = self.outermost.resources, self.seat.crowd.name, _MIX_THREADS
         return resources.get(f"threads of {stage}", lambda: Threads(count))
 
     def hold(self, what: str, size: int) -> None:
-        """A reader keeps so many bytes for `what` for as long as its file is open."""
+        """Tell a wide `mix` that a reader keeps `size` bytes for `what` while its file is open."""
         if self.holding is not None:
             self.holding.sizes[what] = size
 
     def watch_over(self, stats: StageStats) -> OutageWatch | None:
-        """What is to hear of a stage's reads, if their failures may be skipped."""
+        """The outage watch to report this stage's reads to, if their failures may be skipped."""
         outer = self.memo.outer
         return self.watches.get(id(stats)) if outer is None else outer.watch
 
@@ -269,43 +277,41 @@ class Context:
         return other
 
     def for_lap(self, stage: int, lap: int) -> Context:
-        """With other shuffles and other origins, after the first lap."""
-        other = copy.copy(self)
-        other.lap_numbers = (*self.lap_numbers, lap)
+        """For one lap of a `repeat`. Those after the first get other shuffles and origins."""
+        other = self._with(
+            lap_numbers=(*self.lap_numbers, lap), indexes={} if lap else self.indexes
+        )
         if lap:
             other.key, other.laps = (*self.key, stage, lap), (*self.laps, -stage, -lap)
-            other.indexes = {}
         return other
 
-    def for_input(self, seat: InputBudget) -> Context:
-        other = copy.copy(self)
-        other.seat = seat
-        return other
+    def for_input(self, budget: InputBudget) -> Context:
+        return self._with(seat=budget)
 
-    def for_file(self, holding: ReaderMemory) -> Context:
-        other = copy.copy(self)
-        other.holding = holding
-        return other
+    def for_file(self, memory: ReaderMemory) -> Context:
+        return self._with(holding=memory)
 
     def as_epoch_0(self) -> Context:
-        """For what is made once and kept, and so must run to its end."""
-        other = copy.copy(self)
-        other.key, other.laps, other.indexes, other.drain = (self.key[0], 0), (), {}, Drain()
-        # Whether it runs at all differs between loaders, and their states must not.
-        other.memo = replace(self.memo, found={}, expected={})
-        return other
+        """For results that are made once and kept. A drain does not cut them short."""
+        # Only the loader that makes them reads their inputs, so its state must not mention those.
+        memo = replace(self.memo, found={}, expected={})
+        return self._with(
+            epoch=0, key=(self.seed, 0), laps=(), indexes={}, drain=Drain(), memo=memo
+        )
 
     def as_rank(self, rank_info: RankInfo, inputs: dict[str, str], among: int = 1) -> Context:
-        """For a run of the plan that is apart from any other, and one `among` so many at once."""
-        other = copy.copy(self)
-        other.rank_info, other.share = rank_info, max(1, self.share // among)
+        """For a separate run of the plan as that rank, with `among` such runs sharing memory."""
+        memo = replace(self.memo, found=inputs, expected=dict(inputs))
+        other = self._with(rank_info=rank_info, share=max(1, self.share // among), memo=memo)
         other.indexes, other.skip_again, other._made = {}, set(), {}
         other.watches, other.failures = {}, Failures()
-        other.memo = replace(self.memo, found=inputs, expected=dict(inputs))
         return other
 
     def aside(self, rank_info: RankInfo) -> Context:
-        """For work that neither the stats nor the state should show."""
-        other = self.as_rank(rank_info, {})
-        other.stats, other.drain = defaultdict(StageStats), Drain()
+        """For work that neither the stats nor the state should show, such as padding."""
+        return self.as_rank(rank_info, {})._with(stats=defaultdict(StageStats), drain=Drain())
+
+    def _with(self, **changes: Any) -> Context:
+        other = copy.copy(self)
+        vars(other).update(changes)
         return other

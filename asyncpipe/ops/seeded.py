@@ -12,14 +12,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Seeded(Stage[T]):
-    seed: int | None = None  # The user's. Then the order does not depend on where the stage is.
-    salt: int = 0  # Set as pipelines are combined, to tell it from others of the same number.
+    seed: int | None = None  # The user's. With one, the order does not depend on the stage's place.
+    # Makes shuffles of different sources independent, though their stages have the same number.
+    # It is set when pipelines are combined.
+    salt: int = 0
 
     def order_key(self, ctx: Context) -> int:
-        if ctx.format > 2 and self.seed is not None:
-            laps = list(ctx.lap_numbers)
-            while laps and not laps[-1]:  # The first lap is as if there were no `repeat`.
-                laps.pop()
-            return derive(derive(self.seed), *ctx.key[:2], *laps)
-        salt = (-self.salt,) if self.salt and ctx.format > 2 else ()
-        return derive(*ctx.key, self.number, *salt)
+        """The number from which its order in this epoch and lap is derived."""
+        if ctx.in_format_2_epoch:
+            return derive(*ctx.key, self.number)
+        if self.seed is None:
+            return derive(*ctx.key, self.number, *([-self.salt] if self.salt else []))
+        laps = list(ctx.lap_numbers)
+        while laps and not laps[-1]:  # The first lap has the order that it would without `repeat`.
+            laps.pop()
+        return derive(derive(self.seed), ctx.seed, ctx.epoch, *laps)

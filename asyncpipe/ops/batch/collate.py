@@ -1,7 +1,7 @@
 """The stage that collates."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from asyncpipe import arguments
@@ -22,7 +22,8 @@ _CONCURRENCY = 2
 
 @dataclass(frozen=True, eq=False)
 class Collate(Map[T]):
-    fuses: bool = True  # Whether its options let it join the task of a process map.
+    # Whether its options let it run in the task of the process map before `batch`.
+    fuses: bool = field(default=True, compare=False)
 
     @property
     def signature(self) -> str:

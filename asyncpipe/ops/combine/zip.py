@@ -1,7 +1,7 @@
 """Tuples of an item from each input. `pairing` decides what keeps them in line."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncpipe.engine.context import Context
@@ -36,14 +36,11 @@ class Checks:
     undividable: str | None = None  # Why several ranks would pair the wrong items.
 
 
-NO_CHECKS = Checks()
-
-
 @dataclass(frozen=True, eq=False)
 class Zip(Combine[tuple[Any, ...]]):
     strict: bool
     paired: bool = True
-    checks: Checks = NO_CHECKS  # Set by the planner.
+    checks: Checks = field(default_factory=Checks, compare=False)  # Set by the planner.
     # Which items meet depends on their order, so a resume needs that to be the same.
     traits = Traits(Flow.ZIP, resume=Resume.REREADS)
 
@@ -104,7 +101,7 @@ class Zip(Combine[tuple[Any, ...]]):
                 continue
             values, positions, origins = zip(*filter(None, row), strict=True)
             self._check_twins(origins)
-            yield values, positions, _joined(origins) if ctx.format > 2 else origins[0]
+            yield values, positions, origins[0] if ctx.in_format_2_epoch else _joined(origins)
 
     def _check_skips(self, ctx: Context, before: dict[str, int]) -> None:
         """A stage counts a skip before it gives its next item, so this is never too late."""

@@ -60,7 +60,7 @@ class Renumber(Probe[T]):
     shift: int
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        shift = self.shift if ctx.format > 2 else 0
+        shift = 0 if ctx.in_format_2_epoch else self.shift
         async for value, position, origin in ctx.input(cursor):
             yield value, position, with_input_moved(origin, shift)
 

@@ -135,7 +135,7 @@ class Sampled(View[T], Seeded[T]):
             # It may use the global generators, which are seeded in a worker and never here.
             parcel = parcel_for(ctx, f"{self.name} on {ctx.rank_info}", job)  # See `for_rank`.
             run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
-        task = [((seed, epoch), ("", "", self.salt * (ctx.format > 2), 0))]
+        task = [((seed, epoch), ("", "", 0 if ctx.in_format_2_epoch else self.salt, 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes
         if type(order) is Failure:
             raise locate(order.error, self.name, None, None)

@@ -12,7 +12,7 @@ from collections.abc import (
     Sized,
 )
 from contextlib import aclosing
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -89,7 +89,7 @@ class Expand(UnaryStage[Any]):
         too_few = partial(_TOO_FEW.format, stage=self.name)
         differs = other_samples(self.name)
         async for value, points, origin in ctx.closing(WindowReader(self, ctx, saved).items()):
-            checked = ctx.format > 2 and self.reads_more(value)
+            checked = self.reads_more(value) and not ctx.in_format_2_epoch
             if given and not checked and tuple(saved_mark) != mark and _is_fields(value):
                 raise StateError(
                     f"The state counts the fields of a batch of '{self.name}', and not its "
@@ -140,7 +140,7 @@ class _ListTracker(Tracker):
 @dataclass(frozen=True, eq=False)
 class Unbatch(Expand):
     collated: bool  # Then a list of arrays is the fields of a tuple, and not samples.
-    from_afar: bool = False  # Whether other stages have come since it was collated.
+    from_afar: bool = field(default=False, compare=False)  # Other stages follow the `collate`.
 
     @property
     def mark(self) -> tuple[str, ...]:
@@ -210,9 +210,9 @@ class Family(NamedTuple):
 @dataclass(frozen=True)
 class _Children:
     fn: Callable[[Any], Any]
+    eager: bool = field(compare=False)  # Whether a generator runs to its end within the call.
+    retried: bool = field(compare=False)  # Then its failure fails the call, which is made again.
     field: Field | None
-    eager: bool  # Whether a generator has to run where it was called.
-    retried: bool  # Then its failure is the call's, so that it is made again.
 
     def __call__(self, item: Any) -> Any:
         children = self.fn(item if self.field is None else get_field(item, self.field))
@@ -271,7 +271,7 @@ def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callabl
         raise ValueError("An async generator runs on the loop. Leave out executor=.")
     on_loop = is_async(fn) or (eager and inspect.isasyncgenfunction(fn))
     return (_AsyncChildren if on_loop else _Children)(
-        fn, options["field"], eager, bool(options["retries"])
+        fn, eager, bool(options["retries"]), options["field"]
     )
 
 
@@ -343,7 +343,7 @@ class Flatten(Expand):
                 if nested:  # Its place there, which a shuffle does not change.
                     each, inner = each
                     own = child(origin, 0)[:-1] + identity(inner)
-                    own = stamped(own, version_of(inner)) if ctx.format > 2 else own
+                    own = own if ctx.in_format_2_epoch else stamped(own, version_of(inner))
                 sample = each if self.field is None else with_field(item, self.field, each)
                 yield sample, own
                 number += 1

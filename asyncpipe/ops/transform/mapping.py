@@ -1,5 +1,6 @@
 """The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
 
+import dataclasses
 import importlib
 import warnings
 from collections.abc import Callable
@@ -60,28 +61,32 @@ _SLOW_CALL_SECONDS = 0.05
 _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
 
 
+def _tuning(default: Any) -> Any:
+    """A field that never changes an item, and so is left out of a cache's key."""
+    return dataclasses.field(default=default, compare=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Map(UnaryStage[T]):
     fn: Callable[[Any], Any]
-    executor: str | futures.Executor = "inline"
-    concurrency: int | None = None
+    executor: str | futures.Executor = dataclasses.field(default="inline", compare=False)
+    concurrency: int | None = _tuning(None)
     ordered: bool = True
     field: Field | None = None
     filters: bool = False
     on_error: OnError = "raise"
     batch_size: int | None = None
-    retries: int = 0
-    timeout: float | None = None
-    must_await: bool = False  # Its timeout was given for the loop, even if it now runs in `DEBUG`.
-    rate: float | None = None
-    label: str | None = None  # In the signature, for a method that is built on this stage.
-    # Set by the planner: earlier stages that run in the same task, and whether they run on the
-    # samples of the batch that this one takes.
-    fused: tuple["Map[Any]", ...] = ()
-    batched: bool = False
-    keeps_order: bool = False  # Keeps the order in spite of `ordered`, for ranks that must agree.
+    retries: int = _tuning(0)
+    timeout: float | None = _tuning(None)
+    must_await: bool = _tuning(False)  # It has a timeout that only an awaitable result can obey.
+    rate: float | None = _tuning(None)
+    label: str | None = None  # The signature's name for a method that is built on this stage.
+    # The planner sets the rest.
+    fused: tuple["Map[Any]", ...] = _tuning(())  # Earlier stages that run in the same task.
+    batched: bool = _tuning(False)  # Whether those run on each sample of this stage's batch.
+    keeps_order: bool = _tuning(False)  # Overrides `ordered=False`, where two runs must agree.
 
-    may_overload: ClassVar[bool] = True  # Whether a failure may mean that calls are too many.
+    may_overload: ClassVar[bool] = True  # Whether a failure may mean too many calls at once.
 
     @property
     def signature(self) -> str:
