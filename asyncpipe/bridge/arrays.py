@@ -1,4 +1,7 @@
-"""Tensors as NumPy arrays and back, so that a worker can stack without importing torch."""
+"""Tensors as NumPy arrays and back, so that a worker can stack without importing torch.
+
+The pickles of cached items name `to_tensor`, so this module can't move.
+"""
 
 import math
 import sys
@@ -13,11 +16,11 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 @dataclass(frozen=True)
 class Stack:
-    """Equal arrays that are yet to be stacked, so that it can be done straight into place."""
+    """Arrays of one shape, left unstacked so that they can be written directly to shared memory."""
 
     rows: Sequence[Array] | Array
     dtype: np.dtype[Any]
-    tensor: str | None  # None for an array. Otherwise a tensor, as `to_tensor` takes it.
+    tensor: str | None  # None for an array. For a tensor, the `dtype` argument of `to_tensor`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,7 +52,7 @@ def from_buffer(
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether `value` is a tensor that is nothing but its shape, type and bytes."""
+    """Whether `value` is a CPU tensor that its shape, dtype and bytes describe in full."""
     torch = sys.modules.get("torch")
     return (
         type(value) is getattr(torch, "Tensor", None)
@@ -61,7 +64,7 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def from_tensor(tensor: Any) -> tuple[Array, str]:
-    """A view of a plain tensor, and its type's name if NumPy has no such type."""
+    """A NumPy view of a plain tensor, and the name of its dtype if NumPy lacks that dtype."""
     tensor = tensor.resolve_conj().resolve_neg()
     try:
         return tensor.numpy(), ""
@@ -73,6 +76,6 @@ def from_tensor(tensor: Any) -> tuple[Array, str]:
 def to_tensor(array: Array, dtype: str) -> Any:
     import torch
 
-    # `from_numpy` keeps the array alive, and with it the lease. `torch.frombuffer` would not.
+    # `from_numpy` keeps the array alive, and so its shared memory. `torch.frombuffer` does not.
     tensor = torch.from_numpy(array)
     return tensor.view(getattr(torch, dtype)) if dtype else tensor

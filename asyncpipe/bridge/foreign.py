@@ -1,4 +1,4 @@
-"""Running a job on a pool that is not ours: any `concurrent.futures.Executor`."""
+"""Runs a job on a pool that the user owns: any `concurrent.futures.Executor`."""
 
 import os
 import pickle
@@ -8,49 +8,33 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent import futures
-from functools import partial
-from itertools import count
-from operator import attrgetter
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from asyncpipe.bridge.pools.recovery import Recovering
-from asyncpipe.bridge.pools.worker_process import Sent, TaskLostError
+from asyncpipe.bridge.pools.recovery import RecoveringPool, TaskLostError, TaskRequest, read_reply
 from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.shipping import global_settings, variables
-from asyncpipe.bridge.shipping.packing import Packed, Parcel
-from asyncpipe.bridge.shipping.payload import why_not_loaded
+from asyncpipe.bridge.shipping.packing import RemoteJob
+from asyncpipe.bridge.shipping.payload import Payload, load_failure
 from asyncpipe.bridge.shipping.snapshot import Host
-from asyncpipe.bridge.transport.serialization import dump_reply, joined, load_reply, load_request
+from asyncpipe.bridge.transport.serialization import dump_reply, joined, load_request
 from asyncpipe.engine.mapping.steps import Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError
 
 _KEPT_JOBS = 8
 _SENT_WITH_EACH_TASK = 64 << 10  # A larger job goes only to a worker that lacks it.
-
-
-class _Loaded(NamedTuple):
-    number: int
-    version: int
-    job: Job
-    variables: tuple[variables.Variable, ...]
-    settings: global_settings.Values
-
-
-_numbers = count()
-_interpreter = uuid.uuid4().hex  # With the pid, it tells this process from any other, anywhere.
-_jobs: dict[str, _Loaded] = {}  # In a worker, with what their `per_worker`s have built.
-_seeders: list[GlobalSeeder] = []
+_interpreter = uuid.uuid4().hex  # With the pid, it identifies this process among all hosts.
 
 
 class Cluster(futures.Executor, ABC):
-    """A pool that outlives its workers, and can hold a value for all of them."""
+    """A pool that survives the death of its workers, and can store a value for all of them."""
 
-    lost: tuple[type[Exception], ...]  # What a call raises whose worker has died.
+    lost: tuple[type[Exception], ...]  # What a call raises if its worker has died.
 
     @abstractmethod
     def share(self, data: bytes) -> Any:
-        """A stand-in for `data` among `submit`'s arguments."""
+        """Store `data`, and return a reference that can take its place in `submit`'s arguments."""
 
 
 def host_of(pool: futures.Executor) -> Host:
@@ -59,55 +43,43 @@ def host_of(pool: futures.Executor) -> Host:
     return "same" if isinstance(pool, futures.ProcessPoolExecutor) else "unknown"
 
 
-class Foreign(Recovering):
-    """One stage's use of a pool, for the life of a loader."""
+class Foreign(RecoveringPool):
+    """One stage's use of the user's pool, for the life of a loader."""
 
     def __init__(self, pool: futures.Executor) -> None:
         self._pool = pool
         self.same_host = host_of(pool) == "same"
         self._name = uuid.uuid4().hex
-        self._shared: tuple[Packed, int, Any] | None = None
+        self._number = 0  # Rises whenever the payload changes.
+        self._shared: tuple[object, Any] | None = None  # The payload's contents, and their pickle.
         self._lock = threading.Lock()
 
-    def call(self, parcel: Parcel) -> Callable[[PassKey, Task], Report]:
+    def call(self, remote: RemoteJob) -> Callable[[PassKey, Task], Report]:
         if isinstance(self._pool, futures.ThreadPoolExecutor):
-            return lambda key, task: self._result(parcel.job, parcel.job.run, key, task)
-        return partial(self.run, parcel)
+            return partial(self._result, remote.job, remote.job.run)
+        return partial(self.run, remote)
 
     def close(self) -> None:
-        self._shared = None  # The pool is its owner's to shut down.
+        self._shared = None  # The user shuts the pool down.
 
-    def join(self, deadline: float) -> None:
-        pass
+    def _send(self, request: TaskRequest) -> Report:
+        number, data = self._share(request.remote.payload())
+        caller, task = (_interpreter, os.getpid()), joined(request.body)
+        serve = partial(self._result, request.remote.job, _serve, caller, self._name, number)
+        is_large = type(data) is bytes and len(data) > _SENT_WITH_EACH_TASK
+        reply = serve(None, request.key, task) if is_large else None
+        return read_reply(*(reply or serve(data, request.key, task)))
 
-    def _send(
-        self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
-    ) -> Report:
-        number, shared = self._share(parcel.packed())
-        serve = partial(self._result, parcel.job, _serve, (_interpreter, os.getpid()), self._name)
-        is_large = type(shared) is bytes and len(shared) > _SENT_WITH_EACH_TASK
-        kind, reply = serve(number, None if is_large else shared, key, task := joined(request))
-        if kind == "unknown":
-            kind, reply = serve(number, shared, key, task)
-        if kind == "no job":
-            raise WorkerError(reply)
-        if kind == "lost":
-            raise TaskLostError(reply)
-        try:
-            report: Report = load_reply(reply, ())
-        except Exception as error:
-            raise TaskLostError(f"The result can't be unpickled: {error!r}") from error
-        return report
-
-    def _share(self, packed: Packed) -> tuple[int, Any]:
+    def _share(self, payload: Payload) -> tuple[int, Any]:
+        # Not the environment: these workers keep their own.
+        contents = payload.version, payload.job, payload.variables, payload.settings
         with self._lock:
-            shared = self._shared
-            contents = packed.version, packed.job, packed.variables, packed.settings
-            if shared is None or not _is_same(shared[0], packed):
+            if (shared := self._shared) is None or shared[0] != contents:
                 data: Any = pickle.dumps(contents)
                 data = self._pool.share(data) if isinstance(self._pool, Cluster) else data
-                shared = self._shared = packed, next(_numbers), data
-            return shared[1:]
+                shared = self._shared = contents, data
+                self._number += 1
+            return self._number, shared[1]
 
     def _result(self, job: Job, fn: Any, *args: Any) -> Any:
         pool = self._pool
@@ -125,43 +97,46 @@ class Foreign(Recovering):
             raise error from cause
 
 
-def _is_same(one: Packed, other: Packed) -> bool:
-    contents = attrgetter("version", "variables", "settings")
-    return one is other or contents(one) == contents(other)
+class _LoadedJob(NamedTuple):
+    number: int
+    version: int
+    job: Job
+    variables: tuple[variables.VariableUpdate, ...]
+    settings: global_settings.Values
 
 
-def _load(name: str, number: int, data: bytes) -> _Loaded:
+_jobs: dict[str, _LoadedJob] = {}  # In a worker. Keeping a job keeps its `per_worker` values.
+_seeder = cache(GlobalSeeder)
+
+
+def _load(name: str, number: int, data: bytes) -> _LoadedJob:
     version, pickled, changes, settings = pickle.loads(data)
     old = _jobs.get(name)
     job = old.job if old and old.version == version else load_request(pickled)
-    loaded = _jobs[name] = _Loaded(number, version, job, changes, settings)
+    loaded = _jobs[name] = _LoadedJob(number, version, job, changes, settings)
     for other in list(_jobs)[:-_KEPT_JOBS]:
         _jobs.pop(other, None)
     return loaded
 
 
 def _serve(
-    home: tuple[str, int], name: str, number: int, data: bytes | None, key: PassKey, request: bytes
-) -> tuple[str, Any]:
-    is_away = home != (_interpreter, os.getpid())  # The caller's own state is left alone.
+    caller: tuple[str, int], name: str, number: int, data: bytes | None, key: PassKey, task: bytes
+) -> tuple[str | None, bytes] | None:
+    """In a worker: the arguments for `read_reply`, or None to ask for `data`."""
+    # Some executors run calls in the caller's own process, whose state must be left alone.
+    is_remote = caller != (_interpreter, os.getpid())
     try:
         if (loaded := _jobs.get(name)) is None or loaded.number != number:
             if data is None:
-                return "unknown", None
+                return None
             loaded = _load(name, number, data)
-        if is_away:  # For each task, since other loaders may share this worker.
+        if is_remote:  # For each task, since other loaders may share this worker.
             variables.apply(loaded.variables)
-            global_settings.adopt(global_settings.changes(loaded.settings))
+            global_settings.apply(global_settings.changes(loaded.settings))
     except Exception as error:
-        return "no job", str(why_not_loaded(error))
-    seeder = None
-    if is_away:
-        _seeders[:] = _seeders or [GlobalSeeder()]
-        seeder = _seeders[0]
+        return load_failure(error), b""
     try:
-        return "done", joined(dump_reply(loaded.job.run(key, load_request(request), seeder)))
+        report = loaded.job.run(key, load_request(task), _seeder() if is_remote else None)
+        return None, joined(dump_reply(report))
     except Exception:
-        return (
-            "lost",
-            f"The item or its result can't be pickled:\n{traceback.format_exc().rstrip()}",
-        )
+        return f"The item or its result can't be pickled:\n{traceback.format_exc().rstrip()}", b""

@@ -1,6 +1,6 @@
 """Finds the file behind an address, and maps the same pages in another process of this host.
 
-It asks Linux, and not the object, so it holds for every library that maps files.
+It reads /proc/self/maps and does not inspect objects, so it works for any library's mappings.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ _PAGES_AT_ONCE = 1 << 20
 
 
 class _Line(NamedTuple):
-    """Of /proc/self/maps."""
+    """One line of /proc/self/maps."""
 
     start: int
     end: int
@@ -32,13 +32,13 @@ class _Line(NamedTuple):
     identity: Identity
     path: str
 
-    def leads_to(self, other: "_Line") -> bool:
+    def is_continued_by(self, other: "_Line") -> bool:
         is_next = (self.end, self.offset + self.end - self.start) == (other.start, other.offset)
         return is_next and (self.permissions, self.identity) == (other.permissions, other.identity)
 
 
 @dataclass(frozen=True)
-class Mapping:
+class FileMapping:
     """Pickled, it becomes an `mmap.mmap` of the same part of the same file."""
 
     path: str
@@ -51,7 +51,7 @@ class Mapping:
     def holds(self, start: int, end: int) -> bool:
         return self.address <= start and end <= self.address + self.size
 
-    def part(self, address: int, size: int) -> "Mapping":
+    def part(self, address: int, size: int) -> "FileMapping":
         offset = self.offset + address - self.address
         return replace(self, address=address, offset=offset, size=size)
 
@@ -67,7 +67,7 @@ class Mapping:
             pagemap.seek(8 * (self.address // mmap.PAGESIZE))
             for first in range(0, pages, _PAGES_AT_ONCE):
                 entries = np.frombuffer(pagemap.read(8 * min(_PAGES_AT_ONCE, pages - first)), "u8")
-                # From the top bit: in memory, in swap, a file's.
+                # The top three bits say: present, swapped, backed by a file.
                 is_own = np.isin(entries >> np.uint64(61), (0b100, 0b010))
                 edges = np.flatnonzero(np.diff(is_own, prepend=False, append=False)) + first
                 for start, end in (edges * mmap.PAGESIZE).reshape(-1, 2).tolist():
@@ -76,16 +76,16 @@ class Mapping:
 
 
 class Mappings:
-    """This process's, as they are when the first is asked for."""
+    """This process's file mappings, as they were at the first lookup."""
 
     def __init__(self) -> None:
-        self._found: dict[int, Mapping | None] = {}  # By the number of the line.
+        self._found: dict[int, FileMapping | None] = {}  # By the number of the line.
 
-    def around(self, start: int, end: int) -> Mapping | None:
-        """None unless these addresses are of a file that another process can still open."""
+    def around(self, start: int, end: int) -> FileMapping | None:
+        """The mapping that holds these addresses, if another process can still open its file."""
         number = bisect_right(self._lines, start, key=lambda line: int(line.split(b"-")[0], 16)) - 1
         if number >= 0 and number not in self._found:
-            self._look_at(number)
+            self._resolve(number)
         found = self._found.get(number)
         return found if found and found.holds(start, end) else None
 
@@ -97,27 +97,30 @@ class Mappings:
 
     @cached_property
     def _open_files(self) -> dict[tuple[int, str], str]:
-        """By inode and name."""
+        """The /proc link of each open file, by inode and name. It also opens a deleted file."""
         found = {}
         for link in _descriptors(os.getpid()):
             with suppress(OSError):
                 found[os.stat(link).st_ino, os.readlink(link)] = link
         return found
 
-    def _look_at(self, number: int) -> None:
+    def _resolve(self, number: int) -> None:
         self._found[number] = None
         line = self._line(number)
-        if not line.identity[1] or line.path.startswith("/memfd:asyncpipe"):  # Those are recycled.
+        # Our own shared memory is reused, so a reference to it would not stay valid.
+        if not line.identity[1] or line.path.startswith("/memfd:asyncpipe"):
             return
-        first = last = number  # `madvise` and `mlock` split a mapping.
-        while first and self._line(first - 1).leads_to(self._line(first)):
+        first = last = number  # `madvise` and `mlock` split one mapping into several lines.
+        while first and self._line(first - 1).is_continued_by(self._line(first)):
             first -= 1
-        while last + 1 < len(self._lines) and self._line(last).leads_to(self._line(last + 1)):
+        while last + 1 < len(self._lines) and self._line(last).is_continued_by(
+            self._line(last + 1)
+        ):
             last += 1
         whole = self._line(first)._replace(end=self._line(last).end)
         self._found.update(dict.fromkeys(range(first, last + 1), self._mapping(whole)))
 
-    def _mapping(self, line: _Line) -> Mapping | None:
+    def _mapping(self, line: _Line) -> FileMapping | None:
         path, (device, inode) = line.path, line.identity
         if path.endswith(" (deleted)"):
             path = self._open_files.get((inode, path), "")
@@ -133,7 +136,9 @@ class Mappings:
             return None
         size = min(line.end - line.start, status.st_size - line.offset)
         identity = status.st_dev, status.st_ino
-        return Mapping(path, identity, line.start, line.offset, size, access or mmap.ACCESS_READ)
+        return FileMapping(
+            path, identity, line.start, line.offset, size, access or mmap.ACCESS_READ
+        )
 
     def _line(self, number: int) -> _Line:
         span, permissions, offset, device, inode, *path = self._lines[number].split(maxsplit=5)
@@ -158,7 +163,7 @@ def _map(
 ) -> mmap.mmap:
     with open(_open(path, identity, parent, access == mmap.ACCESS_WRITE), "rb", 0) as file:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 < soft < 2 * file.fileno():  # `mmap` keeps a descriptor, where torch keeps none.
+        if 0 < soft < 2 * file.fileno():  # Each `mmap` keeps a descriptor, unlike torch's maps.
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         memory = mmap.mmap(file.fileno(), size, access=access, offset=offset)
     for start, data in changed:
@@ -167,15 +172,15 @@ def _map(
 
 
 def _open(path: str, identity: Identity, parent: int, writes: bool) -> int:
-    """By its name or, if that has since gone to another file, by a descriptor of the parent's."""
+    """Open it by its path or, if it has been deleted or replaced, by the parent's descriptor."""
 
-    def is_it(file: str | int) -> bool:
+    def is_same_file(file: str | int) -> bool:
         return ((status := os.stat(file)).st_dev, status.st_ino) == identity
 
     for candidate in chain([path], _descriptors(parent)):
         with suppress(FileNotFoundError, PermissionError):
-            if is_it(candidate):
-                if is_it(fd := os.open(candidate, os.O_RDWR if writes else os.O_RDONLY)):
+            if is_same_file(candidate):
+                if is_same_file(fd := os.open(candidate, os.O_RDWR if writes else os.O_RDONLY)):
                     return fd
                 os.close(fd)
     raise FileGoneError(

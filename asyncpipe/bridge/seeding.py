@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -14,26 +15,12 @@ from asyncpipe.engine.randomness import PassKey, sample_seed
 
 BEFORE_ANY_CALL: tuple[PassKey, int, Origin] = (), 0, ("", "")
 
-# All three are Mersenne Twisters, so each takes different bits.
+# All are Mersenne Twisters, so each takes different bits of the seed, or they would draw alike.
 _SEEDERS: dict[str, Callable[[Any, int], object]] = {
     "random": lambda module, seed: module.seed(seed),
     "numpy.random": lambda module, seed: module.seed(seed >> 96),
     "torch": lambda module, seed: module.default_generator.manual_seed(seed % 2**63),
 }
-
-
-def global_states() -> dict[str, Any]:
-    """Of the global generators, as JSON data."""
-    kind, keys, *rest = np.random.get_state()
-    version, numbers, gauss = importlib.import_module("random").getstate()
-    states = {
-        "random": [version, list(numbers), gauss],
-        "numpy": [kind, np.asarray(keys).tolist(), *rest],
-    }
-    torch: Any = sys.modules.get("torch")
-    if hasattr(torch, "get_rng_state"):  # It lacks this until its import ends.
-        states["torch"] = torch.get_rng_state().tolist()
-    return states
 
 
 def set_global_states(states: dict[str, Any]) -> None:
@@ -48,7 +35,7 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 class GlobalSeeder:
-    """Only those whose modules are loaded. A function that imports one finds it already seeded."""
+    """It imports no generator's module, but seeds one as soon as the user's code imports it."""
 
     def __init__(self) -> None:
         self._call = BEFORE_ANY_CALL
@@ -64,8 +51,11 @@ class GlobalSeeder:
 
     def _execute_and_seed(self, execute: Execute, module: ModuleType) -> None:
         name = module.__name__
-        states = global_states() if name == "torch" else {}  # Its import draws numbers.
-        execute(module)
-        set_global_states(states)
+        with ExitStack() as restore:
+            if name == "torch":  # Its import draws from the other two.
+                restore.callback(np.random.set_state, np.random.get_state())
+                random = importlib.import_module("random")
+                restore.callback(random.setstate, random.getstate())
+            execute(module)
         self._loaded.append((_SEEDERS[name], module))
         _SEEDERS[name](module, sample_seed(*self._call))

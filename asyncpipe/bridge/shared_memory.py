@@ -1,7 +1,7 @@
-"""Nameless shared memory that a worker writes results into and the parent lends to the consumer.
+"""Anonymous shared memory that a worker writes results into and the parent lends to the consumer.
 
-A segment has no name to leak and takes no room in /dev/shm. It is recycled, since writing to a
-fresh mapping is several times slower than writing to a used one. Its last byte is its state.
+A segment has no name, so it can't leak, and takes no room in /dev/shm. It is reused, since writing
+to a fresh mapping is several times slower. Its last byte tells the worker whether it is free.
 One that is on loan when the parent forks is never used again, since the child may be reading it.
 """
 
@@ -43,8 +43,8 @@ class Placement:
     replaces: int | None  # A segment that proved too small, which the parent should unmap.
 
 
-class _Mapping:
-    """Python's `mmap` would keep a descriptor open for each segment; this keeps none."""
+class _Segment:
+    """Mapped through libc, because Python's `mmap` would keep a descriptor open for each one."""
 
     def __init__(self, fd: int, size: int, lent: bool = False) -> None:
         self.size = size
@@ -57,21 +57,17 @@ class _Mapping:
             "data": (address, False),
         }
         self._unmap_later(address)
-        # Made while there is a descriptor. Until it is touched it costs only addresses.
-        self._spare = None
+        # A private mapping for `retire`, made while `fd` is open. It uses no memory until touched.
+        self.private = None
         if lent and _mremap is not None:
             with suppress(OSError):
-                self._spare = (spare := _map(fd, size, mmap.MAP_PRIVATE)), self._unmap_later(spare)
-
-    @property
-    def can_be_private(self) -> bool:
-        return self._spare is not None
+                self.private = (spare := _map(fd, size, mmap.MAP_PRIVATE)), self._unmap_later(spare)
 
     def retire(self) -> None:
-        """Take it from the worker, and make it copy-on-write, as ordinary memory is in a fork."""
+        """Stop the worker from reusing it, and make it copy-on-write, like ordinary memory."""
         self.state.value = _RETIRED
-        if self._spare is not None and _mremap is not None:
-            spare, unmap = self._spare
+        if self.private is not None and _mremap is not None:
+            spare, unmap = self.private
             if _mremap(spare, self.size, self.size, _MOVE_TO_ADDRESS, self._address) != _FAILED:
                 unmap.detach()
 
@@ -89,9 +85,9 @@ def _map(fd: int, size: int, flags: int) -> int:
 
 
 class _Lease:
-    """The root of every array and tensor in one reply, so it lives as long as any view does."""
+    """The `base` of every array and tensor in one reply, so it lives as long as any view does."""
 
-    def __init__(self, mapping: _Mapping) -> None:
+    def __init__(self, mapping: _Segment) -> None:
         self._mapping = mapping
         self.__array_interface__: dict[str, Any] = mapping.__array_interface__
 
@@ -100,7 +96,7 @@ class Arena:
     """The worker's side: its segments."""
 
     def __init__(self) -> None:
-        self._segments: dict[int, _Mapping] = {}
+        self._segments: dict[int, _Segment] = {}
         self._numbers = count()
 
     def place(self, sizes: list[int]) -> tuple[Placement, list[Bytes], int | None]:
@@ -120,7 +116,7 @@ class Arena:
             # Untouched pages cost nothing, so rounding up makes room for sizes that vary.
             capacity = 1 << end.bit_length()
             number, fd = next(self._numbers), _nameless_file(capacity)
-            self._segments[number] = _Mapping(fd, capacity)
+            self._segments[number] = _Segment(fd, capacity)
             if free:
                 del self._segments[replaced := free[0]]
         memory = np.asarray(self._segments[number])
@@ -133,14 +129,14 @@ class Leases:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._segments: dict[int, _Mapping] = {}
+        self._segments: dict[int, _Segment] = {}
         self._on_loan: set[int] = set()
 
     def borrow(self, placement: Placement, fd: int | None) -> list[Bytes]:
         number = placement.segment
         if fd is not None:
             try:
-                self._segments[number] = _Mapping(fd, placement.capacity, lent=True)
+                self._segments[number] = _Segment(fd, placement.capacity, lent=True)
             finally:
                 os.close(fd)
         elif number not in self._segments:
@@ -153,34 +149,34 @@ class Leases:
         weakref.finalize(lease, _give_back, segment, os.getpid()).atexit = False
         memory = np.asarray(lease)
         views = [memory[start:end] for start, end in placement.spans]
-        # Otherwise a fork and its parent would see each other's changes to a batch.
-        is_lent = segment.can_be_private and len(self._on_loan) <= self._limit
+        # Without a private mapping, a fork and its parent would see each other's writes to a batch.
+        is_lent = segment.private is not None and len(self._on_loan) <= self._limit
         return views if is_lent else [view.copy() for view in views]
 
     def clear(self) -> None:
         """Unmap each segment as soon as the consumer has let go of it."""
         self._segments.clear()
 
-    def end_loan(self, number: int, for_good: bool) -> None:
+    def end_loan(self, number: int, retire: bool) -> None:
         self._on_loan.discard(number)
-        if for_good:
+        if retire:
             self._segments.pop(number, None)
 
 
-# Whoever pops a loan ends it, so a finalizer and a fork need no lock between them.
-_loans: dict[_Mapping, tuple[Leases, int]] = {}
+# A finalizer and a fork may race to end a loan. Whichever pops it wins, so no lock is needed.
+_loans: dict[_Segment, tuple[Leases, int]] = {}
 
 
-def _give_back(segment: _Mapping, owner: int) -> None:
+def _give_back(segment: _Segment, owner: int) -> None:
     if os.getpid() == owner and (loan := _loans.pop(segment, None)):
-        loan[0].end_loan(loan[1], for_good=False)
+        loan[0].end_loan(loan[1], retire=False)
         segment.state.value = _FREE
 
 
 def _retire_loans() -> None:
     for segment in list(_loans):
         if loan := _loans.pop(segment, None):
-            loan[0].end_loan(loan[1], for_good=True)
+            loan[0].end_loan(loan[1], retire=True)
             segment.retire()
 
 
@@ -190,7 +186,7 @@ os.register_at_fork(before=_retire_loans, after_in_child=_loans.clear)
 def _nameless_file(size: int) -> int:
     fd = -1 if _memfd_create is None else int(_memfd_create(b"asyncpipe", _CLOSE_ON_EXEC))
     if fd < 0:
-        import tempfile  # Only here, as it brings `random`, which then has to be seeded.
+        import tempfile  # Not at the top: it imports `random`, which each call then has to seed.
 
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())

@@ -1,4 +1,4 @@
-"""The parent's handle on the process that a pool's workers are forked from."""
+"""The parent's handle on a fork server: the process from which a pool's workers are forked."""
 
 import os
 import signal
@@ -11,10 +11,10 @@ import weakref
 from contextlib import ExitStack, suppress
 
 from asyncpipe.bridge import wire
-from asyncpipe.bridge.shipping.payload import Surroundings
+from asyncpipe.bridge.shipping.payload import ONE_MATH_THREAD, worker_environment
 from asyncpipe.bridge.worker.forking import EXIT_CODE, FORK
 
-# A fresh interpreter, unlike multiprocessing's, never runs the user's script again.
+# multiprocessing's fork server would run the user's script again. This one does not.
 _BOOTSTRAP = (
     "-Xasyncpipe_worker",
     *["-Xutf8"] * sys.flags.utf8_mode,  # It changes how `open` decodes.
@@ -22,29 +22,20 @@ _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[4:]; from asyncpipe.bridge.worker.main import main; "
     "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())",
 )
-_ONE_MATH_THREAD = {
-    f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
-} | {"VECLIB_MAXIMUM_THREADS": "1"}
-# Without these, glibc hands a decoder's buffers back to the kernel after every image.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MALLOC_TOP_PAD_": str(16 << 20),
-}
 _EXIT_SECONDS = 1.0
 _REAP_SECONDS = 0.1
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-# A fork waits for this. `Popen` would wait for the end of one that had inherited its pipe.
+# Blocks forks while we open sockets or start a server: `Popen` hangs if a fork inherits its pipe.
 _opening = threading.RLock()
 
 
 class StartError(Exception):
-    """A worker, or its template, died while it was starting."""
+    """A worker, or its fork server, died while it was starting."""
 
 
-class Template:
-    """Started at the first fork, and again if it has died. Only `close` does not block."""
+class ForkServer:
+    """It starts at the first `fork`, and again if it has died. All methods but `close` block."""
 
     def __init__(self) -> None:
         self.preload: list[str] = []
@@ -56,7 +47,7 @@ class Template:
         self._closed = False
 
     def fork(self, fds: list[int]) -> int:
-        """The id of a new worker that holds these descriptors, in a process group of its own."""
+        """The pid of a new worker that holds these descriptors, in its own process group."""
         with self._lock:
             if self._closed:
                 raise StartError("was closed")
@@ -75,7 +66,7 @@ class Template:
             return pid
 
     def exit_code(self, pid: int) -> int | None:
-        """None if that worker does not end soon, or if the template that would know is gone."""
+        """None if that worker does not end soon, or if the server that forked it is gone."""
         deadline = time.monotonic() + _EXIT_SECONDS
         while time.monotonic() < deadline:
             with self._lock:
@@ -85,7 +76,7 @@ class Template:
                     wire.send(self._control, (EXIT_CODE, pid), [])
                     code: int | None = wire.receive(self._control)[0]
                 except (EOFError, OSError):
-                    if not self._closed:  # Or else it is seeing its workers out.
+                    if not self._closed:  # After a close it must live on, to wait for its workers.
                         self._end()
                     return None
                 if code is not None:
@@ -95,7 +86,7 @@ class Template:
         return None
 
     def close(self) -> None:
-        """On hearing nothing more, it gives its workers a while to end, kills them, and exits."""
+        """Shut the socket. The server gives its workers time to end, kills the rest, and exits."""
         self._closed = True
         if (control := self._control) is not None:
             with suppress(OSError):
@@ -106,7 +97,7 @@ class Template:
             if self._control is not None:
                 self._end(max(_REAP_SECONDS, deadline - time.monotonic()))
 
-    def _close_ends(self) -> None:
+    def _close_sockets(self) -> None:
         for end in (self._control, self._lifeline):
             if end is not None:
                 end.close()
@@ -123,32 +114,32 @@ class Template:
                     [sys.executable, *_BOOTSTRAP, *map(str, [*fds, preload, *sys.path])],
                     stdin=subprocess.DEVNULL,
                     pass_fds=fds,
-                    env=_environment(),
+                    env=worker_environment().environ,
                     process_group=0,  # Out of reach of the terminal's Ctrl-C.
                 )
         except BaseException:
-            self._close_ends()
+            self._close_sockets()
             raise
-        if self._closed:  # Meanwhile.
+        if self._closed:  # By another thread, while it was starting.
             self.close()
         return ours
 
-    def _end(self, patience: float = _EXIT_SECONDS) -> int:
+    def _end(self, timeout: float = _EXIT_SECONDS) -> int:
         assert self._control is not None
         assert self._process is not None
         self._control.close()
-        # One that is still importing has no workers to wait for.
+        # A server that has forked nothing may still be importing, and is killed at once.
         if self._forked or not self._closed:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(patience)
+                self._process.wait(timeout)
         self._forked.clear()
         self._process.kill()
-        self._close_ends()
+        self._close_sockets()
         return self._process.wait()
 
 
 def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:
-    """Our end of a new pair. The other is added to `fds`, and is open for as long as `theirs`."""
+    """Our end of a new socket pair. The other end is added to `fds`, and `theirs` closes it."""
     with _opening:
         ours, other = socket.socketpair()
         _sockets.update((ours, other))
@@ -158,24 +149,12 @@ def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:
     return ours
 
 
-def surroundings() -> Surroundings:
-    """What a new process would get from this one."""
-    folder = "."
-    with suppress(OSError):  # It has been removed.
-        folder = os.getcwd()
-    return Surroundings(list(sys.argv), list(map(str, sys.path)), folder, _environment())
-
-
-def _environment() -> dict[str, str]:
-    return {**_KEEP_FREED_MEMORY, **os.environ, **_ONE_MATH_THREAD}
-
-
 def _program_set_math_threads() -> bool:
-    """If one of its modules did, that has to happen in the worker too, before torch is imported."""
+    """If so, torch is not preloaded: the user's module must set them first in the worker too."""
     at_start: list[str] = []
     with suppress(OSError), open("/proc/self/environ", errors="replace") as file:
         at_start = file.read().split("\0")
-    now = (f"{name}={os.environ[name]}" for name in _ONE_MATH_THREAD if name in os.environ)
+    now = (f"{name}={os.environ[name]}" for name in ONE_MATH_THREAD if name in os.environ)
     return any(not setting.endswith("=1") and setting not in at_start for setting in now)
 
 
@@ -187,13 +166,13 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name}{hint}"
 
 
-def _close_sockets() -> None:
-    """A fork that kept them would keep workers alive after their parent, and hide their deaths."""
+def _after_fork() -> None:
+    """A fork that kept our sockets would keep orphaned workers alive, and hide workers' deaths."""
     _opening.release()
     for end in list(_sockets):
         end.close()
 
 
 os.register_at_fork(
-    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_close_sockets
+    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_after_fork
 )

@@ -14,7 +14,7 @@ _MAX_READ = 1 << 30  # macOS refuses a read of 2 GiB.
 
 
 def send(sock: socket.socket, header: Any, body: Sequence[Any], fd: int | None = None) -> None:
-    """Sends the body's parts as they are, in as few calls as can be: each call gives up the GIL."""
+    """Sends the parts without copying, in as few system calls as it can: each releases the GIL."""
     head = pickle.dumps(header)
     parts = [pickle.PickleBuffer(part).raw() for part in body]
     parts.insert(0, memoryview(_LENGTHS.pack(len(head), sum(map(len, parts))) + head))
@@ -35,7 +35,7 @@ def receive(sock: socket.socket) -> tuple[Any, bytes, int | None]:
     start, fds, _, _ = socket.recv_fds(sock, _LENGTHS.size, 1)
     try:
         head_size, body_size = _LENGTHS.unpack(start + _read(sock, _LENGTHS.size - len(start)))
-        if body_size < _SMALL:  # One call less, for a copy.
+        if body_size < _SMALL:  # Saves a system call, at the cost of a small copy.
             both = _read(sock, head_size + body_size)
             head, body = both[:head_size], both[head_size:]
         else:

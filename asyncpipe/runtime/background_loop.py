@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from asyncpipe.engine.concurrency.signal import Signal
-
 # uvloop imports this module lazily, which fails if the main thread has ended by then.
 with suppress(RuntimeError):
     import concurrent.futures.thread  # noqa: F401
@@ -35,8 +33,7 @@ class BackgroundLoop:
 
         self._loop = uvloop.new_event_loop()
         self._before_end = before_end
-        self._closing = False
-        self._changed = Signal()
+        self._closing = asyncio.Event()
         running = threading.Event()
         self._thread = threading.Thread(
             target=self._serve, args=(running,), name="asyncpipe", daemon=True
@@ -48,28 +45,21 @@ class BackgroundLoop:
         self._loop.call_soon_threadsafe(fn, *args)
 
     def submit(self, awaitable: Awaitable[T]) -> Future[T]:
-        async def wait() -> T:
-            return await awaitable
-
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), self._loop)
 
     def close(self) -> None:
         # Queued on the loop, so that every earlier `call` still runs first.
         with suppress(RuntimeError):  # Closed already.
-            self.call(self._end)
+            self.call(self._closing.set)
 
     def join(self, deadline: float) -> None:
         if self._thread is not threading.current_thread():
             self._thread.join(max(0, deadline - time.monotonic()))
 
-    def _end(self) -> None:
-        self._closing = True
-        self._changed.notify()
-
     def _serve(self, running: threading.Event) -> None:
         async def main() -> None:
             running.set()
-            await self._changed.wait(lambda: self._closing)
+            await self._closing.wait()
             if self._before_end is not None:
                 await self._before_end()
 

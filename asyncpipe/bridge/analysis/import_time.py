@@ -1,7 +1,7 @@
-"""What a module's source says of the values that importing it gives its variables.
+"""Reads a module's source, to learn what values its variables get when it is imported.
 
-Before the first epoch there is nothing to compare a variable with. Where a worker's differs from
-the parent's, either the program has set it, or each import makes another. This tells them apart.
+If a variable differs between the parent and a worker, either the program has set it, and it must
+be sent, or each import gives another value, as with `os.getpid()`. The source tells which.
 """
 
 import ast
@@ -11,21 +11,21 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from asyncpipe.bridge.analysis.names import is_users
+from asyncpipe.bridge.analysis.names import is_user_module
 
-_OF_THE_PROCESS = frozenset(
+_DIFFER_BY_PROCESS = frozenset(
     {"getpid", "getppid", "current_process", "get_ident", "id", "modules", "_xoptions"}
     | {"os.open", "fileno", "mkdtemp", "mkstemp", "TemporaryDirectory", "NamedTemporaryFile"}
     | {"random", "rand", "randn", "randint", "default_rng", "secrets", "urandom", "uuid1", "uuid4"}
     | {"time", "time_ns", "monotonic", "perf_counter", "now", "get_num_threads"}
 )
-_OF_THE_HOST = frozenset({"__file__", "gethostname", "getcwd", "cwd", "home", "expanduser"})
+_DIFFER_BY_HOST = frozenset({"__file__", "gethostname", "getcwd", "cwd", "home", "expanduser"})
 
 
 class ImportTime(NamedTuple):
-    literal: frozenset[str] = frozenset()  # Such as None or {}.
-    varying: frozenset[str] = frozenset()  # Such as a process id.
-    borrowed: frozenset[str] = frozenset()  # Taken from an installed package.
+    literal: frozenset[str] = frozenset()  # Names that are set to a literal, such as None or {}.
+    varying: frozenset[str] = frozenset()  # Set to what differs by process, such as its id.
+    borrowed: frozenset[str] = frozenset()  # Imported from an installed package.
 
 
 def import_time(module: str, other_host: bool) -> ImportTime:
@@ -37,13 +37,13 @@ def _read(file: str | None, other_host: bool) -> ImportTime:
     statements: list[ast.AST] = []
     with suppress(OSError, SyntaxError, ValueError), tokenize.open(file or "") as source:
         statements = list(ast.parse(source.read()).body)
-    sources = _OF_THE_PROCESS | _OF_THE_HOST if other_host else _OF_THE_PROCESS
+    sources = _DIFFER_BY_PROCESS | _DIFFER_BY_HOST if other_host else _DIFFER_BY_PROCESS
     literal: set[str] = set()
     varying: set[str] = set()
     borrowed: set[str] = set()
     while statements:
         match node := statements.pop(0):
-            case ast.ImportFrom(module=home, level=0) if not is_users(home):
+            case ast.ImportFrom(module=home, level=0) if not is_user_module(home):
                 borrowed.update(each.asname or each.name for each in node.names)
             case ast.FunctionDef(name=name):
                 varying.update([name] * bool(_names(node) & (sources | varying)))
@@ -59,7 +59,7 @@ def _read(file: str | None, other_host: bool) -> ImportTime:
                 }
                 literal.update(() if _names(value) else targets)
                 varying.update(targets if _names(value) & (sources | varying) else ())
-            case _:  # A class's attributes count by their bare names.
+            case _:  # Look inside blocks and classes. A class's attributes go by their bare names.
                 inner = ast.iter_child_nodes(node)
                 statements[:0] = [n for n in inner if isinstance(n, (ast.stmt, ast.ExceptHandler))]
     return ImportTime(frozenset(literal), frozenset(varying), frozenset(borrowed))

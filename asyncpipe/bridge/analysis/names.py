@@ -4,20 +4,21 @@ import dis
 import os
 import sys
 from functools import cache, cached_property, lru_cache, partialmethod
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
-from asyncpipe.bridge.analysis.paths import Path, captured, namespace
+from asyncpipe.bridge.analysis.paths import Path, captured, members, namespace
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
+_NEVER_IMPORT_TORCH = {"", "__main__", "asyncpipe", "numpy", *sys.stdlib_module_names}
 SPECIAL_METHODS = {"__call__", "__getitem__", "__getitems__", "__iter__"}
 
 
 class Names(NamedTuple):
-    """Those in a function's code, and in the functions inside it."""
+    """The names that a function's code uses, including its nested functions."""
 
     globals: frozenset[str]
-    mentioned: frozenset[str]  # With attributes and strings.
+    mentioned: frozenset[str]  # Loaded or stored. These include attributes and string constants.
     loaded: frozenset[str]
     stored: frozenset[str]
     imports: frozenset[str]  # A relative one begins with dots.
@@ -27,33 +28,35 @@ def is_script(module: object) -> bool:
     return module in ("__main__", "__mp_main__")
 
 
-def is_users(module: object) -> TypeGuard[str]:
-    """Whether it can be imported, and is neither installed nor Python's own."""
-    place = _place(module)
-    return place is not None and not (place.startswith(_STANDARD_LIBRARY) or _is_installed(place))
+def is_user_module(module: object) -> TypeGuard[str]:
+    """Whether it names an imported module that is neither installed nor in the standard library."""
+    location = _location(module)
+    return location is not None and not (
+        location.startswith(_STANDARD_LIBRARY) or _is_installed(location)
+    )
 
 
 def is_third_party(module: object) -> TypeGuard[str]:
-    return (place := _place(module)) is not None and _is_installed(place)
+    return (location := _location(module)) is not None and _is_installed(location)
 
 
-def _place(module: object) -> str | None:
+def _location(module: object) -> str | None:
     if not isinstance(module, str) or is_script(module) or module.split(".")[0] == "asyncpipe":
         return None
     held = namespace(sys.modules.get(module))
-    place = held.get("__file__") or next(iter(held.get("__path__") or ()), None)
-    return place if isinstance(place, str) else None
+    location = held.get("__file__") or next(iter(held.get("__path__") or ()), None)
+    return location if isinstance(location, str) else None
 
 
 @cache
-def _is_installed(place: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(place.split(os.sep))
+def _is_installed(location: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(location.split(os.sep))
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     found: dict[str, set[str]] = {name: set() for name in Names._fields}
-    recent: list[Any] = [0, None]  # An import's level and list come just before it.
+    recent: list[Any] = [0, None]  # The last two arguments: before an import, its level and list.
     for each in dis.get_instructions(code):
         value, operation = each.argval, each.opname
         if isinstance(value, CodeType):
@@ -74,7 +77,7 @@ def names_in(code: CodeType) -> Names:
 
 
 def functions_in(value: Any) -> list[Any]:
-    """Those that a decorator or a descriptor holds."""
+    """The functions that a decorator or a descriptor wraps."""
     inner: list[Any] = []
     if issubclass(type(value), (staticmethod, classmethod)):
         inner = [value.__func__]
@@ -94,3 +97,26 @@ def path_of(value: Any) -> Path | None:
         value = namespace(value).get("__wrapped__") if callable(value) else None
     name = getattr(value, "__qualname__", "<")
     return None if "<" in name else (value.__module__, *name.split("."))
+
+
+def module_name_of(value: Any) -> str:
+    """A module's own name, or that of the module which defines a function or class."""
+    if issubclass(type(value), ModuleType):
+        return str(namespace(value).get("__name__", ""))
+    named = issubclass(type(value), (type, FunctionType, BuiltinFunctionType))
+    return str(getattr(value, "__module__", "")) if named else ""
+
+
+def imports_torch(modules: set[str]) -> bool:
+    """Whether these modules, or any that they have imported names from, import torch."""
+    left, seen = list(modules), set(modules)
+    while left and "torch" in sys.modules:
+        name = left.pop()
+        if (package := name.partition(".")[0]) == "torch":
+            return True
+        if package not in _NEVER_IMPORT_TORCH:
+            used = set(map(module_name_of, members(sys.modules.get(name)).values()))
+            # Skip a package's own submodules, since anyone may have imported those.
+            left += (other for other in used - seen if not other.startswith(f"{name}."))
+            seen |= used
+    return False

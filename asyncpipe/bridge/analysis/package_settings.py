@@ -1,6 +1,6 @@
 """Finds the settings of installed packages that a job may read: public, simple variables.
 
-Their other variables may be the state of one process: `_initialized`, or Pillow's list of plugins.
+Other variables may describe only this process, as `_initialized` or Pillow's list of plugins do.
 """
 
 import sys
@@ -25,10 +25,10 @@ _LONGEST = 100
 _SEARCHES_KEPT = 64
 _ATOMS = (type(None), bool, int, float, str, bytes)
 _ENTRY_POINTS = SPECIAL_METHODS | {"forward"}
-_searches: dict[object, set[Path]] = {}  # One takes up to 50 ms, too long for every epoch.
+_searches: dict[object, set[Path]] = {}  # Cached: a search takes up to 50 ms.
 
 
-def settings(used: Collection[Any], names: frozenset[str]) -> Iterator[tuple[Path, Any]]:
+def package_settings(used: Collection[Any], names: frozenset[str]) -> Iterator[tuple[Path, Any]]:
     """`used` has the job's modules, classes and functions, and `names` those in its own code."""
     key = frozenset(map(_label, used)), names
     if (paths := _searches.get(key)) is None:
@@ -41,7 +41,7 @@ def settings(used: Collection[Any], names: frozenset[str]) -> Iterator[tuple[Pat
 
 
 def _label(value: Any) -> object:
-    """It keeps none of the user's objects alive."""
+    """A cache key for `value` that does not keep the user's objects alive."""
     if issubclass(type(value), type):
         return tuple(map(path_of, value.__mro__))
     if type(value) is FunctionType:
@@ -59,11 +59,11 @@ class _Search:
         level = [(each, names) for each in used]
         for _ in range(_CALL_DEPTH):
             level = [inner for value, known in level for inner in self._visit(value, known)]
-        # What the job sets for itself is its own, as is a flag that a first call has been made.
+        # Leave out what the code assigns itself, such as a flag that marks a first call.
         return {path for path in self._found if path[-1] not in self._stored}
 
     def _visit(self, value: Any, names: frozenset[str]) -> Iterator[tuple[Any, frozenset[str]]]:
-        """Gives the functions that it leads to, each with its caller's names."""
+        """Records the settings that `value` reads. Yields its callees, each with `names`."""
         if type(value) is FunctionType:
             names = _names(value.__code__)
         if (id(value), names) in self._seen:
@@ -85,7 +85,7 @@ class _Search:
     def _read_class(self, cls: type, names: frozenset[str]) -> Iterator[Any]:
         bases = [(p, members(b)) for b in cls.__mro__ if (p := path_of(b)) and is_third_party(p[0])]
         before, names = frozenset[str](), names | _ENTRY_POINTS
-        while names != before:  # Its methods use each other, and its attributes, through `self`.
+        while names != before:  # Add the names in each method that is reached, until none is new.
             before = names
             for method in (held[name] for _, held in bases for name in before & held.keys()):
                 for fn in (method, *functions_in(method)):
@@ -102,12 +102,12 @@ class _Search:
                     self._found.add(path)
             elif issubclass(type(value), ModuleType):
                 yield from self._visit(value, names)
-            elif issubclass(type(value), type):  # To follow its methods too would take seconds.
+            elif issubclass(type(value), type):  # Only its attributes: methods would take seconds.
                 if (home := path_of(value)) and len(path) == 2 and is_third_party(home[0]):
                     yield from self._read(home, members(value), names)
             elif callable(value) or functions_in(value):
                 yield value, names
-            elif type(value) is dict:  # The keys that code spells out are not a registry's.
+            elif type(value) is dict:  # Only keys that the code names, since it may be a registry.
                 keys = (key for key in names if _is_plain(value.get(key, MISSING)))
                 self._found.update((*path, Key(key)) for key in keys if _is_public(path))
             elif len(path) == 2:  # An object that holds settings.
@@ -116,7 +116,7 @@ class _Search:
 
 @lru_cache(maxsize=4096)
 def _names(code: CodeType) -> frozenset[str]:
-    """Far quicker than `names_in`, which reads the instructions."""
+    """Its names and short strings. Far quicker than `names_in`, which decodes the bytecode."""
     inner = (_names(each) for each in code.co_consts if type(each) is CodeType)
     words = (each for each in code.co_consts if type(each) is str and len(each) < _LONGEST)
     return frozenset(code.co_names).union(words, *inner)

@@ -1,4 +1,4 @@
-"""Where a variable is, in terms that hold in any process that imports its module."""
+"""Names a variable by its path from a module, so that another process can find and set it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -31,7 +31,7 @@ def members(owner: Any) -> dict[str, Any]:
 
 
 def namespace(owner: Any) -> Mapping[str, Any]:
-    """It runs none of the owner's code, so it wakes nothing lazy."""
+    """Its `__dict__`, read without running its code, so that a lazy module stays unloaded."""
     kind = type if issubclass(type(owner), type) else object
     try:
         held = kind.__getattribute__(owner, "__dict__")
@@ -41,11 +41,12 @@ def namespace(owner: Any) -> Mapping[str, Any]:
 
 
 def captured(fn: Any) -> dict[str, Any]:
+    """A function's default arguments and closure variables."""
     if type(fn) is not FunctionType:
         return {}
     found = _defaults(fn) | (fn.__kwdefaults__ or {})
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is empty.
+        with suppress(ValueError):  # The cell is empty.
             found[name] = cell.cell_contents
     return found
 
@@ -67,7 +68,7 @@ def look_up(path: Path, module_of: Callable[[str], Any]) -> Any:
 
 
 def assign(owner: Any, step: Any, value: Any) -> None:
-    """`MISSING` deletes it."""
+    """Set what `step` leads to from `owner`. A `value` of `MISSING` deletes it."""
     if type(step) is Captured:
         _capture(owner, step.name, value)
     elif issubclass(type(owner), type):
@@ -87,7 +88,7 @@ def name_of(step: Any) -> Any:
     return step if type(step) is str else step.name
 
 
-def spelt(path: Path) -> str:
+def format_path(path: Path) -> str:
     steps = (f"[{s.name!r}]" if type(s) is Key else f".{name_of(s)}" for s in path[1:])
     return f"{path[0]}{''.join(steps)}"
 

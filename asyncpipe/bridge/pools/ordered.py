@@ -3,18 +3,20 @@
 from functools import partial
 from threading import Event
 
-from asyncpipe.bridge.pools.process_pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, Pool
-from asyncpipe.bridge.shipping.packing import Parcel
+from asyncpipe.bridge.pools.process_pool import LOOK_AHEAD_PER_WORKER, TASKS_PER_WORKER, ProcessPool
+from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.executors import ThreadExecutor
 from asyncpipe.engine.mapping.steps import Job, Report, Task
 
 
 class InTurn(ThreadExecutor):
-    """Each task has a thread, and a later one could otherwise be the first to reach the worker."""
+    """Each task is sent from its own thread, so each waits until the one before has been sent."""
 
-    def __init__(self, ctx: Context, job: Job, pool: Pool, parcel: Parcel, owner: str) -> None:
-        self._send = partial(pool.run, parcel)
+    def __init__(
+        self, ctx: Context, job: Job, pool: ProcessPool, remote: RemoteJob, owner: str
+    ) -> None:
+        self._send = partial(pool.run, remote)
         super().__init__(ctx, job, self._send, TASKS_PER_WORKER, LOOK_AHEAD_PER_WORKER, owner=owner)
         self._latest = Event()
         self._latest.set()

@@ -3,32 +3,31 @@
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
-from asyncpipe.bridge.pools.recovery import Recovering
-from asyncpipe.bridge.pools.worker_process import NeverRanError, Sent, WorkerProcess
-from asyncpipe.bridge.shipping.packing import Packed, Parcel
-from asyncpipe.bridge.template import StartError, Template
+from asyncpipe.bridge.pools.recovery import RecoveringPool, TaskRequest
+from asyncpipe.bridge.pools.worker_process import NeverRanError, WorkerProcess
+from asyncpipe.bridge.shipping.packing import RemoteJob
+from asyncpipe.bridge.shipping.payload import Payload
+from asyncpipe.bridge.template import ForkServer, StartError
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.resources import Resources
 from asyncpipe.engine.mapping.steps import Report
-from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError
 
 # One task running and one ready, so that a worker does not idle while the parent waits for the GIL.
 TASKS_PER_WORKER = 2
 LOOK_AHEAD_PER_WORKER = 4
-_HELD_DOWNSTREAM = 12  # Results in later queues and in the consumer's hands.
+_HELD_DOWNSTREAM = 12  # Results that later queues and the consumer may hold, over all workers.
 _INPUTS_WITH_OWN_POOLS = 4
-_START_TRIES = 2  # Beyond one for each worker, all of which one event may have killed.
+_START_TRIES = 2  # On top of one try for each worker, since one event may kill them all.
 
 
-class Pool(Recovering):
-    def __init__(self, size: int, template: Template) -> None:
+class ProcessPool(RecoveringPool):
+    def __init__(self, size: int, server: ForkServer) -> None:
         self._size = size
         self._max_leases = LOOK_AHEAD_PER_WORKER + -(-_HELD_DOWNSTREAM // size)
         self._workers: list[WorkerProcess] = []
-        self._template = template
+        self._server = server
         self._lock = threading.Lock()
         self._closed = False
 
@@ -36,15 +35,15 @@ class Pool(Recovering):
     def missing(self) -> int:
         return self._size - sum(not worker.dead for worker in list(self._workers))
 
-    def start_one(self, parcel: Parcel) -> None:
+    def start_one(self, remote: RemoteJob) -> None:
         """Start a missing worker, so that it boots while the first samples are being fetched."""
-        with suppress(WorkerError):  # The first task will meet it again.
-            packed = parcel.packed()
+        with suppress(WorkerError):  # The first task will get the same error, and report it.
+            payload = remote.payload()
             with self._lock:
                 if not self.missing:
                     return
-                worker = self._add_worker(packed)
-            worker.start(packed)
+                worker = self._add_worker(payload)
+            worker.start(payload)
 
     def close(self) -> None:
         self._closed = True
@@ -55,14 +54,12 @@ class Pool(Recovering):
         for worker in list(self._workers):
             worker.join(deadline)
 
-    def _send(
-        self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
-    ) -> Report:
-        packed, failed_starts = parcel.packed(), 0
+    def _send(self, request: TaskRequest) -> Report:
+        payload, failed_starts = request.remote.payload(), 0
         while True:
-            worker = self._acquire(packed)
+            worker = self._acquire(payload)
             try:
-                return worker.call(packed, key, request, on_trial, sent)
+                return worker.call(payload, request)
             except NeverRanError:
                 pass
             except StartError as error:
@@ -72,20 +69,20 @@ class Pool(Recovering):
             finally:
                 self._release(worker)
 
-    def _acquire(self, packed: Packed) -> WorkerProcess:
+    def _acquire(self, payload: Payload) -> WorkerProcess:
         with self._lock:
-            if self._closed:  # A task that one worker has dropped must not go to the next.
+            if self._closed:  # Or a task that the close interrupted would start another worker.
                 raise WorkerError("The loader is closed.")
             alive = [worker for worker in self._workers if not worker.dead]
             worker = min(alive, key=lambda worker: worker.load, default=None)
             if worker is None or (worker.load and len(alive) < self._size):
-                worker = self._add_worker(packed)
+                worker = self._add_worker(payload)
             worker.load += 1
             return worker
 
-    def _add_worker(self, packed: Packed) -> WorkerProcess:
-        self._template.preload = ["torch"] * packed.needs_torch
-        worker = WorkerProcess(self._template, self._max_leases)
+    def _add_worker(self, payload: Payload) -> WorkerProcess:
+        self._server.preload = ["torch"] * payload.needs_torch
+        worker = WorkerProcess(self._server, self._max_leases)
         self._workers.append(worker)
         if self._closed:  # Checked last, since `close` takes no lock.
             worker.kill()
@@ -103,14 +100,14 @@ class Pool(Recovering):
 
 
 def pool_owner(resources: Resources, stage: str, source: int, size: int) -> str:
-    """The stage itself, unless it is in one of very many inputs, which share their workers."""
+    """The name of a stage's pool: its own, or a shared one if it is in one of many inputs."""
     number = resources.inputs_with_workers.setdefault(source, len(resources.inputs_with_workers))
     if number < _INPUTS_WITH_OWN_POOLS:
         return stage
     return f"group {number % max(1, machine.default_workers() // size)} of {size}"
 
 
-def pool_for(resources: Resources, stage: str, size: int, name: str = "workers") -> Pool:
-    """The loader's pool of that name for a stage. A stage's pools share their template."""
-    template = resources.get(f"template of {stage}", Template)
-    return resources.get(f"{name} of {stage}", lambda: Pool(size, template))
+def pool_for(resources: Resources, stage: str, size: int, name: str = "workers") -> ProcessPool:
+    """The loader's pool of that name for a stage. A stage's pools share a fork server."""
+    server = resources.get(f"fork server of {stage}", ForkServer)
+    return resources.get(f"{name} of {stage}", lambda: ProcessPool(size, server))

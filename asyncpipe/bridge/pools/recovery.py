@@ -1,81 +1,104 @@
-"""What every pool of processes does about a task that was lost with its worker."""
+"""The base of every pool: sends a task, and runs it again if it was lost with its worker."""
 
-from abc import ABC, abstractmethod
+import threading
+from abc import abstractmethod
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-from asyncpipe.bridge.pools.worker_process import Sent, TaskLostError
-from asyncpipe.bridge.shipping.packing import Parcel
+from asyncpipe.bridge.shipping.packing import RemoteJob
+from asyncpipe.bridge.shipping.payload import LoadFailure
 from asyncpipe.bridge.template import describe_exit
-from asyncpipe.bridge.transport.serialization import dump_request
+from asyncpipe.bridge.transport.serialization import dump_request, load_reply
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.bridge.worker.deadline import EXIT_STATUS, WithDeadline
 from asyncpipe.engine.concurrency import threads
+from asyncpipe.engine.concurrency.resources import Resource
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.mapping.steps import Failure, Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError
 
 
-class Recovering(ABC):
+class TaskRequest(NamedTuple):
+    remote: RemoteJob
+    key: PassKey
+    body: list[Any]  # The parts of the task's pickle.
+    isolated: bool  # Whether it is a rerun of one item. The worker then announces each stage.
+    sent: threading.Event | None  # To be set once the task is in a worker's queue.
+
+
+class TaskLostError(Exception):
+    """A task gave no result, and one of its samples may be the cause."""
+
+    def __init__(self, reason: str, stage: int | None = None) -> None:
+        super().__init__(reason)
+        self.stage = stage  # For an isolated task, the number of the last stage that began.
+
+
+class RecoveringPool(Resource):
     """`run` blocks, and may be called from many threads."""
 
     same_host = True
 
     @abstractmethod
-    def _send(
-        self, parcel: Parcel, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
-    ) -> Report:
-        """Run one pickled task, or raise `TaskLostError`."""
+    def _send(self, request: TaskRequest) -> Report:
+        """Run one task, or raise `TaskLostError`."""
 
-    def run(self, parcel: Parcel, key: PassKey, task: Task, sent: Sent = None) -> Report:
+    def run(
+        self, remote: RemoteJob, key: PassKey, task: Task, sent: threading.Event | None = None
+    ) -> Report:
         threads.only_waits()
         try:
             try:
-                return self._call(parcel, key, task, sent=sent)
+                return self._send(TaskRequest(remote, key, self._pickle(task), False, sent))
             except TaskLostError:
-                return self._rerun(parcel, key, task)
+                return _merge(remote.job, [self._rerun(remote, key, *item) for item in task])
         except WorkerError as error:
-            error.stage = error.stage or parcel.job.steps[0].name
+            error.stage = error.stage or remote.job.steps[0].name
             raise
 
-    def _rerun(self, parcel: Parcel, key: PassKey, task: Task) -> Report:
-        """Sample by sample, so that only one that is lost a second time takes the blame."""
-        job = parcel.job
-        total = job.report([])
-        for value, origin in task:
-            report = self._find_culprit(parcel, key, value, origin) if job.batched else None
-            if report is None:
-                try:
-                    report = self._call(parcel, key, [(value, origin)], on_trial=True)
-                except TaskLostError as lost:
-                    report = _blame(job, lost, value, origin)
-            total.outcomes += report.outcomes
-            for position in range(len(job.steps)):
-                total.items[position] += report.items[position]
-                total.busy_s[position] += report.busy_s[position]
-        return total
-
-    def _find_culprit(
-        self, parcel: Parcel, key: PassKey, batch: list[Any], origins: Origin
-    ) -> Report | None:
-        for value, origin in zip(batch, origins, strict=True):
+    def _rerun(self, remote: RemoteJob, key: PassKey, value: Any, origin: Origin) -> Report:
+        """Run one item alone, so that only a sample that is lost a second time is blamed."""
+        samples = zip(value, origin, strict=True) if remote.job.batched else ()
+        # Each sample of a batch is first tried as a batch of one.
+        trials = [(([sample], (its_origin,)), sample, its_origin) for sample, its_origin in samples]
+        for item, suspect, its_origin in [*trials, ((value, origin), value, origin)]:
             try:
-                self._call(parcel, key, [([value], (origin,))], on_trial=True)
+                report = self._send(TaskRequest(remote, key, self._pickle([item]), True, None))
             except TaskLostError as lost:
-                return _blame(parcel.job, lost, value, origin)
-        return None
+                return _blame(remote.job, lost, suspect, its_origin)
+        return report
 
-    def _call(
-        self, parcel: Parcel, key: PassKey, task: Task, on_trial: bool = False, sent: Sent = None
-    ) -> Report:
+    def _pickle(self, task: Task) -> list[Any]:
         dump = partial(dump_request, same_host=self.same_host, items=True)
         try:
-            request = dump(task)
+            return dump(task)
         except Exception as error:
             found = culprit((("item", value) for value, _ in task), dump) or f"{error}."
             raise TaskLostError(f"The item can't be pickled for a worker: {found}") from error
-        return self._send(parcel, key, request, on_trial, sent)
+
+
+def read_reply(
+    problem: str | None, body: bytes, shared: Sequence[Any] = (), stage: int | None = None
+) -> Report:
+    """The report that a worker sent, or else the error for the `problem` that it sent."""
+    if isinstance(problem, LoadFailure):
+        raise WorkerError(str(problem))
+    if problem is not None:
+        raise TaskLostError(problem, stage)
+    try:
+        return cast(Report, load_reply(body, shared))
+    except Exception as error:
+        raise TaskLostError(f"The result can't be unpickled: {error!r}", stage) from error
+
+
+def _merge(job: Job, reports: list[Report]) -> Report:
+    total = job.report([outcome for report in reports for outcome in report.outcomes])
+    for position in range(len(job.steps)):
+        total.items[position] = sum(report.items[position] for report in reports)
+        total.busy_s[position] = sum(report.busy_s[position] for report in reports)
+    return total
 
 
 def _blame(job: Job, lost: TaskLostError, value: Any, origin: Origin) -> Report:

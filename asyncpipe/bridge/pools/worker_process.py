@@ -8,29 +8,16 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from asyncpipe.bridge import wire
 from asyncpipe.bridge.analysis.paths import Path
+from asyncpipe.bridge.pools.recovery import TaskLostError, TaskRequest, read_reply
 from asyncpipe.bridge.shared_memory import Leases
-from asyncpipe.bridge.shipping.packing import Packed
-from asyncpipe.bridge.shipping.payload import NotLoaded, Update
-from asyncpipe.bridge.shipping.variables import Mark
-from asyncpipe.bridge.template import StartError, Template, connect, describe_exit
-from asyncpipe.bridge.transport.serialization import load_reply
+from asyncpipe.bridge.shipping.payload import LoadFailure, Payload
+from asyncpipe.bridge.shipping.variables import Revision
+from asyncpipe.bridge.template import ForkServer, StartError, connect, describe_exit
 from asyncpipe.engine.mapping.steps import Report
-from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError
-
-Sent = threading.Event | None  # Set once a task has its place in a worker's queue.
-
-
-class TaskLostError(Exception):
-    """A task gave no result, for a reason that may lie in one of its samples."""
-
-    def __init__(self, reason: str, stage: int | None = None) -> None:
-        super().__init__(reason)
-        self.stage = stage  # The number of the last stage that began, if the task was on trial.
 
 
 class NeverRanError(Exception):
@@ -38,136 +25,129 @@ class NeverRanError(Exception):
 
 
 class WorkerProcess:
-    """A second caller's task queues behind the one that is running."""
+    """Several threads may call it. Their tasks run in turn, and they read replies in that order."""
 
-    def __init__(self, template: Template, max_leases: int) -> None:
-        self.load = 0
+    def __init__(self, server: ForkServer, max_leases: int) -> None:
+        self.load = 0  # Tasks that it has been given and has not answered.
         self.dead = False
         self.finishing = False  # Whether it has been told to end by itself.
-        self._packed: dict[str, Packed] = {}  # Each stage's, as it was last sent.
-        self._variables: dict[Path, Mark] = {}
+        self._payloads: dict[str, Payload] = {}  # The last one sent, by stage.
+        self._variables: dict[Path, Revision] = {}
         self._ready = self._used = False
         self._leases = Leases(max_leases)
-        self._template = template
+        self._server = server
         self._pid: int | None = None
         self._reaped = False
-        self._ends: list[socket.socket] = []
+        self._sockets: list[socket.socket] = []  # For messages, and the worker's lifeline.
         self._sending = threading.Lock()
         self._last_reply = threading.Event()
         self._last_reply.set()
 
-    def start(self, packed: Packed) -> None:
-        """Have it load the job now, and not at its first task. That task meets any failure."""
+    def start(self, payload: Payload) -> None:
+        """Start it ahead of its first task. If that fails, the first task reports the error."""
         with self._sending, suppress(WorkerError, StartError):
             if self._pid is None and not self.dead:
-                self._spawn(packed)
+                self._spawn(payload)
 
-    def call(
-        self, packed: Packed, key: PassKey, request: list[Any], on_trial: bool, sent: Sent
-    ) -> Report:
+    def call(self, payload: Payload, request: TaskRequest) -> Report:
         stage = None
         replied = threading.Event()
         with self._sending:
             if self.dead:
                 raise NeverRanError
             if self._pid is None:
-                self._spawn(packed)
+                self._spawn(payload)
             if not self._ready:
                 self._wait_until_ready()
             turn, self._last_reply = self._last_reply, replied
             with suppress(OSError):  # A death shows when the reply is read.
-                if packed is not self._packed.get(packed.stage):
-                    self._send_changes(packed)
+                if payload is not self._payloads.get(payload.stage):
+                    self._send_changes(payload)
                 self._used = True
-                wire.send(self._ends[0], (packed.stage, key, on_trial), request)
-        if sent is not None:
-            sent.set()
+                header = payload.stage, request.key, request.isolated
+                wire.send(self._sockets[0], header, request.body)
+        if request.sent is not None:
+            request.sent.set()
         try:
             turn.wait()
             if self.dead:
                 raise NeverRanError
-            while isinstance((message := wire.receive(self._ends[0]))[0], int):
-                stage = message[0]
+            while isinstance((message := wire.receive(self._sockets[0]))[0], int):
+                stage = message[0]  # The worker announces each stage of an isolated task.
             (placement, problem), body, fd = message
             shared = [] if placement is None else self._leases.borrow(placement, fd)
         except (EOFError, OSError) as error:
             if self.finishing:
                 raise NeverRanError from None
             reason = f"The worker process {self._cause_of_death(error)}."
-            if on_trial and stage is None:  # It died while idle, which is not this sample's doing.
+            if request.isolated and stage is None:  # It died while idle: not this sample's fault.
                 raise NeverRanError from None
             raise TaskLostError(reason, stage) from None
         finally:
             replied.set()
-        if isinstance(problem, NotLoaded):
+        if isinstance(problem, LoadFailure):
             self.kill()
-            raise WorkerError(str(problem))
-        if problem is not None:
-            raise TaskLostError(problem, stage)
-        try:
-            report: Report = load_reply(body, shared)
-        except Exception as error:
-            raise TaskLostError(f"The result can't be unpickled: {error!r}", stage) from error
-        return report
+        return read_reply(problem, body, shared, stage)
 
     def finish(self) -> None:
-        """Have it end after its current call. Its template kills it if that takes long."""
+        """Have it end after its current call. The fork server kills it if that takes too long."""
         if self._used and not self.dead:
             self.finishing = self.dead = True
             with suppress(OSError):
-                self._ends[0].shutdown(socket.SHUT_RDWR)
-        elif not self.finishing:  # It has written nothing, and may be slow to import.
+                self._sockets[0].shutdown(socket.SHUT_RDWR)
+        elif (
+            not self.finishing
+        ):  # It has run no task, so has nothing to flush, and may be importing.
             self.kill()
 
     def kill(self) -> None:
         self.dead = True
         if self._pid is not None and not self._reaped:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._pid, signal.SIGKILL)  # With anything that it started.
+                os.killpg(self._pid, signal.SIGKILL)  # Its whole group, with any children.
 
     def join(self, deadline: float) -> None:
         """Free all that an ended worker held, once no thread is using it."""
         if self.finishing and not self._reaped:
-            self._reaped = self._hangs_up(deadline)  # Its template does the reaping.
+            self._reaped = self._wait_for_exit(deadline)  # The fork server reaps it.
             self.kill()
         if self._sending.acquire(timeout=max(0.1, deadline - time.monotonic())):
             self._sending.release()
         self._last_reply.wait(max(0.1, deadline - time.monotonic()))
         if self._pid is not None and not self._reaped:
             self._reap()
-        for end in self._ends:
+        for end in self._sockets:
             end.close()
         self._leases.clear()
 
-    def _hangs_up(self, deadline: float) -> bool:
-        if (lifeline := self._ends[1].fileno()) < 0:
+    def _wait_for_exit(self, deadline: float) -> bool:
+        if (lifeline := self._sockets[1].fileno()) < 0:
             return True
         poll = select.poll()
         poll.register(lifeline, select.POLLIN)
         return bool(poll.poll(1000 * max(0, deadline - time.monotonic())))
 
-    def _send_changes(self, packed: Packed) -> None:
-        old, self._packed[packed.stage] = self._packed.get(packed.stage), packed
-        variables = [each for each in packed.variables if not each.is_in(self._variables)]
-        self._variables.update((path, each.mark) for each in variables for path in each.paths)
-        job = [] if old and old.version == packed.version else [packed.job]
-        update = Update(packed.stage, packed.surroundings, packed.settings, variables)
-        wire.send(self._ends[0], update, job)
+    def _send_changes(self, payload: Payload) -> None:
+        old, self._payloads[payload.stage] = self._payloads.get(payload.stage), payload
+        variables = tuple(each for each in payload.variables if not each.is_in(self._variables))
+        self._variables.update((path, each.revision) for each in variables for path in each.paths)
+        job = [] if old and old.version == payload.version else [payload.job]
+        wire.send(self._sockets[0], payload._replace(job=b"", variables=variables), job)
 
     def _wait_until_ready(self) -> None:
         self._ready = True
         try:
-            wire.receive(self._ends[0])
+            wire.receive(self._sockets[0])
         except (EOFError, OSError) as error:
             raise StartError(self._cause_of_death(error)) from None
 
-    def _spawn(self, packed: Packed) -> None:
+    def _spawn(self, payload: Payload) -> None:
         fds: list[int] = []
         try:
             with ExitStack() as theirs:
                 for _ in ("messages", "lifeline"):
-                    self._ends.append(connect(theirs, fds))
-                self._pid = self._template.fork(fds)
+                    self._sockets.append(connect(theirs, fds))
+                self._pid = self._server.fork(fds)
         except StartError:
             self.kill()
             raise
@@ -178,7 +158,7 @@ class WorkerProcess:
         if self.dead:  # Closed while it was being spawned.
             self.kill()
         with suppress(OSError):  # A death shows when its answer is read.
-            self._send_changes(packed)
+            self._send_changes(payload)
 
     def _cause_of_death(self, error: Exception) -> str:
         self.dead = True
@@ -189,6 +169,6 @@ class WorkerProcess:
 
     def _reap(self) -> int | None:
         assert self._pid is not None
-        code = self._template.exit_code(self._pid)
+        code = self._server.exit_code(self._pid)
         self._reaped = self._reaped or code is not None
         return code

@@ -1,6 +1,6 @@
-"""The process-wide settings that change results, and that no name in a job's code leads to.
+"""Process-wide settings that affect results, but that reading a job's code would not find.
 
-A worker takes each when it has imported the setting's module, and imports none for their sake.
+A worker applies each one once it has imported the setting's module. It imports none just for that.
 """
 
 import _locale
@@ -21,7 +21,7 @@ from asyncpipe.bridge.transport.serialization import dump_value
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Values: TypeAlias = dict[tuple[str, str], Any]  # By module and name. They need no import to load.
+Values: TypeAlias = dict[tuple[str, str], Any]  # By module and name. Only built-in types.
 
 
 class _Setting(NamedTuple):
@@ -33,7 +33,7 @@ def _attributes(*names: str) -> dict[str, _Setting]:
     def setting(*owners: str, name: str) -> _Setting:
         def get(module: Any) -> Any:
             value = getattr(reduce(getattr, owners, module), name)
-            return getattr(value, "value", value)  # An IntEnum's.
+            return getattr(value, "value", value)  # A plain int for an IntEnum.
 
         return _Setting(get, lambda m, value: setattr(reduce(getattr, owners, m), name, value))
 
@@ -75,7 +75,7 @@ def _plugins(_: Any) -> bytes:
 def _register_plugins(_: Any, pickled: bytes) -> None:
     for (registry, name), entry in pickle.loads(pickled).items() if pickled else ():
         image = importlib.import_module("PIL.Image")
-        image.init()  # Now, or its own plugin for that format would later take this one's place.
+        image.init()  # Now, or Pillow's own plugin for that format would later replace this one.
         getattr(image, registry)[name] = entry
         if registry == "OPEN" and name not in image.ID:
             image.ID.append(name)
@@ -89,7 +89,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
             lambda _: _locale.setlocale(_locale.LC_ALL),
             lambda _, name: _locale.setlocale(_locale.LC_ALL, name),
         ),
-        # At once, since a plugin imports modules that may be the ones importing `PIL.Image`.
+        # Under "sys" to apply at once. During `PIL.Image`'s import, a plugin's might be circular.
         "Pillow's plugins": _Setting(_plugins, _register_plugins),
     },
     "csv": _functions("field_size_limit"),
@@ -142,11 +142,11 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
 
 
 def current(*modules: str) -> Values:
-    """NumPy's and decimal's are those of the caller's context."""
+    """The settings of these modules, or of all. NumPy's and decimal's are the calling thread's."""
     values: Values = {}
     for module in sys.modules.keys() & (modules or _SETTINGS):
         for name, setting in _SETTINGS[module].items():
-            with suppress(Exception):  # This version lacks it, or the import has not ended.
+            with suppress(Exception):  # This version lacks it, or is still being imported.
                 values[module, name] = setting.get(sys.modules[module])
     return values
 
@@ -158,14 +158,14 @@ def portable(values: Values) -> Values:
 
 
 def with_callers_settings(fn: Callable[P, T]) -> Callable[P, T]:
-    """For our threads, as NumPy and decimal keep their settings apart for each thread."""
+    """Wraps `fn` for another thread, since NumPy's and decimal's settings are per thread."""
     wanted = current("numpy", "decimal")
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if (known := getattr(_thread, "known", None)) is not wanted:
             known, _thread.known = known or {}, wanted
             for (module, name), value in wanted.items():
-                if known.get((module, name)) != value:  # The job may set others for itself.
+                if known.get((module, name)) != value:  # Keep the job's own changes to the rest.
                     _SETTINGS[module][name].set(sys.modules[module], value)
         return fn(*args, **kwargs)
 
@@ -173,23 +173,23 @@ def with_callers_settings(fn: Callable[P, T]) -> Callable[P, T]:
 
 
 _thread = threading.local()
-_wanted: Values = {}  # In a worker: the parent's.
-_defaults: Values = {}  # As the worker's imports made them.
+_wanted: Values = {}  # In a worker: the parent's settings.
+_defaults: Values = {}  # In a worker: the settings as they were just after each import.
 
 
 def changes(values: Values) -> Values:
-    """In a worker: those that the parent has changed, since the job may set others for itself."""
+    """In a worker: the settings that the parent has changed. The job's own changes are kept."""
     _hook()
     known = _defaults | _wanted if _wanted else {}
     _wanted.update(values)
     return {key: value for key, value in values.items() if key not in known or known[key] != value}
 
 
-def adopt(values: Values) -> None:
+def apply(values: Values) -> None:
     if not values:
         return
     own = current()
-    for module, settings in _SETTINGS.items():  # In this order, as some of torch's set others.
+    for module, settings in _SETTINGS.items():  # In this order, as some torch setters overlap.
         for name, setting in settings.items():
             key = module, name
             if key in values and key in own and own[key] != values[key]:
@@ -198,10 +198,10 @@ def adopt(values: Values) -> None:
 
 @cache
 def _hook() -> ImportHook:
-    def execute_and_adopt(execute: Execute, module: ModuleType) -> None:
+    def execute_and_apply(execute: Execute, module: ModuleType) -> None:
         execute(module)
         _defaults.update(made := current(module.__name__))
-        adopt({key: _wanted[key] for key in made.keys() & _wanted.keys()})
+        apply({key: _wanted[key] for key in made.keys() & _wanted.keys()})
 
     _defaults.update(current())
-    return ImportHook(_SETTINGS, execute_and_adopt)
+    return ImportHook(_SETTINGS, execute_and_apply)

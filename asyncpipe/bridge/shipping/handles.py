@@ -1,13 +1,13 @@
 """Pickles a job without the handles that its objects open on first use.
 
-A look at `dataset[0]` between epochs may leave an open file on the dataset. A worker opens its own.
+Reading `dataset[0]` between epochs may leave an open file on the dataset. A worker opens its own.
 """
 
 from functools import cached_property
 from types import FunctionType
 from typing import Any
 
-from asyncpipe.bridge.analysis.names import Names, is_script, is_users, names_in
+from asyncpipe.bridge.analysis.names import Names, is_script, is_user_module, names_in
 from asyncpipe.bridge.analysis.paths import members
 from asyncpipe.bridge.transport.serialization import RequestPickler, can_pickle
 
@@ -15,7 +15,7 @@ from asyncpipe.bridge.transport.serialization import RequestPickler, can_pickle
 class WithoutHandles(RequestPickler):
     def reducer_override(self, value: Any) -> Any:
         home = type(value).__module__
-        if not (is_users(home) or is_script(home)) or isinstance(value, type):
+        if not (is_user_module(home) or is_script(home)) or isinstance(value, type):
             return super().reducer_override(value)
         reduced = value.__reduce_ex__(5)
         if isinstance(reduced, str) or len(reduced) < 3 or type(reduced[2]) is not dict:
@@ -43,6 +43,6 @@ def _names(member: Any) -> Names | None:
 
 
 def _opens(name: str, method: Names, code: dict[str, Names | None]) -> bool:
-    """Whether the method looks at that attribute, and sets it or calls another that does."""
+    """Whether `method` reads attribute `name`, and also sets it or calls a method that does."""
     called = (code.get(other) for other in method.loaded)
     return name in method.loaded and any(name in each.stored for each in (method, *called) if each)

@@ -12,7 +12,7 @@ Execute: TypeAlias = Callable[[ModuleType], None]
 
 
 class ImportHook:
-    """`around` is called in place of each of these modules' code, which it is given to run."""
+    """When one of `names` is imported, calls `around(execute, module)`, which must execute it."""
 
     def __init__(
         self, names: Container[str], around: Callable[[Execute, ModuleType], None]
@@ -31,7 +31,7 @@ class ImportHook:
         finally:
             self._importing.remove(name)
         if spec is not None and (loader := spec.loader) is not None:
-            spec.loader = loader = copy.copy(loader)  # A zip file's serves all of its modules.
+            spec.loader = loader = copy.copy(loader)  # One zip importer serves many modules.
             execute = loader.exec_module
             loader.exec_module = lambda module: self._around(execute, module)  # type: ignore[method-assign]
         return spec

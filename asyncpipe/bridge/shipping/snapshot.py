@@ -1,4 +1,4 @@
-"""Follows the module and class variables that a job reads, from epoch to epoch."""
+"""Compares the module and class variables that a job reads with those of the last epoch."""
 
 import os
 import sys
@@ -11,11 +11,19 @@ from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 from asyncpipe.bridge.analysis.import_time import import_time
-from asyncpipe.bridge.analysis.names import is_script, is_third_party, is_users
-from asyncpipe.bridge.analysis.paths import MISSING, Key, Path, look_up, members, name_of, spelt
-from asyncpipe.bridge.analysis.reachability import Reach
-from asyncpipe.bridge.per_worker import Getter
-from asyncpipe.bridge.shipping.variables import Digest, ValuePickler, Variable
+from asyncpipe.bridge.analysis.names import is_script, is_third_party, is_user_module
+from asyncpipe.bridge.analysis.paths import (
+    MISSING,
+    Key,
+    Path,
+    format_path,
+    look_up,
+    members,
+    name_of,
+)
+from asyncpipe.bridge.analysis.reachability import Reachability
+from asyncpipe.bridge.per_worker import _Getter
+from asyncpipe.bridge.shipping.variables import Digest, ValuePickler, VariableUpdate
 from asyncpipe.bridge.transport.serialization import joined
 from asyncpipe.errors import WorkerError
 
@@ -24,7 +32,7 @@ _DEEPEST = 6  # Steps in a path.
 _ATOMS = (int, float, bool, type(None))
 _IMMUTABLE = (int, float, str, bytes, tuple, os.PathLike, type(None))
 
-# A worker's own would silently hold none of what the parent puts in it.
+# If a worker made its own object of these modules, it would silently miss the parent's data.
 _CARRY_DATA = ("multiprocessing.sharedctypes", "multiprocessing.queues")
 
 Host: TypeAlias = Literal["same", "other", "unknown"]  # Where the workers are.
@@ -33,16 +41,16 @@ _versions = count(1)
 
 
 @dataclass(frozen=True)
-class _Seen:
-    """It refers to nothing of the user's, which would keep their loader from being collected."""
+class _Snapshot:
+    """It must not refer to the user's objects, which could keep their loader alive."""
 
     kind: str  # The name of its type.
-    mark: object  # Equal for as long as the value is the same.
-    variable: Variable | None = None  # None while the worker's own import stands.
+    identity: object  # Equal for as long as the value is the same.
+    variable: VariableUpdate | None = None  # None while workers use the value that they import.
 
 
 class _Pickled:
-    """A value as it is now, or the `problem` that pickling it meets."""
+    """A value's pickle and digest, or else the `problem` that prevents pickling it."""
 
     def __init__(self, value: Any, same_host: bool) -> None:
         self.value = value
@@ -50,7 +58,7 @@ class _Pickled:
         self.code: list[Any] = []  # The functions, classes and modules in it.
         self.digest: Digest = (0, 0)
         self.problem = ""
-        pickler = ValuePickler(lambda met, _: self.code.append(met), same_host=same_host)
+        pickler = ValuePickler(lambda code, _: self.code.append(code), same_host=same_host)
         self.generators = pickler.generators
         try:
             self.digest = pickler.digest(value)
@@ -66,66 +74,70 @@ class _Pickled:
         return joined(ValuePickler(states=True, same_host=self._same_host).request(self.value))
 
 
-Pickles: TypeAlias = dict[int, _Pickled]  # One pass's, so that its stages pickle a value once.
+Pickles: TypeAlias = dict[int, _Pickled]  # By `id`. A pass's stages share it, to pickle each once.
 _Holders: TypeAlias = dict[_Pickled, list[Path]]
 
 
-class Snapshots:
+class VariableTracker:
     def __init__(self, host: Host) -> None:
         self._other_host, self._same_host = host == "other", host == "same"
-        self._seen: dict[Path, _Seen] = {}
+        self._seen: dict[Path, _Snapshot] = {}
 
-    def take(self, reach: Reach, pickles: Pickles) -> tuple[Variable, ...]:
-        """All that a new worker needs. One that has not changed is the same object as before."""
+    def updates(self, reach: Reachability, pickles: Pickles) -> tuple[VariableUpdate, ...]:
+        """All that a new worker needs. An unchanged variable gives the same object as last time."""
         holders: _Holders = {}
         for path, value in reach.variables():
             _gather(path, value, holders, reach, pickles, self._same_host)
         handles = {name_of(path[-1]) for each in holders if each.problem for path in holders[each]}
-        own = reach.set_with(handles)
-        seen: dict[Path, _Seen] = {}
+        own = reach.assigned_with(handles)
+        seen: dict[Path, _Snapshot] = {}
         for each, held_at in holders.items():
             if not (paths := tuple(path for path in held_at if name_of(path[-1]) not in own)):
                 continue
-            found = self._handle(paths, each, reach) if each.problem else self._value(paths, each)
+            found = (
+                self._of_unpicklable(paths, each, reach)
+                if each.problem
+                else self._of_value(paths, each)
+            )
             seen.update(dict.fromkeys(paths, found))
-        for path in sorted(self._seen.keys() - seen.keys(), key=spelt):
-            if gone := self._gone(path, reach):
+        for path in sorted(self._seen.keys() - seen.keys(), key=format_path):
+            if gone := self._of_removed(path, reach):
                 seen[path] = gone
         self._seen = seen
         return tuple({id(v): v for each in seen.values() if (v := each.variable)}.values())
 
-    def _gone(self, path: Path, reach: Reach) -> _Seen | None:
-        """For what is no longer a variable: it was deleted, or a patch has been undone."""
+    def _of_removed(self, path: Path, reach: Reachability) -> _Snapshot | None:
+        """The snapshot for a variable that has been deleted, or a monkeypatch that was undone."""
         data = b"" if path in reach.definitions else None
         if data is None and look_up(path, sys.modules.get) is not MISSING:
             return None
-        if (before := self._seen[path]).mark == data:
+        if (before := self._seen[path]).identity == data:
             return before
         if look_up(path[:-1], sys.modules.get) is MISSING:
             return None
-        return _Seen("", data, Variable((path,), (0, 0), data, next(_versions)))
+        return _Snapshot("", data, VariableUpdate((path,), (0, 0), data, next(_versions)))
 
-    def _value(self, paths: tuple[Path, ...], each: _Pickled) -> _Seen:
-        kind, mark = type(each.value).__qualname__, (each.digest, each.generators)
+    def _of_value(self, paths: tuple[Path, ...], each: _Pickled) -> _Snapshot:
+        kind, identity = type(each.value).__qualname__, (each.digest, each.generators)
         before = [self._seen[path] for path in paths if path in self._seen]
-        changed = any(seen.mark != mark for seen in before)
+        changed = any(seen.identity != identity for seen in before)
         if before and not changed:
             kept = max(before, key=lambda seen: seen.variable.version if seen.variable else -1)
             if kept.variable is None or kept.variable.paths == paths:
                 return kept
             return replace(kept, variable=replace(kept.variable, paths=paths))
-        if not changed and self._is_left_to_the_import(paths, each):
-            return _Seen(kind, mark)
+        if not changed and self._workers_make_their_own(paths, each):
+            return _Snapshot(kind, identity)
         version = next(_versions) if changed else 0
-        return _Seen(kind, mark, Variable(paths, each.digest, each.data, version))
+        return _Snapshot(kind, identity, VariableUpdate(paths, each.digest, each.data, version))
 
-    def _is_left_to_the_import(self, paths: tuple[Path, ...], each: _Pickled) -> bool:
+    def _workers_make_their_own(self, paths: tuple[Path, ...], each: _Pickled) -> bool:
         if not self._other_host and all(is_third_party(path[0]) for path in paths):
-            return False  # Reading its source is slow, so a worker does that if its own differs.
+            return False  # Parsing a package is slow, so the worker does it, if its value differs.
         made = [(path, import_time(path[0], self._other_host)) for path in paths]
         if any(path[-1] in source.literal - source.varying for path, source in made):
             return False
-        if each.digest[0] > _LARGE or type(each.value) is Getter:
+        if each.digest[0] > _LARGE or type(each.value) is _Getter:
             return True
         is_immutable = issubclass(type(each.value), _IMMUTABLE)
         return any(
@@ -133,32 +145,41 @@ class Snapshots:
             for path, source in made
         )
 
-    def _handle(self, paths: tuple[Path, ...], each: _Pickled, reach: Reach) -> _Seen:
-        """A value that can't be sent. What it holds is followed instead, if it has such parts."""
-        kind, mark = type(each.value).__qualname__, id(each.value)
+    def _of_unpicklable(
+        self, paths: tuple[Path, ...], each: _Pickled, reach: Reachability
+    ) -> _Snapshot:
+        """Raises if workers need the value itself. Otherwise `_gather` has followed its parts."""
+        kind, identity = type(each.value).__qualname__, id(each.value)
         home = type(each.value).__module__
         is_shared = home in _CARRY_DATA or (home, kind) == ("multiprocessing.synchronize", "Event")
         for path in paths:
-            if is_shared and self._same_host and name_of(path[-1]) in reach.mentioned:
+            if name_of(path[-1]) not in reach.mentioned:
+                continue
+            name, before = format_path(path), self._seen.get(path)
+            if is_shared and self._same_host:
                 raise WorkerError(
-                    f"{spelt(path)} is a {kind} that a worker process can't share: {each.problem}."
+                    f"{name} is a {kind} that a worker process can't share: {each.problem}."
                 )
-            before = self._seen.get(path)
-            if before is None or before.mark == mark or name_of(path[-1]) not in reach.mentioned:
+            if before is None or before.identity == identity:
                 continue
             if not (_has_parts(each.value) and before.kind == kind):
                 raise WorkerError(
-                    f"{spelt(path)} has changed since the last epoch, and can't be pickled for a "
+                    f"{name} has changed since the last epoch, and can't be pickled for a "
                     f"worker process: {each.problem}. Set what it is made from, such as a path, "
                     'and make it inside the function, or use executor="thread".'
                 )
-        return _Seen(kind, mark)
+        return _Snapshot(kind, identity)
 
 
 def _gather(
-    path: Path, value: Any, holders: _Holders, reach: Reach, pickles: Pickles, same_host: bool
+    path: Path,
+    value: Any,
+    holders: _Holders,
+    reach: Reachability,
+    pickles: Pickles,
+    same_host: bool,
 ) -> None:
-    # Equal numbers and words may be one object by chance, and must not be set together.
+    # Python may intern equal numbers and short strings, so sharing an `id` does not link them.
     if type(value) in _ATOMS or (type(value) is str and len(value) < 1000):
         each = _Pickled(value, same_host)
     else:
@@ -172,10 +193,10 @@ def _gather(
 
 
 def _has_parts(value: Any) -> bool:
-    """An installed package's object may keep the state of its handles in its attributes."""
+    """Whether to send its parts. Not for a package's object, whose attributes may be OS handles."""
     home = type(value).__module__
     is_plain = issubclass(type(value), (dict, list, SimpleNamespace, Namespace))
-    return is_plain or is_users(home) or is_script(home)
+    return is_plain or is_user_module(home) or is_script(home)
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,4 +1,4 @@
-"""A variable of a module or a class, on its way from the parent to a worker."""
+"""Pickles a variable of a module or a class in the parent, and sets it in a worker."""
 
 import importlib
 import io
@@ -16,49 +16,50 @@ import numpy as np
 
 from asyncpipe.bridge.analysis.import_time import import_time
 from asyncpipe.bridge.analysis.names import is_third_party
-from asyncpipe.bridge.analysis.paths import MISSING, Path, assign, look_up, spelt
+from asyncpipe.bridge.analysis.paths import MISSING, Path, assign, format_path, look_up
 from asyncpipe.bridge.mappings import FileGoneError
-from asyncpipe.bridge.transport.references import References
-from asyncpipe.bridge.transport.serialization import Met, RequestPickler, load_request
+from asyncpipe.bridge.transport.references import References, memory_owner
+from asyncpipe.bridge.transport.serialization import RequestPickler, Visitor, load_request
 
 _GENERATORS = {"_random.Random", "torch._C.Generator"}
 
-
 Digest: TypeAlias = tuple[int, int]  # A pickle's size and checksum.
-Mark: TypeAlias = tuple[Digest, int]
+Revision: TypeAlias = tuple[Digest, int]
 
 
 @dataclass(frozen=True)
-class Variable:
-    paths: tuple[Path, ...]  # All hold one object.
+class VariableUpdate:
+    paths: tuple[Path, ...]  # Every place that refers to this one object.
     digest: Digest
-    data: bytes | None  # None if it has been deleted, and empty if its definition is back.
-    version: int  # 0 until it is seen to change. A worker's import may have made the same.
+    data: (
+        bytes | None
+    )  # None to delete it. Empty to restore the function or class that it replaced.
+    version: int  # 0 until it is seen to change. Until then a worker may keep an equal value.
 
     @property
-    def mark(self) -> Mark:
+    def revision(self) -> Revision:
         return self.digest, self.version
 
-    def is_in(self, known: dict[Path, Mark]) -> bool:
-        return all(known.get(path) == self.mark for path in self.paths)
+    def is_in(self, known: dict[Path, Revision]) -> bool:
+        return all(known.get(path) == self.revision for path in self.paths)
 
 
 class ValuePickler(RequestPickler):
-    """Refuses what would pickle, but as a mere copy of something that its process has open.
+    """Refuses open files, locks and maps that would pickle only as a disconnected copy.
 
-    Without `states` a random generator is only named, so that drawing from it is no change.
+    Unless `states` is set, it leaves out generators' states, so that a draw is not a change.
     """
 
     def __init__(
-        self, met: Met | None = None, states: bool = False, same_host: bool = False
+        self, visit: Visitor | None = None, states: bool = False, same_host: bool = False
     ) -> None:
-        super().__init__(met, References() if same_host else None)
+        super().__init__(visit, References() if same_host else None)
         self.generators: list[int] = []
         self._states = states
 
     def _reduce_a_copy(self, value: Any) -> Any:
         kind = _kind_of(type(value))
-        if kind == "open" or (kind == "array" and _is_mapped(value)):
+        if kind == "open" or (kind == "array" and isinstance(memory_owner(value), mmap.mmap)):
             raise pickle.PicklingError(f"a {type(value).__name__} belongs to its process")
         if kind == "generator" and not self._states:
             self.generators.append(id(value))
@@ -71,7 +72,7 @@ class ValuePickler(RequestPickler):
         for part in self.parts:
             raw = pickle.PickleBuffer(part).raw()
             size += len(raw)
-            # Such a buffer may be a file that is far larger than memory.
+            # Skip a huge read-only buffer: it may be a file that is far larger than memory.
             if not (type(part) is pickle.PickleBuffer and raw.readonly and len(raw) > 1 << 26):
                 checksum = zlib.crc32(raw, checksum)
         return size, checksum
@@ -94,18 +95,12 @@ def _kind_of(cls: type) -> str:
     return kind
 
 
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, (np.ndarray, memoryview)):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap)
+_applied: dict[Path, Revision] = {}  # In a worker.
+_definitions: dict[Path, Any] = {}  # Originals of the functions and classes that were replaced.
 
 
-_applied: dict[Path, Mark] = {}  # In a worker.
-_definitions: dict[Path, Any] = {}  # The functions and classes that have been replaced there.
-
-
-def apply(variables: Iterable[Variable]) -> None:
-    """In a worker. One that has not changed since it was applied keeps what calls put in it."""
+def apply(variables: Iterable[VariableUpdate]) -> None:
+    """In a worker. An unchanged variable is skipped, so it keeps what calls have stored in it."""
     for variable in variables:
         if variable.is_in(_applied):
             continue
@@ -115,14 +110,16 @@ def apply(variables: Iterable[Variable]) -> None:
             if isinstance(error, FileGoneError):
                 raise
             if variable.version and not isinstance(error, ImportError):
-                error.add_note(f"It was setting {spelt(variable.paths[0])}, which has changed.")
+                error.add_note(
+                    f"It was setting {format_path(variable.paths[0])}, which has changed."
+                )
                 raise
-        _applied.update(dict.fromkeys(variable.paths, variable.mark))
+        _applied.update(dict.fromkeys(variable.paths, variable.revision))
 
 
-def _apply(variable: Variable) -> None:
+def _apply(variable: VariableUpdate) -> None:
     value = MISSING
-    # An equal object of the worker's own is kept, since other things may refer to it.
+    # If the worker's import made an equal object, keep that one: other things may refer to it.
     for path in () if variable.version else variable.paths:
         own = look_up(path, importlib.import_module)
         with suppress(Exception):

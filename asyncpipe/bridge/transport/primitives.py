@@ -1,4 +1,4 @@
-"""Pickles `multiprocessing`'s locks, values and proxies for a worker that it did not start."""
+"""Pickles `multiprocessing`'s locks, values and proxies for workers that it did not start."""
 
 import pickle
 import sys
@@ -13,11 +13,11 @@ _FORKS_ONLY = (
 
 
 class NotSharedError(pickle.PicklingError):
-    """A worker's own would not stand in for it. The message has the way out."""
+    """A value can't be shared, and `per_worker` is no remedy. The message gives one."""
 
 
 def reduce_primitive(value: Any, names: set[str]) -> Any:
-    """As `reducer_override`, given the `primitive_bases` of its type."""
+    """Returns what `reducer_override` should. `names` are the `primitive_bases` of its type."""
     if names & {"queues.Queue", "queues.SimpleQueue", "connection.Connection"}:
         raise NotSharedError(
             "its pipe is open only in processes that multiprocessing starts. Use a "
@@ -30,14 +30,14 @@ def reduce_primitive(value: Any, names: set[str]) -> Any:
         return _ValueWithoutLock, (value.get_obj(),)
     if "synchronize.SemLock" in names and value._semlock.name is None:
         raise NotSharedError(_FORKS_ONLY)
-    if "shared_memory.SharedMemory" in names:  # By its name, a worker's end would unlink it.
+    if "shared_memory.SharedMemory" in names:  # A worker that opened it by name would unlink it.
         return object.__new__, (type(value),), vars(value) | {"_fd": -1}
     if "shared_memory.ShareableList" in names:
         return object.__new__, (type(value),), vars(value)
     if any(name.startswith(("sharedctypes.", "synchronize.")) for name in names):
         context = sys.modules["multiprocessing.context"]
         before = context.get_spawning_popen()
-        context.set_spawning_popen(before or True)  # They pickle only for a process that starts.
+        context.set_spawning_popen(before or True)  # They refuse to pickle outside a spawn.
         try:
             return value.__reduce_ex__(5)
         finally:
@@ -46,13 +46,13 @@ def reduce_primitive(value: Any, names: set[str]) -> Any:
 
 
 def primitive_bases(kind: type) -> set[str]:
-    """Those that are multiprocessing's, without that word."""
+    """Its base classes from multiprocessing, named like "synchronize.SemLock"."""
     homes = ((str(base.__module__).partition("."), base.__name__) for base in kind.__mro__)
     return {f"{home[2]}.{name}" for home, name in homes if home[0] == "multiprocessing"}
 
 
 class _ValueWithoutLock:
-    """A `Value` whose lock can't be reached. One number is read or set in one step without it."""
+    """A `Value` whose lock can't be shared. Reading or setting one number is atomic without it."""
 
     def __init__(self, number: Any) -> None:
         self._number = number
@@ -79,6 +79,6 @@ def _proxy(
 ) -> Any:
     from multiprocessing import current_process, managers
 
-    current_process().authkey = process_key  # For the proxies that this one gives.
+    current_process().authkey = process_key  # For the proxies that this proxy returns.
     rebuild = managers.RebuildProxy  # type: ignore[attr-defined]
     return rebuild(make, token, serializer, options | {"authkey": key})

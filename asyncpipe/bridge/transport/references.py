@@ -1,6 +1,6 @@
 """Pickles arrays and buffers that lie in a mapped file as references to that file.
 
-That covers shared tensors and `multiprocessing`'s values, whose memory is a file's too.
+That covers shared tensors and `multiprocessing`'s values, which are backed by files too.
 """
 
 import ctypes
@@ -8,33 +8,33 @@ import mmap
 import operator
 import sys
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from asyncpipe.bridge.analysis.names import is_script, path_of
 from asyncpipe.bridge.arrays import Array
-from asyncpipe.bridge.mappings import Mapping, Mappings
+from asyncpipe.bridge.mappings import FileMapping, Mappings
 from asyncpipe.bridge.transport.primitives import primitive_bases, reduce_primitive
 
 _ARRAYS = (np.ndarray, np.memmap, np.recarray)
 _C_DATA = ctypes.Array.__mro__[1]
 _LARGE_ITEM = 4 << 20  # A smaller one is copied in less time than it takes to find its file.
-# Each task may hold rows of these, and finding a file takes a millisecond.
-_files: weakref.WeakKeyDictionary[mmap.mmap, tuple[object, Mapping | None]]
+# Cached, since every task may hold rows of the same map, and finding its file takes a millisecond.
+_files: weakref.WeakKeyDictionary[mmap.mmap, tuple[object, FileMapping | None]]
 _files = weakref.WeakKeyDictionary()
 
 
 class References:
-    """For one pickle, in which all views of a mapping share it."""
+    """One for each pickle. All views of one mapping in that pickle share one map in the worker."""
 
     def __init__(self, of_items: bool = False) -> None:
         self._mappings = Mappings()
         self._of_items = of_items
-        self.plain: set[type] = set()  # Types that need not be asked about again.
+        self.plain: set[type] = set()  # Types that never go by reference, so callers can skip them.
 
     def reduce(self, value: Any) -> Any:
-        """As `reducer_override`."""
+        """Returns what `Pickler.reducer_override` should."""
         if (kind := type(value)) in _ARRAYS:
             return NotImplemented if value.base is None else self._array(value)
         if kind is mmap.mmap:
@@ -46,7 +46,7 @@ class References:
             start = ctypes.addressof(value)
             mapping = self._mappings.around(start, start + ctypes.sizeof(value))
             if mapping and mapping.access != mmap.ACCESS_READ:
-                return _c_data, (kind, mapping, start - mapping.address)
+                return cast(Any, kind).from_buffer, (mapping, start - mapping.address)
         elif kind in (type(ctypes.Array), type(ctypes.Structure)):
             return _c_type(value)
         elif (name := (kind.__module__, kind.__name__)) == ("pyarrow.lib", "Buffer"):
@@ -77,7 +77,7 @@ class References:
         return _seek, (mapping.part(start, len(memory)), memory.tell())
 
     def _storage(self, storage: Any) -> Any:
-        """Of a tensor that is more than its bytes, as one that requires a gradient."""
+        """For a tensor that torch pickles itself, such as one that requires a gradient."""
         torch, untyped = sys.modules["torch"], getattr(storage, "_untyped_storage", storage)
         if untyped.device.type != "cpu" or (untyped.resizable() and not untyped.is_shared()):
             return NotImplemented
@@ -86,14 +86,12 @@ class References:
             return NotImplemented
         return _storage, (whole, None if untyped is storage else storage.dtype)
 
-    def _find(self, array: Array) -> tuple[Mapping, int] | None:
-        """Its mapping, and where its first element is in that."""
-        owner: Any = array
-        while isinstance(owner, (np.ndarray, memoryview)):
-            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    def _find(self, array: Array) -> tuple[FileMapping, int] | None:
+        """Its mapping and the offset of its first element, or None if it should be copied."""
+        owner = memory_owner(array)
         if owner is None or type(owner) in (bytes, bytearray) or not array.size:
             return None
-        # A copy would lose what the worker writes to it, and what it is yet to see.
+        # Writable shared memory is never copied, or neither side would see the other's writes.
         is_shared = isinstance(owner, mmap.mmap) or getattr(owner, "is_shared", bool)()
         is_small = self._of_items and array.nbytes < _LARGE_ITEM
         if is_small and not (is_shared and array.flags.writeable):
@@ -116,6 +114,13 @@ class References:
         return None if self._of_items and is_private_part else (mapping, first - mapping.address)
 
 
+def memory_owner(view: Any) -> Any:
+    """The object behind a chain of arrays and memoryviews. None if an array owns the memory."""
+    while isinstance(view, (np.ndarray, memoryview)):
+        view = view.base if isinstance(view, np.ndarray) else view.obj
+    return view
+
+
 def _array(
     kind: type[Array],
     memory: mmap.mmap,
@@ -128,7 +133,7 @@ def _array(
 ) -> Array:
     buffer: Any = memory
     if writeable and (whole := np.frombuffer(memory, np.uint8)).flags.writeable is False:
-        # A tensor has no such flag, and torch warns if it is made from a read-only array.
+        # A tensor over a read-only map. Make its array look writable, or torch would warn.
         buffer = (ctypes.c_char * len(memory)).from_address(whole.ctypes.data)
         buffer.memory = memory
     array = np.ndarray.__new__(kind, shape, dtype, buffer, offset, strides)
@@ -151,7 +156,7 @@ def _seek(memory: mmap.mmap, position: int) -> mmap.mmap:
 
 
 def _c_type(kind: Any) -> Any:
-    """cloudpickle can't send one by value."""
+    """Pickles a ctypes type by value, which cloudpickle can't."""
     if issubclass(kind, ctypes.Array):
         is_made = "_Array_" in kind.__name__
         return (operator.mul, (kind._type_, kind._length_)) if is_made else NotImplemented
@@ -159,15 +164,7 @@ def _c_type(kind: Any) -> Any:
         return NotImplemented
     made = {"__dict__", "__weakref__", *(field[0] for field in kind._fields_)}
     own = {name: each for name, each in vars(kind).items() if name not in made}
-    return _c_struct, (kind.__name__, kind.__bases__, own)
-
-
-def _c_struct(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
-    return type(name, bases, members)
-
-
-def _c_data(kind: Any, memory: mmap.mmap, offset: int) -> Any:
-    return kind.from_buffer(memory, offset)
+    return type, (kind.__name__, kind.__bases__, own)
 
 
 def _storage(whole: Any, dtype: Any) -> Any:

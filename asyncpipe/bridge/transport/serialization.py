@@ -7,37 +7,29 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
 
-from asyncpipe.bridge.arrays import (
-    Array,
-    Stack,
-    from_buffer,
-    from_tensor,
-    is_plain_tensor,
-    to_tensor,
-)
-from asyncpipe.bridge.per_worker import Getter
+from asyncpipe.bridge.arrays import Stack, from_buffer, from_tensor, is_plain_tensor, to_tensor
+from asyncpipe.bridge.per_worker import _Getter
 from asyncpipe.bridge.transport.references import References
 from asyncpipe.engine.mapping.steps import Failure
 
-Met: TypeAlias = Callable[[Any, bool], None]
+Visitor: TypeAlias = Callable[[Any, bool], None]
 
 # Smaller arrays go through the socket, so keeping a batch's labels does not hold its images.
 _SHARED_FROM_BYTES = 64 << 10
-_NEVER_IMPORT_TORCH = {"", "__main__", "asyncpipe", "numpy", *sys.stdlib_module_names}
 
 # Classes that can't be imported, such as a script's, by the number that the parent gave them.
-# Sent back by value, they would overwrite the parent's methods with the worker's copies.
+# Replies name them by number: by value, cloudpickle would overwrite the parent's methods.
 _parent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _class_numbers: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None) -> None:
         # A list of parts, since pickle hands large strings to `write` without copying them.
         self.parts: list[Any] = []
@@ -47,22 +39,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if is_plain_tensor(value):  # torch would pickle a view's whole storage, and in band.
             return to_tensor, from_tensor(value)
-        if type(value) is np.ndarray and not value.flags.forc:  # NumPy would, too, keep it in band.
+        if type(value) is np.ndarray and not value.flags.forc:  # NumPy would keep it in band.
             return np.ascontiguousarray(value).__reduce_ex__(5)
         return super().reducer_override(value)
 
 
-class RequestPickler(_Pickler):
-    """It shows `met` each function, class and module, and whether that is pickled by value."""
+class RequestPickler(_BasePickler):
+    """Calls `visit` with each function, class and module, and whether it is pickled by value."""
 
-    def __init__(self, met: Met | None = None, references: References | None = None) -> None:
+    def __init__(self, visit: Visitor | None = None, references: References | None = None) -> None:
         """`references` is for a worker on this host, which can map what this process has mapped."""
         super().__init__(None)
         self._references = references
         if (script := sys.modules["__main__"]).__name__ == "__mp_main__":
             cloudpickle.register_pickle_by_value(script)  # Its name in a child of `mp.spawn`.
         self._classes: dict[int, type] = {}
-        self._met = met
+        self._visit = visit
 
     def request(self, value: Any) -> list[Any]:
         self.dump(value)
@@ -74,7 +66,7 @@ class RequestPickler(_Pickler):
         return self.parts
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is Getter:
+        if type(value) is _Getter:
             return value.reduce_for_a_worker()
         references, reduced = self._references, NotImplemented
         if references is not None and type(value) not in references.plain:
@@ -84,13 +76,13 @@ class RequestPickler(_Pickler):
         by_value = reduced is not NotImplemented
         if by_value and isinstance(value, type):
             self._classes[id(value)] = _parent_classes[id(value)] = value
-            if len(reduced) > 2:  # Pickling an instance adds this, which would pass for a change.
+            if len(reduced) > 2:  # Pickling an instance adds this, which would look like a change.
                 reduced[2][0].pop("__slotnames__", None)
-        if self._met is not None:
+        if self._visit is not None:
             if callable(value) or isinstance(value, ModuleType):
-                self._met(value, by_value)
+                self._visit(value, by_value)
             elif by_value and reduced[0] is to_tensor:
-                self._met(type(value), False)
+                self._visit(type(value), False)
         return reduced
 
     def _reduce_a_copy(self, value: Any) -> Any:
@@ -113,7 +105,7 @@ def is_joined(data: bytes, parts: list[Any]) -> bool:
 
 def dump_value(value: Any) -> bytes:
     """For `pickle.loads`, in any process."""
-    pickler = _Pickler(None)
+    pickler = _BasePickler(None)
     pickler.dump(value)
     return joined(pickler.parts)
 
@@ -130,36 +122,6 @@ def can_pickle(value: Any, same_host: bool = False) -> bool:
     return True
 
 
-def imports_torch(modules: set[str]) -> bool:
-    """Whether these modules, or any that they have taken names from, import torch."""
-    left, seen = list(modules), set(modules)
-    while left and "torch" in sys.modules:
-        name = left.pop()
-        if (package := name.partition(".")[0]) == "torch":
-            return True
-        if package not in _NEVER_IMPORT_TORCH:
-            members = _members(sys.modules.get(name))
-            # A package's own submodules may have been imported by anyone.
-            homes = {home_of(member) for member in members.values()}
-            left += (home for home in homes - seen if not home.startswith(f"{name}."))
-            seen |= homes
-    return False
-
-
-def _members(module: Any) -> dict[str, Any]:
-    """Without waking a module that loads lazily."""
-    is_module = issubclass(type(module), ModuleType)
-    return dict(object.__getattribute__(module, "__dict__")) if is_module else {}
-
-
-def home_of(value: Any) -> str:
-    """The module that it is, or that defines it."""
-    if issubclass(type(value), ModuleType):
-        return str(object.__getattribute__(value, "__dict__").get("__name__", ""))
-    named = issubclass(type(value), (type, FunctionType, BuiltinFunctionType))
-    return str(getattr(value, "__module__", "")) if named else ""
-
-
 def load_request(body: bytes) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(body))
     value = unpickler.load()
@@ -167,7 +129,7 @@ def load_request(body: bytes) -> Any:
     return value
 
 
-class _ReplyPickler(_Pickler):
+class _ReplyPickler(_BasePickler):
     def __init__(self, shared: list[Stack] | None) -> None:
         self._shared = shared is not None
         self._stacks: dict[pickle.PickleBuffer, Stack] = {}
@@ -188,13 +150,13 @@ class _ReplyPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Stack:
             if self._shared and value.nbytes >= _SHARED_FROM_BYTES:
-                # A stand-in: the rows are stacked once there is a segment to hold them.
+                # A placeholder: the rows are stacked later, directly into a segment.
                 buffer = pickle.PickleBuffer(bytearray(1))
                 self._stacks[buffer] = value
             else:
                 buffer = pickle.PickleBuffer(value.write(np.empty(value.nbytes, np.uint8)).data)
             return from_buffer, (buffer, value.dtype, value.shape, value.tensor)
-        if type(value) is np.memmap:  # As an array that the consumer may change.
+        if type(value) is np.memmap:  # Sent as a plain array, which the consumer may change.
             return np.require(np.asarray(value), requirements=["C", "W"]).__reduce_ex__(5)
         if type(value) is Failure:
             return _load_failure, _dump_failure(value)
@@ -210,7 +172,7 @@ def dump_reply(value: Any, shared: list[Stack] | None = None) -> list[Any]:
     return pickler.parts
 
 
-def load_reply(body: bytes, shared: Sequence[Array]) -> Any:
+def load_reply(body: bytes, shared: Sequence[Any]) -> Any:
     return pickle.loads(body, buffers=shared)
 
 
@@ -219,7 +181,7 @@ def _parent_class(number: int) -> type:
 
 
 def _dump_failure(failure: Failure) -> tuple[Any, ...]:
-    """Each part by itself, so that one that can't travel costs only that part."""
+    """Pickles each part separately, so that the rest arrive even if one can't be pickled."""
     error = failure.error
     summary = f"{type(error).__name__}: {error}"
     trace = "".join(traceback.format_exception(error))
@@ -229,7 +191,7 @@ def _dump_failure(failure: Failure) -> tuple[Any, ...]:
 
 def _load_failure(stage: str, origin: Any, summary: str, trace: str, *parts: bytes) -> Failure:
     error, fields, item, cause = map(_try_load, parts)
-    # Unpickling calls `__init__` with `args`, which fails or garbles if it takes something else.
+    # Unpickling calls `__init__` with `args`, which goes wrong if it takes other arguments.
     if fields is not None and f"{type(error).__name__}: {error}" != summary:
         with suppress(Exception):
             error = fields[0].__new__(fields[0])

@@ -12,7 +12,7 @@ _MAX_VISITED = 10_000
 
 
 def culprit(parts: Iterable[tuple[str, Any]], dump: Callable[[Any], object]) -> str | None:
-    """The innermost thing in these named values that `dump` refuses, and the way to it."""
+    """Describes the innermost object in these named values that `dump` refuses, with its path."""
     seen: dict[int, Any] = {}
 
     def search(value: Any, path: str) -> str | None:

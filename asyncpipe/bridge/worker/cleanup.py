@@ -16,21 +16,21 @@ from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from asyncpipe.bridge import per_worker
-from asyncpipe.bridge.analysis.names import is_users
+from asyncpipe.bridge.analysis.names import is_user_module
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_DEFINITIONS = (type, FunctionType, ModuleType, int, float, str)  # Which finalizers may yet need.
+_DEFINITIONS = (type, FunctionType, ModuleType, int, float, str)  # Finalizers may need these.
 
 
 @contextmanager
 def until_closed(sock: socket.socket) -> Iterator[None]:
-    """Left when the parent shuts the socket."""
+    """The block ends quietly when the parent shuts the socket."""
     poll = select.poll()
     poll.register(sock, select.POLLHUP)
     serving = True
 
     def interrupt(*_: object) -> None:
-        """The template's word that a call is taking too long. Any other SIGINT is ignored."""
+        """After a close, the fork server sends SIGINT to end a slow call. Ignore any other."""
         if serving and poll.poll(0):
             raise KeyboardInterrupt
 
@@ -43,15 +43,15 @@ def until_closed(sock: socket.socket) -> Iterator[None]:
 
 
 def end(jobs: dict[str, Any]) -> NoReturn:
-    """As a program does, but without taking installed packages apart: torch needs half a second."""
-    _flush_files()  # Now, in case a thread or a handler holds up the rest.
+    """Exit as Python does, but tear down only the user's modules: torch takes half a second."""
+    _flush_files()  # First, in case a thread or a handler hangs until we are killed.
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _flush_files()
     per_worker.release()
     jobs.clear()
     gc.collect()
-    for name in filter(is_users, reversed(list(sys.modules))):
+    for name in filter(is_user_module, reversed(list(sys.modules))):
         held = vars(sys.modules[name])
         for key in reversed(list(held)):
             if not (key.startswith("__") or issubclass(type(held[key]), _DEFINITIONS)):
@@ -69,7 +69,7 @@ def flush_output() -> None:
 
 
 def _flush_files() -> None:
-    """The collector may close a file in a cycle before its buffer is written."""
+    """In a reference cycle, the collector may close a raw file before its buffer is flushed."""
     for each in gc.get_objects():
         if type(each) in _BUFFERED:
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""A time limit on a call in a worker, where the clock can start when the call does."""
+"""A timeout that runs inside the worker, so that time spent in its queue does not count."""
 
 import faulthandler
 import signal
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-EXIT_STATUS = 1  # faulthandler's.
+EXIT_STATUS = 1  # What faulthandler exits with.
 _GRACE_SECONDS = 2.0
 
 
@@ -20,7 +20,7 @@ class WithDeadline:
             raise TimeoutError(f"the call took over {self.seconds:g} s")
 
         signal.signal(signal.SIGALRM, expire)
-        # Native code never sees the signal. Then this shows where it is stuck, and ends the worker.
+        # The signal can't interrupt native code. For that, print the stack and end the worker.
         faulthandler.dump_traceback_later(self.seconds + _GRACE_SECONDS, exit=True)
         signal.setitimer(signal.ITIMER_REAL, self.seconds)
         try:

@@ -1,6 +1,6 @@
-"""Inside the template: a process that imports what workers need once, and forks them.
+"""Inside the fork server, which imports what workers need once and then forks them.
 
-It runs none of the user's code, so its forks share no open file, thread or lock of theirs.
+It runs none of the user's code, so workers share none of the user's files, threads or locks.
 """
 
 import gc
@@ -21,10 +21,10 @@ _INTERRUPT_AFTER, _KILL_AFTER = 0.7, 1.6
 
 def fork_on_request(control: int, lifeline: int, preload: list[str]) -> list[int]:
     """Returns only in a fork, with the descriptors that were sent for it."""
-    for module in preload if sys.platform == "linux" else ():  # macOS's libraries may not fork.
-        with suppress(Exception):  # The worker will meet it again, and say so.
+    for module in preload if sys.platform == "linux" else ():  # Unsafe to fork on macOS.
+        with suppress(Exception):  # The worker's own import will fail too, and report it.
             importlib.import_module(module)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, exit codes would be lost.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it stayed ignored, exit codes would be lost.
     gc.freeze()  # Or each worker's collector would copy the pages that they share.
     children: set[int] = set()
     fds: list[int] = []
@@ -42,12 +42,12 @@ def fork_on_request(control: int, lifeline: int, preload: list[str]) -> list[int
                 while fds:
                     os.close(fds.pop())
                 wire.send(sock, pid, [])
-    _see_out(children)
+    _end_workers(children)
     os._exit(0)
 
 
-def _see_out(children: set[int]) -> None:
-    """Wait for the workers to end by themselves, and kill whatever they have started."""
+def _end_workers(children: set[int]) -> None:
+    """Wait for the workers, interrupt and then kill the slow ones, and kill what they started."""
     closed = time.monotonic()
     for seconds, number in (_INTERRUPT_AFTER, signal.SIGINT), (_KILL_AFTER, signal.SIGKILL):
         while children and time.monotonic() < closed + seconds:
@@ -72,14 +72,14 @@ def _fork(children: set[int]) -> int | OSError:
         pid = os.fork()
     except OSError as error:
         return error
-    with suppress(OSError):  # By both, so that it holds whichever runs first.
+    with suppress(OSError):  # Parent and child both do this, since either may run first.
         os.setpgid(pid, pid)
     children.add(pid)
     return pid
 
 
 def _exit_code(pid: int, children: set[int]) -> int | None:
-    """A child is reaped only here, so its number can't pass to another while the parent uses it."""
+    """Workers are reaped only on request, so no pid is reused while the parent may signal it."""
     ended, status = os.waitpid(pid, os.WNOHANG) if pid in children else (0, 0)
     children.discard(ended)
     return os.waitstatus_to_exitcode(status) if ended else None

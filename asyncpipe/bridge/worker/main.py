@@ -15,7 +15,7 @@ from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.bridge.shared_memory import Arena
-from asyncpipe.bridge.shipping.payload import NotLoaded, Update
+from asyncpipe.bridge.shipping.payload import LoadFailure, Payload
 from asyncpipe.bridge.transport.serialization import dump_reply, load_request
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.bridge.worker.cleanup import end, flush_output, until_closed
@@ -28,19 +28,19 @@ from asyncpipe.engine.randomness import PassKey
 _NICENESS = 5
 
 
-def main(control: int, template_lifeline: int, preload: list[str]) -> None:
-    """Begins as the template, and goes on in each of its forks as a worker."""
-    if sys.platform == "linux":  # Elsewhere that takes a thread, and there is no slow import.
-        _die_with_parent(template_lifeline)
+def main(control: int, server_lifeline: int, preload: list[str]) -> None:
+    """Starts as the fork server, and continues in each of its forks as a worker."""
+    if sys.platform == "linux":  # Elsewhere this needs a thread, and nothing slow is preloaded.
+        _die_with_parent(server_lifeline)
     os.nice(_NICENESS)
     usual = {}
     for number in (signal.SIGINT, signal.SIGTERM):
-        # The trainer may want more batches before it saves. A handler, unlike SIG_IGN, is not
-        # passed on to programs that the user's function starts.
+        # Ignore them: the trainer may want more batches before it saves. Unlike SIG_IGN, a handler
+        # is not inherited by programs that the user's function starts.
         usual[number] = signal.signal(number, lambda *_: None)
     seeder = GlobalSeeder()
-    socket_fd, lifeline = fork_on_request(control, template_lifeline, preload)
-    seeder(*BEFORE_ANY_CALL)  # For modules that draw as they are imported. A fork reseeds `random`.
+    socket_fd, lifeline = fork_on_request(control, server_lifeline, preload)
+    seeder(*BEFORE_ANY_CALL)  # The fork has reseeded `random`, and an import may draw numbers.
     _die_with_parent(lifeline)
     for number, handler in usual.items():
         os.register_at_fork(after_in_child=partial(signal.signal, number, handler))
@@ -49,12 +49,12 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
     sock.set_inheritable(False)
     os.register_at_fork(after_in_child=sock.close)
 
-    jobs: dict[str, Job | NotLoaded] = {}
+    jobs: dict[str, Job | LoadFailure] = {}
     with until_closed(sock):
-        update, body, _ = wire.receive(sock)
-        update.apply(jobs, body)
-        del body, update
-        gc.freeze()  # All that is loaded by now is here to stay.
+        payload, body, _ = wire.receive(sock)
+        payload.apply(jobs, body)
+        del body, payload
+        gc.freeze()  # What is loaded by now lives as long as the worker, so need not be scanned.
         wire.send(sock, None, [])
         arena = Arena()
         while True:
@@ -63,16 +63,16 @@ def main(control: int, template_lifeline: int, preload: list[str]) -> None:
 
 
 def _serve(
-    sock: socket.socket, jobs: dict[str, Job | NotLoaded], arena: Arena, seeder: GlobalSeeder
+    sock: socket.socket, jobs: dict[str, Job | LoadFailure], arena: Arena, seeder: GlobalSeeder
 ) -> None:
     """Run one task. The reply's header says where its arrays are, or else what went wrong."""
     header, body, _ = wire.receive(sock)
-    if type(header) is Update:
+    if type(header) is Payload:
         seeder(*BEFORE_ANY_CALL)
         header.apply(jobs, body)
         return
-    name, key, on_trial = header
-    if isinstance(job := jobs[name], NotLoaded):
+    name, key, isolated = header
+    if isinstance(job := jobs[name], LoadFailure):
         wire.send(sock, (None, job), [])
         return
 
@@ -80,7 +80,7 @@ def _serve(
         wire.send(sock, stage, [])
         seeder(key, stage, origin)
 
-    if on_trial:  # Should this process die, the parent will know how far it had got.
+    if isolated:  # So that, if this process dies, the parent knows which stage to blame.
         wire.send(sock, job.steps[0].number, [])
     placement = fd = None
     shared: list[Stack] = []
@@ -88,7 +88,7 @@ def _serve(
     try:
         task = load_request(body)
         del body
-        report = job.run(key, task, announce_and_seed if on_trial else seeder)
+        report = job.run(key, task, announce_and_seed if isolated else seeder)
         problem = "The result can't be pickled, so it can't leave the worker"
         try:
             reply = dump_reply(report, shared)
@@ -111,7 +111,7 @@ def _serve(
 
 
 def _die_with_parent(lifeline: int) -> None:
-    """Only the parent holds this socket's other end, and it never writes to it."""
+    """The parent never writes to this socket, so it becomes readable only when the parent dies."""
 
     def watch() -> None:
         os.read(lifeline, 1)

@@ -1,4 +1,4 @@
-"""A timeout that counts ticks, so a caller who holds the loop for long uses up only one."""
+"""A timeout that counts timer ticks, so that a blocked event loop uses up only one tick."""
 
 import asyncio
 import math
@@ -31,7 +31,7 @@ class Countdown:
                     self._tick(_TICKS)
                 return await call
         except TimeoutError:
-            if not self.limit.expired():  # The call's own.
+            if not self.limit.expired():  # The call raised a TimeoutError of its own.
                 raise
             raise self.error() from None
         finally:

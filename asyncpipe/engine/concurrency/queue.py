@@ -23,7 +23,7 @@ class Queue(Generic[T]):
     def __init__(
         self, max_items: int, max_bytes: int, stats: StageStats, *, lazy: bool = False
     ) -> None:
-        """A `lazy` or long queue wakes its writer for several items at a time."""
+        """A `lazy` or long queue wakes its writer only when half empty, which saves wake-ups."""
         self._max_items = max_items
         self._refills_at = max_items // 2 if lazy or max_items >= _LONG else sys.maxsize
         self._max_bytes = max_bytes
@@ -37,7 +37,7 @@ class Queue(Generic[T]):
         self._room = Signal()
         self._arrival = Signal()
         self.ended = False
-        self.source: Origin | None = None  # What it is being filled from, if that is one file.
+        self.source: Origin | None = None  # For diagnostics: the file that is being read into it.
         stats.watch(self)
 
     def __len__(self) -> int:
@@ -71,7 +71,7 @@ class Queue(Generic[T]):
         self._room.block(self.has_room)
 
     async def fill(self, items: Items[T]) -> None:
-        """Put all of `items`, asking for each only once there is room for it."""
+        """Put all of `items`. Each is requested only once there is room for it."""
         async with aclosing(items):
             async for item in items:
                 has_room = self.put(item)
@@ -88,14 +88,14 @@ class Queue(Generic[T]):
             self.end()
 
     def end(self, error: BaseException | None = None) -> None:
-        """Nothing more will come. The reader meets `error` after the items before it."""
+        """Nothing more will come. The reader gets `error` after the items that are queued."""
         if not self.ended:
             self._error = error
             self.ended = True
             self._arrival.notify()
 
     def abandon(self, reason: str) -> None:
-        """Drop what is queued. A reader that comes back gets an error, never a clean end."""
+        """Drop what is queued. Reading on raises an error, so it can't pass for the data's end."""
         self._broken = self._broken or reason
         self._error = None
         self._entries.clear()
@@ -144,7 +144,7 @@ class Queue(Generic[T]):
             try:
                 raise self._error
             finally:
-                self._error = None  # Its traceback is about to hold the reader's frames.
+                self._error = None  # Or its traceback would keep the reader's frames alive.
         return None
 
     async def items(self) -> Items[T]:

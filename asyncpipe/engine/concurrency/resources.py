@@ -1,4 +1,4 @@
-"""What outlives a stage's run: a loader's threads and workers, and a loop's connections."""
+"""What is kept from pass to pass: a loader's threads and workers, and a loop's connections."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from asyncpipe.errors import Error
 
-_JOIN_SECONDS = 1.7  # Just over what workers are given to end.
+_JOIN_SECONDS = 1.7  # Just over the time after which the fork server kills a worker.
 
 
 class Resource(Protocol):
@@ -18,24 +18,25 @@ class Resource(Protocol):
 
     def join(self, deadline: float) -> None:
         """Wait until it has ended, or until the monotonic clock reaches `deadline`."""
+        return  # For a resource that ends as soon as it is closed.
 
 
-class Connection(Protocol):
+class AsyncCloseable(Protocol):
     async def aclose(self) -> None: ...
 
 
 R = TypeVar("R", bound=Resource)
-C = TypeVar("C", bound=Connection)
+C = TypeVar("C", bound=AsyncCloseable)
 
 
 class Resources:
-    """Belongs to no loop. A finalizer holds it, so it must not refer to the user's functions."""
+    """Usable from any loop. A finalizer holds it, so it must not refer to the user's functions."""
 
     def __init__(self) -> None:
         self._held: dict[str, Resource] = {}
         self.closed = False
-        self.inputs_with_workers: dict[int, int] = {}  # Numbered as they come.
-        self.epochs_overlap = False  # Then workers keep the functions that they have.
+        self.inputs_with_workers: dict[int, int] = {}  # Each input's number, by order of first use.
+        self.epochs_overlap = False  # With `head_start=True`. A job is then sent only once.
 
     def get(self, key: str, create: Callable[[], R]) -> R:
         if key not in self._held:
@@ -52,7 +53,7 @@ class Resources:
     def join(self, wait: bool = True) -> None:
         try:
             self._join_by(time.monotonic() + (_JOIN_SECONDS if wait else 0))
-        except KeyboardInterrupt:  # The rest still have sockets to close.
+        except KeyboardInterrupt:  # Stop waiting, but still close the other resources' sockets.
             self._join_by(time.monotonic())
             raise
 

@@ -1,4 +1,4 @@
-"""Waiting for a condition, from a task or a thread, that any other task or thread makes true."""
+"""A condition variable that both tasks and threads can wait on and notify."""
 
 import asyncio
 import threading
@@ -10,7 +10,7 @@ from time import monotonic
 
 
 class Signal:
-    """Takes no lock, so that a finalizer may notify it wherever the collector happens to run."""
+    """It takes no lock, so a finalizer can notify it at any point without a deadlock."""
 
     def __init__(self) -> None:
         self._waiters: deque[Callable[[], None]] = deque()

@@ -1,7 +1,7 @@
-"""A pass's background tasks, all children of the one task group that its owner holds.
+"""A pass's background tasks, all children of the one task group that its `Run` holds.
 
 Tasks are cancelled the asyncio way, once, so that a user's `finally: await ...` completes. The
-group's own cancellation, which repeats until a task gives in, is for those that overstay.
+group's own cancellation, which repeats until a task ends, follows after a grace period.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from asyncpipe.engine.concurrency.signal import Signal
 
 _GRACE_SECONDS = 2.0
 _GUEST_SLICE_SECONDS = 0.0005
-_OWN_SLICE_SECONDS = 0.002  # On a loop that nobody else uses, fewer turns cost less.
+_OWN_SLICE_SECONDS = 0.002  # On the loader's own loop nobody is kept waiting, so yield less often.
 
 
 class _Child:
@@ -35,9 +35,9 @@ class _Child:
 class Scope:
     """The tasks of one running stage. Unlike a task group, a generator may yield inside it."""
 
-    def __init__(self, group: TaskGroup, everyone: set[_Child], ended: Signal) -> None:
+    def __init__(self, group: TaskGroup, in_pass: set[_Child], ended: Signal) -> None:
         self._group = group
-        self._everyone = everyone  # The pass's unfinished tasks.
+        self._in_pass = in_pass  # The pass's unfinished tasks.
         self._ended = ended
         self._unfinished: set[_Child] = set()
         self.cancelled = False
@@ -47,7 +47,7 @@ class Scope:
         child = _Child()
         if not self.cancelled:
             self._unfinished.add(child)
-            self._everyone.add(child)
+            self._in_pass.add(child)
             self._group.start_soon(self._run, child, fn, args, name="asyncpipe")
         return child.cancel
 
@@ -63,10 +63,10 @@ class Scope:
                 await fn(*args)
         except asyncio.CancelledError:
             if not child.cancelled:
-                raise  # Not ours: it takes the whole pass down, which the consumer is told.
+                raise  # Cancelled from outside. That ends the pass, with an error for the consumer.
         finally:
             self._unfinished.discard(child)
-            self._everyone.discard(child)
+            self._in_pass.discard(child)
             self._ended.notify()
 
 
@@ -77,7 +77,7 @@ class Tasks:
         self._unfinished: set[_Child] = set()
         root = Scope(group, self._unfinished, self._ended)
         self._scopes = {root: None}  # Those that are open, oldest first.
-        self.spawn = root.spawn  # For a task that its spawner cancels by itself.
+        self.spawn = root.spawn  # For a task that no stage's scope should cancel.
         self._closing = False
 
     @contextmanager
@@ -103,9 +103,9 @@ class Tasks:
 
 
 class Pacer:
-    """Gives the loop a turn by the clock, since generators and ready queues never suspend.
+    """Yields to the event loop at intervals, since generators and ready queues never suspend.
 
-    All of a pass's tasks share one slice for each turn of the loop.
+    In each iteration of the loop, all of a pass's tasks together get one time slice.
     """
 
     def __init__(self, guest: bool) -> None:

@@ -1,4 +1,4 @@
-"""A list of samples to one sample of arrays, as torch's `default_collate` does it."""
+"""Turns a list of samples into one sample of arrays, as torch's `default_collate` does."""
 
 import copy
 import sys
@@ -107,7 +107,7 @@ class Collator:
         if not tensors and (odd := [n for n, row in enumerate(rows) if row.dtype == object]):
             where = _name(odd[0], len(batch))
             raise TypeError(f"{path} holds None, or another object, in the batch's {where}")
-        # `[]` has no axes to speak of, and the type of anything empty may be only a default.
+        # Empty rows don't decide the dtype or the number of axes: theirs may be only a default.
         axes = max(row.ndim for row in rows)
         typed = [row for row in rows if 0 not in row.shape]
         typed = typed or [row for row, v in zip(rows, batch, strict=True) if hasattr(v, "dtype")]
@@ -154,7 +154,7 @@ class Collator:
                 raise TypeError(f"{path} is {first.dtype}, which NumPy has no type for")
             tensor = names[0] or tensor
         elif tensor is not None and any(map(_is_tensor, batch)):
-            torch = sys.modules["torch"]  # Gradients, devices and mixed types are best left to it.
+            torch = sys.modules["torch"]  # Let torch handle gradients, devices and mixed dtypes.
             tensors = [torch.as_tensor(value) for value in batch]
             _require_alike(tensors, path, "shape", lambda value: tuple(value.shape), _TO_PAD)
             return torch.stack(tensors)
@@ -174,7 +174,7 @@ class Collator:
 
 
 def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
-    """Whether it holds arrays or lists of numbers. A tuple outside a list is fields."""
+    """Whether it holds arrays or lists of numbers. A tuple counts as a record, unless in a list."""
     if pad is None or isinstance(pad.value, Mapping):
         return False
     for value in column:
@@ -192,7 +192,7 @@ def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
 
 
 def _field_at(sample: Any, position: int, pad: Fill | None) -> Any:
-    """A named tuple's fields go by their names, unless a dict of pads has their positions."""
+    """The key of a field's pad: its name in a named tuple, unless `pad` has its position."""
     if pad is None or (isinstance(pad.value, Mapping) and position in pad.value):
         return position
     return sample._fields[position] if hasattr(sample, "_fields") else position
@@ -209,7 +209,7 @@ def _holds_none(batch: Sequence[Any], path: str) -> TypeError:
 
 
 def _name(position: int, count: int) -> str:
-    """A sample's place in the batch, and where it came from if the batch is as it was made."""
+    """Names a sample by its position, and by its origin unless the batch has changed in length."""
     origin = current_call.get([None] * 3)[2]
     known = origin is not None and is_batch(origin) and len(origin) == count
     return f"sample {position}" + (f" ({describe(origin[position])})" if known else "")

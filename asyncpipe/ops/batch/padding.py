@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-IGNORED_LABEL = -100  # What torch's losses leave out.
+IGNORED_LABEL = -100  # The default `ignore_index` of torch's losses.
 ATTENTION = "attention_mask"
 
-# By a name's last word, so that `label_mask` is a mask and `masked_lm_labels` are labels.
+# A name's last word decides, so that `label_mask` is a mask and `masked_lm_labels` are labels.
 _LABELS = re.compile(r"(.*[\W_])?labels?(_ids)?", re.IGNORECASE)
 _MASKS_AND_PLACES = re.compile(
     r"(.*[\W_])?(masks?|(attention_mask|(token_type|segment|position)_ids)(_.*)?)", re.IGNORECASE
@@ -22,22 +22,22 @@ _IMAGE_MASKS = re.compile(r"((seg\w*|semantic|instance|gt|target)_)?masks?", re.
 
 class Fill(NamedTuple):
     value: Any
-    named: bool = False  # Whether the user gave it for this very field.
-    usual: bool = False  # Whether the field's name gave it.
-    unused: Any = 0  # The user's one number, if no other field could be meant by it.
-    doubtful: bool = False  # Whether 0 would be a class, were this the mask of an image.
+    named: bool = False  # Whether the user gave the value for this field in particular.
+    usual: bool = False  # Whether the value is the convention for a field of this name.
+    unused: Any = 0  # The user's pad, where the convention overrode it for a sample's only field.
+    doubtful: bool = False  # Whether this may be a segmentation mask, in which 0 is a class.
 
 
 @lru_cache(256)
 def usual_pad(field: Any) -> int | None:
-    """For a field in which a token's pad would mean something else."""
+    """The conventional pad for labels, masks and positions, where a pad token would be wrong."""
     if isinstance(field, str) and _LABELS.fullmatch(field):
         return IGNORED_LABEL
     return 0 if isinstance(field, str) and _MASKS_AND_PLACES.fullmatch(field) else None
 
 
 def fill_for(fill: Fill | None, field: Any, alone: bool = False) -> Fill | None:
-    """What one field gets of its parent's. A dict of pads leaves an empty one for the rest."""
+    """A field's pad, given its parent's. One that a dict of pads omits gets `{}`: no padding."""
     if fill is None:
         return None
     by_field = isinstance(fill.value, Mapping)
@@ -52,7 +52,7 @@ def fill_for(fill: Fill | None, field: Any, alone: bool = False) -> Fill | None:
 
 
 def checked_fill(fill: Fill, dtype: Any, what: str, needed: bool) -> Any:
-    """The value for a field of a NumPy or torch `dtype`. It is `needed` if there are gaps."""
+    """The pad's value, checked to fit a NumPy or torch `dtype`. `needed` says if there are gaps."""
     name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
     is_label = fill.usual and fill.value == IGNORED_LABEL
     if name == "bool" and not (fill.named or is_label):
