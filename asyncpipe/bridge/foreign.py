@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 import threading
 import traceback
 import uuid
@@ -37,10 +38,12 @@ class Cluster(futures.Executor, ABC):
         """Store `data`, and return a reference that can take its place in `submit`'s arguments."""
 
 
-def host_of(pool: futures.Executor) -> Host:
+def host_of(pool: object) -> Host:
     if isinstance(pool, Cluster):
         return "other"
-    return "same" if isinstance(pool, futures.ProcessPoolExecutor) else "unknown"
+    # Not imported here: that is slow, and fails once the main thread has ended.
+    kind = getattr(sys.modules.get("concurrent.futures.process"), "ProcessPoolExecutor", ())
+    return "same" if isinstance(pool, kind) else "unknown"
 
 
 class Foreign(RecoveringPool):

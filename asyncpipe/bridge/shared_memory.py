@@ -9,8 +9,10 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -130,7 +132,6 @@ class Leases:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._segments: dict[int, _Segment] = {}
-        self._on_loan: set[int] = set()
 
     def borrow(self, placement: Placement, fd: int | None) -> list[Bytes]:
         number = placement.segment
@@ -144,39 +145,33 @@ class Leases:
         if placement.replaces is not None:
             del self._segments[placement.replaces]
         lease = _Lease(segment := self._segments[number])
-        self._on_loan.add(number)
-        _loans[segment] = self, number
+        _loans[segment] = partial(self._segments.pop, number, None)
+        on_loan = sum(each in _loans for each in list(self._segments.values()))
         weakref.finalize(lease, _give_back, segment, os.getpid()).atexit = False
         memory = np.asarray(lease)
         views = [memory[start:end] for start, end in placement.spans]
         # Without a private mapping, a fork and its parent would see each other's writes to a batch.
-        is_lent = segment.private is not None and len(self._on_loan) <= self._limit
+        is_lent = segment.private is not None and on_loan <= self._limit
         return views if is_lent else [view.copy() for view in views]
 
     def clear(self) -> None:
         """Unmap each segment as soon as the consumer has let go of it."""
         self._segments.clear()
 
-    def end_loan(self, number: int, retire: bool) -> None:
-        self._on_loan.discard(number)
-        if retire:
-            self._segments.pop(number, None)
-
 
 # A finalizer and a fork may race to end a loan. Whichever pops it wins, so no lock is needed.
-_loans: dict[_Segment, tuple[Leases, int]] = {}
+_loans: dict[_Segment, Callable[[], object]] = {}  # Each with a call that makes `Leases` forget it.
 
 
 def _give_back(segment: _Segment, owner: int) -> None:
-    if os.getpid() == owner and (loan := _loans.pop(segment, None)):
-        loan[0].end_loan(loan[1], retire=False)
+    if os.getpid() == owner and _loans.pop(segment, None) is not None:
         segment.state.value = _FREE
 
 
 def _retire_loans() -> None:
     for segment in list(_loans):
-        if loan := _loans.pop(segment, None):
-            loan[0].end_loan(loan[1], retire=True)
+        if forget := _loans.pop(segment, None):
+            forget()
             segment.retire()
 
 

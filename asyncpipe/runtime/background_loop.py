@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -44,8 +43,9 @@ class BackgroundLoop:
     def call(self, fn: Callable[..., object], *args: Any) -> None:
         self._loop.call_soon_threadsafe(fn, *args)
 
-    def submit(self, awaitable: Awaitable[T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), self._loop)
+    def wait_for(self, awaitable: Awaitable[T]) -> T:
+        coroutine = asyncio.wait_for(awaitable, None)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def close(self) -> None:
         # Queued on the loop, so that every earlier `call` still runs first.
@@ -81,7 +81,7 @@ def run(awaitable: Awaitable[T]) -> T:
         raise TypeError(f"run() takes an awaitable, such as pipe.to_list(), not {awaitable!r}.")
     loop = BackgroundLoop()
     try:
-        return loop.submit(awaitable).result()
+        return loop.wait_for(awaitable)
     finally:
         loop.close()
         loop.join(time.monotonic() + 1.0)

@@ -10,7 +10,8 @@ At exit, in this order:
    later handler may free what they use, which would crash native code. No loader is closed yet.
 3. The program's handlers and `weakref` finalizers run, and may read on: a halted pass starts a new
    run from its position. A daemon thread that tries the same is first made to wait 2 s.
-4. Among those finalizers, each loader's own ends its `Lifetime`. A daemon thread that is still
+4. Ours are among those finalizers, newest first. A pass's stops its run and calls
+   `wait_for_stopped_runs`, and a loader's ends its `Lifetime`. A daemon thread that is still
    reading then gets a `SystemExit`, for which `threading` prints no traceback.
 
 Ctrl-C cancels the waits, but not the steps. A forked child runs no clean-up of what it inherited,
@@ -68,7 +69,7 @@ _exiting = _interrupted = _timed_out = False
 class Lifetime:
     """All that one loader has to release. It ends, at the latest, when `owner` is collected."""
 
-    def __init__(self, owner: object = None) -> None:
+    def __init__(self, owner: object) -> None:
         _register_on_exit()
         self.pid = os.getpid()
         self.resources = Resources()
@@ -80,8 +81,7 @@ class Lifetime:
         # Only for loops on which `_wind_down` is sure to run. Elsewhere each run has its own.
         self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
         _lifetimes.add(self)
-        if owner is not None:
-            weakref.finalize(owner, self.collect)
+        weakref.finalize(owner, self._collect)
 
     def start_here(self, run: Run[Any]) -> None:
         """Start `run` on the running loop."""
@@ -99,7 +99,6 @@ class Lifetime:
                     self.resources.get("loop", lambda: loop)
             elif self._ending:
                 del _runs[run]
-                end_daemon_thread_if_closed(Error(CLOSED))
                 raise Error(CLOSED)
             self._background.call(self._start, run)
             if self._ending:  # A finalizer at exit is the first to read. End the loop after this.
@@ -119,7 +118,7 @@ class Lifetime:
             await self._wind_down()
             await asyncio.shield(asyncio.wrap_future(joined))
 
-    def collect(self) -> None:
+    def _collect(self) -> None:
         """`close` for a finalizer, which may run inside a loop or on a thread that we join."""
         if self.resources.closed or not self._stop():
             return

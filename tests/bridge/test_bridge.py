@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -294,3 +295,8 @@ def test_a_single_worker_is_given_the_items_in_order():
     items = (n if n % 2 else SlowToSend(n) for n in range(12))
     pipe = in_workers(items, lambda n: seen().append(n) or seen().copy(), concurrency=1)
     assert list(pipe)[-1] == list(range(12))
+
+
+def test_a_per_worker_value_in_a_released_caches_item_still_loads():
+    released = b"casyncpipe.bridge.per_worker\n_Getter\n(cbuiltins\nlist\ntR."
+    assert pickle.loads(released)() == []

@@ -340,6 +340,38 @@ def test_a_daemon_thread_ends_quietly_when_it_resumes_another_threads_pass_too_l
     assert run_script(tmp_path, source) == "ended\n"
 
 
+@pytest.mark.parametrize("closed", ["loader", "items"])
+@pytest.mark.parametrize("read", ["read", "lambda: asyncio.run(read_async())"])
+def test_a_daemon_thread_ends_quietly_when_a_handler_closes_what_it_reads(tmp_path, closed, read):
+    source = f"""
+        import asyncio, atexit, threading
+
+        def read():
+            for _ in items:
+                begun.set()
+                was_closed.wait()
+
+        async def read_async():
+            async for _ in items:
+                begun.set()
+                while not was_closed.is_set():
+                    await asyncio.sleep(0.01)
+
+        def close():
+            {closed}.close()
+            was_closed.set()
+            thread.join()
+            print("joined")
+
+        begun, was_closed = threading.Event(), threading.Event()
+        items = iter(loader := ap.source(range(10**9)).loader())
+        (thread := threading.Thread(target={read}, daemon=True)).start()
+        begun.wait()
+        atexit.register(close)
+    """
+    assert run_script(tmp_path, source) == "joined\n"
+
+
 def test_a_daemon_thread_that_reads_a_closed_loader_before_the_exit_is_reported(tmp_path):
     source = """
         import threading

@@ -107,7 +107,6 @@ def pool_owner(resources: Resources, stage: str, source: int, size: int) -> str:
     return f"group {number % max(1, machine.default_workers() // size)} of {size}"
 
 
-def pool_for(resources: Resources, stage: str, size: int, name: str = "workers") -> ProcessPool:
-    """The loader's pool of that name for a stage. A stage's pools share a fork server."""
+def pool_for(resources: Resources, stage: str, size: int) -> ProcessPool:
     server = resources.get(f"fork server of {stage}", ForkServer)
-    return resources.get(f"{name} of {stage}", lambda: ProcessPool(size, server))
+    return resources.get(f"workers of {stage}", lambda: ProcessPool(size, server))

@@ -95,9 +95,7 @@ class WorkerProcess:
             self.finishing = self.dead = True
             with suppress(OSError):
                 self._sockets[0].shutdown(socket.SHUT_RDWR)
-        elif (
-            not self.finishing
-        ):  # It has run no task, so has nothing to flush, and may be importing.
+        elif not self.finishing:  # It has nothing to flush, and may be in a slow import.
             self.kill()
 
     def kill(self) -> None:

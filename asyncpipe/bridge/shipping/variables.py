@@ -31,9 +31,7 @@ Revision: TypeAlias = tuple[Digest, int]
 class VariableUpdate:
     paths: tuple[Path, ...]  # Every place that refers to this one object.
     digest: Digest
-    data: (
-        bytes | None
-    )  # None to delete it. Empty to restore the function or class that it replaced.
+    data: bytes | None  # None deletes it. Empty restores the function or class that it replaced.
     version: int  # 0 until it is seen to change. Until then a worker may keep an equal value.
 
     @property

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import reduce
 from types import NoneType
 from typing import Any
@@ -24,7 +24,7 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 @dataclass(frozen=True)
 class Collator:
     to: str
-    deferred: bool = False  # Leaves stacking to the bridge, which does it in shared memory.
+    deferred: bool = field(default=False, compare=False)  # The bridge stacks, in shared memory.
     pad: Any = None  # A number, or a dict of them by field.
     lengths: bool = False
 
@@ -43,8 +43,8 @@ class Collator:
         if pad is not None:
             if _is_paddable(batch, pad):
                 return self._padded(batch, path, pad)
-            for field in pad.value if isinstance(pad.value, Mapping) else ():
-                get_field(first, field)
+            for key in pad.value if isinstance(pad.value, Mapping) else ():
+                get_field(first, key)
         if isinstance(first, (str, bytes)):
             return batch
         if isinstance(first, (np.ndarray, *_NUMBERS)) or _is_tensor(first):
@@ -68,7 +68,7 @@ class Collator:
         if is_dataclass(first):
             _require_alike(batch, path, "type", lambda sample: type(sample).__name__)
             record = copy.copy(first)  # Not through `__init__`, whose checks are for one sample.
-            for name in (field.name for field in fields(first)):
+            for name in (each.name for each in fields(first)):
                 column = self._collate(
                     [getattr(s, name) for s in batch], f"{path}.{name}", fill_for(pad, name)
                 )
