@@ -3,7 +3,6 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -251,7 +250,7 @@ class Runner:
             debug=self._debug,
             rank_info=self.epochs.rank_info(),
             starved=output.starved,
-            run_nested=run_nested,
+            run_nested=_NestedPass,
             fresh=position.fresh,
         )
         prepare = partial(check_sources, plan if feeder is None else self.stage, position.dealt)
@@ -347,19 +346,18 @@ class _WithOrigins(PassHooks):
         return value, origin
 
 
-async def run_nested(
-    stage: Stage[Any], seed: int, outer: Skipper, stats: StageStats
-) -> AsyncGenerator[tuple[Any, Origin], None]:
+class _NestedPass(Pass[tuple[Any, Origin]]):
     """The values and origins of a pipeline that a stage runs whole, as `flat_map` does.
 
-    Its skips count towards the limit of `outer`, and its retries are added to `stats`.
+    Its skips count towards the limit of `outer`. `aclose` adds its retries to `stats`.
     """
-    runner = plain_runner(stage, seed=seed, **outer.ctx.nested_options)
-    runner.epochs.position.format, runner.memo.outer = outer.ctx.format, outer
-    pairs: Pass[tuple[Any, Origin]] = Pass(runner, _WithOrigins())
-    try:
-        async for pair in pairs:
-            yield pair
-    finally:
-        stats.retries += sum(each.retries for each in runner.memo.stats.values())
-        await runner.aclose()
+
+    def __init__(self, stage: Stage[Any], seed: int, outer: Skipper, stats: StageStats) -> None:
+        self._nested = runner = plain_runner(stage, seed=seed, **outer.ctx.nested_options)
+        runner.epochs.position.format, runner.memo.outer = outer.ctx.format, outer
+        super().__init__(runner, _WithOrigins())
+        self._stats = stats
+
+    async def aclose(self) -> None:
+        self._stats.retries += sum(each.retries for each in self._nested.memo.stats.values())
+        await self._nested.aclose()

@@ -350,7 +350,7 @@ class Flatten(Expand):
         finally:
             if inspect.isgenerator(iterator):
                 iterator.close()
-            elif inspect.isasyncgen(iterator):
+            elif nested or inspect.isasyncgen(iterator):
                 await iterator.aclose()
 
     def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
