@@ -83,24 +83,17 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
-
 _DOWNLOAD_CONCURRENCY = 16
-
 _SHUFFLED_INTERLEAVE = 8
+_PREFETCH_ITEMS = 16
+_BUCKET_BUFFER = 1024
+_BUCKET_BATCHES = 16
 
 
 class ReadOptions(TypedDict, total=False):
     concurrency: int | None
     on_error: OnError
     storage: Storage | None
-
-
-_PREFETCH_ITEMS = 16
-
-
-_BUCKET_BUFFER = 1024
-
-_BUCKET_BATCHES = 16
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -989,7 +982,7 @@ class Pipeline(Generic[T_co]):
         return Pass(runner, owns_runner=True)
 
     def _own_loader(self) -> Loader[T_co]:
-        """One that the user never sees, and so can't ask for what a queue has no room for."""
+        """For `to_list` and its like. The user never sees it, so nothing may be left in it."""
         return Loader(plain_runner(self._stage, hidden=True, warn_of_ranks=False))
 
     def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]:

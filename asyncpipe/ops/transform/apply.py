@@ -1,13 +1,14 @@
 """The stage that runs a user's `Operator`, and makes its resumes exact or else loud."""
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import SkippedBetween
-from asyncpipe.engine.items import Cursor, Items, Origin, child, locate
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, child, locate
 from asyncpipe.engine.replay import Replay, other_samples
 from asyncpipe.engine.stage import LengthQuery, Operator, Stage, UnaryStage
 from asyncpipe.engine.tracking import Tracker, tracker_for
@@ -89,12 +90,15 @@ class Apply(UnaryStage[Any]):
                         raise self._misdeclared("gave no output for an input", user)
             ended = True
 
-        async for value, position, origin in ctx.closing(self._outputs(ctx, cursor, user, inputs)):
-            if not unanswered or unanswered[0] != (position, origin):
-                raise self._misdeclared(
-                    "gave more than one output for an input, or changed its cursor or origin", user
-                )
-            yield value, *unanswered.pop()
+        async with self._outputs(ctx, cursor, user, inputs) as outputs:
+            async for item in outputs:
+                value, position, origin = self._unpacked(item, user)
+                if not unanswered or unanswered[0] != (position, origin):
+                    raise self._misdeclared(
+                        "gave more than one output for an input, or changed its cursor or origin",
+                        user,
+                    )
+                yield value, *unanswered.pop()
         if not ended:
             raise self._misdeclared("stopped before its input did", user)
 
@@ -125,34 +129,43 @@ class Apply(UnaryStage[Any]):
                 if not ctx.drain.asked:
                     replay.finish()
 
-        outputs = ctx.closing(self._outputs(ctx, thaw(own), user, inputs))
-        async for value, position, origin in outputs:
-            try:
-                own = freeze(position)
-                if own is None:
-                    raise ValueError("it yielded the cursor None, which would start it again")
-            except (TypeError, ValueError) as error:
-                raise self._misuse(str(error), user) from None
-            if not _is_origin(origin):
-                problem = f"an origin is an input's, or a tuple of those, and not {origin!r:.60}"
-                raise self._misuse(problem, user)
-            # New samples need origins of their own, or they would share their random numbers.
-            origin = child(origin, given) if self.flow in (Flow.EXPAND, Flow.UNKNOWN) else origin
-            given += 1
-            yield value, (own, given, count, crc, SkippedBetween(own, latest)), origin
+        async with self._outputs(ctx, thaw(own), user, inputs) as outputs:
+            async for item in outputs:
+                value, position, origin = self._unpacked(item, user)
+                own = self._frozen(position, user)
+                if not _is_origin(origin):
+                    problem = f"an origin is an input's, or a tuple of those, not {origin!r:.60}"
+                    raise self._misuse(problem, user)
+                # New samples need origins of their own, or they would share their random numbers.
+                origin = (
+                    child(origin, given) if self.flow in (Flow.EXPAND, Flow.UNKNOWN) else origin
+                )
+                given += 1
+                yield value, (own, given, count, crc, SkippedBetween(own, latest)), origin
 
-    async def _outputs(
+    def _outputs(
         self,
         ctx: Context,
         cursor: Cursor,
         user: UserGenerator,
         inputs: Callable[[Cursor], Items[Any]],
-    ) -> Items[Any]:
+    ) -> AbstractAsyncContextManager[AsyncGenerator[Any, None]]:
+        """Closed before its input is, since it may be reading that in a task of its own."""
         start = partial(self.operator.run, ctx.with_input(inputs), cursor)
-        async for item in ctx.closing(user.outputs(start, _NO_GENERATOR)):
-            if type(item) is not tuple or len(item) != 3:
-                raise self._misuse(f"run() yields (value, cursor, origin), not {item!r:.60}", user)
-            yield item
+        return aclosing(user.outputs(start, _NO_GENERATOR))
+
+    def _unpacked(self, item: Any, user: UserGenerator) -> Item[Any]:
+        if type(item) is not tuple or len(item) != 3:
+            raise self._misuse(f"run() yields (value, cursor, origin), not {item!r:.60}", user)
+        return item
+
+    def _frozen(self, position: Any, user: UserGenerator) -> Cursor:
+        if position is None:
+            raise self._misuse("it yielded the cursor None, which would start it again", user)
+        try:
+            return freeze(position)
+        except TypeError as error:
+            raise self._misuse(str(error), user) from None
 
     def _misdeclared(self, what: str, user: UserGenerator) -> Error:
         problem = f"it declares Flow.{self.flow.name}, but {what}. Correct it, or declare no traits"

@@ -214,6 +214,25 @@ def test_its_items_are_counted_and_its_input_is_closed():
         assert (list(loader), closed, loader.stats()["five"].items) == ([1] * 5, [True], 5)
 
 
+def test_it_may_read_its_input_in_a_task_of_its_own():
+    class ReadsAhead(Operator):
+        async def run(self, ctx, cursor):
+            items = ctx.input(cursor)
+            first, reading = await anext(items), asyncio.ensure_future(anext(items))
+            try:
+                await asyncio.sleep(0)
+                yield first
+            finally:
+                reading.cancel()
+                await asyncio.wait([reading])
+
+    async def one_and_then_none():
+        yield 1
+        await asyncio.Event().wait()
+
+    assert list(ap.source(one_and_then_none).apply(ReadsAhead()).take(1)) == [1]
+
+
 def test_one_that_never_waits_leaves_the_loop_free():
     class Count(Operator):
         async def run(self, ctx, cursor):
