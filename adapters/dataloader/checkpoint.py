@@ -75,13 +75,11 @@ class Checkpointer:
 
     def read(self, options: Options, given: Any) -> tuple[DataLoaderState, Any]:
         """Picks this rank's state from a list, and returns it both parsed and as it was given."""
-        states, rank = (
-            given if isinstance(given, (list, tuple)) else [given],
-            _rank_info(options)[0],
-        )
+        states = given if isinstance(given, (list, tuple)) else [given]
         if not states:
             raise StateError("The list of states is empty.")
         pairs = [(self._read_one(options, each), each) for each in states]
+        rank, _ = _rank_info(options)
         return next((pair for pair in pairs if pair[0].rank == rank), pairs[0])
 
     def restore(self, options: Options, saved: DataLoaderState) -> tuple[BatchPosition, str | None]:
@@ -104,17 +102,15 @@ class Checkpointer:
         assign(self.variables, {n: v for n, v in saved.values.items() if n not in mismatched})
         self.used = True
         for name in mismatched & self.variables.keys() - GLOBALS.keys():
-            if isinstance(
-                variable := self.variables[name], RngVariable
-            ):  # Or epoch 0 would repeat.
+            # Left as it is, a generator would repeat the numbers of epoch 0.
+            if isinstance(variable := self.variables[name], RngVariable):
                 variable.reseed(derive(self._fingerprint(name), position.epoch))
 
         why = None
         # A sampler that divides a random order among ranks must draw the same one on each, so
         # another rank's global generators serve for its replay.
-        lost = mismatched & (
-            {*drawn, *position.at_start} - (GLOBALS.keys() if world_size > 1 else set())
-        )
+        shared = GLOBALS.keys() if world_size > 1 else set()
+        lost = mismatched & ({*drawn, *position.at_start} - shared)
         if saved.world_size not in (None, world_size):
             why = (
                 f"The state is of {saved.world_size} ranks, and there are now {world_size}. To "
@@ -184,13 +180,11 @@ def _reassign_workers(position: BatchPosition, workers: int, rank: int) -> None:
 
 def _plan(options: Options) -> list[str]:
     """What must be the same in the loader that a state is loaded into."""
-    size, workers = options.batch_size, options.num_workers
+    size, drop_last, workers = options.batch_size, options.drop_last, options.num_workers
     if not options.is_iterable:
         return [f"sampler({'batches' * options.batched})", "map()"]
     if workers:
-        return [
-            f"iterable(batch_size={size}, drop_last={options.drop_last}, num_workers={workers})"
-        ]
+        return [f"iterable(batch_size={size}, drop_last={drop_last}, num_workers={workers})"]
     return [f"iterable(batch_size={size})", "map()"]
 
 
@@ -202,11 +196,9 @@ def _length(options: Options) -> int | None:
 
 
 def _rank_info(options: Options) -> tuple[int, int]:
-    rank, world_size = None, 1
-    for sampler in discovery.nested_samplers(options.index_sampler):
-        if hasattr(sampler, "num_replicas"):
-            rank, world_size = getattr(sampler, "rank", None), int(sampler.num_replicas or 1)
-            break
+    samplers = discovery.nested_samplers(options.index_sampler)
+    divider = next((each for each in samplers if hasattr(each, "num_replicas")), None)
+    rank, world_size = getattr(divider, "rank", None), int(getattr(divider, "num_replicas", 1) or 1)
     return int((Ranks().found()[0] if rank is None else rank) or 0), world_size
 
 

@@ -51,10 +51,11 @@ class WorkerSetup:
     workers: int
     prefetch: int
     base_seed: int
-    format_2: bool  # Whether it starts in an epoch of that state format, which seeded NumPy apart.
+    format_2: bool  # Whether it starts in an epoch of state format 2, with its NumPy seed.
 
 
 def main(sock: socket.socket, setup: WorkerSetup, cursor: WorkerCursor, seed: int | None) -> None:
+    """`seed` is torch's shared seed for a DataPipe."""
     gc.freeze()  # Or the collector would copy the pages that a fork shares with its parent.
     hung_up, poll = threading.Event(), select.poll()
     poll.register(sock, select.POLLHUP)
@@ -79,9 +80,7 @@ def main(sock: socket.socket, setup: WorkerSetup, cursor: WorkerCursor, seed: in
     with suppress(KeyboardInterrupt, ConnectionError):
         worker, arena = _BatchMaker(setup, cursor, seed), Arena()
         while (request := requests.get()) is not None and not hung_up.is_set():
-            if (reply := worker.answer(request)) is not None:
-                messages.send_reply(sock, arena, *reply)
-            del reply
+            worker.answer(request, sock, arena)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
@@ -128,12 +127,12 @@ class _BatchMaker:
         except Exception:
             self._failure = self._current_error()
 
-    def answer(self, request: bytes) -> tuple[BatchInfo, memoryview, list[memoryview]] | None:
+    def answer(self, request: bytes, sock: socket.socket, arena: Arena) -> None:
         started, checksum, large = time.perf_counter(), None, list[memoryview]()
         try:
             if type(task := pickle.loads(request)) is NewPass:
                 self._begin_pass(task.shared_seed)
-                return None
+                return
             batch = self._failure or self._batch(task)
             if self._batches is not None and batch is not _END and self._failure is None:
                 checksum = checksum_of(batch, 0)
@@ -143,11 +142,8 @@ class _BatchMaker:
         now = values_of(self._variables)
         changed = {name: state for name, state in now.items() if state != self._reported[name]}
         self._reported = now
-        return (
-            BatchInfo(changed, checksum, batch is _END, time.perf_counter() - started),
-            body,
-            large,
-        )
+        info = BatchInfo(changed, checksum, batch is _END, time.perf_counter() - started)
+        messages.send_reply(sock, arena, info, body, large)
 
     def _batch(self, task: BatchRequest) -> Any:
         if self._batches is not None:

@@ -27,7 +27,7 @@ _SOCKET_BYTES = 1 << 20  # The system may grant less.
 
 
 class WorkerDiedError(WorkerError, RuntimeError):
-    """torch raises a `RuntimeError` for this."""
+    """Also a `RuntimeError`, since that is what torch raises when a worker dies."""
 
 
 @dataclass(eq=False)
@@ -128,11 +128,8 @@ class WorkerHandle:
             return None
         pending, self._deaths = self.unanswered.popleft(), 0
         how = "hung up" if code is None else describe_exit(code)
-        task = (
-            ""
-            if pending.index is None
-            else f", before it had made the batch of {pending.index!r:.200}"
-        )
+        index = pending.index
+        task = "" if index is None else f", before it had made the batch of {index!r:.200}"
         pending.error = WorkerDiedError(
             f"DataLoader worker (pid(s) {self.process.pid}) exited unexpectedly: it {how}. That "
             f"happened {_TRIES} times in a row{task}."

@@ -45,9 +45,8 @@ class Compared(Probe[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         # The seed must match only if it decides the order before the data is divided.
         shards = [stage for stage in self.chain() if stage.traits.divides]
-        shuffled = any(
-            s.traits.varies for shard in shards for part in shard.inputs for s in part.chain()
-        )
+        above = (s for shard in shards for part in shard.inputs for s in part.chain())
+        shuffled = any(stage.traits.varies for stage in above)
         notes = {"seed": str(ctx.key[0])} if shuffled else {}
         found, commits, known = ctx.memo.found, ctx.memo.commits, -1
         compared: set[str] = set()

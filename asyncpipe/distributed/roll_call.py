@@ -15,7 +15,8 @@ from asyncpipe.distributed.channel import (
 from asyncpipe.distributed.disagreement import difference
 from asyncpipe.errors import RankError
 
-# A rank may rightly run a loop that the others don't, so a check of epochs goes on without them.
+# Seconds to wait for the others in a check of epochs. After that it passes, since one rank may
+# rightly run a loop that the others don't.
 _GRACE = 10.0
 
 

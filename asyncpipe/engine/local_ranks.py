@@ -136,7 +136,7 @@ def _parent(pid: int) -> int:
 
 
 def _environment(pid: int) -> dict[str, str]:
-    """As it was when the process started."""
+    """A process's environment as it was when it started."""
     return dict(entry.partition("=")[::2] for entry in read_proc(pid, "environ").split("\0"))
 
 

@@ -68,9 +68,8 @@ def _share_of_cgroups(ranks: LocalRanks) -> tuple[float, float]:
     others = [_cgroup_folders(pid) for pid in ranks.others]
     for folder in _cgroup_folders("self"):
         sharing = ranks.size - sum(folder not in theirs for theirs in others if theirs)
-        quota = _numbers(folder, "cpu.max") or _numbers(
-            folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"
-        )
+        quota = _numbers(folder, "cpu.max")  # cgroup v2, or else v1.
+        quota = quota or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if quota and quota[0] > 0:
             cpu = min(cpu, math.ceil(quota[0] / quota[1]) // sharing)
         limit = _numbers(folder, "memory.max") or _numbers(folder, "memory.limit_in_bytes")

@@ -104,9 +104,8 @@ class Step:
             result = self.fn(value if self.field is None else self._fields(value))
             if eager is not None and type(result) is CoroutineType:
                 try:
-                    return Pending(
-                        value, _continue(result, result.send(None), eager, call), call, True
-                    )
+                    rest = _continue(result, result.send(None), eager, call)
+                    return Pending(value, rest, call, begun=True)
                 except StopIteration as end:
                     result = end.value
             elif hasattr(result, "__await__") and inspect.isawaitable(result):
@@ -226,9 +225,7 @@ class Job:
         report = self.report([])
         items, busy_s = report.items, report.busy_s
         seed = before_call if self.seeded else None
-        everything = [
-            (position, step.number, step.call) for position, step in enumerate(self.steps)
-        ]
+        calls = [(position, step.number, step.call) for position, step in enumerate(self.steps)]
 
         def apply(steps: list[Any], value: Any, origin: Origin) -> Any:
             for position, number, call in steps:
@@ -243,17 +240,17 @@ class Job:
             return value
 
         def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
-            samples, each = [], everything[:-1]
+            samples, each = [], calls[:-1]
             batch.reverse()  # Popping frees each input, so that results can reuse its memory.
             for origin in origins:
                 samples.append(outcome := apply(each, batch.pop(), origin))
                 if type(outcome) is Failure:
                     return outcome
-            return apply(everything[-1:], samples, origins)
+            return apply(calls[-1:], samples, origins)
 
         size = 0
         for pair in task:
-            outcome = apply_to_batch(*pair) if self.batched else apply(everything, *pair)
+            outcome = apply_to_batch(*pair) if self.batched else apply(calls, *pair)
             report.outcomes.append(outcome)
             if len(task) > 1 and (size := size + weigh(outcome)) >= CHUNK_BYTES:
                 break

@@ -14,7 +14,7 @@ class Part(NamedTuple):
     slot: tuple[Any, Hashable] | None = None
     # If code could assign to it: the object that has it, and the path of names to it.
     setting: tuple[Any, tuple[Hashable, ...]] | None = None
-    excused: bool = False  # Whether it may hold what can't be fingerprinted.
+    excused: bool = False  # If so, `version=` vouches for whatever in it can't be fingerprinted.
 
 
 Parts: TypeAlias = Iterator[Part | str | bytes | memoryview]
