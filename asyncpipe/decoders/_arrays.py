@@ -10,9 +10,6 @@ import numpy.typing as npt
 from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.errors import FormatError
 from asyncpipe.formats import zip as zips
-from asyncpipe.formats.records import Bad
-
-_ZIP = b"PK\x03\x04"
 
 
 def decode_npy(data: bytes) -> npt.NDArray[Any]:
@@ -28,7 +25,7 @@ def decode_npy(data: bytes) -> npt.NDArray[Any]:
         file.seek(0)
         array: npt.NDArray[Any] = npy.read_array(file, allow_pickle=False)
     except Exception as error:  # Its header is Python source, and can fail in any way.
-        if data[:4] == _ZIP:
+        if data[:4] == zips.MAGICS[0]:
             raise FormatError(
                 "It is not an .npy but a zip, as an .npz is. Use ap.decoders.npz()."
             ) from None
@@ -40,7 +37,7 @@ def decode_npy(data: bytes) -> npt.NDArray[Any]:
 def decode_npz(data: bytes, max_bytes: int) -> dict[str, npt.NDArray[Any]]:
     if cause := wrong_kind(data, "an .npz", "zip"):
         raise cause
-    entries = zips.read_directory(io.BytesIO(data))
+    entries = zips.read_directory(file := io.BytesIO(data))
     if (size := sum(entry.size for entry in entries)) > max_bytes:
         raise FormatError(
             f"Inflated, its {size:,} bytes are over the limit of {max_bytes:,}. If that is as it "
@@ -48,9 +45,8 @@ def decode_npz(data: bytes, max_bytes: int) -> dict[str, npt.NDArray[Any]]:
         )
     arrays = {}
     for entry in entries:
-        (member,) = zips.unpack([entry], data[max(0, entry.start) : entry.end])
-        if isinstance(member, Bad):
-            raise FormatError(member.reason)
+        file.seek(max(0, entry.start))
+        member = b"".join(zips.read_member(file, entry, max(entry.packed, entry.size) + 1))
         try:
             arrays[entry.name.removesuffix(".npy")] = decode_npy(member)
         except FormatError as error:

@@ -23,8 +23,6 @@ from asyncpipe.formats import codecs
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, Member
 from asyncpipe.storage.file import File
 
-__all__ = ["Decode", "Decoders"]
-
 _BYTES = (bytes, bytearray, memoryview)
 _SCALARS = frozenset({str, int, float, bool})
 

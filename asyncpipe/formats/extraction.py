@@ -82,15 +82,15 @@ class Extraction:
         try:
             head = raw.read(SIGNATURE_BYTES)
             if head.startswith(MAGICS) or name.lower().endswith(".zip"):
-                if not zipfile.is_zipfile(raw) and describe(head, "zip", "tar"):
-                    raise _no_archive(head)
                 return self._zip(raw)
             if is_header(plain_head := plain_file(raw).read(BLOCK)) or _TAR_NAME.search(name):
                 if any(plain_head) and not is_header(plain_head):
                     raise not_a_tar(plain_head)
                 return self._tar(plain_file(raw))
             if recognise(head, name) is None:
-                raise _no_archive(head)
+                if what := describe(head, "zip", "tar"):
+                    raise FormatError(f"It can't be extracted. It is {what}.")
+                raise FormatError(f"It is no archive, and not compressed: it starts {head[:16]!r}.")
             return self._write(_COMPRESSED_NAME.sub("", name) or "file", _pieces(plain_file(raw)))
         except _DAMAGE as error:
             raise FormatError(f"It is damaged, cut short or no archive ({error}).") from error
@@ -179,12 +179,6 @@ class Extraction:
 
 def _pieces(file: IO[bytes]) -> Iterator[bytes]:
     return iter(partial(file.read, _COPY_BYTES), b"")
-
-
-def _no_archive(head: bytes) -> FormatError:
-    if what := describe(head, "zip", "tar"):
-        return FormatError(f"It can't be extracted. It is {what}.")
-    return FormatError(f"It is no archive, and not compressed: it starts {head[:16]!r}.")
 
 
 class _StrictHeader(tarfile.TarInfo):

@@ -8,6 +8,9 @@ _AGAIN = "Check the link and your access to it, and fetch it again"
 _ARCHIVE = "Use read_archive()"
 _DECODE = "Use read_bytes().decode()"
 _OWN = "Read it with read_bytes() and a function of your own"
+_TO_IMAGE = "Convert it to JPEG or PNG, or pass your own decoder"
+_TO_AUDIO = "Convert it to FLAC, or pass your own decoder"
+_TO_CSV, _TO_PARQUET = "Save it as CSV", "Save it as Parquet"
 _PROLOG = rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?"
 
 
@@ -15,14 +18,35 @@ def _unsupported(what: str, way_out: str) -> str:
     return f"{what}, which asyncpipe does not support. {way_out}"
 
 
-def _image(name: str) -> str:
-    return _unsupported(f"{name} image", "Convert it to JPEG or PNG, or pass your own decoder")
-
-
-def _audio(name: str) -> str:
-    return _unsupported(f"{name} audio", "Convert it to FLAC, or pass your own decoder")
-
-
+# Binary formats that no reader or decoder takes, as (pattern, what it is, advice).
+_UNSUPPORTED = [
+    (rb"\x00.{3}ftyp(?:he[iv][cxms]|m[is]f1)", "a HEIC image", _TO_IMAGE),
+    (rb"\xff\x0a.*[\x00-\x08]|\x00\x00\x00\x0cJXL ", "a JPEG XL image", _TO_IMAGE),
+    (rb"v/1\x01", "an OpenEXR image", _TO_IMAGE),
+    (rb".{128}DICM\x02\x00", "a DICOM image", _TO_IMAGE),
+    (rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9].*[\x00-\x08]", "M4A or AAC audio", _TO_AUDIO),
+    (rb"#!AMR(?:-WB)?\n", "AMR audio", _TO_AUDIO),
+    (rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", "Windows Media video or audio", _TO_AUDIO),
+    (rb"wvpk.{3}\x00", "WavPack audio", _TO_AUDIO),
+    (rb"MAC .[\x0f\x10]", "APE audio", _TO_AUDIO),
+    (rb"\x0b\x77.*[\x00-\x08]", "AC-3 audio", _TO_AUDIO),
+    (rb"ajkg[\x01-\x03]", "Shorten audio", _TO_AUDIO),
+    (rb"\x00\x00\x01[\xba\xb3]|(?=.*\x00)(?:G.{187}){4}", "MPEG video", _OWN),
+    (rb"FLV\x01", "Flash video", _OWN),
+    (rb"\x00.{3}ftyp", "MP4 or QuickTime video or audio", _OWN),
+    (rb"\x1aE\xdf\xa3", "WebM or Matroska video or audio", _OWN),
+    (rb"RIFF.{4}AVI ", "AVI video", _OWN),
+    (rb"Rar!\x1a\x07", "a RAR archive", "Unpack it first"),
+    (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", "Unpack it first"),
+    (rb"\x04\x22\x4d\x18", "compressed by LZ4", "Decompress it first"),
+    (rb"LZIP\x01", "compressed by lzip", "Decompress it first"),
+    (rb"\x1f\x9d", "compressed by `compress`", "Decompress it first"),
+    (rb"\xd0\xcf\x11\xe0\xa1\xb1", "an .xls spreadsheet or another Office document", _TO_CSV),
+    (rb"\x89HDF\r\n|MATLAB \d\.\d MAT-file", "HDF5 or MATLAB data", _OWN),
+    (rb"ARROW1\x00\x00|\xff{4}.{3}\x00.\x00{3}", "Arrow (Feather) data", _TO_PARQUET),
+    (rb"Obj\x01", "Avro data", _TO_PARQUET),
+    (rb"SQLite format 3\x00", "an SQLite database", "Export it as CSV"),
+]
 # Each row is (kind, pattern, phrase for the error), and the first match wins. A pattern must be
 # strict enough that ordinary text which happens to start the same way does not match.
 _TEXTS: list[tuple[str, bytes, str]] = [
@@ -61,7 +85,7 @@ _BINARIES: list[tuple[str, bytes, str]] = [
     (
         "zip",
         rb"PK\x03\x04.{26}(?:\[Content_Types\]\.xml|_rels/|docProps/|xl/|mimetypeapplication/vnd)",
-        _unsupported("a spreadsheet or another Office document", "Save it as CSV"),
+        _unsupported("a spreadsheet or another Office document", _TO_CSV),
     ),
     ("zip", rb"PK\x03\x04.{26}[^/]*/data\.pkl", _unsupported("a file of torch.save", _OWN)),
     ("zip", rb"PK(?:\x03\x04|\x05\x06)", f"a zip. {_ARCHIVE}"),
@@ -86,45 +110,8 @@ _BINARIES: list[tuple[str, bytes, str]] = [
         "still compressed. Decompress it, or end a field's name in .gz, .zst, .xz or .bz2",
     ),
     ("npy", rb"\x93NUMPY", f"a NumPy array. {_DECODE}"),
-    ("other", rb"\x00.{3}ftyp(?:he[iv][cxms]|m[is]f1)", _image("a HEIC")),
-    ("other", rb"\xff\x0a.*[\x00-\x08]|\x00\x00\x00\x0cJXL ", _image("a JPEG XL")),
-    ("other", rb"v/1\x01", _image("an OpenEXR")),
-    ("other", rb".{128}DICM\x02\x00", _image("a DICOM")),
-    ("svg", _PROLOG + rb"(?:<!DOCTYPE svg|<svg\s)", _image("an SVG")),
-    ("other", rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9].*[\x00-\x08]", _audio("M4A or AAC")),
-    ("other", rb"#!AMR(?:-WB)?\n", _audio("AMR")),
-    ("other", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", _audio("Windows Media video or")),
-    ("other", rb"wvpk.{3}\x00", _audio("WavPack")),
-    ("other", rb"MAC .[\x0f\x10]", _audio("APE")),
-    ("other", rb"\x0b\x77.*[\x00-\x08]", _audio("AC-3")),
-    ("other", rb"ajkg[\x01-\x03]", _audio("Shorten")),
-    (
-        "other",
-        rb"\x00\x00\x01[\xba\xb3]|(?=.*\x00)(?:G.{187}){4}",
-        _unsupported("MPEG video", _OWN),
-    ),
-    ("other", rb"FLV\x01", _unsupported("Flash video", _OWN)),
-    ("other", rb"\x00.{3}ftyp", _unsupported("MP4 or QuickTime video or audio", _OWN)),
-    ("other", rb"\x1aE\xdf\xa3", _unsupported("WebM or Matroska video or audio", _OWN)),
-    ("other", rb"RIFF.{4}AVI ", _unsupported("AVI video", _OWN)),
-    ("other", rb"Rar!\x1a\x07", _unsupported("a RAR archive", "Unpack it first")),
-    ("other", rb"7z\xbc\xaf\x27\x1c", _unsupported("a 7z archive", "Unpack it first")),
-    ("other", rb"\x04\x22\x4d\x18", _unsupported("compressed by LZ4", "Decompress it first")),
-    ("other", rb"LZIP\x01", _unsupported("compressed by lzip", "Decompress it first")),
-    ("other", rb"\x1f\x9d", _unsupported("compressed by `compress`", "Decompress it first")),
-    (
-        "other",
-        rb"\xd0\xcf\x11\xe0\xa1\xb1",
-        _unsupported("an .xls spreadsheet or another Office document", "Save it as CSV"),
-    ),
-    ("other", rb"\x89HDF\r\n|MATLAB \d\.\d MAT-file", _unsupported("HDF5 or MATLAB data", _OWN)),
-    (
-        "other",
-        rb"ARROW1\x00\x00|\xff{4}.{3}\x00.\x00{3}",
-        _unsupported("Arrow (Feather) data", "Save it as Parquet"),
-    ),
-    ("other", rb"Obj\x01", _unsupported("Avro data", "Save it as Parquet")),
-    ("other", rb"SQLite format 3\x00", _unsupported("an SQLite database", "Export it as CSV")),
+    ("svg", _PROLOG + rb"(?:<!DOCTYPE svg|<svg\s)", _unsupported("an SVG image", _TO_IMAGE)),
+    *(("other", pattern, _unsupported(what, advice)) for pattern, what, advice in _UNSUPPORTED),
     (
         "pickle",
         rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c\x8a])",

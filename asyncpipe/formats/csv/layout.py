@@ -4,12 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median_high
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.csv.rows import RowParser, maybe_merged, outside_quotes
 from asyncpipe.formats.records import Bad
+
+_Lines: TypeAlias = Sequence[str | Bad]
 
 _DELIMITERS = ",;\t|"
 _ROWS, _CELLS = 100, 1 << 20  # Detection looks at no more than this.
@@ -53,17 +56,30 @@ class _Row(NamedTuple):
         return [n for n, cell in enumerate(self.cells) if cell.strip()]
 
 
-@dataclass
 class _Candidate:
     """The first rows, parsed with one possible delimiter. The highest `rank` wins."""
 
-    delimiter: str
-    rows: list[_Row]
-    bad: list[tuple[int, Bad]]
-    spaced: bool
-    padded: bool = False
-    header: int = 0  # An index into `rows`.
-    ambiguity: str | None = None  # The error to raise, if another row could be the header.
+    def __init__(self, lines: _Lines, skip: int, parser: RowParser, options: CsvOptions) -> None:
+        self.delimiter, self.spaced, self.padded = parser.delimiter, parser.spaced, False
+        self.rows: list[_Row] = []
+        self.bad: list[tuple[int, Bad]] = []
+        self.header = 0  # An index into `rows`.
+        self.ambiguity: str | None = None  # The error to raise, if another row could be the header.
+        gap, cells = False, 0
+        for number, line in enumerate(lines[skip:], skip + 1):
+            row = parser.feed(line, number)
+            if isinstance(row, Bad):
+                self.bad.append((parser.first_line, row))
+            elif row is not None and not is_blank(row):
+                self.rows.append(_Row(row, parser.first_line, number, gap))
+                cells += len(row)
+            gap = gap if row is None else isinstance(row, list) and is_blank(row)
+            if len(self.rows) + len(self.bad) == _ROWS or cells > _CELLS:
+                break
+        if not self.rows and (unclosed := parser.close()):
+            self.bad.append((parser.first_line, unclosed))
+        if options.skip_lines is None and options.names is None:
+            _find_header(self)
 
     @property
     def width(self) -> int:
@@ -82,7 +98,7 @@ def is_blank(cells: list[str]) -> bool:
 
 
 def find_layout(
-    lines: Sequence[str | Bad], newline: str, options: CsvOptions, name: str, whole: bool
+    lines: _Lines, newline: str, options: CsvOptions, name: str, whole: bool
 ) -> CsvLayout | None:
     """None if these lines are too few to tell, and are not the `whole` file."""
     skip, delimiter = options.skip_lines or 0, options.delimiter
@@ -90,7 +106,7 @@ def find_layout(
         skip, delimiter = max(skip, 1), delimiter or declared[1]
     usual = "\t" if ".tsv" in name.lower() else ","  # Tried first, so a single column gets it.
     delimiters = delimiter or usual + _DELIMITERS.replace(usual, "")
-    candidates = [_read_with_spacing(lines, skip, each, newline, options) for each in delimiters]
+    candidates = [_read(lines, skip, each, newline, options) for each in delimiters]
     if not whole and len(candidates[0].rows) + len(candidates[0].bad) < _ENOUGH_ROWS:
         return None
     best = _choose(candidates)
@@ -113,13 +129,14 @@ def find_layout(
     return CsvLayout(best.delimiter, tuple(names), header.last_line, best.spaced, best.padded)
 
 
-def _read_with_spacing(
-    lines: Sequence[str | Bad], skip: int, delimiter: str, newline: str, options: CsvOptions
+def _read(
+    lines: _Lines, skip: int, delimiter: str, newline: str, options: CsvOptions
 ) -> _Candidate:
     """Strips the spaces after delimiters only if the header and every row have them."""
     spaced = delimiter + " "
+    parser = partial(RowParser, delimiter, newline, 1 << 62, options.quoted is not False)
     if delimiter != " " and any(spaced in str(line) for line in lines[skip : skip + _ROWS]):
-        candidate = _read(lines, skip, delimiter, newline, options, True)
+        candidate = _Candidate(lines, skip, parser(spaced=True), options)
         table = candidate.rows[candidate.header :]
         texts = ["".join(map(str, lines[row.first_line - 1 : row.last_line])) for row in table]
         if options.names is not None and skip:  # The header that the names replace.
@@ -131,35 +148,7 @@ def _read_with_spacing(
         if texts and spaced in texts[0] and not any(map(tight.search, texts)):
             candidate.padded = not any(re.search(f"[^ ]{sign}", text) for text in texts)
             return candidate
-    return _read(lines, skip, delimiter, newline, options, False)
-
-
-def _read(
-    lines: Sequence[str | Bad],
-    skip: int,
-    delimiter: str,
-    newline: str,
-    options: CsvOptions,
-    spaced: bool,
-) -> _Candidate:
-    candidate = _Candidate(delimiter, [], [], spaced)
-    parser = RowParser(delimiter, newline, 1 << 62, options.quoted is not False, spaced)
-    gap, cells = False, 0
-    for number, line in enumerate(lines[skip:], skip + 1):
-        row = parser.feed(line, number)
-        if isinstance(row, Bad):
-            candidate.bad.append((parser.first_line, row))
-        elif row is not None and not is_blank(row):
-            candidate.rows.append(_Row(row, parser.first_line, number, gap))
-            cells += len(row)
-        gap = gap if row is None else isinstance(row, list) and is_blank(row)
-        if len(candidate.rows) + len(candidate.bad) == _ROWS or cells > _CELLS:
-            break
-    if not candidate.rows and (unclosed := parser.close()):
-        candidate.bad.append((parser.first_line, unclosed))
-    if options.skip_lines is None and options.names is None:
-        _find_header(candidate)
-    return candidate
+    return _Candidate(lines, skip, parser(spaced=False), options)
 
 
 def _choose(candidates: list[_Candidate]) -> _Candidate:

@@ -49,12 +49,12 @@ class RowParser:
     ) -> None:
         self.first_line = 0  # The number of the current row's first line.
         self.lines: list[str] | None = []  # A multi-line row so far. None once it is rejected.
-        self._delimiter = delimiter
+        self.delimiter = delimiter
         self._newline = newline
         self._limit = limit
         self._max_lines = max(limit, MAX_LINE_BYTES) // _LINE_COST
         self._quoted = quoted
-        self._spaced = spaced
+        self.spaced = spaced
         self._open = False  # Whether the last line ended inside quotes.
         self._size = 0
 
@@ -76,8 +76,8 @@ class RowParser:
         if len(line) > _MAX_CELLS and self._count_cells(line) > _MAX_CELLS:
             return self._reject(Bad(f"Line {number} has more than {_MAX_CELLS:,} cells."))
         if not self._quoted or not ('"' in line or "\r" in line[:-1]):
-            split = line.removesuffix("\r").split(self._delimiter)
-            return [cell.lstrip(" ") for cell in split] if self._spaced else split
+            split = line.removesuffix("\r").split(self.delimiter)
+            return [cell.lstrip(" ") for cell in split] if self.spaced else split
         line += self._newline
         try:
             # Prefixing a quote continues an open cell without parsing the earlier lines again.
@@ -114,7 +114,7 @@ class RowParser:
 
     def _count_cells(self, line: str) -> int:
         bare = outside_quotes('"' * self._open + line + '"') if self._quoted else line
-        return bare.count(self._delimiter) + 1
+        return bare.count(self.delimiter) + 1
 
     def close(self) -> Bad | None:
         if not self._open:
@@ -133,7 +133,7 @@ class RowParser:
     def _parse(self, lines: list[str]) -> list[str] | None:
         try:
             rows = _csv.reader(
-                lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True
+                lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True
             )
             return next(rows) or [""]
         except _csv.Error as error:
