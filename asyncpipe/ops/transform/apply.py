@@ -1,7 +1,7 @@
 """The stage that runs a user's `Operator`, and makes its resumes exact or else loud."""
 
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
