@@ -47,25 +47,29 @@ class On:
 
 
 def check_pipeline(build, *, executors=EXECUTORS, seed=7, **place):
-    """Hold `build(on)` to the promises that every operator must keep, and return its epoch 0.
+    """`ap.testing.check_pipeline` of `build(on)`, with stricter rules for our own operators.
 
-    Every executor must give the same two epochs and the same states. The state from every step,
-    through JSON, must give exactly the rest of the epoch on every executor, and then the next.
+    Every resume is read to its end, and must save the very states that the first run did. On each
+    further executor the pipeline is built anew, must give the same states too, and resumes at
+    every step. Ranks are left to the tests that are about them. Returns epoch 0.
     """
-    with build(On(executors[0])).loader(seed=seed, **place) as loader:
-        items, first, states = record(loader)
-        second = plain(list(loader))
+    from unittest import mock
 
-    for step, state in enumerate(states):
-        with build(On(executors[0])).loader(**place) as fresh:
-            fresh.load_state_dict(state)
-            assert fresh.state_dict() == state
-            _, rest, later_states = record(fresh)
-            assert rest == first[step:], f"resumed at step {step}"
-            assert later_states == states[step:], f"states after resuming at step {step}"
-            if step in (0, len(states) // 2, len(states) - 1):
-                assert plain(list(fresh)) == second
+    from asyncpipe import testing
+    from asyncpipe.verify import resume
 
+    def refuse_other_states(subject, loaders, scenario, epoch, rest, steps):
+        raise AssertionError(f"other states at steps {steps}, {scenario.description}")
+
+    strict = {"RESUMED_ITEMS": 10**9, "require_second_resume": refuse_other_states}
+    with mock.patch.multiple(resume, **strict):
+        pipe = build(On(executors[0]))
+        items = testing.check_pipeline(pipe, executors=(), world_sizes=(), seed=seed, **place)
+
+    if executors[1:]:
+        with build(On(executors[0])).loader(seed=seed, **place) as loader:
+            _, first, states = record(loader)
+            second = plain(list(loader))
     for executor in executors[1:]:
         with build(On(executor)).loader(seed=seed, **place) as loader:
             assert record(loader)[1:] == (first, states), executor
@@ -73,8 +77,6 @@ def check_pipeline(build, *, executors=EXECUTORS, seed=7, **place):
             for step, state in enumerate(states):
                 loader.load_state_dict(state)
                 assert plain(list(loader)) == first[step:], f"{executor}, resumed at step {step}"
-
-    assert plain(asyncio.run(collect(build(On(executors[0])).loader(seed=seed, **place)))) == first
     return items
 
 

@@ -1,0 +1,1 @@
+"""The implementation of `ap.testing.check_pipeline`."""
