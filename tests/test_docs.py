@@ -155,6 +155,12 @@ SETTINGS = {
     ),
     "lost_files": ("", "(len(records), lost_files, lost_records) == (1, 0, 0)"),
     "weights=range(1, 101)": ("", "len(list(blend)) == 100"),
+    # The blocks of extending.md make their own assertions.
+    "def sentences": ("", "True"),
+    "async def records": ("", "len(list(pipe.loader(rank=2, world_size=3))) == 2"),
+    "class Windows": ("", "pipe.graph().split()[1:3] == ['apply(Windows)', 'shard']"),
+    "class RunningTotal": ("", "True"),
+    "class Positive": ("", "'shard\\napply' in ap.source([1]).apply(Positive()).graph()"),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 

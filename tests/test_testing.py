@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import random
+import re
 import threading
 import time
 from collections import OrderedDict
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import eventually, run_script, write_shards
+from helpers import ROOT, eventually, run_script, write_shards
 
 import asyncpipe as ap
 from asyncpipe.testing import BrokenPromiseError, check_pipeline
@@ -111,9 +112,16 @@ BUILT_IN = {
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_our_own_operators_pass(name, tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(NO_WORKERS | {"world_sizes": [3]}, id="quick"),
+        pytest.param({}, id="whole", marks=pytest.mark.slow),
+    ],
+)
+def test_our_own_operators_pass(name, options, tmp_path):
     write_shards(tmp_path, [5, 0, 3, 4], size=4)
-    check_pipeline(BUILT_IN[name](tmp_path), **NO_WORKERS)
+    check_pipeline(BUILT_IN[name](tmp_path), **options)
 
 
 def test_it_returns_epoch_0_and_leaves_nothing_running(workers):
@@ -281,6 +289,175 @@ def test_a_difference_in_rounding_is_called_that():
 def test_an_error_of_the_first_run_is_raised_as_it_is():
     with pytest.raises(ap.StageError, match="item 0"):
         check_pipeline(TEN.map(fail_on_thirds))
+
+
+# The reader and the operator of docs/extending.md, and wrong versions of them.
+
+PAGE = (ROOT / "docs" / "extending.md").read_text()
+FLAGS = re.DOTALL | re.MULTILINE
+
+
+def from_the_docs(name, *changes):
+    """What the page defines under this name, with each `(old, new)` replaced in its code."""
+    (code,) = re.findall(rf"^(?:@dataclass\n)?(?:async def|class) {name}\b.*?\n\n\n", PAGE, FLAGS)
+    for old, new in changes:
+        assert code.count(old) == 1, old
+        code = code.replace(old, new)
+    names = {"ap": ap, "dataclass": dataclasses.dataclass, "__name__": "the_docs", "KEPT": {}}
+    exec(code, names)
+    return names[name]
+
+
+@pytest.fixture
+def record_files(tmp_path):
+    for name, count in {"a": 4, "b": 0, "c": 3}.items():
+        words = [f"{name}{n}".encode() * (n + 1) for n in range(count)]
+        data = b"".join(len(word).to_bytes(4, "little") + word for word in words)
+        (tmp_path / f"{name}.rec").write_bytes(data)
+    return ap.files(tmp_path)
+
+
+def test_the_reader_and_the_operator_pass_among_other_stages(record_files):
+    records = record_files.shuffle().read_records(from_the_docs("records")).shuffle(3)
+    pipe = records.apply(from_the_docs("Windows")(2)).map(draw).batch(2)
+    assert [len(batch) for batch in check_pipeline(pipe, **NO_WORKERS)] == [2, 2, 2]
+
+
+START = "offset = position or 0"
+YIELD = "yield await stream.read(start, offset), offset"
+# The changes, and then the promise that breaks, the item, and words of the message.
+WRONG_READERS = {
+    "ignores the position": ([(START, "offset = 0")], "Exact resume", 1, "that it was at already"),
+    "yields the position before the record": (
+        [(YIELD, "yield await stream.read(start, offset), start - 4")],
+        "Exact resume",
+        1,
+        r"\(record 1 of .*a.rec\), after a resume at step 1",
+    ),
+    "skips a header again on a resume": (
+        [(START, "offset = (position or 0) + 8 * (position == 6)")],
+        "Exact resume",
+        1,
+        "got:      b'a2a2a2', which is item 2\n  So it went ahead by 1",
+    ),
+    "numbers its records from the resume": (
+        [
+            (START, f"{START}; n = 0"),
+            (YIELD, "yield (n := n + 1, await stream.read(start, offset)), offset"),
+        ],
+        "Exact resume",
+        1,
+        r"item\[0\] is 1, not 2",
+    ),
+    "reads a header only at the start": (
+        [
+            (START, f"{START}\n    if not offset: KEPT[stream.file.url] = await stream.read(0, 5)"),
+            (YIELD, "yield KEPT[stream.file.url] + await stream.read(start, offset), offset"),
+        ],
+        "Exact resume",
+        1,
+        "(?s)KeyError.*such as a header",
+    ),
+    "reuses its buffer": (
+        [
+            (START, f"{START}; buffer = bytearray()"),
+            (YIELD, "buffer[:] = await stream.read(start, offset); yield buffer, offset"),
+        ],
+        "Same output",
+        0,
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_READERS)
+def test_a_wrong_reader_is_caught(name, record_files):
+    changes, promise, index, words = WRONG_READERS[name]
+    records = record_files.read_records(from_the_docs("records", *changes), interleave=1)
+    error = broken(records.map(lambda record: record).prefetch(2))
+    assert (error.promise, error.index, error.stage) == (promise, index, "read_records(records)")
+    assert re.search(words, str(error))
+
+
+POP = "_, after, origin = held.pop(0)"
+SIZE = "size: int"
+
+
+def declaring(flow):
+    return SIZE, f"{SIZE}\n    traits = ap.extend.Traits(ap.extend.Flow.{flow})"
+
+
+WRONG_WINDOWS = {
+    "yields the last item's cursor": (
+        [(POP, "_, after, origin = item; del held[0]")],
+        "Exact resume",
+        1,
+        "went ahead by 2",
+    ),
+    "ignores the cursor": (
+        [("ctx.input(cursor)", "ctx.input(None)")],
+        "Exact resume",
+        1,
+        "went back by 1",
+    ),
+    "numbers its windows from the resume": (
+        [("held = []", "held, n = [], 0"), ("yield window", "yield (n := n + 1, window)")],
+        "Exact resume",
+        1,
+        r"item\[0\] is 1, not 2",
+    ),
+    "holds its items on self": (
+        [("held = []", "held = vars(self).setdefault('_held', [])")],
+        "Same output",
+        0,
+        "(?s)in a second run.*on `self`",
+    ),
+    "shuffles with a generator of its own": (
+        [("yield window", "yield window + [__import__('uuid').uuid4()]")],
+        "Same output",
+        0,
+        r"(?s)item\[3\].*ap.rng\(\)",
+    ),
+    "declares that it works on each item by itself": (
+        [declaring("EXPAND")],
+        "Each sample once",
+        0,
+        r"(?s)divided among 2 ranks.*\[0, 1, 2\], which never came.*\[0, 2, 4\].*`traits`",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_WINDOWS)
+def test_a_wrong_operator_is_caught(name):
+    changes, promise, index, words = WRONG_WINDOWS[name]
+    error = broken(TEN.map(abs).apply(from_the_docs("Windows", *changes)(3)).map(tuple))
+    assert (error.promise, error.index, error.stage) == (promise, index, "apply(Windows)")
+    assert re.search(words, str(error))
+
+
+@pytest.mark.parametrize("before", [TEN, TEN.shard()], ids=["no shard", "shard"])
+def test_a_wrong_declaration_is_caught_above_a_batch(before):
+    pipe = before.apply(from_the_docs("Windows", declaring("EXPAND"))(2)).batch(4)
+    assert verdict(pipe) == ("Each sample once", 0, "apply(Windows)")
+
+
+def test_a_wrong_cursor_is_caught_behind_a_buffer():
+    wrong = from_the_docs("Windows", *WRONG_WINDOWS["yields the last item's cursor"][0])
+    error = broken(TEN.apply(wrong(3)).shuffle(2).batch(2))
+    assert (error.promise, error.stage) == ("Exact resume", "apply(Windows)")
+
+
+def test_a_cursor_that_is_wrong_only_after_a_resume():
+    wrong = from_the_docs("RunningTotal", ("(after, total)", "(after, 0 if cursor else total)"))
+    error = broken(TEN.apply(wrong()))
+    assert (error.promise, error.index) == ("Exact resume", 2 + 1)
+    assert "and another at step" in str(error)
+
+
+def test_the_docs_show_the_real_message():
+    wrong = from_the_docs("Windows", *WRONG_WINDOWS["yields the last item's cursor"][0])
+    (shown,) = re.findall(r"^```text\n(.*?) \.\.\.\n```", PAGE, FLAGS)
+    assert str(broken(ap.source(range(6)).apply(wrong(3)))).startswith(shown)
 
 
 # Refusals.
