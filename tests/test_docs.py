@@ -157,7 +157,7 @@ SETTINGS = {
     "weights=range(1, 101)": ("", "len(list(blend)) == 100"),
     # The blocks of extending.md make their own assertions.
     "def sentences": ("", "True"),
-    "async def records": ("", "len(list(pipe.loader(rank=2, world_size=3))) == 2"),
+    "async def records": ("", "all(list(pipe.loader(rank=n, world_size=3)) for n in range(3))"),
     "class Windows": ("", "pipe.graph().split()[1:3] == ['apply(Windows)', 'shard']"),
     "class RunningTotal": ("", "True"),
     "class Positive": ("", "'shard\\napply' in ap.source([1]).apply(Positive()).graph()"),

@@ -251,7 +251,7 @@ def test_a_function_that_remembers_the_item_before():
 
     pipe = TEN.map(add_last)
     assert verdict(pipe, executors=()) == ("Exact resume", 2, "map(add_last)")
-    assert verdict(pipe, executors=(), resume=False) == ("Each sample once", 2, "map(add_last)")
+    assert verdict(pipe, executors=(), resume=False) == ("Each sample once", 1, "map(add_last)")
     error = broken(pipe.batch(4), executors=(), resume=False)
     assert "divided among 2 ranks, in the output of 'map(add_last)'" in str(error)
 
@@ -332,7 +332,7 @@ WRONG_READERS = {
         [(YIELD, "yield await stream.read(start, offset), start - 4")],
         "Exact resume",
         1,
-        r"\(record 1 of .*a.rec\), after a resume at step 1",
+        "Yield the position after each record",
     ),
     "skips a header again on a resume": (
         [(START, "offset = (position or 0) + 8 * (position == 6)")],
@@ -347,7 +347,7 @@ WRONG_READERS = {
         ],
         "Exact resume",
         1,
-        r"item\[0\] is 1, not 2",
+        r"(?s)\(record 1 of .*a.rec\), after a resume at step 1.*item\[0\] is 1, not 2",
     ),
     "reads a header only at the start": (
         [
@@ -365,7 +365,7 @@ WRONG_READERS = {
         ],
         "Same output",
         0,
-        "",
+        "reuses",
     ),
 }
 
@@ -388,6 +388,12 @@ def declaring(flow):
 
 
 WRONG_WINDOWS = {
+    "yields a list that it goes on changing": (
+        [("held = []", "held, window = [], []"), ("window = [value", "window[:] = [value")],
+        "Same output",
+        None,  # Which one has changed by then depends on timing.
+        "reuse",
+    ),
     "yields the last item's cursor": (
         [(POP, "_, after, origin = item; del held[0]")],
         "Exact resume",
@@ -430,8 +436,9 @@ WRONG_WINDOWS = {
 @pytest.mark.parametrize("name", WRONG_WINDOWS)
 def test_a_wrong_operator_is_caught(name):
     changes, promise, index, words = WRONG_WINDOWS[name]
-    error = broken(TEN.map(abs).apply(from_the_docs("Windows", *changes)(3)).map(tuple))
-    assert (error.promise, error.index, error.stage) == (promise, index, "apply(Windows)")
+    error = broken(TEN.map(abs).apply(from_the_docs("Windows", *changes)(3)).prefetch(20))
+    assert (error.promise, error.stage) == (promise, "apply(Windows)")
+    assert index in (None, error.index)
     assert re.search(words, str(error))
 
 
@@ -450,7 +457,7 @@ def test_a_wrong_cursor_is_caught_behind_a_buffer():
 def test_a_cursor_that_is_wrong_only_after_a_resume():
     wrong = from_the_docs("RunningTotal", ("(after, total)", "(after, 0 if cursor else total)"))
     error = broken(TEN.apply(wrong()))
-    assert (error.promise, error.index) == ("Exact resume", 2 + 1)
+    assert (error.promise, error.index) == ("Exact resume", 2)
     assert "and another at step" in str(error)
 
 

@@ -29,8 +29,7 @@ def run_checks(given: Subject) -> list[Any]:
 
 
 def _check_one_rank(subject: Subject) -> None:
-    subject.check(output.check_reference)
-    subject.check(output.check_second_run)
+    subject.check(output.check_repeatable)
     subject.check(output.check_async_for)
     for executor in subject.executors[:1]:  # The resumes run on this one.
         subject.check(output.check_executor, executor, False)

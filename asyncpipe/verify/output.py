@@ -5,6 +5,7 @@ import logging
 import warnings
 from typing import Any
 
+from asyncpipe.pipeline import Pipeline
 from asyncpipe.runtime.background_loop import run
 from asyncpipe.runtime.loader import Loader
 from asyncpipe.verify import stages
@@ -20,10 +21,10 @@ from asyncpipe.verify.snapshots import show, snapshot
 from asyncpipe.verify.subject import Subject
 
 _IMPURE = {
-    "reader": "The reader keeps something between calls or files, or its records depend on timing.",
+    "reader": "The reader reuses an object that it has yielded, or keeps something between calls.",
     "operator": (
-        "The operator keeps something on `self` or in a global, which all runs share, or draws "
-        "from a generator other than ap.rng(). Keep its state in the variables of run()."
+        "The operator keeps something on `self` or in a global, which all runs share, reuses an "
+        "object that it has yielded, or draws from a generator other than ap.rng()."
     ),
     "other": (
         "A function depends on more than its input: on the time, on earlier calls, on an object "
@@ -38,8 +39,8 @@ _CANCELLED_TASK_S = 1.0  # How long one may take to end.
 logger = logging.getLogger("asyncpipe")
 
 
-def check_reference(subject: Subject) -> None:
-    """For what can be seen to be wrong in a single run."""
+def check_repeatable(subject: Subject) -> None:
+    """The first run must be sound in itself, and later runs must agree with it."""
     epoch = subject.epochs[0]
     for value, item in zip(epoch.values, epoch.items, strict=True):
         if (now := snapshot(value)) != item.value:
@@ -48,6 +49,15 @@ def check_reference(subject: Subject) -> None:
             )
             raise scenario.broken(item, f"it was: {show(item.value)}", f"it is:  {show(now)}")
     require_length(subject, epoch, "on one rank")
+    runs: list[tuple[str, Pipeline[Any], dict[str, Any]]] = [
+        ("in a second run", subject.pipe, {}),
+        ("in a copy", subject.copy(), {}),
+        # With little look-ahead, an object that is reused is seen before its last change.
+        ("with memory=1", subject.copy(), {"memory": 1}),
+    ]
+    for description, pipe, options in runs:
+        with pipe.loader(**subject.loader_options | options) as loader:
+            _require_epochs(subject, loader, description)
 
 
 def require_length(subject: Subject, epoch: Recording, description: str) -> None:
@@ -55,13 +65,6 @@ def require_length(subject: Subject, epoch: Recording, description: str) -> None
         raise subject.scenario(EACH_SAMPLE_ONCE, description, _WRONG_LENGTH).broken(
             epoch.at(min(count, epoch.length)), f"len(loader) is {epoch.length}, but {count} came"
         )
-
-
-def check_second_run(subject: Subject) -> None:
-    subject.epochs  # noqa: B018  The first run.
-    for description, pipe in ("in a second run", subject.pipe), ("in a copy", subject.copy()):
-        with pipe.loader(**subject.loader_options) as loader:
-            _require_epochs(subject, loader, description)
 
 
 def check_async_for(subject: Subject) -> None:
