@@ -15,6 +15,7 @@ from asyncpipe.verify.report import (
     GOOD_GUEST,
     SAME_OUTPUT,
     BrokenPromiseError,
+    Causes,
 )
 from asyncpipe.verify.resume import require_resume
 from asyncpipe.verify.snapshots import show, snapshot
@@ -30,6 +31,9 @@ _IMPURE = {
         "A function depends on more than its input: on the time, on earlier calls, on an object "
         "that it changes in place, or on a random generator other than ap.rng()."
     ),
+}
+_IMPURE_OR_MISPLACED = _IMPURE | {
+    "other": f"{_IMPURE['other']} If it is not meant to run there, leave that out of executors=."
 }
 _REUSED = {"other": "An object is reused. Give a new one each time, such as `list(held)`."}
 _WRONG_LENGTH = {"other": "A source's len() is not the number of its items."}
@@ -68,31 +72,25 @@ def require_length(subject: Subject, epoch: Recording, description: str) -> None
 
 
 def check_async_for(subject: Subject) -> None:
-    """On a loop of its own, since the caller's may be running, and has tasks of its own."""
-
-    async def read(limit: int | None) -> tuple[Recording, list[str]]:
-        async with subject.copy().loader(**subject.loader_options) as loader:
-            epoch = await subject.recording(limit).read_async(loader)
-        if tasks := asyncio.all_tasks() - {asyncio.current_task(), *before}:
-            _, tasks = await asyncio.wait(tasks, timeout=_CANCELLED_TASK_S)
-        return epoch, sorted(getattr(task.get_coro(), "__qualname__", "?") for task in tasks)
-
-    async def check() -> None:
-        before.update(asyncio.all_tasks())
-        for limit, ending in (None, "a whole pass"), (1, "a `break`"):
-            epoch, tasks = await read(limit)
-            if limit is None:
-                scenario = subject.scenario(SAME_OUTPUT, "under `async for`", _IMPURE)
-                subject.require(scenario, reference, epoch)
-            if tasks:
-                scenario = subject.scenario(GOOD_GUEST, f"after {ending}", _STRAY_TASK)
-                raise scenario.broken(None, f"still running: {', '.join(tasks)}")
-
-    before: set[asyncio.Task[Any]] = set()
     reference = subject.epochs[0]
+    scenario = subject.scenario(SAME_OUTPUT, "under `async for`", _IMPURE)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", stages.SLOW_CALLS)  # The user may never use `async for`.
-        run(check())
+        # Each on a loop of its own, since the caller's may be running.
+        subject.require(scenario, reference, run(_read_async(subject, None, "a whole pass")))
+        run(_read_async(subject, 1, "a `break`"))
+
+
+async def _read_async(subject: Subject, limit: int | None, ending: str) -> Recording:
+    before = asyncio.all_tasks()
+    async with subject.copy().loader(**subject.loader_options) as loader:
+        epoch = await subject.recording(limit).read_async(loader)
+    if tasks := asyncio.all_tasks() - before:
+        _, tasks = await asyncio.wait(tasks, timeout=_CANCELLED_TASK_S)
+    if names := sorted(getattr(task.get_coro(), "__qualname__", "a task") for task in tasks):
+        scenario = subject.scenario(GOOD_GUEST, f"after {ending}", _STRAY_TASK)
+        raise scenario.broken(None, f"still running: {', '.join(names)}")
+    return epoch
 
 
 def check_executor(subject: Subject, executor: str, resume: bool) -> None:
@@ -113,7 +111,7 @@ def _runs_on(subject: Subject, executor: str, resume: bool) -> bool:
     description = f'with executor="{executor}"'
     with subject.on(executor).loader(**subject.loader_options) as loader:
         try:
-            _require_epochs(subject, loader, description)
+            _require_epochs(subject, loader, description, _IMPURE_OR_MISPLACED)
         except BrokenPromiseError as error:
             name = getattr(cause := error.__cause__, "stage", "")
             if not stages.is_misplaced(cause) or name not in subject.movable(executor):
@@ -126,7 +124,9 @@ def _runs_on(subject: Subject, executor: str, resume: bool) -> bool:
     return True
 
 
-def _require_epochs(subject: Subject, loader: Loader[Any], description: str) -> None:
+def _require_epochs(
+    subject: Subject, loader: Loader[Any], description: str, causes: Causes = _IMPURE
+) -> None:
     for epoch, which in zip(subject.epochs, ("", ", in epoch 1"), strict=True):
-        scenario = subject.scenario(SAME_OUTPUT, description + which, _IMPURE)
+        scenario = subject.scenario(SAME_OUTPUT, description + which, causes)
         subject.require(scenario, epoch, subject.recording().read(loader))

@@ -138,29 +138,29 @@ def show(value: Snapshot) -> str:
 
 
 @dataclass(frozen=True)
-class Difference:
+class Mismatch:
     path: str  # As in `["image"][0, 3]`.
     expected: str
     got: str
     is_rounding: bool = False
 
 
-def first_difference(expected: Snapshot, got: Snapshot, path: str = "") -> Difference:
+def first_difference(expected: Snapshot, got: Snapshot, path: str = "") -> Mismatch:
     """The innermost place at which two unequal snapshots first differ."""
     if isinstance(expected, (str, bytes)) and isinstance(got, type(expected)):
         pairs = enumerate(zip(expected, got, strict=False))
         start = next((index for index, (a, b) in pairs if a != b), min(len(expected), len(got)))
         if start > _MAX_TEXT // 8:
-            return Difference(f"{path}[{start}:]", show(expected[start:]), show(got[start:]))
+            return Mismatch(f"{path}[{start}:]", show(expected[start:]), show(got[start:]))
     if not (isinstance(expected, Node) and isinstance(got, Node) and expected.kind == got.kind):
-        return Difference(path, show(expected), show(got))
+        return Mismatch(path, show(expected), show(got))
     ours, theirs = dict(expected.members), dict(got.members)
     for accessor in ours | theirs:
         if accessor not in ours or accessor not in theirs:
             sides = (
                 show(side[accessor]) if accessor in side else "nothing" for side in (ours, theirs)
             )
-            return Difference(path + accessor, next(sides), next(sides))
+            return Mismatch(path + accessor, next(sides), next(sides))
         if ours[accessor] != theirs[accessor]:
             return first_difference(ours[accessor], theirs[accessor], path + accessor)
     if (a := expected.array) is not None and (b := got.array) is not None and a.ndim:
@@ -168,9 +168,9 @@ def first_difference(expected: Snapshot, got: Snapshot, path: str = "") -> Diffe
         if len(unequal):
             at = tuple(unequal[0].tolist())
             close = a.dtype.kind == "f" and np.allclose(a, b, _ROUNDING, equal_nan=True)
-            return Difference(f"{path}{list(at)}", str(a[at]), str(b[at]), close)
+            return Mismatch(f"{path}{list(at)}", str(a[at]), str(b[at]), close)
     close = expected.kind == "float" and math.isclose(
         float(expected.text), float(got.text), rel_tol=_ROUNDING
     )
     shown = show(expected), show(got)
-    return Difference(path, shown[0], shown[1] + " with other data" * (shown[0] == shown[1]), close)
+    return Mismatch(path, shown[0], shown[1] + " with other data" * (shown[0] == shown[1]), close)
