@@ -16,7 +16,7 @@ def read_note(path: str, key: str) -> str | None:
         data = os.getxattr(path, f"user.asyncpipe.{key}")
     except (OSError, AttributeError):
         try:
-            with open(beside(path, key), "rb") as file:
+            with open(sidecar_path(path, key), "rb") as file:
                 data = file.read()
         except OSError:
             return None
@@ -30,7 +30,7 @@ def write_note(path: str, descriptor: int, key: str, text: str) -> None:
     try:
         os.setxattr(descriptor, f"user.asyncpipe.{key}", data)
     except (OSError, AttributeError):
-        with suppress(OSError), open(beside(path, key), "wb") as file:
+        with suppress(OSError), open(sidecar_path(path, key), "wb") as file:
             file.write(data)
 
 
@@ -39,6 +39,6 @@ def _suffix(file: str | int) -> str:
     return f" {status.st_size} {status.st_mtime_ns}"
 
 
-def beside(path: str, key: str) -> str:
+def sidecar_path(path: str, key: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.asyncpipe-{key}")

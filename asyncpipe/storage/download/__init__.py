@@ -21,7 +21,7 @@ from asyncpipe.storage.download import freshness
 from asyncpipe.storage.download.freshness import Checksum, file_digest
 from asyncpipe.storage.drafts import Draft, has_name, suppress_gone
 from asyncpipe.storage.file import File
-from asyncpipe.storage.notes import VERIFIED, VERSION, beside, read_note, write_note
+from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, sidecar_path, write_note
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.shared_files import Turn, drafts_beside, sweep_beside, write_all
 from asyncpipe.storage.urls import name_of, redact, split_chain, without_user
@@ -53,7 +53,7 @@ def path_for(folder: str, file: File) -> str:
 
 def replaced_marker(path: str) -> str:
     """A file that is created just before the copy is first replaced."""
-    return beside(path, "replaced.1")
+    return sidecar_path(path, "replaced.1")
 
 
 async def download(

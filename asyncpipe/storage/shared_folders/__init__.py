@@ -1,0 +1,1 @@
+"""Writes files safely in a folder that many processes and machines share."""
