@@ -23,17 +23,6 @@ _SEEDERS: dict[str, Callable[[Any, int], object]] = {
 }
 
 
-def set_global_states(states: dict[str, Any]) -> None:
-    """Those that are given."""
-    if state := states.get("random"):
-        sys.modules["random"].setstate((state[0], tuple(state[1]), state[2]))
-    if state := states.get("numpy"):
-        np.random.set_state(tuple(state))
-    if state := states.get("torch"):
-        torch = sys.modules["torch"]
-        torch.set_rng_state(torch.tensor(state, dtype=torch.uint8))
-
-
 class GlobalSeeder:
     """It imports no generator's module, but seeds one as soon as the user's code imports it."""
 
