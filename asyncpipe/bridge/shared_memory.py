@@ -45,7 +45,7 @@ class Placement:
     replaces: int | None  # A segment that proved too small, which the parent should unmap.
 
 
-class _Segment:
+class _SharedSegment:
     """Mapped through libc, because Python's `mmap` would keep a descriptor open for each one."""
 
     def __init__(self, fd: int, size: int, lent: bool = False) -> None:
@@ -89,7 +89,7 @@ def _map(fd: int, size: int, flags: int) -> int:
 class _Lease:
     """The `base` of every array and tensor in one reply, so it lives as long as any view does."""
 
-    def __init__(self, mapping: _Segment) -> None:
+    def __init__(self, mapping: _SharedSegment) -> None:
         self._mapping = mapping
         self.__array_interface__: dict[str, Any] = mapping.__array_interface__
 
@@ -98,7 +98,7 @@ class Arena:
     """The worker's side: its segments."""
 
     def __init__(self) -> None:
-        self._segments: dict[int, _Segment] = {}
+        self._segments: dict[int, _SharedSegment] = {}
         self._numbers = count()
 
     def place(self, sizes: list[int]) -> tuple[Placement, list[Bytes], int | None]:
@@ -118,7 +118,7 @@ class Arena:
             # Untouched pages cost nothing, so rounding up makes room for sizes that vary.
             capacity = 1 << end.bit_length()
             number, fd = next(self._numbers), _nameless_file(capacity)
-            self._segments[number] = _Segment(fd, capacity)
+            self._segments[number] = _SharedSegment(fd, capacity)
             if free:
                 del self._segments[replaced := free[0]]
         memory = np.asarray(self._segments[number])
@@ -131,13 +131,13 @@ class Leases:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._segments: dict[int, _Segment] = {}
+        self._segments: dict[int, _SharedSegment] = {}
 
     def borrow(self, placement: Placement, fd: int | None) -> list[Bytes]:
         number = placement.segment
         if fd is not None:
             try:
-                self._segments[number] = _Segment(fd, placement.capacity, lent=True)
+                self._segments[number] = _SharedSegment(fd, placement.capacity, lent=True)
             finally:
                 os.close(fd)
         elif number not in self._segments:
@@ -160,10 +160,12 @@ class Leases:
 
 
 # A finalizer and a fork may race to end a loan. Whichever pops it wins, so no lock is needed.
-_loans: dict[_Segment, Callable[[], object]] = {}  # Each with a call that makes `Leases` forget it.
+_loans: dict[
+    _SharedSegment, Callable[[], object]
+] = {}  # Each with a call that makes `Leases` forget it.
 
 
-def _give_back(segment: _Segment, owner: int) -> None:
+def _give_back(segment: _SharedSegment, owner: int) -> None:
     if os.getpid() == owner and _loans.pop(segment, None) is not None:
         segment.state.value = _FREE
 

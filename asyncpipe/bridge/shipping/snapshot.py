@@ -41,7 +41,7 @@ _versions = count(1)
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class _LastSeen:
     """It must not refer to the user's objects, which could keep their loader alive."""
 
     kind: str  # The name of its type.
@@ -81,7 +81,7 @@ _Holders: TypeAlias = dict[_Pickled, list[Path]]
 class VariableTracker:
     def __init__(self, host: Host) -> None:
         self._other_host, self._same_host = host == "other", host == "same"
-        self._seen: dict[Path, _Snapshot] = {}
+        self._seen: dict[Path, _LastSeen] = {}
 
     def updates(self, reach: Reachability, pickles: Pickles) -> tuple[VariableUpdate, ...]:
         """All that a new worker needs. An unchanged variable gives the same object as last time."""
@@ -90,7 +90,7 @@ class VariableTracker:
             _gather(path, value, holders, reach, pickles, self._same_host)
         handles = {name_of(path[-1]) for each in holders if each.problem for path in holders[each]}
         own = reach.assigned_with(handles)
-        seen: dict[Path, _Snapshot] = {}
+        seen: dict[Path, _LastSeen] = {}
         for each, held_at in holders.items():
             if not (paths := tuple(path for path in held_at if name_of(path[-1]) not in own)):
                 continue
@@ -106,7 +106,7 @@ class VariableTracker:
         self._seen = seen
         return tuple({id(v): v for each in seen.values() if (v := each.variable)}.values())
 
-    def _of_removed(self, path: Path, reach: Reachability) -> _Snapshot | None:
+    def _of_removed(self, path: Path, reach: Reachability) -> _LastSeen | None:
         """The snapshot for a variable that has been deleted, or a monkeypatch that was undone."""
         data = b"" if path in reach.definitions else None
         if data is None and look_up(path, sys.modules.get) is not MISSING:
@@ -115,9 +115,9 @@ class VariableTracker:
             return before
         if look_up(path[:-1], sys.modules.get) is MISSING:
             return None
-        return _Snapshot("", data, VariableUpdate((path,), (0, 0), data, next(_versions)))
+        return _LastSeen("", data, VariableUpdate((path,), (0, 0), data, next(_versions)))
 
-    def _of_value(self, paths: tuple[Path, ...], each: _Pickled) -> _Snapshot:
+    def _of_value(self, paths: tuple[Path, ...], each: _Pickled) -> _LastSeen:
         kind, identity = type(each.value).__qualname__, (each.digest, each.generators)
         before = [self._seen[path] for path in paths if path in self._seen]
         changed = any(seen.identity != identity for seen in before)
@@ -127,9 +127,9 @@ class VariableTracker:
                 return kept
             return replace(kept, variable=replace(kept.variable, paths=paths))
         if not changed and self._workers_make_their_own(paths, each):
-            return _Snapshot(kind, identity)
+            return _LastSeen(kind, identity)
         version = next(_versions) if changed else 0
-        return _Snapshot(kind, identity, VariableUpdate(paths, each.digest, each.data, version))
+        return _LastSeen(kind, identity, VariableUpdate(paths, each.digest, each.data, version))
 
     def _workers_make_their_own(self, paths: tuple[Path, ...], each: _Pickled) -> bool:
         if not self._other_host and all(is_third_party(path[0]) for path in paths):
@@ -147,7 +147,7 @@ class VariableTracker:
 
     def _of_unpicklable(
         self, paths: tuple[Path, ...], each: _Pickled, reach: Reachability
-    ) -> _Snapshot:
+    ) -> _LastSeen:
         """Raises if workers need the value itself. Otherwise `_gather` has followed its parts."""
         kind, identity = type(each.value).__qualname__, id(each.value)
         home = type(each.value).__module__
@@ -168,7 +168,7 @@ class VariableTracker:
                     f"worker process: {each.problem}. Set what it is made from, such as a path, "
                     'and make it inside the function, or use executor="thread".'
                 )
-        return _Snapshot(kind, identity)
+        return _LastSeen(kind, identity)
 
 
 def _gather(
