@@ -11,7 +11,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
-from asyncpipe.bridge.foreign import Cluster, Foreign, host_of
+from asyncpipe.bridge.foreign import Foreign, host_of
 from asyncpipe.bridge.pools.ordered import InTurn
 from asyncpipe.bridge.pools.process_pool import (
     LOOK_AHEAD_PER_WORKER,
@@ -116,7 +116,7 @@ class Map(UnaryStage[T]):
     def _runs(self) -> Runs:
         if self.executor == "process":
             return Runs.PROCESS
-        if isinstance(self.executor, (futures.ProcessPoolExecutor, Cluster)):
+        if host_of(self.executor) != "unknown":
             return Runs.POOL
         if self.executor not in ("inline", DEBUG):
             return Runs.THREAD
