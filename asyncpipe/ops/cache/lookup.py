@@ -12,10 +12,10 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError, StorageError, UsageError
 from asyncpipe.ops.cache.entry import Entry, bind, binding_of, open_entry
+from asyncpipe.ops.cache.file_versions import Survey
 from asyncpipe.ops.cache.format_1 import format_1_name, gave_other_items
 from asyncpipe.ops.cache.keeping import CacheSettings, variant
 from asyncpipe.ops.cache.key import Recipe, short_hash
-from asyncpipe.ops.cache.survey import Survey
 from asyncpipe.ops.order.shard import share_made
 from asyncpipe.storage.shared_files import Turn, sweep_beside
 

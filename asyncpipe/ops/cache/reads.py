@@ -13,8 +13,8 @@ from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import FileUse
 from asyncpipe.ops.cache.entry import Manifest
+from asyncpipe.ops.cache.file_versions import LOOK_UPS, Survey
 from asyncpipe.ops.cache.keeping import CacheSettings
-from asyncpipe.ops.cache.survey import LOOK_UPS, Survey
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local
 

@@ -24,7 +24,7 @@ from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import Bad, in_file
 from asyncpipe.ops.order.shard import stripes_for
-from asyncpipe.ops.readers.turns import RECORDS_AHEAD, read_in_turns
+from asyncpipe.ops.readers.wide_mix import RECORDS_AHEAD, read_in_turns
 from asyncpipe.ops.sources.hidden_files import sparing_hidden
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
