@@ -1,4 +1,4 @@
-"""A few fetches under way ahead of the one that is being used."""
+"""Runs a list of fetches, a few ahead of the one whose result is in use."""
 
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -22,8 +22,8 @@ async def fetched_ahead(
 ) -> AsyncGenerator[tuple[T, R], None]:
     """Each job with its result, in order.
 
-    With a `budget`, which is a job's size and the most bytes, it also goes only as far ahead as it
-    has already come. So a file that is open, but not yet being read, holds one result.
+    A `budget` is a function that gives a job's size, and a limit on the bytes fetched ahead. With
+    one, no more jobs run ahead than have been used, so an open but unread file holds one result.
     """
 
     async def result_of(job: T) -> Items[R]:

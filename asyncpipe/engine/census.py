@@ -1,4 +1,4 @@
-"""Which hosts a stage's URLs are on, and whether one of them is a store or only a link's host."""
+"""Counts a stage's URLs by host, to tell a store from one of many hosts in a list of links."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def host_of(url: str) -> str | None:
 
 
 class HostShare(NamedTuple):
-    """A host has `objects` of `total`, which are on so many `hosts`."""
+    """One host has `objects` out of `total`, and the total is spread over `hosts` hosts."""
 
     objects: int
     total: int
@@ -47,7 +47,7 @@ def is_web(host: str) -> bool:
 
 
 class HostCensus:
-    """Of the lists that a stage's input comes from. It is the same on all ranks and resumes."""
+    """Counts the hosts in a sample of the sources' lists, so all ranks and resumes agree."""
 
     def __init__(self) -> None:
         self.urls: defaultdict[str, list[str]] = defaultdict(list)  # A sample, by host.
@@ -60,6 +60,7 @@ class HostCensus:
         return HostShare(self._objects[host], self._total, len(self._objects))
 
     def add(self, item: Any, count: int) -> None:
+        """Adds a sampled item that represents `count` items."""
         fields = item.values() if isinstance(item, Mapping) else item
         self._total += count
         for field in fields if isinstance(item, (Mapping, tuple, list)) else (item,):

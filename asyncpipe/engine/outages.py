@@ -1,8 +1,8 @@
 """Tells a store that is down, which no `on_error` may skip, from objects that can't be read.
 
-The storage layer reports each object that a skipping stage asks for. When one fails, it asks the
-store for others at once, and notes the answer on the error. The stage judges that error in its
-turn, before it delivers anything that follows, so a state never lies beyond what an outage took.
+The storage layer reports each object that a skipping stage asks for. When one fails, it probes the
+store with a few other objects, and records the result on the error. The stage checks that error
+before it delivers any later item, so a saved state never lies past samples lost to an outage.
 """
 
 from __future__ import annotations
@@ -18,31 +18,31 @@ from asyncpipe.engine.census import HostCensus, HostShare, host_of, is_web
 from asyncpipe.errors import Error, MissingPackageError, StorageError, UsageError
 
 _MAX_HOSTS = 1024  # A list of links may name millions.
-_WITNESSES = 3
-_TELLING = 3  # Fewer objects, or failures, say little about their host.
+_PROBE_URLS = 3
+_MIN_EVIDENCE = 3  # Fewer objects, or failures, say little about their host.
 _IN_A_ROW = 10  # The failures that make an outage of a store which still serves some objects.
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
 
 
 class Fault(NamedTuple):
-    """What a `StorageError` knows of a failure that may be its store's, and not its object's."""
+    """Attached to a `StorageError` whose cause may be the whole store, and not one object."""
 
     host: str
-    seen: HostShare | None = None  # The counts when it was asked for, if the stage saw that.
+    seen: HostShare | None = None  # The counts at the time of the request, if the stage made it.
     down: bool | None = None  # Whether the store's other objects failed too, if any were tried.
 
 
 @dataclass(slots=True)
-class _Host:
-    asked: int = 0
-    served: tuple[str, ...] = ()  # The latest URLs that it has answered for.
-    latest_url: str = ""  # That it was asked for.
+class _HostHistory:
+    asked: int = 0  # How many objects have been requested.
+    served: tuple[str, ...] = ()  # The last two URLs that succeeded.
+    latest_url: str = ""  # The last one requested.
     probes: int = 0
-    down: bool | None = None  # By the latest probe.
+    down: bool | None = None  # The result of the latest probe.
     probing: asyncio.Lock = field(default_factory=asyncio.Lock)
     in_a_row: int = 0
     failed_at: int = -1  # What `asked` was for its latest failure.
-    latest: tuple[Fault, StorageError, bool] | None = None  # And whether that was a shard.
+    latest: tuple[Fault, StorageError, bool] | None = None  # That failure, and if it was a shard.
 
 
 class OutageWatch:
@@ -50,7 +50,7 @@ class OutageWatch:
 
     def __init__(self, take_census: Callable[[], Awaitable[HostCensus]]) -> None:
         self._take_census = take_census
-        self._hosts: dict[str, _Host] = {}
+        self._hosts: dict[str, _HostHistory] = {}
         self._asked = 0
         self._census: HostCensus | None = None
         self._counting = asyncio.Lock()
@@ -61,59 +61,62 @@ class OutageWatch:
         if (name := host_of(url)) is None or (host := self._host(name)) is None:
             return None
         host.asked, host.latest_url = host.asked + 1, url
-        return Visit(self, name, url, self._so_far(host))
+        return Visit(self, name, url, self._seen_share(host))
 
-    async def judge(self, error: Error, shard: bool, follows_a_failure: bool) -> None:
-        """Raises the error, if it shows an outage. `shard` says that many samples go with it."""
-        if self._raised is not None and self._raised() is error:  # By a nested pipeline's stage.
+    async def raise_if_outage(self, error: Error, shard: bool, follows_a_failure: bool) -> None:
+        """Raises the error, if it shows an outage. A `shard` holds many samples."""
+        if self._raised is not None and self._raised() is error:  # From a nested pipeline.
             raise error
         fault = next(filter(None, (getattr(each, "_fault", None) for each in _causes(error))), None)
         if fault is None or (host := self._host(fault.host)) is None:
             return
-        if fault.seen is None:  # As by `ap.read` in a worker, whose successes are not seen here.
+        if fault.seen is None:
+            # From `ap.read` in a worker, whose successes aren't reported. Count one, if the
+            # previous sample succeeded, so that this failure does not extend a run.
             step = 1 if follows_a_failure else 2
             host.asked, self._asked = host.asked + step, self._asked + step
-        seen = fault.seen or self._so_far(host)
+        seen = fault.seen or self._seen_share(host)
         host.in_a_row = host.in_a_row + 1 if seen.objects == host.failed_at + 1 else 1
-        host.failed_at, host.latest = seen.objects, (fault, _bare(error), shard)
-        listed = await self._listed(fault.host)
-        share = listed or self._so_far(host)
+        host.failed_at, host.latest = seen.objects, (fault, _light_copy(error), shard)
+        listed = await self._census_share(fault.host)
+        share = listed or self._seen_share(host)
         if not share.is_a_store(fault.host, shard):
             return
         if fault.down:
             raise self._outage(error, f"Other objects on {fault.host} fail too")
-        sure = listed is not None or not is_web(fault.host)  # A stream's start may mislead.
-        if shard and (sure or (fault.seen and share.objects >= _TELLING)):
+        # The first links of a stream may not be typical of the rest.
+        reliable = listed is not None or not is_web(fault.host)
+        if shard and (reliable or (fault.seen and share.objects >= _MIN_EVIDENCE)):
             raise self._outage(error, f"The fault lies with {fault.host} and not with the file")
-        if host.in_a_row >= _IN_A_ROW and (sure or share.is_large(shard)):
+        if host.in_a_row >= _IN_A_ROW and (reliable or share.is_large(shard)):
             raise self._outage(error, f"That makes {host.in_a_row} in a row on {fault.host}")
 
     async def finish(self, from_start: bool, ends_in_failure: bool) -> None:
-        """Raises if a store's last objects have failed, though too few of them for `judge`."""
+        """Raises if a store's last objects have failed, though too few to have raised yet."""
         for name, host in self._hosts.items():
             if host.latest is None or host.failed_at != host.asked:
                 continue
             fault, error, shard = host.latest
-            several = host.in_a_row >= _TELLING
+            several = host.in_a_row >= _MIN_EVIDENCE
             if fault.seen is None:
                 suspect = several and ends_in_failure
             else:
                 suspect = several or shard or fault.down is None
-            listed = await self._listed(name)
+            listed = await self._census_share(name)
             # The last few links of a stream say nothing of the hosts before them.
-            sure = listed is not None or not is_web(name) or (from_start and fault.seen)
-            if suspect and sure and (listed or self._so_far(host)).is_a_store(name, shard):
+            reliable = listed is not None or not is_web(name) or (from_start and fault.seen)
+            if suspect and reliable and (listed or self._seen_share(host)).is_a_store(name, shard):
                 raise self._outage(error, f"Nothing more came from {name}")
 
-    def _host(self, name: str) -> _Host | None:
+    def _host(self, name: str) -> _HostHistory | None:
         if name not in self._hosts and len(self._hosts) < _MAX_HOSTS:
-            self._hosts[name] = _Host()
+            self._hosts[name] = _HostHistory()
         return self._hosts.get(name)
 
-    def _so_far(self, host: _Host) -> HostShare:
+    def _seen_share(self, host: _HostHistory) -> HostShare:
         return HostShare(host.asked, self._asked, len(self._hosts))
 
-    async def _listed(self, host: str) -> HostShare | None:
+    async def _census_share(self, host: str) -> HostShare | None:
         async with self._counting:
             self._census = self._census or await self._take_census()
         return self._census.share_of(host)
@@ -146,37 +149,37 @@ class Visit(NamedTuple):
             host.served = (self.url, *host.served[:1])
 
     async def fault(self, answers: Callable[[str], Awaitable[bool]]) -> Fault:
-        """It has failed for good. Asks a store, but no link's host, whether it `answers` at all."""
+        """Called after its last retry. If its host is a store, probes whether that is down."""
         host = self.watch._hosts[self.host]
         earlier = host.probes
-        share = await self.watch._listed(self.host) or self.seen
+        share = await self.watch._census_share(self.host) or self.seen
         if not share.is_a_store(self.host, shards=True):
             return Fault(self.host, self.seen)
         async with host.probing:
-            if host.probes == earlier:  # Else one that began after this failure speaks for it too.
+            if host.probes == earlier:  # Otherwise a probe has run since this failure: use that.
                 host.probes += 1
                 host.down = await self._all_fail(host, answers)
             return Fault(self.host, self.seen, host.down)
 
     async def _all_fail(
-        self, host: _Host, answers: Callable[[str], Awaitable[bool]]
+        self, host: _HostHistory, answers: Callable[[str], Awaitable[bool]]
     ) -> bool | None:
         assert self.watch._census is not None
-        # Unless the list has URLs as they are read, a function may sign them, or pick among them.
+        # Listed URLs are probed only if this one is listed: a function may sign or replace them.
         listed = self.watch._census.urls.get(self.host, [])
         spread = (listed[0], listed[-1], listed[len(listed) // 2]) if self.url in listed else ()
         known = dict.fromkeys((*host.served, *spread, host.latest_url))
         others = [url for url in known if url != self.url]
-        witnesses = others[:_WITNESSES] or host.served
-        for url in witnesses:
+        probed = others[:_PROBE_URLS] or host.served
+        for url in probed:
             if await answers(url):
                 return False
-        # A stream of links may well begin with several to one dead host.
-        return True if witnesses and (host.served or listed or not is_web(self.host)) else None
+        # A web host that never answered proves nothing: a stream may begin with dead links.
+        return True if probed and (host.served or listed or not is_web(self.host)) else None
 
 
 def is_systemic(error: Error) -> bool:
-    """Whether any sample would meet it, as when a package, descriptors or disk space is lacking."""
+    """Whether every sample would fail, as for lack of a package, descriptors or disk space."""
     if isinstance(error, (MissingPackageError, UsageError)):
         return True
     causes = list(_causes(error))
@@ -196,8 +199,8 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
             left += () if each.__cause__ is None else (each.__cause__,)
 
 
-def _bare(error: Error) -> StorageError:
-    """A copy to keep, without the item and the frames."""
+def _light_copy(error: Error) -> StorageError:
+    """A copy that does not keep the item and the traceback alive."""
     copy = StorageError(Exception.__str__(error))
     copy.stage, copy.origin = error.stage, error.origin
     return copy

@@ -1,8 +1,9 @@
 """Applies `on_error`, and remembers skips so that a replay can repeat them.
 
-A fault may not recur when a buffer rereads its window after a resume. So a stage that has skipped
-marks its cursors with how far its log had got, and the buffer saves the entries between the marks
-at its window's two ends. Marks are not saved: `on_error` may change between a save and a resume.
+A failure may not recur when a buffer rereads its window after a resume, which would shift every
+later sample. So a stage logs its skips, and marks each cursor with the log's length. A buffer saves
+the entries between the marks at the two ends of its window. The marks themselves are not saved,
+since `on_error` may change between a save and a resume.
 """
 
 import inspect
@@ -26,7 +27,6 @@ from asyncpipe.errors import Error, StageError
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Error], object]
 
 _ALL_FAILED = 10  # With fewer, an epoch may be all bad samples by chance.
-
 _CENSUS_ITEMS = 4096
 
 logger = logging.getLogger("asyncpipe")
@@ -47,11 +47,11 @@ class Skipper:
         self._name = stages[-1].name
         self._on_error = on_error
         self._shards = shards
-        self._failures = Failures()  # With those in the pipelines that a `flat_map` runs.
+        self._failures = Failures()  # Includes those in pipelines that a `flat_map` runs.
         self._own_failures = 0
         self.log: Log = ctx.once(("skips", self._name), list)  # The same in every lap.
         self.in_a_row: int | None = None  # The failures since the last success, once there is one.
-        # One nested pipeline sees too little to judge by: it may read a single link.
+        # A nested pipeline may read just one link, so it shares the outer stage's watch.
         self._outer = cast(Skipper | None, ctx.memo.outer)
         self.watch: OutageWatch | None = None
         if self._outer is not None:
@@ -72,7 +72,7 @@ class Skipper:
             self.in_a_row += 1
         in_a_row = self.in_a_row or self._own_failures
         if self.watch is not None:
-            await self.watch.judge(error, self._shards, in_a_row > 1)
+            await self.watch.raise_if_outage(error, self._shards, in_a_row > 1)
         if self.ctx.max_skips is not None and in_a_row >= self.ctx.max_skips:
             error.args = (
                 f"{error.args[0]}\nThat makes {in_a_row} failures in a row, which looks like "
@@ -107,7 +107,7 @@ class Skipper:
         await self.watch.finish(from_start, self.in_a_row != 0)
         failures.futile = from_start and self.in_a_row is None
         if failures.futile and failures.count >= _ALL_FAILED:
-            raise _nothing_but(failures, f"Stage '{self._name}'")
+            raise _all_failed_error(failures, f"Stage '{self._name}'")
         self.ctx.failures.add(failures.count, failures.latest)
         self.ctx.failures.futile |= failures.futile
 
@@ -127,12 +127,12 @@ class Skipper:
 
 
 def refuse_empty_epoch(ctx: Context) -> None:
-    """For a whole epoch that gave nothing, though no one stage, input or lap failed often."""
+    """Raises for an empty epoch whose failures were spread over several stages or laps."""
     if ctx.failures.futile and ctx.failures.count >= _ALL_FAILED and not ctx.drain.asked:
-        raise _nothing_but(ctx.failures, "The pipeline")
+        raise _all_failed_error(ctx.failures, "The pipeline")
 
 
-def _nothing_but(failures: Failures, who: str) -> Error:
+def _all_failed_error(failures: Failures, who: str) -> Error:
     return StageError(
         f"{who} had {failures.count} failures and no success in this epoch, which looks like a bug "
         "or an outage and not like bad samples. To go on regardless, pass max_skips=None to the "
@@ -144,14 +144,14 @@ async def _take_census(ctx: Context, stage: Stage[Any]) -> HostCensus:
     """Samples the lists that the stage's input comes from."""
     census, ctx, indexes = HostCensus(), ctx.aside(ctx.rank_info), []
     for source in _lists_above(stage):
-        with suppress(Error):  # The pass will meet it, if it reads this source at all.
+        with suppress(Error):  # The pass will raise it, if it reads this source at all.
             indexes.append(await source.index(ctx))
     stride = 1 + sum(index.size for index in indexes) // _CENSUS_ITEMS
-    dice = Random(0)  # Even steps would miss hosts that come in turn.
+    random = Random(0)  # A fixed stride could miss hosts that alternate in the list.
     for index in indexes:
         for first in range(0, index.size if index.fetch else 0, stride):
             count = min(stride, index.size - first)
-            census.add(index.fetch(first + dice.randrange(count))[0], count)
+            census.add(index.fetch(first + random.randrange(count))[0], count)
             if ctx.pacer.due():
                 await ctx.pacer.pause()
     return census

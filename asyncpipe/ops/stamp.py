@@ -1,18 +1,19 @@
-"""Lets a stage that rereads its input notice that a file which was read whole has changed."""
+"""Stamps samples' origins with their file's version, so that a resume notices a changed file."""
 
 import zlib
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Items, stamped
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import FileUse, Flow, Runs
+from asyncpipe.ops.sources.files import FileReader
 
 T = TypeVar("T")
 
-_ON_THE_LOOP = 1 << 20  # Bytes, whose checksum takes under a millisecond.
+_ON_THE_LOOP = 1 << 20  # Up to this size, a checksum takes under a millisecond.
 
 
 def with_stamps(stage: Stage[T], reread: bool = False, opened: bool = False) -> Stage[T]:
@@ -25,13 +26,13 @@ def with_stamps(stage: Stage[T], reread: bool = False, opened: bool = False) -> 
     if traits.flow is Flow.STORE and not stage.indexed:
         # A cache's entry keeps the stamps, so they must not depend on the stages below it.
         return stage.on_inputs(lambda above: with_stamps(above, reread=True))
-    if FileUse.READS_RECORDS in traits.files:  # It has the version of each file that it opens.
+    if FileUse.READS_RECORDS in traits.files:  # It stamps its records itself.
         return stage.on_inputs(with_stamps)
     if opened and FileUse.GIVES in traits.files:
         return SizeStamp.below(stage)
     if traits.files is FileUse.READS_WHOLE:
         reader = stage.on_inputs(with_stamps)
-        return Stamp.below(reader, getattr(reader, "field", None)) if reread else reader
+        return Stamp.below(reader, cast(FileReader, reader).field) if reread else reader
     # An unordered map rereads inputs too, but only those whose results it has not given yet.
     reruns = reread or (traits.rereads and not traits.maps)
     opened = opened or (reruns and traits.runs is not Runs.NOTHING and not traits.files)
@@ -47,7 +48,7 @@ class Stamp(Probe[Any]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         async for value, position, origin in ctx.input(cursor):
-            if ctx.format > 2:
+            if not ctx.in_format_2_epoch:
                 data = value if self.field is None else get_field(value, self.field)
                 large = len(data) > _ON_THE_LOOP
                 crc = await ctx.threads.run(zlib.crc32, data) if large else zlib.crc32(data)
@@ -57,11 +58,11 @@ class Stamp(Probe[Any]):
 
 @dataclass(frozen=True, eq=False)
 class SizeStamp(Probe[Any]):
-    """For files that only a user's function reads. Their times would differ in a mere copy."""
+    """For files that only a user's function reads. A date would make a copy look changed."""
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         async for value, position, origin in ctx.input(cursor):
-            if ctx.format > 2:
+            if not ctx.in_format_2_epoch:
                 file = value["image"] if isinstance(value, dict) else value
                 origin = stamped(origin, f"{file.size} bytes")
             yield value, position, origin

@@ -30,10 +30,8 @@ T = TypeVar("T")
 Encoder: TypeAlias = JsonlEncoder | TarEncoder
 
 _BATCH_ITEMS = 256
-
 _SHARD_BYTES = 10**9
-
-_MOST_UNWRITTEN = 1024  # More than the stage has read beyond a shard that it publishes.
+_MOST_UNWRITTEN = 1024  # A bound on the items read beyond the shard that is being published.
 
 
 def shard_bytes(url: str, max_count: int | None, max_bytes: int | None) -> int | None:
@@ -56,7 +54,7 @@ class Write(UnaryStage[File]):
     storage: Storage
     overwrite: bool
 
-    traits = Traits(Flow.EXPAND)  # As far as ranks go: each writes its own share.
+    traits = Traits(Flow.EXPAND)  # So the planner divides its input: each rank writes its share.
 
     def tracker(self) -> Tracker:
         return _WriteTracker()
@@ -91,7 +89,7 @@ class Write(UnaryStage[File]):
             await ctx.threads.finish(shards.close)
 
     async def _to_replace(self, ctx: Context, names: ShardNames) -> list[str]:
-        """The shards of an earlier write, unless they are a reason to refuse this one."""
+        """The shards of an earlier write that this one replaces. Raises if it may not."""
         own, orphans = await names.taken(ctx, ctx.stats[self.name], self.storage)
         if not names.numbered:
             own = []  # A single file is replaced in one step.
@@ -117,7 +115,7 @@ class Write(UnaryStage[File]):
 
     async def _refuse_inputs(self, ctx: Context, old: set[str]) -> None:
         for source in (stage for stage in self.chain() if isinstance(stage, Files)):
-            with suppress(StorageError):  # It is the pass's to report, unless a cache spares it.
+            with suppress(StorageError):  # The pass reports it, unless a cache is read instead.
                 await source.listing(ctx)
             urls = (file.url for file in ctx.memo.listings.get(source.name, ()))
             if shared := await ctx.threads.run(old.intersection, urls):
@@ -136,6 +134,8 @@ class Write(UnaryStage[File]):
 
 
 class _WriteTracker(BufferTracker):
+    """Counts a queue's items as delivered once they are sure to be in a published shard."""
+
     def gave(self, item: Item[Any]) -> Origin:
         self.finish(*[number for number in self.held if number < self.latest - _MOST_UNWRITTEN])
         return item[2]
@@ -152,7 +152,7 @@ class _Shards:
         self._encoder = stage.encoder()
         self._codec = codecs.by_name(name_of(stage.pattern))
         self._upload: Upload | None = None
-        self._carried: bytes | None = None  # The record that did not fit.
+        self._carried: bytes | None = None  # The record that did not fit in the last shard.
         self._size = self._count = 0
         self._closed = False
         self._lock = threading.Lock()  # A cancelled call may still run when `close` is called.
@@ -178,8 +178,8 @@ class _Shards:
         with self._lock:
             upload = self._upload
             assert upload is not None
-            later = self._replacement
-            upload.publish(upload.url if later is None else later.hidden_url(upload.url))
+            swap = self._replacement  # Then it stays hidden until `commit`.
+            upload.publish(upload.url if swap is None else swap.hidden_url(upload.url))
             size = upload.file.tell()
             upload.close()
             self._upload, self.number = None, self.number + 1

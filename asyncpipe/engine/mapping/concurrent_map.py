@@ -1,4 +1,4 @@
-"""The one bounded map, behind which every executor runs."""
+"""Runs a map's calls concurrently on any executor, within limits on calls and memory."""
 
 import asyncio
 import contextvars
@@ -20,15 +20,15 @@ from asyncpipe.engine.mapping.steps import CHUNK_BYTES, Task
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.stats import StageStats
 
-# Assumed for a result until one has been seen, so that a small budget holds from the start.
+# The size assumed for a result until one is seen, so that a small budget holds from the start.
 _FIRST_GUESS_BYTES = 4 << 20
-# One runner gets through any number of calls that don't suspend, so waking them all is waste.
+# One runner can make any number of calls that don't suspend, so only a few are woken at a time.
 _MAX_WAKING = 4
-# More than this that is ready and not yet wanted is of no use, whatever the budget.
+# Buffering more finished results than this gains nothing, whatever the budget.
 _AMPLE_BYTES = 8 << 20
-_STEADY_FROM = 32
-_CALLS_PER_TURN, _MOST_TURNS = 64, 4
-_SPARE_STATS = StageStats()
+_STEADY_FROM = 32  # With this many calls running, new ones start at an even rate.
+_CALLS_PER_ROUND, _MAX_ROUNDS = 64, 4
+_SPARE_STATS = StageStats()  # For calls outside any stage. Nothing reads it.
 
 _Input: TypeAlias = tuple[Item[Any], int]  # With its size.
 
@@ -38,37 +38,37 @@ class _Chunk:
     results: list[Item[Any]] | None = None
     error: Exception | None = None
     size: int = 0
-    claimed: int = 0
+    reserved: int = 0
 
 
 # The map, and the chunk of it, that the current task is running.
 _running: ContextVar[tuple["ConcurrentMap", _Chunk] | None] = ContextVar("asyncpipe_chunk")
-_in_place: ContextVar[StageStats] = ContextVar("asyncpipe_stats", default=_SPARE_STATS)
+_inline_stats: ContextVar[StageStats] = ContextVar("asyncpipe_stats", default=_SPARE_STATS)
 
 
 def running_stats() -> StageStats:
     """The counters of the stage whose async function is calling, or else spare ones."""
     running = _running.get(None)
-    return _in_place.get() if running is None else running[0]._stats
+    return _inline_stats.get() if running is None else running[0]._stats
 
 
 def context_for(stats: StageStats) -> contextvars.Context:
-    """For a stage's calls in place, so that their variables stay theirs, as in a task."""
+    """For async calls that run without a task, to isolate their context variables as one would."""
     context = contextvars.copy_context()
-    context.run(_in_place.set, stats)
+    context.run(_inline_stats.set, stats)
     context.run(_running.set, None)
     return context
 
 
-async def claim(size: int, before_waiting: Callable[[], None]) -> None:
-    """From a call in an ordered map that has learnt its result's size: wait for room for it."""
+async def reserve_result_bytes(size: int, before_waiting: Callable[[], None]) -> None:
+    """For a call in an ordered map that knows its result's size: waits until that much is free."""
     running = _running.get()
     assert running is not None
-    await running[0]._claim(running[1], size, before_waiting)
+    await running[0]._reserve(running[1], size, before_waiting)
 
 
 class ConcurrentMap:
-    """A feeder reads the input, long-lived runners take chunks of it, and `outcomes` hands on.
+    """A feeder reads the input, long-lived runners take chunks of it, and `outcomes` delivers.
 
     Inputs and results each get half of the stage's memory, so that neither can starve the other.
     A chunk always starts when none is ahead of it, so the budget can't deadlock.
@@ -96,14 +96,14 @@ class ConcurrentMap:
         self._input_error: Exception | None = None
         self._room = Signal()
 
-        self._chunks: deque[_Chunk] = deque()  # In the order in which they will be handed on.
-        self._started = 0  # Chunks that are running, or finished and not handed on.
+        self._chunks: deque[_Chunk] = deque()  # In the order of delivery.
+        self._started = 0  # Chunks that are running, or finished and not delivered.
         self._running_chunks = self._running_items = 0
         self._result_bytes = 0
         self._estimate = _FIRST_GUESS_BYTES
         self._measured = False
         self._progress = Signal()
-        self._handed_on = Signal()
+        self._delivered = Signal()
 
         self._under_way: dict[int, tuple[Origin, int]] = {}  # By runner, oldest first.
         self._runners = 0
@@ -125,9 +125,9 @@ class ConcurrentMap:
         return next(iter(self._under_way.copy().values()), None)
 
     async def outcomes(self, items: Items[Any], begun: Item[Any] | None = None) -> Items[Any]:
-        """Each item with its outcome in place of its value. Takes over closing `items`.
+        """Each item with its outcome in index of its value. Takes over closing `items`.
 
-        `begun` comes before them, and is a call that has to go on in this task.
+        `begun` comes first. It is a call that was started in this task, and must finish in it.
         """
         with self._ctx.background() as scope:
             scope.spawn(self._feed, scope, items)
@@ -141,12 +141,12 @@ class ConcurrentMap:
                 if (task := asyncio.current_task()) is not None and task.cancelling():
                     raise asyncio.CancelledError  # The function has swallowed it.
                 self._running_chunks, self._started = self._running_chunks - 1, self._started - 1
-                self._recruit(scope)
+                self._wake_runner(scope)
                 yield outcome, begun[1], begun[2]
             while True:
-                if not self._can_hand_on():
+                if not self._can_deliver():
                     started, had_work = perf_counter(), self._has_work()
-                    await self._progress.wait(self._can_hand_on)
+                    await self._progress.wait(self._can_deliver)
                     self._stats.wait_s += (waited := perf_counter() - started)
                     self._stats._excused_s += 0 if had_work or self._has_work() else waited
                 if not self._chunks:
@@ -156,8 +156,8 @@ class ConcurrentMap:
                     raise chunk.error
                 self._started -= 1
                 self._result_bytes -= chunk.size
-                self._recruit(scope)
-                self._handed_on.notify()
+                self._wake_runner(scope)
+                self._delivered.notify()
                 # Idle runners, and connections that a call opened, still refer to the chunk.
                 results, chunk.results = deque(chunk.results or ()), []
                 while results:
@@ -166,7 +166,7 @@ class ConcurrentMap:
             raise self._input_error
 
     def _has_work(self) -> bool:
-        """Whether more input would not have made it faster."""
+        """Whether it is waiting for its own calls, and not for input."""
         busy = self._running_chunks >= self._executor.concurrency
         return busy or bool(self._waiting) or (self._input_ended and self._started > 0)
 
@@ -179,7 +179,7 @@ class ConcurrentMap:
             if self._stats._trace is not None:
                 self._stats._trace(runner, started, perf_counter())
 
-    def _can_hand_on(self) -> bool:
+    def _can_deliver(self) -> bool:
         if self._chunks:
             return self._chunks[0].results is not None
         return self._input_ended and not self._waiting and not self._started
@@ -193,11 +193,11 @@ class ConcurrentMap:
                     self._input_bytes += size
                     self._waiting_bytes += size
                     del item
-                    self._recruit(scope)
+                    self._wake_runner(scope)
                     if not self._has_room():
                         await self._room.wait(self._has_room)
         except Exception as error:
-            self._input_error = error  # Raised in its turn, after the items before it.
+            self._input_error = error  # Raised after the items before it.
         self._input_ended = True
         self._progress.notify()
 
@@ -218,28 +218,28 @@ class ConcurrentMap:
         finished = self._started - running
         if running >= executor.concurrency:
             return False
-        # Ease off as results pile up. Calls that stopped and started in bursts would set the
-        # garbage collector off again and again.
+        # Lower the limit gradually as results pile up. Starting and stopping calls in bursts
+        # would trigger the garbage collector again and again.
         eased = executor.concurrency * (1 - finished / executor.look_ahead) ** 2
-        if running >= _STEADY_FROM and running >= eased and self._can_hand_on():
+        if running >= _STEADY_FROM and running >= eased and self._can_deliver():
             return False
         coming = self._running_items * self._estimate if running >= _STEADY_FROM else 0
         if self._result_bytes + coming >= _AMPLE_BYTES and finished >= 2:
-            # More may gather behind a slow one, since the next stage is waiting meanwhile.
-            # Among hundreds of calls one is always slow, so then the wait must cover several turns.
-            turns = min(max(1, executor.concurrency // _CALLS_PER_TURN), _MOST_TURNS)
-            gathered = finished >= turns * executor.concurrency
+            # Enough is buffered, unless a slow call at the front is holding up the next stage. Then
+            # go on for one round of calls, or several if there are hundreds and one is always slow.
+            rounds = min(max(1, executor.concurrency // _CALLS_PER_ROUND), _MAX_ROUNDS)
+            gathered = finished >= rounds * executor.concurrency
             plenty = gathered and self._result_bytes >= 2 * _AMPLE_BYTES
-            if plenty or self._can_hand_on():
+            if plenty or self._can_deliver():
                 return False
         return self._started < executor.look_ahead and self._free_bytes() >= self._estimate
 
     def _use_new_slots(self, scope: Scope) -> None:
         self._room.notify()
-        self._recruit(scope)
+        self._wake_runner(scope)
 
-    def _recruit(self, scope: Scope) -> None:
-        """Wake or start a runner, if there is work for it. Each one recruits the next."""
+    def _wake_runner(self, scope: Scope) -> None:
+        """Wake or start a runner, if there is work for it. Each one wakes the next."""
         if self._waking >= _MAX_WAKING or not self._can_start():
             return
         if self._idle:
@@ -273,7 +273,7 @@ class ConcurrentMap:
         while True:
             _running.set((self, chunk))
             self._running_items += count
-            self._recruit(scope)
+            self._wake_runner(scope)
             self._room.notify()
             try:
                 outcomes = await self._call(runner, [(i[0], i[2]) for i, _ in inputs[:count]])
@@ -284,27 +284,27 @@ class ConcurrentMap:
             del inputs[: len(outcomes)], outcomes
             if not inputs or chunk.error is not None:
                 return
-            # The results were larger than expected. The rest keep their place, and wait for room.
+            # The results were larger than expected. The other inputs wait for room, in order.
             chunk = self._new_chunk(self._chunks.index(chunk) + 1)
-            await self._handed_on.wait(partial(self._can_go_on, chunk))
+            await self._delivered.wait(partial(self._can_continue, chunk))
             count = self._affordable(len(inputs))
 
-    async def _claim(self, chunk: _Chunk, size: int, before_waiting: Callable[[], None]) -> None:
+    async def _reserve(self, chunk: _Chunk, size: int, before_waiting: Callable[[], None]) -> None:
         def fits() -> bool:
             return self._result_bytes + size <= self._max_bytes or self._chunks[0] is chunk
 
-        if size > self._estimate:  # Which is set aside for each running call already.
+        if size > self._estimate:  # That much is already reserved for each running call.
             if not fits():
                 before_waiting()
-                await self._handed_on.wait(fits)
-            chunk.claimed = size
+                await self._delivered.wait(fits)
+            chunk.reserved = size
             self._result_bytes += size
 
-    def _new_chunk(self, place: int) -> _Chunk:
+    def _new_chunk(self, index: int) -> _Chunk:
         chunk = _Chunk()
         self._started += 1
         if self._ordered:
-            self._chunks.insert(place, chunk)
+            self._chunks.insert(index, chunk)
         return chunk
 
     def _finish(self, chunk: _Chunk, inputs: list[_Input], outcomes: list[Any]) -> None:
@@ -313,15 +313,15 @@ class ConcurrentMap:
             chunk.results.append((outcome, item[1], item[2]))
             chunk.size += weigh(outcome)
             self._input_bytes -= size
-        self._learn(chunk.size // max(1, len(outcomes)))
-        self._result_bytes += chunk.size - chunk.claimed
+        self._update_estimate(chunk.size // max(1, len(outcomes)))
+        self._result_bytes += chunk.size - chunk.reserved
         if not self._ordered:
             self._chunks.append(chunk)
         self._room.notify()
         if self._chunks[0] is chunk:
             self._progress.notify()
 
-    def _can_go_on(self, chunk: _Chunk) -> bool:
+    def _can_continue(self, chunk: _Chunk) -> bool:
         return self._free_bytes() >= self._estimate or not self._chunks or self._chunks[0] is chunk
 
     def _free_bytes(self) -> int:
@@ -332,8 +332,8 @@ class ConcurrentMap:
             return 1
         return max(1, min(count, min(self._free_bytes(), CHUNK_BYTES) // self._estimate))
 
-    def _learn(self, size: int) -> None:
-        """Believe a larger size at once, and a smaller one slowly."""
+    def _update_estimate(self, size: int) -> None:
+        """Raises the estimated size of a result at once, and lowers it slowly."""
         remembered = (7 * self._estimate + size) // 8 if self._measured else 1
         self._estimate = max(size, remembered, 1)
         self._measured = True

@@ -1,4 +1,4 @@
-"""A cache's file. docs/caching.md describes the format. Every call here blocks."""
+"""Reads and writes one cache entry. docs/caching.md describes the format. All calls block."""
 
 import json
 import os
@@ -20,17 +20,17 @@ from asyncpipe.storage.shared_files import write_all
 Manifest: TypeAlias = dict[str, str | None]
 
 _MAGICS = b"asyncpipe items 1\n", b"asyncpipe items 2\n"
-_FRAME = struct.Struct("<QQI")  # Its bytes, the items up to its end, and a CRC-32 of all that.
+_FRAME = struct.Struct("<QQI")  # A frame's header: its size, the items so far, and a CRC-32.
 _OFFSET = struct.Struct("<Q")
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     path: str
     skipped: int
     manifest: Manifest | None  # None if its files were never checked.
 
 
-class Writer:
+class EntryWriter:
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self._size = self._count = 0
@@ -40,8 +40,8 @@ class Writer:
         head = b"" if self._size else _MAGICS[-1]
         self._write(draft, head + _framed(_pickled(self._stage, pairs), self._count))
 
-    def finish(self, draft: Draft, entry: Entry, replaces: bool) -> None:
-        """An entry that another process has made meanwhile stays, since it may have readers."""
+    def finish(self, draft: Draft, entry: CacheEntry, replaces: bool) -> None:
+        """Unless it `replaces` a stale file, one of the same name stays: it may have readers."""
         self._write(draft, _framed(pickle.dumps(entry.skipped), self._count))
         about = zlib.compress(json.dumps([entry.skipped, entry.manifest]).encode(), 1)
         self._write(draft, _framed(about, self._count) + _OFFSET.pack(self._size))
@@ -56,20 +56,20 @@ class Writer:
         self._size += len(data)
 
 
-def open_entry(path: str) -> Entry:
+def open_entry(path: str) -> CacheEntry:
     with open(path, "rb", buffering=0) as file:
         try:
             if _format_of(file) == 1:
-                return Entry(path, _skipped_in_format_1(file), None)
+                return CacheEntry(path, _skipped_in_format_1(file), None)
             file.seek(-_OFFSET.size, os.SEEK_END)
             file.seek(min(_OFFSET.unpack(file.read())[0], file.tell()))
-            return Entry(path, *json.loads(zlib.decompress(_read_data(file))))
+            return CacheEntry(path, *json.loads(zlib.decompress(_read_data(file))))
         except Exception as error:
             raise damaged(path, error) from error
 
 
 def read_frame(file: IO[bytes]) -> list[Any] | None:
-    """None after the last items."""
+    """The next frame's `(value, origin)` pairs, or None once the items have ended."""
     if not file.tell():
         _format_of(file)
     pairs = pickle.loads(_read_data(file))
@@ -80,8 +80,8 @@ def damaged(path: str, error: Exception) -> FormatError:
     return FormatError(f"Can't read the cache {path} ({error}). Delete that file.")
 
 
-def bind(entry: Entry, key: str) -> None:
-    """From now on this entry of format 1 stands for that key and these files alone."""
+def save_binding(entry: CacheEntry, key: str) -> None:
+    """Records beside an entry of format 1 the key and file versions that it is valid for."""
     draft = f"{entry.path}.{os.urandom(8).hex()}.part"
     with suppress(OSError):  # A read-only cache still opens.
         with open(draft, "w") as file:
@@ -89,7 +89,7 @@ def bind(entry: Entry, key: str) -> None:
         os.replace(draft, entry.path + ".key")
 
 
-def binding_of(path: str) -> tuple[str, Manifest | None] | None:
+def load_binding(path: str) -> tuple[str, Manifest | None] | None:
     try:
         with open(path + ".key") as file:
             key, manifest = json.load(file)
@@ -107,7 +107,7 @@ def _format_of(file: IO[bytes]) -> int:
 
 
 def _skipped_in_format_1(file: IO[bytes]) -> int:
-    """It is in the last frame."""
+    """Format 1 has no offset at its end, so this seeks from frame to frame to the last."""
     end, last = os.fstat(file.fileno()).st_size, file.tell()
     while (at := file.tell()) < end:
         last = at
@@ -121,7 +121,7 @@ def _skipped_in_format_1(file: IO[bytes]) -> int:
 def _pickled(stage: str, pairs: list[Any]) -> bytes:
     try:
         return dump_value(pairs)
-    except Exception as error:
+    except Exception as error:  # Find the item to blame.
         for value, origin in pairs:
             try:
                 cloudpickle.dumps(value)

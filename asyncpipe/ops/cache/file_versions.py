@@ -1,4 +1,4 @@
-"""The versions that a cache's files have now, to be held against those of an entry.
+"""The versions that a cache's files have now, to compare with those that an entry recorded.
 
 A manifest's keys are `list <hash>` for a source's listing, `path <path>` for a local file, and
 `url <storage> <URL>` for any other. A URL that may hold a secret is there as a hash.
@@ -12,10 +12,10 @@ from itertools import chain
 from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StorageError
 from asyncpipe.ops.cache.entry import Manifest
-from asyncpipe.ops.cache.key import Recipe, in_written_order, short_hash, storage_key
+from asyncpipe.ops.cache.keeping import CacheSettings
+from asyncpipe.ops.cache.key import CacheKey, in_written_order, short_hash, storage_key
 from asyncpipe.ops.cache.local_files import MISSING, local_version, named_files
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import DEFAULT_STORAGE, File
@@ -24,79 +24,83 @@ from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import is_local, redact
 from asyncpipe.storage.versions import ListedVersions, listed_versions, look_up, with_few_retries
 
-LOOK_UPS = 64
+CONCURRENT_LOOKUPS = 64
 
 
-class Survey:
-    def __init__(self, cache: Stage[Any], ctx: Context, recipe: Recipe, enabled: bool) -> None:
-        self.enabled = enabled
+class FileVersions:
+    def __init__(self, cache: CacheSettings[Any], ctx: Context, key: CacheKey) -> None:
+        self.enabled = cache.check_files
         self.found: Manifest = {}  # What a new entry would depend on.
-        self.trouble = "Its files are gone"  # Why a version is not known.
-        self.unversioned: str | None = None  # An object that has a size and nothing else.
+        self.why_unknown = "Its files are gone"  # For the warning, if a version is None.
+        self.unversioned: str | None = None  # The URL of an object that has no ETag or date.
         self._ctx = ctx
-        self._recipe = recipe
+        self._key = key
         self._stats = ctx.stats[cache.name]
-        self._own = {id(stage) for stage in in_written_order(cache)}
-        self._asked: Manifest = {}
-        self._named: Manifest = {}
+        self._own_stages = {id(stage) for stage in in_written_order(cache)}  # Not a `join`'s table.
+        self._looked_up: Manifest = {}  # Also the files that only an old entry depends on.
+        self._named: Manifest = {}  # The files that strings in the user's code refer to.
         self._listings: list[Listing] = []
 
-    def is_cut_off(self) -> bool:
+    def unreachable(self) -> bool:
         """Whether a source can't be listed, or no single file can be reached."""
         lists = [version for key, version in self.found.items() if key.startswith("list ")]
         files = {version for key, version in self.found.items() if not key.startswith("list ")}
         return None in lists or (bool(files) and files <= {None, MISSING})
 
-    async def of_sources(self) -> None:
+    async def add_sources(self) -> None:
         if self.enabled:
-            for source in list(self._recipe.sources.values()):
-                await self._of_source(source)
-            await self.add(list(self._recipe.files.values()))
+            for source in list(self._key.sources.values()):
+                await self._add_source(source)
+            await self.add(list(self._key.files.values()))
 
     async def add(self, files: Iterable[File]) -> None:
         keyed = await self._ctx.threads.run(lambda: {_key_of(file): file for file in files})
-        await self._ask(keyed)
-        self.found |= {key: self._asked[key] for key in keyed}
+        await self._look_up(keyed)
+        self.found |= {key: self._looked_up[key] for key in keyed}
 
-    async def of_named_files(self) -> None:
-        """A path that the code holds may be that of a file which it reads."""
+    async def add_named_files(self) -> None:
+        """Adds the local files whose paths are in the user's code, which may read them."""
         if self.enabled:
-            notes, listed = self._recipe.fingerprint.notes, chain(*self._listings)
+            notes, listed = self._key.fingerprint.notes, chain(*self._listings)
             found = await self._ctx.threads.run(named_files, notes, (file.url for file in listed))
             self._named = {f"path {name}": version for name, version in found.items()}
 
     async def finish(self) -> Manifest | None:
+        """The manifest for the entry that has just been made."""
+
         def unchanged() -> Manifest:
-            """The others are ones that the pass writes, such as a log."""
+            """A named file that has changed is taken for an output of the pass, such as a log."""
             named = self._named.items()
             return {key: was for key, was in named if local_version(key[5:]) == was}
 
         if not self.enabled:
             return None
         if None in self.found.values():  # The store may have come back in time for the pass.
-            self._asked = {key: was for key, was in self._asked.items() if was is not None}
-            for source in list(self._recipe.sources.values()):
+            self._looked_up = {key: was for key, was in self._looked_up.items() if was is not None}
+            for source in list(self._key.sources.values()):
                 if self.found.get(_list_key(source)) is None:
-                    await self._of_source(source)
-            await self._ask_by_key([key for key, was in self.found.items() if was is None])
-            self.found |= {key: self._asked.get(key) for key, was in self.found.items() if not was}
+                    await self._add_source(source)
+            await self._look_up_keys([key for key, was in self.found.items() if was is None])
+            self.found |= {
+                key: self._looked_up.get(key) for key, was in self.found.items() if not was
+            }
         return await self._ctx.threads.run(unchanged) | self.found
 
     async def compare(self, saved: Manifest) -> bool | None:
         """Whether the files are as they were. None if that can't be told."""
         if any(now not in (None, MISSING, saved.get(key)) for key, now in self.found.items()):
             return False
-        await self._ask_by_key(saved.keys() - self._asked.keys())
-        now = {key: self._asked.get(key) for key in saved}
+        await self._look_up_keys(saved.keys() - self._looked_up.keys())
+        now = {key: self._looked_up.get(key) for key in saved}
         differing = {now[key] for key, was in saved.items() if now[key] != was}
         all_gone = set(now.values()) <= {None, MISSING}
         if not differing:
             return True
         return None if differing == {None} or all_gone else False
 
-    async def _of_source(self, source: FileSource[Any]) -> None:
+    async def _add_source(self, source: FileSource[Any]) -> None:
         ctx, storage, key = self._ctx, with_few_retries(source.storage), _list_key(source)
-        listings = ctx.memo.listings if id(source) in self._own else {}
+        listings = ctx.memo.listings if id(source) in self._own_stages else {}
         try:
             if source.name not in listings:
                 listings[source.name] = await source.list_with(ctx, storage)
@@ -104,19 +108,19 @@ class Survey:
             listing = listings[source.name]
             stamps = await listed_versions(ctx, self._stats, source.patterns, storage, listing)
         except StorageError as error:
-            self.found[key], self.trouble = None, error.args[0]
+            self.found[key], self.why_unknown = None, error.args[0]
             return
         self._listings.append(listing)
-        version, others = await ctx.threads.run(_summed_up, listing, stamps)
-        self.found[key] = self._asked[key] = version
+        version, others = await ctx.threads.run(_listing_version, listing, stamps)
+        self.found[key] = self._looked_up[key] = version
         await self.add(others)
 
-    async def _ask_by_key(self, keys: Iterable[str]) -> None:
-        await self._ask(await self._ctx.threads.run(self._files_for, keys))
+    async def _look_up_keys(self, keys: Iterable[str]) -> None:
+        await self._look_up(await self._ctx.threads.run(self._files_for, keys))
 
     def _files_for(self, keys: Iterable[str]) -> dict[str, File]:
         files = {}
-        storages = {storage_key(DEFAULT_STORAGE): DEFAULT_STORAGE} | self._recipe.storages
+        storages = {storage_key(DEFAULT_STORAGE): DEFAULT_STORAGE} | self._key.storages
         for key in keys:
             kind, _, name = key.partition(" ")
             if kind == "path":
@@ -126,32 +130,36 @@ class Survey:
                 url = name if "://" in name else self._urls_by_hash.get(name)
                 if url is not None and storage in storages:
                     files[key] = File(url, None, storages[storage])
-                elif key not in self._asked:
-                    self.trouble = "It was read through links or credentials that are not at hand"
+                elif key not in self._looked_up:
+                    self.why_unknown = (
+                        "It was read through links or credentials that are not at hand"
+                    )
         return files
 
     @cached_property
     def _urls_by_hash(self) -> dict[str, str]:
-        strings = self._recipe.fingerprint.notes.strings()
-        return {_hidden(text): text for text in strings if "://" in text and len(text) < 8192}
+        strings = self._key.fingerprint.notes.strings()
+        return {_url_hash(text): text for text in strings if "://" in text and len(text) < 8192}
 
-    async def _ask(self, files: dict[str, File]) -> None:
-        def of_local() -> Manifest:
+    async def _look_up(self, files: dict[str, File]) -> None:
+        def local() -> Manifest:
             return {key: local_version(f.url) for key, f in files.items() if key[0] == "p"}
 
-        async def of_remote() -> None:
+        async def look_up_remote() -> None:
             for key, file in left:
-                self._asked[key] = await self._remote_version(file)
+                self._looked_up[key] = await self._remote_version(file)
 
-        self._asked.update(await self._ctx.threads.run(of_local))
-        left = ((key, file) for key, file in files.items() if key not in self._asked)
-        await asyncio.gather(*(of_remote() for _ in range(min(LOOK_UPS, len(files)))))
+        self._looked_up.update(await self._ctx.threads.run(local))
+        left = ((key, file) for key, file in files.items() if key not in self._looked_up)
+        await asyncio.gather(
+            *(look_up_remote() for _ in range(min(CONCURRENT_LOOKUPS, len(files))))
+        )
 
     async def _remote_version(self, file: File) -> str | None:
         try:
             info = await look_up(self._ctx, self._stats, file)
         except StorageError as error:
-            self.trouble = error.args[0]
+            self.why_unknown = error.args[0]
             return None
         if info is None:
             return MISSING
@@ -160,8 +168,8 @@ class Survey:
         return short_hash(info.version)
 
 
-def _summed_up(listing: Listing, stamps: ListedVersions) -> tuple[str | None, list[File]]:
-    """The version of a listing and of its files, and those files that have to be asked about."""
+def _listing_version(listing: Listing, stamps: ListedVersions) -> tuple[str | None, list[File]]:
+    """The version of a listing and of its files, and the files that it gives no version for."""
     hasher, others, missing = hashlib.sha256(listing.summary.encode()), [], 0
     for file in listing:
         version = local_version(file.url) if is_local(file.url) else stamps.get(file.url)
@@ -180,9 +188,9 @@ def _list_key(source: FileSource[Any]) -> str:
 def _key_of(file: File) -> str:
     if is_local(file.url):
         return f"path {file.url}"
-    shown = file.url if redact(file.url) == file.url else _hidden(file.url)
+    shown = file.url if redact(file.url) == file.url else _url_hash(file.url)
     return f"url {storage_key(file.storage)} {shown}"
 
 
-def _hidden(url: str) -> str:
+def _url_hash(url: str) -> str:
     return short_hash(address(url, DEFAULT_STORAGE), 12)

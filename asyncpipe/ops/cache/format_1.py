@@ -1,8 +1,14 @@
-"""Entries of format 1. Their name saw no function's code, and must never change."""
+"""Finds the cache entries that release 0.1.0 wrote, by computing their names as it did.
+
+Those names did not cover the code of functions. No result here may change, or old entries would no
+longer be found, so this module tests stages' classes as that release did.
+"""
 
 import os
+import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeGuard
@@ -12,7 +18,7 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.mapping.steps import is_async
-from asyncpipe.engine.stage import Probe, Stage, UnaryStage
+from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.batch.collator import Collator
@@ -20,6 +26,7 @@ from asyncpipe.ops.batch.pack import Pack
 from asyncpipe.ops.cache.keeping import CacheSettings
 from asyncpipe.ops.cache.key import unfused
 from asyncpipe.ops.order.sample import Sampled
+from asyncpipe.ops.order.shard import share_made
 from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.sources.files import Files, FileSource
@@ -31,18 +38,28 @@ from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address
 
+_NAME = re.compile(r"[0-9a-f]{24}\.items")
 _MAX_DEPTH = 6
 
 
-def format_1_name(cache: UnaryStage[Any], version: object, seed: int, share: str) -> str:
+def format_1_path(cache: CacheSettings[Any], ctx: Context, names: list[str]) -> str | None:
+    """The path of this cache's entry, if it is among the `names` in its folder."""
+    if any(map(_NAME.fullmatch, names)):
+        with suppress(Exception):  # Then the release could not have cached this pipeline either.
+            if (name := _name(cache, ctx)) in names:
+                return os.path.join(cache.folder, name)
+    return None
+
+
+def _name(cache: CacheSettings[Any], ctx: Context) -> str:
     stages = (stage for stage in _as_fused_then(cache.upstream) if stage.signature)
     plan = [(stage.signature, stage.name, stage.input, _contents(stage)) for stage in stages]
-    key = repr((plan, version, seed, share)).encode()
+    key = repr((plan, cache.version, ctx.key[0], share_made(cache, ctx))).encode()
     return f"{blake2(key, size=12).hexdigest()}.items"
 
 
 async def gave_other_items(cache: CacheSettings[Any], ctx: Context) -> bool:
-    """Whether the release read hidden files for it, or left out partition columns."""
+    """Whether the old entry has samples from hidden files, or lacks partition columns."""
     stages = list(cache.chain())
     all_columns = any(isinstance(s, ReadParquet) and s.columns is None for s in stages)
     for source in stages if cache.check_files else ():
@@ -62,15 +79,13 @@ def _any_has_data(listing: Listing, urls: set[str]) -> bool:
 
 
 def _as_fused_then(last: Stage[Any]) -> list[Stage[Any]]:
-    """The name left out each stage that ran in the task of the next, by the rules of that time."""
+    """The stages that the release's planner did not fuse into a later one. Only they counted."""
     tasks: list[list[Stage[Any]]] = []
     for stage in (each for each in unfused(last) if not isinstance(each, Probe)):
         above = [task[-1] for task in tasks[-2:]] if stage.inputs else []
         if isinstance(stage, Collate):
             fuses = isinstance(above[-1], Batch) and not is_async(stage.fn) and _in_worker(above[0])
-            if fuses and all(
-                isinstance(each, Map) and each.traits.one_to_one for each in tasks[-2]
-            ):
+            if fuses and all(each.traits.one_to_one for each in tasks[-2]):
                 del tasks[-2]
         elif _in_worker(stage) and _joins(above[-1], stage):
             tasks[-1].append(stage)
@@ -116,8 +131,10 @@ def _contents(stage: Stage[Any]) -> object:
 
 
 def _shallow(value: Any, depth: int = _MAX_DEPTH) -> int:
-    """Of plain data, all of it. Of a function or an object, its name and the text and flags that
-    it holds, such as a path: its numbers and lists may be counters, which change as it is used."""
+    """A checksum of plain data, or of a function's or object's name, strings, paths and flags.
+
+    An object's numbers and lists are left out, since they may be counters that change with use.
+    """
     parts: list[Any]
     if isinstance(value, (str, bytes, int, float, range, os.PathLike, type(None))):
         return zlib.crc32(value if isinstance(value, bytes) else ascii(value).encode())

@@ -15,25 +15,25 @@ STORES = Traits(Flow.STORE, resume=Resume.REREADS, keeps_values=True)
 
 
 class Variant(NamedTuple):
-    """What the loader decides about the items that are kept."""
+    """The loader's settings that affect the stored items. Other settings need another copy."""
 
     seed: int
-    share: str
-    format: int | None  # Of the state, where orders, origins or listings may depend on it.
+    share: str  # This rank's part of the data, if it is divided above the stage.
+    format: int | None  # The state format, if orders, origins or listings may depend on it.
 
 
-class _Anchor:
-    """Lives as long as any copy of its stage, and so can key what is remembered about it."""
+class _Lifetime:
+    """Shared by all copies of a stage. What fingerprints remember of it is freed with this."""
 
 
 @dataclass(frozen=True, eq=False)
 class CacheSettings(UnaryStage[T]):
-    """What looking up an entry needs of the stage."""
+    """The fields of `CacheStage`, apart so that the modules it imports can refer to them."""
 
-    folder: str
+    folder: str = field(compare=False)
     version: str | int | None
-    check_files: bool = True
-    anchor: _Anchor = field(default_factory=_Anchor)
+    check_files: bool = field(default=True, compare=False)
+    lifetime: _Lifetime = field(default_factory=_Lifetime, compare=False)
 
     traits = STORES
 
@@ -49,15 +49,14 @@ def require_keepable(last: Stage[Any], call: str, read_whole: bool) -> None:
         raise ValueError(f"{call} needs an end, which '{endless.name}' never reaches.")
 
 
-def variant(keeper: UnaryStage[Any], ctx: Context) -> Variant:
-    stages = keeper.chain()
+def variant(stage: UnaryStage[Any], ctx: Context) -> Variant:
     depends = any(
-        s.traits.varies or len(s.inputs) > 1 or isinstance(s, (Probe, FileSource)) for s in stages
+        each.traits.varies or len(each.inputs) > 1 or isinstance(each, (Probe, FileSource))
+        for each in stage.chain()
     )
-    return Variant(ctx.key[0], share_made(keeper, ctx), ctx.format if depends else None)
+    return Variant(ctx.key[0], share_made(stage, ctx), ctx.format if depends else None)
 
 
-def skipped_above(keeper: UnaryStage[Any], ctx: Context) -> int:
-    stages = keeper.upstream.chain()
-    names = {each.name for stage in stages for each in stage.steps}
+def skipped_above(stage: UnaryStage[Any], ctx: Context) -> int:
+    names = {step.name for above in stage.upstream.chain() for step in above.steps}
     return sum(ctx.stats[name]._gaps for name in names)

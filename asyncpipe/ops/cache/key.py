@@ -1,7 +1,12 @@
-"""The fingerprint of the stages above a cache. Every field counts, unless it only tunes."""
+"""A cache's key: a fingerprint of the stages above it.
+
+Every field of a stage, or of another of the library's dataclasses, counts unless it is declared
+with `compare=False`. That is for fields which never change an item, such as `concurrency`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 from asyncpipe.engine.context import STATE_FORMAT
@@ -11,39 +16,35 @@ from asyncpipe.ops.cache.fingerprinting import Fingerprint
 from asyncpipe.ops.cache.fingerprinting.parts import Part, Parts
 from asyncpipe.ops.cache.keeping import CacheSettings, Variant
 from asyncpipe.ops.sources.files import FileSource
-from asyncpipe.ops.transform.mapping import DatasetItems
+from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.secrets import address
 
-# Fields of stages, and of the library's own functions, that never change an item.
-_TUNING = frozenset(
-    {"name", "token", "upstream", "parts", "history", "kept", "anchor", "check_files"}
-    | {"executor", "concurrency", "retries", "timeout", "rate", "progress", "inline", "slow_len"}
-    | {"fused", "batched", "keeps_order", "from_afar", "eager", "retried", "deferred"}
-    | {"fuses", "must_await", "checks", "check", "verify", "by_position"}
-)
 
+class CacheKey:
+    """Covers all that makes a cache's items, except the contents of files. Making one blocks."""
 
-class Recipe:
-    """What makes a cache's items, apart from the contents of files. Making one blocks."""
-
-    def __init__(self, last: Stage[Any], variant: Variant, anchor: object) -> None:
-        self.sources: dict[int, FileSource[Any]] = {}  # Also those of a `join`'s table.
+    def __init__(self, cache: CacheSettings[Any], variant: Variant) -> None:
+        # Collected on the way, for `FileVersions` to check. They include those of a `join`'s table.
+        self.sources: dict[int, FileSource[Any]] = {}
         self.files: dict[str, File] = {}
         self.storages: dict[str, Storage] = {}
-        self.fingerprint = Fingerprint(lambda: self._of_stages(last), self._special, anchor)
-        stages = list(in_written_order(last))
+        self.fingerprint = Fingerprint(partial(self._parts, cache), self._special, cache.lifetime)
+        stages = list(in_written_order(cache))
         sources = [_addresses(s) or s.signature for s in stages if not s.inputs]
         caches = sum(isinstance(stage, CacheSettings) for stage in stages)
-        # Entries that share a family are taken to supersede each other.
+        # A family is the entries made from the same sources. A new one supersedes the others.
         self.family = short_hash((variant.seed, variant.share, sources, caches), 4)
-        self.key = short_hash((self.family, variant.seed, variant.share, self.fingerprint.hash), 16)
+        self.hash = short_hash(
+            (self.family, variant.seed, variant.share, self.fingerprint.hash), 16
+        )
         earlier_format = None if variant.format == STATE_FORMAT else variant.format
-        self.prefix = f"{self.family}-{short_hash((self.key, earlier_format), 12)}"
+        self.prefix = f"{self.family}-{short_hash((self.hash, earlier_format), 12)}"
 
-    def _of_stages(self, last: Stage[Any]) -> Parts:
+    def _parts(self, last: Stage[Any]) -> Parts:
         stages = list(in_written_order(last))
-        versioned = [s for s in stages if getattr(s, "version", None) is not None]
+        # Above a cache that has a `version=`, values that can't be fingerprinted are allowed.
+        versioned = [s for s in stages if isinstance(s, CacheSettings) and s.version is not None]
         excused = {above.name for stage in versioned for above in in_written_order(stage)}
         for stage in stages:
             yield ascii((stage.signature, len(stage.inputs), _addresses(stage)))
@@ -51,15 +52,16 @@ class Recipe:
                 self.sources[id(stage)] = stage
                 yield Part("", stage.storage)
                 continue
+            label, inputs = f"stage '{stage.name}'", {*map(id, (stage.inputs, *stage.inputs))}
             for name, value in _settings(stage):
-                if name == "folder":  # An earlier cache's.
-                    continue
-                # A map may fill in its source's rows, but only the user adds to them.
-                yield f"{name} {len(value) if type(value) is list else ''}"
-                label = f"stage '{stage.name}'"
-                yield Part(label, value, (value, "field"), excused=stage.name in excused)
+                if id(value) not in inputs:
+                    # A list's length is hashed apart, so that a change to it always counts. A
+                    # change within its rows may be a map's own doing, which is forgiven.
+                    yield f"{name} {len(value) if type(value) is list else ''}"
+                    yield Part(label, value, (value, "field"), excused=stage.name in excused)
 
     def _special(self, value: Any) -> Parts | None:
+        """The parts of one of the library's own objects. None for any other value."""
         kind = type(value)
         if not str(kind.__module__).startswith("asyncpipe.") or issubclass(kind, type):
             return None
@@ -70,7 +72,7 @@ class Recipe:
             self.storages[storage_key(value)] = value
             return iter([storage_key(value), str(value.max_record_bytes)])
         if kind.__name__ == "Pipeline" or isinstance(value, Stage):
-            return self._of_stages(getattr(value, "_stage", value))
+            return self._parts(getattr(value, "_stage", value))
         if is_dataclass(value):
             return iter([Part("", kind), *(Part("", each) for _, each in _settings(value))])
         return None
@@ -78,13 +80,14 @@ class Recipe:
 
 def in_written_order(last: Stage[Any]) -> Iterator[Stage[Any]]:
     """The stages that shape the items, the same however the planner has fused them."""
-    return (s for s in unfused(last) if s.signature is not None or isinstance(s, DatasetItems))
+    return (s for s in unfused(last) if s.signature is not None or s.traits.maps)
 
 
 def unfused(last: Stage[Any]) -> list[Stage[Any]]:
     stages: list[Stage[Any]] = []
     for stage in last.chain():
-        at = len(stages) - getattr(stage, "batched", False)
+        # The maps that were fused into a `collate` were written above its `batch`.
+        at = len(stages) - (isinstance(stage, Map) and stage.batched)
         stages[at:at] = stage.steps[:-1]
         stages.append(stage)
     return stages
@@ -100,9 +103,9 @@ def short_hash(value: object, size: int = 8) -> str:
 
 def _settings(instance: Any) -> Iterator[tuple[str, Any]]:
     for field in fields(instance):
-        if field.compare and field.name not in _TUNING:
+        if field.compare:
             value = getattr(instance, field.name)
-            # A handler is told of a sample that is skipped, and makes none.
+            # Any handler gives the same items as "skip", so its code does not count.
             yield field.name, "skip" if field.name == "on_error" and value != "raise" else value
 
 

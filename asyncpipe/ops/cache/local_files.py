@@ -1,4 +1,4 @@
-"""The versions of local files, and the files that a fingerprint's strings name."""
+"""The versions of local files, and a guess at which of them a user's function reads."""
 
 import glob
 import hashlib
@@ -18,35 +18,37 @@ _GLOB = re.compile(r"(.*?[^/.*?[])/[^/]*\*.*")  # With the folder that it starts
 _ENDING = re.compile(r"([_-][\w-]*)?(\.[A-Za-z]\w{0,11})+")
 _TREE = "/**/*|"
 _NO_DATA = (".py", ".pyc", ".items", ".items.key", ".part")
-_LISTING = {"listdir", "scandir", "iterdir", "walk"}
-_PROBING = {"exists", "isfile", "is_file"}
+_LISTS_FOLDER = {"listdir", "scandir", "iterdir", "walk"}
+_TESTS_EXISTENCE = {"exists", "isfile", "is_file"}
 _MAX_PATH = 1024
 _MAX_FOLDERS = 4
 
 
 def named_files(notes: Notes, listed: Iterable[str]) -> dict[str, str]:
-    """By path, by glob, or by a folder and a name in it, as a dataset with a `root` has them.
+    """The version of each local file that the strings in the fingerprinted code may refer to.
 
-    An ending such as ".json" stands for those files in a folder, and beside any other file.
+    A string may be a path, a glob, a folder, or a name inside such a folder. An ending such as
+    ".json" refers to those files in a folder, and to any that lie beside another known file.
     """
     texts = set(filter(_may_be_path, notes.strings()))
     names = set(filter(_LIKE_A_FILE.search, texts))
-    settings = {text for text in notes.strings(few=True) if text in texts and text.strip("/.")}
-    folders = sorted(text for text in settings if os.path.isdir(os.path.expanduser(text)))
+    # Without the strings in long lists, which are data.
+    constants = {text for text in notes.strings(few=True) if text in texts and text.strip("/.")}
+    folders = sorted(text for text in constants if os.path.isdir(os.path.expanduser(text)))
     names |= _inside(folders[:_MAX_FOLDERS], names)
     versions = _existing(names, _file_version)
-    if endings := sorted(filter(_ENDING.fullmatch, settings)):
+    if endings := sorted(filter(_ENDING.fullmatch, constants)):
         stems = {os.path.splitext(path)[0] for path in chain(versions, filter(is_local, listed))}
         versions |= _existing(map("".join, product(stems, endings)), _file_version)
-    # A glob is expanded only if it is a setting: a row of text may hold anything.
-    globs = {name for name in settings if "*" in name and _LIKE_A_FILE.search(name)}
+    # Only constants are expanded as globs, since a row of text may contain anything.
+    globs = {name for name in constants if "*" in name and _LIKE_A_FILE.search(name)}
     globs |= _inside(folders, {f"**/{name}" for name in globs} if "rglob" in notes.names else globs)
-    if endings or notes.names & _LISTING or "*" in settings:
+    if endings or notes.names & _LISTS_FOLDER or "*" in constants:
         globs |= _inside(folders, {f"{_TREE[1:]}{'|'.join(endings)}"})
     versions |= _existing(globs, local_version)
-    if notes.names & _PROBING:
-        awaited = set(filter(_LIKE_A_FILE.search, settings))
-        versions = dict.fromkeys(awaited | _inside(folders, awaited), MISSING) | versions
+    if notes.names & _TESTS_EXISTENCE:
+        tested = set(filter(_LIKE_A_FILE.search, constants))
+        versions = dict.fromkeys(tested | _inside(folders, tested), MISSING) | versions
     return versions
 
 
@@ -92,5 +94,5 @@ def _file_version(path: str) -> str:
 def _may_be_path(text: str) -> bool:
     if len(text) > _MAX_PATH or "\n" in text or "\0" in text or not is_local(text):
         return False
-    # Code counts by what it does, and the kernel's files have no dates to go by.
+    # The fingerprint covers Python code already, and the kernel's files have no useful dates.
     return not text.endswith(".py") and not text.startswith(("/proc", "/sys/"))

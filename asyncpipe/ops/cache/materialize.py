@@ -22,11 +22,8 @@ class _KeptItems(NamedTuple):
     skipped: int
 
 
-class _KeptByInput:
-    """The latest whole pass. All loaders of the pipeline share it, and a pickle leaves it out."""
-
-    def __init__(self) -> None:
-        self.by_input: dict[int, _KeptItems] = {}
+class _KeptByInput(dict[int, _KeptItems]):
+    """The latest complete pass. All loaders of the pipeline share it, and it pickles as empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _KeptByInput, ()
@@ -34,7 +31,7 @@ class _KeptByInput:
 
 @dataclass(frozen=True, eq=False)
 class Materialize(Listed[T], UnaryStage[T]):
-    kept: _KeptByInput = field(default_factory=_KeptByInput)
+    kept: _KeptByInput = field(default_factory=_KeptByInput, compare=False)
     traits = STORES
 
     @property
@@ -47,10 +44,10 @@ class Materialize(Listed[T], UnaryStage[T]):
 
     async def index(self, ctx: Context) -> Index[T]:
         wanted = variant(self, ctx)
-        kept = self.kept.by_input.get(self.input)
-        counted = ctx.once(("skips counted", self.name), list[bool])  # A pass may ask again.
+        kept = self.kept.get(self.input)
+        counted = ctx.once(("skips counted", self.name), list[bool])  # Only once in each pass.
         if kept is None or kept.variant != wanted:
-            kept = self.kept.by_input[self.input] = await self._make(ctx, wanted)
+            kept = self.kept[self.input] = await self._make(ctx, wanted)
         elif not counted:
             ctx.stats[self.name].skipped += kept.skipped
         counted.append(True)
@@ -67,7 +64,7 @@ class Materialize(Listed[T], UnaryStage[T]):
         items, crc, before = [], 0, skipped_above(self, ctx)
         async with aclosing(self.upstream.open(ctx.as_epoch_0(), None)) as upstream:
             async for value, _, origin in upstream:
-                items.append((private_copy(value), origin))  # Its maker may use it again.
+                items.append((private_copy(value), origin))  # The stage above may reuse it.
                 crc = checksum(origin, crc)
         summary = f"{len(items)} kept items ({crc:08x})"
         return _KeptItems(wanted, items, summary, skipped_above(self, ctx) - before)

@@ -1,11 +1,11 @@
-"""Notes the files that readers above a cache are given by anything other than a listing."""
+"""Records the versions of files that are read above a cache, and that no listing covers."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
@@ -13,8 +13,9 @@ from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import FileUse
 from asyncpipe.ops.cache.entry import Manifest
-from asyncpipe.ops.cache.file_versions import LOOK_UPS, Survey
+from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
 from asyncpipe.ops.cache.keeping import CacheSettings
+from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local
 
@@ -23,50 +24,52 @@ T = TypeVar("T")
 _BATCHES_AT_ONCE = 4
 
 
-def read_by(cache: Stage[Any], ctx: Context) -> Manifest:
-    """The files of this cache's entry, for a cache below it."""
+def manifest_of(cache: Stage[Any], ctx: Context) -> Manifest:
+    """The files that this cache's entry depends on. A cache below it depends on them too."""
     return ctx.once(("files of", cache.name), dict)
 
 
 @asynccontextmanager
-async def watching_reads(
-    last: Stage[T], ctx: Context, survey: Survey
+async def recording_reads(
+    last: Stage[T], ctx: Context, versions: FileVersions
 ) -> AsyncIterator[tuple[Stage[T], Callable[[], Awaitable[None]]]]:
-    """The stages with their readers watched, and a wait for the versions of all that was read."""
+    """Gives the stages with a probe above each reader, and a function to await at their end."""
     files: asyncio.Queue[File] = asyncio.Queue()
 
     async def look_up() -> None:
         while True:
             batch = [await files.get()]
-            batch += (files.get_nowait() for _ in range(min(files.qsize(), 16 * LOOK_UPS)))
-            await survey.add(batch)
+            batch += (
+                files.get_nowait() for _ in range(min(files.qsize(), 16 * CONCURRENT_LOOKUPS))
+            )
+            await versions.add(batch)
             for _ in batch:
                 files.task_done()
 
-    async def caught_up() -> None:
+    async def wait_for_versions() -> None:
         await files.join()
         for stage in last.chain():
-            for key, version in read_by(stage, ctx).items():
-                survey.found.setdefault(key, version)
+            for key, version in manifest_of(stage, ctx).items():
+                versions.found.setdefault(key, version)
 
-    def watched(stage: Stage[Any]) -> Stage[Any]:
-        if isinstance(stage, CacheSettings):  # An earlier cache watches its own.
+    def with_probes(stage: Stage[Any]) -> Stage[Any]:
+        if isinstance(stage, CacheSettings):  # An earlier cache records its own.
             return stage
-        stage = stage.on_inputs(watched)
+        stage = stage.on_inputs(with_probes)
         if not stage.traits.files & ~FileUse.GIVES or _is_listed(stage.inputs[0]):
             return stage
-        storage, field = getattr(stage, "storage", None), getattr(stage, "field", None)
-        return stage.on_inputs(
-            lambda above: _NoteFiles.below(above, field, storage, files.put_nowait)
-        )
+        reader = cast(FileReader, stage)
+        fields = reader.field, reader.storage, files.put_nowait
+        return stage.on_inputs(lambda above: _ReportFiles.below(above, *fields))
 
     with ctx.background() as scope:
         for _ in range(_BATCHES_AT_ONCE):
             scope.spawn(look_up)
-        yield watched(last) if survey.enabled else last, caught_up
+        yield with_probes(last) if versions.enabled else last, wait_for_versions
 
 
 def _is_listed(stage: Stage[Any]) -> bool:
+    """Whether its items are files whose versions a listing or an earlier probe has covered."""
     traits = stage.traits
     if FileUse.GIVES in traits.files:
         return True
@@ -74,15 +77,15 @@ def _is_listed(stage: Stage[Any]) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class _NoteFiles(Probe[T]):
+class _ReportFiles(Probe[T]):
     field: Field | None
     storage: Storage | None
-    note: Callable[[File], None]
+    report: Callable[[File], None]
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async for item in ctx.input(cursor):
-            with suppress(LookupError, AttributeError, TypeError):  # The reader will say so.
-                self.note(self._file(item[0]))
+            with suppress(LookupError, AttributeError, TypeError):  # The reader will raise it.
+                self.report(self._file(item[0]))
             yield item
 
     def _file(self, value: Any) -> File:

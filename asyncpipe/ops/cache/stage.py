@@ -14,10 +14,10 @@ from asyncpipe.engine.items import Cursor, Item, Items, gather, locate, marked
 from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.errors import StorageError
-from asyncpipe.ops.cache.entry import Entry, Writer, damaged, read_frame
+from asyncpipe.ops.cache.entry import CacheEntry, EntryWriter, damaged, read_frame
 from asyncpipe.ops.cache.keeping import CacheSettings, skipped_above, variant
-from asyncpipe.ops.cache.lookup import Lookup, entry_names
-from asyncpipe.ops.cache.reads import read_by, watching_reads
+from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
+from asyncpipe.ops.cache.reads import manifest_of, recording_reads
 from asyncpipe.storage.shared_files import Turn
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ logger = logging.getLogger("asyncpipe")
 
 @dataclass(frozen=True, eq=False)
 class CacheStage(CacheSettings[T]):
-    """The cursor is a count and a checksum of origins, which fit a cold cache as well as a warm."""
+    """The cursor is a count and a checksum of origins, so it holds with or without an entry."""
 
     @property
     def signature(self) -> str:
@@ -46,15 +46,15 @@ class CacheStage(CacheSettings[T]):
         except StorageError:
             if not entry_names(self.folder):
                 raise
-            return None  # `list()` asks for it, and a warm cache opens without its store.
+            return None  # `list()` asks for a length, and an entry can be read without the store.
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         count, crc = cursor or (0, 0)
         differs = f"Stage '{self.name}' now holds other items than when the state was saved."
         replay = Replay(count, crc, differs)
         # Looked up once for each pass, however many laps it has.
-        known = ctx.once(("entry", self.name, variant(self, ctx)), list[Entry])
-        frames = self._read(ctx, known[0]) if known else self._found_or_made(ctx, known)
+        known = ctx.once(("entry", self.name, variant(self, ctx)), list[CacheEntry])
+        frames = self._read(ctx, known[0]) if known else self._read_or_make(ctx, known)
         async for frame in ctx.closing(frames):
             for value, origin in frame:
                 if replay.add(origin):
@@ -65,27 +65,25 @@ class CacheStage(CacheSettings[T]):
                     await ctx.pacer.pause()
         replay.finish()
 
-    async def _found_or_made(self, ctx: Context, known: list[Entry]) -> Frames:
-        lookup = await Lookup.begin(self, ctx)
+    async def _read_or_make(self, ctx: Context, known: list[CacheEntry]) -> Frames:
+        lookup = await EntryLookup.begin(self, ctx)
         if (entry := await lookup.find()) is None:
             begun = False
             try:
-                async with aclosing(self._make(ctx, lookup, known)) as frames:
-                    async for frame in frames:
-                        begun = begun or bool(frame)
-                        yield frame
+                async for frame in ctx.closing(self._make(ctx, lookup, known)):
+                    begun = begun or bool(frame)
+                    yield frame
                 return
             except Exception as error:
-                if begun or (entry := await lookup.instead_of(error)) is None:
+                if begun or (entry := await lookup.fallback_for(error)) is None:
                     raise
-        del lookup
+        del lookup  # It holds listings, which may be large.
         known.append(entry)
-        async with aclosing(self._read(ctx, entry)) as frames:
-            async for frame in frames:
-                yield frame
+        async for frame in ctx.closing(self._read(ctx, entry)):
+            yield frame
 
-    async def _read(self, ctx: Context, entry: Entry) -> Frames:
-        read_by(self, ctx).update(entry.manifest or {})
+    async def _read(self, ctx: Context, entry: CacheEntry) -> Frames:
+        manifest_of(self, ctx).update(entry.manifest or {})
         if entry.skipped:
             ctx.stats[self.name].skipped += entry.skipped
             message = "%d samples were skipped when %s was made. Delete it to try them again."
@@ -97,12 +95,12 @@ class CacheStage(CacheSettings[T]):
             except Exception as error:
                 raise locate(damaged(entry.path, error), self.name, None, None) from error
 
-    async def _make(self, ctx: Context, lookup: Lookup, known: list[Entry]) -> Frames:
+    async def _make(self, ctx: Context, lookup: EntryLookup, known: list[CacheEntry]) -> Frames:
         """Passes the items on, and keeps them unless another process is doing so."""
-        writer, before = Writer(self.name), skipped_above(self, ctx)
+        writer, before = EntryWriter(self.name), skipped_above(self, ctx)
         async with (
             _OptionalDraft(ctx.threads, lookup.lock_path) as draft,
-            watching_reads(self.upstream, ctx, lookup.survey) as (upstream, caught_up),
+            recording_reads(self.upstream, ctx, lookup.versions) as (upstream, wait_for_versions),
             aclosing(upstream.open(ctx.as_epoch_0(), None)) as items,
         ):
             ended = False
@@ -114,13 +112,13 @@ class CacheStage(CacheSettings[T]):
                     yield [(value, origin) for value, _, origin in waiting]
                     raise
                 frame = [(value, origin) for value, _, origin in waiting]
-                await draft.write(writer.add, frame)  # First, as a later stage may change them.
+                await draft.write(writer.add, frame)  # Before a later stage can change them.
                 if ended:
-                    await caught_up()
+                    await wait_for_versions()
                 lookup.require_versions()
                 if ended and (entry := await lookup.finish(skipped_above(self, ctx) - before)):
-                    read_by(self, ctx).update(entry.manifest or {})
-                    await draft.write(writer.finish, entry, lookup.has_refused(entry))
+                    manifest_of(self, ctx).update(entry.manifest or {})
+                    await draft.write(writer.finish, entry, lookup.is_stale(entry))
                     if await ctx.threads.run(os.path.exists, entry.path):
                         known.append(entry)
                         await ctx.threads.run(lookup.log_superseded, entry)
@@ -128,6 +126,8 @@ class CacheStage(CacheSettings[T]):
 
 
 class _OptionalDraft(Turn):
+    """Writes nothing if another process has the lock, and only warns if the disk fails."""
+
     async def __aenter__(self) -> "_OptionalDraft":
         try:
             await self.try_to_enter()

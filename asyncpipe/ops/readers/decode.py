@@ -1,10 +1,10 @@
-"""What `decode` needs beside its map: above all, noticing a decoder that is never used."""
+"""Reports a `decode` key that matches no field, and finds the size limit for its decoders."""
 
 import difflib
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
 from asyncpipe.decoders._fields import Decode
@@ -16,23 +16,24 @@ from asyncpipe.errors import UsageError
 from asyncpipe.formats.kinds import KINDS
 from asyncpipe.ops.indexed import Picks
 from asyncpipe.ops.readers.read_bytes import ReadBytes
+from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")
 
-_SAMPLES = 1000  # After so many, a key that looks like a slip is taken for one.
+_SAMPLES = 1000  # After so many, an unused key that looks like a typo is an error.
 _MAX_NAMES = 20
-_ALIKE = 0.75
+_ALIKE = 0.75  # difflib's similarity, above which a key looks like a typo of a field.
 
 logger = logging.getLogger("asyncpipe")
 
 
 @dataclass(frozen=True, eq=False)
 class DecodeCheck(Probe[T]):
-    """The planner puts it above a `decode`, whose workers each see too few samples to tell.
+    """Runs above a `decode`, whose workers each see too few samples to know that a key is unused.
 
-    A field may be one that only some samples have, so only all of the data proves a key wrong. A
-    part of it is enough if the key is a near miss of a field that has no key.
+    Some fields are rare, so an unused key is an error only after all the data, or if it closely
+    resembles a field that has no decoder. Otherwise it is a warning.
     """
 
     decode: Decode
@@ -47,12 +48,12 @@ class DecodeCheck(Probe[T]):
                 with suppress(Exception):  # `decode` will say what is wrong with the sample.
                     self._note(self.decode.survey(item[0]), unused, fields)
                 if (count := count + 1) == _SAMPLES:
-                    self._judge(ctx, unused, fields, count, False)
+                    self._report_unused(ctx, unused, fields, count, False)
             yield item
         if unused and count and isinstance(cursor, Picks | None) and not ctx.drain.asked:
             subset = any(map(_gives_a_subset, self.chain()))
-            whole = cursor is None and ctx.rank_info.world_size == 1 and not subset
-            self._judge(ctx, unused, fields, count, whole)
+            saw_all = cursor is None and ctx.rank_info.world_size == 1 and not subset
+            self._report_unused(ctx, unused, fields, count, saw_all)
 
     def _note(
         self, found: dict[str, tuple[str, ...]], unused: set[str], fields: dict[str, bool]
@@ -62,26 +63,28 @@ class DecodeCheck(Probe[T]):
             if name and len(fields) < _MAX_NAMES:
                 fields[name] = bool(keys)
 
-    def _judge(
-        self, ctx: Context, unused: set[str], fields: dict[str, bool], count: int, whole: bool
+    def _report_unused(
+        self, ctx: Context, unused: set[str], fields: dict[str, bool], count: int, saw_all: bool
     ) -> None:
-        free = [name.lower() for name, has_key in fields.items() if not has_key]
-        free += [name.rpartition(".")[2] for name in free]
-        served = {KINDS.get(key) for key in self.decode.wanted - unused}
+        undecoded = [name.lower() for name, has_key in fields.items() if not has_key]
+        undecoded += [name.rpartition(".")[2] for name in undecoded]
+        used_kinds = {KINDS.get(key) for key in self.decode.wanted - unused}
         for key in sorted(unused):
             # Whoever asks for both `jpg` and `png` has lost nothing if there are only JPEGs.
-            if key in KINDS and KINDS[key] in served - set(map(kind_of, free)):
+            if key in KINDS and KINDS[key] in used_kinds - set(map(kind_of, undecoded)):
                 continue
             what = "The decoder" if key == EVERY_FIELD else f"The decoder for {key!r}"
             problem = f"{what} has found no bytes to decode in {count:,} samples."
             problem += f" The fields with bytes are {list(fields)}." * bool(fields)
-            if whole or difflib.get_close_matches(key, free, 1, _ALIKE):
-                rare = " If its field is a rare one, give the other fields keys too." * (not whole)
+            if saw_all or difflib.get_close_matches(key, undecoded, 1, _ALIKE):
+                rare = " If its field is a rare one, give the other fields keys too." * (
+                    not saw_all
+                )
                 error = UsageError(f"{problem} Correct it, or leave it out.{rare}")
                 error.stage = self.stage
                 raise error
-            if (mark := f"{self.stage} has not used {key}") not in ctx.memo.warned:
-                ctx.memo.warned.add(mark)
+            if (topic := f"{self.stage} has not used {key}") not in ctx.memo.warned:
+                ctx.memo.warned.add(topic)
                 logger.warning("Stage '%s': %s", self.stage, problem)
 
 
@@ -98,12 +101,12 @@ def with_decode_checks(stage: Stage[T]) -> Stage[T]:
         return stage
     check: Stage[Any] = DecodeCheck.below(stage.upstream, stage.fn, stage.name)
     if isinstance(reader := stage.upstream, ReadBytes) and reader.suits_a_worker:
-        # The files have the names that their bytes will have, and the two stages can still fuse.
+        # Check above the reader, where the fields are the same, so that the two can still fuse.
         check = replace(reader, upstream=check.with_inputs(reader.inputs))
     return replace(stage, upstream=check)
 
 
 def max_record_bytes(last: Stage[Any]) -> int | None:
     """The limit of the nearest storage that the data came through."""
-    storages = (getattr(stage, "storage", None) for stage in reversed([*last.chain()]))
-    return next((storage.max_record_bytes for storage in storages if storage is not None), None)
+    users = (cast(FileReader, stage) for stage in reversed([*last.chain()]) if stage.traits.files)
+    return next((user.storage.max_record_bytes for user in users if user.storage is not None), None)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ class Downloader:
 
     folder: str
     checksums: Checksum | Mapping[str, Checksum] | None
-    progress: bool | None
+    progress: bool | None = field(compare=False)
     storage: Storage | None
     ctx: Context | None = None
     stage: str = ""
@@ -82,7 +82,7 @@ class Download(Map[File]):
 
 @dataclass(frozen=True, eq=False)
 class Extract(Interleave[File]):
-    """The files in each local archive, sorted. Any other file stands for itself."""
+    """The files in each local archive, sorted. A file that is no archive is passed on."""
 
     end_marker: bool = True
 
@@ -94,23 +94,23 @@ class Extract(Interleave[File]):
     def traits(self) -> Traits:
         return replace(super().traits, files=FileUse.READS_RECORDS | FileUse.GIVES)
 
-    async def records(self, ctx: Context, file: File, place: Bookmark) -> Records[File]:
+    async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[File]:
         if not await ctx.threads.run(is_packed, file.url):
             yield file, None, ""
             return
         try:
-            if ctx.format > 2:  # An older state's epoch counts on the files that it had.
+            if not ctx.in_format_2_epoch:  # That epoch has counted the files as they are.
                 await check_released_folder(ctx.threads, file.url)
             folder = await extracted(ctx.threads, file.url, self.end_marker)
-            # A hidden file that is compressed by itself has been asked for by name.
-            hidden = ctx.format < 3 or os.path.basename(file.url).startswith(".")
+            # A hidden file such as `.data.gz` was asked for by name, so its content is kept.
+            hidden = ctx.in_format_2_epoch or os.path.basename(file.url).startswith(".")
             members = await ctx.threads.run(_list, folder, hidden)
         except OSError as error:
             raise StorageError(f"Could not extract {file.url}: {error}.") from error
         version = f"{file.size}:{len(members)}"
-        # A newer archive may well have the same size and as many members.
+        # A newer archive may have the same size and count, so its ETag or date is saved too.
         fetched = (await ctx.threads.run(read_note, file.url, VERSION) or "").split()[-1:]
-        start, saved, *saved_fetched = place or (0, version)
+        start, saved, *saved_fetched = bookmark or (0, version)
         if saved != version or len({*fetched, *saved_fetched}) > 1:
             raise StateError(
                 f"{folder} has changed since the state was saved. If its archive has not, delete "

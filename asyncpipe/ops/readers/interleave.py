@@ -1,4 +1,4 @@
-"""What every many-record reader shares: files that take turns, fetching ahead, and the cursor."""
+"""The base of all record readers: it interleaves files, fetches ahead and keeps the cursor."""
 
 import asyncio
 import sys
@@ -24,14 +24,14 @@ from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import Bad, in_file
 from asyncpipe.ops.order.shard import stripes_for
-from asyncpipe.ops.readers.wide_mix import RECORDS_AHEAD, read_in_turns
-from asyncpipe.ops.sources.hidden_files import sparing_hidden
+from asyncpipe.ops.readers.wide_mix import RECORDS_AHEAD, read_within_budget
+from asyncpipe.ops.sources.hidden_files import hidden_urls, until_damaged
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
 
 T = TypeVar("T")
 
-# Where a reader takes up a file again: None at its start, and after its last record.
+# Where a reader resumes within a file. None at its start, and after its last record.
 Bookmark: TypeAlias = Any
 Records: TypeAlias = AsyncGenerator[tuple[T | Bad, Bookmark, str], None]
 
@@ -41,19 +41,25 @@ _BYTES_AHEAD = 32 << 20  # For all open files together.
 
 @dataclass(frozen=True, eq=False)
 class Interleave(UnaryStage[T]):
-    """`width` slots give a record each in turn. A slot whose file has ended takes the next file.
+    """Takes one record from each of `width` slots, round-robin. Each slot reads file after file.
 
-    The cursor is the window of open files, whose turn it is, and each slot's
-    `(file number, records given, place)`.
+    The cursor is the window of open files, the next slot, and each slot's
+    `(file number, records given, bookmark)`.
     """
 
     width: int
     storage: Storage | None
     on_error: OnError
+    field = None  # Each input is itself the file. See `FileReader`.
 
     @abstractmethod
-    def records(self, ctx: Context, file: File, place: Bookmark) -> Records[T]:
-        """The records from `place` on, each with the place after it and the file's version."""
+    def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
+        """The records from `bookmark` on, each with the next bookmark and the file's version."""
+
+    def open_records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
+        records = self.records(ctx, file, bookmark)
+        is_hidden = self.on_error == "raise" and file.url in hidden_urls(ctx)
+        return until_damaged(records) if is_hidden else records
 
     def bytes_per_file(self, ctx: Context) -> int:
         """What each open file may fetch ahead by itself, beside its queue of records."""
@@ -61,7 +67,7 @@ class Interleave(UnaryStage[T]):
 
     @property
     def open_files(self) -> int:
-        """Enough ahead for every slot at once, or the first would be fetched one after another."""
+        """Each slot's file, and at least one more for each, so that all are fetched in parallel."""
         return self.width + max(self.width, _FILES_AHEAD)
 
     @property
@@ -86,24 +92,23 @@ class Interleave(UnaryStage[T]):
         return _FileTracker()
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        saved, turn, saved_slots = cursor or (None, 0, (None,) * self.width)
+        saved, slot, saved_slots = cursor or (None, 0, (None,) * self.width)
         slots: list[Any] = list(saved_slots)
         stats = ctx.stats[self.name]
         skipper = Skipper(ctx, [self], self.on_error, shards=True)
         with ctx.background() as scope:
-            opener = _Opener(self, ctx, scope, saved, {slot[0]: slot[2] for slot in slots if slot})
+            opener = _Opener(self, ctx, scope, saved, {s[0]: s[2] for s in slots if s})
             files = await opener.reopened(slots)
-            open_files = None
-            idle, pacer, skip_again = 0, ctx.pacer, ctx.skip_again
-            while idle < self.width:
-                slot = turn
+            files_window = None  # Computed again only when the set of open files changes.
+            empty_slots, pacer, skip_again = 0, ctx.pacer, ctx.skip_again
+            while empty_slots < self.width:
                 if (file := files[slot]) is None:
                     if (file := await opener.next()) is None:
-                        idle, turn = idle + 1, (turn + 1) % self.width
+                        empty_slots, slot = empty_slots + 1, (slot + 1) % self.width
                         continue
                     files[slot], slots[slot] = file, (file.number, 0, None)
-                    open_files = None
-                idle = 0
+                    files_window = None
+                empty_slots = 0
                 count = slots[slot][1]
                 if not file.records.ready():
                     cpu = thread_time()
@@ -124,41 +129,41 @@ class Interleave(UnaryStage[T]):
                         raise
                     await skipper.skip_or_raise(located, self.name, origin, whole_file=True)
                 if record is not None and file.takes is not None and not file.takes(count):
-                    # Another rank's. The slot keeps its turn, as it does after a bad record.
+                    # This record is another rank's. Read the same slot again.
                     slots[slot] = (file.number, count + 1, None)
                     if record[1] is None and type(record[0]) is not Bad:
                         file.close()
-                        files[slot] = slots[slot] = open_files = None
+                        files[slot] = slots[slot] = files_window = None
                     record = None
                 elif record is not None and type(record[0]) is Bad:
-                    # The slot keeps its turn, so no cursor is made before it has a new place.
+                    # Read the same slot again: a cursor needs its bookmark after this record.
                     await self._skip_record(skipper, file, count, record[0])
                     slots[slot] = (file.number, count + 1, None)
                     record = None
                 elif record is None or record[1] is None:
                     file.close()
-                    files[slot] = slots[slot] = open_files = None
+                    files[slot] = slots[slot] = files_window = None
                 else:
                     slots[slot] = (file.number, count + 1, record[1])
                 if record is not None:
-                    turn = (turn + 1) % self.width
+                    slot = (slot + 1) % self.width
                     skipper.in_a_row = 0
-                    open_files = open_files or opener.window(files)
-                    position = open_files, turn, tuple(slots)
+                    files_window = files_window or opener.window(files)
+                    position = files_window, slot, tuple(slots)
                     origin = (file.url, record[2][0], *file.identity, count)
                     position = skipper.mark(position) if skipper.log else position
                     if file.wanted is None:
                         yield record[0], position, origin
-                    else:  # Thousands of inputs can't each keep their last item.
+                    else:  # Drop our reference: thousands of mix inputs can't each keep one.
                         box, record = [record[0]], None
                         yield box.pop(), position, origin
                 elif perf_counter() > pacer.deadline:
                     await pacer.pause()
         await skipper.finish(from_start=cursor is None)
 
-    async def _skip_record(self, skipper: Skipper, file: "_Open", count: int, bad: Bad) -> None:
+    async def _skip_record(self, skipper: Skipper, file: "_OpenFile", count: int, bad: Bad) -> None:
         origin = file.origin_of(count)
-        only_this = (*origin, 0)  # The origin by itself stands for all the rest of the file.
+        only_this = (*origin, 0)  # Without the 0, it would mean that the rest was skipped too.
         if not skipper.skips_again(only_this):
             error = locate(in_file(file.url, bad.reason), self.name, origin, file.value)
             await skipper.skip_or_raise(error, self.name, only_this)
@@ -177,7 +182,8 @@ class _FileTracker(BufferTracker):
 
 
 @dataclass(frozen=True)
-class _Open:
+class _OpenFile:
+    number: int
     value: Any
     url: str
     identity: tuple[int, ...]
@@ -186,19 +192,15 @@ class _Open:
     records: Queue[Any]
     close: Callable[[], None]
     takes: Callable[[int], bool] | None  # Which records are this rank's, if not all.
-    wanted: asyncio.Event | None  # In a wide mix, where its reader may wait to be asked.
-    nbytes = 0  # Its records are weighed in their own queue.
-
-    @property
-    def number(self) -> int:
-        return self.before[1]
+    wanted: asyncio.Event | None  # In a wide mix: set to wake a reader that waits until needed.
+    nbytes = 0  # For `weigh`. Its records are counted in their own queue.
 
     def origin_of(self, record: int) -> Origin:
         return (self.url, "", *self.identity, record)
 
 
 class _Opener:
-    """Starts fetching files a few ahead of their turn."""
+    """Starts reading each file a few files before a slot needs it."""
 
     def __init__(
         self,
@@ -206,77 +208,81 @@ class _Opener:
         ctx: Context,
         scope: Scope,
         saved: Cursor,
-        places: dict[int, Bookmark],
+        bookmarks: dict[int, Bookmark],
     ) -> None:
         self._stage = stage
         self._ctx = ctx
         self._scope = scope
-        self._replay = WindowReader(stage, ctx, saved)
-        self._places = places
+        self._inputs = WindowReader(stage, ctx, saved)
+        self._bookmarks = bookmarks
         self._latest: Point | None = None  # After the last file taken, if one has been.
         ahead = ctx.scaled(stage.open_files - stage.width)
         self._files = stage.width + ahead
         share = ctx.share if ctx.seat is None else ctx.share // 4
         self._max_bytes = min(_BYTES_AHEAD, share) // self._files
-        self._opened: Queue[_Open] = Queue(ahead, sys.maxsize, StageStats())
+        self._opened: Queue[_OpenFile] = Queue(ahead, sys.maxsize, StageStats())
         scope.spawn(self._opened.fill_and_end, self._open_each())
 
-    async def reopened(self, slots: list[Any]) -> list[_Open | None]:
-        files = {number: await self.next() for number in sorted(self._places)}
+    async def reopened(self, slots: list[Any]) -> list[_OpenFile | None]:
+        files = {number: await self.next() for number in sorted(self._bookmarks)}
         self._latest = None
         return [None if slot is None else files[slot[0]] for slot in slots]
 
-    async def next(self) -> _Open | None:
+    async def next(self) -> _OpenFile | None:
         await self._opened.wait()
         if (item := self._opened.pop()) is None:
             return None
         self._latest = item[0].after
         return item[0]
 
-    def window(self, files: list[_Open | None]) -> Cursor:
-        last = self._latest or self._replay.end
+    def window(self, files: list[_OpenFile | None]) -> Cursor:
+        last = self._latest or self._inputs.end
         oldest = min(filter(None, files), key=lambda file: file.number, default=None)
         return window(last if oldest is None else oldest.before, last)
 
-    async def _open_each(self) -> Items[_Open]:
-        async with aclosing(self._replay.items(self._places.__contains__)) as items:
+    async def _open_each(self) -> Items[_OpenFile]:
+        async with aclosing(self._inputs.items(self._bookmarks.__contains__)) as items:
             async for value, (before, after), origin in items:
                 stats = self._ctx.stats[self._stage.name]
                 records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
                 wanted = None if self._ctx.seat is None else asyncio.Event()
-                place = self._places.get(before[1])
-                close = self._scope.spawn(self._read, value, place, records, wanted)
+                bookmark = self._bookmarks.get(before[1])
+                close = self._scope.spawn(self._read, value, bookmark, records, wanted)
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
                 which = identity(origin)
                 records.source = (url, "", *which)
                 takes = self._takes(which)
-                file = _Open(value, url, which, before, after, records, close, takes, wanted)
+                file = _OpenFile(
+                    before[1], value, url, which, before, after, records, close, takes, wanted
+                )
                 yield file, None, origin
 
     def _takes(self, file: tuple[int, ...]) -> Callable[[int], bool] | None:
         stripes = stripes_for(self._stage.name, self._ctx)
         if file in stripes:
             return stripes[file].takes
-        if (archive := stripes.get(file[:-1])) is not None:  # It was extracted from a leftover.
+        if (archive := stripes.get(file[:-1])) is not None:  # From an archive that ranks share.
             return lambda record: archive.takes(record + file[-1])
         return None
 
     async def _read(
-        self, value: Any, place: Bookmark, into: Queue[Any], wanted: asyncio.Event | None
+        self, value: Any, bookmark: Bookmark, into: Queue[Any], wanted: asyncio.Event | None
     ) -> None:
-        """Queues each record, with its place as the cursor and its file's version as the origin."""
+        """Queues each record, with its bookmark as the cursor and the version as the origin."""
         pacer, url = self._ctx.pacer, ""
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)
-            records_of = sparing_hidden(self._stage.records, self._stage.on_error)
+            records_of = self._stage.open_records
             if wanted is not None:
-                await read_in_turns(self._ctx, records_of, file, place, into, wanted, self._files)
+                await read_within_budget(
+                    self._ctx, records_of, file, bookmark, into, wanted, self._files
+                )
                 into.end()
                 return
-            async with aclosing(records_of(self._ctx, file, place)) as records:
+            async with aclosing(records_of(self._ctx, file, bookmark)) as records:
                 async for record, after, version in records:
                     if not into.put((record, after, (version,))):
                         await into.wait_for_room()

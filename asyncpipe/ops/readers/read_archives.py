@@ -80,7 +80,9 @@ class ReadTar(Interleave[Sample]):
                     yield group.sample, None if group.end is None else after, stream.version
         if first_skipped:
             # Release 0.1.0 accepted such a file, so it must not fail an epoch resumed from there.
-            self._report(ctx, file, first_skipped[0], is_error=is_empty and ctx.format > 2)
+            self._report(
+                ctx, file, first_skipped[0], is_error=is_empty and not ctx.in_format_2_epoch
+            )
 
     async def _groups(
         self,
@@ -135,7 +137,7 @@ class ReadTar(Interleave[Sample]):
 def _tar_reader(stage: Interleave[Any], plain: Plain, wants: _Filter | None) -> TarReader:
     ctx, refusal = plain.stream.ctx, ""
     # Release 0.1.0 skipped links. Reading them now would shift the positions that it saved.
-    if ctx.format < 3 and (
+    if ctx.in_format_2_epoch and (
         stage.on_error != "raise" or any(skip[0] == stage.number for skip in ctx.skip_again)
     ):
         refusal = (

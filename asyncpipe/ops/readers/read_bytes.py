@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.mapping.concurrent_map import claim
+from asyncpipe.engine.mapping.concurrent_map import reserve_result_bytes
 from asyncpipe.engine.mapping.steps import Step
 from asyncpipe.engine.stage import without_probes
 from asyncpipe.engine.traits import FileUse, Traits
@@ -30,13 +30,13 @@ class BytesReader:
     async def __call__(self, value: Any) -> bytes:
         assert self.ctx is not None
         stream = Stream(self.ctx, self.ctx.stats[self.stage], as_file(value, self.storage))
-        return await stream.read_all(None if self.ctx.debug else claim)
+        return await stream.read_all(None if self.ctx.debug else reserve_result_bytes)
 
 
 @dataclass(frozen=True, eq=False)
 class ReadBytes(Map[Any]):
     fn: BytesReader
-    may_overload = False  # Its retries wait as the store asks.
+    may_overload = False  # Storage retries already back off when a store is overloaded.
 
     @property
     def traits(self) -> Traits:
@@ -71,14 +71,14 @@ class ReadBytes(Map[Any]):
         return not source.storage.options and is_on_local_disk(folder)
 
     def as_step_of(self, later: Map[Any]) -> Map[Any] | None:
-        """A worker reads a local file sooner than it could be sent its bytes."""
+        """A worker can read a local file faster than this process can send it the bytes."""
         if not self.suits_a_worker:
             return None
         in_worker = replace(self, executor="process", concurrency=later.concurrency)
         return Map.as_step_of(in_worker, later)
 
     def weigh_input(self, value: Any) -> int:
-        """A listed size counts from the start, so that large files are not all read at once."""
+        """Counts a file's listed size in advance, so that large files are not all read at once."""
         if type(value) is File:
             return len(value.url) + (value.size or 0)
         parts = value.values() if isinstance(value, dict) else (value,)

@@ -22,48 +22,52 @@ _REREADS_TO_WARN = 3
 logger = logging.getLogger("asyncpipe")
 
 
-async def read_in_turns(
+async def read_within_budget(
     ctx: Context,
     records_of: Callable[[Context, File, Any], AsyncGenerator[Any, None]],
     file: File,
-    place: Any,
+    bookmark: Any,
     into: Queue[Any],
     wanted: asyncio.Event,
     files: int,
 ) -> None:
-    """Fills `into` from one of an input's open `files`. `wanted` is set when `into` runs dry.
+    """Fills `into` from one of an input's open `files`. `wanted` is set when `into` is empty.
 
-    If there is no room for what its reader holds, such as a decompressor or a row group, it is
-    closed while it waits, and then opened again at its place, as a resume would open it.
+    A waiting reader holds memory, such as a decompressor or a row group. If the mix has no room
+    for that, the reader is closed, and later reopened at its bookmark as it would be on a resume.
     """
     assert ctx.seat is not None
     crowd, holding = ctx.seat.crowd, ReaderMemory(ctx.seat, files)
     ctx = ctx.for_file(holding) if crowd.tight else ctx
     rereads, record_bytes = 0, crowd.record_bytes
     while True:
-        if record_bytes > holding.memory and not into.starved():  # No record could wait its turn.
+        # If even one record is over this file's budget, read nothing until it is needed.
+        if record_bytes > holding.memory and not into.starved():
             wanted.clear()
             await wanted.wait()
         record_bytes = 0
         try:
-            async with AsyncExitStack() as turn, aclosing(records_of(ctx, file, place)) as records:
-                if rereads:
-                    await turn.enter_async_context(crowd.rereads)
-                async for record, place, version in records:
-                    has_room = into.put((record, place, (version,)))
-                    can_leave = place is not None and type(record) is not Bad and holding.reopens
+            async with (
+                AsyncExitStack() as permit,
+                aclosing(records_of(ctx, file, bookmark)) as records,
+            ):
+                if rereads:  # Few files may reopen at once. The permit is released before a wait.
+                    await permit.enter_async_context(crowd.rereads)
+                async for record, bookmark, version in records:
+                    has_room = into.put((record, bookmark, (version,)))
+                    can_close = bookmark is not None and type(record) is not Bad and holding.reopens
                     if not has_room and crowd.tight:
                         crowd.record_bytes = record_bytes = weigh(record)
                     holding.fruitful = True
                     del record
                     if not has_room or len(into) >= ctx.scaled(RECORDS_AHEAD):
                         if record_bytes <= holding.memory and holding.may_stay():
-                            await turn.aclose()
+                            await permit.aclose()
                             await (into.wait_until_empty() if has_room else into.wait_for_room())
-                        elif not has_room and can_leave:
+                        elif not has_room and can_close:
                             break
                         elif not has_room:
-                            await turn.aclose()
+                            await permit.aclose()
                             await into.wait_for_room()
                     if ctx.pacer.due():
                         await ctx.pacer.pause()

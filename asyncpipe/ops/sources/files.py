@@ -2,9 +2,10 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Items, Origin
 from asyncpipe.engine.stage import LengthQuery, Probe
 from asyncpipe.engine.traits import FileUse, Flow, Traits
@@ -17,11 +18,18 @@ from asyncpipe.storage.urls import redact
 T = TypeVar("T")
 
 
+class FileReader(Protocol):
+    """What a stage must have if its traits say that it reads files."""
+
+    storage: Storage | None  # For inputs that are paths or URLs.
+    field: Field | None  # Where in an input the file is, or None if the input is the file.
+
+
 class Listed(Indexed[T]):
-    """A source that has to be listed to know its length. It keeps that in `memo.listings`."""
+    """A stage whose length is known only once its items are in `memo.listings`."""
 
     def length(self, query: LengthQuery) -> int | None:
-        # What another rank has made and kept can't be counted here.
+        # Other ranks' shares are materialized there, so their lengths are unknown here.
         return None if self.divided and query.rank_info.world_size > 1 else query.listed(self)
 
     def listed_as(self, format: int) -> str:
@@ -39,13 +47,16 @@ class FileSource(Listed[T]):
 
     @abstractmethod
     async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> Listing:
-        """With `format_2`, as it was listed for states of that format, with hidden names."""
+        """With `format_2`, lists as release 0.1.0 did, which included hidden files."""
+
+    def sample(self, file: File, listing: Any, number: int) -> Any:
+        return file
 
     def listed_as(self, format: int) -> str:
         return self.name if format > 2 else f"{self.name}, with hidden names"
 
     async def listing(self, ctx: Context) -> Any:
-        # Listed once for each loader: a folder that grows does not move its epochs about.
+        # Listed once for each loader, so files added later don't change its epochs.
         listings, key = ctx.memo.listings, self.listed_as(ctx.format)
         for each in (self.name, key):
             if each not in listings:
@@ -56,13 +67,23 @@ class FileSource(Listed[T]):
             )
         return listings[key]
 
+    async def index(self, ctx: Context) -> Index[T]:
+        listing = await self.listing(ctx)
+        ctx.memo.check_input(self.input, listing.summary)
+
+        def fetch(number: int) -> tuple[T, Origin]:
+            file = listing[number]
+            return self.sample(file, listing, number), (redact(file.url), "", self.input, number)
+
+        return Index(len(listing), fetch)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Files(FileSource[File]):
     patterns: tuple[str, ...]
     storage: Storage
-    folder: str | None = None  # One that holds them all, if they are local.
-    in_a_list: bool = False
+    folder: str | None = None  # A folder that holds them all, if they are local.
+    in_a_list: bool = False  # Whether they were given as a list. See partitions in sources.md.
 
     @property
     def signature(self) -> str:
@@ -72,20 +93,10 @@ class Files(FileSource[File]):
         stats = ctx.stats[self.name]
         return await list_files(ctx, stats, self.patterns, storage, self.in_a_list, format_2)
 
-    async def index(self, ctx: Context) -> Index[File]:
-        listing = await self.listing(ctx)
-        ctx.memo.check_input(self.input, listing.summary)
-
-        def fetch(number: int) -> tuple[File, Origin]:
-            file = listing[number]
-            return file, (redact(file.url), "", self.input, number)
-
-        return Index(len(listing), fetch)
-
 
 @dataclass(frozen=True, eq=False)
 class ListOnly(Probe[File]):
-    """Has its upstream list its files, and gives none of them."""
+    """Makes its input list its files, so that a length is known, and gives no items."""
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
         assert isinstance(self.upstream, Listed)

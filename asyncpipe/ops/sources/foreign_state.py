@@ -1,9 +1,8 @@
-"""An iterable's own `state_dict`, and the trial that it must pass before a resume relies on it.
+"""An iterable's own `state_dict`, and the test that it must pass before a resume relies on it.
 
-Such a state may leave out a buffer, a random generator or the place within a file. So a cursor
-also holds an *anchor*: the state from a few items earlier, and a checksum of what came next. The
-trial reads on from the anchor, through the saved position and a little beyond. That must repeat
-what was recorded, and end with the same items as the saved state gives.
+Such a state may leave out a buffer, a random generator or the offset in a file. So a cursor also
+holds an `EarlierState`, from a few items before. The test loads that and reads on, a little past
+the saved position. It must reach the saved state, and then give the same items as that state does.
 """
 
 import copy
@@ -15,20 +14,20 @@ from typing import Any, TypeAlias
 
 from asyncpipe.ops.sources.digest import digest
 
-ANCHOR_EVERY = 16
-_ROOM = 256
+EARLIER_STATE_EVERY = 16
+_DIGEST_BUDGET = 256
 _LARGE = 1000
 _END = object()
 
 # An item's number, the state before it (None at the start), and `mark` of it.
-Anchor: TypeAlias = tuple[int, str | None, int]
+EarlierState: TypeAlias = tuple[int, str | None, int]
 
 
 def has_state(iterable: Any) -> bool:
     return hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
 
 
-def dump(iterable: Any) -> str | None:
+def dump_state(iterable: Any) -> str | None:
     """None for a state that JSON would not give back unchanged."""
     state = iterable.state_dict()
     with suppress(TypeError, ValueError):
@@ -39,12 +38,12 @@ def dump(iterable: Any) -> str | None:
 
 def mark(value: Any, state: str | None = None, crc: int = 0) -> int:
     """A checksum of one item, and of the state after it."""
-    crc = digest([value], _ROOM, crc)
+    crc = digest([value], _DIGEST_BUDGET, crc)
     return crc if state is None else digest([state], len(state), crc)
 
 
-class Rewound:
-    """Gives an iterable as it is now, again and again: a copy, or else itself."""
+class Rewinder:
+    """Each call gives the iterable at its present position: a copy if possible, or else itself."""
 
     def __init__(self, iterable: Any) -> None:
         self._iterable = iterable
@@ -61,22 +60,22 @@ class Rewound:
         return self._other
 
     def restore(self) -> None:
-        """Even a copy may have moved it, through something that they share."""
+        """Rewinds the original. Even reading a copy may move it, through an object they share."""
         self._iterable.load_state_dict(copy.deepcopy(self._start))
 
 
-async def passes_trial(
-    fresh: Callable[[], Any], count: int, state: str, anchor: Anchor, beyond: int
+async def is_complete_state(
+    fresh: Callable[[], Any], count: int, state: str, earlier: EarlierState, beyond: int
 ) -> bool:
-    """Whether `state` is the whole position after `count` items. Only an async iterable waits."""
-    number, earlier, expected = anchor
-    run_up = count - number
+    """Whether `state` captures the position after `count` items. Suspends only if it is async."""
+    number, start, expected = earlier
+    distance = count - number
     try:
-        read = await _read(fresh(), earlier, run_up + beyond)
-        if len(read) < run_up or read[0][0] != expected or read[run_up - 1][1] != state:
+        read = await _read(fresh(), start, distance + beyond)
+        if len(read) < distance or read[0][0] != expected or read[distance - 1][1] != state:
             return False
-        return read[run_up:] == await _read(fresh(), state, beyond)
-    except Exception:  # The replay meets it again, if it is the data's fault.
+        return read[distance:] == await _read(fresh(), state, beyond)
+    except Exception:  # If the data is at fault, the replay from the start will raise it.
         return False
 
 
@@ -90,7 +89,7 @@ async def _read(iterable: Any, state: str | None, count: int) -> list[tuple[int,
         for _ in range(count):
             if (value := await anext(iterator, _END) if waits else next(iterator, _END)) is _END:
                 break
-            state = dump(iterable)
+            state = dump_state(iterable)
             read.append((mark(value, state), state))
     finally:
         if inspect.isasyncgen(iterator):
@@ -101,7 +100,7 @@ async def _read(iterable: Any, state: str | None, count: int) -> list[tuple[int,
 
 
 def _is_large(value: Any) -> bool:
-    """Then it is taken for the data, which a copy can share."""
+    """A large attribute is assumed to be the data, which a copy can share."""
     with suppress(Exception):
         return isinstance(value, Sized) and len(value) > _LARGE
     return False

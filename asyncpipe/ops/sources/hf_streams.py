@@ -18,7 +18,7 @@ def dataset_of(x: Any) -> Any:
 
 
 def share_of(x: Any) -> RankInfo | None:
-    """What `split_dataset_by_node` has left of it."""
+    """The rank that `split_dataset_by_node` has split it for, if any."""
     split = getattr(dataset_of(x), "_distributed", None)
     return (
         None if split is None or split.world_size == 1 else RankInfo(split.rank, split.world_size)
@@ -26,12 +26,12 @@ def share_of(x: Any) -> RankInfo | None:
 
 
 def is_shuffled(x: Any) -> bool:
-    """Only then is it given the epoch, which would reorder the shards of any other too."""
+    """Only a shuffled dataset is given the epoch: `set_epoch` reorders the shards of any."""
     return any(hasattr(step, "generator") for step in _steps(x))
 
 
 def has_buffer(x: Any) -> bool:
-    """Its state leaves out what that holds."""
+    """Whether it has a shuffle buffer, whose items its state leaves out."""
     return any(hasattr(step, "buffer_size") for step in _steps(x))
 
 

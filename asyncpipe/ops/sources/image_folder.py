@@ -9,20 +9,18 @@ from urllib.parse import unquote
 from zlib import crc32
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Origin
 from asyncpipe.errors import StorageError
 from asyncpipe.formats.kinds import IMAGES
-from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.backends.base import Entry
-from asyncpipe.storage.file import Storage
+from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing, find
 from asyncpipe.storage.listing.hidden import NameFilter
 from asyncpipe.storage.listing.packed import EntrySorter
 from asyncpipe.storage.urls import is_http, is_local, redact
 
 
-class _Labelled(Listing):
+class _ImageListing(Listing):
     def __init__(
         self, storage: Storage, classes: Iterable[str], found: EntrySorter, format_2: bool
     ) -> None:
@@ -54,23 +52,18 @@ class ImageFolder(FileSource[dict[str, Any]]):
     def patterns(self) -> tuple[str, ...]:  # type: ignore[override]
         return (self.root,)
 
-    async def index(self, ctx: Context) -> Index[dict[str, Any]]:
-        images = await self.listing(ctx)
-        ctx.memo.check_input(self.input, images.summary)
+    def sample(self, file: File, listing: _ImageListing, number: int) -> dict[str, Any]:
+        label = listing.labels[number]
+        return {"image": file, "label": label, "class": listing.classes[label]}
 
-        def fetch(number: int) -> tuple[dict[str, Any], Origin]:
-            file, label = images[number], images.labels[number]
-            sample = {"image": file, "label": label, "class": images.classes[label]}
-            return sample, (redact(file.url), "", self.input, number)
-
-        return Index(len(images), fetch)
-
-    async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> _Labelled:
+    async def list_with(
+        self, ctx: Context, storage: Storage, format_2: bool = False
+    ) -> _ImageListing:
         classes: set[str] = set()
-        # In a store, a hidden name may be all that shows an empty class.
+        # A store has no empty folders, so a hidden file may be the only sign of an empty class.
         name_filter = NameFilter(dots=is_local(self.root), markers=not format_2, files=False)
 
-        def keyed(named: Iterable[tuple[str, Entry]]) -> Iterator[Entry]:
+        def with_sort_keys(named: Iterable[tuple[str, Entry]]) -> Iterator[Entry]:
             """In torchvision's order: by class, then by folder, and then by name."""
             for path, (url, size) in named:
                 *folders, name = (unquote(path) if is_http(self.root) else path).split("/")
@@ -81,13 +74,13 @@ class ImageFolder(FileSource[dict[str, Any]]):
                         yield f"{folders[0]}\0{'/'.join(folders)}\0{url}", size
 
         found = await find(
-            ctx, ctx.stats[self.name], self.root, storage, keyed, name_filter=name_filter
+            ctx, ctx.stats[self.name], self.root, storage, with_sort_keys, name_filter=name_filter
         )
-        if is_local(self.root):  # An empty folder keeps its number, so that splits agree.
+        if is_local(self.root):  # An empty class gets a label, so that all splits' labels agree.
             classes.update(
                 filter(name_filter.keeps_folder, await ctx.threads.run(_folders_in, self.root))
             )
-        images = await ctx.threads.run(_Labelled, self.storage, classes, found, format_2)
+        images = await ctx.threads.run(_ImageListing, self.storage, classes, found, format_2)
         if not len(images):
             raise StorageError(
                 f"There are no images in the subfolders of {redact(self.root)!r}. image_folder() "

@@ -2,9 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager, aclosing, closing, nullcontext
+from collections.abc import AsyncIterable, Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from asyncpipe.engine.concurrency.threads import Threads
@@ -16,16 +16,16 @@ from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Runs, Traits
 from asyncpipe.errors import RankError, StateError
 from asyncpipe.ops.sources import hf_streams
-from asyncpipe.ops.sources.foreign_state import has_state as has_state
+from asyncpipe.ops.sources.foreign_state import has_state
 from asyncpipe.ops.sources.iteration import IterableSettings, Iteration
 from asyncpipe.ops.sources.queue_source import refuse_nested
 from asyncpipe.ops.sources.tables import by_row, is_instance
 
 T = TypeVar("T")
 
-# Ranks compare an iterable's first items with their other inputs, under keys that hold this.
+# Ranks compare `Memo.found`. The keys there for an iterable's first items contain this text.
 _FIRST = "(its first"
-_COMPARED = 8
+_ITEMS_COMPARED = 8
 _TORCH_DATA = "torch.utils.data"
 
 
@@ -41,7 +41,7 @@ class IterableSource(IterableSettings[T]):
 
     @property
     def is_an_object(self) -> bool:
-        """And not a function, which makes a new one for each pass."""
+        """Whether it is the iterable itself, and not a function that makes one for each pass."""
         return isinstance(self.source, (Iterable, AsyncIterable))
 
     @property
@@ -49,12 +49,6 @@ class IterableSource(IterableSettings[T]):
         flow = Flow.SOURCE if hf_streams.share_of(self.source) is None else Flow.SHARD
         has_a_thread = not self.inline and not isinstance(self.source, AsyncIterable)
         return Traits(flow, runs=Runs.GENERATOR, looks_ahead=has_a_thread)
-
-    @property
-    def is_one_shot(self) -> bool:
-        """Whether it is an iterator that can't be rewound."""
-        is_iterator = isinstance(self.source, Iterator) or hasattr(self.source, "__anext__")
-        return is_iterator and not has_state(self.source)
 
     @property
     def resume_cost(self) -> str | None:
@@ -82,34 +76,19 @@ class IterableSource(IterableSettings[T]):
     def length(self, query: LengthQuery) -> int | None:
         return len(self.source) if isinstance(self.source, Sized) else None
 
-    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        iteration = Iteration(self, ctx, cursor)
-        shown: dict[str, str] | None = ctx.once((_FIRST, self.input), lambda: None)
-        with self._thread(ctx) as thread:
-            try:
-                iterable = await self._iterable(thread)
-                refuse_nested(iterable)
-                self._refuse_to_divide_twice(iterable, ctx)
-            except Exception as error:
-                raise locate(error, self.name, None, None) from error
-            if isinstance(iterable, AsyncIterable):
-                items = iteration.of_async(iterable)
-            else:
-                items = (
-                    iteration.inline(iterable)
-                    if self.inline
-                    else iteration.in_thread(iterable, thread)
-                )
-            async with aclosing(items):
-                async for item in items:
-                    if shown is not None:
-                        count, _, crc, _ = item[1]
-                        if count > _COMPARED or crc is None or ctx.laps:
-                            shown = None
-                        else:
-                            self.history.first_items[count] = crc
-                            self._show_first_items(shown)
-                    yield item
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        items = Iteration(self, ctx, cursor).items(partial(self._checked_iterable, ctx))
+        # Where to report the first items' checksums, if `prepare` has asked for that.
+        found: dict[str, str] | None = ctx.once((_FIRST, self.input), lambda: None)
+        return items if found is None or ctx.laps else self._reporting(ctx.closing(items), found)
+
+    async def _reporting(self, items: Items[T], found: dict[str, str]) -> Items[T]:
+        async for item in items:
+            count, _, crc, _ = item[1]
+            if count <= _ITEMS_COMPARED and crc is not None:
+                self.history.first_items[count] = crc
+                self._report_first_items(found)
+            yield item
 
     async def prepare(self, ctx: Context, plan: Stage[Any], dealt: bool) -> None:
         if (share := hf_streams.share_of(self.source)) is not None:
@@ -124,13 +103,13 @@ class IterableSource(IterableSettings[T]):
                     "split_dataset_by_node out, or pass shard=False to to_torch()."
                 )
         elif ctx.rank_info != ALONE and self.history.compared:
-            # Those of the first pass, since by now a map may have changed the items in place.
-            self._show_first_items(ctx.memo.found)
+            # Use the first pass's checksums: a map may since have changed the items in place.
+            self._report_first_items(ctx.memo.found)
         elif ctx.rank_info != ALONE:
             self.history.compared = True
             ctx.once((_FIRST, self.input), lambda: ctx.memo.found)
 
-    def _show_first_items(self, found: dict[str, str]) -> None:
+    def _report_first_items(self, found: dict[str, str]) -> None:
         for count, crc in list(self.history.first_items.items()):
             found[f"{self.input} {_FIRST} {count} items)"] = f"the checksum {crc:08x}"
 
@@ -146,11 +125,14 @@ class IterableSource(IterableSettings[T]):
                 "data. Have it give all the data, or pass shard=False to to_torch()."
             )
 
-    def _thread(self, ctx: Context) -> AbstractContextManager[Threads]:
-        """A pass's own, as an earlier one's may be stuck, unless the two share a position."""
-        if has_state(self.source):
-            return nullcontext(ctx.resources.get(f"thread of {self.name}", lambda: Threads(1)))
-        return closing(Threads(1))
+    async def _checked_iterable(self, ctx: Context, thread: Threads) -> Any:
+        try:
+            iterable = await self._iterable(thread)
+            refuse_nested(iterable)
+            self._refuse_to_divide_twice(iterable, ctx)
+        except Exception as error:
+            raise locate(error, self.name, None, None) from error
+        return iterable
 
     async def _iterable(self, thread: Threads) -> Any:
         source = self.source
@@ -170,7 +152,7 @@ class IterableSource(IterableSettings[T]):
 
 
 def lasting(inputs: dict[str, str]) -> dict[str, str]:
-    """Without those that are only for the ranks of one pass to compare."""
+    """The entries of `Memo.found` that belong in a state, and not just to a check of ranks."""
     return {key: summary for key, summary in dict(inputs).items() if _FIRST not in key}
 
 
@@ -179,11 +161,11 @@ def iterables_in(last: Stage[Any]) -> list[IterableSource[Any]]:
 
 
 def with_fixed_iterables(last: Stage[T]) -> Stage[T]:
-    """For a stage that sets samples apart by position: its iterables must keep their order."""
+    """Marks the iterables above a stage that picks by position, so they refuse to reshuffle."""
 
-    def told(stage: Stage[Any]) -> Stage[Any]:
+    def fixed(stage: Stage[Any]) -> Stage[Any]:
         if isinstance(stage, IterableSource):
             return replace(stage, by_position=last.name)
-        return stage.on_inputs(told) if iterables_in(stage) else stage
+        return stage.on_inputs(fixed) if iterables_in(stage) else stage
 
-    return told(last)
+    return fixed(last)

@@ -1,7 +1,5 @@
 """One pass over a user's iterable."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import json
@@ -9,14 +7,14 @@ import sys
 import weakref
 from collections.abc import (
     AsyncIterable,
-    AsyncIterator,
+    Awaitable,
     Callable,
     Coroutine,
     Generator,
     Iterable,
     Iterator,
 )
-from contextlib import aclosing, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -31,28 +29,20 @@ from asyncpipe.engine.randomness import derive
 from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error
-from asyncpipe.ops.sources import hf_streams
-from asyncpipe.ops.sources.foreign_state import (
-    ANCHOR_EVERY,
-    Anchor,
-    Rewound,
-    dump,
-    has_state,
-    mark,
-    passes_trial,
-)
+from asyncpipe.ops.sources import foreign_state, hf_streams
+from asyncpipe.ops.sources.foreign_state import EarlierState, dump_state, has_state, mark
 from asyncpipe.ops.sources.lists import of_list
 
 T = TypeVar("T")
 
 _LOOK_AHEAD = 64
-_LEAST_AHEAD = 16  # In a wide mix, where waking a thread for each item would cost the most.
+_MIN_LOOK_AHEAD = 16  # In a wide mix, so that the thread is not woken for every item.
 _END = object()
-_BEYOND, _BEYOND_IN_A_DATASET = 8, 128  # How far a state's trial reads past the position.
+_TESTED_ITEMS, _TESTED_HF_ITEMS = 8, 128  # How far the test of a state reads past its position.
 _VIEWS: list[Any] = [{}.keys(), {}.values(), {}.items()]
 _COLLECTIONS = {list, tuple, set, frozenset, *map(type, _VIEWS)}
 
-_SPENT = (
+_USED_UP = (
     "The source's iterator was used up by an earlier pass. For more than one pass, give "
     "ap.source() a function that makes a new iterator each time it is called."
 )
@@ -65,39 +55,48 @@ _OTHER_ITEMS = (
 _TOO_FEW = "The state was saved after {} items of the source, but it now has only {}."
 
 
-class History:
+class IterableHistory:
     """What earlier passes did with an iterable. All loaders share it, as they do the iterable."""
 
     def __init__(self) -> None:
-        self.used = self.compared = False
-        self.first_items: dict[int, int] = {}  # The checksum after so many, for ranks to compare.
+        self.used = False  # Whether a pass has begun on a one-shot iterator.
+        self.compared = False  # Whether a pass has been set to record `first_items`.
+        self.first_items: dict[int, int] = {}  # Checksums by item count, for ranks to compare.
         self.first_state: Any = None
-        self.last_fruitful: Callable[[], Any] = lambda: None
+        # The latest iterator that gave an item. If it comes again and is empty, it is used up.
+        self.last_iterator: Callable[[], Any] = lambda: None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"last_fruitful": type(None)}
+        return vars(self) | {"last_iterator": type(None)}
 
     def remember(self, iterator: Any) -> None:
         try:
-            self.last_fruitful = weakref.ref(iterator)
+            self.last_iterator = weakref.ref(iterator)
         except TypeError:  # The built-in iterators take no weak references.
-            self.last_fruitful = lambda: iterator
+            self.last_iterator = lambda: iterator
 
 
 @dataclass(frozen=True, eq=False)
 class IterableSettings(Stage[T]):
-    """What an `Iteration` needs of its stage."""
+    """The fields of `IterableSource`, apart so that `Iteration` can refer to them."""
 
     source: Any  # An iterable, an async iterable, or a function that returns one.
-    inline: bool  # Whether a sync iterable runs on the loop, not in a thread of its own.
-    history: History = field(default_factory=History)
-    verify: bool = True
-    by_position: str | None = None  # A later stage that needs the same order in every epoch.
+    inline: bool = field(compare=False)  # Whether a sync iterable runs on the loop.
+    history: IterableHistory = field(default_factory=IterableHistory, compare=False)
+    verify: bool = field(default=True, compare=False)
+    # The name of a later stage that picks samples by position, so the order must never change.
+    by_position: str | None = field(default=None, compare=False)
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether it is an iterator that can't be rewound."""
+        is_iterator = isinstance(self.source, Iterator) or hasattr(self.source, "__anext__")
+        return is_iterator and not has_state(self.source)
 
 
 class Iteration:
     """The cursor is a count, the iterable's state as JSON text, a checksum of some of the items
-    so far, and that state's anchor. Format 2 has only the first two."""
+    so far, and an `EarlierState` to test that state with. Format 2 has only the first two."""
 
     def __init__(self, stage: IterableSettings[Any], ctx: Context, cursor: Cursor) -> None:
         self._stage = stage
@@ -106,19 +105,52 @@ class Iteration:
         self._delivered: int = saved[0]
         self._state: str | None = saved[1]
         self._saved_crc: int | None = saved[2]
-        self._anchor: Anchor | None = saved[3]
+        self._earlier: EarlierState | None = saved[3]
         self._count = 0
         self._crc = 0 if stage.verify else None
-        self._due = 0 if stage.verify else sys.maxsize  # The next item for the checksum.
-        self._stateful: Any = None
+        self._next_checked = 0 if stage.verify else sys.maxsize  # An item's number.
+        self._stateful: Any = None  # The iterable, as long as it gives states that can be saved.
         checked = self._saved_crc if stage.verify else None
         self._replay = Replay(self._delivered, checked, _OTHER_ITEMS, _TOO_FEW.format)
-        if isinstance(stage.source, (Iterator, AsyncIterator)) and not has_state(stage.source):
+        if stage.is_one_shot:
             if stage.history.used:
-                raise Error(_SPENT)
+                raise Error(_USED_UP)
             stage.history.used = True
 
-    async def of_async(self, iterable: AsyncIterable[Any]) -> Items[Any]:
+    async def items(self, make_iterable: Callable[[Threads], Awaitable[Any]]) -> Items[Any]:
+        """The sync cases are written out here, since each generator costs time for every item."""
+        ctx = self._ctx
+        with self._thread() as thread:
+            iterable = await make_iterable(thread)
+            if isinstance(iterable, AsyncIterable):
+                async for each in ctx.closing(self._async_items(iterable)):
+                    yield each
+            elif self._stage.inline:
+                with closing(self._sync_items(iterable)) as items:
+                    for item in items:
+                        if item is not None:
+                            yield item
+                        elif ctx.pacer.due():
+                            await ctx.pacer.pause()
+            else:
+                ahead = max(_MIN_LOOK_AHEAD, ctx.scaled(_LOOK_AHEAD))
+                stats = ctx.stats[self._stage.name]
+                queue: Queue[Any] = Queue(ahead, ctx.share, stats, lazy=ahead < _LOOK_AHEAD)
+                thread.submit(self._fill, iterable, queue)
+                try:
+                    async for each in ctx.closing(queue.items()):
+                        yield each
+                finally:
+                    queue.abandon("The pass has ended.")
+
+    def _thread(self) -> AbstractContextManager[Threads]:
+        """A new thread for each pass, since the last one may be stuck in the iterable."""
+        if has_state(self._stage.source):  # Two passes must never move its position at once.
+            key = f"thread of {self._stage.name}"
+            return nullcontext(self._ctx.resources.get(key, lambda: Threads(1)))
+        return closing(Threads(1))
+
+    async def _async_items(self, iterable: AsyncIterable[Any]) -> Items[Any]:
         iterator = None
         try:
             with Interruptible(self._ctx.drain, self._ctx.spawn) as waits:
@@ -137,29 +169,9 @@ class Iteration:
                 await iterator.aclose()
         self._check_end(iterator)
 
-    async def inline(self, iterable: Iterable[Any]) -> Items[Any]:
-        with closing(self._of_sync(iterable)) as items:
-            for item in items:
-                if item is not None:
-                    yield item
-                elif self._ctx.pacer.due():
-                    await self._ctx.pacer.pause()
-
-    async def in_thread(self, iterable: Iterable[Any], thread: Threads) -> Items[Any]:
-        ctx, name = self._ctx, self._stage.name
-        ahead = max(_LEAST_AHEAD, ctx.scaled(_LOOK_AHEAD))
-        queue: Queue[Any] = Queue(ahead, ctx.share, ctx.stats[name], lazy=ahead < _LOOK_AHEAD)
-        thread.submit(self._fill, iterable, queue)
-        try:
-            async with aclosing(queue.items()) as items:
-                async for item in items:
-                    yield item
-        finally:
-            queue.abandon("The pass has ended.")
-
     def _fill(self, iterable: Iterable[Any], queue: Queue[Any]) -> None:
         try:
-            with closing(self._of_sync(iterable)) as items:
+            with closing(self._sync_items(iterable)) as items:
                 for item in items:
                     if item is not None:
                         queue.put(item)
@@ -171,7 +183,7 @@ class Iteration:
         else:
             queue.end()
 
-    def _of_sync(self, iterable: Iterable[Any]) -> Generator[Item[Any] | None, None, None]:
+    def _sync_items(self, iterable: Iterable[Any]) -> Generator[Item[Any] | None, None, None]:
         iterator = None
         try:
             iterator = iter(_result_of(self._restored(iterable)))
@@ -185,7 +197,7 @@ class Iteration:
         self._check_end(iterator)
 
     async def _restored(self, iterable: Any) -> Any:
-        """What to read: at the saved position, or else at the start for a replay."""
+        """The iterable at the saved position if its state allows, or else at its start."""
         stage, fresh = self._stage, None
         if hf_streams.dataset_of(iterable) is not None:
             fresh = partial(hf_streams.for_pass, iterable, self._epoch_for(iterable))
@@ -193,10 +205,10 @@ class Iteration:
         elif stage.verify and type(iterable) in _COLLECTIONS:
             self._crc = [0, *of_list(list(iterable))][-1]
         if not has_state(iterable) or hf_streams.has_buffer(iterable):
-            self._state = self._anchor = None
+            self._state = self._earlier = None
             return iterable
         self._stateful, history = iterable, stage.history
-        # Look-ahead leaves a source further on than the consumer, so each epoch rewinds it.
+        # The last pass read further than it delivered, so each pass rewinds the source.
         if iterable is stage.source:
             if history.first_state is None:
                 history.first_state = copy.deepcopy(iterable.state_dict())
@@ -206,14 +218,14 @@ class Iteration:
             iterable.load_state_dict(json.loads(self._state))
             self._count = self._replay.count = self._delivered
             self._crc = self._saved_crc
-            self._due = _due_from(self._count) if stage.verify else sys.maxsize
+            self._next_checked = _next_checked_from(self._count) if stage.verify else sys.maxsize
         elif self._delivered and self._state is None:
             self._stateful = None
         return iterable
 
     def _epoch_for(self, dataset: Any) -> int:
         ctx, epoch = self._ctx, self._ctx.key[1]
-        if ctx.format < 3 or not hf_streams.is_shuffled(dataset) or not (epoch or ctx.laps):
+        if ctx.in_format_2_epoch or not hf_streams.is_shuffled(dataset) or not (epoch or ctx.laps):
             return 0
         if (later := self._stage.by_position) is not None:
             raise ValueError(
@@ -224,17 +236,17 @@ class Iteration:
         return derive(epoch, *ctx.laps) % 2**31 if ctx.laps else epoch
 
     async def _can_trust(self, state: str, iterable: Any, fresh: Callable[[], Any] | None) -> bool:
-        if self._anchor is None or not self._stage.verify:
+        if self._earlier is None or not self._stage.verify:
             return True
-        position = self._delivered, state, self._anchor
+        position = self._delivered, state, self._earlier
         if fresh is not None:
-            return await passes_trial(fresh, *position, _BEYOND_IN_A_DATASET)
-        rewound = Rewound(iterable)
+            return await foreign_state.is_complete_state(fresh, *position, _TESTED_HF_ITEMS)
+        rewinder = foreign_state.Rewinder(iterable)
         try:  # A live stream may be slow to give more.
-            beyond = 1 if isinstance(iterable, AsyncIterable) else _BEYOND
-            return await passes_trial(rewound, *position, beyond)
+            beyond = 1 if isinstance(iterable, AsyncIterable) else _TESTED_ITEMS
+            return await foreign_state.is_complete_state(rewinder, *position, beyond)
         finally:
-            rewound.restore()
+            rewinder.restore()
 
     def _item(self, value: Any, iterator: Any) -> Item[Any] | None:
         """None for a value that the saved pass had delivered."""
@@ -242,28 +254,28 @@ class Iteration:
         if number == 0:
             self._stage.history.remember(iterator)
         self._count = count = number + 1
-        if number == self._due and self._crc is not None:
-            self._crc, self._due = mark(value, crc=self._crc), _due_from(count)
+        if number == self._next_checked and self._crc is not None:
+            self._crc, self._next_checked = mark(value, crc=self._crc), _next_checked_from(count)
         if count <= self._delivered:
             self._replay.advance(self._crc or 0)
             return None
         if self._stateful is not None:
             self._note_state(number, value)
-        cursor = count, self._state, self._crc, self._anchor
+        cursor = count, self._state, self._crc, self._earlier
         return value, cursor, ("", "", self._stage.input, number, *self._ctx.laps)
 
     def _note_state(self, number: int, value: Any) -> None:
-        before, self._state = self._state, dump(self._stateful)
+        before, self._state = self._state, dump_state(self._stateful)
         if self._state is None:
-            self._stateful = self._anchor = None
-        elif not number % ANCHOR_EVERY and self._stage.verify:
-            self._anchor = number, before, mark(value, self._state)
+            self._stateful = self._earlier = None
+        elif not number % foreign_state.EARLIER_STATE_EVERY and self._stage.verify:
+            self._earlier = number, before, mark(value, self._state)
 
     def _check_end(self, iterator: Any) -> None:
         if self._ctx.drain.asked:
             return
-        if self._count == 0 and iterator is self._stage.history.last_fruitful():
-            raise Error(_SPENT)
+        if self._count == 0 and iterator is self._stage.history.last_iterator():
+            raise Error(_USED_UP)
         self._replay.finish()
 
     def _fail(self, error: BaseException) -> NoReturn:
@@ -272,14 +284,14 @@ class Iteration:
         raise locate(error, self._stage.name, ("", "", self._stage.input, self._count), None)
 
 
-def _due_from(number: int) -> int:
+def _next_checked_from(number: int) -> int:
     """The checksum takes the first 16 items, then 8 for each doubling, and then every 1,024th."""
     gap = min(1024, 1 << max(0, number.bit_length() - 4))
     return -(-number // gap) * gap
 
 
 def _result_of(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """For one that never waits."""
+    """Runs a coroutine that never suspends, without an event loop."""
     try:
         coroutine.send(None)
     except StopIteration as end:

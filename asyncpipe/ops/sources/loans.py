@@ -1,4 +1,4 @@
-"""What a pass has taken from an `asyncio.Queue`, and how that goes back."""
+"""The items that a pass has taken from an `asyncio.Queue`, and how to return them."""
 
 import asyncio
 from collections import deque
@@ -10,39 +10,39 @@ from typing import Any
 class Loans:
     """The items that one pass has taken and not yet delivered, oldest first.
 
-    The queue counts each as unfinished until then, so none is counted again when it goes back.
+    `task_done` is called only on delivery, so the queue's count is right if an item is returned.
     """
 
     def __init__(self, queue: "asyncio.Queue[Any]", kept: deque[Any]) -> None:
         self.queue = queue
-        self.kept = kept  # The loader's: what comes before the queue's items, and found no room.
-        self.called_in = False
-        self._open: dict[int, tuple[Any, Any]] = {}
+        self.kept = kept  # Returned items that did not fit in the queue. They are read first.
+        self.closed = False
+        self._undelivered: dict[int, tuple[Any, Any]] = {}
         self._numbers = count()
 
     def add(self, value: Any) -> int | None:
-        """None if the pass has ended while it waited. Then the item has gone back."""
-        if self.called_in:
+        """The item's number. If the pass has ended, returns it to the queue and gives None."""
+        if self.closed:
             _put_first(self.queue, value)
             return None
         number = next(self._numbers)
-        self._open[number] = value, value.copy() if type(value) is dict else value
+        self._undelivered[number] = value, value.copy() if type(value) is dict else value
         return number
 
-    def settle(self, number: int) -> None:
-        if self._open.pop(number, None) is not None:
+    def delivered(self, number: int) -> None:
+        if self._undelivered.pop(number, None) is not None:
             task_done(self.queue)
 
     def call_in(self) -> None:
-        """Move all to `kept`. A dict whose fields a map has set goes back as it came."""
-        self.called_in = True
-        while self._open:
-            _, (value, copy) = self._open.popitem()
+        """Moves all to `kept`. A dict whose fields a map has changed is restored from its copy."""
+        self.closed = True
+        while self._undelivered:
+            _, (value, copy) = self._undelivered.popitem()
             self.kept.appendleft(value if value is copy or _same_fields(value, copy) else copy)
 
 
 def put_back(queue: "asyncio.Queue[Any]", kept: deque[Any], overfill: bool) -> None:
-    """The newest go back, so that those left over, and then the queue's, are still in order."""
+    """Returns the newest first, so that those left in `kept` still precede the queue's."""
     while kept and (overfill or not queue.full()):
         _put_first(queue, kept.pop())
 
@@ -58,7 +58,7 @@ def _same_fields(value: dict[Any, Any], copy: dict[Any, Any]) -> bool:
 
 
 def _put_first(queue: Any, value: Any) -> None:
-    """asyncio has no call for this. `_put` is how each kind of queue keeps its own order."""
+    """Puts it at the front, for which asyncio has no call. `_put` suits priority queues too."""
     queue._put(value)
     if isinstance(getattr(queue, "_queue", None), deque):
         queue._queue.rotate()

@@ -24,8 +24,8 @@ _SHUT_DOWN = getattr(asyncio, "QueueShutDown", DrainedError)  # From Python 3.13
 @dataclass(frozen=True, eq=False)
 class QueueSource(Stage[T]):
     queue: "asyncio.Queue[Any]"
-    ahead: int | None = None  # In the consumer's steps.
-    # Set for each pass: what it has taken, and how many samples those steps come to.
+    ahead: int | None = None  # How many of the consumer's items may be prepared in advance.
+    # Set for each pass: the items that it has taken, and `ahead` converted to samples.
     loans: Loans | None = None
     most_under_way: int | None = None
 
@@ -49,7 +49,7 @@ class QueueSource(Stage[T]):
         loans, most, under_way = self.loans, self.most_under_way, UnderWay()
         assert loans is not None
         counted_in = () if most is None else (under_way,)
-        # What was in the queue when the drain began, so that producers can't prolong it.
+        # A drain reads only what was queued when it began, so producers can't prolong it.
         backlog = None
         with Interruptible(ctx.drain, ctx.spawn) as waits:
             for number in count():
@@ -58,16 +58,20 @@ class QueueSource(Stage[T]):
                 if ctx.drain.asked:
                     waiting = len(loans.kept) + self.queue.qsize()
                     backlog = waiting if backlog is None else min(backlog - 1, waiting)
-                if backlog == 0 or loans.called_in:
+                if backlog == 0 or loans.closed:
                     return
                 try:
                     value = await self._get(loans.kept, waits)
                 except (_SHUT_DOWN, DrainedError):
                     return
-                if (loan := loans.add(value)) is None:
+                if (key := loans.add(value)) is None:
                     return
                 origin = ("", "", self.input, number, *ctx.laps)
-                yield value, number + 1, Claim(origin, (), counted_in, partial(loans.settle, loan))
+                yield (
+                    value,
+                    number + 1,
+                    Claim(origin, (), counted_in, partial(loans.delivered, key)),
+                )
 
     async def _get(self, kept: deque[Any], waits: Interruptible) -> Any:
         if kept:
@@ -87,7 +91,7 @@ def queues_in(last: Stage[Any]) -> list[QueueSource[Any]]:
 
 
 def refuse_nested(iterable: Any) -> None:
-    """A pipeline's items count as delivered once a stage has them, and so could not go back."""
+    """Items count as delivered once the outer pipeline has them, so they couldn't be returned."""
     last = getattr(iterable, "_stage", None)
     if isinstance(last, Stage) and queues_in(last):
         raise UsageError(

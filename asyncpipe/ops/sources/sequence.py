@@ -1,6 +1,6 @@
 """The source of a list, an array or a table, and of a map-style dataset's indices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from asyncpipe.engine.context import Context
@@ -18,8 +18,8 @@ T = TypeVar("T")
 @dataclass(frozen=True, eq=False)
 class SequenceSource(Indexed[T]):
     items: Any  # Anything with a length whose `__getitem__` costs nothing.
-    slow_len: bool = False
-    check: ListCheck | DatasetCheck | None = None
+    slow_len: bool = field(default=False, compare=False)
+    check: ListCheck | DatasetCheck | None = field(default=None, compare=False)
 
     traits = Traits(Flow.SOURCE)
 

@@ -333,6 +333,12 @@ def test_what_cannot_be_fingerprinted_is_named_and_needs_a_version(tmp_path):
     db.close()
 
 
+def test_an_archive_members_name_counts(tmp_path):
+    for name in "ab":
+        members = ap.source([ap.Member(name, b"", "x.tar")])
+        assert [member.name for member in members.cache(tmp_path)] == [name]
+
+
 def test_superseded_entries_are_logged_with_their_size(tmp_path, caplog):
     list(NUMBERS.map(str).cache(tmp_path))
     (old,) = tmp_path.iterdir()
