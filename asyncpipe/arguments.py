@@ -28,12 +28,16 @@ def positive_or_none(name: str, value: Any) -> int | None:
     return None if value is None else integer(name, value, minimum=1)
 
 
-def seconds(name: str, value: Any) -> float:
+def positive_number(name: str, value: Any, unit: str = "") -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+        raise TypeError(f"{name} must be a number{unit and ' of'}{unit}, not {value!r}.")
     if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be more than 0 seconds, and finite, not {value!r}.")
+        raise ValueError(f"{name} must be more than 0{unit}, and finite, not {value!r}.")
     return float(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    return positive_number(name, value, " seconds")
 
 
 def local_folder(name: str, value: Any) -> str:
@@ -73,7 +77,7 @@ def body_of(fn: Any) -> Any:
     """The function that calling `fn` runs, behind any partials and `__call__`."""
     while isinstance(fn, partial):
         fn = fn.func
-    is_marked = inspect.iscoroutinefunction(fn)  # An object can be, as a mock is.
+    is_marked = inspect.iscoroutinefunction(fn)  # An object may be marked so, as AsyncMock is.
     return fn if is_marked or inspect.isroutine(fn) else type(fn).__call__
 
 
@@ -120,15 +124,7 @@ def names(
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Real) or type(value).__name__ == "bool"  # NumPy's own too.
-
-
-def positive_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be more than 0, and finite, not {value!r}.")
-    return float(value)
+    return isinstance(value, Real) or type(value).__name__ == "bool"  # NumPy's bool is no Real.
 
 
 def weights(name: str, values: Any) -> tuple[float, ...]:
@@ -147,7 +143,7 @@ def plain_function(name: str, value: Any) -> None:
 
 
 def plain_result(name: str, result: Any) -> Any:
-    """For a function whose result nothing awaits. A lambda shows that it is async only here."""
+    """Refuses an awaitable where nothing awaits. For a lambda, only its result can show that."""
     if (hasattr(result, "__await__") and inspect.isawaitable(result)) or inspect.isasyncgen(result):
         discard(result)
         raise MisuseError(
@@ -158,14 +154,14 @@ def plain_result(name: str, result: Any) -> Any:
 
 
 def discard(*results: Any) -> None:
-    """Spares the user Python's warning about coroutines that an error of ours names already."""
+    """Closes coroutines, so that "never awaited" warnings don't follow our own error."""
     for result in results:
         if inspect.iscoroutine(result):
             result.close()
 
 
 def key(name: str, value: Any) -> Callable[[Any], Any]:
-    """A function, or the one that reads this field."""
+    """A `key=` argument as a function. It may be given as one, or as a field to read."""
     if isinstance(value, (str, int)):
         return partial(_field, value)
     plain_function(name, value)
@@ -173,7 +169,7 @@ def key(name: str, value: Any) -> Callable[[Any], Any]:
 
 
 def key_text(getter: Any) -> str:
-    """For a signature: a field is named, where a function can't be."""
+    """A key as it appears in a stage's signature. A function has no stable name to put there."""
     is_field = isinstance(getter, partial) and getter.func is _field
     return f"key={getter.args[0]!r}" if is_field else "key"
 

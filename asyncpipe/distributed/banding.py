@@ -1,7 +1,8 @@
-"""Running a plan for only the samples of one band.
+"""Running a plan for only the samples of one band: a range of hashes (engine/bands.py).
 
-Ranks that split an old rank's batches by number must all make the same batches. They don't if a
-sample is skipped on one of them alone, so then they split its samples, and each makes its own.
+After a change of world size, several new ranks may split one old rank's batches by their numbers.
+That needs all of them to make the same batches, which fails if a sample is skipped on only one.
+So if a stage may skip, they split the samples by hash instead, and each makes its own batches.
 """
 
 from collections.abc import Iterator
@@ -22,26 +23,30 @@ from asyncpipe.ops.transform.expand import Flatten
 
 T = TypeVar("T")
 
-# For a buffer of packed rows: the band of which the rows were made, up to each row's number.
-Earlier: TypeAlias = tuple[tuple[int, Band], ...]
+# For a shuffle of packed rows, which a resume must make again: `(number, band)` says that the rows
+# before that number were packed from that band.
+EarlierBands: TypeAlias = tuple[tuple[int, Band], ...]
 
 
 def skips_may_differ(stage: Stage[Any], nested: bool) -> bool:
-    """Between two runs of it. `nested` says that a pipeline which `flat_map` runs may skip."""
+    """Whether two runs may skip different samples. With `nested`, a `flat_map` may too."""
     left = [stage]
     while left:
         stage = left.pop()
         if stage.traits.skips is Skips.ON_ERROR or (nested and isinstance(stage, Flatten)):
             return True
-        # A state holds a checksum of what `materialize()` keeps.
+        # Skips above `materialize()` can't differ unnoticed: a state has a checksum of its items.
         left += () if stage.traits.flow is Flow.STORE and stage.indexed else stage.inputs
     return False
 
 
 def why_no_bands(stage: Stage[Any], nested: bool) -> str | None:
-    """The name of a stage whose items depend on the skips above it, and then wait in another."""
+    """The name of a stage that rules out bands, as `batch` does in `map().batch().shuffle(n)`.
+
+    It lies above the place where bands apply, and a skip would change the groups that it makes.
+    """
     for cut in _cuts(stage):
-        above = (cut is _first_to_hold(stage) and _pack_above(cut)) or cut
+        above = (cut is _last_with_cursor(stage) and _pack_above(cut)) or cut
         for each in (above.upstream if isinstance(above, Banded) else above).chain():
             drops_tuples = isinstance(each, Zip) and each.paired
             if each.traits.regroups and not drops_tuples and skips_may_differ(each, nested):
@@ -49,16 +54,18 @@ def why_no_bands(stage: Stage[Any], nested: bool) -> str | None:
     return None
 
 
-def before_narrowing(stage: Stage[Any], cursor: Cursor, earlier: Earlier, band: Band) -> Earlier:
-    """What a share must remember if its band changes at `cursor`."""
-    if cursor is None or _pack_above(_first_to_hold(stage)) is None:
+def before_narrowing(
+    stage: Stage[Any], cursor: Cursor, earlier: EarlierBands, band: Band
+) -> EarlierBands:
+    """A share's new `earlier`, if `band` is about to be narrowed at `cursor`."""
+    if cursor is None or _pack_above(_last_with_cursor(stage)) is None:
         return ()
     (_, oldest, _), read, *_ = cursor[0]
     return (*((row, then) for row, then in earlier if row > oldest), (read, band))
 
 
-def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: Earlier) -> Stage[Any]:
-    """The other samples are dropped as early as `cursor` allows."""
+def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: EarlierBands) -> Stage[Any]:
+    """The plan for this band alone. Other samples are dropped as early as `cursor` stays valid."""
     if (name := why_no_bands(stage, False)) is not None:
         raise StateError(
             f"This epoch was divided by sample, which can't go on if a stage above '{name}' skips. "
@@ -71,7 +78,7 @@ def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: Earlier) -> S
             return each.on_inputs(narrowed)
         if isinstance(each, Banded):
             return replace(each, band=band)
-        if each is not _first_to_hold(stage) or (pack := _pack_above(each)) is None:
+        if each is not _last_with_cursor(stage) or (pack := _pack_above(each)) is None:
             return _InBand(each, band, by_first_sequence=False)
         # The buffer rereads rows that were made of a wider band, and they must come out the same.
         oldest = 0 if cursor is None else cursor[0][0][1]
@@ -87,8 +94,8 @@ def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: Earlier) -> S
     return narrowed(stage)
 
 
-def _first_to_hold(stage: Stage[Any]) -> Stage[Any]:
-    """From the end, the first whose cursor is not its input's. Those after it hold nothing."""
+def _last_with_cursor(stage: Stage[Any]) -> Stage[Any]:
+    """The last stage that has a cursor of its own. Those after it just hand on their input's."""
     while (traits := stage.traits).resume is Resume.DIRECT and (
         traits.maps or traits.one_to_one or traits.batches
     ):
@@ -97,8 +104,8 @@ def _first_to_hold(stage: Stage[Any]) -> Stage[Any]:
 
 
 def _cuts(stage: Stage[Any]) -> Iterator[Stage[Any]]:
-    """The stages in which, or below which, the other samples are dropped."""
-    stage = _first_to_hold(stage)
+    """Where other bands' samples are dropped: within a `Banded` stage, or else just below it."""
+    stage = _last_with_cursor(stage)
     if stage.traits.flow is Flow.MERGE and not stage.indexed:
         for part in stage.inputs:
             yield from _cuts(part)
@@ -107,7 +114,7 @@ def _cuts(stage: Stage[Any]) -> Iterator[Stage[Any]]:
 
 
 def _pack_above(buffer: Stage[Any]) -> Pack | None:
-    """The one whose rows this shuffles, if it does."""
+    """The `pack` whose rows this stage shuffles, if it does."""
     if not isinstance(buffer, ShuffleBuffer):
         return None
     stage = buffer.upstream
@@ -119,8 +126,7 @@ def _pack_above(buffer: Stage[Any]) -> Pack | None:
 @dataclass(frozen=True, eq=False)
 class _InBand(UnaryStage[T]):
     band: Band
-    by_first_sequence: bool  # Of a packed row, whose origin adds a place within that.
-
+    by_first_sequence: bool  # For packed rows, whose origin is a sequence's plus an offset.
     traits = Traits(Flow.FILTER, keeps_values=True)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:

@@ -19,30 +19,33 @@ T = TypeVar("T")
 
 
 def as_rank(stage: Stage[Any], rank_info: RankInfo, among: int = 1) -> Stage[Any]:
-    """A plan that gives the same batches on every rank that runs it, `among` so many at once."""
+    """The plan as that rank ran it, made repeatable. `among` such copies will be open at once."""
     return stage.on_inputs(lambda part: as_rank(part, rank_info, among)).for_rank(rank_info, among)
 
 
-def sifted(
+def only_batches(
     stage: Stage[Any], at: int, wanted: Callable[[], Iterator[int]], unit: int = 1
 ) -> Stage[Any]:
-    """For the `wanted` batches alone, opened after `at`. The rest are dropped before decoding."""
+    """The plan for only the `wanted` batches, to be opened at the cursor after batch `at`.
+
+    The other batches' samples are dropped above `batch` and the maps, so they are never decoded.
+    `unit` is how many of this stage's items make one batch.
+    """
     if isinstance(stage, Batch):
-        return stage.on_inputs(lambda part: sifted(part, at, wanted, unit * stage.size))
+        return stage.on_inputs(lambda part: only_batches(part, at, wanted, unit * stage.size))
     if stage.traits.one_to_one:
-        return stage.on_inputs(lambda part: sifted(part, at, wanted, unit))
+        return stage.on_inputs(lambda part: only_batches(part, at, wanted, unit))
 
     def numbers() -> Iterator[int]:
         for batch in wanted():
             yield from range((batch - at) * unit, (batch - at + 1) * unit)
 
-    return (_SiftIndexed if isinstance(stage, Indexed) else _Sift)(stage, numbers)
+    return (_KeepNumberedIndexed if isinstance(stage, Indexed) else _KeepNumbered)(stage, numbers)
 
 
 @dataclass(frozen=True, eq=False)
-class _Sift(UnaryStage[T]):
-    numbers: Callable[[], Iterator[int]]  # Counted from the cursor, rising, and without end.
-
+class _KeepNumbered(UnaryStage[T]):
+    numbers: Callable[[], Iterator[int]]  # The items to keep, counted from the cursor. Endless.
     traits = Traits(Flow.SLICE, keeps_values=True)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
@@ -56,7 +59,7 @@ class _Sift(UnaryStage[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class _SiftIndexed(_Sift[T]):
+class _KeepNumberedIndexed(_KeepNumbered[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         size = await size_of(self.upstream, ctx)
 

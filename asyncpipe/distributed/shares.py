@@ -1,4 +1,8 @@
-"""One rank's part of an epoch: its own share, or what it was dealt of an earlier world's.
+"""One rank's part of an epoch.
+
+Normally that is one share: all the batches that this rank makes. If the world size changes within
+an epoch, what is left of the old ranks' shares is dealt to the new ranks (checkpoint/resuming.py).
+Each then runs the plan as those old ranks would have, and keeps only its own part.
 
 "Batch" here means an item that the consumer receives, whatever it is.
 """
@@ -8,8 +12,8 @@ from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any, NamedTuple, TypeVar
 
-from asyncpipe.distributed.banding import Earlier, banded
-from asyncpipe.distributed.rerun import as_rank, sifted
+from asyncpipe.distributed.banding import EarlierBands, banded
+from asyncpipe.distributed.rerun import as_rank, only_batches
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
@@ -20,23 +24,24 @@ from asyncpipe.ops.sources.iterables import iterables_in
 
 T = TypeVar("T")
 
-_MOST_OPEN = 16  # Each has its own buffers and files.
+_MOST_OPEN = 16  # Shares at once. Each has its own buffers and files.
 
 
 class Share(NamedTuple):
     """Some of the batches that `rank` makes in this epoch."""
 
     rank: int
-    inputs: dict[str, str]
+    inputs: dict[str, str]  # That rank's `Memo.found`.
     cursor: Cursor = None
     at: int = 0  # How many batches lie before the cursor.
     ended: bool = False
-    # What had been delivered when it was dealt: all before `since`, and after that a bit for each.
+    # The batches that had been delivered when the share was dealt: all those before `since`, and
+    # batch `since + n` if bit n of `gone` is set.
     since: int = 0
     gone: int = 0
-    stripe: Stripe = WHOLE  # Of the batches that were left then.
-    band: Band = EVERY_SAMPLE  # In place of a stripe, where a stage may skip.
-    earlier: Earlier = ()
+    stripe: Stripe = WHOLE  # This rank's part of the batches that were left then.
+    band: Band = EVERY_SAMPLE  # Or its part of the samples, if a stage may skip. See banding.py.
+    earlier: EarlierBands = ()
 
     def turn_of(self, batch: int) -> int | None:
         """Its number among the batches that were left, if it is one of them."""
@@ -47,7 +52,7 @@ class Share(NamedTuple):
         return offset - before.bit_count()
 
     def batches(self) -> Iterator[int]:
-        """The numbers of those still to come, without end."""
+        """The numbers of the batches that this rank has yet to give. It never ends."""
         for batch in count(max(self.at, self.since)):
             if (turn := self.turn_of(batch)) is not None and self.stripe.takes(turn):
                 yield batch
@@ -58,12 +63,12 @@ class RankProgress(NamedTuple):
 
     world_size: int  # With which the epoch began.
     shares: tuple[Share, ...]
-    # Once the epoch has been dealt again: how many batches of each first rank had been delivered
-    # by then, or None for all. From this each rank can work out the others' lengths.
+    # Set when the epoch is dealt anew: how many batches of each original rank had been delivered,
+    # or None if all had. From this each rank can work out the others' lengths.
     taken: tuple[int | None, ...] | None = None
-    padded: int = 0
-    padding: Cursor = None
-    banded: bool = False  # Then each share stands alone, and no rank's length is known.
+    padded: int = 0  # How many batches of padding this rank has given.
+    padding: Cursor = None  # In the rerun of its epoch that makes them.
+    banded: bool = False  # Whether shares are split by sample. Then no rank's length is known.
 
     @classmethod
     def own(cls, rank_info: RankInfo, since: int = 0) -> "RankProgress":
@@ -71,6 +76,7 @@ class RankProgress(NamedTuple):
 
     @property
     def dealt(self) -> bool:
+        """Whether the epoch has been divided anew, after a change of world size."""
         return self.taken is not None
 
     def finished(self) -> "RankProgress":
@@ -80,14 +86,17 @@ class RankProgress(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Shares(UnaryStage[T]):
-    """The shares advance side by side, as they did on the old ranks. So what is left of each stays
-    alike for another deal, and the ranks that split one stay close together in it."""
+    """Runs the plan once for each of this rank's shares, and takes batches from them in turn.
+
+    So the shares advance together, as they did on the old ranks. If the world size changes again,
+    they have about as much left, and ranks that split one share are near each other in it.
+    """
 
     traits = Traits(Flow.REORDER, keeps_values=True)
 
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         shares = list(cursor.shares)
-        for together in self._phases(cursor):
+        for together in self._groups(cursor):
             inputs, batches, due = {}, {}, {}
             for n in together:
                 own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
@@ -107,12 +116,12 @@ class Shares(UnaryStage[T]):
                     shares[n] = share._replace(ended=True)
                     del due[n]
 
-    def _phases(self, progress: RankProgress) -> list[list[int]]:
-        """The shares that are open together."""
+    def _groups(self, progress: RankProgress) -> list[list[int]]:
+        """The unfinished shares, in groups. Each group is read to its end before the next."""
         left = [n for n, share in enumerate(progress.shares) if not share.ended]
         if iterables_in(self) or any(s.endless_stage(False) for s in self.chain()):
             return [left]  # One that never ends would keep out all after it.
-        # By their places in the list, so that a resume makes the same groups.
+        # Finished shares keep their places, so that a resume makes the same groups.
         return [list(group) for _, group in groupby(left, lambda n: n // _MOST_OPEN)]
 
     async def _prepare(
@@ -126,5 +135,5 @@ class Shares(UnaryStage[T]):
         if share.band != EVERY_SAMPLE:
             stage = banded(stage, share.band, share.cursor, share.earlier)
         if share.stripe != WHOLE or share.gone or share.since > share.at:
-            stage = sifted(stage, share.at, share.batches)
+            stage = only_batches(stage, share.at, share.batches)
         return ctx, stage

@@ -1,4 +1,8 @@
-"""Makes all ranks take the same number of steps, by padding the short or cutting the long."""
+"""Makes all ranks take the same number of steps, by padding the short or cutting the long.
+
+If every rank's length can be worked out, each does that by itself. Otherwise they tell each other
+as they go, through a `Meeting`.
+"""
 
 import copy
 import sys
@@ -32,7 +36,7 @@ _SAMPLES_A_ROUND = 64
 
 
 def lengths(stage: Stage[Any], listed: Callable[[Stage[Any]], int], ranks: int) -> list[int] | None:
-    """Each rank's, if they are known."""
+    """Each rank's length, or None if they are not known."""
     known: dict[str, int | None] = {}
     found = []
     for rank in range(ranks):
@@ -48,7 +52,7 @@ class EvenSteps(UnaryStage[T]):
 
     upstream: Shares[T]
     uneven: str
-    step: int  # How many this rank has delivered already.
+    step: int  # How many batches this rank has delivered already.
     meeting: Meeting | None
     borrows: bool = False  # Whether a rank with no data is padded with another's.
 
@@ -57,7 +61,7 @@ class EvenSteps(UnaryStage[T]):
         return Traits(Flow.SLICE, keeps_values=True, looks_ahead=self.uneven == "drop")
 
     def tracker(self) -> None:
-        """Ranks never divide a queue."""
+        """It needs none, since ranks never divide a queue."""
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
         return ctx.supervise(self, cursor, StageStats())
@@ -65,7 +69,7 @@ class EvenSteps(UnaryStage[T]):
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         meeting, fresh = self.meeting, not self.step and not cursor.dealt
         with nullcontext() if meeting is None else closing(meeting):
-            may_defer = fresh and not self.borrows  # To borrow its first item, a rank must meet.
+            may_defer = fresh and not self.borrows  # Borrowing needs the meeting first.
             deferred = meeting is not None and (
                 (may_defer and meeting.deferred) or not await meeting.arrive(ctx, may_defer)
             )
@@ -82,19 +86,17 @@ class EvenSteps(UnaryStage[T]):
             empty = [not total for total in totals or ()]
             if meeting is not None:
                 empty = await meeting.set_out(ctx, empty=first is None)
-            lender = self._lender(ctx, empty) if fresh else None
-            items = rest if first is None else prepend(first, rest)
+            donor = self._donor_rank(ctx, empty) if fresh else None
+            items = rest if first is None else ctx.closing(prepend(first, rest))
             del first
             found, known = ctx.memo.found, 0
             commits, pinned = ctx.memo.commits, 0
-            async with (
-                aclosing(items),
-                aclosing(self._even(ctx, items, cursor, totals, lender)) as even,
-            ):
-                if given:
+            # Not `ctx.closing`: it uses the meeting, and so must be closed before that is.
+            async with aclosing(self._even(ctx, items, cursor, totals, donor)) as even:
+                if given:  # It went out before the meeting, but must still be counted.
                     await anext(even, None)
                 async for item in even:
-                    # An iterable's first items may come after the meeting, as in a `concat`.
+                    # Compare what was found since the meeting, as by a later input of a `concat`.
                     if meeting is not None and len(found) != known:
                         new, known = dict(islice(found.items(), known, None)), len(found)
                         await meeting.compare_late(sorted(new.items() - lasting(new).items()))
@@ -103,7 +105,7 @@ class EvenSteps(UnaryStage[T]):
                         await meeting.compare_late(sorted(commits.items()))
                     yield item
 
-    def _lender(self, ctx: Context, empty: list[bool]) -> int | None:
+    def _donor_rank(self, ctx: Context, empty: list[bool]) -> int | None:
         """The rank whose batches this one is padded with, if it has none of its own."""
         if self.uneven == "allow" or not any(empty) or all(empty):
             return None
@@ -119,19 +121,19 @@ class EvenSteps(UnaryStage[T]):
         items: Items[T],
         progress: RankProgress,
         totals: list[int] | None,
-        lender: int | None,
+        donor: int | None,
     ) -> Items[T]:
         if self.uneven == "allow":
             return items
         if self.uneven == "pad":
             steps = None if totals is None else max(totals) - self.step
-            return self._padded(ctx, items, progress, steps, lender)
+            return self._padded(ctx, items, progress, steps, donor)
         if totals is None:
             return self._cut_by_agreement(ctx, items)
         return self._cut(ctx, items, min(totals) - self.step)
 
     async def _totals(self, ctx: Context, progress: RankProgress) -> list[int] | None:
-        """Each rank's steps in this epoch, or since it was dealt again. None if they must talk."""
+        """Each rank's steps in this epoch, or since it was dealt anew. None if they are unknown."""
         if self.uneven == "allow":
             return None
         plan, found = self.upstream.upstream, None
@@ -154,7 +156,7 @@ class EvenSteps(UnaryStage[T]):
         return await ctx.threads.run(_dealt_lengths, left, ctx.rank_info.world_size)
 
     async def _cut(self, ctx: Context, items: Items[T], steps: int) -> Items[T]:
-        """The rest are read too, so that they are counted and a cache above is completed."""
+        """The first `steps` items. The rest are read too, to count them and to complete a cache."""
         async for item in items:
             if (steps := steps - 1) >= 0:
                 yield item
@@ -162,7 +164,7 @@ class EvenSteps(UnaryStage[T]):
                 ctx.stats[self.name].skipped += 1
 
     async def _cut_by_agreement(self, ctx: Context, items: Items[T]) -> Items[T]:
-        """In rounds, ahead of the consumer: each says how many it holds, and all give the least."""
+        """In each round, every rank says how many items it has ready, and all give the least."""
         assert self.meeting is not None
         batches = any(stage.traits.batches for stage in self.chain())
         most = _BATCHES_A_ROUND if batches else _SAMPLES_A_ROUND
@@ -188,11 +190,12 @@ class EvenSteps(UnaryStage[T]):
         items: Items[T],
         progress: RankProgress,
         steps: int | None,
-        lender: int | None,
+        donor: int | None,
     ) -> Items[T]:
-        meeting = self.meeting if steps is None else None
+        """All items, then padding up to `steps`, or up to the longest rank if that is None."""
+        # An iterable may give nothing when it is read again, so keep a spare batch to pad with.
         may_run_dry = any(source.is_an_object for source in iterables_in(self))
-        given, spare = 0, None
+        given, spare, meeting = 0, None, self.meeting if steps is None else None
         async for item in items:
             if may_run_dry and not given:
                 with suppress(StageError):  # It may never be needed.
@@ -202,35 +205,34 @@ class EvenSteps(UnaryStage[T]):
                 meeting.report(ctx, given)
             yield item
         progress = progress.finished()
-        # Read in a task of its own: a rank that hosts the channel may exit once all have ended.
-        news: Queue[int] = Queue(sys.maxsize, sys.maxsize, StageStats())
+        # Another task reads the others' counts at once, and not at the consumer's pace: the rank
+        # that hosts the channel may exit as soon as all have reported their end.
+        longest: Queue[int] = Queue(sys.maxsize, sys.maxsize, StageStats())
         with ctx.background() as scope:
             if meeting is None or ctx.drain.asked:
-                news.put((steps or 0, None, ()))
-                news.end()
+                longest.put((steps or 0, None, ()))
+                longest.end()
             else:
-                scope.spawn(news.fill_and_end, meeting.longest(ctx))
-            async with (
-                aclosing(self._padding(ctx, progress, spare, lender)) as padding,
-                aclosing(news.items()) as longest,
-            ):
-                async for wanted, _, _ in longest:
-                    while given < wanted and not ctx.drain.asked:
-                        value, position, origin = await anext(padding)
-                        progress = progress._replace(padded=progress.padded + 1, padding=position)
-                        given += 1
-                        ctx.stats[self.name].items += 1
-                        yield value, progress, origin
+                scope.spawn(longest.fill_and_end, meeting.longest(ctx))
+            padding = ctx.closing(self._padding(ctx, progress, spare, donor))
+            async for wanted, _, _ in ctx.closing(longest.items()):
+                while given < wanted and not ctx.drain.asked:
+                    value, position, origin = await anext(padding)
+                    progress = progress._replace(padded=progress.padded + 1, padding=position)
+                    given += 1
+                    ctx.stats[self.name].items += 1
+                    yield value, progress, origin
 
     async def _padding(
-        self, ctx: Context, progress: RankProgress, spare: Item[T] | None, lender: int | None
+        self, ctx: Context, progress: RankProgress, spare: Item[T] | None, donor: int | None
     ) -> Items[T]:
-        """The rank's epoch again: one batch, given over and over, would bias training."""
+        """The rank's epoch again, without end. One batch over and over would bias training, so that
+        is only for a source that can't be read twice."""
         plan, cursor = self.upstream.upstream, progress.padding
-        # In a larger world this rank's own share may be empty, and the first world's were not.
-        rank = ctx.rank_info.rank % progress.world_size if lender is None else lender
+        # Use a share of the world that began the epoch: in a larger one, this rank's may be empty.
+        rank = ctx.rank_info.rank % progress.world_size if donor is None else donor
         rank_info = RankInfo(rank, progress.world_size)
-        if progress.dealt or lender is not None:
+        if progress.dealt or donor is not None:
             plan = await ctx.threads.run(as_rank, plan, rank_info)
         once = _reads_once(plan)
         dry = once and spare is not None
@@ -276,6 +278,7 @@ def _reads_once(plan: Stage[Any]) -> bool:
 
 
 async def _lengths(ctx: Context, plan: Stage[Any], ranks: int) -> list[int] | None:
+    """`lengths`, within a pass. A dry run first finds the sources that have to be listed."""
     asked: dict[str, Stage[Any]] = {}
 
     def note(stage: Stage[Any]) -> int:
@@ -290,6 +293,7 @@ async def _lengths(ctx: Context, plan: Stage[Any], ranks: int) -> list[int] | No
 
 
 def _dealt_lengths(left: list[int], ranks: int) -> list[int]:
+    """Each new rank's length, when shares with so many batches `left` are dealt to them."""
     hands = (deal(len(left), RankInfo(rank, ranks)) for rank in range(ranks))
     return [
         sum(left[n] for n in whole) + sum(stripe.count(left[n]) for n, stripe in striped)

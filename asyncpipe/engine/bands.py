@@ -1,6 +1,7 @@
-"""Dividing samples by a hash of their origins, where ranks may not all see the same sequence.
+"""Dividing samples among ranks by a hash of their origins. A band is a range of those hashes.
 
-Saved states depend on who gets what, so it must never change.
+Unlike dividing by position, this works even if ranks skip different samples. Saved states depend
+on which rank gets what, so the arithmetic must never change.
 """
 
 from itertools import accumulate
@@ -11,7 +12,7 @@ from asyncpipe.engine.items import Origin, identity
 from asyncpipe.engine.randomness import derive
 
 _HASHES = 2**32
-_SLIVER = 64  # A rank does not read a share for less than this part of its work.
+_MIN_PART = 64  # A rank gets no part of a band that is under 1/64 of its work: it is not worth it.
 
 
 class Band(NamedTuple):
@@ -30,7 +31,11 @@ EVERY_SAMPLE = Band()
 def deal_bands(
     bands: list[Band], may_cut: list[bool], rank_info: RankInfo
 ) -> list[tuple[int, Band]]:
-    """A rank's parts of these, by number. They are laid end to end and cut into equal stretches."""
+    """A rank's parts of these bands, each with the number of the band that it is from.
+
+    The bands are laid end to end and cut into equal stretches, one for each rank. A cut moves to
+    the nearest edge of its band if that may not be cut, or if the part would be tiny.
+    """
     edges = [0, *accumulate(band.high - band.low for band in bands)]
     stretch = edges[-1] // rank_info.world_size
 
@@ -39,7 +44,7 @@ def deal_bands(
         for number, divisible in enumerate(may_cut):
             if edges[number] < at < edges[number + 1]:
                 nearest = min(edges[number : number + 2], key=lambda edge: abs(edge - at))
-                return at if divisible and abs(nearest - at) * _SLIVER > stretch else nearest
+                return at if divisible and abs(nearest - at) * _MIN_PART > stretch else nearest
         return at
 
     start, end = cut(rank_info.rank), cut(rank_info.rank + 1)

@@ -1,4 +1,8 @@
-"""Origins that keep a queue's items from being done until what was made of them is delivered."""
+"""Reference counts for the items that a pipeline takes from an `asyncio.Queue`.
+
+`task_done()` may be called for an item only once all that was made of it has been delivered or
+dropped. So its origin is a `Claim`, and each new sample's origin is a claim on those of its inputs.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -8,7 +12,7 @@ from asyncpipe.engine.items import Origin
 
 
 class UnderWay:
-    """How many samples from one source are on their way to the consumer."""
+    """Counts one source's samples that have not reached the consumer, to enforce its `ahead=`."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -21,7 +25,7 @@ class Claim(tuple[Any, ...]):
     counted_in: Sequence[UnderWay]
     _parents: Sequence["Claim"]
     _on_done: Callable[[], None] | None
-    _holds: int
+    _references: int
     _released: bool
 
     def __new__(
@@ -33,36 +37,35 @@ class Claim(tuple[Any, ...]):
     ) -> Self:
         self = super().__new__(cls, origin)
         self.counted_in, self._parents, self._on_done = counted_in, parents, on_done
-        self._holds, self._released = 1, False
+        self._references, self._released = 1, False
         for parent in parents:
-            parent._holds += 1
-        for under_way in counted_in:
-            under_way.count += 1
+            parent._references += 1
+        for counter in counted_in:
+            counter.count += 1
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (tuple(self),)  # Workers and caches get the plain origin.
 
-    def uncount(self) -> Sequence[UnderWay]:
-        """For a sample that a stage keeps until it has more, and that must not keep those out."""
+    def uncount(self) -> None:
+        """Stop counting it against `ahead=`. A stage that holds it may need more input first."""
         counted_in, self.counted_in = self.counted_in, ()
-        for under_way in counted_in:
-            under_way.count -= 1
-            under_way.fell.notify()
-        return counted_in
+        for counter in counted_in:
+            counter.count -= 1
+            counter.fell.notify()
 
     def release(self) -> None:
         if not self._released:
             self._released = True
             self.uncount()
-            self._let_go()
+            self._drop_reference()
 
-    def _let_go(self) -> None:
-        self._holds -= 1
-        if not self._holds:
+    def _drop_reference(self) -> None:
+        self._references -= 1
+        if not self._references:
             parents, self._parents = self._parents, ()
             for parent in parents:
-                parent._let_go()
+                parent._drop_reference()
             if self._on_done is not None:
                 self._on_done()
 

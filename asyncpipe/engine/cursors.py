@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.engine.items import Cursor
 
-Log: TypeAlias = list[tuple[int, ...]]  # Of skips: each is a stage's number, then an identity.
+Log: TypeAlias = list[tuple[int, ...]]  # For each skip: the stage's number, the sample's identity.
 
 
 class Marked(NamedTuple):
@@ -23,9 +23,12 @@ class SkippedBetween(NamedTuple):
     last: Cursor
 
 
-class Revised(NamedTuple):
-    """Stands for a long tuple, which it would cost too much to copy for each item: `base`, with
-    the first `length` of `changes` made. Those are `(index, value)`, and only ever appended."""
+class PatchedTuple(NamedTuple):
+    """Stands for a tuple that is too long to copy for each item, as a wide mix's cursor is.
+
+    It is `base` with the first `length` of `changes` applied. Many cursors share that list of
+    `(index, value)`, so it may only be appended to.
+    """
 
     base: tuple[Cursor, ...]
     changes: list[tuple[int, Cursor]]
@@ -41,7 +44,7 @@ class Revised(NamedTuple):
 def cursor_to_json(cursor: Cursor) -> Any:
     if isinstance(cursor, Marked):
         return cursor_to_json(cursor.cursor)
-    if isinstance(cursor, Revised):
+    if isinstance(cursor, PatchedTuple):
         return cursor_to_json(cursor.whole())
     if isinstance(cursor, SkippedBetween):
         return [list(sample) for sample in sorted(_skipped(cursor))]
@@ -53,6 +56,7 @@ def cursor_from_json(data: Any) -> Cursor:
 
 
 def _skipped(window: SkippedBetween) -> set[tuple[int, ...]]:
+    """What each log has gained from the first cursor to the last."""
     starts: dict[int, int] = {}
     for mark in _marks(window.first):
         starts[id(mark.log)] = min(mark.length, starts.get(id(mark.log), mark.length))
@@ -68,5 +72,5 @@ def _marks(cursor: Cursor) -> Iterator[Marked]:
         yield cursor
         yield from _marks(cursor.cursor)
     elif isinstance(cursor, tuple):
-        for part in cursor.whole() if isinstance(cursor, Revised) else cursor:
+        for part in cursor.whole() if isinstance(cursor, PatchedTuple) else cursor:
             yield from _marks(part)

@@ -1,6 +1,7 @@
-"""Dealing things out to ranks: whole while they divide evenly, and the rest in stripes.
+"""Dealing things, such as files, to ranks in turn, as cards are dealt.
 
-Saved states depend on who gets what, so it must never change.
+Those left over after the last full round are split: each rank gets a stripe of their records.
+Saved states depend on which rank gets what, so the arithmetic must never change.
 """
 
 from math import gcd
@@ -19,7 +20,7 @@ ALONE = RankInfo(0, 1)
 
 
 class Stripe(NamedTuple):
-    """The numbers whose slot is from `low` up to `high`. They are evenly spread."""
+    """An evenly spread subset of 0, 1, 2, ...: those whose `slot` is in `range(low, high)`."""
 
     step: int
     period: int
@@ -44,8 +45,8 @@ WHOLE = Stripe(1, 1, 0, 1)
 def deal(count: int, rank_info: RankInfo) -> tuple[range, list[tuple[int, Stripe]]]:
     """Which of `count` things a rank gets whole, and its stripes of those that are left over.
 
-    The leftovers are laid end to end and cut into equal stretches. So a rank opens two at most,
-    where striping each over all ranks would have every rank read them all.
+    The leftovers are laid end to end and cut into equal stretches, so a rank opens at most two of
+    them. If each were striped over all ranks, every rank would have to read them all.
     """
     rank, world_size = rank_info
     left = count % world_size

@@ -16,6 +16,8 @@ class DrainedError(Exception):
 
 
 class Drain:
+    """Whether `Loader.drain()` has been called. Sources then end, and the rest runs on."""
+
     def __init__(self) -> None:
         self.asked = False
         self.changed = Signal()
@@ -41,6 +43,7 @@ class Interruptible:
         self._stop_watching()
 
     async def wait(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Await `call()`. A drain cancels it, by making its timeout due, and raises here."""
         if self._drain.asked:
             raise DrainedError
         self._limit = limit = asyncio.timeout(None)

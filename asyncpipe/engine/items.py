@@ -1,11 +1,16 @@
 """What stages yield: `(value, cursor, origin)`, all plain tuples because they are made per sample.
 
-A cursor is a scalar or a nest of tuples, opaque to all but the stage that made it. Opening that
-stage with it gives what follows the item; `None` is the start.
+A cursor is a scalar or nested tuples, and only the stage that made it can read it. Opening that
+stage with it gives what follows the item. `None` is the start.
 
-A sample's origin is `(url, version, input, index, *records)`. The numbers identify it. The URL and
-version, which may be empty, say what it was read from. Negative records mark a lap or a
-draw. A batch's origin is the tuple of its samples'.
+An origin says where a sample came from: `(url, version, input, index, *records)`.
+- `url` and `version`, which may be empty, are those of the file that it was read from.
+- `input` is its source's number in the pipeline, and `index` the place there of it or its file.
+- `records` has a number for each stage that made several items of one, such as a reader. Negative
+  ones tell apart the laps of a `repeat`, or the times that `sample` drew the same item.
+
+The numbers alone identify the sample, and seed its randomness. A batch's origin is the tuple of
+its samples' origins.
 """
 
 import zlib
@@ -38,23 +43,24 @@ def identity(origin: Origin) -> tuple[int, ...]:
 
 
 def child(origin: Origin, number: int) -> Origin:
-    """Of one of the items that are made from this sample or batch."""
+    """The origin of one of the items that are made from this sample or batch."""
     return ("", "", *identity(origin), number) if is_batch(origin) else (*origin, number)
 
 
 def in_any_input(origin: Origin) -> Origin:
-    """For a seed that must be the same wherever its pipeline is used."""
+    """Without its source's number, for a seed that must not change when pipelines are combined."""
     return ("", "", 0, *identity(origin)[1:])
 
 
 def marked(origin: Origin, marks: tuple[int, ...]) -> Origin:
+    """With these numbers added to each sample's records."""
     if marks and is_batch(origin):
         return tuple(marked(sample, marks) for sample in origin)
     return origin + marks
 
 
 def numbers_within(origin: Origin, first_input: int) -> Origin:
-    """The same for a sample or batch in each copy of a pipeline, given where its inputs begin."""
+    """Its numbers, with sources counted from `first_input`: equal in all copies of a pipeline."""
     if is_batch(origin):
         return tuple(numbers_within(sample, first_input) for sample in origin)
     return (origin[2] - first_input, *origin[3:])
@@ -67,19 +73,19 @@ def with_input_moved(origin: Origin, shift: int) -> Origin:
 
 
 def version_of(origin: Origin) -> str:
-    """A batch is stood for by its first sample."""
+    """For a batch, that of its first sample."""
     return version_of(origin[0]) if is_batch(origin) else str(origin[1])
 
 
 def stamped(origin: Origin, version: str) -> Origin:
-    """With one more version of what it was read from. A batch's goes to its first sample."""
+    """With the version of another file appended to its own, or to that of its first sample."""
     if is_batch(origin):
         return (stamped(origin[0], version), *origin[1:])
     return (origin[0], origin[1] + version, *origin[2:])
 
 
 async def gather(items: Items[T], into: deque[Item[T]], count: int) -> bool:
-    """Enough to be worth a trip to a thread. Returns whether the items have ended."""
+    """Read enough items to be worth sending to a thread. Returns whether they have ended."""
     size = 0
     async for item in items:
         into.append(item)
@@ -115,7 +121,9 @@ def describe(origin: Origin) -> errors.Origin:
     )
 
 
-def locate(error: BaseException, stage: str, origin: Origin | None, item: Any) -> errors.Error:
+def locate(
+    error: BaseException, stage: str, origin: Origin | None = None, item: Any = None
+) -> errors.Error:
     """`error` as the user should meet it: one of ours, naming the stage and the sample."""
     if isinstance(error, errors.Error) and type(error) is not errors.Error and not error.stage:
         located = error

@@ -19,7 +19,8 @@ _MASK = 2**64 - 1
 _SORTED_UP_TO = 4096
 _FEISTEL_ROUNDS = 6
 
-# [pass key, stage number, origin, generator]. The generator is built only if it is asked for.
+# The call of a user's function that is running: [pass key, stage number, origin, generator].
+# The generator is None until `rng()` asks for it, since building one is slow.
 current_call: ContextVar[list[Any]] = ContextVar("asyncpipe_call")
 
 
@@ -77,7 +78,7 @@ class Permutation:
             return self._table[positions]
         result = self._encrypt(positions)
         while (outside := result >= self._size).any():
-            result[outside] = self._encrypt(result[outside])
+            result[outside] = self._encrypt(result[outside])  # Cycle walking.
         return result
 
     def _encrypt(self, values: Positions) -> Positions:

@@ -13,6 +13,8 @@ from asyncpipe.engine.traits import Flow
 
 
 class HeldInput:
+    """An item that a stage has read, and may yet make outputs of."""
+
     def __init__(self, item: Item[Any]) -> None:
         self.value, self.origin = item[0], item[2]
         self.claims = claims_in(item[2])
@@ -29,7 +31,10 @@ class HeldInput:
 
 
 def made_of(origin: Origin, inputs: list[HeldInput], whole: bool = False) -> Origin:
-    """With a claim on these inputs. It counts as one sample, or as all of theirs if `whole`."""
+    """`origin` as a claim on these inputs, which it replaces in the count for `ahead=`.
+
+    There it counts as one sample of each source or, if `whole`, as all the inputs did together.
+    """
     counted_in = [each for held in inputs for each in held.counted_in]
     for held in inputs:
         held.outputs += 1
@@ -41,7 +46,7 @@ def made_of(origin: Origin, inputs: list[HeldInput], whole: bool = False) -> Ori
 def _claiming(origin: Origin, parents: list[Claim], counted_in: list[UnderWay]) -> Origin:
     if not is_batch(origin):
         return Claim(origin, parents, counted_in)
-    shared = Claim((), parents)
+    shared = Claim((), parents)  # So that a batch needs one link for each sample and each parent.
     last = len(origin) - 1
     samples = [_claiming(each, [shared], counted_in * (n == last)) for n, each in enumerate(origin)]
     shared.release()
@@ -100,8 +105,11 @@ class BufferTracker(Tracker):
 
 
 class _OpaqueTracker(BufferTracker):
-    """For a user's generator. An output is taken to use up all that was read before it, unless it
-    is an input or a list of inputs: then it uses up only as far as the last of those."""
+    """For a user's generator, which does not say what it made each output of.
+
+    An output is assumed to use up all inputs read so far. If it is itself an input, or a list of
+    inputs, it uses up only those up to the last of them.
+    """
 
     def asks_again(self, part: int) -> None:
         self.finish(*[number for number, held in self.held.items() if held.outputs])

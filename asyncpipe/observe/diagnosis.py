@@ -8,8 +8,9 @@ from typing import Any
 from asyncpipe.engine.items import describe
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import StageStats
+from asyncpipe.ops.transform.mapping import Map
 
-# Parts of the time.
+# Fractions of the elapsed time. docs/diagnosing.md lists the rules that use them.
 _NEGLIGIBLE_WAIT = 0.1
 _HOLDS_THE_LOOP = 0.6
 _HOLDS_UP_THE_NEXT = 0.4
@@ -19,12 +20,12 @@ _MOST_NAMED = 8
 
 @dataclass(frozen=True)
 class Times:
-    """Seconds: in passes, waited by the consumer, and by stage."""
+    """Totals in seconds."""
 
-    elapsed: float
-    waited: float
-    busy: dict[str, float]
-    late: dict[str, float]  # Waited for, through its own slowness.
+    elapsed: float  # While a pass was running.
+    waited: float  # By the consumer.
+    busy: dict[str, float]  # In each stage's function.
+    late: dict[str, float]  # Waiting for each stage, apart from when it lacked input itself.
 
     @staticmethod
     def of(stats: Mapping[str, StageStats], elapsed: float, output: str) -> "Times":
@@ -59,11 +60,11 @@ def bottleneck(
         return times.busy.get(stage.name, 0)
 
     def late(stage: Stage[Any]) -> float:
-        # A map whose calls are all its work can't be later than they were long.
-        plain = getattr(stage, "executor", None) == "thread" and getattr(stage, "simply_called", 0)
+        # A plain thread map only makes calls, so any wait beyond their time had another cause.
+        plain = isinstance(stage, Map) and stage.executor == "thread" and stage.simply_called
         return min(times.late.get(stage.name, 0), busy(stage) if plain else math.inf)
 
-    # On the caller's loop, they run only while the consumer does not.
+    # On the caller's loop, serial stages can run only while the consumer waits.
     if sum(map(busy, serial)) > _HOLDS_THE_LOOP * (times.waited if guest else times.elapsed):
         culprit = named = max(serial, key=busy)
     elif sum(map(late, queued)) > _HOLDS_UP_THE_NEXT * times.elapsed:
@@ -91,6 +92,7 @@ def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
             return f"'{stage.name}' on {describe(origin)}"
     ahead = {each for stage in stages if _is_ahead(stage, stats) for each in stage.chain()}
     stages = [stage for stage in stages if stage not in ahead] or stages
+    # Stages that run the user's code but are not timed, such as a generator.
     suspects = [stage for stage in stages if stage.remedy and not stats[stage.name].busy_s]
     for stage in reversed(stages):
         for queue in stats[stage.name].watched():
@@ -116,7 +118,7 @@ def _either(stages: list[Stage[Any]]) -> str:
 
 
 def _is_ahead(stage: Stage[Any], stats: Mapping[str, StageStats]) -> bool:
-    """Whether it has results that are not being asked for, which clears all that is above it."""
+    """Whether it has results that nobody is asking for. Then no stage above it is to blame."""
     has_one_queue = stage.traits.maps or stage.traits.one_to_one
     queues = stats[stage.name].watched() if has_one_queue else []
     return any(map(len, queues)) and not any(queue.starved() for queue in queues)

@@ -13,7 +13,7 @@ _REFRESH_SECONDS = 0.1
 
 
 class Bar:
-    """It counts bytes, from the first until the pass ends. `shown=None` means on a terminal."""
+    """A bar of bytes, from the first byte until the pass ends. `shown=None`: only on a terminal."""
 
     def __init__(self, ctx: Context, label: str, shown: bool | None) -> None:
         self._ctx = ctx
@@ -50,7 +50,7 @@ class Bar:
 
 @cache
 def bar_class() -> Any:
-    """Without its monitor thread, and without the lock that fixes multiprocessing's method."""
+    """tqdm, without its monitor thread or its lock, which sets multiprocessing's start method."""
     widgets = "ipykernel" in sys.modules and importlib.util.find_spec("ipywidgets")
     tqdm = importlib.import_module("tqdm.auto" if widgets else "tqdm").tqdm
 

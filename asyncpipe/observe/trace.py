@@ -24,7 +24,7 @@ class Trace:
         self._count = 0
         self._numbers: dict[str, int] = {}
         self._writer = Threads(1)
-        self._begun = self._ended = False
+        self._file_exists = self._ended = False
 
     def add(self, name: str, lane: int, start: float, end: float) -> None:
         self._count += 1
@@ -46,7 +46,7 @@ class Trace:
         self._writer.join(deadline)
 
     def _write(self) -> None:
-        """Over the closing bracket, so that the file is whole after each write."""
+        """Appends by overwriting the closing bracket, so the file is valid after each write."""
         events: list[dict[str, object]] = []
         while self._spans:
             name, lane, start, end = self._spans.popleft()
@@ -62,11 +62,11 @@ class Trace:
             return
         text = json.dumps(events, separators=(",", ":")).encode()
         try:
-            with open(self._path, "r+b" if self._begun else "wb") as file:
-                if self._begun:
+            with open(self._path, "r+b" if self._file_exists else "wb") as file:
+                if self._file_exists:
                     file.seek(-1, os.SEEK_END)
-                file.write(b"," + text[1:] if self._begun else text)
-            self._begun = True
+                file.write(b"," + text[1:] if self._file_exists else text)
+            self._file_exists = True
         except OSError as error:
             self._ended = True
             logger.warning("The trace stops here. %s", error)

@@ -1,4 +1,8 @@
-"""Stages with a length and random access. Their cursor is a position, so resuming is free."""
+"""Stages with a length and random access. Their cursor is a position, so resuming is free.
+
+Such a stage builds an `Index` at the start of each epoch. A `View`, such as `shuffle()` or `take`,
+only maps its own positions to its input's, so a chain of views fetches just the wanted items.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,13 +18,13 @@ from asyncpipe.engine.stage import Stage, UnaryStage
 
 T = TypeVar("T")
 
-BLOCK = 1024
-_LEAST_BLOCK = 16  # The first, in one input among thousands.
+BLOCK = 1024  # Positions are mapped so many at a time, with NumPy.
+_LEAST_BLOCK = 16  # The inputs of a wide `mix` start with smaller blocks, to save memory.
 
 
 class Block(NamedTuple):
     positions: Positions
-    draws: Positions | None = None  # Tell apart the times that `sample` gives one item.
+    draws: Positions | None = None  # Which draw of a `sample` each is, since an item may recur.
 
     def where(self, mask: Any) -> "Block":
         return Block(self.positions[mask], None if self.draws is None else self.draws[mask])
@@ -28,25 +32,32 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Picks:
-    """Asks an indexed stage for chosen positions. It goes in a cursor's place, so one-to-one
-    stages pass it up unread, and run only on what is wanted."""
+    """Asks an indexed stage for chosen positions.
+
+    It is passed in place of a cursor. One-to-one stages such as `map` hand their cursor to their
+    input unread, so they run only on the chosen items without knowing of this.
+    """
 
     blocks: Callable[[], Iterator[Block]]
 
 
 @dataclass(frozen=True)
 class Index(Generic[T]):
-    """A source has `fetch`, by its own numbering. A stage with several inputs has `items`."""
+    """Random access to a stage's items. It has either `fetch` or `items`."""
 
     size: int
-    fetch: Callable[[int], tuple[T, Origin]] | None = None
-    items: Callable[[Context, Picks], Items[T]] | None = None
+    fetch: Callable[[int], tuple[T, Origin]] | None = None  # For a source: one item.
+    items: Callable[[Context, Picks], Items[T]] | None = None  # For `concat` and `zip`.
+    # Maps this index's positions to those that `fetch` or `items` takes.
     resolve: Callable[[Block], Block] = lambda block: block
 
     def through(
         self, size: int, inner: Callable[[Positions], Positions], draws: bool = False
     ) -> Self:
-        """The index whose positions `inner` turns into this one's."""
+        """A view of `size` items, where `inner` maps its positions to this index's.
+
+        With `draws`, an item may come several times, and gets another origin each time.
+        """
 
         def resolve(block: Block) -> Block:
             drawn = block.positions if draws and block.draws is None else block.draws
@@ -94,7 +105,7 @@ class Indexed(Stage[T]):
                 first, size = first + size, min(2 * size, BLOCK)
 
         wanted = cursor if isinstance(cursor, Picks) else Picks(in_order)
-        # These are part of this stage's index, so they are never opened, which would count them.
+        # Those stages are folded into this one's index and never opened, so count for them.
         counters = [ctx.stats[stage.name] for stage in self.viewed]
         async for item in ctx.closing(index.pick(ctx, wanted, start)):
             for stats in counters:
@@ -138,7 +149,7 @@ class View(Indexed[T], UnaryStage[T]):
 
 
 def with_views_raised(stage: Stage[T]) -> Stage[T]:
-    """Moves each view above the one-to-one stages before it, so that they do less."""
+    """Moves each view above the one-to-one stages before it, so they run only on what it keeps."""
     stage = stage.on_inputs(with_views_raised)
     if not isinstance(stage, View) or isinstance(stage.upstream, Indexed):
         return stage

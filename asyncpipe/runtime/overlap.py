@@ -1,4 +1,8 @@
-"""The two stages by which epochs overlap. Neither changes an item or a cursor."""
+"""The stages that `head_start=True` adds, so that two epochs can run at once.
+
+Both epochs use the same threads and workers. A gate before each stage that has those holds back the
+next epoch until all of the current one has passed, so that it never delays the current one.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -15,32 +19,32 @@ T = TypeVar("T")
 
 
 class Headway:
-    """The relays that all of one epoch has gone by."""
+    """Which gates one epoch has passed completely, with a link to the epoch before it."""
 
     def __init__(self, before: "Headway | None" = None) -> None:
         self.finished: set[str] = set()
         self._before = before
         self._changed: Signal = Signal() if before is None else before._changed
 
-    def finish(self, relay: str) -> None:
-        self.finished.add(relay)
+    def finish(self, gate: str) -> None:
+        self.finished.add(gate)
         self._changed.notify()
 
     def take_the_lead(self) -> None:
-        """The epoch before is over, however far it had got."""
+        """Open all gates: the epoch before is over, even if it was left part way."""
         self._before = None
         self._changed.notify()
 
-    def is_behind(self, relay: str) -> bool:
-        return (before := self._before) is not None and relay not in before.finished
+    def is_behind(self, gate: str) -> bool:
+        return (before := self._before) is not None and gate not in before.finished
 
-    async def wait_for_turn(self, relay: str) -> None:
-        await self._changed.wait(lambda: not self.is_behind(relay))
+    async def wait_for_turn(self, gate: str) -> None:
+        await self._changed.wait(lambda: not self.is_behind(gate))
 
 
 @dataclass(frozen=True, eq=False)
-class Relay(Probe[T]):
-    """Lets items by once all of the epoch before have gone by, so as not to hold those up."""
+class EpochGate(Probe[T]):
+    """Lets items pass once all those of the epoch before have passed."""
 
     headway: Headway
 
@@ -54,7 +58,10 @@ class Relay(Probe[T]):
 
 @dataclass(frozen=True, eq=False)
 class Begun(Probe[T]):
-    """Its upstream is running already, into a queue. Opened again, for padding, it runs anew."""
+    """Reads the queue that an early run of its upstream is filling.
+
+    If it is opened a second time, to pad a short rank, it runs its upstream afresh.
+    """
 
     unread: list[Queue[T]]
 
@@ -63,21 +70,27 @@ class Begun(Probe[T]):
 
 
 def with_relays(stage: Stage[T], headway: Headway) -> Stage[T]:
-    """One where the stages that two epochs can share begin, and one before each map among them."""
+    """Adds a gate above the last stages that two epochs can run at once, and above each map there.
 
-    def relay(upstream: Stage[Any]) -> Stage[Any]:
-        if isinstance(upstream, Relay):
+    The stages further up don't overlap: the next epoch starts only once the first gate is passed.
+    """
+
+    def gate(upstream: Stage[Any]) -> Stage[Any]:
+        if isinstance(upstream, EpochGate):
             return upstream
-        return Relay(upstream, headway, name=f"end of {upstream.name}")
+        return EpochGate(upstream, headway, name=f"end of {upstream.name}")
 
     if not (isinstance(stage, UnaryStage) and _can_be_shared(stage)):
-        return relay(stage)
+        return gate(stage)
     upstream = with_relays(stage.upstream, headway)
-    return replace(stage, upstream=relay(upstream) if stage.traits.maps else upstream)
+    return replace(stage, upstream=gate(upstream) if stage.traits.maps else upstream)
 
 
 def _can_be_shared(stage: UnaryStage[Any]) -> bool:
-    """Threads and workers belong to the loader, but a limit on async calls to each pass."""
+    """Whether two epochs can run it at once without breaking a limit that the user has set.
+
+    They share threads and workers, but each would get its own `concurrency` of async calls.
+    """
     if isinstance(stage, Map):
         on_loop = stage.executor == "inline" and bool(stage.traits.looks_ahead or stage.concurrency)
         return stage.simply_called and not on_loop

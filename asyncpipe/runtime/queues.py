@@ -1,4 +1,8 @@
-"""A loader's dealings with the queues that it reads, from one pass to the next."""
+"""Returns the items that a loader took from a user's `asyncio.Queue` and did not deliver.
+
+They go back into the queue when a pass ends. Those that don't fit are kept for the next pass, and
+end up in `loader.undelivered` when the loader is closed.
+"""
 
 import asyncio
 import logging
@@ -21,7 +25,7 @@ logger = logging.getLogger("asyncpipe")
 
 
 class Queues:
-    """Apart from the loader, so that a finalizer can hold it when the loader is collected."""
+    """A separate object from the loader, so that the loader's finalizer can hold it."""
 
     def __init__(self, last: Stage[Any]) -> None:
         queues = [stage.queue for stage in queues_in(last)]
@@ -36,13 +40,15 @@ class Queues:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
         self.handed_over: list[Any] = []
-        # For a loader that the user never sees, as one that a stage has made.
+        # Whether to put items back even beyond the queue's `maxsize`. That is for a loader whose
+        # `undelivered` nobody can read, such as one that a stage has made.
         self.overfill = current_pass.get(None) is not None
 
     def __bool__(self) -> bool:
         return bool(self._kept)
 
     def for_pass(self, plan: Prefetch[Any], blocking: bool) -> Prefetch[Any]:
+        """The plan with its queues' items tracked, and each `ahead=` converted to samples."""
         self._loop, self._pid = None if blocking else asyncio.get_running_loop(), os.getpid()
         loans = {queue: Loans(queue, kept) for queue, kept in self._kept.items()}
         self._loans = list(loans.values())
@@ -61,7 +67,7 @@ class Queues:
             self._on_loop(partial(self._take_back, loans))
 
     def close(self) -> None:
-        self.overfill |= self._loop_is_elsewhere()  # It can't be waited for.
+        self.overfill |= self._loop_is_elsewhere()  # `undelivered` would be filled too late.
         self._give_up()
 
     def collect(self) -> None:
@@ -92,6 +98,7 @@ class Queues:
             )
 
     def _on_loop(self, call: Callable[[], None]) -> None:
+        """An `asyncio.Queue` is not thread-safe, and a fork must leave its parent's alone."""
         if self._pid != os.getpid():
             return
         if self._loop is not None and self._loop_is_elsewhere():
@@ -105,7 +112,7 @@ class Queues:
 
 
 def _samples_for(steps: int, stages: tuple[Stage[Any], ...]) -> int | None:
-    """How many samples must be under way for so many steps to be ready. The last stage is first."""
+    """How many samples it takes to make so many steps. `stages` run from the consumer upwards."""
     count: int | None = steps
     for stage in stages:
         count = count and stage.inputs_for(count)

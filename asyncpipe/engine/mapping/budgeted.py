@@ -1,5 +1,6 @@
 """The executor of a map in one input of a wide `mix`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from asyncpipe.engine.crowd import InputBudget
@@ -8,22 +9,22 @@ from asyncpipe.engine.mapping.steps import Pending, Task
 from asyncpipe.engine.sizes import weigh
 
 _CHUNK_ITEMS = 256
-_MIN_CHUNK = 16  # With fewer items, the hand-over to a thread costs more than they do.
+_MIN_CHUNK = 16  # With fewer items, sending a task to a thread costs more than running it.
 
 
 class BudgetedExecutor:
-    """An executor that keeps to its input's part of the look-ahead."""
+    """Limits another executor's look-ahead to its input's part of the mix's budget."""
 
-    def __init__(self, inner: Executor, seat: InputBudget, gated: bool) -> None:
-        """`gated` says that its calls count among the crowd's `calls`."""
+    def __init__(self, inner: Executor, budget: InputBudget, gated: bool) -> None:
+        """With `gated`, each call also takes one of the slots in `MixBudget.calls`."""
         self._inner = inner
-        self._seat = seat
-        self._gated = gated
+        self._budget = budget
+        self._gate = budget.crowd.calls if gated else nullcontext()
         self._result_bytes = 0
 
     @property
     def chunk(self) -> int:
-        return min(self._inner.chunk, max(_MIN_CHUNK, self._seat.scaled(_CHUNK_ITEMS)))
+        return min(self._inner.chunk, max(_MIN_CHUNK, self._budget.scaled(_CHUNK_ITEMS)))
 
     @chunk.setter
     def chunk(self, chunk: int) -> None:
@@ -31,21 +32,18 @@ class BudgetedExecutor:
 
     @property
     def concurrency(self) -> int:
-        return self._seat.scaled(self._inner.concurrency)
+        return self._budget.scaled(self._inner.concurrency)
 
     @property
     def look_ahead(self) -> int:
-        return self._seat.scaled(self._inner.look_ahead)
+        return self._budget.scaled(self._inner.look_ahead)
 
     async def run(self, task: Task) -> list[Any]:
         if type(task[0][0]) is Pending:  # That call has been made already.
             return await self._inner.run(task)
-        if self._result_bytes > self._seat.memory:  # Even one result could not wait for its turn.
-            await self._seat.turn()
-        if self._gated:
-            async with self._seat.crowd.calls:
-                outcomes = await self._inner.run(task)
-        else:
+        if self._result_bytes > self._budget.memory:  # There is no room to queue even one result.
+            await self._budget.wait_for_turn()
+        async with self._gate:
             outcomes = await self._inner.run(task)
         self._result_bytes = weigh(outcomes[-1])
         return outcomes

@@ -66,7 +66,7 @@ class TimedBatch(UnaryStage[list[T]]):
         return Batch(self.upstream, self.size, False, name=self.name, number=self.number)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[list[T]]:
-        # The input is read in a task of its own, since a wait that timed out would end it.
+        # Another task reads the input, since a timeout here would cancel its generator for good.
         queue: Queue[T] = Queue(self.size, ctx.share, ctx.stats[self.name])
         with ctx.background() as scope:
             scope.spawn(queue.fill_and_end, self.upstream.open(ctx, cursor))
@@ -85,7 +85,10 @@ class TimedBatch(UnaryStage[list[T]]):
 
 @dataclass(frozen=True, eq=False)
 class Banded(UnaryStage[T]):
-    """Groups its inputs so that it must itself leave out those of other ranks' bands."""
+    """`bucket` and `pack`, which must drop the samples of other ranks' bands themselves.
 
-    # Set only after a change of world size. See `distributed/banding.py`.
+    They resume by rereading their input, so a filter above them would change what they reread.
+    """
+
+    # Set only after a change of world size. See distributed/banding.py.
     band: Band = field(default=EVERY_SAMPLE, compare=False, kw_only=True)

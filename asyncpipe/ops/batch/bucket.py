@@ -19,10 +19,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Bucket(Banded[list[T]]):
-    """Sorts `pool` items at a time. The cursor is their window, and the batches given of them.
+    """Sorts `pool` items at a time by length, cuts them into batches, and shuffles those.
 
-    It ends with their band, if they have one. A window that was begun for a wider band is sorted
-    as it was then, and each of its batches goes with its first sample.
+    The cursor has the pool's window, how many of its batches have been given, and its band if it
+    has one. A pool that was begun before the band narrowed is rebuilt as it was then, and each of
+    its batches goes to the rank whose band has its first sample.
     """
 
     key: Callable[[Any], Any]
@@ -53,7 +54,7 @@ class Bucket(Banded[list[T]]):
         seed = derive(*ctx.key, self.number)
         items = ctx.closing(WindowReader(self, ctx, saved).items())
         while pool := await self._gather(items, band):
-            first, last = pool[0][1][1][0], pool[-1][1][1][1]
+            first, last = pool[0][1][1][0], pool[-1][1][1][1]  # The points before and after it.
             batches = self._cut(pool, seed + first[1])
             del pool
             of_band = () if band == EVERY_SAMPLE else band

@@ -77,21 +77,18 @@ def placement(
 ) -> tuple[Literal["inline", "thread", "process"], int | None]:
     """The default executor and concurrency.
 
-    A worker seeds the global generators, and a user's function may draw from them. So after a
-    process map it runs in one even where it can't be fused, and gives the same either way.
+    A user's function may draw from the global generators, which are seeded only in workers. So
+    after a process map it runs in a worker even if it can't be fused, to give the same either way.
     """
     if is_async(fn):
         return "inline", _CONCURRENCY
-    if isinstance(fn, Collator) or not any(map(_in_processes, upstream.chain())):
+    in_processes = any(s.traits.runs in (Runs.PROCESS, Runs.POOL) for s in upstream.chain())
+    if isinstance(fn, Collator) or not in_processes:
         return "thread", _CONCURRENCY
     # With the same concurrency as a map of whole batches, it shares that one's workers.
     if isinstance(upstream, Map) and upstream.executor == "process":
         return "process", upstream.concurrency
     return "process", _CONCURRENCY
-
-
-def _in_processes(stage: Stage[Any]) -> bool:
-    return stage.traits.runs in (Runs.PROCESS, Runs.POOL)
 
 
 def is_collated(stage: Stage[Any]) -> bool:

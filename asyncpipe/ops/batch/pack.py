@@ -28,21 +28,22 @@ from asyncpipe.ops.batch.token_fields import (
 OVERFLOWS = ("split", "truncate", "skip", "raise")
 
 _Piece: TypeAlias = dict[Path, Array]  # Part of one sequence, in each field.
-_Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # Checked, by field, dtype and need.
+_Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # By field, dtype, and whether it is used.
 
 
 @dataclass(frozen=True, eq=False)
 class Pack(Banded[dict[str, Any]]):
-    """The cursor is the window of the one sequence under way, and the tokens taken from it.
+    """The cursor has the window of the sequence being packed, and how many of its tokens are used.
 
-    If the fields were found in the samples, it ends with their layout.
+    Unless the user named the `fields`, it also has their `Layout`, as found in earlier samples.
     """
 
     row_length: int
     fields: tuple[str, ...] | None
     overflow: str
     pad: Any
-    # After a change of world size: the bands that held before `band`, each up to so many rows.
+    # After a change of world size, for the rows that a shuffle below rereads: `(rows, band)` says
+    # that the rows before that number were made with that band.
     earlier: tuple[tuple[int, Band], ...] = field(default=(), compare=False)
     traits = Traits(Flow.BATCH, resume=Resume.REREADS, by_value=True)
 
@@ -64,7 +65,7 @@ class Pack(Banded[dict[str, Any]]):
         found = TokenFields(layout[0] if layout else None, self.name, ctx.memo.warned)
         pieces: list[_Piece] = []
         pads: _Pads = {}
-        room, begins = self.row_length, ()
+        room, begins = self.row_length, ()  # The row's free tokens, and its origin.
         rows, band = 0, self._band_after(0)
 
         def position(first: Point, last: Point, taken: int) -> Cursor:
@@ -132,7 +133,7 @@ class Pack(Banded[dict[str, Any]]):
             for name in self.pad if isinstance(self.pad, Mapping) else ():
                 get_field(row, name)
         except (TypeError, ValueError, KeyError) as error:
-            raise locate(error, self.name, origin, None) from error
+            raise locate(error, self.name, origin) from error
         return row
 
     def _padded(self, path: Path, column: Array, room: int, pads: _Pads) -> Array:
@@ -143,7 +144,7 @@ class Pack(Banded[dict[str, Any]]):
         return np.concatenate([column, np.full((room, *column.shape[1:]), pads[key], column.dtype)])
 
     def _fill(self, path: Path) -> Fill:
-        """One number is for the tokens alone."""
+        """A single `pad` number is for the tokens alone. Other fields get their usual pad, or 0."""
         is_tokens = path == (token_field(self.fields),)
         if is_tokens and usual_pad(path[0]) is None and not isinstance(self.pad, Mapping):
             return Fill(self.pad, named=True)
@@ -178,6 +179,7 @@ class _PackTracker(BufferTracker):
             super().ended()
 
     def _tokens(self) -> int:
+        """How many of the latest sequence's tokens go into rows."""
         stage, value = self._stage, self.held[self.latest].value
         name = (stage.fields or (TOKENS,))[0]
         tokens = (
@@ -189,7 +191,7 @@ class _PackTracker(BufferTracker):
 
 
 def _joined(parts: list[Array]) -> Array:
-    """Integers are made wide enough for any pad, and what an embedding takes."""
+    """Integers become int64, which holds any pad and is what an embedding layer takes."""
     if any(part.dtype == np.uint64 and part.max(initial=0) >= 2**63 for part in parts):
         raise ValueError("a field holds an integer that does not fit in int64")
     wide = all(part.dtype.kind in "iu" for part in parts)

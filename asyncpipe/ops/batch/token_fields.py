@@ -11,10 +11,10 @@ from asyncpipe.engine.fields import get_field
 from asyncpipe.ops.batch.padding import IGNORED_LABEL, usual_pad
 
 TOKENS = "input_ids"
-MADE = ("position_ids", "segment_ids")  # For samples that lack them.
+MADE = ("position_ids", "segment_ids")  # `pack` makes these, unless the samples have them.
 
 Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a field, through nested dicts.
-# Each other field that holds a sequence: its path, and its length, or None if it is per token.
+# For each sequence in a sample but the tokens: its path, and its length or None if it is per token.
 Layout: TypeAlias = tuple[tuple[Path, int | None], ...]
 
 _VARIES = -1  # In a layout: a field whose length is neither fixed nor that of the tokens.
@@ -40,7 +40,8 @@ def named_fields(sample: Any, fields: tuple[str, ...]) -> dict[Path, Array]:
 
 
 class TokenFields:
-    """Finds them in the first sample, and holds the others to that, so that all rows are alike."""
+    """Finds the per-token fields in the first sample, and requires later samples to have the same,
+    so that all rows have the same fields."""
 
     def __init__(self, layout: Layout | None, stage: str, warned: set[str]) -> None:
         self.layout = layout
@@ -87,7 +88,7 @@ class TokenFields:
     def _add_others(
         self, sample: Mapping[Any, Any], count: int, arrays: dict[Path, Array]
     ) -> dict[Path, int]:
-        """Returns the length of each sequence."""
+        """Adds each field of `count` values to `arrays`. Returns the length of every sequence."""
         lengths = {}
         for path, value in _leaves(sample, ()):
             if path == (TOKENS,):
@@ -135,7 +136,7 @@ def _leaves(sample: Mapping[Any, Any], above: Path) -> Iterator[tuple[Path, Any]
 
 
 def _bare(sample: Any) -> Any:
-    """A tuple of sequences is fields, which would pass for a few tokens with a row each."""
+    """Refuses a tuple such as `(tokens, labels)`, which NumPy would take for two wide tokens."""
     if isinstance(sample, tuple) and sample and _is_sequence(sample[0]):
         raise TypeError(
             f"pack() takes a sequence, or a dict with {TOKENS!r}, not a tuple of fields"

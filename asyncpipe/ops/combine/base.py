@@ -1,6 +1,5 @@
 """What the stages that read several inputs share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -23,18 +22,17 @@ class Combine(Stage[T]):
     def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
         return replace(self, parts=inputs)
 
-    async def survey(self, ctx: Context) -> None:
-        """Lists every input now, so a state covers them all, however far each has been read."""
+    async def list_inputs(self, ctx: Context) -> None:
+        """List every input now, so that a state can check those that have not been reached yet."""
         for stage in self.parts:
-            # A warm cache must open without its source.
             while isinstance(stage, UnaryStage) and not isinstance(stage, Indexed):
-                if stage.traits.flow is Flow.STORE:
+                if stage.traits.flow is Flow.STORE:  # A full cache must open without its source.
                     break
                 stage = stage.upstream
             if isinstance(stage, Indexed):
                 await size_of(stage, ctx)
             elif isinstance(stage, Combine):
-                await stage.survey(ctx)
+                await stage.list_inputs(ctx)
 
     def lengths(self, query: LengthQuery) -> list[int] | None:
         lengths = [length for part in self.parts if (length := part.length(query)) is not None]
@@ -43,14 +41,12 @@ class Combine(Stage[T]):
     def endless_stage(self, read_whole: bool) -> Stage[Any] | None:
         found = [part.endless_stage(read_whole) for part in self.parts]
         if len(found) > 1:
-            # Only what is sure to hang counts: a queue may be shut down, and a later `take` may
-            # end what is not read whole.
+            # Count only inputs that are sure never to end. A queue may be shut down, and unless
+            # the output is read whole, a later `take` may stop before it reaches that input.
             found = [each if read_whole and each and each.inputs else None for each in found]
-        found = [each for each, read in zip(found, self.parts_read, strict=True) if read]
+        found = [each for number, each in enumerate(found) if self.reads_input(number)]
         stops_with_one = self.traits.flow is not Flow.MERGE
         return None if stops_with_one and None in found else next(filter(None, found), None)
 
-    @property
-    def parts_read(self) -> Sequence[float]:
-        """For each input, 0 if it is never read."""
-        return [1] * len(self.parts)
+    def reads_input(self, number: int) -> bool:
+        return True

@@ -17,7 +17,7 @@ from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, size_of
 
 T = TypeVar("T")
 
-_NESTED = 32  # Each level costs time for each item, and several frames of the stack.
+_MAX_NESTING = 32  # Deeper `concat`s are flattened: each level costs time and stack for each item.
 
 
 def unnested(stages: Sequence[Stage[Any]]) -> Iterator[Stage[Any]]:
@@ -32,7 +32,7 @@ def unnested(stages: Sequence[Stage[Any]]) -> Iterator[Stage[Any]]:
 
 @dataclass(frozen=True, eq=False)
 class Concat(Combine[T]):
-    flat: bool = False  # Whether it has taken over the inputs of the `concat`s that it was given.
+    flat: bool = False  # Whether the `concat`s that it was given were replaced by their inputs.
     traits = Traits(Flow.MERGE, keeps_values=True)
 
     @property
@@ -43,7 +43,7 @@ class Concat(Combine[T]):
         return None if (lengths := self.lengths(query)) is None else sum(lengths)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        await self.survey(ctx)
+        await self.list_inputs(ctx)
         first, start = cursor or (0, None)
         for number in range(first, len(self.parts)):
             items = ctx.open(self.parts[number], start if number == first else None)
@@ -56,19 +56,19 @@ class Concat(Combine[T]):
 @dataclass(frozen=True, eq=False)
 class ConcatIndexed(Indexed[T], Concat[T]):
     async def index(self, ctx: Context) -> Index[T]:
-        # Its cursor is only a position, so this shows in nothing but the stats of the inner ones.
-        parts = list(unnested(self.parts) if self.number > _NESTED else self.parts)
+        # Its cursor is only a position, so flattening changes nothing but the inner ones' stats.
+        parts = list(unnested(self.parts) if self.number > _MAX_NESTING else self.parts)
         starts = [0]
         for part in parts:
             starts.append(starts[-1] + await size_of(part, ctx))
 
         async def items(ctx: Context, picks: Picks) -> Items[T]:
             opened: dict[int, Items[T]] = {}
-            dealer = _Dealer(picks, starts)
+            router = _PositionRouter(picks, starts)
             for block in picks.blocks():
-                for number in dealer.deal(block):
+                for number in router.route(block):
                     if number not in opened:
-                        opened[number] = ctx.open(parts[number], dealer.picks_of(number))
+                        opened[number] = ctx.open(parts[number], router.picks_of(number))
                     if (item := await anext(opened[number], None)) is None:
                         return  # It is being drained.
                     yield item
@@ -78,42 +78,43 @@ class ConcatIndexed(Indexed[T], Concat[T]):
         return Index(starts[-1], items=items)
 
 
-class _Dealer:
-    """Gives each input its part of the wanted positions.
+class _PositionRouter:
+    """Gives each input the wanted positions that fall within it.
 
-    An input that reads no further than it is asked gets them from one walk through the blocks. One
-    that looks ahead walks on by itself, since keeping the others' for them would have no bound.
+    Normally the blocks are walked once, and each input's part is queued for it. An input that looks
+    ahead empties its queue, and from then on walks the blocks by itself: to serve it from the one
+    walk, the other inputs' queues would have to grow without bound.
     """
 
     def __init__(self, picks: Picks, starts: list[int]) -> None:
         self._picks = picks
         self._starts = np.array(starts, np.uint64)
-        self._dealt = 0
-        self._hands: defaultdict[int, deque[Block]] = defaultdict(deque)
-        self._alone: set[int] = set()
+        self._blocks_routed = 0
+        self._queues: defaultdict[int, deque[Block]] = defaultdict(deque)
+        self._walking_alone: set[int] = set()
 
-    def deal(self, block: Block) -> list[int]:
-        """The input of each position."""
+    def route(self, block: Block) -> list[int]:
+        """Queue each input's part of the block. Returns the input of each position."""
         owners = self._owners(block)
         order = np.argsort(owners, kind="stable")
         numbers, firsts = np.unique(owners[order], return_index=True)
         for number, own in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False):
-            if number not in self._alone:
-                self._hands[number].append(self._within(number, block.where(own)))
-        self._dealt += 1
+            if number not in self._walking_alone:
+                self._queues[number].append(self._within(number, block.where(own)))
+        self._blocks_routed += 1
         return list(owners.tolist())
 
     def picks_of(self, number: int) -> Picks:
-        first_block, hands = self._dealt - 1, [self._hands[number]]
+        first_block, unclaimed = self._blocks_routed - 1, [self._queues[number]]
 
         def blocks() -> Iterator[Block]:
             start = first_block
-            if hands:  # Only the first reader gets the hand. A `zip` has one for each input.
-                hand = hands.pop()
-                while hand:
-                    yield hand.popleft()
-                self._alone.add(number)
-                start = self._dealt
+            if unclaimed:  # Only the first call gets the queue. A `zip` makes one for each input.
+                queue = unclaimed.pop()
+                while queue:
+                    yield queue.popleft()
+                self._walking_alone.add(number)
+                start = self._blocks_routed
             for block in islice(self._picks.blocks(), start, None):
                 yield self._within(number, block.where(self._owners(block) == number))
 

@@ -5,22 +5,18 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeGuard
 
 from asyncpipe.engine.stage import Stage
-from asyncpipe.engine.traits import Skips
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.seeded import Seeded
 
 
-def may_skip(stage: Stage[Any]) -> bool:
-    return stage.traits.skips is not Skips.NEVER
-
-
 def is_shuffle(stage: Stage[Any]) -> TypeGuard[Seeded[Any]]:
-    """A `DistributedSampler` is none here, since it has a seed of its own."""
+    """A `DistributedSampler` does not count, since it has a seed of its own."""
     return isinstance(stage, Seeded) and stage.traits.shuffles and not stage.traits.divides
 
 
 class Salts:
-    """Numbers the different sources that are shuffled at each stage number, from 0."""
+    """Chooses each shuffle's `salt`. Among shuffles with the same stage number, those of the same
+    sources get the same salt, and so the same order. The first gets 0."""
 
     def __init__(self, stages: Iterable[Stage[Any]]) -> None:
         self._given: defaultdict[int, dict[Hashable, int]] = defaultdict(dict)
@@ -42,6 +38,11 @@ class Salts:
 
 
 def order_of(shuffle: Seeded[Any]) -> Hashable:
-    """The same for two shuffles of one pipeline that move their items alike."""
+    """A key that is equal for two shuffles of one pipeline if they give the same order."""
     place = () if shuffle.seed is not None else (shuffle.number, shuffle.salt)
     return shuffle.signature, *place
+
+
+def orders(last: Stage[Any]) -> dict[Hashable, Seeded[Any]]:
+    """The shuffles up to this stage, by their `order_of`."""
+    return {order_of(stage): stage for stage in last.chain() if is_shuffle(stage)}

@@ -1,28 +1,35 @@
 """A weighted blend of inputs."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from asyncpipe import arguments
+from asyncpipe.engine import machine
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import FEW, InputBudget, MixState
-from asyncpipe.engine.cursors import Revised
+from asyncpipe.engine.crowd import UNSHARED_INPUTS, InputBudget, MixBudget, MixState, keepable_files
+from asyncpipe.engine.cursors import PatchedTuple
 from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.mapping.steps import is_async
+from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.randomness import derive, hash64
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.engine.traits import Flow, Order, Traits
 from asyncpipe.ops.combine.base import Combine
-from asyncpipe.ops.combine.mix_budget import crowd_for
+from asyncpipe.ops.readers.interleave import Interleave
+from asyncpipe.ops.transform.expand import Flatten
+from asyncpipe.ops.transform.mapping import Map
 
 T = TypeVar("T")
+
+_OPEN_FILE_BYTES = 2 << 20  # Its chunks and its connection's buffers.
 
 
 @dataclass(frozen=True, eq=False)
 class Mix(Combine[T]):
-    """Takes from whichever input is furthest behind its share, give or take a hashed part of one
-    item. So the shares hold over any stretch, and the cursor is only each input's totals."""
+    """Takes from the input that is furthest behind its weight, with a random offset of up to one
+    item. So the weights hold over any stretch, and the cursor needs only each input's totals."""
 
     weights: tuple[float, ...]
     stop: str
@@ -33,12 +40,11 @@ class Mix(Combine[T]):
         flow = Flow.MERGE if self.stop == "all" else Flow.SLICE
         return Traits(flow, Order.VARIES, keeps_values=True, by_value=self.size is not None)
 
-    @property
-    def parts_read(self) -> Sequence[float]:
-        return self.weights
+    def reads_input(self, number: int) -> bool:
+        return self.weights[number] > 0
 
     def tracker(self) -> None:
-        """It hands on every item that it reads."""
+        """It needs none, since it hands on every item that it reads."""
 
     @property
     def signature(self) -> str:
@@ -51,8 +57,8 @@ class Mix(Combine[T]):
         return sum(length for length, weight in zip(lengths, self.weights, strict=True) if weight)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        await self.survey(ctx)
-        base = cursor.whole() if isinstance(cursor, Revised) else cursor
+        await self.list_inputs(ctx)
+        base = cursor.whole() if isinstance(cursor, PatchedTuple) else cursor
         totals = list(base or [(0, 0, None)] * len(self.parts))  # Items, their size, the cursor.
         seeds = [derive(*ctx.key, self.number, number) for number in range(len(self.parts))]
 
@@ -62,33 +68,27 @@ class Mix(Combine[T]):
             return float((size + jitter) / self.weights[number])
 
         dues = [(due(number), number) for number, weight in enumerate(self.weights) if weight]
-        table = MixState(sum(self.weights), ctx.seat)
-        crowd = crowd_for(self, ctx) if ctx.seat is None else ctx.seat.crowd
-        wide = len(totals) > FEW
-        changes: list[tuple[int, Cursor]] = []
-        base = tuple(totals)
+        state = MixState(sum(self.weights), ctx.seat)
+        budget = self._budget(ctx) if ctx.seat is None else ctx.seat.crowd
         inputs = {}
         for _, n in dues:
-            own = (
-                ctx
-                if crowd is None
-                else ctx.for_input(InputBudget(crowd, table, n, self.weights[n]))
-            )
+            own = ctx.for_input(InputBudget(budget, state, n, self.weights[n])) if budget else ctx
             inputs[n] = own.open(self.parts[n], totals[n][2])
             if ctx.pacer.due():
                 await ctx.pacer.pause()
         heapq.heapify(dues)
+        base, changes = tuple(totals), list[tuple[int, Cursor]]()
         while dues:
-            table.serving = number = dues[0][1]
-            if table.turns and number in table.turns:
-                table.turns.pop(number).set()
+            state.serving = number = dues[0][1]
+            if number in state.waiting:
+                state.waiting.pop(number).set()
             item = await anext(inputs[number], None)
-            table.serving = None
+            state.serving = None
             if item is None:
                 if self.stop == "first" and not ctx.drain.asked:
                     return
                 heapq.heappop(dues)
-                table.weight -= self.weights[number]
+                state.weight -= self.weights[number]
                 continue
             value, position, origin = item
             try:
@@ -97,10 +97,25 @@ class Mix(Combine[T]):
                 raise locate(error, self.name, origin, value) from error
             totals[number] = (totals[number][0] + 1, totals[number][1] + size, position)
             heapq.heapreplace(dues, (due(number), number))
-            if not wide:
+            if len(totals) <= UNSHARED_INPUTS:
                 yield value, tuple(totals), origin
                 continue
-            if len(changes) == len(totals):  # One copy for as many items as there are inputs.
+            if len(changes) == len(totals):  # So copying costs O(1) for each item.
                 base, changes = tuple(totals), []
             changes.append((number, totals[number]))
-            yield value, Revised(base, changes, len(changes)), origin
+            yield value, PatchedTuple(base, changes, len(changes)), origin
+
+    def _budget(self, ctx: Context) -> MixBudget | None:
+        """None if the inputs are few enough that they need not share."""
+        stages = list(self.chain())
+        memory = ctx.share * max(1, sum(stage.traits.looks_ahead for stage in stages))
+        files = sum(stage.open_files for stage in stages if isinstance(stage, Interleave))
+        files += sum(isinstance(stage, Flatten) for stage in stages)  # It may run a reader.
+        maps = (stage for stage in stages if isinstance(stage, Map) and is_async(stage.fn))
+        calls = sum(stage.concurrency or FIRST_LIMIT for stage in maps)
+        too_large = files > UNSHARED_INPUTS and files * _OPEN_FILE_BYTES > memory
+        in_pieces = too_large or files > keepable_files()
+        wide = sum(not stage.inputs for stage in stages) > UNSHARED_INPUTS
+        if in_pieces or wide or calls > machine.open_files() // 2:
+            return MixBudget(self.name, memory, in_pieces)
+        return None

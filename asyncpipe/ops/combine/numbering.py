@@ -16,9 +16,8 @@ MAX_DEPTH = 200  # Stages are planned and run by recursion.
 
 
 def numbered(stage: Combine[T], call: str, kept: int = 1) -> Stage[T]:
-    """With inputs whose names and sources' numbers differ, even if one pipeline is given twice.
-
-    The first `kept` come from one pipeline, and so differ already.
+    """Give every stage a unique name and every source a unique number, even if one pipeline is
+    given twice. The first `kept` inputs come from one pipeline, and so are left as they are.
     """
     number = 1 + max(part.number for part in stage.parts)
     if number > MAX_DEPTH:
@@ -33,7 +32,7 @@ def numbered(stage: Combine[T], call: str, kept: int = 1) -> Stage[T]:
 
     def copy(each: Stage[Any]) -> Stage[Any]:
         inputs = tuple(map(copy, each.inputs))
-        # Otherwise `concat(q, p)` in a loop would lengthen all of p's names each time.
+        # Drop any " #2", or `p = concat(q, p)` in a loop would lengthen p's names each time.
         name = names.unique(re.sub(r"( #\d+)+$", "", each.name) if flat else each.name)
         each = each.with_inputs(inputs)
         each = replace(each, salt=salts.of(each)) if is_shuffle(each) else each

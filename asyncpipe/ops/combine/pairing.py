@@ -1,9 +1,12 @@
 """Rewrites the inputs of a `zip`, so that the wrong items never meet.
 
-A skip in an input's last stages leaves a gap that can be counted, and drops the tuple. A skip
-further up can't be traced to one tuple. It is harmless if all inputs share that stage and skip
-alike, which is checked, and otherwise it is an error. Inputs that are shuffled apart are not held
-to each other.
+- An input's "tail" is its last run of stages that give one item for one. A skip there leaves a gap
+  that can be counted, so the whole tuple is dropped.
+- A skip further up can't be traced to one tuple. It is harmless if the inputs share that stage and
+  both copies skip the same samples, which is checked. Otherwise it is an error.
+- Inputs that are shuffled independently are unrelated, and are not checked against each other.
+
+Copies of one stage in several inputs are recognised by their `token`.
 """
 
 from collections import Counter, defaultdict
@@ -13,11 +16,11 @@ from itertools import combinations, takewhile
 from typing import Any, TypeVar
 
 from asyncpipe.engine.stage import Stage, UnaryStage
-from asyncpipe.engine.traits import FileUse, Flow, Resume
-from asyncpipe.ops.combine.lineage import is_shuffle, may_skip, order_of
-from asyncpipe.ops.combine.zip import Checks, Zip
-from asyncpipe.ops.combine.zip_orders import orders
-from asyncpipe.ops.combine.zip_probes import UNRELATED, CountItems, Renumber, SameItems, Witness
+from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips
+from asyncpipe.ops.combine import zip_probes as probes
+from asyncpipe.ops.combine.lineage import is_shuffle, order_of, orders
+from asyncpipe.ops.combine.zip import Zip, ZipChecks
+from asyncpipe.ops.combine.zip_probes import UNRELATED, NoteEntries, Renumber
 from asyncpipe.ops.order.shard import Shard
 from asyncpipe.ops.sources import hf_streams
 from asyncpipe.ops.sources.foreign_state import has_state
@@ -54,6 +57,7 @@ def require_pairable(parts: tuple[Stage[Any], ...]) -> None:
 
 
 def _has_one_position(stage: Stage[Any]) -> bool:
+    """Whether two readers of this source would take items from each other."""
     if isinstance(stage, IterableSource):  # Hugging Face's is copied for each read.
         return has_state(stage.source) and hf_streams.dataset_of(stage.source) is None
     return stage.traits.resume is Resume.NEVER
@@ -72,17 +76,17 @@ class _Pairing:
         self._tokens = [Counter(each.token for each in chain) for chain in self._chains]
         self._related = _related(stage.parts)
         self._tails = self._countable_tails()
-        shapes = [*map(self._shape, range(len(stage.parts)))]
-        self._twins = [(a, b) for a, b in self._related if shapes[a] == shapes[b]]
+        keys = [*map(self._selection_key, range(len(stage.parts)))]
+        self._identical = [(a, b) for a, b in self._related if keys[a] == keys[b]]
         self._shifts = self._shifts_to_first_copies()
 
     def rewritten(self) -> Zip:
         numbers = range(len(self._chains))
         may_differ = [any(map(_may_diverge, chain)) for chain in self._chains]
-        checks = Checks(
+        checks = ZipChecks(
             counted=tuple(n for n in numbers if self._tails[n]),
             watched=tuple(stage.name for n in numbers for stage in self._watched(n)),
-            twins=tuple(pair for pair in self._twins if may_differ[pair[0]]),
+            identical=tuple(pair for pair in self._identical if may_differ[pair[0]]),
             undividable=self._undividable(),
         )
         parts = tuple(self._rewrite(n, self._zip.parts[n], False) for n in numbers)
@@ -92,9 +96,10 @@ class _Pairing:
         return [a + b - number for a, b in self._related if number in (a, b)]
 
     def _countable_tails(self) -> list[list[Stage[Any]]]:
-        """Each input's last stages, up to the first of them that may skip.
+        """Each input's tail, from the end back to the earliest stage in it that may skip.
 
-        In `zip(p, p.skip(1))` both must go on past what `p` skips, so `p` is in neither tail.
+        A stage that lies further up in another input is in no tail. In `zip(p, p.skip(1))`, both
+        inputs must simply go on past what `p` skips.
         """
         tails = [list(_tail(part)) for part in self._zip.parts]
         further_up = {
@@ -105,37 +110,39 @@ class _Pairing:
         }
         tails = [list(takewhile(lambda s: s.token not in further_up, tail)) for tail in tails]
         for tail in tails:
-            while tail and not may_skip(tail[-1]):
+            while tail and not _may_skip(tail[-1]):
                 tail.pop()
         return tails
 
-    def _shape(self, number: int) -> list[Hashable]:
-        """All that decides which samples the input gives."""
-        shape: list[Hashable] = []
+    def _selection_key(self, number: int) -> list[Hashable]:
+        """All that decides which samples the input gives. Inputs with equal keys give the same."""
+        key: list[Hashable] = []
         for stage in self._chains[number]:
             if is_shuffle(stage):
-                shape.append(order_of(stage))
+                key.append(order_of(stage))
             elif _goes_by_position(stage):
-                shape.append((stage.signature, getattr(stage, "by_origin", False)))
+                key.append((stage.signature, _shards_by_hash(stage)))
             elif not stage.traits.one_to_one and stage not in self._tails[number]:
-                shape.append(stage.token)
-        return shape
+                key.append(stage.token)
+        return key
 
     def _watched(self, number: int) -> Iterator[Stage[Any]]:
+        """The stages above its tail that may skip, and that a related input does not have."""
+
         def is_own(stage: Stage[Any]) -> bool:
-            skips = may_skip(stage) or isinstance(stage, Flatten)  # Its pipelines may.
+            skips = _may_skip(stage) or isinstance(stage, Flatten)  # Nested pipelines may skip.
             return skips and any(stage.token not in self._tokens[n] for n in self._partners(number))
 
         for stage in self._chains[number]:
-            # These count what was skipped when they were made, which may be in an earlier run.
+            # A cache reports the skips from when it was filled, which may be an earlier run.
             kept = stage.traits.flow is Flow.STORE and any(map(is_own, stage.chain()))
             if kept or (is_own(stage) and stage not in self._tails[number]):
                 yield stage
 
     def _undividable(self) -> str | None:
         for pair in self._related:
-            hashed = any(getattr(s, "by_origin", False) for n in pair for s in self._chains[n])
-            if hashed and pair not in self._twins:
+            hashed = any(_shards_by_hash(s) for n in pair for s in self._chains[n])
+            if hashed and pair not in self._identical:
                 return (
                     f"An input of '{self._zip.name}' is divided below a stage that may skip or "
                     "reorder, so a rank would not get the same places of each input. Put shard() "
@@ -144,7 +151,7 @@ class _Pairing:
         return None
 
     def _shifts_to_first_copies(self) -> dict[Stage[Any], int]:
-        """For each stage that an earlier input has too: how far their sources' numbers differ."""
+        """For each copy of a stage of an earlier input: its source's number, less the first's."""
         firsts: dict[bytes, list[Stage[Any]]] = {}
         shifts = {}
         for chain in self._chains:
@@ -155,14 +162,18 @@ class _Pairing:
                     shifts[stage] = stage.input - first.input
                 own[stage.token].append(stage)
             firsts = own | firsts
-        for a, b in reversed(self._twins):
+        for a, b in reversed(self._identical):
             for stage in self._chains[b]:
                 if isinstance(stage, Shard):
                     shifts[stage] = self._zip.parts[b].input - self._zip.parts[a].input
         return shifts
 
     def _rewrite(self, number: int, stage: Stage[Any], decides: bool) -> Stage[Any]:
-        """`decides` says that a shared stage below this one chooses by what it is given."""
+        """This stage of input `number` and all above it, with their probes.
+
+        `decides` says that a copied stage below this one picks items by value, as `filter` does.
+        Then both copies of this one must get the same random numbers, or they would pick others.
+        """
         shift = self._shifts.get(stage, 0)
         is_cache = stage.traits.flow is Flow.STORE and not stage.indexed
         decides = (decides or (shift != 0 and stage.traits.by_value)) and not is_cache
@@ -170,17 +181,16 @@ class _Pairing:
         if isinstance(new, Map) and self._partners(number):
             new = new.in_order()
         if self._tails[number] and stage is self._tails[number][-1]:
-            new = new.on_inputs(lambda above: CountItems.below(above, self._zip.name, number))
-        draws = decides and _may_draw(stage)
-        if shift and (draws or getattr(stage, "by_origin", False)):
+            new = new.on_inputs(lambda above: NoteEntries.below(above, self._zip.name, number))
+        if shift and ((decides and _may_draw(stage)) or _shards_by_hash(stage)):
             new = Renumber.below(new.on_inputs(lambda above: _renumbered(above, -shift)), shift)
         diverges = _may_diverge(stage) and stage not in self._tails[number]
         for pair in self._related if diverges or isinstance(stage, IterableSource) else ():
             if number in pair and all(self._tokens[n][stage.token] == 1 for n in pair):
                 if not diverges:
-                    new = SameItems.below(new, self._zip.name, (stage.token, *pair))
-                elif pair not in self._twins:
-                    new = Witness.below(new, self._zip.name, (stage.token, *pair))
+                    new = probes.CheckSameValues.below(new, self._zip.name, (stage.token, *pair))
+                elif pair not in self._identical:
+                    new = probes.CheckSameSamples.below(new, self._zip.name, (stage.token, *pair))
         return new
 
 
@@ -209,5 +219,14 @@ def _may_draw(stage: Stage[Any]) -> bool:
     return stage.traits.maps and stage.traits.files is not FileUse.READS_WHOLE
 
 
+def _shards_by_hash(stage: Stage[Any]) -> bool:
+    return isinstance(stage, Shard) and stage.by_origin
+
+
+def _may_skip(stage: Stage[Any]) -> bool:
+    return stage.traits.skips is not Skips.NEVER
+
+
 def _may_diverge(stage: Stage[Any]) -> bool:
-    return may_skip(stage) or stage.traits.by_value
+    """Whether two copies of it might give different samples."""
+    return _may_skip(stage) or stage.traits.by_value

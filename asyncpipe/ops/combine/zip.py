@@ -1,4 +1,4 @@
-"""Tuples of an item from each input. `pairing` decides what keeps them in line."""
+"""Tuples of one item from each input. pairing.py plans the checks that keep the inputs in line."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -22,17 +22,17 @@ from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import PlacementError, UsageError
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.zip_orders import check_orders
-from asyncpipe.ops.combine.zip_probes import DIVERGED, UNRELATED, passed
+from asyncpipe.ops.combine.zip_probes import DIVERGED, UNRELATED, entered_samples
 from asyncpipe.ops.indexed import Index, Indexed, size_of
 
 _SKIPPED: Item[None] = (None, None, ())
 
 
 @dataclass(frozen=True)
-class Checks:
-    counted: tuple[int, ...] = ()  # The inputs whose last stages may skip, below `CountItems`.
-    watched: tuple[str, ...] = ()  # The stages whose skips would shift one input against another.
-    twins: tuple[tuple[int, int], ...] = ()  # The inputs that must give the same samples.
+class ZipChecks:
+    counted: tuple[int, ...] = ()  # Inputs whose last stages may skip. A skip drops the tuple.
+    watched: tuple[str, ...] = ()  # Stages whose skips would shift one input against another.
+    identical: tuple[tuple[int, int], ...] = ()  # Pairs of inputs that must give the same samples.
     undividable: str | None = None  # Why several ranks would pair the wrong items.
 
 
@@ -40,7 +40,7 @@ class Checks:
 class Zip(Combine[tuple[Any, ...]]):
     strict: bool
     paired: bool = True
-    checks: Checks = field(default_factory=Checks, compare=False)  # Set by the planner.
+    checks: ZipChecks = field(default_factory=ZipChecks, compare=False)  # Set by the planner.
     # Which items meet depends on their order, so a resume needs that to be the same.
     traits = Traits(Flow.ZIP, resume=Resume.REREADS)
 
@@ -54,14 +54,13 @@ class Zip(Combine[tuple[Any, ...]]):
     def length(self, query: LengthQuery) -> int | None:
         return None if (lengths := self.lengths(query)) is None else min(lengths)
 
-    async def survey(self, ctx: Context) -> None:
-        self._skips_before(ctx)  # Listing a `materialize()` runs it.
-        await super().survey(ctx)
+    async def list_inputs(self, ctx: Context) -> None:
+        self._skips_before(ctx)  # First, since listing a `materialize()` runs it, and it may skip.
+        await super().list_inputs(ctx)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[tuple[Any, ...]]:
         await self._check_inputs(ctx)
-        cursors = cursor or (None,) * len(self.parts)
-        async for item in ctx.closing(self._tuples(ctx, cursors)):
+        async for item in ctx.closing(self._tuples(ctx, cursor or (None,) * len(self.parts))):
             yield item
 
     async def _check_inputs(self, ctx: Context) -> None:
@@ -72,6 +71,7 @@ class Zip(Combine[tuple[Any, ...]]):
             await check_orders(self, ctx)
 
     def _skips_before(self, ctx: Context) -> dict[str, int]:
+        """Each watched stage's skips at this pass's first call. Stats include earlier passes."""
         return ctx.once(
             ("skips before", self.name),
             lambda: {name: ctx.stats[name]._gaps for name in self.checks.watched},
@@ -79,10 +79,9 @@ class Zip(Combine[tuple[Any, ...]]):
 
     async def _tuples(self, ctx: Context, cursors: tuple[Cursor, ...]) -> Items[tuple[Any, ...]]:
         skips_before = self._skips_before(ctx)
-        pairs = zip(self.parts, cursors, strict=True)
-        inputs = [ctx.open(*pair) for pair in pairs]
+        inputs = [ctx.open(*pair) for pair in zip(self.parts, cursors, strict=True)]
         for number in self.checks.counted:
-            with_gaps = _with_gaps(inputs[number], passed(ctx, self.name, number))
+            with_gaps = _with_gaps(inputs[number], entered_samples(ctx, self.name, number))
             inputs[number] = ctx.closing(with_gaps)
         while True:
             row = []
@@ -100,31 +99,24 @@ class Zip(Combine[tuple[Any, ...]]):
                 ctx.stats[self.name].skipped += 1
                 continue
             values, positions, origins = zip(*filter(None, row), strict=True)
-            self._check_twins(origins)
+            for pair in self.checks.identical:
+                first, second = (numbers_within(origins[n], self.parts[n].input) for n in pair)
+                if first != second:
+                    raise locate(UsageError(DIVERGED), self.name)
             yield values, positions, origins[0] if ctx.in_format_2_epoch else _joined(origins)
 
     def _check_skips(self, ctx: Context, before: dict[str, int]) -> None:
         """A stage counts a skip before it gives its next item, so this is never too late."""
         for name, count in before.items():
             if ctx.stats[name]._gaps != count:
-                raise self._error(
+                message = (
                     f"'{name}' has skipped in one input, so the items after it would meet the "
                     f"wrong partners. Move it after zip(), or make it that input's last stage. "
-                    f"{UNRELATED}"
                 )
-
-    def _check_twins(self, origins: tuple[Origin, ...]) -> None:
-        for pair in self.checks.twins:
-            first, second = (numbers_within(origins[n], self.parts[n].input) for n in pair)
-            if first != second:
-                raise self._error(DIVERGED)
-
-    def _error(self, message: str) -> Exception:
-        return locate(UsageError(message), self.name, None, None)
+                raise locate(UsageError(message + UNRELATED), self.name)
 
     def _uneven(self, how: str) -> Exception:
-        message = f"{how}. To stop with the shortest, pass strict=False"
-        return locate(ValueError(message), self.name, None, None)
+        return locate(ValueError(f"{how}. To stop with the shortest, pass strict=False"), self.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,7 +152,7 @@ async def _with_gaps(items: Items[Any], entered: deque[Origin]) -> Items[Any]:
 
 
 def _joined(origins: tuple[Origin, ...]) -> Origin:
-    """The first input's, with the versions of all, so that a reread notices any file's change."""
+    """The first input's origin with all inputs' versions, so a resume notices any changed file."""
     origin = origins[0]
     for other in origins[1:]:
         if version := version_of(other):

@@ -1,24 +1,22 @@
 """Notices a `zip` whose inputs are shuffled in a way that is seldom or never meant."""
 
 import warnings
-from collections.abc import Hashable, Sized
-from itertools import combinations
+from collections.abc import Sized
+from itertools import combinations, product
 from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.errors import UsageError
-from asyncpipe.ops.combine.lineage import is_shuffle, order_of
+from asyncpipe.ops.combine.lineage import orders
 from asyncpipe.ops.indexed import Indexed, size_of
-from asyncpipe.ops.seeded import Seeded
-
-
-def orders(part: Stage[Any]) -> dict[Hashable, Seeded[Any]]:
-    return {order_of(stage): stage for stage in part.chain() if is_shuffle(stage)}
+from asyncpipe.ops.sources.iterables import IterableSource
 
 
 async def check_orders(stage: Stage[Any], ctx: Context) -> None:
+    """Raises if two shuffles have one seed but can't share an order. Warns if inputs that may be
+    of one length are shuffled independently, and not both with a seed."""
     for first, second in combinations(map(orders, stage.inputs), 2):
         for order in first.keys() & second.keys():
             one, other = first[order], second[order]
@@ -26,13 +24,9 @@ async def check_orders(stage: Stage[Any], ctx: Context) -> None:
                 sizes = [await _size(each, ctx, exact=True) for each in (one, other)]
                 if None not in sizes and sizes[0] != sizes[1]:
                     raise _not_alike(stage, one, other, f"they shuffle {sizes} items")
-        apart = [
-            (first[mine], second[theirs])
-            for mine in first
-            for theirs in second
-            if mine not in second and theirs not in first
-        ]
-        for one, other in apart:
+        only_first = [shuffle for order, shuffle in first.items() if order not in second]
+        only_second = [shuffle for order, shuffle in second.items() if order not in first]
+        for one, other in product(only_first, only_second):
             if one.seed is not None and one.seed == other.seed:
                 raise _not_alike(stage, one, other, "their buffers differ")
             if None in (one.seed, other.seed) and stage.name not in ctx.memo.warned:
@@ -52,7 +46,7 @@ async def _size(stage: Stage[Any], ctx: Context, exact: bool = False) -> int | N
         stage = stage.upstream
     if isinstance(stage, Indexed):
         return await size_of(stage, ctx)
-    source = getattr(stage, "source", None)
+    source = stage.source if isinstance(stage, IterableSource) else None
     return await ctx.threads.run(len, source) if isinstance(source, Sized) else None
 
 
@@ -61,7 +55,7 @@ def _not_alike(stage: Stage[Any], one: Stage[Any], other: Stage[Any], why: str) 
         f"'{one.name}' and '{other.name}' have one seed, but can't share an order since {why}. To "
         "keep pairs together, shuffle after zip(). For independent orders, give different seeds."
     )
-    return locate(UsageError(message), stage.name, None, None)
+    return locate(UsageError(message), stage.name)
 
 
 def _warn(stage: Stage[Any], one: Stage[Any], other: Stage[Any]) -> None:

@@ -31,23 +31,26 @@ _OTHER_ITEMS = (
     "in p.map(lambda x: (x, f(x))), or seed what makes its order. If the items differ only in "
     f"form, as by augmentation, pass verify=False to ap.source(). {UNRELATED}"
 )
-_MAX_LEAD = 100_000  # Of one input over another, as far as a `Witness` remembers.
-_MAX_HELD = 32  # Items that a `SameItems` keeps for the other input.
+_MAX_LEAD = (
+    100_000  # Samples that a `CheckSameSamples` remembers until the other input reaches them.
+)
+_MAX_HELD = 32  # Values that a `CheckSameValues` keeps until the other input reaches them.
 
 
-def passed(ctx: Context, zip_name: str, number: int) -> deque[Origin]:
-    return ctx.once(("passed", zip_name, number), deque)
+def entered_samples(ctx: Context, zip_name: str, number: int) -> deque[Origin]:
+    """The samples that are in the last stages of that input, oldest first."""
+    return ctx.once(("entered_samples", zip_name, number), deque)
 
 
 @dataclass(frozen=True, eq=False)
-class CountItems(Probe[T]):
+class NoteEntries(Probe[T]):
     """Tells the `zip` which samples have entered the last stages of an input."""
 
     zip_name: str
     part: int
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        origins = passed(ctx, self.zip_name, self.part)
+        origins = entered_samples(ctx, self.zip_name, self.part)
         async for item in ctx.input(cursor):
             origins.append(identity(item[2]))
             yield item
@@ -55,7 +58,8 @@ class CountItems(Probe[T]):
 
 @dataclass(frozen=True, eq=False)
 class Renumber(Probe[T]):
-    """Between two of these, a stage's copy sees the first copy's origins and draws as it does."""
+    """Shifts the source's number in origins. With one on each side, the second copy of a stage sees
+    the same origins as the first copy, and so gets the same numbers from `ap.rng()`."""
 
     shift: int
 
@@ -66,8 +70,12 @@ class Renumber(Probe[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Witness(Probe[T]):
-    """Raises if two copies of a stage, at any distance, follow one sample with different ones."""
+class CheckSameSamples(Probe[T]):
+    """Raises if two copies of a stage give different samples.
+
+    One input may be far ahead of the other, or have resumed elsewhere. So positions are not
+    compared: each copy notes which sample followed which, and the other must find the same.
+    """
 
     zip_name: str
     pair: tuple[bytes, int, int]  # The stage's token and the two inputs.
@@ -79,25 +87,29 @@ class Witness(Probe[T]):
         last: Any = ctx.laps if cursor is None else None
         async for item in ctx.input(cursor):
             now = numbers_within(item[2], first_input)
-            if last is None:  # After a resume: it has no sample to set its first skips beside.
+            agree = True
+            # The first sample after a resume follows no known one. What was skipped on the way to
+            # it is compared instead: the other copy must not give those samples.
+            if last is None:
                 log = ctx.once(("skips", stage.name), list[tuple[int, ...]])
                 skipped.update(numbers_within(("", "", *e[1:]), first_input) for e in log)
-                if not skipped.isdisjoint((*following, *following.values())):
-                    raise locate(UsageError(DIVERGED), self.zip_name, None, None)
-            if skipped and now in skipped:
-                raise locate(UsageError(DIVERGED), self.zip_name, None, None)
-            if last in following:
-                if following.pop(last) != now:
-                    raise locate(UsageError(DIVERGED), self.zip_name, None, None)
-            elif last is not None and len(following) < _MAX_LEAD:
+                agree = skipped.isdisjoint((*following, *following.values()))
+            elif last in following:
+                agree = following.pop(last) == now
+            elif len(following) < _MAX_LEAD:
                 following[last] = now
+            if not agree or (skipped and now in skipped):
+                raise locate(UsageError(DIVERGED), self.zip_name)
             last = now
             yield item
 
 
 @dataclass(frozen=True, eq=False)
-class SameItems(Witness[T]):
-    """Raises if two reads of an iterable differ in an item that its cursor's checksum covers."""
+class CheckSameValues(CheckSameSamples[T]):
+    """Raises if two reads of an iterable give different values.
+
+    It compares only the few items at which the source updates the checksum in its cursor.
+    """
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         held: dict[Any, Any] = ctx.once(("held", self.zip_name, self.pair), dict)
@@ -109,7 +121,7 @@ class SameItems(Witness[T]):
                     first, its_mark = held.pop(key)
                     # The other input's maps may have changed a shared object by now.
                     if first is not value and its_mark != mark(value):
-                        raise locate(UsageError(_OTHER_ITEMS), self.zip_name, None, None)
+                        raise locate(UsageError(_OTHER_ITEMS), self.zip_name)
                 elif len(held) < _MAX_HELD:
                     held[key] = value, mark(value)
             yield item

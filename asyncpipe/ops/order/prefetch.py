@@ -30,7 +30,7 @@ class Prefetch(UnaryStage[T]):
         return ctx.supervise(_Input(self.upstream), cursor, ctx.stats[self.name])
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        return ctx.supervise(self, cursor, StageStats())
+        return ctx.supervise(self, cursor, StageStats())  # Or its items would be counted twice.
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         own = replace(self, max_items=ctx.scaled(self.max_items))

@@ -42,7 +42,6 @@ class Repeat(UnaryStage[T]):
                 why = "its input has no items, so it would go round for ever"
                 if ctx.rank_info.world_size > 1 and self.divided:
                     why += f". That is the share of {ctx.rank_info}: put shard() after repeat()"
-                error = ValueError(why)
-                raise locate(error, self.name, None, None)
+                raise locate(ValueError(why), self.name)
             start = None
-            await ctx.pacer.pause()  # A lap may be empty.
+            await ctx.pacer.pause()  # Empty laps would otherwise never let the event loop run.

@@ -43,9 +43,9 @@ def cumulative_weights(weights: Any) -> Positions:
 
 @dataclass(frozen=True, eq=False)
 class Draws(View[T], Seeded[T]):
-    """With replacement. Each draw is a hash of its position, so none has to be kept."""
+    """Random draws with replacement. Each is a hash of its position, so none has to be stored."""
 
-    totals: Positions | None
+    totals: Positions | None  # The cumulative weights, up to 1.
     count: int | None
     traits = Traits(Flow.SLICE, Order.SHUFFLED, keeps_values=True)
 
@@ -61,8 +61,7 @@ class Draws(View[T], Seeded[T]):
         key, totals = self.order_key(ctx), self.totals
         if (totals is not None and len(totals) != index.size) or (self.count and not index.size):
             what = "draws are asked for" if totals is None else f"there are {len(totals)} weights"
-            error = ValueError(f"{what}, but the input has {index.size} items")
-            raise locate(error, self.name, None, None)
+            raise locate(ValueError(f"{what}, but the input has {index.size} items"), self.name)
 
         def draw(positions: Positions) -> Positions:
             hashes = hash64(key, positions)
@@ -75,6 +74,8 @@ class Draws(View[T], Seeded[T]):
 
 @dataclass(frozen=True, eq=False)
 class Sampled(View[T], Seeded[T]):
+    """Items in the order of a user's sampler, which is listed at the start of each epoch."""
+
     sampler: Iterable[int]
     count: int | None
 
@@ -107,7 +108,7 @@ class Sampled(View[T], Seeded[T]):
         return f"its sampler is {own}, but this is {rank_info}. Pass the sampler's ranks as group="
 
     def for_rank(self, rank_info: RankInfo, among: int) -> Stage[T]:
-        """With the `DistributedSampler` that that rank had. Its state checks the order."""
+        """With the `DistributedSampler` of that rank. Its saved checksum verifies the order."""
         if not self.traits.divides:
             return self
         own: Any = self.sampler
@@ -132,23 +133,27 @@ class Sampled(View[T], Seeded[T]):
         step = Step(self.name, self.number, partial(_indices, self.sampler, self.count))
         job, run = Job((step,)), None
         if self.traits.shuffles and not self.is_torchs:
-            # It may use the global generators, which are seeded in a worker and never here.
-            parcel = parcel_for(ctx, f"{self.name} on {ctx.rank_info}", job)  # See `for_rank`.
+            # It may use the global generators, and we seed those only in a worker. The name has
+            # the rank, since `for_rank` gives each its own sampler.
+            parcel = parcel_for(ctx, f"{self.name} on {ctx.rank_info}", job)
             run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
         task = [((seed, epoch), ("", "", 0 if ctx.in_format_2_epoch else self.salt, 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes
         if type(order) is Failure:
-            raise locate(order.error, self.name, None, None)
+            raise locate(order.error, self.name)
         if len(order) and not 0 <= order.min() <= order.max() < index.size:
             wrong = order.min() if order.min() < 0 else order.max()
             error = IndexError(f"the sampler gave {wrong}, but the input has {index.size} items")
-            raise locate(error, self.name, None, None)
+            raise locate(error, self.name)
         if not ctx.laps:
             self._check_order(ctx, f"the sampler's order {zlib.crc32(order.tobytes()):08x}")
         return index.through(len(order), order.astype(np.uint64).__getitem__, draws=True)
 
     def _check_order(self, ctx: Context, summary: str) -> None:
-        """Nothing shows whether a sampler depends only on its seed, so a state holds its order."""
+        """A sampler may depend on more than its seed, so a state holds a checksum of its order.
+
+        Only this epoch's is kept, or states would grow with each epoch.
+        """
         prefix = f"{input_key(self.input, self.number, self.divided)} in "
         key = f"{prefix}{list(ctx.key)}"
         for inputs in (ctx.memo.found, ctx.memo.expected):
@@ -165,6 +170,7 @@ def _is_fixed(sampler: Any) -> bool:
 
 
 def _indices(sampler: Any, count: int | None, keys: tuple[int, int]) -> Positions:
+    """The sampler's indices for this epoch, with each generator that it holds seeded anew."""
     seed, epoch = keys
     if not _is_fixed(sampler):
         sampler = copy.copy(sampler)  # The user's own is left as it is.
@@ -180,10 +186,6 @@ def _indices(sampler: Any, count: int | None, keys: tuple[int, int]) -> Position
             own = derive(seed, int(copy.deepcopy(given).random() * 2**53)) % 2**32
             make = np.random.default_rng if isinstance(given, np.random.Generator) else type(given)
             setattr(sampler, name, make(own))
-    return _listed(sampler, count)
-
-
-def _listed(sampler: Any, count: int | None) -> Positions:
     indices = sampler.tolist() if hasattr(sampler, "tolist") else sampler
     try:
         return np.fromiter(map(operator.index, islice(indices, count)), np.int64)

@@ -18,12 +18,12 @@ T = TypeVar("T")
 
 
 def stripes_for(reader: str, ctx: Context) -> dict[tuple[int, ...], Stripe]:
-    """The leftover files that have been sent to this reader, by their identity."""
+    """The stripe of records that this reader is to give of each leftover file, by its identity."""
     return ctx.once(("stripes", reader), dict)
 
 
 def share_made(last: Stage[Any], ctx: Context) -> str:
-    """For the key of what is kept: which part of the data comes out of this stage."""
+    """Describes which part of the data comes out of this stage on this rank, for a cache's key."""
     shards = [stage for stage in last.chain() if isinstance(stage, Shard)]
     if ctx.rank_info == ALONE or not shards:
         return str(ALONE)
@@ -32,11 +32,11 @@ def share_made(last: Stage[Any], ctx: Context) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Shard(UnaryStage[T]):
-    """Gives each rank an item in turn. `sharding` sets the fields."""
+    """Gives each rank an item in turn. plan/sharding.py sets the fields."""
 
     turn: int = 0  # The rank that is first, so that many short inputs don't all favour rank 0.
-    reader: str | None = None  # The stage that stripes leftover files, if these are files.
-    by_origin: bool = False  # By a hash, where ranks may not all see the same sequence.
+    reader: str | None = None  # If the items are files, the stage that splits those left over.
+    by_origin: bool = False  # Divide by a hash instead, since ranks may see different sequences.
     problem: str | None = None  # Why data can't be divided here.
     traits = Traits(Flow.SHARD, keeps_values=True)
 
@@ -48,7 +48,7 @@ class Shard(UnaryStage[T]):
         return self.problem
 
     def length(self, query: LengthQuery) -> int | None:
-        rank, world_size = self._turned(query.rank_info)
+        rank, world_size = self._counted_from_turn(query.rank_info)
         length = query.undivided(self.upstream)
         if length is None or (self.by_origin and world_size > 1):
             return None
@@ -56,14 +56,16 @@ class Shard(UnaryStage[T]):
 
     def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         in_turns = self.reader is None or ctx.rank_info.world_size == 1
-        choose = self._hashed if self.by_origin else self._in_turn if in_turns else self._dealt
+        choose = (
+            self._hashed if self.by_origin else self._in_turn if in_turns else self._files_in_turn
+        )
         return choose(ctx, cursor)
 
-    def _turned(self, rank_info: RankInfo) -> RankInfo:
+    def _counted_from_turn(self, rank_info: RankInfo) -> RankInfo:
         return RankInfo((rank_info.rank - self.turn) % rank_info.world_size, rank_info.world_size)
 
     async def _in_turn(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        rank, world_size = self._turned(ctx.rank_info)
+        rank, world_size = self._counted_from_turn(ctx.rank_info)
         to_pass = rank if cursor is None else world_size - 1
         async for item in ctx.input(cursor):
             if not to_pass:
@@ -76,10 +78,13 @@ class Shard(UnaryStage[T]):
             if world_size == 1 or derive(*identity(item[2])) % world_size == rank:
                 yield item
 
-    async def _dealt(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        """The cursor is the end of the last full round, and the leftovers given since."""
+    async def _files_in_turn(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """One file of each full round of `world_size` files, and then its stripes of the rest.
+
+        The cursor is the input's after the last full round, and the count of stripes given since.
+        """
         assert self.reader is not None
-        rank_info, (start, given) = self._turned(ctx.rank_info), cursor or (None, 0)
+        rank_info, (start, given) = self._counted_from_turn(ctx.rank_info), cursor or (None, 0)
         files: list[Item[Any]] = []
         async for item in ctx.input(start):
             files.append(item)
@@ -96,7 +101,7 @@ class Shard(UnaryStage[T]):
 @dataclass(frozen=True, eq=False)
 class ShardIndexed(View[T], Shard[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        rank, world_size = rank_info = self._turned(ctx.rank_info)
+        rank, world_size = rank_info = self._counted_from_turn(ctx.rank_info)
         if self.reader is None:
             size = len(range(rank, index.size, world_size))
             return index.through(size, lambda at: at * np.uint64(world_size) + np.uint64(rank))

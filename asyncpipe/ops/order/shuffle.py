@@ -63,7 +63,7 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
         buffer = _Buffer(self.size, self.order_key(ctx), last)
         async for item in ctx.closing(reader.items(buffer.still_held)):
             buffer.add(item)
-            if buffer.end[1] <= reader.length:  # Refilling, after a resume.
+            if buffer.end[1] <= reader.length:  # After a resume, give nothing until it is refilled.
                 if len(buffer) < len(reader.held):
                     continue
                 buffer.end = reader.end
@@ -75,8 +75,8 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
 
 
 class _Buffer:
-    """Its cursor is the window of held inputs, the number of the last to have left by its key,
-    and how many have been drained since the input ended.
+    """A heap of items by key. Its cursor has the window of inputs to reread, the number of the last
+    input to leave by its key, and how many have been given since the input ended.
     """
 
     def __init__(self, size: int, seed: int, last: int) -> None:
@@ -86,9 +86,9 @@ class _Buffer:
         self._last = last
         self._block = -1
         self._hashes: list[int] = []
-        self._gone_up_to = (self._key(last), last) if last >= 0 else (-1, -1)
+        self._last_given = (self._key(last), last) if last >= 0 else (-1, -1)
         self._heap: list[tuple[int, int, Any, Origin]] = []
-        self._starts: deque[Point] = deque()
+        self._starts: deque[Point] = deque()  # The point before each input, from the oldest held.
         self._held: set[int] = set()
         self.end: Point = (None, 0, 0)
 
@@ -96,7 +96,7 @@ class _Buffer:
         return len(self._heap)
 
     def still_held(self, number: int) -> bool:
-        return (self._key(number), number) > self._gone_up_to
+        return (self._key(number), number) > self._last_given
 
     def add(self, item: Item[Any]) -> None:
         value, (before, self.end), origin = item
@@ -116,7 +116,10 @@ class _Buffer:
         return value, self._cursor(0), origin
 
     def order_for_draining(self) -> None:
-        """A fresh order, last first: by key, the end of the input would come last."""
+        """Shuffle what is left anew: by key, the last inputs would always come last.
+
+        It is kept in reverse, since `drain` pops from the end.
+        """
         numbers = np.array([entry[1] for entry in self._heap], np.uint64)
         order = np.argsort(hash64(self._drain_seed, numbers))[::-1]
         self._heap = [self._heap[place] for place in order.tolist()]

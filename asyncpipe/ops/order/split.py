@@ -26,7 +26,7 @@ _DEPENDS_ON_RANKS = (
 
 @dataclass(frozen=True, eq=False)
 class SplitIndexed(View[T]):
-    """A stretch of one fixed permutation."""
+    """The part from `start` to `end`, as fractions, of a permutation that is fixed by `seed`."""
 
     start: float
     end: float
@@ -52,7 +52,7 @@ class SplitIndexed(View[T]):
 
 @dataclass(frozen=True, eq=False)
 class SplitByHash(UnaryStage[T]):
-    """The items whose key, or else whose place in their source, hashes into a stretch."""
+    """The items whose key, or else whose place in the source, hashes into `start` to `end`."""
 
     start: float
     end: float
@@ -76,9 +76,9 @@ class SplitByHash(UnaryStage[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async for value, position, origin in ctx.input(cursor):
             try:
-                # Not the input's number, a lap or a draw: none says which sample this is.
+                # Leave out the source's number, laps and draws: a sample's part must not change.
                 place = tuple(n for n in identity(origin)[1:] if n >= 0)
-                text = repr(place) if self.key is None else _spelt(self.key(value))
+                text = repr(place) if self.key is None else _stable_text(self.key(value))
             except Exception as error:
                 raise locate(error, self.name, origin, value) from error
             hashed = blake2(f"{self.seed} {text}".encode(), size=6).digest()
@@ -106,11 +106,11 @@ def _varies(last: Stage[Any]) -> bool:
     return any(stage.traits.varies or stage.traits.divides for stage in last.chain())
 
 
-def _spelt(key: Any) -> str:
-    """The same text in every process and release."""
+def _stable_text(key: Any) -> str:
+    """A key as text that is the same in every process and release, which `repr` is not."""
     key = key.tolist() if hasattr(key, "tolist") else key
     if isinstance(key, (tuple, list)):
-        return f"({','.join(map(_spelt, key))})"
+        return f"({','.join(map(_stable_text, key))})"
     if type(key) not in (str, bytes, int, float, bool):
         raise TypeError(f"a key is text, a number or a tuple of those, not {type(key).__name__}")
     return ascii(key)
@@ -118,13 +118,16 @@ def _spelt(key: Any) -> str:
 
 @dataclass(frozen=True)
 class Route:
+    """The filter for output `number` of `route`'s `count`."""
+
     fn: Callable[[Any], Any]
     number: int
     count: int
 
     def __call__(self, item: Any) -> bool:
         call = current_call.get()
-        call[2] = in_any_input(call[2])  # Or the parts would disagree once they are combined.
+        # Combining the parts renumbers their sources, and `ap.rng()` must still agree among them.
+        call[2] = in_any_input(call[2])
         chosen = arguments.plain_result("fn", self.fn(item))
         chosen = operator.index(chosen.item() if hasattr(chosen, "item") else chosen)
         if not 0 <= chosen < self.count:

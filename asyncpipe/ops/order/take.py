@@ -75,7 +75,7 @@ class SkipIndexed(View[T], Skip[T]):
 
 @dataclass(frozen=True, eq=False)
 class Pick(View[T]):
-    """The one item at `position`, which may count from the end, or else none."""
+    """For `pipe[position]`. It is empty if the position, which may be negative, is out of range."""
 
     position: int
 
@@ -87,9 +87,10 @@ class Pick(View[T]):
 
 
 def require_fixed_cut(last: Stage[Any], call: str, has_other_part: bool) -> None:
-    """Refuses a `take` or `skip` whose items would leak into the other's in a later epoch.
+    """Refuses to split shuffled data by `take` and `skip`: the parts would mix in later epochs.
 
-    A lone `skip` far below a shuffle is let through: it most likely passes over steps once taken.
+    A `skip` with no matching `take` is allowed if, say, a `batch` lies between it and the shuffle.
+    It most likely skips steps that an earlier run has trained on.
     """
     stage, culprit = last, None
     while _keeps_the_order(stage):
@@ -114,7 +115,7 @@ def _keeps_the_order(stage: Stage[Any]) -> bool:
 
 
 def _changes_the_order(stage: Stage[Any]) -> bool:
-    """For certain. A fixed sampler and a user's generator only may."""
+    """Whether its order is sure to differ by epoch. That of a user's generator only might."""
     traits = stage.traits
     by_itself = traits.runs is Runs.NOTHING and not stage.indexed
     return traits.shuffles or (traits.order is Order.VARIES and by_itself)

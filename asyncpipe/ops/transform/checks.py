@@ -14,7 +14,7 @@ from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.traits import Traits
 from asyncpipe.ops.transform.mapping import Map
 
-_Later: TypeAlias = tuple[Awaitable[Any], Callable[[], Exception]]  # A verdict, and its error.
+_Later: TypeAlias = tuple[Awaitable[Any], Callable[[], Exception]]  # An async test, and its error.
 
 
 def select(fields: tuple[Field, ...]) -> Callable[[Any], Any]:
@@ -60,7 +60,7 @@ def _validate(spec: Any) -> None:
 
 
 def _check(value: Any, spec: Any, path: str) -> Iterator[_Later]:
-    """Raises what it can tell now, and yields the tests that have to be awaited."""
+    """Raises if the value does not meet the spec. Async tests are yielded, to be awaited."""
     if isinstance(spec, Mapping):
         for field, part in spec.items():
             yield from _check(get_field(value, field), part, f"{path}[{field!r}]")
@@ -113,11 +113,8 @@ def _dtype_name(spec: Any) -> str | None:
     if type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
         return str(spec).removeprefix("torch.")
     is_scalar_type = isinstance(spec, type) and spec in np.sctypeDict.values()
-    if (
-        is_scalar_type
-        or isinstance(spec, np.dtype)
-        or (isinstance(spec, str) and spec in np.sctypeDict)
-    ):
+    is_a_name = isinstance(spec, str) and spec in np.sctypeDict
+    if is_scalar_type or is_a_name or isinstance(spec, np.dtype):
         return str(np.dtype(spec).name)
     return None
 

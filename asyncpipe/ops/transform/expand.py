@@ -44,7 +44,8 @@ from asyncpipe.ops.sources.queue_source import refuse_nested
 from asyncpipe.ops.sources.tables import by_row
 from asyncpipe.ops.stamp import with_stamps
 
-# Among a state's inputs, once a pipeline that `flat_map` runs has a stage that may skip.
+# This key is among a state's inputs once `flat_map` has run a pipeline that may skip. A change of
+# world size must know, and can't tell from the plan.
 NESTED_SKIPS = "own nested skips"
 
 _END = object()
@@ -53,7 +54,10 @@ _TOO_FEW = "The state was saved after {} items of one input of '{stage}', which 
 
 @dataclass(frozen=True, eq=False)
 class Expand(UnaryStage[Any]):
-    """The cursor is the window of the one input, and how many of its items have been given."""
+    """Gives the "children" of each input. A resume makes one input again, and passes over some.
+
+    The cursor has that input's window, the count of its children given, and a `mark` or checksum.
+    """
 
     @abstractmethod
     def children(
@@ -67,11 +71,11 @@ class Expand(UnaryStage[Any]):
 
     @property
     def mark(self) -> tuple[str, ...]:
-        """Ends the cursor, where one without it counted something else."""
+        """Ends the cursor if release 0.1.0 counted other children, so its states are refused."""
         return ()
 
-    def reads_more(self, value: Any) -> bool:
-        """Whether its children have sources of their own. Their checksum then ends the cursor."""
+    def has_own_sources(self, value: Any) -> bool:
+        """Whether its children come from other sources, which a resume checks by a checksum."""
         return False
 
     @property
@@ -89,7 +93,7 @@ class Expand(UnaryStage[Any]):
         too_few = partial(_TOO_FEW.format, stage=self.name)
         differs = other_samples(self.name)
         async for value, points, origin in ctx.closing(WindowReader(self, ctx, saved).items()):
-            checked = self.reads_more(value) and not ctx.in_format_2_epoch
+            checked = self.has_own_sources(value) and not ctx.in_format_2_epoch
             if given and not checked and tuple(saved_mark) != mark and _is_fields(value):
                 raise StateError(
                     f"The state counts the fields of a batch of '{self.name}', and not its "
@@ -163,7 +167,7 @@ class Unbatch(Expand):
 
 
 def _is_fields(collated: Any) -> bool:
-    """Collation makes a list of a tuple's fields, but also of text samples."""
+    """Whether it is the columns of tuple samples. Collated strings are a list too, but of rows."""
     return isinstance(collated, (list, tuple)) and not isinstance(collated[0], (str, bytes))
 
 
@@ -190,7 +194,7 @@ def _rows(batch: Any, collated: bool) -> list[Any]:
 
 
 def _iterable(values: Any) -> Any:
-    """A table's own iteration goes by column."""
+    """By row, for a data frame or an Arrow table, whose own iteration goes by column."""
     return by_row(values) if hasattr(type(values), "columns") else values
 
 
@@ -198,13 +202,13 @@ def _is_pipeline(children: Any) -> bool:
     return isinstance(getattr(children, "_stage", None), Stage) and hasattr(children, "loader")
 
 
-class Family(NamedTuple):
+class Expansion(NamedTuple):
     """What `flat_map`'s function gave for `item`, which is kept only if a field is replaced."""
 
     item: Any
     children: Any
     call: Any  # For `ap.rng()` in a generator, whose body runs later.
-    failure: Failure | None = None  # What ended a generator that has run, after these children.
+    failure: Failure | None = None  # What an eager generator raised after these children.
 
 
 @dataclass(frozen=True)
@@ -218,9 +222,9 @@ class _Children:
         children = self.fn(item if self.field is None else get_field(item, self.field))
         if inspect.isawaitable(children) or (self.eager and inspect.isasyncgen(children)):
             return self._later(item, children)
-        return self._family(item, children)
+        return self._expansion(item, children)
 
-    async def _later(self, item: Any, children: Any) -> Family:
+    async def _later(self, item: Any, children: Any) -> Expansion:
         if inspect.isawaitable(children):
             children = await children
         if self.eager and inspect.isasyncgen(children):
@@ -232,9 +236,9 @@ class _Children:
             except Exception as error:
                 return self._failed(item, made, error)
             children = made
-        return self._family(item, children)
+        return self._expansion(item, children)
 
-    def _family(self, item: Any, children: Any) -> Family:
+    def _expansion(self, item: Any, children: Any) -> Expansion:
         children = _iterable(children)
         wrong = isinstance(children, (str, bytes, Mapping))
         if wrong or not isinstance(children, (Iterable, AsyncIterable)):
@@ -249,22 +253,25 @@ class _Children:
                 return self._failed(item, made, error)
             children = made
         call = None if self.eager else current_call.get(None)
-        return Family(None if self.field is None else item, children, call)
+        return Expansion(None if self.field is None else item, children, call)
 
-    def _failed(self, item: Any, made: list[Any], error: Exception) -> Family:
+    def _failed(self, item: Any, made: list[Any], error: Exception) -> Expansion:
         if self.retried:
             raise error
-        return Family(item, made, None, Failure("", error, None, ()))
+        return Expansion(item, made, None, Failure("", error, None, ()))
 
 
 class _AsyncChildren(_Children):
     async def __call__(self, item: Any) -> Any:
-        family = super().__call__(item)
-        return await family if inspect.isawaitable(family) else family
+        expansion = super().__call__(item)
+        return await expansion if inspect.isawaitable(expansion) else expansion
 
 
 def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callable[[Any], Any]:
-    """A generator is read lazily, unless an option asks for it to run as a whole."""
+    """The function for `flat_map`'s first half, a `Map`. It gives a `Expansion` for each item.
+
+    A generator is read lazily by `Flatten`, unless an option applies to the call as a whole.
+    """
     asked = any(options[name] for name in ("concurrency", "retries", "timeout"))
     eager = asked or options["executor"] != "inline"
     if inspect.isasyncgenfunction(fn) and options["executor"] != "inline":
@@ -286,7 +293,7 @@ class Flatten(Expand):
         return replace(super().traits, runs=Runs.GENERATOR, skips=skips, by_value=True)
 
     def tracker(self) -> Tracker:
-        return _ListTracker(lambda family: None if family.failure else family.children)
+        return _ListTracker(lambda expansion: None if expansion.failure else expansion.children)
 
     @property
     def remedy(self) -> str:
@@ -300,7 +307,7 @@ class Flatten(Expand):
     def policy(self) -> OnError:
         return self.on_error
 
-    def reads_more(self, value: Any) -> bool:
+    def has_own_sources(self, value: Any) -> bool:
         return _is_pipeline(value.children)
 
     async def children(
@@ -340,7 +347,7 @@ class Flatten(Expand):
                 if each is _END:
                     return
                 own = child(origin, number)
-                if nested:  # Its place there, which a shuffle does not change.
+                if nested:  # Use its identity in that pipeline, which a shuffle does not change.
                     each, inner = each
                     own = child(origin, 0)[:-1] + identity(inner)
                     own = own if ctx.in_format_2_epoch else stamped(own, version_of(inner))

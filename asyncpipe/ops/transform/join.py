@@ -23,12 +23,12 @@ _ABSENT = object()
 
 
 class JoinTable:
-    """A mapping, or a pipeline of pairs that the first loader to need it reads for all."""
+    """A mapping, or a pipeline of pairs. That is read once, and kept for all later loaders."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
         self._read: Mapping[Any, Any] | None = source if isinstance(source, Mapping) else None
-        self.checksum: int | None = None  # Of what a pipeline gave, which a resume reads again.
+        self.checksum: int | None = None  # Of a pipeline's pairs, which may differ on a resume.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JoinTable, (self._source,)
@@ -81,15 +81,15 @@ class Join(UnaryStage[Any]):
         except Error:
             raise
         except Exception as error:
-            raise locate(error, self.name, None, None) from error
+            raise locate(error, self.name) from error
         ctx.memo.check_input(f"{self.input}.{self.number}", f"a table of {len(table)} keys")
         if self.table.checksum is not None:
             summary = f"a table with the checksum {self.table.checksum:08x}"
             ctx.memo.check_input(f"{self.input}.{self.number} (its rows)", summary)
-        usual = cache(lambda: next((row for row in table.values() if row is not None), None))
+        any_row = cache(lambda: next((row for row in table.values() if row is not None), None))
         async for item, position, origin in ctx.input(cursor):
             try:
-                joined = self._joined(item, table, usual)
+                joined = self._joined(item, table, any_row)
                 if self.merge is not None and isawaitable(joined):
                     joined = await joined
             except Exception as error:
@@ -99,8 +99,8 @@ class Join(UnaryStage[Any]):
             else:
                 yield joined, position, origin
 
-    def _joined(self, item: Any, table: Mapping[Any, Any], usual: Callable[[], Any]) -> Any:
-        """`usual` gives a row whose fields a missing one is taken to have."""
+    def _joined(self, item: Any, table: Mapping[Any, Any], any_row: Callable[[], Any]) -> Any:
+        """`any_row` gives any row of the table. A missing row gets its fields, each as None."""
         key = self.key(item)
         value = table.get(key, _ABSENT)
         if value is _ABSENT:
@@ -118,6 +118,6 @@ class Join(UnaryStage[Any]):
             return with_field(item, self.into, value)
         if isinstance(item, Mapping) and isinstance(value, Mapping):
             return {**item, **value}
-        if isinstance(item, Mapping) and value is None and isinstance(usual(), Mapping):
-            return {**dict.fromkeys(usual()), **item}
+        if isinstance(item, Mapping) and value is None and isinstance(any_row(), Mapping):
+            return {**dict.fromkeys(any_row()), **item}
         return item, value

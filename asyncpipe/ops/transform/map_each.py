@@ -53,7 +53,7 @@ class _Each:
             current_call.set(call)
             return await awaitable if inspect.isawaitable(awaitable) else awaitable
 
-        # All are waited for, so that a failure leaves no task behind.
+        # Wait for all, so that a failure leaves no task running.
         results = await asyncio.gather(*map(wait, pending, calls), return_exceptions=True)
         for sample, call, result in zip(batch, calls, results, strict=True):
             if isinstance(result, BaseException):

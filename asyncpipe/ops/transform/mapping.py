@@ -55,7 +55,7 @@ from asyncpipe.engine.traits import Flow, Order, Resume, Runs, Skips, Traits
 T = TypeVar("T")
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
-_SPARE_THREADS = 64  # For calls that go on after their timeout.
+_SPARE_THREADS = 64  # A call in a thread can't be cancelled, and runs on after its timeout.
 _TRACED_SECONDS = 0.0001
 _SLOW_CALL_SECONDS = 0.05
 _SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
@@ -172,7 +172,7 @@ class Map(UnaryStage[T]):
         return self
 
     def as_step_of(self, later: "Map[Any]") -> "Map[T] | None":
-        """Itself as it would run in the task of the next stage, if it can."""
+        """This stage as it would run in the task of the next one, or None if it can't."""
         alike = (self.concurrency, self.on_error) == (later.concurrency, later.on_error)
         return self if self.fusable and alike else None
 
@@ -183,17 +183,18 @@ class Map(UnaryStage[T]):
         return self.in_order()
 
     def in_order(self) -> "Map[T]":
-        """Without the effect of `ordered=False`, but with its cursor."""
+        """With its outputs in order. Its signature and cursor stay those of `ordered=False`."""
         return self if self.ordered else replace(self, keeps_order=True)
 
     def inputs_for(self, outputs: int) -> int:
         return outputs + (self.batch_size or 1) - 1
 
     def tracker(self) -> None:
-        """It releases the items that it drops by itself."""
+        """It needs none, since `run` releases each item that it drops."""
 
     @property
     def warns_of_draws(self) -> bool:
+        """Whether to warn if its function draws from the global random generators."""
         return True
 
     @property
@@ -211,8 +212,8 @@ class Map(UnaryStage[T]):
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        # Its executors count and pace the calls as they finish, fused ones too, and its input is
-        # closed by whichever task ends up reading it.
+        # Not supervised. It counts and paces calls as they finish, for fused stages too. And its
+        # input must be closed by the task that reads it, which may not be this one.
         return self.run(ctx, cursor)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
@@ -241,7 +242,7 @@ class Map(UnaryStage[T]):
                     release(origin)
                 elif ctx.seat is None:
                     yield outcome, skipper.mark(position) if skipper.log else position, origin
-                else:  # Thousands of inputs of a mix can't each keep their last item.
+                else:  # Keep no reference to it: in a wide mix, thousands of those would add up.
                     box, outcome = [outcome], None
                     yield box.pop(), skipper.mark(position), origin
         await skipper.finish(from_start=cursor is None)
@@ -258,15 +259,18 @@ class Map(UnaryStage[T]):
 
     @property
     def _shares_generators(self) -> bool:
-        """With the trainer. An async function is left out: its draws are mostly for jitter."""
+        """Whether the function would draw from the same global generators as the training loop.
+
+        An async function does not count, since its draws are mostly for jitter in retries.
+        """
         in_a_pool = isinstance(self.executor, futures.ThreadPoolExecutor)
         return (in_a_pool or self.executor in ("inline", "thread")) and not is_async(self.fn)
 
     @property
     def _eager(self) -> bool:
-        """Whether coroutines run in place until one has to wait, which saves tasks and queues."""
+        """Whether its coroutines run inline until one has to wait, which saves tasks and queues."""
         plain = type(self) is Map and self.executor == "inline" and is_async(self.fn)
-        # At that point the stages above move to another task.
+        # Then another task takes over the stages above, which a user's generator may not allow.
         movable = not any(stage.traits.runs is Runs.GENERATOR for stage in self.chain())
         return plain and movable and self.simply_called and self.ordered and not self.concurrency
 
@@ -275,7 +279,7 @@ class Map(UnaryStage[T]):
     ) -> Items[Any]:
         stats, executor = ctx.stats[self.name], self._executor(ctx, job)
         if self.retries or self.timeout or self.rate:
-            # A worker keeps its own time, and someone at a breakpoint is in no hurry.
+            # A worker enforces the timeout itself, and a debugger's pause must not trigger it.
             timeout = None if self.executor in ("process", DEBUG) else self.timeout
             pace = ctx.memo.paces.setdefault(self.name, Pace())
             executor = RetryingExecutor(
@@ -287,8 +291,10 @@ class Map(UnaryStage[T]):
         if self.executor == DEBUG:
             outcomes = _one_by_one(executor, items)
         else:
-            if ctx.seat is not None:  # `read_bytes` has a gate of its own.
-                gated = self.executor == "inline" and self.may_overload
+            if ctx.seat is not None:
+                gated = (
+                    self.executor == "inline" and self.may_overload
+                )  # Reads have their own gate.
                 executor = BudgetedExecutor(executor, ctx.seat, gated)
             ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
@@ -309,10 +315,10 @@ class Map(UnaryStage[T]):
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size, owner=owner
             )
         if self.executor in ("inline", DEBUG):
-            # Under a timeout or a rate, more calls at once could only do harm.
+            # With a timeout or a rate the concurrency is not tuned: more calls could only do harm.
             fixed = self.concurrency or (FIRST_LIMIT if self.timeout or self.rate else None)
             return LoopExecutor(ctx, job.steps[0], fixed, self.may_overload)
-        # No more than a pool has workers, or a timeout would count the wait in its queue.
+        # Send a user's pool no more calls than it has workers, or they could time out in its queue.
         workers = getattr(self.executor, "_max_workers", None)
         size = self.concurrency or workers or min(32, machine.cores() + 4)
         run: Callable[[PassKey, Task], Report] = with_callers_settings(job.run)
@@ -391,4 +397,5 @@ class DatasetItems(Map[T]):
 
     @property
     def signature(self) -> Any:
-        return None if self.ordered else super().signature  # A state fits the same items in a list.
+        # Without one, a state of the dataset also fits a list of the same items.
+        return None if self.ordered else super().signature

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from asyncpipe import arguments
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.mapping.steps import is_interruption
@@ -15,7 +16,8 @@ _END = object()
 
 
 class UserGenerator:
-    """Gives it `ap.rng()`, names the stage in its errors, and keeps it from hiding its input's."""
+    """Gives it `ap.rng()`, names the stage in its errors, and re-raises any error of its input that
+    it has caught."""
 
     def __init__(self, stage: Stage[Any], ctx: Context, rng_origin: Origin) -> None:
         self.latest: Origin | None = None  # Of the input that it has read last.
@@ -48,10 +50,10 @@ class UserGenerator:
                 except BaseException as error:
                     if is_interruption(error) or error is self._input_error:
                         raise
-                    raise locate(error, self._name, self.latest, None) from error
+                    raise locate(error, self._name, self.latest) from error
                 finally:
                     current_call.reset(token)
-                if self._input_error is not None:  # It was caught, and data would be lost.
+                if self._input_error is not None:  # The input has ended, so data would be lost.
                     raise self._input_error
                 if value is _END:
                     return
@@ -63,7 +65,6 @@ class UserGenerator:
 
 def _iterator(result: Any, misuse: str) -> Any:
     if not isinstance(result, AsyncIterable):
-        if inspect.iscoroutine(result):
-            result.close()
+        arguments.discard(result)
         raise TypeError(misuse)
     return aiter(result)
