@@ -65,25 +65,6 @@ class Index(Generic[T]):
 
         return replace(self, size=size, resolve=resolve)
 
-    async def pick(self, ctx: Context, wanted: Picks, position: int = 0) -> Items[T]:
-        """The wanted items. Their cursors count on from `position`."""
-        picks = Picks(lambda: map(self.resolve, wanted.blocks()))
-        if self.items is not None:
-            async for value, _, origin in ctx.closing(self.items(ctx, picks)):
-                yield value, (position := position + 1), origin
-            return
-        fetch, drain = self.fetch, ctx.drain
-        assert fetch is not None
-        for positions, draws in picks.blocks():
-            for at, number in enumerate(positions.data):
-                if drain.asked:
-                    return
-                value, origin = fetch(number)
-                marks = ctx.laps if draws is None else (*ctx.laps, -1 - int(draws[at]))
-                yield value, (position := position + 1), marked(origin, marks) if marks else origin
-            if ctx.pacer.due():  # A block may be empty.
-                await ctx.pacer.pause()
-
 
 @dataclass(frozen=True, eq=False)
 class Indexed(Stage[T]):
@@ -96,7 +77,7 @@ class Indexed(Stage[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         index = await _index_once(self, ctx)
-        start = 0 if isinstance(cursor, Picks) else cursor or 0
+        position = start = 0 if isinstance(cursor, Picks) else cursor or 0
 
         def in_order() -> Iterator[Block]:
             first, size = start, max(_LEAST_BLOCK, ctx.scaled(BLOCK))
@@ -104,13 +85,29 @@ class Indexed(Stage[T]):
                 yield Block(np.arange(first, min(first + size, index.size), dtype=np.uint64))
                 first, size = first + size, min(2 * size, BLOCK)
 
-        wanted = cursor if isinstance(cursor, Picks) else Picks(in_order)
+        wanted = cursor.blocks if isinstance(cursor, Picks) else in_order
+        picks = Picks(lambda: map(index.resolve, wanted()))
         # Those stages are folded into this one's index and never opened, so count for them.
         counters = [ctx.stats[stage.name] for stage in self.viewed]
-        async for item in ctx.closing(index.pick(ctx, wanted, start)):
-            for stats in counters:
-                stats.items += 1
-            yield item
+        if index.items is not None:
+            async for value, _, origin in ctx.closing(index.items(ctx, picks)):
+                for stats in counters:
+                    stats.items += 1
+                yield value, (position := position + 1), origin
+            return
+        fetch, drain, laps = index.fetch, ctx.drain, ctx.laps
+        assert fetch is not None
+        for positions, draws in picks.blocks():
+            for at, number in enumerate(positions.data):
+                if drain.asked:
+                    return
+                value, origin = fetch(number)
+                marks = laps if draws is None else (*laps, -1 - int(draws[at]))
+                for stats in counters:
+                    stats.items += 1
+                yield value, (position := position + 1), marked(origin, marks) if marks else origin
+            if ctx.pacer.due():  # A block may be empty.
+                await ctx.pacer.pause()
 
     @property
     def viewed(self) -> list[Stage[Any]]:

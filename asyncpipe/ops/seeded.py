@@ -1,7 +1,8 @@
 """What the stages that give a new order each epoch share."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.randomness import derive
@@ -27,3 +28,17 @@ class Seeded(Stage[T]):
         while laps and not laps[-1]:  # The first lap has the order that it would without `repeat`.
             laps.pop()
         return derive(derive(self.seed), ctx.seed, ctx.epoch, *laps)
+
+    @property
+    def order_id(self) -> Hashable:
+        """Equal for two shuffles of one pipeline if they give the same order."""
+        return self.signature, *(() if self.seed is not None else (self.number, self.salt))
+
+
+def is_shuffle(stage: Stage[Any]) -> TypeGuard[Seeded[Any]]:
+    """A `DistributedSampler` does not count, since it has a seed of its own."""
+    return isinstance(stage, Seeded) and stage.traits.shuffles and not stage.traits.divides
+
+
+def shuffles_in(last: Stage[Any]) -> dict[Hashable, Seeded[Any]]:
+    return {stage.order_id: stage for stage in last.chain() if is_shuffle(stage)}

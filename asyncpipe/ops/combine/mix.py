@@ -82,20 +82,22 @@ class Mix(Combine[T]):
             state.serving = number = dues[0][1]
             if number in state.waiting:
                 state.waiting.pop(number).set()
-            item = await anext(inputs[number], None)
-            state.serving = None
-            if item is None:
+            try:
+                value, position, origin = await inputs[number].__anext__()
+            except StopAsyncIteration:
                 if self.stop == "first" and not ctx.drain.asked:
                     return
                 heapq.heappop(dues)
                 state.weight -= self.weights[number]
                 continue
-            value, position, origin = item
+            finally:
+                state.serving = None
             try:
                 size = 1 if self.size is None else arguments.length(self.size(value))
             except Exception as error:
                 raise locate(error, self.name, origin, value) from error
-            totals[number] = (totals[number][0] + 1, totals[number][1] + size, position)
+            items, total, _ = totals[number]
+            totals[number] = (items + 1, total + size, position)
             heapq.heapreplace(dues, (due(number), number))
             if len(totals) <= UNSHARED_INPUTS:
                 yield value, tuple(totals), origin

@@ -1,6 +1,8 @@
 """Names and numbers the stages of pipelines that are being combined."""
 
 import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from itertools import count
 from typing import Any, TypeVar
@@ -8,7 +10,8 @@ from typing import Any, TypeVar
 from asyncpipe.engine.stage import Stage, StageNames
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.concat import Concat
-from asyncpipe.ops.combine.lineage import Salts, is_shuffle
+from asyncpipe.ops.order.sample import Sampled
+from asyncpipe.ops.seeded import Seeded, is_shuffle
 
 T = TypeVar("T")
 
@@ -27,7 +30,7 @@ def numbered(stage: Combine[T], call: str, kept: int = 1) -> Stage[T]:
         )
     flat = isinstance(stage, Concat) and stage.flat
     above = [each for part in stage.parts[:kept] for each in part.chain()]
-    names, salts = StageNames(above), Salts(above)
+    names, salts = StageNames(above), _Salts(above)
     sources = count(sum(not each.inputs for each in above))
 
     def copy(each: Stage[Any]) -> Stage[Any]:
@@ -40,3 +43,25 @@ def numbered(stage: Combine[T], call: str, kept: int = 1) -> Stage[T]:
 
     parts = (*stage.parts[:kept], *map(copy, stage.parts[kept:]))
     return replace(stage, parts=parts, name=names.unique(call), number=number)
+
+
+class _Salts:
+    """Chooses each shuffle's `salt`. Among shuffles with the same stage number, those of the same
+    sources get the same salt, and so the same order. The first gets 0."""
+
+    def __init__(self, stages: Iterable[Stage[Any]]) -> None:
+        self._given: defaultdict[int, dict[Hashable, int]] = defaultdict(dict)
+        for stage in filter(is_shuffle, stages):
+            self.of(stage)
+
+    def of(self, shuffle: Seeded[Any]) -> int:
+        if shuffle.seed is not None:
+            return 0
+        keys: list[Hashable] = [tuple(s.token for s in shuffle.chain() if not s.inputs)]
+        if isinstance(shuffle, Sampled):  # One sampler gives one order, whatever it is used on.
+            keys.insert(0, id(shuffle.sampler))
+        given = self._given[shuffle.number]
+        salt = next((given[key] for key in keys if key in given), len(given))
+        for key in keys:
+            given.setdefault(key, salt)
+        return salt

@@ -18,10 +18,10 @@ from typing import Any, TypeVar
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips
 from asyncpipe.ops.combine import zip_probes as probes
-from asyncpipe.ops.combine.lineage import is_shuffle, order_of, orders
 from asyncpipe.ops.combine.zip import Zip, ZipChecks
 from asyncpipe.ops.combine.zip_probes import UNRELATED, NoteEntries, Renumber
 from asyncpipe.ops.order.shard import Shard
+from asyncpipe.ops.seeded import is_shuffle, shuffles_in
 from asyncpipe.ops.sources import hf_streams
 from asyncpipe.ops.sources.foreign_state import has_state
 from asyncpipe.ops.sources.iterables import IterableSource
@@ -65,7 +65,7 @@ def _has_one_position(stage: Stage[Any]) -> bool:
 
 def _related(parts: tuple[Stage[Any], ...]) -> list[tuple[int, int]]:
     """The pairs of inputs that have the same shuffles, or none."""
-    shuffles = [orders(part).keys() for part in parts]
+    shuffles = [shuffles_in(part).keys() for part in parts]
     return [(a, b) for a, b in combinations(range(len(parts)), 2) if shuffles[a] == shuffles[b]]
 
 
@@ -119,7 +119,7 @@ class _Pairing:
         key: list[Hashable] = []
         for stage in self._chains[number]:
             if is_shuffle(stage):
-                key.append(order_of(stage))
+                key.append(stage.order_id)
             elif _goes_by_position(stage):
                 key.append((stage.signature, _shards_by_hash(stage)))
             elif not stage.traits.one_to_one and stage not in self._tails[number]:

@@ -9,15 +9,15 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.errors import UsageError
-from asyncpipe.ops.combine.lineage import orders
 from asyncpipe.ops.indexed import Indexed, size_of
+from asyncpipe.ops.seeded import shuffles_in
 from asyncpipe.ops.sources.iterables import IterableSource
 
 
 async def check_orders(stage: Stage[Any], ctx: Context) -> None:
     """Raises if two shuffles have one seed but can't share an order. Warns if inputs that may be
     of one length are shuffled independently, and not both with a seed."""
-    for first, second in combinations(map(orders, stage.inputs), 2):
+    for first, second in combinations(map(shuffles_in, stage.inputs), 2):
         for order in first.keys() & second.keys():
             one, other = first[order], second[order]
             if one.seed is not None:

@@ -1,6 +1,5 @@
 """The stages at which data is divided among ranks. For a single rank they change nothing."""
 
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, identity
 from asyncpipe.engine.randomness import Positions, derive
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
-from asyncpipe.ops.indexed import Block, Index, Picks, View
+from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, View
 
 T = TypeVar("T")
 
@@ -107,8 +106,9 @@ class ShardIndexed(View[T], Shard[T]):
             return index.through(size, lambda at: at * np.uint64(world_size) + np.uint64(rank))
         whole, striped = deal(index.size, rank_info)
         leftovers = np.array([number for number, _ in striped], np.uint64)
-        async with aclosing(index.pick(ctx, Picks(lambda: iter([Block(leftovers)])))) as files:
-            origins = [origin async for _, _, origin in files]
+        files = _BuiltIndex(index, name=f"input of {self.name}")
+        picks = Picks(lambda: iter([Block(leftovers)]))
+        origins = [origin async for _, _, origin in files.open(ctx, picks)]
         for origin, (_, stripe) in zip(origins, striped, strict=False):
             stripes_for(self.reader, ctx)[identity(origin)] = stripe
 
@@ -119,3 +119,13 @@ class ShardIndexed(View[T], Shard[T]):
             return numbers
 
         return index.through(len(whole) + len(striped), own)
+
+
+@dataclass(frozen=True, eq=False)
+class _BuiltIndex(Indexed[T]):
+    """Reads an index that is built already. Opening its own stage would build it again."""
+
+    built: Index[T]
+
+    async def index(self, ctx: Context) -> Index[T]:
+        return self.built

@@ -22,6 +22,7 @@ from asyncpipe.engine.items import (
     Cursor,
     Items,
     Origin,
+    checksum,
     child,
     identity,
     in_any_input,
@@ -91,7 +92,6 @@ class Expand(UnaryStage[Any]):
         mark: tuple[Any, ...] = self.mark
         stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy, shards=True)
         too_few = partial(_TOO_FEW.format, stage=self.name)
-        differs = other_samples(self.name)
         async for value, points, origin in ctx.closing(WindowReader(self, ctx, saved).items()):
             checked = self.has_own_sources(value) and not ctx.in_format_2_epoch
             if given and not checked and tuple(saved_mark) != mark and _is_fields(value):
@@ -99,31 +99,39 @@ class Expand(UnaryStage[Any]):
                     f"The state counts the fields of a batch of '{self.name}', and not its "
                     "samples. Start without the state, and call set_epoch()."
                 )
-            saved_crc = (*saved_mark, -1)[0] if checked else None
-            made, held = Replay(given, saved_crc, differs, too_few), window(*points)
+            replay = None
+            if given or checked:
+                saved_crc = (*saved_mark, -1)[0] if checked else None
+                replay = Replay(given, saved_crc, other_samples(self.name), too_few)
+            count, held, end = 0, window(*points), mark
             async with aclosing(self.children(ctx, value, origin, skipper)) as children:
-                while not (ctx.skip_again and skipper.skips_again(child(origin, made.count))):
+                while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
                     try:
                         stats._expanding = origin
-                        if (pair := await anext(children, None)) is None:
-                            break
+                        sample, own = await children.__anext__()
+                    except StopAsyncIteration:
+                        break
                     except BaseException as error:
                         if is_interruption(error):
                             raise
                         located = self._located(error, value, origin)
                         of_file = isinstance(located, (StorageError, FormatError))
-                        rest = child(origin, made.count)
+                        rest = child(origin, count)
                         await skipper.skip_or_raise(located, self.name, rest, of_file)
                         break
                     finally:
                         stats._expanding = None
-                    if made.add(pair[1]) if checked else made.advance(0):
-                        skipper.in_a_row = 0
-                        end = (made.crc,) if checked else mark
-                        yield pair[0], skipper.mark((held, made.count, *end)), pair[1]
+                    count += 1
+                    if replay is not None:
+                        replay.advance(checksum(own, replay.crc) if checked else 0)
+                        end = (replay.crc,) if checked else mark
+                    if count > given:
+                        skipper.in_a_row, position = 0, (held, count, *end)
+                        yield sample, skipper.mark(position) if skipper.log else position, own
                     elif ctx.pacer.due():
                         await ctx.pacer.pause()
-            made.finish()
+            if replay is not None:
+                replay.finish()
             given = 0
         await skipper.finish(from_start=cursor is None)
 
@@ -314,6 +322,11 @@ class Flatten(Expand):
         self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
     ) -> AsyncGenerator[Any, None]:
         item, children, call, failure = value
+        each: Any
+        if type(children) in (list, tuple, range) and failure is None and self.field is None:
+            for number, each in enumerate(children):  # The common case runs no code of the user's.
+                yield each, child(origin, number)
+            return
         call = call or [ctx.key, self.upstream.number, origin, None]
         nested = _is_pipeline(children)
         if ctx.rank_info.world_size > 1 and type(children) is not list and share_of(children):
@@ -334,7 +347,6 @@ class Flatten(Expand):
         if isinstance(iterator, Generator):
             iterator = draw_watch(ctx, self.upstream.name).items(iterator)
         number = 0
-        each: Any
         try:
             while True:
                 token = current_call.set(call)
