@@ -120,7 +120,7 @@ class Settings:
     format: int  # Of the state whose epoch this pass finishes. It decides orders and checksums.
     share: int  # The bytes of the loader's `memory` that each stage with a queue may hold.
     max_skips: int | None
-    guest: bool  # Whether the pass runs on the caller's event loop, and not in the background.
+    guest: bool  # Whether it runs on the caller's event loop, or in the background.
     resources: Resources  # Threads and workers, which last as long as the loader.
     memo: Memo
     drain: Drain
@@ -137,7 +137,7 @@ class Failures:
 
     count: int = 0
     latest: str = ""
-    futile: bool = False  # Whether some stage failed on every item, from its start to its end.
+    futile: bool = False  # Whether some stage failed on every item of its input.
 
     def add(self, count: int, latest: str) -> None:
         self.count, self.latest = self.count + count, latest

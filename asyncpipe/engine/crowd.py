@@ -27,10 +27,10 @@ def keepable_files() -> int:
 class MixBudget:
     """The limits that all inputs share. A mix within a mix uses those of the outer one."""
 
-    def __init__(self, name: str, memory: int, tight: bool) -> None:
+    def __init__(self, name: str, memory: int, in_pieces: bool) -> None:
         self.name = name
         self.memory = memory
-        self.tight = tight  # Whether files are read a piece at a time, and closed in between.
+        self.tight = in_pieces  # Whether files are read in pieces, and closed in between.
         at_once = max(1, min(machine.open_files() // 6, _MAX_AT_ONCE))
         self.calls = asyncio.Semaphore(at_once)  # Of async functions, which may each open a socket.
         self.reads = asyncio.Semaphore(at_once)
@@ -88,7 +88,7 @@ class ReaderMemory:
         self.crowd = budget.crowd
         self.sizes: dict[str, int] = {}  # In bytes, by what they are for.
         self.head_bytes = 0  # How much the reader must see before it gives its first record.
-        self.fruitful = True  # Whether the latest piece gave a record. If not, pieces grow.
+        self.fruitful = True  # Whether the latest piece gave one. If not, pieces grow.
         self.reopens = True  # Whether the file can be opened again. A named pipe can't.
         self._budget = budget
         self._files = files

@@ -20,7 +20,7 @@ class Watched(Protocol):
         """Whether the next stage is waiting for it now."""
 
     def under_way(self) -> tuple[Origin, int] | None:
-        """The oldest sample that it is working on, and how many go with it."""
+        """The oldest sample that it is working on, and the size of the task that has it."""
 
 
 @dataclass
@@ -93,9 +93,9 @@ _COLUMNS = {
 class Stats(dict[str, StageStats]):
     """Each stage's name to its `StageStats`. Prints as a table, and then its `advice`."""
 
-    elapsed_s = 0.0  # In passes.
-    waited_s = 0.0  # Of that, by the consumer.
-    bottleneck: str | None = None  # A stage's name. None if it is the consumer, or none by itself.
+    elapsed_s = 0.0  # While a pass was running.
+    waited_s = 0.0  # The part of that in which the consumer waited.
+    bottleneck: str | None = None  # A stage's name. None if it is the consumer, or no single stage.
     advice = ""
 
     def to_dict(self) -> dict[str, Any]:
