@@ -8,7 +8,6 @@ from typing import Any
 from asyncpipe.engine.items import describe
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import StageStats
-from asyncpipe.ops.transform.mapping import Map
 
 # Fractions of the elapsed time. docs/diagnosing.md lists the rules that use them.
 _NEGLIGIBLE_WAIT = 0.1
@@ -61,7 +60,7 @@ def bottleneck(
 
     def late(stage: Stage[Any]) -> float:
         # A plain thread map only makes calls, so any wait beyond their time had another cause.
-        plain = isinstance(stage, Map) and stage.executor == "thread" and stage.simply_called
+        plain = getattr(stage, "executor", None) == "thread" and getattr(stage, "simply_called", 0)
         return min(times.late.get(stage.name, 0), busy(stage) if plain else math.inf)
 
     # On the caller's loop, serial stages can run only while the consumer waits.
