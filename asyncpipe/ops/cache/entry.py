@@ -30,7 +30,7 @@ class CacheEntry(NamedTuple):
     manifest: Manifest | None  # None if its files were never checked.
 
 
-class EntryWriter:
+class FrameWriter:
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self._size = self._count = 0

@@ -1,7 +1,7 @@
 """The versions that a cache's files have now, to compare with those that an entry recorded.
 
 A manifest's keys are `list <hash>` for a source's listing, `path <path>` for a local file, and
-`url <storage> <URL>` for any other. A URL that may hold a secret is there as a hash.
+`url <storage> <URL>` for any other. A URL that may hold a secret is stored as a hash.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class FileVersions:
         self._listings: list[Listing] = []
 
     def unreachable(self) -> bool:
-        """Whether a source can't be listed, or no single file can be reached."""
+        """Whether a source can't be listed, or none of the files can be reached."""
         lists = [version for key, version in self.found.items() if key.startswith("list ")]
         files = {version for key, version in self.found.items() if not key.startswith("list ")}
         return None in lists or (bool(files) and files <= {None, MISSING})
@@ -80,10 +80,9 @@ class FileVersions:
             for source in list(self._key.sources.values()):
                 if self.found.get(_list_key(source)) is None:
                     await self._add_source(source)
-            await self._look_up_keys([key for key, was in self.found.items() if was is None])
-            self.found |= {
-                key: self._looked_up.get(key) for key, was in self.found.items() if not was
-            }
+            unknown = [key for key, was in self.found.items() if was is None]
+            await self._look_up_keys(unknown)
+            self.found |= {key: self._looked_up.get(key) for key in unknown}
         return await self._ctx.threads.run(unchanged) | self.found
 
     async def compare(self, saved: Manifest) -> bool | None:
@@ -119,6 +118,7 @@ class FileVersions:
         await self._look_up(await self._ctx.threads.run(self._files_for, keys))
 
     def _files_for(self, keys: Iterable[str]) -> dict[str, File]:
+        """The files that a manifest's keys name, as far as today's pipeline can reach them."""
         files = {}
         storages = {storage_key(DEFAULT_STORAGE): DEFAULT_STORAGE} | self._key.storages
         for key in keys:
@@ -145,15 +145,13 @@ class FileVersions:
         def local() -> Manifest:
             return {key: local_version(f.url) for key, f in files.items() if key[0] == "p"}
 
-        async def look_up_remote() -> None:
+        async def remote() -> None:
             for key, file in left:
                 self._looked_up[key] = await self._remote_version(file)
 
         self._looked_up.update(await self._ctx.threads.run(local))
         left = ((key, file) for key, file in files.items() if key not in self._looked_up)
-        await asyncio.gather(
-            *(look_up_remote() for _ in range(min(CONCURRENT_LOOKUPS, len(files))))
-        )
+        await asyncio.gather(*(remote() for _ in range(min(CONCURRENT_LOOKUPS, len(files)))))
 
     async def _remote_version(self, file: File) -> str | None:
         try:

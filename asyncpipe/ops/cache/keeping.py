@@ -22,7 +22,7 @@ class Variant(NamedTuple):
     format: int | None  # The state format, if orders, origins or listings may depend on it.
 
 
-class _Lifetime:
+class _FingerprintOwner:
     """Shared by all copies of a stage. What fingerprints remember of it is freed with this."""
 
 
@@ -33,7 +33,7 @@ class CacheSettings(UnaryStage[T]):
     folder: str = field(compare=False)
     version: str | int | None
     check_files: bool = field(default=True, compare=False)
-    lifetime: _Lifetime = field(default_factory=_Lifetime, compare=False)
+    owner: _FingerprintOwner = field(default_factory=_FingerprintOwner, compare=False)
 
     traits = STORES
 

@@ -29,7 +29,7 @@ class CacheKey:
         self.sources: dict[int, FileSource[Any]] = {}
         self.files: dict[str, File] = {}
         self.storages: dict[str, Storage] = {}
-        self.fingerprint = Fingerprint(partial(self._parts, cache), self._special, cache.lifetime)
+        self.fingerprint = Fingerprint(partial(self._parts, cache), self._special, cache.owner)
         stages = list(in_written_order(cache))
         sources = [_addresses(s) or s.signature for s in stages if not s.inputs]
         caches = sum(isinstance(stage, CacheSettings) for stage in stages)

@@ -14,7 +14,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, gather, locate, marked
 from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.errors import StorageError
-from asyncpipe.ops.cache.entry import CacheEntry, EntryWriter, damaged, read_frame
+from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, damaged, read_frame
 from asyncpipe.ops.cache.keeping import CacheSettings, skipped_above, variant
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
 from asyncpipe.ops.cache.reads import manifest_of, recording_reads
@@ -97,7 +97,7 @@ class CacheStage(CacheSettings[T]):
 
     async def _make(self, ctx: Context, lookup: EntryLookup, known: list[CacheEntry]) -> Frames:
         """Passes the items on, and keeps them unless another process is doing so."""
-        writer, before = EntryWriter(self.name), skipped_above(self, ctx)
+        writer, before = FrameWriter(self.name), skipped_above(self, ctx)
         async with (
             _OptionalDraft(ctx.threads, lookup.lock_path) as draft,
             recording_reads(self.upstream, ctx, lookup.versions) as (upstream, wait_for_versions),

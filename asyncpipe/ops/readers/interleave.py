@@ -161,7 +161,9 @@ class Interleave(UnaryStage[T]):
                     await pacer.pause()
         await skipper.finish(from_start=cursor is None)
 
-    async def _skip_record(self, skipper: Skipper, file: "_OpenFile", count: int, bad: Bad) -> None:
+    async def _skip_record(
+        self, skipper: Skipper, file: "_ActiveFile", count: int, bad: Bad
+    ) -> None:
         origin = file.origin_of(count)
         only_this = (*origin, 0)  # Without the 0, it would mean that the rest was skipped too.
         if not skipper.skips_again(only_this):
@@ -182,7 +184,7 @@ class _FileTracker(BufferTracker):
 
 
 @dataclass(frozen=True)
-class _OpenFile:
+class _ActiveFile:
     number: int
     value: Any
     url: str
@@ -220,27 +222,27 @@ class _Opener:
         self._files = stage.width + ahead
         share = ctx.share if ctx.seat is None else ctx.share // 4
         self._max_bytes = min(_BYTES_AHEAD, share) // self._files
-        self._opened: Queue[_OpenFile] = Queue(ahead, sys.maxsize, StageStats())
+        self._opened: Queue[_ActiveFile] = Queue(ahead, sys.maxsize, StageStats())
         scope.spawn(self._opened.fill_and_end, self._open_each())
 
-    async def reopened(self, slots: list[Any]) -> list[_OpenFile | None]:
+    async def reopened(self, slots: list[Any]) -> list[_ActiveFile | None]:
         files = {number: await self.next() for number in sorted(self._bookmarks)}
         self._latest = None
         return [None if slot is None else files[slot[0]] for slot in slots]
 
-    async def next(self) -> _OpenFile | None:
+    async def next(self) -> _ActiveFile | None:
         await self._opened.wait()
         if (item := self._opened.pop()) is None:
             return None
         self._latest = item[0].after
         return item[0]
 
-    def window(self, files: list[_OpenFile | None]) -> Cursor:
+    def window(self, files: list[_ActiveFile | None]) -> Cursor:
         last = self._latest or self._inputs.end
         oldest = min(filter(None, files), key=lambda file: file.number, default=None)
         return window(last if oldest is None else oldest.before, last)
 
-    async def _open_each(self) -> Items[_OpenFile]:
+    async def _open_each(self) -> Items[_ActiveFile]:
         async with aclosing(self._inputs.items(self._bookmarks.__contains__)) as items:
             async for value, (before, after), origin in items:
                 stats = self._ctx.stats[self._stage.name]
@@ -254,7 +256,7 @@ class _Opener:
                 which = identity(origin)
                 records.source = (url, "", *which)
                 takes = self._takes(which)
-                file = _OpenFile(
+                file = _ActiveFile(
                     before[1], value, url, which, before, after, records, close, takes, wanted
                 )
                 yield file, None, origin
@@ -271,18 +273,16 @@ class _Opener:
         self, value: Any, bookmark: Bookmark, into: Queue[Any], wanted: asyncio.Event | None
     ) -> None:
         """Queues each record, with its bookmark as the cursor and the version as the origin."""
-        pacer, url = self._ctx.pacer, ""
+        ctx, pacer, url = self._ctx, self._ctx.pacer, ""
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)
             records_of = self._stage.open_records
             if wanted is not None:
-                await read_within_budget(
-                    self._ctx, records_of, file, bookmark, into, wanted, self._files
-                )
+                await read_within_budget(ctx, records_of, file, bookmark, into, wanted, self._files)
                 into.end()
                 return
-            async with aclosing(records_of(self._ctx, file, bookmark)) as records:
+            async with aclosing(records_of(ctx, file, bookmark)) as records:
                 async for record, after, version in records:
                     if not into.put((record, after, (version,))):
                         await into.wait_for_room()

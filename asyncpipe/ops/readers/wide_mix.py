@@ -61,14 +61,12 @@ async def read_within_budget(
                     holding.fruitful = True
                     del record
                     if not has_room or len(into) >= ctx.scaled(RECORDS_AHEAD):
-                        if record_bytes <= holding.memory and holding.may_stay():
+                        fits = record_bytes <= holding.memory and holding.may_stay()
+                        if not fits and not has_room and can_close:
+                            break
+                        if fits or not has_room:
                             await permit.aclose()
                             await (into.wait_until_empty() if has_room else into.wait_for_room())
-                        elif not has_room and can_close:
-                            break
-                        elif not has_room:
-                            await permit.aclose()
-                            await into.wait_for_room()
                     if ctx.pacer.due():
                         await ctx.pacer.pause()
                 else:
