@@ -5,7 +5,6 @@ import logging
 import warnings
 from typing import Any
 
-from asyncpipe.pipeline import Pipeline
 from asyncpipe.runtime.background_loop import run
 from asyncpipe.runtime.loader import Loader
 from asyncpipe.verify import stages
@@ -53,15 +52,12 @@ def check_repeatable(subject: Subject) -> None:
             )
             raise scenario.broken(item, f"it was: {show(item.value)}", f"it is:  {show(now)}")
     require_length(subject, epoch, "on one rank")
-    runs: list[tuple[str, Pipeline[Any], dict[str, Any]]] = [
-        ("in a second run", subject.pipe, {}),
-        ("in a copy", subject.copy(), {}),
-        # With little look-ahead, an object that is reused is seen before its last change.
-        ("with memory=1", subject.copy(), {"memory": 1}),
-    ]
-    for description, pipe, options in runs:
-        with pipe.loader(**subject.loader_options | options) as loader:
-            _require_epochs(subject, loader, description)
+    with subject.pipe.loader(**subject.loader_options) as loader:
+        _require_epochs(subject, loader, "in a second run")
+    # With little look-ahead, an object that is reused is seen before its last change.
+    options: dict[str, Any] = subject.loader_options | {"memory": 1}
+    with subject.copy().loader(**options) as loader:
+        _require_epochs(subject, loader, "in a copy that runs with memory=1")
 
 
 def require_length(subject: Subject, epoch: Recording, description: str) -> None:
@@ -76,19 +72,19 @@ def check_async_for(subject: Subject) -> None:
     scenario = subject.scenario(SAME_OUTPUT, "under `async for`", _IMPURE)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", stages.SLOW_CALLS)  # The user may never use `async for`.
-        # Each on a loop of its own, since the caller's may be running.
-        subject.require(scenario, reference, run(_read_async(subject, None, "a whole pass")))
-        run(_read_async(subject, 1, "a `break`"))
+        # On a loop of its own, since the caller's may be running.
+        subject.require(scenario, reference, run(_read_async(subject)))
 
 
-async def _read_async(subject: Subject, limit: int | None, ending: str) -> Recording:
+async def _read_async(subject: Subject) -> Recording:
     before = asyncio.all_tasks()
     async with subject.copy().loader(**subject.loader_options) as loader:
-        epoch = await subject.recording(limit).read_async(loader)
+        epoch = await subject.recording().read_async(loader)
+        await subject.recording(limit=1).read_async(loader)
     if tasks := asyncio.all_tasks() - before:
         _, tasks = await asyncio.wait(tasks, timeout=_CANCELLED_TASK_S)
     if names := sorted(getattr(task.get_coro(), "__qualname__", "a task") for task in tasks):
-        scenario = subject.scenario(GOOD_GUEST, f"after {ending}", _STRAY_TASK)
+        scenario = subject.scenario(GOOD_GUEST, "after a whole pass and a `break`", _STRAY_TASK)
         raise scenario.broken(None, f"still running: {', '.join(names)}")
     return epoch
 
