@@ -22,7 +22,7 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
         super().__init__(*args, **kwargs)
         if isinstance(self.train_dataset, TorchDataset):
             self.args.ignore_data_skip = True
-            self.add_callback(_Resume(self.train_dataset))
+            self.add_callback(_LoadDataState(self.train_dataset))
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, TorchDataset):
@@ -56,7 +56,7 @@ class _TrainBatches:
             yield from self._batches
 
 
-class _Resume(transformers.TrainerCallback):  # type: ignore[name-defined,misc]
+class _LoadDataState(transformers.TrainerCallback):  # type: ignore[name-defined,misc]
     def __init__(self, batches: TorchDataset[Any]) -> None:
         self._batches = batches
 
