@@ -155,7 +155,8 @@ class Iteration:
         try:
             with Interruptible(self._ctx.drain, self._ctx.spawn) as waits:
                 iterator = aiter(await waits.wait(partial(self._restored, iterable)))
-                while (value := await waits.wait(partial(anext, iterator, _END))) is not _END:
+                get_next = partial(anext, iterator, _END)
+                while (value := await waits.wait(get_next)) is not _END:
                     if (item := self._item(value, iterator)) is not None:
                         yield item
                     elif self._ctx.pacer.due():
@@ -184,10 +185,10 @@ class Iteration:
             queue.end()
 
     def _sync_items(self, iterable: Iterable[Any]) -> Generator[Item[Any] | None, None, None]:
-        iterator = None
+        iterator, drain = None, self._ctx.drain
         try:
             iterator = iter(_result_of(self._restored(iterable)))
-            while not self._ctx.drain.asked and (value := next(iterator, _END)) is not _END:
+            while not drain.asked and (value := next(iterator, _END)) is not _END:
                 yield self._item(value, iterator)
         except BaseException as error:
             self._fail(error)
@@ -262,7 +263,8 @@ class Iteration:
         if self._stateful is not None:
             self._note_state(number, value)
         cursor = count, self._state, self._crc, self._earlier
-        return value, cursor, ("", "", self._stage.input, number, *self._ctx.laps)
+        origin, laps = ("", "", self._stage.input, number), self._ctx.laps
+        return value, cursor, origin + laps if laps else origin
 
     def _note_state(self, number: int, value: Any) -> None:
         before, self._state = self._state, dump_state(self._stateful)
