@@ -36,7 +36,7 @@ class Queues:
                 "This pipeline reads one queue in several places, and each would get other items. "
                 "Read it once, and do the work of the branches in one map()."
             )
-        self._loans: list[Loans] = []
+        self._taken: list[Loans] = []
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
         self.handed_over: list[Any] = []
@@ -51,7 +51,7 @@ class Queues:
         """The plan with its queues' items tracked, and each `ahead=` converted to samples."""
         self._loop, self._pid = None if blocking else asyncio.get_running_loop(), os.getpid()
         loans = {queue: Loans(queue, kept) for queue, kept in self._kept.items()}
-        self._loans = list(loans.values())
+        self._taken = list(loans.values())
 
         def bound(stage: Stage[Any], below: tuple[Stage[Any], ...]) -> Stage[Any]:
             if not isinstance(stage, QueueSource):
@@ -62,7 +62,7 @@ class Queues:
         return replace(plan, upstream=tracked(bound(plan.upstream, ())))
 
     def end_pass(self) -> None:
-        loans, self._loans = self._loans, []
+        loans, self._taken = self._taken, []
         if loans:
             self._on_loop(partial(self._take_back, loans))
 
