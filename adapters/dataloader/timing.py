@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from asyncpipe.engine.stage import OUTPUT
-from asyncpipe.engine.stats import StageStats, Stats
+from asyncpipe.engine.stats import StageCounters, Stats
 
 _LONG_WAIT = 30  # Seconds.
 _NEGLIGIBLE_WAIT = 0.1  # A fraction of the elapsed time.
@@ -19,7 +19,7 @@ logger = logging.getLogger("asyncpipe")
 
 class Timing:
     def __init__(self) -> None:
-        self._stages: defaultdict[str, StageStats] = defaultdict(StageStats)
+        self._stages: defaultdict[str, StageCounters] = defaultdict(StageCounters)
         self._elapsed = 0.0
 
     def count(self, stage: str, busy_s: float) -> None:

@@ -22,7 +22,7 @@ from asyncpipe.engine.dealing import RankInfo, deal
 from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
 from asyncpipe.engine.sizes import weigh
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import RankError, StageError
 from asyncpipe.ops.indexed import size_of
@@ -64,7 +64,7 @@ class EvenSteps(UnaryStage[T]):
         """It needs none, since ranks never divide a queue."""
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        return ctx.supervise(self, cursor, StageStats())
+        return ctx.supervise(self, cursor, StageCounters())
 
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         meeting, fresh = self.meeting, not self.step and not cursor.dealt
@@ -172,7 +172,11 @@ class EvenSteps(UnaryStage[T]):
         agreed = wanted = 1
         while agreed:
             size = sum(weigh(item[0]) for item in held)
-            while len(held) < wanted and size < ctx.share and (item := await anext(items, None)):
+            while (
+                len(held) < wanted
+                and size < ctx.stage_memory
+                and (item := await anext(items, None))
+            ):
                 held.append(item)
                 size += weigh(item[0])
             if ctx.drain.asked:
@@ -207,7 +211,7 @@ class EvenSteps(UnaryStage[T]):
         progress = progress.finished()
         # Another task reads the others' counts at once, and not at the consumer's pace: the rank
         # that hosts the channel may exit as soon as all have reported their end.
-        longest: Queue[int] = Queue(sys.maxsize, sys.maxsize, StageStats())
+        longest: Queue[int] = Queue(sys.maxsize, sys.maxsize, StageCounters())
         with ctx.background() as scope:
             if meeting is None or ctx.drain.asked:
                 longest.put((steps or 0, None, ()))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Items
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,7 +36,7 @@ async def fetched_ahead(
                 later = jobs[done + 1 : done + len(running) + 1]
                 if budget and (len(later) > done or sum(map(budget[0], later)) > budget[1]):
                     break
-                running.append(Queue(2, 1 << 62, StageStats()))
+                running.append(Queue(2, 1 << 62, StageCounters()))
                 scope.spawn(running[-1].fill_and_end, result_of(jobs[done + len(running) - 1]))
             await running[0].wait()
             item = running.popleft().pop()

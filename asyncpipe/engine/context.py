@@ -21,7 +21,7 @@ from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Item, Items
 from asyncpipe.engine.outages import OutageWatch
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StateError
 
 T = TypeVar("T")
@@ -77,7 +77,9 @@ class OuterStage(Protocol):
 class Memo:
     """What a loader remembers from one pass to the next."""
 
-    stats: defaultdict[str, StageStats] = field(default_factory=lambda: defaultdict(StageStats))
+    stats: defaultdict[str, StageCounters] = field(
+        default_factory=lambda: defaultdict(StageCounters)
+    )
     listings: dict[str, Any] = field(default_factory=dict)  # Files, or materialized items.
     # A summary of each input's data, such as "a source of 10 items". States hold them, so that a
     # resume over other data is refused. `expected` has a loaded state's, until each is checked.
@@ -118,7 +120,7 @@ class Settings:
     seed: int
     epoch: int
     format: int  # Of the state whose epoch this pass finishes. It decides orders and checksums.
-    share: int  # The bytes of the loader's `memory` that each stage with a queue may hold.
+    stage_memory: int  # The bytes of `memory` that each stage with a queue may hold.
     max_skips: int | None
     guest: bool  # Whether it runs on the caller's event loop, or in the background.
     resources: Resources  # Threads and workers, which last as long as the loader.
@@ -202,7 +204,11 @@ class Context(Settings):
     def nested_options(self) -> dict[str, Any]:
         """The loader's options for a pipeline that a stage runs whole, as `join` does."""
         max_skips = self.max_skips and max(self.max_skips, DEFAULT_MAX_SKIPS)
-        memory = self.share if self.seat is None else max(1, min(self.share, self.seat.memory))
+        memory = (
+            self.stage_memory
+            if self.seat is None
+            else max(1, min(self.stage_memory, self.seat.memory))
+        )
         return {"world_size": 1, "debug": self.debug, "memory": memory, "max_skips": max_skips}
 
     def once(self, key: Hashable, create: Callable[[], T]) -> T:
@@ -227,7 +233,7 @@ class Context(Settings):
         if self.holding is not None:
             self.holding.sizes[what] = size
 
-    def watch_over(self, stats: StageStats) -> OutageWatch | None:
+    def watch_over(self, stats: StageCounters) -> OutageWatch | None:
         """The outage watch to report this stage's reads to, if their failures may be skipped."""
         outer = self.memo.outer
         return self.watches.get(id(stats)) if outer is None else outer.watch
@@ -251,7 +257,7 @@ class Context(Settings):
         self._to_close.append(generator)
         return generator
 
-    async def supervise(self, stage: Runnable[T], cursor: Cursor, stats: StageStats) -> Items[T]:
+    async def supervise(self, stage: Runnable[T], cursor: Cursor, stats: StageCounters) -> Items[T]:
         """Runs a stage: counts its items, lets the event loop run, and closes what it opened."""
         ctx, pacer = copy.copy(self), self.pacer
         ctx._to_close = []
@@ -302,14 +308,16 @@ class Context(Settings):
     def as_rank(self, rank_info: RankInfo, inputs: dict[str, str], among: int = 1) -> Context:
         """For a separate run of the plan as that rank, with `among` such runs sharing memory."""
         memo = replace(self.memo, found=inputs, expected=dict(inputs))
-        other = self._with(rank_info=rank_info, share=max(1, self.share // among), memo=memo)
+        other = self._with(
+            rank_info=rank_info, stage_memory=max(1, self.stage_memory // among), memo=memo
+        )
         other.indexes, other.skip_again, other._made = {}, set(), {}
         other.watches, other.failures = {}, Failures()
         return other
 
     def aside(self, rank_info: RankInfo) -> Context:
         """For work that neither the stats nor the state should show, such as padding."""
-        return self.as_rank(rank_info, {})._with(stats=defaultdict(StageStats), drain=Drain())
+        return self.as_rank(rank_info, {})._with(stats=defaultdict(StageCounters), drain=Drain())
 
     def _with(self, **changes: Any) -> Context:
         other = copy.copy(self)

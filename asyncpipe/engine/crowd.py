@@ -30,7 +30,7 @@ class MixBudget:
     def __init__(self, name: str, memory: int, in_pieces: bool) -> None:
         self.name = name
         self.memory = memory
-        self.tight = in_pieces  # Whether files are read in pieces, and closed in between.
+        self.reads_in_pieces = in_pieces  # Whether files are read in pieces, and closed in between.
         at_once = max(1, min(machine.open_files() // 6, _MAX_AT_ONCE))
         self.calls = asyncio.Semaphore(at_once)  # Of async functions, which may each open a socket.
         self.reads = asyncio.Semaphore(at_once)

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracking import Tracker, tracker_for
 from asyncpipe.engine.traits import CAUTIOUS, TRANSPARENT, Flow, Traits
 
@@ -212,7 +212,7 @@ class Probe(UnaryStage[T]):
         return cls(stage, *fields, name=name, number=stage.number, input=stage.input)
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        return ctx.supervise(self, cursor, StageStats())
+        return ctx.supervise(self, cursor, StageCounters())
 
 
 def without_probes(stage: Stage[T]) -> Stage[T]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 from asyncpipe.engine.items import Origin
@@ -40,41 +40,44 @@ class StageStats:
     fill: float = 0.0
     rate: float = 0.0
 
-    def __post_init__(self) -> None:
-        self._queues: list[weakref.ref[Watched]] = []
-        self._no_samples = 0  # Of `skipped`, files such as a shard's README.
-        self._excused_s = 0.0  # Of `wait_s`, what it spent without input, or behind other work.
-        self._calling: Origin | None = None  # The sample whose call holds the loop.
-        self._expanding: Origin | None = None  # The one whose generator is being awaited.
-        self._trace: Callable[[int, float, float], None] | None = None  # Lane, start and end.
+
+class StageCounters(StageStats):
+    """What a running stage updates. Users never see these, but get a `snapshot` of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.queues: list[weakref.ref[Watched]] = []
+        self.skipped_non_samples = 0  # Of `skipped`: files such as a shard's README.
+        self.excused_wait_s = 0.0  # Of `wait_s`: when it had no input, or the loop had other work.
+        # For the warning of a long wait: the sample that its function or generator is working on.
+        self.inline_call: Origin | None = None
+        self.awaited_generator: Origin | None = None
+        self.trace: Callable[[int, float, float], None] | None = None  # Takes lane, start and end.
 
     @property
-    def _gaps(self) -> int:
+    def lost_samples(self) -> int:
         """The skips that may have cost a sample."""
-        return self.skipped - self._no_samples
+        return self.skipped - self.skipped_non_samples
 
-    def include(self, nested: Iterable["StageStats"]) -> None:
-        """The skips and retries of a loader that this stage has run."""
+    def include(self, nested: Iterable[StageStats]) -> None:
+        """Add the skips and retries of a loader that this stage has run."""
         for stage in nested:
             self.skipped += stage.skipped
-            self._no_samples += stage._no_samples
             self.skipped_files += stage.skipped_files
             self.retries += stage.retries
 
     def watch(self, queue: Watched) -> None:
-        self._queues = [*(ref for ref in self._queues if ref() is not None), weakref.ref(queue)]
+        self.queues = [*(ref for ref in self.queues if ref() is not None), weakref.ref(queue)]
 
     def watched(self) -> list[Watched]:
-        return [queue for ref in self._queues if (queue := ref()) is not None]
+        return [queue for ref in self.queues if (queue := ref()) is not None]
 
-    def snapshot(self, elapsed_s: float) -> "StageStats":
-        queues = self.watched()
-        return replace(
-            self,
-            queued=sum(map(len, queues)),
-            fill=min(1.0, sum(queue.fullness() for queue in queues) / max(1, len(queues))),
-            rate=self.items / elapsed_s if elapsed_s else 0.0,
-        )
+    def snapshot(self, elapsed_s: float) -> StageStats:
+        row, queues = StageStats(**asdict(self)), self.watched()
+        row.queued = sum(map(len, queues))
+        row.fill = min(1.0, sum(queue.fullness() for queue in queues) / max(1, len(queues)))
+        row.rate = self.items / elapsed_s if elapsed_s else 0.0
+        return row
 
 
 _COLUMNS = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncpipe.engine.items import describe
 from asyncpipe.engine.stage import Stage
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 
 # Fractions of the elapsed time. docs/diagnosing.md lists the rules that use them.
 _NEGLIGIBLE_WAIT = 0.1
@@ -27,13 +27,13 @@ class Times:
     late: dict[str, float]  # Waiting for each stage, apart from when it lacked input itself.
 
     @staticmethod
-    def of(stats: Mapping[str, StageStats], elapsed: float, output: str) -> "Times":
+    def of(stats: Mapping[str, StageCounters], elapsed: float, output: str) -> "Times":
         stages = dict(stats)
         return Times(
             elapsed,
             stats[output].wait_s,
             {name: stage.busy_s for name, stage in stages.items()},
-            {name: stage.wait_s - stage._excused_s for name, stage in stages.items()},
+            {name: stage.wait_s - stage.excused_wait_s for name, stage in stages.items()},
         )
 
     def since(self, earlier: "Times") -> "Times":
@@ -46,13 +46,13 @@ class Times:
 
 
 def bottleneck(
-    plan: Stage[Any], stats: Mapping[str, StageStats], times: Times, guest: bool
+    plan: Stage[Any], stats: Mapping[str, StageCounters], times: Times, guest: bool
 ) -> tuple[str | None, str]:
     """The stage's name, if there is one, and a sentence that says what to change."""
     if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:
         return None, "The bottleneck is the consumer: the loader keeps up, so tune your own step."
     stages = [stage for stage in plan.chain() if stage.remedy]
-    queued = dict.fromkeys(s for s in stages if s.traits.looks_ahead and stats[s.name]._queues)
+    queued = dict.fromkeys(s for s in stages if s.traits.looks_ahead and stats[s.name].queues)
     serial = [stage for stage in stages if stage not in queued]
 
     def busy(stage: Stage[Any]) -> float:
@@ -83,11 +83,11 @@ def bottleneck(
     return named.name, f"The bottleneck is '{named.name}', {culprit.remedy}."
 
 
-def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
+def awaited(plan: Stage[Any], stats: Mapping[str, StageCounters]) -> str:
     """What the consumer is waiting for now."""
     stages = list(plan.chain())
     for stage in stages:
-        if (origin := stats[stage.name]._calling) is not None:
+        if (origin := stats[stage.name].inline_call) is not None:
             return f"'{stage.name}' on {describe(origin)}"
     ahead = {each for stage in stages if _is_ahead(stage, stats) for each in stage.chain()}
     stages = [stage for stage in stages if stage not in ahead] or stages
@@ -105,7 +105,7 @@ def awaited(plan: Stage[Any], stats: Mapping[str, StageStats]) -> str:
             above = set(stage.chain()) - ({stage} if stage.inputs else set())
             suspects = [each for each in suspects if each in above] or suspects
     for stage in reversed(suspects):
-        if (origin := stats[stage.name]._expanding) is not None:
+        if (origin := stats[stage.name].awaited_generator) is not None:
             return f"'{stage.name}' on {describe(origin)}"
     return _either(suspects or stages[:1])
 
@@ -116,7 +116,7 @@ def _either(stages: list[Stage[Any]]) -> str:
     return " or ".join([*names, f"one of {more} more"] if more else names)
 
 
-def _is_ahead(stage: Stage[Any], stats: Mapping[str, StageStats]) -> bool:
+def _is_ahead(stage: Stage[Any], stats: Mapping[str, StageCounters]) -> bool:
     """Whether it has results that nobody is asking for. Then no stage above it is to blame."""
     has_one_queue = stage.traits.maps or stage.traits.one_to_one
     queues = stats[stage.name].watched() if has_one_queue else []

@@ -64,7 +64,7 @@ class Monitor:
             for stage in plan.chain():
                 steps = stage.steps
                 name = " + ".join(step.name for step in steps)
-                self._stats[stage.name]._trace = partial(trace.add, name)
+                self._stats[stage.name].trace = partial(trace.add, name)
 
     def took(self, epoch: int, delivered: int, length: Callable[[], int | None]) -> None:
         """The consumer has been given an item."""

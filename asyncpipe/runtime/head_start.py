@@ -17,7 +17,7 @@ from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.stage import Stage
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
@@ -83,7 +83,9 @@ class HeadStart:
         )
         stages = with_relays(plan.upstream, headway)
         # A short queue, since the pass that takes it over adds one of the usual size.
-        output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(now.share, StageStats())
+        output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(
+            now.stage_memory, StageCounters()
+        )
         run = Run(settings, lambda ctx: stages.open(ctx, None), output)
         start(run)
         give_up = weakref.finalize(self, _give_up, weakref.ref(run), conditions.pid)

@@ -21,7 +21,7 @@ from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Item, Origin
 from asyncpipe.engine.skips import Skipper
 from asyncpipe.engine.stage import OUTPUT, LengthQuery, Stage
-from asyncpipe.engine.stats import StageStats, Stats
+from asyncpipe.engine.stats import StageCounters, Stats
 from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
 from asyncpipe.ops.order.prefetch import Prefetch
@@ -241,7 +241,7 @@ class Runner:
             seed=position.seed,
             epoch=position.epoch,
             format=position.format,
-            share=share,
+            stage_memory=share,
             max_skips=self._max_skips,
             guest=not blocking,
             resources=resources,
@@ -352,7 +352,7 @@ class _NestedPass(Pass[tuple[Any, Origin]]):
     Its skips count towards the limit of `outer`. `aclose` adds its retries to `stats`.
     """
 
-    def __init__(self, stage: Stage[Any], seed: int, outer: Skipper, stats: StageStats) -> None:
+    def __init__(self, stage: Stage[Any], seed: int, outer: Skipper, stats: StageCounters) -> None:
         self._nested = runner = plain_runner(stage, seed=seed, **outer.ctx.nested_options)
         runner.epochs.position.format, runner.memo.outer = outer.ctx.format, outer
         super().__init__(runner, _WithOrigins())

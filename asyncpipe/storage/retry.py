@@ -14,7 +14,7 @@ from asyncpipe.engine.census import host_of
 from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.outages import Fault, Visit
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.storage import backends, faults
 from asyncpipe.storage.backends.base import Backend
@@ -52,7 +52,7 @@ class Tries:
     def __init__(
         self,
         ctx: Context,
-        stats: StageStats,
+        stats: StageCounters,
         storage: Storage,
         url: str,
         action: str = "read",
@@ -153,7 +153,7 @@ class Tries:
 
         storage = with_retries(self._storage, min(self._storage.retries, _PROBE_RETRIES))
         try:
-            await Tries(self._ctx, StageStats(), storage, url).until_done(first_byte)
+            await Tries(self._ctx, StageCounters(), storage, url).until_done(first_byte)
         except StorageError as error:
             return error._fault is None
         return True

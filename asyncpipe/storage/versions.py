@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Backend, Info
 from asyncpipe.storage.faults import is_transient
@@ -26,7 +26,7 @@ def with_few_retries(storage: Storage) -> Storage:
     return with_retries(storage, _RETRIES) if storage.retries == Storage.retries else storage
 
 
-async def look_up(ctx: Context, stats: StageStats, file: File) -> Info | None:
+async def look_up(ctx: Context, stats: StageCounters, file: File) -> Info | None:
     """None if there is no such object. Raises `StorageError` if the store gives no answer."""
     site = site_of(file.url)
     in_a_row = ctx.once("failures by site", Counter[str])
@@ -77,7 +77,7 @@ class ListedVersions:
 
 
 async def listed_versions(
-    ctx: Context, stats: StageStats, patterns: Sequence[str], storage: Storage, listing: Listing
+    ctx: Context, stats: StageCounters, patterns: Sequence[str], storage: Storage, listing: Listing
 ) -> ListedVersions:
     """Lists the remote folders and globs again, which saves asking for each file's version."""
 

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.items import Item, Items, Origin
 from asyncpipe.engine.sizes import weigh
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ class Queue(Generic[T]):
     """Either end may be a task or a thread. An empty queue has room for an item of any size."""
 
     def __init__(
-        self, max_items: int, max_bytes: int, stats: StageStats, *, lazy: bool = False
+        self, max_items: int, max_bytes: int, stats: StageCounters, *, lazy: bool = False
     ) -> None:
         """A `lazy` or long queue wakes its writer only when half empty, which saves wake-ups."""
         self._max_items = max_items

@@ -12,7 +12,7 @@ from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.items import Item, Items
 from asyncpipe.engine.mapping.executors import Executor
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Task, WrongLengthError
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 
 _FIRST_BACKOFF = 0.05
 _MAX_BACKOFF = 5.0
@@ -45,7 +45,7 @@ class _Wrapper:
 @dataclass
 class RetryingExecutor(_Wrapper):
     _name: str
-    _stats: StageStats
+    _stats: StageCounters
     _retries: int
     _timeout: float | None
     _rate: float | None
@@ -82,7 +82,7 @@ class Grouped(_Wrapper):
     That way an error names the right sample, and what is skipped does not depend on the grouping.
     """
 
-    _stats: StageStats
+    _stats: StageCounters
     _stops_at_failure: bool
 
     async def run(self, task: Task) -> list[Any]:

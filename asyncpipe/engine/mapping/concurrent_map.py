@@ -18,7 +18,7 @@ from asyncpipe.engine.items import Item, Items, Origin
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor
 from asyncpipe.engine.mapping.steps import CHUNK_BYTES, Task
 from asyncpipe.engine.sizes import weigh
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 
 # The size assumed for a result until one is seen, so that a small budget holds from the start.
 _FIRST_GUESS_BYTES = 4 << 20
@@ -28,7 +28,7 @@ _MAX_WAKING = 4
 _AMPLE_BYTES = 8 << 20
 _STEADY_FROM = 32  # With this many calls running, new ones start at an even rate.
 _CALLS_PER_ROUND, _MAX_ROUNDS = 64, 4
-_SPARE_STATS = StageStats()  # For calls outside any stage. Nothing reads it.
+_SPARE_STATS = StageCounters()  # For calls outside any stage. Nothing reads it.
 
 _Input: TypeAlias = tuple[Item[Any], int]  # With its size.
 
@@ -43,16 +43,16 @@ class _Chunk:
 
 # The map, and the chunk of it, that the current task is running.
 _running: ContextVar[tuple["ConcurrentMap", _Chunk] | None] = ContextVar("asyncpipe_chunk")
-_inline_stats: ContextVar[StageStats] = ContextVar("asyncpipe_stats", default=_SPARE_STATS)
+_inline_stats: ContextVar[StageCounters] = ContextVar("asyncpipe_stats", default=_SPARE_STATS)
 
 
-def running_stats() -> StageStats:
+def running_stats() -> StageCounters:
     """The counters of the stage whose async function is calling, or else spare ones."""
     running = _running.get(None)
     return _inline_stats.get() if running is None else running[0]._stats
 
 
-def context_for(stats: StageStats) -> contextvars.Context:
+def context_for(stats: StageCounters) -> contextvars.Context:
     """For async calls that run without a task, to isolate their context variables as one would."""
     context = contextvars.copy_context()
     context.run(_inline_stats.set, stats)
@@ -78,7 +78,7 @@ class ConcurrentMap:
         self,
         ctx: Context,
         executor: Executor,
-        stats: StageStats,
+        stats: StageCounters,
         ordered: bool,
         weigh_input: Callable[[Any], int],
     ) -> None:
@@ -87,7 +87,7 @@ class ConcurrentMap:
         self._stats = stats
         self._ordered = ordered
         self._weigh_input = weigh_input
-        self._max_bytes = ctx.share // 2
+        self._max_bytes = ctx.stage_memory // 2
 
         self._waiting: deque[_Input] = deque()
         self._input_bytes = 0  # Of the items that are waiting or running.
@@ -148,7 +148,7 @@ class ConcurrentMap:
                     started, had_work = perf_counter(), self._has_work()
                     await self._progress.wait(self._can_deliver)
                     self._stats.wait_s += (waited := perf_counter() - started)
-                    self._stats._excused_s += 0 if had_work or self._has_work() else waited
+                    self._stats.excused_wait_s += 0 if had_work or self._has_work() else waited
                 if not self._chunks:
                     break
                 chunk = self._chunks.popleft()
@@ -176,8 +176,8 @@ class ConcurrentMap:
             return await self._executor.run(task)
         finally:
             del self._under_way[runner]
-            if self._stats._trace is not None:
-                self._stats._trace(runner, started, perf_counter())
+            if self._stats.trace is not None:
+                self._stats.trace(runner, started, perf_counter())
 
     def _can_deliver(self) -> bool:
         if self._chunks:

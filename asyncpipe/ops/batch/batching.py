@@ -67,7 +67,7 @@ class TimedBatch(UnaryStage[list[T]]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[list[T]]:
         # Another task reads the input, since a timeout here would cancel its generator for good.
-        queue: Queue[T] = Queue(self.size, ctx.share, ctx.stats[self.name])
+        queue: Queue[T] = Queue(self.size, ctx.stage_memory, ctx.stats[self.name])
         with ctx.background() as scope:
             scope.spawn(queue.fill_and_end, self.upstream.open(ctx, cursor))
             await queue.wait()

@@ -59,4 +59,4 @@ def variant(stage: UnaryStage[Any], ctx: Context) -> Variant:
 
 def skipped_above(stage: UnaryStage[Any], ctx: Context) -> int:
     names = {step.name for above in stage.upstream.chain() for step in above.steps}
-    return sum(ctx.stats[name]._gaps for name in names)
+    return sum(ctx.stats[name].lost_samples for name in names)

@@ -110,7 +110,7 @@ class Mix(Combine[T]):
     def _budget(self, ctx: Context) -> MixBudget | None:
         """None if the inputs are few enough that they need not share."""
         stages = list(self.chain())
-        memory = ctx.share * max(1, sum(stage.traits.looks_ahead for stage in stages))
+        memory = ctx.stage_memory * max(1, sum(stage.traits.looks_ahead for stage in stages))
         files = sum(stage.open_files for stage in stages if isinstance(stage, Interleave))
         files += sum(isinstance(stage, Flatten) for stage in stages)  # It may run a reader.
         maps = (stage for stage in stages if isinstance(stage, Map) and is_async(stage.fn))

@@ -74,7 +74,7 @@ class Zip(Combine[tuple[Any, ...]]):
         """Each watched stage's skips at this pass's first call. Stats include earlier passes."""
         return ctx.once(
             ("skips before", self.name),
-            lambda: {name: ctx.stats[name]._gaps for name in self.checks.watched},
+            lambda: {name: ctx.stats[name].lost_samples for name in self.checks.watched},
         )
 
     async def _tuples(self, ctx: Context, cursors: tuple[Cursor, ...]) -> Items[tuple[Any, ...]]:
@@ -108,7 +108,7 @@ class Zip(Combine[tuple[Any, ...]]):
     def _check_skips(self, ctx: Context, before: dict[str, int]) -> None:
         """A stage counts a skip before it gives its next item, so this is never too late."""
         for name, count in before.items():
-            if ctx.stats[name]._gaps != count:
+            if ctx.stats[name].lost_samples != count:
                 message = (
                     f"'{name}' has skipped in one input, so the items after it would meet the "
                     f"wrong partners. Move it after zip(), or make it that input's last stage. "

@@ -7,7 +7,7 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.traits import Flow, Traits
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Prefetch(UnaryStage[T]):
     def for_debugging(self) -> Stage[T]:
         return self.upstream
 
-    def queue(self, share: int, stats: StageStats) -> Queue[T]:
+    def queue(self, share: int, stats: StageCounters) -> Queue[T]:
         return Queue(self.max_items, min(share, self.max_bytes or share), stats)
 
     def counted(self, ctx: Context, cursor: Cursor) -> Items[T]:
@@ -30,11 +30,11 @@ class Prefetch(UnaryStage[T]):
         return ctx.supervise(_Input(self.upstream), cursor, ctx.stats[self.name])
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        return ctx.supervise(self, cursor, StageStats())  # Or its items would be counted twice.
+        return ctx.supervise(self, cursor, StageCounters())  # Or its items would be counted twice.
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         own = replace(self, max_items=ctx.scaled(self.max_items))
-        queue = own.queue(ctx.share, ctx.stats[self.name])
+        queue = own.queue(ctx.stage_memory, ctx.stats[self.name])
         with ctx.background() as scope:
             scope.spawn(queue.fill_and_end, self.counted(ctx, cursor))
             async for item in ctx.closing(queue.items()):

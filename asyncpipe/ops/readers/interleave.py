@@ -17,7 +17,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, Origin, identity, locate
 from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import UnaryStage
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
 from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips, Traits
 from asyncpipe.errors import FormatError, StateError
@@ -63,7 +63,7 @@ class Interleave(UnaryStage[T]):
 
     def bytes_per_file(self, ctx: Context) -> int:
         """What each open file may fetch ahead by itself, beside its queue of records."""
-        return 0 if ctx.holding is not None else ctx.share // 2 // self.open_files
+        return 0 if ctx.holding is not None else ctx.stage_memory // 2 // self.open_files
 
     @property
     def open_files(self) -> int:
@@ -115,7 +115,9 @@ class Interleave(UnaryStage[T]):
                     if file.wanted is not None:
                         file.wanted.set()
                     await file.records.wait()
-                    stats._excused_s += thread_time() - cpu  # The loop was parsing, not waiting.
+                    stats.excused_wait_s += (
+                        thread_time() - cpu
+                    )  # The loop was parsing, not waiting.
                 record = None
                 try:
                     if not (skip_again and skipper.skips_again(file.origin_of(count), True)):
@@ -220,9 +222,9 @@ class _Opener:
         self._latest: Point | None = None  # After the last file taken, if one has been.
         ahead = ctx.scaled(stage.open_files - stage.width)
         self._files = stage.width + ahead
-        share = ctx.share if ctx.seat is None else ctx.share // 4
+        share = ctx.stage_memory if ctx.seat is None else ctx.stage_memory // 4
         self._max_bytes = min(_BYTES_AHEAD, share) // self._files
-        self._opened: Queue[_ActiveFile] = Queue(ahead, sys.maxsize, StageStats())
+        self._opened: Queue[_ActiveFile] = Queue(ahead, sys.maxsize, StageCounters())
         scope.spawn(self._opened.fill_and_end, self._open_each())
 
     async def reopened(self, slots: list[Any]) -> list[_ActiveFile | None]:

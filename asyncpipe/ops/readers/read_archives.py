@@ -61,7 +61,7 @@ class ReadTar(Interleave[Sample]):
 
         def skip_member(name: str) -> None:
             stream.stats.skipped += 1
-            stream.stats._no_samples += 1
+            stream.stats.skipped_non_samples += 1
             first_skipped[:] = first_skipped or [name]
 
         is_empty = bookmark is None

@@ -51,7 +51,7 @@ class ReadParquet(Interleave[dict[str, Any]]):
             head = await source.read(0, min(source.size, SIGNATURE_BYTES))
             if (what := describe(head, "parquet")) is not None:
                 raise FormatError(f"It is not Parquet. It is {what}.")
-        memory = max(ctx.share, MAX_INFLATED_BYTES) // self.open_files
+        memory = max(ctx.stage_memory, MAX_INFLATED_BYTES) // self.open_files
         parquet = await source.parse(
             lambda held: ParquetReader(held, self.columns, partition, limit, memory)
         )

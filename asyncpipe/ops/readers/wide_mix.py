@@ -38,7 +38,7 @@ async def read_within_budget(
     """
     assert ctx.seat is not None
     crowd, holding = ctx.seat.crowd, ReaderMemory(ctx.seat, files)
-    ctx = ctx.for_file(holding) if crowd.tight else ctx
+    ctx = ctx.for_file(holding) if crowd.reads_in_pieces else ctx
     rereads, record_bytes = 0, crowd.record_bytes
     while True:
         # If even one record is over this file's budget, read nothing until it is needed.
@@ -56,7 +56,7 @@ async def read_within_budget(
                 async for record, bookmark, version in records:
                     has_room = into.put((record, bookmark, (version,)))
                     can_close = bookmark is not None and type(record) is not Bad and holding.reopens
-                    if not has_room and crowd.tight:
+                    if not has_room and crowd.reads_in_pieces:
                         crowd.record_bytes = record_bytes = weigh(record)
                     holding.fruitful = True
                     del record

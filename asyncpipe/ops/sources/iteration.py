@@ -135,7 +135,7 @@ class Iteration:
             else:
                 ahead = max(_MIN_LOOK_AHEAD, ctx.scaled(_LOOK_AHEAD))
                 stats = ctx.stats[self._stage.name]
-                queue: Queue[Any] = Queue(ahead, ctx.share, stats, lazy=ahead < _LOOK_AHEAD)
+                queue: Queue[Any] = Queue(ahead, ctx.stage_memory, stats, lazy=ahead < _LOOK_AHEAD)
                 thread.submit(self._fill, iterable, queue)
                 try:
                     async for each in ctx.closing(queue.items()):

@@ -107,7 +107,7 @@ class Expand(UnaryStage[Any]):
             async with aclosing(self.children(ctx, value, origin, skipper)) as children:
                 while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
                     try:
-                        stats._expanding = origin
+                        stats.awaited_generator = origin
                         sample, own = await children.__anext__()
                     except StopAsyncIteration:
                         break
@@ -120,7 +120,7 @@ class Expand(UnaryStage[Any]):
                         await skipper.skip_or_raise(located, self.name, rest, of_file)
                         break
                     finally:
-                        stats._expanding = None
+                        stats.awaited_generator = None
                     count += 1
                     if replay is not None:
                         replay.advance(checksum(own, replay.crc) if checked else 0)

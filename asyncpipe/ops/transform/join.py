@@ -13,7 +13,7 @@ from asyncpipe.engine.fields import Field, with_field
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.vision_check import call_watched
 from asyncpipe.engine.stage import UnaryStage
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracking import Tracker
 from asyncpipe.engine.traits import Flow, Skips, Traits
 from asyncpipe.errors import Error
@@ -33,7 +33,7 @@ class JoinTable:
     def __reduce__(self) -> tuple[Any, ...]:
         return JoinTable, (self._source,)
 
-    async def get(self, ctx: Context, stats: StageStats) -> Mapping[Any, Any]:
+    async def get(self, ctx: Context, stats: StageCounters) -> Mapping[Any, Any]:
         if self._read is None:
             table = {}
             async with self._source.loader(**ctx.nested_options) as loader:

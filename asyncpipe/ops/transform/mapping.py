@@ -342,9 +342,9 @@ class Map(UnaryStage[T]):
                 if (started := perf_counter()) > pacer.deadline:
                     await pacer.pause()
                     started = perf_counter()
-                stats._calling = origin
+                stats.inline_call = origin
                 outcome = call(key, value, origin, True, eager)
-                stats._calling = None
+                stats.inline_call = None
                 stats.busy_s += (elapsed := perf_counter() - started)
                 if (kind := type(outcome)) is Pending:
                     pending = outcome, cursor, origin
@@ -353,8 +353,8 @@ class Map(UnaryStage[T]):
                     stats.items += 1
                 if elapsed > _TRACED_SECONDS:
                     watch_torchvision()  # The call may have imported it.
-                    if stats._trace is not None:
-                        stats._trace(0, started, started + elapsed)
+                    if stats.trace is not None:
+                        stats.trace(0, started, started + elapsed)
                 if elapsed > _SLOW_CALL_SECONDS:
                     slow_calls += 1
                     if slow_calls == _SLOW_CALLS_TO_WARN:
@@ -365,7 +365,7 @@ class Map(UnaryStage[T]):
                     box, outcome, value = [outcome], None, None
                     yield box.pop(), cursor, origin
         finally:
-            stats._calling = None
+            stats.inline_call = None
             if pending is None:
                 await items.aclose()
         if pending is not None:

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StorageError
 from asyncpipe.storage import urls
 from asyncpipe.storage.backends.base import Entry, Named
@@ -66,7 +66,7 @@ class Listing:
 
 async def list_files(
     ctx: Context,
-    stats: StageStats,
+    stats: StageCounters,
     patterns: Sequence[str],
     storage: Storage,
     in_a_list: bool,
@@ -118,7 +118,7 @@ def _entries(named: Iterable[Named]) -> Iterable[Entry]:
 
 async def find(
     ctx: Context,
-    stats: StageStats,
+    stats: StageCounters,
     pattern: str,
     storage: Storage,
     select: Callable[[Iterable[Named]], Iterable[Entry]] = _entries,

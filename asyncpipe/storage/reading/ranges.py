@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.items import Items
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import PART_BYTES, Chunks
 from asyncpipe.storage.reading.signed_links import StandbyRequest
@@ -52,7 +52,7 @@ class ParallelRead:
         self._direct = Transfer(obj, start, end)
         self._standby: StandbyRequest | None = None  # Owns `_direct` while parts are being read.
         self._parts: deque[_PartInFlight] = deque()
-        is_tight = obj.ctx.seat is not None and obj.ctx.seat.crowd.tight
+        is_tight = obj.ctx.seat is not None and obj.ctx.seat.crowd.reads_in_pieces
         self._max_parts = 1 if is_tight else obj.file.storage.ranges
         self._window = self._max_parts if eager else 0
         self._measured_from = start, perf_counter()
@@ -160,7 +160,7 @@ class ParallelRead:
             self._budget().parts -= 1
             stop = min(end, start + PART_BYTES)
             transfer = Transfer(self._obj, start, stop, must_seek=True)
-            chunks: Queue[bytes] = Queue(sys.maxsize, sys.maxsize, StageStats())
+            chunks: Queue[bytes] = Queue(sys.maxsize, sys.maxsize, StageCounters())
             cancel = self._obj.ctx.spawn(_fill, chunks, transfer)
             self._parts.append(_PartInFlight(start, stop, transfer, chunks, cancel))
             start = stop
@@ -175,7 +175,7 @@ class ParallelRead:
         most = max(_MAX_PARTS_PER_STAGE, self._max_parts)
         return ctx.once(
             ("parts", id(self._obj.stats)),
-            lambda: _PartBudget(min(most, ctx.share // 2 // PART_BYTES)),
+            lambda: _PartBudget(min(most, ctx.stage_memory // 2 // PART_BYTES)),
         )
 
 

@@ -65,7 +65,7 @@ class StandbyRequest:
 def idle_connection(obj: VersionedObject, close: Callable[[], None]) -> Iterator[bool]:
     """Registers an open, unread request. Yields False if descriptors or memory don't allow it."""
     idle = obj.idle_requests
-    most = min(keepable_files() // 4, max(_MIN_IDLE, obj.ctx.share // 2 // CONNECTION_BYTES))
+    most = min(keepable_files() // 4, max(_MIN_IDLE, obj.ctx.stage_memory // 2 // CONNECTION_BYTES))
     if len(idle) >= most:
         yield False
         return

@@ -8,7 +8,7 @@ from asyncpipe.engine.census import host_of
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.outages import Visit
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error, StateError
 from asyncpipe.storage import faults
 from asyncpipe.storage.backends.base import Backend, Body, Info
@@ -28,7 +28,7 @@ class RangeIgnoredError(Error):
 class VersionedObject:
     """An object whose replies must all have one version: the saved `version`, or the first seen."""
 
-    def __init__(self, ctx: Context, stats: StageStats, file: File, version: str = "") -> None:
+    def __init__(self, ctx: Context, stats: StageCounters, file: File, version: str = "") -> None:
         self.ctx = ctx
         self.stats = stats
         self.file = file

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
-from asyncpipe.engine.stats import StageStats
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Entry, Named
 from asyncpipe.storage.faults import is_transient
@@ -36,7 +36,7 @@ class ShardNames:
         return NUMBER.sub(lambda m: str(number).zfill(int(m[1] or m[2] or 0)), own)
 
     async def taken(
-        self, ctx: Context, stats: StageStats, storage: Storage
+        self, ctx: Context, stats: StageCounters, storage: Storage
     ) -> tuple[list[str], list[str]]:
         """The existing shards of this rank, and those of ranks beyond the current world size.
 
