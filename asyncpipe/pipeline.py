@@ -56,7 +56,7 @@ from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
-from asyncpipe.ops.summary import Summary, Tally, tallies
+from asyncpipe.ops.summary import FieldStats, Summary, field_stats
 from asyncpipe.ops.transform.apply import Apply
 from asyncpipe.ops.transform.checks import Expect, ExpectStage, select
 from asyncpipe.ops.transform.expand import Flatten, Unbatch, children_of
@@ -928,8 +928,8 @@ class Pipeline(Generic[T_co]):
         Nested fields are named `"a.b"`, a tuple's by position, and a bare value `"value"`.
         """
         axis = None if axis is None else arguments.integer("axis", axis)
-        parts = self.map(partial(tallies, axis), executor="thread", name="summarize")
-        totals: dict[Any, Tally] = {}
+        parts = self.map(partial(field_stats, axis), executor="thread", name="summarize")
+        totals: dict[Any, FieldStats] = {}
         async with parts._own_loader() as loader:
             async for part in loader:
                 for name, tally in part.items():

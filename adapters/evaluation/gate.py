@@ -17,7 +17,7 @@ from asyncpipe.adapters.evaluation.fetch_thread import (
 )
 from asyncpipe.adapters.evaluation.loop import Loop
 from asyncpipe.distributed.ranks import distributed
-from asyncpipe.distributed.roll_call import RollCall, collectives
+from asyncpipe.distributed.roll_call import RankConsensus, count_collectives
 from asyncpipe.errors import RankError
 
 WAYS_OUT = (
@@ -76,7 +76,7 @@ class Gate:
         self._batch_size = batch_size
         self._uneven = uneven
         self._group = group
-        self.roll_call: RollCall | None = None
+        self.roll_call: RankConsensus | None = None
         self._loop = Loop()
         self._thread = threading.current_thread()
         self._fetch_thread: FetchThread | None = None
@@ -152,15 +152,15 @@ class Gate:
         self._steps += 1
         self.flag_was_read = False
         if self._steps <= 2:  # Ignore the first step's, in which DDP broadcasts its buffers.
-            self._collectives = collectives(distributed())
+            self._collectives = count_collectives(distributed())
 
     def needs_padding(self) -> bool:
         """Whether the steps may make collectives, in which the others would wait for this rank."""
-        return self._collectives is None or self._collectives != collectives(distributed())
+        return self._collectives is None or self._collectives != count_collectives(distributed())
 
     def _collectives_of_ranks(self) -> int | None:
         dist = distributed()
-        return None if dist is None else collectives(dist, self._group or dist.group.WORLD)
+        return None if dist is None else count_collectives(dist, self._group or dist.group.WORLD)
 
     def _may_evaluate(self, padding: bool) -> bool:
         """Whether an evaluation gets this batch. With collectives, all ranks vote on each one."""

@@ -9,7 +9,7 @@ from asyncpipe.adapters.torch.workers import WorkerCopies
 from asyncpipe.checkpoint.state import Position
 from asyncpipe.distributed.channel import Channel
 from asyncpipe.distributed.meeting import Meeting
-from asyncpipe.distributed.roll_call import RollCall
+from asyncpipe.distributed.roll_call import RankConsensus
 from asyncpipe.distributed.shares import Shares
 from asyncpipe.distributed.uneven import EvenSteps
 from asyncpipe.engine.dealing import ALONE
@@ -30,7 +30,7 @@ class Lockstep:
         self._epochs = runner.epochs
         self._copies = copies
         self._timeout = timeout
-        self._roll_call: RollCall | None = None
+        self._roll_call: RankConsensus | None = None
 
     def is_divided(self) -> bool:
         with suppress(RankError):  # The first item raises it.
@@ -56,7 +56,7 @@ class Lockstep:
         runner.added_stages = [name] * (runner.uneven != "allow") + runner.added_stages[-1:]
         return replace(plan, upstream=even)
 
-    def roll_call(self, meeting: int) -> RollCall | None:
+    def roll_call(self, meeting: int) -> RankConsensus | None:
         """For the checks between batches, by the ranks whose first meeting had this number."""
         self._copies.catch_up()
         if (link := self._epochs.ranks.connection()) is None:
@@ -64,7 +64,7 @@ class Lockstep:
         if self._copies.ran_elsewhere:  # It was the ranks' workers that met, under this name.
             link = replace(link, prefix=f"{link.prefix}/{self._copies.name}")
         if self._roll_call is None or self._roll_call.name != (link.prefix, meeting):
-            self._roll_call = RollCall(link, meeting, self._timeout)
+            self._roll_call = RankConsensus(link, meeting, self._timeout)
         return self._roll_call
 
     def _meeting(self) -> Meeting | None:

@@ -46,7 +46,7 @@ def host_of(pool: object) -> Host:
     return "same" if isinstance(pool, kind) else "unknown"
 
 
-class Foreign(RecoveringPool):
+class ExternalPool(RecoveringPool):
     """One stage's use of the user's pool, for the life of a loader."""
 
     def __init__(self, pool: futures.Executor) -> None:

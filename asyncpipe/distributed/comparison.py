@@ -38,7 +38,7 @@ def name_on_every_rank() -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Compared(Probe[T]):
+class CompareRanks(Probe[T]):
     link: StoreConnection
     loader: str
 

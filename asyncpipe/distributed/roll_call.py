@@ -20,7 +20,7 @@ from asyncpipe.errors import RankError
 _GRACE = 10.0
 
 
-class RollCall:
+class RankConsensus:
     """For one dataset on one rank. The number of its first `meeting` names it on all ranks."""
 
     def __init__(self, link: StoreConnection, meeting: int, timeout: float | None) -> None:
@@ -44,9 +44,9 @@ class RollCall:
             name = f"after {before} {self._followed[before]}"
             self._check(name, epoch, meetings, waits=in_step or before is None)
 
-    def check_step(self, collectives: int, epoch: int, meetings: int) -> None:
+    def check_step(self, count_collectives: int, epoch: int, meetings: int) -> None:
         """Raise unless all ranks that have made so many collectives are in the same pass."""
-        self.collectives = collectives
+        self.collectives = count_collectives
         self._check(f"at {collectives}", epoch, meetings, waits=True)
 
     def vote(self, objection: str | None) -> None:
@@ -92,7 +92,7 @@ class RollCall:
         return f"{self.name[0]}/{self.name[1]}/loops/{name}"
 
 
-def collectives(dist: Any, group: Any = None) -> int | None:
+def count_collectives(dist: Any, group: Any = None) -> int | None:
     """How many collectives this process has entered, on `group` or on all. None if unknown."""
     if dist is None:
         return 0

@@ -20,14 +20,14 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo, deal
 from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import RankError, StageError
 from asyncpipe.ops.indexed import size_of
 from asyncpipe.ops.order.sample import Sampled
-from asyncpipe.ops.sources.iterables import iterables_in, lasting
+from asyncpipe.ops.sources.iterables import iterables_in, without_rank_checks
 
 T = TypeVar("T")
 
@@ -99,7 +99,9 @@ class EvenSteps(UnaryStage[T]):
                     # Compare what was found since the meeting, as by a later input of a `concat`.
                     if meeting is not None and len(found) != known:
                         new, known = dict(islice(found.items(), known, None)), len(found)
-                        await meeting.compare_late(sorted(new.items() - lasting(new).items()))
+                        await meeting.compare_late(
+                            sorted(new.items() - without_rank_checks(new).items())
+                        )
                     if meeting is not None and len(commits) != pinned:
                         pinned = len(commits)
                         await meeting.compare_late(sorted(commits.items()))
@@ -171,14 +173,14 @@ class EvenSteps(UnaryStage[T]):
         held: deque[Item[T]] = deque()
         agreed = wanted = 1
         while agreed:
-            size = sum(weigh(item[0]) for item in held)
+            size = sum(estimate_size(item[0]) for item in held)
             while (
                 len(held) < wanted
                 and size < ctx.stage_memory
                 and (item := await anext(items, None))
             ):
                 held.append(item)
-                size += weigh(item[0])
+                size += estimate_size(item[0])
             if ctx.drain.asked:
                 return
             for _ in range(agreed := await self.meeting.least(ctx, len(held))):

@@ -11,7 +11,7 @@ from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.items import Origin
 
 
-class UnderWay:
+class InFlightCount:
     """Counts one source's samples that have not reached the consumer, to enforce its `ahead=`."""
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class UnderWay:
 class Claim(tuple[Any, ...]):
     """A sample's origin. It is done once it is released, and so are the claims made from it."""
 
-    counted_in: Sequence[UnderWay]
+    counted_in: Sequence[InFlightCount]
     _parents: Sequence["Claim"]
     _on_done: Callable[[], None] | None
     _references: int
@@ -32,7 +32,7 @@ class Claim(tuple[Any, ...]):
         cls,
         origin: Origin,
         parents: Sequence["Claim"] = (),
-        counted_in: Sequence[UnderWay] = (),
+        counted_in: Sequence[InFlightCount] = (),
         on_done: Callable[[], None] | None = None,
     ) -> Self:
         self = super().__new__(cls, origin)

@@ -19,7 +19,7 @@ _LOOP_STEPS_TO_DELIVER = 4
 _MIN_PIECE, _MAX_PIECE = 4 << 10, 4 << 20
 
 
-def keepable_files() -> int:
+def max_idle_files() -> int:
     """How many files and connections may stay open while nobody reads them."""
     return min(machine.open_files() // 4, _MAX_IDLE_FILES)
 
@@ -35,7 +35,7 @@ class MixBudget:
         self.calls = asyncio.Semaphore(at_once)  # Of async functions, which may each open a socket.
         self.reads = asyncio.Semaphore(at_once)
         self.rereads = asyncio.Semaphore(_REREADS_AT_ONCE)  # Of files that had to be closed.
-        self.spare_files = keepable_files() // 2  # For files that can't be read in pieces.
+        self.spare_files = max_idle_files() // 2  # For files that can't be read in pieces.
         self.spare_bytes = memory // 4  # For readers that need more than their input's part.
         self.record_bytes = 0  # The size of the latest record that filled a reader's queue.
 

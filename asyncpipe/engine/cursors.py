@@ -5,14 +5,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.engine.items import Cursor
 
-Log: TypeAlias = list[tuple[int, ...]]  # For each skip: the stage's number, the sample's identity.
+SkipLog: TypeAlias = list[
+    tuple[int, ...]
+]  # For each skip: the stage's number, the sample's identity.
 
 
-class Marked(NamedTuple):
+class CursorWithSkips(NamedTuple):
     """A cursor, with how many skips its stage had logged by then. See `skips.py`."""
 
     cursor: Cursor
-    log: Log
+    log: SkipLog
     length: int
 
 
@@ -42,7 +44,7 @@ class PatchedTuple(NamedTuple):
 
 
 def cursor_to_json(cursor: Cursor) -> Any:
-    if isinstance(cursor, Marked):
+    if isinstance(cursor, CursorWithSkips):
         return cursor_to_json(cursor.cursor)
     if isinstance(cursor, PatchedTuple):
         return cursor_to_json(cursor.whole())
@@ -67,8 +69,8 @@ def _skipped(window: SkippedBetween) -> set[tuple[int, ...]]:
     }
 
 
-def _marks(cursor: Cursor) -> Iterator[Marked]:
-    if isinstance(cursor, Marked):
+def _marks(cursor: Cursor) -> Iterator[CursorWithSkips]:
+    if isinstance(cursor, CursorWithSkips):
         yield cursor
         yield from _marks(cursor.cursor)
     elif isinstance(cursor, tuple):

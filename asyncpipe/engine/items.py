@@ -21,7 +21,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe import errors
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ async def gather(items: Items[T], into: deque[Item[T]], count: int) -> bool:
     size = 0
     async for item in items:
         into.append(item)
-        if len(into) >= count or (size := size + weigh(item[0])) >= _GATHERED_BYTES:
+        if len(into) >= count or (size := size + estimate_size(item[0])) >= _GATHERED_BYTES:
             return False
     return True
 

@@ -24,7 +24,7 @@ _IN_A_ROW = 10  # The failures that make an outage of a store which still serves
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
 
 
-class Fault(NamedTuple):
+class StoreFault(NamedTuple):
     """Attached to a `StorageError` whose cause may be the whole store, and not one object."""
 
     host: str
@@ -42,7 +42,9 @@ class _HostHistory:
     probing: asyncio.Lock = field(default_factory=asyncio.Lock)
     in_a_row: int = 0
     failed_at: int = -1  # What `asked` was for its latest failure.
-    latest: tuple[Fault, StorageError, bool] | None = None  # That failure, and if it was a shard.
+    latest: tuple[StoreFault, StorageError, bool] | None = (
+        None  # That failure, and if it was a shard.
+    )
 
 
 class OutageWatch:
@@ -56,12 +58,12 @@ class OutageWatch:
         self._counting = asyncio.Lock()
         self._raised: weakref.ref[Error] | None = None
 
-    def visit(self, url: str) -> Visit | None:
+    def visit(self, url: str) -> WatchedRead | None:
         self._asked += 1
         if (name := host_of(url)) is None or (host := self._host(name)) is None:
             return None
         host.asked, host.latest_url = host.asked + 1, url
-        return Visit(self, name, url, self._seen_share(host))
+        return WatchedRead(self, name, url, self._seen_share(host))
 
     async def raise_if_outage(self, error: Error, shard: bool, follows_a_failure: bool) -> None:
         """Raises the error, if it shows an outage. A `shard` holds many samples."""
@@ -130,12 +132,14 @@ class OutageWatch:
         )
         for each in _causes(error):
             if isinstance(each, StorageError) and each._fault is not None:
-                each._fault = Fault(each._fault.host)  # The counts mean nothing to another loader.
+                each._fault = StoreFault(
+                    each._fault.host
+                )  # The counts mean nothing to another loader.
         self._raised = weakref.ref(error)
         return error
 
 
-class Visit(NamedTuple):
+class WatchedRead(NamedTuple):
     """One object that a stage has asked for."""
 
     watch: OutageWatch
@@ -148,18 +152,18 @@ class Visit(NamedTuple):
         if self.url not in host.served:
             host.served = (self.url, *host.served[:1])
 
-    async def fault(self, answers: Callable[[str], Awaitable[bool]]) -> Fault:
+    async def fault(self, answers: Callable[[str], Awaitable[bool]]) -> StoreFault:
         """Called after its last retry. If its host is a store, probes whether that is down."""
         host = self.watch._hosts[self.host]
         earlier = host.probes
         share = await self.watch._census_share(self.host) or self.seen
         if not share.is_a_store(self.host, shards=True):
-            return Fault(self.host, self.seen)
+            return StoreFault(self.host, self.seen)
         async with host.probing:
             if host.probes == earlier:  # Otherwise a probe has run since this failure: use that.
                 host.probes += 1
                 host.down = await self._all_fail(host, answers)
-            return Fault(self.host, self.seen, host.down)
+            return StoreFault(self.host, self.seen, host.down)
 
     async def _all_fail(
         self, host: _HostHistory, answers: Callable[[str], Awaitable[bool]]

@@ -16,7 +16,7 @@ _SCALARS = frozenset({int, float, bool, type(None)})
 _STRINGS = frozenset({bytes, str, bytearray})
 
 
-def weigh(value: Any) -> int:
+def estimate_size(value: Any) -> int:
     kind = type(value)
     if kind in _SCALARS:
         return _OVERHEAD

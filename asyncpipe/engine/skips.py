@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias, cast
 
 from asyncpipe.engine.census import HostCensus
 from asyncpipe.engine.context import Context, Failures
-from asyncpipe.engine.cursors import Log, Marked
+from asyncpipe.engine.cursors import CursorWithSkips, SkipLog
 from asyncpipe.engine.items import Cursor, Origin, identity
 from asyncpipe.engine.outages import OutageWatch, is_systemic
 from asyncpipe.engine.stage import Stage
@@ -49,7 +49,7 @@ class Skipper:
         self._shards = shards
         self._failures = Failures()  # Includes those in pipelines that a `flat_map` runs.
         self._own_failures = 0
-        self.log: Log = ctx.once(("skips", self._name), list)  # The same in every lap.
+        self.log: SkipLog = ctx.once(("skips", self._name), list)  # The same in every lap.
         self.in_a_row: int | None = None  # The failures since the last success, once there is one.
         # A nested pipeline may read just one link, so it shares the outer stage's watch.
         self._outer = cast(Skipper | None, ctx.memo.outer)
@@ -97,7 +97,7 @@ class Skipper:
         return False
 
     def mark(self, cursor: Cursor) -> Cursor:
-        return Marked(cursor, self.log, len(self.log)) if self.log else cursor
+        return CursorWithSkips(cursor, self.log, len(self.log)) if self.log else cursor
 
     async def finish(self, from_start: bool) -> None:
         """Raises if what has been skipped turns out to be an outage, or all that there was."""

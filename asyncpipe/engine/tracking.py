@@ -7,7 +7,7 @@ which is told what goes in and what comes out (see `plan/queue_tracking.py`).
 
 from typing import Any
 
-from asyncpipe.engine.claims import Claim, UnderWay, claims_in
+from asyncpipe.engine.claims import Claim, InFlightCount, claims_in
 from asyncpipe.engine.items import Item, Origin, is_batch
 from asyncpipe.engine.traits import Flow
 
@@ -43,7 +43,7 @@ def made_of(origin: Origin, inputs: list[HeldInput], whole: bool = False) -> Ori
     return _claiming(origin, parents, counted_in if whole else list(set(counted_in)))
 
 
-def _claiming(origin: Origin, parents: list[Claim], counted_in: list[UnderWay]) -> Origin:
+def _claiming(origin: Origin, parents: list[Claim], counted_in: list[InFlightCount]) -> Origin:
     if not is_batch(origin):
         return Claim(origin, parents, counted_in)
     shared = Claim((), parents)  # So that a batch needs one link for each sample and each parent.

@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.lines import NO_RECORD, RecordParser
-from asyncpipe.formats.records import Bad
+from asyncpipe.formats.records import BadRecord
 
 MAX_DEPTH = 200  # Well short of where pickling, comparing or collating the value would overflow.
 _scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
@@ -105,8 +105,8 @@ def _value_end(text: str) -> int:
 
 
 class JsonLinesParser(RecordParser):
-    def feed(self, line: str | Bad, number: int) -> Any:
-        if isinstance(line, Bad):
+    def feed(self, line: str | BadRecord, number: int) -> Any:
+        if isinstance(line, BadRecord):
             return line
         line = line.removeprefix("\ufeff")  # Concatenated files each start with a byte order mark.
         if not line or line.isspace():
@@ -116,4 +116,4 @@ class JsonLinesParser(RecordParser):
         except FormatError as error:
             spread = line.strip() in ("[", "{") or line.rstrip().endswith(",")
             hint = " JSONL has one whole value on each line." if spread else ""
-            return Bad(f"Line {number} {error.args[0]}.{hint}")
+            return BadRecord(f"Line {number} {error.args[0]}.{hint}")

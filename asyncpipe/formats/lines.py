@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.records import MAX_OVERRUN_BYTES, Bad, too_large
+from asyncpipe.formats.records import MAX_OVERRUN_BYTES, BadRecord, too_large
 
 HEAD_BYTES = 64 << 10
 NO_RECORD = object()
@@ -71,7 +71,7 @@ class LineParser:
         self._parts: list[bytes] = []
         self._pending = 0  # The bytes so far of a line that spans chunks.
 
-    def feed(self, chunk: bytes) -> Iterator[str | Bad]:
+    def feed(self, chunk: bytes) -> Iterator[str | BadRecord]:
         width = len(self._end)
         if width > 1:
             chunk = self._partial_char + chunk
@@ -90,17 +90,17 @@ class LineParser:
             if self._pending + len(chunk) - start > self._limit:
                 self._parts.clear()
                 self.number += 1
-                yield Bad(too_large(f"Line {self.number}", self._limit))
+                yield BadRecord(too_large(f"Line {self.number}", self._limit))
         self._pending += len(chunk) - start
         if self._pending > self._limit + MAX_OVERRUN_BYTES:
             raise FormatError(too_large(f"Line {self.number}, which does not end,", self._limit))
 
-    def close(self) -> Iterator[str | Bad]:
+    def close(self) -> Iterator[str | BadRecord]:
         line = self._finish(self._partial_char, 0) if self._pending or self._partial_char else None
         if line and line != "\x1a":  # DOS's end mark.
             yield line
 
-    def _finish(self, data: bytes, ending: int) -> str | Bad | None:
+    def _finish(self, data: bytes, ending: int) -> str | BadRecord | None:
         pending, self._pending = self._pending, 0
         self.offset += pending + len(data) + ending
         if pending > self._limit:
@@ -109,21 +109,21 @@ class LineParser:
         if pending:
             data, self._parts = b"".join([*self._parts, data]), []
         if len(data) > self._limit:
-            return Bad(too_large(f"Line {self.number}", self._limit))
+            return BadRecord(too_large(f"Line {self.number}", self._limit))
         try:
             line = (self._preamble + data).decode(self._encoding)
         except UnicodeError as error:
             reason = f"Line {self.number} is not {self._encoding} text ({error}). {_SET_ENCODING}"
-            return Bad(reason, data.decode(self._encoding, "replace"))
+            return BadRecord(reason, data.decode(self._encoding, "replace"))
         return line.removeprefix("\ufeff") if self.number == 1 else line
 
 
 class RecordParser:
     """Turns lines into records. In this base class each line is a record."""
 
-    def feed(self, line: str | Bad, number: int) -> Any:
-        """The record or `Bad` that this line completes, or `NO_RECORD`."""
+    def feed(self, line: str | BadRecord, number: int) -> Any:
+        """The record or `BadRecord` that this line completes, or `NO_RECORD`."""
         return line.removesuffix("\r") if isinstance(line, str) else line
 
-    def close(self) -> Bad | None:
+    def close(self) -> BadRecord | None:
         return None

@@ -27,7 +27,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Bad:
+class BadRecord:
     """Takes the place of a record that can't be read, when the records after it still can."""
 
     reason: str

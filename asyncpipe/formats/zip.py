@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats import codecs
-from asyncpipe.formats.records import Bad, too_large
+from asyncpipe.formats.records import BadRecord, too_large
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -110,7 +110,7 @@ def is_quick(span: list[ZipEntry]) -> bool:
     return all(e.size <= _QUICK_BYTES and e.method in (_STORED, _DEFLATE) for e in span)
 
 
-def unpack(span: list[ZipEntry], data: bytes) -> Iterator[bytes | Bad]:
+def unpack(span: list[ZipEntry], data: bytes) -> Iterator[bytes | BadRecord]:
     """Each member's content. `data` is the zip's bytes from the span's start to its end."""
     file = io.BytesIO(data)
     for entry in span:
@@ -118,7 +118,7 @@ def unpack(span: list[ZipEntry], data: bytes) -> Iterator[bytes | Bad]:
         try:
             yield b"".join(read_member(file, entry, max(entry.packed, entry.size) + 1))
         except FormatError as error:
-            yield Bad(error.args[0])
+            yield BadRecord(error.args[0])
 
 
 def read_member(file: IO[bytes], entry: ZipEntry, piece_bytes: int) -> Iterator[bytes]:

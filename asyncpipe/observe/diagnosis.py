@@ -18,7 +18,7 @@ _MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
-class Times:
+class Timings:
     """Totals in seconds."""
 
     elapsed: float  # While a pass was running.
@@ -27,17 +27,17 @@ class Times:
     late: dict[str, float]  # Waiting for each stage, apart from when it lacked input itself.
 
     @staticmethod
-    def of(stats: Mapping[str, StageCounters], elapsed: float, output: str) -> "Times":
+    def of(stats: Mapping[str, StageCounters], elapsed: float, output: str) -> "Timings":
         stages = dict(stats)
-        return Times(
+        return Timings(
             elapsed,
             stats[output].wait_s,
             {name: stage.busy_s for name, stage in stages.items()},
             {name: stage.wait_s - stage.excused_wait_s for name, stage in stages.items()},
         )
 
-    def since(self, earlier: "Times") -> "Times":
-        return Times(
+    def since(self, earlier: "Timings") -> "Timings":
+        return Timings(
             self.elapsed - earlier.elapsed,
             self.waited - earlier.waited,
             {name: total - earlier.busy.get(name, 0) for name, total in self.busy.items()},
@@ -46,7 +46,7 @@ class Times:
 
 
 def bottleneck(
-    plan: Stage[Any], stats: Mapping[str, StageCounters], times: Times, guest: bool
+    plan: Stage[Any], stats: Mapping[str, StageCounters], times: Timings, guest: bool
 ) -> tuple[str | None, str]:
     """The stage's name, if there is one, and a sentence that says what to change."""
     if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:

@@ -17,7 +17,7 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import escaped
 from asyncpipe.observe import diagnosis
-from asyncpipe.observe.diagnosis import Times
+from asyncpipe.observe.diagnosis import Timings
 from asyncpipe.observe.progress import bar_class
 from asyncpipe.observe.trace import Trace
 
@@ -50,7 +50,7 @@ class Monitor:
         self._bar: Any = None
         self._elapsed = self._usual_wait = 0.0
         self._latest: float | None = None  # When `_elapsed` was last updated. None between passes.
-        self._start_up: Times | None = None  # The times as they were when the first item came.
+        self._start_up: Timings | None = None  # The times as they were when the first item came.
 
     def begin(
         self, plan: Stage[Any], guest: bool, rank_info: RankInfo, resources: Resources
@@ -128,9 +128,9 @@ class Monitor:
             self._latest = now = perf_counter()
             self._elapsed += now - latest
 
-    def _times(self, elapsed: float) -> Times:
+    def _times(self, elapsed: float) -> Timings:
         assert self._plan is not None
-        return Times.of(self._stats, elapsed, self._plan.name)
+        return Timings.of(self._stats, elapsed, self._plan.name)
 
     def _longest_quiet_wait(self) -> float:
         return self._warn_after or max(_LONG_WAIT, _TIMES_THE_USUAL * self._usual_wait)

@@ -12,7 +12,7 @@ from asyncpipe.engine.context import Context
 _REFRESH_SECONDS = 0.1
 
 
-class Bar:
+class BytesBar:
     """A bar of bytes, from the first byte until the pass ends. `shown=None`: only on a terminal."""
 
     def __init__(self, ctx: Context, label: str, shown: bool | None) -> None:
@@ -54,4 +54,4 @@ def bar_class() -> Any:
     widgets = "ipykernel" in sys.modules and importlib.util.find_spec("ipywidgets")
     tqdm = importlib.import_module("tqdm.auto" if widgets else "tqdm").tqdm
 
-    return type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
+    return type("BytesBar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})

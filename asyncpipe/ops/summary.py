@@ -29,7 +29,7 @@ class Summary:
 
 
 @dataclass
-class Tally:
+class FieldStats:
     """Running statistics, merged by Chan's method: a sum of squares is imprecise for big means."""
 
     count: int = 0
@@ -39,7 +39,7 @@ class Tally:
     high: Any = None
     labels: Counter[Any] | None = None
 
-    def merge(self, other: "Tally", name: Any) -> None:
+    def merge(self, other: "FieldStats", name: Any) -> None:
         if (self.mean is None) != (other.mean is None):
             raise TypeError(f"the field {name!r} holds both text and numbers")
         total = self.count + other.count
@@ -67,7 +67,7 @@ class Tally:
         return Summary(self.count, *plain, counts=counts)  # type: ignore[misc]
 
 
-def tallies(axis: int | None, item: Any) -> dict[Any, Tally]:
+def field_stats(axis: int | None, item: Any) -> dict[Any, FieldStats]:
     found = ((name, _tally(value, axis)) for name, value in _leaves(item, None))
     return {name: tally for name, tally in found if tally is not None}
 
@@ -94,9 +94,9 @@ def _is_flat(value: Any) -> bool:
     return isinstance(value, (int, float, np.number, list))
 
 
-def _tally(value: Any, axis: int | None) -> Tally | None:
+def _tally(value: Any, axis: int | None) -> FieldStats | None:
     if isinstance(value, str):
-        return Tally(1, labels=Counter([value]) if len(value) <= _MAX_LABEL_LENGTH else None)
+        return FieldStats(1, labels=Counter([value]) if len(value) <= _MAX_LABEL_LENGTH else None)
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
@@ -115,4 +115,4 @@ def _tally(value: Any, axis: int | None) -> Tally | None:
     with np.errstate(invalid="ignore"):
         mean = values.mean(-1, np.float64)
         m2 = np.square(values - mean[..., None], dtype=np.float64).sum(-1)
-    return Tally(values.shape[-1], mean, m2, values.min(-1), values.max(-1), labels)
+    return FieldStats(values.shape[-1], mean, m2, values.min(-1), values.max(-1), labels)

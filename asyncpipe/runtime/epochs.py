@@ -15,7 +15,7 @@ from asyncpipe.engine.context import STATE_FORMAT, Memo
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
-from asyncpipe.ops.sources.iterables import lasting
+from asyncpipe.ops.sources.iterables import without_rank_checks
 from asyncpipe.plan import planner, sharding
 
 StateDicts = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # One rank's state, or every rank's.
@@ -139,7 +139,7 @@ class EpochTracker:
         if position.delivered and not position.progress:  # The pass ran undivided.
             rank_info = ALONE
         alone = rank_info == ALONE and not (position.finished or position.progress)
-        inputs = lasting(self._memo.found) | self._memo.commits | self._memo.expected
+        inputs = without_rank_checks(self._memo.found) | self._memo.commits | self._memo.expected
         saved = SavedState(position, rank_info, inputs, None if alone else self.division, in_step)
         return state.save(saved, self.signatures)
 

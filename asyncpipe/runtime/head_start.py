@@ -23,7 +23,7 @@ from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.runtime import shutdown
 from asyncpipe.runtime.background_loop import running_loop
-from asyncpipe.runtime.overlap import Begun, Headway, with_relays
+from asyncpipe.runtime.overlap import AlreadyRunning, EpochGates, with_gates
 from asyncpipe.runtime.run import Run
 
 # A pass, the run that it took over and the next epoch's may all hold items at once.
@@ -44,7 +44,7 @@ class _StartConditions(NamedTuple):
 class _EarlyRun(NamedTuple):
     conditions: _StartConditions
     run: Run[Any]
-    headway: Headway
+    headway: EpochGates
     give_up: "weakref.finalize[Any, Any]"
 
 
@@ -58,7 +58,7 @@ class HeadStart:
                     f"head_start=True would take items from '{stage.name}' for an epoch that may "
                     f"never come. Leave head_start= out{other_way if is_an_object else ''}."
                 )
-        self._headway = Headway()  # The running pass's.
+        self._headway = EpochGates()  # The running pass's.
         self._feeder: Run[Any] | None = None
         self._early: _EarlyRun | None = None
 
@@ -73,7 +73,7 @@ class HeadStart:
     def begin(
         self, ending: Run[Any], plan: Prefetch[Any], start: Callable[[Run[Any]], None]
     ) -> None:
-        now, headway = ending.settings, Headway(self._headway)
+        now, headway = ending.settings, EpochGates(self._headway)
         # A copy, so that what the early run finds in its sources stays out of this epoch's states.
         memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
         settings = replace(now, epoch=now.epoch + 1, memo=memo, drain=Drain())
@@ -81,7 +81,7 @@ class HeadStart:
         conditions = _StartConditions(
             now.seed, settings.epoch, now.rank_info, dict(memo.expected), loop, os.getpid()
         )
-        stages = with_relays(plan.upstream, headway)
+        stages = with_gates(plan.upstream, headway)
         # A short queue, since the pass that takes it over adds one of the usual size.
         output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(
             now.stage_memory, StageCounters()
@@ -100,7 +100,7 @@ class HeadStart:
         self, position: Position, rank_info: RankInfo, expected: dict[str, str], blocking: bool
     ) -> Run[Any] | None:
         """The early run, if it suits the starting pass and has not failed. Else it is stopped."""
-        early, self._early, self._feeder, self._headway = self._early, None, None, Headway()
+        early, self._early, self._feeder, self._headway = self._early, None, None, EpochGates()
         if early is None:
             return None
         loop = None if blocking else running_loop()
@@ -121,9 +121,11 @@ class HeadStart:
     def for_pass(self, plan: Prefetch[Any]) -> Prefetch[Any]:
         """The plan of a starting pass. If it took over an early run, it only reads that run."""
         if self._feeder is None:
-            return replace(plan, upstream=with_relays(plan.upstream, self._headway))
+            return replace(plan, upstream=with_gates(plan.upstream, self._headway))
         name = f"head start of {plan.upstream.name}"
-        return replace(plan, upstream=Begun(plan.upstream, [self._feeder.output], name=name))
+        return replace(
+            plan, upstream=AlreadyRunning(plan.upstream, [self._feeder.output], name=name)
+        )
 
 
 def _give_up(reference: "weakref.ref[Run[Any]]", pid: int) -> None:

@@ -18,10 +18,10 @@ from asyncpipe.ops.transform.mapping import Map
 T = TypeVar("T")
 
 
-class Headway:
+class EpochGates:
     """Which gates one epoch has passed completely, with a link to the epoch before it."""
 
-    def __init__(self, before: "Headway | None" = None) -> None:
+    def __init__(self, before: "EpochGates | None" = None) -> None:
         self.finished: set[str] = set()
         self._before = before
         self._changed: Signal = Signal() if before is None else before._changed
@@ -46,7 +46,7 @@ class Headway:
 class EpochGate(Probe[T]):
     """Lets items pass once all those of the epoch before have passed."""
 
-    headway: Headway
+    headway: EpochGates
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async for item in ctx.input(cursor):
@@ -57,7 +57,7 @@ class EpochGate(Probe[T]):
 
 
 @dataclass(frozen=True, eq=False)
-class Begun(Probe[T]):
+class AlreadyRunning(Probe[T]):
     """Reads the queue that an early run of its upstream is filling.
 
     If it is opened a second time, to pad a short rank, it runs its upstream afresh.
@@ -69,7 +69,7 @@ class Begun(Probe[T]):
         return self.unread.pop().items() if self.unread else ctx.input(cursor)
 
 
-def with_relays(stage: Stage[T], headway: Headway) -> Stage[T]:
+def with_gates(stage: Stage[T], headway: EpochGates) -> Stage[T]:
     """Adds a gate above the last stages that two epochs can run at once, and above each map there.
 
     The stages further up don't overlap: the next epoch starts only once the first gate is passed.
@@ -82,7 +82,7 @@ def with_relays(stage: Stage[T], headway: Headway) -> Stage[T]:
 
     if not (isinstance(stage, UnaryStage) and _can_be_shared(stage)):
         return gate(stage)
-    upstream = with_relays(stage.upstream, headway)
+    upstream = with_gates(stage.upstream, headway)
     return replace(stage, upstream=gate(upstream) if stage.traits.maps else upstream)
 
 

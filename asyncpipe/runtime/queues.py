@@ -17,14 +17,14 @@ from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.sources.loans import Loans, put_back, task_done
+from asyncpipe.ops.sources.loans import TakenItems, put_back, task_done
 from asyncpipe.ops.sources.queue_source import QueueSource, queues_in
 from asyncpipe.plan.queue_tracking import tracked
 
 logger = logging.getLogger("asyncpipe")
 
 
-class Queues:
+class SourceQueues:
     """A separate object from the loader, so that the loader's finalizer can hold it."""
 
     def __init__(self, last: Stage[Any]) -> None:
@@ -36,7 +36,7 @@ class Queues:
                 "This pipeline reads one queue in several places, and each would get other items. "
                 "Read it once, and do the work of the branches in one map()."
             )
-        self._taken: list[Loans] = []
+        self._taken: list[TakenItems] = []
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
         self.handed_over: list[Any] = []
@@ -50,7 +50,7 @@ class Queues:
     def for_pass(self, plan: Prefetch[Any], blocking: bool) -> Prefetch[Any]:
         """The plan with its queues' items tracked, and each `ahead=` converted to samples."""
         self._loop, self._pid = None if blocking else asyncio.get_running_loop(), os.getpid()
-        loans = {queue: Loans(queue, kept) for queue, kept in self._kept.items()}
+        loans = {queue: TakenItems(queue, kept) for queue, kept in self._kept.items()}
         self._taken = list(loans.values())
 
         def bound(stage: Stage[Any], below: tuple[Stage[Any], ...]) -> Stage[Any]:
@@ -78,7 +78,7 @@ class Queues:
         self.end_pass()
         self._on_loop(self._hand_over)
 
-    def _take_back(self, loans: list[Loans]) -> None:
+    def _take_back(self, loans: list[TakenItems]) -> None:
         for each in loans:
             each.call_in()
             put_back(each.queue, each.kept, self.overfill)

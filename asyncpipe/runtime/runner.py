@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncpipe import arguments
 from asyncpipe.checkpoint.state import Position
-from asyncpipe.distributed.comparison import Compared, name_on_every_rank
+from asyncpipe.distributed.comparison import CompareRanks, name_on_every_rank
 from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.distributed.shares import Shares
 from asyncpipe.distributed.uneven import lengths
@@ -33,7 +33,7 @@ from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.epochs import EpochTracker
 from asyncpipe.runtime.head_start import RUNS_AT_ONCE, HeadStart
 from asyncpipe.runtime.iterator import Pass, PassHooks
-from asyncpipe.runtime.queues import Queues
+from asyncpipe.runtime.queues import SourceQueues
 from asyncpipe.runtime.run import Run
 from asyncpipe.runtime.shutdown import CLOSED, Lifetime
 
@@ -89,7 +89,7 @@ class Runner:
         self._consumer: asyncio.Task[Any] | None = None
         self._closed = False
         self._lifetime = Lifetime(self)
-        self._queues = Queues(stage) or None
+        self._queues = SourceQueues(stage) or None
         if self._queues is not None:
             self._queues.overfill |= hidden
             weakref.finalize(self, self._queues.collect)
@@ -220,7 +220,7 @@ class Runner:
         last: Stage[Any] = Shares(plan.upstream)
         ranks, name, self._compared_as = self.epochs.ranks, self._compared_as, None
         if name and rank_info == ranks.found() and (link := ranks.connection()):
-            last = Compared.below(last, link, name)
+            last = CompareRanks.below(last, link, name)
         return replace(plan, upstream=last)
 
     def _launch(

@@ -11,7 +11,7 @@ WHOLE = "whole.1"  # Present if its first extracted folder is known to be comple
 VERSION = "version.1"  # The hashes of its object's version, and of that version's alias.
 
 
-def read_note(path: str, key: str) -> str | None:
+def read_metadata(path: str, key: str) -> str | None:
     try:
         data = os.getxattr(path, f"user.asyncpipe.{key}")
     except (OSError, AttributeError):
@@ -24,7 +24,7 @@ def read_note(path: str, key: str) -> str | None:
     return text.removesuffix(suffix) if text.endswith(suffix) else None
 
 
-def write_note(path: str, descriptor: int, key: str, text: str) -> None:
+def write_metadata(path: str, descriptor: int, key: str, text: str) -> None:
     """Writes to the open file, since another process may replace the one at `path` at any time."""
     data = (text + _suffix(descriptor)).encode()
     try:

@@ -13,7 +13,7 @@ from typing import TypeVar
 from asyncpipe.engine.census import host_of
 from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.outages import Fault, Visit
+from asyncpipe.engine.outages import StoreFault, WatchedRead
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.storage import backends, faults
@@ -56,7 +56,7 @@ class Tries:
         storage: Storage,
         url: str,
         action: str = "read",
-        visit: Visit | None = None,
+        visit: WatchedRead | None = None,
     ) -> None:
         self.failures = 0
         self._ctx = ctx
@@ -136,12 +136,12 @@ class Tries:
             self._visit.served()
         return result
 
-    async def _diagnose(self, error: Exception, refused: bool) -> Fault | None:
+    async def _diagnose(self, error: Exception, refused: bool) -> StoreFault | None:
         host = host_of(self._url)
         if refused and (host is None or faults.is_object_error(error)):
             return None
         if self._visit is None:
-            return Fault(host or "the file system")
+            return StoreFault(host or "the file system")
         return await self._visit.fault(self._probe)
 
     async def _probe(self, url: str) -> bool:

@@ -30,7 +30,7 @@ def sweep_beside(path: str) -> None:
     drafts.remove_if_empty(drafts_beside(path))
 
 
-class Turn:
+class LockedDraft:
     """Holds the lock file at `path`, and a draft. Another machine may hold the same lock too."""
 
     def __init__(self, threads: Threads, path: str) -> None:

@@ -10,7 +10,7 @@ from asyncpipe.engine.mapping.executors import ThreadExecutor
 from asyncpipe.engine.mapping.steps import Job, Report, Task
 
 
-class InTurn(ThreadExecutor):
+class OrderedExecutor(ThreadExecutor):
     """Each task is sent from its own thread, so each waits until the one before has been sent."""
 
     def __init__(

@@ -90,7 +90,7 @@ class RemoteJob:
         return self._payload
 
 
-def parcel_for(ctx: Context, stage: str, job: Job, *, host: Host = "same") -> RemoteJob:
+def remote_job(ctx: Context, stage: str, job: Job, *, host: Host = "same") -> RemoteJob:
     packer = ctx.resources.get(f"job of {stage}", lambda: _Packer(stage, host))
     # Kept on the pass's root context, since a pass may open a stage again, as to pad or repeat.
     once = current_pass.get(ctx).once

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.items import Item, Items, Origin
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error
 
@@ -57,7 +57,7 @@ class Queue(Generic[T]):
     def put(self, item: Item[T]) -> bool:
         """Returns whether there is room for another."""
         if self._broken is None:
-            size = weigh(item[0])
+            size = estimate_size(item[0])
             self._bytes_in += size
             self._entries.append((item, size))
             self._arrival.notify()

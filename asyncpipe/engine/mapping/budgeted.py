@@ -6,7 +6,7 @@ from typing import Any
 from asyncpipe.engine.crowd import InputBudget
 from asyncpipe.engine.mapping.executors import Executor
 from asyncpipe.engine.mapping.steps import Pending, Task
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 
 _CHUNK_ITEMS = 256
 _MIN_CHUNK = 16  # With fewer items, sending a task to a thread costs more than running it.
@@ -45,5 +45,5 @@ class BudgetedExecutor:
             await self._budget.wait_for_turn()
         async with self._gate:
             outcomes = await self._inner.run(task)
-        self._result_bytes = weigh(outcomes[-1])
+        self._result_bytes = estimate_size(outcomes[-1])
         return outcomes

@@ -22,7 +22,7 @@ _jitter = SystemRandom()
 
 
 @dataclass
-class Pace:
+class RateLimitState:
     """When the rate limit allows the next call. It is kept from one pass to the next."""
 
     due: float = 0.0
@@ -49,7 +49,7 @@ class RetryingExecutor(_Wrapper):
     _retries: int
     _timeout: float | None
     _rate: float | None
-    _pace: Pace
+    _pace: RateLimitState
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self, task: Task) -> list[Any]:
@@ -76,7 +76,7 @@ class RetryingExecutor(_Wrapper):
 
 
 @dataclass
-class Grouped(_Wrapper):
+class GroupedExecutor(_Wrapper):
     """Each item is a list of samples. If a call on one fails, it is repeated sample by sample.
 
     That way an error names the right sample, and what is skipped does not depend on the grouping.

@@ -17,7 +17,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Item, Items, Origin
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor
 from asyncpipe.engine.mapping.steps import CHUNK_BYTES, Task
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stats import StageCounters
 
 # The size assumed for a result until one is seen, so that a small budget holds from the start.
@@ -311,7 +311,7 @@ class ConcurrentMap:
         chunk.results = []
         for outcome, (item, size) in zip(outcomes, inputs, strict=False):
             chunk.results.append((outcome, item[1], item[2]))
-            chunk.size += weigh(outcome)
+            chunk.size += estimate_size(outcome)
             self._input_bytes -= size
         self._update_estimate(chunk.size // max(1, len(outcomes)))
         self._result_bytes += chunk.size - chunk.reserved

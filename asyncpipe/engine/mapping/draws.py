@@ -21,12 +21,12 @@ _EVENTS_PER_PASS = 20_000  # Tracing stops after so many trace events.
 _END = object()
 
 
-def draw_watch(ctx: Context, stage: str) -> "DrawWatch":
+def global_rng_check(ctx: Context, stage: str) -> "GlobalRngCheck":
     warned = ctx.memo.warned
-    return ctx.once(("draws", stage), lambda: DrawWatch(stage, warned, ctx.debug))
+    return ctx.once(("draws", stage), lambda: GlobalRngCheck(stage, warned, ctx.debug))
 
 
-class DrawWatch:
+class GlobalRngCheck:
     """Traces the first calls of one stage in one pass."""
 
     def __init__(self, stage: str, warned: set[str], off: bool) -> None:

@@ -20,7 +20,7 @@ from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.randomness import PassKey, current_call
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 
 CHUNK_BYTES = 4 << 20
 
@@ -252,6 +252,6 @@ class Job:
         for pair in task:
             outcome = apply_to_batch(*pair) if self.batched else apply(calls, *pair)
             report.outcomes.append(outcome)
-            if len(task) > 1 and (size := size + weigh(outcome)) >= CHUNK_BYTES:
+            if len(task) > 1 and (size := size + estimate_size(outcome)) >= CHUNK_BYTES:
                 break
         return report

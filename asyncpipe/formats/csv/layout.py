@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeAlias
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.csv.rows import RowParser, maybe_merged, outside_quotes
-from asyncpipe.formats.records import Bad
+from asyncpipe.formats.records import BadRecord
 
-_Lines: TypeAlias = Sequence[str | Bad]
+_Lines: TypeAlias = Sequence[str | BadRecord]
 
 _DELIMITERS = ",;\t|"
 _ROWS, _CELLS = 100, 1 << 20  # Detection looks at no more than this.
@@ -62,13 +62,13 @@ class _Candidate:
     def __init__(self, lines: _Lines, skip: int, parser: RowParser, options: CsvOptions) -> None:
         self.delimiter, self.spaced, self.padded = parser.delimiter, parser.spaced, False
         self.rows: list[_Row] = []
-        self.bad: list[tuple[int, Bad]] = []
+        self.bad: list[tuple[int, BadRecord]] = []
         self.header = 0  # An index into `rows`.
         self.ambiguity: str | None = None  # The error to raise, if another row could be the header.
         gap, cells = False, 0
         for number, line in enumerate(lines[skip:], skip + 1):
             row = parser.feed(line, number)
-            if isinstance(row, Bad):
+            if isinstance(row, BadRecord):
                 self.bad.append((parser.first_line, row))
             elif row is not None and not is_blank(row):
                 self.rows.append(_Row(row, parser.first_line, number, gap))

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.records import MAX_LINE_BYTES, MAX_OVERRUN_BYTES, Bad, too_large
+from asyncpipe.formats.records import MAX_LINE_BYTES, MAX_OVERRUN_BYTES, BadRecord, too_large
 
 UNQUOTED = "If its cells are never quoted, pass quoted=False."
 # A cell or a line costs time and memory even if it is empty, so their numbers are limited too.
@@ -58,23 +58,25 @@ class RowParser:
         self._open = False  # Whether the last line ended inside quotes.
         self._size = 0
 
-    def feed(self, line: str | Bad, number: int) -> list[str] | Bad | None:
+    def feed(self, line: str | BadRecord, number: int) -> list[str] | BadRecord | None:
         """The row that this line completes, if any."""
         if not self._open:
             self.first_line, self.lines, self._size = number, [], 0
         if isinstance(line, str) and "\0" in line:
-            line = Bad(f"Line {number} holds a zero byte, so it is damaged or is not text.", line)
+            line = BadRecord(
+                f"Line {number} holds a zero byte, so it is damaged or is not text.", line
+            )
         if isinstance(line, str):
             return self._scan(line, number)
         bad = self._reject(line)
         self._scan(line.text, number)  # Track its quotes, to find where the next row begins.
         return bad
 
-    def _scan(self, line: str, number: int) -> list[str] | Bad | None:
+    def _scan(self, line: str, number: int) -> list[str] | BadRecord | None:
         if self._open and '"' not in line:
             return self._add_line(line + self._newline, number)
         if len(line) > _MAX_CELLS and self._count_cells(line) > _MAX_CELLS:
-            return self._reject(Bad(f"Line {number} has more than {_MAX_CELLS:,} cells."))
+            return self._reject(BadRecord(f"Line {number} has more than {_MAX_CELLS:,} cells."))
         if not self._quoted or not ('"' in line or "\r" in line[:-1]):
             split = line.removesuffix("\r").split(self.delimiter)
             return [cell.lstrip(" ") for cell in split] if self.spaced else split
@@ -86,14 +88,14 @@ class RowParser:
             self._open = False
             span = "" if number == self.first_line else f", which runs on to line {number},"
             fault = "a carriage return outside quotes." if "new-line" in str(error) else _STRAY_TEXT
-            return self._reject(Bad(f"The row at line {self.first_line}{span} has {fault}"))
+            return self._reject(BadRecord(f"The row at line {self.first_line}{span} has {fault}"))
         continued, self._open = self._open, cells is None
         if not (self._open or continued):
             return cells
         bad = self._add_line(line, number)
         return bad if self._open or self.lines is None else self._parse(self.lines)
 
-    def _add_line(self, line: str, number: int) -> Bad | None:
+    def _add_line(self, line: str, number: int) -> BadRecord | None:
         """Adds a line to a multi-line row, and rejects the row once it passes a limit."""
         self._size += len(line)
         count = number - self.first_line + 1
@@ -110,23 +112,23 @@ class RowParser:
         row = f"The row at line {self.first_line}, whose quote may never be closed,"
         if self._size <= self._limit:
             row += f" at {_LINE_COST} bytes for each of its {count:,} lines,"
-        return self._reject(Bad(f"{too_large(row, self._limit)} {UNQUOTED}"))
+        return self._reject(BadRecord(f"{too_large(row, self._limit)} {UNQUOTED}"))
 
     def _count_cells(self, line: str) -> int:
         bare = outside_quotes('"' * self._open + line + '"') if self._quoted else line
         return bare.count(self.delimiter) + 1
 
-    def close(self) -> Bad | None:
+    def close(self) -> BadRecord | None:
         if not self._open:
             return None
         return self._reject(
-            Bad(
+            BadRecord(
                 f"A quote in the row at line {self.first_line} is never closed: the file is cut "
                 f"short, or a cell begins with a stray quote. {UNQUOTED}"
             )
         )
 
-    def _reject(self, bad: Bad) -> Bad | None:
+    def _reject(self, bad: BadRecord) -> BadRecord | None:
         lines, self.lines = self.lines, None
         return None if lines is None else bad
 

@@ -7,7 +7,7 @@ from asyncpipe.errors import FormatError
 from asyncpipe.formats.csv.layout import CsvLayout, CsvOptions, is_blank
 from asyncpipe.formats.csv.rows import UNQUOTED, RowParser, maybe_merged
 from asyncpipe.formats.lines import NO_RECORD, RecordParser
-from asyncpipe.formats.records import Bad
+from asyncpipe.formats.records import BadRecord
 
 
 class CsvParser(RecordParser):
@@ -33,7 +33,7 @@ class CsvParser(RecordParser):
         self._unnamed = [column for column, name in enumerate(names) if name is None]
         self._needed = 1 + max((columns[name] for name in named), default=-1)
 
-    def feed(self, line: str | Bad, number: int) -> Any:
+    def feed(self, line: str | BadRecord, number: int) -> Any:
         if number <= self._layout.lines_before_data:
             return NO_RECORD
         cells = self._rows.feed(line, number)
@@ -50,26 +50,28 @@ class CsvParser(RecordParser):
             cells = [cell.rstrip(" ") for cell in cells]
         return {name: cells[column] for name, column in self._picks}
 
-    def close(self) -> Bad | None:
+    def close(self) -> BadRecord | None:
         return self._rows.close()
 
-    def _merged(self, lines: list[str]) -> Bad | None:
+    def _merged(self, lines: list[str]) -> BadRecord | None:
         """Two stray quotes merge the rows between them into one, which even has the right width.
         Suspect that when a multi-line row's first and last lines would each be a valid row."""
         if any(self._misfit(line.split(self._layout.delimiter)) for line in (lines[0], lines[-1])):
             return None
         first = self._rows.first_line
-        return Bad(maybe_merged(first, first + len(lines) - 1))
+        return BadRecord(maybe_merged(first, first + len(lines) - 1))
 
-    def _misfit(self, cells: list[str]) -> Bad | None:
+    def _misfit(self, cells: list[str]) -> BadRecord | None:
         row, width = f"The row at line {self._rows.first_line}", len(self._layout.names)
         if len(cells) < self._needed or any(cell.strip() for cell in cells[width:]):
             hint = f" {UNQUOTED}" if self._rows.lines else ""
-            return Bad(
+            return BadRecord(
                 f"{row} has {len(cells)} cells, but the header has {width}. It is cut or damaged, "
                 f"or the delimiter is not {self._layout.delimiter!r} (set delimiter=), or the "
                 f"header is another line (set skip_lines=).{hint}"
             )
         if any(cells[column].strip() for column in self._unnamed if column < len(cells)):
-            return Bad(f"{row} has a value in a column without a name. Name them all with names=.")
+            return BadRecord(
+                f"{row} has a value in a column without a name. Name them all with names=."
+            )
         return None

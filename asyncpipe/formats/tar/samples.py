@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from asyncpipe.formats.records import Bad, too_large
+from asyncpipe.formats.records import BadRecord, too_large
 from asyncpipe.formats.tar.parser import BLOCK, TarEntry
 
 Sample: TypeAlias = dict[str, Any]
@@ -17,7 +17,7 @@ _REMEMBERED = 4096  # Keys that `SplitDetector` keeps before it relies on common
 
 @dataclass(slots=True)
 class MemberGroup:
-    """Adjacent members with one key. `sample` is None if a `Bad` was given in its place."""
+    """Adjacent members with one key. `sample` is None if a `BadRecord` was given in its place."""
 
     key: str
     fields: set[str]
@@ -51,7 +51,7 @@ class SampleGrouper:
         self._sample: Sample | None = None
         self._start = self._size = 0
 
-    def add(self, key: str, field: str, entry: TarEntry) -> tuple[MemberGroup | Bad, ...]:
+    def add(self, key: str, field: str, entry: TarEntry) -> tuple[MemberGroup | BadRecord, ...]:
         """Returns the previous group if this member starts a new one, and any error it causes."""
         done: tuple[MemberGroup, ...] = ()
         if key != self._key:
@@ -60,7 +60,7 @@ class SampleGrouper:
             self._sample = {"__key__": key, "__url__": self._url}
         if self._sample is not None and (problem := self._add(self._sample, field, entry)):
             self._sample = None
-            return *done, Bad(problem)
+            return *done, BadRecord(problem)
         return done
 
     def close(self, end: int | None = None) -> tuple[MemberGroup, ...]:

@@ -13,7 +13,7 @@ from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.cache.fingerprinting import Fingerprint
-from asyncpipe.ops.cache.fingerprinting.parts import Part, Parts
+from asyncpipe.ops.cache.fingerprinting.parts import HashInput, HashInputs
 from asyncpipe.ops.cache.keeping import CacheSettings, Variant
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.transform.mapping import Map
@@ -41,7 +41,7 @@ class CacheKey:
         earlier_format = None if variant.format == STATE_FORMAT else variant.format
         self.prefix = f"{self.family}-{short_hash((self.hash, earlier_format), 12)}"
 
-    def _parts(self, last: Stage[Any]) -> Parts:
+    def _parts(self, last: Stage[Any]) -> HashInputs:
         stages = list(in_written_order(last))
         # Above a cache that has a `version=`, values that can't be fingerprinted are allowed.
         versioned = [s for s in stages if isinstance(s, CacheSettings) and s.version is not None]
@@ -50,7 +50,7 @@ class CacheKey:
             yield ascii((stage.signature, len(stage.inputs), _addresses(stage)))
             if isinstance(stage, FileSource):
                 self.sources[id(stage)] = stage
-                yield Part("", stage.storage)
+                yield HashInput("", stage.storage)
                 continue
             label, inputs = f"stage '{stage.name}'", {*map(id, (stage.inputs, *stage.inputs))}
             for name, value in _settings(stage):
@@ -58,23 +58,25 @@ class CacheKey:
                     # A list's length is hashed apart, so that a change to it always counts. A
                     # change within its rows may be a map's own doing, which is forgiven.
                     yield f"{name} {len(value) if type(value) is list else ''}"
-                    yield Part(label, value, (value, "field"), excused=stage.name in excused)
+                    yield HashInput(label, value, (value, "field"), excused=stage.name in excused)
 
-    def _special(self, value: Any) -> Parts | None:
+    def _special(self, value: Any) -> HashInputs | None:
         """The parts of one of the library's own objects. None for any other value."""
         kind = type(value)
         if not str(kind.__module__).startswith("asyncpipe.") or issubclass(kind, type):
             return None
         if kind is File:
             self.files[value.url] = value
-            return iter([address(value.url, value.storage), Part("", value.storage)])
+            return iter([address(value.url, value.storage), HashInput("", value.storage)])
         if kind is Storage:
             self.storages[storage_key(value)] = value
             return iter([storage_key(value), str(value.max_record_bytes)])
         if kind.__name__ == "Pipeline" or isinstance(value, Stage):
             return self._parts(getattr(value, "_stage", value))
         if is_dataclass(value):
-            return iter([Part("", kind), *(Part("", each) for _, each in _settings(value))])
+            return iter(
+                [HashInput("", kind), *(HashInput("", each) for _, each in _settings(value))]
+            )
         return None
 
 

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterable
 from itertools import chain, product
 
-from asyncpipe.ops.cache.fingerprinting.parts import Notes
+from asyncpipe.ops.cache.fingerprinting.parts import WalkNotes
 from asyncpipe.storage.urls import is_local
 
 MISSING = "missing"
@@ -24,7 +24,7 @@ _MAX_PATH = 1024
 _MAX_FOLDERS = 4
 
 
-def named_files(notes: Notes, listed: Iterable[str]) -> dict[str, str]:
+def named_files(notes: WalkNotes, listed: Iterable[str]) -> dict[str, str]:
     """The version of each local file that the strings in the fingerprinted code may refer to.
 
     A string may be a path, a glob, a folder, or a name inside such a folder. An ending such as

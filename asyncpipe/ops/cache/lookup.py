@@ -15,7 +15,7 @@ from asyncpipe.ops.cache.file_versions import FileVersions
 from asyncpipe.ops.cache.format_1 import format_1_path, gave_other_items
 from asyncpipe.ops.cache.keeping import CacheSettings, variant
 from asyncpipe.ops.cache.key import CacheKey, short_hash
-from asyncpipe.storage.shared_files import Turn, sweep_beside
+from asyncpipe.storage.shared_files import LockedDraft, sweep_beside
 
 _NAMES_TO_LOG = 5
 
@@ -123,7 +123,7 @@ class EntryLookup:
         for path in await self._ctx.threads.run(glob.glob, pattern):
             if path != self.lock_path:
                 with suppress(OSError):  # Taking a lock and releasing it deletes its file.
-                    await (lock := Turn(self._ctx.threads, path)).try_to_enter()
+                    await (lock := LockedDraft(self._ctx.threads, path)).try_to_enter()
                     await lock.__aexit__()
 
     async def _fits(self, entry: CacheEntry) -> bool:

@@ -18,7 +18,7 @@ from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, damaged, read_fra
 from asyncpipe.ops.cache.keeping import CacheSettings, skipped_above, variant
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
 from asyncpipe.ops.cache.reads import manifest_of, recording_reads
-from asyncpipe.storage.shared_files import Turn
+from asyncpipe.storage.shared_files import LockedDraft
 
 T = TypeVar("T")
 Frames: TypeAlias = AsyncGenerator[list[Any], None]
@@ -125,7 +125,7 @@ class CacheStage(CacheSettings[T]):
                 yield frame
 
 
-class _OptionalDraft(Turn):
+class _OptionalDraft(LockedDraft):
     """Writes nothing if another process has the lock, and only warns if the disk fails."""
 
     async def __aenter__(self) -> "_OptionalDraft":

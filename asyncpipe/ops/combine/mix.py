@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from asyncpipe import arguments
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import UNSHARED_INPUTS, InputBudget, MixBudget, MixState, keepable_files
+from asyncpipe.engine.crowd import UNSHARED_INPUTS, InputBudget, MixBudget, MixState, max_idle_files
 from asyncpipe.engine.cursors import PatchedTuple
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.steps import is_async
@@ -116,7 +116,7 @@ class Mix(Combine[T]):
         maps = (stage for stage in stages if isinstance(stage, Map) and is_async(stage.fn))
         calls = sum(stage.concurrency or FIRST_LIMIT for stage in maps)
         too_large = files > UNSHARED_INPUTS and files * _OPEN_FILE_BYTES > memory
-        in_pieces = too_large or files > keepable_files()
+        in_pieces = too_large or files > max_idle_files()
         wide = sum(not stage.inputs for stage in stages) > UNSHARED_INPUTS
         if in_pieces or wide or calls > machine.open_files() // 2:
             return MixBudget(self.name, memory, in_pieces)

@@ -16,7 +16,7 @@ from asyncpipe.engine.items import (
 )
 from asyncpipe.engine.stage import Probe, without_probes
 from asyncpipe.errors import UsageError
-from asyncpipe.ops.sources.foreign_state import mark
+from asyncpipe.ops.sources.foreign_state import item_checksum
 
 T = TypeVar("T")
 
@@ -120,8 +120,8 @@ class CheckSameValues(CheckSameSamples[T]):
                 if (key := (count, *ctx.laps)) in held:
                     first, its_mark = held.pop(key)
                     # The other input's maps may have changed a shared object by now.
-                    if first is not value and its_mark != mark(value):
+                    if first is not value and its_mark != item_checksum(value):
                         raise locate(UsageError(_OTHER_ITEMS), self.zip_name)
                 elif len(held) < _MAX_HELD:
-                    held[key] = value, mark(value)
+                    held[key] = value, item_checksum(value)
             yield item

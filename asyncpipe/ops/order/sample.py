@@ -15,7 +15,7 @@ import numpy as np
 
 from asyncpipe import arguments
 from asyncpipe.bridge.pools.process_pool import pool_for
-from asyncpipe.bridge.shipping.packing import parcel_for
+from asyncpipe.bridge.shipping.packing import remote_job
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import locate
@@ -135,7 +135,7 @@ class Sampled(View[T], Seeded[T]):
         if self.traits.shuffles and not self.is_torchs:
             # It may use the global generators, and we seed those only in a worker. The name has
             # the rank, since `for_rank` gives each its own sampler.
-            parcel = parcel_for(ctx, f"{self.name} on {ctx.rank_info}", job)
+            parcel = remote_job(ctx, f"{self.name} on {ctx.rank_info}", job)
             run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
         task = [((seed, epoch), ("", "", 0 if ctx.in_format_2_epoch else self.salt, 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes

@@ -11,7 +11,7 @@ from asyncpipe.engine.mapping.steps import Step
 from asyncpipe.engine.traits import FileUse, Traits
 from asyncpipe.errors import StateError, StorageError
 from asyncpipe.formats.extraction import is_packed
-from asyncpipe.observe.progress import Bar
+from asyncpipe.observe.progress import BytesBar
 from asyncpipe.ops.readers.extracted import check_released_folder, extracted
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.transform.mapping import Map
@@ -20,7 +20,7 @@ from asyncpipe.storage.download import download, path_for
 from asyncpipe.storage.download.freshness import Checksum
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.listing import Listing, listing_of
-from asyncpipe.storage.notes import VERSION, read_note
+from asyncpipe.storage.notes import VERSION, read_metadata
 from asyncpipe.storage.urls import name_of, redact
 
 
@@ -39,7 +39,7 @@ class Downloader:
         ctx = self.ctx
         assert ctx is not None
         file = as_file(value, self.storage)
-        bar = ctx.once(("bar", self.stage), partial(Bar, ctx, self.stage, self.progress))
+        bar = ctx.once(("bar", self.stage), partial(BytesBar, ctx, self.stage, self.progress))
         stream = Stream(ctx, ctx.stats[self.stage], file)
         stream.cached = False  # It would be on disk twice.
         path = path_for(self.folder, file)
@@ -109,7 +109,7 @@ class Extract(Interleave[File]):
             raise StorageError(f"Could not extract {file.url}: {error}.") from error
         version = f"{file.size}:{len(members)}"
         # A newer archive may have the same size and count, so its ETag or date is saved too.
-        fetched = (await ctx.threads.run(read_note, file.url, VERSION) or "").split()[-1:]
+        fetched = (await ctx.threads.run(read_metadata, file.url, VERSION) or "").split()[-1:]
         start, saved, *saved_fetched = bookmark or (0, version)
         if saved != version or len({*fetched, *saved_fetched}) > 1:
             raise StateError(

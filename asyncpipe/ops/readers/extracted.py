@@ -18,8 +18,8 @@ from asyncpipe.errors import FormatError, StorageError
 from asyncpipe.formats.extraction import Extraction, is_whole
 from asyncpipe.storage.download import EXTRACTED, TRIES, replaced_marker
 from asyncpipe.storage.drafts import Draft, is_gone, remove_if_empty, remove_tree
-from asyncpipe.storage.notes import WHOLE, read_note, write_note
-from asyncpipe.storage.shared_files import Turn, drafts_beside
+from asyncpipe.storage.notes import WHOLE, read_metadata, write_metadata
+from asyncpipe.storage.shared_files import LockedDraft, drafts_beside
 
 _TOUCH_SECONDS = 60.0
 _UNUSED_SECONDS = 24 * 3600.0
@@ -31,7 +31,7 @@ async def extracted(threads: Threads, archive: str, end_marker: bool) -> str:
     for _ in range(TRIES):
         if (folder := await threads.run(_find, archive)) is not None:
             return folder
-        async with Turn(threads, archive + ".part") as turn:
+        async with LockedDraft(threads, archive + ".part") as turn:
             await turn.run(_extract, archive, end_marker, turn)
     raise StorageError(f"Could not extract {archive}: something else keeps deleting its folder.")
 
@@ -40,7 +40,7 @@ async def check_released_folder(threads: Threads, archive: str) -> None:
     """Has the archive extracted again if its folder lacks files. Release 0.1.0 could lose some when
     several nodes extracted at once."""
     if await threads.run(_is_unchecked, archive):
-        async with Turn(threads, archive + ".part") as turn:
+        async with LockedDraft(threads, archive + ".part") as turn:
             await turn.run(_check, archive, turn)
 
 
@@ -48,18 +48,18 @@ def _is_unchecked(archive: str) -> bool:
     """Not in a read-only folder: the result can't be recorded, so every pass would check again."""
     return (
         os.path.isdir(archive + EXTRACTED)
-        and read_note(archive, WHOLE) is None
+        and read_metadata(archive, WHOLE) is None
         and not os.path.exists(replaced_marker(archive))
         and os.access(os.path.dirname(archive), os.W_OK)
     )
 
 
-def _check(_: Draft, archive: str, turn: Turn) -> None:
+def _check(_: Draft, archive: str, turn: LockedDraft) -> None:
     with open(archive, "rb") as copy:
         if not _is_unchecked(archive):  # Another process was first.
             return
         if is_whole(copy, archive + EXTRACTED, lambda: turn.leaving):
-            write_note(archive, copy.fileno(), WHOLE, "")
+            write_metadata(archive, copy.fileno(), WHOLE, "")
         elif not turn.leaving:
             logger.warning(
                 "%s lacks files, so its archive is extracted again.", archive + EXTRACTED
@@ -99,7 +99,7 @@ def _folders(archive: str) -> list[str]:
     return [path for path in paths if os.path.isdir(path)]
 
 
-def _extract(draft: Draft, archive: str, end_marker: bool, turn: Turn) -> None:
+def _extract(draft: Draft, archive: str, end_marker: bool, turn: LockedDraft) -> None:
     """May return with no folder made, if another process interfered. The caller tries again."""
     touched = time.monotonic()
 
@@ -119,7 +119,7 @@ def _extract(draft: Draft, archive: str, end_marker: bool, turn: Turn) -> None:
             if not draft.touch():  # Another process deleted it as abandoned, so files are missing.
                 return
             os.rename(draft.tree, folder)
-            write_note(archive, copy.fileno(), WHOLE, "")
+            write_metadata(archive, copy.fileno(), WHOLE, "")
         except (OSError, FormatError) as error:
             lost = not draft.touch() or (isinstance(error, OSError) and is_gone(error))
             if lost or os.path.isdir(folder):

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import Marked
+from asyncpipe.engine.cursors import CursorWithSkips
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, identity, locate
 from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.skips import OnError, Skipper
@@ -22,7 +22,7 @@ from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
 from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips, Traits
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.json_text import NotJsonLines
-from asyncpipe.formats.records import Bad, in_file
+from asyncpipe.formats.records import BadRecord, in_file
 from asyncpipe.ops.order.shard import stripes_for
 from asyncpipe.ops.readers.wide_mix import RECORDS_AHEAD, read_within_budget
 from asyncpipe.ops.sources.hidden_files import hidden_urls, until_damaged
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 # Where a reader resumes within a file. None at its start, and after its last record.
 Bookmark: TypeAlias = Any
-Records: TypeAlias = AsyncGenerator[tuple[T | Bad, Bookmark, str], None]
+Records: TypeAlias = AsyncGenerator[tuple[T | BadRecord, Bookmark, str], None]
 
 _FILES_AHEAD = 4
 _BYTES_AHEAD = 32 << 20  # For all open files together.
@@ -133,11 +133,11 @@ class Interleave(UnaryStage[T]):
                 if record is not None and file.takes is not None and not file.takes(count):
                     # This record is another rank's. Read the same slot again.
                     slots[slot] = (file.number, count + 1, None)
-                    if record[1] is None and type(record[0]) is not Bad:
+                    if record[1] is None and type(record[0]) is not BadRecord:
                         file.close()
                         files[slot] = slots[slot] = files_window = None
                     record = None
-                elif record is not None and type(record[0]) is Bad:
+                elif record is not None and type(record[0]) is BadRecord:
                     # Read the same slot again: a cursor needs its bookmark after this record.
                     await self._skip_record(skipper, file, count, record[0])
                     slots[slot] = (file.number, count + 1, None)
@@ -164,7 +164,7 @@ class Interleave(UnaryStage[T]):
         await skipper.finish(from_start=cursor is None)
 
     async def _skip_record(
-        self, skipper: Skipper, file: "_ActiveFile", count: int, bad: Bad
+        self, skipper: Skipper, file: "_ActiveFile", count: int, bad: BadRecord
     ) -> None:
         origin = file.origin_of(count)
         only_this = (*origin, 0)  # Without the 0, it would mean that the rest was skipped too.
@@ -179,7 +179,7 @@ class _FileTracker(BufferTracker):
     def gave(self, item: Item[Any]) -> Origin:
         file = item[2][2:-1]
         origin = made_of(item[2], [h for h in self.held.values() if identity(h.origin) == file])
-        opened, _, slots = item[1].cursor if isinstance(item[1], Marked) else item[1]
+        opened, _, slots = item[1].cursor if isinstance(item[1], CursorWithSkips) else item[1]
         unfinished = {slot[0] for slot in slots if slot}
         self.finish(*[n for n in self.held if n < opened[1] and n not in unfinished])
         return origin

@@ -14,7 +14,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError
 from asyncpipe.formats import zip as zips
 from asyncpipe.formats.plain import Peekable, Plain
-from asyncpipe.formats.records import MAX_MEMBER_BYTES, Bad, Member
+from asyncpipe.formats.records import MAX_MEMBER_BYTES, BadRecord, Member
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.tar.links import TarReader
 from asyncpipe.formats.tar.parser import BLOCK, is_header
@@ -68,7 +68,7 @@ class ReadTar(Interleave[Sample]):
         async with aclosing(self._groups(plain, offset, self.fields, skip_member)) as groups:
             async for group in groups:
                 is_empty = False
-                if isinstance(group, Bad):
+                if isinstance(group, BadRecord):
                     yield group, None, ""
                     continue
                 if splits.needs_history(group):
@@ -90,7 +90,7 @@ class ReadTar(Interleave[Sample]):
         offset: int,
         fields: frozenset[str] | None,
         skip_member: Callable[[str], None],
-    ) -> AsyncGenerator[MemberGroup | Bad, None]:
+    ) -> AsyncGenerator[MemberGroup | BadRecord, None]:
         file = plain.stream.file
         grouper = SampleGrouper(redact(file.url), fields, _limit(file))
         members = _tar_reader(self, plain, None if fields is None else grouper.wants)
@@ -147,8 +147,8 @@ def _tar_reader(stage: Interleave[Any], plain: Plain, wants: _Filter | None) -> 
     return TarReader(plain, _limit(plain.stream.file), wants, refusal)
 
 
-def _not_adjacent(group: MemberGroup) -> Bad:
-    return Bad(
+def _not_adjacent(group: MemberGroup) -> BadRecord:
+    return BadRecord(
         f"The members of the sample {group.key!r} are not adjacent: {sorted(group.fields)} came "
         f"apart from the others, at byte {group.start}. Pack the archive again with "
         "`tar --sort=name`, or read its members one by one with read_archive()."
@@ -179,7 +179,7 @@ class ReadArchive(Interleave[Member]):
                     async with aclosing(tar.read(chunks, offset, self.end_marker)) as entries:
                         async for entry in entries:
                             if entry.problem is not None:
-                                yield Bad(entry.problem), None, ""
+                                yield BadRecord(entry.problem), None, ""
                             elif entry.data is not None:
                                 found = Member(_relative(entry.name), entry.data, url)
                                 after = entry.end, stream.version, plain.compressed
@@ -195,7 +195,7 @@ class ReadArchive(Interleave[Member]):
         entries = await archive.parse(partial(zips.read_directory, wants=self._wants, limit=limit))
         spans = await ctx.threads.run(lambda: zips.spans([e for e in entries if e.number >= first]))
 
-        async def fetch(span: list[zips.ZipEntry]) -> Iterable[bytes | Bad]:
+        async def fetch(span: list[zips.ZipEntry]) -> Iterable[bytes | BadRecord]:
             data = b"" if span[0].problem else await archive.read(span[0].start, span[-1].end)
             members = zips.unpack(span, data)
             return members if zips.is_quick(span) else await ctx.threads.run(lambda: list(members))
@@ -209,7 +209,7 @@ class ReadArchive(Interleave[Member]):
                 ctx.hold("span", len(archive.tail) + _ENTRY_BYTES * len(entries) + size(span))
                 for entry, data in zip(span, contents, strict=True):
                     name = _relative(entry.name)
-                    member = data if isinstance(data, Bad) else Member(name, data, url)
+                    member = data if isinstance(data, BadRecord) else Member(name, data, url)
                     yield member, (entry.number + 1, stream.version, _ZIP), stream.version
 
     def _wants(self, name: str) -> bool:

@@ -10,7 +10,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet.reader import ParquetReader, has_footer
 from asyncpipe.formats.parquet.sizes import RowGroup
-from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, Bad
+from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, BadRecord
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
@@ -56,20 +56,20 @@ class ReadParquet(Interleave[dict[str, Any]]):
             lambda held: ParquetReader(held, self.columns, partition, limit, memory)
         )
 
-        async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | Bad:
+        async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | BadRecord:
             try:
                 spans = await ctx.threads.run(parquet.ranges, group)
                 ranges = fetched_ahead(ctx, spans, lambda span: source.read(*span), _RANGES_AT_ONCE)
                 async with aclosing(ranges):
                     return [(span[0], data) async for span, data in ranges]
             except FormatError as error:
-                return Bad(error.args[0])
+                return BadRecord(error.args[0])
 
         groups = [g for g in parquet.groups[first:] if g.rows > (given if g.number == first else 0)]
         budget = attrgetter("size"), self.bytes_per_file(ctx)
         async with aclosing(fetched_ahead(ctx, groups, fetch, _GROUPS_AHEAD, budget)) as fetched:
             async for group, data in fetched:
-                if isinstance(data, Bad):
+                if isinstance(data, BadRecord):
                     yield data, None, ""
                     continue
                 ctx.hold("row group", len(source.tail) + 2 * group.size)  # Stored and decoded.
@@ -81,5 +81,5 @@ class ReadParquet(Interleave[dict[str, Any]]):
                             row += 1
                             yield record, (group.number, stream.version, row), stream.version
                 except FormatError as error:
-                    yield Bad(error.args[0]), None, ""
+                    yield BadRecord(error.args[0]), None, ""
                 del data, batches

@@ -9,9 +9,9 @@ from typing import Any
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.crowd import ReaderMemory
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.errors import StateError
-from asyncpipe.formats.records import Bad
+from asyncpipe.formats.records import BadRecord
 from asyncpipe.storage.faults import replaced
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import redact
@@ -55,9 +55,11 @@ async def read_within_budget(
                     await permit.enter_async_context(crowd.rereads)
                 async for record, bookmark, version in records:
                     has_room = into.put((record, bookmark, (version,)))
-                    can_close = bookmark is not None and type(record) is not Bad and holding.reopens
+                    can_close = (
+                        bookmark is not None and type(record) is not BadRecord and holding.reopens
+                    )
                     if not has_room and crowd.reads_in_pieces:
-                        crowd.record_bytes = record_bytes = weigh(record)
+                        crowd.record_bytes = record_bytes = estimate_size(record)
                     holding.fruitful = True
                     del record
                     if not has_room or len(into) >= ctx.scaled(RECORDS_AHEAD):

@@ -19,7 +19,7 @@ _DIGEST_BUDGET = 256
 _LARGE = 1000
 _END = object()
 
-# An item's number, the state before it (None at the start), and `mark` of it.
+# An item's number, the state before it (None at the start), and `item_checksum` of it.
 EarlierState: TypeAlias = tuple[int, str | None, int]
 
 
@@ -36,7 +36,7 @@ def dump_state(iterable: Any) -> str | None:
     return None
 
 
-def mark(value: Any, state: str | None = None, crc: int = 0) -> int:
+def item_checksum(value: Any, state: str | None = None, crc: int = 0) -> int:
     """A checksum of one item, and of the state after it."""
     crc = digest([value], _DIGEST_BUDGET, crc)
     return crc if state is None else digest([state], len(state), crc)
@@ -90,7 +90,7 @@ async def _read(iterable: Any, state: str | None, count: int) -> list[tuple[int,
             if (value := await anext(iterator, _END) if waits else next(iterator, _END)) is _END:
                 break
             state = dump_state(iterable)
-            read.append((mark(value, state), state))
+            read.append((item_checksum(value, state), state))
     finally:
         if inspect.isasyncgen(iterator):
             await iterator.aclose()

@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.records import Bad
+from asyncpipe.formats.records import BadRecord
 
 
 def hidden_urls(ctx: Context) -> set[str]:
@@ -22,6 +22,6 @@ async def until_damaged(records: AsyncGenerator[Any, None]) -> AsyncGenerator[An
     with suppress(FormatError):
         async with aclosing(records):
             async for record in records:
-                if type(record[0]) is Bad:
+                if type(record[0]) is BadRecord:
                     return
                 yield record

@@ -151,7 +151,7 @@ class IterableSource(IterableSettings[T]):
         return iterable
 
 
-def lasting(inputs: dict[str, str]) -> dict[str, str]:
+def without_rank_checks(inputs: dict[str, str]) -> dict[str, str]:
     """The entries of `Memo.found` that belong in a state, and not just to a check of ranks."""
     return {key: summary for key, summary in dict(inputs).items() if _FIRST not in key}
 

@@ -30,7 +30,7 @@ from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error
 from asyncpipe.ops.sources import foreign_state, hf_streams
-from asyncpipe.ops.sources.foreign_state import EarlierState, dump_state, has_state, mark
+from asyncpipe.ops.sources.foreign_state import EarlierState, dump_state, has_state, item_checksum
 from asyncpipe.ops.sources.lists import of_list
 
 T = TypeVar("T")
@@ -256,7 +256,10 @@ class Iteration:
             self._stage.history.remember(iterator)
         self._count = count = number + 1
         if number == self._next_checked and self._crc is not None:
-            self._crc, self._next_checked = mark(value, crc=self._crc), _next_checked_from(count)
+            self._crc, self._next_checked = (
+                item_checksum(value, crc=self._crc),
+                _next_checked_from(count),
+            )
         if count <= self._delivered:
             self._replay.advance(self._crc or 0)
             return None
@@ -271,7 +274,7 @@ class Iteration:
         if self._state is None:
             self._stateful = self._earlier = None
         elif not number % foreign_state.EARLIER_STATE_EVERY and self._stage.verify:
-            self._earlier = number, before, mark(value, self._state)
+            self._earlier = number, before, item_checksum(value, self._state)
 
     def _check_end(self, iterator: Any) -> None:
         if self._ctx.drain.asked:

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 
-class Loans:
+class TakenItems:
     """The items that one pass has taken and not yet delivered, oldest first.
 
     `task_done` is called only on delivery, so the queue's count is right if an item is returned.

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
-from asyncpipe.engine.claims import Claim, UnderWay
+from asyncpipe.engine.claims import Claim, InFlightCount
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import Error, UsageError
-from asyncpipe.ops.sources.loans import Loans
+from asyncpipe.ops.sources.loans import TakenItems
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class QueueSource(Stage[T]):
     queue: "asyncio.Queue[Any]"
     ahead: int | None = None  # How many of the consumer's items may be prepared in advance.
     # Set for each pass: the items that it has taken, and `ahead` converted to samples.
-    loans: Loans | None = None
+    loans: TakenItems | None = None
     most_under_way: int | None = None
 
     traits = Traits(Flow.SOURCE, resume=Resume.NEVER)
@@ -46,7 +46,7 @@ class QueueSource(Stage[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         if not ctx.guest:
             raise Error("An asyncio.Queue belongs to your loop. Read this pipeline by `async for`.")
-        loans, most, under_way = self.loans, self.most_under_way, UnderWay()
+        loans, most, under_way = self.loans, self.most_under_way, InFlightCount()
         assert loans is not None
         counted_in = () if most is None else (under_way,)
         # A drain reads only what was queued when it began, so producers can't prolong it.

@@ -31,7 +31,7 @@ from asyncpipe.engine.items import (
     stamped,
     version_of,
 )
-from asyncpipe.engine.mapping.draws import draw_watch
+from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.steps import Failure, is_async, is_interruption
 from asyncpipe.engine.randomness import current_call, sample_seed
 from asyncpipe.engine.replay import Replay, WindowReader, other_samples, window
@@ -345,7 +345,7 @@ class Flatten(Expand):
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)
         if isinstance(iterator, Generator):
-            iterator = draw_watch(ctx, self.upstream.name).items(iterator)
+            iterator = global_rng_check(ctx, self.upstream.name).items(iterator)
         number = 0
         try:
             while True:

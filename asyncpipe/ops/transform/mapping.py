@@ -11,8 +11,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
-from asyncpipe.bridge.foreign import Foreign, host_of
-from asyncpipe.bridge.pools.ordered import InTurn
+from asyncpipe.bridge.foreign import ExternalPool, host_of
+from asyncpipe.bridge.pools.ordered import OrderedExecutor
 from asyncpipe.bridge.pools.process_pool import (
     LOOK_AHEAD_PER_WORKER,
     TASKS_PER_WORKER,
@@ -20,7 +20,7 @@ from asyncpipe.bridge.pools.process_pool import (
     pool_owner,
 )
 from asyncpipe.bridge.shipping.global_settings import with_callers_settings
-from asyncpipe.bridge.shipping.packing import parcel_for
+from asyncpipe.bridge.shipping.packing import remote_job
 from asyncpipe.bridge.worker.deadline import WithDeadline
 from asyncpipe.engine import machine
 from asyncpipe.engine.claims import release
@@ -29,9 +29,15 @@ from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
 from asyncpipe.engine.mapping.budgeted import BudgetedExecutor
-from asyncpipe.engine.mapping.calling import Grouped, Pace, RetryingExecutor, in_groups, ungrouped
+from asyncpipe.engine.mapping.calling import (
+    GroupedExecutor,
+    RateLimitState,
+    RetryingExecutor,
+    in_groups,
+    ungrouped,
+)
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
-from asyncpipe.engine.mapping.draws import draw_watch
+from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.mapping.steps import (
     Dropped,
@@ -47,7 +53,7 @@ from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mapping.unordered import Unordered
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.randomness import PassKey
-from asyncpipe.engine.sizes import weigh
+from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Resume, Runs, Skips, Traits
@@ -204,7 +210,7 @@ class Map(UnaryStage[T]):
 
     def weigh_input(self, value: Any) -> int:
         """The bytes that an item takes up until its call is over."""
-        return weigh(value)
+        return estimate_size(value)
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
@@ -252,7 +258,7 @@ class Map(UnaryStage[T]):
         in_worker = self.executor == "process"
         job = Job(tuple(s.step(ctx, in_worker) for s in self.steps), self.batched)
         if self.warns_of_draws and self._shares_generators:
-            draw_watch(ctx, self.name).attach(job.steps[0])
+            global_rng_check(ctx, self.name).attach(job.steps[0])
         if self._eager or (not self._looks_ahead and self.executor != DEBUG):
             return self._inline(ctx, job, items)
         return self._concurrent(ctx, job, items)
@@ -281,12 +287,12 @@ class Map(UnaryStage[T]):
         if self.retries or self.timeout or self.rate:
             # A worker enforces the timeout itself, and a debugger's pause must not trigger it.
             timeout = None if self.executor in ("process", DEBUG) else self.timeout
-            pace = ctx.memo.paces.setdefault(self.name, Pace())
+            pace = ctx.memo.paces.setdefault(self.name, RateLimitState())
             executor = RetryingExecutor(
                 executor, self.name, stats, self.retries, timeout, self.rate, pace
             )
         if self.batch_size:
-            executor = Grouped(executor, stats, self.on_error == "raise")
+            executor = GroupedExecutor(executor, stats, self.on_error == "raise")
             items = in_groups(items, self.batch_size)
         if self.executor == DEBUG:
             outcomes = _one_by_one(executor, items)
@@ -305,11 +311,11 @@ class Map(UnaryStage[T]):
         if self.executor == "process":
             size = self.concurrency or machine.default_workers()
             owner = pool_owner(ctx.resources, self.name, self.input, size)
-            pool, parcel = pool_for(ctx.resources, owner, size), parcel_for(ctx, self.name, job)
+            pool, parcel = pool_for(ctx.resources, owner, size), remote_job(ctx, self.name, job)
             for _ in range(pool.missing):
                 ctx.threads.submit(pool.start_one, parcel)
             if size == 1:
-                return InTurn(ctx, job, pool, parcel, owner)
+                return OrderedExecutor(ctx, job, pool, parcel, owner)
             call = partial(pool.run, parcel)
             return ThreadExecutor(
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size, owner=owner
@@ -323,8 +329,10 @@ class Map(UnaryStage[T]):
         size = self.concurrency or workers or min(32, machine.cores() + 4)
         run: Callable[[PassKey, Task], Report] = with_callers_settings(job.run)
         if isinstance(given := self.executor, futures.Executor):
-            parcel = parcel_for(ctx, self.name, job, host=host_of(given))
-            run = ctx.resources.get(f"pool of {self.name}", lambda: Foreign(given)).call(parcel)
+            parcel = remote_job(ctx, self.name, job, host=host_of(given))
+            run = ctx.resources.get(f"pool of {self.name}", lambda: ExternalPool(given)).call(
+                parcel
+            )
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
     async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:

@@ -21,9 +21,9 @@ from asyncpipe.storage.download import freshness
 from asyncpipe.storage.download.freshness import Checksum, file_digest
 from asyncpipe.storage.drafts import Draft, has_name, suppress_gone
 from asyncpipe.storage.file import File
-from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, sidecar_path, write_note
+from asyncpipe.storage.notes import VERIFIED, VERSION, read_metadata, sidecar_path, write_metadata
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.shared_files import Turn, drafts_beside, sweep_beside, write_all
+from asyncpipe.storage.shared_files import LockedDraft, drafts_beside, sweep_beside, write_all
 from asyncpipe.storage.urls import name_of, redact, split_chain, without_user
 
 EXTRACTED = ".extracted"
@@ -72,7 +72,7 @@ async def download(
         done = before is not None and await freshness.is_fresh(stream, path, checksum)
         for _ in range(0 if done else TRIES):
             with suppress_gone():  # Another process has deleted the draft.
-                async with Turn(threads, path + ".part") as lock:
+                async with LockedDraft(threads, path + ".part") as lock:
                     now = await threads.run(_identity, path)
                     if checksum is None:
                         done = now not in (None, before)  # Another process has just fetched it.
@@ -98,7 +98,7 @@ class _NewCopy:
     old: tuple[int, int, str | None] | None  # The identity of the copy that it replaces.
     written: int = 0
 
-    async def fetch(self, lock: Turn, advance: Callable[[int, int], None]) -> bool:
+    async def fetch(self, lock: LockedDraft, advance: Callable[[int, int], None]) -> bool:
         """False if another process published its copy first."""
         self._hasher: Any = self.checksum and freshness.new_hasher(self.checksum.algorithm)
         unwritten, received = [], 0
@@ -144,7 +144,7 @@ class _NewCopy:
 
     def _record(self, descriptor: int) -> None:
         if self.checksum is not None:
-            write_note(self.path, descriptor, VERIFIED, str(self.checksum))
+            write_metadata(self.path, descriptor, VERIFIED, str(self.checksum))
         if self.stream.info is not None and self.stream.info.has_version:
             freshness.record_version(self.path, descriptor, self.stream.info)
 
@@ -175,6 +175,6 @@ def _identity(path: str) -> tuple[int, int, str | None] | None:
     """Changes whenever a process fetches the object, even if it then keeps the old copy."""
     try:
         status = os.stat(path)
-        return status.st_ino, status.st_mtime_ns, read_note(path, VERSION)
+        return status.st_ino, status.st_mtime_ns, read_metadata(path, VERSION)
     except FileNotFoundError:
         return None

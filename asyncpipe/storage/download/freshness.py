@@ -12,7 +12,7 @@ from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Info
 from asyncpipe.storage.backends.content_encoding import codings
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.notes import VERIFIED, VERSION, read_note, write_note
+from asyncpipe.storage.notes import VERIFIED, VERSION, read_metadata, write_metadata
 from asyncpipe.storage.reading.transfer import digest
 from asyncpipe.storage.urls import redact
 from asyncpipe.storage.versions import look_up
@@ -38,11 +38,11 @@ class Checksum(NamedTuple):
 
     def matches(self, path: str) -> bool:
         """Hashes the file, unless it has been verified since it last changed."""
-        if read_note(path, VERIFIED) != str(self):
+        if read_metadata(path, VERIFIED) != str(self):
             with open(path, "rb") as file:
                 if file_digest(file, self.algorithm) != self.digest:
                     return False
-                write_note(path, file.fileno(), VERIFIED, str(self))
+                write_metadata(path, file.fileno(), VERIFIED, str(self))
         return True
 
     def __str__(self) -> str:
@@ -53,7 +53,7 @@ async def is_fresh(stream: Stream, path: str, checksum: Checksum | None) -> bool
     """Whether the copy can be used without taking its lock, under which any hashing is done."""
     ctx, url = stream.ctx, redact(stream.file.url)
     if checksum is not None:
-        if await ctx.threads.run(read_note, path, VERIFIED) == str(checksum):
+        if await ctx.threads.run(read_metadata, path, VERIFIED) == str(checksum):
             return True
         return await ctx.threads.run(lambda: not _can_replace(path) and checksum.matches(path))
     try:
@@ -86,7 +86,7 @@ def _has_version(path: str, info: Info) -> bool | None:
         return False
     if not info.has_version:
         return None
-    if recorded := read_note(path, VERSION):
+    if recorded := read_metadata(path, VERSION):
         saved, now = recorded.split(), _version_hashes(info)
         return saved[0] in now or now[0] in saved
     # Most ETags are the MD5 of the object.
@@ -114,7 +114,7 @@ def _warn_unchecked(stream: Stream, path: str, reason: str) -> None:
 
 
 def record_version(path: str, descriptor: int, info: Info) -> None:
-    write_note(path, descriptor, VERSION, " ".join(_version_hashes(info)))
+    write_metadata(path, descriptor, VERSION, " ".join(_version_hashes(info)))
 
 
 def file_digest(file: io.BufferedReader, algorithm: str) -> str:

@@ -15,7 +15,7 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import IO
 
 from asyncpipe.engine.census import host_of
-from asyncpipe.engine.crowd import keepable_files
+from asyncpipe.engine.crowd import max_idle_files
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import CHUNK_BYTES, Chunks
 from asyncpipe.storage.faults import is_transient
@@ -65,7 +65,7 @@ class StandbyRequest:
 def idle_connection(obj: VersionedObject, close: Callable[[], None]) -> Iterator[bool]:
     """Registers an open, unread request. Yields False if descriptors or memory don't allow it."""
     idle = obj.idle_requests
-    most = min(keepable_files() // 4, max(_MIN_IDLE, obj.ctx.stage_memory // 2 // CONNECTION_BYTES))
+    most = min(max_idle_files() // 4, max(_MIN_IDLE, obj.ctx.stage_memory // 2 // CONNECTION_BYTES))
     if len(idle) >= most:
         yield False
         return

@@ -7,7 +7,7 @@ from functools import partial
 from asyncpipe.engine.census import host_of
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
-from asyncpipe.engine.outages import Visit
+from asyncpipe.engine.outages import WatchedRead
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error, StateError
 from asyncpipe.storage import faults
@@ -42,7 +42,7 @@ class VersionedObject:
         # stored size.
         self.decoded: bool | None = None
         watch = ctx.watch_over(stats)
-        self._visit: Visit | None = None if watch is None else watch.visit(file.url)
+        self._visit: WatchedRead | None = None if watch is None else watch.visit(file.url)
 
     @property
     def is_signed(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncpipe.ops.cache.fingerprinting import changes
 from asyncpipe.ops.cache.fingerprinting.data import WEIGHTS
-from asyncpipe.ops.cache.fingerprinting.parts import SCALARS, Notes, Parts
+from asyncpipe.ops.cache.fingerprinting.parts import SCALARS, HashInputs, WalkNotes
 from asyncpipe.ops.cache.fingerprinting.walk import Difference, HashWalk
 
 _ASSIGNING_BY_NAME = {"setattr", "__setattr__", "__dict__"}
@@ -19,7 +19,10 @@ class Fingerprint:
     """
 
     def __init__(
-        self, root: Callable[[], Parts], special: Callable[[Any], Parts | None], anchor: object
+        self,
+        root: Callable[[], HashInputs],
+        special: Callable[[Any], HashInputs | None],
+        anchor: object,
     ) -> None:
         self._new_walk = partial(HashWalk, root, special, anchor)
         self._walk = self._new_walk(None, {})
@@ -48,7 +51,7 @@ class Fingerprint:
         return None
 
 
-def _is_foreign(difference: Difference, notes: Notes) -> bool:
+def _is_foreign(difference: Difference, notes: WalkNotes) -> bool:
     """Whether the code that was fingerprinted can't have made this change."""
     name, setting = difference.slot[1], difference.part.setting
     if isinstance(name, tuple) and name[0] is WEIGHTS:

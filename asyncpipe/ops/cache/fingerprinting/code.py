@@ -12,19 +12,19 @@ from asyncpipe.engine.fields import members_of
 from asyncpipe.ops.cache.fingerprinting.bytecode import CodeSummary, Import, Use, summarize
 from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of
 from asyncpipe.ops.cache.fingerprinting.members import ABSENT, is_own_function, member, only_appends
-from asyncpipe.ops.cache.fingerprinting.parts import Notes, OpaqueError, Part, Parts
+from asyncpipe.ops.cache.fingerprinting.parts import HashInput, HashInputs, OpaqueError, WalkNotes
 
 
-def of_function(fn: FunctionType, notes: Notes) -> Parts:
+def of_function(fn: FunctionType, notes: WalkNotes) -> HashInputs:
     if (name := library_name(fn)) is not None:
         yield name
         return
     if (eager := vars(fn).get("_torchdynamo_orig_callable")) is not None:  # `torch.compile`.
-        yield Part("", eager)
+        yield HashInput("", eager)
         return
     code, summary = fn.__code__, summarize(fn.__code__)
     yield summary.digest
-    yield Part("its defaults", (fn.__defaults__, fn.__kwdefaults__), (fn, "defaults"))
+    yield HashInput("its defaults", (fn.__defaults__, fn.__kwdefaults__), (fn, "defaults"))
     notes.names |= summary.names
     initialises = code.co_name in ("__init__", "__post_init__")
     (notes.initialised if initialises else notes.assigned).update(summary.assigned)
@@ -39,10 +39,10 @@ def of_function(fn: FunctionType, notes: Notes) -> Parts:
         yield library
         return
     yield from _from_outside(fn, summary, notes)
-    yield Part("its attributes", {k: v for k, v in vars(fn).items() if not _is_special(k)})
+    yield HashInput("its attributes", {k: v for k, v in vars(fn).items() if not _is_special(k)})
 
 
-def _from_outside(fn: FunctionType, summary: CodeSummary, notes: Notes) -> Parts:
+def _from_outside(fn: FunctionType, summary: CodeSummary, notes: WalkNotes) -> HashInputs:
     scope = fn.__globals__
     module = sys.modules.get(scope.get("__name__", ""))
     holder = module if members_of(module) is scope else scope
@@ -57,17 +57,17 @@ def _from_outside(fn: FunctionType, summary: CodeSummary, notes: Notes) -> Parts
     yield from _from_the_process(summary)
 
 
-def of_environment(notes: Notes) -> Parts:
+def of_environment(notes: WalkNotes) -> HashInputs:
     """The environment variables that are named. It runs last, as any string may be a name."""
     if {"environ", "getenv"} & notes.names:
         for name in sorted((os.environ.keys() - {"_"}).intersection(notes.strings(few=True))):
             yield ascii((name, os.environ.get(name)))
 
 
-def _from_the_process(summary: CodeSummary) -> Parts:
+def _from_the_process(summary: CodeSummary) -> HashInputs:
     """The command line, the rank and the worker's id, if the function asks for them."""
     if "argv" in summary.names:
-        yield Part("", sys.argv[1:])
+        yield HashInput("", sys.argv[1:])
     distributed = sys.modules.get("torch.distributed")
     asks_rank = {"get_rank", "get_world_size"} & summary.names
     if asks_rank and distributed and distributed.is_available() and distributed.is_initialized():
@@ -77,7 +77,7 @@ def _from_the_process(summary: CodeSummary) -> Parts:
         yield f"worker {worker.id} of {worker.num_workers}"
 
 
-def _used(name: str, root: Any, holder: Any, uses: list[Use], notes: Notes) -> Parts:
+def _used(name: str, root: Any, holder: Any, uses: list[Use], notes: WalkNotes) -> HashInputs:
     """If the code uses `config.size` or `config["size"]`, hashes only that member."""
     for use in {repr(use): use for use in uses}.values():
         value, owner, label = root, holder, name
@@ -93,10 +93,10 @@ def _used(name: str, root: Any, holder: Any, uses: list[Use], notes: Notes) -> P
         if writes:  # What is only written to, such as a count of calls, can't affect the items.
             notes.exposed.add(id(value))
         else:
-            yield Part(repr(label), value, (holder, (name, repr(use))), (owner, tuple(keys)))
+            yield HashInput(repr(label), value, (holder, (name, repr(use))), (owner, tuple(keys)))
 
 
-def _imported(statement: Import, package: str | None, summary: CodeSummary) -> Parts:
+def _imported(statement: Import, package: str | None, summary: CodeSummary) -> HashInputs:
     """An import inside a function. A library is hashed by name, without importing it."""
     try:
         name = importlib.util.resolve_name(statement.module, package)
@@ -109,25 +109,25 @@ def _imported(statement: Import, package: str | None, summary: CodeSummary) -> P
     yield from _named_in(module, summary.names, set())
 
 
-def _named_in(module: ModuleType, names: set[str], seen: set[int]) -> Parts:
+def _named_in(module: ModuleType, names: set[str], seen: set[int]) -> HashInputs:
     seen.add(id(module))
     members = members_of(module)
     wanted = sorted(names & members.keys())
     if not wanted or "getattr" in names or library_of(members.get("__name__")):
-        yield Part(repr(members.get("__name__")), module)
+        yield HashInput(repr(members.get("__name__")), module)
         return
     for name in wanted:
         if not isinstance(value := members[name], ModuleType):
             yield name
-            yield Part(repr(name), value, (module, name), (module, (name,)))
+            yield HashInput(repr(name), value, (module, name), (module, (name,)))
         elif id(value) not in seen:
             yield from _named_in(value, names, seen)
 
 
-def of_method(method: MethodType, notes: Notes) -> Parts:
+def of_method(method: MethodType, notes: WalkNotes) -> HashInputs:
     """For the user's method, the attributes that it uses. For any other, its whole object."""
     fn, owner = method.__func__, method.__self__
-    yield Part("", fn)
+    yield HashInput("", fn)
     if (
         is_own_function(fn)
         and fn.__code__.co_argcount
@@ -136,24 +136,24 @@ def of_method(method: MethodType, notes: Notes) -> Parts:
         name = fn.__code__.co_varnames[0]
         yield from _used(name, owner, owner, summarize(fn.__code__).variables.get(name, []), notes)
     else:
-        yield Part("'self'", owner)
+        yield HashInput("'self'", owner)
 
 
-def of_class(kind: type) -> Parts:
+def of_class(kind: type) -> HashInputs:
     if (name := library_name(kind)) is not None:
         yield name
         return
     yield f"{library_of(kind.__module__)} {kind.__qualname__}"
-    yield Part("", kind.__bases__)
+    yield HashInput("", kind.__bases__)
     for name, value in sorted(members_of(kind).items()):
         is_code = isinstance(value, (FunctionType, staticmethod, classmethod, property))
         # The other special names are bookkeeping, such as a line number or what `copy` caches.
         if is_code or not _is_special(name) or name == "__pydantic_fields__":
             yield name
-            yield Part(f"{kind.__name__}.{name}", value, (kind, name))
+            yield HashInput(f"{kind.__name__}.{name}", value, (kind, name))
 
 
-def of_module(module: ModuleType) -> Parts:
+def of_module(module: ModuleType) -> HashInputs:
     members = members_of(module)
     if (library := library_of(members.get("__name__"))) is not None:
         yield f"{library} {members['__name__']}"
@@ -161,7 +161,7 @@ def of_module(module: ModuleType) -> Parts:
     for name, value in sorted(members.items()):
         if not _is_special(name):
             yield name
-            yield Part(repr(name), value, (module, name))
+            yield HashInput(repr(name), value, (module, name))
 
 
 def _is_special(name: str) -> bool:

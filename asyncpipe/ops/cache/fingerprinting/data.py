@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.ops.cache.fingerprinting.libraries import library_of
-from asyncpipe.ops.cache.fingerprinting.parts import SCALARS, Notes, Part, Parts
+from asyncpipe.ops.cache.fingerprinting.parts import SCALARS, HashInput, HashInputs, WalkNotes
 
 WEIGHTS = "weights"
 
@@ -25,29 +25,29 @@ _PLAIN_BYTES = 16 << 20
 _BLOCK_BYTES = 4 << 20
 
 
-def of_members(members: Iterable[Any], notes: Notes) -> Parts:
+def of_members(members: Iterable[Any], notes: WalkNotes) -> HashInputs:
     """Plain data is hashed a chunk at a time, at the speed of C."""
     left = iter(members)
     while chunk := list(islice(left, _CHUNK)):
         if len(chunk) == _CHUNK and _are_records(chunk):
-            yield Part("", type(chunk[0]))
+            yield HashInput("", type(chunk[0]))
             chunk = list(map(vars, chunk))
         if (leaves := _plain_leaves(chunk)) is None:
-            yield from (Part("", each) for each in chunk)
+            yield from (HashInput("", each) for each in chunk)
         else:
             notes.leaves += leaves
             # marshal's later formats depend on whether equal strings are the same object.
             yield marshal.dumps(chunk, 2)
 
 
-def of_dict(mapping: dict[Any, Any], notes: Notes) -> Parts:
+def of_dict(mapping: dict[Any, Any], notes: WalkNotes) -> HashInputs:
     keys, values = list(mapping), list(mapping.values())
     yield from of_members(keys, notes)
     if len(keys) > _CHUNK or _plain_leaves(values) is not None:
         yield from of_members(values, notes)
         return
     for key, value in zip(keys, values, strict=True):
-        yield Part(f"[{key!r}]" if type(key) in (str, int) else "", value)
+        yield HashInput(f"[{key!r}]" if type(key) in (str, int) else "", value)
 
 
 def _are_records(members: list[Any]) -> bool:
@@ -78,7 +78,7 @@ def _plain_leaves(level: list[Any]) -> list[list[Any]] | None:
     return None
 
 
-def of_array(array: np.ndarray[Any, Any], notes: Notes) -> Parts:
+def of_array(array: np.ndarray[Any, Any], notes: WalkNotes) -> HashInputs:
     yield f"{array.dtype.descr if array.dtype.names else array.dtype.str} {array.shape}"
     if array.dtype.hasobject:
         yield from of_members(array.ravel().tolist(), notes)
@@ -100,10 +100,10 @@ def of_array(array: np.ndarray[Any, Any], notes: Notes) -> Parts:
             yield array[first : first + count].tobytes()
 
 
-def of_tensor(tensor: Any) -> Parts:
+def of_tensor(tensor: Any) -> HashInputs:
     """Its hash is the same on any device."""
     torch = sys.modules["torch"]
-    yield Part("", type(tensor))
+    yield HashInput("", type(tensor))
     if torch.nn.parameter.is_lazy(tensor):
         return
     yield (form := f"{tensor.dtype} {tuple(tensor.shape)}")
@@ -112,7 +112,7 @@ def of_tensor(tensor: Any) -> Parts:
     data = tensor.detach().cpu()
     if data.layout != torch.strided:
         data = data.to_sparse_coo().coalesce()
-        yield Part("", (data.indices(), data.values()))
+        yield HashInput("", (data.indices(), data.values()))
         return
     data = data.as_subclass(torch.Tensor)
     data = data.dequantize() if data.is_quantized else data.resolve_conj().resolve_neg()
@@ -121,6 +121,6 @@ def of_tensor(tensor: Any) -> Parts:
         flat = flat.clone(memory_format=torch.contiguous_format)
     values = flat.view(torch.uint8).numpy().data
     if isinstance(tensor, torch.nn.Parameter):
-        yield Part("", values, (tensor, (WEIGHTS, form)))
+        yield HashInput("", values, (tensor, (WEIGHTS, form)))
     else:
         yield values

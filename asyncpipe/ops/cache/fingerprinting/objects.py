@@ -30,7 +30,7 @@ from asyncpipe.engine.fields import members_of
 from asyncpipe.ops.cache.fingerprinting import code, data
 from asyncpipe.ops.cache.fingerprinting.bytecode import summarize
 from asyncpipe.ops.cache.fingerprinting.libraries import library_of
-from asyncpipe.ops.cache.fingerprinting.parts import Notes, OpaqueError, Part, Parts
+from asyncpipe.ops.cache.fingerprinting.parts import HashInput, HashInputs, OpaqueError, WalkNotes
 
 # These hold no data that items depend on. `code.of_environment` hashes the variables that are used.
 _INERT = (
@@ -54,7 +54,7 @@ _CONNECTIONS = {"_IterableDataset__hffs_cache", "_token_per_repo_id"}
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
-def parts_of(value: Any, notes: Notes) -> Parts:
+def parts_of(value: Any, notes: WalkNotes) -> HashInputs:
     kind = type(value)
     if kind in (list, tuple):
         yield from data.of_members(value, notes)
@@ -78,27 +78,27 @@ def parts_of(value: Any, notes: Notes) -> Parts:
         yield from _of_object(value, notes)
 
 
-def _of_object(value: Any, notes: Notes) -> Parts:
+def _of_object(value: Any, notes: WalkNotes) -> HashInputs:
     kind = type(value)
     if kind in (types.BuiltinFunctionType, types.MethodWrapperType):
         yield from _of_builtin(value)
     elif kind in _DESCRIPTORS:
         yield value.__name__
-        yield Part("", value.__objclass__)
+        yield HashInput("", value.__objclass__)
     elif kind in (staticmethod, classmethod, _CACHED_FUNCTION):
-        yield Part("", value.__wrapped__)
+        yield HashInput("", value.__wrapped__)
     elif issubclass(kind, property):
-        yield Part("", (value.fget, value.fset))
+        yield HashInput("", (value.fget, value.fset))
     elif kind is types.CodeType:
         yield summarize(value).digest
     elif issubclass(kind, weakref.ref):
-        yield Part("", value())
+        yield HashInput("", value())
     elif issubclass(kind, PurePath):
-        yield Part("", str(value))
+        yield HashInput("", str(value))
     elif issubclass(kind, enum.Enum):
-        yield Part("", (kind, value._name_, value._value_))
+        yield HashInput("", (kind, value._name_, value._value_))
     elif issubclass(kind, (KeysView, ValuesView, ItemsView)):
-        yield Part("", list(value))
+        yield HashInput("", list(value))
     elif kind in (itertools.count, struct.Struct):
         yield repr(getattr(value, "format", value))
     elif issubclass(kind, _FILES):
@@ -106,23 +106,23 @@ def _of_object(value: Any, notes: Notes) -> Parts:
     elif issubclass(kind, (queue.Queue, asyncio.Queue)):
         raise OpaqueError("what it will hold is not known")
     elif _is_a(value, "numba.core.dispatcher", "Dispatcher"):
-        yield Part("", value.py_func)
+        yield HashInput("", value.py_func)
     else:
         yield from _as_pickled(value, notes)
 
 
-def _of_builtin(value: Any) -> Parts:
+def _of_builtin(value: Any) -> HashInputs:
     module = getattr(value, "__module__", None)
     yield f"{library_of(module)} {module}.{value.__qualname__}"
     if module is not None and library_of(module) is None:  # The user's own extension.
-        yield Part("", members_of(sys.modules.get(module)).get("__file__"))
+        yield HashInput("", members_of(sys.modules.get(module)).get("__file__"))
     owner = value.__self__
     is_plumbing = type(owner).__name__.startswith(("PyCapsule", "pybind11_"))
     if not isinstance(owner, types.ModuleType) and not is_plumbing:
-        yield Part("'self'", owner)
+        yield HashInput("'self'", owner)
 
 
-def _of_file(file: Any) -> Parts:
+def _of_file(file: Any) -> HashInputs:
     mode = getattr(file, "mode", "")  # A text file over `gzip` has none.
     if not isinstance(mode, str) or not mode or "r" in mode or "+" in mode:  # Readable.
         if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
@@ -132,8 +132,8 @@ def _of_file(file: Any) -> Parts:
         yield ascii((file.name, form, status.st_size, status.st_mtime_ns, position))
 
 
-def _as_pickled(value: Any, notes: Notes) -> Parts:
-    yield Part("", type(value))
+def _as_pickled(value: Any, notes: WalkNotes) -> HashInputs:
+    yield HashInput("", type(value))
     reducer = copyreg.dispatch_table.get(type(value))
     reduced = value.__reduce_ex__(4) if reducer is None else reducer(value)
     if isinstance(reduced, str):
@@ -141,15 +141,15 @@ def _as_pickled(value: Any, notes: Notes) -> Parts:
         yield reduced
         return
     make, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
-    yield Part("", (make, arguments))
+    yield HashInput("", (make, arguments))
     if type(state) is dict and all(type(name) is str for name in state):
         if _is_a(value, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
             state = _without_last_call(state)
         for name in sorted(state.keys() - _CONNECTIONS):
             yield name
-            yield Part(f".{name}", state[name], (value, name), (value, (name,)))
+            yield HashInput(f".{name}", state[name], (value, name), (value, (name,)))
     else:
-        yield Part("", state)
+        yield HashInput("", state)
     yield from data.of_members(members or (), notes)
     yield from data.of_dict(dict(pairs or ()), notes)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 SCALARS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 
 
-class Part(NamedTuple):
+class HashInput(NamedTuple):
     label: str  # For errors. It is not hashed.
     value: Any
     # The holder and name under which the value is kept, so that a later walk can see a change.
@@ -17,7 +17,7 @@ class Part(NamedTuple):
     excused: bool = False  # If so, `version=` vouches for whatever in it can't be fingerprinted.
 
 
-Parts: TypeAlias = Iterator[Part | str | bytes | memoryview]
+HashInputs: TypeAlias = Iterator[HashInput | str | bytes | memoryview]
 
 
 class OpaqueError(Exception):
@@ -25,7 +25,7 @@ class OpaqueError(Exception):
 
 
 @dataclass
-class Notes:
+class WalkNotes:
     """What a walk learns about the code and data, besides their hash."""
 
     leaves: list[list[Any]] = field(default_factory=lambda: [[]])  # Lists that hold its strings.

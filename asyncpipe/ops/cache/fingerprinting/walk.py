@@ -13,7 +13,13 @@ from asyncpipe.ops.cache.fingerprinting.changes import Digest, PassId, Slot
 from asyncpipe.ops.cache.fingerprinting.code import of_environment
 from asyncpipe.ops.cache.fingerprinting.data import of_members
 from asyncpipe.ops.cache.fingerprinting.objects import parts_of
-from asyncpipe.ops.cache.fingerprinting.parts import SCALARS, Notes, OpaqueError, Part, Parts
+from asyncpipe.ops.cache.fingerprinting.parts import (
+    SCALARS,
+    HashInput,
+    HashInputs,
+    OpaqueError,
+    WalkNotes,
+)
 
 _MAX_DEPTH = 100_000
 _MANY = 256  # Members of a longer container are not watched for changes one by one.
@@ -22,8 +28,8 @@ _CYCLE = Digest(b"cycle")
 
 @dataclass(slots=True)
 class _Frame:
-    part: Part
-    parts: Parts
+    part: HashInput
+    parts: HashInputs
     anchor: Any  # The nearest enclosing object that can be weakly referenced.
     in_bulk: bool  # Whether it is inside a long container.
     hasher: Any
@@ -42,7 +48,7 @@ class Difference(NamedTuple):
     before: SlotValue
     after: Digest
     anchor: Any
-    part: Part
+    part: HashInput
     path: str
 
 
@@ -50,19 +56,19 @@ class Difference(NamedTuple):
 class HashWalk:
     """Hashes values as they were before the pass `since`, and notes which differ from `_before`."""
 
-    _root: Callable[[], Parts]
-    _special: Callable[[Any], Parts | None]
+    _root: Callable[[], HashInputs]
+    _special: Callable[[Any], HashInputs | None]
     _anchor: object
     since: PassId | None
     _before: dict[Slot, SlotValue]
 
     def __post_init__(self) -> None:
-        self.notes = Notes()
+        self.notes = WalkNotes()
         self.slots: dict[Slot, SlotValue] = {}
         self.differences: list[Difference] = []
         self.changed_by: set[PassId] = set()
         parts = chain(self._root(), of_environment(self.notes))
-        self._stack = [_Frame(Part("", None), parts, self._anchor, False, hashlib.sha256())]
+        self._stack = [_Frame(HashInput("", None), parts, self._anchor, False, hashlib.sha256())]
         self._memo: dict[Hashable, tuple[Digest, Any]] = {}
         self.digest = self._walk()
         if self._before:
@@ -81,7 +87,7 @@ class HashWalk:
             except Exception as error:
                 kind = type(frame.part.value).__name__
                 frame.opaque, part = frame.opaque or f"{self._path()}, a {kind} ({error})", None
-            if type(part) is Part:
+            if type(part) is HashInput:
                 self._enter(part, frame)
             elif part is not None:
                 _update(frame.hasher, part)
@@ -92,12 +98,12 @@ class HashWalk:
                     return digest
                 value = frame.part.value
                 if frame.anchor is value and not frame.in_bulk and type(value) is not MethodType:
-                    digest = self._watched(Part("", value, (value, None)), digest, frame)
+                    digest = self._watched(HashInput("", value, (value, None)), digest, frame)
                 stack.pop()
                 self._memo[_identity(value)] = digest, value
                 self._add(frame.part, digest, stack[-1])
 
-    def _enter(self, part: Part, parent: _Frame) -> None:
+    def _enter(self, part: HashInput, parent: _Frame) -> None:
         value, kind = part.value, type(part.value)
         if kind in SCALARS:
             if kind is str:
@@ -122,16 +128,16 @@ class HashWalk:
         self._stack.append(frame)
         return None
 
-    def _of_set(self, members: Any) -> Parts:
+    def _of_set(self, members: Any) -> HashInputs:
         kinds = set(map(type, members))
         if kinds in ({str}, {int}):
             yield from of_members(sorted(members), self.notes)
         else:
             # Classes first, or a member's hash would depend on which member led to its class.
-            yield from (Part("", kind) for kind in sorted(kinds | {type(members)}, key=repr))
-            yield from (Part("", each) for each in list(members))
+            yield from (HashInput("", kind) for kind in sorted(kinds | {type(members)}, key=repr))
+            yield from (HashInput("", each) for each in list(members))
 
-    def _add(self, part: Part, digest: Digest, parent: _Frame) -> None:
+    def _add(self, part: HashInput, digest: Digest, parent: _Frame) -> None:
         if part.slot is not None and not parent.in_bulk:
             digest = self._watched(part, digest, parent)
         if parent.unordered is None:
@@ -141,7 +147,7 @@ class HashWalk:
         if not part.excused:
             parent.opaque = parent.opaque or digest.opaque
 
-    def _watched(self, part: Part, found: Digest, parent: _Frame) -> Digest:
+    def _watched(self, part: HashInput, found: Digest, parent: _Frame) -> Digest:
         """The digest to use: an earlier one, if only the pipeline has changed the value since."""
         assert part.slot is not None
         holder, name = part.slot
