@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncpipe.adapters.torch.dataset import TorchDataset
+from asyncpipe.engine.extras import need
 from asyncpipe.errors import StateError
-from asyncpipe.extras import need
 
 transformers = need("transformers", "asyncpipe.adapters.huggingface")
 

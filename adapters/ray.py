@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, ParamSpec, TypeVar
 
 from asyncpipe import arguments
-from asyncpipe.bridge.foreign import Cluster
-from asyncpipe.extras import need
+from asyncpipe.bridge.pools.external import Cluster
+from asyncpipe.engine.extras import need
 
 P = ParamSpec("P")
 T = TypeVar("T")

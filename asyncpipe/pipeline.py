@@ -38,7 +38,7 @@ from asyncpipe.ops.batch.collate import Collate, Pad, checked_pad, is_collated, 
 from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.pack import OVERFLOWS, Pack
 from asyncpipe.ops.batch.token_fields import MADE, token_field
-from asyncpipe.ops.cache.keeping import require_keepable
+from asyncpipe.ops.cache.base import require_keepable
 from asyncpipe.ops.cache.materialize import Materialize
 from asyncpipe.ops.cache.stage import CacheStage
 from asyncpipe.ops.order.prefetch import Prefetch

@@ -12,9 +12,9 @@ import torch
 
 from asyncpipe.adapters.dataloader.fetching import RngKey
 from asyncpipe.adapters.dataloader.variables import Values
-from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import from_tensor, is_plain_tensor, to_tensor
-from asyncpipe.bridge.shared_memory import Arena, Leases
+from asyncpipe.bridge.transport import wire
+from asyncpipe.bridge.transport.shared_memory import Arena, Leases
 
 # Smaller ones go through the socket, so keeping a batch's labels does not hold its images.
 _SHARED_FROM_BYTES = 64 << 10

@@ -31,9 +31,9 @@ from asyncpipe.adapters.dataloader.fetching import BatchFetcher, checksum_of
 from asyncpipe.adapters.dataloader.messages import BatchInfo, BatchRequest, NewPass
 from asyncpipe.adapters.dataloader.position import WorkerCursor
 from asyncpipe.adapters.dataloader.variables import GLOBALS, assign, values_of
-from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import is_plain_tensor
-from asyncpipe.bridge.shared_memory import Arena
+from asyncpipe.bridge.transport import wire
+from asyncpipe.bridge.transport.shared_memory import Arena
 from asyncpipe.errors import StateError
 
 GRACE_SECONDS = 5.0  # For a batch that is being made when the parent hangs up, as in torch.

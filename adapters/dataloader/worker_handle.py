@@ -15,9 +15,9 @@ from typing import Any
 
 from asyncpipe.adapters.dataloader import messages, worker
 from asyncpipe.adapters.dataloader.position import WorkerCursor
-from asyncpipe.bridge import wire
-from asyncpipe.bridge.shared_memory import Leases
-from asyncpipe.bridge.template import describe_exit
+from asyncpipe.bridge.pools.fork_server import describe_exit
+from asyncpipe.bridge.transport import wire
+from asyncpipe.bridge.transport.shared_memory import Leases
 from asyncpipe.errors import WorkerError
 
 _TRIES = 3

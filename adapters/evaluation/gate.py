@@ -16,8 +16,8 @@ from asyncpipe.adapters.evaluation.fetch_thread import (
     others_may_read_flag,
 )
 from asyncpipe.adapters.evaluation.loop import Loop
+from asyncpipe.distributed.consensus import RankConsensus, count_collectives
 from asyncpipe.distributed.ranks import distributed
-from asyncpipe.distributed.roll_call import RankConsensus, count_collectives
 from asyncpipe.errors import RankError
 
 WAYS_OUT = (

@@ -8,8 +8,8 @@ from asyncpipe.adapters.evaluation.gate import PassReport, Purpose
 from asyncpipe.adapters.torch.workers import WorkerCopies
 from asyncpipe.checkpoint.state import Position
 from asyncpipe.distributed.channel import Channel
+from asyncpipe.distributed.consensus import RankConsensus
 from asyncpipe.distributed.meeting import Meeting
-from asyncpipe.distributed.roll_call import RankConsensus
 from asyncpipe.distributed.shares import Shares
 from asyncpipe.distributed.uneven import EvenSteps
 from asyncpipe.engine.dealing import ALONE

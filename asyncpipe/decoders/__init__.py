@@ -13,7 +13,7 @@ import numpy.typing as npt
 from asyncpipe import arguments
 from asyncpipe.decoders import _arrays, _audio, _image, _text
 from asyncpipe.decoders._audio import Audio
-from asyncpipe.extras import need
+from asyncpipe.engine.extras import need
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES
 
 __all__ = ["Audio", "audio", "cls", "image", "json", "npy", "npz", "pickle", "text"]

@@ -16,10 +16,10 @@ from typing import Any, Protocol, TypeVar, cast
 from asyncpipe.engine.concurrency.resources import Connections, Resources
 from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.engine.crowd import InputBudget, ReaderMemory
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Item, Items
+from asyncpipe.engine.mix_budget import InputBudget, ReaderMemory
 from asyncpipe.engine.outages import OutageWatch
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StateError

@@ -14,8 +14,8 @@ from functools import partial
 from itertools import chain
 from typing import IO, Any
 
+from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError
-from asyncpipe.extras import need
 from asyncpipe.formats.records import too_large
 from asyncpipe.formats.signatures import identify, is_markup
 

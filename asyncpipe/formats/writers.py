@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.extras import need
+from asyncpipe.engine.extras import need
 from asyncpipe.formats import codecs
 from asyncpipe.formats.kinds import KINDS
 from asyncpipe.formats.records import Member

@@ -149,7 +149,7 @@ def test_results_of_growing_size():
 
 def test_shared_memory_without_memfd_as_on_macos():
     def image(n):
-        from asyncpipe.bridge import shared_memory
+        from asyncpipe.bridge.transport import shared_memory
 
         shared_memory._memfd_create = None
         return np.full(100_000, n)

@@ -150,7 +150,7 @@ def segments():
 @pytest.mark.parametrize("as_on_macos", [False, True])
 def test_a_fork_keeps_the_batch_that_it_was_given(as_on_macos, monkeypatch):
     if as_on_macos:
-        monkeypatch.setattr("asyncpipe.bridge.shared_memory._mremap", None)
+        monkeypatch.setattr("asyncpipe.bridge.transport.shared_memory._mremap", None)
     context = multiprocessing.get_context("fork")
     go, children, is_linux = context.Event(), [], sys.platform == "linux"
 

@@ -4,11 +4,11 @@ import threading
 import time
 from contextlib import suppress
 
+from asyncpipe.bridge.pools.fork_server import ForkServer, StartError
 from asyncpipe.bridge.pools.recovery import RecoveringPool, TaskRequest
 from asyncpipe.bridge.pools.worker_process import NeverRanError, WorkerProcess
 from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.bridge.shipping.payload import Payload
-from asyncpipe.bridge.template import ForkServer, StartError
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.resources import Resources
 from asyncpipe.engine.mapping.steps import Report

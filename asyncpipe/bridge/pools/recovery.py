@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from asyncpipe.bridge.pools.fork_server import describe_exit
 from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.bridge.shipping.payload import LoadFailure
-from asyncpipe.bridge.template import describe_exit
 from asyncpipe.bridge.transport.serialization import dump_request, load_reply
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.bridge.worker.deadline import EXIT_STATUS, WithDeadline

@@ -9,13 +9,13 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 
-from asyncpipe.bridge import wire
 from asyncpipe.bridge.analysis.paths import Path
+from asyncpipe.bridge.pools.fork_server import ForkServer, StartError, connect, describe_exit
 from asyncpipe.bridge.pools.recovery import TaskLostError, TaskRequest, read_reply
-from asyncpipe.bridge.shared_memory import Leases
 from asyncpipe.bridge.shipping.payload import LoadFailure, Payload
 from asyncpipe.bridge.shipping.variables import Revision
-from asyncpipe.bridge.template import ForkServer, StartError, connect, describe_exit
+from asyncpipe.bridge.transport import wire
+from asyncpipe.bridge.transport.shared_memory import Leases
 from asyncpipe.engine.mapping.steps import Report
 from asyncpipe.errors import WorkerError
 

@@ -6,8 +6,8 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
-from asyncpipe.bridge.mappings import FileGoneError
 from asyncpipe.bridge.shipping import global_settings, variables
+from asyncpipe.bridge.transport.mappings import FileGoneError
 from asyncpipe.bridge.transport.serialization import load_request
 from asyncpipe.engine.mapping.steps import Job
 

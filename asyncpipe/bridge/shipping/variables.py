@@ -17,7 +17,7 @@ import numpy as np
 from asyncpipe.bridge.analysis.import_time import import_time
 from asyncpipe.bridge.analysis.names import is_third_party
 from asyncpipe.bridge.analysis.paths import MISSING, Path, assign, format_path, look_up
-from asyncpipe.bridge.mappings import FileGoneError
+from asyncpipe.bridge.transport.mappings import FileGoneError
 from asyncpipe.bridge.transport.references import References, memory_owner
 from asyncpipe.bridge.transport.serialization import RequestPickler, Visitor, load_request
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from asyncpipe.bridge.analysis.names import is_script, path_of
 from asyncpipe.bridge.arrays import Array
-from asyncpipe.bridge.mappings import FileMapping, Mappings
+from asyncpipe.bridge.transport.mappings import FileMapping, Mappings
 from asyncpipe.bridge.transport.primitives import primitive_bases, reduce_primitive
 
 _ARRAYS = (np.ndarray, np.memmap, np.recarray)

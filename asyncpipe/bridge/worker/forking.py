@@ -12,7 +12,7 @@ import sys
 import time
 from contextlib import suppress
 
-from asyncpipe.bridge import wire
+from asyncpipe.bridge.transport import wire
 
 FORK, EXIT_CODE = "fork", "exit code"
 # Seconds after a close, for a worker that has not ended by then.

@@ -11,15 +11,15 @@ import threading
 import traceback
 from functools import partial
 
-from asyncpipe.bridge import wire
 from asyncpipe.bridge.arrays import Stack
-from asyncpipe.bridge.seeding import BEFORE_ANY_CALL, GlobalSeeder
-from asyncpipe.bridge.shared_memory import Arena
 from asyncpipe.bridge.shipping.payload import LoadFailure, Payload
+from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.transport.serialization import dump_reply, load_request
+from asyncpipe.bridge.transport.shared_memory import Arena
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.bridge.worker.cleanup import end, flush_output, until_closed
 from asyncpipe.bridge.worker.forking import fork_on_request
+from asyncpipe.bridge.worker.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.mapping.steps import Job
 from asyncpipe.engine.randomness import PassKey

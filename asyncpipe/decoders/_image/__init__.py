@@ -11,8 +11,8 @@ import numpy.typing as npt
 
 from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.decoders._image import bit_depth, pixel_limit, tiff
+from asyncpipe.engine.extras import need
 from asyncpipe.errors import Error, FormatError
-from asyncpipe.extras import need
 from asyncpipe.formats.signatures import describe
 
 _Size: TypeAlias = int | tuple[int, int] | None

@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from asyncpipe.decoders._image import bit_depth, pixel_limit
+from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError
-from asyncpipe.extras import need
 
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 ORIENTATION = 0x0112

@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 from typing import Any
 
-from asyncpipe.engine.crowd import InputBudget
 from asyncpipe.engine.mapping.executors import Executor
 from asyncpipe.engine.mapping.steps import Pending, Task
+from asyncpipe.engine.mix_budget import InputBudget
 from asyncpipe.engine.sizes import estimate_size
 
 _CHUNK_ITEMS = 256

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError, MissingPackageError
-from asyncpipe.extras import need
 from asyncpipe.formats.parquet.sizes import (
     MAX_BATCH_ROWS,
     BatchSizer,

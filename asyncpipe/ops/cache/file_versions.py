@@ -13,8 +13,8 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StorageError
+from asyncpipe.ops.cache.base import CacheSettings
 from asyncpipe.ops.cache.entry import Manifest
-from asyncpipe.ops.cache.keeping import CacheSettings
 from asyncpipe.ops.cache.key import CacheKey, in_written_order, short_hash, storage_key
 from asyncpipe.ops.cache.local_files import MISSING, local_version, named_files
 from asyncpipe.ops.sources.files import FileSource

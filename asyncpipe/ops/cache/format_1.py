@@ -23,7 +23,7 @@ from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.pack import Pack
-from asyncpipe.ops.cache.keeping import CacheSettings
+from asyncpipe.ops.cache.base import CacheSettings
 from asyncpipe.ops.cache.key import unfused
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.order.shard import share_made

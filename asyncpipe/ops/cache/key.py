@@ -12,9 +12,9 @@ from typing import Any
 from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stage import Stage
+from asyncpipe.ops.cache.base import CacheSettings, Variant
 from asyncpipe.ops.cache.fingerprinting import Fingerprint
 from asyncpipe.ops.cache.fingerprinting.parts import HashInput, HashInputs
-from asyncpipe.ops.cache.keeping import CacheSettings, Variant
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.file import File, Storage

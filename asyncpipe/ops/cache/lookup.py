@@ -10,12 +10,12 @@ from typing import Any, Self
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError, StorageError, UsageError
+from asyncpipe.ops.cache.base import CacheSettings, variant
 from asyncpipe.ops.cache.entry import CacheEntry, load_binding, open_entry, save_binding
 from asyncpipe.ops.cache.file_versions import FileVersions
 from asyncpipe.ops.cache.format_1 import format_1_path, gave_other_items
-from asyncpipe.ops.cache.keeping import CacheSettings, variant
 from asyncpipe.ops.cache.key import CacheKey, short_hash
-from asyncpipe.storage.shared_files import LockedDraft, sweep_beside
+from asyncpipe.storage.shared_folders.locks import LockedDraft, sweep_beside
 
 _NAMES_TO_LOG = 5
 

@@ -8,7 +8,7 @@ from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.copying import private_copy
 from asyncpipe.engine.items import Origin, checksum
 from asyncpipe.engine.stage import UnaryStage
-from asyncpipe.ops.cache.keeping import STORES, Variant, skipped_above, variant
+from asyncpipe.ops.cache.base import STORES, Variant, skipped_above, variant
 from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import Listed
 

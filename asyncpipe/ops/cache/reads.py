@@ -12,9 +12,9 @@ from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import FileUse
+from asyncpipe.ops.cache.base import CacheSettings
 from asyncpipe.ops.cache.entry import Manifest
 from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
-from asyncpipe.ops.cache.keeping import CacheSettings
 from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local

@@ -14,11 +14,11 @@ from asyncpipe.engine.items import Cursor, Item, Items, gather, locate, marked
 from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.errors import StorageError
+from asyncpipe.ops.cache.base import CacheSettings, skipped_above, variant
 from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, damaged, read_frame
-from asyncpipe.ops.cache.keeping import CacheSettings, skipped_above, variant
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
 from asyncpipe.ops.cache.reads import manifest_of, recording_reads
-from asyncpipe.storage.shared_files import LockedDraft
+from asyncpipe.storage.shared_folders.locks import LockedDraft
 
 T = TypeVar("T")
 Frames: TypeAlias = AsyncGenerator[list[Any], None]

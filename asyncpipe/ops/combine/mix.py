@@ -8,11 +8,17 @@ from typing import Any, TypeVar
 from asyncpipe import arguments
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import UNSHARED_INPUTS, InputBudget, MixBudget, MixState, max_idle_files
 from asyncpipe.engine.cursors import PatchedTuple
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
+from asyncpipe.engine.mix_budget import (
+    UNSHARED_INPUTS,
+    InputBudget,
+    MixBudget,
+    MixState,
+    max_idle_files,
+)
 from asyncpipe.engine.randomness import derive, hash64
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.engine.traits import Flow, Order, Traits

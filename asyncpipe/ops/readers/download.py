@@ -18,9 +18,9 @@ from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.download import download, path_for
 from asyncpipe.storage.download.freshness import Checksum
+from asyncpipe.storage.download.metadata import VERSION, read_metadata
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.listing import Listing, listing_of
-from asyncpipe.storage.notes import VERSION, read_metadata
 from asyncpipe.storage.urls import name_of, redact
 
 

@@ -17,9 +17,9 @@ from asyncpipe.engine.hashing import blake2
 from asyncpipe.errors import FormatError, StorageError
 from asyncpipe.formats.extraction import Extraction, is_whole
 from asyncpipe.storage.download import EXTRACTED, TRIES, replaced_marker
-from asyncpipe.storage.drafts import Draft, is_gone, remove_if_empty, remove_tree
-from asyncpipe.storage.notes import WHOLE, read_metadata, write_metadata
-from asyncpipe.storage.shared_files import LockedDraft, drafts_beside
+from asyncpipe.storage.download.metadata import WHOLE, read_metadata, write_metadata
+from asyncpipe.storage.shared_folders.drafts import Draft, is_gone, remove_if_empty, remove_tree
+from asyncpipe.storage.shared_folders.locks import LockedDraft, drafts_beside
 
 _TOUCH_SECONDS = 60.0
 _UNUSED_SECONDS = 24 * 3600.0

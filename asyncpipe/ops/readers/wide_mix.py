@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.crowd import ReaderMemory
+from asyncpipe.engine.mix_budget import ReaderMemory
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.errors import StateError
 from asyncpipe.formats.records import BadRecord

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.bridge.mappings import Mappings
+from asyncpipe.bridge.transport.mappings import Mappings
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StateError
 from asyncpipe.ops.sources.digest import digest, digest_part, is_read_whole, plain_parts

@@ -14,7 +14,7 @@ from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import Error, UsageError
-from asyncpipe.ops.sources.loans import TakenItems
+from asyncpipe.ops.sources.taken_items import TakenItems
 
 T = TypeVar("T")
 

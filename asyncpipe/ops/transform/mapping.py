@@ -11,7 +11,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
-from asyncpipe.bridge.foreign import ExternalPool, host_of
+from asyncpipe.bridge.pools.external import ExternalPool, host_of
 from asyncpipe.bridge.pools.ordered import OrderedExecutor
 from asyncpipe.bridge.pools.process_pool import (
     LOOK_AHEAD_PER_WORKER,
@@ -29,13 +29,6 @@ from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
 from asyncpipe.engine.mapping.budgeted import BudgetedExecutor
-from asyncpipe.engine.mapping.calling import (
-    GroupedExecutor,
-    RateLimitState,
-    RetryingExecutor,
-    in_groups,
-    ungrouped,
-)
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
@@ -52,6 +45,13 @@ from asyncpipe.engine.mapping.steps import (
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mapping.unordered import Unordered
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
+from asyncpipe.engine.mapping.wrappers import (
+    GroupedExecutor,
+    RateLimitState,
+    RetryingExecutor,
+    in_groups,
+    ungrouped,
+)
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper

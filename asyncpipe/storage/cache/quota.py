@@ -15,7 +15,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from asyncpipe.storage.cache.usage import BusyError, UsageCounter
-from asyncpipe.storage.drafts import Draft, clock, suppress_gone, sweep, try_lock, unlock_and_close
+from asyncpipe.storage.shared_folders.drafts import (
+    Draft,
+    clock,
+    suppress_gone,
+    sweep,
+    try_lock,
+    unlock_and_close,
+)
 
 _DISK_BLOCK = 4096
 _LOCK_SECONDS = 5.0

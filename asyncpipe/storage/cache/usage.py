@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from asyncpipe.storage.drafts import Draft, is_gone
+from asyncpipe.storage.shared_folders.drafts import Draft, is_gone
 
 _NAME = re.compile(r"(\d+)-(\d+)")
 _TRIES = 200

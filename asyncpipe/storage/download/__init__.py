@@ -19,11 +19,22 @@ from asyncpipe.storage.backends.content_encoding import codings
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.download import freshness
 from asyncpipe.storage.download.freshness import Checksum, file_digest
-from asyncpipe.storage.drafts import Draft, has_name, suppress_gone
+from asyncpipe.storage.download.metadata import (
+    VERIFIED,
+    VERSION,
+    read_metadata,
+    sidecar_path,
+    write_metadata,
+)
 from asyncpipe.storage.file import File
-from asyncpipe.storage.notes import VERIFIED, VERSION, read_metadata, sidecar_path, write_metadata
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.shared_files import LockedDraft, drafts_beside, sweep_beside, write_all
+from asyncpipe.storage.shared_folders.drafts import Draft, has_name, suppress_gone
+from asyncpipe.storage.shared_folders.locks import (
+    LockedDraft,
+    drafts_beside,
+    sweep_beside,
+    write_all,
+)
 from asyncpipe.storage.urls import name_of, redact, split_chain, without_user
 
 EXTRACTED = ".extracted"

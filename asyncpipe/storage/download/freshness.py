@@ -12,7 +12,7 @@ from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Info
 from asyncpipe.storage.backends.content_encoding import codings
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.notes import VERIFIED, VERSION, read_metadata, write_metadata
+from asyncpipe.storage.download.metadata import VERIFIED, VERSION, read_metadata, write_metadata
 from asyncpipe.storage.reading.transfer import digest
 from asyncpipe.storage.urls import redact
 from asyncpipe.storage.versions import look_up

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
-from asyncpipe.engine.crowd import ReaderMemory
+from asyncpipe.engine.mix_budget import ReaderMemory
 from asyncpipe.storage.backends.base import Chunks
 from asyncpipe.storage.reading.ranges import Claim
 from asyncpipe.storage.reading.signed_links import CONNECTION_BYTES

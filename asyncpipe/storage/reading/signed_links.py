@@ -15,7 +15,7 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import IO
 
 from asyncpipe.engine.census import host_of
-from asyncpipe.engine.crowd import max_idle_files
+from asyncpipe.engine.mix_budget import max_idle_files
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import CHUNK_BYTES, Chunks
 from asyncpipe.storage.faults import is_transient

@@ -13,12 +13,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from asyncpipe.bridge.pools.recovery import RecoveringPool, TaskLostError, TaskRequest, read_reply
-from asyncpipe.bridge.seeding import GlobalSeeder
 from asyncpipe.bridge.shipping import global_settings, variables
 from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.bridge.shipping.payload import Payload, load_failure
 from asyncpipe.bridge.shipping.snapshot import Host
 from asyncpipe.bridge.transport.serialization import dump_reply, joined, load_request
+from asyncpipe.bridge.worker.seeding import GlobalSeeder
 from asyncpipe.engine.mapping.steps import Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError

@@ -10,8 +10,8 @@ import time
 import weakref
 from contextlib import ExitStack, suppress
 
-from asyncpipe.bridge import wire
 from asyncpipe.bridge.shipping.payload import ONE_MATH_THREAD, worker_environment
+from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.worker.forking import EXIT_CODE, FORK
 
 # multiprocessing's fork server would run the user's script again. This one does not.

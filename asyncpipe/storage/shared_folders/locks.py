@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage import drafts
-from asyncpipe.storage.drafts import DRAFTS, Draft
+from asyncpipe.storage.shared_folders import drafts
+from asyncpipe.storage.shared_folders.drafts import DRAFTS, Draft
 
 T = TypeVar("T")
 
