@@ -3,7 +3,7 @@
 import logging
 
 import pytest
-from helpers import EXECUTORS, On, check_pipeline, keys, write_shards
+from helpers import EXECUTORS, On, check_strictly, keys, write_shards
 
 import asyncpipe as ap
 
@@ -40,7 +40,7 @@ def test_skipping_resumes_and_leaves_batches_full():
         pipe = on.map(ap.source(range(20)), fail_on_thirds, on_error="skip")
         return pipe.shuffle(3).batch(4).collate(to="numpy")
 
-    assert [len(batch) for batch in check_pipeline(build)] == [4, 4, 4, 1]
+    assert [len(batch) for batch in check_strictly(build)] == [4, 4, 4, 1]
 
 
 def test_an_on_error_function_gets_each_error_in_the_parent():

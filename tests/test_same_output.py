@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from helpers import check_pipeline, plain, run_script, write_shards
+from helpers import check_strictly, plain, run_script, write_shards
 
 import asyncpipe as ap
 
@@ -27,7 +27,7 @@ def test_the_whole_job_is_the_same_on_every_executor_and_resumes_at_every_step(t
         samples = ap.files(tmp_path).shuffle().read_tar().shuffle(5)
         return on.map(samples, augment).batch(4).collate()
 
-    assert [len(labels) for _, labels in check_pipeline(build)] == [4] * 7 + [3]
+    assert [len(labels) for _, labels in check_strictly(build)] == [4] * 7 + [3]
 
 
 def test_chains_of_stages_are_the_same_fused_or_not():
@@ -36,7 +36,7 @@ def test_chains_of_stages_are_the_same_fused_or_not():
         pipe = on.filter(pipe, lambda x: ap.rng().random() < 0.7)
         return on.map(pipe, lambda x: x + ap.rng().random()).batch(3).collate(to="numpy")
 
-    assert 3 < len(check_pipeline(build)) < 10
+    assert 3 < len(check_strictly(build)) < 10
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ class Gate:
         self._batch_size = batch_size
         self._uneven = uneven
         self._group = group
-        self.roll_call: RankConsensus | None = None
+        self.consensus: RankConsensus | None = None
         self._loop = Loop()
         self._thread = threading.current_thread()
         self._fetch_thread: FetchThread | None = None
@@ -104,17 +104,17 @@ class Gate:
                 self.report.purpose = Purpose.TRAINING  # Decided later, when padding comes.
             else:
                 self.report.purpose = self._loop.evaluates()
-        if self.roll_call is None:
+        if self.consensus is None:
             return
         report = self.report
         if self._watches_collectives and self.taken < _STEPS_WATCHED:
             now = self._collectives_of_ranks()
-            if now is not None and now != self.roll_call.collectives:
+            if now is not None and now != self.consensus.collectives:
                 self._watches_collectives = False
-                self.roll_call.check_step(now, report.epoch, report.meetings)
+                self.consensus.check_step(now, report.epoch, report.meetings)
         if not self._has_checked:
             self._has_checked = True
-            self.roll_call.check_succession(report.epoch, report.meetings, self._uneven != "allow")
+            self.consensus.check_succession(report.epoch, report.meetings, self._uneven != "allow")
 
     def admit(self) -> bool:
         """Whether the batch that has just been taken is to be handed on."""
@@ -177,8 +177,8 @@ class Gate:
         self.out_of_step = not self.needs_padding()
         if not self.out_of_step:
             objection = _FLAG_NOT_READ if unflagged else objection
-            if self.roll_call is not None:
-                self.roll_call.vote(objection)
+            if self.consensus is not None:
+                self.consensus.vote(objection)
         if objection is not None:
             raise RankError(objection)
         return not unflagged

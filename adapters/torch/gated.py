@@ -82,8 +82,8 @@ class Gatekeeper:
 
     def admit(self, gate: Gate) -> bool:
         """Whether the batch that has just been taken for `gate` is to be handed on."""
-        if gate.taken < 2 and gate.roll_call is None and gate.report.meeting >= 0:
-            gate.roll_call = self.lockstep.roll_call(gate.report.meeting)
+        if gate.taken < 2 and gate.consensus is None and gate.report.meeting >= 0:
+            gate.consensus = self.lockstep.consensus(gate.report.meeting)
             if gate.taken:  # The ranks have met only now, so these checks are overdue.
                 gate.before_batch()
         try:

@@ -30,7 +30,7 @@ class Lockstep:
         self._epochs = runner.epochs
         self._copies = copies
         self._timeout = timeout
-        self._roll_call: RankConsensus | None = None
+        self._consensus: RankConsensus | None = None
 
     def is_divided(self) -> bool:
         with suppress(RankError):  # The first item raises it.
@@ -56,16 +56,16 @@ class Lockstep:
         runner.added_stages = [name] * (runner.uneven != "allow") + runner.added_stages[-1:]
         return replace(plan, upstream=even)
 
-    def roll_call(self, meeting: int) -> RankConsensus | None:
+    def consensus(self, meeting: int) -> RankConsensus | None:
         """For the checks between batches, by the ranks whose first meeting had this number."""
         self._copies.catch_up()
         if (link := self._epochs.ranks.connection()) is None:
             return None
         if self._copies.ran_elsewhere:  # It was the ranks' workers that met, under this name.
             link = replace(link, prefix=f"{link.prefix}/{self._copies.name}")
-        if self._roll_call is None or self._roll_call.name != (link.prefix, meeting):
-            self._roll_call = RankConsensus(link, meeting, self._timeout)
-        return self._roll_call
+        if self._consensus is None or self._consensus.name != (link.prefix, meeting):
+            self._consensus = RankConsensus(link, meeting, self._timeout)
+        return self._consensus
 
     def _meeting(self) -> Meeting | None:
         epochs, position = self._epochs, self._epochs.position

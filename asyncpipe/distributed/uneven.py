@@ -244,7 +244,7 @@ class EvenSteps(UnaryStage[T]):
         dry = once and spare is not None
         while not dry:
             dry = cursor is None
-            async with aclosing(plan.open(ctx.aside(rank_info), cursor)) as items:
+            async with aclosing(plan.open(ctx.untracked(rank_info), cursor)) as items:
                 async for item in items:
                     if once:
                         spare, dry = item, True

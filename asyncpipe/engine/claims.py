@@ -16,7 +16,7 @@ class InFlightCount:
 
     def __init__(self) -> None:
         self.count = 0
-        self.fell = Signal()
+        self.decreased = Signal()
 
 
 class Claim(tuple[Any, ...]):
@@ -52,7 +52,7 @@ class Claim(tuple[Any, ...]):
         counted_in, self.counted_in = self.counted_in, ()
         for counter in counted_in:
             counter.count -= 1
-            counter.fell.notify()
+            counter.decreased.notify()
 
     def release(self) -> None:
         if not self._released:

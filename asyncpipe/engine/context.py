@@ -122,7 +122,7 @@ class Settings:
     format: int  # Of the state whose epoch this pass finishes. It decides orders and checksums.
     stage_memory: int  # The bytes of `memory` that each stage with a queue may hold.
     max_skips: int | None
-    guest: bool  # Whether it runs on the caller's event loop, or in the background.
+    on_callers_loop: bool  # Whether it runs on the caller's event loop, or in the background.
     resources: Resources  # Threads and workers, which last as long as the loader.
     memo: Memo
     drain: Drain
@@ -139,7 +139,7 @@ class Failures:
 
     count: int = 0
     latest: str = ""
-    futile: bool = False  # Whether some stage failed on every item of its input.
+    all_failed: bool = False  # Whether some stage failed on every item of its input.
 
     def add(self, count: int, latest: str) -> None:
         self.count, self.latest = self.count + count, latest
@@ -176,8 +176,10 @@ class Context(Settings):
         self.connections = connections
 
         # Set only within an input of a wide `mix`. The second is for one file, read in pieces.
-        self.seat: InputBudget | None = None if self._outer is None else self._outer.seat
-        self.holding: ReaderMemory | None = None
+        self.input_budget: InputBudget | None = (
+            None if self._outer is None else self._outer.input_budget
+        )
+        self.reader_memory: ReaderMemory | None = None
 
         # Skipped errors. See skips.py.
         self.skip_again: set[tuple[int, ...]] = set()  # By the saved run, in what a resume rereads.
@@ -206,8 +208,8 @@ class Context(Settings):
         max_skips = self.max_skips and max(self.max_skips, DEFAULT_MAX_SKIPS)
         memory = (
             self.stage_memory
-            if self.seat is None
-            else max(1, min(self.stage_memory, self.seat.memory))
+            if self.input_budget is None
+            else max(1, min(self.stage_memory, self.input_budget.memory))
         )
         return {"world_size": 1, "debug": self.debug, "memory": memory, "max_skips": max_skips}
 
@@ -219,19 +221,26 @@ class Context(Settings):
 
     def scaled(self, count: int) -> int:
         """A stage's usual look-ahead of `count`, reduced within an input of a wide `mix`."""
-        return count if self.seat is None else self.seat.scaled(count)
+        return count if self.input_budget is None else self.input_budget.scaled(count)
 
     def threads_for(self, stage: str, count: int) -> Threads:
         """Threads for a user's blocking calls. The inputs of a wide `mix` share one pool."""
         resources = self.resources
-        if self.seat is not None and self.seat.scaled(count) < count <= _MIX_THREADS:
-            resources, stage, count = self.outermost.resources, self.seat.crowd.name, _MIX_THREADS
+        if (
+            self.input_budget is not None
+            and self.input_budget.scaled(count) < count <= _MIX_THREADS
+        ):
+            resources, stage, count = (
+                self.outermost.resources,
+                self.input_budget.mix_budget.name,
+                _MIX_THREADS,
+            )
         return resources.get(f"threads of {stage}", lambda: Threads(count))
 
     def hold(self, what: str, size: int) -> None:
         """Tell a wide `mix` that a reader keeps `size` bytes for `what` while its file is open."""
-        if self.holding is not None:
-            self.holding.sizes[what] = size
+        if self.reader_memory is not None:
+            self.reader_memory.sizes[what] = size
 
     def watch_over(self, stats: StageCounters) -> OutageWatch | None:
         """The outage watch to report this stage's reads to, if their failures may be skipped."""
@@ -292,10 +301,10 @@ class Context(Settings):
         return other
 
     def for_input(self, budget: InputBudget) -> Context:
-        return self._with(seat=budget)
+        return self._with(input_budget=budget)
 
     def for_file(self, memory: ReaderMemory) -> Context:
-        return self._with(holding=memory)
+        return self._with(reader_memory=memory)
 
     def as_epoch_0(self) -> Context:
         """For results that are made once and kept. A drain does not cut them short."""
@@ -315,7 +324,7 @@ class Context(Settings):
         other.watches, other.failures = {}, Failures()
         return other
 
-    def aside(self, rank_info: RankInfo) -> Context:
+    def untracked(self, rank_info: RankInfo) -> Context:
         """For work that neither the stats nor the state should show, such as padding."""
         return self.as_rank(rank_info, {})._with(stats=defaultdict(StageCounters), drain=Drain())
 

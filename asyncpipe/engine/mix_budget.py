@@ -54,7 +54,7 @@ class MixState:
 class InputBudget:
     """One input's part of a `MixBudget`. It follows its weight, and grows as other inputs end."""
 
-    crowd: MixBudget
+    mix_budget: MixBudget
     mix: MixState
     number: int
     weight: float
@@ -66,7 +66,7 @@ class InputBudget:
 
     @property
     def memory(self) -> int:
-        return int(self.crowd.memory * self.fraction)
+        return int(self.mix_budget.memory * self.fraction)
 
     async def wait_for_turn(self) -> None:
         """Wait until the mix wants this input's next item."""
@@ -85,10 +85,10 @@ class ReaderMemory:
 
     def __init__(self, budget: InputBudget, files: int) -> None:
         """The input has so many `files` open at once."""
-        self.crowd = budget.crowd
+        self.mix_budget = budget.mix_budget
         self.sizes: dict[str, int] = {}  # In bytes, by what they are for.
         self.head_bytes = 0  # How much the reader must see before it gives its first record.
-        self.fruitful = True  # Whether the latest piece gave one. If not, pieces grow.
+        self.gave_record = True  # Whether the latest piece gave one. If not, pieces grow.
         self.reopens = True  # Whether the file can be opened again. A named pipe can't.
         self._budget = budget
         self._files = files
@@ -101,20 +101,20 @@ class ReaderMemory:
     @property
     def piece_bytes(self) -> int:
         """A power of two, so that a disk cache is asked for the same ranges in each epoch."""
-        fair = self.memory // 4 if self.fruitful else _MAX_PIECE
+        fair = self.memory // 4 if self.gave_record else _MAX_PIECE
         return 1 << min(max(fair, _MIN_PIECE), _MAX_PIECE).bit_length() - 1
 
     def may_stay(self) -> bool:
         """Reserve memory to keep the reader open while it waits. False if there is not enough."""
         extra = max(0, sum(self.sizes.values()) - self.piece_bytes) - self._borrowed
-        if extra > self.crowd.spare_bytes:
+        if extra > self.mix_budget.spare_bytes:
             return False
         self._borrowed += extra
-        self.crowd.spare_bytes -= extra
+        self.mix_budget.spare_bytes -= extra
         return True
 
     def release(self) -> None:
-        self.crowd.spare_bytes += self._borrowed
+        self.mix_budget.spare_bytes += self._borrowed
         self._borrowed = 0
         self.sizes.clear()
-        self.fruitful = True
+        self.gave_record = True

@@ -105,11 +105,11 @@ class Skipper:
         if self.watch is None or not failures.count or self.ctx.drain.asked:
             return
         await self.watch.finish(from_start, self.in_a_row != 0)
-        failures.futile = from_start and self.in_a_row is None
-        if failures.futile and failures.count >= _ALL_FAILED:
+        failures.all_failed = from_start and self.in_a_row is None
+        if failures.all_failed and failures.count >= _ALL_FAILED:
             raise _all_failed_error(failures, f"Stage '{self._name}'")
         self.ctx.failures.add(failures.count, failures.latest)
-        self.ctx.failures.futile |= failures.futile
+        self.ctx.failures.all_failed |= failures.all_failed
 
     def _and_outer(self) -> Iterator["Skipper"]:
         skipper: Skipper | None = self
@@ -128,7 +128,7 @@ class Skipper:
 
 def refuse_empty_epoch(ctx: Context) -> None:
     """Raises for an empty epoch whose failures were spread over several stages or laps."""
-    if ctx.failures.futile and ctx.failures.count >= _ALL_FAILED and not ctx.drain.asked:
+    if ctx.failures.all_failed and ctx.failures.count >= _ALL_FAILED and not ctx.drain.asked:
         raise _all_failed_error(ctx.failures, "The pipeline")
 
 
@@ -142,7 +142,7 @@ def _all_failed_error(failures: Failures, who: str) -> Error:
 
 async def _take_census(ctx: Context, stage: Stage[Any]) -> HostCensus:
     """Samples the lists that the stage's input comes from."""
-    census, ctx, indexes = HostCensus(), ctx.aside(ctx.rank_info), []
+    census, ctx, indexes = HostCensus(), ctx.untracked(ctx.rank_info), []
     for source in _lists_above(stage):
         with suppress(Error):  # The pass will raise it, if it reads this source at all.
             indexes.append(await source.index(ctx))

@@ -39,7 +39,7 @@ class Plain:
 
     async def _inflate(self, codec: Codec, source: "Peekable") -> AsyncGenerator[bytes, None]:
         ctx = self.stream.ctx
-        size = PIECE_BYTES if ctx.holding is None else _SMALL_PIECE_BYTES
+        size = PIECE_BYTES if ctx.reader_memory is None else _SMALL_PIECE_BYTES
         ctx.hold(
             "decompressor", 2 * size + (_GZIP_BYTES if codec is codecs.GZIP else _WINDOW_BYTES)
         )

@@ -46,7 +46,7 @@ class Timings:
 
 
 def bottleneck(
-    plan: Stage[Any], stats: Mapping[str, StageCounters], times: Timings, guest: bool
+    plan: Stage[Any], stats: Mapping[str, StageCounters], times: Timings, on_callers_loop: bool
 ) -> tuple[str | None, str]:
     """The stage's name, if there is one, and a sentence that says what to change."""
     if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:
@@ -64,7 +64,9 @@ def bottleneck(
         return min(times.late.get(stage.name, 0), busy(stage) if plain else math.inf)
 
     # On the caller's loop, serial stages can run only while the consumer waits.
-    if sum(map(busy, serial)) > _HOLDS_THE_LOOP * (times.waited if guest else times.elapsed):
+    if sum(map(busy, serial)) > _HOLDS_THE_LOOP * (
+        times.waited if on_callers_loop else times.elapsed
+    ):
         culprit = named = max(serial, key=busy)
     elif sum(map(late, queued)) > _HOLDS_UP_THE_NEXT * times.elapsed:
         culprit = max(queued, key=late)

@@ -46,16 +46,16 @@ class Monitor:
         self._trace_path = None if trace is None else arguments.file_to_write("trace", trace)
         self._trace: Trace | None = None
         self._plan: Stage[Any] | None = None
-        self._guest = self._bar_is_due = False
+        self._on_callers_loop = self._bar_is_due = False
         self._bar: Any = None
         self._elapsed = self._usual_wait = 0.0
         self._latest: float | None = None  # When `_elapsed` was last updated. None between passes.
         self._start_up: Timings | None = None  # The times as they were when the first item came.
 
     def begin(
-        self, plan: Stage[Any], guest: bool, rank_info: RankInfo, resources: Resources
+        self, plan: Stage[Any], on_callers_loop: bool, rank_info: RankInfo, resources: Resources
     ) -> None:
-        self._plan, self._guest, self._latest = plan, guest, perf_counter()
+        self._plan, self._on_callers_loop, self._latest = plan, on_callers_loop, perf_counter()
         self._bar_is_due = self._progress and rank_info.rank == 0
         if self._trace_path is not None:
             stem, extension = os.path.splitext(self._trace_path)
@@ -119,7 +119,7 @@ class Monitor:
         if self._start_up.elapsed < _MOSTLY_START_UP * elapsed:
             times = times.since(self._start_up)
         stats.bottleneck, stats.advice = diagnosis.bottleneck(
-            self._plan, self._stats, times, self._guest
+            self._plan, self._stats, times, self._on_callers_loop
         )
         return stats
 

@@ -44,7 +44,7 @@ class _StartConditions(NamedTuple):
 class _EarlyRun(NamedTuple):
     conditions: _StartConditions
     run: Run[Any]
-    headway: EpochGates
+    gates: EpochGates
     give_up: "weakref.finalize[Any, Any]"
 
 
@@ -58,30 +58,30 @@ class HeadStart:
                     f"head_start=True would take items from '{stage.name}' for an epoch that may "
                     f"never come. Leave head_start= out{other_way if is_an_object else ''}."
                 )
-        self._headway = EpochGates()  # The running pass's.
+        self._gates = EpochGates()  # The running pass's.
         self._feeder: Run[Any] | None = None
         self._early: _EarlyRun | None = None
 
     def is_due(self, run: Run[Any]) -> bool:
         """Whether this pass has read all its input, and this thread can start the next one."""
-        if self._early is not None or not self._headway.finished or run.settings.drain.asked:
+        if self._early is not None or not self._gates.finished or run.settings.drain.asked:
             return False
         if run.settings.format != STATE_FORMAT:  # The next epoch may list other files.
             return False
-        return not run.settings.guest or run.loop is running_loop()
+        return not run.settings.on_callers_loop or run.loop is running_loop()
 
     def begin(
         self, ending: Run[Any], plan: Prefetch[Any], start: Callable[[Run[Any]], None]
     ) -> None:
-        now, headway = ending.settings, EpochGates(self._headway)
+        now, gates = ending.settings, EpochGates(self._gates)
         # A copy, so that what the early run finds in its sources stays out of this epoch's states.
         memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
         settings = replace(now, epoch=now.epoch + 1, memo=memo, drain=Drain())
-        loop = ending.loop if now.guest else None
+        loop = ending.loop if now.on_callers_loop else None
         conditions = _StartConditions(
             now.seed, settings.epoch, now.rank_info, dict(memo.expected), loop, os.getpid()
         )
-        stages = with_gates(plan.upstream, headway)
+        stages = with_gates(plan.upstream, gates)
         # A short queue, since the pass that takes it over adds one of the usual size.
         output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(
             now.stage_memory, StageCounters()
@@ -89,7 +89,7 @@ class HeadStart:
         run = Run(settings, lambda ctx: stages.open(ctx, None), output)
         start(run)
         give_up = weakref.finalize(self, _give_up, weakref.ref(run), conditions.pid)
-        self._early = _EarlyRun(conditions, run, headway, give_up)
+        self._early = _EarlyRun(conditions, run, gates, give_up)
 
     def give_up(self) -> None:
         early, self._early = self._early, None
@@ -100,7 +100,7 @@ class HeadStart:
         self, position: Position, rank_info: RankInfo, expected: dict[str, str], blocking: bool
     ) -> Run[Any] | None:
         """The early run, if it suits the starting pass and has not failed. Else it is stopped."""
-        early, self._early, self._feeder, self._headway = self._early, None, None, EpochGates()
+        early, self._early, self._feeder, self._gates = self._early, None, None, EpochGates()
         if early is None:
             return None
         loop = None if blocking else running_loop()
@@ -113,15 +113,15 @@ class HeadStart:
         )
         fits = fits and position.format == STATE_FORMAT
         if fits and not (early.run.failed or early.run.halted) and early.give_up.detach():
-            self._feeder, self._headway = early.run, early.headway
-            early.headway.take_the_lead()
+            self._feeder, self._gates = early.run, early.gates
+            early.gates.open_all()
         early.give_up()
         return self._feeder
 
     def for_pass(self, plan: Prefetch[Any]) -> Prefetch[Any]:
         """The plan of a starting pass. If it took over an early run, it only reads that run."""
         if self._feeder is None:
-            return replace(plan, upstream=with_gates(plan.upstream, self._headway))
+            return replace(plan, upstream=with_gates(plan.upstream, self._gates))
         name = f"head start of {plan.upstream.name}"
         return replace(
             plan, upstream=AlreadyRunning(plan.upstream, [self._feeder.output], name=name)

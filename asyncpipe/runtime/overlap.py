@@ -30,7 +30,7 @@ class EpochGates:
         self.finished.add(gate)
         self._changed.notify()
 
-    def take_the_lead(self) -> None:
+    def open_all(self) -> None:
         """Open all gates: the epoch before is over, even if it was left part way."""
         self._before = None
         self._changed.notify()
@@ -46,14 +46,14 @@ class EpochGates:
 class EpochGate(Probe[T]):
     """Lets items pass once all those of the epoch before have passed."""
 
-    headway: EpochGates
+    gates: EpochGates
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async for item in ctx.input(cursor):
-            if self.headway.is_behind(self.name):
-                await self.headway.wait_for_turn(self.name)
+            if self.gates.is_behind(self.name):
+                await self.gates.wait_for_turn(self.name)
             yield item
-        self.headway.finish(self.name)
+        self.gates.finish(self.name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class AlreadyRunning(Probe[T]):
         return self.unread.pop().items() if self.unread else ctx.input(cursor)
 
 
-def with_gates(stage: Stage[T], headway: EpochGates) -> Stage[T]:
+def with_gates(stage: Stage[T], gates: EpochGates) -> Stage[T]:
     """Adds a gate above the last stages that two epochs can run at once, and above each map there.
 
     The stages further up don't overlap: the next epoch starts only once the first gate is passed.
@@ -78,11 +78,11 @@ def with_gates(stage: Stage[T], headway: EpochGates) -> Stage[T]:
     def gate(upstream: Stage[Any]) -> Stage[Any]:
         if isinstance(upstream, EpochGate):
             return upstream
-        return EpochGate(upstream, headway, name=f"end of {upstream.name}")
+        return EpochGate(upstream, gates, name=f"end of {upstream.name}")
 
     if not (isinstance(stage, UnaryStage) and _can_be_shared(stage)):
         return gate(stage)
-    upstream = with_gates(stage.upstream, headway)
+    upstream = with_gates(stage.upstream, gates)
     return replace(stage, upstream=gate(upstream) if stage.traits.maps else upstream)
 
 

@@ -39,7 +39,7 @@ class SourceQueues:
         self._taken: list[TakenItems] = []
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
-        self.handed_over: list[Any] = []
+        self.undelivered: list[Any] = []
         # Whether to put items back even beyond the queue's `maxsize`. That is for a loader whose
         # `undelivered` nobody can read, such as one that a stage has made.
         self.overfill = current_pass.get(None) is not None
@@ -50,21 +50,21 @@ class SourceQueues:
     def for_pass(self, plan: Prefetch[Any], blocking: bool) -> Prefetch[Any]:
         """The plan with its queues' items tracked, and each `ahead=` converted to samples."""
         self._loop, self._pid = None if blocking else asyncio.get_running_loop(), os.getpid()
-        loans = {queue: TakenItems(queue, kept) for queue, kept in self._kept.items()}
-        self._taken = list(loans.values())
+        taken_items = {queue: TakenItems(queue, kept) for queue, kept in self._kept.items()}
+        self._taken = list(taken_items.values())
 
         def bound(stage: Stage[Any], below: tuple[Stage[Any], ...]) -> Stage[Any]:
             if not isinstance(stage, QueueSource):
                 return stage.on_inputs(lambda part: bound(part, (*below, stage)))
             most = stage.ahead and _samples_for(stage.ahead, below)
-            return replace(stage, loans=loans[stage.queue], most_under_way=most)
+            return replace(stage, taken_items=taken_items[stage.queue], most_under_way=most)
 
         return replace(plan, upstream=tracked(bound(plan.upstream, ())))
 
     def end_pass(self) -> None:
-        loans, self._taken = self._taken, []
-        if loans:
-            self._on_loop(partial(self._take_back, loans))
+        taken_items, self._taken = self._taken, []
+        if taken_items:
+            self._on_loop(partial(self._take_back, taken_items))
 
     def close(self) -> None:
         self.overfill |= self._loop_is_elsewhere()  # `undelivered` would be filled too late.
@@ -78,19 +78,19 @@ class SourceQueues:
         self.end_pass()
         self._on_loop(self._hand_over)
 
-    def _take_back(self, loans: list[TakenItems]) -> None:
-        for each in loans:
-            each.call_in()
+    def _take_back(self, taken_items: list[TakenItems]) -> None:
+        for each in taken_items:
+            each.return_all()
             put_back(each.queue, each.kept, self.overfill)
 
     def _hand_over(self) -> None:
-        before = len(self.handed_over)
+        before = len(self.undelivered)
         for queue, kept in self._kept.items():
             put_back(queue, kept, self.overfill)
             while kept:
-                self.handed_over.append(kept.popleft())
+                self.undelivered.append(kept.popleft())
                 task_done(queue)
-        if count := len(self.handed_over) - before:
+        if count := len(self.undelivered) - before:
             logger.warning(
                 "%d items were taken from a queue and not delivered, and it has no room for them. "
                 "They are in loader.undelivered.",

@@ -45,7 +45,7 @@ class Run(Generic[T]):
         self.failed = False
         self.halted = False  # Stopped by the program's exit, and not by its consumer.
         self._feeder = feeder
-        self.pacer = Pacer(settings.guest)
+        self.pacer = Pacer(settings.on_callers_loop)
         self.finished = False
         self.loop: asyncio.AbstractEventLoop | None = None
         self._prepare = prepare

@@ -96,7 +96,7 @@ class Runner:
 
     @property
     def undelivered(self) -> list[Any]:
-        return [] if self._queues is None else self._queues.handed_over
+        return [] if self._queues is None else self._queues.undelivered
 
     def stats(self) -> Stats:
         names = dict.fromkeys([*(stage.name for stage in self.stage.chain()), *self.added_stages])
@@ -243,7 +243,7 @@ class Runner:
             format=position.format,
             stage_memory=share,
             max_skips=self._max_skips,
-            guest=not blocking,
+            on_callers_loop=not blocking,
             resources=resources,
             memo=self.memo,
             drain=drain,
@@ -260,7 +260,7 @@ class Runner:
 
     def _set_going(self, run: Run[Any]) -> None:
         lifetime = self._own_lifetime()
-        (lifetime.start_here if run.settings.guest else lifetime.start_in_background)(run)
+        (lifetime.start_here if run.settings.on_callers_loop else lifetime.start_in_background)(run)
         if self._closed:  # Another thread or a signal handler has called close() meanwhile.
             run.stop(CLOSED)
 

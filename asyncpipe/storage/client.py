@@ -34,12 +34,12 @@ class Stream(VersionedObject):
         self, start: int, end: int | None, eager: bool, claim: Claim | None = None
     ) -> Chunks:
         """The stored bytes, within the limits on open files that a wide `mix` sets."""
-        seat, holding = self.ctx.seat, self.ctx.holding
+        input_budget, reader_memory = self.ctx.input_budget, self.ctx.reader_memory
         fetch = partial(self._chunks, eager=eager)
-        if seat is not None and eager:
-            return gated(seat.crowd.reads, partial(fetch, start, end), claim)
-        if holding is not None:
-            return in_pieces(self, holding, start, end, partial(fetch, claim=None))
+        if input_budget is not None and eager:
+            return gated(input_budget.mix_budget.reads, partial(fetch, start, end), claim)
+        if reader_memory is not None:
+            return in_pieces(self, reader_memory, start, end, partial(fetch, claim=None))
         return fetch(start, end, claim)
 
     def _chunks(self, start: int, end: int | None, claim: Claim | None, eager: bool) -> Chunks:
@@ -74,11 +74,11 @@ class Stream(VersionedObject):
         """The object, with any Content-Encoding undone."""
         file = self.file
         if (file.size or 0) < 2 * PART_BYTES and cache_for(self.ctx, file) is None:
-            tries, seat = self.tries(), self.ctx.seat
-            if seat is None:
+            tries, input_budget = self.tries(), self.ctx.input_budget
+            if input_budget is None:
                 data = await self._small(tries)
             else:
-                async with seat.crowd.reads:
+                async with input_budget.mix_budget.reads:
                     data = await self._small(tries)
             if data is not None:
                 return data

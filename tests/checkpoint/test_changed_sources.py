@@ -19,7 +19,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from helpers import check_pipeline, collect, through_json
+from helpers import check_strictly, collect, through_json
 from PIL import Image
 
 import asyncpipe as ap
@@ -241,7 +241,7 @@ class Uncopyable(Reader):
 @pytest.mark.parametrize("kind", [Reader, AsyncReader, Uncopyable])
 @pytest.mark.parametrize("options", [{"chunk": 16}, {"chunk": 3}, {"buffer": 2}, {"noisy": True}])
 def test_a_state_that_leaves_something_out_is_not_relied_on(kind, options):
-    items = check_pipeline(lambda on: ap.source(kind(**options)), executors=["inline"])
+    items = check_strictly(lambda on: ap.source(kind(**options)), executors=["inline"])
     assert items == list(Reader(**options))
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import check_pipeline, record
+from helpers import check_strictly, record
 
 import asyncpipe as ap
 
@@ -62,7 +62,7 @@ def test_a_cache_that_is_made_again_from_other_files_is_refused(tmp_path):
 def test_states_are_the_same_on_every_executor(tmp_path):
     for n in range(5):
         (tmp_path / str(n)).write_text(str(n))
-    got = check_pipeline(lambda on: on.map(ap.files(tmp_path).read_bytes(), int).shuffle(3))
+    got = check_strictly(lambda on: on.map(ap.files(tmp_path).read_bytes(), int).shuffle(3))
     assert sorted(got) == list(range(5))
 
 

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 import soundfile
-from helpers import check_pipeline, plain, tar_bytes
+from helpers import check_strictly, plain, tar_bytes
 from PIL import Image
 from sample_files import CODECS
 
@@ -199,7 +199,7 @@ def test_fields_are_decoded_by_extension_on_every_executor(file_of):
         "pyd": (pickle.dumps(1),) * 2,
     }
     shard = file_of(tar_bytes((f"k.{name}", data) for name, (data, _) in fields.items()))
-    (sample,) = check_pipeline(
+    (sample,) = check_strictly(
         lambda on: shard.read_tar().decode(executor=on.executor),
         executors=["inline", "thread", "process"],
     )

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 
 import pytest
-from helpers import check_pipeline, noise, tar_bytes
+from helpers import check_strictly, noise, tar_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 from sample_files import CODECS, flipped, seeded, tar_with_links, zip_bytes
@@ -34,7 +34,7 @@ def pairs(members):
 @pytest.mark.parametrize("named", [True, False])
 def test_members_come_in_order_match_and_resume(file_of, kind, named):
     source = file_of(PACKERS[kind](MEMBERS + APPLES), f"a.{kind}" if named else "a")
-    members = check_pipeline(lambda on: source.read_archive(), executors=["inline"])
+    members = check_strictly(lambda on: source.read_archive(), executors=["inline"])
     assert pairs(members) == [(name.removeprefix("./"), data) for name, data in MEMBERS]
     assert {member.url for member in members} == {file.url for file in source}
     for match in ("*.jpg", "**/*.jpg", ["./top*", "sub/?.jpg"]):
@@ -125,7 +125,7 @@ def test_bad_members_are_skipped_one_by_one(file_of):
     for data, first in ((zipped, "'damaged' at byte 32 is damaged"), (tarred, "is a link")):
         errors = []
         pipe = file_of(data, max_record_bytes=99).read_archive(on_error=errors.append)
-        assert pairs(check_pipeline(lambda on, p=pipe: p, executors=["inline"])) == members[::3]
+        assert pairs(check_strictly(lambda on, p=pipe: p, executors=["inline"])) == members[::3]
         assert first in str(errors[0])
         assert "over the limit of 99 bytes" in str(errors[1])
 

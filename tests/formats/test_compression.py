@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import zstandard
-from helpers import check_pipeline, noise
+from helpers import check_strictly, noise
 from hypothesis import given
 from hypothesis import strategies as st
 from sample_files import CHUNK_SIZES, CODECS, flipped, in_chunks, seeded
@@ -63,7 +63,7 @@ def test_zstd_with_a_long_window_and_skippable_frames(file_of):
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_compressed_file_resumes(file_of, codec):
     pipe = file_of(CODECS[codec](b'1\n"' + b"x" * 600_000 + b'"\n3\n')).read_jsonl()
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == [1, "x" * 600_000, 3]
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == [1, "x" * 600_000, 3]
 
 
 def test_trailing_rubbish_is_damage(file_of):

@@ -3,7 +3,7 @@ import io
 import json
 
 import pytest
-from helpers import check_pipeline
+from helpers import check_strictly
 from hypothesis import given
 from hypothesis import strategies as st
 from sample_files import CHUNK_SIZES, in_chunks, seeded
@@ -28,7 +28,7 @@ def test_the_public_samples(samples, file_of):
 @pytest.mark.parametrize("delimiter", ",;\t|")
 def test_delimiters_and_encodings_are_found(file_of, delimiter, encoding):
     pipe = file_of(TABLE.replace(",", delimiter).encode(encoding)).read_csv()
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == ROWS
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_large_fields_leave_the_csv_modules_limit_alone(file_of):
     before, cell = csv.field_size_limit(), ('a "quote",' * 100 + "\n") * 200
     csv.writer(text := io.StringIO()).writerows([["a", "b"], [cell, "x" * 200_000], ["1", "2"]])
     pipe = file_of(b"A title\n" + text.getvalue().encode()).read_csv()
-    rows = check_pipeline(lambda on: pipe, executors=["inline"])
+    rows = check_strictly(lambda on: pipe, executors=["inline"])
     assert rows == [{"a": cell, "b": "x" * 200_000}, {"a": "1", "b": "2"}]
     assert csv.field_size_limit() == before < 200_000
 

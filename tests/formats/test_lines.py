@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from helpers import check_pipeline, record, tar_bytes
+from helpers import check_strictly, record, tar_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 from sample_files import CHUNK_SIZES, in_chunks, seeded, zip_bytes
@@ -31,7 +31,7 @@ FILLER = "." * 70_000
 )
 def test_lines(file_of, data, lines):
     pipe = file_of(data).read_lines()
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == lines
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == lines
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -91,7 +91,7 @@ def test_a_bad_line_is_named_or_skipped_by_itself(file_of, line, message):
     loader = skipping.loader()
     assert list(loader) == [1, 2, 3]
     assert loader.stats()["read_jsonl"].skipped == 1
-    assert sorted(check_pipeline(lambda on: skipping.shuffle(2), executors=["inline"])) == [1, 2, 3]
+    assert sorted(check_strictly(lambda on: skipping.shuffle(2), executors=["inline"])) == [1, 2, 3]
 
 
 def test_brackets_in_strings_and_side_by_side_are_not_depth(file_of):

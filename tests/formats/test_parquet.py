@@ -6,7 +6,7 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import check_pipeline, noise, record, run_script
+from helpers import check_strictly, noise, record, run_script
 from sample_files import flipped
 
 import asyncpipe as ap
@@ -38,7 +38,7 @@ def test_the_public_samples(samples):
 @pytest.mark.parametrize("wrap", [bytes, gzip.compress])
 def test_nested_rows_resume_at_every_step(file_of, wrap):
     pipe = file_of(wrap(parquet_bytes(ROWS, row_group_size=3))).read_parquet()
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == ROWS
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == ROWS
 
 
 def test_rows_come_from_every_store(store):
@@ -118,7 +118,7 @@ def test_a_damaged_or_huge_row_group_is_skipped_by_itself(file_of):
     with pytest.raises(ap.FormatError, match=r"Row group 1, at byte \d+, can't be read"):
         list(source.read_parquet())
     pipe = source.read_parquet(on_error="skip")
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == rows[::2]
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == rows[::2]
 
 
 def test_a_file_replaced_before_a_resume_is_refused(server):

@@ -7,7 +7,7 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import check_pipeline, run_script
+from helpers import check_strictly, run_script
 
 import asyncpipe as ap
 
@@ -117,7 +117,7 @@ def test_a_refusal_takes_the_same_rows_after_any_resume(file_of):
     column = lists(repeated(3, 3000), 1, 1, 1, 3000)
     data = parquet_bytes(column, data_page_size=1, write_batch_size=1)
     pipe = file_of(data).read_parquet(on_error="skip")
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == [{"a": ["x"]}] * 3
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == [{"a": ["x"]}] * 3
 
 
 @VERSIONS

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 import torch
 import webdataset
-from helpers import check_pipeline, keys, noise, shard_bytes, tar_bytes, write_shards
+from helpers import check_strictly, keys, noise, shard_bytes, tar_bytes, write_shards
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_files import CHUNK_SIZES, CODECS, flipped, in_chunks, seeded, tar_with_links
@@ -60,7 +60,7 @@ def test_names_are_keyed_as_webdataset_keys_them(tmp_path, dialect):
     members = [(name, name.encode()) for name in [*names, f"{long}.cls", "last.cls"]]
     (tmp_path / "0.tar").write_bytes(tar_bytes(members, format=dialect))
     pipe = ap.files(tmp_path).read_tar().map(lambda s: {k: s[k] for k in s if k != "__url__"})
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == [
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == [
         {"__key__": "./a", "jpg": b"./a.JPG", "seg.png": b"./a.seg.png"},
         {"__key__": "v1.2/b", "txt": b"v1.2/b.txt"},
         {"__key__": long, "cls": f"{long}.cls".encode()},
@@ -97,7 +97,7 @@ def test_fields(read):
 def test_compressed_shards_of_several_frames_are_known_by_content_and_resume(tmp_path, codec):
     data = shard_bytes(0, 5, 70_000)
     (tmp_path / "0.tar").write_bytes(CODECS[codec](data[:5000]) + CODECS[codec](data[5000:]))
-    samples = check_pipeline(lambda on: ap.files(tmp_path).read_tar(), executors=["inline"])
+    samples = check_strictly(lambda on: ap.files(tmp_path).read_tar(), executors=["inline"])
     assert keys(samples) == [f"0-{n}" for n in range(5)]
 
 
@@ -132,7 +132,7 @@ def test_files_take_turns_and_a_free_slot_takes_the_next_file(tmp_path):
 
     def order(interleave):
         pipe = ap.files(tmp_path).read_tar(interleave=interleave)
-        return " ".join(keys(check_pipeline(lambda on: pipe, executors=["inline"])))
+        return " ".join(keys(check_strictly(lambda on: pipe, executors=["inline"])))
 
     assert order(None) == "0-0 0-1 0-2 0-3 1-0 3-0 3-1 4-0"
     assert order(2) == "0-0 1-0 0-1 3-0 0-2 3-1 0-3 4-0"
@@ -153,7 +153,7 @@ def test_shards_named_by_a_stream_with_a_cut_one_skipped_resume(tmp_path):
         return on.map(paths.read_tar(interleave=2, on_error="skip"), dict).shuffle(3)
 
     whole = [f"{shard}-{n}" for shard, count in enumerate([2, 2, 3, 2]) for n in range(count)]
-    assert sorted(keys(check_pipeline(build))) == whole
+    assert sorted(keys(check_strictly(build))) == whole
 
 
 @pytest.mark.slow
@@ -241,7 +241,7 @@ def test_a_bad_sample_is_skipped_by_itself_and_resumes(file_of):
     words = ["again", "is a link", "over the limit", "over the limit", "not adjacent"]
     assert all(word in str(error) for word, error in zip(words, errors, strict=True))
     for stage in (pipe, pipe.shuffle(2)):
-        assert len(check_pipeline(lambda on, stage=stage: stage, executors=["inline"])) == 4
+        assert len(check_strictly(lambda on, stage=stage: stage, executors=["inline"])) == 4
 
 
 def test_members_sorted_by_extension_are_reported_however_far_apart(file_of):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import released_archives
-from helpers import ROOT, check_pipeline, keys, noise, record, tar_bytes
+from helpers import ROOT, check_strictly, keys, noise, record, tar_bytes
 from sample_files import CODECS, in_chunks, tar_with_links, zip_bytes
 
 import asyncpipe as ap
@@ -68,7 +68,7 @@ def test_gnu_tars_hard_links_read_as_copies_do(file_of, tmp_path, duplicates, di
     assert extracted(linked, tmp_path / "out") == dict(expected)
     assert pairs(linked.read_archive(match="c.*")) == [("c.cls", b"7"), ("c.jpg", b"J")]
     assert fields(linked.read_tar()) == fields(copies.read_tar())
-    only_jpg = check_pipeline(lambda on: linked.read_tar(fields=["jpg"]), executors=["inline"])
+    only_jpg = check_strictly(lambda on: linked.read_tar(fields=["jpg"]), executors=["inline"])
     assert fields(only_jpg) == fields(copies.read_tar(fields=["jpg"]))
 
 

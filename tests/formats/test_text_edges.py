@@ -9,7 +9,7 @@ import sqlite3
 
 import pytest
 import zstandard
-from helpers import ROOT, check_pipeline, record
+from helpers import ROOT, check_strictly, record
 from released_text import pipeline
 
 import asyncpipe as ap
@@ -95,7 +95,7 @@ def test_a_first_row_that_is_cut_is_only_a_bad_line(file_of, cut, count):
 def test_spaces_after_every_delimiter_are_dropped(file_of, delimiter, above):
     text = 'path, who, n\na, Ana B, 1\nb,   "Bo,\n Jr", 2\r\nc, " Cy",\nd,, 4\n'
     pipe = file_of((above + text.replace(",", delimiter)).encode()).read_csv()
-    rows = check_pipeline(lambda on: pipe, executors=["inline"])
+    rows = check_strictly(lambda on: pipe, executors=["inline"])
     assert [list(row.values()) for row in rows] == [
         ["a", "Ana B", "1"],
         ["b", f"Bo{delimiter}\n Jr", "2"],

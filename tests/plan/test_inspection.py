@@ -11,7 +11,7 @@ from multiprocessing import get_context
 
 import pytest
 import torch
-from helpers import ROOT, check_pipeline, script
+from helpers import ROOT, check_strictly, script
 
 import asyncpipe as ap
 
@@ -119,7 +119,7 @@ def test_a_pool_of_ones_own(kind):
             executor = pool if on.executor == "thread" else "inline"
             return ap.source(range(3)).map(lambda n: ap.rng().random(), executor=executor)
 
-        assert len(check_pipeline(build, executors=["inline", "thread"])) == 3
+        assert len(check_strictly(build, executors=["inline", "thread"])) == 3
 
 
 def test_every_operator_pickles_with_its_lambdas(tmp_path):

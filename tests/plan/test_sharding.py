@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 import torch.utils.data
-from helpers import check_pipeline, keys, shard_bytes, write_shards
+from helpers import check_strictly, keys, shard_bytes, write_shards
 
 import asyncpipe as ap
 
@@ -198,7 +198,7 @@ def test_a_share_resumes_at_every_step(tmp_path, listed):
         files = ap.files(paths).shuffle() if listed else ap.source(lambda: paths)
         return on.map(files.read_tar(interleave=2).shuffle(3), lambda s: s["__key__"]).batch(2)
 
-    assert check_pipeline(build, rank=1, world_size=3)
+    assert check_strictly(build, rank=1, world_size=3)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import pytest
-from helpers import EXECUTORS, On, check_pipeline
+from helpers import EXECUTORS, On, check_strictly
 
 import asyncpipe as ap
 
@@ -154,7 +154,7 @@ def test_max_wait_sends_a_short_batch_but_never_an_empty_one():
 
     asyncio.run(main())
     pipe = ap.source(range(5)).batch(2, max_wait=1000)
-    assert check_pipeline(lambda on: on.map(pipe, sum)) == [1, 5, 4]
+    assert check_strictly(lambda on: on.map(pipe, sum)) == [1, 5, 4]
     got = []
     with pytest.raises(ap.StageError):
         got.extend(ap.source([1, 0]).map(lambda n: 1 // n).batch(9, max_wait=1000))

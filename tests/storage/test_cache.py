@@ -8,7 +8,7 @@ import subprocess
 
 import fsspec
 import pytest
-from helpers import ROOT, check_pipeline, eventually, noise, run_script, script, shard_bytes
+from helpers import ROOT, check_strictly, eventually, noise, run_script, script, shard_bytes
 from servers import CUT, STALL_IN_BODY, Server
 from stores import REMOTE, on
 
@@ -106,7 +106,7 @@ def test_an_entry_of_another_size_than_its_object_is_dropped(server, tmp_path):
 def test_resuming_is_exact_with_the_cache(server, tmp_path):
     urls = [server.put(f"{n}.tar", shard_bytes(n, 3, 600_000)) for n in range(2)]
     pipe = ap.files(urls, storage=ap.Storage(cache=tmp_path)).read_tar()
-    samples = check_pipeline(lambda on: pipe, executors=["inline"])
+    samples = check_strictly(lambda on: pipe, executors=["inline"])
     assert samples == list(ap.files(urls).read_tar())
 
 

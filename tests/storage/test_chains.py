@@ -10,7 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 from fsspec.archive import AbstractArchiveFileSystem
-from helpers import check_pipeline, keys, noise, shard_bytes, tar_bytes
+from helpers import check_strictly, keys, noise, shard_bytes, tar_bytes
 from sample_files import zip_bytes
 from stores import on
 
@@ -103,7 +103,7 @@ def test_shards_in_an_archive_take_turns_and_resume(tmp_path, name):
     shards = [(f"{n}.bin", shard_bytes(n, 2, 20_000)) for n in range(3)]
     (tmp_path / name).write_bytes(PACK[name](shards))
     pipe = ap.files(chain(name, tmp_path)).read_tar(interleave=3)
-    samples = check_pipeline(lambda on: pipe, executors=["inline"])
+    samples = check_strictly(lambda on: pipe, executors=["inline"])
     assert keys(samples) == [f"{shard}-{n}" for n in range(2) for shard in range(3)]
 
 

@@ -19,7 +19,7 @@ import trustme
 import zstandard
 from fsspec.asyn import AsyncFileSystem
 from helpers import (
-    check_pipeline,
+    check_strictly,
     collect,
     keys,
     noise,
@@ -66,7 +66,7 @@ def test_read_bytes(store):
 )
 def test_shards_stream_and_resume(store):
     store.put(**{f"{n}.tar": shard_bytes(n, 3) for n in range(3)})
-    samples = check_pipeline(
+    samples = check_strictly(
         lambda on: store.files("{0..2}.tar").shuffle().read_tar(), executors=["inline"]
     )
     assert sorted(keys(samples)) == [f"{s}-{n}" for s in range(3) for n in range(3)]
@@ -112,7 +112,7 @@ def test_read_bytes_of_a_field_takes_paths_and_can_skip(tmp_path):
     (tmp_path / "a").write_bytes(b"A")
     rows = [{"file": tmp_path / name, "n": n} for n, name in enumerate("aba")]
     pipe = ap.source(rows).read_bytes(field="file", on_error="skip")
-    assert check_pipeline(lambda on: on.map(pipe, dict)) == [{"file": b"A", "n": n} for n in (0, 2)]
+    assert check_strictly(lambda on: on.map(pipe, dict)) == [{"file": b"A", "n": n} for n in (0, 2)]
 
 
 def test_a_reader_given_something_else_says_what_it_takes():
@@ -142,7 +142,7 @@ def test_connections_are_kept_between_epochs(server):
 def test_a_shard_stored_with_a_content_encoding_resumes(server):
     server.headers["Content-Encoding"] = "gzip"
     files = ap.files(server.put("0.tar", gzip.compress(shard_bytes(0, 4))))
-    assert len(check_pipeline(lambda on: files.read_tar(), executors=["inline"])) == 4
+    assert len(check_strictly(lambda on: files.read_tar(), executors=["inline"])) == 4
     assert list(files.read_bytes()) == [shard_bytes(0, 4)]
 
 

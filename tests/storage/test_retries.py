@@ -9,7 +9,7 @@ from email.utils import formatdate
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from helpers import check_pipeline, keys, noise, shard_bytes
+from helpers import check_strictly, keys, noise, shard_bytes
 from servers import CUT, FAULTS, RESET, STALL, STALL_IN_BODY
 from stores import HTTP_AND_S3, REMOTE, on, slow_but
 
@@ -134,7 +134,7 @@ def test_a_body_that_never_gets_further_is_an_error(server):
 def test_a_server_that_ignores_ranges_still_resumes_exactly(server):
     server.honours_ranges = False
     pipe = ap.files(server.put("0.tar", shard_bytes(0, 4, 300_000))).read_tar()
-    assert len(check_pipeline(lambda on: pipe, executors=["inline"])) == 4
+    assert len(check_strictly(lambda on: pipe, executors=["inline"])) == 4
 
 
 def test_a_chain_that_calls_a_fault_not_found_is_tried_again(server):

@@ -46,7 +46,7 @@ class On:
         return out_of_step, {"concurrency": 5}
 
 
-def check_pipeline(build, *, executors=EXECUTORS, seed=7, **place):
+def check_strictly(build, *, executors=EXECUTORS, seed=7, **place):
     """`ap.testing.check_pipeline` of `build(on)`, with stricter rules for our own operators.
 
     Every resume is read to its end, and must save the very states that the first run did. On each

@@ -108,8 +108,8 @@ class Pacer:
     In each iteration of the loop, all of a pass's tasks together get one time slice.
     """
 
-    def __init__(self, guest: bool) -> None:
-        self._slice = _GUEST_SLICE_SECONDS if guest else _OWN_SLICE_SECONDS
+    def __init__(self, on_callers_loop: bool) -> None:
+        self._slice = _GUEST_SLICE_SECONDS if on_callers_loop else _OWN_SLICE_SECONDS
         self.deadline = 0.0
         self._renewing = False
 

@@ -19,7 +19,7 @@ class BudgetedExecutor:
         """With `gated`, each call also takes one of the slots in `MixBudget.calls`."""
         self._inner = inner
         self._budget = budget
-        self._gate = budget.crowd.calls if gated else nullcontext()
+        self._gate = budget.mix_budget.calls if gated else nullcontext()
         self._result_bytes = 0
 
     @property

@@ -132,7 +132,7 @@ class ThreadExecutor:
         self.look_ahead = look_ahead
         self.chunk = 1
         # In a wide mix every input would pay for a slow ramp, and chunks are capped there anyway.
-        self._growth = 2 if ctx.seat is None else 16
+        self._growth = 2 if ctx.input_budget is None else 16
         self._key = ctx.key
         self._call = call
         self._batched = job.batched

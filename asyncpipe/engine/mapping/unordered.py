@@ -31,7 +31,7 @@ class Unordered:
                     self._gaps = {held[1]: held for held in self._reader.held}
                 yield item
 
-    def hand_on(self, before: Point, after: Point) -> Cursor:
+    def mark_delivered(self, before: Point, after: Point) -> Cursor:
         """Marks the input between these points as delivered, and gives the cursor after it."""
         furthest = self._furthest or self._reader.end
         for number in range(furthest[1], after[1]):

@@ -74,8 +74,8 @@ class Mix(Combine[T]):
             return float((size + jitter) / self.weights[number])
 
         dues = [(due(number), number) for number, weight in enumerate(self.weights) if weight]
-        state = MixState(sum(self.weights), ctx.seat)
-        budget = self._budget(ctx) if ctx.seat is None else ctx.seat.crowd
+        state = MixState(sum(self.weights), ctx.input_budget)
+        budget = self._budget(ctx) if ctx.input_budget is None else ctx.input_budget.mix_budget
         inputs = {}
         for _, n in dues:
             own = ctx.for_input(InputBudget(budget, state, n, self.weights[n])) if budget else ctx

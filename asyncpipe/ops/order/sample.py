@@ -135,8 +135,8 @@ class Sampled(View[T], Seeded[T]):
         if self.traits.shuffles and not self.is_torchs:
             # It may use the global generators, and we seed those only in a worker. The name has
             # the rank, since `for_rank` gives each its own sampler.
-            parcel = remote_job(ctx, f"{self.name} on {ctx.rank_info}", job)
-            run = partial(pool_for(ctx.resources, self.name, 1).run, parcel)
+            remote = remote_job(ctx, f"{self.name} on {ctx.rank_info}", job)
+            run = partial(pool_for(ctx.resources, self.name, 1).run, remote)
         task = [((seed, epoch), ("", "", 0 if ctx.in_format_2_epoch else self.salt, 0))]
         (order,) = (await ctx.threads.run(run or job.run, ctx.key, task)).outcomes
         if type(order) is Failure:

@@ -31,8 +31,8 @@ async def extracted(threads: Threads, archive: str, end_marker: bool) -> str:
     for _ in range(TRIES):
         if (folder := await threads.run(_find, archive)) is not None:
             return folder
-        async with LockedDraft(threads, archive + ".part") as turn:
-            await turn.run(_extract, archive, end_marker, turn)
+        async with LockedDraft(threads, archive + ".part") as lock:
+            await lock.run(_extract, archive, end_marker, lock)
     raise StorageError(f"Could not extract {archive}: something else keeps deleting its folder.")
 
 
@@ -40,8 +40,8 @@ async def check_released_folder(threads: Threads, archive: str) -> None:
     """Has the archive extracted again if its folder lacks files. Release 0.1.0 could lose some when
     several nodes extracted at once."""
     if await threads.run(_is_unchecked, archive):
-        async with LockedDraft(threads, archive + ".part") as turn:
-            await turn.run(_check, archive, turn)
+        async with LockedDraft(threads, archive + ".part") as lock:
+            await lock.run(_check, archive, lock)
 
 
 def _is_unchecked(archive: str) -> bool:
@@ -54,13 +54,13 @@ def _is_unchecked(archive: str) -> bool:
     )
 
 
-def _check(_: Draft, archive: str, turn: LockedDraft) -> None:
+def _check(_: Draft, archive: str, lock: LockedDraft) -> None:
     with open(archive, "rb") as copy:
         if not _is_unchecked(archive):  # Another process was first.
             return
-        if is_whole(copy, archive + EXTRACTED, lambda: turn.leaving):
+        if is_whole(copy, archive + EXTRACTED, lambda: lock.leaving):
             write_metadata(archive, copy.fileno(), WHOLE, "")
-        elif not turn.leaving:
+        elif not lock.leaving:
             logger.warning(
                 "%s lacks files, so its archive is extracted again.", archive + EXTRACTED
             )
@@ -99,7 +99,7 @@ def _folders(archive: str) -> list[str]:
     return [path for path in paths if os.path.isdir(path)]
 
 
-def _extract(draft: Draft, archive: str, end_marker: bool, turn: LockedDraft) -> None:
+def _extract(draft: Draft, archive: str, end_marker: bool, lock: LockedDraft) -> None:
     """May return with no folder made, if another process interfered. The caller tries again."""
     touched = time.monotonic()
 
@@ -108,7 +108,7 @@ def _extract(draft: Draft, archive: str, end_marker: bool, turn: LockedDraft) ->
         if time.monotonic() > touched + _TOUCH_SECONDS:
             touched = time.monotonic()
             draft.touch()
-        return turn.leaving
+        return lock.leaving
 
     with open(archive, "rb") as copy:
         if os.path.isdir(folder := _folder_of(archive, copy)):  # Another process was first.

@@ -63,7 +63,7 @@ class Interleave(UnaryStage[T]):
 
     def bytes_per_file(self, ctx: Context) -> int:
         """What each open file may fetch ahead by itself, beside its queue of records."""
-        return 0 if ctx.holding is not None else ctx.stage_memory // 2 // self.open_files
+        return 0 if ctx.reader_memory is not None else ctx.stage_memory // 2 // self.open_files
 
     @property
     def open_files(self) -> int:
@@ -222,7 +222,7 @@ class _Opener:
         self._latest: Point | None = None  # After the last file taken, if one has been.
         ahead = ctx.scaled(stage.open_files - stage.width)
         self._files = stage.width + ahead
-        share = ctx.stage_memory if ctx.seat is None else ctx.stage_memory // 4
+        share = ctx.stage_memory if ctx.input_budget is None else ctx.stage_memory // 4
         self._max_bytes = min(_BYTES_AHEAD, share) // self._files
         self._opened: Queue[_ActiveFile] = Queue(ahead, sys.maxsize, StageCounters())
         scope.spawn(self._opened.fill_and_end, self._open_each())
@@ -249,7 +249,7 @@ class _Opener:
             async for value, (before, after), origin in items:
                 stats = self._ctx.stats[self._stage.name]
                 records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
-                wanted = None if self._ctx.seat is None else asyncio.Event()
+                wanted = None if self._ctx.input_budget is None else asyncio.Event()
                 bookmark = self._bookmarks.get(before[1])
                 close = self._scope.spawn(self._read, value, bookmark, records, wanted)
                 url = ""

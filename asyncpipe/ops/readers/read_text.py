@@ -60,8 +60,8 @@ class _ReadText(Interleave[T]):
         offset, version, compressed, number, encoding, newline, layout = bookmark or _START
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain, limit = Plain(stream, compressed), file.storage.max_record_bytes or MAX_LINE_BYTES
-        if ctx.holding is not None:
-            ctx.holding.head_bytes = HEAD_BYTES
+        if ctx.reader_memory is not None:
+            ctx.reader_memory.head_bytes = HEAD_BYTES
         if bookmark is not None:
             encoding, layout = await self.resumed(ctx, stream, encoding, newline, layout)
         async with aclosing(plain.chunks(offset)) as raw:

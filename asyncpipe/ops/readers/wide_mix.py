@@ -36,13 +36,13 @@ async def read_within_budget(
     A waiting reader holds memory, such as a decompressor or a row group. If the mix has no room
     for that, the reader is closed, and later reopened at its bookmark as it would be on a resume.
     """
-    assert ctx.seat is not None
-    crowd, holding = ctx.seat.crowd, ReaderMemory(ctx.seat, files)
-    ctx = ctx.for_file(holding) if crowd.reads_in_pieces else ctx
-    rereads, record_bytes = 0, crowd.record_bytes
+    assert ctx.input_budget is not None
+    mix_budget, reader_memory = ctx.input_budget.mix_budget, ReaderMemory(ctx.input_budget, files)
+    ctx = ctx.for_file(reader_memory) if mix_budget.reads_in_pieces else ctx
+    rereads, record_bytes = 0, mix_budget.record_bytes
     while True:
         # If even one record is over this file's budget, read nothing until it is needed.
-        if record_bytes > holding.memory and not into.starved():
+        if record_bytes > reader_memory.memory and not into.starved():
             wanted.clear()
             await wanted.wait()
         record_bytes = 0
@@ -52,18 +52,20 @@ async def read_within_budget(
                 aclosing(records_of(ctx, file, bookmark)) as records,
             ):
                 if rereads:  # Few files may reopen at once. The permit is released before a wait.
-                    await permit.enter_async_context(crowd.rereads)
+                    await permit.enter_async_context(mix_budget.rereads)
                 async for record, bookmark, version in records:
                     has_room = into.put((record, bookmark, (version,)))
                     can_close = (
-                        bookmark is not None and type(record) is not BadRecord and holding.reopens
+                        bookmark is not None
+                        and type(record) is not BadRecord
+                        and reader_memory.reopens
                     )
-                    if not has_room and crowd.reads_in_pieces:
-                        crowd.record_bytes = record_bytes = estimate_size(record)
-                    holding.fruitful = True
+                    if not has_room and mix_budget.reads_in_pieces:
+                        mix_budget.record_bytes = record_bytes = estimate_size(record)
+                    reader_memory.gave_record = True
                     del record
                     if not has_room or len(into) >= ctx.scaled(RECORDS_AHEAD):
-                        fits = record_bytes <= holding.memory and holding.may_stay()
+                        fits = record_bytes <= reader_memory.memory and reader_memory.may_stay()
                         if not fits and not has_room and can_close:
                             break
                         if fits or not has_room:
@@ -78,12 +80,12 @@ async def read_within_budget(
                 raise replaced(redact(file.url)) from None
             raise
         finally:
-            holding.release()
+            reader_memory.release()
         await into.wait_until_empty()
-        if (rereads := rereads + 1) == _REREADS_TO_WARN and crowd.name not in ctx.memo.warned:
-            ctx.memo.warned.add(crowd.name)
+        if (rereads := rereads + 1) == _REREADS_TO_WARN and mix_budget.name not in ctx.memo.warned:
+            ctx.memo.warned.add(mix_budget.name)
             logger.warning(
                 "'%s' has too little memory to keep all its files open, and rereads parts of them, "
                 "which is slow. Raise the loader's memory=, or give mix() fewer inputs.",
-                crowd.name,
+                mix_budget.name,
             )

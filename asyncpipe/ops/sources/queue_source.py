@@ -26,7 +26,7 @@ class QueueSource(Stage[T]):
     queue: "asyncio.Queue[Any]"
     ahead: int | None = None  # How many of the consumer's items may be prepared in advance.
     # Set for each pass: the items that it has taken, and `ahead` converted to samples.
-    loans: TakenItems | None = None
+    taken_items: TakenItems | None = None
     most_under_way: int | None = None
 
     traits = Traits(Flow.SOURCE, resume=Resume.NEVER)
@@ -44,33 +44,33 @@ class QueueSource(Stage[T]):
         return self
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        if not ctx.guest:
+        if not ctx.on_callers_loop:
             raise Error("An asyncio.Queue belongs to your loop. Read this pipeline by `async for`.")
-        loans, most, under_way = self.loans, self.most_under_way, InFlightCount()
-        assert loans is not None
+        taken_items, most, under_way = self.taken_items, self.most_under_way, InFlightCount()
+        assert taken_items is not None
         counted_in = () if most is None else (under_way,)
         # A drain reads only what was queued when it began, so producers can't prolong it.
         backlog = None
         with Interruptible(ctx.drain, ctx.spawn) as waits:
             for number in count():
                 if most is not None and under_way.count >= most:
-                    await under_way.fell.wait(lambda: under_way.count < most)
+                    await under_way.decreased.wait(lambda: under_way.count < most)
                 if ctx.drain.asked:
-                    waiting = len(loans.kept) + self.queue.qsize()
+                    waiting = len(taken_items.kept) + self.queue.qsize()
                     backlog = waiting if backlog is None else min(backlog - 1, waiting)
-                if backlog == 0 or loans.closed:
+                if backlog == 0 or taken_items.closed:
                     return
                 try:
-                    value = await self._get(loans.kept, waits)
+                    value = await self._get(taken_items.kept, waits)
                 except (_SHUT_DOWN, DrainedError):
                     return
-                if (key := loans.add(value)) is None:
+                if (key := taken_items.add(value)) is None:
                     return
                 origin = ("", "", self.input, number, *ctx.laps)
                 yield (
                     value,
                     number + 1,
-                    Claim(origin, (), counted_in, partial(loans.delivered, key)),
+                    Claim(origin, (), counted_in, partial(taken_items.delivered, key)),
                 )
 
     async def _get(self, kept: deque[Any], waits: Interruptible) -> Any:

@@ -33,7 +33,7 @@ class TakenItems:
         if self._undelivered.pop(number, None) is not None:
             task_done(self.queue)
 
-    def call_in(self) -> None:
+    def return_all(self) -> None:
         """Moves all to `kept`. A dict whose fields a map has changed is restored from its copy."""
         self.closed = True
         while self._undelivered:

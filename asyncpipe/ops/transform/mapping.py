@@ -231,7 +231,7 @@ class Map(UnaryStage[T]):
         async with aclosing(self._outcomes(ctx, items)) as outcomes:
             async for outcome, position, origin in outcomes:
                 if unordered is not None:
-                    position = unordered.hand_on(*position)
+                    position = unordered.mark_delivered(*position)
                 if ctx.skip_again and skipper.skips_again(origin):
                     continue
                 if (kind := type(outcome)) is Failure:
@@ -246,7 +246,7 @@ class Map(UnaryStage[T]):
                 skipper.in_a_row = 0
                 if kind is Dropped:
                     release(origin)
-                elif ctx.seat is None:
+                elif ctx.input_budget is None:
                     yield outcome, skipper.mark(position) if skipper.log else position, origin
                 else:  # Keep no reference to it: in a wide mix, thousands of those would add up.
                     box, outcome = [outcome], None
@@ -297,11 +297,11 @@ class Map(UnaryStage[T]):
         if self.executor == DEBUG:
             outcomes = _one_by_one(executor, items)
         else:
-            if ctx.seat is not None:
+            if ctx.input_budget is not None:
                 gated = (
                     self.executor == "inline" and self.may_overload
                 )  # Reads have their own gate.
-                executor = BudgetedExecutor(executor, ctx.seat, gated)
+                executor = BudgetedExecutor(executor, ctx.input_budget, gated)
             ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
             outcomes = calls.outcomes(items, begun)
@@ -311,12 +311,12 @@ class Map(UnaryStage[T]):
         if self.executor == "process":
             size = self.concurrency or machine.default_workers()
             owner = pool_owner(ctx.resources, self.name, self.input, size)
-            pool, parcel = pool_for(ctx.resources, owner, size), remote_job(ctx, self.name, job)
+            pool, remote = pool_for(ctx.resources, owner, size), remote_job(ctx, self.name, job)
             for _ in range(pool.missing):
-                ctx.threads.submit(pool.start_one, parcel)
+                ctx.threads.submit(pool.start_one, remote)
             if size == 1:
-                return OrderedExecutor(ctx, job, pool, parcel, owner)
-            call = partial(pool.run, parcel)
+                return OrderedExecutor(ctx, job, pool, remote, owner)
+            call = partial(pool.run, remote)
             return ThreadExecutor(
                 ctx, job, call, TASKS_PER_WORKER * size, LOOK_AHEAD_PER_WORKER * size, owner=owner
             )
@@ -329,9 +329,9 @@ class Map(UnaryStage[T]):
         size = self.concurrency or workers or min(32, machine.cores() + 4)
         run: Callable[[PassKey, Task], Report] = with_callers_settings(job.run)
         if isinstance(given := self.executor, futures.Executor):
-            parcel = remote_job(ctx, self.name, job, host=host_of(given))
+            remote = remote_job(ctx, self.name, job, host=host_of(given))
             run = ctx.resources.get(f"pool of {self.name}", lambda: ExternalPool(given)).call(
-                parcel
+                remote
             )
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
@@ -367,7 +367,7 @@ class Map(UnaryStage[T]):
                     slow_calls += 1
                     if slow_calls == _SLOW_CALLS_TO_WARN:
                         self._warn_of_blocking(ctx, elapsed)
-                if ctx.seat is None:
+                if ctx.input_budget is None:
                     yield outcome, cursor, origin
                 else:
                     box, outcome, value = [outcome], None, None
@@ -383,7 +383,7 @@ class Map(UnaryStage[T]):
                     yield item
 
     def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
-        if ctx.guest and not is_async(self.fn) and self.name not in ctx.memo.warned:
+        if ctx.on_callers_loop and not is_async(self.fn) and self.name not in ctx.memo.warned:
             ctx.memo.warned.add(self.name)
             warnings.warn(
                 f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "

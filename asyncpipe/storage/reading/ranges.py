@@ -52,7 +52,9 @@ class ParallelRead:
         self._direct = Transfer(obj, start, end)
         self._standby: StandbyRequest | None = None  # Owns `_direct` while parts are being read.
         self._parts: deque[_PartInFlight] = deque()
-        is_tight = obj.ctx.seat is not None and obj.ctx.seat.crowd.reads_in_pieces
+        is_tight = (
+            obj.ctx.input_budget is not None and obj.ctx.input_budget.mix_budget.reads_in_pieces
+        )
         self._max_parts = 1 if is_tight else obj.file.storage.ranges
         self._window = self._max_parts if eager else 0
         self._measured_from = start, perf_counter()

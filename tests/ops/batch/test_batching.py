@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, check_pipeline, plain
+from helpers import ROOT, check_strictly, plain
 
 import asyncpipe as ap
 
@@ -19,7 +19,7 @@ def draw(item):
 
 def test_unbatch_gives_the_samples_back_with_their_origins():
     source = ap.source(range(5))
-    assert check_pipeline(lambda on: on.map(source, abs).batch(2).unbatch()) == list(range(5))
+    assert check_strictly(lambda on: on.map(source, abs).batch(2).unbatch()) == list(range(5))
     with pytest.raises(ap.StageError, match="on item 3: Zero"):
         list(source.batch(2).unbatch().map(lambda n: 1 / (n - 3)))
     pairs = [(1, "a"), (2, "b"), (3, "c")]
@@ -35,7 +35,7 @@ def test_unbatch_gives_the_samples_back_with_their_origins():
 )
 def test_bucket(options):
     words = ["x" * n for n in (1, 9, 2, 8, 3, 30, 1, 7, 4, 2, 5)]
-    batches = check_pipeline(
+    batches = check_strictly(
         lambda on: on.map(ap.source(words), str).bucket(len, buffer=5, **options)
     )
     assert sorted(word for batch in batches for word in batch) == sorted(words)
@@ -69,7 +69,7 @@ def test_buckets_waste_little_and_come_in_a_new_order_each_epoch():
     ],
 )
 def test_pack(options, rows, skipped):
-    got = check_pipeline(lambda on: on.map(ap.source(SEQUENCES), list).pack(5, **options))
+    got = check_strictly(lambda on: on.map(ap.source(SEQUENCES), list).pack(5, **options))
     assert [row["input_ids"].tolist() for row in got] == rows
     loader = ap.source(SEQUENCES).pack(5, **options).loader()
     assert (len(list(loader)), loader.stats()["pack"].skipped) == (len(rows), skipped)
@@ -97,7 +97,7 @@ def test_map_each_is_the_same_on_every_executor():
             return batches.map_each(later, field="n")
         return batches.map_each(draw, field="n", executor=on.executor)
 
-    samples = [sample["n"] for batch in check_pipeline(build) for sample in batch]
+    samples = [sample["n"] for batch in check_strictly(build) for sample in batch]
     assert [n for n, _ in samples] == list(range(5))
     assert len({number for _, number in samples}) == 5
 
@@ -112,7 +112,7 @@ def test_batch_size_maps_lists_and_stays_indexed():
     def build(on):
         return on.map(ap.source(range(7)), lambda ns: [-n for n in ns], batch_size=3).shuffle()
 
-    assert sorted(check_pipeline(build)) == list(range(-6, 1))
+    assert sorted(check_strictly(build)) == list(range(-6, 1))
     sizes = ap.source([{"n": 0}] * 7).map(lambda ns: [len(ns)] * len(ns), field="n", batch_size=3)
     assert [sample["n"] for sample in sizes] == [3] * 6 + [1]
     assert list(ap.source(range(5)).filter(lambda ns: np.array(ns) > 2, batch_size=2)) == [3, 4]
@@ -125,7 +125,7 @@ def test_batch_size_blames_and_skips_only_the_bad_sample():
     source = ap.source([1, 2, 0, 4, 5])
     with pytest.raises(ap.StageError, match="on item 2: Zero"):
         list(source.map(invert, batch_size=4))
-    got = check_pipeline(lambda on: on.map(source, invert, batch_size=4, on_error="skip"))
+    got = check_strictly(lambda on: on.map(source, invert, batch_size=4, on_error="skip"))
     assert got == [1, 0.5, 0.25, 0.2]
     with pytest.raises(ap.StageError, match="a list of 4 gave 1 results"):
         list(source.map(lambda numbers: [0], batch_size=4))
@@ -140,7 +140,7 @@ def test_padding_with_lengths(make):
     def build(on):
         return on.map(ap.source(samples), dict).batch(2).collate(pad=-1, lengths=True)
 
-    (batch,) = check_pipeline(build, executors=["inline", "process"])
+    (batch,) = check_strictly(build, executors=["inline", "process"])
     expected = {"ids": [[1, 2, 3], [4, -1, -1]], "ids_lengths": [3, 1], "n": [1, 1]}
     assert plain(batch) == plain(
         {k: torch.tensor(v) for k, v in expected.items()} | {"s": ["x"] * 2}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, check_pipeline, plain
+from helpers import ROOT, check_strictly, plain
 from torch.utils.data import default_collate
 
 import asyncpipe as ap
@@ -142,7 +142,7 @@ def test_each_batch_has_its_own_generator_on_every_rank_and_after_a_resume():
 
     def draws(fn, rank):
         pipe = ap.source(range(8)).shuffle().batch(2).collate(fn)
-        return check_pipeline(lambda _: pipe, executors=["inline"], rank=rank, world_size=2)
+        return check_strictly(lambda _: pipe, executors=["inline"], rank=rank, world_size=2)
 
     assert len({*draws(draw, 0), *draws(draw, 1)}) == 4
     assert draws(draw_later, 1) == draws(draw, 1)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, check_pipeline
+from helpers import ROOT, check_strictly
 
 import asyncpipe as ap
 
@@ -77,7 +77,7 @@ def test_pack_keeps_the_users_own_positions_and_segments(fields):
 @pytest.mark.parametrize("overflow", ["split", "truncate"])
 def test_a_length_that_fits_by_chance_changes_no_row_even_after_a_resume(overflow):
     samples = [{"input_ids": [n] * n, "w": [-n] * n, "span": [0, n]} for n in (0, 5, 2, 2, 1, 2)]
-    rows = check_pipeline(
+    rows = check_strictly(
         lambda _: ap.source(samples).pack(3, pad=0, overflow=overflow), executors=["inline"]
     )
     for row in rows:
@@ -88,7 +88,7 @@ def test_a_length_that_fits_by_chance_changes_no_row_even_after_a_resume(overflo
 def test_a_field_for_each_word_is_left_out_even_where_words_and_tokens_are_as_many():
     counts = [(3, 2), (4, 3), (2, 2), (5, 1), (4, 4)]
     samples = [{"input_ids": [n] * n, "tags": [0] * words} for n, words in counts]
-    rows = check_pipeline(lambda _: ap.source(samples).pack(3), executors=["inline"])
+    rows = check_strictly(lambda _: ap.source(samples).pack(3), executors=["inline"])
     assert [list(row) for row in rows] == [["input_ids", "position_ids", "segment_ids"]] * 6
 
 

@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, check_pipeline, collect, eventually, plain, record, script
+from helpers import ROOT, check_strictly, collect, eventually, plain, record, script
 
 import asyncpipe as ap
 from asyncpipe.engine.replay import Replay
@@ -62,7 +62,7 @@ def test_replaying_a_cache_lets_the_loop_run(tmp_path, monkeypatch):
 
 
 def test_resume_at_every_step(keep):
-    assert len(check_pipeline(lambda on: keep(on.map(counted([], 5), tuple)).repeat(2))) == 10
+    assert len(check_strictly(lambda on: keep(on.map(counted([], 5), tuple)).repeat(2))) == 10
 
 
 def test_a_shuffle_above_or_no_end_is_refused(keep):

@@ -8,7 +8,7 @@ from functools import reduce
 
 import psutil
 import pytest
-from helpers import check_pipeline, record, through_json
+from helpers import check_strictly, record, through_json
 
 import asyncpipe as ap
 
@@ -28,7 +28,7 @@ def test_concat_of_streams_and_of_one_pipeline_twice():
         twice = on.map(stream("ab"), str.upper)
         return ap.concat(twice, stream(""), ap.source([1]), twice)
 
-    assert check_pipeline(build) == ["A", "B", 1, "A", "B"]
+    assert check_strictly(build) == ["A", "B", 1, "A", "B"]
     first, second = ap.concat(*[ap.source([0]).map(draw)] * 2)
     assert first != second
 
@@ -48,7 +48,7 @@ def test_concat_stays_indexed_and_runs_only_what_is_wanted():
             .skip(1, after_shuffle=True)
         )
 
-    assert len(check_pipeline(build)) == 7
+    assert len(check_strictly(build)) == 7
 
 
 @pytest.mark.parametrize("make", [ap.source, stream])
@@ -56,7 +56,7 @@ def test_zip(make):
     def build(on):
         return ap.zip(on.map(make([1, 2, 3]), str), make([4, 5, 6, 7]), strict=False)
 
-    assert check_pipeline(build) == [("1", 4), ("2", 5), ("3", 6)]
+    assert check_strictly(build) == [("1", 4), ("2", 5), ("3", 6)]
     for parts in ([[1], [1, 2]], [[1, 2], [1]]):
         with pytest.raises(ap.StageError, match=r"'zip' failed.*strict=False"):
             list(ap.zip(*map(make, parts)))
@@ -64,7 +64,7 @@ def test_zip(make):
 
 def test_zip_keeps_pairs_together_through_shuffles():
     shuffled = ap.source(range(9)).shuffle()
-    pairs = check_pipeline(lambda on: ap.zip(on.map(shuffled, float), shuffled).shuffle())
+    pairs = check_strictly(lambda on: ap.zip(on.map(shuffled, float), shuffled).shuffle())
     assert sorted(pairs) == [(n, n) for n in range(9)] != pairs
 
 
@@ -82,7 +82,7 @@ def test_mix_resumes(stop):
     def build(on):
         return ap.mix([on.map(ap.source(range(9)).shuffle(), float), stream("abc")], stop=stop)
 
-    assert len(check_pipeline(build)) in ((12,) if stop == "all" else (6, 7))
+    assert len(check_strictly(build)) in ((12,) if stop == "all" else (6, 7))
 
 
 def test_mix_by_size_counts_tokens():
@@ -116,7 +116,7 @@ def as_pipeline(n):
 @pytest.mark.parametrize("options", [{}, {"concurrency": 2}])
 def test_flat_map(fn, options):
     pipe = ap.source([2, 0, 3]).flat_map(fn, **options)
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == as_list(2) + as_list(3)
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == as_list(2) + as_list(3)
 
 
 def test_flat_map_has_the_same_randomness_everywhere():
@@ -127,7 +127,7 @@ def test_flat_map_has_the_same_randomness_everywhere():
     def build(on):
         return ap.source(range(3)).flat_map(views, executor=on.executor).map(draw).shuffle(2)
 
-    items = check_pipeline(build, executors=["inline", "thread", "process"])
+    items = check_strictly(build, executors=["inline", "thread", "process"])
     assert len({item[0][1] for item in items} | {item[1] for item in items}) == 12
 
 
@@ -148,7 +148,7 @@ def test_flat_map_of_a_field_and_its_errors():
         numbers = ap.source([1, 0, 2])
         return numbers.flat_map(halves, on_error="skip", executor=on.executor).shuffle(2)
 
-    assert sorted(check_pipeline(build, executors=TWO)) == [0, 0.5, 1, 1, 2]
+    assert sorted(check_strictly(build, executors=TWO)) == [0, 0.5, 1, 1, 2]
 
 
 def test_an_endless_child_is_read_lazily_and_closed():
@@ -172,7 +172,7 @@ def test_pipe():
             yield draw(total)
         yield draw("end")
 
-    got = check_pipeline(lambda on: on.map(ap.source(range(4)), abs).pipe(running_total).map(draw))
+    got = check_strictly(lambda on: on.map(ap.source(range(4)), abs).pipe(running_total).map(draw))
     assert [item[0][0] for item in got] == [0, 1, 3, 6, "end"]
 
 
@@ -238,7 +238,7 @@ def test_random_orders_and_routes_agree_wherever_a_pipeline_is_used():
 def test_route():
     source = ap.source(range(7))
     assert [list(part) for part in source.route(lambda n: n % 3, 3)] == [[0, 3, 6], [1, 4], [2, 5]]
-    assert check_pipeline(lambda on: on.map(source, abs).route(lambda n: n > 4, 2)[1]) == [5, 6]
+    assert check_strictly(lambda on: on.map(source, abs).route(lambda n: n > 4, 2)[1]) == [5, 6]
     with pytest.raises(ap.StageError, match="gave 2, not a number from 0 to 1"):
         list(source.route(abs, 2)[0])
 
@@ -256,7 +256,7 @@ def test_join(table, options, expected):
     items = ap.source([{"k": 1}, {"k": 2}])
     for given in (table, ap.source(list(table.items()))):
         pipe = items.join(given, key="k", **options)
-        assert check_pipeline(lambda on, p=pipe: p, executors=["inline"]) == expected
+        assert check_strictly(lambda on, p=pipe: p, executors=["inline"]) == expected
 
 
 def test_a_table_is_read_once_on_first_use_and_closed(tmp_path):

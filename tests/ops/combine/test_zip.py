@@ -5,7 +5,7 @@ import itertools
 import random
 
 import pytest
-from helpers import check_pipeline, record
+from helpers import check_strictly, record
 
 import asyncpipe as ap
 
@@ -40,14 +40,14 @@ def test_a_skip_drops_the_whole_tuple(strict):
         labels = on.map(ap.source(lambda: range(12)), failing(4, 11), **QUIET).prefetch(2)
         return ap.zip(images.map(float), labels, numbers(), strict=strict)
 
-    assert check_pipeline(build) == [(n, n, n) for n in (1, 2, 5, 6, 8, 9, 10)]
+    assert check_strictly(build) == [(n, n, n) for n in (1, 2, 5, 6, 8, 9, 10)]
 
 
 def test_dropped_tuples_are_counted_and_a_buffer_below_resumes():
     pipe = ap.zip(numbers(30).map(failing(3, 9), **QUIET), numbers(30).map(failing(9, 20), **QUIET))
     with pipe.loader() as loader:
         assert (len(list(loader)), loader.stats()["zip"].skipped) == (27, 3)
-    got = check_pipeline(lambda on: pipe.shuffle(4), executors=["inline"])
+    got = check_strictly(lambda on: pipe.shuffle(4), executors=["inline"])
     assert sorted(got) == [(n, n) for n in range(30) if n not in (3, 9, 20)]
 
 
@@ -125,7 +125,7 @@ def test_a_pipeline_pairs_with_itself(name):
         return ap.zip(shared, on.map(shared, repr), shared)
 
     executors = ["inline", "process" if name == "filter by a draw" else "thread"]
-    tuples = check_pipeline(build, executors=executors)
+    tuples = check_strictly(build, executors=executors)
     assert len(tuples) > 2
     assert all(repr(a) == b == repr(c) for a, b, c in tuples)
 
@@ -171,7 +171,7 @@ def test_a_passing_fault_on_the_first_item_after_a_resume(lagging):
 def test_neighbours_in_a_pipeline_that_skips():
     shared = numbers(6).map(failing(2), **QUIET)
     pipe = ap.zip(shared, shared.skip(1), strict=False)
-    assert check_pipeline(lambda on: pipe, executors=["inline"]) == [(0, 1), (1, 3), (3, 4), (4, 5)]
+    assert check_strictly(lambda on: pipe, executors=["inline"]) == [(0, 1), (1, 3), (3, 4), (4, 5)]
 
 
 def test_a_shared_filter_with_a_generator_of_its_own_raises():

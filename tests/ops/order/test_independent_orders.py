@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import ROOT, check_pipeline
+from helpers import ROOT, check_strictly
 
 import asyncpipe as ap
 
@@ -63,7 +63,7 @@ def test_seeded_and_independent_shuffles_resume():
     def build(on):
         return ap.mix([numbers(6).shuffle(), numbers(6).shuffle(), numbers(6).shuffle(3, seed=1)])
 
-    assert sorted(check_pipeline(build, executors=["inline"])) == sorted([*range(6)] * 3)
+    assert sorted(check_strictly(build, executors=["inline"])) == sorted([*range(6)] * 3)
     state = numbers().shuffle(seed=1).loader().state_dict()
     with pytest.raises(ap.StateError, match=r"seed=1.*seed=2"):
         numbers().shuffle(seed=2).loader().load_state_dict(state)

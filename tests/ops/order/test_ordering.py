@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import check_pipeline, record
+from helpers import check_strictly, record
 from torch.utils import data
 
 import asyncpipe as ap
@@ -67,7 +67,7 @@ def test_a_sampler_is_seeded_by_the_epoch_and_not_by_the_process(sampler):
 
 
 def test_a_sample_drawn_twice_is_augmented_differently():
-    items = check_pipeline(lambda on: on.map(TEN, draw).sample(np.array([3, 3, 1])).shuffle())
+    items = check_strictly(lambda on: on.map(TEN, draw).sample(np.array([3, 3, 1])).shuffle())
     assert sorted(item for item, _ in items) == [1, 3, 3]
     assert len({number for _, number in items}) == 3
 
@@ -93,7 +93,7 @@ def test_weighted_draws():
     counts = Counter(pipe)
     assert (len(pipe.loader()), counts["b"]) == (8000, 0)
     assert counts["c"] / counts["a"] == pytest.approx(3, rel=0.1)
-    assert len(check_pipeline(lambda on: on.map(TEN, draw).sample(count=5))) == 5
+    assert len(check_strictly(lambda on: on.map(TEN, draw).sample(count=5))) == 5
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_parts_are_disjoint_and_the_same_in_every_epoch(key, shuffled):
     with parts["b"].loader(seed=2) as loader:
         assert sorted(loader) == sorted(loader) == found["b"]
     assert sorted(ap.concat(*parts.values())) == list(range(1000))
-    assert len(check_pipeline(lambda on: parts["c"].take(3), executors=["inline"])) == 3
+    assert len(check_strictly(lambda on: parts["c"].take(3), executors=["inline"])) == 3
 
 
 def test_a_key_keeps_its_part_as_data_is_added():
@@ -156,13 +156,13 @@ def test_a_split_that_would_leak_is_refused():
 
 
 def test_skip():
-    assert check_pipeline(lambda on: on.map(TEN, abs).skip(7)) == [7, 8, 9]
-    assert check_pipeline(lambda on: on.filter(TEN, abs).skip(7)) == [8, 9]
+    assert check_strictly(lambda on: on.map(TEN, abs).skip(7)) == [7, 8, 9]
+    assert check_strictly(lambda on: on.filter(TEN, abs).skip(7)) == [8, 9]
     assert (list(TEN.skip(11)), len(TEN.skip(4).loader())) == ([], 6)
 
 
 def test_each_lap_is_shuffled_and_augmented_anew():
-    items = check_pipeline(lambda on: on.map(ap.source(range(6)).shuffle(), draw).repeat(2))
+    items = check_strictly(lambda on: on.map(ap.source(range(6)).shuffle(), draw).repeat(2))
     order = [item for item, _ in items]
     assert sorted(order[:6]) == sorted(order[6:]) == list(range(6))
     assert order[:6] != order[6:]
@@ -171,7 +171,7 @@ def test_each_lap_is_shuffled_and_augmented_anew():
 
 
 def test_repeat_without_end_or_without_items():
-    assert check_pipeline(lambda on: on.map(ap.source([1, 2]), abs).repeat().take(5)) == [
+    assert check_strictly(lambda on: on.map(ap.source([1, 2]), abs).repeat().take(5)) == [
         1,
         2,
     ] * 2 + [1]

@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import check_pipeline
+from helpers import check_strictly
 
 import asyncpipe as ap
 
@@ -48,7 +48,7 @@ def test_shuffles_resume(buffer):
     def build(on):
         return on.map(ap.source(range(30)), lambda x: (x, ap.rng().random())).shuffle(buffer)
 
-    items = check_pipeline(build, executors=("inline", "async"))
+    items = check_strictly(build, executors=("inline", "async"))
     assert sorted(x for x, _ in items) == list(range(30))
 
 
@@ -56,7 +56,7 @@ def test_a_buffer_of_batches_and_a_buffer_of_a_buffer_resume():
     def build(on):
         return on.map(ap.source(lambda: range(40)).shuffle(4).batch(2).shuffle(3), list)
 
-    assert sorted(x for batch in check_pipeline(build) for x in batch) == list(range(40))
+    assert sorted(x for batch in check_strictly(build) for x in batch) == list(range(40))
 
 
 def test_a_resume_rereads_at_most_three_buffers():

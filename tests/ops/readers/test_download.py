@@ -11,7 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import check_pipeline, eventually, noise, record, script, tar_bytes
+from helpers import check_strictly, eventually, noise, record, script, tar_bytes
 from sample_files import tar_with_links, zip_bytes
 from servers import RESET, STALL_IN_BODY, Server
 
@@ -250,7 +250,7 @@ def test_extract_gives_the_files_of_an_archive(server, tmp_path, name, data):
 def test_extract_undoes_compression_passes_other_files_and_resumes(server, tmp_path):
     objects = {"a.zip": zip_bytes(MEMBERS), "b.csv.gz": gzip.compress(b"b"), "c.npz": zip_bytes([])}
     files = ap.files([server.put(*pair) for pair in objects.items()])
-    copies = check_pipeline(lambda on: files.download(tmp_path, extract=True), executors=["inline"])
+    copies = check_strictly(lambda on: files.download(tmp_path, extract=True), executors=["inline"])
     assert [Path(file.url).name for file in copies] == ["b.txt", "a.txt", "empty", "b.csv", "c.npz"]
     assert Path(copies[3].url).read_bytes() == b"b"
 

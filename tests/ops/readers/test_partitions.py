@@ -11,7 +11,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import check_pipeline
+from helpers import check_strictly
 from stores import on
 
 import asyncpipe as ap
@@ -77,7 +77,7 @@ def test_the_types_are_those_of_the_whole_folder_wherever_a_file_goes(tmp_path):
     write(tmp_path, "k=1", "k=2", "k=b")
     rows, files = pq.read_table(tmp_path).to_pylist(), ap.files(tmp_path)
     pipe = files.shuffle().read_parquet(storage=ap.Storage(retries=1))
-    assert sorted(check_pipeline(lambda on: pipe, executors=["inline"]), key=str) == rows
+    assert sorted(check_strictly(lambda on: pipe, executors=["inline"]), key=str) == rows
     shares = [row for rank in range(2) for row in pipe.loader(rank=rank, world_size=2)]
     assert sorted(shares, key=str) == rows
     assert list(files.take(1).materialize().read_parquet()) == rows[:2]

@@ -1,5 +1,5 @@
 import pytest
-from helpers import check_pipeline
+from helpers import check_strictly
 from PIL import Image
 
 import asyncpipe as ap
@@ -33,7 +33,7 @@ def test_a_folder_becomes_batches_and_an_empty_class_keeps_its_number(tmp_path):
         for n in range(0 if name == "dog" else 2):
             Image.new("L", (9, 7), label).save(tmp_path / name / f"{n}.JPEG", "PNG")
     images = ap.image_folder(tmp_path).shuffle().read_bytes(field="image")
-    (batch,) = check_pipeline(
+    (batch,) = check_strictly(
         lambda on: images.decode(executor=on.executor).batch(4).collate(),
         executors=["inline", "process"],
     )

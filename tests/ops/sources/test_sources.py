@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import check_pipeline, record
+from helpers import check_strictly, record
 
 import asyncpipe as ap
 
@@ -50,7 +50,7 @@ async def load_later():
     ],
 )
 def test_each_kind_of_source_gives_its_items_every_epoch_and_resumes(source):
-    items = check_pipeline(
+    items = check_strictly(
         lambda on: on.map(ap.source(source), int), executors=("inline", "thread")
     )
     assert items == list(range(7))
@@ -61,7 +61,7 @@ def test_a_dataset_is_indexed_and_read_in_processes():
         options = {} if on.executor == "process" else {"executor": on.executor}
         return ap.source(Squares(), **options).shuffle().map(lambda pair: pair[0])
 
-    squares = check_pipeline(build, executors=("inline", "thread", "process"))
+    squares = check_strictly(build, executors=("inline", "thread", "process"))
     assert sorted(squares) == [n**2 for n in range(11)] != squares
     assert os.getpid() not in {pid for _, pid in ap.source(Squares())}
 
@@ -175,7 +175,7 @@ class Counter:
 
 
 def test_an_iterable_with_a_state_resumes_without_replay():
-    assert check_pipeline(lambda on: ap.source(Counter()), executors=["inline"]) == [*range(1, 10)]
+    assert check_strictly(lambda on: ap.source(Counter()), executors=["inline"]) == [*range(1, 10)]
     state = record(ap.source(Counter()).loader())[2][6]
     loader = ap.source(counter := Counter()).loader()
     loader.load_state_dict(state)
@@ -192,7 +192,7 @@ def test_an_iterable_whose_state_is_not_json_resumes_by_replay(wrap):
             assert type(state) is type(wrap(0))
             self.next = int(state[0])
 
-    assert check_pipeline(lambda on: ap.source(Awkward()), executors=["inline"]) == [*range(1, 10)]
+    assert check_strictly(lambda on: ap.source(Awkward()), executors=["inline"]) == [*range(1, 10)]
 
 
 def test_a_replayed_iterable_that_has_shrunk_is_refused():

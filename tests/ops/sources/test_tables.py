@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from helpers import check_pipeline, record
+from helpers import check_strictly, record
 
 import asyncpipe as ap
 
@@ -50,7 +50,7 @@ def test_a_table_gives_its_rows_by_position(make):
     assert list(ap.source(make(), executor="thread")) == ROWS
     assert list(pickle.loads(pickle.dumps(pipe))) == ROWS
     assert (len(pipe.loader()), pipe[-1]) == (5, ROWS[-1])
-    shuffled = check_pipeline(lambda on: pipe.shuffle(), executors=["inline"])
+    shuffled = check_strictly(lambda on: pipe.shuffle(), executors=["inline"])
     assert sorted(shuffled, key=lambda row: row["id"]) == ROWS != shuffled
 
 

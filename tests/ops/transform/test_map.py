@@ -5,7 +5,7 @@ from collections import namedtuple
 from dataclasses import dataclass
 
 import pytest
-from helpers import check_pipeline
+from helpers import check_strictly
 
 import asyncpipe as ap
 
@@ -22,7 +22,7 @@ def test_map_and_filter():
     def build(on):
         return on.map(on.filter(ap.source(range(20)), lambda x: x % 3), str)
 
-    assert check_pipeline(build) == [str(x) for x in range(20) if x % 3]
+    assert check_strictly(build) == [str(x) for x in range(20) if x % 3]
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_take(indexed, count):
     def build(on):
         return on.map(ap.source(range(8) if indexed else lambda: range(8)), str).take(count)
 
-    items = check_pipeline(build, executors=("inline", "thread"))
+    items = check_strictly(build, executors=("inline", "thread"))
     assert items == [str(n) for n in range(8)][:count]
 
 
@@ -153,4 +153,4 @@ def test_batch_and_prefetch(drop_last):
             ap.source(range(7)).prefetch(2).batch(3, drop_last=drop_last), list
         ).prefetch()
 
-    assert check_pipeline(build) == [[0, 1, 2], [3, 4, 5], [6]][: 3 - drop_last]
+    assert check_strictly(build) == [[0, 1, 2], [3, 4, 5], [6]][: 3 - drop_last]
