@@ -140,7 +140,7 @@ def image_folder(
         raise TypeError(f"image_folder() takes the path or URL of a folder, not {root!r}.")
     before, link, after = split_chain(normalise(root))
     folder = before + link + "/" * (not link.endswith("/")) + after
-    return Pipeline(ImageFolder(folder, storage or DEFAULT_STORAGE, name="image_folder"))
+    return Pipeline(ImageFolder((folder,), storage or DEFAULT_STORAGE, name="image_folder"))
 
 
 def concat(*pipes: Pipeline[A]) -> Pipeline[A]:

@@ -135,17 +135,13 @@ def _pin(value: Any) -> Any:
     return value if pinned is None else pinned
 
 
-@dataclass(frozen=True, eq=False)
 class Send(Probe[Sent]):
     """One batch at a time, so that the queue after it alone decides how many are on the device."""
 
     transfer: DeviceTransfer
 
     traits = Traits(Flow.ONE_TO_ONE)
-
-    @property
-    def remedy(self) -> str:
-        return "which copies to the device: send smaller types, and convert them in transform="
+    remedy = "which copies to the device: send smaller types, and convert them in transform="
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Sent]:
         thread = ctx.resources.get("thread of the device", lambda: Threads(1))

@@ -6,12 +6,12 @@ So if a stage may skip, they split the samples by hash instead, and each makes i
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Resume, Skips, Traits
 from asyncpipe.errors import StateError
@@ -20,8 +20,6 @@ from asyncpipe.ops.batch.pack import Pack
 from asyncpipe.ops.combine.zip import Zip
 from asyncpipe.ops.order.shuffle import ShuffleBuffer
 from asyncpipe.ops.transform.expand import Flatten
-
-T = TypeVar("T")
 
 # For a shuffle of packed rows, which a resume must make again: `(number, band)` says that the rows
 # before that number were packed from that band.
@@ -123,7 +121,6 @@ def _pack_above(buffer: Stage[Any]) -> Pack | None:
     return stage if isinstance(stage, Pack) else None
 
 
-@dataclass(frozen=True, eq=False)
 class _InBand(UnaryStage[T]):
     band: Band
     by_first_sequence: bool  # For packed rows, whose origin is a sequence's plus an offset.

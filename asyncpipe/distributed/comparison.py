@@ -9,18 +9,14 @@ import sys
 import zlib
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 from types import FrameType
-from typing import TypeVar
 
 from asyncpipe.distributed.channel import StoreConnection
 from asyncpipe.distributed.disagreement import difference
 from asyncpipe.engine.context import Context, shared_inputs
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe
 from asyncpipe.errors import RankError
-
-T = TypeVar("T")
 
 _made: Counter[int] = Counter()
 
@@ -37,7 +33,6 @@ def name_on_every_rank() -> str:
     return f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{site:08x}/{_made[site]}"
 
 
-@dataclass(frozen=True, eq=False)
 class CompareRanks(Probe[T]):
     link: StoreConnection
     loader: str

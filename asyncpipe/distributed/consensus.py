@@ -44,9 +44,9 @@ class RankConsensus:
             name = f"after {before} {self._followed[before]}"
             self._check(name, epoch, meetings, waits=in_step or before is None)
 
-    def check_step(self, count_collectives: int, epoch: int, meetings: int) -> None:
+    def check_step(self, collectives: int, epoch: int, meetings: int) -> None:
         """Raise unless all ranks that have made so many collectives are in the same pass."""
-        self.collectives = count_collectives
+        self.collectives = collectives
         self._check(f"at {collectives}", epoch, meetings, waits=True)
 
     def vote(self, objection: str | None) -> None:

@@ -11,16 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from asyncpipe.distributed.channel import LATER_TIMEOUT, Channel, abort, count_ranks, store_errors
 from asyncpipe.distributed.disagreement import SAME_DATASET, difference, require_agreement
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context, shared_inputs
-from asyncpipe.engine.items import Items
+from asyncpipe.engine.items import Items, T
 from asyncpipe.errors import RankError
-
-T = TypeVar("T")
 
 _FIRST_TIMEOUT = 120.0
 _WAIT_BEFORE_DEFERRING = 3.0

@@ -1,21 +1,18 @@
 """Running a plan as another rank ran it, and for only some of its batches."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.indexed import BLOCK, Block, Indexed, Picks, size_of
-
-T = TypeVar("T")
 
 
 def as_rank(stage: Stage[Any], rank_info: RankInfo, among: int = 1) -> Stage[Any]:
@@ -43,7 +40,6 @@ def only_batches(
     return (_KeepNumberedIndexed if isinstance(stage, Indexed) else _KeepNumbered)(stage, numbers)
 
 
-@dataclass(frozen=True, eq=False)
 class _KeepNumbered(UnaryStage[T]):
     numbers: Callable[[], Iterator[int]]  # The items to keep, counted from the cursor. Endless.
     traits = Traits(Flow.SLICE, keeps_values=True)
@@ -58,7 +54,6 @@ class _KeepNumbered(UnaryStage[T]):
             number += 1
 
 
-@dataclass(frozen=True, eq=False)
 class _KeepNumberedIndexed(_KeepNumbered[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         size = await size_of(self.upstream, ctx)

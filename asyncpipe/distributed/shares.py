@@ -8,21 +8,18 @@ Each then runs the plan as those old ranks would have, and keeps only its own pa
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count, groupby
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from asyncpipe.distributed.banding import EarlierBands, banded
 from asyncpipe.distributed.rerun import as_rank, only_batches
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.sources.iterables import iterables_in
-
-T = TypeVar("T")
 
 _MOST_OPEN = 16  # Shares at once. Each has its own buffers and files.
 
@@ -84,7 +81,6 @@ class RankProgress(NamedTuple):
         return self._replace(shares=tuple(ended))
 
 
-@dataclass(frozen=True, eq=False)
 class Shares(UnaryStage[T]):
     """Runs the plan once for each of this rank's shares, and takes batches from them in turn.
 

@@ -9,9 +9,8 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, closing, nullcontext, suppress
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.distributed.meeting import Meeting
 from asyncpipe.distributed.rerun import as_rank
@@ -19,7 +18,7 @@ from asyncpipe.distributed.shares import RankProgress, Shares
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo, deal
-from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
+from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.stats import StageCounters
@@ -28,8 +27,6 @@ from asyncpipe.errors import RankError, StageError
 from asyncpipe.ops.indexed import size_of
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.sources.iterables import iterables_in, without_rank_checks
-
-T = TypeVar("T")
 
 _BATCHES_A_ROUND = 4
 _SAMPLES_A_ROUND = 64
@@ -46,7 +43,6 @@ def lengths(stage: Stage[Any], listed: Callable[[Stage[Any]], int], ranks: int) 
     return found
 
 
-@dataclass(frozen=True, eq=False)
 class EvenSteps(UnaryStage[T]):
     """Its stats count the batches added as `items`, and those dropped as `skipped`."""
 

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Items
+from asyncpipe.engine.items import Items, T
 from asyncpipe.engine.stats import StageCounters
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 

@@ -18,13 +18,12 @@ from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
-from asyncpipe.engine.items import Cursor, Item, Items
+from asyncpipe.engine.items import Cursor, Item, Items, T
 from asyncpipe.engine.mix_budget import InputBudget, ReaderMemory
 from asyncpipe.engine.outages import OutageWatch
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StateError
 
-T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 G = TypeVar("G", bound=AsyncGenerator[Any, None])
 

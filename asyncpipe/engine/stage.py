@@ -5,17 +5,15 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Self, TypeVar
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Generic, Self, dataclass_transform
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracking import Tracker, tracker_for
 from asyncpipe.engine.traits import CAUTIOUS, TRANSPARENT, Flow, Traits
-
-T = TypeVar("T")
 
 OUTPUT = "output"  # The name of the queue that the consumer reads.
 _SETTINGS = (bool, int, float, str, type(None))
@@ -53,13 +51,23 @@ def _is_setting(value: Any) -> bool:
     return all(map(_is_setting, value)) if type(value) is tuple else type(value) in _SETTINGS
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Stage(Operator[T]):
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+class _Frozen:
+    """Makes each subclass a frozen dataclass, so that plans can share stages and `replace` them."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # No repr, since fields hold URLs with secrets, and whole datasets.
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Stage(_Frozen, Operator[T]):
     """An operator at its place in a pipeline.
 
     Every field is part of the key of a `cache()` below it. One that only tunes has `compare=False`.
     """
 
+    _: KW_ONLY
     name: str = field(default="", compare=False)
     # Keys the stage's randomness, so it counts only the user's stages, and none that just tunes.
     number: int = 0
@@ -174,7 +182,6 @@ class Stage(Operator[T]):
         return None
 
 
-@dataclass(frozen=True, eq=False)
 class UnaryStage(Stage[T]):
     """A stage with one input."""
 
@@ -200,7 +207,6 @@ class UnaryStage(Stage[T]):
         return None if may_stop else self.upstream.endless_stage(read_whole)
 
 
-@dataclass(frozen=True, eq=False)
 class Probe(UnaryStage[T]):
     """A stage that the planner adds. It changes no value or cursor, and is in no state or stats."""
 

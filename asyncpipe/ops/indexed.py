@@ -7,16 +7,14 @@ only maps its own positions to its input's, so a chain of views fetches just the
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, Origin, marked
+from asyncpipe.engine.items import Cursor, Items, Origin, T, marked
 from asyncpipe.engine.randomness import Positions
 from asyncpipe.engine.stage import Stage, UnaryStage
-
-T = TypeVar("T")
 
 BLOCK = 1024  # Positions are mapped so many at a time, with NumPy.
 _LEAST_BLOCK = 16  # The inputs of a wide `mix` start with smaller blocks, to save memory.
@@ -66,7 +64,6 @@ class Index(Generic[T]):
         return replace(self, size=size, resolve=resolve)
 
 
-@dataclass(frozen=True, eq=False)
 class Indexed(Stage[T]):
     @abstractmethod
     async def index(self, ctx: Context) -> Index[T]: ...
@@ -128,7 +125,6 @@ async def size_of(stage: Stage[Any], ctx: Context) -> int:
     return (await _index_once(stage, ctx)).size
 
 
-@dataclass(frozen=True, eq=False)
 class View(Indexed[T], UnaryStage[T]):
     """Rearranges an index. The planner moves it up until its upstream is `Indexed`."""
 

@@ -1,7 +1,7 @@
 """What the stages that give a new order each epoch share."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 from typing import Any, TypeGuard, TypeVar
 
 from asyncpipe.engine.context import Context
@@ -11,8 +11,8 @@ from asyncpipe.engine.stage import Stage
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Seeded(Stage[T]):
+    _: KW_ONLY
     seed: int | None = None  # The user's. With one, the order does not depend on the stage's place.
     # Makes shuffles of different sources independent, though their stages have the same number.
     # It is set when pipelines are combined.

@@ -1,17 +1,14 @@
 """Stamps samples' origins with their file's version, so that a resume notices a changed file."""
 
 import zlib
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
-from asyncpipe.engine.items import Cursor, Items, stamped
+from asyncpipe.engine.items import Cursor, Items, T, stamped
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import FileUse, Flow, Runs
 from asyncpipe.ops.sources.files import FileReader
-
-T = TypeVar("T")
 
 _ON_THE_LOOP = 1 << 20  # Up to this size, a checksum takes under a millisecond.
 
@@ -40,7 +37,6 @@ def with_stamps(stage: Stage[T], reread: bool = False, opened: bool = False) -> 
     return stage.on_inputs(lambda above: with_stamps(above, reread, opened))
 
 
-@dataclass(frozen=True, eq=False)
 class Stamp(Probe[Any]):
     """A file's version is the checksum of its bytes, so that a copy of the data still fits."""
 
@@ -56,7 +52,6 @@ class Stamp(Probe[Any]):
             yield value, position, origin
 
 
-@dataclass(frozen=True, eq=False)
 class SizeStamp(Probe[Any]):
     """For files that only a user's function reads. A date would make a copy look changed."""
 

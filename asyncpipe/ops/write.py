@@ -7,11 +7,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, gather, locate
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, T, gather, locate
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.tracking import BufferTracker, Tracker
 from asyncpipe.engine.traits import Flow, Traits
@@ -26,7 +25,6 @@ from asyncpipe.storage.urls import name_of, redact
 from asyncpipe.storage.writing.publishing import Replacement, Upload
 from asyncpipe.storage.writing.shard_names import NUMBER, RANK, ShardNames
 
-T = TypeVar("T")
 Encoder: TypeAlias = JsonlEncoder | TarEncoder
 
 _BATCH_ITEMS = 256
@@ -45,7 +43,6 @@ def shard_bytes(url: str, max_count: int | None, max_bytes: int | None) -> int |
     return None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Write(UnaryStage[File]):
     encoder: Callable[[], Encoder]
     pattern: str

@@ -1,15 +1,12 @@
 """Puts a probe on each side of a stage that has a `Tracker`, if it gets a queue's items."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.tracking import Tracker
 from asyncpipe.ops.sources.queue_source import queues_in
-
-T = TypeVar("T")
 
 
 def tracked(stage: Stage[T]) -> Stage[T]:
@@ -19,7 +16,6 @@ def tracked(stage: Stage[T]) -> Stage[T]:
     return stage if stage.tracker() is None else _After(stage, **_labels(stage))
 
 
-@dataclass(frozen=True, eq=False)
 class _Before(Probe[T]):
     told: Tracker
     part: int

@@ -4,18 +4,16 @@ Both epochs use the same threads and workers. A gate before each stage that has 
 next epoch until all of the current one has passed, so that it never delays the current one.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.engine.traits import Resume, Runs
 from asyncpipe.ops.transform.mapping import Map
-
-T = TypeVar("T")
 
 
 class EpochGates:
@@ -42,7 +40,6 @@ class EpochGates:
         await self._changed.wait(lambda: not self.is_behind(gate))
 
 
-@dataclass(frozen=True, eq=False)
 class EpochGate(Probe[T]):
     """Lets items pass once all those of the epoch before have passed."""
 
@@ -56,7 +53,6 @@ class EpochGate(Probe[T]):
         self.gates.finish(self.name)
 
 
-@dataclass(frozen=True, eq=False)
 class AlreadyRunning(Probe[T]):
     """Reads the queue that an early run of its upstream is filling.
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import anyio
 
@@ -13,11 +13,9 @@ from asyncpipe.engine.concurrency.resources import Connections
 from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
 from asyncpipe.engine.context import Context, Settings, current_pass, io_threads
-from asyncpipe.engine.items import Items
+from asyncpipe.engine.items import Items, T
 from asyncpipe.engine.skips import refuse_empty_epoch
 from asyncpipe.errors import Error
-
-T = TypeVar("T")
 
 _anyio_loaded = threading.Event()
 

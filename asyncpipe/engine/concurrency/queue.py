@@ -4,15 +4,13 @@ import sys
 from collections import deque
 from contextlib import aclosing
 from time import perf_counter
-from typing import Generic, TypeVar
+from typing import Generic
 
 from asyncpipe.engine.concurrency.signal import Signal
-from asyncpipe.engine.items import Item, Items, Origin
+from asyncpipe.engine.items import Item, Items, Origin, T
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error
-
-T = TypeVar("T")
 
 _LONG = 1024
 

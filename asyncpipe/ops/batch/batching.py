@@ -2,21 +2,17 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import field
 
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Traits
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True, eq=False)
 class Batch(UnaryStage[list[T]]):
     size: int
     drop_last: bool
@@ -49,7 +45,6 @@ class Batch(UnaryStage[list[T]]):
             yield values, position, tuple(origins)
 
 
-@dataclass(frozen=True, eq=False)
 class TimedBatch(UnaryStage[list[T]]):
     size: int
     max_wait: float
@@ -83,7 +78,6 @@ class TimedBatch(UnaryStage[list[T]]):
                 await queue.wait()
 
 
-@dataclass(frozen=True, eq=False)
 class Banded(UnaryStage[T]):
     """`bucket` and `pack`, which must drop the samples of other ranks' bands themselves.
 

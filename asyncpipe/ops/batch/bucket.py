@@ -1,23 +1,19 @@
 """Batches of like length."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe import arguments
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, locate
+from asyncpipe.engine.items import Cursor, Item, Items, T, locate
 from asyncpipe.engine.randomness import derive, hash64
 from asyncpipe.engine.replay import WindowReader, window
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.engine.traits import Flow, Order, Resume, Traits
 from asyncpipe.ops.batch.batching import Banded
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True, eq=False)
 class Bucket(Banded[list[T]]):
     """Sorts `pool` items at a time by length, cuts them into batches, and shuffles those.
 

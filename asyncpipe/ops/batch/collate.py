@@ -1,7 +1,7 @@
 """The stage that collates."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from asyncpipe import arguments
@@ -20,14 +20,11 @@ Pad: TypeAlias = float | Mapping[Any, Any] | None
 _CONCURRENCY = 2
 
 
-@dataclass(frozen=True, eq=False)
 class Collate(Map[T]):
     # Whether its options let it run in the task of the process map before `batch`.
     fuses: bool = field(default=True, compare=False)
 
-    @property
-    def signature(self) -> str:
-        return "collate"
+    signature = "collate"
 
     @property
     def remedy(self) -> str:

@@ -1,7 +1,7 @@
 """Sequences end to end in rows of one length."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,7 +31,6 @@ _Piece: TypeAlias = dict[Path, Array]  # Part of one sequence, in each field.
 _Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # By field, dtype, and whether it is used.
 
 
-@dataclass(frozen=True, eq=False)
 class Pack(Banded[dict[str, Any]]):
     """The cursor has the window of the sequence being packed, and how many of its tokens are used.
 
@@ -46,15 +45,12 @@ class Pack(Banded[dict[str, Any]]):
     # that the rows before that number were made with that band.
     earlier: tuple[tuple[int, Band], ...] = field(default=(), compare=False)
     traits = Traits(Flow.BATCH, resume=Resume.REREADS, by_value=True)
+    resume_cost = "makes one input again"
 
     @property
     def signature(self) -> str:
         options = f"overflow={self.overflow!r}, padded={self.pad is not None}"
         return f"pack({self.row_length}, fields={list(self.fields or [TOKENS])}, {options})"
-
-    @property
-    def resume_cost(self) -> str:
-        return "makes one input again"
 
     def tracker(self) -> Tracker:
         return _PackTracker(self)

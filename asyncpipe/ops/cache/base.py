@@ -1,6 +1,6 @@
 """What `materialize` and `cache` share."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple, TypeVar
 
 from asyncpipe.engine.context import Context
@@ -26,7 +26,6 @@ class _FingerprintOwner:
     """Shared by all copies of a stage. What fingerprints remember of it is freed with this."""
 
 
-@dataclass(frozen=True, eq=False)
 class CacheSettings(UnaryStage[T]):
     """The fields of `CacheStage`, apart so that the modules it imports can refer to them."""
 

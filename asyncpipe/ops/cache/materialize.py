@@ -1,18 +1,16 @@
 """A pipeline's output, kept in memory."""
 
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import field
+from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.copying import private_copy
-from asyncpipe.engine.items import Origin, checksum
+from asyncpipe.engine.items import Origin, T, checksum
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.ops.cache.base import STORES, Variant, skipped_above, variant
 from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import Listed
-
-T = TypeVar("T")
 
 
 class _KeptItems(NamedTuple):
@@ -29,18 +27,11 @@ class _KeptByInput(dict[int, _KeptItems]):
         return _KeptByInput, ()
 
 
-@dataclass(frozen=True, eq=False)
 class Materialize(Listed[T], UnaryStage[T]):
     kept: _KeptByInput = field(default_factory=_KeptByInput, compare=False)
     traits = STORES
-
-    @property
-    def signature(self) -> str:
-        return "materialize"
-
-    @property
-    def resume_cost(self) -> str:
-        return "runs all that is above it, in a new process"
+    signature = "materialize"
+    resume_cost = "runs all that is above it, in a new process"
 
     async def index(self, ctx: Context) -> Index[T]:
         wanted = variant(self, ctx)

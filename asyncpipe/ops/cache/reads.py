@@ -4,12 +4,11 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import FileUse
 from asyncpipe.ops.cache.base import CacheSettings
@@ -18,8 +17,6 @@ from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
 from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local
-
-T = TypeVar("T")
 
 _BATCHES_AT_ONCE = 4
 
@@ -76,7 +73,6 @@ def _is_listed(stage: Stage[Any]) -> bool:
     return traits.keeps_values and all(map(_is_listed, stage.inputs))
 
 
-@dataclass(frozen=True, eq=False)
 class _ReportFiles(Probe[T]):
     field: Field | None
     storage: Storage | None

@@ -6,11 +6,10 @@ import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, gather, locate, marked
+from asyncpipe.engine.items import Cursor, Item, Items, T, gather, locate, marked
 from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.errors import StorageError
@@ -20,7 +19,6 @@ from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
 from asyncpipe.ops.cache.reads import manifest_of, recording_reads
 from asyncpipe.storage.shared_folders.locks import LockedDraft
 
-T = TypeVar("T")
 Frames: TypeAlias = AsyncGenerator[list[Any], None]
 
 _FRAME_ITEMS = 64
@@ -28,17 +26,14 @@ _FRAME_ITEMS = 64
 logger = logging.getLogger("asyncpipe")
 
 
-@dataclass(frozen=True, eq=False)
 class CacheStage(CacheSettings[T]):
     """The cursor is a count and a checksum of origins, so it holds with or without an entry."""
+
+    resume_cost = "rereads the cache up to there, or makes it again if it was not complete"
 
     @property
     def signature(self) -> str:
         return f"cache(version={self.version!r})"
-
-    @property
-    def resume_cost(self) -> str:
-        return "rereads the cache up to there, or makes it again if it was not complete"
 
     def length(self, query: LengthQuery) -> int | None:
         try:

@@ -1,6 +1,6 @@
 """What the stages that read several inputs share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from asyncpipe.engine.context import Context
@@ -11,7 +11,6 @@ from asyncpipe.ops.indexed import Indexed, size_of
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False)
 class Combine(Stage[T]):
     parts: tuple[Stage[Any], ...]
 

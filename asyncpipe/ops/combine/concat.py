@@ -2,20 +2,17 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, size_of
-
-T = TypeVar("T")
 
 _MAX_NESTING = 32  # Deeper `concat`s are flattened: each level costs time and stack for each item.
 
@@ -30,7 +27,6 @@ def unnested(stages: Sequence[Stage[Any]]) -> Iterator[Stage[Any]]:
             yield stage
 
 
-@dataclass(frozen=True, eq=False)
 class Concat(Combine[T]):
     flat: bool = False  # Whether the `concat`s that it was given were replaced by their inputs.
     traits = Traits(Flow.MERGE, keeps_values=True)
@@ -53,7 +49,6 @@ class Concat(Combine[T]):
                 return
 
 
-@dataclass(frozen=True, eq=False)
 class ConcatIndexed(Indexed[T], Concat[T]):
     async def index(self, ctx: Context) -> Index[T]:
         # Its cursor is only a position, so flattening changes nothing but the inner ones' stats.

@@ -2,14 +2,13 @@
 
 import heapq
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe import arguments
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import PatchedTuple
-from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.items import Cursor, Items, T, locate
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mix_budget import (
@@ -27,12 +26,9 @@ from asyncpipe.ops.readers.interleave import Interleave
 from asyncpipe.ops.transform.expand import Flatten
 from asyncpipe.ops.transform.mapping import Map
 
-T = TypeVar("T")
-
 _OPEN_FILE_BYTES = 2 << 20  # Its chunks and its connection's buffers.
 
 
-@dataclass(frozen=True, eq=False)
 class Mix(Combine[T]):
     """Takes from the input that is furthest behind its weight, with a random offset of up to one
     item. So the weights hold over any stretch, and the cursor needs only each input's totals."""

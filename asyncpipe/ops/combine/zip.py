@@ -36,7 +36,6 @@ class ZipChecks:
     undividable: str | None = None  # Why several ranks would pair the wrong items.
 
 
-@dataclass(frozen=True, eq=False)
 class Zip(Combine[tuple[Any, ...]]):
     strict: bool
     paired: bool = True
@@ -119,7 +118,6 @@ class Zip(Combine[tuple[Any, ...]]):
         return locate(ValueError(f"{how}. To stop with the shortest, pass strict=False"), self.name)
 
 
-@dataclass(frozen=True, eq=False)
 class ZipIndexed(Indexed[tuple[Any, ...]], Zip):
     async def index(self, ctx: Context) -> Index[tuple[Any, ...]]:
         await self._check_inputs(ctx)

@@ -1,14 +1,14 @@
 """The stages that the planner puts into a `zip`'s inputs. None changes a value or a cursor."""
 
 from collections import deque
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import (
     Cursor,
     Items,
     Origin,
+    T,
     identity,
     locate,
     numbers_within,
@@ -17,8 +17,6 @@ from asyncpipe.engine.items import (
 from asyncpipe.engine.stage import Probe, without_probes
 from asyncpipe.errors import UsageError
 from asyncpipe.ops.sources.foreign_state import item_checksum
-
-T = TypeVar("T")
 
 UNRELATED = "If it does not matter which items meet, pass paired=False."
 DIVERGED = (
@@ -42,7 +40,6 @@ def entered_samples(ctx: Context, zip_name: str, number: int) -> deque[Origin]:
     return ctx.once(("entered_samples", zip_name, number), deque)
 
 
-@dataclass(frozen=True, eq=False)
 class NoteEntries(Probe[T]):
     """Tells the `zip` which samples have entered the last stages of an input."""
 
@@ -56,7 +53,6 @@ class NoteEntries(Probe[T]):
             yield item
 
 
-@dataclass(frozen=True, eq=False)
 class Renumber(Probe[T]):
     """Shifts the source's number in origins. With one on each side, the second copy of a stage sees
     the same origins as the first copy, and so gets the same numbers from `ap.rng()`."""
@@ -69,7 +65,6 @@ class Renumber(Probe[T]):
             yield value, position, with_input_moved(origin, shift)
 
 
-@dataclass(frozen=True, eq=False)
 class CheckSameSamples(Probe[T]):
     """Raises if two copies of a stage give different samples.
 
@@ -104,7 +99,6 @@ class CheckSameSamples(Probe[T]):
             yield item
 
 
-@dataclass(frozen=True, eq=False)
 class CheckSameValues(CheckSameSamples[T]):
     """Raises if two reads of an iterable give different values.
 

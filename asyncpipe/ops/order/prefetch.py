@@ -1,19 +1,15 @@
 """The stage that is a queue: `prefetch`, and the one that the consumer reads."""
 
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import replace
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.traits import Flow, Traits
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True, eq=False)
 class Prefetch(UnaryStage[T]):
     max_items: int
     max_bytes: int | None

@@ -1,18 +1,14 @@
 """The same pipeline, lap after lap."""
 
-from dataclasses import dataclass
 from itertools import count as count_from
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.items import Cursor, Items, T, locate
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True, eq=False)
 class Repeat(UnaryStage[T]):
     times: int | None
     traits = Traits(Flow.REORDER, keeps_values=True)

@@ -6,10 +6,10 @@ import random
 import sys
 import zlib
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from asyncpipe.bridge.pools.process_pool import pool_for
 from asyncpipe.bridge.shipping.packing import remote_job
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.dealing import RankInfo
-from asyncpipe.engine.items import locate
+from asyncpipe.engine.items import T, locate
 from asyncpipe.engine.mapping.steps import Failure, Job, Step
 from asyncpipe.engine.randomness import Positions, derive, hash64
 from asyncpipe.engine.stage import LengthQuery, Stage
@@ -26,8 +26,6 @@ from asyncpipe.engine.traits import Flow, Order, Traits
 from asyncpipe.errors import StateError
 from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.seeded import Seeded
-
-T = TypeVar("T")
 
 
 def cumulative_weights(weights: Any) -> Positions:
@@ -41,7 +39,6 @@ def cumulative_weights(weights: Any) -> Positions:
     return np.asarray(totals / totals[-1])
 
 
-@dataclass(frozen=True, eq=False)
 class Draws(View[T], Seeded[T]):
     """Random draws with replacement. Each is a hash of its position, so none has to be stored."""
 
@@ -72,12 +69,13 @@ class Draws(View[T], Seeded[T]):
         return index.through(index.size if self.count is None else self.count, draw, draws=True)
 
 
-@dataclass(frozen=True, eq=False)
 class Sampled(View[T], Seeded[T]):
     """Items in the order of a user's sampler, which is listed at the start of each epoch."""
 
     sampler: Iterable[int]
     count: int | None
+
+    resume_cost = "lists the sampler's indices again"
 
     @property
     def signature(self) -> str:
@@ -88,10 +86,6 @@ class Sampled(View[T], Seeded[T]):
         flow = Flow.SHARD if hasattr(self.sampler, "num_replicas") else Flow.SLICE
         order = Order.VARIES if _is_fixed(self.sampler) else Order.SHUFFLED
         return Traits(flow, order, keeps_values=True)
-
-    @property
-    def resume_cost(self) -> str:
-        return "lists the sampler's indices again"
 
     @property
     def is_torchs(self) -> bool:

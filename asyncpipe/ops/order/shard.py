@@ -1,19 +1,16 @@
 """The stages at which data is divided among ranks. For a single rank they change nothing."""
 
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe, deal
-from asyncpipe.engine.items import Cursor, Item, Items, identity
+from asyncpipe.engine.items import Cursor, Item, Items, T, identity
 from asyncpipe.engine.randomness import Positions, derive
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, View
-
-T = TypeVar("T")
 
 
 def stripes_for(reader: str, ctx: Context) -> dict[tuple[int, ...], Stripe]:
@@ -29,7 +26,6 @@ def share_made(last: Stage[Any], ctx: Context) -> str:
     return f"{ctx.rank_info} {[(s.upstream.name, s.turn, s.reader, s.by_origin) for s in shards]}"
 
 
-@dataclass(frozen=True, eq=False)
 class Shard(UnaryStage[T]):
     """Gives each rank an item in turn. plan/sharding.py sets the fields."""
 
@@ -97,7 +93,6 @@ class Shard(UnaryStage[T]):
                 yield value, (start, number), origin
 
 
-@dataclass(frozen=True, eq=False)
 class ShardIndexed(View[T], Shard[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         rank, world_size = rank_info = self._counted_from_turn(ctx.rank_info)
@@ -121,7 +116,6 @@ class ShardIndexed(View[T], Shard[T]):
         return index.through(len(whole) + len(striped), own)
 
 
-@dataclass(frozen=True, eq=False)
 class _BuiltIndex(Indexed[T]):
     """Reads an index that is built already. Opening its own stage would build it again."""
 

@@ -8,13 +8,12 @@ a resume rereads from the oldest held item, and leaves out those that had been g
 import heapq
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Item, Items, Origin
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, T
 from asyncpipe.engine.randomness import Permutation, hash64
 from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.stage import UnaryStage
@@ -22,13 +21,10 @@ from asyncpipe.engine.traits import Flow, Order, Resume, Traits
 from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.seeded import Seeded
 
-T = TypeVar("T")
-
 _ONE = 1 << 32  # Keys are fixed-point numbers.
 _HASHED_AT_ONCE = 512
 
 
-@dataclass(frozen=True, eq=False)
 class Permute(View[T], Seeded[T]):
     traits = Traits(Flow.REORDER, Order.SHUFFLED, keeps_values=True)
 
@@ -40,7 +36,6 @@ class Permute(View[T], Seeded[T]):
         return index.through(index.size, Permutation(self.order_key(ctx), index.size))
 
 
-@dataclass(frozen=True, eq=False)
 class ShuffleBuffer(UnaryStage[T], Seeded[T]):
     size: int
     traits = Traits(Flow.REORDER, Order.SHUFFLED, Resume.BUFFERS, keeps_values=True)

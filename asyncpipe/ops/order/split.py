@@ -4,27 +4,24 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.hashing import blake2
-from asyncpipe.engine.items import Cursor, Items, identity, in_any_input, locate
+from asyncpipe.engine.items import Cursor, Items, T, identity, in_any_input, locate
 from asyncpipe.engine.randomness import Permutation, current_call, derive
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.transform.mapping import Map
 
-T = TypeVar("T")
-
 _DEPENDS_ON_RANKS = (
     "the parts of '{}' would change with the number of ranks. Split before batching, or give key="
 )
 
 
-@dataclass(frozen=True, eq=False)
 class SplitIndexed(View[T]):
     """The part from `start` to `end`, as fractions, of a permutation that is fixed by `seed`."""
 
@@ -50,7 +47,6 @@ class SplitIndexed(View[T]):
         return index.through(round(self.end * index.size) - first, lambda at: permute(at + first))
 
 
-@dataclass(frozen=True, eq=False)
 class SplitByHash(UnaryStage[T]):
     """The items whose key, or else whose place in the source, hashes into `start` to `end`."""
 

@@ -1,18 +1,15 @@
 """Items by their position."""
 
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Runs, Traits
 from asyncpipe.ops.indexed import Index, View
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True, eq=False)
 class Take(UnaryStage[T]):
     count: int
     traits = Traits(Flow.SLICE, keeps_values=True)
@@ -39,13 +36,11 @@ class Take(UnaryStage[T]):
                 return
 
 
-@dataclass(frozen=True, eq=False)
 class TakeIndexed(View[T], Take[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         return replace(index, size=min(index.size, self.count))
 
 
-@dataclass(frozen=True, eq=False)
 class Skip(UnaryStage[T]):
     count: int
     traits = Traits(Flow.SLICE, keeps_values=True)
@@ -67,13 +62,11 @@ class Skip(UnaryStage[T]):
                 yield item
 
 
-@dataclass(frozen=True, eq=False)
 class SkipIndexed(View[T], Skip[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         return index.through(max(0, index.size - self.count), lambda at: at + self.count)
 
 
-@dataclass(frozen=True, eq=False)
 class Pick(View[T]):
     """For `pipe[position]`. It is empty if the position, which may be negative, is out of range."""
 

@@ -3,13 +3,13 @@
 import difflib
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from dataclasses import replace
+from typing import Any, cast
 
 from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.errors import UsageError
@@ -19,8 +19,6 @@ from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.ops.transform.mapping import Map
 
-T = TypeVar("T")
-
 _SAMPLES = 1000  # After so many, an unused key that looks like a typo is an error.
 _MAX_NAMES = 20
 _ALIKE = 0.75  # difflib's similarity, above which a key looks like a typo of a field.
@@ -28,7 +26,6 @@ _ALIKE = 0.75  # difflib's similarity, above which a key looks like a typo of a 
 logger = logging.getLogger("asyncpipe")
 
 
-@dataclass(frozen=True, eq=False)
 class DecodeCheck(Probe[T]):
     """Runs above a `decode`, whose workers each see too few samples to know that a key is unused.
 

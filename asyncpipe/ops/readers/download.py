@@ -56,9 +56,11 @@ class Downloader:
         raise StorageError(f"checksum= has no entry for {name_of(file.url)!r}, or for its URL.")
 
 
-@dataclass(frozen=True, eq=False)
 class Download(Map[File]):
     fn: Downloader
+
+    remedy = "which waits for storage: raise its concurrency=, or download beforehand"
+    signature = "download"
 
     @property
     def traits(self) -> Traits:
@@ -68,27 +70,16 @@ class Download(Map[File]):
     def storage(self) -> Storage | None:
         return self.fn.storage
 
-    @property
-    def remedy(self) -> str:
-        return "which waits for storage: raise its concurrency=, or download beforehand"
-
-    @property
-    def signature(self) -> str:
-        return "download"
-
     def step(self, ctx: Context, in_worker: bool) -> Step:
         return Step(self.name, self.number, replace(self.fn, ctx=ctx, stage=self.name))
 
 
-@dataclass(frozen=True, eq=False)
 class Extract(Interleave[File]):
     """The files in each local archive, sorted. A file that is no archive is passed on."""
 
     end_marker: bool = True
 
-    @property
-    def signature(self) -> str:
-        return "extract"
+    signature = "extract"
 
     @property
     def traits(self) -> Traits:

@@ -7,13 +7,13 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from time import perf_counter, thread_time
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import CursorWithSkips
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, identity, locate
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, T, identity, locate
 from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import UnaryStage
@@ -29,8 +29,6 @@ from asyncpipe.ops.sources.hidden_files import hidden_urls, until_damaged
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
 
-T = TypeVar("T")
-
 # Where a reader resumes within a file. None at its start, and after its last record.
 Bookmark: TypeAlias = Any
 Records: TypeAlias = AsyncGenerator[tuple[T | BadRecord, Bookmark, str], None]
@@ -39,7 +37,6 @@ _FILES_AHEAD = 4
 _BYTES_AHEAD = 32 << 20  # For all open files together.
 
 
-@dataclass(frozen=True, eq=False)
 class Interleave(UnaryStage[T]):
     """Takes one record from each of `width` slots, round-robin. Each slot reads file after file.
 
@@ -51,6 +48,8 @@ class Interleave(UnaryStage[T]):
     storage: Storage | None
     on_error: OnError
     field = None  # Each input is itself the file. See `FileReader`.
+    remedy = "which waits for storage: raise its interleave=, or keep a copy with Storage(cache=)"
+    resume_cost = "seeks in each open file, and rereads a compressed one up to there"
 
     @abstractmethod
     def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
@@ -71,10 +70,6 @@ class Interleave(UnaryStage[T]):
         return self.width + max(self.width, _FILES_AHEAD)
 
     @property
-    def remedy(self) -> str:
-        return "which waits for storage: raise its interleave=, or keep a copy with Storage(cache=)"
-
-    @property
     def traits(self) -> Traits:
         return Traits(
             Flow.EXPAND,
@@ -83,10 +78,6 @@ class Interleave(UnaryStage[T]):
             files=FileUse.READS_RECORDS,
             looks_ahead=True,
         )
-
-    @property
-    def resume_cost(self) -> str:
-        return "seeks in each open file, and rereads a compressed one up to there"
 
     def tracker(self) -> Tracker:
         return _FileTracker()

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
 from fnmatch import translate
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -40,7 +39,6 @@ _ENTRY_BYTES = 300  # An estimate of the memory for each entry of a zip's direct
 logger = logging.getLogger("asyncpipe")
 
 
-@dataclass(frozen=True, eq=False)
 class ReadTar(Interleave[Sample]):
     """A bookmark is `(offset, version, compressed, the fields that every sample has had)`."""
 
@@ -155,7 +153,6 @@ def _not_adjacent(group: MemberGroup) -> BadRecord:
     )
 
 
-@dataclass(frozen=True, eq=False)
 class ReadArchive(Interleave[Member]):
     """A bookmark is `(offset, version, compressed)` for a tar, and `(index, version, "zip")`."""
 

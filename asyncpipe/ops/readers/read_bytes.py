@@ -33,7 +33,6 @@ class BytesReader:
         return await stream.read_all(None if self.ctx.debug else reserve_result_bytes)
 
 
-@dataclass(frozen=True, eq=False)
 class ReadBytes(Map[Any]):
     fn: BytesReader
     may_overload = False  # Storage retries already back off when a store is overloaded.

@@ -1,7 +1,6 @@
 """The reader of Parquet."""
 
 from contextlib import aclosing
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -21,7 +20,6 @@ _GROUPS_AHEAD = 2
 _RANGES_AT_ONCE = 8
 
 
-@dataclass(frozen=True, eq=False)
 class ReadParquet(Interleave[dict[str, Any]]):
     """A bookmark is `(row group, version, rows given of it)`."""
 

@@ -4,12 +4,11 @@ import asyncio
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.items import Cursor, T
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.plain import Plain
@@ -19,8 +18,6 @@ from asyncpipe.ops.user_cursors import freeze, thaw
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import name_of
-
-T = TypeVar("T")
 
 _BLOCK_BYTES = 64 << 10  # Fetched at least, for a read that does not follow the last one.
 _SKIPPABLE_BYTES = 1 << 20  # A gap up to this size is read through, rather than sought past.
@@ -128,7 +125,6 @@ class RecordStream:
         stream.ctx.hold("buffer", len(self._buffer))
 
 
-@dataclass(frozen=True, eq=False)
 class ReadRecords(Interleave[T]):
     """A bookmark is the function's own position, and the file's version."""
 

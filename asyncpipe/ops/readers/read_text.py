@@ -1,7 +1,6 @@
 """The readers of lines, JSONL and CSV."""
 
 from contextlib import aclosing
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -34,7 +33,6 @@ _HEAD_SIZES = [HEAD_BYTES << shift for shift in range(0, 9, 2)]  # Up to 16 MiB.
 _MAX_HEAD_LINES = 1 << 16
 
 
-@dataclass(frozen=True, eq=False)
 class _ReadText(Interleave[T]):
     """A bookmark is `(offset, version, compressed, line, encoding, newline, layout)`."""
 
@@ -99,14 +97,12 @@ def _refuse_other_formats(head: bytes, name: str) -> None:
         raise FormatError("It is a tar. Use read_archive().")
 
 
-@dataclass(frozen=True, eq=False)
 class ReadLines(_ReadText[str]):
     @property
     def signature(self) -> str:
         return f"read_lines(encoding={self.encoding!r}, interleave={self.width})"
 
 
-@dataclass(frozen=True, eq=False)
 class ReadJsonl(_ReadText[Any]):
     @property
     def signature(self) -> str:
@@ -127,7 +123,6 @@ class ReadJsonl(_ReadText[Any]):
                 return
 
 
-@dataclass(frozen=True, eq=False)
 class ReadCsv(_ReadText[dict[str, str]]):
     options: CsvOptions
     has_quotes = True

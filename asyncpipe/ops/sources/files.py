@@ -1,12 +1,11 @@
 """The source of `File`s."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.items import Cursor, Items, Origin
+from asyncpipe.engine.items import Cursor, Items, Origin, T
 from asyncpipe.engine.stage import LengthQuery, Probe
 from asyncpipe.engine.traits import FileUse, Flow, Traits
 from asyncpipe.ops.indexed import Index, Indexed
@@ -14,8 +13,6 @@ from asyncpipe.ops.sources.hidden_files import hidden_urls
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing, list_files
 from asyncpipe.storage.urls import redact
-
-T = TypeVar("T")
 
 
 class FileReader(Protocol):
@@ -78,23 +75,17 @@ class FileSource(Listed[T]):
         return Index(len(listing), fetch)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Files(FileSource[File]):
-    patterns: tuple[str, ...]
-    storage: Storage
     folder: str | None = None  # A folder that holds them all, if they are local.
     in_a_list: bool = False  # Whether they were given as a list. See partitions in sources.md.
 
-    @property
-    def signature(self) -> str:
-        return "files"
+    signature = "files"
 
     async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> Listing:
         stats = ctx.stats[self.name]
         return await list_files(ctx, stats, self.patterns, storage, self.in_a_list, format_2)
 
 
-@dataclass(frozen=True, eq=False)
 class ListOnly(Probe[File]):
     """Makes its input list its files, so that a length is known, and gives no items."""
 

@@ -3,7 +3,6 @@
 import os
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 from zlib import crc32
@@ -39,18 +38,13 @@ class _ImageListing(Listing):
         return f"{super().summary} in {len(self.classes)} classes ({names:08x})"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ImageFolder(FileSource[dict[str, Any]]):
-    root: str  # Its path ends in a slash.
-    storage: Storage
+    signature = "image_folder"
 
     @property
-    def signature(self) -> str:
-        return "image_folder"
-
-    @property
-    def patterns(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (self.root,)
+    def root(self) -> str:
+        """Its path ends in a slash."""
+        return self.patterns[0]
 
     def sample(self, file: File, listing: _ImageListing, number: int) -> dict[str, Any]:
         label = listing.labels[number]

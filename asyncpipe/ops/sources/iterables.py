@@ -3,14 +3,14 @@
 import copy
 import inspect
 from collections.abc import AsyncIterable, Iterable, Mapping, Sized
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
-from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.items import Cursor, Items, T, locate
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Runs, Traits
@@ -21,23 +21,15 @@ from asyncpipe.ops.sources.iteration import IterableSettings, Iteration
 from asyncpipe.ops.sources.queue_source import refuse_nested
 from asyncpipe.ops.sources.tables import by_row, is_instance
 
-T = TypeVar("T")
-
 # Ranks compare `Memo.found`. The keys there for an iterable's first items contain this text.
 _FIRST = "(its first"
 _ITEMS_COMPARED = 8
 _TORCH_DATA = "torch.utils.data"
 
 
-@dataclass(frozen=True, eq=False)
 class IterableSource(IterableSettings[T]):
-    @property
-    def signature(self) -> str:
-        return "source(iterable)"
-
-    @property
-    def remedy(self) -> str:
-        return "which gives one item at a time: have it give keys, and load them in a map()"
+    signature = "source(iterable)"
+    remedy = "which gives one item at a time: have it give keys, and load them in a map()"
 
     @property
     def is_an_object(self) -> bool:

@@ -15,15 +15,15 @@ from collections.abc import (
     Iterator,
 )
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
-from asyncpipe.engine.items import Cursor, Item, Items, locate
+from asyncpipe.engine.items import Cursor, Item, Items, T, locate
 from asyncpipe.engine.mapping.steps import is_interruption
 from asyncpipe.engine.randomness import derive
 from asyncpipe.engine.replay import Replay
@@ -32,8 +32,6 @@ from asyncpipe.errors import Error
 from asyncpipe.ops.sources import foreign_state, hf_streams
 from asyncpipe.ops.sources.foreign_state import EarlierState, dump_state, has_state, item_checksum
 from asyncpipe.ops.sources.lists import of_list
-
-T = TypeVar("T")
 
 _LOOK_AHEAD = 64
 _MIN_LOOK_AHEAD = 16  # In a wide mix, so that the thread is not woken for every item.
@@ -76,7 +74,6 @@ class IterableHistory:
             self.last_iterator = lambda: iterator
 
 
-@dataclass(frozen=True, eq=False)
 class IterableSettings(Stage[T]):
     """The fields of `IterableSource`, apart so that `Iteration` can refer to them."""
 

@@ -2,26 +2,22 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.claims import Claim, InFlightCount
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import Error, UsageError
 from asyncpipe.ops.sources.taken_items import TakenItems
 
-T = TypeVar("T")
-
 _SHUT_DOWN = getattr(asyncio, "QueueShutDown", DrainedError)  # From Python 3.13.
 
 
-@dataclass(frozen=True, eq=False)
 class QueueSource(Stage[T]):
     queue: "asyncio.Queue[Any]"
     ahead: int | None = None  # How many of the consumer's items may be prepared in advance.
@@ -30,10 +26,7 @@ class QueueSource(Stage[T]):
     most_under_way: int | None = None
 
     traits = Traits(Flow.SOURCE, resume=Resume.NEVER)
-
-    @property
-    def signature(self) -> str:
-        return "source(queue)"
+    signature = "source(queue)"
 
     @property
     def remedy(self) -> str:

@@ -1,10 +1,10 @@
 """The source of a list, an array or a table, and of a map-style dataset's indices."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import locate
+from asyncpipe.engine.items import T, locate
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Runs, Traits
 from asyncpipe.ops.indexed import Index, Indexed
@@ -12,20 +12,14 @@ from asyncpipe.ops.sources.dataset_lists import DatasetCheck
 from asyncpipe.ops.sources.lists import ListCheck
 from asyncpipe.ops.sources.tables import Rows
 
-T = TypeVar("T")
 
-
-@dataclass(frozen=True, eq=False)
 class SequenceSource(Indexed[T]):
     items: Any  # Anything with a length whose `__getitem__` costs nothing.
     slow_len: bool = field(default=False, compare=False)
     check: ListCheck | DatasetCheck | None = field(default=None, compare=False)
 
     traits = Traits(Flow.SOURCE)
-
-    @property
-    def signature(self) -> str:
-        return "source(indexed)"
+    signature = "source(indexed)"
 
     def length(self, query: LengthQuery) -> int:
         return len(self.items)

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,11 +22,12 @@ DECLARABLE = (*_PER_ITEM, Flow.EXPAND, Flow.REORDER, Flow.BATCH, Flow.UNKNOWN)
 _NO_GENERATOR = "run() must be an async generator: `async def run(self, ctx, cursor):` with `yield`"
 
 
-@dataclass(frozen=True, eq=False)
 class Apply(UnaryStage[Any]):
     operator: Operator[Any]
     flow: Flow  # As it was declared. Of all other traits, the cautious value is assumed.
     settings: str  # The operator's signature when it was applied, before any run could change it.
+
+    remedy = "which gives one item at a time: move its slow work into a map()"
 
     @classmethod
     def of(cls, upstream: Stage[Any], operator: Operator[Any]) -> "Apply":
@@ -55,10 +56,6 @@ class Apply(UnaryStage[Any]):
             return Traits(self.flow, runs=Runs.GENERATOR, by_value=self.flow is Flow.FILTER)
         order = Order.FIXED if self.flow is Flow.EXPAND else Order.VARIES
         return replace(CAUTIOUS, flow=self.flow, order=order)
-
-    @property
-    def remedy(self) -> str:
-        return "which gives one item at a time: move its slow work into a map()"
 
     @property
     def resume_cost(self) -> str | None:

@@ -53,12 +53,13 @@ _END = object()
 _TOO_FEW = "The state was saved after {} items of one input of '{stage}', which now gives only {}."
 
 
-@dataclass(frozen=True, eq=False)
 class Expand(UnaryStage[Any]):
     """Gives the "children" of each input. A resume makes one input again, and passes over some.
 
     The cursor has that input's window, the count of its children given, and a `mark` or checksum.
     """
+
+    resume_cost = "makes one input again"
 
     @abstractmethod
     def children(
@@ -82,10 +83,6 @@ class Expand(UnaryStage[Any]):
     @property
     def traits(self) -> Traits:
         return Traits(Flow.EXPAND, resume=Resume.REREADS)
-
-    @property
-    def resume_cost(self) -> str:
-        return "makes one input again"
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         saved, given, *saved_mark = cursor or (None, 0)
@@ -149,18 +146,15 @@ class _ListTracker(Tracker):
         return len(members) if isinstance(members, (list, tuple)) else None
 
 
-@dataclass(frozen=True, eq=False)
 class Unbatch(Expand):
     collated: bool  # Then a list of arrays is the fields of a tuple, and not samples.
     from_afar: bool = field(default=False, compare=False)  # Other stages follow the `collate`.
 
+    signature = "unbatch"
+
     @property
     def mark(self) -> tuple[str, ...]:
         return ("samples",) if self.collated and self.from_afar else ()
-
-    @property
-    def signature(self) -> str:
-        return "unbatch"
 
     def tracker(self) -> Tracker:
         return _ListTracker(lambda batch: None if self.collated else batch)
@@ -290,10 +284,11 @@ def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callabl
     )
 
 
-@dataclass(frozen=True, eq=False)
 class Flatten(Expand):
     field: Field | None
     on_error: OnError
+
+    remedy = "which runs one generator at a time: give flat_map concurrency= or executor="
 
     @property
     def traits(self) -> Traits:
@@ -302,10 +297,6 @@ class Flatten(Expand):
 
     def tracker(self) -> Tracker:
         return _ListTracker(lambda expansion: None if expansion.failure else expansion.children)
-
-    @property
-    def remedy(self) -> str:
-        return "which runs one generator at a time: give flat_map concurrency= or executor="
 
     @property
     def signature(self) -> str:

@@ -1,7 +1,6 @@
 """Looks each item up in a table."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from inspect import isawaitable
 from itertools import islice
@@ -49,13 +48,14 @@ class JoinTable:
         return self._read
 
 
-@dataclass(frozen=True, eq=False)
 class Join(UnaryStage[Any]):
     table: JoinTable
     key: Callable[[Any], Any]
     merge: Callable[[Any, Any], Any] | None
     into: Field | None
     missing: str
+
+    resume_cost = "reads its table, in a new process"
 
     @property
     def signature(self) -> str:
@@ -66,10 +66,6 @@ class Join(UnaryStage[Any]):
         if self.missing == "skip":
             return Traits(Flow.ONE_TO_ONE, skips=Skips.REPEATABLY, by_value=True)
         return Traits(Flow.ONE_TO_ONE)
-
-    @property
-    def resume_cost(self) -> str:
-        return "reads its table, in a new process"
 
     def tracker(self) -> Tracker:
         return Tracker()

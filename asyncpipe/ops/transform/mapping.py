@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from asyncpipe.bridge.pools.external import ExternalPool, host_of
 from asyncpipe.bridge.pools.ordered import OrderedExecutor
@@ -27,7 +27,7 @@ from asyncpipe.engine.claims import release
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.items import Cursor, Item, Items, locate, prepend
+from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
 from asyncpipe.engine.mapping.budgeted import BudgetedExecutor
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.draws import global_rng_check
@@ -58,8 +58,6 @@ from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Resume, Runs, Skips, Traits
 
-T = TypeVar("T")
-
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
 _SPARE_THREADS = 64  # A call in a thread can't be cancelled, and runs on after its timeout.
 _TRACED_SECONDS = 0.0001
@@ -72,7 +70,6 @@ def _tuning(default: Any) -> Any:
     return dataclasses.field(default=default, compare=False)
 
 
-@dataclass(frozen=True, eq=False)
 class Map(UnaryStage[T]):
     fn: Callable[[Any], Any]
     executor: str | futures.Executor = dataclasses.field(default="inline", compare=False)
@@ -399,7 +396,6 @@ async def _one_by_one(executor: Executor, items: Items[Any]) -> Items[Any]:
             yield (await executor.run([(value, origin)]))[0], cursor, origin
 
 
-@dataclass(frozen=True, eq=False)
 class DatasetItems(Map[T]):
     """The `__getitem__` of a map-style dataset, applied to its indices."""
 

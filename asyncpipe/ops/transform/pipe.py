@@ -1,39 +1,27 @@
 """A user's own async generator as a stage. It resumes by running again from its start."""
 
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.replay import Replay, other_samples
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.traits import CAUTIOUS, Flow
 from asyncpipe.ops.transform.user_generator import UserGenerator
 
-T = TypeVar("T")
-
 _NO_GENERATOR = "pipe() takes an async generator: `async def fn(items):` with `yield`"
 
 
-@dataclass(frozen=True, eq=False)
 class Pipe(UnaryStage[T]):
     """The cursor is the count of outputs, and the count and checksum of the inputs read by then."""
 
     fn: Callable[[Any], Any]
     traits = replace(CAUTIOUS, flow=Flow.REGROUP)
-
-    @property
-    def signature(self) -> str:
-        return "pipe"
-
-    @property
-    def remedy(self) -> str:
-        return "which gives one item at a time: move its slow work into a map()"
-
-    @property
-    def resume_cost(self) -> str:
-        return "runs all that is above it again from the epoch's start"
+    signature = "pipe"
+    remedy = "which gives one item at a time: move its slow work into a map()"
+    resume_cost = "runs all that is above it again from the epoch's start"
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         given, count, crc = cursor or (0, 0, 0)
