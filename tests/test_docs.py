@@ -77,7 +77,16 @@ SETTINGS = {
     "range(1000)": ("", "checkpoint['delivered'] == 16"),
     "async for batch in loader:\n        images": ("", "images.shape[1:] == (224, 224, 3)"),
     "photos = ": ("", "images.shape == (1, 224, 224, 3)"),
-    "class Skip": ("", "list((p := ap.source([1, 2]))._then(Skip(p._stage, 1), 's')) == [2]"),
+    "class Skip": (
+        "",
+        "[list(skip(ap.source(range(6)), 1).loader(rank=n, world_size=2)) for n in (0, 1)]"
+        " == [[1, 3, 5], [2, 4]]",
+    ),
+    ".collate()\n)\nprint(pipe.graph())": (
+        "",
+        "pipe.graph().split()[1:4] == ['shuffle', 'shard', 'read_tar']"
+        " and 'decode + collate' in pipe.graph() and len(list(pipe)) == 1",
+    ),
     "c4/*.jsonl.zst": ("", "[len(list(each)) for each in every] == [1] * 4"),
     '"seg.png"': ('pipe = ap.files("bucket/train-0000.tar").read_tar()', "_.__iter__().__next__()"),
     "write_tar": ('pipe = ap.source([{"cls": 1}])', "len(shards) == 1"),

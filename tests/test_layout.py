@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import tomllib
 from collections import Counter
 
@@ -44,3 +45,11 @@ def test_the_map_has_every_folder():
     page = (ROOT / "docs" / "architecture.md").read_text()
     public = (folder.name for folder in FOLDERS if not folder.name.startswith("_"))
     assert [name for name in public if f"{name}/" not in page] == []
+
+
+def test_the_docs_name_only_files_that_exist():
+    pages = (page.read_text() for page in ROOT.glob("docs/*.md"))
+    named = {path for page in pages for path in re.findall(r"`(\w+/[\w/]+\.py)`", page)}
+    bases = ROOT, ROOT / "asyncpipe"
+    assert named
+    assert [path for path in named if not any((base / path).exists() for base in bases)] == []
