@@ -22,12 +22,49 @@ from asyncpipe.formats.signatures import identify, is_markup
 MAGIC_BYTES = 128  # Also enough to recognise a store's error message saved as the file.
 PIECE_BYTES = 256 << 10
 _ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_ZSTD_HEADERS_PER_CALL = 5  # A block gives at most 128 KiB.
 
 
-def _zstd_decompressor() -> Any:
-    zstd = need(_ZSTD_MODULE, "Zstandard")
-    # The default limit on the window refuses what `zstd --long` writes.
-    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+class _ZstdFrame:
+    """Decompresses one frame, a few blocks at a time, and ignores `max_length`.
+
+    A call that meets damage gives nothing, so where calls end decides how many records a damaged
+    file gives. Saved states count those records, so the calls must keep ending where they do.
+    """
+
+    def __init__(self) -> None:
+        zstd = need(_ZSTD_MODULE, "Zstandard")
+        # The default limit on the window refuses what `zstd --long` writes.
+        options = {zstd.DecompressionParameter.window_log_max: 31}
+        self._frame = zstd.ZstdDecompressor(options=options)
+        self._header, self._in_blocks = b"", False
+        self._to_skip = 0  # The bytes before the next header.
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        taken = headers = 0
+        while taken < len(data) and headers < _ZSTD_HEADERS_PER_CALL:
+            if step := min(self._to_skip, len(data) - taken):
+                taken, self._to_skip = taken + step, self._to_skip - step
+                continue
+            self._header, taken = self._header + data[taken : taken + 1], taken + 1
+            if len(self._header) == (3 if self._in_blocks else 5):
+                self._to_skip, self._header = self._length_after(self._header), b""
+                self._in_blocks, headers = True, headers + 1
+        plain: bytes = self._frame.decompress(data[:taken])
+        self.eof, self.unconsumed_tail = self._frame.eof, data[taken:]
+        self.unused_data = self._frame.unused_data + data[taken:] if self.eof else b""
+        return plain
+
+    def _length_after(self, header: bytes) -> int:
+        """By RFC 8878. No header follows the last block, or the start of a skippable frame."""
+        if self._in_blocks:
+            fields = int.from_bytes(header, "little")
+            return sys.maxsize if fields & 1 else 1 if fields >> 1 & 3 == 1 else fields >> 3
+        if header[:4] != ZSTD.magics[0]:
+            return sys.maxsize
+        single_segment = header[4] >> 5 & 1
+        size_bytes = (single_segment, 2, 4, 8)[header[4] >> 6]
+        return 1 - single_segment + (0, 1, 2, 4)[header[4] & 3] + size_bytes
 
 
 def _zstd_compressor() -> Any:
@@ -56,7 +93,7 @@ ZSTD = Codec(
     "zstd",
     ("zst", "zstd", "tzst"),
     (b"\x28\xb5\x2f\xfd", *(bytes([0x50 + n]) + b"*M\x18" for n in range(16))),  # Or skippable.
-    _zstd_decompressor,
+    _ZstdFrame,
     _zstd_compressor,
 )
 BZ2 = Codec(

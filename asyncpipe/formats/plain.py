@@ -38,13 +38,12 @@ class Plain:
                     skip = max(0, skip - len(piece))
 
     async def _inflate(self, codec: Codec, source: "Peekable") -> AsyncGenerator[bytes, None]:
-        ctx = self.stream.ctx
-        size = PIECE_BYTES if ctx.reader_memory is None else _SMALL_PIECE_BYTES
-        ctx.hold(
-            "decompressor", 2 * size + (_GZIP_BYTES if codec is codecs.GZIP else _WINDOW_BYTES)
-        )
-        # zstd decodes 128 KiB blocks whole, so smaller pieces would only add trips to a thread.
-        decompressor = Decompressor(codec, PIECE_BYTES if codec is codecs.ZSTD else size)
+        ctx, is_gzip = self.stream.ctx, codec is codecs.GZIP
+        # Small pieces change how much a damaged file gives, and only gzip saves much by them.
+        is_small = is_gzip and ctx.reader_memory is not None and not ctx.in_format_2_epoch
+        size = _SMALL_PIECE_BYTES if is_small else PIECE_BYTES
+        ctx.hold("decompressor", 2 * size + (_GZIP_BYTES if is_gzip else _WINDOW_BYTES))
+        decompressor = Decompressor(codec, size)
         # Feed equal sizes, or the amount of output before damage would depend on the network.
         while decompressor.feed(await source.take(size)):
             while piece := await ctx.threads.run(decompressor.read):

@@ -76,3 +76,28 @@ def test_a_missing_package_is_named_and_never_skipped(file_of, monkeypatch):
     monkeypatch.setitem(sys.modules, "backports.zstd", None)
     with pytest.raises(ap.MissingPackageError, match=r"pip install backports\.zstd"):
         list(source.read_lines(on_error="skip"))
+
+
+def lines_before_the_damage(source, other_inputs):
+    """In a mix with many other inputs, files are read in small pieces."""
+    others = [source.read_lines().take(0)] * other_inputs
+    mixed = ap.mix([source.read_lines(on_error="skip"), *others])
+    return len(list(mixed.loader(memory=64 << 20)))
+
+
+@pytest.mark.parametrize("other_inputs", [0, 70])
+@pytest.mark.parametrize(("blocks", "released"), [(3, 600), (12, 1600), (30, 5242)])
+def test_damaged_zstd_gives_the_lines_that_saved_states_count(
+    file_of, blocks, released, other_inputs
+):
+    """`released` is what release 0.1.0 gave, for raw blocks and a wrong checksum."""
+    block = (20_000 << 3).to_bytes(3, "little") + (b"x" * 99 + b"\n") * 200
+    frame = b"\x28\xb5\x2f\xfd\x04\x58" + block * blocks + b"\x01\0\0" + b"junk"
+    assert lines_before_the_damage(file_of(frame), other_inputs) == released
+
+
+def test_damaged_gzip_in_a_wide_mix_ends_an_old_epoch_as_it_began(file_of, monkeypatch):
+    source = file_of(flipped(gzip.compress(TEXT), -6))
+    alone = lines_before_the_damage(source, 0)
+    monkeypatch.setattr("asyncpipe.engine.context.Context.in_format_2_epoch", True)
+    assert lines_before_the_damage(source, 70) == alone
