@@ -2,16 +2,17 @@
 
 import sys
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from asyncpipe.cli.text import counted, sample_lines
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.skips import OnError
 from asyncpipe.errors import Error, escaped
 from asyncpipe.formats import codecs
 from asyncpipe.formats.json_text import NotJsonLines
+from asyncpipe.formats.records import Member
 from asyncpipe.pipeline import Pipeline
 from asyncpipe.sources import files, source
 from asyncpipe.storage.file import File, Storage
@@ -28,6 +29,9 @@ _BY_EXTENSION = {
     "parquet": "parquet",
     "txt": "lines",
 }
+
+_PREVIEW = 60
+_MAX_FIELDS = 50
 
 
 def peek(
@@ -50,7 +54,7 @@ def peek(
                     decoded = Decode(None, None, None)(sample)
             except Error as error:
                 problem = error
-            print(*sample_lines(sample, decoded), sep="\n")
+            print(*_sample_lines(sample, decoded), sep="\n")
             if problem is not None:
                 print(escaped(f"  {problem}"))
             shown += 1
@@ -92,8 +96,8 @@ def verify(
                 print(escaped(f"Note: {url} has no WebDataset samples. Try --format archive."))
     found = "no damage"
     if faults:
-        found = f"{counted(sum(faults.values()), 'fault')} in {counted(len(faults), 'file')}"
-    print(f"Read {counted(good, 'good sample')} from {counted(len(listed), 'file')}: {found}.")
+        found = f"{_counted(sum(faults.values()), 'fault')} in {_counted(len(faults), 'file')}"
+    print(f"Read {_counted(good, 'good sample')} from {_counted(len(listed), 'file')}: {found}.")
     return 1 if faults else 0
 
 
@@ -136,3 +140,45 @@ def _samples(
     contents = named.read_bytes(field="data", on_error=on_error)
     # Decoders are chosen by field name, and skip names that start with "__".
     return contents.map(lambda each: {each["name"].lstrip("_"): each["data"]})
+
+
+def _fields_of(sample: Any) -> dict[str, Any]:
+    if isinstance(sample, Member):
+        return {"name": sample.name, "data": sample.data}
+    if isinstance(sample, Mapping):
+        return {str(name): value for name, value in sample.items()}
+    return {"value": sample}
+
+
+def _sample_lines(sample: Any, decoded: Any) -> Iterator[str]:
+    """Each field's name, type, size and start, or what its bytes decode to."""
+    rows, values = [], _fields_of(decoded)
+    fields = _fields_of(sample)
+    for name, value in list(fields.items())[:_MAX_FIELDS]:
+        result = values.get(name, value)
+        changed = type(result) is not type(value)
+        shown = f"-> {type(result).__name__} {_preview(result)}" if changed else _preview(value)
+        rows.append([escaped(name)[:_PREVIEW], type(value).__name__, _size(value), escaped(shown)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+    if len(fields) > _MAX_FIELDS:
+        yield f"  and {len(fields) - _MAX_FIELDS:,} more fields"
+
+
+def _size(value: Any) -> str:
+    units: dict[type, str] = {bytes: "byte", str: "character", list: "item", dict: "field"}
+    return _counted(len(value), units[type(value)]) if type(value) in units else ""
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _preview(value: Any) -> str:
+    if hasattr(value, "sample_rate"):
+        return f"{_preview(value.samples)} at {value.sample_rate} Hz"
+    if hasattr(value, "shape"):
+        return f"{value.dtype} {value.shape}"
+    text = repr(value[: 2 * _PREVIEW] if isinstance(value, (bytes, str, list)) else value)
+    return text if len(text) <= _PREVIEW else f"{text[: _PREVIEW - 3]}..."

@@ -16,7 +16,7 @@ At exit, in this order:
 
 Ctrl-C cancels the waits, but not the steps. A forked child runs no clean-up of what it inherited,
 which would act on its parent's files and sockets. This module registers handlers of its own, and
-never replaces or removes anyone else's. For a worker's exit, see bridge/worker/cleanup.py.
+never replaces or removes anyone else's. For a worker's exit, see bridge/worker/main.py.
 """
 
 import asyncio

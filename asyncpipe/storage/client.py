@@ -11,12 +11,12 @@ from asyncpipe.storage.backends.content_encoding import decode
 from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.faults import ChangedError, StalledError
 from asyncpipe.storage.reading.decoding import content
-from asyncpipe.storage.reading.expiry import safe_seconds
 from asyncpipe.storage.reading.pieces import gated, in_pieces
 from asyncpipe.storage.reading.ranges import Claim, ParallelRead
 from asyncpipe.storage.reading.signed_links import ExpiryFallback, idle_connection
 from asyncpipe.storage.reading.transfer import VersionedObject
 from asyncpipe.storage.retry import Tries
+from asyncpipe.storage.urls import safe_seconds
 
 
 class Stream(VersionedObject):

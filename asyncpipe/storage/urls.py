@@ -1,9 +1,13 @@
-"""URLs as text: their kind, their brace ranges, and how to show them without secrets."""
+"""URLs as text: their kind, brace ranges and expiry, and how to show them without secrets."""
 
+import math
 import os
 import re
+import time
 from collections.abc import Iterator
-from urllib.parse import unquote
+from contextlib import suppress
+from datetime import UTC, datetime
+from urllib.parse import parse_qsl, unquote
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{},]*(?:,[^{},]*)+))\}")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
@@ -16,6 +20,9 @@ _SIGNING_PARAMETER = re.compile(
     r"|key-pair-id|(access_)?token|sig|s[eprtv]|spr|sk[a-z]+)=[^&]*&?",
     re.IGNORECASE,
 )
+
+_HINT_OF_SIGNING = re.compile(r"sig|token|expir|policy|auth|hmac|hdnts")
+_MARGIN_SECONDS = 60.0  # The server's clock may be ahead, and our loop may be late.
 
 
 def is_local(url: str) -> bool:
@@ -117,3 +124,29 @@ def without_user(url: str) -> str:
 
 def _keep_container(user: re.Match[str]) -> str:
     return user[0] if _CONTAINER.search(user.string, max(0, user.start() - 8), user.end()) else ""
+
+
+def safe_seconds(url: str) -> float:
+    """Seconds until the link may expire: 0 if it is signed with no date, and inf if unsigned."""
+    if "?" not in url or not is_http(url):
+        return math.inf
+    query = {name.lower(): value for name, value in parse_qsl(url.partition("?")[2])}
+    if not any(map(_HINT_OF_SIGNING.search, query)):
+        return math.inf
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, _expiry(query) - time.time() - _MARGIN_SECONDS)
+    return 0.0
+
+
+def _expiry(query: dict[str, str]) -> float:
+    for store in ("x-amz", "x-goog"):
+        if f"{store}-expires" in query:
+            return _timestamp(query[f"{store}-date"]) + int(query[f"{store}-expires"])
+    if "sig" in query:  # Azure, where a delegated key may end before its link.
+        return min(_timestamp(query["se"]), _timestamp(query.get("ske", query["se"])))
+    return datetime.fromtimestamp(int(query["expires"]), UTC).timestamp()
+
+
+def _timestamp(text: str) -> float:
+    moment = datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

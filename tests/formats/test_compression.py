@@ -97,7 +97,7 @@ def test_damaged_zstd_gives_the_lines_that_saved_states_count(
 
 
 def test_damaged_gzip_in_a_wide_mix_ends_an_old_epoch_as_it_began(file_of, monkeypatch):
-    source = file_of(flipped(gzip.compress(TEXT), -6))
+    source = file_of(flipped(gzip.compress(TEXT[:600_000]), -6))
     alone = lines_before_the_damage(source, 0)
     monkeypatch.setattr("asyncpipe.engine.context.Context.in_format_2_epoch", True)
     assert lines_before_the_damage(source, 70) == alone

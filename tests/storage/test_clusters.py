@@ -16,7 +16,7 @@ from helpers import ROOT, noise, script, tar_bytes
 
 import asyncpipe as ap
 from asyncpipe.formats import extraction
-from asyncpipe.storage.shared_folders import drafts
+from asyncpipe.storage import drafts
 
 MB, HOUR = 1 << 20, 3600
 NODES = 3

@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from asyncpipe.bridge.pools.fork_server import ForkServer, StartError
 from asyncpipe.bridge.pools.recovery import RecoveringPool, TaskRequest
@@ -11,7 +12,9 @@ from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.bridge.shipping.payload import Payload
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.resources import Resources
-from asyncpipe.engine.mapping.steps import Report
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.mapping.executors import ThreadExecutor
+from asyncpipe.engine.mapping.steps import Job, Report, Task
 from asyncpipe.errors import WorkerError
 
 # One task running and one ready, so that a worker does not idle while the parent waits for the GIL.
@@ -97,6 +100,32 @@ class ProcessPool(RecoveringPool):
             worker.kill()
             worker.join(time.monotonic())
             self._workers.remove(worker)
+
+
+class OrderedExecutor(ThreadExecutor):
+    """Keeps the tasks of a single worker in order, for functions that remember earlier items.
+    Each task is sent from its own thread, so each waits until the one before has been sent."""
+
+    def __init__(
+        self, ctx: Context, job: Job, pool: ProcessPool, remote: RemoteJob, owner: str
+    ) -> None:
+        self._send = partial(pool.run, remote)
+        super().__init__(ctx, job, self._send, TASKS_PER_WORKER, LOOK_AHEAD_PER_WORKER, owner=owner)
+        self._latest = threading.Event()
+        self._latest.set()
+
+    async def _report(self, task: Task) -> Report:
+        turn, sent = self._latest, threading.Event()
+        self._latest = sent
+
+        def call() -> Report:
+            turn.wait()
+            return self._send(self._key, task, sent)
+
+        try:
+            return await self._threads.run(call)
+        finally:
+            sent.set()  # It may have failed, or been cancelled, before it was sent.
 
 
 def pool_owner(resources: Resources, stage: str, source: int, size: int) -> str:

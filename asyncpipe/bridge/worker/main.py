@@ -1,7 +1,10 @@
 """The worker process: receives a job, then runs tasks until its parent is done or gone."""
 
+import atexit
+import ctypes
 import fcntl
 import gc
+import io
 import os
 import select
 import signal
@@ -9,15 +12,20 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
 
+from asyncpipe.bridge import per_worker
+from asyncpipe.bridge.analysis.names import is_user_module
 from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.shipping.payload import LoadFailure, Payload
 from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.transport.serialization import dump_reply, load_request
 from asyncpipe.bridge.transport.shared_memory import Arena
 from asyncpipe.bridge.transport.unpicklable import culprit
-from asyncpipe.bridge.worker.cleanup import end, flush_output, until_closed
 from asyncpipe.bridge.worker.forking import fork_on_request
 from asyncpipe.bridge.worker.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.engine.items import Origin
@@ -26,6 +34,9 @@ from asyncpipe.engine.randomness import PassKey
 
 # With a worker on every core, the trainer and its loop would otherwise queue behind them.
 _NICENESS = 5
+
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_DEFINITIONS = (type, FunctionType, ModuleType, int, float, str)  # Finalizers may need these.
 
 
 def main(control: int, server_lifeline: int, preload: list[str]) -> None:
@@ -50,7 +61,7 @@ def main(control: int, server_lifeline: int, preload: list[str]) -> None:
     os.register_at_fork(after_in_child=sock.close)
 
     jobs: dict[str, Job | LoadFailure] = {}
-    with until_closed(sock):
+    with _until_closed(sock):
         payload, body, _ = wire.receive(sock)
         payload.apply(jobs, body)
         del body, payload
@@ -59,7 +70,7 @@ def main(control: int, server_lifeline: int, preload: list[str]) -> None:
         arena = Arena()
         while True:
             _serve(sock, jobs, arena, seeder)
-    end(jobs)
+    _end(jobs)
 
 
 def _serve(
@@ -104,7 +115,7 @@ def _serve(
     except Exception:
         wire.send(sock, (placement, f"{problem}:\n{traceback.format_exc().rstrip()}"), [], fd)
     else:
-        flush_output()
+        _flush_output()
         wire.send(sock, (placement, None), reply, fd)
     if fd is not None:
         os.close(fd)
@@ -128,3 +139,59 @@ def _die_with_parent(lifeline: int) -> None:
     poll.register(lifeline, select.POLLIN)
     if poll.poll(0):  # It died before we were listening.
         os._exit(1)
+
+
+@contextmanager
+def _until_closed(sock: socket.socket) -> Iterator[None]:
+    """The block ends quietly when the parent shuts the socket."""
+    poll = select.poll()
+    poll.register(sock, select.POLLHUP)
+    serving = True
+
+    def interrupt(*_: object) -> None:
+        """After a close, the fork server sends SIGINT to end a slow call. Ignore any other."""
+        if serving and poll.poll(0):
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        try:
+            yield
+        finally:
+            serving = False
+
+
+def _end(jobs: dict[str, Any]) -> NoReturn:
+    """Exit as Python does, so that what the function wrote is not lost. But tear down only the
+    user's modules: torch takes half a second."""
+    _flush_files()  # First, in case a thread or a handler hangs until we are killed.
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _flush_files()
+    per_worker.release()
+    jobs.clear()
+    gc.collect()
+    for name in filter(is_user_module, reversed(list(sys.modules))):
+        held = vars(sys.modules[name])
+        for key in reversed(list(held)):
+            if not (key.startswith("__") or issubclass(type(held[key]), _DEFINITIONS)):
+                held[key] = None
+    gc.collect()
+    _flush_files()
+    ctypes.CDLL(None).fflush(None)
+    os._exit(0)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
+def _flush_files() -> None:
+    """In a reference cycle, the collector may close a raw file before its buffer is flushed."""
+    for each in gc.get_objects():
+        if type(each) in _BUFFERED:
+            with suppress(Exception):
+                each.flush()
+    _flush_output()

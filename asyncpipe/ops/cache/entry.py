@@ -13,8 +13,7 @@ import cloudpickle
 from asyncpipe.bridge.transport.serialization import dump_value
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError
-from asyncpipe.storage.shared_folders.drafts import Draft
-from asyncpipe.storage.shared_folders.locks import write_all
+from asyncpipe.storage.drafts import Draft, write_all
 
 # The version of each file or list of files that the items came from. None where it is not known.
 Manifest: TypeAlias = dict[str, str | None]

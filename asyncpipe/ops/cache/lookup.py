@@ -15,7 +15,7 @@ from asyncpipe.ops.cache.entry import CacheEntry, load_binding, open_entry, save
 from asyncpipe.ops.cache.file_versions import FileVersions
 from asyncpipe.ops.cache.format_1 import format_1_path, gave_other_items
 from asyncpipe.ops.cache.key import CacheKey, short_hash
-from asyncpipe.storage.shared_folders.locks import LockedDraft, sweep_beside
+from asyncpipe.storage.drafts import LockedDraft, sweep_beside
 
 _NAMES_TO_LOG = 5
 

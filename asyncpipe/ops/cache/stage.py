@@ -17,7 +17,7 @@ from asyncpipe.ops.cache.base import CacheSettings, skipped_above, variant
 from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, damaged, read_frame
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
 from asyncpipe.ops.cache.reads import manifest_of, recording_reads
-from asyncpipe.storage.shared_folders.locks import LockedDraft
+from asyncpipe.storage.drafts import LockedDraft
 
 Frames: TypeAlias = AsyncGenerator[list[Any], None]
 

@@ -18,8 +18,14 @@ from asyncpipe.errors import FormatError, StorageError
 from asyncpipe.formats.extraction import Extraction, is_whole
 from asyncpipe.storage.download import EXTRACTED, TRIES, replaced_marker
 from asyncpipe.storage.download.metadata import WHOLE, read_metadata, write_metadata
-from asyncpipe.storage.shared_folders.drafts import Draft, is_gone, remove_if_empty, remove_tree
-from asyncpipe.storage.shared_folders.locks import LockedDraft, drafts_beside
+from asyncpipe.storage.drafts import (
+    Draft,
+    LockedDraft,
+    drafts_beside,
+    is_gone,
+    remove_if_empty,
+    remove_tree,
+)
 
 _TOUCH_SECONDS = 60.0
 _UNUSED_SECONDS = 24 * 3600.0

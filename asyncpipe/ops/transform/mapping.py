@@ -12,10 +12,10 @@ from time import perf_counter
 from typing import Any, ClassVar
 
 from asyncpipe.bridge.pools.external import ExternalPool, host_of
-from asyncpipe.bridge.pools.ordered import OrderedExecutor
 from asyncpipe.bridge.pools.process_pool import (
     LOOK_AHEAD_PER_WORKER,
     TASKS_PER_WORKER,
+    OrderedExecutor,
     pool_for,
     pool_owner,
 )

@@ -9,13 +9,12 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.backends.base import Chunks
 from asyncpipe.storage.cache import entry
-from asyncpipe.storage.cache.quota import Quota
-from asyncpipe.storage.cache.usage import BusyError
+from asyncpipe.storage.cache.quota import BusyError, Quota
+from asyncpipe.storage.drafts import is_gone
 from asyncpipe.storage.file import File
 from asyncpipe.storage.reading.ranges import Claim
 from asyncpipe.storage.reading.transfer import VersionedObject, digest
 from asyncpipe.storage.secrets import address
-from asyncpipe.storage.shared_folders.drafts import is_gone
 from asyncpipe.storage.urls import is_local, redact
 
 _FORMAT = "asyncpipe-cache-1"

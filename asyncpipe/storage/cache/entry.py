@@ -8,8 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from asyncpipe.storage.cache.quota import Quota
-from asyncpipe.storage.shared_folders.drafts import Draft
-from asyncpipe.storage.shared_folders.locks import write_all
+from asyncpipe.storage.drafts import Draft, write_all
 
 BLOCK = 1 << 20
 _HEADER = struct.Struct("<16sQI")

@@ -26,15 +26,17 @@ from asyncpipe.storage.download.metadata import (
     sidecar_path,
     write_metadata,
 )
-from asyncpipe.storage.file import File
-from asyncpipe.storage.secrets import address
-from asyncpipe.storage.shared_folders.drafts import Draft, has_name, suppress_gone
-from asyncpipe.storage.shared_folders.locks import (
+from asyncpipe.storage.drafts import (
+    Draft,
     LockedDraft,
     drafts_beside,
+    has_name,
+    suppress_gone,
     sweep_beside,
     write_all,
 )
+from asyncpipe.storage.file import File
+from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import name_of, redact, split_chain, without_user
 
 EXTRACTED = ".extracted"

@@ -19,8 +19,8 @@ from asyncpipe.engine.mix_budget import max_idle_files
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import CHUNK_BYTES, Chunks
 from asyncpipe.storage.faults import is_transient
-from asyncpipe.storage.reading.expiry import safe_seconds
 from asyncpipe.storage.reading.transfer import Transfer, VersionedObject
+from asyncpipe.storage.urls import safe_seconds
 
 CONNECTION_BYTES = 1 << 20  # What an open request buffers while nobody reads it.
 RENEW_SECONDS = 10.0  # S3 closes a connection that has been idle for 20.

@@ -13,9 +13,8 @@ from asyncpipe.errors import Error, StateError
 from asyncpipe.storage import faults
 from asyncpipe.storage.backends.base import Backend, Body, Info
 from asyncpipe.storage.file import File
-from asyncpipe.storage.reading.expiry import safe_seconds
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import redact
+from asyncpipe.storage.urls import redact, safe_seconds
 
 # Without a version to compare, a new request re-reads this many bytes, and they must match.
 OVERLAP_BYTES = 16 << 10

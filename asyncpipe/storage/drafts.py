@@ -1,25 +1,31 @@
-"""Unfinished files in a folder that many machines may share. Every call here blocks.
+"""Unfinished files in a folder that many machines may share. Every plain function here blocks.
 
 In such a folder, locks may hold within one machine only or not exist, and process ids and clocks
 can't be compared. So each draft has a unique name, and one rename or link publishes it. If another
 process wrongly deletes it as abandoned, that step fails, and only the work is lost.
 """
 
+import asyncio
 import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, Self, TypeVar
 
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.hashing import blake2
 
 DRAFTS = ".asyncpipe-drafts"
 _TREE = ".tree"
 _ABANDONED_SECONDS = 3600.0
 _TRIES = 100
+
+T = TypeVar("T")
 
 
 def try_lock(descriptor: int) -> bool:
@@ -154,3 +160,91 @@ def _machine() -> str:
     except OSError:
         name = os.uname().nodename.encode()
     return blake2(name, size=6).hexdigest()
+
+
+def write_all(descriptor: int, data: bytes, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def drafts_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), DRAFTS)
+
+
+def sweep_beside(path: str) -> None:
+    sweep(drafts_beside(path))
+    remove_if_empty(drafts_beside(path))
+
+
+class LockedDraft:
+    """Holds the lock file at `path`, and a draft, for a file that several processes want to make.
+    The lock only saves duplicate work: another machine may hold it too."""
+
+    def __init__(self, threads: Threads, path: str) -> None:
+        self.path = path
+        self.leaving = False  # Set on exit, so that a long call in a thread can stop early.
+        self._threads = threads
+        self._lock: int | None = None
+        self._draft: Draft | None = None
+        self._calling = threading.Lock()  # A cancelled call goes on using the draft.
+
+    async def __aenter__(self) -> Self:
+        await self.try_to_enter(wait=True)
+        return self
+
+    async def try_to_enter(self, wait: bool = False) -> None:
+        """Without `wait`, `run` does nothing if another process holds the lock."""
+        try:
+            pause = 0.01
+            # Polled, since a thread that waited for the lock could not be cancelled.
+            while not await self._threads.run(self._acquire) and wait:
+                await asyncio.sleep(pause)
+                pause = min(0.5, 1.5 * pause)
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.leaving = True
+        await self._threads.finish(self._release)
+
+    async def run(self, fn: Callable[..., T], *args: Any) -> T | None:
+        """Calls `fn(draft, *args)` in a thread, if the lock is held."""
+
+        def call() -> T | None:
+            with self._calling:
+                if self._lock is None:
+                    return None
+                self._draft = self._draft or Draft(drafts_beside(self.path))
+                return fn(self._draft, *args)
+
+        return await self._threads.run(call)
+
+    def _acquire(self) -> bool:
+        with self._calling:
+            if self.leaving:
+                return False
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                # The last holder may have deleted it since it was opened.
+                if try_lock(descriptor) and has_name(descriptor, self.path):
+                    self._lock = descriptor
+            finally:
+                if self._lock is None:
+                    unlock_and_close(descriptor)
+            return self._lock is not None
+
+    def _release(self) -> None:
+        with self._calling:
+            lock, draft, self._lock, self._draft = self._lock, self._draft, None, None
+            if draft is not None:
+                draft.close()
+                remove_if_empty(drafts_beside(self.path))
+            if lock is not None:
+                with suppress(OSError):
+                    if has_name(lock, self.path):
+                        os.unlink(self.path)
+                unlock_and_close(lock)

@@ -1,1 +1,0 @@
-"""Writes files safely in a folder that many processes and machines share."""
