@@ -35,12 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("asyncpipe", description="Look at data and pipelines.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    peeking, verifying, profiling = (
-        commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
-        for command in (peek, verify, profile)
-    )
-    for each, command in ((peeking, peek), (verifying, verify), (profiling, profile)):
-        each.set_defaults(command=command)
+    for command in (peek, verify, profile):
+        about = command.__doc__
+        added = commands.add_parser(command.__name__, help=about, description=about)
+        added.set_defaults(command=command)
+    peeking, verifying, profiling = commands.choices.values()
     for each in (peeking, verifying):
         each.add_argument(
             "urls", nargs="+", metavar="URL", type=_url, help="a file, folder, glob or brace range"

@@ -81,9 +81,8 @@ def npy() -> Callable[[bytes], npt.NDArray[Any]]:
 
 
 def npz(*, max_bytes: int = MAX_INFLATED_BYTES) -> Callable[[bytes], dict[str, npt.NDArray[Any]]]:
-    return partial(
-        _arrays.decode_npz, max_bytes=arguments.integer("max_bytes", max_bytes, minimum=1)
-    )
+    most = arguments.integer("max_bytes", max_bytes, minimum=1)
+    return partial(_arrays.decode_npz, max_bytes=most)
 
 
 def json(encoding: str | None = None) -> Callable[[bytes], Any]:

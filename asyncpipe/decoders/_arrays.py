@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.errors import FormatError
 from asyncpipe.formats import zip as zips
+from asyncpipe.formats.signatures import wrong_kind
 
 
 def decode_npy(data: bytes) -> npt.NDArray[Any]:

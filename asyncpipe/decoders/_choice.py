@@ -1,6 +1,5 @@
 """Picks a field's decoder by its name, its extension or its content."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -14,27 +13,6 @@ Decoders: TypeAlias = Mapping[str, Decoder | None] | Decoder | None
 
 EVERY_FIELD = "*"  # The key for a single function that is passed in place of a dict.
 NOT_ASYNC = "A decoder must be a plain function. For an async one, use map(fn, field=...)."
-
-_BY_CONTENT = {
-    extension: re.compile(magic, re.S)
-    for extension, magic in {
-        "jpg": rb"\xff\xd8\xff",
-        "png": rb"\x89PNG",
-        "gif": rb"GIF8",
-        "bmp": rb"BM",
-        "tif": rb"II[*+]\0|MM\0[*+]",
-        "webp": rb"RIFF....WEBP",
-        "avif": rb"....ftypavif",
-        "wav": rb"(RIFF|RIFX|RF64|BW64)....WAVE",
-        "flac": rb"fLaC",
-        "ogg": rb"OggS",
-        "mp3": rb"ID3|\xff[\xe2-\xfb]",
-        "aif": rb"FORM....AIF",
-        "audio": rb"riff\x2e\x91|caff\0\x01|\.snd\0|NIST_1A|\xff[\xfc\xfd]",
-        "image": rb"P[1-6]\s+[\d#]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|8BPS\0",
-        "npy": rb"\x93NUMPY",
-    }.items()
-}
 
 
 class DecoderTable:
@@ -77,10 +55,6 @@ def is_compressed(name: str) -> bool:
 def kind_of(name: str) -> str:
     plain = name.rpartition(".")[0] if is_compressed(name) else name
     return KINDS.get(plain.rpartition(".")[2], "")
-
-
-def extension_of(data: Any) -> str | None:
-    return next((name for name, magic in _BY_CONTENT.items() if magic.match(data)), None)
 
 
 def _extensions(name: str) -> list[str]:

@@ -8,19 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from asyncpipe.decoders._causes import wrong_kind
-from asyncpipe.decoders._choice import (
-    EVERY_FIELD,
-    NOT_ASYNC,
-    Decoders,
-    DecoderTable,
-    extension_of,
-    is_compressed,
-)
+from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats import codecs
+from asyncpipe.formats.kinds import extension_of
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, Member
+from asyncpipe.formats.signatures import wrong_kind
 from asyncpipe.storage.file import File
 
 _BYTES = (bytes, bytearray, memoryview)

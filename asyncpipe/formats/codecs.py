@@ -172,10 +172,8 @@ class Decompressor:
         except MemoryError:
             raise
         except Exception as error:  # Each codec has its own error class.
-            name = self._codec.name
-            self._error = FormatError(
-                f"The {name} stream is damaged by byte {self._fed} ({error})."
-            )
+            reason = f"The {self._codec.name} stream is damaged by byte {self._fed} ({error})."
+            self._error = FormatError(reason)
             return None
         if self._frame.eof:
             self._input, self._frame = self._frame.unused_data, None

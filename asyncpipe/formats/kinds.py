@@ -1,4 +1,7 @@
-"""The kind of data that each file extension stands for. A kind is the name of its decoder."""
+"""The kind of data that an extension stands for, which names its decoder, and the extension that
+some content stands for."""
+
+import re
 
 _EXTENSIONS = {
     "image": "jpg jpeg jfif png ppm pgm pbm bmp gif tif tiff webp avif image img",
@@ -11,3 +14,27 @@ _EXTENSIONS = {
 }
 KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
 IMAGES = set(_EXTENSIONS["image"].split()) - {"image", "img"}  # Those two name fields, not files.
+_BY_CONTENT = {
+    extension: re.compile(magic, re.S)
+    for extension, magic in {
+        "jpg": rb"\xff\xd8\xff",
+        "png": rb"\x89PNG",
+        "gif": rb"GIF8",
+        "bmp": rb"BM",
+        "tif": rb"II[*+]\0|MM\0[*+]",
+        "webp": rb"RIFF....WEBP",
+        "avif": rb"....ftypavif",
+        "wav": rb"(RIFF|RIFX|RF64|BW64)....WAVE",
+        "flac": rb"fLaC",
+        "ogg": rb"OggS",
+        "mp3": rb"ID3|\xff[\xe2-\xfb]",
+        "aif": rb"FORM....AIF",
+        "audio": rb"riff\x2e\x91|caff\0\x01|\.snd\0|NIST_1A|\xff[\xfc\xfd]",
+        "image": rb"P[1-6]\s+[\d#]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|8BPS\0",
+        "npy": rb"\x93NUMPY",
+    }.items()
+}
+
+
+def extension_of(data: bytes | bytearray | memoryview) -> str | None:
+    return next((name for name, magic in _BY_CONTENT.items() if magic.match(data)), None)

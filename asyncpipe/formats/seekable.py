@@ -82,9 +82,8 @@ class Seekable:
         async with aclosing(Plain(stream).chunks(0)) as chunks:
             async for chunk in chunks:
                 if whole.write(chunk) and whole.tell() > limit:
-                    raise FormatError(
-                        too_large("It can't be read by ranges (download() it), and it", limit)
-                    )
+                    subject = "It can't be read by ranges (download() it), and it"
+                    raise FormatError(too_large(subject, limit))
         return cls(stream, limit, whole.tell(), whole.getvalue())
 
     async def read(self, start: int, end: int) -> bytes:

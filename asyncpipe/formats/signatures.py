@@ -2,6 +2,8 @@
 
 import re
 
+from asyncpipe.errors import FormatError
+
 SIGNATURE_BYTES = 1024
 
 _AGAIN = "Check the link and your access to it, and fetch it again"
@@ -139,6 +141,19 @@ def describe(head: bytes, *expected: str) -> str | None:
     """
     kind, phrase = identify(head)
     return None if kind in expected else phrase
+
+
+def wrong_kind(data: bytes, wanted: str, *expected: str) -> FormatError | None:
+    """A decoder's error for another format. None if it is unknown, or of an `expected` kind."""
+    if not len(data):
+        return FormatError(f"It is not {wanted}: it is empty.")
+    if (cause := describe(data, *expected)) is None:
+        return None
+    if "not support" in cause:  # Such as HEIC, for which "it is not an image" would be wrong.
+        return FormatError(f"It is {cause}.")
+    if describe(data, "image", "audio", "npy") is None:  # Drop their advice to call decode().
+        cause = f"{cause.partition('. ')[0]}, and needs another decoder"
+    return FormatError(f"It is not {wanted}: it starts {bytes(data[:16])!r}. It is {cause}.")
 
 
 def is_markup(name: str, head: bytes = b"") -> bool:

@@ -75,9 +75,8 @@ def _field(name: str, value: Any) -> bytes:
         return bytes(value)
     if codec is not None:
         compressor = codec.compressor()
-        return bytes(
-            compressor.compress(_field(name.rpartition(".")[0], value)) + compressor.flush()
-        )
+        plain = _field(name.rpartition(".")[0], value)
+        return bytes(compressor.compress(plain) + compressor.flush())
     extension = name.rpartition(".")[2]
     kind, file = KINDS.get(extension), io.BytesIO()
     if kind == "json":

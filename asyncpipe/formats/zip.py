@@ -82,9 +82,8 @@ def read_directory(
         is_link = stat.S_ISLNK(member.external_attr >> 16)
         problem = _problem(member, name, limit, is_link and not allow_links)
         about = member.compress_type, member.compress_size, member.file_size, member.CRC
-        entries.append(
-            ZipEntry(name, _stored_name(member), number, start, end, *about, is_link, problem)
-        )
+        stored = _stored_name(member)
+        entries.append(ZipEntry(name, stored, number, start, end, *about, is_link, problem))
     return entries
 
 

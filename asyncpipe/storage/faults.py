@@ -114,10 +114,6 @@ def is_object_error(error: BaseException) -> bool:
     return isinstance(error, kinds) or _status(error) in (404, 410, 416)
 
 
-def is_out_of_descriptors(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
-
-
 def _is_network_error(error: BaseException) -> bool:
     if isinstance(error, OSError):
         # gcsfs has no type for a 403.

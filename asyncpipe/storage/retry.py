@@ -2,9 +2,11 @@
 
 import asyncio
 import copy
+import errno
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from random import SystemRandom
 from time import monotonic
@@ -46,25 +48,17 @@ def with_retries(storage: Storage, retries: int) -> Storage:
     return storage
 
 
+@dataclass(repr=False)
 class Tries:
     """Counts the failures of one operation. Its caller resets `failures` when it makes progress."""
 
-    def __init__(
-        self,
-        ctx: Context,
-        stats: StageCounters,
-        storage: Storage,
-        url: str,
-        action: str = "read",
-        visit: WatchedRead | None = None,
-    ) -> None:
-        self.failures = 0
-        self._ctx = ctx
-        self._stats = stats
-        self._storage = storage
-        self._url = url
-        self._action = action
-        self._visit = visit
+    ctx: Context
+    stats: StageCounters
+    storage: Storage
+    url: str
+    action: str = "read"
+    visit: WatchedRead | None = None
+    failures: int = 0
 
     async def until_done(
         self, request: Callable[[Backend], Awaitable[T]], hedged: bool = False
@@ -83,15 +77,15 @@ class Tries:
         backend: Backend | None = None,
     ) -> T:
         """One try at `request(backend)`. If it is hedged, unused results go to `discard`."""
-        backend = backend or await backends.connect(self._ctx.outermost, self._url, self._storage)
-        self._backend = backend.for_retries if self.failures else backend
+        backend = backend or await backends.connect(self.ctx.outermost, self.url, self.storage)
+        self._backend = (backend.for_retries or backend) if self.failures else backend
         call = partial(request, self._backend)
-        hedge = self._storage.hedge
+        hedge = self.storage.hedge
         # A store that is failing gets no extra requests.
         if not hedged or not hedge or self.failures or backend.hedger is None:
             return self._report_success(await self.follow_up(call))
         stall = _StallTimeout(self._timeout(backend))
-        race = Race(self._ctx, backend.hedger, None if hedge is True else hedge, call, stall.limit)
+        race = Race(self.ctx, backend.hedger, None if hedge is True else hedge, call, stall.limit)
         try:
             # The race's timer starts the stall timeout, so a prompt request sets only one timer.
             first = race.first(stall.tick_seconds, stall.start)
@@ -117,32 +111,32 @@ class Tries:
         if isinstance(error, Error):
             raise error
         is_free = isinstance(error, faults.TransientError) and not error.uses_a_try
-        if not (is_free and self._storage.retries):
+        if not (is_free and self.storage.retries):
             self.failures += 1
         asked = faults.wait_before_retry(error)
-        if asked is None or self.failures > self._storage.retries:
+        if asked is None or self.failures > self.storage.retries:
             count = f" after {self.failures} {'try' if self.failures == 1 else 'tries'}"
             failure = StorageError(self._describe(error, "" if asked is None else count))
             failure._fault = await self._diagnose(error, refused=asked is None)
-            raise failure from as_cause(error, self._url, self._storage)
+            raise failure from as_cause(error, self.url, self.storage)
         if self.failures == _FAILURES_TO_WARN or asked >= _WAIT_TO_WARN:
             self._warn(error, min(asked, _MAX_RETRY_AFTER))
-        self._stats.retries += 1
+        self.stats.retries += 1
         backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(max(0, self.failures - 1), 20))
         await asyncio.sleep(min(asked, _MAX_RETRY_AFTER) + backoff * _jitter.uniform(0.5, 1.0))
 
     def _report_success(self, result: T) -> T:
-        if self._visit is not None:
-            self._visit.served()
+        if self.visit is not None:
+            self.visit.served()
         return result
 
     async def _diagnose(self, error: Exception, refused: bool) -> StoreFault | None:
-        host = host_of(self._url)
+        host = host_of(self.url)
         if refused and (host is None or faults.is_object_error(error)):
             return None
-        if self._visit is None:
+        if self.visit is None:
             return StoreFault(host or "the file system")
-        return await self._visit.fault(self._probe)
+        return await self.visit.fault(self._probe)
 
     async def _probe(self, url: str) -> bool:
         """Whether the store is up: it serves this other object, or says that it is missing."""
@@ -151,9 +145,9 @@ class Tries:
             with closing(await backend.get(url, 0, 1, None)) as body:
                 await body.read()
 
-        storage = with_retries(self._storage, min(self._storage.retries, _PROBE_RETRIES))
+        storage = with_retries(self.storage, min(self.storage.retries, _PROBE_RETRIES))
         try:
-            await Tries(self._ctx, StageCounters(), storage, url).until_done(first_byte)
+            await Tries(self.ctx, StageCounters(), storage, url).until_done(first_byte)
         except StorageError as error:
             return error._fault is None
         return True
@@ -163,18 +157,18 @@ class Tries:
         if not backend.timed:
             return None
         most = _MAX_WHOLE_CALL_TIMEOUT if backend.hides_progress else _MAX_TIMEOUT
-        return self._storage.timeout or min(most, _FIRST_TIMEOUT * 2.0 ** min(self.failures, 10))
+        return self.storage.timeout or min(most, _FIRST_TIMEOUT * 2.0 ** min(self.failures, 10))
 
     def _describe(self, error: Exception, count: str) -> str:
-        reason = explain(error, self._url, self._storage)
-        if faults.is_out_of_descriptors(error):
+        reason = explain(error, self.url, self.storage)
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             reason += ". Raise the limit with `ulimit -n`, or lower concurrency= or interleave="
-        return f"Could not {self._action} {redact(self._url)}{count}: {reason}"
+        return f"Could not {self.action} {redact(self.url)}{count}: {reason}"
 
     def _warn(self, error: Exception, wait: float) -> None:
         key = f"retrying {monotonic() // _SECONDS_BETWEEN_WARNINGS}"
-        if key not in self._ctx.memo.warned:
-            self._ctx.memo.warned.add(key)
+        if key not in self.ctx.memo.warned:
+            self.ctx.memo.warned.add(key)
             count = f" in {self.failures} tries" if self.failures > 1 else ""
             pause = f" in {wait:.0f} s, as the store asks" if wait >= _WAIT_TO_WARN else ""
             logger.warning("Still trying%s. %s", pause, self._describe(error, count))

@@ -51,6 +51,15 @@ def captured(fn: Any) -> dict[str, Any]:
     return found
 
 
+def steps(owner: Any) -> list[tuple[Any, Any]]:
+    """The steps to its items or else its attributes, each with the value that it leads to."""
+    if issubclass(type(owner), dict):
+        return [(Key(k), part) for k, part in list(dict.items(owner)) if type(k) in (str, int)]
+    if issubclass(type(owner), list):
+        return [(Key(number), part) for number, part in enumerate(list(owner))]
+    return list(members(owner).items())
+
+
 def look_up(path: Path, module_of: Callable[[str], Any]) -> Any:
     value = module_of(path[0])
     for step in path[1:]:
@@ -89,8 +98,8 @@ def name_of(step: Any) -> Any:
 
 
 def format_path(path: Path) -> str:
-    steps = (f"[{s.name!r}]" if type(s) is Key else f".{name_of(s)}" for s in path[1:])
-    return f"{path[0]}{''.join(steps)}"
+    shown = (f"[{s.name!r}]" if type(s) is Key else f".{name_of(s)}" for s in path[1:])
+    return f"{path[0]}{''.join(shown)}"
 
 
 def _defaults(fn: FunctionType) -> dict[str, Any]:

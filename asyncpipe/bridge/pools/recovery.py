@@ -1,5 +1,6 @@
 """The base of every pool: sends a task, and runs it again if it was lost with its worker."""
 
+import pickle
 import threading
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from asyncpipe.bridge.pools.fork_server import describe_exit
 from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.bridge.shipping.payload import LoadFailure
-from asyncpipe.bridge.transport.serialization import dump_request, load_reply
+from asyncpipe.bridge.transport.serialization import dump_request
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.bridge.worker.deadline import EXIT_STATUS, WithDeadline
 from asyncpipe.engine.concurrency import threads
@@ -88,7 +89,7 @@ def read_reply(
     if problem is not None:
         raise TaskLostError(problem, stage)
     try:
-        return cast(Report, load_reply(body, shared))
+        return cast(Report, pickle.loads(body, buffers=shared))
     except Exception as error:
         raise TaskLostError(f"The result can't be unpickled: {error!r}", stage) from error
 

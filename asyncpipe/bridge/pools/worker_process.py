@@ -2,7 +2,6 @@
 
 import errno
 import os
-import select
 import signal
 import socket
 import threading
@@ -107,7 +106,9 @@ class WorkerProcess:
     def join(self, deadline: float) -> None:
         """Free all that an ended worker held, once no thread is using it."""
         if self.finishing and not self._reaped:
-            self._reaped = self._wait_for_exit(deadline)  # The fork server reaps it.
+            # Its lifeline closes when it exits, and the fork server reaps it.
+            lifeline = self._sockets[1].fileno()
+            self._reaped = lifeline < 0 or wire.wait_for(lifeline, deadline - time.monotonic())
             self.kill()
         if self._sending.acquire(timeout=max(0.1, deadline - time.monotonic())):
             self._sending.release()
@@ -117,13 +118,6 @@ class WorkerProcess:
         for end in self._sockets:
             end.close()
         self._leases.clear()
-
-    def _wait_for_exit(self, deadline: float) -> bool:
-        if (lifeline := self._sockets[1].fileno()) < 0:
-            return True
-        poll = select.poll()
-        poll.register(lifeline, select.POLLIN)
-        return bool(poll.poll(1000 * max(0, deadline - time.monotonic())))
 
     def _send_changes(self, payload: Payload) -> None:
         old, self._payloads[payload.stage] = self._payloads.get(payload.stage), payload

@@ -29,15 +29,15 @@ class _Setting(NamedTuple):
     set: Callable[[Any, Any], object]
 
 
-def _attributes(*names: str) -> dict[str, _Setting]:
-    def setting(*owners: str, name: str) -> _Setting:
+def _attributes(*paths: str) -> dict[str, _Setting]:
+    def setting(*steps: str) -> _Setting:
         def get(module: Any) -> Any:
-            value = getattr(reduce(getattr, owners, module), name)
+            value = reduce(getattr, steps, module)
             return getattr(value, "value", value)  # A plain int for an IntEnum.
 
-        return _Setting(get, lambda m, value: setattr(reduce(getattr, owners, m), name, value))
+        return _Setting(get, lambda m, v: setattr(reduce(getattr, steps[:-1], m), steps[-1], v))
 
-    return {each: setting(*each.split(".")[:-1], name=each.split(".")[-1]) for each in names}
+    return {path: setting(*path.split(".")) for path in paths}
 
 
 def _functions(*names: str) -> dict[str, _Setting]:
@@ -53,6 +53,7 @@ def _bomb_action(image: Any) -> str | None:
     return next((each[0] for each in filters), None)
 
 
+_CUDNN = ("enabled", "deterministic", "benchmark", "allow_tf32")
 _REGISTRIES = ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS")
 
 
@@ -116,10 +117,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
             "utils.deterministic.fill_uninitialized_memory",
             "backends.quantized.engine",
             *(f"backends.mkldnn.{name}" for name in ("enabled", "deterministic")),
-            *(
-                f"backends.cudnn.{n}"
-                for n in ("enabled", "deterministic", "benchmark", "allow_tf32")
-            ),
+            *(f"backends.cudnn.{name}" for name in _CUDNN),
             *(f"backends.{each}.matmul.fp32_precision" for each in ("mkldnn", "cuda")),
         ),
     },
@@ -128,9 +126,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
         **_attributes("MAX_IMAGE_PIXELS"),
         "bombs": _Setting(
             _bomb_action,
-            lambda m, action: warnings.simplefilter(
-                action or "default", m.DecompressionBombWarning
-            ),
+            lambda m, how: warnings.simplefilter(how or "default", m.DecompressionBombWarning),
         ),
     },
     "PIL.ImageFile": _attributes("LOAD_TRUNCATED_IMAGES"),

@@ -3,7 +3,6 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -12,15 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from asyncpipe.bridge.analysis.import_time import import_time
 from asyncpipe.bridge.analysis.names import is_script, is_third_party, is_user_module
-from asyncpipe.bridge.analysis.paths import (
-    MISSING,
-    Key,
-    Path,
-    format_path,
-    look_up,
-    members,
-    name_of,
-)
+from asyncpipe.bridge.analysis.paths import MISSING, Path, format_path, look_up, name_of, steps
 from asyncpipe.bridge.analysis.reachability import Reachability
 from asyncpipe.bridge.per_worker import _Getter
 from asyncpipe.bridge.shipping.variables import Digest, ValuePickler, VariableUpdate
@@ -87,24 +78,37 @@ class VariableTracker:
         """All that a new worker needs. An unchanged variable gives the same object as last time."""
         holders: _Holders = {}
         for path, value in reach.variables():
-            _gather(path, value, holders, reach, pickles, self._same_host)
+            self._gather(path, value, holders, reach, pickles)
         handles = {name_of(path[-1]) for each in holders if each.problem for path in holders[each]}
         own = reach.assigned_with(handles)
         seen: dict[Path, _LastSeen] = {}
         for each, held_at in holders.items():
             if not (paths := tuple(path for path in held_at if name_of(path[-1]) not in own)):
                 continue
-            found = (
-                self._of_unpicklable(paths, each, reach)
-                if each.problem
-                else self._of_value(paths, each)
-            )
-            seen.update(dict.fromkeys(paths, found))
+            if each.problem:
+                seen.update(dict.fromkeys(paths, self._of_unpicklable(paths, each, reach)))
+            else:
+                seen.update(dict.fromkeys(paths, self._of_value(paths, each)))
         for path in sorted(self._seen.keys() - seen.keys(), key=format_path):
             if gone := self._of_removed(path, reach):
                 seen[path] = gone
         self._seen = seen
         return tuple({id(v): v for each in seen.values() if (v := each.variable)}.values())
+
+    def _gather(
+        self, path: Path, value: Any, holders: _Holders, reach: Reachability, pickles: Pickles
+    ) -> None:
+        each = pickles.get(id(value)) or _Pickled(value, self._same_host)
+        # Python may intern equal numbers and short strings, so sharing an `id` does not link them.
+        if not (type(value) in _ATOMS or (type(value) is str and len(value) < 1000)):
+            pickles[id(value)] = each
+        holders.setdefault(each, []).append(path)
+        if len(holders[each]) == 1:
+            for code in each.code:
+                reach.add(code)
+            goes_deeper = each.problem and len(path) < _DEEPEST and _has_parts(value)
+            for step, part in steps(value) if goes_deeper else ():
+                self._gather((*path, step), part, holders, reach, pickles)
 
     def _of_removed(self, path: Path, reach: Reachability) -> _LastSeen | None:
         """The snapshot for a variable that has been deleted, or a monkeypatch that was undone."""
@@ -171,39 +175,8 @@ class VariableTracker:
         return _LastSeen(kind, identity)
 
 
-def _gather(
-    path: Path,
-    value: Any,
-    holders: _Holders,
-    reach: Reachability,
-    pickles: Pickles,
-    same_host: bool,
-) -> None:
-    # Python may intern equal numbers and short strings, so sharing an `id` does not link them.
-    if type(value) in _ATOMS or (type(value) is str and len(value) < 1000):
-        each = _Pickled(value, same_host)
-    else:
-        each = pickles.get(id(value)) or pickles.setdefault(id(value), _Pickled(value, same_host))
-    holders.setdefault(each, []).append(path)
-    if len(holders[each]) == 1:
-        for code in each.code:
-            reach.add(code)
-        for step, part in _parts(value) if each.problem and len(path) < _DEEPEST else ():
-            _gather((*path, step), part, holders, reach, pickles, same_host)
-
-
 def _has_parts(value: Any) -> bool:
     """Whether to send its parts. Not for a package's object, whose attributes may be OS handles."""
     home = type(value).__module__
     is_plain = issubclass(type(value), (dict, list, SimpleNamespace, Namespace))
     return is_plain or is_user_module(home) or is_script(home)
-
-
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
-    if issubclass(type(value), dict):
-        pairs = list(dict.items(value))
-        yield from ((Key(key), part) for key, part in pairs if type(key) in (str, int))
-    elif issubclass(type(value), list):
-        yield from ((Key(number), part) for number, part in enumerate(list(value)))
-    elif _has_parts(value):
-        yield from members(value).items()

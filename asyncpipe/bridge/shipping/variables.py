@@ -104,13 +104,12 @@ def apply(variables: Iterable[VariableUpdate]) -> None:
             continue
         try:
             _apply(variable)
+        except FileGoneError:
+            raise
         except Exception as error:
-            if isinstance(error, FileGoneError):
-                raise
             if variable.version and not isinstance(error, ImportError):
-                error.add_note(
-                    f"It was setting {format_path(variable.paths[0])}, which has changed."
-                )
+                name = format_path(variable.paths[0])
+                error.add_note(f"It was setting {name}, which has changed.")
                 raise
         _applied.update(dict.fromkeys(variable.paths, variable.revision))
 

@@ -20,6 +20,7 @@ import numpy as np
 
 Identity: TypeAlias = tuple[int, int]  # A file's device and inode.
 _PAGES_AT_ONCE = 1 << 20
+_ACCESS = {b"rw-s": mmap.ACCESS_WRITE, b"rw-p": mmap.ACCESS_COPY}
 
 
 class _Line(NamedTuple):
@@ -113,9 +114,8 @@ class Mappings:
         first = last = number  # `madvise` and `mlock` split one mapping into several lines.
         while first and self._line(first - 1).is_continued_by(self._line(first)):
             first -= 1
-        while last + 1 < len(self._lines) and self._line(last).is_continued_by(
-            self._line(last + 1)
-        ):
+        end = len(self._lines) - 1
+        while last < end and self._line(last).is_continued_by(self._line(last + 1)):
             last += 1
         whole = self._line(first)._replace(end=self._line(last).end)
         self._found.update(dict.fromkeys(range(first, last + 1), self._mapping(whole)))
@@ -124,7 +124,7 @@ class Mappings:
         path, (device, inode) = line.path, line.identity
         if path.endswith(" (deleted)"):
             path = self._open_files.get((inode, path), "")
-        access = {b"rw-s": mmap.ACCESS_WRITE, b"rw-p": mmap.ACCESS_COPY}.get(line.permissions)
+        access = _ACCESS.get(line.permissions, mmap.ACCESS_READ)
         try:
             status = os.stat(path)
             if access == mmap.ACCESS_COPY:
@@ -136,9 +136,7 @@ class Mappings:
             return None
         size = min(line.end - line.start, status.st_size - line.offset)
         identity = status.st_dev, status.st_ino
-        return FileMapping(
-            path, identity, line.start, line.offset, size, access or mmap.ACCESS_READ
-        )
+        return FileMapping(path, identity, line.start, line.offset, size, access)
 
     def _line(self, number: int) -> _Line:
         span, permissions, offset, device, inode, *path = self._lines[number].split(maxsplit=5)

@@ -5,7 +5,7 @@ import pickle
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
@@ -170,10 +170,6 @@ def dump_reply(value: Any, shared: list[Stack] | None = None) -> list[Any]:
     pickler = _ReplyPickler(shared)
     pickler.dump(value)
     return pickler.parts
-
-
-def load_reply(body: bytes, shared: Sequence[Any]) -> Any:
-    return pickle.loads(body, buffers=shared)
 
 
 def _parent_class(number: int) -> type:

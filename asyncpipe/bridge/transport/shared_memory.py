@@ -160,9 +160,8 @@ class Leases:
 
 
 # A finalizer and a fork may race to end a loan. Whichever pops it wins, so no lock is needed.
-_loans: dict[
-    _SharedSegment, Callable[[], object]
-] = {}  # Each with a call that makes `Leases` forget it.
+# Each segment comes with a call that makes `Leases` forget it.
+_loans: dict[_SharedSegment, Callable[[], object]] = {}
 
 
 def _give_back(segment: _SharedSegment, owner: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -45,6 +46,13 @@ def receive(sock: socket.socket) -> tuple[Any, bytes, int | None]:
         for fd in fds:
             os.close(fd)
         raise
+
+
+def wait_for(fd: int, seconds: float = 0, event: int = select.POLLIN) -> bool:
+    """Whether the event happens in time. Unlike `select.select`, it takes any descriptor."""
+    poll = select.poll()
+    poll.register(fd, event)
+    return bool(poll.poll(1000 * max(0, seconds)))
 
 
 def _read(sock: socket.socket, size: int) -> bytes:

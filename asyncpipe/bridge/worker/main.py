@@ -135,22 +135,18 @@ def _die_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    poll = select.poll()
-    poll.register(lifeline, select.POLLIN)
-    if poll.poll(0):  # It died before we were listening.
+    if wire.wait_for(lifeline):  # It died before we were listening.
         os._exit(1)
 
 
 @contextmanager
 def _until_closed(sock: socket.socket) -> Iterator[None]:
     """The block ends quietly when the parent shuts the socket."""
-    poll = select.poll()
-    poll.register(sock, select.POLLHUP)
-    serving = True
+    fd, serving = sock.fileno(), True
 
     def interrupt(*_: object) -> None:
         """After a close, the fork server sends SIGINT to end a slow call. Ignore any other."""
-        if serving and poll.poll(0):
+        if serving and wire.wait_for(fd, event=select.POLLHUP):
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)

@@ -14,9 +14,9 @@ import numpy.typing as npt
 
 from asyncpipe.decoders._audio import containers, flac, mp3, ogg
 from asyncpipe.decoders._audio.segment import Segment
-from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError
+from asyncpipe.formats.signatures import wrong_kind
 
 _PARSERS: dict[bytes, Callable[[bytes], list[Segment]]] = {
     **dict.fromkeys(containers.LAYOUTS, containers.chunked),

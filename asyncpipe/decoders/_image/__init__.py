@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders._causes import wrong_kind
 from asyncpipe.decoders._image import bit_depth, pixel_limit, tiff
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import Error, FormatError
-from asyncpipe.formats.signatures import describe
+from asyncpipe.formats.signatures import describe, wrong_kind
 
 _Size: TypeAlias = int | tuple[int, int] | None
 

@@ -121,12 +121,11 @@ class RowParser:
     def close(self) -> BadRecord | None:
         if not self._open:
             return None
-        return self._reject(
-            BadRecord(
-                f"A quote in the row at line {self.first_line} is never closed: the file is cut "
-                f"short, or a cell begins with a stray quote. {UNQUOTED}"
-            )
+        reason = (
+            f"A quote in the row at line {self.first_line} is never closed: the file is cut "
+            f"short, or a cell begins with a stray quote. {UNQUOTED}"
         )
+        return self._reject(BadRecord(reason))
 
     def _reject(self, bad: BadRecord) -> BadRecord | None:
         lines, self.lines = self.lines, None

@@ -7,14 +7,8 @@ from typing import Any
 
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError, MissingPackageError
-from asyncpipe.formats.parquet.sizes import (
-    MAX_BATCH_ROWS,
-    BatchSizer,
-    ColumnChunk,
-    DecodeLimits,
-    RowGroup,
-    padding_of,
-)
+from asyncpipe.formats.parquet import sizes
+from asyncpipe.formats.parquet.sizes import BatchSizer, ColumnChunk, DecodeLimits, RowGroup
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, too_large
 from asyncpipe.formats.seekable import MissingRangeError, PartialFile
 
@@ -64,17 +58,14 @@ class ParquetReader:
             schema = reader.schema_arrow
             own = set(schema.names)
             self._constants = {key: value for key, value in partition.items() if key not in own}
-            self._columns = (
-                None
-                if columns is None
-                else [name for name in columns if name not in self._constants]
-            )
+            stored = [name for name in columns or () if name not in self._constants]
+            self._columns = None if columns is None else stored
             self._leaves = self._leaves_in(reader)
             if columns is not None:
                 self._constants = {key: partition[key] for key in columns if key in self._constants}
             paths = reader.reader.column_paths
             chosen = {paths[leaf][0] for leaf in self._leaves}
-            self._padding = sum(padding_of(field.type) for field in schema if field.name in chosen)
+            self._padding = sum(sizes.padding_of(f.type) for f in schema if f.name in chosen)
             self._categories = {field.name for field in schema if hasattr(field.type, "index_type")}
             # The column "a.b" is returned under the key "a".
             self._order = [key for name in columns or () for key in (name, name.split(".")[0])]
@@ -120,16 +111,15 @@ class ParquetReader:
         """The group's rows after the first `skip`. `fetched` has `(start, bytes)` of its ranges."""
         file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
         try:
-            sizes, categories = self._sizes(group, fetched)
-            size = sizes.batch_rows(0, self._batch_rows)
+            sizer, categories = self._sizers(group, fetched)
+            size = sizer.batch_rows(0, self._batch_rows)
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
                 shared = self._dictionary_bytes(batch)
                 row_bytes = max(0, batch.nbytes - shared) // max(1, len(batch)) + 1
                 if row_bytes > self._limit:
                     raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
-                size = self._batch_rows = max(
-                    1, min(MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
-                )
+                most = min(sizes.MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
+                size = self._batch_rows = max(1, most)
                 start = max(0, skip - seen)
                 while start < len(batch):
                     count = categories.batch_rows(seen + start, min(size, len(batch) - start))
@@ -137,13 +127,13 @@ class ParquetReader:
                     start += count
                 seen += len(batch)
                 # Arrow copies a category's dictionary for each batch, so those have to be few.
-                file.reader.set_batch_size(sizes.batch_rows(seen, max(size, shared // row_bytes)))
+                file.reader.set_batch_size(sizer.batch_rows(seen, max(size, shared // row_bytes)))
             if seen != group.rows:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
         except (*self._errors, MissingRangeError) as error:
             raise self._damaged(group, where, error) from error
 
-    def _sizes(
+    def _sizers(
         self, group: RowGroup, fetched: list[tuple[int, bytes]]
     ) -> tuple[BatchSizer, BatchSizer]:
         """One sizer for the columns that Arrow expands, and one for the categorical columns, which

@@ -16,16 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncpipe.errors import FormatError, UsageError
-from asyncpipe.formats.parquet.pages import (
-    DICTIONARY,
-    ByteReader,
-    Integers,
-    ParquetPage,
-    delta_numbers,
-    pages_in,
-    plain_lengths,
-    runs,
-)
+from asyncpipe.formats.parquet import pages
+from asyncpipe.formats.parquet.pages import ByteReader, Integers, ParquetPage
 from asyncpipe.formats.records import too_large
 
 MAX_BATCH_ROWS = 256
@@ -36,15 +28,8 @@ _VALUE_BYTES = 40
 _DICT_BYTES = 100
 _BY_DICTIONARY, _BY_PREFIX, _DELTAS = (2, 8), 7, (6, 7)  # Encodings.
 # Errors from damaged pages are ignored here. Arrow reports them later, after the good rows.
-_UNREADABLE = (
-    LookupError,
-    ValueError,
-    TypeError,
-    ArithmeticError,
-    RuntimeError,
-    OSError,
-    struct.error,
-)
+_BAD_VALUES = (LookupError, ValueError, TypeError, ArithmeticError)
+_UNREADABLE = (*_BAD_VALUES, RuntimeError, OSError, struct.error)
 
 
 class RowGroup(NamedTuple):
@@ -94,8 +79,8 @@ class ColumnChunk:
         self._pages: list[ParquetPage] = []
         self._dictionary: ParquetPage | None = None
         with suppress(*_UNREADABLE):
-            for page in pages_in(data):
-                if page.kind == DICTIONARY:
+            for page in pages.pages_in(data):
+                if page.kind == pages.DICTIONARY:
                     self._dictionary = self._dictionary or page
                     continue
                 self._pages.append(page)
@@ -116,9 +101,9 @@ class ColumnChunk:
     @property
     def open_bytes(self) -> int:
         """What Arrow holds to decode it: one page and the dictionary, with their lengths."""
-        pages = (page.size + 8 * page.values * (page.encoding in _DELTAS) for page in self._pages)
+        sizes = (page.size + 8 * page.values * (page.encoding in _DELTAS) for page in self._pages)
         entries = self._dictionary
-        return max(pages, default=0) + (entries.size + 16 * entries.values if entries else 0)
+        return max(sizes, default=0) + (entries.size + 16 * entries.values if entries else 0)
 
     def spans(self, rows: int, small: int, limits: DecodeLimits) -> Iterator[_RowSpan]:
         """Bounds for each page. Pages are decompressed only if their headers leave it possible
@@ -154,7 +139,7 @@ class ColumnChunk:
         may_be_short = small // MAX_BATCH_ROWS < page.size < _LARGE_VALUE * page.values
         if self._depth or may_be_short or page.size > limit // 2:
             entries = page.inflated(self._codec).data
-            self._lengths = plain_lengths(entries, page.values)
+            self._lengths = pages.plain_lengths(entries, page.values)
             self._longest = int(self._lengths.max(initial=0))
 
     def _bounds(self, page: ParquetPage, most: int, small: int) -> tuple[int, int]:
@@ -162,7 +147,7 @@ class ColumnChunk:
         each = self._most_per_value(page)
         if self._is_text and page.encoding == _BY_PREFIX and most * each * MAX_BATCH_ROWS > small:
             data = page.encoded_values(self._codec, self._column)
-            shared = Counter(delta_numbers(data, page.values))
+            shared = Counter(pages.delta_numbers(data, page.values))
         elif self._depth and each > self._value_bytes and most * each > small:
             # One long entry must not make a long list of short ones look too large.
             data = page.encoded_values(self._codec, self._column)
@@ -224,7 +209,7 @@ def _rows_in(levels: ByteReader, depth: int, count: int, enough: int) -> tuple[b
     early at a row with more than `enough` values."""
     continues, begun, most = None, 0, 1
     at = start = 0  # Counted in values. `start` is where the latest row began.
-    for values, times in runs(levels, depth.bit_length(), count):
+    for values, times in pages.runs(levels, depth.bit_length(), count):
         ends, zeros = at + times.cumsum(), values == 0
         if len(values):
             continues, at = bool(values[0]) if continues is None else continues, int(ends[-1])
@@ -238,7 +223,7 @@ def _rows_in(levels: ByteReader, depth: int, count: int, enough: int) -> tuple[b
 
 def _lengths_used(data: ByteReader, lengths: Integers, count: int) -> Counter[int]:
     used = np.zeros(len(lengths), np.int64)
-    for entries, times in runs(data, data.take(1)[0], count):
+    for entries, times in pages.runs(data, data.take(1)[0], count):
         np.add.at(used, entries.clip(0, len(lengths) - 1), times)
     counts: Counter[int] = Counter()
     for length, times in zip(lengths[used > 0].tolist(), used[used > 0].tolist(), strict=True):

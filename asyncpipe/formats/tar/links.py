@@ -56,7 +56,7 @@ class TarReader:
                     if entry.target is not None or self._targets:
                         await self._resolve(entry)
                         if self._targets:
-                            parser.wants = self._needs
+                            parser.wants = lambda n: self._is_wanted(n) or self._is_target(n)
                     yield entry
             parser.close(end_marker)
         finally:
@@ -135,7 +135,7 @@ class TarReader:
             self._targets[name] = entry.data
         else:
             try:
-                self._spool = self._spool or await self._ctx.threads.open(_new_spool)
+                self._spool = self._spool or await self._ctx.threads.open(tempfile.TemporaryFile)
                 self._targets[name] = await self._ctx.threads.run(_append, self._spool, entry.data)
             except OSError as error:
                 raise StorageError(
@@ -155,16 +155,9 @@ class TarReader:
     def _is_target(self, name: str) -> bool:
         return _normalised(name) in self._targets
 
-    def _needs(self, name: str) -> bool:
-        return self._is_wanted(name) or self._is_target(name)
-
 
 def _normalised(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
-
-
-def _new_spool() -> io.BufferedRandom:
-    return tempfile.TemporaryFile(prefix="asyncpipe-")
 
 
 def _append(spool: IO[bytes], data: bytes) -> range:

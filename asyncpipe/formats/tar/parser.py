@@ -19,6 +19,7 @@ _LINKS = b"12"
 _HARD_LINK = ord("1")
 _IGNORED = b"3456DVg"  # Devices, folders, pipes, labels and global headers.
 _EXTENSIONS = b"xXLK"
+_GNU_KEYS = {ord("L"): b"path", ord("K"): b"linkpath"}
 _ADLER_PRIME = 65521
 _MAX_JOINED_BYTES = 4 << 20
 _MAX_EXTENSION_BYTES = 1 << 20
@@ -70,8 +71,10 @@ class TarParser:
             if self._kind is not None:
                 at += -len(piece) % BLOCK
                 kind, self._kind = self._kind, None
-                if kind in _EXTENSIONS:
-                    self._extend(kind, piece)
+                if kind in _GNU_KEYS:
+                    self._extended[_GNU_KEYS[kind]] = _string(piece)
+                elif kind in _EXTENSIONS:
+                    self._extended |= _pax(piece, self._start)
                 else:
                     yield self._entry(piece, self._offset + at)
             elif piece == _ZERO_BLOCK:
@@ -143,12 +146,6 @@ class TarParser:
             return b"".join([*parts, last])
         large.write(last)
         return large.getvalue()
-
-    def _extend(self, kind: int, data: bytes) -> None:
-        if kind in b"LK":
-            self._extended[b"path" if kind == ord("L") else b"linkpath"] = _string(data)
-        else:
-            self._extended |= _pax(data, self._start)
 
     def _read_name(self, header: bytes) -> int:
         """Returns the member's kind, which its name or its extended header may change."""

@@ -72,6 +72,13 @@ class Archive:
             self._inflate()
         return self.fs.open(path, "rb")
 
+    def cat_file(self, path: str) -> Any:
+        with self.open(path) as member:
+            return member.read()
+
+    def info(self, path: str) -> Any:
+        return self.fs.info(path)
+
     def ls(self, path: str) -> list[Any]:
         """fsspec's own `ls` scans all members for each folder."""
         if self._folders is None:

@@ -17,11 +17,13 @@ _PAGE = 500  # Kept small, since the client parses each page on the loop.
 
 
 class Azure(filesystem.AsyncFilesystem):
-    def _prepare(self, fs: Any) -> None:
-        policy = getattr(fs.service_client, "_credential_policy", None)
+    async def _open(self, url: str) -> Any:
+        instance = await super()._open(url)
+        policy = getattr(instance.fs.service_client, "_credential_policy", None)
         if hasattr(policy, "authorize_request"):  # It renews tokens inside a request.
             for name in ("on_request", "authorize_request"):
                 setattr(policy, name, partial(self._detached.run, getattr(policy, name)))
+        return instance
 
     async def _fetch(self, url: str, start: int, end: int, info: Info | None) -> FetchedRange:
         fs, path = await self._locate(url)
@@ -45,9 +47,8 @@ class Azure(filesystem.AsyncFilesystem):
             raise
         blob = download.properties
         size = int(blob.content_range.rpartition("/")[2])
-        found = describe(
-            {"size": size, "etag": blob.etag, "content_settings": blob.content_settings}
-        )
+        settings = blob.content_settings
+        found = describe({"size": size, "etag": blob.etag, "content_settings": settings})
         return FetchedRange(data, start, found.encoding, info is not None and found.matches(info))
 
     async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:

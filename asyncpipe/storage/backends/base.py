@@ -70,6 +70,7 @@ class Backend(ABC):
     timed = True  # Whether a stalled call may be timed out and made again.
     hides_progress = False  # Whether one call may move megabytes, and so needs a longer timeout.
     hedger: Hedger | None = None
+    for_retries: "Backend | None" = None  # Makes the later tries, if not this one itself.
     call_limit: asyncio.Semaphore | None = None  # Acquired before a call's timeout starts.
 
     @abstractmethod
@@ -93,16 +94,11 @@ class Backend(ABC):
 
     def can_get_small(self, url: str) -> bool:
         """Whether `get_small` is worth trying. It is cheaper than `get`, but gives no version."""
-        return False
+        return True
 
     async def get_small(self, url: str) -> bytes | None:
         """The whole of a small object, or None if the caller has to use `get` instead."""
         return None
-
-    @property
-    def for_retries(self) -> "Backend":
-        """The backend that makes the later tries after this one has failed."""
-        return self
 
     async def aclose(self) -> None:  # noqa: B027 - some backends hold nothing open
         pass

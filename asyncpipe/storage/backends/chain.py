@@ -14,8 +14,8 @@ from fsspec.implementations.cached import CachingFileSystem
 
 from asyncpipe.engine.context import Context
 from asyncpipe.storage.backends.archives import Archive, Archives
-from asyncpipe.storage.backends.base import PART_BYTES, Body, Info, ListQuery
-from asyncpipe.storage.backends.filesystem import Filesystem, Listed, describe, look_up
+from asyncpipe.storage.backends.base import PART_BYTES, Body, Info
+from asyncpipe.storage.backends.filesystem import Filesystem, describe, look_up
 from asyncpipe.storage.faults import ChangedError
 from asyncpipe.storage.urls import split_chain
 
@@ -36,9 +36,13 @@ class Chain(Filesystem):
         self._archives = Archives(options)
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
+        def open_member(archive: Archive, path: str) -> _OpenFile:
+            info = describe(archive.info(path))
+            return _OpenFile(archive.open(path), info, start, archive.has_changed, archive.lock)
+
         def open_it() -> _OpenFile:
             if _is_member(url):
-                return self._with_archive(url, partial(_open_member, start=start))
+                return self._with_archive(url, open_member)
             return _open_file(*self._find(url), start)
 
         file = await self._threads.open(open_it)
@@ -47,29 +51,19 @@ class Chain(Filesystem):
         return Body(file.info, start, read, partial(self._threads.submit, file.close), False)
 
     async def get_small(self, url: str) -> bytes | None:
-        def whole(archive: Archive, path: str) -> bytes:
-            with archive.open(path) as member:
-                return bytes(member.read())
-
-        if await self._threads.run(_is_member, url):
-            return await self._threads.run(self._with_archive, url, whole)
         return bytes(await self._call(url, "cat_file"))
 
     async def stat(self, url: str) -> Info:
-        if await self._threads.run(_is_member, url):
-            return await self._threads.run(
-                self._with_archive, url, lambda archive, path: describe(archive.fs.info(path))
-            )
         info = await super().stat(url)
         return info._replace(size=None, encoding="") if info.encoding else info
 
     async def aclose(self) -> None:
         await self._threads.finish(self._archives.clear)
 
-    async def _list(self, fs: Any, query: ListQuery, path: str) -> Listed:
-        if fs is None:
-            return await self._threads.run(self._with_archive, query.folder, Archive.ls), None
-        return await super()._list(fs, query, path)
+    async def _call(self, url: str, method: str, **arguments: Any) -> Any:
+        if not await self._threads.run(_is_member, url):
+            return await super()._call(url, method, **arguments)
+        return await self._threads.run(self._with_archive, url, getattr(Archive, method))
 
     def _find(self, url: str) -> tuple[Any, str]:
         """The filesystem is None for an archive's member: use `_with_archive` for those."""
@@ -139,11 +133,6 @@ class _OpenFile(io.RawIOBase):
     def close(self) -> None:
         with self._lock:
             self._file.close()
-
-
-def _open_member(archive: Archive, path: str, start: int) -> _OpenFile:
-    info = describe(archive.fs.info(path))
-    return _OpenFile(archive.open(path), info, start, archive.has_changed, archive.lock)
 
 
 def _open_file(fs: Any, path: str, start: int) -> _OpenFile:

@@ -73,9 +73,6 @@ class Filesystem(Backend):
 
         return Body(info, start, read, lambda: None)
 
-    def can_get_small(self, url: str) -> bool:
-        return True
-
     async def get_small(self, url: str) -> bytes | None:
         try:
             part = await self._fetch(url, 0, 2 * PART_BYTES, None)
@@ -166,9 +163,6 @@ class AsyncFilesystem(Filesystem):
         await self._detached.aclose()
         await self._instances.aclose()
 
-    def _prepare(self, fs: Any) -> None:
-        """Called with each new instance."""
-
     async def _locate(self, url: str) -> tuple[Any, str]:
         key = repr(self._kind._get_kwargs_from_urls(url))
         instance: Any = self._instances.opened.get(key)
@@ -176,10 +170,8 @@ class AsyncFilesystem(Filesystem):
             instance = await self._detached.run(self._instances.get, key, partial(self._open, url))
         return instance.fs, self._kind._strip_protocol(url)
 
-    async def _open(self, url: str) -> "_OwnedFilesystem":
-        instance = await self._threads.run(_OwnedFilesystem, self._kind, url, self._options)
-        self._prepare(instance.fs)
-        return instance
+    async def _open(self, url: str) -> Any:
+        return await self._threads.run(_OwnedFilesystem, self._kind, url, self._options)
 
     async def _call(self, url: str, method: str, **arguments: Any) -> Any:
         fs, path = await self._locate(url)

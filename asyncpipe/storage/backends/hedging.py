@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -52,41 +53,34 @@ class Hedger:
             self.delay = max(_MIN_DELAY, 2 * usual)
 
 
+@dataclass(repr=False)
 class Race(Generic[T]):
     """A request and its hedges. A hedge that wins makes `limit` expire, cancelling the request.
 
     The request runs in its caller's task, so one that is on time costs only a timer.
     """
 
-    def __init__(
-        self,
-        ctx: Context,
-        hedger: Hedger,
-        delay: float | None,
-        request: Callable[[], Awaitable[T]],
-        limit: asyncio.Timeout,
-    ) -> None:
-        self.won: list[T] = []
-        self._ctx = ctx
-        self._hedger = hedger
-        self._delay = delay
-        self._request = request
-        self._limit = limit
-        self._cancel_hedges: tuple[Callable[[], None], ...] = ()
+    ctx: Context
+    hedger: Hedger
+    delay: float | None  # None takes the hedger's.
+    request: Callable[[], Awaitable[T]]
+    limit: asyncio.Timeout
+    won: list[T] = field(default_factory=list)
+    _cancel_hedges: tuple[Callable[[], None], ...] = ()
 
     async def first(self, late_after: float, on_late: Callable[[], None]) -> T:
         """Makes the request. Calls `on_late` when a hedge is due, or after `late_after` seconds."""
         self._on_late = on_late
         self._started = monotonic()
-        self._hedger.earn()
-        self._check_in(min(self._delay or self._hedger.delay or _MIN_DELAY, late_after))
+        self.hedger.earn()
+        self._check_in(min(self.delay or self.hedger.delay or _MIN_DELAY, late_after))
         try:
-            result = await self._request()
+            result = await self.request()
         finally:
             self._timer.cancel()
             for cancel in self._cancel_hedges:
                 cancel()
-        self._hedger.learn(monotonic() - self._started)
+        self.hedger.learn(monotonic() - self._started)
         return result
 
     def _check_in(self, seconds: float) -> None:
@@ -95,9 +89,9 @@ class Race(Generic[T]):
     def _check(self) -> None:
         self._on_late()
         elapsed = monotonic() - self._started
-        delay = self._delay or self._hedger.delay
-        if delay is not None and elapsed > 0.9 * delay and self._hedger.spend():
-            self._cancel_hedges += (self._ctx.spawn(self._hedge),)
+        delay = self.delay or self.hedger.delay
+        if delay is not None and elapsed > 0.9 * delay and self.hedger.spend():
+            self._cancel_hedges += (self.ctx.spawn(self._hedge),)
             if len(self._cancel_hedges) < _MOST_HEDGES:
                 self._check_in(max(_MIN_TIME_FOR_A_HEDGE, elapsed))
         else:
@@ -108,6 +102,6 @@ class Race(Generic[T]):
         is_hedge.set(True)
         # The first request may still succeed, and reports its own failure.
         with suppress(Exception):
-            self.won.append(await self._request())
-            self._limit.reschedule(0)
+            self.won.append(await self.request())
+            self.limit.reschedule(0)
         self._timer.cancel()  # A store that is failing gets no more hedges.

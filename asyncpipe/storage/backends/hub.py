@@ -120,7 +120,15 @@ class Hub(Http):
         wanted = query.token or (_WHOLE_TREE if query.deep else "recursive=false")
         commit = self._commit(folder) or ""
         entries, following = await self._call(folder, "tree", commit, folder.path, wanted)
-        page = _to_page(query.folder, folder.path, entries, following)
+        page, inside = ListPage(next=following), f"{folder.path}/" if folder.path else ""
+        for entry in entries:
+            if not entry["path"].startswith(inside):  # The listed path is a file, not a folder.
+                continue
+            name, size = entry["path"].removeprefix(inside), entry.get("size")
+            if entry["type"] == "directory":
+                page.folders.append(name)
+            else:
+                page.add_file(name, query.folder + name, size, f"{size}:{entry['oid']}")
         if query.deep or "recursive=true" in wanted.lower():
             page.folders.clear()
         elif query.nested and query.token is None:
@@ -237,18 +245,3 @@ class Hub(Http):
 def _first_header(response: ClientResponse, header: str) -> str | None:
     values = (reply.headers.get(header) for reply in (*response.history, response))
     return next(filter(None, values), None)
-
-
-def _to_page(
-    url: str, folder: str, entries: list[dict[str, Any]], following: str | None
-) -> ListPage:
-    page, inside = ListPage(next=following), f"{folder}/" if folder else ""
-    for entry in entries:
-        if not entry["path"].startswith(inside):  # The listed path is a file, not a folder.
-            continue
-        name = entry["path"].removeprefix(inside)
-        if entry["type"] == "directory":
-            page.folders.append(name)
-        else:
-            page.add_file(name, url + name, entry["size"], f"{entry['size']}:{entry['oid']}")
-    return page

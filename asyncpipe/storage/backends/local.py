@@ -27,9 +27,6 @@ class Local(Backend):
         read = partial(AsyncFileIO(raw, loop=None, executor=self._threads).read, size)
         return Body(raw.info, start, read, raw.close, splittable=False)
 
-    def can_get_small(self, url: str) -> bool:
-        return True
-
     async def get_small(self, url: str) -> bytes | None:
         return await self._threads.run(_read_small, url)  # One thread call. aiofiles takes three.
 

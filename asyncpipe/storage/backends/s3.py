@@ -89,6 +89,9 @@ class S3(Backend):
         info = describe(response.get("ETag"), size, response.get("ContentEncoding"))
         return Body(info, first or 0, read, stream.close)
 
+    def can_get_small(self, url: str) -> bool:
+        return False
+
     async def stat(self, url: str) -> Info:
         try:
             reply = await self.call("head_object", **self._name(url))

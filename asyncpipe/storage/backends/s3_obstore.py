@@ -67,7 +67,7 @@ class Obstore(Backend):
     def __init__(self, threads: Threads, s3fs: S3) -> None:
         self.hedger = s3fs.hedger
         self._threads = threads
-        self._s3fs = s3fs
+        self._s3fs = self.for_retries = s3fs
         self._stores: dict[str, tuple[Any, S3Store]] = {}  # By bucket, with its region and keys.
         self._regions: dict[str, str | None] = {}  # For buckets outside the client's region.
         self._building = asyncio.Lock()
@@ -95,10 +95,6 @@ class Obstore(Backend):
             self._signers[bucket] = signer
         client = self._small_clients.get(bucket)
         return None if client is None else await client.get(signer.request(key))
-
-    @property
-    def for_retries(self) -> Backend:
-        return self._s3fs
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = {"range": {"offset": start} if end is None else (start, end)}
@@ -178,12 +174,9 @@ class Obstore(Backend):
                 if self._stores.get(bucket, [None])[0] != (region, keys):
                     store = await self._threads.run(self._build, bucket, region, keys)
                     endpoint = self._endpoint(bucket, region)[0]
-                    if bucket not in self._small_clients and await self._threads.run(
-                        _is_direct, endpoint
-                    ):
-                        self._small_clients[bucket] = SmallObjectClient(
-                            self._threads, self._pool, endpoint
-                        )
+                    clients = self._small_clients
+                    if bucket not in clients and await self._threads.run(_is_direct, endpoint):
+                        clients[bucket] = SmallObjectClient(self._threads, self._pool, endpoint)
                     self._stores[bucket] = (region, keys), store
         return self._stores[bucket][1]
 
@@ -200,12 +193,8 @@ class Obstore(Backend):
         endpoint, by_host = self._endpoint(bucket, region)
 
         def credentials() -> Any:
-            return {
-                "access_key_id": keys.access_key,
-                "secret_access_key": keys.secret_key,
-                "token": keys.token,
-                "expires_at": None,
-            }
+            pair = {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key}
+            return pair | {"token": keys.token, "expires_at": None}
 
         return S3Store(
             bucket,

@@ -37,9 +37,8 @@ class Signer:
             secret = f"AWS4{keys.secret_key}".encode()
             for part in scope.split("/"):
                 secret = hmac.digest(secret, part.encode(), "sha256")
-            self._mac = hmac.new(
-                secret, f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n".encode(), "sha256"
-            )
+            preamble = f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n"
+            self._mac = hmac.new(secret, preamble.encode(), "sha256")
             self._headers += (
                 f"authorization: AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, "
                 f"SignedHeaders={names}, Signature="

@@ -175,7 +175,7 @@ class SmallObjectClient:
         try:
             reply = await connection.ask(request)
         except BaseException:
-            if connection.part_way:  # It may just be slow, which only the full client can tell.
+            if connection.head:  # It may just be slow, which only the full client can tell.
                 self._pause()
             connection.transport.abort()
             raise
@@ -196,13 +196,9 @@ class _HttpConnection(asyncio.Protocol):
         self.reusable = True
         self.last_used = 0.0
         self._waiter: asyncio.Future[_RawResponse] | None = None
-        self._head = b""
+        self.head = b""  # Of the reply that is arriving.
         self._status = self._left = 0
         self._parts: list[bytes] = []
-
-    @property
-    def part_way(self) -> bool:
-        return bool(self._head)
 
     def ask(self, request: bytes) -> "asyncio.Future[_RawResponse]":
         self._waiter = waiter = asyncio.get_running_loop().create_future()
@@ -216,26 +212,26 @@ class _HttpConnection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._give_up(_BROKEN_OFF if self._head else _UNANSWERED)
+        self._give_up(_BROKEN_OFF if self.head else _UNANSWERED)
 
     def data_received(self, data: bytes) -> None:
         if self._waiter is None:
             return self._give_up(_UNSUPPORTED)
         if not self._status:
-            data = self._head + data
+            data = self.head + data
             if (end := data.find(b"\r\n\r\n") + 4) < 4:
-                self._head = data
+                self.head = data
                 odd = len(data) > _MAX_HEAD_BYTES or b"\n\n" in data
                 return self._give_up(_UNSUPPORTED) if odd else None
-            self._head, data = data[:end], data[end:]
-            if not self._read_head(self._head.lower()):
+            self.head, data = data[:end], data[end:]
+            if not self._read_head(self.head.lower()):
                 return self._give_up(_UNSUPPORTED)
         self._parts.append(data)
         self._left -= len(data)
         if self._left < 0:
             return self._give_up(_UNSUPPORTED)
         if self._left == 0:
-            self._answer(_RawResponse(self._status, self._head, b"".join(self._parts)))
+            self._answer(_RawResponse(self._status, self.head, b"".join(self._parts)))
         return None
 
     def _read_head(self, head: bytes) -> bool:
@@ -244,7 +240,7 @@ class _HttpConnection(asyncio.Protocol):
             return False
         if len(lengths) != 1 or not lengths[0] or int(lengths[0]) > SMALL_BYTES:
             if status[1] != b"200":  # An error's status is enough, so its body is not needed.
-                self._give_up(_RawResponse(int(status[1]), self._head, b""))
+                self._give_up(_RawResponse(int(status[1]), self.head, b""))
             return False
         self._status, self._left = int(status[1]), int(lengths[0])
         self.reusable = not _CLOSES.search(head)
@@ -256,7 +252,7 @@ class _HttpConnection(asyncio.Protocol):
         self._answer(reply)
 
     def _answer(self, reply: _RawResponse) -> None:
-        waiter, self._waiter, self._head, self._status = self._waiter, None, b"", 0
+        waiter, self._waiter, self.head, self._status = self._waiter, None, b"", 0
         self._parts.clear()
         if waiter is not None and not waiter.done():
             waiter.set_result(reply)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
+from asyncpipe.engine.concurrency.resources import Resource
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.backends.base import Chunks
@@ -27,7 +28,7 @@ def cache_for(ctx: Context, file: File) -> "DiskCache | None":
     return ctx.resources.get(f"cache of {limit} in {folder}", lambda: DiskCache(folder, limit))
 
 
-class DiskCache:
+class DiskCache(Resource):
     def __init__(self, folder: str, limit: int | None) -> None:
         self._folder = folder
         self._root = os.path.join(folder, _FORMAT)
@@ -84,9 +85,6 @@ class DiskCache:
 
     def close(self) -> None:
         """It holds nothing open. It is a resource so that it lasts as long as its loader."""
-
-    def join(self, deadline: float) -> None:
-        pass
 
     async def _storing(
         self, obj: VersionedObject, path: str, chunks: Chunks, start: int, end: int | None

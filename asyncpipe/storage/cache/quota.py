@@ -16,15 +16,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
-from asyncpipe.storage.drafts import (
-    Draft,
-    clock,
-    is_gone,
-    suppress_gone,
-    sweep,
-    try_lock,
-    unlock_and_close,
-)
+from asyncpipe.storage import drafts
+from asyncpipe.storage.drafts import Draft, is_gone, suppress_gone
 
 _DISK_BLOCK = 4096
 _LOCK_SECONDS = 5.0
@@ -47,9 +40,9 @@ class _UsageCounter:
     renames from the same name only the first succeeds, so this is a compare-and-swap.
     """
 
-    def __init__(self, folder: str, drafts: str, count: Callable[[], int]) -> None:
+    def __init__(self, folder: str, drafts_folder: str, count: Callable[[], int]) -> None:
         self._folder = folder
-        self._drafts = drafts
+        self._drafts = drafts_folder
         self._count = count
 
     def used(self) -> int:
@@ -81,7 +74,8 @@ class _UsageCounter:
                 if len(found) == 1:
                     old = int(found[0][1]), int(found[0][2])
                     if (values := new(*old)) != old:
-                        os.rename(self._path(old), self._path(values))
+                        target = os.path.join(self._folder, f"{values[0]}-{values[1]}")
+                        os.rename(os.path.join(self._folder, found[0][0]), target)
                     return old
                 # During a rename, both names or neither may show. If that lasts, start again.
                 if tries == _TRIES // 2:
@@ -100,9 +94,6 @@ class _UsageCounter:
             os.makedirs(os.path.join(draft.tree, f"{self._count()}-0"))
             with suppress(OSError):  # Another process was first.
                 os.rename(draft.tree, self._folder)
-
-    def _path(self, values: tuple[int, int]) -> str:
-        return os.path.join(self._folder, f"{values[0]}-{values[1]}")
 
 
 class Quota:
@@ -163,9 +154,9 @@ class Quota:
             self._usage.subtract(size)
 
     def _open(self) -> None:
-        self._skew = clock(self._drafts) - time.time()
+        self._skew = drafts.clock(self._drafts) - time.time()
         with self._counting():
-            sweep(self._drafts)
+            drafts.sweep(self._drafts)
             used = self._usage.used()
             self._limit = self._limit or (shutil.disk_usage(self._folder).free + used) // 2
             if used > self._limit:  # It was filled under a higher limit.
@@ -183,7 +174,7 @@ class Quota:
         with self._counting():
             if self._usage.add(extra, self._limit):  # Another process has just made room.
                 return True
-            sweep(self._drafts)
+            drafts.sweep(self._drafts)
             self._usage.correct(partial(self._evict, target, used_before, enough))
             if self._usage.add(extra, self._limit):
                 return True
@@ -196,7 +187,7 @@ class Quota:
         descriptor = os.open(os.path.join(self._folder, "ledger"), os.O_RDWR | os.O_CREAT, 0o666)
         try:
             started = time.monotonic()
-            while not try_lock(descriptor):
+            while not drafts.try_lock(descriptor):
                 if started < self._busy_until:
                     raise BusyError
                 if time.monotonic() > started + _LOCK_SECONDS:
@@ -205,7 +196,7 @@ class Quota:
                 time.sleep(0.001)
             yield
         finally:
-            unlock_and_close(descriptor)
+            drafts.unlock_and_close(descriptor)
 
     def _evict(self, target: int, used_before: float, enough: int) -> int:
         """If over `enough` bytes are used, evicts down to `target`. Returns the bytes left."""

@@ -14,27 +14,13 @@ from typing import Any
 
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.errors import StorageError
+from asyncpipe.storage import drafts
 from asyncpipe.storage.backends.base import PART_BYTES
 from asyncpipe.storage.backends.content_encoding import codings
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.download import freshness
+from asyncpipe.storage.download import freshness, metadata
 from asyncpipe.storage.download.freshness import Checksum, file_digest
-from asyncpipe.storage.download.metadata import (
-    VERIFIED,
-    VERSION,
-    read_metadata,
-    sidecar_path,
-    write_metadata,
-)
-from asyncpipe.storage.drafts import (
-    Draft,
-    LockedDraft,
-    drafts_beside,
-    has_name,
-    suppress_gone,
-    sweep_beside,
-    write_all,
-)
+from asyncpipe.storage.drafts import Draft, LockedDraft, suppress_gone
 from asyncpipe.storage.file import File
 from asyncpipe.storage.secrets import address
 from asyncpipe.storage.urls import name_of, redact, split_chain, without_user
@@ -66,7 +52,7 @@ def path_for(folder: str, file: File) -> str:
 
 def replaced_marker(path: str) -> str:
     """A file that is created just before the copy is first replaced."""
-    return sidecar_path(path, "replaced.1")
+    return metadata.sidecar_path(path, "replaced.1")
 
 
 async def download(
@@ -80,7 +66,7 @@ async def download(
             if len(swept) >= _MAX_SWEPT:
                 swept.clear()
             swept.add(folder)
-            await threads.run(sweep_beside, path)
+            await threads.run(drafts.sweep_beside, path)
         before = await threads.run(_identity, path)
         done = before is not None and await freshness.is_fresh(stream, path, checksum)
         for _ in range(0 if done else TRIES):
@@ -129,7 +115,7 @@ class _NewCopy:
 
     def _write(self, draft: Draft, chunks: list[bytes]) -> None:
         for chunk in chunks:
-            write_all(draft.descriptor, chunk, self.written)
+            drafts.write_all(draft.descriptor, chunk, self.written)
             self.written += len(chunk)
             if self._hasher is not None:
                 self._hasher.update(chunk)
@@ -157,7 +143,7 @@ class _NewCopy:
 
     def _record(self, descriptor: int) -> None:
         if self.checksum is not None:
-            write_metadata(self.path, descriptor, VERIFIED, str(self.checksum))
+            metadata.write_metadata(self.path, descriptor, metadata.VERIFIED, str(self.checksum))
         if self.stream.info is not None and self.stream.info.has_version:
             freshness.record_version(self.path, descriptor, self.stream.info)
 
@@ -173,7 +159,7 @@ def _add(draft: Draft, path: str) -> bool:
 def _replace(draft: Draft, path: str, old: tuple[int, int]) -> bool:
     """Replaces the old copy once: the first draft to be linked as its `successor` wins."""
     name = blake2(ascii((os.path.basename(path), old[1])).encode(), size=12).hexdigest()
-    successor = os.path.join(drafts_beside(path), name)
+    successor = os.path.join(drafts.drafts_beside(path), name)
     draft.add_as(successor)
     with suppress(FileNotFoundError):  # Another process has taken the same step.
         if (now := _identity(path)) is not None and now[:2] == old:
@@ -181,13 +167,13 @@ def _replace(draft: Draft, path: str, old: tuple[int, int]) -> bool:
             os.replace(successor, path)
         else:
             os.unlink(successor)
-    return has_name(draft.descriptor, path)
+    return drafts.has_name(draft.descriptor, path)
 
 
 def _identity(path: str) -> tuple[int, int, str | None] | None:
     """Changes whenever a process fetches the object, even if it then keeps the old copy."""
     try:
         status = os.stat(path)
-        return status.st_ino, status.st_mtime_ns, read_metadata(path, VERSION)
+        return status.st_ino, status.st_mtime_ns, metadata.read_metadata(path, metadata.VERSION)
     except FileNotFoundError:
         return None

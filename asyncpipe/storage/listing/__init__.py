@@ -137,11 +137,8 @@ async def find(
         async with adding:
             await ctx.threads.run(keep, named, versions)
 
-    def on_disk() -> Iterator[Named]:
-        return ((each[0].removeprefix(pattern), each) for each in local.find(pattern, name_filter))
-
     if is_local(pattern):
-        await tries().until_done(lambda _: add(on_disk(), {}))
+        await tries().until_done(lambda _: add(local.find(pattern, name_filter), {}))
     else:
         # That module imports fsspec, which is too slow for the loop.
         kind = await ctx.threads.run(resolve_name, f"{__name__}.remote:RemoteListing")

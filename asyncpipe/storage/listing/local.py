@@ -1,27 +1,29 @@
 """Finds local files. Unlike `glob` and `os.walk`, it raises at a folder that it can't read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from asyncpipe.storage.backends.base import Entry
+from asyncpipe.storage.backends.base import Entry, Named
 from asyncpipe.storage.listing.hidden import NameFilter
 from asyncpipe.storage.urls import is_pattern
 
 
-def find(pattern: str, name_filter: NameFilter) -> Iterator[Entry]:
+def find(pattern: str, name_filter: NameFilter) -> Iterator[Named]:
+    entries: Iterable[Entry]
     if os.path.isdir(pattern):
-        yield from _match(pattern, ("**",), (), name_filter)
+        entries = _match(pattern, ("**",), (), name_filter)
     elif os.path.exists(pattern) or not is_pattern(pattern):
-        yield pattern, os.path.getsize(pattern)
+        entries = [(pattern, os.path.getsize(pattern))]
     else:
         # Brackets in the name of a folder that exists, such as the current one, are no wildcard.
         root = next(folder for folder in Path(pattern).parents if folder.is_dir())
         segments = Path(pattern).relative_to(root).parts
         folders = pattern.endswith("/") and segments[-1] != "**"
         name_filter.dots = True  # A local glob left out dot files in state format 2 as well.
-        yield from _match(str(root), segments + ("**",) * folders, (), name_filter)
+        entries = _match(str(root), segments + ("**",) * folders, (), name_filter)
+    yield from ((entry[0].removeprefix(pattern), entry) for entry in entries)
 
 
 def size_of(path: str) -> int | None:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from urllib.parse import unquote
 
@@ -21,24 +21,19 @@ _FOLDERS_AT_ONCE = 16
 _WILDCARD = re.compile(r"[*?[]")
 
 
+@dataclass(repr=False)
 class RemoteListing:
     """Hands the files that it finds to `add`, with the versions of their page."""
 
-    def __init__(
-        self,
-        ctx: Context,
-        tries: Callable[[], Tries],
-        pattern: str,
-        name_filter: NameFilter,
-        add: Callable[[list[Named], dict[str, str]], Awaitable[None]],
-    ) -> None:
-        self._ctx = ctx
-        self._tries = tries
-        self._pattern = pattern
-        self._name_filter = name_filter
-        self._add = add
+    ctx: Context
+    tries: Callable[[], Tries]
+    pattern: str
+    name_filter: NameFilter
+    add: Callable[[list[Named], dict[str, str]], Awaitable[None]]
+
+    def __post_init__(self) -> None:
         self._found = False
-        self._before, self._link, self._after = split_chain(pattern)
+        self._before, self._link, self._after = split_chain(self.pattern)
         self._root, self._segments = _split_glob(self._link)
         self._todo = [""]  # Folders, relative to the root.
         self._seen = {""}
@@ -46,7 +41,8 @@ class RemoteListing:
     async def run(self) -> None:
         link, refusal = self._link, None
         if is_http(link) and not is_pattern(link):
-            return await self._add([("", (self._pattern, None))], {})
+            await self.add([("", (self.pattern, None))], {})
+            return
         names_version = "?versionId=" in link
         may_be_file = names_version or ("*" not in link and not link.endswith("/"))
         try:
@@ -57,19 +53,18 @@ class RemoteListing:
                 raise
             refusal = error  # Credentials that may not list a folder may still read an object.
         if may_be_file and not self._found:
-            if not (entries := await self._tries().until_done(self._as_one_file)) and refusal:
+            if not (entries := await self.tries().until_done(self._as_one_file)) and refusal:
                 raise refusal
-            await self._add(entries, {})
-        return None
+            await self.add(entries, {})
 
     async def _walk(self) -> None:
         try:
             self._matches = re.compile(glob_translate("/".join(self._segments))).match
         except ValueError as error:
-            raise StorageError(f"{redact(self._pattern)!r} is not a glob. {error}.") from None
+            raise StorageError(f"{redact(self.pattern)!r} is not a glob. {error}.") from None
         outcomes: asyncio.Queue[Exception | None] = asyncio.Queue()
         running = 0
-        with self._ctx.background() as scope:
+        with self.ctx.background() as scope:
             while self._todo or running:
                 if self._todo and running < _FOLDERS_AT_ONCE:
                     scope.spawn(self._list_folder, self._todo.pop(), outcomes.put_nowait)
@@ -87,7 +82,7 @@ class RemoteListing:
         query = ListQuery(url, stem, deep, nested=len(segments) > depth + 1)
         try:
             while True:
-                page = await self._tries().until_done(partial(_page, query, not folder))
+                page = await self.tries().until_done(partial(_page, query, not folder))
                 await self._take(folder, page, deep)
                 if page.next is None:
                     return done(None)
@@ -100,16 +95,16 @@ class RemoteListing:
 
         def is_kept(path: str) -> bool:
             path = unquote(path) if is_http(self._link) else path
-            return self._name_filter.keeps_path(path, self._segments)
+            return self.name_filter.keeps_path(path, self._segments)
 
         def wanted() -> list[Named]:
             # An object whose name ends in a slash only marks a folder.
             named = ((folder + name, entry) for name, entry in page.files if name[-1:] not in "/")
             return [pair for pair in named if self._matches(pair[0]) and is_kept(pair[0])]
 
-        if entries := await self._ctx.threads.run(wanted):
+        if entries := await self.ctx.threads.run(wanted):
             self._found = True
-            await self._add(entries, page.versions)
+            await self.add(entries, page.versions)
         for name in page.folders:
             below = f"{folder}{name}/"
             may_match = name and (deep or _may_hold_match(below, self._segments[:-1]))
@@ -119,12 +114,12 @@ class RemoteListing:
 
     async def _as_one_file(self, backend: Backend) -> list[Named]:
         try:
-            info = await backend.stat(self._pattern)
+            info = await backend.stat(self.pattern)
         except OSError as error:
             if _is_absent(error):
                 return []
             raise
-        return [("", (await backend.as_listed(self._pattern), info.size))]
+        return [("", (await backend.as_listed(self.pattern), info.size))]
 
 
 async def _page(query: ListQuery, is_root: bool, backend: Backend) -> ListPage:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from time import perf_counter
 from typing import TypeAlias
 
@@ -30,13 +31,6 @@ _WAITING_SHARE = 0.25
 
 
 @dataclass
-class _PartBudget:
-    """How many more parts a stage may hold. A read that gets none goes on without them."""
-
-    parts: int
-
-
-@dataclass
 class _PartInFlight:
     at: int  # The offset of its next chunk.
     end: int
@@ -52,9 +46,8 @@ class ParallelRead:
         self._direct = Transfer(obj, start, end)
         self._standby: StandbyRequest | None = None  # Owns `_direct` while parts are being read.
         self._parts: deque[_PartInFlight] = deque()
-        is_tight = (
-            obj.ctx.input_budget is not None and obj.ctx.input_budget.mix_budget.reads_in_pieces
-        )
+        budget = obj.ctx.input_budget
+        is_tight = budget is not None and budget.mix_budget.reads_in_pieces
         self._max_parts = 1 if is_tight else obj.file.storage.ranges
         self._window = self._max_parts if eager else 0
         self._measured_from = start, perf_counter()
@@ -158,10 +151,11 @@ class ParallelRead:
         if not self._parts and end - start < PART_BYTES:
             return
         window = self._window - (not self._parts or self._parts[0].at > self._position)
-        while start < end and len(self._parts) < window and self._budget().parts:
-            self._budget().parts -= 1
+        fitting = self._obj.ctx.stage_memory // 2 // PART_BYTES
+        most = min(fitting, max(_MAX_PARTS_PER_STAGE, self._max_parts))
+        while start < end and len(self._parts) < window and len(self._held) < most:
             stop = min(end, start + PART_BYTES)
-            transfer = Transfer(self._obj, start, stop, must_seek=True)
+            self._held.add(transfer := Transfer(self._obj, start, stop, must_seek=True))
             chunks: Queue[bytes] = Queue(sys.maxsize, sys.maxsize, StageCounters())
             cancel = self._obj.ctx.spawn(_fill, chunks, transfer)
             self._parts.append(_PartInFlight(start, stop, transfer, chunks, cancel))
@@ -169,16 +163,13 @@ class ParallelRead:
 
     def _drop(self, count: int) -> None:
         for _ in range(count):
-            self._parts.popleft().cancel()
-            self._budget().parts += 1
+            (part := self._parts.popleft()).cancel()
+            self._held.remove(part.transfer)
 
-    def _budget(self) -> _PartBudget:
-        ctx = self._obj.ctx
-        most = max(_MAX_PARTS_PER_STAGE, self._max_parts)
-        return ctx.once(
-            ("parts", id(self._obj.stats)),
-            lambda: _PartBudget(min(most, ctx.stage_memory // 2 // PART_BYTES)),
-        )
+    @cached_property
+    def _held(self) -> set[Transfer]:
+        """The parts of all this stage's reads. A read that may add none goes on without them."""
+        return self._obj.ctx.once(("parts", id(self._obj.stats)), set)
 
 
 async def _fill(queue: Queue[bytes], transfer: Transfer) -> None:
