@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.engine.claims import Claim
 from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.replay import Point
 
@@ -36,10 +37,21 @@ def freeze(position: Any) -> Cursor:
         return "dict", *map(freeze, position.items())
     if type(position) in (tuple, list):
         return type(position).__name__, *map(freeze, position)
+    if type(position) is Claim:  # The origin of a queue's item.
+        return freeze(tuple(position))
     raise TypeError(
         f"a position can't hold a {type(position).__name__}, since a state is JSON data. Use "
         "numbers, text, and plain tuples, lists and dicts of those"
     )
+
+
+def same_position(a: Cursor, b: Cursor) -> bool:
+    """Compares frozen positions. An input's cursors may be large, so they go by their counts."""
+    if type(a) is not tuple or type(b) is not tuple:
+        return bool(a == b)
+    if a[0] == b[0] == "input":
+        return bool(a[2] == b[2])
+    return len(a) == len(b) and all(map(same_position, a, b))
 
 
 def thaw(cursor: Cursor) -> Any:

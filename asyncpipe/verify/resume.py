@@ -16,7 +16,7 @@ WRONG_POSITION = {
     "operator": (
         "The operator must yield with each item the cursor from which the next is made, and start "
         "at the cursor that it is given. Whatever it carries from item to item must be in that "
-        "cursor, or be read again from it."
+        "cursor, or be read again from it. That includes the draws of ap.rng()."
     ),
     "other": "A function or source depends on the items before, which a resume does not repeat.",
 }

@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager
+from types import CoroutineType
 from typing import Any
 
 from asyncpipe import arguments
@@ -38,6 +39,7 @@ class RecordStream:
         self._limit = self.file.storage.max_record_bytes or MAX_MEMBER_BYTES
         self._size: int | None = None
         self.came_short = False  # Whether a read has met the end.
+        self.error: Exception | None = None  # Of a read that failed, even if it was caught.
         self._buffer, self._buffer_start = b"", 0
         self._following: AsyncGenerator[bytes, None] | None = None  # What comes after the buffer.
         self._given: list[AsyncGenerator[bytes, None]] = []
@@ -47,7 +49,8 @@ class RecordStream:
         """Its length in bytes. A compressed file has to be read through once for that."""
         stream = self._stream
         if self._size is None and not self._compressed:
-            await stream.first_bytes(1)
+            with self._noting_errors():
+                await stream.first_bytes(1)
             self._size = None if stream.decoded else stream.size
         if self._size is None:
             async with aclosing(self._chunks(0)) as chunks:
@@ -64,7 +67,8 @@ class RecordStream:
             end = arguments.integer("end", end, minimum=start)
         if start < self._buffer_start or end > self._buffer_start + len(self._buffer):
             async with self._lock:
-                await self._fill(start, min(end, start + self._limit + 1))
+                with self._noting_errors():
+                    await self._fill(start, min(end, start + self._limit + 1))
             self.came_short |= end > self._buffer_start + len(self._buffer)
         data = self._buffer[start - self._buffer_start : end - self._buffer_start]
         if len(data) > self._limit:
@@ -88,13 +92,20 @@ class RecordStream:
         for chunks in filter(None, (self._following, *self._given)):
             await chunks.aclose()
 
-    def _chunks(self, start: int) -> AsyncGenerator[bytes, None]:
-        stream = self._stream
-        return (
-            Plain(stream, compressed=True).chunks(start)
-            if self._compressed
-            else stream.chunks(start)
-        )
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+            raise
+
+    async def _chunks(self, start: int) -> AsyncGenerator[bytes, None]:
+        source = Plain(self._stream, compressed=True) if self._compressed else self._stream
+        with self._noting_errors():
+            async with aclosing(source.chunks(start)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
     async def _fill(self, start: int, end: int) -> None:
         """Makes the buffer hold `[start:end]`, as far as the file goes."""
@@ -148,8 +159,19 @@ class ReadRecords(Interleave[T]):
                     "with `yield record, position`."
                 )
             stack.push_async_callback(pairs.aclose)
-            pair: Any
-            async for pair in pairs:
+            while True:
+                try:
+                    pair: Any = await anext(pairs)
+                except Exception as error:
+                    # A function that hid a failed read would lose the rest of the file, and one
+                    # that gave it another class would have an outage skipped as damage.
+                    if source.error is not None and source.error is not error:
+                        raise source.error from source.error.__cause__
+                    if isinstance(error, StopAsyncIteration):
+                        return
+                    raise
+                if source.error is not None:
+                    raise source.error
                 before, position = position, _position_in(pair)
                 if position == before:
                     raise UsageError(
@@ -167,6 +189,9 @@ def _position_in(pair: Any) -> Cursor:
             f"The function must yield (record, position after it), and no position may be None, "
             f"which is the file's start. It yielded {pair!r:.60}."
         )
+    if type(pair[0]) is CoroutineType:
+        pair[0].close()
+        raise UsageError("The function yielded a coroutine. Write `yield await stream.read(...)`.")
     try:
         return freeze(pair[1])
     except TypeError as error:

@@ -11,15 +11,19 @@ from asyncpipe.engine.cursors import SkippedBetween
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, child, locate
 from asyncpipe.engine.replay import Replay, other_samples
 from asyncpipe.engine.stage import LengthQuery, Operator, Stage, UnaryStage
-from asyncpipe.engine.tracking import Tracker, tracker_for
+from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of, tracker_for
 from asyncpipe.engine.traits import CAUTIOUS, Flow, Order, Runs, Traits
 from asyncpipe.errors import Error, UsageError
 from asyncpipe.ops.transform.user_generator import UserGenerator
-from asyncpipe.ops.user_cursors import InputCursor, freeze, thaw
+from asyncpipe.ops.user_cursors import InputCursor, freeze, same_position, thaw
 
 _PER_ITEM = (Flow.ONE_TO_ONE, Flow.FILTER)
 DECLARABLE = (*_PER_ITEM, Flow.EXPAND, Flow.REORDER, Flow.BATCH, Flow.UNKNOWN)
 _NO_GENERATOR = "run() must be an async generator: `async def run(self, ctx, cursor):` with `yield`"
+_SAME_CURSOR = (
+    "it yielded one cursor with two items in a row, so a resume could not tell them apart. For "
+    "several outputs of one input, yield (the cursor before that input, the number given so far)"
+)
 
 
 class Apply(UnaryStage[Any]):
@@ -65,6 +69,8 @@ class Apply(UnaryStage[Any]):
         return super().length(query) if self.flow is Flow.ONE_TO_ONE else None
 
     def tracker(self) -> Tracker | None:
+        if self.flow is Flow.REORDER:
+            return _ReorderTracker()
         return super().tracker() if self.flow in _PER_ITEM else tracker_for(Flow.UNKNOWN)
 
     def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
@@ -105,6 +111,7 @@ class Apply(UnaryStage[Any]):
         own, given, count, crc, skipped = cursor or (None, 0, 0, 0, ())
         ctx.skip_again.update(skipped)
         latest: Cursor = None
+        previous: Cursor = None  # The cursor of this run's last output.
 
         async def inputs(start: Cursor) -> Items[Any]:
             nonlocal given, count, crc, latest
@@ -130,6 +137,9 @@ class Apply(UnaryStage[Any]):
             async for item in outputs:
                 value, position, origin = self._unpacked(item, user)
                 own = self._frozen(position, user)
+                if same_position(own, previous):
+                    raise self._misuse(_SAME_CURSOR, user)
+                previous = own
                 if not _is_origin(origin):
                     problem = f"an origin is an input's, or a tuple of those, not {origin!r:.60}"
                     raise self._misuse(problem, user)
@@ -170,6 +180,16 @@ class Apply(UnaryStage[Any]):
 
     def _misuse(self, problem: str, user: UserGenerator) -> Error:
         return locate(UsageError(f"{problem}."), self.name, user.latest, None)
+
+
+class _ReorderTracker(BufferTracker):
+    """An output uses up only the input whose origin it has. Earlier ones may come out later."""
+
+    def gave(self, item: Item[Any]) -> Origin:
+        used = [number for number, held in self.held.items() if held.origin is item[2]][:1]
+        origin = made_of(item[2], [self.held[number] for number in used])
+        self.finish(*used)
+        return origin
 
 
 def _is_origin(origin: Any) -> bool:

@@ -208,6 +208,35 @@ def test_a_wrong_yield_is_never_skipped(file_of, yielded, message):
         list(file_of(b"ab").read_records(wrong, on_error="skip"))
 
 
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reaction", ["return", "yield", "raise"])
+def test_it_cannot_hide_a_failed_read(tmp_path, reader, reaction):
+    async def careless(stream, position):
+        try:
+            async for pair in reader(stream, position):
+                yield pair
+        except Exception as error:
+            if reaction == "raise":
+                raise ValueError("not my format") from error
+            if reaction == "yield":
+                yield b"the rest", "end"
+
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(encode(some(9)))[:-15])
+    for name, error in [("cut.gz", ap.FormatError), ("missing", ap.StorageError)]:
+        got = []
+        with pytest.raises(error, match=name):
+            got.extend(ap.source([str(tmp_path / name)]).read_records(careless))
+        assert b"the rest" not in got
+
+
+def test_a_read_that_was_not_awaited_is_no_record(file_of):
+    async def hasty(stream, position):
+        yield stream.read(0, 1), 1
+
+    with pytest.raises(ap.Error, match="yield await"):
+        list(file_of(b"a").read_records(hasty))
+
+
 def test_the_function_must_be_an_async_generator(file_of):
     def plain(stream, position):
         yield b"a", 1

@@ -238,7 +238,7 @@ def test_one_that_never_waits_leaves_the_loop_free():
         async def run(self, ctx, cursor):
             _, _, origin = await anext(ctx.input(None))
             while True:
-                yield 0, 1, origin
+                yield 0, (cursor := (cursor or 0) + 1), origin
 
     async def main():
         everything_dropped = ap.source([0]).apply(Count()).skip(10**12)
@@ -263,6 +263,43 @@ def test_a_queue_gets_back_what_was_not_delivered(operator):
     dropped = range(1, 20, 3) if isinstance(operator, Drops) else []
     assert {*delivered, *dropped, *left} == set(range(20))
     assert left == sorted(set(left))
+
+
+class LargestFirst(Operator):
+    """Gives the largest of four items. The other three are in its cursor, with their origins."""
+
+    traits = Traits(Flow.REORDER)
+
+    async def run(self, ctx, cursor):
+        start, held = cursor or (None, [])
+        async for value, after, origin in ctx.input(start):
+            start, held = after, sorted([*held, (value, origin)])
+            if len(held) == 4:
+                largest = held.pop()
+                yield largest[0], (start, held), largest[1]
+        while held:
+            largest = held.pop()
+            yield largest[0], (start, held), largest[1]
+
+
+@pytest.mark.parametrize("steps", [1, 5, 20])
+def test_a_queue_gets_back_what_a_reordering_one_still_held(steps):
+    async def main():
+        queue, got = asyncio.Queue(), []
+        for number in range(20):
+            queue.put_nowait(number)
+        async with ap.source(queue).take(20).apply(LargestFirst()).loader() as loader:
+            async for number in loader:
+                got.append(number)
+                if len(got) == steps:
+                    break
+        for _ in range(queue.qsize()):
+            got.append(queue.get_nowait())
+            queue.task_done()
+        await asyncio.wait_for(queue.join(), 10)
+        return got
+
+    assert sorted(asyncio.run(main())) == list(range(20))
 
 
 def test_a_cache_follows_its_code_and_settings(tmp_path):
@@ -290,6 +327,8 @@ def operator_that(make, flow=Flow.UNKNOWN):
         (operator_that(lambda v, c, o: [(v, None, o)]), "start it again"),
         (operator_that(lambda v, c, o: [(v, (c, {v}), o)]), "JSON"),
         (operator_that(lambda v, c, o: [(v, c, v)]), "an origin is"),
+        (operator_that(lambda v, c, o: [(v, c, o)] * 2), "two items in a row"),
+        (operator_that(lambda v, c, o: [(v, {"at": c}, o)] * 2, Flow.EXPAND), "two items in a row"),
         (operator_that(lambda v, c, o: [(v, c, o)] * 2, Flow.FILTER), "more than one output"),
         (operator_that(lambda v, c, o: [(v, (c, 1), o)], Flow.FILTER), "changed its cursor"),
         (operator_that(lambda v, c, o: [(v, c, o)] * v, Flow.ONE_TO_ONE), "no output"),
