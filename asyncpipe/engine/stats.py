@@ -39,6 +39,7 @@ class StageStats:
     queued: int = 0
     fill: float = 0.0
     rate: float = 0.0
+    _non_samples = 0  # Of `skipped`: files such as a shard's README. It is no field, so not shown.
 
 
 class StageCounters(StageStats):
@@ -47,7 +48,6 @@ class StageCounters(StageStats):
     def __init__(self) -> None:
         super().__init__()
         self.queues: list[weakref.ref[Watched]] = []
-        self.skipped_non_samples = 0  # Of `skipped`: files such as a shard's README.
         self.excused_wait_s = 0.0  # Of `wait_s`: when it had no input, or the loop had other work.
         # For the warning of a long wait: the sample that its function or generator is working on.
         self.inline_call: Origin | None = None
@@ -57,13 +57,18 @@ class StageCounters(StageStats):
     @property
     def lost_samples(self) -> int:
         """The skips that may have cost a sample."""
-        return self.skipped - self.skipped_non_samples
+        return self.skipped - self._non_samples
+
+    def skip_non_sample(self) -> None:
+        self.skipped += 1
+        self._non_samples += 1
 
     def include(self, nested: Iterable[StageStats]) -> None:
         """Add the skips and retries of a loader that this stage has run."""
         for stage in nested:
             self.skipped += stage.skipped
             self.skipped_files += stage.skipped_files
+            self._non_samples += stage._non_samples
             self.retries += stage.retries
 
     def watch(self, queue: Watched) -> None:
@@ -77,6 +82,7 @@ class StageCounters(StageStats):
         row.queued = sum(map(len, queues))
         row.fill = min(1.0, sum(queue.fullness() for queue in queues) / max(1, len(queues)))
         row.rate = self.items / elapsed_s if elapsed_s else 0.0
+        row._non_samples = self._non_samples
         return row
 
 

@@ -220,6 +220,16 @@ def test_a_readme_is_no_lost_sample_to_zip_or_to_a_cache(file_of, tmp_path, capl
     assert "samples were skipped" not in caplog.text
 
 
+def test_a_readme_in_the_table_of_a_join_is_no_lost_sample(file_of, tmp_path, caplog):
+    samples = file_of(tar_bytes([("a.x", b"1"), ("README", b"")])).read_tar()
+    table = samples.map(lambda sample: (sample["__key__"], sample["x"]))
+    pipe = ap.source(["a"]).join(table, key=str).cache(tmp_path / "c")
+    with pipe.loader() as loader:
+        assert list(loader) == list(pipe) == [("a", b"1")]
+        assert loader.stats()["join"].skipped == 1
+    assert "samples were skipped" not in caplog.text
+
+
 def test_nothing_but_files_without_an_extension_is_an_error(file_of):
     source = file_of(tar_bytes([("cifar/data_batch_1", b"1"), ("cifar/data_batch_2", b"2")]))
     with pytest.raises(ap.FormatError, match=r"extension.*'cifar/data_batch_1'.*read_archive"):

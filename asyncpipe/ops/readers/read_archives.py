@@ -58,8 +58,7 @@ class ReadTar(Interleave[Sample]):
         first_skipped: list[str] = []  # The name of the first member without an extension.
 
         def skip_member(name: str) -> None:
-            stream.stats.skipped += 1
-            stream.stats.skipped_non_samples += 1
+            stream.stats.skip_non_sample()
             first_skipped[:] = first_skipped or [name]
 
         is_empty = bookmark is None
