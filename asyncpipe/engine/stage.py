@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Generic, Self, dataclass_transform
+from typing import Any, ClassVar, Generic, Self, dataclass_transform
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
@@ -76,6 +76,10 @@ class Stage(_Frozen, Operator[T]):
     # It says nothing about what the stage does, so no cache key or state may include it.
     token: bytes = field(default_factory=lambda: os.urandom(8), compare=False)
 
+    # False for a stage that does the work of `Context.supervise` itself, which saves a generator
+    # for each item. It can't use `ctx.input`, `ctx.open` or `ctx.closing`.
+    supervised: ClassVar[bool] = True
+
     @property
     def signature(self) -> str | None:
         """None for a stage that changes no item and no cursor, and so is in no saved state."""
@@ -86,6 +90,8 @@ class Stage(_Frozen, Operator[T]):
 
         Use `ctx.input` or `ctx.open`, which close for you, unless another task will read them.
         """
+        if not self.supervised:
+            return self.run(ctx, cursor)
         return ctx.supervise(self, cursor, ctx.stats[self.name])
 
     # The tree

@@ -90,6 +90,9 @@ class Map(UnaryStage[T]):
     keeps_order: bool = _tuning(False)  # Overrides `ordered=False`, where two runs must agree.
 
     may_overload: ClassVar[bool] = True  # Whether a failure may mean too many calls at once.
+    # It counts and paces calls as they finish, for fused stages too. And its input must be closed
+    # by the task that reads it, which may not be this one.
+    supervised = False
 
     @property
     def signature(self) -> str:
@@ -213,11 +216,6 @@ class Map(UnaryStage[T]):
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
         grouped = bool(self.batch_size)
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
-
-    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        # Not supervised. It counts and paces calls as they finish, for fused stages too. And its
-        # input must be closed by the task that reads it, which may not be this one.
-        return self.run(ctx, cursor)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         for module in self.imports:
