@@ -88,9 +88,10 @@ def error_policy(on_error: Any) -> None:
         raise ValueError(f"on_error must be 'raise', 'skip' or a function, not {on_error!r}.")
 
 
-def stage_name(name: Any) -> None:
+def stage_name(name: Any) -> str:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}.")
+    return name or ""
 
 
 def field(name: str, value: Any) -> None:

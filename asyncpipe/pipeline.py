@@ -58,14 +58,14 @@ from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
 from asyncpipe.ops.summary import FieldStats, Summary, field_stats
 from asyncpipe.ops.transform.apply import Apply
-from asyncpipe.ops.transform.checks import Expect, ExpectStage, select
+from asyncpipe.ops.transform.checks import Expect, ExpectStage, selected
 from asyncpipe.ops.transform.expand import Flatten, Unbatch, children_of
 from asyncpipe.ops.transform.join import Join, JoinTable
 from asyncpipe.ops.transform.map_each import within_batch
 from asyncpipe.ops.transform.map_options import MapOptions, Placement, check_map
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.ops.transform.pipe import Pipe
-from asyncpipe.ops.write import Encoder, Write, shard_bytes
+from asyncpipe.ops.write import Write, shard_bytes
 from asyncpipe.plan import inspection
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.iterator import Pass
@@ -88,6 +88,7 @@ _SHUFFLED_INTERLEAVE = 8
 _PREFETCH_ITEMS = 16
 _BUCKET_BUFFER = 1024
 _BUCKET_BATCHES = 16
+_ENCODERS: dict[str, Any] = {"write_tar": TarEncoder, "write_jsonl": JsonlEncoder}
 
 
 class ReadOptions(TypedDict, total=False):
@@ -209,9 +210,8 @@ class Pipeline(Generic[T_co]):
 
         `end_marker` is as in `read_tar`.
         """
-        globs = arguments.names(
-            "match", [match] if isinstance(match, str) else match, "globs like ['*.jpg']"
-        )
+        given = [match] if isinstance(match, str) else match
+        globs = arguments.names("match", given, "globs like ['*.jpg']")
         stage = ReadArchive(*self._reading(interleave, storage, on_error), globs, bool(end_marker))
         return self._then(stage, "read_archive")
 
@@ -224,10 +224,8 @@ class Pipeline(Generic[T_co]):
         storage: Storage | None = None,
     ) -> Pipeline[str]:
         """Each line without its ending, blank ones too."""
-        stage = ReadLines(
-            *self._reading(interleave, storage, on_error), arguments.encoding(encoding)
-        )
-        return self._then(stage, "read_lines")
+        reading = self._reading(interleave, storage, on_error)
+        return self._then(ReadLines(*reading, arguments.encoding(encoding)), "read_lines")
 
     def read_jsonl(
         self,
@@ -238,10 +236,8 @@ class Pipeline(Generic[T_co]):
         storage: Storage | None = None,
     ) -> Pipeline[Any]:
         """The JSON value on each line that is not blank."""
-        stage = ReadJsonl(
-            *self._reading(interleave, storage, on_error), arguments.encoding(encoding)
-        )
-        return self._then(stage, "read_jsonl")
+        reading = self._reading(interleave, storage, on_error)
+        return self._then(ReadJsonl(*reading, arguments.encoding(encoding)), "read_jsonl")
 
     def read_csv(
         self,
@@ -323,10 +319,9 @@ class Pipeline(Generic[T_co]):
         """
         if options.get("batch_size") is not None:
             raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
-        name = options.pop("name", None)
         fn = Decode(decoders, field, max_record_bytes(self._stage))
         checked = check_map(fn, **{"executor": "process", **options})  # type: ignore[arg-type]
-        return self._then(Map(self._stage, fn, label="decode", **checked), "decode", name)
+        return self._then(Map(self._stage, fn, label="decode", **checked), "decode")
 
     def write_tar(
         self,
@@ -343,9 +338,7 @@ class Pipeline(Generic[T_co]):
         Shards of an earlier write that could be left over are an error. With `overwrite`, they
         are removed once all the new ones are whole.
         """
-        return self._write(
-            TarEncoder, "write_tar", pattern, max_count, max_bytes, overwrite, storage
-        )
+        return self._write("write_tar", pattern, max_count, max_bytes, overwrite, storage)
 
     def write_jsonl(
         self,
@@ -357,9 +350,7 @@ class Pipeline(Generic[T_co]):
         storage: Storage | None = None,
     ) -> Coroutine[Any, Any, list[File]]:
         """As `write_tar`, with each item as a line of JSON."""
-        return self._write(
-            JsonlEncoder, "write_jsonl", pattern, max_count, max_bytes, overwrite, storage
-        )
+        return self._write("write_jsonl", pattern, max_count, max_bytes, overwrite, storage)
 
     # Running your code on items
 
@@ -432,8 +423,9 @@ class Pipeline(Generic[T_co]):
             retries=retries,
             timeout=timeout,
             rate=rate,
+            name=name,
         )
-        return self._then(Map(self._stage, fn, **options), f"map({_name_of(fn)})", name)
+        return self._then(Map(self._stage, fn, **options), f"map({_name_of(fn)})")
 
     def filter(
         self,
@@ -444,9 +436,8 @@ class Pipeline(Generic[T_co]):
         **options: Unpack[MapOptions],
     ) -> Pipeline[T_co]:
         """The items for which `fn` is true. It takes `map`'s options."""
-        name, checked = _named(fn, {**options, "field": field, "batch_size": batch_size})
-        stage: Map[T_co] = Map(self._stage, fn, filters=True, **checked)
-        return self._then(stage, f"filter({_name_of(fn)})", name)
+        checked = check_map(fn, field=field, batch_size=batch_size, **options)
+        return self._then(Map(self._stage, fn, filters=True, **checked), f"filter({_name_of(fn)})")
 
     @overload
     def flat_map(
@@ -472,11 +463,10 @@ class Pipeline(Generic[T_co]):
         """
         if options.get("batch_size") is not None:
             raise ValueError("flat_map() takes no batch_size. Put batch() before it.")
-        name, checked = _named(fn, options, may_yield=True)
+        checked = check_map(fn, True, **options)
         children, field = children_of(fn, checked), checked.pop("field")
-        stage: Map[Any] = Map(self._stage, children, **checked)
-        made = self._then(stage, f"flat_map({_name_of(fn)})", name)
-        flatten = Flatten(made._stage, field, checked["on_error"])
+        made = self._then(Map[Any](self._stage, children, **checked), f"flat_map({_name_of(fn)})")
+        flatten = Flatten(made._stage, field, on_error=checked["on_error"])
         return made._then(flatten, f"items of {made._stage.name}")
 
     @overload
@@ -504,10 +494,10 @@ class Pipeline(Generic[T_co]):
         """`fn` of each sample within each batch. `map`'s options count whole batches."""
         if options.get("batch_size") is not None:
             raise ValueError("map_each() takes no batch_size. For a whole batch, use map().")
-        name, checked = _named(fn, options)
+        checked = check_map(fn, **options)
         each = within_batch(fn, checked.pop("field"))
         stage: Map[Any] = Map(self._stage, each, label="map_each", **checked)
-        return self._then(stage, f"map_each({_name_of(fn)})", name)
+        return self._then(stage, f"map_each({_name_of(fn)})")
 
     def pipe(
         self, fn: Callable[[AsyncIterator[T_co]], AsyncIterable[U]], *, name: str | None = None
@@ -528,7 +518,8 @@ class Pipeline(Generic[T_co]):
         """Each item with only these fields: a tuple for positions, and otherwise a dict."""
         if not fields or not all(isinstance(field, (str, int)) for field in fields):
             raise TypeError(f'select() takes fields, as in select("jpg", "cls"), not {fields!r}.')
-        return self._then(Map(self._stage, select(fields), label=f"select{fields}"), "select")
+        stage: Map[Any] = Map(self._stage, partial(selected, fields), label=f"select{fields}")
+        return self._then(stage, "select")
 
     def expect(self, spec: Any, *, on_error: OnError = "raise") -> Pipeline[T_co]:
         """The same items, checked against a type, dtype, shape or test, or a dict of those.
@@ -536,9 +527,7 @@ class Pipeline(Generic[T_co]):
         For example `{"image": (np.uint8, (None, None, 3)), "label": int}`.
         """
         arguments.error_policy(on_error)
-        stage: Stage[T_co] = ExpectStage(
-            self._stage, Expect(spec), on_error=on_error, label="expect"
-        )
+        stage = ExpectStage(self._stage, Expect(spec), on_error=on_error, label="expect")
         return self._then(stage, "expect")
 
     def join(
@@ -639,12 +628,8 @@ class Pipeline(Generic[T_co]):
         """`n` pipelines, each of the items for which `fn` gives its number. Each reads all."""
         arguments.plain_function("fn", fn)
         count = arguments.integer("n", n, minimum=1)
-        stages: list[Map[T_co]] = [
-            RouteStage(
-                self._stage, Route(fn, k, count), filters=True, label=f"route {k} of {count}"
-            )
-            for k in range(count)
-        ]
+        part = partial(RouteStage[T_co], self._stage, filters=True)
+        stages = (part(Route(fn, k, count), label=f"route {k} of {count}") for k in range(count))
         return tuple(self._then(stage, f"route({_name_of(fn)})") for stage in stages)
 
     def take(self, n: int) -> Pipeline[T_co]:
@@ -758,9 +743,8 @@ class Pipeline(Generic[T_co]):
         pool = arguments.positive_or_none("buffer", buffer)
         pool = pool or max(_BUCKET_BUFFER, _BUCKET_BATCHES * (size or 0))
         pool += -pool % (size or 1)  # So that only the epoch's last batch is short.
-        return self._then(
-            Bucket(self._stage, arguments.key("key", key), size, most, pool), "bucket"
-        )
+        length_of = arguments.key("key", key)
+        return self._then(Bucket(self._stage, length_of, size, most, pool), "bucket")
 
     def pack(
         self,
@@ -937,7 +921,7 @@ class Pipeline(Generic[T_co]):
                         if totals.setdefault(name, tally) is not tally:
                             totals[name].merge(tally, name)
                     except (TypeError, ValueError) as error:
-                        raise locate(error, parts._stage.name, None, None) from error
+                        raise locate(error, parts._stage.name) from error
         return {name: tally.summary() for name, tally in totals.items()}
 
     def graph(self, format: Literal["text", "mermaid"] = "text") -> str:
@@ -986,14 +970,13 @@ class Pipeline(Generic[T_co]):
         return Loader(plain_runner(self._stage, hidden=True, warn_of_ranks=False))
 
     def _then(self, stage: Stage[U], default_name: str, name: str | None = None) -> Pipeline[U]:
-        arguments.stage_name(name)
-        name = StageNames(self._stage.chain()).unique(name or default_name)
+        wanted = arguments.stage_name(name) or stage.name or default_name
+        name = StageNames(self._stage.chain()).unique(wanted)
         number = self._stage.number + (stage.signature is not None)
         return Pipeline(replace(stage, name=name, number=number, input=self._stage.input))
 
     def _write(
         self,
-        encoder: Callable[[], Encoder],
         name: str,
         pattern: Any,
         max_count: int | None,
@@ -1008,7 +991,7 @@ class Pipeline(Generic[T_co]):
         max_count = arguments.positive_or_none("max_count", max_count)
         max_bytes = arguments.positive_or_none("max_bytes", max_bytes)
         max_bytes = shard_bytes(url, max_count, max_bytes)
-        storage = storage or DEFAULT_STORAGE
+        encoder, storage = _ENCODERS[name], storage or DEFAULT_STORAGE
         stage = Write(self._stage, encoder, url, max_count, max_bytes, storage, bool(overwrite))
         return self._then(stage, name).to_list()
 
@@ -1035,13 +1018,6 @@ class Pipeline(Generic[T_co]):
             raise ValueError(
                 f"{call} needs random access, which '{culprit.name}' does not give. {otherwise}"
             )
-
-
-def _named(
-    fn: Callable[[Any], Any], options: dict[str, Any], may_yield: bool = False
-) -> tuple[str | None, dict[str, Any]]:
-    name = options.pop("name", None)
-    return name, check_map(fn, may_yield, **options)
 
 
 def _name_of(fn: Any) -> str:

@@ -20,11 +20,10 @@ from asyncpipe.ops.combine.numbering import MAX_DEPTH, numbered
 from asyncpipe.ops.combine.pairing import require_pairable
 from asyncpipe.ops.combine.zip import Zip, ZipIndexed
 from asyncpipe.ops.readers.read_bytes import read_slice
-from asyncpipe.ops.sources.dataset_lists import DatasetCheck
 from asyncpipe.ops.sources.files import Files
 from asyncpipe.ops.sources.image_folder import ImageFolder
 from asyncpipe.ops.sources.iterables import IterableSource
-from asyncpipe.ops.sources.lists import ListCheck, can_be_checked
+from asyncpipe.ops.sources.lists import check_for
 from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.sources.sequence import DatasetIndices, SequenceSource
 from asyncpipe.ops.sources.tables import Rows, by_row, is_instance
@@ -76,9 +75,7 @@ def source(x: Any, *, verify: bool = True, **map_options: Any) -> Pipeline[Any]:
     """
     _refuse_lookalikes(x)
     x = by_row(x)
-    name = map_options.pop("name", None)
-    arguments.stage_name(name)
-    name = name or "source"
+    name = arguments.stage_name(map_options.pop("name", None)) or "source"
     if isinstance(x, asyncio.Queue):
         ahead = arguments.positive_or_none("ahead", map_options.pop("ahead", None))
         if map_options:
@@ -89,19 +86,17 @@ def source(x: Any, *, verify: bool = True, **map_options: Any) -> Pipeline[Any]:
         return Pipeline(IterableSource(x, inline, verify=bool(verify), name=name))
     in_memory = isinstance(x, (list, tuple, range, np.ndarray, Rows))
     in_memory = in_memory or is_instance(x, "torch", "Tensor")
-    check = (ListCheck if can_be_checked(x) else DatasetCheck)(x) if verify else None
+    check = check_for(x) if verify else None
     if in_memory and not map_options:
         return Pipeline(SequenceSource(x, check=check, name=name))
     fetch = x.__getitem__
     executor = "inline" if in_memory or is_async(fetch) else "process"
     if map_options.get("batch_size") is not None:
         raise ValueError("A dataset is read item by item. Put batch() after it.")
-    options = check_map(fetch, **{"executor": executor, **map_options})
+    options = check_map(fetch, **{"executor": executor, **map_options}, name=name)
     slow_len = options["executor"] != "inline"
-    indices: SequenceSource[int] = SequenceSource(
-        DatasetIndices(x), slow_len, check, name=f"indices of {name}"
-    )
-    return Pipeline(DatasetItems(indices, fetch, name=name, **options))
+    indices = SequenceSource[int](DatasetIndices(x), slow_len, check, name=f"indices of {name}")
+    return Pipeline(DatasetItems(indices, fetch, **options))
 
 
 def files(

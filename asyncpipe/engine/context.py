@@ -86,10 +86,18 @@ class Memo:
     expected: dict[str, str] = field(default_factory=dict)
     # The commit at which each Hub repository is read, by its URL. States hold these too.
     commits: dict[str, str] = field(default_factory=dict)
-    paces: dict[str, Any] = field(default_factory=dict)  # Each stage's rate limiter.
+    paces: dict[str, float] = field(
+        default_factory=dict
+    )  # When `rate=` allows a stage's next call.
     tuners: dict[str, Any] = field(default_factory=dict)  # Each stage's concurrency tuner.
     warned: set[str] = field(default_factory=set)  # The warnings that have been given once.
     outer: OuterStage | None = None
+
+    def first_time(self, topic: str) -> bool:
+        """True once for each topic, so that a loader does not repeat a warning."""
+        is_new = topic not in self.warned
+        self.warned.add(topic)
+        return is_new
 
     def check_input(self, number: int | str, summary: str) -> None:
         """Record what this input holds, and refuse a loaded state that saw something else."""
@@ -175,9 +183,7 @@ class Context(Settings):
         self.connections = connections
 
         # Set only within an input of a wide `mix`. The second is for one file, read in pieces.
-        self.input_budget: InputBudget | None = (
-            None if self._outer is None else self._outer.input_budget
-        )
+        self.input_budget: InputBudget | None = self._outer.input_budget if self._outer else None
         self.reader_memory: ReaderMemory | None = None
 
         # Skipped errors. See skips.py.
@@ -205,11 +211,9 @@ class Context(Settings):
     def nested_options(self) -> dict[str, Any]:
         """The loader's options for a pipeline that a stage runs whole, as `join` does."""
         max_skips = self.max_skips and max(self.max_skips, DEFAULT_MAX_SKIPS)
-        memory = (
-            self.stage_memory
-            if self.input_budget is None
-            else max(1, min(self.stage_memory, self.input_budget.memory))
-        )
+        memory = self.stage_memory
+        if self.input_budget is not None:
+            memory = max(1, min(memory, self.input_budget.memory))
         return {"world_size": 1, "debug": self.debug, "memory": memory, "max_skips": max_skips}
 
     def once(self, key: Hashable, create: Callable[[], T]) -> T:
@@ -224,16 +228,9 @@ class Context(Settings):
 
     def threads_for(self, stage: str, count: int) -> Threads:
         """Threads for a user's blocking calls. The inputs of a wide `mix` share one pool."""
-        resources = self.resources
-        if (
-            self.input_budget is not None
-            and self.input_budget.scaled(count) < count <= _MIX_THREADS
-        ):
-            resources, stage, count = (
-                self.outermost.resources,
-                self.input_budget.mix_budget.name,
-                _MIX_THREADS,
-            )
+        resources, budget = self.resources, self.input_budget
+        if budget is not None and budget.scaled(count) < count <= _MIX_THREADS:
+            resources, stage, count = self.outermost.resources, budget.mix_budget.name, _MIX_THREADS
         return resources.get(f"threads of {stage}", lambda: Threads(count))
 
     def hold(self, what: str, size: int) -> None:
@@ -267,9 +264,8 @@ class Context(Settings):
 
     async def supervise(self, stage: Runnable[T], cursor: Cursor, stats: StageCounters) -> Items[T]:
         """Runs a stage: counts its items, lets the event loop run, and closes what it opened."""
-        ctx, pacer = copy.copy(self), self.pacer
-        ctx._to_close = []
-        ctx._open_input = partial(stage.inputs[0].open, self) if stage.inputs else None
+        open_input = partial(stage.inputs[0].open, self) if stage.inputs else None
+        ctx, pacer = self._with(_to_close=[], _open_input=open_input), self.pacer
         # Not a variable, which would keep each item alive until the next is asked for.
         slot: dict[int, Item[T]] = {}
         items = stage.run(ctx, cursor)
@@ -286,18 +282,13 @@ class Context(Settings):
 
     def with_input(self, open_input: Callable[[Cursor], Items[Any]]) -> Context:
         """For a user's operator, whose input is checked on its way in."""
-        other = copy.copy(self)
-        other._open_input = open_input
-        return other
+        return self._with(_open_input=open_input)
 
     def for_lap(self, stage: int, lap: int) -> Context:
         """For one lap of a `repeat`. Those after the first get other shuffles and origins."""
-        other = self._with(
-            lap_numbers=(*self.lap_numbers, lap), indexes={} if lap else self.indexes
-        )
-        if lap:
-            other.key, other.laps = (*self.key, stage, lap), (*self.laps, -stage, -lap)
-        return other
+        this_lap = self._with(lap_numbers=(*self.lap_numbers, lap))
+        key, laps = (*self.key, stage, lap), (*self.laps, -stage, -lap)
+        return this_lap._with(key=key, laps=laps, indexes={}) if lap else this_lap
 
     def for_input(self, budget: InputBudget) -> Context:
         return self._with(input_budget=budget)
@@ -316,9 +307,8 @@ class Context(Settings):
     def as_rank(self, rank_info: RankInfo, inputs: dict[str, str], among: int = 1) -> Context:
         """For a separate run of the plan as that rank, with `among` such runs sharing memory."""
         memo = replace(self.memo, found=inputs, expected=dict(inputs))
-        other = self._with(
-            rank_info=rank_info, stage_memory=max(1, self.stage_memory // among), memo=memo
-        )
+        memory = max(1, self.stage_memory // among)
+        other = self._with(rank_info=rank_info, stage_memory=memory, memo=memo)
         other.indexes, other.skip_again, other._made = {}, set(), {}
         other.watches, other.failures = {}, Failures()
         return other

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.engine.items import Cursor
 
-SkipLog: TypeAlias = list[
-    tuple[int, ...]
-]  # For each skip: the stage's number, the sample's identity.
+# For each skip: the stage's number, and the sample's identity.
+SkipLog: TypeAlias = list[tuple[int, ...]]
 
 
 class CursorWithSkips(NamedTuple):

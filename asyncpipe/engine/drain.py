@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Self, TypeVar
+from typing import Self
 
 from asyncpipe.engine.concurrency.signal import Signal
-
-T = TypeVar("T")
+from asyncpipe.engine.items import T
 
 
 class DrainedError(Exception):

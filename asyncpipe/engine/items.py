@@ -116,9 +116,8 @@ def describe(origin: Origin) -> errors.Origin:
         samples = tuple(map(describe, origin))
         return replace(samples[0], samples=samples)
     url, _, input_number, index, *records = origin
-    return errors.Origin(
-        input_number, index, next((n for n in records if n >= 0), None), url or None
-    )
+    record = next((n for n in records if n >= 0), None)
+    return errors.Origin(input_number, index, record, url or None)
 
 
 def locate(

@@ -42,9 +42,7 @@ class _HostHistory:
     probing: asyncio.Lock = field(default_factory=asyncio.Lock)
     in_a_row: int = 0
     failed_at: int = -1  # What `asked` was for its latest failure.
-    latest: tuple[StoreFault, StorageError, bool] | None = (
-        None  # That failure, and if it was a shard.
-    )
+    latest: tuple[StoreFault, StorageError, bool] | None = None  # That one, and if it was a shard.
 
 
 class OutageWatch:
@@ -130,11 +128,9 @@ class OutageWatch:
             "give it longer with Storage(retries=). To skip regardless, pass max_skips=None to "
             "the loader.",
         )
-        for each in _causes(error):
+        for each in _causes(error):  # Drop the counts, which mean nothing to another loader.
             if isinstance(each, StorageError) and each._fault is not None:
-                each._fault = StoreFault(
-                    each._fault.host
-                )  # The counts mean nothing to another loader.
+                each._fault = StoreFault(each._fault.host)
         self._raised = weakref.ref(error)
         return error
 

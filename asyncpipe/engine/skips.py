@@ -9,7 +9,7 @@ since `on_error` may change between a save and a resume.
 import inspect
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from random import Random
@@ -52,10 +52,11 @@ class Skipper:
         self.log: SkipLog = ctx.once(("skips", self._name), list)  # The same in every lap.
         self.in_a_row: int | None = None  # The failures since the last success, once there is one.
         # A nested pipeline may read just one link, so it shares the outer stage's watch.
-        self._outer = cast(Skipper | None, ctx.memo.outer)
+        outer = cast(Skipper | None, ctx.memo.outer)
+        self._outers: list[Skipper] = [] if outer is None else [outer, *outer._outers]
         self.watch: OutageWatch | None = None
-        if self._outer is not None:
-            self.watch = self._outer.watch
+        if outer is not None:
+            self.watch = outer.watch
         elif ctx.max_skips is not None and (shards or on_error != "raise"):
             # A weak reference, since the context holds the watch.
             self.watch = OutageWatch(partial(_take_census, weakref.proxy(ctx), stages[-1]))
@@ -80,7 +81,7 @@ class Skipper:
                 "max_skips=, or set it to None.",
             )
             raise error
-        *_, outermost = self._and_outer()
+        *_, outermost = self, *self._outers
         outermost._failures.add(1, str(error))
         if not callable(self._on_error):
             logger.warning("Skipped. %s", error)
@@ -111,16 +112,10 @@ class Skipper:
         self.ctx.failures.add(failures.count, failures.latest)
         self.ctx.failures.all_failed |= failures.all_failed
 
-    def _and_outer(self) -> Iterator["Skipper"]:
-        skipper: Skipper | None = self
-        while skipper is not None:
-            yield skipper
-            skipper = skipper._outer
-
     def _record(self, name: str, origin: Origin, whole_file: bool) -> None:
         stage = self._stages[name]
         self.log.append((stage.number, *identity(origin)))
-        for skipper in self._and_outer():
+        for skipper in (self, *self._outers):
             stats = skipper.ctx.stats[name if skipper is self else skipper._name]
             stats.skipped += 1
             stats.skipped_files += whole_file or FileUse.READS_WHOLE in stage.traits.files

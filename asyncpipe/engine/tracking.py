@@ -5,6 +5,7 @@ origins on, and the claims with them, so they need nothing from here. Any other 
 which is told what goes in and what comes out (see `plan/queue_tracking.py`).
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from asyncpipe.engine.claims import Claim, InFlightCount, claims_in
@@ -56,8 +57,10 @@ def _claiming(origin: Origin, parents: list[Claim], counted_in: list[InFlightCou
 class Tracker:
     """For a stage that has finished with an item when it asks that input for the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, outputs_of: Callable[[Any], Any] = lambda value: None) -> None:
+        """`outputs_of` gives the list of items that the stage makes of a value, if it can tell."""
         self.held: dict[int, HeldInput] = {}
+        self._outputs_of = outputs_of
 
     def took(self, part: int, item: Item[Any]) -> None:
         """The stage has read an item of its input number `part`."""
@@ -73,14 +76,10 @@ class Tracker:
         if passed_on := set(map(id, claims_in(origin))):
             held.claims = [claim for claim in held.claims if id(claim) not in passed_on]
             return origin
-        origin = made_of(origin, [held])
-        if held.outputs == self.outputs_of(held.value):
+        origin, outputs = made_of(origin, [held]), self._outputs_of(held.value)
+        if isinstance(outputs, (list, tuple)) and held.outputs == len(outputs):
             self.finish(0)  # Now, since the consumer may leave before the stage goes on.
         return origin
-
-    def outputs_of(self, value: Any) -> int | None:
-        """How many items the stage makes of this one, if that is known beforehand."""
-        return None
 
     def ended(self) -> None:
         self.finish(*self.held)

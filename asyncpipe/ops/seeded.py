@@ -2,13 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import KW_ONLY
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import T
 from asyncpipe.engine.randomness import derive
 from asyncpipe.engine.stage import Stage
-
-T = TypeVar("T")
 
 
 class Seeded(Stage[T]):

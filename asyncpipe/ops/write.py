@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, T, gather, locate
@@ -24,8 +24,6 @@ from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import name_of, redact
 from asyncpipe.storage.writing.publishing import Replacement, Upload
 from asyncpipe.storage.writing.shard_names import NUMBER, RANK, ShardNames
-
-Encoder: TypeAlias = JsonlEncoder | TarEncoder
 
 _BATCH_ITEMS = 256
 _SHARD_BYTES = 10**9
@@ -44,7 +42,7 @@ def shard_bytes(url: str, max_count: int | None, max_bytes: int | None) -> int |
 
 
 class Write(UnaryStage[File]):
-    encoder: Callable[[], Encoder]
+    encoder: Callable[[], JsonlEncoder | TarEncoder]
     pattern: str
     max_count: int | None
     max_bytes: int | None
@@ -227,9 +225,7 @@ class _Shards:
 
     def _write(self, data: bytes) -> None:
         assert self._upload is not None
-        self._upload.file.write(
-            data if self._compressor is None else self._compressor.compress(data)
-        )
+        self._upload.file.write(self._compressor.compress(data) if self._compressor else data)
 
     def _end(self) -> bool:
         assert self._upload is not None

@@ -46,14 +46,11 @@ class Check:
     no_state: str | None  # Why `state_dict()` would raise.
 
     def __str__(self) -> str:
-        lines = [
-            f"Stage '{name}' can't be pickled: {why}" for name, why in self.unpicklable.items()
-        ]
-        lines = lines or ["Every stage can be pickled."]
+        unpicklable = self.unpicklable.items()
+        lines = [f"Stage '{name}' can't be pickled: {why}" for name, why in unpicklable]
         costs = [f"On a resume, '{name}' {cost}." for name, cost in self.resume.items()]
-        return "\n".join(
-            lines + ([self.no_state] if self.no_state else costs or ["A resume is free."])
-        )
+        costs = [self.no_state] if self.no_state else costs or ["A resume is free."]
+        return "\n".join((lines or ["Every stage can be pickled."]) + costs)
 
 
 def check(stage: Stage[Any]) -> Check:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import OUTPUT, Stage
 from asyncpipe.engine.traits import Flow, Order, Resume
 from asyncpipe.ops.combine.pairing import with_pairing
@@ -12,8 +13,6 @@ from asyncpipe.ops.indexed import with_views_raised
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.readers.decode import with_decode_checks
 from asyncpipe.ops.stamp import with_stamps
-
-T = TypeVar("T")
 
 _OUTPUT_BATCHES = 4
 _OUTPUT_SAMPLES = 64

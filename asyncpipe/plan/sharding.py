@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 from itertools import count, repeat
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.dealing import RankInfo
+from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import Stage, StageNames
 from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips
 from asyncpipe.errors import PlacementError
 from asyncpipe.ops.order.shard import Shard, ShardIndexed
-
-T = TypeVar("T")
 
 # Each rank can run these on its own share, and together they make what one rank would.
 _DIVISIBLE = (

@@ -26,10 +26,6 @@ class BudgetedExecutor:
     def chunk(self) -> int:
         return min(self._inner.chunk, max(_MIN_CHUNK, self._budget.scaled(_CHUNK_ITEMS)))
 
-    @chunk.setter
-    def chunk(self, chunk: int) -> None:
-        self._inner.chunk = chunk
-
     @property
     def concurrency(self) -> int:
         return self._budget.scaled(self._inner.concurrency)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
-from asyncpipe.engine.context import Context
+from asyncpipe.engine.context import Context, Memo
 from asyncpipe.engine.mapping.draw_tracer import DrawTracer, generator_of
 from asyncpipe.engine.mapping.steps import Step
 
@@ -22,20 +22,18 @@ _END = object()
 
 
 def global_rng_check(ctx: Context, stage: str) -> "GlobalRngCheck":
-    warned = ctx.memo.warned
-    return ctx.once(("draws", stage), lambda: GlobalRngCheck(stage, warned, ctx.debug))
+    return ctx.once(("draws", stage), lambda: GlobalRngCheck(stage, ctx.memo, ctx.debug))
 
 
 class GlobalRngCheck:
     """Traces the first calls of one stage in one pass."""
 
-    def __init__(self, stage: str, warned: set[str], off: bool) -> None:
+    def __init__(self, stage: str, memo: Memo, off: bool) -> None:
         self._stage = stage
         self._key = f"draws of {stage}"
-        self._warned = warned
-        calls = _CALLS_IN_LATER_PASSES if f"watched {stage}" in warned else _CALLS_AT_FIRST
-        warned.add(f"watched {stage}")
-        self._calls_left = 0 if off or self._key in warned else calls
+        self._memo = memo
+        calls = _CALLS_AT_FIRST if memo.first_time(f"watched {stage}") else _CALLS_IN_LATER_PASSES
+        self._calls_left = 0 if off or self._key in memo.warned else calls
         self._extra_calls = _CALLS_IF_SUSPECT - calls
         self._events = _EVENTS_PER_PASS
         self._lock = threading.Lock()
@@ -75,7 +73,7 @@ class GlobalRngCheck:
             tracer.stop()
         if (name := tracer.drawn_from()) and not inspect.isawaitable(result):
             self._warn(name)
-        elif (events := self._events - tracer.events) <= 0 or self._key in self._warned:
+        elif (events := self._events - tracer.events) <= 0 or self._key in self._memo.warned:
             self._calls_left = 0
         else:
             self._events = events
@@ -85,9 +83,8 @@ class GlobalRngCheck:
 
     def _warn(self, generator: str) -> None:
         with self._lock:
-            if self._key in self._warned:
+            if not self._memo.first_time(self._key):
                 return
-            self._warned.add(self._key)
         self._calls_left = 0
         warnings.warn(
             f"Stage '{self._stage}' draws from the global generator of {generator}, which is not "

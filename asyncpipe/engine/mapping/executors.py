@@ -20,7 +20,9 @@ _SILENCE_TICK, _SILENT_TICKS = 0.05, 3
 
 
 class Executor(Protocol):
-    chunk: int  # How many items a task should hold. All three values may change as it runs.
+    @property
+    def chunk(self) -> int:
+        """How many items a task should hold. All three values may change as it runs."""
 
     @property
     def concurrency(self) -> int:
@@ -101,10 +103,10 @@ class LoopExecutor:
             if ticks == _SILENT_TICKS:
                 tuner.widen()
                 self._set(tuner.limit)
-                return on_widened()
+                on_widened()
+                return
             ticks = ticks + 1 if self._running and not self._connections.opening else 0
             await asyncio.sleep(_SILENCE_TICK)
-        return None
 
     def _set(self, concurrency: int) -> None:
         self.concurrency = concurrency

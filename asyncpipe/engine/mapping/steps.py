@@ -185,6 +185,12 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(body_of(fn))
 
 
+async def awaited(fn: Callable[[Any], Any], value: Any) -> Any:
+    """`partial(awaited, fn)` is an async function, for a plain one that may give an awaitable."""
+    result = fn(value)
+    return await result if inspect.isawaitable(result) else result
+
+
 def is_interruption(error: BaseException) -> bool:
     """Whether `error` came from outside the user's code. Even its `SystemExit` is a failure."""
     asyncio = sys.modules.get("asyncio")  # Workers start sooner without it.

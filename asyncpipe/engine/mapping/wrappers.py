@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from asyncpipe.engine.concurrency.countdown import Countdown
+from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Item, Items
 from asyncpipe.engine.mapping.executors import Executor
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Task, WrongLengthError
@@ -19,13 +20,6 @@ _MAX_BACKOFF = 5.0
 _TIMER_SLACK = 0.002  # Lateness up to this is caught up on. A longer pause allows no burst.
 
 _jitter = SystemRandom()
-
-
-@dataclass
-class RateLimitState:
-    """When the rate limit allows the next call. It is kept from one pass to the next."""
-
-    due: float = 0.0
 
 
 @dataclass
@@ -44,12 +38,11 @@ class _Wrapper:
 
 @dataclass
 class RetryingExecutor(_Wrapper):
+    _ctx: Context
     _name: str
-    _stats: StageCounters
     _retries: int
     _timeout: float | None
     _rate: float | None
-    _pace: RateLimitState
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def run(self, task: Task) -> list[Any]:
@@ -57,7 +50,7 @@ class RetryingExecutor(_Wrapper):
             outcomes = await self._once(task)
             if type(outcomes[0]) is not Failure or outcomes[0].final:
                 return outcomes
-            self._stats.retries += 1
+            self._ctx.stats[self._name].retries += 1
             backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 20))
             await asyncio.sleep(backoff * _jitter.uniform(0.5, 1.0))
         return await self._once(task)
@@ -65,9 +58,10 @@ class RetryingExecutor(_Wrapper):
     async def _once(self, task: Task) -> list[Any]:
         if self._rate is not None:
             async with self._turn:
-                if (wait := self._pace.due - monotonic()) > 0:
+                due, name = self._ctx.memo.paces, self._name
+                if (wait := due.setdefault(name, 0.0) - monotonic()) > 0:
                     await asyncio.sleep(wait)
-                self._pace.due = max(self._pace.due, monotonic() - _TIMER_SLACK) + 1 / self._rate
+                due[name] = max(due[name], monotonic() - _TIMER_SLACK) + 1 / self._rate
         countdown = Countdown(self._timeout)
         try:
             return await countdown.watch(self._inner.run(task))

@@ -1,19 +1,19 @@
 """The stage that collates."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import T
 from asyncpipe.engine.mapping.steps import Step, is_async
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.transform.mapping import Map
-
-T = TypeVar("T")
 
 Pad: TypeAlias = float | Mapping[Any, Any] | None
 
@@ -37,16 +37,14 @@ class Collate(Map[T]):
 
     @property
     def warns_of_draws(self) -> bool:
-        return not isinstance(self.fn, Collator)
-
-    @property
-    def imports(self) -> tuple[str, ...]:
-        return ("torch",) if isinstance(self.fn, Collator) and self.fn.to == "torch" else ()
+        return super().warns_of_draws and not isinstance(self.fn, Collator)
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
-        if in_worker and isinstance(self.fn, Collator):
-            return Step(self.name, self.number, replace(self.fn, deferred=True))
-        return super().step(ctx, in_worker)
+        if not isinstance(self.fn, Collator):
+            return super().step(ctx, in_worker)
+        if self.fn.to == "torch":  # This process needs it for the results, so load it meanwhile.
+            ctx.threads.submit(importlib.import_module, "torch")
+        return Step(self.name, self.number, replace(self.fn, deferred=in_worker))
 
     def with_fusion(self) -> Stage[T]:
         batch = self.upstream

@@ -69,10 +69,9 @@ class Collator:
             _require_alike(batch, path, "type", lambda sample: type(sample).__name__)
             record = copy.copy(first)  # Not through `__init__`, whose checks are for one sample.
             for name in (each.name for each in fields(first)):
-                column = self._collate(
-                    [getattr(s, name) for s in batch], f"{path}.{name}", fill_for(pad, name)
-                )
-                object.__setattr__(record, name, column)
+                column = [getattr(sample, name) for sample in batch]
+                collated = self._collate(column, f"{path}.{name}", fill_for(pad, name))
+                object.__setattr__(record, name, collated)
             return record
         if isinstance(first, Sequence):
             return self._collate_sequences(batch, path, pad)

@@ -58,7 +58,7 @@ class Pack(Banded[dict[str, Any]]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[dict[str, Any]]:
         saved, taken, *layout = cursor or (None, 0)
         stats = ctx.stats[self.name]
-        found = TokenFields(layout[0] if layout else None, self.name, ctx.memo.warned)
+        found = TokenFields(layout[0] if layout else None, self.name, ctx.memo)
         pieces: list[_Piece] = []
         pads: _Pads = {}
         room, begins = self.row_length, ()  # The row's free tokens, and its origin.
@@ -178,9 +178,8 @@ class _PackTracker(BufferTracker):
         """How many of the latest sequence's tokens go into rows."""
         stage, value = self._stage, self.held[self.latest].value
         name = (stage.fields or (TOKENS,))[0]
-        tokens = (
-            value if name == TOKENS and not isinstance(value, Mapping) else get_field(value, name)
-        )
+        bare = name == TOKENS and not isinstance(value, Mapping)
+        tokens = value if bare else get_field(value, name)
         if len(tokens) <= stage.row_length or stage.overflow == "split":
             return len(tokens)
         return stage.row_length if stage.overflow == "truncate" else 0

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array
+from asyncpipe.engine.context import Memo
 from asyncpipe.engine.fields import get_field
 from asyncpipe.ops.batch.padding import IGNORED_LABEL, usual_pad
 
@@ -43,11 +44,11 @@ class TokenFields:
     """Finds the per-token fields in the first sample, and requires later samples to have the same,
     so that all rows have the same fields."""
 
-    def __init__(self, layout: Layout | None, stage: str, warned: set[str]) -> None:
+    def __init__(self, layout: Layout | None, stage: str, memo: Memo) -> None:
         self.layout = layout
         self._lengths = dict(layout or ())
         self._settled = layout is not None
-        self._stage, self._warned = stage, warned
+        self._stage, self._memo = stage, memo
 
     def of(self, sample: Any) -> dict[Path, Array]:
         is_dict = isinstance(sample, Mapping)
@@ -115,8 +116,7 @@ class TokenFields:
         return lengths
 
     def _leave_out(self, path: Path, reason: str) -> None:
-        if (key := f"{self._stage} leaves out {path}") not in self._warned:
-            self._warned.add(key)
+        if self._memo.first_time(f"{self._stage} leaves out {path}"):
             logger.warning(
                 "Stage '%s' leaves out %s, which %s. %s, and this is not logged.",
                 *(self._stage, name_of(path), reason, _NAME_THEM),

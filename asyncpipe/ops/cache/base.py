@@ -1,15 +1,14 @@
 """What `materialize` and `cache` share."""
 
 from dataclasses import field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.ops.order.shard import share_made
 from asyncpipe.ops.sources.files import FileSource
-
-T = TypeVar("T")
 
 STORES = Traits(Flow.STORE, resume=Resume.REREADS, keeps_values=True)
 

@@ -126,7 +126,7 @@ def _pickled(stage: str, pairs: list[Any]) -> bytes:
                 cloudpickle.dumps(value)
             except Exception:
                 raise locate(error, stage, origin, value) from error
-        raise locate(error, stage, None, None) from error
+        raise locate(error, stage) from error
 
 
 def _framed(data: bytes, count: int) -> bytes:
@@ -136,10 +136,8 @@ def _framed(data: bytes, count: int) -> bytes:
 def _read_data(file: IO[bytes]) -> bytes:
     at = file.tell()
     size, count, _ = _FRAME.unpack(head := file.read(_FRAME.size).ljust(_FRAME.size, b"\xff"))
-    data = b""
-    while len(data) < size <= os.fstat(file.fileno()).st_size and (
-        more := file.read(size - len(data))
-    ):
+    data, fits = b"", size <= os.fstat(file.fileno()).st_size
+    while fits and len(data) < size and (more := file.read(size - len(data))):
         data += more
     if _framed(data, count)[: _FRAME.size] != head:
         raise ValueError(f"it is cut or damaged at byte {at}")

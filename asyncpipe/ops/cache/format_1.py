@@ -153,11 +153,8 @@ def _shallow(value: Any, depth: int = _MAX_DEPTH) -> int:
         parts = [value.__name__, code.co_names, _settings([*code.co_consts, *cells])]
     else:
         name = getattr(value, "__name__", None) or type(value).__name__
-        parts = [
-            name,
-            getattr(value, "url", None),
-            _settings(getattr(value, "__dict__", {}).values()),
-        ]
+        attributes = getattr(value, "__dict__", {}).values()
+        parts = [name, getattr(value, "url", None), _settings(attributes)]
     crc = 0
     for part in parts if depth else ():
         crc = zlib.crc32(_shallow(part, depth - 1).to_bytes(4), crc)

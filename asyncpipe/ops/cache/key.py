@@ -33,12 +33,11 @@ class CacheKey:
         stages = list(in_written_order(cache))
         sources = [_addresses(s) or s.signature for s in stages if not s.inputs]
         caches = sum(isinstance(stage, CacheSettings) for stage in stages)
+        seed, share, format = variant
         # A family is the entries made from the same sources. A new one supersedes the others.
-        self.family = short_hash((variant.seed, variant.share, sources, caches), 4)
-        self.hash = short_hash(
-            (self.family, variant.seed, variant.share, self.fingerprint.hash), 16
-        )
-        earlier_format = None if variant.format == STATE_FORMAT else variant.format
+        self.family = short_hash((seed, share, sources, caches), 4)
+        self.hash = short_hash((self.family, seed, share, self.fingerprint.hash), 16)
+        earlier_format = None if format == STATE_FORMAT else format
         self.prefix = f"{self.family}-{short_hash((self.hash, earlier_format), 12)}"
 
     def _parts(self, last: Stage[Any]) -> HashInputs:
@@ -74,9 +73,7 @@ class CacheKey:
         if kind.__name__ == "Pipeline" or isinstance(value, Stage):
             return self._parts(getattr(value, "_stage", value))
         if is_dataclass(value):
-            return iter(
-                [HashInput("", kind), *(HashInput("", each) for _, each in _settings(value))]
-            )
+            return (HashInput("", each) for each in (kind, *dict(_settings(value)).values()))
         return None
 
 

@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
@@ -41,12 +41,6 @@ class EntryLookup:
         self.lock_path = os.path.join(cache.folder, f"{self.key.prefix}.part")
         self._names = entry_names(cache.folder)
         self._format_1 = format_1_path(cache, ctx, self._names)
-
-    @classmethod
-    async def begin(cls, cache: CacheSettings[Any], ctx: Context) -> Self:
-        lookup = await ctx.threads.run(cls, cache, ctx)
-        await lookup.versions.add_sources()
-        return lookup
 
     async def find(self) -> CacheEntry | None:
         versions, opaque = self.versions, self.key.fingerprint.opaque
@@ -101,9 +95,8 @@ class EntryLookup:
         folder, sizes = self._cache.folder, {}
         for name in self._names:
             path = os.path.join(folder, name)
-            if path != entry.path and (
-                name.startswith(f"{self.key.family}-") or path == self._format_1
-            ):
+            is_related = name.startswith(f"{self.key.family}-") or path == self._format_1
+            if is_related and path != entry.path:
                 with suppress(OSError):
                     sizes[name] = os.path.getsize(path)
         if sizes:
@@ -156,7 +149,7 @@ class EntryLookup:
         try:
             return await self._ctx.threads.run(open_entry, path)
         except FormatError as error:
-            raise locate(error, self._cache.name, None, None) from error.__cause__
+            raise locate(error, self._cache.name) from error.__cause__
 
     def _warn_unchecked(self, entry: CacheEntry, reason: str) -> CacheEntry:
         warnings.warn(
@@ -172,4 +165,4 @@ class EntryLookup:
             f"{reason}, so a change to that would go unnoticed. Give cache() a version=, and "
             "change it whenever that changes."
         )
-        return locate(error, self._cache.name, None, None)
+        return locate(error, self._cache.name)

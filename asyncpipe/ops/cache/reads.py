@@ -36,9 +36,8 @@ async def recording_reads(
     async def look_up() -> None:
         while True:
             batch = [await files.get()]
-            batch += (
-                files.get_nowait() for _ in range(min(files.qsize(), 16 * CONCURRENT_LOOKUPS))
-            )
+            waiting = min(files.qsize(), 16 * CONCURRENT_LOOKUPS)
+            batch += (files.get_nowait() for _ in range(waiting))
             await versions.add(batch)
             for _ in batch:
                 files.task_done()

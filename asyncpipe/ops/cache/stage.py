@@ -61,7 +61,8 @@ class CacheStage(CacheSettings[T]):
         replay.finish()
 
     async def _read_or_make(self, ctx: Context, known: list[CacheEntry]) -> Frames:
-        lookup = await EntryLookup.begin(self, ctx)
+        lookup = await ctx.threads.run(EntryLookup, self, ctx)
+        await lookup.versions.add_sources()
         if (entry := await lookup.find()) is None:
             begun = False
             try:
@@ -88,7 +89,7 @@ class CacheStage(CacheSettings[T]):
                 while (frame := await ctx.threads.run(read_frame, file)) is not None:
                     yield frame
             except Exception as error:
-                raise locate(damaged(entry.path, error), self.name, None, None) from error
+                raise locate(damaged(entry.path, error), self.name) from error
 
     async def _make(self, ctx: Context, lookup: EntryLookup, known: list[CacheEntry]) -> Frames:
         """Passes the items on, and keeps them unless another process is doing so."""

@@ -1,14 +1,13 @@
 """What the stages that read several inputs share."""
 
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.ops.indexed import Indexed, size_of
-
-T = TypeVar("T")
 
 
 class Combine(Stage[T]):

@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
+from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import Stage, StageNames
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.concat import Concat
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.seeded import Seeded, is_shuffle
-
-T = TypeVar("T")
 
 MAX_DEPTH = 200  # Stages are planned and run by recursion.
 

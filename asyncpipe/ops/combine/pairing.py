@@ -13,8 +13,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import combinations, takewhile
-from typing import Any, TypeVar
+from typing import Any
 
+from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips
 from asyncpipe.ops.combine import zip_probes as probes
@@ -27,8 +28,6 @@ from asyncpipe.ops.sources.foreign_state import has_state
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.transform.expand import Flatten
 from asyncpipe.ops.transform.mapping import Map
-
-T = TypeVar("T")
 
 
 def with_pairing(stage: Stage[T]) -> Stage[T]:

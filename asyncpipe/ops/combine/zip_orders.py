@@ -31,8 +31,7 @@ async def check_orders(stage: Stage[Any], ctx: Context) -> None:
                 raise _not_alike(stage, one, other, "their buffers differ")
             if None in (one.seed, other.seed) and stage.name not in ctx.memo.warned:
                 known = {await _size(one, ctx), await _size(other, ctx)} - {None}
-                if len(known) < 2:
-                    ctx.memo.warned.add(stage.name)
+                if len(known) < 2 and ctx.memo.first_time(stage.name):
                     _warn(stage, one, other)
 
 

@@ -29,10 +29,8 @@ _OTHER_ITEMS = (
     "in p.map(lambda x: (x, f(x))), or seed what makes its order. If the items differ only in "
     f"form, as by augmentation, pass verify=False to ap.source(). {UNRELATED}"
 )
-_MAX_LEAD = (
-    100_000  # Samples that a `CheckSameSamples` remembers until the other input reaches them.
-)
-_MAX_HELD = 32  # Values that a `CheckSameValues` keeps until the other input reaches them.
+# How many samples, and values, a check remembers until the other input reaches them.
+_MAX_LEAD, _MAX_HELD = 100_000, 32
 
 
 def entered_samples(ctx: Context, zip_name: str, number: int) -> deque[Origin]:

@@ -157,10 +157,8 @@ class Sampled(View[T], Seeded[T]):
 
 
 def _is_fixed(sampler: Any) -> bool:
-    is_array = hasattr(sampler, "tolist")
-    return (
-        is_array or isinstance(sampler, Sequence) or type(sampler).__name__ == "SequentialSampler"
-    )
+    is_list = hasattr(sampler, "tolist") or isinstance(sampler, Sequence)
+    return is_list or type(sampler).__name__ == "SequentialSampler"
 
 
 def _indices(sampler: Any, count: int | None, keys: tuple[int, int]) -> Positions:

@@ -50,11 +50,11 @@ class Shard(UnaryStage[T]):
         return len(range(rank, length, world_size))
 
     def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        in_turns = self.reader is None or ctx.rank_info.world_size == 1
-        choose = (
-            self._hashed if self.by_origin else self._in_turn if in_turns else self._files_in_turn
-        )
-        return choose(ctx, cursor)
+        if self.by_origin:
+            return self._hashed(ctx, cursor)
+        if self.reader is None or ctx.rank_info.world_size == 1:
+            return self._in_turn(ctx, cursor)
+        return self._files_in_turn(ctx, cursor)
 
     def _counted_from_turn(self, rank_info: RankInfo) -> RankInfo:
         return RankInfo((rank_info.rank - self.turn) % rank_info.world_size, rank_info.world_size)

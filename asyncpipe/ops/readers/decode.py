@@ -9,7 +9,7 @@ from typing import Any, cast
 from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.items import Cursor, Items, T, locate
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.errors import UsageError
@@ -43,7 +43,10 @@ class DecodeCheck(Probe[T]):
         async for item in ctx.input(cursor):
             if unused:
                 with suppress(Exception):  # `decode` will say what is wrong with the sample.
-                    self._note(self.decode.survey(item[0]), unused, fields)
+                    for name, keys in self.decode.survey(item[0]).items():
+                        unused.difference_update(keys)
+                        if name and len(fields) < _MAX_NAMES:
+                            fields[name] = bool(keys)
                 if (count := count + 1) == _SAMPLES:
                     self._report_unused(ctx, unused, fields, count, False)
             yield item
@@ -51,14 +54,6 @@ class DecodeCheck(Probe[T]):
             subset = any(map(_gives_a_subset, self.chain()))
             saw_all = cursor is None and ctx.rank_info.world_size == 1 and not subset
             self._report_unused(ctx, unused, fields, count, saw_all)
-
-    def _note(
-        self, found: dict[str, tuple[str, ...]], unused: set[str], fields: dict[str, bool]
-    ) -> None:
-        for name, keys in found.items():
-            unused.difference_update(keys)
-            if name and len(fields) < _MAX_NAMES:
-                fields[name] = bool(keys)
 
     def _report_unused(
         self, ctx: Context, unused: set[str], fields: dict[str, bool], count: int, saw_all: bool
@@ -74,14 +69,11 @@ class DecodeCheck(Probe[T]):
             problem = f"{what} has found no bytes to decode in {count:,} samples."
             problem += f" The fields with bytes are {list(fields)}." * bool(fields)
             if saw_all or difflib.get_close_matches(key, undecoded, 1, _ALIKE):
-                rare = " If its field is a rare one, give the other fields keys too." * (
-                    not saw_all
-                )
-                error = UsageError(f"{problem} Correct it, or leave it out.{rare}")
-                error.stage = self.stage
-                raise error
-            if (topic := f"{self.stage} has not used {key}") not in ctx.memo.warned:
-                ctx.memo.warned.add(topic)
+                problem += " Correct it, or leave it out."
+                if not saw_all:
+                    problem += " If its field is a rare one, give the other fields keys too."
+                raise locate(UsageError(problem), self.stage)
+            if ctx.memo.first_time(f"{self.stage} has not used {key}"):
                 logger.warning("Stage '%s': %s", self.stage, problem)
 
 

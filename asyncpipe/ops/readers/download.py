@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.steps import Step
-from asyncpipe.engine.traits import FileUse, Traits
+from asyncpipe.engine.traits import FileUse
 from asyncpipe.errors import StateError, StorageError
 from asyncpipe.formats.extraction import is_packed
 from asyncpipe.observe.progress import BytesBar
@@ -61,10 +61,7 @@ class Download(Map[File]):
 
     remedy = "which waits for storage: raise its concurrency=, or download beforehand"
     signature = "download"
-
-    @property
-    def traits(self) -> Traits:
-        return replace(super().traits, files=FileUse.READS_WHOLE | FileUse.GIVES)
+    file_use = FileUse.READS_WHOLE | FileUse.GIVES
 
     @property
     def storage(self) -> Storage | None:
@@ -80,10 +77,7 @@ class Extract(Interleave[File]):
     end_marker: bool = True
 
     signature = "extract"
-
-    @property
-    def traits(self) -> Traits:
-        return replace(super().traits, files=FileUse.READS_RECORDS | FileUse.GIVES)
+    file_use = FileUse.READS_RECORDS | FileUse.GIVES
 
     async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[File]:
         if not await ctx.threads.run(is_packed, file.url):
@@ -113,11 +107,8 @@ class Extract(Interleave[File]):
 
 def _list(folder: str, hidden: bool) -> Listing:
     # Links to folders are not followed, or their files would come twice.
-    paths = (
-        os.path.join(top, name)
-        for top, _, names in os.walk(folder, onerror=_raise)
-        for name in names
-    )
+    walk = os.walk(folder, onerror=_raise)
+    paths = (os.path.join(top, name) for top, _, names in walk for name in names)
     return listing_of(folder, ((path, os.path.getsize(path)) for path in paths), hidden)
 
 

@@ -49,6 +49,7 @@ class Interleave(UnaryStage[T]):
     on_error: OnError
     field = None  # Each input is itself the file. See `FileReader`.
     supervised = False
+    file_use = FileUse.READS_RECORDS
     remedy = "which waits for storage: raise its interleave=, or keep a copy with Storage(cache=)"
     resume_cost = "seeks in each open file, and rereads a compressed one up to there"
 
@@ -76,7 +77,7 @@ class Interleave(UnaryStage[T]):
             Flow.EXPAND,
             resume=Resume.BUFFERS if self.width > 1 else Resume.REREADS,
             skips=Skips.NEVER if self.on_error == "raise" else Skips.ON_ERROR,
-            files=FileUse.READS_RECORDS,
+            files=self.file_use,
             looks_ahead=True,
         )
 
@@ -107,9 +108,7 @@ class Interleave(UnaryStage[T]):
                     if file.wanted is not None:
                         file.wanted.set()
                     await file.records.wait()
-                    stats.excused_wait_s += (
-                        thread_time() - cpu
-                    )  # The loop was parsing, not waiting.
+                    stats.excused_wait_s += thread_time() - cpu  # The loop was busy parsing.
                 record = None
                 try:
                     if not (skip_again and skipper.skips_again(file.origin_of(count), True)):
@@ -190,7 +189,7 @@ class _ActiveFile:
     close: Callable[[], None]
     takes: Callable[[int], bool] | None  # Which records are this rank's, if not all.
     wanted: asyncio.Event | None  # In a wide mix: set to wake a reader that waits until needed.
-    nbytes = 0  # For `weigh`. Its records are counted in their own queue.
+    nbytes = 0  # For `estimate_size`. Its records are counted in their own queue.
 
     def origin_of(self, record: int) -> Origin:
         return (self.url, "", *self.identity, record)

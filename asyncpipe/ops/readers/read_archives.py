@@ -55,11 +55,12 @@ class ReadTar(Interleave[Sample]):
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         plain = Plain(stream, compressed)
         splits = SplitDetector(common, from_start=bookmark is None)
-        first_skipped: list[str] = []  # The name of the first member without an extension.
+        first_skipped = ""  # The name of the first member without an extension.
 
         def skip_member(name: str) -> None:
+            nonlocal first_skipped
             stream.stats.skip_non_sample()
-            first_skipped[:] = first_skipped or [name]
+            first_skipped = first_skipped or name
 
         is_empty = bookmark is None
         async with aclosing(self._groups(plain, offset, self.fields, skip_member)) as groups:
@@ -75,10 +76,17 @@ class ReadTar(Interleave[Sample]):
                 elif group.sample is not None:
                     after = group.end, stream.version, plain.compressed, splits.common
                     yield group.sample, None if group.end is None else after, stream.version
-        if first_skipped:
-            # Release 0.1.0 accepted such a file, so it must not fail an epoch resumed from there.
-            self._report(
-                ctx, file, first_skipped[0], is_error=is_empty and not ctx.in_format_2_epoch
+        # Release 0.1.0 accepted such a file, so it must not fail an epoch resumed from there.
+        if first_skipped and is_empty and not ctx.in_format_2_epoch:
+            raise FormatError(
+                f"It has no samples, only files without an extension, such as {first_skipped!r}. "
+                "read_tar() names a field by its extension. read_archive() gives any file."
+            )
+        if first_skipped and ctx.memo.first_time(f"no extension in {self.name}"):
+            logger.warning(
+                "Stage '%s' passes over files without an extension, such as %r in %s, and counts "
+                "them as skipped in stats(). read_archive() gives them.",
+                *(self.name, first_skipped, redact(file.url)),
             )
 
     async def _groups(
@@ -115,20 +123,6 @@ class ReadTar(Interleave[Sample]):
                     splits.is_split(group)
                 if pacer.due():
                     await pacer.pause()
-
-    def _report(self, ctx: Context, file: File, name: str, is_error: bool) -> None:
-        if is_error:
-            raise FormatError(
-                f"It has no samples, only files without an extension, such as {name!r}. "
-                "read_tar() names a field by its extension. read_archive() gives any file."
-            )
-        if (topic := f"no extension in {self.name}") not in ctx.memo.warned:
-            ctx.memo.warned.add(topic)
-            logger.warning(
-                "Stage '%s' passes over files without an extension, such as %r in %s, and counts "
-                "them as skipped in stats(). read_archive() gives them.",
-                *(self.name, name, redact(file.url)),
-            )
 
 
 def _tar_reader(stage: Interleave[Any], plain: Plain, wants: _Filter | None) -> TarReader:

@@ -7,7 +7,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.concurrent_map import reserve_result_bytes
 from asyncpipe.engine.mapping.steps import Step
 from asyncpipe.engine.stage import without_probes
-from asyncpipe.engine.traits import FileUse, Traits
+from asyncpipe.engine.traits import FileUse
 from asyncpipe.errors import StorageError
 from asyncpipe.ops.indexed import View
 from asyncpipe.ops.sources.files import Files
@@ -36,10 +36,7 @@ class BytesReader:
 class ReadBytes(Map[Any]):
     fn: BytesReader
     may_overload = False  # Storage retries already back off when a store is overloaded.
-
-    @property
-    def traits(self) -> Traits:
-        return replace(super().traits, files=FileUse.READS_WHOLE)
+    file_use = FileUse.READS_WHOLE
 
     @property
     def storage(self) -> Storage | None:
@@ -85,11 +82,8 @@ class ReadBytes(Map[Any]):
         return super().weigh_input(value) + listed
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
-        if in_worker:
-            return Step(self.name, self.number, read_local_file, self.field)
-        return Step(
-            self.name, self.number, BytesReader(self.fn.storage, ctx, self.name), self.field
-        )
+        read = read_local_file if in_worker else replace(self.fn, ctx=ctx, stage=self.name)
+        return Step(self.name, self.number, read, self.field)
 
 
 async def read_slice(stream: Stream, start: int | None, end: int | None) -> bytes:

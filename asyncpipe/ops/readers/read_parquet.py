@@ -27,9 +27,8 @@ class ReadParquet(Interleave[dict[str, Any]]):
 
     @property
     def signature(self) -> str:
-        return (
-            f"read_parquet(columns={self.columns and list(self.columns)}, interleave={self.width})"
-        )
+        columns = self.columns and list(self.columns)
+        return f"read_parquet(columns={columns}, interleave={self.width})"
 
     async def records(
         self, ctx: Context, file: File, bookmark: Bookmark

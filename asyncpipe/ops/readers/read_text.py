@@ -2,9 +2,10 @@
 
 from contextlib import aclosing
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import T
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.csv.layout import CsvLayout, CsvOptions, find_layout
 from asyncpipe.formats.csv.table import CsvParser
@@ -25,8 +26,6 @@ from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import name_of, redact
-
-T = TypeVar("T")
 
 _START = (0, "", False, 0, "", "", None)
 _HEAD_SIZES = [HEAD_BYTES << shift for shift in range(0, 9, 2)]  # Up to 16 MiB.

@@ -55,18 +55,14 @@ async def read_within_budget(
                     await permit.enter_async_context(mix_budget.rereads)
                 async for record, bookmark, version in records:
                     has_room = into.put((record, bookmark, (version,)))
-                    can_close = (
-                        bookmark is not None
-                        and type(record) is not BadRecord
-                        and reader_memory.reopens
-                    )
+                    has_bookmark = bookmark is not None and type(record) is not BadRecord
                     if not has_room and mix_budget.reads_in_pieces:
                         mix_budget.record_bytes = record_bytes = estimate_size(record)
                     reader_memory.gave_record = True
                     del record
                     if not has_room or len(into) >= ctx.scaled(RECORDS_AHEAD):
                         fits = record_bytes <= reader_memory.memory and reader_memory.may_stay()
-                        if not fits and not has_room and can_close:
+                        if not fits and not has_room and has_bookmark and reader_memory.reopens:
                             break
                         if fits or not has_room:
                             await permit.aclose()
@@ -82,8 +78,7 @@ async def read_within_budget(
         finally:
             reader_memory.release()
         await into.wait_until_empty()
-        if (rereads := rereads + 1) == _REREADS_TO_WARN and mix_budget.name not in ctx.memo.warned:
-            ctx.memo.warned.add(mix_budget.name)
+        if (rereads := rereads + 1) == _REREADS_TO_WARN and ctx.memo.first_time(mix_budget.name):
             logger.warning(
                 "'%s' has too little memory to keep all its files open, and rereads parts of them, "
                 "which is slow. Raise the loader's memory=, or give mix() fewer inputs.",

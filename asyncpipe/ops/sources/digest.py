@@ -173,9 +173,8 @@ def _blobs(values: list[Any], budget: int, crc: int, depth: int) -> int:
 
 def _scalars(values: list[Any], budget: int, crc: int, depth: int) -> int:
     plain = [each.item() for each in values]
-    return digest(
-        [str(each) if isinstance(each, np.generic) else each for each in plain], budget, crc
-    )
+    plain = [str(each) if isinstance(each, np.generic) else each for each in plain]
+    return digest(plain, budget, crc)
 
 
 def _paths(values: list[Any], budget: int, crc: int, depth: int) -> int:

@@ -59,9 +59,8 @@ class FileSource(Listed[T]):
             if each not in listings:
                 listings[each] = await self.list_with(ctx, self.storage, format_2=each != self.name)
         if key != self.name:
-            hidden_urls(ctx).update(
-                await ctx.threads.run(listings[key].beyond, listings[self.name])
-            )
+            hidden = await ctx.threads.run(listings[key].beyond, listings[self.name])
+            hidden_urls(ctx).update(hidden)
         return listings[key]
 
     async def index(self, ctx: Context) -> Index[T]:

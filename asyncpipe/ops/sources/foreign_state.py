@@ -8,8 +8,8 @@ the saved position. It must reach the saved state, and then give the same items 
 import copy
 import inspect
 import json
-from collections.abc import AsyncIterable, Callable, Sized
-from contextlib import suppress
+from collections.abc import AsyncIterable, Callable, Iterator, Sized
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 from asyncpipe.ops.sources.digest import digest
@@ -42,26 +42,23 @@ def item_checksum(value: Any, state: str | None = None, crc: int = 0) -> int:
     return crc if state is None else digest([state], len(state), crc)
 
 
-class Rewinder:
-    """Each call gives the iterable at its present position: a copy if possible, or else itself."""
+@contextmanager
+def rewinding(iterable: Any) -> Iterator[Callable[[], Any]]:
+    """Gives a function for the iterable at its present position: a copy if possible, or itself."""
+    start = copy.deepcopy(iterable.state_dict())
+    attributes = getattr(iterable, "__dict__", {}).values()
+    other = iterable
+    with suppress(Exception):
+        other = copy.deepcopy(iterable, {id(each): each for each in attributes if _is_large(each)})
 
-    def __init__(self, iterable: Any) -> None:
-        self._iterable = iterable
-        self._start = copy.deepcopy(iterable.state_dict())
-        attributes = getattr(iterable, "__dict__", {}).values()
-        shared = {id(each): each for each in attributes if _is_large(each)}
-        try:
-            self._other = copy.deepcopy(iterable, shared)
-        except Exception:
-            self._other = iterable
+    def rewound(target: Any = other) -> Any:
+        target.load_state_dict(copy.deepcopy(start))
+        return target
 
-    def __call__(self) -> Any:
-        self._other.load_state_dict(copy.deepcopy(self._start))
-        return self._other
-
-    def restore(self) -> None:
-        """Rewinds the original. Even reading a copy may move it, through an object they share."""
-        self._iterable.load_state_dict(copy.deepcopy(self._start))
+    try:
+        yield rewound
+    finally:
+        rewound(iterable)  # Even reading a copy may move it, through an object that they share.
 
 
 async def is_complete_state(

@@ -19,10 +19,9 @@ def dataset_of(x: Any) -> Any:
 
 def share_of(x: Any) -> RankInfo | None:
     """The rank that `split_dataset_by_node` has split it for, if any."""
-    split = getattr(dataset_of(x), "_distributed", None)
-    return (
-        None if split is None or split.world_size == 1 else RankInfo(split.rank, split.world_size)
-    )
+    split: Any = getattr(dataset_of(x), "_distributed", None)
+    is_split = split is not None and split.world_size > 1
+    return RankInfo(split.rank, split.world_size) if is_split else None
 
 
 def is_shuffled(x: Any) -> bool:

@@ -67,13 +67,11 @@ class ImageFolder(FileSource[dict[str, Any]]):
                     if is_image and not any(map(_is_hidden, (*folders, name))):
                         yield f"{folders[0]}\0{'/'.join(folders)}\0{url}", size
 
-        found = await find(
-            ctx, ctx.stats[self.name], self.root, storage, with_sort_keys, name_filter=name_filter
-        )
+        stats = ctx.stats[self.name]
+        found = await find(ctx, stats, self.root, storage, with_sort_keys, name_filter=name_filter)
         if is_local(self.root):  # An empty class gets a label, so that all splits' labels agree.
-            classes.update(
-                filter(name_filter.keeps_folder, await ctx.threads.run(_folders_in, self.root))
-            )
+            folders = await ctx.threads.run(_folders_in, self.root)
+            classes.update(filter(name_filter.keeps_folder, folders))
         images = await ctx.threads.run(_ImageListing, self.storage, classes, found, format_2)
         if not len(images):
             raise StorageError(

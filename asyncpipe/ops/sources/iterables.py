@@ -123,7 +123,7 @@ class IterableSource(IterableSettings[T]):
             refuse_nested(iterable)
             self._refuse_to_divide_twice(iterable, ctx)
         except Exception as error:
-            raise locate(error, self.name, None, None) from error
+            raise locate(error, self.name) from error
         return iterable
 
     async def _iterable(self, thread: Threads) -> Any:

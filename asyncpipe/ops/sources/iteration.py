@@ -239,12 +239,10 @@ class Iteration:
         position = self._delivered, state, self._earlier
         if fresh is not None:
             return await foreign_state.is_complete_state(fresh, *position, _TESTED_HF_ITEMS)
-        rewinder = foreign_state.Rewinder(iterable)
-        try:  # A live stream may be slow to give more.
-            beyond = 1 if isinstance(iterable, AsyncIterable) else _TESTED_ITEMS
-            return await foreign_state.is_complete_state(rewinder, *position, beyond)
-        finally:
-            rewinder.restore()
+        # A live stream may be slow to give more.
+        beyond = 1 if isinstance(iterable, AsyncIterable) else _TESTED_ITEMS
+        with foreign_state.rewinding(iterable) as rewound:
+            return await foreign_state.is_complete_state(rewound, *position, beyond)
 
     def _item(self, value: Any, iterator: Any) -> Item[Any] | None:
         """None for a value that the saved pass had delivered."""
@@ -253,10 +251,8 @@ class Iteration:
             self._stage.history.remember(iterator)
         self._count = count = number + 1
         if number == self._next_checked and self._crc is not None:
-            self._crc, self._next_checked = (
-                item_checksum(value, crc=self._crc),
-                _next_checked_from(count),
-            )
+            self._crc = item_checksum(value, crc=self._crc)
+            self._next_checked = _next_checked_from(count)
         if count <= self._delivered:
             self._replay.advance(self._crc or 0)
             return None
@@ -283,7 +279,7 @@ class Iteration:
     def _fail(self, error: BaseException) -> NoReturn:
         if is_interruption(error):
             raise error
-        raise locate(error, self._stage.name, ("", "", self._stage.input, self._count), None)
+        raise locate(error, self._stage.name, ("", "", self._stage.input, self._count))
 
 
 def _next_checked_from(number: int) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from asyncpipe.bridge.transport.mappings import Mappings
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StateError
+from asyncpipe.ops.sources.dataset_lists import DatasetCheck
 from asyncpipe.ops.sources.digest import digest, digest_part, is_read_whole, plain_parts
 from asyncpipe.ops.sources.tables import Rows, is_instance
 
@@ -24,9 +25,10 @@ _LARGE_ARRAY, _BY_BLOCKS = 1 << 30, "a large array"
 _TABLE_ROWS, _TABLE_CELLS = 4096, 1 << 15
 
 
-def can_be_checked(items: Any) -> bool:
+def check_for(items: Any) -> "ListCheck | DatasetCheck":
     kinds = (list, tuple, range, deque, UserList, np.ndarray, Rows)
-    return isinstance(items, kinds) or is_instance(items, "torch", "Tensor")
+    in_memory = isinstance(items, kinds) or is_instance(items, "torch", "Tensor")
+    return ListCheck(items) if in_memory else DatasetCheck(items)
 
 
 class ListCheck:

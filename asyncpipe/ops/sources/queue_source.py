@@ -60,23 +60,19 @@ class QueueSource(Stage[T]):
                 if (key := taken_items.add(value)) is None:
                     return
                 origin = ("", "", self.input, number, *ctx.laps)
-                yield (
-                    value,
-                    number + 1,
-                    Claim(origin, (), counted_in, partial(taken_items.delivered, key)),
-                )
+                on_done = partial(taken_items.delivered, key)
+                yield value, number + 1, Claim(origin, (), counted_in, on_done)
 
     async def _get(self, kept: deque[Any], waits: Interruptible) -> Any:
         if kept:
             return kept.popleft()
-        try:
-            return (
-                await waits.wait(self.queue.get) if self.queue.empty() else self.queue.get_nowait()
-            )
-        except DrainedError:
-            if self.queue.empty():
-                raise
-            return self.queue.get_nowait()  # It was put just before the drain was asked for.
+        if self.queue.empty():
+            try:
+                return await waits.wait(self.queue.get)
+            except DrainedError:
+                if self.queue.empty():  # Otherwise an item was put just before the drain.
+                    raise
+        return self.queue.get_nowait()
 
 
 def queues_in(last: Stage[Any]) -> list[QueueSource[Any]]:

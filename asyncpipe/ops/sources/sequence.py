@@ -38,7 +38,7 @@ class SequenceSource(Indexed[T]):
         try:
             size = await ctx.threads.run(len, self.items) if self.slow_len else len(self.items)
         except Exception as error:
-            raise locate(error, self.name, None, None) from error
+            raise locate(error, self.name) from error
         ctx.memo.check_input(self.input, f"a source of {size} items")
         return Index(size, lambda n: (self.items[n], ("", "", self.input, n)))
 

@@ -17,11 +17,7 @@ from asyncpipe.ops.transform.mapping import Map
 _Later: TypeAlias = tuple[Awaitable[Any], Callable[[], Exception]]  # An async test, and its error.
 
 
-def select(fields: tuple[Field, ...]) -> Callable[[Any], Any]:
-    return partial(_selected, fields)
-
-
-def _selected(fields: tuple[Field, ...], item: Any) -> Any:
+def selected(fields: tuple[Field, ...], item: Any) -> Any:
     if not isinstance(item, Mapping) and all(isinstance(field, int) for field in fields):
         return tuple(get_field(item, field) for field in fields)
     return {field: get_field(item, field) for field in fields}

@@ -33,7 +33,7 @@ from asyncpipe.engine.items import (
     version_of,
 )
 from asyncpipe.engine.mapping.draws import global_rng_check
-from asyncpipe.engine.mapping.steps import Failure, is_async, is_interruption
+from asyncpipe.engine.mapping.steps import Failure, awaited, is_async, is_interruption
 from asyncpipe.engine.randomness import current_call, sample_seed
 from asyncpipe.engine.replay import Replay, WindowReader, other_samples, window
 from asyncpipe.engine.skips import OnError, Skipper
@@ -51,6 +51,7 @@ from asyncpipe.ops.stamp import with_stamps
 NESTED_SKIPS = "own nested skips"
 
 _END = object()
+_EXPANDS = Traits(Flow.EXPAND, resume=Resume.REREADS)
 _TOO_FEW = "The state was saved after {} items of one input of '{stage}', which now gives only {}."
 
 
@@ -59,6 +60,8 @@ class Expand(UnaryStage[Any]):
 
     The cursor has that input's window, the count of its children given, and a `mark` or checksum.
     """
+
+    on_error: OnError = field(default="raise", kw_only=True)
 
     resume_cost = "makes one input again"
     supervised = False
@@ -70,10 +73,6 @@ class Expand(UnaryStage[Any]):
         """Each child, with its origin."""
 
     @property
-    def policy(self) -> OnError:
-        return "raise"
-
-    @property
     def mark(self) -> tuple[str, ...]:
         """Ends the cursor if release 0.1.0 counted other children, so its states are refused."""
         return ()
@@ -82,14 +81,10 @@ class Expand(UnaryStage[Any]):
         """Whether its children come from other sources, which a resume checks by a checksum."""
         return False
 
-    @property
-    def traits(self) -> Traits:
-        return Traits(Flow.EXPAND, resume=Resume.REREADS)
-
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         saved, given, *saved_mark = cursor or (None, 0)
         mark: tuple[Any, ...] = self.mark
-        stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.policy, shards=True)
+        stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.on_error, shards=True)
         too_few, pacer = partial(_TOO_FEW.format, stage=self.name), ctx.pacer
         async with aclosing(WindowReader(self, ctx, saved).items()) as inputs:
             async for value, points, origin in inputs:
@@ -140,28 +135,19 @@ class Expand(UnaryStage[Any]):
         return locate(error, self.name, origin, value)
 
 
-class _ListTracker(Tracker):
-    def __init__(self, members: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self._members = members
-
-    def outputs_of(self, value: Any) -> int | None:
-        members = self._members(value)
-        return len(members) if isinstance(members, (list, tuple)) else None
-
-
 class Unbatch(Expand):
     collated: bool  # Then a list of arrays is the fields of a tuple, and not samples.
     from_afar: bool = field(default=False, compare=False)  # Other stages follow the `collate`.
 
     signature = "unbatch"
+    traits = _EXPANDS
 
     @property
     def mark(self) -> tuple[str, ...]:
         return ("samples",) if self.collated and self.from_afar else ()
 
     def tracker(self) -> Tracker:
-        return _ListTracker(lambda batch: None if self.collated else batch)
+        return Tracker(lambda batch: None if self.collated else batch)
 
     async def children(
         self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
@@ -267,14 +253,8 @@ class _Children:
         return Expansion(item, made, None, Failure("", error, None, ()))
 
 
-class _AsyncChildren(_Children):
-    async def __call__(self, item: Any) -> Any:
-        expansion = super().__call__(item)
-        return await expansion if inspect.isawaitable(expansion) else expansion
-
-
 def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callable[[Any], Any]:
-    """The function for `flat_map`'s first half, a `Map`. It gives a `Expansion` for each item.
+    """The function for `flat_map`'s first half, a `Map`. It gives an `Expansion` for each item.
 
     A generator is read lazily by `Flatten`, unless an option applies to the call as a whole.
     """
@@ -283,32 +263,26 @@ def children_of(fn: Callable[[Any], Any], options: Mapping[str, Any]) -> Callabl
     if inspect.isasyncgenfunction(fn) and options["executor"] != "inline":
         raise ValueError("An async generator runs on the loop. Leave out executor=.")
     on_loop = is_async(fn) or (eager and inspect.isasyncgenfunction(fn))
-    return (_AsyncChildren if on_loop else _Children)(
-        fn, eager, bool(options["retries"]), options["field"]
-    )
+    children = _Children(fn, eager, bool(options["retries"]), options["field"])
+    return partial(awaited, children) if on_loop else children
 
 
 class Flatten(Expand):
     field: Field | None
-    on_error: OnError
 
     remedy = "which runs one generator at a time: give flat_map concurrency= or executor="
 
     @property
     def traits(self) -> Traits:
         skips = Skips.NEVER if self.on_error == "raise" else Skips.ON_ERROR
-        return replace(super().traits, runs=Runs.GENERATOR, skips=skips, by_value=True)
+        return replace(_EXPANDS, runs=Runs.GENERATOR, skips=skips, by_value=True)
 
     def tracker(self) -> Tracker:
-        return _ListTracker(lambda expansion: None if expansion.failure else expansion.children)
+        return Tracker(lambda expansion: None if expansion.failure else expansion.children)
 
     @property
     def signature(self) -> str:
         return f"flat_map(field={self.field!r})"
-
-    @property
-    def policy(self) -> OnError:
-        return self.on_error
 
     def has_own_sources(self, value: Any) -> bool:
         return _is_pipeline(value.children)

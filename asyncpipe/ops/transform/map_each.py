@@ -4,16 +4,17 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import child, is_batch
-from asyncpipe.engine.mapping.steps import Failure, is_async
+from asyncpipe.engine.mapping.steps import Failure, awaited, is_async
 from asyncpipe.engine.randomness import current_call
 
 
 def within_batch(fn: Callable[[Any], Any], field: Field | None) -> Callable[[Any], Any]:
-    return (_AsyncEach if is_async(fn) else _Each)(fn, field)
+    return partial(awaited, _Each(fn, field)) if is_async(fn) else _Each(fn, field)
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,8 @@ class _Each:
         for sample, call in zip(batch, calls, strict=True):
             token = current_call.set(call)
             try:
-                results.append(
-                    self.fn(sample if self.field is None else get_field(sample, self.field))
-                )
+                value = sample if self.field is None else get_field(sample, self.field)
+                results.append(self.fn(value))
             except Exception as error:
                 return Failure("", error, sample, call[2])
             finally:
@@ -64,9 +64,3 @@ class _Each:
         if (field := self.field) is None:
             return results
         return [with_field(s, field, result) for s, result in zip(batch, results, strict=True)]
-
-
-class _AsyncEach(_Each):
-    async def __call__(self, batch: Any) -> Any:
-        results = super().__call__(batch)
-        return await results if inspect.isawaitable(results) else results

@@ -37,6 +37,7 @@ def check_map(
     retries: int = 0,
     timeout: float | None = None,
     rate: float | None = None,
+    name: str | None = None,
     **unknown: Any,
 ) -> dict[str, Any]:
     """`map`'s options as `Map` takes them."""
@@ -61,4 +62,5 @@ def check_map(
         "timeout": None if timeout is None else arguments.seconds("timeout", timeout),
         "must_await": timeout is not None and executor == "inline",
         "rate": None if rate is None else arguments.positive_number("rate", rate),
+        "name": arguments.stage_name(name),
     }

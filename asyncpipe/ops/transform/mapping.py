@@ -1,7 +1,6 @@
 """The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
 
 import dataclasses
-import importlib
 import warnings
 from collections.abc import Callable
 from concurrent import futures
@@ -37,9 +36,7 @@ from asyncpipe.engine.mapping.steps import (
     Failure,
     Job,
     Pending,
-    Report,
     Step,
-    Task,
     is_async,
 )
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
@@ -47,16 +44,14 @@ from asyncpipe.engine.mapping.unordered import Unordered
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.mapping.wrappers import (
     GroupedExecutor,
-    RateLimitState,
     RetryingExecutor,
     in_groups,
     ungrouped,
 )
-from asyncpipe.engine.randomness import PassKey
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage
-from asyncpipe.engine.traits import Flow, Order, Resume, Runs, Skips, Traits
+from asyncpipe.engine.traits import FileUse, Flow, Order, Resume, Runs, Skips, Traits
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
 _SPARE_THREADS = 64  # A call in a thread can't be cancelled, and runs on after its timeout.
@@ -90,6 +85,7 @@ class Map(UnaryStage[T]):
     keeps_order: bool = _tuning(False)  # Overrides `ordered=False`, where two runs must agree.
 
     may_overload: ClassVar[bool] = True  # Whether a failure may mean too many calls at once.
+    file_use: ClassVar[FileUse] = FileUse.NONE
     # It counts and paces calls as they finish, for fused stages too. And its input must be closed
     # by the task that reads it, which may not be this one.
     supervised = False
@@ -109,6 +105,7 @@ class Map(UnaryStage[T]):
             Resume.DIRECT if self.ordered else Resume.REREADS,
             runs=self._runs,
             skips=Skips.NEVER if self.on_error == "raise" else Skips.ON_ERROR,
+            files=self.file_use,
             keeps_values=all(filters),
             by_value=any(filters),
             looks_ahead=self._looks_ahead,
@@ -200,13 +197,12 @@ class Map(UnaryStage[T]):
 
     @property
     def warns_of_draws(self) -> bool:
-        """Whether to warn if its function draws from the global random generators."""
-        return True
+        """Whether its function would draw from the same global generators as the training loop.
 
-    @property
-    def imports(self) -> tuple[str, ...]:
-        """Modules that its results need in this process, loaded while the first are made."""
-        return ()
+        An async function does not count, since its draws are mostly for jitter in retries.
+        """
+        in_a_pool = isinstance(self.executor, futures.ThreadPoolExecutor)
+        return (in_a_pool or self.executor in ("inline", "thread")) and not is_async(self.fn)
 
     def weigh_input(self, value: Any) -> int:
         """The bytes that an item takes up until its call is over."""
@@ -218,8 +214,6 @@ class Map(UnaryStage[T]):
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        for module in self.imports:
-            ctx.threads.submit(importlib.import_module, module)
         skipper = Skipper(ctx, self.steps, self.on_error)
         unordered = None if self.ordered else Unordered(self, ctx, cursor)
         items = self.upstream.open(ctx, cursor) if unordered is None else unordered.inputs()
@@ -252,20 +246,11 @@ class Map(UnaryStage[T]):
         watch_torchvision()
         in_worker = self.executor == "process"
         job = Job(tuple(s.step(ctx, in_worker) for s in self.steps), self.batched)
-        if self.warns_of_draws and self._shares_generators:
+        if self.warns_of_draws:
             global_rng_check(ctx, self.name).attach(job.steps[0])
         if self._eager or (not self._looks_ahead and self.executor != DEBUG):
             return self._inline(ctx, job, items)
         return self._concurrent(ctx, job, items)
-
-    @property
-    def _shares_generators(self) -> bool:
-        """Whether the function would draw from the same global generators as the training loop.
-
-        An async function does not count, since its draws are mostly for jitter in retries.
-        """
-        in_a_pool = isinstance(self.executor, futures.ThreadPoolExecutor)
-        return (in_a_pool or self.executor in ("inline", "thread")) and not is_async(self.fn)
 
     @property
     def _eager(self) -> bool:
@@ -282,10 +267,7 @@ class Map(UnaryStage[T]):
         if self.retries or self.timeout or self.rate:
             # A worker enforces the timeout itself, and a debugger's pause must not trigger it.
             timeout = None if self.executor in ("process", DEBUG) else self.timeout
-            pace = ctx.memo.paces.setdefault(self.name, RateLimitState())
-            executor = RetryingExecutor(
-                executor, self.name, stats, self.retries, timeout, self.rate, pace
-            )
+            executor = RetryingExecutor(executor, ctx, self.name, self.retries, timeout, self.rate)
         if self.batch_size:
             executor = GroupedExecutor(executor, stats, self.on_error == "raise")
             items = in_groups(items, self.batch_size)
@@ -293,9 +275,8 @@ class Map(UnaryStage[T]):
             outcomes = _one_by_one(executor, items)
         else:
             if ctx.input_budget is not None:
-                gated = (
-                    self.executor == "inline" and self.may_overload
-                )  # Reads have their own gate.
+                # Reads of storage have a gate of their own.
+                gated = self.executor == "inline" and self.may_overload
                 executor = BudgetedExecutor(executor, ctx.input_budget, gated)
             ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
@@ -322,12 +303,11 @@ class Map(UnaryStage[T]):
         # Send a user's pool no more calls than it has workers, or they could time out in its queue.
         workers = getattr(self.executor, "_max_workers", None)
         size = self.concurrency or workers or min(32, machine.cores() + 4)
-        run: Callable[[PassKey, Task], Report] = with_callers_settings(job.run)
+        run: Callable[..., Any] = with_callers_settings(job.run)
         if isinstance(given := self.executor, futures.Executor):
             remote = remote_job(ctx, self.name, job, host=host_of(given))
-            run = ctx.resources.get(f"pool of {self.name}", lambda: ExternalPool(given)).call(
-                remote
-            )
+            external = ctx.resources.get(f"pool of {self.name}", lambda: ExternalPool(given))
+            run = external.call(remote)
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
     async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
@@ -378,8 +358,7 @@ class Map(UnaryStage[T]):
                     yield item
 
     def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
-        if ctx.on_callers_loop and not is_async(self.fn) and self.name not in ctx.memo.warned:
-            ctx.memo.warned.add(self.name)
+        if ctx.on_callers_loop and not is_async(self.fn) and ctx.memo.first_time(self.name):
             warnings.warn(
                 f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "
                 'Give it executor="thread" or executor="process".',

@@ -128,13 +128,10 @@ def of_method(method: MethodType, notes: WalkNotes) -> HashInputs:
     """For the user's method, the attributes that it uses. For any other, its whole object."""
     fn, owner = method.__func__, method.__self__
     yield HashInput("", fn)
-    if (
-        is_own_function(fn)
-        and fn.__code__.co_argcount
-        and "super" not in summarize(fn.__code__).names
-    ):
+    summary = summarize(fn.__code__) if is_own_function(fn) and fn.__code__.co_argcount else None
+    if summary is not None and "super" not in summary.names:
         name = fn.__code__.co_varnames[0]
-        yield from _used(name, owner, owner, summarize(fn.__code__).variables.get(name, []), notes)
+        yield from _used(name, owner, owner, summary.variables.get(name, []), notes)
     else:
         yield HashInput("'self'", owner)
 

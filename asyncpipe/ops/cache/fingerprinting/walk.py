@@ -156,9 +156,8 @@ class HashWalk:
         before = self._before.get(slot)
         if before is not None and before.digest.hash != digest.hash:
             anchor = holder if _can_anchor(holder) else parent.anchor
-            self.differences.append(
-                Difference(slot, before, found, anchor, part, self._path(part.label))
-            )
+            path = self._path(part.label)
+            self.differences.append(Difference(slot, before, found, anchor, part, path))
             digest = before.digest
         self.slots.setdefault(slot, SlotValue(digest, type(part.value), holder))
         return digest
