@@ -15,11 +15,10 @@ from functools import partial
 from random import Random
 from typing import Any, Literal, TypeAlias, cast
 
-from asyncpipe.engine.census import HostCensus
 from asyncpipe.engine.context import Context, Failures
 from asyncpipe.engine.cursors import CursorWithSkips, SkipLog
 from asyncpipe.engine.items import Cursor, Origin, identity
-from asyncpipe.engine.outages import OutageWatch, is_systemic
+from asyncpipe.engine.outages import HostCensus, OutageWatch, is_systemic
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import FileUse
 from asyncpipe.errors import Error, StageError

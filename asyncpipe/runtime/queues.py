@@ -17,8 +17,13 @@ from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.sources.queue_source import QueueSource, queues_in
-from asyncpipe.ops.sources.taken_items import TakenItems, put_back, task_done
+from asyncpipe.ops.sources.queue_source import (
+    QueueSource,
+    TakenItems,
+    put_back,
+    queues_in,
+    task_done,
+)
 from asyncpipe.plan.queue_tracking import tracked
 
 logger = logging.getLogger("asyncpipe")

@@ -12,10 +12,9 @@ from random import SystemRandom
 from time import monotonic
 from typing import TypeVar
 
-from asyncpipe.engine.census import host_of
 from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.outages import StoreFault, WatchedRead
+from asyncpipe.engine.outages import StoreFault, WatchedRead, host_of
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error, StorageError
 from asyncpipe.storage import backends, faults

@@ -1,8 +1,8 @@
-"""Executors that wrap another, to add a rate limit, a timeout and retries, or `batch_size=`."""
+"""Executors that wrap another, to add retries, a timeout, a rate, `batch_size=` or a budget."""
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field, replace
 from random import SystemRandom
 from time import monotonic
@@ -12,7 +12,9 @@ from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Item, Items
 from asyncpipe.engine.mapping.executors import Executor
-from asyncpipe.engine.mapping.steps import Dropped, Failure, Task, WrongLengthError
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Pending, Task, WrongLengthError
+from asyncpipe.engine.mix_budget import InputBudget
+from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stats import StageCounters
 
 _FIRST_BACKOFF = 0.05
@@ -20,6 +22,8 @@ _MAX_BACKOFF = 5.0
 _TIMER_SLACK = 0.002  # Lateness up to this is caught up on. A longer pause allows no burst.
 
 _jitter = SystemRandom()
+_CHUNK_ITEMS = 256
+_MIN_CHUNK = 16  # With fewer items, sending a task to a thread costs more than running it.
 
 
 @dataclass
@@ -125,3 +129,36 @@ async def ungrouped(groups: Items[Any]) -> Items[Any]:
         async for outcomes, cursors, origins in groups:
             for item in zip(outcomes, cursors, origins, strict=False):
                 yield item
+
+
+class BudgetedExecutor:
+    """Limits another executor's look-ahead to its input's part of the mix's budget."""
+
+    def __init__(self, inner: Executor, budget: InputBudget, gated: bool) -> None:
+        """With `gated`, each call also takes one of the slots in `MixBudget.calls`."""
+        self._inner = inner
+        self._budget = budget
+        self._gate = budget.mix_budget.calls if gated else nullcontext()
+        self._result_bytes = 0
+
+    @property
+    def chunk(self) -> int:
+        return min(self._inner.chunk, max(_MIN_CHUNK, self._budget.scaled(_CHUNK_ITEMS)))
+
+    @property
+    def concurrency(self) -> int:
+        return self._budget.scaled(self._inner.concurrency)
+
+    @property
+    def look_ahead(self) -> int:
+        return self._budget.scaled(self._inner.look_ahead)
+
+    async def run(self, task: Task) -> list[Any]:
+        if type(task[0][0]) is Pending:  # That call has been made already.
+            return await self._inner.run(task)
+        if self._result_bytes > self._budget.memory:  # There is no room to queue even one result.
+            await self._budget.wait_for_turn()
+        async with self._gate:
+            outcomes = await self._inner.run(task)
+        self._result_bytes = estimate_size(outcomes[-1])
+        return outcomes

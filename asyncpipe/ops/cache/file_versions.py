@@ -5,18 +5,22 @@ A manifest's keys are `list <hash>` for a source's listing, `path <path>` for a 
 """
 
 import asyncio
+import glob
 import hashlib
-from collections.abc import Iterable
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StorageError
 from asyncpipe.ops.cache.base import CacheSettings
 from asyncpipe.ops.cache.entry import Manifest
+from asyncpipe.ops.cache.fingerprinting.parts import WalkNotes
 from asyncpipe.ops.cache.key import CacheKey, in_written_order, short_hash, storage_key
-from asyncpipe.ops.cache.local_files import MISSING, local_version, named_files
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import DEFAULT_STORAGE, File
 from asyncpipe.storage.listing import Listing
@@ -25,6 +29,17 @@ from asyncpipe.storage.urls import is_local, redact
 from asyncpipe.storage.versions import ListedVersions, listed_versions, look_up, with_few_retries
 
 CONCURRENT_LOOKUPS = 64
+_MISSING = "missing"
+
+_LIKE_A_FILE = re.compile(r"/|\.\w{1,12}$")
+_GLOB = re.compile(r"(.*?[^/.*?[])/[^/]*\*.*")  # With the folder that it starts in.
+_ENDING = re.compile(r"([_-][\w-]*)?(\.[A-Za-z]\w{0,11})+")
+_TREE = "/**/*|"
+_NO_DATA = (".py", ".pyc", ".items", ".items.key", ".part")
+_LISTS_FOLDER = {"listdir", "scandir", "iterdir", "walk"}
+_TESTS_EXISTENCE = {"exists", "isfile", "is_file"}
+_MAX_PATH = 1024
+_MAX_FOLDERS = 4
 
 
 class FileVersions:
@@ -45,7 +60,7 @@ class FileVersions:
         """Whether a source can't be listed, or none of the files can be reached."""
         lists = [version for key, version in self.found.items() if key.startswith("list ")]
         files = {version for key, version in self.found.items() if not key.startswith("list ")}
-        return None in lists or (bool(files) and files <= {None, MISSING})
+        return None in lists or (bool(files) and files <= {None, _MISSING})
 
     async def add_sources(self) -> None:
         if self.enabled:
@@ -62,7 +77,7 @@ class FileVersions:
         """Adds the local files whose paths are in the user's code, which may read them."""
         if self.enabled:
             notes, listed = self._key.fingerprint.notes, chain(*self._listings)
-            found = await self._ctx.threads.run(named_files, notes, (file.url for file in listed))
+            found = await self._ctx.threads.run(_named_files, notes, (file.url for file in listed))
             self._named = {f"path {name}": version for name, version in found.items()}
 
     async def finish(self) -> Manifest | None:
@@ -71,7 +86,7 @@ class FileVersions:
         def unchanged() -> Manifest:
             """A named file that has changed is taken for an output of the pass, such as a log."""
             named = self._named.items()
-            return {key: was for key, was in named if local_version(key[5:]) == was}
+            return {key: was for key, was in named if _local_version(key[5:]) == was}
 
         if not self.enabled:
             return None
@@ -87,12 +102,12 @@ class FileVersions:
 
     async def compare(self, saved: Manifest) -> bool | None:
         """Whether the files are as they were. None if that can't be told."""
-        if any(now not in (None, MISSING, saved.get(key)) for key, now in self.found.items()):
+        if any(now not in (None, _MISSING, saved.get(key)) for key, now in self.found.items()):
             return False
         await self._look_up_keys(saved.keys() - self._looked_up.keys())
         now = {key: self._looked_up.get(key) for key in saved}
         differing = {now[key] for key, was in saved.items() if now[key] != was}
-        all_gone = set(now.values()) <= {None, MISSING}
+        all_gone = set(now.values()) <= {None, _MISSING}
         if not differing:
             return True
         return None if differing == {None} or all_gone else False
@@ -143,7 +158,7 @@ class FileVersions:
 
     async def _look_up(self, files: dict[str, File]) -> None:
         def local() -> Manifest:
-            return {key: local_version(f.url) for key, f in files.items() if key[0] == "p"}
+            return {key: _local_version(f.url) for key, f in files.items() if key[0] == "p"}
 
         async def remote() -> None:
             for key, file in left:
@@ -160,7 +175,7 @@ class FileVersions:
             self.why_unknown = error.args[0]
             return None
         if info is None:
-            return MISSING
+            return _MISSING
         if not info.has_version:
             self.unversioned = self.unversioned or redact(file.url)
         return short_hash(info.version)
@@ -170,9 +185,9 @@ def _listing_version(listing: Listing, stamps: ListedVersions) -> tuple[str | No
     """The version of a listing and of its files, and the files that it gives no version for."""
     hasher, others, missing = hashlib.sha256(listing.summary.encode()), [], 0
     for file in listing:
-        version = local_version(file.url) if is_local(file.url) else stamps.get(file.url)
+        version = _local_version(file.url) if is_local(file.url) else stamps.get(file.url)
         hasher.update(f"{version} ".encode())
-        missing += version == MISSING
+        missing += version == _MISSING
         if version is None:
             others.append(file)
     return None if missing == len(listing) else hasher.hexdigest(), others
@@ -192,3 +207,77 @@ def _key_of(file: File) -> str:
 
 def _url_hash(url: str) -> str:
     return short_hash(address(url, DEFAULT_STORAGE), 12)
+
+
+def _named_files(notes: WalkNotes, listed: Iterable[str]) -> dict[str, str]:
+    """The version of each local file that the strings in the fingerprinted code may refer to.
+
+    A string may be a path, a glob, a folder, or a name inside such a folder. An ending such as
+    ".json" refers to those files in a folder, and to any that lie beside another known file.
+    """
+    texts = set(filter(_may_be_path, notes.strings()))
+    names = set(filter(_LIKE_A_FILE.search, texts))
+    # Without the strings in long lists, which are data.
+    constants = {text for text in notes.strings(few=True) if text in texts and text.strip("/.")}
+    folders = sorted(text for text in constants if os.path.isdir(os.path.expanduser(text)))
+    names |= _inside(folders[:_MAX_FOLDERS], names)
+    versions = _existing(names, _file_version)
+    if endings := sorted(filter(_ENDING.fullmatch, constants)):
+        stems = {os.path.splitext(path)[0] for path in chain(versions, filter(is_local, listed))}
+        versions |= _existing(map("".join, product(stems, endings)), _file_version)
+    # Only constants are expanded as globs, since a row of text may contain anything.
+    globs = {name for name in constants if "*" in name and _LIKE_A_FILE.search(name)}
+    globs |= _inside(folders, {f"**/{name}" for name in globs} if "rglob" in notes.names else globs)
+    if endings or notes.names & _LISTS_FOLDER or "*" in constants:
+        globs |= _inside(folders, {f"{_TREE[1:]}{'|'.join(endings)}"})
+    versions |= _existing(globs, _local_version)
+    if notes.names & _TESTS_EXISTENCE:
+        tested = set(filter(_LIKE_A_FILE.search, constants))
+        versions = dict.fromkeys(tested | _inside(folders, tested), _MISSING) | versions
+    return versions
+
+
+def _inside(folders: list[str], names: set[str]) -> set[str]:
+    return {f"{folder.rstrip('/')}/{name.lstrip('/')}" for folder, name in product(folders, names)}
+
+
+def _existing(paths: Iterable[str], version_of: Callable[[str], str]) -> dict[str, str]:
+    versions = ((path, version_of(path)) for path in paths)
+    return {path: version for path, version in versions if version != _MISSING}
+
+
+def _local_version(path: str) -> str:
+    """Of a file, of a glob, or of a folder's files with some endings: `folder/**/*|.jpg|.txt`."""
+    if (version := _file_version(path)) != _MISSING or "*" not in path:
+        return version
+    path = os.path.expanduser(path)
+    folder, is_tree, endings = path.partition(_TREE)
+    if is_tree:
+        wanted = tuple(endings.split("|"))
+        names = [
+            os.path.join(top, name)
+            for top, _, files in os.walk(folder)
+            for name in files
+            if name.endswith(wanted) and not name.endswith(_NO_DATA)
+        ]
+    elif (start := _GLOB.fullmatch(path)) is not None and os.path.isdir(start[1]):
+        names = glob.glob(path, recursive=True)
+    else:
+        return _MISSING
+    found = [(name, _file_version(name)) for name in sorted(names)]
+    return hashlib.sha256(ascii(found).encode()).hexdigest() if found else _MISSING
+
+
+def _file_version(path: str) -> str:
+    try:
+        status = os.stat(os.path.expanduser(path))
+    except (OSError, ValueError):
+        return _MISSING
+    return f"{status.st_size}:{status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else _MISSING
+
+
+def _may_be_path(text: str) -> bool:
+    if len(text) > _MAX_PATH or "\n" in text or "\0" in text or not is_local(text):
+        return False
+    # The fingerprint covers Python code already, and the kernel's files have no useful dates.
+    return not text.endswith(".py") and not text.startswith(("/proc", "/sys/"))

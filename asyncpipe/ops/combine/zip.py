@@ -1,7 +1,10 @@
 """Tuples of one item from each input. pairing.py plans the checks that keep the inputs in line."""
 
+import warnings
 from collections import deque
+from collections.abc import Sized
 from dataclasses import dataclass, field
+from itertools import combinations, product
 from typing import Any
 
 from asyncpipe.engine.context import Context
@@ -16,14 +19,15 @@ from asyncpipe.engine.items import (
     stamped,
     version_of,
 )
-from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.tracking import Tracker, made_of
 from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import PlacementError, UsageError
 from asyncpipe.ops.combine.base import Combine
-from asyncpipe.ops.combine.zip_orders import check_orders
 from asyncpipe.ops.combine.zip_probes import DIVERGED, UNRELATED, entered_samples
 from asyncpipe.ops.indexed import Index, Indexed, size_of
+from asyncpipe.ops.seeded import shuffles_in
+from asyncpipe.ops.sources.iterables import IterableSource
 
 _SKIPPED: Item[None] = (None, None, ())
 
@@ -67,7 +71,7 @@ class Zip(Combine[tuple[Any, ...]]):
         if self.checks.undividable and ctx.rank_info.world_size > 1:
             raise PlacementError(self.checks.undividable)
         if self.paired:
-            await check_orders(self, ctx)
+            await _check_orders(self, ctx)
 
     def _skips_before(self, ctx: Context) -> dict[str, int]:
         """Each watched stage's skips at this pass's first call. Stats include earlier passes."""
@@ -156,3 +160,56 @@ def _joined(origins: tuple[Origin, ...]) -> Origin:
         if version := version_of(other):
             origin = stamped(origin, version)
     return origin
+
+
+async def _check_orders(stage: Stage[Any], ctx: Context) -> None:
+    """Raises if two shuffles have one seed but can't share an order. Warns if inputs that may be
+    of one length are shuffled independently, and not both with a seed."""
+    for first, second in combinations(map(shuffles_in, stage.inputs), 2):
+        for order in first.keys() & second.keys():
+            one, other = first[order], second[order]
+            if one.seed is not None:
+                sizes = [await _size(each, ctx, exact=True) for each in (one, other)]
+                if None not in sizes and sizes[0] != sizes[1]:
+                    raise _not_alike(stage, one, other, f"they shuffle {sizes} items")
+        only_first = [shuffle for order, shuffle in first.items() if order not in second]
+        only_second = [shuffle for order, shuffle in second.items() if order not in first]
+        for one, other in product(only_first, only_second):
+            if one.seed is not None and one.seed == other.seed:
+                raise _not_alike(stage, one, other, "their buffers differ")
+            if None in (one.seed, other.seed) and stage.name not in ctx.memo.warned:
+                known = {await _size(one, ctx), await _size(other, ctx)} - {None}
+                if len(known) < 2 and ctx.memo.first_time(stage.name):
+                    _warn(stage, one, other)
+
+
+async def _size(stage: Stage[Any], ctx: Context, exact: bool = False) -> int | None:
+    """How many items it gives, if that is known. Unless `exact`, filters and skips don't count."""
+    while isinstance(stage, UnaryStage) and not isinstance(stage, Indexed):
+        traits = stage.traits
+        keeps_count = traits.one_to_one or traits.shuffles
+        if not keeps_count and (exact or not (traits.keeps_values or traits.maps)):
+            return None
+        stage = stage.upstream
+    if isinstance(stage, Indexed):
+        return await size_of(stage, ctx)
+    source = stage.source if isinstance(stage, IterableSource) else None
+    return await ctx.threads.run(len, source) if isinstance(source, Sized) else None
+
+
+def _not_alike(stage: Stage[Any], one: Stage[Any], other: Stage[Any], why: str) -> Exception:
+    message = (
+        f"'{one.name}' and '{other.name}' have one seed, but can't share an order since {why}. To "
+        "keep pairs together, shuffle after zip(). For independent orders, give different seeds."
+    )
+    return locate(UsageError(message), stage.name)
+
+
+def _warn(stage: Stage[Any], one: Stage[Any], other: Stage[Any]) -> None:
+    warnings.warn(
+        f"The inputs of '{stage.name}' are shuffled independently, by '{one.name}' and "
+        f"'{other.name}', so it pairs their items at random. To keep pairs together, shuffle after "
+        "zip(), or give both the same seed: shuffle(seed=0). If random pairs are meant, give them "
+        "different seeds, or pass paired=False to zip().",
+        stacklevel=1,
+    )

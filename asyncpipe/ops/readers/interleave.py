@@ -25,7 +25,7 @@ from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import BadRecord, in_file
 from asyncpipe.ops.order.shard import stripes_for
 from asyncpipe.ops.readers.wide_mix import RECORDS_AHEAD, read_within_budget
-from asyncpipe.ops.sources.hidden_files import hidden_urls, until_damaged
+from asyncpipe.ops.sources.files import hidden_urls
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import redact
 
@@ -60,7 +60,7 @@ class Interleave(UnaryStage[T]):
     def open_records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
         records = self.records(ctx, file, bookmark)
         is_hidden = self.on_error == "raise" and file.url in hidden_urls(ctx)
-        return until_damaged(records) if is_hidden else records
+        return _until_damaged(records) if is_hidden else records
 
     def bytes_per_file(self, ctx: Context) -> int:
         """What each open file may fetch ahead by itself, beside its queue of records."""
@@ -163,6 +163,16 @@ class Interleave(UnaryStage[T]):
         if not skipper.skips_again(only_this):
             error = locate(in_file(file.url, bad.reason), self.name, origin, file.value)
             await skipper.skip_or_raise(error, self.name, only_this)
+
+
+async def _until_damaged(records: Records[T]) -> Records[T]:
+    """Ends a hidden file where release 0.1.0 would have raised. No saved state lies beyond that."""
+    with suppress(FormatError):
+        async with aclosing(records):
+            async for record in records:
+                if type(record[0]) is BadRecord:
+                    return
+                yield record
 
 
 class _FileTracker(BufferTracker):

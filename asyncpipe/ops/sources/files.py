@@ -9,10 +9,15 @@ from asyncpipe.engine.items import Cursor, Items, Origin, T
 from asyncpipe.engine.stage import LengthQuery, Probe
 from asyncpipe.engine.traits import FileUse, Flow, Traits
 from asyncpipe.ops.indexed import Index, Indexed
-from asyncpipe.ops.sources.hidden_files import hidden_urls
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing, list_files
 from asyncpipe.storage.urls import redact
+
+
+def hidden_urls(ctx: Context) -> set[str]:
+    """The hidden files of an epoch that release 0.1.0 began. Its cursors, shuffles and shards count
+    them, so it is finished with them, and later epochs leave them out."""
+    return ctx.once("hidden files", set)
 
 
 class FileReader(Protocol):

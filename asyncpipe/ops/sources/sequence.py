@@ -8,8 +8,7 @@ from asyncpipe.engine.items import T, locate
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Runs, Traits
 from asyncpipe.ops.indexed import Index, Indexed
-from asyncpipe.ops.sources.dataset_lists import DatasetCheck
-from asyncpipe.ops.sources.lists import ListCheck
+from asyncpipe.ops.sources.lists import DatasetCheck, ListCheck
 from asyncpipe.ops.sources.tables import Rows
 
 

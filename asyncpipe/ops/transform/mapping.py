@@ -27,7 +27,6 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
-from asyncpipe.engine.mapping.budgeted import BudgetedExecutor
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
@@ -40,14 +39,15 @@ from asyncpipe.engine.mapping.steps import (
     is_async,
 )
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
-from asyncpipe.engine.mapping.unordered import Unordered
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.mapping.wrappers import (
+    BudgetedExecutor,
     GroupedExecutor,
     RetryingExecutor,
     in_groups,
     ungrouped,
 )
+from asyncpipe.engine.replay import Unordered
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage

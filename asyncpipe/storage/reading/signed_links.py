@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import IO
 
-from asyncpipe.engine.census import host_of
 from asyncpipe.engine.mix_budget import max_idle_files
+from asyncpipe.engine.outages import host_of
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import CHUNK_BYTES, Chunks
 from asyncpipe.storage.faults import is_transient

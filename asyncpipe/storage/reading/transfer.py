@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from asyncpipe.engine.census import host_of
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
-from asyncpipe.engine.outages import WatchedRead
+from asyncpipe.engine.outages import WatchedRead, host_of
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error, StateError
 from asyncpipe.storage import faults

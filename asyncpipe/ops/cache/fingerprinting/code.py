@@ -3,16 +3,31 @@
 import importlib
 import importlib.util
 import os
+import queue
 import sys
+from abc import ABCMeta
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from functools import cached_property
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, TypeGuard
 
 from asyncpipe.engine.fields import members_of
-from asyncpipe.ops.cache.fingerprinting.bytecode import CodeSummary, Import, Use, summarize
+from asyncpipe.ops.cache.fingerprinting.bytecode import Access, CodeSummary, Import, Use, summarize
 from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of
-from asyncpipe.ops.cache.fingerprinting.members import ABSENT, is_own_function, member, only_appends
-from asyncpipe.ops.cache.fingerprinting.parts import HashInput, HashInputs, OpaqueError, WalkNotes
+from asyncpipe.ops.cache.fingerprinting.parts import (
+    SCALARS,
+    HashInput,
+    HashInputs,
+    OpaqueError,
+    WalkNotes,
+)
+
+_ABSENT: Any = object()
+
+_COLLECTIONS = (list, set, dict, deque, Counter, defaultdict, queue.Queue, queue.SimpleQueue)
+_ADDING = ("append", "appendleft", "extend", "add", "update", "put", "put_nowait")
+_TORCH_MEMBERS = ("_modules", "_parameters", "_buffers")
 
 
 def of_function(fn: FunctionType, notes: WalkNotes) -> HashInputs:
@@ -84,8 +99,8 @@ def _used(name: str, root: Any, holder: Any, uses: list[Use], notes: WalkNotes) 
         keys: list[Hashable] = [name]
         writes = use.writes
         for access in use.path:
-            if (found := member(value, access)) is ABSENT:
-                writes = only_appends(value, access)
+            if (found := _member(value, access)) is _ABSENT:
+                writes = _only_appends(value, access)
                 break
             owner, value = value, found
             keys.append(access.key)
@@ -128,7 +143,7 @@ def of_method(method: MethodType, notes: WalkNotes) -> HashInputs:
     """For the user's method, the attributes that it uses. For any other, its whole object."""
     fn, owner = method.__func__, method.__self__
     yield HashInput("", fn)
-    summary = summarize(fn.__code__) if is_own_function(fn) and fn.__code__.co_argcount else None
+    summary = summarize(fn.__code__) if _is_own_function(fn) and fn.__code__.co_argcount else None
     if summary is not None and "super" not in summary.names:
         name = fn.__code__.co_varnames[0]
         yield from _used(name, owner, owner, summary.variables.get(name, []), notes)
@@ -163,3 +178,55 @@ def of_module(module: ModuleType) -> HashInputs:
 
 def _is_special(name: str) -> bool:
     return (name.startswith("__") and name.endswith("__")) or name == "_abc_impl"
+
+
+def _is_own_function(value: Any) -> TypeGuard[FunctionType]:
+    return type(value) is FunctionType and library_of(value.__globals__.get("__name__")) is None
+
+
+def _only_appends(value: Any, access: Access) -> bool:
+    """Whether this is a method such as a list's `append`, which writes and returns nothing."""
+    return type(value) in _COLLECTIONS and not access.is_item and access.key in _ADDING
+
+
+def _member(value: Any, access: Access) -> Any:
+    """Looks up an attribute or a key without running the user's code, so a property is given as a
+    method. `_ABSENT` if the whole value must be hashed."""
+    kind, key = type(value), access.key
+    if access.is_item:
+        is_plain = kind in (dict, OrderedDict) and type(key) in SCALARS
+        return value.get(key, _ABSENT) if is_plain else _ABSENT
+    own = members_of(value)
+    if issubclass(kind, ModuleType):
+        return _ABSENT if library_of(own.get("__name__")) else own.get(key, _ABSENT)
+    if issubclass(kind, type):
+        is_plain = kind in (type, ABCMeta) and library_of(value.__module__) is None
+        return _bound(_in_class(value, key), None, value) if is_plain else _ABSENT
+    if type(_in_class(kind, "__getattribute__")) is FunctionType:
+        return _ABSENT
+    shared = _in_class(kind, key)
+    if type(shared) is MemberDescriptorType:
+        return getattr(value, key, _ABSENT)
+    if not hasattr(type(shared), "__set__"):
+        for members in (own, *(own[n] for n in _TORCH_MEMBERS if type(own.get(n)) is dict)):
+            if key in members:
+                return members[key]
+    return _bound(shared, value, kind)
+
+
+def _in_class(kind: type, name: str) -> Any:
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), _ABSENT)
+
+
+def _bound(found: Any, instance: Any, kind: type) -> Any:
+    if type(found) is staticmethod:
+        return found.__func__
+    if type(found) is classmethod:
+        found, instance = found.__func__, kind
+    elif type(found) in (property, cached_property):
+        found = found.fget if type(found) is property else found.func
+    elif not hasattr(type(found), "__get__"):
+        return found
+    if not _is_own_function(found):
+        return _ABSENT
+    return found if instance is None else MethodType(found, instance)
