@@ -58,7 +58,7 @@ from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
 from asyncpipe.ops.summary import FieldStats, Summary, field_stats
 from asyncpipe.ops.transform.apply import Apply
-from asyncpipe.ops.transform.checks import Expect, ExpectStage, selected
+from asyncpipe.ops.transform.checks import Expect, selected
 from asyncpipe.ops.transform.expand import Flatten, Unbatch, children_of
 from asyncpipe.ops.transform.join import Join, JoinTable
 from asyncpipe.ops.transform.map_each import within_batch
@@ -527,7 +527,7 @@ class Pipeline(Generic[T_co]):
         For example `{"image": (np.uint8, (None, None, 3)), "label": int}`.
         """
         arguments.error_policy(on_error)
-        stage = ExpectStage(self._stage, Expect(spec), on_error=on_error, label="expect")
+        stage = Map[T_co](self._stage, Expect(spec), on_error=on_error, label="expect", checks=True)
         return self._then(stage, "expect")
 
     def join(

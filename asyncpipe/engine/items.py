@@ -47,6 +47,13 @@ def child(origin: Origin, number: int) -> Origin:
     return ("", "", *identity(origin), number) if is_batch(origin) else (*origin, number)
 
 
+def origins_within(origin: Origin, count: int) -> Origin:
+    """For the members of a list: their own origins if it is still their batch, or else new ones."""
+    if is_batch(origin) and len(origin) == count:
+        return origin
+    return tuple(child(origin, number) for number in range(count))
+
+
 def in_any_input(origin: Origin) -> Origin:
     """Without its source's number, for a seed that must not change when pipelines are combined."""
     return ("", "", 0, *identity(origin)[1:])

@@ -120,6 +120,10 @@ class Stage(_Frozen, Operator[T]):
         """Whether each rank gets other items from it."""
         return any(stage.traits.divides for stage in self.chain())
 
+    @property
+    def has_batches(self) -> bool:
+        return any(stage.traits.batches for stage in self.chain())
+
     # How many items
 
     @property

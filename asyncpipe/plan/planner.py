@@ -11,7 +11,7 @@ from asyncpipe.engine.traits import Flow, Order, Resume
 from asyncpipe.ops.combine.pairing import with_pairing
 from asyncpipe.ops.indexed import with_views_raised
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.readers.decode import with_decode_checks
+from asyncpipe.ops.readers.decode import with_decode_check
 from asyncpipe.ops.stamp import with_stamps
 
 _OUTPUT_BATCHES = 4
@@ -21,13 +21,14 @@ _OUTPUT_SAMPLE_BYTES = 64 << 20
 
 def plan(stage: Stage[T], debug: bool = False) -> Prefetch[T]:
     """The stages to run, ending in the queue that the consumer reads."""
-    stage = with_decode_checks(with_views_raised(with_stamps(with_pairing(stage))))
+    stage = with_views_raised(with_stamps(_from_the_top(stage, with_pairing)))
+    stage = _from_the_top(stage, with_decode_check)
     if debug:
         return Prefetch(_from_the_top(stage, methodcaller("for_debugging")), 1, None, name=OUTPUT)
     stage = _from_the_top(stage, methodcaller("with_fusion"))
     if isinstance(stage, Prefetch):
         return stage
-    if _has_batches(stage):
+    if stage.has_batches:
         return Prefetch(stage, _OUTPUT_BATCHES, None, name=OUTPUT)
     return Prefetch(stage, _OUTPUT_SAMPLES, _OUTPUT_SAMPLE_BYTES, name=OUTPUT)
 
@@ -58,19 +59,15 @@ def keeps_state_in_a_drain(last: Stage[Any], counts_steps: bool) -> bool:
 
     It isn't if a stage takes that for the real end, or counts the short batch that it causes.
     """
-    if counts_steps and _has_batches(last):
+    if counts_steps and last.has_batches:
         return False
     for stage in last.chain():
         traits = stage.traits
-        counts = traits.flow in (Flow.SLICE, Flow.ZIP) and not stage.indexed and _has_batches(stage)
+        counts = traits.flow in (Flow.SLICE, Flow.ZIP) and not stage.indexed and stage.has_batches
         blends = traits.order is Order.VARIES and not stage.indexed  # It goes on with what is left.
         if traits.resume is Resume.BUFFERS or counts or blends:
             return False
     return True
-
-
-def _has_batches(last: Stage[Any]) -> bool:
-    return any(stage.traits.batches for stage in last.chain())
 
 
 def _from_the_top(stage: Stage[T], change: Callable[[Stage[Any]], Stage[Any]]) -> Stage[T]:

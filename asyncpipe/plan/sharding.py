@@ -51,7 +51,7 @@ def _placed(stage: Stage[T]) -> Stage[T]:
         return stage
     if traits.flow is Flow.UNKNOWN and not stage.divided:
         return Shard(stage)
-    further_up = [any(map(_fixes_the_shard, part.chain())) for part in stage.inputs]
+    further_up = [part.divided or part.has_batches for part in stage.inputs]
     if not any(further_up):
         return stage.on_inputs(_moved_up) if traits.batches else _moved_up(stage)
     pairs = traits.flow is Flow.ZIP and not all(part.divided for part in stage.inputs)
@@ -60,10 +60,6 @@ def _placed(stage: Stage[T]) -> Stage[T]:
     if stage.divided:
         return Shard(stage, problem=f"each input of '{stage.name}' needs a shard(), or else none")
     return _moved_up(stage)
-
-
-def _fixes_the_shard(stage: Stage[Any]) -> bool:
-    return stage.traits.divides or stage.traits.batches
 
 
 def _moved_up(stage: Stage[T]) -> Stage[T]:

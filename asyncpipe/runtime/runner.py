@@ -14,7 +14,6 @@ from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.distributed.shares import Shares
 from asyncpipe.distributed.uneven import lengths
 from asyncpipe.engine import machine
-from asyncpipe.engine.claims import release
 from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.drain import Drain
@@ -22,6 +21,7 @@ from asyncpipe.engine.items import Item, Origin
 from asyncpipe.engine.skips import Skipper
 from asyncpipe.engine.stage import OUTPUT, LengthQuery, Stage
 from asyncpipe.engine.stats import StageCounters, Stats
+from asyncpipe.engine.tracking import release
 from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
 from asyncpipe.ops.order.prefetch import Prefetch

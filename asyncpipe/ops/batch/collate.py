@@ -93,11 +93,10 @@ def is_collated(stage: Stage[Any]) -> bool:
     return stage.traits.keeps_values and all(map(is_collated, stage.inputs))
 
 
-def checked_pad(pad: Any) -> Pad:
+def checked_pad(pad: Pad) -> Pad:
     for value in pad.values() if isinstance(pad, Mapping) else () if pad is None else (pad,):
         if isinstance(value, Mapping):
             checked_pad(value)
         elif not arguments.is_number(value):
             raise TypeError(f"pad must be a number, or a dict of them by field, not {pad!r}.")
-    checked: Pad = pad
-    return checked
+    return pad

@@ -1,29 +1,36 @@
-"""A pipeline's output, kept on disk."""
+"""A pipeline's output, kept on disk with the versions of the files that it came from."""
 
+import asyncio
 import logging
 import os
 import warnings
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
-from typing import Any, TypeAlias
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any, TypeAlias, cast
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Item, Items, T, gather, locate, marked
 from asyncpipe.engine.replay import Replay
-from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.engine.stage import LengthQuery, Probe, Stage
+from asyncpipe.engine.traits import FileUse
 from asyncpipe.errors import StorageError
 from asyncpipe.ops.cache.base import CacheSettings, skipped_above, variant
-from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, damaged, read_frame
+from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, Manifest, damaged, read_frame
+from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
-from asyncpipe.ops.cache.reads import manifest_of, recording_reads
 from asyncpipe.storage.drafts import LockedDraft
+from asyncpipe.ops.sources.files import FileReader
+from asyncpipe.storage.file import File, Storage, as_file
+from asyncpipe.storage.urls import is_local
 
 Frames: TypeAlias = AsyncGenerator[list[Any], None]
 
 _FRAME_ITEMS = 64
 
 logger = logging.getLogger("asyncpipe")
+_BATCHES_AT_ONCE = 4
 
 
 class CacheStage(CacheSettings[T]):
@@ -79,7 +86,7 @@ class CacheStage(CacheSettings[T]):
             yield frame
 
     async def _read(self, ctx: Context, entry: CacheEntry) -> Frames:
-        manifest_of(self, ctx).update(entry.manifest or {})
+        _manifest_of(self, ctx).update(entry.manifest or {})
         if entry.skipped:
             ctx.stats[self.name].skipped += entry.skipped
             message = "%d samples were skipped when %s was made. Delete it to try them again."
@@ -96,7 +103,7 @@ class CacheStage(CacheSettings[T]):
         writer, before = FrameWriter(self.name), skipped_above(self, ctx)
         async with (
             _OptionalDraft(ctx.threads, lookup.lock_path) as draft,
-            recording_reads(self.upstream, ctx, lookup.versions) as (upstream, wait_for_versions),
+            _recording_reads(self.upstream, ctx, lookup.versions) as (upstream, wait_for_versions),
             aclosing(upstream.open(ctx.as_epoch_0(), None)) as items,
         ):
             ended = False
@@ -113,7 +120,7 @@ class CacheStage(CacheSettings[T]):
                     await wait_for_versions()
                 lookup.require_versions()
                 if ended and (entry := await lookup.finish(skipped_above(self, ctx) - before)):
-                    manifest_of(self, ctx).update(entry.manifest or {})
+                    _manifest_of(self, ctx).update(entry.manifest or {})
                     await draft.write(writer.finish, entry, lookup.is_stale(entry))
                     if await ctx.threads.run(os.path.exists, entry.path):
                         known.append(entry)
@@ -142,3 +149,73 @@ class _OptionalDraft(LockedDraft):
         folder = os.path.dirname(self.path)
         message = f"{folder} can't be written ({error.strerror}), so this pass is not cached."
         warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _manifest_of(cache: Stage[Any], ctx: Context) -> Manifest:
+    """The files that this cache's entry depends on. A cache below it depends on them too."""
+    return ctx.once(("files of", cache.name), dict)
+
+
+@asynccontextmanager
+async def _recording_reads(
+    last: Stage[T], ctx: Context, versions: FileVersions
+) -> AsyncIterator[tuple[Stage[T], Callable[[], Awaitable[None]]]]:
+    """Records the versions of files that are read and that no listing covers. Gives the stages
+    with a probe above each reader, and a function to await at their end."""
+    files: asyncio.Queue[File] = asyncio.Queue()
+
+    async def look_up() -> None:
+        while True:
+            batch = [await files.get()]
+            waiting = min(files.qsize(), 16 * CONCURRENT_LOOKUPS)
+            batch += (files.get_nowait() for _ in range(waiting))
+            await versions.add(batch)
+            for _ in batch:
+                files.task_done()
+
+    async def wait_for_versions() -> None:
+        await files.join()
+        for stage in last.chain():
+            for key, version in _manifest_of(stage, ctx).items():
+                versions.found.setdefault(key, version)
+
+    def with_probes(stage: Stage[Any]) -> Stage[Any]:
+        if isinstance(stage, CacheSettings):  # An earlier cache records its own.
+            return stage
+        stage = stage.on_inputs(with_probes)
+        if not stage.traits.files & ~FileUse.GIVES or _is_listed(stage.inputs[0]):
+            return stage
+        reader = cast(FileReader, stage)
+        fields = reader.field, reader.storage, files.put_nowait
+        return stage.on_inputs(lambda above: _ReportFiles.below(above, *fields))
+
+    with ctx.background() as scope:
+        for _ in range(_BATCHES_AT_ONCE):
+            scope.spawn(look_up)
+        yield with_probes(last) if versions.enabled else last, wait_for_versions
+
+
+def _is_listed(stage: Stage[Any]) -> bool:
+    """Whether its items are files whose versions a listing or an earlier probe has covered."""
+    traits = stage.traits
+    if FileUse.GIVES in traits.files:
+        return True
+    return traits.keeps_values and all(map(_is_listed, stage.inputs))
+
+
+class _ReportFiles(Probe[T]):
+    field: Field | None
+    storage: Storage | None
+    report: Callable[[File], None]
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        async for item in ctx.input(cursor):
+            with suppress(LookupError, AttributeError, TypeError):  # The reader will raise it.
+                self.report(self._file(item[0]))
+            yield item
+
+    def _file(self, value: Any) -> File:
+        value = value if self.field is None else get_field(value, self.field)
+        if not isinstance(value, File) and is_local(path := os.fspath(value)):
+            return File(path)  # A relative path names another file in another directory.
+        return as_file(value, self.storage)

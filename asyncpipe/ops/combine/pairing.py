@@ -15,7 +15,6 @@ from dataclasses import replace
 from itertools import combinations, takewhile
 from typing import Any
 
-from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips
 from asyncpipe.ops.combine import zip_probes as probes
@@ -30,12 +29,8 @@ from asyncpipe.ops.transform.expand import Flatten
 from asyncpipe.ops.transform.mapping import Map
 
 
-def with_pairing(stage: Stage[T]) -> Stage[T]:
-    stage = stage.on_inputs(with_pairing)
-    if isinstance(stage, Zip) and stage.paired:
-        paired: Stage[Any] = _Pairing(stage).rewritten()
-        return paired
-    return stage
+def with_pairing(stage: Stage[Any]) -> Stage[Any]:
+    return _Pairing(stage).rewritten() if isinstance(stage, Zip) and stage.paired else stage
 
 
 def require_pairable(parts: tuple[Stage[Any], ...]) -> None:

@@ -84,8 +84,7 @@ def _gives_a_subset(stage: Stage[Any]) -> bool:
     return traits.flow in (Flow.SLICE, Flow.SPLIT) and not traits.maps
 
 
-def with_decode_checks(stage: Stage[T]) -> Stage[T]:
-    stage = stage.on_inputs(with_decode_checks)
+def with_decode_check(stage: Stage[T]) -> Stage[T]:
     if not (isinstance(stage, Map) and isinstance(stage.fn, Decode) and stage.fn.wanted):
         return stage
     check: Stage[Any] = DecodeCheck.below(stage.upstream, stage.fn, stage.name)

@@ -90,8 +90,8 @@ class Interleave(UnaryStage[T]):
         stats = ctx.stats[self.name]
         skipper = Skipper(ctx, [self], self.on_error, shards=True)
         with ctx.background() as scope:
-            opener = _Opener(self, ctx, scope, saved, {s[0]: s[2] for s in slots if s})
-            files = await opener.reopened(slots)
+            opener = _Opener(self, ctx, scope, saved, saved_slots)
+            files = await opener.reopened()
             files_window = None  # Computed again only when the set of open files changes.
             empty_slots, pacer, skip_again = 0, ctx.pacer, ctx.skip_again
             while empty_slots < self.width:
@@ -209,18 +209,14 @@ class _Opener:
     """Starts reading each file a few files before a slot needs it."""
 
     def __init__(
-        self,
-        stage: Interleave[Any],
-        ctx: Context,
-        scope: Scope,
-        saved: Cursor,
-        bookmarks: dict[int, Bookmark],
+        self, stage: Interleave[Any], ctx: Context, scope: Scope, saved: Cursor, slots: Cursor
     ) -> None:
         self._stage = stage
         self._ctx = ctx
         self._scope = scope
         self._inputs = WindowReader(stage, ctx, saved)
-        self._bookmarks = bookmarks
+        self._slots = slots
+        self._bookmarks: dict[int, Bookmark] = {slot[0]: slot[2] for slot in slots if slot}
         self._latest: Point | None = None  # After the last file taken, if one has been.
         ahead = ctx.scaled(stage.open_files - stage.width)
         self._files = stage.width + ahead
@@ -229,10 +225,10 @@ class _Opener:
         self._opened: Queue[_ActiveFile] = Queue(ahead, sys.maxsize, StageCounters())
         scope.spawn(self._opened.fill_and_end, self._open_each())
 
-    async def reopened(self, slots: list[Any]) -> list[_ActiveFile | None]:
+    async def reopened(self) -> list[_ActiveFile | None]:
         files = {number: await self.next() for number in sorted(self._bookmarks)}
         self._latest = None
-        return [None if slot is None else files[slot[0]] for slot in slots]
+        return [None if slot is None else files[slot[0]] for slot in self._slots]
 
     async def next(self) -> _ActiveFile | None:
         await self._opened.wait()

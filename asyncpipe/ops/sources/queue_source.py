@@ -7,11 +7,11 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from asyncpipe.engine.claims import Claim, InFlightCount
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.tracking import Claim, InFlightCount
 from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import Error, UsageError
 

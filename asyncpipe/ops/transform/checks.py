@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from types import UnionType
@@ -11,8 +11,6 @@ from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin
 import numpy as np
 
 from asyncpipe.engine.fields import Field, get_field
-from asyncpipe.engine.traits import Traits
-from asyncpipe.ops.transform.mapping import Map
 
 _Later: TypeAlias = tuple[Awaitable[Any], Callable[[], Exception]]  # An async test, and its error.
 
@@ -113,9 +111,3 @@ def _dtype_name(spec: Any) -> str | None:
     if is_scalar_type or is_a_name or isinstance(spec, np.dtype):
         return str(np.dtype(spec).name)
     return None
-
-
-class ExpectStage(Map[Any]):
-    @property
-    def traits(self) -> Traits:
-        return replace(super().traits, keeps_values=not self.fused)

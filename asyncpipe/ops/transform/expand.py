@@ -27,8 +27,8 @@ from asyncpipe.engine.items import (
     child,
     identity,
     in_any_input,
-    is_batch,
     locate,
+    origins_within,
     stamped,
     version_of,
 )
@@ -153,9 +153,8 @@ class Unbatch(Expand):
         self, ctx: Context, value: Any, origin: Origin, skipper: Skipper
     ) -> AsyncGenerator[Any, None]:
         samples = _rows(value, self.collated)
-        own = is_batch(origin) and len(origin) == len(samples)
-        for number, sample in enumerate(samples):
-            yield sample, origin[number] if own else child(origin, number)
+        for pair in zip(samples, origins_within(origin, len(samples)), strict=True):
+            yield pair
 
 
 def _is_fields(collated: Any) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from asyncpipe.engine.fields import Field, get_field, with_field
-from asyncpipe.engine.items import child, is_batch
+from asyncpipe.engine.items import origins_within
 from asyncpipe.engine.mapping.steps import Failure, awaited, is_async
 from asyncpipe.engine.randomness import current_call
 
@@ -30,10 +30,7 @@ class _Each:
                 f"map_each() takes lists, not {type(batch).__name__}; put batch() first"
             )
         key, number, origin, _ = current_call.get()
-        own = is_batch(origin) and len(origin) == len(batch)
-        calls: list[Any] = [
-            [key, number, origin[n] if own else child(origin, n), None] for n in range(len(batch))
-        ]
+        calls: list[Any] = [[key, number, own, None] for own in origins_within(origin, len(batch))]
         results = []
         for sample, call in zip(batch, calls, strict=True):
             token = current_call.set(call)

@@ -22,7 +22,6 @@ from asyncpipe.bridge.shipping.global_settings import with_callers_settings
 from asyncpipe.bridge.shipping.packing import remote_job
 from asyncpipe.bridge.worker.deadline import WithDeadline
 from asyncpipe.engine import machine
-from asyncpipe.engine.claims import release
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
@@ -30,14 +29,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
-from asyncpipe.engine.mapping.steps import (
-    Dropped,
-    Failure,
-    Job,
-    Pending,
-    Step,
-    is_async,
-)
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Pending, Step, is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.mapping.wrappers import (
@@ -51,6 +43,7 @@ from asyncpipe.engine.replay import Unordered
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage
+from asyncpipe.engine.tracking import release
 from asyncpipe.engine.traits import FileUse, Flow, Order, Resume, Runs, Skips, Traits
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
@@ -79,6 +72,7 @@ class Map(UnaryStage[T]):
     must_await: bool = _tuning(False)  # It has a timeout that only an awaitable result can obey.
     rate: float | None = _tuning(None)
     label: str | None = None  # The signature's name for a method that is built on this stage.
+    checks: bool = False  # Whether its function only checks each item, and returns it.
     # The planner sets the rest.
     fused: tuple["Map[Any]", ...] = _tuning(())  # Earlier stages that run in the same task.
     batched: bool = _tuning(False)  # Whether those run on each sample of this stage's batch.
@@ -106,7 +100,7 @@ class Map(UnaryStage[T]):
             runs=self._runs,
             skips=Skips.NEVER if self.on_error == "raise" else Skips.ON_ERROR,
             files=self.file_use,
-            keeps_values=all(filters),
+            keeps_values=self.checks or all(filters),
             by_value=any(filters),
             looks_ahead=self._looks_ahead,
         )
