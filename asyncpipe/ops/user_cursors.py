@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.engine.claims import Claim
 from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.replay import Point
+from asyncpipe.engine.tracking import Claim
 
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 

@@ -20,8 +20,8 @@ from asyncpipe.ops.cache.base import CacheSettings, skipped_above, variant
 from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, Manifest, damaged, read_frame
 from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
-from asyncpipe.storage.drafts import LockedDraft
 from asyncpipe.ops.sources.files import FileReader
+from asyncpipe.storage.drafts import LockedDraft
 from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local
 
