@@ -21,8 +21,8 @@ class LightningAdapter:
         self._runner = runner
         self._epochs = runner.epochs
         self._read_ahead: ReadAhead | None = None
-        self._pass: Position | None = None  # The position that the pass being read updates.
-        self._after_pass: Position | None = None  # Where that pass's end has moved the dataset.
+        # The position that the pass being read updates, or the one that its end has moved to.
+        self._position: Position | None = None
         self._before_fetch: Position | None = None
         self._gate: Gate | None = None
         self._gates_fetcher: Callable[[], Any] = lambda: None
@@ -35,15 +35,14 @@ class LightningAdapter:
 
     def watch_pass(self) -> None:
         """Call this once a pass has its position, unless it runs in a DataLoader's worker."""
-        self._read_ahead, self._before_fetch = ReadAhead.find(), None
-        self._pass, self._after_pass = self._epochs.position, None
+        self._read_ahead, self._position = ReadAhead.find(), self._epochs.position
 
     def before_item(self) -> None:
         if self._read_ahead is not None and self._read_ahead.is_new_fetch():
             self._before_fetch = replace(self._epochs.position)
 
     def after_epoch(self) -> None:
-        self._after_pass = self._epochs.position
+        self._position = self._epochs.position
 
     def before_worker(self) -> None:
         """A worker's state can't leave out a batch that Lightning holds in another process."""
@@ -56,13 +55,11 @@ class LightningAdapter:
 
     def position_of_step(self) -> Position | None:
         """The position before the batch that Lightning has read ahead, if it holds one."""
-        ahead, now = self._read_ahead, self._epochs.position
-        if ahead is not None and now is self._pass and ahead.holds_batch:
-            return self._before_fetch
-        if ahead is None or now is not self._after_pass or not ahead.holds_noted_batch:
+        ahead = self._read_ahead
+        if ahead is None or not ahead.holds_batch or self._epochs.position is not self._position:
             return None
-        # The epoch ended while a DataLoader filled its short last batch, which Lightning holds.
-        # If that is a StatefulDataLoader taking its state, it must not record the end either.
+        # The epoch may have ended while a DataLoader filled the short last batch that is held.
+        # If a StatefulDataLoader is taking its state, it must not record that end either.
         for frame in frames_in("torchdata."):
             (frame.f_locals.get("fetcher_state") or {})["fetcher_ended"] = False
         return self._before_fetch

@@ -50,7 +50,9 @@ class ReadAhead:
 
     def __init__(self, fetcher: Any) -> None:
         self._fetcher = weakref.ref(fetcher)  # It holds the loader's iterator.
-        self._fetched = -1
+        self._noted: tuple[int, int] | None = None  # A batch's index, and its loader's.
+        # The fetcher's own list. If fit() stops mid-epoch, this still shows what was never used.
+        self._held: list[tuple[Any, int, int]] = []
 
     @classmethod
     def find(cls) -> Self | None:
@@ -60,23 +62,17 @@ class ReadAhead:
     def is_new_fetch(self) -> bool:
         """Call this before each batch. If true, note the position: that batch may be held back."""
         fetcher = self._fetcher()
-        if fetcher is None or fetcher.length is not None or fetcher.fetched == self._fetched:
+        loaders = None if fetcher is None else fetcher.combined_loader._iterator
+        if fetcher is None or loaders is None or fetcher.length is not None:
             return False
-        self._fetched = fetcher.fetched
-        return True
+        before, self._held = self._noted, fetcher.batches
+        self._noted = loaders._idx, getattr(loaders, "_iterator_idx", 0)
+        return self._noted != before
 
     @property
     def holds_batch(self) -> bool:
-        """Whether the trainer has yet to see the latest batch. If so, save the noted position."""
-        fetcher = self._fetcher()
-        # If fit() has stopped mid-epoch, the fetcher is gone, and the batch with it.
-        return fetcher is None or bool(fetcher.batches)
-
-    @property
-    def holds_noted_batch(self) -> bool:
-        """For a pass that has ended: whether the batch of the last `is_new_fetch` is still held."""
-        held = self._fetcher()
-        return held is not None and bool(held.batches) and held.fetched == self._fetched + 1
+        """Whether the trainer has yet to see that batch. If so, save the noted position."""
+        return any(each[1:] == self._noted for each in self._held)
 
 
 def _innermost_loop() -> Any:

@@ -25,12 +25,15 @@ class Model(L.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
-def fit(data, checkpoint=None, **options):
+def fit(data, checkpoint=None, then_save=None, **options):
     model = Model()
-    L.Trainer(
+    trainer = L.Trainer(
         accelerator="cpu", max_epochs=2, logger=False, enable_progress_bar=False,
         enable_model_summary=False, enable_checkpointing="callbacks" in options, **options
-    ).fit(model, data, ckpt_path=checkpoint)
+    )
+    trainer.fit(model, data, ckpt_path=checkpoint)
+    if then_save:
+        trainer.save_checkpoint(then_save)
     return model.seen
 
 class Threes:
@@ -53,6 +56,21 @@ for name, make in {
     )
     fit(make(), callbacks=[saving])
     out[name] = [fit(make(), f"{name}/step={step}.ckpt") for step in (1, 2, 3)]
+    for step in (1, 2, 3):
+        data, resumed = make(), make()
+        seen = fit(data, max_steps=step, then_save="stopped.ckpt")
+        resumed.load_state_dict(data.state_dict())
+        out[f"{name} state {step}"] = seen + [n for batch in resumed for n in batch.tolist()]
+        out[f"{name} checkpoint {step}"] = seen + fit(make(), "stopped.ckpt")
+
+# Another loader goes on after ours has ended, so the batch that is read ahead is not ours.
+data, resumed = Threes(), Threes()
+longer = (torch.tensor([-1]) for _ in range(9))
+Model.on_before_batch_transfer = lambda self, pair, _: pair[pair[0] is None]
+fit(L.pytorch.utilities.CombinedLoader([data, longer], "max_size"), max_steps=4)
+del Model.on_before_batch_transfer
+resumed.load_state_dict(data.state_dict())
+out["outlasted"] = resumed.dataset.epoch, [n for batch in resumed for n in batch.tolist()]
 
 dataset, resumed = (UNSIZED.batch(3).collate().to_torch() for _ in range(2))
 out["stopped"] = fit(dataset, max_steps=1)
@@ -76,3 +94,18 @@ def test_a_short_last_batch_that_was_read_ahead_is_not_lost(out, name):
 
 def test_a_state_taken_after_fit_has_stopped_leaves_out_the_batch_read_ahead(out):
     assert out["stopped"] == EPOCH
+
+
+@pytest.mark.parametrize("name", ["wrapped", "stateful"])
+def test_fit_may_stop_just_before_a_short_last_batch(out, name):
+    assert [out[f"{name} state {step}"] for step in (1, 2, 3)] == [EPOCH, EPOCH, EPOCH + EPOCH]
+
+
+@pytest.mark.parametrize("name", ["wrapped", "stateful"])
+def test_lightning_counts_an_epoch_that_max_steps_has_cut_as_finished(out, name):
+    for step in (1, 2, 3):
+        assert out[f"{name} checkpoint {step}"] == EPOCH[: 3 * step] + EPOCH
+
+
+def test_a_short_last_batch_is_not_repeated_when_another_loader_goes_on(out):
+    assert out["outlasted"] == [1, EPOCH]
