@@ -43,13 +43,11 @@ def by_rank(states: list[SavedState]) -> list[SavedState]:
 
 
 def resume(
-    states: SavedState | list[SavedState], rank_info: RankInfo, in_step: bool, last: Stage[Any]
+    states: list[SavedState], rank_info: RankInfo, in_step: bool, last: Stage[Any]
 ) -> SavedState:
     """The state that this rank goes on from. With `in_step`, all must go on from one step."""
-    if isinstance(states, SavedState):
-        if states.rank_info.world_size > 1:
-            return _from_one(states, rank_info, last)
-        states = [states]
+    if len(states) < states[0].rank_info.world_size:
+        return _from_one(states[0], rank_info, last)
     steps = {(state.position.epoch, state.position.delivered) for state in states}
     if len(states) == rank_info.world_size and (len(steps) == 1 or not in_step):
         return states[rank_info.rank]

@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections import Counter
 from contextlib import suppress
-from types import FrameType
+from traceback import walk_stack
 
 from asyncpipe.distributed.channel import StoreConnection
 from asyncpipe.distributed.disagreement import difference
@@ -23,11 +23,7 @@ _made: Counter[int] = Counter()
 
 def name_on_every_rank() -> str:
     """Names a new loader by its call stack, and by how many loaders that stack has made."""
-    calls = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        calls.append((frame.f_code.co_qualname, frame.f_lineno))
-        frame = frame.f_back
+    calls = [(frame.f_code.co_qualname, line) for frame, line in walk_stack(sys._getframe(1))]
     site = zlib.crc32(repr(calls).encode())
     _made[site] += 1
     return f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{site:08x}/{_made[site]}"

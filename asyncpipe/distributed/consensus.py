@@ -13,6 +13,7 @@ from asyncpipe.distributed.channel import (
     store_errors,
 )
 from asyncpipe.distributed.disagreement import difference
+from asyncpipe.distributed.ranks import distributed
 from asyncpipe.errors import RankError
 
 # Seconds to wait for the others in a check of epochs. After that it passes, since one rank may
@@ -92,9 +93,9 @@ class RankConsensus:
         return f"{self.name[0]}/{self.name[1]}/loops/{name}"
 
 
-def count_collectives(dist: Any, group: Any = None) -> int | None:
+def count_collectives(group: Any = None) -> int | None:
     """How many collectives this process has entered, on `group` or on all. None if unknown."""
-    if dist is None:
+    if (dist := distributed()) is None:
         return 0
     groups = list(dist.distributed_c10d._world.pg_map) if group is None else [group]
     try:

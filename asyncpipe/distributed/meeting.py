@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
-from typing import Any, Self
+from typing import Any
 
 from asyncpipe.distributed.channel import LATER_TIMEOUT, Channel, abort, count_ranks, store_errors
 from asyncpipe.distributed.disagreement import SAME_DATASET, difference, require_agreement
@@ -45,8 +45,9 @@ class Meeting:
     """
 
     def __init__(self, channel: Channel, settings: Mapping[str, Any], deferred: bool) -> None:
+        """All ranks must have the same `settings`."""
         self.deferred = deferred
-        self._channel = channel
+        self.channel, channel.wants_more = channel, False
         self._link = channel.link
         self._timeout = channel.timeout or LATER_TIMEOUT
         self._settings = settings
@@ -57,26 +58,18 @@ class Meeting:
         self._arrived = self._ended = self._reporting = False
         self._steps = self._longest = 0
 
-    @classmethod
-    def for_pass(cls, channel: Channel, settings: Mapping[str, Any], deferred: bool) -> Self | None:
-        """None if this pass needs no meeting. All ranks must have the same `settings`."""
-        channel.wants_more = False
-        return (
-            cls(channel, settings, deferred) if channel.every_pass or not channel.meetings else None
-        )
-
     async def wanted(self) -> None:
         """Waits, for a limited time, until the consumer asks for its second item."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_DEFERRAL):
-                await self._channel.asked.wait(lambda: self._channel.wants_more)
+                await self.channel.asked.wait(lambda: self.channel.wants_more)
 
     async def arrive(self, ctx: Context, may_defer: bool) -> bool:
         """Waits for the others, and checks that they run the same plan from the same position.
 
         False means that all ranks have deferred the meeting, and must call this again.
         """
-        channel = self._channel
+        channel = self.channel
         if self._number < 0:
             self._number = next(_numbers[self._link.prefix])
         # One thread, so that this rank's writes reach the store in order.
@@ -89,9 +82,7 @@ class Meeting:
                 await self._defer_unless_all_come(ctx)
             try:
                 digests = await self._gather(ctx, timeout, what)
-                await self._call(
-                    self._append, "here"
-                )  # A line from a dead run never gets this far.
+                await self._call(self._append, "here")  # A dead run's line never gets this far.
                 await self._gather(ctx, timeout, what)
                 self._arrived = True
             except _StaleError:
@@ -107,27 +98,23 @@ class Meeting:
     async def set_out(self, ctx: Context, empty: bool) -> list[bool]:
         """Checks that all ranks have found the same inputs. Returns which have no items."""
         inputs = {f"input {name}": what for name, what in shared_inputs(ctx.memo.found).items()}
-        answers = [
-            line.split() for line in await self._exchange(ctx, f"{empty:d} {_digest(inputs)}")
-        ]
+        lines = await self._exchange(ctx, f"{empty:d} {_digest(inputs)}")
+        answers = [line.split() for line in lines]
         if len({digest for _, digest in answers}) > 1:
             await self._compare(ctx, inputs)
-        if not self._channel.meetings:
-            self._channel.first_meeting = self._number
-        self._channel.meetings += 1
-        self._ended = not self._channel.every_pass  # Then nobody will wait for this rank again.
+        if not self.channel.meetings:
+            self.channel.first_meeting = self._number
+        self.channel.meetings += 1
+        self._ended = not self.channel.every_pass  # Then nobody will wait for this rank again.
         return [flag == "1" for flag, _ in answers]
 
     async def compare_late(self, inputs: list[tuple[str, str]]) -> None:
         """Raises if another rank has found these inputs to differ. It waits for no rank."""
         assert self._thread is not None
-        if new := [each for each in inputs if each not in self._channel.compared]:
-            self._channel.compared.update(new)
+        if new := [each for each in inputs if each not in self.channel.compared]:
+            self.channel.compared.update(new)
             with suppress(RuntimeError):  # The rank that hosts the store may have finished.
                 await self._thread.run(self._compare_with_first, new)
-
-    def hold_every_pass(self) -> None:
-        self._channel.every_pass = True
 
     async def least(self, ctx: Context, count: int) -> int:
         """The smallest of all ranks' counts."""

@@ -87,7 +87,8 @@ class Ranks:
                 connect = partial(_tcp_store, store.host, store.port)
                 return StoreConnection(connect, prefix, member, size)
             if isinstance(store, dist.FileStore):
-                return StoreConnection(partial(_file_store, store.path), prefix, member, size)
+                connect = partial(dist.FileStore, store.path, -1)
+                return StoreConnection(connect, prefix, member, size)
         elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             return StoreConnection(partial(_tcp_store, *address), f"asyncpipe/{size}", member, size)
@@ -120,7 +121,3 @@ def _tcp_store(host: str, port: int) -> Any:
 def _client(host: str, port: int, pid: int) -> Any:
     """`pid` keys the cache: a fork needs a socket of its own."""
     return importlib.import_module("torch.distributed").TCPStore(host, port, is_master=False)
-
-
-def _file_store(path: str) -> Any:
-    return importlib.import_module("torch.distributed").FileStore(path, -1)

@@ -85,22 +85,18 @@ class EvenSteps(UnaryStage[T]):
             donor = self._donor_rank(ctx, empty) if fresh else None
             items = rest if first is None else ctx.closing(prepend(first, rest))
             del first
-            found, known = ctx.memo.found, 0
-            commits, pinned = ctx.memo.commits, 0
+            found, commits, known, pinned = ctx.memo.found, ctx.memo.commits, 0, 0
             # Not `ctx.closing`: it uses the meeting, and so must be closed before that is.
             async with aclosing(self._even(ctx, items, cursor, totals, donor)) as even:
                 if given:  # It went out before the meeting, but must still be counted.
                     await anext(even, None)
                 async for item in even:
                     # Compare what was found since the meeting, as by a later input of a `concat`.
-                    if meeting is not None and len(found) != known:
-                        new, known = dict(islice(found.items(), known, None)), len(found)
-                        await meeting.compare_late(
-                            sorted(new.items() - without_rank_checks(new).items())
-                        )
-                    if meeting is not None and len(commits) != pinned:
-                        pinned = len(commits)
-                        await meeting.compare_late(sorted(commits.items()))
+                    if meeting is not None and (len(found) != known or len(commits) != pinned):
+                        new = dict(islice(found.items(), known, None))
+                        known, pinned = len(found), len(commits)
+                        checks = new.items() - without_rank_checks(new).items()
+                        await meeting.compare_late([*sorted(checks), *sorted(commits.items())])
                     yield item
 
     def _donor_rank(self, ctx: Context, empty: list[bool]) -> int | None:
@@ -147,7 +143,7 @@ class EvenSteps(UnaryStage[T]):
                 'torch.distributed.init_process_group() first, or pass uneven="allow".'
             )
         if found is None and self.meeting is not None:
-            self.meeting.hold_every_pass()
+            self.meeting.channel.every_pass = True
         if found is None or progress.taken is None:
             return found
         left = [max(0, n - k) for n, k in zip(found, progress.taken, strict=True) if k is not None]

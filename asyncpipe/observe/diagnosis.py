@@ -10,11 +10,12 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import StageCounters
 
 # Fractions of the elapsed time. docs/diagnosing.md lists the rules that use them.
-_NEGLIGIBLE_WAIT = 0.1
+NEGLIGIBLE_WAIT = 0.1
 _HOLDS_THE_LOOP = 0.6
 _HOLDS_UP_THE_NEXT = 0.4
 
 _MOST_NAMED = 8
+KEEPS_UP = "The bottleneck is the consumer: the loader keeps up, so tune your own step."
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,6 @@ class Timings:
     waited: float  # By the consumer.
     busy: dict[str, float]  # In each stage's function.
     late: dict[str, float]  # Waiting for each stage, apart from when it lacked input itself.
-
-    @staticmethod
-    def of(stats: Mapping[str, StageCounters], elapsed: float, output: str) -> "Timings":
-        stages = dict(stats)
-        return Timings(
-            elapsed,
-            stats[output].wait_s,
-            {name: stage.busy_s for name, stage in stages.items()},
-            {name: stage.wait_s - stage.excused_wait_s for name, stage in stages.items()},
-        )
 
     def since(self, earlier: "Timings") -> "Timings":
         return Timings(
@@ -49,8 +40,8 @@ def bottleneck(
     plan: Stage[Any], stats: Mapping[str, StageCounters], times: Timings, on_callers_loop: bool
 ) -> tuple[str | None, str]:
     """The stage's name, if there is one, and a sentence that says what to change."""
-    if times.waited < _NEGLIGIBLE_WAIT * times.elapsed:
-        return None, "The bottleneck is the consumer: the loader keeps up, so tune your own step."
+    if times.waited < NEGLIGIBLE_WAIT * times.elapsed:
+        return None, KEEPS_UP
     stages = [stage for stage in plan.chain() if stage.remedy]
     queued = dict.fromkeys(s for s in stages if s.traits.looks_ahead and stats[s.name].queues)
     serial = [stage for stage in stages if stage not in queued]

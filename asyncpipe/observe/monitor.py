@@ -62,8 +62,7 @@ class Monitor:
             path = stem + (f"-{rank_info.rank}" if rank_info.world_size > 1 else "") + extension
             self._trace = trace = resources.get("trace", lambda: Trace(path))
             for stage in plan.chain():
-                steps = stage.steps
-                name = " + ".join(step.name for step in steps)
+                name = " + ".join(step.name for step in stage.steps)
                 self._stats[stage.name].trace = partial(trace.add, name)
 
     def took(self, epoch: int, delivered: int, length: Callable[[], int | None]) -> None:
@@ -111,10 +110,8 @@ class Monitor:
         times = self._times(elapsed)
         stats.elapsed_s, stats.waited_s = elapsed, times.waited
         if self._start_up is None:
-            waited_for = diagnosis.awaited(self._plan, self._stats)
-            stats.advice = (
-                f"No item has come{f' yet from {escaped(waited_for)}' if in_pass else ''}."
-            )
+            waited_for = escaped(diagnosis.awaited(self._plan, self._stats))
+            stats.advice = f"No item has come{f' yet from {waited_for}' if in_pass else ''}."
             return stats
         if self._start_up.elapsed < _MOSTLY_START_UP * elapsed:
             times = times.since(self._start_up)
@@ -130,7 +127,10 @@ class Monitor:
 
     def _times(self, elapsed: float) -> Timings:
         assert self._plan is not None
-        return Timings.of(self._stats, elapsed, self._plan.name)
+        stages = dict(self._stats)  # A copy, since the loop's thread may add to it.
+        busy = {name: each.busy_s for name, each in stages.items()}
+        late = {name: each.wait_s - each.excused_wait_s for name, each in stages.items()}
+        return Timings(elapsed, self._stats[self._plan.name].wait_s, busy, late)
 
     def _longest_quiet_wait(self) -> float:
         return self._warn_after or max(_LONG_WAIT, _TIMES_THE_USUAL * self._usual_wait)

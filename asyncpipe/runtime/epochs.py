@@ -52,7 +52,7 @@ class EpochTracker:
         # init_process_group() may come after load_state_dict(). So the rank is fixed only by the
         # first pass that knows it, and until then a loaded state is kept, to be applied again.
         self._fixed_rank: RankInfo | None = None
-        self._loaded: SavedState | list[SavedState] | None = None
+        self._loaded: list[SavedState] = []
 
     @property
     def epoch(self) -> int:
@@ -71,8 +71,7 @@ class EpochTracker:
     @property
     def is_mid_epoch(self) -> bool:
         """Whether the position, or a loaded state that is still to be applied, is past a start."""
-        loaded = self._loaded if isinstance(self._loaded, list) else filter(None, [self._loaded])
-        return not (self.position.fresh and all(each.position.fresh for each in loaded))
+        return not (self.position.fresh and all(each.position.fresh for each in self._loaded))
 
     @cached_property
     def sharded(self) -> Stage[Any]:
@@ -95,7 +94,7 @@ class EpochTracker:
     def reset(self, seed: int, epoch: int, cause: str) -> None:
         """Go to the start of an epoch, and forget any loaded state."""
         self.move_to(Position(seed, epoch), cause)
-        self._memo.expected, self._loaded = {}, None
+        self._memo.expected, self._loaded = {}, []
 
     def move_to(self, position: Position, cause: str) -> None:
         if (stop := self._stop_pass()) is not None:
@@ -117,7 +116,7 @@ class EpochTracker:
             sharding.require_divisible(self.sharded, rank_info)
             self.position.cursor = self.position.progress or RankProgress.own(rank_info)
         self._fixed_rank = rank_info if self._fixed_rank or self.ranks.known else None
-        self._loaded, self.started = None, True
+        self._loaded, self.started = [], True
         return rank_info
 
     def finish_epoch(self) -> None:
@@ -154,13 +153,12 @@ class EpochTracker:
                     f"The state's data was divided {saved.division}, and is now divided "
                     f"{self.division}. Restore the pipeline's shard()."
                 )
-        loaded = states if isinstance(given, (list, tuple)) else states[0]
         if self._fixed_rank is not None or self.ranks.known:
-            self._resume(loaded, self.rank_info())
+            self._resume(states, self.rank_info())
         else:
             epoch = min(saved.position.epoch for saved in states)
             self.move_to(Position(states[0].position.seed, epoch), "load_state_dict()")
-        self._loaded = loaded if self._fixed_rank is None else None
+        self._loaded = states if self._fixed_rank is None else []
 
     def export(self) -> tuple[Any, ...]:
         """For `restore` in a copy of the loader. Unlike a state, it is never refused."""
@@ -173,11 +171,11 @@ class EpochTracker:
     def _apply_loaded(self) -> RankInfo:
         """Resume the loaded state, if one is kept, as the rank that this process is now."""
         rank_info = self.rank_info()
-        if self._loaded is not None:
+        if self._loaded:
             self._resume(self._loaded, rank_info)
         return rank_info
 
-    def _resume(self, loaded: SavedState | list[SavedState], rank_info: RankInfo) -> None:
-        saved = resuming.resume(loaded, rank_info, self._in_step, self._stage)
+    def _resume(self, states: list[SavedState], rank_info: RankInfo) -> None:
+        saved = resuming.resume(states, rank_info, self._in_step, self._stage)
         self.move_to(replace(saved.position), "load_state_dict()")
         self._memo.expected, self.resumed = dict(saved.inputs), True

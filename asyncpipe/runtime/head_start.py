@@ -2,9 +2,11 @@
 
 The early run has only the pipeline's own stages. The next pass takes it over by reading its queue,
 and adds the stages that must not run early: meeting the other ranks, and copying to a device.
+
+Both epochs use the same threads and workers. A gate before each stage that has those holds back the
+next epoch until all of the current one has passed, so that it never delays the current one.
 """
 
-import asyncio
 import os
 import weakref
 from collections.abc import Callable
@@ -23,28 +25,103 @@ from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.runtime import shutdown
 from asyncpipe.runtime.background_loop import running_loop
-from asyncpipe.runtime.overlap import AlreadyRunning, EpochGates, with_gates
+from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.concurrency.signal import Signal
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.stage import Probe, UnaryStage
+from asyncpipe.engine.traits import Resume, Runs
+from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime.run import Run
 
 # A pass, the run that it took over and the next epoch's may all hold items at once.
 RUNS_AT_ONCE = 3
 
 
-class _StartConditions(NamedTuple):
-    """A pass takes over an early run only if these are the same for both."""
+class EpochGates:
+    """Which gates one epoch has passed completely, with a link to the epoch before it."""
 
-    seed: int
-    epoch: int
-    rank_info: RankInfo
-    expected: dict[str, str]
-    loop: asyncio.AbstractEventLoop | None  # None for the loader's background loop.
-    pid: int
+    def __init__(self, before: "EpochGates | None" = None) -> None:
+        self.finished: set[str] = set()
+        self._before = before
+        self._changed: Signal = Signal() if before is None else before._changed
+
+    def finish(self, gate: str) -> None:
+        self.finished.add(gate)
+        self._changed.notify()
+
+    def open_all(self) -> None:
+        """Open all gates: the epoch before is over, even if it was left part way."""
+        self._before = None
+        self._changed.notify()
+
+    def is_behind(self, gate: str) -> bool:
+        return (before := self._before) is not None and gate not in before.finished
+
+    async def wait_for_turn(self, gate: str) -> None:
+        await self._changed.wait(lambda: not self.is_behind(gate))
+
+
+class EpochGate(Probe[T]):
+    """Lets items pass once all those of the epoch before have passed."""
+
+    gates: EpochGates
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        async for item in ctx.input(cursor):
+            if self.gates.is_behind(self.name):
+                await self.gates.wait_for_turn(self.name)
+            yield item
+        self.gates.finish(self.name)
+
+
+class AlreadyRunning(Probe[T]):
+    """Reads the queue that an early run of its upstream is filling.
+
+    If it is opened a second time, to pad a short rank, it runs its upstream afresh.
+    """
+
+    unread: list[Queue[T]]
+
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        return self.unread.pop().items() if self.unread else ctx.input(cursor)
+
+
+def _with_gates(stage: Stage[T], gates: EpochGates) -> Stage[T]:
+    """Adds a gate above the last stages that two epochs can run at once, and above each map there.
+
+    The stages further up don't overlap: the next epoch starts only once the first gate is passed.
+    """
+
+    def gate(upstream: Stage[Any]) -> Stage[Any]:
+        if isinstance(upstream, EpochGate):
+            return upstream
+        return EpochGate(upstream, gates, name=f"end of {upstream.name}")
+
+    if not (isinstance(stage, UnaryStage) and _can_be_shared(stage)):
+        return gate(stage)
+    upstream = _with_gates(stage.upstream, gates)
+    return replace(stage, upstream=gate(upstream) if stage.traits.maps else upstream)
+
+
+def _can_be_shared(stage: UnaryStage[Any]) -> bool:
+    """Whether two epochs can run it at once without breaking a limit that the user has set.
+
+    They share threads and workers, but each would get its own `concurrency` of async calls.
+    """
+    if isinstance(stage, Map):
+        on_loop = stage.executor == "inline" and bool(stage.traits.looks_ahead or stage.concurrency)
+        return stage.simply_called and not on_loop
+    traits = stage.traits
+    passes_on = traits.keeps_values and (traits.one_to_one or traits.resume is Resume.BUFFERS)
+    return traits.runs is Runs.NOTHING and (passes_on or traits.batches)
 
 
 class _EarlyRun(NamedTuple):
-    conditions: _StartConditions
     run: Run[Any]
     gates: EpochGates
+    expected: dict[str, str]  # `Memo.expected`, when it began.
+    pid: int
     give_up: "weakref.finalize[Any, Any]"
 
 
@@ -77,19 +154,16 @@ class HeadStart:
         # A copy, so that what the early run finds in its sources stays out of this epoch's states.
         memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
         settings = replace(now, epoch=now.epoch + 1, memo=memo, drain=Drain())
-        loop = ending.loop if now.on_callers_loop else None
-        conditions = _StartConditions(
-            now.seed, settings.epoch, now.rank_info, dict(memo.expected), loop, os.getpid()
-        )
-        stages = with_gates(plan.upstream, gates)
+        stages = _with_gates(plan.upstream, gates)
         # A short queue, since the pass that takes it over adds one of the usual size.
         output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(
             now.stage_memory, StageCounters()
         )
         run = Run(settings, lambda ctx: stages.open(ctx, None), output)
+        expected, pid = dict(memo.expected), os.getpid()
         start(run)
-        give_up = weakref.finalize(self, _give_up, weakref.ref(run), conditions.pid)
-        self._early = _EarlyRun(conditions, run, gates, give_up)
+        give_up = weakref.finalize(self, _give_up, weakref.ref(run), pid)
+        self._early = _EarlyRun(run, gates, expected, pid, give_up)
 
     def give_up(self) -> None:
         early, self._early = self._early, None
@@ -103,17 +177,16 @@ class HeadStart:
         early, self._early, self._feeder, self._gates = self._early, None, None, EpochGates()
         if early is None:
             return None
-        loop = None if blocking else running_loop()
-        conditions = _StartConditions(
-            position.seed, position.epoch, rank_info, expected, loop, os.getpid()
+        run, then = early.run, early.run.settings
+        fits = (
+            (position.seed, position.epoch, position.format) == (then.seed, then.epoch, then.format)
+            and (rank_info, expected, os.getpid()) == (then.rank_info, early.expected, early.pid)
+            and position.cursor in (None, RankProgress.own(rank_info))
+            and blocking != then.on_callers_loop
+            and (blocking or run.loop is running_loop())
         )
-        fits = conditions == early.conditions and position.cursor in (
-            None,
-            RankProgress.own(rank_info),
-        )
-        fits = fits and position.format == STATE_FORMAT
-        if fits and not (early.run.failed or early.run.halted) and early.give_up.detach():
-            self._feeder, self._gates = early.run, early.gates
+        if fits and not (run.failed or run.halted) and early.give_up.detach():
+            self._feeder, self._gates = run, early.gates
             early.gates.open_all()
         early.give_up()
         return self._feeder
@@ -121,7 +194,7 @@ class HeadStart:
     def for_pass(self, plan: Prefetch[Any]) -> Prefetch[Any]:
         """The plan of a starting pass. If it took over an early run, it only reads that run."""
         if self._feeder is None:
-            return replace(plan, upstream=with_gates(plan.upstream, self._gates))
+            return replace(plan, upstream=_with_gates(plan.upstream, self._gates))
         name = f"head start of {plan.upstream.name}"
         return replace(
             plan, upstream=AlreadyRunning(plan.upstream, [self._feeder.output], name=name)

@@ -24,7 +24,7 @@ class Loader(Generic[T_co]):
     @property
     def undelivered(self) -> list[Any]:
         """After closing: items taken from a queue that were not delivered and did not fit back."""
-        return self._runner.undelivered
+        return self._runner.queues.undelivered
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A state that was loaded for that epoch still applies."""
@@ -83,7 +83,7 @@ class Loader(Generic[T_co]):
         self.close()
 
     async def __aenter__(self) -> Self:
-        self._runner.keep_connections()
+        self._runner.lifetime.keep_connections()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

@@ -7,6 +7,7 @@ end up in `loader.undelivered` when the loader is closed.
 import asyncio
 import logging
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,9 +31,9 @@ logger = logging.getLogger("asyncpipe")
 
 
 class SourceQueues:
-    """A separate object from the loader, so that the loader's finalizer can hold it."""
+    """Does nothing if the pipeline reads no queue. It closes when `owner` is collected."""
 
-    def __init__(self, last: Stage[Any]) -> None:
+    def __init__(self, last: Stage[Any], owner: object) -> None:
         queues = [stage.queue for stage in queues_in(last)]
         self._kept: dict[asyncio.Queue[Any], deque[Any]] = {queue: deque() for queue in queues}
         splits = (stage.traits.flow is Flow.SPLIT for stage in last.chain())
@@ -48,12 +49,14 @@ class SourceQueues:
         # Whether to put items back even beyond the queue's `maxsize`. That is for a loader whose
         # `undelivered` nobody can read, such as one that a stage has made.
         self.overfill = current_pass.get(None) is not None
-
-    def __bool__(self) -> bool:
-        return bool(self._kept)
+        self.in_use = bool(queues)
+        if queues:
+            weakref.finalize(owner, self.close, overfill=True)
 
     def for_pass(self, plan: Prefetch[Any], blocking: bool) -> Prefetch[Any]:
         """The plan with its queues' items tracked, and each `ahead=` converted to samples."""
+        if not self.in_use:
+            return plan
         self._loop, self._pid = None if blocking else asyncio.get_running_loop(), os.getpid()
         taken_items = {queue: TakenItems(queue, kept) for queue, kept in self._kept.items()}
         self._taken = list(taken_items.values())
@@ -71,15 +74,9 @@ class SourceQueues:
         if taken_items:
             self._on_loop(partial(self._take_back, taken_items))
 
-    def close(self) -> None:
-        self.overfill |= self._loop_is_elsewhere()  # `undelivered` would be filled too late.
-        self._give_up()
-
-    def collect(self) -> None:
-        self.overfill = True
-        self._give_up()
-
-    def _give_up(self) -> None:
+    def close(self, overfill: bool = False) -> None:
+        # On a loop in another thread, `undelivered` would be filled too late.
+        self.overfill |= overfill or self._loop_is_elsewhere()
         self.end_pass()
         self._on_loop(self._hand_over)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import weakref
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -46,8 +45,7 @@ _CANNOT_GO_ON = (
 class Runner:
     """Runs one pass at a time. Dropping it frees its threads, workers and connections.
 
-    The options are those of `Pipeline.loader`, with `uneven` from `to_torch` and the last three
-    from `plain_runner`.
+    The options are those of `Pipeline.loader`, and `uneven` from `to_torch`.
     """
 
     def __init__(
@@ -64,9 +62,6 @@ class Runner:
         trace: str | os.PathLike[str] | None = None,
         head_start: bool = False,
         uneven: str = "allow",
-        hidden: bool = False,
-        warn_of_ranks: bool = False,
-        compared_as: str | None = None,
     ) -> None:
         self.stage = stage
         self.uneven = uneven
@@ -81,22 +76,22 @@ class Runner:
         self.epochs = EpochTracker(stage, ranks, position, self.memo, self._stop, self.in_step)
         # The stages that `stats` shows after the user's own.
         self.added_stages = [planner.plan(stage, self._debug).name]
-        self._warn_of_ranks = warn_of_ranks
-        self._compared_as = compared_as
+        # For a plain loader's first pass. See `plain_runner`.
+        self.warn_of_ranks = False
+        self.compared_as: str | None = None
         self._run: Run[Any] | None = None
         self._run_pid = 0  # A fork inherits the run, but must leave it alone.
         self._drain = Drain()  # The running pass's, or else the next one's.
         self._consumer: asyncio.Task[Any] | None = None
         self._closed = False
         self._lifetime = Lifetime(self)
-        self._queues = SourceQueues(stage) or None
-        if self._queues is not None:
-            self._queues.overfill |= hidden
-            weakref.finalize(self, self._queues.collect)
+        self.queues = SourceQueues(stage, self)
 
     @property
-    def undelivered(self) -> list[Any]:
-        return [] if self._queues is None else self._queues.undelivered
+    def lifetime(self) -> Lifetime:
+        if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
+            self._lifetime = Lifetime(self)
+        return self._lifetime
 
     def stats(self) -> Stats:
         names = dict.fromkeys([*(stage.name for stage in self.stage.chain()), *self.added_stages])
@@ -118,8 +113,8 @@ class Runner:
         hooks.before_start()
         if self._closed:
             raise Error(CLOSED)
-        if self._warn_of_ranks:
-            self._warn_of_ranks = False
+        if self.warn_of_ranks:
+            self.warn_of_ranks = False
             mistakes.warn_if_ranks_repeat_data(self.stage)
         rank_info, position, feeder = self.epochs.begin_pass(), self.epochs.position, None
         if self._head_start is not None:
@@ -130,9 +125,8 @@ class Runner:
             self._drain, memo = feeder.settings.drain, feeder.settings.memo
             self.memo.found, self.memo.expected = memo.found, memo.expected
         plan = hooks.extend(self._plan(position, rank_info))
-        self.monitor.begin(plan, not blocking, rank_info, self._own_lifetime().resources)
-        if self._queues is not None:
-            plan = self._queues.for_pass(plan, blocking)
+        self.monitor.begin(plan, not blocking, rank_info, self.lifetime.resources)
+        plan = self.queues.for_pass(plan, blocking)
         run = self._launch(plan, position, blocking, self._drain, feeder)
         self._run_pid, self.epochs.running, self._run = os.getpid(), True, run
         self._consumer = None if blocking else asyncio.current_task()
@@ -150,7 +144,7 @@ class Runner:
 
     def record(self, position: Position, item: Item[Any]) -> None:
         """Count an item as delivered."""
-        if self._queues is not None:
+        if self.queues.in_use:
             release(item[2])
         position.cursor = item[1]
         position.delivered += 1
@@ -160,8 +154,7 @@ class Runner:
         """The consumer has reached the end of the run's output."""
         if run is self._run:
             drained = self._drain.asked  # Then the epoch is left part way, as by `break`.
-            self._forget_run()
-            self._tidy_up()
+            self._stop(None)
             if not drained:
                 hooks.at_end(self.epochs)
 
@@ -199,10 +192,6 @@ class Runner:
             await run.wait()
             await run.output.wait_until_empty()
 
-    def keep_connections(self) -> None:
-        """Reuse the running loop's connections from pass to pass, until `aclose`."""
-        self._lifetime.keep_connections()
-
     def close(self) -> None:
         self._shut()
         self._lifetime.close()
@@ -218,7 +207,7 @@ class Runner:
         if position.progress is None:
             return plan
         last: Stage[Any] = Shares(plan.upstream)
-        ranks, name, self._compared_as = self.epochs.ranks, self._compared_as, None
+        ranks, name, self.compared_as = self.epochs.ranks, self.compared_as, None
         if name and rank_info == ranks.found() and (link := ranks.connection()):
             last = CompareRanks.below(last, link, name)
         return replace(plan, upstream=last)
@@ -235,7 +224,7 @@ class Runner:
         memory //= 1 if self._head_start is None else RUNS_AT_ONCE
         share = max(1, memory // sum(stage.traits.looks_ahead for stage in plan.chain()))
         output = plan.queue(share, self.memo.stats[plan.name])
-        resources = self._own_lifetime().resources
+        resources = self.lifetime.resources
         resources.epochs_overlap = self._head_start is not None
         settings = Settings(
             seed=position.seed,
@@ -259,41 +248,30 @@ class Runner:
         return run
 
     def _set_going(self, run: Run[Any]) -> None:
-        lifetime = self._own_lifetime()
-        (lifetime.start_here if run.settings.on_callers_loop else lifetime.start_in_background)(run)
+        self.lifetime.start(run)
         if self._closed:  # Another thread or a signal handler has called close() meanwhile.
             run.stop(CLOSED)
-
-    def _own_lifetime(self) -> Lifetime:
-        if self._lifetime.pid != os.getpid():  # Threads and workers don't survive a fork.
-            self._lifetime = Lifetime(self)
-        return self._lifetime
 
     def _note_drain(self) -> None:
         position = self.epochs.position
         counts_steps = position.dealt or (position.progress is not None and self.in_step)
         self.epochs.drained_early = not planner.keeps_state_in_a_drain(self.stage, counts_steps)
 
-    def _stop(self, reason: str) -> None:
-        if (run := self._run) is not None:
-            self._forget_run()
-            if self._run_pid == os.getpid():
-                run.stop(reason)
-                self._tidy_up()
-
-    def _forget_run(self) -> None:
+    def _stop(self, reason: str | None) -> None:
+        """End the running pass. `reason` is for whoever reads on, or None if it has finished."""
+        if (run := self._run) is None:
+            return
         self._run, self._drain, self._consumer, self.epochs.running = None, Drain(), None, False
-
-    def _tidy_up(self) -> None:
-        if self._queues is not None:
-            self._queues.end_pass()
-        self.monitor.end()
+        if self._run_pid == os.getpid():
+            if reason is not None:
+                run.stop(reason)
+            self.queues.end_pass()
+            self.monitor.end()
 
     def _shut(self) -> None:
         self._closed = True
         self._stop(CLOSED)
-        if self._queues is not None:
-            self._queues.close()
+        self.queues.close()
 
     def _length_if_listed(self) -> int | None:
         sources = (stage for stage in self.stage.chain() if isinstance(stage, Listed))
@@ -327,6 +305,7 @@ def plain_runner(
     world_size: int | None = None,
     *,
     warn_of_ranks: bool = True,
+    hidden: bool = False,
     **options: Any,
 ) -> Runner:
     """For `Pipeline.loader`, which divides the data only if it has a rank or a `shard()`.
@@ -336,9 +315,13 @@ def plain_runner(
     """
     ranks = Ranks.checked(rank, world_size)
     if ranks.given or any(s.traits.divides and s.inputs for s in stage.chain()):
-        name = None if world_size == 1 else name_on_every_rank()
-        return Runner(stage, ranks, compared_as=name, **options)
-    return Runner(stage, Ranks(0, 1), warn_of_ranks=warn_of_ranks, **options)
+        runner = Runner(stage, ranks, **options)
+        runner.compared_as = None if world_size == 1 else name_on_every_rank()
+    else:
+        runner = Runner(stage, Ranks(0, 1), **options)
+        runner.warn_of_ranks = warn_of_ranks
+    runner.queues.overfill |= hidden
+    return runner
 
 
 class _WithOrigins(PassHooks):

@@ -83,14 +83,12 @@ class Lifetime:
         _lifetimes.add(self)
         weakref.finalize(owner, self._collect)
 
-    def start_here(self, run: Run[Any]) -> None:
-        """Start `run` on the running loop."""
+    def start(self, run: Run[Any]) -> None:
+        """Start `run` on the caller's loop, or on the loader's own, which is made on demand."""
         self._register(run)
-        self._start(run)
-
-    def start_in_background(self, run: Run[Any]) -> None:
-        """Start `run` on the loader's own loop, which is made at the first call."""
-        self._register(run)
+        if run.settings.on_callers_loop:
+            self._start(run)
+            return
         with self._starting:
             if self._background is None:
                 self._background = loop = BackgroundLoop(self._wind_down)
