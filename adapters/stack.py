@@ -2,17 +2,16 @@
 
 import sys
 from collections.abc import Iterator
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 
 def frames_in(modules: str | tuple[str, ...]) -> Iterator[FrameType]:
     """This thread's running calls in modules whose names begin so, the innermost first."""
-    frame = sys._getframe().f_back
-    while frame is not None:
+    for frame, _ in walk_stack(sys._getframe(1)):
         if frame.f_globals.get("__name__", "").startswith(modules):
             yield frame
-        frame = frame.f_back
 
 
 def caller(modules: str | tuple[str, ...], *classes: str) -> Any:

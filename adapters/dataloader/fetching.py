@@ -1,20 +1,22 @@
 """From indices to a batch, in a worker or in the caller's process."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 
 from asyncpipe import arguments
-from asyncpipe.adapters.torch.containers import glimpse
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, current_call
+from asyncpipe.engine.sizes import attributes_of
 
 ASYNC_DATASET = "A DataLoader does not await __getitem__. Use ap.source(dataset), which does."
 
@@ -82,6 +84,23 @@ class BatchFetcher:
 
 def checksum_of(value: Any, before: int) -> int:
     try:
-        return glimpse(value, before)
+        return _glimpse(value, before)
     except Exception:  # As for a quantized tensor. torch would deliver it, so we must too.
         return before
+
+
+def _glimpse(value: Any, crc: int, depth: int = 6) -> int:
+    """A checksum of a bounded sample of `value`: enough to tell it from another batch."""
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+            return crc
+        flat = value.reshape(-1)
+        value = flat[:: len(flat) // 61 + 1].tolist()
+    if isinstance(value, (str, bytes, int, float, complex, type(None), np.generic)):
+        text = ascii(value[:256] if isinstance(value, (str, bytes)) else value)
+        return zlib.crc32(text.encode(), crc)
+    if not isinstance(value, (list, tuple)):
+        value = value.values() if isinstance(value, Mapping) else attributes_of(value)
+    for member in islice(value, 64 if depth else 0):
+        crc = _glimpse(member, crc, depth - 1)
+    return crc

@@ -107,8 +107,8 @@ class Gate:
         if self.consensus is None:
             return
         report = self.report
-        if self._watches_collectives and self.taken < _STEPS_WATCHED:
-            now = self._collectives_of_ranks()
+        if self._watches_collectives and self.taken < _STEPS_WATCHED and (dist := distributed()):
+            now = count_collectives(self._group or dist.group.WORLD)
             if now is not None and now != self.consensus.collectives:
                 self._watches_collectives = False
                 self.consensus.check_step(now, report.epoch, report.meetings)
@@ -152,15 +152,11 @@ class Gate:
         self._steps += 1
         self.flag_was_read = False
         if self._steps <= 2:  # Ignore the first step's, in which DDP broadcasts its buffers.
-            self._collectives = count_collectives(distributed())
+            self._collectives = count_collectives()
 
     def needs_padding(self) -> bool:
         """Whether the steps may make collectives, in which the others would wait for this rank."""
-        return self._collectives is None or self._collectives != count_collectives(distributed())
-
-    def _collectives_of_ranks(self) -> int | None:
-        dist = distributed()
-        return None if dist is None else count_collectives(dist, self._group or dist.group.WORLD)
+        return self._collectives is None or self._collectives != count_collectives()
 
     def _may_evaluate(self, padding: bool) -> bool:
         """Whether an evaluation gets this batch. With collectives, all ranks vote on each one."""

@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections.abc import Container, Iterator
 from functools import lru_cache
 from queue import Queue, SimpleQueue
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
@@ -108,14 +109,12 @@ def _autograd_nodes() -> int:
 
 def _callers() -> Iterator[FrameType]:
     """The generators that pass the batches on, and then the function that takes them."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame, _ in walk_stack(sys._getframe(1)):
         module = f"{frame.f_globals.get('__name__')}."
         if not module.startswith(tuple(f"{name}." for name in _LOADERS)):
             yield frame
             if not frame.f_code.co_flags & _GENERATOR:
                 return
-        frame = frame.f_back
 
 
 def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Path]:

@@ -4,12 +4,13 @@ import dis
 import inspect
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache, partial, reduce
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
+
+from asyncpipe.bridge.analysis.paths import captured
 
 Path = tuple[str, ...]  # `a.b` is ("a", "b"), and `f().b` is ("", "b").
 
@@ -53,8 +54,8 @@ def functions_reached(
         while type(callee) is FunctionType and not str(callee.__module__).startswith(closed):
             yield callee
             if callee.__code__ is not DECORATED:
-                inner = _paths_of(callee.__code__)
-                yield from functions_reached(inner, _scope(callee, owner), closed, depth - 1)
+                inner = ChainMap({"self": owner} | captured(callee), callee.__globals__)
+                yield from functions_reached(_paths_of(callee.__code__), inner, closed, depth - 1)
             callee = vars(callee).get("__wrapped__")
 
 
@@ -89,11 +90,3 @@ def _attribute(owner: Any, name: str) -> Any:
     if found is None and issubclass(type(owner), torch.nn.Module):
         return vars(owner).get("_modules", {}).get(name)
     return found
-
-
-def _scope(fn: FunctionType, owner: Any) -> Mapping[str, Any]:
-    own = {"self": owner}
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The cell is empty.
-            own[name] = cell.cell_contents
-    return ChainMap(own, fn.__globals__)

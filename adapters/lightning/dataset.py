@@ -1,9 +1,6 @@
 """All that a torch dataset of ours asks of Lightning."""
 
-import weakref
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from asyncpipe.adapters.evaluation.gate import Gate
 from asyncpipe.adapters.lightning.fit import ReadAhead, calling_fetcher, evaluation_loop, fit_epoch
@@ -25,7 +22,6 @@ class LightningAdapter:
         self._position: Position | None = None
         self._before_fetch: Position | None = None
         self._gate: Gate | None = None
-        self._gates_fetcher: Callable[[], Any] = lambda: None
         self._fetch: Fetch | None = None
 
     def before_pass(self) -> None:
@@ -69,12 +65,11 @@ class LightningAdapter:
 
     def after_batch(self, gate: Gate) -> None:
         """Match the batch that `gate` has just handed on to the step that will use it."""
-        if gate is not self._gate:
-            self._gate, found = gate, calling_fetcher()
-            self._gates_fetcher = (lambda: None) if found is None else weakref.ref(found)
-            self._fetch = None if found is None else self._fetch
-        if (found := self._gates_fetcher()) is not None:
-            self._fetch = Fetch.note(found, gate, self._fetch)
+        if gate is not self._gate:  # Search the stack only once in a pass.
+            self._gate, fetcher = gate, calling_fetcher()
+        else:
+            fetcher = self._fetch and self._fetch.fetcher()
+        self._fetch = None if fetcher is None else Fetch.note(fetcher, gate, self._fetch)
 
     def step_is_padding(self) -> bool | None:
         """Whether the running step's batch is padding, or None if this is not Lightning's loop."""

@@ -4,21 +4,22 @@ import copy
 import inspect
 import operator
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+from asyncpipe.bridge.analysis.names import is_script, is_user_module
+from asyncpipe.bridge.analysis.paths import captured
+
 _LARGEST_TOTAL = 1 << 20  # Elements. A larger array is the model's, and costly to copy.
 _HOOKS = ("_step", "_batch_start", "_batch_end")
 _DEPTH = 5
+_NOT_THE_USERS = {*vars(torch.nn.Module()), "_trainer", "_current_fx_name", "_metric_attributes"}
 
 
 class Snapshot:
@@ -72,13 +73,14 @@ class Snapshot:
         elif isinstance(value, torch.nn.Module):
             for child in value.children():
                 self._visit(child, depth)
-        elif _is_users(type(value)) and hasattr(value, "__dict__"):
+        # Not a library's objects: they may hold connections and locks, which must not be put back.
+        elif is_script(module := type(value).__module__) or is_user_module(module):
             self._visit_attributes(value, depth)
 
     def _visit_attributes(self, owner: Any, depth: int) -> None:
         self._seen.add(id(owner))
         held = getattr(owner, "__dict__", {})
-        own = {name: value for name, value in held.items() if name not in _not_the_users()}
+        own = {name: value for name, value in held.items() if name not in _NOT_THE_USERS}
         for place, values in ((held, own), (held.get("_buffers", {}),) * 2):
             if not self._only_metrics:
                 self._undo.append(partial(_rebind, place, dict(values)))
@@ -98,34 +100,17 @@ class Snapshot:
             self._undo.append(partial(np.copyto, value, value.copy()))
 
 
-@cache
-def _not_the_users() -> frozenset[str]:
-    return frozenset(
-        {*vars(torch.nn.Module()), "_trainer", "_current_fx_name", "_metric_attributes"}
-    )
-
-
-def _is_users(kind: type) -> bool:
-    """A library's objects may hold connections and locks, which must not be put back."""
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if kind.__module__ == "__main__":
-        return True
-    return path is not None and not path.startswith(_INSTALLED) and "asyncpipe." not in str(kind)
-
-
 def _named_by_hooks(owner: Any) -> Iterable[Any]:
     for name in dir(type(owner)):
         hook = inspect.getattr_static(type(owner), name, None) if name.endswith(_HOOKS) else None
         if isinstance(hook, FunctionType):
             hook = inspect.unwrap(hook)
             yield from map(hook.__globals__.get, hook.__code__.co_names)
-            for cell in hook.__closure__ or ():
-                with suppress(ValueError):  # The cell is empty.
-                    yield cell.cell_contents
+            yield from captured(hook).values()
 
 
 def _rebind(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    added = attributes.keys() - before.keys() - _not_the_users()
+    added = attributes.keys() - before.keys() - _NOT_THE_USERS
     for name in added:
         if not name.startswith("_"):  # Libraries set private ones, once, at a first call.
             del attributes[name]

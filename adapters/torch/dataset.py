@@ -18,8 +18,7 @@ from asyncpipe import arguments
 from asyncpipe.adapters.accelerate import AccelerateAdapter
 from asyncpipe.adapters.lightning.dataset import LightningAdapter
 from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer, transfer_to
-from asyncpipe.adapters.torch.gated import Gatekeeper, starting_iterator
-from asyncpipe.adapters.torch.lockstep import Lockstep
+from asyncpipe.adapters.torch.lockstep import Lockstep, starting_iterator
 from asyncpipe.adapters.torch.workers import WorkerCopies
 from asyncpipe.distributed.ranks import Ranks, distributed
 from asyncpipe.engine.items import Origin, locate
@@ -39,7 +38,12 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
     """Made by `Pipeline.to_torch`. Loop over it directly: it needs no `DataLoader`."""
 
     # Like any `Loader` it contains a `Runner`. It adds to that one's passes only by `PassHooks`.
-    def __init__(
+    def __init__(self, stage: Stage[T_co], **options: Any) -> None:
+        # For a copy, which is sent its ranks separately.
+        self._options = options | {"group": None, "rank": None, "world_size": None}
+        self._set_up(stage, **options)
+
+    def _set_up(
         self,
         stage: Stage[T_co],
         *,
@@ -55,16 +59,6 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         world_size: int | None = None,
         **loader_options: Any,
     ) -> None:
-        self._options = loader_options | {  # For a copy, which is sent its ranks separately.
-            "device": device,
-            "pin_memory": pin_memory,
-            "prefetch": prefetch,
-            "transform": transform,
-            "shard": shard,
-            "uneven": uneven,
-            "group": None,
-            "rank_timeout": rank_timeout,
-        }
         transfer = transfer_to(device, pin_memory, prefetch)
         if transform is not None:
             arguments.plain_function("transform", transform)
@@ -80,10 +74,9 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             runner.added_stages = [DEVICE]
         self._epochs = runner.epochs
         self._copies = copies = WorkerCopies(runner.epochs)
-        self._lockstep = lockstep = Lockstep(runner, copies, rank_timeout)
         self._lightning = lightning = LightningAdapter(runner)
+        self._lockstep = lockstep = Lockstep(self, runner, copies, lightning, rank_timeout)
         self._accelerate = AccelerateAdapter(runner)
-        self._gatekeeper = Gatekeeper(self, runner, copies, lockstep, lightning)
         self._hooks = _DatasetHooks(
             copies, lockstep, lightning, self._accelerate, transfer, transform
         )
@@ -97,7 +90,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
     def is_padding(self) -> bool:
         """Whether the batch in hand is a repeat, given only to keep this rank in step."""
         asker = sys._getframe(1)
-        if (padding := self._gatekeeper.is_padding((id(asker.f_code), asker.f_lasti))) is not None:
+        if (padding := self._lockstep.is_padding((id(asker.f_code), asker.f_lasti))) is not None:
             return padding
         return (self._lightning.position_of_step() or self._epochs.position).is_padding
 
@@ -122,7 +115,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
     def load_state_dict(self, state_dict: StateDicts) -> None:
         if not self._copies.worker:
             super().load_state_dict(state_dict)
-            self._gatekeeper.after_load()
+            self._lockstep.after_load()
             # A worker loads a state for the loop that it is about to begin.
             self._copies.publish(started=self._copies.worker is not None)
 
@@ -154,26 +147,26 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
                 self._copies.catch_up()
             # Already now, since StatefulDataLoader takes a state before the first item.
             self._epochs.leave_started_epoch()
-        return self._gatekeeper.new_pass(self._hooks, in_dataloader=True)
+        return self._lockstep.new_pass(self._hooks, in_dataloader=True)
 
     def __aiter__(self) -> Any:
-        return self._gatekeeper.new_pass(self._hooks, in_dataloader=False)
+        return self._lockstep.new_pass(self._hooks, in_dataloader=False)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """A copy has the same position, and workers of its own."""
-        keeper, ranks, iterator = self._gatekeeper, self._epochs.ranks, None
+        lockstep, ranks, iterator = self._lockstep, self._epochs.ranks, None
         if get_spawning_popen() is not None:  # This is for a process that is being started.
             self._accelerate.check()
             self._copies.before_new_process()
             iterator = starting_iterator()
         if for_worker := iterator is not None:
-            keeper.before_workers_start(iterator)
+            lockstep.before_workers_start(iterator)
         # A DataLoader's worker runs as this rank. Any other process finds its own, if it can.
         if for_worker or ranks.group is not None:
             ranks = ranks.for_worker(self._copies.name)
         data = cloudpickle.dumps((self._runner.stage, self._options, ranks, self._epochs.export()))
-        gating = (keeper.workers_report, keeper.workers_evaluate) if for_worker else (None, False)
-        return data, self._copies.export(for_worker), gating
+        gating = lockstep.workers_report, lockstep.workers_evaluate
+        return data, self._copies.export(for_worker), gating if for_worker else (None, False)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         data, copies, gating = state
@@ -182,7 +175,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         self._epochs.ranks = ranks
         self._epochs.restore(epochs)
         self._copies.restore(copies)
-        self._gatekeeper.workers_report, self._gatekeeper.workers_evaluate = gating
+        self._lockstep.workers_report, self._lockstep.workers_evaluate = gating
 
     def _prepare_worker(self) -> None:
         stages, transfer = self._runner.stage.chain(), self._hooks.transfer

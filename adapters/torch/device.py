@@ -1,25 +1,26 @@
 """Copies batches to a device ahead of the consumer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, fields, is_dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 
 from asyncpipe import arguments
-from asyncpipe.adapters.torch.containers import map_tensors, tensors_in
-from asyncpipe.adapters.torch.cuda import Gpu
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, locate
+from asyncpipe.engine.sizes import attributes_of
 from asyncpipe.engine.stage import Probe
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.order.prefetch import Prefetch
 
 DEVICE = "device"  # The name of the stage.
 Pinning = bool | Callable[[Any], Any]
+_PLAIN = (str, bytes, int, float, complex, type(None), np.generic)
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class DeviceTransfer:
         self.device = device
         self._prefetch = prefetch
         self._pin = pin
-        self._gpu: Gpu | None = None
+        self._gpu: torch.device | None = None
+        self._side: Any = None  # The stream that copies.
         self._copies = device is not None and device.type == "cuda"
         self._latest: Any = None  # The event that marks the end of the latest copy.
         self._filled: dict[int, torch.Tensor] = {}  # What `pin` gave last, by address.
@@ -46,16 +48,21 @@ class DeviceTransfer:
 
     def bind(self) -> None:
         """Choose the GPU. Call this on the consumer's thread, whose current device is meant."""
-        if self._gpu is None and self.needs_gpu:
-            self._gpu = Gpu(self.device.index if self.device and self._copies else None)
-            self.device = self._gpu.device if self._copies else self.device
+        if self._gpu is not None or not self.needs_gpu:
+            return
+        index = self.device.index if self.device and self._copies else None
+        if index is None:  # current_device() would initialise CUDA, and block the event loop.
+            started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            index = torch.cuda.current_device() if started else 0
+        self._gpu = torch.device("cuda", index)
+        self.device = self._gpu if self._copies else self.device
 
     def extend(self, plan: Prefetch[Any]) -> Prefetch[Sent]:
         return Prefetch(Send(plan, self, name=DEVICE), self._prefetch, None, name=DEVICE)
 
     def send(self, batch: Any) -> Sent:
         if self._gpu is not None:
-            self._gpu.adopt_thread()
+            torch.cuda.set_device(self._gpu)  # Or pinning would make a context on GPU 0.
         if callable(self._pin):
             if self._latest is not None:
                 self._latest.synchronize()  # The function may reuse what is still being copied.
@@ -63,25 +70,31 @@ class DeviceTransfer:
             batch = pinned if self._copies else self._not_reused(batch, pinned)
         elif self._pin:
             # torch's allocator reuses pinned blocks, and only once their copies have finished.
-            batch = map_tensors(batch, "pin_memory", _pin)
+            batch = _map_tensors(batch, "pin_memory", _pin)
         if self.device is None:
             return Sent(batch, None)
-        move = partial(map_tensors, batch, "to", self._move)
-        if self._gpu is None or not self._copies:
-            return Sent(move(), None)
-        batch, self._latest = self._gpu.on_side_stream(move)
+        if not self._copies:
+            return Sent(_map_tensors(batch, "to", self._move), None)
+        if self._side is None:  # One for all epochs: each stream has its own pool of memory.
+            self._side = torch.cuda.Stream(self._gpu)  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(self._side):
+            batch = _map_tensors(batch, "to", self._move)
+        self._latest = self._side.record_event()
         return Sent(batch, self._latest)
 
     def receive(self, sent: Sent) -> Any:
-        if self._gpu is not None and sent.copied is not None:
-            self._gpu.hand_over(
-                sent.copied, [t for t in tensors_in(sent.batch, set()) if t.is_cuda]
-            )
+        """Makes the current stream wait for the copy. The CPU does not wait."""
+        if sent.copied is not None:
+            stream = torch.cuda.current_stream(self._gpu)
+            stream.wait_event(sent.copied)
+            for tensor in _tensors_in(sent.batch, set()):
+                for part in _dense_parts(tensor) if tensor.is_cuda else ():
+                    part.record_stream(stream)  # Or the side stream could reuse it while in use.
         return sent.batch
 
     def _not_reused(self, batch: Any, pinned: Any) -> Any:
-        given = {tensor.data_ptr() for tensor in tensors_in(batch, set())}
-        filled = {t.data_ptr(): t for t in tensors_in(pinned, set()) if t.data_ptr() not in given}
+        given = {tensor.data_ptr() for tensor in _tensors_in(batch, set())}
+        filled = {t.data_ptr(): t for t in _tensors_in(pinned, set()) if t.data_ptr() not in given}
         if any(address and address in self._filled for address in filled):
             raise ValueError(
                 "pin_memory= has filled the buffer of a batch that is still in use. Only with a "
@@ -153,3 +166,72 @@ class Send(Probe[Sent]):
                 raise locate(error, self.name, origin, batch) from error
             ctx.stats[self.name].busy_s += perf_counter() - started
             yield sent, position, origin
+
+
+def _map_tensors(batch: Any, method: str, apply: Callable[[Any], Any]) -> Any:
+    """A copy of `batch`, with `apply` called on each tensor and each object that has `method`."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind not in "biufc":
+                return value
+            value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        if hasattr(value, method):
+            return apply(value)
+        if isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, Mapping):
+            return _like(value, {key: visit(member) for key, member in value.items()})
+        if isinstance(value, (list, tuple)):
+            members = map(visit, value)
+            return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+        if is_dataclass(value):
+            record = copy.copy(value)
+            for field in fields(value):
+                object.__setattr__(record, field.name, visit(getattr(value, field.name)))
+            return record
+        if method == "to":
+            raise TypeError(
+                f"a {type(value).__name__} can't be moved to the device; give it a to() method, "
+                "or take it out of the batch"
+            )
+        return value
+
+    return visit(batch)
+
+
+def _like(mapping: Mapping[Any, Any], members: dict[Any, Any]) -> Mapping[Any, Any]:
+    if isinstance(mapping, MutableMapping):
+        result = copy.copy(mapping)
+        result.update(members)
+        return result
+    try:
+        return type(mapping)(members)  # type: ignore[call-arg]
+    except TypeError:
+        return members
+
+
+def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    """Every tensor that `value` holds, a custom batch class's attributes included."""
+    if isinstance(value, (*_PLAIN, type)) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+        return
+    members = attributes_of(value)
+    if isinstance(value, (Mapping, list, tuple)):
+        members += value.values() if isinstance(value, Mapping) else value
+    for member in members:
+        yield from _tensors_in(member, seen)
+
+
+def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """A sparse tensor has no `record_stream` of its own."""
+    if tensor.layout is torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return (tensor,)

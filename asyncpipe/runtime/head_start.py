@@ -15,23 +15,21 @@ from typing import Any, NamedTuple
 
 from asyncpipe.checkpoint.state import Position
 from asyncpipe.distributed.shares import RankProgress
-from asyncpipe.engine.context import STATE_FORMAT
+from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.concurrency.signal import Signal
+from asyncpipe.engine.context import STATE_FORMAT, Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.engine.stats import StageCounters
+from asyncpipe.engine.traits import Resume, Runs
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime import shutdown
 from asyncpipe.runtime.background_loop import running_loop
-from asyncpipe.engine.concurrency.queue import Queue
-from asyncpipe.engine.concurrency.signal import Signal
-from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, T
-from asyncpipe.engine.stage import Probe, UnaryStage
-from asyncpipe.engine.traits import Resume, Runs
-from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime.run import Run
 
 # A pass, the run that it took over and the next epoch's may all hold items at once.
