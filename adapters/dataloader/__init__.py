@@ -1,7 +1,6 @@
 """`ap.DataLoader`: presents a `BatchLoader` as torch's class. See docs/migration.md."""
 
 import asyncio
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import update_wrapper
@@ -11,7 +10,6 @@ from torch.utils import data
 
 from asyncpipe import arguments
 from asyncpipe.adapters.dataloader.loader import BatchLoader
-from asyncpipe.adapters.dataloader.options import Options
 from asyncpipe.adapters.dataloader.passes import AsyncBatchPass, BatchPass
 from asyncpipe.adapters.lightning.fit import fit_epoch, take_saved_state
 from asyncpipe.engine.stats import Stats
@@ -38,7 +36,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._batch_loader = BatchLoader(self._batch_options)
+        self._batch_loader = BatchLoader(self)
 
     @_OverridableProperty
     def epoch(self) -> int:
@@ -115,10 +113,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._batch_loader = BatchLoader(self._batch_options, state["_batch_loader"])
-
-    def _batch_options(self) -> Options:
-        return Options(weakref.proxy(self), self._index_sampler, self._auto_collation)
+        self._batch_loader = BatchLoader(self, state["_batch_loader"])
 
     def _get_iterator(self) -> Any:
         if (state := take_saved_state(self)) is not None:

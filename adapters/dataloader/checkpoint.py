@@ -3,14 +3,15 @@
 import base64
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch.utils.data import DataLoader
 
 from asyncpipe.adapters.dataloader import discovery, format_2
-from asyncpipe.adapters.dataloader.options import Options
+from asyncpipe.adapters.dataloader.discovery import is_iterable, nested_samplers
 from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
 from asyncpipe.adapters.dataloader.recording import MAX_DRAWS
 from asyncpipe.adapters.dataloader.variables import GLOBALS, RngVariable, Values, assign, values_of
@@ -39,18 +40,19 @@ class DataLoaderState:
 class Checkpointer:
     """Made with the loader, to note the initial values. A state holds only what has changed."""
 
-    def __init__(self, options: Options) -> None:
-        dataset, sampler = options.dataset, options.index_sampler
-        self.variables = GLOBALS | discovery.sampler_variables(sampler, options.generator, dataset)
-        if not options.num_workers:
-            self.variables |= discovery.dataset_variables(dataset, options.collate_fn)
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        dataset, sampler = loader.dataset, loader._index_sampler
+        self.variables = GLOBALS | discovery.sampler_variables(sampler, loader.generator, dataset)
+        if not loader.num_workers:
+            self.variables |= discovery.dataset_variables(dataset, loader.collate_fn)
         self._initial = values_of(self.variables)
         self.used = False  # Whether a pass or a loaded state may have changed the variables.
 
-    def save(self, options: Options, position: BatchPosition, earlier: Values) -> dict[str, Any]:
+    def save(self, position: BatchPosition, earlier: Values) -> dict[str, Any]:
         """`earlier` overrides the current values, if `position` is from before a read-ahead."""
-        now = values_of(self.variables) | earlier
-        unused = GLOBALS.keys() - _globals_used_by(options)
+        loader, now = self._loader, values_of(self.variables) | earlier
+        unused = GLOBALS.keys() - _globals_used_by(loader)
         values = {
             name: value
             for name, value in now.items()
@@ -62,29 +64,30 @@ class Checkpointer:
             replace(position, at_start=at_start),
             values,
             {name: self._fingerprint(name) for name in {*values, *at_start, *drawn}},
-            *_rank_info(options),
-            options.num_workers,
-            _length(options),
+            *_rank_info(loader),
+            loader.num_workers,
+            _length(loader),
         )
         # What differs among ranks goes into one string. `state.save` says why.
         outline = state.SavedState(
             state.Position(0, position.epoch, position.delivered), ALONE, {}, None
         )
         fields = vars(saved) | {"position": vars(saved.position) | {"due": [*position.due.items()]}}
-        return state.save(outline, _plan(options)) | {"cursor": _encoded(fields)}
+        return state.save(outline, _plan(loader)) | {"cursor": _encoded(fields)}
 
-    def read(self, options: Options, given: Any) -> tuple[DataLoaderState, Any]:
+    def read(self, given: Any) -> tuple[DataLoaderState, Any]:
         """Picks this rank's state from a list, and returns it both parsed and as it was given."""
         states = given if isinstance(given, (list, tuple)) else [given]
         if not states:
             raise StateError("The list of states is empty.")
-        pairs = [(self._read_one(options, each), each) for each in states]
-        rank, _ = _rank_info(options)
+        pairs = [(self._read_one(each), each) for each in states]
+        rank, _ = _rank_info(self._loader)
         return next((pair for pair in pairs if pair[0].rank == rank), pairs[0])
 
-    def restore(self, options: Options, saved: DataLoaderState) -> tuple[BatchPosition, str | None]:
+    def restore(self, saved: DataLoaderState) -> tuple[BatchPosition, str | None]:
         """Sets the variables. Returns the position, and any reason why it can't be resumed."""
-        position, (rank, world_size) = saved.position, _rank_info(options)
+        loader, position = self._loader, saved.position
+        rank, world_size = _rank_info(loader)
         own = saved.rank in (None, rank)
         drawn = {name for _, name, _ in position.draws}
         # These were set up differently in the saved loader, so their saved values don't apply.
@@ -116,12 +119,12 @@ class Checkpointer:
                 f"The state is of {saved.world_size} ranks, and there are now {world_size}. To "
                 f"resume within an epoch on another number, use {_PIPELINE}."
             )
-        elif saved.length not in (None, _length(options)):
+        elif saved.length not in (None, _length(loader)):
             why = (
                 f"The state was saved over a dataset of {saved.length} items, and it now has "
-                f"{_length(options)}. Restore that data, or call set_epoch() for the next epoch."
+                f"{_length(loader)}. Restore that data, or call set_epoch() for the next epoch."
             )
-        elif not own and not options.is_iterable and (lost or len(position.draws) > MAX_DRAWS):
+        elif not own and not is_iterable(loader) and (lost or len(position.draws) > MAX_DRAWS):
             why = (
                 f"The state is rank {saved.rank}'s, and this rank's sampler has random numbers of "
                 "its own. Give each rank the state that it saved, or seed the sampler in its "
@@ -130,9 +133,9 @@ class Checkpointer:
         position.at_start = {n: v for n, v in position.at_start.items() if n not in mismatched}
         if not own and world_size > 1:
             position.checksum = None
-        same_workers = own and saved.workers in (None, options.num_workers)
-        if not same_workers and not (options.is_iterable and position.begun):
-            _reassign_workers(position, options.num_workers, rank)
+        same_workers = own and saved.workers in (None, loader.num_workers)
+        if not same_workers and not (is_iterable(loader) and position.begun):
+            _reassign_workers(position, loader.num_workers, rank)
         return position, why if position.begun else None
 
     def _fingerprint(self, name: str) -> int:
@@ -140,15 +143,15 @@ class Checkpointer:
             return torch.initial_seed()
         return self.variables[name].fingerprint(self._initial[name]) if name in self._initial else 0
 
-    def _read_one(self, options: Options, given: Any) -> DataLoaderState:
+    def _read_one(self, given: Any) -> DataLoaderState:
         text = given.get("cursor") if isinstance(given, Mapping) else None
         if not isinstance(text, str):
-            old = state.load(given, _plan(options))
+            old = state.load(given, _plan(self._loader))
             position, rank_info = format_2.migrated(old.position)
             rank = rank_info[0] if rank_info and rank_info[1] > 1 else None
             length = next((int(summary.split()[3]) for summary in old.inputs.values()), None)
             return DataLoaderState(position, {}, {}, rank, rank_info and rank_info[1], None, length)
-        state.load({**given, "cursor": None}, _plan(options))
+        state.load({**given, "cursor": None}, _plan(self._loader))
         try:
             fields = _decoded(text)
         except (ValueError, zlib.error) as error:
@@ -160,12 +163,12 @@ class Checkpointer:
         return DataLoaderState(**fields)
 
 
-def _globals_used_by(options: Options) -> set[str]:
+def _globals_used_by(loader: DataLoader[Any]) -> set[str]:
     """The global generators that the loader may draw from in this process."""
-    if not options.num_workers or options.has_custom_sampler:
+    if not loader.num_workers or discovery.has_custom_sampler(loader):
         return set(GLOBALS)
-    samplers = [] if options.is_iterable else discovery.nested_samplers(options.index_sampler)
-    return {"torch" for each in (options, *samplers) if getattr(each, "generator", 0) is None}
+    samplers = [] if is_iterable(loader) else nested_samplers(loader._index_sampler)
+    return {"torch" for each in (loader, *samplers) if getattr(each, "generator", 0) is None}
 
 
 def _reassign_workers(position: BatchPosition, workers: int, rank: int) -> None:
@@ -178,25 +181,25 @@ def _reassign_workers(position: BatchPosition, workers: int, rank: int) -> None:
     position.turn = len(position.due) % workers
 
 
-def _plan(options: Options) -> list[str]:
+def _plan(loader: DataLoader[Any]) -> list[str]:
     """What must be the same in the loader that a state is loaded into."""
-    size, drop_last, workers = options.batch_size, options.drop_last, options.num_workers
-    if not options.is_iterable:
-        return [f"sampler({'batches' * options.batched})", "map()"]
+    size, drop_last, workers = loader.batch_size, loader.drop_last, loader.num_workers
+    if not is_iterable(loader):
+        return [f"sampler({'batches' * loader._auto_collation})", "map()"]
     if workers:
         return [f"iterable(batch_size={size}, drop_last={drop_last}, num_workers={workers})"]
     return [f"iterable(batch_size={size})", "map()"]
 
 
-def _length(options: Options) -> int | None:
+def _length(loader: DataLoader[Any]) -> int | None:
     try:
-        return None if options.is_iterable else len(options.dataset)
+        return None if is_iterable(loader) else len(cast(Sized, loader.dataset))
     except (TypeError, NotImplementedError):
         return None
 
 
-def _rank_info(options: Options) -> tuple[int, int]:
-    samplers = discovery.nested_samplers(options.index_sampler)
+def _rank_info(loader: DataLoader[Any]) -> tuple[int, int]:
+    samplers = nested_samplers(loader._index_sampler)
     divider = next((each for each in samplers if hasattr(each, "num_replicas")), None)
     rank, world_size = getattr(divider, "rank", None), int(getattr(divider, "num_replicas", 1) or 1)
     return int((Ranks().found()[0] if rank is None else rank) or 0), world_size

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from asyncpipe.adapters.dataloader.variables import (
     StateVariable,
@@ -33,7 +33,7 @@ def sampler_variables(sampler: Any, generator: Any, dataset: Any) -> Variables:
 
     def is_leaf(path: str, value: Any, holder: Any) -> bool:
         is_data = isinstance(value, Dataset) or value is dataset
-        is_own = hasattr(type(holder), "__iter__") and not is_torch_sampler(holder)
+        is_own = hasattr(type(holder), "__iter__") and not _is_torch_sampler(holder)
         if not is_data and (variable := as_generator(value) or (is_own and as_index_list(value))):
             found[path] = variable
         elif not is_data and hasattr(type(value), "__iter__"):
@@ -111,7 +111,17 @@ def _set_counter(fields: dict[str, Any], name: str, value: int | None) -> None:
         fields[name] = value
 
 
-def is_torch_sampler(sampler: Any) -> bool:
+def is_iterable(loader: DataLoader[Any]) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def has_custom_sampler(loader: DataLoader[Any]) -> bool:
+    """If so, it may draw from any global generator."""
+    samplers = nested_samplers(loader._index_sampler)
+    return not is_iterable(loader) and not all(map(_is_torch_sampler, samplers))
+
+
+def _is_torch_sampler(sampler: Any) -> bool:
     """torch's own samplers shuffle nothing in place, and draw only from torch's generators."""
     return type(sampler) in (list, tuple, range) or type(sampler).__module__ in (
         "torch.utils.data.sampler",

@@ -5,7 +5,8 @@ torch's do. That is what makes one seed give the same batches.
 """
 
 import time
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils import data
@@ -13,11 +14,10 @@ from torch.utils.data import dataloader as torch_loader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from asyncpipe.adapters.dataloader import format_2
+from asyncpipe.adapters.dataloader.discovery import has_custom_sampler, is_iterable
 from asyncpipe.adapters.dataloader.fetching import BatchFetcher, RngKey
-from asyncpipe.adapters.dataloader.options import Options
 from asyncpipe.adapters.dataloader.position import BatchPosition
 from asyncpipe.adapters.dataloader.recording import MAX_DRAWS, ChecksummedSampler, RecordedSource
-from asyncpipe.adapters.dataloader.timing import Timing
 from asyncpipe.adapters.dataloader.variables import (
     Variables,
     assign,
@@ -25,10 +25,22 @@ from asyncpipe.adapters.dataloader.variables import (
     preserved,
     values_of,
 )
+from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StateError
 
 CLOSED = "The loader is closed. Make a new DataLoader."
 DATAPIPES = (data.IterDataPipe, data.MapDataPipe)
+
+
+@dataclass
+class _WithSampler:
+    """Stands in for a DataLoader, to make torch's base iterator use another sampler."""
+
+    _loader: Any
+    _index_sampler: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
 
 
 class BaseIterator(torch_loader._BaseDataLoaderIter):
@@ -36,26 +48,30 @@ class BaseIterator(torch_loader._BaseDataLoaderIter):
     _dataset: Any
 
     def __init__(
-        self, options: Options, position: BatchPosition, variables: Variables, timing: Timing
+        self,
+        loader: data.DataLoader[Any],
+        position: BatchPosition,
+        variables: Variables,
+        stats: Mapping[str, StageCounters],
     ) -> None:
         self._variables, self._generators = variables, generators_in(variables)
-        self._timing, self._is_iterable = timing, options.is_iterable
+        self._stats, self._is_iterable = stats, is_iterable(loader)
         self._fetcher = BatchFetcher(
-            options.dataset,
-            options.collate_fn,
-            options.batched,
-            options.batch_size,
-            options.drop_last,
-            options.is_iterable,
+            loader.dataset,
+            loader.collate_fn,
+            loader._auto_collation,
+            loader.batch_size,
+            loader.drop_last,
+            self._is_iterable,
         )
-        self._start_recording(options, position)
+        self._start_recording(loader, position)
         if position.seed is None:
-            super().__init__(replace(options, index_sampler=self._recorded_sampler))  # type: ignore[arg-type]
+            super().__init__(_WithSampler(loader, self._recorded_sampler))  # type: ignore[arg-type]
             position.seed, position.shared_seed = int(self._base_seed), self._shared_seed
         else:  # The saved run has drawn the seeds, so the draws that torch makes here are undone.
             with preserved(self._generators):
-                super().__init__(replace(options, index_sampler=()))  # type: ignore[arg-type]
-        self._index_sampler = options.index_sampler
+                super().__init__(_WithSampler(loader, ()))  # type: ignore[arg-type]
+        self._index_sampler = loader._index_sampler
         self._seed = position.seed
 
     @property
@@ -63,28 +79,21 @@ class BaseIterator(torch_loader._BaseDataLoaderIter):
         """Whether it stopped at the end of the epoch, and not for a drain or a failed source."""
         return not (self.draining or self._source.failures)
 
-    def queued(self) -> int:
-        """How many batches are ready and waiting."""
-        return 0
-
-    def close(self) -> None:
-        """End any workers."""
-
     def abort(self) -> None:
-        """`close`, without waiting for their batches."""
+        """End any workers, without waiting for their batches."""
 
-    def _start_recording(self, options: Options, position: BatchPosition) -> None:
+    def _start_recording(self, loader: data.DataLoader[Any], position: BatchPosition) -> None:
         self.position, self.draining = position, False
         self._in_hand: int | None = None  # The step that is being delivered, or that has raised.
         source: Any = self._fetcher
         watched = self._generators
         if not self._is_iterable:
-            sampler = options.index_sampler
-            if not options.has_custom_sampler:
+            sampler = loader._index_sampler
+            if not has_custom_sampler(loader):
                 watched = {n: v for n, v in watched.items() if n not in ("random", "numpy")}
             if position.format_2_seed is not None:
-                sampler = format_2.SeededSampler(sampler, options.generator, position)
-            source = ChecksummedSampler(sampler, options.batched)
+                sampler = format_2.SeededSampler(sampler, loader.generator, position)
+            source = ChecksummedSampler(sampler, loader._auto_collation)
         self._source = RecordedSource(source, watched, position)
         # torch calls iter() on this. An iterable dataset is started later, or in the workers.
         self._recorded_sampler = () if self._is_iterable else self._source
@@ -119,8 +128,12 @@ class BaseIterator(torch_loader._BaseDataLoaderIter):
     def _next_indices(self, worker: int) -> Any:
         started = time.perf_counter()
         index = self._source.step(worker)
-        self._timing.count("sampler", time.perf_counter() - started)
+        self._count("sampler", time.perf_counter() - started)
         return index
+
+    def _count(self, stage: str, busy_s: float) -> None:
+        self._stats[stage].items += 1
+        self._stats[stage].busy_s += busy_s
 
     def _rng_key(self, step: int, index: Any) -> RngKey:
         if self.position.format_2_seed is not None:
@@ -140,8 +153,8 @@ class BaseIterator(torch_loader._BaseDataLoaderIter):
 class SingleProcessIterator(BaseIterator):
     """Makes each batch on demand on the caller's thread, whose handles the dataset may use."""
 
-    def __init__(self, options: Options, position: BatchPosition, *others: Any) -> None:
-        super().__init__(options, position, *others)
+    def __init__(self, loader: data.DataLoader[Any], position: BatchPosition, *others: Any) -> None:
+        super().__init__(loader, position, *others)
         if self._timeout:
             raise AssertionError("timeout needs num_workers > 0")
         if isinstance(self._dataset, DATAPIPES):
@@ -165,7 +178,7 @@ class SingleProcessIterator(BaseIterator):
             self._in_hand = step = self.position.steps - 1 if step is None else step
             started = time.perf_counter()
             batch = self._fetcher.fetch(index, self._rng_key(step, index))
-        self._timing.count("dataset", time.perf_counter() - started)
+        self._count("dataset", time.perf_counter() - started)
         if self._pin_memory:
             batch = pin_memory(batch, self._pin_memory_device)  # type: ignore[no-untyped-call]
         self._retire_step()

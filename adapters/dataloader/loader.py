@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,21 +10,27 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from asyncpipe import arguments
 from asyncpipe.adapters.dataloader.checkpoint import Checkpointer
-from asyncpipe.adapters.dataloader.discovery import nested_samplers
+from asyncpipe.adapters.dataloader.discovery import is_iterable, nested_samplers
 from asyncpipe.adapters.dataloader.fetching import ASYNC_DATASET
 from asyncpipe.adapters.dataloader.iterators import CLOSED, BaseIterator, SingleProcessIterator
 from asyncpipe.adapters.dataloader.multiprocess import MultiprocessIterator
-from asyncpipe.adapters.dataloader.options import Options
 from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
-from asyncpipe.adapters.dataloader.timing import Timing
 from asyncpipe.adapters.dataloader.variables import Values, generators_in, values_of
 from asyncpipe.adapters.lightning.fit import ReadAhead, fit_epoch
 from asyncpipe.engine.mapping.steps import is_async
-from asyncpipe.engine.stats import Stats
+from asyncpipe.engine.stage import OUTPUT
+from asyncpipe.engine.stats import StageCounters, Stats
 from asyncpipe.errors import Error, StateError
+from asyncpipe.observe.diagnosis import KEEPS_UP, NEGLIGIBLE_WAIT
+
+_REMEDIES = {
+    "sampler": "which runs in this process: make it cheaper",
+    "dataset": "which is slow to give its samples: raise num_workers, or make them cheaper",
+}
 
 
 @dataclass(eq=False)
@@ -49,29 +56,27 @@ class PassRecord:
 class BatchLoader:
     """It runs no pipeline, since it must give torch's exact order and seeds.
 
-    A pass calls `begin` and `opener` once, `before_batch` for each batch, and then `end`.
+    A pass calls `begin` and `opener` once, then `before_batch` and `after_batch`, and last `end`.
     """
 
-    def __init__(self, options: Callable[[], Options], start: BatchPosition | None = None) -> None:
-        self._get_options: Any = weakref.WeakMethod(options)
+    def __init__(self, dataloader: DataLoader[Any], start: BatchPosition | None = None) -> None:
+        # Its arguments are read at each use, since torch lets a program change them between epochs.
+        # A weak proxy, since dropping the DataLoader must end its persistent workers.
+        self._dataloader: DataLoader[Any] = weakref.proxy(dataloader)
         for name in ("collate_fn", "worker_init_fn"):
-            if (function := getattr(self.options, name)) is not None:
+            if (function := getattr(self._dataloader, name)) is not None:
                 arguments.plain_function(name, function)
-        if is_async(getattr(self.options.dataset, "__getitem__", id)):
+        if is_async(getattr(self._dataloader.dataset, "__getitem__", id)):
             raise TypeError(ASYNC_DATASET)
-        self._checkpointer = Checkpointer(self.options)
+        self._checkpointer = Checkpointer(self._dataloader)
         self._latest = PassRecord(start, start.begun) if start else PassRecord(BatchPosition(0))
         self._passes: weakref.WeakSet[PassRecord] = weakref.WeakSet()
-        self._iterators: weakref.WeakSet[BaseIterator] = weakref.WeakSet()
+        self._iterators: weakref.WeakSet[MultiprocessIterator] = weakref.WeakSet()
         self._read_ahead: ReadAhead | None = None
         self._closed = self.draining = False
         self.persistent: object = None  # The iterator whose workers are kept between passes.
-        self.timing = Timing()
-
-    @property
-    def options(self) -> Options:
-        options: Options = self._get_options()()
-        return options
+        self._stats: defaultdict[str, StageCounters] = defaultdict(StageCounters)
+        self._elapsed = 0.0
 
     @property
     def epoch(self) -> int:
@@ -91,7 +96,7 @@ class BatchLoader:
     def set_epoch(self, epoch: int) -> None:
         if not self.resume_pending or epoch != self._current.position.epoch:
             self._move_to(self._start_of(epoch), "set_epoch()")
-        samplers = (self.options.sampler, *nested_samplers(self.options.batch_sampler))
+        samplers = (self._dataloader.sampler, *nested_samplers(self._dataloader.batch_sampler))
         for sampler in {id(each): each for each in samplers}.values():
             if (set_epoch := getattr(sampler, "set_epoch", None)) is not None:
                 set_epoch(epoch)
@@ -103,22 +108,34 @@ class BatchLoader:
         is_ahead = self._read_ahead is None or self._read_ahead.holds_batch
         position, values = (is_ahead and record.received) or (record.position, {})
         self._note_persistent_workers(position)
-        return self._checkpointer.save(self.options, position, values)
+        return self._checkpointer.save(position, values)
 
     def load_state_dict(self, given: Any) -> None:
-        saved, state = self._checkpointer.read(self.options, given)
+        saved, state = self._checkpointer.read(given)
         self._move_to(BatchPosition(0), "load_state_dict()")
         if (workers := self._live_workers()) is not None:
             workers.close()
-        position, why = self._checkpointer.restore(self.options, saved)
+        position, why = self._checkpointer.restore(saved)
         if not position.begun and position.format_2_seed is None:
             position = self._start_of(position.epoch, after=position)
         self._latest = PassRecord(position, loaded=True, refusal=(why, state) if why else None)
 
     def stats(self) -> Stats:
-        options, ready = self.options, sum(each.queued() for each in self._iterators)
-        capacity = options.num_workers * (options.prefetch_factor or 0)
-        return self.timing.stats(not options.is_iterable, ready, capacity)
+        dataloader, elapsed = self._dataloader, self._elapsed
+        names = ["sampler"] * (not is_iterable(dataloader)) + ["dataset", OUTPUT]
+        stats = Stats({name: self._stats[name].snapshot(elapsed) for name in names})
+        output, capacity = stats[OUTPUT], dataloader.num_workers * (dataloader.prefetch_factor or 0)
+        output.queued = sum(each.queued() for each in self._iterators)
+        output.fill = min(1.0, output.queued / max(1, capacity))
+        stats.elapsed_s, stats.waited_s = elapsed, output.wait_s
+        if not output.items:
+            stats.advice = "No item has come."
+        elif output.wait_s < NEGLIGIBLE_WAIT * elapsed:
+            stats.advice = KEEPS_UP
+        else:
+            name = "sampler" if self._stats["sampler"].busy_s > output.wait_s / 2 else "dataset"
+            stats.bottleneck, stats.advice = name, f"The bottleneck is '{name}', {_REMEDIES[name]}."
+        return stats
 
     async def drain(self) -> None:
         self.draining = True
@@ -161,9 +178,9 @@ class BatchLoader:
 
     def opener(self, record: PassRecord) -> Callable[[], BaseIterator]:
         """A function that opens the pass on any thread, pinning memory for this thread's device."""
-        pins = self.options.pin_memory and torch.accelerator.is_available()
+        pins = self._dataloader.pin_memory and torch.accelerator.is_available()
         device = torch.accelerator.current_device_index() if pins else None
-        return partial(self._open, record, self.options, device)
+        return partial(self._open, record, device)
 
     def before_batch(self, record: PassRecord, reads_ahead: bool) -> None:
         """`reads_ahead` says that a state may be taken before the consumer receives this batch."""
@@ -174,6 +191,13 @@ class BatchLoader:
             # The other variables are costly to read, and seldom change within a pass.
             generators = generators_in(self._checkpointer.variables)
             record.received = record.position.copy(), values_of(generators)
+
+    def after_batch(self, record: PassRecord, waited_s: float, since_last_s: float) -> None:
+        record.position.delivered += 1
+        self._stats[OUTPUT].items += 1
+        self._stats[OUTPUT].wait_s += waited_s
+        self._stats["dataset"].wait_s += waited_s
+        self._elapsed += since_last_s
 
     def end(self, record: PassRecord, completed: bool) -> None:
         record.over, record.received, self.draining = True, None, False
@@ -187,24 +211,24 @@ class BatchLoader:
         peeked = not record.started or (record.owner() is None and record.position.delivered <= 1)
         return record.outer if peeked and record.outer and record.outer.under_way else record
 
-    def _open(self, record: PassRecord, options: Options, device: int | None) -> BaseIterator:
-        position, untouched = record.position, record.position.copy()
-        common = options, position, self._checkpointer.variables, self.timing
+    def _open(self, record: PassRecord, device: int | None) -> BaseIterator:
+        dataloader, position, untouched = self._dataloader, record.position, record.position.copy()
+        common = dataloader, position, self._checkpointer.variables, self._stats
         iterator: BaseIterator
         try:
             if (workers := self._live_workers()) is not None and not position.begun:
-                workers.begin_again(options, position)
+                workers.begin_again(dataloader, position)
                 iterator = workers
-            elif options.num_workers:
-                options.check_worker_number_rationality()
+            elif dataloader.num_workers:
+                dataloader.check_worker_number_rationality()
                 iterator = MultiprocessIterator(*common, device=device)
-                self.persistent = iterator if options.persistent_workers else None
+                self._iterators.add(iterator)
+                self.persistent = iterator if dataloader.persistent_workers else None
             else:
                 iterator = SingleProcessIterator(*common)
         except BaseException:  # The next loop starts from the same position.
             record.position, record.started, self.persistent = untouched, False, None
             raise
-        self._iterators.add(iterator)
         return iterator
 
     def _live_workers(self) -> MultiprocessIterator | None:
@@ -218,8 +242,8 @@ class BatchLoader:
 
     def _start_of(self, epoch: int, after: BatchPosition | None = None) -> BatchPosition:
         """Persistent workers that have to be started go on from where they were in `after`."""
-        options, after = self.options, after or self._current.position
-        if not options.persistent_workers or len(after.workers) != options.num_workers:
+        dataloader, after = self._dataloader, after or self._current.position
+        if not dataloader.persistent_workers or len(after.workers) != dataloader.num_workers:
             return BatchPosition(epoch)
         workers = [WorkerCursor.starting_with(each.values) for each in after.workers]
         return BatchPosition(epoch, seed=after.seed, workers=workers)

@@ -1,5 +1,6 @@
 """The iterator whose batches are made by worker processes."""
 
+import logging
 import multiprocessing.util
 import os
 import threading
@@ -9,31 +10,35 @@ from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader
 from torch.utils.data import dataloader as torch_loader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from asyncpipe.adapters.dataloader import messages, worker_handle
 from asyncpipe.adapters.dataloader.iterators import CLOSED, DATAPIPES, BaseIterator
-from asyncpipe.adapters.dataloader.options import Options
 from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
 from asyncpipe.adapters.dataloader.worker import WorkerSetup
 from asyncpipe.adapters.dataloader.worker_handle import PendingBatch, WorkerHandle
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.errors import Error
 
+_LONG_WAIT = 30  # Seconds.
+
+logger = logging.getLogger("asyncpipe")
+
 
 class MultiprocessIterator(BaseIterator):
     """Workers take steps in turn, and each has `prefetch_factor` of them at a time."""
 
     def __init__(
-        self, options: Options, position: BatchPosition, *others: Any, device: int | None
+        self, loader: DataLoader[Any], position: BatchPosition, *others: Any, device: int | None
     ) -> None:
         self._pid = os.getpid()
         self._pending: dict[int, PendingBatch] = {}  # By step, in the order of the steps.
         self._lock = threading.RLock()  # A cancelled `async for` may still be in a call.
-        super().__init__(options, position, *others)
-        self._prefetch_factor = options.prefetch_factor
-        self._in_order = getattr(options, "in_order", True)
+        super().__init__(loader, position, *others)
+        self._prefetch_factor = loader.prefetch_factor or 0
+        self._in_order = getattr(loader, "in_order", True)
         if not self._prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0")
         due = self._replay() if position.begun and not self._is_iterable else {}
@@ -47,11 +52,11 @@ class MultiprocessIterator(BaseIterator):
             self, _stop, (self._handles, self._pin_thread), exitpriority=10
         )
         try:
-            self._start_workers(options)
+            self._start_workers(loader)
             if position.begun:
                 self._resume(due)
             else:
-                self._reset(options, first_iter=True)
+                self._reset(loader, first_iter=True)
         except BaseException:
             self.close()
             raise
@@ -76,12 +81,12 @@ class MultiprocessIterator(BaseIterator):
             worker_handle.stop(self._handles, hurry=True)
         self.close()
 
-    def begin_again(self, options: Options, position: BatchPosition) -> None:
+    def begin_again(self, loader: DataLoader[Any], position: BatchPosition) -> None:
         """Starts the next pass on persistent workers."""
         with self._lock:
             position.seed, position.workers = self._seed, self.wait_until_idle()
-            self._start_recording(options, position)
-            self._reset(options)
+            self._start_recording(loader, position)
+            self._reset(loader)
 
     def wait_until_idle(self) -> list[WorkerCursor]:
         """Lets workers finish their steps, as torch does. Returns their next pass's cursors."""
@@ -95,13 +100,14 @@ class MultiprocessIterator(BaseIterator):
             return [WorkerCursor.starting_with(worker.cursor.values) for worker in self._handles]
 
     def queued(self) -> int:
+        """How many batches are ready and waiting."""
         return sum(each.cursor is not None for each in list(self._pending.values()))
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         position = self.position
         self._index_sampler = self._recorded_sampler
         super()._reset(loader, first_iter)
-        self._index_sampler = loader.index_sampler
+        self._index_sampler = loader._index_sampler
         self._pending.clear()
         position.begun = True
         # Workers that were restored from a state started before a DataPipe's seed was drawn.
@@ -121,12 +127,12 @@ class MultiprocessIterator(BaseIterator):
         if not position.exhausted:
             self._dispatch(self._prefetch_factor * self._num_workers - len(self._pending))
 
-    def _start_workers(self, options: Options) -> None:
-        position, init = self.position, options.worker_init_fn
+    def _start_workers(self, loader: DataLoader[Any]) -> None:
+        position, init = self.position, loader.worker_init_fn
         if isinstance(self._dataset, DATAPIPES):
             shard = torch_loader._sharding_worker_init_fn
             init = partial(shard, init, self._world_size, self._rank)
-        context = options.multiprocessing_context or torch.multiprocessing
+        context = loader.multiprocessing_context or torch.multiprocessing
         in_format_2 = position.format_2_seed is not None
         for number, cursor in enumerate(position.workers):
             sizes = self._num_workers, self._prefetch_factor
@@ -180,7 +186,10 @@ class MultiprocessIterator(BaseIterator):
             waited = time.monotonic() - started
             if 0 < self._timeout <= waited and not self._handles[wanted.worker].replaying:
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-            self._timing.waiting(waited, wanted.worker, wanted.index)
+            if int(waited) == _LONG_WAIT:  # True once, since each turn takes about a second.
+                task = "" if wanted.index is None else f" on {wanted.index!r:.200}"
+                message = "No batch has come for %d s. Waiting for worker %d%s."
+                logger.warning(message, waited, wanted.worker, task)
 
     def _receive(self, seconds: float) -> bool:
         """Reads all replies that are ready, waiting `seconds` for the first. False if none came."""
@@ -195,7 +204,7 @@ class MultiprocessIterator(BaseIterator):
                         break
                     raise
                 if pending is not None and not pending.is_end:
-                    self._timing.count("dataset", pending.busy_s)
+                    self._count("dataset", pending.busy_s)
                     if self._pin_memory:
                         pin = partial(pin_memory, pending.batch, self._pin_memory_device)
                         pending.pinning = self._pin_thread.submit(pin)

@@ -19,7 +19,7 @@ _END = object()
 class BatchPass:
     """One epoch. As in torch it begins when it is made, or if `lazy` at the first `next()`."""
 
-    def __init__(self, loader: BatchLoader, dataloader: object, lazy: bool) -> None:
+    def __init__(self, loader: BatchLoader, dataloader: Any, lazy: bool) -> None:
         self._loader = loader
         self._dataloader = dataloader  # Kept alive for `for batch in DataLoader(...)`.
         self._record = PassRecord(BatchPosition(0))  # A placeholder, until the pass begins.
@@ -33,7 +33,7 @@ class BatchPass:
         return self
 
     def __len__(self) -> int:
-        return len(self._loader.options.index_sampler)
+        return len(self._dataloader._index_sampler)
 
     def __next__(self) -> Any:
         try:
@@ -88,8 +88,7 @@ class BatchPass:
             self._loader.end(self._record, self._held[0].completed)
             return batch
         now = perf_counter()
-        self._record.position.delivered += 1
-        self._loader.timing.delivered(now - asked, now - self._delivered_at)
+        self._loader.after_batch(self._record, now - asked, now - self._delivered_at)
         self._delivered_at = now
         return batch
 

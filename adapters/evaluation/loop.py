@@ -149,12 +149,12 @@ def is_stepping(frame: FrameType) -> bool:
 def paths_running(frame: FrameType) -> set[Path]:
     """The dotted names in the call that the frame is making, or in what its `for` loops over."""
     running = _running(frame)
-    start, end = _span(running)
+    start, end = span(running)
     before = (each for each in _instructions(frame.f_code) if each.offset < running.offset)
-    return paths_in(each for each in before if start <= _span(each)[0] <= end)
+    return paths_in(each for each in before if start <= span(each)[0] <= end)
 
 
-def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+def span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
     line, last_line, column, last_column = (n or 0 for n in instruction.positions or (0,) * 4)
     return (line, column), (last_line, last_column)
 

@@ -24,14 +24,17 @@ def paths_in(code: Iterable[dis.Instruction]) -> set[Path]:
         if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             paths[-1] += (each.argval,)
         elif "LOAD_" in each.opname and each.opname != "LOAD_CONST":
-            # Newer Pythons join two instructions into one.
-            names = each.argval if type(each.argval) is tuple else (each.argval,)
-            paths += [(str(name),) for name in names]
+            paths += [(str(name),) for name in loaded_by(each)]
         elif type(each.argval) is CodeType:  # A lambda or a comprehension.
             paths += [*_paths_of(each.argval), ("",)]
         elif each.opname != "EXTENDED_ARG":
             paths.append(("",))
     return set(paths) - {("",)}
+
+
+def loaded_by(instruction: dis.Instruction) -> tuple[Any, ...]:
+    names = instruction.argval  # From Python 3.13, one instruction may load two.
+    return names if type(names) is tuple else (names,)
 
 
 def names_reached(paths: set[Path], scope: Mapping[str, Any]) -> set[str]:

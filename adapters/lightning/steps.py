@@ -14,7 +14,8 @@ from types import CodeType
 from typing import Any
 
 from asyncpipe.adapters.evaluation.gate import MIXED, Gate, Purpose
-from asyncpipe.adapters.evaluation.names import Path, functions_reached
+from asyncpipe.adapters.evaluation.loop import span
+from asyncpipe.adapters.evaluation.names import Path, functions_reached, loaded_by
 from asyncpipe.adapters.lightning.fit import evaluation_loop
 from asyncpipe.adapters.lightning.snapshot import Snapshot
 from asyncpipe.errors import RankError
@@ -160,12 +161,12 @@ def _gathers(function: CodeType) -> bool:
     code = list(dis.get_instructions(function))
     arguments = function.co_varnames[: function.co_argcount + function.co_kwonlyargcount]
     # `self.all_gather(x)` whose result is discarded only synchronises, and is harmless.
-    discarded = {_start(call) for call, then in pairwise(code) if then.opname == "POP_TOP"}
+    discarded = {span(call)[0] for call, then in pairwise(code) if then.opname == "POP_TOP"}
     for place, (owner, each) in enumerate(pairwise(code), 1):
         if "LOAD_" not in each.opname:
             continue
         if each.argval in _GATHERS or (owner.argval, each.argval) == ("strategy", "reduce"):
-            if not (owner.argval in ("self", "strategy") and _start(each) in discarded):
+            if not (owner.argval in ("self", "strategy") and span(each)[0] in discarded):
                 return True
         elif each.argval == "all_reduce" and _outlives_call(code[place + 1 :], arguments):
             return True
@@ -177,17 +178,8 @@ def _outlives_call(code: list[dis.Instruction], callers: tuple[str, ...]) -> boo
     first, *rest = (each for each in code if each.opname != "PUSH_NULL")
     if "LOAD_FAST" not in first.opname:
         return False
-    name = _variables(first)[0]
-    return name in callers or any("LOAD_FAST" in e.opname and name in _variables(e) for e in rest)
-
-
-def _variables(instruction: dis.Instruction) -> tuple[Any, ...]:
-    names = instruction.argval  # From Python 3.13, one instruction may load two.
-    return names if isinstance(names, tuple) else (names,)
-
-
-def _start(instruction: dis.Instruction) -> object:
-    return (at := instruction.positions) and (at.lineno, at.col_offset)
+    name = loaded_by(first)[0]
+    return name in callers or any("LOAD_FAST" in e.opname and name in loaded_by(e) for e in rest)
 
 
 def _reduce_exactly(loop: Any) -> None:

@@ -42,10 +42,6 @@ class Ranks:
         return cls(rank, world_size, group)
 
     @property
-    def given(self) -> bool:
-        return self.rank is not None or self.world_size is not None
-
-    @property
     def known(self) -> bool:
         """Whether the rank is final. If not, `init_process_group` may be yet to come."""
         complete = self.world_size == 1 or None not in (self.rank, self.world_size)

@@ -85,9 +85,16 @@ class EvenSteps(UnaryStage[T]):
             donor = self._donor_rank(ctx, empty) if fresh else None
             items = rest if first is None else ctx.closing(prepend(first, rest))
             del first
+            if self.uneven == "pad":
+                steps = None if totals is None else max(totals) - self.step
+                items = self._padded(ctx, items, cursor, steps, donor)
+            elif totals is not None:
+                items = self._cut(ctx, items, min(totals) - self.step)
+            elif self.uneven == "drop":
+                items = self._cut_by_agreement(ctx, items)
             found, commits, known, pinned = ctx.memo.found, ctx.memo.commits, 0, 0
             # Not `ctx.closing`: it uses the meeting, and so must be closed before that is.
-            async with aclosing(self._even(ctx, items, cursor, totals, donor)) as even:
+            async with aclosing(items) as even:
                 if given:  # It went out before the meeting, but must still be counted.
                     await anext(even, None)
                 async for item in even:
@@ -108,23 +115,6 @@ class EvenSteps(UnaryStage[T]):
         if not borrows or _reads_once(self):
             raise _no_data(ctx, [rank for rank, none in enumerate(empty) if none])
         return empty.index(False) if empty[ctx.rank_info.rank] else None
-
-    def _even(
-        self,
-        ctx: Context,
-        items: Items[T],
-        progress: RankProgress,
-        totals: list[int] | None,
-        donor: int | None,
-    ) -> Items[T]:
-        if self.uneven == "allow":
-            return items
-        if self.uneven == "pad":
-            steps = None if totals is None else max(totals) - self.step
-            return self._padded(ctx, items, progress, steps, donor)
-        if totals is None:
-            return self._cut_by_agreement(ctx, items)
-        return self._cut(ctx, items, min(totals) - self.step)
 
     async def _totals(self, ctx: Context, progress: RankProgress) -> list[int] | None:
         """Each rank's steps in this epoch, or since it was dealt anew. None if they are unknown."""

@@ -11,6 +11,7 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from asyncpipe.checkpoint.state import Position
@@ -42,22 +43,19 @@ class EpochGates:
     def __init__(self, before: "EpochGates | None" = None) -> None:
         self.finished: set[str] = set()
         self._before = before
-        self._changed: Signal = Signal() if before is None else before._changed
+        self.changed: Signal = Signal() if before is None else before.changed
 
     def finish(self, gate: str) -> None:
         self.finished.add(gate)
-        self._changed.notify()
+        self.changed.notify()
 
     def open_all(self) -> None:
         """Open all gates: the epoch before is over, even if it was left part way."""
         self._before = None
-        self._changed.notify()
+        self.changed.notify()
 
-    def is_behind(self, gate: str) -> bool:
-        return (before := self._before) is not None and gate not in before.finished
-
-    async def wait_for_turn(self, gate: str) -> None:
-        await self._changed.wait(lambda: not self.is_behind(gate))
+    def is_open(self, gate: str) -> bool:
+        return (before := self._before) is None or gate in before.finished
 
 
 class EpochGate(Probe[T]):
@@ -67,8 +65,8 @@ class EpochGate(Probe[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async for item in ctx.input(cursor):
-            if self.gates.is_behind(self.name):
-                await self.gates.wait_for_turn(self.name)
+            if not self.gates.is_open(self.name):
+                await self.gates.changed.wait(partial(self.gates.is_open, self.name))
             yield item
         self.gates.finish(self.name)
 

@@ -314,7 +314,7 @@ def plain_runner(
     items go back into their queue even if that overfills it.
     """
     ranks = Ranks.checked(rank, world_size)
-    if ranks.given or any(s.traits.divides and s.inputs for s in stage.chain()):
+    if ranks != Ranks() or any(s.traits.divides and s.inputs for s in stage.chain()):
         runner = Runner(stage, ranks, **options)
         runner.compared_as = None if world_size == 1 else name_on_every_rank()
     else:
