@@ -53,7 +53,7 @@ class Fetch:
         previous = latest is not None and latest.padding
         fetch = cls(weakref.ref(fetcher), fetcher.fetched, gate, gate.padding, gate.mixed, previous)
         if gate.report.purpose == Purpose.TRAINERS_EVALUATION:
-            _EvaluationStep.of(evaluation_loop()).expect(fetch)
+            _EvaluationStep.of(evaluation_loop()).fetches.append(fetch)
         return fetch
 
     @property
@@ -78,7 +78,7 @@ class _EvaluationStep:
     def __init__(self, loop: Any, name: str) -> None:
         self._loop = loop
         self._name = name
-        self._fetches: list[Fetch] = []
+        self.fetches: list[Fetch] = []
 
     @classmethod
     def of(cls, loop: Any) -> "_EvaluationStep":
@@ -91,10 +91,6 @@ class _EvaluationStep:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._loop, self._name)
-
-    def expect(self, fetch: Fetch) -> None:
-        self._fetches = [each for each in self._fetches if each.fetcher() is fetch.fetcher()]
-        self._fetches.append(fetch)
 
     def __call__(self, batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
         due = self._due()
@@ -122,8 +118,8 @@ class _EvaluationStep:
         """Remove and return the fetches that the coming step uses."""
         fetcher = self._loop._data_fetcher
         stepped = fetcher.fetched - len(getattr(fetcher, "batches", ()))
-        current = [fetch for fetch in self._fetches if fetch.fetcher() is fetcher]
-        self._fetches = [fetch for fetch in current if fetch.number >= stepped]
+        current = [fetch for fetch in self.fetches if fetch.fetcher() is fetcher]
+        self.fetches = [fetch for fetch in current if fetch.number >= stepped]
         return [fetch for fetch in current if fetch.number < stepped]
 
     @contextmanager

@@ -189,7 +189,8 @@ class Lockstep:
         left, self.unfinished = self.unfinished, position
         peeked = left is not None and left.delivered <= _LONGEST_PEEK
         deferred = peeked and position.fresh and self.copies.worker is None
-        return Meeting(channel, must_match, deferred) if channel.must_meet else None
+        must_meet = channel.every_pass or not channel.meetings
+        return Meeting(channel, must_match, deferred) if must_meet else None
 
     def _gate_iterator(self, iterator: Any) -> PassReport:
         known = iterator._next_data

@@ -50,11 +50,6 @@ class Position:
         """Whether this is an epoch's start, so that any number of ranks can divide it."""
         return not self.delivered and not self.dealt
 
-    def following(self) -> "Position":
-        """The start of the next epoch."""
-        finished = self.cursor.finished() if self.dealt else None
-        return Position(self.seed, self.epoch + 1, finished=finished)
-
 
 @dataclass(frozen=True)
 class SavedState:

@@ -54,10 +54,6 @@ class Channel:
     compared: set[tuple[str, str]] = field(default_factory=set)  # By `Meeting.compare_late`.
     asked: Signal = field(default_factory=Signal)
 
-    @property
-    def must_meet(self) -> bool:
-        return self.every_pass or not self.meetings
-
     def go_on(self) -> None:
         self.wants_more = True
         self.asked.notify()

@@ -12,7 +12,7 @@ from asyncpipe.distributed.channel import (
     count_ranks,
     store_errors,
 )
-from asyncpipe.distributed.disagreement import difference
+from asyncpipe.distributed.comparison import difference
 from asyncpipe.distributed.ranks import distributed
 from asyncpipe.errors import RankError
 

@@ -14,7 +14,7 @@ from itertools import count
 from typing import Any
 
 from asyncpipe.distributed.channel import LATER_TIMEOUT, Channel, abort, count_ranks, store_errors
-from asyncpipe.distributed.disagreement import SAME_DATASET, difference, require_agreement
+from asyncpipe.distributed.comparison import SAME_DATASET, difference, require_agreement
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context, shared_inputs
 from asyncpipe.engine.items import Items, T

@@ -13,8 +13,7 @@ from itertools import islice
 from typing import Any
 
 from asyncpipe.distributed.meeting import Meeting
-from asyncpipe.distributed.rerun import as_rank
-from asyncpipe.distributed.shares import RankProgress, Shares
+from asyncpipe.distributed.shares import RankProgress, Shares, as_rank
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo, deal

@@ -120,7 +120,9 @@ class EpochTracker:
         return rank_info
 
     def finish_epoch(self) -> None:
-        self.move_to(self.position.following(), "its end")
+        ended = self.position
+        finished = ended.cursor.finished() if ended.dealt else None
+        self.move_to(Position(ended.seed, ended.epoch + 1, finished=finished), "its end")
 
     def state_dict(self, earlier: Position | None = None, in_step: bool = False) -> dict[str, Any]:
         """`earlier` is a position of this pass to save instead of the latest.

@@ -26,6 +26,7 @@ from asyncpipe.ops.sources.queue_source import (
     task_done,
 )
 from asyncpipe.plan.queue_tracking import tracked
+from asyncpipe.runtime.background_loop import running_loop
 
 logger = logging.getLogger("asyncpipe")
 
@@ -110,7 +111,7 @@ class SourceQueues:
 
     def _loop_is_elsewhere(self) -> bool:
         loop = self._loop
-        return loop is not None and loop.is_running() and loop is not asyncio._get_running_loop()
+        return loop is not None and loop.is_running() and loop is not running_loop()
 
 
 def _samples_for(steps: int, stages: tuple[Stage[Any], ...]) -> int | None:

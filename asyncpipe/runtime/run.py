@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Generic
 
@@ -26,28 +27,22 @@ def _load_anyio() -> None:
     _anyio_loaded.set()
 
 
+@dataclass(eq=False, repr=False)
 class Run(Generic[T]):
     """It does not refer to the consumer's iterator, so a dropped iterator is collected at once."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        produce: Callable[[Context], Items[T]],
-        output: Queue[T],
-        feeder: "Run[Any] | None" = None,
-        prepare: Callable[[Context], Awaitable[None]] | None = None,
-    ) -> None:
-        """`feeder` is a run on the same loop whose output this one reads. It is stopped with it."""
-        self.output = output
-        self.settings = settings
+    settings: Settings
+    produce: Callable[[Context], Items[T]]
+    output: Queue[T]
+    feeder: "Run[Any] | None" = None  # On the same loop. This run reads it, and stops it too.
+    prepare: Callable[[Context], Awaitable[None]] | None = None
+
+    def __post_init__(self) -> None:
+        self.pacer = Pacer(self.settings.on_callers_loop)
         self.failed = False
         self.halted = False  # Stopped by the program's exit, and not by its consumer.
-        self._feeder = feeder
-        self.pacer = Pacer(settings.on_callers_loop)
         self.finished = False
         self.loop: asyncio.AbstractEventLoop | None = None
-        self._prepare = prepare
-        self._produce = produce
         self._stopping = False
         self._complete = False
         self._error: BaseException | None = None
@@ -94,22 +89,22 @@ class Run(Generic[T]):
                 finally:
                     self._stop_feeder()
                     await tasks.aclose()
-            if self._feeder is not None:
-                await self._feeder.wait()
+            if self.feeder is not None:
+                await self.feeder.wait()
         finally:
             if shared is None:
                 await connections.aclose()
 
     def _stop_feeder(self) -> None:
-        if self._feeder is not None:
-            self._feeder.stop("The pass that it fed has ended.")
+        if self.feeder is not None:
+            self.feeder.stop("The pass that it fed has ended.")
 
     async def _fill(self, ctx: Context) -> None:
         current_pass.set(ctx)
         try:
-            if self._prepare is not None:
-                await self._prepare(ctx)
-            await self.output.fill(self._produce(ctx))
+            if self.prepare is not None:
+                await self.prepare(ctx)
+            await self.output.fill(self.produce(ctx))
             if self.settings.fresh and not self.output.used:
                 refuse_empty_epoch(ctx)
         except Exception as error:
