@@ -32,9 +32,8 @@ class Trainer(transformers.Trainer):  # type: ignore[name-defined,misc]
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if isinstance(self.train_dataset, TorchDataset):
             # In the trainer's own state file, so that a checkpoint never lacks them.
-            self.state.stateful_callbacks[_KEY] = {
-                "states": self.train_dataset.gather_state_dicts()
-            }
+            states = self.train_dataset.gather_state_dicts()
+            self.state.stateful_callbacks[_KEY] = {"states": states}
         super()._save_checkpoint(*args, **kwargs)
 
 

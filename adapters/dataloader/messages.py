@@ -33,8 +33,6 @@ class NewPass(NamedTuple):
 
 
 class BatchInfo(NamedTuple):
-    """What a worker sends with each batch."""
-
     values: Values  # Only the variables that have changed since its last reply.
     checksum: int | None
     ended: bool

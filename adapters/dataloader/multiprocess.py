@@ -213,7 +213,6 @@ class MultiprocessIterator(BaseIterator):
         return received
 
     def _dispatch(self, most: int) -> None:
-        """Gives up to `most` new steps to the workers."""
         position = self.position
         for _ in range(0 if self.draining else most):
             if (worker := self._next_worker()) is None:

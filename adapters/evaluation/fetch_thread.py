@@ -188,9 +188,8 @@ def _is_involved(frame: FrameType) -> bool:
 
 
 def _has_gradients_off(frame: FrameType) -> bool | None:
-    if frame.f_code is DECORATED or not GRADIENTS_OFF.isdisjoint(
-        _entered(frame.f_code, frame.f_lasti)
-    ):
+    entered = _entered(frame.f_code, frame.f_lasti)
+    if frame.f_code is DECORATED or not GRADIENTS_OFF.isdisjoint(entered):
         return True
     names = names_in_step(frame, paths_in_loop(frame, _TAKES))
     return False if "backward" in names else not GRADIENTS_OFF.isdisjoint(names) or None

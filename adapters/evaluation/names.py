@@ -15,7 +15,6 @@ from asyncpipe.bridge.analysis.paths import captured
 Path = tuple[str, ...]  # `a.b` is ("a", "b"), and `f().b` is ("", "b").
 
 DECORATED = torch.no_grad()(lambda: None).__code__  # The wrapper of @no_grad() and its like.
-_CALL_DEPTH = 3
 
 
 def paths_in(code: Iterable[dis.Instruction]) -> set[Path]:
@@ -49,7 +48,7 @@ def functions_reached(
     paths: set[Path],
     scope: Mapping[str, Any],
     closed: tuple[str, ...] = ("torch.",),
-    depth: int = _CALL_DEPTH,
+    depth: int = 3,
 ) -> Iterator[FunctionType]:
     """The functions that `paths` may call, outside the `closed` packages. No user code is run."""
     for path in paths if depth else ():

@@ -15,8 +15,7 @@ def calling_fetcher() -> Any:
 
 def evaluation_loop() -> Any:
     """The loop of a validation, a test or a prediction, if that is what is fetching."""
-    loop = _innermost_loop()
-    return None if loop is None or _fit_loop() is not None or calling_fetcher() is None else loop
+    return None if calling_fetcher() is None or _fit_loop() is not None else _innermost_loop()
 
 
 def fit_epoch(in_validation: bool = False) -> int | None:

@@ -45,12 +45,11 @@ class Meeting:
     """
 
     def __init__(self, channel: Channel, settings: Mapping[str, Any], deferred: bool) -> None:
-        """All ranks must have the same `settings`."""
         self.deferred = deferred
         self.channel, channel.wants_more = channel, False
         self._link = channel.link
         self._timeout = channel.timeout or LATER_TIMEOUT
-        self._settings = settings
+        self._settings = settings  # All ranks must have the same.
         self._number = -1 if deferred else next(_numbers[channel.link.prefix])
         self._round = 0  # The next one to which this rank will append.
         self._thread: Threads | None = None  # Set on arrival.
@@ -110,11 +109,9 @@ class Meeting:
 
     async def compare_late(self, inputs: list[tuple[str, str]]) -> None:
         """Raises if another rank has found these inputs to differ. It waits for no rank."""
-        assert self._thread is not None
         if new := [each for each in inputs if each not in self.channel.compared]:
             self.channel.compared.update(new)
-            with suppress(RuntimeError):  # The rank that hosts the store may have finished.
-                await self._thread.run(self._compare_with_first, new)
+            await self._call(self._compare_with_first, new)
 
     async def least(self, ctx: Context, count: int) -> int:
         """The smallest of all ranks' counts."""
@@ -242,11 +239,11 @@ class Meeting:
             self._append(_STALE)
 
     def _compare_with_first(self, inputs: list[tuple[str, str]]) -> None:
-        for name, what in inputs:
-            first = self._link.first_value(self._store, self._key(name), what)
-            if first[1] != what:
-                why = difference(f"input {name}", first, (self._link.member, what))
-                abort(self._store, self._key("ended"), why)
+        with suppress(RuntimeError):  # The rank that hosts the store may have finished.
+            for name, what in inputs:
+                if (first := self._link.first_value(self._store, self._key(name), what))[1] != what:
+                    why = difference(f"input {name}", first, (self._link.member, what))
+                    abort(self._store, self._key("ended"), why)
 
     def _report(self) -> None:
         self._reporting = False

@@ -55,9 +55,8 @@ def bottleneck(
         return min(times.late.get(stage.name, 0), busy(stage) if plain else math.inf)
 
     # On the caller's loop, serial stages can run only while the consumer waits.
-    if sum(map(busy, serial)) > _HOLDS_THE_LOOP * (
-        times.waited if on_callers_loop else times.elapsed
-    ):
+    available = times.waited if on_callers_loop else times.elapsed
+    if sum(map(busy, serial)) > _HOLDS_THE_LOOP * available:
         culprit = named = max(serial, key=busy)
     elif sum(map(late, queued)) > _HOLDS_UP_THE_NEXT * times.elapsed:
         culprit = max(queued, key=late)

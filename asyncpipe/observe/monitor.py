@@ -65,8 +65,7 @@ class Monitor:
                 name = " + ".join(step.name for step in stage.steps)
                 self._stats[stage.name].trace = partial(trace.add, name)
 
-    def took(self, epoch: int, delivered: int, length: Callable[[], int | None]) -> None:
-        """The consumer has been given an item."""
+    def item_delivered(self, epoch: int, delivered: int, length: Callable[[], int | None]) -> None:
         self._count_time()
         if self._start_up is None:
             self._start_up = self._times(self._elapsed)

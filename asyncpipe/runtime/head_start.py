@@ -152,9 +152,8 @@ class HeadStart:
         settings = replace(now, epoch=now.epoch + 1, memo=memo, drain=Drain())
         stages = _with_gates(plan.upstream, gates)
         # A short queue, since the pass that takes it over adds one of the usual size.
-        output = replace(plan, max_items=max(1, plan.max_items // 4)).queue(
-            now.stage_memory, StageCounters()
-        )
+        short = replace(plan, max_items=max(1, plan.max_items // 4))
+        output = short.queue(now.stage_memory, StageCounters())
         run = Run(settings, lambda ctx: stages.open(ctx, None), output)
         expected, pid = dict(memo.expected), os.getpid()
         start(run)
@@ -191,10 +190,9 @@ class HeadStart:
         """The plan of a starting pass. If it took over an early run, it only reads that run."""
         if self._feeder is None:
             return replace(plan, upstream=_with_gates(plan.upstream, self._gates))
-        name = f"head start of {plan.upstream.name}"
-        return replace(
-            plan, upstream=AlreadyRunning(plan.upstream, [self._feeder.output], name=name)
-        )
+        last = plan.upstream
+        reader = AlreadyRunning(last, [self._feeder.output], name=f"head start of {last.name}")
+        return replace(plan, upstream=reader)
 
 
 def _give_up(reference: "weakref.ref[Run[Any]]", pid: int) -> None:

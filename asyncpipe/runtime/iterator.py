@@ -5,7 +5,7 @@ import weakref
 from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 from asyncpipe.checkpoint.state import Position
-from asyncpipe.engine.items import Item, Origin
+from asyncpipe.engine.items import Origin
 from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
 from asyncpipe.ops.order.prefetch import Prefetch
@@ -43,10 +43,8 @@ class PassRunner(Protocol):
     monitor: Monitor
 
     def start(self, blocking: bool, hooks: PassHooks) -> tuple[Run[Any], Position]: ...
-    def pop(self, run: Run[Any]) -> Item[Any] | None: ...
-    def record(self, position: Position, item: Item[Any]) -> None: ...
-    def finish(self, run: Run[Any], hooks: PassHooks) -> None: ...
-    def abandon(self, run: Run[Any] | None, reason: str) -> None: ...
+    def take(self, run: Run[Any], position: Position, hooks: PassHooks) -> tuple[Any] | None: ...
+    def abandon(self, run: Run[Any] | None) -> None: ...
     def rewind(self, run: Run[Any]) -> bool: ...
     def close(self) -> None: ...
     async def aclose(self) -> None: ...
@@ -157,24 +155,18 @@ class Pass(Generic[T_co]):
             raise Error("This pass was started by `async for`, so `next()` can't wait for it.")
 
     def _take(self, run: Run[T_co]) -> tuple[T_co] | None:
-        """The next value in a tuple, since it may itself be None."""
         try:
-            item = self._runner.pop(run)
-            value: Any = None if item is None else self._hooks.receive(item[0], item[2])
+            taken = self._runner.take(run, cast(Position, self.position), self._hooks)
         except BaseException:
             if not run.halted:
                 self.over = True
                 self._leave()
             raise
-        if item is None:
-            self.over = True
-            self._runner.finish(run, self._hooks)
-            return None
-        self._runner.record(cast(Position, self.position), item)
-        return (value,)
+        self.over |= taken is None
+        return taken
 
 
 def _leave(runner_ref: weakref.ref[PassRunner], run_ref: weakref.ref[Run[Any]]) -> None:
     if (runner := runner_ref()) is not None:
-        runner.abandon(run_ref(), shutdown.PASS_CLOSED)
+        runner.abandon(run_ref())
     shutdown.wait_for_stopped_runs()

@@ -16,7 +16,7 @@ from asyncpipe.engine import machine
 from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.drain import Drain
-from asyncpipe.engine.items import Item, Origin
+from asyncpipe.engine.items import Origin
 from asyncpipe.engine.skips import Skipper
 from asyncpipe.engine.stage import OUTPUT, LengthQuery, Stage
 from asyncpipe.engine.stats import StageCounters, Stats
@@ -34,7 +34,7 @@ from asyncpipe.runtime.head_start import RUNS_AT_ONCE, HeadStart
 from asyncpipe.runtime.iterator import Pass, PassHooks
 from asyncpipe.runtime.queues import SourceQueues
 from asyncpipe.runtime.run import Run
-from asyncpipe.runtime.shutdown import CLOSED, Lifetime
+from asyncpipe.runtime.shutdown import CLOSED, PASS_CLOSED, Lifetime
 
 _CANNOT_GO_ON = (
     "This pass was stopped as the program began to exit, and it can't resume from its position. "
@@ -134,34 +134,31 @@ class Runner:
             self._note_drain()
         return run, position
 
-    def pop(self, run: Run[Any]) -> Item[Any] | None:
-        """The next item, which must be ready, or None at the end. It starts a head start if due."""
+    def take(self, run: Run[Any], position: Position, hooks: PassHooks) -> tuple[Any] | None:
+        """The next value, which must be ready: in a tuple, since None stands for the end."""
         early = self._head_start
         if early and run is self._run and self._run_pid == os.getpid() and early.is_due(run):
             stage = self.stage if run.settings.rank_info == ALONE else self.epochs.sharded
             early.begin(run, planner.plan(stage), self._set_going)
-        return run.output.pop()
-
-    def record(self, position: Position, item: Item[Any]) -> None:
-        """Count an item as delivered."""
+        if (item := run.output.pop()) is None:
+            if run is self._run:
+                drained = self._drain.asked  # Then the epoch is left part way, as by `break`.
+                self._stop(None)
+                if not drained:
+                    hooks.at_end(self.epochs)
+            return None
+        value = hooks.receive(item[0], item[2])
         if self.queues.in_use:
             release(item[2])
         position.cursor = item[1]
         position.delivered += 1
-        self.monitor.took(position.epoch, position.delivered, self._length_if_listed)
+        self.monitor.item_delivered(position.epoch, position.delivered, self._length_if_listed)
+        return (value,)
 
-    def finish(self, run: Run[Any], hooks: PassHooks) -> None:
-        """The consumer has reached the end of the run's output."""
-        if run is self._run:
-            drained = self._drain.asked  # Then the epoch is left part way, as by `break`.
-            self._stop(None)
-            if not drained:
-                hooks.at_end(self.epochs)
-
-    def abandon(self, run: Run[Any] | None, reason: str) -> None:
+    def abandon(self, run: Run[Any] | None) -> None:
         """The consumer has left this run. A later pass is not affected."""
         if run is self._run:
-            self._stop(reason)
+            self._stop(PASS_CLOSED)
 
     def rewind(self, run: Run[Any]) -> bool:
         """Make the next pass go on from where this run is. False if another has replaced it."""
