@@ -13,7 +13,6 @@ if TYPE_CHECKING or "asyncpipe_worker" not in sys._xoptions:
     from asyncpipe.api import *  # noqa: F403
 
 if TYPE_CHECKING:
-    import asyncpipe.testing as testing  # noqa: F401
     from asyncpipe.adapters.dataloader import DataLoader as DataLoader
 else:
 

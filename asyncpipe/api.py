@@ -1,5 +1,7 @@
 """The public names, but for those that `__init__.py` imports on first use."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from asyncpipe import decoders as decoders
 from asyncpipe import extend as extend
 from asyncpipe.bridge.per_worker import per_worker as per_worker
@@ -30,3 +32,6 @@ from asyncpipe.sources import source as source
 from asyncpipe.sources import zip as zip
 from asyncpipe.storage.file import File as File
 from asyncpipe.storage.file import Storage as Storage
+
+if _TYPE_CHECKING:
+    from asyncpipe import testing as testing

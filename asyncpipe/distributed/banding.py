@@ -125,6 +125,7 @@ class _InBand(UnaryStage[T]):
     band: Band
     by_first_sequence: bool  # For packed rows, whose origin is a sequence's plus an offset.
     traits = Traits(Flow.FILTER, keeps_values=True)
+    signature = None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async for item in ctx.input(cursor):

@@ -92,6 +92,7 @@ class Shares(UnaryStage[T]):
     """
 
     traits = Traits(Flow.REORDER, keeps_values=True)
+    signature = None
 
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         shares = list(cursor.shares)
@@ -166,6 +167,7 @@ def only_batches(
 class _KeepNumbered(UnaryStage[T]):
     numbers: Callable[[], Iterator[int]]  # The items to keep, counted from the cursor. Endless.
     traits = Traits(Flow.SLICE, keeps_values=True)
+    signature = None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         numbers = self.numbers()

@@ -50,6 +50,7 @@ class EvenSteps(UnaryStage[T]):
     step: int  # How many batches this rank has delivered already.
     meeting: Meeting | None
     borrows: bool = False  # Whether a rank with no data is padded with another's.
+    signature = None
 
     @property
     def traits(self) -> Traits:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
+from enum import Enum
 from typing import Any, ClassVar, Generic, Self, dataclass_transform
+
+import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
@@ -16,7 +20,6 @@ from asyncpipe.engine.tracking import Tracker, tracker_for
 from asyncpipe.engine.traits import CAUTIOUS, TRANSPARENT, Flow, Traits
 
 OUTPUT = "output"  # The name of the queue that the consumer reads.
-_SETTINGS = (bool, int, float, str, type(None))
 
 
 class Operator(ABC, Generic[T]):
@@ -40,15 +43,27 @@ class Operator(ABC, Generic[T]):
 
     @property
     def signature(self) -> str | None:
-        """What a saved state must agree on: by default, the class's name and simple attributes."""
-        names = getattr(self, "__dataclass_fields__", None) or vars(self)
-        public = ((name, getattr(self, name, None)) for name in names if name[0] != "_")
-        settings = (f"{name}={value!r}" for name, value in public if _is_setting(value))
+        """What a saved state must agree on: by default, the class's name and its plain data."""
+        slots = (name for kind in type(self).__mro__ for name in vars(kind).get("__slots__", ()))
+        texts = {name: _as_text(getattr(self, name, self)) for name in (*vars(self), *slots)}
+        settings = (f"{name}={text}" for name, text in texts.items() if text is not None)
         return f"{type(self).__name__}({', '.join(settings)})"
 
 
-def _is_setting(value: Any) -> bool:
-    return all(map(_is_setting, value)) if type(value) is tuple else type(value) in _SETTINGS
+def _as_text(value: Any) -> str | None:
+    """The same in every process, and short. None for what is not plain data, such as a function."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        value = value.tolist()
+    if isinstance(value, (dict, list, tuple, set, frozenset)):
+        parts = [
+            str(_as_text(part)) for part in (value.items() if isinstance(value, dict) else value)
+        ]
+        text = f"[{', '.join(sorted(parts) if isinstance(value, Set) else parts)}]"
+    elif isinstance(value, (int, float, str, bytes, range, Enum, type(None))):
+        text = ascii(value)
+    else:
+        return None
+    return text if len(text) <= 60 else f"checksum {zlib.crc32(text.encode()):08x}"
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
@@ -82,8 +97,8 @@ class Stage(_Frozen, Operator[T]):
 
     @property
     def signature(self) -> str | None:
-        """None for a stage that changes no item and no cursor, and so is in no saved state."""
-        return None
+        """Set it to None for a stage that changes no item and no cursor, and so is in no state."""
+        return type(self).__name__
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
         """Its items, counted and paced. The caller must close them, and that closes its inputs.
@@ -221,6 +236,7 @@ class Probe(UnaryStage[T]):
     """A stage that the planner adds. It changes no value or cursor, and is in no state or stats."""
 
     traits = TRANSPARENT
+    signature = None
 
     @classmethod
     def below(cls, stage: Stage[Any], *fields: Any) -> Self:

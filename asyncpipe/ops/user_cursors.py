@@ -4,6 +4,7 @@ A cursor is a nest of tuples and scalars. So a list or a dict is copied into a t
 also keeps the position safe from later changes to it, and comes back as it was yielded.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,3 +61,11 @@ def thaw(cursor: Cursor) -> Any:
     if cursor[0] == "input":
         return InputCursor(cursor[1:])
     return {"dict": dict, "list": list, "tuple": tuple}[cursor[0]](map(thaw, cursor[1:]))
+
+
+def tuples_in(cursor: Cursor) -> Iterator[tuple[Any, ...]]:
+    """A frozen position's parts, without looking inside the input's cursors."""
+    if type(cursor) is tuple:
+        yield cursor
+        for part in () if cursor[0] == "input" else cursor:
+            yield from tuples_in(part)

@@ -50,6 +50,7 @@ class Write(UnaryStage[File]):
     overwrite: bool
 
     traits = Traits(Flow.EXPAND)  # So the planner divides its input: each rank writes its share.
+    signature = None
 
     def tracker(self) -> Tracker:
         return _WriteTracker()

@@ -14,6 +14,7 @@ class Prefetch(UnaryStage[T]):
     max_items: int
     max_bytes: int | None
     traits = Traits(Flow.ONE_TO_ONE, keeps_values=True, looks_ahead=True)
+    signature = None
 
     def for_debugging(self) -> Stage[T]:
         return self.upstream

@@ -34,6 +34,7 @@ class Shard(UnaryStage[T]):
     by_origin: bool = False  # Divide by a hash instead, since ranks may see different sequences.
     problem: str | None = None  # Why data can't be divided here.
     traits = Traits(Flow.SHARD, keeps_values=True)
+    signature = None
 
     @property
     def graph_line(self) -> str:
@@ -120,6 +121,7 @@ class _BuiltIndex(Indexed[T]):
     """Reads an index that is built already. Opening its own stage would build it again."""
 
     built: Index[T]
+    signature = None
 
     async def index(self, ctx: Context) -> Index[T]:
         return self.built

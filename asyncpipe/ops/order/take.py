@@ -73,6 +73,7 @@ class Pick(View[T]):
     position: int
 
     traits = Traits(Flow.SLICE, keeps_values=True)
+    signature = None
 
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
         size = int(-index.size <= self.position < index.size)

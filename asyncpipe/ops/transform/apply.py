@@ -8,14 +8,14 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import SkippedBetween
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, child, locate
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, child, is_batch, locate
 from asyncpipe.engine.replay import Replay, other_samples
 from asyncpipe.engine.stage import LengthQuery, Operator, Stage, UnaryStage
-from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of, tracker_for
+from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
 from asyncpipe.engine.traits import CAUTIOUS, Flow, Order, Runs, Traits
 from asyncpipe.errors import Error, UsageError
 from asyncpipe.ops.transform.user_generator import UserGenerator
-from asyncpipe.ops.user_cursors import InputCursor, freeze, same_position, thaw
+from asyncpipe.ops.user_cursors import InputCursor, freeze, same_position, thaw, tuples_in
 
 _PER_ITEM = (Flow.ONE_TO_ONE, Flow.FILTER)
 DECLARABLE = (*_PER_ITEM, Flow.EXPAND, Flow.REORDER, Flow.BATCH, Flow.UNKNOWN)
@@ -71,7 +71,7 @@ class Apply(UnaryStage[Any]):
     def tracker(self) -> Tracker | None:
         if self.flow is Flow.REORDER:
             return _ReorderTracker()
-        return super().tracker() if self.flow in _PER_ITEM else tracker_for(Flow.UNKNOWN)
+        return _CursorTracker() if self.flow in (Flow.BATCH, Flow.UNKNOWN) else super().tracker()
 
     def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         user = UserGenerator(self, ctx, ("", "", 0, 0, *ctx.laps))
@@ -189,6 +189,23 @@ class _ReorderTracker(BufferTracker):
         used = [number for number, held in self.held.items() if held.origin is item[2]][:1]
         origin = made_of(item[2], [self.held[number] for number in used])
         self.finish(*used)
+        return origin
+
+
+class _CursorTracker(BufferTracker):
+    """An input is used up once the operator's cursor shows that a resume would not need it."""
+
+    def gave(self, item: Item[Any]) -> Origin:
+        cursor, parts = item[1][0], list(tuples_in(item[1][0]))
+        reread_from = min((part[2] for part in parts if part[0] == "input"), default=0)
+        # State beside the input's cursor may hold the latest input, unless this output is of it.
+        if parts[:1] != [cursor] or cursor[0] != "input":
+            samples = item[2] if is_batch(item[2]) else (item[2][:-1],)
+            if (latest := self.held.get(self.latest)) and latest.origin not in samples:
+                reread_from = min(reread_from, self.latest)
+        origin = made_of(item[2], list(self.held.values()))
+        passed = [number for number in self.held if number < reread_from]
+        self.finish(*[number for number in passed if freeze(self.held[number].origin) not in parts])
         return origin
 
 

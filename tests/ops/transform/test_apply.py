@@ -302,6 +302,82 @@ def test_a_queue_gets_back_what_a_reordering_one_still_held(steps):
     assert sorted(asyncio.run(main())) == list(range(20))
 
 
+class UndeclaredLargestFirst(LargestFirst):
+    traits = Traits(Flow.UNKNOWN)
+
+
+class Chunks(Operator):
+    async def run(self, ctx, cursor):
+        held = []
+        async for item in ctx.input(cursor):
+            if len(held := [*held, item]) == 3:
+                yield sum(each[0] for each in held), item[1], held[0][2]
+                held = []
+
+
+class SumsByTens(Operator):
+    """It learns that a group has ended from the next one's first item, and keeps that."""
+
+    async def run(self, ctx, cursor):
+        start, total, first = cursor or (None, 0, None)
+        async for value, after, origin in ctx.input(start):
+            if value and value % 10 == 0:
+                yield total, (after, value, None), first
+                total, first = 0, None
+            total, first = total + value, first or origin
+
+
+@pytest.mark.parametrize(
+    ("operator", "first", "done"),
+    [
+        (UndeclaredLargestFirst(), 3, [3]),
+        (Windows(3), [0, 1, 2], [0]),
+        (Chunks(), 3, [0, 1, 2]),
+        (SumsByTens(), 45, range(10)),
+        (RunningTotal(), 0, [0]),
+    ],
+)
+def test_a_queue_gets_back_all_that_an_undeclared_one_still_needed(operator, first, done):
+    async def main():
+        queue = asyncio.Queue()
+        for number in range(400):
+            queue.put_nowait(number)
+        async with ap.source(queue, ahead=1).apply(operator).loader() as loader:
+            assert await anext(aiter(loader)) == first
+        return [queue.get_nowait() for _ in range(queue.qsize())]
+
+    left = asyncio.run(main())
+    assert set(range(400)) - set(left) <= set(done)
+    assert done[0] not in left or isinstance(operator, UndeclaredLargestFirst)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (np.int64(3), np.int64(4)),
+        ([1, 2], [1, 3]),
+        ({"a": {1, 2}}, {"a": {1}}),
+        (Flow.BATCH, Flow.ZIP),
+        (np.arange(1000), np.arange(1000)[::-1]),
+    ],
+)
+@pytest.mark.parametrize("attribute", ["size", "_size", "slot"])
+def test_a_state_holds_any_plain_setting(settings, attribute):
+    class Configured(RunningTotal):
+        __slots__ = ("slot",)
+
+        def __init__(self, setting):
+            setattr(self, attribute, setting)
+            self.fn = lambda: None
+
+    first, same, other = (
+        ap.source(range(3)).apply(Configured(each)).loader() for each in (settings[0], *settings)
+    )
+    same.load_state_dict(state := first.state_dict())
+    with pytest.raises(ap.StateError, match="another pipeline"):
+        other.load_state_dict(state)
+
+
 def test_a_cache_follows_its_code_and_settings(tmp_path):
     for length in (2, 3, 2):
         cached = ap.source(range(4)).apply(Windows(length)).cache(tmp_path)
