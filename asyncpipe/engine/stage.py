@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
-from typing import Any, ClassVar, Generic, Self, dataclass_transform
+from typing import Any, Generic, Self, dataclass_transform
 
 import numpy as np
 
@@ -91,10 +91,6 @@ class Stage(_Frozen, Operator[T]):
     # It says nothing about what the stage does, so no cache key or state may include it.
     token: bytes = field(default_factory=lambda: os.urandom(8), compare=False)
 
-    # False for a stage that does the work of `Context.supervise` itself, which saves a generator
-    # for each item. It can't use `ctx.input`, `ctx.open` or `ctx.closing`.
-    supervised: ClassVar[bool] = True
-
     @property
     def signature(self) -> str | None:
         """Set it to None for a stage that changes no item and no cursor, and so is in no state."""
@@ -105,8 +101,6 @@ class Stage(_Frozen, Operator[T]):
 
         Use `ctx.input` or `ctx.open`, which close for you, unless another task will read them.
         """
-        if not self.supervised:
-            return self.run(ctx, cursor)
         return ctx.supervise(self, cursor, ctx.stats[self.name])
 
     # The tree

@@ -48,7 +48,6 @@ class Interleave(UnaryStage[T]):
     storage: Storage | None
     on_error: OnError
     field = None  # Each input is itself the file. See `FileReader`.
-    supervised = False
     file_use = FileUse.READS_RECORDS
     remedy = "which waits for storage: raise its interleave=, or keep a copy with Storage(cache=)"
     resume_cost = "seeks in each open file, and rereads a compressed one up to there"
@@ -141,7 +140,6 @@ class Interleave(UnaryStage[T]):
                 if record is not None:
                     slot = (slot + 1) % self.width
                     skipper.in_a_row = 0
-                    stats.items += 1
                     files_window = files_window or opener.window(files)
                     position = files_window, slot, tuple(slots)
                     origin = (file.url, record[2][0], *file.identity, count)
@@ -151,7 +149,7 @@ class Interleave(UnaryStage[T]):
                     else:  # Drop our reference: thousands of mix inputs can't each keep one.
                         box, record = [record[0]], None
                         yield box.pop(), position, origin
-                if perf_counter() > pacer.deadline:
+                elif perf_counter() > pacer.deadline:
                     await pacer.pause()
         await skipper.finish(from_start=cursor is None)
 

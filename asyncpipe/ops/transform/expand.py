@@ -64,7 +64,6 @@ class Expand(UnaryStage[Any]):
     on_error: OnError = field(default="raise", kw_only=True)
 
     resume_cost = "makes one input again"
-    supervised = False
 
     @abstractmethod
     def children(
@@ -86,49 +85,48 @@ class Expand(UnaryStage[Any]):
         mark: tuple[Any, ...] = self.mark
         stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.on_error, shards=True)
         too_few, pacer = partial(_TOO_FEW.format, stage=self.name), ctx.pacer
-        async with aclosing(WindowReader(self, ctx, saved).items()) as inputs:
-            async for value, points, origin in inputs:
-                checked = self.has_own_sources(value) and not ctx.in_format_2_epoch
-                if given and not checked and tuple(saved_mark) != mark and _is_fields(value):
-                    raise StateError(
-                        f"The state counts the fields of a batch of '{self.name}', and not its "
-                        "samples. Start without the state, and call set_epoch()."
-                    )
-                replay = None
-                if given or checked:
-                    saved_crc = (*saved_mark, -1)[0] if checked else None
-                    replay = Replay(given, saved_crc, other_samples(self.name), too_few)
-                count, held, end = 0, window(*points), mark
-                async with aclosing(self.children(ctx, value, origin, skipper)) as children:
-                    while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
-                        try:
-                            stats.awaited_generator = origin
-                            sample, own = await children.__anext__()
-                        except StopAsyncIteration:
-                            break
-                        except BaseException as error:
-                            if is_interruption(error):
-                                raise
-                            located = self._located(error, value, origin)
-                            of_file = isinstance(located, (StorageError, FormatError))
-                            rest = child(origin, count)
-                            await skipper.skip_or_raise(located, self.name, rest, of_file)
-                            break
-                        finally:
-                            stats.awaited_generator = None
-                        count += 1
-                        if replay is not None:
-                            replay.advance(checksum(own, replay.crc) if checked else 0)
-                            end = (replay.crc,) if checked else mark
-                        if count > given:
-                            skipper.in_a_row, position = 0, (held, count, *end)
-                            stats.items += 1
-                            yield sample, skipper.mark(position) if skipper.log else position, own
-                        if perf_counter() > pacer.deadline:
-                            await pacer.pause()
-                if replay is not None:
-                    replay.finish()
-                given = 0
+        inputs = ctx.closing(WindowReader(self, ctx, saved).items())
+        async for value, points, origin in inputs:
+            checked = self.has_own_sources(value) and not ctx.in_format_2_epoch
+            if given and not checked and tuple(saved_mark) != mark and _is_fields(value):
+                raise StateError(
+                    f"The state counts the fields of a batch of '{self.name}', and not its "
+                    "samples. Start without the state, and call set_epoch()."
+                )
+            replay = None
+            if given or checked:
+                saved_crc = (*saved_mark, -1)[0] if checked else None
+                replay = Replay(given, saved_crc, other_samples(self.name), too_few)
+            count, held, end = 0, window(*points), mark
+            async with aclosing(self.children(ctx, value, origin, skipper)) as children:
+                while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
+                    try:
+                        stats.awaited_generator = origin
+                        sample, own = await children.__anext__()
+                    except StopAsyncIteration:
+                        break
+                    except BaseException as error:
+                        if is_interruption(error):
+                            raise
+                        located = self._located(error, value, origin)
+                        of_file = isinstance(located, (StorageError, FormatError))
+                        rest = child(origin, count)
+                        await skipper.skip_or_raise(located, self.name, rest, of_file)
+                        break
+                    finally:
+                        stats.awaited_generator = None
+                    count += 1
+                    if replay is not None:
+                        replay.advance(checksum(own, replay.crc) if checked else 0)
+                        end = (replay.crc,) if checked else mark
+                    if count > given:
+                        skipper.in_a_row, position = 0, (held, count, *end)
+                        yield sample, skipper.mark(position) if skipper.log else position, own
+                    elif perf_counter() > pacer.deadline:
+                        await pacer.pause()
+            if replay is not None:
+                replay.finish()
+            given = 0
         await skipper.finish(from_start=cursor is None)
 
     def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:

@@ -80,9 +80,6 @@ class Map(UnaryStage[T]):
 
     may_overload: ClassVar[bool] = True  # Whether a failure may mean too many calls at once.
     file_use: ClassVar[FileUse] = FileUse.NONE
-    # It counts and paces calls as they finish, for fused stages too. And its input must be closed
-    # by the task that reads it, which may not be this one.
-    supervised = False
 
     @property
     def signature(self) -> str:
@@ -206,6 +203,11 @@ class Map(UnaryStage[T]):
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
         grouped = bool(self.batch_size)
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
+
+    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        # Unsupervised: its executors count and pace calls as they finish, for fused stages too, and
+        # its input must be closed by the task that reads it, which may not be this one.
+        return self.run(ctx, cursor)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         skipper = Skipper(ctx, self.steps, self.on_error)
