@@ -60,7 +60,7 @@ def test_a_wheel_built_from_the_sdist(checkout, tmp_path):
         for folder, _, names in os.walk(checkout / "asyncpipe", followlinks=True)
         for name in names
     }
-    assert shipped == sources > {"asyncpipe/py.typed", "asyncpipe/adapters/torch.py"}
+    assert shipped == sources > {"asyncpipe/py.typed", "asyncpipe/adapters/torch/dataset.py"}
     check_install(wheel, tmp_path)
 
 

@@ -1,6 +1,6 @@
 """Tensors as NumPy arrays and back, so that a worker can stack without importing torch.
 
-The pickles of cached items name `to_tensor`, so this module can't move.
+The pickles of cached items name its functions, so this module can't move.
 """
 
 import math
@@ -79,3 +79,16 @@ def to_tensor(array: Array, dtype: str) -> Any:
     # `from_numpy` keeps the array alive, and so its shared memory. `torch.frombuffer` does not.
     tensor = torch.from_numpy(array)
     return tensor.view(getattr(torch, dtype)) if dtype else tensor
+
+
+def is_sparse_tensor(value: Any) -> bool:
+    is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
+    return is_tensor and "sparse" in str(value.layout) and not value.__dict__
+
+
+def to_sparse_tensor(layout: Any, parts: tuple[Any, ...]) -> Any:
+    import torch
+
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts[:3], check_invariants=False, is_coalesced=parts[3])
+    return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=False)

@@ -1,5 +1,6 @@
 """Worker processes, and the shared memory that their results come back in."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -7,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -96,6 +98,27 @@ def test_workers_make_tensors_without_torch_and_with_one_math_thread():
     pipe = in_workers(range(4), lambda _: ("torch" in sys.modules, os.environ["OMP_NUM_THREADS"]))
     for has_torch, threads in pipe.batch(1).collate():
         assert (type(has_torch).__name__, has_torch.item(), threads) == ("Tensor", False, ("1",))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["sparse_coo", "sparse_csr", "sparse_bsc"])
+def test_a_sparse_tensor_from_a_worker_or_a_cache_is_freed(layout, tmp_path):
+    import torch
+
+    def sparse(n):
+        blocks = {"blocksize": (2, 2)} if layout == "sparse_bsc" else {}
+        return (torch.eye(4) * n).to_sparse(layout=getattr(torch, layout), **blocks)
+
+    pipe = in_workers([1, 2], sparse, concurrency=1).cache(tmp_path)
+    for _ in ("cold", "warm"):
+        tensors = list(pipe)
+        assert [(t.layout, t.to_dense().tolist()) for t in tensors] == [
+            (sparse(n).layout, (torch.eye(4) * n).tolist()) for n in (1, 2)
+        ]
+        held = [weakref.ref(tensor) for tensor in tensors]
+        del tensors
+        gc.collect()
+        assert [each() for each in held] == [None, None]
 
 
 def test_map_batch_and_collate_are_one_task():

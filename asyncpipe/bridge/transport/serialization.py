@@ -13,7 +13,15 @@ from typing import Any, TypeAlias
 import cloudpickle
 import numpy as np
 
-from asyncpipe.bridge.arrays import Stack, from_buffer, from_tensor, is_plain_tensor, to_tensor
+from asyncpipe.bridge.arrays import (
+    Stack,
+    from_buffer,
+    from_tensor,
+    is_plain_tensor,
+    is_sparse_tensor,
+    to_sparse_tensor,
+    to_tensor,
+)
 from asyncpipe.bridge.per_worker import _Getter
 from asyncpipe.bridge.transport.references import References
 from asyncpipe.engine.mapping.steps import Failure
@@ -39,6 +47,8 @@ class _BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if is_plain_tensor(value):  # torch would pickle a view's whole storage, and in band.
             return to_tensor, from_tensor(value)
+        if is_sparse_tensor(value):  # torch would keep each one that it unpickles for ever.
+            return to_sparse_tensor, value.__reduce_ex__(5)[1]
         if type(value) is np.ndarray and not value.flags.forc:  # NumPy would keep it in band.
             return np.ascontiguousarray(value).__reduce_ex__(5)
         return super().reducer_override(value)
