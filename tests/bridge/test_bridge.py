@@ -121,6 +121,24 @@ def test_a_sparse_tensor_from_a_worker_or_a_cache_is_freed(layout, tmp_path):
         assert [each() for each in held] == [None, None]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_tensor_that_the_release_cached_is_freed(tmp_path):
+    import torch
+
+    class AsTorchPickles:
+        def __reduce__(self):
+            return torch.eye(2).to_sparse().__reduce_ex__(5)
+
+    pipe = ap.source([0]).map(lambda _: AsTorchPickles()).cache(tmp_path, version=1)
+    list(pipe)
+    (tensor,) = pipe
+    assert tensor.to_dense().tolist() == [[1, 0], [0, 1]]
+    held = weakref.ref(tensor)
+    del tensor
+    gc.collect()
+    assert held() is None
+
+
 def test_map_batch_and_collate_are_one_task():
     """A lock can't be pickled, so it can pass between these stages only inside one worker."""
     pipe = in_workers(range(20), lambda n: (n, threading.Lock()))

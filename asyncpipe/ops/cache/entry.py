@@ -1,5 +1,6 @@
 """Reads and writes one cache entry. docs/caching.md describes the format. All calls block."""
 
+import io
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 import cloudpickle
 
+from asyncpipe.bridge.arrays import to_sparse_tensor
 from asyncpipe.bridge.transport.serialization import dump_value
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError
@@ -67,11 +69,19 @@ def open_entry(path: str) -> CacheEntry:
             raise damaged(path, error) from error
 
 
+class _ItemUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # Entries of format 1 name this, which would keep each sparse tensor for ever.
+        if (module, name) == ("torch._utils", "_rebuild_sparse_tensor"):
+            return to_sparse_tensor
+        return super().find_class(module, name)
+
+
 def read_frame(file: IO[bytes]) -> list[Any] | None:
     """The next frame's `(value, origin)` pairs, or None once the items have ended."""
     if not file.tell():
         _format_of(file)
-    pairs = pickle.loads(_read_data(file))
+    pairs = _ItemUnpickler(io.BytesIO(_read_data(file))).load()
     return pairs if isinstance(pairs, list) else None
 
 
