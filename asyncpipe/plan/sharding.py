@@ -4,10 +4,10 @@ from dataclasses import replace
 from itertools import count, repeat
 from typing import Any
 
-from asyncpipe.engine.dealing import RankInfo
+from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import T
 from asyncpipe.engine.stage import Stage, StageNames
-from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips
+from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips, Traits
 from asyncpipe.errors import PlacementError
 from asyncpipe.ops.order.shard import Shard, ShardIndexed
 
@@ -82,15 +82,27 @@ def _settled(stage: Stage[T], turn: int | None, names: StageNames) -> Stage[T]:
         turns = repeat(None) if turn is None else count(turn, flow is Flow.MERGE)
         return stage.on_inputs(lambda part: _settled(part, next(turns), names))
     name = stage.name or names.unique("shard")
-    by_origin = not stage.indexed and _unrepeatable(stage) is not None
+    by_origin = not stage.indexed and any(_may_differ(each.traits) for each in stage.chain())
     problem = stage.problem or (None if stage.indexed else _problem_above(stage))
-    return replace(stage, name=name, turn=turn or 0, by_origin=by_origin, problem=problem)
+    stage = replace(stage, name=name, turn=turn or 0, by_origin=by_origin, problem=problem)
+    return _ordered_where_grouped(stage, False) if by_origin else stage
 
 
-def _unrepeatable(last: Stage[Any]) -> Stage[Any] | None:
-    """A stage whose output may differ between two ranks that run it."""
-    stages = last.chain()
-    return next((s for s in stages if s.traits.timed or s.traits.skips is Skips.ON_ERROR), None)
+def _may_differ(traits: Traits) -> bool:
+    """Whether two ranks that run the stage may get other outputs, or another order."""
+    return traits.timed or traits.skips is Skips.ON_ERROR
+
+
+def _can_be_ordered(traits: Traits) -> bool:
+    """`ordered=False` allows the input's order too. Leaving out `max_wait` would change batches."""
+    return traits.timed and not traits.batches
+
+
+def _ordered_where_grouped(stage: Stage[T], grouped: bool) -> Stage[T]:
+    """Every rank must make the same groups, so the maps above one have to keep their order."""
+    grouped = grouped or stage.traits.regroups
+    stage = stage.on_inputs(lambda part: _ordered_where_grouped(part, grouped))
+    return stage.for_rank(ALONE, among=1) if grouped and _can_be_ordered(stage.traits) else stage
 
 
 def _problem_above(shard: Stage[Any]) -> str | None:
@@ -100,11 +112,14 @@ def _problem_above(shard: Stage[Any]) -> str | None:
                 f"each rank has its own queue in '{stage.name}', and would drop the other ranks' "
                 "part of it. Pass shard=False to to_torch(), or no rank to loader()"
             )
-        if stage.traits.regroups and (culprit := _unrepeatable(stage)) is not None:
-            return (
-                f"'{culprit.name}' may skip or reorder other items on each rank, so '{stage.name}' "
-                f"would make other items of them. Put shard() above '{stage.name}'"
-            )
+        for above in stage.chain() if stage.traits.regroups else ():
+            skips = above.traits.skips is Skips.ON_ERROR
+            if skips or (above.traits.timed and not _can_be_ordered(above.traits)):
+                return (
+                    f"'{above.name}' may {'skip' if skips else 'group'} other items on each rank, "
+                    f"so ranks would not agree on what '{stage.name}' makes. Put shard() above "
+                    f"'{stage.name}'"
+                )
     return None
 
 

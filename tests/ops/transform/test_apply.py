@@ -192,12 +192,35 @@ def test_a_resume_refuses_other_inputs_or_settings():
         list(loader)
 
 
-def test_an_input_that_ranks_may_see_differently_is_refused():
-    unordered = ap.source(range(9)).map(abs, executor="thread", ordered=False).apply(Windows(2))
+async def first_comes_last(n):
+    await asyncio.sleep(0.03 * (n == 0))
+    return n
+
+
+def unordered():
+    return ap.source(range(9)).map(first_comes_last, concurrency=4, ordered=False)
+
+
+def test_an_unordered_input_cannot_be_resumed():
     with pytest.raises(ap.StateError, match="ordered=False"):
-        unordered.loader().state_dict()
-    with pytest.raises(ap.RankError, match=r"Put shard\(\) above"):
-        shares(unordered, 2)
+        unordered().apply(Windows(2)).loader().state_dict()
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_ranks_put_an_unordered_input_in_order_to_agree_on_the_output(world_size):
+    windows = unordered().apply(Windows(2))
+    assert sorted(shares(windows, world_size)) == [[n, n + 1] for n in range(8)]
+    batches = unordered().batch(3).shard()
+    assert sorted(shares(batches, world_size)) == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+    assert len(ap.testing.check_pipeline(windows, resume=False, executors=())) == 8
+
+
+def test_an_input_that_ranks_may_see_differently_is_refused():
+    numbers = ap.source(range(9))
+    with pytest.raises(ap.RankError, match=r"'map\(abs\)' may skip .* Put shard\(\) above"):
+        shares(numbers.map(abs, on_error="skip").apply(Windows(2)), 2)
+    with pytest.raises(ap.RankError, match=r"may group .* Put shard\(\) above"):
+        shares(numbers.batch(2, max_wait=1).shard(), 2)
 
 
 def test_its_items_are_counted_and_its_input_is_closed():
