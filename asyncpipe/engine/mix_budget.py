@@ -27,10 +27,12 @@ def max_idle_files() -> int:
 class MixBudget:
     """The limits that all inputs share. A mix within a mix uses those of the outer one."""
 
-    def __init__(self, name: str, memory: int, in_pieces: bool) -> None:
+    def __init__(self, name: str, memory: int, files: int, in_pieces: bool) -> None:
         self.name = name
         self.memory = memory
         self.reads_in_pieces = in_pieces  # Whether files are read in pieces, and closed in between.
+        # True or false on every machine and with any `memory`, so it may affect the output.
+        self.always_in_pieces = files > _MAX_IDLE_FILES
         at_once = max(1, min(machine.open_files() // 6, _MAX_AT_ONCE))
         self.calls = asyncio.Semaphore(at_once)  # Of async functions, which may each open a socket.
         self.reads = asyncio.Semaphore(at_once)

@@ -40,7 +40,8 @@ class Plain:
     async def _inflate(self, codec: Codec, source: "Peekable") -> AsyncGenerator[bytes, None]:
         ctx, is_gzip = self.stream.ctx, codec is codecs.GZIP
         # Small pieces change how much a damaged file gives, and only gzip saves much by them.
-        is_small = is_gzip and ctx.reader_memory is not None and not ctx.in_format_2_epoch
+        is_wide = ctx.input_budget is not None and ctx.input_budget.mix_budget.always_in_pieces
+        is_small = is_gzip and is_wide and not ctx.in_format_2_epoch
         size = _SMALL_PIECE_BYTES if is_small else PIECE_BYTES
         ctx.hold("decompressor", 2 * size + (_GZIP_BYTES if is_gzip else _WINDOW_BYTES))
         decompressor = Decompressor(codec, size)

@@ -121,5 +121,5 @@ class Mix(Combine[T]):
         in_pieces = too_large or files > max_idle_files()
         wide = sum(not stage.inputs for stage in stages) > UNSHARED_INPUTS
         if in_pieces or wide or calls > machine.open_files() // 2:
-            return MixBudget(self.name, memory, in_pieces)
+            return MixBudget(self.name, memory, files, in_pieces)
         return None

@@ -244,6 +244,18 @@ def test_rereading_for_lack_of_memory_is_logged_once(file_of, caplog):
     assert "Raise the loader's memory=" in caplog.text
 
 
+@pytest.mark.parametrize("others", [WIDE, 300])
+def test_what_a_damaged_file_gives_does_not_depend_on_memory(tmp_path, others):
+    data = bytearray(gzip.compress(text(records := words(2000))))
+    data[-5] ^= 1  # In its checksum.
+    (path := tmp_path / "a.gz").write_bytes(data)
+    damaged = ap.files([path]).read_lines(on_error="skip")
+    mixed = ap.mix([damaged, *[ap.source([]).read_lines(interleave=1)] * others])
+    tight, ample = (list(mixed.loader(memory=memory)) for memory in (16 * MB, 2048 * MB))
+    assert 0 < len(tight) < len(records)
+    assert tight == ample == records[: len(tight)]
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
