@@ -89,9 +89,9 @@ def _launched(launcher: _Launcher, pid: int, own: Mapping[str, str]) -> tuple[in
         rank: next((each for each in pids if _parent(each) not in pids), pids[0])
         for rank, pids in by_rank.items()
     }
-    # Lightning's rank 0 starts the others, and sets its own variables too late for them to show.
-    is_lightning = launcher.rank == "LOCAL_RANK" and launcher.local_count not in own
-    if is_lightning and own[launcher.rank] != "0" and _parent(pid) in pythons:
+    # A rank 0 that starts the others itself sets its own variables too late for them to show.
+    no_launcher = launcher.rank == "LOCAL_RANK" and launcher.local_count not in own
+    if no_launcher and own[launcher.rank] != "0" and _parent(pid) in pythons:
         ranks.setdefault("0", _parent(pid))
     return tuple(ranks.values())
 
