@@ -12,6 +12,7 @@ from asyncpipe import arguments
 from asyncpipe.adapters.dataloader.loader import BatchLoader
 from asyncpipe.adapters.dataloader.passes import AsyncBatchPass, BatchPass
 from asyncpipe.adapters.lightning.fit import fit_epoch, take_saved_state
+from asyncpipe.adapters.lightning.progress import join_fit
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import StateError
 
@@ -61,6 +62,7 @@ class DataLoader(data.DataLoader[T_co]):
 
         Given a list of every rank's states, each rank takes its own.
         """
+        join_fit()
         self._batch_loader.load_state_dict(state_dict)
 
     def stats(self) -> Stats:
@@ -116,6 +118,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._batch_loader = BatchLoader(self, state["_batch_loader"])
 
     def _get_iterator(self) -> Any:
+        join_fit()
         if (state := take_saved_state(self)) is not None:
             with suppress(StateError):  # It was saved between epochs, so the data may differ now.
                 self._batch_loader.load_state_dict(state)

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any, Self
 
-from asyncpipe.adapters.stack import caller
+from asyncpipe.adapters.stack import caller, frames_in
 
 _LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
@@ -13,14 +13,24 @@ def calling_fetcher() -> Any:
     return caller(_LOOPS, "_PrefetchDataFetcher")
 
 
+def fit_loop() -> Any:
+    """The training loop, if it is the caller, and not through a validation."""
+    return loop if hasattr(loop := _innermost_loop(), "epoch_loop") else None
+
+
+def is_setting_up() -> bool:
+    """Whether a loop is preparing its loaders, and not yet reading them for its steps."""
+    return any(frame.f_code.co_name == "setup_data" for frame in frames_in(_LOOPS))
+
+
 def evaluation_loop() -> Any:
     """The loop of a validation, a test or a prediction, if that is what is fetching."""
-    return None if calling_fetcher() is None or _fit_loop() is not None else _innermost_loop()
+    return None if calling_fetcher() is None or fit_loop() is not None else _innermost_loop()
 
 
 def fit_epoch(in_validation: bool = False) -> int | None:
     """The trainer's epoch, if the caller is its training loop or, if allowed, a validation."""
-    loop = caller(_LOOPS, "_FitLoop") if in_validation else _fit_loop()
+    loop = caller(_LOOPS, "_FitLoop") if in_validation else fit_loop()
     return None if loop is None else int(loop.epoch_progress.current.processed)
 
 
@@ -29,7 +39,7 @@ def take_saved_state(dataloader: object) -> Any:
 
     Lightning saves a loader's state in every checkpoint, but loads only those from mid-epoch.
     """
-    if (loop := _fit_loop()) is None:
+    if (loop := fit_loop()) is None:
         return None
     states = loop._combined_loader_states_to_load = [*loop._combined_loader_states_to_load]
     stateful = [
@@ -76,7 +86,3 @@ class ReadAhead:
 
 def _innermost_loop() -> Any:
     return caller(_LOOPS, "_EvaluationLoop", "_PredictionLoop", "_FitLoop")
-
-
-def _fit_loop() -> Any:
-    return loop if hasattr(loop := _innermost_loop(), "epoch_loop") else None

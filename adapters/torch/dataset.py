@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset
 from asyncpipe import arguments
 from asyncpipe.adapters.accelerate import AccelerateAdapter
 from asyncpipe.adapters.lightning.dataset import LightningAdapter
+from asyncpipe.adapters.lightning.progress import join_fit
 from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer, transfer_to
 from asyncpipe.adapters.torch.lockstep import Lockstep, starting_iterator
 from asyncpipe.adapters.torch.workers import WorkerCopies
@@ -113,6 +114,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         return self._epochs.state_dict(self._lightning.position_of_step(), self._lockstep.is_kept())
 
     def load_state_dict(self, state_dict: StateDicts) -> None:
+        join_fit(self)
         if not self._copies.worker:
             super().load_state_dict(state_dict)
             self._lockstep.after_load()
@@ -137,7 +139,12 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         """What to give `torch.distributed.checkpoint`, so that it loads on any number of ranks."""
         return AllRanks(self)
 
+    def __len__(self) -> int:
+        join_fit(self)  # If a DataLoader's worker runs the pass, a trainer calls only this.
+        return super().__len__()
+
     def __iter__(self) -> Any:
+        join_fit(self)
         if self._copies.worker:
             return iter(())
         if self._copies.worker is not None:

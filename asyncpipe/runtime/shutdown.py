@@ -17,6 +17,7 @@ At exit, in this order:
 Ctrl-C cancels the waits, but not the steps. A forked child runs no clean-up of what it inherited,
 which would act on its parent's files and sockets. This module registers handlers of its own, and
 never replaces or removes anyone else's. For a worker's exit, see bridge/worker/main.py.
+`ap.DataLoader` has no runs: as in torch, its workers are `multiprocessing`'s, and end with those.
 """
 
 import asyncio

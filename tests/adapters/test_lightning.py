@@ -102,9 +102,8 @@ def test_fit_may_stop_just_before_a_short_last_batch(out, name):
 
 
 @pytest.mark.parametrize("name", ["wrapped", "stateful"])
-def test_lightning_counts_an_epoch_that_max_steps_has_cut_as_finished(out, name):
-    for step in (1, 2, 3):
-        assert out[f"{name} checkpoint {step}"] == EPOCH[: 3 * step] + EPOCH
+def test_a_checkpoint_keeps_the_rest_of_an_epoch_that_max_steps_has_cut(out, name):
+    assert [out[f"{name} checkpoint {step}"] for step in (1, 2, 3)] == [EPOCH + EPOCH] * 3
 
 
 def test_a_short_last_batch_is_not_repeated_when_another_loader_goes_on(out):
