@@ -11,7 +11,7 @@ from torch.utils import data
 from asyncpipe import arguments
 from asyncpipe.adapters.dataloader.loader import BatchLoader
 from asyncpipe.adapters.dataloader.passes import AsyncBatchPass, BatchPass
-from asyncpipe.adapters.lightning.fit import fit_epoch, take_saved_state
+from asyncpipe.adapters.lightning.fit import fit_epoch, saved_state
 from asyncpipe.adapters.lightning.progress import join_fit
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import StateError
@@ -119,7 +119,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _get_iterator(self) -> Any:
         join_fit()
-        if (state := take_saved_state(self)) is not None:
+        if (state := saved_state(self, remove=True)) is not None:
             with suppress(StateError):  # It was saved between epochs, so the data may differ now.
                 self._batch_loader.load_state_dict(state)
         # A trainer that resumes makes the iterator before it has moved on to the right epoch.

@@ -20,7 +20,7 @@ from asyncpipe.adapters.dataloader.iterators import CLOSED, BaseIterator, Single
 from asyncpipe.adapters.dataloader.multiprocess import MultiprocessIterator
 from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
 from asyncpipe.adapters.dataloader.variables import Values, generators_in, values_of
-from asyncpipe.adapters.lightning.fit import ReadAhead, fit_epoch
+from asyncpipe.adapters.lightning.fit import ReadAhead, Untrained, fit_epoch
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import OUTPUT
 from asyncpipe.engine.stats import StageCounters, Stats
@@ -73,6 +73,7 @@ class BatchLoader:
         self._passes: weakref.WeakSet[PassRecord] = weakref.WeakSet()
         self._iterators: weakref.WeakSet[MultiprocessIterator] = weakref.WeakSet()
         self._read_ahead: ReadAhead | None = None
+        self._untrained = Untrained[tuple[BatchPosition, Values]]()
         self._closed = self.draining = False
         self.persistent: object = None  # The iterator whose workers are kept between passes.
         self._stats: defaultdict[str, StageCounters] = defaultdict(StageCounters)
@@ -106,7 +107,8 @@ class BatchLoader:
         if record.refusal is not None:
             return dict(record.refusal[1])
         is_ahead = self._read_ahead is None or self._read_ahead.holds_batch
-        position, values = (is_ahead and record.received) or (record.position, {})
+        earlier = self._untrained.first() or (is_ahead and record.received)
+        position, values = earlier or (record.position, {})
         self._note_persistent_workers(position)
         return self._checkpointer.save(position, values)
 
@@ -173,7 +175,7 @@ class BatchLoader:
         before.outer, record.owner = None, weakref.ref(owner)
         self._checkpointer.used = True
         self._passes.add(record)
-        self._latest, self._read_ahead = record, ReadAhead.find()
+        self._latest, self._read_ahead, self._untrained = record, ReadAhead.find(), Untrained()
         return record
 
     def opener(self, record: PassRecord) -> Callable[[], BaseIterator]:
@@ -188,9 +190,8 @@ class BatchLoader:
             record.outer = self._latest
         record.started, self._latest = True, record
         if reads_ahead or (self._read_ahead is not None and self._read_ahead.is_new_fetch()):
-            # The other variables are costly to read, and seldom change within a pass.
-            generators = generators_in(self._checkpointer.variables)
-            record.received = record.position.copy(), values_of(generators)
+            record.received = self._snapshot(record)
+        self._untrained.note(partial(self._snapshot, record))
 
     def after_batch(self, record: PassRecord, waited_s: float, since_last_s: float) -> None:
         record.position.delivered += 1
@@ -210,6 +211,10 @@ class BatchLoader:
         record = self._latest
         peeked = not record.started or (record.owner() is None and record.position.delivered <= 1)
         return record.outer if peeked and record.outer and record.outer.under_way else record
+
+    def _snapshot(self, record: PassRecord) -> tuple[BatchPosition, Values]:
+        """Leaves out the other variables, which are costly to read and seldom change in a pass."""
+        return record.position.copy(), values_of(generators_in(self._checkpointer.variables))
 
     def _open(self, record: PassRecord, device: int | None) -> BaseIterator:
         dataloader, position, untouched = self._dataloader, record.position, record.position.copy()
@@ -250,7 +255,7 @@ class BatchLoader:
 
     def _move_to(self, position: BatchPosition, cause: str) -> None:
         self._end_passes(f"{cause} on its loader")
-        self._latest = PassRecord(position)
+        self._latest, self._untrained = PassRecord(position), Untrained()
 
     def _end_passes(self, cause: str) -> None:
         for record in list(self._passes):

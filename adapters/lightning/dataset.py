@@ -3,7 +3,13 @@
 from dataclasses import replace
 
 from asyncpipe.adapters.evaluation.gate import Gate
-from asyncpipe.adapters.lightning.fit import ReadAhead, calling_fetcher, evaluation_loop, fit_epoch
+from asyncpipe.adapters.lightning.fit import (
+    ReadAhead,
+    Untrained,
+    calling_fetcher,
+    evaluation_loop,
+    fit_epoch,
+)
 from asyncpipe.adapters.lightning.steps import Fetch
 from asyncpipe.adapters.stack import caller, frames_in
 from asyncpipe.checkpoint.state import Position
@@ -21,21 +27,26 @@ class LightningAdapter:
         # The position that the pass being read updates, or the one that its end has moved to.
         self._position: Position | None = None
         self._before_fetch: Position | None = None
+        self._untrained = Untrained[Position]()
         self._gate: Gate | None = None
         self._fetch: Fetch | None = None
 
     def before_pass(self) -> None:
         """Follow the trainer's epoch. It loads no state from a checkpoint made between epochs."""
+        if (unused := self.position_of_step()) is not None and unused.fresh:
+            self._epochs.set_epoch(unused.epoch)  # It starts twice over a loader that it reloads.
         if (epoch := fit_epoch(in_validation=True) or 0) > self._epochs.next_epoch:
             self._epochs.set_epoch(epoch)
 
     def watch_pass(self) -> None:
         """Call this once a pass has its position, unless it runs in a DataLoader's worker."""
         self._read_ahead, self._position = ReadAhead.find(), self._epochs.position
+        self._untrained = Untrained()
 
     def before_item(self) -> None:
         if self._read_ahead is not None and self._read_ahead.is_new_fetch():
             self._before_fetch = replace(self._epochs.position)
+        self._untrained.note(lambda: replace(self._epochs.position))
 
     def after_epoch(self) -> None:
         self._position = self._epochs.position
@@ -54,11 +65,18 @@ class LightningAdapter:
         ahead = self._read_ahead
         if ahead is None or not ahead.holds_batch or self._epochs.position is not self._position:
             return None
-        # The epoch may have ended while a DataLoader filled the short last batch that is held.
-        # If a StatefulDataLoader is taking its state, it must not record that end either.
-        for frame in frames_in("torchdata."):
-            (frame.f_locals.get("fetcher_state") or {})["fetcher_ended"] = False
         return self._before_fetch
+
+    def position_to_save(self) -> Position | None:
+        """An earlier position, if the trainer has not used all that it has fetched."""
+        if self._epochs.position is not self._position:
+            return None
+        earlier = self._untrained.first() or self.position_of_step()
+        # The epoch may have ended while a DataLoader filled a short last batch that is unused.
+        # If a StatefulDataLoader is taking its state, it must not record that end either.
+        for frame in frames_in("torchdata.") if earlier is not None else ():
+            (frame.f_locals.get("fetcher_state") or {})["fetcher_ended"] = False
+        return earlier
 
     def evaluates(self) -> bool:
         return evaluation_loop() is not None

@@ -1,10 +1,15 @@
 """Finds Lightning's running loops, and what a loader must know of them to resume exactly."""
 
 import weakref
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
 
+from asyncpipe.adapters.lightning.counts import is_stepping
 from asyncpipe.adapters.stack import caller, frames_in
 
+P = TypeVar("P")
+
+_TRAINERS = ("lightning.pytorch.trainer.", "pytorch_lightning.trainer.")
 _LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
 
@@ -34,8 +39,8 @@ def fit_epoch(in_validation: bool = False) -> int | None:
     return None if loop is None else int(loop.epoch_progress.current.processed)
 
 
-def take_saved_state(dataloader: object) -> Any:
-    """Removes and returns the state that the trainer's checkpoint has for this loader, if any.
+def saved_state(dataloader: object, remove: bool = False) -> Any:
+    """The state that the trainer's checkpoint has for this loader, if any.
 
     Lightning saves a loader's state in every checkpoint, but loads only those from mid-epoch.
     """
@@ -47,11 +52,11 @@ def take_saved_state(dataloader: object) -> Any:
         for each in loop._combined_loader.flattened
         if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
     ]
-    taken = None
     for number, (each, state) in enumerate(zip(stateful, states, strict=False)):
-        if each is dataloader and state is not None:
-            taken, states[number] = state, None
-    return taken
+        if each is dataloader:
+            states[number] = None if remove else state
+            return state
+    return None
 
 
 class ReadAhead:
@@ -82,6 +87,39 @@ class ReadAhead:
     def holds_batch(self) -> bool:
         """Whether the trainer has yet to see that batch. If so, save the noted position."""
         return any(each[1:] == self._noted for each in self._held)
+
+
+class Untrained(Generic[P]):
+    """The positions before the batches that the training loop has fetched last.
+
+    A checkpoint from within a step or a fetch, as after an error, must not count those batches.
+    """
+
+    def __init__(self) -> None:
+        loop = fit_loop()
+        fetcher = None if loop is None else calling_fetcher()
+        self._fetcher = weakref.ref(fetcher) if fetcher is not None else lambda: None
+        self._progress: Any = None if fetcher is None else loop.epoch_loop.batch_progress
+        self._latest: int | None = None  # The index of the latest fetch.
+        self._before: dict[int, P] = {}  # By the number of the step that will use the batch.
+
+    def note(self, position: Callable[[], P]) -> None:
+        """Call this before each item."""
+        fetcher = self._fetcher()
+        loaders = None if fetcher is None else fetcher.combined_loader._iterator
+        if fetcher is not None and loaders is not None and loaders._idx != self._latest:
+            self._latest, begun = loaders._idx, self._progress.total.ready
+            is_ahead = fetcher.length is None and loaders._idx > 0
+            self._before = {step: each for step, each in self._before.items() if step >= begun}
+            self._before[begun + 1 + is_ahead] = position()
+
+    def first(self) -> P | None:
+        """The position to save, if Lightning is saving and has such a batch."""
+        if not self._before or caller(_TRAINERS, "_CheckpointConnector") is None:
+            return None
+        if is_stepping(progress := self._progress):
+            return self._before.get(progress.total.ready)
+        return None if progress.is_last_batch else self._before.get(progress.total.ready + 1)
 
 
 def _innermost_loop() -> Any:

@@ -1,8 +1,6 @@
-"""Corrects Lightning's count of epochs and batches where a resume would lose or repeat data.
+"""Corrects Lightning's training loop where a resume would lose or repeat data.
 
 - It counts an epoch as finished if `max_steps`, `max_time` or a callback has cut it short.
-- After a finished epoch it may go on from that epoch's last batch number, and so end the next one
-  at once. It does if `max_steps` is set.
 - `validate` and `test` make it forget the training loaders, and so save no state of theirs.
 - If a loader has no state, it goes on counting from the saved batch while the data starts again.
 - `estimated_stepping_batches` makes it start the loaders before it has read the checkpoint.
@@ -11,10 +9,12 @@ A callback could do some of this, but adding one would shift the user's `trainer
 """
 
 import logging
+from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
-from asyncpipe.adapters.lightning.fit import fit_loop, is_setting_up, take_saved_state
+from asyncpipe.adapters.lightning.counts import close_finished_epoch, undo_unfinished_step
+from asyncpipe.adapters.lightning.fit import fit_loop, is_setting_up, saved_state
 from asyncpipe.errors import StateError
 from asyncpipe.runtime.loader import Loader
 
@@ -34,7 +34,7 @@ def join_fit(dataset: Loader[Any] | None = None) -> None:
     if not isinstance(fixes, _LoopFixes):
         fixes = _LoopFixes(loop)
     if dataset is not None:
-        fixes.datasets.setdefault(dataset, dataset._runner.epochs.next_epoch)
+        fixes.datasets.add(dataset)
     if is_setting_up():
         fixes.before_loaders_start()
 
@@ -44,7 +44,8 @@ class _LoopFixes:
 
     def __init__(self, loop: Any) -> None:
         self._loop = loop
-        self.datasets = WeakKeyDictionary[Loader[Any], int]()  # Each one's epoch before the fit.
+        self.datasets = WeakSet[Loader[Any]]()
+        self._placed = WeakSet[Loader[Any]]()  # Those that this fit has moved to its epoch.
         self._started_early = False  # Whether the loaders were started with no checkpoint read.
         self._resumed_from: list[Any] = []  # The loaders' states in that checkpoint.
         self._resumed_at: tuple[int, int] | None = None
@@ -57,20 +58,33 @@ class _LoopFixes:
         return type(self), (self._loop,)
 
     def before_loaders_start(self) -> None:
+        """It is called several times, both before and after Lightning loads their states."""
         loop = self._loop
         self._started_early = not loop.is_resuming
-        if loop.is_resuming:
-            self._resumed_from = loop._combined_loader_states_to_load or self._resumed_from
-            _close_finished_epoch(loop)
-            self._resumed_at, self._stopped = _steps(loop), None
+        if not loop.is_resuming or loop._combined_loader is None:
+            return
+        loaders = loop._combined_loader.flattened
+        is_between_epochs, was_stepping = close_finished_epoch(loop), undo_unfinished_step(loop)
+        for each in filter(_is_stateful_dataloader, loaders):
+            # Its state would make a new epoch empty, or has a worker past the step's batch.
+            is_past = is_between_epochs or (was_stepping and each.num_workers and len(loaders) == 1)
+            if is_past and isinstance(each.dataset, Loader):
+                saved_state(each, remove=True)
+        self._resumed_from = loop._combined_loader_states_to_load or self._resumed_from
+        self._resumed_at, self._stopped = _steps(loop), None
+        for dataset in list(self.datasets):
+            self._place(dataset, is_between_epochs)
 
     def reset(self) -> None:
         """`fit` calls it once, when the checkpoint has been read and the loaders started."""
         loop = self._loop
         if loop.is_resuming and self._started_early:
+            if starts_again := loop._combined_loader_states_to_load or self._must_reread():
+                loop._data_fetcher.teardown()
             self.before_loaders_start()
-            if self._resumed_from or self._must_reread():
-                self._start_loaders_again()
+            if starts_again:
+                loop._load_combined_loader_states()
+                iter(loop._data_fetcher)
         self._started_early = False
         type(loop).reset(loop)
 
@@ -79,13 +93,14 @@ class _LoopFixes:
         loop, batches = self._loop, self._loop.epoch_loop.batch_progress
         is_mid_epoch = loop.epoch_loop.restarting and not batches.is_last_batch
         if loop.is_resuming and is_mid_epoch and (trained := batches.current.processed):
-            if not self._resumed_from and self._must_reread():
+            if not any(self._resumed_from) and self._must_reread():
                 _pass_over(loop._data_fetcher, trained)
             elif self._resumed_from and any(map(_lost_its_state, loop._combined_loader.flattened)):
                 raise StateError(
                     "The checkpoint is from within an epoch, and has states for some of the "
                     f"training loaders but not for a torch DataLoader. {_USE_A_STATE}"
                 )
+        self._placed.clear()
         type(loop).advance(loop)
 
     def on_advance_end(self) -> None:
@@ -109,6 +124,19 @@ class _LoopFixes:
             self._stopped.add_to(saved)
         return saved
 
+    def _place(self, dataset: Loader[Any], is_between_epochs: bool) -> None:
+        """Its epoch may differ from the trainer's, if it was used before or is being cycled."""
+        if dataset not in self._placed:
+            self._placed.add(dataset)
+            if _awaits_state(dataset):
+                dataset.set_epoch(self._loop.epoch_progress.current.processed)
+            if is_between_epochs and (state := saved_state(dataset)) is not None:
+                with suppress(StateError):  # The data may change between epochs.
+                    dataset.load_state_dict(state)
+        epochs = dataset._runner.epochs
+        if is_between_epochs and epochs.is_mid_epoch and not epochs.started:
+            dataset.set_epoch(epochs.epoch + 1)
+
     def _can_reread(self) -> bool:
         """A step that takes `dataloader_iter` may read any number of batches."""
         counts_batches = hasattr(self._loop._data_fetcher, "batches")
@@ -116,14 +144,6 @@ class _LoopFixes:
 
     def _must_reread(self) -> bool:
         return self._can_reread() and all(map(_awaits_state, self.datasets))
-
-    def _start_loaders_again(self) -> None:
-        loop = self._loop
-        loop._data_fetcher.teardown()
-        for dataset, epoch in self.datasets.items():  # The early pass does not count as an epoch.
-            dataset.set_epoch(epoch)
-        loop._load_combined_loader_states()
-        iter(loop._data_fetcher)
 
 
 class _StoppedEpoch:
@@ -153,26 +173,6 @@ def _steps(loop: Any) -> tuple[int, int]:
     return loop.epoch_progress.total.ready, loop.total_batch_idx
 
 
-def _close_finished_epoch(loop: Any) -> None:
-    """If the checkpoint is from an epoch's end, set the counts as they are between two epochs."""
-    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
-    if batches.current.completed < batches.current.processed:  # Saved at the end of a step.
-        if not batches.is_last_batch:
-            return
-        batches.increment_completed()
-        epochs.increment_processed()
-        loop.epoch_loop._batches_that_stepped += 1
-    elif epochs.current.processed < epochs.current.started:
-        return
-    for counts in (epochs.total, epochs.current):
-        counts.ready = counts.started = counts.completed = counts.processed
-    loop.epoch_loop.restarting = False
-    for each in loop._combined_loader.flattened if loop._combined_loader is not None else ():
-        # Its state would make the new epoch an empty one. Our dataset follows the count above.
-        if _is_stateful_dataloader(each) and isinstance(each.dataset, Loader):
-            take_saved_state(each)
-
-
 def _pass_over(fetcher: Any, batches: int) -> None:
     logger.warning(
         "The checkpoint has no state for the training loader, so the epoch's first %d batches are "
@@ -191,7 +191,7 @@ def _awaits_state(dataset: object) -> bool:
     """Whether it is ours and could resume, but neither Lightning nor the user has loaded one."""
     if not isinstance(dataset, Loader):
         return False
-    return _is_resumable(dataset) and not dataset._runner.epochs.resumed
+    return _is_resumable(dataset) and not dataset._runner.epochs.was_given_state
 
 
 def _lost_its_state(loader: object) -> bool:

@@ -111,7 +111,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
                 "A DataLoader's worker has the position. Use torchdata's StatefulDataLoader, or "
                 "num_workers=0. Between epochs, call set_epoch(dataset.epoch) first."
             )
-        return self._epochs.state_dict(self._lightning.position_of_step(), self._lockstep.is_kept())
+        return self._epochs.state_dict(self._lightning.position_to_save(), self._lockstep.is_kept())
 
     def load_state_dict(self, state_dict: StateDicts) -> None:
         join_fit(self)

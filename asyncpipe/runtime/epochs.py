@@ -73,6 +73,10 @@ class EpochTracker:
         """Whether the position, or a loaded state that is still to be applied, is past a start."""
         return not (self.position.fresh and all(each.position.fresh for each in self._loaded))
 
+    @property
+    def was_given_state(self) -> bool:
+        return self.resumed or bool(self._loaded)
+
     @cached_property
     def sharded(self) -> Stage[Any]:
         """The pipeline with its shards in place, as each of several ranks runs it."""

@@ -6,7 +6,7 @@ from helpers import run_ranks
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 COMMON = """
-import itertools, json, logging, warnings
+import contextlib, itertools, json, logging, warnings
 warnings.simplefilter("ignore")
 import lightning as L, torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -14,13 +14,19 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 logging.disable(logging.INFO)
 
+FAILS_AFTER = None
+
 class Model(L.LightningModule):
     def __init__(self, stop_at, asks_for_length):
         super().__init__()
         self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+        Model.latest = self
         self.stop_at, self.asks_for_length = stop_at, asks_for_length
 
     def training_step(self, batch, number):
+        if self.global_step == FAILS_AFTER:
+            raise ZeroDivisionError
+        batch = torch.cat(batch) if type(batch) is list else batch
         rate = self.optimizers().param_groups[0]["lr"]
         self.seen.append([self.current_epoch, number, batch.tolist(), rate])
         self.trainer.should_stop = self.global_step + 1 == self.stop_at  # As `max_time` does.
@@ -84,6 +90,20 @@ SIZED = ap.source(range(8)).shuffle()
 UNSIZED = SIZED.filter(lambda n: True)
 """
 ALONE = """
+import os
+del os.environ["RANK"], os.environ["WORLD_SIZE"]  # As in a script that is run by itself.
+
+def interrupted(make):
+    global FAILS_AFTER
+    whole, seen = fit(make(), max_epochs=2)[1].seen, []
+    for FAILS_AFTER in (1, 2, 3, 4, 5, None):
+        saving = L.pytorch.callbacks.OnExceptionCheckpoint(".", "failed")
+        start = "failed.ckpt" if seen else None
+        with contextlib.suppress(ZeroDivisionError):
+            fit(make(), start, max_epochs=2, callbacks=[saving])
+        seen += Model.latest.seen
+    return whole, seen
+
 class Threes:
     def __init__(self):
         self.dataset = UNSIZED.to_torch()
@@ -120,7 +140,24 @@ out = {
     name: {way: whole_and_resumed(make, way) for way in WAYS} for name, make in LOADERS.items()
 }
 
-Model.on_before_batch_transfer = lambda self, batch, _: batch[0] if type(batch) is list else batch
+out["interrupted"] = {name: interrupted(make) for name, make in LOADERS.items()}
+
+short = ap.source(range(10, 14)).shuffle().batch(2).collate()
+PAIRS = {
+    "unsized": lambda: [LOADERS["unsized"](), LOADERS["unsized"]()],
+    "one is cycled": lambda: [LOADERS["sized"](), short.to_torch()],
+}
+ways = ("max_steps, step callback", "should_stop, default callback")
+out["pairs"] = [whole_and_resumed(make, way) for make in PAIRS.values() for way in ways]
+
+reloads = {"reload_dataloaders_every_n_epochs": 1}
+out["reloaded"] = [whole_and_resumed(LOADERS["unsized"], way, **reloads) for way in ways]
+
+out["reused"] = []
+for name, way in itertools.product(("sized", "unsized", "stateless, sized"), ways):
+    kept = itertools.chain([LOADERS[name]()], itertools.repeat(LOADERS[name]()))
+    out["reused"].append(whole_and_resumed(kept.__next__, way))
+
 stepwise = {"callbacks": [ModelCheckpoint("mixed", "last", every_n_train_steps=1)]}
 mixed = lambda: [LOADERS["sized"](), LOADERS["stateless, sized"]()]
 fit(mixed(), max_steps=1, **stepwise)
@@ -129,16 +166,17 @@ try:
 except ap.StateError as error:
     out["mixed"] = str(error)
 
-# The user's own hooks save and load the state.
 Model.on_save_checkpoint = lambda self, saved: saved.update(own=dataset.state_dict())
 Model.on_load_checkpoint = lambda self, saved: dataset.load_state_dict(saved["own"])
-out["own state"], start = [], None
-for step in range(1, 7):
-    dataset = UNSIZED.to_torch()
-    options = {"max_epochs": 3, "asks_for_length": step % 2}
-    trainer, model = fit(DataLoader(dataset, 3), start, step, **options)
-    trainer.save_checkpoint(start := "own.ckpt")
-    out["own state"] += model.seen
+out["own state"] = []
+for pipe in (SIZED, UNSIZED):
+    whole, seen = fit(DataLoader(pipe.to_torch(), 3), max_epochs=2)[1].seen, []
+    for step in range(1, 7):
+        dataset, options = pipe.to_torch(), {"max_epochs": 3, "asks_for_length": step % 2}
+        trainer, model = fit(DataLoader(dataset, 3), "own.ckpt" if seen else None, step, **options)
+        trainer.save_checkpoint("own.ckpt")
+        seen += model.seen
+    out["own state"].append((whole, seen))
 with open("0.json", "w") as file:
     json.dump(out, file)
 """
@@ -173,8 +211,18 @@ def test_batches_epochs_and_rates_are_those_of_an_unbroken_run(alone, loader):
         assert resumed == whole, way
 
 
-def test_a_state_that_the_user_loads_is_not_skipped_from_again(alone):
-    assert alone["own state"] == alone["stateless, unsized"]["max_steps, default callback"][0]
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_checkpoint_from_a_step_that_failed_resumes_with_its_batch(alone, loader):
+    whole, resumed = alone["interrupted"][loader]
+    assert len(whole) == 6
+    assert resumed == whole
+
+
+@pytest.mark.parametrize("setting", ["pairs", "reloaded", "reused", "own state"])
+def test_other_ways_to_give_the_loaders_resume_exactly_too(alone, setting):
+    for whole, resumed in alone[setting]:
+        assert len(whole) == 6
+        assert resumed == whole
 
 
 def test_a_loader_without_a_state_beside_one_with_a_state_is_refused(alone):

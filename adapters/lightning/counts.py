@@ -1,0 +1,38 @@
+"""Puts the counts that Lightning has read from a checkpoint into a form that it resumes exactly."""
+
+from typing import Any
+
+
+def close_finished_epoch(loop: Any) -> bool:
+    """If the checkpoint is from an epoch's end, set the counts as they are between two epochs.
+
+    Otherwise Lightning may go on from that epoch's last batch number, and so end the next one at
+    once. It does if `max_steps` is set.
+    """
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    if batches.current.completed < batches.current.processed:  # Saved at the end of a step.
+        if not batches.is_last_batch:
+            return False
+        batches.increment_completed()
+        epochs.increment_processed()
+        loop.epoch_loop._batches_that_stepped += 1
+    elif epochs.current.processed < epochs.current.started:
+        return False
+    for counts in (epochs.total, epochs.current):
+        counts.ready = counts.started = counts.completed = counts.processed
+    loop.epoch_loop.restarting = False
+    return True
+
+
+def undo_unfinished_step(loop: Any) -> bool:
+    """If the checkpoint is from within a step, as after Ctrl-C, set the counts to before it."""
+    batches = loop.epoch_loop.batch_progress
+    if is_within_step := is_stepping(batches):
+        for counts in (batches.total, batches.current):
+            counts.ready = counts.started = counts.completed = counts.processed
+        batches.is_last_batch = False
+    return is_within_step
+
+
+def is_stepping(batch_progress: Any) -> bool:
+    return bool(batch_progress.current.ready > batch_progress.current.processed)
