@@ -34,5 +34,13 @@ def undo_unfinished_step(loop: Any) -> bool:
     return is_within_step
 
 
+def mark_cycled(loop: Any, states: list[Any], trained: int) -> None:
+    """An epoch ends when every loader has ended once, but Lightning does not save which have."""
+    has_ended = getattr(loop._combined_loader._iterator, "_consumed", [])
+    for number, state in enumerate(states if len(states) == len(has_ended) > 1 else ()):
+        is_ours = isinstance(state, dict) and {"plan", "delivered"} <= state.keys()
+        has_ended[number] |= is_ours and state["delivered"] < trained
+
+
 def is_stepping(batch_progress: Any) -> bool:
     return bool(batch_progress.current.ready > batch_progress.current.processed)

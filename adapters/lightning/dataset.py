@@ -33,8 +33,8 @@ class LightningAdapter:
 
     def before_pass(self) -> None:
         """Follow the trainer's epoch. It loads no state from a checkpoint made between epochs."""
-        if (unused := self.position_of_step()) is not None and unused.fresh:
-            self._epochs.set_epoch(unused.epoch)  # It starts twice over a loader that it reloads.
+        if fit_epoch() is not None and (unused := self._unused_start()) is not None:
+            self._epochs.set_epoch(unused.epoch)
         if (epoch := fit_epoch(in_validation=True) or 0) > self._epochs.next_epoch:
             self._epochs.set_epoch(epoch)
 
@@ -71,7 +71,7 @@ class LightningAdapter:
         """An earlier position, if the trainer has not used all that it has fetched."""
         if self._epochs.position is not self._position:
             return None
-        earlier = self._untrained.first() or self.position_of_step()
+        earlier = self._untrained.first() or self.position_of_step() or self._unused_start()
         # The epoch may have ended while a DataLoader filled a short last batch that is unused.
         # If a StatefulDataLoader is taking its state, it must not record that end either.
         for frame in frames_in("torchdata.") if earlier is not None else ():
@@ -92,3 +92,8 @@ class LightningAdapter:
     def step_is_padding(self) -> bool | None:
         """Whether the running step's batch is padding, or None if this is not Lightning's loop."""
         return None if self._fetch is None else self._fetch.step_is_padding
+
+    def _unused_start(self) -> Position | None:
+        """Lightning begins a pass and drops it when it reloads a loader, or cycles several."""
+        start = self._untrained.unused_pass() if self._epochs.position is self._position else None
+        return start if start is not None and start.fresh else None

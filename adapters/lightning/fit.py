@@ -113,6 +113,11 @@ class Untrained(Generic[P]):
             self._before = {step: each for step, each in self._before.items() if step >= begun}
             self._before[begun + 1 + is_ahead] = position()
 
+    def unused_pass(self) -> P | None:
+        """The position before the pass's first noted batch, if no step has begun on any of them."""
+        step = min(self._before, default=None)
+        return self._before[step] if step and step > self._progress.total.ready else None
+
     def first(self) -> P | None:
         """The position to save, if Lightning is saving and has such a batch."""
         if not self._before or caller(_TRAINERS, "_CheckpointConnector") is None:

@@ -13,7 +13,11 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
-from asyncpipe.adapters.lightning.counts import close_finished_epoch, undo_unfinished_step
+from asyncpipe.adapters.lightning.counts import (
+    close_finished_epoch,
+    mark_cycled,
+    undo_unfinished_step,
+)
 from asyncpipe.adapters.lightning.fit import fit_loop, is_setting_up, saved_state
 from asyncpipe.errors import StateError
 from asyncpipe.runtime.loader import Loader
@@ -100,6 +104,7 @@ class _LoopFixes:
                     "The checkpoint is from within an epoch, and has states for some of the "
                     f"training loaders but not for a torch DataLoader. {_USE_A_STATE}"
                 )
+            mark_cycled(loop, self._resumed_from, trained)
         self._placed.clear()
         type(loop).advance(loop)
 

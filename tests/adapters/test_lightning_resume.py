@@ -146,6 +146,8 @@ short = ap.source(range(10, 14)).shuffle().batch(2).collate()
 PAIRS = {
     "unsized": lambda: [LOADERS["unsized"](), LOADERS["unsized"]()],
     "one is cycled": lambda: [LOADERS["sized"](), short.to_torch()],
+    "one is cycled, unsized": lambda: [LOADERS["unsized"](), short.to_torch()],
+    "wrapped": lambda: [Threes(), Threes()],
 }
 ways = ("max_steps, step callback", "should_stop, default callback")
 out["pairs"] = [whole_and_resumed(make, way) for make in PAIRS.values() for way in ways]
