@@ -20,7 +20,8 @@ from asyncpipe.adapters.dataloader.iterators import CLOSED, BaseIterator, Single
 from asyncpipe.adapters.dataloader.multiprocess import MultiprocessIterator
 from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
 from asyncpipe.adapters.dataloader.variables import Values, generators_in, values_of
-from asyncpipe.adapters.lightning.fit import ReadAhead, Untrained, fit_epoch
+from asyncpipe.adapters.lightning.fetches import FetchLog
+from asyncpipe.adapters.lightning.fit import fit_epoch
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import OUTPUT
 from asyncpipe.engine.stats import StageCounters, Stats
@@ -47,6 +48,7 @@ class PassRecord:
     outer: "PassRecord | None" = None  # The pass that was under way when this one began.
     # While a batch has been read ahead and not yet received: the position and generators before it.
     received: tuple[BatchPosition, Values] | None = None
+    fetches: FetchLog[tuple[BatchPosition, Values]] | None = None  # The same, for Lightning's.
 
     @property
     def under_way(self) -> bool:
@@ -72,8 +74,6 @@ class BatchLoader:
         self._latest = PassRecord(start, start.begun) if start else PassRecord(BatchPosition(0))
         self._passes: weakref.WeakSet[PassRecord] = weakref.WeakSet()
         self._iterators: weakref.WeakSet[MultiprocessIterator] = weakref.WeakSet()
-        self._read_ahead: ReadAhead | None = None
-        self._untrained = Untrained[tuple[BatchPosition, Values]]()
         self._closed = self.draining = False
         self.persistent: object = None  # The iterator whose workers are kept between passes.
         self._stats: defaultdict[str, StageCounters] = defaultdict(StageCounters)
@@ -106,8 +106,7 @@ class BatchLoader:
         record = self._current
         if record.refusal is not None:
             return dict(record.refusal[1])
-        is_ahead = self._read_ahead is None or self._read_ahead.holds_batch
-        earlier = self._untrained.first() or (is_ahead and record.received)
+        earlier = record.fetches.before_untrained() if record.fetches else record.received
         position, values = earlier or (record.position, {})
         self._note_persistent_workers(position)
         return self._checkpointer.save(position, values)
@@ -175,7 +174,7 @@ class BatchLoader:
         before.outer, record.owner = None, weakref.ref(owner)
         self._checkpointer.used = True
         self._passes.add(record)
-        self._latest, self._read_ahead, self._untrained = record, ReadAhead.find(), Untrained()
+        self._latest, record.fetches = record, FetchLog.find()
         return record
 
     def opener(self, record: PassRecord) -> Callable[[], BaseIterator]:
@@ -189,9 +188,10 @@ class BatchLoader:
         if not record.started and self._latest.under_way and self._latest is not record:
             record.outer = self._latest
         record.started, self._latest = True, record
-        if reads_ahead or (self._read_ahead is not None and self._read_ahead.is_new_fetch()):
+        if reads_ahead:
             record.received = self._snapshot(record)
-        self._untrained.note(partial(self._snapshot, record))
+        if record.fetches is not None:
+            record.fetches.note(partial(self._snapshot, record))
 
     def after_batch(self, record: PassRecord, waited_s: float, since_last_s: float) -> None:
         record.position.delivered += 1
@@ -203,7 +203,8 @@ class BatchLoader:
     def end(self, record: PassRecord, completed: bool) -> None:
         record.over, record.received, self.draining = True, None, False
         if completed and not record.ended_by:
-            self._latest = PassRecord(BatchPosition(record.position.epoch + 1))
+            following = BatchPosition(record.position.epoch + 1)
+            self._latest = PassRecord(following, fetches=record.fetches)
 
     @property
     def _current(self) -> PassRecord:
@@ -255,7 +256,7 @@ class BatchLoader:
 
     def _move_to(self, position: BatchPosition, cause: str) -> None:
         self._end_passes(f"{cause} on its loader")
-        self._latest, self._untrained = PassRecord(position), Untrained()
+        self._latest = PassRecord(position)
 
     def _end_passes(self, cause: str) -> None:
         for record in list(self._passes):

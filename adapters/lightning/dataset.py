@@ -3,13 +3,8 @@
 from dataclasses import replace
 
 from asyncpipe.adapters.evaluation.gate import Gate
-from asyncpipe.adapters.lightning.fit import (
-    ReadAhead,
-    Untrained,
-    calling_fetcher,
-    evaluation_loop,
-    fit_epoch,
-)
+from asyncpipe.adapters.lightning.fetches import FetchLog
+from asyncpipe.adapters.lightning.fit import calling_fetcher, evaluation_loop, fit_epoch
 from asyncpipe.adapters.lightning.steps import Fetch
 from asyncpipe.adapters.stack import caller, frames_in
 from asyncpipe.checkpoint.state import Position
@@ -23,11 +18,9 @@ class LightningAdapter:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._epochs = runner.epochs
-        self._read_ahead: ReadAhead | None = None
+        self._log: FetchLog[Position] | None = None
         # The position that the pass being read updates, or the one that its end has moved to.
         self._position: Position | None = None
-        self._before_fetch: Position | None = None
-        self._untrained = Untrained[Position]()
         self._gate: Gate | None = None
         self._fetch: Fetch | None = None
 
@@ -40,13 +33,11 @@ class LightningAdapter:
 
     def watch_pass(self) -> None:
         """Call this once a pass has its position, unless it runs in a DataLoader's worker."""
-        self._read_ahead, self._position = ReadAhead.find(), self._epochs.position
-        self._untrained = Untrained()
+        self._log, self._position = FetchLog.find(), self._epochs.position
 
     def before_item(self) -> None:
-        if self._read_ahead is not None and self._read_ahead.is_new_fetch():
-            self._before_fetch = replace(self._epochs.position)
-        self._untrained.note(lambda: replace(self._epochs.position))
+        if self._log is not None:
+            self._log.note(lambda: replace(self._epochs.position))
 
     def after_epoch(self) -> None:
         self._position = self._epochs.position
@@ -62,19 +53,16 @@ class LightningAdapter:
 
     def position_of_step(self) -> Position | None:
         """The position before the batch that Lightning has read ahead, if it holds one."""
-        ahead = self._read_ahead
-        if ahead is None or not ahead.holds_batch or self._epochs.position is not self._position:
-            return None
-        return self._before_fetch
+        return None if (log := self._current_log()) is None else log.before_held()
 
     def position_to_save(self) -> Position | None:
         """An earlier position, if the trainer has not used all that it has fetched."""
-        if self._epochs.position is not self._position:
+        log = self._current_log()
+        if log is None or (earlier := log.before_untrained() or self._unused_start()) is None:
             return None
-        earlier = self._untrained.first() or self.position_of_step() or self._unused_start()
         # The epoch may have ended while a DataLoader filled a short last batch that is unused.
         # If a StatefulDataLoader is taking its state, it must not record that end either.
-        for frame in frames_in("torchdata.") if earlier is not None else ():
+        for frame in frames_in("torchdata."):
             (frame.f_locals.get("fetcher_state") or {})["fetcher_ended"] = False
         return earlier
 
@@ -93,7 +81,11 @@ class LightningAdapter:
         """Whether the running step's batch is padding, or None if this is not Lightning's loop."""
         return None if self._fetch is None else self._fetch.step_is_padding
 
+    def _current_log(self) -> FetchLog[Position] | None:
+        """None once a state or `set_epoch` has moved the dataset."""
+        return self._log if self._epochs.position is self._position else None
+
     def _unused_start(self) -> Position | None:
         """Lightning begins a pass and drops it when it reloads a loader, or cycles several."""
-        start = self._untrained.unused_pass() if self._epochs.position is self._position else None
+        start = None if (log := self._current_log()) is None else log.before_unused_pass()
         return start if start is not None and start.fresh else None
