@@ -165,9 +165,7 @@ class Tries:
         return f"Could not {self.action} {redact(self.url)}{count}: {reason}"
 
     def _warn(self, error: Exception, wait: float) -> None:
-        key = f"retrying {monotonic() // _SECONDS_BETWEEN_WARNINGS}"
-        if key not in self.ctx.memo.warned:
-            self.ctx.memo.warned.add(key)
+        if self.ctx.memo.first_time(f"retrying {monotonic() // _SECONDS_BETWEEN_WARNINGS}"):
             count = f" in {self.failures} tries" if self.failures > 1 else ""
             pause = f" in {wait:.0f} s, as the store asks" if wait >= _WAIT_TO_WARN else ""
             logger.warning("Still trying%s. %s", pause, self._describe(error, count))

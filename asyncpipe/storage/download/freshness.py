@@ -69,8 +69,7 @@ async def is_fresh(stream: Stream, path: str, checksum: Checksum | None) -> bool
     if fresh is None and not await ctx.threads.run(_can_replace, path):
         _warn_unchecked(stream, path, "Its version is not known, and its folder is read-only")
         return True
-    if not info.has_version and "unversioned download" not in ctx.memo.warned:
-        ctx.memo.warned.add("unversioned download")
+    if not info.has_version and ctx.memo.first_time("unversioned download"):
         logger.warning(
             "%s has no ETag or date, so it is fetched again to see whether it has changed. "
             "download(checksum=) saves that.",
