@@ -62,14 +62,14 @@ class ChangedError(PermanentError):
     """The object is no longer the one that was being read."""
 
 
-def http_error(status: int, detail: str, headers: Mapping[str, str] | None = None) -> OSError:
+def http_error(status: int, detail: str, headers: Mapping[str, str]) -> OSError:
     """The exception for an HTTP status, with its phrase or the store's code as `detail`.
 
     `headers` must find lower-case names.
     """
     reason = f"HTTP {status} {detail}".rstrip()
     if status in _TRANSIENT_STATUSES or _TRANSIENT_CODES.fullmatch(detail):
-        return TransientError(reason, _retry_after(headers or {}))
+        return TransientError(reason, _retry_after(headers))
     if status in (401, 403):
         return PermissionError(f"{reason}. Check the credentials, and that they have not expired.")
     kinds = {404: FileNotFoundError, 410: FileNotFoundError, 416: PastEndError}

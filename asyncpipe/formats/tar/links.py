@@ -33,7 +33,7 @@ class TarReader:
     """If `refusal` is set, no link is resolved: each becomes a bad record with that reason."""
 
     def __init__(
-        self, plain: Plain, limit: int, wants: Callable[[str], bool] | None, refusal: str = ""
+        self, plain: Plain, limit: int, wants: Callable[[str], bool] | None, refusal: str
     ) -> None:
         self._plain = plain
         self._ctx = plain.stream.ctx

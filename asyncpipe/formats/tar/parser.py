@@ -46,7 +46,7 @@ class TarParser:
     skipped and never buffered.
     """
 
-    def __init__(self, offset: int, limit: int, wants: Callable[[str], bool] | None = None) -> None:
+    def __init__(self, offset: int, limit: int, wants: Callable[[str], bool] | None) -> None:
         self._offset = offset  # Where the next chunk starts.
         self._limit = limit
         self.wants = wants

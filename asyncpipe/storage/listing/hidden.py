@@ -26,7 +26,7 @@ class NameFilter:
         self._example: str | None = None  # One name that was left out.
         self._table: str | None = None  # The table format whose log was seen, as in "a Hudi".
 
-    def keeps_file(self, name: str, segment: str = "*") -> bool:
+    def keeps_file(self, name: str, segment: str) -> bool:
         """`segment` is the part of a glob that the name has matched."""
         if name.endswith(".metadata.json") and _ICEBERG_LOG.fullmatch(name):
             self._table = "an Iceberg"
