@@ -16,7 +16,7 @@ from typing import IO, Self
 
 from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.codecs import plain_file, recognise
-from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
+from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe, identify
 from asyncpipe.formats.tar.parser import BLOCK, NO_END_MARKER, is_header, not_a_tar
 from asyncpipe.formats.zip import MAGICS, member_name, read_directory, read_member
 
@@ -40,7 +40,7 @@ def is_packed(path: str) -> bool:
     if head.startswith(_OTHER_ARCHIVES) or recognise(head) is not None or is_header(head[:BLOCK]):
         return True
     # A file host's link often has no extension. If it gave an error page, extracting reports that.
-    is_placeholder = describe(head) != describe(head, "pointer", "html", "error")
+    is_placeholder = identify(head)[0] in ("pointer", "html", "error")
     return not os.path.splitext(path)[1] and (head.startswith(MAGICS) or is_placeholder)
 
 

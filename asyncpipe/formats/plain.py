@@ -51,7 +51,7 @@ class Plain:
                 yield piece
 
 
-class Peekable:
+class Peekable(AsyncIterator[bytes]):
     """Chunks with look-ahead. An error met while peeking is raised after the bytes before it."""
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
@@ -78,9 +78,6 @@ class Peekable:
     def raise_if_damaged(self) -> None:
         if self._error is not None:
             raise self._error
-
-    def __aiter__(self) -> "Peekable":
-        return self
 
     async def __anext__(self) -> bytes:
         if self._buffer:

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -71,7 +71,7 @@ class ColumnChunk:
         self, column: Any, values: int, data: memoryview, codec: Callable[[], Any]
     ) -> None:
         self._column = column
-        self._find_codec = codec
+        self._codec = cache(codec)
         self._depth = column.max_repetition_level  # How deeply its lists are nested.
         self._is_text = column.physical_type == "BYTE_ARRAY"
         dicts = max(0, column.path.count(".") - 2 * self._depth)
@@ -89,10 +89,6 @@ class ColumnChunk:
         # The lengths of the dictionary's entries. Until measured, assume that one fills the page.
         self._lengths: Integers = np.zeros(0, np.int64)
         self._longest = self._dictionary.size if self._dictionary and self._is_text else 0
-
-    @cached_property
-    def _codec(self) -> Any:
-        return self._find_codec()
 
     @property
     def is_all_indices(self) -> bool:
@@ -117,7 +113,7 @@ class ColumnChunk:
         for page in self._pages:
             continues, begun, most = False, page.values, 1
             if self._depth:
-                levels = page.repetition_levels(self._codec, self._column)
+                levels = page.repetition_levels(self._codec(), self._column)
                 continues, begun, most = _rows_in(levels, self._depth, page.values, enough)
             first, last, row = row - continues, row + begun - 1, row + begun
             if self._is_text:  # However many rows there are, they share these bytes.
@@ -138,7 +134,7 @@ class ColumnChunk:
             return
         may_be_short = small // MAX_BATCH_ROWS < page.size < _LARGE_VALUE * page.values
         if self._depth or may_be_short or page.size > limit // 2:
-            entries = page.inflated(self._codec).data
+            entries = page.inflated(self._codec()).data
             self._lengths = pages.plain_lengths(entries, page.values)
             self._longest = int(self._lengths.max(initial=0))
 
@@ -146,11 +142,11 @@ class ColumnChunk:
         """Bounds on the bytes of the whole page, and of its longest row, of `most` values."""
         each = self._most_per_value(page)
         if self._is_text and page.encoding == _BY_PREFIX and most * each * MAX_BATCH_ROWS > small:
-            data = page.encoded_values(self._codec, self._column)
+            data = page.encoded_values(self._codec(), self._column)
             shared = Counter(pages.delta_numbers(data, page.values))
         elif self._depth and each > self._value_bytes and most * each > small:
             # One long entry must not make a long list of short ones look too large.
-            data = page.encoded_values(self._codec, self._column)
+            data = page.encoded_values(self._codec(), self._column)
             shared = _lengths_used(data, self._lengths, page.values)
         else:
             return page.values * each, most * each
