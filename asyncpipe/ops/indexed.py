@@ -85,7 +85,7 @@ class Indexed(Stage[T]):
         wanted = cursor.blocks if isinstance(cursor, Picks) else in_order
         picks = Picks(lambda: map(index.resolve, wanted()))
         # Those stages are folded into this one's index and never opened, so count for them.
-        counters = [ctx.stats[stage.name] for stage in self.viewed]
+        counters = [ctx.stats[stage.name] for stage in _viewed_by(self)]
         if index.items is not None:
             async for value, _, origin in ctx.closing(index.items(ctx, picks)):
                 for stats in counters:
@@ -105,11 +105,6 @@ class Indexed(Stage[T]):
                 yield value, (position := position + 1), marked(origin, marks) if marks else origin
             if ctx.pacer.due():  # A block may be empty.
                 await ctx.pacer.pause()
-
-    @property
-    def viewed(self) -> list[Stage[Any]]:
-        """The stages whose index this one rearranges."""
-        return []
 
 
 async def _index_once(stage: Indexed[T], ctx: Context) -> Index[T]:
@@ -135,10 +130,10 @@ class View(Indexed[T], UnaryStage[T]):
         assert isinstance(self.upstream, Indexed)
         return await self.rearrange(ctx, await self.upstream.index(ctx))
 
-    @property
-    def viewed(self) -> list[Stage[Any]]:
-        assert isinstance(self.upstream, Indexed)
-        return [*self.upstream.viewed, self.upstream]
+
+def _viewed_by(stage: Stage[Any]) -> list[Stage[Any]]:
+    """The stages whose index this one rearranges."""
+    return [*_viewed_by(stage.upstream), stage.upstream] if isinstance(stage, View) else []
 
 
 def with_views_raised(stage: Stage[T]) -> Stage[T]:
