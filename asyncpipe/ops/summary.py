@@ -78,11 +78,8 @@ def _leaves(value: Any, name: Any) -> Iterator[tuple[Any, Any]]:
         members = [pair for pair in value.items() if not str(pair[0]).startswith("__")]
     elif is_dataclass(value):
         members = [(field.name, getattr(value, field.name)) for field in fields(value)]
-    elif isinstance(value, tuple) or (isinstance(value, list) and not all(map(_is_flat, value))):
+    elif isinstance(value, tuple) or (name is None and _is_record(value)):
         members = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-        if isinstance(value, list) and name is not None:
-            members = ()  # A field that lists other things than numbers has no statistics.
-            yield name, value
     else:
         yield "value" if name is None else name, value
         return
@@ -90,8 +87,10 @@ def _leaves(value: Any, name: Any) -> Iterator[tuple[Any, Any]]:
         yield from _leaves(member, key if name is None else f"{name}.{key}")
 
 
-def _is_flat(value: Any) -> bool:
-    return isinstance(value, (int, float, np.number, list))
+def _is_record(item: Any) -> bool:
+    """Whether it lists other things than numbers. A field that does has no statistics."""
+    flat = (int, float, np.number, list)
+    return isinstance(item, list) and not all(isinstance(member, flat) for member in item)
 
 
 def _tally(value: Any, axis: int | None) -> FieldStats | None:
