@@ -89,18 +89,17 @@ class Write(UnaryStage[File]):
         own, orphans = await names.taken(ctx, ctx.stats[self.name], self.storage)
         if not names.numbered:
             own = []  # A single file is replaced in one step.
-        if not own and not orphans:
+        if not (earlier := [*own, *orphans]):
             return []
-        await self._refuse_inputs(ctx, {*own, *orphans})
+        await self._refuse_inputs(ctx, set(earlier))
         if not self.overwrite and (orphans or not await self._covers(ctx, names, own)):
-            earlier = [*own, *orphans]
             more = f" and {len(earlier) - 1} more are" if len(earlier) > 1 else " is"
             raise StorageError(
                 f"{redact(earlier[0])}{more} there from an earlier write, and could be left to be "
                 "read with the new shards. Pass overwrite=True to replace them, or write to other "
                 "names."
             )
-        return own if ctx.rank_info.rank else [*own, *orphans]
+        return own if ctx.rank_info.rank else earlier
 
     async def _covers(self, ctx: Context, names: ShardNames, old: list[str]) -> bool:
         """Whether each old shard is sure to have a new one of its name."""

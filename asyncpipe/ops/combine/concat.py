@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -53,9 +53,8 @@ class ConcatIndexed(Indexed[T], Concat[T]):
     async def index(self, ctx: Context) -> Index[T]:
         # Its cursor is only a position, so flattening changes nothing but the inner ones' stats.
         parts = list(unnested(self.parts) if self.number > _MAX_NESTING else self.parts)
-        starts = [0]
-        for part in parts:
-            starts.append(starts[-1] + await size_of(part, ctx))
+        sizes = [await size_of(part, ctx) for part in parts]
+        starts = list(accumulate(sizes, initial=0))
 
         async def items(ctx: Context, picks: Picks) -> Items[T]:
             opened: dict[int, Items[T]] = {}

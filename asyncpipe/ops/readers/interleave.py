@@ -278,14 +278,13 @@ class _Opener:
             records_of = self._stage.open_records
             if wanted is not None:
                 await read_within_budget(ctx, records_of, file, bookmark, into, wanted, self._files)
-                into.end()
-                return
-            async with aclosing(records_of(ctx, file, bookmark)) as records:
-                async for record, after, version in records:
-                    if not into.put((record, after, (version,))):
-                        await into.wait_for_room()
-                    if perf_counter() > pacer.deadline:
-                        await pacer.pause()
+            else:
+                async with aclosing(records_of(ctx, file, bookmark)) as records:
+                    async for record, after, version in records:
+                        if not into.put((record, after, (version,))):
+                            await into.wait_for_room()
+                        if perf_counter() > pacer.deadline:
+                            await pacer.pause()
         except Exception as error:
             if isinstance(error, FormatError):
                 error.args = in_file(url, error.args[0]).args
