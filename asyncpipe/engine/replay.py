@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
@@ -21,6 +22,7 @@ def other_samples(stage: str) -> str:
     )
 
 
+@dataclass(slots=True, eq=False)
 class Replay:
     """A running count and checksum of items, which must pass through those of the saved run.
 
@@ -28,18 +30,12 @@ class Replay:
     is given the saved count and the present one. A checksum of None is not compared.
     """
 
-    __slots__ = ("_differs", "_saved_crc", "_too_few", "count", "crc", "saved_count")
-
-    def __init__(
-        self,
-        saved_count: int,
-        saved_crc: int | None,
-        differs: str,
-        too_few: Callable[[int, int], str] | None = None,
-    ) -> None:
-        self.count = self.crc = 0
-        self.saved_count, self._saved_crc = saved_count, saved_crc
-        self._differs, self._too_few = differs, too_few
+    saved_count: int
+    saved_crc: int | None
+    differs: str
+    too_few: Callable[[int, int], str] | None = None
+    count: int = 0
+    crc: int = 0
 
     def add(self, origin: Origin) -> bool:
         """Count one more item. Returns whether it lies beyond the saved position."""
@@ -48,15 +44,15 @@ class Replay:
     def advance(self, crc: int) -> bool:
         """`add`, for a caller that has its own kind of checksum."""
         self.count, self.crc = self.count + 1, crc
-        if self.count == self.saved_count and self._saved_crc not in (None, crc):
-            raise StateError(self._differs)
+        if self.count == self.saved_count and self.saved_crc not in (None, crc):
+            raise StateError(self.differs)
         return self.count > self.saved_count
 
     def finish(self) -> None:
         """The items have ended."""
         if self.count < self.saved_count:
-            too_few = self._too_few
-            raise StateError(too_few(self.saved_count, self.count) if too_few else self._differs)
+            too_few = self.too_few
+            raise StateError(too_few(self.saved_count, self.count) if too_few else self.differs)
 
 
 def window(first: Point, last: Point) -> Cursor:

@@ -67,6 +67,7 @@ async def reserve_result_bytes(size: int, before_waiting: Callable[[], None]) ->
     await running[0]._reserve(running[1], size, before_waiting)
 
 
+@dataclass(eq=False, repr=False)
 class ConcurrentMap:
     """A feeder reads the input, long-lived runners take chunks of it, and `outcomes` delivers.
 
@@ -74,20 +75,14 @@ class ConcurrentMap:
     A chunk always starts when none is ahead of it, so the budget can't deadlock.
     """
 
-    def __init__(
-        self,
-        ctx: Context,
-        executor: Executor,
-        stats: StageCounters,
-        ordered: bool,
-        weigh_input: Callable[[Any], int],
-    ) -> None:
-        self._ctx = ctx
-        self._executor = executor
-        self._stats = stats
-        self._ordered = ordered
-        self._weigh_input = weigh_input
-        self._max_bytes = ctx.stage_memory // 2
+    _ctx: Context
+    _executor: Executor
+    _stats: StageCounters
+    _ordered: bool
+    _weigh_input: Callable[[Any], int]
+
+    def __post_init__(self) -> None:
+        self._max_bytes = self._ctx.stage_memory // 2
 
         self._waiting: deque[_Input] = deque()
         self._input_bytes = 0  # Of the items that are waiting or running.
@@ -109,7 +104,7 @@ class ConcurrentMap:
         self._runners = 0
         self._waking = 0
         self._idle: list[asyncio.Future[None]] = []
-        stats.watch(self)
+        self._stats.watch(self)
 
     def __len__(self) -> int:
         return sum(len(chunk.results or ()) for chunk in list(self._chunks))
