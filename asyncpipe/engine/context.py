@@ -86,9 +86,7 @@ class Memo:
     expected: dict[str, str] = field(default_factory=dict)
     # The commit at which each Hub repository is read, by its URL. States hold these too.
     commits: dict[str, str] = field(default_factory=dict)
-    paces: dict[str, float] = field(
-        default_factory=dict
-    )  # When `rate=` allows a stage's next call.
+    paces: dict[str, float] = field(default_factory=dict)  # When `rate=` allows the next call.
     tuners: dict[str, Any] = field(default_factory=dict)  # Each stage's concurrency tuner.
     warned: set[str] = field(default_factory=set)  # The warnings that have been given once.
     outer: OuterStage | None = None

@@ -75,17 +75,16 @@ class Tasks:
         self._group = group
         self._ended = Signal()
         self._unfinished: set[_Child] = set()
-        root = Scope(group, self._unfinished, self._ended)
-        self._scopes = {root: None}  # Those that are open, oldest first.
-        self.spawn = root.spawn  # For a task that no stage's scope should cancel.
-        self._closing = False
+        self._root = Scope(group, self._unfinished, self._ended)
+        self._scopes = {self._root: None}  # Those that are open, oldest first.
+        self.spawn = self._root.spawn  # For a task that no stage's scope should cancel.
 
     @contextmanager
     def scope(self) -> Iterator[Scope]:
         """Leaving it cancels the tasks spawned in it."""
         scope = Scope(self._group, self._unfinished, self._ended)
         self._scopes[scope] = None
-        if self._closing:
+        if self._root.cancelled:  # The pass is closing.
             scope.cancel()
         try:
             yield scope
@@ -94,7 +93,6 @@ class Tasks:
             scope.cancel()
 
     async def aclose(self) -> None:
-        self._closing = True
         for scope in list(self._scopes):
             scope.cancel()
         with anyio.move_on_after(_GRACE_SECONDS):

@@ -17,7 +17,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeAlias
 
@@ -42,6 +42,8 @@ _TORCH_FUNCTIONS = {"randperm", "normal", "poisson"} | {
 _TENSOR_METHODS = {"bernoulli", "multinomial"} | {
     f"{name}_" for name in ("bernoulli", "exponential", "normal", "random", "uniform")
 }
+_MODULE_FUNCTIONS = {name for name in (*random.__all__, *numpy_random.__all__) if name.islower()}
+_DRAW_NAMES = _MODULE_FUNCTIONS | _TORCH_FUNCTIONS | _TENSOR_METHODS
 _STATES: dict[str, Callable[[], object]] = {
     "random": random.getstate,
     "numpy.random": lambda: [
@@ -175,16 +177,10 @@ class DrawTracer:
         return next((name for name, old in self._before.items() if _STATES[name]() != old), None)
 
 
-@cache
-def _draw_names() -> frozenset[str]:
-    public = (name for name in (*random.__all__, *numpy_random.__all__) if name.islower())
-    return frozenset({*public, *_TORCH_FUNCTIONS, *_TENSOR_METHODS})
-
-
 def _suspect_names(frame: FrameType) -> _Names:
     """Empty for code that names no function of a generator, as nearly all code does."""
     if (lines := _suspects.get(code := frame.f_code)) is None:
-        named = _draw_names().intersection((*code.co_names, *code.co_freevars))
+        named = _DRAW_NAMES.intersection((*code.co_names, *code.co_freevars))
         aliased = any(generator_of(frame.f_globals.get(name)) for name in code.co_names)
         lines = _dotted_names(code) if named or aliased else {}
         if named == {"bytes"} and not aliased:  # NumPy has a `bytes`, but it is mostly the builtin.
@@ -217,7 +213,7 @@ def _generator_in(chain: list[str], frame: FrameType) -> str | None:
         return "torch"
     value = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0]))
     for name in chain[1:]:
-        if id(value) in _OWNERS and name in _draw_names():
+        if id(value) in _OWNERS and name in _DRAW_NAMES:
             return _OWNERS[id(value)]
         if issubclass(type(value), ModuleType):
             value = members_of(value).get(name)
