@@ -140,7 +140,7 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
 def current(*modules: str) -> Values:
     """The settings of these modules, or of all. NumPy's and decimal's are the calling thread's."""
     values: Values = {}
-    for module in sys.modules.keys() & (modules or _SETTINGS):
+    for module in [each for each in modules or _SETTINGS if each in sys.modules]:
         for name, setting in _SETTINGS[module].items():
             with suppress(Exception):  # This version lacks it, or is still being imported.
                 values[module, name] = setting.get(sys.modules[module])
@@ -184,12 +184,9 @@ def changes(values: Values) -> Values:
 def apply(values: Values) -> None:
     if not values:
         return
-    own = current()
-    for module, settings in _SETTINGS.items():  # In this order, as some torch setters overlap.
-        for name, setting in settings.items():
-            key = module, name
-            if key in values and key in own and own[key] != values[key]:
-                setting.set(sys.modules[module], values[key])
+    for (module, name), own in current().items():  # In this order, as some torch setters overlap.
+        if (wanted := values.get((module, name), own)) != own:
+            _SETTINGS[module][name].set(sys.modules[module], wanted)
 
 
 @cache
