@@ -120,7 +120,7 @@ class ConcurrentMap:
         return next(iter(self._under_way.copy().values()), None)
 
     async def outcomes(self, items: Items[Any], begun: Item[Any] | None = None) -> Items[Any]:
-        """Each item with its outcome in index of its value. Takes over closing `items`.
+        """Each item with its outcome in place of its value. Takes over closing `items`.
 
         `begun` comes first. It is a call that was started in this task, and must finish in it.
         """
