@@ -20,7 +20,7 @@ from asyncpipe.adapters.dataloader.variables import (
     as_generator,
     as_index_list,
 )
-from asyncpipe.engine.fields import members_of
+from asyncpipe.engine.fields import namespace
 
 _NOT_SEARCHED = (type, ModuleType, str, bytes, int, float, type(None), Logger, DataLoader)
 _MAX_OBJECTS = 20_000  # The search is breadth-first, and stops after so many.
@@ -99,7 +99,7 @@ def _counters(path: str, value: Any, word: str) -> Variables:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    return fields if type(fields := members_of(value)) is dict else {}
+    return fields if type(fields := namespace(value)) is dict else {}
 
 
 def _counter(fields: dict[str, Any], name: str) -> int | None:

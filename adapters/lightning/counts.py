@@ -27,11 +27,11 @@ def close_finished_epoch(loop: Any) -> bool:
 def undo_unfinished_step(loop: Any) -> bool:
     """If the checkpoint is from within a step, as after Ctrl-C, set the counts to before it."""
     batches = loop.epoch_loop.batch_progress
-    if is_within_step := is_stepping(batches):
+    if was_stepping := is_within_step(batches):
         for counts in (batches.total, batches.current):
             counts.ready = counts.started = counts.completed = counts.processed
         batches.is_last_batch = False
-    return is_within_step
+    return was_stepping
 
 
 def mark_cycled(loop: Any, states: list[Any], trained: int) -> None:
@@ -42,5 +42,5 @@ def mark_cycled(loop: Any, states: list[Any], trained: int) -> None:
         has_ended[number] |= is_ours and state["delivered"] < trained
 
 
-def is_stepping(batch_progress: Any) -> bool:
+def is_within_step(batch_progress: Any) -> bool:
     return bool(batch_progress.current.ready > batch_progress.current.processed)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
-from asyncpipe.adapters.lightning.counts import is_stepping
+from asyncpipe.adapters.lightning.counts import is_within_step
 from asyncpipe.adapters.lightning.fit import calling_fetcher, fit_loop, is_saving
 
 P = TypeVar("P")  # A position.
@@ -53,7 +53,7 @@ class FetchLog(Generic[P]):
         progress = self._progress
         if progress is None or not is_saving():
             return self.before_held()
-        if is_stepping(progress):
+        if is_within_step(progress):
             return self._before_step.get(progress.total.ready)
         return None if progress.is_last_batch else self._before_step.get(progress.total.ready + 1)
 

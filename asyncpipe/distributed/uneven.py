@@ -150,8 +150,7 @@ class EvenSteps(UnaryStage[T]):
     async def _cut_by_agreement(self, ctx: Context, items: Items[T]) -> Items[T]:
         """In each round, every rank says how many items it has ready, and all give the least."""
         assert self.meeting is not None
-        batches = any(stage.traits.batches for stage in self.chain())
-        most = _BATCHES_A_ROUND if batches else _SAMPLES_A_ROUND
+        most = _BATCHES_A_ROUND if self.has_batches else _SAMPLES_A_ROUND
         held: deque[Item[T]] = deque()
         agreed = wanted = 1
         while agreed:

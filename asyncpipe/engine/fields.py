@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, MutableMapping
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 Field: TypeAlias = str | int
@@ -32,10 +33,11 @@ def with_field(sample: Any, field: Field, value: Any) -> Any:
     return result
 
 
-def members_of(value: Any) -> dict[str, Any]:
-    """Its `__dict__`, without running the attribute hooks of a proxy or a lazy module."""
+def namespace(owner: Any) -> Mapping[str, Any]:
+    """Its `__dict__`, read without running its code, so that a lazy module stays unloaded."""
+    kind = type if issubclass(type(owner), type) else object
     try:
-        getter = type.__getattribute__ if issubclass(type(value), type) else object.__getattribute__
-        return getter(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
+        held = kind.__getattribute__(owner, "__dict__")
+    except (AttributeError, TypeError):
         return {}
+    return held if issubclass(type(held), (dict, MappingProxyType)) else {}

@@ -7,7 +7,8 @@ from functools import cache, cached_property, lru_cache, partialmethod
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
-from asyncpipe.bridge.analysis.paths import Path, captured, members, namespace
+from asyncpipe.bridge.analysis.paths import Path, captured, members
+from asyncpipe.engine.fields import namespace
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
 _NEVER_IMPORT_TORCH = {"", "__main__", "asyncpipe", "numpy", *sys.stdlib_module_names}

@@ -18,7 +18,8 @@ from asyncpipe.bridge.analysis.names import (
     names_in,
     path_of,
 )
-from asyncpipe.bridge.analysis.paths import MISSING, Key, Path, look_up, members, namespace
+from asyncpipe.bridge.analysis.paths import MISSING, Key, Path, look_up, members
+from asyncpipe.engine.fields import namespace
 
 _CALL_DEPTH = 4
 _LONGEST = 100

@@ -1,10 +1,12 @@
 """Names a variable by its path from a module, so that another process can find and set it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FunctionType, MappingProxyType
+from types import FunctionType
 from typing import Any, TypeAlias
+
+from asyncpipe.engine.fields import namespace
 
 MISSING = object()
 
@@ -28,16 +30,6 @@ class Captured:
 def members(owner: Any) -> dict[str, Any]:
     """A copy of its own attributes."""
     return dict(namespace(owner))
-
-
-def namespace(owner: Any) -> Mapping[str, Any]:
-    """Its `__dict__`, read without running its code, so that a lazy module stays unloaded."""
-    kind = type if issubclass(type(owner), type) else object
-    try:
-        held = kind.__getattribute__(owner, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return held if issubclass(type(held), (dict, MappingProxyType)) else {}
 
 
 def captured(fn: Any) -> dict[str, Any]:

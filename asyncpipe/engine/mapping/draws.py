@@ -24,7 +24,7 @@ from typing import Any, TypeAlias
 from numpy import random as numpy_random
 
 from asyncpipe.engine.context import Context, Memo
-from asyncpipe.engine.fields import members_of
+from asyncpipe.engine.fields import namespace
 from asyncpipe.engine.mapping.steps import Step
 
 _CALLS_AT_FIRST, _CALLS_IN_LATER_PASSES, _CALLS_IF_SUSPECT = 16, 1, 1000
@@ -216,7 +216,7 @@ def _generator_in(chain: list[str], frame: FrameType) -> str | None:
         if id(value) in _OWNERS and name in _DRAW_NAMES:
             return _OWNERS[id(value)]
         if issubclass(type(value), ModuleType):
-            value = members_of(value).get(name)
+            value = namespace(value).get(name)
         else:
             value = inspect.getattr_static(value, name, None)
     return generator_of(value)

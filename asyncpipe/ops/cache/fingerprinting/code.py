@@ -12,7 +12,7 @@ from functools import cached_property
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
-from asyncpipe.engine.fields import members_of
+from asyncpipe.engine.fields import namespace
 from asyncpipe.ops.cache.fingerprinting.bytecode import Access, CodeSummary, Import, Use, summarize
 from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of
 from asyncpipe.ops.cache.fingerprinting.parts import (
@@ -60,7 +60,7 @@ def of_function(fn: FunctionType, notes: WalkNotes) -> HashInputs:
 def _from_outside(fn: FunctionType, summary: CodeSummary, notes: WalkNotes) -> HashInputs:
     scope = fn.__globals__
     module = sys.modules.get(scope.get("__name__", ""))
-    holder = module if members_of(module) is scope else scope
+    holder = module if namespace(module) is scope else scope
     for name, uses in summary.globals.items():
         if name in scope:
             yield from _used(name, scope[name], holder, uses, notes)
@@ -126,7 +126,7 @@ def _imported(statement: Import, package: str | None, summary: CodeSummary) -> H
 
 def _named_in(module: ModuleType, names: set[str], seen: set[int]) -> HashInputs:
     seen.add(id(module))
-    members = members_of(module)
+    members = namespace(module)
     wanted = sorted(names & members.keys())
     if not wanted or "getattr" in names or library_of(members.get("__name__")):
         yield HashInput(repr(members.get("__name__")), module)
@@ -157,7 +157,7 @@ def of_class(kind: type) -> HashInputs:
         return
     yield f"{library_of(kind.__module__)} {kind.__qualname__}"
     yield HashInput("", kind.__bases__)
-    for name, value in sorted(members_of(kind).items()):
+    for name, value in sorted(namespace(kind).items()):
         is_code = isinstance(value, (FunctionType, staticmethod, classmethod, property))
         # The other special names are bookkeeping, such as a line number or what `copy` caches.
         if is_code or not _is_special(name) or name == "__pydantic_fields__":
@@ -166,7 +166,7 @@ def of_class(kind: type) -> HashInputs:
 
 
 def of_module(module: ModuleType) -> HashInputs:
-    members = members_of(module)
+    members = namespace(module)
     if (library := library_of(members.get("__name__"))) is not None:
         yield f"{library} {members['__name__']}"
         return
@@ -196,7 +196,7 @@ def _member(value: Any, access: Access) -> Any:
     if access.is_item:
         is_plain = kind in (dict, OrderedDict) and type(key) in SCALARS
         return value.get(key, _ABSENT) if is_plain else _ABSENT
-    own = members_of(value)
+    own = namespace(value)
     if issubclass(kind, ModuleType):
         return _ABSENT if library_of(own.get("__name__")) else own.get(key, _ABSENT)
     if issubclass(kind, type):

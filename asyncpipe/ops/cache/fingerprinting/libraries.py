@@ -10,7 +10,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from asyncpipe.engine.fields import members_of
+from asyncpipe.engine.fields import namespace
 
 _PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 _INSTALLED = ("site-packages", "dist-packages")
@@ -32,14 +32,14 @@ def library_name(value: Any) -> str | None:
         return None
     found: Any = sys.modules.get(str(module))
     for part in name.split("."):
-        found = members_of(found).get(part)
+        found = namespace(found).get(part)
     return f"{library} {module}.{name}" if getattr(found, "__func__", found) is value else None
 
 
 def _path_of(name: str) -> str | None:
     """A module's path, which is the same whether or not it has been imported yet."""
     if isinstance(module := sys.modules.get(name), ModuleType):
-        members = members_of(module)
+        members = namespace(module)
         return members.get("__file__") or next(iter(members.get("__path__") or ()), None)
     with suppress(ImportError, ValueError):
         if "." not in name and (spec := importlib.util.find_spec(name)) is not None:

@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.engine.fields import members_of
+from asyncpipe.engine.fields import namespace
 from asyncpipe.ops.cache.fingerprinting import code, data
 from asyncpipe.ops.cache.fingerprinting.bytecode import summarize
 from asyncpipe.ops.cache.fingerprinting.libraries import library_of
@@ -115,7 +115,7 @@ def _of_builtin(value: Any) -> HashInputs:
     module = getattr(value, "__module__", None)
     yield f"{library_of(module)} {module}.{value.__qualname__}"
     if module is not None and library_of(module) is None:  # The user's own extension.
-        yield HashInput("", members_of(sys.modules.get(module)).get("__file__"))
+        yield HashInput("", namespace(sys.modules.get(module)).get("__file__"))
     owner = value.__self__
     is_plumbing = type(owner).__name__.startswith(("PyCapsule", "pybind11_"))
     if not isinstance(owner, types.ModuleType) and not is_plumbing:
@@ -166,9 +166,9 @@ def _without_last_call(tokenizer: dict[str, Any]) -> dict[str, Any]:
 def _is_inert(value: Any) -> bool:
     # A global generator's state differs from run to run, and workers seed it for each call.
     generators = (
-        members_of(random).get("_inst"),
-        members_of(sys.modules.get("numpy.random.mtrand")).get("_rand"),
-        members_of(sys.modules.get("torch")).get("default_generator"),
+        namespace(random).get("_inst"),
+        namespace(sys.modules.get("numpy.random.mtrand")).get("_rand"),
+        namespace(sys.modules.get("torch")).get("default_generator"),
     )
     return (
         issubclass(type(value), _INERT)
@@ -178,4 +178,4 @@ def _is_inert(value: Any) -> bool:
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
-    return issubclass(type(value), members_of(sys.modules.get(module)).get(name, ()))
+    return issubclass(type(value), namespace(sys.modules.get(module)).get(name, ()))
