@@ -3,6 +3,22 @@
 from typing import Any
 
 
+def reopen_cut_epoch(loop: Any) -> bool:
+    """Count an epoch as under way if it was saved as finished while our states are within it.
+
+    Release 0.1.0 saved such checkpoints after `max_steps`, `max_time` or a callback's stop.
+    """
+    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+    if epochs.current.processed != epochs.current.started or batches.is_last_batch:
+        return False
+    delivered = _delivered_in(loop._combined_loader_states_to_load)
+    if is_cut := 0 < batches.current.ready == batches.current.completed and min(delivered or [0]):
+        for counts in (epochs.total, epochs.current):
+            counts.processed = counts.completed = counts.started - 1
+        loop.restarting = True
+    return bool(is_cut)
+
+
 def close_finished_epoch(loop: Any) -> bool:
     """If the checkpoint is from an epoch's end, set the counts as they are between two epochs.
 
@@ -38,9 +54,17 @@ def mark_cycled(loop: Any, states: list[Any], trained: int) -> None:
     """An epoch ends when every loader has ended once, but Lightning does not save which have."""
     has_ended = getattr(loop._combined_loader._iterator, "_consumed", [])
     for number, state in enumerate(states if len(states) == len(has_ended) > 1 else ()):
-        is_ours = isinstance(state, dict) and {"plan", "delivered"} <= state.keys()
-        has_ended[number] |= is_ours and state["delivered"] < trained
+        has_ended[number] |= any(count < trained for count in _delivered_in(state))
 
 
 def is_within_step(batch_progress: Any) -> bool:
     return bool(batch_progress.current.ready > batch_progress.current.processed)
+
+
+def _delivered_in(state: Any) -> list[int]:
+    """The count of items in each of our states that a loader's state is, or holds."""
+    if isinstance(state, dict):
+        is_ours = {"plan", "delivered"} <= state.keys()
+        return [state["delivered"]] if is_ours else _delivered_in(list(state.values()))
+    parts = state if isinstance(state, list) else ()
+    return [count for part in parts for count in _delivered_in(part)]

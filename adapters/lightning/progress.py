@@ -16,6 +16,7 @@ from weakref import WeakSet
 from asyncpipe.adapters.lightning.counts import (
     close_finished_epoch,
     mark_cycled,
+    reopen_cut_epoch,
     undo_unfinished_step,
 )
 from asyncpipe.adapters.lightning.fit import fit_loop, is_setting_up, saved_state
@@ -67,7 +68,7 @@ class _LoopFixes:
         self._started_early = not loop.is_resuming
         if not loop.is_resuming or loop._combined_loader is None:
             return
-        loaders = loop._combined_loader.flattened
+        loaders, was_cut = loop._combined_loader.flattened, reopen_cut_epoch(loop)
         is_between_epochs, was_stepping = close_finished_epoch(loop), undo_unfinished_step(loop)
         for each in filter(_is_stateful_dataloader, loaders):
             # Its state would make a new epoch empty, or has a worker past the step's batch.
@@ -78,6 +79,8 @@ class _LoopFixes:
         self._resumed_at, self._stopped = _steps(loop), None
         for dataset in list(self.datasets):
             self._place(dataset, is_between_epochs)
+        if was_cut:  # Lightning may be past the point at which it loads them.
+            loop._load_combined_loader_states()
 
     def reset(self) -> None:
         """`fit` calls it once, when the checkpoint has been read and the loaders started."""

@@ -140,6 +140,19 @@ out = {
     name: {way: whole_and_resumed(make, way) for way in WAYS} for name, make in LOADERS.items()
 }
 
+def save_as_release_0_1_0(trainer, model):
+    # With Lightning's own count of epochs, in which a cut one is finished.
+    save(trainer, model)
+    saved = torch.load("saved/last.ckpt", weights_only=False)
+    saved["loops"]["fit_loop"]["epoch_progress"] = trainer.fit_loop.epoch_progress.state_dict()
+    torch.save(saved, "saved/last.ckpt")
+
+WAYS |= {until: (until, save_as_release_0_1_0, {}) for until in (by_steps, by_signal)}
+out["released"] = [
+    whole_and_resumed(LOADERS[name], until)
+    for name in ("sized", "unsized", "wrapped", "stateful, sized", "ap.DataLoader")
+    for until in (by_steps, by_signal)
+]
 out["interrupted"] = {name: interrupted(make) for name, make in LOADERS.items()}
 
 short = ap.source(range(10, 14)).shuffle().batch(2).collate()
@@ -220,7 +233,7 @@ def test_a_checkpoint_from_a_step_that_failed_resumes_with_its_batch(alone, load
     assert resumed == whole
 
 
-@pytest.mark.parametrize("setting", ["pairs", "reloaded", "reused", "own state"])
+@pytest.mark.parametrize("setting", ["pairs", "reloaded", "reused", "own state", "released"])
 def test_other_ways_to_give_the_loaders_resume_exactly_too(alone, setting):
     for whole, resumed in alone[setting]:
         assert len(whole) == 6
