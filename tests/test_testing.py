@@ -581,7 +581,9 @@ def kinds(n):
     }
 
 
-def test_any_item_equals_its_copy_and_no_other():
+def test_any_item_equals_its_copy_and_no_other(monkeypatch):
+    # torch keeps each unpickled sparse tensor in this list, and a later torch.load warns of it.
+    monkeypatch.setattr("torch._utils._sparse_tensors_to_validate", [])
     ones, twos, again = kinds(1), kinds(2), kinds(1)
     for name, value in ones.items():
         copies = [

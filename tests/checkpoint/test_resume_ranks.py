@@ -357,8 +357,6 @@ def test_a_state_may_be_loaded_before_the_rank_is_known(monkeypatch):
     assert list(pickle.loads(pickle.dumps(dataset))) == list(dataset) == expected
 
 
-# torch.load also validates any sparse tensor that an earlier test in this process has unpickled.
-@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")
 def test_states_go_through_torch_save(tmp_path):
     pipe = packed_text(tmp_path)
     with pipe.loader(rank=1, world_size=2) as loader:
