@@ -4,20 +4,18 @@ The evidence is torch's gradient mode, whether autograd has recorded anything, a
 the bytecode of the loop's body.
 """
 
-import dis
 import inspect
 import sys
-from bisect import bisect_right
 from collections.abc import Container, Iterator
-from functools import lru_cache
 from queue import Queue, SimpleQueue
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
 
-from asyncpipe.adapters.evaluation.names import Path, names_reached, paths_in, value_at
+from asyncpipe.adapters.evaluation.names import names_reached, paths_in, value_at
+from asyncpipe.engine.bytecode import DottedName, instructions, running_at, span
 
 _LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm", "concurrent.futures._base")
 GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
@@ -75,7 +73,7 @@ class Loop:
         return self._names
 
 
-def names_in_step(frame: FrameType, body: set[Path]) -> set[str]:
+def names_in_step(frame: FrameType, body: set[DottedName]) -> set[str]:
     """The names reached by a loop's body, or by a function that the frame maps over batches."""
     scope, running = _scope(frame), paths_running(frame)
     paths = body | running if any(path[-1] in _MAPS for path in running) else set(body)
@@ -117,9 +115,9 @@ def _callers() -> Iterator[FrameType]:
                 return
 
 
-def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Path]:
+def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[DottedName]:
     """The dotted names in the innermost loop that the frame is in, found by its backward jump."""
-    code = _instructions(frame.f_code)
+    code = instructions(frame.f_code)
     at = frame.f_lasti
     # In a header such as `for batch in list(dataset)`, use the loop that the header begins.
     later = (each for each in code if each.offset > at and "CALL" not in each.opname)
@@ -135,7 +133,7 @@ def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Pa
         if jump.argval <= at <= jump.offset and not jump.argval < cold <= jump.offset
     ]
     start, end = max(loops, default=(0, -1))
-    paths = paths_in(each for each in code if start <= each.offset <= end)
+    paths = paths_in([each for each in code if start <= each.offset <= end])
     # A loop over something else, which only contains a call like list(dataset), does not count.
     steps = at != frame.f_lasti or is_stepping(frame)
     return paths if steps or any(path[-1] in takes for path in paths) else set()
@@ -143,30 +141,15 @@ def paths_in_loop(frame: FrameType, takes: Container[str] = ("next",)) -> set[Pa
 
 def is_stepping(frame: FrameType) -> bool:
     """Whether the frame is waiting for the next item of a `for`, or is in an `await`."""
-    return _running(frame).opname in ("FOR_ITER", "SEND")
+    return running_at(frame.f_code, frame.f_lasti).opname in ("FOR_ITER", "SEND")
 
 
-def paths_running(frame: FrameType) -> set[Path]:
+def paths_running(frame: FrameType) -> set[DottedName]:
     """The dotted names in the call that the frame is making, or in what its `for` loops over."""
-    running = _running(frame)
+    running = running_at(frame.f_code, frame.f_lasti)
     start, end = span(running)
-    before = (each for each in _instructions(frame.f_code) if each.offset < running.offset)
-    return paths_in(each for each in before if start <= span(each)[0] <= end)
-
-
-def span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
-    line, last_line, column, last_column = (n or 0 for n in instruction.positions or (0,) * 4)
-    return (line, column), (last_line, last_column)
-
-
-def _running(frame: FrameType) -> dis.Instruction:
-    code = _instructions(frame.f_code)
-    return code[max(bisect_right(code, frame.f_lasti, key=lambda each: each.offset) - 1, 0)]
-
-
-@lru_cache(maxsize=64)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+    before = (each for each in instructions(frame.f_code) if each.offset < running.offset)
+    return paths_in([each for each in before if start <= span(each)[0] <= end])
 
 
 def _mapped_by(iterator: Any) -> Iterator[Any]:

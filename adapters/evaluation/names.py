@@ -1,9 +1,9 @@
 """Finds the names that some bytecode uses, following calls into other functions and methods."""
 
-import dis
 import inspect
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dis import Instruction
 from functools import lru_cache, partial, reduce
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -11,32 +11,18 @@ from typing import Any
 import torch
 
 from asyncpipe.bridge.analysis.paths import captured
-
-Path = tuple[str, ...]  # `a.b` is ("a", "b"), and `f().b` is ("", "b").
+from asyncpipe.engine.bytecode import DottedName, dotted_names, instructions
 
 DECORATED = torch.no_grad()(lambda: None).__code__  # The wrapper of @no_grad() and its like.
 
 
-def paths_in(code: Iterable[dis.Instruction]) -> set[Path]:
-    paths: list[Path] = [("",)]
-    for each in code:
-        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            paths[-1] += (each.argval,)
-        elif "LOAD_" in each.opname and each.opname != "LOAD_CONST":
-            paths += [(str(name),) for name in loaded_by(each)]
-        elif type(each.argval) is CodeType:  # A lambda or a comprehension.
-            paths += [*_paths_of(each.argval), ("",)]
-        elif each.opname != "EXTENDED_ARG":
-            paths.append(("",))
-    return set(paths) - {("",)}
+def paths_in(code: list[Instruction]) -> set[DottedName]:
+    """With those of its lambdas and comprehensions."""
+    nested = (_paths_of(each.argval) for each in code if type(each.argval) is CodeType)
+    return {path for _, path in dotted_names(code)}.union(*nested)
 
 
-def loaded_by(instruction: dis.Instruction) -> tuple[Any, ...]:
-    names = instruction.argval  # From Python 3.13, one instruction may load two.
-    return names if type(names) is tuple else (names,)
-
-
-def names_reached(paths: set[Path], scope: Mapping[str, Any]) -> set[str]:
+def names_reached(paths: set[DottedName], scope: Mapping[str, Any]) -> set[str]:
     found = {name for path in paths for name in path}
     for fn in functions_reached(paths, scope):
         inner = {("no_grad",)} if fn.__code__ is DECORATED else _paths_of(fn.__code__)
@@ -45,7 +31,7 @@ def names_reached(paths: set[Path], scope: Mapping[str, Any]) -> set[str]:
 
 
 def functions_reached(
-    paths: set[Path],
+    paths: set[DottedName],
     scope: Mapping[str, Any],
     closed: tuple[str, ...] = ("torch.",),
     depth: int = 3,
@@ -62,15 +48,15 @@ def functions_reached(
 
 
 @lru_cache(maxsize=1024)
-def _paths_of(code: CodeType) -> set[Path]:
-    return paths_in(dis.get_instructions(code))
+def _paths_of(code: CodeType) -> set[DottedName]:
+    return paths_in(instructions(code))
 
 
-def value_at(path: Path, scope: Mapping[str, Any]) -> Any:
+def value_at(path: DottedName, scope: Mapping[str, Any]) -> Any:
     return reduce(_attribute, path[1:], scope.get(path[0])) if path else None
 
 
-def _callee(path: Path, scope: Mapping[str, Any]) -> tuple[Any, Any]:
+def _callee(path: DottedName, scope: Mapping[str, Any]) -> tuple[Any, Any]:
     """The `self` and the function of a call to `path`."""
     owner, value = value_at(path[:-1], scope), value_at(path, scope)
     while type(value) is partial:

@@ -3,21 +3,21 @@
 Lightning may fetch a batch ahead, so each batch is first matched to the step that will use it.
 """
 
-import dis
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from dis import Instruction
 from functools import lru_cache, partial
 from itertools import pairwise
 from types import CodeType
 from typing import Any
 
 from asyncpipe.adapters.evaluation.gate import MIXED, Gate, Purpose
-from asyncpipe.adapters.evaluation.loop import span
-from asyncpipe.adapters.evaluation.names import Path, functions_reached, loaded_by
+from asyncpipe.adapters.evaluation.names import functions_reached
 from asyncpipe.adapters.lightning.fit import evaluation_loop
 from asyncpipe.adapters.lightning.snapshot import Snapshot
+from asyncpipe.engine.bytecode import DottedName, instructions, span
 from asyncpipe.errors import RankError
 
 _GATHERS = ("all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
@@ -145,7 +145,7 @@ class _EvaluationStep:
 def _uses_gathered_results(trainer: Any) -> bool:
     """If so, this rank's padding would reach the other ranks, where it can't be undone."""
     kind = "predict" if trainer.predicting else "test" if trainer.testing else "validation"
-    step: set[Path] = {("self", f"{kind}_step")}
+    step: set[DottedName] = {("self", f"{kind}_step")}
     reached = functions_reached(step, {"self": trainer.lightning_module}, _UNDOABLE, depth=5)
     return any(_gathers(fn.__code__) for fn in reached)
 
@@ -154,7 +154,7 @@ def _uses_gathered_results(trainer: Any) -> bool:
 def _gathers(function: CodeType) -> bool:
     if any(_gathers(each) for each in function.co_consts if type(each) is CodeType):
         return True
-    code = list(dis.get_instructions(function))
+    code = instructions(function)
     arguments = function.co_varnames[: function.co_argcount + function.co_kwonlyargcount]
     # `self.all_gather(x)` whose result is discarded only synchronises, and is harmless.
     discarded = {span(call)[0] for call, then in pairwise(code) if then.opname == "POP_TOP"}
@@ -169,13 +169,11 @@ def _gathers(function: CodeType) -> bool:
     return False
 
 
-def _outlives_call(code: list[dis.Instruction], callers: tuple[str, ...]) -> bool:
+def _outlives_call(code: list[Instruction], callers: tuple[str, ...]) -> bool:
     """Whether the first argument, which `all_reduce` changes in place, may be read afterwards."""
     first, *rest = (each for each in code if each.opname != "PUSH_NULL")
-    if "LOAD_FAST" not in first.opname:
-        return False
-    name = loaded_by(first)[0]
-    return name in callers or any("LOAD_FAST" in e.opname and name in loaded_by(e) for e in rest)
+    read_later = (each.argval for each in rest if "LOAD_FAST" in each.opname)
+    return "LOAD_FAST" in first.opname and first.argval in (*callers, *read_later)
 
 
 def _reduce_exactly(loop: Any) -> None:

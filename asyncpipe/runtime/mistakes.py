@@ -1,15 +1,14 @@
 """Warnings for uses that are legal, but usually mistakes."""
 
-import dis
 import sys
 import warnings
 from collections.abc import Hashable
 from functools import lru_cache
-from itertools import dropwhile
 from types import CodeType, FrameType
 from typing import Any, Literal
 
 from asyncpipe.distributed.ranks import Ranks
+from asyncpipe.engine.bytecode import instructions, line_of, running_at
 from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.stage import Stage
 from asyncpipe.ops.sources import hf_streams
@@ -18,7 +17,7 @@ from asyncpipe.ops.sources.queue_source import queues_in
 
 Use = Literal["loop", "peek", "call"]  # As in `for`, `next(iter(pipe))` and `list(pipe)`.
 
-_IN_A_CALL = {"PRECALL", "CALL", "CALL_KW", "KW_NAMES", "LOAD_CONST", "EXTENDED_ARG"}
+_IN_A_CALL = {"PRECALL", "CALL", "CALL_KW", "KW_NAMES", "LOAD_CONST"}
 _MOST_LOOPS = 1000
 
 _loops: dict[Hashable, int] = {}  # How often each `for` statement has begun with each pipeline.
@@ -66,15 +65,12 @@ def use() -> Use:
 
 @lru_cache(maxsize=256)
 def _use_at(code: CodeType, offset: int) -> Use:
-    instructions = list(dis.get_instructions(code))
-    # During a call, the offset may point at an inline cache entry after the instruction.
-    at = sum(each.offset <= offset for each in instructions) - 1
+    running, ops = running_at(code, offset), instructions(code)
     # Look past enclosing calls, so that `for i, x in enumerate(pipe)` is a loop too.
-    after = dropwhile(lambda each: each.opname in _IN_A_CALL, instructions[at:])
+    after = (each for each in ops[ops.index(running) :] if each.opname not in _IN_A_CALL)
     if next(after).opname in ("GET_ITER", "GET_AITER"):
         return "loop"
-    line = instructions[at].positions.lineno  # type: ignore[union-attr]
-    on_line = (each for each in instructions if each.positions and each.positions.lineno == line)
+    on_line = (each for each in ops if line_of(each) == line_of(running))
     return "peek" if any(each.argval in ("next", "anext") for each in on_line) else "call"
 
 

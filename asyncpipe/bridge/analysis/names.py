@@ -8,9 +8,11 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
 from asyncpipe.bridge.analysis.paths import Path, captured, members
+from asyncpipe.engine.bytecode import imports, instructions
 from asyncpipe.engine.fields import namespace
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(dis.__file__), "")
+_NAMING = set(dis.hasname) - {dis.opmap["IMPORT_NAME"]}
 _NEVER_IMPORT_TORCH = {"", "__main__", "asyncpipe", "numpy", *sys.stdlib_module_names}
 SPECIAL_METHODS = {"__call__", "__getitem__", "__getitems__", "__iter__"}
 
@@ -57,22 +59,18 @@ def _is_installed(location: str) -> bool:
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     found: dict[str, set[str]] = {name: set() for name in Names._fields}
-    recent: list[Any] = [0, None]  # The last two arguments: before an import, its level and list.
-    for each in dis.get_instructions(code):
+    for module, _ in imports(code):
+        found["imports"] |= {module, module.partition(".")[0] or module}
+    for each in instructions(code):
         value, operation = each.argval, each.opname
         if isinstance(value, CodeType):
             for kind, names in names_in(value)._asdict().items():
                 found[kind] |= names
-        elif operation == "IMPORT_NAME":
-            found["imports"].add("." * recent[0] + value)
-            found["imports"].update([value.split(".")[0]] * (not recent[0]))
         elif operation in ("STORE_GLOBAL", "STORE_ATTR"):
             found["stored"].add(value)
-        elif isinstance(value, str) and (each.opcode in dis.hasname or operation == "LOAD_CONST"):
+        elif isinstance(value, str) and (each.opcode in _NAMING or operation == "LOAD_CONST"):
             found["loaded"].add(value)
             found["globals"].update([value] * (operation in ("LOAD_GLOBAL", "LOAD_NAME")))
-        if operation != "EXTENDED_ARG":
-            recent = [recent[1], value]
     found["mentioned"] = found["loaded"] | found["stored"]
     return Names(**{kind: frozenset(names) for kind, names in found.items()})
 

@@ -7,14 +7,12 @@ It counts as a draw if a line that names one of a generator's functions has run 
 thread, and that generator's state has changed since. Neither would be enough alone.
 """
 
-import dis
 import inspect
 import random
 import sys
 import threading
 import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
@@ -23,6 +21,7 @@ from typing import Any, TypeAlias
 
 from numpy import random as numpy_random
 
+from asyncpipe.engine.bytecode import DottedName, dotted_names, instructions
 from asyncpipe.engine.context import Context, Memo
 from asyncpipe.engine.fields import namespace
 from asyncpipe.engine.mapping.steps import Step
@@ -30,8 +29,7 @@ from asyncpipe.engine.mapping.steps import Step
 _CALLS_AT_FIRST, _CALLS_IN_LATER_PASSES, _CALLS_IF_SUSPECT = 16, 1, 1000
 _EVENTS_PER_PASS = 20_000  # Tracing stops after so many trace events.
 _END = object()
-# By line number, the dotted names on it. One that follows an expression begins with "".
-_Names: TypeAlias = dict[int | None, list[list[str]]]
+_Names: TypeAlias = dict[int | None, list[DottedName]]  # By line number.
 
 _EVENTS_PER_CALL = 5000  # After so many, the rest of a call runs at full speed.
 
@@ -182,32 +180,17 @@ def _suspect_names(frame: FrameType) -> _Names:
     if (lines := _suspects.get(code := frame.f_code)) is None:
         named = _DRAW_NAMES.intersection((*code.co_names, *code.co_freevars))
         aliased = any(generator_of(frame.f_globals.get(name)) for name in code.co_names)
-        lines = _dotted_names(code) if named or aliased else {}
+        found = dotted_names(instructions(code)) if named or aliased else []
         if named == {"bytes"} and not aliased:  # NumPy has a `bytes`, but it is mostly the builtin.
-            is_numpys = any("bytes" in chain[1:] for line in lines.values() for chain in line)
-            lines = lines if is_numpys else {}
+            found = found if any("bytes" in chain[1:] for _, chain in found) else []
+        lines = {}
+        for line, chain in found:
+            lines.setdefault(line, []).append(chain)
         _suspects[code] = lines
     return lines
 
 
-def _dotted_names(code: CodeType) -> _Names:
-    lines: _Names = defaultdict(list)
-    chain: list[str] | None = None
-    for each in dis.get_instructions(code):
-        on_line = lines[each.positions.lineno if each.positions else None]
-        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            if chain is None:
-                on_line.append(chain := [""])
-            chain.append(each.argval)
-        elif any(kind in each.opname for kind in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
-            # Newer Pythons join two instructions into one.
-            on_line.append(chain := [each.argval if type(each.argval) is str else each.argval[-1]])
-        elif each.opname != "EXTENDED_ARG":
-            chain = None
-    return lines
-
-
-def _generator_in(chain: list[str], frame: FrameType) -> str | None:
+def _generator_in(chain: DottedName, frame: FrameType) -> str | None:
     """The global generator that a dotted name leads to. This runs none of the user's code."""
     if chain[-1] in _TENSOR_METHODS and len(chain) > 1 and _torch() is not None:
         return "torch"

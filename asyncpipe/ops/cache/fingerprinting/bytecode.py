@@ -3,16 +3,15 @@
 Any pattern that is not recognised counts as a use of the whole value, which is always safe.
 """
 
-import dis
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+from asyncpipe.engine.bytecode import ATTRIBUTE_LOADS, Import, imports, instructions
+
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SIMPLE_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 _ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
@@ -25,11 +24,6 @@ class Access(NamedTuple):
 class Use(NamedTuple):
     path: tuple[Access, ...]
     writes: bool  # Whether it only assigns to that path, as in `counts["calls"] += 1`.
-
-
-class Import(NamedTuple):
-    module: str  # With a dot in front for each level up.
-    names: tuple[str, ...]  # Empty for `import module`.
 
 
 class CodeSummary(NamedTuple):
@@ -51,13 +45,13 @@ class _Op(NamedTuple):
 @lru_cache(maxsize=4096)
 def summarize(code: CodeType) -> CodeSummary:
     """Includes the functions and comprehensions that are nested in it."""
-    ops = list(_ops(code))
+    ops = [_Op(each.opname, each.argval, each.argrepr) for each in instructions(code)]
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     flags = code.co_flags & 0x2AC  # Star arguments, and the kinds of generator and coroutine.
     shape = counts, flags, code.co_varnames, code.co_exceptiontable
     hasher = hashlib.sha256(repr(shape).encode())
     found = CodeSummary(
-        b"", defaultdict(list), defaultdict(list), [], [], set(code.co_names), set()
+        b"", defaultdict(list), defaultdict(list), imports(code), [], set(code.co_names), set()
     )
     for at, op in enumerate(ops):
         if isinstance(op.argument, CodeType):
@@ -70,9 +64,6 @@ def summarize(code: CodeType) -> CodeSummary:
             found.variables[op.argument].append(_use(ops, at))
         elif op.name in _ASSIGNMENTS:
             found.assigned.add(op.argument)
-        elif op.name == "IMPORT_NAME":
-            level, names = ops[at - 2].argument, ops[at - 1].argument
-            found.imports.append(Import("." * level + op.argument, names or ()))
         elif op.name == "LOAD_CONST":
             members = op.argument if type(op.argument) is tuple else [op.argument]
             found.strings.extend(each for each in members if type(each) is str)
@@ -92,18 +83,6 @@ def _include(found: CodeSummary, nested: CodeType) -> bytes:
     return inner.digest
 
 
-def _ops(code: CodeType) -> Iterator[_Op]:
-    for each in dis.get_instructions(code):
-        if each.opname.count("_FAST") == 2:  # Python 3.13 fuses two instructions into one.
-            first = "STORE_FAST" if each.opname.startswith("STORE") else "LOAD_FAST"
-            second = "STORE_FAST" if each.opname.endswith("STORE_FAST") else "LOAD_FAST"
-            yield from map(_Op, (first, second), each.argval)
-        elif each.opname == "KW_NAMES":
-            yield _Op(each.opname, code.co_consts[each.arg or 0])
-        elif each.opname != "EXTENDED_ARG":
-            yield _Op(each.opname, each.argval, each.argrepr)
-
-
 def _canonical(constant: Any) -> Any:
     if isinstance(constant, frozenset):
         return sorted(ascii(_canonical(each)) for each in constant)
@@ -115,7 +94,7 @@ def _use(ops: list[_Op], at: int) -> Use:
     variable, path = ops[at].argument, []
     while True:
         first, second, third = [*ops[at + 1 : at + 4], *[_Op("", None)] * 3][:3]
-        if first.name in _ATTRIBUTE_LOADS:
+        if first.name in ATTRIBUTE_LOADS:
             path.append(Access(False, first.argument))
             at += 1
         elif first.name == "LOAD_CONST" and (second.name == "BINARY_SUBSCR" or second.text == "[]"):

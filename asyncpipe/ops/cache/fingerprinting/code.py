@@ -12,8 +12,9 @@ from functools import cached_property
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
+from asyncpipe.engine.bytecode import Import
 from asyncpipe.engine.fields import namespace
-from asyncpipe.ops.cache.fingerprinting.bytecode import Access, CodeSummary, Import, Use, summarize
+from asyncpipe.ops.cache.fingerprinting.bytecode import Access, CodeSummary, Use, summarize
 from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of
 from asyncpipe.ops.cache.fingerprinting.parts import (
     SCALARS,
