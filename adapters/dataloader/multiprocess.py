@@ -1,6 +1,5 @@
 """The iterator whose batches are made by worker processes."""
 
-import logging
 import multiprocessing.util
 import os
 import threading
@@ -20,11 +19,10 @@ from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
 from asyncpipe.adapters.dataloader.worker import WorkerSetup
 from asyncpipe.adapters.dataloader.worker_handle import PendingBatch, WorkerHandle
 from asyncpipe.engine.concurrency.threads import Threads
+from asyncpipe.engine.log import logger
 from asyncpipe.errors import Error
 
 _LONG_WAIT = 30  # Seconds.
-
-logger = logging.getLogger("asyncpipe")
 
 
 class MultiprocessIterator(BaseIterator):

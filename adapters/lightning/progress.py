@@ -8,7 +8,6 @@
 A callback could do some of this, but adding one would shift the user's `trainer.callbacks[i]`.
 """
 
-import logging
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -20,12 +19,11 @@ from asyncpipe.adapters.lightning.counts import (
     undo_unfinished_step,
 )
 from asyncpipe.adapters.lightning.fit import fit_loop, is_setting_up, saved_state
+from asyncpipe.engine.log import logger
 from asyncpipe.errors import StateError
 from asyncpipe.runtime.loader import Loader
 
 _USE_A_STATE = "Give Lightning the dataset itself, or use torchdata's StatefulDataLoader."
-
-logger = logging.getLogger("asyncpipe")
 
 
 def join_fit(dataset: Loader[Any] | None = None) -> None:

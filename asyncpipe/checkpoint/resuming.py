@@ -5,7 +5,6 @@ ranks. Several ranks split one share by batch number (stripes) or, if a stage ma
 that they would not make the same batches, by a hash of each sample (bands).
 """
 
-import logging
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -17,11 +16,10 @@ from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import deal_bands
 from asyncpipe.engine.context import shared_inputs
 from asyncpipe.engine.dealing import WHOLE, RankInfo, deal
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
 from asyncpipe.ops.transform.expand import NESTED_SKIPS
-
-logger = logging.getLogger("asyncpipe")
 
 _APART = 'only to_torch() in one distributed job keeps ranks in step, unless uneven="allow"'
 _GATHER = "Load the list of every rank's state_dict(), which dataset.gather_state_dicts() collects."

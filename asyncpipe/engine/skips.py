@@ -7,7 +7,6 @@ since `on_error` may change between a save and a resume.
 """
 
 import inspect
-import logging
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ from typing import Any, Literal, TypeAlias, cast
 from asyncpipe.engine.context import Context, Failures
 from asyncpipe.engine.cursors import CursorWithSkips, SkipLog
 from asyncpipe.engine.items import Cursor, Origin, identity
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.outages import HostCensus, OutageWatch, is_systemic
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import FileUse
@@ -27,8 +27,6 @@ OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Error], object]
 
 _ALL_FAILED = 10  # With fewer, an epoch may be all bad samples by chance.
 _CENSUS_ITEMS = 4096
-
-logger = logging.getLogger("asyncpipe")
 
 
 class Skipper:

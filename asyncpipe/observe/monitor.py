@@ -1,7 +1,6 @@
 """Reports on a loader's passes: stats, the progress bar, warnings of long waits and the trace."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -13,6 +12,7 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.resources import Resources
 from asyncpipe.engine.context import Memo
 from asyncpipe.engine.dealing import RankInfo
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.stats import Stats
 from asyncpipe.errors import escaped
@@ -26,8 +26,6 @@ _LONG_WAIT, _TIMES_THE_USUAL, _WAITS_AVERAGED = 30.0, 10, 10
 # The bottleneck is judged without the time to the first item, unless that is this much of all.
 _MOSTLY_START_UP = 0.8
 _CONSUMER = "consumer waits"
-
-logger = logging.getLogger("asyncpipe")
 
 
 class Monitor:

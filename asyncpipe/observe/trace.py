@@ -1,17 +1,15 @@
 """A file of spans in the Trace Event Format, which Perfetto opens."""
 
 import json
-import logging
 import os
 from collections import deque
 from time import perf_counter
 
 from asyncpipe.engine.concurrency.threads import Threads
+from asyncpipe.engine.log import logger
 
 _MOST_SPANS = 1_000_000  # About 100 MB.
 _SPANS_PER_WRITE = 1000
-
-logger = logging.getLogger("asyncpipe")
 
 
 class Trace:

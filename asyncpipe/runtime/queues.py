@@ -5,7 +5,6 @@ end up in `loader.undelivered` when the loader is closed.
 """
 
 import asyncio
-import logging
 import os
 import weakref
 from collections import deque
@@ -15,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from asyncpipe.engine.context import current_pass
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.ops.order.prefetch import Prefetch
@@ -27,8 +27,6 @@ from asyncpipe.ops.sources.queue_source import (
 )
 from asyncpipe.plan.queue_tracking import tracked
 from asyncpipe.runtime.background_loop import running_loop
-
-logger = logging.getLogger("asyncpipe")
 
 
 class SourceQueues:

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import errno
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import TypeVar
 
 from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.outages import StoreFault, WatchedRead, host_of
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error, StorageError
@@ -37,7 +37,6 @@ _FAILURES_TO_WARN = 6
 _WAIT_TO_WARN = 10.0
 _SECONDS_BETWEEN_WARNINGS = 60.0
 
-logger = logging.getLogger("asyncpipe")
 _jitter = SystemRandom()  # Differs between ranks, and leaves the global generator alone.
 
 

@@ -11,7 +11,6 @@ import inspect
 import random
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -24,6 +23,7 @@ from numpy import random as numpy_random
 from asyncpipe.engine.bytecode import DottedName, dotted_names, instructions
 from asyncpipe.engine.context import Context, Memo
 from asyncpipe.engine.fields import namespace
+from asyncpipe.engine.log import warn
 from asyncpipe.engine.mapping.steps import Step
 
 _CALLS_AT_FIRST, _CALLS_IN_LATER_PASSES, _CALLS_IF_SUSPECT = 16, 1, 1000
@@ -121,11 +121,11 @@ class GlobalRngCheck:
             if not self._memo.first_time(self._key):
                 return
         self._calls_left = 0
-        warnings.warn(
+        warn(
             f"Stage '{self._stage}' draws from the global generator of {generator}, which is not "
             "seeded for it, so its output differs from run to run and after a resume. Draw from "
             'ap.rng(), or give it executor="process", where that generator is seeded.',
-            stacklevel=1,
+            UserWarning,
         )
 
 

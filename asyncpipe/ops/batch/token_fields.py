@@ -1,6 +1,5 @@
 """Which fields of a sample `pack` takes: those with a number, or a row of them, for each token."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, TypeAlias
 
@@ -9,6 +8,7 @@ import numpy as np
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.engine.context import Memo
 from asyncpipe.engine.fields import get_field
+from asyncpipe.engine.log import logger
 from asyncpipe.ops.batch.padding import IGNORED_LABEL, usual_pad
 
 TOKENS = "input_ids"
@@ -20,8 +20,6 @@ Layout: TypeAlias = tuple[tuple[Path, int | None], ...]
 
 _VARIES = -1  # In a layout: a field whose length is neither fixed nor that of the tokens.
 _NAME_THEM = "Name the fields to pack with fields="
-
-logger = logging.getLogger("asyncpipe")
 
 
 def token_field(fields: tuple[str, ...] | None) -> str:

@@ -1,14 +1,13 @@
 """Finds the entry in a cache's folder that matches the pipeline's present code and files."""
 
 import glob
-import logging
 import os
-import warnings
 from contextlib import suppress
 from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import locate
+from asyncpipe.engine.log import logger, warn
 from asyncpipe.errors import FormatError, StorageError, UsageError
 from asyncpipe.ops.cache.base import CacheSettings, variant
 from asyncpipe.ops.cache.entry import CacheEntry, load_binding, open_entry, save_binding
@@ -18,8 +17,6 @@ from asyncpipe.ops.cache.key import CacheKey, short_hash
 from asyncpipe.storage.drafts import LockedDraft, sweep_beside
 
 _NAMES_TO_LOG = 5
-
-logger = logging.getLogger("asyncpipe")
 
 
 def entry_names(folder: str) -> list[str]:
@@ -74,11 +71,9 @@ class EntryLookup:
     async def finish(self, skipped: int) -> CacheEntry | None:
         """The entry for the pass that has just ended. None if its settings changed as it ran."""
         if (changed := await self._ctx.threads.run(self.key.fingerprint.settle)) is not None:
-            warnings.warn(
+            warn(
                 f"Stage '{self._cache.name}' does not keep this pass, since {changed} was changed "
-                "while it ran. Move that stage below the cache, or give it a copy of its own.",
-                RuntimeWarning,
-                stacklevel=1,
+                "while it ran. Move that stage below the cache, or give it a copy of its own."
             )
             return None
         await self._remove_abandoned_drafts()
@@ -152,11 +147,9 @@ class EntryLookup:
             raise locate(error, self._cache.name) from error.__cause__
 
     def _warn_unchecked(self, entry: CacheEntry, reason: str) -> CacheEntry:
-        warnings.warn(
+        warn(
             f"The cache {entry.path} is used although it may be out of date, since its source "
-            f"can't be reached. {reason.rstrip('.')}.",
-            RuntimeWarning,
-            stacklevel=1,
+            f"can't be reached. {reason.rstrip('.')}."
         )
         return entry
 

@@ -1,9 +1,7 @@
 """A pipeline's output, kept on disk with the versions of the files that it came from."""
 
 import asyncio
-import logging
 import os
-import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -12,6 +10,7 @@ from typing import Any, TypeAlias, cast
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Item, Items, T, gather, locate, marked
+from asyncpipe.engine.log import logger, warn
 from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import LengthQuery, Probe, Stage
 from asyncpipe.engine.traits import FileUse
@@ -28,8 +27,6 @@ from asyncpipe.storage.urls import is_local
 Frames: TypeAlias = AsyncGenerator[list[Any], None]
 
 _FRAME_ITEMS = 64
-
-logger = logging.getLogger("asyncpipe")
 _BATCHES_AT_ONCE = 4
 
 
@@ -147,8 +144,7 @@ class _OptionalDraft(LockedDraft):
     async def _give_up(self, error: OSError) -> None:
         await self.__aexit__()
         folder = os.path.dirname(self.path)
-        message = f"{folder} can't be written ({error.strerror}), so this pass is not cached."
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(f"{folder} can't be written ({error.strerror}), so this pass is not cached.")
 
 
 def _manifest_of(cache: Stage[Any], ctx: Context) -> Manifest:

@@ -1,6 +1,5 @@
 """Tuples of one item from each input. pairing.py plans the checks that keep the inputs in line."""
 
-import warnings
 from collections import deque
 from collections.abc import Sized
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from asyncpipe.engine.items import (
     stamped,
     version_of,
 )
+from asyncpipe.engine.log import warn
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.tracking import Tracker, made_of
 from asyncpipe.engine.traits import Flow, Resume, Traits
@@ -206,10 +206,10 @@ def _not_alike(stage: Stage[Any], one: Stage[Any], other: Stage[Any], why: str) 
 
 
 def _warn(stage: Stage[Any], one: Stage[Any], other: Stage[Any]) -> None:
-    warnings.warn(
+    warn(
         f"The inputs of '{stage.name}' are shuffled independently, by '{one.name}' and "
         f"'{other.name}', so it pairs their items at random. To keep pairs together, shuffle after "
         "zip(), or give both the same seed: shuffle(seed=0). If random pairs are meant, give them "
         "different seeds, or pass paired=False to zip().",
-        stacklevel=1,
+        UserWarning,
     )

@@ -1,7 +1,6 @@
 """Reports a `decode` key that matches no field, and finds the size limit for its decoders."""
 
 import difflib
-import logging
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -10,6 +9,7 @@ from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, T, locate
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.errors import UsageError
@@ -22,8 +22,6 @@ from asyncpipe.ops.transform.mapping import Map
 _SAMPLES = 1000  # After so many, an unused key that looks like a typo is an error.
 _MAX_NAMES = 20
 _ALIKE = 0.75  # difflib's similarity, above which a key looks like a typo of a field.
-
-logger = logging.getLogger("asyncpipe")
 
 
 class DecodeCheck(Probe[T]):

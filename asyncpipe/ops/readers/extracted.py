@@ -5,7 +5,6 @@ process may be reading it. So when a newer archive replaces the old one, it gets
 marker file beside the archive records that.
 """
 
-import logging
 import os
 import time
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import IO
 
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.hashing import blake2
+from asyncpipe.engine.log import logger
 from asyncpipe.errors import FormatError, StorageError
 from asyncpipe.formats.extraction import Extraction, is_whole
 from asyncpipe.storage.download import EXTRACTED, TRIES, replaced_marker
@@ -29,8 +29,6 @@ from asyncpipe.storage.drafts import (
 
 _TOUCH_SECONDS = 60.0
 _UNUSED_SECONDS = 24 * 3600.0
-
-logger = logging.getLogger("asyncpipe")
 
 
 async def extracted(threads: Threads, archive: str, end_marker: bool) -> str:

@@ -1,6 +1,5 @@
 """The readers of tar and zip archives."""
 
-import logging
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
@@ -10,6 +9,7 @@ from typing import Any, TypeAlias
 
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.log import logger
 from asyncpipe.errors import FormatError
 from asyncpipe.formats import zip as zips
 from asyncpipe.formats.plain import Peekable, Plain
@@ -35,8 +35,6 @@ _Filter: TypeAlias = Callable[[str], bool]
 _ZIP = "zip"
 _SPANS_AHEAD = 8
 _ENTRY_BYTES = 300  # An estimate of the memory for each entry of a zip's directory.
-
-logger = logging.getLogger("asyncpipe")
 
 
 class ReadTar(Interleave[Sample]):

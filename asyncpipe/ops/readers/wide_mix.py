@@ -1,13 +1,13 @@
 """Reading one file of a wide `mix`, where most files spend most of their time waiting."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.mix_budget import ReaderMemory
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.errors import StateError
@@ -18,8 +18,6 @@ from asyncpipe.storage.urls import redact
 
 RECORDS_AHEAD = 1024
 _REREADS_TO_WARN = 3
-
-logger = logging.getLogger("asyncpipe")
 
 
 async def read_within_budget(

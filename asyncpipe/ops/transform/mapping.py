@@ -1,7 +1,6 @@
 """The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import aclosing
@@ -26,6 +25,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
+from asyncpipe.engine.log import warn
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
@@ -355,11 +355,9 @@ class Map(UnaryStage[T]):
 
     def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
         if ctx.on_callers_loop and not is_async(self.fn) and ctx.memo.first_time(self.name):
-            warnings.warn(
+            warn(
                 f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "
-                'Give it executor="thread" or executor="process".',
-                RuntimeWarning,
-                stacklevel=1,
+                'Give it executor="thread" or executor="process".'
             )
 
 

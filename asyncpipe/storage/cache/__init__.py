@@ -1,13 +1,13 @@
 """A disk cache in front of a store. Whatever goes wrong with it, the store is read instead."""
 
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from asyncpipe.engine.concurrency.resources import Resource
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
+from asyncpipe.engine.log import warn
 from asyncpipe.storage.backends.base import Chunks
 from asyncpipe.storage.cache import entry
 from asyncpipe.storage.cache.quota import BusyError, Quota
@@ -34,7 +34,6 @@ class DiskCache(Resource):
         self._root = os.path.join(folder, _FORMAT)
         self._quota = Quota(self._root, limit)
         self._writable = True
-        self._warned: set[str] = set()
 
     async def read(
         self,
@@ -96,13 +95,12 @@ class DiskCache(Resource):
             size = obj.info.size
             expected = None if size is None else max(0, min(size, end or size) - start)
             writer = entry.EntryWriter(self._quota, path, digest(obj.info.version), expected)
-            if not obj.info.has_version:
-                writer.closed = True
-                self._warn_once(
-                    "unversioned",
+            writer.closed = not obj.info.has_version
+            if writer.closed and obj.ctx.outermost.memo.first_time(f"unversioned in {self._root}"):
+                warn(
                     f"{redact(obj.file.url)} and its likes are not cached: their store gives no "
                     "ETag or date, so a copy could not be told from a newer one. Use download() "
-                    "for them.",
+                    "for them."
                 )
             unwritten, received = [], 0
             try:
@@ -132,19 +130,14 @@ class DiskCache(Resource):
                 if self._writable and await ctx.threads.run(writer.write, chunks, last):
                     return
         except OSError as error:
-            if not is_gone(error):  # If another process deleted the draft, only this entry is lost.
+            # If another process deleted the draft, only this entry is lost.
+            if self._writable and not is_gone(error):
                 self._writable = False
-                self._warn_once(
-                    "off",
+                warn(
                     f"The cache in {self._folder} is turned off, since it can't be written: "
-                    f"{error.strerror}. Reading goes on. Free some space, or lower cache_bytes.",
+                    f"{error.strerror}. Reading goes on. Free some space, or lower cache_bytes."
                 )
         await ctx.threads.finish(writer.discard)
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _path(self, file: File, span: tuple[int, int] | None, as_released: bool = False) -> str:
         key = f"{address(file.url, file.storage, as_released)} {span}".encode()

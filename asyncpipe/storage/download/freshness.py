@@ -2,12 +2,11 @@
 
 import hashlib
 import io
-import logging
 import os
 import re
-import warnings
 from typing import Any, NamedTuple
 
+from asyncpipe.engine.log import logger, warn
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.backends.base import Info
 from asyncpipe.storage.backends.content_encoding import codings
@@ -16,8 +15,6 @@ from asyncpipe.storage.download.metadata import VERIFIED, VERSION, read_metadata
 from asyncpipe.storage.reading.transfer import digest
 from asyncpipe.storage.urls import redact
 from asyncpipe.storage.versions import look_up
-
-logger = logging.getLogger("asyncpipe")
 
 
 class Checksum(NamedTuple):
@@ -104,11 +101,9 @@ def _version_hashes(info: Info) -> list[str]:
 def _warn_unchecked(stream: Stream, path: str, reason: str) -> None:
     if not (warned := stream.ctx.once("unchecked downloads", list[str])):
         warned.append(path)
-        warnings.warn(
+        warn(
             f"{path} is used although it may be out of date, as is any other copy that can't be "
-            f"checked. {reason.rstrip('.')}.",
-            RuntimeWarning,
-            stacklevel=1,
+            f"checked. {reason.rstrip('.')}."
         )
 
 
