@@ -6,7 +6,6 @@ import select
 import signal
 import socket
 import time
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from typing import Any
 
 from asyncpipe.adapters.dataloader import messages, worker
 from asyncpipe.adapters.dataloader.position import WorkerCursor
-from asyncpipe.bridge.pools.fork_server import describe_exit
+from asyncpipe.bridge.pools.fork_server import closed_in_forks, describe_exit
 from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.transport.shared_memory import Leases
 from asyncpipe.errors import WorkerError
@@ -71,7 +70,7 @@ class WorkerHandle:
         self.sock.close()
         self.sock, theirs = socket.socketpair()
         self.sock.settimeout(None)
-        _all_workers.add(self)
+        closed_in_forks.add(self.sock)
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             arguments = theirs, self.setup, self.cursor, self.shared_seed
@@ -192,15 +191,3 @@ def stop(workers: Sequence[WorkerHandle], hurry: bool = False) -> None:
         for each in workers:
             each.unanswered.clear()
             each.sock.close()
-
-
-_all_workers: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()
-
-
-def _disown_workers() -> None:
-    """A fork that kept the sockets would keep the workers alive after their parent."""
-    for each in list(_all_workers):
-        each.sock.close()
-
-
-os.register_at_fork(after_in_child=_disown_workers)

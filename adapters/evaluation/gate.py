@@ -17,7 +17,7 @@ from asyncpipe.adapters.evaluation.fetch_thread import (
 )
 from asyncpipe.adapters.evaluation.loop import Loop
 from asyncpipe.distributed.consensus import RankConsensus, count_collectives
-from asyncpipe.distributed.ranks import distributed
+from asyncpipe.engine.local_ranks import distributed
 from asyncpipe.errors import RankError
 
 WAYS_OUT = (

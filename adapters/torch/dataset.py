@@ -21,8 +21,9 @@ from asyncpipe.adapters.lightning.progress import join_fit
 from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer, transfer_to
 from asyncpipe.adapters.torch.lockstep import Lockstep, starting_iterator
 from asyncpipe.adapters.torch.workers import WorkerCopies
-from asyncpipe.distributed.ranks import Ranks, distributed
+from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.items import Origin, locate
+from asyncpipe.engine.local_ranks import distributed
 from asyncpipe.engine.mapping.vision_check import call_watched
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error, RankError, StateError

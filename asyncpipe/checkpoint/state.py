@@ -102,15 +102,10 @@ def load(state: Any, plan: list[str]) -> SavedState:
             "A state is the dict that state_dict() gave, or a list of every rank's, not "
             f"{type(state).__name__}."
         )
-    if state.get("version") == 1:
-        raise StateError(
-            "The state has format version 1, from before asyncpipe's first release, which can't be "
-            "loaded. Start without the state, and call set_epoch()."
-        )
     if state.get("version", STATE_FORMAT) not in (2, STATE_FORMAT):
         raise StateError(
-            f"The state has format version {state['version']!r}, but this release of asyncpipe "
-            f"reads up to version {STATE_FORMAT}. Upgrade asyncpipe."
+            f"The state has format version {state['version']!r}, but this release reads 2 to "
+            f"{STATE_FORMAT}. Upgrade asyncpipe, or start without the state and call set_epoch()."
         )
     if missing := [name for name in ("version", *_FIELDS, "checksum") if name not in state]:
         raise StateError(f"This is not a loader's state: it lacks {', '.join(missing)}.")

@@ -13,7 +13,7 @@ from asyncpipe.distributed.channel import (
     store_errors,
 )
 from asyncpipe.distributed.comparison import difference
-from asyncpipe.distributed.ranks import distributed
+from asyncpipe.engine.local_ranks import distributed
 from asyncpipe.errors import RankError
 
 # Seconds to wait for the others in a check of epochs. After that it passes, since one rank may

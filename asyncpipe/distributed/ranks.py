@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 import zlib
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,13 +10,8 @@ from typing import Any
 from asyncpipe import arguments
 from asyncpipe.distributed.channel import StoreConnection
 from asyncpipe.engine.dealing import ALONE, RankInfo
+from asyncpipe.engine.local_ranks import distributed, number_in
 from asyncpipe.errors import RankError
-
-
-def distributed() -> Any:
-    """`torch.distributed`, if it has been initialised. This never imports torch."""
-    module = sys.modules.get("torch.distributed")
-    return module if module and module.is_available() and module.is_initialized() else None
 
 
 @dataclass(frozen=True)
@@ -101,12 +95,7 @@ class Ranks:
         """The process's rank and world size, ignoring `rank=` and `world_size=`."""
         if dist := distributed():
             return dist.get_rank(self.group), dist.get_world_size(self.group)
-        return _variable("RANK"), _variable("WORLD_SIZE")
-
-
-def _variable(name: str) -> int | None:
-    text = os.environ.get(name, "")
-    return int(text) if text.isdigit() else None  # Some trainers set -1 for "not distributed".
+        return number_in("RANK"), number_in("WORLD_SIZE")
 
 
 def _tcp_store(host: str, port: int) -> Any:

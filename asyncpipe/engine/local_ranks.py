@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class LocalRanks(NamedTuple):
@@ -40,11 +40,25 @@ _VARIABLES = {"SLURM_NODEID", "SLURM_PTY_PORT"}.union(
 )
 
 
+def distributed() -> Any:
+    """`torch.distributed`, if it has been initialised. This never imports torch."""
+    module = sys.modules.get("torch.distributed")
+    return module if getattr(module, "is_initialized", bool)() else None
+
+
+def dataloader_worker() -> Any:
+    """torch's `get_worker_info()`, without importing torch."""
+    return getattr(sys.modules.get("torch.utils.data"), "get_worker_info", lambda: None)()
+
+
+def number_in(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdigit() else None  # Some trainers set -1 for "not distributed".
+
+
 def local_ranks() -> LocalRanks:
     variables = frozenset((name, os.environ[name]) for name in _VARIABLES if name in os.environ)
-    data = sys.modules.get("torch.utils.data")
-    in_dataloader = getattr(data, "get_worker_info", lambda: None)() is not None
-    return _find(os.getppid() if in_dataloader else os.getpid(), variables, _most_siblings())
+    return _find(os.getppid() if dataloader_worker() else os.getpid(), variables, _most_siblings())
 
 
 @lru_cache(maxsize=1)
@@ -77,11 +91,11 @@ def _stated(launcher: _Launcher, own: Mapping[str, str]) -> int:
 
 def _launched(launcher: _Launcher, pid: int, own: Mapping[str, str]) -> tuple[int, ...]:
     """Each other rank's main Python process, and not its workers or a shell around it."""
-    if launcher.rank in (at_start := _environment(pid)):  # The script may since have set others.
+    if launcher.rank in (at_start := environment_of(pid)):  # The script may since have set others.
         own = at_start
     by_rank: dict[str, list[int]] = {}
     for other in (pythons := list(_same_program(pid))):
-        theirs = _environment(other)
+        theirs = environment_of(other)
         if launcher.rank in theirs and all(theirs.get(n) == own.get(n) for n in launcher.job):
             by_rank.setdefault(theirs[launcher.rank], []).append(other)
     by_rank.pop(own[launcher.rank], None)
@@ -108,10 +122,7 @@ def _most_siblings() -> int:
 
 
 def _world_size() -> int:
-    dist = sys.modules.get("torch.distributed")
-    if getattr(dist, "is_initialized", lambda: False)():
-        return int(sys.modules["torch.distributed"].get_world_size())
-    return max(1, int(text)) if (text := os.environ.get("WORLD_SIZE", "")).isdigit() else 1
+    return int(dist.get_world_size()) if (dist := distributed()) else number_in("WORLD_SIZE") or 1
 
 
 def _siblings(pid: int) -> Iterator[int]:
@@ -135,7 +146,7 @@ def _parent(pid: int) -> int:
     return int(fields[1]) if fields else 0
 
 
-def _environment(pid: int) -> dict[str, str]:
+def environment_of(pid: int) -> dict[str, str]:
     """A process's environment as it was when it started."""
     return dict(entry.partition("=")[::2] for entry in read_proc(pid, "environ").split("\0"))
 

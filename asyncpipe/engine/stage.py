@@ -233,8 +233,8 @@ class Probe(UnaryStage[T]):
     signature = None
 
     @classmethod
-    def below(cls, stage: Stage[Any], *fields: Any) -> Self:
-        name = f"{cls.__name__} below {stage.name}"
+    def below(cls, stage: Stage[Any], *fields: Any, name: str = "") -> Self:
+        name = name or f"{cls.__name__} below {stage.name}"
         return cls(stage, *fields, name=name, number=stage.number, input=stage.input)
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:

@@ -1,7 +1,5 @@
 """Puts a probe on each side of a stage that has a `Tracker`, if it gets a queue's items."""
 
-from typing import Any
-
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe, Stage
@@ -13,7 +11,8 @@ def tracked(stage: Stage[T]) -> Stage[T]:
     if not queues_in(stage):
         return stage
     stage = stage.on_inputs(tracked)
-    return stage if stage.tracker() is None else _After(stage, **_labels(stage))
+    # A probe takes its upstream's name, since the next stage may use it.
+    return stage if stage.tracker() is None else _After.below(stage, name=stage.name)
 
 
 class _Before(Probe[T]):
@@ -32,14 +31,9 @@ class _After(Probe[T]):
         tracker = self.upstream.tracker()
         assert tracker is not None
         inputs = tuple(
-            _Before(part, tracker, number, **_labels(part)) if queues_in(part) else part
+            _Before.below(part, tracker, number, name=part.name) if queues_in(part) else part
             for number, part in enumerate(self.upstream.inputs)
         )
         async for item in ctx.open(self.upstream.with_inputs(inputs), cursor):
             yield item[0], item[1], tracker.gave(item)
         tracker.ended()
-
-
-def _labels(stage: Stage[Any]) -> dict[str, Any]:
-    """A probe takes its upstream's name and numbers, since the next stage may use them."""
-    return {"name": stage.name, "number": stage.number, "input": stage.input}

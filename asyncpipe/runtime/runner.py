@@ -24,7 +24,8 @@ from asyncpipe.engine.tracking import release
 from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.sources.files import Listed, ListOnly
+from asyncpipe.ops.order.take import TakeIndexed
+from asyncpipe.ops.sources.files import Listed
 from asyncpipe.ops.sources.iterables import iterables_in
 from asyncpipe.plan import planner, sharding
 from asyncpipe.plan.planner import check_sources
@@ -286,7 +287,8 @@ class Runner:
                 alone = self.epochs.rank_info() == ALONE
                 whole = planner.plan(self.stage if alone else self.epochs.sharded, self._debug)
                 source = next(each for each in whole.chain() if each.name == source.name)
-            plan: Prefetch[Any] = Prefetch(ListOnly(source), 1, None, name=OUTPUT)
+            # Its index is built, which lists it, and no item is read.
+            plan: Prefetch[Any] = Prefetch(TakeIndexed(source, 0), 1, None, name=OUTPUT)
             run = self._launch(plan, position, True, Drain())
             try:
                 run.output.block()

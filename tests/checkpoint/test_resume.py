@@ -156,7 +156,7 @@ def test_another_pipeline_refuses_the_state(changed, message):
     ("damage", "message"),
     [
         (lambda state: state | {"version": 99}, "format version 99"),
-        (lambda state: state | {"version": 1}, "version 1, from before .* first release"),
+        (lambda state: state | {"version": 1}, "version 1, .* reads 2 to .* set_epoch"),
         (lambda state: state | {"cursor": 9}, "damaged"),
         (lambda state: {"model": state}, "not a loader's state"),
     ],

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from asyncpipe.bridge.shipping.payload import ONE_MATH_THREAD, worker_environment
 from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.worker.forking import EXIT_CODE, FORK
+from asyncpipe.engine.local_ranks import environment_of
 
 # multiprocessing's fork server would run the user's script again. This one does not.
 _BOOTSTRAP = (
@@ -25,7 +26,7 @@ _BOOTSTRAP = (
 _EXIT_SECONDS = 1.0
 _REAP_SECONDS = 0.1
 
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+closed_in_forks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 # Blocks forks while we open sockets or start a server: `Popen` hangs if a fork inherits its pipe.
 _opening = threading.RLock()
 
@@ -142,7 +143,7 @@ def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:
     """Our end of a new socket pair. The other end is added to `fds`, and `theirs` closes it."""
     with _opening:
         ours, other = socket.socketpair()
-        _sockets.update((ours, other))
+        closed_in_forks.update((ours, other))
     fds.append(theirs.enter_context(other).fileno())
     for end in (ours, other):
         end.setblocking(True)  # Whatever the program's default timeout is.
@@ -151,11 +152,8 @@ def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:
 
 def _program_set_math_threads() -> bool:
     """If so, torch is not preloaded: the user's module must set them first in the worker too."""
-    at_start: list[str] = []
-    with suppress(OSError), open("/proc/self/environ", errors="replace") as file:
-        at_start = file.read().split("\0")
-    now = (f"{name}={os.environ[name]}" for name in ONE_MATH_THREAD if name in os.environ)
-    return any(not setting.endswith("=1") and setting not in at_start for setting in now)
+    at_start = environment_of(os.getpid())
+    return any(os.environ.get(n, "1") not in ("1", at_start.get(n)) for n in ONE_MATH_THREAD)
 
 
 def describe_exit(code: int) -> str:
@@ -169,7 +167,7 @@ def describe_exit(code: int) -> str:
 def _after_fork() -> None:
     """A fork that kept our sockets would keep orphaned workers alive, and hide workers' deaths."""
     _opening.release()
-    for end in list(_sockets):
+    for end in list(closed_in_forks):
         end.close()
 
 

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field
-from asyncpipe.engine.items import Cursor, Items, Origin, T
-from asyncpipe.engine.stage import LengthQuery, Probe
+from asyncpipe.engine.items import Origin, T
+from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.engine.traits import FileUse, Flow, Traits
 from asyncpipe.ops.indexed import Index, Indexed
 from asyncpipe.storage.file import File, Storage
@@ -88,13 +88,3 @@ class Files(FileSource[File]):
     async def list_with(self, ctx: Context, storage: Storage, format_2: bool = False) -> Listing:
         stats = ctx.stats[self.name]
         return await list_files(ctx, stats, self.patterns, storage, self.in_a_list, format_2)
-
-
-class ListOnly(Probe[File]):
-    """Makes its input list its files, so that a length is known, and gives no items."""
-
-    async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
-        assert isinstance(self.upstream, Listed)
-        await self.upstream.index(ctx)
-        return
-        yield

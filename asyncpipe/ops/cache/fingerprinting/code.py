@@ -14,6 +14,7 @@ from typing import Any, TypeGuard
 
 from asyncpipe.engine.bytecode import Import
 from asyncpipe.engine.fields import namespace
+from asyncpipe.engine.local_ranks import dataloader_worker, distributed
 from asyncpipe.ops.cache.fingerprinting.bytecode import Access, CodeSummary, Use, summarize
 from asyncpipe.ops.cache.fingerprinting.libraries import library_name, library_of
 from asyncpipe.ops.cache.fingerprinting.parts import (
@@ -84,12 +85,9 @@ def _from_the_process(summary: CodeSummary) -> HashInputs:
     """The command line, the rank and the worker's id, if the function asks for them."""
     if "argv" in summary.names:
         yield HashInput("", sys.argv[1:])
-    distributed = sys.modules.get("torch.distributed")
-    asks_rank = {"get_rank", "get_world_size"} & summary.names
-    if asks_rank and distributed and distributed.is_available() and distributed.is_initialized():
-        yield f"rank {distributed.get_rank()} of {distributed.get_world_size()}"
-    data = sys.modules.get("torch.utils.data")
-    if "get_worker_info" in summary.names and data and (worker := data.get_worker_info()):
+    if {"get_rank", "get_world_size"} & summary.names and (dist := distributed()):
+        yield f"rank {dist.get_rank()} of {dist.get_world_size()}"
+    if "get_worker_info" in summary.names and (worker := dataloader_worker()):
         yield f"worker {worker.id} of {worker.num_workers}"
 
 
