@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import logging
 import struct
 import subprocess
 import sys
@@ -232,6 +233,60 @@ def test_a_cut_tiff_is_never_a_smaller_one(data):
         except ap.FormatError:
             refused += 1
     assert refused > len(ends) * 0.7
+
+
+def with_segments(data, change):
+    """The file with other offsets and byte counts for its strips or tiles."""
+    with tifffile.TiffFile(file := io.BytesIO(data), mode="r+") as opened:
+        tags, kind = opened.pages.first.tags, "Tile" if opened.pages.first.is_tiled else "Strip"
+        offsets, counts = tags[f"{kind}Offsets"], tags[f"{kind}ByteCounts"]
+        changed = change(list(zip(offsets.value, counts.value, strict=True)))
+        for tag, values in zip((offsets, counts), zip(*changed, strict=True), strict=True):
+            tag.overwrite(values)
+    return file.getvalue()
+
+
+DAMAGE = {
+    "short": lambda parts: [parts[0], (parts[1][0], parts[1][1] // 2), *parts[2:]],
+    "empty": lambda parts: [parts[0], (parts[1][0], 0), *parts[2:]],
+    "unlisted": lambda parts: parts[:-1],
+}
+SEGMENTS = {"strips": {"rowsperstrip": 8}, "tiles": {"tile": (16, 16)}}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("segments", SEGMENTS)
+@pytest.mark.parametrize("compression", ["lzw", "packbits", "zlib"])
+@pytest.mark.parametrize("depth", [1, 5])  # For Pillow, and for tifffile.
+def test_missing_pixels_are_not_filled_in(damage, segments, compression, depth):
+    values, options = noise(32, 32, depth), {"compression": compression, **SEGMENTS[segments]}
+    data = bands(values, **options) if depth > 1 else tiff(values[..., 0], **options)
+    logging.disable()  # tifffile's only word of it is a log record.
+    try:
+        with pytest.raises(ap.FormatError):
+            own(with_segments(data, DAMAGE[damage]))
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize("segments", SEGMENTS)
+@pytest.mark.parametrize("depth", [3, 5])
+def test_missing_raw_pixels_are_not_filled_in(segments, depth):
+    data = bands(noise(32, 32, depth), "rgb", **SEGMENTS[segments])
+    with pytest.raises(ap.FormatError, match="pixels are missing"):
+        own(with_segments(data, DAMAGE["unlisted"]))
+
+
+def test_a_tile_that_a_sparse_file_leaves_out_is_zero():
+    data = bands(values := noise(32, 32, 5).copy(), compression="lzw", tile=(16, 16))
+    values[:16, :16] = 0
+    assert plain(own(with_segments(data, lambda parts: [(0, 0), *parts[1:]]))) == plain(values)
+
+
+def test_tifffile_logs_as_usual_for_other_code(caplog):
+    own(bands(noise(4, 4, 5)))
+    logging.getLogger("tifffile").error("page %d", 3)
+    assert [(r.getMessage(), r.pathname) for r in caplog.records] == [("page 3", __file__)]
 
 
 def test_pages_that_link_back_to_the_first_end_there():

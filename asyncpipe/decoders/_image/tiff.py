@@ -1,9 +1,12 @@
 """Reads a TIFF's pages. tifffile lists them, and decodes those that Pillow would get wrong."""
 
 import io
-import operator
+import logging
+import math
 import struct
 from collections.abc import Iterator
+from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +32,7 @@ _PILLOWS_LAYOUTS = frozenset(
 )
 # None, CCITT, LZW, JPEG, deflate and PackBits, which every build of Pillow has.
 _PILLOWS_COMPRESSIONS = frozenset({1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32946})
+_is_decoding = ContextVar("is_decoding_tiff", default=False)
 
 
 class Bands(NamedTuple):
@@ -125,6 +129,7 @@ def _suits_pillow(page: Any) -> bool:
         and page.sampleformat == 1
         and page.compression in _PILLOWS_COMPRESSIONS
         and all(page.databytecounts)
+        and (page.compression != 1 or len(page.dataoffsets) >= math.prod(page.chunked))
         and not page.is_subifd
         and not (page.parent.is_bigtiff and page.parent.byteorder == ">")
     )
@@ -132,18 +137,43 @@ def _suits_pillow(page: Any) -> bool:
 
 def _planes(page: Any, source: Any, length: int) -> npt.NDArray[Any]:
     """NHWC, however the bands are stored."""
-    ends = map(operator.add, page.dataoffsets, page.databytecounts)
-    if page.dtype is None or (page.compression != 1 and max(ends) > length):
+    if page.dtype is None or not (page.is_contiguous or _has_every_segment(page, length)):
         raise ValueError("the TIFF's pixels are missing, or of no known type")
+    _raise_logged_errors()
+    token = _is_decoding.set(True)
     try:
         values: npt.NDArray[Any] = source.asarray(maxworkers=1)
     except Exception as error:
         if "imagecodecs" in str(error):
             need("imagecodecs", "This TIFF's compression")
         raise
+    finally:
+        _is_decoding.reset(token)
     values = np.moveaxis(values.reshape(-1, *page.shaped), 1, -1)
     values = values.reshape(-1, page.imagelength, page.imagewidth, page.samplesperpixel)
     return values.astype(np.uint8) if values.dtype == bool else values
+
+
+def _has_every_segment(page: Any, length: int) -> bool:
+    """A sparse file leaves a strip or tile out on purpose, and gives it an offset of 0."""
+    segments = list(zip(page.dataoffsets, page.databytecounts, strict=False))
+    room = length if page.compression != 1 else math.inf  # Raw data may be overstated.
+    is_whole = all(not at or 0 < size <= room - at for at, size in segments)
+    return is_whole and len(segments) >= math.prod(page.chunked)
+
+
+@cache
+def _raise_logged_errors() -> None:
+    """tifffile fills in missing pixels and only logs it, where a handler could be switched off."""
+    logger: Any = logging.getLogger("tifffile")
+    original = logger.error
+
+    def error(message: object, *args: Any, stacklevel: int = 1, **options: Any) -> None:
+        if _is_decoding.get():
+            raise ValueError(f"the TIFF's pixels are missing ({message})")
+        original(message, *args, stacklevel=stacklevel + 1, **options)
+
+    logger.error = error
 
 
 def _colours(page: Any) -> str:
