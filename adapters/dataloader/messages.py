@@ -68,7 +68,7 @@ def dump(value: Any, large: list[memoryview] | None = None) -> memoryview:
 
     file = io.BytesIO()
     _TensorPickler(file, 5, True, keep_in_band).dump(value)
-    return file.getbuffer()
+    return memoryview(file.getvalue())  # Python 3.13 cannot collect a cycle with getbuffer().
 
 
 def send_reply(

@@ -222,8 +222,8 @@ def _lengths_used(data: ByteReader, lengths: Integers, count: int) -> Counter[in
     for entries, times in pages.runs(data, data.take(1)[0], count):
         np.add.at(used, entries.clip(0, len(lengths) - 1), times)
     counts: Counter[int] = Counter()
-    for length, times in zip(lengths[used > 0].tolist(), used[used > 0].tolist(), strict=True):
-        counts[length] += times
+    for length, uses in zip(lengths[used > 0].tolist(), used[used > 0].tolist(), strict=True):
+        counts[length] += uses
     return counts
 
 

@@ -109,7 +109,7 @@ class ShardIndexed(View[T], Shard[T]):
             stripes_for(self.reader, ctx)[identity(origin)] = stripe
 
         def own(at: Positions) -> Positions:
-            numbers = at * np.uint64(world_size) + np.uint64(rank)
+            numbers: Positions = at * np.uint64(world_size) + np.uint64(rank)
             beyond = at >= len(whole)
             numbers[beyond] = leftovers[at[beyond] - np.uint64(len(whole))]
             return numbers
