@@ -63,8 +63,8 @@ class Draws(View[T], Seeded[T]):
         def draw(positions: Positions) -> Positions:
             hashes = hash64(key, positions)
             if totals is None:
-                return np.asarray(hashes % np.uint64(index.size))
-            return np.searchsorted(totals, (hashes >> 11) / 2**53, side="right").astype(np.uint64)
+                return hashes % np.uint64(index.size)
+            return np.asarray(np.searchsorted(totals, (hashes >> 11) / 2**53, "right"), np.uint64)
 
         return index.through(index.size if self.count is None else self.count, draw, draws=True)
 
