@@ -12,6 +12,8 @@ import pytest
 from helpers import LOOPBACK, eventually, run_ranks, script, torchrun, write_shards
 from launcher import Launcher
 
+import asyncpipe as ap
+
 START = """
 import asyncio, json, os, sys, time
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
@@ -429,3 +431,18 @@ def test_workers_outlast_a_sigterm_to_the_group(tmp_path):
     assert trainer.returncode == 0
     assert seen == [[n, worker] for n in range(delivered)]
     assert not psutil.pid_exists(worker)
+
+
+@pytest.mark.parametrize(
+    ("uneven", "expected"),
+    [
+        ("pad", [[[0, 3], [6]], [[1, 4], [1, 4]], [[2, 5], [2, 5]]]),
+        ("drop", [[[0, 3]], [[1, 4]], [[2, 5]]]),
+    ],
+)
+def test_ranks_without_a_group_even_their_steps_from_a_listing(tmp_path, uneven, expected):
+    for number in range(7):
+        (tmp_path / f"{number}.txt").write_text(str(number))
+    pipe = ap.files(f"{tmp_path}/*.txt").read_bytes().map(int).batch(2)
+    ranks = [pipe.to_torch(rank=rank, world_size=3, uneven=uneven) for rank in range(3)]
+    assert [list(dataset) for dataset in ranks] == expected
