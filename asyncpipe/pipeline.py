@@ -412,19 +412,7 @@ class Pipeline(Generic[T_co]):
         equally long list. `on_error` is `"raise"`, `"skip"`, or a function that is given the error
         and skips by returning. `timeout` is seconds for each try, and `rate` is calls a second.
         """
-        options = check_map(
-            fn,
-            executor=executor,
-            concurrency=concurrency,
-            ordered=ordered,
-            field=field,
-            batch_size=batch_size,
-            on_error=on_error,
-            retries=retries,
-            timeout=timeout,
-            rate=rate,
-            name=name,
-        )
+        options = check_map(fn, **_keywords(Pipeline.map, locals()))
         return self._then(Map(self._stage, fn, **options), f"map({_name_of(fn)})")
 
     def filter(
@@ -854,20 +842,7 @@ class Pipeline(Generic[T_co]):
         A wait of `warn_after` seconds is logged, and `trace` is a file to write for Perfetto.
         `head_start` begins each next epoch as the one before it ends, so that no loop waits for it.
         """
-        runner = plain_runner(
-            self._stage,
-            rank,
-            world_size,
-            seed=seed,
-            memory=memory,
-            max_skips=max_skips,
-            progress=progress,
-            debug=debug,
-            warn_after=warn_after,
-            trace=trace,
-            head_start=head_start,
-        )
-        return Loader(runner)
+        return Loader(plain_runner(self._stage, **_keywords(Pipeline.loader, locals())))
 
     def to_torch(
         self,
@@ -888,18 +863,7 @@ class Pipeline(Generic[T_co]):
         """
         from asyncpipe.adapters.torch.dataset import TorchDataset
 
-        return TorchDataset(
-            self._stage,
-            device=device,
-            pin_memory=pin_memory,
-            prefetch=prefetch,
-            transform=transform,
-            shard=shard,
-            uneven=uneven,
-            group=group,
-            rank_timeout=rank_timeout,
-            **loader_options,
-        )
+        return TorchDataset(self._stage, **_keywords(Pipeline.to_torch, locals()), **loader_options)
 
     async def to_list(self) -> list[T_co]:
         """All of epoch 0."""
@@ -1018,6 +982,11 @@ class Pipeline(Generic[T_co]):
             raise ValueError(
                 f"{call} needs random access, which '{culprit.name}' does not give. {otherwise}"
             )
+
+
+def _keywords(method: Any, scope: dict[str, Any]) -> dict[str, Any]:
+    """A method's keyword arguments, to hand on. They are spelled out so that `help` shows them."""
+    return {name: scope[name] for name in method.__kwdefaults__}
 
 
 def _name_of(fn: Any) -> str:

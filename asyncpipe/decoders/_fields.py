@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from asyncpipe import arguments
 from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.errors import FormatError, UsageError
@@ -185,8 +186,7 @@ class Decode:
             decoder = asked[keys[0]] if keys else self._default(extension)
         value = data if decoder is None else decoder(data)
         if keys and inspect.isawaitable(value):
-            if inspect.iscoroutine(value):
-                value.close()
+            arguments.discard(value)
             raise UsageError(NOT_ASYNC)
         return value
 

@@ -56,9 +56,6 @@ class EvenSteps(UnaryStage[T]):
     def traits(self) -> Traits:
         return Traits(Flow.SLICE, keeps_values=True, looks_ahead=self.uneven == "drop")
 
-    def tracker(self) -> None:
-        """It needs none, since ranks never divide a queue."""
-
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
         return ctx.supervise(self, cursor, StageCounters())
 

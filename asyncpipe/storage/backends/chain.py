@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -103,17 +104,15 @@ def _is_member(url: str) -> bool:
     return not before and issubclass(kind, AbstractArchiveFileSystem)
 
 
+@dataclass(eq=False, repr=False)
 class _OpenFile(io.RawIOBase):
     """Reads from `position` on, and raises once `has_changed()` says that the source has."""
 
-    def __init__(
-        self, file: Any, info: Info, position: int, has_changed: Callable[[], bool], lock: Any
-    ) -> None:
-        self.info = info
-        self._file = file
-        self._position = position
-        self._has_changed = has_changed
-        self._lock = lock
+    _file: Any
+    info: Info
+    _position: int
+    _has_changed: Callable[[], bool]
+    _lock: Any
 
     def read(self, size: int | None = -1, /) -> bytes:
         try:
