@@ -248,7 +248,7 @@ def with_segments(data, change):
 
 DAMAGE = {
     "short": lambda parts: [parts[0], (parts[1][0], parts[1][1] // 2), *parts[2:]],
-    "empty": lambda parts: [parts[0], (parts[1][0], 0), *parts[2:]],
+    "unplaced": lambda parts: [parts[0], (0, parts[1][1]), *parts[2:]],
     "unlisted": lambda parts: parts[:-1],
 }
 SEGMENTS = {"strips": {"rowsperstrip": 8}, "tiles": {"tile": (16, 16)}}
@@ -256,11 +256,11 @@ SEGMENTS = {"strips": {"rowsperstrip": 8}, "tiles": {"tile": (16, 16)}}
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("segments", SEGMENTS)
-@pytest.mark.parametrize("compression", ["lzw", "packbits", "zlib"])
-@pytest.mark.parametrize("depth", [1, 5])  # For Pillow, and for tifffile.
-def test_missing_pixels_are_not_filled_in(damage, segments, compression, depth):
-    values, options = noise(32, 32, depth), {"compression": compression, **SEGMENTS[segments]}
-    data = bands(values, **options) if depth > 1 else tiff(values[..., 0], **options)
+@pytest.mark.parametrize("compression", ["lzw", "packbits", "zlib", "jpeg"])
+@pytest.mark.parametrize("dtype", ["u1", "u2"])  # For Pillow, and for tifffile.
+def test_missing_pixels_are_not_filled_in(damage, segments, compression, dtype):
+    data = tiff(noise(32, 32).astype(dtype), compression=compression, **SEGMENTS[segments])
+    assert own(data).shape == (32, 32)
     logging.disable()  # tifffile's only word of it is a log record.
     try:
         with pytest.raises(ap.FormatError):
@@ -269,18 +269,38 @@ def test_missing_pixels_are_not_filled_in(damage, segments, compression, depth):
         logging.disable(logging.NOTSET)
 
 
+@pytest.mark.parametrize("damage", ["unplaced", "unlisted"])
 @pytest.mark.parametrize("segments", SEGMENTS)
 @pytest.mark.parametrize("depth", [3, 5])
-def test_missing_raw_pixels_are_not_filled_in(segments, depth):
+def test_missing_raw_pixels_are_not_filled_in(damage, segments, depth):
     data = bands(noise(32, 32, depth), "rgb", **SEGMENTS[segments])
     with pytest.raises(ap.FormatError, match="pixels are missing"):
-        own(with_segments(data, DAMAGE["unlisted"]))
+        own(with_segments(data, DAMAGE[damage]))
 
 
-def test_a_tile_that_a_sparse_file_leaves_out_is_zero():
+def test_a_headers_bytes_are_not_unpacked_as_pixels():
+    data = tiff(noise(32, 32) // 128, compression="packbits", rowsperstrip=1)
+    with pytest.raises(ap.FormatError, match="pixels are missing"):
+        own(with_segments(data, DAMAGE["unplaced"]))
+
+
+def test_a_strip_with_a_place_but_no_bytes_is_missing():
+    data = bands(noise(8, 8, 3), "rgb", compression="lzw")
+    with pytest.raises(ap.FormatError, match="pixels are missing"):
+        own(with_segments(data, lambda parts: [(parts[0][0], 0)]))
+
+
+@pytest.mark.parametrize("keeps_offset", [False, True])  # tifffile 2021 writes the second.
+def test_a_tile_that_a_sparse_file_leaves_out_is_zero(keeps_offset):
     data = bands(values := noise(32, 32, 5).copy(), compression="lzw", tile=(16, 16))
     values[:16, :16] = 0
-    assert plain(own(with_segments(data, lambda parts: [(0, 0), *parts[1:]]))) == plain(values)
+    data = with_segments(data, lambda parts: [(parts[1][0] * keeps_offset, 0), *parts[1:]])
+    assert plain(own(data)) == plain(values)
+
+
+def test_a_surplus_entry_in_the_list_of_tiles_is_ignored():
+    data = bands(values := noise(32, 32, 5), compression="lzw", tile=(16, 16))
+    assert plain(own(with_segments(data, lambda parts: [*parts, (9, 0)]))) == plain(values)
 
 
 def test_tifffile_logs_as_usual_for_other_code(caplog):

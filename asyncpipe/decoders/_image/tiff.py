@@ -23,7 +23,7 @@ _READ_ALL = "Read all of it with ap.decoders.image(mode=None)."
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _MASK, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 4, 5, 6, 8
 _MODES = {_WHITE_IS_ZERO: "L", _GREY: "L", _PALETTE: "P", _RGB: "RGB", _CMYK: "CMYK"}
 _ALPHAS = {1: "a", 2: "A"}  # By the kind of the first extra band. The first is premultiplied.
-_JPEG = 7
+_JPEG, _PACKBITS = 7, 32773
 _FEW_PAGES = 64
 # What Pillow reads correctly, as (photometric, number of bands, *kinds of the extra bands).
 _PILLOWS_LAYOUTS = frozenset(
@@ -62,6 +62,8 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
         pixel_limit.check(pixels, limit, ", counting every page and every four bands")
         image = None
         for page, count in zip(pages, counts, strict=True):
+            if page.compression == _JPEG and not (page.jpegheader or _jpegs_end(page, data)):
+                raise ValueError("the TIFF's pixels are missing from one of its JPEG streams")
             # Pillow's time is quadratic in the number of pages, so prefer tifffile for long stacks.
             is_far = len(pages) > _FEW_PAGES and page.photometric in (_GREY, _RGB)
             if count == 1 and not is_far and _suits_pillow(page) and _suits_pillow(chain[0]):
@@ -129,7 +131,7 @@ def _suits_pillow(page: Any) -> bool:
         and page.sampleformat == 1
         and page.compression in _PILLOWS_COMPRESSIONS
         and all(page.databytecounts)
-        and (page.compression != 1 or len(page.dataoffsets) >= math.prod(page.chunked))
+        and (page.compression not in (1, _PACKBITS) or _has_every_segment(page, math.inf))
         and not page.is_subifd
         and not (page.parent.is_bigtiff and page.parent.byteorder == ">")
     )
@@ -137,7 +139,8 @@ def _suits_pillow(page: Any) -> bool:
 
 def _planes(page: Any, source: Any, length: int) -> npt.NDArray[Any]:
     """NHWC, however the bands are stored."""
-    if page.dtype is None or not (page.is_contiguous or _has_every_segment(page, length)):
+    is_one_block = page.is_contiguous and page.dataoffsets[0]
+    if page.dtype is None or not (is_one_block or _has_every_segment(page, length)):
         raise ValueError("the TIFF's pixels are missing, or of no known type")
     _raise_logged_errors()
     token = _is_decoding.set(True)
@@ -154,12 +157,18 @@ def _planes(page: Any, source: Any, length: int) -> npt.NDArray[Any]:
     return values.astype(np.uint8) if values.dtype == bool else values
 
 
-def _has_every_segment(page: Any, length: int) -> bool:
-    """A sparse file leaves a strip or tile out on purpose, and gives it an offset of 0."""
-    segments = list(zip(page.dataoffsets, page.databytecounts, strict=False))
-    room = length if page.compression != 1 else math.inf  # Raw data may be overstated.
-    is_whole = all(not at or 0 < size <= room - at for at, size in segments)
-    return is_whole and len(segments) >= math.prod(page.chunked)
+def _has_every_segment(page: Any, length: float) -> bool:
+    """A sparse file gives an omitted strip or tile no bytes. Only a tile may keep an offset."""
+    count, room = math.prod(page.chunked), length if page.compression != 1 else math.inf
+    segments = list(zip(page.dataoffsets, page.databytecounts, strict=False))[:count]
+    fit = (0 < at <= room - size if size else page.is_tiled or not at for at, size in segments)
+    return len(segments) == count and all(fit)
+
+
+def _jpegs_end(page: Any, data: bytes) -> bool:
+    """libjpeg would make up the rest of a stream that has no end marker."""
+    segments = zip(page.dataoffsets, page.databytecounts, strict=False)
+    return all(data.rfind(b"\xff\xd9", at, at + size) >= 0 for at, size in segments if size)
 
 
 @cache
@@ -169,7 +178,7 @@ def _raise_logged_errors() -> None:
     original = logger.error
 
     def error(message: object, *args: Any, stacklevel: int = 1, **options: Any) -> None:
-        if _is_decoding.get():
+        if _is_decoding.get() and "zero byte count" not in str(message):  # That is a sparse tile.
             raise ValueError(f"the TIFF's pixels are missing ({message})")
         original(message, *args, stacklevel=stacklevel + 1, **options)
 
