@@ -320,7 +320,7 @@ class Pipeline(Generic[T_co]):
         if options.get("batch_size") is not None:
             raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
         fn = Decode(decoders, field, max_record_bytes(self._stage))
-        checked = check_map(fn, **{"executor": "process", **options})  # type: ignore[arg-type]
+        checked = check_map(fn, **{"executor": "process", **options})
         return self._then(Map(self._stage, fn, label="decode", **checked), "decode")
 
     def write_tar(
@@ -412,7 +412,7 @@ class Pipeline(Generic[T_co]):
         equally long list. `on_error` is `"raise"`, `"skip"`, or a function that is given the error
         and skips by returning. `timeout` is seconds for each try, and `rate` is calls a second.
         """
-        options = check_map(fn, **_keywords(Pipeline.map, locals()))
+        options = check_map(fn, **_keywords(locals(), "fn"))
         return self._then(Map(self._stage, fn, **options), f"map({_name_of(fn)})")
 
     def filter(
@@ -842,7 +842,7 @@ class Pipeline(Generic[T_co]):
         A wait of `warn_after` seconds is logged, and `trace` is a file to write for Perfetto.
         `head_start` begins each next epoch as the one before it ends, so that no loop waits for it.
         """
-        return Loader(plain_runner(self._stage, **_keywords(Pipeline.loader, locals())))
+        return Loader(plain_runner(self._stage, **_keywords(locals())))
 
     def to_torch(
         self,
@@ -861,9 +861,10 @@ class Pipeline(Generic[T_co]):
 
         Each rank gets its own share of the data, and `uneven` says how they end together.
         """
+        options = _keywords(locals(), "loader_options")
         from asyncpipe.adapters.torch.dataset import TorchDataset
 
-        return TorchDataset(self._stage, **_keywords(Pipeline.to_torch, locals()), **loader_options)
+        return TorchDataset(self._stage, **options, **loader_options)
 
     async def to_list(self) -> list[T_co]:
         """All of epoch 0."""
@@ -984,9 +985,9 @@ class Pipeline(Generic[T_co]):
             )
 
 
-def _keywords(method: Any, scope: dict[str, Any]) -> dict[str, Any]:
-    """A method's keyword arguments, to hand on. They are spelled out so that `help` shows them."""
-    return {name: scope[name] for name in method.__kwdefaults__}
+def _keywords(scope: dict[str, Any], *others: str) -> dict[str, Any]:
+    """A method's options, from `locals()` on its first line. It lists them so that `help` does."""
+    return {name: value for name, value in scope.items() if name not in ("self", *others)}
 
 
 def _name_of(fn: Any) -> str:

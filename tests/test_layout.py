@@ -5,6 +5,7 @@ import inspect
 import re
 import tomllib
 from collections import Counter
+from unittest import mock
 
 from helpers import ROOT
 
@@ -28,6 +29,17 @@ def test_no_two_classes_share_a_name():
 def test_a_pipelines_methods_are_where_help_says():
     methods = [fn for _, fn in inspect.getmembers(ap.Pipeline, inspect.isfunction)]
     assert {fn.__module__ for fn in methods} == {ap.Pipeline.__module__}
+
+
+def test_a_pipelines_methods_can_be_wrapped():
+    def spy(name):
+        original = getattr(ap.Pipeline, name)
+        return mock.patch.object(ap.Pipeline, name, autospec=True, side_effect=original)
+
+    with spy("map"), spy("loader"), spy("to_torch"):
+        pipe = ap.source([{"n": 1}, {"n": 2}]).map(str, field="n")
+        assert list(pipe.loader(rank=1, world_size=2)) == [{"n": "2"}]
+        assert list(pipe.to_torch(transform=len, seed=1)) == [1, 1]
 
 
 def test_a_wheel_has_every_folder():
