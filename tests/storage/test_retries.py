@@ -178,7 +178,8 @@ def test_a_hedge_that_would_never_end_is_rescued_too(server):
     faults = [STALL, STALL]
     server.fault = lambda request: faults.pop() if "slow" in request.path and faults else None
     urls = [server.put("slow", b"S")] + [server.put("a", b"A")] * 199
-    storage = ap.Storage(timeout=1000, retries=0)
+    # With a learned delay, a busy machine's slow answers could use up the budget for hedges first.
+    storage = ap.Storage(timeout=1000, retries=0, hedge=1.0)
     assert next(iter(ap.source(urls).read_bytes(concurrency=32, storage=storage))) == b"S"
     assert sum("slow" in request.path for request in server.requests) == 3
 
