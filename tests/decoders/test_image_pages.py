@@ -249,6 +249,7 @@ def with_segments(data, change):
 DAMAGE = {
     "short": lambda parts: [parts[0], (parts[1][0], parts[1][1] // 2), *parts[2:]],
     "unplaced": lambda parts: [parts[0], (0, parts[1][1]), *parts[2:]],
+    "empty": lambda parts: [parts[0], (parts[1][0], 0), *parts[2:]],
     "unlisted": lambda parts: parts[:-1],
 }
 SEGMENTS = {"strips": {"rowsperstrip": 8}, "tiles": {"tile": (16, 16)}}
@@ -269,7 +270,7 @@ def test_missing_pixels_are_not_filled_in(damage, segments, compression, dtype):
         logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("damage", ["unplaced", "unlisted"])
+@pytest.mark.parametrize("damage", ["unplaced", "empty", "unlisted"])
 @pytest.mark.parametrize("segments", SEGMENTS)
 @pytest.mark.parametrize("depth", [3, 5])
 def test_missing_raw_pixels_are_not_filled_in(damage, segments, depth):
@@ -298,9 +299,21 @@ def test_a_tile_that_a_sparse_file_leaves_out_is_zero(keeps_offset):
     assert plain(own(data)) == plain(values)
 
 
-def test_a_surplus_entry_in_the_list_of_tiles_is_ignored():
-    data = bands(values := noise(32, 32, 5), compression="lzw", tile=(16, 16))
-    assert plain(own(with_segments(data, lambda parts: [*parts, (9, 0)]))) == plain(values)
+@pytest.mark.parametrize("segments", SEGMENTS)
+@pytest.mark.parametrize(("depth", "compression"), [(3, None), (5, "lzw")])
+def test_a_surplus_strip_or_tile_is_ignored(segments, depth, compression):
+    data = bands(
+        values := noise(32, 32, depth), "rgb", compression=compression, **SEGMENTS[segments]
+    )
+    assert plain(own(with_segments(data, lambda parts: [*parts, parts[1]]))) == plain(values)
+
+
+def test_planes_of_jpeg_without_byte_counts_are_refused():
+    data = bands(noise(32, 32, 3), "rgb", planes="separate", compression="jpeg")
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        at = file.pages.first.tags["StripByteCounts"].offset
+    with pytest.raises(ap.FormatError, match="pixels are missing"):
+        own(data[:at] + b"\xff\xfe" + data[at + 2 :])  # Now a tag that nobody knows.
 
 
 def test_tifffile_logs_as_usual_for_other_code(caplog):

@@ -23,7 +23,7 @@ _READ_ALL = "Read all of it with ap.decoders.image(mode=None)."
 _WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _MASK, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 4, 5, 6, 8
 _MODES = {_WHITE_IS_ZERO: "L", _GREY: "L", _PALETTE: "P", _RGB: "RGB", _CMYK: "CMYK"}
 _ALPHAS = {1: "a", 2: "A"}  # By the kind of the first extra band. The first is premultiplied.
-_JPEG, _PACKBITS = 7, 32773
+_OLD_JPEG, _JPEG = 6, 7
 _FEW_PAGES = 64
 # What Pillow reads correctly, as (photometric, number of bands, *kinds of the extra bands).
 _PILLOWS_LAYOUTS = frozenset(
@@ -126,12 +126,14 @@ def _suits_pillow(page: Any) -> bool:
         layout = page.photometric, page.samplesperpixel, *page.extrasamples
         fits = layout in _PILLOWS_LAYOUTS and page.bitspersample == 8
         fits = fits and (page.planarconfig == 1 or page.compression == _JPEG)
+    listed = page.tags.valueof("StripOffsets", page.dataoffsets)  # tifffile drops any surplus.
     return bool(
         fits
         and page.sampleformat == 1
         and page.compression in _PILLOWS_COMPRESSIONS
         and all(page.databytecounts)
-        and (page.compression not in (1, _PACKBITS) or _has_every_segment(page, math.inf))
+        and (page.compression == _OLD_JPEG or _has_every_segment(page, math.inf))
+        and (page.compression != 1 or len(listed) == math.prod(page.chunked))
         and not page.is_subifd
         and not (page.parent.is_bigtiff and page.parent.byteorder == ">")
     )
@@ -158,11 +160,14 @@ def _planes(page: Any, source: Any, length: int) -> npt.NDArray[Any]:
 
 
 def _has_every_segment(page: Any, length: float) -> bool:
-    """A sparse file gives an omitted strip or tile no bytes. Only a tile may keep an offset."""
+    """A sparse file gives an omitted strip or tile no bytes, and no offset or else the next's."""
     count, room = math.prod(page.chunked), length if page.compression != 1 else math.inf
-    segments = list(zip(page.dataoffsets, page.databytecounts, strict=False))[:count]
-    fit = (0 < at <= room - size if size else page.is_tiled or not at for at, size in segments)
-    return len(segments) == count and all(fit)
+    starts = page.dataoffsets[:count]
+    segments = zip(starts, page.databytecounts, (*starts[1:], 0), strict=False)
+    return count <= min(len(starts), len(page.databytecounts)) and all(
+        0 < at <= room - size if size else not at or (page.is_tiled and following in (0, at))
+        for at, size, following in segments
+    )
 
 
 def _jpegs_end(page: Any, data: bytes) -> bool:
