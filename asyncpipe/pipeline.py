@@ -68,6 +68,8 @@ from asyncpipe.ops.transform.pipe import Pipe
 from asyncpipe.ops.write import Write, shard_bytes
 from asyncpipe.plan import inspection
 from asyncpipe.runtime import mistakes
+from asyncpipe.runtime.hosting.choice import HostChoice
+from asyncpipe.runtime.hosting.link import HostKind
 from asyncpipe.runtime.iterator import Pass
 from asyncpipe.runtime.loader import Loader
 from asyncpipe.runtime.runner import plain_runner
@@ -108,6 +110,7 @@ class LoaderOptions(TypedDict, total=False):
     warn_after: float | None
     trace: str | os.PathLike[str] | None
     head_start: bool
+    host: Literal["auto", "here", "process"] | HostKind
 
 
 class Pipeline(Generic[T_co]):
@@ -834,6 +837,7 @@ class Pipeline(Generic[T_co]):
         warn_after: float | None = None,
         trace: str | os.PathLike[str] | None = None,
         head_start: bool = False,
+        host: Literal["auto", "here", "process"] | HostKind = "auto",
     ) -> Loader[T_co]:
         """A `Loader` that runs this. `memory` is the bytes that all look-ahead may hold.
 
@@ -841,6 +845,8 @@ class Pipeline(Generic[T_co]):
         `debug` runs every function in this process, one item at a time, so `breakpoint()` works.
         A wait of `warn_after` seconds is logged, and `trace` is a file to write for Perfetto.
         `head_start` begins each next epoch as the one before it ends, so that no loop waits for it.
+        `host` is where the pipeline runs: `"here"`, in a `"process"` of its own, or on a `RayHost`.
+        `"auto"` means here, but `to_torch` takes a process if that can't change what happens.
         """
         return Loader(plain_runner(self._stage, **_keywords(locals())))
 
@@ -890,9 +896,9 @@ class Pipeline(Generic[T_co]):
         return {name: tally.summary() for name, tally in totals.items()}
 
     def graph(self, format: Literal["text", "mermaid"] = "text") -> str:
-        """The stages as they will run, with those that are fused and the place of the shard."""
-        arguments.one_of("format", format, ("text", "mermaid"))
-        return inspection.graph(self._stage, format)
+        """The stages as they will run: those that are fused, the shard's place, and their host."""
+        where = HostChoice(self._stage, "auto", debug=False).describe()
+        return inspection.graph(self._stage, format, f"to_torch() runs it {where}")
 
     def check(self) -> inspection.Check:
         """What can't be pickled, and what a resume will cost. It reads no data."""

@@ -188,8 +188,9 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
     def _prepare_worker(self) -> None:
         stages, transfer = self._runner.stage.chain(), self._hooks.transfer
         pools = any(isinstance(getattr(each, "executor", None), Executor) for each in stages)
+        pools = pools or not self._runner.host.kind.same_machine
         if pools or (transfer is not None and transfer.needs_gpu):
-            what = "a pool that was made outside it" if pools else "device= or pin_memory="
+            what = "a pool or cluster from outside it" if pools else "device= or pin_memory="
             raise Error(
                 f"A DataLoader's worker can't use {what}. Loop over the dataset itself, or pass "
                 "num_workers=0."

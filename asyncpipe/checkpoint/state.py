@@ -10,7 +10,7 @@ from typing import Any
 from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import STATE_FORMAT
-from asyncpipe.engine.cursors import cursor_from_json, cursor_to_json
+from asyncpipe.engine.cursors import cursor_from_json, cursor_to_json, settled
 from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor
 from asyncpipe.errors import StateError
@@ -49,6 +49,11 @@ class Position:
     def fresh(self) -> bool:
         """Whether this is an epoch's start, so that any number of ranks can divide it."""
         return not self.delivered and not self.dealt
+
+    def settle(self) -> None:
+        """Make the cursor of a running pass one that another can start from."""
+        progress = _progress_from_json(_progress_to_json(self.progress))
+        self.cursor = progress or settled(self.cursor)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import RankError, StageError
-from asyncpipe.ops.indexed import size_of
+from asyncpipe.ops.indexed import Size
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.sources.iterables import iterables_in, without_rank_checks
 
@@ -272,7 +272,11 @@ async def _lengths(ctx: Context, plan: Stage[Any], ranks: int) -> list[int] | No
     if await ctx.threads.run(plan.length, LengthQuery(note, RankInfo(0, ranks))) is None:
         return None
     apart = ctx.as_rank(ctx.rank_info, {})
-    sizes = {name: await size_of(stage, apart) for name, stage in asked.items()}
+    sizes = {
+        name: size
+        for name, stage in asked.items()
+        async for size, _, _ in apart.open(ctx.hosted(Size.below(stage)), None)
+    }
     return await ctx.threads.run(lengths, plan, lambda stage: sizes[stage.name], ranks)
 
 

@@ -41,6 +41,10 @@ def io_threads(resources: Resources) -> Threads:
     return resources.get("io", lambda: Threads(_IO_THREADS))
 
 
+def not_hosted(stage: T, rewritten: T | None = None) -> T:
+    return rewritten or stage
+
+
 def input_key(input: int, number: int, divided: bool) -> str:
     """The key in `Memo.found` of a stage that is not a source.
 
@@ -136,6 +140,10 @@ class Settings:
     starved: Callable[[], bool]  # Whether the consumer is waiting for an item.
     run_nested: Callable[..., AsyncIterator[Any]]  # Runs a whole pipeline. See runtime/runner.py.
     fresh: bool = False  # Whether the pass begins at its epoch's start.
+    # Wraps a stage, or a rewritten form of it, to run where the pipeline does: perhaps in a host.
+    hosted: Callable[..., Any] = field(default_factory=lambda: not_hosted)
+    # In a host: the workers' jobs that the caller's process has pickled, by stage.
+    payloads: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -56,6 +56,11 @@ def cursor_from_json(data: Any) -> Cursor:
     return tuple(map(cursor_from_json, data)) if isinstance(data, (list, tuple)) else data
 
 
+def settled(cursor: Cursor) -> Cursor:
+    """As a saved state would give it back. A stage can't be opened with the lazy parts."""
+    return cursor_from_json(cursor_to_json(cursor))
+
+
 def _skipped(window: SkippedBetween) -> set[tuple[int, ...]]:
     """What each log has gained from the first cursor to the last."""
     starts: dict[int, int] = {}

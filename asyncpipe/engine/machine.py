@@ -11,8 +11,12 @@ from pathlib import Path
 
 from asyncpipe.engine.local_ranks import LocalRanks, local_ranks, read_proc
 
+assigned_cores: int | None = None  # In a host, which is no rank itself and is told its share.
+
 
 def cores() -> int:
+    if assigned_cores is not None:
+        return assigned_cores
     ranks = local_ranks()
     return max(1, int(min(int(_share_of_cores(ranks)), _share_of_cgroups(ranks)[0])))
 

@@ -66,6 +66,12 @@ def _as_text(value: Any) -> str | None:
     return text if len(text) <= 60 else f"checksum {zlib.crc32(text.encode()):08x}"
 
 
+class Remembered:
+    """A field in which a pass leaves something for later ones. A host keeps its first copy."""
+
+    lasts = True
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 class _Frozen:
     """Makes each subclass a frozen dataclass, so that plans can share stages and `replace` them."""

@@ -36,6 +36,7 @@ class Monitor:
         warn_after: float | None,
         trace: str | os.PathLike[str] | None,
     ) -> None:
+        self.refresh: Callable[[], object] = object  # Fetches the stats from a host.
         self._stats = memo.stats
         self._progress = bool(progress and bar_class())  # Import tqdm now, not on an event loop.
         self._warn_after = (
@@ -49,6 +50,10 @@ class Monitor:
         self._elapsed = self._usual_wait = 0.0
         self._latest: float | None = None  # When `_elapsed` was last updated. None between passes.
         self._start_up: Timings | None = None  # The times as they were when the first item came.
+
+    @property
+    def runs_in_background(self) -> bool:
+        return self._plan is not None and not self._on_callers_loop
 
     def begin(
         self, plan: Stage[Any], on_callers_loop: bool, rank_info: RankInfo, resources: Resources
@@ -98,6 +103,7 @@ class Monitor:
         self._waited(started)
 
     def stats(self, names: Iterable[str], in_pass: bool) -> Stats:
+        self.refresh()
         latest = self._latest if in_pass else None
         elapsed = self._elapsed + (0 if latest is None else perf_counter() - latest)
         stats = Stats({name: self._stats[name].snapshot(elapsed) for name in names})
@@ -140,5 +146,6 @@ class Monitor:
 
     def _warn(self, seconds: float) -> None:
         assert self._plan is not None
+        self.refresh()
         waited_for = diagnosis.awaited(self._plan, self._stats)
         logger.warning("No item has come for %.3g s. Waiting for %s.", seconds, escaped(waited_for))

@@ -14,7 +14,7 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, T, marked
 from asyncpipe.engine.randomness import Positions
-from asyncpipe.engine.stage import Stage, UnaryStage
+from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 
 BLOCK = 1024  # Positions are mapped so many at a time, with NumPy.
 _LEAST_BLOCK = 16  # The inputs of a wide `mix` start with smaller blocks, to save memory.
@@ -118,6 +118,13 @@ async def size_of(stage: Stage[Any], ctx: Context) -> int:
     while not isinstance(stage, Indexed):
         (stage,) = stage.inputs
     return (await _index_once(stage, ctx)).size
+
+
+class Size(Probe[int]):
+    """Gives one item: the size of its input, which is listed but not read."""
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[int]:
+        yield await size_of(self.upstream, ctx), None, ("", "", self.input, 0)
 
 
 class View(Indexed[T], UnaryStage[T]):

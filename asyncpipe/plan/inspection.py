@@ -5,15 +5,20 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
+from asyncpipe import arguments
 from asyncpipe.bridge.transport.serialization import dump_request
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.stage import Stage, without_probes
 from asyncpipe.plan import planner, sharding
 
 
-def graph(stage: Stage[Any], format: str) -> str:
+def graph(stage: Stage[Any], format: str, host: str) -> str:
+    """`host` is a note for the last stage, which says where the pipeline runs."""
+    arguments.one_of("format", format, ("text", "mermaid"))
     plan = _without_checks(planner.plan(sharding.with_shards(stage)))
-    return "\n".join(_mermaid(plan) if format == "mermaid" else _text(plan))
+    if format == "mermaid":
+        return "\n".join(_mermaid(plan, f"  [{host}]"))
+    return "\n".join(_text(plan)) + f"  [{host}]"
 
 
 def _without_checks(stage: Stage[Any]) -> Stage[Any]:
@@ -27,11 +32,12 @@ def _text(stage: Stage[Any]) -> Iterator[str]:
     yield stage.graph_line
 
 
-def _mermaid(plan: Stage[Any]) -> Iterator[str]:
+def _mermaid(plan: Stage[Any], note: str) -> Iterator[str]:
     numbers = {id(stage): number for number, stage in enumerate(plan.chain())}
     yield "flowchart TD"
     for stage in plan.chain():
-        label = stage.graph_line.replace("#", "#35;").replace('"', "#quot;").replace("<", "#lt;")
+        label = stage.graph_line + note * (stage is plan)
+        label = label.replace("#", "#35;").replace('"', "#quot;").replace("<", "#lt;")
         yield f'    s{numbers[id(stage)]}["{label}"]'
         for part in stage.inputs:
             yield f"    s{numbers[id(part)]} --> s{numbers[id(stage)]}"

@@ -34,6 +34,7 @@ class BackgroundLoop:
         self._thread = threading.Thread(
             target=self._serve, args=(running,), name="asyncpipe", daemon=True
         )
+        self.threads = [self._thread]
         self._thread.start()
         running.wait()
 

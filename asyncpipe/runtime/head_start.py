@@ -42,8 +42,18 @@ class EpochGates:
 
     def __init__(self, before: "EpochGates | None" = None) -> None:
         self.finished: set[str] = set()
+        self._name = os.urandom(8)
         self._before = before
+        self._ended = False
         self.changed: Signal = Signal() if before is None else before.changed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _gates_in_host, (self._name, self._before and self._before._name)
+
+    def end(self) -> None:
+        """In a host: this epoch is over, even if it was left part way."""
+        self._ended = True
+        self.changed.notify()
 
     def finish(self, gate: str) -> None:
         self.finished.add(gate)
@@ -55,7 +65,17 @@ class EpochGates:
         self.changed.notify()
 
     def is_open(self, gate: str) -> bool:
-        return (before := self._before) is None or gate in before.finished
+        return (before := self._before) is None or before._ended or gate in before.finished
+
+
+_in_host: "weakref.WeakValueDictionary[bytes, EpochGates]" = weakref.WeakValueDictionary()
+
+
+def _gates_in_host(name: bytes, before: bytes | None) -> EpochGates:
+    if earlier := before and _in_host.get(before):
+        earlier.open_all()  # Or each epoch would keep all those before it.
+    gates = _in_host[name] = EpochGates(earlier or None)
+    return gates
 
 
 class EpochGate(Probe[T]):
@@ -69,6 +89,10 @@ class EpochGate(Probe[T]):
                 await self.gates.changed.wait(partial(self.gates.is_open, self.name))
             yield item
         self.gates.finish(self.name)
+
+
+def gates_in(last: Stage[Any]) -> list[EpochGates]:
+    return list({stage.gates: None for stage in last.chain() if isinstance(stage, EpochGate)})
 
 
 class AlreadyRunning(Probe[T]):
@@ -150,7 +174,7 @@ class HeadStart:
         # A copy, so that what the early run finds in its sources stays out of this epoch's states.
         memo = replace(now.memo, found=dict(now.memo.found), expected=dict(now.memo.expected))
         settings = replace(now, epoch=now.epoch + 1, memo=memo, drain=Drain())
-        stages = _with_gates(plan.upstream, gates)
+        stages = now.hosted(plan.upstream, _with_gates(plan.upstream, gates))
         # A short queue, since the pass that takes it over adds one of the usual size.
         short = replace(plan, max_items=max(1, plan.max_items // 4))
         output = short.queue(now.stage_memory, StageCounters())
@@ -186,12 +210,13 @@ class HeadStart:
         early.give_up()
         return self._feeder
 
-    def for_pass(self, plan: Prefetch[Any]) -> Prefetch[Any]:
+    def for_pass(self, plan: Prefetch[Any], hosted: Callable[..., Stage[Any]]) -> Prefetch[Any]:
         """The plan of a starting pass. If it took over an early run, it only reads that run."""
-        if self._feeder is None:
-            return replace(plan, upstream=_with_gates(plan.upstream, self._gates))
         last = plan.upstream
-        reader = AlreadyRunning(last, [self._feeder.output], name=f"head start of {last.name}")
+        if self._feeder is None:
+            return replace(plan, upstream=hosted(last, _with_gates(last, self._gates)))
+        name = f"head start of {last.name}"
+        reader = AlreadyRunning(hosted(last), [self._feeder.output], name=name)
         return replace(plan, upstream=reader)
 
 

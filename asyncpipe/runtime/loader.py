@@ -1,6 +1,6 @@
 """`ap.Loader`: what a user sees of a running pipeline."""
 
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from asyncpipe.engine.stats import Stats
 from asyncpipe.runtime.epochs import StateDicts
@@ -44,6 +44,10 @@ class Loader(Generic[T_co]):
     def stats(self) -> Stats:
         """Each stage's totals since the loader was made, and the bottleneck."""
         return self._runner.stats()
+
+    def graph(self, format: Literal["text", "mermaid"] = "text") -> str:
+        """The pipeline's `graph`, with where this loader runs it and why."""
+        return self._runner.graph(format)
 
     async def drain(self) -> None:
         """Stop the sources, so that the loop over this loader ends after what they have given.

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpipe import arguments
 from asyncpipe.checkpoint.state import Position
@@ -13,7 +14,7 @@ from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.distributed.shares import Shares
 from asyncpipe.distributed.uneven import lengths
 from asyncpipe.engine import machine
-from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass
+from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_pass, not_hosted
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
@@ -23,19 +24,23 @@ from asyncpipe.engine.stats import StageCounters, Stats
 from asyncpipe.engine.tracking import release
 from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
+from asyncpipe.ops.indexed import Size
 from asyncpipe.ops.order.prefetch import Prefetch
-from asyncpipe.ops.order.take import TakeIndexed
 from asyncpipe.ops.sources.files import Listed
 from asyncpipe.ops.sources.iterables import iterables_in
-from asyncpipe.plan import planner, sharding
+from asyncpipe.plan import inspection, planner, sharding
 from asyncpipe.plan.planner import check_sources
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.epochs import EpochTracker
 from asyncpipe.runtime.head_start import RUNS_AT_ONCE, HeadStart
+from asyncpipe.runtime.hosting.choice import PLAIN, HostChoice
+from asyncpipe.runtime.hosting.stage import hosted_by, session_of
 from asyncpipe.runtime.iterator import Pass, PassHooks
 from asyncpipe.runtime.queues import SourceQueues
 from asyncpipe.runtime.run import Run
 from asyncpipe.runtime.shutdown import CLOSED, PASS_CLOSED, Lifetime
+
+Hosting: TypeAlias = Callable[..., Stage[Any]]  # See `Settings.hosted`.
 
 _CANNOT_GO_ON = (
     "This pass was stopped as the program began to exit, and it can't resume from its position. "
@@ -62,6 +67,7 @@ class Runner:
         warn_after: float | None = None,
         trace: str | os.PathLike[str] | None = None,
         head_start: bool = False,
+        host: object = "auto",
         uneven: str = "allow",
     ) -> None:
         self.stage = stage
@@ -70,6 +76,7 @@ class Runner:
         self.memo = Memo()
         self.monitor = Monitor(self.memo, progress, warn_after, trace)
         self._debug = bool(debug)
+        self.host = HostChoice(stage, host, self._debug)
         self._head_start = HeadStart(stage) if head_start and not debug else None
         self._memory = arguments.positive_or_none("memory", memory)
         self._max_skips = arguments.positive_or_none("max_skips", max_skips)
@@ -96,7 +103,14 @@ class Runner:
 
     def stats(self) -> Stats:
         names = dict.fromkeys([*(stage.name for stage in self.stage.chain()), *self.added_stages])
-        return self.monitor.stats(names, self.epochs.running)
+        stats = self.monitor.stats(names, self.epochs.running)
+        if self.host.why_here and self.monitor.runs_in_background:
+            share = self.lifetime.resources.cpu_seconds() / max(stats.elapsed_s, 1e-9)
+            stats.advice += self.host.advice(share, stats)
+        return stats
+
+    def graph(self, format: str) -> str:
+        return inspection.graph(self.stage, format, f"It runs {self.host.describe()}")
 
     def length(self) -> int | None:
         """This rank's items in an epoch, after padding or dropping. It may block to list files."""
@@ -125,10 +139,11 @@ class Runner:
                 feeder.settings.drain.ask()
             self._drain, memo = feeder.settings.drain, feeder.settings.memo
             self.memo.found, self.memo.expected = memo.found, memo.expected
-        plan = hooks.extend(self._plan(position, rank_info))
+        hosted = self._hosted() if feeder is None else feeder.settings.hosted
+        plan = hooks.extend(self._plan(position, rank_info, hosted))
         self.monitor.begin(plan, not blocking, rank_info, self.lifetime.resources)
         plan = self.queues.for_pass(plan, blocking)
-        run = self._launch(plan, position, blocking, self._drain, feeder)
+        run = self._launch(plan, position, blocking, self._drain, hosted, feeder)
         self._run_pid, self.epochs.running, self._run = os.getpid(), True, run
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
@@ -169,6 +184,7 @@ class Runner:
         spent = any(source.history.used for source in iterables_in(self.stage))
         if spent or self.in_step or epochs.why_not_resumable or epochs.drained_early:
             raise Error(_CANNOT_GO_ON) from None
+        epochs.position.settle()
         epochs.move_to(epochs.position, "the program's exit")
         return True
 
@@ -198,10 +214,18 @@ class Runner:
         self._shut()
         await self._lifetime.aclose()
 
-    def _plan(self, position: Position, rank_info: RankInfo) -> Prefetch[Any]:
+    def _hosted(self) -> Hosting:
+        if not self.host.is_hosted():
+            return not_hosted
+        self.monitor.refresh = session_of(self.host, self.lifetime.resources, self.memo).refresh
+        return partial(hosted_by, self.host)
+
+    def _plan(self, position: Position, rank_info: RankInfo, hosted: Hosting) -> Prefetch[Any]:
         plan = planner.plan(self.epochs.sharded if position.progress else self.stage, self._debug)
-        if self._head_start is not None:
-            plan = self._head_start.for_pass(plan)
+        if self._head_start is None:
+            plan = replace(plan, upstream=hosted(plan.upstream))
+        else:
+            plan = self._head_start.for_pass(plan, hosted)
         if position.progress is None:
             return plan
         last: Stage[Any] = Shares(plan.upstream)
@@ -216,6 +240,7 @@ class Runner:
         position: Position,
         blocking: bool,
         drain: Drain,
+        hosted: Hosting,
         feeder: Run[Any] | None = None,
     ) -> Run[Any]:
         memory = self._memory or machine.default_memory()
@@ -237,8 +262,9 @@ class Runner:
             debug=self._debug,
             rank_info=self.epochs.rank_info(),
             starved=output.starved,
-            run_nested=_NestedPass,
+            run_nested=NestedPass,
             fresh=position.fresh,
+            hosted=hosted,
         )
         prepare = partial(check_sources, plan if feeder is None else self.stage, position.dealt)
         run = Run(settings, partial(plan.counted, cursor=position.cursor), output, feeder, prepare)
@@ -287,12 +313,15 @@ class Runner:
                 alone = self.epochs.rank_info() == ALONE
                 whole = planner.plan(self.stage if alone else self.epochs.sharded, self._debug)
                 source = next(each for each in whole.chain() if each.name == source.name)
-            # Its index is built, which lists it, and no item is read.
-            plan: Prefetch[Any] = Prefetch(TakeIndexed(source, 0), 1, None, name=OUTPUT)
-            run = self._launch(plan, position, True, Drain())
+            # Files that this machine can list are not worth starting a host for.
+            is_near = self.host.kind.same_machine and not source.inputs
+            hosted = not_hosted if is_near else self._hosted()
+            plan: Prefetch[Any] = Prefetch(hosted(Size.below(source)), 1, None, name=OUTPUT)
+            run = self._launch(plan, position, True, Drain(), hosted)
             try:
-                run.output.block()
-                run.output.pop()
+                for _ in ("its size", "its end"):
+                    run.output.block()
+                    run.output.pop()
             finally:
                 run.stop("The listing is over.")
         return len(self.memo.listings[key])
@@ -305,6 +334,7 @@ def plain_runner(
     *,
     warn_of_ranks: bool = True,
     hidden: bool = False,
+    host: object = "auto",
     **options: Any,
 ) -> Runner:
     """For `Pipeline.loader`, which divides the data only if it has a rank or a `shard()`.
@@ -312,7 +342,7 @@ def plain_runner(
     Pass `hidden=True` if the user never sees the loader. Nobody could read its `undelivered`, so
     items go back into their queue even if that overfills it.
     """
-    ranks = Ranks.checked(rank, world_size)
+    ranks, options["host"] = Ranks.checked(rank, world_size), PLAIN if host == "auto" else host
     if ranks != Ranks() or any(s.traits.divides and s.inputs for s in stage.chain()):
         runner = Runner(stage, ranks, **options)
         runner.compared_as = None if world_size == 1 else name_on_every_rank()
@@ -328,7 +358,7 @@ class _WithOrigins(PassHooks):
         return value, origin
 
 
-class _NestedPass(Pass[tuple[Any, Origin]]):
+class NestedPass(Pass[tuple[Any, Origin]]):
     """The values and origins of a pipeline that a stage runs whole, as `flat_map` does.
 
     Its skips count towards the limit of `outer`. `aclose` adds its retries to `stats`.

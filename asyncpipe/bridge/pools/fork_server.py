@@ -15,13 +15,10 @@ from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.worker.forking import EXIT_CODE, FORK
 from asyncpipe.engine.local_ranks import environment_of
 
-# multiprocessing's fork server would run the user's script again. This one does not.
+# multiprocessing would run the user's script again. This does not.
 _BOOTSTRAP = (
-    "-Xasyncpipe_worker",
-    *["-Xutf8"] * sys.flags.utf8_mode,  # It changes how `open` decodes.
-    "-c",
-    "import sys; sys.path[:] = sys.argv[4:]; from asyncpipe.bridge.worker.main import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3].split())",
+    "import sys; sys.path[:] = sys.argv[4:]; from {} import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])"
 )
 _EXIT_SECONDS = 1.0
 _REAP_SECONDS = 0.1
@@ -106,21 +103,8 @@ class ForkServer:
 
     def _start(self) -> socket.socket:
         preload = "" if _program_set_math_threads() else " ".join(self.preload)
-        fds: list[int] = []
-        try:
-            with _opening, ExitStack() as theirs:
-                ours = self._control = connect(theirs, fds)
-                self._lifeline = connect(theirs, fds)
-                self._process = subprocess.Popen(
-                    [sys.executable, *_BOOTSTRAP, *map(str, [*fds, preload, *sys.path])],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=fds,
-                    env=worker_environment().environ,
-                    process_group=0,  # Out of reach of the terminal's Ctrl-C.
-                )
-        except BaseException:
-            self._close_sockets()
-            raise
+        self._process, ours, self._lifeline = start_python("asyncpipe.bridge.worker.main", preload)
+        self._control = ours
         if self._closed:  # By another thread, while it was starting.
             self.close()
         return ours
@@ -137,6 +121,26 @@ class ForkServer:
         self._process.kill()
         self._close_sockets()
         return self._process.wait()
+
+
+def start_python(
+    module: str, argument: str
+) -> tuple[subprocess.Popen[bytes], socket.socket, socket.socket]:
+    """A fresh interpreter that runs the module's `main`, a socket to it, and its lifeline."""
+    fds: list[int] = []
+    flags = ["-Xasyncpipe_worker", *["-Xutf8"] * sys.flags.utf8_mode]  # It changes `open`.
+    with _opening, ExitStack() as theirs, ExitStack() as on_failure:
+        control, lifeline = (on_failure.enter_context(connect(theirs, fds)) for _ in range(2))
+        command = [sys.executable, *flags, "-c", _BOOTSTRAP.format(module)]
+        process = subprocess.Popen(
+            [*command, *map(str, [*fds, argument, *sys.path])],
+            stdin=subprocess.DEVNULL,
+            pass_fds=fds,
+            env=worker_environment().environ,
+            process_group=0,  # Out of reach of the terminal's Ctrl-C.
+        )
+        on_failure.pop_all()
+    return process, control, lifeline
 
 
 def connect(theirs: ExitStack, fds: list[int]) -> socket.socket:

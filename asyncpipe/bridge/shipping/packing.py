@@ -1,10 +1,11 @@
 """In the parent: pickles a job and its variables into a `Payload`, once for each pass."""
 
 import threading
+from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpipe.bridge.analysis.names import imports_torch, module_name_of
 from asyncpipe.bridge.analysis.reachability import Reachability
@@ -18,13 +19,16 @@ from asyncpipe.bridge.transport.references import References
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.concurrency.resources import Resource
 from asyncpipe.engine.context import Context, current_pass
+from asyncpipe.engine.items import T
 from asyncpipe.engine.mapping.steps import Job
 from asyncpipe.errors import WorkerError
+
+Explain: TypeAlias = Callable[[T, Exception, bool, bool], Exception]
 
 _versions = count()
 
 
-class _Packer(Resource):
+class Packer(Resource):
     """One for each stage of a loader. It keeps the last pass's payload, to see what has changed."""
 
     def __init__(self, stage: str, host: Host) -> None:
@@ -35,7 +39,8 @@ class _Packer(Resource):
         self._variables = VariableTracker(host)
         self._closed = False
 
-    def pack(self, job: Job, pickles: Pickles, reuse_last: bool) -> Payload:
+    def pack(self, job: T, pickles: Pickles, reuse_last: bool, explain: Explain[T]) -> Payload:
+        """`explain` is given the job, why it can't be pickled, and whether it once could."""
         reach, modules, last = Reachability(), set[str](), self._last
         if self._closed:  # A task that started just before the close must not pickle a dataset.
             raise WorkerError("The loader is closed.")
@@ -55,7 +60,7 @@ class _Packer(Resource):
                     raise
                 parts = WithoutHandles(visit, references).request(job)
             except Exception:
-                raise _not_picklable(job, cause, last is not None, self._same_host) from cause
+                raise explain(job, cause, last is not None, self._same_host) from cause
         variables = self._variables.updates(reach, pickles)
         if last is not None and serialization.is_joined(last.job, parts):
             data, version = last.job, last.version
@@ -76,11 +81,11 @@ class _Packer(Resource):
 class RemoteJob:
     """A job for one pass. The first thread that needs its payload packs it, for all workers."""
 
-    def __init__(self, job: Job, packer: _Packer, pickles: Pickles, reuse_last: bool) -> None:
+    def __init__(self, job: Job, pack: Callable[[], Payload], lock: "threading.Lock") -> None:
         self.job = job
-        self._lock = packer.lock
+        self._lock = lock
         # In the pass's context, which has NumPy's error state as the consumer set it.
-        self._pack = partial(copy_context().run, partial(packer.pack, job, pickles, reuse_last))
+        self._pack = partial(copy_context().run, partial(pack))
         self._payload: Payload | None = None
 
     def payload(self) -> Payload:
@@ -91,11 +96,17 @@ class RemoteJob:
 
 
 def remote_job(ctx: Context, stage: str, job: Job, *, host: Host = "same") -> RemoteJob:
-    packer = ctx.resources.get(f"job of {stage}", lambda: _Packer(stage, host))
+    if (packed := ctx.payloads.get(stage)) is not None:
+        return RemoteJob(job, lambda: packed, threading.Lock())
+    packer = ctx.resources.get(f"job of {stage} for {host}", lambda: Packer(stage, host))
     # Kept on the pass's root context, since a pass may open a stage again, as to pad or repeat.
-    once = current_pass.get(ctx).once
-    pickles: Pickles = once(("pickled variables", host == "same"), dict)
-    return once(packer, lambda: RemoteJob(job, packer, pickles, ctx.resources.epochs_overlap))
+    root, reuse_last = current_pass.get(ctx), ctx.resources.epochs_overlap
+    pack = partial(packer.pack, job, pickles_of(root, host), reuse_last, _not_picklable)
+    return root.once(packer, lambda: RemoteJob(job, pack, packer.lock))
+
+
+def pickles_of(root: Context, host: Host) -> Pickles:
+    return root.once(("pickled variables", host == "same"), dict)
 
 
 def _not_picklable(job: Job, cause: Exception, changed: bool, same_host: bool) -> WorkerError:

@@ -6,7 +6,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass, replace
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ import cloudpickle
 import numpy as np
 
 from asyncpipe.bridge.arrays import (
+    Array,
     Stack,
     from_buffer,
     from_tensor,
@@ -23,8 +24,14 @@ from asyncpipe.bridge.arrays import (
     to_tensor,
 )
 from asyncpipe.bridge.per_worker import _Getter
+from asyncpipe.bridge.transport.exceptions import (
+    IN_WORKER,
+    dump_exception,
+    load_exception,
+    try_load,
+)
 from asyncpipe.bridge.transport.references import References
-from asyncpipe.engine.mapping.steps import Failure
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Report
 
 Visitor: TypeAlias = Callable[[Any, bool], None]
 
@@ -35,6 +42,8 @@ _SHARED_FROM_BYTES = 64 << 10
 # Replies name them by number: by value, cloudpickle would overwrite the parent's methods.
 _parent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _class_numbers: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+# In a host, by stage: calls that load the workers' jobs, if a reply names one of their classes.
+class_loaders: dict[str, Callable[[], object]] = {}
 
 
 class _BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -85,7 +94,8 @@ class RequestPickler(_BasePickler):
             reduced = self._reduce_a_copy(value)
         by_value = reduced is not NotImplemented
         if by_value and isinstance(value, type):
-            self._classes[id(value)] = _parent_classes[id(value)] = value
+            number = _class_numbers.get(value, id(value))  # A host keeps its parent's numbers.
+            self._classes[number] = _parent_classes[number] = value
             if len(reduced) > 2:  # Pickling an instance adds this, which would look like a change.
                 reduced[2][0].pop("__slotnames__", None)
         if self._visit is not None:
@@ -132,14 +142,38 @@ def can_pickle(value: Any, same_host: bool = False) -> bool:
     return True
 
 
-def load_request(body: bytes) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(body))
+def load_request(body: bytes, kind: Callable[[Any], Any] = pickle.Unpickler) -> Any:
+    unpickler = kind(io.BytesIO(body))
     value = unpickler.load()
-    _class_numbers.update({cls: number for number, cls in unpickler.load().items()})
+    _parent_classes.update(classes := unpickler.load())
+    _class_numbers.update({cls: number for number, cls in classes.items()})
     return value
 
 
-class _ReplyPickler(_BasePickler):
+@dataclass
+class _ToSeal:
+    result: Any
+
+
+class Sealed:
+    """A worker's result that a host passes on without unpickling it. Pickled, it is the result.
+
+    So the host imports none of the result's classes, such as torch's.
+    """
+
+    def __init__(self, body: bytes, buffers: list[Array]) -> None:
+        self._parts = body, buffers
+        self.nbytes = len(body) + sum(map(len, buffers))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unsealed, self._parts
+
+
+def _unsealed(body: bytes, buffers: list[Array]) -> Any:
+    return pickle.loads(body, buffers=buffers)
+
+
+class ReplyPickler(_BasePickler):
     def __init__(self, shared: list[Stack] | None) -> None:
         self._shared = shared is not None
         self._stacks: dict[pickle.PickleBuffer, Stack] = {}
@@ -160,65 +194,60 @@ class _ReplyPickler(_BasePickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Stack:
             if self._shared and value.nbytes >= _SHARED_FROM_BYTES:
-                # A placeholder: the rows are stacked later, directly into a segment.
-                buffer = pickle.PickleBuffer(bytearray(1))
-                self._stacks[buffer] = value
+                buffer = self._placeholder(value)
             else:
                 buffer = pickle.PickleBuffer(value.write(np.empty(value.nbytes, np.uint8)).data)
             return from_buffer, (buffer, value.dtype, value.shape, value.tensor)
         if type(value) is np.memmap:  # Sent as a plain array, which the consumer may change.
             return np.require(np.asarray(value), requirements=["C", "W"]).__reduce_ex__(5)
         if type(value) is Failure:
-            return _load_failure, _dump_failure(value)
+            error, trace = value.error, "".join(traceback.format_exception(value.error))
+            chain = (each and dump_exception(each, try_dump) for each in (error, error.__cause__))
+            return _load_failure, (value.stage, value.origin, trace, try_dump(value.item), *chain)
+        if type(value) is _ToSeal:
+            stacks: list[Stack] = []
+            body = joined(dump_reply(value.result, stacks))
+            return Sealed, (body, list(map(self._placeholder, stacks)))
         if isinstance(value, type) and value in _class_numbers:
             return _parent_class, (_class_numbers[value],)
         return super().reducer_override(value)
 
+    def _placeholder(self, stack: Stack) -> pickle.PickleBuffer:
+        """The rows are stacked later, directly into a segment."""
+        self._stacks[buffer := pickle.PickleBuffer(bytearray(1))] = stack
+        return buffer
+
 
 def dump_reply(value: Any, shared: list[Stack] | None = None) -> list[Any]:
     """The pickle's parts. Large arrays are left out and added to `shared`, if that is given."""
-    pickler = _ReplyPickler(shared)
+    pickler = ReplyPickler(shared)
     pickler.dump(value)
     return pickler.parts
 
 
+def sealed(report: Report) -> Report:
+    """The same report, whose results will arrive as `Sealed`."""
+    outcomes = [
+        each if type(each) in (Failure, Dropped) else _ToSeal(each) for each in report.outcomes
+    ]
+    return replace(report, outcomes=outcomes)
+
+
 def _parent_class(number: int) -> type:
+    for load in () if number in _parent_classes else list(class_loaders.values()):
+        load()
     return _parent_classes[number]
 
 
-def _dump_failure(failure: Failure) -> tuple[Any, ...]:
-    """Pickles each part separately, so that the rest arrive even if one can't be pickled."""
-    error = failure.error
-    summary = f"{type(error).__name__}: {error}"
-    trace = "".join(traceback.format_exception(error))
-    parts = (error, (type(error), error.args, vars(error)), failure.item, error.__cause__)
-    return failure.stage, failure.origin, summary, trace, *map(_try_dump, parts)
+def _load_failure(stage: str, origin: Any, trace: str, item: bytes, *errors: Any) -> Failure:
+    error, cause = (each and load_exception(each) for each in errors)
+    error.__cause__ = cause
+    error.add_note(f"{IN_WORKER}\n{trace.rstrip()}")
+    return Failure(stage, error, try_load(item), origin)
 
 
-def _load_failure(stage: str, origin: Any, summary: str, trace: str, *parts: bytes) -> Failure:
-    error, fields, item, cause = map(_try_load, parts)
-    # Unpickling calls `__init__` with `args`, which goes wrong if it takes other arguments.
-    if fields is not None and f"{type(error).__name__}: {error}" != summary:
-        with suppress(Exception):
-            error = fields[0].__new__(fields[0])
-            error.args = fields[1]
-            vars(error).update(fields[2])
-    if not isinstance(error, BaseException):
-        error = RuntimeError(summary)
-    error.__cause__ = cause if isinstance(cause, BaseException) else None
-    error.add_note(f"In the worker process:\n{trace.rstrip()}")
-    return Failure(stage, error, item, origin)
-
-
-def _try_dump(value: Any) -> bytes:
+def try_dump(value: Any) -> bytes:
     try:
         return joined(dump_reply(value))
     except Exception:
         return b""
-
-
-def _try_load(body: bytes) -> Any:
-    try:
-        return pickle.loads(body)
-    except Exception:
-        return None

@@ -45,7 +45,7 @@ class Placement:
     replaces: int | None  # A segment that proved too small, which the parent should unmap.
 
 
-class _SharedSegment:
+class SharedSegment:
     """Mapped through libc, because Python's `mmap` would keep a descriptor open for each one."""
 
     def __init__(self, fd: int, size: int, lent: bool = False) -> None:
@@ -59,6 +59,7 @@ class _SharedSegment:
             "data": (address, False),
         }
         self._unmap_later(address)
+        self.fd: int | None = None  # Kept only in a host, which lends the segment on.
         # A private mapping for `retire`, made while `fd` is open. It uses no memory until touched.
         self.private = None
         if lent and _mremap is not None:
@@ -67,16 +68,36 @@ class _SharedSegment:
 
     def retire(self) -> None:
         """Stop the worker from reusing it, and make it copy-on-write, like ordinary memory."""
-        self.state.value = _RETIRED
-        if self.private is not None and _mremap is not None:
-            spare, unmap = self.private
+        private, self.private = self.private, None
+        if private is not None and _mremap is not None:
+            self.state.value = _RETIRED
+            spare, unmap = private
             if _mremap(spare, self.size, self.size, _MOVE_TO_ADDRESS, self._address) != _FAILED:
                 unmap.detach()
+
+    @property
+    def retired(self) -> bool:
+        return self.state.value == _RETIRED
 
     def _unmap_later(self, address: int) -> "weakref.finalize[Any, Any]":
         finalizer = weakref.finalize(self, _libc.munmap, address, self.size)
         finalizer.atexit = False
         return finalizer
+
+
+def received_segment(fd: int, size: int, keep_descriptor: bool = False) -> SharedSegment:
+    """Maps another process's segment, and takes over `fd`."""
+    try:
+        segment = SharedSegment(fd, size, lent=True)
+    except BaseException:
+        os.close(fd)
+        raise
+    if keep_descriptor:
+        segment.fd = fd
+        weakref.finalize(segment, os.close, fd).atexit = False
+    else:
+        os.close(fd)
+    return segment
 
 
 def _map(fd: int, size: int, flags: int) -> int:
@@ -86,19 +107,20 @@ def _map(fd: int, size: int, flags: int) -> int:
     return address
 
 
-class _Lease:
+class Lease:
     """The `base` of every array and tensor in one reply, so it lives as long as any view does."""
 
-    def __init__(self, mapping: _SharedSegment) -> None:
-        self._mapping = mapping
-        self.__array_interface__: dict[str, Any] = mapping.__array_interface__
+    def __init__(self, segment: SharedSegment) -> None:
+        self.segment = segment
+        self.token: object = None  # In a host's parent: what tells the host of the lease's end.
+        self.__array_interface__: dict[str, Any] = segment.__array_interface__
 
 
 class Arena:
     """The worker's side: its segments."""
 
     def __init__(self) -> None:
-        self._segments: dict[int, _SharedSegment] = {}
+        self._segments: dict[int, SharedSegment] = {}
         self._numbers = count()
 
     def place(self, sizes: list[int]) -> tuple[Placement, list[Bytes], int | None]:
@@ -109,7 +131,7 @@ class Arena:
             end = start + size
             spans.append((start, end))
         fd = replaced = None
-        self._segments = {n: s for n, s in self._segments.items() if s.state.value != _RETIRED}
+        self._segments = {n: s for n, s in self._segments.items() if not s.retired}
         free = [n for n, segment in self._segments.items() if segment.state.value == _FREE]
         number = next((n for n in free if self._segments[n].size > end), None)
         if number is not None:
@@ -118,7 +140,7 @@ class Arena:
             # Untouched pages cost nothing, so rounding up makes room for sizes that vary.
             capacity = 1 << end.bit_length()
             number, fd = next(self._numbers), _nameless_file(capacity)
-            self._segments[number] = _SharedSegment(fd, capacity)
+            self._segments[number] = SharedSegment(fd, capacity)
             if free:
                 del self._segments[replaced := free[0]]
         memory = np.asarray(self._segments[number])
@@ -129,22 +151,21 @@ class Arena:
 class Leases:
     """The parent's side. At most `limit` segments are on loan; past that, results are copied."""
 
+    keep_descriptors = False  # Set in a host. See relay.py.
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._segments: dict[int, _SharedSegment] = {}
+        self._segments: dict[int, SharedSegment] = {}
 
-    def borrow(self, placement: Placement, fd: int | None) -> list[Bytes]:
+    def borrow(self, placement: Placement, fd: int | None, must_lend: bool = False) -> list[Bytes]:
         number = placement.segment
         if fd is not None:
-            try:
-                self._segments[number] = _SharedSegment(fd, placement.capacity, lent=True)
-            finally:
-                os.close(fd)
+            self._segments[number] = received_segment(fd, placement.capacity, self.keep_descriptors)
         elif number not in self._segments:
             raise OSError("this process has too many open files to receive shared memory")
         if placement.replaces is not None:
             del self._segments[placement.replaces]
-        lease = _Lease(segment := self._segments[number])
+        lease = Lease(segment := self._segments[number])
         _loans[segment] = partial(self._segments.pop, number, None)
         on_loan = sum(each in _loans for each in list(self._segments.values()))
         weakref.finalize(lease, _give_back, segment, os.getpid()).atexit = False
@@ -152,7 +173,7 @@ class Leases:
         views = [memory[start:end] for start, end in placement.spans]
         # Without a private mapping, a fork and its parent would see each other's writes to a batch.
         is_lent = segment.private is not None and on_loan <= self._limit
-        return views if is_lent else [view.copy() for view in views]
+        return views if is_lent or must_lend else [view.copy() for view in views]
 
     def clear(self) -> None:
         """Unmap each segment as soon as the consumer has let go of it."""
@@ -161,12 +182,15 @@ class Leases:
 
 # A finalizer and a fork may race to end a loan. Whichever pops it wins, so no lock is needed.
 # Each segment comes with a call that makes `Leases` forget it.
-_loans: dict[_SharedSegment, Callable[[], object]] = {}
+_loans: dict[SharedSegment, Callable[[], object]] = {}
 
 
-def _give_back(segment: _SharedSegment, owner: int) -> None:
-    if os.getpid() == owner and _loans.pop(segment, None) is not None:
-        segment.state.value = _FREE
+def _give_back(segment: SharedSegment, owner: int) -> None:
+    if os.getpid() == owner and (forget := _loans.pop(segment, None)) is not None:
+        if segment.retired:  # By the process that a host lent it to.
+            forget()
+        else:
+            segment.state.value = _FREE
 
 
 def _retire_loans() -> None:

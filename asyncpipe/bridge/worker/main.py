@@ -1,32 +1,28 @@
 """The worker process: receives a job, then runs tasks until its parent is done or gone."""
 
-import atexit
-import ctypes
-import fcntl
 import gc
-import io
 import os
 import select
 import signal
 import socket
 import sys
-import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from types import FunctionType, ModuleType
-from typing import Any, NoReturn
 
-from asyncpipe.bridge import per_worker
-from asyncpipe.bridge.analysis.names import is_user_module
 from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.shipping.payload import LoadFailure, Payload
 from asyncpipe.bridge.transport import wire
-from asyncpipe.bridge.transport.serialization import dump_reply, load_request
+from asyncpipe.bridge.transport.serialization import dump_reply, load_request, sealed
 from asyncpipe.bridge.transport.shared_memory import Arena
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.bridge.worker.forking import fork_on_request
+from asyncpipe.bridge.worker.lifecycle import (
+    die_with_parent,
+    end_process,
+    flush_output,
+    ignore_signals,
+)
 from asyncpipe.bridge.worker.seeding import BEFORE_ANY_CALL, GlobalSeeder
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.mapping.steps import Job
@@ -35,26 +31,18 @@ from asyncpipe.engine.randomness import PassKey
 # With a worker on every core, the trainer and its loop would otherwise queue behind them.
 _NICENESS = 5
 
-_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_DEFINITIONS = (type, FunctionType, ModuleType, int, float, str)  # Finalizers may need these.
 
-
-def main(control: int, server_lifeline: int, preload: list[str]) -> None:
+def main(control: int, server_lifeline: int, preload: str) -> None:
     """Starts as the fork server, and continues in each of its forks as a worker."""
     if sys.platform == "linux":  # Elsewhere this needs a thread, and nothing slow is preloaded.
-        _die_with_parent(server_lifeline)
+        die_with_parent(server_lifeline)
     os.nice(_NICENESS)
-    usual = {}
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # Ignore them: the trainer may want more batches before it saves. Unlike SIG_IGN, a handler
-        # is not inherited by programs that the user's function starts.
-        usual[number] = signal.signal(number, lambda *_: None)
+    spare_forks = ignore_signals()
     seeder = GlobalSeeder()
-    socket_fd, lifeline = fork_on_request(control, server_lifeline, preload)
+    socket_fd, lifeline = fork_on_request(control, server_lifeline, preload.split())
     seeder(*BEFORE_ANY_CALL)  # The fork has reseeded `random`, and an import may draw numbers.
-    _die_with_parent(lifeline)
-    for number, handler in usual.items():
-        os.register_at_fork(after_in_child=partial(signal.signal, number, handler))
+    die_with_parent(lifeline)
+    spare_forks()
     sock = socket.socket(fileno=socket_fd)
     # The parent learns of this process's death from the socket, so no child may hold it open.
     sock.set_inheritable(False)
@@ -70,7 +58,7 @@ def main(control: int, server_lifeline: int, preload: list[str]) -> None:
         arena = Arena()
         while True:
             _serve(sock, jobs, arena, seeder)
-    _end(jobs)
+    end_process(jobs)
 
 
 def _serve(
@@ -102,7 +90,7 @@ def _serve(
         report = job.run(key, task, announce_and_seed if isolated else seeder)
         problem = "The result can't be pickled, so it can't leave the worker"
         try:
-            reply = dump_reply(report, shared)
+            reply = dump_reply(sealed(report) if job.sealed else report, shared)
         except Exception:
             found = culprit((("result", each) for each in report.outcomes), dump_reply)
             problem += f": {found.removesuffix('.')}" if found else ""
@@ -115,28 +103,10 @@ def _serve(
     except Exception:
         wire.send(sock, (placement, f"{problem}:\n{traceback.format_exc().rstrip()}"), [], fd)
     else:
-        _flush_output()
+        flush_output()
         wire.send(sock, (placement, None), reply, fd)
     if fd is not None:
         os.close(fd)
-
-
-def _die_with_parent(lifeline: int) -> None:
-    """The parent never writes to this socket, so it becomes readable only when the parent dies."""
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os._exit(1)
-
-    if sys.platform != "linux":
-        threading.Thread(target=watch, daemon=True).start()
-        return
-    # The kernel does the killing, so it works even while a function holds the GIL.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if wire.wait_for(lifeline):  # It died before we were listening.
-        os._exit(1)
 
 
 @contextmanager
@@ -155,39 +125,3 @@ def _until_closed(sock: socket.socket) -> Iterator[None]:
             yield
         finally:
             serving = False
-
-
-def _end(jobs: dict[str, Any]) -> NoReturn:
-    """Exit as Python does, so that what the function wrote is not lost. But tear down only the
-    user's modules: torch takes half a second."""
-    _flush_files()  # First, in case a thread or a handler hangs until we are killed.
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    _flush_files()
-    per_worker.release()
-    jobs.clear()
-    gc.collect()
-    for name in filter(is_user_module, reversed(list(sys.modules))):
-        held = vars(sys.modules[name])
-        for key in reversed(list(held)):
-            if not (key.startswith("__") or issubclass(type(held[key]), _DEFINITIONS)):
-                held[key] = None
-    gc.collect()
-    _flush_files()
-    ctypes.CDLL(None).fflush(None)
-    os._exit(0)
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-
-
-def _flush_files() -> None:
-    """In a reference cycle, the collector may close a raw file before its buffer is flushed."""
-    for each in gc.get_objects():
-        if type(each) in _BUFFERED:
-            with suppress(Exception):
-                each.flush()
-    _flush_output()

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack
 from typing import Any, Protocol, TypeVar, cast
 
+from asyncpipe.engine.concurrency.threads import cpu_seconds_of
 from asyncpipe.errors import Error
 
 _JOIN_SECONDS = 1.7  # Just over the time after which the fork server kills a worker.
@@ -44,6 +45,12 @@ class Resources:
             if self.closed:
                 self._held[key].close()
         return cast(R, self._held[key])
+
+    def cpu_seconds(self) -> float:
+        """What their threads have used in this process. 0 where the system does not tell."""
+        held = list(self._held.values())
+        threads = (thread for each in held for thread in list(getattr(each, "threads", ())))
+        return sum(map(cpu_seconds_of, threads))
 
     def close(self) -> None:
         self.closed = True

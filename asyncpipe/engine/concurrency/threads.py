@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from functools import partial
 from io import IOBase
 from queue import SimpleQueue
@@ -31,7 +32,7 @@ class Threads(Executor):
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self.threads: list[threading.Thread] = []
         self._idle = threading.Semaphore(0)
         self._closed = False
 
@@ -42,8 +43,8 @@ class Threads(Executor):
             _start(_run_call, future, call)
             return future
         self._calls.put((future, call))
-        if not self._idle.acquire(blocking=False) and len(self._threads) < self._limit:
-            self._threads.append(_start(self._serve))
+        if not self._idle.acquire(blocking=False) and len(self.threads) < self._limit:
+            self.threads.append(_start(self._serve))
         if self._closed:  # Closed just now, so the other threads may have ended without this call.
             _start(self._serve)
         return future
@@ -70,7 +71,7 @@ class Threads(Executor):
         self._calls.put(None)
 
     def join(self, deadline: float) -> None:
-        for thread in self._threads:
+        for thread in self.threads:
             if thread is not threading.current_thread() and thread.ident not in stuck:
                 thread.join(max(0, deadline - time.monotonic()))
 
@@ -86,6 +87,13 @@ class Threads(Executor):
             self._calls.put(None)  # So that the next thread ends too.
             if last:
                 return
+
+
+def cpu_seconds_of(thread: threading.Thread) -> float:
+    with suppress(OSError), open(f"/proc/self/task/{thread.native_id}/stat", "rb") as file:
+        user, system = file.read().rpartition(b")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    return 0.0
 
 
 def only_waits() -> None:

@@ -89,6 +89,7 @@ class Step:
     filters: bool = False
     grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
     must_await: bool = False  # Whether it has a timeout, which can't interrupt a plain function.
+    before: BeforeCall | None = None  # In a host, seeds the global generators for an inline call.
 
     def call(
         self,
@@ -101,6 +102,8 @@ class Step:
         """Given `eager`, the current context, it runs a coroutine up to its first wait."""
         token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
         try:
+            if self.before is not None:
+                self.before(key, self.number, origin)
             result = self.fn(value if self.field is None else self._fields(value))
             if eager is not None and type(result) is CoroutineType:
                 try:
@@ -133,6 +136,8 @@ class Step:
             if pending:
                 value, result = value.value, value.awaitable
             else:
+                if self.before is not None:
+                    self.before(key, self.number, origin)
                 result = self.fn(value if self.field is None else self._fields(value))
             if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
@@ -221,6 +226,7 @@ class Job:
     steps: tuple[Step, ...]
     batched: bool = False
     seeded: bool = True  # Whether a worker seeds its global generators for each call.
+    sealed: bool = False  # Whether a worker's results pass through a host unread.
 
     def report(self, outcomes: list[Any]) -> Report:
         return Report(outcomes, [0] * len(self.steps), [0.0] * len(self.steps))

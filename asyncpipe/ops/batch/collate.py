@@ -42,9 +42,10 @@ class Collate(Map[T]):
     def step(self, ctx: Context, in_worker: bool) -> Step:
         if not isinstance(self.fn, Collator):
             return super().step(ctx, in_worker)
-        if self.fn.to == "torch":  # This process needs it for the results, so load it meanwhile.
+        # This process needs torch for the results, unless it is a host, so load it meanwhile.
+        if self.fn.to == "torch" and not self.unread:
             ctx.threads.submit(importlib.import_module, "torch")
-        return Step(self.name, self.number, replace(self.fn, deferred=in_worker))
+        return Step(self.name, self.number, replace(self.fn, deferred=in_worker or self.unread))
 
     def with_fusion(self) -> Stage[T]:
         batch = self.upstream

@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncpipe.engine.context import Context, input_key
 from asyncpipe.engine.items import Origin, T, checksum
-from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.stage import Remembered, UnaryStage
 from asyncpipe.ops.cache.base import STORES, Variant, skipped_above, variant
 from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import Listed
@@ -25,7 +25,7 @@ class _KeptItems(NamedTuple):
     skipped: int
 
 
-class _KeptByInput(dict[int, _KeptItems]):
+class _KeptByInput(dict[int, _KeptItems], Remembered):
     """The latest complete pass. All loaders of the pipeline share it, and it pickles as empty."""
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -94,11 +94,10 @@ class IterableSource(IterableSettings[T]):
                     f"'{self.name}' was split for {share}, but this is {ctx.rank_info}. Leave "
                     "split_dataset_by_node out, or pass shard=False to to_torch()."
                 )
-        elif ctx.rank_info != ALONE and self.history.compared:
+        elif ctx.rank_info != ALONE and self.history.first_items:
             # Use the first pass's checksums: a map may since have changed the items in place.
             self._report_first_items(ctx.memo.found)
         elif ctx.rank_info != ALONE:
-            self.history.compared = True
             ctx.once((_FIRST, self.input), lambda: ctx.memo.found)
 
     def _report_first_items(self, found: dict[str, str]) -> None:

@@ -27,7 +27,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, T, locate
 from asyncpipe.engine.mapping.steps import is_interruption
 from asyncpipe.engine.randomness import derive
 from asyncpipe.engine.replay import Replay
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import Remembered, Stage
 from asyncpipe.errors import Error
 from asyncpipe.ops.sources import foreign_state, hf_streams
 from asyncpipe.ops.sources.foreign_state import EarlierState, dump_state, has_state, item_checksum
@@ -53,12 +53,11 @@ _OTHER_ITEMS = (
 _TOO_FEW = "The state was saved after {} items of the source, but it now has only {}."
 
 
-class IterableHistory:
+class IterableHistory(Remembered):
     """What earlier passes did with an iterable. All loaders share it, as they do the iterable."""
 
     def __init__(self) -> None:
         self.used = False  # Whether a pass has begun on a one-shot iterator.
-        self.compared = False  # Whether a pass has been set to record `first_items`.
         self.first_items: dict[int, int] = {}  # Checksums by item count, for ranks to compare.
         self.first_state: Any = None
         # The latest iterator that gave an item. If it comes again and is empty, it is used up.

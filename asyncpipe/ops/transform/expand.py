@@ -17,6 +17,7 @@ from functools import partial, reduce
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from asyncpipe.bridge.worker import seeding
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import (
@@ -310,7 +311,9 @@ class Flatten(Expand):
             children = ctx.run_nested(stage, seed, skipper, ctx.stats[self.name])
         is_async_source = isinstance(children, AsyncIterable)
         iterator = aiter(children) if is_async_source else iter(children)
-        if isinstance(iterator, Generator):
+        if seeding.for_inline is not None and inspect.isgenerator(iterator):
+            iterator = seeding.for_inline.continued(iterator, ctx.key, self.upstream.number, origin)
+        elif isinstance(iterator, Generator):
             iterator = global_rng_check(ctx, self.upstream.name).items(iterator)
         number = 0
         try:

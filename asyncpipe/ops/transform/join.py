@@ -11,7 +11,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, with_field
 from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.mapping.vision_check import call_watched
-from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.stage import Remembered, UnaryStage
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracking import Tracker
 from asyncpipe.engine.traits import Flow, Skips, Traits
@@ -21,12 +21,13 @@ from asyncpipe.ops.sources.lists import of_list
 _ABSENT = object()
 
 
-class JoinTable:
+class JoinTable(Remembered):
     """A mapping, or a pipeline of pairs. That is read once, and kept for all later loaders."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
         self._read: Mapping[Any, Any] | None = source if isinstance(source, Mapping) else None
+        self.lasts = self._read is None
         self.checksum: int | None = None  # Of a pipeline's pairs, which may differ on a resume.
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from asyncpipe.bridge.pools.process_pool import (
 )
 from asyncpipe.bridge.shipping.global_settings import with_callers_settings
 from asyncpipe.bridge.shipping.packing import remote_job
+from asyncpipe.bridge.worker import seeding
 from asyncpipe.bridge.worker.deadline import WithDeadline
 from asyncpipe.engine import machine
 from asyncpipe.engine.context import Context
@@ -77,6 +78,7 @@ class Map(UnaryStage[T]):
     fused: tuple["Map[Any]", ...] = _tuning(())  # Earlier stages that run in the same task.
     batched: bool = _tuning(False)  # Whether those run on each sample of this stage's batch.
     keeps_order: bool = _tuning(False)  # Overrides `ordered=False`, where two runs must agree.
+    unread: bool = _tuning(False)  # Whether its results leave a host before any stage reads them.
 
     may_overload: ClassVar[bool] = True  # Whether a failure may mean too many calls at once.
     file_use: ClassVar[FileUse] = FileUse.NONE
@@ -204,6 +206,11 @@ class Map(UnaryStage[T]):
         grouped = bool(self.batch_size)
         return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
 
+    def job(self, ctx: Context) -> Job:
+        in_worker = self.executor == "process"
+        steps = tuple(each.step(ctx, in_worker) for each in self.steps)
+        return Job(steps, self.batched, sealed=in_worker and self.unread)
+
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
         # Unsupervised: its executors count and pace calls as they finish, for fused stages too, and
         # its input must be closed by the task that reads it, which may not be this one.
@@ -240,9 +247,10 @@ class Map(UnaryStage[T]):
 
     def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
         watch_torchvision()
-        in_worker = self.executor == "process"
-        job = Job(tuple(s.step(ctx, in_worker) for s in self.steps), self.batched)
-        if self.warns_of_draws:
+        job = self.job(ctx)
+        if self.warns_of_draws and self.executor == "inline" and seeding.for_inline is not None:
+            job = replace(job, steps=(replace(job.steps[0], before=seeding.for_inline),))
+        elif self.warns_of_draws:
             global_rng_check(ctx, self.name).attach(job.steps[0])
         if self._eager or (not self._looks_ahead and self.executor != DEBUG):
             return self._inline(ctx, job, items)

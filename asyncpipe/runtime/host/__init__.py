@@ -1,0 +1,1 @@
+"""What runs inside a host. Each import here delays the first batch."""

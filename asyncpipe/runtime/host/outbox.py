@@ -1,0 +1,92 @@
+"""Collects a host's log records, warnings and spans, and its stats, for the caller's process."""
+
+import logging
+import time
+import warnings
+from collections import deque
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from asyncpipe.bridge.transport.serialization import try_dump
+from asyncpipe.engine.stats import StageCounters
+from asyncpipe.runtime.hosting.messages import (
+    TOTALS,
+    Caution,
+    HostReport,
+    LogLine,
+    QueueView,
+    Span,
+    StageReport,
+)
+
+_PLAIN = (type(None), bool, int, float, str, bytes)
+
+
+class Outbox(logging.Handler):
+    """There is one in a host. It takes over the root logger and the display of warnings."""
+
+    def __init__(self, stats: Mapping[str, StageCounters]) -> None:
+        super().__init__()
+        self.is_urgent = False  # Whether it holds something that should not wait for an item.
+        self._stats = stats
+        self._events: deque[LogLine | Caution | Span] = deque()
+        self._numbers = count()
+        self._levels: dict[str, int] = {}
+        logging.root.addHandler(self)
+        warnings.showwarning = self._warn
+
+    def begin_pass(self, levels: dict[str, int]) -> None:
+        for name, level in (dict.fromkeys(self._levels, logging.NOTSET) | levels).items():
+            logging.getLogger(name).setLevel(level)
+        self._levels = levels
+        # The caller's filters decide what is shown. This process's open files are not its concern.
+        warnings.simplefilter("default")
+        warnings.simplefilter("ignore", ResourceWarning)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {name: each for name, each in vars(record).items() if isinstance(each, _PLAIN)}
+        fields |= {"msg": record.getMessage(), "args": None, "exc_info": None}
+        if record.exc_info and record.exc_info[0] and not record.exc_text:
+            fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+        handled_by, logger = None, logging.getLogger(record.name)
+        while logger.parent is not None:
+            if any(type(each) is not logging.NullHandler for each in logger.handlers):
+                handled_by = logger.name
+            logger = logger.parent
+        self._add(LogLine(fields, handled_by))
+
+    def add_span(self, stage: str, lane: int, start: float, end: float) -> None:
+        shift = time.time() - time.perf_counter()
+        self._events.append(Span(stage, lane, start + shift, end + shift))
+
+    def events(self) -> list[LogLine | Caution | Span]:
+        self.is_urgent, events = False, []
+        while True:
+            try:
+                events.append(self._events.popleft())
+            except IndexError:
+                return events
+
+    def report(self) -> HostReport:
+        with self.lock:  # type: ignore[union-attr]
+            stages = {name: _report_of(each) for name, each in dict(self._stats).items()}
+            return HostReport(next(self._numbers), stages)
+
+    def _warn(
+        self, message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any
+    ) -> None:
+        self._add(Caution(str(message), try_dump(category), filename, lineno))
+
+    def _add(self, event: LogLine | Caution) -> None:
+        self._events.append(event)
+        self.is_urgent = True
+
+
+def _report_of(counters: StageCounters) -> StageReport:
+    queues = [
+        QueueView(len(queue), queue.fullness(), queue.starved(), queue.under_way())
+        for queue in counters.watched()
+    ]
+    totals = tuple(getattr(counters, name) for name in TOTALS)
+    return StageReport(totals, queues, counters.inline_call, counters.awaited_generator)

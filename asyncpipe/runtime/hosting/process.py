@@ -1,0 +1,169 @@
+"""A host that is a child process: the caller's end of its sockets."""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import anyio
+
+from asyncpipe.bridge.pools.fork_server import connect, describe_exit, start_python
+from asyncpipe.bridge.transport import wire
+from asyncpipe.bridge.transport.relay import Borrower, NewSegment, map_segment
+from asyncpipe.bridge.transport.shared_memory import SharedSegment
+from asyncpipe.errors import WorkerError
+from asyncpipe.runtime.hosting.link import HostKind, HostLostError
+from asyncpipe.runtime.hosting.messages import CLOSE, DRAIN, MORE, OPEN, REPORT, News, Request
+
+_EXIT_SECONDS = 1.0
+_AFTER_WORKERS_SECONDS = 0.25  # Its workers have until the deadline, and it ends after them.
+
+
+class ProcessHost(HostKind):
+    same_machine = True
+    where = "in a host process"
+
+    def start(self) -> "ProcessLink":
+        try:
+            return ProcessLink()
+        except OSError as error:
+            raise WorkerError(f"The host process could not be started: {error}") from error
+
+
+class ProcessLink:
+    def __init__(self) -> None:
+        self.last_news: News | None = None
+        self.borrower = Borrower()
+        self.answered = False  # Until it has, it has delivered nothing and is killed at a close.
+        self._process, self._control, self._lifeline = start_python(
+            "asyncpipe.runtime.host.main", ""
+        )
+        self._lock = threading.Lock()  # For the control socket.
+        self._unanswered = 0
+
+    def feed(self) -> "ProcessFeed":
+        return ProcessFeed(self)
+
+    def send_request(self, request: Request, fd: int) -> None:
+        body = pickle.dumps(request, 5)
+        with self._lock:
+            wire.send(self._control, OPEN, [body], fd)
+
+    def news(self, timeout: float) -> News | None:
+        if not self._lock.acquire(timeout=timeout):
+            return None
+        try:
+            if not self._unanswered:
+                wire.send(self._control, REPORT, [])
+                self._unanswered = 1
+            elif (late := self._read_news(0)) is not None:
+                wire.send(self._control, REPORT, [])
+                self._unanswered = 1
+                return self._read_news(timeout) or late
+            return self._read_news(timeout)
+        except (OSError, EOFError, ValueError):
+            return None
+        finally:
+            self._lock.release()
+
+    def cause_of_death(self, error: HostLostError) -> str:
+        try:
+            return describe_exit(self._process.wait(_EXIT_SECONDS))
+        except subprocess.TimeoutExpired:
+            return str(error)
+        finally:
+            self._free()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
+    def join(self, deadline: float) -> None:
+        if self._control.fileno() >= 0 and self.answered:
+            deadline += _AFTER_WORKERS_SECONDS * (deadline > time.monotonic())
+            with suppress(OSError, EOFError), self._lock:
+                while (news := self._read_news(deadline - time.monotonic())) is not None:
+                    self.last_news = news
+        self._free()
+
+    def _read_news(self, timeout: float) -> News | None:
+        if not wire.wait_for(self._control.fileno(), timeout):
+            return None
+        news: News = wire.receive(self._control)[0]
+        self._unanswered = 0
+        return news
+
+    def _free(self) -> None:
+        if self._process.poll() is None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._control.close()
+        self._lifeline.close()
+
+
+class ProcessFeed:
+    """It has a socket of its own. Only small messages cross it, so the loop can read them."""
+
+    def __init__(self, link: ProcessLink) -> None:
+        self._link = link
+        self._socket: socket.socket | None = None
+        self._segments: dict[int, SharedSegment] = {}
+        self._last_loan = 0
+        self._closed = False
+
+    def open(self, request: Request) -> None:
+        fds: list[int] = []
+        with ExitStack() as theirs:
+            self._socket = connect(theirs, fds)
+            try:
+                self._send(MORE, [])
+                self._link.send_request(request, fds[0])
+            except OSError as error:
+                raise HostLostError(f"could not be reached: {error!r}") from None
+            finally:
+                if self._closed:
+                    self.close()
+
+    async def receive(self) -> tuple[Any, list[Any]]:
+        sock, link = self._socket, self._link
+        assert sock is not None
+        while True:
+            if not wire.wait_for(sock.fileno()):
+                await anyio.wait_readable(sock)
+                sock.setblocking(True)  # uvloop has changed it.
+            try:
+                header, body, fd = wire.receive(sock)
+            except (EOFError, OSError) as error:
+                raise HostLostError(f"could not be reached: {error!r}") from None
+            if type(header) is not NewSegment:
+                break
+            try:
+                self._segments[header.number] = map_segment(header, fd)
+            except OSError as error:
+                raise WorkerError(f"A batch could not be received: {error}") from error
+        link.answered, self._last_loan = True, header.number
+        # Ask for the next one now, so that it is waiting when there is room for it.
+        self._send(MORE, link.borrower.returned())
+        buffers = link.borrower.borrow(header, self._segments)
+        return body or buffers.pop(), buffers
+
+    def drain(self) -> None:
+        self._send(DRAIN, None)
+
+    def close(self) -> None:
+        self._closed = True
+        self._segments.clear()
+        if self._socket is not None:
+            self._send(CLOSE, (self._last_loan, self._link.borrower.returned()))
+            self._socket.close()
+
+    def _send(self, command: str, argument: Any) -> None:
+        if self._socket is not None:
+            with suppress(OSError):  # A death shows when the next message is read.
+                wire.send(self._socket, (command, argument), [])

@@ -1,0 +1,211 @@
+"""What ties a pipeline to the caller's process. Each reason completes "It runs here, since ..."."""
+
+import operator
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.bridge.analysis.names import module_name_of
+from asyncpipe.bridge.analysis.paths import captured
+from asyncpipe.bridge.transport.references import References, memory_owner
+from asyncpipe.bridge.transport.serialization import RequestPickler
+from asyncpipe.engine.sizes import attributes_of, estimate_size
+from asyncpipe.engine.stage import Remembered, Stage
+from asyncpipe.engine.traits import FileUse, Runs
+from asyncpipe.ops.readers.read_parquet import ReadParquet
+from asyncpipe.ops.sources.files import FileSource
+from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.ops.sources.queue_source import QueueSource
+from asyncpipe.ops.sources.sequence import SequenceSource
+from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.runtime.hosting.messages import Parts
+from asyncpipe.runtime.hosting.program import for_host, own_fields, values_of
+
+_MOST_COPIED = 256 << 20
+_SAMPLED = 1000  # Items of a long list that are tried.
+_IMMUTABLE = {type(None), bool, int, float, str, bytes}
+_PLAIN_PACKAGES = {"", "asyncpipe", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
+_USUAL_FILESYSTEMS = {"fsspec", "s3fs", "gcsfs", "adlfs", "huggingface_hub"}
+_SCHEME = re.compile(r"(?:^|::)([\w+.-]+)(?=://|::)|^(/dev/(?:fd|stdin)|/proc/self)")
+
+
+def why_impossible(last: Stage[Any]) -> str | None:
+    """Why no host can run it."""
+    for stage in last.chain():
+        if isinstance(stage, QueueSource):
+            return f"'{stage.name}' reads a queue of this process"
+        if isinstance(getattr(stage, "executor", None), Executor):
+            return f"'{stage.name}' runs in a pool of this process"
+        for scheme in _schemes_of(stage) if isinstance(stage, FileSource) else ():
+            if scheme == "memory" or scheme.startswith("/"):
+                what = "memory://" if scheme == "memory" else scheme
+                return f"'{stage.name}' reads {what}, which only this process has"
+    return None
+
+
+def users_code(last: Stage[Any]) -> str | None:
+    """What of the user's a host would have to run."""
+    lean = for_host(last, False, lambda *_: 0)
+    for stage in lean.chain():
+        if isinstance(stage, IterableSource):
+            return f"'{stage.name}' is an iterable of yours"
+        for name, value in own_fields(stage):
+            is_function = name == "fn" and not _is_ours(value)
+            if is_function or (name not in ("items", "patterns") and _holds_function(value)):
+                if name == "fn" and stage.traits.runs is Runs.PROCESS:
+                    return f"a cache below '{stage.name}' checks its function in this process"
+                return f"'{stage.name}' calls a function of yours outside the workers"
+    return None
+
+
+def why_it_would_differ(last: Stage[Any]) -> str | None:
+    """What a host could have only as a copy, or not at all. It is quick, and pickles nothing."""
+    lean, held = for_host(last, False, lambda *_: 0), 0
+    for (name, _), value in values_of(lean).items():
+        if isinstance(value, Remembered) and value.lasts:
+            return f"'{name}' keeps its items in this process"
+        is_mapped = isinstance(value, np.ndarray) and memory_owner(value) is not None
+        if not (is_mapped and References().reduce(value) is not NotImplemented):
+            held += estimate_size(value)
+        if held > _MOST_COPIED:
+            return f"'{name}' holds data that would take over {_MOST_COPIED >> 20} MB to copy"
+    if (source := _own_objects(lean)) is not None:
+        return f"'{source}' hands on this process's own objects"
+    if any(isinstance(stage, ReadParquet) for stage in lean.chain()) and _has_arrow_scalars():
+        return "this process has Arrow extension types that change what Parquet files give"
+    for stage, schemes in _stores(lean):
+        if own := [name for name in schemes if name == "memory" or _is_registered(name)]:
+            return f"'{stage}' may read {own[0]}://, which only this process has"
+    return None
+
+
+def why_not_plain(last: Stage[Any]) -> str | None:
+    """Pickles a sample of what the stages hold, to see if a host would need more than NumPy."""
+    values = values_of(for_host(last, False, lambda *_: 0))
+    values["fsspec", "conf"] = storage_parts(last).storage_defaults
+    for (name, _), value in values.items():
+        foreign: list[Any] = []
+
+        def visit(code: Any, by_value: bool, foreign: list[Any] = foreign) -> None:
+            if module_name_of(code).partition(".")[0] not in _PLAIN_PACKAGES:
+                foreign.append(code)
+                raise TypeError
+
+        try:
+            if type(value) in (list, tuple):
+                value = value[:: len(value) // _SAMPLED + 1]
+            RequestPickler(visit, References()).request(value)
+        except Exception:
+            what = (
+                f"objects of {module_name_of(foreign[0])}" if foreign else "what can't be pickled"
+            )
+            return f"'{name}' holds {what}"
+    return None
+
+
+def storage_parts(last: Stage[Any]) -> Parts:
+    """What the program has told fsspec, and this pipeline may need."""
+    used = {name for _, schemes in _stores(last) for name in schemes if _is_registered(name)}
+    registry = sys.modules.get("fsspec.registry")
+    classes = {
+        name: registry.registry.get(name) or registry.known_implementations[name]["class"]
+        for name in sorted(used)
+        if registry is not None
+    }
+    reads = any(stage.traits.files for stage in last.chain())
+    return Parts(
+        {}, classes, dict(getattr(sys.modules.get("fsspec.config"), "conf", {})) if reads else {}
+    )
+
+
+def _is_ours(value: Any) -> bool:
+    while isinstance(value, partial):
+        value = value.func
+    return (module_name_of(value) or type(value).__module__).startswith("asyncpipe.")
+
+
+def _holds_function(value: Any) -> bool:
+    """Whether it is, or wraps, a function that is neither ours nor one that only looks."""
+    members: Any
+    if isinstance(value, partial):
+        members = value.func, *value.args, *value.keywords.values()
+    elif isinstance(value, type):
+        return value.__module__.partition(".")[0] not in ("builtins", "numpy", "asyncpipe")
+    elif _is_ours(value):
+        members = *attributes_of(value), *(captured(value).values() if callable(value) else ())
+    elif callable(value):
+        return value is not len and type(value) is not operator.itemgetter
+    elif isinstance(value, (dict, list, tuple)):
+        members = islice(value.values() if isinstance(value, dict) else value, _SAMPLED)
+    else:
+        return False
+    return any(map(_holds_function, members))
+
+
+def _own_objects(stage: Stage[Any]) -> str | None:
+    """A source whose items may reach the loop as they are, so that it could change them."""
+    if isinstance(stage, SequenceSource):
+        items = stage.items
+        plain = type(items) is range or (type(items) is np.ndarray and items.ndim == 1)
+        plain = plain and not getattr(getattr(items, "dtype", None), "hasobject", False)
+        plain = plain or (type(items) in (list, tuple) and set(map(type, items)) <= _IMMUTABLE)
+        return None if plain else stage.name
+    collates = isinstance(stage, Map) and stage.signature == "collate"
+    if collates or stage.traits.runs is Runs.PROCESS or FileUse.READS_RECORDS in stage.traits.files:
+        return None
+    return next(filter(None, map(_own_objects, stage.inputs)), None)
+
+
+def _stores(last: Stage[Any]) -> Iterator[tuple[str, set[str]]]:
+    """Each stage that opens URLs, and their schemes. If unknown, all those in use."""
+    for stage in (step for each in last.chain() for step in each.steps if step.traits.files):
+        schemes = _schemes_of(stage)
+        if not all(map(_gives_listed_files, stage.inputs)):
+            schemes |= _schemes_in_use()
+        yield stage.name, schemes
+
+
+def _gives_listed_files(stage: Stage[Any]) -> bool:
+    if not stage.inputs:
+        return isinstance(stage, FileSource)
+    return stage.traits.keeps_values and all(map(_gives_listed_files, stage.inputs))
+
+
+def _schemes_of(stage: Stage[Any]) -> set[str]:
+    options: Mapping[str, Any] = getattr(getattr(stage, "storage", None), "options", {})
+    texts = [f"{options.get('target_protocol', 'file')}://", str(options.get("fo", ""))]
+    # Many patterns begin alike, and only a chain has a scheme further on.
+    texts += {p if "::" in p else p[:32] for p in getattr(stage, "patterns", ())}
+    return {name for text in texts for found in _SCHEME.findall(text) for name in found if name}
+
+
+def _schemes_in_use() -> set[str]:
+    memory = getattr(sys.modules.get("fsspec.implementations.memory"), "MemoryFileSystem", None)
+    loaded = set(getattr(sys.modules.get("fsspec.registry"), "registry", ())) - {"memory"}
+    return loaded | ({"memory"} if memory is not None and memory.store else set())
+
+
+def _is_registered(scheme: str) -> bool:
+    """Whether its filesystem may be one that the program has registered."""
+    if (registry := sys.modules.get("fsspec.registry")) is None:
+        return False
+    known, loaded = registry.known_implementations.get(scheme), registry.registry.get(scheme)
+    if known is None:
+        return loaded is not None
+    home = known["class"] if loaded is None else loaded.__module__
+    return re.split(r"[.:]", home)[0] not in _USUAL_FILESYSTEMS
+
+
+def _has_arrow_scalars() -> bool:
+    left = [kind] if (kind := getattr(sys.modules.get("pyarrow"), "ExtensionType", None)) else []
+    while left:
+        left += (subclasses := left.pop().__subclasses__())
+        if any("__arrow_ext_scalar_class__" in vars(each) for each in subclasses):
+            return True
+    return False
