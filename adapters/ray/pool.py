@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, ParamSpec, TypeVar
 
 from asyncpipe import arguments
+from asyncpipe.adapters.ray.cluster import running_ray
 from asyncpipe.bridge.pools.external import Cluster
-from asyncpipe.engine.extras import need
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,7 +21,7 @@ class RayPool(Cluster):
     """
 
     def __init__(self, workers: int | None = None, **options: Any) -> None:
-        ray = _running_ray()
+        ray = running_ray("RayPool")
         # A lost task is run again sample by sample, so that the one that kills a worker is found.
         self._options = {"num_cpus": 1, "max_retries": 0, **options}
         self._max_workers = arguments.positive_or_none("workers", workers) or self._capacity(ray)
@@ -36,19 +36,19 @@ class RayPool(Cluster):
         self._task  # noqa: B018  Built now, so that wrong options raise here.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        _running_ray()
+        running_ray("RayPool")
         future: Future[T] = self._task.remote(fn, *args, **kwargs).future()
         return future
 
     def share(self, data: bytes) -> Any:
-        return _running_ray().put(data)
+        return running_ray("RayPool").put(data)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_task"}
 
     @cached_property
     def _task(self) -> Any:
-        return _running_ray().remote(**self._options)(_call)
+        return running_ray("RayPool").remote(**self._options)(_call)
 
     def _capacity(self, ray: Any) -> int:
         needs = {"CPU": self._options["num_cpus"], "GPU": self._options.get("num_gpus")}
@@ -62,13 +62,6 @@ class RayPool(Cluster):
                 "say how many tasks to ask for: RayPool(workers=...)."
             )
         return count
-
-
-def _running_ray() -> Any:
-    ray = need("ray", "RayPool")
-    if not ray.is_initialized():  # Or Ray would start a cluster of its own.
-        raise ValueError("Call ray.init() before using a RayPool, to say which cluster is meant.")
-    return ray
 
 
 def _call(fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
