@@ -16,6 +16,10 @@ _HOLDS_UP_THE_NEXT = 0.4
 
 _MOST_NAMED = 8
 KEEPS_UP = "The bottleneck is the consumer: the loader keeps up, so tune your own step."
+THE_LOOP = (
+    "The bottleneck is the event loop's work on each item, such as parsing: "
+    "parse in a process map(), or make the items fewer and larger."
+)
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,7 @@ def bottleneck(
         (only,) = untimed
         return only.name, f"The bottleneck is probably '{only.name}', {only.remedy}."
     else:
-        return None, (
-            "The bottleneck is the event loop's work on each item, such as parsing: "
-            "parse in a process map(), or make the items fewer and larger."
-        )
+        return None, THE_LOOP
     return named.name, f"The bottleneck is '{named.name}', {culprit.remedy}."
 
 

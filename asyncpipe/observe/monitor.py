@@ -36,7 +36,7 @@ class Monitor:
         warn_after: float | None,
         trace: str | os.PathLike[str] | None,
     ) -> None:
-        self.refresh: Callable[[], object] = object  # Fetches the stats from a host.
+        self.refresh: Callable[[], None] | None = None  # Fetches the stats from a host.
         self._stats = memo.stats
         self._progress = bool(progress and bar_class())  # Import tqdm now, not on an event loop.
         self._warn_after = (
@@ -103,7 +103,8 @@ class Monitor:
         self._waited(started)
 
     def stats(self, names: Iterable[str], in_pass: bool) -> Stats:
-        self.refresh()
+        if self.refresh is not None:
+            self.refresh()
         latest = self._latest if in_pass else None
         elapsed = self._elapsed + (0 if latest is None else perf_counter() - latest)
         stats = Stats({name: self._stats[name].snapshot(elapsed) for name in names})
@@ -116,11 +117,13 @@ class Monitor:
             waited_for = escaped(diagnosis.awaited(self._plan, self._stats))
             stats.advice = f"No item has come{f' yet from {waited_for}' if in_pass else ''}."
             return stats
-        if self._start_up.elapsed < _MOSTLY_START_UP * elapsed:
+        if not (mostly_start_up := self._start_up.elapsed >= _MOSTLY_START_UP * elapsed):
             times = times.since(self._start_up)
         stats.bottleneck, stats.advice = diagnosis.bottleneck(
             self._plan, self._stats, times, self._on_callers_loop
         )
+        if mostly_start_up and self.refresh and stats.advice == diagnosis.THE_LOOP:
+            stats.advice = "Most of the time went on starting the host, which later epochs skip."
         return stats
 
     def _count_time(self) -> None:
@@ -146,6 +149,7 @@ class Monitor:
 
     def _warn(self, seconds: float) -> None:
         assert self._plan is not None
-        self.refresh()
+        if self.refresh is not None:
+            self.refresh()
         waited_for = diagnosis.awaited(self._plan, self._stats)
         logger.warning("No item has come for %.3g s. Waiting for %s.", seconds, escaped(waited_for))

@@ -11,13 +11,11 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from asyncpipe.checkpoint.state import Position
 from asyncpipe.distributed.shares import RankProgress
 from asyncpipe.engine.concurrency.queue import Queue
-from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.context import STATE_FORMAT, Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
@@ -31,68 +29,11 @@ from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime import shutdown
 from asyncpipe.runtime.background_loop import running_loop
+from asyncpipe.runtime.gates import EpochGate, EpochGates
 from asyncpipe.runtime.run import Run
 
 # A pass, the run that it took over and the next epoch's may all hold items at once.
 RUNS_AT_ONCE = 3
-
-
-class EpochGates:
-    """Which gates one epoch has passed completely, with a link to the epoch before it."""
-
-    def __init__(self, before: "EpochGates | None" = None) -> None:
-        self.finished: set[str] = set()
-        self._name = os.urandom(8)
-        self._before = before
-        self._ended = False
-        self.changed: Signal = Signal() if before is None else before.changed
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _gates_in_host, (self._name, self._before and self._before._name)
-
-    def end(self) -> None:
-        """In a host: this epoch is over, even if it was left part way."""
-        self._ended = True
-        self.changed.notify()
-
-    def finish(self, gate: str) -> None:
-        self.finished.add(gate)
-        self.changed.notify()
-
-    def open_all(self) -> None:
-        """Open all gates: the epoch before is over, even if it was left part way."""
-        self._before = None
-        self.changed.notify()
-
-    def is_open(self, gate: str) -> bool:
-        return (before := self._before) is None or before._ended or gate in before.finished
-
-
-_in_host: "weakref.WeakValueDictionary[bytes, EpochGates]" = weakref.WeakValueDictionary()
-
-
-def _gates_in_host(name: bytes, before: bytes | None) -> EpochGates:
-    if earlier := before and _in_host.get(before):
-        earlier.open_all()  # Or each epoch would keep all those before it.
-    gates = _in_host[name] = EpochGates(earlier or None)
-    return gates
-
-
-class EpochGate(Probe[T]):
-    """Lets items pass once all those of the epoch before have passed."""
-
-    gates: EpochGates
-
-    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        async for item in ctx.input(cursor):
-            if not self.gates.is_open(self.name):
-                await self.gates.changed.wait(partial(self.gates.is_open, self.name))
-            yield item
-        self.gates.finish(self.name)
-
-
-def gates_in(last: Stage[Any]) -> list[EpochGates]:
-    return list({stage.gates: None for stage in last.chain() if isinstance(stage, EpochGate)})
 
 
 class AlreadyRunning(Probe[T]):

@@ -1,5 +1,7 @@
 """The parent's handle on a fork server: the process from which a pool's workers are forked."""
 
+import gc
+import importlib
 import os
 import signal
 import socket
@@ -7,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import weakref
 from contextlib import ExitStack, suppress
 
@@ -17,9 +20,10 @@ from asyncpipe.engine.local_ranks import environment_of
 
 # multiprocessing would run the user's script again. This does not.
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[4:]; from {} import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])"
+    "import sys; sys.path[:] = sys.argv[3:]; from {} import main; "
+    "main(int(sys.argv[1]), int(sys.argv[2]))"
 )
+_WORKER = "asyncpipe.bridge.worker.main"
 _EXIT_SECONDS = 1.0
 _REAP_SECONDS = 0.1
 
@@ -37,7 +41,7 @@ class ForkServer:
 
     def __init__(self) -> None:
         self.preload: list[str] = []
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | _ForkedProcess | None = None
         self._control: socket.socket | None = None
         self._lifeline: socket.socket | None = None
         self._forked: set[int] = set()
@@ -102,9 +106,13 @@ class ForkServer:
         self._control = self._lifeline = None
 
     def _start(self) -> socket.socket:
-        preload = "" if _program_set_math_threads() else " ".join(self.preload)
-        self._process, ours, self._lifeline = start_python("asyncpipe.bridge.worker.main", preload)
+        try:
+            self._process, ours, self._lifeline = _spares.pop()
+        except IndexError:
+            self._process, ours, self._lifeline = start_python(_WORKER)
         self._control = ours
+        with suppress(OSError):  # A death shows when its first answer is read.
+            wire.send(ours, [] if _program_set_math_threads() else self.preload, [])
         if self._closed:  # By another thread, while it was starting.
             self.close()
         return ours
@@ -123,9 +131,58 @@ class ForkServer:
         return self._process.wait()
 
 
-def start_python(
-    module: str, argument: str
-) -> tuple[subprocess.Popen[bytes], socket.socket, socket.socket]:
+class _ForkedProcess:
+    """As much of `Popen` as a `ForkServer` uses."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._code: int | None = None
+
+    def wait(self, timeout: float | None = None) -> int:
+        deadline = time.monotonic() + (timeout or 0)
+        while self._code is None:
+            ended, status = os.waitpid(self._pid, 0 if timeout is None else os.WNOHANG)
+            if ended:
+                self._code = os.waitstatus_to_exitcode(status)
+            elif time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired(_WORKER, timeout or 0)
+            else:
+                time.sleep(0.002)
+        return self._code
+
+    def kill(self) -> None:
+        if self._code is None:
+            os.kill(self._pid, signal.SIGKILL)
+
+
+_spares: list[tuple[_ForkedProcess, socket.socket, socket.socket]] = []
+
+
+def fork_spare_server(inherited: tuple[int, ...], gc_threshold: tuple[int, ...]) -> None:
+    """For a host that has just started: a fork saves its first server the imports."""
+    if sys.platform != "linux":
+        return
+    main = importlib.import_module(_WORKER).main
+    fds: list[int] = []
+    with ExitStack() as theirs:
+        control, lifeline = (connect(theirs, fds) for _ in range(2))
+        kept = list(map(os.dup, fds))  # The fork closes the sockets themselves.
+    if not (pid := os.fork()):
+        try:
+            os.setpgid(0, 0)
+            for fd in inherited:
+                os.close(fd)
+            gc.set_threshold(*gc_threshold)
+            main(*kept)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+    for fd in kept:
+        os.close(fd)
+    _spares.append((_ForkedProcess(pid), control, lifeline))
+
+
+def start_python(module: str) -> tuple[subprocess.Popen[bytes], socket.socket, socket.socket]:
     """A fresh interpreter that runs the module's `main`, a socket to it, and its lifeline."""
     fds: list[int] = []
     flags = ["-Xasyncpipe_worker", *["-Xutf8"] * sys.flags.utf8_mode]  # It changes `open`.
@@ -133,7 +190,7 @@ def start_python(
         control, lifeline = (on_failure.enter_context(connect(theirs, fds)) for _ in range(2))
         command = [sys.executable, *flags, "-c", _BOOTSTRAP.format(module)]
         process = subprocess.Popen(
-            [*command, *map(str, [*fds, argument, *sys.path])],
+            [*command, *map(str, [*fds, *sys.path])],
             stdin=subprocess.DEVNULL,
             pass_fds=fds,
             env=worker_environment().environ,

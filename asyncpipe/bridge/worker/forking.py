@@ -19,16 +19,13 @@ FORK, EXIT_CODE = "fork", "exit code"
 _INTERRUPT_AFTER, _KILL_AFTER = 0.7, 1.6
 
 
-def fork_on_request(control: int, lifeline: int, preload: list[str]) -> list[int]:
+def fork_on_request(control: int, lifeline: int) -> list[int]:
     """Returns only in a fork, with the descriptors that were sent for it."""
-    for module in preload if sys.platform == "linux" else ():  # Unsafe to fork on macOS.
-        with suppress(Exception):  # The worker's own import will fail too, and report it.
-            importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it stayed ignored, exit codes would be lost.
-    gc.freeze()  # Or each worker's collector would copy the pages that they share.
     children: set[int] = set()
     fds: list[int] = []
     with suppress(EOFError, ConnectionError), socket.socket(fileno=control) as sock:
+        _preload(wire.receive(sock)[0])
         while True:
             (request, number), _, fd = wire.receive(sock)
             if request == EXIT_CODE:
@@ -44,6 +41,13 @@ def fork_on_request(control: int, lifeline: int, preload: list[str]) -> list[int
                 wire.send(sock, pid, [])
     _end_workers(children)
     os._exit(0)
+
+
+def _preload(modules: list[str]) -> None:
+    for module in modules if sys.platform == "linux" else ():  # Unsafe to fork on macOS.
+        with suppress(Exception):  # The worker's own import will fail too, and report it.
+            importlib.import_module(module)
+    gc.freeze()  # Or each worker's collector would copy the pages that they share.
 
 
 def _end_workers(children: set[int]) -> None:

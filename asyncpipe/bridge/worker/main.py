@@ -32,14 +32,14 @@ from asyncpipe.engine.randomness import PassKey
 _NICENESS = 5
 
 
-def main(control: int, server_lifeline: int, preload: str) -> None:
+def main(control: int, server_lifeline: int) -> None:
     """Starts as the fork server, and continues in each of its forks as a worker."""
     if sys.platform == "linux":  # Elsewhere this needs a thread, and nothing slow is preloaded.
         die_with_parent(server_lifeline)
     os.nice(_NICENESS)
     spare_forks = ignore_signals()
     seeder = GlobalSeeder()
-    socket_fd, lifeline = fork_on_request(control, server_lifeline, preload.split())
+    socket_fd, lifeline = fork_on_request(control, server_lifeline)
     seeder(*BEFORE_ANY_CALL)  # The fork has reseeded `random`, and an import may draw numbers.
     die_with_parent(lifeline)
     spare_forks()

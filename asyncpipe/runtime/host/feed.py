@@ -7,7 +7,7 @@ from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.worker.lifecycle import flush_output
 from asyncpipe.engine.items import Item
 from asyncpipe.engine.stage import Stage, without_probes
-from asyncpipe.runtime.head_start import gates_in
+from asyncpipe.runtime.gates import gates_in
 from asyncpipe.runtime.host.outbox import Outbox
 from asyncpipe.runtime.hosting.items import ItemWriter, dump_chain
 from asyncpipe.runtime.hosting.messages import End, News, Request

@@ -1,110 +1,28 @@
-"""A host that is a child process. It serves its parent until that closes the loader or is gone."""
+"""Starts a host that is a child process, in the order that brings the first batch soonest."""
 
-import os
-import pickle
+import gc
 import resource
-import socket
-import threading
-import traceback
 from contextlib import suppress
-from typing import Any
 
-import numpy as np
-
-from asyncpipe.bridge.arrays import Stack
-from asyncpipe.bridge.pools.fork_server import closed_in_forks
-from asyncpipe.bridge.transport import wire
-from asyncpipe.bridge.transport.relay import Announcements, Lender
-from asyncpipe.bridge.transport.serialization import joined
-from asyncpipe.bridge.worker.lifecycle import die_with_parent, end_process, ignore_signals
-from asyncpipe.engine.concurrency.threads import NAME
-from asyncpipe.runtime.host.feed import Feed
-from asyncpipe.runtime.host.server import HostServer
-from asyncpipe.runtime.hosting.messages import CLOSE, DRAIN, MORE, REPORT
-
-_POLL_SECONDS = 0.02  # While a feed waits for an item, it looks this often for a command.
-_MOST_BY_SOCKET = 16 << 10  # Larger pickles go by shared memory, so that no read of one blocks.
 _OPEN_FILES = 1 << 16
 
 
-def main(control: int, lifeline: int, _: str) -> None:
+def main(control: int, lifeline: int) -> None:
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)  # Until the first message, which comes after the last large import.
+    from asyncpipe.bridge.worker.lifecycle import die_with_parent, ignore_signals
+
     die_with_parent(lifeline)
+    from asyncpipe.bridge.pools.fork_server import fork_spare_server
+
+    # It has no threads yet and none of the user's code, and it has imported what workers need.
+    fork_spare_server(inherited=(control, lifeline), gc_threshold=usual)
     ignore_signals()()
     _raise_file_limit()
-    server, lender = HostServer(), Lender()
-    sock = _socket(control)
-    with suppress(EOFError, ConnectionError):
-        while True:
-            command, body, fd = wire.receive(sock)
-            if command == REPORT:
-                wire.send(sock, server.news(), [])
-                continue
-            assert fd is not None, "The host has too many open files."
-            channel = _Channel(_socket(fd), server.open(pickle.loads(body)), lender)
-            threading.Thread(target=channel.serve, name=NAME, daemon=True).start()
-            del body, channel
-    server.close()
-    with suppress(OSError):
-        wire.send(sock, server.news(last=True), [])
-    end_process(server.jobs)
+    from asyncpipe.runtime.host import channels
 
-
-class _Channel:
-    """Sends one feed's messages, each when it is asked for."""
-
-    def __init__(self, sock: socket.socket, feed: Feed, lender: Lender) -> None:
-        self._socket = sock
-        self._feed = feed
-        self._lender = lender
-        self._segments = Announcements()
-
-    def serve(self) -> None:
-        feed, asked, last_read = self._feed, False, 0
-        try:
-            while True:
-                if asked and not feed.ended and not wire.wait_for(self._socket.fileno()):
-                    if feed.wait(_POLL_SECONDS):
-                        asked = False
-                        with suppress(ConnectionError):  # Its last command says what it has read.
-                            self._send(*feed.message())
-                    continue
-                command, argument = wire.receive(self._socket)[0]
-                if command == MORE:
-                    self._lender.take_back(argument)
-                    asked = True
-                elif command == DRAIN:
-                    feed.drain()
-                elif command == CLOSE:
-                    last_read, returned = argument
-                    self._lender.take_back(returned)
-                    self._lender.take_back_unread(self._segments, last_read)
-                    return
-        except (EOFError, ConnectionError):
-            pass  # Without a word of what it has read, all that it was lent stays lent.
-        except Exception:
-            traceback.print_exc()
-            os._exit(1)
-        finally:
-            feed.close()
-            self._socket.close()
-
-    def _send(self, parts: list[Any], shared: list[Stack]) -> None:
-        if len(body := joined(parts)) > _MOST_BY_SOCKET:
-            shared.append(Stack(np.frombuffer(body, np.uint8), np.dtype("u1"), None))
-            body = b""
-        loan = self._lender.lend(shared, self._segments)
-        for segment, fd in self._segments.new():
-            wire.send(self._socket, segment, [], fd)
-        wire.send(self._socket, loan, [body])
-
-
-def _socket(fd: int) -> socket.socket:
-    """The parent learns of this process's death from it, so no child may hold it open."""
-    sock = socket.socket(fileno=fd)
-    sock.set_inheritable(False)
-    sock.setblocking(True)
-    closed_in_forks.add(sock)
-    return sock
+    gc.freeze()
+    channels.serve(control, on_message=lambda: gc.set_threshold(*usual))
 
 
 def _raise_file_limit() -> None:

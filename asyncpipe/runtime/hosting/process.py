@@ -40,9 +40,7 @@ class ProcessLink:
         self.last_news: News | None = None
         self.borrower = Borrower()
         self.answered = False  # Until it has, it has delivered nothing and is killed at a close.
-        self._process, self._control, self._lifeline = start_python(
-            "asyncpipe.runtime.host.main", ""
-        )
+        self._process, self._control, self._lifeline = start_python("asyncpipe.runtime.host.main")
         self._lock = threading.Lock()  # For the control socket.
         self._unanswered = 0
 

@@ -29,7 +29,7 @@ from asyncpipe.errors import WorkerError
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.sources.sequence import DatasetIndices, SequenceSource
 from asyncpipe.ops.transform.mapping import Map
-from asyncpipe.runtime.head_start import EpochGate
+from asyncpipe.runtime.gates import EpochGate
 from asyncpipe.runtime.hosting.messages import PartKey, Parts
 
 _SMALL = (type(None), bool, int, float, str, bytes, range)

@@ -19,7 +19,7 @@ from asyncpipe.engine.traits import TRANSPARENT
 from asyncpipe.errors import WorkerError
 from asyncpipe.ops.sources.iterables import without_rank_checks
 from asyncpipe.plan.planner import why_not_resumable
-from asyncpipe.runtime.head_start import gates_in
+from asyncpipe.runtime.gates import gates_in
 from asyncpipe.runtime.hosting import program, reasons
 from asyncpipe.runtime.hosting.choice import HostChoice
 from asyncpipe.runtime.hosting.items import ItemReader

@@ -1,0 +1,106 @@
+"""A host process's sockets. It serves its parent until that closes the loader."""
+
+import os
+import pickle
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.bridge.arrays import Stack
+from asyncpipe.bridge.pools.fork_server import closed_in_forks
+from asyncpipe.bridge.transport import wire
+from asyncpipe.bridge.transport.relay import Announcements, Lender
+from asyncpipe.bridge.transport.serialization import joined
+from asyncpipe.bridge.worker.lifecycle import end_process
+from asyncpipe.engine.concurrency.threads import NAME
+from asyncpipe.runtime.host.feed import Feed
+from asyncpipe.runtime.host.server import HostServer
+from asyncpipe.runtime.hosting.messages import CLOSE, DRAIN, MORE, REPORT
+
+_POLL_SECONDS = 0.02  # While a feed waits for an item, it looks this often for a command.
+_MOST_BY_SOCKET = 16 << 10  # Larger pickles go by shared memory, so that no read of one blocks.
+
+
+def serve(control: int, on_message: Callable[[], object]) -> None:
+    server, lender = HostServer(), Lender()
+    sock = _socket(control)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            command, body, fd = wire.receive(sock)
+            if command == REPORT:
+                wire.send(sock, server.news(), [])
+                continue
+            assert fd is not None, "The host has too many open files."
+            channel = _Channel(_socket(fd), server.open(pickle.loads(body)), lender)
+            threading.Thread(
+                target=channel.serve, args=(on_message,), name=NAME, daemon=True
+            ).start()
+            del body, channel
+    server.close()
+    with suppress(OSError):
+        wire.send(sock, server.news(last=True), [])
+    end_process(server.jobs)
+
+
+class _Channel:
+    """Sends one feed's messages, each when it is asked for."""
+
+    def __init__(self, sock: socket.socket, feed: Feed, lender: Lender) -> None:
+        self._socket = sock
+        self._feed = feed
+        self._lender = lender
+        self._segments = Announcements()
+
+    def serve(self, on_message: Callable[[], object]) -> None:
+        feed, asked, last_read = self._feed, False, 0
+        try:
+            while True:
+                if asked and not feed.ended and not wire.wait_for(self._socket.fileno()):
+                    if feed.wait(_POLL_SECONDS):
+                        asked = False
+                        on_message()
+                        with suppress(ConnectionError):  # Its last command says what it has read.
+                            self._send(*feed.message())
+                    continue
+                command, argument = wire.receive(self._socket)[0]
+                if command == MORE:
+                    self._lender.take_back(argument)
+                    asked = True
+                elif command == DRAIN:
+                    feed.drain()
+                elif command == CLOSE:
+                    last_read, returned = argument
+                    self._lender.take_back(returned)
+                    self._lender.take_back_unread(self._segments, last_read)
+                    return
+        except (EOFError, ConnectionError):
+            pass  # Without a word of what it has read, all that it was lent stays lent.
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+        finally:
+            feed.close()
+            self._socket.close()
+
+    def _send(self, parts: list[Any], shared: list[Stack]) -> None:
+        if len(body := joined(parts)) > _MOST_BY_SOCKET:
+            shared.append(Stack(np.frombuffer(body, np.uint8), np.dtype("u1"), None))
+            body = b""
+        loan = self._lender.lend(shared, self._segments)
+        for segment, fd in self._segments.new():
+            wire.send(self._socket, segment, [], fd)
+        wire.send(self._socket, loan, [body])
+
+
+def _socket(fd: int) -> socket.socket:
+    """The parent learns of this process's death from it, so no child may hold it open."""
+    sock = socket.socket(fileno=fd)
+    sock.set_inheritable(False)
+    sock.setblocking(True)
+    closed_in_forks.add(sock)
+    return sock
