@@ -1,6 +1,7 @@
 """The data, and the per-sample function that every contender runs."""
 
 import io
+import os
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 SHARDS = 8
-BATCH = 64
+BATCH = int(os.environ.get("BENCH_BATCH", 64))
 BUFFER = 1000
 
 

@@ -12,25 +12,13 @@ from multiprocessing import get_context
 
 import numpy as np
 import pytest
-from helpers import ROOT, record, settle
+from helpers import RAY_ON_LOOPBACK, record, settle
 
 import asyncpipe as ap
 from asyncpipe.adapters.ray import RayPool
 
 # Ray leaves its logs open, and polls its own processes.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning")
-
-RAY_ON_LOOPBACK = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it to 127.0.0.1.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "PYTHONPATH": os.pathsep.join(
-        [
-            str(ROOT / "tests/support"),
-            str(ROOT / "tests/bridge"),
-            *filter(None, [os.getenv("PYTHONPATH")]),
-        ]
-    ),
-}
 
 
 @pytest.fixture(scope="module")

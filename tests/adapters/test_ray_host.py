@@ -1,0 +1,173 @@
+"""`RayHost`, on a real cluster on loopback: the trainer's node, and a node that only has CPUs."""
+
+import asyncio
+import contextlib
+import itertools
+import shutil
+import tempfile
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import RAY_ON_LOOPBACK, collect, eventually, has_ended, plain, record, shard_bytes
+
+import asyncpipe as ap
+from asyncpipe.adapters.ray import RayHost
+
+# Ray leaves its logs open, and polls its own processes.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning"),
+]
+
+NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+# So that the cluster notices a dead node in seconds.
+HEALTH = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 1000,
+    "health_check_failure_threshold": 5,
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    folder = tempfile.mkdtemp(prefix="ray")  # Short, since sockets go there.
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in RAY_ON_LOOPBACK.items():
+            patch.setenv(name, value)
+        import ray
+        from ray.cluster_utils import Cluster
+
+        with pytest.raises(ValueError, match=r"ray\.init"):
+            RayHost()
+        patch.setenv("RAY_TMPDIR", folder)
+        cluster = Cluster(shutdown_at_exit=False, enable_token_auth=False)
+        try:
+            cluster.add_node(num_cpus=1, include_dashboard=False, _system_config=HEALTH, **NODE)
+            ray.init(cluster.address, log_to_driver=False, _node_ip_address="127.0.0.1")
+            cluster.add_node(num_cpus=2, **NODE)
+            assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def processes_of(node):
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    return [raylet, *raylet.children(recursive=True)]
+
+
+def augmented(sample):
+    return np.full(20_000, np.random.randint(1000) + int(sample["cls"]))
+
+
+def shards(server, count=40):
+    urls = [server.put(f"{n}.tar", shard_bytes(n, count)) for n in range(3)]
+    samples = ap.files(urls).shuffle().read_tar().shuffle(10)
+    return samples.map(augmented, executor="process").batch(2).collate()
+
+
+def test_it_reads_the_store_from_the_other_node_and_gives_the_same(cluster, server):
+    pipe, readers = shards(server, 8), set()
+    with pipe.to_torch(host="here") as here:
+        expected = [record(here)[1:] for _ in range(2)]
+
+    def note_readers(request):
+        sockets = (each for each in psutil.net_connections() if each.raddr and each.pid)
+        readers.update(each.pid for each in sockets if each.raddr.port == server.server_port)
+
+    server.fault = note_readers
+    with pipe.to_torch(host=RayHost()) as dataset:
+        assert "on a Ray cluster" in dataset.graph()
+        assert [record(dataset)[1:] for _ in range(2)] == expected
+        items, states = expected[1]
+        dataset.load_state_dict(states[5])
+        assert plain([batch.add_(1).sub_(1) for batch in dataset]) == items[5:]
+        assert dataset.stats()["collate"].items == 12 + 12 + 7
+        (node,) = cluster.worker_nodes
+        (reader,) = (each for each in processes_of(node) if each.pid in readers)
+        assert readers == {reader.pid}
+        family = [reader, *reader.children(recursive=True)]
+    eventually(lambda: all(map(has_ended, family)), 10)
+
+
+def test_only_a_few_batches_are_ahead(cluster):
+    with ap.source(range(10**6)).batch(10).loader(host=RayHost(ahead=3)) as loader:
+        batches = iter(loader)
+        next(batches)
+        eventually(lambda: loader.stats()["batch"].items >= 1 + 4 + 3)
+        assert loader.stats()["batch"].items <= 1 + 4 + 3 + 1
+
+
+def test_errors_warnings_logs_lengths_and_drains_work(cluster, tmp_path, caplog):
+    def check(data):
+        if data == b"1":
+            warnings.warn("mind this", UserWarning, stacklevel=1)
+        return 1 // int(data)
+
+    for n in range(3):
+        (tmp_path / f"{n}").write_bytes(b"%d" % n)
+    files = ap.files(tmp_path).read_bytes()
+    with files.map(check).loader(host=RayHost()) as loader:
+        assert len(loader) == 3
+        with pytest.raises(ap.StageError) as caught, warnings.catch_warnings(action="ignore"):
+            list(loader)
+    assert (type(caught.value.__cause__), caught.value.origin.url) == (
+        ZeroDivisionError,
+        f"{tmp_path}/0",
+    )
+
+    with pytest.warns(UserWarning, match="mind this"):
+        assert asyncio.run(collect(files.map(check, on_error="skip").loader(host=RayHost()))) == [
+            1,
+            0,
+        ]
+    assert "Skipped. Stage 'map(check)'" in caplog.text
+
+    async def drained():
+        async with ap.source(itertools.count).loader(host=RayHost()) as loader:
+            return [(n, await loader.drain())[0] async for n in loader]
+
+    got = asyncio.run(drained())
+    assert got == list(range(len(got))) != []
+
+
+def test_more_loaders_than_the_cluster_has_cores_for_do_not_wait_for_each_other(cluster):
+    loaders = [ap.source([n]).loader(host=RayHost()) for n in range(4)]
+    assert [list(loader) for loader in loaders] == [[0], [1], [2], [3]]
+    for loader in loaders:
+        loader.close()
+
+
+def test_wrong_options_and_a_dataloaders_worker_are_refused(cluster):
+    with pytest.raises(ValueError, match="no_such"):
+        RayHost(no_such=1)
+    with pytest.raises(ValueError, match="Leave out max_restarts="):
+        RayHost(max_restarts=3)
+    dataset = ap.source(range(3)).to_torch(host=RayHost())
+    with pytest.raises(ap.Error, match="can't use a pool or cluster from outside it"):
+        list(torch.utils.data.DataLoader(dataset, num_workers=1))
+
+
+def test_a_lost_node_costs_a_resume_and_no_sample(cluster, server, caplog):
+    pipe = shards(server)
+    with pipe.to_torch(host="here") as here:
+        expected = record(here)[1:]
+    (node,) = cluster.worker_nodes
+    with pipe.to_torch(host=RayHost()) as dataset:
+        items, states = [], [dataset.state_dict()]
+        for batch in dataset:
+            items.append(batch)
+            states.append(dataset.state_dict())
+            if len(items) == 10:
+                for process in processes_of(node):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+                cluster.remove_node(node, allow_graceful=False)
+    assert (plain(items), states) == expected
+    assert "The host was lost" in caplog.text
+    cluster.add_node(num_cpus=2, **NODE)

@@ -1,0 +1,252 @@
+"""Where `host="auto"` runs a pipeline, and what `graph()` and `stats()` say about it."""
+
+import asyncio
+import collections
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import fsspec
+import numpy as np
+import psutil
+import pytest
+import torch
+from fsspec.implementations.local import LocalFileSystem
+from helpers import plain, write_shards
+
+import asyncpipe as ap
+
+
+@dataclass
+class Record:
+    number: int
+
+
+class Squares:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index * index
+
+
+class Mine(LocalFileSystem):
+    protocol = "mine"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("mine://"))
+
+
+async def later(n):
+    return n
+
+
+def numbers():
+    return ap.source(range(6))
+
+
+def in_workers(pipe):
+    return pipe.map(repr, executor="process", concurrency=1)
+
+
+def has_a_host(loader):
+    before = set(psutil.Process().children())
+    with loader:
+        items = plain(list(loader))
+        commands = [" ".join(each.cmdline()) for each in set(psutil.Process().children()) - before]
+    return any("runtime.host" in command for command in commands), items
+
+
+@pytest.fixture
+def shards(tmp_path):
+    write_shards(tmp_path, [3, 3])
+    return ap.files(tmp_path / "*.tar")
+
+
+@pytest.fixture
+def memory_file():
+    fs = fsspec.filesystem("memory")
+    fs.pipe("/host-choice/a", b"kept here")
+    yield "memory://host-choice/a"
+    fs.rm("/host-choice", recursive=True)
+
+
+@pytest.fixture
+def mine():
+    fsspec.register_implementation("mine", Mine, clobber=True)
+    yield
+    del sys.modules["fsspec.registry"]._registry["mine"]
+
+
+MOVES = {
+    "readers": lambda shards, _: shards.shuffle().read_tar().shuffle(4).select("cls").batch(2),
+    "a process map": lambda *_: (
+        numbers().map(lambda n: n + 1, executor="process").batch(2).collate()
+    ),
+    "a fused collate function": lambda *_: in_workers(numbers()).batch(2).collate(lambda b: b[0]),
+    "a dataset": lambda *_: ap.source(Squares()).shuffle().batch(2).collate(),
+    "a list of plain data": lambda *_: ap.source([{"x": np.ones(2)}] * 4).batch(2).collate(),
+    "strings in buckets": lambda *_: ap.source(["a", "bb", "c"]).bucket(len, size=2),
+    "a process flat_map": lambda *_: numbers().flat_map(lambda n: [n, n], executor="process"),
+    "a cache of a reader": lambda shards, folder: shards.read_tar().cache(folder / "cache"),
+}
+STAYS = {
+    "inline": (lambda: numbers().map(lambda n: n), "calls a function of yours"),
+    "a builtin": (lambda: numbers().map(str), "calls a function of yours"),
+    "thread": (lambda: numbers().map(abs, executor="thread"), "calls a function of yours"),
+    "async": (lambda: numbers().map(later), "calls a function of yours"),
+    "flat_map": (lambda: ap.source(["a b"]).flat_map(str.split), "calls a function of yours"),
+    "a handler": (
+        lambda: numbers().map(abs, executor="process", on_error=[].append),
+        "calls a function of yours",
+    ),
+    "a key": (lambda: numbers().bucket(lambda n: n + 1, size=2), "calls a function of yours"),
+    "collate": (lambda: numbers().batch(2).collate(sum), "calls a function of yours"),
+    "an iterator": (lambda: ap.source(lambda: iter(range(3))), "is an iterable of yours"),
+    "materialize": (lambda: in_workers(numbers()).materialize(), "keeps its items in this"),
+    "objects": (lambda: ap.source([{"a": 1}]).batch(1), "hands on this process's own objects"),
+    "classes": (lambda: in_workers(ap.source([Record(1)])), "holds objects of test_host_choice"),
+    "a tensor": (lambda: ap.source(torch.ones(4, 2)).batch(2).collate(), "holds objects of torch"),
+    "much data": (
+        lambda: (
+            ap.source(np.zeros((300, 1 << 20), np.uint8), verify=False).take(0).batch(1).collate()
+        ),
+        "over 256 MB to copy",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_to_torch_takes_a_process_if_none_of_the_users_code_would_run_here(name, shards, tmp_path):
+    pipe = MOVES[name](shards, tmp_path)
+    assert "to_torch() runs it in a host process, since none of your code" in pipe.graph()
+    hosted, items = has_a_host(pipe.to_torch())
+    assert hosted
+    assert has_a_host(pipe.to_torch(host="here")) == (False, items)
+
+
+@pytest.mark.parametrize("name", STAYS)
+def test_it_stays_here_otherwise_and_says_why(name):
+    build, reason = STAYS[name]
+    dataset = build().to_torch()
+    assert not has_a_host(dataset)[0]
+    for graph in (build().graph(), dataset.graph(), dataset.graph("mermaid")):
+        assert " here, since " in graph
+        assert reason in graph
+
+
+def test_a_plain_loader_stays_here_and_so_does_debugging():
+    pipe = in_workers(numbers())
+    assert not has_a_host(loader := pipe.loader())[0]
+    assert "here, since a plain loader()" in loader.graph()
+    assert not has_a_host(loader := pipe.to_torch(host="process", debug=True))[0]
+    assert "here, since you passed debug=True" in loader.graph()
+    assert has_a_host(loader := pipe.loader(host="process"))[0]
+    assert "in a host process, since you asked for it" in loader.graph()
+
+
+def test_a_memory_map_of_any_size_is_not_a_copy(tmp_path):
+    rows = np.memmap(tmp_path / "rows", np.uint8, "w+", shape=(300, 1 << 20))
+    rows[1, 0] = 7
+    pipe = ap.source(rows, verify=False).take(2).batch(2).collate()
+    assert "in a host process" in pipe.graph()
+    assert next(iter(pipe.to_torch()))[:, 0].tolist() == [0, 7]
+
+
+def test_files_in_memory_keep_it_here_also_if_only_the_items_name_them(memory_file):
+    for source in (
+        ap.files(memory_file),
+        ap.files(f"simplecache::{memory_file}"),
+        ap.source([memory_file]),
+    ):
+        dataset = source.read_bytes().to_torch()
+        assert has_a_host(dataset) == (False, [b"kept here"])
+        assert "memory://, which only this process has" in dataset.graph()
+
+
+def test_files_that_are_put_in_memory_after_the_first_epoch_are_found(tmp_path):
+    (tmp_path / "a").write_bytes(b"on disk")
+    urls, fs = [str(tmp_path / "a")], fsspec.filesystem("memory")
+    with ap.source(urls).read_bytes().to_torch() as dataset:
+        assert list(dataset) == [b"on disk"]
+        fs.pipe("/late", b"in memory")
+        urls[0] = "memory://late"
+        try:
+            assert list(dataset) == [b"in memory"]
+        finally:
+            fs.rm("/late")
+
+
+def test_a_registered_filesystem_keeps_it_here_and_goes_along_if_asked(mine, tmp_path):
+    (tmp_path / "a").write_bytes(b"mine")
+    pipe = ap.files(f"mine://{tmp_path}/a").read_bytes()
+    assert "here, since 'files' may read mine://" in pipe.graph()
+    assert has_a_host(pipe.to_torch()) == (False, [b"mine"])
+    assert has_a_host(pipe.to_torch(host="process")) == (True, [b"mine"])
+
+
+def test_fsspecs_defaults_reach_the_host(server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"timeout": 7, "params": {"from": "conf"}})
+    server.objects["/a?from=conf"] = server.objects["/a"] = b"data"
+    pipe = ap.files(f"{server.url}/a").read_bytes()
+    assert has_a_host(pipe.to_torch(host="here")) == (False, [b"data"])
+    here, server.requests = [each.path for each in server.requests], []
+    assert has_a_host(pipe.to_torch()) == (True, [b"data"])
+    assert [each.path for each in server.requests] == here
+
+
+def test_an_item_that_turns_out_not_to_pickle_keeps_it_here():
+    rows = [{"x": n, "note": None} for n in range(5000)]
+    rows[1]["note"] = (n for n in ())  # Between those that are tried beforehand.
+    with ap.source(rows, verify=False).select("x").batch(5000).collate().to_torch() as dataset:
+        assert next(iter(dataset))["x"].tolist() == list(range(5000))
+        assert "here, since it could not be sent" in dataset.graph()
+
+
+def test_a_dataloaders_worker_takes_no_host():
+    pipe = ap.source([0]).map(lambda _: psutil.Process().parents()[2].pid, executor="process")
+    loader = torch.utils.data.DataLoader(pipe.to_torch(), batch_size=None, num_workers=1)
+    assert list(loader) == [os.getpid()]  # Above the fork server and the DataLoader's worker.
+
+
+def test_what_can_never_move_is_refused_with_the_reason(memory_file):
+    with ThreadPoolExecutor(1) as pool:
+        for pipe, reason in [
+            (ap.source(asyncio.Queue()), "reads a queue of this process"),
+            (numbers().map(abs, executor=pool), "runs in a pool of this process"),
+            (ap.files(memory_file), "reads memory://"),
+            (ap.files("/dev/stdin"), "reads /dev/stdin"),
+        ]:
+            with pytest.raises(ValueError, match=f'{reason}.*Pass host="here"'):
+                pipe.loader(host="process")
+    with pytest.raises(
+        ap.WorkerError, match=r"(?s)'source'.*is a generator.*a function that makes"
+    ):
+        list(ap.source(n for n in range(3)).loader(host="process"))
+
+
+@pytest.mark.parametrize(("host", "error"), [("Process", ValueError), (None, TypeError)])
+def test_another_host_is_refused(host, error):
+    with pytest.raises(error, match='host must be "auto", "here", "process" or a RayHost'):
+        numbers().to_torch(host=host)
+
+
+def test_the_advice_says_to_move_a_pipeline_that_competes_with_the_step():
+    def spin(n):
+        until = time.thread_time() + 0.01
+        while time.thread_time() < until:
+            collections.Counter(range(50))
+        return n
+
+    def advice(fn, **options):
+        with ap.source(range(70)).map(fn).to_torch(**options) as dataset:
+            for _ in dataset:
+                time.sleep(0.03)
+            return dataset.stats().advice
+
+    assert "since 'map(spin)' calls a function of yours outside the workers: " in advice(spin)
+    assert 'host="process"' not in advice(abs)
+    assert 'host="process"' not in advice(spin, host="process")
