@@ -1,10 +1,16 @@
 """Ray is started before the clock is."""
 
+import os
+from pathlib import Path
+
 import ray
 from workloads import BATCH
 
 from contenders.common import shuffled, stacked, urls
 
+# Without this file in its home, Ray asks the clouds' metadata addresses where it is running.
+os.environ["HOME"] = os.environ["RAY_TMPDIR"]
+Path.home().joinpath("ray_bootstrap_config.yaml").write_text("{}")
 ray.init(
     address="local", include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1"
 )

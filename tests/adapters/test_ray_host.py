@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import itertools
-import shutil
-import tempfile
 import warnings
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import RAY_ON_LOOPBACK, collect, eventually, has_ended, plain, record, shard_bytes
+from helpers import collect, eventually, has_ended, plain, record, shard_bytes
+from rays import ray_on_loopback
 
 import asyncpipe as ap
 from asyncpipe.adapters.ray import RayHost
@@ -33,16 +32,12 @@ HEALTH = {
 
 @pytest.fixture(scope="module")
 def cluster():
-    folder = tempfile.mkdtemp(prefix="ray")  # Short, since sockets go there.
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in RAY_ON_LOOPBACK.items():
-            patch.setenv(name, value)
+    with ray_on_loopback():
         import ray
         from ray.cluster_utils import Cluster
 
         with pytest.raises(ValueError, match=r"ray\.init"):
             RayHost()
-        patch.setenv("RAY_TMPDIR", folder)
         cluster = Cluster(shutdown_at_exit=False, enable_token_auth=False)
         try:
             cluster.add_node(num_cpus=1, include_dashboard=False, _system_config=HEALTH, **NODE)
@@ -53,7 +48,6 @@ def cluster():
         finally:
             ray.shutdown()
             cluster.shutdown()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def processes_of(node):

@@ -4,15 +4,14 @@ import asyncio
 import os
 import pickle
 import random
-import shutil
-import tempfile
 import threading
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
 import pytest
-from helpers import RAY_ON_LOOPBACK, record, settle
+from helpers import record, settle
+from rays import ray_on_loopback
 
 import asyncpipe as ap
 from asyncpipe.adapters.ray import RayPool
@@ -23,10 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::Futu
 
 @pytest.fixture(scope="module")
 def ray():
-    folder = tempfile.mkdtemp(prefix="ray")  # Short, since sockets go there.
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in RAY_ON_LOOPBACK.items():
-            patch.setenv(name, value)
+    with ray_on_loopback() as folder:
         import ray
 
         with pytest.raises(ValueError, match=r"ray\.init"):
@@ -44,7 +40,6 @@ def ray():
         assert context.address_info["node_ip_address"] == "127.0.0.1"
         yield ray
         ray.shutdown()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(params=["processes", pytest.param("ray", marks=pytest.mark.slow)])

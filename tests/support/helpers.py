@@ -17,16 +17,6 @@ import numpy as np
 ROOT = Path(__file__).parents[2]
 EXECUTORS = ("inline", "async", "thread", "process")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-RAY_ON_LOOPBACK = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it to 127.0.0.1.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "PYTHONPATH": os.pathsep.join(
-        [
-            *(str(ROOT / "tests" / folder) for folder in ("support", "bridge", "adapters")),
-            *filter(None, [os.getenv("PYTHONPATH")]),
-        ]
-    ),
-}
 
 
 class On:
