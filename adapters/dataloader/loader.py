@@ -1,6 +1,7 @@
 """The loader inside `ap.DataLoader`. It owns the epoch, the position, the workers and the stats."""
 
 import asyncio
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from asyncpipe import arguments
+from asyncpipe.adapters import gpu
 from asyncpipe.adapters.dataloader.checkpoint import Checkpointer
 from asyncpipe.adapters.dataloader.discovery import is_iterable, nested_samplers
 from asyncpipe.adapters.dataloader.fetching import ASYNC_DATASET
@@ -180,8 +182,8 @@ class BatchLoader:
     def opener(self, record: PassRecord) -> Callable[[], BaseIterator]:
         """A function that opens the pass on any thread, pinning memory for this thread's device."""
         pins = self._dataloader.pin_memory and torch.accelerator.is_available()
-        device = torch.accelerator.current_device_index() if pins else None
-        return partial(self._open, record, device)
+        device = gpu.current_accelerator_index() if pins else None
+        return partial(self._open, record, device, threading.get_ident())
 
     def before_batch(self, record: PassRecord, reads_ahead: bool) -> None:
         """`reads_ahead` says that a state may be taken before the consumer receives this batch."""
@@ -217,7 +219,7 @@ class BatchLoader:
         """Leaves out the other variables, which are costly to read and seldom change in a pass."""
         return record.position.copy(), values_of(generators_in(self._checkpointer.variables))
 
-    def _open(self, record: PassRecord, device: int | None) -> BaseIterator:
+    def _open(self, record: PassRecord, device: int | None, consumer: int) -> BaseIterator:
         dataloader, position, untouched = self._dataloader, record.position, record.position.copy()
         common = dataloader, position, self._checkpointer.variables, self._stats
         iterator: BaseIterator
@@ -232,6 +234,8 @@ class BatchLoader:
                 self.persistent = iterator if dataloader.persistent_workers else None
             else:
                 iterator = SingleProcessIterator(*common)
+                if device is not None and threading.get_ident() != consumer:
+                    gpu.use_accelerator(device)  # The thread of an `async for` pins.
         except BaseException:  # The next loop starts from the same position.
             record.position, record.started, self.persistent = untouched, False, None
             raise

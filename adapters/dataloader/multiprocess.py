@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data import dataloader as torch_loader
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from asyncpipe.adapters import gpu
 from asyncpipe.adapters.dataloader import messages, worker_handle
 from asyncpipe.adapters.dataloader.iterators import CLOSED, DATAPIPES, BaseIterator
 from asyncpipe.adapters.dataloader.position import BatchPosition, WorkerCursor
@@ -42,8 +43,6 @@ class MultiprocessIterator(BaseIterator):
         due = self._replay() if position.begun and not self._is_iterable else {}
         position.workers = position.workers or [WorkerCursor.starting_with({})] * self._num_workers
         self._pin_thread = Threads(1)
-        if self._pin_memory:
-            self._pin_thread.submit(torch.accelerator.set_device_index, device)
         self._handles: list[WorkerHandle] = []
         # Unlike atexit's, this runs before multiprocessing ends its daemons, also in a child.
         self._stop = multiprocessing.util.Finalize(
@@ -51,6 +50,9 @@ class MultiprocessIterator(BaseIterator):
         )
         try:
             self._start_workers(loader)
+            if self._pin_memory:  # Only now, since this initialises CUDA, which spoils a fork.
+                self._pin_thread.submit(gpu.use_accelerator, device)
+                self._pin_thread.submit(gpu.use_one_core)
             if position.begun:
                 self._resume(due)
             else:

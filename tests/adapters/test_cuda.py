@@ -1,14 +1,17 @@
-"""On real hardware. `test_torch.py` checks the order of the calls without it."""
+"""On real hardware, as by `make gpu-check`. The tests that take `cuda_calls` need none."""
 
 import asyncio
 import contextlib
+import functools
+import threading
 from dataclasses import dataclass
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import plain, run_script
+from helpers import eventually, plain, run_script
+from tensor_kinds import KINDS, PROTOTYPES, dense, described, make
 
 import asyncpipe as ap
 
@@ -90,6 +93,51 @@ def test_every_kind_of_tensor_arrives_as_it_was():
         torch.testing.assert_close(record.x, sent.cuda(), rtol=0, atol=0)
 
 
+@PROTOTYPES
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_special_tensor_is_intact_under_a_slow_kernel(kind):
+    pipe, values = ap.source(range(12)).map(functools.partial(make, kind)), []
+    for batch in pipe.to_torch(device="cuda"):
+        torch.cuda._sleep(20_000_000)
+        values.append(dense(batch).clone())
+    assert described(batch) == described(make(kind, 11))
+    assert all(each.is_cuda for each in values)
+    assert [each.tolist() for each in values] == [dense(make(kind, n)).tolist() for n in range(12)]
+
+
+@PROTOTYPES
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "wrapper"])
+def test_a_special_tensor_is_pinned(kind):
+    (batch,) = ap.source([kind]).map(make).to_torch(pin_memory=True)
+    assert described(batch) == described(make(kind))
+    values = batch._values if batch.layout is torch.jagged else vars(batch).get("inner", batch)
+    assert values.is_pinned()
+
+
+def test_a_fork_can_use_cuda_after_a_dataset_is_built(tmp_path):
+    source = """
+        import multiprocessing, os, pickle, warnings, torch
+        warnings.filterwarnings("ignore", ".*multi-threaded")
+
+        def through_the_gpu(n):
+            return torch.tensor(n).cuda().cpu()
+
+        pipe = ap.source(range(4))
+        loader = ap.DataLoader(
+            range(2), None, num_workers=1, collate_fn=through_the_gpu, pin_memory=True,
+            multiprocessing_context="fork",
+        )
+        for each in (pipe.to_torch(device="cuda"), pipe.to_torch(pin_memory=True)):
+            assert len(pickle.loads(pickle.dumps(each))) == len(each)
+        child = multiprocessing.get_context("fork").Process(target=through_the_gpu, args=[1])
+        child.start()
+        child.join()
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # As torch's own DataLoader needs.
+        print(child.exitcode, [int(n) for n in loader])
+    """
+    assert run_script(tmp_path, source) == "0 [0, 1]\n"
+
+
 def test_a_resume_and_a_module_as_transform():
     def build():
         floats = BATCHES.map(torch.Tensor.float)
@@ -146,3 +194,67 @@ def test_a_script_that_stops_mid_copy_exits_quietly(tmp_path, wait):
         time.sleep({wait})
     """
     assert run_script(tmp_path, source) == "cuda:0\n"
+
+
+# The captures come last, since one that fails can leave CUDA unusable in this process.
+
+
+def test_a_graph_is_captured_on_any_of_torchs_streams_while_a_batch_is_copied():
+    turns = threading.Semaphore(1)
+
+    def pin_in_turn(batch):
+        assert turns.acquire(timeout=20)
+        return batch.pin_memory()
+
+    pipe = ap.source(range(34)).map(lambda n: torch.full((1 << 20,), n))
+    total = torch.zeros((), dtype=torch.int64, device="cuda")
+    with pipe.to_torch(device="cuda", pin_memory=pin_in_turn) as dataset:
+        batches = iter(dataset)
+        held = [next(batches)]
+        for n in range(1, 34):
+            graph = torch.cuda.CUDAGraph()
+            # This empties torch's caches, so the copy has to allocate.
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+                total += n
+                held.clear()
+                turns.release()
+                eventually(lambda: dataset.stats()["device"].queued == 1)
+            graph.replay()
+            held.append(next(batches))
+            assert held[0].unique().tolist() == [n]
+    assert int(total) == sum(range(34))
+
+
+def test_a_graph_is_captured_while_a_dataloader_pins():
+    samples = [torch.ones(1 << n) for n in range(10, 22)]
+    batches = iter(ap.DataLoader(samples, None, num_workers=1, pin_memory=True))
+    graph, total = torch.cuda.CUDAGraph(), torch.zeros((), device="cuda")
+    with torch.cuda.graph(graph):
+        total += 1
+        pinned = [next(batches) for _ in samples]
+    graph.replay()
+    assert (int(total), all(batch.is_pinned() for batch in pinned)) == (1, True)
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS", "ignore:The AccumulateGrad")
+def test_a_module_is_graphed_in_the_middle_of_an_epoch():
+    pipe = ap.source(range(64)).map(lambda n: torch.full((1 << 16, 4), float(n)))
+    layer, graphed = torch.nn.Linear(4, 4).cuda(), None
+    with pipe.to_torch(device="cuda", prefetch=32) as dataset:
+        for batch in dataset:
+            if graphed is None:
+                graphed = torch.cuda.make_graphed_callables(layer, (batch.clone(),))
+            expected = torch.nn.functional.linear(batch, layer.weight, layer.bias)
+            torch.testing.assert_close(graphed(batch), expected)
+
+
+def test_a_batch_is_refused_during_a_capture_which_goes_on():
+    batches = iter(BATCHES.to_torch(device="cuda"))
+    graph, total = torch.cuda.CUDAGraph(), torch.zeros((), device="cuda")
+    next(batches)
+    with torch.cuda.graph(graph):
+        total += 1
+        with pytest.raises(ap.Error, match="during a CUDA graph capture"):
+            next(batches)
+    graph.replay()
+    assert int(total) == 1

@@ -1,11 +1,11 @@
 import asyncio
-import contextlib
 import functools
 import pickle
 import threading
 from collections import Counter, OrderedDict, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -125,73 +125,20 @@ def test_asking_for_a_gpu_that_is_not_there(options):
         BATCHES.to_torch(**options)
 
 
-@pytest.fixture
-def cuda_calls(monkeypatch):
-    """Stands in for two GPUs, and records `(thread, call, argument)`."""
-    calls, streams = [], threading.local()
-
-    def note(call, argument, result=None):
-        calls.append((threading.current_thread(), call, argument))
-        return result
-
-    class Event:
-        def synchronize(self):
-            note("finish", self)
-
-    class Stream:
-        def __init__(self, device):
-            note("new stream", device)
-
-        def record_event(self):
-            return note("record", event := Event(), event)
-
-        def wait_event(self, event):
-            note("wait", event)
-
-    @contextlib.contextmanager
-    def use(stream):
-        streams.current = stream
-        yield
-        del streams.current
-
-    def to(tensor, device, non_blocking):
-        return note("copy", (device, non_blocking, hasattr(streams, "current")), tensor)
-
-    compute = object.__new__(Stream)
-    for name, fake in {
-        "is_available": lambda: True,
-        "is_initialized": lambda: True,
-        "device_count": lambda: 2,
-        "current_device": lambda: int(threading.current_thread() is threading.main_thread()),
-        "set_device": lambda device: note("set device", device),
-        "Stream": Stream,
-        "stream": use,
-        "current_stream": lambda device: compute,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, fake)
-    for name, fake in {
-        "pin_memory": lambda tensor: note("pin", None, tensor),
-        "to": to,
-        "is_cuda": True,
-        "record_stream": lambda tensor, stream: note("hold", stream is compute),
-    }.items():
-        monkeypatch.setattr(torch.Tensor, name, fake, raising=False)
-    return calls
-
-
 def test_the_order_of_cuda_calls(cuda_calls):
     with BATCHES.take(1).to_torch(device="cuda") as dataset:
         assert len(list(dataset)) == len(list(dataset)) == 1
     gpu = torch.device("cuda", 1)
     first, second = (argument for _, call, argument in cuda_calls if call == "record")
 
-    def one_batch(event, *setup):
-        ahead = [("set device", gpu), ("pin", None), *setup, ("copy", (gpu, True, True))]
-        received = [(True, "wait", event), (True, "hold", True)]
-        return [(False, *call) for call in [*ahead, ("record", event)]] + received
+    def one_batch(event, *new_stream):
+        ahead = [("pin", 1), *new_stream, ("copy", (gpu, True, True)), ("record", event)]
+        return [(False, *call) for call in ahead] + [(True, "wait", event), (True, "hold", ANY)]
 
+    set_up = [(False, "set device", gpu), (False, "capture mode", "relaxed")]
+    batches = one_batch(first, ("new stream", "own, non-blocking")) + one_batch(second)
     on_consumer = [(thread is threading.main_thread(), *rest) for thread, *rest in cuda_calls]
-    assert on_consumer == one_batch(first, ("new stream", gpu)) + one_batch(second)
+    assert on_consumer == set_up + batches
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

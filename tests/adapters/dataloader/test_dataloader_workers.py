@@ -378,6 +378,7 @@ def test_with_workers_batches_are_pinned_on_a_thread_that_has_the_callers_device
 ):
     devices = []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
     monkeypatch.setattr(torch.accelerator, "set_device_index", devices.append)
     loader = ap.DataLoader(range(4), 2, num_workers=count, collate_fn=Pinnable, pin_memory=True)
