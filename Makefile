@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 PEERS := $(VENV)-bench
 SERVERS := $(CURDIR)/.servers
 
-.PHONY: demo test lint soak bench bench-all servers
+.PHONY: demo test lint soak bench bench-all servers gpu-check gpu-wheels
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),'$(DATA)') $(ARGS)
@@ -46,9 +46,17 @@ bench:
 	$(PEERS)/bin/python benchmarks/compare.py --chart docs/comparison.svg $(ARGS)
 
 bench-all: bench
-	for name in steadiness tuning good_guest object_stores readers drop_in ranks gpu_idle; do \
+	for name in steadiness tuning good_guest object_stores readers drop_in ranks step_time; do \
 		$(PEERS)/bin/python benchmarks/$$name.py || exit; \
 	done
+	$(PEERS)/bin/python benchmarks/gpu_check.py --parts training scaling --gpu-optional
+
+# It makes no environment: $(PYTHON) must have torch, and gpu-wheels gathers what else it may lack.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(if $(REPORT),--report '$(REPORT)') $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu_wheels.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
