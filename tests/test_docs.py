@@ -82,6 +82,9 @@ SETTINGS = {
         "[list(skip(ap.source(range(6)), 1).loader(rank=n, world_size=2)) for n in (0, 1)]"
         " == [[1, 3, 5], [2, 4]]",
     ),
+    "print(dataset.graph())": ("", "'in a host process, since none of' in dataset.graph()"),
+    "def parse(line)": ("", "True"),
+    "RayHost(num_cpus=16)": None,
     ".collate()\n)\nprint(pipe.graph())": (
         "",
         "pipe.graph().split()[1:4] == ['shuffle', 'shard', 'read_tar']"

@@ -38,7 +38,7 @@ def cluster():
 
         with pytest.raises(ValueError, match=r"ray\.init"):
             RayHost()
-        cluster = Cluster(shutdown_at_exit=False, enable_token_auth=False)
+        cluster = Cluster(shutdown_at_exit=False)
         try:
             cluster.add_node(num_cpus=1, include_dashboard=False, _system_config=HEALTH, **NODE)
             ray.init(cluster.address, log_to_driver=False, _node_ip_address="127.0.0.1")

@@ -33,7 +33,8 @@ def test_graph_shows_the_plan_as_it_will_run():
         "concat",
         "batch",
         "decode + map(dict) + collate  [process, one task a batch]",
-        "output",
+        "output  [to_torch() runs it here, since 'map(abs)' calls a function of yours outside the "
+        "workers]",
     ]
     assert ap.source([1]).map(lambda n: n).graph("mermaid").splitlines()[:6] == [
         "flowchart TD",
@@ -48,7 +49,7 @@ def test_graph_shows_the_plan_as_it_will_run():
 def test_the_shard_is_where_it_is_marked_or_is_asked_for():
     stream = ap.source(lambda: range(3))
     marked = stream.take(2).shard().batch(2)
-    assert (marked.graph().split(), list(marked)) == (
+    assert (marked.graph().split()[:5], list(marked)) == (
         ["source", "take", "shard", "batch", "output"],
         [[0, 1]],
     )

@@ -24,6 +24,8 @@ def ray_on_loopback():
             "RAY_TMPDIR": folder,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it to 127.0.0.1.
             "RAY_USAGE_STATS_ENABLED": "0",
+            # A cluster would still report that it has them off.
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
             "PYTHONPATH": os.pathsep.join([*paths, *filter(None, [os.getenv("PYTHONPATH")])]),
             **dict.fromkeys(["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"], proxy.url),
             **dict.fromkeys(["no_proxy", "NO_PROXY"], "127.0.0.1,localhost"),
