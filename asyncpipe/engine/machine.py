@@ -11,7 +11,9 @@ from pathlib import Path
 
 from asyncpipe.engine.local_ranks import LocalRanks, local_ranks, read_proc
 
-assigned_cores: int | None = None  # In a host, which is no rank itself and is told its share.
+# Set in a host, which is no rank itself, and raises its own limit for other uses.
+assigned_cores: int | None = None
+assigned_files: int | None = None
 
 
 def cores() -> int:
@@ -34,7 +36,7 @@ def default_memory() -> int:
 
 def open_files() -> int:
     """How many descriptors the process may have, which is only 256 on a stock Mac."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = assigned_files or resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return limit if limit > 0 else 1 << 20
 
 

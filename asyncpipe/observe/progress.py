@@ -12,8 +12,23 @@ from asyncpipe.engine.context import Context
 _REFRESH_SECONDS = 0.1
 
 
+class DrawnBytes:
+    def __init__(self, label: str) -> None:
+        self._bar = bar_class()(desc=label, unit="B", unit_scale=True, mininterval=0)
+
+    def show(self, done: int, total: int) -> None:
+        self._bar.total = total
+        if done > self._bar.n:
+            self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
 class BytesBar:
     """A bar of bytes, from the first byte until the pass ends. `shown=None`: only on a terminal."""
+
+    drawn_by: Any = DrawnBytes  # A host has its caller draw it.
 
     def __init__(self, ctx: Context, label: str, shown: bool | None) -> None:
         self._ctx = ctx
@@ -42,10 +57,8 @@ class BytesBar:
 
     def _draw(self) -> None:
         if self._bar is None:
-            self._bar = bar_class()(desc=self._label, unit="B", unit_scale=True, mininterval=0)
-        self._bar.total = self._expected
-        if self._done > self._bar.n:
-            self._bar.update(self._done - self._bar.n)
+            self._bar = self.drawn_by(self._label)
+        self._bar.show(self._done, self._expected)
 
 
 @cache

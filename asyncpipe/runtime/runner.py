@@ -246,7 +246,10 @@ class Runner:
         memory = self._memory or machine.default_memory()
         memory //= 1 if self._head_start is None else RUNS_AT_ONCE
         share = max(1, memory // sum(stage.traits.looks_ahead for stage in plan.chain()))
-        output = plan.queue(share, self.memo.stats[plan.name])
+        # What is on its way from a host has the other half of the output's share.
+        output = plan.queue(
+            share if hosted is not_hosted else -(-share // 2), self.memo.stats[plan.name]
+        )
         resources = self.lifetime.resources
         resources.epochs_overlap = self._head_start is not None
         settings = Settings(

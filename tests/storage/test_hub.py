@@ -512,3 +512,21 @@ def test_a_cache_of_the_release_opens(hub, tmp_path):
     assert list(ap.files(f"{SET}/data", storage=storage).read_bytes()) == list(RELEASED.values())
     requests = [r for r in hub.site.requests + hub.cdn.requests if "/api/datasets" not in r.path]
     assert {request.headers["Range"] for request in requests} == {"bytes=0-0"}
+
+
+def test_a_host_asks_the_same_hub_with_the_same_token_and_keeps_the_commit(
+    hub, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:9")  # What a new process would take.
+    hub.push({"a": b"first"})
+    hub.guarded["datasets/own/set"] = "GatedRepo"
+    (tmp_path / "token").write_text(TOKEN)
+    pipe = ap.files(f"{SET}/*", storage=ap.Storage(retries=0)).read_bytes().repeat(2)
+    with pipe.to_torch() as dataset:
+        assert "in a host process" in dataset.graph()
+        assert next(iter(dataset)) == b"first"
+        state = dataset.state_dict()
+    hub.push({"a": b"second", "b": b"new"})
+    with pipe.to_torch() as dataset:
+        dataset.load_state_dict(state)
+        assert list(dataset) == [b"first"]

@@ -93,6 +93,12 @@ _SETTINGS: dict[str, dict[str, _Setting]] = {
         # Under "sys" to apply at once. During `PIL.Image`'s import, a plugin's might be circular.
         "Pillow's plugins": _Setting(_plugins, _register_plugins),
     },
+    "tempfile": _attributes("tempdir"),
+    # These are read from the environment at the import. A token must go to the Hub that is meant.
+    "huggingface_hub.constants": _attributes(
+        *("ENDPOINT", "HUGGINGFACE_CO_URL_TEMPLATE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"),
+        *("HF_TOKEN_PATH", "HF_STORED_TOKENS_PATH", "HF_HUB_DISABLE_IMPLICIT_TOKEN"),
+    ),
     "csv": _functions("field_size_limit"),
     "decimal": {
         name: _Setting(
@@ -148,9 +154,10 @@ def current(*modules: str) -> Values:
 
 
 def portable(values: Values) -> Values:
-    """For workers on other hosts, which may lack this one's locale, or have another processor."""
+    """For other machines, which have their own locale, processor, folders and credentials."""
     own = ("sys", "locale"), ("torch", "backends.quantized.engine")
-    return {key: value for key, value in values.items() if key not in own}
+    modules = "tempfile", "huggingface_hub.constants"
+    return {key: value for key, value in values.items() if key not in own and key[0] not in modules}
 
 
 def with_callers_settings(fn: Callable[P, T]) -> Callable[P, T]:

@@ -27,6 +27,9 @@ def main(control: int, lifeline: int) -> None:
 
 def _raise_file_limit() -> None:
     """It keeps a descriptor for each of its workers' segments, which its parent would not."""
+    from asyncpipe.engine import machine
+
+    machine.assigned_files = machine.open_files()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = _OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES)

@@ -4,15 +4,19 @@ import logging
 import time
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 
 from asyncpipe.bridge.transport.serialization import try_dump
 from asyncpipe.engine.stats import StageCounters
+from asyncpipe.observe.progress import BytesBar
 from asyncpipe.runtime.hosting.messages import (
     TOTALS,
+    BarStep,
     Caution,
+    Event,
     HostReport,
     LogLine,
     QueueView,
@@ -24,17 +28,18 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
 class Outbox(logging.Handler):
-    """There is one in a host. It takes over the root logger and the display of warnings."""
+    """There is one in a host. It takes over the root logger, warnings and progress bars."""
 
     def __init__(self, stats: Mapping[str, StageCounters]) -> None:
         super().__init__()
         self.is_urgent = False  # Whether it holds something that should not wait for an item.
         self._stats = stats
-        self._events: deque[LogLine | Caution | Span] = deque()
+        self._events: deque[Event] = deque()
         self._numbers = count()
         self._levels: dict[str, int] = {}
         logging.root.addHandler(self)
         warnings.showwarning = self._warn
+        BytesBar.drawn_by = partial(_SentBar, self._add)
 
     def begin_pass(self, levels: dict[str, int]) -> None:
         for name, level in (dict.fromkeys(self._levels, logging.NOTSET) | levels).items():
@@ -60,7 +65,7 @@ class Outbox(logging.Handler):
         shift = time.time() - time.perf_counter()
         self._events.append(Span(stage, lane, start + shift, end + shift))
 
-    def events(self) -> list[LogLine | Caution | Span]:
+    def events(self) -> list[Event]:
         self.is_urgent, events = False, []
         while True:
             try:
@@ -78,9 +83,23 @@ class Outbox(logging.Handler):
     ) -> None:
         self._add(Caution(str(message), try_dump(category), filename, lineno))
 
-    def _add(self, event: LogLine | Caution) -> None:
+    def _add(self, event: Event) -> None:
         self._events.append(event)
         self.is_urgent = True
+
+
+class _SentBar:
+    def __init__(self, add: Callable[[Event], None], label: str) -> None:
+        self._add, self._label = add, label
+        self._shown: tuple[int, int] | None = None
+
+    def show(self, done: int, total: int) -> None:
+        if (done, total) != self._shown:
+            self._shown = done, total
+            self._add(BarStep(self._label, self._shown))
+
+    def close(self) -> None:
+        self._add(BarStep(self._label, None))
 
 
 def _report_of(counters: StageCounters) -> StageReport:

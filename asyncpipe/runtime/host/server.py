@@ -63,7 +63,7 @@ class HostServer:
             )
         ready = _READY_BATCHES if last is not None and last.has_batches else _READY_SAMPLES
         output: Queue[Any] = Queue(
-            ready, min(_READY_BYTES, settings["stage_memory"]), StageCounters()
+            ready, min(_READY_BYTES, -(-settings["stage_memory"] // 4)), StageCounters()
         )
         prepare = partial(_prepare, last) if last is not None and request.is_main else None
         run = Run(self._settings(request, settings, last, output), produce, output, None, prepare)

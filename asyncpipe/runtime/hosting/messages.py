@@ -94,11 +94,19 @@ class Span(NamedTuple):
     end: float
 
 
+class BarStep(NamedTuple):
+    label: str
+    progress: tuple[int, int] | None  # The bytes done and in all. None closes the bar.
+
+
+Event: TypeAlias = LogLine | Caution | Span | BarStep
+
+
 @dataclass
 class News:
     """What has happened in the host since the last message. Most messages have none."""
 
-    events: list[LogLine | Caution | Span] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     report: HostReport | None = None
     found: dict[str, str | None] = field(default_factory=dict)  # None removes one.
     checked: list[str] = field(default_factory=list)  # Keys that have left `Memo.expected`.

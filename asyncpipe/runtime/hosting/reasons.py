@@ -80,6 +80,8 @@ def why_it_would_differ(last: Stage[Any]) -> str | None:
     if any(isinstance(stage, ReadParquet) for stage in lean.chain()) and _has_arrow_scalars():
         return "this process has Arrow extension types that change what Parquet files give"
     for stage, schemes in _stores(lean):
+        if "hf" in schemes and "google.colab" in sys.modules:
+            return f"'{stage}' reads the Hub, and only this process has Colab's secrets"
         if own := [name for name in schemes if name == "memory" or _is_registered(name)]:
             return f"'{stage}' may read {own[0]}://, which only this process has"
     return None

@@ -15,9 +15,11 @@ from asyncpipe.bridge.transport.exceptions import try_load
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import WorkerError
+from asyncpipe.observe.progress import DrawnBytes
 from asyncpipe.runtime.hosting.link import FeedEnd, HostKind, HostLostError, Link
 from asyncpipe.runtime.hosting.messages import (
     TOTALS,
+    BarStep,
     Caution,
     HostReport,
     LogLine,
@@ -42,6 +44,7 @@ class Host:
         self._report = HostReport(-1, {})
         self._reporting = threading.RLock()
         self._queues: list[_ReportedQueue] = []
+        self._bars: dict[str, DrawnBytes] = {}
         self._warned: dict[Any, Any] = {}
 
     def open(self, feed: FeedEnd, request: Request) -> None:
@@ -67,9 +70,23 @@ class Host:
                 category = try_load(event.category) or UserWarning
                 place = event.filename, event.line
                 warnings.warn_explicit(event.text, category, *place, registry=self._warned)
+            elif type(event) is BarStep:
+                self._draw(event)
             elif type(event) is Span and (trace := self._stats[event.stage].trace) is not None:
                 shift = time.perf_counter() - time.time()
                 trace(event.lane, event.start + shift, event.end + shift)
+
+    def close_bars(self) -> None:
+        while self._bars:
+            self._bars.popitem()[1].close()
+
+    def _draw(self, step: BarStep) -> None:
+        if step.progress is not None:
+            if step.label not in self._bars:
+                self._bars[step.label] = DrawnBytes(step.label)
+            self._bars[step.label].show(*step.progress)
+        elif (bar := self._bars.pop(step.label, None)) is not None:
+            bar.close()
 
     def _unsent(self, name: str, payload: Payload | None) -> Payload | None:
         assert payload is not None

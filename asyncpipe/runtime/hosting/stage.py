@@ -15,7 +15,6 @@ from asyncpipe.engine.cursors import settled
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Probe, Stage, without_probes
-from asyncpipe.engine.traits import TRANSPARENT
 from asyncpipe.errors import WorkerError
 from asyncpipe.ops.sources.iterables import without_rank_checks
 from asyncpipe.plan.planner import why_not_resumable
@@ -42,8 +41,6 @@ class Hosted(Probe[T]):
     choice: HostChoice
     whole: Stage[Any]  # Its upstream before a head start or a rank's share has rewritten that.
 
-    traits = replace(TRANSPARENT, looks_ahead=True)
-
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         choice, root = self.choice, current_pass.get(ctx)
         session = session_of(choice, ctx.resources, root.memo)
@@ -64,6 +61,10 @@ class Hosted(Probe[T]):
                 cause = await ctx.threads.run(session.discard, host, lost)
                 if ctx.resources.closed:
                     raise WorkerError("The loader is closed.") from None
+                if choice.is_auto and not given and losses + 1 == _MOST_LOSSES:
+                    choice.why_here = f"its host {cause or 'was lost'} as it started"
+                    logger.warning("The pipeline runs here, since %s.", choice.why_here)
+                    break
                 self._check_can_go_on(cause or "was lost", losses := losses + 1, given)
             if cause is not None:
                 logger.warning("The host %s. A new one goes on from the last item.", cause)
@@ -139,6 +140,7 @@ class Hosted(Probe[T]):
                         del item
         finally:
             feed.close()
+            host.close_bars()
 
     def _take_in(self, ctx: Context, host: Host, news: News) -> None:
         memo = ctx.memo

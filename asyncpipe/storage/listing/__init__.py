@@ -32,11 +32,11 @@ class Listing:
         self.partitioning = partitioning
         self._entries = PackedEntries()
         self._digest = blake2(size=8)
-        self._summary: str | None = None
+        self._hash = ""  # Takes the digest's place in a copy.
 
     def __getstate__(self) -> dict[str, object]:
         """For a finished listing. A running hash can't be pickled."""
-        return vars(self) | {"_digest": None, "_summary": self.summary}
+        return vars(self) | {"_digest": None, "_hash": self._hash or self._digest.hexdigest()}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -66,7 +66,7 @@ class Listing:
 
     @property
     def summary(self) -> str:
-        return self._summary or f"a list of {len(self)} files ({self._digest.hexdigest()})"
+        return f"a list of {len(self)} files ({self._hash or self._digest.hexdigest()})"
 
 
 async def list_files(

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import os
+import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -250,3 +251,11 @@ def test_the_advice_says_to_move_a_pipeline_that_competes_with_the_step():
     assert "since 'map(spin)' calls a function of yours outside the workers: " in advice(spin)
     assert 'host="process"' not in advice(abs)
     assert 'host="process"' not in advice(spin, host="process")
+
+
+def test_it_runs_here_if_no_host_can_start(monkeypatch, caplog):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with numbers().batch(4).to_torch() as dataset:
+        assert list(dataset) == [[0, 1, 2, 3], [4, 5]]
+        assert "here, since its host exited with status 1 as it started" in dataset.graph()
+    assert "The pipeline runs here" in caplog.text

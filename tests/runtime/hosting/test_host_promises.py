@@ -445,3 +445,19 @@ def test_real_ranks_pad_and_drop_alike_and_notice_other_data(tmp_path):
     assert [each["process"] for each in ranks] == [each["here"] for each in ranks]
     assert any(padding for _, padding, _ in ranks[1]["process"][2])
     assert ranks[0]["process"][3] is True
+
+
+def test_an_image_folder_that_was_listed_here_has_the_same_state(tmp_path):
+    for name in ("cat/a.jpg", "dog/b.jpg"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    pipe = ap.image_folder(tmp_path).select("label")
+    with pipe.to_torch() as dataset:
+        assert len(dataset) == 2
+        assert record(dataset)[1:] == record(pipe.loader())[1:]
+
+
+def test_a_downloads_bar_is_drawn_by_the_caller(server, tmp_path, capsys):
+    pipe = ap.files(server.put("a", bytes(3000))).download(tmp_path, progress=True)
+    assert len(list(pipe.loader(host="process"))) == 1
+    assert "3.00k/3.00k" in capsys.readouterr().err
