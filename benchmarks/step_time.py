@@ -4,8 +4,10 @@ The step is many small torch calls, as when Python launches a GPU's kernels, so 
 the GIL back. It is timed together with the `next()` before it. The step has one core, and the
 loader's processes have the others. It is long enough that the slowest loader is idle half the time.
 
-Each run is a fresh process, in which blocks of steps with and without the loader take turns. So
-each figure is a ratio to the bare step at the same moment, and the machine's drift drops out.
+A shared machine's speed changes from one second to the next. So a step's length is taken as its
+time on the clock over the CPU time of its own calls, which is 1 if nothing ever holds it up. That
+leaves out any slowing of the calls themselves, as through a shared cache. The last ratio includes
+it, with much more noise: it is to the clock time of bare steps, which are run in between.
 """
 
 import argparse
@@ -28,7 +30,7 @@ from workloads import BATCH
 BATCHES = {"local": 8, "http": 8, "tar": 8, "s3": 32, "small-tar": 32, "jsonl": 64, "ready": 16}
 CONTENDERS = {"auto": "asyncpipe", "here": 'host="here"', "peer": "DataLoader"}
 SHORTEST_STEP = 0.02
-BLOCKS, STEPS_IN_A_BLOCK = 10, 30
+BLOCKS, STEPS_IN_A_BLOCK = 5, 36
 WARM_UP = 10
 
 
@@ -74,25 +76,27 @@ def measure(name: str, root: str, contender: str, step_seconds: float) -> dict[s
         for _ in range(count):
             next(batches)
         return {"period": (time.perf_counter() - started) / count}
-    time.sleep(2)  # The loader fills its queues.
-    loaded: list[float] = []
-    bare: list[float] = []
+    time.sleep(1)  # The loader fills its queues.
+    loaded: list[tuple[float, float]] = []
+    bare: list[tuple[float, float]] = []
     cpu = 0.0
     for _ in range(BLOCKS):
         for times in (loaded, bare):
             before = time.process_time()
-            for _ in range(STEPS_IN_A_BLOCK):
+            for _ in range(STEPS_IN_A_BLOCK // (1 if times is loaded else 3)):
                 started = time.perf_counter()
                 batch = next(batches) if times is loaded else None
-                before += step(calls)
-                times.append(time.perf_counter() - started)
+                before += (own := step(calls))
+                times.append((time.perf_counter() - started, own))
             del batch
             if times is loaded:
-                time.sleep(0.5)  # It finishes the work that those steps have caused.
+                time.sleep(0.2)  # It finishes the work that those steps have caused.
                 cpu += time.process_time() - before
+    stretch = [clock / own for clock, own in loaded]
     return {
-        "mean": statistics.mean(loaded) / statistics.mean(bare),
-        "p95": statistics.quantiles(loaded, n=20)[-1] / statistics.quantiles(bare, n=20)[-1],
+        "mean": statistics.mean(stretch),
+        "p95": statistics.quantiles(stretch, n=20)[-1],
+        "to bare": statistics.mean(t for t, _ in loaded) / statistics.mean(t for t, _ in bare),
         "cpu": 1e6 * cpu / (count * BATCH),
     }
 
@@ -111,16 +115,15 @@ def compare(name: str, rounds: int, contenders: list[str]) -> None:
             {each: run(name, root, each, seconds) for each in contenders} for _ in range(rounds)
         ]
     print(f"\n{ROWS[name].title}: batches of {BATCHES[name]}, steps of {1000 * seconds:.0f} ms")
-    heads = (f"{key} to {other}" for other in ("bare", "peer") for key in ("mean", "p95"))
-    print(f"  {'':14}{''.join(f'{head:22}' for head in heads)}CPU, µs")
+    heads = "mean", "p95", "mean to peer", "p95 to peer", "clock to bare"
+    print(f"  {'':13}{''.join(f'{head:24}' for head in heads)}CPU, µs a sample")
     for each in contenders:
         columns = [[one[each][key] for one in runs] for key in ("mean", "p95")]
         columns += [[one[each][key] / one["peer"][key] for one in runs] for key in ("mean", "p95")]
-        cells = (f"{statistics.median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)
+        columns += [[one[each]["to bare"] for one in runs]]
+        cells = (f"{statistics.median(c):.3f} ({min(c):.2f} to {max(c):.2f})" for c in columns)
         cpu = statistics.median(one[each]["cpu"] for one in runs)
-        print(
-            f"  {CONTENDERS[each]:14}{''.join(f'{cell:22}' for cell in cells)}{cpu:.1f}", flush=True
-        )
+        print(f"  {CONTENDERS[each]:13}{''.join(f'{c:24}' for c in cells)}{cpu:.1f}", flush=True)
 
 
 if __name__ == "__main__":

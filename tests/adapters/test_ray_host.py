@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import collect, eventually, has_ended, plain, record, shard_bytes
+from helpers import collect, eventually, has_ended, plain, record, settle, shard_bytes
 from rays import ray_on_loopback
 
 import asyncpipe as ap
@@ -93,8 +93,10 @@ def test_only_a_few_batches_are_ahead(cluster):
     with ap.source(range(10**6)).batch(10).loader(host=RayHost(ahead=3)) as loader:
         batches = iter(loader)
         next(batches)
-        eventually(lambda: loader.stats()["batch"].items >= 1 + 4 + 3)
-        assert loader.stats()["batch"].items <= 1 + 4 + 3 + 1
+        eventually(lambda: loader.stats()["batch"].items >= 1 + 3 + 3)
+        # The one in hand, the queue's four, and two each being read, in a message and in the host.
+        made = asyncio.run(settle(lambda: loader.stats()["batch"].items))
+        assert made <= 1 + 4 + 2 * (1 + 3 + 1)
 
 
 def test_errors_warnings_logs_lengths_and_drains_work(cluster, tmp_path, caplog):

@@ -10,6 +10,7 @@ from asyncpipe.bridge.pools.recovery import RecoveringPool, TaskRequest
 from asyncpipe.bridge.pools.worker_process import NeverRanError, WorkerProcess
 from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.bridge.shipping.payload import Payload
+from asyncpipe.bridge.transport.shared_memory import Leases
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.resources import Resources
 from asyncpipe.engine.context import Context
@@ -28,7 +29,8 @@ _START_TRIES = 2  # On top of one try for each worker, since one event may kill 
 class ProcessPool(RecoveringPool):
     def __init__(self, size: int, server: ForkServer) -> None:
         self._size = size
-        self._max_leases = LOOK_AHEAD_PER_WORKER + -(-_HELD_DOWNSTREAM // size)
+        held = _HELD_DOWNSTREAM * (2 if Leases.in_host else 1)  # Its parent has queues too.
+        self._max_leases = LOOK_AHEAD_PER_WORKER + -(-held // size)
         self._workers: list[WorkerProcess] = []
         self._server = server
         self._lock = threading.Lock()

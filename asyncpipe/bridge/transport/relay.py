@@ -46,7 +46,7 @@ class Lender:
     """The host's side, for all of its channels."""
 
     def __init__(self) -> None:
-        Leases.keep_descriptors = True
+        Leases.in_host = True
         self._arena = Arena()
         self._own = Leases(sys.maxsize)
         self._lock = threading.Lock()

@@ -151,7 +151,7 @@ class Arena:
 class Leases:
     """The parent's side. At most `limit` segments are on loan; past that, results are copied."""
 
-    keep_descriptors = False  # Set in a host. See relay.py.
+    in_host = False  # Then the segments are lent on, by their descriptors. See relay.py.
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -160,7 +160,7 @@ class Leases:
     def borrow(self, placement: Placement, fd: int | None, must_lend: bool = False) -> list[Bytes]:
         number = placement.segment
         if fd is not None:
-            self._segments[number] = received_segment(fd, placement.capacity, self.keep_descriptors)
+            self._segments[number] = received_segment(fd, placement.capacity, self.in_host)
         elif number not in self._segments:
             raise OSError("this process has too many open files to receive shared memory")
         if placement.replaces is not None:

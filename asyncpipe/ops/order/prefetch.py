@@ -1,6 +1,6 @@
 """The stage that is a queue: `prefetch`, and the one that the consumer reads."""
 
-from dataclasses import replace
+from dataclasses import field, replace
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
@@ -13,6 +13,7 @@ from asyncpipe.engine.traits import Flow, Traits
 class Prefetch(UnaryStage[T]):
     max_items: int
     max_bytes: int | None
+    lazy: bool = field(default=False, compare=False)  # See `Queue`.
     traits = Traits(Flow.ONE_TO_ONE, keeps_values=True, looks_ahead=True)
     signature = None
 
@@ -20,7 +21,7 @@ class Prefetch(UnaryStage[T]):
         return self.upstream
 
     def queue(self, share: int, stats: StageCounters) -> Queue[T]:
-        return Queue(self.max_items, min(share, self.max_bytes or share), stats)
+        return Queue(self.max_items, min(share, self.max_bytes or share), stats, lazy=self.lazy)
 
     def counted(self, ctx: Context, cursor: Cursor) -> Items[T]:
         """What goes into the queue. The stage's items are counted there, as they are made."""

@@ -28,7 +28,7 @@ from asyncpipe.runtime.run import Run
 from asyncpipe.runtime.shutdown import Lifetime
 
 # The caller's process has a queue of its own, so this one only has to fill the next message.
-_READY_BATCHES, _READY_SAMPLES, _READY_BYTES = 1, 64, 16 << 20
+_READY_BATCHES, _READY_SAMPLES, _READY_BYTES = 2, 64, 16 << 20
 
 
 class HostServer:
