@@ -46,7 +46,8 @@ bench:
 	$(PEERS)/bin/python benchmarks/compare.py --chart docs/comparison.svg $(ARGS)
 
 bench-all: bench
-	for name in steadiness tuning good_guest object_stores readers drop_in ranks step_time; do \
+	for name in steadiness tuning good_guest object_stores readers drop_in ranks step_time \
+		host_cost; do \
 		$(PEERS)/bin/python benchmarks/$$name.py || exit; \
 	done
 	$(PEERS)/bin/python benchmarks/gpu_check.py --parts training scaling --gpu-optional

@@ -29,8 +29,8 @@ class RayHost(HostKind):
     """Runs a rank's whole pipeline on a node of a Ray cluster: `pipe.to_torch(host=RayHost())`.
 
     It takes `num_cpus` cores, by default half of this rank's share of the CPU nodes. At most
-    `ahead` messages, of up to two batches, are on their way. `options` are those of `ray.remote` for an
-    actor, such as `resources` or `runtime_env`.
+    `ahead` messages, of up to two batches, are on their way. `options` are those of `ray.remote`
+    for an actor, such as `resources` or `runtime_env`.
     """
 
     same_machine = False

@@ -25,4 +25,5 @@ def pipeline(row, root):
 
 def batches(row, root, setting):
     pipe = pipeline(row, root)
-    return pipe.loader() if row.kind == "async" else pipe.to_torch()
+    options = {} if setting == "default" else {"host": setting}
+    return pipe.loader() if row.kind == "async" else pipe.to_torch(**options)
