@@ -217,7 +217,9 @@ class Runner:
     def _hosted(self) -> Hosting:
         if not self.host.is_hosted():
             return not_hosted
-        self.monitor.refresh = session_of(self.host, self.lifetime.resources, self.memo).refresh
+        session = session_of(self.host, self.lifetime.resources, self.memo)
+        session.start_early()
+        self.monitor.refresh = session.refresh
         return partial(hosted_by, self.host)
 
     def _plan(self, position: Position, rank_info: RankInfo, hosted: Hosting) -> Prefetch[Any]:

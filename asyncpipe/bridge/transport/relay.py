@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ from asyncpipe.bridge.transport.shared_memory import (
 )
 
 _MOST_LOANS = 32  # Past this the parent copies, so that one that keeps its batches holds no more.
+# The host hears at once that such a loan has ended, or its workers would have to map more memory.
+_LARGE_LOAN = 4 << 20
 
 
 class NewSegment(NamedTuple):
@@ -112,9 +114,10 @@ class Announcements:
 class Borrower:
     """The parent's side, for all of its channels."""
 
-    def __init__(self) -> None:
+    def __init__(self, hurry: Callable[[], object]) -> None:
+        """`hurry` is called, by a finalizer, when a large loan has ended."""
+        self._hurry = hurry
         self._returned: deque[int] = deque()
-        self._held: set[int] = set()
 
     def returned(self) -> list[int]:
         """The loans that have ended since the last call."""
@@ -128,32 +131,29 @@ class Borrower:
         leases = {number: Lease(segments[number]) for number, _, _ in loan.spans}
         memory = {number: np.asarray(lease) for number, lease in leases.items()}
         views = [memory[number][start:end] for number, start, end in loan.spans]
+        held = sum(owner is self for owner, _ in list(_borrowed))
         # Without a private mapping, a fork and its parent would see each other's writes to a batch.
-        if len(self._held) >= _MOST_LOANS or not all(
-            each.segment.private for each in leases.values()
-        ):
+        if held >= _MOST_LOANS or not all(lease.segment.private for lease in leases.values()):
             views = [view.copy() for view in views]
             self._returned.append(loan.number)
             return views
-        token = _LoanToken(loan.number, self._held, self._returned)
+        token = _LoanToken()
         for lease in leases.values():
             lease.token = token
-        _borrowed[id(token)] = [lease.segment for lease in leases.values()]
+        _borrowed[self, loan.number] = [lease.segment for lease in leases.values()]
+        is_large = sum(map(len, views)) >= _LARGE_LOAN
+        weakref.finalize(token, self._end, loan.number, is_large).atexit = False
         return views
+
+    def _end(self, number: int, is_large: bool) -> None:
+        del _borrowed[self, number]
+        self._returned.append(number)
+        if is_large:
+            self._hurry()
 
 
 class _LoanToken:
-    """All the leases of one loan refer to it, so it ends with the last of them."""
-
-    def __init__(self, number: int, held: set[int], returned: deque[int]) -> None:
-        self._number, self._held, self._returned = number, held, returned
-        self._borrowed = _borrowed  # The global may be gone at exit.
-        held.add(number)
-
-    def __del__(self) -> None:
-        self._borrowed.pop(id(self), None)
-        self._held.discard(self._number)
-        self._returned.append(self._number)
+    """All the leases of one loan refer to it, so it is collected with the last of them."""
 
 
 def map_segment(new: NewSegment, fd: int | None) -> SharedSegment:
@@ -179,7 +179,7 @@ def _popped(numbers: deque[int]) -> Iterator[int]:
             return
 
 
-_borrowed: dict[int, list[SharedSegment]] = {}  # By the `id` of each loan's token.
+_borrowed: dict[tuple[Borrower, int], list[SharedSegment]] = {}  # By each loan's number.
 
 
 def _retire_borrowed() -> None:

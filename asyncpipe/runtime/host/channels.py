@@ -20,7 +20,7 @@ from asyncpipe.bridge.worker.lifecycle import end_process
 from asyncpipe.engine.concurrency.threads import NAME
 from asyncpipe.runtime.host.feed import Feed
 from asyncpipe.runtime.host.server import HostServer
-from asyncpipe.runtime.hosting.messages import CLOSE, DRAIN, MORE, REPORT
+from asyncpipe.runtime.hosting.messages import CLOSE, DRAIN, MORE, REPORT, RETURN
 
 _POLL_SECONDS = 0.02  # While a feed waits for an item, it looks this often for a command.
 _MOST_BY_SOCKET = 16 << 10  # Larger pickles go by shared memory, so that no read of one blocks.
@@ -34,6 +34,9 @@ def serve(control: int, on_message: Callable[[], object]) -> None:
             command, body, fd = wire.receive(sock)
             if command == REPORT:
                 wire.send(sock, server.news(), [])
+                continue
+            if command == RETURN:
+                lender.take_back(pickle.loads(body))
                 continue
             assert fd is not None, "The host has too many open files."
             channel = _Channel(_socket(fd), server.open(pickle.loads(body)), lender)

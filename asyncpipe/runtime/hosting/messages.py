@@ -12,7 +12,7 @@ from asyncpipe.engine.items import Cursor, Origin
 
 PartKey: TypeAlias = tuple[str, str]  # A stage's name, and one of its fields.
 
-OPEN, REPORT = "open", "report"  # To the host.
+OPEN, REPORT, RETURN = "open", "report", "return"  # To the host.
 MORE, DRAIN, CLOSE = "more", "drain", "close"  # To one of its feeds.
 
 

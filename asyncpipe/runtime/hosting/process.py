@@ -7,7 +7,8 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import anyio
@@ -18,7 +19,16 @@ from asyncpipe.bridge.transport.relay import Borrower, NewSegment, map_segment
 from asyncpipe.bridge.transport.shared_memory import SharedSegment
 from asyncpipe.errors import WorkerError
 from asyncpipe.runtime.hosting.link import HostKind, HostLostError
-from asyncpipe.runtime.hosting.messages import CLOSE, DRAIN, MORE, OPEN, REPORT, News, Request
+from asyncpipe.runtime.hosting.messages import (
+    CLOSE,
+    DRAIN,
+    MORE,
+    OPEN,
+    REPORT,
+    RETURN,
+    News,
+    Request,
+)
 
 _EXIT_SECONDS = 1.0
 _AFTER_WORKERS_SECONDS = 0.25  # Its workers have until the deadline, and it ends after them.
@@ -38,11 +48,11 @@ class ProcessHost(HostKind):
 class ProcessLink:
     def __init__(self) -> None:
         self.last_news: News | None = None
-        self.borrower = Borrower()
+        self.borrower = Borrower(self._return_loans)
         self.answered = False  # Until it has, it has delivered nothing and is killed at a close.
         self._process, self._control, self._lifeline = start_python("asyncpipe.runtime.host.main")
         self._lock = threading.Lock()  # For the control socket.
-        self._unanswered = 0
+        self._is_asked = False  # For a report, which has not been read yet.
 
     def feed(self) -> "ProcessFeed":
         return ProcessFeed(self)
@@ -53,21 +63,12 @@ class ProcessLink:
             wire.send(self._control, OPEN, [body], fd)
 
     def news(self, timeout: float) -> News | None:
-        if not self._lock.acquire(timeout=timeout):
-            return None
-        try:
-            if not self._unanswered:
+        with self._control_within(timeout) as is_mine, suppress(OSError, EOFError, ValueError):
+            if is_mine and (not self._is_asked or self._read_news(0)):  # That answer is stale.
                 wire.send(self._control, REPORT, [])
-                self._unanswered = 1
-            elif (late := self._read_news(0)) is not None:
-                wire.send(self._control, REPORT, [])
-                self._unanswered = 1
-                return self._read_news(timeout) or late
-            return self._read_news(timeout)
-        except (OSError, EOFError, ValueError):
-            return None
-        finally:
-            self._lock.release()
+                self._is_asked = True
+            return self._read_news(timeout) if is_mine else None
+        return None
 
     def cause_of_death(self, error: HostLostError) -> str:
         try:
@@ -84,16 +85,31 @@ class ProcessLink:
     def join(self, deadline: float) -> None:
         if self._control.fileno() >= 0 and self.answered:
             deadline += _AFTER_WORKERS_SECONDS * (deadline > time.monotonic())
-            with suppress(OSError, EOFError), self._lock:
+            with suppress(OSError, EOFError), self._control_within(deadline - time.monotonic()):
                 while (news := self._read_news(deadline - time.monotonic())) is not None:
                     self.last_news = news
         self._free()
+
+    def _return_loans(self) -> None:
+        with self._control_within(0) as is_mine, suppress(OSError):
+            if is_mine:  # Or else they go with a feed's next request.
+                wire.send(self._control, RETURN, [pickle.dumps(self.borrower.returned())])
+
+    @contextmanager
+    def _control_within(self, seconds: float) -> Iterator[bool]:
+        """Never waits for good, since a finalizer may run on the thread that has the lock."""
+        is_mine = self._lock.acquire(timeout=max(0.0, seconds))
+        try:
+            yield is_mine
+        finally:
+            if is_mine:
+                self._lock.release()
 
     def _read_news(self, timeout: float) -> News | None:
         if not wire.wait_for(self._control.fileno(), timeout):
             return None
         news: News = wire.receive(self._control)[0]
-        self._unanswered = 0
+        self._is_asked = False
         return news
 
     def _free(self) -> None:
@@ -101,7 +117,8 @@ class ProcessLink:
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        self._control.close()
+        with self._control_within(_EXIT_SECONDS):
+            self._control.close()
         self._lifeline.close()
 
 

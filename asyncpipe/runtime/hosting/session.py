@@ -7,6 +7,7 @@ import time
 import warnings
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -46,6 +47,10 @@ class Host:
         self._queues: list[_ReportedQueue] = []
         self._bars: dict[str, DrawnBytes] = {}
         self._warned: dict[Any, Any] = {}
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._payloads)
 
     def open(self, feed: FeedEnd, request: Request) -> None:
         """Sends only the payloads and listings that it lacks. Blocks."""
@@ -130,6 +135,19 @@ class HostSession:
             if self._host is None or self._closed:  # `close` takes no lock, and `join` follows it.
                 raise WorkerError("The loader is closed.")
             return self._host
+
+    def start_early(self) -> None:
+        """A process starts in a few milliseconds, and imports while the pass gets ready."""
+        if self._kind.same_machine and self._host is None:
+            with suppress(WorkerError):  # The pass will get it too.
+                self.host()
+
+    def dismiss(self) -> None:
+        """End a host that was started for nothing, as the pipeline runs here. Blocks."""
+        with self._lock:
+            if (host := self._host) is not None and not host.is_used:
+                self._host = None
+                host.link.join(time.monotonic())
 
     def discard(self, host: Host, error: HostLostError) -> str | None:
         """Why it ended, or None if another feed has dealt with that. Blocks."""

@@ -73,6 +73,7 @@ class Hosted(Probe[T]):
             settings = request.settings | {"fresh": request.settings["fresh"] and not given}
             request = replace(request, **_from_memo(ctx))
             request = replace(request, cursor=settled(cursor), settings=settings, expected=expected)
+        await ctx.threads.run(session.dismiss)
         async for item in ctx.input(cursor):
             yield item
 

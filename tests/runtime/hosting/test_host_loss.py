@@ -134,6 +134,17 @@ def test_a_close_ends_a_host_whose_function_is_stuck(host):
     assert has_ended(process)
 
 
+def test_a_script_that_ends_with_a_large_batch_in_hand_says_nothing(tmp_path):
+    source = """
+        import numpy as np
+        pipe = ap.source(range(30)).map(lambda n: np.full(1 << 20, n), executor="process")
+        for batch in pipe.batch(2).collate(to="numpy").loader(host="process"):
+            pass
+        print(batch[:, -1])
+    """
+    assert run_script(tmp_path, source) == "[28 29]\n"
+
+
 def test_what_a_hosts_function_wrote_is_flushed_at_exit(tmp_path):
     source = """
         log = ap.per_worker(lambda: open("log", "w"))
