@@ -17,7 +17,7 @@ from asyncpipe.engine.concurrency.signal import Signal
 from asyncpipe.engine.log import logger
 from asyncpipe.errors import WorkerError
 from asyncpipe.runtime.hosting.link import HostKind, HostLostError
-from asyncpipe.runtime.hosting.messages import News, Request
+from asyncpipe.runtime.hosting.messages import FeedRequest, News
 
 _POLL_SECONDS = 0.2
 _PLACED_WITHIN_SECONDS = 30.0  # After that it warns, and looks at the cluster again.
@@ -153,7 +153,7 @@ class RayFeed:
         self._arrival = Signal()
         self._opened = self._closed = False
 
-    def open(self, request: Request) -> None:
+    def open(self, request: FeedRequest) -> None:
         link = self._link
         with link.errors():
             link.wait_until_placed()

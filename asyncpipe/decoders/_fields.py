@@ -52,6 +52,11 @@ class Decode:
     def __call__(self, item: Any) -> Any:
         return self._sample(item, self._value)
 
+    def for_surveys(self) -> "Decode":
+        """A copy that holds none of the user's decoders, since `survey` calls none."""
+        asked = {key: None if fn is None else bytes for key, fn in self._table.asked.items()}
+        return Decode(asked, self._field, self._limit)
+
     def survey(self, item: Any) -> dict[str, tuple[str, ...]]:
         """Maps each field that could be decoded to the user's keys that match it. Decodes nothing.
         It is used to report a decoder that no field needs."""

@@ -182,7 +182,17 @@ def fork_spare_server(inherited: tuple[int, ...], gc_threshold: tuple[int, ...])
     _spares.append((_ForkedProcess(pid), control, lifeline))
 
 
-def start_python(module: str) -> tuple[subprocess.Popen[bytes], socket.socket, socket.socket]:
+def end_spare_servers() -> None:
+    """An orphan would stay a zombie where nothing reaps it, as in some containers."""
+    while _spares:
+        process = _spares.pop()[0]
+        process.kill()
+        process.wait()
+
+
+def start_python(
+    module: str, stdin: int | None = subprocess.DEVNULL
+) -> tuple[subprocess.Popen[bytes], socket.socket, socket.socket]:
     """A fresh interpreter that runs the module's `main`, a socket to it, and its lifeline."""
     fds: list[int] = []
     flags = ["-Xasyncpipe_worker", *["-Xutf8"] * sys.flags.utf8_mode]  # It changes `open`.
@@ -191,7 +201,7 @@ def start_python(module: str) -> tuple[subprocess.Popen[bytes], socket.socket, s
         command = [sys.executable, *flags, "-c", _BOOTSTRAP.format(module)]
         process = subprocess.Popen(
             [*command, *map(str, [*fds, *sys.path])],
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             pass_fds=fds,
             env=worker_environment().environ,
             process_group=0,  # Out of reach of the terminal's Ctrl-C.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.bridge.arrays import Stack
-from asyncpipe.bridge.pools.fork_server import closed_in_forks
+from asyncpipe.bridge.pools.fork_server import closed_in_forks, end_spare_servers
 from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.transport.relay import Announcements, Lender
 from asyncpipe.bridge.transport.serialization import joined
@@ -39,18 +39,19 @@ def serve(control: int, on_message: Callable[[], object]) -> None:
                 lender.take_back(pickle.loads(body))
                 continue
             assert fd is not None, "The host has too many open files."
-            channel = _Channel(_socket(fd), server.open(pickle.loads(body)), lender)
+            channel = _FeedSender(_socket(fd), server.open(pickle.loads(body)), lender)
             threading.Thread(
                 target=channel.serve, args=(on_message,), name=NAME, daemon=True
             ).start()
             del body, channel
     server.close()
+    end_spare_servers()
     with suppress(OSError):
         wire.send(sock, server.news(last=True), [])
     end_process(server.jobs)
 
 
-class _Channel:
+class _FeedSender:
     """Sends one feed's messages, each when it is asked for."""
 
     def __init__(self, sock: socket.socket, feed: Feed, lender: Lender) -> None:

@@ -10,7 +10,7 @@ from asyncpipe.engine.stage import Stage, without_probes
 from asyncpipe.runtime.gates import gates_in
 from asyncpipe.runtime.host.outbox import Outbox
 from asyncpipe.runtime.hosting.items import ItemWriter, dump_chain
-from asyncpipe.runtime.hosting.messages import End, News, Request
+from asyncpipe.runtime.hosting.messages import End, FeedRequest, News
 from asyncpipe.runtime.run import Run
 from asyncpipe.storage.listing import Listing
 
@@ -22,7 +22,7 @@ class Feed:
     """One thread at a time may call `wait` and `message`."""
 
     def __init__(
-        self, run: Run[Any], last: Stage[Any] | None, request: Request, outbox: Outbox
+        self, run: Run[Any], last: Stage[Any] | None, request: FeedRequest, outbox: Outbox
     ) -> None:
         self.ended = False
         self._run = run

@@ -41,17 +41,24 @@ class Outbox(logging.Handler):
         warnings.showwarning = self._warn
         BytesBar.drawn_by = partial(_SentBar, self._add)
 
-    def begin_pass(self, levels: dict[str, int]) -> None:
+    def begin_pass(self, levels: dict[str, int], filters: list[tuple[Any, ...]]) -> None:
         for name, level in (dict.fromkeys(self._levels, logging.NOTSET) | levels).items():
             logging.getLogger(name).setLevel(level)
         self._levels = levels
-        # The caller's filters decide what is shown. This process's open files are not its concern.
-        warnings.simplefilter("default")
-        warnings.simplefilter("ignore", ResourceWarning)
+        # The caller's filters apply here, so that a warning that is an error fails its own sample.
+        named = [(how, text, _NamedCategory(kind), *rest) for how, text, kind, *rest in filters]
+        warnings.filters[:] = named  # type: ignore[index]
+        warnings.simplefilter("ignore", ResourceWarning)  # Its open files are its own concern.
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = {name: each for name, each in vars(record).items() if isinstance(each, _PLAIN)}
-        fields |= {"msg": record.getMessage(), "args": None, "exc_info": None}
+        try:
+            text = record.getMessage()
+        except Exception:
+            self.handleError(record)
+            return
+        every = vars(record) | {"msg": text, "args": None, "exc_info": None}
+        fields = {name: each for name, each in every.items() if type(each) in _PLAIN}
+        pickled = {name: try_dump(each) for name, each in every.items() if name not in fields}
         if record.exc_info and record.exc_info[0] and not record.exc_text:
             fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
         handled_by, logger = None, logging.getLogger(record.name)
@@ -59,7 +66,7 @@ class Outbox(logging.Handler):
             if any(type(each) is not logging.NullHandler for each in logger.handlers):
                 handled_by = logger.name
             logger = logger.parent
-        self._add(LogLine(fields, handled_by))
+        self._add(LogLine(fields, pickled, handled_by))
 
     def add_span(self, stage: str, lane: int, start: float, end: float) -> None:
         shift = time.time() - time.perf_counter()
@@ -86,6 +93,16 @@ class Outbox(logging.Handler):
     def _add(self, event: Event) -> None:
         self._events.append(event)
         self.is_urgent = True
+
+
+class _NamedCategory:
+    """Matches a category and its subclasses by name, so that its module need not be imported."""
+
+    def __init__(self, name: tuple[str, str]) -> None:
+        self._name = name
+
+    def __subclasscheck__(self, kind: type) -> bool:
+        return any((each.__module__, each.__qualname__) == self._name for each in kind.__mro__)
 
 
 class _SentBar:

@@ -22,7 +22,7 @@ from asyncpipe.engine.traits import Runs
 from asyncpipe.errors import WorkerError
 from asyncpipe.runtime.host.feed import Feed
 from asyncpipe.runtime.host.outbox import Outbox
-from asyncpipe.runtime.hosting.messages import News, PartKey, Parts, Request
+from asyncpipe.runtime.hosting.messages import FeedRequest, News, PartKey, Parts, apply_changes
 from asyncpipe.runtime.hosting.program import load_stages
 from asyncpipe.runtime.run import Run
 from asyncpipe.runtime.shutdown import Lifetime
@@ -44,9 +44,9 @@ class HostServer:
         self._loading = threading.RLock()
         self._remembered: dict[PartKey, Remembered] = {}
 
-    def open(self, request: Request) -> Feed:
+    def open(self, request: FeedRequest) -> Feed:
         """If the pipeline can't be loaded, the feed gives the error."""
-        self._outbox.begin_pass(request.log_levels)
+        self._outbox.begin_pass(request.log_levels, request.warning_filters)
         machine.assigned_cores = request.cores or machine.assigned_cores
         self._lifetime.resources.epochs_overlap = request.epochs_overlap
         last: Stage[Any] | None = None
@@ -80,7 +80,7 @@ class HostServer:
     def close(self) -> None:
         self._lifetime.close()
 
-    def _load(self, request: Request) -> Stage[Any]:
+    def _load(self, request: FeedRequest) -> Stage[Any]:
         for name, payload in request.payloads.items():
             if payload is None:
                 continue
@@ -112,7 +112,7 @@ class HostServer:
             payload.apply(self.jobs, b"" if is_loaded else payload.job)
             self._loaded[name] = -1 if isinstance(self.jobs[name], LoadFailure) else payload.version
 
-    def _preload_torch(self, last: Stage[Any], request: Request) -> None:
+    def _preload_torch(self, last: Stage[Any], request: FeedRequest) -> None:
         """If workers may send tensors that it has to read, import torch while they do."""
         read = (
             s for s in last.chain() if s.traits.runs is Runs.PROCESS and not getattr(s, "unread", 0)
@@ -122,14 +122,14 @@ class HostServer:
             io_threads(self._lifetime.resources).submit(importlib.import_module, "torch")
 
     def _settings(
-        self, request: Request, plain: dict[str, Any], last: Stage[Any] | None, output: Queue[Any]
+        self,
+        request: FeedRequest,
+        plain: dict[str, Any],
+        last: Stage[Any] | None,
+        output: Queue[Any],
     ) -> Settings:
         memo = self._memo
-        for key, listing in request.listings.items():
-            if listing is None:
-                memo.listings.pop(key, None)
-            else:
-                memo.listings[key] = listing
+        apply_changes(memo.listings, request.listings)
         memo.commits.update(request.commits)
         memo = replace(memo, found=dict(request.found), expected=dict(request.expected))
         if not request.counted:

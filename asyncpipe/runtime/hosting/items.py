@@ -31,7 +31,7 @@ class ItemWriter:
     ) -> tuple[list[Any], list[Stack], bool]:
         """The pickles' parts, the large arrays that they leave out, and whether it is the last."""
         shared: list[Stack] = []
-        pickler = _ItemPickler(shared, self._sent)
+        pickler = _MessagePickler(shared, self._sent)
         pickler.dump(news)
         for value, cursor, origin in items:
             sizes = len(pickler.parts), len(shared)
@@ -49,7 +49,7 @@ class ItemWriter:
         return [*pickler.parts, *dump_reply(end and pickle.dumps(end))], shared, end is not None
 
 
-class _ItemPickler(ReplyPickler):
+class _MessagePickler(ReplyPickler):
     def __init__(self, shared: list[Stack], sent: dict[int, tuple[list[Any], int]]) -> None:
         super().__init__(shared)
         self._sent = sent
@@ -69,7 +69,7 @@ class _ItemPickler(ReplyPickler):
 
 
 def _grown(*_: Any) -> Any:
-    raise AssertionError("`_ItemUnpickler` puts its own method in this one's place.")
+    raise AssertionError("`_MessageUnpickler` puts its own method in this one's place.")
 
 
 class ItemReader:
@@ -81,10 +81,10 @@ class ItemReader:
         self.ended = False
 
     def read(self, body: Any, buffers: list[Any]) -> tuple[News | None, Iterator[Item[Any]]]:
-        unpickler = _ItemUnpickler(body, buffers, self._known)
+        unpickler = _MessageUnpickler(body, buffers, self._known)
         return unpickler.load(), self._items(unpickler)
 
-    def _items(self, unpickler: "_ItemUnpickler") -> Iterator[Item[Any]]:
+    def _items(self, unpickler: "_MessageUnpickler") -> Iterator[Item[Any]]:
         while type(head := unpickler.load()) is tuple:
             yield self._value(unpickler, head[1]), *head
         self._known = unpickler.used or self._known
@@ -101,7 +101,7 @@ class ItemReader:
             raise locate(problem, self._stage, origin) from error
 
 
-class _ItemUnpickler(pickle.Unpickler):
+class _MessageUnpickler(pickle.Unpickler):
     def __init__(self, body: Any, buffers: list[Any], known: dict[int, Any]) -> None:
         super().__init__(io.BytesIO(body), buffers=buffers)
         self.used = used = dict[int, tuple[Any, list[Any]]]()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from asyncpipe.engine.concurrency.resources import Resource
-from asyncpipe.runtime.hosting.messages import News, Request
+from asyncpipe.runtime.hosting.messages import FeedRequest, News
 
 
 class HostLostError(Exception):
@@ -14,7 +14,7 @@ class HostLostError(Exception):
 class FeedEnd(Protocol):
     """The caller's end of one run of some stages in a host."""
 
-    def open(self, request: Request) -> None:
+    def open(self, request: FeedRequest) -> None:
         """Blocks. `close` may be called meanwhile, from another thread."""
 
     async def receive(self) -> tuple[Any, list[Any]]:

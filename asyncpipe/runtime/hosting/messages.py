@@ -1,6 +1,6 @@
 """What the caller's process and a host say to each other.
 
-The caller opens a feed with a `Request`, and then asks for one message at a time. A message is
+The caller opens a feed with a `FeedRequest`, and then asks for one message at a time. A message is
 `News` and then the items that were ready, each a pickle of its own.
 """
 
@@ -24,8 +24,15 @@ class Parts(NamedTuple):
     storage_defaults: dict[str, Any]  # fsspec's `conf`.
 
 
+def apply_changes(entries: dict[str, Any], changes: dict[str, Any]) -> None:
+    """None removes an entry."""
+    entries.update({key: value for key, value in changes.items() if value is not None})
+    for key in [key for key, value in changes.items() if value is None]:
+        entries.pop(key, None)
+
+
 @dataclass
-class Request:
+class FeedRequest:
     stages: bytes  # Their fields refer to the `Parts`.
     cursor: Cursor
     settings: dict[str, Any]  # Those fields of `Settings` that are plain data.
@@ -46,6 +53,7 @@ class Request:
     epochs_overlap: bool
     cores: int | None  # None on another machine.
     log_levels: dict[str, int]
+    warning_filters: list[tuple[Any, ...]]  # Each category is given by its module and name.
 
 
 class QueueView(NamedTuple):
@@ -75,6 +83,7 @@ class HostReport(NamedTuple):
 
 class LogLine(NamedTuple):
     record: dict[str, Any]
+    pickled: dict[str, bytes]  # The fields of `extra=` that are not plain data.
     handled_by: str | None  # The highest logger whose own handlers have had it in the host.
 
 

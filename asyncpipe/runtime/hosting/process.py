@@ -26,8 +26,8 @@ from asyncpipe.runtime.hosting.messages import (
     OPEN,
     REPORT,
     RETURN,
+    FeedRequest,
     News,
-    Request,
 )
 
 _EXIT_SECONDS = 1.0
@@ -50,14 +50,18 @@ class ProcessLink:
         self.last_news: News | None = None
         self.borrower = Borrower(self._return_loans)
         self.answered = False  # Until it has, it has delivered nothing and is killed at a close.
-        self._process, self._control, self._lifeline = start_python("asyncpipe.runtime.host.main")
+        # A URL may turn out to be /dev/stdin. Only the foreground may read a terminal.
+        stdin = subprocess.DEVNULL if os.isatty(0) else None
+        self._process, self._control, self._lifeline = start_python(
+            "asyncpipe.runtime.host.main", stdin
+        )
         self._lock = threading.Lock()  # For the control socket.
         self._is_asked = False  # For a report, which has not been read yet.
 
     def feed(self) -> "ProcessFeed":
         return ProcessFeed(self)
 
-    def send_request(self, request: Request, fd: int) -> None:
+    def send_request(self, request: FeedRequest, fd: int) -> None:
         body = pickle.dumps(request, 5)
         with self._lock:
             wire.send(self._control, OPEN, [body], fd)
@@ -132,7 +136,7 @@ class ProcessFeed:
         self._last_loan = 0
         self._closed = False
 
-    def open(self, request: Request) -> None:
+    def open(self, request: FeedRequest) -> None:
         fds: list[int] = []
         with ExitStack() as theirs:
             self._socket = connect(theirs, fds)

@@ -27,6 +27,7 @@ from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import Flow, Runs
 from asyncpipe.errors import WorkerError
 from asyncpipe.ops.batch.batching import Batch
+from asyncpipe.ops.readers.decode import DecodeCheck
 from asyncpipe.ops.sources.sequence import DatasetIndices, SequenceSource
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime.gates import EpochGate
@@ -68,10 +69,13 @@ def for_host(
             stage = replace(stage, check=None)
             if isinstance(stage.items, DatasetIndices) and not cached:
                 return replace(stage, items=range(size(stage, stage.items)), slow_len=False)
+        if isinstance(stage, DecodeCheck):
+            return replace(stage, decode=stage.decode.for_surveys())
         if not isinstance(stage, Map):
             return stage
         # A sample that can't be unpickled must be skipped by its stage, if that may skip.
-        stage = replace(stage, unread=unread and not stage.batch_size and stage.on_error == "raise")
+        may_skip = stage.on_error != "raise" and stage.traits.runs is Runs.PROCESS
+        stage = replace(stage, unread=unread and not stage.batch_size and not may_skip)
         if stage.traits.runs is not Runs.PROCESS or cached:
             return stage
         packed(stage)

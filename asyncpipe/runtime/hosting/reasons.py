@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,19 @@ from asyncpipe.bridge.transport.references import References, memory_owner
 from asyncpipe.bridge.transport.serialization import RequestPickler
 from asyncpipe.engine.sizes import attributes_of, estimate_size
 from asyncpipe.engine.stage import Remembered, Stage
-from asyncpipe.engine.traits import FileUse, Runs
+from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.sources.sequence import SequenceSource
+from asyncpipe.ops.transform.expand import Flatten
+from asyncpipe.ops.transform.join import Join
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime.hosting.messages import Parts
 from asyncpipe.runtime.hosting.program import for_host, own_fields, values_of
 
-_MOST_COPIED = 256 << 20
+_MOST_COPIED = 64 << 20
 _SAMPLED = 1000  # Items of a long list that are tried.
 _IMMUTABLE = {type(None), bool, int, float, str, bytes}
 _PLAIN_PACKAGES = {"", "asyncpipe", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
@@ -55,6 +58,8 @@ def users_code(last: Stage[Any]) -> str | None:
     for stage in lean.chain():
         if isinstance(stage, IterableSource):
             return f"'{stage.name}' is an iterable of yours"
+        if isinstance(stage, Flatten):
+            return f"'{stage.upstream.name}' may give pipelines, whose functions are not in workers"
         for name, value in own_fields(stage):
             is_function = name == "fn" and not _is_ours(value)
             if is_function or (name not in ("items", "patterns") and _holds_function(value)):
@@ -67,23 +72,27 @@ def users_code(last: Stage[Any]) -> str | None:
 def why_it_would_differ(last: Stage[Any]) -> str | None:
     """What a host could have only as a copy, or not at all. It is quick, and pickles nothing."""
     lean, held = for_host(last, False, lambda *_: 0), 0
-    for (name, _), value in values_of(lean).items():
+    for (name, field), value in values_of(lean).items():
         if isinstance(value, Remembered) and value.lasts:
             return f"'{name}' keeps its items in this process"
         is_mapped = isinstance(value, np.ndarray) and memory_owner(value) is not None
         if not (is_mapped and References().reduce(value) is not NotImplemented):
             held += estimate_size(value)
+            if field == "items" and isinstance(value, np.ndarray) and value.flags.writeable:
+                return f"'{name}' reads an array that this process may write to"
         if held > _MOST_COPIED:
             return f"'{name}' holds data that would take over {_MOST_COPIED >> 20} MB to copy"
     if (source := _own_objects(lean)) is not None:
         return f"'{source}' hands on this process's own objects"
-    if any(isinstance(stage, ReadParquet) for stage in lean.chain()) and _has_arrow_scalars():
-        return "this process has Arrow extension types that change what Parquet files give"
+    if any(isinstance(stage, ReadParquet) for stage in lean.chain()) and _has_arrow_extensions():
+        return "this process has Arrow extension types that may change what Parquet files give"
     for stage, schemes in _stores(lean):
         if "hf" in schemes and "google.colab" in sys.modules:
             return f"'{stage}' reads the Hub, and only this process has Colab's secrets"
-        if own := [name for name in schemes if name == "memory" or _is_registered(name)]:
-            return f"'{stage}' may read {own[0]}://, which only this process has"
+        for name in sorted(schemes):
+            if name == "memory" or name.startswith("/") or _is_registered(name):
+                what = name if name.startswith("/") else f"{name}://"
+                return f"'{stage}' may read {what}, which only this process has"
     return None
 
 
@@ -121,15 +130,15 @@ def storage_parts(last: Stage[Any]) -> Parts:
         if registry is not None
     }
     reads = any(stage.traits.files for stage in last.chain())
-    return Parts(
-        {}, classes, dict(getattr(sys.modules.get("fsspec.config"), "conf", {})) if reads else {}
-    )
+    conf = getattr(sys.modules.get("fsspec.config"), "conf", {}) if reads else {}
+    return Parts({}, classes, dict(conf))
 
 
 def _is_ours(value: Any) -> bool:
     while isinstance(value, partial):
         value = value.func
-    return (module_name_of(value) or type(value).__module__).startswith("asyncpipe.")
+    home = module_name_of(value) or type(value).__module__
+    return home.startswith("asyncpipe.") and home != "asyncpipe.sources"  # `ap.read` takes any URL.
 
 
 def _holds_function(value: Any) -> bool:
@@ -158,8 +167,11 @@ def _own_objects(stage: Stage[Any]) -> str | None:
         plain = plain and not getattr(getattr(items, "dtype", None), "hasobject", False)
         plain = plain or (type(items) in (list, tuple) and set(map(type, items)) <= _IMMUTABLE)
         return None if plain else stage.name
+    if isinstance(stage, Join) and not set(map(type, stage.table.known_values)) <= _IMMUTABLE:
+        return stage.name
     collates = isinstance(stage, Map) and stage.signature == "collate"
-    if collates or stage.traits.runs is Runs.PROCESS or FileUse.READS_RECORDS in stage.traits.files:
+    reads = bool(stage.traits.files) and getattr(stage, "field", None) is None
+    if collates or reads or stage.traits.runs is Runs.PROCESS:
         return None
     return next(filter(None, map(_own_objects, stage.inputs)), None)
 
@@ -169,7 +181,7 @@ def _stores(last: Stage[Any]) -> Iterator[tuple[str, set[str]]]:
     for stage in (step for each in last.chain() for step in each.steps if step.traits.files):
         schemes = _schemes_of(stage)
         if not all(map(_gives_listed_files, stage.inputs)):
-            schemes |= _schemes_in_use()
+            schemes |= _schemes_in_use() | _descriptors_above(stage)
         yield stage.name, schemes
 
 
@@ -179,11 +191,21 @@ def _gives_listed_files(stage: Stage[Any]) -> bool:
     return stage.traits.keeps_values and all(map(_gives_listed_files, stage.inputs))
 
 
+def _descriptors_above(reader: Stage[Any]) -> set[str]:
+    """Paths such as /dev/stdin among the items of its lists, or in their fields."""
+    lists = (s.items for s in reader.chain() if isinstance(s, SequenceSource))
+    items = (item for each in lists if type(each) in (list, tuple) for item in each)
+    values = (v for item in items for v in (item.values() if type(item) is dict else (item,)))
+    paths = (str(value) for value in values if isinstance(value, (str, PurePath)))
+    return {path for path in paths if path.startswith(("/dev/fd", "/dev/stdin", "/proc/self"))}
+
+
 def _schemes_of(stage: Stage[Any]) -> set[str]:
     options: Mapping[str, Any] = getattr(getattr(stage, "storage", None), "options", {})
     texts = [f"{options.get('target_protocol', 'file')}://", str(options.get("fo", ""))]
-    # Many patterns begin alike, and only a chain has a scheme further on.
-    texts += {p if "::" in p else p[:32] for p in getattr(stage, "patterns", ())}
+    # There may be millions, with few beginnings. Only a chain has a scheme further on.
+    patterns: tuple[str, ...] = getattr(stage, "patterns", ())
+    texts += {p if "::" in p else p[: p.find("://") + 3 if "://" in p else 10] for p in patterns}
     return {name for text in texts for found in _SCHEME.findall(text) for name in found if name}
 
 
@@ -204,10 +226,8 @@ def _is_registered(scheme: str) -> bool:
     return re.split(r"[.:]", home)[0] not in _USUAL_FILESYSTEMS
 
 
-def _has_arrow_scalars() -> bool:
-    left = [kind] if (kind := getattr(sys.modules.get("pyarrow"), "ExtensionType", None)) else []
-    while left:
-        left += (subclasses := left.pop().__subclasses__())
-        if any("__arrow_ext_scalar_class__" in vars(each) for each in subclasses):
-            return True
-    return False
+def _has_arrow_extensions() -> bool:
+    """pandas's own don't count, since they leave the values as they are."""
+    kind = getattr(sys.modules.get("pyarrow"), "ExtensionType", None)
+    homes = (each.__module__ for each in ([] if kind is None else kind.__subclasses__()))
+    return any(not home.startswith(("pandas.", "pyarrow.")) for home in homes)

@@ -22,11 +22,11 @@ from asyncpipe.runtime.hosting.messages import (
     TOTALS,
     BarStep,
     Caution,
+    FeedRequest,
     HostReport,
     LogLine,
     News,
     QueueView,
-    Request,
     Span,
 )
 
@@ -46,13 +46,12 @@ class Host:
         self._reporting = threading.RLock()
         self._queues: list[_ReportedQueue] = []
         self._bars: dict[str, DrawnBytes] = {}
-        self._warned: dict[Any, Any] = {}
 
     @property
     def is_used(self) -> bool:
         return bool(self._payloads)
 
-    def open(self, feed: FeedEnd, request: Request) -> None:
+    def open(self, feed: FeedEnd, request: FeedRequest) -> None:
         """Sends only the payloads and listings that it lacks. Blocks."""
         with self._sending:
             listings = dict.fromkeys(self.listings.keys() - request.listings.keys())
@@ -73,8 +72,10 @@ class Host:
                 _log(event)
             elif type(event) is Caution:
                 category = try_load(event.category) or UserWarning
-                place = event.filename, event.line
-                warnings.warn_explicit(event.text, category, *place, registry=self._warned)
+                is_plain = category.__str__ is BaseException.__str__
+                message = category.__new__(category, event.text) if is_plain else event.text
+                # Not `warn`, since the host has applied this process's filters.
+                warnings.showwarning(message, category, event.filename, event.line)
             elif type(event) is BarStep:
                 self._draw(event)
             elif type(event) is Span and (trace := self._stats[event.stage].trace) is not None:
@@ -201,8 +202,17 @@ def log_levels() -> dict[str, int]:
     return levels | {"": logging.root.level}
 
 
+def warning_filters() -> list[tuple[Any, ...]]:
+    return [
+        (action, text, (kind.__module__, kind.__qualname__), module, line)
+        for action, text, kind, module, line in warnings.filters
+        if isinstance(kind, type)
+    ]
+
+
 def _log(line: LogLine) -> None:
     record = logging.makeLogRecord(line.record)
+    vars(record).update({name: try_load(each) for name, each in line.pickled.items()})
     if line.handled_by is None:
         if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
             logger.handle(record)

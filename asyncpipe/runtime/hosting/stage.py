@@ -23,8 +23,8 @@ from asyncpipe.runtime.hosting import program, reasons
 from asyncpipe.runtime.hosting.choice import HostChoice
 from asyncpipe.runtime.hosting.items import ItemReader
 from asyncpipe.runtime.hosting.link import FeedEnd, HostLostError
-from asyncpipe.runtime.hosting.messages import News, Request
-from asyncpipe.runtime.hosting.session import Host, HostSession, log_levels
+from asyncpipe.runtime.hosting.messages import FeedRequest, News, apply_changes
+from asyncpipe.runtime.hosting.session import Host, HostSession, log_levels, warning_filters
 from asyncpipe.storage.listing import Listing
 
 _HOST = "host"
@@ -88,13 +88,13 @@ class Hosted(Probe[T]):
 
     def _request(
         self, ctx: Context, root: Context, session: HostSession, cursor: Cursor
-    ) -> Request | None:
+    ) -> FeedRequest | None:
         """None if "auto" turns out to mean here. Blocks."""
         choice, near = self.choice, self.choice.kind.same_machine
         if not choice.confirm():
             return None
         try:
-            session.host()  # It starts up while the pipeline is being pickled.
+            session.host()  # Unless it has begun already, it starts up during the pickling.
             with root.once("packing for the host", threading.Lock):
                 packed = root.once((_HOST, self.whole.name), partial(self._pack, root))
             stages = program.dump_stages(self.upstream, packed, near)
@@ -104,7 +104,7 @@ class Hosted(Probe[T]):
             choice.why_here = f"it could not be sent to a host ({error})"
             return None
         is_main = ctx.memo.found is root.memo.found
-        return Request(
+        return FeedRequest(
             stages=stages,
             cursor=cursor,
             settings={name: getattr(ctx, name) for name in _SETTINGS}
@@ -118,6 +118,7 @@ class Hosted(Probe[T]):
             epochs_overlap=ctx.resources.epochs_overlap,
             cores=machine.cores() if near else None,
             log_levels=log_levels(),
+            warning_filters=warning_filters(),
             **_from_memo(ctx),
         )
 
@@ -126,7 +127,7 @@ class Hosted(Probe[T]):
         where: Whereabouts = "same" if self.choice.kind.same_machine else "other"
         return program.pack(root, self.whole, seals, where, reasons.storage_parts(self.whole))
 
-    async def _feed(self, ctx: Context, host: Host, request: Request) -> Items[T]:
+    async def _feed(self, ctx: Context, host: Host, request: FeedRequest) -> Items[T]:
         feed, reader = host.link.feed(), ItemReader(without_probes(self.whole).name)
         try:
             await ctx.threads.run(_open, host, feed, request)
@@ -145,13 +146,8 @@ class Hosted(Probe[T]):
 
     def _take_in(self, ctx: Context, host: Host, news: News) -> None:
         memo = ctx.memo
-        for key, summary in news.found.items():
-            if summary is None:
-                memo.found.pop(key, None)
-            else:
-                memo.found[key] = summary
-        for key in news.checked:
-            memo.expected.pop(key, None)
+        apply_changes(memo.found, news.found)
+        apply_changes(memo.expected, dict.fromkeys(news.checked))
         memo.commits.update(news.commits)
         memo.listings.update(news.listings)
         host.listings.update(_of_files(news.listings))
@@ -161,7 +157,7 @@ class Hosted(Probe[T]):
         host.publish(news)
 
 
-def _open(host: Host, feed: FeedEnd, request: Request) -> None:
+def _open(host: Host, feed: FeedEnd, request: FeedRequest) -> None:
     threads.only_waits()
     host.open(feed, request)
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from helpers import plain, write_shards
+from helpers import plain, run_script, write_shards
 
 import asyncpipe as ap
 
@@ -91,7 +91,8 @@ MOVES = {
     "a dataset": lambda *_: ap.source(Squares()).shuffle().batch(2).collate(),
     "a list of plain data": lambda *_: ap.source([{"x": np.ones(2)}] * 4).batch(2).collate(),
     "strings in buckets": lambda *_: ap.source(["a", "bb", "c"]).bucket(len, size=2),
-    "a process flat_map": lambda *_: numbers().flat_map(lambda n: [n, n], executor="process"),
+    "a list of paths": lambda _, folder: ap.source([folder / "0.tar"]).read_bytes(),
+    "a decoder of one's own": lambda shards, _: shards.read_tar().decode({"bin": lambda b: b[0]}),
     "a cache of a reader": lambda shards, folder: shards.read_tar().cache(folder / "cache"),
 }
 STAYS = {
@@ -111,11 +112,17 @@ STAYS = {
     "objects": (lambda: ap.source([{"a": 1}]).batch(1), "hands on this process's own objects"),
     "classes": (lambda: in_workers(ap.source([Record(1)])), "holds objects of test_host_choice"),
     "a tensor": (lambda: ap.source(torch.ones(4, 2)).batch(2).collate(), "holds objects of torch"),
-    "much data": (
+    "much data": (lambda: in_workers(ap.source([bytes(65 << 20)]).take(0)), "over 64 MB to copy"),
+    "an array": (lambda: ap.source(np.ones((4, 2))).batch(2).collate(), "may write to"),
+    "a join's values": (
         lambda: (
-            ap.source(np.zeros((300, 1 << 20), np.uint8), verify=False).take(0).batch(1).collate()
+            ap.source([{"k": 1}]).map(dict, executor="process").join({1: []}, key="k", into="v")
         ),
-        "over 256 MB to copy",
+        "hands on this process's own objects",
+    ),
+    "nested pipelines": (
+        lambda: numbers().flat_map(lambda n: ap.source([n]).map(str), executor="process"),
+        "may give pipelines",
     ),
 }
 
@@ -259,3 +266,23 @@ def test_it_runs_here_if_no_host_can_start(monkeypatch, caplog):
         assert list(dataset) == [[0, 1, 2, 3], [4, 5]]
         assert "here, since its host exited with status 1 as it started" in dataset.graph()
     assert "The pipeline runs here" in caplog.text
+
+
+def test_what_reads_urls_that_only_this_process_has_stays_here(memory_file, tmp_path):
+    assert list(ap.source([memory_file]).map(ap.read).to_torch()) == [b"kept here"]
+    (tmp_path / "lines").write_text("a\nb\n")
+    with (tmp_path / "lines").open() as file:
+        pipe = ap.source([f"/dev/fd/{file.fileno()}"]).read_lines()
+        assert has_a_host(pipe.to_torch()) == (False, ["a", "b"])
+
+
+def test_an_arrow_extension_type_keeps_parquet_here(tmp_path):
+    source = """
+        import pyarrow as pa
+        pipe = ap.files("a.parquet").read_parquet()
+        print("host process" in pipe.graph())
+        class Tenths(pa.ExtensionType):
+            pass
+        print("Arrow extension types" in pipe.graph())
+    """
+    assert run_script(tmp_path, source) == "True\nTrue\n"

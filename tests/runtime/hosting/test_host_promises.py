@@ -471,3 +471,24 @@ def test_a_downloads_bar_is_drawn_by_the_caller(server, tmp_path, capsys):
     pipe = ap.files(server.put("a", bytes(3000))).download(tmp_path, progress=True)
     assert len(list(pipe.loader(host="process"))) == 1
     assert "3.00k/3.00k" in capsys.readouterr().err
+
+
+def test_the_callers_warning_filters_apply_to_each_sample_in_every_epoch():
+    def warns(n):
+        warnings.warn_explicit("too big", RuntimeWarning, "file", n, ["mine", "theirs"][n % 2])
+        return n
+
+    warnings.filterwarnings("error")
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="theirs")
+    with ap.source(range(4)).map(warns, on_error="skip").loader(host="process") as loader:
+        assert [list(loader) for _ in range(2)] == [[1, 3]] * 2
+
+
+def test_a_log_record_keeps_its_extras_and_a_malformed_one_ends_nothing(caplog):
+    def logs(n):
+        logging.getLogger("mine").warning("%d and %d", n)
+        logging.getLogger("mine").warning("fine", extra={"shape": (1, 2)})
+        return n
+
+    assert list(ap.source([7]).map(logs).loader(host="process")) == [7]
+    assert [(each.message, each.shape) for each in caplog.records] == [("fine", (1, 2))]
