@@ -3,12 +3,12 @@
 import operator
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -182,13 +182,21 @@ def _stores(last: Stage[Any]) -> Iterator[tuple[str, set[str]]]:
         schemes = _schemes_of(stage)
         if not all(map(_gives_listed_files, stage.inputs)):
             schemes |= _schemes_in_use() | _descriptors_above(stage)
+        for source in (s for part in stage.inputs for s in part.chain() if _is_list_of_urls(s)):
+            schemes |= _schemes_in(map(str, cast(SequenceSource[Any], source).items))
         yield stage.name, schemes
 
 
 def _gives_listed_files(stage: Stage[Any]) -> bool:
     if not stage.inputs:
-        return isinstance(stage, FileSource)
+        return isinstance(stage, FileSource) or _is_list_of_urls(stage)
     return stage.traits.keeps_values and all(map(_gives_listed_files, stage.inputs))
+
+
+def _is_list_of_urls(stage: Stage[Any]) -> bool:
+    if not (isinstance(stage, SequenceSource) and type(stage.items) in (list, tuple)):
+        return False
+    return all(issubclass(kind, (str, PurePath)) for kind in set(map(type, stage.items)))
 
 
 def _descriptors_above(reader: Stage[Any]) -> set[str]:
@@ -202,10 +210,13 @@ def _descriptors_above(reader: Stage[Any]) -> set[str]:
 
 def _schemes_of(stage: Stage[Any]) -> set[str]:
     options: Mapping[str, Any] = getattr(getattr(stage, "storage", None), "options", {})
-    texts = [f"{options.get('target_protocol', 'file')}://", str(options.get("fo", ""))]
+    named = f"{options.get('target_protocol', 'file')}://", str(options.get("fo", ""))
+    return _schemes_in(named) | _schemes_in(getattr(stage, "patterns", ()))
+
+
+def _schemes_in(urls: Iterable[str]) -> set[str]:
     # There may be millions, with few beginnings. Only a chain has a scheme further on.
-    patterns: tuple[str, ...] = getattr(stage, "patterns", ())
-    texts += {p if "::" in p else p[: p.find("://") + 3 if "://" in p else 10] for p in patterns}
+    texts = {p if "::" in p else p[: p.find("://") + 3 if "://" in p else 10] for p in urls}
     return {name for text in texts for found in _SCHEME.findall(text) for name in found if name}
 
 
