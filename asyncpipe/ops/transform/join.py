@@ -1,6 +1,6 @@
 """Looks each item up in a table."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from inspect import isawaitable
 from itertools import islice
@@ -32,10 +32,6 @@ class JoinTable(Remembered):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JoinTable, (self._source,)
-
-    @property
-    def known_values(self) -> Iterable[Any]:
-        return () if self._read is None else self._read.values()
 
     async def get(self, ctx: Context, stats: StageCounters) -> Mapping[Any, Any]:
         if self._read is None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from asyncpipe.bridge.analysis.names import module_name_of
 from asyncpipe.bridge.analysis.paths import captured
-from asyncpipe.bridge.transport.references import References, memory_owner
+from asyncpipe.bridge.transport.references import References
 from asyncpipe.bridge.transport.serialization import RequestPickler
 from asyncpipe.engine.sizes import attributes_of, estimate_size
 from asyncpipe.engine.stage import Remembered, Stage
@@ -26,13 +26,12 @@ from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.sources.sequence import SequenceSource
 from asyncpipe.ops.transform.expand import Flatten
 from asyncpipe.ops.transform.join import Join
-from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime.hosting.messages import Parts
 from asyncpipe.runtime.hosting.program import for_host, own_fields, values_of
 
 _MOST_COPIED = 64 << 20
 _SAMPLED = 1000  # Items of a long list that are tried.
-_IMMUTABLE = {type(None), bool, int, float, str, bytes}
+_IMMUTABLE = {type(None), bool, int, float, str, bytes, range}
 _PLAIN_PACKAGES = {"", "asyncpipe", "numpy", "cloudpickle", *sys.stdlib_module_names} - {"__main__"}
 _USUAL_FILESYSTEMS = {"fsspec", "s3fs", "gcsfs", "adlfs", "huggingface_hub"}
 _SCHEME = re.compile(r"(?:^|::)([\w+.-]+)(?=://|::)|^(/dev/(?:fd|stdin)|/proc/self)")
@@ -72,18 +71,15 @@ def users_code(last: Stage[Any]) -> str | None:
 def why_it_would_differ(last: Stage[Any]) -> str | None:
     """What a host could have only as a copy, or not at all. It is quick, and pickles nothing."""
     lean, held = for_host(last, False, lambda *_: 0), 0
-    for (name, field), value in values_of(lean).items():
+    for (name, _), value in values_of(lean).items():
         if isinstance(value, Remembered) and value.lasts:
             return f"'{name}' keeps its items in this process"
-        is_mapped = isinstance(value, np.ndarray) and memory_owner(value) is not None
-        if not (is_mapped and References().reduce(value) is not NotImplemented):
+        if not _is_shared_map(value):
             held += estimate_size(value)
-            if field == "items" and isinstance(value, np.ndarray) and value.flags.writeable:
-                return f"'{name}' reads an array that this process may write to"
         if held > _MOST_COPIED:
             return f"'{name}' holds data that would take over {_MOST_COPIED >> 20} MB to copy"
-    if (source := _own_objects(lean)) is not None:
-        return f"'{source}' hands on this process's own objects"
+    if (stage_name := next((s.name for s in lean.chain() if _may_change(s)), None)) is not None:
+        return f"'{stage_name}' reads data that this process may change, unlike a tuple's"
     if any(isinstance(stage, ReadParquet) for stage in lean.chain()) and _has_arrow_extensions():
         return "this process has Arrow extension types that may change what Parquet files give"
     for stage, schemes in _stores(lean):
@@ -159,21 +155,24 @@ def _holds_function(value: Any) -> bool:
     return any(map(_holds_function, members))
 
 
-def _own_objects(stage: Stage[Any]) -> str | None:
-    """A source whose items may reach the loop as they are, so that it could change them."""
+def _may_change(stage: Stage[Any]) -> bool:
+    """Whether it reads data of which a host's copy would go stale within an epoch."""
     if isinstance(stage, SequenceSource):
-        items = stage.items
-        plain = type(items) is range or (type(items) is np.ndarray and items.ndim == 1)
-        plain = plain and not getattr(getattr(items, "dtype", None), "hasobject", False)
-        plain = plain or (type(items) in (list, tuple) and set(map(type, items)) <= _IMMUTABLE)
-        return None if plain else stage.name
-    if isinstance(stage, Join) and not set(map(type, stage.table.known_values)) <= _IMMUTABLE:
-        return stage.name
-    collates = isinstance(stage, Map) and stage.signature == "collate"
-    reads = bool(stage.traits.files) and getattr(stage, "field", None) is None
-    if collates or reads or stage.traits.runs is Runs.PROCESS:
-        return None
-    return next(filter(None, map(_own_objects, stage.inputs)), None)
+        return not (_is_shared_map(stage.items) or _is_immutable(stage.items))
+    return isinstance(stage, Join)
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return set(map(type, value)) <= _IMMUTABLE or all(map(_is_immutable, value))
+    return type(value) in _IMMUTABLE or isinstance(value, PurePath)
+
+
+def _is_shared_map(value: Any) -> bool:
+    """Whether it is an array that a host would map too, so that each sees the other's writes."""
+    if not isinstance(value, np.ndarray) or getattr(value, "mode", None) == "c":
+        return False
+    return References().reduce(value) is not NotImplemented
 
 
 def _stores(last: Stage[Any]) -> Iterator[tuple[str, set[str]]]:
@@ -200,10 +199,10 @@ def _is_list_of_urls(stage: Stage[Any]) -> bool:
 
 
 def _descriptors_above(reader: Stage[Any]) -> set[str]:
-    """Paths such as /dev/stdin among the items of its lists, or in their fields."""
+    """Paths such as /dev/stdin among the items of its sources, or in their members."""
     lists = (s.items for s in reader.chain() if isinstance(s, SequenceSource))
     items = (item for each in lists if type(each) in (list, tuple) for item in each)
-    values = (v for item in items for v in (item.values() if type(item) is dict else (item,)))
+    values = (v for item in items for v in (item if type(item) is tuple else (item,)))
     paths = (str(value) for value in values if isinstance(value, (str, PurePath)))
     return {path for path in paths if path.startswith(("/dev/fd", "/dev/stdin", "/proc/self"))}
 

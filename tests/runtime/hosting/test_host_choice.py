@@ -89,9 +89,9 @@ MOVES = {
     ),
     "a fused collate function": lambda *_: in_workers(numbers()).batch(2).collate(lambda b: b[0]),
     "a dataset": lambda *_: ap.source(Squares()).shuffle().batch(2).collate(),
-    "a list of plain data": lambda *_: ap.source([{"x": np.ones(2)}] * 4).batch(2).collate(),
-    "strings in buckets": lambda *_: ap.source(["a", "bb", "c"]).bucket(len, size=2),
-    "a list of paths": lambda _, folder: ap.source([folder / "0.tar"]).read_bytes(),
+    "a tuple of pairs": lambda *_: ap.source(((1, "a"), (2, "b"))).batch(2).collate(),
+    "strings in buckets": lambda *_: ap.source(("a", "bb", "c")).bucket(len, size=2),
+    "a tuple of paths": lambda _, folder: ap.source((folder / "0.tar",)).read_bytes(),
     "a decoder of one's own": lambda shards, _: shards.read_tar().decode({"bin": lambda b: b[0]}),
     "a cache of a reader": lambda shards, folder: shards.read_tar().cache(folder / "cache"),
 }
@@ -109,16 +109,20 @@ STAYS = {
     "collate": (lambda: numbers().batch(2).collate(sum), "calls a function of yours"),
     "an iterator": (lambda: ap.source(lambda: iter(range(3))), "is an iterable of yours"),
     "materialize": (lambda: in_workers(numbers()).materialize(), "keeps its items in this"),
-    "objects": (lambda: ap.source([{"a": 1}]).batch(1), "hands on this process's own objects"),
-    "classes": (lambda: in_workers(ap.source([Record(1)])), "holds objects of test_host_choice"),
-    "a tensor": (lambda: ap.source(torch.ones(4, 2)).batch(2).collate(), "holds objects of torch"),
+    "objects": (lambda: ap.source([{"a": 1}]).batch(1), "this process may change"),
+    "classes": (lambda: in_workers(ap.source([Record(1)])), "this process may change"),
+    "a tensor": (lambda: ap.source(torch.ones(4, 2)).batch(2).collate(), "this process may change"),
     "much data": (lambda: in_workers(ap.source([bytes(65 << 20)]).take(0)), "over 64 MB to copy"),
-    "an array": (lambda: ap.source(np.ones((4, 2))).batch(2).collate(), "may write to"),
+    "a sampler": (
+        lambda: numbers().sample(torch.utils.data.SequentialSampler(range(6))),
+        "holds objects of torch",
+    ),
+    "an array": (lambda: ap.source(np.ones((4, 2))).batch(2).collate(), "this process may change"),
     "a join's values": (
         lambda: (
             ap.source([{"k": 1}]).map(dict, executor="process").join({1: []}, key="k", into="v")
         ),
-        "hands on this process's own objects",
+        "this process may change",
     ),
     "nested pipelines": (
         lambda: numbers().flat_map(lambda n: ap.source([n]).map(str), executor="process"),
@@ -168,7 +172,7 @@ def test_files_in_memory_keep_it_here_also_if_only_the_items_name_them(memory_fi
     for source in (
         ap.files(memory_file),
         ap.files(f"simplecache::{memory_file}"),
-        ap.source([memory_file]),
+        ap.source((memory_file,)),
     ):
         dataset = source.read_bytes().to_torch()
         assert has_a_host(dataset) == (False, [b"kept here"])
@@ -206,16 +210,27 @@ def test_fsspecs_defaults_reach_the_host(server, monkeypatch):
     assert [each.path for each in server.requests] == here
 
 
-def test_an_item_that_turns_out_not_to_pickle_keeps_it_here():
-    rows = [{"x": n, "note": None} for n in range(5000)]
-    rows[1]["note"] = (n for n in ())  # Between those that are tried beforehand.
-    with ap.source(rows, verify=False).select("x").batch(5000).collate().to_torch() as dataset:
-        assert next(iter(dataset))["x"].tolist() == list(range(5000))
-        assert "here, since it could not be sent" in dataset.graph()
+def test_a_change_to_a_list_or_a_table_within_an_epoch_is_seen():
+    rows, table = [0] * 5000, {0: "old"}
+    for pipe, change, new in [
+        (ap.source(rows), lambda: rows.__setitem__(-1, 1), 1),
+        (
+            ap.source(range(5000))
+            .map(lambda n: {"k": 0}, executor="process")
+            .join(table, key="k", into="v"),
+            lambda: table.update({0: "newer"}),
+            "newer",
+        ),
+    ]:
+        with pipe.to_torch() as dataset:
+            items = iter(dataset)
+            next(items)
+            change()
+            assert str(new) in str(list(items)[-1])
 
 
 def test_a_dataloaders_worker_takes_no_host():
-    pipe = ap.source([0]).map(lambda _: psutil.Process().parents()[2].pid, executor="process")
+    pipe = ap.source(range(1)).map(lambda _: psutil.Process().parents()[2].pid, executor="process")
     loader = torch.utils.data.DataLoader(pipe.to_torch(), batch_size=None, num_workers=1)
     assert list(loader) == [os.getpid()]  # Above the fork server and the DataLoader's worker.
 
@@ -269,10 +284,10 @@ def test_it_runs_here_if_no_host_can_start(monkeypatch, caplog):
 
 
 def test_what_reads_urls_that_only_this_process_has_stays_here(memory_file, tmp_path):
-    assert list(ap.source([memory_file]).map(ap.read).to_torch()) == [b"kept here"]
+    assert list(ap.source((memory_file,)).map(ap.read).to_torch()) == [b"kept here"]
     (tmp_path / "lines").write_text("a\nb\n")
     with (tmp_path / "lines").open() as file:
-        pipe = ap.source([f"/dev/fd/{file.fileno()}"]).read_lines()
+        pipe = ap.source((f"/dev/fd/{file.fileno()}",)).read_lines()
         assert has_a_host(pipe.to_torch()) == (False, ["a", "b"])
 
 

@@ -316,7 +316,7 @@ def test_a_scripts_own_exception_class_arrives_as_itself(tmp_path):
             raise error
         for where, host in [("process", "auto"), ("inline", "process")]:
             try:
-                list(ap.source([5]).map(fail, executor=where).to_torch(host=host))
+                list(ap.source((5,)).map(fail, executor=where).to_torch(host=host))
             except ap.StageError as error:
                 print(type(error.__cause__) is Mine, error.__cause__.args)
     """
