@@ -224,8 +224,7 @@ class Runner:
 
     def _plan(self, position: Position, rank_info: RankInfo, hosted: Hosting) -> Prefetch[Any]:
         plan = planner.plan(self.epochs.sharded if position.progress else self.stage, self._debug)
-        # Taking two batches from a host at once costs this process little more than taking one.
-        plan = replace(plan, lazy=hosted is not not_hosted)
+        plan = replace(plan, from_host=hosted is not not_hosted)
         if self._head_start is None:
             plan = replace(plan, upstream=hosted(plan.upstream))
         else:

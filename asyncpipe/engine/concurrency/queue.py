@@ -13,16 +13,26 @@ from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import Error
 
 _LONG = 1024
+_STRETCH, _STRETCH_BYTES = 4, 4 << 20
 
 
 class Queue(Generic[T]):
     """Either end may be a task or a thread. An empty queue has room for an item of any size."""
 
     def __init__(
-        self, max_items: int, max_bytes: int, stats: StageCounters, *, lazy: bool = False
+        self,
+        max_items: int,
+        max_bytes: int,
+        stats: StageCounters,
+        *,
+        lazy: bool = False,
+        stretches: bool = False,
     ) -> None:
-        """A `lazy` or long queue wakes its writer only when half empty, which saves wake-ups."""
+        """Both options save wake-ups. A `lazy` or long queue wakes its writer only when it is half
+        empty. One that `stretches` takes several times `max_items`, if they are small.
+        """
         self._max_items = max_items
+        self._most_small = max_items * _STRETCH if stretches else 0
         self._refills_at = max_items // 2 if lazy or max_items >= _LONG else sys.maxsize
         self._max_bytes = max_bytes
         self.stats = stats
@@ -47,10 +57,9 @@ class Queue(Generic[T]):
         return self._bytes_in > 0
 
     def has_room(self) -> bool:
-        count = len(self._entries)
-        return not count or (
-            count < self._max_items and self._bytes_in - self._bytes_out < self._max_bytes
-        )
+        count, held = len(self._entries), self._bytes_in - self._bytes_out
+        is_short = count < self._max_items or (count < self._most_small and held < _STRETCH_BYTES)
+        return not count or (is_short and held < self._max_bytes)
 
     def put(self, item: Item[T]) -> bool:
         """Returns whether there is room for another."""
@@ -60,7 +69,7 @@ class Queue(Generic[T]):
             self._entries.append((item, size))
             self._arrival.notify()
         held = self._bytes_in - self._bytes_out
-        return held < self._max_bytes and len(self._entries) < self._max_items
+        return held < self._max_bytes and (len(self._entries) < self._max_items or self.has_room())
 
     async def wait_for_room(self) -> None:
         await self._room.wait(self.has_room)

@@ -13,7 +13,7 @@ from asyncpipe.engine.traits import Flow, Traits
 class Prefetch(UnaryStage[T]):
     max_items: int
     max_bytes: int | None
-    lazy: bool = field(default=False, compare=False)  # See `Queue`.
+    from_host: bool = field(default=False, compare=False)  # Its items come several at a time.
     traits = Traits(Flow.ONE_TO_ONE, keeps_values=True, looks_ahead=True)
     signature = None
 
@@ -21,7 +21,8 @@ class Prefetch(UnaryStage[T]):
         return self.upstream
 
     def queue(self, share: int, stats: StageCounters) -> Queue[T]:
-        return Queue(self.max_items, min(share, self.max_bytes or share), stats, lazy=self.lazy)
+        room = min(share, self.max_bytes or share)
+        return Queue(self.max_items, room, stats, lazy=self.from_host, stretches=self.from_host)
 
     def counted(self, ctx: Context, cursor: Cursor) -> Items[T]:
         """What goes into the queue. The stage's items are counted there, as they are made."""

@@ -35,6 +35,7 @@ Records: TypeAlias = AsyncGenerator[tuple[T | BadRecord, Bookmark, str], None]
 
 _FILES_AHEAD = 4
 _BYTES_AHEAD = 32 << 20  # For all open files together.
+_RECORDS_PER_TURN = 8  # For a file that no slot has yet, so that it does not delay those in use.
 
 
 class Interleave(UnaryStage[T]):
@@ -216,6 +217,7 @@ class _Opener:
         self._slots = slots
         self._bookmarks: dict[int, Bookmark] = {slot[0]: slot[2] for slot in slots if slot}
         self._latest: Point | None = None  # After the last file taken, if one has been.
+        self._last_taken = -1  # The number of the last file that a slot has taken.
         ahead = ctx.scaled(stage.open_files - stage.width)
         self._files = stage.width + ahead
         share = ctx.stage_memory if ctx.input_budget is None else ctx.stage_memory // 4
@@ -232,7 +234,7 @@ class _Opener:
         await self._opened.wait()
         if (item := self._opened.pop()) is None:
             return None
-        self._latest = item[0].after
+        self._latest, self._last_taken = item[0].after, item[0].number
         return item[0]
 
     def window(self, files: list[_ActiveFile | None]) -> Cursor:
@@ -246,8 +248,7 @@ class _Opener:
                 stats = self._ctx.stats[self._stage.name]
                 records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
                 wanted = None if self._ctx.input_budget is None else asyncio.Event()
-                bookmark = self._bookmarks.get(before[1])
-                close = self._scope.spawn(self._read, value, bookmark, records, wanted)
+                close = self._scope.spawn(self._read, value, before[1], records, wanted)
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
@@ -268,10 +269,11 @@ class _Opener:
         return None
 
     async def _read(
-        self, value: Any, bookmark: Bookmark, into: Queue[Any], wanted: asyncio.Event | None
+        self, value: Any, number: int, into: Queue[Any], wanted: asyncio.Event | None
     ) -> None:
         """Queues each record, with its bookmark as the cursor and the version as the origin."""
         ctx, pacer, url = self._ctx, self._ctx.pacer, ""
+        bookmark = self._bookmarks.get(number)
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)
@@ -283,7 +285,8 @@ class _Opener:
                     async for record, after, version in records:
                         if not into.put((record, after, (version,))):
                             await into.wait_for_room()
-                        if perf_counter() > pacer.deadline:
+                        gives_way = number > self._last_taken and not len(into) % _RECORDS_PER_TURN
+                        if gives_way or perf_counter() > pacer.deadline:
                             await pacer.pause()
         except Exception as error:
             if isinstance(error, FormatError):

@@ -28,7 +28,6 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
 from asyncpipe.engine.log import warn
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
-from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Pending, Step, is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
@@ -251,6 +250,8 @@ class Map(UnaryStage[T]):
         if self.warns_of_draws and self.executor == "inline" and seeding.for_inline is not None:
             job = replace(job, steps=(replace(job.steps[0], before=seeding.for_inline),))
         elif self.warns_of_draws:
+            from asyncpipe.engine.mapping.draws import global_rng_check  # No host needs it.
+
             global_rng_check(ctx, self.name).attach(job.steps[0])
         if self._eager or (not self._looks_ahead and self.executor != DEBUG):
             return self._inline(ctx, job, items)

@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ _POLL_SECONDS = 0.02  # While a feed waits for an item, it looks this often for 
 _MOST_BY_SOCKET = 16 << 10  # Larger pickles go by shared memory, so that no read of one blocks.
 
 
-def serve(control: int, on_message: Callable[[], object]) -> None:
+def serve(control: int, after_message: Callable[[bool], object]) -> None:
     server, lender = HostServer(), Lender()
     sock = _socket(control)
     with suppress(EOFError, ConnectionError):
@@ -39,11 +40,11 @@ def serve(control: int, on_message: Callable[[], object]) -> None:
                 lender.take_back(pickle.loads(body))
                 continue
             assert fd is not None, "The host has too many open files."
-            channel = _FeedSender(_socket(fd), server.open(pickle.loads(body)), lender)
-            threading.Thread(
-                target=channel.serve, args=(on_message,), name=NAME, daemon=True
-            ).start()
-            del body, channel
+            request = pickle.loads(body)
+            channel = _FeedSender(_socket(fd), server.open(request), lender)
+            after = partial(after_message, request.runs_users_code)
+            threading.Thread(target=channel.serve, args=(after,), name=NAME, daemon=True).start()
+            del body, request, channel
     server.close()
     end_spare_servers()
     with suppress(OSError):
@@ -60,16 +61,16 @@ class _FeedSender:
         self._lender = lender
         self._segments = Announcements()
 
-    def serve(self, on_message: Callable[[], object]) -> None:
+    def serve(self, after_message: Callable[[], object]) -> None:
         feed, asked, last_read = self._feed, False, 0
         try:
             while True:
                 if asked and not feed.ended and not wire.wait_for(self._socket.fileno()):
                     if feed.wait(_POLL_SECONDS):
                         asked = False
-                        on_message()
                         with suppress(ConnectionError):  # Its last command says what it has read.
                             self._send(*feed.message())
+                        after_message()
                     continue
                 command, argument = wire.receive(self._socket)[0]
                 if command == MORE:

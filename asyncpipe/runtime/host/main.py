@@ -5,6 +5,9 @@ import resource
 from contextlib import suppress
 
 _OPEN_FILES = 1 << 16
+# Python's own threshold has it scan each request that is in flight several times, for a fifth of
+# the loop's time. The library makes almost no cyclic garbage, but a user's function may.
+_RARE_COLLECTIONS = 10_000
 
 
 def main(control: int, lifeline: int) -> None:
@@ -22,7 +25,11 @@ def main(control: int, lifeline: int) -> None:
     from asyncpipe.runtime.host import channels
 
     gc.freeze()
-    channels.serve(control, on_message=lambda: gc.set_threshold(*usual))
+
+    def after_message(runs_users_code: bool) -> None:
+        gc.set_threshold(usual[0] if runs_users_code else _RARE_COLLECTIONS)
+
+    channels.serve(control, after_message)
 
 
 def _raise_file_limit() -> None:

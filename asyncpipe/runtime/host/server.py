@@ -1,6 +1,7 @@
 """All that a host holds for one loader, wherever it runs: its pipeline, workers and connections."""
 
 import importlib
+import pickle
 import sys
 import threading
 from collections import defaultdict
@@ -23,7 +24,6 @@ from asyncpipe.errors import WorkerError
 from asyncpipe.runtime.host.feed import Feed
 from asyncpipe.runtime.host.outbox import Outbox
 from asyncpipe.runtime.hosting.messages import FeedRequest, News, PartKey, Parts, apply_changes
-from asyncpipe.runtime.hosting.program import load_stages
 from asyncpipe.runtime.run import Run
 from asyncpipe.runtime.shutdown import Lifetime
 
@@ -62,9 +62,8 @@ class HostServer:
                 settings["stage_memory"], machine.default_memory() // shares
             )
         ready = _READY_BATCHES if last is not None and last.has_batches else _READY_SAMPLES
-        output: Queue[Any] = Queue(
-            ready, min(_READY_BYTES, -(-settings["stage_memory"] // 4)), StageCounters()
-        )
+        room = min(_READY_BYTES, -(-settings["stage_memory"] // 4))
+        output: Queue[Any] = Queue(ready, room, StageCounters(), stretches=True)
         prepare = partial(_prepare, last) if last is not None and request.is_main else None
         run = Run(self._settings(request, settings, last, output), produce, output, None, prepare)
         feed = Feed(run, last, request, self._outbox)
@@ -101,7 +100,7 @@ class HostServer:
         for key, value in parts.values.items():
             if isinstance(value, Remembered) and value.lasts:
                 parts.values[key] = self._remembered.setdefault(key, value)
-        last = load_stages(request.stages, parts.values)
+        last = _load_stages(request.stages, parts.values)
         self._preload_torch(last, request)
         return last
 
@@ -147,6 +146,17 @@ class HostServer:
             run_nested=_run_nested,
             payloads={name: self._payloads[name] for name in request.payloads},
         )
+
+
+def _load_stages(data: bytes, values: dict[PartKey, Any]) -> Stage[Any]:
+    """The other end of `dump_stages`, whose module imports far more than a host needs."""
+
+    class StageUnpickler(pickle.Unpickler):
+        def persistent_load(self, key: PartKey) -> Any:
+            return values[key]
+
+    last: Stage[Any] = serialization.load_request(data, StageUnpickler)[-1]
+    return last
 
 
 async def _prepare(last: Stage[Any], ctx: Context) -> None:

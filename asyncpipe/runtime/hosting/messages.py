@@ -24,6 +24,10 @@ class Parts(NamedTuple):
     storage_defaults: dict[str, Any]  # fsspec's `conf`.
 
 
+def in_workers(value: Any) -> Any:
+    raise AssertionError("This stands for a function that only the workers have.")
+
+
 def apply_changes(entries: dict[str, Any], changes: dict[str, Any]) -> None:
     """None removes an entry."""
     entries.update({key: value for key, value in changes.items() if value is not None})

@@ -4,7 +4,6 @@ The functions of process stages are pickled for the workers, as they are without
 passes those bytes on. So a host that has no other code of the user's to run imports none of it.
 """
 
-import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 from functools import partial
@@ -18,7 +17,6 @@ from asyncpipe.bridge.transport.serialization import (
     RequestPickler,
     dump_request,
     joined,
-    load_request,
 )
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.context import Context
@@ -31,13 +29,9 @@ from asyncpipe.ops.readers.decode import DecodeCheck
 from asyncpipe.ops.sources.sequence import DatasetIndices, SequenceSource
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.runtime.gates import EpochGate
-from asyncpipe.runtime.hosting.messages import PartKey, Parts
+from asyncpipe.runtime.hosting.messages import PartKey, Parts, in_workers
 
 _SMALL = (type(None), bool, int, float, str, bytes, range)
-
-
-def in_workers(value: Any) -> Any:
-    raise AssertionError("This stands for a function that only the workers have.")
 
 
 class Program(NamedTuple):
@@ -154,15 +148,6 @@ def dump_stages(last: Stage[Any], program: Program, same_machine: bool) -> bytes
     pickler.keys = keys
     # Sources first, so that a long pipeline does not recurse.
     return joined(pickler.request([*for_host(last, program.seals, size_of_dataset).chain()]))
-
-
-def load_stages(data: bytes, values: dict[PartKey, Any]) -> Stage[Any]:
-    class StageUnpickler(pickle.Unpickler):
-        def persistent_load(self, key: PartKey) -> Any:
-            return values[key]
-
-    last: Stage[Any] = load_request(data, StageUnpickler)[-1]
-    return last
 
 
 class _StagePickler(RequestPickler):
