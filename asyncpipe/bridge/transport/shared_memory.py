@@ -8,6 +8,7 @@ One that is on loan when the parent forks is never used again, since the child m
 import ctypes
 import mmap
 import os
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,6 +34,8 @@ if _mremap is not None:
 _MOVE_TO_ADDRESS = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _FAILED = ctypes.c_void_p(-1).value
 _IN_USE, _FREE, _RETIRED = range(3)
+_FRESH_BYTES_PER_SECOND = 500e6  # About how fast a new segment's pages are faulted in.
+_POLL_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,20 @@ class Arena:
     def __init__(self) -> None:
         self._segments: dict[int, SharedSegment] = {}
         self._numbers = count()
+        self._waited = 0.0  # Seconds, since the last new segment.
+
+    def wait_for_room(self, size: int) -> None:
+        """Waits for a segment to come back, until that has cost as much as a new one would.
+
+        A worker that fills a new segment holds up the order, so the others would each need one too.
+        """
+        fitting = [segment.state for segment in self._segments.values() if segment.size > size]
+        while len(fitting) > 1 and all(state.value == _IN_USE for state in fitting):
+            if self._waited + _POLL_SECONDS > size / _FRESH_BYTES_PER_SECOND:
+                return
+            started = time.perf_counter()
+            time.sleep(_POLL_SECONDS)
+            self._waited += time.perf_counter() - started
 
     def place(self, sizes: list[int]) -> tuple[Placement, list[Bytes], int | None]:
         """Room for arrays of these sizes, and the descriptor to send if the segment is new."""
@@ -138,7 +155,7 @@ class Arena:
             self._segments[number].state.value = _IN_USE
         else:
             # Untouched pages cost nothing, so rounding up makes room for sizes that vary.
-            capacity = 1 << end.bit_length()
+            capacity, self._waited = 1 << end.bit_length(), 0.0
             number, fd = next(self._numbers), _nameless_file(capacity)
             self._segments[number] = SharedSegment(fd, capacity)
             if free:

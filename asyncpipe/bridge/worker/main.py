@@ -97,7 +97,8 @@ def _serve(
             raise
         if shared:
             problem = "The result could not be put in shared memory"
-            placement, buffers, fd = arena.place([stack.nbytes for stack in shared])
+            arena.wait_for_room(sum(sizes := [stack.nbytes for stack in shared]))
+            placement, buffers, fd = arena.place(sizes)
             for stack, buffer in zip(shared, buffers, strict=True):
                 stack.write(buffer)
     except Exception:
