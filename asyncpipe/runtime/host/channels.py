@@ -5,9 +5,7 @@ import pickle
 import socket
 import threading
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from asyncpipe.bridge.transport.relay import Announcements, Lender
 from asyncpipe.bridge.transport.serialization import joined
 from asyncpipe.bridge.worker.lifecycle import end_process
 from asyncpipe.engine.concurrency.threads import NAME
+from asyncpipe.runtime.host.collector import Collector
 from asyncpipe.runtime.host.feed import Feed
 from asyncpipe.runtime.host.server import HostServer
 from asyncpipe.runtime.hosting.messages import CLOSE, DRAIN, MORE, REPORT, RETURN
@@ -27,7 +26,7 @@ _POLL_SECONDS = 0.02  # While a feed waits for an item, it looks this often for 
 _MOST_BY_SOCKET = 16 << 10  # Larger pickles go by shared memory, so that no read of one blocks.
 
 
-def serve(control: int, after_message: Callable[[bool], object]) -> None:
+def serve(control: int, collector: Collector) -> None:
     server, lender = HostServer(), Lender()
     sock = _socket(control)
     with suppress(EOFError, ConnectionError):
@@ -40,11 +39,11 @@ def serve(control: int, after_message: Callable[[bool], object]) -> None:
                 lender.take_back(pickle.loads(body))
                 continue
             assert fd is not None, "The host has too many open files."
-            request = pickle.loads(body)
-            channel = _FeedSender(_socket(fd), server.open(request), lender)
-            after = partial(after_message, request.runs_users_code)
-            threading.Thread(target=channel.serve, args=(after,), name=NAME, daemon=True).start()
-            del body, request, channel
+            channel = _FeedSender(_socket(fd), server.open(pickle.loads(body)), lender)
+            threading.Thread(
+                target=channel.serve, args=(collector,), name=NAME, daemon=True
+            ).start()
+            del body, channel
     server.close()
     end_spare_servers()
     with suppress(OSError):
@@ -61,7 +60,7 @@ class _FeedSender:
         self._lender = lender
         self._segments = Announcements()
 
-    def serve(self, after_message: Callable[[], object]) -> None:
+    def serve(self, collector: Collector) -> None:
         feed, asked, last_read = self._feed, False, 0
         try:
             while True:
@@ -70,7 +69,7 @@ class _FeedSender:
                         asked = False
                         with suppress(ConnectionError):  # Its last command says what it has read.
                             self._send(*feed.message())
-                        after_message()
+                        collector.after_message(feed.runs_users_code)
                     continue
                 command, argument = wire.receive(self._socket)[0]
                 if command == MORE:
@@ -90,6 +89,7 @@ class _FeedSender:
             os._exit(1)
         finally:
             feed.close()
+            collector.after_feed()
             self._socket.close()
 
     def _send(self, parts: list[Any], shared: list[Stack]) -> None:

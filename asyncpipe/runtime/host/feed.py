@@ -25,6 +25,7 @@ class Feed:
         self, run: Run[Any], last: Stage[Any] | None, request: FeedRequest, outbox: Outbox
     ) -> None:
         self.ended = False
+        self.runs_users_code = request.runs_users_code
         self._run = run
         self._outbox = outbox
         self._writer = ItemWriter("" if last is None else without_probes(last).name)

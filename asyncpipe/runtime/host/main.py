@@ -1,35 +1,27 @@
 """Starts a host that is a child process, in the order that brings the first batch soonest."""
 
-import gc
 import resource
 from contextlib import suppress
 
+from asyncpipe.runtime.host.collector import Collector
+
 _OPEN_FILES = 1 << 16
-# Python's own threshold has it scan each request that is in flight several times, for a fifth of
-# the loop's time. The library makes almost no cyclic garbage, but a user's function may.
-_RARE_COLLECTIONS = 10_000
 
 
 def main(control: int, lifeline: int) -> None:
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)  # Until the first message, which comes after the last large import.
+    collector = Collector()
     from asyncpipe.bridge.worker.lifecycle import die_with_parent, ignore_signals
 
     die_with_parent(lifeline)
     from asyncpipe.bridge.pools.fork_server import fork_spare_server
 
     # It has no threads yet and none of the user's code, and it has imported what workers need.
-    fork_spare_server(inherited=(control, lifeline), gc_threshold=usual)
+    fork_spare_server(inherited=(control, lifeline), gc_threshold=collector.usual)
     ignore_signals()()
     _raise_file_limit()
     from asyncpipe.runtime.host import channels
 
-    gc.freeze()
-
-    def after_message(runs_users_code: bool) -> None:
-        gc.set_threshold(usual[0] if runs_users_code else _RARE_COLLECTIONS)
-
-    channels.serve(control, after_message)
+    channels.serve(control, collector)
 
 
 def _raise_file_limit() -> None:
