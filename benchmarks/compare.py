@@ -52,7 +52,9 @@ def prepared(row: Row) -> Iterator[tuple[str, int]]:
             yield root, checksum
 
 
-def run(row: Row, contender: str, setting: str, data: tuple[str, int], limit: float) -> Any:
+def run(
+    row: Row, contender: str, setting: str, data: tuple[str, int], limit: float, **variables: str
+) -> Any:
     """Its figures, or None if it took over `limit` seconds."""
     root, checksum = data
     command = [sys.executable, "-W", "ignore", HERE / "one_run.py", row.name, contender, setting]
@@ -60,7 +62,7 @@ def run(row: Row, contender: str, setting: str, data: tuple[str, int], limit: fl
         # Any hub or S3 request that a peer makes by itself goes to the store too.
         store = root if "://" in root else "http://127.0.0.1:9"
         own = {"HF_HOME": scratch, "HF_ENDPOINT": f"{store}/hub", "AWS_ENDPOINT_URL": store}
-        env = os.environ | ON_LOOPBACK | own | {"RAY_TMPDIR": scratch}
+        env = os.environ | ON_LOOPBACK | own | {"RAY_TMPDIR": scratch} | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": log, "bufsize": 0}
         with psutil.Popen([*command, root], env=env, **pipes) as process:
             try:

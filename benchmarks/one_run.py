@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import json
+import os
 import sys
 import time
 from typing import Any
@@ -16,7 +17,8 @@ CLIENTS = {"http": HTTP, "tar": HTTP, "s3": ["obstore", "s3fs"]}
 
 def main(name: str, contender: str, setting: str, root: str) -> None:
     row = ROWS[name]
-    for module in ["torch.utils.data", *CLIENTS.get(row.kind, [])]:
+    clients = [] if "BENCH_COLD_CLIENT" in os.environ else CLIENTS.get(row.kind, [])
+    for module in ["torch.utils.data", *clients]:
         importlib.import_module(module)
     build = importlib.import_module(f"contenders.{contender}").batches
     times, count, total = [], 0, 0

@@ -15,7 +15,7 @@ from asyncpipe.engine.randomness import PassKey
 # The seconds of work to aim for in one task, and the most items in it. Handing a task over costs
 # this process up to a millisecond.
 _SAMPLE_CHUNKS = 0.01, 64
-_BATCH_CHUNKS = 0.05, 4
+_BATCH_CHUNKS = 0.05, 8
 _SILENCE_TICK, _SILENT_TICKS = 0.05, 3
 
 

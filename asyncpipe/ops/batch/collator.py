@@ -162,7 +162,8 @@ class Collator:
             dtype = np.result_type(*{row.dtype for row in rows})
         if not isinstance(rows, np.ndarray):
             _require_alike(rows, path, "shape", lambda row: row.shape, _TO_PAD)
-        if dtype.kind not in "biufc":
+        is_too_wide = tensor is not None and dtype.type in (np.longdouble, np.clongdouble)
+        if dtype.kind not in "biufc" or is_too_wide:
             if tensor is None:
                 if dtype.kind in "SU":  # NumPy would turn the numbers among them into text.
                     _require_alike(rows, path, "type", _text_or_number)

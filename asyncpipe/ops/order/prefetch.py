@@ -5,7 +5,7 @@ from dataclasses import field, replace
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, T
-from asyncpipe.engine.stage import Probe, Stage, UnaryStage
+from asyncpipe.engine.stage import OUTPUT, Probe, Stage, UnaryStage
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.traits import Flow, Traits
 
@@ -22,7 +22,8 @@ class Prefetch(UnaryStage[T]):
 
     def queue(self, share: int, stats: StageCounters) -> Queue[T]:
         room = min(share, self.max_bytes or share)
-        return Queue(self.max_items, room, stats, lazy=self.from_host, stretches=self.from_host)
+        stretches = self.from_host and self.name == OUTPUT  # A length that the user set is kept.
+        return Queue(self.max_items, room, stats, lazy=self.from_host, stretches=stretches)
 
     def counted(self, ctx: Context, cursor: Cursor) -> Items[T]:
         """What goes into the queue. The stage's items are counted there, as they are made."""

@@ -25,6 +25,7 @@ from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import Flow, Runs
 from asyncpipe.errors import WorkerError
 from asyncpipe.ops.batch.batching import Batch
+from asyncpipe.ops.combine.zip import Zip
 from asyncpipe.ops.readers.decode import DecodeCheck
 from asyncpipe.ops.sources.sequence import DatasetIndices, SequenceSource
 from asyncpipe.ops.transform.mapping import Map
@@ -84,8 +85,8 @@ def for_host(
 def _hands_on(stage: Stage[Any]) -> bool:
     """Whether it passes its inputs' values on without a look at them."""
     traits = stage.traits
-    if isinstance(stage, (Batch, Probe)):
-        return isinstance(stage, (Batch, EpochGate))
+    if isinstance(stage, (Batch, Zip, Probe)):
+        return isinstance(stage, (Batch, Zip, EpochGate))
     blind = traits.keeps_values and not traits.by_value and traits.runs is Runs.NOTHING
     has_function = any(callable(value) for _, value in own_fields(stage))
     return blind and traits.flow is not Flow.STORE and not has_function

@@ -30,12 +30,12 @@ def host():
 def augmented(sample):
     if sample["cls"] == b"3":
         raise ValueError("a bad one")
-    return np.full(20_000, np.random.randint(1000) + int(sample["cls"]))
+    return np.full(5_000, np.random.randint(1000) + int(sample["cls"]))
 
 
 @pytest.mark.parametrize("options", [{}, {"head_start": True}, {"rank": 1, "world_size": 2}])
 def test_a_killed_host_is_replaced_and_the_output_is_the_same(tmp_path, host, caplog, options):
-    write_shards(tmp_path, [30, 40, 25, 30])
+    write_shards(tmp_path, [120, 160, 100, 120])
     pipe = (
         ap.files(tmp_path).shuffle().read_tar().map(augmented, executor="process", on_error="skip")
     )
@@ -47,7 +47,7 @@ def test_a_killed_host_is_replaced_and_the_output_is_the_same(tmp_path, host, ca
         for step, batch in enumerate(loader):
             items.append(batch)
             states.append(loader.state_dict())
-            if step in (0, 15):
+            if step in (0, 50):  # Further apart than a host runs ahead.
                 dead += [host(), *host().children(recursive=True)]
                 host().kill()
                 (tmp_path / f"{step}-later.tar").write_bytes(b"not part of this loader's epochs")

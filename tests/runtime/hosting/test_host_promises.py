@@ -63,6 +63,9 @@ PIPELINES = {
     "unbatched tensors": lambda _: (
         ap.source(range(12)).map(np.float32, executor="process").batch(4).collate().unbatch()
     ),
+    "zipped batches": lambda _: ap.zip(
+        images(12), ap.source(range(100, 112)).shuffle().batch(2).collate()
+    ),
     "a wide mix": wide_mix,
 }
 
@@ -110,7 +113,8 @@ def test_a_host_imports_none_of_the_workers_code_and_needs_no_main_guard(tmp_pat
                 self.x = torch.stack(samples)
 
         pipe = ap.source(range(8)).map(lambda n: torch.full((200, 200), n), executor="process")
-        for last in (pipe.batch(4).collate(Batch), ap.source(range(8)).batch(4).collate()):
+        numbers = ap.source(range(8)).batch(4).collate()
+        for last in (pipe.batch(4).collate(Batch), numbers, ap.zip(numbers, pipe.take(2))):
             with last.to_torch() as dataset:
                 kinds = [type(batch) for batch in dataset]
                 print([kind.__name__ for kind in kinds], Batch in kinds)
@@ -118,7 +122,8 @@ def test_a_host_imports_none_of_the_workers_code_and_needs_no_main_guard(tmp_pat
                 print(any("libtorch" in each.path for each in host.memory_maps()))
     """
     assert run_script(tmp_path, source).split("\n") == [
-        *("once", "['Batch', 'Batch'] True", "False", "['Tensor', 'Tensor'] False", "False", "")
+        *("once", "['Batch', 'Batch'] True", "False", "['Tensor', 'Tensor'] False", "False"),
+        *("['tuple', 'tuple'] False", "False", ""),
     ]
 
 
@@ -178,13 +183,16 @@ def test_a_fork_keeps_the_batch_that_it_inherited(tmp_path):
     assert run_script(tmp_path, source) == "[0 1]\n"
 
 
-def test_a_stalled_consumer_stops_the_host():
-    with ap.source(range(10**6)).batch(10).to_torch() as dataset:
+@pytest.mark.parametrize(("size", "stretch"), [(10, 4), (5 << 20, 1)])
+def test_a_stalled_consumer_stops_the_host(size, stretch):
+    pipe = ap.source(range(10**6)).map(lambda _: bytes(size)).batch(1)
+    with pipe.to_torch(host="process") as dataset:
         batches = iter(dataset)
         next(batches)
         eventually(lambda: dataset.stats()["output"].queued >= 3)
+        made = asyncio.run(settle(lambda: dataset.stats()["batch"].items))
         # The one in hand, the queue's four, and two each being read, on their way and in the host.
-        assert 4 <= asyncio.run(settle(lambda: dataset.stats()["batch"].items)) <= 11
+        assert 1 + 3 * stretch <= made <= 1 + 10 * stretch
 
 
 def test_each_epoch_sees_the_data_and_variables_as_they_are_then(monkeypatch):
@@ -334,6 +342,16 @@ def test_errors_of_storage_and_formats_keep_their_type_and_url(tmp_path, server)
             error = caught.value
             errors.append((type(error), str(error), error.origin, type(error.__cause__)))
         assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("host", ["here", "process"])
+@pytest.mark.parametrize("executor", ["inline", "process"])
+def test_numbers_too_wide_for_a_tensor_are_the_same_error_everywhere(host, executor):
+    batches = ap.source(range(4)).map(np.longdouble, executor=executor).batch(4)
+    with pytest.raises(ap.StageError, match="which a tensor can't"):
+        list(batches.collate().loader(host=host))
+    (batch,) = batches.collate(to="numpy").loader(host=host)
+    assert batch.dtype == np.longdouble
 
 
 def test_an_item_that_cannot_leave_the_host_is_named_after_those_before_it():
