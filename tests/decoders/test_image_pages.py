@@ -279,6 +279,39 @@ def test_missing_raw_pixels_are_not_filled_in(damage, segments, depth):
         own(with_segments(data, DAMAGE[damage]))
 
 
+def by_libtiff(compression, count=1, **options):
+    values = noise(count, 60, 80)
+    first, *rest = map(Image.fromarray, values if compression == "jpeg" else values > 128)
+    options |= {"compression": compression, "save_all": True, "append_images": rest}
+    first.save(file := io.BytesIO(), "TIFF", **options)
+    return file.getvalue(), values
+
+
+MISSTATED = {
+    "taller": {
+        "ImageLength": lambda _: 70,
+        "RowsPerStrip": lambda rows: max(rows, rows * 70 // 60),
+    },
+    "wider": {"ImageWidth": lambda _: 96},
+    "shorter strips": {"StripByteCounts": lambda sizes: [size // 2 for size in sizes]},
+}
+
+
+@pytest.mark.parametrize("change", MISSTATED)
+@pytest.mark.parametrize("compression", ["group3", "group4", "tiff_ccitt", "jpeg"])
+@pytest.mark.parametrize(("count", "strip_size"), [(1, 1 << 16), (3, 400), (70, 1 << 16)])
+def test_pixels_that_a_strip_lacks_are_not_made_up(change, compression, count, strip_size, caplog):
+    data, values = by_libtiff(compression, count, strip_size=strip_size)
+    whole = own(data).reshape(values.shape)
+    assert compression == "jpeg" or np.array_equal(whole > 0, values > 128)
+    with tifffile.TiffFile(file := io.BytesIO(data), mode="r+") as opened:
+        for name, edit in MISSTATED[change].items():
+            (tag := opened.pages[-1].tags[name]).overwrite(edit(tag.value))
+    with pytest.raises(ap.FormatError):
+        own(file.getvalue())
+    assert "Premature" not in caplog.text
+
+
 def test_a_headers_bytes_are_not_unpacked_as_pixels():
     data = tiff(noise(32, 32) // 128, compression="packbits", rowsperstrip=1)
     with pytest.raises(ap.FormatError, match="pixels are missing"):

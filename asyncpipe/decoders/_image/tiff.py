@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders._image import bit_depth, pixel_limit
+from asyncpipe.decoders._image import bit_depth, pixel_limit, tiff_strips
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError
 
@@ -60,10 +60,12 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
             for count, page in zip(counts, pages, strict=True)
         )
         pixel_limit.check(pixels, limit, ", counting every page and every four bands")
-        image = None
+        image = copy = None
         for page, count in zip(pages, counts, strict=True):
-            if page.compression == _JPEG and not (page.jpegheader or _jpegs_end(page, data)):
-                raise ValueError("the TIFF's pixels are missing from one of its JPEG streams")
+            if page.compression == _JPEG and not page.jpegheader:
+                tiff_strips.check_jpeg(pillow, page, data)
+            elif page.compression in tiff_strips.FAX:
+                tiff_strips.check_fax(page, copy := copy or bytearray(data))
             # Pillow's time is quadratic in the number of pages, so prefer tifffile for long stacks.
             is_far = len(pages) > _FEW_PAGES and page.photometric in (_GREY, _RGB)
             if count == 1 and not is_far and _suits_pillow(page) and _suits_pillow(chain[0]):
@@ -168,12 +170,6 @@ def _has_every_segment(page: Any, length: float) -> bool:
         0 < at <= room - size if size else not at or (page.is_tiled and following in (0, at))
         for at, size, following in segments
     )
-
-
-def _jpegs_end(page: Any, data: bytes) -> bool:
-    """libjpeg would make up the rest of a stream that has no end marker."""
-    segments = zip(page.dataoffsets, page.databytecounts, strict=False)
-    return all(data.rfind(b"\xff\xd9", at, at + size) >= 0 for at, size in segments if size)
 
 
 @cache
