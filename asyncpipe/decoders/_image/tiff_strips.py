@@ -44,7 +44,7 @@ def check_fax(page: Any, copy: bytearray) -> None:
     # As the first page, since finding each by its number would take quadratic time.
     struct.pack_into(form.offsetformat, copy, form.offsetsize, page.offset)
     _collect_warnings()
-    token = _complaints.set(heard := set())
+    token = _complaints.set(heard := set[str]())
     try:
         with suppress(RuntimeError, ValueError, IndexError):  # The decoder proper will judge it.
             imagecodecs.tiff_decode(copy, 0, verbose=True)
