@@ -64,7 +64,10 @@ class Skipper:
         self, error: Error, stage: str, origin: Origin, whole_file: bool = False
     ) -> None:
         if self._on_error == "raise" or is_systemic(error):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # Or it would be in a cycle with its traceback, and all stages' buffers.
         self._own_failures += 1
         if self.in_a_row is not None:
             self.in_a_row += 1
@@ -82,6 +85,9 @@ class Skipper:
         outermost._failures.add(1, str(error))
         if not callable(self._on_error):
             logger.warning("Skipped. %s", error)
+            # Their frames refer to them, and to samples that would then wait for the collector.
+            for each in filter(None, (error, error.__cause__)):
+                each.__traceback__ = each.__context__ = None
         elif inspect.isawaitable(handled := self._on_error(error)):
             await handled
         self._record(stage, origin, whole_file)

@@ -116,7 +116,10 @@ class Tries:
             count = f" after {self.failures} {'try' if self.failures == 1 else 'tries'}"
             failure = StorageError(self._describe(error, "" if asked is None else count))
             failure._fault = await self._diagnose(error, refused=asked is None)
-            raise failure from as_cause(error, self.url, self.storage)
+            try:
+                raise failure from as_cause(error, self.url, self.storage)
+            finally:
+                del failure, error  # Its traceback refers to this frame.
         if self.failures == _FAILURES_TO_WARN or asked >= _WAIT_TO_WARN:
             self._warn(error, min(asked, _MAX_RETRY_AFTER))
         self.stats.retries += 1

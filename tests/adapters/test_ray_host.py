@@ -95,8 +95,9 @@ def test_only_a_few_batches_are_ahead(cluster):
         next(batches)
         eventually(lambda: loader.stats()["batch"].items >= 1 + 3 + 3)
         # The one in hand, the queue's four, and two each being read, in a message and in the host.
+        # Batches as small as these count for a quarter.
         made = asyncio.run(settle(lambda: loader.stats()["batch"].items))
-        assert made <= 1 + 4 + 2 * (1 + 3 + 1)
+        assert made <= 1 + 4 * (4 + 2 * (1 + 3 + 1))
 
 
 def test_errors_warnings_logs_lengths_and_drains_work(cluster, tmp_path, caplog):

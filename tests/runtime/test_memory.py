@@ -1,9 +1,11 @@
 """Promise 4: look-ahead is bounded in items and in bytes."""
 
 import asyncio
+import contextlib
 import contextvars
 import gc
 import itertools
+import logging
 import weakref
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import noise, run_script, settle, tar_bytes
+from helpers import eventually, noise, run_script, settle, tar_bytes
 from PIL import Image
 from sample_files import CODECS
 from stores import slow_but
@@ -190,6 +192,56 @@ def test_results_are_let_go_after_a_burst_of_calls(ordered):
     assert sum(1 for _ in pipe) == 500
     gc.collect()
     assert not alive
+
+
+ALIVE = weakref.WeakSet()
+
+
+class Tracked:
+    def __init__(self, n):
+        self.n = n
+        ALIVE.add(self)
+
+    def checked(self):
+        if self.n == 39:
+            raise KeyError(self.n)
+        return self
+
+    async def awaited(self):
+        await asyncio.sleep(0)
+        return self.checked()
+
+
+FAILING = {
+    "inline": lambda pipe, mode: pipe.map(Tracked.checked, on_error=mode),
+    "thread": lambda pipe, mode: pipe.map(Tracked.checked, executor="thread", on_error=mode),
+    "process": lambda pipe, mode: pipe.map(Tracked.checked, executor="process", on_error=mode),
+    "async": lambda pipe, mode: pipe.map(Tracked.awaited, on_error=mode),
+    "retried": lambda pipe, mode: pipe.map(Tracked.checked, retries=1, on_error=mode),
+    "generator": lambda pipe, mode: pipe.flat_map(
+        lambda sample: (each.checked() for each in [sample]), on_error=mode
+    ),
+}
+
+
+@pytest.mark.parametrize("mode", ["skip", "raise"])
+@pytest.mark.parametrize("name", [*FAILING, "line", "file"])
+def test_an_error_keeps_no_samples_waiting_for_the_collector(name, mode, tmp_path, caplog):
+    (tmp_path / "a").write_text("1\n" * 30 + "{\n" * (name == "line"))
+    if name in FAILING:
+        pipe = FAILING[name](ap.source(range(40)).map(Tracked), mode)
+    else:
+        pipe = ap.source([tmp_path / "a", tmp_path / "gone"]).read_jsonl(on_error=mode).map(Tracked)
+    caplog.set_level(logging.ERROR, "asyncpipe")  # A record would keep its error's sample.
+    gc.collect()
+    gc.disable()
+    try:
+        with pipe.shuffle(10).batch(2).map(len, executor="thread").loader() as loader:
+            with pytest.raises(ap.Error) if mode == "raise" else contextlib.nullcontext():
+                assert sum(loader) >= 30
+            eventually(lambda: not ALIVE, 5)
+    finally:
+        gc.enable()
 
 
 def peak_growth(folder, pipes):

@@ -158,7 +158,10 @@ class ConcurrentMap:
                 while results:
                     yield results.popleft()
         if self._input_error is not None:
-            raise self._input_error
+            try:
+                raise self._input_error
+            finally:
+                self._input_error = None  # Its traceback refers to this map.
 
     def _has_work(self) -> bool:
         """Whether it is waiting for its own calls, and not for input."""

@@ -150,7 +150,8 @@ class ThreadExecutor:
             seconds, most = _BATCH_CHUNKS if self._batched else _SAMPLE_CHUNKS
             ideal = seconds * len(report.outcomes) / max(sum(report.busy_s), 1e-9)
             self.chunk = max(1, min(int(ideal), self._growth * self.chunk, most))
-        return report.outcomes
+        outcomes, report.outcomes = report.outcomes, []  # A failure's frames refer to the report.
+        return outcomes
 
     async def _report(self, task: Task) -> Report:
         return await self._threads.run(self._call, self._key, task)

@@ -150,7 +150,8 @@ class Step:
         except BaseException as error:
             if is_interruption(error):
                 raise
-            outcome = Failure(self.name, error, value, origin)
+            current_call.reset(token)
+            return Failure(self.name, error, value, origin)
         current_call.reset(token)
         return outcome
 
@@ -249,7 +250,10 @@ class Job:
                 if type(value) is Failure or type(value) is Dropped:
                     break
                 items[position] += 1
-            return value
+            try:
+                return value
+            finally:
+                del value  # A failure's traceback refers to this frame, and to its callers.
 
         def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
             samples, each = [], calls[:-1]
@@ -266,4 +270,5 @@ class Job:
             report.outcomes.append(outcome)
             if len(task) > 1 and (size := size + estimate_size(outcome)) >= CHUNK_BYTES:
                 break
+        outcome = None
         return report

@@ -54,6 +54,7 @@ class RetryingExecutor(_Wrapper):
             outcomes = await self._once(task)
             if type(outcomes[0]) is not Failure or outcomes[0].final:
                 return outcomes
+            del outcomes  # The failure's traceback refers to this frame.
             self._ctx.stats[self._name].retries += 1
             backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 20))
             await asyncio.sleep(backoff * _jitter.uniform(0.5, 1.0))

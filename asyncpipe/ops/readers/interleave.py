@@ -120,7 +120,10 @@ class Interleave(UnaryStage[T]):
                         raise
                     if isinstance(located, NotJsonLines) and self.on_error == "skip":
                         raise
-                    await skipper.skip_or_raise(located, self.name, origin, whole_file=True)
+                    try:
+                        await skipper.skip_or_raise(located, self.name, origin, whole_file=True)
+                    finally:
+                        del located  # Its traceback refers to this frame.
                 if record is not None and file.takes is not None and not file.takes(count):
                     # This record is another rank's. Read the same slot again.
                     slots[slot] = (file.number, count + 1, None)
@@ -161,7 +164,10 @@ class Interleave(UnaryStage[T]):
         only_this = (*origin, 0)  # Without the 0, it would mean that the rest was skipped too.
         if not skipper.skips_again(only_this):
             error = locate(in_file(file.url, bad.reason), self.name, origin, file.value)
-            await skipper.skip_or_raise(error, self.name, only_this)
+            try:
+                await skipper.skip_or_raise(error, self.name, only_this)
+            finally:
+                del error  # Its traceback refers to this frame.
 
 
 async def _until_damaged(records: Records[T]) -> Records[T]:

@@ -112,7 +112,10 @@ class Expand(UnaryStage[Any]):
                         located = self._located(error, value, origin)
                         of_file = isinstance(located, (StorageError, FormatError))
                         rest = child(origin, count)
-                        await skipper.skip_or_raise(located, self.name, rest, of_file)
+                        try:
+                            await skipper.skip_or_raise(located, self.name, rest, of_file)
+                        finally:
+                            del located  # Its traceback refers to this frame.
                         break
                     finally:
                         stats.awaited_generator = None

@@ -229,9 +229,12 @@ class Map(UnaryStage[T]):
                     error = locate(outcome.error, outcome.stage, outcome.origin, outcome.item)
                     if outcome.advice:
                         error.args = (f"{Exception.__str__(error)}\n{outcome.advice}",)
-                    if outcome.final:
-                        raise error
-                    await skipper.skip_or_raise(error, outcome.stage, origin)
+                    try:
+                        if outcome.final:
+                            raise error
+                        await skipper.skip_or_raise(error, outcome.stage, origin)
+                    finally:
+                        del error, outcome  # Its traceback refers to this frame.
                     release(origin)
                     continue
                 skipper.in_a_row = 0
@@ -353,7 +356,7 @@ class Map(UnaryStage[T]):
                     box, outcome, value = [outcome], None, None
                     yield box.pop(), cursor, origin
         finally:
-            stats.inline_call = None
+            stats.inline_call = outcome = None  # A failure's traceback refers to this frame.
             if pending is None:
                 await items.aclose()
         if pending is not None:

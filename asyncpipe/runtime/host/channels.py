@@ -89,8 +89,8 @@ class _FeedSender:
             os._exit(1)
         finally:
             feed.close()
-            collector.after_feed()
             self._socket.close()
+            collector.after_feed(feed.failed)
 
     def _send(self, parts: list[Any], shared: list[Stack]) -> None:
         if len(body := joined(parts)) > _MOST_BY_SOCKET:

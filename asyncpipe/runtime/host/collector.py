@@ -21,6 +21,7 @@ class Collector:
         self._is_starting = False
         gc.set_threshold(self.usual[0] if runs_users_code else _WHILE_LOADING)
 
-    def after_feed(self) -> None:
-        """What was frozen includes the first feed's own objects."""
-        gc.unfreeze()
+    def after_feed(self, failed: bool) -> None:
+        gc.unfreeze()  # That includes the first feed's own objects.
+        if failed:  # The error's traceback may be in a cycle with the stages' buffers.
+            gc.collect()

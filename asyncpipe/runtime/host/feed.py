@@ -24,7 +24,7 @@ class Feed:
     def __init__(
         self, run: Run[Any], last: Stage[Any] | None, request: FeedRequest, outbox: Outbox
     ) -> None:
-        self.ended = False
+        self.ended = self.failed = False
         self.runs_users_code = request.runs_users_code
         self._run = run
         self._outbox = outbox
@@ -52,7 +52,7 @@ class Feed:
                 else:
                     items.append(item)
         except BaseException as error:
-            end = End(dump_chain(error))
+            end, self.failed = End(dump_chain(error)), True
         flush_output()
         # After the items, so that it has all that was found in making them.
         news = self._news(bool(items), end is not None)

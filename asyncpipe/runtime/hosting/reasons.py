@@ -19,6 +19,7 @@ from asyncpipe.bridge.transport.serialization import RequestPickler
 from asyncpipe.engine.sizes import attributes_of, estimate_size
 from asyncpipe.engine.stage import Remembered, Stage
 from asyncpipe.engine.traits import Runs
+from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.sources.iterables import IterableSource
@@ -80,6 +81,8 @@ def why_it_would_differ(last: Stage[Any]) -> str | None:
             return f"'{name}' holds data that would take over {_MOST_COPIED >> 20} MB to copy"
     if (stage_name := next((s.name for s in lean.chain() if _may_change(s)), None)) is not None:
         return f"'{stage_name}' reads data that this process may change, unlike a tuple's"
+    if (stage_name := _gives_views(lean)) is not None:
+        return f"'{stage_name}' gives views of a memory map, which a host would copy"
     if any(isinstance(stage, ReadParquet) for stage in lean.chain()) and _has_arrow_extensions():
         return "this process has Arrow extension types that may change what Parquet files give"
     for stage, schemes in _stores(lean):
@@ -160,6 +163,15 @@ def _may_change(stage: Stage[Any]) -> bool:
     if isinstance(stage, SequenceSource):
         return not (_is_shared_map(stage.items) or _is_immutable(stage.items))
     return isinstance(stage, Join)
+
+
+def _gives_views(stage: Stage[Any]) -> str | None:
+    """The source whose rows may come out of this stage as they are, without a copy."""
+    if isinstance(stage, SequenceSource) and _is_shared_map(stage.items):
+        return stage.name
+    if stage.traits.runs is Runs.PROCESS or isinstance(stage, Collate):
+        return None
+    return next(filter(None, map(_gives_views, stage.inputs)), None)
 
 
 def _is_immutable(value: Any) -> bool:

@@ -17,7 +17,7 @@ from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Probe, Stage, without_probes
 from asyncpipe.errors import WorkerError
 from asyncpipe.ops.sources.iterables import without_rank_checks
-from asyncpipe.plan.planner import why_not_resumable
+from asyncpipe.plan.planner import keeps_state_in_a_drain, why_not_resumable
 from asyncpipe.runtime.gates import gates_in
 from asyncpipe.runtime.hosting import program, reasons
 from asyncpipe.runtime.hosting.choice import HostChoice
@@ -65,7 +65,7 @@ class Hosted(Probe[T]):
                     choice.why_here = f"its host {cause or 'was lost'} as it started"
                     logger.warning("The pipeline runs here, since %s.", choice.why_here)
                     break
-                self._check_can_go_on(cause or "was lost", losses := losses + 1, given)
+                self._check_can_go_on(ctx, cause or "was lost", losses := losses + 1, given)
             if cause is not None:
                 logger.warning("The host %s. A new one goes on from the last item.", cause)
             # What the lost host found must be found again, or the output would differ.
@@ -77,7 +77,12 @@ class Hosted(Probe[T]):
         async for item in ctx.input(cursor):
             yield item
 
-    def _check_can_go_on(self, cause: str, losses: int, given: bool) -> None:
+    def _check_can_go_on(self, ctx: Context, cause: str, losses: int, given: bool) -> None:
+        if given and ctx.drain.asked and not keeps_state_in_a_drain(self.upstream, False):
+            raise WorkerError(
+                f"The host {cause}. That was during a drain, so the samples in its buffers are "
+                "lost. To get them, resume from a state that was saved before the drain."
+            )
         if given and (reason := why_not_resumable(self.upstream)):
             raise WorkerError(f"The host {cause}, and a new one can't go on from there. {reason}")
         if losses == _MOST_LOSSES:

@@ -168,6 +168,17 @@ def test_a_memory_map_of_any_size_is_not_a_copy(tmp_path):
     assert next(iter(pipe.to_torch()))[:, 0].tolist() == [0, 7]
 
 
+def test_the_rows_of_a_memory_map_stay_views_of_it(tmp_path):
+    rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(4, 3))
+    with ap.source(rows).shuffle().batch(2).to_torch() as dataset:
+        assert "views of a memory map" in dataset.graph()
+        for batch in dataset:
+            for row in batch:
+                row += 1
+    assert rows.sum() == 12
+    assert "in a host process" in ap.source(rows).map(np.sum, executor="process").graph()
+
+
 def test_files_in_memory_keep_it_here_also_if_only_the_items_name_them(memory_file):
     for source in (
         ap.files(memory_file),

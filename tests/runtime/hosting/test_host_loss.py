@@ -87,6 +87,25 @@ def test_a_pipeline_that_cannot_resume_says_so_when_its_host_is_lost(host):
             list(items)
 
 
+@pytest.mark.parametrize("buffered", [False, True])
+def test_a_host_that_is_lost_in_a_drain_loses_no_sample_silently(host, buffered):
+    pipe = ap.source(range(10**5)).shuffle(1000) if buffered else ap.source(range(10**5))
+    with pipe.batch(4).to_torch() as dataset:
+        batches = iter(dataset)
+        seen = next(batches)
+        state = dataset.state_dict()
+        ap.run(dataset.drain())
+        host().kill()
+        if buffered:
+            with pytest.raises(ap.WorkerError, match=r"during a drain.*saved before"):
+                list(batches)
+        else:
+            seen += [n for batch in batches for n in batch]
+            state = dataset.state_dict()
+        dataset.load_state_dict(state)
+        assert sorted(seen + [n for batch in dataset for n in batch]) == list(range(10**5))
+
+
 def test_a_host_ignores_sigint_and_sigterm(host, caplog):
     with ap.source(range(900)).map(lambda n: os.getpid()).batch(3).loader(host="process") as loader:
         pids = set()

@@ -195,6 +195,14 @@ def test_a_stalled_consumer_stops_the_host(size, stretch):
         assert 1 + 3 * stretch <= made <= 1 + 10 * stretch
 
 
+def test_a_last_prefetch_keeps_its_length():
+    with ap.source(range(10**6)).batch(10).prefetch(3).to_torch() as dataset:
+        batches = iter(dataset)
+        next(batches)
+        asyncio.run(settle(lambda: dataset.stats()["batch"].items))
+        assert 2 <= dataset.stats()["prefetch"].queued <= 3
+
+
 def test_each_epoch_sees_the_data_and_variables_as_they_are_then(monkeypatch):
     rows = [1, 2]
     pipe = ap.source(rows).map(scaled, executor="process").map(scaled)
