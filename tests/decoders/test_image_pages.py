@@ -312,6 +312,33 @@ def test_pixels_that_a_strip_lacks_are_not_made_up(change, compression, count, s
     assert "Premature" not in caplog.text
 
 
+OVERSTATED = {
+    "wider": {"ImageWidth": 81},
+    "taller": {"ImageLength": 61},
+    "taller, in one strip": {"ImageLength": 61, "RowsPerStrip": 61},
+}
+
+
+@pytest.mark.parametrize("change", OVERSTATED)
+@pytest.mark.parametrize("rows", [16, 60])
+@pytest.mark.parametrize("depth", [3, 5])  # For Pillow, and for tifffile.
+def test_the_bytes_after_a_raw_strip_are_not_read_as_pixels(change, rows, depth):
+    data = bands(values := noise(60, 80, depth), "rgb", rowsperstrip=rows) + bytes(5000)
+    assert plain(own(data)) == plain(values)
+    with tifffile.TiffFile(file := io.BytesIO(data), mode="r+") as opened:
+        for name, value in OVERSTATED[change].items():
+            opened.pages.first.tags[name].overwrite(value)
+    with pytest.raises(ap.FormatError, match="size and its byte counts disagree"):
+        own(file.getvalue())
+
+
+@pytest.mark.parametrize("rows", [16, 60])
+def test_raw_pixels_that_fill_their_place_are_read_in_spite_of_short_counts(rows):
+    data = bands(values := noise(60, 80, 3), "rgb", rowsperstrip=rows)
+    data = with_segments(data, lambda parts: [(at, size // 3) for at, size in parts])
+    assert plain(own(data)) == plain(values)
+
+
 def test_a_headers_bytes_are_not_unpacked_as_pixels():
     data = tiff(noise(32, 32) // 128, compression="packbits", rowsperstrip=1)
     with pytest.raises(ap.FormatError, match="pixels are missing"):

@@ -61,8 +61,11 @@ def read_pages(pillow: Any, data: bytes, whole: bool, limit: float) -> Iterator[
         )
         pixel_limit.check(pixels, limit, ", counting every page and every four bands")
         image = copy = None
+        borders = {len(data), *(page.offset for page in chain)}
         for page, count in zip(pages, counts, strict=True):
-            if page.compression == _JPEG and not page.jpegheader:
+            if page.compression == 1:
+                tiff_strips.check_raw(page, borders)
+            elif page.compression == _JPEG and not page.jpegheader:
                 tiff_strips.check_jpeg(pillow, page, data)
             elif page.compression in tiff_strips.FAX:
                 tiff_strips.check_fax(page, copy := copy or bytearray(data))

@@ -14,6 +14,26 @@ FAX = frozenset({2, 3, 4, 32771})
 _complaints: ContextVar[set[str] | None] = ContextVar("libtiff_complaints", default=None)
 
 
+def check_raw(page: Any, borders: set[int]) -> None:
+    """`borders` are where the file's pages begin, and where it ends."""
+    counts = page.databytecounts
+    if page.is_subsampled or not counts or not all(counts):
+        return
+    planes, depth, height, width, bands = page.shaped
+    bits = page.bitspersample
+    bits = sum(bits) if isinstance(bits, tuple) else bits * bands
+    first_row = -(-min(page.tilewidth or width, width) * bits // 8)
+    first = min(page.tilelength or page.rowsperstrip, height) * first_row
+    total = planes * depth * height * -(-width * bits // 8)
+    if counts[0] >= first and sum(counts) >= total:
+        return
+    # Some writers get the counts wrong. Then the pixels end just where something else begins.
+    end = page.dataoffsets[0] + total
+    ends = {end, end + end % 2}
+    if ends.isdisjoint(borders) and ends.isdisjoint(tag.valueoffset for tag in page.tags):
+        raise ValueError("the TIFF's pixels are missing: its size and its byte counts disagree")
+
+
 def check_jpeg(pillow: Any, page: Any, data: bytes) -> None:
     segments = list(zip(page.dataoffsets, page.databytecounts, strict=False))
     if not all(data.rfind(b"\xff\xd9", at, at + size) >= 0 for at, size in segments if size):
