@@ -93,6 +93,10 @@ class TarParser:
                         if kind not in _IGNORED:
                             yield entry
                         continue
+                    if (end := at + size) <= len(chunk):  # As for most small members.
+                        data, at = chunk[at:end], end + -size % BLOCK
+                        yield self._entry(data, self._offset + at)
+                        continue
                 self._kind, self._needed = kind, size
         if at < len(chunk):
             self._buffer_part(memoryview(chunk)[at:])
