@@ -36,6 +36,9 @@ Records: TypeAlias = AsyncGenerator[tuple[T | BadRecord, Bookmark, str], None]
 _FILES_AHEAD = 4
 _BYTES_AHEAD = 32 << 20  # For all open files together.
 _RECORDS_PER_TURN = 8  # For a file that no slot has yet, so that it does not delay those in use.
+# Several files in use take such short turns too at first, or later stages would hardly run until
+# every queue was full. Long turns cost less, so there are only this many.
+_SHORT_TURNS = 512
 
 
 class Interleave(UnaryStage[T]):
@@ -224,6 +227,7 @@ class _Opener:
         self._bookmarks: dict[int, Bookmark] = {slot[0]: slot[2] for slot in slots if slot}
         self._latest: Point | None = None  # After the last file taken, if one has been.
         self._last_taken = -1  # The number of the last file that a slot has taken.
+        self._short_turns = _SHORT_TURNS if stage.width > 1 else 0
         ahead = ctx.scaled(stage.open_files - stage.width)
         self._files = stage.width + ahead
         share = ctx.stage_memory if ctx.input_budget is None else ctx.stage_memory // 4
@@ -266,6 +270,12 @@ class _Opener:
                 )
                 yield file, None, origin
 
+    def _gives_way(self, number: int) -> bool:
+        if number > self._last_taken:
+            return True
+        self._short_turns -= 1
+        return self._short_turns >= 0
+
     def _takes(self, file: tuple[int, ...]) -> Callable[[int], bool] | None:
         stripes = stripes_for(self._stage.name, self._ctx)
         if file in stripes:
@@ -291,7 +301,7 @@ class _Opener:
                     async for record, after, version in records:
                         if not into.put((record, after, (version,))):
                             await into.wait_for_room()
-                        gives_way = number > self._last_taken and not len(into) % _RECORDS_PER_TURN
+                        gives_way = not len(into) % _RECORDS_PER_TURN and self._gives_way(number)
                         if gives_way or perf_counter() > pacer.deadline:
                             await pacer.pause()
         except Exception as error:
