@@ -2,16 +2,25 @@
 
 As in the comparison, the clock does not run while this process imports a store's client. A host has
 to import it again, and that is counted. With `--cold`, neither has imported it, as in most scripts.
+
+The machine's speed drifts by more than a host costs. So the speeds are given by the clock, and also
+for equal work: with each run's length divided by the CPU time of the row's own function.
 """
 
 import argparse
 import os
 import statistics
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from compare import HERE, LONGEST_RUN, prepared, run
 from rows import ROWS, Row
+
+
+def clocked_run(row: Row, host: str, data: tuple[str, int], env: dict[str, str]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        return run(row, "ours", host, data, LONGEST_RUN, BENCH_WORK_CLOCK=folder, **env)
 
 
 def measure(row: Row, pairs: int, against: Path | None) -> list[list[Any]]:
@@ -22,9 +31,21 @@ def measure(row: Row, pairs: int, against: Path | None) -> list[list[Any]]:
     with prepared(row) as data:
         for number in range(pairs):
             way = -1 if number % 2 else 1
-            runs = [run(row, "ours", host, data, LONGEST_RUN, **env) for host, env in sides[::way]]
+            runs = [clocked_run(row, host, data, env) for host, env in sides[::way]]
             found.append(runs[::way])
     return found
+
+
+def compared(base: Any, host: Any) -> dict[str, float]:
+    speed = base["last"] / host["last"]
+    later_speed = (base["last"] - base["first"]) / (host["last"] - host["first"])
+    drift = host.get("work", 1) / base.get("work", 1)
+    return {
+        "speed, whole job": speed,
+        "the same, equal work": speed * drift,
+        "after the first batch": later_speed * drift,
+        "first batch, s later": host["first"] - base["first"],
+    }
 
 
 if __name__ == "__main__":
@@ -39,13 +60,10 @@ if __name__ == "__main__":
         parser.error(f"{args.against} is not a checkout of asyncpipe")
     if args.cold:
         os.environ["BENCH_COLD_CLIENT"] = "1"
-    print(f"{'':28}{'speed, whole job':24}{'after the first batch':24}first batch, s later")
     for row in map(ROWS.get, args.rows):
-        pairs = measure(row, args.pairs, args.against)
-        columns = [
-            [base["last"] / host["last"] for base, host in pairs],
-            [(a["last"] - a["first"]) / (b["last"] - b["first"]) for a, b in pairs],
-            [host["first"] - base["first"] for base, host in pairs],
-        ]
-        cells = (f"{statistics.median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)
-        print(f"{row.title:28}{''.join(f'{cell:24}' for cell in cells)}", flush=True)
+        figures = [compared(*pair) for pair in measure(row, args.pairs, args.against)]
+        print(row.title)
+        for name in figures[0]:
+            values = [each[name] for each in figures]
+            spread = f"({min(values):.2f} to {max(values):.2f})"
+            print(f"  {name:24}{statistics.median(values):6.3f} {spread}", flush=True)

@@ -6,9 +6,11 @@ import json
 import os
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 from rows import ROWS
+from work_clock import Clocked
 
 # No contender's clock runs while torch, its own library or a client is being imported.
 HTTP = ["aiohttp", "fsspec.implementations.http"]
@@ -17,6 +19,8 @@ CLIENTS = {"http": HTTP, "tar": HTTP, "s3": ["obstore", "s3fs"]}
 
 def main(name: str, contender: str, setting: str, root: str) -> None:
     row = ROWS[name]
+    if row.work and (folder := os.environ.get("BENCH_WORK_CLOCK")):
+        row = replace(row, work=Clocked(row.work, folder))
     clients = [] if "BENCH_COLD_CLIENT" in os.environ else CLIENTS.get(row.kind, [])
     for module in ["torch.utils.data", *clients]:
         importlib.import_module(module)
@@ -41,9 +45,10 @@ def main(name: str, contender: str, setting: str, root: str) -> None:
     else:
         for batch in batches:
             take(batch)
-    print(
-        json.dumps({"count": count, "sum": total, "first": times[0], "last": times[-1]}), flush=True
-    )
+    figures = {"count": count, "sum": total, "first": times[0], "last": times[-1]}
+    if isinstance(row.work, Clocked):
+        figures["work"] = row.work.seconds()
+    print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":
