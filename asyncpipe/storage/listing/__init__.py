@@ -1,7 +1,6 @@
 """Turns paths, folders, globs and brace ranges into one fixed list of files."""
 
 import asyncio
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pkgutil import resolve_name
@@ -111,9 +110,12 @@ def listing_of(folder: str, entries: Iterable[Entry], hidden: bool) -> Listing:
 def _add_plain_urls(listing: Listing, names: Iterator[str], lone: bool) -> str | None:
     """Add URLs up to the first that has to be listed, and return that one."""
     for url in names:
-        if lone or is_pattern(url) or (is_local(url) and os.path.isdir(url)):
+        if lone or is_pattern(url):
             return url
-        listing.extend([(url, local.size_of(url) if is_local(url) else None)])
+        is_folder, size = local.look_at(url) if is_local(url) else (False, None)
+        if is_folder:
+            return url
+        listing.extend([(url, size)])
     return None
 
 

@@ -1,6 +1,7 @@
 """Finds local files. Unlike `glob` and `os.walk`, it raises at a folder that it can't read."""
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -26,12 +27,13 @@ def find(pattern: str, name_filter: NameFilter) -> Iterator[Named]:
     yield from ((entry[0].removeprefix(pattern), entry) for entry in entries)
 
 
-def size_of(path: str) -> int | None:
-    """None for a missing file or a broken link, which is left for its reader to report."""
+def look_at(path: str) -> tuple[bool, int | None]:
+    """Whether it is a folder, and its size. A missing file is left for its reader to report."""
     try:
-        return os.path.getsize(path)
+        found = os.stat(path)
     except OSError:
-        return None
+        return False, None
+    return stat.S_ISDIR(found.st_mode), found.st_size
 
 
 def _match(
@@ -49,7 +51,7 @@ def _match(
     for name, path, is_folder in _children(folder, segment):
         if not is_folder:
             if is_last and name_filter.keeps_file(name, segment):
-                yield path, size_of(path)
+                yield path, look_at(path)[1]
         elif rest and name_filter.keeps_folder(name, [segment]):
             yield from _match(path, rest, above, name_filter)
 
