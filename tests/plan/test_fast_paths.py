@@ -151,9 +151,12 @@ def test_a_worker_reads_local_files_to_the_same_effect(tmp_path):
     for n in range(9):
         (tmp_path / str(n)).write_bytes(b"x" * n)
 
+    def size_and_draws(data):
+        return len(data), ap.rng().random(), np.random.rand()
+
     def pipe(urls, **options):
-        sizes = ap.files(urls).shuffle().read_bytes(**options)
-        return sizes.map(lambda data: (len(data), ap.rng().random()), executor="process").batch(2)
+        contents = ap.files(urls).shuffle().read_bytes(**options)
+        return contents.map(size_and_draws, executor="process").batch(2)
 
     if "read_bytes + " not in pipe(tmp_path).graph():
         pytest.skip("the temporary folder is not on a local disk")

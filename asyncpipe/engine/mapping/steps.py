@@ -90,6 +90,7 @@ class Step:
     grouped: bool = False  # Whether each value is a list, and its outcome a list of outcomes.
     must_await: bool = False  # Whether it has a timeout, which can't interrupt a plain function.
     before: BeforeCall | None = None  # In a host, seeds the global generators for an inline call.
+    draws: bool = True  # Whether it may use the global generators, which take 10 µs to seed.
 
     def call(
         self,
@@ -226,7 +227,6 @@ class Job:
 
     steps: tuple[Step, ...]
     batched: bool = False
-    seeded: bool = True  # Whether a worker seeds its global generators for each call.
     sealed: bool = False  # Whether a worker's results pass through a host unread.
 
     def report(self, outcomes: list[Any]) -> Report:
@@ -237,11 +237,13 @@ class Job:
         watch_torchvision()
         report = self.report([])
         items, busy_s = report.items, report.busy_s
-        seed = before_call if self.seeded else None
-        calls = [(position, step.number, step.call) for position, step in enumerate(self.steps)]
+        calls = [
+            (position, step.number, step.call, before_call if step.draws else None)
+            for position, step in enumerate(self.steps)
+        ]
 
         def apply(steps: list[Any], value: Any, origin: Origin) -> Any:
-            for position, number, call in steps:
+            for position, number, call, seed in steps:
                 if seed is not None:
                     seed(key, number, origin)
                 started = perf_counter()

@@ -83,7 +83,7 @@ class ReadBytes(Map[Any]):
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         read = read_local_file if in_worker else replace(self.fn, ctx=ctx, stage=self.name)
-        return Step(self.name, self.number, read, self.field)
+        return Step(self.name, self.number, read, self.field, draws=False)
 
 
 async def read_slice(stream: Stream, start: int | None, end: int | None) -> bytes:
