@@ -54,12 +54,15 @@ if __name__ == "__main__":
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
     parser.add_argument("--cold", action="store_true", help="count the client's import for both")
+    parser.add_argument("--workers", type=int, help="fewer than the cores, to leave one spare")
     parser.add_argument("--against", type=Path, help="another checkout, to use as the baseline")
     args = parser.parse_args()
     if args.against and not (args.against / "asyncpipe" / "__init__.py").exists():
         parser.error(f"{args.against} is not a checkout of asyncpipe")
     if args.cold:
         os.environ["BENCH_COLD_CLIENT"] = "1"
+    if args.workers:
+        os.environ["BENCH_WORKERS"] = str(args.workers)
     for row in map(ROWS.get, args.rows):
         figures = [compared(*pair) for pair in measure(row, args.pairs, args.against)]
         print(row.title)

@@ -1,15 +1,19 @@
+import os
+
 from rows import OfMember, Ready, nothing
 from workloads import BATCH, BUFFER
 
 import asyncpipe as ap
 from contenders.common import urls
 
+WORKERS = int(os.environ.get("BENCH_WORKERS", 0)) or None
+
 
 def pipeline(row, root):
     if row.kind == "async":
         return ap.source(range(row.count)).map(nothing).map(nothing).batch(BATCH)
     if row.kind == "ready":
-        return ap.source(Ready(row.count)).shuffle().batch(BATCH).collate()
+        return ap.source(Ready(row.count), concurrency=WORKERS).shuffle().batch(BATCH).collate()
     if row.kind == "s3":
         files = ap.files(urls(row, "s3://bucket"), storage=ap.Storage({"endpoint_url": root}))
     else:
@@ -20,7 +24,7 @@ def pipeline(row, root):
         inputs, work = files.read_jsonl(), row.work
     else:
         inputs, work = files.shuffle().read_bytes(), row.work
-    return inputs.map(work, executor="process").batch(BATCH).collate()
+    return inputs.map(work, executor="process", concurrency=WORKERS).batch(BATCH).collate()
 
 
 def batches(row, root, setting):
