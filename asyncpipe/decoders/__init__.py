@@ -13,6 +13,7 @@ import numpy.typing as npt
 from asyncpipe import arguments
 from asyncpipe.decoders import _arrays, _audio, _image, _text
 from asyncpipe.decoders._audio import Audio
+from asyncpipe.decoders._image.options import checked_recipe
 from asyncpipe.engine.extras import need
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES
 
@@ -24,6 +25,11 @@ def image(
     mode: str | None = "RGB",
     *,
     size: int | tuple[int, int] | None = None,
+    crop: Literal["random", "center"] | None = None,
+    flip: bool = False,
+    scale: tuple[float, float] | None = None,
+    ratio: tuple[float, float] | None = None,
+    resize: int | None = None,
     to: Literal["numpy"] = "numpy",
     max_pixels: int | None = None,
 ) -> Callable[[bytes], npt.NDArray[Any]]: ...
@@ -32,6 +38,11 @@ def image(
     mode: str | None = "RGB",
     *,
     size: int | tuple[int, int] | None = None,
+    crop: Literal["random", "center"] | None = None,
+    flip: bool = False,
+    scale: tuple[float, float] | None = None,
+    ratio: tuple[float, float] | None = None,
+    resize: int | None = None,
     to: Literal["pil", "torch"],
     max_pixels: int | None = None,
 ) -> Callable[[bytes], Any]: ...
@@ -39,28 +50,34 @@ def image(
     mode: str | None = "RGB",
     *,
     size: int | tuple[int, int] | None = None,
+    crop: Literal["random", "center"] | None = None,
+    flip: bool = False,
+    scale: tuple[float, float] | None = None,
+    ratio: tuple[float, float] | None = None,
+    resize: int | None = None,
     to: str = "numpy",
     max_pixels: int | None = None,
 ) -> Callable[[bytes], Any]:
     """An upright `uint8` array: HWC for `"RGB"` and `"RGBA"`, HW for `"L"`.
 
     `mode=None` keeps all of the file's own values: a mask's palette indices, 16 bits, every band
-    (last axis), and every page or frame (first axis). `size` is the shorter side, or `(height,
-    width)`, and lets a JPEG be decoded at a reduced scale. For torchvision, `to="pil"` gives a
-    Pillow image, and `to="torch"` a CHW tensor. `max_pixels` is by default Pillow's limit.
+    (last axis), and every page or frame (first axis). `size` is `(height, width)`, or one number:
+    the shorter side, or with `crop` the side of a square. It lets a JPEG be decoded only in part.
+
+    `crop="random"` is torchvision's `RandomResizedCrop`, with its `scale` and `ratio`. `"center"`
+    is its `Resize(resize)` and then `CenterCrop(size)`, and `resize` is by default 256 for a size
+    of 224. `flip` mirrors half of the images. Both draw from `ap.rng()`, and in `decode` all images
+    of a sample get the same draws.
+
+    For torchvision, `to="pil"` gives a Pillow image, and `to="torch"` a CHW tensor. `max_pixels` is
+    by default Pillow's limit.
     """
     arguments.one_of("to", to, ("numpy", "pil", "torch"))
     if mode is not None:
         arguments.one_of("mode", mode, ("RGB", "RGBA", "L"))
-    if isinstance(size, (tuple, list)):
-        if len(size) != 2:
-            raise ValueError(f"size must be the shorter side or (height, width), not {size!r}.")
-        height, width = (arguments.integer("size", side, minimum=1) for side in size)
-        size = height, width
-    else:
-        size = arguments.positive_or_none("size", size)
+    recipe = checked_recipe(size, crop, flip, scale, ratio, resize)
     most = arguments.positive_or_none("max_pixels", max_pixels)
-    decode = partial(_image.decode, mode=mode, size=size, max_pixels=most, to=to)
+    decode = partial(_image.decode, mode=mode, recipe=recipe, max_pixels=most, to=to)
     if to != "torch":
         return decode
     # Referring to torch here lets workers import it once, before they fork, and not once each.

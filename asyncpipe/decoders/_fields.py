@@ -10,6 +10,7 @@ import numpy as np
 
 from asyncpipe import arguments
 from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
+from asyncpipe.decoders._draws import shared_draws
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats import codecs
@@ -50,7 +51,11 @@ class Decode:
         return frozenset(key for key, fn in self._table.asked.items() if fn is not None)
 
     def __call__(self, item: Any) -> Any:
-        return self._sample(item, self._value)
+        token = shared_draws.set([])
+        try:
+            return self._sample(item, self._value)
+        finally:
+            shared_draws.reset(token)
 
     def for_surveys(self) -> "Decode":
         """A copy that holds none of the user's decoders, since `survey` calls none."""

@@ -123,8 +123,9 @@ def test_masks_keep_their_own_values():
     assert set(decoders.image(None, size=7)(saved(labels)).flat) == set(labels.flat)
 
 
-def test_size_decodes_a_jpeg_at_reduced_scale(monkeypatch):
-    data, resize, sizes = saved(Image.new("RGB", (1600, 800)), "JPEG"), Image.Image.resize, []
+def test_size_decodes_a_progressive_jpeg_at_reduced_scale(monkeypatch):
+    data = saved(Image.new("RGB", (1600, 800)), "JPEG", progressive=True)
+    resize, sizes = Image.Image.resize, []
     monkeypatch.setattr(Image.Image, "resize", lambda i, *a: sizes.append(i.size) or resize(i, *a))
     assert decoders.image("L", size=150)(data).shape == (150, 300)
     assert sizes == [(400, 200)]

@@ -4,20 +4,20 @@ import io
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders._image import bit_depth, pixel_limit, tiff
+from asyncpipe.decoders._image import bit_depth, jpeg, pixel_limit, tiff
+from asyncpipe.decoders._image.geometry import Framing, Recipe, Region, Size
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.signatures import describe, wrong_kind
 
-_Size: TypeAlias = int | tuple[int, int] | None
-
 # Not MPO, whose other pictures are a camera's previews and depth maps, nor PSD's layers.
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
+_JPEGS = ("JPEG", "MPO")
 # For each dtype, one that Pillow supports in a single band and that loses nothing.
 _PILLOWS_TYPES = {"uint8": "u1", "uint16": "u2", "float16": "f4", "float32": "f4"}
 _PILLOWS_TYPES |= dict.fromkeys(["int8", "int16", "int32"], "i4")
@@ -30,10 +30,10 @@ def _pillow() -> Any:
     return need("PIL.Image", "Decoding images")
 
 
-def decode(data: bytes, mode: str | None, size: _Size, max_pixels: int | None, to: str) -> Any:
+def decode(data: bytes, mode: str | None, recipe: Recipe, max_pixels: int | None, to: str) -> Any:
     pillow = _pillow()
+    read = partial(_frames, data, mode, recipe.draw(), to)
     try:
-        read = partial(_frames, data, mode, size, to == "pil")
         frames = pixel_limit.within_limit(pillow, max_pixels, read)
     except (Error, MemoryError):
         raise
@@ -46,7 +46,7 @@ def decode(data: bytes, mode: str | None, size: _Size, max_pixels: int | None, t
         detail = "Pillow can't read its header" if is_unknown else error
         raise FormatError(f"The image is cut short or damaged ({detail}).") from error
     if to == "torch":
-        frames = [np.ascontiguousarray(np.atleast_3d(f).transpose(2, 0, 1)) for f in frames]
+        frames = [np.require(np.atleast_3d(f).transpose(2, 0, 1), None, "CW") for f in frames]
     if len(frames) == 1:
         return frames[0]
     return frames if to == "pil" else _stacked(frames)
@@ -56,12 +56,13 @@ def as_tensor(decode: Callable[[bytes], Any], from_numpy: Callable[[Any], Any], 
     return from_numpy(decode(data))
 
 
-def _frames(data: bytes, mode: str | None, size: _Size, pil: bool, limit: float) -> list[Any]:
+def _frames(data: bytes, mode: str | None, framing: Framing, to: str, limit: float) -> list[Any]:
+    pil = to == "pil"
     if bytes(data[:4]) in tiff.MAGIC:
         return [
-            _from_bands(page, size, pil)
+            _from_bands(page, framing, pil)
             if isinstance(page, tiff.Bands)
-            else _pixels(page, mode, size, pil)
+            else _pixels(page, mode, framing, pil)
             for page in tiff.read_pages(_pillow(), bytes(data), mode is None, limit)
         ]
     with _open(data) as image:
@@ -70,15 +71,16 @@ def _frames(data: bytes, mode: str | None, size: _Size, pil: bool, limit: float)
         if mode is None and bit_depth.is_deep_colour(image):
             if count > 1:
                 raise FormatError("It is an animation in 16-bit colour, which is not supported.")
-            return [_deep_colour(data, size, pil)]
+            return [_deep_colour(data, framing, pil)]
         if count == 1:
-            return [_pixels(image, mode, size, pil)]
+            fast = _from_jpeg(data, image, mode, framing, to)
+            return [_pixels(image, mode, framing, pil) if fast is None else fast]
         if image.format == "GIF":  # Each frame has a palette of its own, and is drawn on the last.
             mode = "RGBA" if "transparency" in image.info else "RGB"
         frames = []
         for number in range(count):
             image.seek(number)
-            frames.append(_pixels(image.convert(mode) if mode else image, None, size, pil))
+            frames.append(_pixels(image.convert(mode) if mode else image, None, framing, pil))
         return frames
 
 
@@ -101,27 +103,45 @@ def _open(data: bytes) -> Any:
     return pillow.open(io.BytesIO(data), formats=[name for name in pillow.ID if name != "EPS"])
 
 
-def _deep_colour(data: bytes, size: _Size, pil: bool) -> npt.NDArray[Any]:
+def _from_jpeg(data: bytes, image: Any, mode: str | None, framing: Framing, to: str) -> Any:
+    """What `_pixels` gives, to within rounding, or None if the fast path does not apply."""
+    is_plain = image.format in _JPEGS and image.mode in ("RGB", "L")
+    if not is_plain or mode not in ("RGB", "L") or framing.recipe.size is None:
+        return None
+    region = framing.region(image.size, _orientation(image))
+    if (view := jpeg.read_region(data, image.size, region, grey=mode == "L")) is None:
+        return None
+    if to == "torch":
+        return view  # It is copied as its axes are moved.
+    pixels = np.empty(view.shape, np.uint8)
+    for band in range(view.shape[2]):  # NumPy is slow to copy rows of three bytes.
+        pixels[..., band] = view[..., band]
+    pixels = pixels[..., 0] if mode == "L" else pixels
+    return _without_exif(_pillow().fromarray(pixels), image.info) if to == "pil" else pixels
+
+
+def _deep_colour(data: bytes, framing: Framing, pil: bool) -> npt.NDArray[Any]:
     if pil:
         raise _no_mode("16-bit colour")
     halves = []
     for low in (False, True):
         with _open(data) as image:
             channels = bit_depth.choose_half(image, low)
-            halves.append(_pixels(image, None, size, False)[..., channels].astype(np.uint16))
+            halves.append(_pixels(image, None, framing, False)[..., channels].astype(np.uint16))
     values: npt.NDArray[Any] = np.ascontiguousarray(halves[0] << 8 | halves[1])
     return values
 
 
-def _from_bands(bands: tiff.Bands, size: _Size, pil: bool) -> Any:
+def _from_bands(bands: tiff.Bands, framing: Framing, pil: bool) -> Any:
     """Does what `_pixels` does for `mode=None`, in NumPy, since Pillow may not hold this array."""
     values, orientation, is_picture = bands
-    if size is not None:
-        width, height = _target(values.shape[1::-1], size, orientation in (5, 6, 7, 8))
-        values = values[np.ix_(_nearest(len(values), height), _nearest(values.shape[1], width))]
-    if orientation in _UPRIGHT:
-        values = values.swapaxes(0, 1) if orientation >= 5 else values
-        values = np.flip(values, ((), (1,), (0, 1), (0,))[(orientation - 1) % 4])
+    height, width = values.shape[:2]
+    region = framing.region((width, height), orientation)
+    if framing.recipe.size is not None:
+        values = values[np.ix_(*_nearest((width, height), region))]
+    swaps, mirrors, upends = region.turn
+    values = values.swapaxes(0, 1) if swaps else values
+    values = values[:: -1 if upends else 1, :: -1 if mirrors else 1]
     values = np.ascontiguousarray(values)
     if not pil:
         return values
@@ -132,40 +152,53 @@ def _from_bands(bands: tiff.Bands, size: _Size, pil: bool) -> Any:
     raise _no_mode(f"{np.atleast_3d(values).shape[2]} bands of {values.dtype}")
 
 
-def _nearest(old: int, new: int) -> npt.NDArray[Any]:
-    """The indices that Pillow's NEAREST resize picks, so that an image and its mask line up."""
-    row = _pillow().fromarray(np.arange(old, dtype=np.int32)[None])
-    return np.asarray(row.resize((new, 1), _pillow().Resampling.NEAREST)).ravel()
+def _nearest(stored: Size, region: Region) -> list[npt.NDArray[Any]]:
+    """The rows and columns that Pillow's NEAREST picks, so that an image and its mask line up."""
+    (needed, box), picks = region.within(stored), []
+    for axis in (1, 0):
+        line = _pillow().fromarray(np.arange(needed[axis], needed[axis + 2], dtype=np.int32)[None])
+        span = box[axis], 0, box[axis + 2], 1
+        line = line.resize((region.size[axis], 1), _pillow().Resampling.NEAREST, span)
+        picks.append(np.asarray(line).ravel())
+    return picks
 
 
 def _no_mode(what: str) -> FormatError:
     return FormatError(f'Pillow has no mode for {what}. Use to="numpy" or to="torch".')
 
 
-def _pixels(image: Any, mode: str | None, size: _Size, pil: bool) -> Any:
-    stored = image.size
+def _pixels(image: Any, mode: str | None, framing: Framing, pil: bool) -> Any:
+    stored, reduction, resizes = image.size, 1, framing.recipe.size is not None
     stretch = bit_depth.keep_range(image) if mode is None else 1
-    if size is not None and mode is not None and image.format in ("JPEG", "MPO"):
-        image.draft(None, _target(stored, size, _orientation(image) >= 5))
+    if resizes and mode is not None and image.format in _JPEGS:
+        most = framing.region(stored, _orientation(image)).reduction
+        if drafted := image.draft(None, (stored[0] // most, stored[1] // most)):
+            reduction = round(stored[0] / drafted[1][2])
     image.load()
-    orientation = _orientation(image)
+    stored = image.size if image.format == "TIFF" else stored  # Loading turns a TIFF upright.
+    region = framing.region(stored, _orientation(image))
     if mode is not None:
         image = _convert(image, mode)
-    if size is not None:
-        stored = stored if image.format != "TIFF" else image.size
+    if resizes:
         resampling = _pillow().Resampling
         # Blending a mask's values would make up classes.
         how = resampling.NEAREST if mode is None else resampling.BILINEAR
-        image = image.resize(_target(stored, size, orientation >= 5), how)
-    if orientation in _UPRIGHT:
-        image = image.transpose(_pillow().Transpose(_UPRIGHT[orientation]))
+        needed, box = region.within(stored, reduction)
+        image = image if needed == (0, 0, *image.size) else image.crop(needed)
+        image = image.resize(region.size, how, box)
+    if region.orientation in _UPRIGHT:
+        image = image.transpose(_pillow().Transpose(_UPRIGHT[region.orientation]))
     if not pil:
         return _array(image, stretch)
     if mode is None and image.mode in ("1", "L", "I;16B"):
         return _pillow().fromarray(_array(image, stretch))
-    image = image.copy() if image.format else image  # Detach it from its file.
-    for stale in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):
-        image.info.pop(stale, None)  # Or `exif_transpose` would turn it again.
+    return _without_exif(image.copy() if image.format else image, image.info)  # Without its file.
+
+
+def _without_exif(image: Any, info: dict[str, Any]) -> Any:
+    """Or `exif_transpose` would turn it again."""
+    stale = "exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"
+    image.info = {key: value for key, value in info.items() if key not in stale}
     return image
 
 
@@ -176,13 +209,6 @@ def _array(image: Any, stretch: int) -> npt.NDArray[Any]:
     if stretch > 1:
         array //= stretch
     return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def _target(stored: tuple[int, ...], size: int | tuple[int, int], turned: bool) -> tuple[int, int]:
-    """Width and height, before the image is turned upright."""
-    if isinstance(size, int):
-        return size * stored[0] // min(stored), size * stored[1] // min(stored)
-    return size if turned else (size[1], size[0])
 
 
 def _orientation(image: Any) -> int:
