@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import anyio
+import fsspec
 import numpy as np
 import psutil
 import pytest
@@ -171,6 +172,35 @@ def test_a_worker_reads_local_files_to_the_same_effect(tmp_path):
         assert isinstance(raised.value.__cause__, FileNotFoundError)
         messages.append(str(raised.value))
     assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize("field", [None, "path", 0])
+def test_a_worker_reads_a_list_of_paths_too(tmp_path, monkeypatch, field):
+    for folder, content in ("a", b"x"), ("b", b"yy"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "[0]").write_bytes(content)
+    monkeypatch.chdir(tmp_path / "a")
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def sample(path):
+        return path if field is None else {"path": path} if field == "path" else (path, 1)
+
+    def lengths(loader):
+        return [each if field is None else each[field] for each in loader]
+
+    samples = list(map(sample, ["[0]", tmp_path / "b" / "[0]", "~/a/[0]"]))
+    pipe = ap.source(samples).read_bytes(field=field).map(len, field=field, executor="process")
+    if "read_bytes + " not in ap.files(tmp_path).read_bytes().decode().graph():
+        pytest.skip("the temporary folder is not on a local disk")
+    assert "read_bytes + " in pipe.graph()
+    with pipe.loader() as loader:
+        assert lengths(loader) == [1, 2, 1]
+        monkeypatch.chdir(tmp_path / "b")
+        assert lengths(loader) == [2, 2, 1]
+        fsspec.filesystem("memory").pipe(url := "memory://fast-paths", b"zzz")
+        samples[1] = sample(url)
+        assert lengths(loader) == [2, 3, 1]
+        fsspec.filesystem("memory").rm(url)
 
 
 def test_a_worker_imports_only_what_its_function_needs(tmp_path):

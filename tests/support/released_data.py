@@ -34,6 +34,7 @@ def pipelines():
     return {
         "files": ap.files(f"{ROOT}/rows/*.jsonl").read_jsonl(),
         "bytes": ap.files(f"{ROOT}/rows/").read_bytes(),
+        "paths": ap.source(["/etc/passwd"]).read_bytes().map(bool, **worker),
         "images": ap.image_folder(f"{ROOT}/images").read_bytes(field="image"),
         "list": ap.source([{"a": "x"}, (1, 2.5), np.arange(2)]),
         "function": ap.source(lambda: ["a", "1"]).filter(str.isalpha),

@@ -27,6 +27,7 @@ from asyncpipe.ops.cache.base import CacheSettings
 from asyncpipe.ops.cache.key import unfused
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.order.shard import share_made
+from asyncpipe.ops.readers.local_paths import source_of
 from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.sources.files import Files, FileSource
@@ -101,6 +102,8 @@ def _in_worker(stage: Stage[Any]) -> TypeGuard[Map[Any]]:
 
 
 def _joins(first: Stage[Any], second: Map[Any]) -> bool:
+    if isinstance(first, ReadBytes) and not isinstance(source_of(first.upstream), FileSource):
+        return False
     if isinstance(first, ReadBytes) and first.executor != "process":
         first = first.as_step_of(second) or first
     if not _in_worker(first):

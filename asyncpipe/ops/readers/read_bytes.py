@@ -6,17 +6,14 @@ from typing import Any
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mapping.concurrent_map import reserve_result_bytes
 from asyncpipe.engine.mapping.steps import Step
-from asyncpipe.engine.stage import without_probes
 from asyncpipe.engine.traits import FileUse
 from asyncpipe.errors import StorageError
-from asyncpipe.ops.indexed import View
-from asyncpipe.ops.sources.files import Files
-from asyncpipe.ops.sources.image_folder import ImageFolder
+from asyncpipe.ops.readers.local_paths import are_on_local_disks, source_of
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage, as_file
-from asyncpipe.storage.reading.local_disks import is_on_local_disk, read_local_file
-from asyncpipe.storage.urls import is_local, redact
+from asyncpipe.storage.reading.local_disks import read_local_file
+from asyncpipe.storage.urls import redact
 
 
 @dataclass(frozen=True)
@@ -54,17 +51,7 @@ class ReadBytes(Map[Any]):
     @property
     def suits_a_worker(self) -> bool:
         """Whether all that it reads is known to be on the machine's own disks."""
-        source = without_probes(self.upstream)
-        while isinstance(source, View):
-            source = source.upstream
-        if isinstance(source, ImageFolder) and self.field == "image":
-            folder = source.root if is_local(source.root) else None
-        else:
-            folder = source.folder if isinstance(source, Files) and self.field is None else None
-        if self.concurrency or folder is None or not isinstance(source, (Files, ImageFolder)):
-            return False
-        # Options travel with each file, and may not pickle.
-        return not source.storage.options and is_on_local_disk(folder)
+        return not self.concurrency and are_on_local_disks(source_of(self.upstream), self.field)
 
     def as_step_of(self, later: Map[Any]) -> Map[Any] | None:
         """A worker can read a local file faster than this process can send it the bytes."""

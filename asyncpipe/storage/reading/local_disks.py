@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from asyncpipe.errors import StorageError
 from asyncpipe.storage.faults import replaced
-from asyncpipe.storage.file import File
+from asyncpipe.storage.file import File, as_file
 
 # Not network filesystems such as NFS, which need many more reads in flight than there are workers.
 _OWN_DISKS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
@@ -29,7 +29,8 @@ def _on_own_disks(folder: str, kinds: dict[str, str]) -> bool:
     return {kinds.get(own), *inside} <= _OWN_DISKS
 
 
-def read_local_file(file: File) -> bytes:
+def read_local_file(path: File | str | os.PathLike[str]) -> bytes:
+    file = as_file(path, None)
     try:
         with open(file.url, "rb", buffering=0) as opened:
             before = os.fstat(opened.fileno())
