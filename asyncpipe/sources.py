@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Literal, Protocol, TypeVar, Unpack, cast, overload
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from asyncpipe import arguments
 from asyncpipe.engine.context import current_pass
 from asyncpipe.engine.fields import Field
+from asyncpipe.engine.mapping.bulk import has_only_bulk_reads, read_one
 from asyncpipe.engine.mapping.concurrent_map import running_stats
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import Stage
@@ -89,7 +91,7 @@ def source(x: Any, *, verify: bool = True, **map_options: Any) -> Pipeline[Any]:
     check = check_for(x) if verify else None
     if in_memory and not map_options:
         return Pipeline(SequenceSource(x, check=check, name=name))
-    fetch = x.__getitem__
+    fetch = partial(read_one, x) if has_only_bulk_reads(x) else x.__getitem__
     executor = "inline" if in_memory or is_async(fetch) else "process"
     if map_options.get("batch_size") is not None:
         raise ValueError("A dataset is read item by item. Put batch() after it.")

@@ -152,6 +152,15 @@ SETTINGS = {
         "import numpy; pipe = ap.source([numpy.ones(3)] * 2)",
         "numpy.allclose(next(iter(_)), 1)",
     ),
+    "train = ap.decoders.image": (
+        "",
+        "images.shape == (1, 3, 224, 224) and images.dtype == torch.float32 and images.max() < 0",
+    ),
+    "image(None, **options)": (
+        'pipe = ap.files("bucket/train-0000.tar").read_tar()',
+        "next(iter(_))['jpg'].shape == (512, 512, 3)",
+    ),
+    "features, labels = numpy": ("import numpy", "'[gathers rows]' in pipe.graph()"),
     "v2.RandomResizedCrop": (
         'pipe = ap.files("bucket/train-0000.tar").read_tar()',
         "next(iter(_))['jpg'].shape == (3, 224, 224)",

@@ -10,14 +10,14 @@ An origin says where a sample came from: `(url, version, input, index, *records)
   ones tell apart the laps of a `repeat`, or the times that `sample` drew the same item.
 
 The numbers alone identify the sample, and seed its randomness. A batch's origin is the tuple of
-its samples' origins.
+its samples' origins, or a `RowOrigins` that stands for it.
 """
 
 import zlib
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 from asyncpipe import errors
@@ -31,6 +31,43 @@ Cursor: TypeAlias = Any
 Origin: TypeAlias = tuple[Any, ...]
 Item: TypeAlias = tuple[T, Cursor, Origin]
 Items: TypeAlias = AsyncGenerator[tuple[T, Cursor, Origin], None]
+
+
+@dataclass(slots=True, eq=False)
+class RowOrigins:
+    """The origins of a batch of an array's rows. Making them would cost more than the rows do."""
+
+    input: int
+    positions: Any  # This and `draws` are arrays that several batches share.
+    draws: Any
+    laps: tuple[int, ...]
+    start: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self)[index]
+        at = self.start + range(self.count)[index]
+        draw = () if self.draws is None else (-1 - int(self.draws[at]),)
+        return "", "", self.input, int(self.positions[at]), *self.laps, *draw
+
+    def __iter__(self) -> Iterator[Origin]:
+        if self.draws is not None:
+            return map(self.__getitem__, range(self.count))
+        numbers = self.positions[self.start : self.start + self.count].tolist()
+        return (("", "", self.input, number, *self.laps) for number in numbers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)  # Workers and caches get the plain origin.
+
+    def compact(self) -> tuple[Any, ...]:
+        """As `__reduce__`, for a pickle that is not stored."""
+        own = slice(self.start, self.start + self.count)
+        draws = None if self.draws is None else self.draws[own].tolist()
+        return RowOrigins, (self.input, self.positions[own], draws, self.laps, 0, self.count)
 
 
 def is_batch(origin: Origin) -> bool:
@@ -61,9 +98,9 @@ def in_any_input(origin: Origin) -> Origin:
 
 def marked(origin: Origin, marks: tuple[int, ...]) -> Origin:
     """With these numbers added to each sample's records."""
-    if marks and is_batch(origin):
-        return tuple(marked(sample, marks) for sample in origin)
-    return origin + marks
+    if not marks:
+        return origin
+    return tuple(marked(sample, marks) for sample in origin) if is_batch(origin) else origin + marks
 
 
 def numbers_within(origin: Origin, first_input: int) -> Origin:

@@ -18,6 +18,7 @@ Word = TypeVar("Word", int, Positions)
 _MASK = 2**64 - 1
 _SORTED_UP_TO = 4096
 _FEISTEL_ROUNDS = 6
+_TABULATED_FROM = 4096
 
 # The call of a user's function that is running: [pass key, stage number, origin, generator].
 # The generator is None until `rng()` asks for it, since building one is slow.
@@ -69,6 +70,7 @@ class Permutation:
         self._round_keys = [derive(key, number) for number in range(_FEISTEL_ROUNDS)]
         # A Feistel network on a few bits is visibly uneven, so short ranges are sorted by hash.
         self._table: Positions | None = None
+        self._round_tables: list[Positions] = []
         if size <= _SORTED_UP_TO:
             hashes = hash64(key, np.arange(size, dtype=np.uint64))
             self._table = np.argsort(hashes).astype(np.uint64)
@@ -77,15 +79,27 @@ class Permutation:
         if self._table is not None:
             return self._table[positions]
         result = self._encrypt(positions)
-        while (outside := result >= self._size).any():
-            result[outside] = self._encrypt(result[outside])  # Cycle walking.
+        outside = np.flatnonzero(result >= self._size)
+        while len(outside):  # Cycle walking.
+            result[outside] = again = self._encrypt(result[outside])
+            outside = outside[again >= self._size]
         return result
 
     def _encrypt(self, values: Positions) -> Positions:
         bits = (self._size - 1).bit_length()
         high_bits, low_bits = bits // 2, bits - bits // 2
         high, low = values >> low_bits, values & ((1 << low_bits) - 1)
-        for key in self._round_keys:
-            high, low = low, high ^ (hash64(key, low) & ((1 << high_bits) - 1))
+        if not self._round_tables and len(values) >= max(_TABULATED_FROM, 1 << low_bits):
+            # A round hashes half of the bits, so for this many values a table is cheaper.
+            halves = np.arange(1 << low_bits, dtype=np.uint64)
+            masks = [(1 << high_bits) - 1, (1 << low_bits) - 1] * (_FEISTEL_ROUNDS // 2)
+            pairs = zip(self._round_keys, masks, strict=True)
+            self._round_tables = [hash64(key, halves) & mask for key, mask in pairs]
+        for number, key in enumerate(self._round_keys):
+            if self._round_tables:
+                mixed = self._round_tables[number].take(low.view(np.int64))
+            else:
+                mixed = hash64(key, low) & ((1 << high_bits) - 1)
+            high, low = low, high ^ mixed
             high_bits, low_bits = low_bits, high_bits
         return (high << low_bits) | low

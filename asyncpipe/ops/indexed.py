@@ -7,7 +7,7 @@ only maps its own positions to its input's, so a chain of views fetches just the
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,17 @@ class Block(NamedTuple):
 
     def where(self, mask: Any) -> "Block":
         return Block(self.positions[mask], None if self.draws is None else self.draws[mask])
+
+
+class PickedRows(NamedTuple):
+    """Rows of one source's array, not yet read."""
+
+    array: Any
+    block: Block
+    input: int
+
+
+Rows: TypeAlias = PickedRows | list["Rows"]  # For a `zip`, those of each input.
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,11 @@ class Index(Generic[T]):
     items: Callable[[Context, Picks], Items[T]] | None = None  # For `concat` and `zip`.
     # Maps this index's positions to those that `fetch` or `items` takes.
     resolve: Callable[[Block], Block] = lambda block: block
+    rows: Callable[[Block], Rows] | None = None  # If the stage has `arrays`: what to gather.
+
+    def pick_rows(self, block: Block) -> Rows:
+        assert self.rows is not None
+        return self.rows(self.resolve(block))
 
     def through(
         self, size: int, inner: Callable[[Positions], Positions], draws: bool = False
@@ -72,8 +88,13 @@ class Indexed(Stage[T]):
     def indexed(self) -> bool:
         return True
 
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        """The arrays or tensors of numbers whose rows are its items. Empty if they are not."""
+        return ()
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        index = await _index_once(self, ctx)
+        index = await index_once(self, ctx)
         position = start = 0 if isinstance(cursor, Picks) else cursor or 0
 
         def in_order() -> Iterator[Block]:
@@ -107,7 +128,7 @@ class Indexed(Stage[T]):
                 await ctx.pacer.pause()
 
 
-async def _index_once(stage: Indexed[T], ctx: Context) -> Index[T]:
+async def index_once(stage: Indexed[T], ctx: Context) -> Index[T]:
     if stage.name not in ctx.indexes:
         ctx.indexes[stage.name] = await stage.index(ctx)
     index: Index[T] = ctx.indexes[stage.name]
@@ -117,7 +138,7 @@ async def _index_once(stage: Indexed[T], ctx: Context) -> Index[T]:
 async def size_of(stage: Stage[Any], ctx: Context) -> int:
     while not isinstance(stage, Indexed):
         (stage,) = stage.inputs
-    return (await _index_once(stage, ctx)).size
+    return (await index_once(stage, ctx)).size
 
 
 class Size(Probe[int]):
@@ -132,6 +153,10 @@ class View(Indexed[T], UnaryStage[T]):
 
     @abstractmethod
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]: ...
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self.upstream.arrays if isinstance(self.upstream, Indexed) else ()
 
     async def index(self, ctx: Context) -> Index[T]:
         assert isinstance(self.upstream, Indexed)

@@ -46,7 +46,8 @@ def decode(data: bytes, mode: str | None, recipe: Recipe, max_pixels: int | None
         detail = "Pillow can't read its header" if is_unknown else error
         raise FormatError(f"The image is cut short or damaged ({detail}).") from error
     if to == "torch":
-        frames = [np.require(np.atleast_3d(f).transpose(2, 0, 1), None, "CW") for f in frames]
+        planar = (np.atleast_3d(frame).transpose(2, 0, 1) for frame in frames)
+        frames = [np.require(frame, None, ["C", "W"]) for frame in planar]
     if len(frames) == 1:
         return frames[0]
     return frames if to == "pil" else _stacked(frames)

@@ -1,4 +1,4 @@
-"""The fast path for a part of an ordinary JPEG: simplejpeg decodes it and cykooz.resizer resizes it.
+"""The fast path for an ordinary JPEG: simplejpeg decodes it, and cykooz.resizer resizes it.
 
 It takes only files that are whole and well formed. Pillow reads the rest, and reports their faults.
 """

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 from asyncpipe.arguments import MisuseError, body_of, discard, plain_result
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import Origin
+from asyncpipe.engine.mapping.bulk import BulkReads
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.randomness import PassKey, current_call
 from asyncpipe.engine.sizes import estimate_size
@@ -91,6 +92,7 @@ class Step:
     must_await: bool = False  # Whether it has a timeout, which can't interrupt a plain function.
     before: BeforeCall | None = None  # In a host, seeds the global generators for an inline call.
     draws: bool = True  # Whether it may use the global generators, which take 10 µs to seed.
+    bulk: BulkReads | None = None  # If `fn` is the `__getitem__` of a dataset with `__getitems__`.
 
     def call(
         self,
@@ -257,8 +259,21 @@ class Job:
             finally:
                 del value  # A failure's traceback refers to this frame, and to its callers.
 
+        def begun(values: list[Any], origin: Origin) -> tuple[list[Any], list[Any]]:
+            """The values after the first step, if one call makes them all, and the steps left."""
+            if (first := self.steps[0]).bulk is None:
+                return values, calls
+            if before_call is not None:
+                before_call(key, first.number, origin)
+            started = perf_counter()
+            samples = first.bulk.read(values)
+            busy_s[0] += perf_counter() - started
+            items[0] += len(samples or ())
+            return (values, calls) if samples is None else (samples, calls[1:])
+
         def apply_to_batch(batch: list[Any], origins: Origin) -> Any:
-            samples, each = [], calls[:-1]
+            batch, steps = begun(batch, origins[0])
+            samples, each = [], steps[:-1]
             batch.reverse()  # Popping frees each input, so that results can reuse its memory.
             for origin in origins:
                 samples.append(outcome := apply(each, batch.pop(), origin))
@@ -266,11 +281,15 @@ class Job:
                     return outcome
             return apply(calls[-1:], samples, origins)
 
-        size = 0
+        size, steps = 0, calls
+        if not self.batched and self.steps[0].bulk is not None:
+            values, steps = begun([value for value, _ in task], task[0][1])
+            task = list(zip(values, (origin for _, origin in task), strict=True))
+        may_stop = len(task) > 1 and steps is calls
         for pair in task:
-            outcome = apply_to_batch(*pair) if self.batched else apply(calls, *pair)
+            outcome = apply_to_batch(*pair) if self.batched else apply(steps, *pair)
             report.outcomes.append(outcome)
-            if len(task) > 1 and (size := size + estimate_size(outcome)) >= CHUNK_BYTES:
+            if may_stop and (size := size + estimate_size(outcome)) >= CHUNK_BYTES:
                 break
         outcome = None
         return report

@@ -3,16 +3,17 @@
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import T
+from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.mapping.steps import Step, is_async
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collator import Collator
+from asyncpipe.ops.batch.gather import can_gather, gathered
 from asyncpipe.ops.transform.mapping import Map
 
 Pad: TypeAlias = float | Mapping[Any, Any] | None
@@ -23,11 +24,18 @@ _CONCURRENCY = 2
 class Collate(Map[T]):
     # Whether its options let it run in the task of the process map before `batch`.
     fuses: bool = field(default=True, compare=False)
+    gathers: bool = field(default=False, compare=False)  # Set by the planner. See gather.py.
 
     signature = "collate"
 
     @property
+    def graph_line(self) -> str:
+        return f"{self.name}  [gathers rows]" if self.gathers else super().graph_line
+
+    @property
     def remedy(self) -> str:
+        if self.gathers:
+            return "which copies rows at random: if they are in a file, put it on a faster disk"
         if self.executor != "thread":
             return super().remedy
         return (
@@ -47,10 +55,18 @@ class Collate(Map[T]):
             ctx.threads.submit(importlib.import_module, "torch")
         return Step(self.name, self.number, replace(self.fn, deferred=in_worker or self.unread))
 
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        if not self.gathers:
+            return super().run(ctx, cursor)
+        collator = cast(Collator, self.step(ctx, in_worker=False).fn)
+        return gathered(ctx, cast(Batch[Any], self.upstream), collator, self.name, cursor)
+
     def with_fusion(self) -> Stage[T]:
         batch = self.upstream
         if not (self.fuses and isinstance(batch, Batch)) or is_async(self.fn):
             return super().with_fusion()
+        if self.executor == "thread" and can_gather(batch, self.fn):
+            return replace(self, gathers=True)
         work = batch.upstream
         if not (isinstance(work, Map) and work.as_step_of(work) is work and work.traits.one_to_one):
             return self

@@ -123,13 +123,22 @@ class Zip(Combine[tuple[Any, ...]]):
 
 
 class ZipIndexed(Indexed[tuple[Any, ...]], Zip):
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        each = [part.arrays if isinstance(part, Indexed) else () for part in self.parts]
+        return sum(each, ()) if all(each) and not self.checks.identical else ()
+
     async def index(self, ctx: Context) -> Index[tuple[Any, ...]]:
         await self._check_inputs(ctx)
         sizes = [await size_of(part, ctx) for part in self.parts]
         self._check_skips(ctx, self._skips_before(ctx))
         if self.strict and len(set(sizes)) > 1:
             raise self._uneven(f"its inputs have {sizes} items")
-        return Index(min(sizes), items=lambda own, picks: self._tuples(own, (picks,) * len(sizes)))
+        return Index(
+            min(sizes),
+            items=lambda own, picks: self._tuples(own, (picks,) * len(sizes)),
+            rows=lambda block: [ctx.indexes[part.name].pick_rows(block) for part in self.parts],
+        )
 
 
 class _ZipTracker(Tracker):

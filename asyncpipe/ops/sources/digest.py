@@ -27,6 +27,7 @@ from uuid import UUID
 from zlib import crc32
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from asyncpipe.ops.sources.tables import Rows
 from asyncpipe.storage.file import File
@@ -99,7 +100,8 @@ def digest_part(array: Any, part: slice, crc: int) -> int:
     values = array.reshape(-1)[part] if array.flags.c_contiguous else array.flat[part]
     if array.dtype.hasobject:
         return digest(values.tolist(), _SAMPLES, crc, 1)
-    return crc32(np.ascontiguousarray(values).view(np.uint8).data, crc)
+    # The same checksum as zlib's, and as fast as memory is. Each pass waits for it.
+    return zlib_ng.crc32(np.ascontiguousarray(values).view(np.uint8).data, crc)
 
 
 @lru_cache(256)

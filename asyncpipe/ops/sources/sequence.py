@@ -3,13 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from asyncpipe.bridge.arrays import is_plain_tensor
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import T, locate
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Runs, Traits
-from asyncpipe.ops.indexed import Index, Indexed
+from asyncpipe.ops.indexed import Index, Indexed, PickedRows
 from asyncpipe.ops.sources.lists import DatasetCheck, ListCheck
 from asyncpipe.ops.sources.tables import Rows
+
+_NUMBERS = np.typecodes["AllInteger"] + "?efdFD"
 
 
 class SequenceSource(Indexed[T]):
@@ -22,6 +27,13 @@ class SequenceSource(Indexed[T]):
 
     def length(self, query: LengthQuery) -> int:
         return len(self.items)
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        items = self.items
+        # Not a subclass, such as a masked array, and no long double, which torch lacks.
+        is_array = type(items) in (np.ndarray, np.memmap) and items.dtype.char in _NUMBERS
+        return (items,) if is_array or is_plain_tensor(items) else ()
 
     async def prepare(self, ctx: Context, plan: Stage[Any], dealt: bool) -> None:
         if self.check is not None:
@@ -39,7 +51,11 @@ class SequenceSource(Indexed[T]):
         except Exception as error:
             raise locate(error, self.name) from error
         ctx.memo.check_input(self.input, f"a source of {size} items")
-        return Index(size, lambda n: (self.items[n], ("", "", self.input, n)))
+        return Index(
+            size,
+            lambda n: (self.items[n], ("", "", self.input, n)),
+            rows=lambda block: PickedRows(self.items, block, self.input),
+        )
 
 
 @dataclass(frozen=True)

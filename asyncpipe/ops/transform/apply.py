@@ -123,6 +123,7 @@ class Apply(UnaryStage[Any]):
             after, replay.count, replay.crc = start.point if start else (None, 0, 0)
             with user.reading_input():
                 async for value, latest, origin in ctx.input(after):
+                    origin = origin if isinstance(origin, tuple) else tuple(origin)
                     replay.add(origin)
                     if replay.count > count:
                         count, crc = replay.count, replay.crc

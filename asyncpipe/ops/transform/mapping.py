@@ -27,6 +27,7 @@ from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
 from asyncpipe.engine.log import warn
+from asyncpipe.engine.mapping.bulk import BulkReads, reads_in_bulk
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Pending, Step, is_async
@@ -386,3 +387,8 @@ class DatasetItems(Map[T]):
     def signature(self) -> Any:
         # Without one, a state of the dataset also fits a list of the same items.
         return None if self.ordered else super().signature
+
+    def step(self, ctx: Context, in_worker: bool) -> Step:
+        step, dataset = super().step(ctx, in_worker), getattr(self.fn, "__self__", None)
+        in_bulk = self.simply_called and reads_in_bulk(dataset)
+        return replace(step, bulk=BulkReads(dataset)) if in_bulk else step

@@ -50,6 +50,7 @@ class HostChoice:
                 reasons.why_impossible(last)
                 or reasons.users_code(last)
                 or reasons.why_it_would_differ(last)
+                or reasons.why_no_gain(last)
             )
         return self.why_here is None
 

@@ -11,7 +11,7 @@ from asyncpipe.bridge.transport.exceptions import IN_WORKER, dump_exception, loa
 from asyncpipe.bridge.transport.serialization import ReplyPickler, dump_reply, try_dump
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.cursors import CursorWithSkips, PatchedTuple
-from asyncpipe.engine.items import Item, Origin, locate
+from asyncpipe.engine.items import Item, Origin, RowOrigins, locate
 from asyncpipe.errors import Error, WorkerError
 from asyncpipe.runtime.hosting.messages import End, News
 
@@ -57,6 +57,8 @@ class _MessagePickler(ReplyPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is RowOrigins:
+            return value.compact()
         if kind is not CursorWithSkips and kind is not PatchedTuple:
             return super().reducer_override(value)
         first, growing, length = value

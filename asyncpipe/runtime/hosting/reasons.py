@@ -95,6 +95,14 @@ def why_it_would_differ(last: Stage[Any]) -> str | None:
     return None
 
 
+def why_no_gain(last: Stage[Any]) -> str | None:
+    """A gather holds the GIL less than a batch's arrival from a host does."""
+    working = [stage for stage in last.chain() if stage.traits.maps or stage.traits.files]
+    if working and all(isinstance(stage, Collate) and stage.gathers for stage in working):
+        return f"'{working[0].name}' only gathers rows, which is less work than a host's batches"
+    return None
+
+
 def why_not_plain(last: Stage[Any]) -> str | None:
     """Pickles a sample of what the stages hold, to see if a host would need more than NumPy."""
     values = values_of(for_host(last, False, lambda *_: 0))

@@ -163,7 +163,7 @@ def test_a_plain_loader_stays_here_and_so_does_debugging():
 def test_a_memory_map_of_any_size_is_not_a_copy(tmp_path):
     rows = np.memmap(tmp_path / "rows", np.uint8, "w+", shape=(300, 1 << 20))
     rows[1, 0] = 7
-    pipe = ap.source(rows, verify=False).take(2).batch(2).collate()
+    pipe = ap.source(rows, verify=False).take(2).batch(2).collate(pad=0)
     assert "in a host process" in pipe.graph()
     assert next(iter(pipe.to_torch()))[:, 0].tolist() == [0, 7]
 

@@ -1,0 +1,104 @@
+"""`batch` and `collate` of arrays' rows, as one NumPy gather for several batches.
+
+It gives the values, cursors, origins and counts that those stages would give sample by sample.
+"""
+
+from collections.abc import Iterator
+from contextlib import aclosing
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.bridge.arrays import Array, Stack, from_tensor, to_tensor
+from asyncpipe.engine.ahead import fetched_ahead
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items, RowOrigins
+from asyncpipe.ops.batch.batching import Batch
+from asyncpipe.ops.batch.collator import Collator
+from asyncpipe.ops.indexed import Block, Indexed, PickedRows, Rows, index_once
+
+_RESOLVED_ROWS = 1 << 16  # A shuffle costs least for each row when it maps many at once.
+_GATHERED_BYTES = 2 << 20  # Enough to be worth a trip to a thread, and small enough for a cache.
+
+
+def can_gather(batch: Batch[Any], collator: Any) -> bool:
+    arrays = batch.upstream.arrays if isinstance(batch.upstream, Indexed) else ()
+    if not arrays or not isinstance(collator, Collator) or collator.pad is not None:
+        return False
+    return collator.to == "torch" or not any(_as_numpy(each)[1] for each in arrays)
+
+
+async def gathered(
+    ctx: Context, batch: Batch[Any], collator: Collator, name: str, cursor: Cursor
+) -> Items[Any]:
+    source, size, position = batch.upstream, batch.size, cursor or 0
+    assert isinstance(source, Indexed)
+    index = await index_once(source, ctx)
+    left_over = max(0, index.size - position) % size if batch.drop_last else 0
+    end = index.size - left_over
+    row_bytes = sum(each.nbytes // max(1, len(each)) for each in source.arrays)
+    wanted_rows = min(_GATHERED_BYTES, ctx.scaled(ctx.stage_memory // 4)) // max(1, row_bytes)
+    resolved = max(1, ctx.scaled(_RESOLVED_ROWS) // size) * size
+    at_once = min(max(1, wanted_rows // size) * size, resolved)
+    own, batches = ctx.stats[name], ctx.stats[batch.name]
+    counters = [ctx.stats[stage.name] for stage in source.chain()]
+
+    async def collated(rows: Rows, start: int) -> list[Any]:
+        started, span = perf_counter(), slice(start, start + at_once)
+        made = await ctx.threads.run(lambda: list(_batches(rows, span, size, collator)))
+        own.busy_s += perf_counter() - started
+        return made
+
+    while position < end:
+        block = Block(np.arange(position, min(position + resolved, end), dtype=np.uint64))
+        rows = await ctx.threads.run(index.pick_rows, block)
+        first, starts = _first_of(rows), range(0, len(block.positions), at_once)
+        fetches = fetched_ahead(ctx, starts, partial(collated, rows), 1)
+        async with aclosing(fetches):
+            async for start, made in fetches:
+                made.reverse()
+                while made:
+                    if ctx.drain.asked:
+                        return
+                    count = min(size, end - position)
+                    for stats in counters:
+                        stats.items += count
+                    batches.items += 1
+                    own.items += 1
+                    origin: Any = RowOrigins(first.input, *first.block, ctx.laps, start, count)
+                    start, position = start + count, position + count
+                    yield made.pop(), position, origin
+                    if ctx.pacer.due():
+                        await ctx.pacer.pause()
+    batches.skipped += left_over
+    for stats in counters:
+        stats.items += left_over
+
+
+def _batches(rows: Rows, span: slice, size: int, collator: Collator) -> Iterator[Any]:
+    if not isinstance(rows, PickedRows):  # A `zip`'s tuples are collated into a list.
+        columns = [_batches(part, span, size, collator) for part in rows]
+        return map(list, zip(*columns, strict=True))
+    array, dtype = _as_numpy(rows.array)
+    taken = _take(array, rows.block.positions[span].view(np.int64))
+    parts = (taken[start : start + size] for start in range(0, len(taken), size))
+    tensor = dtype if collator.to == "torch" else None
+    if collator.deferred:
+        return (Stack(part, part.dtype, tensor) for part in parts)
+    return parts if tensor is None else (to_tensor(part, tensor) for part in parts)
+
+
+def _take(array: Array, positions: Array) -> Array:
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array.take(positions, axis=0)  # Faster, but it would copy any other array whole.
+    return np.ascontiguousarray(array[positions], array.dtype.newbyteorder("="))
+
+
+def _as_numpy(array: Any) -> tuple[Array, str]:
+    return (np.asarray(array), "") if isinstance(array, np.ndarray) else from_tensor(array)
+
+
+def _first_of(rows: Rows) -> PickedRows:
+    return rows if isinstance(rows, PickedRows) else _first_of(rows[0])
