@@ -14,12 +14,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 from chart import draw
-from contenders import NAMES, PEERS
+from contenders import NAMES, OPTIONAL, PEERS
 from limit import limit_of
 from rows import ROWS, Row
 from store import serving
@@ -39,7 +40,7 @@ ON_LOOPBACK = {
     "PYTHONDONTWRITEBYTECODE": "",
     "PYTHONPATH": str(HERE),
 }
-LONGEST_RUN = 300
+LONGEST_RUN = 600
 
 
 @contextlib.contextmanager
@@ -62,7 +63,8 @@ def run(
         # Any hub or S3 request that a peer makes by itself goes to the store too.
         store = root if "://" in root else "http://127.0.0.1:9"
         own = {"HF_HOME": scratch, "HF_ENDPOINT": f"{store}/hub", "AWS_ENDPOINT_URL": store}
-        env = os.environ | ON_LOOPBACK | own | {"RAY_TMPDIR": scratch} | variables
+        own |= {"RAY_TMPDIR": scratch, "BENCH_SCRATCH": scratch}
+        env = os.environ | ON_LOOPBACK | own | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": log, "bufsize": 0}
         with psutil.Popen([*command, root], env=env, **pipes) as process:
             try:
@@ -83,11 +85,25 @@ def run(
     return result
 
 
+@cache
+def is_available(contender: str) -> bool:
+    if contender not in OPTIONAL:
+        return True
+    command = [sys.executable, "-c", f"import contenders.{contender}"]
+    if failed := subprocess.run(
+        command, env=os.environ | ON_LOOPBACK, capture_output=True
+    ).returncode:
+        print(f"{NAMES[contender]} is left out: it needs {OPTIONAL[contender]}.")
+    return not failed
+
+
 def compare(row: Row, rounds: int, only: list[str] | None) -> dict[str, Any]:
     sweeps = {"ours": ["default"], **PEERS[row.name]}
     found: dict[str, dict[str, Any]] = {}
     with prepared(row) as data:
-        for contender in [name for name in sweeps if not only or name in only]:
+        for contender in filter(
+            is_available, (name for name in sweeps if not only or name in only)
+        ):
             best = None
             for setting in sweeps[contender]:
                 result = run(row, contender, setting, data, best["last"] if best else LONGEST_RUN)
@@ -115,18 +131,17 @@ def ratio(results: dict[str, Any]) -> float:
 
 
 def report(row: Row, limit: float | None, results: dict[str, Any]) -> None:
-    print(f"\n{row.title}: samples/s, median (range), and seconds to the first batch")
+    print(f"\n{row.title}: samples/s, median (range), seconds to the first batch, our ratio")
+    ours = statistics.median(next(iter(results.values()))["rates"])
     for name, each in results.items():
         rates = each["rates"]
         spread = f"({min(rates):,} to {max(rates):,})"
         figures = f"{statistics.median(rates):9,.0f} {spread:22}{each['first']:6.2f}"
-        print(f"  {name:24}{each['setting']:18}{figures}")
+        print(f"  {name:24}{each['setting']:18}{figures}{ours / statistics.median(rates):7.2f}")
     if limit is not None:
         print(f"  {'the work alone':42}{limit:9,.0f}")
-    print(
-        f"  ratio to the best peer: {ratio(results):.2f}, where {row.required} is the aim",
-        flush=True,
-    )
+    aim = f", where {row.required} is the aim" if row.required else ""
+    print(f"  ratio to the best peer: {ratio(results):.2f}{aim}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from rows import ROWS
+from rows import CROP, ROWS
 from work_clock import Clocked
 
 # No contender's clock runs while torch, its own library or a client is being imported.
@@ -24,11 +24,17 @@ def main(name: str, contender: str, setting: str, root: str) -> None:
     clients = [] if "BENCH_COLD_CLIENT" in os.environ else CLIENTS.get(row.kind, [])
     for module in ["torch.utils.data", *clients]:
         importlib.import_module(module)
-    build = importlib.import_module(f"contenders.{contender}").batches
+    library = importlib.import_module(f"contenders.{contender}")
+    if hasattr(library, "convert"):  # To a format of its own.
+        root = library.convert(row, root)
     times, count, total = [], 0, 0
 
     def take(batch: Any) -> None:
         nonlocal count, total
+        if row.kind == "recipe":  # Each library draws its own crops, so the labels are summed.
+            images, batch = batch
+            assert str(images.dtype).endswith("uint8")
+            assert sorted(images.shape) == sorted((len(batch), 3, CROP, CROP))
         count += len(batch)
         total += sum(batch if type(batch) is list else batch.reshape(len(batch), -1)[:, 0].tolist())
         times.append(time.perf_counter() - started)
@@ -39,7 +45,7 @@ def main(name: str, contender: str, setting: str, root: str) -> None:
 
     print("started", flush=True)
     started = time.perf_counter()
-    batches = build(row, root, setting)
+    batches = library.batches(row, root, setting)
     if row.kind == "async" and hasattr(batches, "__aiter__"):
         asyncio.run(take_all(batches))
     else:

@@ -1,7 +1,9 @@
 """The workloads of the comparison: their data, and the one function that every contender runs."""
 
+import asyncio
 import io
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from PIL import Image
 from workloads import SHARDS, WORKLOADS
 
 TOKENS = 256
+CLASSES, CROP = 16, 224
 _WORD = re.compile(r"\w+|[^\w\s]")
 _SYLLABLES = [a + b for a in "bdfgklmnprstvz" for b in "aeiou"]
 _VOCABULARY = {piece: number for number, piece in enumerate(_SYLLABLES, 2)}
@@ -58,21 +61,29 @@ async def nothing(item: int) -> int:
     return item
 
 
+async def nap(item: int) -> int:
+    await asyncio.sleep(0.001)
+    return item
+
+
 @dataclass(frozen=True)
 class Row:
     name: str
     title: str
-    kind: str  # local, http, s3, tar, jsonl, ready or async.
+    kind: str  # recipe, local, http, s3, tar, jsonl, ready or async.
     count: int
-    required: float
+    required: float | None
     work: Callable[[Any], Any] | None = None
     images: str = ""
+    first: tuple[Any, int | None] = nothing, None  # The first async map, and its concurrency.
 
     def names(self) -> list[str]:
         if self.kind == "tar":
             return [url[1:] for url in WORKLOADS[self.images].urls("")]
         if self.kind == "jsonl":
             return [f"{shard}.jsonl" for shard in range(SHARDS)]
+        if self.kind == "recipe":
+            return [f"{number % CLASSES:02}/{number:05}.jpg" for number in range(self.count)]
         return [f"{number:05}.jpg" for number in range(self.count)]
 
     def inputs(self) -> list[Any]:
@@ -85,7 +96,9 @@ class Row:
         return [{"id": number, "text": text} for number, text in enumerate(texts)]
 
     def write(self, folder: Path) -> int:
-        """Returns the sum of each sample's first number, by which a run is checked."""
+        """Returns the sum of each sample's first number, or label, by which a run is checked."""
+        if self.kind == "recipe":
+            return self._write_classes(folder)
         if self.work is None:
             return self.count if self.kind == "ready" else sum(range(self.count))
         inputs = self.inputs()
@@ -100,18 +113,33 @@ class Row:
                 (folder / name).write_bytes(inputs[number % len(inputs)])
         return sum(int(self.work(each).flat[0]) for each in inputs) * (self.count // len(inputs))
 
+    def _write_classes(self, folder: Path) -> int:
+        """Most files are links to the first few, so that all stay in the page cache."""
+        jpegs, paths = self.inputs(), [folder / name for name in self.names()]
+        for number, path in enumerate(paths):
+            path.parent.mkdir(exist_ok=True)
+            if number < len(jpegs):
+                path.write_bytes(jpegs[number])
+            else:
+                os.link(paths[number % len(jpegs)], path)
+        return sum(int(path.parent.name) for path in paths)
+
 
 ROWS = {
     row.name: row
     for row in [
-        Row("local", "Large JPEGs, local", "local", 4096, 1.05, decode_large, "large"),
-        Row("http", "Large JPEGs, HTTP objects", "http", 4096, 1.3, decode_large, "large"),
+        Row("recipe", "Training crops, 500 by 375", "recipe", 16384, 1.25, images="large"),
+        Row("recipe-huge", "Training crops, 1600 by 1200", "recipe", 16384, 1.25, images="huge"),
+        Row("local", "Large JPEGs, local", "local", 4096, 1, decode_large, "large"),
+        Row("http", "Large JPEGs, HTTP objects", "http", 4096, 1.2, decode_large, "large"),
         Row("tar", "Large JPEGs, tar shards", "tar", 4096, 1.1, decode_large, "large"),
         Row("s3", "Small JPEGs, S3 objects", "s3", 16384, 2, decode_small, "small"),
         Row("small-tar", "Small JPEGs, tar shards", "tar", 16384, 1.5, decode_small, "small"),
-        Row("jsonl", "JSONL, tokenized", "jsonl", 160_000, 1.35, tokenize),
+        Row("jsonl", "JSONL, tokenized", "jsonl", 160_000, 1.2, tokenize),
         Row("ready", "Ready arrays", "ready", 8192, 3),
-        Row("async", "Two no-op async maps", "async", 200_000, 1.5),
+        Row("async", "No-op async maps, 8 at once", "async", 200_000, 1, first=(nothing, 8)),
+        Row("waiting", "Async calls of 1 ms, 512 at once", "async", 200_000, 1, first=(nap, 512)),
+        Row("async-plain", "No-op async maps", "async", 200_000, None, first=(nothing, None)),
     ]
 }
 

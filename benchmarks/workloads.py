@@ -56,5 +56,6 @@ class Workload:
 
 WORKLOADS = {
     "large": Workload("large", 4096, (500, 375), (224, 224)),
+    "huge": Workload("huge", 4096, (1600, 1200), (224, 224)),
     "small": Workload("small", 16384, (64, 64), (64, 64)),
 }

@@ -1,6 +1,6 @@
 import os
 
-from rows import OfMember, Ready, nothing
+from rows import CROP, OfMember, Ready, nothing
 from workloads import BATCH, BUFFER
 
 import asyncpipe as ap
@@ -11,7 +11,12 @@ WORKERS = int(os.environ.get("BENCH_WORKERS", 0)) or None
 
 def pipeline(row, root):
     if row.kind == "async":
-        return ap.source(range(row.count)).map(nothing).map(nothing).batch(BATCH)
+        first, at_once = row.first
+        return ap.source(range(row.count)).map(first, concurrency=at_once).map(nothing).batch(BATCH)
+    if row.kind == "recipe":
+        photos = ap.image_folder(root).shuffle().read_bytes(field="image")
+        crops = photos.decode({"image": ap.decoders.image(size=CROP, crop="random", flip=True)})
+        return crops.batch(BATCH).collate()
     if row.kind == "ready":
         return ap.source(Ready(row.count), concurrency=WORKERS).shuffle().batch(BATCH).collate()
     if row.kind == "s3":
@@ -30,4 +35,6 @@ def pipeline(row, root):
 def batches(row, root, setting):
     pipe = pipeline(row, root)
     options = {} if setting == "default" else {"host": setting}
+    if row.kind == "recipe":
+        return ((batch["image"], batch["label"]) for batch in pipe.to_torch(**options))
     return pipe.loader() if row.kind == "async" else pipe.to_torch(**options)

@@ -5,7 +5,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import aiohttp
-import numpy as np
 import obstore
 import spdl.io
 from obstore.store import S3Store
@@ -52,11 +51,9 @@ def batches(row, root, setting):
         builder = builder.pipe(get, concurrency=int(requests[0]))
         builder = builder.pipe(members) if row.kind == "tar" else builder
     with ProcessPoolExecutor(count) as pool:
-        if where == "processes":
-            builder = builder.aggregate(BATCH)
-            builder = builder.pipe(partial(stacked, work), concurrency=2 * count, executor=pool)
-        else:
-            builder = builder.pipe(work, concurrency=count).aggregate(BATCH).pipe(np.stack)
+        options = {"concurrency": 2 * count, "executor": pool}
+        options = options if where == "processes" else {"concurrency": count}
+        builder = builder.aggregate(BATCH).pipe(partial(stacked, work), **options)
         pipeline = builder.add_sink(4).build(num_threads=count + 1)
         with pipeline.auto_stop():
             yield from pipeline

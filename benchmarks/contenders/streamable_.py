@@ -4,6 +4,5 @@ from workloads import BATCH
 
 
 def batches(row, root, setting):
-    at_once = int(setting)
-    numbers = stream(range(row.count)).map(nothing, concurrency=at_once)
-    return numbers.map(nothing, concurrency=at_once).group(BATCH)
+    first, at_once = row.first
+    return stream(range(row.count)).map(first, concurrency=at_once or 1).map(nothing).group(BATCH)
