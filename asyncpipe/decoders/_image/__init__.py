@@ -58,6 +58,8 @@ def as_tensor(decode: Callable[[bytes], Any], from_numpy: Callable[[Any], Any], 
 
 
 def _frames(data: bytes, mode: str | None, framing: Framing, to: str, limit: float) -> list[Any]:
+    if (fast := _from_jpeg(data, mode, framing, to, limit)) is not None:
+        return [fast]
     pil = to == "pil"
     if bytes(data[:4]) in tiff.MAGIC:
         return [
@@ -74,8 +76,7 @@ def _frames(data: bytes, mode: str | None, framing: Framing, to: str, limit: flo
                 raise FormatError("It is an animation in 16-bit colour, which is not supported.")
             return [_deep_colour(data, framing, pil)]
         if count == 1:
-            fast = _from_jpeg(data, image, mode, framing, to)
-            return [_pixels(image, mode, framing, pil) if fast is None else fast]
+            return [_pixels(image, mode, framing, pil)]
         if image.format == "GIF":  # Each frame has a palette of its own, and is drawn on the last.
             mode = "RGBA" if "transparency" in image.info else "RGB"
         frames = []
@@ -104,13 +105,18 @@ def _open(data: bytes) -> Any:
     return pillow.open(io.BytesIO(data), formats=[name for name in pillow.ID if name != "EPS"])
 
 
-def _from_jpeg(data: bytes, image: Any, mode: str | None, framing: Framing, to: str) -> Any:
+def _from_jpeg(data: bytes, mode: str | None, framing: Framing, to: str, limit: float) -> Any:
     """What `_pixels` gives, to within rounding, or None if the fast path does not apply."""
-    is_plain = image.format in _JPEGS and image.mode in ("RGB", "L")
-    if not is_plain or mode not in ("RGB", "L") or framing.recipe.size is None:
+    applies = mode in ("RGB", "L") and framing.recipe.size is not None
+    header = jpeg.read_header(data) if applies else None
+    if header is None or header.size[0] * header.size[1] > limit:
         return None
-    region = framing.region(image.size, _orientation(image))
-    if (view := jpeg.read_region(data, image.size, region, grey=mode == "L")) is None:
+    orientation, info = 1, {}
+    if header.has_metadata or to == "pil":
+        with _open(data) as image:
+            orientation, info = _orientation(image), image.info
+    region = framing.region(header.size, orientation)
+    if (view := jpeg.read_region(data, header, region, grey=mode == "L")) is None:
         return None
     if to == "torch":
         return view  # It is copied as its axes are moved.
@@ -118,7 +124,7 @@ def _from_jpeg(data: bytes, image: Any, mode: str | None, framing: Framing, to: 
     for band in range(view.shape[2]):  # NumPy is slow to copy rows of three bytes.
         pixels[..., band] = view[..., band]
     pixels = pixels[..., 0] if mode == "L" else pixels
-    return _without_exif(_pillow().fromarray(pixels), image.info) if to == "pil" else pixels
+    return _without_exif(_pillow().fromarray(pixels), info) if to == "pil" else pixels
 
 
 def _deep_colour(data: bytes, framing: Framing, pil: bool) -> npt.NDArray[Any]:

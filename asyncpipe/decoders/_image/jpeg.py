@@ -4,21 +4,29 @@ It takes only files that are whole and well formed. Pillow reads the rest, and r
 """
 
 import importlib
+import struct
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from asyncpipe.decoders._image.geometry import Box, Region, Size
 
-_BASELINE, _SCAN, _END = (0xC0, 0xC1), 0xDA, 0xD9
-_RESTARTS = 0xD0, 0xD7
-_ROWS_BELOW = 16  # Colour is stored at a lower resolution, and blended with the block below.
+# Markers.
+_START, _BASELINE, _METADATA, _SCAN, _END = b"\xff\xd8", (0xC0, 0xC1), 0xE1, 0xDA, 0xD9
+_RESTARTS = range(0xD0, 0xD8)
+_ROWS_BELOW = 4  # Colour is stored at a lower resolution, and blended with the next row of it.
+
+
+class Header(NamedTuple):
+    size: Size
+    height_at: int  # Where in the file the height is.
+    has_metadata: bool  # EXIF or XMP, which may give an orientation.
 
 
 @cache
-def _libraries() -> tuple[Any, Any] | None:
+def _libraries() -> Any:
     """None without them. The resizer has no wheel for Linux on ARM."""
     try:
         return importlib.import_module("simplejpeg"), importlib.import_module("cykooz_resizer")
@@ -26,16 +34,31 @@ def _libraries() -> tuple[Any, Any] | None:
         return None
 
 
-def read_region(data: bytes, stored: Size, region: Region, grey: bool) -> npt.NDArray[Any] | None:
-    """A view of the upright pixels, HWC, or None if this path does not take the file."""
-    if (libraries := _libraries()) is None or (height_at := _place_of_height(data)) is None:
+def read_header(data: bytes) -> Header | None:
+    """None unless it is a baseline JPEG, grey or colour, whose one scan runs to its end."""
+    if data[:2] != _START or _libraries() is None:
         return None
-    decoder, resizer = libraries
+    at, header, has_metadata = 2, None, False
+    while at + 10 <= len(data) and data[at] == 0xFF:
+        marker, length, height, width, bands = struct.unpack_from(">xBHxHHB", data, at)
+        has_metadata |= marker == _METADATA
+        if marker in _BASELINE and height and width and bands in (1, 3):
+            header = (width, height), at + 5
+        at += 2 + length
+        if marker == _SCAN:
+            is_whole = _next_marker(data, at) == _END
+            return Header(*header, has_metadata) if header and is_whole else None
+    return None
+
+
+def read_region(data: bytes, header: Header, region: Region, grey: bool) -> npt.NDArray[Any] | None:
+    """A view of the upright pixels, HWC, or None if libjpeg finds fault with the header."""
+    (stored, height_at, _), (decoder, resizer) = header, _libraries()
     reduction = region.reduction
     (left, top, right, bottom), box = region.within(stored, reduction)
     # Most of the time goes on the Huffman codes, which can't be skipped. But a decoder that is told
     # of a lower picture stops after the last row that is needed.
-    rows = min(stored[1], bottom * reduction + _ROWS_BELOW)
+    rows = min(stored[1], (bottom + _ROWS_BELOW) * reduction)
     shortened = bytearray(data)
     shortened[height_at : height_at + 2] = rows.to_bytes(2)
     height, width = -(-rows // reduction), -(-stored[0] // reduction)
@@ -73,22 +96,8 @@ def _resized(resizer: Any, pixels: npt.NDArray[Any], box: Box, size: Size) -> np
     return np.frombuffer(result.get_buffer(), np.uint8).reshape(size[1], size[0], bands)
 
 
-def _place_of_height(data: bytes) -> int | None:
-    """Where the header has the height, if it is a baseline JPEG whose one scan runs to its end."""
-    at, found = 2, None
-    while at + 4 <= len(data) and data[at] == 0xFF:
-        marker = data[at + 1]
-        if marker in _BASELINE:
-            found = at + 5
-        at += 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker == _SCAN:
-            return found if found and _next_marker(data, at) == _END else None
-    return None
-
-
 def _next_marker(data: bytes, start: int) -> int | None:
     """In a scan, 0xFF starts a marker unless a zero follows it. Restart markers belong to it."""
     scan = np.frombuffer(data, np.uint8)[start:]
-    codes = scan[1:][np.flatnonzero(scan[:-1] == 0xFF)]
-    codes = codes[codes != 0]
-    return next((code for code in codes.tolist() if not _RESTARTS[0] <= code <= _RESTARTS[1]), None)
+    codes = scan[1:][(scan[:-1] == 0xFF) & (scan[1:] != 0)]
+    return next((code for code in codes.tolist() if code not in _RESTARTS), None)
