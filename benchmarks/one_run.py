@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from rows import CROP, ROWS
-from work_clock import Clocked
+from work_clock import Clocked, cpu_seconds
 
 # No contender's clock runs while torch, its own library or a client is being imported.
 HTTP = ["aiohttp", "fsspec.implementations.http"]
@@ -27,7 +27,7 @@ def main(name: str, contender: str, setting: str, root: str) -> None:
     library = importlib.import_module(f"contenders.{contender}")
     if hasattr(library, "convert"):  # To a format of its own.
         root = library.convert(row, root)
-    times, count, total = [], 0, 0
+    times, count, total, cpu = [], 0, 0, [cpu_seconds()]
 
     def take(batch: Any) -> None:
         nonlocal count, total
@@ -38,6 +38,8 @@ def main(name: str, contender: str, setting: str, root: str) -> None:
         count += len(batch)
         total += sum(batch if type(batch) is list else batch.reshape(len(batch), -1)[:, 0].tolist())
         times.append(time.perf_counter() - started)
+        if count == row.count:  # While the loader's processes are still there.
+            cpu.append(cpu_seconds())
 
     async def take_all(batches: Any) -> None:
         async for batch in batches:
@@ -52,6 +54,7 @@ def main(name: str, contender: str, setting: str, root: str) -> None:
         for batch in batches:
             take(batch)
     figures = {"count": count, "sum": total, "first": times[0], "last": times[-1]}
+    figures["cpu"] = [end - start for start, end in zip(cpu[0], cpu[-1], strict=True)]
     if isinstance(row.work, Clocked):
         figures["work"] = row.work.seconds()
     print(json.dumps(figures), flush=True)

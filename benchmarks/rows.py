@@ -1,6 +1,5 @@
 """The workloads of the comparison: their data, and the one function that every contender runs."""
 
-import asyncio
 import io
 import json
 import os
@@ -57,15 +56,6 @@ class Ready:
         return self.sample
 
 
-async def nothing(item: int) -> int:
-    return item
-
-
-async def nap(item: int) -> int:
-    await asyncio.sleep(0.001)
-    return item
-
-
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -75,7 +65,7 @@ class Row:
     required: float | None
     work: Callable[[Any], Any] | None = None
     images: str = ""
-    first: tuple[Any, int | None] = nothing, None  # The first async map, and its concurrency.
+    first: tuple[str, int | None] = "nothing", None  # The first async map, and its concurrency.
 
     def names(self) -> list[str]:
         if self.kind == "tar":
@@ -137,9 +127,9 @@ ROWS = {
         Row("small-tar", "Small JPEGs, tar shards", "tar", 16384, 1.5, decode_small, "small"),
         Row("jsonl", "JSONL, tokenized", "jsonl", 160_000, 1.2, tokenize),
         Row("ready", "Ready arrays", "ready", 8192, 3),
-        Row("async", "No-op async maps, 8 at once", "async", 200_000, 1, first=(nothing, 8)),
-        Row("waiting", "Async calls of 1 ms, 512 at once", "async", 200_000, 1, first=(nap, 512)),
-        Row("async-plain", "No-op async maps", "async", 200_000, None, first=(nothing, None)),
+        Row("async", "No-op async maps, 8 at once", "async", 200_000, 1, first=("nothing", 8)),
+        Row("waiting", "Async calls of 1 ms, 512 at once", "async", 200_000, 1, first=("nap", 512)),
+        Row("async-plain", "No-op async maps", "async", 200_000, None, first=("nothing", None)),
     ]
 }
 

@@ -6,6 +6,7 @@ It rises and falls with the machine's speed, so a job's length divided by it har
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from mmap import mmap
@@ -29,6 +30,21 @@ class Clocked:
     def seconds(self) -> float:
         totals = (memoryview(path.read_bytes()).cast("q") for path in Path(self.folder).iterdir())
         return sum(total[0] for total in totals) / 1e9
+
+
+def cpu_seconds() -> list[float]:
+    """Of this process, of its child, which is the host, and of the host's workers."""
+    import psutil  # Workers import this module, and need no psutil.
+
+    children = psutil.Process().children()
+    below = set(psutil.Process().children(recursive=True)) - set(children)
+    groups = [psutil.Process()], children, below
+    seconds = [0.0] * len(groups)
+    for number, group in enumerate(groups):
+        for process in group:
+            with suppress(psutil.NoSuchProcess):
+                seconds[number] += sum(process.cpu_times()[:2])
+    return seconds
 
 
 @cache

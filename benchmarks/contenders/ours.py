@@ -1,6 +1,7 @@
 import os
 
-from rows import CROP, OfMember, Ready, nothing
+from async_work import FUNCTIONS, nothing
+from rows import CROP, OfMember, Ready
 from workloads import BATCH, BUFFER
 
 import asyncpipe as ap
@@ -12,7 +13,8 @@ WORKERS = int(os.environ.get("BENCH_WORKERS", 0)) or None
 def pipeline(row, root):
     if row.kind == "async":
         first, at_once = row.first
-        return ap.source(range(row.count)).map(first, concurrency=at_once).map(nothing).batch(BATCH)
+        numbers = ap.source(range(row.count)).map(FUNCTIONS[first], concurrency=at_once)
+        return numbers.map(nothing).batch(BATCH)
     if row.kind == "recipe":
         photos = ap.image_folder(root).shuffle().read_bytes(field="image")
         crops = photos.decode({"image": ap.decoders.image(size=CROP, crop="random", flip=True)})
