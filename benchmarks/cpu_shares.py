@@ -1,4 +1,4 @@
-"""Where the cores' time goes during the comparison's rows, from building the pipeline to its end."""
+"""Where the cores' time goes in the comparison's rows, from building a pipeline to its end."""
 
 import argparse
 import statistics
