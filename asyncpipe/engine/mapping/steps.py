@@ -4,15 +4,15 @@ A call never raises: its outcome is a value, a `Dropped` or a `Failure`. So an e
 in the order, and a `StopIteration` can't pass for the end of the data.
 """
 
+import dataclasses
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
-from contextvars import Context
 from dataclasses import dataclass
 from time import perf_counter
-from types import CoroutineType, coroutine
+from types import CoroutineType
 from typing import Any, TypeAlias
 
 from asyncpipe.arguments import MisuseError, body_of, discard, plain_result
@@ -60,24 +60,6 @@ class Pending:
     begun: bool = False  # If the coroutine has started, it must continue in the same task.
 
 
-@coroutine
-def _continue(
-    begun: Coroutine[Any, Any, Any], awaited: Any, context: Context, call: list[Any]
-) -> Generator[Any, Any, Any]:
-    """Awaits a coroutine that has been run, in `context`, up to its first wait."""
-    context.run(current_call.set, call)
-    try:
-        while True:
-            try:
-                answer = yield awaited
-            except BaseException as error:
-                awaited = context.run(begun.throw, error)
-            else:
-                awaited = context.run(begun.send, answer)
-    except StopIteration as end:
-        return end.value
-
-
 @dataclass(frozen=True)
 class Step:
     """One user stage's function."""
@@ -91,37 +73,29 @@ class Step:
     must_await: bool = False  # Whether it has a timeout, which can't interrupt a plain function.
     before: BeforeCall | None = None  # In a host, seeds the global generators for an inline call.
     draws: bool = True  # Whether it may use the global generators, which take 10 µs to seed.
+    # Whether its function is given the value as it is, and its result is the outcome.
+    whole: bool = dataclasses.field(init=False)
 
-    def call(
-        self,
-        key: PassKey,
-        value: Any,
-        origin: Origin,
-        on_loop: bool = False,
-        eager: Context | None = None,
-    ) -> Any:
-        """Given `eager`, the current context, it runs a coroutine up to its first wait."""
+    def __post_init__(self) -> None:
+        whole = self.field is None and not (self.filters or self.grouped)
+        object.__setattr__(self, "whole", whole)
+
+    def call(self, key: PassKey, value: Any, origin: Origin, on_loop: bool = False) -> Any:
         token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
         try:
             if self.before is not None:
                 self.before(key, self.number, origin)
-            result = self.fn(value if self.field is None else self._fields(value))
-            if eager is not None and type(result) is CoroutineType:
-                try:
-                    rest = _continue(result, result.send(None), eager, call)
-                    return Pending(value, rest, call, begun=True)
-                except StopIteration as end:
-                    result = end.value
-            elif hasattr(result, "__await__") and inspect.isawaitable(result):
+            result = self.fn(value if self.whole else self.argument(value))
+            if hasattr(result, "__await__") and inspect.isawaitable(result):
                 if on_loop:
                     return Pending(value, result, call)
                 discard(result)
                 raise MisuseError(
                     'an async function runs on the loop; leave executor= out, or make it "inline"'
                 )
-            if self.field is None and not (self.filters or self.grouped or type(result) is Failure):
+            if self.whole and type(result) is not Failure:
                 return result
-            return self._outcome(value, result)
+            return self.outcome(value, result)
         except BaseException as error:
             if is_interruption(error):
                 raise
@@ -139,7 +113,7 @@ class Step:
             else:
                 if self.before is not None:
                     self.before(key, self.number, origin)
-                result = self.fn(value if self.field is None else self._fields(value))
+                result = self.fn(value if self.whole else self.argument(value))
             if type(result) is CoroutineType or inspect.isawaitable(result):
                 result = await result
             elif self.must_await and type(result) is not Failure:
@@ -147,22 +121,24 @@ class Step:
                     "timeout= can't interrupt a plain function that runs inline. Give it "
                     'executor="thread" or "process", make it async, or leave timeout= out'
                 )
-            outcome = self._outcome(value, result)
+            if not self.whole or type(result) is Failure:
+                result = self.outcome(value, result)
         except BaseException as error:
             if is_interruption(error):
                 raise
             current_call.reset(token)
             return Failure(self.name, error, value, origin)
         current_call.reset(token)
-        return outcome
+        return result
 
-    def _fields(self, value: Any) -> Any:
-        assert self.field is not None
+    def argument(self, value: Any) -> Any:
+        if self.field is None:
+            return value
         if self.grouped:
             return [get_field(each, self.field) for each in value]
         return get_field(value, self.field)
 
-    def _outcome(self, value: Any, result: Any) -> Any:
+    def outcome(self, value: Any, result: Any) -> Any:
         if not self.grouped:
             return self._one_outcome(value, result)
         is_list = isinstance(result, Sized) and not isinstance(result, (str, bytes, Mapping))

@@ -26,9 +26,9 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
-from asyncpipe.engine.log import warn
-from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
+from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
+from asyncpipe.engine.mapping.inline import InlineCalls
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Pending, Step, is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
@@ -48,9 +48,6 @@ from asyncpipe.engine.traits import FileUse, Flow, Order, Resume, Runs, Skips, T
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
 _SPARE_THREADS = 64  # A call in a thread can't be cancelled, and runs on after its timeout.
-_TRACED_SECONDS = 0.0001
-_SLOW_CALL_SECONDS = 0.05
-_SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
 
 
 def _tuning(default: Any) -> Any:
@@ -219,8 +216,26 @@ class Map(UnaryStage[T]):
         skipper = Skipper(ctx, self.steps, self.on_error)
         unordered = None if self.ordered else Unordered(self, ctx, cursor)
         items = self.upstream.open(ctx, cursor) if unordered is None else unordered.inputs()
-        async with aclosing(self._outcomes(ctx, items)) as outcomes:
-            async for outcome, position, origin in outcomes:
+        job, pacer, inline = self._job_for_pass(ctx), ctx.pacer, None
+        if self._eager or (not self._looks_ahead and self.executor != DEBUG):
+            inline = InlineCalls(ctx, job.steps[0], self._eager)
+        else:
+            items = self._concurrent(ctx, job, items)
+        try:
+            while True:  # `items` gives inputs while the calls are inline, and then outcomes.
+                try:
+                    outcome, position, origin = await items.asend(None)
+                except StopAsyncIteration:
+                    break
+                if inline is not None:
+                    if (started := perf_counter()) > pacer.deadline:
+                        await pacer.pause()
+                        started = perf_counter()
+                    outcome = inline.call(outcome, origin, started)
+                    if type(outcome) is Pending:
+                        items = self._concurrent(ctx, job, items, (outcome, position, origin))
+                        inline = None
+                        continue
                 if unordered is not None:
                     position = unordered.mark_delivered(*position)
                 if ctx.skip_again and skipper.skips_again(origin):
@@ -245,9 +260,13 @@ class Map(UnaryStage[T]):
                 else:  # Keep no reference to it: in a wide mix, thousands of those would add up.
                     box, outcome = [outcome], None
                     yield box.pop(), skipper.mark(position), origin
+        finally:
+            outcome = None  # A failure's traceback may refer to this frame.
+            await items.aclose()
         await skipper.finish(from_start=cursor is None)
 
-    def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
+    def _job_for_pass(self, ctx: Context) -> Job:
+        """`job`, with the global generators seeded or watched where its function may use them."""
         watch_torchvision()
         job = self.job(ctx)
         if self.warns_of_draws and self.executor == "inline" and seeding.for_inline is not None:
@@ -256,9 +275,7 @@ class Map(UnaryStage[T]):
             from asyncpipe.engine.mapping.draws import global_rng_check  # No host needs it.
 
             global_rng_check(ctx, self.name).attach(job.steps[0])
-        if self._eager or (not self._looks_ahead and self.executor != DEBUG):
-            return self._inline(ctx, job, items)
-        return self._concurrent(ctx, job, items)
+        return job
 
     @property
     def _eager(self) -> bool:
@@ -266,11 +283,14 @@ class Map(UnaryStage[T]):
         plain = type(self) is Map and self.executor == "inline" and is_async(self.fn)
         # Then another task takes over the stages above, which a user's generator may not allow.
         movable = not any(stage.traits.runs is Runs.GENERATOR for stage in self.chain())
-        return plain and movable and self.simply_called and self.ordered and not self.concurrency
+        return plain and movable and self.simply_called and self.ordered
 
     def _concurrent(
-        self, ctx: Context, job: Job, items: Items[Any], begun: Item[Any] | None = None
+        self, ctx: Context, job: Job, items: Items[Any], pending: Item[Any] | None = None
     ) -> Items[Any]:
+        """The outcomes for `items`, after that of the inline call that is `pending`."""
+        if pending is not None and not pending[0].begun:
+            items, pending = prepend(pending, items), None
         stats, executor = ctx.stats[self.name], self._executor(ctx, job)
         if self.retries or self.timeout or self.rate:
             # A worker enforces the timeout itself, and a debugger's pause must not trigger it.
@@ -288,7 +308,7 @@ class Map(UnaryStage[T]):
                 executor = BudgetedExecutor(executor, ctx.input_budget, gated)
             ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
-            outcomes = calls.outcomes(items, begun)
+            outcomes = calls.outcomes(items, pending)
         return ungrouped(outcomes) if self.batch_size else outcomes
 
     def _executor(self, ctx: Context, job: Job) -> Executor:
@@ -317,60 +337,6 @@ class Map(UnaryStage[T]):
             external = ctx.resources.get(f"pool of {self.name}", lambda: ExternalPool(given))
             run = external.call(remote)
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
-
-    async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
-        """Calls the function as items are asked for, unless it turns out to give awaitables."""
-        (step,) = job.steps
-        stats = ctx.stats[self.name]
-        eager = context_for(stats) if self._eager else None
-        call: Callable[..., Any] = step.call
-        call = call if eager is None else partial(eager.run, call)
-        key, pacer = ctx.key, ctx.pacer
-        slow_calls = 0
-        pending = None
-        try:
-            async for value, cursor, origin in items:
-                if (started := perf_counter()) > pacer.deadline:
-                    await pacer.pause()
-                    started = perf_counter()
-                stats.inline_call = origin
-                outcome = call(key, value, origin, True, eager)
-                stats.inline_call = None
-                stats.busy_s += (elapsed := perf_counter() - started)
-                if (kind := type(outcome)) is Pending:
-                    pending = outcome, cursor, origin
-                    break
-                if kind is not Failure and kind is not Dropped:
-                    stats.items += 1
-                if elapsed > _TRACED_SECONDS:
-                    watch_torchvision()  # The call may have imported it.
-                    if stats.trace is not None:
-                        stats.trace(0, started, started + elapsed)
-                if elapsed > _SLOW_CALL_SECONDS:
-                    slow_calls += 1
-                    if slow_calls == _SLOW_CALLS_TO_WARN:
-                        self._warn_of_blocking(ctx, elapsed)
-                if ctx.input_budget is None:
-                    yield outcome, cursor, origin
-                else:
-                    box, outcome, value = [outcome], None, None
-                    yield box.pop(), cursor, origin
-        finally:
-            stats.inline_call = outcome = None  # A failure's traceback refers to this frame.
-            if pending is None:
-                await items.aclose()
-        if pending is not None:
-            rest = (items, pending) if pending[0].begun else (prepend(pending, items), None)
-            async with aclosing(self._concurrent(ctx, job, *rest)) as outcomes:
-                async for item in outcomes:
-                    yield item
-
-    def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
-        if ctx.on_callers_loop and not is_async(self.fn) and ctx.memo.first_time(self.name):
-            warn(
-                f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "
-                'Give it executor="thread" or executor="process".'
-            )
 
 
 async def _one_by_one(executor: Executor, items: Items[Any]) -> Items[Any]:

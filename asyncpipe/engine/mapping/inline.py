@@ -1,0 +1,117 @@
+"""Makes a map's calls in the task that asks for its items, with no queue between them."""
+
+import inspect
+from collections.abc import Generator
+from contextvars import Context as Variables
+from time import perf_counter
+from types import CoroutineType, coroutine
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Origin
+from asyncpipe.engine.log import warn
+from asyncpipe.engine.mapping.concurrent_map import context_for
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Pending, Step, is_interruption
+from asyncpipe.engine.mapping.vision_check import watch_torchvision
+from asyncpipe.engine.randomness import PassKey, current_call
+
+_TRACED_SECONDS = 0.0001
+_SLOW_CALL_SECONDS = 0.05
+_SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
+_NO_RESULT = frozenset({Failure, Dropped, Pending})
+
+
+class InlineCalls:
+    """Calls a plain function, or an `eager` async one, until a call turns out to need waiting."""
+
+    def __init__(self, ctx: Context, step: Step, eager: bool) -> None:
+        self._ctx = ctx
+        self._step = step
+        self._stats = ctx.stats[step.name]
+        self._slow_calls = 0
+        self._calls: Any = None
+        if eager:
+            self._variables = context_for(self._stats)
+            self._calls = _eager_calls(step, ctx.key)
+            self._send = self._calls.send
+            self._send(None)
+
+    def call(self, value: Any, origin: Origin, started: float) -> Any:
+        """The call's outcome, or else a `Pending`, after which there may be no more calls."""
+        stats = self._stats
+        stats.inline_call = origin
+        try:
+            if self._calls is None:
+                outcome = self._step.call(self._ctx.key, value, origin, True)
+            else:
+                outcome = self._variables.run(self._send, (value, origin))
+                if self._calls.gi_yieldfrom is not None:
+                    call = self._variables[current_call]
+                    rest = _continue(self._calls, outcome, self._variables)
+                    outcome = Pending(value, rest, call, begun=True)
+            stats.busy_s += (elapsed := perf_counter() - started)
+            if type(outcome) not in _NO_RESULT:
+                stats.items += 1
+            if elapsed > _TRACED_SECONDS:
+                self._note_long_call(started, elapsed)
+            return outcome
+        finally:
+            stats.inline_call = outcome = None  # A failure's traceback refers to this frame.
+
+    def _note_long_call(self, started: float, elapsed: float) -> None:
+        ctx, name = self._ctx, self._step.name
+        watch_torchvision()  # The call may have imported it.
+        if self._stats.trace is not None:
+            self._stats.trace(0, started, started + elapsed)
+        if elapsed > _SLOW_CALL_SECONDS and self._calls is None and ctx.on_callers_loop:
+            self._slow_calls += 1
+            if self._slow_calls == _SLOW_CALLS_TO_WARN and ctx.memo.first_time(name):
+                warn(
+                    f"Stage '{name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "
+                    'Give it executor="thread" or executor="process".'
+                )
+
+
+@coroutine
+def _eager_calls(step: Step, key: PassKey) -> Generator[Any, tuple[Any, Origin], None]:
+    """Is sent each value with its origin, and yields the outcome, or what the call waits for.
+
+    A result comes back through `yield from` sooner than in the `StopIteration` of a `send`.
+    """
+    fn, number, whole = step.fn, step.number, step.whole
+    box: list[Any] = [None]  # So that no variable holds a sample between calls.
+    while True:
+        value, origin = yield box.pop()
+        current_call.set([key, number, origin, None])
+        try:
+            result = fn(value if whole else step.argument(value))
+            result = yield from (result if type(result) is CoroutineType else _resolved(result))
+            if not whole or type(result) is Failure:
+                result = step.outcome(value, result)
+            box.append(result)
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            box.append(Failure(step.name, error, value, origin))
+        value = result = None
+
+
+async def _resolved(result: Any) -> Any:
+    """For an object that is only marked as an async function, and gives no coroutine."""
+    return await result if inspect.isawaitable(result) else result
+
+
+@coroutine
+def _continue(calls: Any, awaited: Any, variables: Variables) -> Generator[Any, Any, Any]:
+    """Awaits the coroutine in which `calls` is waiting. Dropping `calls` would close it."""
+    begun = calls.gi_yieldfrom
+    try:
+        while True:
+            try:
+                answer = yield awaited
+            except BaseException as error:
+                awaited = variables.run(begun.throw, error)
+            else:
+                awaited = variables.run(begun.send, answer)
+    except StopIteration as end:
+        return end.value
