@@ -71,3 +71,25 @@ def _wake_task(future: asyncio.Future[None], thread: int) -> None:
             future.set_result(None)
     except RuntimeError:
         pass  # The waiter's loop is closed, so nobody is left to wake.
+
+
+class LoopSignal:
+    """A cheaper `Signal`, for the tasks of one event loop."""
+
+    def __init__(self) -> None:
+        self.waiters: list[asyncio.Future[None]] = []  # Testing this saves a call of `notify`.
+
+    @property
+    def awaited(self) -> bool:
+        return not all(future.done() for future in self.waiters.copy())  # Some may be cancelled.
+
+    def notify(self) -> None:
+        for future in self.waiters:
+            if not future.done():
+                future.set_result(None)
+        self.waiters.clear()
+
+    async def wait(self, ready: Callable[[], object]) -> None:
+        while not ready():
+            self.waiters.append(asyncio.Future())
+            await self.waiters[-1]

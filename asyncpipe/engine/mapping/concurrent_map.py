@@ -3,20 +3,20 @@
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
-from asyncpipe.engine.concurrency.signal import Signal
+from asyncpipe.engine.concurrency.signal import LoopSignal
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Item, Items, Origin
-from asyncpipe.engine.mapping.executors import Executor, LoopExecutor
-from asyncpipe.engine.mapping.steps import CHUNK_BYTES, Task
+from asyncpipe.engine.items import Cursor, Item, Items, Origin
+from asyncpipe.engine.mapping.executors import ChunkExecutor, Executor, LoopExecutor
+from asyncpipe.engine.mapping.steps import CHUNK_BYTES, Outcomes, Pending
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stats import StageCounters
 
@@ -28,21 +28,24 @@ _MAX_WAKING = 4
 _AMPLE_BYTES = 8 << 20
 _STEADY_FROM = 32  # With this many calls running, new ones start at an even rate.
 _CALLS_PER_ROUND, _MAX_ROUNDS = 64, 4
+_QUICK_SECONDS, _MOST_QUICK_ITEMS = 0.002, 64  # For calls that use up their input within this time.
 _SPARE_STATS = StageCounters()  # For calls outside any stage. Nothing reads it.
 
-_Input: TypeAlias = tuple[Item[Any], int]  # With its size.
+_Input: TypeAlias = tuple[Any, Cursor, Origin, int]  # An item and its size.
 
 
-@dataclass(slots=True, eq=False)
 class _Chunk:
-    results: list[Item[Any]] | None = None
-    error: Exception | None = None
-    size: int = 0
-    reserved: int = 0
+    """It has no `__init__`, which would cost a tenth of all that is spent on a quick call."""
+
+    __slots__ = ("results", "size")
+    results: list[Item[Any]] | Exception | None  # Last first, to be popped. None until it ends.
+    size: int  # Of its results, or until then what has been reserved for them.
 
 
-# The map, and the chunk of it, that the current task is running.
-_running: ContextVar[tuple["ConcurrentMap", _Chunk] | None] = ContextVar("asyncpipe_chunk")
+_Call: TypeAlias = tuple[Origin, int, _Chunk, float]  # Its first item, how many, and when it began.
+
+# The map whose runner the current task is, and that runner's number.
+_running: ContextVar[tuple["ConcurrentMap", int] | None] = ContextVar("asyncpipe_runner")
 _inline_stats: ContextVar[StageCounters] = ContextVar("asyncpipe_stats", default=_SPARE_STATS)
 
 
@@ -87,9 +90,10 @@ class ConcurrentMap:
         self._waiting: deque[_Input] = deque()
         self._input_bytes = 0  # Of the items that are waiting or running.
         self._waiting_bytes = 0
+        self._refills_below = 0  # With fewer items waiting than this, the feeder is woken.
         self._input_ended = False
         self._input_error: Exception | None = None
-        self._room = Signal()
+        self._room = LoopSignal()
 
         self._chunks: deque[_Chunk] = deque()  # In the order of delivery.
         self._started = 0  # Chunks that are running, or finished and not delivered.
@@ -97,17 +101,18 @@ class ConcurrentMap:
         self._result_bytes = 0
         self._estimate = _FIRST_GUESS_BYTES
         self._measured = False
-        self._progress = Signal()
-        self._delivered = Signal()
+        self._progress = LoopSignal()
+        self._delivered = LoopSignal()
 
-        self._under_way: dict[int, tuple[Origin, int]] = {}  # By runner, oldest first.
+        self._under_way: dict[int, _Call] = {}  # By runner, oldest first.
         self._runners = 0
         self._waking = 0
+        self._latest_runner = 0  # The last to start a chunk.
         self._idle: list[asyncio.Future[None]] = []
         self._stats.watch(self)
 
     def __len__(self) -> int:
-        return sum(len(chunk.results or ()) for chunk in list(self._chunks))
+        return sum(len(c.results) for c in list(self._chunks) if isinstance(c.results, list))
 
     def fullness(self) -> float:
         ready = (self._started - self._running_chunks) / self._executor.look_ahead
@@ -117,10 +122,11 @@ class ConcurrentMap:
         return self._progress.awaited or 0 in self._under_way
 
     def under_way(self) -> tuple[Origin, int] | None:
-        return next(iter(self._under_way.copy().values()), None)
+        oldest = next(iter(self._under_way.copy().values()), None)
+        return None if oldest is None else oldest[:2]
 
-    async def outcomes(self, items: Items[Any], begun: Item[Any] | None = None) -> Items[Any]:
-        """Each item with its outcome in place of its value. Takes over closing `items`.
+    async def outcomes(self, items: Items[Any], begun: Item[Any] | None = None) -> Outcomes:
+        """Takes over closing `items`.
 
         `begun` comes first. It is a call that was started in this task, and must finish in it.
         """
@@ -129,15 +135,7 @@ class ConcurrentMap:
             if isinstance(self._executor, LoopExecutor):
                 scope.spawn(self._executor.widen_if_silent, partial(self._use_new_slots, scope))
             if begun is not None:
-                self._running_chunks = self._started = 1
-                started = perf_counter()
-                (outcome,) = await self._call(0, [(begun[0], begun[2])])
-                self._stats.wait_s += perf_counter() - started
-                if (task := asyncio.current_task()) is not None and task.cancelling():
-                    raise asyncio.CancelledError  # The function has swallowed it.
-                self._running_chunks, self._started = self._running_chunks - 1, self._started - 1
-                self._wake_runner(scope)
-                yield outcome, begun[1], begun[2]
+                yield iter([await self._finish_begun(scope, *begun)])
             while True:
                 if not self._can_deliver():
                     started, had_work = perf_counter(), self._has_work()
@@ -146,36 +144,50 @@ class ConcurrentMap:
                     self._stats.excused_wait_s += 0 if had_work or self._has_work() else waited
                 if not self._chunks:
                     break
-                chunk = self._chunks.popleft()
-                if chunk.error is not None:
-                    raise chunk.error
-                self._started -= 1
-                self._result_bytes -= chunk.size
-                self._wake_runner(scope)
-                self._delivered.notify()
-                # Idle runners, and connections that a call opened, still refer to the chunk.
-                results, chunk.results = deque(chunk.results or ()), []
-                while results:
-                    yield results.popleft()
+                yield self._ready(scope)
         if self._input_error is not None:
             try:
                 raise self._input_error
             finally:
                 self._input_error = None  # Its traceback refers to this map.
 
+    def _ready(self, scope: Scope) -> Iterator[Item[Any]]:
+        executor, chunks = self._executor, self._chunks
+        while chunks and (results := chunks[0].results) is not None:
+            if isinstance(results, Exception):
+                raise results
+            self._started -= 1
+            self._result_bytes -= chunks.popleft().size
+            if self._waking < _MAX_WAKING and self._running_chunks < executor.concurrency:
+                self._wake_runner(scope)
+            if self._delivered.waiters:
+                self._delivered.notify()
+            while results:
+                yield results.pop()
+
     def _has_work(self) -> bool:
         """Whether it is waiting for its own calls, and not for input."""
         busy = self._running_chunks >= self._executor.concurrency
         return busy or bool(self._waiting) or (self._input_ended and self._started > 0)
 
-    async def _call(self, runner: int, task: Task) -> list[Any]:
-        self._under_way[runner], started = (task[0][1], len(task)), perf_counter()
+    async def _finish_begun(
+        self, scope: Scope, call: Pending, cursor: Cursor, origin: Origin
+    ) -> Item[Any]:
+        self._running_chunks = self._started = 1
+        self._under_way[0] = origin, 1, _Chunk(), (started := perf_counter())
         try:
-            return await self._executor.run(task)
+            outcome = await self._executor.call(call, origin)
         finally:
-            del self._under_way[runner]
+            del self._under_way[0]
             if self._stats.trace is not None:
-                self._stats.trace(runner, started, perf_counter())
+                self._stats.trace(0, started, perf_counter())
+        self._stats.wait_s += perf_counter() - started
+        if (current := asyncio.current_task()) is not None and current.cancelling():
+            raise asyncio.CancelledError  # The function has swallowed it.
+        self._running_chunks -= 1
+        self._started -= 1
+        self._wake_runner(scope)
+        return outcome, cursor, origin
 
     def _can_deliver(self) -> bool:
         if self._chunks:
@@ -183,24 +195,37 @@ class ConcurrentMap:
         return self._input_ended and not self._waiting and not self._started
 
     async def _feed(self, scope: Scope, items: Items[Any]) -> None:
+        executor, stats = self._executor, self._stats
+        waiting, weigh = self._waiting, self._weigh_input
+        few_bytes = min(self._max_bytes, CHUNK_BYTES)
+        quick = wanted = 0
         try:
             async with aclosing(items):
-                async for item in items:
-                    size = self._weigh_input(item[0])
-                    self._waiting.append((item, size))
+                async for value, cursor, origin in items:
+                    size = weigh(value)
+                    waiting.append((value, cursor, origin, size))
                     self._input_bytes += size
                     self._waiting_bytes += size
-                    del item
-                    self._wake_runner(scope)
+                    del value
+                    if self._waking < _MAX_WAKING and self._running_chunks < executor.concurrency:
+                        self._wake_runner(scope)
+                    if len(waiting) < wanted and self._input_bytes < few_bytes:
+                        continue
                     if not self._has_room():
+                        started, done = perf_counter(), stats.items
                         await self._room.wait(self._has_room)
+                        # Waking costs more than a quick call, so for those it reads further.
+                        is_quick = perf_counter() - started < _QUICK_SECONDS
+                        most = self._ctx.scaled(_MOST_QUICK_ITEMS) if is_quick else 0
+                        quick = min(quick + stats.items - done, most)
+                    wanted = self._refills_below + quick
         except Exception as error:
             self._input_error = error  # Raised after the items before it.
         self._input_ended = True
         self._progress.notify()
 
     def _has_room(self) -> bool:
-        wanted = self._executor.concurrency * self._executor.chunk
+        wanted = self._refills_below = self._executor.concurrency * self._executor.chunk
         if len(self._waiting) >= self._executor.chunk and self._waiting_bytes >= CHUNK_BYTES:
             return False
         return len(self._waiting) < wanted and (
@@ -208,29 +233,30 @@ class ConcurrentMap:
         )
 
     def _can_start(self) -> bool:
-        if not self._waiting:
+        executor, running = self._executor, self._running_chunks
+        if not self._waiting or running >= executor.concurrency:
             return False
         if not self._started:
             return True
-        executor, running = self._executor, self._running_chunks
-        finished = self._started - running
-        if running >= executor.concurrency:
+        finished, held = self._started - running, self._result_bytes
+        coming = self._running_items * self._estimate
+        if self._started >= executor.look_ahead or held + coming + self._estimate > self._max_bytes:
             return False
-        # Lower the limit gradually as results pile up. Starting and stopping calls in bursts
-        # would trigger the garbage collector again and again.
-        eased = executor.concurrency * (1 - finished / executor.look_ahead) ** 2
-        if running >= _STEADY_FROM and running >= eased and self._can_deliver():
-            return False
-        coming = self._running_items * self._estimate if running >= _STEADY_FROM else 0
-        if self._result_bytes + coming >= _AMPLE_BYTES and finished >= 2:
-            # Enough is buffered, unless a slow call at the front is holding up the next stage. Then
-            # go on for one round of calls, or several if there are hundreds and one is always slow.
-            rounds = min(max(1, executor.concurrency // _CALLS_PER_ROUND), _MAX_ROUNDS)
-            gathered = finished >= rounds * executor.concurrency
-            plenty = gathered and self._result_bytes >= 2 * _AMPLE_BYTES
-            if plenty or self._can_deliver():
+        if running >= _STEADY_FROM:
+            held += coming
+            # Lower the limit gradually as results pile up. Starting and stopping calls in bursts
+            # would trigger the garbage collector again and again.
+            room = 1 - finished / executor.look_ahead
+            if running >= executor.concurrency * room * room and self._can_deliver():
                 return False
-        return self._started < executor.look_ahead and self._free_bytes() >= self._estimate
+        if held < _AMPLE_BYTES or finished < 2:
+            return True
+        # Enough is buffered, unless a slow call at the front is holding up the next stage. Then go
+        # on for one round of calls, or several if there are hundreds and one is always slow.
+        rounds = min(max(1, executor.concurrency // _CALLS_PER_ROUND), _MAX_ROUNDS)
+        gathered = finished >= rounds * executor.concurrency
+        plenty = gathered and self._result_bytes >= 2 * _AMPLE_BYTES
+        return not (plenty or self._can_deliver())
 
     def _use_new_slots(self, scope: Scope) -> None:
         self._room.notify()
@@ -250,44 +276,67 @@ class ConcurrentMap:
             scope.spawn(self._run, scope, self._runners)
 
     async def _run(self, scope: Scope, runner: int) -> None:
-        pacer = self._ctx.pacer
-        while not scope.cancelled:
-            self._waking -= 1
-            while self._can_start() and not scope.cancelled:
-                self._running_chunks += 1
-                await self._run_chunk(scope, runner)
-                self._running_chunks -= 1
-                if pacer.due():
-                    await pacer.pause()
-            if not scope.cancelled:  # A user's function may have swallowed the cancellation.
-                self._idle.append(asyncio.get_running_loop().create_future())
+        _running.set((self, runner))
+        executor, pacer = self._executor, self._ctx.pacer
+        self._waking -= 1
+        while not scope.cancelled:  # A user's function may have swallowed the cancellation.
+            if not self._can_start():
+                self._room.notify()
+                self._idle.append(asyncio.Future())
                 await self._idle[-1]
+                self._waking -= 1
+                continue
+            self._latest_runner = runner
+            self._running_chunks += 1
+            chunk = self._new_chunk(len(self._chunks))
+            if executor.chunk > 1:
+                await self._run_several(scope, runner, chunk)
+            else:
+                value, cursor, origin, size = self._waiting.popleft()
+                self._waiting_bytes -= size
+                self._begin_call(scope, runner, chunk, origin, 1)
+                try:
+                    value = await executor.call(value, origin)
+                except Exception as error:
+                    self._end_call(runner, error)
+                else:
+                    self._input_bytes -= size
+                    self._end_call(runner, [(value, cursor, origin)], estimate_size(value))
+                del value, cursor
+            self._running_chunks -= 1
+            # If another runner has started a call meanwhile, this one has already given way.
+            if self._latest_runner == runner and pacer.due():
+                await pacer.pause()
 
-    async def _run_chunk(self, scope: Scope, runner: int) -> None:
+    async def _run_several(self, scope: Scope, runner: int, chunk: _Chunk) -> None:
         count = self._affordable(min(self._executor.chunk, len(self._waiting)))
         inputs = [self._waiting.popleft() for _ in range(count)]
-        self._waiting_bytes -= sum([size for _, size in inputs])
-        chunk = self._new_chunk(len(self._chunks))
+        self._waiting_bytes -= sum([each[3] for each in inputs])
         while True:
-            _running.set((self, chunk))
-            self._running_items += count
-            self._wake_runner(scope)
-            self._room.notify()
+            self._begin_call(scope, runner, chunk, inputs[0][2], count)
             try:
-                outcomes = await self._call(runner, [(i[0], i[2]) for i, _ in inputs[:count]])
+                outcomes = await cast(ChunkExecutor, self._executor).run(
+                    [(i[0], i[2]) for i in inputs[:count]]
+                )
             except Exception as error:
-                outcomes, chunk.error = [], error
-            self._running_items -= count
-            self._finish(chunk, inputs, outcomes)
-            del inputs[: len(outcomes)], outcomes
-            if not inputs or chunk.error is not None:
+                self._end_call(runner, error)
+                return
+            done = len(outcomes)
+            self._input_bytes -= sum([each[3] for each in inputs[:done]])
+            results = [(outcome, i[1], i[2]) for outcome, i in zip(outcomes, inputs, strict=False)]
+            self._end_call(runner, results[::-1], sum(map(estimate_size, outcomes)))
+            del inputs[:done], outcomes, results
+            if not inputs:
                 return
             # The results were larger than expected. The other inputs wait for room, in order.
             chunk = self._new_chunk(self._chunks.index(chunk) + 1)
+            self._room.notify()
             await self._delivered.wait(partial(self._can_continue, chunk))
             count = self._affordable(len(inputs))
 
-    async def _reserve(self, chunk: _Chunk, size: int, before_waiting: Callable[[], None]) -> None:
+    async def _reserve(self, runner: int, size: int, before_waiting: Callable[[], None]) -> None:
+        chunk = self._under_way[runner][2]
+
         def fits() -> bool:
             return self._result_bytes + size <= self._max_bytes or self._chunks[0] is chunk
 
@@ -295,28 +344,39 @@ class ConcurrentMap:
             if not fits():
                 before_waiting()
                 await self._delivered.wait(fits)
-            chunk.reserved = size
+            chunk.size = size
             self._result_bytes += size
 
     def _new_chunk(self, index: int) -> _Chunk:
         chunk = _Chunk()
+        chunk.results, chunk.size = None, 0
         self._started += 1
         if self._ordered:
             self._chunks.insert(index, chunk)
         return chunk
 
-    def _finish(self, chunk: _Chunk, inputs: list[_Input], outcomes: list[Any]) -> None:
-        chunk.results = []
-        for outcome, (item, size) in zip(outcomes, inputs, strict=False):
-            chunk.results.append((outcome, item[1], item[2]))
-            chunk.size += estimate_size(outcome)
-            self._input_bytes -= size
-        self._update_estimate(chunk.size // max(1, len(outcomes)))
-        self._result_bytes += chunk.size - chunk.reserved
+    def _begin_call(
+        self, scope: Scope, runner: int, chunk: _Chunk, origin: Origin, count: int
+    ) -> None:
+        self._running_items += count
+        if self._waking < _MAX_WAKING and self._running_chunks < self._executor.concurrency:
+            self._wake_runner(scope)
+        if self._room.waiters and len(self._waiting) < self._refills_below:
+            self._room.notify()
+        self._under_way[runner] = origin, count, chunk, perf_counter()
+
+    def _end_call(self, runner: int, results: list[Item[Any]] | Exception, size: int = 0) -> None:
+        _, count, chunk, started = self._under_way.pop(runner)
+        if self._stats.trace is not None:
+            self._stats.trace(runner, started, perf_counter())
+        self._running_items -= count
+        self._result_bytes += size - chunk.size
+        chunk.results, chunk.size = results, size
+        if size != self._estimate * count and isinstance(results, list):
+            self._update_estimate(size // len(results))
         if not self._ordered:
             self._chunks.append(chunk)
-        self._room.notify()
-        if self._chunks[0] is chunk:
+        if self._progress.waiters and self._chunks[0] is chunk:
             self._progress.notify()
 
     def _can_continue(self, chunk: _Chunk) -> bool:
@@ -326,8 +386,6 @@ class ConcurrentMap:
         return self._max_bytes - self._result_bytes - self._running_items * self._estimate
 
     def _affordable(self, count: int) -> int:
-        if count == 1:
-            return 1
         return max(1, min(count, min(self._free_bytes(), CHUNK_BYTES) // self._estimate))
 
     def _update_estimate(self, size: int) -> None:

@@ -3,14 +3,24 @@
 import asyncio
 from collections.abc import Callable
 from time import perf_counter
+from types import CoroutineType
 from typing import Any, Protocol
 
-from asyncpipe.engine.concurrency.signal import Signal
+from asyncpipe.engine.concurrency.signal import LoopSignal
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import is_batch
-from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Report, Step, Task
+from asyncpipe.engine.items import Origin, is_batch
+from asyncpipe.engine.mapping.steps import (
+    Dropped,
+    Failure,
+    Job,
+    Pending,
+    Report,
+    Step,
+    Task,
+    is_interruption,
+)
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT, Tuner
-from asyncpipe.engine.randomness import PassKey
+from asyncpipe.engine.randomness import PassKey, current_call
 
 # The seconds of work to aim for in one task, and the most items in it. Handing a task over costs
 # this process up to a millisecond.
@@ -32,18 +42,24 @@ class Executor(Protocol):
     def look_ahead(self) -> int:
         """How many tasks may be running or finished, ahead of the consumer."""
 
+    async def call(self, value: Any, origin: Origin) -> Any:
+        """One item's outcome. Raising ends the pass, despite `on_error`."""
+
+
+class ChunkExecutor(Executor, Protocol):
+    """One whose `chunk` may be over 1."""
+
     async def run(self, task: Task) -> list[Any]:
-        """Outcomes for the first one or more items. Raising ends the pass, despite `on_error`."""
+        """Outcomes for the first one or more items."""
 
 
 class LoopExecutor:
     """Awaits an async function."""
 
-    chunk = 1
-
     def __init__(
         self, ctx: Context, step: Step, concurrency: int | None, may_overload: bool
     ) -> None:
+        self.chunk = 1
         self._tuner: Tuner | None = None
         if concurrency is None:
             self._tuner = tuner = ctx.memo.tuners.setdefault(step.name, Tuner())
@@ -53,36 +69,52 @@ class LoopExecutor:
         self._misuse: Failure | None = None
         self._running = 0
         self._crowded_at = 0.0  # When over FIRST_LIMIT calls were last running.
-        self._freed = Signal()
+        self._freed = LoopSignal()
         self._key = ctx.key
         self._connections = ctx.connections
         self._step = step
         self._stats = ctx.stats[step.name]
 
-    async def run(self, task: Task) -> list[Any]:
+    async def call(self, value: Any, origin: Origin) -> Any:
         if self._running >= self.concurrency:  # A retry, just after the tuner has backed off.
             await self._freed.wait(lambda: self._running < self.concurrency)
         if self._misuse is not None:  # Further calls would fail too, and might block the loop.
-            return [self._misuse]
+            return self._misuse
         started = perf_counter()
         self._running += 1
         if self._running > FIRST_LIMIT:
             self._crowded_at = started
+        step = self._step
         try:
-            outcome = await self._step.acall(self._key, *task[0])
+            if type(value) is Pending:
+                value, outcome = value.resume()
+            else:
+                current_call.set([self._key, step.number, None if step.grouped else origin, None])
+                outcome = step.fn(value if step.whole else step.argument(value))
+            if type(outcome) is CoroutineType or step.is_awaitable(outcome):
+                outcome = await outcome
+            if not step.whole or type(outcome) is Failure:
+                outcome = step.outcome(value, outcome)
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            outcome = Failure(step.name, error, value, origin)
         finally:
             self._running -= 1
-            self._freed.notify()
+            if self._freed.waiters:
+                self._freed.notify()
         self._stats.busy_s += (seconds := perf_counter() - started)
-        if self._tuner is not None:
-            self._tuner.note(seconds)
-            if self._tuner.limit != self.concurrency:
-                self._set(self._tuner.limit)
+        if self._tuner is not None and self._tuner.note(seconds):
+            self._set(self._tuner.limit)
         if type(outcome) is Failure:
             self._note_failure(outcome, crowded=self._crowded_at >= started)
-        elif type(outcome) is not Dropped:
+            try:
+                return outcome
+            finally:
+                del self, outcome  # The failure's traceback refers to this frame.
+        if type(outcome) is not Dropped:
             self._stats.items += 1
-        return [outcome]
+        return outcome
 
     def _note_failure(self, failure: Failure, crowded: bool) -> None:
         if failure.final:
@@ -140,6 +172,9 @@ class ThreadExecutor:
         self._batched = job.batched
         self._stats = [ctx.stats[step.name] for step in job.steps]
         self._threads = ctx.threads_for(owner or job.steps[0].name, concurrency + spare_threads)
+
+    async def call(self, value: Any, origin: Origin) -> Any:
+        return (await self.run([(value, origin)]))[0]
 
     async def run(self, task: Task) -> list[Any]:
         report = await self._report(task)

@@ -8,16 +8,15 @@ import dataclasses
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
-from types import CoroutineType
 from typing import Any, TypeAlias
 
 from asyncpipe.arguments import MisuseError, body_of, discard, plain_result
 from asyncpipe.engine.fields import Field, get_field, with_field
-from asyncpipe.engine.items import Origin
+from asyncpipe.engine.items import Item, Origin
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.randomness import PassKey, current_call
 from asyncpipe.engine.sizes import estimate_size
@@ -25,6 +24,9 @@ from asyncpipe.engine.sizes import estimate_size
 CHUNK_BYTES = 4 << 20
 
 Task: TypeAlias = Sequence[tuple[Any, Origin]]
+# Each item with its outcome in place of its value. Those that are ready come together, since a
+# plain iterator is cheaper to resume. Each must be used up before the next is asked for.
+Outcomes: TypeAlias = AsyncGenerator[Iterator[Item[Any]], None]
 BeforeCall: TypeAlias = Callable[[PassKey, int, Origin], None]
 
 
@@ -59,8 +61,14 @@ class Pending:
     call: list[Any]
     begun: bool = False  # If the coroutine has started, it must continue in the same task.
 
+    def resume(self) -> tuple[Any, Any]:
+        """Its value and its awaitable. Makes it the current call, unless it has its own context."""
+        if not self.begun:
+            current_call.set(self.call)
+        return self.value, self.awaitable
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Step:
     """One user stage's function."""
 
@@ -103,33 +111,15 @@ class Step:
         finally:
             current_call.reset(token)
 
-    async def acall(self, key: PassKey, value: Any, origin: Origin) -> Any:
-        pending = type(value) is Pending
-        own = [key, self.number, None if self.grouped else origin, None]
-        token = current_call.set(value.call if pending else own)
-        try:
-            if pending:
-                value, result = value.value, value.awaitable
-            else:
-                if self.before is not None:
-                    self.before(key, self.number, origin)
-                result = self.fn(value if self.whole else self.argument(value))
-            if type(result) is CoroutineType or inspect.isawaitable(result):
-                result = await result
-            elif self.must_await and type(result) is not Failure:
-                raise MisuseError(
-                    "timeout= can't interrupt a plain function that runs inline. Give it "
-                    'executor="thread" or "process", make it async, or leave timeout= out'
-                )
-            if not self.whole or type(result) is Failure:
-                result = self.outcome(value, result)
-        except BaseException as error:
-            if is_interruption(error):
-                raise
-            current_call.reset(token)
-            return Failure(self.name, error, value, origin)
-        current_call.reset(token)
-        return result
+    def is_awaitable(self, result: Any) -> bool:
+        if inspect.isawaitable(result):
+            return True
+        if self.must_await and type(result) is not Failure:
+            raise MisuseError(
+                "timeout= can't interrupt a plain function that runs inline. Give it "
+                'executor="thread" or "process", make it async, or leave timeout= out'
+            )
+        return False
 
     def argument(self, value: Any) -> Any:
         if self.field is None:

@@ -39,18 +39,20 @@ class Tuner:
         self._since: float | None = None  # The round's start. Set-up before a reply is ignored.
         self._quickest = math.inf
 
-    def note(self, seconds: float) -> None:
-        """Records that a call took so long, and adjusts the limit if a round has ended."""
+    def note(self, seconds: float) -> bool:
+        """Records that a call took so long. True if that ends a round, which may move the limit."""
         if seconds < self._quickest:
             self._quickest = seconds
         if self._since is None:
             self._begin_round()
-            return
+            return False
         self._calls += 1
         self._busy += seconds
         if self._calls >= self.limit and (now := monotonic()) - self._since >= _SHORTEST_ROUND:
             self._end_round(now, now - self._since)
             self._begin_round()
+            return True
+        return False
 
     @property
     def answered(self) -> bool:

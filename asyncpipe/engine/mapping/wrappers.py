@@ -6,13 +6,20 @@ from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field, replace
 from random import SystemRandom
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from asyncpipe.engine.concurrency.countdown import Countdown
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Item, Items
-from asyncpipe.engine.mapping.executors import Executor
-from asyncpipe.engine.mapping.steps import Dropped, Failure, Pending, Task, WrongLengthError
+from asyncpipe.engine.items import Item, Items, Origin
+from asyncpipe.engine.mapping.executors import ChunkExecutor, Executor
+from asyncpipe.engine.mapping.steps import (
+    Dropped,
+    Failure,
+    Outcomes,
+    Pending,
+    Task,
+    WrongLengthError,
+)
 from asyncpipe.engine.mix_budget import InputBudget
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.stats import StageCounters
@@ -49,18 +56,18 @@ class RetryingExecutor(_Wrapper):
     _rate: float | None
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def run(self, task: Task) -> list[Any]:
+    async def call(self, value: Any, origin: Origin) -> Any:
         for failures in range(self._retries):
-            outcomes = await self._once(task)
-            if type(outcomes[0]) is not Failure or outcomes[0].final:
-                return outcomes
-            del outcomes  # The failure's traceback refers to this frame.
+            outcome = await self._once(value, origin)
+            if type(outcome) is not Failure or outcome.final:
+                return outcome
+            del outcome  # The failure's traceback refers to this frame.
             self._ctx.stats[self._name].retries += 1
             backoff = min(_MAX_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures, 20))
             await asyncio.sleep(backoff * _jitter.uniform(0.5, 1.0))
-        return await self._once(task)
+        return await self._once(value, origin)
 
-    async def _once(self, task: Task) -> list[Any]:
+    async def _once(self, value: Any, origin: Origin) -> Any:
         if self._rate is not None:
             async with self._turn:
                 due, name = self._ctx.memo.paces, self._name
@@ -69,9 +76,9 @@ class RetryingExecutor(_Wrapper):
                 due[name] = max(due[name], monotonic() - _TIMER_SLACK) + 1 / self._rate
         countdown = Countdown(self._timeout)
         try:
-            return await countdown.watch(self._inner.run(task))
+            return await countdown.watch(self._inner.call(value, origin))
         except TimeoutError:
-            return [Failure(self._name, countdown.error(), *task[0])]
+            return Failure(self._name, countdown.error(), value, origin)
 
 
 @dataclass
@@ -84,11 +91,11 @@ class GroupedExecutor(_Wrapper):
     _stats: StageCounters
     _stops_at_failure: bool
 
-    async def run(self, task: Task) -> list[Any]:
-        return [await self._outcomes(*task[0])]
+    async def call(self, value: list[Any], origin: Origin) -> list[Any]:
+        return await self._outcomes(value, origin)
 
     async def _outcomes(self, values: list[Any], origins: Any) -> list[Any]:
-        (outcome,) = await self._inner.run([(values, origins)])
+        outcome = await self._inner.call(values, origins)
         if type(outcome) is not Failure:
             self._stats.items += sum(type(each) is not Dropped for each in outcome) - 1
             return list(outcome)
@@ -125,18 +132,17 @@ async def in_groups(items: Items[Any], size: int) -> Items[Any]:
         yield as_item(group)
 
 
-async def ungrouped(groups: Items[Any]) -> Items[Any]:
+async def ungrouped(groups: Outcomes) -> Outcomes:
     async with aclosing(groups):
-        async for outcomes, cursors, origins in groups:
-            for item in zip(outcomes, cursors, origins, strict=False):
-                yield item
+        async for ready in groups:
+            yield (item for group in ready for item in zip(*group, strict=False))
 
 
 class BudgetedExecutor:
     """Limits another executor's look-ahead to its input's part of the mix's budget."""
 
     def __init__(self, inner: Executor, budget: InputBudget, gated: bool) -> None:
-        """With `gated`, each call also takes one of the slots in `MixBudget.calls`."""
+        """With `gated`, each `call` also takes one of the slots in `MixBudget.calls`."""
         self._inner = inner
         self._budget = budget
         self._gate = budget.mix_budget.calls if gated else nullcontext()
@@ -154,12 +160,21 @@ class BudgetedExecutor:
     def look_ahead(self) -> int:
         return self._budget.scaled(self._inner.look_ahead)
 
-    async def run(self, task: Task) -> list[Any]:
-        if type(task[0][0]) is Pending:  # That call has been made already.
-            return await self._inner.run(task)
-        if self._result_bytes > self._budget.memory:  # There is no room to queue even one result.
-            await self._budget.wait_for_turn()
+    async def call(self, value: Any, origin: Origin) -> Any:
+        if type(value) is Pending:  # That call has been made already.
+            return await self._inner.call(value, origin)
+        await self._wait_for_room()
         async with self._gate:
-            outcomes = await self._inner.run(task)
+            outcome = await self._inner.call(value, origin)
+        self._result_bytes = estimate_size(outcome)
+        return outcome
+
+    async def run(self, task: Task) -> list[Any]:
+        await self._wait_for_room()
+        outcomes = await cast(ChunkExecutor, self._inner).run(task)
         self._result_bytes = estimate_size(outcomes[-1])
         return outcomes
+
+    async def _wait_for_room(self) -> None:
+        if self._result_bytes > self._budget.memory:  # There is no room to queue even one result.
+            await self._budget.wait_for_turn()

@@ -1,7 +1,7 @@
 """The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import aclosing
 from dataclasses import replace
@@ -29,7 +29,7 @@ from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
 from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
 from asyncpipe.engine.mapping.inline import InlineCalls
-from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Pending, Step, is_async
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Outcomes, Pending, Step, is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.mapping.wrappers import (
@@ -39,6 +39,7 @@ from asyncpipe.engine.mapping.wrappers import (
     in_groups,
     ungrouped,
 )
+from asyncpipe.engine.randomness import current_call
 from asyncpipe.engine.replay import Unordered
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper
@@ -47,6 +48,7 @@ from asyncpipe.engine.tracking import release
 from asyncpipe.engine.traits import FileUse, Flow, Order, Resume, Runs, Skips, Traits
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
+_NONE_READY: Any = None, None, None
 _SPARE_THREADS = 64  # A call in a thread can't be cancelled, and runs on after its timeout.
 
 
@@ -216,25 +218,34 @@ class Map(UnaryStage[T]):
         skipper = Skipper(ctx, self.steps, self.on_error)
         unordered = None if self.ordered else Unordered(self, ctx, cursor)
         items = self.upstream.open(ctx, cursor) if unordered is None else unordered.inputs()
-        job, pacer, inline = self._job_for_pass(ctx), ctx.pacer, None
+        job, pacer = self._job_for_pass(ctx), ctx.pacer
+        outcomes: Outcomes | None = None
+        ready: Iterator[Item[Any]] = iter(())
         if self._eager or (not self._looks_ahead and self.executor != DEBUG):
             inline = InlineCalls(ctx, job.steps[0], self._eager)
         else:
-            items = self._concurrent(ctx, job, items)
+            outcomes = self._concurrent(ctx, job, items)
         try:
-            while True:  # `items` gives inputs while the calls are inline, and then outcomes.
-                try:
-                    outcome, position, origin = await items.asend(None)
-                except StopAsyncIteration:
-                    break
-                if inline is not None:
+            while True:
+                if outcomes is None:
+                    try:
+                        outcome, position, origin = await items.asend(None)
+                    except StopAsyncIteration:
+                        break
                     if (started := perf_counter()) > pacer.deadline:
                         await pacer.pause()
                         started = perf_counter()
                     outcome = inline.call(outcome, origin, started)
                     if type(outcome) is Pending:
-                        items = self._concurrent(ctx, job, items, (outcome, position, origin))
-                        inline = None
+                        outcomes = self._concurrent(ctx, job, items, (outcome, position, origin))
+                        continue
+                else:
+                    outcome, position, origin = next(ready, _NONE_READY)
+                    if origin is None:
+                        try:
+                            ready = await outcomes.asend(None)
+                        except StopAsyncIteration:
+                            break
                         continue
                 if unordered is not None:
                     position = unordered.mark_delivered(*position)
@@ -262,7 +273,7 @@ class Map(UnaryStage[T]):
                     yield box.pop(), skipper.mark(position), origin
         finally:
             outcome = None  # A failure's traceback may refer to this frame.
-            await items.aclose()
+            await (outcomes or items).aclose()
         await skipper.finish(from_start=cursor is None)
 
     def _job_for_pass(self, ctx: Context) -> Job:
@@ -287,7 +298,7 @@ class Map(UnaryStage[T]):
 
     def _concurrent(
         self, ctx: Context, job: Job, items: Items[Any], pending: Item[Any] | None = None
-    ) -> Items[Any]:
+    ) -> Outcomes:
         """The outcomes for `items`, after that of the inline call that is `pending`."""
         if pending is not None and not pending[0].begun:
             items, pending = prepend(pending, items), None
@@ -339,10 +350,13 @@ class Map(UnaryStage[T]):
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
 
-async def _one_by_one(executor: Executor, items: Items[Any]) -> Items[Any]:
+async def _one_by_one(executor: Executor, items: Items[Any]) -> Outcomes:
     async with aclosing(items):
         async for value, cursor, origin in items:
-            yield (await executor.run([(value, origin)]))[0], cursor, origin
+            token = current_call.set([])  # The executor's value must not reach later stages.
+            outcome = await executor.call(value, origin)
+            current_call.reset(token)
+            yield iter([(outcome, cursor, origin)])
 
 
 class DatasetItems(Map[T]):
