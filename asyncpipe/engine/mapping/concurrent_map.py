@@ -35,14 +35,15 @@ _Input: TypeAlias = tuple[Any, Cursor, Origin, int]  # An item and its size.
 
 
 class _Chunk:
-    """It has no `__init__`, which would cost a tenth of all that is spent on a quick call."""
+    """The items of one call. `_new_chunk` sets its fields, since an `__init__` is slow."""
 
     __slots__ = ("results", "size")
     results: list[Item[Any]] | Exception | None  # Last first, to be popped. None until it ends.
     size: int  # Of its results, or until then what has been reserved for them.
 
 
-_Call: TypeAlias = tuple[Origin, int, _Chunk, float]  # Its first item, how many, and when it began.
+# A call's first item, its number of items, its chunk, and when it began if it is traced.
+_Call: TypeAlias = tuple[Origin, int, _Chunk, float | None]
 
 # The map whose runner the current task is, and that runner's number.
 _running: ContextVar[tuple["ConcurrentMap", int] | None] = ContextVar("asyncpipe_runner")
@@ -152,10 +153,14 @@ class ConcurrentMap:
                 self._input_error = None  # Its traceback refers to this map.
 
     def _ready(self, scope: Scope) -> Iterator[Item[Any]]:
+        """The results at the front. A chunk counts toward the limits until its turn comes."""
         executor, chunks = self._executor, self._chunks
         while chunks and (results := chunks[0].results) is not None:
             if isinstance(results, Exception):
-                raise results
+                try:
+                    raise results
+                finally:
+                    results = chunks[0].results = None  # Its traceback refers to this map.
             self._started -= 1
             self._result_bytes -= chunks.popleft().size
             if self._waking < _MAX_WAKING and self._running_chunks < executor.concurrency:
@@ -198,7 +203,7 @@ class ConcurrentMap:
         executor, stats = self._executor, self._stats
         waiting, weigh = self._waiting, self._weigh_input
         few_bytes = min(self._max_bytes, CHUNK_BYTES)
-        quick = wanted = 0
+        quick = wanted = 0  # It reads `quick` more items than the runners could take at once.
         try:
             async with aclosing(items):
                 async for value, cursor, origin in items:
@@ -214,7 +219,7 @@ class ConcurrentMap:
                     if not self._has_room():
                         started, done = perf_counter(), stats.items
                         await self._room.wait(self._has_room)
-                        # Waking costs more than a quick call, so for those it reads further.
+                        # Being woken costs more than a quick call, so then it reads further.
                         is_quick = perf_counter() - started < _QUICK_SECONDS
                         most = self._ctx.scaled(_MOST_QUICK_ITEMS) if is_quick else 0
                         quick = min(quick + stats.items - done, most)
@@ -291,7 +296,7 @@ class ConcurrentMap:
             chunk = self._new_chunk(len(self._chunks))
             if executor.chunk > 1:
                 await self._run_several(scope, runner, chunk)
-            else:
+            else:  # In place, since one more coroutine would add much to a quick call.
                 value, cursor, origin, size = self._waiting.popleft()
                 self._waiting_bytes -= size
                 self._begin_call(scope, runner, chunk, origin, 1)
@@ -344,8 +349,8 @@ class ConcurrentMap:
             if not fits():
                 before_waiting()
                 await self._delivered.wait(fits)
+            self._result_bytes += size - chunk.size
             chunk.size = size
-            self._result_bytes += size
 
     def _new_chunk(self, index: int) -> _Chunk:
         chunk = _Chunk()
@@ -363,11 +368,12 @@ class ConcurrentMap:
             self._wake_runner(scope)
         if self._room.waiters and len(self._waiting) < self._refills_below:
             self._room.notify()
-        self._under_way[runner] = origin, count, chunk, perf_counter()
+        started = perf_counter() if self._stats.trace else None
+        self._under_way[runner] = origin, count, chunk, started
 
     def _end_call(self, runner: int, results: list[Item[Any]] | Exception, size: int = 0) -> None:
         _, count, chunk, started = self._under_way.pop(runner)
-        if self._stats.trace is not None:
+        if started is not None and self._stats.trace:
             self._stats.trace(runner, started, perf_counter())
         self._running_items -= count
         self._result_bytes += size - chunk.size

@@ -27,6 +27,7 @@ from asyncpipe.engine.randomness import PassKey, current_call
 _SAMPLE_CHUNKS = 0.01, 64
 _BATCH_CHUNKS = 0.05, 8
 _SILENCE_TICK, _SILENT_TICKS = 0.05, 3
+_set_call = current_call.set  # Python looks up a method of an imported name the slow way.
 
 
 class Executor(Protocol):
@@ -54,7 +55,7 @@ class ChunkExecutor(Executor, Protocol):
 
 
 class LoopExecutor:
-    """Awaits an async function."""
+    """Awaits an async function. It leaves `current_call` set in the task that it runs in."""
 
     def __init__(
         self, ctx: Context, step: Step, concurrency: int | None, may_overload: bool
@@ -87,9 +88,13 @@ class LoopExecutor:
         step = self._step
         try:
             if type(value) is Pending:
-                value, outcome = value.resume()
+                if value.call is not None:
+                    _set_call(value.call)
+                value, outcome = value.value, value.awaitable
             else:
-                current_call.set([self._key, step.number, None if step.grouped else origin, None])
+                _set_call([self._key, step.number, None if step.grouped else origin, None])
+                if step.before is not None:
+                    step.before(self._key, step.number, origin)
                 outcome = step.fn(value if step.whole else step.argument(value))
             if type(outcome) is CoroutineType or step.is_awaitable(outcome):
                 outcome = await outcome

@@ -29,26 +29,27 @@ class InlineCalls:
         self._step = step
         self._stats = ctx.stats[step.name]
         self._slow_calls = 0
-        self._calls: Any = None
+        self._variables = context_for(self._stats) if eager else None
         if eager:
-            self._variables = context_for(self._stats)
-            self._calls = _eager_calls(step, ctx.key)
-            self._send = self._calls.send
-            self._send(None)
+            self._start_calls()
 
     def call(self, value: Any, origin: Origin, started: float) -> Any:
         """The call's outcome, or else a `Pending`, after which there may be no more calls."""
-        stats = self._stats
+        stats, variables = self._stats, self._variables
         stats.inline_call = origin
         try:
-            if self._calls is None:
+            if variables is None:
                 outcome = self._step.call(self._ctx.key, value, origin, True)
             else:
-                outcome = self._variables.run(self._send, (value, origin))
+                try:
+                    outcome = variables.run(self._send, (value, origin))
+                except BaseException as error:
+                    if is_interruption(error):
+                        raise
+                    outcome = Failure(self._step.name, error, value, origin)
+                    self._start_calls()  # The error has ended the generator.
                 if self._calls.gi_yieldfrom is not None:
-                    call = self._variables[current_call]
-                    rest = _continue(self._calls, outcome, self._variables)
-                    outcome = Pending(value, rest, call, begun=True)
+                    outcome = Pending(value, _continue(self._calls, outcome, variables), None)
             stats.busy_s += (elapsed := perf_counter() - started)
             if type(outcome) not in _NO_RESULT:
                 stats.items += 1
@@ -58,12 +59,17 @@ class InlineCalls:
         finally:
             stats.inline_call = outcome = None  # A failure's traceback refers to this frame.
 
+    def _start_calls(self) -> None:
+        self._calls: Any = _eager_calls(self._step, self._ctx.key)
+        self._send = self._calls.send
+        next(self._calls)
+
     def _note_long_call(self, started: float, elapsed: float) -> None:
         ctx, name = self._ctx, self._step.name
         watch_torchvision()  # The call may have imported it.
         if self._stats.trace is not None:
             self._stats.trace(0, started, started + elapsed)
-        if elapsed > _SLOW_CALL_SECONDS and self._calls is None and ctx.on_callers_loop:
+        if elapsed > _SLOW_CALL_SECONDS and self._variables is None and ctx.on_callers_loop:
             self._slow_calls += 1
             if self._slow_calls == _SLOW_CALLS_TO_WARN and ctx.memo.first_time(name):
                 warn(
@@ -78,21 +84,14 @@ def _eager_calls(step: Step, key: PassKey) -> Generator[Any, tuple[Any, Origin],
 
     A result comes back through `yield from` sooner than in the `StopIteration` of a `send`.
     """
-    fn, number, whole = step.fn, step.number, step.whole
+    fn, number, whole, set_call = step.fn, step.number, step.whole, current_call.set
     box: list[Any] = [None]  # So that no variable holds a sample between calls.
     while True:
         value, origin = yield box.pop()
-        current_call.set([key, number, origin, None])
-        try:
-            result = fn(value if whole else step.argument(value))
-            result = yield from (result if type(result) is CoroutineType else _resolved(result))
-            if not whole or type(result) is Failure:
-                result = step.outcome(value, result)
-            box.append(result)
-        except BaseException as error:
-            if is_interruption(error):
-                raise
-            box.append(Failure(step.name, error, value, origin))
+        set_call([key, number, origin, None])
+        result = fn(value if whole else step.argument(value))
+        result = yield from (result if type(result) is CoroutineType else _resolved(result))
+        box.append(result if whole and type(result) is not Failure else step.outcome(value, result))
         value = result = None
 
 

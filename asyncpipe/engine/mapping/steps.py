@@ -54,18 +54,16 @@ class Failure:
 
 @dataclass
 class Pending:
-    """A call of a plain function that gave an awaitable, as `lambda url: fetch(url)` does."""
+    """An inline call that has to wait, or that gave an awaitable as `lambda u: fetch(u)` does."""
 
     value: Any
     awaitable: Any
-    call: list[Any]
-    begun: bool = False  # If the coroutine has started, it must continue in the same task.
+    call: list[Any] | None  # For `current_call`. None if it has begun, in a context of its own.
 
-    def resume(self) -> tuple[Any, Any]:
-        """Its value and its awaitable. Makes it the current call, unless it has its own context."""
-        if not self.begun:
-            current_call.set(self.call)
-        return self.value, self.awaitable
+    @property
+    def begun(self) -> bool:
+        """Whether the coroutine has started. Then it must continue in the same task."""
+        return self.call is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +110,7 @@ class Step:
             current_call.reset(token)
 
     def is_awaitable(self, result: Any) -> bool:
+        """Raises if it has to be and is not."""
         if inspect.isawaitable(result):
             return True
         if self.must_await and type(result) is not Failure:
@@ -122,6 +121,7 @@ class Step:
         return False
 
     def argument(self, value: Any) -> Any:
+        """What the function is given."""
         if self.field is None:
             return value
         if self.grouped:

@@ -219,7 +219,8 @@ class Map(UnaryStage[T]):
         unordered = None if self.ordered else Unordered(self, ctx, cursor)
         items = self.upstream.open(ctx, cursor) if unordered is None else unordered.inputs()
         job, pacer = self._job_for_pass(ctx), ctx.pacer
-        outcomes: Outcomes | None = None
+        skip_again, in_wide_mix = ctx.skip_again, ctx.input_budget is not None
+        outcomes: Outcomes | None = None  # None for as long as the calls are made inline.
         ready: Iterator[Item[Any]] = iter(())
         if self._eager or (not self._looks_ahead and self.executor != DEBUG):
             inline = InlineCalls(ctx, job.steps[0], self._eager)
@@ -249,7 +250,7 @@ class Map(UnaryStage[T]):
                         continue
                 if unordered is not None:
                     position = unordered.mark_delivered(*position)
-                if ctx.skip_again and skipper.skips_again(origin):
+                if skip_again and skipper.skips_again(origin):
                     continue
                 if (kind := type(outcome)) is Failure:
                     error = locate(outcome.error, outcome.stage, outcome.origin, outcome.item)
@@ -266,7 +267,7 @@ class Map(UnaryStage[T]):
                 skipper.in_a_row = 0
                 if kind is Dropped:
                     release(origin)
-                elif ctx.input_budget is None:
+                elif not in_wide_mix:
                     yield outcome, skipper.mark(position) if skipper.log else position, origin
                 else:  # Keep no reference to it: in a wide mix, thousands of those would add up.
                     box, outcome = [outcome], None
