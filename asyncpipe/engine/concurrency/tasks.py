@@ -5,6 +5,7 @@ group's own cancellation, which repeats until a task ends, follows after a grace
 """
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -19,6 +20,16 @@ _GRACE_SECONDS = 2.0
 _GUEST_SLICE_SECONDS = 0.0005
 _OWN_SLICE_SECONDS = 0.002  # On the loader's own loop nobody is kept waiting, so yield less often.
 
+_cancelled: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+
+
+def was_cancelled() -> bool:
+    """Whether its scope has cancelled the current task.
+
+    `Task.cancelling()` can't tell: on Python 3.11, a failure in a `TaskGroup` may leave it set.
+    """
+    return asyncio.current_task() in _cancelled
+
 
 class _Child:
     def __init__(self) -> None:
@@ -29,6 +40,7 @@ class _Child:
         if not self.cancelled:
             self.cancelled = True
             if self.task is not None:
+                _cancelled.add(self.task)
                 self.task.cancel()
 
 

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, TypeAlias, cast
 
 from asyncpipe.engine.concurrency.signal import LoopSignal
-from asyncpipe.engine.concurrency.tasks import Scope
+from asyncpipe.engine.concurrency.tasks import Scope, was_cancelled
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin
 from asyncpipe.engine.mapping.executors import ChunkExecutor, Executor, LoopExecutor
@@ -187,7 +187,7 @@ class ConcurrentMap:
             if self._stats.trace is not None:
                 self._stats.trace(0, started, perf_counter())
         self._stats.wait_s += perf_counter() - started
-        if (current := asyncio.current_task()) is not None and current.cancelling():
+        if was_cancelled():
             raise asyncio.CancelledError  # The function has swallowed it.
         self._running_chunks -= 1
         self._started -= 1

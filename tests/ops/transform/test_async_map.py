@@ -113,6 +113,28 @@ def test_a_failure_in_a_calls_task_group_does_not_end_the_pass(concurrency):
 
 
 @any_concurrency
+def test_a_first_call_that_swallows_its_cancellation_hands_nothing_on(concurrency):
+    waiting, later = asyncio.Event(), []
+
+    async def stubborn(n):
+        waiting.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        return n
+
+    async def main():
+        pipe = ap.source(range(50)).map(stubborn, concurrency=concurrency).map(later.append)
+        async with pipe.loader() as loader:
+            first = asyncio.ensure_future(anext(aiter(loader)))
+            await waiting.wait()
+            first.cancel()
+        assert len(asyncio.all_tasks()) == 1
+
+    asyncio.run(main())
+    assert later == []
+
+
+@any_concurrency
 def test_a_task_that_outlives_its_call_keeps_that_calls_random_numbers(concurrency):
     async def main():
         released = asyncio.Event()
