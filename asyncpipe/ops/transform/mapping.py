@@ -48,7 +48,8 @@ from asyncpipe.engine.tracking import release
 from asyncpipe.engine.traits import FileUse, Flow, Order, Resume, Runs, Skips, Traits
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
-_NONE_READY: Any = None, None, None
+_USED_UP = object()
+_NONE_READY: Item[Any] = _USED_UP, None, ()
 _SPARE_THREADS = 64  # A call in a thread can't be cancelled, and runs on after its timeout.
 
 
@@ -242,7 +243,7 @@ class Map(UnaryStage[T]):
                         continue
                 else:
                     outcome, position, origin = next(ready, _NONE_READY)
-                    if origin is None:
+                    if outcome is _USED_UP:
                         try:
                             ready = await outcomes.asend(None)
                         except StopAsyncIteration:
@@ -273,7 +274,7 @@ class Map(UnaryStage[T]):
                     box, outcome = [outcome], None
                     yield box.pop(), skipper.mark(position), origin
         finally:
-            outcome = None  # A failure's traceback may refer to this frame.
+            outcome, ready = None, iter(())  # A failure's traceback may refer to this frame.
             await (outcomes or items).aclose()
         await skipper.finish(from_start=cursor is None)
 
