@@ -156,14 +156,14 @@ class ConcurrentMap:
         """The results at the front. A chunk counts toward the limits until its turn comes."""
         executor, chunks = self._executor, self._chunks
         while chunks and (results := chunks[0].results) is not None:
-            if isinstance(results, Exception):
+            if type(results) is not list:
                 try:
-                    raise results
+                    raise cast(Exception, results)
                 finally:
                     results = chunks[0].results = None  # Its traceback refers to this map.
             self._started -= 1
             self._result_bytes -= chunks.popleft().size
-            if self._waking < _MAX_WAKING and self._running_chunks < executor.concurrency:
+            if self._running_chunks < executor.concurrency and self._waking < _MAX_WAKING:
                 self._wake_runner(scope)
             if self._delivered.waiters:
                 self._delivered.notify()
@@ -212,7 +212,7 @@ class ConcurrentMap:
                     self._input_bytes += size
                     self._waiting_bytes += size
                     del value
-                    if self._waking < _MAX_WAKING and self._running_chunks < executor.concurrency:
+                    if self._running_chunks < executor.concurrency and self._waking < _MAX_WAKING:
                         self._wake_runner(scope)
                     if len(waiting) < wanted and self._input_bytes < few_bytes:
                         continue
@@ -293,7 +293,7 @@ class ConcurrentMap:
                 continue
             self._latest_runner = runner
             self._running_chunks += 1
-            chunk = self._new_chunk(len(self._chunks))
+            chunk = self._new_chunk()
             if executor.chunk > 1:
                 await self._run_several(scope, runner, chunk)
             else:  # In place, since one more coroutine would add much to a quick call.
@@ -334,7 +334,7 @@ class ConcurrentMap:
             if not inputs:
                 return
             # The results were larger than expected. The other inputs wait for room, in order.
-            chunk = self._new_chunk(self._chunks.index(chunk) + 1)
+            chunk = self._new_chunk(after=chunk)
             self._room.notify()
             await self._delivered.wait(partial(self._can_continue, chunk))
             count = self._affordable(len(inputs))
@@ -352,19 +352,22 @@ class ConcurrentMap:
             self._result_bytes += size - chunk.size
             chunk.size = size
 
-    def _new_chunk(self, index: int) -> _Chunk:
+    def _new_chunk(self, after: _Chunk | None = None) -> _Chunk:
         chunk = _Chunk()
         chunk.results, chunk.size = None, 0
         self._started += 1
         if self._ordered:
-            self._chunks.insert(index, chunk)
+            if after is None:
+                self._chunks.append(chunk)
+            else:
+                self._chunks.insert(self._chunks.index(after) + 1, chunk)
         return chunk
 
     def _begin_call(
         self, scope: Scope, runner: int, chunk: _Chunk, origin: Origin, count: int
     ) -> None:
         self._running_items += count
-        if self._waking < _MAX_WAKING and self._running_chunks < self._executor.concurrency:
+        if self._running_chunks < self._executor.concurrency and self._waking < _MAX_WAKING:
             self._wake_runner(scope)
         if self._room.waiters and len(self._waiting) < self._refills_below:
             self._room.notify()

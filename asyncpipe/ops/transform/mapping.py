@@ -197,9 +197,8 @@ class Map(UnaryStage[T]):
         in_a_pool = isinstance(self.executor, futures.ThreadPoolExecutor)
         return (in_a_pool or self.executor in ("inline", "thread")) and not is_async(self.fn)
 
-    def weigh_input(self, value: Any) -> int:
-        """The bytes that an item takes up until its call is over."""
-        return estimate_size(value)
+    # The bytes that an item takes up until its call is over.
+    weigh_input = staticmethod(estimate_size)
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
