@@ -4,20 +4,19 @@ A call never raises: its outcome is a value, a `Dropped` or a `Failure`. So an e
 in the order, and a `StopIteration` can't pass for the end of the data.
 """
 
+import dataclasses
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence, Sized
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
-from contextvars import Context
 from dataclasses import dataclass
 from time import perf_counter
-from types import CoroutineType, coroutine
 from typing import Any, TypeAlias
 
 from asyncpipe.arguments import MisuseError, body_of, discard, plain_result
 from asyncpipe.engine.fields import Field, get_field, with_field
-from asyncpipe.engine.items import Origin
+from asyncpipe.engine.items import Item, Origin
 from asyncpipe.engine.mapping.bulk import BulkReads
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.randomness import PassKey, current_call
@@ -26,6 +25,9 @@ from asyncpipe.engine.sizes import estimate_size
 CHUNK_BYTES = 4 << 20
 
 Task: TypeAlias = Sequence[tuple[Any, Origin]]
+# Each item with its outcome in place of its value. Those that are ready come together, since a
+# plain iterator is cheaper to resume. Each must be used up before the next is asked for.
+Outcomes: TypeAlias = AsyncGenerator[Iterator[Item[Any]], None]
 BeforeCall: TypeAlias = Callable[[PassKey, int, Origin], None]
 
 
@@ -53,33 +55,19 @@ class Failure:
 
 @dataclass
 class Pending:
-    """A call of a plain function that gave an awaitable, as `lambda url: fetch(url)` does."""
+    """An inline call that has to wait, or that gave an awaitable as `lambda u: fetch(u)` does."""
 
     value: Any
     awaitable: Any
-    call: list[Any]
-    begun: bool = False  # If the coroutine has started, it must continue in the same task.
+    call: list[Any] | None  # For `current_call`. None if it has begun, in a context of its own.
+
+    @property
+    def begun(self) -> bool:
+        """Whether the coroutine has started. Then it must continue in the same task."""
+        return self.call is None
 
 
-@coroutine
-def _continue(
-    begun: Coroutine[Any, Any, Any], awaited: Any, context: Context, call: list[Any]
-) -> Generator[Any, Any, Any]:
-    """Awaits a coroutine that has been run, in `context`, up to its first wait."""
-    context.run(current_call.set, call)
-    try:
-        while True:
-            try:
-                answer = yield awaited
-            except BaseException as error:
-                awaited = context.run(begun.throw, error)
-            else:
-                awaited = context.run(begun.send, answer)
-    except StopIteration as end:
-        return end.value
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Step:
     """One user stage's function."""
 
@@ -93,37 +81,29 @@ class Step:
     before: BeforeCall | None = None  # In a host, seeds the global generators for an inline call.
     draws: bool = True  # Whether it may use the global generators, which take 10 µs to seed.
     bulk: BulkReads | None = None  # If `fn` is the `__getitem__` of a dataset with `__getitems__`.
+    # Whether its function is given the value as it is, and its result is the outcome.
+    whole: bool = dataclasses.field(init=False)
 
-    def call(
-        self,
-        key: PassKey,
-        value: Any,
-        origin: Origin,
-        on_loop: bool = False,
-        eager: Context | None = None,
-    ) -> Any:
-        """Given `eager`, the current context, it runs a coroutine up to its first wait."""
+    def __post_init__(self) -> None:
+        whole = self.field is None and not (self.filters or self.grouped)
+        object.__setattr__(self, "whole", whole)
+
+    def call(self, key: PassKey, value: Any, origin: Origin, on_loop: bool = False) -> Any:
         token = current_call.set(call := [key, self.number, None if self.grouped else origin, None])
         try:
             if self.before is not None:
                 self.before(key, self.number, origin)
-            result = self.fn(value if self.field is None else self._fields(value))
-            if eager is not None and type(result) is CoroutineType:
-                try:
-                    rest = _continue(result, result.send(None), eager, call)
-                    return Pending(value, rest, call, begun=True)
-                except StopIteration as end:
-                    result = end.value
-            elif hasattr(result, "__await__") and inspect.isawaitable(result):
+            result = self.fn(value if self.whole else self.argument(value))
+            if hasattr(result, "__await__") and inspect.isawaitable(result):
                 if on_loop:
                     return Pending(value, result, call)
                 discard(result)
                 raise MisuseError(
                     'an async function runs on the loop; leave executor= out, or make it "inline"'
                 )
-            if self.field is None and not (self.filters or self.grouped or type(result) is Failure):
+            if self.whole and type(result) is not Failure:
                 return result
-            return self._outcome(value, result)
+            return self.outcome(value, result)
         except BaseException as error:
             if is_interruption(error):
                 raise
@@ -131,40 +111,26 @@ class Step:
         finally:
             current_call.reset(token)
 
-    async def acall(self, key: PassKey, value: Any, origin: Origin) -> Any:
-        pending = type(value) is Pending
-        own = [key, self.number, None if self.grouped else origin, None]
-        token = current_call.set(value.call if pending else own)
-        try:
-            if pending:
-                value, result = value.value, value.awaitable
-            else:
-                if self.before is not None:
-                    self.before(key, self.number, origin)
-                result = self.fn(value if self.field is None else self._fields(value))
-            if type(result) is CoroutineType or inspect.isawaitable(result):
-                result = await result
-            elif self.must_await and type(result) is not Failure:
-                raise MisuseError(
-                    "timeout= can't interrupt a plain function that runs inline. Give it "
-                    'executor="thread" or "process", make it async, or leave timeout= out'
-                )
-            outcome = self._outcome(value, result)
-        except BaseException as error:
-            if is_interruption(error):
-                raise
-            current_call.reset(token)
-            return Failure(self.name, error, value, origin)
-        current_call.reset(token)
-        return outcome
+    def is_awaitable(self, result: Any) -> bool:
+        """Raises if it has to be and is not."""
+        if inspect.isawaitable(result):
+            return True
+        if self.must_await and type(result) is not Failure:
+            raise MisuseError(
+                "timeout= can't interrupt a plain function that runs inline. Give it "
+                'executor="thread" or "process", make it async, or leave timeout= out'
+            )
+        return False
 
-    def _fields(self, value: Any) -> Any:
-        assert self.field is not None
+    def argument(self, value: Any) -> Any:
+        """What the function is given."""
+        if self.field is None:
+            return value
         if self.grouped:
             return [get_field(each, self.field) for each in value]
         return get_field(value, self.field)
 
-    def _outcome(self, value: Any, result: Any) -> Any:
+    def outcome(self, value: Any, result: Any) -> Any:
         if not self.grouped:
             return self._one_outcome(value, result)
         is_list = isinstance(result, Sized) and not isinstance(result, (str, bytes, Mapping))

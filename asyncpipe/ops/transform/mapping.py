@@ -1,7 +1,7 @@
 """The stage that runs functions on items: `map`, `filter`, and all that is built on them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import aclosing
 from dataclasses import replace
@@ -26,11 +26,11 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import Cursor, Item, Items, T, locate, prepend
-from asyncpipe.engine.log import warn
 from asyncpipe.engine.mapping.bulk import BulkReads, reads_in_bulk
-from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap, context_for
+from asyncpipe.engine.mapping.concurrent_map import ConcurrentMap
 from asyncpipe.engine.mapping.executors import Executor, LoopExecutor, ThreadExecutor
-from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Pending, Step, is_async
+from asyncpipe.engine.mapping.inline import InlineCalls
+from asyncpipe.engine.mapping.steps import Dropped, Failure, Job, Outcomes, Pending, Step, is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mapping.vision_check import watch_torchvision
 from asyncpipe.engine.mapping.wrappers import (
@@ -40,6 +40,7 @@ from asyncpipe.engine.mapping.wrappers import (
     in_groups,
     ungrouped,
 )
+from asyncpipe.engine.randomness import current_call
 from asyncpipe.engine.replay import Unordered
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper
@@ -48,10 +49,9 @@ from asyncpipe.engine.tracking import release
 from asyncpipe.engine.traits import FileUse, Flow, Order, Resume, Runs, Skips, Traits
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
+_USED_UP = object()
+_NONE_READY: Item[Any] = _USED_UP, None, ()
 _SPARE_THREADS = 64  # A call in a thread can't be cancelled, and runs on after its timeout.
-_TRACED_SECONDS = 0.0001
-_SLOW_CALL_SECONDS = 0.05
-_SLOW_CALLS_TO_WARN = 3  # One may be an import, or a pause that was not the function's doing.
 
 
 def _tuning(default: Any) -> Any:
@@ -197,9 +197,8 @@ class Map(UnaryStage[T]):
         in_a_pool = isinstance(self.executor, futures.ThreadPoolExecutor)
         return (in_a_pool or self.executor in ("inline", "thread")) and not is_async(self.fn)
 
-    def weigh_input(self, value: Any) -> int:
-        """The bytes that an item takes up until its call is over."""
-        return estimate_size(value)
+    # The bytes that an item takes up until its call is over.
+    weigh_input = staticmethod(estimate_size)
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
@@ -220,11 +219,39 @@ class Map(UnaryStage[T]):
         skipper = Skipper(ctx, self.steps, self.on_error)
         unordered = None if self.ordered else Unordered(self, ctx, cursor)
         items = self.upstream.open(ctx, cursor) if unordered is None else unordered.inputs()
-        async with aclosing(self._outcomes(ctx, items)) as outcomes:
-            async for outcome, position, origin in outcomes:
+        job, pacer = self._job_for_pass(ctx), ctx.pacer
+        skip_again, in_wide_mix = ctx.skip_again, ctx.input_budget is not None
+        outcomes: Outcomes | None = None  # None for as long as the calls are made inline.
+        ready: Iterator[Item[Any]] = iter(())
+        if self._eager or (not self._looks_ahead and self.executor != DEBUG):
+            inline = InlineCalls(ctx, job.steps[0], self._eager)
+        else:
+            outcomes = self._concurrent(ctx, job, items)
+        try:
+            while True:
+                if outcomes is None:
+                    try:
+                        outcome, position, origin = await items.asend(None)
+                    except StopAsyncIteration:
+                        break
+                    if (started := perf_counter()) > pacer.deadline:
+                        await pacer.pause()
+                        started = perf_counter()
+                    outcome = inline.call(outcome, origin, started)
+                    if type(outcome) is Pending:
+                        outcomes = self._concurrent(ctx, job, items, (outcome, position, origin))
+                        continue
+                else:
+                    outcome, position, origin = next(ready, _NONE_READY)
+                    if outcome is _USED_UP:
+                        try:
+                            ready = await outcomes.asend(None)
+                        except StopAsyncIteration:
+                            break
+                        continue
                 if unordered is not None:
                     position = unordered.mark_delivered(*position)
-                if ctx.skip_again and skipper.skips_again(origin):
+                if skip_again and skipper.skips_again(origin):
                     continue
                 if (kind := type(outcome)) is Failure:
                     error = locate(outcome.error, outcome.stage, outcome.origin, outcome.item)
@@ -241,14 +268,18 @@ class Map(UnaryStage[T]):
                 skipper.in_a_row = 0
                 if kind is Dropped:
                     release(origin)
-                elif ctx.input_budget is None:
+                elif not in_wide_mix:
                     yield outcome, skipper.mark(position) if skipper.log else position, origin
                 else:  # Keep no reference to it: in a wide mix, thousands of those would add up.
                     box, outcome = [outcome], None
                     yield box.pop(), skipper.mark(position), origin
+        finally:
+            outcome, ready = None, iter(())  # A failure's traceback may refer to this frame.
+            await (outcomes or items).aclose()
         await skipper.finish(from_start=cursor is None)
 
-    def _outcomes(self, ctx: Context, items: Items[Any]) -> Items[Any]:
+    def _job_for_pass(self, ctx: Context) -> Job:
+        """`job`, with the global generators seeded or watched where its function may use them."""
         watch_torchvision()
         job = self.job(ctx)
         if self.warns_of_draws and self.executor == "inline" and seeding.for_inline is not None:
@@ -257,9 +288,7 @@ class Map(UnaryStage[T]):
             from asyncpipe.engine.mapping.draws import global_rng_check  # No host needs it.
 
             global_rng_check(ctx, self.name).attach(job.steps[0])
-        if self._eager or (not self._looks_ahead and self.executor != DEBUG):
-            return self._inline(ctx, job, items)
-        return self._concurrent(ctx, job, items)
+        return job
 
     @property
     def _eager(self) -> bool:
@@ -267,11 +296,14 @@ class Map(UnaryStage[T]):
         plain = type(self) is Map and self.executor == "inline" and is_async(self.fn)
         # Then another task takes over the stages above, which a user's generator may not allow.
         movable = not any(stage.traits.runs is Runs.GENERATOR for stage in self.chain())
-        return plain and movable and self.simply_called and self.ordered and not self.concurrency
+        return plain and movable and self.simply_called and self.ordered
 
     def _concurrent(
-        self, ctx: Context, job: Job, items: Items[Any], begun: Item[Any] | None = None
-    ) -> Items[Any]:
+        self, ctx: Context, job: Job, items: Items[Any], pending: Item[Any] | None = None
+    ) -> Outcomes:
+        """The outcomes for `items`, after that of the inline call that is `pending`."""
+        if pending is not None and not pending[0].begun:
+            items, pending = prepend(pending, items), None
         stats, executor = ctx.stats[self.name], self._executor(ctx, job)
         if self.retries or self.timeout or self.rate:
             # A worker enforces the timeout itself, and a debugger's pause must not trigger it.
@@ -289,7 +321,7 @@ class Map(UnaryStage[T]):
                 executor = BudgetedExecutor(executor, ctx.input_budget, gated)
             ordered = self.ordered or self.keeps_order
             calls = ConcurrentMap(ctx, executor, stats, ordered, self.weigh_input)
-            outcomes = calls.outcomes(items, begun)
+            outcomes = calls.outcomes(items, pending)
         return ungrouped(outcomes) if self.batch_size else outcomes
 
     def _executor(self, ctx: Context, job: Job) -> Executor:
@@ -319,65 +351,14 @@ class Map(UnaryStage[T]):
             run = external.call(remote)
         return ThreadExecutor(ctx, job, run, size, 4 * size, _SPARE_THREADS if self.timeout else 0)
 
-    async def _inline(self, ctx: Context, job: Job, items: Items[Any]) -> Items[Any]:
-        """Calls the function as items are asked for, unless it turns out to give awaitables."""
-        (step,) = job.steps
-        stats = ctx.stats[self.name]
-        eager = context_for(stats) if self._eager else None
-        call: Callable[..., Any] = step.call
-        call = call if eager is None else partial(eager.run, call)
-        key, pacer = ctx.key, ctx.pacer
-        slow_calls = 0
-        pending = None
-        try:
-            async for value, cursor, origin in items:
-                if (started := perf_counter()) > pacer.deadline:
-                    await pacer.pause()
-                    started = perf_counter()
-                stats.inline_call = origin
-                outcome = call(key, value, origin, True, eager)
-                stats.inline_call = None
-                stats.busy_s += (elapsed := perf_counter() - started)
-                if (kind := type(outcome)) is Pending:
-                    pending = outcome, cursor, origin
-                    break
-                if kind is not Failure and kind is not Dropped:
-                    stats.items += 1
-                if elapsed > _TRACED_SECONDS:
-                    watch_torchvision()  # The call may have imported it.
-                    if stats.trace is not None:
-                        stats.trace(0, started, started + elapsed)
-                if elapsed > _SLOW_CALL_SECONDS:
-                    slow_calls += 1
-                    if slow_calls == _SLOW_CALLS_TO_WARN:
-                        self._warn_of_blocking(ctx, elapsed)
-                if ctx.input_budget is None:
-                    yield outcome, cursor, origin
-                else:
-                    box, outcome, value = [outcome], None, None
-                    yield box.pop(), cursor, origin
-        finally:
-            stats.inline_call = outcome = None  # A failure's traceback refers to this frame.
-            if pending is None:
-                await items.aclose()
-        if pending is not None:
-            rest = (items, pending) if pending[0].begun else (prepend(pending, items), None)
-            async with aclosing(self._concurrent(ctx, job, *rest)) as outcomes:
-                async for item in outcomes:
-                    yield item
 
-    def _warn_of_blocking(self, ctx: Context, elapsed: float) -> None:
-        if ctx.on_callers_loop and not is_async(self.fn) and ctx.memo.first_time(self.name):
-            warn(
-                f"Stage '{self.name}' holds the event loop for {elapsed * 1000:.0f} ms a call. "
-                'Give it executor="thread" or executor="process".'
-            )
-
-
-async def _one_by_one(executor: Executor, items: Items[Any]) -> Items[Any]:
+async def _one_by_one(executor: Executor, items: Items[Any]) -> Outcomes:
     async with aclosing(items):
         async for value, cursor, origin in items:
-            yield (await executor.run([(value, origin)]))[0], cursor, origin
+            token = current_call.set([])  # The executor's value must not reach later stages.
+            outcome = await executor.call(value, origin)
+            current_call.reset(token)
+            yield iter([(outcome, cursor, origin)])
 
 
 class DatasetItems(Map[T]):
