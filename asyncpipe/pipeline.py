@@ -29,6 +29,7 @@ from asyncpipe.engine.fields import Field
 from asyncpipe.engine.items import locate
 from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Operator, Stage, StageNames
+from asyncpipe.formats.columns import Nulls, checked_nulls
 from asyncpipe.formats.csv.layout import CsvOptions
 from asyncpipe.formats.records import Member
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
@@ -52,7 +53,7 @@ from asyncpipe.ops.readers.decode import max_record_bytes
 from asyncpipe.ops.readers.download import Download, Downloader, Extract
 from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
-from asyncpipe.ops.readers.read_parquet import ReadParquet
+from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
@@ -87,6 +88,7 @@ U = TypeVar("U")
 
 _DOWNLOAD_CONCURRENCY = 16
 _SHUFFLED_INTERLEAVE = 8
+_SHUFFLED_GROUPS = 4
 _PREFETCH_ITEMS = 16
 _BUCKET_BUFFER = 1024
 _BUCKET_BATCHES = 16
@@ -279,12 +281,46 @@ class Pipeline(Generic[T_co]):
         self,
         *,
         columns: Iterable[str] | None = None,
+        batch_size: int | None = None,
+        shuffle: int | None = None,
+        nulls: Nulls = None,
         interleave: int | None = None,
         on_error: OnError = "raise",
         storage: Storage | None = None,
     ) -> Pipeline[dict[str, Any]]:
-        """Each row as a dict. Only `columns` are fetched, if they are given."""
+        """Each row as a dict or, with `batch_size`, dicts of NumPy columns, which is far faster.
+
+        Only `columns` are fetched, if they are given. `shuffle` is a buffer of so many rows, which
+        is filled from `interleave` row groups at a time (4 by default), in a shuffled order.
+        `nulls` is a number to put in place of nulls, or "mask" to add `<column>_is_null`, or a
+        dict of those by column. Without it, a null among integers or booleans is an error.
+
+            ap.files("table/").shuffle().read_parquet(batch_size=4096, shuffle=200_000)
+        """
         chosen = arguments.names("columns", columns, "names like ['text']")
+        if isinstance(shuffle, bool):
+            raise TypeError(
+                f"shuffle is a number of rows, such as 100_000, or None: not {shuffle}."
+            )
+        size = arguments.positive_or_none("batch_size", batch_size)
+        buffer, nulls = arguments.positive_or_none("shuffle", shuffle), checked_nulls(nulls)
+        if size is not None:
+            if buffer is not None and interleave is None:
+                interleave = _SHUFFLED_GROUPS
+            reading = self._reading(interleave, storage, on_error)
+            return self._then(
+                ReadParquetColumns(*reading, size, buffer, nulls, chosen), "read_parquet"
+            )
+        if buffer is not None:
+            raise ValueError(
+                "shuffle= is for batches of columns, so give batch_size= too. To shuffle rows, use "
+                f"read_parquet().shuffle({buffer})."
+            )
+        if nulls is not None:
+            raise ValueError(
+                "nulls= is for batches of columns, so give batch_size= too. In a row, a null is "
+                "None."
+            )
         stage = ReadParquet(*self._reading(interleave, storage, on_error), chosen)
         return self._then(stage, "read_parquet")
 

@@ -15,6 +15,7 @@ from asyncpipe.engine.sizes import attributes_of
 
 _SCALARS = (int, float, complex, type(None), np.generic)
 _PLAIN = (*_SCALARS, str, bytes, bytearray, memoryview, range, array.array, UserString)
+_TORCH_DTYPES = frozenset(map(np.dtype, "?bBhilefd"))
 
 
 def map_tensors(batch: Any, method: str, apply: Callable[[Any], Any]) -> Any:
@@ -47,6 +48,16 @@ def map_tensors(batch: Any, method: str, apply: Callable[[Any], Any]) -> Any:
         return value
 
     return visit(batch)
+
+
+def with_tensors(batch: Any) -> Any:
+    """With its numeric arrays as tensors, without a copy. It runs on the trainer's thread for each
+    batch of columns, so a plain column takes the shortest way."""
+    if type(batch) is np.ndarray and batch.dtype in _TORCH_DTYPES and batch.flags.carray:
+        return torch.from_numpy(batch)
+    if type(batch) is dict:
+        return {name: with_tensors(column) for name, column in batch.items()}
+    return map_tensors(batch, "pin_memory", lambda value: value)
 
 
 def memory_of(batch: Any) -> list[torch.Tensor]:

@@ -18,6 +18,7 @@ from asyncpipe import arguments
 from asyncpipe.adapters.accelerate import AccelerateAdapter
 from asyncpipe.adapters.lightning.dataset import LightningAdapter
 from asyncpipe.adapters.lightning.progress import join_fit
+from asyncpipe.adapters.torch.batches import with_tensors
 from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer, transfer_to
 from asyncpipe.adapters.torch.lockstep import Lockstep, starting_iterator
 from asyncpipe.adapters.torch.workers import WorkerCopies
@@ -27,6 +28,7 @@ from asyncpipe.engine.local_ranks import distributed
 from asyncpipe.engine.mapping.vision_check import call_watched
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error, RankError, StateError
+from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.runtime.epochs import EpochTracker, StateDicts
 from asyncpipe.runtime.iterator import PassHooks
@@ -79,8 +81,9 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         self._lightning = lightning = LightningAdapter(runner)
         self._lockstep = lockstep = Lockstep(self, runner, copies, lightning, rank_timeout)
         self._accelerate = AccelerateAdapter(runner)
+        converts = _gives_columns(stage) and (transfer is None or transfer.device is None)
         self._hooks = _DatasetHooks(
-            copies, lockstep, lightning, self._accelerate, transfer, transform
+            copies, lockstep, lightning, self._accelerate, transfer, transform, converts
         )
 
     @property
@@ -202,6 +205,13 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         self._lockstep.channel = None
 
 
+def _gives_columns(stage: Stage[Any]) -> bool:
+    """Whether its items come from a reader of columns, with no `collate` to say what they are."""
+    if isinstance(stage, Collate):
+        return False
+    return stage.traits.gives_columns or any(map(_gives_columns, stage.inputs))
+
+
 @dataclass
 class _DatasetHooks(PassHooks):
     copies: WorkerCopies
@@ -210,6 +220,7 @@ class _DatasetHooks(PassHooks):
     accelerate: AccelerateAdapter
     transfer: DeviceTransfer | None
     transform: Callable[[Any], Any] | None
+    converts: bool  # Columns become tensors only here, so that a host needs no torch.
 
     def before_start(self) -> None:
         self.accelerate.before_pass()
@@ -231,6 +242,8 @@ class _DatasetHooks(PassHooks):
         self.lightning.before_item()
         if self.transfer is not None:
             value = self.transfer.receive(value)
+        if self.converts:
+            value = with_tensors(value)
         if self.transform is None:
             return value
         try:

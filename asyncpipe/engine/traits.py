@@ -83,6 +83,7 @@ class Traits:
     files: FileUse = FileUse.NONE
     keeps_values: bool = False  # It hands values on as they are.
     by_value: bool = False  # Which items it gives depends on its inputs' values.
+    gives_columns: bool = False  # Dicts of NumPy arrays, which `to_torch()` makes tensors.
     looks_ahead: bool = False  # It queues items, and so takes a share of the memory budget.
 
     @property

@@ -23,6 +23,7 @@ class Partition(NamedTuple):
 
     values: dict[str, int | str | None]
     problem: str | None = None  # Why the files can't be read as one table.
+    integers: tuple[str, ...] = ()  # The columns of integers, which a None does not show.
 
 
 class Partitioning:
@@ -58,7 +59,8 @@ class Partitioning:
         for key, is_integer in self._is_integer.items():
             text = texts.get(key)
             values[key] = _integer(text) if is_integer and text is not None else text
-        return Partition(values)
+        integers = tuple(key for key, is_integer in self._is_integer.items() if is_integer)
+        return Partition(values, None, integers)
 
     def _pairs(self, url: str) -> Iterator[tuple[str, str | None]]:
         named = [folder for folder in _path(url).split("/")[:-1] if "=" in folder]

@@ -1,21 +1,24 @@
 """Reads Parquet by row group with pyarrow. Every call here blocks, but never on the network."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError, MissingPackageError
+from asyncpipe.formats.columns import NEEDS_PANDAS
 from asyncpipe.formats.parquet import sizes
 from asyncpipe.formats.parquet.sizes import BatchSizer, ColumnChunk, DecodeLimits, RowGroup
-from asyncpipe.formats.records import MAX_MEMBER_BYTES, too_large
+from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, too_large
 from asyncpipe.formats.seekable import MissingRangeError, PartialFile
+from asyncpipe.storage.partitions import Partition
 
 _GAP_BYTES = 8 << 10
 # Making Python objects holds the GIL, so it is done in small batches.
 _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
+_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES = 1 << 16, 8 << 20
 _MAX_INFLATION = 100  # Data that expands by no more than this is allowed whatever the memory.
 _INDEX_BYTES = 8
 _ROW_COPIES = 4  # Copies of a row that exist at once, in Arrow, Python and the file's queue.
@@ -31,17 +34,21 @@ class ParquetReader:
         self,
         file: PartialFile,
         columns: Sequence[str] | None,
-        partition: Mapping[str, Any],
+        partition: Partition,
         max_bytes: int | None,
         memory: int,
+        open_files: int,
     ) -> None:
         """`partition` has the values from folders such as `year=2024/`; a column of the same name
-        in the file wins. `memory` caps data that expands by more than `_MAX_INFLATION`."""
+        in the file wins. Each of the `open_files` has its part of `memory`, which caps data that
+        expands by more than `_MAX_INFLATION`."""
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._memory = memory
+        self._integers = partition.integers
+        self._memory = max(memory, MAX_INFLATED_BYTES) // open_files
+        self._least_memory = MAX_INFLATED_BYTES // open_files  # What it has on any machine.
         self._user_limit = max_bytes or 0
         self._limit = max_bytes or MAX_MEMBER_BYTES
         self._chunks: dict[int, dict[int, tuple[int, int]]] = {}  # By row group and leaf.
@@ -57,12 +64,12 @@ class ParquetReader:
             self._footer = footer = reader.metadata
             schema = reader.schema_arrow
             own = set(schema.names)
-            self._constants = {key: value for key, value in partition.items() if key not in own}
+            self._constants = {k: value for k, value in partition.values.items() if k not in own}
             stored = [name for name in columns or () if name not in self._constants]
             self._columns = None if columns is None else stored
             self._leaves = self._leaves_in(reader)
             if columns is not None:
-                self._constants = {key: partition[key] for key in columns if key in self._constants}
+                self._constants = {k: partition.values[k] for k in columns if k in self._constants}
             paths = reader.reader.column_paths
             chosen = {paths[leaf][0] for leaf in self._leaves}
             self._padding = sum(sizes.padding_of(f.type) for f in schema if f.name in chosen)
@@ -111,13 +118,14 @@ class ParquetReader:
         """The group's rows after the first `skip`. `fetched` has `(start, bytes)` of its ranges."""
         file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
         try:
-            sizer, categories = self._sizers(group, fetched)
+            chunks, indices, limits = self._checked_chunks(group, fetched)
+            limits = limits._replace(per_batch=limits.in_memory)
+            sizer = BatchSizer(chunks, group, self._padding + _INDEX_BYTES * len(indices), limits)
+            categories = BatchSizer(indices, group, 0, limits)
             size = sizer.batch_rows(0, self._batch_rows)
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
                 shared = self._dictionary_bytes(batch)
-                row_bytes = max(0, batch.nbytes - shared) // max(1, len(batch)) + 1
-                if row_bytes > self._limit:
-                    raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
+                row_bytes = self._row_bytes(group, batch, shared)
                 most = min(sizes.MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
                 size = self._batch_rows = max(1, most)
                 start = max(0, skip - seen)
@@ -133,11 +141,37 @@ class ParquetReader:
         except (*self._errors, MissingRangeError) as error:
             raise self._damaged(group, where, error) from error
 
-    def _sizers(
+    def record_batches(self, group: RowGroup, fetched: list[tuple[int, bytes]]) -> Iterator[Any]:
+        """The group as Arrow record batches, whose sizes follow from the file alone."""
+        file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
+        try:
+            chunks, categories, limits = self._checked_chunks(group, fetched)
+            decoded = max(group.size, sum(chunk.array_bytes for chunk in chunks))
+            wanted = min(_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES * group.rows // (decoded + 1) + 1)
+            # Measuring lists takes about as long as decoding them, so do it only where it matters.
+            unknown = [c for c in chunks if not c.is_compact or c.array_bytes > self._limit]
+            padding = self._padding + _INDEX_BYTES * len(categories)
+            sizer = BatchSizer(unknown, group, padding, limits._replace(rows=wanted))
+            size = sizer.batch_rows(0, wanted)
+            batches = file.iter_batches(size, [group.number], self._columns, use_threads=False)
+            for batch in batches:
+                if self._user_limit:
+                    self._row_bytes(group, batch, self._dictionary_bytes(batch))
+                if (seen := seen + len(batch)) < group.rows:
+                    file.reader.set_batch_size(sizer.batch_rows(seen, wanted))
+                elif (seen := seen + len(next(batches, ()))) > group.rows:
+                    break
+                yield self._with_constants(batch)
+            if seen != group.rows:
+                raise ValueError(f"it gave {seen} of its {group.rows} rows")
+        except (*self._errors, MissingRangeError) as error:
+            raise self._damaged(group, where, error) from error
+
+    def _checked_chunks(
         self, group: RowGroup, fetched: list[tuple[int, bytes]]
-    ) -> tuple[BatchSizer, BatchSizer]:
-        """One sizer for the columns that Arrow expands, and one for the categorical columns, which
-        stay indices until they become Python objects."""
+    ) -> tuple[list[ColumnChunk], list[ColumnChunk], DecodeLimits]:
+        """The columns that Arrow expands, the categorical ones, which stay indices until they
+        become Python objects, and the limits on a row. Raises if the pages are over theirs."""
         file, ranges = PartialFile(self._size, fetched), self._chunks.pop(group.number)
         schema, about = self._footer.schema, self._footer.row_group(group.number)
         chunks: list[ColumnChunk] = []
@@ -149,12 +183,18 @@ class ParquetReader:
             (categories if is_category else chunks).append(chunk)
         usual = _MAX_INFLATION * sum(end - start for start, end in ranges.values())
         fixed, allowed = max(self._limit, MAX_MEMBER_BYTES), max(usual, self._user_limit)
-        of_pages = DecodeLimits(fixed, max(allowed, self._memory))
-        limits = DecodeLimits(fixed, max(allowed, self._memory // _ROW_COPIES))
+        for_pages, for_a_row = (max(allowed, self._memory // n) for n in (1, _ROW_COPIES))
         open_bytes = sum(chunk.open_bytes for chunk in chunks + categories)
-        of_pages.check(f"A page of each column in row group {group.number}", open_bytes)
-        padding = self._padding + _INDEX_BYTES * len(categories)
-        return BatchSizer(chunks, group, padding, limits), BatchSizer(categories, group, 0, limits)
+        what = f"A page of each column in row group {group.number}"
+        DecodeLimits(fixed, for_pages, for_pages).check(what, open_bytes)
+        anywhere = max(allowed, self._least_memory // _ROW_COPIES)
+        return chunks, categories, DecodeLimits(fixed, for_a_row, anywhere)
+
+    def _row_bytes(self, group: RowGroup, batch: Any, shared: int) -> int:
+        row_bytes: int = max(0, batch.nbytes - shared) // max(1, len(batch)) + 1
+        if row_bytes > self._limit:
+            raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
+        return row_bytes
 
     def _codec(self, group: RowGroup, leaf: int) -> Any:
         """Asking pyarrow for a damaged codec aborts the process, so first start a read: that checks
@@ -175,11 +215,26 @@ class ParquetReader:
         rows: list[dict[str, Any]] = batch.to_pylist()
         if not self._constants:
             return rows
-        # Put the keys in the order of `columns`. A repeated key keeps its first position.
-        keys = [*batch.schema.names, *self._constants]
-        blank = dict.fromkeys([key for key in self._order if key in keys] + keys)
-        blank |= self._constants
+        blank = dict.fromkeys(self._keys(batch)) | self._constants
         return [blank | row for row in rows]
+
+    def _with_constants(self, batch: Any) -> Any:
+        if not self._constants:
+            return batch
+        arrow = need("pyarrow", "Parquet")
+        arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for key, value in self._constants.items():
+            if key in self._integers:
+                arrays[key] = arrow.repeat(arrow.scalar(value, "int32"), len(batch))
+            else:  # As a category, so that all rows share one string.
+                arrays[key] = arrow.repeat(arrow.scalar(value, "string"), len(batch))
+                arrays[key] = arrays[key].dictionary_encode()
+        return arrow.record_batch({key: arrays[key] for key in self._keys(batch)})
+
+    def _keys(self, batch: Any) -> list[str]:
+        """In the order of `columns`. A repeated key keeps its first position."""
+        keys = [*batch.schema.names, *self._constants]
+        return list(dict.fromkeys([key for key in self._order if key in keys] + keys))
 
     def _reader(self, fetched: list[tuple[int, bytes]], **options: Any) -> Any:
         options |= {"pre_buffer": False, "page_checksum_verification": True}
@@ -187,7 +242,7 @@ class ParquetReader:
 
     def _damaged(self, group: RowGroup, where: str, error: BaseException) -> Exception:
         if "pandas" in str(error):
-            return MissingPackageError("Nanosecond times need a package: pip install pandas")
+            return MissingPackageError(NEEDS_PANDAS)
         return FormatError(
             f"Row group {group.number}, {where}, can't be read ({str(error).strip()})."
         )

@@ -26,6 +26,8 @@ _LARGE_VALUE = 32 << 10  # Values this large come in short batches, so need no m
 # The overhead of one value and of one struct, in Arrow and Python together.
 _VALUE_BYTES = 40
 _DICT_BYTES = 100
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
+_COMPACT = 3
 _BY_DICTIONARY, _BY_PREFIX, _DELTAS = (2, 8), 7, (6, 7)  # Encodings.
 # Errors from damaged pages are ignored here. Arrow reports them later, after the good rows.
 _BAD_VALUES = (LookupError, ValueError, TypeError, ArithmeticError)
@@ -43,6 +45,9 @@ class DecodeLimits(NamedTuple):
 
     fixed: int
     in_memory: int  # Depends on the machine, so it must not decide which rows are skipped.
+    # Only these two decide where batches end: the bytes to stay within, and the most rows.
+    per_batch: int
+    rows: int = MAX_BATCH_ROWS
 
     def check(self, what: str, size: int) -> None:
         if size > self.fixed:
@@ -72,6 +77,7 @@ class ColumnChunk:
     ) -> None:
         self._column = column
         self._codec = cache(codec)
+        self._stored_bytes = len(data)
         self._depth = column.max_repetition_level  # How deeply its lists are nested.
         self._is_text = column.physical_type == "BYTE_ARRAY"
         dicts = max(0, column.path.count(".") - 2 * self._depth)
@@ -95,6 +101,17 @@ class ColumnChunk:
         return not self._depth and all(page.encoding in _BY_DICTIONARY for page in self._pages)
 
     @property
+    def array_bytes(self) -> int:
+        """What its values take in an array, not counting the text of strings."""
+        width = _WIDTHS.get(self._column.physical_type, max(8, self._column.length))
+        return int(width * sum(page.values for page in self._pages))
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether all of it takes little more in an array than it does as it is stored."""
+        return not self._is_text and self.array_bytes <= _COMPACT * self._stored_bytes
+
+    @property
     def open_bytes(self) -> int:
         """What Arrow holds to decode it: one page and the dictionary, with their lengths."""
         sizes = (page.size + 8 * page.values * (page.encoding in _DELTAS) for page in self._pages)
@@ -108,7 +125,7 @@ class ColumnChunk:
         if total <= small:
             yield _RowSpan(0, rows, total, total)
             return
-        self._measure_dictionary(small, limits.in_memory)
+        self._measure_dictionary(small // limits.rows, limits.per_batch)
         row, enough = 0, limits.fixed // self._value_bytes
         for page in self._pages:
             continues, begun, most = False, page.values, 1
@@ -129,10 +146,10 @@ class ColumnChunk:
             return self._value_bytes + self._longest
         return self._value_bytes + page.size * (self._is_text and page.encoding == _BY_PREFIX)
 
-    def _measure_dictionary(self, small: int, limit: int) -> None:
+    def _measure_dictionary(self, short: int, limit: int) -> None:
         if (page := self._dictionary) is None or not self._longest:
             return
-        may_be_short = small // MAX_BATCH_ROWS < page.size < _LARGE_VALUE * page.values
+        may_be_short = short < page.size < _LARGE_VALUE * page.values
         if self._depth or may_be_short or page.size > limit // 2:
             entries = page.inflated(self._codec()).data
             self._lengths = pages.plain_lengths(entries, page.values)
@@ -161,11 +178,12 @@ class BatchSizer:
         """`padding` is the bytes that a row takes even if all of it is null."""
         self._number, rows = group.number, group.rows
         self._limits = limits
-        self._budget = min(*limits, _BATCH_BYTES + 2 * sum(chunk.open_bytes for chunk in chunks))
+        most = min(limits.fixed, limits.per_batch)
+        self._budget = min(most, _BATCH_BYTES + 2 * sum(chunk.open_bytes for chunk in chunks))
         spans = [_RowSpan(0, rows, rows * padding, padding)]
         for chunk in chunks:
             with suppress(*_UNREADABLE):
-                spans.extend(chunk.spans(rows, min(_BATCH_BYTES, *limits) // len(chunks), limits))
+                spans.extend(chunk.spans(rows, min(_BATCH_BYTES, most) // len(chunks), limits))
         self._by_first = sorted(spans)
         self._by_last = sorted(spans, key=lambda span: span.last)
         self._sums: dict[int, list[list[int]]] = {}

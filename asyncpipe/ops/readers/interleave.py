@@ -3,11 +3,11 @@
 import asyncio
 import sys
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from time import perf_counter, thread_time
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.tasks import Scope
@@ -32,6 +32,7 @@ from asyncpipe.storage.urls import redact
 # Where a reader resumes within a file. None at its start, and after its last record.
 Bookmark: TypeAlias = Any
 Records: TypeAlias = AsyncGenerator[tuple[T | BadRecord, Bookmark, str], None]
+Takes: TypeAlias = Callable[[int], bool]  # Whether a file's n-th record is this rank's.
 
 _FILES_AHEAD = 4
 _BYTES_AHEAD = 32 << 20  # For all open files together.
@@ -64,6 +65,15 @@ class Interleave(UnaryStage[T]):
         records = self.records(ctx, file, bookmark)
         is_hidden = self.on_error == "raise" and file.url in hidden_urls(ctx)
         return _until_damaged(records) if is_hidden else records
+
+    def for_file(self, ctx: Context, file: tuple[int, ...]) -> tuple[Self, Takes | None]:
+        """The reader for the file with this identity, and which records to keep, if not all."""
+        stripes = stripes_for(self.name, ctx)
+        if file in stripes:
+            return self, stripes[file].takes
+        if (archive := stripes.get(file[:-1])) is not None:  # From an archive that ranks share.
+            return self, lambda record: archive.takes(record + file[-1])
+        return self, None
 
     def bytes_per_file(self, ctx: Context) -> int:
         """What each open file may fetch ahead by itself, beside its queue of records."""
@@ -183,15 +193,18 @@ async def _until_damaged(records: Records[T]) -> Records[T]:
                 yield record
 
 
-class _FileTracker(BufferTracker):
-    """A file is finished once the cursor has passed it, and no slot has it."""
+def finished_files(cursor: Cursor, numbers: Iterable[int]) -> list[int]:
+    """Those of the files that an `Interleave`'s cursor has passed, and that no slot has."""
+    opened, _, slots = cursor.cursor if isinstance(cursor, CursorWithSkips) else cursor
+    unfinished = {slot[0] for slot in slots if slot}
+    return [number for number in numbers if number < opened[1] and number not in unfinished]
 
+
+class _FileTracker(BufferTracker):
     def gave(self, item: Item[Any]) -> Origin:
         file = item[2][2:-1]
         origin = made_of(item[2], [h for h in self.held.values() if identity(h.origin) == file])
-        opened, _, slots = item[1].cursor if isinstance(item[1], CursorWithSkips) else item[1]
-        unfinished = {slot[0] for slot in slots if slot}
-        self.finish(*[n for n in self.held if n < opened[1] and n not in unfinished])
+        self.finish(*finished_files(item[1], self.held))
         return origin
 
 
@@ -205,7 +218,7 @@ class _ActiveFile:
     after: Point
     records: Queue[Any]
     close: Callable[[], None]
-    takes: Callable[[int], bool] | None  # Which records are this rank's, if not all.
+    takes: Takes | None
     wanted: asyncio.Event | None  # In a wide mix: set to wake a reader that waits until needed.
     nbytes = 0  # For `estimate_size`. Its records are counted in their own queue.
 
@@ -258,13 +271,13 @@ class _Opener:
                 stats = self._ctx.stats[self._stage.name]
                 records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
                 wanted = None if self._ctx.input_budget is None else asyncio.Event()
-                close = self._scope.spawn(self._read, value, before[1], records, wanted)
+                which = identity(origin)
+                reader, takes = self._stage.for_file(self._ctx, which)
+                close = self._scope.spawn(self._read, reader, value, before[1], records, wanted)
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
-                which = identity(origin)
                 records.source = (url, "", *which)
-                takes = self._takes(which)
                 file = _ActiveFile(
                     before[1], value, url, which, before, after, records, close, takes, wanted
                 )
@@ -276,16 +289,13 @@ class _Opener:
         self._short_turns -= 1
         return self._short_turns >= 0
 
-    def _takes(self, file: tuple[int, ...]) -> Callable[[int], bool] | None:
-        stripes = stripes_for(self._stage.name, self._ctx)
-        if file in stripes:
-            return stripes[file].takes
-        if (archive := stripes.get(file[:-1])) is not None:  # From an archive that ranks share.
-            return lambda record: archive.takes(record + file[-1])
-        return None
-
     async def _read(
-        self, value: Any, number: int, into: Queue[Any], wanted: asyncio.Event | None
+        self,
+        reader: Interleave[Any],
+        value: Any,
+        number: int,
+        into: Queue[Any],
+        wanted: asyncio.Event | None,
     ) -> None:
         """Queues each record, with its bookmark as the cursor and the version as the origin."""
         ctx, pacer, url = self._ctx, self._ctx.pacer, ""
@@ -293,7 +303,7 @@ class _Opener:
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)
-            records_of = self._stage.open_records
+            records_of = reader.open_records
             if wanted is not None:
                 await read_within_budget(ctx, records_of, file, bookmark, into, wanted, self._files)
             else:

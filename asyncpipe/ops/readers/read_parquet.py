@@ -1,6 +1,8 @@
-"""The reader of Parquet."""
+"""The readers of Parquet: by row, and by batch of columns."""
 
+from collections.abc import Iterator
 from contextlib import aclosing
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -9,12 +11,15 @@ from asyncpipe.engine.context import Context
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet.reader import ParquetReader, has_footer
 from asyncpipe.formats.parquet.sizes import RowGroup
-from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, BadRecord
+from asyncpipe.formats.records import MAX_MEMBER_BYTES, BadRecord
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
+from asyncpipe.ops.readers.open_groups import ArrowRows
+from asyncpipe.ops.readers.read_columns import ReadColumns
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
+from asyncpipe.storage.partitions import Partition
 
 _GROUPS_AHEAD = 2
 _RANGES_AT_ONCE = 8
@@ -33,32 +38,12 @@ class ReadParquet(Interleave[dict[str, Any]]):
     async def records(
         self, ctx: Context, file: File, bookmark: Bookmark
     ) -> Records[dict[str, Any]]:
-        partition, problem = file.partition or ({}, None)
-        if problem is not None:
-            raise UsageError(problem)
         first, version, given = bookmark or (0, "", 0)
-        stream = Stream(ctx, ctx.stats[self.name], file, version)
-        limit = file.storage.max_record_bytes
-        source = await Seekable.open(stream, max(limit or 0, MAX_MEMBER_BYTES), has_footer)
-        if source.tail.endswith(b"PARE"):
-            raise FormatError(
-                "It is encrypted, which asyncpipe does not support. Decrypt it first."
-            )
-        if not has_footer(source.tail):
-            head = await source.read(0, min(source.size, SIGNATURE_BYTES))
-            if (what := describe(head, "parquet")) is not None:
-                raise FormatError(f"It is not Parquet. It is {what}.")
-        memory = max(ctx.stage_memory, MAX_INFLATED_BYTES) // self.open_files
-        parquet = await source.parse(
-            lambda held: ParquetReader(held, self.columns, partition, limit, memory)
-        )
+        stream, source, parquet = await _opened(self, ctx, file, version)
 
         async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | BadRecord:
             try:
-                spans = await ctx.threads.run(parquet.ranges, group)
-                ranges = fetched_ahead(ctx, spans, lambda span: source.read(*span), _RANGES_AT_ONCE)
-                async with aclosing(ranges):
-                    return [(span[0], data) async for span, data in ranges]
+                return await _fetched(ctx, source, parquet, group)
             except FormatError as error:
                 return BadRecord(error.args[0])
 
@@ -80,3 +65,55 @@ class ReadParquet(Interleave[dict[str, Any]]):
                 except FormatError as error:
                     yield BadRecord(error.args[0]), None, ""
                 del data, batches
+
+
+class ReadParquetColumns(ReadColumns):
+    columns: tuple[str, ...] | None
+
+    @property
+    def signature(self) -> str:
+        columns = self.columns and list(self.columns)
+        return f"read_parquet(columns={columns}, interleave={self.width}, {self.options_text})"
+
+    async def groups_in(
+        self, ctx: Context, file: File, version: str
+    ) -> tuple[list[ArrowRows], str]:
+        stream, source, parquet = await _opened(self, ctx, file, version)
+
+        async def fetch(group: RowGroup) -> Iterator[Any]:
+            return parquet.record_batches(group, await _fetched(ctx, source, parquet, group))
+
+        groups = [
+            ArrowRows(file, group.number, 0, group.rows, group.size, partial(fetch, group))
+            for group in parquet.groups
+        ]
+        return groups, stream.version
+
+
+async def _opened(
+    stage: ReadParquet | ReadParquetColumns, ctx: Context, file: File, version: str
+) -> tuple[Stream, Seekable, ParquetReader]:
+    """Reads the file's footer."""
+    partition = file.partition or Partition({})
+    if partition.problem is not None:
+        raise UsageError(partition.problem)
+    stream = Stream(ctx, ctx.stats[stage.name], file, version)
+    limit = file.storage.max_record_bytes
+    source = await Seekable.open(stream, max(limit or 0, MAX_MEMBER_BYTES), has_footer)
+    if source.tail.endswith(b"PARE"):
+        raise FormatError("It is encrypted, which asyncpipe does not support. Decrypt it first.")
+    if not has_footer(source.tail):
+        head = await source.read(0, min(source.size, SIGNATURE_BYTES))
+        if (what := describe(head, "parquet")) is not None:
+            raise FormatError(f"It is not Parquet. It is {what}.")
+    options = stage.columns, partition, limit, ctx.stage_memory, stage.open_files
+    return stream, source, await source.parse(lambda held: ParquetReader(held, *options))
+
+
+async def _fetched(
+    ctx: Context, source: Seekable, parquet: ParquetReader, group: RowGroup
+) -> list[tuple[int, bytes]]:
+    spans = await ctx.threads.run(parquet.ranges, group)
+    ranges = fetched_ahead(ctx, spans, lambda span: source.read(*span), _RANGES_AT_ONCE)
+    async with aclosing(ranges):
+        return [(span[0], data) async for span, data in ranges]

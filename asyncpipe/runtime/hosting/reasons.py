@@ -20,7 +20,7 @@ from asyncpipe.engine.sizes import attributes_of, estimate_size
 from asyncpipe.engine.stage import Remembered, Stage
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.collate import Collate
-from asyncpipe.ops.readers.read_parquet import ReadParquet
+from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
@@ -83,7 +83,8 @@ def why_it_would_differ(last: Stage[Any]) -> str | None:
         return f"'{stage_name}' reads data that this process may change, unlike a tuple's"
     if (stage_name := _gives_views(lean)) is not None:
         return f"'{stage_name}' gives views of a memory map, which a host would copy"
-    if any(isinstance(stage, ReadParquet) for stage in lean.chain()) and _has_arrow_extensions():
+    reads_parquet = any(isinstance(s, (ReadParquet, ReadParquetColumns)) for s in lean.chain())
+    if reads_parquet and _has_arrow_extensions():
         return "this process has Arrow extension types that may change what Parquet files give"
     for stage, schemes in _stores(lean):
         if "hf" in schemes and "google.colab" in sys.modules:
