@@ -6,6 +6,8 @@ from itertools import islice
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
+import numpy as np
+
 _OVERHEAD = 32
 _MAX_DEPTH = 8
 # A record's fields differ, so each is measured, up to this many. A long list is only sampled.
@@ -26,13 +28,15 @@ def estimate_size(value: Any) -> int:
 
 
 def _flat(record: dict[Any, Any]) -> int:
-    """The fast path, for a dict of strings and numbers. Returns 0 for any other dict."""
+    """The fast path, for a dict of strings, numbers and arrays of numbers. 0 for any other."""
     if len(record) > _MAX_FIELDS:
         return 0
     total = _OVERHEAD * (1 + len(record))
     for member in record.values():
         if (kind := type(member)) in _STRINGS:
             total += len(member)
+        elif kind is np.ndarray and not member.dtype.hasobject:
+            total += member.nbytes
         elif kind not in _SCALARS:
             return 0
     return total
@@ -48,7 +52,10 @@ def _weigh(value: Any, depth: int, samples: int, seen: set[int]) -> int:
     if kind is dict and (size := _flat(value)):
         return size
     members: Collection[Any]
-    if kind is list or kind is tuple:
+    if kind is np.ndarray and value.dtype == object:  # Its `nbytes` counts only pointers.
+        members = value.flat[:: -(-value.size // samples) or 1].tolist()
+        size, count, samples = _OVERHEAD + value.nbytes, value.size, 2
+    elif kind is list or kind is tuple:
         if len(value) > _SHORT_LIST and type(value[0]) is type(value[1]) is type(value[-1]) is int:
             return _OVERHEAD * len(value)
         size, members = _OVERHEAD, value

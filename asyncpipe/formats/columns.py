@@ -3,6 +3,7 @@
 pyarrow's `to_numpy` would not do: it turns integers into floats wherever it meets a null.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -222,14 +223,29 @@ def _names_of(path: tuple[str, ...]) -> list[str]:
 def joined_rows(parts: Sequence[Columns], order: Column | None = None) -> Columns:
     """The rows of all the parts, in that order if one is given."""
     columns = {}
-    for path, first in parts[0].items():
-        whole = first if len(parts) == 1 else np.concatenate([part[path] for part in parts])
-        columns[path] = whole if order is None else whole.take(order, axis=0)
+    for path, column in parts[0].items():
+        if len(parts) > 1:
+            pieces = [part[path] for part in parts]
+            column = np.concatenate(pieces, out=_room_for(sum(map(len, pieces)), column))
+        if order is not None:  # In its default mode, `take` would fill a copy first.
+            column = column.take(order, 0, _room_for(len(order), column), "clip")
+        columns[path] = column
     return columns
+
+
+def _room_for(rows: int, like: Column) -> Column:
+    """Arrow's allocator reuses its memory. NumPy's takes new pages, which are slow to fill."""
+    shape = rows, *like.shape[1:]
+    if like.dtype.hasobject:
+        return np.empty(shape, object)
+    buffer = need("pyarrow", "Reading columns").allocate_buffer(math.prod(shape) * like.itemsize)
+    return np.ndarray(shape, like.dtype, buffer)
 
 
 def as_batch(columns: Columns, start: int, end: int) -> dict[str, Any]:
     """Those rows as the user gets them, with a dict for each struct."""
+    if max(map(len, columns), default=1) == 1:
+        return {path[0]: column[start:end] for path, column in columns.items()}
     batch: dict[str, Any] = {}
     for path, column in columns.items():
         within = batch

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable
 from contextlib import aclosing
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.codecs import MAGIC_BYTES, recognise
@@ -12,6 +12,7 @@ from asyncpipe.formats.records import too_large
 from asyncpipe.storage.client import Stream
 
 T = TypeVar("T")
+Fetched: TypeAlias = list[tuple[int, bytes | memoryview]]  # Ranges of a file, each with its start.
 
 _TAIL_BYTES = 66 << 10  # Holds most Parquet footers, and a zip's end record with any comment.
 
@@ -25,7 +26,7 @@ class PartialFile(io.RawIOBase):
     """A file of which only some ranges have been fetched, each kept as `(start, bytes)`. Reading
     anything else raises `MissingRangeError`, so a blocking library never waits for the network."""
 
-    def __init__(self, size: int, fetched: list[tuple[int, bytes]]) -> None:
+    def __init__(self, size: int, fetched: Fetched) -> None:
         self.size = size
         self.fetched = fetched
         self._at = 0
@@ -87,11 +88,22 @@ class Seekable:
         return cls(stream, limit, whole.tell(), whole.getvalue())
 
     async def read(self, start: int, end: int) -> bytes:
+        if (held := self._in_tail(start, end)) is not None:
+            return bytes(held)
+        return await self._stream.read(start, end)
+
+    async def read_into(self, allocate: Callable[[int], Any], start: int, end: int) -> memoryview:
+        """`read`, into a buffer that `allocate` gives for so many bytes."""
+        if (held := self._in_tail(start, end)) is not None:
+            return held
+        buffer = memoryview(allocate(end - start)).cast("B")
+        return buffer[: await self._stream.read_into(buffer, start)]
+
+    def _in_tail(self, start: int, end: int) -> memoryview | None:
         if not 0 <= start <= end <= self.size:
             raise FormatError(f"It is damaged: it points to bytes {start} to {end} of {self.size}.")
-        if (inside := start - (self.size - len(self.tail))) >= 0:
-            return self.tail[inside : inside + end - start]
-        return await self._stream.read(start, end)
+        inside = start - (self.size - len(self.tail))
+        return memoryview(self.tail)[inside : inside + end - start] if inside >= 0 else None
 
     async def parse(self, parser: Callable[[Any], T]) -> T:
         """Runs a blocking parser in a thread. If it reads a missing range, that range is fetched

@@ -8,6 +8,7 @@ from functools import partial
 from asyncpipe.storage import backends
 from asyncpipe.storage.backends.base import PART_BYTES, Chunks
 from asyncpipe.storage.backends.content_encoding import decode
+from asyncpipe.storage.backends.local import fill
 from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.faults import ChangedError, StalledError
 from asyncpipe.storage.reading.decoding import content
@@ -16,7 +17,7 @@ from asyncpipe.storage.reading.ranges import Claim, ParallelRead
 from asyncpipe.storage.reading.signed_links import ExpiryFallback, idle_connection
 from asyncpipe.storage.reading.transfer import VersionedObject
 from asyncpipe.storage.retry import Tries
-from asyncpipe.storage.urls import safe_seconds
+from asyncpipe.storage.urls import is_local, safe_seconds
 
 
 class Stream(VersionedObject):
@@ -62,6 +63,20 @@ class Stream(VersionedObject):
 
     async def read(self, start: int, end: int | None) -> bytes:
         return await _joined(self.chunks(start, end, True))
+
+    async def read_into(self, buffer: memoryview, start: int) -> int:
+        """Fills it, and returns the count. For many megabytes, this is much quicker than `read`."""
+        if is_local(url := self.file.url):
+            threads, tries = self.ctx.threads, self.tries()
+            info, filled = await tries.until_done(lambda _: threads.run(fill, buffer, url, start))
+            self.check(info)
+            return filled
+        filled = 0
+        async with aclosing(self.chunks(start, start + len(buffer), True)) as chunks:
+            async for chunk in chunks:
+                buffer[filled : filled + len(chunk)] = chunk
+                filled += len(chunk)
+        return filled
 
     async def first_bytes(self, count: int) -> bytes:
         """Also sets `size`, from a GET like those that follow, since a HEAD may disagree."""

@@ -36,7 +36,7 @@ from asyncpipe.engine.mapping.steps import Dropped, Failure, Report
 Visitor: TypeAlias = Callable[[Any, bool], None]
 
 # Smaller arrays go through the socket, so keeping a batch's labels does not hold its images.
-_SHARED_FROM_BYTES = 64 << 10
+SHARED_FROM_BYTES = 64 << 10
 
 # Classes that can't be imported, such as a script's, by the number that the parent gave them.
 # Replies name them by number: by value, cloudpickle would overwrite the parent's methods.
@@ -183,7 +183,7 @@ class ReplyPickler(_BasePickler):
             assert shared is not None
             if buffer in stacks:
                 shared.append(stacks[buffer])
-            elif buffer.raw().nbytes >= _SHARED_FROM_BYTES:
+            elif buffer.raw().nbytes >= SHARED_FROM_BYTES:
                 shared.append(Stack(np.frombuffer(buffer.raw(), np.uint8), np.dtype("u1"), None))
             else:
                 return True
@@ -193,7 +193,7 @@ class ReplyPickler(_BasePickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Stack:
-            if self._shared and value.nbytes >= _SHARED_FROM_BYTES:
+            if self._shared and value.nbytes >= SHARED_FROM_BYTES:
                 buffer = self._placeholder(value)
             else:
                 buffer = pickle.PickleBuffer(value.write(np.empty(value.nbytes, np.uint8)).data)

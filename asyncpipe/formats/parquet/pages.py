@@ -46,17 +46,39 @@ class ByteReader:
         if kind in (4, 5, 6):  # Integers.
             return self.signed()
         if kind == 12:
-            fields, number = {}, 0
-            while head := self.take(1)[0]:
-                number = number + (head >> 4) if head >> 4 else self.signed()
-                fields[number] = head & 1 if head & 15 in (1, 2) else self.thrift(head & 15)
-            return fields
+            return self._struct()
         if kind in (9, 10):  # Lists and sets.
             count, kind = divmod(self.take(1)[0], 16)
             return [
                 self.thrift(max(3, kind)) for _ in range(count if count < 15 else self.varint())
             ]
         return self.take(self.varint() if kind == 8 else {3: 1, 7: 8}[kind])
+
+    def _struct(self) -> dict[int, Any]:
+        """Every page has a header, so its usual fields are read here without a call."""
+        data, at, number = self.data, self.at, 0
+        fields: dict[int, Any] = {}
+        while head := data[at]:
+            at += 1
+            kind = head & 15
+            if head > 15:
+                number += head >> 4
+            else:
+                self.at = at
+                number, at = self.signed(), self.at
+            if kind == 1 or kind == 2:  # True or false.
+                fields[number] = kind & 1
+            elif 4 <= kind <= 6 and (byte := data[at]) < 128:
+                fields[number] = byte >> 1 ^ -(byte & 1)
+                at += 1
+            elif kind == 8 and (byte := data[at]) < 128:  # Only statistics are binary.
+                at += 1 + byte
+            else:
+                self.at = at
+                fields[number] = self.thrift(kind)
+                at = self.at
+        self.at = at + 1
+        return fields
 
 
 class ParquetPage(NamedTuple):

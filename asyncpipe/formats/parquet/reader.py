@@ -1,6 +1,6 @@
 """Reads Parquet by row group with pyarrow. Every call here blocks, but never on the network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,15 +11,17 @@ from asyncpipe.formats.columns import NEEDS_PANDAS
 from asyncpipe.formats.parquet import sizes
 from asyncpipe.formats.parquet.sizes import BatchSizer, ColumnChunk, DecodeLimits, RowGroup
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, too_large
-from asyncpipe.formats.seekable import MissingRangeError, PartialFile
+from asyncpipe.formats.seekable import Fetched, MissingRangeError, PartialFile
 from asyncpipe.storage.partitions import Partition
 
 _GAP_BYTES = 8 << 10
+_OLD_HEADER_BYTES = 100  # Early versions of parquet-mr left a header out of a column's size.
 # Making Python objects holds the GIL, so it is done in small batches.
 _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
-_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES = 1 << 16, 8 << 20
+_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES = 1 << 16, 4 << 20
 _MAX_INFLATION = 100  # Data that expands by no more than this is allowed whatever the memory.
+_MOST_BY_SNAPPY = 22  # It can't expand data by more, which is well under that.
 _INDEX_BYTES = 8
 _ROW_COPIES = 4  # Copies of a row that exist at once, in Arrow, Python and the file's queue.
 _MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
@@ -62,6 +64,8 @@ class ParquetReader:
             longest = min(_MAX_THRIFT_LIST, int.from_bytes(tail[:4], "little") + 1)
             reader = self._open(file, pre_buffer=False, thrift_container_size_limit=longest)
             self._footer = footer = reader.metadata
+            is_from_mr = (footer.created_by or "").lower().startswith("parquet-mr")
+            self._slack = _OLD_HEADER_BYTES * is_from_mr
             schema = reader.schema_arrow
             own = set(schema.names)
             self._constants = {k: value for k, value in partition.values.items() if k not in own}
@@ -73,6 +77,8 @@ class ParquetReader:
             paths = reader.reader.column_paths
             chosen = {paths[leaf][0] for leaf in self._leaves}
             self._padding = sum(sizes.padding_of(f.type) for f in schema if f.name in chosen)
+            widths = {leaf: sizes.row_width(footer.schema.column(leaf)) for leaf in self._leaves}
+            self._widths = {leaf: width for leaf, width in widths.items() if width}
             self._categories = {field.name for field in schema if hasattr(field.type, "index_type")}
             # The column "a.b" is returned under the key "a".
             self._order = [key for name in columns or () for key in (name, name.split(".")[0])]
@@ -91,16 +97,21 @@ class ParquetReader:
             ) from error
 
     def ranges(self, group: RowGroup) -> list[tuple[int, int]]:
-        """The byte ranges to fetch, found by seeing what Arrow tries to read. Reading them from
-        pyarrow's metadata would abort the process if a column's footer entry is damaged."""
-        reader, chunks = self._reader([]).reader, {}
+        """The byte ranges to fetch. Asking pyarrow about a column whose footer entry is damaged
+        aborts the process, so first start a read: that checks each with an ordinary error."""
+        reader = self._reader([], buffer_size=1).reader
+        try:
+            with suppress(MissingRangeError):
+                next(reader.iter_batches(1, [group.number], self._leaves, use_threads=False), None)
+        except self._errors as error:
+            raise self._damaged(group, f"before byte {self._size}", error) from error
+        about, chunks = self._footer.row_group(group.number), {}
         for leaf in self._leaves:
-            try:
-                next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
-            except MissingRangeError as gap:
-                chunks[leaf] = gap.start, gap.end
-            except self._errors as error:
-                raise self._damaged(group, f"before byte {self._size}", error) from error
+            column = about.column(leaf)
+            start, dictionary = column.data_page_offset, column.dictionary_page_offset or 0
+            start = dictionary if 0 < dictionary < start else start
+            end = start + column.total_compressed_size + self._slack
+            chunks[leaf] = start, min(self._size, end)
         if sum(end - start for start, end in chunks.values()) > self._limit:
             raise FormatError(too_large(f"Row group {group.number}", self._limit))
         self._chunks[group.number] = chunks
@@ -113,7 +124,7 @@ class ParquetReader:
         return ranges
 
     def batches(
-        self, group: RowGroup, fetched: list[tuple[int, bytes]], skip: int
+        self, group: RowGroup, fetched: Fetched, skip: int
     ) -> Iterator[list[dict[str, Any]]]:
         """The group's rows after the first `skip`. `fetched` has `(start, bytes)` of its ranges."""
         file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
@@ -141,12 +152,14 @@ class ParquetReader:
         except (*self._errors, MissingRangeError) as error:
             raise self._damaged(group, where, error) from error
 
-    def record_batches(self, group: RowGroup, fetched: list[tuple[int, bytes]]) -> Iterator[Any]:
+    def record_batches(self, group: RowGroup, fetched: Fetched) -> Iterator[Any]:
         """The group as Arrow record batches, whose sizes follow from the file alone."""
         file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
         try:
-            chunks, categories, limits = self._checked_chunks(group, fetched)
-            decoded = max(group.size, sum(chunk.array_bytes for chunk in chunks))
+            widths = self._harmless(group, fetched)
+            chunks, categories, limits = self._checked_chunks(group, fetched, widths)
+            in_arrays = group.rows * sum(widths.values()) + sum(c.array_bytes for c in chunks)
+            decoded = max(group.size, in_arrays)
             wanted = min(_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES * group.rows // (decoded + 1) + 1)
             # Measuring lists takes about as long as decoding them, so do it only where it matters.
             unknown = [c for c in chunks if not c.is_compact or c.array_bytes > self._limit]
@@ -167,8 +180,19 @@ class ParquetReader:
         except (*self._errors, MissingRangeError) as error:
             raise self._damaged(group, where, error) from error
 
+    def _harmless(self, group: RowGroup, fetched: Fetched) -> dict[int, int]:
+        """The leaves that are within every limit whatever their pages say, with a row's bytes."""
+        if _MOST_BY_SNAPPY * sum(len(data) for _, data in fetched) > MAX_MEMBER_BYTES:
+            return {}
+        about = self._footer.row_group(group.number)
+        return {
+            leaf: width
+            for leaf, width in self._widths.items()
+            if about.column(leaf).compression in ("SNAPPY", "UNCOMPRESSED")
+        }
+
     def _checked_chunks(
-        self, group: RowGroup, fetched: list[tuple[int, bytes]]
+        self, group: RowGroup, fetched: Fetched, unchecked: Collection[int] = ()
     ) -> tuple[list[ColumnChunk], list[ColumnChunk], DecodeLimits]:
         """The columns that Arrow expands, the categorical ones, which stay indices until they
         become Python objects, and the limits on a row. Raises if the pages are over theirs."""
@@ -176,7 +200,9 @@ class ParquetReader:
         schema, about = self._footer.schema, self._footer.row_group(group.number)
         chunks: list[ColumnChunk] = []
         categories: list[ColumnChunk] = []
-        for leaf, span in ranges.items():  # Safe to ask: Arrow has parsed these footer entries.
+        for leaf, span in ranges.items():  # Safe to ask: see `ranges`.
+            if leaf in unchecked:
+                continue
             values, codec = about.column(leaf).num_values, partial(self._codec, group, leaf)
             chunk = ColumnChunk(column := schema.column(leaf), values, file.view(*span), codec)
             is_category = column.path in self._categories and chunk.is_all_indices
@@ -197,11 +223,6 @@ class ParquetReader:
         return row_bytes
 
     def _codec(self, group: RowGroup, leaf: int) -> Any:
-        """Asking pyarrow for a damaged codec aborts the process, so first start a read: that checks
-        the codec, and raises an ordinary error."""
-        reader = self._reader([], buffer_size=1).reader
-        with suppress(MissingRangeError):
-            next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
         name = self._footer.row_group(group.number).column(leaf).compression
         name = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"}.get(name, name)
         return name and need("pyarrow", "Parquet").Codec(name)
@@ -236,7 +257,7 @@ class ParquetReader:
         keys = [*batch.schema.names, *self._constants]
         return list(dict.fromkeys([key for key in self._order if key in keys] + keys))
 
-    def _reader(self, fetched: list[tuple[int, bytes]], **options: Any) -> Any:
+    def _reader(self, fetched: Fetched, **options: Any) -> Any:
         options |= {"pre_buffer": False, "page_checksum_verification": True}
         return self._open(PartialFile(self._size, fetched), metadata=self._footer, **options)
 

@@ -26,7 +26,7 @@ _LARGE_VALUE = 32 << 10  # Values this large come in short batches, so need no m
 # The overhead of one value and of one struct, in Arrow and Python together.
 _VALUE_BYTES = 40
 _DICT_BYTES = 100
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8}
 _COMPACT = 3
 _BY_DICTIONARY, _BY_PREFIX, _DELTAS = (2, 8), 7, (6, 7)  # Encodings.
 # Errors from damaged pages are ignored here. Arrow reports them later, after the good rows.
@@ -208,6 +208,11 @@ class BatchSizer:
         begun = bisect_left(self._by_first, row + count, key=lambda span: span.first)
         ended = bisect_left(self._by_last, row, key=lambda span: span.last)
         return self._sums[most][0][begun] - self._sums[most][1][ended]
+
+
+def row_width(column: Any) -> int | None:
+    """The bytes of a row in an array, for a column that has one number in each."""
+    return None if column.max_repetition_level else _WIDTHS.get(column.physical_type)
 
 
 def padding_of(kind: Any) -> int:

@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.tasks import Scope
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Item, Items, Origin
 from asyncpipe.engine.stats import StageCounters
@@ -14,6 +16,14 @@ from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.columns import ColumnConverter, Columns, Nulls
 from asyncpipe.formats.records import in_file
 from asyncpipe.storage.file import File
+
+_MOST_THREADS = 8
+
+
+def arrow_threads(ctx: Context) -> Threads:
+    """No more than the cores: each thread keeps memory of its own, and competes for the GIL."""
+    resources = ctx.outermost.resources
+    return resources.get("arrow", lambda: Threads(min(machine.cores(), _MOST_THREADS)))
 
 
 @dataclass(frozen=True)
@@ -79,7 +89,7 @@ class OpenGroup:
         try:
             pieces = self._converted(await self._rows.fetch(), row, nulls)
             while row < self._rows.stop:
-                piece, row = await ctx.threads.run(next, pieces)
+                piece, row = await arrow_threads(ctx).run(next, pieces)
                 if row == self._rows.stop:
                     pieces.close()  # Frees the stored bytes while the last piece waits.
                 yield (piece, row), None, ()

@@ -32,11 +32,11 @@ from asyncpipe.formats.columns import Column, Columns, Nulls, as_batch, joined_r
 from asyncpipe.ops.batch.batching import Banded
 from asyncpipe.ops.order.shard import stripes_for
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records, Takes, finished_files
-from asyncpipe.ops.readers.open_groups import ArrowRows, FormCheck, OpenGroup
+from asyncpipe.ops.readers.open_groups import ArrowRows, FormCheck, OpenGroup, arrow_threads
 from asyncpipe.ops.seeded import Seeded
 from asyncpipe.storage.file import File
 
-_GROUPS_AHEAD = 4
+_GROUPS_AHEAD, _BYTES_AHEAD = 4, 32 << 20
 _JOINED_ON_THE_LOOP = 1 << 20  # Bytes. For less, a thread would cost more than it saves.
 
 
@@ -176,7 +176,7 @@ class _PoolFiller:
         self._open: list[OpenGroup] = []
         self._last: Point = self._inputs.end  # After the last group that has been opened.
         self._ahead: Queue[OpenGroup] = Queue(
-            ctx.scaled(_GROUPS_AHEAD), ctx.stage_memory // 2, StageCounters()
+            ctx.scaled(_GROUPS_AHEAD), min(ctx.stage_memory // 2, _BYTES_AHEAD), StageCounters()
         )
         scope.spawn(self._ahead.fill_and_end, self._open_each(scope))
 
@@ -207,9 +207,9 @@ class _PoolFiller:
             origin = (origins[0][0], f"{checksum(tuple(origins), 0):08x}", *identity(origins[0]))
             if stage.shuffle is not None:
                 seed = derive(key, *identity(origin)[1:])
-                columns = await ctx.threads.run(_shuffled, parts, rows, seed)
+                columns = await arrow_threads(ctx).run(_shuffled, parts, rows, seed)
             elif len(parts) > 1 and _bytes_in(parts) > _JOINED_ON_THE_LOOP:
-                columns = await ctx.threads.run(joined_rows, parts)
+                columns = await arrow_threads(ctx).run(joined_rows, parts)
             else:
                 columns = joined_rows(parts)
             del parts

@@ -8,11 +8,12 @@ from typing import Any
 
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet.reader import ParquetReader, has_footer
 from asyncpipe.formats.parquet.sizes import RowGroup
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, BadRecord
-from asyncpipe.formats.seekable import Seekable
+from asyncpipe.formats.seekable import Fetched, Seekable
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, describe
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.readers.open_groups import ArrowRows
@@ -41,7 +42,7 @@ class ReadParquet(Interleave[dict[str, Any]]):
         first, version, given = bookmark or (0, "", 0)
         stream, source, parquet = await _opened(self, ctx, file, version)
 
-        async def fetch(group: RowGroup) -> list[tuple[int, bytes]] | BadRecord:
+        async def fetch(group: RowGroup) -> Fetched | BadRecord:
             try:
                 return await _fetched(ctx, source, parquet, group)
             except FormatError as error:
@@ -112,8 +113,9 @@ async def _opened(
 
 async def _fetched(
     ctx: Context, source: Seekable, parquet: ParquetReader, group: RowGroup
-) -> list[tuple[int, bytes]]:
+) -> Fetched:
     spans = await ctx.threads.run(parquet.ranges, group)
-    ranges = fetched_ahead(ctx, spans, lambda span: source.read(*span), _RANGES_AT_ONCE)
+    read = partial(source.read_into, need("pyarrow", "Parquet").allocate_buffer)
+    ranges = fetched_ahead(ctx, spans, lambda span: read(*span), _RANGES_AT_ONCE)
     async with aclosing(ranges):
         return [(span[0], data) async for span, data in ranges]

@@ -9,6 +9,7 @@ from typing import Any
 from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.transport.exceptions import IN_WORKER, dump_exception, load_exception
 from asyncpipe.bridge.transport.serialization import ReplyPickler, dump_reply, try_dump
+from asyncpipe.bridge.transport.small_arrays import packed
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.cursors import CursorWithSkips, PatchedTuple
 from asyncpipe.engine.items import Item, Origin, locate
@@ -37,7 +38,7 @@ class ItemWriter:
             sizes = len(pickler.parts), len(shared)
             try:
                 pickler.dump((cursor, origin))
-                pickler.dump(value)
+                pickler.dump(packed(value))
             except Exception as error:
                 del pickler.parts[sizes[0] :], shared[sizes[1] :]
                 found = culprit([("item", value)], dump_reply) or f"{error}."

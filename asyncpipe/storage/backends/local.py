@@ -56,6 +56,13 @@ def _info(status: os.stat_result) -> Info:
     return Info(f"{status.st_size}:{status.st_mtime_ns}", size)
 
 
+def fill(buffer: memoryview, path: str, start: int) -> tuple[Info, int]:
+    """Returns the file's version once it has been read, and the count of bytes. Blocks."""
+    with io.BufferedReader(_LocalFile(path, start), 1) as file:
+        filled = file.readinto(buffer)
+        return _info(os.fstat(file.fileno())), filled
+
+
 def _read_small(path: str) -> bytes | None:
     with _LocalFile(path) as file:
         return file.read() if (file.info.size or 0) < 4 * CHUNK_BYTES else None
