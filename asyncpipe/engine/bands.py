@@ -24,6 +24,13 @@ class Band(NamedTuple):
     def takes(self, origin: Origin) -> bool:
         return self == EVERY_SAMPLE or self.low <= derive(*identity(origin)) >> 96 < self.high
 
+    def takes_from(self, wider: "Band", origin: Origin) -> bool:
+        """For an item made of a wider band's samples, whose own hash may lie outside that band."""
+        if self == wider:
+            return True
+        place = wider.low + derive(*identity(origin)) % (wider.high - wider.low)
+        return self.low <= place < self.high
+
 
 EVERY_SAMPLE = Band()
 

@@ -15,7 +15,7 @@ from asyncpipe.formats.seekable import Fetched, MissingRangeError, PartialFile
 from asyncpipe.storage.partitions import Partition
 
 _GAP_BYTES = 8 << 10
-_OLD_HEADER_BYTES = 100  # Early versions of parquet-mr left a header out of a column's size.
+_OLD_HEADER_BYTES = 100
 # Making Python objects holds the GIL, so it is done in small batches.
 _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
@@ -29,6 +29,14 @@ _MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
 
 def has_footer(tail: bytes) -> bool:
     return tail.endswith(b"PAR1")
+
+
+def _slack_in(footer: Any) -> int:
+    """What Arrow may read past a column, since early parquet-mr left a header out of its size."""
+    with suppress(UnicodeError):
+        if "parquet-mr" not in (footer.created_by or "").lower():
+            return 0
+    return _OLD_HEADER_BYTES
 
 
 class ParquetReader:
@@ -64,8 +72,7 @@ class ParquetReader:
             longest = min(_MAX_THRIFT_LIST, int.from_bytes(tail[:4], "little") + 1)
             reader = self._open(file, pre_buffer=False, thrift_container_size_limit=longest)
             self._footer = footer = reader.metadata
-            is_from_mr = (footer.created_by or "").lower().startswith("parquet-mr")
-            self._slack = _OLD_HEADER_BYTES * is_from_mr
+            self._slack = _slack_in(footer)
             schema = reader.schema_arrow
             own = set(schema.names)
             self._constants = {k: value for k, value in partition.values.items() if k not in own}

@@ -110,7 +110,7 @@ class OpenGroup:
                 self.forms, stop = convert.forms, min(end, self._rows.stop)
                 try:
                     piece = convert(batch.slice(row - start, stop - row))
-                except (ValueError, LookupError, OverflowError) as error:
+                except convert.errors as error:
                     raise FormatError(
                         f"Row group {self._rows.group} holds a bad value ({error})."
                     ) from error

@@ -126,13 +126,13 @@ class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
                 pools = ready.items()
             given = saved.given
             async for pool, marks, _ in ctx.closing(pools):
-                # Ranks that have split a band since this pool was filled split its batches.
-                is_shared = pool.within.band != self.band
+                # Ranks that have split this band since the pool was filled split its batches.
+                filled_from = Band(*pool.within.band)
                 for start in range(given * self.batch_size, pool.rows, self.batch_size):
                     end, origin = start + self.batch_size, (*pool.origin, given)
                     given += 1
                     position = pool.within._replace(given=given) if end < pool.rows else pool.after
-                    if not is_shared or self.band.takes(origin):
+                    if self.band.takes_from(filled_from, origin):
                         plain = tuple(position)
                         marked = CursorWithSkips(plain, *marks) if marks[1] else plain
                         yield as_batch(pool.columns, start, end), marked, origin
