@@ -91,6 +91,11 @@ SETTINGS = {
         " and 'decode + collate' in pipe.graph() and len(list(pipe)) == 1",
     ),
     "c4/*.jsonl.zst": ("", "[len(list(each)) for each in every] == [1] * 4"),
+    "bucket/sales": ("import torch", "(price.dtype, sold.tolist()) == (torch.float32, [1])"),
+    '"price": "mask"': (
+        'table = ap.files("bucket/sales")',
+        "[(b['age'][0], b['price_is_null'][0]) for b in _] == [(-1, False)]",
+    ),
     '"seg.png"': ('pipe = ap.files("bucket/train-0000.tar").read_tar()', "_.__iter__().__next__()"),
     "write_tar": ('pipe = ap.source([{"cls": 1}])', "len(shards) == 1"),
     "per_worker": (TOKENIZER, "list(_) == [[7]]"),
@@ -185,7 +190,10 @@ def places(tmp_path, server, monkeypatch):
     with zipfile.ZipFile(zipped := io.BytesIO(), "w") as archive:
         archive.writestr("a.jpg", image.getvalue())
     pq.write_table(pa.table({"text": ["a"]}), table := io.BytesIO())
+    sale = {"price": pa.array([9.5], "float32"), "sold": [1], "age": pa.nulls(1, "int8")}
+    pq.write_table(pa.table(sale), sales := io.BytesIO())
     contents = {
+        "bucket/sales/0.parquet": sales.getvalue(),
         "bucket/train-0000.tar": shard,
         "bucket/train-0001.tar": shard,
         "bucket/train/0.tar": shard,

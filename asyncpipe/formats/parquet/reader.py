@@ -257,7 +257,7 @@ class ParquetReader:
             else:  # As a category, so that all rows share one string.
                 arrays[key] = arrow.repeat(arrow.scalar(value, "string"), len(batch))
                 arrays[key] = arrays[key].dictionary_encode()
-        return arrow.record_batch({key: arrays[key] for key in self._keys(batch)})
+        return arrow.RecordBatch.from_pydict({key: arrays[key] for key in self._keys(batch)})
 
     def _keys(self, batch: Any) -> list[str]:
         """In the order of `columns`. A repeated key keeps its first position."""
