@@ -20,6 +20,7 @@ _OLD_HEADER_BYTES = 100
 _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
 _ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES = 1 << 16, 4 << 20
+_WHOLE_GROUP_BYTES = 32 << 20
 _MAX_INFLATION = 100  # Data that expands by no more than this is allowed whatever the memory.
 _MOST_BY_SNAPPY = 22  # It can't expand data by more, which is well under that.
 _INDEX_BYTES = 8
@@ -170,6 +171,8 @@ class ParquetReader:
             wanted = min(_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES * group.rows // (decoded + 1) + 1)
             # Measuring lists takes about as long as decoding them, so do it only where it matters.
             unknown = [c for c in chunks if not c.is_compact or c.array_bytes > self._limit]
+            if decoded <= _WHOLE_GROUP_BYTES and not unknown and not categories:
+                wanted = group.rows  # Its numbers take less than its stored bytes and open pages.
             padding = self._padding + _INDEX_BYTES * len(categories)
             sizer = BatchSizer(unknown, group, padding, limits._replace(rows=wanted))
             size = sizer.batch_rows(0, wanted)

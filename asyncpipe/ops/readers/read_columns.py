@@ -36,7 +36,7 @@ from asyncpipe.ops.readers.open_groups import ArrowRows, FormCheck, OpenGroup, a
 from asyncpipe.ops.seeded import Seeded
 from asyncpipe.storage.file import File
 
-_GROUPS_AHEAD, _BYTES_AHEAD = 4, 32 << 20
+_GROUPS_AHEAD, _BYTES_AHEAD = 4, 128 << 20
 _JOINED_ON_THE_LOOP = 1 << 20  # Bytes. For less, a thread would cost more than it saves.
 
 

@@ -19,9 +19,11 @@ MB = 1 << 20
 SHUFFLES = pytest.mark.parametrize("shuffle", [None, 10])
 
 
-def table_bytes(start, stop, group=5, width=1, **options):
+def table_bytes(start, stop, group=5, width=1, text=False, **options):
     noise = np.random.default_rng(start).random((width, stop - start), np.float32)
     table = pa.table({"n": np.arange(start, stop)} | {f"x{n}": x for n, x in enumerate(noise)})
+    if text:  # A small group that has only numbers is decoded in one piece.
+        table = table.append_column("t", pa.repeat("a", len(table)))
     pq.write_table(table, buffer := io.BytesIO(), row_group_size=group, **options)
     return buffer.getvalue()
 
@@ -63,7 +65,7 @@ def test_check_pipeline_passes(tmp_path, shuffle, on_error):
 
 
 def test_groups_that_are_decoded_in_several_pieces(tmp_path):
-    files = write(tmp_path, [300_000], group=150_000)
+    files = write(tmp_path, [300_000], group=150_000, text=True)
     for shuffle in None, 50_000:
         loader = files.read_parquet(batch_size=40_000, shuffle=shuffle).loader()
         batches, expected, states = record(loader)
@@ -212,7 +214,9 @@ def test_a_bad_group_or_file_is_raised_or_skipped_once(tmp_path, shuffle):
 
 
 def test_the_rows_before_damage_do_not_depend_on_memory_or_a_resume(file_of):
-    data = table_bytes(0, 200_000, 200_000, write_page_checksum=True, data_page_size=50_000)
+    data = table_bytes(
+        0, 200_000, 200_000, text=True, write_page_checksum=True, data_page_size=50_000
+    )
     pipe = file_of(damaged(data, 0)).read_parquet(batch_size=30_000, on_error="skip")
     batches, _, states = record(pipe.loader())
     assert 0 < len(rows(batches)) < 200_000
