@@ -403,3 +403,12 @@ def test_a_later_collate_says_what_to_torch_gives(tmp_path):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         ap.files("table").read_parquet(**options)
+
+
+def test_to_keep_one_column_from_a_host_is_not_to_keep_its_batch(tmp_path):
+    pipe = write(tmp_path, [1_000_000], 50_000, width=20).read_parquet(batch_size=2000)
+    with pipe.loader(host="process") as loader:
+        kept = [batch["x3"] for batch in loader]
+    np.testing.assert_array_equal(np.concatenate(kept), pq.read_table(tmp_path)["x3"])
+    assert all(column.flags.writeable for column in kept)
+    assert sum(column.flags.owndata for column in kept) > len(kept) // 3
