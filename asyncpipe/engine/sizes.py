@@ -54,7 +54,7 @@ def _weigh(value: Any, depth: int, samples: int, seen: set[int]) -> int:
     members: Collection[Any]
     if kind is np.ndarray and value.dtype == object:  # Its `nbytes` counts only pointers.
         members = value.flat[:: -(-value.size // samples) or 1].tolist()
-        size, count, samples = _OVERHEAD + value.nbytes, value.size, 2
+        size, count, samples = _OVERHEAD + int(value.nbytes), int(value.size), 2
     elif kind is list or kind is tuple:
         if len(value) > _SHORT_LIST and type(value[0]) is type(value[1]) is type(value[-1]) is int:
             return _OVERHEAD * len(value)

@@ -40,7 +40,7 @@ _GROUPS_AHEAD, _BYTES_AHEAD = 4, 128 << 20
 _JOINED_ON_THE_LOOP = 1 << 20  # Bytes. For less, a thread would cost more than it saves.
 
 
-class _Position(NamedTuple):
+class _PoolCursor(NamedTuple):
     """The cursor. Between two pools, only its first four fields are set."""
 
     window: Cursor = None  # From the oldest group that was open, to the last that has been opened.
@@ -57,8 +57,8 @@ class _Pool(NamedTuple):
     columns: Columns
     rows: int
     origin: Origin  # Of its first row, with a checksum of all that it holds as the version.
-    within: _Position
-    after: _Position
+    within: _PoolCursor
+    after: _PoolCursor
 
 
 class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
@@ -116,7 +116,7 @@ class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
             yield group, (count, version) if count < len(groups) else None, version
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[dict[str, Any]]:
-        saved = _Position(*cursor or ())
+        saved = _PoolCursor(*cursor or ())
         with ctx.background() as scope:
             filler = _PoolFiller(self, ctx, scope, saved)
             pools = filler.pools(from_start=cursor is None)
@@ -164,7 +164,7 @@ class _Groups(Probe[ArrowRows]):
 
 
 class _PoolFiller:
-    def __init__(self, stage: ReadColumns, ctx: Context, scope: Scope, saved: _Position) -> None:
+    def __init__(self, stage: ReadColumns, ctx: Context, scope: Scope, saved: _PoolCursor) -> None:
         self._stage, self._ctx, self._saved = stage, ctx, saved
         self._skipper = Skipper(ctx, [stage], stage.on_error, shards=True)
         # Apart from the log of skipped files, which is written further ahead.
@@ -203,7 +203,7 @@ class _PoolFiller:
             self._open = [group for group in self._open if not group.ended]
             first = self._open[0].before if self._open else last
             next_rows = tuple((group.number, group.row) for group in self._open)
-            before = _Position(window(first, last), last[1], next_rows, forms)
+            before = _PoolCursor(window(first, last), last[1], next_rows, forms)
             origin = (origins[0][0], f"{checksum(tuple(origins), 0):08x}", *identity(origins[0]))
             if stage.shuffle is not None:
                 seed = derive(key, *identity(origin)[1:])

@@ -306,10 +306,10 @@ def test_queues_count_the_strings_in_a_batch(file_of):
 
     async def made_ahead():
         async with loader:
-            async for _ in loader:
-                return await settle(lambda: loader.stats()["read_parquet"].items)
+            await anext(batches := aiter(loader))
+            return await settle(lambda: loader.stats()["read_parquet"].items), batches
 
-    assert asyncio.run(made_ahead()) < 50
+    assert asyncio.run(made_ahead())[0] < 50
 
 
 def doubled(batch):
@@ -355,9 +355,10 @@ def test_a_queues_files_are_done_once_their_rows_are_delivered(tmp_path):
             async for batch in loader:
                 if len(got := got + batch["n"].tolist()) == 16:
                     await asyncio.wait_for(done, 20)
-                    return got
+                    break
                 await asyncio.sleep(0.01)
                 assert not done.done()
+        return got
 
     assert asyncio.run(read(list(write(tmp_path, [8, 8])))) == list(range(16))
 
