@@ -170,7 +170,8 @@ class _Leaf:
             indices = array.indices.fill_null(0) if array.null_count else array.indices
             used = indices.dictionary_encode()
             entries = self._objects(array.dictionary.take(used.dictionary))
-            return entries.take(used.indices.to_numpy())
+            rows: Column = entries.take(used.indices.to_numpy())
+            return rows
         if str(array.type).removeprefix("large_") in ("string", "binary"):
             return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
         try:

@@ -29,6 +29,7 @@ from asyncpipe.runtime.shutdown import Lifetime
 
 # The caller's process has a queue of its own, so this one only has to fill the next message.
 _READY_BATCHES, _READY_SAMPLES, _READY_BYTES = 2, 64, 16 << 20
+_READY_COLUMNS = 8  # Such a batch takes less time to make than a message does.
 
 
 class HostServer:
@@ -62,6 +63,8 @@ class HostServer:
                 settings["stage_memory"], machine.default_memory() // shares
             )
         ready = _READY_BATCHES if last is not None and last.has_batches else _READY_SAMPLES
+        if last is not None and any(stage.traits.gives_columns for stage in last.chain()):
+            ready = _READY_COLUMNS
         room = min(_READY_BYTES, -(-settings["stage_memory"] // 4))
         output: Queue[Any] = Queue(ready, room, StageCounters(), stretches=True)
         prepare = partial(_prepare, last) if last is not None and request.is_main else None
