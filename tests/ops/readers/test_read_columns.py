@@ -408,8 +408,8 @@ def test_bad_arguments(options, error, message):
 
 def test_to_keep_one_column_from_a_host_is_not_to_keep_its_batch(tmp_path):
     pipe = write(tmp_path, [1_000_000], 50_000, width=20).read_parquet(batch_size=2000)
-    with pipe.loader(host="process") as loader:
+    with pipe.loader(host="process", memory=MB) as loader:  # So that each loan is one batch.
         kept = [batch["x3"] for batch in loader]
     np.testing.assert_array_equal(np.concatenate(kept), pq.read_table(tmp_path)["x3"])
     assert all(column.flags.writeable for column in kept)
-    assert sum(column.flags.owndata for column in kept) > len(kept) // 3
+    assert sum(column.flags.owndata for column in kept) > 0.8 * len(kept)
