@@ -1,22 +1,28 @@
 """Reads Parquet by row group with pyarrow. Every call here blocks, but never on the network."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError, MissingPackageError
+from asyncpipe.formats.columns import NEEDS_PANDAS
 from asyncpipe.formats.parquet import sizes
 from asyncpipe.formats.parquet.sizes import BatchSizer, ColumnChunk, DecodeLimits, RowGroup
-from asyncpipe.formats.records import MAX_MEMBER_BYTES, too_large
-from asyncpipe.formats.seekable import MissingRangeError, PartialFile
+from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, too_large
+from asyncpipe.formats.seekable import Fetched, MissingRangeError, PartialFile
+from asyncpipe.storage.partitions import Partition
 
 _GAP_BYTES = 8 << 10
+_OLD_HEADER_BYTES = 100
 # Making Python objects holds the GIL, so it is done in small batches.
 _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
+_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES = 1 << 16, 4 << 20
+_WHOLE_GROUP_BYTES = 32 << 20
 _MAX_INFLATION = 100  # Data that expands by no more than this is allowed whatever the memory.
+_MOST_BY_SNAPPY = 22  # It can't expand data by more, which is well under that.
 _INDEX_BYTES = 8
 _ROW_COPIES = 4  # Copies of a row that exist at once, in Arrow, Python and the file's queue.
 _MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
@@ -26,22 +32,34 @@ def has_footer(tail: bytes) -> bool:
     return tail.endswith(b"PAR1")
 
 
+def _slack_in(footer: Any) -> int:
+    """What Arrow may read past a column, since early parquet-mr left a header out of its size."""
+    with suppress(UnicodeError):
+        if "parquet-mr" not in (footer.created_by or "").lower():
+            return 0
+    return _OLD_HEADER_BYTES
+
+
 class ParquetReader:
     def __init__(
         self,
         file: PartialFile,
         columns: Sequence[str] | None,
-        partition: Mapping[str, Any],
+        partition: Partition,
         max_bytes: int | None,
         memory: int,
+        open_files: int,
     ) -> None:
         """`partition` has the values from folders such as `year=2024/`; a column of the same name
-        in the file wins. `memory` caps data that expands by more than `_MAX_INFLATION`."""
+        in the file wins. Each of the `open_files` has its part of `memory`, which caps data that
+        expands by more than `_MAX_INFLATION`."""
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._memory = memory
+        self._integers = partition.integers
+        self._memory = max(memory, MAX_INFLATED_BYTES) // open_files
+        self._least_memory = MAX_INFLATED_BYTES // open_files  # What it has on any machine.
         self._user_limit = max_bytes or 0
         self._limit = max_bytes or MAX_MEMBER_BYTES
         self._chunks: dict[int, dict[int, tuple[int, int]]] = {}  # By row group and leaf.
@@ -55,17 +73,20 @@ class ParquetReader:
             longest = min(_MAX_THRIFT_LIST, int.from_bytes(tail[:4], "little") + 1)
             reader = self._open(file, pre_buffer=False, thrift_container_size_limit=longest)
             self._footer = footer = reader.metadata
+            self._slack = _slack_in(footer)
             schema = reader.schema_arrow
             own = set(schema.names)
-            self._constants = {key: value for key, value in partition.items() if key not in own}
+            self._constants = {k: value for k, value in partition.values.items() if k not in own}
             stored = [name for name in columns or () if name not in self._constants]
             self._columns = None if columns is None else stored
             self._leaves = self._leaves_in(reader)
             if columns is not None:
-                self._constants = {key: partition[key] for key in columns if key in self._constants}
+                self._constants = {k: partition.values[k] for k in columns if k in self._constants}
             paths = reader.reader.column_paths
             chosen = {paths[leaf][0] for leaf in self._leaves}
             self._padding = sum(sizes.padding_of(f.type) for f in schema if f.name in chosen)
+            widths = {leaf: sizes.row_width(footer.schema.column(leaf)) for leaf in self._leaves}
+            self._widths = {leaf: width for leaf, width in widths.items() if width}
             self._categories = {field.name for field in schema if hasattr(field.type, "index_type")}
             # The column "a.b" is returned under the key "a".
             self._order = [key for name in columns or () for key in (name, name.split(".")[0])]
@@ -84,16 +105,21 @@ class ParquetReader:
             ) from error
 
     def ranges(self, group: RowGroup) -> list[tuple[int, int]]:
-        """The byte ranges to fetch, found by seeing what Arrow tries to read. Reading them from
-        pyarrow's metadata would abort the process if a column's footer entry is damaged."""
-        reader, chunks = self._reader([]).reader, {}
+        """The byte ranges to fetch. Asking pyarrow about a column whose footer entry is damaged
+        aborts the process, so first start a read: that checks each with an ordinary error."""
+        reader = self._reader([], buffer_size=1).reader
+        try:
+            with suppress(MissingRangeError):
+                next(reader.iter_batches(1, [group.number], self._leaves, use_threads=False), None)
+        except self._errors as error:
+            raise self._damaged(group, f"before byte {self._size}", error) from error
+        about, chunks = self._footer.row_group(group.number), {}
         for leaf in self._leaves:
-            try:
-                next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
-            except MissingRangeError as gap:
-                chunks[leaf] = gap.start, gap.end
-            except self._errors as error:
-                raise self._damaged(group, f"before byte {self._size}", error) from error
+            column = about.column(leaf)
+            start, dictionary = column.data_page_offset, column.dictionary_page_offset or 0
+            start = dictionary if 0 < dictionary < start else start
+            end = start + column.total_compressed_size + self._slack
+            chunks[leaf] = start, min(self._size, end)
         if sum(end - start for start, end in chunks.values()) > self._limit:
             raise FormatError(too_large(f"Row group {group.number}", self._limit))
         self._chunks[group.number] = chunks
@@ -106,18 +132,19 @@ class ParquetReader:
         return ranges
 
     def batches(
-        self, group: RowGroup, fetched: list[tuple[int, bytes]], skip: int
+        self, group: RowGroup, fetched: Fetched, skip: int
     ) -> Iterator[list[dict[str, Any]]]:
         """The group's rows after the first `skip`. `fetched` has `(start, bytes)` of its ranges."""
         file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
         try:
-            sizer, categories = self._sizers(group, fetched)
+            chunks, indices, limits = self._checked_chunks(group, fetched)
+            limits = limits._replace(per_batch=limits.in_memory)
+            sizer = BatchSizer(chunks, group, self._padding + _INDEX_BYTES * len(indices), limits)
+            categories = BatchSizer(indices, group, 0, limits)
             size = sizer.batch_rows(0, self._batch_rows)
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
                 shared = self._dictionary_bytes(batch)
-                row_bytes = max(0, batch.nbytes - shared) // max(1, len(batch)) + 1
-                if row_bytes > self._limit:
-                    raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
+                row_bytes = self._row_bytes(group, batch, shared)
                 most = min(sizes.MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
                 size = self._batch_rows = max(1, most)
                 start = max(0, skip - seen)
@@ -133,35 +160,79 @@ class ParquetReader:
         except (*self._errors, MissingRangeError) as error:
             raise self._damaged(group, where, error) from error
 
-    def _sizers(
-        self, group: RowGroup, fetched: list[tuple[int, bytes]]
-    ) -> tuple[BatchSizer, BatchSizer]:
-        """One sizer for the columns that Arrow expands, and one for the categorical columns, which
-        stay indices until they become Python objects."""
+    def record_batches(self, group: RowGroup, fetched: Fetched) -> Iterator[Any]:
+        """The group as Arrow record batches, whose sizes follow from the file alone."""
+        file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
+        try:
+            widths = self._harmless(group, fetched)
+            chunks, categories, limits = self._checked_chunks(group, fetched, widths)
+            in_arrays = group.rows * sum(widths.values()) + sum(c.array_bytes for c in chunks)
+            decoded = max(group.size, in_arrays)
+            wanted = min(_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES * group.rows // (decoded + 1) + 1)
+            # Measuring lists takes about as long as decoding them, so do it only where it matters.
+            unknown = [c for c in chunks if not c.is_compact or c.array_bytes > self._limit]
+            if decoded <= _WHOLE_GROUP_BYTES and not unknown and not categories:
+                wanted = group.rows  # Its numbers take less than its stored bytes and open pages.
+            padding = self._padding + _INDEX_BYTES * len(categories)
+            sizer = BatchSizer(unknown, group, padding, limits._replace(rows=wanted))
+            size = sizer.batch_rows(0, wanted)
+            batches = file.iter_batches(size, [group.number], self._columns, use_threads=False)
+            for batch in batches:
+                if self._user_limit:
+                    self._row_bytes(group, batch, self._dictionary_bytes(batch))
+                if (seen := seen + len(batch)) < group.rows:
+                    file.reader.set_batch_size(sizer.batch_rows(seen, wanted))
+                elif (seen := seen + len(next(batches, ()))) > group.rows:
+                    break
+                yield self._with_constants(batch)
+            if seen != group.rows:
+                raise ValueError(f"it gave {seen} of its {group.rows} rows")
+        except (*self._errors, MissingRangeError) as error:
+            raise self._damaged(group, where, error) from error
+
+    def _harmless(self, group: RowGroup, fetched: Fetched) -> dict[int, int]:
+        """The leaves that are within every limit whatever their pages say, with a row's bytes."""
+        if _MOST_BY_SNAPPY * sum(len(data) for _, data in fetched) > MAX_MEMBER_BYTES:
+            return {}
+        about = self._footer.row_group(group.number)
+        return {
+            leaf: width
+            for leaf, width in self._widths.items()
+            if about.column(leaf).compression in ("SNAPPY", "UNCOMPRESSED")
+        }
+
+    def _checked_chunks(
+        self, group: RowGroup, fetched: Fetched, unchecked: Collection[int] = ()
+    ) -> tuple[list[ColumnChunk], list[ColumnChunk], DecodeLimits]:
+        """The columns that Arrow expands, the categorical ones, which stay indices until they
+        become Python objects, and the limits on a row. Raises if the pages are over theirs."""
         file, ranges = PartialFile(self._size, fetched), self._chunks.pop(group.number)
         schema, about = self._footer.schema, self._footer.row_group(group.number)
         chunks: list[ColumnChunk] = []
         categories: list[ColumnChunk] = []
-        for leaf, span in ranges.items():  # Safe to ask: Arrow has parsed these footer entries.
+        for leaf, span in ranges.items():  # Safe to ask: see `ranges`.
+            if leaf in unchecked:
+                continue
             values, codec = about.column(leaf).num_values, partial(self._codec, group, leaf)
             chunk = ColumnChunk(column := schema.column(leaf), values, file.view(*span), codec)
             is_category = column.path in self._categories and chunk.is_all_indices
             (categories if is_category else chunks).append(chunk)
         usual = _MAX_INFLATION * sum(end - start for start, end in ranges.values())
         fixed, allowed = max(self._limit, MAX_MEMBER_BYTES), max(usual, self._user_limit)
-        of_pages = DecodeLimits(fixed, max(allowed, self._memory))
-        limits = DecodeLimits(fixed, max(allowed, self._memory // _ROW_COPIES))
+        for_pages, for_a_row = (max(allowed, self._memory // n) for n in (1, _ROW_COPIES))
         open_bytes = sum(chunk.open_bytes for chunk in chunks + categories)
-        of_pages.check(f"A page of each column in row group {group.number}", open_bytes)
-        padding = self._padding + _INDEX_BYTES * len(categories)
-        return BatchSizer(chunks, group, padding, limits), BatchSizer(categories, group, 0, limits)
+        what = f"A page of each column in row group {group.number}"
+        DecodeLimits(fixed, for_pages, for_pages).check(what, open_bytes)
+        anywhere = max(allowed, self._least_memory // _ROW_COPIES)
+        return chunks, categories, DecodeLimits(fixed, for_a_row, anywhere)
+
+    def _row_bytes(self, group: RowGroup, batch: Any, shared: int) -> int:
+        row_bytes: int = max(0, batch.nbytes - shared) // max(1, len(batch)) + 1
+        if row_bytes > self._limit:
+            raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
+        return row_bytes
 
     def _codec(self, group: RowGroup, leaf: int) -> Any:
-        """Asking pyarrow for a damaged codec aborts the process, so first start a read: that checks
-        the codec, and raises an ordinary error."""
-        reader = self._reader([], buffer_size=1).reader
-        with suppress(MissingRangeError):
-            next(reader.iter_batches(1, [group.number], [leaf], use_threads=False), None)
         name = self._footer.row_group(group.number).column(leaf).compression
         name = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"}.get(name, name)
         return name and need("pyarrow", "Parquet").Codec(name)
@@ -175,19 +246,34 @@ class ParquetReader:
         rows: list[dict[str, Any]] = batch.to_pylist()
         if not self._constants:
             return rows
-        # Put the keys in the order of `columns`. A repeated key keeps its first position.
-        keys = [*batch.schema.names, *self._constants]
-        blank = dict.fromkeys([key for key in self._order if key in keys] + keys)
-        blank |= self._constants
+        blank = dict.fromkeys(self._keys(batch)) | self._constants
         return [blank | row for row in rows]
 
-    def _reader(self, fetched: list[tuple[int, bytes]], **options: Any) -> Any:
+    def _with_constants(self, batch: Any) -> Any:
+        if not self._constants:
+            return batch
+        arrow = need("pyarrow", "Parquet")
+        arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for key, value in self._constants.items():
+            if key in self._integers:
+                arrays[key] = arrow.repeat(arrow.scalar(value, "int32"), len(batch))
+            else:  # As a category, so that all rows share one string.
+                arrays[key] = arrow.repeat(arrow.scalar(value, "string"), len(batch))
+                arrays[key] = arrays[key].dictionary_encode()
+        return arrow.RecordBatch.from_pydict({key: arrays[key] for key in self._keys(batch)})
+
+    def _keys(self, batch: Any) -> list[str]:
+        """In the order of `columns`. A repeated key keeps its first position."""
+        keys = [*batch.schema.names, *self._constants]
+        return list(dict.fromkeys([key for key in self._order if key in keys] + keys))
+
+    def _reader(self, fetched: Fetched, **options: Any) -> Any:
         options |= {"pre_buffer": False, "page_checksum_verification": True}
         return self._open(PartialFile(self._size, fetched), metadata=self._footer, **options)
 
     def _damaged(self, group: RowGroup, where: str, error: BaseException) -> Exception:
         if "pandas" in str(error):
-            return MissingPackageError("Nanosecond times need a package: pip install pandas")
+            return MissingPackageError(NEEDS_PANDAS)
         return FormatError(
             f"Row group {group.number}, {where}, can't be read ({str(error).strip()})."
         )
