@@ -360,7 +360,9 @@ class Pipeline(Generic[T_co]):
             raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
         fn = Decode(decoders, field, max_record_bytes(self._stage))
         checked = check_map(fn, **{"executor": "process", **options})
-        return self._then(Map(self._stage, fn, label="decode", **checked), "decode")
+        return self._then(
+            Map(self._stage, fn, label="decode", draws=fn.may_draw, **checked), "decode"
+        )
 
     def write_tar(
         self,

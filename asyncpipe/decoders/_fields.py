@@ -50,6 +50,13 @@ class Decode:
         """The keys that were given a function."""
         return frozenset(key for key, fn in self._table.asked.items() if fn is not None)
 
+    @property
+    def may_draw(self) -> bool:
+        """Whether it calls code of the user's, for which the global generators must be seeded."""
+        bodies = (arguments.body_of(fn) for fn in self._table.asked.values() if fn is not None)
+        homes = (getattr(body, "__module__", None) or "" for body in bodies)
+        return not all(home.startswith("asyncpipe.decoders.") for home in homes)
+
     def __call__(self, item: Any) -> Any:
         token = shared_draws.set([])
         try:

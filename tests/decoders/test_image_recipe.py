@@ -235,6 +235,16 @@ def test_crops_follow_the_seed_and_the_epoch_on_every_executor():
         assert len({sample["jpg"].tobytes() for _ in range(4) for sample in loader}) == 4
 
 
+def test_a_decoder_of_ones_own_beside_it_has_the_global_generators_seeded():
+    samples = ap.source([{"jpg": saved(photo(20, 20)), "own": b""}] * 8)
+    decoders = {"jpg": image(size=8), "own": lambda _: np.random.rand()}
+    first, second = (
+        [each["own"] for each in samples.decode(decoders, concurrency=count)] for count in (1, 2)
+    )
+    assert first == second
+    assert len(set(first)) == 8
+
+
 def outcome(decode, data):
     try:
         return next(iter(ap.source([data]).map(decode).loader(seed=0))).shape

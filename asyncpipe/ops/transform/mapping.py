@@ -74,6 +74,7 @@ class Map(UnaryStage[T]):
     rate: float | None = _tuning(None)
     label: str | None = None  # The signature's name for a method that is built on this stage.
     checks: bool = False  # Whether its function only checks each item, and returns it.
+    draws: bool = _tuning(True)  # Whether its function may use the global generators.
     # The planner sets the rest.
     fused: tuple["Map[Any]", ...] = _tuning(())  # Earlier stages that run in the same task.
     batched: bool = _tuning(False)  # Whether those run on each sample of this stage's batch.
@@ -202,8 +203,8 @@ class Map(UnaryStage[T]):
 
     def step(self, ctx: Context, in_worker: bool) -> Step:
         fn = WithDeadline(self.fn, self.timeout) if in_worker and self.timeout else self.fn
-        grouped = bool(self.batch_size)
-        return Step(self.name, self.number, fn, self.field, self.filters, grouped, self.must_await)
+        options = self.field, self.filters, bool(self.batch_size), self.must_await
+        return Step(self.name, self.number, fn, *options, draws=self.draws)
 
     def job(self, ctx: Context) -> Job:
         in_worker = self.executor == "process"
