@@ -49,7 +49,7 @@ from asyncpipe.ops.order.shard import Shard, ShardIndexed
 from asyncpipe.ops.order.shuffle import Permute, ShuffleBuffer
 from asyncpipe.ops.order.split import Route, RouteStage, split
 from asyncpipe.ops.order.take import Pick, Skip, SkipIndexed, Take, TakeIndexed, require_fixed_cut
-from asyncpipe.ops.readers.decode import max_record_bytes
+from asyncpipe.ops.readers.decode import gives_batches, max_record_bytes
 from asyncpipe.ops.readers.download import Download, Downloader, Extract
 from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
@@ -358,7 +358,7 @@ class Pipeline(Generic[T_co]):
         """
         if options.get("batch_size") is not None:
             raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
-        fn = Decode(decoders, field, max_record_bytes(self._stage))
+        fn = Decode(decoders, field, max_record_bytes(self._stage), gives_batches(self._stage))
         checked = check_map(fn, **{"executor": "process", **options})
         return self._then(
             Map(self._stage, fn, label="decode", draws=fn.may_draw, **checked), "decode"

@@ -4,13 +4,14 @@ import inspect
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from asyncpipe import arguments
 from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
-from asyncpipe.decoders._draws import shared_draws
+from asyncpipe.decoders._draws import Draws, with_draws
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats import codecs
@@ -30,6 +31,7 @@ class _Location(NamedTuple):
     keys: tuple[str, ...]  # The keys of the user's decoders that match it. The first wins.
     required: bool = False  # It must be decoded: by its content, if its name gives no decoder.
     strict: bool = False  # The user named this very field, so anything but bytes is an error.
+    row: int | None = None  # In a batch, the sample that it belongs to.
 
 
 _Visit: TypeAlias = Callable[[_Location, Any, Any], Any]  # (location, value, sample) -> new value
@@ -38,7 +40,11 @@ _Visit: TypeAlias = Callable[[_Location, Any, Any], Any]  # (location, value, sa
 class Decode:
     """The function that `Pipeline.decode` maps over the samples."""
 
-    def __init__(self, chosen: Decoders, field: Field | None, max_bytes: int | None) -> None:
+    def __init__(
+        self, chosen: Decoders, field: Field | None, max_bytes: int | None, batches: bool = False
+    ) -> None:
+        """With `batches`, an item's lists have an element for each of several samples."""
+        self._batches = batches
         self._field = field
         self._limit = max_bytes or MAX_INFLATED_BYTES
         self._table = DecoderTable(chosen, self._limit)
@@ -58,11 +64,7 @@ class Decode:
         return not all(home.startswith("asyncpipe.decoders.") for home in homes)
 
     def __call__(self, item: Any) -> Any:
-        token = shared_draws.set([])
-        try:
-            return self._sample(item, self._value)
-        finally:
-            shared_draws.reset(token)
+        return self._sample(item, partial(self._value, {}))
 
     def for_surveys(self) -> "Decode":
         """A copy that holds none of the user's decoders, since `survey` calls none."""
@@ -129,7 +131,8 @@ class Decode:
             if value.keys() == {"bytes", "path"}:
                 # How Hugging Face's datasets store an image or a sound in Parquet.
                 data = value["path"] if value["bytes"] is None else value["bytes"]
-                return value if (decoded := visit(where, data, item)) is data else decoded
+                decoded = self._walk(where, data, item, visit)
+                return value if decoded is data else decoded
             parts = [
                 part
                 if type(part) in _SCALARS and not self._has_paths
@@ -140,7 +143,11 @@ class Decode:
             return value if same else dict(zip(value, parts, strict=True))
         if not where.strict and _SCALARS.issuperset(map(type, value)):
             return value
-        parts = [self._walk(where, part, item, visit) for part in value]
+        has_rows = self._batches and where.row is None
+        parts = [
+            self._walk(where._replace(row=number) if has_rows else where, part, item, visit)
+            for number, part in enumerate(value)
+        ]
         if all(map(operator.is_, parts, value)):
             return value
         if hasattr(value, "_fields"):
@@ -151,14 +158,15 @@ class Decode:
         """A field of a nested dict has its own decoder, or else the one for the whole dict."""
         name = f"{outer.name}.{key}"
         own = self._table.keys_for(name.lower())
-        return _Location(name, own + outer.keys, outer.required, own[:1] == (name.lower(),))
+        is_named = own[:1] == (name.lower(),)
+        return _Location(name, own + outer.keys, outer.required, is_named, outer.row)
 
-    def _value(self, where: _Location, value: Any, item: Any) -> Any:
+    def _value(self, rows: dict[int | None, Draws], where: _Location, value: Any, item: Any) -> Any:
         if not isinstance(value, _BYTES):
             self._check_other(where, value)
             return value
         try:
-            return self._decoded(where, value)
+            return self._decoded(where, value, rows.setdefault(where.row, {}))
         except FormatError as error:
             key = f" of {item['__key__']!r}" if isinstance(item, dict) and "__key__" in item else ""
             what = repr(where.name) if where.name else "the bytes"
@@ -184,7 +192,7 @@ class Decode:
     def _default(self, name: str) -> Any:
         return None if name.startswith("__") else self._table.default_for(name.lower())
 
-    def _decoded(self, where: _Location, data: Any) -> Any:
+    def _decoded(self, where: _Location, data: Any, draws: Draws) -> Any:
         name, keys, asked = where.name.lower(), where.keys, self._table.asked
         if name.startswith("__") and not (keys or where.required):
             return data
@@ -201,7 +209,7 @@ class Decode:
                 )
             keys = self._table.keys_for(extension)
             decoder = asked[keys[0]] if keys else self._default(extension)
-        value = data if decoder is None else decoder(data)
+        value = data if decoder is None else with_draws(draws, decoder, data)
         if keys and inspect.isawaitable(value):
             arguments.discard(value)
             raise UsageError(NOT_ASYNC)

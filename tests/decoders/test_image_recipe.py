@@ -4,6 +4,8 @@ import io
 import math
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tifffile
 import torch
@@ -220,6 +222,29 @@ def test_each_call_in_a_function_of_ones_own_draws_anew():
     decode = image(size=16, crop="random")
     views = ap.source([saved(photo(90, 70))] * 10).map(lambda data: (decode(data), decode(data)))
     assert len({view.tobytes() for pair in views for view in pair}) == 20
+
+
+def test_two_views_in_a_decoder_differ_and_line_up_with_those_of_another_field():
+    decode, data = image(size=16, crop="random"), saved(photo(90, 70))
+    samples = ap.source([{"a": data, "b": data}] * 10)
+    results = list(samples.decode(lambda data: (decode(data), decode(data)), executor="inline"))
+    assert len({view.tobytes() for each in results for view in each["a"]}) == 20
+    assert all(plain(each["a"]) == plain(each["b"]) for each in results)
+
+
+def test_the_rows_of_a_batch_have_their_own_crops_and_a_samples_lists_share_one(tmp_path):
+    data, options = saved(photo(90, 70)), {"executor": "inline"}
+    sample = {"a": data, "b": {"bytes": data, "path": "b.jpg"}, "frames": [data, data]}
+    pq.write_table(pa.Table.from_pylist([sample] * 8), tmp_path / "table")
+    columns, decode = ap.files(tmp_path).read_parquet(batch_size=8), image(size=16, crop="random")
+    (batch,) = columns.decode(decode, **options)
+    assert len({crop.tobytes() for crop in batch["a"]}) == 8
+    assert plain(batch["b"]) == plain(batch["a"])
+    assert plain(batch["frames"]) == plain([[crop, crop] for crop in batch["a"]])
+    (batch,) = ap.source([{"a": data}] * 8).batch(8).collate().decode(decode, **options)
+    assert len({crop.tobytes() for crop in batch["a"]}) == 8
+    for each in columns.unbatch().decode(decode, **options):
+        assert plain(each["frames"]) == plain([each["a"]] * 2)
 
 
 def test_crops_follow_the_seed_and_the_epoch_on_every_executor():

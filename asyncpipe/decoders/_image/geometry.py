@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from asyncpipe.decoders._draws import draws_for_sample
+from asyncpipe.decoders._draws import next_draws
 
 Size: TypeAlias = tuple[int, int]  # Width and height, in Pillow's order.
 Box: TypeAlias = tuple[float, float, float, float]  # Left, top, right and bottom.
@@ -71,7 +71,7 @@ class Recipe:
     def draw(self) -> "Framing":
         """Always as many numbers, so that one option does not change what another draws."""
         is_random = self.flip or self.crop == "random"
-        return Framing(self, draws_for_sample(3 + 2 * _TRIES) if is_random else ())
+        return Framing(self, next_draws(3 + 2 * _TRIES) if is_random else ())
 
 
 class Framing(NamedTuple):

@@ -19,7 +19,7 @@ _RESTARTS = range(0xD0, 0xD8)
 _ROWS_BELOW = 4  # Colour is stored at a lower resolution, and blended with the next row of it.
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     size: Size
     height_at: int  # Where in the file the height is.
     has_metadata: bool  # EXIF or XMP, which may give an orientation.
@@ -34,7 +34,7 @@ def _libraries() -> Any:
         return None
 
 
-def read_header(data: bytes) -> Header | None:
+def read_header(data: bytes) -> JpegHeader | None:
     """None unless it is a baseline JPEG, grey or colour, whose one scan runs to its end."""
     if data[:2] != _START or _libraries() is None:
         return None
@@ -47,11 +47,13 @@ def read_header(data: bytes) -> Header | None:
         at += 2 + length
         if marker == _SCAN:
             is_whole = _next_marker(data, at) == _END
-            return Header(*header, has_metadata) if header and is_whole else None
+            return JpegHeader(*header, has_metadata) if header and is_whole else None
     return None
 
 
-def read_region(data: bytes, header: Header, region: Region, grey: bool) -> npt.NDArray[Any] | None:
+def read_region(
+    data: bytes, header: JpegHeader, region: Region, grey: bool
+) -> npt.NDArray[Any] | None:
     """A view of the upright pixels, HWC, or None if libjpeg finds fault with the header."""
     (stored, height_at, _), (decoder, resizer) = header, _libraries()
     reduction = region.reduction

@@ -92,6 +92,12 @@ def with_decode_check(stage: Stage[T]) -> Stage[T]:
     return replace(stage, upstream=check)
 
 
+def gives_batches(stage: Stage[Any]) -> bool:
+    """Whether a stage has grouped the samples, and none has taken the groups apart since."""
+    flow = stage.traits.flow
+    return flow is Flow.BATCH or (flow is not Flow.EXPAND and any(map(gives_batches, stage.inputs)))
+
+
 def max_record_bytes(last: Stage[Any]) -> int | None:
     """The limit of the nearest storage that the data came through."""
     users = (cast(FileReader, stage) for stage in reversed([*last.chain()]) if stage.traits.files)
