@@ -33,6 +33,8 @@ class Collator:
             raise TypeError(
                 f"collate() takes lists of samples, not {type(batch).__name__}; "
                 "put batch() before it"
+                + ", or if it is a batch of columns, leave collate() out"
+                * isinstance(batch, dict)
             )
         return self._collate(batch, "sample", None if self.pad is None else Fill(self.pad, True))
 

@@ -32,6 +32,7 @@ class ArrowRows:
 
     file: File
     group: int
+    first_row: int  # The group's, in the file.
     start: int
     stop: int
     size: int  # About how many bytes `fetch` holds.
@@ -58,7 +59,7 @@ class OpenGroup:
         self.number: int = self.before[1]  # Among the groups that this reader is given.
         self.row = row  # The next to be taken.
         self.forms: dict[tuple[str, ...], str] = {}  # Known once a row has been taken.
-        self.origin: Origin = (*origin[:-1], self._rows.group)
+        self.origin: Origin = (*origin[:-1], self._rows.first_row)
         self._piece: Columns = {}
         self._piece_start = self._piece_end = self.row
         self._pieces: Queue[Any] = Queue(1, 1 << 62, stats)

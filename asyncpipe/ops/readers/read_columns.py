@@ -9,6 +9,7 @@ follows from the groups' lengths alone, and a resume fills only one pool again.
 from abc import abstractmethod
 from contextlib import aclosing
 from dataclasses import field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,6 +38,7 @@ from asyncpipe.ops.seeded import Seeded
 from asyncpipe.storage.file import File
 
 _GROUPS_AHEAD, _BYTES_AHEAD = 4, 128 << 20
+_UNEVEN = 0.03  # How far a cut between ranks may move to meet a group's end, as a part of a share.
 _JOINED_ON_THE_LOOP = 1 << 20  # Bytes. For less, a thread would cost more than it saves.
 
 
@@ -141,11 +143,15 @@ class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
 
 
 def _own(groups: list[ArrowRows], stripe: Stripe) -> list[ArrowRows]:
-    """A rank's groups of a file that ranks share. If they are too few to go round, its rows."""
-    if len(groups) >= stripe.period:
-        return [group for number, group in enumerate(groups) if stripe.takes(number)]
-    total = sum(group.stop for group in groups)
-    start, stop = (total * edge // stripe.period for edge in (stripe.low, stripe.high))
+    """A rank's stretch of a file that ranks share. It has whole groups if that is nearly even."""
+    edges = [0, *accumulate(group.stop for group in groups)]
+
+    def cut(part: int) -> int:
+        even = edges[-1] * part // stripe.period
+        nearest = min(edges, key=lambda edge: abs(edge - even))
+        return nearest if abs(nearest - even) <= _UNEVEN * edges[-1] / stripe.period else even
+
+    start, stop = cut(stripe.low), cut(stripe.high)
     own = []
     for group in groups:
         if max(start, 0) < min(stop, group.stop):
@@ -278,7 +284,7 @@ class _PoolFiller:
                 number = item[1][0][1]
                 in_saved_pool = saved.given and number < self._inputs.length
                 band = Band(*saved.band) if in_saved_pool else stage.band
-                if band.takes((*item[2][:-1], item[0].group)):
+                if band.takes((*item[2][:-1], item[0].first_row)):
                     row = rows.get(number, item[0].start)
                     yield OpenGroup(self._ctx, stats, scope, item, row, stage.nulls), None, ()
 

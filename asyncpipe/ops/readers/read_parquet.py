@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import aclosing
 from functools import partial
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
@@ -84,9 +85,10 @@ class ReadParquetColumns(ReadColumns):
         async def fetch(group: RowGroup) -> Iterator[Any]:
             return parquet.record_batches(group, await _fetched(ctx, source, parquet, group))
 
+        firsts = accumulate((group.rows for group in parquet.groups), initial=0)
         groups = [
-            ArrowRows(file, group.number, 0, group.rows, group.size, partial(fetch, group))
-            for group in parquet.groups
+            ArrowRows(file, group.number, first, 0, group.rows, group.size, partial(fetch, group))
+            for group, first in zip(parquet.groups, firsts, strict=False)
         ]
         return groups, stream.version
 

@@ -89,7 +89,7 @@ def test_the_shuffle_is_keyed_and_mixes_groups_larger_than_its_buffer(tmp_path):
 def test_the_order_and_the_cursor_are_part_of_the_states_format(tmp_path):
     loader = write(tmp_path, [12], group=2).read_parquet(batch_size=3, shuffle=6).loader(seed=1)
     batches, _, states = record(loader)
-    assert rows(batches) == [8, 1, 4, 9, 0, 5, 6, 7, 3, 11, 2, 10]
+    assert rows(batches) == [0, 5, 8, 4, 1, 9, 3, 6, 10, 2, 7, 11]
     assert states[3]["cursor"][1:] == [4, [[3, 0]], 2907007509, 1, [0, 2**32], []]
 
 
@@ -140,12 +140,32 @@ def test_ranks_and_resumes_fetch_only_their_own_bytes(server, shuffle):
     assert server.sent < len(data) / 4 + 100_000
 
 
-@pytest.mark.parametrize(("group", "ranks"), [(60, 2), (25, 4), (25, 5)])
-def test_too_few_groups_for_the_ranks_are_divided_by_row(tmp_path, group, ranks):
+@pytest.mark.parametrize(("group", "ranks"), [(60, 2), (25, 4), (25, 5), (57, 2), (12, 4)])
+def test_groups_that_would_make_uneven_shares_are_divided_by_row(tmp_path, group, ranks):
     pipe = write(tmp_path, [60], group).read_parquet(batch_size=7, shuffle=9)
     shares = [rows(pipe.loader(rank=rank, world_size=ranks)) for rank in range(ranks)]
     assert list(map(len, shares)) == [60 // ranks] * ranks
     assert sorted(n for share in shares for n in share) == list(range(60))
+
+
+def test_a_share_ends_with_a_group_if_that_is_nearly_even(tmp_path):
+    pipe = write(tmp_path, [400], 10).read_parquet(batch_size=7, shuffle=9)
+    shares = [rows(pipe.loader(rank=rank, world_size=3)) for rank in range(3)]
+    assert list(map(len, shares)) == [130, 140, 130]
+    assert [len({n // 10 for n in share}) for share in shares] == [13, 14, 13]
+
+
+def test_an_error_names_the_first_row_of_its_group(tmp_path):
+    values = [None if n == 777 else n for n in range(1000)]
+    pq.write_table(pa.table({"n": values}), tmp_path / "a", row_group_size=100)
+    with pytest.raises(ap.Error, match="null") as caught:
+        list(ap.files(tmp_path).read_parquet(batch_size=64))
+    assert caught.value.origin.record == 700
+
+
+def test_collate_says_that_columns_need_none(tmp_path):
+    with pytest.raises(ap.StageError, match="leave collate"):
+        list(write(tmp_path, [4]).read_parquet(batch_size=3).collate())
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -176,7 +196,7 @@ def test_each_row_comes_once_however_the_world_changes(tmp_path, seed):
 
 
 def test_ranks_end_together(tmp_path):
-    write(tmp_path / "table", [50], group=10)
+    write(tmp_path / "table", [30, 20], group=10)
     source = """
         import json, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -202,7 +222,7 @@ def test_a_bad_group_or_file_is_raised_or_skipped_once(tmp_path, shuffle):
     (tmp_path / "00.parquet").write_bytes(damaged((tmp_path / "00.parquet").read_bytes(), 1))
     with pytest.raises(ap.FormatError, match=r"00.parquet. Row group 1") as caught:
         list(files.read_parquet(batch_size=4, shuffle=shuffle))
-    assert (caught.value.stage, caught.value.origin.record) == ("read_parquet", 1)
+    assert (caught.value.stage, caught.value.origin.record) == ("read_parquet", 5)
     (tmp_path / "01.parquet").write_bytes(b"not a table")
     pipe = files.read_parquet(batch_size=4, shuffle=shuffle, on_error="skip")
     batches = check_strictly(lambda on: pipe, executors=["inline"])
@@ -365,6 +385,7 @@ def test_a_queues_files_are_done_once_their_rows_are_delivered(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"host": "here"}, {"device": "cpu"}])
 def test_to_torch_gives_tensors_and_its_host_has_no_torch(tmp_path, options):
+    options = {"host": "process", **options}  # Another test's Arrow types would keep "auto" here.
     table = {f"x{n}": np.arange(5, dtype=np.float32) + n for n in range(9)}
     table |= {"t": list("abcde"), "s": [{"b": True}] * 5}
     table["v"] = pa.array([[1, 2]] * 5, pa.list_(pa.int16(), 2))
@@ -374,7 +395,7 @@ def test_to_torch_gives_tensors_and_its_host_has_no_torch(tmp_path, options):
         first, last = dataset
         hosts = set(psutil.Process().children()) - others
         maps = [each.path for host in hosts for each in host.memory_maps()]
-    assert len(hosts) == ("host" not in options)
+    assert len(hosts) == (options["host"] == "process")
     assert not any("libtorch" in path for path in maps)
     assert list(first) == list(table)
     assert plain(last["x8"]) == plain(torch.tensor([11.0, 12.0]))
