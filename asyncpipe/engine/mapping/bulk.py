@@ -1,4 +1,4 @@
-"""Reads several of a dataset's samples with one call of its `__getitems__`.
+"""Reads a batch of a dataset's samples with one call of its `__getitems__`.
 
 A sample's random numbers must not depend on its batch, and an error must name its sample. So a call
 that draws or fails is thrown away, and the samples are read one by one.
@@ -21,6 +21,10 @@ def reads_in_bulk(dataset: Any) -> bool:
     """Not if a subclass has changed `__getitem__` alone, since `__getitems__` would bypass that."""
     for kind in type(dataset).__mro__:
         if "__getitems__" in vars(kind):
+            if kind.__module__.startswith("datasets."):
+                # Hugging Face's formats and transforms give a row a dtype or a padding that
+                # depends on the other rows.
+                return getattr(dataset, "format", {}).get("type") is None
             if kind.__module__ != _TORCH_DATASETS:
                 return callable(dataset.__getitems__)
             # torch's Subset and StackDataset pass the call on.

@@ -247,15 +247,11 @@ class Job:
                     return outcome
             return apply(calls[-1:], samples, origins)
 
-        size, steps = 0, calls
-        if not self.batched and self.steps[0].bulk is not None:
-            values, steps = begun([value for value, _ in task], task[0][1])
-            task = list(zip(values, (origin for _, origin in task), strict=True))
-        may_stop = len(task) > 1 and steps is calls
+        size = 0
         for pair in task:
-            outcome = apply_to_batch(*pair) if self.batched else apply(steps, *pair)
+            outcome = apply_to_batch(*pair) if self.batched else apply(calls, *pair)
             report.outcomes.append(outcome)
-            if may_stop and (size := size + estimate_size(outcome)) >= CHUNK_BYTES:
+            if len(task) > 1 and (size := size + estimate_size(outcome)) >= CHUNK_BYTES:
                 break
         outcome = None
         return report

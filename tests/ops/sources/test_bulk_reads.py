@@ -49,11 +49,8 @@ def test_a_batch_is_read_in_one_call(wrap):
     assert sizes.tolist() == [4] * 20 + [2] * 2
 
 
-@pytest.mark.parametrize("executor", ["thread", "process"])
-def test_samples_that_are_not_collated_are_read_by_the_chunk(executor):
-    indices, sizes = zip(*ap.source(Telling(), executor=executor, concurrency=1), strict=True)
-    assert indices == tuple(range(22))
-    assert max(sizes) > 1
+def test_chunks_whose_size_depends_on_timing_are_never_read_in_bulk():
+    assert list(ap.source(Telling(), concurrency=1)) == [(index, 1) for index in range(22)]
 
 
 def test_both_methods_are_those_of_one_copy_of_the_dataset():
@@ -154,3 +151,7 @@ def test_a_hugging_face_dataset():
     table = datasets.Dataset.from_dict({"a": range(22), "b": [[n, -n] for n in range(22)]})
     for size in 2, 5:
         assert plain(batches(table, size)) == plain(batches(table.to_list(), size))
+    ids = [2**24 + n for n in range(7)]
+    with_null = datasets.Dataset.from_dict({"id": [*ids, None]}).with_format("numpy")
+    (batch,) = ap.source(with_null).batch(8).collate(list)
+    assert [int(sample["id"]) for sample in batch[:7]] == ids
