@@ -110,7 +110,7 @@ def compare(row: Row, rounds: int, only: list[str] | None) -> dict[str, Any]:
                 if result and (best is None or result["last"] < best["last"]):
                     best, found[contender] = result, {"setting": setting, "runs": [result]}
         limits = [limit_of(row)] if row.work else []
-        for _ in range(rounds - 1):
+        for _ in range(min(rounds, row.most_rounds) - 1):
             for contender, entry in found.items():
                 entry["runs"].append(run(row, contender, entry["setting"], data, LONGEST_RUN))
             limits += [limit_of(row)] if row.work else []

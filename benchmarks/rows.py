@@ -66,6 +66,7 @@ class Row:
     work: Callable[[Any], Any] | None = None
     images: str = ""
     first: tuple[str, int | None] = "nothing", None  # The first async map, and its concurrency.
+    most_rounds: int = 100
 
     def names(self) -> list[str]:
         if self.kind == "tar":
@@ -119,7 +120,15 @@ ROWS = {
     row.name: row
     for row in [
         Row("recipe", "Training crops, 500 by 375", "recipe", 16384, 1.25, images="large"),
-        Row("recipe-huge", "Training crops, 1600 by 1200", "recipe", 16384, 1.25, images="huge"),
+        Row(
+            "recipe-huge",
+            "Training crops, 1600 by 1200",
+            "recipe",
+            16384,
+            1.25,
+            images="huge",
+            most_rounds=2,
+        ),
         Row("local", "Large JPEGs, local", "local", 4096, 1, decode_large, "large"),
         Row("http", "Large JPEGs, HTTP objects", "http", 4096, 1.2, decode_large, "large"),
         Row("tar", "Large JPEGs, tar shards", "tar", 4096, 1.1, decode_large, "large"),

@@ -112,7 +112,8 @@ def test_wheels_are_gathered_up_to_fifty_megabytes(tmp_path):
         return {wheel.name.partition("-")[0] for wheel in folder.iterdir()}
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    names = {each.partition(">")[0] for each in project["dependencies"]} - {"torch", "numpy"}
+    names = {each.partition(">")[0].replace("-", "_") for each in project["dependencies"]}
+    names -= {"torch", "numpy"}
     names |= {"psutil", "pytest", "pytest_timeout"}
     for name in names:
         write_wheel(tmp_path, name)

@@ -23,6 +23,7 @@ from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.traits import Resume, Runs
+from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
@@ -70,6 +71,8 @@ def _can_be_shared(stage: UnaryStage[Any]) -> bool:
 
     They share threads and workers, but each would get its own `concurrency` of async calls.
     """
+    if isinstance(stage, Collate) and stage.gathers:
+        return False  # It reads the source itself, which a gate above it would prevent.
     if isinstance(stage, Map):
         on_loop = stage.executor == "inline" and bool(stage.traits.looks_ahead or stage.concurrency)
         return stage.simply_called and not on_loop

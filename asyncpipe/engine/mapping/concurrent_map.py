@@ -222,6 +222,7 @@ class ConcurrentMap:
                         # Being woken costs more than a quick call, so then it reads further.
                         is_quick = perf_counter() - started < _QUICK_SECONDS
                         most = self._ctx.scaled(_MOST_QUICK_ITEMS) if is_quick else 0
+                        most = most if executor.chunk == 1 else 0  # A chunk is enough.
                         quick = min(quick + stats.items - done, most)
                     wanted = self._refills_below + quick
         except Exception as error:

@@ -24,9 +24,15 @@ _CONCURRENCY = 2
 class Collate(Map[T]):
     # Whether its options let it run in the task of the process map before `batch`.
     fuses: bool = field(default=True, compare=False)
-    gathers: bool = field(default=False, compare=False)  # Set by the planner. See gather.py.
 
     signature = "collate"
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it takes an array's rows itself. It can't once a stage is put in between."""
+        # `check_pipeline` moves it inline for its resumes and ranks, which must try this path.
+        is_usual = self.fuses and self.executor in ("thread", "inline")
+        return is_usual and isinstance(self.upstream, Batch) and can_gather(self.upstream, self.fn)
 
     @property
     def graph_line(self) -> str:
@@ -65,8 +71,6 @@ class Collate(Map[T]):
         batch = self.upstream
         if not (self.fuses and isinstance(batch, Batch)) or is_async(self.fn):
             return super().with_fusion()
-        if self.executor == "thread" and can_gather(batch, self.fn):
-            return replace(self, gathers=True)
         work = batch.upstream
         if not (isinstance(work, Map) and work.as_step_of(work) is work and work.traits.one_to_one):
             return self

@@ -97,10 +97,10 @@ def why_it_would_differ(last: Stage[Any]) -> str | None:
 
 
 def why_no_gain(last: Stage[Any]) -> str | None:
-    """A gather holds the GIL less than a batch's arrival from a host does."""
+    """A gather runs without the GIL, and a host would have to copy each batch again."""
     working = [stage for stage in last.chain() if stage.traits.maps or stage.traits.files]
     if working and all(isinstance(stage, Collate) and stage.gathers for stage in working):
-        return f"'{working[0].name}' only gathers rows, which is less work than a host's batches"
+        return f"'{working[0].name}' only gathers rows, which a host would copy again"
     return None
 
 

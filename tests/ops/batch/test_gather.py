@@ -140,6 +140,27 @@ def test_the_promises_hold():
     ap.testing.check_pipeline(pipe)
 
 
+@pytest.mark.parametrize("host", ["here", "process"])
+def test_with_a_head_start(host):
+    pipe = pairs().shuffle().batch(4).collate().map(lambda batch: batch[1], executor="thread")
+    with pipe.loader(head_start=True, host=host) as early, pipe.loader() as usual:
+        assert plain([list(early) for _ in range(3)]) == plain([list(usual) for _ in range(3)])
+
+
+@pytest.mark.parametrize(("old", "new"), [(1, 2), (2, 1), (2, 3), (3, 2), (2, 4)])
+def test_on_another_world_size(old, new):
+    pipe, states, got = ap.source(np.arange(100)).shuffle().batch(4).collate(), [], []
+    for rank in range(old):
+        with pipe.loader(rank=rank, world_size=old) as loader:
+            got += next(iter(loader)).tolist()
+            states.append(loader.state_dict())
+    for rank in range(new):
+        with pipe.loader(rank=rank, world_size=new) as loader:
+            loader.load_state_dict(states)
+            got += torch.cat(list(loader)).tolist()
+    assert sorted(got) == list(range(100))
+
+
 @pytest.mark.parametrize("count", [4097, 65_536, 150_001])
 def test_a_long_array_has_the_order_of_a_range_and_resumes_anywhere(count):
     order = list(ap.source(range(count)).shuffle().loader(seed=5))
