@@ -57,9 +57,14 @@ class Decode:
         return frozenset(key for key, fn in self._table.asked.items() if fn is not None)
 
     @property
+    def decoders(self) -> list[Callable[[bytes], Any]]:
+        """Those that the user has given."""
+        return [fn for fn in self._table.asked.values() if fn is not None]
+
+    @property
     def may_draw(self) -> bool:
         """Whether it calls code of the user's, for which the global generators must be seeded."""
-        bodies = (arguments.body_of(fn) for fn in self._table.asked.values() if fn is not None)
+        bodies = map(arguments.body_of, self.decoders)
         homes = (getattr(body, "__module__", None) or "" for body in bodies)
         return not all(home.startswith("asyncpipe.decoders.") for home in homes)
 

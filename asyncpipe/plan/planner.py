@@ -11,6 +11,7 @@ from asyncpipe.engine.traits import Flow, Order, Resume
 from asyncpipe.ops.combine.pairing import with_pairing
 from asyncpipe.ops.indexed import with_views_raised
 from asyncpipe.ops.order.prefetch import Prefetch
+from asyncpipe.ops.readers.crop_check import check_crops
 from asyncpipe.ops.readers.decode import with_decode_check
 from asyncpipe.ops.stamp import with_stamps
 
@@ -21,6 +22,7 @@ _OUTPUT_SAMPLE_BYTES = 64 << 20
 
 def plan(stage: Stage[T], debug: bool = False) -> Prefetch[T]:
     """The stages to run, ending in the queue that the consumer reads."""
+    check_crops(stage)
     stage = with_views_raised(with_stamps(_from_the_top(stage, with_pairing)))
     stage = _from_the_top(stage, with_decode_check)
     if debug:

@@ -218,6 +218,25 @@ def test_masks_of_every_kind_and_all_their_frames_line_up():
             assert (each["pages"] == each["png"]).all()
 
 
+@pytest.mark.parametrize("to", ["numpy", "torch"])
+def test_a_photo_and_a_mask_may_not_be_cropped_in_different_stages(to):
+    crop, mask = (image(mode, size=8, crop="random", to=to) for mode in ("RGB", None))
+    data, inline = saved(photo(20, 20), "PNG"), {"executor": "inline"}
+    pairs = ap.source([{"a": data, "b": data}])
+    photos, masks = ap.source([data]).map(crop), ap.source([data]).map(mask)
+    for pipe in (
+        pairs.map(crop, field="a").map(mask, field="b"),
+        pairs.decode(mask, field="b", **inline).shuffle(2).decode(crop, field="a", **inline),
+        ap.zip(photos, masks),
+    ):
+        with pytest.raises(ap.Error, match="would not line up"):
+            list(pipe)
+    assert len(list(ap.concat(photos, masks).batch(1))) == 2
+    assert len(list(ap.mix([photos, masks]).take(2))) == 2
+    assert len(list(ap.zip(photos, masks, paired=False))) == 1
+    assert len(list(pairs.map(crop, field="a").map(lambda b: mask(b), field="b"))) == 1
+
+
 def test_each_call_in_a_function_of_ones_own_draws_anew():
     decode = image(size=16, crop="random")
     views = ap.source([saved(photo(90, 70))] * 10).map(lambda data: (decode(data), decode(data)))

@@ -68,10 +68,13 @@ class Recipe:
     ratio: tuple[float, float]
     resize: int  # The shorter side before a centre crop.
 
+    @property
+    def is_random(self) -> bool:
+        return self.flip or self.crop == "random"
+
     def draw(self) -> "Framing":
         """Always as many numbers, so that one option does not change what another draws."""
-        is_random = self.flip or self.crop == "random"
-        return Framing(self, next_draws(3 + 2 * _TRIES) if is_random else ())
+        return Framing(self, next_draws(3 + 2 * _TRIES) if self.is_random else ())
 
 
 class Framing(NamedTuple):
