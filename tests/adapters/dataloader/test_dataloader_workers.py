@@ -64,7 +64,7 @@ def test_workers_have_the_scripts_settings():
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods_give_torchs_batches_and_outlive_a_crash(tmp_path, method):
     source = f"""
-        import multiprocessing, os, random, torch, asyncpipe as ap
+        import multiprocessing, os, random, threading, torch, asyncpipe as ap
 
         IMPORTED_BY = os.getpid()
 
@@ -88,6 +88,11 @@ def test_other_start_methods_give_torchs_batches_and_outlive_a_crash(tmp_path, m
         if __name__ == "__main__":
             ours = run(ap.DataLoader, 1)
             print(ours == run(torch.utils.data.DataLoader, 0), ours[0][2])
+            # torch's loader leaves these to free its semaphores. If the exit cuts one off halfway,
+            # the resource tracker writes to stderr.
+            for thread in threading.enumerate():
+                if thread.name == "QueueFeederThread":
+                    thread.join()
     """
     assert run_script(tmp_path, source) == "True True\n"
 
