@@ -20,9 +20,9 @@ Columns: TypeAlias = dict[tuple[str, ...], Column]
 Nulls: TypeAlias = float | str | Mapping[str, float | str] | None
 
 NEEDS_PANDAS = "Nanosecond times need a package: pip install pandas"
+OBJECTS = "Python objects"
 _MASK = "mask"
 _IS_NULL = "_is_null"
-_OBJECTS = "Python objects"
 
 
 def checked_nulls(nulls: Any) -> Nulls:
@@ -116,7 +116,7 @@ class _Leaf:
         self._fill = 0 if rule == _MASK else rule
         lists = (f"lists of {'' if size is None else f'{size} '}" for size in self._levels)
         in_utc = " in UTC" * bool(getattr(kind, "tz", None))
-        self.form = "".join(lists) + (_OBJECTS if self._dtype.hasobject else str(self._dtype))
+        self.form = "".join(lists) + (OBJECTS if self._dtype.hasobject else str(self._dtype))
         self.form += in_utc
 
     def convert(

@@ -177,6 +177,7 @@ def test_files_may_differ_in_what_leaves_the_forms_alike(read):
         ({"n": [1]}, "'a' is missing in this file"),
         ({"a": [1], "n": [1], "b": ["x"]}, "'b' is Python objects in this file, but missing"),
         ({"a": [[1]], "n": [1]}, "'a' is lists of int64"),
+        ({"a": [None], "n": [1]}, "null in every row is often saved with no type"),
     ],
 )
 def test_files_whose_columns_differ_are_refused(read, other, message):

@@ -13,7 +13,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Item, Items, Origin
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import FormatError, UsageError
-from asyncpipe.formats.columns import ColumnConverter, Columns, Nulls
+from asyncpipe.formats.columns import OBJECTS, ColumnConverter, Columns, Nulls
 from asyncpipe.formats.records import in_file
 from asyncpipe.storage.file import File
 
@@ -139,6 +139,11 @@ class FormCheck:
             path = next(path for path in forms | own if forms.get(path) != own.get(path))
             here, there = (each.get(path, "missing") for each in (own, forms))
             how = f"The column {'.'.join(path)!r} is {here} in this file, but {there} in {url}"
+            if OBJECTS in (here, there) and "missing" not in (here, there):
+                how += (
+                    ". A column that is null in every row is often saved with no type, and then "
+                    "reads as objects: save such a file again with a schema"
+                )
         raise UsageError(
             f"{how}. A batch may have rows of several files, so they must agree. Name those that "
             "do with columns=, or read each kind of file with a pipeline of its own."
