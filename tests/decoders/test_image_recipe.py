@@ -219,8 +219,9 @@ def test_masks_of_every_kind_and_all_their_frames_line_up():
 
 
 @pytest.mark.parametrize("to", ["numpy", "torch"])
-def test_a_photo_and_a_mask_may_not_be_cropped_in_different_stages(to):
-    crop, mask = (image(mode, size=8, crop="random", to=to) for mode in ("RGB", None))
+@pytest.mark.parametrize("other", [None, "L", "RGB"])
+def test_a_photo_and_a_mask_may_not_be_cropped_in_different_stages(other, to):
+    crop, mask = (image(mode, size=8, crop="random", to=to) for mode in ("RGB", other))
     data, inline = saved(photo(20, 20), "PNG"), {"executor": "inline"}
     pairs = ap.source([{"a": data, "b": data}])
     photos, masks = ap.source([data]).map(crop), ap.source([data]).map(mask)
@@ -235,6 +236,21 @@ def test_a_photo_and_a_mask_may_not_be_cropped_in_different_stages(to):
     assert len(list(ap.mix([photos, masks]).take(2))) == 2
     assert len(list(ap.zip(photos, masks, paired=False))) == 1
     assert len(list(pairs.map(crop, field="a").map(lambda b: mask(b), field="b"))) == 1
+
+
+@pytest.mark.parametrize("executor", ["inline", "thread", "process"])
+@pytest.mark.parametrize("other", [None, "L"])
+def test_a_photo_and_a_mask_may_not_be_cropped_by_a_function_of_ones_own(other, executor):
+    crop, mask = (image(mode, size=8, crop="random") for mode in ("RGB", other))
+    png, on = saved(photo(20, 20), "PNG"), {"executor": executor}
+    samples = ap.source([png] * 4)
+    for stage in samples.map, samples.decode:
+        with pytest.raises(ap.StageError, match="would not line up"):
+            list(stage(lambda data: (crop(data), mask(data)), on_error="skip", **on))
+    apart = samples.map(lambda data: (crop(data), data), **on).map(lambda two: mask(two[1]), **on)
+    assert len(list(apart)) == 4
+    by_turns = ap.source(range(4)).map(lambda n: (crop, mask)[n % 2](png), **on)
+    assert len(list(by_turns)) == 4
 
 
 def test_each_call_in_a_function_of_ones_own_draws_anew():

@@ -32,7 +32,7 @@ def _pillow() -> Any:
 
 def decode(data: bytes, mode: str | None, recipe: Recipe, max_pixels: int | None, to: str) -> Any:
     pillow = _pillow()
-    read = partial(_frames, data, mode, recipe.draw(), to)
+    read = partial(_frames, data, mode, recipe.draw(mode), to)
     try:
         frames = pixel_limit.within_limit(pillow, max_pixels, read)
     except (Error, MemoryError):

@@ -72,9 +72,9 @@ class Recipe:
     def is_random(self) -> bool:
         return self.flip or self.crop == "random"
 
-    def draw(self) -> "Framing":
+    def draw(self, mode: str | None) -> "Framing":
         """Always as many numbers, so that one option does not change what another draws."""
-        return Framing(self, next_draws(3 + 2 * _TRIES) if self.is_random else ())
+        return Framing(self, next_draws(3 + 2 * _TRIES, mode) if self.is_random else ())
 
 
 class Framing(NamedTuple):

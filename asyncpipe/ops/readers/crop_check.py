@@ -1,4 +1,4 @@
-"""Refuses a photo and a mask whose random crops are drawn in different stages."""
+"""Refuses images of one sample whose random crops are drawn in different stages."""
 
 from functools import partial
 from typing import Any
@@ -11,32 +11,27 @@ from asyncpipe.errors import UsageError
 from asyncpipe.ops.transform.mapping import Map
 
 
-def check_crops(stage: Stage[Any]) -> dict[str, str]:
-    """For "photo" and "mask", a stage up to this one that crops that kind without the other."""
-    parts = [check_crops(part) for part in stage.inputs]
-    if isinstance(stage, Map) and len(kinds := _cropped_by(stage.fn)) == 1:
-        parts.append({kinds.pop(): stage.name})
-    found: dict[str, str] = {}
-    for part in parts:
-        # The inputs of a mix or a concat are other samples, as are those of an unpaired zip.
-        meet = stage.traits.flow is not Flow.MERGE and getattr(stage, "paired", True)
-        for one, other in (found, part), (part, found):
-            if meet and "photo" in one and "mask" in other:
-                raise UsageError(
-                    f"'{one['photo']}' crops or flips a photo at random, and '{other['mask']}' an "
-                    "image with mode=None, such as its mask. Each stage has its own draws, so they "
-                    "would not line up. Give both decoders to one decode(), after any zip(). If "
-                    "they are unrelated, call one of them from a function of your own."
-                )
-        found |= part
-    return found
+def check_crops(stage: Stage[Any]) -> str | None:
+    """The name of a stage, up to this one, that crops or flips at random."""
+    names = [name for name in map(check_crops, stage.inputs) if name is not None]
+    # The inputs of a mix or a concat are other samples, as are those of an unpaired zip.
+    if stage.traits.flow is Flow.MERGE or not getattr(stage, "paired", True):
+        del names[1:]
+    if isinstance(stage, Map) and _crops_at_random(stage.fn):
+        names.append(stage.name)
+    if len(names) > 1:
+        raise UsageError(
+            f"'{names[0]}' and '{names[1]}' both crop or flip at random. Each stage has its own "
+            "draws, so a photo and its mask or target would not line up. Give both decoders to one "
+            "decode(), after any zip(). If the crops are meant to differ, call one decoder from a "
+            "function of your own, as in map(lambda data: decoder(data))."
+        )
+    return names[0] if names else None
 
 
-def _cropped_by(fn: Any) -> set[str]:
+def _crops_at_random(fn: Any) -> bool:
     if isinstance(fn, Decode):
-        return {kind for decoder in fn.decoders for kind in _cropped_by(decoder)}
+        return any(map(_crops_at_random, fn.decoders))
     if isinstance(fn, partial) and fn.func is _image.as_tensor:
-        return _cropped_by(fn.args[0])
-    if isinstance(fn, partial) and fn.func is _image.decode and fn.keywords["recipe"].is_random:
-        return {"photo" if fn.keywords["mode"] else "mask"}
-    return set()
+        return _crops_at_random(fn.args[0])
+    return isinstance(fn, partial) and fn.func is _image.decode and fn.keywords["recipe"].is_random
