@@ -10,12 +10,19 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from asyncpipe import arguments
-from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
+from asyncpipe.decoders._choice import (
+    EVERY_FIELD,
+    NOT_ASYNC,
+    Decoders,
+    DecoderTable,
+    is_compressed,
+    kind_of,
+)
 from asyncpipe.decoders._draws import Draws, with_draws
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats import codecs
-from asyncpipe.formats.kinds import extension_of
+from asyncpipe.formats.kinds import KINDS, extension_of
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, Member
 from asyncpipe.formats.signatures import wrong_kind
 from asyncpipe.storage.file import File
@@ -84,7 +91,10 @@ class Decode:
         def note(where: _Location, value: Any, _: Any) -> Any:
             keys = where.keys
             if not keys and where.required and isinstance(value, File):
-                keys = self._table.keys_for(value.url.lower().rpartition("/")[2])
+                name = value.url.lower().rpartition("/")[2]
+                # Without an extension to go by, its content may turn out to be of any kind.
+                unknown = () if kind_of(name) else tuple(self._table.asked.keys() & KINDS)
+                keys = self._table.keys_for(name) or unknown
             elif not keys and where.required and isinstance(value, _BYTES):
                 keys = self._table.keys_for(extension_of(value) or "")
             if isinstance(value, (*_BYTES, File)) or (keys and _is_absent(value)):

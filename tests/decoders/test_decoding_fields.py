@@ -3,6 +3,7 @@
 import gzip
 import io
 from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -72,6 +73,25 @@ def test_a_named_field_that_has_no_bytes_is_an_error(value):
 def test_a_decoder_that_no_sample_needs_is_an_error_that_is_not_skipped(sample, decoders):
     with pytest.raises(ap.StageError, match=r"'decode' failed: .* no bytes to decode in 3 samples"):
         list(decoding([sample] * 3, decoders, on_error="skip"))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a"])
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_decoder_finds_the_files_that_a_worker_reads(tmp_path, kind, name):
+    (tmp_path / name).write_bytes(PNG)
+    path, size = kind(tmp_path / name), len(PNG)
+    bare, field = ap.source([path]).read_bytes(), ap.source([{"x": path}]).read_bytes(field="x")
+    for pipe, expected in [
+        (bare.decode(len), size),
+        (bare.decode({"png": len}), size),
+        (ap.files(path).read_bytes().decode({"image": len}), size),
+        (field.decode({"x": len}), {"x": size}),
+        (ap.source([(path, 1)]).read_bytes(field=0).decode(len, field=0), (size, 1)),
+    ]:
+        assert list(pipe) == [expected]
+    for pipe in bare, field:
+        with pytest.raises(ap.StageError, match="'typo' has found no bytes"):
+            list(pipe.decode({"typo": len}))
 
 
 def test_a_slip_is_noticed_in_an_endless_stream_and_on_one_rank():

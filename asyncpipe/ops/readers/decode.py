@@ -8,6 +8,7 @@ from typing import Any, cast
 from asyncpipe.decoders._choice import EVERY_FIELD, kind_of
 from asyncpipe.decoders._fields import Decode
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.items import Cursor, Items, T, locate
 from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Probe, Stage
@@ -18,6 +19,7 @@ from asyncpipe.ops.indexed import Picks
 from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.storage.file import as_file
 
 _SAMPLES = 1000  # After so many, an unused key that looks like a typo is an error.
 _MAX_NAMES = 20
@@ -33,6 +35,8 @@ class DecodeCheck(Probe[T]):
 
     decode: Decode
     stage: str
+    above_reader: bool = False  # Then a path, in `field` if that is given, stands for its bytes.
+    field: Field | None = None
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         unused = set(self.decode.wanted)
@@ -41,7 +45,7 @@ class DecodeCheck(Probe[T]):
         async for item in ctx.input(cursor):
             if unused:
                 with suppress(Exception):  # `decode` will say what is wrong with the sample.
-                    for name, keys in self.decode.survey(item[0]).items():
+                    for name, keys in self.decode.survey(self._with_file(item[0])).items():
                         unused.difference_update(keys)
                         if name and len(fields) < _MAX_NAMES:
                             fields[name] = bool(keys)
@@ -52,6 +56,13 @@ class DecodeCheck(Probe[T]):
             subset = any(map(_gives_a_subset, self.chain()))
             saw_all = cursor is None and ctx.rank_info.world_size == 1 and not subset
             self._report_unused(ctx, unused, fields, count, saw_all)
+
+    def _with_file(self, sample: Any) -> Any:
+        if not self.above_reader:
+            return sample
+        if self.field is None:
+            return as_file(sample, None)
+        return with_field(sample, self.field, as_file(get_field(sample, self.field), None))
 
     def _report_unused(
         self, ctx: Context, unused: set[str], fields: dict[str, bool], count: int, saw_all: bool
@@ -85,10 +96,13 @@ def _gives_a_subset(stage: Stage[Any]) -> bool:
 def with_decode_check(stage: Stage[T]) -> Stage[T]:
     if not (isinstance(stage, Map) and isinstance(stage.fn, Decode) and stage.fn.wanted):
         return stage
-    check: Stage[Any] = DecodeCheck.below(stage.upstream, stage.fn, stage.name)
+    check: Stage[Any]
     if isinstance(reader := stage.upstream, ReadBytes) and reader.suits_a_worker:
         # Check above the reader, where the fields are the same, so that the two can still fuse.
+        check = DecodeCheck.below(reader, stage.fn, stage.name, True, reader.field)
         check = replace(reader, upstream=check.with_inputs(reader.inputs))
+    else:
+        check = DecodeCheck.below(stage.upstream, stage.fn, stage.name)
     return replace(stage, upstream=check)
 
 
