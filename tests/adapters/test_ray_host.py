@@ -140,6 +140,42 @@ def test_more_loaders_than_the_cluster_has_cores_for_do_not_wait_for_each_other(
         loader.close()
 
 
+@pytest.mark.parametrize(("asked", "reserved"), [(None, 1), (2, 2)])
+def test_it_reserves_the_cores_that_it_is_given_or_half_of_the_cpu_nodes(cluster, asked, reserved):
+    import ray
+
+    def free():
+        return ray.available_resources().get("CPU", 0)
+
+    eventually(lambda: free() == 3, 30)
+    with ap.source([0]).loader(host=RayHost(asked)) as loader:
+        assert list(loader) == [0]
+        eventually(lambda: free() == 3 - reserved, 30)
+
+
+def test_it_keeps_off_a_node_with_a_gpu_unless_it_is_placed_there(cluster):
+    def runs_on(node, host):
+        with ap.source([0]).map(lambda _: psutil.Process().pid).loader(host=host) as loader:
+            return next(iter(loader)) in {each.pid for each in processes_of(node)}
+
+    (plain_node,) = cluster.worker_nodes
+    gpu_node = cluster.add_node(num_cpus=8, num_gpus=1, resources={"marked": 1}, **NODE)
+    try:
+        assert runs_on(plain_node, RayHost())
+        assert runs_on(gpu_node, RayHost(resources={"marked": 1}))
+    finally:
+        cluster.remove_node(gpu_node)
+
+
+def test_two_ranks_get_what_they_would_here(cluster, server):
+    pipe = shards(server, 6)
+    ranks = [{"rank": rank, "world_size": 2, "uneven": "allow"} for rank in range(2)]
+    with contextlib.ExitStack() as stack:
+        both = [stack.enter_context(pipe.to_torch(host=RayHost(), **rank)) for rank in ranks]
+        for dataset, rank in zip(both, ranks, strict=True):
+            assert plain(list(dataset)) == plain(list(pipe.to_torch(host="here", **rank)))
+
+
 def test_wrong_options_and_a_dataloaders_worker_are_refused(cluster):
     with pytest.raises(ValueError, match="no_such"):
         RayHost(no_such=1)
