@@ -142,6 +142,7 @@ class Settings:
     fresh: bool = False  # Whether the pass begins at its epoch's start.
     # Wraps a stage, or a rewritten form of it, to run where the pipeline does: perhaps in a host.
     hosted: Callable[..., Any] = field(default_factory=lambda: not_hosted)
+    in_host: bool = False
     # In a host: the workers' jobs that the caller's process has pickled, by stage.
     payloads: dict[str, Any] = field(default_factory=dict)
 

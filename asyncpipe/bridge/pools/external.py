@@ -13,12 +13,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from asyncpipe.bridge.pools.recovery import RecoveringPool, TaskLostError, TaskRequest, read_reply
-from asyncpipe.bridge.shipping import global_settings, variables
+from asyncpipe.bridge.shipping import global_settings, own_generators, variables
 from asyncpipe.bridge.shipping.packing import RemoteJob
 from asyncpipe.bridge.shipping.payload import Payload, load_failure
 from asyncpipe.bridge.shipping.snapshot import Host
 from asyncpipe.bridge.transport.serialization import dump_reply, joined, load_request
-from asyncpipe.bridge.worker.seeding import GlobalSeeder
+from asyncpipe.bridge.worker.seeding import WorkerSeeder
 from asyncpipe.engine.mapping.steps import Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError
@@ -109,16 +109,17 @@ class _LoadedJob(NamedTuple):
 
 
 _jobs: dict[str, _LoadedJob] = {}  # In a worker. Keeping a job keeps its `per_worker` values.
-_seeder = cache(GlobalSeeder)
+_seeder = cache(WorkerSeeder)
 
 
 def _load(name: str, number: int, data: bytes) -> _LoadedJob:
     version, pickled, changes, settings = pickle.loads(data)
     old = _jobs.get(name)
-    job = old.job if old and old.version == version else load_request(pickled)
+    job = old.job if old and old.version == version else own_generators.load_watched(name, pickled)
     loaded = _jobs[name] = _LoadedJob(number, version, job, changes, settings)
     for other in list(_jobs)[:-_KEPT_JOBS]:
         _jobs.pop(other, None)
+        own_generators.watch(other, [])
     return loaded
 
 

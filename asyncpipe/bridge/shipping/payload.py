@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from asyncpipe.bridge.shipping import global_settings, variables
+from asyncpipe.bridge.shipping.own_generators import load_watched
 from asyncpipe.bridge.transport.mappings import FileGoneError
-from asyncpipe.bridge.transport.serialization import load_request
 from asyncpipe.engine.mapping.steps import Job
 
 ONE_MATH_THREAD = {
@@ -68,7 +68,7 @@ class Payload(NamedTuple):
         try:
             global_settings.apply(changes := global_settings.changes(self.settings))
             if job:
-                jobs[self.stage] = load_request(job)
+                jobs[self.stage] = load_watched(self.stage, job)
             variables.apply(self.variables)
             global_settings.apply(changes)  # Again: the script's values override an import's.
         except Exception as error:

@@ -50,7 +50,7 @@ class _Pickled:
         self.digest: Digest = (0, 0)
         self.problem = ""
         pickler = ValuePickler(lambda code, _: self.code.append(code), same_host=same_host)
-        self.generators = pickler.generators
+        self.generators = pickler.left_out
         try:
             self.digest = pickler.digest(value)
         except Exception as error:

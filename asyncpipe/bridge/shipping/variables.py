@@ -17,11 +17,11 @@ import numpy as np
 from asyncpipe.bridge.analysis.import_time import import_time
 from asyncpipe.bridge.analysis.names import is_third_party
 from asyncpipe.bridge.analysis.paths import MISSING, Path, assign, format_path, look_up
+from asyncpipe.bridge.shipping import own_generators
+from asyncpipe.bridge.transport.generators import library_of
 from asyncpipe.bridge.transport.mappings import FileGoneError
 from asyncpipe.bridge.transport.references import References, memory_owner
-from asyncpipe.bridge.transport.serialization import RequestPickler, Visitor, load_request
-
-_GENERATORS = {"_random.Random", "torch._C.Generator"}
+from asyncpipe.bridge.transport.serialization import RequestPickler, Visitor
 
 Digest: TypeAlias = tuple[int, int]  # A pickle's size and checksum.
 Revision: TypeAlias = tuple[Digest, int]
@@ -52,7 +52,7 @@ class ValuePickler(RequestPickler):
         self, visit: Visitor | None = None, states: bool = False, same_host: bool = False
     ) -> None:
         super().__init__(visit, References() if same_host else None)
-        self.generators: list[int] = []
+        self.left_out: list[int] = []  # The ids of the generators and their parts.
         self._states = states
 
     def _reduce_a_copy(self, value: Any) -> Any:
@@ -60,7 +60,7 @@ class ValuePickler(RequestPickler):
         if kind == "open" or (kind == "array" and isinstance(memory_owner(value), mmap.mmap)):
             raise pickle.PicklingError(f"a {type(value).__name__} belongs to its process")
         if kind == "generator" and not self._states:
-            self.generators.append(id(value))
+            self.left_out.append(id(value))
             return str, (type(value).__name__,)
         return super()._reduce_a_copy(value)
 
@@ -85,7 +85,7 @@ def _kind_of(cls: type) -> str:
         is_file = issubclass(cls, io.IOBase) and cls not in (io.BytesIO, io.StringIO)
         if is_file or cls is weakref.finalize or str(cls.__module__).startswith("multiprocessing"):
             kind = "open"
-        elif names & _GENERATORS or any(name.startswith("numpy.random.") for name in names):
+        elif library_of(cls) or any(name.startswith("numpy.random.") for name in names):
             kind = "generator"
         else:
             kind = "array" if issubclass(cls, np.ndarray) else ""
@@ -120,13 +120,14 @@ def _apply(variable: VariableUpdate) -> None:
     for path in () if variable.version else variable.paths:
         own = look_up(path, importlib.import_module)
         with suppress(Exception):
-            if own is not MISSING and ValuePickler().digest(own) == variable.digest:
+            if own is not MISSING and (pickler := ValuePickler()).digest(own) == variable.digest:
+                own_generators.watch(variable.paths, pickler.generators)
                 value = own
                 break
         if is_third_party(path[0]) and path[-1] in import_time(path[0], False).varying:
             return
     if value is MISSING and variable.data:
-        value = load_request(variable.data)
+        value = own_generators.load_watched(variable.paths, variable.data)
     for path in variable.paths:
         own = look_up(path, importlib.import_module)
         if variable.data == b"":

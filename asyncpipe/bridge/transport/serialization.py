@@ -7,7 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -30,6 +30,7 @@ from asyncpipe.bridge.transport.exceptions import (
     load_exception,
     try_load,
 )
+from asyncpipe.bridge.transport.generators import library_of, reduce_global
 from asyncpipe.bridge.transport.references import References
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Report
 
@@ -74,6 +75,7 @@ class RequestPickler(_BasePickler):
             cloudpickle.register_pickle_by_value(script)  # Its name in a child of `mp.spawn`.
         self._classes: dict[int, type] = {}
         self._visit = visit
+        self.generators: list[Any] = []  # The random generators that it has copied.
 
     def request(self, value: Any) -> list[Any]:
         self.dump(value)
@@ -81,12 +83,18 @@ class RequestPickler(_BasePickler):
 
     def finish(self) -> list[Any]:
         """The parts of what has been dumped, for `load_request`."""
-        self.dump(dict(self._classes))
+        self.dump((dict(self._classes), list(self.generators)))
         return self.parts
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _Getter:
             return value.reduce_for_a_worker()
+        if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks show.
+            return _in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
+        if library_of(type(value)):
+            if (by_name := reduce_global(value)) is not NotImplemented:
+                return by_name
+            self.generators.append(value)
         references, reduced = self._references, NotImplemented
         if references is not None and type(value) not in references.plain:
             reduced = references.reduce(value)
@@ -107,6 +115,10 @@ class RequestPickler(_BasePickler):
 
     def _reduce_a_copy(self, value: Any) -> Any:
         return super().reducer_override(value)
+
+
+def _in_file(name: str, build: Callable[..., CodeType], arguments: tuple[Any, ...]) -> CodeType:
+    return build(*arguments).replace(co_filename=name)
 
 
 def joined(parts: list[Any]) -> bytes:
@@ -143,11 +155,18 @@ def can_pickle(value: Any, same_host: bool = False) -> bool:
 
 
 def load_request(body: bytes, kind: Callable[[Any], Any] = pickle.Unpickler) -> Any:
+    return load_with_generators(body, kind)[0]
+
+
+def load_with_generators(
+    body: bytes, kind: Callable[[Any], Any] = pickle.Unpickler
+) -> tuple[Any, list[Any]]:
+    """The value, and the random generators in it."""
     unpickler = kind(io.BytesIO(body))
-    value = unpickler.load()
-    _parent_classes.update(classes := unpickler.load())
+    value, (classes, generators) = unpickler.load(), unpickler.load()
+    _parent_classes.update(classes)
     _class_numbers.update({cls: number for number, cls in classes.items()})
-    return value
+    return value, generators
 
 
 @dataclass

@@ -23,7 +23,7 @@ from asyncpipe.bridge.worker.lifecycle import (
     flush_output,
     ignore_signals,
 )
-from asyncpipe.bridge.worker.seeding import BEFORE_ANY_CALL, GlobalSeeder
+from asyncpipe.bridge.worker.seeding import BEFORE_ANY_CALL, WorkerSeeder
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.mapping.steps import Job
 from asyncpipe.engine.randomness import PassKey
@@ -38,7 +38,7 @@ def main(control: int, server_lifeline: int) -> None:
         die_with_parent(server_lifeline)
     os.nice(_NICENESS)
     spare_forks = ignore_signals()
-    seeder = GlobalSeeder()
+    seeder = WorkerSeeder()
     socket_fd, lifeline = fork_on_request(control, server_lifeline)
     seeder(*BEFORE_ANY_CALL)  # The fork has reseeded `random`, and an import may draw numbers.
     die_with_parent(lifeline)
@@ -62,7 +62,7 @@ def main(control: int, server_lifeline: int) -> None:
 
 
 def _serve(
-    sock: socket.socket, jobs: dict[str, Job | LoadFailure], arena: Arena, seeder: GlobalSeeder
+    sock: socket.socket, jobs: dict[str, Job | LoadFailure], arena: Arena, seeder: WorkerSeeder
 ) -> None:
     """Run one task. The reply's header says where its arrays are, or else what went wrong."""
     header, body, _ = wire.receive(sock)

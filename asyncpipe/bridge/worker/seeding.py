@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.bridge.shipping import own_generators
 from asyncpipe.bridge.shipping.import_hook import Execute, ImportHook
 from asyncpipe.engine.items import Origin
 from asyncpipe.engine.randomness import PassKey, sample_seed
@@ -53,6 +54,15 @@ class GlobalSeeder:
             execute(module)
         self._loaded.append((_SEEDERS[name], module))
         _SEEDERS[name](module, sample_seed(*self._call))
+
+
+class WorkerSeeder(GlobalSeeder):
+    """Also keeps the workers' copies of a job's own generators from drawing alike."""
+
+    def __call__(self, key: PassKey, stage: int, origin: Origin) -> None:
+        super().__call__(key, stage, origin)
+        if key:  # It is empty before any call.
+            own_generators.before_call(key, stage, origin)
 
 
 class InlineSeeder(GlobalSeeder):

@@ -10,6 +10,7 @@ from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
+from asyncpipe.bridge.shipping import own_generators
 from asyncpipe.bridge.shipping.payload import LoadFailure, Payload, worker_environment
 from asyncpipe.bridge.transport import serialization
 from asyncpipe.bridge.worker import seeding
@@ -30,6 +31,11 @@ from asyncpipe.runtime.shutdown import Lifetime
 # The caller's process has a queue of its own, so this one only has to fill the next message.
 _READY_BATCHES, _READY_SAMPLES, _READY_BYTES = 2, 64, 16 << 20
 _READY_COLUMNS = 8  # Such a batch takes less time to make than a message does.
+_WOULD_REPEAT = (
+    "Something that the pipeline holds has changed since the last epoch, so the host got a new "
+    "copy of it. A random generator in it would start again, and repeat its numbers. Draw from "
+    'ap.rng(), or pass host="here".'
+)
 
 
 class HostServer:
@@ -96,7 +102,10 @@ class HostServer:
         if request.runs_users_code and seeding.for_inline is None:
             seeding.for_inline = seeding.InlineSeeder()
         if request.payloads[request.parts] is not None:
+            own_generators.restarted.clear()
             self._apply(self._payloads[request.parts])
+            if own_generators.restarted:
+                raise WorkerError(_WOULD_REPEAT)
         if isinstance(parts := self.jobs[request.parts], LoadFailure):
             raise WorkerError(parts.replace("A worker process", "The host", 1))
         _tell_fsspec(parts)
@@ -145,6 +154,7 @@ class HostServer:
             memo=memo,
             drain=Drain(),
             debug=False,
+            in_host=True,
             starved=output.starved,
             run_nested=_run_nested,
             payloads={name: self._payloads[name] for name in request.payloads},
@@ -163,6 +173,8 @@ def _load_stages(data: bytes, values: dict[PartKey, Any]) -> Stage[Any]:
 
 
 async def _prepare(last: Stage[Any], ctx: Context) -> None:
+    if seeding.for_inline is not None:  # For async functions, threads and sources.
+        seeding.for_inline((*ctx.key, ctx.rank_info.rank), *seeding.BEFORE_ANY_CALL[1:])
     for stage in last.chain():
         await stage.prepare(ctx, last, False)
 

@@ -150,6 +150,8 @@ def _traceback_of(error: BaseException) -> str:
     )
     if only_ours or any(note.startswith(IN_WORKER) for note in getattr(error, "__notes__", ())):
         return ""
+    if isinstance(error, BaseExceptionGroup):  # Its members' tracebacks say where it failed.
+        return "".join(traceback.format_exception(error, chain=False)).rstrip()
     return "".join(traceback.format_tb(error.__traceback__)).rstrip()
 
 

@@ -38,6 +38,7 @@ class Host:
 
     def __init__(self, link: Link, stats: defaultdict[str, StageCounters]) -> None:
         self.link = link
+        self.has_delivered = False  # An item, to any feed.
         self.listings: dict[str, Any] = {}  # The caller's copies of those that it has.
         self._payloads: dict[str, Payload] = {}
         self._sending = threading.Lock()

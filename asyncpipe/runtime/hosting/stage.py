@@ -53,11 +53,12 @@ class Hosted(Probe[T]):
             host = await ctx.threads.run(session.host)
             try:
                 async for item in ctx.closing(self._feed(ctx, host, request)):
-                    cursor, losses, given = item[1], 0, True
+                    cursor, given, host.has_delivered = item[1], True, True
                     yield item
                     del item  # Or its memory would stay on loan until the next one comes.
                 return
             except HostLostError as lost:
+                losses *= not host.has_delivered  # With a head start, perhaps to another epoch.
                 cause = await ctx.threads.run(session.discard, host, lost)
                 if ctx.resources.closed:
                     raise WorkerError("The loader is closed.") from None

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from typing import Any, cast
 
 from asyncpipe.engine.context import Context
-from asyncpipe.errors import StorageError
+from asyncpipe.errors import StorageError, UsageError
 from asyncpipe.storage.backends.base import Backend
 from asyncpipe.storage.file import Storage
 
@@ -38,6 +38,9 @@ os.register_at_fork(after_in_child=_after_fork)
 async def connect(ctx: Context, url: str, storage: Storage) -> Backend:
     scheme, found, _ = url.partition("://")
     scheme = scheme if found else ""
+    if ctx.in_host and (scheme == "memory" or "::memory://" in url):
+        # Or its files would look missing, and might be skipped.
+        raise UsageError('memory:// is not shared with a host. Pass host="here".')
     factory = _FACTORIES.get(scheme)
     if (factory is None or scheme == "hf") and "::" in url:
         factory = _FACTORIES["::"]

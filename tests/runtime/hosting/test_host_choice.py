@@ -262,6 +262,14 @@ def test_what_can_never_move_is_refused_with_the_reason(memory_file):
         list(ap.source(n for n in range(3)).loader(host="process"))
 
 
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_files_in_memory_that_only_the_items_name_are_refused_and_not_skipped(memory_file, chain):
+    urls = ap.source([chain]).map(lambda start: start + memory_file)
+    for pipe in urls.read_bytes(on_error="skip"), urls.read_lines(on_error="skip"):
+        with pytest.raises(ap.Error, match=r'memory:// is not shared.*host="here"'):
+            list(pipe.loader(host="process"))
+
+
 @pytest.mark.parametrize(("host", "error"), [("Process", ValueError), (None, TypeError)])
 def test_another_host_is_refused(host, error):
     with pytest.raises(error, match='host must be "auto", "here", "process" or a RayHost'):

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -67,6 +68,32 @@ def test_a_new_host_refuses_data_that_has_changed(tmp_path, host):
         host().kill()
         with pytest.raises(ap.Error, match="changed"):
             list(batches)
+
+
+def test_losses_are_not_in_a_row_if_another_epoch_got_items_between_them(tmp_path, host):
+    def when_allowed(n):
+        while not (tmp_path / str(n)).exists():
+            time.sleep(0.005)
+        return n
+
+    def kill_and_allow(n):
+        (dead := host()).kill()
+        eventually(lambda: has_ended(dead))
+        (tmp_path / str(n)).touch()
+
+    (tmp_path / "0").touch()
+    pipe = ap.source(range(4)).map(when_allowed, executor="thread", concurrency=8)
+    with pipe.loader(host="process", head_start=True) as loader:
+        for n in loader:  # The next epoch begins at the first item, and gets none of its own.
+            if n == 0:
+                (tmp_path / "0").unlink()
+                (tmp_path / "1").touch()
+            elif n < 3:
+                kill_and_allow(n + 1)
+        later = threading.Timer(0.5, kill_and_allow, [0])
+        later.start()
+        assert list(loader) == [0, 1, 2, 3]
+        later.join()
 
 
 def test_a_function_that_always_kills_its_host_ends_the_pass():

@@ -290,6 +290,19 @@ def test_the_global_generators_are_seeded_for_inline_functions_as_in_workers():
         assert plain(list(loader)) == items[4:]
 
 
+def test_an_async_functions_global_draws_follow_the_seed_the_epoch_and_the_rank():
+    async def both(_):
+        return random.random(), np.random.rand()
+
+    def epochs(**options):
+        with ap.source(range(2)).map(both).loader(host="process", **options) as loader:
+            return [next(iter(loader)) for _ in range(2)]
+
+    first, *others = (epochs(seed=s, rank=r, world_size=2) for s, r in [(0, 0), (0, 1), (1, 0)])
+    assert epochs(seed=0, rank=0, world_size=2) == first
+    assert len({n for run in (first, *others) for pair in run for n in pair}) == 12
+
+
 class Refusal(Exception):
     def __init__(self, code, reason):
         super().__init__(f"{code}: {reason}")
@@ -319,6 +332,26 @@ def test_an_error_comes_in_its_turn_with_its_type_origin_cause_and_traceback(exe
     )
     assert (type(cause), cause.code, type(cause.__cause__)) == (Refusal, 403, KeyError)
     assert 'raise Refusal(403, "no") from error' in "".join(traceback.format_exception(error))
+
+
+@pytest.mark.parametrize(("executor", "host"), [("inline", "process"), ("process", "here")])
+def test_a_group_keeps_its_members_and_their_tracebacks(executor, host):
+    def gathers(n):
+        try:
+            refuses_two(n)
+        except Refusal as error:
+            inner = ExceptionGroup("inner", [error])
+        raise ExceptionGroup("outer", [inner, OSError(5, "plain")])
+
+    with pytest.raises(ap.StageError) as caught:
+        list(ap.source([2]).map(gathers, executor=executor).loader(host=host))
+    group = caught.value.__cause__
+    inner, other = group.exceptions
+    assert (type(group), group.message, other.errno) == (ExceptionGroup, "outer", 5)
+    assert [(type(each), each.code) for each in inner.exceptions] == [(Refusal, 403)]
+    text = "".join(traceback.format_exception(caught.value))
+    assert 'raise Refusal(403, "no") from error' in text
+    assert 'raise ExceptionGroup("outer"' in text  # Its function was pickled by value.
 
 
 def test_a_scripts_own_exception_class_arrives_as_itself(tmp_path):
