@@ -10,19 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from asyncpipe import arguments
-from asyncpipe.decoders._choice import (
-    EVERY_FIELD,
-    NOT_ASYNC,
-    Decoders,
-    DecoderTable,
-    is_compressed,
-    kind_of,
-)
+from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
 from asyncpipe.decoders._draws import Draws, with_draws
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats import codecs
-from asyncpipe.formats.kinds import KINDS, extension_of
+from asyncpipe.formats.kinds import extension_of
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, Member
 from asyncpipe.formats.signatures import wrong_kind
 from asyncpipe.storage.file import File
@@ -78,6 +71,12 @@ class Decode:
     def __call__(self, item: Any) -> Any:
         return self._sample(item, partial(self._value, {}))
 
+    def chooses_by_content(self, bare: bool) -> bool:
+        """Whether only the bytes tell which key applies. `bare` samples are nothing but bytes."""
+        if self._field is not None:
+            return not self._keys_for(str(self._field))
+        return bare and not self._everywhere
+
     def for_surveys(self) -> "Decode":
         """A copy that holds none of the user's decoders, since `survey` calls none."""
         asked = {key: None if fn is None else bytes for key, fn in self._table.asked.items()}
@@ -90,12 +89,7 @@ class Decode:
 
         def note(where: _Location, value: Any, _: Any) -> Any:
             keys = where.keys
-            if not keys and where.required and isinstance(value, File):
-                name = value.url.lower().rpartition("/")[2]
-                # Without an extension to go by, its content may turn out to be of any kind.
-                unknown = () if kind_of(name) else tuple(self._table.asked.keys() & KINDS)
-                keys = self._table.keys_for(name) or unknown
-            elif not keys and where.required and isinstance(value, _BYTES):
+            if not keys and where.required and isinstance(value, _BYTES):
                 keys = self._table.keys_for(extension_of(value) or "")
             if isinstance(value, (*_BYTES, File)) or (keys and _is_absent(value)):
                 found[where.name] = found.get(where.name, ()) + keys

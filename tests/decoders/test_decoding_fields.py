@@ -75,7 +75,7 @@ def test_a_decoder_that_no_sample_needs_is_an_error_that_is_not_skipped(sample, 
         list(decoding([sample] * 3, decoders, on_error="skip"))
 
 
-@pytest.mark.parametrize("name", ["a.png", "a"])
+@pytest.mark.parametrize("name", ["a.png", "a", "a.jpg"])
 @pytest.mark.parametrize("kind", [str, Path])
 def test_a_decoder_finds_the_files_that_a_worker_reads(tmp_path, kind, name):
     (tmp_path / name).write_bytes(PNG)
@@ -92,6 +92,8 @@ def test_a_decoder_finds_the_files_that_a_worker_reads(tmp_path, kind, name):
     for pipe in bare, field:
         with pytest.raises(ap.StageError, match="'typo' has found no bytes"):
             list(pipe.decode({"typo": len}))
+    with pytest.raises(ap.StageError, match="'jpg' has found no bytes"):
+        list(bare.decode({"jpg": len}))
 
 
 def test_a_slip_is_noticed_in_an_endless_stream_and_on_one_rank():

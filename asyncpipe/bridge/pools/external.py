@@ -135,6 +135,7 @@ def _serve(
                 return None
             loaded = _load(name, number, data)
         if is_remote:  # For each task, since other loaders may share this worker.
+            own_generators.before_task(with_others=True)
             variables.apply(loaded.variables)
             global_settings.apply(global_settings.changes(loaded.settings))
     except Exception as error:

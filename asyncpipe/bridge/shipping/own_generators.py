@@ -1,48 +1,72 @@
-"""Parts the copies of a random generator that a job holds, which would all draw the same numbers.
+"""Keeps the copies of a random generator that a job holds from drawing the same numbers.
 
-A copy is left alone until a call has drawn from it. That call may be building a table that all
-workers must agree on, and then it has the numbers that the user's seed gives.
+Only a generator that is drawn from for sample after sample is touched. One that is used once or
+twice may be building a table, which every copy must draw alike.
 """
 
-import pickle
-from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe.bridge.transport.generators import library_of
+from asyncpipe.bridge.transport.generators import copy_state, digest_of_state, reseed
 from asyncpipe.bridge.transport.serialization import load_with_generators
-from asyncpipe.engine.hashing import blake2
-from asyncpipe.engine.items import Origin
+from asyncpipe.engine.items import Origin, T
 from asyncpipe.engine.randomness import PassKey, derive, sample_seed
 
+_SAMPLES = 3  # That a generator must have been used for.
 _MOST = 64  # A job with more has one for each item, and their copies don't repeat each other.
-_EVERY = 64  # After so many calls it looks only once in so many, since a look takes 10 to 30 µs.
+_EVERY = 64  # A look takes 10 to 30 µs, so an idle generator gets one in so many samples.
+
+
+@dataclass(eq=False)
+class _Copy:
+    generator: Any
+    first: int  # The digest of its state when it was loaded.
+    latest: int
+    samples: int = 0
 
 
 class _Held:
-    """A job's or a variable's generators that are not reseeded yet, with their first states."""
+    """The generators of one job or variable."""
 
     def __init__(self, generators: list[Any]) -> None:
-        self.waiting = [(each, _state_of(each)) for each in generators]
-        self._calls: Counter[int] = Counter()  # By stage, since many may share the worker.
-        self._salt: int | None = None
+        self.copies = [_Copy(each, *[digest_of_state(each)] * 2) for each in generators]
+        self.salt: int | None = None
+        self._idle = 0
 
-    def before_call(self, key: PassKey, stage: int, origin: Origin) -> None:
-        self._calls[stage] = calls = self._calls[stage] + 1
-        if self._salt is None:  # No other worker, epoch or rank begins with this sample.
-            self._salt = sample_seed(key, stage, origin)
-        elif calls <= _EVERY or not calls % _EVERY:
-            for pair in self.used():
-                # One salt for all, so that generators with one seed stay in step.
-                _seed(pair[0], derive(self._salt, pair[1]))
-                self.waiting.remove(pair)
+    def look(self, samples: int) -> None:
+        """Call it between samples, with the number made since the last call."""
+        self._idle += 1
+        if self._idle <= _EVERY or not self._idle % _EVERY:
+            self._count(samples)
 
-    def used(self) -> list[tuple[Any, int]]:
-        return [(each, first) for each, first in self.waiting if _state_of(each) != first]
+    def _count(self, samples: int) -> None:
+        for copy in self.copies:
+            if copy.samples < _SAMPLES and (now := digest_of_state(copy.generator)) != copy.latest:
+                copy.latest, copy.samples, self._idle = now, copy.samples + samples, 0
+                if copy.samples >= _SAMPLES and _with_others and self.salt is not None:
+                    # One salt for all, so that generators with one seed stay in step.
+                    reseed(copy.generator, derive(self.salt, copy.first))
+
+    def take_over(self, old: "_Held") -> bool:
+        """Goes on from where the old copies were. False if one that was used starts again."""
+        old._count(1)
+        unmatched, goes_on = list(old.copies), True
+        for copy in self.copies:
+            if before := next((each for each in unmatched if each.first == copy.first), None):
+                unmatched.remove(before)
+                if before.samples >= _SAMPLES:
+                    copy_state(before.generator, copy.generator)
+                    copy.samples = before.samples
+                else:
+                    goes_on &= not before.samples
+        return goes_on
 
 
 _held: dict[Hashable, _Held] = {}
-restarted: set[Hashable] = set()  # Owners whose new copy repeats what the old one has drawn.
+_sample: tuple[PassKey, Origin] | None = None  # The latest. None unless this is a worker.
+_with_others = False  # Whether its stage has other workers.
+has_restarted = False  # Whether a new copy repeats what the one before it has drawn.
 
 
 def load_watched(owner: Hashable, body: bytes) -> Any:
@@ -53,38 +77,44 @@ def load_watched(owner: Hashable, body: bytes) -> Any:
 
 def watch(owner: Hashable, generators: list[Any]) -> None:
     """They have just been loaded, in place of any that this owner had."""
+    global has_restarted
     old = _held.pop(owner, None)
     if 0 < len(generators) <= _MOST:
         new = _held[owner] = _Held(generators)
-        if old and {first for _, first in old.used()} & {first for _, first in new.waiting}:
-            restarted.add(owner)
+        has_restarted |= old is not None and not new.take_over(old)
+
+
+def before_task(with_others: bool) -> None:
+    global _with_others
+    _with_others = with_others
 
 
 def before_call(key: PassKey, stage: int, origin: Origin) -> None:
+    global _sample
+    if _held and _sample != (key, origin):  # Fused stages make several calls for one sample.
+        _sample = key, origin
+        for held in _held.values():
+            if held.salt is None:  # No other worker, epoch or rank begins with this sample.
+                held.salt = sample_seed(key, stage, origin)
+            held.look(1)
+
+
+def counted(samples: Iterable[T]) -> Iterable[T]:
+    """For one call that gives many samples, as `flat_map`'s does."""
+    if _sample is None:
+        return samples
+    if isinstance(samples, list | tuple):
+        _look(len(samples))
+        return samples
+    return _looking(samples)
+
+
+def _looking(samples: Iterable[T]) -> Iterator[T]:
+    for each in samples:
+        _look(1)
+        yield each
+
+
+def _look(samples: int) -> None:
     for held in _held.values():
-        if held.waiting:
-            held.before_call(key, stage, origin)
-
-
-def _state_of(generator: Any) -> int:
-    library = library_of(type(generator))
-    if library == "torch":
-        state = generator.get_state().numpy().tobytes()
-    else:
-        state = generator.getstate() if library == "random" else _bits_of(generator).state
-    return int.from_bytes(blake2(pickle.dumps(state, 5), size=16).digest())
-
-
-def _seed(generator: Any, seed: int) -> None:
-    library = library_of(type(generator))
-    if library == "random":
-        generator.seed(seed)
-    elif library == "torch":
-        generator.manual_seed(seed % 2**63)
-    else:
-        bits = _bits_of(generator)
-        bits.state = type(bits)(seed).state
-
-
-def _bits_of(generator: Any) -> Any:
-    return getattr(generator, "bit_generator", None) or generator._bit_generator
+        held.look(samples)

@@ -15,7 +15,7 @@ from asyncpipe.bridge.analysis.paths import MISSING, Path, format_path, look_up,
 from asyncpipe.bridge.analysis.reachability import Reachability
 from asyncpipe.bridge.per_worker import _Getter
 from asyncpipe.bridge.shipping.variables import Digest, ValuePickler, VariableUpdate
-from asyncpipe.bridge.transport.serialization import joined
+from asyncpipe.bridge.transport.serialization import dump_request, joined
 from asyncpipe.errors import WorkerError
 
 _LARGE = 64 << 20  # A worker's import builds such a value more cheaply than it could be sent.
@@ -53,6 +53,8 @@ class _Pickled:
         self.generators = pickler.left_out
         try:
             self.digest = pickler.digest(value)
+            if pickler.generators:  # The digest leaves them out, and `SystemRandom` can't be sent.
+                dump_request(pickler.generators)
         except Exception as error:
             self.problem = str(error) or repr(error)
             self.code += [type(value), value]

@@ -14,19 +14,23 @@ class DumpedException(NamedTuple):
     kind: bytes
     args: bytes
     attributes: dict[str, bytes]
-    members: list["DumpedException"]  # Of a group.
+    group: tuple[str, list["DumpedException"]] | None  # A group's message and members.
 
 
 def dump_exception(error: BaseException, try_dump: Callable[[Any], bytes]) -> DumpedException:
     """Without its cause. `try_dump` gives no bytes for what it can't pickle."""
     attributes = {name: try_dump(value) for name, value in vars(error).items()}
-    kind = try_dump(type(error))
-    if isinstance(error, BaseExceptionGroup):
-        members = [dump_exception(each, try_dump) for each in error.exceptions]
-        message = try_dump(error.message)
-        return DumpedException(_summary(error), b"", kind, message, attributes, members)
-    args = try_dump(error.args) or try_dump(tuple(map(str, error.args)))
-    return DumpedException(_summary(error), try_dump(error), kind, args, attributes, [])
+    args, group = error.args, None
+    if isinstance(error, BaseExceptionGroup):  # Each member apart, with `...` for them in `args`.
+        group = error.message, [dump_exception(each, try_dump) for each in error.exceptions]
+        args = tuple(... if _are_members(each, error) else each for each in args)
+    whole, kind = b"" if group else try_dump(error), try_dump(type(error))
+    dumped_args = try_dump(args) or try_dump(tuple(map(str, args)))
+    return DumpedException(_summary(error), whole, kind, dumped_args, attributes, group)
+
+
+def _are_members(value: Any, group: BaseExceptionGroup[Any]) -> bool:
+    return type(value) in (list, tuple) and [*map(id, value)] == [*map(id, group.exceptions)]
 
 
 def load_exception(dumped: DumpedException) -> BaseException:
@@ -35,9 +39,10 @@ def load_exception(dumped: DumpedException) -> BaseException:
     if _summary(error) != dumped.summary:
         with suppress(Exception):
             kind, args = try_load(dumped.kind), try_load(dumped.args)
-            if dumped.members:
-                args = args, list(map(load_exception, dumped.members))
-                rebuilt = BaseExceptionGroup.__new__(kind or BaseExceptionGroup, *args)
+            if dumped.group:
+                message, members = dumped.group[0], list(map(load_exception, dumped.group[1]))
+                rebuilt = BaseExceptionGroup.__new__(kind or BaseExceptionGroup, message, members)
+                args = tuple(members if each is ... else each for each in args)
             else:
                 rebuilt = kind.__new__(kind)
             rebuilt.args = args

@@ -1,9 +1,13 @@
-"""Recognises random generators as they are pickled, and imports none of their modules."""
+"""Recognises the random generators of Python, NumPy and torch, and reads and sets their states."""
 
+import _random
+import pickle
 import sys
 import weakref
 from pkgutil import resolve_name
 from typing import Any
+
+from asyncpipe.engine.hashing import blake2
 
 _KINDS = {
     "_random.Random": "random",
@@ -31,3 +35,42 @@ def reduce_global(generator: Any) -> Any:
         if getattr(sys.modules.get(module), name, None) is generator:
             return resolve_name, (f"{module}:{name}",)
     return NotImplemented
+
+
+def digest_of_state(generator: Any) -> int:
+    state = _state_of(generator)
+    if library_of(type(generator)) == "torch":
+        state = state.numpy().tobytes()
+    return int.from_bytes(blake2(pickle.dumps(state, 5), size=16).digest())
+
+
+def copy_state(source: Any, target: Any) -> None:
+    library, state = library_of(type(target)), _state_of(source)
+    if library == "random":
+        _random.Random.setstate(target, state)
+    elif library == "torch":
+        target.set_state(state)
+    else:
+        _bits_of(target).state = state
+
+
+def reseed(generator: Any, seed: int) -> None:
+    library = library_of(type(generator))
+    if library == "random":
+        _random.Random.seed(generator, seed)
+    elif library == "torch":
+        generator.manual_seed(seed % 2**63)
+    else:
+        bits = _bits_of(generator)
+        bits.state = type(bits)(seed).state
+
+
+def _state_of(generator: Any) -> Any:
+    library = library_of(type(generator))
+    if library == "random":  # Through the base class, since a subclass's methods may be anything.
+        return _random.Random.getstate(generator)
+    return generator.get_state() if library == "torch" else _bits_of(generator).state
+
+
+def _bits_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", None) or generator._bit_generator

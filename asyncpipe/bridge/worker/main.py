@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from asyncpipe.bridge.arrays import Stack
+from asyncpipe.bridge.shipping import own_generators
 from asyncpipe.bridge.shipping.payload import LoadFailure, Payload
 from asyncpipe.bridge.transport import wire
 from asyncpipe.bridge.transport.serialization import dump_reply, load_request, sealed
@@ -74,6 +75,8 @@ def _serve(
     if isinstance(job := jobs[name], LoadFailure):
         wire.send(sock, (None, job), [])
         return
+
+    own_generators.before_task(with_others=not job.one_worker)
 
     def announce_and_seed(key: PassKey, stage: int, origin: Origin) -> None:
         wire.send(sock, stage, [])

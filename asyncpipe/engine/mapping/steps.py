@@ -196,6 +196,7 @@ class Job:
     steps: tuple[Step, ...]
     batched: bool = False
     sealed: bool = False  # Whether a worker's results pass through a host unread.
+    one_worker: bool = False  # Whether a single worker of ours is given all the items, in order.
 
     def report(self, outcomes: list[Any]) -> Report:
         return Report(outcomes, [0] * len(self.steps), [0.0] * len(self.steps))

@@ -23,8 +23,8 @@ def check_crops(stage: Stage[Any]) -> str | None:
         raise UsageError(
             f"'{names[0]}' and '{names[1]}' both crop or flip at random. Each stage has its own "
             "draws, so a photo and its mask or target would not line up. Give both decoders to one "
-            "decode(), after any zip(). If the crops are meant to differ, call one decoder from a "
-            "function of your own, as in map(lambda data: decoder(data))."
+            "decode(), after any zip(). If the images are unrelated, give the zip paired=False, or "
+            "call one decoder from a function of your own, as in map(lambda data: decoder(data))."
         )
     return names[0] if names else None
 

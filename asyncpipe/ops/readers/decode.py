@@ -97,7 +97,11 @@ def with_decode_check(stage: Stage[T]) -> Stage[T]:
     if not (isinstance(stage, Map) and isinstance(stage.fn, Decode) and stage.fn.wanted):
         return stage
     check: Stage[Any]
-    if isinstance(reader := stage.upstream, ReadBytes) and reader.suits_a_worker:
+    if (
+        isinstance(reader := stage.upstream, ReadBytes)
+        and not stage.fn.chooses_by_content(bare=reader.field is None)
+        and reader.suits_a_worker
+    ):
         # Check above the reader, where the fields are the same, so that the two can still fuse.
         check = DecodeCheck.below(reader, stage.fn, stage.name, True, reader.field)
         check = replace(reader, upstream=check.with_inputs(reader.inputs))

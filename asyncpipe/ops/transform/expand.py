@@ -17,6 +17,7 @@ from functools import partial, reduce
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from asyncpipe.bridge.shipping import own_generators
 from asyncpipe.bridge.worker import seeding
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field, with_field
@@ -241,7 +242,7 @@ class _Children:
         if self.eager and not isinstance(children, AsyncIterable):
             made: list[Any] = []
             try:
-                made.extend(children)
+                made.extend(own_generators.counted(children))
             except Exception as error:
                 return self._failed(item, made, error)
             children = made

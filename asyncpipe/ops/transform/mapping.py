@@ -209,7 +209,8 @@ class Map(UnaryStage[T]):
     def job(self, ctx: Context) -> Job:
         in_worker = self.executor == "process"
         steps = tuple(each.step(ctx, in_worker) for each in self.steps)
-        return Job(steps, self.batched, sealed=in_worker and self.unread)
+        one_worker = in_worker and self.concurrency == 1
+        return Job(steps, self.batched, in_worker and self.unread, one_worker)
 
     def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
         # Unsupervised: its executors count and pace calls as they finish, for fused stages too, and

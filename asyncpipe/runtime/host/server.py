@@ -102,10 +102,9 @@ class HostServer:
         if request.runs_users_code and seeding.for_inline is None:
             seeding.for_inline = seeding.InlineSeeder()
         if request.payloads[request.parts] is not None:
-            own_generators.restarted.clear()
             self._apply(self._payloads[request.parts])
-            if own_generators.restarted:
-                raise WorkerError(_WOULD_REPEAT)
+        if own_generators.has_restarted:  # A host can't count the samples of async calls.
+            raise WorkerError(_WOULD_REPEAT)
         if isinstance(parts := self.jobs[request.parts], LoadFailure):
             raise WorkerError(parts.replace("A worker process", "The host", 1))
         _tell_fsspec(parts)

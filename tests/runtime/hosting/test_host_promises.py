@@ -354,6 +354,21 @@ def test_a_group_keeps_its_members_and_their_tracebacks(executor, host):
     assert 'raise ExceptionGroup("outer"' in text  # Its function was pickled by value.
 
 
+def test_a_subclass_of_a_group_keeps_its_arguments():
+    class Coded(ExceptionGroup):
+        def __new__(cls, errors, code):
+            return super().__new__(cls, f"code {code}", errors)
+
+    def fails(n):
+        raise Coded([Refusal(n, "no")], 3)
+
+    with pytest.raises(ap.StageError) as caught:
+        list(ap.source([7]).map(fails, executor="process").loader(host="process"))
+    group = caught.value.__cause__
+    assert (type(group), group.message, group.exceptions[0].code) == (Coded, "code 3", 7)
+    assert group.args == (list(group.exceptions), 3)
+
+
 def test_a_scripts_own_exception_class_arrives_as_itself(tmp_path):
     source = """
         import threading
