@@ -159,7 +159,7 @@ def test_it_keeps_off_a_node_with_a_gpu_unless_it_is_placed_there(cluster):
             return next(iter(loader)) in {each.pid for each in processes_of(node)}
 
     (plain_node,) = cluster.worker_nodes
-    gpu_node = cluster.add_node(num_cpus=8, num_gpus=1, resources={"marked": 1}, **NODE)
+    gpu_node = cluster.add_node(num_cpus=2, num_gpus=1, resources={"marked": 1}, **NODE)
     try:
         assert runs_on(plain_node, RayHost())
         assert runs_on(gpu_node, RayHost(resources={"marked": 1}))

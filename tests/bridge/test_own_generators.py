@@ -61,6 +61,16 @@ def test_one_worker_draws_as_the_caller_would_though_the_dataset_changes(kind):
     assert drawn == expected + expected[1:201]
 
 
+def test_a_copy_is_reseeded_also_if_its_third_sample_ends_an_epoch():
+    generator, setting = random.Random(0), [0]
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pipe = ap.source(range(3)).map(lambda _: setting and generator.random(), executor=pool)
+        with pipe.loader() as loader:
+            first, second = (list(loader) for setting[0] in range(2))
+    assert sorted(first) == sorted(generator.random() for _ in range(3))
+    assert not {*second} & {*first, *(generator.random() for _ in range(3))}
+
+
 def test_ranks_and_hosted_workers_draw_differently():
     pipe = ap.source(Noise(random.Random(0)), concurrency=2)
     ranks = [pipe.to_torch(rank=rank, world_size=2) for rank in range(2)]
