@@ -41,7 +41,7 @@ def _check_one_mode(call: object, mode: str | None) -> None:
         raise UsageError(
             f"One call crops or flips images at random with mode={latest_mode!r} and with "
             f"mode={mode!r}. Each has its own draws, so a photo and its mask would not line up. "
-            "Put their bytes in two fields, and give both decoders to one decode(). If the crops "
-            "are meant to differ, call the decoders from the functions of two maps."
+            "Put their bytes in two fields, and give both decoders to one decode(). For two "
+            "views, decode both in one mode, and convert one afterwards."
         )
     _latest.set((call, mode))

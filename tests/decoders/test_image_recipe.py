@@ -225,7 +225,20 @@ def test_a_photo_and_a_mask_may_not_be_cropped_in_different_stages(other, to):
     data, inline = saved(photo(20, 20), "PNG"), {"executor": "inline"}
     pairs = ap.source([{"a": data, "b": data}])
     photos, masks = ap.source([data]).map(crop), ap.source([data]).map(mask)
+
+    class Masks:
+        def __init__(self):
+            self.steps = [mask]
+
+        def __call__(self, data):
+            return self.steps[0](data)
+
+        def size(self, data):
+            return len(data)
+
     for pipe in (
+        pairs.map(lambda data: crop(data) / 255, field="a").map(lambda b: mask(b), field="b"),
+        pairs.decode({"a": lambda data: crop(data) / 255}).map(Masks(), field="b"),
         pairs.map(crop, field="a").map(mask, field="b"),
         pairs.decode(mask, field="b", **inline).shuffle(2).decode(crop, field="a", **inline),
         ap.zip(photos, masks),
@@ -235,7 +248,7 @@ def test_a_photo_and_a_mask_may_not_be_cropped_in_different_stages(other, to):
     assert len(list(ap.concat(photos, masks).batch(1))) == 2
     assert len(list(ap.mix([photos, masks]).take(2))) == 2
     assert len(list(ap.zip(photos, masks, paired=False))) == 1
-    assert len(list(pairs.map(crop, field="a").map(lambda b: mask(b), field="b"))) == 1
+    assert len(list(pairs.map(crop, field="a").map(Masks().size, field="b"))) == 1
 
 
 @pytest.mark.parametrize("executor", ["inline", "thread", "process"])
@@ -247,8 +260,6 @@ def test_a_photo_and_a_mask_may_not_be_cropped_by_a_function_of_ones_own(other, 
     for stage in samples.map, samples.decode:
         with pytest.raises(ap.StageError, match="would not line up"):
             list(stage(lambda data: (crop(data), mask(data)), on_error="skip", **on))
-    apart = samples.map(lambda data: (crop(data), data), **on).map(lambda two: mask(two[1]), **on)
-    assert len(list(apart)) == 4
     by_turns = ap.source(range(4)).map(lambda n: (crop, mask)[n % 2](png), **on)
     assert len(list(by_turns)) == 4
 

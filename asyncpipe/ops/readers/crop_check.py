@@ -1,14 +1,23 @@
 """Refuses images of one sample whose random crops are drawn in different stages."""
 
+from collections.abc import Iterable
 from functools import partial
+from inspect import getattr_static
+from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any
 
+from asyncpipe.bridge.analysis.names import names_in
+from asyncpipe.bridge.analysis.paths import captured
 from asyncpipe.decoders import _image
 from asyncpipe.decoders._fields import Decode
+from asyncpipe.engine.fields import namespace
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.errors import UsageError
 from asyncpipe.ops.transform.mapping import Map
+
+_DEEPEST, _MOST_MEMBERS = 4, 16
 
 
 def check_crops(stage: Stage[Any]) -> str | None:
@@ -23,15 +32,37 @@ def check_crops(stage: Stage[Any]) -> str | None:
         raise UsageError(
             f"'{names[0]}' and '{names[1]}' both crop or flip at random. Each stage has its own "
             "draws, so a photo and its mask or target would not line up. Give both decoders to one "
-            "decode(), after any zip(). If the images are unrelated, give the zip paired=False, or "
-            "call one decoder from a function of your own, as in map(lambda data: decoder(data))."
+            "decode(), after any zip(). For two views, call the decoder twice in one function. "
+            "If the images are unrelated, give the zip paired=False."
         )
     return names[0] if names else None
 
 
-def _crops_at_random(fn: Any) -> bool:
-    if isinstance(fn, Decode):
-        return any(map(_crops_at_random, fn.decoders))
-    if isinstance(fn, partial) and fn.func is _image.as_tensor:
-        return _crops_at_random(fn.args[0])
-    return isinstance(fn, partial) and fn.func is _image.decode and fn.keywords["recipe"].is_random
+def _crops_at_random(fn: Any, depth: int = _DEEPEST) -> bool:
+    if type(fn) is partial and fn.func is _image.decode:
+        return bool(fn.keywords["recipe"].is_random)
+    return depth > 0 and any(_crops_at_random(each, depth - 1) for each in _called_by(fn))
+
+
+def _called_by(fn: Any) -> list[Any]:
+    """The callables that it holds, or that its code names."""
+    held: list[Any] = []
+    if type(fn) is Decode:
+        held = fn.decoders
+    elif type(fn) is partial:
+        held = [fn.func, *fn.args, *fn.keywords.values()]
+    elif type(fn) is FunctionType:
+        held = [*captured(fn).values(), *map(fn.__globals__.get, names_in(fn.__code__).globals)]
+    elif type(fn) is MethodType and type(fn.__func__) is FunctionType:
+        names = names_in(fn.__func__.__code__).loaded
+        held = [fn.__func__, *map(namespace(fn.__self__).get, names)]
+    elif type(call := getattr_static(type(fn), "__call__", None)) is FunctionType:
+        return _called_by(MethodType(call, fn))
+    return [each for value in held for each in _members(value) if callable(each)]
+
+
+def _members(value: Any) -> Iterable[Any]:
+    """Those of a list or dict of transforms, or else the value itself."""
+    if type(value) in (list, tuple, dict):
+        return islice(value.values() if type(value) is dict else value, _MOST_MEMBERS)
+    return (value,)
