@@ -71,6 +71,20 @@ def test_a_copy_is_reseeded_also_if_its_third_sample_ends_an_epoch():
     assert not {*second} & {*first, *(generator.random() for _ in range(3))}
 
 
+def test_spawned_generators_differ_between_workers_and_epochs():
+    generator, setting = np.random.default_rng(0), [0]
+    pipe = ap.source(range(100)).map(lambda _: setting and generator.spawn(1)[0].random(), **IN_TWO)
+    with pipe.loader() as loader:
+        epochs = [list(loader) for setting[0] in range(2)]
+    assert repeats([*epochs[0], *epochs[1]]) <= 3 * 2
+
+
+def test_one_generator_among_many_is_reseeded():
+    dice = [random.Random(n) for n in range(100)]
+    drawn = list(ap.source(range(1000)).map(lambda _: dice[70].random(), **IN_TWO))
+    assert repeats(drawn) <= 3 * 7
+
+
 def test_ranks_and_hosted_workers_draw_differently():
     pipe = ap.source(Noise(random.Random(0)), concurrency=2)
     ranks = [pipe.to_torch(rank=rank, world_size=2) for rank in range(2)]

@@ -4,6 +4,7 @@ Only a generator that is drawn from for sample after sample is touched. One that
 twice may be building a table, which every copy must draw alike.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,9 @@ from asyncpipe.engine.items import Origin, T
 from asyncpipe.engine.randomness import PassKey, derive, sample_seed
 
 _SAMPLES = 3  # That a generator must have been used for.
-_MOST = 64  # A job with more has one for each item, and their copies don't repeat each other.
-_EVERY = 64  # A look takes 10 to 30 µs, so an idle generator gets one in so many samples.
+# To read a state takes 10 to 30 µs. So about this many are read for each sample, at most, and idle
+# generators are read once in so many looks.
+_MOST, _EVERY = 16, 64
 
 
 @dataclass(eq=False)
@@ -32,12 +34,14 @@ class _Held:
     def __init__(self, generators: list[Any]) -> None:
         self.copies = [_Copy(each, *[digest_of_state(each)] * 2) for each in generators]
         self.salt: int | None = None
+        self._stride = 1 + (len(generators) - 1) // _MOST
         self._idle = 0
 
     def look(self, samples: int) -> None:
         """Call it between samples, with the number made since the last call."""
         self._idle += 1
-        if self._idle <= _EVERY or not self._idle % _EVERY:
+        looks, early = divmod(self._idle, self._stride)
+        if not early and (looks <= _EVERY or not looks % _EVERY):
             self._count(samples)
 
     def _count(self, samples: int) -> None:
@@ -51,10 +55,12 @@ class _Held:
     def take_over(self, old: "_Held") -> bool:
         """Goes on from where the old copies were. False if one that was used starts again."""
         old._count(1)
-        unmatched, goes_on = list(old.copies), True
+        unmatched, goes_on = defaultdict[int, deque[_Copy]](deque), True
+        for copy in old.copies:
+            unmatched[copy.first].append(copy)
         for copy in self.copies:
-            if before := next((each for each in unmatched if each.first == copy.first), None):
-                unmatched.remove(before)
+            if unmatched[copy.first]:
+                before = unmatched[copy.first].popleft()
                 if before.samples >= _SAMPLES:
                     copy_state(before.generator, copy.generator)
                     copy.samples = before.samples
@@ -79,7 +85,7 @@ def watch(owner: Hashable, generators: list[Any]) -> None:
     """They have just been loaded, in place of any that this owner had."""
     global has_restarted
     old = _held.pop(owner, None)
-    if 0 < len(generators) <= _MOST:
+    if generators:
         new = _held[owner] = _Held(generators)
         has_restarted |= old is not None and not new.take_over(old)
 

@@ -4,9 +4,9 @@ import _random
 import pickle
 import sys
 import weakref
-from pkgutil import resolve_name
 from typing import Any
 
+from asyncpipe.engine.fields import namespace
 from asyncpipe.engine.hashing import blake2
 
 _KINDS = {
@@ -28,13 +28,12 @@ def library_of(cls: type) -> str:
     return library
 
 
-def reduce_global(generator: Any) -> Any:
-    """By name, if it is a global one: `from random import randint` binds a method of it, and a copy
-    would not be seeded for each call."""
+def global_name_of(value: Any) -> str | None:
+    """If it is one of the global generators, its name for `pkgutil.resolve_name`."""
     for module, name in _GLOBAL.items():
-        if getattr(sys.modules.get(module), name, None) is generator:
-            return resolve_name, (f"{module}:{name}",)
-    return NotImplemented
+        if namespace(sys.modules.get(module)).get(name) is value is not None:
+            return f"{module}:{name}"
+    return None
 
 
 def digest_of_state(generator: Any) -> int:
@@ -51,7 +50,10 @@ def copy_state(source: Any, target: Any) -> None:
     elif library == "torch":
         target.set_state(state)
     else:
-        _bits_of(target).state = state
+        bits = _bits_of(target)
+        bits.state, spawner = state
+        if spawner is not None:
+            bits.seed_seq.__init__(**spawner)
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -63,13 +65,18 @@ def reseed(generator: Any, seed: int) -> None:
     else:
         bits = _bits_of(generator)
         bits.state = type(bits)(seed).state
+        if hasattr(bits.seed_seq, "state"):
+            bits.seed_seq.__init__(seed)  # In place, since it can't be replaced.
 
 
 def _state_of(generator: Any) -> Any:
     library = library_of(type(generator))
     if library == "random":  # Through the base class, since a subclass's methods may be anything.
         return _random.Random.getstate(generator)
-    return generator.get_state() if library == "torch" else _bits_of(generator).state
+    if library == "torch":
+        return generator.get_state()
+    bits = _bits_of(generator)
+    return bits.state, getattr(bits.seed_seq, "state", None)  # `spawn()` draws from the second.
 
 
 def _bits_of(generator: Any) -> Any:

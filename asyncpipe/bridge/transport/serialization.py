@@ -7,6 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -30,7 +31,7 @@ from asyncpipe.bridge.transport.exceptions import (
     load_exception,
     try_load,
 )
-from asyncpipe.bridge.transport.generators import library_of, reduce_global
+from asyncpipe.bridge.transport.generators import global_name_of, library_of
 from asyncpipe.bridge.transport.references import References
 from asyncpipe.engine.mapping.steps import Dropped, Failure, Report
 
@@ -92,8 +93,9 @@ class RequestPickler(_BasePickler):
         if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks show.
             return _in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         if library_of(type(value)):
-            if (by_name := reduce_global(value)) is not NotImplemented:
-                return by_name
+            # `from random import randint` binds a method of one, and a copy would not be seeded.
+            if name := global_name_of(value):
+                return resolve_name, (name,)
             self.generators.append(value)
         references, reduced = self._references, NotImplemented
         if references is not None and type(value) not in references.plain:

@@ -58,7 +58,8 @@ class Hosted(Probe[T]):
                     del item  # Or its memory would stay on loan until the next one comes.
                 return
             except HostLostError as lost:
-                losses *= not host.has_delivered  # With a head start, perhaps to another epoch.
+                if host.has_delivered:  # With a head start, perhaps to another epoch.
+                    losses = 0
                 cause = await ctx.threads.run(session.discard, host, lost)
                 if ctx.resources.closed:
                     raise WorkerError("The loader is closed.") from None

@@ -11,7 +11,6 @@ import logging
 import os
 import pickle
 import queue
-import random
 import stat
 import struct
 import sys
@@ -26,6 +25,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.bridge.transport.generators import global_name_of
 from asyncpipe.engine.fields import namespace
 from asyncpipe.ops.cache.fingerprinting import code, data
 from asyncpipe.ops.cache.fingerprinting.bytecode import summarize
@@ -165,14 +165,10 @@ def _without_last_call(tokenizer: dict[str, Any]) -> dict[str, Any]:
 
 def _is_inert(value: Any) -> bool:
     # A global generator's state differs from run to run, and workers seed it for each call.
-    generators = (
-        namespace(random).get("_inst"),
-        namespace(sys.modules.get("numpy.random.mtrand")).get("_rand"),
-        namespace(sys.modules.get("torch")).get("default_generator"),
-    )
     return (
         issubclass(type(value), _INERT)
-        or any(value is each for each in (*generators, sys.stdout, sys.stderr))
+        or global_name_of(value) is not None
+        or any(value is each for each in (sys.stdout, sys.stderr))
         or any(_is_a(value, *names) for names in _INERT_ELSEWHERE)
     )
 
