@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib
 import os
 import sys
 from unittest import mock
@@ -36,6 +37,13 @@ def _no_real_cloud():
 def _own_environment():
     """Libraries leave variables, as Ray does PYTHONBREAKPOINT, and files run in any order."""
     with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_filesystems():
+    """A host is sent those that are registered, and some that tests register can't be pickled."""
+    with mock.patch.dict(importlib.import_module("fsspec.registry")._registry):
         yield
 
 
