@@ -1,6 +1,5 @@
 import contextlib
 import gc
-import importlib
 import os
 import sys
 from unittest import mock
@@ -43,8 +42,10 @@ def _own_environment():
 @pytest.fixture(autouse=True, scope="module")
 def _own_filesystems():
     """A host is sent those that are registered, and some that tests register can't be pickled."""
-    with mock.patch.dict(importlib.import_module("fsspec.registry")._registry):
-        yield
+    yield
+    registry = getattr(sys.modules.get("fsspec.registry"), "_registry", {})
+    for name in [name for name, kind in registry.items() if "<locals>" in kind.__qualname__]:
+        del registry[name]
 
 
 @pytest.fixture
