@@ -42,6 +42,7 @@ from asyncpipe.ops.batch.token_fields import MADE, token_field
 from asyncpipe.ops.cache.base import require_keepable
 from asyncpipe.ops.cache.materialize import Materialize
 from asyncpipe.ops.cache.stage import CacheStage
+from asyncpipe.ops.order.block_shuffle import PermuteBlocks
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.order.repeat import Repeat
 from asyncpipe.ops.order.sample import Draws, Sampled, cumulative_weights
@@ -585,13 +586,30 @@ class Pipeline(Generic[T_co]):
 
     # Choosing items, and their order
 
-    def shuffle(self, buffer: int | None = None, *, seed: int | None = None) -> Pipeline[T_co]:
+    def shuffle(
+        self,
+        buffer: int | None = None,
+        *,
+        seed: int | None = None,
+        block: int | Literal["auto"] | None = None,
+    ) -> Pipeline[T_co]:
         """A new order each epoch: a full permutation, or a shuffle through `buffer` items.
+
+        `block` permutes runs of so many items, and mixes a few runs at a time, or `buffer` items.
+        That takes far fewer requests after `index()`. `"auto"` is about 1 MB, or a row group.
 
         Shuffles of different sources are independent. Two with the same `seed` and `buffer` give
         inputs of one length the same order, which still follows the loader's seed and epoch.
         """
         seed = None if seed is None else arguments.integer("seed", seed)
+        if block is not None:
+            if isinstance(block, str):
+                arguments.one_of("block", block, ("auto",))
+            else:
+                block = arguments.integer("block", block, minimum=1)
+            self._require_indexed("shuffle(block=)", "Put index() after the reader.")
+            mixed = arguments.positive_or_none("buffer", buffer)
+            return self._then(PermuteBlocks(self._stage, block, mixed, seed=seed), "shuffle")
         if buffer is not None:
             size = arguments.integer("buffer", buffer, minimum=1)
             return self._then(ShuffleBuffer(self._stage, size, seed=seed), "shuffle")

@@ -1,10 +1,12 @@
-"""Runs a list of fetches, a few ahead of the one whose result is in use."""
+"""Runs many fetches, a few at a time."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from asyncpipe.engine.concurrency.queue import Queue
+from asyncpipe.engine.concurrency.signal import LoopSignal
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Items, T
 from asyncpipe.engine.stats import StageCounters
@@ -42,3 +44,28 @@ async def fetched_ahead(
             assert item is not None
             yield job, item[0]
             del item
+
+
+async def for_each(
+    ctx: Context, jobs: Iterable[T], run: Callable[[T], Awaitable[object]], at_once: int
+) -> None:
+    """Runs the jobs, so many at a time. The first error cancels the rest, and is raised."""
+    left, running, ended = iter(jobs), 0, LoopSignal()
+    errors: list[Exception] = []
+
+    async def work(first: T) -> None:
+        nonlocal running
+        try:
+            for job in chain([first], left):
+                await run(job)
+        except Exception as error:
+            errors.append(error)
+        running -= 1
+        ended.notify()
+
+    with ctx.background() as scope:
+        for running, job in enumerate(islice(left, max(1, at_once)), 1):  # noqa: B007
+            scope.spawn(work, job)
+        await ended.wait(lambda: errors or not running)
+    if errors:
+        raise errors.pop(0)

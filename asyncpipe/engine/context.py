@@ -198,6 +198,8 @@ class Context(Settings):
         self.watches: dict[int, OutageWatch] = {}  # By the `id` of the skipping stage's stats.
         self.failures = Failures()  # Of the stages that have ended.
 
+        self.only_counts = False  # Whether it is after a length, so that no skip is reported.
+
         self._made: dict[Hashable, Any] = {}  # For `once`.
         # `supervise` gives each running stage its own values of these.
         self._open_input: Callable[[Cursor], Items[Any]] | None = None
@@ -299,6 +301,9 @@ class Context(Settings):
 
     def for_input(self, budget: InputBudget) -> Context:
         return self._with(input_budget=budget)
+
+    def for_counting(self) -> Context:
+        return self._with(only_counts=True)
 
     def for_file(self, memory: ReaderMemory) -> Context:
         return self._with(reader_memory=memory)

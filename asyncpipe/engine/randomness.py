@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
@@ -78,12 +79,29 @@ class Permutation:
     def __call__(self, positions: Positions) -> Positions:
         if self._table is not None:
             return self._table[positions]
-        result = self._encrypt(positions)
+        return self._walk(self._encrypt, positions)
+
+    def inverse(self, values: Positions) -> Positions:
+        if self._table is not None:
+            return np.argsort(self._table).astype(np.uint64)[values]
+        return self._walk(self._decrypt, values)
+
+    def _walk(self, step: Callable[[Positions], Positions], values: Positions) -> Positions:
+        result = step(values)
         outside = np.flatnonzero(result >= self._size)
         while len(outside):  # Cycle walking.
-            result[outside] = again = self._encrypt(result[outside])
+            result[outside] = again = step(result[outside])
             outside = outside[again >= self._size]
         return result
+
+    def _decrypt(self, values: Positions) -> Positions:
+        bits = (self._size - 1).bit_length()
+        high_bits, low_bits = bits // 2, bits - bits // 2
+        high, low = values >> low_bits, values & ((1 << low_bits) - 1)
+        for key in reversed(self._round_keys):
+            high, low = low ^ (hash64(key, high) & ((1 << low_bits) - 1)), high
+            high_bits, low_bits = low_bits, high_bits
+        return (high << low_bits) | low
 
     def _encrypt(self, values: Positions) -> Positions:
         bits = (self._size - 1).bit_length()

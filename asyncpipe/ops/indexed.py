@@ -18,14 +18,34 @@ from asyncpipe.engine.stage import Probe, Stage, UnaryStage
 
 BLOCK = 1024  # Positions are mapped so many at a time, with NumPy.
 _LEAST_BLOCK = 16  # The inputs of a wide `mix` start with smaller blocks, to save memory.
+_RUN_ITEMS, _MIXED_RUNS = 256, 32
 
 
 class Block(NamedTuple):
     positions: Positions
     draws: Positions | None = None  # Which draw of a `sample` each is, since an item may recur.
+    groups: Positions | None = None  # From a shuffle by blocks. See storage/scattered.py.
 
     def where(self, mask: Any) -> "Block":
-        return Block(self.positions[mask], None if self.draws is None else self.draws[mask])
+        return Block(*(None if each is None else each[mask] for each in self))  # type: ignore[arg-type]
+
+
+class Layout(NamedTuple):
+    """Divides an index into runs of items that lie together in storage, to shuffle as blocks."""
+
+    starts: Positions  # Of int64: how many items come before each run, and then how many there are.
+    mixed: int = _MIXED_RUNS  # How many runs to mix with each other, unless the user says.
+    # The positions of the items with these offsets in these runs, if they are not consecutive.
+    scattered: Callable[[Positions, Positions], Positions] | None = None
+
+    @classmethod
+    def of(cls, size: int, length: int) -> "Layout":
+        return cls(np.append(np.arange(0, size, length), size))
+
+    def locate(self, runs: Positions, offsets: Positions) -> Positions:
+        if self.scattered is not None:
+            return self.scattered(runs, offsets)
+        return np.asarray(self.starts[runs] + offsets)
 
 
 class PickedRows(NamedTuple):
@@ -60,6 +80,25 @@ class Index(Generic[T]):
     # Maps this index's positions to those that `fetch` or `items` takes.
     resolve: Callable[[Block], Block] = lambda block: block
     rows: Callable[[Block], Rows] | None = None  # If the stage has `arrays`: what to gather.
+    # Its runs, if the source knows better ones than any. It takes the length that is asked for.
+    runs: Callable[[int | None], Layout] | None = None
+    # Set if a rank should take one stretch of it. It makes that, from its start and its size.
+    share: Callable[[int, int], "Index[T]"] | None = None
+
+    def in_runs(self, length: int | None) -> Layout:
+        """It may block."""
+        return self.runs(length) if self.runs else Layout.of(self.size, length or _RUN_ITEMS)
+
+    def stretch(self, first: int, size: int) -> Self:
+        """A view of `size` items in a row."""
+
+        def runs(length: int | None) -> Layout:
+            whole = self.in_runs(length)
+            if whole.scattered is not None:
+                return Layout.of(size, length or _RUN_ITEMS)
+            return whole._replace(starts=np.clip(whole.starts - first, 0, size))
+
+        return replace(self.through(size, lambda at: at + first), runs=runs)
 
     def pick_rows(self, block: Block) -> Rows:
         assert self.rows is not None
@@ -75,9 +114,9 @@ class Index(Generic[T]):
 
         def resolve(block: Block) -> Block:
             drawn = block.positions if draws and block.draws is None else block.draws
-            return self.resolve(Block(inner(block.positions), drawn))
+            return self.resolve(Block(inner(block.positions), drawn, block.groups))
 
-        return replace(self, size=size, resolve=resolve)
+        return replace(self, size=size, resolve=resolve, runs=None, share=None)
 
 
 class Indexed(Stage[T]):
@@ -115,7 +154,7 @@ class Indexed(Stage[T]):
             return
         fetch, drain, laps = index.fetch, ctx.drain, ctx.laps
         assert fetch is not None
-        for positions, draws in picks.blocks():
+        for positions, draws, _ in picks.blocks():
             for at, number in enumerate(positions.data):
                 if drain.asked:
                     return
@@ -135,17 +174,22 @@ async def index_once(stage: Indexed[T], ctx: Context) -> Index[T]:
     return index
 
 
-async def size_of(stage: Stage[Any], ctx: Context) -> int:
+async def nearest_index(stage: Stage[Any], ctx: Context) -> Index[Any]:
+    """Its own, or that of the stage above it whose positions it shares."""
     while not isinstance(stage, Indexed):
         (stage,) = stage.inputs
-    return (await index_once(stage, ctx)).size
+    return await index_once(stage, ctx)
+
+
+async def size_of(stage: Stage[Any], ctx: Context) -> int:
+    return (await nearest_index(stage, ctx)).size
 
 
 class Size(Probe[int]):
     """Gives one item: the size of its input, which is listed but not read."""
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[int]:
-        yield await size_of(self.upstream, ctx), None, ("", "", self.input, 0)
+        yield await size_of(self.upstream, ctx.for_counting()), None, ("", "", self.input, 0)
 
 
 class View(Indexed[T], UnaryStage[T]):

@@ -67,7 +67,7 @@ async def gathered(
                         stats.items += count
                     batches.items += 1
                     own.items += 1
-                    origin: Any = RowOrigins(first.input, *first.block, ctx.laps, start, count)
+                    origin: Any = RowOrigins(first.input, *first.block[:2], ctx.laps, start, count)
                     start, position = start + count, position + count
                     yield made.pop(), position, origin
                     if ctx.pacer.due():

@@ -25,7 +25,7 @@ from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.errors import PlacementError, UsageError
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.zip_probes import DIVERGED, UNRELATED, entered_samples
-from asyncpipe.ops.indexed import Index, Indexed, size_of
+from asyncpipe.ops.indexed import Index, Indexed, nearest_index, size_of
 from asyncpipe.ops.seeded import shuffles_in
 from asyncpipe.ops.sources.iterables import IterableSource
 
@@ -130,7 +130,8 @@ class ZipIndexed(Indexed[tuple[Any, ...]], Zip):
 
     async def index(self, ctx: Context) -> Index[tuple[Any, ...]]:
         await self._check_inputs(ctx)
-        sizes = [await size_of(part, ctx) for part in self.parts]
+        indexes = [await nearest_index(part, ctx) for part in self.parts]
+        sizes = [index.size for index in indexes]
         self._check_skips(ctx, self._skips_before(ctx))
         if self.strict and len(set(sizes)) > 1:
             raise self._uneven(f"its inputs have {sizes} items")
@@ -138,6 +139,7 @@ class ZipIndexed(Indexed[tuple[Any, ...]], Zip):
             min(sizes),
             items=lambda own, picks: self._tuples(own, (picks,) * len(sizes)),
             rows=lambda block: [ctx.indexes[part.name].pick_rows(block) for part in self.parts],
+            runs=next((i.stretch(0, min(sizes)).runs for i in indexes if i.runs), None),
         )
 
 

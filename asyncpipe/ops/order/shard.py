@@ -32,6 +32,7 @@ class Shard(UnaryStage[T]):
     turn: int = 0  # The rank that is first, so that many short inputs don't all favour rank 0.
     reader: str | None = None  # If the items are files, the stage that splits those left over.
     by_origin: bool = False  # Divide by a hash instead, since ranks may see different sequences.
+    paired: bool = False  # Whether a `zip` needs it to deal as the other inputs' shards do.
     problem: str | None = None  # Why data can't be divided here.
     traits = Traits(Flow.SHARD, keeps_values=True)
     signature = None
@@ -99,6 +100,9 @@ class ShardIndexed(View[T], Shard[T]):
         rank, world_size = rank_info = self._counted_from_turn(ctx.rank_info)
         if self.reader is None:
             size = len(range(rank, index.size, world_size))
+            if index.share is not None and not self.paired:
+                each, more = divmod(index.size, world_size)
+                return index.share(rank * each + min(rank, more), size)
             return index.through(size, lambda at: at * np.uint64(world_size) + np.uint64(rank))
         whole, striped = deal(index.size, rank_info)
         leftovers = np.array([number for number, _ in striped], np.uint64)

@@ -1,6 +1,5 @@
 """Items by their position."""
 
-from dataclasses import replace
 from typing import Any
 
 from asyncpipe.engine.context import Context
@@ -38,7 +37,7 @@ class Take(UnaryStage[T]):
 
 class TakeIndexed(View[T], Take[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        return replace(index, size=min(index.size, self.count))
+        return index.stretch(0, min(index.size, self.count))
 
 
 class Skip(UnaryStage[T]):
@@ -64,7 +63,7 @@ class Skip(UnaryStage[T]):
 
 class SkipIndexed(View[T], Skip[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
-        return index.through(max(0, index.size - self.count), lambda at: at + self.count)
+        return index.stretch(first := min(index.size, self.count), index.size - first)
 
 
 class Pick(View[T]):

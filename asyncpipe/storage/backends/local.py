@@ -31,7 +31,7 @@ class Local(Backend):
         return await self._threads.run(_read_small, url)  # One thread call. aiofiles takes three.
 
     async def stat(self, url: str) -> Info:
-        return _info(await self._threads.run(os.stat, url))
+        return info_of(await self._threads.run(os.stat, url))
 
 
 class _LocalFile(io.FileIO):
@@ -41,16 +41,16 @@ class _LocalFile(io.FileIO):
         super().__init__(path)
         if start:
             self.seek(start)
-        self.info = _info(os.fstat(self.fileno()))
+        self.info = info_of(os.fstat(self.fileno()))
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        if self.info.size is not None and _info(os.fstat(self.fileno())) != self.info:
+        if self.info.size is not None and info_of(os.fstat(self.fileno())) != self.info:
             raise ChangedError
         return data
 
 
-def _info(status: os.stat_result) -> Info:
+def info_of(status: os.stat_result) -> Info:
     # Pipes, and files such as those in /proc, have contents but no size.
     size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
     return Info(f"{status.st_size}:{status.st_mtime_ns}", size)
@@ -60,7 +60,19 @@ def fill(buffer: memoryview, path: str, start: int) -> tuple[Info, int]:
     """Returns the file's version once it has been read, and the count of bytes. Blocks."""
     with io.BufferedReader(_LocalFile(path, start), 1) as file:
         filled = file.readinto(buffer)
-        return _info(os.fstat(file.fileno())), filled
+        return info_of(os.fstat(file.fileno())), filled
+
+
+def read_ranges(path: str, ranges: list[tuple[int, int]]) -> tuple[Info, list[bytes]]:
+    """Returns the file's version once they have been read, and their bytes. Blocks."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        pieces = [os.pread(descriptor, end - start, start) for start, end in ranges]
+        if any(len(data) < end - start for data, (start, end) in zip(pieces, ranges, strict=True)):
+            raise OSError("a read came short")  # As it does beyond 2 GB.
+        return info_of(os.fstat(descriptor)), pieces
+    finally:
+        os.close(descriptor)
 
 
 def _read_small(path: str) -> bytes | None:
