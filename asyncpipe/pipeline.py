@@ -57,6 +57,8 @@ from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
+from asyncpipe.ops.records.folder import IndexOptions
+from asyncpipe.ops.records.readers import indexed
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
 from asyncpipe.ops.summary import FieldStats, Summary, field_stats
 from asyncpipe.ops.transform.apply import Apply
@@ -343,6 +345,27 @@ class Pipeline(Generic[T_co]):
         arguments.function("fn", fn, may_yield=True)
         stage: Stage[U] = ReadRecords(*self._reading(interleave, storage, on_error), fn)
         return self._then(stage, f"read_records({_name_of(fn)})", name)
+
+    def index(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        storage: Storage | None = None,
+        progress: bool | None = None,
+    ) -> Pipeline[T_co]:
+        """The records of the reader before it, with a length and random access.
+
+        Each file is indexed on first use, and again if it changes. The indexes are kept in `dir`,
+        a folder or a URL that `storage` reaches, or else in your cache folder. `progress` shows a
+        bar while they are built: by default, on a terminal.
+
+            ap.files("shards/*.tar").read_tar().index().shuffle()
+        """
+        check_storage(storage)
+        if dir is not None and (not isinstance(dir, (str, os.PathLike)) or dir == ""):
+            raise TypeError(f"dir must be the path or URL of a folder, not {dir!r}.")
+        options = IndexOptions(None if dir is None else normalise(dir), storage, progress)
+        return Pipeline(indexed(self._stage, options))
 
     def decode(
         self,

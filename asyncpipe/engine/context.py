@@ -302,6 +302,9 @@ class Context(Settings):
     def for_input(self, budget: InputBudget) -> Context:
         return self._with(input_budget=budget)
 
+    def with_index(self, stage: str, index: Any) -> Context:
+        return self._with(indexes={stage: index})
+
     def for_counting(self) -> Context:
         return self._with(only_counts=True)
 

@@ -56,12 +56,14 @@ def choose_newline(head: bytes, encoding: str, quoted: bool) -> str:
 class LineParser:
     """Yields lines without their `newline`. The CR of a CRLF is left for the caller to remove.
 
-    `offset` is the byte after the last line yielded, and `number` is that line's number.
+    `offset` is the byte after the last line yielded, `number` is that line's number, and `data`
+    its bytes, unless it is over the limit.
     """
 
     def __init__(self, offset: int, number: int, encoding: str, newline: str, limit: int) -> None:
         self.offset = offset
         self.number = number
+        self.data = b""
         self._encoding = encoding
         self._limit = limit
         self._end = newline.encode(encoding)
@@ -110,6 +112,7 @@ class LineParser:
             data, self._parts = b"".join([*self._parts, data]), []
         if len(data) > self._limit:
             return BadRecord(too_large(f"Line {self.number}", self._limit))
+        self.data = data
         try:
             line = (self._preamble + data).decode(self._encoding)
         except UnicodeError as error:
@@ -120,6 +123,8 @@ class LineParser:
 
 class RecordParser:
     """Turns lines into records. In this base class each line is a record."""
+
+    within_a_record = False  # Whether the lines so far have left one unfinished.
 
     def feed(self, line: str | BadRecord, number: int) -> Any:
         """The record or `BadRecord` that this line completes, or `NO_RECORD`."""

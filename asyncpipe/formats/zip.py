@@ -26,7 +26,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_HEADER_BYTES = _LOCAL_HEADER.size + (128 << 10)  # With the longest name and extra field.
 _STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD = 0, 8, 12, 14, 93
 _METHODS = (_STORED, _DEFLATE, _BZIP2, _LZMA, _ZSTD)
-_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_ENCRYPTED, UTF8_NAME = 0x1, 0x800
 _UNICODE_PATH = 0x7075
 _SPAN_BYTES = 4 << 20
 _QUICK_BYTES = 32 << 10
@@ -196,7 +196,7 @@ def _check_directory(file: IO[bytes], archive: zipfile.ZipFile) -> None:
 
 def member_name(member: zipfile.ZipInfo) -> str:
     name = member.orig_filename
-    if not member.flag_bits & _UTF8_NAME and (member.extra or not name.isascii()):
+    if not member.flag_bits & UTF8_NAME and (member.extra or not name.isascii()):
         stored = _stored_name(member)
         with suppress(UnicodeError):  # macOS and others write UTF-8 without saying so.
             name = (_unicode_path(member.extra, stored) or stored).decode()
@@ -206,7 +206,7 @@ def member_name(member: zipfile.ZipInfo) -> str:
 
 def _stored_name(member: zipfile.ZipInfo) -> bytes:
     name = member.orig_filename  # ASCII is the same in both, and UTF-8 is far quicker.
-    return name.encode("utf-8" if member.flag_bits & _UTF8_NAME or name.isascii() else "cp437")
+    return name.encode("utf-8" if member.flag_bits & UTF8_NAME or name.isascii() else "cp437")
 
 
 def _unicode_path(extra: bytes, stored: bytes) -> bytes | None:

@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import sys
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -26,7 +27,10 @@ class DrawnBytes:
 
 
 class BytesBar:
-    """A bar of bytes, from the first byte until the pass ends. `shown=None`: only on a terminal."""
+    """A bar of bytes, from the first byte until it is closed or the pass ends.
+
+    With `shown=None`, it is drawn only on a terminal.
+    """
 
     drawn_by: Any = DrawnBytes  # A host has its caller draw it.
 
@@ -37,13 +41,17 @@ class BytesBar:
         self._expected = 0
         self._done = 0
         self._bar: Any = None
+        self._stop: Callable[[], None] = lambda: None
 
     def advance(self, expected: int, done: int) -> None:
         self._expected += expected
         self._done += done
         if self._due:
             self._due = False
-            self._ctx.spawn(self._show)
+            self._stop = self._ctx.spawn(self._show)
+
+    def close(self) -> None:
+        self._stop()
 
     async def _show(self) -> None:
         try:

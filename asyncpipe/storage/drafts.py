@@ -190,6 +190,10 @@ class LockedDraft:
         self._draft: Draft | None = None
         self._calling = threading.Lock()  # A cancelled call goes on using the draft.
 
+    @property
+    def is_held(self) -> bool:
+        return self._lock is not None
+
     async def __aenter__(self) -> Self:
         await self.try_to_enter(wait=True)
         return self

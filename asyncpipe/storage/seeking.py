@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from asyncpipe.engine import machine
@@ -34,10 +34,17 @@ def stream_for(ctx: Context, stats: StageCounters, file: File, info: Info) -> St
 
 
 async def current_infos(
-    ctx: Context, stats: StageCounters, files: Sequence[File]
+    ctx: Context,
+    stats: StageCounters,
+    files: Sequence[File],
+    is_fatal: Callable[[Error], bool] = lambda error: False,
 ) -> list[Info | Error]:
-    """Each file's `Info`, which has a size, or else why it can't be read by ranges."""
+    """Each file's `Info`, which has a size, or else why it can't be read by ranges.
+
+    The list may end at a fatal error, since retrying each of many objects would take hours.
+    """
     found: dict[int, Info | Error] = {}
+    count = len(files)
     local = [number for number, file in enumerate(files) if is_local(file.url)]
 
     def look_at(numbers: list[int]) -> None:
@@ -52,16 +59,19 @@ async def current_infos(
                     )
 
     async def ask(number: int) -> None:
+        nonlocal count
         try:
-            found[number] = await _probe(Stream(ctx, stats, files[number]))
+            if number < count:
+                found[number] = await _probe(Stream(ctx, stats, files[number]))
         except Error as error:
             found[number] = error
+            count = min(count, number + 1) if is_fatal(error) else count
 
     calls = (local[at : at + _STATS_PER_CALL] for at in range(0, len(local), _STATS_PER_CALL))
     await for_each(ctx, calls, lambda numbers: ctx.threads.run(look_at, numbers), 4)
     left = [number for number in range(len(files)) if number not in found]
     await for_each(ctx, left, ask, min(_REQUESTS, machine.open_files() // 4))
-    return [found[number] for number in range(len(files))]
+    return [found[number] for number in range(count)]
 
 
 async def _probe(stream: Stream) -> Info:

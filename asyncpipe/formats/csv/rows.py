@@ -55,12 +55,12 @@ class RowParser:
         self._max_lines = max(limit, MAX_LINE_BYTES) // _LINE_COST
         self._quoted = quoted
         self.spaced = spaced
-        self._open = False  # Whether the last line ended inside quotes.
+        self.is_open = False  # Whether the last line ended inside quotes.
         self._size = 0
 
     def feed(self, line: str | BadRecord, number: int) -> list[str] | BadRecord | None:
         """The row that this line completes, if any."""
-        if not self._open:
+        if not self.is_open:
             self.first_line, self.lines, self._size = number, [], 0
         if isinstance(line, str) and "\0" in line:
             line = BadRecord(
@@ -73,7 +73,7 @@ class RowParser:
         return bad
 
     def _scan(self, line: str, number: int) -> list[str] | BadRecord | None:
-        if self._open and '"' not in line:
+        if self.is_open and '"' not in line:
             return self._add_line(line + self._newline, number)
         if len(line) > _MAX_CELLS and self._count_cells(line) > _MAX_CELLS:
             return self._reject(BadRecord(f"Line {number} has more than {_MAX_CELLS:,} cells."))
@@ -83,17 +83,17 @@ class RowParser:
         line += self._newline
         try:
             # Prefixing a quote continues an open cell without parsing the earlier lines again.
-            cells = self._parse(['"' + line if self._open else line])
+            cells = self._parse(['"' + line if self.is_open else line])
         except _csv.Error as error:
-            self._open = False
+            self.is_open = False
             span = "" if number == self.first_line else f", which runs on to line {number},"
             fault = "a carriage return outside quotes." if "new-line" in str(error) else _STRAY_TEXT
             return self._reject(BadRecord(f"The row at line {self.first_line}{span} has {fault}"))
-        continued, self._open = self._open, cells is None
-        if not (self._open or continued):
+        continued, self.is_open = self.is_open, cells is None
+        if not (self.is_open or continued):
             return cells
         bad = self._add_line(line, number)
-        return bad if self._open or self.lines is None else self._parse(self.lines)
+        return bad if self.is_open or self.lines is None else self._parse(self.lines)
 
     def _add_line(self, line: str, number: int) -> BadRecord | None:
         """Adds a line to a multi-line row, and rejects the row once it passes a limit."""
@@ -115,11 +115,11 @@ class RowParser:
         return self._reject(BadRecord(f"{too_large(row, self._limit)} {UNQUOTED}"))
 
     def _count_cells(self, line: str) -> int:
-        bare = outside_quotes('"' * self._open + line + '"') if self._quoted else line
+        bare = outside_quotes('"' * self.is_open + line + '"') if self._quoted else line
         return bare.count(self.delimiter) + 1
 
     def close(self) -> BadRecord | None:
-        if not self._open:
+        if not self.is_open:
             return None
         reason = (
             f"A quote in the row at line {self.first_line} is never closed: the file is cut "

@@ -50,6 +50,10 @@ class CsvParser(RecordParser):
             cells = [cell.rstrip(" ") for cell in cells]
         return {name: cells[column] for name, column in self._picks}
 
+    @property
+    def within_a_record(self) -> bool:  # type: ignore[override]
+        return self._rows.is_open
+
     def close(self) -> BadRecord | None:
         return self._rows.close()
 

@@ -61,7 +61,7 @@ class ParquetReader:
         self._memory = max(memory, MAX_INFLATED_BYTES) // open_files
         self._least_memory = MAX_INFLATED_BYTES // open_files  # What it has on any machine.
         self._user_limit = max_bytes or 0
-        self._limit = max_bytes or MAX_MEMBER_BYTES
+        self.limit = max_bytes or MAX_MEMBER_BYTES
         self._chunks: dict[int, dict[int, tuple[int, int]]] = {}  # By row group and leaf.
         self._batch_rows = _FIRST_BATCH_ROWS
         if not has_footer(tail := bytes(file.view(max(0, file.size - 8), file.size))):
@@ -120,8 +120,8 @@ class ParquetReader:
             start = dictionary if 0 < dictionary < start else start
             end = start + column.total_compressed_size + self._slack
             chunks[leaf] = start, min(self._size, end)
-        if sum(end - start for start, end in chunks.values()) > self._limit:
-            raise FormatError(too_large(f"Row group {group.number}", self._limit))
+        if sum(end - start for start, end in chunks.values()) > self.limit:
+            raise FormatError(too_large(f"Row group {group.number}", self.limit))
         self._chunks[group.number] = chunks
         ranges: list[tuple[int, int]] = []
         for start, end in sorted(chunks.values()):
@@ -135,26 +135,35 @@ class ParquetReader:
         self, group: RowGroup, fetched: Fetched, skip: int
     ) -> Iterator[list[dict[str, Any]]]:
         """The group's rows after the first `skip`. `fetched` has `(start, bytes)` of its ranges."""
+        for each in self.slices(group, fetched, skip, group.rows):
+            yield self.rows(group, fetched[0][0] if fetched else 0, each)
+
+    def slices(self, group: RowGroup, fetched: Fetched, skip: int, stop: int) -> Iterator[Any]:
+        """Short Arrow batches of the rows from `skip` to `stop`. No later page is decoded."""
         file, where, seen = self._reader(fetched), f"at byte {fetched[0][0] if fetched else 0}", 0
         try:
             chunks, indices, limits = self._checked_chunks(group, fetched)
             limits = limits._replace(per_batch=limits.in_memory)
             sizer = BatchSizer(chunks, group, self._padding + _INDEX_BYTES * len(indices), limits)
             categories = BatchSizer(indices, group, 0, limits)
-            size = sizer.batch_rows(0, self._batch_rows)
+            size = min(stop, sizer.batch_rows(0, self._batch_rows))
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
-                shared = self._dictionary_bytes(batch)
+                shared = self.dictionary_bytes(batch)
                 row_bytes = self._row_bytes(group, batch, shared)
                 most = min(sizes.MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
                 size = self._batch_rows = max(1, most)
                 start = max(0, skip - seen)
                 while start < len(batch):
                     count = categories.batch_rows(seen + start, min(size, len(batch) - start))
-                    yield self._rows(batch.slice(start, count))
+                    yield batch.slice(start, count)
                     start += count
-                seen += len(batch)
+                if (seen := seen + len(batch)) == stop < group.rows:
+                    return
                 # Arrow copies a category's dictionary for each batch, so those have to be few.
-                file.reader.set_batch_size(sizer.batch_rows(seen, max(size, shared // row_bytes)))
+                size_now = sizer.batch_rows(seen, max(size, shared // row_bytes))
+                file.reader.set_batch_size(
+                    min(size_now, stop - seen) if seen < stop < group.rows else size_now
+                )
             if seen != group.rows:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
         except (*self._errors, MissingRangeError) as error:
@@ -170,7 +179,7 @@ class ParquetReader:
             decoded = max(group.size, in_arrays)
             wanted = min(_ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES * group.rows // (decoded + 1) + 1)
             # Measuring lists takes about as long as decoding them, so do it only where it matters.
-            unknown = [c for c in chunks if not c.is_compact or c.array_bytes > self._limit]
+            unknown = [c for c in chunks if not c.is_compact or c.array_bytes > self.limit]
             if decoded <= _WHOLE_GROUP_BYTES and not unknown and not categories:
                 wanted = group.rows  # Its numbers take less than its stored bytes and open pages.
             padding = self._padding + _INDEX_BYTES * len(categories)
@@ -179,7 +188,7 @@ class ParquetReader:
             batches = file.iter_batches(size, [group.number], self._columns, use_threads=False)
             for batch in batches:
                 if self._user_limit:
-                    self._row_bytes(group, batch, self._dictionary_bytes(batch))
+                    self._row_bytes(group, batch, self.dictionary_bytes(batch))
                 if (seen := seen + len(batch)) < group.rows:
                     file.reader.set_batch_size(sizer.batch_rows(seen, wanted))
                 elif (seen := seen + len(next(batches, ()))) > group.rows:
@@ -218,7 +227,7 @@ class ParquetReader:
             is_category = column.path in self._categories and chunk.is_all_indices
             (categories if is_category else chunks).append(chunk)
         usual = _MAX_INFLATION * sum(end - start for start, end in ranges.values())
-        fixed, allowed = max(self._limit, MAX_MEMBER_BYTES), max(usual, self._user_limit)
+        fixed, allowed = max(self.limit, MAX_MEMBER_BYTES), max(usual, self._user_limit)
         for_pages, for_a_row = (max(allowed, self._memory // n) for n in (1, _ROW_COPIES))
         open_bytes = sum(chunk.open_bytes for chunk in chunks + categories)
         what = f"A page of each column in row group {group.number}"
@@ -228,8 +237,8 @@ class ParquetReader:
 
     def _row_bytes(self, group: RowGroup, batch: Any, shared: int) -> int:
         row_bytes: int = max(0, batch.nbytes - shared) // max(1, len(batch)) + 1
-        if row_bytes > self._limit:
-            raise FormatError(too_large(f"A row in row group {group.number}", self._limit))
+        if row_bytes > self.limit:
+            raise FormatError(too_large(f"A row in row group {group.number}", self.limit))
         return row_bytes
 
     def _codec(self, group: RowGroup, leaf: int) -> Any:
@@ -237,13 +246,16 @@ class ParquetReader:
         name = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"}.get(name, name)
         return name and need("pyarrow", "Parquet").Codec(name)
 
-    def _dictionary_bytes(self, batch: Any) -> int:
+    def dictionary_bytes(self, batch: Any) -> int:
         """Every batch carries each categorical column's whole dictionary, whatever its rows."""
         columns = (n for name in self._categories for n in batch.schema.get_all_field_indices(name))
         return sum(batch.column(number).dictionary.nbytes for number in columns)
 
-    def _rows(self, batch: Any) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = batch.to_pylist()
+    def rows(self, group: RowGroup, offset: int, batch: Any) -> list[dict[str, Any]]:
+        try:
+            rows: list[dict[str, Any]] = batch.to_pylist()
+        except self._errors as error:
+            raise self._damaged(group, f"at byte {offset}", error) from error
         if not self._constants:
             return rows
         blank = dict.fromkeys(self._keys(batch)) | self._constants

@@ -27,6 +27,7 @@ _GROWTH = 8  # Each scan goes this many times further than the last, so the tota
 _MEMORY_BYTES = 1 << 20  # Targets beyond this go to a temporary file, the spool.
 _NAME_BYTES = 200  # An estimate of the memory for each target's name.
 _REPACK = "Pack the archive again with `tar --hard-dereference`"
+NO_TARGET = f"No earlier member has that name. {_REPACK}."
 
 
 class TarReader:
@@ -48,7 +49,7 @@ class TarReader:
     async def read(
         self, chunks: AsyncIterator[bytes], offset: int, end_marker: bool
     ) -> AsyncGenerator[TarEntry, None]:
-        """`chunks` are the plain bytes from `offset` on."""
+        """`chunks` are the plain bytes from `offset` on. A generator of them is closed."""
         parser = TarParser(offset, self._limit, self._wants)
         try:
             async for chunk in chunks:
@@ -61,14 +62,15 @@ class TarReader:
             parser.close(end_marker)
         finally:
             self._clear()
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
 
     async def _resolve(self, entry: TarEntry) -> None:
         wanted = self._is_wanted(entry.name)
         if entry.target is not None and wanted:
-            found = await self._find(entry, _normalised(entry.target))
+            found = await self._find(entry, normalised(entry.target))
             if isinstance(found, str):
-                member = f"The member {entry.name!r} at byte {entry.start}"
-                entry.problem = f"{member} is a link to {entry.target!r}. {found}"
+                entry.problem = link_problem(entry, found)
             elif isinstance(found, range):
                 entry.data = await self._ctx.threads.run(_read_range, self._spool, found)
             else:
@@ -95,8 +97,7 @@ class TarReader:
     async def _collect_targets(self, link: TarEntry, target: str) -> None:
         """Finds the targets of this link and the following ones, and keeps those already passed."""
         self._clear()
-        missing = f"No earlier member has that name. {_REPACK}."
-        self._targets[target] = missing
+        self._targets[target] = NO_TARGET
         start, end = 0 if self._has_chains else link.start, max(_AHEAD_BYTES, _GROWTH * link.end)
         with suppress(FormatError):  # It is reported when the reader gets there.
             async with aclosing(self._scan(start, end, lambda name: False)) as entries:
@@ -104,7 +105,7 @@ class TarReader:
                     if entry.target is not None and (
                         self._has_chains or self._is_wanted(entry.name)
                     ):
-                        self._targets[_normalised(entry.target)] = missing
+                        self._targets[normalised(entry.target)] = NO_TARGET
         async with aclosing(self._scan(0, link.start, self._is_target)) as entries:
             async for entry in entries:
                 await self._keep(entry)
@@ -124,10 +125,10 @@ class TarReader:
                     return
 
     async def _keep(self, entry: TarEntry) -> None:
-        if (name := _normalised(entry.name)) not in self._targets:
+        if (name := normalised(entry.name)) not in self._targets:
             return
         if entry.target is not None:
-            self._targets[name] = self._targets.get(_normalised(entry.target))
+            self._targets[name] = self._targets.get(normalised(entry.target))
         elif entry.data is None:
             self._targets[name] = entry.problem
         elif self._in_memory + len(entry.data) <= _MEMORY_BYTES:
@@ -153,10 +154,14 @@ class TarReader:
         return self._wants is None or self._wants(name)
 
     def _is_target(self, name: str) -> bool:
-        return _normalised(name) in self._targets
+        return normalised(name) in self._targets
 
 
-def _normalised(name: str) -> str:
+def link_problem(link: TarEntry, reason: str) -> str:
+    return f"The member {link.name!r} at byte {link.start} is a link to {link.target!r}. {reason}"
+
+
+def normalised(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
 

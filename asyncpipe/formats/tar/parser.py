@@ -37,16 +37,21 @@ class TarEntry:
     end: int
     problem: str | None = None
     target: str | None = None  # For a hard link, the name of the member that it points to.
+    data_start: int = 0  # This and `size` are set only if `data` is None.
+    size: int = 0
 
 
 class TarParser:
     """Reads ustar, GNU and pax archives, from an entry's `start` on.
 
     A member that is over `limit`, or that `wants` rejects, is yielded without its data, which is
-    skipped and never buffered.
+    skipped and never buffered. Without `keeps_data`, so is every member.
     """
 
-    def __init__(self, offset: int, limit: int, wants: Callable[[str], bool] | None) -> None:
+    def __init__(
+        self, offset: int, limit: int, wants: Callable[[str], bool] | None, keeps_data: bool = True
+    ) -> None:
+        self._keeps_data = keeps_data
         self._offset = offset  # Where the next chunk starts.
         self._limit = limit
         self.wants = wants
@@ -84,10 +89,12 @@ class TarParser:
                 if kind not in _EXTENSIONS:
                     kind = self._read_name(piece)
                     wanted = kind not in _IGNORED and (self.wants is None or self.wants(self._name))
-                    if not wanted or kind not in _FILES or size > self._limit:
-                        at += size + -size % BLOCK
-                        problem = self._problem(kind) if wanted else None
+                    is_plain = kind in _FILES and size <= self._limit
+                    if not (wanted and is_plain and self._keeps_data):
+                        data_start, at = self._offset + at, at + size + -size % BLOCK
+                        problem = self._problem(kind) if wanted and not is_plain else None
                         entry = self._entry(None, self._offset + at, problem)
+                        entry.data_start, entry.size = data_start, size
                         if kind == _HARD_LINK:
                             entry.target = self._target
                         if kind not in _IGNORED:
@@ -102,6 +109,16 @@ class TarParser:
             self._buffer_part(memoryview(chunk)[at:])
         self._to_skip = max(0, at - len(chunk))
         self._offset += len(chunk)
+
+    def skip(self, most: int) -> int:
+        """Returns how many of the next bytes are of no use, and takes it that they won't be fed."""
+        count = min(most, self._to_skip)
+        self._offset, self._to_skip = self._offset + count, self._to_skip - count
+        return count
+
+    @property
+    def is_within_a_member(self) -> bool:
+        return self._kind is not None or bool(self._extended or self._parts)
 
     def close(self, end_marker: bool) -> None:
         if self._offset < BLOCK:

@@ -16,7 +16,7 @@ from asyncpipe.formats.plain import Peekable, Plain
 from asyncpipe.formats.records import MAX_MEMBER_BYTES, BadRecord, Member
 from asyncpipe.formats.seekable import Seekable
 from asyncpipe.formats.tar.links import TarReader
-from asyncpipe.formats.tar.parser import BLOCK, is_header
+from asyncpipe.formats.tar.parser import BLOCK, TarEntry, is_header
 from asyncpipe.formats.tar.samples import (
     MemberGroup,
     Sample,
@@ -30,8 +30,9 @@ from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import name_of, redact
 
-_Filter: TypeAlias = Callable[[str], bool]
+MemberFilter: TypeAlias = Callable[[str], bool]
 
+_START = (0, "", False, None)
 _ZIP = "zip"
 _SPANS_AHEAD = 8
 _ENTRY_BYTES = 300  # An estimate of the memory for each entry of a zip's directory.
@@ -49,16 +50,33 @@ class ReadTar(Interleave[Sample]):
         return f"read_tar(fields={fields}, interleave={self.width})"
 
     async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[Sample]:
-        offset, version, compressed, common = bookmark or (0, "", False, None)
-        stream = Stream(ctx, ctx.stats[self.name], file, version)
-        plain = Plain(stream, compressed)
-        splits = SplitDetector(common, from_start=bookmark is None)
-        first_skipped = ""  # The name of the first member without an extension.
+        _, version, compressed, _ = bookmark or _START
+        stream, first_passed = Stream(ctx, ctx.stats[self.name], file, version), ""
+
+        def pass_over(name: str) -> None:
+            nonlocal first_passed
+            stream.stats.skip_non_sample()
+            first_passed = first_passed or name
+
+        async with aclosing(
+            self.samples(Plain(stream, compressed), bookmark, pass_over)
+        ) as samples:
+            async for sample in samples:
+                yield sample
+        self.warn_of_passed(ctx, first_passed, file)
+
+    async def samples(
+        self, plain: Plain, bookmark: Bookmark, pass_over: Callable[[str], None]
+    ) -> Records[Sample]:
+        """`pass_over` is given the name of each member without an extension."""
+        offset, _, _, common = bookmark or _START
+        stream, splits = plain.stream, SplitDetector(common, from_start=bookmark is None)
+        first_passed = ""
 
         def skip_member(name: str) -> None:
-            nonlocal first_skipped
-            stream.stats.skip_non_sample()
-            first_skipped = first_skipped or name
+            nonlocal first_passed
+            first_passed = first_passed or name
+            pass_over(name)
 
         is_empty = bookmark is None
         async with aclosing(self._groups(plain, offset, self.fields, skip_member)) as groups:
@@ -75,17 +93,24 @@ class ReadTar(Interleave[Sample]):
                     after = group.end, stream.version, plain.compressed, splits.common
                     yield group.sample, None if group.end is None else after, stream.version
         # Release 0.1.0 accepted such a file, so it must not fail an epoch resumed from there.
-        if first_skipped and is_empty and not ctx.in_format_2_epoch:
+        if first_passed and is_empty and not stream.ctx.in_format_2_epoch:
             raise FormatError(
-                f"It has no samples, only files without an extension, such as {first_skipped!r}. "
+                f"It has no samples, only files without an extension, such as {first_passed!r}. "
                 "read_tar() names a field by its extension. read_archive() gives any file."
             )
-        if first_skipped and ctx.memo.first_time(f"no extension in {self.name}"):
+
+    def warn_of_passed(self, ctx: Context, name: str, file: File) -> None:
+        if name and ctx.memo.first_time(f"no extension in {self.name}"):
             logger.warning(
                 "Stage '%s' passes over files without an extension, such as %r in %s, and counts "
                 "them as skipped in stats(). read_archive() gives them.",
-                *(self.name, first_skipped, redact(file.url)),
+                *(self.name, name, redact(file.url)),
             )
+
+    def entries(
+        self, plain: Plain, offset: int, wants: MemberFilter | None
+    ) -> AsyncGenerator[TarEntry, None]:
+        return _tar_reader(self, plain, wants).read(plain.chunks(offset), offset, self.end_marker)
 
     async def _groups(
         self,
@@ -95,12 +120,9 @@ class ReadTar(Interleave[Sample]):
         skip_member: Callable[[str], None],
     ) -> AsyncGenerator[MemberGroup | BadRecord, None]:
         file = plain.stream.file
-        grouper = SampleGrouper(redact(file.url), fields, _limit(file))
-        members = _tar_reader(self, plain, None if fields is None else grouper.wants)
-        async with (
-            aclosing(plain.chunks(offset)) as chunks,
-            aclosing(members.read(chunks, offset, self.end_marker)) as entries,
-        ):
+        grouper = SampleGrouper(redact(file.url), fields, limit_of(file))
+        wants = None if fields is None else grouper.wants
+        async with aclosing(self.entries(plain, offset, wants)) as entries:
             async for entry in entries:
                 if (named := split_name(entry.name)) is not None:
                     for group in grouper.add(named[0], named[1], entry):
@@ -123,7 +145,7 @@ class ReadTar(Interleave[Sample]):
                     await pacer.pause()
 
 
-def _tar_reader(stage: Interleave[Any], plain: Plain, wants: _Filter | None) -> TarReader:
+def _tar_reader(stage: Interleave[Any], plain: Plain, wants: MemberFilter | None) -> TarReader:
     ctx, refusal = plain.stream.ctx, ""
     # Release 0.1.0 skipped links. Reading them now would shift the positions that it saved.
     if ctx.in_format_2_epoch and (
@@ -133,7 +155,7 @@ def _tar_reader(stage: Interleave[Any], plain: Plain, wants: _Filter | None) -> 
             'This epoch was begun by release 0.1.0 with on_error="skip", which left links out. '
             "Finish it that way. They are read from the next epoch on."
         )
-    return TarReader(plain, _limit(plain.stream.file), wants, refusal)
+    return TarReader(plain, limit_of(plain.stream.file), wants, refusal)
 
 
 def _not_adjacent(group: MemberGroup) -> BadRecord:
@@ -163,24 +185,33 @@ class ReadArchive(Interleave[Member]):
                 chunks = Peekable(raw)
                 head = b"" if bookmark else await chunks.peek(BLOCK)
                 if is_header(head) or not head.startswith(zips.MAGICS):
-                    tar = _tar_reader(self, plain, self._wants)
+                    tar = _tar_reader(self, plain, self.wants)
                     async with aclosing(tar.read(chunks, offset, self.end_marker)) as entries:
                         async for entry in entries:
                             if entry.problem is not None:
                                 yield BadRecord(entry.problem), None, ""
                             elif entry.data is not None:
-                                found = Member(_relative(entry.name), entry.data, url)
+                                found = Member(relative(entry.name), entry.data, url)
                                 after = entry.end, stream.version, plain.compressed
                                 yield found, after, stream.version
                     return
-        async with aclosing(self._zip_members(ctx, stream, offset)) as members:
-            async for member in members:
-                yield member
+        archive, listed = await self.zip_directory(stream)
+        async with aclosing(self.zip_contents(ctx, archive, listed, offset)) as members:
+            async for each, data in members:
+                member = (
+                    data if isinstance(data, BadRecord) else Member(relative(each.name), data, url)
+                )
+                yield member, (each.number + 1, stream.version, _ZIP), stream.version
 
-    async def _zip_members(self, ctx: Context, stream: Stream, first: int) -> Records[Member]:
-        limit, url = _limit(stream.file), redact(stream.file.url)
+    async def zip_directory(self, stream: Stream) -> tuple[Seekable, list[zips.ZipEntry]]:
+        limit = limit_of(stream.file)
         archive = await Seekable.open(stream, max(limit, MAX_MEMBER_BYTES), zips.has_footer)
-        entries = await archive.parse(partial(zips.read_directory, wants=self._wants, limit=limit))
+        read = partial(zips.read_directory, wants=self.wants, limit=limit)
+        return archive, await archive.parse(read)
+
+    async def zip_contents(
+        self, ctx: Context, archive: Seekable, entries: list[zips.ZipEntry], first: int = 0
+    ) -> AsyncGenerator[tuple[zips.ZipEntry, bytes | BadRecord], None]:
         spans = await ctx.threads.run(lambda: zips.spans([e for e in entries if e.number >= first]))
 
         async def fetch(span: list[zips.ZipEntry]) -> Iterable[bytes | BadRecord]:
@@ -195,13 +226,11 @@ class ReadArchive(Interleave[Member]):
         async with aclosing(ahead):
             async for span, contents in ahead:
                 ctx.hold("span", len(archive.tail) + _ENTRY_BYTES * len(entries) + size(span))
-                for entry, data in zip(span, contents, strict=True):
-                    name = _relative(entry.name)
-                    member = data if isinstance(data, BadRecord) else Member(name, data, url)
-                    yield member, (entry.number + 1, stream.version, _ZIP), stream.version
+                for pair in zip(span, contents, strict=True):
+                    yield pair
 
-    def _wants(self, name: str) -> bool:
-        name = _relative(name)
+    def wants(self, name: str) -> bool:
+        name = relative(name)
         if name.rpartition("/")[2].startswith("._") or name.startswith("__MACOSX/"):
             return False
         # With a slash in front, `**/*.jpg` takes a member at the top too.
@@ -211,12 +240,12 @@ class ReadArchive(Interleave[Member]):
     def _glob(self) -> re.Pattern[str] | None:
         if self.match is None:
             return None
-        return re.compile("|".join(translate(_relative(pattern)) for pattern in self.match))
+        return re.compile("|".join(translate(relative(pattern)) for pattern in self.match))
 
 
-def _relative(name: str) -> str:
+def relative(name: str) -> str:
     return name.removeprefix("./")
 
 
-def _limit(file: File) -> int:
+def limit_of(file: File) -> int:
     return file.storage.max_record_bytes or MAX_MEMBER_BYTES

@@ -41,11 +41,24 @@ class ReadParquet(Interleave[dict[str, Any]]):
         self, ctx: Context, file: File, bookmark: Bookmark
     ) -> Records[dict[str, Any]]:
         first, version, given = bookmark or (0, "", 0)
-        stream, source, parquet = await _opened(self, ctx, file, version)
+        stream = Stream(ctx, ctx.stats[self.name], file, version)
+        source, parquet = await open_parquet(self, stream)
+        async with aclosing(self.rows_of(ctx, stream, source, parquet, first, given)) as rows:
+            async for row in rows:
+                yield row
 
+    async def rows_of(
+        self,
+        ctx: Context,
+        stream: Stream,
+        source: Seekable,
+        parquet: ParquetReader,
+        first: int,
+        given: int,
+    ) -> Records[dict[str, Any]]:
         async def fetch(group: RowGroup) -> Fetched | BadRecord:
             try:
-                return await _fetched(ctx, source, parquet, group)
+                return await fetch_group(ctx, source, parquet, group)
             except FormatError as error:
                 return BadRecord(error.args[0])
 
@@ -80,10 +93,11 @@ class ReadParquetColumns(ReadColumns):
     async def groups_in(
         self, ctx: Context, file: File, version: str
     ) -> tuple[list[ArrowRows], str]:
-        stream, source, parquet = await _opened(self, ctx, file, version)
+        stream = Stream(ctx, ctx.stats[self.name], file, version)
+        source, parquet = await open_parquet(self, stream)
 
         async def fetch(group: RowGroup) -> Iterator[Any]:
-            return parquet.record_batches(group, await _fetched(ctx, source, parquet, group))
+            return parquet.record_batches(group, await fetch_group(ctx, source, parquet, group))
 
         firsts = accumulate((group.rows for group in parquet.groups), initial=0)
         groups = [
@@ -93,14 +107,14 @@ class ReadParquetColumns(ReadColumns):
         return groups, stream.version
 
 
-async def _opened(
-    stage: ReadParquet | ReadParquetColumns, ctx: Context, file: File, version: str
-) -> tuple[Stream, Seekable, ParquetReader]:
+async def open_parquet(
+    stage: ReadParquet | ReadParquetColumns, stream: Stream
+) -> tuple[Seekable, ParquetReader]:
     """Reads the file's footer."""
+    ctx, file = stream.ctx, stream.file
     partition = file.partition or Partition({})
     if partition.problem is not None:
         raise UsageError(partition.problem)
-    stream = Stream(ctx, ctx.stats[stage.name], file, version)
     limit = file.storage.max_record_bytes
     source = await Seekable.open(stream, max(limit or 0, MAX_MEMBER_BYTES), has_footer)
     if source.tail.endswith(b"PARE"):
@@ -110,10 +124,10 @@ async def _opened(
         if (what := describe(head, "parquet")) is not None:
             raise FormatError(f"It is not Parquet. It is {what}.")
     options = stage.columns, partition, limit, ctx.stage_memory, stage.open_files
-    return stream, source, await source.parse(lambda held: ParquetReader(held, *options))
+    return source, await source.parse(lambda held: ParquetReader(held, *options))
 
 
-async def _fetched(
+async def fetch_group(
     ctx: Context, source: Seekable, parquet: ParquetReader, group: RowGroup
 ) -> Fetched:
     spans = await ctx.threads.run(parquet.ranges, group)

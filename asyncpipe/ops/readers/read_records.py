@@ -31,16 +31,17 @@ class RecordStream:
     in .gz, .zst, .bz2 or .xz is decompressed, and offsets then count its plain bytes.
     """
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, fetched: tuple[int, bytes] | None = None) -> None:
+        """`fetched` is the offset and the bytes of a record that an index has found."""
         self.file: File = stream.file
         self._stream = stream
         # By name, since the first bytes of an unknown format may look like anything.
         self._compressed = codecs.by_name(name_of(self.file.url)) is not None
         self._limit = self.file.storage.max_record_bytes or MAX_MEMBER_BYTES
-        self._size: int | None = None
+        self._size = None if fetched is None else stream.size
         self.came_short = False  # Whether a read has met the end.
         self.error: Exception | None = None  # Of a read that failed, even if it was caught.
-        self._buffer, self._buffer_start = b"", 0
+        self._fetched = self._buffer_start, self._buffer = fetched or (0, b"")
         self._following: AsyncGenerator[bytes, None] | None = None  # What comes after the buffer.
         self._given: list[AsyncGenerator[bytes, None]] = []
         self._lock = asyncio.Lock()  # Reads may be gathered.
@@ -102,6 +103,10 @@ class RecordStream:
 
     async def _chunks(self, start: int) -> AsyncGenerator[bytes, None]:
         source = Plain(self._stream, compressed=True) if self._compressed else self._stream
+        offset, fetched = self._fetched
+        if offset <= start < offset + len(fetched):
+            yield fetched[start - offset :]
+            start = offset + len(fetched)
         with self._noting_errors():
             async with aclosing(source.chunks(start)) as chunks:
                 async for chunk in chunks:
@@ -145,11 +150,15 @@ class ReadRecords(Interleave[T]):
     def signature(self) -> str:
         return f"read_records(interleave={self.width})"
 
-    async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
+    def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
         position, version = bookmark or (None, "")
         stream = Stream(ctx, ctx.stats[self.name], file, version)
+        return self.records_in(RecordStream(stream), position)
+
+    async def records_in(self, source: RecordStream, position: Cursor) -> Records[T]:
+        stream = source._stream
         async with AsyncExitStack() as stack:
-            source = await stack.enter_async_context(aclosing(RecordStream(stream)))
+            stack.push_async_callback(source.aclose)
             pairs: Any = self.fn(source, thaw(position))
             if not inspect.isasyncgen(pairs):
                 if inspect.iscoroutine(pairs):

@@ -32,7 +32,7 @@ _HEAD_SIZES = [HEAD_BYTES << shift for shift in range(0, 9, 2)]  # Up to 16 MiB.
 _MAX_HEAD_LINES = 1 << 16
 
 
-class _ReadText(Interleave[T]):
+class ReadText(Interleave[T]):
     """A bookmark is `(offset, version, compressed, line, encoding, newline, layout)`."""
 
     encoding: str | None
@@ -53,6 +53,13 @@ class _ReadText(Interleave[T]):
         """Upgrades the encoding and the layout in a position that an earlier release saved."""
         return encoding, layout
 
+    async def inspect(self, ctx: Context, name: str, chunks: Peekable) -> tuple[str, str, Any]:
+        """The file's encoding, newline and layout."""
+        _refuse_other_formats(head := await chunks.peek(HEAD_BYTES), name)
+        encoding = choose_encoding(head, self.encoding)
+        newline = choose_newline(head, encoding, self.has_quotes)
+        return encoding, newline, await self.layout(ctx, name, chunks, encoding, newline)
+
     async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[T]:
         offset, version, compressed, number, encoding, newline, layout = bookmark or _START
         stream = Stream(ctx, ctx.stats[self.name], file, version)
@@ -64,12 +71,7 @@ class _ReadText(Interleave[T]):
         async with aclosing(plain.chunks(offset)) as raw:
             chunks = Peekable(raw)
             if bookmark is None:
-                name = name_of(file.url)
-                _refuse_other_formats(head := await chunks.peek(HEAD_BYTES), name)
-                encoding = choose_encoding(head, self.encoding)
-                newline = choose_newline(head, encoding, self.has_quotes)
-                del head
-                layout = await self.layout(ctx, name, chunks, encoding, newline)
+                encoding, newline, layout = await self.inspect(ctx, name_of(file.url), chunks)
             lines = LineParser(offset, number, encoding, newline, limit)
             parser = self.parser(layout, newline, limit)
             chunk: bytes | None = b""
@@ -96,13 +98,13 @@ def _refuse_other_formats(head: bytes, name: str) -> None:
         raise FormatError("It is a tar. Use read_archive().")
 
 
-class ReadLines(_ReadText[str]):
+class ReadLines(ReadText[str]):
     @property
     def signature(self) -> str:
         return f"read_lines(encoding={self.encoding!r}, interleave={self.width})"
 
 
-class ReadJsonl(_ReadText[Any]):
+class ReadJsonl(ReadText[Any]):
     @property
     def signature(self) -> str:
         return f"read_jsonl(encoding={self.encoding!r}, interleave={self.width})"
@@ -122,7 +124,7 @@ class ReadJsonl(_ReadText[Any]):
                 return
 
 
-class ReadCsv(_ReadText[dict[str, str]]):
+class ReadCsv(ReadText[dict[str, str]]):
     options: CsvOptions
     has_quotes = True
 

@@ -10,7 +10,7 @@ _FILE = re.compile(
     r"|.*\.crc|(?i:thumbs\.db|desktop\.ini)",
     re.DOTALL,
 )
-_FOLDER = re.compile(r"_temporary|_spark_metadata|_delta_log|__MACOSX")
+_FOLDER = re.compile(r"_temporary|_spark_metadata|_delta_log|__MACOSX|asyncpipe-index-\d+")
 _TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
 _ICEBERG_LOG = re.compile(r"(?:v\d+|\d{5}-[-0-9a-f]{36})(?:\.gz)?\.metadata\.json")
 

@@ -70,7 +70,7 @@ class Replacement:
     def commit(self) -> None:
         """Deletes the old ones first, so that no reader sees a mix. It is safe to retry."""
         while self._old:
-            _remove(self._old[-1], self._storage)
+            remove(self._old[-1], self._storage)
             self._old.pop()
             self._begun = True
         for url, hidden in list(self._hidden.items()):
@@ -81,10 +81,10 @@ class Replacement:
         """Deletes the new ones, unless an old one is gone and they are the only complete set."""
         for hidden in () if self._begun else list(self._hidden.values()):
             with suppress(Exception):
-                _remove(hidden, self._storage)
+                remove(hidden, self._storage)
 
 
-def _remove(url: str, storage: Storage) -> None:
+def remove(url: str, storage: Storage) -> None:
     with suppress(FileNotFoundError):
         if is_local(url):
             os.unlink(url)

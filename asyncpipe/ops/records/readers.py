@@ -1,0 +1,53 @@
+"""Turns a streaming reader into its indexed form."""
+
+from dataclasses import fields
+from typing import Any
+
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.traits import Flow
+from asyncpipe.ops.readers.read_parquet import ReadParquetColumns
+from asyncpipe.ops.records.archives import IndexedArchive, IndexedTar
+from asyncpipe.ops.records.custom import IndexedRecords
+from asyncpipe.ops.records.folder import IndexOptions
+from asyncpipe.ops.records.parquet import IndexedParquet
+from asyncpipe.ops.records.stage import IndexedReader
+from asyncpipe.ops.records.text import IndexedCsv, IndexedJsonl, IndexedLines
+
+_INDEXED: dict[type, Any] = {
+    kind.__bases__[-1]: kind
+    for kind in (
+        *(IndexedTar, IndexedArchive, IndexedLines, IndexedJsonl),
+        *(IndexedCsv, IndexedParquet, IndexedRecords),
+    )
+}
+
+
+def indexed(reader: Stage[Any], options: IndexOptions) -> Stage[Any]:
+    """It keeps the reader's name and number, so errors, stats and `ap.rng()` are the stream's."""
+    if isinstance(reader, IndexedReader):
+        raise ValueError(f"'{reader.name}' has an index() already.")
+    if isinstance(reader, ReadParquetColumns):
+        raise ValueError(
+            "index() is for rows, and not for batches of columns. Leave out batch_size= and put "
+            "batch() after it, or shuffle the columns with read_parquet(shuffle=)."
+        )
+    if (kind := _INDEXED.get(type(reader))) is None:
+        raise ValueError(
+            "index() goes straight after read_tar, read_archive, read_jsonl, read_lines, read_csv, "
+            f"read_parquet or read_records, and not after '{reader.name}'."
+        )
+    _require_fixed_files(reader.inputs[0])
+    settings = {field.name: getattr(reader, field.name) for field in fields(reader)}
+    return kind(**settings | {"width": 1}, indexing=options)  # type: ignore[no-any-return]
+
+
+def _require_fixed_files(last: Stage[Any]) -> None:
+    for stage in last.chain():
+        traits = stage.traits
+        if traits.varies or traits.divides or traits.flow is Flow.BATCH:
+            raise ValueError(
+                "index() needs the same files in the same order, in every epoch and on every rank. "
+                f"Move '{stage.name}' after it, where it works on the records."
+            )
+    if (endless := last.endless_stage(read_whole=True)) is not None:
+        raise ValueError(f"index() needs all the files, and '{endless.name}' never ends.")

@@ -1,0 +1,132 @@
+"""A reader with random access. `index()` puts one of these in the place of a streaming reader."""
+
+from abc import abstractmethod
+from asyncio import Lock
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, field, replace
+
+from asyncpipe.engine.context import Context, current_pass, input_key
+from asyncpipe.engine.items import Cursor, Items, Origin, T, locate
+from asyncpipe.engine.traits import Resume, Skips, Traits
+from asyncpipe.errors import Error, FormatError
+from asyncpipe.formats import codecs
+from asyncpipe.formats.record_index import Array
+from asyncpipe.formats.records import in_file
+from asyncpipe.ops.indexed import Block, Index, Layout, Picks
+from asyncpipe.ops.readers.interleave import Interleave
+from asyncpipe.ops.records.building import Scan
+from asyncpipe.ops.records.catalog import Catalog, Part, open_catalog
+from asyncpipe.ops.records.folder import IndexOptions
+from asyncpipe.ops.sources.files import Listed
+from asyncpipe.storage.file import File
+from asyncpipe.storage.seeking import NotSeekableError
+
+
+class IndexedReader(Listed[T], Interleave[T]):
+    """A subclass has the streaming reader as its last base, and so that one's options."""
+
+    _: KW_ONLY
+    indexing: IndexOptions = field(default=IndexOptions(), compare=False)
+
+    files_at_once = 16
+    remedy = 'which waits for storage: make fewer requests with shuffle(block="auto")'
+    resume_cost = None  # type: ignore[assignment]
+
+    @abstractmethod
+    async def recipe(self, ctx: Context) -> Callable[[File], object]:
+        """All that decides a file's index, beside its bytes. None if that can't be told."""
+
+    @abstractmethod
+    async def scan(self, ctx: Context, scan: Scan) -> None:
+        """Adds the file's records to its index, and raises where the stream would."""
+
+    @abstractmethod
+    def fetch(self, ctx: Context, catalog: Catalog, picks: Picks) -> Items[T]: ...
+
+    @abstractmethod
+    def layout_of(self, catalog: Catalog, length: int | None) -> Layout: ...
+
+    @property
+    def signature(self) -> str:
+        return f"{super().signature}.index()"
+
+    @property
+    def graph_line(self) -> str:
+        return f"{self.name}  [indexed]"
+
+    @property
+    def traits(self) -> Traits:
+        """What is skipped is settled before the first item, and a state has its checksum."""
+        skips = Skips.NEVER if self.on_error == "raise" else Skips.REPEATABLY
+        return replace(super().traits, resume=Resume.DIRECT, skips=skips)
+
+    def tracker(self) -> None:  # type: ignore[override]
+        return None
+
+    async def index(self, ctx: Context) -> Index[T]:
+        """An order or a length that left out the records after a fault would be wrong."""
+        if (catalog := await self._catalog(ctx)).fault is not None:
+            raise catalog.fault
+        ctx.memo.listings[self.name] = range(len(catalog))
+        ctx.memo.check_input(input_key(self.input, self.number, False), catalog.summary)
+        return self.index_of(catalog)
+
+    def index_of(self, catalog: Catalog) -> Index[T]:
+        return Index(
+            len(catalog),
+            items=lambda ctx, picks: self.fetch(ctx, catalog, picks),
+            runs=lambda length: self.layout_of(catalog, length),
+        )
+
+    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """Read from the start and in order, it meets a fault where the stream does."""
+        catalog = await self._catalog(ctx)
+        if catalog.fault is not None and cursor is None:
+            ctx = ctx.with_index(self.name, self.index_of(catalog))
+        async for item in ctx.closing(super().run(ctx, cursor)):
+            yield item
+        if catalog.fault is not None and not ctx.drain.asked:
+            raise catalog.fault
+
+    def located(self, error: Exception, part: Part, origin: Origin) -> Error:
+        if isinstance(error, FormatError) and not error.stage:
+            error.args = in_file(part.origin[0], error.args[0]).args
+        return locate(error, self.name, origin, part.value)
+
+    async def report(self, ctx: Context, catalog: Catalog) -> None:
+        """Counts and logs what the stream would in one pass, beside its errors."""
+
+    async def _catalog(self, ctx: Context) -> Catalog:
+        """Each pass looks at the files' versions once."""
+        root = current_pass.get(ctx)
+        opened, lock = root.once((self.name, ctx.only_counts), lambda: (list[Catalog](), Lock()))
+        async with lock:
+            if not opened:
+                try:
+                    opened.append(await open_catalog(ctx, self, self, await self.recipe(ctx)))
+                except Error as error:
+                    error.stage = error.stage or self.name
+                    raise
+                if not ctx.only_counts:
+                    await self.report(ctx, opened[0])
+        return opened[0]
+
+
+def origins_of(
+    ctx: Context, catalog: Catalog, block: Block, owners: Array, numbers: Array
+) -> Iterator[Origin]:
+    """The same that the stream gives these records, so that `ap.rng()` is the same too."""
+    parts, laps = catalog.parts, ctx.laps
+    pairs = zip(owners.tolist(), numbers.tolist(), strict=True)
+    if block.draws is None:
+        return ((*parts[owner].origin, number, *laps) for owner, number in pairs)
+    drawn = zip(pairs, block.draws.tolist(), strict=True)
+    return ((*parts[owner].origin, number, *laps, -1 - draw) for (owner, number), draw in drawn)
+
+
+def refuse_compressed(codec: codecs.Codec | None, way_out: str) -> None:
+    if codec is not None:
+        raise NotSeekableError(
+            f"It is compressed with {codec.name}, so it can't seek, which index() needs. "
+            f"{way_out}, or leave out index() and shuffle through a buffer, as in shuffle(1000)."
+        )
