@@ -32,22 +32,24 @@ class Stream(VersionedObject):
         return content(self, partial(self._stored, eager=eager), start, end)
 
     def _stored(
-        self, start: int, end: int | None, eager: bool, claim: Claim | None = None
+        self, start: int, end: int | None, eager: bool, claim: Claim | None = None, failures: int = 0
     ) -> Chunks:
         """The stored bytes, within the limits on open files that a wide `mix` sets."""
         input_budget, reader_memory = self.ctx.input_budget, self.ctx.reader_memory
-        fetch = partial(self._chunks, eager=eager)
+        fetch = partial(self._chunks, eager=eager, failures=failures)
         if input_budget is not None and eager:
             return gated(input_budget.mix_budget.reads, partial(fetch, start, end), claim)
         if reader_memory is not None:
             return in_pieces(self, reader_memory, start, end, partial(fetch, claim=None))
         return fetch(start, end, claim)
 
-    def _chunks(self, start: int, end: int | None, claim: Claim | None, eager: bool) -> Chunks:
+    def _chunks(
+        self, start: int, end: int | None, claim: Claim | None, eager: bool, failures: int
+    ) -> Chunks:
         def fetch(position: int, claim: Claim | None) -> Chunks:
             if claim is not None and not safe_seconds(self.file.url):
                 claim = partial(self._claim_while_open, claim)
-            chunks = ParallelRead(self, position, end, eager).chunks(claim)
+            chunks = ParallelRead(self, position, end, eager, failures).chunks(claim)
             if not (self._by_ranges and self.is_signed):
                 return chunks
             self._fallback = self._fallback or ExpiryFallback(self)
@@ -87,7 +89,7 @@ class Stream(VersionedObject):
 
     async def read_all(self, claim: Claim | None = None) -> bytes:
         """The object, with any Content-Encoding undone."""
-        file = self.file
+        file, failures = self.file, 0
         if (file.size or 0) < 2 * PART_BYTES and cache_for(self.ctx, file) is None:
             tries, input_budget = self.tries(), self.ctx.input_budget
             if input_budget is None:
@@ -97,8 +99,8 @@ class Stream(VersionedObject):
                     data = await self._small(tries)
             if data is not None:
                 return data
-            self.failures = tries.failures
-        data = await _joined(self._stored(0, None, True, claim))
+            failures = tries.failures
+        data = await _joined(self._stored(0, None, True, claim, failures))
         if self.info is None or not self.info.encoding:
             return data
         return await self.ctx.threads.run(decode, data, self.info.encoding, file.url)

@@ -40,10 +40,12 @@ class _PartInFlight:
 
 
 class ParallelRead:
-    def __init__(self, obj: VersionedObject, start: int, end: int | None, eager: bool) -> None:
+    def __init__(
+        self, obj: VersionedObject, start: int, end: int | None, eager: bool, failures: int
+    ) -> None:
         self._obj = obj
         self._position = start
-        self._direct = Transfer(obj, start, end)
+        self._direct = Transfer(obj, start, end, failures=failures)
         self._standby: StandbyRequest | None = None  # Owns `_direct` while parts are being read.
         self._parts: deque[_PartInFlight] = deque()
         budget = obj.ctx.input_budget

@@ -34,7 +34,6 @@ class VersionedObject:
         self.info: Info | None = None
         self.size: int | None = None  # From any reply that has given it.
         self.replaced = False
-        self.failures = 0  # Failures so far in `get_small`, which the next `Tries` inherits.
         self.seeks = True  # Until the store is seen to ignore a range.
         # Whether a Content-Encoding is undone, or None until known. If so, `size` is still the
         # stored size.
@@ -58,10 +57,9 @@ class VersionedObject:
             if host == host_of(self.file.url):
                 end()
 
-    def tries(self) -> Tries:
-        tries = Tries(self.ctx, self.stats, self.file.storage, self.file.url, visit=self._visit)
-        tries.failures, self.failures = self.failures, 0
-        return tries
+    def tries(self, failures: int = 0) -> Tries:
+        file = self.file
+        return Tries(self.ctx, self.stats, file.storage, file.url, "read", self._visit, failures)
 
     async def look_up(self) -> Info:
         """The object's current `Info`, which is not checked against the expected version."""
@@ -103,14 +101,19 @@ class Transfer:
     """Reads from `position` to `end`, with retries. After `close`, the next read reconnects."""
 
     def __init__(
-        self, obj: VersionedObject, position: int, end: int | None, must_seek: bool = False
+        self,
+        obj: VersionedObject,
+        position: int,
+        end: int | None,
+        must_seek: bool = False,
+        failures: int = 0,  # Those that the small-object client has had with this read.
     ) -> None:
         self.position = position
         self.end = end
         self.splittable = False
         self._obj = obj
         self._must_seek = must_seek
-        self._tries = obj.tries()
+        self._tries = obj.tries(failures)
         self._body: Body | None = None
         self._body_at = 0  # The offset of the body's next chunk.
         self._tail = b""  # The last bytes delivered, if the object has no version.
