@@ -57,6 +57,13 @@ class ConnectionPool:
         self.busy = 0
         self.closed = False
         self.idle: list[deque[_HttpConnection]] = []  # Each client's, oldest first.
+        self._tls: ssl.SSLContext | None = None
+        self._loading = asyncio.Lock()
+
+    async def tls(self, threads: Threads) -> ssl.SSLContext:
+        async with self._loading:  # Loading certificates is slow, and hundreds may connect at once.
+            self._tls = self._tls or await threads.run(ssl.create_default_context)
+        return self._tls
 
     def trim(self) -> None:
         """Closes idle connections that are stale or over the limit."""
@@ -81,7 +88,6 @@ class SmallObjectClient:
         self._host, self._port = parts.hostname or "", parts.port or (443 if secure else 80)
         self._threads = threads
         self._secure = secure
-        self._tls: ssl.SSLContext | None = None
         self._pool = pool
         self._idle: deque[_HttpConnection] = deque()
         pool.idle.append(self._idle)
@@ -145,12 +151,11 @@ class SmallObjectClient:
     async def _connect(self) -> "_HttpConnection | None":
         self._pool.trim()
         try:
-            if self._secure and self._tls is None:
-                self._tls = await self._threads.run(ssl.create_default_context)
+            tls = await self._pool.tls(self._threads) if self._secure else None
             opened = await asyncio.get_running_loop().create_connection(
                 _HttpConnection,
                 sock=await self._open_socket(),
-                ssl=self._tls,
+                ssl=tls,
                 server_hostname=self._host if self._secure else None,
             )
         except OSError:
