@@ -6,7 +6,7 @@ from contextlib import aclosing
 from functools import partial
 
 from asyncpipe.storage import backends
-from asyncpipe.storage.backends.base import PART_BYTES, Chunks
+from asyncpipe.storage.backends.base import PART_BYTES, SMALL_BYTES, Chunks, Info
 from asyncpipe.storage.backends.content_encoding import decode
 from asyncpipe.storage.backends.local import fill
 from asyncpipe.storage.cache import cache_for
@@ -19,6 +19,8 @@ from asyncpipe.storage.reading.transfer import VersionedObject
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import is_local, safe_seconds
 
+_DETOUR_READS = 256
+
 
 class Stream(VersionedObject):
     """One object, as readers see it. Every read through it gets the same version."""
@@ -26,13 +28,19 @@ class Stream(VersionedObject):
     cached = True  # Whether it goes through its storage's cache, if that has one.
     _by_ranges = False  # Whether its reader jumps about, as in Parquet and zip.
     _fallback: ExpiryFallback | None = None
+    _detour = 0  # How many more ranges skip the small-object client, since it left one unread.
 
     def chunks(self, start: int, end: int | None = None, eager: bool = False) -> Chunks:
         """Its content. With `eager`, parallel parts start at once, as for a fast consumer."""
         return content(self, partial(self._stored, eager=eager), start, end)
 
     def _stored(
-        self, start: int, end: int | None, eager: bool, claim: Claim | None = None, failures: int = 0
+        self,
+        start: int,
+        end: int | None,
+        eager: bool,
+        claim: Claim | None = None,
+        failures: int = 0,
     ) -> Chunks:
         """The stored bytes, within the limits on open files that a wide `mix` sets."""
         input_budget, reader_memory = self.ctx.input_budget, self.ctx.reader_memory
@@ -52,11 +60,14 @@ class Stream(VersionedObject):
             chunks = ParallelRead(self, position, end, eager, failures).chunks(claim)
             if not (self._by_ranges and self.is_signed):
                 return chunks
-            self._fallback = self._fallback or ExpiryFallback(self)
-            return self._fallback.chunks(self, chunks, position, end)
+            return self._expiry_fallback().chunks(self, chunks, position, end)
 
         cache = cache_for(self.ctx, self.file) if self.cached else None
         return cache.read(self, start, end, fetch, claim) if cache else fetch(start, claim)
+
+    def _expiry_fallback(self) -> ExpiryFallback:
+        self._fallback = self._fallback or ExpiryFallback(self)
+        return self._fallback
 
     async def _claim_while_open(self, claim: Claim, size: int, hang_up: Callable[[], None]) -> None:
         """Keeps the request open while waiting for memory, since the link may expire by then."""
@@ -65,6 +76,53 @@ class Stream(VersionedObject):
 
     async def read(self, start: int, end: int | None) -> bytes:
         return await _joined(self.chunks(start, end, True))
+
+    async def read_range(self, start: int, end: int) -> bytes:
+        """`read`, at less CPU for a small range once `info` is known. Many may run at once."""
+        self._by_ranges = True
+        info, tries, input_budget = self.info, self.tries(), self.ctx.input_budget
+        if self._detour:
+            self._detour -= 1
+        elif info is not None and self._is_small_range(info, start, end):
+            if input_budget is None:
+                data = await self._small_range(tries, info, start, end)
+            else:
+                async with input_budget.mix_budget.reads:
+                    data = await self._small_range(tries, info, start, end)
+            if data is not None:
+                return data
+        stored = partial(self._stored, eager=True, failures=tries.failures)
+        return await _joined(content(self, stored, start, end))
+
+    def _is_small_range(self, info: Info, start: int, end: int) -> bool:
+        return (
+            0 <= start < end <= min(start + SMALL_BYTES, info.size or 0)
+            and info.has_version
+            and not info.encoding
+            and self.seeks
+            and not (self.cached and cache_for(self.ctx, self.file))
+        )
+
+    async def _small_range(self, tries: Tries, info: Info, start: int, end: int) -> bytes | None:
+        """One try. The full client makes any others, since it can continue a broken reply."""
+        url = self.file.url
+        if self.is_signed and await self._expiry_fallback().has_copy():
+            return None
+        try:
+            backend = await backends.connect(self.ctx.outermost, url, self.file.storage)
+            if not backend.can_get_range(url, info):
+                return None
+            data = await tries.once(
+                lambda store: store.get_range(url, start, end, info), True, backend=backend
+            )
+        except StalledError:
+            data = None  # It may just be slow. A read in chunks can tell that from a stall.
+        except Exception as error:
+            await tries.back_off(error)
+            return None
+        if data is None:
+            self._detour = _DETOUR_READS
+        return data
 
     async def read_into(self, buffer: memoryview, start: int) -> int:
         """Fills it, and returns the count. For many megabytes, this is much quicker than `read`."""

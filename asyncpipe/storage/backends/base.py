@@ -11,6 +11,7 @@ from asyncpipe.storage.backends.hedging import Hedger
 
 CHUNK_BYTES = 256 << 10
 PART_BYTES = 4 << 20
+SMALL_BYTES = 1 << 20  # The largest reply that the small-object client takes.
 MAX_CONNECTIONS = 512
 
 Chunks: TypeAlias = AsyncGenerator[bytes, None]
@@ -98,6 +99,14 @@ class Backend(ABC):
 
     async def get_small(self, url: str) -> bytes | None:
         """The whole of a small object, or None if the caller has to use `get` instead."""
+        return None
+
+    def can_get_range(self, url: str, known: Info) -> bool:
+        """Whether `get_range` is worth trying. It is cheaper than `get`."""
+        return False
+
+    async def get_range(self, url: str, start: int, end: int, known: Info) -> bytes | None:
+        """A small range inside the `known` version, or None if the caller has to use `get`."""
         return None
 
     async def aclose(self) -> None:  # noqa: B027 - some backends hold nothing open

@@ -21,11 +21,15 @@ from yarl import URL
 from asyncpipe.engine.context import Context
 from asyncpipe.storage import faults
 from asyncpipe.storage.backends import base
-from asyncpipe.storage.backends.base import Backend, Body, Info, ListPage, ListQuery
+from asyncpipe.storage.backends.base import SMALL_BYTES, Backend, Body, Info, ListPage, ListQuery
 from asyncpipe.storage.backends.hedging import Hedger, is_hedge
 from asyncpipe.storage.backends.rate_limits import RateLimits
 from asyncpipe.storage.backends.redirects import Redirect, Redirects
-from asyncpipe.storage.backends.small_objects import SMALL_BYTES, ConnectionPool, SmallObjectClient
+from asyncpipe.storage.backends.small_objects import (
+    ConnectionPool,
+    SmallObjectClient,
+    SmallRangeClient,
+)
 from asyncpipe.storage.faults import PastEndError, PermanentError, TransientError
 from asyncpipe.storage.urls import site_of, unsigned
 
@@ -99,14 +103,15 @@ class Http(Backend):
         self._pool = ConnectionPool()
         # By site, each with the headers that aiohttp sent there.
         self._small_clients: dict[str, tuple[SmallObjectClient, str]] = {}
+        self._range_clients: dict[str, tuple[SmallRangeClient, str]] = {}
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
         ranged = bool(start) or end is not None
         response, info, first = await self._open(url, start, end, known)
         if ranged and response.status == 200 and response.headers.get("Accept-Ranges") != "bytes":
             self._without_ranges.add(site_of(url))
-        if self.may_use_small_client and not ranged:
-            self._count_small(url, response, info)
+        if self.may_use_small_client:
+            (self._count_range if ranged else self._count_small)(url, response, info)
         splittable = site_of(url) not in self._without_ranges
         return Body(info, first, partial(_read, response.content), response.release, splittable)
 
@@ -117,6 +122,22 @@ class Http(Backend):
     async def get_small(self, url: str) -> bytes | None:
         client, headers = self._small_clients[site := site_of(url)]
         return await client.get(f"GET {url[len(site) :]} HTTP/1.1\r\n{headers}\r\n".encode())
+
+    def can_get_range(self, url: str, known: Info) -> bool:
+        client = self._range_clients.get(site := site_of(url))
+        return (
+            client is not None
+            and client[0].ready
+            and known.alias is None  # Its version is an ETag.
+            and not (self._redirects.get(url) or len(self._session.cookie_jar))
+            and bool(_AS_IT_IS.fullmatch(url, len(site)))
+        )
+
+    async def get_range(self, url: str, start: int, end: int, known: Info) -> bytes | None:
+        client, headers = self._range_clients[site := site_of(url)]
+        span = f"Range: bytes={start}-{end - 1}\r\n"
+        request = f"GET {url[len(site) :]} HTTP/1.1\r\n{headers}{span}\r\n".encode()
+        return await client.get_range(request, start, end, known)
 
     async def stat(self, url: str) -> Info:
         # A signed URL is valid only for GET, and some servers don't support HEAD.
@@ -237,15 +258,27 @@ class Http(Backend):
         """Tells the site's small-object client whether it could have read this reply."""
         site, clients = site_of(url), self._small_clients
         if site not in clients and len(clients) < _MAX_SMALL_CLIENTS and _SITE.fullmatch(site):
-            sent = (response.history or [response])[0].request_info.headers.items()
-            headers = "".join(f"{name}: {value}\r\n" for name, value in sent)
-            clients[site] = SmallObjectClient(self._threads, self._pool, site), headers
+            clients[site] = SmallObjectClient(self._threads, self._pool, site), _sent(response)
         if site in clients:
             small = info.size is not None and info.size <= SMALL_BYTES // 2
             plain = not (info.encoding or response.history or len(self._session.cookie_jar))
             # That client can't refuse a hedge, which would use up a site's rate limit.
             limited = self._rate_limits.is_limited(response.url)
             clients[site][0].record(small and plain and not limited)
+
+    def _count_range(self, url: str, response: ClientResponse, info: Info) -> None:
+        """The same for a range. What `can_get_range` rules out does not count against the site."""
+        if response.history or len(self._session.cookie_jar):
+            return
+        site, clients = site_of(url), self._range_clients
+        if site not in clients and len(clients) < _MAX_SMALL_CLIENTS and _SITE.fullmatch(site):
+            if response.url != self._target(url).with_user(None):
+                return  # It went to a remembered redirect's target, with headers for that host.
+            headers = _sent(response, but="Range")
+            clients[site] = SmallRangeClient(self._threads, self._pool, site), headers
+        if site in clients and self._redirects.get(url) is None:
+            limited = self._rate_limits.is_limited(response.url)
+            clients[site][0].record(response.status == 206 and not limited)
 
     def _target(self, url: str) -> URL:
         # Quoting a presigned URL again would break its signature.
@@ -283,6 +316,12 @@ class Http(Backend):
         error = faults.http_error(response.status, detail, response.headers)
         self._rate_limits.excuse_throttling(response, error)
         return error
+
+
+def _sent(response: ClientResponse, but: str = "") -> str:
+    """The header lines of its first request."""
+    sent = (response.history or [response])[0].request_info.headers.items()
+    return "".join(f"{name}: {value}\r\n" for name, value in sent if name != but)
 
 
 async def _read(content: aiohttp.StreamReader) -> bytes:

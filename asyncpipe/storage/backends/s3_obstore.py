@@ -19,10 +19,22 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage.backends.base import CHUNK_BYTES, Backend, Body, Info, ListPage, ListQuery
+from asyncpipe.storage.backends.base import (
+    CHUNK_BYTES,
+    SMALL_BYTES,
+    Backend,
+    Body,
+    Info,
+    ListPage,
+    ListQuery,
+)
 from asyncpipe.storage.backends.s3 import DIRECTORY_BUCKET, S3, describe
 from asyncpipe.storage.backends.s3_signing import Signer
-from asyncpipe.storage.backends.small_objects import SMALL_BYTES, ConnectionPool, SmallObjectClient
+from asyncpipe.storage.backends.small_objects import (
+    ConnectionPool,
+    SmallObjectClient,
+    SmallRangeClient,
+)
 from asyncpipe.storage.faults import TransientError, error_code, http_error
 
 _OPTIONS = {
@@ -72,16 +84,34 @@ class Obstore(Backend):
         self._regions: dict[str, str | None] = {}  # For buckets outside the client's region.
         self._building = asyncio.Lock()
         self._small_clients: dict[str, SmallObjectClient] = {}
+        self._range_clients: dict[str, SmallRangeClient] = {}
         self._pool = ConnectionPool()
         self._signers: dict[str, Signer] = {}
 
     def can_get_small(self, url: str) -> bool:
-        bucket, key, version = self._s3fs.split(url)
-        client = self._small_clients.get(bucket)
-        return client is not None and client.ready and not (version or _ODD_KEY.search(key))
+        return self._is_ready(self._small_clients, url)
+
+    def can_get_range(self, url: str, known: Info) -> bool:
+        return self._is_ready(self._range_clients, url)
 
     async def get_small(self, url: str) -> bytes | None:
         bucket, key, _ = self._s3fs.split(url)
+        signer, client = await self._signer(bucket), self._small_clients.get(bucket)
+        return None if signer is None or client is None else await client.get(signer.request(key))
+
+    async def get_range(self, url: str, start: int, end: int, known: Info) -> bytes | None:
+        bucket, key, _ = self._s3fs.split(url)
+        signer, client = await self._signer(bucket), self._range_clients.get(bucket)
+        if signer is None or client is None:
+            return None
+        return await client.get_range(signer.range_request(key, start, end), start, end, known)
+
+    def _is_ready(self, clients: Mapping[str, SmallObjectClient], url: str) -> bool:
+        bucket, key, version = self._s3fs.split(url)
+        client = clients.get(bucket)
+        return client is not None and client.ready and not (version or _ODD_KEY.search(key))
+
+    async def _signer(self, bucket: str) -> Signer | None:
         signer = self._signers.get(bucket)
         if signer is None or monotonic() > signer.fresh_until:
             try:
@@ -93,18 +123,20 @@ class Obstore(Backend):
             address = endpoint if by_host else f"{endpoint}/{bucket}"
             signer = Signer(address, region, keys, bool(self._s3fs.fs.req_kw))
             self._signers[bucket] = signer
-        client = self._small_clients.get(bucket)
-        return None if client is None else await client.get(signer.request(key))
+        return signer
 
     async def get(self, url: str, start: int, end: int | None, known: Info | None) -> Body:
-        ranged = {"range": {"offset": start} if end is None else (start, end)}
+        ranged = bool(start) or end is not None
+        span = {"range": {"offset": start} if end is None else (start, end)}
         try:
-            result = await self._get(url, ranged if start or end is not None else {})
+            result = await self._get(url, span if ranged else {})
         except _DeclinedError:
             return await self._s3fs.get(url, start, end, known)
         info, (first, last) = _describe(result), result.range
-        if (client := self._small_clients.get(self._s3fs.split(url)[0])) is not None:
-            client.record(result.meta["size"] <= SMALL_BYTES // 2 and not info.encoding)
+        clients = self._range_clients if ranged else self._small_clients
+        if (client := clients.get(self._s3fs.split(url)[0])) is not None:
+            # obstore has checked the range, and `Stream` knows which objects are encoded.
+            client.record(ranged or (result.meta["size"] <= SMALL_BYTES // 2 and not info.encoding))
         stream = aiter(result.stream(CHUNK_BYTES)) if first < last else None
 
         async def read() -> bytes:
@@ -176,7 +208,9 @@ class Obstore(Backend):
                     endpoint = self._endpoint(bucket, region)[0]
                     clients = self._small_clients
                     if bucket not in clients and await self._threads.run(_is_direct, endpoint):
-                        clients[bucket] = SmallObjectClient(self._threads, self._pool, endpoint)
+                        site = self._threads, self._pool, endpoint
+                        clients[bucket] = SmallObjectClient(*site)
+                        self._range_clients[bucket] = SmallRangeClient(*site)
                     self._stores[bucket] = (region, keys), store
         return self._stores[bucket][1]
 
@@ -215,6 +249,7 @@ class Obstore(Backend):
         if bucket not in self._regions:
             self._regions[bucket] = None
             self._small_clients.pop(bucket, None)
+            self._range_clients.pop(bucket, None)
             try:
                 reply = await self._s3fs.fs.s3.head_bucket(Bucket=bucket)
             except Exception as error:  # An error's reply names the region too.

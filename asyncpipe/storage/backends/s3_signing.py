@@ -29,6 +29,7 @@ class Signer:
         self._folder = f"{parts.path}/"
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._headers += "user-agent: asyncpipe\r\n"
+        self._signed: dict[str, str] = {}  # By key, for those that are read in ranges.
         self._mac = None
         if keys is not None:
             names, scope = ";".join(headers), f"{moment[:8]}/{region}/s3/aws4_request"
@@ -45,10 +46,19 @@ class Signer:
             )
 
     def request(self, key: str) -> bytes:
+        return f"{self._sign(key)}\r\n".encode()
+
+    def range_request(self, key: str, start: int, end: int) -> bytes:
+        """The range does not have to be signed, so one signature serves all of an object's."""
+        if (signed := self._signed.get(key)) is None:
+            signed = self._signed[key] = self._sign(key)
+        return f"{signed}range: bytes={start}-{end - 1}\r\n\r\n".encode()
+
+    def _sign(self, key: str) -> str:
         path, signature = self._folder + quote(key), ""
         if self._mac is not None:
             mac = self._mac.copy()
             canonical = f"GET\n{path}{self._after_path}".encode()
             mac.update(hashlib.sha256(canonical).hexdigest().encode())
             signature = f"{mac.hexdigest()}\r\n"
-        return f"GET {path} HTTP/1.1\r\n{self._headers}{signature}\r\n".encode()
+        return f"GET {path} HTTP/1.1\r\n{self._headers}{signature}"

@@ -1,4 +1,4 @@
-"""A minimal HTTP client for the commonest request: a plain GET of a whole small object.
+"""A minimal HTTP client for the commonest requests: a GET of a small object, or a small range.
 
 aiohttp and obstore each spend several times as much CPU on that. This client takes over once the
 full one has had a streak of such replies, and leaves any other reply to the full one.
@@ -18,10 +18,9 @@ import aiohappyeyeballs
 
 from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.threads import Threads
-from asyncpipe.storage.backends.base import MAX_CONNECTIONS
+from asyncpipe.storage.backends.base import MAX_CONNECTIONS, SMALL_BYTES, Info
 from asyncpipe.storage.faults import TransientError, error_code, http_error
 
-SMALL_BYTES = 1 << 20
 _FIRST_STREAK, _LONGEST_STREAK = 16, 512
 _RESERVED_FILES = 256  # Descriptors left for the full client's idle connections, and the user.
 _MAX_HEAD_BYTES = 64 << 10
@@ -35,6 +34,8 @@ _FRAMING = re.compile(
     rb"|content-(?:length|encoding)|transfer-encoding|set-cookie)"
 )
 _CLOSES = re.compile(rb"\nconnection:[^\r]*close")
+# Only the full client keeps to a rate limit, so a reply that announces one does not match.
+_ABOUT_RANGE = re.compile(rb"\n(content-range|etag|ratelimit):[ \t]*([^\r]*)", re.IGNORECASE)
 _WAITS = re.compile(r"\n(retry-after|ratelimit):[ \t]*([^\r]*)")
 
 
@@ -82,6 +83,8 @@ class ConnectionPool:
 class SmallObjectClient:
     """For one scheme, host and port."""
 
+    _pauses_if_cut_short = True
+
     def __init__(self, threads: Threads, pool: ConnectionPool, url: str) -> None:
         parts = urlsplit(url)
         secure = parts.scheme == "https"
@@ -108,6 +111,10 @@ class SmallObjectClient:
 
     async def get(self, request: bytes) -> bytes | None:
         """The body, or None if the full client has to ask again."""
+        reply = await self._ask(request)
+        return self._settle(reply, reply.status == 200)
+
+    async def _ask(self, request: bytes) -> _RawResponse:
         self._pool.busy += 1
         self._probing = True
         try:
@@ -120,7 +127,10 @@ class SmallObjectClient:
         finally:
             self._pool.busy -= 1
             self._probing = False
-        if reply.status == 200:
+        return reply
+
+    def _settle(self, reply: _RawResponse, is_right: bool) -> bytes | None:
+        if is_right:
             self._proven, self._refusals = True, 0
             return reply.body
         if reply.status < 0:
@@ -138,7 +148,7 @@ class SmallObjectClient:
     def _pause(self) -> None:
         if self._streak >= self._streak_needed:
             self._streak, self._proven, self._refusals = 0, False, 0
-            self._streak_needed = min(2 * self._streak_needed, _LONGEST_STREAK)
+            self._streak_needed = min(max(2 * self._streak_needed, _FIRST_STREAK), _LONGEST_STREAK)
 
     def _idle_connection(self) -> "_HttpConnection | None":
         if self._idle and self._idle[0].last_used < monotonic() - _IDLE_SECONDS:
@@ -180,7 +190,8 @@ class SmallObjectClient:
         try:
             reply = await connection.ask(request)
         except BaseException:
-            if connection.head:  # It may just be slow, which only the full client can tell.
+            # It may just be slow, which only the full client can tell.
+            if connection.head and self._pauses_if_cut_short:
                 self._pause()
             connection.transport.abort()
             raise
@@ -190,6 +201,29 @@ class SmallObjectClient:
         else:
             connection.transport.abort()
         return reply
+
+
+class SmallRangeClient(SmallObjectClient):
+    """For ranges, with a streak of its own: a site may suit one kind of read and not the other."""
+
+    _pauses_if_cut_short = False  # Hedges do that all the time. `Stream` deals with a stall.
+
+    def __init__(self, threads: Threads, pool: ConnectionPool, url: str) -> None:
+        super().__init__(threads, pool, url)
+        # An epoch starts with hundreds of reads at once, which would each open a connection of the
+        # full client during a streak or a probe. So those are needed only after a bad reply.
+        self._streak_needed, self._proven = 1, True
+
+    async def get_range(self, request: bytes, start: int, end: int, known: Info) -> bytes | None:
+        """Like `get`, for a reply that must be exactly this range of this version."""
+        reply = await self._ask(request)
+        found = sorted([(name.lower(), value) for name, value in _ABOUT_RANGE.findall(reply.head)])
+        expected = [
+            (b"content-range", f"bytes {start}-{end - 1}/{known.size}".encode()),
+            (b"etag", known.version.encode(errors="surrogateescape")),
+        ]
+        is_part = reply.status == 206 and len(reply.body) == end - start
+        return self._settle(reply, is_part and found == expected)
 
 
 class _HttpConnection(asyncio.Protocol):

@@ -90,11 +90,15 @@ class ExpiryFallback:
         loop, cancel = asyncio.get_running_loop(), obj.ctx.spawn(self._stand_by)
         weakref.finalize(obj, _call_on, loop, cancel).atexit = False
 
+    async def has_copy(self) -> bool:
+        """Whether reads now come from the copy. Waits until a standby that is due has been sent."""
+        await self._begun.wait()
+        return self._copy is not None
+
     async def chunks(
         self, obj: VersionedObject, fetch: Chunks, start: int, end: int | None
     ) -> Chunks:
-        await self._begun.wait()
-        if self._copy is None:
+        if not await self.has_copy():
             try:
                 async with aclosing(fetch):
                     async for chunk in fetch:
@@ -109,6 +113,7 @@ class ExpiryFallback:
                 if self._copy is None:
                     raise
         assert self._obj.info is not None
+        assert self._copy is not None
         obj.check(self._obj.info)
         while chunk := await obj.ctx.threads.run(_read, self._copy, start, end):
             start += len(chunk)

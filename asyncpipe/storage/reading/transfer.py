@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
@@ -41,7 +41,7 @@ class VersionedObject:
         watch = ctx.watch_over(stats)
         self._visit: WatchedRead | None = None if watch is None else watch.visit(file.url)
 
-    @property
+    @cached_property
     def is_signed(self) -> bool:
         """Whether its URL looks like a link that will expire."""
         return safe_seconds(self.file.url) < math.inf
