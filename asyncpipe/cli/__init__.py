@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from asyncpipe import arguments
 from asyncpipe.cli.data import READERS, hint_for, peek, verify
+from asyncpipe.cli.index import index
 from asyncpipe.cli.profile import profile
 from asyncpipe.errors import Error, escaped
 
@@ -35,12 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("asyncpipe", description="Look at data and pipelines.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (peek, verify, profile):
+    for command in (peek, verify, index, profile):
         about = command.__doc__
         added = commands.add_parser(command.__name__, help=about, description=about)
         added.set_defaults(command=command)
-    peeking, verifying, profiling = commands.choices.values()
-    for each in (peeking, verifying):
+    peeking, verifying, indexing, profiling = commands.choices.values()
+    for each in (peeking, verifying, indexing):
         each.add_argument(
             "urls", nargs="+", metavar="URL", type=_url, help="a file, folder, glob or brace range"
         )
@@ -55,10 +56,15 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME=VALUE",
             help="a storage option, such as anon=true",
         )
+    for each in (peeking, verifying):
         each.add_argument(
             "--no-decode", dest="decode", action="store_false", help="leave fields as bytes"
         )
     peeking.add_argument("-n", "--count", type=_positive, default=3, help="samples to show (3)")
+    indexing.add_argument("--dir", type=_url, help="a folder or URL. By default, your cache folder")
+    indexing.add_argument("--skip", action="store_true", help='as on_error="skip"')
+    indexing.add_argument("--fields", action="append", metavar="FIELD", help="as in read_tar()")
+    indexing.add_argument("--match", action="append", metavar="GLOB", help="as in read_archive()")
     profiling.add_argument(
         "target", metavar="MODULE:PIPELINE", help="a pipeline, or a function that makes one"
     )

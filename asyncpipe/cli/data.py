@@ -45,7 +45,7 @@ def peek(
     """Show the first samples' fields, types and sizes."""
     shown = 0
     for file in files(urls, storage=Storage(dict(options))):
-        samples = _samples([file], _reader_of(format, file), encoding, "raise")
+        samples = _samples([file], reader_of(format, file), encoding, "raise")
         for sample in samples.take(count - shown):
             print(escaped(f"sample {shown} (in {redact(file.url)})"))
             problem, decoded = None, sample
@@ -72,8 +72,8 @@ def verify(
     listed = list(files(urls, storage=Storage(dict(options))))
     faults: dict[str, int] = {}
     good = 0
-    reader_of = partial(_reader_of, format)
-    for reader, grouped in groupby(sorted(listed, key=reader_of), reader_of):
+    reader_for = partial(reader_of, format)
+    for reader, grouped in groupby(sorted(listed, key=reader_for), reader_for):
         group = list(grouped)
 
         def note(error: Error, group: list[File] = group) -> None:
@@ -96,8 +96,8 @@ def verify(
                 print(escaped(f"Note: {url} has no WebDataset samples. Try --format archive."))
     found = "no damage"
     if faults:
-        found = f"{_counted(sum(faults.values()), 'fault')} in {_counted(len(faults), 'file')}"
-    print(f"Read {_counted(good, 'good sample')} from {_counted(len(listed), 'file')}: {found}.")
+        found = f"{counted(sum(faults.values()), 'fault')} in {counted(len(faults), 'file')}"
+    print(f"Read {counted(good, 'good sample')} from {counted(len(listed), 'file')}: {found}.")
     return 1 if faults else 0
 
 
@@ -116,7 +116,7 @@ def _check(decode: Decode, sample: Any) -> dict[str, Any]:
     return {"__url__": sample.get("__url__") if isinstance(sample, dict) else None}
 
 
-def _reader_of(format: str | None, file: File) -> str:
+def reader_of(format: str | None, file: File) -> str:
     if format:
         return format
     name = name_of(file.url).lower()
@@ -168,10 +168,10 @@ def _sample_lines(sample: Any, decoded: Any) -> Iterator[str]:
 
 def _size(value: Any) -> str:
     units: dict[type, str] = {bytes: "byte", str: "character", list: "item", dict: "field"}
-    return _counted(len(value), units[type(value)]) if type(value) in units else ""
+    return counted(len(value), units[type(value)]) if type(value) in units else ""
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 

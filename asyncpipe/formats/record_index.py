@@ -22,6 +22,8 @@ MAX_SPAN_BYTES = (1 << 32) - 1
 _MAGIC = b"APINDEX%d" % FORMAT
 _ENTRY = struct.Struct("<IHII")
 _ENTRIES = np.dtype([("low", "<u4"), ("high", "<u2"), ("size", "<u4"), ("tag", "<u4")])
+_STORED_BYTES = _ENTRY.size + 1  # With a check byte.
+_STORED = np.dtype(f"V{_STORED_BYTES}")
 _TRAILER = struct.Struct("<QI8s")
 _SPOOL_BYTES = 1 << 20
 
@@ -51,13 +53,21 @@ def entry(start: int, size: int, tag: int) -> bytes:
     return _ENTRY.pack(start & 0xFFFFFFFF, start >> 32, size, tag)
 
 
-def unpacked(raw: Array) -> Entries:
+def unpacked(stored: Array) -> Entries:
+    """A damaged entry gets an empty span, which fits no record."""
+    table = stored.view(np.uint8).reshape(-1, _STORED_BYTES)
+    table[table[:, -1] != _check_bytes(table[:, :-1])] = 0
+    raw = np.ascontiguousarray(table[:, :-1]).view(_ENTRIES).ravel()
     starts = raw["low"].astype(np.int64) | raw["high"].astype(np.int64) << 32
     return Entries(starts, raw["size"].astype(np.int64), raw["tag"])
 
 
 def blank_entries(count: int) -> Array:
-    return np.empty(count, _ENTRIES)
+    return np.empty(count, _STORED)
+
+
+def _check_bytes(entries: Array) -> Array:
+    return np.asarray(~entries.sum(axis=1, dtype=np.uint8))
 
 
 class IndexWriter:
@@ -106,11 +116,13 @@ class IndexWriter:
 
     def write_to(self, file: IO[bytes]) -> None:
         """Blocks."""
-        sizes = []
-        for section in (self._entries, self._extra):
-            section.seek(0)
-            shutil.copyfileobj(section, file)
-            sizes.append(section.tell())
+        self._entries.seek(0)
+        while data := self._entries.read(_ENTRY.size << 16):
+            entries = np.frombuffer(data, np.uint8).reshape(-1, _ENTRY.size)
+            file.write(np.column_stack([entries, _check_bytes(entries)]).data)
+        self._extra.seek(0)
+        shutil.copyfileobj(self._extra, file)
+        sizes = [self._entries.tell() // _ENTRY.size * _STORED_BYTES, self._extra.tell()]
         header = {"count": self.count, "sections": sizes, "checksum": self._checksum}
         footer = header | {"about": self.about, "bad": self._bad, "ending": self.ending}
         text = json.dumps(footer, separators=(",", ":")).encode()
@@ -156,11 +168,9 @@ class RecordIndex:
         return cls(where, base, *known, bad, [text for _, text in footer["bad"]], footer["ending"])
 
     def entries_at(self, rows: Array) -> Array:
+        """As they are stored. `unpacked` reads them."""
         with self.mapped() as memory:
-            entries = np.frombuffer(memory, f"V{_ENTRY.size}", self.sections[0] // _ENTRY.size)
-            taken = entries.take(rows).view(_ENTRIES)
-            del entries  # Or the map could not be closed.
-        return taken
+            return np.frombuffer(memory, _STORED, self.sections[0] // _STORED_BYTES).take(rows)
 
     @contextmanager
     def mapped(self) -> Iterator[mmap.mmap]:

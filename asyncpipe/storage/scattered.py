@@ -207,7 +207,7 @@ class ScatteredReads:
             for read in reads:
                 stream = self._stream_of(read.file)
                 try:
-                    data = await stream.read(read.start, read.end) if read.end else b""
+                    data = await stream.read_range(read.start, read.end) if read.end else b""
                     if len(data) != read.end - read.start:
                         raise stream.changed()
                     _hand_out(window, read, data)

@@ -187,7 +187,7 @@ class TarHeaders:
         return [entry for entry in found if entry.end < self._size]
 
     async def _read(self, start: int, end: int) -> bytes:
-        if len(data := await self._stream.read(start, end)) < end - start:
+        if len(data := await self._stream.read_range(start, end)) < end - start:
             raise self._stream.changed()
         return data
 

@@ -26,6 +26,7 @@ from asyncpipe.errors import PlacementError, UsageError
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.combine.zip_probes import DIVERGED, UNRELATED, entered_samples
 from asyncpipe.ops.indexed import Index, Indexed, nearest_index, size_of
+from asyncpipe.ops.order.block_shuffle import PermuteBlocks
 from asyncpipe.ops.seeded import shuffles_in
 from asyncpipe.ops.sources.iterables import IterableSource
 
@@ -180,6 +181,8 @@ async def _check_orders(stage: Stage[Any], ctx: Context) -> None:
         for order in first.keys() & second.keys():
             one, other = first[order], second[order]
             if one.seed is not None:
+                if isinstance(one, PermuteBlocks) and _sources_of(one) != _sources_of(other):
+                    raise _not_alike(stage, one, other, "their blocks may differ")
                 sizes = [await _size(each, ctx, exact=True) for each in (one, other)]
                 if None not in sizes and sizes[0] != sizes[1]:
                     raise _not_alike(stage, one, other, f"they shuffle {sizes} items")
@@ -192,6 +195,11 @@ async def _check_orders(stage: Stage[Any], ctx: Context) -> None:
                 known = {await _size(one, ctx), await _size(other, ctx)} - {None}
                 if len(known) < 2 and ctx.memo.first_time(stage.name):
                     _warn(stage, one, other)
+
+
+def _sources_of(shuffle: Stage[Any]) -> list[bytes]:
+    """The stages that decide where its blocks lie."""
+    return [stage.token for stage in shuffle.inputs[0].chain() if not stage.traits.one_to_one]
 
 
 async def _size(stage: Stage[Any], ctx: Context, exact: bool = False) -> int | None:

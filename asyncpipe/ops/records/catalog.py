@@ -23,7 +23,7 @@ from asyncpipe.storage.urls import redact, unsigned
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A file that has records."""
+    """A file that has an index."""
 
     found: IndexedFile
     index: RecordIndex
@@ -97,7 +97,7 @@ async def open_catalog(
             version = "" if index is None else f"{index.checksum:08x}"
             origin = (redact(found.file.url), version, *identity(origin))
             count, fault = await _report(stage, skipper, found, value, origin)
-            if index is not None and count:
+            if index is not None:
                 parts.append(Part(found, index, count, value, origin))
             if fault is not None:
                 return Catalog(folder, parts, fault)

@@ -44,7 +44,8 @@ class _FunctionHash(Resource):
 
 class IndexedRecords(SpanReader[T], ReadRecords[T]):
     why_misfit = (
-        "from a position that it gave before, the function now gives another next position, or none"
+        "from a position that it gave before, the function now gives another next position or "
+        "none, or else the index is damaged"
     )
 
     async def recipe(self, ctx: Context) -> Callable[[File], object]:

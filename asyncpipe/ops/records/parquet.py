@@ -49,7 +49,9 @@ class _Groups:
 
     def __init__(self, catalog: Catalog) -> None:
         found = [
-            (n, *g) for n, part in enumerate(catalog.parts) for g in part.index.about["groups"]
+            (n, *g)
+            for n, part in enumerate(catalog.parts)
+            for g in part.index.about.get("groups", ())
         ]
         columns = np.array(found, np.int64).reshape(-1, 4).T
         self.owners, self.numbers, self.rows, self.sizes = columns
@@ -169,6 +171,8 @@ class _WindowReader:
                 except Exception as error:
                     yield from [chunk] if chunk else []
                     part = catalog.parts[self._groups.owners[group]]
+                    is_of_file = isinstance(error, FormatError) and "Row group" not in str(error)
+                    origin = part.origin if is_of_file else origin
                     raise self._stage.located(error, part, origin)  # noqa: B904
                 chunk.append((next(made[group]), origin))
             yield chunk

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, field, replace
 from asyncpipe.engine.context import Context, current_pass, input_key
 from asyncpipe.engine.items import Cursor, Items, Origin, T, locate
 from asyncpipe.engine.traits import Resume, Skips, Traits
-from asyncpipe.errors import Error, FormatError
+from asyncpipe.errors import Error, FormatError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.record_index import Array
 from asyncpipe.formats.records import in_file
@@ -104,7 +104,7 @@ class IndexedReader(Listed[T], Interleave[T]):
             if not opened:
                 try:
                     opened.append(await open_catalog(ctx, self, self, await self.recipe(ctx)))
-                except Error as error:
+                except StorageError as error:  # Of the indexes' folder.
                     error.stage = error.stage or self.name
                     raise
                 if not ctx.only_counts:

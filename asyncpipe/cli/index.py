@@ -1,0 +1,38 @@
+"""The command that builds indexes ahead of time."""
+
+from itertools import groupby
+from typing import Any
+
+from asyncpipe.cli.data import Options, counted, reader_of
+from asyncpipe.errors import Error, escaped
+from asyncpipe.sources import files, source
+from asyncpipe.storage.file import File, Storage
+from asyncpipe.storage.urls import redact
+
+_TAKEN_BY = {"encoding": ("jsonl", "csv", "lines"), "fields": ("tar",), "match": ("archive",)}
+
+
+def index(
+    urls: list[str], format: str | None, options: Options, dir: str | None, skip: bool, **given: Any
+) -> int:
+    """Build the indexes that index() would, so that no job has to wait for them."""
+
+    def reader(file: File) -> str:
+        return reader_of(format, file)
+
+    listed = sorted(files(urls, storage=Storage(dict(options))), key=reader)
+    groups = {name: list(group) for name, group in groupby(listed, reader)}
+    unknown = groups.pop("bytes", [])
+    if not groups:
+        raise Error(f"The name of {redact(unknown[0].url)} does not tell its format. Add --format.")
+    for name, group in groups.items():
+        own = {key: value for key, value in given.items() if name in _TAKEN_BY[key]}
+        read = getattr(source(group), f"read_{name}")
+        pipe = read(on_error="skip" if skip else "raise", **own).index(dir)
+        with pipe.loader(world_size=1) as loader:
+            records = counted(len(loader), "record")
+        print(f"Indexed {records} in {counted(len(group), 'file')} for read_{name}().")
+    if unknown:
+        example = escaped(redact(unknown[0].url))
+        print(f"Left out {counted(len(unknown), 'file')} of no known format, such as {example}.")
+    return 0
