@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,12 +33,24 @@ def serving(folder: Path, latency: float = 0.03) -> Iterator[str]:
             process.kill()
 
 
+def counts_of(url: str) -> tuple[int, int]:
+    """The requests that it has answered, and the bytes in their bodies."""
+    with urllib.request.urlopen(f"{url}/counts") as reply:
+        requests, sent = map(int, reply.read().split())
+    return requests, sent
+
+
 async def serve(objects: dict[str, memoryview], latency: float) -> None:
-    dice = random.Random(0)
+    dice, counts = random.Random(0), [0, 0]
 
     async def reply(request: str, writer: asyncio.StreamWriter) -> None:
         await asyncio.sleep(latency * (10 if dice.random() < 0.01 else 1))
         method, path, _ = request.split(maxsplit=2)
+        if path == "/counts":
+            text = f"{counts[0]} {counts[1]}"
+            writer.write(f"HTTP/1.1 200 OK\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+            return
+        counts[0] += 1
         # The folder is ignored, so it can be a bucket.
         if (body := objects.get(path.rpartition("/")[2])) is None:
             writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
@@ -55,7 +68,8 @@ async def serve(objects: dict[str, memoryview], latency: float) -> None:
         for start in range(0, len(body), PIECE):
             if start:
                 await asyncio.sleep(max(0, due - time.monotonic()))
-            writer.write(body[start : start + PIECE])
+            writer.write(piece := body[start : start + PIECE])
+            counts[1] += len(piece)
             await writer.drain()
             # A timer that fires late is made up for, but a reader that paused earns no burst.
             due = max(due, time.monotonic() - 0.005) + PIECE / BYTES_PER_SECOND

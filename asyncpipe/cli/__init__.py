@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     indexing.add_argument("--skip", action="store_true", help='as on_error="skip"')
     indexing.add_argument("--fields", action="append", metavar="FIELD", help="as in read_tar()")
     indexing.add_argument("--match", action="append", metavar="GLOB", help="as in read_archive()")
+    indexing.add_argument("--columns", action="append", metavar="NAME", help="of Parquet or CSV")
     profiling.add_argument(
         "target", metavar="MODULE:PIPELINE", help="a pipeline, or a function that makes one"
     )

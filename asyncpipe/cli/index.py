@@ -9,7 +9,12 @@ from asyncpipe.sources import files, source
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.urls import redact
 
-_TAKEN_BY = {"encoding": ("jsonl", "csv", "lines"), "fields": ("tar",), "match": ("archive",)}
+_TAKEN_BY = {
+    "encoding": ("jsonl", "csv", "lines"),
+    "fields": ("tar",),
+    "match": ("archive",),
+    "columns": ("parquet", "csv"),
+}
 
 
 def index(

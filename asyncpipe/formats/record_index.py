@@ -1,4 +1,4 @@
-"""The stored index of one file's records, in format 1. docs/index.md gives the layout."""
+"""The stored index of one file's records, in format 1. docs/random-access.md gives the layout."""
 
 import json
 import mmap

@@ -17,7 +17,7 @@ from helpers import eventually, noise, plain, script
 from hypothesis import given
 from hypothesis import strategies as st
 from sample_files import seeded
-from stores import on
+from stores import on, writable
 
 import asyncpipe as ap
 
@@ -26,13 +26,6 @@ SAMPLES = [{"__key__": f"v1.2/{'é' * 60}{n}", "bin": noise(999, n), "cls": b"1"
 
 def without_urls(samples):
     return [{k: v for k, v in s.items() if k not in ("__url__", "__local_path__")} for s in samples]
-
-
-def writable(store):
-    if store.server is None:
-        return store.storage()
-    front, real = store.server.url, store.server.upstream  # The proxy passes on only reads.
-    return ap.Storage({k: v.replace(front, real) for k, v in store.options.items()})
 
 
 def rows_in(folder):

@@ -71,6 +71,13 @@ class Store:
         return [file.url.rpartition("/data/")[2] for file in self.files(pattern, **settings)]
 
 
+def writable(store):
+    if store.server is None:
+        return store.storage()
+    front, real = store.server.url, store.server.upstream  # The proxy passes on only reads.
+    return ap.Storage({k: v.replace(front, real) for k, v in store.options.items()})
+
+
 @contextlib.contextmanager
 def open_store(kind, request):
     bucket = uuid.uuid4().hex

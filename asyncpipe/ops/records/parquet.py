@@ -65,23 +65,18 @@ class IndexedParquet(IndexedReader[Row], ReadParquet):
     files_at_once = 32
 
     async def recipe(self, ctx: Context) -> Callable[[File], object]:
-        """To skip damaged groups, the scan has to read the chosen columns. Else any will do."""
-        if self.on_error == "raise":
-            return lambda file: "parquet footer"
-        return lambda file: (
-            self.signature,
-            sorted(file.partition.values if file.partition else ()),
-        )
+        """To skip damaged groups, the scan has to read them all. A folder may give a column."""
+        options = self.signature, self.on_error != "raise"
+        return lambda file: (options, sorted(file.partition.values if file.partition else ()))
 
     async def scan(self, ctx: Context, scan: Scan) -> None:
         stream, index = scan.stream, scan.index
         if len(scan.head) >= MAGIC_BYTES:
             refuse_compressed(recognise(scan.head[:MAGIC_BYTES]), "Decompress it")
-        whole = self.on_error == "raise"
-        source, parquet = await open_parquet(replace(self, columns=None) if whole else self, stream)
+        source, parquet = await open_parquet(self, stream)
         index.include(source.tail)
         groups = index.about["groups"] = []
-        if whole:
+        if self.on_error == "raise":
             groups += (list(group) for group in parquet.groups if group.rows)
             index.count = sum(group.rows for group in parquet.groups)
             return
@@ -171,8 +166,6 @@ class _WindowReader:
                 except Exception as error:
                     yield from [chunk] if chunk else []
                     part = catalog.parts[self._groups.owners[group]]
-                    is_of_file = isinstance(error, FormatError) and "Row group" not in str(error)
-                    origin = part.origin if is_of_file else origin
                     raise self._stage.located(error, part, origin)  # noqa: B904
                 chunk.append((next(made[group]), origin))
             yield chunk

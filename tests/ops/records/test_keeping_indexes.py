@@ -18,7 +18,7 @@ from helpers import eventually, noise, script, shard_bytes, tar_bytes
 from indexing import FORMATS, contents, framed, kept, parquet_bytes, served, stream_of
 from sample_files import zip_bytes
 from servers import Server
-from stores import on, s3_client
+from stores import on, writable
 
 import asyncpipe as ap
 from asyncpipe.cli import main
@@ -182,15 +182,15 @@ def test_a_state_fits_a_copy_and_no_other_data(tmp_path):
             list(loader)
 
 
-def test_indexes_on_a_store_serve_other_machines(moto, server, cache):
-    stream, client = served(server, "jsonl", [900, 900]), s3_client(moto)
-    client.create_bucket(Bucket="kept-indexes")
-    pipe = stream.index("s3://kept-indexes/a", storage=ap.Storage({"endpoint_url": moto}))
+@on("memory", "moto-obstore", "minio-s3fs", "gcs", "azure", quick=["memory", "moto-obstore"])
+def test_indexes_on_a_store_serve_other_machines(store, server, cache):
+    stream = served(server, "jsonl", [900, 900])
+    pipe = stream.index(f"{store.root}/indexes", storage=writable(store))
     records = list(pipe)
     shutil.rmtree(cache)
     assert list(pipe) == records == list(stream)
     assert set(scans(server).values()) == {1}
-    assert client.list_objects_v2(Bucket="kept-indexes")["KeyCount"] == 2
+    assert len(store.names("indexes/asyncpipe-index-1/*")) == 2
 
 
 def test_the_datas_headers_go_to_no_other_host(server):
