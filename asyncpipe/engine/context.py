@@ -319,6 +319,10 @@ class Context(Settings):
             epoch=0, key=(self.seed, 0), laps=(), indexes={}, drain=Drain(), memo=memo
         )
 
+    def in_order_of(self, other: Context) -> Context:
+        """With the shuffles of that one's epoch and lap."""
+        return self._with(epoch=other.epoch, key=other.key)
+
     def as_rank(self, rank_info: RankInfo, inputs: dict[str, str], among: int = 1) -> Context:
         """For a separate run of the plan as that rank, with `among` such runs sharing memory."""
         memo = replace(self.memo, found=inputs, expected=dict(inputs))

@@ -15,10 +15,10 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, Origin, T, marked
 from asyncpipe.engine.randomness import Positions
 from asyncpipe.engine.stage import Probe, Stage, UnaryStage
+from asyncpipe.ops.layout import Layout
 
 BLOCK = 1024  # Positions are mapped so many at a time, with NumPy.
 _LEAST_BLOCK = 16  # The inputs of a wide `mix` start with smaller blocks, to save memory.
-_RUN_ITEMS, _MIXED_RUNS = 256, 32
 
 
 class Block(NamedTuple):
@@ -28,24 +28,6 @@ class Block(NamedTuple):
 
     def where(self, mask: Any) -> "Block":
         return Block(*(None if each is None else each[mask] for each in self))  # type: ignore[arg-type]
-
-
-class Layout(NamedTuple):
-    """Divides an index into runs of items that lie together in storage, to shuffle as blocks."""
-
-    starts: Positions  # Of int64: how many items come before each run, and then how many there are.
-    mixed: int = _MIXED_RUNS  # How many runs to mix with each other, unless the user says.
-    # The positions of the items with these offsets in these runs, if they are not consecutive.
-    scattered: Callable[[Positions, Positions], Positions] | None = None
-
-    @classmethod
-    def of(cls, size: int, length: int) -> "Layout":
-        return cls(np.append(np.arange(0, size, length), size))
-
-    def locate(self, runs: Positions, offsets: Positions) -> Positions:
-        if self.scattered is not None:
-            return self.scattered(runs, offsets)
-        return np.asarray(self.starts[runs] + offsets)
 
 
 class PickedRows(NamedTuple):
@@ -87,18 +69,12 @@ class Index(Generic[T]):
 
     def in_runs(self, length: int | None) -> Layout:
         """It may block."""
-        return self.runs(length) if self.runs else Layout.of(self.size, length or _RUN_ITEMS)
+        return self.runs(length) if self.runs else Layout.of(self.size, length)
 
     def stretch(self, first: int, size: int) -> Self:
         """A view of `size` items in a row."""
-
-        def runs(length: int | None) -> Layout:
-            whole = self.in_runs(length)
-            if whole.scattered is not None:
-                return Layout.of(size, length or _RUN_ITEMS)
-            return whole._replace(starts=np.clip(whole.starts - first, 0, size))
-
-        return replace(self.through(size, lambda at: at + first), runs=runs)
+        view = self.through(size, lambda at: at + first)
+        return replace(view, runs=lambda length: self.in_runs(length).stretch(first, size))
 
     def pick_rows(self, block: Block) -> Rows:
         assert self.rows is not None

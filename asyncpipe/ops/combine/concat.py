@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import accumulate, islice
 from typing import Any
 
@@ -10,11 +9,11 @@ import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, T
-from asyncpipe.engine.randomness import Positions
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.combine.base import Combine
-from asyncpipe.ops.indexed import Block, Index, Indexed, Layout, Picks, nearest_index
+from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, nearest_index
+from asyncpipe.ops.layout import Layout
 
 _MAX_NESTING = 32  # Deeper `concat`s are flattened: each level costs time and stack for each item.
 
@@ -71,23 +70,10 @@ class ConcatIndexed(Indexed[T], Concat[T]):
                 if ctx.pacer.due():
                     await ctx.pacer.pause()
 
-        return Index(starts[-1], items=items, runs=partial(_runs_of, indexes, starts))
+        def runs(length: int | None) -> Layout:
+            return Layout.joined([index.in_runs(length) for index in indexes])
 
-
-def _runs_of(indexes: list[Index[Any]], starts: list[int], length: int | None) -> Layout:
-    parts = [index.in_runs(length) for index in indexes]
-    firsts = list(accumulate((len(part.starts) - 1 for part in parts), initial=0))
-
-    def locate(runs: Positions, offsets: Positions) -> Positions:
-        owners, positions = np.searchsorted(firsts, runs, "right") - 1, np.empty_like(offsets)
-        for n in np.unique(owners).tolist():
-            own = owners == n
-            positions[own] = starts[n] + parts[n].locate(runs[own] - firsts[n], offsets[own])
-        return positions
-
-    edges = [part.starts[:-1] + start for part, start in zip(parts, starts, strict=False)]
-    scattered = locate if any(part.scattered for part in parts) else None
-    return Layout(np.concatenate([*edges, starts[-1:]]), min(p.mixed for p in parts), scattered)
+        return Index(starts[-1], items=items, runs=runs)
 
 
 class _PositionRouter:

@@ -14,7 +14,8 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import T
 from asyncpipe.engine.randomness import Permutation, Positions, derive
 from asyncpipe.engine.traits import Flow, Order, Traits
-from asyncpipe.ops.indexed import Block, Index, Layout, View
+from asyncpipe.ops.indexed import Block, Index, View
+from asyncpipe.ops.layout import Layout
 from asyncpipe.ops.seeded import Seeded
 
 

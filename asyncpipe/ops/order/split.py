@@ -3,24 +3,20 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
-
-import numpy as np
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.items import Cursor, Items, T, identity, in_any_input, locate
-from asyncpipe.engine.randomness import Permutation, Positions, current_call, derive
+from asyncpipe.engine.randomness import Permutation, current_call, derive
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
-from asyncpipe.ops.indexed import Index, Layout, View
+from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.transform.mapping import Map
 
-_COUNTED_AT_ONCE = 1 << 15
 _DEPENDS_ON_RANKS = (
     "the parts of '{}' would change with the number of ranks. Split before batching, or give key="
 )
@@ -50,35 +46,7 @@ class SplitIndexed(View[T]):
         first, permute = round(self.start * index.size), Permutation(derive(self.seed), index.size)
         size = round(self.end * index.size) - first
         part = index.through(size, lambda at: permute(at + first))
-        return replace(
-            part, runs=lambda length: _part_of(index.in_runs(length), permute, first, size)
-        )
-
-
-def _part_of(whole: Layout, permute: Permutation, first: int, size: int) -> Layout:
-    """The same runs, with only the items that lie from `first` on in the permuted order."""
-
-    def own(start: int, end: int) -> tuple[Positions, Positions]:
-        """The run and the position of the part's items among those from `start` to `end`."""
-        places = np.arange(start, end)
-        runs = np.searchsorted(whole.starts, places, "right") - 1
-        sources = whole.locate(runs, places - whole.starts[runs]).astype(np.uint64)
-        positions = permute.inverse(sources).astype(np.int64) - first
-        kept = (positions >= 0) & (positions < size)
-        return runs[kept], positions[kept]
-
-    counts, total = np.zeros(len(whole.starts), np.int64), int(whole.starts[-1])
-    for start in range(0, total, _COUNTED_AT_ONCE):
-        np.add.at(counts, own(start, min(total, start + _COUNTED_AT_ONCE))[0] + 1, 1)
-    members = lru_cache(4 * whole.mixed)(lambda run: own(*whole.starts[run : run + 2])[1])
-
-    def locate(runs: Positions, offsets: Positions) -> Positions:
-        positions = np.empty_like(offsets)
-        for run in np.unique(runs).tolist():
-            positions[runs == run] = members(run)[offsets[runs == run]]
-        return positions
-
-    return Layout(counts.cumsum(), whole.mixed, locate)
+        return replace(part, runs=lambda n: index.in_runs(n).stretch(first, size, permute.inverse))
 
 
 class SplitByHash(UnaryStage[T]):

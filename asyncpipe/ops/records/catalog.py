@@ -17,6 +17,7 @@ from asyncpipe.formats.records import in_file
 from asyncpipe.ops.readers.interleave import Interleave
 from asyncpipe.ops.records.building import Build, IndexedFile, Scanner, is_never_skipped
 from asyncpipe.ops.records.folder import IndexFolder
+from asyncpipe.ops.seeded import shuffles_in
 from asyncpipe.storage.file import File, as_file
 from asyncpipe.storage.urls import redact, unsigned
 
@@ -40,8 +41,8 @@ class Catalog:
         self.starts = np.cumsum([0, *(part.count for part in parts)])
         self.stored_bytes = sum(part.found.info.size or 0 for part in parts if part.found.info)
         # No version, which would differ between copies of the data on several machines.
-        known = [(unsigned(p.found.file.url), p.count, p.index.checksum) for p in parts]
-        crc = zlib.crc32(ascii((known, self.stored_bytes)).encode())
+        known = sorted((p.origin[2:], unsigned(p.found.file.url), p.index.checksum) for p in parts)
+        crc = zlib.crc32(ascii(([each[1:] for each in known], self.stored_bytes)).encode())
         self.summary = f"{len(self)} records in {len(parts)} files ({crc:08x})"
         self._with_bad = [number for number, part in enumerate(parts) if len(part.index.bad)]
 
@@ -83,7 +84,8 @@ async def open_catalog(
     ctx: Context, stage: Interleave[Any], scanner: Scanner, recipe: Callable[[File], object]
 ) -> Catalog:
     """Indexes what has changed, and reports each skip as one run of the stream would."""
-    async with aclosing(stage.upstream.open(ctx.as_epoch_0(), None)) as items:
+    listing = ctx.as_epoch_0().in_order_of(ctx) if shuffles_in(stage) else ctx.as_epoch_0()
+    async with aclosing(stage.upstream.open(listing, None)) as items:
         inputs = [(value, origin) async for value, _, origin in items]
     files = await ctx.threads.run(_as_files, stage, inputs)
     on_error = stage.on_error

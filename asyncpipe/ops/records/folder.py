@@ -86,7 +86,7 @@ class IndexFolder:
         self._local = os.path.join(os.path.abspath(own), _SUBFOLDER)
         self._storage = options.storage or _storage_like(data, dir or "")
         self._claims_seen: dict[str, tuple[bytes, float]] = {}
-        self.scratch = ctx.outermost.resources.get("scratch indexes", Scratch)
+        self.scratch = ctx.resources.get("scratch indexes", Scratch)
 
     def at_hand(self, name: str) -> RecordIndex | None:
         """If no request is needed to find it. Blocks."""

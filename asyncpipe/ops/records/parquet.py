@@ -26,7 +26,8 @@ from asyncpipe.formats.parquet.row_access import GroupRows
 from asyncpipe.formats.record_index import Array
 from asyncpipe.formats.records import BadRecord
 from asyncpipe.formats.seekable import Seekable
-from asyncpipe.ops.indexed import Block, Index, Layout, Picks
+from asyncpipe.ops.indexed import Block, Index, Picks
+from asyncpipe.ops.layout import Layout
 from asyncpipe.ops.readers.read_parquet import ReadParquet, fetch_group, open_parquet
 from asyncpipe.ops.records.building import Scan
 from asyncpipe.ops.records.catalog import Catalog, by_value

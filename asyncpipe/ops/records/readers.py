@@ -12,6 +12,7 @@ from asyncpipe.ops.records.folder import IndexOptions
 from asyncpipe.ops.records.parquet import IndexedParquet
 from asyncpipe.ops.records.stage import IndexedReader
 from asyncpipe.ops.records.text import IndexedCsv, IndexedJsonl, IndexedLines
+from asyncpipe.ops.seeded import shuffles_in
 
 _INDEXED: dict[type, Any] = {
     kind.__bases__[-1]: kind
@@ -42,12 +43,16 @@ def indexed(reader: Stage[Any], options: IndexOptions) -> Stage[Any]:
 
 
 def _require_fixed_files(last: Stage[Any]) -> None:
+    """They may be shuffled, as long as every epoch and every rank has them all."""
     for stage in last.chain():
         traits = stage.traits
-        if traits.varies or traits.divides or traits.flow is Flow.BATCH:
+        keeps_all = traits.flow in (Flow.REORDER, Flow.ONE_TO_ONE, Flow.MERGE)
+        by_chance = traits.varies and not (traits.shuffles and keeps_all)
+        cuts_a_shuffle = traits.flow is Flow.SLICE and bool(shuffles_in(stage))
+        if by_chance or cuts_a_shuffle or traits.divides or traits.batches:
             raise ValueError(
-                "index() needs the same files in the same order, in every epoch and on every rank. "
-                f"Move '{stage.name}' after it, where it works on the records."
+                "index() needs the same files in every epoch and on every rank. Move "
+                f"'{stage.name}' after it, where it works on the records."
             )
     if (endless := last.endless_stage(read_whole=True)) is not None:
         raise ValueError(f"index() needs all the files, and '{endless.name}' never ends.")

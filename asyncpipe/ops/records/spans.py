@@ -12,7 +12,8 @@ from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Items, Origin, T
 from asyncpipe.errors import StorageError
-from asyncpipe.ops.indexed import Block, Layout, Picks
+from asyncpipe.ops.indexed import Block, Picks
+from asyncpipe.ops.layout import Layout
 from asyncpipe.ops.records.catalog import Catalog, Part
 from asyncpipe.ops.records.stage import IndexedReader, origins_of
 from asyncpipe.storage.client import Stream

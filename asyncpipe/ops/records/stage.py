@@ -12,11 +12,13 @@ from asyncpipe.errors import Error, FormatError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.record_index import Array
 from asyncpipe.formats.records import in_file
-from asyncpipe.ops.indexed import Block, Index, Layout, Picks
+from asyncpipe.ops.indexed import Block, Index, Picks
+from asyncpipe.ops.layout import Layout
 from asyncpipe.ops.readers.interleave import Interleave
 from asyncpipe.ops.records.building import Scan
 from asyncpipe.ops.records.catalog import Catalog, Part, open_catalog
 from asyncpipe.ops.records.folder import IndexOptions
+from asyncpipe.ops.seeded import shuffles_in
 from asyncpipe.ops.sources.files import Listed
 from asyncpipe.storage.file import File
 from asyncpipe.storage.seeking import NotSeekableError
@@ -97,19 +99,27 @@ class IndexedReader(Listed[T], Interleave[T]):
         """Counts and logs what the stream would in one pass, beside its errors."""
 
     async def _catalog(self, ctx: Context) -> Catalog:
-        """Each pass looks at the files' versions once."""
-        root = current_pass.get(ctx)
-        opened, lock = root.once((self.name, ctx.only_counts), lambda: (list[Catalog](), Lock()))
-        async with lock:
-            if not opened:
+        """Each pass looks at the files once, or once for each lap that has them in a new order."""
+        latest = current_pass.get(ctx).once((self.name, ctx.only_counts), _Latest)
+        order = ctx.key if shuffles_in(self) else ()
+        async with latest.lock:
+            if latest.catalog is None or latest.order != order:
                 try:
-                    opened.append(await open_catalog(ctx, self, self, await self.recipe(ctx)))
+                    catalog = await open_catalog(ctx, self, self, await self.recipe(ctx))
                 except StorageError as error:  # Of the indexes' folder.
                     error.stage = error.stage or self.name
                     raise
+                latest.order, latest.catalog = order, catalog
                 if not ctx.only_counts:
-                    await self.report(ctx, opened[0])
-        return opened[0]
+                    await self.report(ctx, catalog)
+            return latest.catalog
+
+
+class _Latest:
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.order: tuple[int, ...] = ()
+        self.catalog: Catalog | None = None
 
 
 def origins_of(

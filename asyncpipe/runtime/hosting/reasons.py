@@ -21,6 +21,7 @@ from asyncpipe.engine.stage import Remembered, Stage
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
+from asyncpipe.ops.records.stage import IndexedReader
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.queue_source import QueueSource
@@ -230,7 +231,12 @@ def _descriptors_above(reader: Stage[Any]) -> set[str]:
 
 def _schemes_of(stage: Stage[Any]) -> set[str]:
     options: Mapping[str, Any] = getattr(getattr(stage, "storage", None), "options", {})
-    named = f"{options.get('target_protocol', 'file')}://", str(options.get("fo", ""))
+    named: tuple[str, ...] = (
+        f"{options.get('target_protocol', 'file')}://",
+        str(options.get("fo", "")),
+    )
+    if isinstance(stage, IndexedReader) and stage.indexing.dir is not None:
+        named += (stage.indexing.dir,)
     return _schemes_in(named) | _schemes_in(getattr(stage, "patterns", ()))
 
 

@@ -44,6 +44,22 @@ def test_the_promises_in_order_and_below_other_stages(tmp_path, format):
     check_strictly(lambda on: on.map(parts.shuffle(block="auto"), len).batch(2))
 
 
+def test_shuffled_files_keep_their_order_of_each_epoch_and_lap(tmp_path):
+    stream_of(tmp_path, "lines", [3, 1, 2, 2])
+    files = ap.files(tmp_path / "data").shuffle()
+    stream, pipe = files.read_lines(interleave=1).repeat(2), files.read_lines().index().repeat(2)
+    with stream.loader() as theirs, pipe.loader() as ours:
+        assert [list(ours), list(ours)] == [list(theirs), list(theirs)]
+    ap.testing.check_pipeline(pipe)
+
+
+def test_a_host_is_not_chosen_for_indexes_in_memory(tmp_path):
+    stream = stream_of(tmp_path, "lines")
+    with stream.index(f"memory://{tmp_path.name}").to_torch() as dataset:
+        assert list(dataset) == list(stream)
+        assert "memory://" in dataset.graph()
+
+
 def test_the_promises_with_skips_on_a_store(server):
     urls = [server.put(f"{n}.jsonl", b"%d1\nbad\n%d2\n%d3\n" % (n, n, n)) for n in (1, 2, 3)]
     stream = ap.files([*urls, f"{server.url}/gone"]).read_jsonl(on_error=id)
@@ -135,7 +151,7 @@ def test_blocks_are_mixed_and_change_with_the_epoch():
 
 
 def test_a_part_of_a_large_source_is_shuffled_by_its_blocks():
-    part = ap.source(range(70_001)).split({"a": 0.3, "b": 0.7})["b"]
+    part = ap.source(range(70_001)).split({"a": 0.3, "b": 0.7})["b"].skip(900)
     found = list(part.shuffle(1000, block=100))
     assert sorted(found) == sorted(part)
     assert len({n // 100 for n in found[:500]}) < 20
