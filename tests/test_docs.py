@@ -78,7 +78,7 @@ SETTINGS = {
     "async for batch in loader:\n        images": ("", "images.shape[1:] == (224, 224, 3)"),
     "photos = ": ("", "images.shape == (1, 224, 224, 3)"),
     "read_tar().index()\nparts": ("", "[len(batch) for batch in train] == [1]"),
-    "read_jsonl().index().shuffle(block": ("", "list(rows) == [{'text': 'a'}]"),
+    "read_jsonl().index().shuffle(block": ("", "list(texts) == [{'text': 'a'}]"),
     "class Skip": (
         "",
         "[list(skip(ap.source(range(6)), 1).loader(rank=n, world_size=2)) for n in (0, 1)]"

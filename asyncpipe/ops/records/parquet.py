@@ -45,7 +45,7 @@ _CHUNK_ROWS, _CHUNK_BYTES = 512, 256 << 10  # Making Python objects holds the GI
 _REREADS_TO_WARN = 32
 
 
-class _Groups:
+class _AllGroups:
     """All files' row groups that have rows, in order."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -94,7 +94,7 @@ class IndexedParquet(IndexedReader[Row], ReadParquet):
 
     def layout_of(self, catalog: Catalog, length: int | None) -> Layout:
         """A shorter run would cost as much as its whole group."""
-        return Layout(_Groups(catalog).starts, _MIXED_GROUPS)
+        return Layout(_AllGroups(catalog).starts, _MIXED_GROUPS)
 
     def index_of(self, catalog: Catalog) -> Index[Row]:
         """Ranks that took rows in turn would each read every group."""
@@ -102,7 +102,7 @@ class IndexedParquet(IndexedReader[Row], ReadParquet):
         return replace(index, share=index.stretch)
 
     async def fetch(self, ctx: Context, catalog: Catalog, picks: Picks) -> Items[Row]:
-        reader = _WindowReader(self, ctx, catalog)
+        reader = _GroupReader(self, ctx, catalog)
         windows: Queue[Any] = Queue(sys.maxsize, reader.memory // 8, ctx.stats[self.name])
         with ctx.background() as scope:
             scope.spawn(windows.fill_and_end, reader.windows(picks))
@@ -122,12 +122,12 @@ class _RowWindow(NamedTuple):
     nbytes: int
 
 
-class _WindowReader:
+class _GroupReader:
     def __init__(self, stage: IndexedParquet, ctx: Context, catalog: Catalog) -> None:
         self._stage = stage
         self._ctx = ctx
         self._catalog = catalog
-        self._groups = _Groups(catalog)
+        self._groups = _AllGroups(catalog)
         budget = ctx.stage_memory if ctx.input_budget is None else ctx.input_budget.memory
         self.memory = min(_KEPT_BYTES, budget // 2, ctx.stage_memory // 2)
         self._kept: OrderedDict[int, GroupRows] = OrderedDict()

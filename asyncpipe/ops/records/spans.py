@@ -38,7 +38,7 @@ class MisfitError(Exception):
     """The bytes are not those that the scan saw. A user gets a `StorageError`."""
 
 
-class _Pending(NamedTuple):
+class _Unfinished(NamedTuple):
     result: asyncio.Future[tuple[Any, Exception | None]]
     owner: int
     origin: Origin
@@ -68,7 +68,7 @@ class SpanReader(IndexedReader[T]):
 
         parser_of = cache(lambda owner: self.parser_for(ctx, parts[owner], stream_of(owner)))
         spans = ScatteredReads(ctx, stats, stream_of).read(self._ranges(ctx, catalog, picks))
-        waiting: deque[_Pending] = deque()
+        waiting: deque[_Unfinished] = deque()
         waiting_bytes = 0
         most_items, most_bytes = ctx.scaled(_LATER_ITEMS), min(_LATER_BYTES, ctx.stage_memory // 4)
         with ctx.background() as scope:
@@ -85,7 +85,7 @@ class SpanReader(IndexedReader[T]):
                     yield record, None, origin
                     continue
                 size = 0 if isinstance(data, Exception) else len(data)
-                waiting.append(_Pending(_started(scope, record, error), owner, origin, size))
+                waiting.append(_Unfinished(_started(scope, record, error), owner, origin, size))
                 waiting_bytes += size
                 while waiting and (
                     waiting[0].result.done()
@@ -119,7 +119,7 @@ class SpanReader(IndexedReader[T]):
             elif ctx.pacer.due():
                 await ctx.pacer.pause()
 
-    async def _result(self, ctx: Context, catalog: Catalog, pending: _Pending) -> Any:
+    async def _result(self, ctx: Context, catalog: Catalog, pending: _Unfinished) -> Any:
         record, error = await pending.result
         if error is None:
             return record
