@@ -29,6 +29,7 @@ from asyncpipe.sources import image_folder as image_folder
 from asyncpipe.sources import mix as mix
 from asyncpipe.sources import read as read
 from asyncpipe.sources import source as source
+from asyncpipe.sources import tokens as tokens
 from asyncpipe.sources import zip as zip
 from asyncpipe.storage.file import File as File
 from asyncpipe.storage.file import Storage as Storage

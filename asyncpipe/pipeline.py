@@ -61,6 +61,7 @@ from asyncpipe.ops.records.folder import IndexOptions
 from asyncpipe.ops.records.readers import indexed
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
 from asyncpipe.ops.summary import FieldStats, Summary, field_stats
+from asyncpipe.ops.tokens.write import WriteTokens, checked_options
 from asyncpipe.ops.transform.apply import Apply
 from asyncpipe.ops.transform.checks import Expect, selected
 from asyncpipe.ops.transform.expand import Flatten, Unbatch, children_of
@@ -69,7 +70,7 @@ from asyncpipe.ops.transform.map_each import within_batch
 from asyncpipe.ops.transform.map_options import MapOptions, Placement, check_map
 from asyncpipe.ops.transform.mapping import Map
 from asyncpipe.ops.transform.pipe import Pipe
-from asyncpipe.ops.write import Write, shard_bytes
+from asyncpipe.ops.write import Write, WriteRecords, shard_bytes
 from asyncpipe.plan import inspection
 from asyncpipe.runtime import mistakes
 from asyncpipe.runtime.hosting.choice import HostChoice
@@ -416,6 +417,27 @@ class Pipeline(Generic[T_co]):
     ) -> Coroutine[Any, Any, list[File]]:
         """As `write_tar`, with each item as a line of JSON."""
         return self._write("write_jsonl", pattern, max_count, max_bytes, overwrite, storage)
+
+    def write_tokens(
+        self,
+        pattern: str | os.PathLike[str],
+        *,
+        field: Field | None = None,
+        dtype: Any = None,
+        max_count: int | None = None,
+        max_bytes: int | None = None,
+        overwrite: bool = False,
+        storage: Storage | None = None,
+    ) -> Coroutine[Any, Any, list[File]]:
+        """As `write_tar`, with each item as a document in Megatron's `.bin` and `.idx`.
+
+        An item is a list, array or tensor of integers, or has one in `field`, which for a dict is
+        `"input_ids"` by default. `pattern` ends in `.bin`, and those files are returned. Without
+        `dtype` it is uint16, or int32 or int64 once a token needs that. With it, a token that does
+        not fit is an error.
+        """
+        kind = partial(WriteTokens, **checked_options(pattern, field, dtype))
+        return self._write("write_tokens", pattern, max_count, max_bytes, overwrite, storage, kind)
 
     # Running your code on items
 
@@ -1033,6 +1055,7 @@ class Pipeline(Generic[T_co]):
         max_bytes: int | None,
         overwrite: bool,
         storage: Storage | None,
+        kind: Callable[..., Write] | None = None,
     ) -> Coroutine[Any, Any, list[File]]:
         check_storage(storage)
         if not isinstance(pattern, (str, os.PathLike)):
@@ -1041,8 +1064,10 @@ class Pipeline(Generic[T_co]):
         max_count = arguments.positive_or_none("max_count", max_count)
         max_bytes = arguments.positive_or_none("max_bytes", max_bytes)
         max_bytes = shard_bytes(url, max_count, max_bytes)
-        encoder, storage = _ENCODERS[name], storage or DEFAULT_STORAGE
-        stage = Write(self._stage, encoder, url, max_count, max_bytes, storage, bool(overwrite))
+        kind = kind or partial(WriteRecords, encoder=_ENCODERS[name])
+        stage = kind(
+            self._stage, url, max_count, max_bytes, storage or DEFAULT_STORAGE, bool(overwrite)
+        )
         return self._then(stage, name).to_list()
 
     def _reading(

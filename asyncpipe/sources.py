@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar, Unpack, cast, overload
+from typing import Any, Literal, Protocol, TypeVar, Unpack, overload
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from asyncpipe.engine.mapping.concurrent_map import running_stats
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error
+from asyncpipe.formats.tokens.headers import integer_dtype
 from asyncpipe.ops.combine.concat import Concat, ConcatIndexed, unnested
 from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.combine.numbering import MAX_DEPTH, numbered
@@ -29,6 +30,8 @@ from asyncpipe.ops.sources.lists import check_for
 from asyncpipe.ops.sources.queue_source import QueueSource
 from asyncpipe.ops.sources.sequence import DatasetIndices, SequenceSource
 from asyncpipe.ops.sources.tables import Rows, by_row, is_instance
+from asyncpipe.ops.tokens.documents import Mark
+from asyncpipe.ops.tokens.source import Tokens, are_on_disk
 from asyncpipe.ops.transform.map_options import MapOptions, check_map
 from asyncpipe.ops.transform.mapping import DatasetItems
 from asyncpipe.pipeline import Pipeline
@@ -111,16 +114,7 @@ def files(
     Folders and globs leave out hidden names, and writers' markers such as `_SUCCESS`.
     """
     check_storage(storage)
-    if isinstance(urls, (set, frozenset)):
-        raise TypeError("A set has no fixed order. Pass sorted(urls).")
-    several = isinstance(urls, Iterable) and not isinstance(urls, (str, bytes))
-    given: list[Any] = list(cast(Iterable[Any], urls)) if several else [urls]
-    for url in given:
-        if not isinstance(url, (str, os.PathLike)):
-            raise TypeError(f"files() takes paths and URLs, not {type(url).__name__}.")
-    if not given or "" in given:
-        raise ValueError("files() was given an empty list or an empty path.")
-    patterns = tuple(map(normalise, given))
+    patterns, several = _patterns("files", urls)
     folder = common_folder(patterns)
     return Pipeline(Files(patterns, storage or DEFAULT_STORAGE, folder, several, name="files"))
 
@@ -138,6 +132,63 @@ def image_folder(
     before, link, after = split_chain(normalise(root))
     folder = before + link + "/" * (not link.endswith("/")) + after
     return Pipeline(ImageFolder((folder,), storage or DEFAULT_STORAGE, name="image_folder"))
+
+
+def tokens(
+    urls: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    length: int | None = None,
+    stride: int | None = None,
+    dtype: Any = None,
+    boundaries: bool = False,
+    eos: int | None = None,
+    bos: int | None = None,
+    storage: Storage | None = None,
+) -> Pipeline[Any]:
+    """The documents of Megatron, llm.c, .npy or raw token files, as indexed int64 arrays.
+
+    With `length`, it gives windows that run across documents and files, and start `stride` apart,
+    which is `length` by default. `dtype` is how raw files are stored. With `boundaries`, a window
+    is a dict as `pack` gives. `eos` is the token that ends each document, or `bos` the one that
+    begins it, for files that don't say where documents end.
+    """
+    check_storage(storage)
+    patterns, _ = _patterns("tokens", urls)
+    length = arguments.positive_or_none("length", length)
+    if length is None and (stride is not None or boundaries):
+        raise ValueError("stride= and boundaries= are for windows, so give length= too.")
+    if eos is not None and bos is not None:
+        raise ValueError("Give eos= or bos=, not both.")
+    mark = None if eos is None else Mark(arguments.integer("eos", eos), True)
+    mark = mark if bos is None else Mark(arguments.integer("bos", bos), False)
+    if mark is not None and length is not None and not boundaries:
+        raise ValueError(f"{mark} changes no window by itself. Add boundaries=True, or drop it.")
+    stage = Tokens(
+        patterns,
+        storage or DEFAULT_STORAGE,
+        dtype=None if dtype is None else integer_dtype(dtype),
+        window=length,
+        stride=arguments.positive_or_none("stride", stride) or length or 1,
+        boundaries=bool(boundaries),
+        mark=mark,
+        on_disk=are_on_disk(patterns),
+        name="tokens",
+    )
+    return Pipeline(stage)
+
+
+def _patterns(call: str, urls: Any) -> tuple[tuple[str, ...], bool]:
+    """Also whether they were given as a list."""
+    if isinstance(urls, (set, frozenset)):
+        raise TypeError("A set has no fixed order. Pass sorted(urls).")
+    several = isinstance(urls, Iterable) and not isinstance(urls, (str, bytes))
+    given: list[Any] = list(urls) if several else [urls]
+    for url in given:
+        if not isinstance(url, (str, os.PathLike)):
+            raise TypeError(f"{call}() takes paths and URLs, not {type(url).__name__}.")
+    if not given or "" in given:
+        raise ValueError(f"{call}() was given an empty list or an empty path.")
+    return tuple(map(normalise, given)), several
 
 
 def concat(*pipes: Pipeline[A]) -> Pipeline[A]:

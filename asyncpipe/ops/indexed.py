@@ -33,7 +33,7 @@ class Block(NamedTuple):
 class PickedRows(NamedTuple):
     """Rows of one source's array, not yet read."""
 
-    array: Any
+    array: Any  # Or a function that reads the rows at some positions, as a NumPy array.
     block: Block
     input: int
 

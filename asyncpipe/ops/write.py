@@ -1,13 +1,16 @@
-"""The stage behind `write_tar` and `write_jsonl`: items in, a `File` for each shard out."""
+"""The stage behind the writers: items in, a `File` for each shard out."""
 
 import math
 import re
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Generic
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, T, gather, locate
@@ -18,7 +21,7 @@ from asyncpipe.errors import Error, RankError, StorageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.ops.indexed import size_of
-from asyncpipe.ops.sources.files import Files
+from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.retry import Tries
 from asyncpipe.storage.urls import name_of, redact
@@ -42,7 +45,6 @@ def shard_bytes(url: str, max_count: int | None, max_bytes: int | None) -> int |
 
 
 class Write(UnaryStage[File]):
-    encoder: Callable[[], JsonlEncoder | TarEncoder]
     pattern: str
     max_count: int | None
     max_bytes: int | None
@@ -55,6 +57,13 @@ class Write(UnaryStage[File]):
     def tracker(self) -> Tracker:
         return _WriteTracker()
 
+    @abstractmethod
+    def shards(self, names: ShardNames, replacement: Replacement | None) -> "Shards[Any]": ...
+
+    def files_of(self, url: str) -> list[str]:
+        """The files that make up the shard with this name, or the patterns for this pattern."""
+        return [url]
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[File]:
         if ctx.rank_info.world_size > 1 and RANK not in self.pattern:
             raise RankError(
@@ -62,9 +71,9 @@ class Write(UnaryStage[File]):
                 "it stands and not filled in, or leave out shard()."
             )
         names = ShardNames(self.pattern, ctx.rank_info)
-        old = await self._to_replace(ctx, names)
+        old = await self.to_replace(ctx, names)
         replacement = Replacement(old, self.storage) if old else None
-        shards = _Shards(self, names, replacement)
+        shards = self.shards(names, replacement)
         waiting: deque[Item[Any]] = deque()
         try:
             items = ctx.input(cursor)
@@ -84,9 +93,11 @@ class Write(UnaryStage[File]):
         finally:
             await ctx.threads.finish(shards.close)
 
-    async def _to_replace(self, ctx: Context, names: ShardNames) -> list[str]:
+    async def to_replace(self, ctx: Context, names: ShardNames) -> list[str]:
         """The shards of an earlier write that this one replaces. Raises if it may not."""
-        own, orphans = await names.taken(ctx, ctx.stats[self.name], self.storage)
+        each_kind = [replace(names, pattern=pattern) for pattern in self.files_of(self.pattern)]
+        taken = [await each.taken(ctx, ctx.stats[self.name], self.storage) for each in each_kind]
+        own, orphans = (sorted(chain(*lists)) for lists in zip(*taken, strict=True))
         if not names.numbered:
             own = []  # A single file is replaced in one step.
         if not (earlier := [*own, *orphans]):
@@ -106,10 +117,10 @@ class Write(UnaryStage[File]):
         if self.max_count is None or not self.upstream.indexed or ctx.rank_info.world_size > 1:
             return False
         shards = math.ceil(await size_of(self.upstream, ctx) / self.max_count)
-        return set(old) <= set(map(names.url, range(shards)))
+        return set(old) <= {url for n in range(shards) for url in self.files_of(names.url(n))}
 
     async def _refuse_inputs(self, ctx: Context, old: set[str]) -> None:
-        for source in (stage for stage in self.chain() if isinstance(stage, Files)):
+        for source in (stage for stage in self.chain() if isinstance(stage, FileSource)):
             with suppress(StorageError):  # The pass reports it, unless a cache is read instead.
                 await source.listing(ctx)
             urls = (file.url for file in ctx.memo.listings.get(source.name, ()))
@@ -136,21 +147,38 @@ class _WriteTracker(BufferTracker):
         return item[2]
 
 
-class _Shards:
-    """Encodes and writes, in a thread."""
+class Shards(ABC, Generic[T]):
+    """Encodes items as records of type `T`, and writes them, in a thread."""
 
     def __init__(self, stage: Write, names: ShardNames, replacement: Replacement | None) -> None:
         self.number = 0
-        self._stage = stage
+        self.stage = stage
+        self.replacement = replacement
+        self.uploads: list[Upload] = []  # The open shard's unpublished files, in their order.
         self._names = names
-        self._replacement = replacement
-        self._encoder = stage.encoder()
-        self._codec = codecs.by_name(name_of(stage.pattern))
-        self._upload: Upload | None = None
-        self._carried: bytes | None = None  # The record that did not fit in the last shard.
-        self._size = self._count = 0
+        self._carried: T | None = None  # The record that did not fit in the last shard.
+        self._count = 0
         self._closed = False
         self._lock = threading.Lock()  # A cancelled call may still run when `close` is called.
+
+    @abstractmethod
+    def encode(self, item: Any) -> T: ...
+
+    @abstractmethod
+    def size_with(self, record: T) -> int:
+        """The bytes that the open shard would have."""
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def write(self, record: T) -> None: ...
+
+    @abstractmethod
+    def end(self) -> None: ...
+
+    def abandon(self) -> None:
+        """Called before the `uploads` of a shard that is not whole are dropped."""
 
     @property
     def url(self) -> str:
@@ -159,77 +187,108 @@ class _Shards:
     @property
     def room(self) -> int:
         """The most items that the shard can still take."""
-        return (self._stage.max_count or sys.maxsize) - (self._count if self._upload else 0)
+        return (self.stage.max_count or sys.maxsize) - (self._count if self.uploads else 0)
 
     def fill(self, waiting: deque[Item[Any]], ended: bool) -> bool:
         """Writes what is waiting, until a shard is complete. Returns whether one is."""
         with self._lock:
             try:
-                return not self._closed and self._fill(waiting, ended)
+                if is_complete := not self._closed and self._fill(waiting, ended):
+                    self.end()
             except OSError as error:
                 raise StorageError(f"Could not write {redact(self.url)}: {error}.") from error
+            return is_complete
 
     def publish(self) -> File:
         with self._lock:
-            upload = self._upload
-            assert upload is not None
-            swap = self._replacement  # Then it stays hidden until `commit`.
-            upload.publish(upload.url if swap is None else swap.hidden_url(upload.url))
-            size = upload.file.tell()
-            upload.close()
-            self._upload, self.number = None, self.number + 1
-            return File(upload.url, size, self._stage.storage)
+            swap = self.replacement  # Then it stays hidden until `commit`.
+            while self.uploads:  # A retry goes on with the file that failed.
+                upload = self.uploads[0]
+                upload.publish(upload.url if swap is None else swap.hidden_url(upload.url))
+                size = upload.file.tell()
+                self.uploads.pop(0).close()
+            self.number += 1
+            return File(upload.url, size, self.stage.storage)
 
     def commit(self) -> None:
         with self._lock:
-            if self._replacement is not None and not self._closed:
-                self._replacement.commit()
+            if self.replacement is not None and not self._closed:
+                self.replacement.commit()
 
     def close(self) -> None:
         self._closed = True
         with self._lock:
-            if self._upload is not None:
-                self._upload.close()
-            if self._replacement is not None:
-                self._replacement.discard()
+            if self.uploads:
+                self.abandon()
+            for upload in self.uploads:
+                upload.close()
+            if self.replacement is not None:
+                self.replacement.discard()
 
     def _fill(self, waiting: deque[Item[Any]], ended: bool) -> bool:
-        stage = self._stage
+        stage = self.stage
         while (waiting or self._carried is not None) and not self._closed:
             record, self._carried = self._carried or self._encode(waiting.popleft()), None
-            if self._upload is None:
-                self._begin()
-            elif stage.max_bytes is not None and self._size + len(record) > stage.max_bytes:
+            if not self.uploads:
+                self._open()
+            elif stage.max_bytes is not None and self.size_with(record) > stage.max_bytes:
                 self._carried = record
-                return self._end()
-            self._write(record)
-            self._size, self._count = self._size + len(record), self._count + 1
+                return True
+            self.write(record)
+            self._count += 1
             if self._count == stage.max_count:
-                return self._end()
-        if ended and self._upload is None and not self.number and not self._names.numbered:
-            self._begin()  # A file with a fixed name is written even if it is empty.
-        return ended and self._upload is not None and not self._closed and self._end()
+                return True
+        if ended and not self.uploads and not self.number and not self._names.numbered:
+            self._open()  # A file with a fixed name is written even if it is empty.
+        return ended and bool(self.uploads) and not self._closed
 
-    def _encode(self, item: Item[Any]) -> bytes:
+    def _encode(self, item: Item[Any]) -> T:
         try:
-            return self._encoder.encode(item[0])
+            return self.encode(item[0])
         except Exception as error:
-            raise locate(error, self._stage.name, item[2], item[0]) from (
+            raise locate(error, self.stage.name, item[2], item[0]) from (
                 error.__cause__ if isinstance(error, Error) else error
             )
 
-    def _begin(self) -> None:
+    def _open(self) -> None:
+        self.uploads, self._count = [Upload(self.url, self.stage.storage)], 0
+        self.begin()
+
+
+class WriteRecords(Write):
+    """Shards that are their records' bytes in a row."""
+
+    encoder: Callable[[], JsonlEncoder | TarEncoder]
+
+    def shards(self, names: ShardNames, replacement: Replacement | None) -> Shards[Any]:
+        return _RecordShards(self, names, replacement)
+
+
+class _RecordShards(Shards[bytes]):
+    def __init__(
+        self, stage: WriteRecords, names: ShardNames, replacement: Replacement | None
+    ) -> None:
+        super().__init__(stage, names, replacement)
+        self._encoder = stage.encoder()
+        self._codec = codecs.by_name(name_of(stage.pattern))
+
+    def encode(self, item: Any) -> bytes:
+        return self._encoder.encode(item)
+
+    def size_with(self, record: bytes) -> int:
+        return self._size + len(record)
+
+    def begin(self) -> None:
         self._compressor = None if self._codec is None else self._codec.compressor()
-        self._upload = Upload(self.url, self._stage.storage)
-        self._size, self._count = len(self._encoder.ending), 0
+        self._size = len(self._encoder.ending)
 
-    def _write(self, data: bytes) -> None:
-        assert self._upload is not None
-        self._upload.file.write(self._compressor.compress(data) if self._compressor else data)
+    def write(self, record: bytes) -> None:
+        self._size += len(record)
+        self.uploads[0].file.write(
+            self._compressor.compress(record) if self._compressor else record
+        )
 
-    def _end(self) -> bool:
-        assert self._upload is not None
-        self._write(self._encoder.ending)
+    def end(self) -> None:
+        self.write(self._encoder.ending)
         if self._compressor is not None:
-            self._upload.file.write(self._compressor.flush())
-        return True
+            self.uploads[0].file.write(self._compressor.flush())

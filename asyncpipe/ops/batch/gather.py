@@ -81,8 +81,12 @@ def _batches(rows: Rows, span: slice, size: int, collator: Collator) -> Iterator
     if not isinstance(rows, PickedRows):  # A `zip`'s tuples are collated into a list.
         columns = [_batches(part, span, size, collator) for part in rows]
         return map(list, zip(*columns, strict=True))
-    array, dtype = _as_numpy(rows.array)
-    taken = _take(array, rows.block.positions[span].view(np.int64))
+    positions = rows.block.positions[span].view(np.int64)
+    if callable(rows.array):
+        taken, dtype = rows.array(positions), ""
+    else:
+        array, dtype = _as_numpy(rows.array)
+        taken = _take(array, positions)
     parts = (taken[start : start + size] for start in range(0, len(taken), size))
     tensor = dtype if collator.to == "torch" else None
     if collator.deferred:

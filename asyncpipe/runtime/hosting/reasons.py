@@ -138,7 +138,7 @@ def storage_parts(last: Stage[Any]) -> Parts:
         for name in sorted(used)
         if registry is not None
     }
-    reads = any(stage.traits.files for stage in last.chain())
+    reads = any(map(_opens_urls, last.chain()))
     conf = getattr(sys.modules.get("fsspec.config"), "conf", {}) if reads else {}
     return Parts({}, classes, dict(conf))
 
@@ -199,13 +199,17 @@ def _is_shared_map(value: Any) -> bool:
 
 def _stores(last: Stage[Any]) -> Iterator[tuple[str, set[str]]]:
     """Each stage that opens URLs, and their schemes. If unknown, all those in use."""
-    for stage in (step for each in last.chain() for step in each.steps if step.traits.files):
+    for stage in (step for each in last.chain() for step in each.steps if _opens_urls(step)):
         schemes = _schemes_of(stage)
         if not all(map(_gives_listed_files, stage.inputs)):
             schemes |= _schemes_in_use() | _descriptors_above(stage)
         for source in (s for part in stage.inputs for s in part.chain() if _is_list_of_urls(s)):
             schemes |= _schemes_in(map(str, cast(SequenceSource[Any], source).items))
         yield stage.name, schemes
+
+
+def _opens_urls(stage: Stage[Any]) -> bool:
+    return bool(stage.traits.files) or isinstance(stage, FileSource)
 
 
 def _gives_listed_files(stage: Stage[Any]) -> bool:

@@ -1,0 +1,1 @@
+"""`ap.tokens` and `write_tokens`."""
