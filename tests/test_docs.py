@@ -182,6 +182,9 @@ SETTINGS = {
         "correct == 2",
     ),
     "lost_files": ("", "(len(records), lost_files, lost_records) == (1, 0, 0)"),
+    "length=2049": ("tokenize = lambda record: range(5000)", "inputs.shape == (2, 2048)"),
+    "boundaries=True": ("", "row['position_ids'].tolist() == [0, 1, 2, 0]"),
+    "write_tokens(pattern": ('pipe = ap.source([{"input_ids": [1]}])', "shards[0].size == 4"),
     "weights=range(1, 101)": ("", "len(list(blend)) == 100"),
     # The blocks of extending.md make their own assertions.
     "def sentences": ("", "True"),

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from helpers import ROOT, tar_bytes
+from helpers import ROOT, run_ranks, tar_bytes
 from PIL import Image
 
 import asyncpipe as ap
@@ -55,6 +55,38 @@ def test_pretraining(tmp_path):
     lines = example("pretraining", tmp_path / "*.zst", tmp_path / "*.parquet")
     assert len(lines) == 4
     assert all(line.startswith("(8, 1024)") and ("web" in line or "book" in line) for line in lines)
+
+
+# Runs the example as it is, and notes the windows that each rank's loop is given.
+WATCHED_TRAINING = """
+    import json, os, runpy, sys
+    loader, seen = type(ap.source([0]).to_torch(shard=False)), []
+    def watched(dataset, loop=loader.__iter__):
+        for windows in loop(dataset):
+            seen.extend([] if dataset.is_padding else windows.tolist())
+            yield windows
+    loader.__iter__ = watched
+    runpy.run_path(sys.argv.pop(1), run_name="__main__")
+    with open(os.environ["RANK"] + ".json", "w") as file:
+        json.dump(seen, file)
+"""
+
+
+@pytest.mark.slow
+def test_token_corpus(tmp_path):
+    random, expected = np.random.default_rng(0), []
+    for name, count in {"web": 150, "books": 60}.items():
+        texts = [random.bytes(size).hex() for size in random.integers(1, 60, count)]
+        ap.run(ap.source([{"text": t} for t in texts]).write_jsonl(tmp_path / f"{name}.jsonl"))
+        tokens = [token for text in texts for token in (*text.encode(), 256)]
+        expected += [tokens[at : at + 65] for at in range(0, len(tokens) - 64, 64)]
+    example("token_corpus", "tokenize", "web.jsonl", "books.jsonl", "out", cwd=tmp_path)
+    train = ROOT / "examples" / "token_corpus.py", "train", "out"
+    before = run_ranks(tmp_path, WATCHED_TRAINING, 2, *train, "--steps", 4)
+    after = run_ranks(tmp_path, WATCHED_TRAINING, 3, *train)
+    assert list(map(len, before)) == [32, 32]
+    assert all(after)
+    assert sorted(window for rank in before + after for window in rank) == sorted(expected)
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from asyncpipe.engine.stats import StageCounters, Stats
 from asyncpipe.engine.tracking import release
 from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
+from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.indexed import Size
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.sources.files import Listed
@@ -224,7 +225,8 @@ class Runner:
 
     def _plan(self, position: Position, rank_info: RankInfo, hosted: Hosting) -> Prefetch[Any]:
         plan = planner.plan(self.epochs.sharded if position.progress else self.stage, self._debug)
-        plan = replace(plan, from_host=hosted is not not_hosted)
+        gathers = isinstance(plan.upstream, Collate) and plan.upstream.gathers
+        plan = replace(plan, in_bursts=gathers or hosted is not not_hosted)
         if self._head_start is None:
             plan = replace(plan, upstream=hosted(plan.upstream))
         else:

@@ -25,11 +25,21 @@ _NEAR_BYTES = 64 << 10
 Array = np.ndarray[Any, Any]
 
 
+class _FileMap(mmap.mmap):
+    _is_scattered = False
+
+    def expect(self, scattered: bool) -> None:
+        """Reading ahead, as the kernel does by default, wastes the disk on a shuffle."""
+        if scattered != self._is_scattered:
+            self._is_scattered = scattered
+            self.madvise(mmap.MADV_RANDOM if scattered else mmap.MADV_NORMAL)
+
+
 class MappedFiles(Resource):
     """For all of a loader's stages, and any threads. No view of a map leaves this class."""
 
     def __init__(self) -> None:
-        self._maps: OrderedDict[tuple[str, Info], mmap.mmap] = OrderedDict()
+        self._maps: OrderedDict[tuple[str, Info], _FileMap] = OrderedDict()
         self._most = min(_MOST_MAPS, max(1, machine.open_files() // 16))
         self._bytes = self._rows = 0
         self._lock = threading.Lock()
@@ -44,9 +54,7 @@ class MappedFiles(Resource):
                 found, pieces = read_ranges(path, [(at, at + size) for at in starts.tolist()])
                 rows = np.frombuffer(b"".join(pieces), np.uint8).reshape(-1, size)
             else:
-                # Reading ahead, as the kernel does by default, wastes the disk on a shuffle.
-                is_scattered = abs(int(starts[-1] - starts[0])) > len(starts) * _NEAR_BYTES
-                whole.madvise(mmap.MADV_RANDOM if is_scattered else mmap.MADV_NORMAL)
+                whole.expect(abs(int(starts[-1] - starts[0])) > len(starts) * _NEAR_BYTES)
                 _require(os.stat(path), path, info)  # A page beyond a new end would be a SIGBUS.
                 shape = len(whole) - size + 1, size
                 rows = np.ndarray(shape, np.uint8, whole, strides=(1, 1))[starts]
@@ -59,7 +67,7 @@ class MappedFiles(Resource):
             raise replaced(path)
         return rows
 
-    def _map(self, path: str, info: Info, rows: int) -> mmap.mmap | None:
+    def _map(self, path: str, info: Info, rows: int) -> _FileMap | None:
         """None if so few rows are not worth evicting another map, as with thousands of files."""
         with self._lock:
             maps, key = self._maps, (path, info)
@@ -74,7 +82,7 @@ class MappedFiles(Resource):
                     self._bytes -= len(maps.popitem(last=False)[1])
                 with open(path, "rb", buffering=0) as file:
                     _require(os.fstat(file.fileno()), path, info)
-                    maps[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    maps[key] = _FileMap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self._bytes += len(maps[key])
             maps.move_to_end(key)
             return maps[key]

@@ -14,6 +14,7 @@ from asyncpipe.formats.signatures import identify
 
 HEAD_BYTES = 4096
 RAW = "a raw array"
+IS_TEXT = "It is text. Leave it out, or tokenize it and use write_tokens()."
 
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}
 _LLM_C_HEADER = 1024
@@ -33,7 +34,8 @@ _OWN_PHRASES = {
     "zip": "a zip, such as an .npz or a file of torch.save. Save the tokens with numpy.save",
     "pickle": "a pickle, which is never loaded. Save the tokens with numpy.save",
 }
-_TEXT = re.compile(r"[^\x00-\x08\x0b-\x0c\x0e-\x1f\x7f\ufffd]{16,}\ufffd?")
+# Fewer characters than this could be tokens by chance. The head may end within one.
+_TEXT = re.compile(r"[^\x00-\x08\x0b-\x0c\x0e-\x1f\x7f\ufffd]{256,}\ufffd?")
 _CUT = "It is cut or damaged: fetch or write it again."
 
 
@@ -141,7 +143,7 @@ def _raw(head: bytes, size: int, given: np.dtype[Any] | None) -> TokenArray:
         )
     # Text is tokens only for a model of bytes.
     if (given is None or given.itemsize > 1) and _TEXT.fullmatch(head.decode(errors="replace")):
-        raise FormatError("It is text. Leave it out, or tokenize it and use write_tokens().")
+        raise FormatError(IS_TEXT)
     if given is None:
         raise FormatError(
             "It has no header, and no .idx beside it. If it is Megatron's, put its .idx there. If "

@@ -26,13 +26,16 @@ def as_tokens(value: Any) -> Array:
         raise TypeError(f"write_tokens() takes token ids, not {value!r:.40}. Tokenize it first")
     if isinstance(value, Sequence):
         kinds = set(map(type, value))
-        if any(issubclass(kind, (Sequence, np.ndarray)) for kind in kinds - {str, bytes}):
+        if not kinds <= {int}:  # Some may be NumPy's or torch's, of any dimensions.
+            value = [each.tolist() if hasattr(each, "tolist") else each for each in value]
+            kinds = set(map(type, value))
+        if any(issubclass(kind, Sequence) for kind in kinds - {str, bytes}):
             raise _nested()
-        if kinds & {bool, np.bool_}:  # Among integers, NumPy would make them 0 and 1.
+        if bool in kinds:  # Among integers, NumPy would make them 0 and 1.
             raise TypeError("tokens are integers, not bool")
-        if all(issubclass(kind, (int, np.integer)) for kind in kinds):
+        if all(issubclass(kind, int) for kind in kinds):
             try:
-                return np.array(value if kinds <= {int} else list(map(int, value)), np.int64)
+                return np.array(value, np.int64)
             except OverflowError:
                 raise ValueError(f"the token {max(value, key=abs)} does not fit in int64") from None
     tokens = np.asarray(value)

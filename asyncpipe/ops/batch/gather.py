@@ -21,6 +21,7 @@ from asyncpipe.ops.indexed import Block, Indexed, PickedRows, Rows, index_once
 
 _RESOLVED_ROWS = 1 << 16  # A shuffle costs least for each row when it maps many at once.
 _GATHERED_BYTES = 2 << 20  # Enough to be worth a trip to a thread, and small enough for a cache.
+_READ_BYTES = 8 << 20  # For rows that a function reads, which takes several turns at the GIL.
 
 
 def can_gather(batch: Batch[Any], collator: Any) -> bool:
@@ -39,13 +40,16 @@ async def gathered(
     left_over = max(0, index.size - position) % size if batch.drop_last else 0
     end = index.size - left_over
     row_bytes = sum(each.nbytes // max(1, len(each)) for each in source.arrays)
-    wanted_rows = min(_GATHERED_BYTES, ctx.scaled(ctx.stage_memory // 4)) // max(1, row_bytes)
     resolved = max(1, ctx.scaled(_RESOLVED_ROWS) // size) * size
-    at_once = min(max(1, wanted_rows // size) * size, resolved)
     own, batches = ctx.stats[name], ctx.stats[batch.name]
     counters = [ctx.stats[stage.name] for stage in source.chain()]
 
-    async def collated(rows: Rows, start: int) -> list[Any]:
+    def rows_at_once(first: PickedRows) -> int:
+        most = _READ_BYTES if callable(first.array) else _GATHERED_BYTES
+        wanted = min(most, ctx.scaled(ctx.stage_memory // 4)) // max(1, row_bytes)
+        return min(max(1, wanted // size) * size, resolved)
+
+    async def collated(rows: Rows, at_once: int, start: int) -> list[Any]:
         started, span = perf_counter(), slice(start, start + at_once)
         made = await ctx.threads.run(lambda: list(_batches(rows, span, size, collator)))
         own.busy_s += perf_counter() - started
@@ -54,8 +58,9 @@ async def gathered(
     while position < end:
         block = Block(np.arange(position, min(position + resolved, end), dtype=np.uint64))
         rows = await ctx.threads.run(index.pick_rows, block)
-        first, starts = _first_of(rows), range(0, len(block.positions), at_once)
-        fetches = fetched_ahead(ctx, starts, partial(collated, rows), 1)
+        at_once = rows_at_once(first := _first_of(rows))
+        starts = range(0, len(block.positions), at_once)
+        fetches = fetched_ahead(ctx, starts, partial(collated, rows, at_once), 1)
         async with aclosing(fetches):
             async for start, made in fetches:
                 made.reverse()

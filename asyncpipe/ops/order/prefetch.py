@@ -13,7 +13,8 @@ from asyncpipe.engine.traits import Flow, Traits
 class Prefetch(UnaryStage[T]):
     max_items: int
     max_bytes: int | None
-    from_host: bool = field(default=False, compare=False)  # Its items come several at a time.
+    # Whether its items come several at a time, as from a host or a gather.
+    in_bursts: bool = field(default=False, compare=False)
     traits = Traits(Flow.ONE_TO_ONE, keeps_values=True, looks_ahead=True)
     signature = None
 
@@ -22,8 +23,8 @@ class Prefetch(UnaryStage[T]):
 
     def queue(self, share: int, stats: StageCounters) -> Queue[T]:
         room = min(share, self.max_bytes or share)
-        stretches = self.from_host and self.name == OUTPUT  # A length that the user set is kept.
-        return Queue(self.max_items, room, stats, lazy=self.from_host, stretches=stretches)
+        stretches = self.in_bursts and self.name == OUTPUT  # A length that the user set is kept.
+        return Queue(self.max_items, room, stats, lazy=self.in_bursts, stretches=stretches)
 
     def counted(self, ctx: Context, cursor: Cursor) -> Items[T]:
         """What goes into the queue. The stage's items are counted there, as they are made."""

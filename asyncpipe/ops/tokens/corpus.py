@@ -28,6 +28,7 @@ from asyncpipe.storage.urls import name_of, redact
 _OPENED_AT_ONCE = 256
 _STREAMS = 4096
 _SAMPLED_BYTES = 1024
+_TEXT_ENDINGS = (".md", ".txt", ".json", ".jsonl", ".csv", ".yaml", ".yml")
 # Other tools' .bin files, whose bytes can't be told from tokens. The last are litData's.
 _OTHER_NAMES = re.compile(
     r"(?i)(?:.*[-_.])?(?:tokenizer|vocab|model|weights)\.bin|chunk-\d+-\d+\.bin"
@@ -134,7 +135,7 @@ class _Opener:
         for each, number, (head, content) in zip(candidates, sizes, samples, strict=True):
             index, idx_number = next(indexes) if each.index else (None, -1)
             try:
-                array = self._array(head, sizes[number], index)
+                array = self._array(each.url, head, sizes[number], index)
             except FormatError as error:
                 raise FormatError(f"{redact(each.url)}: {error}") from None
             corpus.parts.append(TokenFile(array, number, index, idx_number))
@@ -160,9 +161,16 @@ class _Opener:
             corpus.infos.append(info)
         return sizes
 
-    def _array(self, head: bytes, size: int, index: MegatronIndex | None) -> TokenArray:
+    def _array(self, url: str, head: bytes, size: int, index: MegatronIndex | None) -> TokenArray:
         if index is None:
-            return headers.token_array(head, size, self._dtype)
+            array = headers.token_array(head, size, self._dtype)
+            if (
+                ending_of(url) in _TEXT_ENDINGS
+                and array.kind == headers.RAW
+                and size > array.tokens
+            ):
+                raise FormatError(headers.IS_TEXT)
+            return array
         if size != index.data_bytes:
             headers.refuse_other_kinds(head)
             raise FormatError(

@@ -9,6 +9,7 @@ import numpy as np
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.recycling import Recycler
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import FormatError
 from asyncpipe.ops.tokens.corpus import Corpus, TokenFile
@@ -72,13 +73,16 @@ class MappedWindows:
     def __init__(self, ctx: Context, corpus: Corpus, length: int) -> None:
         self._maps = ctx.outermost.resources.get("mapped files", MappedFiles)
         self._corpus, self._length = corpus, length
+        self._memory = Recycler()
 
     def take(self, starts: Array) -> Array:
         """A row for each start. Blocks."""
         corpus, length = self._corpus, self._length
+        rows = self._memory.empty((len(starts), length), np.int64)
         if len(corpus.parts) == 1:
-            return self._rows(0, starts, length).astype(np.int64)
-        rows, owners = np.empty((len(starts), length), np.int64), corpus.part_at(starts)
+            rows[...] = self._rows(0, starts, length)
+            return rows
+        owners = corpus.part_at(starts)
         crosses = starts + length > corpus.firsts[owners + 1]
         order = np.flatnonzero(~crosses)
         order = order[owners[order].argsort(kind="stable")]

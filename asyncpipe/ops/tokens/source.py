@@ -16,7 +16,7 @@ from asyncpipe.engine.items import Items, locate
 from asyncpipe.engine.log import logger
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import FormatError, StorageError
-from asyncpipe.ops.indexed import Index, Layout, PickedRows, Picks
+from asyncpipe.ops.indexed import BLOCK, Block, Index, Layout, PickedRows, Picks
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.tokens.corpus import Corpus, open_corpus
 from asyncpipe.ops.tokens.documents import Mark, MarkedDocuments, StoredDocuments, with_boundaries
@@ -27,6 +27,7 @@ from asyncpipe.storage.reading.local_disks import is_on_local_disk
 from asyncpipe.storage.urls import common_folder, is_local
 
 _RUN_BYTES, _RUN_ITEMS = 1 << 20, 1024
+_LOOKUP_BYTES = 32 << 10  # The pages of an index that finding one item may take.
 _NAME_THE_MARK = "eos= with the token that ends each document, or bos= with the one that begins it."
 
 Documents = StoredDocuments | MarkedDocuments
@@ -150,7 +151,7 @@ class Tokens(FileSource[Any]):
         self, ctx: Context, corpus: Corpus, documents: Documents | None, picks: Picks
     ) -> AsyncGenerator[Wanted, None]:
         lookups = Lookups(ctx, corpus.streams(ctx, ctx.stats[self.name]))
-        for positions, draws, groups in picks.blocks():
+        for positions, draws, groups in _cut(ctx, picks.blocks()):
             if ctx.drain.asked:
                 return
             if len(numbers := positions.astype(np.int64)):
@@ -176,6 +177,14 @@ class Tokens(FileSource[Any]):
             if error.stage is None:
                 locate(error, self.name)
             raise
+
+
+def _cut(ctx: Context, blocks: Iterator[Block]) -> Iterator[Block]:
+    """Into as many items as there is memory to look up at once. An empty block stays."""
+    for block in blocks:
+        step = ctx.scaled(min(BLOCK, max(16, ctx.stage_memory // _LOOKUP_BYTES)))
+        for start in range(0, max(1, len(block.positions)), step):
+            yield block.where(slice(start, start + step))
 
 
 def are_on_disk(patterns: tuple[str, ...]) -> bool:
