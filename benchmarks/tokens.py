@@ -3,7 +3,8 @@
 The peers are the usual dataset, which slices the map for each window, and one whose `__getitems__`
 gathers a batch in one call. Each runs with no workers and with two. A job is several epochs over a
 file in the page cache, timed from building the loader to its close. The contenders take turns, and
-each job's checksum is checked.
+each job's checksum is checked. The last column is the CPU time that a batch takes from the thread
+of the loop, its checksum included.
 """
 
 import argparse
@@ -78,13 +79,14 @@ def with_asyncpipe(host: str, path: Path, size: int, epochs: int) -> Batches:
             yield from dataset
 
 
-def seconds(batches: Batches, expected: int) -> float:
-    started, total = time.perf_counter(), 0
+def seconds(batches: Batches, expected: int) -> tuple[float, float]:
+    """On the clock, and of this thread's CPU."""
+    started, used, total = time.perf_counter(), time.thread_time(), 0
     for batch in batches:
         assert (batch.dtype, batch.shape[1]) == (torch.int64, LENGTH)
         total += checksum(batch.numpy())
     assert total == expected
-    return time.perf_counter() - started
+    return time.perf_counter() - started, time.thread_time() - used
 
 
 def compare(path: Path, size: int, args: argparse.Namespace, expected: int) -> None:
@@ -96,18 +98,20 @@ def compare(path: Path, size: int, args: argparse.Namespace, expected: int) -> N
     ours = {f'host="{host}"': partial(with_asyncpipe, host) for host in args.hosts}
     contenders: dict[str, Callable[..., Batches]] = peers | ours
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    cpu: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(args.rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
-            times[name].append(seconds(contenders[name](path, size, args.epochs), expected))
+            job, used = seconds(contenders[name](path, size, args.epochs), expected)
+            times[name].append(job)
+            cpu[name].append(used * 1e6 * size / (args.windows * args.epochs))
     best = min((times[name] for name in peers), key=statistics.median)
     print(f"\nBatches of {size}: windows a second, seconds a job, ratio to the best peer and range")
     for name, own in times.items():
         ratios = [theirs / ours for theirs, ours in zip(best, own, strict=True)]
         job, ratio = statistics.median(own), statistics.median(ratios)
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(
-            f"  {name:25}{args.windows * args.epochs / job:10,.0f}{job:7.1f}{ratio:7.2f}  {spread}"
-        )
+        rate, spread = args.windows * args.epochs / job, f"{min(ratios):.2f} to {max(ratios):.2f}"
+        loop = f"{statistics.median(cpu[name]):7.0f} µs"
+        print(f"  {name:25}{rate:10,.0f}{job:7.1f}{ratio:7.2f}  {spread}{loop}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-_KEPT = 4
+_KEPT = 6
 
 
 class Recycler:

@@ -225,8 +225,10 @@ class Runner:
 
     def _plan(self, position: Position, rank_info: RankInfo, hosted: Hosting) -> Prefetch[Any]:
         plan = planner.plan(self.epochs.sharded if position.progress else self.stage, self._debug)
-        gathers = isinstance(plan.upstream, Collate) and plan.upstream.gathers
-        plan = replace(plan, in_bursts=gathers or hosted is not not_hosted)
+        plan = replace(plan, in_bursts=hosted is not not_hosted)
+        burst = plan.upstream.burst if isinstance(plan.upstream, Collate) else 0
+        if burst > plan.max_items and plan.name == OUTPUT and not self._debug:
+            plan = replace(plan, max_items=burst, in_bursts=True)
         if self._head_start is None:
             plan = replace(plan, upstream=hosted(plan.upstream))
         else:

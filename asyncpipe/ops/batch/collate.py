@@ -13,7 +13,7 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collator import Collator
-from asyncpipe.ops.batch.gather import can_gather, gathered
+from asyncpipe.ops.batch.gather import batches_to_queue, can_gather, gathered
 from asyncpipe.ops.transform.mapping import Map
 
 Pad: TypeAlias = float | Mapping[Any, Any] | None
@@ -33,6 +33,11 @@ class Collate(Map[T]):
         # `check_pipeline` moves it inline for its resumes and ranks, which must try this path.
         is_usual = self.fuses and self.executor in ("thread", "inline")
         return is_usual and isinstance(self.upstream, Batch) and can_gather(self.upstream, self.fn)
+
+    @property
+    def burst(self) -> int:
+        """About how many batches it has ready at once, if it gathers. Otherwise 0."""
+        return batches_to_queue(cast(Batch[Any], self.upstream)) if self.gathers else 0
 
     @property
     def graph_line(self) -> str:

@@ -22,6 +22,7 @@ from asyncpipe.ops.indexed import Block, Indexed, PickedRows, Rows, index_once
 _RESOLVED_ROWS = 1 << 16  # A shuffle costs least for each row when it maps many at once.
 _GATHERED_BYTES = 2 << 20  # Enough to be worth a trip to a thread, and small enough for a cache.
 _READ_BYTES = 8 << 20  # For rows that a function reads, which takes several turns at the GIL.
+_MOST_QUEUED = 64
 
 
 def can_gather(batch: Batch[Any], collator: Any) -> bool:
@@ -29,6 +30,12 @@ def can_gather(batch: Batch[Any], collator: Any) -> bool:
     if not arrays or not isinstance(collator, Collator) or collator.pad is not None:
         return False
     return collator.to == "torch" or not any(_as_numpy(each)[1] for each in arrays)
+
+
+def batches_to_queue(batch: Batch[Any]) -> int:
+    """How many the consumer's queue should take. Waking a thread costs more than a small batch."""
+    assert isinstance(batch.upstream, Indexed)
+    return min(_MOST_QUEUED, _READ_BYTES // (batch.size * _row_bytes(batch.upstream)))
 
 
 async def gathered(
@@ -39,14 +46,13 @@ async def gathered(
     index = await index_once(source, ctx)
     left_over = max(0, index.size - position) % size if batch.drop_last else 0
     end = index.size - left_over
-    row_bytes = sum(each.nbytes // max(1, len(each)) for each in source.arrays)
     resolved = max(1, ctx.scaled(_RESOLVED_ROWS) // size) * size
     own, batches = ctx.stats[name], ctx.stats[batch.name]
     counters = [ctx.stats[stage.name] for stage in source.chain()]
 
     def rows_at_once(first: PickedRows) -> int:
         most = _READ_BYTES if callable(first.array) else _GATHERED_BYTES
-        wanted = min(most, ctx.scaled(ctx.stage_memory // 4)) // max(1, row_bytes)
+        wanted = min(most, ctx.scaled(ctx.stage_memory // 4)) // _row_bytes(source)
         return min(max(1, wanted // size) * size, resolved)
 
     async def collated(rows: Rows, at_once: int, start: int) -> list[Any]:
@@ -59,8 +65,8 @@ async def gathered(
         block = Block(np.arange(position, min(position + resolved, end), dtype=np.uint64))
         rows = await ctx.threads.run(index.pick_rows, block)
         at_once = rows_at_once(first := _first_of(rows))
-        starts = range(0, len(block.positions), at_once)
-        fetches = fetched_ahead(ctx, starts, partial(collated, rows, at_once), 1)
+        starts, ahead = range(0, len(block.positions), at_once), 1 + callable(first.array)
+        fetches = fetched_ahead(ctx, starts, partial(collated, rows, at_once), ahead)
         async with aclosing(fetches):
             async for start, made in fetches:
                 made.reverse()
@@ -80,6 +86,10 @@ async def gathered(
     batches.skipped += left_over
     for stats in counters:
         stats.items += left_over
+
+
+def _row_bytes(source: Indexed[Any]) -> int:
+    return max(1, sum(int(each.nbytes) // max(1, len(each)) for each in source.arrays))
 
 
 def _batches(rows: Rows, span: slice, size: int, collator: Collator) -> Iterator[Any]:

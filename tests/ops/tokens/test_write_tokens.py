@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from stores import ALL, on
+from stores import on, writable
 from token_files import documents, lists, megatron, put
 
 import asyncpipe as ap
@@ -163,11 +163,9 @@ def test_memory_does_not_grow_with_a_shard(tmp_path):
     assert peak < file.size / 8
 
 
-@on(*[kind for kind in ALL if kind != "http"], quick=["local", "memory"])
+@on("local", "memory", "moto-obstore", "minio-s3fs", "gcs", "azure", quick=["local", "memory"])
 def test_shards_are_written_and_replaced(store):
-    if store.server is not None:
-        pytest.skip("the server in front of it takes no uploads")
-    pattern, storage = f"{store.root}/%02d.bin", store.storage()
+    pattern, storage = f"{store.root}/%02d.bin", writable(store)
     assert len(write(DOCUMENTS, pattern, max_count=10, storage=storage)) == 3
     assert lists(ap.tokens(f"{store.root}/", storage=storage)) == DOCUMENTS
     with pytest.raises(ap.StorageError, match="overwrite=True"):
@@ -176,6 +174,8 @@ def test_shards_are_written_and_replaced(store):
     write([[1]], pattern, overwrite=True, storage=storage)
     assert store.names("") == ["00.bin", "00.idx"]
     assert lists(ap.tokens(f"{store.root}/00", storage=storage)) == [[1]]
+    write([[3, 4]], f"{store.root}/00.bin", storage=storage)  # A single pair needs no overwrite.
+    assert lists(ap.tokens(f"{store.root}/*", storage=storage)) == [[3, 4]]
 
 
 def test_each_rank_writes_its_share(tmp_path, monkeypatch):
