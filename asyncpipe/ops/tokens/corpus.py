@@ -16,7 +16,7 @@ from asyncpipe.errors import Error, FormatError
 from asyncpipe.formats.tokens import headers
 from asyncpipe.formats.tokens.headers import TokenArray
 from asyncpipe.formats.tokens.megatron import MegatronIndex, open_index
-from asyncpipe.ops.tokens.names import BIN, IDX, Candidate, Finder, ending_of
+from asyncpipe.ops.tokens.names import BIN, IDX, Finder, TokenUrl, ending_of
 from asyncpipe.storage.backends.base import Info
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.file import File, Storage
@@ -96,15 +96,15 @@ async def open_corpus(
 ) -> Corpus:
     finder, corpus = Finder(ctx, stats, storage), Corpus(storage)
     candidates = await finder.candidates(patterns)
-    opener = _Opener(ctx, stats, finder, corpus, dtype)
+    builder = _CorpusBuilder(ctx, stats, finder, corpus, dtype)
     for start in range(0, len(candidates), _OPENED_AT_ONCE):
-        await opener.add(candidates[start : start + _OPENED_AT_ONCE])
+        await builder.add(candidates[start : start + _OPENED_AT_ONCE])
     await ctx.threads.run(_refuse_strays, candidates, corpus.parts)
     corpus.firsts = np.cumsum([0, *(part.array.tokens for part in corpus.parts)], dtype=np.int64)
     return corpus
 
 
-class _Opener:
+class _CorpusBuilder:
     def __init__(
         self,
         ctx: Context,
@@ -117,7 +117,7 @@ class _Opener:
         self._finder, self._corpus, self._dtype = finder, corpus, dtype
         self._lookups = Lookups(ctx, corpus.streams(ctx, stats))
 
-    async def add(self, candidates: list[Candidate]) -> None:
+    async def add(self, candidates: list[TokenUrl]) -> None:
         # Each .bin's version is fixed before its .idx is looked at. A writer removes the .bin
         # first and publishes it last, so a pair that is replaced meanwhile fails its first read.
         sizes = await self._list([each.url for each in candidates])
@@ -144,7 +144,7 @@ class _Opener:
             if self._ctx.pacer.due():
                 await self._ctx.pacer.pause()
 
-    async def _find_index(self, candidate: Candidate) -> None:
+    async def _find_index(self, candidate: TokenUrl) -> None:
         candidate.index = await self._finder.beside(candidate.url, IDX)
 
     async def _list(self, urls: list[str]) -> dict[int, int]:
@@ -187,7 +187,7 @@ def _sample(size: int) -> Lookup[tuple[bytes, bytes]]:
     return found[0], blake2(b"".join(found), size=8).digest()
 
 
-def _refuse_strays(candidates: list[Candidate], parts: list[TokenFile]) -> None:
+def _refuse_strays(candidates: list[TokenUrl], parts: list[TokenFile]) -> None:
     """Among the files that a folder or a glob has found, one that is unlike the rest is suspect."""
     firsts: dict[str, tuple[str, str]] = {}
     for candidate, part in zip(candidates, parts, strict=True):

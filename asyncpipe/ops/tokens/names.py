@@ -39,7 +39,7 @@ _TRAINING = re.compile(r"(?i)(?<![a-z])train")
 
 
 @dataclass
-class Candidate:
+class TokenUrl:
     """A file that should hold tokens."""
 
     url: str
@@ -66,7 +66,7 @@ class Finder:
         self._storage = storage
         self.at_once = min(_REQUESTS, machine.open_files() // 4)
 
-    async def candidates(self, patterns: Sequence[str]) -> list[Candidate]:
+    async def candidates(self, patterns: Sequence[str]) -> list[TokenUrl]:
         """In the order of the patterns, and each file or pair once."""
         names = [name for pattern in patterns for name in expand_braces(pattern)]
         found: dict[str, list[str]] = {}
@@ -74,7 +74,7 @@ class Finder:
         async def resolve(name: str) -> None:
             found[name] = await self._files_of(name)
 
-        async def complete(pair: Candidate) -> None:
+        async def complete(pair: TokenUrl) -> None:
             if (url := await self.beside(pair.url, BIN)) is None:
                 raise FormatError(
                     f"{redact(pair.url)} has no .bin beside it. If a job writes there, check that "
@@ -155,14 +155,14 @@ def _held_out(urls: list[str]) -> str | None:
     return next((url for url in others if _HELD_OUT.search(url, start)), None)
 
 
-def _paired(found: list[tuple[str, list[str]]]) -> list[Candidate]:
+def _paired(found: list[tuple[str, list[str]]]) -> list[TokenUrl]:
     """An .idx whose .bin is not among them has its own URL in that one's place."""
-    candidates: dict[str, Candidate] = {}
+    candidates: dict[str, TokenUrl] = {}
     for name, urls in found:
         for url in urls:
             ending = ending_of(url)
             key = unsigned(renamed(url, BIN) if ending in (BIN, IDX) else url)
-            known = candidates.setdefault(key, Candidate(url, None, None if url == name else name))
+            known = candidates.setdefault(key, TokenUrl(url, None, None if url == name else name))
             if ending == IDX:
                 known.url = url if known.url == known.index else known.url
                 known.index = url

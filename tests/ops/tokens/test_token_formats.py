@@ -63,7 +63,7 @@ def test_every_store(store):
 
     assert read("*.bin") == DOCUMENTS + more
     assert read("{a,b,c.v1}", length=7) == windows(TOKENS + flat(more), 7)
-    assert read("other", length=7, dtype="uint16") == windows(TOKENS, 7)
+    assert read("other/", length=7, dtype="uint16") == windows(TOKENS, 7)
 
 
 @pytest.mark.parametrize("name", ["a", "a.BIN", "a.Idx", "", "*.BIN"])
