@@ -16,7 +16,8 @@ from asyncpipe.engine.items import Items, locate
 from asyncpipe.engine.log import logger
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import FormatError, StorageError
-from asyncpipe.ops.indexed import BLOCK, Block, Index, Layout, PickedRows, Picks
+from asyncpipe.ops.indexed import BLOCK, Block, Index, PickedRows, Picks
+from asyncpipe.ops.layout import Layout
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.tokens.corpus import Corpus, open_corpus
 from asyncpipe.ops.tokens.documents import Mark, MarkedDocuments, StoredDocuments, with_boundaries
