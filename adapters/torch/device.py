@@ -18,6 +18,7 @@ from asyncpipe.engine.items import Cursor, Items, locate
 from asyncpipe.engine.stage import Probe
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import Error
+from asyncpipe.ops.batch.gather import handed_over
 from asyncpipe.ops.order.prefetch import Prefetch
 
 DEVICE = "device"  # The name of the stage.
@@ -76,6 +77,7 @@ class DeviceTransfer:
 
     def send(self, batch: Any) -> Sent:
         self._prepare_thread()
+        batch = handed_over(batch)
         if callable(self._pin):
             if self._latest is not None:
                 self._latest.synchronize()  # The function may reuse what is still being copied.

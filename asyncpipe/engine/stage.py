@@ -171,6 +171,10 @@ class Stage(_Frozen, Operator[T]):
         """The stages that have been fused into it, and then itself."""
         return (self,)
 
+    def as_last(self) -> Stage[T]:
+        """For when no other stage reads its values."""
+        return self
+
     def for_debugging(self) -> Stage[T]:
         """Running in this process, on one item at a time."""
         return self

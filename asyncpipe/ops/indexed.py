@@ -36,6 +36,7 @@ class PickedRows(NamedTuple):
     array: Any  # Or a function that reads the rows at some positions, as a NumPy array.
     block: Block
     input: int
+    files: int = 1  # That such a function reads from.
 
 
 Rows: TypeAlias = PickedRows | list["Rows"]  # For a `zip`, those of each input.

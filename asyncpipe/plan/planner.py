@@ -27,7 +27,7 @@ def plan(stage: Stage[T], debug: bool = False) -> Prefetch[T]:
     stage = _from_the_top(stage, with_decode_check)
     if debug:
         return Prefetch(_from_the_top(stage, methodcaller("for_debugging")), 1, None, name=OUTPUT)
-    stage = _from_the_top(stage, methodcaller("with_fusion"))
+    stage = _from_the_top(stage, methodcaller("with_fusion")).as_last()
     if isinstance(stage, Prefetch):
         return stage
     if stage.has_batches:

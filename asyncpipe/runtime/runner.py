@@ -25,6 +25,7 @@ from asyncpipe.engine.tracking import release
 from asyncpipe.errors import Error
 from asyncpipe.observe.monitor import Monitor
 from asyncpipe.ops.batch.collate import Collate
+from asyncpipe.ops.batch.gather import handed_over
 from asyncpipe.ops.indexed import Size
 from asyncpipe.ops.order.prefetch import Prefetch
 from asyncpipe.ops.sources.files import Listed
@@ -164,7 +165,7 @@ class Runner:
                 if not drained:
                     hooks.at_end(self.epochs)
             return None
-        value = hooks.receive(item[0], item[2])
+        value = hooks.receive(handed_over(item[0]), item[2])
         if self.queues.in_use:
             release(item[2])
         position.cursor = item[1]

@@ -55,7 +55,8 @@ class MappedFiles(Resource):
                 rows = np.frombuffer(b"".join(pieces), np.uint8).reshape(-1, size)
             else:
                 whole.expect(abs(int(starts[-1] - starts[0])) > len(starts) * _NEAR_BYTES)
-                _require(os.stat(path), path, info)  # A page beyond a new end would be a SIGBUS.
+                if whole.size() < len(whole):  # A page beyond the new end would be a SIGBUS.
+                    raise replaced(path)
                 shape = len(whole) - size + 1, size
                 rows = np.ndarray(shape, np.uint8, whole, strides=(1, 1))[starts]
                 found = info_of(os.stat(path))

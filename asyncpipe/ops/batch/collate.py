@@ -24,6 +24,7 @@ _CONCURRENCY = 2
 class Collate(Map[T]):
     # Whether its options let it run in the task of the process map before `batch`.
     fuses: bool = field(default=True, compare=False)
+    is_last: bool = field(default=False, compare=False)  # The planner sets it.
 
     signature = "collate"
 
@@ -70,7 +71,12 @@ class Collate(Map[T]):
         if not self.gathers:
             return super().run(ctx, cursor)
         collator = cast(Collator, self.step(ctx, in_worker=False).fn)
-        return gathered(ctx, cast(Batch[Any], self.upstream), collator, self.name, cursor)
+        return gathered(
+            ctx, cast(Batch[Any], self.upstream), collator, self.name, cursor, self.is_last
+        )
+
+    def as_last(self) -> Stage[T]:
+        return replace(self, is_last=True)
 
     def with_fusion(self) -> Stage[T]:
         batch = self.upstream

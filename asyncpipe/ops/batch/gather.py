@@ -5,6 +5,7 @@ It gives the values, cursors, origins and counts that those stages would give sa
 
 from collections.abc import Iterator
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -21,8 +22,35 @@ from asyncpipe.ops.indexed import Block, Indexed, PickedRows, Rows, index_once
 
 _RESOLVED_ROWS = 1 << 16  # A shuffle costs least for each row when it maps many at once.
 _GATHERED_BYTES = 2 << 20  # Enough to be worth a trip to a thread, and small enough for a cache.
-_READ_BYTES = 8 << 20  # For rows that a function reads, which takes several turns at the GIL.
-_MOST_QUEUED = 64
+# For rows that a function reads, which takes a few turns at the GIL for each file. Once widened.
+_READ_BYTES, _BYTES_PER_FILE, _MOST_READ_BYTES = 8 << 20, 1 << 20, 64 << 20
+_MOST_QUEUED = 256
+_WIDENED_LATE_BYTES = 4 << 20
+
+
+@dataclass(slots=True)
+class NarrowBatch:
+    """Tokens as they are stored, which become int64 only as they are handed over.
+
+    Widening them ahead would push four times the bytes through main memory. This way they are
+    written once, into the cache of the core that is about to use them.
+    """
+
+    rows: Array
+    as_tensor: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    def widened(self) -> Any:
+        wide = self.rows.astype(np.int64)
+        return to_tensor(wide, "") if self.as_tensor else wide
+
+
+def handed_over(value: Any) -> Any:
+    """An item of a plan's last stage, as the user is to get it."""
+    return value.widened() if type(value) is NarrowBatch else value
 
 
 def can_gather(batch: Batch[Any], collator: Any) -> bool:
@@ -39,7 +67,7 @@ def batches_to_queue(batch: Batch[Any]) -> int:
 
 
 async def gathered(
-    ctx: Context, batch: Batch[Any], collator: Collator, name: str, cursor: Cursor
+    ctx: Context, batch: Batch[Any], collator: Collator, name: str, cursor: Cursor, is_last: bool
 ) -> Items[Any]:
     source, size, position = batch.upstream, batch.size, cursor or 0
     assert isinstance(source, Indexed)
@@ -48,16 +76,18 @@ async def gathered(
     end = index.size - left_over
     resolved = max(1, ctx.scaled(_RESOLVED_ROWS) // size) * size
     own, batches = ctx.stats[name], ctx.stats[batch.name]
+    late = is_last and not ctx.in_host and size * _row_bytes(source) <= _WIDENED_LATE_BYTES
     counters = [ctx.stats[stage.name] for stage in source.chain()]
 
     def rows_at_once(first: PickedRows) -> int:
-        most = _READ_BYTES if callable(first.array) else _GATHERED_BYTES
+        most = min(max(_READ_BYTES, first.files * _BYTES_PER_FILE), _MOST_READ_BYTES)
+        most = most if callable(first.array) else _GATHERED_BYTES
         wanted = min(most, ctx.scaled(ctx.stage_memory // 4)) // _row_bytes(source)
         return min(max(1, wanted // size) * size, resolved)
 
     async def collated(rows: Rows, at_once: int, start: int) -> list[Any]:
         started, span = perf_counter(), slice(start, start + at_once)
-        made = await ctx.threads.run(lambda: list(_batches(rows, span, size, collator)))
+        made = await ctx.threads.run(lambda: list(_batches(rows, span, size, collator, late)))
         own.busy_s += perf_counter() - started
         return made
 
@@ -65,8 +95,8 @@ async def gathered(
         block = Block(np.arange(position, min(position + resolved, end), dtype=np.uint64))
         rows = await ctx.threads.run(index.pick_rows, block)
         at_once = rows_at_once(first := _first_of(rows))
-        starts, ahead = range(0, len(block.positions), at_once), 1 + callable(first.array)
-        fetches = fetched_ahead(ctx, starts, partial(collated, rows, at_once), ahead)
+        starts = range(0, len(block.positions), at_once)
+        fetches = fetched_ahead(ctx, starts, partial(collated, rows, at_once), 1)
         async with aclosing(fetches):
             async for start, made in fetches:
                 made.reverse()
@@ -92,9 +122,9 @@ def _row_bytes(source: Indexed[Any]) -> int:
     return max(1, sum(int(each.nbytes) // max(1, len(each)) for each in source.arrays))
 
 
-def _batches(rows: Rows, span: slice, size: int, collator: Collator) -> Iterator[Any]:
+def _batches(rows: Rows, span: slice, size: int, collator: Collator, late: bool) -> Iterator[Any]:
     if not isinstance(rows, PickedRows):  # A `zip`'s tuples are collated into a list.
-        columns = [_batches(part, span, size, collator) for part in rows]
+        columns = [_batches(part, span, size, collator, False) for part in rows]
         return map(list, zip(*columns, strict=True))
     positions = rows.block.positions[span].view(np.int64)
     if callable(rows.array):
@@ -104,6 +134,10 @@ def _batches(rows: Rows, span: slice, size: int, collator: Collator) -> Iterator
         taken = _take(array, positions)
     parts = (taken[start : start + size] for start in range(0, len(taken), size))
     tensor = dtype if collator.to == "torch" else None
+    if callable(rows.array):
+        if late:
+            return (NarrowBatch(part, tensor is not None) for part in parts)
+        parts = (part.astype(np.int64) for part in parts)
     if collator.deferred:
         return (Stack(part, part.dtype, tensor) for part in parts)
     return parts if tensor is None else (to_tensor(part, tensor) for part in parts)

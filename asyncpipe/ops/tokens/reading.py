@@ -1,4 +1,4 @@
-"""Reads spans of a corpus's tokens as int64: by ranges from anywhere, or gathered from maps."""
+"""Reads spans of a corpus's tokens: by ranges from anywhere, or gathered from maps."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,7 +9,6 @@ import numpy as np
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.engine.ahead import fetched_ahead
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.recycling import Recycler
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import FormatError
 from asyncpipe.ops.tokens.corpus import Corpus, TokenFile
@@ -73,15 +72,15 @@ class MappedWindows:
     def __init__(self, ctx: Context, corpus: Corpus, length: int) -> None:
         self._maps = ctx.outermost.resources.get("mapped files", MappedFiles)
         self._corpus, self._length = corpus, length
-        self._memory = Recycler()
+        common = np.result_type(*(part.array.dtype for part in corpus.parts))
+        self._dtype = common if common.kind in "iu" else np.int64
 
     def take(self, starts: Array) -> Array:
-        """A row for each start. Blocks."""
+        """A row for each start, no wider than the files need. Blocks."""
         corpus, length = self._corpus, self._length
-        rows = self._memory.empty((len(starts), length), np.int64)
         if len(corpus.parts) == 1:
-            rows[...] = self._rows(0, starts, length)
-            return rows
+            return self._rows(0, starts, length)
+        rows = np.empty((len(starts), length), self._dtype)
         owners = corpus.part_at(starts)
         crosses = starts + length > corpus.firsts[owners + 1]
         order = np.flatnonzero(~crosses)
@@ -109,7 +108,7 @@ class MappedWindows:
                 async with aclosing(fetched_ahead(ctx, jobs, gather, 1)) as gathered:
                     async for _, rows in gathered:
                         for row in rows:
-                            yield next(left), row.copy()  # A view would keep the others alive.
+                            yield next(left), row.astype(np.int64)
 
     def _rows(self, number: int, starts: Array, length: int) -> Array:
         corpus = self._corpus

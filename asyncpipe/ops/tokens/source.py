@@ -97,7 +97,7 @@ class Tokens(FileSource[Any]):
         return Index(
             size,
             items=partial(self._items, corpus, documents, mapped),
-            rows=lambda block: PickedRows(take, block, self.input),
+            rows=lambda block: PickedRows(take, block, self.input, len(corpus.parts)),
             runs=runs,
         )
 
