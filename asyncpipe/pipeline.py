@@ -58,7 +58,7 @@ from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.records.folder import IndexOptions
-from asyncpipe.ops.records.readers import indexed
+from asyncpipe.ops.records.readers import indexed, require_fixed_positions
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
 from asyncpipe.ops.summary import FieldStats, Summary, field_stats
 from asyncpipe.ops.tokens.write import WriteTokens, checked_options
@@ -675,6 +675,8 @@ class Pipeline(Generic[T_co]):
         """
         self._require_indexed("sample()", "Sample before that stage, or materialize() first.")
         count = None if count is None else arguments.integer("count", count, minimum=0)
+        if sampler is not None or weights is not None:
+            require_fixed_positions(self._stage, "sample()")
         if sampler is None:
             if weights is None and count is None:
                 raise TypeError("sample() needs a sampler, weights= or count=.")
@@ -710,6 +712,8 @@ class Pipeline(Generic[T_co]):
         if not math.isclose(sum(shares), 1, abs_tol=1e-6):
             raise ValueError(f"fractions must add up to 1, not {sum(shares):g}.")
         seed = arguments.integer("seed", seed)
+        if key is None:
+            require_fixed_positions(self._stage, "split()")
         getter = None if key is None else arguments.key("key", key)
         parts = [self._then(stage, "split") for stage in split(self._stage, shares, getter, seed)]
         if key is None:

@@ -28,6 +28,11 @@ def index(
     listed = sorted(files(urls, storage=Storage(dict(options))), key=reader)
     groups = {name: list(group) for name, group in groupby(listed, reader)}
     unknown = groups.pop("bytes", [])
+    if format == "bytes":
+        raise Error("Whole files need no index. Give another --format.")
+    for key, value in given.items():
+        if value is not None and groups.keys().isdisjoint(_TAKEN_BY[key]):
+            raise Error(f"--{key} is for {' or '.join(_TAKEN_BY[key])} files, and there are none.")
     if not groups:
         raise Error(f"The name of {redact(unknown[0].url)} does not tell its format. Add --format.")
     for name, group in groups.items():

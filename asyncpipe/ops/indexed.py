@@ -65,7 +65,9 @@ class Index(Generic[T]):
     rows: Callable[[Block], Rows] | None = None  # If the stage has `arrays`: what to gather.
     # Its runs, if the source knows better ones than any. It takes the length that is asked for.
     runs: Callable[[int | None], Layout] | None = None
-    # Set if a rank should take one stretch of it. It makes that, from its start and its size.
+    # Spans of positions that are cheap to read only in a row. Each rank takes one stretch of each.
+    clusters: tuple[tuple[int, int], ...] = ()
+    # Makes a rank's stretch of the whole from its start and size, if it can do better than a slice.
     share: Callable[[int, int], "Index[T]"] | None = None
 
     def in_runs(self, length: int | None) -> Layout:
@@ -75,6 +77,8 @@ class Index(Generic[T]):
     def stretch(self, first: int, size: int) -> Self:
         """A view of `size` items in a row."""
         view = self.through(size, lambda at: at + first)
+        spans = ((max(0, start - first), min(size, end - first)) for start, end in self.clusters)
+        view = replace(view, clusters=tuple(span for span in spans if span[0] < span[1]))
         return replace(view, runs=lambda length: self.in_runs(length).stretch(first, size))
 
     def pick_rows(self, block: Block) -> Rows:
@@ -93,7 +97,7 @@ class Index(Generic[T]):
             drawn = block.positions if draws and block.draws is None else block.draws
             return self.resolve(Block(inner(block.positions), drawn, block.groups))
 
-        return replace(self, size=size, resolve=resolve, runs=None, share=None)
+        return replace(self, size=size, resolve=resolve, runs=None, clusters=(), share=None)
 
 
 class Indexed(Stage[T]):

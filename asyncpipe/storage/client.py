@@ -60,14 +60,11 @@ class Stream(VersionedObject):
             chunks = ParallelRead(self, position, end, eager, failures).chunks(claim)
             if not (self._by_ranges and self.is_signed):
                 return chunks
-            return self._expiry_fallback().chunks(self, chunks, position, end)
+            self._fallback = self._fallback or ExpiryFallback(self)
+            return self._fallback.chunks(self, chunks, position, end)
 
         cache = cache_for(self.ctx, self.file) if self.cached else None
         return cache.read(self, start, end, fetch, claim) if cache else fetch(start, claim)
-
-    def _expiry_fallback(self) -> ExpiryFallback:
-        self._fallback = self._fallback or ExpiryFallback(self)
-        return self._fallback
 
     async def _claim_while_open(self, claim: Claim, size: int, hang_up: Callable[[], None]) -> None:
         """Keeps the request open while waiting for memory, since the link may expire by then."""
@@ -78,8 +75,10 @@ class Stream(VersionedObject):
         return await _joined(self.chunks(start, end, True))
 
     async def read_range(self, start: int, end: int) -> bytes:
-        """`read`, at less CPU for a small range once `info` is known. Many may run at once."""
-        self._by_ranges = True
+        """`read`, at less CPU for a small range once `info` is known. Many may run at once.
+
+        It keeps no request open against a link's expiry, since that would be one for every file.
+        """
         info, tries, input_budget = self.info, self.tries(), self.ctx.input_budget
         if self._detour:
             self._detour -= 1
@@ -106,8 +105,6 @@ class Stream(VersionedObject):
     async def _small_range(self, tries: Tries, info: Info, start: int, end: int) -> bytes | None:
         """One try. The full client makes any others, since it can continue a broken reply."""
         url = self.file.url
-        if self.is_signed and await self._expiry_fallback().has_copy():
-            return None
         try:
             backend = await backends.connect(self.ctx.outermost, url, self.file.storage)
             if not backend.can_get_range(url, info):

@@ -3,14 +3,17 @@
 The ranges are taken a window at a time. Within a window, neighbours are joined into one read.
 """
 
+from asyncio import Lock
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from os.path import dirname
 from time import perf_counter
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -18,9 +21,11 @@ from asyncpipe.engine import machine
 from asyncpipe.engine.concurrency.signal import LoopSignal
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.storage.backends.base import Info
 from asyncpipe.storage.backends.local import read_ranges
+from asyncpipe.storage.cache import cache_for
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.reading.local_disks import is_on_local_disk
 from asyncpipe.storage.urls import is_local
@@ -31,6 +36,7 @@ _BYTES_AHEAD = 128 << 20
 _WINDOWS_AHEAD = 8
 _RANGE_BYTES = 256  # The memory that a range takes beside its data.
 _JOINED_BYTES = 2 << 20
+_CACHED_ALONE_BYTES, _PAGE_BYTES = 32 << 10, 128 << 10
 _GAP_SHARE = 16  # A gap is read through if its neighbours together are this many times as long.
 _READS_PER_CALL = {True: 128, False: 8}  # By whether they are on a local disk.
 
@@ -80,6 +86,7 @@ class ScatteredReads:
         self._calls: deque[tuple[_Window, list[_Read]]] = deque()
         self._runners = 0
         self._most_runners = min(_IN_FLIGHT, machine.open_files() // 4)
+        self._pages: WeakValueDictionary[tuple[int, int], Lock] = WeakValueDictionary()
         self._ended = False
         self._error: Exception | None = None
         self._progress, self._room = LoopSignal(), LoopSignal()
@@ -126,22 +133,23 @@ class ScatteredReads:
         self._stats.wait_s += perf_counter() - started
 
     @property
-    def _budget(self) -> int:
-        ctx = self._ctx
-        memory = ctx.stage_memory if ctx.input_budget is None else ctx.input_budget.memory
-        return min(_BYTES_AHEAD, min(memory, ctx.stage_memory) * 2 // 3)
+    def _memory(self) -> int:
+        memory, budget = self._ctx.stage_memory, self._ctx.input_budget
+        return memory if budget is None else min(memory, budget.memory)
 
-    def _has_room(self) -> bool:
-        held, most = sum(w.size for w in self._windows), max(2, self._ctx.scaled(_WINDOWS_AHEAD))
-        return not self._windows or (held < self._budget and len(self._windows) < most)
+    def _has_room(self, size: int) -> bool:
+        count, held = len(self._windows), size + sum(window.size for window in self._windows)
+        is_near = count < 2 or (held <= _BYTES_AHEAD and count < self._ctx.scaled(_WINDOWS_AHEAD))
+        return not count or (is_near and held <= self._memory)
 
     async def _plan(self, scope: Scope, wanted: AsyncGenerator[Ranges, None]) -> None:
         try:
             async with aclosing(wanted), aclosing(self._in_windows(wanted)) as windows:
                 async for ranges in windows:
-                    await self._room.wait(self._has_room)
                     window = _Window(ranges.notes, [None] * len(ranges.notes), _cost(ranges))
-                    reads = await self._ctx.threads.run(_joined, ranges)
+                    await self._room.wait(partial(self._has_room, window.size))
+                    is_cached = self._is_cached(self._stream_of(int(ranges.files[0])))
+                    reads = await self._ctx.threads.run(_joined, ranges, is_cached)
                     self._calls += ((window, call) for call in self._in_calls(reads))
                     self._windows.append(window)
                     self._progress.notify()
@@ -164,20 +172,45 @@ class ScatteredReads:
         size = 0
         async for ranges in wanted:
             if ranges.groups is None:
-                for window in _cut(ranges, self._budget // 4):
+                for window in _cut(ranges, min(self._memory, _BYTES_AHEAD) // 4):
                     yield window
             elif len(ranges.groups):
                 mixed = ranges.groups >> 32
                 last = int(np.flatnonzero(mixed != mixed[-1]).max(initial=-1)) + 1
                 is_new = last or (held and held[-1].groups[-1] >> 32 != mixed[0])  # type: ignore[index]
-                if is_new or size >= self._budget // 2:
-                    for window in _cut(_merged([*held, ranges.part(0, last)]), self._budget // 2):
+                if is_new or size >= self._memory:
+                    for window in self._mixed([*held, ranges.part(0, last)], size):
                         yield window
                     held, size, ranges = [], 0, ranges.part(last, None)
                 held.append(ranges)
                 size += _cost(ranges)
-        for window in _cut(_merged(held), self._budget // 2) if held else ():
+        for window in self._mixed(held, size) if held else ():
             yield window
+
+    def _mixed(self, parts: list[Ranges], size: int) -> Iterator[Ranges]:
+        """`size` is that of the groups which are mixed with each other among them."""
+        if size >= self._memory and self._ctx.memo.first_time("blocks are read again"):
+            logger.warning(
+                "The blocks that shuffle(block=) mixes at a time take more than the %.0f MB that "
+                "their reader may hold, so each is fetched several times. Raise the loader's "
+                "memory=, or mix fewer items, as in shuffle(2000, block=100).",
+                self._memory / 2**20,
+            )
+        return _cut(_merged(parts), self._memory)
+
+    def _is_cached(self, stream: Stream) -> bool:
+        return cache_for(self._ctx, stream.file) is not None
+
+    async def _fetch(self, stream: Stream, read: _Read) -> bytes:
+        """A cache's entry serves only the very same range, so short ones go by fixed pages."""
+        is_alone = len(read.ranges) == 1 and read.end - read.start >= _CACHED_ALONE_BYTES
+        if is_alone or not self._is_cached(stream):
+            return await stream.read_range(read.start, read.end)
+        first, pages = read.start - read.start % _PAGE_BYTES, []
+        for at in range(first, read.end, _PAGE_BYTES):
+            async with self._pages.setdefault((read.file, at), Lock()):  # To fetch it only once.
+                pages.append(await stream.read(at, at + _PAGE_BYTES))
+        return b"".join(pages)[read.start - first : read.end - first]
 
     def _is_on_disk(self, read: _Read) -> bool:
         url = self._stream_of(read.file).file.url
@@ -207,7 +240,7 @@ class ScatteredReads:
             for read in reads:
                 stream = self._stream_of(read.file)
                 try:
-                    data = await stream.read_range(read.start, read.end) if read.end else b""
+                    data = await self._fetch(stream, read) if read.end else b""
                     if len(data) != read.end - read.start:
                         raise stream.changed()
                     _hand_out(window, read, data)
@@ -266,7 +299,7 @@ def _cut(ranges: Ranges, most_bytes: int) -> Iterator[Ranges]:
         yield from (ranges.part(start, end) for start, end in pairwise(edges))
 
 
-def _joined(ranges: Ranges) -> list[_Read]:
+def _joined(ranges: Ranges, is_cached: bool) -> list[_Read]:
     """The reads that cover the ranges, in the order of their first use."""
     order = np.lexsort((ranges.starts, ranges.files))
     groups = order if ranges.groups is None else ranges.groups[order]
@@ -278,6 +311,7 @@ def _joined(ranges: Ranges) -> list[_Read]:
             reads.append(_Read(file, 0, 0, [(at, 0, 0)]))
             continue
         is_near = group == last_group or (start - read.end) * _GAP_SHARE <= size + last_size
+        is_near &= not (is_cached and max(size, last_size) >= _CACHED_ALONE_BYTES)
         if file == read.file and is_near and start + size - read.start <= _JOINED_BYTES:
             read.end = max(read.end, start + size)
             read.ranges.append((at, start, start + size))

@@ -34,7 +34,7 @@ def read_ranges(store, spans=SPANS, name="a", concurrency=1, **settings):
             async with slots:
                 return await stream.read_range(*span)
 
-        await stream.first_bytes(1)
+        await stream.read(0, 1)
         return await asyncio.gather(*map(read, spans), return_exceptions=True)
 
     with ap.source([file]).map(read_all).loader(host="here") as loader:
@@ -110,12 +110,13 @@ def test_requests_are_those_that_the_full_client_makes(store, small_replies):
 
 @on("http")
 @pytest.mark.parametrize("concurrency", [1, 16])
-def test_reads_go_on_after_a_link_has_expired(store, small_replies, concurrency):
+def test_an_expired_link_is_named(store, small_replies, concurrency):
     store.put(a=DATA)
     store.server.fault = lambda request: 403 if len(store.server.requests) > LATE else None
-    assert read_ranges(store, name="a?sig=dummy", concurrency=concurrency) == parts()
+    results = read_ranges(store, name="a?sig=dummy", concurrency=concurrency)
+    assert "Sign it for longer" in str(results[-1])
     assert any(small_replies)
-    assert len(store.server.requests) <= LATE + 2 * concurrency
+    assert all("Range" in request.headers for request in store.server.requests)
 
 
 @on("http", "minio-obstore")

@@ -73,7 +73,9 @@ class ConcatIndexed(Indexed[T], Concat[T]):
         def runs(length: int | None) -> Layout:
             return Layout.joined([index.in_runs(length) for index in indexes])
 
-        return Index(starts[-1], items=items, runs=runs)
+        pairs = zip(indexes, starts, strict=False)
+        clusters = tuple((at + a, at + b) for index, at in pairs for a, b in index.clusters)
+        return Index(starts[-1], items=items, runs=runs, clusters=clusters)
 
 
 class _PositionRouter:

@@ -136,11 +136,13 @@ class ZipIndexed(Indexed[tuple[Any, ...]], Zip):
         self._check_skips(ctx, self._skips_before(ctx))
         if self.strict and len(set(sizes)) > 1:
             raise self._uneven(f"its inputs have {sizes} items")
+        cut = [index.stretch(0, min(sizes)) for index in indexes if index.runs or index.clusters]
         return Index(
             min(sizes),
             items=lambda own, picks: self._tuples(own, (picks,) * len(sizes)),
             rows=lambda block: [ctx.indexes[part.name].pick_rows(block) for part in self.parts],
-            runs=next((i.stretch(0, min(sizes)).runs for i in indexes if i.runs), None),
+            runs=cut[0].runs if cut else None,
+            clusters=next((index.clusters for index in cut if index.clusters), ()),
         )
 
 

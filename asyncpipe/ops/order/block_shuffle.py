@@ -40,7 +40,7 @@ class PermuteBlocks(View[T], Seeded[T]):
             view = index.through(size, lambda at: at)
             return replace(view, resolve=lambda block: index.resolve(resolve(block)))
 
-        return replace(share(0, index.size), share=share)
+        return replace(share(0, index.size), share=share, clusters=((0, index.size),))
 
 
 class _BlockOrder:
@@ -68,7 +68,8 @@ class _BlockOrder:
             within = self._permutation(low, high)((places[own] - low).astype(np.uint64))
             places[own] = within.astype(np.int64) + low
         slots = self._slots(places)
-        positions = self._runs.locate(self._blocks[slots], places - self._edges[slots])
+        stored = self._runs.starts[self._blocks[slots]] + places - self._edges[slots]
+        positions = self._runs.positions_at(stored)
         groups = windows << 32 | slots % self._mixed
         return Block(positions.astype(np.uint64), block.draws, groups)
 

@@ -1,5 +1,6 @@
 """The stages at which data is divided among ranks. For a single rank they change nothing."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -103,7 +104,8 @@ class ShardIndexed(View[T], Shard[T]):
             if index.share is not None and not self.paired:
                 each, more = divmod(index.size, world_size)
                 return index.share(rank * each + min(rank, more), size)
-            return index.through(size, lambda at: at * np.uint64(world_size) + np.uint64(rank))
+            clusters = () if self.paired else index.clusters
+            return index.through(size, partial(_dealt, rank_info, np.array(clusters, np.int64)))
         whole, striped = deal(index.size, rank_info)
         leftovers = np.array([number for number, _ in striped], np.uint64)
         files = _BuiltIndex(index, name=f"input of {self.name}")
@@ -119,6 +121,24 @@ class ShardIndexed(View[T], Shard[T]):
             return numbers
 
         return index.through(len(whole) + len(striped), own)
+
+
+def _dealt(rank_info: RankInfo, clusters: Positions, at: Positions) -> Positions:
+    """The positions of a rank's items: every so many, but in a cluster as many in a row."""
+    rank, world_size = rank_info
+    positions = at.astype(np.int64) * world_size + rank
+    if len(clusters):
+        starts, ends = clusters[
+            np.maximum(0, clusters[:, 0].searchsorted(positions, "right") - 1)
+        ].T
+
+        def of_earlier_ranks(before: Positions) -> Positions:
+            return np.asarray(before // world_size * rank + np.minimum(before % world_size, rank))
+
+        first = starts + of_earlier_ranks(ends) - of_earlier_ranks(starts)
+        inside = (starts <= positions) & (positions < ends)
+        positions = np.where(inside, first + (positions - starts) // world_size, positions)
+    return positions.astype(np.uint64)
 
 
 class _BuiltIndex(Indexed[T]):

@@ -169,7 +169,7 @@ class IndexedArchive(SpanReader[Member], ReadArchive):
                 return Later(partial(by_directory, data, start, tag))
             if zips.is_quick([found]) or (not found.method and found.size < _STORED_ON_THE_LOOP):
                 return unpack(found, data)
-            return Later(partial(ctx.threads.run, unpack, found, data))
+            return Later(partial(ctx.threads.run, unpack, found, data), found.size)
 
         return parse
 

@@ -98,8 +98,7 @@ class IndexedParquet(IndexedReader[Row], ReadParquet):
 
     def index_of(self, catalog: Catalog) -> Index[Row]:
         """Ranks that took rows in turn would each read every group."""
-        index = super().index_of(catalog)
-        return replace(index, share=index.stretch)
+        return replace(super().index_of(catalog), clusters=((0, len(catalog)),))
 
     async def fetch(self, ctx: Context, catalog: Catalog, picks: Picks) -> Items[Row]:
         reader = _GroupReader(self, ctx, catalog)

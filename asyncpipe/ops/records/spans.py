@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Items, Origin, T
+from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.errors import StorageError
 from asyncpipe.ops.indexed import Block, Picks
 from asyncpipe.ops.layout import Layout
@@ -32,6 +33,7 @@ class Later(NamedTuple):
     """A record that takes a thread, or more reads."""
 
     make: Callable[[], Awaitable[Any]]
+    size: int | None = None  # Of the record, if that is known.
 
 
 class MisfitError(Exception):
@@ -71,6 +73,7 @@ class SpanReader(IndexedReader[T]):
         waiting: deque[_Unfinished] = deque()
         waiting_bytes = 0
         most_items, most_bytes = ctx.scaled(_LATER_ITEMS), min(_LATER_BYTES, ctx.stage_memory // 4)
+        typical = most_bytes  # A record's size, as the latest ones suggest.
         with ctx.background() as scope:
             async for (owner, origin, start, tag), data in ctx.closing(spans):
                 if drain.asked:
@@ -85,6 +88,8 @@ class SpanReader(IndexedReader[T]):
                     yield record, None, origin
                     continue
                 size = 0 if isinstance(data, Exception) else len(data)
+                if type(record) is Later:
+                    size += typical if record.size is None else record.size
                 waiting.append(_Unfinished(_started(scope, record, error), owner, origin, size))
                 waiting_bytes += size
                 while waiting and (
@@ -93,7 +98,9 @@ class SpanReader(IndexedReader[T]):
                     or waiting_bytes > most_bytes
                 ):
                     waiting_bytes -= (first := waiting.popleft()).size
-                    yield await self._result(ctx, catalog, first), None, first.origin
+                    record = await self._result(ctx, catalog, first)
+                    typical = max(typical // 2, estimate_size(record))
+                    yield record, None, first.origin
             while waiting and not drain.asked:
                 first = waiting.popleft()
                 yield await self._result(ctx, catalog, first), None, first.origin
@@ -128,7 +135,7 @@ class SpanReader(IndexedReader[T]):
             await ctx.threads.run(catalog.folder.discard, part.found.name)
             error = StorageError(
                 f"{part.origin[0]} does not fit its index: {self.why_misfit}. The index has been "
-                "discarded, and the next pass builds a new one."
+                "discarded, and a new loader builds it again."
             )
         raise self.located(error, part, pending.origin)
 

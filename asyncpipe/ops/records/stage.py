@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from asyncio import Lock
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from asyncpipe.engine.context import Context, current_pass, input_key
 from asyncpipe.engine.items import Cursor, Items, Origin, T, locate
@@ -69,8 +69,8 @@ class IndexedReader(Listed[T], Interleave[T]):
         """An order or a length that left out the records after a fault would be wrong."""
         if (catalog := await self._catalog(ctx)).fault is not None:
             raise catalog.fault
-        ctx.memo.listings[self.name] = range(len(catalog))
-        ctx.memo.check_input(input_key(self.input, self.number, False), catalog.summary)
+        self._check_unchanged(ctx, catalog)
+        ctx.memo.listings[self.name] = _Seen(len(catalog), catalog.summary)
         return self.index_of(catalog)
 
     def index_of(self, catalog: Catalog) -> Index[T]:
@@ -81,9 +81,10 @@ class IndexedReader(Listed[T], Interleave[T]):
         )
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        """Read from the start and in order, it meets a fault where the stream does."""
+        """Read in order, it meets a fault where the stream does."""
         catalog = await self._catalog(ctx)
-        if catalog.fault is not None and cursor is None:
+        if catalog.fault is not None and not isinstance(cursor, Picks):
+            self._check_unchanged(ctx, catalog)
             ctx = ctx.with_index(self.name, self.index_of(catalog))
         async for item in ctx.closing(super().run(ctx, cursor)):
             yield item
@@ -97,6 +98,17 @@ class IndexedReader(Listed[T], Interleave[T]):
 
     async def report(self, ctx: Context, catalog: Catalog) -> None:
         """Counts and logs what the stream would in one pass, beside its errors."""
+
+    def _check_unchanged(self, ctx: Context, catalog: Catalog) -> None:
+        """Other records would move the parts of a split, and ranks compare only their first."""
+        ctx.memo.check_input(input_key(self.input, self.number, False), catalog.summary)
+        seen = ctx.memo.listings.get(self.name)
+        if isinstance(seen, _Seen) and seen.summary != catalog.summary:
+            message = (
+                f"A file has changed or is gone: this loader began with {seen.summary}, and now "
+                f"finds {catalog.summary}. Restore the file, or make a new loader."
+            )
+            raise catalog.fault or locate(StorageError(message), self.name)
 
     async def _catalog(self, ctx: Context) -> Catalog:
         """Each pass looks at the files once, or once for each lap that has them in a new order."""
@@ -113,6 +125,15 @@ class IndexedReader(Listed[T], Interleave[T]):
                 if not ctx.only_counts:
                     await self.report(ctx, catalog)
             return latest.catalog
+
+
+@dataclass(frozen=True)
+class _Seen:
+    size: int
+    summary: str
+
+    def __len__(self) -> int:
+        return self.size
 
 
 class _Latest:

@@ -90,15 +90,11 @@ class ExpiryFallback:
         loop, cancel = asyncio.get_running_loop(), obj.ctx.spawn(self._stand_by)
         weakref.finalize(obj, _call_on, loop, cancel).atexit = False
 
-    async def has_copy(self) -> bool:
-        """Whether reads now come from the copy. Waits until a standby that is due has been sent."""
-        await self._begun.wait()
-        return self._copy is not None
-
     async def chunks(
         self, obj: VersionedObject, fetch: Chunks, start: int, end: int | None
     ) -> Chunks:
-        if not await self.has_copy():
+        await self._begun.wait()
+        if self._copy is None:
             try:
                 async with aclosing(fetch):
                     async for chunk in fetch:
@@ -113,7 +109,6 @@ class ExpiryFallback:
                 if self._copy is None:
                     raise
         assert self._obj.info is not None
-        assert self._copy is not None
         obj.check(self._obj.info)
         while chunk := await obj.ctx.threads.run(_read, self._copy, start, end):
             start += len(chunk)

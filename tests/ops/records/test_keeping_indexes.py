@@ -48,9 +48,36 @@ def test_only_a_changed_file_is_indexed_again(tmp_path, cache, format):
         assert kept(cache) == first
         name, longer = contents(format, [8]).popitem()
         (tmp_path / "data" / name).write_bytes(longer)
-        assert list(loader) == list(stream)
-        assert len(loader) == 18
+        with pytest.raises(ap.StorageError, match=r"17 records.*now finds 18.*a new loader"):
+            list(loader)
+    assert list(stream.index()) == list(stream)
     assert len(kept(cache).items() - first.items()) == 1
+
+
+def test_a_loader_keeps_to_the_records_that_it_began_with(server):
+    """Or a rank that misses a file would shuffle other positions than the rest."""
+    stream = served(server, "jsonl", [3, 3], on_error=id)
+    with stream.index().loader() as loader:
+        records = list(loader)
+        server.headers["ETag"] = '"uploaded again"'
+        assert list(loader) == records
+        server.statuses["/1.jsonl"] = 404
+        with pytest.raises(ap.StorageError, match="has changed or is gone"):
+            list(loader)
+
+
+def test_a_state_from_before_a_fault_is_checked_too(file_of):
+    with file_of(b"1\n2\n3\nbad\n").read_jsonl().index().loader() as loader:
+        next(iter(loader))
+        state, rest = loader.state_dict(), []
+        loader.load_state_dict(state)
+        with pytest.raises(ap.FormatError, match="Line 4"):
+            rest.extend(iter(loader))
+    assert rest == [2, 3]
+    with file_of(b"7\n8\n9\n").read_jsonl().index().loader() as loader:
+        loader.load_state_dict(state)
+        with pytest.raises(ap.StateError):
+            list(loader)
 
 
 def test_indexes_beside_the_data_are_not_taken_for_data(tmp_path):
@@ -291,6 +318,8 @@ def test_the_commands_options_and_errors(tmp_path, cache, capsys):
     assert main(["index", str(tmp_path / "a")]) == 1
     assert "Add --format" in capsys.readouterr().err
     command = ["index", str(tmp_path / "a"), "--format", "tar", "--fields", "cls"]
+    assert main([*command, "--match", "*"]) == 1
+    assert "--match is for archive files" in capsys.readouterr().err
     assert main(command) == 1
     assert "cut short" in capsys.readouterr().err
     assert main([*command, "--skip"]) == 0

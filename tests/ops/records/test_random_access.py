@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 from helpers import check_strictly, plain, through_json
 from indexing import FORMATS, parquet_bytes, rows_of, served, stream_of
+from sample_files import zip_bytes
 from servers import CUT, RESET
 
 import asyncpipe as ap
+from asyncpipe.formats import zip as zips
 
 
 def read(pipe, **options):
@@ -189,6 +191,47 @@ def test_a_rank_reads_only_its_own_row_groups(server, shuffled):
     assert server.sent < 1.2 * len(data) / 4
     groups = [int(row["id"][2:]) // 500 for row in share]
     assert (len(set(groups)), len(set(groups[:100]))) == (16, 4 if shuffled else 1)
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 7])
+def test_ranks_take_stretches_below_other_views_too(file_of, world_size):
+    rows = [{"n": n} for n in range(53)]
+    table = file_of(parquet_bytes(rows, 10)).read_parquet().index().map(lambda row: row["n"])
+    parts = [table.skip(2), ap.source(range(100, 105)), table.take(20).map(lambda n: n + 200)]
+    pipe = ap.zip(ap.concat(*parts), ap.source(range(76))).skip(1)
+    shares = [read(pipe, rank=rank, world_size=world_size) for rank in range(world_size)]
+    assert sorted(pair for share in shares for pair in share) == list(pipe)
+    assert list(map(len, shares)) == [len(range(n, 75, world_size)) for n in range(world_size)]
+    for low, high in [(0, 53), (200, 220)]:
+        in_turn = [n for share in shares for n, _ in share if low <= n < high]
+        assert in_turn == sorted(in_turn)
+
+
+def test_blocks_are_read_once_if_memory_allows(server, caplog):
+    pipe = indexed(server, "jsonl", [6000], 500).shuffle(6000, block=100)
+    assert (len(read(pipe, memory=12 << 20)), caplog.text) == (6000, "")
+    assert server.sent < 1.01 * stored(server)
+    assert read(pipe, memory=1 << 20) == read(pipe)
+    assert "each is fetched several times" in caplog.text
+
+
+@pytest.mark.parametrize("size", [300, 40_000])
+@pytest.mark.parametrize("block", [None, 10])
+def test_a_storage_cache_serves_every_later_epoch(server, tmp_path, size, block):
+    indexed(server, "jsonl", [2_000_000 // size], size)
+    files = ap.files(f"{server.url}/0.jsonl", storage=ap.Storage(cache=tmp_path, hedge=False))
+    with files.read_jsonl().index().shuffle(block=block).loader() as loader:
+        epochs = [sorted(row["id"] for row in iter(loader)) for _ in range(3)]
+    assert epochs[0] == epochs[2]
+    assert server.sent < 1.01 * stored(server)
+
+
+def test_members_that_unpack_large_count_as_large(file_of, monkeypatch):
+    data, unpacked, unpack = zip_bytes((f"{n}", bytes(2 << 20)) for n in range(30)), [], zips.unpack
+    monkeypatch.setattr(zips, "unpack", lambda *given: unpacked.append(0) or unpack(*given))
+    with file_of(data, "a.zip").read_archive().index().loader(memory=8 << 20) as loader:
+        for number, _ in enumerate(loader):
+            assert len(unpacked) <= number + 5
 
 
 def test_scattered_rows_of_a_large_table_get_a_warning(file_of, caplog):

@@ -324,6 +324,8 @@ def test_misuse(tmp_path):
         (lambda: files.read_tar().index().index(), "already"),
         (lambda: files.shuffle().take(2).read_tar().index(), "Move 'take' after it"),
         (lambda: files.sample(count=2).read_tar().index(), "Move 'sample' after it"),
+        (lambda: files.shuffle().read_tar().index().sample([0]), "goes by position"),
+        (lambda: files.shuffle().read_tar().index().split({"a": 1}), "goes by position"),
         (lambda: files.shard().read_tar().index(), "Move 'shard' after it"),
         (lambda: files.repeat().read_tar().index(), "never ends"),
         (lambda: files.read_parquet(batch_size=8).index(), "Leave out batch_size="),
