@@ -58,7 +58,7 @@ from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
 from asyncpipe.ops.records.folder import IndexOptions
-from asyncpipe.ops.records.readers import indexed, require_fixed_positions
+from asyncpipe.ops.records.readers import indexed
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
 from asyncpipe.ops.summary import FieldStats, Summary, field_stats
 from asyncpipe.ops.tokens.write import WriteTokens, checked_options
@@ -676,7 +676,7 @@ class Pipeline(Generic[T_co]):
         self._require_indexed("sample()", "Sample before that stage, or materialize() first.")
         count = None if count is None else arguments.integer("count", count, minimum=0)
         if sampler is not None or weights is not None:
-            require_fixed_positions(self._stage, "sample()")
+            self._require_allowed("sample")
         if sampler is None:
             if weights is None and count is None:
                 raise TypeError("sample() needs a sampler, weights= or count=.")
@@ -712,8 +712,7 @@ class Pipeline(Generic[T_co]):
         if not math.isclose(sum(shares), 1, abs_tol=1e-6):
             raise ValueError(f"fractions must add up to 1, not {sum(shares):g}.")
         seed = arguments.integer("seed", seed)
-        if key is None:
-            require_fixed_positions(self._stage, "split()")
+        self._require_allowed("split" if key is None else "split by key")
         getter = None if key is None else arguments.key("key", key)
         parts = [self._then(stage, "split") for stage in split(self._stage, shares, getter, seed)]
         if key is None:
@@ -1088,6 +1087,11 @@ class Pipeline(Generic[T_co]):
     def _refuse_moving_cut(self, call: str) -> None:
         require_fixed_cut(self._stage, call, has_other_part=self._cut_by not in (None, call))
         self._cut_by = call
+
+    def _require_allowed(self, call: str) -> None:
+        for stage in self._stage.chain():
+            if (reason := stage.why_not_before(call)) is not None:
+                raise ValueError(reason)
 
     def _require_indexed(self, call: str, otherwise: str) -> None:
         culprit = self._stage

@@ -191,6 +191,10 @@ class Stage(_Frozen, Operator[T]):
     def why_not_divisible(self, rank_info: RankInfo) -> str | None:
         return None
 
+    def why_not_before(self, call: str) -> str | None:
+        """Why "split", "split by key" or "sample" would go wrong anywhere below it."""
+        return None
+
     def tracker(self) -> Tracker | None:
         """What follows the items of an `asyncio.Queue` through one run of the stage."""
         return None if self.indexed else tracker_for(self.traits.flow)

@@ -52,6 +52,15 @@ class Picks:
 
     blocks: Callable[[], Iterator[Block]]
 
+    def growing(self, most: int) -> Iterator[Block]:
+        """The blocks in pieces that start small, for a stage that fetches a whole piece at once."""
+        size = min(_LEAST_BLOCK, most)
+        for block in self.blocks():
+            while len(block.positions) > size:
+                yield block.where(slice(size))
+                block, size = block.where(slice(size, None)), min(4 * size, most)
+            yield block
+
 
 @dataclass(frozen=True)
 class Index(Generic[T]):

@@ -34,6 +34,7 @@ _IN_FLIGHT = 256
 _DISK_THREADS = 4  # More would only compete for the GIL. A network mount gets all the threads.
 _BYTES_AHEAD = 128 << 20
 _WINDOWS_AHEAD = 8
+_FIRST_RANGES = 64
 _RANGE_BYTES = 256  # The memory that a range takes beside its data.
 _JOINED_BYTES = 2 << 20
 _CACHED_ALONE_BYTES, _PAGE_BYTES = 32 << 10, 128 << 10
@@ -87,6 +88,7 @@ class ScatteredReads:
         self._runners = 0
         self._most_runners = min(_IN_FLIGHT, machine.open_files() // 4)
         self._pages: WeakValueDictionary[tuple[int, int], Lock] = WeakValueDictionary()
+        self._given = 0
         self._ended = False
         self._error: Exception | None = None
         self._progress, self._room = LoopSignal(), LoopSignal()
@@ -122,7 +124,7 @@ class ScatteredReads:
                         await self._wait(lambda: results[at] is not None)  # noqa: B023
                     box, results[at] = [results[at]], None
                     yield note, box.pop()  # type: ignore[misc]
-                self._windows.popleft()
+                self._given += len(self._windows.popleft().notes)
                 self._room.notify()
         if self._error is not None:
             raise self._error
@@ -142,6 +144,11 @@ class ScatteredReads:
         is_near = count < 2 or (held <= _BYTES_AHEAD and count < self._ctx.scaled(_WINDOWS_AHEAD))
         return not count or (is_near and held <= self._memory)
 
+    def _is_in_demand(self) -> bool:
+        """It starts slowly, or each input of a `mix` would wait for the others' look-ahead."""
+        ahead = sum(len(window.notes) for window in self._windows)
+        return ahead < _FIRST_RANGES + 4 * self._given
+
     async def _plan(self, scope: Scope, wanted: AsyncGenerator[Ranges, None]) -> None:
         try:
             async with aclosing(wanted), aclosing(self._in_windows(wanted)) as windows:
@@ -159,6 +166,7 @@ class ScatteredReads:
                     for _ in range(min(most - self._runners, len(self._calls))):
                         self._runners += 1
                         scope.spawn(self._run)
+                    await self._room.wait(self._is_in_demand)
         except Exception as error:
             self._error = error  # Raised after the ranges before it.
         self._ended = True

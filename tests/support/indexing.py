@@ -78,7 +78,7 @@ def stream_of(folder, format, counts=(7, 1, 9), size=10, **options):
 
 def served(server, format, counts, size=10, **options):
     urls = [server.put(name, data) for name, data in contents(format, counts, size).items()]
-    return FORMATS[format][2](ap.files(urls), **options)
+    return FORMATS[format][2](ap.files(urls, storage=ap.Storage(hedge=False)), **options)
 
 
 def kept(folder):

@@ -13,7 +13,7 @@ from asyncpipe.errors import FormatError
 from asyncpipe.formats.signatures import identify
 
 HEAD_BYTES = 4096
-RAW = "a raw array"
+RAW, NUMPY = "a raw array", "a NumPy array"
 IS_TEXT = "It is text. Leave it out, or tokenize it and use write_tokens()."
 
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}
@@ -65,10 +65,10 @@ def has_header(head: bytes) -> bool:
     return head.startswith(_NPY) or int.from_bytes(head[:4], "little") in _LLM_C
 
 
-def token_array(head: bytes, size: int, given: np.dtype[Any] | None) -> TokenArray:
+def token_array(head: bytes, tail: bytes, size: int, given: np.dtype[Any] | None) -> TokenArray:
     """For a file without an .idx. `given` is the user's dtype."""
     if not has_header(head):
-        return _raw(head, size, given)
+        return _raw(head, tail, size, given)
     array = _npy(head) if head.startswith(_NPY) else _llm_c(head)
     check_dtype(array.dtype, given)
     if size != (expected := array.offset + array.tokens * array.dtype.itemsize):
@@ -129,13 +129,14 @@ def _npy(head: bytes) -> TokenArray:
             "Its array is in Fortran order, so no row's tokens lie together. Save "
             "numpy.ascontiguousarray() of it."
         )
-    return TokenArray("a NumPy array", dtype, file.tell(), math.prod(shape), row)
+    return TokenArray(NUMPY, dtype, file.tell(), math.prod(shape), row)
 
 
-def _raw(head: bytes, size: int, given: np.dtype[Any] | None) -> TokenArray:
+def _raw(head: bytes, tail: bytes, size: int, given: np.dtype[Any] | None) -> TokenArray:
     if not size:
         raise FormatError("It is empty. Fetch or write it again, or leave it out.")
-    refuse_other_kinds(head)
+    if tail.endswith(b".") or identify(head)[0] != "pickle":  # Two tokens may begin as one does.
+        refuse_other_kinds(head)
     magic, version = struct.unpack_from("<ii", head.ljust(8, b"\0"))
     if magic in _LLM_C_MAGICS and 0 < version < 16 and head[512:1024] == bytes(512):
         raise FormatError(
@@ -153,5 +154,9 @@ def _raw(head: bytes, size: int, given: np.dtype[Any] | None) -> TokenArray:
         raise FormatError(
             f"Its {size:,} bytes are not a whole number of {given.name}s. Check dtype=, and that "
             "the file is whole."
+        )
+    if (first := np.frombuffer(head, given, len(head) // given.itemsize)).min(initial=0) < -100:
+        raise FormatError(
+            f"Read as {given.name}, it holds {first.min()}, which is no token. Check dtype=."
         )
     return TokenArray(RAW, given, 0, size // given.itemsize)

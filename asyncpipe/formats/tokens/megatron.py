@@ -133,6 +133,11 @@ def _header(head: bytes, size: int) -> tuple[np.dtype[Any], int, int]:
             "codes 1 to 8. If a fork wrote it, write the documents again with write_tokens()."
         )
     expected = HEADER.size + 12 * sequences + 8 * boundaries
+    if size == HEADER.size - 8 + 12 * sequences:
+        raise FormatError(
+            "It is in fairseq's format, which has no documents. Move it away, and read the .bin as "
+            f'a raw array with dtype="{DTYPES[code].name}".'
+        )
     if size not in (expected, expected + sequences):  # A multimodal one ends in a byte for each.
         raise FormatError(
             f"Its header promises {expected:,} bytes, but it has {size:,}. It is cut or damaged: "

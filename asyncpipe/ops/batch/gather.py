@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from time import perf_counter
 from typing import Any
 
@@ -136,6 +137,8 @@ def _batches(rows: Rows, span: slice, size: int, collator: Collator, late: bool)
     tensor = dtype if collator.to == "torch" else None
     if callable(rows.array):
         if late:
+            if tensor is not None:
+                import_module("torch")  # Here, and not on the consumer's event loop.
             return (NarrowBatch(part, tensor is not None) for part in parts)
         parts = (part.astype(np.int64) for part in parts)
     if collator.deferred:

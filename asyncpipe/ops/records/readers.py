@@ -42,16 +42,6 @@ def indexed(reader: Stage[Any], options: IndexOptions) -> Stage[Any]:
     return kind(**settings | {"width": 1}, indexing=options)  # type: ignore[no-any-return]
 
 
-def require_fixed_positions(last: Stage[Any], call: str) -> None:
-    """For a call that goes by position. A shuffle of the files moves every record each epoch."""
-    for stage in last.chain() if last.indexed else ():
-        if isinstance(stage, IndexedReader) and (shuffles := shuffles_in(stage)):
-            raise ValueError(
-                f"{call} goes by position, but '{next(iter(shuffles.values())).name}' gives the "
-                "files a new order each epoch. Leave that out, and shuffle the records instead."
-            )
-
-
 def _require_fixed_files(last: Stage[Any]) -> None:
     """They may be shuffled, as long as every epoch and every rank has them all."""
     for stage in last.chain():

@@ -13,7 +13,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Items, Origin, T
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.errors import StorageError
-from asyncpipe.ops.indexed import Block, Picks
+from asyncpipe.ops.indexed import BLOCK, Block, Picks
 from asyncpipe.ops.layout import Layout
 from asyncpipe.ops.records.catalog import Catalog, Part
 from asyncpipe.ops.records.stage import IndexedReader, origins_of
@@ -116,7 +116,7 @@ class SpanReader(IndexedReader[T]):
             notes = list(zip(*columns, strict=True))
             return Ranges(owners, entries.starts, entries.sizes, notes, block.groups)
 
-        for block in picks.blocks():
+        for block in picks.growing(BLOCK):
             if len(block.positions):
                 try:
                     yield await ctx.threads.run(look_up, block)

@@ -62,6 +62,14 @@ class IndexedReader(Listed[T], Interleave[T]):
         skips = Skips.NEVER if self.on_error == "raise" else Skips.REPEATABLY
         return replace(super().traits, resume=Resume.DIRECT, skips=skips)
 
+    def why_not_before(self, call: str) -> str | None:
+        if call == "split by key" or not (shuffles := shuffles_in(self)):
+            return None
+        return (
+            f"{call}() goes by position, but '{next(iter(shuffles.values())).name}' gives the "
+            "files a new order each epoch. Leave that out, and shuffle the records instead."
+        )
+
     def tracker(self) -> None:  # type: ignore[override]
         return None
 

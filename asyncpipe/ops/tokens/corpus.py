@@ -12,7 +12,7 @@ from asyncpipe.engine.ahead import for_each
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stats import StageCounters
-from asyncpipe.errors import Error, FormatError
+from asyncpipe.errors import Error, FormatError, StorageError
 from asyncpipe.formats.tokens import headers
 from asyncpipe.formats.tokens.headers import TokenArray
 from asyncpipe.formats.tokens.megatron import MegatronIndex, open_index
@@ -23,7 +23,7 @@ from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.lookups import Lookup, Lookups
 from asyncpipe.storage.seeking import current_infos, stream_for
-from asyncpipe.storage.urls import name_of, redact
+from asyncpipe.storage.urls import name_of, redact, unsigned
 
 _OPENED_AT_ONCE = 256
 _STREAMS = 4096
@@ -32,6 +32,10 @@ _TEXT_ENDINGS = (".md", ".txt", ".json", ".jsonl", ".csv", ".yaml", ".yml")
 # Other tools' .bin files, whose bytes can't be told from tokens. The last are litData's.
 _OTHER_NAMES = re.compile(
     r"(?i)(?:.*[-_.])?(?:tokenizer|vocab|model|weights)\.bin|chunk-\d+-\d+\.bin"
+)
+_SIDE_ARRAYS = re.compile(
+    r"(?i)(?<![a-z])(?:masks?|labels?|offsets?|lengths?|lens|positions?|segments?|indices|idx|type_ids)"
+    r"(?![a-z])"
 )
 
 
@@ -124,7 +128,7 @@ class _CorpusBuilder:
         samples = await self._lookups.run((n, _sample(size)) for n, size in sizes.items())
         unsure = (
             each
-            for each, (head, _) in zip(candidates, samples, strict=True)
+            for each, (head, _, _) in zip(candidates, samples, strict=True)
             if each.index is None and ending_of(each.url) == BIN and not headers.has_header(head)
         )
         await for_each(self._ctx, unsure, self._find_index, self._finder.at_once)
@@ -132,10 +136,12 @@ class _CorpusBuilder:
         lookups = ((n, open_index(size, self._dtype)) for n, size in idx_sizes.items())
         indexes = iter(zip(await self._lookups.run(lookups), idx_sizes, strict=True))
         corpus = self._corpus
-        for each, number, (head, content) in zip(candidates, sizes, samples, strict=True):
+        for *_, content in await self._lookups.run((n, _sample(s)) for n, s in idx_sizes.items()):
+            corpus.content = blake2(corpus.content + content, size=8).digest()
+        for each, number, (head, tail, content) in zip(candidates, sizes, samples, strict=True):
             index, idx_number = next(indexes) if each.index else (None, -1)
             try:
-                array = self._array(each.url, head, sizes[number], index)
+                array = self._array(each.url, head, tail, sizes[number], index)
             except FormatError as error:
                 raise FormatError(f"{redact(each.url)}: {error}") from None
             corpus.parts.append(TokenFile(array, number, index, idx_number))
@@ -145,7 +151,17 @@ class _CorpusBuilder:
                 await self._ctx.pacer.pause()
 
     async def _find_index(self, candidate: TokenUrl) -> None:
-        candidate.index = await self._finder.beside(candidate.url, IDX)
+        try:
+            candidate.index = await self._finder.beside(candidate.url, IDX)
+        except StorageError as error:
+            # A signed link opens no other file. With `dtype=`, the user has said that it is raw.
+            is_signed = unsigned(candidate.url) != candidate.url
+            if not (
+                self._dtype is not None
+                and is_signed
+                and isinstance(error.__cause__, PermissionError)
+            ):
+                raise
 
     async def _list(self, urls: list[str]) -> dict[int, int]:
         """Adds them to the listing. Returns each one's number there, and its size."""
@@ -161,9 +177,11 @@ class _CorpusBuilder:
             corpus.infos.append(info)
         return sizes
 
-    def _array(self, url: str, head: bytes, size: int, index: MegatronIndex | None) -> TokenArray:
+    def _array(
+        self, url: str, head: bytes, tail: bytes, size: int, index: MegatronIndex | None
+    ) -> TokenArray:
         if index is None:
-            array = headers.token_array(head, size, self._dtype)
+            array = headers.token_array(head, tail, size, self._dtype)
             if (
                 ending_of(url) in _TEXT_ENDINGS
                 and array.kind == headers.RAW
@@ -180,27 +198,37 @@ class _CorpusBuilder:
         return TokenArray("a Megatron pair", index.dtype, 0, size // index.dtype.itemsize)
 
 
-def _sample(size: int) -> Lookup[tuple[bytes, bytes]]:
-    """Its head, and a hash of that with its middle and its end."""
+def _sample(size: int) -> Lookup[tuple[bytes, bytes, bytes]]:
+    """Its head, its end, and a hash of those with its middle."""
     later = [(max(0, end - _SAMPLED_BYTES), end) for end in (size // 2, size)]
     found = yield [(0, min(size, headers.HEAD_BYTES)), *later]
-    return found[0], blake2(b"".join(found), size=8).digest()
+    return found[0], found[-1], blake2(b"".join(found), size=8).digest()
 
 
 def _refuse_strays(candidates: list[TokenUrl], parts: list[TokenFile]) -> None:
     """Among the files that a folder or a glob has found, one that is unlike the rest is suspect."""
     firsts: dict[str, tuple[str, str]] = {}
+
+    def is_side(candidate: TokenUrl) -> bool:
+        return _SIDE_ARRAYS.search(name_of(candidate.url)) is not None
+
+    with_others = {each.found_by for each in candidates if not is_side(each)}
     for candidate, part in zip(candidates, parts, strict=True):
         if candidate.found_by is None:
             continue
         kind, url, pattern = part.array.kind, redact(candidate.url), redact(candidate.found_by)
+        if kind == headers.NUMPY:
+            kind += f" of {part.array.dtype.name}{' in rows' * (part.array.row is not None)}"
         first_kind, first = firsts.setdefault(candidate.found_by, (kind, url))
         if kind != first_kind:
             raise FormatError(
                 f"In {pattern}, {first} is {first_kind} but {url} is {kind}. Name the tokens with "
                 "a narrower glob. If both are tokens, give a list with a glob for each."
             )
-        if kind == headers.RAW and _OTHER_NAMES.fullmatch(name_of(url)):
+        is_other = kind == headers.RAW and _OTHER_NAMES.fullmatch(name_of(url))
+        if is_other or (
+            is_side(candidate) and part.idx is None and candidate.found_by in with_others
+        ):
             raise FormatError(
                 f"By its name, {url} is not an array of tokens. Leave it out of {pattern} with a "
                 "narrower glob, or else name it in a list."

@@ -2,13 +2,13 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from asyncpipe.engine import machine
 from asyncpipe.engine.ahead import for_each
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.log import logger
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import FormatError, StorageError
 from asyncpipe.storage.file import File, Storage
@@ -35,7 +35,7 @@ _SAMPLE_MAPS = re.compile(
 )
 _PACKED = re.compile(r"(?i).*\.(?:bin|idx|npy)\.(?:gz|zst|zstd|bz2|xz|lz4|zip|\d+|part.*)")
 _HELD_OUT = re.compile(r"(?i)(?<![a-z])(?:val|valid|validation|test|dev|eval)(?![a-z])")
-_TRAINING = re.compile(r"(?i)(?<![a-z])train")
+_DIGITS = re.compile(r"(\d+)")
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Finder:
         self.at_once = min(_REQUESTS, machine.open_files() // 4)
 
     async def candidates(self, patterns: Sequence[str]) -> list[TokenUrl]:
-        """In the order of the patterns, and each file or pair once."""
+        """In the order of the patterns, and each file or pair once unless a pattern is repeated."""
         names = [name for pattern in patterns for name in expand_braces(pattern)]
         found: dict[str, list[str]] = {}
 
@@ -111,17 +111,22 @@ class Finder:
             if is_local(name) and not await self._ctx.threads.run(os.path.exists, name):
                 raise StorageError(f"There is no {name}, and no pair {name}.bin and {name}.idx.")
         entries = await find(self._ctx, self._stats, name, self._storage)
-        urls = await self._ctx.threads.run(lambda: [url for url, _ in entries.sorted()])
+        urls = await self._ctx.threads.run(
+            lambda: sorted((url for url, _ in entries.sorted()), key=_by_number)
+        )
         if not urls:
-            raise StorageError(f"No files match {redact(name)!r}.")
+            hint = " A glob has to match the ending too, as in '*.bin'." * (
+                is_glob and not ending_of(name)
+            )
+            raise StorageError(f"No files match {redact(name)!r}.{hint}")
         if len(urls) == 1 and not is_pattern(name) and name_of(urls[0]) == name_of(name):
             return [name]
         chosen = await self._ctx.threads.run(_chosen, name, urls, is_glob)
-        if (held_out := _held_out(chosen)) and self._ctx.memo.first_time(f"splits in {name}"):
-            logger.warning(
-                "%s has %s among its training files, and all are read. To leave it out, name the "
-                "others, as with '*train*'.",
-                *(redact(name), redact(held_out)),
+        if held_out := await self._ctx.threads.run(_held_out, chosen):
+            raise FormatError(
+                f"{redact(name)} has {redact(held_out)} among other files, and by its name that is "
+                "held out from training. Name the wanted ones, as with '*train*'. To read all, "
+                "give a list with a glob for each kind."
             )
         return chosen
 
@@ -147,21 +152,26 @@ def _chosen(pattern: str, urls: list[str], is_glob: bool) -> list[str]:
 
 
 def _held_out(urls: list[str]) -> str | None:
-    """A file for evaluation, if others are for training."""
+    """A file for evaluation, if not all are."""
     start = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071
-    if not any(_TRAINING.search(url, start) for url in urls):
-        return None
-    others = (url for url in urls if not _TRAINING.search(url, start))
-    return next((url for url in others if _HELD_OUT.search(url, start)), None)
+    found = [url for url in urls if _HELD_OUT.search(url, start)]
+    return found[0] if 0 < len(found) < len(urls) else None
+
+
+def _by_number(url: str) -> list[str | int]:
+    """So that shard 2 comes before shard 10, since a document may run on from one to the next."""
+    return [int(part) if at % 2 else part for at, part in enumerate(_DIGITS.split(url))]
 
 
 def _paired(found: list[tuple[str, list[str]]]) -> list[TokenUrl]:
     """An .idx whose .bin is not among them has its own URL in that one's place."""
-    candidates: dict[str, TokenUrl] = {}
+    candidates: dict[tuple[str, int], TokenUrl] = {}
+    times_named: Counter[str] = Counter()
     for name, urls in found:
+        times_named[name] += 1
         for url in urls:
             ending = ending_of(url)
-            key = unsigned(renamed(url, BIN) if ending in (BIN, IDX) else url)
+            key = unsigned(renamed(url, BIN) if ending in (BIN, IDX) else url), times_named[name]
             known = candidates.setdefault(key, TokenUrl(url, None, None if url == name else name))
             if ending == IDX:
                 known.url = url if known.url == known.index else known.url

@@ -16,7 +16,7 @@ from asyncpipe.engine.items import Items, locate
 from asyncpipe.engine.log import logger
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import FormatError, StorageError
-from asyncpipe.ops.indexed import BLOCK, Block, Index, PickedRows, Picks
+from asyncpipe.ops.indexed import BLOCK, Index, PickedRows, Picks
 from asyncpipe.ops.layout import Layout
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.tokens.corpus import Corpus, open_corpus
@@ -61,6 +61,16 @@ class Tokens(FileSource[Any]):
             return ()
         return (np.broadcast_to(np.int64(0), (1, self.window)),)  # It stands for the rows' form.
 
+    def why_not_before(self, call: str) -> str | None:
+        """One shared token is fine: it is only a target in one window, and an input in the next."""
+        if call == "sample" or self.window is None or self.stride >= self.window - 1:
+            return None
+        return (
+            f"The windows of '{self.name}' overlap, so the parts of a split() would share tokens. "
+            "Split the documents and write each part with write_tokens(), or cut the windows with "
+            f"take(n) and skip(n + {-(-self.window // self.stride)})."
+        )
+
     def listed_as(self, format: int) -> str:
         """The listing under its own name has its files, and this one its items."""
         return f"items of {self.name}"
@@ -103,6 +113,10 @@ class Tokens(FileSource[Any]):
 
     async def _documents(self, ctx: Context, corpus: Corpus) -> Documents | None:
         """None for windows that need no more than their own tokens."""
+        if (mark := self.mark) is not None and corpus.parts:
+            widest = max((np.iinfo(part.array.dtype) for part in corpus.parts), key=lambda i: i.max)
+            if not widest.min <= mark.token <= widest.max:
+                raise FormatError(f"{mark} can't occur in files of {widest.dtype}. Check it.")
         if self.window is not None and (self.mark is not None or not self.boundaries):
             return None
         if self.mark is None:
@@ -152,7 +166,8 @@ class Tokens(FileSource[Any]):
         self, ctx: Context, corpus: Corpus, documents: Documents | None, picks: Picks
     ) -> AsyncGenerator[Wanted, None]:
         lookups = Lookups(ctx, corpus.streams(ctx, ctx.stats[self.name]))
-        for positions, draws, groups in _cut(ctx, picks.blocks()):
+        most = ctx.scaled(min(BLOCK, max(16, ctx.stage_memory // _LOOKUP_BYTES)))
+        for positions, draws, groups in picks.growing(most):
             if ctx.drain.asked:
                 return
             if len(numbers := positions.astype(np.int64)):
@@ -178,14 +193,6 @@ class Tokens(FileSource[Any]):
             if error.stage is None:
                 locate(error, self.name)
             raise
-
-
-def _cut(ctx: Context, blocks: Iterator[Block]) -> Iterator[Block]:
-    """Into as many items as there is memory to look up at once. An empty block stays."""
-    for block in blocks:
-        step = ctx.scaled(min(BLOCK, max(16, ctx.stage_memory // _LOOKUP_BYTES)))
-        for start in range(0, max(1, len(block.positions)), step):
-            yield block.where(slice(start, start + step))
 
 
 def are_on_disk(patterns: tuple[str, ...]) -> bool:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -185,6 +186,13 @@ REFUSED = {
     "a.bin is a Megatron pair but .*b.bin is a raw": (PAIR | {"b.bin": BIN}, "uint16"),
     "a.bin is a Megatron pair but .*b.npy is a NumPy": (PAIR | {"b.npy": npy(TOKENS)}, None),
     "By its name, .*tokenizer.bin": ({"a.bin": BIN, "tokenizer.bin": BIN}, "uint16"),
+    "of uint16 but .*b.npy is a NumPy array of int64": (
+        {"a.npy": npy(np.uint16([1])), "b.npy": npy(np.int64([1]))},
+        None,
+    ),
+    "By its name, .*labels_mask_0.npy": ({"ids_0.npy": BIN, "labels_mask_0.npy": BIN}, "uint16"),
+    "it holds -15280, which is no token": ({"a.bin": raw([5, 50256])}, "int16"),
+    "fairseq's format": (PAIR | {"a.idx": IDX[:26] + IDX[34 : 34 + 12 * len(DOCUMENTS)]}, None),
     "would share one .idx": (PAIR | {"a.BIN": BIN}, None),
 }
 
@@ -227,13 +235,65 @@ def test_a_glob_may_name_another_ending(tmp_path):
         list(ap.tokens(tmp_path / "*", length=4, dtype="uint16"))
 
 
-def test_a_folder_with_training_and_validation_files_warns(tmp_path, caplog):
-    put(tmp_path, {"train.bin": raw([1, 2]), "val.bin": raw([3, 4])})
-    list(ap.tokens(tmp_path / "*train*", length=2, dtype="uint16"))
-    list(ap.tokens(tmp_path / "{train,val}.bin", length=2, dtype="uint16"))
-    assert not caplog.text
-    assert len(list(ap.tokens(tmp_path, length=2, dtype="uint16"))) == 2
-    assert "val.bin among its training files" in caplog.text
+@pytest.mark.parametrize("held_out", ["val.bin", "web_test_000.bin", "validation/web.bin"])
+def test_held_out_files_are_not_read_with_others_unless_named(tmp_path, held_out):
+    (tmp_path / "validation").mkdir()
+    put(tmp_path, {"pretrain.bin": raw([1, 2]), held_out: raw([3, 4])})
+    read = partial(ap.tokens, length=2, dtype="uint16")
+    assert lists(read(tmp_path / "*train*")) == [[1, 2]]
+    assert lists(read([tmp_path / "*train*", tmp_path / f"{held_out}*"])) == [[1, 2], [3, 4]]
+    with pytest.raises(ap.FormatError, match=f"{held_out} among other files"):
+        list(read(tmp_path))
+
+
+def test_files_come_by_their_numbers_and_as_often_as_they_are_named(tmp_path):
+    put(tmp_path, {f"s_{n}.bin": raw([n]) for n in range(12)})
+    named = [tmp_path, tmp_path / "s_3.bin", tmp_path / "s_3.bin"]
+    assert flat(lists(ap.tokens(named, length=1, dtype="uint16"))) == [*range(12), 3]
+
+
+def test_tokens_that_begin_as_a_pickle_does(tmp_path):
+    put(tmp_path, {"a.bin": raw([640, 3421, 7])})
+    assert lists(ap.tokens(tmp_path, length=3, dtype="uint16")) == [[640, 3421, 7]]
+
+
+def test_a_raw_file_behind_a_signed_link(server):
+    url = f"{server.put('a.bin', raw([1, 2]))}?Signature=secret"
+    server.fault = lambda request: None if "a.bin" in request.path else 403
+    assert lists(ap.tokens(url, length=2, dtype="uint16")) == [[1, 2]]
+
+
+def test_a_mark_that_the_files_cannot_hold(tmp_path):
+    with pytest.raises(ap.FormatError, match="eos=128001 can't occur in files of uint16"):
+        list(
+            ap.tokens(
+                put(tmp_path, {"a.bin": llm_c([1, 2])}), length=2, boundaries=True, eos=128001
+            )
+        )
+
+
+def test_overlapping_windows_are_not_split(tmp_path):
+    windows, parts = partial(ap.tokens, put(tmp_path, PAIR), length=8), {"a": 0.5, "b": 0.5}
+    assert len(windows(stride=7).split(parts)) == 2
+    with pytest.raises(ValueError, match=r"would share tokens.*skip\(n \+ 2\)"):
+        windows(stride=6).map(len).split(parts)
+
+
+def test_a_state_refuses_other_boundaries(tmp_path):
+    with ap.tokens(put(tmp_path, megatron([[1, 2, 3], [4]]))).loader() as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    with ap.tokens(put(tmp_path, megatron([[1], [2, 3, 4]]))).loader() as loader:
+        loader.load_state_dict(state)
+        with pytest.raises(ap.StateError):
+            list(loader)
+
+
+def test_the_inputs_of_a_mix_start_with_few_requests(server):
+    urls = [server.put(f"{n}.bin", raw([n] * 80_000)) for n in range(6)]
+    blend = ap.mix([ap.tokens(url, length=4, dtype="uint16").shuffle() for url in urls])
+    assert len(list(blend.take(12))) == 12
+    assert len(server.requests) < 6 * 120
 
 
 @pytest.mark.parametrize(

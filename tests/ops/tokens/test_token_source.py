@@ -150,8 +150,8 @@ def test_a_token_may_mark_documents_across_files(store, mark, unmarked):
 def test_the_promises_for_marked_documents(tmp_path):
     put(tmp_path, {"a.bin": llm_c(flat([*each, 0] for each in DOCUMENTS))})
     assert len(ap.testing.check_pipeline(ap.tokens(tmp_path, eos=0).shuffle())) == len(DOCUMENTS)
-    with pytest.raises(ap.FormatError, match="eos=70000 is nowhere"):
-        list(ap.tokens(tmp_path, eos=70_000))
+    with pytest.raises(ap.FormatError, match="eos=60000 is nowhere"):
+        list(ap.tokens(tmp_path, eos=60000))
 
 
 @pytest.mark.parametrize(
