@@ -67,8 +67,9 @@ class Threads(Executor):
             raise
 
     def close(self) -> None:
-        self._closed = True
-        self._calls.put(None)
+        if not self._closed:  # With two of these in the queue, no thread would see it empty.
+            self._closed = True
+            self._calls.put(None)
 
     def join(self, deadline: float) -> None:
         for thread in self.threads:
