@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from asyncpipe import errors
 from asyncpipe.engine.sizes import estimate_size
@@ -68,6 +68,20 @@ class RowOrigins:
         own = slice(self.start, self.start + self.count)
         draws = None if self.draws is None else self.draws[own].tolist()
         return RowOrigins, (self.input, self.positions[own], draws, self.laps, 0, self.count)
+
+
+class PackedOrigin(tuple[Any, ...]):
+    """The origin of a packed row. It equals a plain one, and also knows the row's sequences."""
+
+    sequences: tuple[Origin, ...]
+
+    def __new__(cls, origin: Origin, sequences: tuple[Origin, ...]) -> Self:
+        self = super().__new__(cls, origin)
+        self.sequences = sequences
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedOrigin, (tuple(self), self.sequences)
 
 
 def is_batch(origin: Origin) -> bool:
