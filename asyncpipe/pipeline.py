@@ -35,7 +35,15 @@ from asyncpipe.formats.records import Member
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.batch.bucket import Bucket
-from asyncpipe.ops.batch.collate import Collate, Pad, checked_pad, is_collated, placement
+from asyncpipe.ops.batch.buffered_pack import BufferedPack
+from asyncpipe.ops.batch.collate import (
+    Collate,
+    Pad,
+    checked_pad,
+    collator_for,
+    is_collated,
+    placement,
+)
 from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.pack import OVERFLOWS, Pack
 from asyncpipe.ops.batch.token_fields import MADE, token_field
@@ -848,6 +856,7 @@ class Pipeline(Generic[T_co]):
         fields: Iterable[str] | None = None,
         overflow: Literal["split", "truncate", "skip", "raise"] = "split",
         pad: Pad = None,
+        buffer: int | None = None,
     ) -> Pipeline[dict[str, Any]]:
         """Sequences end to end in rows of `length`, with `position_ids` and `segment_ids`.
 
@@ -856,18 +865,26 @@ class Pipeline(Generic[T_co]):
         row, and say what becomes of one that is too long. `pad` is the tokens' pad, or a dict by
         field; otherwise labels get -100 and the rest 0. Without it, a last short row is dropped
         and counted.
+
+        With `buffer`, it holds about that many sequences, and fills each row with whole ones by
+        best fit. `"split"` then cuts only a sequence that is too long, into full rows and a rest.
+        A sequence is in a row within `max(2 * buffer, length)` inputs.
         """
         arguments.one_of("overflow", overflow, OVERFLOWS)
         names = arguments.names("fields", fields, "names like ['input_ids']")
-        if checked_pad(pad) is None and overflow != "split":
-            raise ValueError(f"overflow={overflow!r} leaves room at the end of rows. Give pad=.")
+        buffer = arguments.positive_or_none("buffer", buffer)
+        if checked_pad(pad) is None and (buffer or overflow != "split"):
+            option = f"buffer={buffer}" if buffer else f"overflow={overflow!r}"
+            raise ValueError(f"{option} leaves room at the end of rows. Give pad=.")
         if isinstance(pad, Mapping):
             if (tokens := token_field(names)) not in pad:
                 raise ValueError(f"pad has no value for the field {tokens!r}.")
             if names and (unknown := [name for name in pad if name not in (*names, *MADE)]):
                 raise ValueError(f"pad has a value for {unknown[0]!r}, which is not in fields.")
         length = arguments.integer("length", length, minimum=1)
-        return self._then(Pack(self._stage, length, names, overflow, pad), "pack")
+        settings = self._stage, length, names, overflow, pad
+        stage = Pack(*settings) if buffer is None else BufferedPack(*settings, buffer=buffer)
+        return self._then(stage, "pack")
 
     @overload
     def collate(
@@ -875,7 +892,11 @@ class Pipeline(Generic[T_co]):
         fn: None = None,
         *,
         pad: Pad = None,
+        pad_side: Literal["right", "left"] = "right",
+        pad_to_multiple_of: int | None = None,
         lengths: bool = False,
+        cu_seqlens: bool = False,
+        mask_first_labels: bool | Iterable[str] = True,
         to: Literal["torch", "numpy"] = "torch",
         executor: Placement | None = None,
         concurrency: int | None = None,
@@ -897,7 +918,11 @@ class Pipeline(Generic[T_co]):
         fn: Callable[[Any], Any] | None = None,
         *,
         pad: Pad = None,
+        pad_side: Literal["right", "left"] = "right",
+        pad_to_multiple_of: int | None = None,
         lengths: bool = False,
+        cu_seqlens: bool = False,
+        mask_first_labels: bool | Iterable[str] = True,
         to: str = "torch",
         executor: Placement | None = None,
         concurrency: int | None = None,
@@ -907,18 +932,26 @@ class Pipeline(Generic[T_co]):
 
         `pad` fills arrays and lists of numbers out to the largest, in every field or in those of a
         dict. Labels get -100 and masks 0, unless the dict says otherwise. `lengths` adds
-        `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`.
+        `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`. `pad_side` and
+        `pad_to_multiple_of` apply to each padded field's first axis.
+
+        For rows of `pack`, `cu_seqlens` adds that field and `max_seqlen`, as variable-length
+        attention takes them. Each sequence's first label then becomes -100: in `labels`, or in the
+        fields that `mask_first_labels` names, or nowhere if it is False.
 
         `fn` has `ap.rng()` for each batch. After a process `map` it runs in a worker, with the
         global generators seeded, and otherwise on a thread. `on_error` skips a whole batch.
         """
         arguments.one_of("to", to, ("torch", "numpy"))
-        if fn is not None and (pad is not None or lengths):
-            raise ValueError("pad and lengths belong to the built-in collation. Leave out fn.")
-        if lengths and pad is None:
-            raise ValueError("lengths are those of padded fields, so give pad= too, such as 0.")
+        built_in = collator_for(
+            to, pad, pad_side, pad_to_multiple_of, lengths, cu_seqlens, mask_first_labels
+        )
         if fn is None:
-            fn = Collator(to, pad=checked_pad(pad), lengths=bool(lengths))
+            fn = built_in
+        elif built_in != Collator(to):
+            raise ValueError(
+                "pad, lengths and cu_seqlens belong to the built-in collation. Leave out fn."
+            )
         fuses = executor in (None, "process") and concurrency is None and on_error == "raise"
         if executor is None:
             executor, usual = placement(self._stage, fn)

@@ -7,6 +7,9 @@ from typing import Any, TypeAlias
 
 Field: TypeAlias = str | int
 
+# `collate(cu_seqlens=True)` adds these. They describe a whole batch, so `unbatch` leaves them out.
+CU_SEQLENS, MAX_SEQLEN = "cu_seqlens", "max_seqlen"
+
 
 def get_field(sample: Any, field: Field) -> Any:
     if isinstance(sample, Mapping):

@@ -31,6 +31,11 @@ def packed(numbers=range(COUNT)):
     return loaded(numbers).map(tokens).pack(4, pad=-1).map(lambda row: row["input_ids"])
 
 
+def fitted(length):
+    rows = loaded().map(tokens).pack(length, pad=-1, buffer=5)
+    return rows.map(lambda row: row["input_ids"])
+
+
 # Each gives samples, or their three tokens.
 PIPES = {
     "samples": (loaded(), False),
@@ -39,6 +44,9 @@ PIPES = {
     "bucket": (loaded().bucket(lambda n: n % 7, size=2, buffer=8), False),
     "pack": (packed().batch(2), True),
     "pack, buffer": (packed().shuffle(3), True),
+    "best fit": (fitted(7).batch(2), True),
+    "best fit, buffer": (fitted(7).shuffle(3), True),
+    "best fit that cuts, buffer": (fitted(2).shuffle(3), True),
     "mix of packs": (ap.mix([packed(range(50)), packed(range(50, COUNT))]).batch(2), True),
     "nested": (ap.source(range(0, COUNT, 20)).flat_map(lambda n: loaded(range(n, n + 20))), False),
     "dealt whole": (loaded().batch(2).shuffle(3), False),
@@ -99,7 +107,9 @@ def test_any_worlds_give_each_sample_once(name, steps, last):
     assert got == everything(in_tokens)
 
 
-@pytest.mark.parametrize("name", ["batches", "bucket", "pack", "pack, buffer"])
+@pytest.mark.parametrize(
+    "name", ["batches", "bucket", "pack", "pack, buffer", "best fit", "best fit, buffer"]
+)
 def test_a_rank_with_a_band_resumes_at_every_step(name):
     pipe = PIPES[name][0]
     before = run(pipe, None, [2, 3])[1]

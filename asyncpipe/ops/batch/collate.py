@@ -12,8 +12,9 @@ from asyncpipe.engine.mapping.steps import Step, is_async
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.batching import Batch
-from asyncpipe.ops.batch.collator import Collator
+from asyncpipe.ops.batch.collator import AlignedCollator, Collator
 from asyncpipe.ops.batch.gather import batches_to_queue, can_gather, gathered
+from asyncpipe.ops.batch.varlen import VarlenCollator
 from asyncpipe.ops.transform.mapping import Map
 
 Pad: TypeAlias = float | Mapping[Any, Any] | None
@@ -132,3 +133,32 @@ def checked_pad(pad: Pad) -> Pad:
         elif not arguments.is_number(value):
             raise TypeError(f"pad must be a number, or a dict of them by field, not {pad!r}.")
     return pad
+
+
+def collator_for(
+    to: str, pad: Pad, side: str, multiple: Any, lengths: bool, cu_seqlens: bool, labels: Any
+) -> Collator:
+    """The built-in collation with these arguments of `collate`, which it checks."""
+    arguments.one_of("pad_side", side, ("right", "left"))
+    multiple = arguments.positive_or_none("pad_to_multiple_of", multiple)
+    aligned = side == "left" or multiple is not None
+    if lengths and pad is None:
+        raise ValueError("lengths are those of padded fields, so give pad= too, such as 0.")
+    if aligned and cu_seqlens:
+        raise ValueError(
+            "cu_seqlens is for rows that pack() has padded already. Leave out pad_side and "
+            "pad_to_multiple_of, and give pack() the length that you need."
+        )
+    if aligned and pad is None:
+        raise ValueError("pad_side and pad_to_multiple_of say how to pad, so give pad= too.")
+    if not isinstance(labels, bool):
+        example = "names like ['labels']"
+        labels = arguments.names("mask_first_labels", labels or (), example)
+    if labels is not True and not cu_seqlens:
+        raise ValueError("mask_first_labels applies only with cu_seqlens=True.")
+    options: dict[str, Any] = {"pad": checked_pad(pad), "lengths": bool(lengths)}
+    if cu_seqlens:
+        return VarlenCollator(to, labels=None if labels is True else labels or (), **options)
+    if aligned:
+        return AlignedCollator(to, left=side == "left", multiple=multiple or 1, **options)
+    return Collator(to, **options)

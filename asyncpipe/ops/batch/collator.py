@@ -14,7 +14,7 @@ from asyncpipe.bridge.arrays import Stack, from_tensor, is_plain_tensor
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import describe, is_batch
 from asyncpipe.engine.randomness import current_call
-from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for
+from asyncpipe.ops.batch.padding import ATTENTION, Fill, checked_fill, fill_for
 
 _TO_PAD = "; to pad them, pass pad="
 _TO_STACK = "; pad= covers only the arrays and lists of numbers in its fields, so make it one array"
@@ -23,6 +23,8 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 @dataclass(frozen=True)
 class Collator:
+    """Its fields are in the keys of existing caches, so a new option needs a subclass."""
+
     to: str
     deferred: bool = field(default=False, compare=False)  # The bridge stacks, in shared memory.
     pad: Any = None  # A number, or a dict of them by field.
@@ -52,7 +54,7 @@ class Collator:
         if isinstance(first, (np.ndarray, *_NUMBERS)) or _is_tensor(first):
             return self._stack(batch, path)
         if isinstance(first, Mapping):
-            _require_alike(batch, path, "fields", _fields_of)
+            require_alike(batch, path, "fields", _fields_of)
             columns = {}
             for key in first:
                 column = [sample[key] for sample in batch]
@@ -68,7 +70,7 @@ class Collator:
             result.update(columns)
             return result
         if is_dataclass(first):
-            _require_alike(batch, path, "type", lambda sample: type(sample).__name__)
+            require_alike(batch, path, "type", lambda sample: type(sample).__name__)
             record = copy.copy(first)  # Not through `__init__`, whose checks are for one sample.
             for name in (each.name for each in fields(first)):
                 column = [getattr(sample, name) for sample in batch]
@@ -86,7 +88,7 @@ class Collator:
 
     def _collate_sequences(self, batch: Sequence[Any], path: str, pad: Fill | None) -> Any:
         hint = _TO_PAD if pad is None or isinstance(pad.value, Mapping) else _TO_STACK
-        _require_alike(batch, path, "length", _length_of, hint)
+        require_alike(batch, path, "length", _length_of, hint)
         first = batch[0]
         columns = [
             self._collate(column, f"{path}[{n}]", fill_for(pad, _field_at(first, n, pad)))
@@ -106,7 +108,7 @@ class Collator:
         tensors = any(map(_is_tensor, batch)) and all(_is_tensor(v) or not len(v) for v in batch)
         rows: list[Any] = list(map(torch.as_tensor if tensors else np.asarray, batch))
         if not tensors and (odd := [n for n, row in enumerate(rows) if row.dtype == object]):
-            where = _name(odd[0], len(batch))
+            where = sample_name(odd[0], len(batch))
             raise TypeError(f"{path} holds None, or another object, in the batch's {where}")
         # Empty rows don't decide the dtype or the number of axes: theirs may be only a default.
         axes = max(row.ndim for row in rows)
@@ -115,8 +117,8 @@ class Collator:
         dtypes = {row.dtype for row in typed} or {np.dtype(np.int64)}
         dtype = reduce(torch.promote_types, dtypes) if tensors else np.result_type(*dtypes)
         rows = [row.reshape((0,) * axes) if row.shape == (0,) else row for row in rows]
-        _require_alike(rows, path, "a number of axes", lambda row: row.ndim)
-        shape = tuple(map(max, zip(*(row.shape for row in rows), strict=True)))
+        require_alike(rows, path, "a number of axes", lambda row: row.ndim)
+        shape, on_left = self._layout(rows, path, fill)
         if not tensors and dtype.kind not in "biufc":
             raise TypeError(f"{path} holds {dtype} values, and only numbers can be padded")
         has_gaps = any(row.shape != shape for row in rows)
@@ -135,9 +137,16 @@ class Collator:
                 padded.append(typed[0].new_full(shape, value, dtype=dtype))
             else:
                 padded.append(np.full(shape, value, dtype))
-            padded[-1][tuple(map(slice, row.shape))] = row
+            place = [*map(slice, row.shape)]
+            for axis in range(on_left):
+                place[axis] = slice(shape[axis] - row.shape[axis], None)
+            padded[-1][tuple(place)] = row
         stacked = self._stack(padded, path)
         return (stacked, self._stack(list(map(len, rows)), path)) if self.lengths else stacked
+
+    def _layout(self, rows: list[Any], path: str, fill: Fill) -> tuple[tuple[int, ...], int]:
+        """The shape to pad to, and on how many of the first axes the padding comes first."""
+        return tuple(map(max, zip(*(row.shape for row in rows), strict=True))), 0
 
     def _stack(self, batch: Sequence[Any], path: str) -> Any:
         first = batch[0]
@@ -157,22 +166,43 @@ class Collator:
         elif tensor is not None and any(map(_is_tensor, batch)):
             torch = sys.modules["torch"]  # Let torch handle gradients, devices and mixed dtypes.
             tensors = [torch.as_tensor(value) for value in batch]
-            _require_alike(tensors, path, "shape", lambda value: tuple(value.shape), _TO_PAD)
+            require_alike(tensors, path, "shape", lambda value: tuple(value.shape), _TO_PAD)
             return torch.stack(tensors)
         else:
             rows = [np.asarray(value) for value in batch]
             dtype = np.result_type(*{row.dtype for row in rows})
         if not isinstance(rows, np.ndarray):
-            _require_alike(rows, path, "shape", lambda row: row.shape, _TO_PAD)
+            require_alike(rows, path, "shape", lambda row: row.shape, _TO_PAD)
         is_too_wide = tensor is not None and dtype.type in (np.longdouble, np.clongdouble)
         if dtype.kind not in "biufc" or is_too_wide:
             if tensor is None:
                 if dtype.kind in "SU":  # NumPy would turn the numbers among them into text.
-                    _require_alike(rows, path, "type", _text_or_number)
+                    require_alike(rows, path, "type", _text_or_number)
                 return np.stack(rows)
             raise TypeError(f"{path} holds {dtype} values in some sample, which a tensor can't")
         stack = Stack(rows, dtype.newbyteorder("="), tensor)
         return stack if self.deferred else stack.build()
+
+
+@dataclass(frozen=True)
+class AlignedCollator(Collator):
+    """Pads the first axis on the left, or to a multiple."""
+
+    left: bool = False
+    multiple: int = 1
+
+    def _layout(self, rows: list[Any], path: str, fill: Fill) -> tuple[tuple[int, ...], int]:
+        shape, _ = super()._layout(rows, path, fill)
+        if len(shape) > 2 and self.multiple > 1 and not fill.named:
+            raise ValueError(
+                f"{path} may be an image, and pad_to_multiple_of would add to its first axis. "
+                "Give pad= a dict that names the fields to pad"
+            )
+        # Both axes of a square attention mask are the tokens'.
+        is_mask = len(shape) == 2 and path.endswith((f"[{ATTENTION!r}]", f".{ATTENTION}"))
+        axes = 2 if is_mask and all(row.shape[0] == row.shape[1] for row in rows) else 1
+        rounded = (size + -size % self.multiple for size in shape[:axes])
+        return (*rounded, *shape[axes:]), axes * self.left
 
 
 def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
@@ -202,7 +232,7 @@ def _field_at(sample: Any, position: int, pad: Fill | None) -> Any:
 
 def _holds_none(batch: Sequence[Any], path: str) -> TypeError:
     places = [n for n, value in enumerate(batch) if value is None]
-    where = f"the batch's {_name(places[0], len(batch))}"
+    where = f"the batch's {sample_name(places[0], len(batch))}"
     if len(places) == len(batch):
         what = f"is a NoneType in {where} and all that follow, which can't be collated"
     else:
@@ -210,7 +240,7 @@ def _holds_none(batch: Sequence[Any], path: str) -> TypeError:
     return TypeError(f"{path} {what}; fill it in, filter the sample out, or drop the field")
 
 
-def _name(position: int, count: int) -> str:
+def sample_name(position: int, count: int) -> str:
     """Names a sample by its position, and by its origin unless the batch has changed in length."""
     origin = current_call.get([None] * 3)[2]
     known = origin is not None and is_batch(origin) and len(origin) == count
@@ -233,13 +263,13 @@ def _length_of(sample: Any) -> Any:
     return len(sample) if isinstance(sample, Sequence) else type(sample).__name__
 
 
-def _require_alike(
+def require_alike(
     batch: Sequence[Any], path: str, aspect: str, measure: Callable[[Any], Any], hint: str = ""
 ) -> None:
     expected = measure(batch[0])
     for position, sample in enumerate(batch):
         if measure(sample) != expected:
             raise ValueError(
-                f"{path} has {aspect} {expected} in the batch's {_name(0, len(batch))}, "
-                f"but {measure(sample)} in its {_name(position, len(batch))}{hint}"
+                f"{path} has {aspect} {expected} in the batch's {sample_name(0, len(batch))}, "
+                f"but {measure(sample)} in its {sample_name(position, len(batch))}{hint}"
             )

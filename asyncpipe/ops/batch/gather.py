@@ -56,7 +56,7 @@ def handed_over(value: Any) -> Any:
 
 def can_gather(batch: Batch[Any], collator: Any) -> bool:
     arrays = batch.upstream.arrays if isinstance(batch.upstream, Indexed) else ()
-    if not arrays or not isinstance(collator, Collator) or collator.pad is not None:
+    if not arrays or type(collator) is not Collator or collator.pad is not None:
         return False
     return collator.to == "torch" or not any(_as_numpy(each)[1] for each in arrays)
 

@@ -27,8 +27,8 @@ from asyncpipe.ops.batch.token_fields import (
 
 OVERFLOWS = ("split", "truncate", "skip", "raise")
 
-_Piece: TypeAlias = dict[Path, Array]  # Part of one sequence, in each field.
-_Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # By field, dtype, and whether it is used.
+Piece: TypeAlias = dict[Path, Array]  # Part of one sequence, in each field.
+Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # By field, dtype, and whether it is used.
 
 
 class Pack(Banded[dict[str, Any]]):
@@ -45,7 +45,10 @@ class Pack(Banded[dict[str, Any]]):
     # that the rows before that number were made with that band.
     earlier: tuple[tuple[int, Band], ...] = field(default=(), compare=False)
     traits = Traits(Flow.BATCH, resume=Resume.REREADS, by_value=True)
-    resume_cost = "makes one input again"
+
+    @property
+    def resume_cost(self) -> str:
+        return "makes one input again"
 
     @property
     def signature(self) -> str:
@@ -53,15 +56,15 @@ class Pack(Banded[dict[str, Any]]):
         return f"pack({self.row_length}, fields={list(self.fields or [TOKENS])}, {options})"
 
     def tracker(self) -> Tracker:
-        return _PackTracker(self)
+        return PackTracker(self)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[dict[str, Any]]:
         saved, taken, *layout = cursor or (None, 0)
         stats = ctx.stats[self.name]
         found = TokenFields(layout[0] if layout else None, self.name, ctx.memo)
-        pieces: list[_Piece] = []
+        pieces: list[Piece] = []
         sequences: list[Origin] = []
-        pads: _Pads = {}
+        pads: Pads = {}
         room, begins = self.row_length, ()  # The row's free tokens, and its origin.
         rows, band = 0, self._band_after(0)
 
@@ -101,10 +104,16 @@ class Pack(Banded[dict[str, Any]]):
             row = self._row(pieces, room, begins, pads)
             yield row, position(after, after, 0), PackedOrigin(begins, tuple(sequences))
 
+    def length_in_rows(self, length: int) -> int:
+        """How many tokens of such a sequence go into rows."""
+        if length <= self.row_length or self.overflow == "split":
+            return length
+        return self.row_length if self.overflow == "truncate" else 0
+
     def _band_after(self, rows: int) -> Band:
         return next((band for until, band in self.earlier if rows < until), self.band)
 
-    def _arrays(self, value: Any, origin: Origin, found: TokenFields) -> tuple[_Piece, int]:
+    def _arrays(self, value: Any, origin: Origin, found: TokenFields) -> tuple[Piece, int]:
         try:
             arrays = found.of(value) if self.fields is None else named_fields(value, self.fields)
             length = len(next(iter(arrays.values())))
@@ -114,7 +123,7 @@ class Pack(Banded[dict[str, Any]]):
             raise locate(error, self.name, origin, value) from error
         return arrays, length
 
-    def _row(self, pieces: list[_Piece], room: int, origin: Origin, pads: _Pads) -> dict[str, Any]:
+    def _row(self, pieces: list[Piece], room: int, origin: Origin, pads: Pads) -> dict[str, Any]:
         lengths = [len(next(iter(piece.values()))) for piece in pieces]
         row: dict[str, Any] = {}
         try:
@@ -135,7 +144,7 @@ class Pack(Banded[dict[str, Any]]):
             raise locate(error, self.name, origin) from error
         return row
 
-    def _padded(self, path: Path, column: Array, room: int, pads: _Pads) -> Array:
+    def _padded(self, path: Path, column: Array, room: int, pads: Pads) -> Array:
         if (key := (path, column.dtype, room > 0)) not in pads:
             pads[key] = checked_fill(self._fill(path), column.dtype, name_of(path), room > 0)
         if not room:
@@ -154,7 +163,7 @@ class Pack(Banded[dict[str, Any]]):
         return Fill(0) if fill is None or isinstance(fill.value, Mapping) else fill
 
 
-class _PackTracker(BufferTracker):
+class PackTracker(BufferTracker):
     """A sequence is finished once its last token is in a row."""
 
     def __init__(self, stage: Pack) -> None:
@@ -183,9 +192,7 @@ class _PackTracker(BufferTracker):
         name = (stage.fields or (TOKENS,))[0]
         bare = name == TOKENS and not isinstance(value, Mapping)
         tokens = value if bare else get_field(value, name)
-        if len(tokens) <= stage.row_length or stage.overflow == "split":
-            return len(tokens)
-        return stage.row_length if stage.overflow == "truncate" else 0
+        return stage.length_in_rows(len(tokens))
 
 
 def _joined(parts: list[Array]) -> Array:

@@ -123,6 +123,8 @@ def _contents(stage: Stage[Any]) -> object:
     if isinstance(stage, Pack):
         return repr(stage.pad)
     if isinstance(stage, Collate) and isinstance(fn := stage.fn, Collator):
+        if type(fn) is not Collator:  # It has options that the release lacked.
+            return repr(fn)
         return f"Collator(to={fn.to!r}, deferred=False, pad={fn.pad!r}, lengths={fn.lengths!r})"
     if isinstance(stage, Sampled) and not stage.traits.shuffles:
         return zlib.crc32(np.array(list(map(int, stage.sampler))[: stage.count], "i8").tobytes())

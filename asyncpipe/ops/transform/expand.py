@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from asyncpipe.bridge.shipping import own_generators
 from asyncpipe.bridge.worker import seeding
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.fields import Field, get_field, with_field
+from asyncpipe.engine.fields import CU_SEQLENS, MAX_SEQLEN, Field, get_field, with_field
 from asyncpipe.engine.items import (
     Cursor,
     Items,
@@ -169,6 +169,8 @@ def _rows(batch: Any, collated: bool) -> list[Any]:
     if collated and _is_fields(batch):
         return list(zip(*(_rows(column, True) for column in batch), strict=True))
     if isinstance(batch, Mapping):
+        if CU_SEQLENS in batch and type(batch.get(MAX_SEQLEN)) is int:
+            batch = {name: batch[name] for name in batch if name not in (CU_SEQLENS, MAX_SEQLEN)}
         columns = {name: _rows(column, collated) for name, column in batch.items()}
         if len(set(map(len, columns.values()))) > 1:
             sizes = {name: len(column) for name, column in columns.items()}
