@@ -22,6 +22,8 @@ class _HeldSequence(NamedTuple):
     offset: int = 0  # How many of its tokens lie before `arrays`.
 
     def piece(self, start: int, stop: int) -> Piece:
+        if stop - start == len(next(iter(self.arrays.values()))):
+            return self.arrays
         return {k: a[start - self.offset : stop - self.offset] for k, a in self.arrays.items()}
 
     def rest(self, start: int, stop: int) -> "_HeldSequence":

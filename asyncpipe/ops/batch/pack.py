@@ -26,6 +26,7 @@ from asyncpipe.ops.batch.token_fields import (
 )
 
 OVERFLOWS = ("split", "truncate", "skip", "raise")
+_UINT64 = np.dtype(np.uint64)
 
 Piece: TypeAlias = dict[Path, Array]  # Part of one sequence, in each field.
 Pads: TypeAlias = dict[tuple[Path, Any, bool], Any]  # By field, dtype, and whether it is used.
@@ -124,14 +125,16 @@ class Pack(Banded[dict[str, Any]]):
         return arrays, length
 
     def _row(self, pieces: list[Piece], room: int, origin: Origin, pads: Pads) -> dict[str, Any]:
-        lengths = [len(next(iter(piece.values()))) for piece in pieces]
+        first = next(iter(pieces[0]))
+        lengths = [len(piece[first]) for piece in pieces]
         row: dict[str, Any] = {}
         try:
             columns = {path: _joined([piece[path] for piece in pieces]) for path in pieces[0]}
             if ("position_ids",) not in columns:
-                columns["position_ids",] = np.concatenate([*map(np.arange, lengths)])
+                positions = np.arange(max(lengths))
+                columns["position_ids",] = np.concatenate([positions[:n] for n in lengths])
             if ("segment_ids",) not in columns:
-                columns["segment_ids",] = np.repeat(np.arange(1, len(pieces) + 1), lengths)
+                columns["segment_ids",] = np.arange(1, len(pieces) + 1).repeat(lengths)
             for path, column in columns.items():
                 parent = row
                 for key in path[:-1]:
@@ -149,7 +152,9 @@ class Pack(Banded[dict[str, Any]]):
             pads[key] = checked_fill(self._fill(path), column.dtype, name_of(path), room > 0)
         if not room:
             return column
-        return np.concatenate([column, np.full((room, *column.shape[1:]), pads[key], column.dtype)])
+        padded = np.empty((self.row_length, *column.shape[1:]), column.dtype)
+        padded[:-room], padded[-room:] = column, pads[key]
+        return padded
 
     def _fill(self, path: Path) -> Fill:
         """A single `pad` number is for the tokens alone. Other fields get their usual pad, or 0."""
@@ -197,7 +202,8 @@ class PackTracker(BufferTracker):
 
 def _joined(parts: list[Array]) -> Array:
     """Integers become int64, which holds any pad and is what an embedding layer takes."""
-    if any(part.dtype == np.uint64 and part.max(initial=0) >= 2**63 for part in parts):
+    dtypes = {part.dtype for part in parts}
+    if _UINT64 in dtypes and any(p.dtype == _UINT64 and p.max(initial=0) >= 2**63 for p in parts):
         raise ValueError("a field holds an integer that does not fit in int64")
-    wide = all(part.dtype.kind in "iu" for part in parts)
+    wide = all(dtype.kind in "iu" for dtype in dtypes)
     return np.concatenate(parts, dtype=np.int64 if wide else None, casting="unsafe")

@@ -19,6 +19,7 @@ Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a field, through nest
 Layout: TypeAlias = tuple[tuple[Path, int | None], ...]
 
 _VARIES = -1  # In a layout: a field whose length is neither fixed nor that of the tokens.
+_USUAL = (np.ndarray, list)  # Testing for these first saves the slow tests for abstract classes.
 _NAME_THEM = "Name the fields to pack with fields="
 
 
@@ -127,7 +128,7 @@ def name_of(path: Path) -> str:
 
 def _leaves(sample: Mapping[Any, Any], above: Path) -> Iterator[tuple[Path, Any]]:
     for key, value in sample.items():
-        if isinstance(value, Mapping):
+        if type(value) not in _USUAL and isinstance(value, Mapping):
             yield from _leaves(value, (*above, key))
         else:
             yield (*above, key), value
@@ -143,6 +144,8 @@ def _bare(sample: Any) -> Any:
 
 
 def _is_sequence(value: Any) -> bool:
+    if type(value) in _USUAL:
+        return getattr(value, "ndim", 1) > 0
     is_text = isinstance(value, (str, bytes, bytearray))
     return isinstance(value, Sized) and not is_text and getattr(value, "ndim", 1) > 0
 
