@@ -21,6 +21,7 @@ from asyncpipe.ops.combine.concat import Concat, ConcatIndexed, unnested
 from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.combine.numbering import MAX_DEPTH, numbered
 from asyncpipe.ops.combine.pairing import require_pairable
+from asyncpipe.ops.combine.weights import checked_names, checked_schedule, checked_weights
 from asyncpipe.ops.combine.zip import Zip, ZipIndexed
 from asyncpipe.ops.readers.read_bytes import read_slice
 from asyncpipe.ops.sources.files import Files
@@ -228,25 +229,31 @@ def zip(*pipes: Pipeline[Any], strict: bool = True, paired: bool = True) -> Pipe
 
 
 def mix(
-    pipes: Iterable[Pipeline[A]],
-    weights: Iterable[float] | None = None,
+    pipes: Iterable[Pipeline[A]] | Mapping[str, Pipeline[A]],
+    weights: Iterable[float] | Mapping[str, float] | None = None,
     *,
+    schedule: Mapping[int, Iterable[float] | Mapping[str, float]] | None = None,
     stop: Literal["all", "first"] = "all",
     size: Field | Callable[[A], float] | None = None,
 ) -> Pipeline[A]:
     """A blend in the proportions of `weights`, which count items, or else each item's `size`.
 
-    An input that is spent drops out, or with `stop="first"` ends the blend.
+    An input that is spent drops out, or with `stop="first"` ends the blend. `schedule` gives other
+    weights from so many items on, or so much `size`, counted in each epoch over all ranks. Inputs
+    that have names can be added and removed on a resume.
+
+        ap.mix({"en": en, "de": de}, {"en": 7, "de": 3}, schedule={10**9: {"en": 1, "de": 1}})
     """
     if isinstance(pipes, Pipeline):
         raise TypeError("mix() takes a list of pipelines: ap.mix([a, b], [0.7, 0.3]).")
-    parts = tuple(_stages("mix", tuple(pipes)))
-    shares = (1.0,) * len(parts) if weights is None else arguments.weights("weights", weights)
-    if len(shares) != len(parts):
-        raise ValueError(f"mix() was given {len(parts)} pipelines, but {len(shares)} weights.")
+    names = checked_names(pipes)
+    parts = tuple(_stages("mix", tuple(pipes.values() if isinstance(pipes, Mapping) else pipes)))
+    weights = [1] * len(parts) if weights is None else weights
+    shares = checked_weights("weights", weights, names, len(parts))
+    points = checked_schedule(schedule, names, len(parts))
     arguments.one_of("stop", stop, ("all", "first"))
     measure = None if size is None else arguments.key("size", size)
-    return Pipeline(numbered(Mix(parts, shares, stop, measure), "mix"))
+    return Pipeline(numbered(Mix(parts, shares, stop, measure, names, points), "mix"))
 
 
 async def read(

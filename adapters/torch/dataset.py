@@ -3,7 +3,7 @@
 import json
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from asyncpipe.adapters.torch.batches import with_tensors
 from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer, transfer_to
 from asyncpipe.adapters.torch.lockstep import Lockstep, starting_iterator
 from asyncpipe.adapters.torch.workers import WorkerCopies
+from asyncpipe.checkpoint.changes import checked_words
 from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.local_ranks import distributed
@@ -117,10 +118,10 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             )
         return self._epochs.state_dict(self._lightning.position_to_save(), self._lockstep.is_kept())
 
-    def load_state_dict(self, state_dict: StateDicts) -> None:
+    def load_state_dict(self, state_dict: StateDicts, *, allow: Iterable[str] = ()) -> None:
         join_fit(self)
         if not self._copies.worker:
-            super().load_state_dict(state_dict)
+            super().load_state_dict(state_dict, allow=allow)
             self._lockstep.after_load()
             # A worker loads a state for the loop that it is about to begin.
             self._copies.publish(started=self._copies.worker is not None)
@@ -139,9 +140,12 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         # Processes that were given the same `rank=` have the same state.
         return [state for _, state in sorted({state["rank"]: state for state in states}.items())]
 
-    def checkpointable(self) -> "AllRanks":
-        """What to give `torch.distributed.checkpoint`, so that it loads on any number of ranks."""
-        return AllRanks(self)
+    def checkpointable(self, *, allow: Iterable[str] = ()) -> "AllRanks":
+        """What to give `torch.distributed.checkpoint`, so that it loads on any number of ranks.
+
+        `allow` is as in `load_state_dict`.
+        """
+        return AllRanks(self, checked_words(allow))
 
     def __len__(self) -> int:
         join_fit(self)  # If a DataLoader's worker runs the pass, a trainer calls only this.
@@ -263,11 +267,11 @@ class _DatasetHooks(PassHooks):
 class AllRanks:
     """Its state is one string, since a checkpoint is loaded by the keys that the new job has."""
 
-    def __init__(self, dataset: TorchDataset[Any]) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: TorchDataset[Any], allow: frozenset[str]) -> None:
+        self._dataset, self._allow = dataset, allow
 
     def state_dict(self) -> dict[str, Any]:
         return {"states": json.dumps(self._dataset.gather_state_dicts())}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._dataset.load_state_dict(json.loads(state_dict["states"]))
+        self._dataset.load_state_dict(json.loads(state_dict["states"]), allow=self._allow)

@@ -183,6 +183,10 @@ class Lockstep:
         same_epoch = self.runner.uneven != "allow" or not epochs.resumed
         if same_epoch:
             must_match |= {"epoch": position.epoch, "step": position.delivered}
+            if position.progress is not None and position.progress.before:
+                must_match["step"] = (
+                    f"{position.delivered} after sample {sum(position.progress.before)}"
+                )
         self.report.epoch = position.epoch if same_epoch else -1
         self.report.meetings = channel.meetings if channel.every_pass else 0
         # After one peek this may be another, so its first item must not wait for the other ranks.

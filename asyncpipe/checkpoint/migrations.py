@@ -5,21 +5,9 @@ remembers its format, and stages read it as `ctx.format` until that epoch has en
 """
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
-from asyncpipe.checkpoint import state
 from asyncpipe.checkpoint.state import SavedState
 from asyncpipe.engine.context import STATE_FORMAT
-
-
-def load(data: Any, plan: list[str]) -> SavedState:
-    """`state.load`, but a state of format 2 may differ from `plan` in options that it ignored."""
-    if isinstance(data, Mapping) and data.get("version") == 2 and type(data.get("plan")) is list:
-        pairs = zip(map(str, data["plan"]), plan, strict=False)
-        matched = [saved if _is_same_stage(saved, now) else now for saved, now in pairs]
-        plan = matched + plan[len(matched) :]
-    return state.load(data, plan)
 
 
 def upgrade_ranks_ahead(states: list[SavedState]) -> None:
@@ -36,7 +24,8 @@ def upgrade_ranks_ahead(states: list[SavedState]) -> None:
                 each.position.format = STATE_FORMAT
 
 
-def _is_same_stage(saved: str, now: str) -> bool:
+def is_same_stage(saved: str, now: str) -> bool:
+    """A state of format 2 may differ from the pipeline in options that it ignored."""
     if "encoding=None" in saved:  # 0.1.0 guessed the encoding, which may have to be named now.
         now = re.sub(r"encoding='[^']*'(?=, interleave=)", "encoding=None", now)
     return _without_seed(saved) == _without_seed(now)

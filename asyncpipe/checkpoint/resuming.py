@@ -6,14 +6,16 @@ that they would not make the same batches, by a hash of each sample (bands).
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from asyncpipe.checkpoint import migrations
 from asyncpipe.checkpoint.state import SavedState
+from asyncpipe.checkpoint.steering import Steering, between_epochs, refusal
 from asyncpipe.distributed.banding import before_narrowing, skips_may_differ, why_no_bands
-from asyncpipe.distributed.shares import RankProgress, Share
-from asyncpipe.engine.bands import deal_bands
+from asyncpipe.distributed.shares import RankProgress, Share, joined_trails
+from asyncpipe.engine.bands import EVERY_SAMPLE, deal_bands
 from asyncpipe.engine.context import shared_inputs
 from asyncpipe.engine.dealing import WHOLE, RankInfo, deal
 from asyncpipe.engine.log import logger
@@ -54,6 +56,46 @@ def resume(
     return _dealt_again(states, rank_info, last)
 
 
+def resume_changed(
+    states: list[SavedState], rank_info: RankInfo, steering: Steering, last: Stage[Any]
+) -> SavedState:
+    """`resume`, in a pipeline that has changed. `last` has its own numbers."""
+    state = min(states, key=lambda state: state.position.epoch)
+    has_all = len(states) == state.rank_info.world_size
+    if all(each.position.fresh and each.position.epoch == state.position.epoch for each in states):
+        if not has_all and state.in_step is False and not steering.divides_as(last):
+            raise refusal("it gives the ranks other shares, and others may be mid-epoch", _GATHER)
+        state = resume(states, rank_info, False, last)
+        return between_epochs(state, steering.change, last)
+    if state.division is not None and not state.position.fresh:
+        steering.require_same_division(state.division)
+    if has_all:
+        state = _dealt_again(states, rank_info, steering.change.stage, steering)
+    elif state.rank_info == rank_info:
+        state = _own_rewound(state, steering)
+    else:
+        raise refusal(f"the state of {state.rank_info} does not say what others hold", _GATHER)
+    state.position.outline = steering.change.outline.packed()
+    return state
+
+
+def _own_rewound(state: SavedState, steering: Steering) -> SavedState:
+    """From this rank's state alone."""
+    progress, step = _progress_in(state.position.epoch, state), state.position.delivered
+    if any(share.stripe != WHOLE for share in progress.shares):
+        raise refusal("since the world size changed, this rank shares data with others", _GATHER)
+    taken = progress.taken or (0,) * progress.world_size
+    if None in taken or any(share.ended for share in progress.shares):
+        steering.require_no_new_data()
+    if None in taken or progress.world_size != state.rank_info.world_size:
+        progress = progress._replace(before=())  # It does not say how far the others have got.
+    progress = steering.counted_anew(
+        progress, tuple(None if n is None else n + step for n in taken)
+    )
+    shares = (s if s.ended else steering.rewound(s, progress.world_size) for s in progress.shares)
+    return _for_rank(state, state.rank_info, 0, progress._replace(shares=tuple(shares)))
+
+
 def _for_rank(
     state: SavedState, rank_info: RankInfo, delivered: int = 0, cursor: RankProgress | None = None
 ) -> SavedState:
@@ -86,40 +128,61 @@ def _from_one(state: SavedState, rank_info: RankInfo, last: Stage[Any]) -> Saved
     )
 
 
-def _dealt_again(states: list[SavedState], rank_info: RankInfo, last: Stage[Any]) -> SavedState:
+def _dealt_again(
+    states: list[SavedState],
+    rank_info: RankInfo,
+    last: Stage[Any],
+    steering: Steering | None = None,
+) -> SavedState:
     """This rank's part of all that the saved ranks have not delivered yet."""
     first = min(states, key=lambda state: state.position.epoch)
     everyone = [_progress_in(first.position.epoch, state) for state in states]
-    if len({(each.world_size, each.taken, each.banded) for each in everyone}) > 1:
+    if len({(each.world_size, each.taken, each.banded, each.before) for each in everyone}) > 1:
         raise StateError(f"The states were not all saved by one run of the job. {_GATHER}")
-    world_size, taken = everyone[0].world_size, everyone[0].taken
+    saved = everyone[0]
+    world_size, taken = saved.world_size, saved.taken
     nested = any(NESTED_SKIPS in s.inputs for progress in everyone for s in progress.shares)
-    if everyone[0].banded:
+    if saved.banded:
         left = [share for progress in everyone for share in progress.shares if not share.ended]
-        shares = _dealt_in_bands(left, rank_info, last, nested)
-        return _for_rank(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=True))
-    parts: defaultdict[int, list[Share]] = defaultdict(list)
-    for progress in everyone:
-        for share in progress.shares:
-            parts[share.rank].append(share)
-    rests = [_rest_of(parts[rank]) for rank in range(world_size)]
-    left = [rest for rest in rests if rest is not None]
-    taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
-    if banded := skips_may_differ(last, nested):
-        shares = _dealt_in_bands(left, rank_info, last, nested)
+        left = [_rest_of([share]) or share for share in left]  # Counted from where each is now.
     else:
-        shares = _dealt_in_stripes(left, rank_info)
-    return _for_rank(first, rank_info, 0, RankProgress(world_size, shares, taken, banded=banded))
+        parts: defaultdict[int, list[Share]] = defaultdict(list)
+        for progress in everyone:
+            for share in progress.shares:
+                parts[share.rank].append(share)
+        rests = [_rest_of(parts[rank]) for rank in range(world_size)]
+        left = [rest for rest in rests if rest is not None]
+        taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
+    assert taken is not None
+    progress = RankProgress(world_size, (), taken, banded=saved.banded, before=saved.before)
+    if steering is not None:
+        progress = steering.counted_anew(progress, taken)
+        if sum(s.band.high - s.band.low for s in left) < world_size * EVERY_SAMPLE.high:
+            steering.require_no_new_data()
 
+    def share_of(number: int) -> Share:
+        """Only this rank's are rewound, since that takes time."""
+        share = left[number]._replace(inputs=dict(left[number].inputs))
+        return share if steering is None else steering.rewound(share, world_size)
 
-def _dealt_in_stripes(left: list[Share], rank_info: RankInfo) -> tuple[Share, ...]:
+    keeps_own = steering is not None and len(left) == world_size == rank_info.world_size
+    if saved.banded or (skips_may_differ(last, nested) and not keeps_own):
+        is_plain = [steering is not None or not share.passes_over for share in left]
+        shares = _dealt_in_bands(left, is_plain, share_of, rank_info, last, nested)
+        return _for_rank(first, rank_info, 0, progress._replace(shares=shares, banded=True))
     whole, striped = deal(len(left), rank_info)
     hand = [*striped, *((number, WHOLE) for number in whole)]
-    return tuple(left[n]._replace(inputs=dict(left[n].inputs), stripe=part) for n, part in hand)
+    shares = tuple(share_of(number)._replace(stripe=stripe) for number, stripe in hand)
+    return _for_rank(first, rank_info, 0, progress._replace(shares=shares))
 
 
 def _dealt_in_bands(
-    left: list[Share], rank_info: RankInfo, last: Stage[Any], nested: bool
+    left: list[Share],
+    is_plain: list[bool],
+    share_of: Callable[[int], Share],
+    rank_info: RankInfo,
+    last: Stage[Any],
+    nested: bool,
 ) -> tuple[Share, ...]:
     """A share that must pass over batches by number stays whole, or the numbers would shift."""
     culprit = why_no_bands(last, nested)
@@ -130,11 +193,10 @@ def _dealt_in_bands(
             "cut the longer ones.",
             culprit,
         )
-    left = [_rest_of([share]) or share for share in left]  # Counted from where each is now.
-    may_cut = [not (culprit or share.gone or share.since > share.at) for share in left]
+    may_cut = [each and not culprit for each in is_plain]
     shares = []
     for number, band in deal_bands([share.band for share in left], may_cut, rank_info):
-        share = left[number]._replace(inputs=dict(left[number].inputs))
+        share = share_of(number)
         if band != share.band:
             earlier = before_narrowing(last, share.cursor, share.earlier, share.band)
             share = share._replace(band=band, earlier=earlier)
@@ -179,4 +241,6 @@ def _rest_of(parts: list[Share]) -> Share | None:
         return turn is None or batch < reached[first.stripe.slot(turn)]
 
     bits = "".join("01"[is_gone(batch)] for batch in reversed(range(since, end)))
-    return first._replace(since=since, gone=int(bits or "0", 2), stripe=WHOLE)
+    rest = first._replace(since=since, gone=int(bits or "0", 2), stripe=WHOLE, trail=())
+    trails = [each for part in parts for each in part.trail if each[0] > first.at]
+    return rest._replace(trail=joined_trails(trails)) if rest.passes_over else rest

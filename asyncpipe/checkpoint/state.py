@@ -10,13 +10,15 @@ from typing import Any
 from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import STATE_FORMAT
-from asyncpipe.engine.cursors import cursor_from_json, cursor_to_json, settled
+from asyncpipe.engine.cursors import cursor_from_json, cursor_to_json, settled, trim_journals
 from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.journal import Excerpt
 from asyncpipe.errors import StateError
 
 _FIELDS = ("plan", "inputs", "seed", "epoch", "rank", "world_size", "delivered", "cursor")
 _OF_ALL_RANKS = ("plan", "seed", "epoch", "world_size")
+_OUTLINE = "outline"  # It is among the inputs, since a state can have no more keys than it has.
 _DAMAGED = "The state is damaged, or was edited: its checksum does not match."
 
 
@@ -30,6 +32,7 @@ class Position:
     # were saved before they finished that epoch need them, to divide its rest once more.
     finished: RankProgress | None = None
     format: int = STATE_FORMAT  # An epoch keeps the format that it was first saved in.
+    outline: str | None = None  # Packed, if this epoch's numbers may not be the pipeline's own.
 
     @property
     def progress(self) -> RankProgress | None:
@@ -49,6 +52,13 @@ class Position:
     def fresh(self) -> bool:
         """Whether this is an epoch's start, so that any number of ranks can divide it."""
         return not self.delivered and not self.dealt
+
+    def trim_journals(self) -> None:
+        """Frees what only the states of earlier positions need."""
+        if (progress := self.progress) is None:
+            trim_journals(self.cursor)
+        else:
+            progress.trim_journals()
 
     def settle(self) -> None:
         """Make the cursor of a running pass one that another can start from."""
@@ -74,10 +84,11 @@ def save(saved: SavedState, plan: list[str]) -> dict[str, Any]:
     """
     position = saved.position
     alone = saved.division is None
+    inputs = saved.inputs | ({} if position.outline is None else {_OUTLINE: position.outline})
     state: dict[str, Any] = {
         "version": position.format,
         "plan": list(plan),
-        "inputs": [list(pair) for pair in sorted(saved.inputs.items()) if alone],
+        "inputs": [list(pair) for pair in sorted(inputs.items()) if alone],
         "seed": position.seed,
         "epoch": position.epoch,
         "rank": saved.rank_info.rank,
@@ -91,7 +102,7 @@ def save(saved: SavedState, plan: list[str]) -> dict[str, Any]:
         "rank": saved.rank_info.rank,
         "delivered": position.delivered,
         "division": saved.division,
-        "inputs": saved.inputs,
+        "inputs": inputs,
         "in_step": saved.in_step,
         "progress": _progress_to_json(None if position.fresh else position.cursor),
         "finished": _progress_to_json(position.finished if position.fresh else None),
@@ -101,7 +112,8 @@ def save(saved: SavedState, plan: list[str]) -> dict[str, Any]:
     return state | {"shares": _signed(text, checksum), "checksum": checksum}
 
 
-def load(state: Any, plan: list[str]) -> SavedState:
+def load(state: Any, plan: list[str] | None) -> SavedState:
+    """Without a `plan`, the caller has to compare the state's."""
     if not isinstance(state, Mapping):
         raise TypeError(
             "A state is the dict that state_dict() gave, or a list of every rank's, not "
@@ -117,7 +129,8 @@ def load(state: Any, plan: list[str]) -> SavedState:
     text = state.get("shares")
     if state["checksum"] != _checksum(state, _FIELDS if text is None else _OF_ALL_RANKS):
         raise StateError(_DAMAGED)
-    for number, (saved, now) in enumerate(zip_longest(state["plan"], plan, fillvalue="nothing"), 1):
+    stages = zip_longest(state["plan"], plan or state["plan"], fillvalue="nothing")
+    for number, (saved, now) in enumerate(stages, 1):
         if saved != now:
             raise StateError(
                 f"The state is of another pipeline: stage {number} was {saved} and is now {now}. "
@@ -126,13 +139,16 @@ def load(state: Any, plan: list[str]) -> SavedState:
     seed, epoch, format = state["seed"], state["epoch"], state["version"]
     if text is None:
         cursor = cursor_from_json(state["cursor"])
-        position = Position(seed, epoch, state["delivered"], cursor, format=format)
-        return SavedState(position, ALONE, dict(state["inputs"]), None)
+        inputs = dict(state["inputs"])
+        outline = inputs.pop(_OUTLINE, None)
+        position = Position(seed, epoch, state["delivered"], cursor, None, format, outline)
+        return SavedState(position, ALONE, inputs, None)
     if not isinstance(text, str) or text != _signed(text[9:], state["checksum"]):
         raise StateError(_DAMAGED)
     own = json.loads(text[9:])
     progress, finished = _progress_from_json(own["progress"]), _progress_from_json(own["finished"])
-    position = Position(seed, epoch, own["delivered"], progress, finished, format)
+    outline = own["inputs"].pop(_OUTLINE, None)
+    position = Position(seed, epoch, own["delivered"], progress, finished, format, outline)
     rank_info = RankInfo(own["rank"], state["world_size"])
     return SavedState(position, rank_info, own["inputs"], own["division"], own.get("in_step"))
 
@@ -150,7 +166,7 @@ def _signed(text: str, checksum: int) -> str:
 def _progress_to_json(progress: RankProgress | None) -> Any:
     if progress is None:
         return None
-    taken = progress.taken and [[count, len(list(run))] for count, run in groupby(progress.taken)]
+    taken = _runs(progress.taken)
     shares = [
         [s.rank, dict(s.inputs), cursor_to_json(s.cursor), *s[3:6], f"{s.gone:x}", s.stripe]
         for s in progress.shares
@@ -159,7 +175,18 @@ def _progress_to_json(progress: RankProgress | None) -> Any:
     data: list[Any] = [progress.world_size, shares, taken, progress.padded, padding]
     if progress.banded:
         data.append([[share.band, share.earlier] for share in progress.shares])
+    trails = [[[end, each.text] for end, each in s.whole_trail()] for s in progress.shares]
+    if progress.before is not None or any(trails):
+        data.append({"before": _runs(progress.before), "trails": trails})
     return data
+
+
+def _runs(counts: tuple[Any, ...] | None) -> Any:
+    return counts and [[count, len(list(run))] for count, run in groupby(counts)]
+
+
+def _from_runs(runs: Any) -> Any:
+    return None if runs is None else tuple(count for count, times in runs for _ in range(times))
 
 
 def _progress_from_json(data: Any) -> RankProgress | None:
@@ -170,10 +197,17 @@ def _progress_from_json(data: Any) -> RankProgress | None:
         Share(rank, inputs, cursor_from_json(cursor), at, ended, since, int(gone, 16), Stripe(*bar))
         for rank, inputs, cursor, at, ended, since, gone, bar in rows
     )
+    more = bands.pop() if bands and isinstance(bands[-1], dict) else None
+    if more:
+        shares = tuple(
+            share._replace(trail=tuple((end, Excerpt(text)) for end, text in trail))
+            for share, trail in zip(shares, more["trails"], strict=True)
+        )
     if bands:
         shares = tuple(
             share._replace(band=Band(*band), earlier=tuple((row, Band(*b)) for row, b in earlier))
             for share, (band, earlier) in zip(shares, bands[0], strict=True)
         )
-    taken = runs and tuple(count for count, length in runs for _ in range(length))
-    return RankProgress(world_size, shares, taken, padded, cursor_from_json(padding), bool(bands))
+    taken, before = _from_runs(runs), _from_runs(more and more["before"])
+    padding = cursor_from_json(padding)
+    return RankProgress(world_size, shares, taken, padded, padding, bool(bands), before)

@@ -11,12 +11,14 @@ from typing import Any, TypeAlias
 
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.cursors import bare
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Resume, Skips, Traits
 from asyncpipe.errors import StateError
 from asyncpipe.ops.batch.batching import Banded
 from asyncpipe.ops.batch.pack import Pack
+from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.combine.zip import Zip
 from asyncpipe.ops.order.shuffle import ShuffleBuffer
 from asyncpipe.ops.transform.expand import Flatten
@@ -43,13 +45,20 @@ def why_no_bands(stage: Stage[Any], nested: bool) -> str | None:
 
     It lies above the place where bands apply, and a skip would change the groups that it makes.
     """
+    return next((each.name for each in _groups(stage) if skips_may_differ(each, nested)), None)
+
+
+def groups_above_bands(stage: Stage[Any]) -> str | None:
+    """The name of a stage whose groups the ranks divide, and so must all make alike."""
+    return next((each.name for each in _groups(stage)), None)
+
+
+def _groups(stage: Stage[Any]) -> Iterator[Stage[Any]]:
     for cut in _cuts(stage):
         above = (cut is _last_with_cursor(stage) and _pack_above(cut)) or cut
         for each in (above.upstream if isinstance(above, Banded) else above).chain():
-            drops_tuples = isinstance(each, Zip) and each.paired
-            if each.traits.regroups and not drops_tuples and skips_may_differ(each, nested):
-                return each.name
-    return None
+            if each.traits.regroups and not (isinstance(each, Zip) and each.paired):
+                yield each
 
 
 def before_narrowing(
@@ -58,8 +67,8 @@ def before_narrowing(
     """A share's new `earlier`, if `band` is about to be narrowed at `cursor`."""
     if cursor is None or _pack_above(_last_with_cursor(stage)) is None:
         return ()
-    (_, oldest, _), read, *_ = cursor[0]
-    return (*((row, then) for row, then in earlier if row > oldest), (read, band))
+    (_, oldest, _), read, *_ = bare(cursor)[0]
+    return tuple((row, then) for row, then in (*earlier, (read, band)) if row > oldest)
 
 
 def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: EarlierBands) -> Stage[Any]:
@@ -73,13 +82,14 @@ def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: EarlierBands)
 
     def narrowed(each: Stage[Any]) -> Stage[Any]:
         if each not in cuts:
-            return each.on_inputs(narrowed)
+            each = each.on_inputs(narrowed)
+            return each.seeing(band) if isinstance(each, Mix) else each
         if isinstance(each, Banded):
             return replace(each, band=band)
         if each is not _last_with_cursor(stage) or (pack := _pack_above(each)) is None:
             return _InBand(each, band, by_first_sequence=False)
         # The buffer rereads rows that were made of a wider band, and they must come out the same.
-        oldest = 0 if cursor is None else cursor[0][0][1]
+        oldest = 0 if cursor is None else bare(cursor)[0][0][1]
         rows = tuple((row - oldest, then) for row, then in earlier if row > oldest)
 
         def with_pack(above: Stage[Any]) -> Stage[Any]:

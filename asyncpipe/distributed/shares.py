@@ -8,22 +8,28 @@ Each then runs the plan as those old ranks would have, and keeps only its own pa
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import aclosing
 from itertools import count, groupby, islice, takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from asyncpipe.distributed.banding import EarlierBands, banded
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.cursors import entries_between, trim_journals
 from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.journal import Excerpt, Mark, Tracing
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.indexed import BLOCK, Block, Indexed, Picks, size_of
 from asyncpipe.ops.sources.iterables import iterables_in
 
+Trail: TypeAlias = tuple[tuple[int, Excerpt], ...]
+
+_TRAIL_STEPS = 16  # A trail has at least two stretches of so many steps.
 _MOST_OPEN = 16  # Shares at once. Each has its own buffers and files.
 
 
@@ -42,6 +48,31 @@ class Share(NamedTuple):
     stripe: Stripe = WHOLE  # This rank's part of the batches that were left then.
     band: Band = EVERY_SAMPLE  # Or its part of the samples, if a stage may skip. See banding.py.
     earlier: EarlierBands = ()
+    # If it passes over batches: its journals of late, each with the number of the batch that it
+    # ends before. A change of the pipeline needs them to join the stripes of ranks that are apart.
+    trail: Trail = ()
+    trail_end: tuple[Cursor] | None = None  # The cursor up to which those go, if it has moved on.
+
+    @property
+    def passes_over(self) -> bool:
+        return self.stripe != WHOLE or bool(self.gone) or self.since > self.at
+
+    def moved_to(self, cursor: Cursor, at: int) -> "Share":
+        share = self
+        if self.trail_end is not None and self._stretch_of(at) != self._stretch_of(self.at):
+            oldest = at - 2 * _TRAIL_STEPS * self.stripe.period
+            trail = tuple(each for each in self.whole_trail() if each[0] > oldest)
+            share = self._replace(trail=trail, trail_end=(self.cursor,))
+        return share._replace(cursor=cursor, at=at)
+
+    def whole_trail(self) -> Trail:
+        entries = self.trail_end and entries_between(self.trail_end[0], self.cursor)
+        if not entries:
+            return self.trail
+        return joined_trails([*self.trail, (self._stretch_of(self.at), Excerpt.of(entries))])
+
+    def _stretch_of(self, at: int) -> int:
+        return at + -at % (_TRAIL_STEPS * self.stripe.period)
 
     def turn_of(self, batch: int) -> int | None:
         """Its number among the batches that were left, if it is one of them."""
@@ -58,6 +89,14 @@ class Share(NamedTuple):
                 yield batch
 
 
+def joined_trails(stretches: list[tuple[int, Excerpt]]) -> Trail:
+    by_end: dict[int, Excerpt] = {}
+    for end, excerpt in stretches:
+        known = by_end.setdefault(end, excerpt)
+        by_end[end] = known if known == excerpt else Excerpt.of(known.entries + excerpt.entries)
+    return tuple(sorted(by_end.items()))
+
+
 class RankProgress(NamedTuple):
     """The cursor of a divided pass."""
 
@@ -69,6 +108,9 @@ class RankProgress(NamedTuple):
     padded: int = 0  # How many batches of padding this rank has given.
     padding: Cursor = None  # In the rerun of its epoch that makes them.
     banded: bool = False  # Whether shares are split by sample. Then no rank's length is known.
+    # Set once the pipeline has changed, when `taken` begins again: how many samples of each
+    # original rank had been delivered by then. Empty if that does not give its length.
+    before: tuple[int, ...] | None = None
 
     @classmethod
     def own(cls, rank_info: RankInfo, since: int = 0) -> "RankProgress":
@@ -76,11 +118,25 @@ class RankProgress(NamedTuple):
 
     @property
     def dealt(self) -> bool:
-        """Whether the epoch has been divided anew, after a change of world size."""
+        """Whether the epoch has been divided anew, after a change of world size or pipeline."""
         return self.taken is not None
 
+    def is_own(self, rank_info: RankInfo) -> bool:
+        """Whether all that this rank has is what it began the epoch with."""
+        own = [(rank_info.rank, WHOLE, EVERY_SAMPLE, 0)]
+        shares = [(s.rank, s.stripe, s.band, s.gone) for s in self.shares]
+        return not self.dealt or (self.world_size == rank_info.world_size and shares == own)
+
+    def trim_journals(self) -> None:
+        trim_journals(self.padding)
+        for share in self.shares:
+            trim_journals(share.cursor if share.trail_end is None else share.trail_end[0])
+
     def finished(self) -> "RankProgress":
-        ended = (share._replace(cursor=None, ended=True) for share in self.shares)
+        ended = (
+            share._replace(cursor=None, ended=True, trail=share.whole_trail(), trail_end=None)
+            for share in self.shares
+        )
         return self._replace(shares=tuple(ended))
 
 
@@ -101,13 +157,15 @@ class Shares(UnaryStage[T]):
             for n in together:
                 own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
                 inputs[n] = own.open(stage, shares[n].cursor)
+                if shares[n].passes_over:
+                    shares[n] = shares[n]._replace(trail_end=(shares[n].cursor,))
                 batches[n] = shares[n].batches()
                 due[n] = next(batches[n]) - shares[n].since
             while due:
                 n = min(due, key=due.__getitem__)
                 share = shares[n]
                 if (item := await anext(inputs[n], None)) is not None:
-                    shares[n] = share._replace(cursor=item[1], at=share.since + due[n] + 1)
+                    shares[n] = share.moved_to(item[1], share.since + due[n] + 1)
                     due[n] = next(batches[n]) - share.since
                     yield item[0], cursor._replace(shares=tuple(shares)), item[2]
                 elif ctx.drain.asked:
@@ -127,14 +185,15 @@ class Shares(UnaryStage[T]):
     async def _prepare(
         self, ctx: Context, progress: RankProgress, share: Share, among: int
     ) -> tuple[Context, Stage[Any]]:
-        stage = self.upstream
+        stage, is_own = self.upstream, progress.is_own(ctx.rank_info)
+        rank_info = RankInfo(share.rank, progress.world_size)
         if progress.dealt:
-            rank_info = RankInfo(share.rank, progress.world_size)
             ctx = ctx.as_rank(rank_info, share.inputs, among)
+        if not is_own:
             stage = await ctx.threads.run(as_rank, stage, rank_info, among)
         if share.band != EVERY_SAMPLE:
             stage = banded(stage, share.band, share.cursor, share.earlier)
-        if share.stripe != WHOLE or share.gone or share.since > share.at:
+        if share.passes_over:
             stage = only_batches(stage, share.at, share.batches)
         return ctx, stage
 
@@ -142,6 +201,14 @@ class Shares(UnaryStage[T]):
 def as_rank(stage: Stage[Any], rank_info: RankInfo, among: int = 1) -> Stage[Any]:
     """The plan as that rank ran it, made repeatable. `among` such copies will be open at once."""
     return stage.on_inputs(lambda part: as_rank(part, rank_info, among)).for_rank(rank_info, among)
+
+
+def last_batch(stage: Stage[Any]) -> tuple[Stage[Any], Batch[Any] | None]:
+    """The stage that gives the samples, and the `batch` of them if only maps follow that."""
+    last = stage
+    while stage.traits.one_to_one:
+        (stage,) = stage.inputs
+    return (stage.upstream, stage) if isinstance(stage, Batch) else (last, None)
 
 
 def only_batches(
@@ -169,10 +236,12 @@ class _KeepNumbered(UnaryStage[T]):
     traits = Traits(Flow.SLICE, keeps_values=True)
     signature = None
 
-    async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        numbers = self.numbers()
+    def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        return self._counted(ctx, self.numbers(), cursor)
+
+    async def _counted(self, ctx: Context, numbers: Iterator[int], cursor: Cursor) -> Items[T]:
         number, due = 0, next(numbers)
-        async for item in ctx.input(cursor):
+        async for item in ctx.for_tracing(Tracing.DIRECT).open(self.upstream, cursor):
             if number == due:
                 due = next(numbers)
                 yield item
@@ -181,10 +250,21 @@ class _KeepNumbered(UnaryStage[T]):
 
 class _KeepNumberedIndexed(_KeepNumbered[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        size = await size_of(self.upstream, ctx)
+        size, given_already, first = await size_of(self.upstream, ctx), 0, cursor or 0
+        if type(cursor) is Mark:  # It has arrears, so it is read in order until those are over.
+            async with aclosing(self._counted(ctx, self.numbers(), cursor)) as items:
+                async for item in items:
+                    yield item
+                    given_already += 1
+                    if type(item[1]) is not Mark:
+                        first = item[1] - 1 - next(islice(self.numbers(), given_already - 1, None))
+                        break
+                else:
+                    return
 
         def positions() -> Iterator[int]:
-            return takewhile(size.__gt__, ((cursor or 0) + n for n in self.numbers()))
+            numbers = islice(self.numbers(), given_already, None)
+            return takewhile(size.__gt__, (first + n for n in numbers))
 
         def blocks() -> Iterator[Block]:
             rest = positions()

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 from asyncpipe.distributed.meeting import Meeting
-from asyncpipe.distributed.shares import RankProgress, Shares, as_rank
+from asyncpipe.distributed.shares import RankProgress, Shares, as_rank, last_batch
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo, deal
@@ -56,7 +56,7 @@ class EvenSteps(UnaryStage[T]):
     def traits(self) -> Traits:
         return Traits(Flow.SLICE, keeps_values=True, looks_ahead=self.uneven == "drop")
 
-    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+    def supervised(self, ctx: Context, cursor: Cursor) -> Items[T]:
         return ctx.supervise(self, cursor, StageCounters())
 
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
@@ -119,10 +119,14 @@ class EvenSteps(UnaryStage[T]):
             return None
         plan, found = self.upstream.upstream, None
         trusted = self.meeting is None or not _may_misjudge_length(plan)
-        if trusted and not progress.banded:
+        if trusted and not progress.banded and progress.before != ():
             if progress.dealt and any(isinstance(stage, Sampled) for stage in plan.chain()):
                 plan = await ctx.threads.run(as_rank, plan, RankInfo(0, progress.world_size))
-            found = await _lengths(ctx, plan, progress.world_size)
+            samples, batch = (plan, None) if progress.before is None else last_batch(plan)
+            found = await _lengths(ctx, samples, progress.world_size)
+            if found is not None and progress.before is not None:
+                found = [max(0, n - k) for n, k in zip(found, progress.before, strict=True)]
+                found = found if batch is None else list(map(batch.count_in, found))
         if found is None and self.meeting is None:
             raise RankError(
                 f"This pipeline's length is not known, so for uneven={self.uneven!r} the ranks "

@@ -18,10 +18,12 @@ from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
-from asyncpipe.engine.items import Cursor, Item, Items, T
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, T, identity
+from asyncpipe.engine.journal import Journal, Tracing
 from asyncpipe.engine.mix_budget import InputBudget, ReaderMemory
 from asyncpipe.engine.outages import OutageWatch
 from asyncpipe.engine.stats import StageCounters
+from asyncpipe.engine.used import Used
 from asyncpipe.errors import StateError
 
 T_co = TypeVar("T_co", covariant=True)
@@ -198,6 +200,11 @@ class Context(Settings):
         self.watches: dict[int, OutageWatch] = {}  # By the `id` of the skipping stage's stats.
         self.failures = Failures()  # Of the stages that have ended.
 
+        # For a change of the pipeline. See journal.py.
+        self.tracing = Tracing.OFF
+        self.journal: Journal | None = None  # The running stage's, if it has to keep one.
+        self.partly_used: dict[tuple[int, ...], Used] = {}  # By the sample's identity.
+
         self.only_counts = False  # Whether it is after a length, so that no skip is reported.
 
         self._made: dict[Hashable, Any] = {}  # For `once`.
@@ -305,6 +312,13 @@ class Context(Settings):
     def with_index(self, stage: str, index: Any) -> Context:
         return self._with(indexes={stage: index})
 
+    def for_tracing(self, tracing: Tracing, journal: Journal | None = None) -> Context:
+        return self._with(tracing=tracing, journal=journal)
+
+    def used_part_of(self, origin: Origin) -> Used | None:
+        """This item's tokens or children that were delivered before the pipeline changed."""
+        return self.partly_used.pop(identity(origin), None) if self.partly_used else None
+
     def for_counting(self) -> Context:
         return self._with(only_counts=True)
 
@@ -329,7 +343,7 @@ class Context(Settings):
         memory = max(1, self.stage_memory // among)
         other = self._with(rank_info=rank_info, stage_memory=memory, memo=memo)
         other.indexes, other.skip_again, other._made = {}, set(), {}
-        other.watches, other.failures = {}, Failures()
+        other.watches, other.failures, other.partly_used = {}, Failures(), {}
         return other
 
     def untracked(self, rank_info: RankInfo) -> Context:

@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.journal import Entries, Excerpt, Key, Mark
 
 # For each skip: the stage's number, and the sample's identity.
 SkipLog: TypeAlias = list[tuple[int, ...]]
+
+_MARK, _EXCERPT = "<mark>", "<excerpt>"  # The first member of their saved forms.
 
 
 class CursorWithSkips(NamedTuple):
@@ -17,8 +20,9 @@ class CursorWithSkips(NamedTuple):
     length: int
 
 
-class SkippedBetween(NamedTuple):
-    """Part of a cursor: what was skipped between two others. Worked out only when it is saved."""
+class Between(NamedTuple):
+    """Part of a cursor: what was skipped between two others, and then the `Excerpt` of any
+    journals. Worked out only when it is saved."""
 
     first: Cursor
     last: Cursor
@@ -43,17 +47,29 @@ class PatchedTuple(NamedTuple):
 
 
 def cursor_to_json(cursor: Cursor) -> Any:
+    if not isinstance(cursor, tuple):
+        return [_EXCERPT, cursor.text] if type(cursor) is Excerpt else cursor
     if isinstance(cursor, CursorWithSkips):
         return cursor_to_json(cursor.cursor)
     if isinstance(cursor, PatchedTuple):
         return cursor_to_json(cursor.whole())
-    if isinstance(cursor, SkippedBetween):
-        return [list(sample) for sample in sorted(_skipped(cursor))]
-    return [cursor_to_json(part) for part in cursor] if isinstance(cursor, tuple) else cursor
+    if isinstance(cursor, Mark):
+        return [_MARK, *map(cursor_to_json, cursor[:5])]
+    if isinstance(cursor, Between):
+        first, last = list(_parts_of(cursor.first)), list(_parts_of(cursor.last))
+        excerpt = Excerpt.of(_entries(_reached(first), last))
+        skips = [list(sample) for sample in sorted(_skipped(first, last))]
+        return [*skips, cursor_to_json(excerpt)] if excerpt.text else skips
+    return [cursor_to_json(part) for part in cursor]
 
 
 def cursor_from_json(data: Any) -> Cursor:
-    return tuple(map(cursor_from_json, data)) if isinstance(data, (list, tuple)) else data
+    if not isinstance(data, (list, tuple)):
+        return data
+    tag = data[0] if data and type(data[0]) is str else None
+    if tag == _MARK:
+        return Mark(*map(cursor_from_json, data[1:]))
+    return Excerpt(data[1]) if tag == _EXCERPT else tuple(map(cursor_from_json, data))
 
 
 def settled(cursor: Cursor) -> Cursor:
@@ -61,22 +77,78 @@ def settled(cursor: Cursor) -> Cursor:
     return cursor_from_json(cursor_to_json(cursor))
 
 
-def _skipped(window: SkippedBetween) -> set[tuple[int, ...]]:
+def bare(cursor: Cursor) -> Cursor:
+    """As its stage made it, without marks."""
+    while type(cursor) is Mark or type(cursor) is CursorWithSkips:
+        cursor = cursor.cursor
+    return cursor
+
+
+def skips_in(between: Cursor) -> SkipLog:
+    """Those of a `Between` that has been saved."""
+    return [each for each in between if type(each) is not Excerpt]
+
+
+def entries_between(first: Cursor, last: Cursor) -> list[Entries]:
+    """What each journal has gained from the first cursor to the last."""
+    return list(_entries(_reached(list(_parts_of(first))), list(_parts_of(last))))
+
+
+def excerpts_in(cursor: Cursor) -> list[Entries]:
+    """All that a saved cursor holds."""
+    return [e for part in _parts_of(cursor) if type(part) is Excerpt for e in part.entries]
+
+
+def trim_journals(cursor: Cursor) -> None:
+    """Frees the entries that no state from this cursor on will hold."""
+    for part in _parts_of(cursor, ahead=False):
+        if type(part) is Mark and part.journal is not None:
+            part.journal.trim(part.given)
+
+
+def _parts_of(cursor: Cursor, ahead: bool = True) -> Iterator[Any]:
+    """Its marks of skips and of journals, and its excerpts. Unless `ahead`, only those of the
+    places that a resume would start from."""
+    left = [cursor]
+    while left:
+        if (kind := type(cursor := left.pop())) is Mark or kind is CursorWithSkips:
+            yield cursor
+            left.append(cursor.cursor)
+        elif kind is Excerpt:
+            yield cursor
+        elif kind is Between:
+            left += cursor if ahead else ()
+        elif isinstance(cursor, tuple):
+            left += cursor.whole() if type(cursor) is PatchedTuple else cursor
+
+
+def _skipped(first: list[Any], last: list[Any]) -> set[tuple[int, ...]]:
     """What each log has gained from the first cursor to the last."""
     starts: dict[int, int] = {}
-    for mark in _marks(window.first):
-        starts[id(mark.log)] = min(mark.length, starts.get(id(mark.log), mark.length))
+    for mark in first:
+        if type(mark) is CursorWithSkips:
+            starts[id(mark.log)] = min(mark.length, starts.get(id(mark.log), mark.length))
     return {
         sample
-        for mark in _marks(window.last)
+        for mark in last
+        if type(mark) is CursorWithSkips
         for sample in mark.log[starts.get(id(mark.log), 0) : mark.length]
     }
 
 
-def _marks(cursor: Cursor) -> Iterator[CursorWithSkips]:
-    if isinstance(cursor, CursorWithSkips):
-        yield cursor
-        yield from _marks(cursor.cursor)
-    elif isinstance(cursor, tuple):
-        for part in cursor.whole() if isinstance(cursor, PatchedTuple) else cursor:
-            yield from _marks(part)
+def _reached(parts: list[Any]) -> dict[Key, int]:
+    """How far each journal had got. A saved window says that in its excerpt."""
+    counts = [(part.key, part.given) for part in parts if type(part) is Mark]
+    excerpts = (part for part in parts if type(part) is Excerpt)
+    return dict(sorted(counts + [(e.key, e.end) for each in excerpts for e in each.entries]))
+
+
+def _entries(starts: dict[Key, int], last: list[Any]) -> Iterator[Entries]:
+    marks = (part for part in last if type(part) is Mark and part.journal is not None)
+    furthest = {mark.key: mark for mark in sorted(marks, key=lambda mark: mark.given)}
+    for key, mark in furthest.items():
+        if mark.journal is not None and (start := starts.get(key, 0)) < mark.given:
+            yield mark.journal.entries(start, mark.given, mark.crc)
+            for count, cursor in mark.journal.ends[:]:
+                if start <= count < mark.given:
+                    yield from _entries(starts, list(_parts_of(cursor)))

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import SkippedBetween
+from asyncpipe.engine.cursors import Between, skips_in
 from asyncpipe.engine.items import Cursor, Items, Origin, checksum
+from asyncpipe.engine.journal import Tracing
+from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.stage import UnaryStage
+from asyncpipe.engine.used import Used, all_but
 from asyncpipe.errors import StateError
 
 # A position between two inputs: the upstream's cursor, then the count and checksum up to there.
@@ -18,7 +21,8 @@ Point: TypeAlias = tuple[Cursor, int, int]
 def other_samples(stage: str) -> str:
     return (
         f"Stage '{stage}' reread its input to resume, and got other samples than the saved run "
-        "did. A file or a filter has changed since, or only one of the runs skipped a sample."
+        "did. A file or a filter has changed since, or only one of the runs skipped a sample. "
+        'If you have changed a filter, pass allow=("filter",) to load_state_dict().'
     )
 
 
@@ -58,7 +62,12 @@ class Replay:
 def window(first: Point, last: Point) -> Cursor:
     """The stretch of its input that a stage must reread: from before the oldest item that it
     holds, to after the latest one that has affected its output."""
-    return first, last[1], last[2], SkippedBetween(first[0], last[0])
+    return first, last[1], last[2], Between(first[0], last[0])
+
+
+def bounds(saved: Cursor) -> tuple[int, int]:
+    """The numbers of a saved window's first input, and of the one after its last."""
+    return (0, 0) if saved is None else (saved[0][1], saved[1])
 
 
 class WindowReader:
@@ -66,14 +75,14 @@ class WindowReader:
 
     def __init__(self, stage: UnaryStage[Any], ctx: Context, saved: Cursor) -> None:
         self._upstream = stage.upstream
-        self._ctx = ctx
+        self._ctx = ctx.for_tracing(Tracing.DIRECT) if stage.rewinds and not ctx.tracing else ctx
         start, length, crc, skipped = saved or ((None, 0, 0), 0, 0, ())
         self.end: Point = start  # The saved window's end, once `items` has begun to yield.
         self.length: int = length  # How many inputs there had been by then.
         self.held: list[Point] = []  # The point before each of its inputs that is still held.
         self._replay = Replay(length, crc, other_samples(stage.name))
         _, self._replay.count, self._replay.crc = start
-        ctx.skip_again.update(skipped)
+        ctx.skip_again.update(skips_in(skipped))
 
     async def items(self, still_held: Callable[[int], bool] = lambda _: True) -> Items[Any]:
         """The window's inputs that are `still_held`, by number, and then all that follow it.
@@ -124,6 +133,13 @@ class Unordered:
                 elif not self._gaps and self._furthest is None:
                     self._gaps = {held[1]: held for held in self._reader.held}
                 yield item
+
+    @staticmethod
+    def rewind(back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        """If any outputs are `used`, they must be one for each input, and in order."""
+        saved, gaps = cursor or (None, ())
+        first, read = bounds(saved)
+        return back.window(saved, all_but(gaps, first, read).then(used.moved(first))), ()
 
     def mark_delivered(self, before: Point, after: Point) -> Cursor:
         """Marks the input between these points as delivered, and gives the cursor after it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, Self, dataclass_transform
@@ -15,9 +15,13 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.journal import Mark
+from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.stats import StageCounters
+from asyncpipe.engine.tracing import traced
 from asyncpipe.engine.tracking import Tracker, tracker_for
 from asyncpipe.engine.traits import CAUTIOUS, TRANSPARENT, Flow, Traits
+from asyncpipe.engine.used import Used
 
 OUTPUT = "output"  # The name of the queue that the consumer reads.
 
@@ -107,6 +111,12 @@ class Stage(_Frozen, Operator[T]):
 
         Use `ctx.input` or `ctx.open`, which close for you, unless another task will read them.
         """
+        if ctx.tracing or type(cursor) is Mark:
+            return traced(self, ctx, cursor)
+        return self.supervised(ctx, cursor)
+
+    def supervised(self, ctx: Context, cursor: Cursor) -> Items[T]:
+        """`open`, once any journal has been seen to."""
         return ctx.supervise(self, cursor, ctx.stats[self.name])
 
     # The tree
@@ -117,6 +127,11 @@ class Stage(_Frozen, Operator[T]):
 
     def with_inputs(self, inputs: tuple[Stage[Any], ...]) -> Self:
         return self
+
+    @property
+    def input_slots(self) -> Sequence[int]:
+        """Each input's place, which stays the same when others are added or removed."""
+        return range(len(self.inputs))
 
     def on_inputs(self, change: Callable[[Stage[Any]], Stage[Any]]) -> Self:
         return self.with_inputs(tuple(map(change, self.inputs)))
@@ -183,6 +198,34 @@ class Stage(_Frozen, Operator[T]):
         """Giving what that rank got, on any rank, with `among` such copies open at once."""
         return self
 
+    # A change of the pipeline. See checkpoint/rewinding.py.
+
+    def passes_cursor(self, world_size: int) -> bool:
+        """Whether it treats each item by itself, and has no position of its own."""
+        return False
+
+    @property
+    def rewinds(self) -> bool:
+        return type(self).rewind is not Stage.rewind and not self.indexed
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        """A cursor at which it holds nothing, and will give what follows `cursor` but for the
+        outputs that are `used`. What it held is read again, through the changed stages."""
+        raise NotImplementedError
+
+    def input_cursor(self, cursor: Cursor) -> Cursor:
+        """The one within this, for a stage with one input. None if it does not say."""
+        return cursor[0][0][0] if self.rewinds else None  # Most that do begin with a window.
+
+    @property
+    def checks_its_input(self) -> bool:
+        """Whether, though it can't rewind, it goes on unless what it rereads has changed."""
+        return False
+
+    def why_input_is_fixed(self, world_size: int) -> str | None:
+        """Why a change above it could go wrong unnoticed."""
+        return None
+
     # Checks and reports
 
     async def prepare(self, ctx: Context, plan: Stage[Any], dealt: bool) -> None:
@@ -235,6 +278,11 @@ class UnaryStage(Stage[T]):
         keeps_count = self.traits.one_to_one or self.traits.flow is Flow.REORDER
         return self.upstream.length(query) if keeps_count else None
 
+    def passes_cursor(self, world_size: int) -> bool:
+        traits = self.traits
+        by_item = traits.flow in (Flow.ONE_TO_ONE, Flow.FILTER, Flow.SPLIT) and not traits.rereads
+        return traits.one_to_one or (by_item and not self.indexed)
+
     def endless_stage(self, read_whole: bool) -> Stage[Any] | None:
         may_stop = self.traits.flow in (Flow.REGROUP, Flow.UNKNOWN)
         return None if may_stop else self.upstream.endless_stage(read_whole)
@@ -251,7 +299,7 @@ class Probe(UnaryStage[T]):
         name = name or f"{cls.__name__} below {stage.name}"
         return cls(stage, *fields, name=name, number=stage.number, input=stage.input)
 
-    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+    def supervised(self, ctx: Context, cursor: Cursor) -> Items[T]:
         return ctx.supervise(self, cursor, StageCounters())
 
 

@@ -1,11 +1,13 @@
 """Per-stage counters, kept for the life of a loader."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from asyncpipe.engine.items import Origin
+from asyncpipe.errors import escaped
 
 
 class Watched(Protocol):
@@ -42,6 +44,18 @@ class StageStats:
     _non_samples = 0  # Of `skipped`: files such as a shard's README. It is no field, so not shown.
 
 
+@dataclass
+class InputStats:
+    """What one input of a `mix` has given in this epoch, before a resume too.
+
+    `size` is by the mix's `size=`, and `laps` counts those that it has begun.
+    """
+
+    items: int = 0
+    size: float = 0
+    laps: int = 0
+
+
 class StageCounters(StageStats):
     """What a running stage updates. Users never see these, but get a `snapshot` of them."""
 
@@ -53,6 +67,24 @@ class StageCounters(StageStats):
         self.inline_call: Origin | None = None
         self.awaited_generator: Origin | None = None
         self.trace: Callable[[int, float, float], None] | None = None  # Takes lane, start and end.
+        # Of a mix: a function that says what its inputs have given, by epoch and share.
+        self.inputs: dict[tuple[int, int], Callable[[], dict[str, InputStats]]] = {}
+
+    def show_inputs(
+        self, epoch: int, rank: int, given: Callable[[], dict[str, InputStats]]
+    ) -> None:
+        """The epoch before is kept, since it is still running if this one has a head start."""
+        kept = {key: each for key, each in self.inputs.items() if 0 <= epoch - key[0] <= 1}
+        self.inputs = kept | {(epoch, rank): given}
+
+    def inputs_in(self, epoch: int) -> dict[str, InputStats]:
+        totals: dict[str, InputStats] = {}
+        for given in (each() for key, each in self.inputs.items() if key[0] == epoch):
+            for name, new in given.items():
+                old = totals.get(name, InputStats())
+                laps = max(old.laps, new.laps)
+                totals[name] = InputStats(old.items + new.items, old.size + new.size, laps)
+        return totals
 
     @property
     def lost_samples(self) -> int:
@@ -106,24 +138,38 @@ class Stats(dict[str, StageStats]):
     waited_s = 0.0  # The part of that in which the consumer waited.
     bottleneck: str | None = None  # A stage's name. None if it is the consumer, or no single stage.
     advice = ""
+    inputs: Mapping[str, dict[str, InputStats]] = MappingProxyType({})  # By the mix, then by name.
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON data."""
+        inputs = {
+            mix: {name: asdict(each) for name, each in given.items()}
+            for mix, given in self.inputs.items()
+        }
         return {
             "elapsed_s": self.elapsed_s,
             "waited_s": self.waited_s,
             "bottleneck": self.bottleneck,
             "advice": self.advice,
             "stages": {name: asdict(stage) for name, stage in self.items()},
+            **({"inputs": inputs} if inputs else {}),
         }
 
     def __str__(self) -> str:
         rows = [["stage", *_COLUMNS]]
         for name, stage in self.items():
             rows.append([name, *(format(getattr(stage, c), spec) for c, spec in _COLUMNS.items())])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [
-            "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-        ]
+        lines = _table(rows)
+        for mix, given in self.inputs.items():
+            rows = [
+                [escaped(n), f"{i.items:,}", f"{i.size:,.0f}", f"{i.laps:,}"]
+                for n, i in given.items()
+            ]
+            lines += _table([[f"input of {mix}", "items", "size", "laps"], *rows])
         waited = f"The consumer waited {self.waited_s:.2f} s of {self.elapsed_s:.2f} s."
         return "\n".join([*lines, waited, self.advice]).rstrip()
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]

@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from dataclasses import KW_ONLY
 from typing import Any, TypeGuard
 
-from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import T
 from asyncpipe.engine.randomness import derive
+from asyncpipe.engine.rewind import Lap
 from asyncpipe.engine.stage import Stage
 
 
@@ -17,7 +17,7 @@ class Seeded(Stage[T]):
     # It is set when pipelines are combined.
     salt: int = 0
 
-    def order_key(self, ctx: Context) -> int:
+    def order_key(self, ctx: Lap) -> int:
         """The number from which its order in this epoch and lap is derived."""
         if ctx.in_format_2_epoch:
             return derive(*ctx.key, self.number)

@@ -1,7 +1,6 @@
 """Where a pipeline's data is divided among ranks. docs/ranks.md has the table."""
 
 from dataclasses import replace
-from itertools import count, repeat
 from typing import Any
 
 from asyncpipe.engine.dealing import ALONE, RankInfo
@@ -79,7 +78,9 @@ def _settled(stage: Stage[T], turn: int | None, names: StageNames) -> Stage[T]:
     if not isinstance(stage, Shard):
         flow = stage.traits.flow
         turn = None if flow is Flow.ZIP else turn  # Its inputs must be dealt alike.
-        turns = repeat(None) if turn is None else count(turn, flow is Flow.MERGE)
+        turns = (
+            None if turn is None else turn + n * (flow is Flow.MERGE) for n in stage.input_slots
+        )
         return stage.on_inputs(lambda part: _settled(part, next(turns), names))
     name = stage.name or names.unique("shard")
     by_origin = not stage.indexed and any(_may_differ(each.traits) for each in stage.chain())

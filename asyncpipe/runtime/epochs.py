@@ -1,24 +1,41 @@
 """A loader's epoch and its position in that epoch, and how both are saved and restored."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakMethod
 
 from asyncpipe import arguments
-from asyncpipe.checkpoint import migrations, resuming, state
+from asyncpipe.checkpoint import changes, migrations, resuming, state
+from asyncpipe.checkpoint.changes import Change
+from asyncpipe.checkpoint.outline import Outline
 from asyncpipe.checkpoint.state import Position, SavedState
+from asyncpipe.checkpoint.steering import Steering
 from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.distributed.shares import RankProgress
 from asyncpipe.engine.context import STATE_FORMAT, Memo
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
+from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.sources.iterables import without_rank_checks
 from asyncpipe.plan import planner, sharding
 
 StateDicts = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # One rank's state, or every rank's.
+
+
+@dataclass
+class _Numbered:
+    stage: Stage[Any]
+
+    @cached_property
+    def sharded(self) -> Stage[Any]:
+        return sharding.with_shards(self.stage)
+
+    @cached_property
+    def division(self) -> str:
+        return sharding.division(self.sharded)
 
 
 class EpochTracker:
@@ -52,7 +69,9 @@ class EpochTracker:
         # init_process_group() may come after load_state_dict(). So the rank is fixed only by the
         # first pass that knows it, and until then a loaded state is kept, to be applied again.
         self._fixed_rank: RankInfo | None = None
-        self._loaded: list[SavedState] = []
+        self._loaded: tuple[list[SavedState], Change | None] | None = None
+        # The pipeline with the numbers of this epoch, by the position's outline.
+        self._numbered: dict[str | None, _Numbered] = {None: _Numbered(stage)}
 
     @property
     def epoch(self) -> int:
@@ -71,21 +90,27 @@ class EpochTracker:
     @property
     def is_mid_epoch(self) -> bool:
         """Whether the position, or a loaded state that is still to be applied, is past a start."""
-        return not (self.position.fresh and all(each.position.fresh for each in self._loaded))
+        loaded = self._loaded[0] if self._loaded else ()
+        return not (self.position.fresh and all(each.position.fresh for each in loaded))
 
     @property
     def was_given_state(self) -> bool:
         return self.resumed or bool(self._loaded)
 
-    @cached_property
-    def sharded(self) -> Stage[Any]:
-        """The pipeline with its shards in place, as each of several ranks runs it."""
-        return sharding.with_shards(self._stage)
+    @property
+    def stage(self) -> Stage[Any]:
+        """The pipeline. In an epoch in which it has changed, it has the saved one's numbers."""
+        return self._numbered_by(self.position.outline).stage
 
-    @cached_property
+    @property
+    def sharded(self) -> Stage[Any]:
+        """`stage` with its shards in place, as each of several ranks runs it."""
+        return self._numbered_by(self.position.outline).sharded
+
+    @property
     def division(self) -> str:
         """Where those shards are, in words."""
-        return sharding.division(self.sharded)
+        return self._numbered_by(self.position.outline).division
 
     def rank_info(self) -> RankInfo:
         return self._fixed_rank or self.ranks.rank_info()
@@ -98,12 +123,13 @@ class EpochTracker:
     def reset(self, seed: int, epoch: int, cause: str) -> None:
         """Go to the start of an epoch, and forget any loaded state."""
         self.move_to(Position(seed, epoch), cause)
-        self._memo.expected, self._loaded = {}, []
+        self._memo.expected, self._loaded = {}, None
 
     def move_to(self, position: Position, cause: str) -> None:
         if (stop := self._stop_pass()) is not None:
             stop(f"This pass was ended by {cause} on its loader, which runs one at a time.")
-        if self.position.format != position.format:  # The formats list different files.
+        # The formats list different files, and outlines give inputs other numbers.
+        if (self.position.format, self.position.outline) != (position.format, position.outline):
             self._memo.found, self._memo.expected = {}, {}
         self.position, self.started, self.drained_early = position, False, False
 
@@ -120,7 +146,7 @@ class EpochTracker:
             sharding.require_divisible(self.sharded, rank_info)
             self.position.cursor = self.position.progress or RankProgress.own(rank_info)
         self._fixed_rank = rank_info if self._fixed_rank or self.ranks.known else None
-        self._loaded, self.started = [], True
+        self._loaded, self.started = None, True
         return rank_info
 
     def finish_epoch(self) -> None:
@@ -145,26 +171,35 @@ class EpochTracker:
             rank_info = ALONE
         alone = rank_info == ALONE and not (position.finished or position.progress)
         inputs = without_rank_checks(self._memo.found) | self._memo.commits | self._memo.expected
-        saved = SavedState(position, rank_info, inputs, None if alone else self.division, in_step)
+        division = None if alone else self._numbered_by(position.outline).division
+        position = replace(position, outline=position.outline or self._outline)
+        saved = SavedState(position, rank_info, inputs, division, in_step)
         return state.save(saved, self.signatures)
 
-    def load_state_dict(self, given: StateDicts) -> None:
-        if isinstance(given, (list, tuple)):
-            states = resuming.by_rank([migrations.load(each, self.signatures) for each in given])
-        else:
-            states = [migrations.load(given, self.signatures)]
-        for saved in states:
-            if not saved.position.fresh and saved.division not in (None, self.division):
-                raise StateError(
-                    f"The state's data was divided {saved.division}, and is now divided "
-                    f"{self.division}. Restore the pipeline's shard()."
-                )
+    def load_state_dict(self, given: StateDicts, allow: Iterable[str] = ()) -> None:
+        words = changes.checked_words(allow)
+        dicts: Any = given if isinstance(given, (list, tuple)) else [given]
+        states = [state.load(each, None) for each in dicts]
+        # By what they were saved from, since a thousand ranks' states need just one comparison.
+        found: dict[Any, Change | None] = {}
+        compared = []
+        for data, saved in zip(dicts, states, strict=True):
+            key = tuple(map(str, data["plan"])), saved.position.outline, saved.position.format
+            if key not in found:
+                found[key] = self._compare(*key, words)
+            compared.append((saved.position.epoch, change := found[key]))
+            self._take_numbers(saved, change)
+        change = min(compared, key=lambda pair: pair[0])[1] if compared else None
+        if dicts is given:
+            states = resuming.by_rank(states)
+            if len({key[0] for key in found}) > 1 and any(found.values()):
+                raise StateError("The states are of different pipelines, and so of different jobs.")
         if self._fixed_rank is not None or self.ranks.known:
-            self._resume(states, self.rank_info())
+            self._resume(states, change, self.rank_info())
         else:
             epoch = min(saved.position.epoch for saved in states)
             self.move_to(Position(states[0].position.seed, epoch), "load_state_dict()")
-        self._loaded = states if self._fixed_rank is None else []
+        self._loaded = (states, change) if self._fixed_rank is None else None
 
     def export(self) -> tuple[Any, ...]:
         """For `restore` in a copy of the loader. Unlike a state, it is never refused."""
@@ -174,14 +209,56 @@ class EpochTracker:
     def restore(self, exported: tuple[Any, ...]) -> None:
         self.position, self.started, self._loaded, self._fixed_rank, self._memo.expected = exported
 
+    @cached_property
+    def _outline(self) -> str | None:
+        """None if the signatures say all that it would."""
+        is_chain = not any(isinstance(each, Combine) for each in self._stage.chain())
+        return None if is_chain else Outline.of(self._stage).packed()
+
+    def _numbered_by(self, outline: str | None) -> _Numbered:
+        if outline not in self._numbered:
+            stage = changes.compare(self._stage, self.signatures, outline, frozenset()).stage
+            self._numbered = {None: self._numbered[None], outline: _Numbered(stage)}
+        return self._numbered[outline]
+
+    def _compare(
+        self, plan: tuple[str, ...], outline: str | None, format: int, allow: frozenset[str]
+    ) -> Change | None:
+        """None if the state is plainly of this very pipeline."""
+        if list(plan) == self.signatures and outline in (None, self._outline) and not allow:
+            return None
+        same = migrations.is_same_stage if format == 2 else str.__eq__
+        return changes.compare(self._stage, list(plan), outline, allow, same)
+
+    def _take_numbers(self, saved: SavedState, change: Change | None) -> None:
+        """Gives a state that needs no rewinding the outline that it is to go on with."""
+        position = saved.position
+        if change:
+            position.outline = None
+            return
+        # Only a change deals an epoch with other numbers than the pipeline's own.
+        is_steered = position.progress is not None and position.progress.before is not None
+        position.outline = change.outline.packed() if change is not None and is_steered else None
+        division = self._numbered_by(position.outline).division if saved.division else None
+        if not position.fresh and saved.division != division:
+            raise StateError(
+                f"The state's data was divided {saved.division}, and is now divided "
+                f"{division}. Restore the pipeline's shard()."
+            )
+
     def _apply_loaded(self) -> RankInfo:
         """Resume the loaded state, if one is kept, as the rank that this process is now."""
         rank_info = self.rank_info()
         if self._loaded:
-            self._resume(self._loaded, rank_info)
+            self._resume(*self._loaded, rank_info)
         return rank_info
 
-    def _resume(self, states: list[SavedState], rank_info: RankInfo) -> None:
-        saved = resuming.resume(states, rank_info, self._in_step, self._stage)
+    def _resume(self, states: list[SavedState], change: Change | None, rank_info: RankInfo) -> None:
+        if change:
+            position = min((saved.position for saved in states), key=lambda each: each.epoch)
+            steering = Steering(change, position)
+            saved = resuming.resume_changed(states, rank_info, steering, self._stage)
+        else:
+            saved = resuming.resume(states, rank_info, self._in_step, self._stage)
         self.move_to(replace(saved.position), "load_state_dict()")
         self._memo.expected, self.resumed = dict(saved.inputs), True

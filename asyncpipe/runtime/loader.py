@@ -1,5 +1,6 @@
 """`ap.Loader`: what a user sees of a running pipeline."""
 
+from collections.abc import Iterable
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from asyncpipe.engine.stats import Stats
@@ -34,12 +35,16 @@ class Loader(Generic[T_co]):
         """The position after the last item that the loop received, as JSON data."""
         return self._runner.epochs.state_dict()
 
-    def load_state_dict(self, state_dict: StateDicts) -> None:
+    def load_state_dict(self, state_dict: StateDicts, *, allow: Iterable[str] = ()) -> None:
         """Make the next pass go on from a saved state, with that state's seed.
 
         The list of every rank's state can be loaded on any number of ranks.
+
+        `allow` names what may have changed since: `"mix"` for a mix's weights, schedule and named
+        inputs, `"batch"` for the batch size, and `"filter"` for any filter, even just its function.
+        No sample that was delivered comes again, and none that is still due is lost.
         """
-        self._runner.epochs.load_state_dict(state_dict)
+        self._runner.epochs.load_state_dict(state_dict, allow)
 
     def stats(self) -> Stats:
         """Each stage's totals since the loader was made, and the bottleneck."""

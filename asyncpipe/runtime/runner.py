@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any, TypeAlias
 
 from asyncpipe import arguments
@@ -43,6 +44,8 @@ from asyncpipe.runtime.run import Run
 from asyncpipe.runtime.shutdown import CLOSED, PASS_CLOSED, Lifetime
 
 Hosting: TypeAlias = Callable[..., Stage[Any]]  # See `Settings.hosted`.
+
+_TRIM_STEPS, _TRIM_SECONDS = 32, 0.5
 
 _CANNOT_GO_ON = (
     "This pass was stopped as the program began to exit, and it can't resume from its position. "
@@ -94,6 +97,9 @@ class Runner:
         self._drain = Drain()  # The running pass's, or else the next one's.
         self._consumer: asyncio.Task[Any] | None = None
         self._closed = False
+        self._trim_to: Position | None = None
+        self._trim_due = 0.0
+        self._latest_epoch = 0  # That of the running pass, or else of the last.
         self._lifetime = Lifetime(self)
         self.queues = SourceQueues(stage, self)
 
@@ -106,6 +112,8 @@ class Runner:
     def stats(self) -> Stats:
         names = dict.fromkeys([*(stage.name for stage in self.stage.chain()), *self.added_stages])
         stats = self.monitor.stats(names, self.epochs.running)
+        inputs = {name: self.memo.stats[name].inputs_in(self._latest_epoch) for name in names}
+        stats.inputs = {name: given for name, given in inputs.items() if given}
         if self.host.why_here and self.monitor.runs_in_background:
             share = self.lifetime.resources.cpu_seconds() / max(stats.elapsed_s, 1e-9)
             stats.advice += self.host.advice(share, stats)
@@ -117,7 +125,7 @@ class Runner:
     def length(self) -> int | None:
         """This rank's items in an epoch, after padding or dropping. It may block to list files."""
         if (rank_info := self.epochs.rank_info()) == ALONE:
-            return self.stage.length(LengthQuery(self._count_files))
+            return self.epochs.stage.length(LengthQuery(self._count_files))
         sharding.require_divisible(sharded := self.epochs.sharded, rank_info)
         own = sharded.length(LengthQuery(self._count_files, rank_info))
         if own is None or self.uneven == "allow":
@@ -147,6 +155,7 @@ class Runner:
         plan = self.queues.for_pass(plan, blocking)
         run = self._launch(plan, position, blocking, self._drain, hosted, feeder)
         self._run_pid, self.epochs.running, self._run = os.getpid(), True, run
+        self._latest_epoch = position.epoch
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
             self._note_drain()
@@ -155,6 +164,7 @@ class Runner:
     def take(self, run: Run[Any], position: Position, hooks: PassHooks) -> tuple[Any] | None:
         """The next value, which must be ready: in a tuple, since None stands for the end."""
         early = self._head_start
+        early = early if position.outline is None else None  # The next epoch has other numbers.
         if early and run is self._run and self._run_pid == os.getpid() and early.is_due(run):
             stage = self.stage if run.settings.rank_info == ALONE else self.epochs.sharded
             early.begin(run, planner.plan(stage), self._set_going)
@@ -170,6 +180,8 @@ class Runner:
             release(item[2])
         position.cursor = item[1]
         position.delivered += 1
+        if not position.delivered % _TRIM_STEPS and monotonic() > self._trim_due:
+            self._trim_journals(position)
         self.monitor.item_delivered(position.epoch, position.delivered, self._length_if_listed)
         return (value,)
 
@@ -215,6 +227,12 @@ class Runner:
     async def aclose(self) -> None:
         self._shut()
         await self._lifetime.aclose()
+
+    def _trim_journals(self, position: Position) -> None:
+        """Only up to the time before, since a trainer may save a position a few steps back."""
+        if self._trim_to is not None:
+            self._trim_to.trim_journals()
+        self._trim_to, self._trim_due = replace(position), monotonic() + _TRIM_SECONDS
 
     def _hosted(self) -> Hosting:
         if not self.host.is_hosted():
@@ -277,7 +295,8 @@ class Runner:
             fresh=position.fresh,
             hosted=hosted,
         )
-        prepare = partial(check_sources, plan if feeder is None else self.stage, position.dealt)
+        moved = position.progress is not None and not position.progress.is_own(settings.rank_info)
+        prepare = partial(check_sources, plan if feeder is None else self.stage, moved)
         run = Run(settings, partial(plan.counted, cursor=position.cursor), output, feeder, prepare)
         self._set_going(run)
         return run
@@ -322,7 +341,9 @@ class Runner:
                 raise Error(CLOSED)
             if source.inputs:  # What it keeps must be made as a pass would make it, probes and all.
                 alone = self.epochs.rank_info() == ALONE
-                whole = planner.plan(self.stage if alone else self.epochs.sharded, self._debug)
+                whole = planner.plan(
+                    self.epochs.stage if alone else self.epochs.sharded, self._debug
+                )
                 source = next(each for each in whole.chain() if each.name == source.name)
             # Files that this machine can list are not worth starting a host for.
             is_near = self.host.kind.same_machine and not source.inputs

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, PackedOrigin, child
-from asyncpipe.engine.replay import Point, WindowReader, other_samples, window
+from asyncpipe.engine.replay import Point, WindowReader, bounds, other_samples, window
+from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.tracking import Tracker, made_of
 from asyncpipe.engine.traits import Flow, Resume, Traits
+from asyncpipe.engine.used import Used, all_but
 from asyncpipe.errors import StateError
 from asyncpipe.ops.batch.best_fit import BestFit, Span, held_inputs, longest_wait
-from asyncpipe.ops.batch.pack import Pack, PackTracker, Pads, Piece
+from asyncpipe.ops.batch.pack import Pack, PackTracker, Pads, Piece, note_row
 from asyncpipe.ops.batch.token_fields import TokenFields
 
 
@@ -33,7 +35,8 @@ class _HeldSequence(NamedTuple):
 
 
 class BufferedPack(Pack):
-    """The cursor is that of `BestFit`, and then the fields' `Layout` if `Pack` would have one."""
+    """The cursor is that of `BestFit`, then `(number, tokens in rows)` for each held input that
+    has been cut, and the fields' `Layout` if `Pack` would have one."""
 
     buffer: int = field(kw_only=True)
     traits = Traits(Flow.BATCH, resume=Resume.BUFFERS, by_value=True)
@@ -50,7 +53,8 @@ class BufferedPack(Pack):
         return _BufferedPackTracker(self)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[dict[str, Any]]:
-        saved, _, _, *layout = cursor or (None, (), 0)
+        saved, _, _, cuts, *layout = cursor or (None, (), 0, ())
+        cut, read = dict(cuts), bounds(saved)[1]
         found = TokenFields(layout[0] if layout else None, self.name, ctx.memo)
         fit, reader = BestFit(self.row_length, self.buffer), WindowReader(self, ctx, saved)
         held: dict[int, _HeldSequence] = {}
@@ -58,18 +62,25 @@ class BufferedPack(Pack):
         given, band = 0, self._band_after(0)
 
         def rows(last: Point, ended: bool) -> Iterator[Item[dict[str, Any]]]:
-            nonlocal given, band
+            nonlocal given, band, read
             for spans in fit.rows(ended):
                 row, origin = self._row_of(spans, held, pads)
-                for number, _, _ in spans:
-                    if number not in fit:
+                for number, _, stop in spans:
+                    if number in fit:
+                        cut[number] = stop
+                    else:
                         del held[number]
+                        cut.pop(number, None)
+                if ctx.journal is not None:
+                    noted = [(n, start, stop * (n in fit)) for n, start, stop in spans]
+                    read = note_row(ctx.journal, noted, read, last[1])
                 first = held[fit.oldest].before if held else last
-                own = window(first, last), fit.masks, fit.taken
+                own = window(first, last), fit.masks, fit.taken, tuple(cut.items())
                 yield row, own if found.layout is None else (*own, found.layout), origin
                 if self.earlier and band != (band := self._band_after(given := given + 1)):
                     for number in [n for n, each in held.items() if not band.takes(each.origin)]:
                         fit.drop(number)
+                        cut.pop(number, None)
                         del held[number]
 
         lengths = dict.fromkeys(held_inputs(cursor), 0)
@@ -78,7 +89,7 @@ class BufferedPack(Pack):
         async for value, (before, last), origin in ctx.closing(reader.items(lengths.__contains__)):
             number, length = before[1], 0
             if band.takes(origin):
-                arrays, whole = self._arrays(value, origin, found)
+                arrays, whole, _ = self._arrays(ctx, value, origin, found)
                 if length := self.length_in_rows(whole):
                     held[number] = _HeldSequence(arrays, origin, before)
                 elif whole:
@@ -98,6 +109,13 @@ class BufferedPack(Pack):
                 held[number] = held[number].rest(length - length % self.row_length, length)
         for item in rows(last, True):
             yield item
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        saved, _, _, cuts, *layout = cursor or (None, (), 0, ())
+        inputs = all_but(held_inputs(cursor), *bounds(saved))
+        for number, tokens in cuts:
+            inputs.within(number).add_span(0, tokens)
+        return self._window_without(back, saved, inputs, used), (), 0, (), *layout
 
     def _row_of(
         self, spans: list[Span], held: dict[int, _HeldSequence], pads: Pads

@@ -3,13 +3,16 @@
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
+from functools import partial
 from typing import Any, Literal, TypeAlias, cast
 
 from asyncpipe import arguments
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.journal import Tracing
 from asyncpipe.engine.mapping.steps import Step, is_async
 from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.tracing import after_arrears
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collator import AlignedCollator, Collator
@@ -69,8 +72,11 @@ class Collate(Map[T]):
         return Step(self.name, self.number, replace(self.fn, deferred=in_worker or self.unread))
 
     def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        if not self.gathers:
+        if not self.gathers or ctx.tracing is Tracing.FILTERED:  # It keeps no journal.
             return super().run(ctx, cursor)
+        return after_arrears(partial(super().run, ctx), partial(self._gathered, ctx), cursor)
+
+    def _gathered(self, ctx: Context, cursor: Cursor) -> Items[T]:
         collator = cast(Collator, self.step(ctx, in_worker=False).fn)
         return gathered(
             ctx, cast(Batch[Any], self.upstream), collator, self.name, cursor, self.is_last

@@ -1,7 +1,9 @@
 """Sequences end to end in rows of one length."""
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import field
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,10 +13,14 @@ from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, PackedOrigin, child, locate
-from asyncpipe.engine.replay import Point, WindowReader, window
+from asyncpipe.engine.journal import Journal
+from asyncpipe.engine.replay import Point, WindowReader, bounds, window
+from asyncpipe.engine.rewind import CannotRewindError, Rewind
 from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
 from asyncpipe.engine.traits import Flow, Resume, Traits
-from asyncpipe.ops.batch.batching import Banded
+from asyncpipe.engine.used import ALL, Used
+from asyncpipe.ops.batch.batching import STILL_SHARED, Banded
+from asyncpipe.ops.batch.best_fit import Span
 from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for, usual_pad
 from asyncpipe.ops.batch.token_fields import (
     TOKENS,
@@ -68,6 +74,7 @@ class Pack(Banded[dict[str, Any]]):
         pads: Pads = {}
         room, begins = self.row_length, ()  # The row's free tokens, and its origin.
         rows, band = 0, self._band_after(0)
+        journal, read, spans = ctx.journal, bounds(saved)[1], list[Span]()
 
         def position(first: Point, last: Point, taken: int) -> Cursor:
             own = window(first, last), taken
@@ -78,22 +85,26 @@ class Pack(Banded[dict[str, Any]]):
             if not band.takes(origin):
                 taken = 0
                 continue
-            arrays, length = self._arrays(value, origin, found)
+            arrays, length, ends = self._arrays(ctx, value, origin, found)
             if length > self.row_length and self.overflow != "split":
                 stats.skipped += self.overflow == "skip"
                 length = self.row_length * (self.overflow == "truncate")
             while left := length - taken:
                 if self.overflow == "split" or left <= room:
                     begins = begins if pieces else child(origin, taken)
-                    count = min(left, room)
+                    count = min(left, room, ends[bisect_right(ends, taken)] - taken)
+                    if journal is not None:
+                        spans.append((before[1], taken, 0 if count == left else taken + count))
                     pieces.append({k: a[taken : taken + count] for k, a in arrays.items()})
                     sequences.append(origin)
                     taken, room = taken + count, room - count
                     if room:
-                        break
+                        continue
                 row = self._row(pieces, room, begins, pads)
+                if journal is not None:
+                    read = note_row(journal, spans, read, after[1])
                 yield row, position(before, after, taken), PackedOrigin(begins, tuple(sequences))
-                pieces, sequences, room = [], [], self.row_length
+                pieces, sequences, spans, room = [], [], [], self.row_length
                 if self.earlier:
                     band = self._band_after(rows := rows + 1)
                     if not band.takes(origin):
@@ -103,7 +114,29 @@ class Pack(Banded[dict[str, Any]]):
             stats.skipped += len(pieces)
         elif pieces:
             row = self._row(pieces, room, begins, pads)
+            if journal is not None:
+                note_row(journal, spans, read, after[1])
             yield row, position(after, after, 0), PackedOrigin(begins, tuple(sequences))
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        saved, taken, *layout = cursor or (None, 0)
+        inputs = Used()
+        if taken:
+            inputs.within(bounds(saved)[0]).add_span(0, taken if self.overflow == "split" else ALL)
+        return self._window_without(back, saved, inputs, used), 0, *layout
+
+    def _window_without(self, back: Rewind, saved: Cursor, inputs: Used, rows: Used) -> Cursor:
+        """An empty one, from which neither these inputs come nor the tokens in these rows."""
+        if self.earlier:
+            raise CannotRewindError(STILL_SHARED.format(self.name))
+        if rows.parts:
+            raise CannotRewindError(f"a row of '{self.name}' has been delivered in part")
+        read = bounds(saved)[1]
+        for is_used, (more, *spans) in zip(rows, back.notes(), strict=False):
+            read += more
+            for age, start, stop in spans if is_used else ():
+                inputs.within(read - age).add_span(start, stop or ALL)
+        return back.window(saved, inputs)
 
     def length_in_rows(self, length: int) -> int:
         """How many tokens of such a sequence go into rows."""
@@ -114,7 +147,10 @@ class Pack(Banded[dict[str, Any]]):
     def _band_after(self, rows: int) -> Band:
         return next((band for until, band in self.earlier if rows < until), self.band)
 
-    def _arrays(self, value: Any, origin: Origin, found: TokenFields) -> tuple[Piece, int]:
+    def _arrays(
+        self, ctx: Context, value: Any, origin: Origin, found: TokenFields
+    ) -> tuple[Piece, int, Sequence[int]]:
+        """The tokens that are still due, their number, and where each stretch of them ends."""
         try:
             arrays = found.of(value) if self.fields is None else named_fields(value, self.fields)
             length = len(next(iter(arrays.values())))
@@ -122,7 +158,16 @@ class Pack(Banded[dict[str, Any]]):
                 raise ValueError(f"its {length} tokens don't fit a row of {self.row_length}")
         except Exception as error:
             raise locate(error, self.name, origin, value) from error
-        return arrays, length
+        if (used := ctx.used_part_of(origin)) is None:
+            return arrays, length, (length,)
+        edges = [0, *(min(edge, length) for span in used.spans for edge in span), length]
+        due = [slice(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
+        ends = list(accumulate(each.stop - each.start for each in due))
+        return (
+            {k: np.concatenate([a[each] for each in due]) for k, a in arrays.items()},
+            ends[-1],
+            ends,
+        )
 
     def _row(self, pieces: list[Piece], room: int, origin: Origin, pads: Pads) -> dict[str, Any]:
         first = next(iter(pieces[0]))
@@ -166,6 +211,12 @@ class Pack(Banded[dict[str, Any]]):
         for key in path:
             fill = fill_for(fill, key, is_tokens)
         return Fill(0) if fill is None or isinstance(fill.value, Mapping) else fill
+
+
+def note_row(journal: Journal, spans: list[Span], read_before: int, read: int) -> int:
+    """A span that reaches its sequence's end has the stop 0, so that notes compress well."""
+    journal.note((read - read_before, *((read - n, start, stop) for n, start, stop in spans)))
+    return read
 
 
 class PackTracker(BufferTracker):

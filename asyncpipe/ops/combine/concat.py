@@ -9,8 +9,10 @@ import numpy as np
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.rewind import Rewind, rewound_in_turn
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Traits
+from asyncpipe.engine.used import Used
 from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, nearest_index
 from asyncpipe.ops.layout import Layout
@@ -41,13 +43,22 @@ class Concat(Combine[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         await self.list_inputs(ctx)
-        first, start = cursor or (0, None)
+        first, start, *later = cursor or (0, None)
+        journal = ctx.journal
         for number in range(first, len(self.parts)):
-            items = ctx.open(self.parts[number], start if number == first else None)
-            async for value, position, origin in items:
-                yield value, (number, position), origin
+            position = None
+            async for value, position, origin in ctx.open(self.parts[number], start):
+                if journal is not None:
+                    journal.note(number)
+                yield value, (number, position, *later) if later else (number, position), origin
             if ctx.drain.asked:
                 return
+            if journal is not None:
+                journal.input_ended(position)
+            start = later.pop(0) if later else None
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        return rewound_in_turn(back, cursor, used, back.input)
 
 
 class ConcatIndexed(Indexed[T], Concat[T]):

@@ -1,14 +1,21 @@
 """A weighted blend of inputs."""
 
 import heapq
-from collections.abc import Callable
-from typing import Any
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from asyncpipe import arguments
 from asyncpipe.engine import machine
+from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import PatchedTuple
+from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items, T, locate
+from asyncpipe.engine.log import logger
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.mapping.tuning import FIRST_LIMIT
 from asyncpipe.engine.mix_budget import (
@@ -19,14 +26,29 @@ from asyncpipe.engine.mix_budget import (
     max_idle_files,
 )
 from asyncpipe.engine.randomness import derive, hash64
+from asyncpipe.engine.rewind import Rewind, by_input
 from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.engine.stats import InputStats
 from asyncpipe.engine.traits import Flow, Order, Traits
+from asyncpipe.engine.used import Used
 from asyncpipe.ops.combine.base import Combine
+from asyncpipe.ops.combine.weights import Schedule
+from asyncpipe.ops.order.repeat import laps_before
 from asyncpipe.ops.readers.interleave import Interleave
 from asyncpipe.ops.transform.expand import Flatten
 from asyncpipe.ops.transform.mapping import Map
 
 _OPEN_FILE_BYTES = 2 << 20  # Its chunks and its connection's buffers.
+
+
+class _Totals(NamedTuple):
+    """One input's part of the cursor. The last two are left out while they are 0."""
+
+    items: int = 0
+    size: float = 0
+    cursor: Cursor = None
+    size_before: float = 0  # When the weights last changed.
+    phase: int = 0  # How many of the schedule's points had been passed then.
 
 
 class Mix(Combine[T]):
@@ -36,78 +58,168 @@ class Mix(Combine[T]):
     weights: tuple[float, ...]
     stop: str
     size: Callable[[Any], Any] | None
+    names: tuple[str, ...] = ()
+    schedule: Schedule = ()
+    # Each input's place in the cursor, once others have been added or removed in this epoch.
+    slots: tuple[int, ...] = field(default=(), compare=False)
+    # What an item counts for, on a rank that sees only a band of each input.
+    scale: float = field(default=1, compare=False)
 
     @property
     def traits(self) -> Traits:
         flow = Flow.MERGE if self.stop == "all" else Flow.SLICE
         return Traits(flow, Order.VARIES, keeps_values=True, by_value=self.size is not None)
 
+    @property
+    def input_slots(self) -> Sequence[int]:
+        return self.slots or range(len(self.parts))
+
+    @cached_property
+    def phases(self) -> list[tuple[float, ...]]:
+        """The weights at first, and from each point of the schedule on."""
+        return [self.weights, *(weights for _, weights in self.schedule)]
+
     def reads_input(self, number: int) -> bool:
-        return self.weights[number] > 0
+        return any(weights[number] for weights in self.phases[-(self.stop == "all") :])
 
     def tracker(self) -> None:
         """It needs none, since it hands on every item that it reads."""
 
+    def seeing(self, band: Band) -> "Mix[T]":
+        """Release 0.1.0 had neither names nor schedules, and its orders must stay."""
+        scale = EVERY_SAMPLE.high / (band.high - band.low)
+        return replace(self, scale=scale) if self.names or self.schedule else self
+
     @property
     def signature(self) -> str:
+        def shown(weights: tuple[float, ...]) -> object:
+            return dict(zip(self.names, weights, strict=True)) if self.names else list(weights)
+
+        points = {point: shown(weights) for point, weights in self.schedule}
+        options = f"stop={self.stop!r}" + f", schedule={points}" * bool(points)
         size = "" if self.size is None else f", size by {arguments.key_text(self.size)}"
-        return f"mix({list(self.weights)}, stop={self.stop!r}{size})"
+        return f"mix({shown(self.weights)}, {options}{size})"
 
     def length(self, query: LengthQuery) -> int | None:
         if self.stop == "first" or (lengths := self.lengths(query)) is None:
             return None
-        return sum(length for length, weight in zip(lengths, self.weights, strict=True) if weight)
+        if any(any(weights) and not weights[-1] for weights in zip(*self.phases, strict=True)):
+            return None
+        return sum(length for length, w in zip(lengths, self.phases[-1], strict=True) if w)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         await self.list_inputs(ctx)
-        base = cursor.whole() if isinstance(cursor, PatchedTuple) else cursor
-        totals = list(base or [(0, 0, None)] * len(self.parts))  # Items, their size, the cursor.
-        seeds = [derive(*ctx.key, self.number, number) for number in range(len(self.parts))]
+        totals, slots, journal = self._totals_in(cursor), self.input_slots, ctx.journal
+        seeds = [derive(*ctx.key, self.number, slot) for slot in slots]
+        ctx.stats[self.name].show_inputs(
+            ctx.epoch, ctx.rank_info.rank, partial(self._given, totals, ctx.rank_info.world_size)
+        )
 
         def due(number: int) -> float:
-            items, size, _ = totals[number]
+            items, size, _, *since = totals[slots[number]]
             jitter = hash64(seeds[number], items) / 2**64 * (size / items if items else 1)
-            return float((size + jitter) / self.weights[number])
+            return float(((size - since[0] if since else size) + jitter) / weights[number])
 
-        dues = [(due(number), number) for number, weight in enumerate(self.weights) if weight]
-        state = MixState(sum(self.weights), ctx.input_budget)
+        points = [*self._own_points(ctx.rank_info), math.inf]
+        given, phase = sum(each[1] for each in totals), _Totals(*totals[0]).phase
+        most = [max(each) for each in zip(*self.phases, strict=True)]
+        state, spent = MixState(sum(most), ctx.input_budget), set[int]()
         budget = self._budget(ctx) if ctx.input_budget is None else ctx.input_budget.mix_budget
-        inputs = {}
-        for _, n in dues:
-            own = ctx.for_input(InputBudget(budget, state, n, self.weights[n])) if budget else ctx
-            inputs[n] = own.open(self.parts[n], totals[n][2])
-            if ctx.pacer.due():
-                await ctx.pacer.pause()
-        heapq.heapify(dues)
-        base, changes = tuple(totals), list[tuple[int, Cursor]]()
-        while dues:
-            state.serving = number = dues[0][1]
-            if number in state.waiting:
-                state.waiting.pop(number).set()
-            try:
-                value, position, origin = await inputs[number].__anext__()
-            except StopAsyncIteration:
-                if self.stop == "first" and not ctx.drain.asked:
-                    return
-                heapq.heappop(dues)
-                state.weight -= self.weights[number]
-                continue
-            finally:
-                state.serving = None
-            try:
-                size = 1 if self.size is None else arguments.length(self.size(value))
-            except Exception as error:
-                raise locate(error, self.name, origin, value) from error
-            items, total, _ = totals[number]
-            totals[number] = (items + 1, total + size, position)
-            heapq.heapreplace(dues, (due(number), number))
-            if len(totals) <= UNSHARED_INPUTS:
-                yield value, tuple(totals), origin
-                continue
-            if len(changes) == len(totals):  # So copying costs O(1) for each item.
-                base, changes = tuple(totals), []
-            changes.append((number, totals[number]))
-            yield value, PatchedTuple(base, changes, len(changes)), origin
+        inputs: dict[int, Items[T]] = {}
+        while True:
+            weights, point = self.phases[phase], points[phase]
+            dues = [(due(n), n) for n, weight in enumerate(weights) if weight and n not in spent]
+            for n in (n for _, n in dues if n not in inputs):
+                own = ctx.for_input(InputBudget(budget, state, n, most[n])) if budget else ctx
+                inputs[n] = own.open(self.parts[n], totals[slots[n]][2])
+                if ctx.pacer.due():
+                    await ctx.pacer.pause()
+            heapq.heapify(dues)
+            base, changes = tuple(totals), list[tuple[int, Cursor]]()
+            while dues and given < point:
+                state.serving = number = dues[0][1]
+                if number in state.waiting:
+                    state.waiting.pop(number).set()
+                try:
+                    value, position, origin = await inputs[number].__anext__()
+                except StopAsyncIteration:
+                    if self.stop == "first" and not ctx.drain.asked:
+                        self._warn_if_unreached(ctx, phase)
+                        return
+                    spent.add(heapq.heappop(dues)[1])
+                    state.weight -= most[number]
+                    continue
+                finally:
+                    state.serving = None
+                try:
+                    size = 1 if self.size is None else arguments.length(self.size(value))
+                except Exception as error:
+                    raise locate(error, self.name, origin, value) from error
+                size, slot = size * self.scale, slots[number]
+                items, total, _, *since = totals[slot]
+                totals[slot], given = (items + 1, total + size, position, *since), given + size
+                heapq.heapreplace(dues, (due(number), number))
+                if journal is not None:
+                    journal.note(slot if size == 1 else (slot, size))
+                if len(totals) <= UNSHARED_INPUTS:
+                    yield value, tuple(totals), origin
+                    continue
+                if len(changes) == len(totals):  # So copying costs O(1) for each item.
+                    base, changes = tuple(totals), []
+                changes.append((slot, totals[slot]))
+                yield value, PatchedTuple(base, changes, len(changes)), origin
+            if phase == len(self.schedule) or ctx.drain.asked:
+                return
+            if given < point:  # Later weights may have inputs that are not spent.
+                self._warn_if_unreached(ctx, phase)
+            phase += 1
+            totals[:] = [(*each[:3], each[1], phase) for each in totals]
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        """A note is the slot that an output came from, with its size unless that is 1."""
+        totals = [_Totals(*each) for each in self._totals_in(cursor)]
+        notes = [(note, 1) if type(note) is int else note for note in back.notes()]
+        shares, sizes = by_input(used, (slot for slot, _ in notes)), Counter[int]()
+        for how, (slot, size) in zip(used, notes, strict=False):
+            sizes[slot] += size * (how is True)
+        numbers = {slot: number for number, slot in enumerate(self.input_slots)}
+        starts_anew, rewound = used or back.saved_signature != self.signature, []
+        for slot, (items, size, position, *since) in enumerate(totals):
+            if slot in numbers:
+                position = back.input(position, shares[slot], numbers[slot])
+            else:
+                position = back.set_aside(position, shares[slot], slot)
+            size += sizes[slot]
+            since = [size, 0] if starts_anew else since
+            rewound.append((items + shares[slot].count, size, position, *since))
+        return tuple(rewound)
+
+    def _totals_in(self, cursor: Cursor) -> list[Any]:
+        totals = list((cursor.whole() if isinstance(cursor, PatchedTuple) else cursor) or ())
+        return totals + [(0, 0, None)] * (1 + max(self.input_slots) - len(totals))
+
+    def _own_points(self, rank_info: RankInfo) -> list[float]:
+        """Each rank mixes its own share, and changes weights after its part of each count."""
+        rank, ranks = rank_info if self.schedule and self.divided else ALONE
+        if self.size is not None:
+            return [point / ranks for point, _ in self.schedule]
+        return [len(range(rank, point, ranks)) for point, _ in self.schedule]
+
+    def _warn_if_unreached(self, ctx: Context, phase: int) -> None:
+        if phase < len(self.schedule) and ctx.memo.first_time(f"schedule of {self.name}"):
+            logger.warning(
+                "Stage '%s' ran out of data before its schedule's point %s. It counts from 0 in "
+                "each epoch and lap, so for a run of several, put repeat() on its inputs.",
+                *(self.name, f"{self.schedule[phase][0]:,}"),
+            )
+
+    def _given(self, totals: list[Any], world_size: int) -> dict[str, InputStats]:
+        given, names = {}, self.names or map(str, range(len(self.parts)))
+        for name, part, slot in zip(names, self.parts, self.input_slots, strict=True):
+            items, size, cursor, *_ = totals[slot]
+            laps = (items > 0) + laps_before(part, cursor, world_size)
+            given[name] = InputStats(items, size if self.size is not None else items, laps)
+        return given
 
     def _budget(self, ctx: Context) -> MixBudget | None:
         """None if the inputs are few enough that they need not share."""

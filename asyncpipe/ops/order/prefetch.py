@@ -30,7 +30,7 @@ class Prefetch(UnaryStage[T]):
         """What goes into the queue. The stage's items are counted there, as they are made."""
         return ctx.supervise(_Input(self.upstream), cursor, ctx.stats[self.name])
 
-    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+    def supervised(self, ctx: Context, cursor: Cursor) -> Items[T]:
         return ctx.supervise(self, cursor, StageCounters())  # Or its items would be counted twice.
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:

@@ -4,9 +4,12 @@ from itertools import count as count_from
 from typing import Any
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.cursors import bare
 from asyncpipe.engine.items import Cursor, Items, T, locate
+from asyncpipe.engine.rewind import Rewind, rewound_in_turn
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
+from asyncpipe.engine.used import Used
 
 
 class Repeat(UnaryStage[T]):
@@ -25,13 +28,16 @@ class Repeat(UnaryStage[T]):
         return None if length is None or self.times is None else length * self.times
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
-        first, start = cursor or (0, None)
+        first, start, *later = cursor or (0, None)
+        journal = ctx.journal
         for lap in count_from(first) if self.times is None else range(first, self.times):
-            empty = start is None
+            empty, position = start is None, None
             items = ctx.for_lap(self.number, lap).open(self.upstream, start)
             async for value, position, origin in items:
                 empty = False
-                yield value, (lap, position), origin
+                if journal is not None:
+                    journal.note(lap)
+                yield value, (lap, position, *later) if later else (lap, position), origin
             if ctx.drain.asked:
                 return
             if empty and self.times is None:
@@ -39,5 +45,22 @@ class Repeat(UnaryStage[T]):
                 if ctx.rank_info.world_size > 1 and self.divided:
                     why += f". That is the share of {ctx.rank_info}: put shard() after repeat()"
                 raise locate(ValueError(why), self.name)
-            start = None
+            if journal is not None:
+                journal.input_ended(position)
+            start = later.pop(0) if later else None
             await ctx.pacer.pause()  # Empty laps would otherwise never let the event loop run.
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        return rewound_in_turn(
+            back, cursor, used, lambda start, share, lap: back.input(start, share, lap=lap)
+        )
+
+
+def laps_before(stage: Stage[Any], cursor: Cursor, world_size: int) -> int:
+    """How many the nearest `repeat`, from this stage up, has finished at this cursor."""
+    while (cursor := bare(cursor)) is not None and len(stage.inputs) == 1:
+        if isinstance(stage, Repeat):
+            return int(cursor[0])
+        cursor = cursor if stage.passes_cursor(world_size) else stage.input_cursor(cursor)
+        (stage,) = stage.inputs
+    return 0

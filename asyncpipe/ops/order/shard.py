@@ -45,6 +45,18 @@ class Shard(UnaryStage[T]):
     def why_not_divisible(self, rank_info: RankInfo) -> str | None:
         return self.problem
 
+    def passes_cursor(self, world_size: int) -> bool:
+        return not self.indexed and (self.by_origin or world_size == 1)
+
+    def input_cursor(self, cursor: Cursor) -> Cursor:
+        return None if self.indexed else cursor if self.reader is None else cursor[0]
+
+    def why_input_is_fixed(self, world_size: int) -> str | None:
+        groups = any(stage.traits.regroups for stage in self.chain())
+        if world_size == 1 or self.indexed or (self.by_origin and not groups):
+            return None
+        return "divides the data by position, and the ranks are at different positions"
+
     def length(self, query: LengthQuery) -> int | None:
         rank, world_size = self._counted_from_turn(query.rank_info)
         length = query.undivided(self.upstream)

@@ -8,6 +8,7 @@ a resume rereads from the oldest held item, and leaves out those that had been g
 import heapq
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, T
 from asyncpipe.engine.randomness import Permutation, hash64
-from asyncpipe.engine.replay import Point, WindowReader, window
+from asyncpipe.engine.replay import Point, WindowReader, bounds, window
+from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Resume, Traits
+from asyncpipe.engine.used import Used
 from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.seeded import Seeded
 
@@ -55,7 +58,7 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         saved, last, drained = cursor or (None, -1, 0)
         reader = WindowReader(self, ctx, saved)
-        buffer = _Buffer(self.size, self.order_key(ctx), last)
+        buffer, journal = _Buffer(self.size, self.order_key(ctx), last), ctx.journal
         async for item in ctx.closing(reader.items(buffer.still_held)):
             buffer.add(item)
             if buffer.end[1] <= reader.length:  # After a resume, give nothing until it is refilled.
@@ -63,10 +66,41 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
                     continue
                 buffer.end = reader.end
             while buffer.has_due():
+                if journal is not None:
+                    journal.note(0)
                 yield buffer.pop()
         await ctx.threads.run(buffer.order_for_draining)
         for item in buffer.drain(drained):
+            if journal is not None:
+                journal.note(buffer.end[1])
             yield item
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        """It is run on numbers alone. A note is the input's length, once that has ended."""
+        saved, last, drained = cursor or (None, -1, 0)
+        (first, read), inputs = bounds(saved), Used()
+        buffer = _Buffer(self.size, self.order_key(back), last)
+
+        def add(number: int) -> None:
+            buffer.add((number, ((None, number, 0), (None, number + 1, 0)), ()))
+
+        for number in range(first, read):
+            if buffer.still_held(number):
+                add(number)
+            else:
+                inputs.add(number)
+        buffer.end, rest = (None, read, 0), None
+        given_at_the_end = [(True, read)] * drained
+        for how, length in chain(given_at_the_end, zip(used, back.notes(), strict=False)):
+            if length and rest is None:
+                for number in range(buffer.end[1], length):
+                    add(number)
+                buffer.order_for_draining()
+                rest = buffer.drain(0)
+            while rest is None and not buffer.has_due():
+                add(buffer.end[1])
+            inputs.add((buffer.pop() if rest is None else next(rest))[0], how)
+        return back.window(saved, inputs), -1, 0
 
 
 class _Buffer:

@@ -4,8 +4,10 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Runs, Traits
+from asyncpipe.engine.used import Used
 from asyncpipe.ops.indexed import Index, View
 
 
@@ -34,6 +36,14 @@ class Take(UnaryStage[T]):
             if taken == self.count:
                 return
 
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        taken, position = cursor or (0, None)
+        used = used.before(self.count - taken)
+        return taken + used.count, back.input(position, used)
+
+    def input_cursor(self, cursor: Cursor) -> Cursor:
+        return cursor[1]
+
 
 class TakeIndexed(View[T], Take[T]):
     async def rearrange(self, ctx: Context, index: Index[T]) -> Index[T]:
@@ -59,6 +69,12 @@ class Skip(UnaryStage[T]):
                 to_drop -= 1
             else:
                 yield item
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        return back.input(cursor, Used((0, self.count if cursor is None else 0)).then(used))
+
+    def input_cursor(self, cursor: Cursor) -> Cursor:
+        return cursor
 
 
 class SkipIndexed(View[T], Skip[T]):

@@ -97,6 +97,11 @@ class Interleave(UnaryStage[T]):
     def tracker(self) -> Tracker:
         return _FileTracker()
 
+    checks_its_input = True
+
+    def input_cursor(self, cursor: Cursor) -> Cursor:
+        return None if self.traits.gives_columns else cursor[0][0][0]
+
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         saved, slot, saved_slots = cursor or (None, 0, (None,) * self.width)
         slots: list[Any] = list(saved_slots)

@@ -18,7 +18,7 @@ from asyncpipe.engine.bands import Band
 from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import CursorWithSkips, SkippedBetween
+from asyncpipe.engine.cursors import Between, CursorWithSkips
 from asyncpipe.engine.dealing import WHOLE, Stripe
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, checksum, identity, locate
 from asyncpipe.engine.randomness import Permutation, derive, hash64
@@ -201,7 +201,7 @@ class _PoolFiller:
                 window=window(first, last),
                 forms=forms,
                 band=before.band or tuple(stage.band),
-                skipped=SkippedBetween(logged, logged._replace(length=len(log))),
+                skipped=Between(logged, logged._replace(length=len(log))),
             )
             for group in self._open if before.given else ():
                 if not stage.band.takes(group.origin):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import SkippedBetween
+from asyncpipe.engine.cursors import Between, skips_in
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, child, is_batch, locate
 from asyncpipe.engine.replay import Replay, other_samples
 from asyncpipe.engine.stage import LengthQuery, Operator, Stage, UnaryStage
@@ -68,6 +68,9 @@ class Apply(UnaryStage[Any]):
     def length(self, query: LengthQuery) -> int | None:
         return super().length(query) if self.flow is Flow.ONE_TO_ONE else None
 
+    def why_input_is_fixed(self, world_size: int) -> str | None:
+        return None if self.flow in _PER_ITEM else "does not say which of its inputs it holds"
+
     def tracker(self) -> Tracker | None:
         if self.flow is Flow.REORDER:
             return _ReorderTracker()
@@ -109,7 +112,7 @@ class Apply(UnaryStage[Any]):
         """The cursor is the operator's own, the number of its outputs, the count and checksum of
         the inputs that it had read by then, and the skips among those that a resume rereads."""
         own, given, count, crc, skipped = cursor or (None, 0, 0, 0, ())
-        ctx.skip_again.update(skipped)
+        ctx.skip_again.update(skips_in(skipped))
         latest: Cursor = None
         previous: Cursor = None  # The cursor of this run's last output.
 
@@ -149,7 +152,7 @@ class Apply(UnaryStage[Any]):
                     child(origin, given) if self.flow in (Flow.EXPAND, Flow.UNKNOWN) else origin
                 )
                 given += 1
-                yield value, (own, given, count, crc, SkippedBetween(own, latest)), origin
+                yield value, (own, given, count, crc, Between(own, latest)), origin
 
     def _outputs(
         self,

@@ -37,11 +37,13 @@ from asyncpipe.engine.items import (
 from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.steps import Failure, awaited, is_async, is_interruption
 from asyncpipe.engine.randomness import current_call, sample_seed
-from asyncpipe.engine.replay import Replay, WindowReader, other_samples, window
+from asyncpipe.engine.replay import Replay, WindowReader, bounds, other_samples, window
+from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.tracking import Tracker
 from asyncpipe.engine.traits import Flow, Resume, Runs, Skips, Traits
+from asyncpipe.engine.used import Used
 from asyncpipe.errors import Error, FormatError, StateError, StorageError, UsageError
 from asyncpipe.ops.sources.hf_streams import share_of
 from asyncpipe.ops.sources.queue_source import refuse_nested
@@ -87,6 +89,7 @@ class Expand(UnaryStage[Any]):
         mark: tuple[Any, ...] = self.mark
         stats, skipper = ctx.stats[self.name], Skipper(ctx, [self], self.on_error, shards=True)
         too_few, pacer = partial(_TOO_FEW.format, stage=self.name), ctx.pacer
+        journal, read = ctx.journal, bounds(saved)[1]
         inputs = ctx.closing(WindowReader(self, ctx, saved).items())
         async for value, points, origin in inputs:
             checked = self.has_own_sources(value) and not ctx.in_format_2_epoch
@@ -100,7 +103,10 @@ class Expand(UnaryStage[Any]):
                 saved_crc = (*saved_mark, -1)[0] if checked else None
                 replay = Replay(given, saved_crc, other_samples(self.name), too_few)
             count, held, end = 0, window(*points), mark
-            async with aclosing(self.children(ctx, value, origin, skipper)) as children:
+            children = self.children(ctx, value, origin, skipper)
+            if (used := ctx.used_part_of(origin)) is not None:
+                children = _unused(ctx, children, used)
+            async with aclosing(children):
                 while not (ctx.skip_again and skipper.skips_again(child(origin, count))):
                     try:
                         stats.awaited_generator = origin
@@ -126,6 +132,9 @@ class Expand(UnaryStage[Any]):
                         end = (replay.crc,) if checked else mark
                     if count > given:
                         skipper.in_a_row, position = 0, (held, count, *end)
+                        if journal is not None:
+                            journal.note(held[1] - read)
+                            read = held[1]
                         yield sample, skipper.mark(position) if skipper.log else position, own
                     elif perf_counter() > pacer.deadline:
                         await pacer.pause()
@@ -134,8 +143,37 @@ class Expand(UnaryStage[Any]):
             given = 0
         await skipper.finish(from_start=cursor is None)
 
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        """A note is how many inputs it has read since the output before."""
+        saved, count, *_ = cursor or (None, 0)
+        inputs, latest = Used(), bounds(saved)[1] - 1
+        if count:
+            inputs.within(latest).add_span(0, count)
+        for how, read in zip(used, back.notes(), strict=False):
+            if read:
+                if inputs.within(latest).spans == [(0, count)]:
+                    inputs.add(latest)
+                latest, count = latest + read, 0
+            inputs.within(latest).add(count, how)
+            count += 1
+        return back.window(saved, inputs), 0
+
     def _located(self, error: BaseException, value: Any, origin: Origin) -> Error:
         return locate(error, self.name, origin, value)
+
+
+async def _unused(
+    ctx: Context, children: AsyncGenerator[Any, None], used: Used
+) -> AsyncGenerator[Any, None]:
+    """The children that had not been delivered when the pipeline changed."""
+    number = 0
+    async with aclosing(children):
+        async for pair in children:
+            if isinstance(how := used.at(number), Used):
+                ctx.partly_used[identity(pair[1])] = how
+            if how is not True:
+                yield pair
+            number += 1
 
 
 class Unbatch(Expand):

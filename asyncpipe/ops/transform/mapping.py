@@ -42,11 +42,13 @@ from asyncpipe.engine.mapping.wrappers import (
 )
 from asyncpipe.engine.randomness import current_call
 from asyncpipe.engine.replay import Unordered
+from asyncpipe.engine.rewind import CannotRewindError, Rewind
 from asyncpipe.engine.sizes import estimate_size
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.tracking import release
 from asyncpipe.engine.traits import FileUse, Flow, Order, Resume, Runs, Skips, Traits
+from asyncpipe.engine.used import Used
 
 DEBUG = "debug"  # An executor that only the planner sets: in place, and one at a time.
 _USED_UP = object()
@@ -186,6 +188,15 @@ class Map(UnaryStage[T]):
     def inputs_for(self, outputs: int) -> int:
         return outputs + (self.batch_size or 1) - 1
 
+    @property
+    def rewinds(self) -> bool:
+        return not self.ordered
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        if used and self.traits.flow is not Flow.ONE_TO_ONE:
+            raise CannotRewindError(f"'{self.name}' has ordered=False, and ranks share its output")
+        return Unordered.rewind(back, cursor, used)
+
     def tracker(self) -> None:
         """It needs none, since `run` releases each item that it drops."""
 
@@ -212,7 +223,7 @@ class Map(UnaryStage[T]):
         one_worker = in_worker and self.concurrency == 1
         return Job(steps, self.batched, in_worker and self.unread, one_worker)
 
-    def open(self, ctx: Context, cursor: Cursor) -> Items[T]:
+    def supervised(self, ctx: Context, cursor: Cursor) -> Items[T]:
         # Unsupervised: its executors count and pace calls as they finish, for fused stages too, and
         # its input must be closed by the task that reads it, which may not be this one.
         return self.run(ctx, cursor)

@@ -125,4 +125,5 @@ def _report_of(counters: StageCounters) -> StageReport:
         for queue in counters.watched()
     ]
     totals = tuple(getattr(counters, name) for name in TOTALS)
-    return StageReport(totals, queues, counters.inline_call, counters.awaited_generator)
+    inputs = {key: given() for key, given in counters.inputs.items()}
+    return StageReport(totals, queues, counters.inline_call, counters.awaited_generator, inputs)

@@ -5,6 +5,7 @@ import pickle
 import traceback
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet, WeakValueDictionary
 
 from asyncpipe.bridge.arrays import Stack
 from asyncpipe.bridge.transport.exceptions import IN_WORKER, dump_exception, load_exception
@@ -13,6 +14,7 @@ from asyncpipe.bridge.transport.small_arrays import packed
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.cursors import CursorWithSkips, PatchedTuple
 from asyncpipe.engine.items import Item, Origin, RowOrigins, locate
+from asyncpipe.engine.journal import Journal, Key
 from asyncpipe.errors import Error, WorkerError
 from asyncpipe.runtime.hosting.messages import End, News
 
@@ -26,13 +28,14 @@ class ItemWriter:
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self._sent: dict[int, tuple[list[Any], int]] = {}  # By `id`, with how much has been sent.
+        self._journals = WeakSet[Journal]()
 
     def message(
         self, news: News | None, items: list[Item[Any]], end: End | None
     ) -> tuple[list[Any], list[Stack], bool]:
         """The pickles' parts, the large arrays that they leave out, and whether it is the last."""
         shared: list[Stack] = []
-        pickler = _MessagePickler(shared, self._sent)
+        pickler = _MessagePickler(shared, self._sent, self._journals)
         pickler.dump(news)
         for value, cursor, origin in items:
             sizes = len(pickler.parts), len(shared)
@@ -51,13 +54,27 @@ class ItemWriter:
 
 
 class _MessagePickler(ReplyPickler):
-    def __init__(self, shared: list[Stack], sent: dict[int, tuple[list[Any], int]]) -> None:
+    def __init__(
+        self,
+        shared: list[Stack],
+        sent: dict[int, tuple[list[Any], int]],
+        journals: WeakSet[Journal],
+    ) -> None:
         super().__init__(shared)
+        self._journals = journals
         self._sent = sent
         self.used: dict[int, tuple[list[Any], int]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind is Journal:
+            begins = (
+                None
+                if value in self._journals
+                else (value.key, value.start, value.kept is not None)
+            )
+            self._journals.add(value)
+            return _journal, (value.token, begins, *value.hand_over())
         if kind is RowOrigins:
             return value.compact()
         if kind is not CursorWithSkips and kind is not PatchedTuple:
@@ -69,6 +86,15 @@ class _MessagePickler(ReplyPickler):
         self.used[key] = growing, max(start, length)
         first = None if kind is PatchedTuple and known else first
         return _grown, (kind, key, start, growing[start:length], length, first)
+
+
+_journals = WeakValueDictionary[bytes, Journal]()  # The caller's copies, by their token.
+
+
+def _journal(token: bytes, begins: tuple[Key, int, bool] | None, *entries: list[Any]) -> Journal:
+    journal = _journals[token] if begins is None else Journal(*begins, token)
+    journal.take_over(*entries)
+    return _journals.setdefault(token, journal)
 
 
 def _grown(*_: Any) -> Any:

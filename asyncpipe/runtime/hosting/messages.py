@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.bridge.shipping.payload import Payload
 from asyncpipe.engine.items import Cursor, Origin
+from asyncpipe.engine.stats import InputStats
 
 PartKey: TypeAlias = tuple[str, str]  # A stage's name, and one of its fields.
 
@@ -72,6 +73,7 @@ class StageReport(NamedTuple):
     queues: list[QueueView]
     inline_call: Origin | None
     awaited_generator: Origin | None
+    inputs: dict[tuple[int, int], dict[str, InputStats]]  # Of a mix, by epoch and share.
 
 
 TOTALS = (

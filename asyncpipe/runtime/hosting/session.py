@@ -116,6 +116,7 @@ class Host:
             counters.queues = list(map(weakref.ref, queues)) or counters.queues
             counters.inline_call = stage.inline_call
             counters.awaited_generator = stage.awaited_generator
+            counters.inputs = {key: given.copy for key, given in stage.inputs.items()}
 
 
 class HostSession:

@@ -1,0 +1,229 @@
+"""Compares a pipeline with the one that a state was saved from, and gives it that one's numbers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import count, zip_longest
+from typing import Any, TypeAlias
+
+from asyncpipe.checkpoint.outline import Outline, Role
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.items import Cursor, Items
+from asyncpipe.engine.stage import Stage, UnaryStage
+from asyncpipe.engine.traits import Flow, Traits
+from asyncpipe.errors import StateError
+from asyncpipe.ops.combine.mix import Mix
+from asyncpipe.ops.seeded import Seeded, is_shuffle
+
+StageId: TypeAlias = tuple[int, int]  # Its input and its number.
+
+WORDS = ("mix", "batch", "filter")
+START_OVER = "Restore the pipeline, or start without the state and call set_epoch()."
+_COMBINES = ("mix(", "concat(", "zip(")
+
+
+def checked_words(allow: str | Iterable[str]) -> frozenset[str]:
+    if not isinstance(allow, Iterable):
+        raise TypeError(f'allow must be words such as ("mix", "batch"), not {allow!r}.')
+    words = [allow] if isinstance(allow, str) else list(allow)
+    if unknown := [word for word in words if word not in WORDS]:
+        raise ValueError(f'allow takes "mix", "batch" and "filter", not {unknown[0]!r}.')
+    return frozenset(words)
+
+
+def id_of(stage: Stage[Any]) -> StageId | None:
+    return (stage.input, stage.number) if stage.signature else None
+
+
+class RemovedFilter(UnaryStage[Any]):
+    """Stands where it stood, for as long as a saved position is being rewound."""
+
+    traits = Traits(Flow.FILTER, keeps_values=True)
+    signature = "filter()"
+
+    def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
+        raise NotImplementedError
+
+
+@dataclass
+class Change:
+    """How a pipeline differs from a saved one. It is false if a state fits it as it is."""
+
+    stage: Stage[Any] = field(init=False)  # With the saved numbers, and any `RemovedFilter`s.
+    outline: Outline = field(init=False)  # For the states that follow.
+    was: dict[StageId, str] = field(default_factory=dict)  # Signatures. Empty for an added filter.
+    filters: set[StageId] = field(default_factory=set)  # Those whose function may be another.
+    words: set[str] = field(default_factory=set)  # Those that it needs in `allow`.
+    moved: set[int] = field(default_factory=set)  # The sources that have been added or removed.
+    brings: dict[StageId, list[int]] = field(default_factory=dict)  # Slots that a mix reads anew.
+    loses_count: bool = False  # Whether what has been delivered can't be taken from its length.
+
+    def __bool__(self) -> bool:
+        return bool(self.was or self.filters)
+
+
+class _UnlikeError(Exception):
+    """No word would permit it."""
+
+
+def compare(
+    stage: Stage[Any],
+    plan: list[str],
+    outline: str | None,
+    allow: frozenset[str],
+    same: Callable[[str, str], bool] = str.__eq__,
+) -> Change:
+    """`plan` and `outline` are a state's. Raises unless `allow` permits all that differs."""
+    try:
+        change = _Comparison(_saved_outline(stage, plan, outline), stage, allow, same).change
+        if change.words <= allow:
+            return change
+        words = ", ".join(f'"{word}"' for word in WORDS if word in change.words | allow)
+        words += "," * ("," not in words)
+        way_out = f"To go on with that change, pass allow=({words}) to load_state_dict()."
+    except _UnlikeError as error:
+        way_out = f"{error} {START_OVER}"
+    now = [each.signature for each in stage.chain() if each.signature]
+    pairs = enumerate(zip_longest(plan, now, fillvalue="nothing"), 1)
+    differences = (f"stage {n} was {a} and is now {b}" for n, (a, b) in pairs if not same(a, b))
+    raise StateError(f"The state is of another pipeline: {next(differences)}. {way_out}")
+
+
+def _saved_outline(stage: Stage[Any], plan: list[str], outline: str | None) -> Outline:
+    if outline is not None:
+        return Outline.unpacked(outline)
+    if not any(signature.startswith(_COMBINES) for signature in plan):
+        return Outline.of_chain(plan)
+    own = Outline.of(stage)  # Release 0.1.0 saved none, so only the same shape can be told.
+    if len(plan) != len(list(own.chain())):
+        raise _UnlikeError(
+            "It is from an earlier release, so before you add or remove a filter or an input, "
+            "resume without that change and save again."
+        )
+    return _unnamed(own.with_signatures(iter(plan)))
+
+
+def _unnamed(outline: Outline) -> Outline:
+    roles = (int(Role.SOME),) * len(outline.roles)
+    return outline._replace(inputs=(*map(_unnamed, outline.inputs),), names=(), roles=roles)
+
+
+def _is_filter(signature: str) -> bool:
+    """One with `ordered=False` has a position of its own, and so can't come or go."""
+    return signature.startswith("filter(") and "ordered=False" not in signature
+
+
+def _word_for(saved: str, now: str) -> str | None:
+    kind = saved.partition("(")[0]
+    if not now.startswith(f"{kind}("):
+        return None
+    if kind == "bucket" and saved.rpartition(", size=")[0] == now.rpartition(", size=")[0]:
+        return "batch"
+    if kind == "mix" and saved.partition(", size by ")[2] != now.partition(", size by ")[2]:
+        raise _UnlikeError("What a mix has given is counted by its size=, so that can't change.")
+    return kind if kind in ("mix", "batch") else None
+
+
+class _Comparison:
+    def __init__(
+        self, saved: Outline, stage: Stage[Any], allow: frozenset[str], same: Callable[..., bool]
+    ) -> None:
+        self._allow, self._same = allow, same
+        every = list(saved.chain())
+        self._numbers = count(1 + max(stage.number, *(each.number for each in every)))
+        self._sources = {each.input for each in every}
+        self._salts = {(each.number, each.salt) for each in every}
+        self.change = Change()
+        self.change.stage, self.change.outline = self._matched(saved, stage)
+
+    def _matched(self, saved: Outline, stage: Stage[Any]) -> tuple[Stage[Any], Outline]:
+        change, now = self.change, stage.signature
+        same = now is not None and self._same(saved.signature, now)
+        if not same and _is_filter(saved.signature) and now is not None:
+            above, outline = self._matched(saved.inputs[0], stage)
+            change.was[saved.input, saved.number] = saved.signature
+            change.words.add("filter")
+            change.loses_count = True
+            return RemovedFilter(
+                above, name="filter", number=saved.number, input=saved.input
+            ), outline
+        if now is None or (not same and _is_filter(now)):
+            above, outline = self._matched(saved, stage.inputs[0])
+            number = above.number if now is None else next(self._numbers)
+            stage = replace(stage.with_inputs((above,)), number=number, input=above.input)
+            if now is None:
+                return stage, outline
+            change.was[stage.input, number] = ""
+            change.words.add("filter")
+            return stage, Outline.alone(stage)._replace(inputs=(outline,))
+        if not same:
+            if (word := _word_for(saved.signature, now)) is None:
+                raise _UnlikeError(
+                    f"No word in allow= permits {saved.signature} to become {now}: only a mix's "
+                    "weights and named inputs, a batch's size, and filters may change."
+                )
+            change.was[saved.input, saved.number] = saved.signature
+            change.words.add(word)
+        elif now.startswith("filter(") and "filter" in self._allow:
+            change.filters.add((saved.input, saved.number))
+        stage = replace(stage, number=saved.number, input=saved.input)
+        stage = replace(stage, salt=saved.salt) if isinstance(stage, Seeded) else stage
+        if isinstance(stage, Mix):
+            return self._matched_inputs(saved, stage)
+        if len(saved.inputs) != len(stage.inputs):
+            raise _UnlikeError(f"'{stage.name}' has another number of inputs.")
+        pairs = list(map(self._matched, saved.inputs, stage.inputs))
+        outline = Outline.alone(stage)._replace(inputs=tuple(each for _, each in pairs))
+        return stage.with_inputs(tuple(each for each, _ in pairs)), outline
+
+    def _matched_inputs(self, saved: Outline, mix: Mix[Any]) -> tuple[Stage[Any], Outline]:
+        names = self._names_by_slot(saved, mix)
+        slot_of = {name: slot for slot, name in enumerate(names)}
+        slots = [slot_of[name] for name in mix.names] or list(range(len(mix.parts)))
+        added = len(names or slots) - len(saved.inputs)
+        inputs: list[Any] = [*saved.inputs, *[None] * added]
+        before, roles = [*saved.roles, *[Role.REMOVED] * added], [int(Role.REMOVED)] * len(inputs)
+        own, parts = Outline.alone(mix), []
+        for slot, part, role in zip(slots, mix.parts, own.roles, strict=True):
+            if inputs[slot] is None:
+                inputs[slot] = Outline.of(part := self._numbered_anew(part))
+            else:
+                part, inputs[slot] = self._matched(inputs[slot], part)
+            parts.append(part)
+            roles[slot] = role
+        if (id := (saved.input, saved.number)) in self.change.was:
+            for slot, (then, now) in enumerate(zip(before, roles, strict=True)):
+                if (then == Role.REMOVED) != (now == Role.REMOVED):
+                    self.change.moved.update(each.input for each in inputs[slot].chain())
+                if then < Role.ALL and now > Role.NONE:
+                    self.change.brings.setdefault(id, []).append(slot)
+                self.change.loses_count |= then > Role.NONE and now < Role.ALL
+        mix = replace(mix, parts=tuple(parts), slots=tuple(slots))
+        return mix, own._replace(inputs=tuple(inputs), names=names, roles=tuple(roles))
+
+    def _names_by_slot(self, saved: Outline, mix: Mix[Any]) -> tuple[str, ...]:
+        if saved.names and not mix.names:
+            raise _UnlikeError(
+                f"The inputs of '{mix.name}' had names, and need them to be matched."
+            )
+        if not saved.names and len(saved.inputs) != len(mix.parts):
+            raise _UnlikeError(
+                f"The inputs of '{mix.name}' can be added or removed only by name. Give it a dict "
+                'of the same inputs in the same order, resume with allow=("mix",), and save again.'
+            )
+        return tuple(dict.fromkeys((*saved.names, *mix.names)))
+
+    def _numbered_anew(self, added: Stage[Any]) -> Stage[Any]:
+        """Its origins and its shuffles must differ from those of all other inputs, even past."""
+        stages = list(added.chain())
+        clashes = not self._sources.isdisjoint(each.input for each in stages)
+        shift = (1 + max(self._sources) - added.input) * clashes
+        salts = {(each.number, each.salt) for each in stages if is_shuffle(each)}
+        extra = 0 if self._salts.isdisjoint(salts) else 1 + max(salt for _, salt in self._salts)
+        self._sources.update(each.input + shift for each in stages)
+        self._salts.update((number, salt + extra) for number, salt in salts)
+
+        def copy(each: Stage[Any]) -> Stage[Any]:
+            each = replace(each.on_inputs(copy), input=each.input + shift)
+            return replace(each, salt=each.salt + extra) if is_shuffle(each) else each
+
+        return copy(added)

@@ -1,0 +1,241 @@
+"""From a position in one pipeline to the same position in a changed one.
+
+A buffer holds items that came through the old filter or mix, and a resume can't make those again.
+So from the last stage up, each empties its buffers back into its input, and says which of those
+inputs have been used. Above the last change, a stage gives what it gave before. Its cursor gets
+those numbers as its arrears, and it leaves them out (engine/tracing.py).
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from asyncpipe.checkpoint.changes import Change, id_of
+from asyncpipe.engine.cursors import excerpts_in, skips_in
+from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.journal import Arrears, Entries, Key, Mark, joined_entries
+from asyncpipe.engine.replay import bounds
+from asyncpipe.engine.rewind import NOT_NOTED, CannotRewindError
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.tracing import key_of, own_mark
+from asyncpipe.engine.traits import FileUse, Flow, Skips
+from asyncpipe.engine.used import Used
+from asyncpipe.ops.batch.batching import Batches, size_in
+from asyncpipe.ops.batch.collate import is_collated
+from asyncpipe.ops.transform.expand import Unbatch
+
+_ASIDE = "<removed>"  # Begins the cursor of an input that a mix no longer has.
+
+
+@dataclass(frozen=True)
+class Rewinder:
+    """For one share of an epoch, and as a `Rewind`, for one stage of it."""
+
+    change: Change
+    world_size: int
+    seed: int
+    epoch: int
+    in_format_2_epoch: bool
+    key: tuple[int, ...]
+    lap_numbers: tuple[int, ...] = ()
+    # What the stages below have found in the state: by the first two numbers of a journal's key.
+    entries: dict[Key, list[Entries]] = field(default_factory=dict)
+    skips: tuple[tuple[int, ...], ...] = ()
+    spare: int = 0  # So many outputs that count as used may lie beyond the end, in a short batch.
+    parts_are_samples: bool = False
+    # The stage that is being rewound, how many outputs it had given, and how many more matter.
+    stage: Stage[Any] | None = None
+    given: int = 0
+    wanted: int = 0
+
+    def rewound(
+        self, last: Stage[Any], cursor: Cursor, used: Used, entries: Iterable[Entries]
+    ) -> Cursor:
+        for stage in last.chain():
+            why = stage.why_input_is_fixed(self.world_size)
+            if why and any(map(self._may_differ, stage.inputs)):
+                raise CannotRewindError(f"'{stage.name}' lies below it, and {why}")
+        return self._knowing([*excerpts_in(cursor), *entries])._rewound(last, cursor, used)
+
+    # What a stage may ask.
+
+    @property
+    def saved_signature(self) -> str:
+        assert self.stage is not None
+        return self.change.was.get((self.stage.input, self.stage.number), str(self.stage.signature))
+
+    def notes(self) -> Iterator[Any]:
+        assert self.stage is not None
+        found = (each for each in self._entries_of(self.stage) if each.notes)
+        entries = self._from(self.given, found)
+        notes = [] if entries is None else entries.notes[self.given - entries.start :]
+        return iter(self._enough(notes, self.wanted, self.stage))
+
+    def input(self, cursor: Cursor, used: Used, number: int = 0, lap: int | None = None) -> Cursor:
+        stage, back = self.stage, self
+        assert stage is not None
+        if lap is not None:  # As in `Context.for_lap`.
+            key = (*self.key, stage.number, lap) if lap else self.key
+            back = replace(back, key=key, lap_numbers=(*self.lap_numbers, lap))
+        if type(cursor) is tuple and cursor[:1] == (_ASIDE,):
+            earlier, cursor = Arrears.unpacked(cursor[2]), cursor[1]
+            back, used = back._knowing(earlier.entries, earlier.skips), earlier.used.then(used)
+        return back._above()._rewound(stage.inputs[number], cursor, used)
+
+    def window(self, saved: Cursor, used: Used) -> Cursor:
+        assert self.stage is not None
+        (start, _, crc), _, last_crc, between = saved or ((None, 0, 0), 0, 0, ())
+        first, read = bounds(saved)
+        back = self._knowing((), skips_in(between))._above()
+        check = (read - first, crc, last_crc)
+        cursor = back._rewound(self.stage.inputs[0], start, used.moved(-first), check)
+        return (cursor, 0, 0), 0, 0, ()
+
+    def set_aside(self, cursor: Cursor, used: Used, slot: int) -> Cursor:
+        assert self.stage is not None
+        if not used and (cursor is None or (type(cursor) is tuple and cursor[:1] == (_ASIDE,))):
+            return cursor
+        outline = next(
+            each for each in self.change.outline.chain() if each[1:3][::-1] == id_of(self.stage)
+        )
+        sources = {each.input for each in outline.inputs[slot].chain()}
+        entries = [e for key, each in self.entries.items() if key[0] in sources for e in each]
+        return _ASIDE, cursor, Arrears(used, None, list(self.skips), entries).packed()
+
+    # One stage that has a position, with the maps and filters below it.
+
+    def _rewound(self, stage: Stage[Any], cursor: Cursor, used: Used, window: Any = None) -> Cursor:
+        """`window` has the length and the two checksums of one that was read from `cursor`."""
+        if cursor is None and not used:
+            return None
+        by_item = []
+        while stage.passes_cursor(self.world_size):
+            by_item.append(stage)
+            (stage,) = stage.inputs
+        mark = own_mark(cursor, key_of(stage, self.lap_numbers))
+        owed = Arrears.unpacked(mark.arrears) if mark.arrears else Arrears(Used(), None, [], [])
+        back = self._knowing(owed.entries, owed.skips)
+        back, used = back._through(by_item, stage, mark.given, owed.used, used)
+
+        differs = self._may_differ(stage)
+        # Ranks that share batches leave samples out above the last `batch`, so it can owe none.
+        if stage.rewinds and (differs or (isinstance(stage, Batches) and not used.parts)):
+            ahead = used.moved(-mark.given)
+            own = replace(back, stage=stage, given=mark.given, wanted=ahead.end)
+            try:
+                return stage.rewind(own, mark.cursor, ahead)
+            except CannotRewindError:
+                if self._has_changed(stage) or not differs:
+                    raise
+        elif differs and self._has_changed(stage, but_for_filters=stage.checks_its_input):
+            raise CannotRewindError(
+                f"'{stage.name}' lies below it, and can't hand back what it has read"
+            )
+        # If a filter above it does give other samples now, one of the checks will raise.
+        stamped = any(each.traits.files for each in by_item) or FileUse.GIVES in stage.traits.files
+        return back._owing(stage, mark, owed, used, None if stamped else window, differs)
+
+    def _through(
+        self, by_item: list[Stage[Any]], stage: Stage[Any], given: int, owed: Used, used: Used
+    ) -> tuple["Rewinder", Used]:
+        """What is used of all of the stage's outputs, if so much is of those that came through."""
+        keeps_batches = all(
+            each.traits.keeps_values or is_collated(each) or each.signature == "map_each()"
+            for each in by_item
+        )
+        back = replace(self, parts_are_samples=self.parts_are_samples and keeps_batches)
+        found = [each for each in self._entries_of(stage) if each.kept is not None]
+        dropper = next((each for each in by_item if self._dropped_some(each)), None)
+        if not used or not (found or dropper):
+            return back, owed.plus(owed.moved(-given).renumbered(used).moved(given))
+        entries = self._from(given, found)
+        kept = [n for n in (entries and entries.kept) or () if n >= given]
+        through = Used()
+        for how, number in zip(used, self._enough(kept, used.end, dropper or stage), strict=False):
+            through.add_span(given, number)  # They were turned down, and their time has passed.
+            through.add(number, how)
+            given = number + 1
+        return replace(back, spare=0), owed.plus(through)
+
+    def _owing(
+        self, stage: Stage[Any], mark: Mark, owed: Arrears, used: Used, window: Any, differs: bool
+    ) -> Cursor:
+        used = used.moved(-mark.given).moved(mark.given)
+        own = self._entries_of(stage)
+        checks = [(each.end, each.crc) for each in own] + [owed.check] * bool(owed.check)
+        if window is not None and not checks and not mark.arrears and not mark.given:
+            length, crc, last_crc = window
+            mark, checks = mark._replace(crc=crc), [(length, last_crc)]
+        check = max(filter(None, checks), default=None) if used and not stage.indexed else None
+        if (
+            differs
+            and used
+            and not stage.indexed
+            and (check is None or check[0] < used.end - self.spare)
+        ):
+            raise CannotRewindError(NOT_NOTED.format(stage.name))
+        # A later change may rewind it. The filters below it are then no longer these.
+        above = {key_of(each, ()) for part in stage.inputs for each in part.chain()}
+        entries = [each._replace(kept=None) for each in own if each.notes]
+        entries += [each for key in above for each in self.entries.get(key, ())]
+        if not used and not (entries and stage.rewinds):
+            return mark._replace(arrears=None) if mark.given else mark.cursor
+        arrears = Arrears(used, check, list(self.skips), entries if stage.rewinds else [])
+        return mark._replace(arrears=arrears.packed())
+
+    def _above(self) -> "Rewinder":
+        """For the input of the stage that is being rewound."""
+        stage = self.stage
+        assert stage is not None
+        spare = self.spare if stage.traits.flow is Flow.SLICE and len(stage.inputs) == 1 else 0
+        if isinstance(stage, Batches):
+            spare = (self.spare + 1) * (size_in(self.saved_signature) or 1) - 1
+        samples = isinstance(stage, Unbatch) or (
+            self.parts_are_samples and stage.traits.keeps_values
+        )
+        return replace(self, spare=spare, parts_are_samples=samples)
+
+    def _knowing(
+        self, entries: Iterable[Entries], skips: Iterable[tuple[int, ...]] = ()
+    ) -> "Rewinder":
+        new = defaultdict[Key, list[Entries]](list)
+        for each in entries:
+            new[each.key[:2]].append(each)
+        more = {key: [*self.entries.get(key, ()), *each] for key, each in new.items()}
+        known = self.entries | more if more else self.entries
+        return replace(self, entries=known, skips=(*self.skips, *skips))
+
+    def _entries_of(self, stage: Stage[Any]) -> list[Entries]:
+        key = key_of(stage, self.lap_numbers)
+        return [each for each in self.entries.get(key[:2], ()) if each.key == key]
+
+    def _from(self, start: int, entries: Iterable[Entries]) -> Entries | None:
+        """Those from this output on, unless some are missing."""
+        joined = [each for each in joined_entries(entries) if each.end > start]
+        return joined[0] if len(joined) == 1 and joined[0].start <= start else None
+
+    def _enough(self, found: list[Any], wanted: int, stage: Stage[Any]) -> list[Any]:
+        if len(found) < wanted - self.spare:
+            raise CannotRewindError(NOT_NOTED.format(stage.name))
+        return found
+
+    def _dropped_some(self, stage: Stage[Any]) -> bool:
+        """Whether it did in the saved run, which may have had another `on_error`."""
+        traits = stage.traits
+        if self.change.was.get(id_of(stage) or (-1, -1)) == "" or not stage.signature:
+            return traits.divides and self.world_size > 1
+        drops = traits.flow is not Flow.ONE_TO_ONE or traits.skips is Skips.REPEATABLY
+        sources = {each.input for each in stage.chain()} if self.skips else ()
+        return drops or any(skip[0] == stage.number and skip[1] in sources for skip in self.skips)
+
+    def _may_differ(self, stage: Stage[Any]) -> bool:
+        change = self.change
+        return any(id in change.was or id in change.filters for id in map(id_of, stage.chain()))
+
+    def _has_changed(self, stage: Stage[Any], but_for_filters: bool = False) -> bool:
+        return any(
+            id_of(each) in self.change.was
+            and not (but_for_filters and each.traits.flow is Flow.FILTER)
+            for each in stage.chain()
+        )
