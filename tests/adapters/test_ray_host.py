@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import warnings
 
 import numpy as np
@@ -55,6 +56,12 @@ def processes_of(node):
     return [raylet, *raylet.children(recursive=True)]
 
 
+def free_cpus():
+    import ray
+
+    return ray.available_resources().get("CPU", 0)
+
+
 def augmented(sample):
     return np.full(20_000, np.random.randint(1000) + int(sample["cls"]))
 
@@ -87,6 +94,11 @@ def test_it_reads_the_store_from_the_other_node_and_gives_the_same(cluster, serv
         assert readers == {reader.pid}
         family = [reader, *reader.children(recursive=True)]
     eventually(lambda: all(map(has_ended, family)), 10)
+
+
+def test_the_tests_hosts_do_not_yield_to_other_tests(cluster):
+    with ap.source([0]).map(os.nice).loader(host=RayHost()) as loader:
+        assert list(loader) == [os.nice(0)]
 
 
 def test_only_a_few_batches_are_ahead(cluster):
@@ -142,15 +154,10 @@ def test_more_loaders_than_the_cluster_has_cores_for_do_not_wait_for_each_other(
 
 @pytest.mark.parametrize(("asked", "reserved"), [(None, 1), (2, 2)])
 def test_it_reserves_the_cores_that_it_is_given_or_half_of_the_cpu_nodes(cluster, asked, reserved):
-    import ray
-
-    def free():
-        return ray.available_resources().get("CPU", 0)
-
-    eventually(lambda: free() == 3, 30)
+    eventually(lambda: free_cpus() == 3, 30)
     with ap.source([0]).loader(host=RayHost(asked)) as loader:
         assert list(loader) == [0]
-        eventually(lambda: free() == 3 - reserved, 30)
+        eventually(lambda: free_cpus() == 3 - reserved, 30)
 
 
 def test_it_keeps_off_a_node_with_a_gpu_unless_it_is_placed_there(cluster):
@@ -173,7 +180,8 @@ def test_two_ranks_get_what_they_would_here(cluster, server):
     with contextlib.ExitStack() as stack:
         both = [stack.enter_context(pipe.to_torch(host=RayHost(), **rank)) for rank in ranks]
         for dataset, rank in zip(both, ranks, strict=True):
-            assert plain(list(dataset)) == plain(list(pipe.to_torch(host="here", **rank)))
+            with pipe.to_torch(host="here", **rank) as here:
+                assert plain(list(dataset)) == plain(list(here))
 
 
 def test_wrong_options_and_a_dataloaders_worker_are_refused(cluster):

@@ -26,6 +26,9 @@ def ray_on_loopback():
             "RAY_USAGE_STATS_ENABLED": "0",
             # A cluster would still report that it has them off.
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+            # Ray's default of 15 puts a host's workers at 19. Beside another test's busy process,
+            # they then get 1.5% of a core, and take minutes to import torch.
+            "RAY_worker_niceness": "0",
             "PYTHONPATH": os.pathsep.join([*paths, *filter(None, [os.getenv("PYTHONPATH")])]),
             **dict.fromkeys(["http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY"], proxy.url),
             **dict.fromkeys(["no_proxy", "NO_PROXY"], "127.0.0.1,localhost"),
