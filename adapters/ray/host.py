@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncpipe import arguments
 from asyncpipe.adapters.ray.actor import HostActor
@@ -50,6 +50,14 @@ class RayHost(HostKind):
         return RayLink(self)
 
 
+class _Candidate(NamedTuple):
+    """An actor that Ray has been asked for."""
+
+    asked: tuple[int, dict[str, Any]]
+    actor: Any
+    ready: Any
+
+
 class RayLink:
     def __init__(self, host: RayHost) -> None:
         self.last_news: News | None = None
@@ -58,35 +66,36 @@ class RayLink:
         self._host = host
         self._names = count()
         self._closing: Any = None
-        self._placed = self._closed = False
-        self._create(self._placement())
+        self._closed = False
+        self._actor: Any = None  # The first of the candidates to have started.
+        self._candidates: list[_Candidate] = []
+        self._ask_for_actor()
 
     def feed(self) -> "RayFeed":
         return RayFeed(self, next(self._names))
 
     def call(self, method: str, *args: Any) -> Any:
         """The result's reference."""
-        if not self.ray.is_initialized():  # A call would start another Ray.
-            raise WorkerError("Ray has been shut down, and this loader's host with it.")
-        return getattr(self._actor, method).remote(*args)
+        return self._call(self._actor, method, *args)
 
     def wait_until_placed(self) -> None:
         since, warned = time.monotonic(), False
-        while not self._placed:
+        while self._actor is None:
             if self._closed:
+                self._kill()  # One may have been asked for since the close.
                 raise WorkerError("The loader is closed.")
-            if self.ray.wait([self._ready], timeout=_POLL_SECONDS)[0]:
-                self.ray.get(self._ready)
-                self._placed = True
+            actors = {each.ready: each.actor for each in self._candidates}
+            if started := self.ray.wait(list(actors), timeout=_POLL_SECONDS)[0]:
+                self.ray.get(started[0])
+                self._actor = actors[started[0]]
+                self._kill(but=self._actor)
             elif time.monotonic() > since + _PLACED_WITHIN_SECONDS:
-                if (now := self._placement()) != self._asked:  # Nodes have come or gone.
-                    self.ray.kill(self._actor)
-                    self._create(now)
+                self._ask_for_actor()
                 if not warned:
                     logger.warning(
-                        "Ray has not started the host yet. It needs a node with %d free CPUs, and "
-                        "any other resources that RayHost was given.",
-                        self._asked[1]["num_cpus"],
+                        "Ray has not started the host yet. It is slow to start, or needs a node "
+                        "with %d free CPUs and any other resources that RayHost was given.",
+                        self._candidates[0].asked[1]["num_cpus"],
                     )
                 since, warned = time.monotonic(), True
 
@@ -100,11 +109,10 @@ class RayLink:
             raise HostLostError(f"was lost ({' '.join(str(error).split())})") from None
 
     def news(self, timeout: float) -> News | None:
-        with suppress(WorkerError, HostLostError), self.errors():
-            news: News | None = (
-                self.ray.get(self.call("news"), timeout=timeout) if self._placed else None
-            )
-            return news
+        if self._actor is not None:
+            with suppress(WorkerError, HostLostError), self.errors():
+                news: News = self.ray.get(self.call("news"), timeout=timeout)
+                return news
         return None
 
     def cause_of_death(self, error: HostLostError) -> str:
@@ -113,7 +121,7 @@ class RayLink:
 
     def close(self) -> None:
         self._closed = True
-        if self._placed and self._closing is None:
+        if self._actor is not None and self._closing is None:
             with suppress(WorkerError):
                 self._closing = self.call("close")
 
@@ -131,15 +139,27 @@ class RayLink:
             options = {"num_cpus": options["num_cpus"]}
         return cores, options | host.options
 
-    def _create(self, asked: tuple[int, dict[str, Any]]) -> None:
-        cores, options = self._asked = asked
-        self._actor = self.ray.remote(HostActor).options(**options).remote(cores)
-        self._ready = self.call("ready")
+    def _ask_for_actor(self) -> None:
+        """Adds a candidate that suits the cluster as it is now, unless there is one.
 
-    def _kill(self) -> None:
-        if self.ray.is_initialized():
-            with suppress(ValueError):  # It belongs to a session of Ray that has ended.
-                self.ray.kill(self._actor)
+        Earlier ones stay, since they may only be slow to start. Their own cores can be what makes
+        the cluster look full, so to replace them could go on for ever.
+        """
+        cores, options = asked = self._placement()
+        if all(each.asked != asked for each in self._candidates):
+            actor = self.ray.remote(HostActor).options(**options).remote(cores)
+            self._candidates.append(_Candidate(asked, actor, self._call(actor, "ready")))
+
+    def _call(self, actor: Any, method: str, *args: Any) -> Any:
+        if not self.ray.is_initialized():  # A call would start another Ray.
+            raise WorkerError("Ray has been shut down, and this loader's host with it.")
+        return getattr(actor, method).remote(*args)
+
+    def _kill(self, but: Any = None) -> None:
+        for each in self._candidates:
+            if each.actor is not but and self.ray.is_initialized():
+                with suppress(ValueError):  # It belongs to a session of Ray that has ended.
+                    self.ray.kill(each.actor)
 
 
 class RayFeed:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import time
 import warnings
 
 import numpy as np
@@ -15,6 +16,7 @@ from rays import ray_on_loopback
 
 import asyncpipe as ap
 from asyncpipe.adapters.ray import RayHost
+from asyncpipe.adapters.ray.actor import HostActor
 
 # Ray leaves its logs open, and polls its own processes.
 pytestmark = [
@@ -60,6 +62,13 @@ def free_cpus():
     import ray
 
     return ray.available_resources().get("CPU", 0)
+
+
+@contextlib.contextmanager
+def reserved_by_a_loader(cores):
+    with ap.source([0]).loader(host=RayHost(cores)) as loader:
+        assert list(loader) == [0]
+        yield
 
 
 def augmented(sample):
@@ -158,6 +167,41 @@ def test_it_reserves_the_cores_that_it_is_given_or_half_of_the_cpu_nodes(cluster
     with ap.source([0]).loader(host=RayHost(asked)) as loader:
         assert list(loader) == [0]
         eventually(lambda: free_cpus() == 3 - reserved, 30)
+
+
+def test_a_slow_start_on_the_last_free_core_is_not_begun_again(cluster, monkeypatch, caplog):
+    class Slow(HostActor):
+        def __init__(self, cores):
+            time.sleep(4)
+            super().__init__(cores)
+
+    eventually(lambda: free_cpus() == 3, 30)
+    with reserved_by_a_loader(2):
+        eventually(lambda: free_cpus() == 1, 30)
+        monkeypatch.setattr("asyncpipe.adapters.ray.host.HostActor", Slow)
+        monkeypatch.setattr("asyncpipe.adapters.ray.host._PLACED_WITHIN_SECONDS", 1.0)
+        with ap.source([0]).loader(host=RayHost()) as loader:
+            assert list(loader) == [0]
+    assert caplog.text.count("Ray has not started the host yet") == 1
+
+
+def test_it_shares_cores_if_others_took_the_free_ones_first(cluster, monkeypatch):
+    import ray
+
+    eventually(lambda: free_cpus() == 3, 30)
+    with ap.source([0]).loader(host=RayHost()) as loader:
+        with reserved_by_a_loader(2), reserved_by_a_loader(1):
+            eventually(lambda: free_cpus() == 0, 30)
+            stale, current = [{"CPU": 1}], ray.available_resources
+            monkeypatch.setattr(
+                ray, "available_resources", lambda: stale.pop() if stale else current()
+            )
+            monkeypatch.setattr("asyncpipe.adapters.ray.host._PLACED_WITHIN_SECONDS", 1.0)
+            assert list(loader) == [0]
+            assert not stale
+        # Its first request is withdrawn, or that would now take one of these.
+        with reserved_by_a_loader(2), reserved_by_a_loader(1):
+            assert list(loader) == [0]
 
 
 def test_it_keeps_off_a_node_with_a_gpu_unless_it_is_placed_there(cluster):
