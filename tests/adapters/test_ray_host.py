@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import itertools
+import os
+import time
 import warnings
 
 import numpy as np
@@ -14,6 +16,7 @@ from rays import ray_on_loopback
 
 import asyncpipe as ap
 from asyncpipe.adapters.ray import RayHost
+from asyncpipe.adapters.ray.actor import HostActor
 
 # Ray leaves its logs open, and polls its own processes.
 pytestmark = [
@@ -55,6 +58,19 @@ def processes_of(node):
     return [raylet, *raylet.children(recursive=True)]
 
 
+def free_cpus():
+    import ray
+
+    return ray.available_resources().get("CPU", 0)
+
+
+@contextlib.contextmanager
+def reserved_by_a_loader(cores):
+    with ap.source([0]).loader(host=RayHost(cores)) as loader:
+        assert list(loader) == [0]
+        yield
+
+
 def augmented(sample):
     return np.full(20_000, np.random.randint(1000) + int(sample["cls"]))
 
@@ -87,6 +103,11 @@ def test_it_reads_the_store_from_the_other_node_and_gives_the_same(cluster, serv
         assert readers == {reader.pid}
         family = [reader, *reader.children(recursive=True)]
     eventually(lambda: all(map(has_ended, family)), 10)
+
+
+def test_the_tests_hosts_do_not_yield_to_other_tests(cluster):
+    with ap.source([0]).map(os.nice).loader(host=RayHost()) as loader:
+        assert list(loader) == [os.nice(0)]
 
 
 def test_only_a_few_batches_are_ahead(cluster):
@@ -142,15 +163,45 @@ def test_more_loaders_than_the_cluster_has_cores_for_do_not_wait_for_each_other(
 
 @pytest.mark.parametrize(("asked", "reserved"), [(None, 1), (2, 2)])
 def test_it_reserves_the_cores_that_it_is_given_or_half_of_the_cpu_nodes(cluster, asked, reserved):
-    import ray
-
-    def free():
-        return ray.available_resources().get("CPU", 0)
-
-    eventually(lambda: free() == 3, 30)
+    eventually(lambda: free_cpus() == 3, 30)
     with ap.source([0]).loader(host=RayHost(asked)) as loader:
         assert list(loader) == [0]
-        eventually(lambda: free() == 3 - reserved, 30)
+        eventually(lambda: free_cpus() == 3 - reserved, 30)
+
+
+def test_a_slow_start_on_the_last_free_core_is_not_begun_again(cluster, monkeypatch, caplog):
+    class Slow(HostActor):
+        def __init__(self, cores):
+            time.sleep(4)
+            super().__init__(cores)
+
+    eventually(lambda: free_cpus() == 3, 30)
+    with reserved_by_a_loader(2):
+        eventually(lambda: free_cpus() == 1, 30)
+        monkeypatch.setattr("asyncpipe.adapters.ray.host.HostActor", Slow)
+        monkeypatch.setattr("asyncpipe.adapters.ray.host._PLACED_WITHIN_SECONDS", 1.0)
+        with ap.source([0]).loader(host=RayHost()) as loader:
+            assert list(loader) == [0]
+    assert caplog.text.count("Ray has not started the host yet") == 1
+
+
+def test_it_shares_cores_if_others_took_the_free_ones_first(cluster, monkeypatch):
+    import ray
+
+    eventually(lambda: free_cpus() == 3, 30)
+    with ap.source([0]).loader(host=RayHost()) as loader:
+        with reserved_by_a_loader(2), reserved_by_a_loader(1):
+            eventually(lambda: free_cpus() == 0, 30)
+            stale, current = [{"CPU": 1}], ray.available_resources
+            monkeypatch.setattr(
+                ray, "available_resources", lambda: stale.pop() if stale else current()
+            )
+            monkeypatch.setattr("asyncpipe.adapters.ray.host._PLACED_WITHIN_SECONDS", 1.0)
+            assert list(loader) == [0]
+            assert not stale
+        # Its first request is withdrawn, or that would now take one of these.
+        with reserved_by_a_loader(2), reserved_by_a_loader(1):
+            assert list(loader) == [0]
 
 
 def test_it_keeps_off_a_node_with_a_gpu_unless_it_is_placed_there(cluster):
@@ -173,7 +224,8 @@ def test_two_ranks_get_what_they_would_here(cluster, server):
     with contextlib.ExitStack() as stack:
         both = [stack.enter_context(pipe.to_torch(host=RayHost(), **rank)) for rank in ranks]
         for dataset, rank in zip(both, ranks, strict=True):
-            assert plain(list(dataset)) == plain(list(pipe.to_torch(host="here", **rank)))
+            with pipe.to_torch(host="here", **rank) as here:
+                assert plain(list(dataset)) == plain(list(here))
 
 
 def test_wrong_options_and_a_dataloaders_worker_are_refused(cluster):
