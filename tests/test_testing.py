@@ -79,6 +79,7 @@ BUILT_IN = {
     "bucket": lambda _: TEN.map(tokens).bucket(len, max_tokens=6, buffer=5),
     "pack": lambda _: TEN.map(tokens).pack(4).shuffle(2).batch(2),
     "skips": lambda _: TEN.map(fail_on_thirds, on_error="skip").shuffle(3).batch(2),
+    "best fit": lambda _: TEN.map(tokens).pack(4, buffer=3, pad=0).shuffle(2).batch(2),
     "skips, pack": lambda _: TEN.map(fail_on_thirds, on_error="skip").map(tokens).pack(3, pad=0),
     "flat_map": lambda _: TEN.flat_map(tokens).map(draw),
     "lazy flat_map": lambda _: TEN.flat_map(lambda n: (yield n)),

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import weakref
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -62,6 +63,14 @@ def test_every_sequence_is_whole_unless_it_is_too_long(overflow, seed):
     assert {len(row["input_ids"]) for row in rows} == {length}
     too_long = sum(len(parts) > 1 for parts in cut)
     assert loader.stats()["pack"].skipped == too_long * (overflow == "skip")
+
+
+def test_the_placement_and_the_cursor_stay_as_saved_states_know_them():
+    lengths = [1 + n * n * 7919 % 997 % (150 if n % 3 else 60) for n in range(1500)]
+    loader = ap.source(sequences(lengths)).pack(128, buffer=30, pad=0).loader()
+    rows, _, states = record(loader)
+    kept = [[*map(pieces, rows)], [state["cursor"] for state in states]]
+    assert zlib.crc32(json.dumps(kept).encode()) == 3025007032
 
 
 def test_bad_arguments_and_samples():

@@ -1,5 +1,7 @@
 """`collate(cu_seqlens=True)`."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +76,14 @@ def test_kept_rows_are_not_changed(convert):
     (batch,) = ap.source(rows).batch(2).collate(cu_seqlens=True)
     assert batch["labels"][0].tolist() == [-100, 11, 12, 13, -100, 21]
     assert plain(rows) == before
+
+
+def test_windows_of_a_corpus_work_too(tmp_path):
+    pattern = tmp_path / "tokens-{:d}.bin"
+    (shard,) = asyncio.run(ap.source([[1, 2, 3], [4, 5, 6, 7, 8]]).write_tokens(str(pattern)))
+    windows = ap.tokens(shard.url, length=4, boundaries=True)
+    (batch,) = windows.batch(2).collate(cu_seqlens=True, mask_first_labels=False)
+    assert batch["cu_seqlens"].tolist() == [0, 3, 4, 8]
 
 
 def test_masking_can_be_turned_off():
