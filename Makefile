@@ -47,7 +47,7 @@ bench:
 
 bench-all: bench
 	for name in steadiness tuning good_guest object_stores readers drop_in ranks step_time \
-		host_cost cpu_shares arrays columns random_access tokens; do \
+		host_cost cpu_shares arrays columns random_access tokens packing; do \
 		$(PEERS)/bin/python benchmarks/$$name.py || exit; \
 	done
 	$(PEERS)/bin/python benchmarks/gpu_check.py --parts training scaling --gpu-optional

@@ -155,6 +155,13 @@ SETTINGS = {
     "RayPool": None,  # As written it needs a GPU. test_pools.py runs it on a loopback cluster.
     "collate(pad=1)": ("", "batch['labels'].tolist() == [[5, -100], [5, 5]]"),
     "documents.pack(4": ("", "row['labels'].tolist() == [-100, 6, 7, -100]"),
+    'pad_side="left"': ("", "batch.tolist() == [[0, 0, 0, 5], [0, 6, 7, 8]]"),
+    "examples.pack(8": ("", "rows[0]['input_ids'].tolist() == [1] * 5 + [3] * 3"),
+    "cu_seqlens=True": (
+        "",
+        "(batch['cu_seqlens'].tolist(), batch['max_seqlen']) == ([0, 3, 4, 6, 8], 3)"
+        " and batch['labels'].tolist() == [[-100, 6, 7, -100], [-100, 9, -100, 4]]",
+    ),
     "def mixup": (
         "import numpy; pipe = ap.source([numpy.ones(3)] * 2)",
         "numpy.allclose(next(iter(_)), 1)",
