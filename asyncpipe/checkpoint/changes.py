@@ -18,6 +18,7 @@ StageId: TypeAlias = tuple[int, int]  # Its input and its number.
 
 WORDS = ("mix", "batch", "filter")
 START_OVER = "Restore the pipeline, or start without the state and call set_epoch()."
+_ANOTHER = "The state is of another pipeline"
 _COMBINES = ("mix(", "concat(", "zip(")
 
 
@@ -52,13 +53,17 @@ class Change:
     outline: Outline = field(init=False)  # For the states that follow.
     was: dict[StageId, str] = field(default_factory=dict)  # Signatures. Empty for an added filter.
     filters: set[StageId] = field(default_factory=set)  # Those whose function may be another.
-    words: set[str] = field(default_factory=set)  # Those that it needs in `allow`.
+    words: dict[str, str] = field(default_factory=dict)  # Those that `allow` needs, each with why.
     moved: set[int] = field(default_factory=set)  # The sources that have been added or removed.
     brings: dict[StageId, list[int]] = field(default_factory=dict)  # Slots that a mix reads anew.
     loses_count: bool = False  # Whether what has been delivered can't be taken from its length.
 
     def __bool__(self) -> bool:
         return bool(self.was or self.filters)
+
+    def outline_unless(self, own: Stage[Any]) -> str | None:
+        """Packed, or None if it is the one that the pipeline has anyway."""
+        return None if self.outline == Outline.of(own) else self.outline.packed()
 
 
 class _UnlikeError(Exception):
@@ -75,17 +80,19 @@ def compare(
     """`plan` and `outline` are a state's. Raises unless `allow` permits all that differs."""
     try:
         change = _Comparison(_saved_outline(stage, plan, outline), stage, allow, same).change
-        if change.words <= allow:
-            return change
-        words = ", ".join(f'"{word}"' for word in WORDS if word in change.words | allow)
-        words += "," * ("," not in words)
-        way_out = f"To go on with that change, pass allow=({words}) to load_state_dict()."
     except _UnlikeError as error:
-        way_out = f"{error} {START_OVER}"
-    now = [each.signature for each in stage.chain() if each.signature]
-    pairs = enumerate(zip_longest(plan, now, fillvalue="nothing"), 1)
-    differences = (f"stage {n} was {a} and is now {b}" for n, (a, b) in pairs if not same(a, b))
-    raise StateError(f"The state is of another pipeline: {next(differences)}. {way_out}")
+        now = [each.signature for each in stage.chain() if each.signature]
+        pairs = enumerate(zip_longest(plan, now, fillvalue="nothing"), 1)
+        first = [f"stage {n} was {a} and is now {b}. " for n, (a, b) in pairs if not same(a, b)][:1]
+        raise StateError(f"{_ANOTHER}: {''.join(first)}{error} {START_OVER}") from None
+    if differences := [what for word, what in change.words.items() if word not in allow]:
+        words = ", ".join(f'"{word}"' for word in WORDS if word in {*change.words, *allow})
+        raise StateError(
+            f"{_ANOTHER}: {'; '.join(differences)}. To go on from there, pass "
+            f"allow=({words}{',' * (',' not in words)}) to load_state_dict(). If the change is not "
+            "meant, restore the pipeline."
+        )
+    return change
 
 
 def _saved_outline(stage: Stage[Any], plan: list[str], outline: str | None) -> Outline:
@@ -141,7 +148,8 @@ class _Comparison:
         if not same and _is_filter(saved.signature) and now is not None:
             above, outline = self._matched(saved.inputs[0], stage)
             change.was[saved.input, saved.number] = saved.signature
-            change.words.add("filter")
+            what = f"stage {saved.number + 1} was {saved.signature}, and has been removed"
+            change.words.setdefault("filter", what)
             change.loses_count = True
             return RemovedFilter(
                 above, name="filter", number=saved.number, input=saved.input
@@ -153,7 +161,7 @@ class _Comparison:
             if now is None:
                 return stage, outline
             change.was[stage.input, number] = ""
-            change.words.add("filter")
+            change.words.setdefault("filter", f"'{stage.name}' has been added")
             return stage, Outline.alone(stage)._replace(inputs=(outline,))
         if not same:
             if (word := _word_for(saved.signature, now)) is None:
@@ -162,7 +170,8 @@ class _Comparison:
                     "weights and named inputs, a batch's size, and filters may change."
                 )
             change.was[saved.input, saved.number] = saved.signature
-            change.words.add(word)
+            what = f"stage {saved.number + 1} was {saved.signature} and is now {now}"
+            change.words.setdefault(word, what)
         elif now.startswith("filter(") and "filter" in self._allow:
             change.filters.add((saved.input, saved.number))
         stage = replace(stage, number=saved.number, input=saved.input)

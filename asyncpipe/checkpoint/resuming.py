@@ -75,7 +75,7 @@ def resume_changed(
         state = _own_rewound(state, steering)
     else:
         raise refusal(f"the state of {state.rank_info} does not say what others hold", _GATHER)
-    state.position.outline = steering.change.outline.packed()
+    state.position.outline = steering.change.outline_unless(last)
     return state
 
 

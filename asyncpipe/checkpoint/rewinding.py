@@ -67,7 +67,7 @@ class Rewinder:
 
     def notes(self) -> Iterator[Any]:
         assert self.stage is not None
-        found = (each for each in self._entries_of(self.stage) if each.notes)
+        found = (each._replace(kept=None) for each in self._entries_of(self.stage) if each.notes)
         entries = self._from(self.given, found)
         notes = [] if entries is None else entries.notes[self.given - entries.start :]
         return iter(self._enough(notes, self.wanted, self.stage))
@@ -145,7 +145,7 @@ class Rewinder:
             for each in by_item
         )
         back = replace(self, parts_are_samples=self.parts_are_samples and keeps_batches)
-        found = [each for each in self._entries_of(stage) if each.kept is not None]
+        found = [e._replace(notes=[]) for e in self._entries_of(stage) if e.kept is not None]
         dropper = next((each for each in by_item if self._dropped_some(each)), None)
         if not used or not (found or dropper):
             return back, owed.plus(owed.moved(-given).renumbered(used).moved(given))

@@ -113,7 +113,7 @@ class Steering:
 
 
 def between_epochs(state: SavedState, change: Change, own: Stage[Any]) -> SavedState:
-    """The epoch begins with the pipeline's `own` numbers, which the summaries of inputs must fit."""
+    """The epoch begins with the pipeline's `own` numbers, which inputs' summaries must fit."""
     same_numbers = not change.moved and change.outline == Outline.of(own)
     inputs = {key: text for key, text in state.inputs.items() if same_numbers or "://" in key}
     return replace(state, inputs=inputs)

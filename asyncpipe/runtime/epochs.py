@@ -238,7 +238,7 @@ class EpochTracker:
             return
         # Only a change deals an epoch with other numbers than the pipeline's own.
         is_steered = position.progress is not None and position.progress.before is not None
-        position.outline = change.outline.packed() if change is not None and is_steered else None
+        position.outline = change.outline_unless(self._stage) if change is not None and is_steered else None
         division = self._numbered_by(position.outline).division if saved.division else None
         if not position.fresh and saved.division != division:
             raise StateError(
