@@ -10,7 +10,7 @@ from asyncpipe.bridge.arrays import Array
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import get_field
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, child, locate
+from asyncpipe.engine.items import Cursor, Item, Items, Origin, PackedOrigin, child, locate
 from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
 from asyncpipe.engine.traits import Flow, Resume, Traits
@@ -60,6 +60,7 @@ class Pack(Banded[dict[str, Any]]):
         stats = ctx.stats[self.name]
         found = TokenFields(layout[0] if layout else None, self.name, ctx.memo)
         pieces: list[_Piece] = []
+        sequences: list[Origin] = []
         pads: _Pads = {}
         room, begins = self.row_length, ()  # The row's free tokens, and its origin.
         rows, band = 0, self._band_after(0)
@@ -82,12 +83,13 @@ class Pack(Banded[dict[str, Any]]):
                     begins = begins if pieces else child(origin, taken)
                     count = min(left, room)
                     pieces.append({k: a[taken : taken + count] for k, a in arrays.items()})
+                    sequences.append(origin)
                     taken, room = taken + count, room - count
                     if room:
                         break
                 row = self._row(pieces, room, begins, pads)
-                yield row, position(before, after, taken), begins
-                pieces, room = [], self.row_length
+                yield row, position(before, after, taken), PackedOrigin(begins, tuple(sequences))
+                pieces, sequences, room = [], [], self.row_length
                 if self.earlier:
                     band = self._band_after(rows := rows + 1)
                     if not band.takes(origin):
@@ -96,7 +98,8 @@ class Pack(Banded[dict[str, Any]]):
         if pieces and self.pad is None:
             stats.skipped += len(pieces)
         elif pieces:
-            yield self._row(pieces, room, begins, pads), position(after, after, 0), begins
+            row = self._row(pieces, room, begins, pads)
+            yield row, position(after, after, 0), PackedOrigin(begins, tuple(sequences))
 
     def _band_after(self, rows: int) -> Band:
         return next((band for until, band in self.earlier if rows < until), self.band)
