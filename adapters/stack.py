@@ -6,6 +6,8 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
+DATALOADERS = ("torch.utils.data.", "torchdata.", "asyncpipe.adapters.dataloader.")
+
 
 def frames_in(modules: str | tuple[str, ...]) -> Iterator[FrameType]:
     """This thread's running calls in modules whose names begin so, the innermost first."""

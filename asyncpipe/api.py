@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from asyncpipe import decoders as decoders
 from asyncpipe import extend as extend
 from asyncpipe.bridge.per_worker import per_worker as per_worker
+from asyncpipe.engine.origins import Origins as Origins
 from asyncpipe.engine.randomness import rng as rng
 from asyncpipe.engine.stats import StageStats as StageStats
 from asyncpipe.engine.stats import Stats as Stats

@@ -1,4 +1,4 @@
-"""The exception tree, and the `Origin` by which errors name a sample."""
+"""The exception tree, and the `Origin` by which errors and loaders name a sample."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,11 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a sample came from. A batch has its first sample's fields, and all in `samples`."""
+    """Where a sample came from. In an error, a batch has its first sample's fields and `samples`.
+
+    `input` is its source's number, and `index` the place there of it or its file, before any
+    shuffle. `url` is that file, and `record` the sample's number in it.
+    """
 
     input: int
     index: int

@@ -73,7 +73,7 @@ class Gate:
         self.mixed = False  # Whether the latest batch holds both samples and padding.
         self.flag_was_read = False  # Since the latest step began.
         self.out_of_step = False  # Whether this rank may not be at the others' step.
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._uneven = uneven
         self._group = group
         self.consensus: RankConsensus | None = None
@@ -118,10 +118,10 @@ class Gate:
 
     def admit(self) -> bool:
         """Whether the batch that has just been taken is to be handed on."""
-        report, start = self.report, self.taken * self._batch_size
+        report, start = self.report, self.taken * self.batch_size
         self.taken += 1
         padding = 0 <= report.real <= start
-        self.mixed = start < report.real < start + self._batch_size and not report.trimmed
+        self.mixed = start < report.real < start + self.batch_size and not report.trimmed
         if report.purpose == Purpose.TRAINERS_EVALUATION:
             self.out_of_step = True
         elif not (self._may_evaluate if report.purpose else self._may_be_relayed)(padding):

@@ -35,9 +35,13 @@ class LightningAdapter:
         """Call this once a pass has its position, unless it runs in a DataLoader's worker."""
         self._log, self._position = FetchLog.find(), self._epochs.position
 
-    def before_item(self) -> None:
-        if self._log is not None:
-            self._log.note(lambda: replace(self._epochs.position))
+    def before_item(self) -> bool:
+        """Whether Lightning fetches this item and the last as one batch."""
+        return self._log is not None and self._log.note(lambda: replace(self._epochs.position))
+
+    def batches_ahead(self) -> int:
+        """How many of the latest pass's batches were fetched after that of the running step."""
+        return int(self._log is not None and self._log.is_unused())
 
     def after_epoch(self) -> None:
         self._position = self._epochs.position

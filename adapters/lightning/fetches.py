@@ -22,6 +22,7 @@ class FetchLog(Generic[P]):
         self._progress: Any = None if training is None else training.epoch_loop.batch_progress
         self._latest: tuple[int, int] | None = None  # A batch's index, and its loader's.
         self._before_latest: P | None = None
+        self._fetched = -1  # The fetcher's count as the latest fetch began.
         self._before_step: dict[int, P] = {}  # In training, by the step that will use the batch.
         # The fetcher's own list. If fit() stops mid-epoch, this still shows what was never used.
         self._held: list[tuple[Any, int, int]] = []
@@ -31,18 +32,26 @@ class FetchLog(Generic[P]):
         """None unless Lightning is the caller."""
         return None if (fetcher := calling_fetcher()) is None else cls(fetcher, fit_loop())
 
-    def note(self, position: Callable[[], P]) -> None:
-        """Call this before each item. Several may go into one batch."""
+    def note(self, position: Callable[[], P]) -> bool:
+        """Call this before each item. Returns whether it goes into one batch with the last."""
         fetcher = self._fetcher()
         if fetcher is None or (loaders := fetcher.combined_loader._iterator) is None:
-            return
+            return False
         if (fetch := (loaders._idx, getattr(loaders, "_iterator_idx", 0))) == self._latest:
-            return
+            return True
         self._latest, self._before_latest, self._held = fetch, position(), fetcher.batches
+        self._fetched = fetcher.fetched
         if self._progress is not None:
             begun, is_ahead = self._progress.total.ready, fetcher.length is None and fetch[0] > 0
             self._before_step = {n: each for n, each in self._before_step.items() if n >= begun}
             self._before_step[begun + 1 + is_ahead] = self._before_latest
+        return False
+
+    def is_unused(self) -> bool:
+        """Whether no step has the latest batch: it is held, or another loader ended beside it."""
+        fetcher = self._fetcher()
+        failed = fetcher is not None and fetcher.done and fetcher.fetched == self._fetched
+        return failed or self.before_held() is not None
 
     def before_held(self) -> P | None:
         """The position before the batch that Lightning has read ahead, if it holds one."""

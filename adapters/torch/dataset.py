@@ -21,11 +21,13 @@ from asyncpipe.adapters.lightning.progress import join_fit
 from asyncpipe.adapters.torch.batches import with_tensors
 from asyncpipe.adapters.torch.device import DEVICE, DeviceTransfer, transfer_to
 from asyncpipe.adapters.torch.lockstep import Lockstep, starting_iterator
+from asyncpipe.adapters.torch.steps import StepOrigins
 from asyncpipe.adapters.torch.workers import WorkerCopies
 from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.local_ranks import distributed
 from asyncpipe.engine.mapping.vision_check import call_watched
+from asyncpipe.engine.origins import Origins
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error, RankError, StateError
 from asyncpipe.ops.batch.collate import Collate
@@ -79,17 +81,23 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         self._epochs = runner.epochs
         self._copies = copies = WorkerCopies(runner.epochs)
         self._lightning = lightning = LightningAdapter(runner)
-        self._lockstep = lockstep = Lockstep(self, runner, copies, lightning, rank_timeout)
-        self._accelerate = AccelerateAdapter(runner)
+        self._accelerate = accelerate = AccelerateAdapter(runner)
+        self._steps = steps = StepOrigins(self, copies, lightning, accelerate)
+        self._lockstep = lockstep = Lockstep(self, runner, copies, lightning, steps, rank_timeout)
         converts = _gives_columns(stage) and (transfer is None or transfer.device is None)
         self._hooks = _DatasetHooks(
-            copies, lockstep, lightning, self._accelerate, transfer, transform, converts
+            copies, lockstep, lightning, accelerate, steps, transfer, transform, converts
         )
 
     @property
     def epoch(self) -> int:
         self._copies.catch_up()
         return super().epoch
+
+    @property
+    def origins(self) -> Origins:
+        """As a loader's. Under a `DataLoader` or a trainer, they are those of the step's batch."""
+        return self._steps.origins()
 
     @property
     def is_padding(self) -> bool:
@@ -218,6 +226,7 @@ class _DatasetHooks(PassHooks):
     lockstep: Lockstep
     lightning: LightningAdapter
     accelerate: AccelerateAdapter
+    steps: StepOrigins
     transfer: DeviceTransfer | None
     transform: Callable[[Any], Any] | None
     converts: bool  # Columns become tensors only here, so that a host needs no torch.
@@ -233,26 +242,29 @@ class _DatasetHooks(PassHooks):
 
     def extend(self, plan: Prefetch[Any]) -> Prefetch[Any]:
         self.copies.publish(started=True)
+        self.steps.begin_pass()
         if self.copies.worker is None:
             self.lightning.watch_pass()
         plan = self.lockstep.extend(plan)
         return plan if self.transfer is None else self.transfer.extend(plan)
 
     def receive(self, value: Any, origin: Origin) -> Any:
-        self.lightning.before_item()
+        same_fetch = self.lightning.before_item()
         if self.transfer is not None:
             value = self.transfer.receive(value)
         if self.converts:
             value = with_tensors(value)
-        if self.transform is None:
-            return value
-        try:
-            return arguments.plain_result("transform", call_watched(self.transform, value))
-        except Exception as error:
-            raise locate(error, "transform", origin, value) from error
+        if self.transform is not None:
+            try:
+                value = arguments.plain_result("transform", call_watched(self.transform, value))
+            except Exception as error:
+                raise locate(error, "transform", origin, value) from error
+        self.steps.add(origin, same_fetch)
+        return value
 
     def at_end(self, epochs: EpochTracker) -> None:
         self.lockstep.unfinished = None
+        self.steps.end_pass()
         # A worker stays put. StatefulDataLoader would resume its next epoch as the rest of this.
         if self.copies.worker is None:
             epochs.finish_epoch()

@@ -16,7 +16,8 @@ from torch.utils.data import get_worker_info
 
 from asyncpipe.adapters.evaluation.gate import WAYS_OUT, Gate, PassReport, Purpose
 from asyncpipe.adapters.lightning.dataset import LightningAdapter
-from asyncpipe.adapters.stack import caller
+from asyncpipe.adapters.stack import DATALOADERS, caller
+from asyncpipe.adapters.torch.steps import StepOrigins
 from asyncpipe.adapters.torch.workers import WorkerCopies
 from asyncpipe.checkpoint.state import Position
 from asyncpipe.distributed.channel import Channel
@@ -33,7 +34,6 @@ from asyncpipe.runtime.runner import Runner
 
 T_co = TypeVar("T_co", covariant=True)
 
-_DATALOADERS = ("torch.utils.data.", "torchdata.", "asyncpipe.adapters.dataloader.")
 _LONGEST_PEEK = 8  # A pass that is left after at most this many items is taken for a peek.
 
 
@@ -46,10 +46,12 @@ class Lockstep:
         runner: Runner,
         copies: WorkerCopies,
         trainer: LightningAdapter,
+        steps: StepOrigins,
         timeout: float | None,
     ) -> None:
         self.runner = runner
         self.copies = copies
+        self.steps = steps
         self.channel: Channel | None = None  # To the other ranks, from the first pass on.
         self.report = PassReport()  # The latest pass's.
         self.unfinished: Position | None = None  # The latest pass's, unless it ran to its end.
@@ -115,9 +117,12 @@ class Lockstep:
             gate.consensus = self._consensus_of(gate.report.meeting)
             if gate.taken:  # The ranks have met only now, so these checks are overdue.
                 gate.before_batch()
+        admitted = False
         try:
             admitted = gate.admit()
         finally:
+            if not admitted:
+                self.steps.drop(gate.batch_size)
             self._update_in_step()
         if admitted:
             self._trainer.after_batch(gate)
@@ -270,9 +275,11 @@ class GatedPass(Pass[T_co]):
                 "This evaluation would count padding as samples, since the DataLoader's dataset is "
                 f"another one around this. Give it this one, or pass num_workers=0. Or: {WAYS_OUT}"
             )
-        fetcher = caller(_DATALOADERS, "_IterableDatasetFetcher")
+        fetcher = caller(DATALOADERS, "_IterableDatasetFetcher")
         if fetcher is not None and fetcher.auto_collation:
-            _trim_next_batch(weakref.proxy(fetcher), self._report, weakref.proxy(self))
+            _trim_next_batch(
+                weakref.proxy(fetcher), self._report, weakref.proxy(self), self._lockstep.steps
+            )
 
     def _end(self) -> None:
         if self._gate is not None:
@@ -282,13 +289,17 @@ class GatedPass(Pass[T_co]):
             self.close()
 
 
-def _trim_next_batch(fetcher: Any, report: PassReport, source: GatedPass[Any]) -> None:
+def _trim_next_batch(
+    fetcher: Any, report: PassReport, source: GatedPass[Any], steps: StepOrigins
+) -> None:
     """Cut the padding off the batch that the DataLoader is filling, unless that is all of it."""
     collate = fetcher.collate_fn
 
     def trimmed(items: list[Any]) -> Any:
         fetcher.collate_fn, report.trimmed = collate, True
-        return collate(items[: report.real - source.given] or items)
+        kept = items[: report.real - source.given] or items
+        steps.drop(len(items) - len(kept))
+        return collate(kept)
 
     fetcher.collate_fn = trimmed
 
@@ -329,7 +340,7 @@ class GatedIterator:
 
 def starting_iterator() -> Any:
     """The DataLoader's iterator that is being made, if one is."""
-    return caller(_DATALOADERS, "_BaseDataLoaderIter")
+    return caller(DATALOADERS, "_BaseDataLoaderIter")
 
 
 def _before_fork() -> None:

@@ -36,6 +36,7 @@ class WorkerCopies:
         plan = zlib.crc32(repr(epochs.signatures).encode())
         self.name = f"{plan:08x}-{next(_made[plan])}"  # The same on each rank.
         self.made_in_worker = get_worker_info() is not None
+        self.items_went_elsewhere = False  # Unlike `ran_elsewhere`, it outlasts a `set_epoch`.
         self._epochs = epochs
         self._note: Any = RawArray("c", _NOTE_BYTES)
         self._seen = b""  # The note as this copy last read or wrote it.
@@ -73,6 +74,7 @@ class WorkerCopies:
         ).encode()
         self._note.raw = self._seen.ljust(_NOTE_BYTES, b"\0")
         self._noted, self._ran_elsewhere = position, False
+        self.items_went_elsewhere &= not started
 
     def publish_if_moved(self) -> None:
         if self.worker is None and self._noted is not self._epochs.position:
@@ -91,6 +93,7 @@ class WorkerCopies:
             )
         self._epochs.reset(seed, epoch, "a DataLoader's worker")
         self._epochs.started = self._ran_elsewhere = started
+        self.items_went_elsewhere |= started
         self._seen, self._noted = note, self._epochs.position
 
     def before_new_process(self) -> None:

@@ -10,12 +10,14 @@ An origin says where a sample came from: `(url, version, input, index, *records)
   ones tell apart the laps of a `repeat`, or the times that `sample` drew the same item.
 
 The numbers alone identify the sample, and seed its randomness. A batch's origin is the tuple of
-its samples' origins, or a `RowOrigins` that stands for it.
+its samples' origins, or a `RowOrigins` that stands for it. Where those numbers don't lead back to
+the records, as for a packed row, the origin is a `PackedOrigin`, which also says what does.
 """
 
 import zlib
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias, TypeVar
@@ -43,6 +45,8 @@ class RowOrigins:
     laps: tuple[int, ...]
     start: int
     count: int
+    # For a `zip`: each later input's number, and its positions and draws unless they are the same.
+    partners: tuple[tuple[int, Any], ...] = ()
 
     def __len__(self) -> int:
         return self.count
@@ -51,11 +55,19 @@ class RowOrigins:
         if isinstance(index, slice):
             return tuple(self)[index]
         at = self.start + range(self.count)[index]
-        draw = () if self.draws is None else (-1 - int(self.draws[at]),)
-        return "", "", self.input, int(self.positions[at]), *self.laps, *draw
+        own = self.positions, self.draws
+        first = self._origin(at, self.input, *own)
+        if not self.partners:
+            return first
+        others = (self._origin(at, input, *picks or own) for input, picks in self.partners)
+        return PackedOrigin(first, (first, *others))
+
+    def _origin(self, at: int, input: int, positions: Any, draws: Any) -> Origin:
+        draw = () if draws is None else (-1 - int(draws[at]),)
+        return "", "", input, int(positions[at]), *self.laps, *draw
 
     def __iter__(self) -> Iterator[Origin]:
-        if self.draws is not None:
+        if self.draws is not None or self.partners:
             return map(self.__getitem__, range(self.count))
         numbers = self.positions[self.start : self.start + self.count].tolist()
         return (("", "", self.input, number, *self.laps) for number in numbers)
@@ -66,17 +78,53 @@ class RowOrigins:
     def compact(self) -> tuple[Any, ...]:
         """As `__reduce__`, for a pickle that is not stored."""
         own = slice(self.start, self.start + self.count)
-        draws = None if self.draws is None else self.draws[own].tolist()
-        return RowOrigins, (self.input, self.positions[own], draws, self.laps, 0, self.count)
+
+        def cut(positions: Any, draws: Any) -> tuple[Any, Any]:
+            return positions[own], None if draws is None else draws[own].tolist()
+
+        partners = tuple((input, picks and cut(*picks)) for input, picks in self.partners)
+        picks = cut(self.positions, self.draws)
+        return RowOrigins, (self.input, *picks, self.laps, 0, self.count, partners)
+
+
+class Lineage(ABC):
+    """Stands for the origins behind an item, which are worked out only if something reads them."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def origins(self) -> tuple[Origin, ...]: ...
+
+    def split(self, count: int) -> list["Lineage"]:
+        """For each of the `count` rows that the item is cut into."""
+        return [self] * count
+
+
+@dataclass(slots=True, eq=False)
+class _MovedLineage(Lineage):
+    lineage: Lineage
+    shift: int
+
+    def origins(self) -> tuple[Origin, ...]:
+        return with_input_moved(self.lineage.origins(), self.shift)
+
+    def split(self, count: int) -> list[Lineage]:
+        return [_MovedLineage(each, self.shift) for each in self.lineage.split(count)]
+
+
+Sequences: TypeAlias = tuple[Origin, ...] | Lineage
 
 
 class PackedOrigin(tuple[Any, ...]):
-    """The origin of a packed row. It equals a plain one, and also knows the row's sequences."""
+    """The origin of an item that holds other samples, as a packed row or a `zip`'s tuple does.
 
-    sequences: tuple[Origin, ...]
+    It equals a plain one. Only `loader.origins` reads `sequences`, the origins of those samples.
+    """
 
-    def __new__(cls, origin: Origin, sequences: tuple[Origin, ...]) -> Self:
-        self = super().__new__(cls, origin)
+    sequences: Sequences
+
+    def __new__(cls, origin: Origin, sequences: Sequences) -> Self:
+        self = tuple.__new__(cls, origin)
         self.sequences = sequences
         return self
 
@@ -88,6 +136,23 @@ def is_batch(origin: Origin) -> bool:
     return type(origin[0]) is not str
 
 
+def sequences_of(origin: Origin) -> Sequences | None:
+    return None if type(origin) is tuple else getattr(origin, "sequences", None)
+
+
+def parts_of(origin: Origin) -> tuple[Origin, ...] | None:
+    """The origins of the samples that this item holds, or None if it is a single one."""
+    if (sequences := sequences_of(origin)) is None:
+        return origin if is_batch(origin) else None
+    return sequences.origins() if isinstance(sequences, Lineage) else sequences
+
+
+def with_members(origin: Origin, members: Iterable[Any]) -> Origin:
+    """A tuple of these, with the sequences of `origin`."""
+    sequences = sequences_of(origin)
+    return tuple(members) if sequences is None else PackedOrigin(tuple(members), sequences)
+
+
 def identity(origin: Origin) -> tuple[int, ...]:
     """The numbers that identify a sample or batch, wherever its data is stored."""
     return (*identity(origin[0]), -len(origin)) if is_batch(origin) else origin[2:]
@@ -95,13 +160,36 @@ def identity(origin: Origin) -> tuple[int, ...]:
 
 def child(origin: Origin, number: int) -> Origin:
     """The origin of one of the items that are made from this sample or batch."""
-    return ("", "", *identity(origin), number) if is_batch(origin) else (*origin, number)
+    if is_batch(origin):
+        return PackedOrigin(("", "", *identity(origin), number), sequences_of(origin) or origin)
+    return (*origin, number) if type(origin) is tuple else with_members(origin, (*origin, number))
+
+
+def record_of(origin: Origin, number: int) -> Origin:
+    """For a record of a file that was itself made of another item, as a line of a manifest is.
+
+    `describe` would take that item's number for the record's.
+    """
+    return PackedOrigin(origin, ((*origin[:4], number),))
+
+
+def was_made_of_another(file: tuple[int, ...]) -> bool:
+    """Whether the records of the file with this identity need `record_of`."""
+    return max(file[2:], default=-1) >= 0
 
 
 def origins_within(origin: Origin, count: int) -> Origin:
     """For the members of a list: their own origins if it is still their batch, or else new ones."""
+    sequences = sequences_of(origin)
     if is_batch(origin) and len(origin) == count:
-        return origin
+        if sequences is None:
+            return origin
+        # A `zip` of batches. Nothing says how its rows were made of those, so each has them all.
+        return tuple(PackedOrigin(member, sequences) for member in origin)
+    if isinstance(sequences, Lineage):
+        own = ("", "", *identity(origin)) if is_batch(origin) else origin
+        rows = enumerate(sequences.split(count))
+        return tuple(PackedOrigin((*own, number), lineage) for number, lineage in rows)
     return tuple(child(origin, number) for number in range(count))
 
 
@@ -114,7 +202,9 @@ def marked(origin: Origin, marks: tuple[int, ...]) -> Origin:
     """With these numbers added to each sample's records."""
     if not marks:
         return origin
-    return tuple(marked(sample, marks) for sample in origin) if is_batch(origin) else origin + marks
+    if is_batch(origin):
+        return with_members(origin, (marked(sample, marks) for sample in origin))
+    return origin + marks if type(origin) is tuple else with_members(origin, origin + marks)
 
 
 def numbers_within(origin: Origin, first_input: int) -> Origin:
@@ -126,8 +216,14 @@ def numbers_within(origin: Origin, first_input: int) -> Origin:
 
 def with_input_moved(origin: Origin, shift: int) -> Origin:
     if is_batch(origin):
-        return tuple(with_input_moved(sample, shift) for sample in origin)
-    return (origin[0], origin[1], origin[2] + shift, *origin[3:])
+        moved = tuple(with_input_moved(sample, shift) for sample in origin)
+    else:
+        moved = (origin[0], origin[1], origin[2] + shift, *origin[3:])
+    if (sequences := sequences_of(origin)) is None:
+        return moved
+    if isinstance(sequences, Lineage):
+        return PackedOrigin(moved, _MovedLineage(sequences, shift))
+    return PackedOrigin(moved, with_input_moved(sequences, shift))
 
 
 def version_of(origin: Origin) -> str:
@@ -138,8 +234,9 @@ def version_of(origin: Origin) -> str:
 def stamped(origin: Origin, version: str) -> Origin:
     """With the version of another file appended to its own, or to that of its first sample."""
     if is_batch(origin):
-        return (stamped(origin[0], version), *origin[1:])
-    return (origin[0], origin[1] + version, *origin[2:])
+        return with_members(origin, (stamped(origin[0], version), *origin[1:]))
+    plain = (origin[0], origin[1] + version, *origin[2:])
+    return plain if type(origin) is tuple else with_members(origin, plain)
 
 
 async def gather(items: Items[T], into: deque[Item[T]], count: int) -> bool:

@@ -10,7 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from asyncpipe.engine.concurrency.signal import Signal
-from asyncpipe.engine.items import Item, Origin, is_batch
+from asyncpipe.engine.items import (
+    Item,
+    Origin,
+    PackedOrigin,
+    Sequences,
+    is_batch,
+    sequences_of,
+    with_members,
+)
 from asyncpipe.engine.traits import Flow
 
 
@@ -25,6 +33,7 @@ class InFlightCount:
 class Claim(tuple[Any, ...]):
     """A sample's origin. It is done once it is released, and so are the claims made from it."""
 
+    sequences: Sequences | None  # As a `PackedOrigin` has them.
     counted_in: Sequence[InFlightCount]
     _parents: Sequence["Claim"]
     _on_done: Callable[[], None] | None
@@ -40,7 +49,7 @@ class Claim(tuple[Any, ...]):
     ) -> Self:
         self = super().__new__(cls, origin)
         self.counted_in, self._parents, self._on_done = counted_in, parents, on_done
-        self._references, self._released = 1, False
+        self._references, self._released, self.sequences = 1, False, sequences_of(origin)
         for parent in parents:
             parent._references += 1
         for counter in counted_in:
@@ -48,7 +57,11 @@ class Claim(tuple[Any, ...]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)  # Workers and caches get the plain origin.
+        """Workers and caches get the origin without the claim."""
+        plain = tuple(self)
+        return (
+            (tuple, (plain,)) if self.sequences is None else (PackedOrigin, (plain, self.sequences))
+        )
 
     def uncount(self) -> None:
         """Stop counting it against `ahead=`. A stage that holds it may need more input first."""
@@ -126,7 +139,7 @@ def _claiming(origin: Origin, parents: list[Claim], counted_in: list[InFlightCou
     last = len(origin) - 1
     samples = [_claiming(each, [shared], counted_in * (n == last)) for n, each in enumerate(origin)]
     shared.release()
-    return tuple(samples)
+    return with_members(origin, samples)
 
 
 class Tracker:

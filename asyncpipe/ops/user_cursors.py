@@ -10,11 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.engine.items import Cursor
+from asyncpipe.engine.items import Cursor, PackedOrigin, sequences_of
+from asyncpipe.engine.lineage import UnknownLineage
 from asyncpipe.engine.replay import Point
 from asyncpipe.engine.tracking import Claim
 
 _SCALARS = frozenset({int, float, str, bool, type(None)})
+_NOT_SAVED = UnknownLineage(
+    "An operator kept its origin in a cursor, and a state does not hold the samples behind it. "
+    "Have the operator read its inputs again on a resume, or wait for its later items."
+)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -38,8 +43,8 @@ def freeze(position: Any) -> Cursor:
         return "dict", *map(freeze, position.items())
     if type(position) in (tuple, list):
         return type(position).__name__, *map(freeze, position)
-    if type(position) is Claim:  # The origin of a queue's item.
-        return freeze(tuple(position))
+    if type(position) in (Claim, PackedOrigin):
+        return "tuple" if sequences_of(position) is None else "packed", *map(freeze, position)
     raise TypeError(
         f"a position can't hold a {type(position).__name__}, since a state is JSON data. Use "
         "numbers, text, and plain tuples, lists and dicts of those"
@@ -60,6 +65,8 @@ def thaw(cursor: Cursor) -> Any:
         return cursor
     if cursor[0] == "input":
         return InputCursor(cursor[1:])
+    if cursor[0] == "packed":
+        return PackedOrigin(tuple(map(thaw, cursor[1:])), _NOT_SAVED)
     return {"dict": dict, "list": list, "tuple": tuple}[cursor[0]](map(thaw, cursor[1:]))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Generic, Literal, Self, TypeVar
 
+from asyncpipe.engine.origins import Origins, origins_in, origins_in_rows
 from asyncpipe.engine.stats import Stats
 from asyncpipe.runtime.epochs import StateDicts
 from asyncpipe.runtime.iterator import Pass
@@ -20,6 +21,15 @@ class Loader(Generic[T_co]):
     def epoch(self) -> int:
         """The epoch of the running pass, or else of the next."""
         return self._runner.epochs.epoch
+
+    @property
+    def origins(self) -> Origins:
+        """The `Origin` of each sample in the item last received, or none before the first.
+
+        `origins.rows[i]` has those of a batch's row `i`. Raises `Error` if they can't be known.
+        """
+        received = self._runner.received
+        return origins_in_rows(()) if received is None else origins_in(received)
 
     @property
     def undelivered(self) -> list[Any]:

@@ -89,6 +89,7 @@ class Runner:
         # For a plain loader's first pass. See `plain_runner`.
         self.warn_of_ranks = False
         self.compared_as: str | None = None
+        self.received: Origin | None = None  # Of the item that the consumer got last.
         self._run: Run[Any] | None = None
         self._run_pid = 0  # A fork inherits the run, but must leave it alone.
         self._drain = Drain()  # The running pass's, or else the next one's.
@@ -168,7 +169,7 @@ class Runner:
         value = hooks.receive(handed_over(item[0]), item[2])
         if self.queues.in_use:
             release(item[2])
-        position.cursor = item[1]
+        position.cursor, self.received = item[1], item[2]
         position.delivered += 1
         self.monitor.item_delivered(position.epoch, position.delivered, self._length_if_listed)
         return (value,)

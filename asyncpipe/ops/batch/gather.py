@@ -95,7 +95,8 @@ async def gathered(
     while position < end:
         block = Block(np.arange(position, min(position + resolved, end), dtype=np.uint64))
         rows = await ctx.threads.run(index.pick_rows, block)
-        at_once = rows_at_once(first := _first_of(rows))
+        first, *others = _each_input(rows)
+        at_once, partners = rows_at_once(first), tuple(_partner(each, first) for each in others)
         starts = range(0, len(block.positions), at_once)
         fetches = fetched_ahead(ctx, starts, partial(collated, rows, at_once), 1)
         async with aclosing(fetches):
@@ -109,7 +110,9 @@ async def gathered(
                         stats.items += count
                     batches.items += 1
                     own.items += 1
-                    origin: Any = RowOrigins(first.input, *first.block[:2], ctx.laps, start, count)
+                    origin: Any = RowOrigins(
+                        first.input, *first.block[:2], ctx.laps, start, count, partners
+                    )
                     start, position = start + count, position + count
                     yield made.pop(), position, origin
                     if ctx.pacer.due():
@@ -156,5 +159,14 @@ def _as_numpy(array: Any) -> tuple[Array, str]:
     return (np.asarray(array), "") if isinstance(array, np.ndarray) else from_tensor(array)
 
 
-def _first_of(rows: Rows) -> PickedRows:
-    return rows if isinstance(rows, PickedRows) else _first_of(rows[0])
+def _each_input(rows: Rows) -> list[PickedRows]:
+    if isinstance(rows, PickedRows):
+        return [rows]
+    return [each for part in rows for each in _each_input(part)]
+
+
+def _partner(rows: PickedRows, first: PickedRows) -> tuple[int, Any]:
+    """See `RowOrigins.partners`."""
+    own = rows.block[:2]
+    same = all(map(np.array_equal, own, first.block[:2]))  # type: ignore[arg-type]
+    return rows.input, None if same else own

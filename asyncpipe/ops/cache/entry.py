@@ -29,6 +29,7 @@ class CacheEntry(NamedTuple):
     path: str
     skipped: int
     manifest: Manifest | None  # None if its files were never checked.
+    format: int = len(_MAGICS)
 
 
 class FrameWriter:
@@ -61,7 +62,7 @@ def open_entry(path: str) -> CacheEntry:
     with open(path, "rb", buffering=0) as file:
         try:
             if _format_of(file) == 1:
-                return CacheEntry(path, _skipped_in_format_1(file), None)
+                return CacheEntry(path, _skipped_in_format_1(file), None, format=1)
             file.seek(-_OFFSET.size, os.SEEK_END)
             file.seek(min(_OFFSET.unpack(file.read())[0], file.tell()))
             return CacheEntry(path, *json.loads(zlib.decompress(_read_data(file))))

@@ -19,6 +19,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.mapping.steps import is_async
 from asyncpipe.engine.stage import Probe, Stage
+from asyncpipe.engine.traits import Flow
 from asyncpipe.ops.batch.batching import Batch
 from asyncpipe.ops.batch.collate import Collate
 from asyncpipe.ops.batch.collator import Collator
@@ -27,6 +28,7 @@ from asyncpipe.ops.cache.base import CacheSettings
 from asyncpipe.ops.cache.key import unfused
 from asyncpipe.ops.order.sample import Sampled
 from asyncpipe.ops.order.shard import share_made
+from asyncpipe.ops.readers.interleave import Interleave
 from asyncpipe.ops.readers.local_paths import source_of
 from asyncpipe.ops.readers.read_bytes import ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet
@@ -34,8 +36,10 @@ from asyncpipe.ops.sources.files import Files, FileSource
 from asyncpipe.ops.sources.image_folder import ImageFolder
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.sequence import SequenceSource
+from asyncpipe.ops.transform.expand import Expand
 from asyncpipe.ops.transform.join import Join
 from asyncpipe.ops.transform.mapping import Map
+from asyncpipe.ops.transform.pipe import Pipe
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.secrets import address
 
@@ -73,6 +77,17 @@ async def gave_other_items(cache: CacheSettings[Any], ctx: Context) -> bool:
             if await ctx.threads.run(_any_has_data, then, hidden):
                 return True
     return False
+
+
+def lacks_origins(cache: CacheSettings[Any]) -> str | None:
+    """The name of a stage above it whose items the release could not trace to their records."""
+    for stage in cache.chain():
+        if isinstance(stage, (Pack, Pipe, Expand)) or stage.traits.flow is Flow.ZIP:
+            return stage.name
+        reads = isinstance(stage, Interleave)
+        if reads and any(each.traits.flow is Flow.EXPAND for each in stage.inputs[0].chain()):
+            return stage.name
+    return None
 
 
 def _any_has_data(listing: Listing, urls: set[str]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, cast
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.fields import Field, get_field
 from asyncpipe.engine.items import Cursor, Item, Items, T, gather, locate, marked
+from asyncpipe.engine.lineage import UnknownLineage
 from asyncpipe.engine.log import logger, warn
 from asyncpipe.engine.replay import Replay
 from asyncpipe.engine.stage import LengthQuery, Probe, Stage
@@ -18,6 +19,7 @@ from asyncpipe.errors import StorageError
 from asyncpipe.ops.cache.base import CacheSettings, skipped_above, variant
 from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, Manifest, damaged, read_frame
 from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
+from asyncpipe.ops.cache.format_1 import lacks_origins
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
 from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.storage.drafts import LockedDraft
@@ -88,10 +90,16 @@ class CacheStage(CacheSettings[T]):
             ctx.stats[self.name].skipped += entry.skipped
             message = "%d samples were skipped when %s was made. Delete it to try them again."
             logger.warning(message, entry.skipped, entry.path)
+        unknown = None
+        if entry.format == 1 and (stage := lacks_origins(self)) is not None:
+            unknown = UnknownLineage(
+                f"Release 0.1.0 wrote the cache {entry.path}, and did not record what the items of "
+                f"'{stage}' were made of. Delete that file, and any cache that was made from it."
+            )
         with await ctx.threads.open(lambda: open(entry.path, "rb", buffering=0)) as file:
             try:
                 while (frame := await ctx.threads.run(read_frame, file)) is not None:
-                    yield frame
+                    yield [(v, unknown.on(origin)) for v, origin in frame] if unknown else frame
             except Exception as error:
                 raise locate(damaged(entry.path, error), self.name) from error
 

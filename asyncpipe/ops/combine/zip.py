@@ -12,6 +12,7 @@ from asyncpipe.engine.items import (
     Item,
     Items,
     Origin,
+    PackedOrigin,
     identity,
     locate,
     numbers_within,
@@ -107,7 +108,8 @@ class Zip(Combine[tuple[Any, ...]]):
                 first, second = (numbers_within(origins[n], self.parts[n].input) for n in pair)
                 if first != second:
                     raise locate(UsageError(DIVERGED), self.name)
-            yield values, positions, origins[0] if ctx.in_format_2_epoch else _joined(origins)
+            origin = origins[0] if ctx.in_format_2_epoch else _joined(origins)
+            yield values, positions, PackedOrigin(origin, origins)
 
     def _check_skips(self, ctx: Context, before: dict[str, int]) -> None:
         """A stage counts a skip before it gives its next item, so this is never too late."""

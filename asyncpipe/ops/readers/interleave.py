@@ -13,7 +13,17 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import CursorWithSkips
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, T, identity, locate
+from asyncpipe.engine.items import (
+    Cursor,
+    Item,
+    Items,
+    Origin,
+    T,
+    identity,
+    locate,
+    record_of,
+    was_made_of_another,
+)
 from asyncpipe.engine.replay import Point, WindowReader, window
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import UnaryStage
@@ -160,6 +170,7 @@ class Interleave(UnaryStage[T]):
                     files_window = files_window or opener.window(files)
                     position = files_window, slot, tuple(slots)
                     origin = (file.url, record[2][0], *file.identity, count)
+                    origin = record_of(origin, count) if file.is_made else origin
                     position = skipper.mark(position) if skipper.log else position
                     if file.wanted is None:
                         yield record[0], position, origin
@@ -220,6 +231,7 @@ class _ActiveFile:
     close: Callable[[], None]
     takes: Takes | None
     wanted: asyncio.Event | None  # In a wide mix: set to wake a reader that waits until needed.
+    is_made: bool  # Whether another stage made it of one of its own items.
     nbytes = 0  # For `estimate_size`. Its records are counted in their own queue.
 
     def origin_of(self, record: int) -> Origin:
@@ -279,7 +291,17 @@ class _Opener:
                     url = redact(as_file(value, None).url)
                 records.source = (url, "", *which)
                 file = _ActiveFile(
-                    before[1], value, url, which, before, after, records, close, takes, wanted
+                    before[1],
+                    value,
+                    url,
+                    which,
+                    before,
+                    after,
+                    records,
+                    close,
+                    takes,
+                    wanted,
+                    was_made_of_another(which),
                 )
                 yield file, None, origin
 

@@ -20,8 +20,18 @@ from asyncpipe.engine.concurrency.tasks import Scope
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import CursorWithSkips, SkippedBetween
 from asyncpipe.engine.dealing import WHOLE, Stripe
-from asyncpipe.engine.items import Cursor, Item, Items, Origin, checksum, identity, locate
-from asyncpipe.engine.randomness import Permutation, derive, hash64
+from asyncpipe.engine.items import (
+    Cursor,
+    Item,
+    Items,
+    Origin,
+    PackedOrigin,
+    checksum,
+    identity,
+    locate,
+)
+from asyncpipe.engine.lineage import PoolLineage, pool_order
+from asyncpipe.engine.randomness import Permutation, derive
 from asyncpipe.engine.replay import Point, WindowReader, other_samples, window
 from asyncpipe.engine.skips import Skipper
 from asyncpipe.engine.stage import Probe
@@ -29,7 +39,7 @@ from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
 from asyncpipe.engine.traits import Flow, Order, Resume, Traits
 from asyncpipe.errors import StateError
-from asyncpipe.formats.columns import Column, Columns, Nulls, as_batch, joined_rows
+from asyncpipe.formats.columns import Columns, Nulls, as_batch, joined_rows
 from asyncpipe.ops.batch.batching import Banded
 from asyncpipe.ops.order.shard import stripes_for
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records, Takes, finished_files
@@ -59,6 +69,7 @@ class _Pool(NamedTuple):
     columns: Columns
     rows: int
     origin: Origin  # Of its first row, with a checksum of all that it holds as the version.
+    lineage: PoolLineage
     within: _PoolCursor
     after: _PoolCursor
 
@@ -137,7 +148,9 @@ class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
                     if self.band.takes_from(filled_from, origin):
                         plain = tuple(position)
                         marked = CursorWithSkips(plain, *marks) if marks[1] else plain
-                        yield as_batch(pool.columns, start, end), marked, origin
+                        runs, seed = pool.lineage.runs, pool.lineage.seed
+                        rows = PoolLineage(runs, seed, start, min(end, pool.rows))
+                        yield as_batch(pool.columns, start, end), marked, PackedOrigin(origin, rows)
                 given = 0
                 del pool
 
@@ -193,7 +206,7 @@ class _PoolFiller:
         before, first, key = self._saved, self._last, stage.order_key(ctx)
         while True:
             logged = CursorWithSkips(None, log, len(log))
-            parts, origins, rows = await self._fill(size, is_refill=bool(before.given))
+            parts, origins, counts = await self._fill(size, is_refill=bool(before.given))
             if not parts:
                 break
             last, forms = max(self._last, self._inputs.end, key=_count), self._forms.checksum
@@ -211,6 +224,7 @@ class _PoolFiller:
             next_rows = tuple((group.number, group.row) for group in self._open)
             before = _PoolCursor(window(first, last), last[1], next_rows, forms)
             origin = (origins[0][0], f"{checksum(tuple(origins), 0):08x}", *identity(origins[0]))
+            rows, seed = sum(counts), None
             if stage.shuffle is not None:
                 seed = derive(key, *identity(origin)[1:])
                 columns = await arrow_threads(ctx).run(_shuffled, parts, rows, seed)
@@ -219,15 +233,19 @@ class _PoolFiller:
             else:
                 columns = joined_rows(parts)
             del parts
-            yield _Pool(columns, rows, origin, within, before), (log, len(log)), ()
+            lineage = PoolLineage(tuple(map(_run, origins, counts)), seed, 0, rows)
+            yield _Pool(columns, rows, origin, lineage, within, before), (log, len(log)), ()
             del columns
         await self._skipper.finish(from_start)
 
-    async def _fill(self, size: int, is_refill: bool) -> tuple[list[Columns], list[Origin], int]:
-        """Up to `size` rows, in equal shares from the open groups: the parts and their origins."""
+    async def _fill(
+        self, size: int, is_refill: bool
+    ) -> tuple[list[Columns], list[Origin], list[int]]:
+        """Up to `size` rows, in equal shares from the open groups: the parts, with each one's
+        origin and length."""
         stage, skipper = self._stage, self._skipper
         width = 1 if stage.shuffle is None else stage.width
-        parts, origins, rows = [], [], 0
+        parts, origins, counts, rows = [], [], [], 0
         while rows < size and await self._top_up(width):
             share = -(-(size - rows) // len(self._open))
             for group in self._open:
@@ -239,9 +257,10 @@ class _PoolFiller:
                     elif taken := await self._take(group, end - rows, is_refill):
                         parts.append(taken[0])
                         origins.append(origin)
+                        counts.append(taken[1])
                         rows += taken[1]
             self._open = [group for group in self._open if not group.ended]
-        return parts, origins, rows
+        return parts, origins, counts
 
     async def _top_up(self, width: int) -> bool:
         while len(self._open) < width:
@@ -293,17 +312,17 @@ def _count(point: Point) -> int:
     return point[1]
 
 
+def _run(origin: Origin, rows: int) -> tuple[str, int, int, int, int]:
+    """A part's origin ends with its group's first row in the file, and its own in that group."""
+    return origin[0], origin[2], origin[3], origin[-2] + origin[-1], rows
+
+
 def _bytes_in(parts: list[Columns]) -> int:
     return sum(column.nbytes for part in parts for column in part.values())
 
 
 def _shuffled(parts: list[Columns], rows: int, seed: int) -> Columns:
-    """Sorts by hash, since NumPy's generators may change between its versions. Each row's number is
-    in its key's low bits, which is several times faster than `argsort` and leaves no ties."""
-    numbers, bits = np.arange(rows, dtype=np.uint64), np.uint64(rows.bit_length())
-    keys: Column = hash64(seed, numbers) >> bits << bits | numbers
-    keys.sort()
-    return joined_rows(parts, (keys - (keys >> bits << bits)).view(np.int64))
+    return joined_rows(parts, pool_order(rows, seed))
 
 
 class _PoolTracker(BufferTracker):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Origin, identity, locate
+from asyncpipe.engine.items import Origin, identity, locate, was_made_of_another
 from asyncpipe.engine.skips import Skipper
 from asyncpipe.errors import Error, FormatError, StorageError
 from asyncpipe.formats.record_index import Array, Entries, RecordIndex, blank_entries, unpacked
@@ -44,6 +44,7 @@ class Catalog:
         known = sorted((p.origin[2:], unsigned(p.found.file.url), p.index.checksum) for p in parts)
         crc = zlib.crc32(ascii(([each[1:] for each in known], self.stored_bytes)).encode())
         self.summary = f"{len(self)} records in {len(parts)} files ({crc:08x})"
+        self.has_made_files = any(was_made_of_another(part.origin[2:]) for part in parts)
         self._with_bad = [number for number, part in enumerate(parts) if len(part.index.bad)]
 
     def __len__(self) -> int:

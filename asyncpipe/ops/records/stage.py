@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from asyncpipe.engine.context import Context, current_pass, input_key
-from asyncpipe.engine.items import Cursor, Items, Origin, T, locate
+from asyncpipe.engine.items import Cursor, Items, Origin, T, locate, record_of
 from asyncpipe.engine.traits import Resume, Skips, Traits
 from asyncpipe.errors import Error, FormatError, StorageError
 from asyncpipe.formats import codecs
@@ -155,7 +155,13 @@ def origins_of(
     ctx: Context, catalog: Catalog, block: Block, owners: Array, numbers: Array
 ) -> Iterator[Origin]:
     """The same that the stream gives these records, so that `ap.rng()` is the same too."""
-    parts, laps = catalog.parts, ctx.laps
+    origins = _numbered(catalog.parts, ctx.laps, block, owners, numbers)
+    return map(record_of, origins, numbers.tolist()) if catalog.has_made_files else origins
+
+
+def _numbered(
+    parts: list[Part], laps: tuple[int, ...], block: Block, owners: Array, numbers: Array
+) -> Iterator[Origin]:
     pairs = zip(owners.tolist(), numbers.tolist(), strict=True)
     if block.draws is None:
         return ((*parts[owner].origin, number, *laps) for owner, number in pairs)

@@ -25,6 +25,7 @@ from asyncpipe.engine.items import (
     Cursor,
     Items,
     Origin,
+    PackedOrigin,
     checksum,
     child,
     identity,
@@ -34,6 +35,7 @@ from asyncpipe.engine.items import (
     stamped,
     version_of,
 )
+from asyncpipe.engine.lineage import NestedLineage
 from asyncpipe.engine.mapping.draws import global_rng_check
 from asyncpipe.engine.mapping.steps import Failure, awaited, is_async, is_interruption
 from asyncpipe.engine.randomness import current_call, sample_seed
@@ -336,6 +338,7 @@ class Flatten(Expand):
                     each, inner = each
                     own = child(origin, 0)[:-1] + identity(inner)
                     own = own if ctx.in_format_2_epoch else stamped(own, version_of(inner))
+                    own = PackedOrigin(own, NestedLineage(origin, inner))
                 sample = each if self.field is None else with_field(item, self.field, each)
                 yield sample, own
                 number += 1

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.items import Cursor, Items, PackedOrigin, T
+from asyncpipe.engine.lineage import UnknownLineage
 from asyncpipe.engine.replay import Replay, other_samples
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.traits import CAUTIOUS, Flow
@@ -42,10 +43,14 @@ class Pipe(UnaryStage[T]):
                     yield value
 
         inputs = ctx.closing(values())
+        unknown = UnknownLineage(
+            f"'{self.name}' does not say which inputs an output is made of. Use map(), filter() or "
+            "flat_map() there, or apply() with an operator, which yields each output's origin."
+        )
         async for value in ctx.closing(user.outputs(lambda: self.fn(inputs), _NO_GENERATOR)):
             if made.advance(0):
                 origin = ("", "", self.input, made.count - 1, *ctx.laps, *rank)
-                yield value, (made.count, read.count, read.crc), origin
+                yield value, (made.count, read.count, read.crc), PackedOrigin(origin, unknown)
             elif ctx.pacer.due():
                 await ctx.pacer.pause()
         if not ctx.drain.asked:
