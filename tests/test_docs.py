@@ -192,6 +192,11 @@ SETTINGS = {
     "class Windows": ("", "pipe.graph().split()[1:3] == ['apply(Windows)', 'shard']"),
     "class RunningTotal": ("", "True"),
     "class Positive": ("", "'shard\\napply' in ap.source([1]).apply(Positive()).graph()"),
+    "def record_at": (
+        "import json\ntokenize, limit = lambda record: {'input_ids': range(2048)}, 1\n"
+        "train_step = lambda batch: batch['input_ids'].sum(1)",
+        "suspects == [{'text': 'a'}]",
+    ),
     "stats.to_dict()": (NUMBERS, "metrics['stages']['batch']['items'] == 2"),
 }
 

@@ -46,15 +46,15 @@ class StepOrigins:
         self._batch_size: int | None = (
             None  # Of the DataLoader that batches the items, if one does.
         )
-        self._drops_last = self._wrapped = self._ended = False
+        self._drops_last = self._wrapped = self._ended = self._dropped_last = False
 
     def begin_pass(self) -> None:
         """Call this while Lightning's adapter still describes the previous pass."""
-        if self._lightning.batches_ahead() and self._batches:
+        if self._ahead_in_lightning() and self._batches:
             self._batches.pop()
         self._batches = deque(self._batches, _BATCHES_KEPT + self._accelerate.accumulated)
         self._room, self._batch_size = 0, None
-        self._drops_last = self._wrapped = self._ended = False
+        self._drops_last = self._wrapped = self._ended = self._dropped_last = False
         if (fetch := _dataloaders_fetch()) is not None:
             fetcher = fetch["self"]
             self._wrapped = fetcher.dataset is not self._dataset()
@@ -72,7 +72,8 @@ class StepOrigins:
             self._room = (self._batch_size or 1) - 1
 
     def end_pass(self) -> None:
-        if self._room and self._drops_last:
+        self._dropped_last = self._room > 0 and self._drops_last
+        if self._dropped_last:
             self.drop(len(self._batches[-1]))
         self._room, self._ended = 0, True
 
@@ -93,13 +94,17 @@ class StepOrigins:
             self._accelerate.check_origins()
             if self._wrapped:
                 raise Error(_WRAPPED)
-            ahead = self._lightning.batches_ahead() + self._accelerate.batches_ahead(self._ended)
+            ahead = self._ahead_in_lightning() + self._accelerate.batches_ahead(self._ended)
         if ahead >= len(self._batches):
             return origins_in_rows(())
         batch = self._batches[-1 - ahead]
         if self._batch_size is None and (fetching or len(batch) == 1):
             return origins_in(batch[-1])
         return origins_in_rows(batch)
+
+    def _ahead_in_lightning(self) -> int:
+        """Its last fetch is no longer here if that found only a short batch, which was dropped."""
+        return 0 if self._dropped_last else self._lightning.batches_ahead()
 
 
 def _dataloaders_fetch() -> Any:

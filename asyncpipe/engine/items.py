@@ -153,6 +153,21 @@ def with_members(origin: Origin, members: Iterable[Any]) -> Origin:
     return tuple(members) if sequences is None else PackedOrigin(tuple(members), sequences)
 
 
+def without_sequences(origin: Origin) -> Origin:
+    """The plain origin, which costs less to pickle. The same object if it is one already.
+
+    A batch is judged by its first sample, so a mixed one may keep some.
+    """
+    first: Any = origin
+    while type(first) is tuple:
+        first = first[0]
+    if type(first) is str:
+        return origin
+    if type(first) is RowOrigins and first is origin:
+        return replace(first, partners=()) if first.partners else origin  # type: ignore[return-value]
+    return tuple(map(without_sequences, origin)) if is_batch(origin) else tuple(origin)
+
+
 def identity(origin: Origin) -> tuple[int, ...]:
     """The numbers that identify a sample or batch, wherever its data is stored."""
     return (*identity(origin[0]), -len(origin)) if is_batch(origin) else origin[2:]

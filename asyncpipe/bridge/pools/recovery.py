@@ -15,7 +15,7 @@ from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.bridge.worker.deadline import EXIT_STATUS, WithDeadline
 from asyncpipe.engine.concurrency import threads
 from asyncpipe.engine.concurrency.resources import Resource
-from asyncpipe.engine.items import Origin
+from asyncpipe.engine.items import Origin, without_sequences
 from asyncpipe.engine.mapping.steps import Failure, Job, Report, Task
 from asyncpipe.engine.randomness import PassKey
 from asyncpipe.errors import WorkerError
@@ -74,7 +74,7 @@ class RecoveringPool(Resource):
     def _pickle(self, task: Task) -> list[Any]:
         dump = partial(dump_request, same_host=self.same_host, items=True)
         try:
-            return dump(task)
+            return dump([(value, without_sequences(origin)) for value, origin in task])
         except Exception as error:
             found = culprit((("item", value) for value, _ in task), dump) or f"{error}."
             raise TaskLostError(f"The item can't be pickled for a worker: {found}") from error

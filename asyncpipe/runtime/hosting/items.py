@@ -4,6 +4,7 @@ import io
 import pickle
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe.bridge.arrays import Stack
@@ -12,7 +13,17 @@ from asyncpipe.bridge.transport.serialization import ReplyPickler, dump_reply, t
 from asyncpipe.bridge.transport.small_arrays import packed
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.cursors import CursorWithSkips, PatchedTuple
-from asyncpipe.engine.items import Item, Origin, RowOrigins, locate
+from asyncpipe.engine.items import (
+    Item,
+    Lineage,
+    Origin,
+    PackedOrigin,
+    RowOrigins,
+    is_batch,
+    locate,
+    parts_of,
+    without_sequences,
+)
 from asyncpipe.errors import Error, WorkerError
 from asyncpipe.runtime.hosting.messages import End, News
 
@@ -37,7 +48,7 @@ class ItemWriter:
         for value, cursor, origin in items:
             sizes = len(pickler.parts), len(shared)
             try:
-                pickler.dump((cursor, origin))
+                pickler.dump((cursor, _to_send(origin)))
                 pickler.dump(packed(value))
             except Exception as error:
                 del pickler.parts[sizes[0] :], shared[sizes[1] :]
@@ -50,6 +61,22 @@ class ItemWriter:
         return [*pickler.parts, *dump_reply(end and pickle.dumps(end))], shared, end is not None
 
 
+@dataclass(slots=True, eq=False)
+class _PickledLineage(Lineage):
+    origin: bytes
+
+    def origins(self) -> tuple[Origin, ...]:
+        return parts_of(pickle.loads(self.origin)) or ()
+
+
+def _to_send(origin: Origin) -> Origin:
+    """A batch's sequences stay pickled until they are read, which spares the caller's process."""
+    if not isinstance(origin, tuple) or not is_batch(origin):
+        return origin
+    plain = without_sequences(origin)
+    return origin if plain is origin else PackedOrigin(plain, _PickledLineage(pickle.dumps(origin)))
+
+
 class _MessagePickler(ReplyPickler):
     def __init__(self, shared: list[Stack], sent: dict[int, tuple[list[Any], int]]) -> None:
         super().__init__(shared)
@@ -60,6 +87,8 @@ class _MessagePickler(ReplyPickler):
         kind = type(value)
         if kind is RowOrigins:
             return value.compact()
+        if kind is PackedOrigin:
+            return value.__reduce__()
         if kind is not CursorWithSkips and kind is not PatchedTuple:
             return super().reducer_override(value)
         first, growing, length = value
