@@ -165,7 +165,9 @@ def without_sequences(origin: Origin) -> Origin:
         return origin
     if type(first) is RowOrigins and first is origin:
         return replace(first, partners=()) if first.partners else origin  # type: ignore[return-value]
-    return tuple(map(without_sequences, origin)) if is_batch(origin) else tuple(origin)
+    if not is_batch(origin):
+        return tuple(origin)
+    return tuple(map(without_sequences, origin) if is_batch(origin[0]) else map(tuple, origin))
 
 
 def identity(origin: Origin) -> tuple[int, ...]:

@@ -70,6 +70,9 @@ class PoolLineage(Lineage):
     start: int
     stop: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PoolLineage, (self.runs, self.seed, self.start, self.stop)  # Faster than by slots.
+
     def origins(self) -> tuple[Origin, ...]:
         ends = np.cumsum([run[4] for run in self.runs])
         places: Any = np.arange(self.start, self.stop)

@@ -73,8 +73,13 @@ def _to_send(origin: Origin) -> Origin:
     """A batch's sequences stay pickled until they are read, which spares the caller's process."""
     if not isinstance(origin, tuple) or not is_batch(origin):
         return origin
-    plain = without_sequences(origin)
-    return origin if plain is origin else PackedOrigin(plain, _PickledLineage(pickle.dumps(origin)))
+    if (plain := without_sequences(origin)) is origin:
+        return origin
+    if type(origin) is tuple:  # A row's sequences, as a batch, read the same and pickle faster.
+        origin = tuple(
+            own if type(own := getattr(row, "sequences", None)) is tuple else row for row in origin
+        )
+    return PackedOrigin(plain, _PickledLineage(pickle.dumps(origin)))
 
 
 class _MessagePickler(ReplyPickler):
