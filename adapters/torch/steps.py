@@ -43,9 +43,7 @@ class StepOrigins:
         self._accelerate = accelerate
         self._batches: deque[list[Origin]] = deque(maxlen=_BATCHES_KEPT)
         self._room = 0  # How many more items go into the latest batch.
-        self._batch_size: int | None = (
-            None  # Of the DataLoader that batches the items, if one does.
-        )
+        self._batch_size: int | None = None  # If a DataLoader batches the items.
         self._drops_last = self._wrapped = self._ended = self._dropped_last = False
 
     def begin_pass(self) -> None:
