@@ -4,6 +4,7 @@ import io
 import pickle
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -13,7 +14,17 @@ from asyncpipe.bridge.transport.serialization import ReplyPickler, dump_reply, t
 from asyncpipe.bridge.transport.small_arrays import packed
 from asyncpipe.bridge.transport.unpicklable import culprit
 from asyncpipe.engine.cursors import CursorWithSkips, PatchedTuple
-from asyncpipe.engine.items import Item, Origin, RowOrigins, locate
+from asyncpipe.engine.items import (
+    Item,
+    Lineage,
+    Origin,
+    PackedOrigin,
+    RowOrigins,
+    is_batch,
+    locate,
+    parts_of,
+    without_sequences,
+)
 from asyncpipe.engine.journal import Journal, Key
 from asyncpipe.errors import Error, WorkerError
 from asyncpipe.runtime.hosting.messages import End, News
@@ -40,7 +51,7 @@ class ItemWriter:
         for value, cursor, origin in items:
             sizes = len(pickler.parts), len(shared)
             try:
-                pickler.dump((cursor, origin))
+                pickler.dump((cursor, _to_send(origin)))
                 pickler.dump(packed(value))
             except Exception as error:
                 del pickler.parts[sizes[0] :], shared[sizes[1] :]
@@ -51,6 +62,27 @@ class ItemWriter:
         self._sent = pickler.used if items else self._sent
         # By another pickler, since one that has failed may refer to what it never wrote.
         return [*pickler.parts, *dump_reply(end and pickle.dumps(end))], shared, end is not None
+
+
+@dataclass(slots=True, eq=False)
+class _PickledLineage(Lineage):
+    origin: bytes
+
+    def origins(self) -> tuple[Origin, ...]:
+        return parts_of(pickle.loads(self.origin)) or ()
+
+
+def _to_send(origin: Origin) -> Origin:
+    """A batch's sequences stay pickled until they are read, which spares the caller's process."""
+    if not isinstance(origin, tuple) or not is_batch(origin):
+        return origin
+    if (plain := without_sequences(origin)) is origin:
+        return origin
+    if type(origin) is tuple:  # A row's sequences, as a batch, read the same and pickle faster.
+        origin = tuple(
+            own if type(own := getattr(row, "sequences", None)) is tuple else row for row in origin
+        )
+    return PackedOrigin(plain, _PickledLineage(pickle.dumps(origin)))
 
 
 class _MessagePickler(ReplyPickler):
@@ -77,6 +109,8 @@ class _MessagePickler(ReplyPickler):
             return _journal, (value.token, begins, *value.hand_over())
         if kind is RowOrigins:
             return value.compact()
+        if kind is PackedOrigin:
+            return value.__reduce__()
         if kind is not CursorWithSkips and kind is not PatchedTuple:
             return super().reducer_override(value)
         first, growing, length = value
