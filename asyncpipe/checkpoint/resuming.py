@@ -21,6 +21,7 @@ from asyncpipe.engine.dealing import WHOLE, RankInfo, deal
 from asyncpipe.engine.log import logger
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
+from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.transform.expand import NESTED_SKIPS
 
 _APART = 'only to_torch() in one distributed job keeps ranks in step, unless uneven="allow"'
@@ -85,14 +86,17 @@ def _own_rewound(state: SavedState, steering: Steering) -> SavedState:
     if any(share.stripe != WHOLE for share in progress.shares):
         raise refusal("since the world size changed, this rank shares data with others", _GATHER)
     taken = progress.taken or (0,) * progress.world_size
-    if None in taken or any(share.ended for share in progress.shares):
-        steering.require_no_new_data()
-    if None in taken or progress.world_size != state.rank_info.world_size:
+    if has_more := bool(steering.change.brings):
+        steering.require_remembered(progress.shares, True)
+    if has_more or None in taken or progress.world_size != state.rank_info.world_size:
         progress = progress._replace(before=())  # It does not say how far the others have got.
     progress = steering.counted_anew(
         progress, tuple(None if n is None else n + step for n in taken)
     )
-    shares = (s if s.ended else steering.rewound(s, progress.world_size) for s in progress.shares)
+    shares = (
+        steering.rewound(share._replace(ended=share.ended and not has_more), progress.world_size)
+        for share in progress.shares
+    )
     return _for_rank(state, state.rank_info, 0, progress._replace(shares=tuple(shares)))
 
 
@@ -142,44 +146,50 @@ def _dealt_again(
     saved = everyone[0]
     world_size, taken = saved.world_size, saved.taken
     nested = any(NESTED_SKIPS in s.inputs for progress in everyone for s in progress.shares)
-    if saved.banded:
-        left = [share for progress in everyone for share in progress.shares if not share.ended]
-        left = [_rest_of([share]) or share for share in left]  # Counted from where each is now.
-    else:
-        parts: defaultdict[int, list[Share]] = defaultdict(list)
-        for progress in everyone:
-            for share in progress.shares:
-                parts[share.rank].append(share)
-        rests = [_rest_of(parts[rank]) for rank in range(world_size)]
-        left = [rest for rest in rests if rest is not None]
-        taken = tuple(rest and rest.since + rest.gone.bit_count() for rest in rests)
+    parts: defaultdict[Any, list[Share]] = defaultdict(list)
+    for share in (share for progress in everyone for share in progress.shares):
+        parts[(share.rank, share.band)].append(share)
+    rests = [_rest_of(parts[key]) for key in (parts if saved.banded else sorted(parts))]
+    if steering is not None and steering.change.brings:
+        are_all = sum(s.band.high - s.band.low for s in rests) == world_size * EVERY_SAMPLE.high
+        steering.require_remembered(rests, are_all)
+        saved = saved._replace(before=()) if any(rest.ended for rest in rests) else saved
+        rests = [rest._replace(ended=False) for rest in rests]
+    left = [rest for rest in rests if not rest.ended]
+    if not saved.banded:
+        counts = {rest.rank: rest.since + rest.gone.bit_count() for rest in left}
+        taken = tuple(map(counts.get, range(world_size)))
     assert taken is not None
     progress = RankProgress(world_size, (), taken, banded=saved.banded, before=saved.before)
-    if steering is not None:
-        progress = steering.counted_anew(progress, taken)
-        if sum(s.band.high - s.band.low for s in left) < world_size * EVERY_SAMPLE.high:
-            steering.require_no_new_data()
+    progress = progress if steering is None else steering.counted_anew(progress, taken)
 
-    def share_of(number: int) -> Share:
+    def own(share: Share) -> Share:
         """Only this rank's are rewound, since that takes time."""
-        share = left[number]._replace(inputs=dict(left[number].inputs))
+        share = share._replace(inputs=dict(share.inputs))
         return share if steering is None else steering.rewound(share, world_size)
 
     keeps_own = steering is not None and len(left) == world_size == rank_info.world_size
-    if saved.banded or (skips_may_differ(last, nested) and not keeps_own):
+    if banded := saved.banded or (skips_may_differ(last, nested) and not keeps_own):
         is_plain = [steering is not None or not share.passes_over for share in left]
-        shares = _dealt_in_bands(left, is_plain, share_of, rank_info, last, nested)
-        return _for_rank(first, rank_info, 0, progress._replace(shares=shares, banded=True))
-    whole, striped = deal(len(left), rank_info)
-    hand = [*striped, *((number, WHOLE) for number in whole)]
-    shares = tuple(share_of(number)._replace(stripe=stripe) for number, stripe in hand)
-    return _for_rank(first, rank_info, 0, progress._replace(shares=shares))
+        shares = _dealt_in_bands(left, is_plain, own, rank_info, last, nested)
+    else:
+        whole, striped = deal(len(left), rank_info)
+        hand = [*striped, *((number, WHOLE) for number in whole)]
+        shares = tuple(own(left[number])._replace(stripe=stripe) for number, stripe in hand)
+    ended = [rest for rest in rests if rest.ended and may_go_on(last)]
+    shares += tuple(map(own, ended[rank_info.rank :: rank_info.world_size]))
+    return _for_rank(first, rank_info, 0, progress._replace(shares=shares, banded=banded))
+
+
+def may_go_on(last: Stage[Any]) -> bool:
+    """Whether a share that has ended must be remembered, since an input may be added."""
+    return any(isinstance(stage, Mix) for stage in last.chain())
 
 
 def _dealt_in_bands(
     left: list[Share],
     is_plain: list[bool],
-    share_of: Callable[[int], Share],
+    own: Callable[[Share], Share],
     rank_info: RankInfo,
     last: Stage[Any],
     nested: bool,
@@ -196,7 +206,7 @@ def _dealt_in_bands(
     may_cut = [each and not culprit for each in is_plain]
     shares = []
     for number, band in deal_bands([share.band for share in left], may_cut, rank_info):
-        share = share_of(number)
+        share = own(left[number])
         if band != share.band:
             earlier = before_narrowing(last, share.cursor, share.earlier, share.band)
             share = share._replace(band=band, earlier=earlier)
@@ -208,7 +218,8 @@ def _progress_in(epoch: int, state: SavedState) -> RankProgress:
     """How far a saved rank had got in `epoch`, which it may have finished."""
     position = state.position
     if position.epoch == epoch + 1 and position.fresh:
-        return position.finished or RankProgress.own(state.rank_info).finished()
+        forgotten = Share(state.rank_info.rank, {}, at=1, ended=True)
+        return position.finished or RankProgress(state.rank_info.world_size, (forgotten,))
     if position.epoch != epoch:
         raise StateError(
             f"The states are of different epochs: {state.rank_info} is in epoch {position.epoch} "
@@ -223,15 +234,14 @@ def _progress_in(epoch: int, state: SavedState) -> RankProgress:
     return progress._replace(shares=(progress.shares[0]._replace(inputs=state.inputs),))
 
 
-def _rest_of(parts: list[Share]) -> Share | None:
+def _rest_of(parts: list[Share]) -> Share:
     """Join one old rank's stripes, so that repeated changes of world size don't multiply them.
 
     The result has the cursor of the slowest stripe, and a bit for each later batch that has been
-    delivered. None if all have ended.
+    delivered. If all have ended, it has the furthest one's.
     """
-    if not (unfinished := [part for part in parts if not part.ended]):
-        return None
-    first = min(unfinished, key=lambda part: part.at)
+    by_place = sorted(parts, key=lambda part: part.at)
+    first = next((part for part in by_place if not part.ended), by_place[-1])
     reached = {slot: part.at for part in parts for slot in range(*part.stripe[2:])}
     since = max(first.at, first.since)
     end = max(*reached.values(), first.since + first.gone.bit_length())
@@ -241,6 +251,8 @@ def _rest_of(parts: list[Share]) -> Share | None:
         return turn is None or batch < reached[first.stripe.slot(turn)]
 
     bits = "".join("01"[is_gone(batch)] for batch in reversed(range(since, end)))
-    rest = first._replace(since=since, gone=int(bits or "0", 2), stripe=WHOLE, trail=())
-    trails = [each for part in parts for each in part.trail if each[0] > first.at]
+    rest = first._replace(
+        since=since, gone=int(bits or "0", 2), stripe=WHOLE, trail=(), trail_end=None
+    )
+    trails = [each for part in parts for each in part.whole_trail() if each[0] > first.at]
     return rest._replace(trail=joined_trails(trails)) if rest.passes_over else rest

@@ -7,7 +7,7 @@ those numbers as its arrears, and it leaves them out (engine/tracing.py).
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,7 +55,9 @@ class Rewinder:
         for stage in last.chain():
             why = stage.why_input_is_fixed(self.world_size)
             if why and any(map(self._may_differ, stage.inputs)):
-                raise CannotRewindError(f"'{stage.name}' lies below it, and {why}")
+                hint = '. If no filter above it has changed, leave "filter" out of allow='
+                hint *= not self._has_changed(stage)
+                raise CannotRewindError(f"'{stage.name}' lies below it, and {why}{hint}")
         return self._knowing([*excerpts_in(cursor), *entries])._rewound(last, cursor, used)
 
     # What a stage may ask.
@@ -71,6 +73,17 @@ class Rewinder:
         entries = self._from(self.given, found)
         notes = [] if entries is None else entries.notes[self.given - entries.start :]
         return iter(self._enough(notes, self.wanted, self.stage))
+
+    def events(self) -> Iterator[list[Any]]:
+        assert self.stage is not None
+        found = (each._replace(notes=[], kept=None) for each in self._entries_of(self.stage))
+        entries, by_output = self._from(self.given, found), defaultdict(list)
+        for output, event in entries.events if entries else ():
+            by_output[output].append(event)
+        outputs = self._enough(
+            range(self.given, entries.end if entries else 0), self.wanted, self.stage
+        )
+        return (by_output.get(output, []) for output in outputs)
 
     def input(self, cursor: Cursor, used: Used, number: int = 0, lap: int | None = None) -> Cursor:
         stage, back = self.stage, self
@@ -128,13 +141,19 @@ class Rewinder:
             except CannotRewindError:
                 if self._has_changed(stage) or not differs:
                     raise
-        elif differs and self._has_changed(stage, but_for_filters=stage.checks_its_input):
+        elif differs and self._has_changed(stage):
             raise CannotRewindError(
                 f"'{stage.name}' lies below it, and can't hand back what it has read"
             )
         # If a filter above it does give other samples now, one of the checks will raise.
-        stamped = any(each.traits.files for each in by_item) or FileUse.GIVES in stage.traits.files
-        return back._owing(stage, mark, owed, used, None if stamped else window, differs)
+        # The window's own check holds only if it saw the very origins that the stage gave.
+        as_given = all(
+            each.traits.one_to_one and not each.traits.files
+            for each in by_item
+            if not self._is_added(each)
+        )
+        as_given &= FileUse.GIVES not in stage.traits.files
+        return back._owing(stage, mark, owed, used, window if as_given else None, differs)
 
     def _through(
         self, by_item: list[Stage[Any]], stage: Stage[Any], given: int, owed: Used, used: Used
@@ -163,11 +182,12 @@ class Rewinder:
     ) -> Cursor:
         used = used.moved(-mark.given).moved(mark.given)
         own = self._entries_of(stage)
-        checks = [(each.end, each.crc) for each in own] + [owed.check] * bool(owed.check)
-        if window is not None and not checks and not mark.arrears and not mark.given:
+        checks = [(e.end, e.crc) for e in own if e.crc is not None and e.end > mark.given]
+        checks += [owed.check] if owed.check else []
+        if window is not None and not checks and not mark.arrears:
             length, crc, last_crc = window
-            mark, checks = mark._replace(crc=crc), [(length, last_crc)]
-        check = max(filter(None, checks), default=None) if used and not stage.indexed else None
+            mark, checks = mark._replace(crc=crc), [(mark.given + length, last_crc)]
+        check = max(checks, default=None) if used and not stage.indexed else None
         if (
             differs
             and used
@@ -177,7 +197,7 @@ class Rewinder:
             raise CannotRewindError(NOT_NOTED.format(stage.name))
         # A later change may rewind it. The filters below it are then no longer these.
         above = {key_of(each, ()) for part in stage.inputs for each in part.chain()}
-        entries = [each._replace(kept=None) for each in own if each.notes]
+        entries = [each._replace(kept=None) for each in own]
         entries += [each for key in above for each in self.entries.get(key, ())]
         if not used and not (entries and stage.rewinds):
             return mark._replace(arrears=None) if mark.given else mark.cursor
@@ -215,7 +235,7 @@ class Rewinder:
         joined = [each for each in joined_entries(entries) if each.end > start]
         return joined[0] if len(joined) == 1 and joined[0].start <= start else None
 
-    def _enough(self, found: list[Any], wanted: int, stage: Stage[Any]) -> list[Any]:
+    def _enough(self, found: Sequence[Any], wanted: int, stage: Stage[Any]) -> Sequence[Any]:
         if len(found) < wanted - self.spare:
             raise CannotRewindError(NOT_NOTED.format(stage.name))
         return found
@@ -223,19 +243,18 @@ class Rewinder:
     def _dropped_some(self, stage: Stage[Any]) -> bool:
         """Whether it did in the saved run, which may have had another `on_error`."""
         traits = stage.traits
-        if self.change.was.get(id_of(stage) or (-1, -1)) == "" or not stage.signature:
+        if self._is_added(stage) or not stage.signature:
             return traits.divides and self.world_size > 1
         drops = traits.flow is not Flow.ONE_TO_ONE or traits.skips is Skips.REPEATABLY
         sources = {each.input for each in stage.chain()} if self.skips else ()
         return drops or any(skip[0] == stage.number and skip[1] in sources for skip in self.skips)
 
+    def _is_added(self, stage: Stage[Any]) -> bool:
+        return self.change.was.get(id_of(stage) or (-1, -1)) == ""
+
     def _may_differ(self, stage: Stage[Any]) -> bool:
         change = self.change
         return any(id in change.was or id in change.filters for id in map(id_of, stage.chain()))
 
-    def _has_changed(self, stage: Stage[Any], but_for_filters: bool = False) -> bool:
-        return any(
-            id_of(each) in self.change.was
-            and not (but_for_filters and each.traits.flow is Flow.FILTER)
-            for each in stage.chain()
-        )
+    def _has_changed(self, stage: Stage[Any]) -> bool:
+        return any(id_of(each) in self.change.was for each in stage.chain())

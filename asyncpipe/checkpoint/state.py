@@ -28,8 +28,8 @@ class Position:
     epoch: int
     delivered: int = 0
     cursor: Cursor = None  # A `RankProgress`, in a divided pass.
-    # This rank's shares of the previous epoch, if the world size changed during it. Ranks that
-    # were saved before they finished that epoch need them, to divide its rest once more.
+    # This rank's shares of the previous epoch, if it was dealt anew or has a mix. Ranks that were
+    # saved before they finished that epoch need them, to divide its rest once more.
     finished: RankProgress | None = None
     format: int = STATE_FORMAT  # An epoch keeps the format that it was first saved in.
     outline: str | None = None  # Packed, if this epoch's numbers may not be the pipeline's own.

@@ -1,6 +1,7 @@
 """Resumes states in a pipeline that has changed: what is left of each share is rewound."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from asyncpipe.checkpoint.state import Position, SavedState
 from asyncpipe.distributed.banding import banded, groups_above_bands
 from asyncpipe.distributed.shares import RankProgress, Share, last_batch
 from asyncpipe.engine.bands import EVERY_SAMPLE
+from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.rewind import CannotRewindError
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
@@ -41,10 +43,23 @@ class Steering:
 
     def rewound(self, share: Share, world_size: int) -> Share:
         """A share that begins here, with all that this one had left. It must not be a stripe."""
+        try:
+            cursor = self._cursor_of(share, world_size)
+        except CannotRewindError as error:
+            if not share.ended:
+                raise refusal(error) from None
+            return Share(share.rank, {}, at=1, ended=True, band=share.band)
+        at = int(_is_forgotten(share))
+        return Share(share.rank, dict(share.inputs), cursor, at, share.ended, band=share.band)
+
+    def _cursor_of(self, share: Share, world_size: int) -> Cursor:
         position, stage = self.position, self.sharded
         if share.band != EVERY_SAMPLE:
             if (name := groups_above_bands(stage)) is not None:
-                raise refusal(f"ranks divide what '{name}' makes by a hash, and would make others")
+                raise CannotRewindError(
+                    f"since the world size changed, ranks divide what '{name}' makes by a hash, "
+                    "and they would no longer make the same"
+                )
             stage = banded(stage, share.band, share.cursor, share.earlier)
         used, first = Used((0, share.since - share.at)), share.since - share.at
         for place, bit in enumerate(reversed(f"{share.gone:b}"), first):
@@ -52,11 +67,7 @@ class Steering:
         seed, epoch = position.seed, position.epoch
         back = Rewinder(self.change, world_size, seed, epoch, position.format < 3, (seed, epoch))
         trail = [entries for _, excerpt in share.trail for entries in excerpt.entries]
-        try:
-            cursor = back.rewound(stage, share.cursor, used, trail)
-        except CannotRewindError as error:
-            raise refusal(error) from None
-        return Share(share.rank, dict(share.inputs), cursor, band=share.band)
+        return back.rewound(stage, share.cursor, used, trail)
 
     def counted_anew(self, progress: RankProgress, taken: tuple[int | None, ...]) -> RankProgress:
         """With steps counted from here. Those that each rank has `taken` become a count of
@@ -70,11 +81,12 @@ class Steering:
         taken = tuple(steps and 0 for steps in taken)
         return progress._replace(taken=taken, before=before, padded=0, padding=None)
 
-    def require_no_new_data(self) -> None:
-        """For when some rank has come to the end of its share."""
-        if self.change.brings:
+    def require_remembered(self, shares: Iterable[Share], are_all: bool) -> None:
+        """For when shares that have ended are to go on, with an input that is new to them."""
+        if not are_all or any(map(_is_forgotten, shares)):
             raise refusal(
-                "a rank has finished this epoch, and so would miss its part of a new input",
+                "a rank has finished this epoch, and its state does not say where it left off, so "
+                "it would miss its part of an input",
                 "Finish the epoch without the change.",
             )
 
@@ -117,3 +129,7 @@ def between_epochs(state: SavedState, change: Change, own: Stage[Any]) -> SavedS
     same_numbers = not change.moved and change.outline == Outline.of(own)
     inputs = {key: text for key, text in state.inputs.items() if same_numbers or "://" in key}
     return replace(state, inputs=inputs)
+
+
+def _is_forgotten(share: Share) -> bool:
+    return share.ended and share.cursor is None and share.at > 0

@@ -124,7 +124,7 @@ class RankProgress(NamedTuple):
     def is_own(self, rank_info: RankInfo) -> bool:
         """Whether all that this rank has is what it began the epoch with."""
         own = [(rank_info.rank, WHOLE, EVERY_SAMPLE, 0)]
-        shares = [(s.rank, s.stripe, s.band, s.gone) for s in self.shares]
+        shares = [(s.rank, s.stripe, s.band, s.gone) for s in self.shares if not s.ended]
         return not self.dealt or (self.world_size == rank_info.world_size and shares == own)
 
     def trim_journals(self) -> None:
@@ -133,10 +133,8 @@ class RankProgress(NamedTuple):
             trim_journals(share.cursor if share.trail_end is None else share.trail_end[0])
 
     def finished(self) -> "RankProgress":
-        ended = (
-            share._replace(cursor=None, ended=True, trail=share.whole_trail(), trail_end=None)
-            for share in self.shares
-        )
+        """Each share keeps its cursor, since a new input of a mix would make it go on."""
+        ended = (share._replace(ended=True) for share in self.shares)
         return self._replace(shares=tuple(ended))
 
 

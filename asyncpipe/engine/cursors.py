@@ -56,9 +56,8 @@ def cursor_to_json(cursor: Cursor) -> Any:
     if isinstance(cursor, Mark):
         return [_MARK, *map(cursor_to_json, cursor[:5])]
     if isinstance(cursor, Between):
-        first, last = list(_parts_of(cursor.first)), list(_parts_of(cursor.last))
-        excerpt = Excerpt.of(_entries(_reached(first), last))
-        skips = [list(sample) for sample in sorted(_skipped(first, last))]
+        excerpt = Excerpt.of(entries_between(*cursor))
+        skips = [list(sample) for sample in sorted(_skipped(*cursor))]
         return [*skips, cursor_to_json(excerpt)] if excerpt.text else skips
     return [cursor_to_json(part) for part in cursor]
 
@@ -91,7 +90,8 @@ def skips_in(between: Cursor) -> SkipLog:
 
 def entries_between(first: Cursor, last: Cursor) -> list[Entries]:
     """What each journal has gained from the first cursor to the last."""
-    return list(_entries(_reached(list(_parts_of(first))), list(_parts_of(last))))
+    gains = _gains(_reached(first), last)
+    return [m.journal.entries(start, m.given, m.crc) for m, start in gains if m.journal is not None]
 
 
 def excerpts_in(cursor: Cursor) -> list[Entries]:
@@ -107,8 +107,8 @@ def trim_journals(cursor: Cursor) -> None:
 
 
 def _parts_of(cursor: Cursor, ahead: bool = True) -> Iterator[Any]:
-    """Its marks of skips and of journals, and its excerpts. Unless `ahead`, only those of the
-    places that a resume would start from."""
+    """Its marks, excerpts and `Between`s. Unless `ahead`, none from within a `Between`, and so
+    only the marks that a resume would start from."""
     left = [cursor]
     while left:
         if (kind := type(cursor := left.pop())) is Mark or kind is CursorWithSkips:
@@ -117,38 +117,46 @@ def _parts_of(cursor: Cursor, ahead: bool = True) -> Iterator[Any]:
         elif kind is Excerpt:
             yield cursor
         elif kind is Between:
+            yield cursor
             left += cursor if ahead else ()
         elif isinstance(cursor, tuple):
             left += cursor.whole() if type(cursor) is PatchedTuple else cursor
 
 
-def _skipped(first: list[Any], last: list[Any]) -> set[tuple[int, ...]]:
+def _skipped(first: Cursor, last: Cursor) -> set[tuple[int, ...]]:
     """What each log has gained from the first cursor to the last."""
     starts: dict[int, int] = {}
-    for mark in first:
+    for mark in _parts_of(first):
         if type(mark) is CursorWithSkips:
             starts[id(mark.log)] = min(mark.length, starts.get(id(mark.log), mark.length))
     return {
         sample
-        for mark in last
+        for mark in _parts_of(last)
         if type(mark) is CursorWithSkips
         for sample in mark.log[starts.get(id(mark.log), 0) : mark.length]
     }
 
 
-def _reached(parts: list[Any]) -> dict[Key, int]:
-    """How far each journal had got. A saved window says that in its excerpt."""
-    counts = [(part.key, part.given) for part in parts if type(part) is Mark]
-    excerpts = (part for part in parts if type(part) is Excerpt)
-    return dict(sorted(counts + [(e.key, e.end) for each in excerpts for e in each.entries]))
+def _reached(cursor: Cursor) -> dict[Key, int]:
+    """How far each journal had got. It is the same whether or not the cursor has been saved."""
+    counts = []
+    for part in _parts_of(cursor, ahead=False):
+        if type(part) is Mark:
+            counts.append((part.key, part.given))
+        elif type(part) is Excerpt:
+            counts += ((each.key, each.end) for each in part.entries)
+        elif type(part) is Between:
+            counts += (
+                (mark.key, mark.given) for mark, _ in _gains(_reached(part.first), part.last)
+            )
+    return dict(sorted(counts))
 
 
-def _entries(starts: dict[Key, int], last: list[Any]) -> Iterator[Entries]:
-    marks = (part for part in last if type(part) is Mark and part.journal is not None)
-    furthest = {mark.key: mark for mark in sorted(marks, key=lambda mark: mark.given)}
-    for key, mark in furthest.items():
+def _gains(starts: dict[Key, int], last: Cursor) -> Iterator[tuple[Mark, int]]:
+    """The furthest mark of each journal that has got beyond its start, and that start."""
+    marks = (part for part in _parts_of(last) if type(part) is Mark and part.journal is not None)
+    for key, mark in {m.key: m for m in sorted(marks, key=lambda mark: mark.given)}.items():
         if mark.journal is not None and (start := starts.get(key, 0)) < mark.given:
-            yield mark.journal.entries(start, mark.given, mark.crc)
-            for count, cursor in mark.journal.ends[:]:
-                if start <= count < mark.given:
-                    yield from _entries(starts, list(_parts_of(cursor)))
+            yield mark, start
+            for _, _, ended in mark.journal.events_in(start, mark.given):
+                yield from () if ended is None else _gains(starts, ended)

@@ -11,7 +11,7 @@ import os
 import threading
 import zlib
 from base64 import b64decode, b64encode
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -49,19 +49,25 @@ class Entries(NamedTuple):
     key: Key
     start: int
     end: int
-    crc: int  # Of all outputs up to `end`.
+    crc: int | None  # Of all outputs up to `end`, unless the stage below has a checksum of its own.
     notes: list[Any]  # One for each output, or none.
     kept: list[int] | None  # The outputs that passed the filters below. None if there are none.
+    events: list[tuple[int, Any]]  # Each with the output that it came before.
 
     def to_json(self) -> list[Any]:
         gaps = self.kept and [b - a for a, b in pairwise([self.start, *self.kept])]
-        return [*self[:5], gaps]
+        steps = pairwise([(self.start, None), *self.events])
+        return [*self[:5], gaps, [(b - a, event) for (a, _), (b, event) in steps]]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> "Entries":
-        key, start, end, crc, notes, gaps = data
+        key, start, end, crc, notes, gaps, steps = data
+        places = accumulate((step for step, _ in steps), initial=start)
+        events = [
+            (place + step, event) for place, (step, event) in zip(places, steps, strict=False)
+        ]
         kept = gaps and list(accumulate(gaps, initial=start))[1:]
-        return cls(tuple(key), start, end, crc, notes, kept)
+        return cls(tuple(key), start, end, crc, notes, kept, events)
 
     def continued_by(self, later: "Entries") -> "Entries | None":
         """Both as one, unless something lies between them or they are of other kinds."""
@@ -75,6 +81,7 @@ class Entries(NamedTuple):
             start=self.start,
             notes=self.notes[: later.start - self.start] + later.notes,
             kept=None if later.kept is None else (kept or []) + later.kept,
+            events=[each for each in self.events if each[0] < later.start] + later.events,
         )
 
 
@@ -140,7 +147,7 @@ class Journal:
         self.count = start  # Of the outputs so far.
         self.notes: list[Any] = []
         self.kept: list[int] | None = [] if filtered else None
-        self.ends: list[tuple[int, Cursor]] = []
+        self.events: list[tuple[int, Any, Cursor]] = []
         self._trimming = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -153,37 +160,47 @@ class Journal:
         """JSON data that says how the stage made the output that it is about to yield."""
         self.notes.append(entry)
 
-    def input_ended(self, last: Cursor) -> None:
-        """A lap or an input has ended at this cursor. Later ones will not lead to its journals."""
-        self.ends.append((self.count, last))
+    def event(self, entry: Any, last: Cursor = None) -> None:
+        """As `note`, for what seldom happens. `last` is the cursor at which an input has ended,
+        since later cursors will not lead to that input's journals."""
+        self.events.append((self.count, entry, last))
 
-    def entries(self, start: int, end: int, crc: int) -> Entries:
+    def events_in(self, start: int, end: int) -> list[tuple[int, Any, Cursor]]:
+        return [event for event in self.events[:] if start <= event[0] < end]
+
+    def entries(self, start: int, end: int, crc: int | None) -> Entries:
         with self._trimming:
             start, kept = max(start, self.start), self.kept
             notes = self.notes[start - self.start : end - self.start]
             kept = None if kept is None else kept[bisect_left(kept, start) : bisect_left(kept, end)]
-        return Entries(self.key, start, end, crc, notes, kept)
+            events = [event[:2] for event in self.events_in(start, end)]
+        return Entries(self.key, start, end, crc, notes, kept, events)
 
     def trim(self, start: int) -> None:
         with self._trimming:
             start = max(start, self.start)
             del self.notes[: start - self.start]
-            del self.ends[: bisect_right(self.ends, start - 1, key=itemgetter(0))]
+            del self.events[: bisect_left(self.events, start, key=itemgetter(0))]
             if self.kept:
                 del self.kept[: bisect_left(self.kept, start)]
             self.start = start
 
+    @property
+    def beginning(self) -> tuple[Key, int, bool]:
+        """In a host: the arguments for the caller's copy."""
+        return self.key, self.start, self.kept is not None
+
     def hand_over(self) -> tuple[list[Any], ...]:
         """In a host: its new entries, which only the caller's copy has to keep."""
         new = []
-        for entries in (self.notes, self.kept or [], self.ends):
+        for entries in (self.notes, self.kept or [], self.events):
             new.append(entries[:])
             del entries[: len(new[-1])]  # The stage may have added more meanwhile.
         return tuple(new)
 
-    def take_over(self, notes: list[Any], kept: list[int], ends: list[Any]) -> None:
+    def take_over(self, notes: list[Any], kept: list[int], events: list[Any]) -> None:
         self.notes += notes
-        self.ends += ends
+        self.events += events
         if self.kept is not None:
             self.kept += kept
 
@@ -194,6 +211,6 @@ class Mark(NamedTuple):
     cursor: Cursor
     key: Key
     given: int = 0
-    crc: int = 0
+    crc: int | None = None
     arrears: str | None = None  # Packed.
     journal: Journal | None = None  # None once it has been saved.

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import Any, Protocol
 
 from asyncpipe.engine.items import Cursor
@@ -46,6 +47,9 @@ class Rewind(Lap, Protocol):
     def notes(self) -> Iterator[Any]:
         """What the stage noted in its journal for each output after the cursor."""
 
+    def events(self) -> Iterator[list[Any]]:
+        """The events in its journal before each output after the cursor."""
+
     def input(self, cursor: Cursor, used: Used, number: int = 0, lap: int | None = None) -> Cursor:
         """Where that input goes on from, so as to give all after `cursor` but what is `used`."""
 
@@ -69,11 +73,11 @@ def by_input(used: Used, inputs: Iterable[int]) -> defaultdict[int, Used]:
 def rewound_in_turn(
     back: Rewind, cursor: Cursor, used: Used, rewound: Callable[[Cursor, Used, int], Cursor]
 ) -> Cursor:
-    """For inputs or laps that follow one another, each output being noted with its number.
+    """For inputs or laps that follow one another, with an event at the end of each.
 
-    The cursor is that number and the cursor there, and then where some later ones start.
+    The cursor is the number of one and the cursor there, and then where some later ones start.
     """
     first, *starts = cursor or (0, None)
-    shares = by_input(used, back.notes())
+    shares = by_input(used, (first + ended for ended in accumulate(map(len, back.events()))))
     starts += [None] * (max(shares, default=first) + 1 - first - len(starts))
     return first, *(rewound(start, shares[n], n) for n, start in enumerate(starts, first))

@@ -217,11 +217,6 @@ class Stage(_Frozen, Operator[T]):
         """The one within this, for a stage with one input. None if it does not say."""
         return cursor[0][0][0] if self.rewinds else None  # Most that do begin with a window.
 
-    @property
-    def checks_its_input(self) -> bool:
-        """Whether, though it can't rewind, it goes on unless what it rereads has changed."""
-        return False
-
     def why_input_is_fixed(self, world_size: int) -> str | None:
         """Why a change above it could go wrong unnoticed."""
         return None

@@ -60,13 +60,15 @@ def traced(stage: Traced, ctx: Context, cursor: Cursor) -> Items[Any]:
             return stage.supervised(ctx, cursor)
         return _noting_kept(stage.supervised(ctx.for_tracing(Tracing.FILTERED), cursor))
     mark, journal = own_mark(cursor, key_of(stage, ctx.lap_numbers)), None
-    if ctx.tracing and _needs_journal(stage, ctx.tracing):
+    tracing = ctx.tracing
+    sums = bool(tracing) and not stage.indexed and (tracing > Tracing.DIRECT or _may_differ(stage))
+    if sums or tracing is Tracing.FILTERED or (tracing and stage.rewinds):
         journal = Journal(mark.key, mark.given, ctx.tracing is Tracing.FILTERED)
     above = Tracing.NESTED if journal is not None and stage.rewinds else Tracing.OFF
     items = stage.supervised(ctx.for_tracing(above, journal if above else None), mark.cursor)
     if mark.arrears is not None:
-        return _in_arrears(stage.name, ctx, items, mark, journal)
-    return items if journal is None else _marked(items, mark, journal)
+        return _in_arrears(stage.name, ctx, items, mark, journal, sums)
+    return items if journal is None else _marked(items, mark, journal, sums)
 
 
 def after_arrears(
@@ -89,15 +91,10 @@ def after_arrears(
     return both(cursor) if type(cursor) is Mark else fast(cursor)
 
 
-def _needs_journal(stage: Traced, tracing: Tracing) -> bool:
-    """Most pipelines have just a reader and maps above their buffer, and so need none."""
-    if tracing is Tracing.FILTERED or stage.indexed:
-        return tracing is Tracing.FILTERED
-    may_differ = (
-        each.traits.flow is Flow.FILTER or each.traits.skips is Skips.ON_ERROR
-        for each in stage.chain()
-    )
-    return tracing is Tracing.NESTED or stage.rewinds or any(may_differ)
+def _may_differ(stage: Traced) -> bool:
+    """Whether it may give other items when it is read again, though no file has changed."""
+    above = (each.traits for each in stage.chain())
+    return any(traits.flow is Flow.FILTER or traits.skips is Skips.ON_ERROR for traits in above)
 
 
 async def _noting_kept(items: Items[Any]) -> Items[Any]:
@@ -111,25 +108,25 @@ async def _noting_kept(items: Items[Any]) -> Items[Any]:
             yield slot.pop(0)
 
 
-async def _marked(items: Items[Any], mark: Mark, journal: Journal) -> Items[Any]:
-    _, key, count, crc, *_ = mark
+async def _marked(items: Items[Any], mark: Mark, journal: Journal, sums: bool) -> Items[Any]:
+    key, count, crc = mark.key, mark.given, (mark.crc or 0) if sums else None
     slot: dict[int, Any] = {}
     new = tuple.__new__  # It takes half the time that calling `Mark` does.
     async with aclosing(items):
         async for slot[0], cursor, origin in items:
             journal.count = count = count + 1
-            crc = checksum(origin, crc)
+            crc = crc if crc is None else checksum(origin, crc)
             yield slot.pop(0), new(Mark, (cursor, key, count, crc, None, journal)), origin
 
 
 async def _in_arrears(
-    name: str, ctx: Context, items: Items[Any], mark: Mark, journal: Journal | None
+    name: str, ctx: Context, items: Items[Any], mark: Mark, journal: Journal | None, sums: bool
 ) -> Items[Any]:
     """Leaves out the items that are used. `pack` and `flat_map` cut those used in part."""
     assert mark.arrears is not None
     used, check, skips, _ = Arrears.unpacked(mark.arrears)
     checked_at, expected = check or (0, 0)
-    end, count, crc = max(used.end, checked_at), mark.given, mark.crc
+    end, count, crc = max(used.end, checked_at), mark.given, mark.crc or 0
     ctx.skip_again.update(skips)
     slot: dict[int, Any] = {}
     async with aclosing(items):
@@ -149,7 +146,8 @@ async def _in_arrears(
                 ctx.partly_used[sample] = ctx.partly_used.get(sample, Used()).then(how)
             if count < end or journal is not None:
                 arrears = mark.arrears if count < end else None
-                cursor = Mark(cursor, mark.key, count, crc, arrears, journal)
+                total = crc if sums or arrears else None
+                cursor = Mark(cursor, mark.key, count, total, arrears, journal)
             yield slot.pop(0), cursor, origin
     if count < checked_at and not ctx.drain.asked:
         raise StateError(_OTHER_SAMPLES.format(name))

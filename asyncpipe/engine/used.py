@@ -16,6 +16,8 @@ class Used:
         self._spans = [span for span in spans if span[0] < span[1]]
         self._parts: dict[int, Used] = {}
         self._tidy = False
+        # For a file that is read in part: where its numbers start, as `(records read, bookmark)`.
+        self.start: tuple[int, Any] | None = None
 
     def add(self, number: int, how: "bool | Used" = True) -> None:
         """`how` is as `at` gives it."""
@@ -63,7 +65,7 @@ class Used:
         return max(self.spans[-1][1] if self.spans else 0, max(self.parts, default=-1) + 1)
 
     def __bool__(self) -> bool:
-        return bool(self.spans or self.parts)
+        return bool(self.spans or self.parts or self.start)
 
     def at(self, number: int) -> "bool | Used":
         return self._has(number) or self._parts.get(number, False)
@@ -84,7 +86,11 @@ class Used:
 
     def then(self, later: "Used") -> "Used":
         """Both, where `later` counts only what this one has left."""
-        return self.plus(self.renumbered(later))
+        if later.start is not None:  # It says all that there is to say.
+            return later
+        both = self.plus(self.renumbered(later))
+        both.start = self.start
+        return both
 
     def plus(self, later: "Used") -> "Used":
         """Both. Within an item, `later` counts only what this one has left."""
@@ -109,13 +115,15 @@ class Used:
     def to_json(self) -> list[Any]:
         edges = [0, *(edge for span in self.spans for edge in span)]
         steps = [after - before for before, after in pairwise(edges)]
-        return [steps, [[number, part.to_json()] for number, part in sorted(self.parts.items())]]
+        parts = [[number, part.to_json()] for number, part in sorted(self.parts.items())]
+        return [steps, parts, *([self.start] if self.start else [])]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> "Used":
         edges = list(accumulate(data[0]))
         used = cls(*zip(edges[::2], edges[1::2], strict=True))
         used._parts = {number: cls.from_json(part) for number, part in data[1]}
+        used.start = data[2] if data[2:] else None
         return used
 
     def _has(self, number: int) -> bool:

@@ -151,7 +151,8 @@ class EpochTracker:
 
     def finish_epoch(self) -> None:
         ended = self.position
-        finished = ended.cursor.finished() if ended.dealt else None
+        is_needed = ended.dealt or (ended.progress and resuming.may_go_on(self._stage))
+        finished = ended.cursor.finished() if is_needed else None
         self.move_to(Position(ended.seed, ended.epoch + 1, finished=finished), "its end")
 
     def state_dict(self, earlier: Position | None = None, in_step: bool = False) -> dict[str, Any]:

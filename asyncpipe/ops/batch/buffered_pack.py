@@ -139,6 +139,7 @@ class _BufferedPackTracker(PackTracker):
     def gave(self, item: Item[Any]) -> Origin:
         _, (_, _, taken, *_), row = item
         assert isinstance(row, PackedOrigin)
+        assert isinstance(row.sequences, tuple)
         numbers = [self._numbers[id(sequence)] for sequence in row.sequences]
         origin = made_of(row, [self.held[number] for number in numbers])
         self.finish(*[number for number in numbers if number != self.latest or not taken])

@@ -44,17 +44,14 @@ class Concat(Combine[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         await self.list_inputs(ctx)
         first, start, *later = cursor or (0, None)
-        journal = ctx.journal
         for number in range(first, len(self.parts)):
             position = None
             async for value, position, origin in ctx.open(self.parts[number], start):
-                if journal is not None:
-                    journal.note(number)
                 yield value, (number, position, *later) if later else (number, position), origin
             if ctx.drain.asked:
                 return
-            if journal is not None:
-                journal.input_ended(position)
+            if ctx.journal is not None:
+                ctx.journal.event(0, position)
             start = later.pop(0) if later else None
 
     def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:

@@ -177,13 +177,13 @@ class Mix(Combine[T]):
 
     def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
         """A note is the slot that an output came from, with its size unless that is 1."""
-        totals = [_Totals(*each) for each in self._totals_in(cursor)]
         notes = [(note, 1) if type(note) is int else note for note in back.notes()]
         shares, sizes = by_input(used, (slot for slot, _ in notes)), Counter[int]()
         for how, (slot, size) in zip(used, notes, strict=False):
             sizes[slot] += size * (how is True)
         numbers = {slot: number for number, slot in enumerate(self.input_slots)}
         starts_anew, rewound = used or back.saved_signature != self.signature, []
+        totals = self._totals_in(cursor, max(shares, default=0))
         for slot, (items, size, position, *since) in enumerate(totals):
             if slot in numbers:
                 position = back.input(position, shares[slot], numbers[slot])
@@ -194,9 +194,9 @@ class Mix(Combine[T]):
             rewound.append((items + shares[slot].count, size, position, *since))
         return tuple(rewound)
 
-    def _totals_in(self, cursor: Cursor) -> list[Any]:
+    def _totals_in(self, cursor: Cursor, last_slot: int = 0) -> list[Any]:
         totals = list((cursor.whole() if isinstance(cursor, PatchedTuple) else cursor) or ())
-        return totals + [(0, 0, None)] * (1 + max(self.input_slots) - len(totals))
+        return totals + [(0, 0, None)] * (1 + max(last_slot, *self.input_slots) - len(totals))
 
     def _own_points(self, rank_info: RankInfo) -> list[float]:
         """Each rank mixes its own share, and changes weights after its part of each count."""

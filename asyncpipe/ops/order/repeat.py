@@ -29,14 +29,11 @@ class Repeat(UnaryStage[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         first, start, *later = cursor or (0, None)
-        journal = ctx.journal
         for lap in count_from(first) if self.times is None else range(first, self.times):
             empty, position = start is None, None
             items = ctx.for_lap(self.number, lap).open(self.upstream, start)
             async for value, position, origin in items:
                 empty = False
-                if journal is not None:
-                    journal.note(lap)
                 yield value, (lap, position, *later) if later else (lap, position), origin
             if ctx.drain.asked:
                 return
@@ -45,8 +42,8 @@ class Repeat(UnaryStage[T]):
                 if ctx.rank_info.world_size > 1 and self.divided:
                     why += f". That is the share of {ctx.rank_info}: put shard() after repeat()"
                 raise locate(ValueError(why), self.name)
-            if journal is not None:
-                journal.input_ended(position)
+            if ctx.journal is not None:
+                ctx.journal.event(0, position)
             start = later.pop(0) if later else None
             await ctx.pacer.pause()  # Empty laps would otherwise never let the event loop run.
 

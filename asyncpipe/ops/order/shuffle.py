@@ -58,7 +58,7 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         saved, last, drained = cursor or (None, -1, 0)
         reader = WindowReader(self, ctx, saved)
-        buffer, journal = _Buffer(self.size, self.order_key(ctx), last), ctx.journal
+        buffer = _Buffer(self.size, self.order_key(ctx), last)
         async for item in ctx.closing(reader.items(buffer.still_held)):
             buffer.add(item)
             if buffer.end[1] <= reader.length:  # After a resume, give nothing until it is refilled.
@@ -66,17 +66,15 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
                     continue
                 buffer.end = reader.end
             while buffer.has_due():
-                if journal is not None:
-                    journal.note(0)
                 yield buffer.pop()
+        if ctx.journal is not None and not drained:
+            ctx.journal.event(buffer.end[1])
         await ctx.threads.run(buffer.order_for_draining)
         for item in buffer.drain(drained):
-            if journal is not None:
-                journal.note(buffer.end[1])
             yield item
 
     def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
-        """It is run on numbers alone. A note is the input's length, once that has ended."""
+        """It is run on numbers alone. Its one event is its input's end, with the length."""
         saved, last, drained = cursor or (None, -1, 0)
         (first, read), inputs = bounds(saved), Used()
         buffer = _Buffer(self.size, self.order_key(back), last)
@@ -90,10 +88,10 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
             else:
                 inputs.add(number)
         buffer.end, rest = (None, read, 0), None
-        given_at_the_end = [(True, read)] * drained
-        for how, length in chain(given_at_the_end, zip(used, back.notes(), strict=False)):
-            if length and rest is None:
-                for number in range(buffer.end[1], length):
+        given_at_the_end = [(True, [read])] * drained
+        for how, lengths in chain(given_at_the_end, zip(used, back.events(), strict=False)):
+            if lengths and rest is None:
+                for number in range(buffer.end[1], lengths[0]):
                     add(number)
                 buffer.order_for_draining()
                 rest = buffer.drain(0)

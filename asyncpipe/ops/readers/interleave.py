@@ -25,15 +25,25 @@ from asyncpipe.engine.items import (
     was_made_of_another,
 )
 from asyncpipe.engine.replay import Point, WindowReader, window
+from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracking import BufferTracker, Tracker, made_of
 from asyncpipe.engine.traits import FileUse, Flow, Resume, Skips, Traits
+from asyncpipe.engine.used import Used
 from asyncpipe.errors import FormatError, StateError
 from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import BadRecord, in_file
 from asyncpipe.ops.order.shard import stripes_for
+from asyncpipe.ops.readers.used_records import (
+    CLOSED,
+    CLOSES,
+    OPENED,
+    OwedRecords,
+    opening,
+    used_files,
+)
 from asyncpipe.ops.readers.wide_mix import RECORDS_AHEAD, read_within_budget
 from asyncpipe.ops.sources.files import hidden_urls
 from asyncpipe.storage.file import File, Storage, as_file
@@ -56,7 +66,8 @@ class Interleave(UnaryStage[T]):
     """Takes one record from each of `width` slots, round-robin. Each slot reads file after file.
 
     The cursor is the window of open files, the next slot, and each slot's
-    `(file number, records given, bookmark)`.
+    `(file number, records given, bookmark)`. If a file owes records to a change of the pipeline,
+    its slot also says how far it has got with leaving those out.
     """
 
     width: int
@@ -107,10 +118,14 @@ class Interleave(UnaryStage[T]):
     def tracker(self) -> Tracker:
         return _FileTracker()
 
-    checks_its_input = True
+    @property
+    def rewinds(self) -> bool:
+        return not (self.indexed or self.traits.gives_columns)
 
-    def input_cursor(self, cursor: Cursor) -> Cursor:
-        return None if self.traits.gives_columns else cursor[0][0][0]
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        start = None, 0, (None,) * self.width
+        saved, slot, slots = cursor or start
+        return back.window(saved, used_files(saved, slot, slots, used, back.events())), *start[1:]
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         saved, slot, saved_slots = cursor or (None, 0, (None,) * self.width)
@@ -122,13 +137,15 @@ class Interleave(UnaryStage[T]):
             files = await opener.reopened()
             files_window = None  # Computed again only when the set of open files changes.
             empty_slots, pacer, skip_again = 0, ctx.pacer, ctx.skip_again
+            event = _unheeded if ctx.journal is None else ctx.journal.event
             while empty_slots < self.width:
                 if (file := files[slot]) is None:
                     if (file := await opener.next()) is None:
                         empty_slots, slot = empty_slots + 1, (slot + 1) % self.width
                         continue
-                    files[slot], slots[slot] = file, (file.number, 0, None)
+                    files[slot], slots[slot] = file, (file.number, *file.start)
                     files_window = None
+                    event(OPENED)
                 empty_slots = 0
                 count = slots[slot][1]
                 if not file.records.ready():
@@ -152,12 +169,16 @@ class Interleave(UnaryStage[T]):
                         await skipper.skip_or_raise(located, self.name, origin, whole_file=True)
                     finally:
                         del located  # Its traceback refers to this frame.
-                if record is not None and file.takes is not None and not file.takes(count):
-                    # This record is another rank's. Read the same slot again.
+                if record is not None and (
+                    (file.takes is not None and not file.takes(count))
+                    or (file.owed is not None and file.owed.leaves_out(record[0]))
+                ):
+                    # This record is another rank's, or was delivered. Read the same slot again.
                     slots[slot] = (file.number, count + 1, None)
                     if record[1] is None and type(record[0]) is not BadRecord:
                         file.close()
                         files[slot] = slots[slot] = files_window = None
+                        event(CLOSED)
                     record = None
                 elif record is not None and type(record[0]) is BadRecord:
                     # Read the same slot again: a cursor needs its bookmark after this record.
@@ -167,8 +188,11 @@ class Interleave(UnaryStage[T]):
                 elif record is None or record[1] is None:
                     file.close()
                     files[slot] = slots[slot] = files_window = None
+                    event(CLOSED if record is None else CLOSES)
                 else:
                     slots[slot] = (file.number, count + 1, record[1])
+                if record is not None and file.owed is not None:
+                    slots[slot] = file.owed.giving(ctx, (*file.identity, count), slots[slot])
                 if record is not None:
                     slot = (slot + 1) % self.width
                     skipper.in_a_row = 0
@@ -197,6 +221,10 @@ class Interleave(UnaryStage[T]):
                 await skipper.skip_or_raise(error, self.name, only_this)
             finally:
                 del error  # Its traceback refers to this frame.
+
+
+def _unheeded(event: int) -> None:
+    pass
 
 
 async def _until_damaged(records: Records[T]) -> Records[T]:
@@ -237,6 +265,8 @@ class _ActiveFile:
     takes: Takes | None
     wanted: asyncio.Event | None  # In a wide mix: set to wake a reader that waits until needed.
     is_made: bool  # Whether another stage made it of one of its own items.
+    start: tuple[int, Bookmark]  # The records that lie before the place where it is opened.
+    owed: OwedRecords | None
     nbytes = 0  # For `estimate_size`. Its records are counted in their own queue.
 
     def origin_of(self, record: int) -> Origin:
@@ -254,7 +284,7 @@ class _Opener:
         self._scope = scope
         self._inputs = WindowReader(stage, ctx, saved)
         self._slots = slots
-        self._bookmarks: dict[int, Bookmark] = {slot[0]: slot[2] for slot in slots if slot}
+        self._reopened: dict[int, Any] = {slot[0]: slot for slot in slots if slot}
         self._latest: Point | None = None  # After the last file taken, if one has been.
         self._last_taken = -1  # The number of the last file that a slot has taken.
         self._short_turns = _SHORT_TURNS if stage.width > 1 else 0
@@ -266,7 +296,7 @@ class _Opener:
         scope.spawn(self._opened.fill_and_end, self._open_each())
 
     async def reopened(self) -> list[_ActiveFile | None]:
-        files = {number: await self.next() for number in sorted(self._bookmarks)}
+        files = {number: await self.next() for number in sorted(self._reopened)}
         self._latest = None
         return [None if slot is None else files[slot[0]] for slot in self._slots]
 
@@ -283,14 +313,17 @@ class _Opener:
         return window(last if oldest is None else oldest.before, last)
 
     async def _open_each(self) -> Items[_ActiveFile]:
-        async with aclosing(self._inputs.items(self._bookmarks.__contains__)) as items:
+        async with aclosing(self._inputs.items(self._reopened.__contains__)) as items:
             async for value, (before, after), origin in items:
                 stats = self._ctx.stats[self._stage.name]
                 records: Queue[Any] = Queue(RECORDS_AHEAD, self._max_bytes, stats)
                 wanted = None if self._ctx.input_budget is None else asyncio.Event()
                 which = identity(origin)
                 reader, takes = self._stage.for_file(self._ctx, which)
-                close = self._scope.spawn(self._read, reader, value, before[1], records, wanted)
+                start, owed = opening(self._ctx.used_part_of(origin), self._reopened.get(before[1]))
+                close = self._scope.spawn(
+                    self._read, reader, value, before[1], start[1], records, wanted
+                )
                 url = ""
                 with suppress(TypeError):  # Reading it will say what is wrong with it.
                     url = redact(as_file(value, None).url)
@@ -307,6 +340,8 @@ class _Opener:
                     takes,
                     wanted,
                     was_made_of_another(which),
+                    start,
+                    owed,
                 )
                 yield file, None, origin
 
@@ -321,12 +356,12 @@ class _Opener:
         reader: Interleave[Any],
         value: Any,
         number: int,
+        bookmark: Bookmark,
         into: Queue[Any],
         wanted: asyncio.Event | None,
     ) -> None:
         """Queues each record, with its bookmark as the cursor and the version as the origin."""
         ctx, pacer, url = self._ctx, self._ctx.pacer, ""
-        bookmark = self._bookmarks.get(number)
         try:
             file = as_file(value, self._stage.storage)
             url = redact(file.url)

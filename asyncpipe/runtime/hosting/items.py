@@ -100,11 +100,7 @@ class _MessagePickler(ReplyPickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is Journal:
-            begins = (
-                None
-                if value in self._journals
-                else (value.key, value.start, value.kept is not None)
-            )
+            begins = None if value in self._journals else value.beginning
             self._journals.add(value)
             return _journal, (value.token, begins, *value.hand_over())
         if kind is RowOrigins:
