@@ -192,6 +192,13 @@ SETTINGS = {
     "length=2049": ("tokenize = lambda record: range(5000)", "inputs.shape == (2, 2048)"),
     "boundaries=True": ("", "row['position_ids'].tolist() == [0, 1, 2, 0]"),
     "write_tokens(pattern": ('pipe = ap.source([{"input_ids": [1]}])', "shards[0].size == 4"),
+    "schedule={1000:": ("", "598 <= sum(n < 0 for n in samples) <= 602"),
+    "def batches(weights": (
+        "for name in ('web', 'forums', 'books'):\n"
+        "    texts = ap.source([{'text': name * n} for n in range(100)])\n"
+        "    ap.run(texts.write_jsonl(f'corpora/{name}/0.jsonl'))",
+        "{d['text'][:3] for b in rest for d in b} == {'web', 'boo'} and len(rest[0]) == 16",
+    ),
     "weights=range(1, 101)": ("", "len(list(blend)) == 100"),
     # The blocks of extending.md make their own assertions.
     "def sentences": ("", "True"),

@@ -89,6 +89,56 @@ def test_token_corpus(tmp_path):
     assert sorted(window for rank in before + after for window in rank) == sorted(expected)
 
 
+# As above, but each rank logs every step's documents at once, and kills itself if it is told to.
+KILLED_TRAINING = """
+    import json, os, runpy, signal, sys
+    loader, last = type(ap.source([0]).to_torch(shard=False)), int(sys.argv.pop(1))
+    log = open(f"{os.environ['WORLD_SIZE']}-{os.environ['RANK']}.log", "w", buffering=1)
+    def watched(dataset, loop=loader.__iter__):
+        for step, batch in enumerate(loop(dataset)):
+            if step == last:
+                os.kill(os.getpid(), signal.SIGKILL)
+            places = [[f"{o.url} {o.record}" for o in row] for row in dataset.origins.rows]
+            print(json.dumps([] if dataset.is_padding else places), file=log)
+            yield batch
+    loader.__iter__ = watched
+    runpy.run_path(sys.argv.pop(1), run_name="__main__")
+    with open(os.environ["RANK"] + ".json", "w") as file:
+        file.write("null")
+"""
+
+
+@pytest.mark.slow
+def test_annealing(tmp_path):
+    random, counts = np.random.default_rng(0), {"web": 1500, "code": 900, "books": 300}
+    for name, count in counts.items():
+        texts = [{"text": random.bytes(size).hex()} for size in random.integers(1, 60, count)]
+        ap.run(ap.source(texts).write_jsonl(tmp_path / name / "%d.jsonl", max_count=100))
+    train = ROOT / "examples" / "annealing.py", "out.pt", "--save-every", 50, "--anneal-at", 60_000
+    train += "--corpus", "web", 9, 1, "--corpus", "code", 1, 9
+
+    def steps(ranks):
+        logs = [(tmp_path / f"{ranks}-{n}.log").read_text().splitlines() for n in range(ranks)]
+        return [
+            [row for line in step for row in json.loads(line)] for step in zip(*logs, strict=False)
+        ]
+
+    def documents(steps):
+        return [place for step in steps for row in step for place in row]
+
+    def share_of_code(steps):
+        return np.mean(["/code/" in place for place in documents(steps)])
+
+    with pytest.raises(AssertionError, match="SIGKILL"):
+        run_ranks(tmp_path, KILLED_TRAINING, 2, 58, *train, "--batch", 4)
+    run_ranks(tmp_path, KILLED_TRAINING, 3, -1, *train, "--corpus", "books", 3, 3, "--batch", 6)
+    before, after = steps(2)[:50], steps(3)  # The steps after the checkpoint were lost.
+    assert share_of_code(before[:10]) < 0.2 < 0.5 < share_of_code(before[-5:])
+    assert (len(before[0]), len(after[0])) == (2 * 4, 3 * 6)
+    given = documents(before + after)
+    assert len(given) == len(set(given)) == sum(counts.values())
+
+
 @pytest.mark.slow
 def test_speech(server, tmp_path):
     seconds = [1, 20, 2, 19, 1, 21, 22]

@@ -1,10 +1,12 @@
 """Random chains of operators against plain lists, and the seeded orders that states rely on."""
 
+import dataclasses
 import itertools
 import json
 from collections import Counter
 
 import pytest
+import steering
 from helpers import ROOT, On, plain, record
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -133,6 +135,70 @@ def test_random_chains_match_plain_lists(executor, examples):
                 assert list(loader) == items[step:]
 
     check()
+
+
+CHAINS = st.lists(
+    st.tuples(st.sampled_from([*steering.BY_DOCUMENT, "filter", "shuffle"]), st.integers(1, 4)),
+    max_size=3,
+).map(tuple)
+RECIPES = st.builds(
+    steering.Recipe,
+    count=st.sampled_from([40, 12]),
+    sources=st.sampled_from(["files", "list", "shuffled", "stream"]),
+    within=CHAINS,
+    mixes=st.sampled_from([True, True, False]),
+    by_size=st.booleans(),
+    after=CHAINS,
+    pack=st.tuples(st.sampled_from(list(steering.PACKS)), st.integers(1, 4)),
+    shuffles_rows=st.booleans(),
+    batches=st.sampled_from([*steering.BATCHES, "batch"]),
+)
+CHANGES = {
+    "weights": st.dictionaries(
+        st.sampled_from(steering.CORPORA), st.integers(1, 4), min_size=1
+    ).map(lambda weights: tuple(weights.items())),
+    "point": st.sampled_from([None, 10, 40]),
+    "moduli": st.tuples(*[st.sampled_from([2, 0, 3, 5])] * 6),
+    "size": st.integers(1, 4),
+    "bad_files": st.sampled_from([None, (), (1,), (0, 3)]),
+}
+RANKS_STEPS = st.lists(st.sampled_from([3, 1, 5, 0, 2]), min_size=1, max_size=4)
+# The ranks that divide a share by hash must make the same groups, which a change may not allow.
+REFUSALS = ("by a hash", "still share")
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("executor", "options", "examples"),
+    [
+        ("inline", {}, 120),
+        ("async", {"head_start": True}, 25),
+        ("thread", {"debug": True}, 15),
+        pytest.param("inline", {"host": "process"}, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_random_chains_give_each_sample_once_through_changes(executor, options, examples, tmp_path):
+    """The mix, the batch size, the filters and the world size change at random steps."""
+    later = st.tuples(st.fixed_dictionaries({}, optional=CHANGES), RANKS_STEPS)
+    refusals = []
+
+    @settings(seeded, max_examples=examples)
+    @given(
+        RECIPES,
+        st.builds(steering.Settings, **CHANGES),
+        RANKS_STEPS,
+        st.lists(later, min_size=1, max_size=4),
+    )
+    def check(recipe, first, steps, changes):
+        phases = [(first, steps)]
+        for change, steps in changes:
+            phases.append((dataclasses.replace(phases[-1][0], **change), steps))
+        if refusal := steering.check_run(recipe, phases, On(executor), tmp_path, **options):
+            assert any(reason in refusal for reason in REFUSALS), refusal
+            refusals.append(refusal)
+
+    check()
+    assert len(refusals) <= examples // 10
 
 
 def stored_pipelines():

@@ -50,7 +50,7 @@ class RayHost(HostKind):
         return RayLink(self)
 
 
-class _Candidate(NamedTuple):
+class _RequestedActor(NamedTuple):
     """An actor that Ray has been asked for."""
 
     asked: tuple[int, dict[str, Any]]
@@ -68,7 +68,7 @@ class RayLink:
         self._closing: Any = None
         self._closed = False
         self._actor: Any = None  # The first of the candidates to have started.
-        self._candidates: list[_Candidate] = []
+        self._candidates: list[_RequestedActor] = []
         self._ask_for_actor()
 
     def feed(self) -> "RayFeed":
@@ -148,7 +148,7 @@ class RayLink:
         cores, options = asked = self._placement()
         if all(each.asked != asked for each in self._candidates):
             actor = self.ray.remote(HostActor).options(**options).remote(cores)
-            self._candidates.append(_Candidate(asked, actor, self._call(actor, "ready")))
+            self._candidates.append(_RequestedActor(asked, actor, self._call(actor, "ready")))
 
     def _call(self, actor: Any, method: str, *args: Any) -> Any:
         if not self.ray.is_initialized():  # A call would start another Ray.

@@ -46,7 +46,7 @@ class RemovedFilter(UnaryStage[Any]):
 
 
 @dataclass
-class Change:
+class PipelineChange:
     """How a pipeline differs from a saved one. It is false if a state fits it as it is."""
 
     stage: Stage[Any] = field(init=False)  # With the saved numbers, and any `RemovedFilter`s.
@@ -76,7 +76,7 @@ def compare(
     outline: str | None,
     allow: frozenset[str],
     same: Callable[[str, str], bool] = str.__eq__,
-) -> Change:
+) -> PipelineChange:
     """`plan` and `outline` are a state's. Raises unless `allow` permits all that differs."""
     try:
         change = _Comparison(_saved_outline(stage, plan, outline), stage, allow, same).change
@@ -139,7 +139,7 @@ class _Comparison:
         self._numbers = count(1 + max(stage.number, *(each.number for each in every)))
         self._sources = {each.input for each in every}
         self._salts = {(each.number, each.salt) for each in every}
-        self.change = Change()
+        self.change = PipelineChange()
         self.change.stage, self.change.outline = self._matched(saved, stage)
 
     def _matched(self, saved: Outline, stage: Stage[Any]) -> tuple[Stage[Any], Outline]:

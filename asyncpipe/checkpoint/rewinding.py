@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from asyncpipe.checkpoint.changes import Change, id_of
+from asyncpipe.checkpoint.changes import PipelineChange, id_of
 from asyncpipe.engine.cursors import excerpts_in, skips_in
 from asyncpipe.engine.items import Cursor
-from asyncpipe.engine.journal import Arrears, Entries, Key, Mark, joined_entries
+from asyncpipe.engine.journal import Arrears, Key, MarkedCursor, Passage, joined_passages
 from asyncpipe.engine.replay import bounds
 from asyncpipe.engine.rewind import NOT_NOTED, CannotRewindError
 from asyncpipe.engine.stage import Stage
@@ -32,7 +32,7 @@ _ASIDE = "<removed>"  # Begins the cursor of an input that a mix no longer has.
 class Rewinder:
     """For one share of an epoch, and as a `Rewind`, for one stage of it."""
 
-    change: Change
+    change: PipelineChange
     world_size: int
     seed: int
     epoch: int
@@ -40,7 +40,7 @@ class Rewinder:
     key: tuple[int, ...]
     lap_numbers: tuple[int, ...] = ()
     # What the stages below have found in the state: by the first two numbers of a journal's key.
-    entries: dict[Key, list[Entries]] = field(default_factory=dict)
+    entries: dict[Key, list[Passage]] = field(default_factory=dict)
     skips: tuple[tuple[int, ...], ...] = ()
     spare: int = 0  # So many outputs that count as used may lie beyond the end, in a short batch.
     parts_are_samples: bool = False
@@ -50,7 +50,7 @@ class Rewinder:
     wanted: int = 0
 
     def rewound(
-        self, last: Stage[Any], cursor: Cursor, used: Used, entries: Iterable[Entries]
+        self, last: Stage[Any], cursor: Cursor, used: Used, entries: Iterable[Passage]
     ) -> Cursor:
         for stage in last.chain():
             why = stage.why_input_is_fixed(self.world_size)
@@ -132,14 +132,16 @@ class Rewinder:
         back, used = back._through(by_item, stage, mark.given, owed.used, used)
 
         differs = self._may_differ(stage)
-        # Ranks that share batches leave samples out above the last `batch`, so it can owe none.
-        if stage.rewinds and (differs or (isinstance(stage, Batches) and not used.parts)):
+        # A `batch` must owe nothing, since ranks that share batches leave samples out above it.
+        if isinstance(stage, Batches) or (
+            stage.rewinds and (differs or (stage.traits.in_line and used))
+        ):
             ahead = used.moved(-mark.given)
             own = replace(back, stage=stage, given=mark.given, wanted=ahead.end)
             try:
                 return stage.rewind(own, mark.cursor, ahead)
             except CannotRewindError:
-                if self._has_changed(stage) or not differs:
+                if self._has_changed(stage) or (isinstance(stage, Batches) and not used.parts):
                     raise
         elif differs and self._has_changed(stage):
             raise CannotRewindError(
@@ -178,7 +180,13 @@ class Rewinder:
         return replace(back, spare=0), owed.plus(through)
 
     def _owing(
-        self, stage: Stage[Any], mark: Mark, owed: Arrears, used: Used, window: Any, differs: bool
+        self,
+        stage: Stage[Any],
+        mark: MarkedCursor,
+        owed: Arrears,
+        used: Used,
+        window: Any,
+        differs: bool,
     ) -> Cursor:
         used = used.moved(-mark.given).moved(mark.given)
         own = self._entries_of(stage)
@@ -217,22 +225,22 @@ class Rewinder:
         return replace(self, spare=spare, parts_are_samples=samples)
 
     def _knowing(
-        self, entries: Iterable[Entries], skips: Iterable[tuple[int, ...]] = ()
+        self, entries: Iterable[Passage], skips: Iterable[tuple[int, ...]] = ()
     ) -> "Rewinder":
-        new = defaultdict[Key, list[Entries]](list)
+        new = defaultdict[Key, list[Passage]](list)
         for each in entries:
             new[each.key[:2]].append(each)
         more = {key: [*self.entries.get(key, ()), *each] for key, each in new.items()}
         known = self.entries | more if more else self.entries
         return replace(self, entries=known, skips=(*self.skips, *skips))
 
-    def _entries_of(self, stage: Stage[Any]) -> list[Entries]:
+    def _entries_of(self, stage: Stage[Any]) -> list[Passage]:
         key = key_of(stage, self.lap_numbers)
         return [each for each in self.entries.get(key[:2], ()) if each.key == key]
 
-    def _from(self, start: int, entries: Iterable[Entries]) -> Entries | None:
+    def _from(self, start: int, entries: Iterable[Passage]) -> Passage | None:
         """Those from this output on, unless some are missing."""
-        joined = [each for each in joined_entries(entries) if each.end > start]
+        joined = [each for each in joined_passages(entries) if each.end > start]
         return joined[0] if len(joined) == 1 and joined[0].start <= start else None
 
     def _enough(self, found: Sequence[Any], wanted: int, stage: Stage[Any]) -> Sequence[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from asyncpipe.checkpoint.changes import START_OVER, Change, id_of
+from asyncpipe.checkpoint.changes import START_OVER, PipelineChange, id_of
 from asyncpipe.checkpoint.outline import Outline
 from asyncpipe.checkpoint.rewinding import Rewinder
 from asyncpipe.checkpoint.state import Position, SavedState
@@ -34,7 +34,7 @@ def refusal(why: object, way_out: str = START_OVER) -> StateError:
 class Steering:
     """One change, within the epoch of `position`."""
 
-    change: Change
+    change: PipelineChange
     position: Position
 
     @cached_property
@@ -124,7 +124,7 @@ class Steering:
         return size_in(change.was.get((batch.input, batch.number), "")) or batch.size
 
 
-def between_epochs(state: SavedState, change: Change, own: Stage[Any]) -> SavedState:
+def between_epochs(state: SavedState, change: PipelineChange, own: Stage[Any]) -> SavedState:
     """The epoch begins with the pipeline's `own` numbers, which inputs' summaries must fit."""
     same_numbers = not change.moved and change.outline == Outline.of(own)
     inputs = {key: text for key, text in state.inputs.items() if same_numbers or "://" in key}

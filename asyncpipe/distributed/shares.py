@@ -20,7 +20,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import entries_between, trim_journals
 from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor, Items, T
-from asyncpipe.engine.journal import Excerpt, Mark, Tracing
+from asyncpipe.engine.journal import Excerpt, MarkedCursor
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.ops.batch.batching import Batch
@@ -239,7 +239,7 @@ class _KeepNumbered(UnaryStage[T]):
 
     async def _counted(self, ctx: Context, numbers: Iterator[int], cursor: Cursor) -> Items[T]:
         number, due = 0, next(numbers)
-        async for item in ctx.for_tracing(Tracing.DIRECT).open(self.upstream, cursor):
+        async for item in ctx.begin_tracing().open(self.upstream, cursor):
             if number == due:
                 due = next(numbers)
                 yield item
@@ -249,12 +249,14 @@ class _KeepNumbered(UnaryStage[T]):
 class _KeepNumberedIndexed(_KeepNumbered[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         size, given_already, first = await size_of(self.upstream, ctx), 0, cursor or 0
-        if type(cursor) is Mark:  # It has arrears, so it is read in order until those are over.
+        if (
+            type(cursor) is MarkedCursor
+        ):  # It has arrears, so it is read in order until those are over.
             async with aclosing(self._counted(ctx, self.numbers(), cursor)) as items:
                 async for item in items:
                     yield item
                     given_already += 1
-                    if type(item[1]) is not Mark:
+                    if type(item[1]) is not MarkedCursor:
                         first = item[1] - 1 - next(islice(self.numbers(), given_already - 1, None))
                         break
                 else:

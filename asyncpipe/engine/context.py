@@ -145,6 +145,7 @@ class Settings:
     # Wraps a stage, or a rewritten form of it, to run where the pipeline does: perhaps in a host.
     hosted: Callable[..., Any] = field(default_factory=lambda: not_hosted)
     in_host: bool = False
+    keeps_journals: bool = True  # Not where no state would hold them, and so none would trim them.
     # In a host: the workers' jobs that the caller's process has pickled, by stage.
     payloads: dict[str, Any] = field(default_factory=dict)
 
@@ -314,6 +315,14 @@ class Context(Settings):
 
     def for_tracing(self, tracing: Tracing, journal: Journal | None = None) -> Context:
         return self._with(tracing=tracing, journal=journal)
+
+    def begin_tracing(self) -> Context:
+        """For the input of a stage whose cursor refers to its inputs by their numbers."""
+        begins = self.keeps_journals and not self.tracing
+        return self.for_tracing(Tracing.DIRECT) if begins else self
+
+    def without_journals(self) -> Context:
+        return self._with(keeps_journals=False)
 
     def used_part_of(self, origin: Origin) -> Used | None:
         """This item's tokens or children that were delivered before the pipeline changed."""

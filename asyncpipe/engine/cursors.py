@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.engine.items import Cursor
-from asyncpipe.engine.journal import Entries, Excerpt, Key, Mark
+from asyncpipe.engine.journal import Excerpt, Key, MarkedCursor, Passage
 
 # For each skip: the stage's number, and the sample's identity.
 SkipLog: TypeAlias = list[tuple[int, ...]]
@@ -53,7 +53,7 @@ def cursor_to_json(cursor: Cursor) -> Any:
         return cursor_to_json(cursor.cursor)
     if isinstance(cursor, PatchedTuple):
         return cursor_to_json(cursor.whole())
-    if isinstance(cursor, Mark):
+    if isinstance(cursor, MarkedCursor):
         return [_MARK, *map(cursor_to_json, cursor[:5])]
     if isinstance(cursor, Between):
         excerpt = Excerpt.of(entries_between(*cursor))
@@ -67,7 +67,7 @@ def cursor_from_json(data: Any) -> Cursor:
         return data
     tag = data[0] if data and type(data[0]) is str else None
     if tag == _MARK:
-        return Mark(*map(cursor_from_json, data[1:]))
+        return MarkedCursor(*map(cursor_from_json, data[1:]))
     return Excerpt(data[1]) if tag == _EXCERPT else tuple(map(cursor_from_json, data))
 
 
@@ -78,7 +78,7 @@ def settled(cursor: Cursor) -> Cursor:
 
 def bare(cursor: Cursor) -> Cursor:
     """As its stage made it, without marks."""
-    while type(cursor) is Mark or type(cursor) is CursorWithSkips:
+    while type(cursor) is MarkedCursor or type(cursor) is CursorWithSkips:
         cursor = cursor.cursor
     return cursor
 
@@ -88,13 +88,13 @@ def skips_in(between: Cursor) -> SkipLog:
     return [each for each in between if type(each) is not Excerpt]
 
 
-def entries_between(first: Cursor, last: Cursor) -> list[Entries]:
+def entries_between(first: Cursor, last: Cursor) -> list[Passage]:
     """What each journal has gained from the first cursor to the last."""
     gains = _gains(_reached(first), last)
     return [m.journal.entries(start, m.given, m.crc) for m, start in gains if m.journal is not None]
 
 
-def excerpts_in(cursor: Cursor) -> list[Entries]:
+def excerpts_in(cursor: Cursor) -> list[Passage]:
     """All that a saved cursor holds."""
     return [e for part in _parts_of(cursor) if type(part) is Excerpt for e in part.entries]
 
@@ -102,7 +102,7 @@ def excerpts_in(cursor: Cursor) -> list[Entries]:
 def trim_journals(cursor: Cursor) -> None:
     """Frees the entries that no state from this cursor on will hold."""
     for part in _parts_of(cursor, ahead=False):
-        if type(part) is Mark and part.journal is not None:
+        if type(part) is MarkedCursor and part.journal is not None:
             part.journal.trim(part.given)
 
 
@@ -111,7 +111,7 @@ def _parts_of(cursor: Cursor, ahead: bool = True) -> Iterator[Any]:
     only the marks that a resume would start from."""
     left = [cursor]
     while left:
-        if (kind := type(cursor := left.pop())) is Mark or kind is CursorWithSkips:
+        if (kind := type(cursor := left.pop())) is MarkedCursor or kind is CursorWithSkips:
             yield cursor
             left.append(cursor.cursor)
         elif kind is Excerpt:
@@ -141,7 +141,7 @@ def _reached(cursor: Cursor) -> dict[Key, int]:
     """How far each journal had got. It is the same whether or not the cursor has been saved."""
     counts = []
     for part in _parts_of(cursor, ahead=False):
-        if type(part) is Mark:
+        if type(part) is MarkedCursor:
             counts.append((part.key, part.given))
         elif type(part) is Excerpt:
             counts += ((each.key, each.end) for each in part.entries)
@@ -152,9 +152,11 @@ def _reached(cursor: Cursor) -> dict[Key, int]:
     return dict(sorted(counts))
 
 
-def _gains(starts: dict[Key, int], last: Cursor) -> Iterator[tuple[Mark, int]]:
+def _gains(starts: dict[Key, int], last: Cursor) -> Iterator[tuple[MarkedCursor, int]]:
     """The furthest mark of each journal that has got beyond its start, and that start."""
-    marks = (part for part in _parts_of(last) if type(part) is Mark and part.journal is not None)
+    marks = (
+        part for part in _parts_of(last) if type(part) is MarkedCursor and part.journal is not None
+    )
     for key, mark in {m.key: m for m in sorted(marks, key=lambda mark: mark.given)}.items():
         if mark.journal is not None and (start := starts.get(key, 0)) < mark.given:
             yield mark, start

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate, pairwise
-from operator import itemgetter
+from operator import itemgetter, sub
 from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.engine.items import Cursor
@@ -43,8 +43,8 @@ def unpacked(text: str) -> Any:
     return json.loads(zlib.decompress(b64decode(text)))
 
 
-class Entries(NamedTuple):
-    """Those of one journal, for the outputs from `start` up to `end`."""
+class Passage(NamedTuple):
+    """The entries of one journal, for the outputs from `start` up to `end`."""
 
     key: Key
     start: int
@@ -55,12 +55,12 @@ class Entries(NamedTuple):
     events: list[tuple[int, Any]]  # Each with the output that it came before.
 
     def to_json(self) -> list[Any]:
-        gaps = self.kept and [b - a for a, b in pairwise([self.start, *self.kept])]
+        gaps = self.kept and list(map(sub, self.kept, [self.start, *self.kept]))
         steps = pairwise([(self.start, None), *self.events])
         return [*self[:5], gaps, [(b - a, event) for (a, _), (b, event) in steps]]
 
     @classmethod
-    def from_json(cls, data: list[Any]) -> "Entries":
+    def from_json(cls, data: list[Any]) -> "Passage":
         key, start, end, crc, notes, gaps, steps = data
         places = accumulate((step for step, _ in steps), initial=start)
         events = [
@@ -69,7 +69,7 @@ class Entries(NamedTuple):
         kept = gaps and list(accumulate(gaps, initial=start))[1:]
         return cls(tuple(key), start, end, crc, notes, kept, events)
 
-    def continued_by(self, later: "Entries") -> "Entries | None":
+    def continued_by(self, later: "Passage") -> "Passage | None":
         """Both as one, unless something lies between them or they are of other kinds."""
         kinds = [(each.key, bool(each.notes), each.kept is None) for each in (self, later)]
         if kinds[0] != kinds[1] or later.start > self.end:
@@ -87,25 +87,25 @@ class Entries(NamedTuple):
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Entries of several journals, as a state holds them."""
+    """Passages of several journals, as a state holds them."""
 
     text: str
 
     @classmethod
-    def of(cls, entries: Iterable[Entries]) -> "Excerpt":
-        joined = joined_entries(entries)
+    def of(cls, entries: Iterable[Passage]) -> "Excerpt":
+        joined = joined_passages(entries)
         return cls(packed([each.to_json() for each in joined]) if joined else "")
 
     @cached_property
-    def entries(self) -> list[Entries]:
-        return [Entries.from_json(each) for each in unpacked(self.text)] if self.text else []
+    def entries(self) -> list[Passage]:
+        return [Passage.from_json(each) for each in unpacked(self.text)] if self.text else []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Excerpt, (self.text,)
 
 
-def joined_entries(entries: Iterable[Entries]) -> list[Entries]:
-    joined: list[Entries] = []
+def joined_passages(entries: Iterable[Passage]) -> list[Passage]:
+    joined: list[Passage] = []
     for each in sorted(entries, key=itemgetter(0, 1, 2)):
         if both := joined and joined[-1].continued_by(each):
             joined[-1] = both
@@ -120,10 +120,10 @@ class Arrears(NamedTuple):
     used: Used
     check: tuple[int, int] | None  # The count and the checksum that its outputs must come to.
     skips: list[tuple[int, ...]]  # What the stages above it skipped on the way there.
-    entries: list[Entries]  # For a further change, before it gets there.
+    entries: list[Passage]  # For a further change, before it gets there.
 
     def packed(self) -> str:
-        entries = [each.to_json() for each in joined_entries(self.entries)]
+        entries = [each.to_json() for each in joined_passages(self.entries)]
         return packed([self.used.to_json(), self.check, sorted(set(self.skips)), entries])
 
     @classmethod
@@ -133,7 +133,7 @@ class Arrears(NamedTuple):
             Used.from_json(used),
             check and tuple(check),
             list(map(tuple, skips)),
-            list(map(Entries.from_json, entries)),
+            list(map(Passage.from_json, entries)),
         )
 
 
@@ -168,13 +168,13 @@ class Journal:
     def events_in(self, start: int, end: int) -> list[tuple[int, Any, Cursor]]:
         return [event for event in self.events[:] if start <= event[0] < end]
 
-    def entries(self, start: int, end: int, crc: int | None) -> Entries:
+    def entries(self, start: int, end: int, crc: int | None) -> Passage:
         with self._trimming:
             start, kept = max(start, self.start), self.kept
             notes = self.notes[start - self.start : end - self.start]
             kept = None if kept is None else kept[bisect_left(kept, start) : bisect_left(kept, end)]
             events = [event[:2] for event in self.events_in(start, end)]
-        return Entries(self.key, start, end, crc, notes, kept, events)
+        return Passage(self.key, start, end, crc, notes, kept, events)
 
     def trim(self, start: int) -> None:
         with self._trimming:
@@ -205,7 +205,7 @@ class Journal:
             self.kept += kept
 
 
-class Mark(NamedTuple):
+class MarkedCursor(NamedTuple):
     """A stage's cursor, with the count and the checksum of its outputs."""
 
     cursor: Cursor

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import Between, skips_in
 from asyncpipe.engine.items import Cursor, Items, Origin, checksum
-from asyncpipe.engine.journal import Tracing
 from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.used import Used, all_but
@@ -75,7 +74,7 @@ class WindowReader:
 
     def __init__(self, stage: UnaryStage[Any], ctx: Context, saved: Cursor) -> None:
         self._upstream = stage.upstream
-        self._ctx = ctx.for_tracing(Tracing.DIRECT) if stage.rewinds and not ctx.tracing else ctx
+        self._ctx = ctx.begin_tracing() if stage.rewinds else ctx
         start, length, crc, skipped = saved or ((None, 0, 0), 0, 0, ())
         self.end: Point = start  # The saved window's end, once `items` has begun to yield.
         self.length: int = length  # How many inputs there had been by then.

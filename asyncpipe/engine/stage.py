@@ -15,7 +15,7 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items, T
-from asyncpipe.engine.journal import Mark
+from asyncpipe.engine.journal import MarkedCursor
 from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.engine.tracing import traced
@@ -111,7 +111,9 @@ class Stage(_Frozen, Operator[T]):
 
         Use `ctx.input` or `ctx.open`, which close for you, unless another task will read them.
         """
-        if ctx.tracing or type(cursor) is Mark:
+        if ctx.keeps_journals and self.ends_rewinding:
+            ctx = ctx.without_journals()
+        if ctx.tracing or type(cursor) is MarkedCursor:
             return traced(self, ctx, cursor)
         return self.supervised(ctx, cursor)
 
@@ -207,6 +209,11 @@ class Stage(_Frozen, Operator[T]):
     @property
     def rewinds(self) -> bool:
         return type(self).rewind is not Stage.rewind and not self.indexed
+
+    @property
+    def ends_rewinding(self) -> bool:
+        """Whether no change above it can be rewound. The planner's own stages don't count."""
+        return not (self.rewinds or self.passes_cursor(1)) and bool(self.inputs and self.signature)
 
     def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
         """A cursor at which it holds nothing, and will give what follows `cursor` but for the

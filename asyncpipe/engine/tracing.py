@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import CursorWithSkips
 from asyncpipe.engine.items import Cursor, Items, checksum, identity
-from asyncpipe.engine.journal import Arrears, Journal, Key, Mark, Tracing
+from asyncpipe.engine.journal import Arrears, Journal, Key, MarkedCursor, Tracing
 from asyncpipe.engine.traits import Flow, Skips, Traits
 from asyncpipe.engine.used import Used
 from asyncpipe.errors import StateError
@@ -49,9 +49,11 @@ def key_of(stage: Traced, laps: tuple[int, ...]) -> Key:
     return stage.input, _INDEXED if stage.indexed else number, *laps
 
 
-def own_mark(cursor: Cursor, key: Key) -> Mark:
+def own_mark(cursor: Cursor, key: Key) -> MarkedCursor:
     """A stage such as `batch` hands on its input's cursor, so a mark may be another's."""
-    return cursor if type(cursor) is Mark and cursor.key == key else Mark(cursor, key)
+    return (
+        cursor if type(cursor) is MarkedCursor and cursor.key == key else MarkedCursor(cursor, key)
+    )
 
 
 def traced(stage: Traced, ctx: Context, cursor: Cursor) -> Items[Any]:
@@ -61,7 +63,11 @@ def traced(stage: Traced, ctx: Context, cursor: Cursor) -> Items[Any]:
         return _noting_kept(stage.supervised(ctx.for_tracing(Tracing.FILTERED), cursor))
     mark, journal = own_mark(cursor, key_of(stage, ctx.lap_numbers)), None
     tracing = ctx.tracing
-    sums = bool(tracing) and not stage.indexed and (tracing > Tracing.DIRECT or _may_differ(stage))
+    # The checksum is for its arrears, so it needs none if it would hand those to its input.
+    may_owe = bool(tracing) and not (stage.indexed or (stage.rewinds and stage.traits.in_line))
+    sums = (may_owe and tracing > Tracing.DIRECT) or (
+        bool(tracing) and not stage.indexed and _may_differ(stage)
+    )
     if sums or tracing is Tracing.FILTERED or (tracing and stage.rewinds):
         journal = Journal(mark.key, mark.given, ctx.tracing is Tracing.FILTERED)
     above = Tracing.NESTED if journal is not None and stage.rewinds else Tracing.OFF
@@ -80,7 +86,7 @@ def after_arrears(
         async with aclosing(usual(cursor)) as items:
             async for item in items:
                 yield item
-                if type(cursor := item[1]) is not Mark:
+                if type(cursor := item[1]) is not MarkedCursor:
                     break
             else:
                 return
@@ -88,7 +94,7 @@ def after_arrears(
             async for item in items:
                 yield item
 
-    return both(cursor) if type(cursor) is Mark else fast(cursor)
+    return both(cursor) if type(cursor) is MarkedCursor else fast(cursor)
 
 
 def _may_differ(stage: Traced) -> bool:
@@ -108,19 +114,26 @@ async def _noting_kept(items: Items[Any]) -> Items[Any]:
             yield slot.pop(0)
 
 
-async def _marked(items: Items[Any], mark: Mark, journal: Journal, sums: bool) -> Items[Any]:
+async def _marked(
+    items: Items[Any], mark: MarkedCursor, journal: Journal, sums: bool
+) -> Items[Any]:
     key, count, crc = mark.key, mark.given, (mark.crc or 0) if sums else None
     slot: dict[int, Any] = {}
-    new = tuple.__new__  # It takes half the time that calling `Mark` does.
+    new = tuple.__new__  # It takes half the time that calling `MarkedCursor` does.
     async with aclosing(items):
         async for slot[0], cursor, origin in items:
             journal.count = count = count + 1
             crc = crc if crc is None else checksum(origin, crc)
-            yield slot.pop(0), new(Mark, (cursor, key, count, crc, None, journal)), origin
+            yield slot.pop(0), new(MarkedCursor, (cursor, key, count, crc, None, journal)), origin
 
 
 async def _in_arrears(
-    name: str, ctx: Context, items: Items[Any], mark: Mark, journal: Journal | None, sums: bool
+    name: str,
+    ctx: Context,
+    items: Items[Any],
+    mark: MarkedCursor,
+    journal: Journal | None,
+    sums: bool,
 ) -> Items[Any]:
     """Leaves out the items that are used. `pack` and `flat_map` cut those used in part."""
     assert mark.arrears is not None
@@ -147,7 +160,7 @@ async def _in_arrears(
             if count < end or journal is not None:
                 arrears = mark.arrears if count < end else None
                 total = crc if sums or arrears else None
-                cursor = Mark(cursor, mark.key, count, total, arrears, journal)
+                cursor = MarkedCursor(cursor, mark.key, count, total, arrears, journal)
             yield slot.pop(0), cursor, origin
     if count < checked_at and not ctx.drain.asked:
         raise StateError(_OTHER_SAMPLES.format(name))

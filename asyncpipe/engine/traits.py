@@ -121,6 +121,11 @@ class Traits:
         return self.resume in (Resume.REREADS, Resume.BUFFERS)
 
     @property
+    def in_line(self) -> bool:
+        """Whether it holds nothing, and gives its inputs in their order."""
+        return not (self.varies or self.rereads)
+
+    @property
     def maps(self) -> bool:
         """Whether it calls a function on each item."""
         return self.runs not in (Runs.NOTHING, Runs.GENERATOR)

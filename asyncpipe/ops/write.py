@@ -53,6 +53,7 @@ class Write(UnaryStage[File]):
 
     traits = Traits(Flow.EXPAND)  # So the planner divides its input: each rank writes its share.
     signature = None
+    ends_rewinding = True
 
     def tracker(self) -> Tracker:
         return _WriteTracker()

@@ -8,7 +8,7 @@ from weakref import WeakMethod
 
 from asyncpipe import arguments
 from asyncpipe.checkpoint import changes, migrations, resuming, state
-from asyncpipe.checkpoint.changes import Change
+from asyncpipe.checkpoint.changes import PipelineChange
 from asyncpipe.checkpoint.outline import Outline
 from asyncpipe.checkpoint.state import Position, SavedState
 from asyncpipe.checkpoint.steering import Steering
@@ -18,7 +18,6 @@ from asyncpipe.engine.context import STATE_FORMAT, Memo
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
-from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.sources.iterables import without_rank_checks
 from asyncpipe.plan import planner, sharding
 
@@ -69,7 +68,7 @@ class EpochTracker:
         # init_process_group() may come after load_state_dict(). So the rank is fixed only by the
         # first pass that knows it, and until then a loaded state is kept, to be applied again.
         self._fixed_rank: RankInfo | None = None
-        self._loaded: tuple[list[SavedState], Change | None] | None = None
+        self._loaded: tuple[list[SavedState], PipelineChange | None] | None = None
         # The pipeline with the numbers of this epoch, by the position's outline.
         self._numbered: dict[str | None, _Numbered] = {None: _Numbered(stage)}
 
@@ -111,6 +110,15 @@ class EpochTracker:
     def division(self) -> str:
         """Where those shards are, in words."""
         return self._numbered_by(self.position.outline).division
+
+    @property
+    def own_inputs(self) -> dict[int, int]:
+        """The pipeline's own number for each source that has another in this epoch."""
+        stages = zip(self.stage.chain(), self._stage.chain(), strict=True)
+        pairs = stages if self.position.outline else ()
+        return {
+            now.input: own.input for now, own in pairs if not own.inputs and now.input != own.input
+        }
 
     def rank_info(self) -> RankInfo:
         return self._fixed_rank or self.ranks.rank_info()
@@ -182,7 +190,7 @@ class EpochTracker:
         dicts: Any = given if isinstance(given, (list, tuple)) else [given]
         states = [state.load(each, None) for each in dicts]
         # By what they were saved from, since a thousand ranks' states need just one comparison.
-        found: dict[Any, Change | None] = {}
+        found: dict[Any, PipelineChange | None] = {}
         compared = []
         for data, saved in zip(dicts, states, strict=True):
             key = tuple(map(str, data["plan"])), saved.position.outline, saved.position.format
@@ -213,8 +221,8 @@ class EpochTracker:
     @cached_property
     def _outline(self) -> str | None:
         """None if the signatures say all that it would."""
-        is_chain = not any(isinstance(each, Combine) for each in self._stage.chain())
-        return None if is_chain else Outline.of(self._stage).packed()
+        outline = Outline.of(self._stage)
+        return None if outline == Outline.of_chain(self.signatures) else outline.packed()
 
     def _numbered_by(self, outline: str | None) -> _Numbered:
         if outline not in self._numbered:
@@ -224,14 +232,14 @@ class EpochTracker:
 
     def _compare(
         self, plan: tuple[str, ...], outline: str | None, format: int, allow: frozenset[str]
-    ) -> Change | None:
+    ) -> PipelineChange | None:
         """None if the state is plainly of this very pipeline."""
         if list(plan) == self.signatures and outline in (None, self._outline) and not allow:
             return None
         same = migrations.is_same_stage if format == 2 else str.__eq__
         return changes.compare(self._stage, list(plan), outline, allow, same)
 
-    def _take_numbers(self, saved: SavedState, change: Change | None) -> None:
+    def _take_numbers(self, saved: SavedState, change: PipelineChange | None) -> None:
         """Gives a state that needs no rewinding the outline that it is to go on with."""
         position = saved.position
         if change:
@@ -256,7 +264,9 @@ class EpochTracker:
             self._resume(*self._loaded, rank_info)
         return rank_info
 
-    def _resume(self, states: list[SavedState], change: Change | None, rank_info: RankInfo) -> None:
+    def _resume(
+        self, states: list[SavedState], change: PipelineChange | None, rank_info: RankInfo
+    ) -> None:
         if change:
             position = min((saved.position for saved in states), key=lambda each: each.epoch)
             steering = Steering(change, position)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from asyncpipe.engine.origins import Origins, origins_in, origins_in_rows
+from asyncpipe.engine.origins import Origins, origins_in, origins_in_rows, renumbered
 from asyncpipe.engine.stats import Stats
 from asyncpipe.runtime.epochs import StateDicts
 from asyncpipe.runtime.iterator import Pass
@@ -30,7 +30,8 @@ class Loader(Generic[T_co]):
         `origins.rows[i]` has those of a batch's row `i`. Raises `Error` if they can't be known.
         """
         received = self._runner.received
-        return origins_in_rows(()) if received is None else origins_in(received)
+        origins = origins_in_rows(()) if received is None else origins_in(received)
+        return renumbered(origins, self._runner.own_inputs)
 
     @property
     def undelivered(self) -> list[Any]:

@@ -19,6 +19,7 @@ from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
+from asyncpipe.engine.origins import origin_renumbered
 from asyncpipe.engine.skips import Skipper
 from asyncpipe.engine.stage import OUTPUT, LengthQuery, Stage
 from asyncpipe.engine.stats import StageCounters, Stats
@@ -93,6 +94,7 @@ class Runner:
         self.warn_of_ranks = False
         self.compared_as: str | None = None
         self.received: Origin | None = None  # Of the item that the consumer got last.
+        self.own_inputs: dict[int, int] = {}  # See `EpochTracker.own_inputs`.
         self._run: Run[Any] | None = None
         self._run_pid = 0  # A fork inherits the run, but must leave it alone.
         self._drain = Drain()  # The running pass's, or else the next one's.
@@ -156,7 +158,7 @@ class Runner:
         plan = self.queues.for_pass(plan, blocking)
         run = self._launch(plan, position, blocking, self._drain, hosted, feeder)
         self._run_pid, self.epochs.running, self._run = os.getpid(), True, run
-        self._latest_epoch = position.epoch
+        self._latest_epoch, self.own_inputs = position.epoch, self.epochs.own_inputs
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
             self._note_drain()
@@ -185,6 +187,11 @@ class Runner:
             self._trim_journals(position)
         self.monitor.item_delivered(position.epoch, position.delivered, self._length_if_listed)
         return (value,)
+
+    def relabel(self, error: BaseException) -> None:
+        """Gives its origin the number that its source has in the user's pipeline."""
+        if self.own_inputs and isinstance(error, Error) and error.origin is not None:
+            error.origin = origin_renumbered(error.origin, self.own_inputs)
 
     def abandon(self, run: Run[Any] | None) -> None:
         """The consumer has left this run. A later pass is not affected."""
@@ -294,6 +301,7 @@ class Runner:
             starved=output.starved,
             run_nested=NestedPass,
             fresh=position.fresh,
+            keeps_journals=self.epochs.why_not_resumable is None,
             hosted=hosted,
         )
         moved = position.progress is not None and not position.progress.is_own(settings.rank_info)

@@ -113,8 +113,8 @@ def source(recipe, corpus, folder, bad_files):
     if recipe.sources == "stream":
         return ap.source(lambda: iter(documents), executor="inline")
     pipe = ap.source(documents)
-    # The filter keeps it from being indexed, so that others can be added above a `concat`.
     pipe = pipe.shuffle() if recipe.sources == "shuffled" else pipe
+    # An indexed `concat` would become another kind of stage if a filter were added above it.
     return pipe.flat_map(lambda d: [d]) if "concat" in dict(recipe.within + recipe.after) else pipe
 
 

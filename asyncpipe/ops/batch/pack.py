@@ -134,7 +134,8 @@ class Pack(Banded[dict[str, Any]]):
         read = bounds(saved)[1]
         for is_used, (more, *spans) in zip(rows, back.notes(), strict=False):
             read += more
-            for age, start, stop in spans if is_used else ():
+            for span in spans if is_used else ():
+                age, start, stop = (span, 0, 0) if type(span) is int else span
                 inputs.within(read - age).add_span(start, stop or ALL)
         return back.window(saved, inputs)
 
@@ -214,8 +215,9 @@ class Pack(Banded[dict[str, Any]]):
 
 
 def note_row(journal: Journal, spans: list[Span], read_before: int, read: int) -> int:
-    """A span that reaches its sequence's end has the stop 0, so that notes compress well."""
-    journal.note((read - read_before, *((read - n, start, stop) for n, start, stop in spans)))
+    """A span that reaches its sequence's end has the stop 0. A whole one is just its age."""
+    noted = [(read - n, start, stop) if start or stop else read - n for n, start, stop in spans]
+    journal.note((read - read_before, *noted))
     return read
 
 

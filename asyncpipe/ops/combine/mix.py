@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncpipe import arguments
 from asyncpipe.engine import machine
@@ -41,19 +41,13 @@ from asyncpipe.ops.transform.mapping import Map
 _OPEN_FILE_BYTES = 2 << 20  # Its chunks and its connection's buffers.
 
 
-class _Totals(NamedTuple):
-    """One input's part of the cursor. The last two are left out while they are 0."""
-
-    items: int = 0
-    size: float = 0
-    cursor: Cursor = None
-    size_before: float = 0  # When the weights last changed.
-    phase: int = 0  # How many of the schedule's points had been passed then.
-
-
 class Mix(Combine[T]):
     """Takes from the input that is furthest behind its weight, with a random offset of up to one
-    item. So the weights hold over any stretch, and the cursor needs only each input's totals."""
+    item. So the weights hold over any stretch, and the cursor needs only each input's totals.
+
+    Those are its items, their size, and its cursor. Once the weights have changed, they go on with
+    that size as it was then, and the number of the schedule's points that have been passed.
+    """
 
     weights: tuple[float, ...]
     stop: str
@@ -109,19 +103,20 @@ class Mix(Combine[T]):
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         await self.list_inputs(ctx)
-        totals, slots, journal = self._totals_in(cursor), self.input_slots, ctx.journal
+        totals, slots, journal = self._totals_in(cursor), list(self.input_slots), ctx.journal
         seeds = [derive(*ctx.key, self.number, slot) for slot in slots]
         ctx.stats[self.name].show_inputs(
             ctx.epoch, ctx.rank_info.rank, partial(self._given, totals, ctx.rank_info.world_size)
         )
 
         def due(number: int) -> float:
-            items, size, _, *since = totals[slots[number]]
+            own = totals[slots[number]]
+            items, size = own[0], own[1]
             jitter = hash64(seeds[number], items) / 2**64 * (size / items if items else 1)
-            return float(((size - since[0] if since else size) + jitter) / weights[number])
+            return float(((size - own[3] if len(own) > 3 else size) + jitter) / weights[number])
 
         points = [*self._own_points(ctx.rank_info), math.inf]
-        given, phase = sum(each[1] for each in totals), _Totals(*totals[0]).phase
+        given, phase = sum(each[1] for each in totals), sum(totals[0][4:])
         most = [max(each) for each in zip(*self.phases, strict=True)]
         state, spent = MixState(sum(most), ctx.input_budget), set[int]()
         budget = self._budget(ctx) if ctx.input_budget is None else ctx.input_budget.mix_budget
@@ -156,8 +151,9 @@ class Mix(Combine[T]):
                 except Exception as error:
                     raise locate(error, self.name, origin, value) from error
                 size, slot = size * self.scale, slots[number]
-                items, total, _, *since = totals[slot]
-                totals[slot], given = (items + 1, total + size, position, *since), given + size
+                old, given = totals[slot], given + size
+                new = old[0] + 1, old[1] + size, position
+                totals[slot] = new + old[3:] if len(old) > 3 else new
                 heapq.heapreplace(dues, (due(number), number))
                 if journal is not None:
                     journal.note(slot if size == 1 else (slot, size))

@@ -29,7 +29,16 @@ from asyncpipe.storage.listing import Listing
 
 _HOST = "host"
 _MOST_LOSSES = 3  # In a row, with no item between them.
-_SETTINGS = ("seed", "epoch", "format", "stage_memory", "max_skips", "rank_info", "fresh")
+_SETTINGS = (
+    "seed",
+    "epoch",
+    "format",
+    "stage_memory",
+    "max_skips",
+    "rank_info",
+    "fresh",
+    "keeps_journals",
+)
 
 
 class Hosted(Probe[T]):
