@@ -127,6 +127,8 @@ def _word_for(saved: str, now: str) -> str | None:
         return "batch"
     if kind == "mix" and saved.partition(", size by ")[2] != now.partition(", size by ")[2]:
         raise _UnlikeError("What a mix has given is counted by its size=, so that can't change.")
+    if kind == "mix" and ("stop='all'" in saved) != ("stop='all'" in now):
+        raise _UnlikeError("A mix's stop= decides how ranks divide it, so that can't change.")
     return kind if kind in ("mix", "batch") else None
 
 

@@ -255,4 +255,4 @@ def _rest_of(parts: list[Share]) -> Share:
         since=since, gone=int(bits or "0", 2), stripe=WHOLE, trail=(), trail_end=None
     )
     trails = [each for part in parts for each in part.whole_trail() if each[0] > first.at]
-    return rest._replace(trail=joined_trails(trails)) if rest.passes_over else rest
+    return rest._replace(trail=joined_trails(trails)) if rest.is_shared else rest

@@ -121,7 +121,8 @@ class Steering:
                 return None
         if batch is None:
             return 1
-        return size_in(change.was.get((batch.input, batch.number), "")) or batch.size
+        saved = change.was.get((batch.input, batch.number), batch.signature)
+        return None if "max_wait" in saved else size_in(saved)
 
 
 def between_epochs(state: SavedState, change: PipelineChange, own: Stage[Any]) -> SavedState:

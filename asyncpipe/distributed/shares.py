@@ -17,7 +17,7 @@ import numpy as np
 from asyncpipe.distributed.banding import EarlierBands, banded
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import entries_between, trim_journals
+from asyncpipe.engine.cursors import entries_between, has_arrears, trim_journals
 from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.journal import Excerpt, MarkedCursor
@@ -48,14 +48,19 @@ class Share(NamedTuple):
     stripe: Stripe = WHOLE  # This rank's part of the batches that were left then.
     band: Band = EVERY_SAMPLE  # Or its part of the samples, if a stage may skip. See banding.py.
     earlier: EarlierBands = ()
-    # If it passes over batches: its journals of late, each with the number of the batch that it
+    # If it is shared: its journals of late, each with the number of the batch that it
     # ends before. A change of the pipeline needs them to join the stripes of ranks that are apart.
     trail: Trail = ()
     trail_end: tuple[Cursor] | None = None  # The cursor up to which those go, if it has moved on.
 
     @property
+    def is_shared(self) -> bool:
+        """Whether other ranks give some of its later batches, or have given them."""
+        return self.stripe != WHOLE or bool(self.gone)
+
+    @property
     def passes_over(self) -> bool:
-        return self.stripe != WHOLE or bool(self.gone) or self.since > self.at
+        return self.is_shared or self.since > self.at
 
     def moved_to(self, cursor: Cursor, at: int) -> "Share":
         share = self
@@ -155,7 +160,7 @@ class Shares(UnaryStage[T]):
             for n in together:
                 own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
                 inputs[n] = own.open(stage, shares[n].cursor)
-                if shares[n].passes_over:
+                if shares[n].is_shared:
                     shares[n] = shares[n]._replace(trail_end=(shares[n].cursor,))
                 batches[n] = shares[n].batches()
                 due[n] = next(batches[n]) - shares[n].since
@@ -187,12 +192,12 @@ class Shares(UnaryStage[T]):
         rank_info = RankInfo(share.rank, progress.world_size)
         if progress.dealt:
             ctx = ctx.as_rank(rank_info, share.inputs, among)
-        if not is_own:
+        if not is_own or has_arrears(share.cursor):  # Those count on the order being as it was.
             stage = await ctx.threads.run(as_rank, stage, rank_info, among)
         if share.band != EVERY_SAMPLE:
             stage = banded(stage, share.band, share.cursor, share.earlier)
         if share.passes_over:
-            stage = only_batches(stage, share.at, share.batches)
+            stage = only_batches(stage, share)
         return ctx, stage
 
 
@@ -209,28 +214,31 @@ def last_batch(stage: Stage[Any]) -> tuple[Stage[Any], Batch[Any] | None]:
     return (stage.upstream, stage) if isinstance(stage, Batch) else (last, None)
 
 
-def only_batches(
-    stage: Stage[Any], at: int, wanted: Callable[[], Iterator[int]], unit: int = 1
-) -> Stage[Any]:
-    """The plan for only the `wanted` batches, to be opened at the cursor after batch `at`.
+def only_batches(stage: Stage[Any], share: Share, unit: int = 1) -> Stage[Any]:
+    """The plan for only the share's batches, to be opened at its cursor.
 
     The other batches' samples are dropped above `batch` and the maps, so they are never decoded.
     `unit` is how many of this stage's items make one batch.
     """
     if isinstance(stage, Batch):
-        return stage.on_inputs(lambda part: only_batches(part, at, wanted, unit * stage.size))
+        return stage.on_inputs(lambda part: only_batches(part, share, unit * stage.size))
     if stage.traits.one_to_one:
-        return stage.on_inputs(lambda part: only_batches(part, at, wanted, unit))
+        return stage.on_inputs(lambda part: only_batches(part, share, unit))
+
+    share = share._replace(inputs={}, cursor=None, trail=(), trail_end=None)  # A host is sent it.
 
     def numbers() -> Iterator[int]:
-        for batch in wanted():
-            yield from range((batch - at) * unit, (batch - at + 1) * unit)
+        for batch in share.batches():
+            yield from range((batch - share.at) * unit, (batch - share.at + 1) * unit)
 
-    return (_KeepNumberedIndexed if isinstance(stage, Indexed) else _KeepNumbered)(stage, numbers)
+    return (_KeepNumberedIndexed if isinstance(stage, Indexed) else _KeepNumbered)(
+        stage, numbers, share.is_shared
+    )
 
 
 class _KeepNumbered(UnaryStage[T]):
     numbers: Callable[[], Iterator[int]]  # The items to keep, counted from the cursor. Endless.
+    traces: bool
     traits = Traits(Flow.SLICE, keeps_values=True)
     signature = None
 
@@ -239,7 +247,8 @@ class _KeepNumbered(UnaryStage[T]):
 
     async def _counted(self, ctx: Context, numbers: Iterator[int], cursor: Cursor) -> Items[T]:
         number, due = 0, next(numbers)
-        async for item in ctx.begin_tracing().open(self.upstream, cursor):
+        ctx = ctx.begin_tracing() if self.traces else ctx
+        async for item in ctx.open(self.upstream, cursor):
             if number == due:
                 due = next(numbers)
                 yield item

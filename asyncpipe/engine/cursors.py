@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from asyncpipe.engine.items import Cursor
-from asyncpipe.engine.journal import Excerpt, Key, MarkedCursor, Passage
+from asyncpipe.engine.journal import LONGEST_PASSAGE, Excerpt, Key, MarkedCursor, Passage
 
 # For each skip: the stage's number, and the sample's identity.
 SkipLog: TypeAlias = list[tuple[int, ...]]
@@ -91,12 +91,17 @@ def skips_in(between: Cursor) -> SkipLog:
 def entries_between(first: Cursor, last: Cursor) -> list[Passage]:
     """What each journal has gained from the first cursor to the last."""
     gains = _gains(_reached(first), last)
+    gains = ((mark, start) for mark, start in gains if mark.given - start <= LONGEST_PASSAGE)
     return [m.journal.entries(start, m.given, m.crc) for m, start in gains if m.journal is not None]
 
 
 def excerpts_in(cursor: Cursor) -> list[Passage]:
     """All that a saved cursor holds."""
     return [e for part in _parts_of(cursor) if type(part) is Excerpt for e in part.entries]
+
+
+def has_arrears(cursor: Cursor) -> bool:
+    return any(type(part) is MarkedCursor and part.arrears for part in _parts_of(cursor))
 
 
 def trim_journals(cursor: Cursor) -> None:

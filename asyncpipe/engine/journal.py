@@ -25,6 +25,10 @@ from asyncpipe.engine.used import Used
 
 Key: TypeAlias = tuple[int, ...]  # A stage's input and number, and then the laps that it is in.
 
+# A state holds no longer stretch of one journal. It bounds a journal's memory too, where the
+# consumer can't trim it because nothing is delivered, as during a long `skip`.
+LONGEST_PASSAGE = 4_000_000
+
 
 class Tracing(IntEnum):
     """What lies between a stage and the nearest one below it whose outputs may be traced back."""
@@ -146,6 +150,7 @@ class Journal:
         self.start = start  # The first output that it still has entries for.
         self.count = start  # Of the outputs so far.
         self.notes: list[Any] = []
+        self._first_note = start
         self.kept: list[int] | None = [] if filtered else None
         self.events: list[tuple[int, Any, Cursor]] = []
         self._trimming = threading.Lock()
@@ -171,7 +176,7 @@ class Journal:
     def entries(self, start: int, end: int, crc: int | None) -> Passage:
         with self._trimming:
             start, kept = max(start, self.start), self.kept
-            notes = self.notes[start - self.start : end - self.start]
+            notes = self.notes[start - self._first_note : end - self._first_note]
             kept = None if kept is None else kept[bisect_left(kept, start) : bisect_left(kept, end)]
             events = [event[:2] for event in self.events_in(start, end)]
         return Passage(self.key, start, end, crc, notes, kept, events)
@@ -179,26 +184,33 @@ class Journal:
     def trim(self, start: int) -> None:
         with self._trimming:
             start = max(start, self.start)
-            del self.notes[: start - self.start]
+            del self.notes[: max(0, start - self._first_note)]
+            self._first_note = max(start, self._first_note)
             del self.events[: bisect_left(self.events, start, key=itemgetter(0))]
             if self.kept:
                 del self.kept[: bisect_left(self.kept, start)]
             self.start = start
+
+    def keep_within_limit(self) -> None:
+        self.trim(self.count - LONGEST_PASSAGE * 9 // 8)  # The consumer is somewhat behind.
 
     @property
     def beginning(self) -> tuple[Key, int, bool]:
         """In a host: the arguments for the caller's copy."""
         return self.key, self.start, self.kept is not None
 
-    def hand_over(self) -> tuple[list[Any], ...]:
+    def hand_over(self) -> tuple[Any, ...]:
         """In a host: its new entries, which only the caller's copy has to keep."""
         new = []
-        for entries in (self.notes, self.kept or [], self.events):
-            new.append(entries[:])
-            del entries[: len(new[-1])]  # The stage may have added more meanwhile.
-        return tuple(new)
+        with self._trimming:
+            for entries in (self.notes, self.kept or [], self.events):
+                new.append(entries[:])
+                del entries[: len(new[-1])]  # The stage may have added more meanwhile.
+            self._first_note += len(new[0])
+            return self.start, *new
 
-    def take_over(self, notes: list[Any], kept: list[int], events: list[Any]) -> None:
+    def take_over(self, start: int, notes: list[Any], kept: list[int], events: list[Any]) -> None:
+        self.trim(start)
         self.notes += notes
         self.events += events
         if self.kept is not None:

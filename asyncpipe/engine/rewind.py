@@ -9,9 +9,9 @@ from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.used import Used
 
 NOT_NOTED = (
-    "the state does not say which samples have passed '{}'. It is from an earlier release, or "
-    "ranks that share a part of the epoch were saved more than 30 steps apart. Resume without the "
-    "change, take a step, and save again"
+    "the state does not say which samples have passed '{}'. If it is from an earlier release, "
+    "resume without the change, take a step, and save again. Otherwise ranks that share a part of "
+    "the epoch were saved more than 30 steps apart, or the buffers span over 4 million samples"
 )
 
 

@@ -13,6 +13,7 @@ from asyncpipe.engine.used import Used
 from asyncpipe.errors import StateError
 
 _INDEXED = -1  # In place of a stage's number. The planner may swap the last indexed stages.
+_TRIM_EVERY = 1 << 16
 _OTHER_SAMPLES = (
     "After the change, stage '{}' gave other samples than the saved run did, so it is not known "
     "which have been delivered. A file has changed since, or only one of the runs skipped a "
@@ -123,6 +124,8 @@ async def _marked(
     async with aclosing(items):
         async for slot[0], cursor, origin in items:
             journal.count = count = count + 1
+            if not count % _TRIM_EVERY:
+                journal.keep_within_limit()
             crc = crc if crc is None else checksum(origin, crc)
             yield slot.pop(0), new(MarkedCursor, (cursor, key, count, crc, None, journal)), origin
 
@@ -150,6 +153,8 @@ async def _in_arrears(
             how, count, crc = count < end and used.at(count), count + 1, checksum(origin, crc)
             if journal is not None:
                 journal.count = count
+                if not count % _TRIM_EVERY:
+                    journal.keep_within_limit()
             if count == checked_at and crc != expected:
                 raise StateError(_OTHER_SAMPLES.format(name))
             if how is True:

@@ -317,7 +317,9 @@ class Runner:
 
     def _note_drain(self) -> None:
         position = self.epochs.position
-        counts_steps = position.dealt or (position.progress is not None and self.in_step)
+        progress, rank_info = position.progress, self.epochs.rank_info()
+        in_step = self.in_step and rank_info != ALONE
+        counts_steps = progress is not None and (in_step or not progress.is_own(rank_info))
         self.epochs.drained_early = not planner.keeps_state_in_a_drain(self.stage, counts_steps)
 
     def _stop(self, reason: str | None) -> None:

@@ -1,5 +1,6 @@
 """`load_state_dict(allow=)`. tests/test_model.py combines the changes at random."""
 
+import asyncio
 import gc
 import itertools
 import json
@@ -384,3 +385,48 @@ def test_journals_do_not_grow_with_the_epoch(below, monkeypatch):
             assert tracemalloc.get_traced_memory()[0] < 400_000
         finally:
             tracemalloc.stop()
+
+
+@pytest.mark.slow
+def test_a_stretch_over_the_limit_is_refused_and_a_later_one_is_not():
+    def build(*weights):
+        return (
+            ap.mix([ap.source(range(10**7))] * 2, weights)
+            .skip(4_600_000, after_shuffle=True)
+            .shuffle(9)
+        )
+
+    with build(1, 1).loader(host="process") as loader:
+        items = iter(loader)
+        first, early = [next(items)], loader.state_dict()
+        first += itertools.islice(items, 99)
+        late = loader.state_dict()
+    assert len(json.dumps(early)) < 2000
+    with pytest.raises(ap.StateError, match="over 4 million"):
+        run(build(1, 2), early, allow="mix")
+    given = Counter(first + run(build(1, 2), late, 500, "mix")[0])
+    assert [given[2_300_000 + n] for n in range(-2, 100)][3:] == [2] * 99
+
+
+def test_an_unordered_map_keeps_its_order_while_samples_are_left_out():
+    async def late(number):
+        await asyncio.sleep(0.002 * (number % 3 == 0))
+        return number
+
+    def build(size):
+        return ap.mix([ap.source(range(300)).map(late, ordered=False)]).batch(size)
+
+    first, states = run_ranks(build(2), None, [3])
+    second, states = run_ranks(build(2), states, [1, 20])
+    rest = run_ranks(build(5), states, [None], "batch")[0]
+    assert sorted(flat(first, second, rest)) == list(range(300))
+
+
+def test_a_cache_above_the_change_is_not_made_again(tmp_path):
+    cached = ap.source(range(100)).map(str).cache(tmp_path).shuffle(7)
+    list(cached)
+    first, state = run(cached.batch(3), steps=5)
+    with cached.filter(len).batch(4).loader() as loader:
+        loader.load_state_dict(state, allow=ALL)
+        assert sorted(flat([first, loader]), key=int) == list(map(str, range(100)))
+        assert loader.stats()["map(str)"].items == 0

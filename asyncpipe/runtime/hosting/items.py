@@ -121,7 +121,7 @@ class _MessagePickler(ReplyPickler):
 _journals = WeakValueDictionary[bytes, Journal]()  # The caller's copies, by their token.
 
 
-def _journal(token: bytes, begins: tuple[Key, int, bool] | None, *entries: list[Any]) -> Journal:
+def _journal(token: bytes, begins: tuple[Key, int, bool] | None, *entries: Any) -> Journal:
     journal = _journals[token] if begins is None else Journal(*begins, token)
     journal.take_over(*entries)
     return _journals.setdefault(token, journal)
