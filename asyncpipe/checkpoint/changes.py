@@ -1,11 +1,11 @@
 """Compares a pipeline with the one that a state was saved from, and gives it that one's numbers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count, zip_longest
 from typing import Any, TypeAlias
 
-from asyncpipe.checkpoint.outline import Outline, Role
+from asyncpipe.checkpoint.outline import Outline, Role, signed
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage, UnaryStage
@@ -13,6 +13,7 @@ from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import StateError
 from asyncpipe.ops.combine.mix import Mix
 from asyncpipe.ops.seeded import Seeded, is_shuffle
+from asyncpipe.plan import sharding
 
 StageId: TypeAlias = tuple[int, int]  # Its input and its number.
 
@@ -56,10 +57,13 @@ class PipelineChange:
     words: dict[str, str] = field(default_factory=dict)  # Those that `allow` needs, each with why.
     moved: set[int] = field(default_factory=set)  # The sources that have been added or removed.
     brings: dict[StageId, list[int]] = field(default_factory=dict)  # Slots that a mix reads anew.
-    loses_count: bool = False  # Whether what has been delivered can't be taken from its length.
+    drops: set[StageId] = field(default_factory=set)  # The mixes that leave an input part way.
 
     def __bool__(self) -> bool:
         return bool(self.was or self.filters)
+
+    def may_alter(self, last: Stage[Any]) -> bool:
+        return any(id in self.was or id in self.filters for id in map(id_of, last.chain()))
 
     def outline_unless(self, own: Stage[Any]) -> str | None:
         """Packed, or None if it is the one that the pipeline has anyway."""
@@ -76,10 +80,12 @@ def compare(
     outline: str | None,
     allow: frozenset[str],
     same: Callable[[str, str], bool] = str.__eq__,
+    division: str | None = None,
 ) -> PipelineChange:
-    """`plan` and `outline` are a state's. Raises unless `allow` permits all that differs."""
+    """`plan`, `outline` and `division` are a state's. Raises unless `allow` permits the change."""
     try:
-        change = _Comparison(_saved_outline(stage, plan, outline), stage, allow, same).change
+        saved = _saved_outline(stage, plan, outline)
+        change = _Comparison(saved, stage, allow, same, sharding.places_in(division)).change
     except _UnlikeError as error:
         now = [each.signature for each in stage.chain() if each.signature]
         pairs = enumerate(zip_longest(plan, now, fillvalue="nothing"), 1)
@@ -119,6 +125,15 @@ def _is_filter(signature: str) -> bool:
     return signature.startswith("filter(") and "ordered=False" not in signature
 
 
+def _shard_among_filters(stage: Stage[Any]) -> Stage[Any] | None:
+    """From this stage up, if only filters come before it."""
+    while stage.signature is None or _is_filter(stage.signature):
+        if stage.traits.divides:
+            return stage
+        (stage,) = stage.inputs
+    return None
+
+
 def _word_for(saved: str, now: str) -> str | None:
     kind = saved.partition("(")[0]
     if not now.startswith(f"{kind}("):
@@ -134,9 +149,14 @@ def _word_for(saved: str, now: str) -> str | None:
 
 class _Comparison:
     def __init__(
-        self, saved: Outline, stage: Stage[Any], allow: frozenset[str], same: Callable[..., bool]
+        self,
+        saved: Outline,
+        stage: Stage[Any],
+        allow: frozenset[str],
+        same: Callable[..., bool],
+        shards: Collection[StageId],
     ) -> None:
-        self._allow, self._same = allow, same
+        self._allow, self._same, self._shards = allow, same, shards
         every = list(saved.chain())
         self._numbers = count(1 + max(stage.number, *(each.number for each in every)))
         self._sources = {each.input for each in every}
@@ -146,13 +166,18 @@ class _Comparison:
 
     def _matched(self, saved: Outline, stage: Stage[Any]) -> tuple[Stage[Any], Outline]:
         change, now = self.change, stage.signature
-        same = now is not None and self._same(saved.signature, now)
-        if not same and _is_filter(saved.signature) and now is not None:
+        same = self._same(saved.signature, str(signed(stage).signature))
+        was_filter = _is_filter(saved.signature)
+        # Filters look alike, so only the place of a `shard()` among them says which is which.
+        if self._shards and (shard := _shard_among_filters(stage)) is not None:
+            is_above = (saved.input, saved.number) in self._shards
+            same = same and was_filter and not is_above and shard is not stage
+            was_filter &= not is_above
+        if was_filter and not same:
             above, outline = self._matched(saved.inputs[0], stage)
             change.was[saved.input, saved.number] = saved.signature
             what = f"stage {saved.number + 1} was {saved.signature}, and has been removed"
             change.words.setdefault("filter", what)
-            change.loses_count = True
             return RemovedFilter(
                 above, name="filter", number=saved.number, input=saved.input
             ), outline
@@ -207,7 +232,8 @@ class _Comparison:
                     self.change.moved.update(each.input for each in inputs[slot].chain())
                 if then < Role.ALL and now > Role.NONE:
                     self.change.brings.setdefault(id, []).append(slot)
-                self.change.loses_count |= then > Role.NONE and now < Role.ALL
+                if then > Role.NONE and now < Role.ALL:
+                    self.change.drops.add(id)
         mix = replace(mix, parts=tuple(parts), slots=tuple(slots))
         return mix, own._replace(inputs=tuple(inputs), names=names, roles=tuple(roles))
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from asyncpipe.checkpoint import migrations
+from asyncpipe.checkpoint.changes import PipelineChange
 from asyncpipe.checkpoint.state import SavedState
 from asyncpipe.checkpoint.steering import Steering, between_epochs, refusal
 from asyncpipe.distributed.banding import before_narrowing, skips_may_differ, why_no_bands
@@ -58,43 +59,47 @@ def resume(
 
 
 def resume_changed(
-    states: list[SavedState], rank_info: RankInfo, steering: Steering, last: Stage[Any]
+    states: list[SavedState], rank_info: RankInfo, change: PipelineChange, last: Stage[Any]
 ) -> SavedState:
     """`resume`, in a pipeline that has changed. `last` has its own numbers."""
     state = min(states, key=lambda state: state.position.epoch)
     has_all = len(states) == state.rank_info.world_size
+    steering = Steering(
+        change, state.position, _progress_in(state.position.epoch, state).world_size
+    )
     if all(each.position.fresh and each.position.epoch == state.position.epoch for each in states):
         if not has_all and state.in_step is False and not steering.divides_as(last):
             raise refusal("it gives the ranks other shares, and others may be mid-epoch", _GATHER)
         state = resume(states, rank_info, False, last)
-        return between_epochs(state, steering.change, last)
-    if state.division is not None and not state.position.fresh:
+        return between_epochs(state, change, last)
+    if state.division is not None and steering.world_size > 1:
         steering.require_same_division(state.division)
     if has_all:
-        state = _dealt_again(states, rank_info, steering.change.stage, steering)
+        state = _dealt_again(states, rank_info, change.stage, steering)
     elif state.rank_info == rank_info:
         state = _own_rewound(state, steering)
     else:
         raise refusal(f"the state of {state.rank_info} does not say what others hold", _GATHER)
-    state.position.outline = steering.change.outline_unless(last)
+    state.position.outline = change.outline_unless(last)
     return state
 
 
 def _own_rewound(state: SavedState, steering: Steering) -> SavedState:
     """From this rank's state alone."""
     progress, step = _progress_in(state.position.epoch, state), state.position.delivered
+    if steering.joins_ranks:
+        raise refusal("all ranks take turns at a shard() below it", _GATHER)
     if any(share.stripe != WHOLE for share in progress.shares):
         raise refusal("since the world size changed, this rank shares data with others", _GATHER)
     taken = progress.taken or (0,) * progress.world_size
-    if has_more := bool(steering.change.brings):
+    if has_more := steering.reopens:
         steering.require_remembered(progress.shares, True)
-    if has_more or None in taken or progress.world_size != state.rank_info.world_size:
+    if None in taken or progress.world_size != state.rank_info.world_size:
         progress = progress._replace(before=())  # It does not say how far the others have got.
-    progress = steering.counted_anew(
-        progress, tuple(None if n is None else n + step for n in taken)
-    )
+    taken = tuple(None if steps is None else steps + step for steps in taken)
+    progress = steering.counted_anew(progress, taken, None)
     shares = (
-        steering.rewound(share._replace(ended=share.ended and not has_more), progress.world_size)
+        steering.rewound(share._replace(ended=share.ended and not has_more))
         for share in progress.shares
     )
     return _for_rank(state, state.rank_info, 0, progress._replace(shares=tuple(shares)))
@@ -149,24 +154,27 @@ def _dealt_again(
     parts: defaultdict[Any, list[Share]] = defaultdict(list)
     for share in (share for progress in everyone for share in progress.shares):
         parts[(share.rank, share.band)].append(share)
-    rests = [_rest_of(parts[key]) for key in (parts if saved.banded else sorted(parts))]
-    if steering is not None and steering.change.brings:
+    takes_turns = any(stage.counts_turns for stage in last.chain())
+    rests = [
+        _rest_of(parts[key], takes_turns) for key in (parts if saved.banded else sorted(parts))
+    ]
+    if steering is not None and steering.reopens:
         are_all = sum(s.band.high - s.band.low for s in rests) == world_size * EVERY_SAMPLE.high
         steering.require_remembered(rests, are_all)
-        saved = saved._replace(before=()) if any(rest.ended for rest in rests) else saved
         rests = [rest._replace(ended=False) for rest in rests]
+        steering.meet(rests)
     left = [rest for rest in rests if not rest.ended]
     if not saved.banded:
         counts = {rest.rank: rest.since + rest.gone.bit_count() for rest in left}
         taken = tuple(map(counts.get, range(world_size)))
     assert taken is not None
     progress = RankProgress(world_size, (), taken, banded=saved.banded, before=saved.before)
-    progress = progress if steering is None else steering.counted_anew(progress, taken)
+    progress = progress if steering is None else steering.counted_anew(progress, taken, rests)
 
     def own(share: Share) -> Share:
         """Only this rank's are rewound, since that takes time."""
         share = share._replace(inputs=dict(share.inputs))
-        return share if steering is None else steering.rewound(share, world_size)
+        return share if steering is None else steering.rewound(share)
 
     keeps_own = steering is not None and len(left) == world_size == rank_info.world_size
     if banded := saved.banded or (skips_may_differ(last, nested) and not keeps_own):
@@ -182,8 +190,8 @@ def _dealt_again(
 
 
 def may_go_on(last: Stage[Any]) -> bool:
-    """Whether a share that has ended must be remembered, since an input may be added."""
-    return any(isinstance(stage, Mix) for stage in last.chain())
+    """Whether a share that has ended must be remembered, since a change may give it more."""
+    return any(isinstance(stage, Mix) or stage.counts_turns for stage in last.chain())
 
 
 def _dealt_in_bands(
@@ -234,7 +242,7 @@ def _progress_in(epoch: int, state: SavedState) -> RankProgress:
     return progress._replace(shares=(progress.shares[0]._replace(inputs=state.inputs),))
 
 
-def _rest_of(parts: list[Share]) -> Share:
+def _rest_of(parts: list[Share], takes_turns: bool) -> Share:
     """Join one old rank's stripes, so that repeated changes of world size don't multiply them.
 
     The result has the cursor of the slowest stripe, and a bit for each later batch that has been
@@ -254,5 +262,5 @@ def _rest_of(parts: list[Share]) -> Share:
     rest = first._replace(
         since=since, gone=int(bits or "0", 2), stripe=WHOLE, trail=(), trail_end=None
     )
-    trails = [each for part in parts for each in part.whole_trail() if each[0] > first.at]
-    return rest._replace(trail=joined_trails(trails)) if rest.is_shared else rest
+    trails = [each for part in parts for each in part.whole_trail()]
+    return rest._replace(trail=joined_trails(trails)) if rest.is_shared or takes_turns else rest

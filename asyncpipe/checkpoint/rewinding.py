@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from asyncpipe.checkpoint.changes import PipelineChange, id_of
+from asyncpipe.checkpoint.turns import Taken, Turns
 from asyncpipe.engine.cursors import excerpts_in, skips_in
 from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.journal import Arrears, Key, MarkedCursor, Passage, joined_passages
@@ -28,12 +29,18 @@ from asyncpipe.ops.transform.expand import Unbatch
 _ASIDE = "<removed>"  # Begins the cursor of an input that a mix no longer has.
 
 
+def changed_shards(change: PipelineChange, last: Stage[Any]) -> list[Stage[Any]]:
+    """Those at which the ranks have to be rewound together."""
+    return [each for each in last.chain() if each.counts_turns and change.may_alter(each)]
+
+
 @dataclass(frozen=True)
 class Rewinder:
     """For one share of an epoch, and as a `Rewind`, for one stage of it."""
 
     change: PipelineChange
-    world_size: int
+    rank: int
+    turns: Turns
     seed: int
     epoch: int
     in_format_2_epoch: bool
@@ -48,6 +55,10 @@ class Rewinder:
     stage: Stage[Any] | None = None
     given: int = 0
     wanted: int = 0
+
+    @property
+    def world_size(self) -> int:
+        return self.turns.world_size
 
     def rewound(
         self, last: Stage[Any], cursor: Cursor, used: Used, entries: Iterable[Passage]
@@ -105,13 +116,25 @@ class Rewinder:
         cursor = back._rewound(self.stage.inputs[0], start, used.moved(-first), check)
         return (cursor, 0, 0), 0, 0, ()
 
+    def in_turns(self, turn: int, rounds: int, cursor: Cursor, used: Used) -> Cursor:
+        stage = self.stage
+        assert stage is not None
+
+        def rewound(start: Cursor, all_used: Used, ranks: list[Rewinder]) -> Cursor:
+            known = (e for rank in ranks for each in rank.entries.values() for e in each)
+            spare = (self.spare + 1) * self.world_size - 1 if self.spare else 0
+            back = replace(self._above(), entries={}, spare=spare)._knowing(known)
+            return back._rewound(stage.inputs[0], start, all_used)
+
+        own = Taken((self.rank - turn) % self.world_size, rounds, cursor, used, self)
+        return self.turns.start(stage.name, key_of(stage, self.lap_numbers), own, rewound)
+
     def set_aside(self, cursor: Cursor, used: Used, slot: int) -> Cursor:
         assert self.stage is not None
         if not used and (cursor is None or (type(cursor) is tuple and cursor[:1] == (_ASIDE,))):
             return cursor
-        outline = next(
-            each for each in self.change.outline.chain() if each[1:3][::-1] == id_of(self.stage)
-        )
+        outlines = self.change.outline.chain()
+        outline = next(each for each in outlines if (each.input, each.number) == id_of(self.stage))
         sources = {each.input for each in outline.inputs[slot].chain()}
         entries = [e for key, each in self.entries.items() if key[0] in sources for e in each]
         return _ASIDE, cursor, Arrears(used, None, list(self.skips), entries).packed()
@@ -120,7 +143,7 @@ class Rewinder:
 
     def _rewound(self, stage: Stage[Any], cursor: Cursor, used: Used, window: Any = None) -> Cursor:
         """`window` has the length and the two checksums of one that was read from `cursor`."""
-        if cursor is None and not used:
+        if cursor is None and not used and not self._joins_ranks(stage):
             return None
         by_item = []
         while stage.passes_cursor(self.world_size):
@@ -130,32 +153,23 @@ class Rewinder:
         owed = Arrears.unpacked(mark.arrears) if mark.arrears else Arrears(Used(), None, [], [])
         back = self._knowing(owed.entries, owed.skips)
         back, used = back._through(by_item, stage, mark.given, owed.used, used)
+        ahead = used.moved(-mark.given)
 
-        differs = self._may_differ(stage)
-        # A `batch` must owe nothing, since ranks that share batches leave samples out above it.
-        if isinstance(stage, Batches) or (
-            stage.rewinds and (differs or (stage.traits.in_line and used))
-        ):
-            ahead = used.moved(-mark.given)
-            own = replace(back, stage=stage, given=mark.given, wanted=ahead.end)
+        # Ranks that share batches leave samples out above the last `batch`, so it can't owe any.
+        must = self._has_changed(stage) or (isinstance(stage, Batches) and not ahead.parts)
+        if must or self._may_differ(stage) or (stage.traits.in_line and ahead):
             try:
+                if not stage.rewinds:
+                    why = "lies below it, and can't hand back what it has read"
+                    raise CannotRewindError(f"'{stage.name}' {why}")
+                own = replace(back, stage=stage, given=mark.given, wanted=ahead.end)
                 return stage.rewind(own, mark.cursor, ahead)
             except CannotRewindError:
-                if self._has_changed(stage) or (isinstance(stage, Batches) and not used.parts):
+                # Else it stays as it is. If a filter above it has changed, a checksum will show.
+                if must:
                     raise
-        elif differs and self._has_changed(stage):
-            raise CannotRewindError(
-                f"'{stage.name}' lies below it, and can't hand back what it has read"
-            )
-        # If a filter above it does give other samples now, one of the checks will raise.
-        # The window's own check holds only if it saw the very origins that the stage gave.
-        as_given = all(
-            each.traits.one_to_one and not each.traits.files
-            for each in by_item
-            if not self._is_added(each)
-        )
-        as_given &= FileUse.GIVES not in stage.traits.files
-        return back._owing(stage, mark, owed, used, window if as_given else None, differs)
+        window = window if self._leaves_origins(by_item, stage) else None
+        return back._owing(stage, mark, owed, ahead.moved(mark.given), window)
 
     def _through(
         self, by_item: list[Stage[Any]], stage: Stage[Any], given: int, owed: Used, used: Used
@@ -180,15 +194,9 @@ class Rewinder:
         return replace(back, spare=0), owed.plus(through)
 
     def _owing(
-        self,
-        stage: Stage[Any],
-        mark: MarkedCursor,
-        owed: Arrears,
-        used: Used,
-        window: Any,
-        differs: bool,
+        self, stage: Stage[Any], mark: MarkedCursor, owed: Arrears, used: Used, window: Any
     ) -> Cursor:
-        used = used.moved(-mark.given).moved(mark.given)
+        """The stage's cursor, with arrears if it needs them."""
         own = self._entries_of(stage)
         checks = [(e.end, e.crc) for e in own if e.crc is not None and e.end > mark.given]
         checks += [owed.check] if owed.check else []
@@ -196,12 +204,8 @@ class Rewinder:
             length, crc, last_crc = window
             mark, checks = mark._replace(crc=crc), [(mark.given + length, last_crc)]
         check = max(checks, default=None) if used and not stage.indexed else None
-        if (
-            differs
-            and used
-            and not stage.indexed
-            and (check is None or check[0] < used.end - self.spare)
-        ):
+        unchecked = check is None or check[0] < used.end - self.spare
+        if used and unchecked and not stage.indexed and self._may_differ(stage):
             raise CannotRewindError(NOT_NOTED.format(stage.name))
         # A later change may rewind it. The filters below it are then no longer these.
         above = {key_of(each, ()) for part in stage.inputs for each in part.chain()}
@@ -257,12 +261,22 @@ class Rewinder:
         sources = {each.input for each in stage.chain()} if self.skips else ()
         return drops or any(skip[0] == stage.number and skip[1] in sources for skip in self.skips)
 
+    def _leaves_origins(self, by_item: list[Stage[Any]], stage: Stage[Any]) -> bool:
+        """Whether the stage below these saw the origins as `stage` gave them. See ops/stamp.py."""
+        saved = (each.traits for each in by_item if not self._is_added(each))
+        as_given = all(traits.one_to_one and not traits.files for traits in saved)
+        return as_given and FileUse.GIVES not in stage.traits.files
+
+    def _joins_ranks(self, stage: Stage[Any]) -> bool:
+        return self.world_size > 1 and bool(changed_shards(self.change, stage))
+
     def _is_added(self, stage: Stage[Any]) -> bool:
         return self.change.was.get(id_of(stage) or (-1, -1)) == ""
 
     def _may_differ(self, stage: Stage[Any]) -> bool:
-        change = self.change
-        return any(id in change.was or id in change.filters for id in map(id_of, stage.chain()))
+        return self.change.may_alter(stage)
 
     def _has_changed(self, stage: Stage[Any]) -> bool:
-        return any(id_of(each) in self.change.was for each in stage.chain())
+        """Or may have, where no checksum would show it."""
+        changed = any(id_of(each) in self.change.was for each in stage.chain())
+        return changed or self._joins_ranks(stage)

@@ -48,8 +48,8 @@ class Share(NamedTuple):
     stripe: Stripe = WHOLE  # This rank's part of the batches that were left then.
     band: Band = EVERY_SAMPLE  # Or its part of the samples, if a stage may skip. See banding.py.
     earlier: EarlierBands = ()
-    # If it is shared: its journals of late, each with the number of the batch that it
-    # ends before. A change of the pipeline needs them to join the stripes of ranks that are apart.
+    # If other ranks read the same stream: its latest journals, in stretches that each end at the
+    # batch of that number. A change of the pipeline needs them for what lies between two ranks.
     trail: Trail = ()
     trail_end: tuple[Cursor] | None = None  # The cursor up to which those go, if it has moved on.
 
@@ -155,12 +155,13 @@ class Shares(UnaryStage[T]):
 
     async def run(self, ctx: Context, cursor: RankProgress) -> Items[T]:
         shares = list(cursor.shares)
+        takes_turns = cursor.world_size > 1 and any(s.counts_turns for s in self.chain())
         for together in self._groups(cursor):
             inputs, batches, due = {}, {}, {}
             for n in together:
                 own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
                 inputs[n] = own.open(stage, shares[n].cursor)
-                if shares[n].is_shared:
+                if shares[n].is_shared or takes_turns:
                     shares[n] = shares[n]._replace(trail_end=(shares[n].cursor,))
                 batches[n] = shares[n].batches()
                 due[n] = next(batches[n]) - shares[n].since

@@ -57,6 +57,12 @@ class Rewind(Lap, Protocol):
         """An empty window, from which the input gives all from the start of the `saved` one but
         what is `used`. That counts from the input's start, as windows do."""
 
+    def in_turns(self, turn: int, rounds: int, cursor: Cursor, used: Used) -> Cursor:
+        """`input`, where all ranks take turns at one input and must start again at one place.
+
+        Rank `turn` is the first, and this one has taken `rounds` items up to `cursor`.
+        """
+
     def set_aside(self, cursor: Cursor, used: Used, slot: int) -> Cursor:
         """For an input that has been removed. `input` takes the result, if it ever comes back."""
 

@@ -224,6 +224,11 @@ class Stage(_Frozen, Operator[T]):
         """The one within this, for a stage with one input. None if it does not say."""
         return cursor[0][0][0] if self.rewinds else None  # Most that do begin with a window.
 
+    @property
+    def counts_turns(self) -> bool:
+        """Whether it is a shard that can be rewound, together with those of the other ranks."""
+        return False
+
     def why_input_is_fixed(self, world_size: int) -> str | None:
         """Why a change above it could go wrong unnoticed."""
         return None

@@ -122,8 +122,8 @@ class Traits:
 
     @property
     def in_line(self) -> bool:
-        """Whether it holds nothing, and gives its inputs in their order."""
-        return not (self.varies or self.rereads)
+        """Whether it holds nothing, and gives its inputs in their order, on every rank."""
+        return not (self.varies or self.rereads or self.divides)
 
     @property
     def maps(self) -> bool:

@@ -1,5 +1,6 @@
 """Where a pipeline's data is divided among ranks. docs/ranks.md has the table."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +42,12 @@ def division(sharded: Stage[Any]) -> str:
             how = " by hash" * stage.by_origin
             places.append(f"after stage {above.number + 1} of input {above.input}{how}")
     return " and ".join(places) or "by the sampler"
+
+
+def places_in(division: str | None) -> dict[tuple[int, int], bool]:
+    """Whether each shard goes by hash, by the input and the number of the stage above it."""
+    found = re.findall(r"after stage (\d+) of input (\d+)( by hash)?", division or "")
+    return {(int(input), int(number) - 1): bool(by_hash) for number, input, by_hash in found}
 
 
 def _placed(stage: Stage[T]) -> Stage[T]:
@@ -85,7 +92,9 @@ def _settled(stage: Stage[T], turn: int | None, names: StageNames) -> Stage[T]:
     name = stage.name or names.unique("shard")
     by_origin = not stage.indexed and any(_may_differ(each.traits) for each in stage.chain())
     problem = stage.problem or (None if stage.indexed else _problem_above(stage))
-    stage = replace(stage, name=name, turn=turn or 0, paired=turn is None)
+    stage = replace(
+        stage, name=name, is_users=bool(stage.name), turn=turn or 0, paired=turn is None
+    )
     stage = replace(stage, by_origin=by_origin, problem=problem)
     stage = replace(stage, number=stage.upstream.number, input=stage.upstream.input)
     return _ordered_where_grouped(stage, False) if by_origin else stage

@@ -11,7 +11,6 @@ from asyncpipe.checkpoint import changes, migrations, resuming, state
 from asyncpipe.checkpoint.changes import PipelineChange
 from asyncpipe.checkpoint.outline import Outline
 from asyncpipe.checkpoint.state import Position, SavedState
-from asyncpipe.checkpoint.steering import Steering
 from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.distributed.shares import RankProgress
 from asyncpipe.engine.context import STATE_FORMAT, Memo
@@ -193,7 +192,8 @@ class EpochTracker:
         found: dict[Any, PipelineChange | None] = {}
         compared = []
         for data, saved in zip(dicts, states, strict=True):
-            key = tuple(map(str, data["plan"])), saved.position.outline, saved.position.format
+            position = saved.position
+            key = tuple(map(str, data["plan"])), position.outline, position.format, saved.division
             if key not in found:
                 found[key] = self._compare(*key, words)
             compared.append((saved.position.epoch, change := found[key]))
@@ -231,13 +231,18 @@ class EpochTracker:
         return self._numbered[outline]
 
     def _compare(
-        self, plan: tuple[str, ...], outline: str | None, format: int, allow: frozenset[str]
+        self,
+        plan: tuple[str, ...],
+        outline: str | None,
+        format: int,
+        division: str | None,
+        allow: frozenset[str],
     ) -> PipelineChange | None:
         """None if the state is plainly of this very pipeline."""
         if list(plan) == self.signatures and outline in (None, self._outline) and not allow:
             return None
         same = migrations.is_same_stage if format == 2 else str.__eq__
-        return changes.compare(self._stage, list(plan), outline, allow, same)
+        return changes.compare(self._stage, list(plan), outline, allow, same, division)
 
     def _take_numbers(self, saved: SavedState, change: PipelineChange | None) -> None:
         """Gives a state that needs no rewinding the outline that it is to go on with."""
@@ -268,9 +273,7 @@ class EpochTracker:
         self, states: list[SavedState], change: PipelineChange | None, rank_info: RankInfo
     ) -> None:
         if change:
-            position = min((saved.position for saved in states), key=lambda each: each.epoch)
-            steering = Steering(change, position)
-            saved = resuming.resume_changed(states, rank_info, steering, self._stage)
+            saved = resuming.resume_changed(states, rank_info, change, self._stage)
         else:
             saved = resuming.resume(states, rank_info, self._in_step, self._stage)
         self.move_to(replace(saved.position), "load_state_dict()")

@@ -315,7 +315,7 @@ async def unchanged(items):
         (lambda p: p.pipe(unchanged), 1, r"'pipe\(unchanged\)' lies below it"),
         (lambda p: ap.zip(p, corpus("z"), strict=False, paired=False), 1, "'zip' lies below it"),
         (lambda p: p.batch(4).map(sorted).unbatch(), 1, r"taken apart.*map\(batch_size=\)"),
-        (lambda p: p.shard(), 2, "'shard' lies below it, and divides the data by position"),
+        (lambda p: p.batch(2).map(list, on_error="skip").shard(), 2, "'shard' lies below it"),
     ],
 )
 def test_a_change_that_cannot_be_exact_is_refused_with_the_reason(below, ranks, reason):

@@ -54,6 +54,7 @@ BY_DOCUMENT = {
     "unbatch": lambda p, k, on: p.batch(k).unbatch(),
     "bucket": lambda p, k, on: p.bucket(len, size=k, buffer=6).unbatch(),
     "prefetch": lambda p, k, on: p.prefetch(k),
+    "shard": lambda p, k, on: p if "shard" in repr(p) else p.flat_map(lambda d: [d]).shard(),
     "concat": lambda p, k, on: ap.concat(p, p.map(list)),
 }
 PACKS = {

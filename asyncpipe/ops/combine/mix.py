@@ -190,6 +190,11 @@ class Mix(Combine[T]):
             rewound.append((items + shares[slot].count, size, position, *since))
         return tuple(rewound)
 
+    def items_given(self, cursor: Cursor) -> int:
+        """Of those that `length` counts."""
+        totals, read = self._totals_in(cursor), zip(self.input_slots, self.phases[-1], strict=True)
+        return sum(totals[slot][0] for slot, weight in read if weight)
+
     def _totals_in(self, cursor: Cursor, last_slot: int = 0) -> list[Any]:
         totals = list((cursor.whole() if isinstance(cursor, PatchedTuple) else cursor) or ())
         return totals + [(0, 0, None)] * (1 + max(last_slot, *self.input_slots) - len(totals))

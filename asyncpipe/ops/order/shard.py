@@ -1,5 +1,6 @@
 """The stages at which data is divided among ranks. For a single rank they change nothing."""
 
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,17 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe, deal
 from asyncpipe.engine.items import Cursor, Item, Items, T, identity
 from asyncpipe.engine.randomness import Positions, derive
+from asyncpipe.engine.rewind import CannotRewindError, Rewind
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
+from asyncpipe.engine.used import Used
 from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, View
+
+_COUNTED = "<rounds>"  # Begins a cursor that has this rank's count of items, and then the input's.
+
+
+def _is_counted(cursor: Cursor) -> bool:
+    return type(cursor) is tuple and cursor[:1] == (_COUNTED,)
 
 
 def stripes_for(reader: str, ctx: Context) -> dict[tuple[int, ...], Stripe]:
@@ -35,6 +44,7 @@ class Shard(UnaryStage[T]):
     by_origin: bool = False  # Divide by a hash instead, since ranks may see different sequences.
     paired: bool = False  # Whether a `zip` needs it to deal as the other inputs' shards do.
     problem: str | None = None  # Why data can't be divided here.
+    is_users: bool = field(default=False, compare=False)  # The planner's lie above any filter.
     traits = Traits(Flow.SHARD, keeps_values=True)
     signature = None
 
@@ -49,13 +59,32 @@ class Shard(UnaryStage[T]):
         return not self.indexed and (self.by_origin or world_size == 1)
 
     def input_cursor(self, cursor: Cursor) -> Cursor:
-        return None if self.indexed else cursor if self.reader is None else cursor[0]
+        if self.indexed or self.reader is not None:
+            return None if self.indexed else cursor[0]
+        return cursor[2] if _is_counted(cursor) else cursor
+
+    @property
+    def counts_turns(self) -> bool:
+        return self.is_users and not (self.indexed or self.by_origin or self.reader)
+
+    @property
+    def rewinds(self) -> bool:
+        return self.counts_turns
+
+    def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:
+        if cursor is not None and not _is_counted(cursor):
+            raise CannotRewindError(
+                f"the state does not say how many items each rank has taken at '{self.name}'. It "
+                "is from an earlier release, or that stage was indexed"
+            )
+        _, rounds, position = cursor or (_COUNTED, 0, None)
+        return _COUNTED, 0, back.in_turns(self.turn, rounds, position, used)
 
     def why_input_is_fixed(self, world_size: int) -> str | None:
         groups = any(stage.traits.regroups for stage in self.chain())
-        if world_size == 1 or self.indexed or (self.by_origin and not groups):
+        if world_size == 1 or self.indexed or self.counts_turns or (self.by_origin and not groups):
             return None
-        return "divides the data by position, and the ranks are at different positions"
+        return "the ranks divide whole files or batches there, and would no longer agree on them"
 
     def length(self, query: LengthQuery) -> int | None:
         rank, world_size = self._counted_from_turn(query.rank_info)
@@ -76,9 +105,15 @@ class Shard(UnaryStage[T]):
 
     async def _in_turn(self, ctx: Context, cursor: Cursor) -> Items[T]:
         rank, world_size = self._counted_from_turn(ctx.rank_info)
-        to_pass = rank if cursor is None else world_size - 1
-        async for item in ctx.input(cursor):
-            if not to_pass:
+        if cursor is None and world_size > 1 and self.counts_turns:
+            cursor = _COUNTED, 0, None
+        rounds, cursor = cursor[1:] if _is_counted(cursor) else (None, cursor)
+        to_pass = rank if cursor is None or rounds == 0 else world_size - 1
+        ctx = ctx if rounds is None else ctx.begin_tracing()
+        async for item in ctx.open(self.upstream, cursor):
+            if not to_pass and rounds is not None:
+                yield item[0], (_COUNTED, rounds := rounds + 1, item[1]), item[2]
+            elif not to_pass:
                 yield item
             to_pass = (to_pass - 1) % world_size
 
