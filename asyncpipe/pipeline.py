@@ -765,7 +765,8 @@ class Pipeline(Generic[T_co]):
             raise ValueError(
                 "This pipeline has a shard() or a DistributedSampler already. Data is divided once."
             )
-        return self._then((ShardIndexed if self._stage.indexed else Shard)(self._stage), "shard")
+        kind = ShardIndexed if self._stage.indexed else Shard
+        return self._then(kind(self._stage, is_users=True), "shard")
 
     def prefetch(self, items: int | None = None, *, bytes: int | None = None) -> Pipeline[T_co]:
         """Run the stages so far ahead of the rest, by up to so many items and bytes."""

@@ -163,8 +163,8 @@ CHANGES = {
     "bad_files": st.sampled_from([None, (), (1,), (0, 3)]),
 }
 RANKS_STEPS = st.lists(st.sampled_from([3, 1, 5, 0, 2]), min_size=1, max_size=4)
-# The ranks that divide a share by hash must make the same groups, which a change may not allow.
-REFUSALS = ("by a hash", "still share")
+# docs/steering.md lists them.
+REFUSALS = ("by a hash", "still share", "different laps", "divide whole files or batches")
 
 
 @pytest.mark.timeout(600)

@@ -62,6 +62,14 @@ class PipelineChange:
     def __bool__(self) -> bool:
         return bool(self.was or self.filters)
 
+    @property
+    def stage_to_run(self) -> Stage[Any]:
+        def without_removed(stage: Stage[Any]) -> Stage[Any]:
+            stage = stage.on_inputs(without_removed)
+            return stage.upstream if isinstance(stage, RemovedFilter) else stage
+
+        return without_removed(self.stage)
+
     def may_alter(self, last: Stage[Any]) -> bool:
         return any(id in self.was or id in self.filters for id in map(id_of, last.chain()))
 

@@ -14,7 +14,12 @@ from asyncpipe.checkpoint import migrations
 from asyncpipe.checkpoint.changes import PipelineChange
 from asyncpipe.checkpoint.state import SavedState
 from asyncpipe.checkpoint.steering import Steering, between_epochs, refusal
-from asyncpipe.distributed.banding import before_narrowing, skips_may_differ, why_no_bands
+from asyncpipe.distributed.banding import (
+    before_narrowing,
+    owes_groups,
+    skips_may_differ,
+    why_no_bands,
+)
 from asyncpipe.distributed.shares import RankProgress, Share, joined_trails
 from asyncpipe.engine.bands import EVERY_SAMPLE, deal_bands
 from asyncpipe.engine.context import shared_inputs
@@ -75,7 +80,7 @@ def resume_changed(
     if state.division is not None and steering.world_size > 1:
         steering.require_same_division(state.division)
     if has_all:
-        state = _dealt_again(states, rank_info, change.stage, steering)
+        state = _dealt_again(states, rank_info, change.stage_to_run, steering)
     elif state.rank_info == rank_info:
         state = _own_rewound(state, steering)
     else:
@@ -178,8 +183,7 @@ def _dealt_again(
 
     keeps_own = steering is not None and len(left) == world_size == rank_info.world_size
     if banded := saved.banded or (skips_may_differ(last, nested) and not keeps_own):
-        is_plain = [steering is not None or not share.passes_over for share in left]
-        shares = _dealt_in_bands(left, is_plain, own, rank_info, last, nested)
+        shares = _dealt_in_bands(left, own, rank_info, last, nested)
     else:
         whole, striped = deal(len(left), rank_info)
         hand = [*striped, *((number, WHOLE) for number in whole)]
@@ -196,7 +200,6 @@ def may_go_on(last: Stage[Any]) -> bool:
 
 def _dealt_in_bands(
     left: list[Share],
-    is_plain: list[bool],
     own: Callable[[Share], Share],
     rank_info: RankInfo,
     last: Stage[Any],
@@ -211,7 +214,11 @@ def _dealt_in_bands(
             "cut the longer ones.",
             culprit,
         )
-    may_cut = [each and not culprit for each in is_plain]
+
+    def may_cut(number: int) -> bool:
+        share = own(left[number])
+        return not (culprit or share.passes_over or owes_groups(last, share.cursor))
+
     shares = []
     for number, band in deal_bands([share.band for share in left], may_cut, rank_info):
         share = own(left[number])

@@ -10,7 +10,7 @@ from asyncpipe.checkpoint.outline import Outline
 from asyncpipe.checkpoint.rewinding import Rewinder, changed_shards
 from asyncpipe.checkpoint.state import Position, SavedState
 from asyncpipe.checkpoint.turns import Turns
-from asyncpipe.distributed.banding import banded, groups_above_bands
+from asyncpipe.distributed.banding import banded, groups_above_bands, still_needed
 from asyncpipe.distributed.shares import RankProgress, Share, last_batch
 from asyncpipe.engine.bands import EVERY_SAMPLE
 from asyncpipe.engine.cursors import bare
@@ -74,7 +74,10 @@ class Steering:
                 raise refusal(error) from None
             return Share(share.rank, {}, at=1, ended=True, band=share.band)
         at = int(_is_forgotten(share))
-        return Share(share.rank, dict(share.inputs), cursor, at, share.ended, band=share.band)
+        # If any are still needed, their shuffle has stayed as it was. It can't be rewound yet.
+        earlier = still_needed(share.cursor, share.earlier)
+        rest = Share(share.rank, share.inputs, cursor, at, share.ended)
+        return rest._replace(band=share.band, earlier=earlier)
 
     def _cursor_of(self, share: Share) -> Cursor:
         position, stage = self.position, self.sharded

@@ -11,9 +11,11 @@ from typing import Any, TypeAlias
 
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import bare
+from asyncpipe.engine.cursors import bare, in_arrears
 from asyncpipe.engine.items import Cursor, Items, T
+from asyncpipe.engine.replay import bounds
 from asyncpipe.engine.stage import Stage, UnaryStage
+from asyncpipe.engine.tracing import key_of
 from asyncpipe.engine.traits import Flow, Resume, Skips, Traits
 from asyncpipe.errors import StateError
 from asyncpipe.ops.batch.batching import Banded
@@ -67,8 +69,20 @@ def before_narrowing(
     """A share's new `earlier`, if `band` is about to be narrowed at `cursor`."""
     if cursor is None or _pack_above(_last_with_cursor(stage)) is None:
         return ()
-    (_, oldest, _), read, *_ = bare(cursor)[0]
-    return tuple((row, then) for row, then in (*earlier, (read, band)) if row > oldest)
+    return still_needed(cursor, (*earlier, (bounds(bare(cursor)[0])[1], band)))
+
+
+def still_needed(cursor: Cursor, earlier: EarlierBands) -> EarlierBands:
+    """Those for rows that a resume from this cursor makes again."""
+    return tuple(each for each in earlier if each[0] > bounds(bare(cursor)[0])[0])
+
+
+def owes_groups(stage: Stage[Any], cursor: Cursor) -> bool:
+    """Whether it has arrears of batches or rows, which a narrower band would make otherwise."""
+    last = _last_with_cursor(stage)
+    packs = [last, pack] if (pack := _pack_above(last)) is not None else []
+    makers = [*packs, *(cut for cut in _cuts(stage) if isinstance(cut, Banded))]
+    return not {key_of(each, ()) for each in makers}.isdisjoint(in_arrears(cursor))
 
 
 def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: EarlierBands) -> Stage[Any]:
@@ -89,7 +103,7 @@ def banded(stage: Stage[Any], band: Band, cursor: Cursor, earlier: EarlierBands)
         if each is not _last_with_cursor(stage) or (pack := _pack_above(each)) is None:
             return _InBand(each, band, by_first_sequence=False)
         # The buffer rereads rows that were made of a wider band, and they must come out the same.
-        oldest = 0 if cursor is None else bare(cursor)[0][0][1]
+        oldest = 0 if cursor is None else bounds(bare(cursor)[0])[0]
         rows = tuple((row - oldest, then) for row, then in earlier if row > oldest)
 
         def with_pack(above: Stage[Any]) -> Stage[Any]:

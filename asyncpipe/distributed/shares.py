@@ -17,7 +17,7 @@ import numpy as np
 from asyncpipe.distributed.banding import EarlierBands, banded
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import entries_between, has_arrears, trim_journals
+from asyncpipe.engine.cursors import entries_between, in_arrears, trim_journals
 from asyncpipe.engine.dealing import WHOLE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.journal import Excerpt, MarkedCursor
@@ -193,7 +193,7 @@ class Shares(UnaryStage[T]):
         rank_info = RankInfo(share.rank, progress.world_size)
         if progress.dealt:
             ctx = ctx.as_rank(rank_info, share.inputs, among)
-        if not is_own or has_arrears(share.cursor):  # Those count on the order being as it was.
+        if not is_own or in_arrears(share.cursor):  # Those count on the order being as it was.
             stage = await ctx.threads.run(as_rank, stage, rank_info, among)
         if share.band != EVERY_SAMPLE:
             stage = banded(stage, share.band, share.cursor, share.earlier)

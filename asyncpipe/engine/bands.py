@@ -4,6 +4,7 @@ Unlike dividing by position, this works even if ranks skip different samples. Sa
 on which rank gets what, so the arithmetic must never change.
 """
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ EVERY_SAMPLE = Band()
 
 
 def deal_bands(
-    bands: list[Band], may_cut: list[bool], rank_info: RankInfo
+    bands: list[Band], may_cut: Callable[[int], bool], rank_info: RankInfo
 ) -> list[tuple[int, Band]]:
     """A rank's parts of these bands, each with the number of the band that it is from.
 
@@ -48,10 +49,11 @@ def deal_bands(
 
     def cut(rank: int) -> int:
         at = edges[-1] * rank // rank_info.world_size
-        for number, divisible in enumerate(may_cut):
+        for number in range(len(bands)):
             if edges[number] < at < edges[number + 1]:
                 nearest = min(edges[number : number + 2], key=lambda edge: abs(edge - at))
-                return at if divisible and abs(nearest - at) * _MIN_PART > stretch else nearest
+                is_worth_it = abs(nearest - at) * _MIN_PART > stretch
+                return at if is_worth_it and may_cut(number) else nearest
         return at
 
     start, end = cut(rank_info.rank), cut(rank_info.rank + 1)

@@ -100,8 +100,9 @@ def excerpts_in(cursor: Cursor) -> list[Passage]:
     return [e for part in _parts_of(cursor) if type(part) is Excerpt for e in part.entries]
 
 
-def has_arrears(cursor: Cursor) -> bool:
-    return any(type(part) is MarkedCursor and part.arrears for part in _parts_of(cursor))
+def in_arrears(cursor: Cursor) -> set[Key]:
+    """The stages that have some, each by its input and number."""
+    return {p.key[:2] for p in _parts_of(cursor) if type(p) is MarkedCursor and p.arrears}
 
 
 def trim_journals(cursor: Cursor) -> None:

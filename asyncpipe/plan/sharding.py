@@ -92,9 +92,7 @@ def _settled(stage: Stage[T], turn: int | None, names: StageNames) -> Stage[T]:
     name = stage.name or names.unique("shard")
     by_origin = not stage.indexed and any(_may_differ(each.traits) for each in stage.chain())
     problem = stage.problem or (None if stage.indexed else _problem_above(stage))
-    stage = replace(
-        stage, name=name, is_users=bool(stage.name), turn=turn or 0, paired=turn is None
-    )
+    stage = replace(stage, name=name, turn=turn or 0, paired=turn is None)
     stage = replace(stage, by_origin=by_origin, problem=problem)
     stage = replace(stage, number=stage.upstream.number, input=stage.upstream.input)
     return _ordered_where_grouped(stage, False) if by_origin else stage

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch.distributed.checkpoint as dcp
 from helpers import ROOT, plain, shard_bytes, through_json
-from steering import run_ranks
+from steering import run_ranks, tokens_in, unpadded
 
 import asyncpipe as ap
 
@@ -430,3 +430,62 @@ def test_a_cache_above_the_change_is_not_made_again(tmp_path):
         loader.load_state_dict(state, allow=ALL)
         assert sorted(flat([first, loader]), key=int) == list(map(str, range(100)))
         assert loader.stats()["map(str)"].items == 0
+
+
+@pytest.mark.parametrize("buffer", [None, 6])
+def test_the_batch_may_change_while_ranks_still_share_old_rows(buffer):
+    def build(size):
+        documents = ap.source([range(1 + 20 * n, 3 + 20 * n + n % 9) for n in range(200)])
+        rows = documents.map(list, on_error="skip").pack(16, pad=0, buffer=buffer).shuffle(8)
+        return rows.map(unpadded).batch(size)
+
+    first, states = run_ranks(build(2), None, [4, 4])
+    second, states = run_ranks(build(2), states, [1, 1, 1])
+    third, states = run_ranks(build(3), states, [1], "batch")
+    rest = run_ranks(build(3), states, [None] * 4)[0]
+    assert tokens_in(itertools.chain(*first, *second, *third, *rest)) == tokens_in(build(1))
+
+
+@pytest.mark.parametrize("below", [lambda p: p, lambda p: p.shuffle(20)], ids=["", "shuffle"])
+@pytest.mark.parametrize("steps", [[6, 6, 6], [0, 9, 4]])
+def test_ranks_that_take_turns_at_a_shard_are_rewound_together(below, steps):
+    def build(**weights):
+        inputs = {name: corpus(name).repeat() for name in weights}
+        return below(ap.mix(inputs, weights, stop="first").shard()).batch(3)
+
+    first, states = run_ranks(build(a=1, b=1), None, steps)
+    with pytest.raises(ap.StateError, match="gather_state_dicts"):
+        build(b=1).loader(rank=1, world_size=3).load_state_dict(states[1], allow="mix")
+    rest = run_ranks(build(b=1), states, [60, 60], "mix")[0]
+    counts = Counter(flat(first, rest))
+    assert not of("a", flat(rest))
+    assert set(of("b", counts)) == set(corpus("b"))
+    assert max(counts.values()) <= 3
+    assert max(Counter(flat(first, [rank[:12] for rank in rest])).values()) == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("1 2", "1 "), ("1 ", "1 2"), (" 2", "1 2"), ("1 2", " ")]
+)
+def test_filters_come_and_go_on_either_side_of_a_shard(before, after):
+    def build(places):
+        pipe, (above, below) = ap.source(lambda: range(90)), places.split(" ")
+        pipe = (pipe.filter(lambda n: n != 70) if above else pipe).shard()
+        return pipe.filter(lambda n: n != 80) if below else pipe
+
+    first, states = run_ranks(build(before), None, [5, 9])
+    rest = run_ranks(build(after), states, [None] * 3, "filter")[0]
+    assert sorted(itertools.chain(*first, *rest)) == list(build(after))
+
+
+@pytest.mark.parametrize("weights", [{"a": 1, "b": 1, "c": 1}, {"b": 1}, {"a": 0, "b": 1}])
+@pytest.mark.parametrize("steps", [5, 29])  # The second takes a short last batch.
+def test_lengths_stay_known_when_inputs_come_and_go(weights, steps):
+    states, counts = run_ranks(blend(a=1, b=1).shuffle(9).batch(7), None, [steps] * 2)[1], set()
+    pipe = blend(**weights).shuffle(9).batch(2)
+    longest = max(map(len, run_ranks(pipe, states, [None] * 3, ALL)[0]))
+    for rank in range(3):
+        with pipe.to_torch(rank=rank, world_size=3, host="here") as dataset:
+            dataset.load_state_dict(states, allow=ALL)
+            counts.add(sum(1 for _ in dataset))
+    assert counts == {longest}

@@ -207,6 +207,8 @@ def check_run(recipe, phases, on, folder, **options):
         steps = [None] * len(steps) if number == len(phases) else steps
         try:
             batches, after = run_ranks(pipe, states, steps, allow, **options)
+        except ap.PlacementError:  # The shard() lies below a skip and a batch.
+            return None
         except ap.StateError as error:
             if "can't be made exactly" in str(error):
                 return str(error)
@@ -222,7 +224,8 @@ def check_run(recipe, phases, on, folder, **options):
         more = [n if n is None else n - half for n, half in zip(steps, halfway, strict=True)]
         rest, again = run_ranks(pipe, middle, more, **options)
         assert [a + b for a, b in zip(first, rest, strict=True)] == batches
-        if "skips" not in dict(recipe.within + recipe.after):  # A state may list spare skips.
+        # With these, a state may hold more or fewer notes that no resume needs.
+        if not {"skips", "shard"} & dict(recipe.within + recipe.after).keys():
             assert positions(again) == positions(after)
         states, earlier = after, [*earlier, settings]
 
