@@ -1,6 +1,6 @@
 """The exception tree, and the `Origin` by which errors and loaders name a sample."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -9,7 +9,8 @@ class Origin:
     """Where a sample came from. In an error, a batch has its first sample's fields and `samples`.
 
     `input` is its source's number, and `index` the place there of it or its file, before any
-    shuffle. `url` is that file, and `record` the sample's number in it.
+    shuffle. `url` is that file, and `record` the sample's number in it. `name` is that of its
+    input of a `mix`, or those of several mixes joined by slashes.
     """
 
     input: int
@@ -17,6 +18,7 @@ class Origin:
     record: int | None = None
     url: str | None = None
     samples: tuple["Origin", ...] = ()
+    name: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         if self.samples:

@@ -28,7 +28,7 @@ from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.engine.items import Origin, locate
 from asyncpipe.engine.local_ranks import distributed
 from asyncpipe.engine.mapping.vision_check import call_watched
-from asyncpipe.engine.origins import Origins, renumbered
+from asyncpipe.engine.origins import Origins, labelled
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import Error, RankError, StateError
 from asyncpipe.ops.batch.collate import Collate
@@ -98,7 +98,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
     @property
     def origins(self) -> Origins:
         """As a loader's. Under a `DataLoader` or a trainer, they are those of the step's batch."""
-        return renumbered(self._steps.origins(), self._runner.own_inputs)
+        return labelled(self._steps.origins(), self._runner.labels)
 
     @property
     def is_padding(self) -> bool:

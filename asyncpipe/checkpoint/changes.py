@@ -5,20 +5,21 @@ from dataclasses import dataclass, field, replace
 from itertools import count, zip_longest
 from typing import Any, TypeAlias
 
-from asyncpipe.checkpoint.outline import Outline, Role, signed
+from asyncpipe.checkpoint.outline import Outline, Role
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Items
 from asyncpipe.engine.stage import Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import StateError
 from asyncpipe.ops.combine.mix import Mix
+from asyncpipe.ops.order.shard import Shard
 from asyncpipe.ops.seeded import Seeded, is_shuffle
 from asyncpipe.plan import sharding
 
 StageId: TypeAlias = tuple[int, int]  # Its input and its number.
 
 WORDS = ("mix", "batch", "filter")
-START_OVER = "Restore the pipeline, or start without the state and call set_epoch()."
+START_OVER = "Failing that, restore the pipeline, or start without the state and call set_epoch()."
 _ANOTHER = "The state is of another pipeline"
 _COMBINES = ("mix(", "concat(", "zip(")
 
@@ -98,6 +99,8 @@ def compare(
         now = [each.signature for each in stage.chain() if each.signature]
         pairs = enumerate(zip_longest(plan, now, fillvalue="nothing"), 1)
         first = [f"stage {n} was {a} and is now {b}. " for n, (a, b) in pairs if not same(a, b)][:1]
+        if len(plan) != len(now) and any(each.startswith("mix(") for each in plan):
+            first = []  # An input that comes or goes shifts all later stages.
         raise StateError(f"{_ANOTHER}: {''.join(first)}{error} {START_OVER}") from None
     if differences := [what for word, what in change.words.items() if word not in allow]:
         words = ", ".join(f'"{word}"' for word in WORDS if word in {*change.words, *allow})
@@ -133,15 +136,6 @@ def _is_filter(signature: str) -> bool:
     return signature.startswith("filter(") and "ordered=False" not in signature
 
 
-def _shard_among_filters(stage: Stage[Any]) -> Stage[Any] | None:
-    """From this stage up, if only filters come before it."""
-    while stage.signature is None or _is_filter(stage.signature):
-        if stage.traits.divides:
-            return stage
-        (stage,) = stage.inputs
-    return None
-
-
 def _word_for(saved: str, now: str) -> str | None:
     kind = saved.partition("(")[0]
     if not now.startswith(f"{kind}("):
@@ -152,6 +146,8 @@ def _word_for(saved: str, now: str) -> str | None:
         raise _UnlikeError("What a mix has given is counted by its size=, so that can't change.")
     if kind == "mix" and ("stop='all'" in saved) != ("stop='all'" in now):
         raise _UnlikeError("A mix's stop= decides how ranks divide it, so that can't change.")
+    if _is_filter(saved) and _is_filter(now):
+        return "filter"
     return kind if kind in ("mix", "batch") else None
 
 
@@ -174,14 +170,8 @@ class _Comparison:
 
     def _matched(self, saved: Outline, stage: Stage[Any]) -> tuple[Stage[Any], Outline]:
         change, now = self.change, stage.signature
-        same = self._same(saved.signature, str(signed(stage).signature))
-        was_filter = _is_filter(saved.signature)
-        # Filters look alike, so only the place of a `shard()` among them says which is which.
-        if self._shards and (shard := _shard_among_filters(stage)) is not None:
-            is_above = (saved.input, saved.number) in self._shards
-            same = same and was_filter and not is_above and shard is not stage
-            was_filter &= not is_above
-        if was_filter and not same:
+        filters_then, filters_now = self._filters_from(saved, stage)
+        if filters_then > filters_now:
             above, outline = self._matched(saved.inputs[0], stage)
             change.was[saved.input, saved.number] = saved.signature
             what = f"stage {saved.number + 1} was {saved.signature}, and has been removed"
@@ -189,7 +179,7 @@ class _Comparison:
             return RemovedFilter(
                 above, name="filter", number=saved.number, input=saved.input
             ), outline
-        if now is None or (not same and _is_filter(now)):
+        if now is None or filters_now > filters_then:
             above, outline = self._matched(saved, stage.inputs[0])
             number = above.number if now is None else next(self._numbers)
             stage = replace(stage.with_inputs((above,)), number=number, input=above.input)
@@ -198,7 +188,7 @@ class _Comparison:
             change.was[stage.input, number] = ""
             change.words.setdefault("filter", f"'{stage.name}' has been added")
             return stage, Outline.alone(stage)._replace(inputs=(outline,))
-        if not same:
+        if not self._same(saved.signature, now):
             if (word := _word_for(saved.signature, now)) is None:
                 raise _UnlikeError(
                     f"No word in allow= permits {saved.signature} to become {now}: only a mix's "
@@ -218,6 +208,20 @@ class _Comparison:
         pairs = list(map(self._matched, saved.inputs, stage.inputs))
         outline = Outline.alone(stage)._replace(inputs=tuple(each for _, each in pairs))
         return stage.with_inputs(tuple(each for each, _ in pairs)), outline
+
+    def _filters_from(self, saved: Outline, stage: Stage[Any]) -> tuple[int, int]:
+        """How many each has in a row, from here up. They look alike, so those that one has more
+        of count as the lowest, but on the side of a `shard()` that the state says."""
+        then = now = 0
+        while not (at_shard := bool(self._shards) and isinstance(stage, Shard)) and (
+            stage.signature is None or _is_filter(stage.signature)
+        ):
+            now, (stage,) = now + (stage.signature is not None), stage.inputs
+        while _is_filter(saved.signature):
+            if at_shard and (saved.input, saved.number) in self._shards:
+                break
+            then, (saved,) = then + 1, saved.inputs
+        return then, now
 
     def _matched_inputs(self, saved: Outline, mix: Mix[Any]) -> tuple[Stage[Any], Outline]:
         names = self._names_by_slot(saved, mix)

@@ -11,7 +11,7 @@ from asyncpipe.distributed.shares import RankProgress, Share
 from asyncpipe.engine.bands import Band
 from asyncpipe.engine.context import STATE_FORMAT
 from asyncpipe.engine.cursors import cursor_from_json, cursor_to_json, settled, trim_journals
-from asyncpipe.engine.dealing import ALONE, RankInfo, Stripe
+from asyncpipe.engine.dealing import ALONE, WHOLE, RankInfo, Stripe
 from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.journal import Excerpt
 from asyncpipe.errors import StateError
@@ -175,8 +175,11 @@ def _progress_to_json(progress: RankProgress | None) -> Any:
     data: list[Any] = [progress.world_size, shares, taken, progress.padded, padding]
     if progress.banded:
         data.append([[share.band, share.earlier] for share in progress.shares])
-    trails = [[[end, each.text] for end, each in s.whole_trail()] for s in progress.shares]
-    if progress.before is not None or any(trails):
+    trails = [
+        None if share.trail is None else [[end, each.text] for end, each in share.whole_trail()]
+        for share in progress.shares
+    ]
+    if progress.before is not None or any(trails) or any(s.is_shared for s in progress.shares):
         data.append({"before": _runs(progress.before), "trails": trails})
     return data
 
@@ -198,11 +201,11 @@ def _progress_from_json(data: Any) -> RankProgress | None:
         for rank, inputs, cursor, at, ended, since, gone, bar in rows
     )
     more = bands.pop() if bands and isinstance(bands[-1], dict) else None
-    if more:
-        shares = tuple(
-            share._replace(trail=tuple((end, Excerpt(text)) for end, text in trail))
-            for share, trail in zip(shares, more["trails"], strict=True)
-        )
+    trails = more["trails"] if more else [[] if s.stripe == WHOLE else None for s in shares]
+    shares = tuple(
+        share._replace(trail=None if trail is None else tuple((n, Excerpt(t)) for n, t in trail))
+        for share, trail in zip(shares, trails, strict=True)
+    )
     if bands:
         shares = tuple(
             share._replace(band=Band(*band), earlier=tuple((row, Band(*b)) for row, b in earlier))

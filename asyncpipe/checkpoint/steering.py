@@ -93,7 +93,7 @@ class Steering:
             used.add(place, bit == "1" and place >= 0)
         key = position.seed, position.epoch
         back = Rewinder(self.change, share.rank, self._turns, *key, position.format < 3, key)
-        trail = [entries for _, excerpt in share.trail for entries in excerpt.entries]
+        trail = [entries for _, excerpt in share.whole_trail() for entries in excerpt.entries]
         return back.rewound(stage, share.cursor, used, trail)
 
     def counted_anew(

@@ -50,7 +50,8 @@ class Share(NamedTuple):
     earlier: EarlierBands = ()
     # If other ranks read the same stream: its latest journals, in stretches that each end at the
     # batch of that number. A change of the pipeline needs them for what lies between two ranks.
-    trail: Trail = ()
+    # None for a stripe that release 0.1.0 began: each rank's journals then count from elsewhere.
+    trail: Trail | None = ()
     trail_end: tuple[Cursor] | None = None  # The cursor up to which those go, if it has moved on.
 
     @property
@@ -73,11 +74,17 @@ class Share(NamedTuple):
     def whole_trail(self) -> Trail:
         entries = self.trail_end and entries_between(self.trail_end[0], self.cursor)
         if not entries:
-            return self.trail
-        return joined_trails([*self.trail, (self._stretch_of(self.at), Excerpt.of(entries))])
+            return self.trail or ()
+        return joined_trails(
+            [*(self.trail or ()), (self._stretch_of(self.at), Excerpt.of(entries))]
+        )
 
     def _stretch_of(self, at: int) -> int:
         return at + -at % (_TRAIL_STEPS * self.stripe.period)
+
+    def progress_at(self, batch: int) -> float:
+        """A narrower band gets further through its share with each batch."""
+        return (batch - self.since + 0.5) / (self.band.high - self.band.low)
 
     def turn_of(self, batch: int) -> int | None:
         """Its number among the batches that were left, if it is one of them."""
@@ -161,16 +168,16 @@ class Shares(UnaryStage[T]):
             for n in together:
                 own, stage = await self._prepare(ctx, cursor, shares[n], len(together))
                 inputs[n] = own.open(stage, shares[n].cursor)
-                if shares[n].is_shared or takes_turns:
+                if (shares[n].is_shared or takes_turns) and shares[n].trail is not None:
                     shares[n] = shares[n]._replace(trail_end=(shares[n].cursor,))
                 batches[n] = shares[n].batches()
-                due[n] = next(batches[n]) - shares[n].since
+                due[n] = next(batches[n])
             while due:
-                n = min(due, key=due.__getitem__)
+                n = min(due, key=lambda n: shares[n].progress_at(due[n]))
                 share = shares[n]
                 if (item := await anext(inputs[n], None)) is not None:
-                    shares[n] = share.moved_to(item[1], share.since + due[n] + 1)
-                    due[n] = next(batches[n]) - share.since
+                    shares[n] = share.moved_to(item[1], due[n] + 1)
+                    due[n] = next(batches[n])
                     yield item[0], cursor._replace(shares=tuple(shares)), item[2]
                 elif ctx.drain.asked:
                     return

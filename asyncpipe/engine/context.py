@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeVar, cast
 from asyncpipe.engine.concurrency.resources import Connections, Resources
 from asyncpipe.engine.concurrency.tasks import Pacer, Tasks
 from asyncpipe.engine.concurrency.threads import Threads
+from asyncpipe.engine.cursors import SkipLog
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, T, identity
@@ -242,6 +243,11 @@ class Context(Settings):
     def scaled(self, count: int) -> int:
         """A stage's usual look-ahead of `count`, reduced within an input of a wide `mix`."""
         return count if self.input_budget is None else self.input_budget.scaled(count)
+
+    def skip_log(self, stage: str, create: bool = False) -> SkipLog:
+        """The same in every lap."""
+        key = "skips", stage
+        return self.once(key, list) if create else self._made.get(key, [])
 
     def threads_for(self, stage: str, count: int) -> Threads:
         """Threads for a user's blocking calls. The inputs of a wide `mix` share one pool."""

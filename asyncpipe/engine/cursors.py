@@ -20,6 +20,13 @@ class CursorWithSkips(NamedTuple):
     length: int
 
 
+class AfterEnd(NamedTuple):
+    """A cursor, with marks for the skips of inputs that have ended. No other leads to those."""
+
+    cursor: Cursor
+    marks: tuple[CursorWithSkips, ...]
+
+
 class Between(NamedTuple):
     """Part of a cursor: what was skipped between two others, and then the `Excerpt` of any
     journals. Worked out only when it is saved."""
@@ -49,7 +56,7 @@ class PatchedTuple(NamedTuple):
 def cursor_to_json(cursor: Cursor) -> Any:
     if not isinstance(cursor, tuple):
         return [_EXCERPT, cursor.text] if type(cursor) is Excerpt else cursor
-    if isinstance(cursor, CursorWithSkips):
+    if isinstance(cursor, (CursorWithSkips, AfterEnd)):
         return cursor_to_json(cursor.cursor)
     if isinstance(cursor, PatchedTuple):
         return cursor_to_json(cursor.whole())
@@ -78,7 +85,7 @@ def settled(cursor: Cursor) -> Cursor:
 
 def bare(cursor: Cursor) -> Cursor:
     """As its stage made it, without marks."""
-    while type(cursor) is MarkedCursor or type(cursor) is CursorWithSkips:
+    while type(cursor) in (MarkedCursor, CursorWithSkips, AfterEnd):
         cursor = cursor.cursor
     return cursor
 
@@ -98,6 +105,11 @@ def entries_between(first: Cursor, last: Cursor) -> list[Passage]:
 def excerpts_in(cursor: Cursor) -> list[Passage]:
     """All that a saved cursor holds."""
     return [e for part in _parts_of(cursor) if type(part) is Excerpt for e in part.entries]
+
+
+def logs_marked_in(cursor: Cursor) -> set[int]:
+    """By their `id`."""
+    return {id(part.log) for part in _parts_of(cursor) if type(part) is CursorWithSkips}
 
 
 def in_arrears(cursor: Cursor) -> set[Key]:

@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
+from typing import TypeAlias
 
 from asyncpipe import errors
 from asyncpipe.engine.items import Origin, describe, parts_of
+
+# By a source's number in this epoch: its number in the pipeline as written, and its input's name.
+Labels: TypeAlias = Mapping[int, tuple[int, str | None]]
 
 
 class Origins(tuple[errors.Origin, ...]):
@@ -20,18 +24,18 @@ class Origins(tuple[errors.Origin, ...]):
         return (self,) if self._rows is None else self._rows
 
 
-def renumbered(origins: Origins, inputs: Mapping[int, int]) -> Origins:
-    """With other numbers for these `inputs`."""
-    if not inputs:
+def labelled(origins: Origins, labels: Labels) -> Origins:
+    if not labels:
         return origins
-    new = Origins(origin_renumbered(origin, inputs) for origin in origins)
-    new._rows = origins._rows and tuple(renumbered(row, inputs) for row in origins._rows)
+    new = Origins(origin_labelled(origin, labels) for origin in origins)
+    new._rows = origins._rows and tuple(labelled(row, labels) for row in origins._rows)
     return new
 
 
-def origin_renumbered(origin: errors.Origin, inputs: Mapping[int, int]) -> errors.Origin:
-    samples = tuple(origin_renumbered(sample, inputs) for sample in origin.samples)
-    return replace(origin, input=inputs.get(origin.input, origin.input), samples=samples)
+def origin_labelled(origin: errors.Origin, labels: Labels) -> errors.Origin:
+    number, name = labels.get(origin.input, (origin.input, None))
+    samples = tuple(origin_labelled(sample, labels) for sample in origin.samples)
+    return replace(origin, input=number, name=name, samples=samples)
 
 
 def origins_in(origin: Origin) -> Origins:

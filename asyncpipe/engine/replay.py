@@ -9,6 +9,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.cursors import Between, skips_in
 from asyncpipe.engine.items import Cursor, Items, Origin, checksum
 from asyncpipe.engine.rewind import Rewind
+from asyncpipe.engine.skips import at_end
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.used import Used, all_but
 from asyncpipe.errors import StateError
@@ -21,7 +22,9 @@ def other_samples(stage: str) -> str:
     return (
         f"Stage '{stage}' reread its input to resume, and got other samples than the saved run "
         "did. A file or a filter has changed since, or only one of the runs skipped a sample. "
-        'If you have changed a filter, pass allow=("filter",) to load_state_dict().'
+        'For a changed filter(), pass allow=("filter",) to load_state_dict(). If you have, it lies '
+        "where it can't be changed, as above pipe() or within flat_map(), or the state is from an "
+        "earlier release. Restore it, and see docs/steering.md."
     )
 
 
@@ -82,6 +85,10 @@ class WindowReader:
         self._replay = Replay(length, crc, other_samples(stage.name))
         _, self._replay.count, self._replay.crc = start
         ctx.skip_again.update(skips_in(skipped))
+
+    def at_end(self, last: Point) -> Point:
+        """The point after the last input, once the input has ended."""
+        return at_end(self._ctx, self._upstream, last[0]), last[1], last[2]
 
     async def items(self, still_held: Callable[[int], bool] = lambda _: True) -> Items[Any]:
         """The window's inputs that are `still_held`, by number, and then all that follow it.

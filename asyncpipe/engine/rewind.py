@@ -9,9 +9,10 @@ from asyncpipe.engine.items import Cursor
 from asyncpipe.engine.used import Used
 
 NOT_NOTED = (
-    "the state does not say which samples have passed '{}'. If it is from an earlier release, "
-    "resume without the change, take a step, and save again. Otherwise ranks that share a part of "
-    "the epoch were saved more than 30 steps apart, or the buffers span over 4 million samples"
+    "the state does not say which samples have passed '{}'. Ranks that read the same data were "
+    "saved more than 30 steps apart, or the buffers span over 4 million samples, or the state is "
+    "from an earlier release. In that case resume without the change, take a few steps, and save "
+    "again. If that release had changed the world size, do so on yet another"
 )
 
 

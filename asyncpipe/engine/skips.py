@@ -15,7 +15,7 @@ from random import Random
 from typing import Any, Literal, TypeAlias, cast
 
 from asyncpipe.engine.context import Context, Failures
-from asyncpipe.engine.cursors import CursorWithSkips, SkipLog
+from asyncpipe.engine.cursors import AfterEnd, CursorWithSkips, logs_marked_in
 from asyncpipe.engine.items import Cursor, Origin, identity
 from asyncpipe.engine.log import logger
 from asyncpipe.engine.outages import HostCensus, OutageWatch, is_systemic
@@ -46,7 +46,7 @@ class Skipper:
         self._shards = shards
         self._failures = Failures()  # Includes those in pipelines that a `flat_map` runs.
         self._own_failures = 0
-        self.log: SkipLog = ctx.once(("skips", self._name), list)  # The same in every lap.
+        self.log = ctx.skip_log(self._name, create=True)
         self.in_a_row: int | None = None  # The failures since the last success, once there is one.
         # A nested pipeline may read just one link, so it shares the outer stage's watch.
         outer = cast(Skipper | None, ctx.memo.outer)
@@ -122,6 +122,24 @@ class Skipper:
             stats = skipper.ctx.stats[name if skipper is self else skipper._name]
             stats.skipped += 1
             stats.skipped_files += whole_file or FileUse.READS_WHOLE in stage.traits.files
+
+
+def final_marks(ctx: Context, ended: Stage[Any]) -> tuple[CursorWithSkips, ...]:
+    """For each stage that has skipped anything, from this one up."""
+    logs = (ctx.skip_log(stage.name) for stage in ended.chain())
+    return tuple(CursorWithSkips(None, log, len(log)) for log in logs if log)
+
+
+def at_end(ctx: Context, ended: Stage[Any], last: Cursor) -> Cursor:
+    """Its last cursor, for an output that is made once its end is known.
+
+    What it skipped after its last item is then part of that output's history too.
+    """
+    if not (marks := final_marks(ctx, ended)):
+        return last
+    marked = logs_marked_in(last)
+    starts = (mark._replace(length=0) for mark in marks if id(mark.log) not in marked)
+    return AfterEnd(last, (*starts, *marks))
 
 
 def refuse_empty_epoch(ctx: Context) -> None:

@@ -15,8 +15,10 @@ from asyncpipe.distributed.ranks import Ranks
 from asyncpipe.distributed.shares import RankProgress
 from asyncpipe.engine.context import STATE_FORMAT, Memo
 from asyncpipe.engine.dealing import ALONE, RankInfo
+from asyncpipe.engine.origins import Labels
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import StateError
+from asyncpipe.ops.combine.mix import names_of_sources
 from asyncpipe.ops.sources.iterables import without_rank_checks
 from asyncpipe.plan import planner, sharding
 
@@ -111,13 +113,13 @@ class EpochTracker:
         return self._numbered_by(self.position.outline).division
 
     @property
-    def own_inputs(self) -> dict[int, int]:
-        """The pipeline's own number for each source that has another in this epoch."""
-        stages = zip(self.stage.chain(), self._stage.chain(), strict=True)
-        pairs = stages if self.position.outline else ()
-        return {
-            now.input: own.input for now, own in pairs if not own.inputs and now.input != own.input
-        }
+    def labels(self) -> Labels:
+        """Empty if every source has its own number, and none has a name."""
+        labels, names = {}, names_of_sources(self._stage)
+        for now, own in zip(self.stage.chain(), self._stage.chain(), strict=True):
+            if not own.inputs and (now.input != own.input or own.input in names):
+                labels[now.input] = own.input, names.get(own.input)
+        return labels
 
     def rank_info(self) -> RankInfo:
         return self._fixed_rank or self.ranks.rank_info()

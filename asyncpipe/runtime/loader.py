@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from asyncpipe.engine.origins import Origins, origins_in, origins_in_rows, renumbered
+from asyncpipe.engine.origins import Origins, labelled, origins_in, origins_in_rows
 from asyncpipe.engine.stats import Stats
 from asyncpipe.runtime.epochs import StateDicts
 from asyncpipe.runtime.iterator import Pass
@@ -31,7 +31,7 @@ class Loader(Generic[T_co]):
         """
         received = self._runner.received
         origins = origins_in_rows(()) if received is None else origins_in(received)
-        return renumbered(origins, self._runner.own_inputs)
+        return labelled(origins, self._runner.labels)
 
     @property
     def undelivered(self) -> list[Any]:

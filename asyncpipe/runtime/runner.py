@@ -19,7 +19,7 @@ from asyncpipe.engine.context import DEFAULT_MAX_SKIPS, Memo, Settings, current_
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.drain import Drain
 from asyncpipe.engine.items import Origin
-from asyncpipe.engine.origins import origin_renumbered
+from asyncpipe.engine.origins import Labels, origin_labelled
 from asyncpipe.engine.skips import Skipper
 from asyncpipe.engine.stage import OUTPUT, LengthQuery, Stage
 from asyncpipe.engine.stats import StageCounters, Stats
@@ -94,7 +94,7 @@ class Runner:
         self.warn_of_ranks = False
         self.compared_as: str | None = None
         self.received: Origin | None = None  # Of the item that the consumer got last.
-        self.own_inputs: dict[int, int] = {}  # See `EpochTracker.own_inputs`.
+        self.labels: Labels = {}  # For the origins of the latest pass.
         self._run: Run[Any] | None = None
         self._run_pid = 0  # A fork inherits the run, but must leave it alone.
         self._drain = Drain()  # The running pass's, or else the next one's.
@@ -158,7 +158,7 @@ class Runner:
         plan = self.queues.for_pass(plan, blocking)
         run = self._launch(plan, position, blocking, self._drain, hosted, feeder)
         self._run_pid, self.epochs.running, self._run = os.getpid(), True, run
-        self._latest_epoch, self.own_inputs = position.epoch, self.epochs.own_inputs
+        self._latest_epoch, self.labels = position.epoch, self.epochs.labels
         self._consumer = None if blocking else asyncio.current_task()
         if self._drain.asked:
             self._note_drain()
@@ -189,9 +189,9 @@ class Runner:
         return (value,)
 
     def relabel(self, error: BaseException) -> None:
-        """Gives its origin the number that its source has in the user's pipeline."""
-        if self.own_inputs and isinstance(error, Error) and error.origin is not None:
-            error.origin = origin_renumbered(error.origin, self.own_inputs)
+        """Gives its origin the number and the name that its source has in the user's pipeline."""
+        if self.labels and isinstance(error, Error) and error.origin is not None:
+            error.origin = origin_labelled(error.origin, self.labels)
 
     def abandon(self, run: Run[Any] | None) -> None:
         """The consumer has left this run. A later pass is not affected."""

@@ -109,9 +109,27 @@ def test_origins_and_errors_number_the_inputs_as_they_are_written_now():
         items = iter(loader)
         for item in itertools.islice(items, 20):
             assert item == f"{'cb'[loader.origins[0].input]}{loader.origins[0].index}"
+            assert loader.origins[0].name == item[0]
         with pytest.raises(ap.StageError) as caught:
             list(items)
-    assert (caught.value.origin.input, caught.value.origin.index) == (0, 199)
+    origin = caught.value.origin
+    assert (origin.input, origin.index, origin.name) == (0, 199, "c")
+
+
+def test_an_origin_has_the_names_of_all_mixes():
+    inner = ap.mix({"x": ap.concat(ap.source(["web/x"]), ap.source(["web/x"]))})
+    with ap.mix({"code": ap.source(["code"]), "web": inner}).batch(3).loader() as loader:
+        assert next(iter(loader)) == [row[0].name for row in loader.origins.rows]
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_random_filter_keeps_its_draws_when_one_below_it_comes_or_goes(is_added):
+    def build(has_second):
+        pipe = ap.source(range(500)).filter(lambda n: ap.rng().random() < 0.5)
+        return (pipe.filter(lambda n: True) if has_second else pipe).shuffle(50)
+
+    first, state = run(build(not is_added), steps=40)
+    assert sorted(first + run(build(is_added), state, allow="filter")[0]) == sorted(build(False))
 
 
 def test_a_filter_whose_body_has_changed_needs_the_word():

@@ -1,7 +1,10 @@
 """Promise 3: a state gives exactly what would have come next, or a `StateError`."""
 
 import asyncio
+import itertools
 import json
+import re
+from collections import Counter
 from itertools import islice
 
 import pytest
@@ -320,3 +323,61 @@ def stored_pipelines(server):
 def test_stored_states_of_format_2_still_resume(server, name):
     stored = json.loads((ROOT / "tests/fixtures/state-2-buffers.json").read_text())[name]
     assert resumed(stored_pipelines(server)[name], stored["state"]) == stored["rest"]
+
+
+@pytest.mark.parametrize("bad", [{9}, {8, 9}, {2, 9}])
+@pytest.mark.parametrize(
+    "below",
+    [
+        lambda p: p.shuffle(4),
+        lambda p: p.bucket(abs, size=2, buffer=6),
+        lambda p: p.batch(3).shuffle(2),
+        lambda p: p.repeat(2).shuffle(4),
+        lambda p: p.map(lambda n: [n] * 2).pack(5, pad=0).shuffle(2),
+        lambda p: p.map(lambda n: [n] * 2).pack(5, pad=0, buffer=3).shuffle(2),
+        lambda p: ap.concat(p, ap.source(range(10, 30))).shuffle(4),
+        lambda p: ap.concat(p.bucket(abs, size=2, buffer=6), ap.source(range(10, 30))).shuffle(2),
+        lambda p: ap.mix([p, ap.source(range(10, 60))]).shuffle(4),
+        lambda p: ap.mix([p.shuffle(4), ap.source(range(10, 60))]).shuffle(3),
+    ],
+)
+def test_a_fault_that_has_passed_on_an_inputs_last_samples_repeats_nothing(below, bad):
+    def build(bad):
+        return below(ap.source(range(10)).map(lambda n: n // (n not in bad), on_error=str))
+
+    def numbers(items):
+        found = map(int, re.findall(r"\d+", json.dumps([plain_row(item) for item in items])))
+        return Counter(number for number in found if number not in {0, *bad})
+
+    def plain_row(item):
+        return item["input_ids"].tolist() if isinstance(item, dict) else item
+
+    with build(bad).loader() as loader:
+        items, states = [], []
+        for item in loader:
+            items.append(item)
+            states.append(through_json(loader.state_dict()))
+    for step, state in enumerate(states, 1):
+        with build(set()).loader() as loader:
+            loader.load_state_dict(state)
+            assert numbers([*items[:step], *loader]) == numbers(items)
+
+
+@pytest.mark.parametrize("below", [lambda p: p.shuffle(4), lambda p: p.bucket(abs, size=2)])
+def test_an_input_that_goes_on_where_it_had_ended_is_refused(below):
+    with below(ap.source(range(12)).filter(lambda n: n < 8)).loader() as loader:
+        assert len(list(itertools.islice(loader, len(list(loader)) - 1))) >= 3
+        state = loader.state_dict()
+    with below(ap.source(range(12)).filter(lambda n: True)).loader() as loader:
+        loader.load_state_dict(state)
+        with pytest.raises(ap.StateError, match="other samples"):
+            list(loader)
+
+
+@pytest.mark.parametrize("combine", [ap.mix, lambda pipes: ap.concat(*pipes)])
+def test_a_state_at_the_end_of_very_many_inputs_that_skip(combine):
+    each = ap.source([1, 0]).map(lambda n: 1 // n, on_error=str)
+    with combine([each] * 1200).shuffle(5).loader() as loader:
+        assert len(list(itertools.islice(loader, 1198))) == 1198
+        loader.load_state_dict(through_json(loader.state_dict()))
+        assert list(loader) == [1, 1]

@@ -8,6 +8,7 @@ import pytest
 from helpers import record, through_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from steering import run_ranks
 
 import asyncpipe as ap
 
@@ -130,3 +131,12 @@ def test_a_rank_loads_only_the_samples_of_its_band(routed):
     calls.clear()
     run(pipe, states, [None] * 3)
     assert sorted(calls) == list(range(4, COUNT))
+
+
+def test_bands_of_other_widths_go_through_an_endless_epoch_at_one_pace():
+    pipe = ap.source(range(1200)).map(int, on_error="skip").repeat().batch(4)
+    states = run_ranks(pipe, None, [2] * 4)[1]
+    ranks = run_ranks(pipe, states, [1000] * 3)[0]
+    counts = Counter(number for rank in ranks for batch in rank for number in batch)
+    assert len(counts) == 1200
+    assert sum(7 <= count <= 13 for count in counts.values()) >= 1190

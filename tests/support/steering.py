@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from helpers import through_json
 
 import asyncpipe as ap
+from asyncpipe.errors import PlacementError
 
 CORPORA = "abcd"
 
@@ -207,7 +208,7 @@ def check_run(recipe, phases, on, folder, **options):
         steps = [None] * len(steps) if number == len(phases) else steps
         try:
             batches, after = run_ranks(pipe, states, steps, allow, **options)
-        except ap.PlacementError:  # The shard() lies below a skip and a batch.
+        except PlacementError:  # The shard() lies below a skip and a batch.
             return None
         except ap.StateError as error:
             if "can't be made exactly" in str(error):

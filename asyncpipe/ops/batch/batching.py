@@ -11,6 +11,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.dealing import RankInfo
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.rewind import CannotRewindError, Rewind
+from asyncpipe.engine.skips import at_end
 from asyncpipe.engine.stage import LengthQuery, Stage, UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Traits
 from asyncpipe.engine.used import Used
@@ -84,7 +85,7 @@ class Batch(Batches[T]):
         if self.drop_last:
             ctx.stats[self.name].skipped += len(values)
         elif values:
-            yield values, position, tuple(origins)
+            yield values, at_end(ctx, self.upstream, position), tuple(origins)
 
 
 class TimedBatch(Batches[T]):

@@ -8,11 +8,12 @@ from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, T, locate
 from asyncpipe.engine.randomness import derive, hash64
-from asyncpipe.engine.replay import WindowReader, bounds, window
+from asyncpipe.engine.replay import WindowReader, bounds, other_samples, window
 from asyncpipe.engine.rewind import NOT_NOTED, CannotRewindError, Rewind
 from asyncpipe.engine.stage import LengthQuery
 from asyncpipe.engine.traits import Flow, Order, Resume, Traits
 from asyncpipe.engine.used import Used
+from asyncpipe.errors import StateError
 from asyncpipe.ops.batch.batching import STILL_SHARED, Banded, used_members
 
 
@@ -51,9 +52,13 @@ class Bucket(Banded[list[T]]):
         saved, given, *rest = cursor or (None, 0)
         band = _band_in(rest) if given else self.band
         seed = derive(*ctx.key, self.number)
-        items = ctx.closing(WindowReader(self, ctx, saved).items())
+        reader = WindowReader(self, ctx, saved)
+        items = ctx.closing(reader.items())
         while pool := await self._gather(items, band):
             first, last = pool[0][1][1][0], pool[-1][1][1][1]  # The points before and after it.
+            if given and last[1] != reader.length:  # The saved run had seen its input end.
+                raise StateError(other_samples(self.name))
+            last = reader.at_end(last) if len(pool) < self.pool else last
             batches = self._cut(pool, seed + first[1])
             del pool
             of_band = () if band == EVERY_SAMPLE else band

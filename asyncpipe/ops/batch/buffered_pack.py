@@ -107,7 +107,7 @@ class BufferedPack(Pack):
                 yield item
             if length > self.row_length and number in held:
                 held[number] = held[number].rest(length - length % self.row_length, length)
-        for item in rows(last, True):
+        for item in rows(reader.at_end(last), True):
             yield item
 
     def rewind(self, back: Rewind, cursor: Cursor, used: Used) -> Cursor:

@@ -80,8 +80,8 @@ class Pack(Banded[dict[str, Any]]):
             own = window(first, last), taken
             return own if found.layout is None else (*own, found.layout)
 
-        items = ctx.closing(WindowReader(self, ctx, saved).items())
-        async for value, (before, after), origin in items:
+        reader = WindowReader(self, ctx, saved)
+        async for value, (before, after), origin in ctx.closing(reader.items()):
             if not band.takes(origin):
                 taken = 0
                 continue
@@ -113,6 +113,7 @@ class Pack(Banded[dict[str, Any]]):
         if pieces and self.pad is None:
             stats.skipped += len(pieces)
         elif pieces:
+            after = reader.at_end(after)
             row = self._row(pieces, room, begins, pads)
             if journal is not None:
                 note_row(journal, spans, read, after[1])

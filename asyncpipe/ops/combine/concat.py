@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.cursors import AfterEnd, CursorWithSkips
 from asyncpipe.engine.items import Cursor, Items, T
 from asyncpipe.engine.rewind import Rewind, rewound_in_turn
+from asyncpipe.engine.skips import final_marks
 from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.engine.used import Used
@@ -17,6 +19,7 @@ from asyncpipe.ops.combine.base import Combine
 from asyncpipe.ops.indexed import Block, Index, Indexed, Picks, nearest_index
 from asyncpipe.ops.layout import Layout
 
+_MOST_MARKS = 64
 _MAX_NESTING = 32  # Deeper `concat`s are flattened: each level costs time and stack for each item.
 
 
@@ -44,12 +47,15 @@ class Concat(Combine[T]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         await self.list_inputs(ctx)
         first, start, *later = cursor or (0, None)
+        skips: tuple[CursorWithSkips, ...] = ()  # Of earlier inputs, which a buffer may read again.
         for number in range(first, len(self.parts)):
             position = None
             async for value, position, origin in ctx.open(self.parts[number], start):
-                yield value, (number, position, *later) if later else (number, position), origin
+                own = (number, position, *later) if later else (number, position)
+                yield value, AfterEnd(own, skips) if skips else own, origin
             if ctx.drain.asked:
                 return
+            skips = (*skips, *final_marks(ctx, self.parts[number]))[-_MOST_MARKS:]
             if ctx.journal is not None:
                 ctx.journal.event(0, position)
             start = later.pop(0) if later else None

@@ -12,7 +12,7 @@ from asyncpipe import arguments
 from asyncpipe.engine import machine
 from asyncpipe.engine.bands import EVERY_SAMPLE, Band
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.cursors import PatchedTuple
+from asyncpipe.engine.cursors import AfterEnd, PatchedTuple, bare
 from asyncpipe.engine.dealing import ALONE, RankInfo
 from asyncpipe.engine.items import Cursor, Items, T, locate
 from asyncpipe.engine.log import logger
@@ -27,7 +27,8 @@ from asyncpipe.engine.mix_budget import (
 )
 from asyncpipe.engine.randomness import derive, hash64
 from asyncpipe.engine.rewind import Rewind, by_input
-from asyncpipe.engine.stage import LengthQuery
+from asyncpipe.engine.skips import final_marks
+from asyncpipe.engine.stage import LengthQuery, Stage
 from asyncpipe.engine.stats import InputStats
 from asyncpipe.engine.traits import Flow, Order, Traits
 from asyncpipe.engine.used import Used
@@ -39,6 +40,11 @@ from asyncpipe.ops.transform.expand import Flatten
 from asyncpipe.ops.transform.mapping import Map
 
 _OPEN_FILE_BYTES = 2 << 20  # Its chunks and its connection's buffers.
+_SPENT = "<spent>"  # Begins the cursor of an input that has ended, if it has skipped anything.
+
+
+def _is_spent(cursor: Cursor) -> bool:
+    return type(cursor := bare(cursor)) is tuple and cursor[:1] == (_SPENT,)
 
 
 class Mix(Combine[T]):
@@ -118,7 +124,8 @@ class Mix(Combine[T]):
         points = [*self._own_points(ctx.rank_info), math.inf]
         given, phase = sum(each[1] for each in totals), sum(totals[0][4:])
         most = [max(each) for each in zip(*self.phases, strict=True)]
-        state, spent = MixState(sum(most), ctx.input_budget), set[int]()
+        spent = {number for number, slot in enumerate(slots) if _is_spent(totals[slot][2])}
+        state = MixState(sum(most) - sum(most[n] for n in spent), ctx.input_budget)
         budget = self._budget(ctx) if ctx.input_budget is None else ctx.input_budget.mix_budget
         inputs: dict[int, Items[T]] = {}
         while True:
@@ -143,6 +150,12 @@ class Mix(Combine[T]):
                         return
                     spent.add(heapq.heappop(dues)[1])
                     state.weight -= most[number]
+                    if marks := final_marks(ctx, self.parts[number]):
+                        # Opened again, it might give the samples that it skipped at its end.
+                        items, size, last, *since = totals[slots[number]]
+                        last = AfterEnd((_SPENT, last), marks)
+                        totals[slots[number]] = items, size, last, *since
+                        base, changes = tuple(totals), []
                     continue
                 finally:
                     state.serving = None
@@ -181,9 +194,9 @@ class Mix(Combine[T]):
         starts_anew, rewound = used or back.saved_signature != self.signature, []
         totals = self._totals_in(cursor, max(shares, default=0))
         for slot, (items, size, position, *since) in enumerate(totals):
-            if slot in numbers:
+            if slot in numbers and not _is_spent(position):
                 position = back.input(position, shares[slot], numbers[slot])
-            else:
+            elif not _is_spent(position):
                 position = back.set_aside(position, shares[slot], slot)
             size += sizes[slot]
             since = [size, 0] if starts_anew else since
@@ -218,6 +231,7 @@ class Mix(Combine[T]):
         given, names = {}, self.names or map(str, range(len(self.parts)))
         for name, part, slot in zip(names, self.parts, self.input_slots, strict=True):
             items, size, cursor, *_ = totals[slot]
+            cursor = bare(cursor)[1] if _is_spent(cursor) else cursor
             laps = (items > 0) + laps_before(part, cursor, world_size)
             given[name] = InputStats(items, size if self.size is not None else items, laps)
         return given
@@ -236,3 +250,13 @@ class Mix(Combine[T]):
         if in_pieces or wide or calls > machine.open_files() // 2:
             return MixBudget(self.name, memory, files, in_pieces)
         return None
+
+
+def names_of_sources(last: Stage[Any]) -> dict[int, str]:
+    """For each that lies in a named input, by its number. An outer mix's name comes first."""
+    names: dict[int, str] = {}
+    for mix in (stage for stage in last.chain() if isinstance(stage, Mix)):
+        for name, part in zip(mix.names, mix.parts, strict=False):
+            for number in (stage.input for stage in part.chain() if not stage.inputs):
+                names[number] = f"{name}/{names[number]}" if number in names else name
+    return names

@@ -84,7 +84,7 @@ class CheckSameSamples(Probe[T]):
             # The first sample after a resume follows no known one. What was skipped on the way to
             # it is compared instead: the other copy must not give those samples.
             if last is None:
-                log = ctx.once(("skips", stage.name), list[tuple[int, ...]])
+                log = ctx.skip_log(stage.name)
                 skipped.update(numbers_within(("", "", *e[1:]), first_input) for e in log)
                 agree = skipped.isdisjoint((*following, *following.values()))
             elif last in following:

@@ -16,11 +16,12 @@ import numpy as np
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.items import Cursor, Item, Items, Origin, T
 from asyncpipe.engine.randomness import Permutation, hash64
-from asyncpipe.engine.replay import Point, WindowReader, bounds, window
+from asyncpipe.engine.replay import Point, WindowReader, bounds, other_samples, window
 from asyncpipe.engine.rewind import Rewind
 from asyncpipe.engine.stage import UnaryStage
 from asyncpipe.engine.traits import Flow, Order, Resume, Traits
 from asyncpipe.engine.used import Used
+from asyncpipe.errors import StateError
 from asyncpipe.ops.indexed import Index, View
 from asyncpipe.ops.seeded import Seeded
 
@@ -65,8 +66,11 @@ class ShuffleBuffer(UnaryStage[T], Seeded[T]):
                 if len(buffer) < len(reader.held):
                     continue
                 buffer.end = reader.end
+            elif drained:  # The saved run had seen its input end.
+                raise StateError(other_samples(self.name))
             while buffer.has_due():
                 yield buffer.pop()
+        buffer.end = reader.at_end(buffer.end)
         if ctx.journal is not None and not drained:
             ctx.journal.event(buffer.end[1])
         await ctx.threads.run(buffer.order_for_draining)

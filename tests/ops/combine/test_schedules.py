@@ -68,11 +68,14 @@ def test_a_point_stays_in_place_through_resumes_and_worlds(allow):
     assert names(given) == {"a": 200, "b": 600}
 
 
-def test_a_point_stays_near_its_place_when_ranks_divide_samples_by_hash():
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 3), (3, 2), (5, 4)])
+def test_a_point_stays_near_its_place_when_ranks_divide_samples_by_hash(before, after):
     pipe = ap.mix(inputs(3000), ONLY_A, schedule={2000: ONLY_B}).map(tuple, on_error="skip")
-    first, states = run_ranks(pipe, None, [100])
-    rest = run_ranks(pipe, states, [None] * 4)[0]
-    assert abs(names(itertools.chain(*first, *rest))["a"] - 2000) <= 4
+    first, states = run_ranks(pipe, None, [20] * before)
+    rest = run_ranks(pipe, states, [None] * after)[0]
+    assert abs(names(itertools.chain(*first, *rest))["a"] - 2000) <= 8
+    in_step = "".join(item[0] for step in itertools.zip_longest(*rest) for item in step if item)
+    assert in_step.rindex("a") - in_step.index("b") <= 20
 
 
 def test_a_schedule_added_on_a_resume_counts_from_the_epochs_start():
