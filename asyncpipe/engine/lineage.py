@@ -13,6 +13,7 @@ from asyncpipe.engine.items import (
     is_batch,
     origins_within,
     parts_of,
+    with_input_moved,
     with_members,
 )
 from asyncpipe.engine.randomness import hash64
@@ -55,6 +56,21 @@ class NestedLineage(Lineage):
         if inner[0]:
             return (inner[0], "", *_first_sample(outer)[2:4], *inner[4:])
         return outer if parts_of(outer) is not None else (*outer, inner[3])
+
+
+@dataclass(slots=True, eq=False)
+class SourceLineage(Lineage):
+    """Of an item of a pipeline with one source, which is itself source `input` of another."""
+
+    inner: Origin
+    input: int
+
+    def origins(self) -> tuple[Origin, ...]:
+        moved = with_input_moved(self.inner, self.input)
+        return parts_of(moved) or (moved,)
+
+    def split(self, count: int) -> list[Lineage]:
+        return [SourceLineage(each, self.input) for each in origins_within(self.inner, count)]
 
 
 def _first_sample(origin: Origin) -> Origin:

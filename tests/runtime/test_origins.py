@@ -397,3 +397,29 @@ def test_index_leads_back_to_the_tokens(tmp_path, shape):
     for batch, origins in seen(corpus.shuffle().batch(3).collate(to="numpy")):
         again = corpus.sample(indexes(origins))
         assert [each.tolist() for each in again] == batch.tolist()
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_pipeline_as_a_source_keeps_its_origins(host):
+    for source in (NUMBERS.shuffle(), lambda: NUMBERS.shuffle()):
+        pairs = seen(ap.concat(ap.source([0]), ap.source(source)), host=host)[1:]
+        assert [places(origins) for _, origins in pairs] == [[(1, n)] for n, _ in pairs]
+    check_packed_batches(seen(ap.source(PACKED).batch(2).collate(to="numpy"), host=host))
+    check_packed_batches(seen(ap.source(PACKED.batch(2).collate(to="numpy")), host=host))
+    for n, origins in seen(ap.source(NUMBERS.shuffle().batch(3)).unbatch(), host=host):
+        assert indexes(origins) == [n]
+
+
+def test_a_pipeline_of_files_as_a_source_keeps_its_records(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text("".join(f"{n}\n" for n in range(9)))
+    files = ap.files(path)
+    for pipe in (ap.source(files.read_jsonl().shuffle(9)), ap.source(files).read_jsonl()):
+        for n, (origin,) in seen(pipe):
+            assert (origin.url.endswith("a.jsonl"), origin.record) == (True, n)
+
+
+def test_a_loader_or_several_sources_as_a_source_have_unknown_origins():
+    with NUMBERS.loader() as loader:
+        for inner, message in [(loader, "a loader"), (ap.concat(NUMBERS, NUMBERS), "several")]:
+            with pytest.raises(ap.Error, match=f"{message}.*add the stages to that pipeline"):
+                seen(ap.source(inner))

@@ -35,6 +35,7 @@ from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.sources.files import Files, FileSource
 from asyncpipe.ops.sources.image_folder import ImageFolder
 from asyncpipe.ops.sources.iterables import IterableSource
+from asyncpipe.ops.sources.nested import is_nested
 from asyncpipe.ops.sources.sequence import SequenceSource
 from asyncpipe.ops.transform.expand import Expand
 from asyncpipe.ops.transform.join import Join
@@ -83,6 +84,8 @@ def lacks_origins(cache: CacheSettings[Any]) -> str | None:
     """The name of a stage above it whose items the release could not trace to their records."""
     for stage in cache.chain():
         if isinstance(stage, (Pack, Pipe, Expand)) or stage.traits.flow is Flow.ZIP:
+            return stage.name
+        if isinstance(stage, IterableSource) and is_nested(stage.source):
             return stage.name
         reads = isinstance(stage, Interleave)
         if reads and any(each.traits.flow is Flow.EXPAND for each in stage.inputs[0].chain()):

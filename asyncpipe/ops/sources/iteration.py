@@ -23,7 +23,7 @@ from asyncpipe.engine.concurrency.queue import Queue
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.drain import DrainedError, Interruptible
-from asyncpipe.engine.items import Cursor, Item, Items, T, locate
+from asyncpipe.engine.items import Cursor, Item, Items, PackedOrigin, T, locate
 from asyncpipe.engine.mapping.steps import is_interruption
 from asyncpipe.engine.randomness import derive
 from asyncpipe.engine.replay import Replay
@@ -32,6 +32,7 @@ from asyncpipe.errors import Error
 from asyncpipe.ops.sources import foreign_state, hf_streams
 from asyncpipe.ops.sources.foreign_state import EarlierState, dump_state, has_state, item_checksum
 from asyncpipe.ops.sources.lists import of_list
+from asyncpipe.ops.sources.nested import lineage_reader
 
 _LOOK_AHEAD = 64
 _MIN_LOOK_AHEAD = 16  # In a wide mix, so that the thread is not woken for every item.
@@ -152,9 +153,10 @@ class Iteration:
             with Interruptible(self._ctx.drain, self._ctx.spawn) as waits:
                 iterator = aiter(await waits.wait(partial(self._restored, iterable)))
                 get_next = partial(anext, iterator, _END)
+                lineage = lineage_reader(iterable, iterator, self._stage.input)
                 while (value := await waits.wait(get_next)) is not _END:
                     if (item := self._item(value, iterator)) is not None:
-                        yield item
+                        yield (*item[:2], PackedOrigin(item[2], lineage())) if lineage else item
                     elif self._ctx.pacer.due():
                         await self._ctx.pacer.pause()
         except DrainedError:
