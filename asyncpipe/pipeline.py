@@ -837,7 +837,8 @@ class Pipeline(Generic[T_co]):
         """Batches of like length, from `buffer` items at a time, in a shuffled order.
 
         A batch has at most `size` items, and its count times its longest is at most `max_tokens`.
-        An item that is longer than that is a batch by itself.
+        An item that is longer than that is a batch by itself. Lengths are what `key` gives, so have
+        it round up if `collate` will pad to a multiple.
         """
         size = arguments.positive_or_none("size", size)
         most = None if max_tokens is None else arguments.positive_number("max_tokens", max_tokens)
@@ -896,7 +897,7 @@ class Pipeline(Generic[T_co]):
         pad_to_multiple_of: int | None = None,
         lengths: bool = False,
         cu_seqlens: bool = False,
-        mask_first_labels: bool | Iterable[str] = True,
+        mask_first_labels: bool | Iterable[str] | None = None,
         to: Literal["torch", "numpy"] = "torch",
         executor: Placement | None = None,
         concurrency: int | None = None,
@@ -922,7 +923,7 @@ class Pipeline(Generic[T_co]):
         pad_to_multiple_of: int | None = None,
         lengths: bool = False,
         cu_seqlens: bool = False,
-        mask_first_labels: bool | Iterable[str] = True,
+        mask_first_labels: bool | Iterable[str] | None = None,
         to: str = "torch",
         executor: Placement | None = None,
         concurrency: int | None = None,
@@ -933,24 +934,33 @@ class Pipeline(Generic[T_co]):
         `pad` fills arrays and lists of numbers out to the largest, in every field or in those of a
         dict. Labels get -100 and masks 0, unless the dict says otherwise. `lengths` adds
         `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`. `pad_side` and
-        `pad_to_multiple_of` apply to each padded field's first axis.
+        `pad_to_multiple_of` apply to the first axis of sequences, and not to fixed-size fields.
 
         For rows of `pack`, `cu_seqlens` adds that field and `max_seqlen`, as variable-length
-        attention takes them. Each sequence's first label then becomes -100: in `labels`, or in the
-        fields that `mask_first_labels` names, or nowhere if it is False.
+        attention takes them. `mask_first_labels` sets each sequence's first label to the labels'
+        pad: in `labels` if it is True, as it is by default with `cu_seqlens`, or in the fields that
+        it names. With either option, packed rows lose an `attention_mask` that only marks padding.
 
         `fn` has `ap.rng()` for each batch. After a process `map` it runs in a worker, with the
         global generators seeded, and otherwise on a thread. `on_error` skips a whole batch.
         """
         arguments.one_of("to", to, ("torch", "numpy"))
         built_in = collator_for(
-            to, pad, pad_side, pad_to_multiple_of, lengths, cu_seqlens, mask_first_labels
+            self._stage,
+            to,
+            pad,
+            pad_side,
+            pad_to_multiple_of,
+            lengths,
+            cu_seqlens,
+            mask_first_labels,
         )
         if fn is None:
             fn = built_in
         elif built_in != Collator(to):
             raise ValueError(
-                "pad, lengths and cu_seqlens belong to the built-in collation. Leave out fn."
+                "pad, lengths, cu_seqlens and mask_first_labels belong to the built-in collation. "
+                "Leave out fn."
             )
         fuses = executor in (None, "process") and concurrency is None and on_error == "raise"
         if executor is None:

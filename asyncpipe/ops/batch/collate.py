@@ -14,9 +14,11 @@ from asyncpipe.engine.mapping.steps import Step, is_async
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.tracing import after_arrears
 from asyncpipe.engine.traits import Runs
+from asyncpipe.ops.batch.aligned import AlignedCollator
 from asyncpipe.ops.batch.batching import Batch
-from asyncpipe.ops.batch.collator import AlignedCollator, Collator
+from asyncpipe.ops.batch.collator import Collator
 from asyncpipe.ops.batch.gather import batches_to_queue, can_gather, gathered
+from asyncpipe.ops.batch.pack import Pack
 from asyncpipe.ops.batch.varlen import VarlenCollator
 from asyncpipe.ops.transform.mapping import Map
 
@@ -142,7 +144,14 @@ def checked_pad(pad: Pad) -> Pad:
 
 
 def collator_for(
-    to: str, pad: Pad, side: str, multiple: Any, lengths: bool, cu_seqlens: bool, labels: Any
+    upstream: Stage[Any],
+    to: str,
+    pad: Pad,
+    side: str,
+    multiple: Any,
+    lengths: bool,
+    cu_seqlens: bool,
+    labels: Any,
 ) -> Collator:
     """The built-in collation with these arguments of `collate`, which it checks."""
     arguments.one_of("pad_side", side, ("right", "left"))
@@ -157,14 +166,19 @@ def collator_for(
         )
     if aligned and pad is None:
         raise ValueError("pad_side and pad_to_multiple_of say how to pad, so give pad= too.")
-    if not isinstance(labels, bool):
+    if labels is not None and not isinstance(labels, bool):
         example = "names like ['labels']"
         labels = arguments.names("mask_first_labels", labels or (), example)
-    if labels is not True and not cu_seqlens:
-        raise ValueError("mask_first_labels applies only with cu_seqlens=True.")
     options: dict[str, Any] = {"pad": checked_pad(pad), "lengths": bool(lengths)}
-    if cu_seqlens:
-        return VarlenCollator(to, labels=None if labels is True else labels or (), **options)
-    if aligned:
-        return AlignedCollator(to, left=side == "left", multiple=multiple or 1, **options)
-    return Collator(to, **options)
+    if not (aligned or cu_seqlens or labels):
+        return Collator(to, **options)
+    options |= {"left": side == "left", "multiple": multiple or 1, "checks_labels": labels is None}
+    if not (cu_seqlens or labels):
+        return AlignedCollator(to, **options)
+    return VarlenCollator(
+        to,
+        cu_seqlens=bool(cu_seqlens),
+        labels=None if labels is None or labels is True else labels or (),
+        packs_pads=tuple(stage.pad for stage in upstream.chain() if isinstance(stage, Pack)),
+        **options,
+    )

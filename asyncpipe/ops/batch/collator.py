@@ -14,7 +14,7 @@ from asyncpipe.bridge.arrays import Stack, from_tensor, is_plain_tensor
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import describe, is_batch
 from asyncpipe.engine.randomness import current_call
-from asyncpipe.ops.batch.padding import ATTENTION, Fill, checked_fill, fill_for
+from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for
 
 _TO_PAD = "; to pad them, pass pad="
 _TO_STACK = "; pad= covers only the arrays and lists of numbers in its fields, so make it one array"
@@ -182,27 +182,6 @@ class Collator:
             raise TypeError(f"{path} holds {dtype} values in some sample, which a tensor can't")
         stack = Stack(rows, dtype.newbyteorder("="), tensor)
         return stack if self.deferred else stack.build()
-
-
-@dataclass(frozen=True)
-class AlignedCollator(Collator):
-    """Pads the first axis on the left, or to a multiple."""
-
-    left: bool = False
-    multiple: int = 1
-
-    def _layout(self, rows: list[Any], path: str, fill: Fill) -> tuple[tuple[int, ...], int]:
-        shape, _ = super()._layout(rows, path, fill)
-        if len(shape) > 2 and self.multiple > 1 and not fill.named:
-            raise ValueError(
-                f"{path} may be an image, and pad_to_multiple_of would add to its first axis. "
-                "Give pad= a dict that names the fields to pad"
-            )
-        # Both axes of a square attention mask are the tokens'.
-        is_mask = len(shape) == 2 and path.endswith((f"[{ATTENTION!r}]", f".{ATTENTION}"))
-        axes = 2 if is_mask and all(row.shape[0] == row.shape[1] for row in rows) else 1
-        rounded = (size + -size % self.multiple for size in shape[:axes])
-        return (*rounded, *shape[axes:]), axes * self.left
 
 
 def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:

@@ -11,6 +11,8 @@ import numpy as np
 
 IGNORED_LABEL = -100  # The default `ignore_index` of torch's losses.
 ATTENTION = "attention_mask"
+# Another name may be of labels that are shifted already, or that no model shifts, as `ner_labels`.
+SHIFTED_BY_MODELS = ("labels", "label", "label_ids")
 
 # A name's last word decides, so that `label_mask` is a mask and `masked_lm_labels` are labels.
 _LABELS = re.compile(r"(.*[\W_])?labels?(_ids)?", re.IGNORECASE)

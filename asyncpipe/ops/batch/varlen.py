@@ -1,47 +1,77 @@
-"""Collates packed rows for variable-length attention, which takes the batch as one flat row."""
+"""Collates rows so that a model keeps their sequences apart, in its attention and in its loss."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from asyncpipe.bridge.arrays import Array, Stack
-from asyncpipe.engine.fields import CU_SEQLENS, MAX_SEQLEN, get_field, with_field
-from asyncpipe.ops.batch.collator import Collator, require_alike, sample_name
-from asyncpipe.ops.batch.padding import IGNORED_LABEL, Fill, checked_fill, usual_pad
-
-# Another name may be of labels that are shifted already, or that no model shifts, as `ner_labels`.
-_SHIFTED_BY_MODELS = ("labels", "label", "label_ids")
-_NAME_LABELS = (
-    "Name the fields of labels that the model shifts, as in mask_first_labels=['labels'], or pass "
-    "mask_first_labels=False"
-)
+from asyncpipe.engine.fields import CU_SEQLENS, MAX_SEQLEN, get_field
+from asyncpipe.ops.batch.aligned import AlignedCollator
+from asyncpipe.ops.batch.collator import require_alike, sample_name
+from asyncpipe.ops.batch.first_labels import label_fields, masked, named_pad, path_to
+from asyncpipe.ops.batch.padding import ATTENTION, SHIFTED_BY_MODELS
+from asyncpipe.ops.batch.token_fields import TOKENS
 
 
 @dataclass(frozen=True)
-class VarlenCollator(Collator):
+class VarlenCollator(AlignedCollator):
+    cu_seqlens: bool = True
     labels: tuple[str, ...] | None = None  # The fields to mask. None finds them by their names.
+    packs_pads: tuple[Any, ...] = ()  # The `pad` of each `pack` that the rows may come from.
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, (list, tuple)) or not batch:
             return super().__call__(batch)  # It says what is wrong.
-        segments = _segments(batch)
-        starts = np.ones(segments.shape, bool)
-        np.not_equal(segments[:, 1:], segments[:, :-1], out=starts[:, 1:])
-        _require_boundaries(batch, segments, starts)
-        ignored = starts | (segments <= 0)
-        for name in (
-            _label_fields(batch[0], segments.shape[1]) if self.labels is None else self.labels
-        ):
-            batch = [_masked(row, name, at) for row, at in zip(batch, ignored, strict=True)]
-        # Padding counts as a sequence: kernels leave the outputs of uncovered tokens uninitialized.
-        edges = np.append(np.flatnonzero(starts), starts.size)
-        stack = Stack(edges, np.dtype(np.int32), "" if self.to == "torch" else None)
+        starts, padding, is_packed = self._boundaries(batch)
+        if is_packed:
+            batch = _without_mask(batch, padding)
+        longest = max(range(len(batch)), key=lambda number: len(starts[number]))
+        names = self.labels
+        for name in label_fields(batch[longest], len(starts[longest])) if names is None else names:
+            path = path_to(batch[0], name)
+            pad = named_pad(path, self.pad, self.packs_pads)
+            rows = zip(batch, starts, padding, strict=True)
+            batch = [masked(row, path, pad, *places) for row, *places in rows]
         collated = super().__call__(batch)
-        collated[CU_SEQLENS] = stack if self.deferred else stack.build()
-        collated[MAX_SEQLEN] = int(np.diff(edges).max())
+        if self.cu_seqlens:
+            # Padding is a sequence too: kernels leave uncovered tokens' outputs uninitialized.
+            edges = np.append(np.flatnonzero(starts), starts.size)
+            stack = Stack(edges, np.dtype(np.int32), "" if self.to == "torch" else None)
+            collated[CU_SEQLENS] = stack if self.deferred else stack.build()
+            collated[MAX_SEQLEN] = int(np.diff(edges).max())
         return collated
+
+    def _boundaries(self, batch: Sequence[Any]) -> tuple[Any, Any, bool]:
+        """Where each row's sequences start and its padding is, and whether the rows are packed."""
+        first = batch[0]
+        if not self.cu_seqlens and not isinstance(first, Mapping):
+            raise TypeError(f"mask_first_labels takes dicts, not a {type(first).__name__}")
+        if self.cu_seqlens or "segment_ids" in first:
+            segments = _segments(batch)
+            starts = np.ones(segments.shape, bool)
+            np.not_equal(segments[:, 1:], segments[:, :-1], out=starts[:, 1:])
+            _require_boundaries(batch, segments, starts)
+            return starts, segments <= 0, True
+        if np.ndim(first.get("position_ids", 0)) == 1:
+            rows = [np.asarray(get_field(row, "position_ids"), np.int64) for row in batch]
+            restarts = [np.diff(row, prepend=row[:1]) != 1 for row in rows]
+            padding = [np.logical_and.accumulate(row[::-1] == 0)[::-1] for row in rows]
+            # Rows that `collate` pads may be single sequences, which need their mask.
+            return restarts, padding, self.pad is None or any(row[1:].any() for row in restarts)
+        names = (TOKENS, *(self.labels or SHIFTED_BY_MODELS))
+        name = next((name for name in names if name in first), TOKENS)
+        places = [np.arange(len(get_field(row, name))) for row in batch]
+        firsts = [at == _first_token(row) for row, at in zip(batch, places, strict=True)]
+        return firsts, [at < 0 for at in places], False
+
+
+def _first_token(row: Mapping[Any, Any]) -> int:
+    """A tokenizer may have padded it on the left already."""
+    mask = np.asarray(row.get(ATTENTION, ()))
+    return int(np.argmax(mask != 0)) if mask.ndim == 1 and mask.size else 0
 
 
 def _segments(batch: Sequence[Any]) -> Array:
@@ -81,39 +111,27 @@ def _require_boundaries(batch: Sequence[Any], segments: Array, starts: Array) ->
         where = sample_name(int(wrong.argmax()), len(batch))
         raise ValueError(
             f"the segment_ids and position_ids of the batch's {where} don't show where its "
-            "sequences begin, which cu_seqlens needs. If the samples bring their own, rename them "
-            "before pack(), or leave them out of its fields="
+            "sequences begin. If the samples bring their own, rename them before pack(), or leave "
+            "them out of its fields="
         )
 
 
-def _label_fields(row: Mapping[Any, Any], length: int) -> list[str]:
-    names = list(_named_as_labels(row, length))
-    if not names:
-        raise ValueError(
-            "the rows have no 'labels', so a model that is given input_ids as labels would predict "
-            f"across sequences. Add them before pack(). Or else: {_NAME_LABELS}"
-        )
-    if others := [name for name in names if name not in _SHIFTED_BY_MODELS]:
-        raise ValueError(f"{others[0]!r} may hold labels that are not shifted. {_NAME_LABELS}")
-    return names
+def _without_mask(batch: Sequence[Any], padding: Sequence[Array]) -> Sequence[Any]:
+    """Given a mask of padding, transformers ignores `position_ids` and attends across sequences.
 
-
-def _named_as_labels(row: Mapping[Any, Any], length: int) -> Iterator[str]:
-    for name, value in row.items():
-        if isinstance(value, Mapping):
-            yield from (f"{name}.{inner}" for inner in _named_as_labels(value, length))
-        elif usual_pad(name) == IGNORED_LABEL and np.shape(value)[:1] == (length,):
-            yield name
-
-
-def _masked(row: Any, name: str, ignored: Array) -> Any:
-    """A copy, since the row may be kept for later epochs. Dots in `name` lead into nested dicts."""
-    if name not in row and "." in name:
-        outer, inner = name.split(".", 1)
-        return with_field(row, outer, _masked(get_field(row, outer), inner, ignored))
-    value = get_field(row, name)
-    labels = value.clone() if hasattr(value, "clone") else np.array(value)
-    if labels.shape[:1] != ignored.shape:
-        raise ValueError(f"{name!r} has shape {tuple(labels.shape)} for {len(ignored)} tokens")
-    labels[ignored] = checked_fill(Fill(IGNORED_LABEL, usual=True), labels.dtype, repr(name), True)
-    return with_field(row, name, labels)
+    A mask with an axis for queries too can keep them apart, so it stays.
+    """
+    if np.ndim(batch[0].get(ATTENTION, 0)) != 1:
+        return batch
+    for number, (row, unused) in enumerate(zip(batch, padding, strict=True)):
+        mask = np.asarray(get_field(row, ATTENTION))
+        if mask.shape != unused.shape or not ((mask == 1) | unused).all():
+            raise ValueError(
+                f"the attention_mask of the batch's {sample_name(number, len(batch))} says more "
+                "than where the row's padding is, and a model that gets it would attend across "
+                "sequences. Tokenize without padding, or drop or rename the field before pack()"
+            )
+    rows = [copy.copy(row) if isinstance(row, MutableMapping) else dict(row) for row in batch]
+    for row in rows:
+        del row[ATTENTION]
+    return rows

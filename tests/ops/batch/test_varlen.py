@@ -1,4 +1,4 @@
-"""`collate(cu_seqlens=True)`."""
+"""`collate(cu_seqlens=, mask_first_labels=)`."""
 
 import asyncio
 
@@ -144,7 +144,7 @@ def test_unbatch_gives_the_rows_without_the_batchs_own_fields():
 def test_each_option_is_in_a_caches_key(tmp_path):
     rows = ap.source(samples([4, 1, 2])).pack(6, pad=0).batch(2)
     varlen = {"cu_seqlens": True}
-    for options in ({}, varlen, varlen | {"mask_first_labels": False}):
+    for options in ({}, {"mask_first_labels": True}, varlen, varlen | {"mask_first_labels": False}):
         pipe = rows.collate(to="numpy", **options)
         for _ in range(2):
             assert plain(list(pipe.cache(tmp_path))) == plain(list(pipe))
@@ -154,7 +154,7 @@ def test_bad_arguments_and_rows():
     pipe = ap.source(samples([2, 2])).batch(2)
     for options, error, message in [
         ({"fn": list, "cu_seqlens": True}, ValueError, "Leave out fn"),
-        ({"mask_first_labels": False}, ValueError, "only with cu_seqlens"),
+        ({"fn": list, "mask_first_labels": True}, ValueError, "Leave out fn"),
         ({"cu_seqlens": True, "mask_first_labels": "labels"}, TypeError, "must be a list"),
         ({"cu_seqlens": True, "pad": 0, "pad_side": "left"}, ValueError, "padded already"),
     ]:
@@ -166,4 +166,109 @@ def test_bad_arguments_and_rows():
     with pytest.raises(ap.StageError, match="no field 'targets'"):
         list(batches(samples([2]), mask_first_labels=["targets"]))
     with pytest.raises(ap.StageError, match="can't hold -100"):
-        list(batches(samples([6], keep=lambda ids: ids > 0), mask_first_labels=["keep"]))
+        list(batches(samples([6], labels=lambda ids: ids > 0)))
+
+
+SEPARATING = [{"cu_seqlens": True}, {"mask_first_labels": True}]
+
+
+def without_segments(row):
+    return {name: value for name, value in row.items() if name != "segment_ids"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_hugging_face_model_gives_the_loss_of_separate_sequences(attention):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=70,
+        num_hidden_layers=2,
+        initializer_range=0.5,
+        attn_implementation=attention,
+        **sizes,
+    )
+    model = transformers.LlamaForCausalLM(config)
+
+    def loss(pipe):
+        return sum(model(**batch, use_cache=False, num_items_in_batch=1).loss for batch in pipe)
+
+    source = ap.source(samples([9, 7, 12, 3, 1], labels=np.array, attention_mask=np.ones_like))
+    expected, rows = loss(source.batch(1).collate()), source.pack(16, buffer=9, pad=0)
+    for pipe in [
+        *(rows.batch(2).collate(**options) for options in SEPARATING),
+        rows.map(without_segments).batch(2).collate(mask_first_labels=True),
+        source.batch(3).collate(pad=0, pad_side="left", mask_first_labels=True),
+    ]:
+        assert torch.isclose(loss(pipe), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", SEPARATING)
+def test_an_attention_mask_is_dropped_unless_it_says_more_than_the_padding(options):
+    def collated(mask):
+        given = samples([3, 2], labels=np.array, attention_mask=mask)
+        rows = list(ap.source(given).pack(6, pad=0))
+        (batch,) = ap.source(rows).batch(1).collate(**options)
+        assert "attention_mask" in rows[0]
+        return batch
+
+    assert "attention_mask" not in collated(np.ones_like)
+    assert "attention_mask" not in collated(lambda ids: ids > 0)
+    for mask in (lambda ids: ids % 2, lambda ids: ids // 10):
+        with pytest.raises(ap.StageError, match=r"says more than .* Tokenize without padding"):
+            collated(mask)
+
+
+def test_a_mask_of_two_axes_stays():
+    rows = ap.source(samples([3, 2])).pack(6, pad=0)
+    rows = rows.map(lambda row: row | {"attention_mask": np.tri(6)})
+    (batch,) = rows.batch(1).collate(cu_seqlens=True)
+    assert batch["attention_mask"].shape == (1, 6, 6)
+
+
+@pytest.mark.parametrize("pad", [None, 0])
+@pytest.mark.parametrize("change", [dict, without_segments])
+def test_first_labels_are_masked_without_cu_seqlens(change, pad):
+    given = samples([3, 2], labels=np.array, attention_mask=np.ones_like)
+    rows = ap.source(given).pack(7, pad=0).map(change)
+    (batch,) = rows.batch(1).collate(mask_first_labels=True, pad=pad)
+    assert batch["labels"].tolist() == [[-100, 11, 12, -100, 21, -100, -100]]
+    assert not {"attention_mask", "cu_seqlens"} & set(batch)
+
+
+def test_a_sample_that_is_padded_on_the_left_loses_its_first_real_label():
+    sample = {"input_ids": [0, 5, 6], "labels": [-100, 5, 6], "attention_mask": [0, 1, 1]}
+    (batch,) = ap.source([sample]).batch(1).collate(pad=0, mask_first_labels=True)
+    assert batch["labels"].tolist() == [[-100, -100, 6]]
+    assert batch["attention_mask"].tolist() == [[0, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("loss_mask", int), ("loss_mask", bool), ("weights", float), ("keep", bool)]
+)
+def test_masks_and_weights_are_masked_with_0(name, dtype):
+    given = samples([3, 2], **{name: lambda ids: np.ones(len(ids), dtype)})
+    (batch,) = batches(given, mask_first_labels=[name])
+    assert batch[name].tolist() == [[0, 1, 1, 0, 1, 0]]
+
+
+def test_integers_of_another_name_need_a_pad():
+    given = samples([3, 2], weights=np.ones_like)
+    with pytest.raises(ap.StageError, match="may hold labels, which take -100, or weights"):
+        list(batches(given, mask_first_labels=["weights"]))
+    (batch,) = batches(given, mask_first_labels=["weights"], pad={"weights": 0})
+    assert batch["weights"].tolist() == [[0, 1, 1, 0, 1, 0]]
+
+
+def test_labels_are_masked_with_their_own_pad_in_full_rows_too():
+    source = ap.source(samples([2, 2, 3]))
+    rows = source.pack(4, buffer=9, pad={"input_ids": 0, "labels": -1})
+    expected = [[[-1, 11, -1, 21]], [[-1, 31, 32, -1]]]
+    assert [b["labels"].tolist() for b in rows.batch(1).collate(cu_seqlens=True)] == expected
+    kept = ap.source(list(rows)).batch(1)
+    with pytest.raises(ap.StageError, match=r"padded with -1.*pad=\{'labels': -1\}"):
+        list(kept.collate(cu_seqlens=True))
+    named = kept.collate(cu_seqlens=True, pad={"labels": -1})
+    assert [batch["labels"].tolist() for batch in named] == expected
+    with pytest.raises(ap.StageError, match="with different values"):
+        list(ap.concat(rows, source.pack(4, pad=0)).batch(2).collate(cu_seqlens=True))
