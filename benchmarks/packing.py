@@ -27,6 +27,10 @@ SPREADS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
     "uniform, 1 to 2,048": lambda random, n: random.integers(1, LENGTH + 1, n),
     "uniform, 200 to 400": lambda random, n: random.integers(200, 401, n),
     "log-normal, median 20": lambda random, n: random.lognormal(3, 0.8, n),
+    "uniform, 500 to 900": lambda random, n: random.integers(500, 901, n),
+    "normal, 800 and 200": lambda random, n: random.normal(800, 200, n),
+    "normal, 600 and 100": lambda random, n: random.normal(600, 100, n),
+    "normal, 450 and 50": lambda random, n: random.normal(450, 50, n),
 }
 
 

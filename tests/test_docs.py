@@ -55,6 +55,16 @@ model, path = Model(1, 1), None
 pipe = ap.source([{{"x": 1.0}}] * 4).batch(2).collate()
 args = transformers.TrainingArguments("out", use_cpu=True, report_to="none", num_train_epochs=1)
 """
+LLAMA = f"""{OFFLINE}
+import transformers
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(
+    vocab_size=50, hidden_size=16, intermediate_size=16, num_hidden_layers=2,
+    num_attention_heads=2, initializer_range=0.5,
+))
+texts = [torch.randint(1, 50, (n,)) for n in (9, 7, 8, 4)]
+tokenized = [dict(input_ids=t, labels=t, attention_mask=[1] * len(t)) for t in texts]
+separate = sum(model(t[None], labels=t[None], num_items_in_batch=1).loss for t in texts)
+"""
 SERVICE = """
 import asyncio
 queue, stop, dead_letter, seen = asyncio.Queue(), asyncio.Event(), print, []
@@ -155,7 +165,17 @@ SETTINGS = {
     "RayPool": None,  # As written it needs a GPU. test_pools.py runs it on a loopback cluster.
     "collate(pad=1)": ("", "batch['labels'].tolist() == [[5, -100], [5, 5]]"),
     "documents.pack(4": ("", "row['labels'].tolist() == [-100, 6, 7, -100]"),
-    'pad_side="left"': ("", "batch.tolist() == [[0, 0, 0, 5], [0, 6, 7, 8]]"),
+    'mask_first_labels=True, pad_side="left"': (
+        "",
+        "batch['labels'].tolist() == [[-100, -100, 6], [-100, 8, 9]]",
+    ),
+    "use_cache=False": (LLAMA, "torch.isclose(loss, separate / 24, rtol=1e-4)"),
+    "def padded_length": ("", "[batch.shape for batch in batches] == [(4, 16)] * 2"),
+    "def packed(group)": (
+        "import asyncio\nqueue = asyncio.Queue()\nfor _ in range(3): queue.put_nowait([1] * 1000)",
+        "batch['input_ids'].sum(1).tolist() == [2000, 1000]",
+    ),
+    "prompts.collate": ("", "batch.tolist() == [[0, 0, 0, 5], [0, 6, 7, 8]]"),
     "examples.pack(8": ("", "rows[0]['input_ids'].tolist() == [1] * 5 + [3] * 3"),
     "cu_seqlens=True": (
         "",
@@ -303,6 +323,12 @@ def test_the_reference_has_every_public_name():
         names += [f".{name}" for name in dir(kind) if not name.startswith("_")]
     names += [f"{name}=" for name in inspect.signature(ap.Pipeline.loader).parameters][1:]
     assert [name for name in names if name not in text] == []
+
+
+def test_the_reference_says_what_a_dataloader_lacks():
+    lacks = {name for name in dir(ap.Loader) if name[0] != "_"} - set(dir(ap.DataLoader))
+    assert lacks == {"origins", "graph"}
+    assert "other than `origins` and `graph()`" in (ROOT / "docs" / "reference.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -95,6 +95,15 @@ def test_rows_are_98_percent_full(spread, buffer):
     assert lengths.sum() / (2048 * sum(1 for _ in pipe)) >= 0.98
 
 
+@pytest.mark.parametrize("buffer", [256, 1000])
+@pytest.mark.parametrize(("mean", "deviation"), [(600, 100), (800, 200), (450, 50)])
+def test_rows_of_a_few_like_sequences_are_94_percent_full(mean, deviation, buffer):
+    lengths = np.random.default_rng(0).normal(mean, deviation, 8000).clip(1, 2048).astype(int)
+    ones = np.ones(2048, int)
+    pipe = ap.source(lengths.tolist()).map(lambda n: ones[:n]).pack(2048, buffer=buffer, pad=0)
+    assert lengths.sum() / (2048 * sum(1 for _ in pipe)) >= 0.94
+
+
 def test_a_row_takes_more_sequences_than_the_buffer_if_they_are_short():
     rows = ap.source(sequences([1] * 200)).pack(100, buffer=4, pad=0)
     assert [len(pieces(row)) for row in rows] == [100, 100]
