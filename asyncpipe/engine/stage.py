@@ -207,6 +207,11 @@ class Stage(_Frozen, Operator[T]):
         return False
 
     @property
+    def follows_index(self) -> bool:
+        """Whether an output's number says which samples it has, so that it needs no journal."""
+        return self.indexed
+
+    @property
     def rewinds(self) -> bool:
         return type(self).rewind is not Stage.rewind and not self.indexed
 

@@ -38,6 +38,8 @@ class Traced(Protocol):
     @property
     def indexed(self) -> bool: ...
     @property
+    def follows_index(self) -> bool: ...
+    @property
     def rewinds(self) -> bool: ...
     def passes_cursor(self, world_size: int) -> bool: ...
     def chain(self) -> Iterator["Traced"]: ...
@@ -63,13 +65,11 @@ def traced(stage: Traced, ctx: Context, cursor: Cursor) -> Items[Any]:
             return stage.supervised(ctx, cursor)
         return _noting_kept(stage.supervised(ctx.for_tracing(Tracing.FILTERED), cursor))
     mark, journal = own_mark(cursor, key_of(stage, ctx.lap_numbers)), None
-    tracing = ctx.tracing
+    tracing = Tracing.OFF if stage.follows_index else ctx.tracing
     # The checksum is for its arrears, so it needs none if it would hand those to its input.
-    may_owe = bool(tracing) and not (stage.indexed or (stage.rewinds and stage.traits.in_line))
-    sums = (may_owe and tracing > Tracing.DIRECT) or (
-        bool(tracing) and not stage.indexed and _may_differ(stage)
-    )
-    if sums or tracing is Tracing.FILTERED or (tracing and stage.rewinds):
+    may_owe = bool(tracing) and not (stage.rewinds and stage.traits.in_line)
+    sums = (may_owe and tracing > Tracing.DIRECT) or (bool(tracing) and _may_differ(stage))
+    if sums or ctx.tracing is Tracing.FILTERED or (tracing and stage.rewinds):
         journal = Journal(mark.key, mark.given, ctx.tracing is Tracing.FILTERED)
     above = Tracing.NESTED if journal is not None and stage.rewinds else Tracing.OFF
     items = stage.supervised(ctx.for_tracing(above, journal if above else None), mark.cursor)

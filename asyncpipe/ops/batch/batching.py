@@ -64,6 +64,10 @@ class Batch(Batches[T]):
     def signature(self) -> str:
         return f"batch({self.size}{', drop_last=True' * self.drop_last})"
 
+    @property
+    def follows_index(self) -> bool:
+        return self.upstream.indexed
+
     def length(self, query: LengthQuery) -> int | None:
         length = self.upstream.length(query)
         return None if length is None else self.count_in(length)
