@@ -938,9 +938,10 @@ class Pipeline(Generic[T_co]):
         `pad_to_multiple_of` apply to the first axis of sequences, and not to fixed-size fields.
 
         For rows of `pack`, `cu_seqlens` adds that field and `max_seqlen`, as variable-length
-        attention takes them. `mask_first_labels` sets each sequence's first label to the labels'
-        pad: in `labels` if it is True, as it is by default with `cu_seqlens`, or in the fields that
-        it names. With either option, packed rows lose an `attention_mask` that only marks padding.
+        attention takes them. It takes no `pad_side` or `pad_to_multiple_of`. `mask_first_labels`
+        sets each sequence's first label to the labels' pad: in `labels` if it is True, as it is by
+        default with `cu_seqlens`, or in the fields that it names. With either option, lists of
+        numbers become arrays, and packed rows lose an `attention_mask` that only marks padding.
 
         `fn` has `ap.rng()` for each batch. After a process `map` it runs in a worker, with the
         global generators seeded, and otherwise on a thread. `on_error` skips a whole batch.

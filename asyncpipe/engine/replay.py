@@ -23,8 +23,9 @@ def other_samples(stage: str) -> str:
         f"Stage '{stage}' reread its input to resume, and got other samples than the saved run "
         "did. A file or a filter has changed since, or only one of the runs skipped a sample. "
         'For a changed filter(), pass allow=("filter",) to load_state_dict(). If you have, it lies '
-        "where it can't be changed, as above pipe() or within flat_map(), or the state is from an "
-        "earlier release. Restore it, and see docs/steering.md."
+        "where it can't be changed, as above pipe() or within flat_map(), or it comes too soon "
+        "after a new world size or a state of an earlier release. Restore it. In the last two "
+        "cases, change it some steps later. See docs/steering.md."
     )
 
 

@@ -1,5 +1,6 @@
 """Pads sequences on the left, or to a multiple. Fields of a fixed size stay as they are."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -7,12 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncpipe.ops.batch.collator import Collator
-from asyncpipe.ops.batch.padding import (
-    ATTENTION,
-    IGNORED_LABEL,
-    SHIFTED_BY_MODELS,
-    Fill,
-)
+from asyncpipe.ops.batch.padding import ATTENTION, IGNORED_LABEL, Fill, usual_pad
 from asyncpipe.ops.batch.token_fields import TOKENS
 
 
@@ -24,8 +20,12 @@ class _Column(NamedTuple):
     values: Sequence[Any]
     shapes: list[tuple[int, ...]]
 
-    def is_called(self, *names: str) -> bool:
-        return any(self.path.endswith((f"[{name!r}]", f".{name}")) for name in names)
+    def is_called(self, name: str) -> bool:
+        return self.path.endswith((f"[{name!r}]", f".{name}"))
+
+    @property
+    def is_labels(self) -> bool:
+        return usual_pad(re.sub(r"\W+$", "", self.path)) == IGNORED_LABEL
 
     def sizes(self, axis: int = 0) -> list[int]:
         return [shape[axis] if axis < len(shape) else 0 for shape in self.shapes]
@@ -140,7 +140,7 @@ class AlignedCollator(Collator):
             )
 
     def _refuse_labels_after_padding(self, columns: list[_Column]) -> None:
-        for labels in (each for each in columns if each.is_called(*SHIFTED_BY_MODELS)):
+        for labels in (each for each in columns if each.is_labels):
             sizes = labels.sizes()
             if labels.axes > 1 or not any(c is not labels and c.sizes() == sizes for c in columns):
                 continue
@@ -148,8 +148,9 @@ class AlignedCollator(Collator):
             if any(0 < len(row) < width and row[0] not in ignored for row in labels.values):
                 raise ValueError(
                     f"{labels.path} would have its first label straight after padding, from which "
-                    "a causal model would learn to predict it. Pass mask_first_labels=True if the "
-                    "model shifts the labels, and False if not, as in token classification"
+                    "a causal model would learn to predict it. If the model shifts the labels, "
+                    "pass mask_first_labels=True, or a list of their fields. If not, as in token "
+                    "classification, pass False"
                 )
 
 

@@ -45,7 +45,7 @@ class Collator:
         if NoneType in map(type, batch):
             raise _holds_none(batch, path)
         if pad is not None:
-            if _is_paddable(batch, pad):
+            if is_paddable(batch, pad):
                 return self._padded(batch, path, pad)
             for key in pad.value if isinstance(pad.value, Mapping) else ():
                 get_field(first, key)
@@ -60,7 +60,7 @@ class Collator:
                 column = [sample[key] for sample in batch]
                 fill = fill_for(pad, key, len(first) == 1)
                 columns[key] = self._collate(column, f"{path}[{key!r}]", fill)
-                if self.lengths and _is_paddable(column, fill):
+                if self.lengths and is_paddable(column, fill):
                     if (name := f"{key}_lengths") in first:
                         raise ValueError(f"{path} has a field {name!r} already")
                     columns[key], columns[name] = columns[key]
@@ -184,7 +184,7 @@ class Collator:
         return stack if self.deferred else stack.build()
 
 
-def _is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
+def is_paddable(column: Sequence[Any], pad: Fill | None) -> bool:
     """Whether it holds arrays or lists of numbers. A tuple counts as a record, unless in a list."""
     if pad is None or isinstance(pad.value, Mapping):
         return False

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from asyncpipe.bridge.arrays import Array
 from asyncpipe.engine.fields import get_field, with_field
 from asyncpipe.ops.batch.padding import (
+    ATTENTION,
     IGNORED_LABEL,
     SHIFTED_BY_MODELS,
     Fill,
     checked_fill,
     usual_pad,
 )
+from asyncpipe.ops.batch.token_fields import TOKENS
 
 _TARGETS = re.compile(r"(.*[\W_])?targets?(_ids)?", re.IGNORECASE)
 _NAME_LABELS = (
@@ -23,8 +26,14 @@ _NAME_LABELS = (
 )
 
 
-def label_fields(row: Mapping[Any, Any], length: int) -> list[str]:
-    names = list(_named_as_labels(row, length))
+def label_fields(batch: Sequence[Any], starts: Sequence[Array] | None) -> list[str]:
+    if starts is None:
+        tokens = next((name for name in (TOKENS, *SHIFTED_BY_MODELS) if name in batch[0]), None)
+        if tokens is None:
+            raise ValueError(f"the samples have no {TOKENS!r} or 'labels'. {_NAME_LABELS}")
+        starts = [get_field(row, tokens) for row in batch]
+    lengths = list(map(len, starts))
+    names = list(_named_as_labels(batch[lengths.index(max(lengths))], max(lengths)))
     if not names:
         raise ValueError(
             "the rows have no 'labels' for each token, so a model that is given input_ids as "
@@ -71,7 +80,46 @@ def _pad_at(path: tuple[str, ...], pad: Any) -> Any:
     return pad
 
 
-def masked(row: Any, path: tuple[str, ...], pad: Any, starts: Array, padding: Array) -> Any:
+def first_tokens(batch: Sequence[Any], path: tuple[str, ...]) -> tuple[list[Array], list[Array]]:
+    """Where these labels start in samples of one sequence each, and their padding, which is none.
+
+    Each side of a preference pair has its own tokens, as `chosen_input_ids` for `chosen_labels`.
+    """
+    *parents, key = path
+    starts = []
+    for row in batch:
+        owner = reduce(get_field, parents, row)
+        tokens = max((name for name in owner if _goes_with(name, key)), key=len, default=TOKENS)
+        holder = owner if tokens in owner else row
+        length = len(holder[tokens] if tokens in holder else get_field(owner, key))
+        # A tokenizer may have padded it on the left already.
+        attended = np.asarray(holder.get(tokens.replace(TOKENS, ATTENTION), ()))
+        first = np.argmax(attended != 0) if attended.ndim == 1 and attended.size else 0
+        starts.append(np.arange(length) == first)
+    return starts, [np.zeros_like(each) for each in starts]
+
+
+def _goes_with(tokens: Any, labels: str) -> bool:
+    prefix, found, suffix = str(tokens).partition(TOKENS)
+    return bool(found) and labels.startswith(prefix) and labels.endswith(suffix)
+
+
+def mask_value(batch: Sequence[Any], path: tuple[str, ...], named: Any) -> Fill:
+    if named is not None:
+        return Fill(named, named=True)
+    key = path[-1]
+    usual = IGNORED_LABEL if _TARGETS.fullmatch(key) else usual_pad(key)
+    values = (reduce(get_field, path, row) for row in batch)
+    arrays = (value if hasattr(value, "dtype") else np.asarray(value) for value in values)
+    if usual is None and any("int" in str(each.dtype) for each in arrays):
+        raise ValueError(
+            f"{'.'.join(path)!r} may hold labels, which take -100, or weights, which take 0. Say "
+            f"which value the loss ignores in a dict of pads, as in pad={{{key!r}: -100}}"
+        )
+    return Fill(usual or 0, usual=True)
+
+
+def masked(row: Any, path: tuple[str, ...], fill: Fill, starts: Array, padding: Array) -> Any:
     """A copy, since the row may be kept for later epochs."""
     *parents, key = path
     owners = [row]
@@ -83,7 +131,6 @@ def masked(row: Any, path: tuple[str, ...], pad: Any, starts: Array, padding: Ar
         raise ValueError(f"{name!r} has shape {tuple(labels.shape)} for {len(starts)} tokens")
     if not len(starts):
         return row
-    fill = _usual_fill(key, name, labels.dtype) if pad is None else Fill(pad, named=True)
     ignore = checked_fill(fill, labels.dtype, repr(name), True)
     if padding[-1] and labels.ndim == 1 and 0 > (found := labels[-1].item()) != ignore:
         raise ValueError(
@@ -94,13 +141,3 @@ def masked(row: Any, path: tuple[str, ...], pad: Any, starts: Array, padding: Ar
     for owner, field in zip(reversed(owners), reversed(path), strict=True):
         labels = with_field(owner, field, labels)
     return labels
-
-
-def _usual_fill(key: str, name: str, dtype: Any) -> Fill:
-    usual = IGNORED_LABEL if _TARGETS.fullmatch(key) else usual_pad(key)
-    if usual is None and "int" in str(dtype):
-        raise ValueError(
-            f"{name!r} may hold labels, which take -100, or weights, which take 0. Say which value "
-            f"the loss ignores in a dict of pads, as in pad={{{key!r}: -100}}"
-        )
-    return Fill(usual or 0, usual=True)

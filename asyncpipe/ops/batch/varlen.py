@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,16 @@ import numpy as np
 from asyncpipe.bridge.arrays import Array, Stack
 from asyncpipe.engine.fields import CU_SEQLENS, MAX_SEQLEN, get_field
 from asyncpipe.ops.batch.aligned import AlignedCollator
-from asyncpipe.ops.batch.collator import require_alike, sample_name
-from asyncpipe.ops.batch.first_labels import label_fields, masked, named_pad, path_to
-from asyncpipe.ops.batch.padding import ATTENTION, SHIFTED_BY_MODELS
-from asyncpipe.ops.batch.token_fields import TOKENS
+from asyncpipe.ops.batch.collator import is_paddable, require_alike, sample_name
+from asyncpipe.ops.batch.first_labels import (
+    first_tokens,
+    label_fields,
+    mask_value,
+    masked,
+    named_pad,
+    path_to,
+)
+from asyncpipe.ops.batch.padding import ATTENTION, Fill
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,8 @@ class VarlenCollator(AlignedCollator):
     cu_seqlens: bool = True
     labels: tuple[str, ...] | None = None  # The fields to mask. None finds them by their names.
     packs_pads: tuple[Any, ...] = ()  # The `pad` of each `pack` that the rows may come from.
+    # For the batch in hand: the value that masks each field, by path. It pads that field too.
+    ignored: dict[str, Fill] = field(default_factory=dict, compare=False, repr=False)
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, (list, tuple)) or not batch:
@@ -28,14 +36,15 @@ class VarlenCollator(AlignedCollator):
         starts, padding, is_packed = self._boundaries(batch)
         if is_packed:
             batch = _without_mask(batch, padding)
-        longest = max(range(len(batch)), key=lambda number: len(starts[number]))
-        names = self.labels
-        for name in label_fields(batch[longest], len(starts[longest])) if names is None else names:
+        ignored = {}
+        for name in label_fields(batch, starts) if self.labels is None else self.labels:
             path = path_to(batch[0], name)
-            pad = named_pad(path, self.pad, self.packs_pads)
-            rows = zip(batch, starts, padding, strict=True)
-            batch = [masked(row, path, pad, *places) for row, *places in rows]
-        collated = super().__call__(batch)
+            fill = mask_value(batch, path, named_pad(path, self.pad, self.packs_pads))
+            places = first_tokens(batch, path) if starts is None else (starts, padding)
+            rows = zip(batch, *places, strict=True)
+            batch = [masked(row, path, fill, *own) for row, *own in rows]
+            ignored["sample" + "".join(f"[{key!r}]" for key in path)] = fill
+        collated = AlignedCollator.__call__(replace(self, ignored=ignored), batch)
         if self.cu_seqlens:
             # Padding is a sequence too: kernels leave uncovered tokens' outputs uninitialized.
             edges = np.append(np.flatnonzero(starts), starts.size)
@@ -44,8 +53,18 @@ class VarlenCollator(AlignedCollator):
             collated[MAX_SEQLEN] = int(np.diff(edges).max())
         return collated
 
+    def _collate(self, batch: Sequence[Any], path: str, pad: Fill | None) -> Any:
+        # As `default_collate` transposes lists, the tokens would no longer match masked labels.
+        if type(batch[0]) is list and is_paddable(batch, Fill(0)) and not is_paddable(batch, pad):
+            batch = [row if row is None else np.asarray(row) for row in batch]
+        return super()._collate(batch, path, pad)
+
+    def _padded(self, batch: Sequence[Any], path: str, fill: Fill) -> Any:
+        return super()._padded(batch, path, self.ignored.get(path, fill))
+
     def _boundaries(self, batch: Sequence[Any]) -> tuple[Any, Any, bool]:
-        """Where each row's sequences start and its padding is, and whether the rows are packed."""
+        """Where each row's sequences start and its padding is, and whether the rows are packed.
+        The first two are None for samples that have no field to say so."""
         first = batch[0]
         if not self.cu_seqlens and not isinstance(first, Mapping):
             raise TypeError(f"mask_first_labels takes dicts, not a {type(first).__name__}")
@@ -61,17 +80,12 @@ class VarlenCollator(AlignedCollator):
             padding = [np.logical_and.accumulate(row[::-1] == 0)[::-1] for row in rows]
             # Rows that `collate` pads may be single sequences, which need their mask.
             return restarts, padding, self.pad is None or any(row[1:].any() for row in restarts)
-        names = (TOKENS, *(self.labels or SHIFTED_BY_MODELS))
-        name = next((name for name in names if name in first), TOKENS)
-        places = [np.arange(len(get_field(row, name))) for row in batch]
-        firsts = [at == _first_token(row) for row, at in zip(batch, places, strict=True)]
-        return firsts, [at < 0 for at in places], False
-
-
-def _first_token(row: Mapping[Any, Any]) -> int:
-    """A tokenizer may have padded it on the left already."""
-    mask = np.asarray(row.get(ATTENTION, ()))
-    return int(np.argmax(mask != 0)) if mask.ndim == 1 and mask.size else 0
+        if self.packs_pads:
+            raise ValueError(
+                "the rows of pack() have lost their segment_ids and position_ids, which show where "
+                "their sequences begin. Keep one of them, and drop it after collate()"
+            )
+        return None, None, False
 
 
 def _segments(batch: Sequence[Any]) -> Array:
@@ -96,17 +110,20 @@ def _require_boundaries(batch: Sequence[Any], segments: Array, starts: Array) ->
     """Refuses `segment_ids` that came with the samples, and so may hide where one of them ends.
 
     Those of `pack` count a row's sequences from 1, and change just where the positions start anew.
+    Rows whose first token the user has cut off, to shift them, may count from 2 or be all padding.
     """
     real = segments > 0
     rows, places = np.nonzero(starts & real)
-    counted = np.arange(len(rows)) - np.searchsorted(rows, rows) + 1
-    wrong = np.count_nonzero(real, axis=1) == 0
+    counted = np.arange(len(rows)) - np.searchsorted(rows, rows) + 1 + (segments[rows, 0] == 2)
+    wrong = np.zeros(len(batch), bool)
     wrong[rows[segments[rows, places] != counted]] = True
     positions = [np.asarray(row.get("position_ids", ())) for row in batch]
     if all(row.shape == segments.shape[1:] for row in positions):
         steps = np.diff(np.stack(positions, dtype=np.int64, casting="unsafe"))
         within = np.where(real[:, 1:], steps <= 0, steps != 0)
         wrong |= np.where(starts[:, 1:], steps == 1, within).any(axis=1)
+    else:
+        wrong |= ~real.any(axis=1)
     if wrong.any():
         where = sample_name(int(wrong.argmax()), len(batch))
         raise ValueError(

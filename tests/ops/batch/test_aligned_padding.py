@@ -95,7 +95,7 @@ def test_bad_arguments(options, error, message):
 def test_a_label_straight_after_padding_needs_a_choice():
     samples = [{"input_ids": ids, "labels": ids} for ids in ([5, 6], [7, 8, 9])]
     left = {"pad": 0, "pad_side": "left"}
-    with pytest.raises(ap.StageError, match=r"mask_first_labels=True if .* and False if not"):
+    with pytest.raises(ap.StageError, match=r"mask_first_labels=True, .* pass False"):
         collated(samples, **left)
     for choice, expected in [
         (True, [[-100, -100, 6], [-100, 8, 9]]),

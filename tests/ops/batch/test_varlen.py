@@ -1,6 +1,7 @@
 """`collate(cu_seqlens=, mask_first_labels=)`."""
 
 import asyncio
+import functools
 
 import numpy as np
 import pytest
@@ -272,3 +273,74 @@ def test_labels_are_masked_with_their_own_pad_in_full_rows_too():
     assert [batch["labels"].tolist() for batch in named] == expected
     with pytest.raises(ap.StageError, match="with different values"):
         list(ap.concat(rows, source.pack(4, pad=0)).batch(2).collate(cu_seqlens=True))
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": {"labels": -100}}, {"executor": "process"}])
+def test_lists_all_become_rows_like_the_masked_labels(options):
+    given = [{"input_ids": ids, "labels": ids, "span": [0, 1]} for ids in ([1, 2, 3], [4, 5, 6])]
+    (batch,) = ap.source(given).batch(2).collate(mask_first_labels=True, **options)
+    assert {name: value.tolist() for name, value in batch.items()} == {
+        "input_ids": [[1, 2, 3], [4, 5, 6]],
+        "labels": [[-100, 2, 3], [-100, 5, 6]],
+        "span": [[0, 1], [0, 1]],
+    }
+
+
+def test_lists_of_several_lengths_still_need_a_pad():
+    given = [{"input_ids": ids, "labels": ids} for ids in ([1, 2, 3], [4, 5])]
+    with pytest.raises(ap.StageError, match="pass pad="):
+        list(ap.source(given).batch(2).collate(mask_first_labels=True))
+
+
+def test_packed_rows_that_no_longer_show_their_edges_are_an_error():
+    rows = ap.source(samples([3, 2])).pack(6, pad=0).select("input_ids", "labels")
+    with pytest.raises(ap.StageError, match="lost their segment_ids and position_ids"):
+        list(rows.batch(1).collate(mask_first_labels=True))
+
+
+def test_a_masked_field_is_padded_with_the_value_that_masks_it():
+    given = ap.source(samples([3, 2], targets=np.array, weights=lambda ids: ids / ids))
+    (batch,) = given.batch(2).collate(pad=7, mask_first_labels=["targets", "weights"])
+    assert batch["targets"].tolist() == [[-100, 11, 12], [-100, 21, -100]]
+    assert batch["weights"].tolist() == [[0, 1, 1], [0, 1, 0]]
+
+    rows = ap.source(samples([3, 2])).pack(6, pad={"input_ids": 0, "labels": -1})
+    (batch,) = rows.batch(1).collate(pad=0, pad_to_multiple_of=4, mask_first_labels=True)
+    assert batch["labels"].tolist() == [[-1, 11, 12, -1, 21, -1, -1, -1]]
+
+
+@pytest.mark.parametrize("name", ["{side}_{field}", "{field}_{side}", "{side}.{field}"])
+def test_each_side_of_a_preference_pair_is_masked_at_its_own_start(name):
+    def pair(**sides):
+        # The zeros are a tokenizer's padding.
+        parts = {
+            side: {"input_ids": ids, "labels": ids, "attention_mask": np.sign(ids)}
+            for side, ids in sides.items()
+        }
+        flat = {name.format(side=s, field=f): v for s in parts for f, v in parts[s].items()}
+        return (parts if "." in name else flat) | {"input_ids": [9]}
+
+    pairs = [pair(chosen=[1, 2], rejected=[0, 4, 5]), pair(chosen=[1, 2, 3], rejected=[4])]
+    names = [name.format(side=side, field="labels") for side in ("chosen", "rejected")]
+    pad = 0 if "." in name else {field: -100 * (field in names) for field in pairs[0]}
+    (batch,) = ap.source(pairs).batch(2).collate(pad=pad, pad_side="left", mask_first_labels=names)
+    assert [functools.reduce(dict.get, each.split("."), batch).tolist() for each in names] == [
+        [[-100, -100, 2], [-100, 2, 3]],
+        [[0, -100, 5], [-100, -100, -100]],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"), [(None, "straight after padding"), (True, "Name the fields")]
+)
+def test_labels_of_any_name_need_a_choice_after_padding(choice, message):
+    given = [{"chosen_input_ids": ids, "chosen_labels": ids} for ids in ([1, 2], [3, 4, 5])]
+    with pytest.raises(ap.StageError, match=message):
+        list(ap.source(given).batch(2).collate(pad=0, pad_side="left", mask_first_labels=choice))
+
+
+def test_rows_may_lose_their_first_token_also_if_it_was_a_whole_sequence():
+    rows = ap.source([[1], [2, 3, 4, 5], [6]]).pack(5, pad=0)
+    shifted = rows.map(lambda row: {name: value[1:] for name, value in row.items()})
+    (batch,) = shifted.batch(2).collate(cu_seqlens=True, mask_first_labels=False)
+    assert batch["cu_seqlens"].tolist() == [0, 4, 8]
