@@ -60,8 +60,10 @@ def own_mark(cursor: Cursor, key: Key) -> MarkedCursor:
 
 
 def traced(stage: Traced, ctx: Context, cursor: Cursor) -> Items[Any]:
-    if stage.passes_cursor(ctx.rank_info.world_size):
-        if stage.traits.one_to_one or ctx.tracing in (Tracing.OFF, Tracing.FILTERED):
+    if stage.passes_cursor(world_size := ctx.rank_info.world_size):
+        # A run on one rank has no shards, and its journals must join those of ranks that go on.
+        keeps_all = stage.traits.one_to_one or (stage.traits.divides and world_size == 1)
+        if keeps_all or ctx.tracing in (Tracing.OFF, Tracing.FILTERED):
             return stage.supervised(ctx, cursor)
         return _noting_kept(stage.supervised(ctx.for_tracing(Tracing.FILTERED), cursor))
     mark, journal = own_mark(cursor, key_of(stage, ctx.lap_numbers)), None

@@ -7,12 +7,13 @@ import json
 import time
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch.distributed.checkpoint as dcp
-from helpers import ROOT, plain, shard_bytes, through_json
-from steering import run_ranks, tokens_in, unpadded
+from helpers import ROOT, On, plain, shard_bytes, through_json
+from steering import Recipe, Settings, check_run, run_ranks, tokens_in, unpadded
 
 import asyncpipe as ap
 
@@ -507,3 +508,10 @@ def test_lengths_stay_known_when_inputs_come_and_go(weights, steps):
             dataset.load_state_dict(states, allow=ALL)
             counts.add(sum(1 for _ in dataset))
     assert counts == {longest}
+
+
+def test_a_change_straight_after_one_rank_has_become_several(tmp_path):
+    recipe = Recipe(12, "stream", (), True, True, (("unbatch", 4),), ("whole", 3), False, "batch")
+    before = Settings((("a", 2), ("d", 3), ("c", 1), ("b", 1)), 10, (), size=2)
+    phases = [(before, [5]), (before, [1, 0, 2]), (replace(before, point=None, size=3), [0, 0])]
+    assert check_run(recipe, phases, On("inline"), tmp_path) is None
