@@ -15,7 +15,15 @@ from typing import Any
 import torch
 
 from asyncpipe.adapters.evaluation.names import names_reached, paths_in, value_at
-from asyncpipe.engine.bytecode import DottedName, instructions, running_at, span
+from asyncpipe.engine.bytecode import (
+    DottedName,
+    hides_variables,
+    instructions,
+    release_variables,
+    running_at,
+    span,
+    variables,
+)
 
 _LOADERS = ("asyncpipe", "torch.utils.data", "torchdata", "tqdm", "concurrent.futures._base")
 GRADIENTS_OFF = {"no_grad", "inference_mode", "set_grad_enabled"}
@@ -70,6 +78,9 @@ class Loop:
             self._names = set()
             for frame, body in zip(frames, bodies, strict=True):
                 self._names |= names_in_step(frame, body)
+                # A step in one of its variables can't be read, so autograd's count must decide.
+                if body and hides_variables(frame.f_code):
+                    self._names.add("no_grad")
         return self._names
 
 
@@ -161,9 +172,6 @@ def _mapped_by(iterator: Any) -> Iterator[Any]:
 
 
 def _scope(frame: FrameType) -> dict[str, Any]:
-    local = frame.f_locals
-    scope = frame.f_globals | dict(local)
-    # Before Python 3.13 f_locals is a cached copy, which would keep deleted variables alive.
-    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(local) is dict:
-        local.clear()
+    scope = frame.f_globals | variables(frame)
+    release_variables(frame)
     return scope

@@ -1,12 +1,15 @@
-"""Reads the user's bytecode in one form, whatever the version of Python."""
+"""Reads the user's bytecode and variables in one form, whatever the version of Python."""
 
 import dis
+import inspect
+import sys
 from bisect import bisect_right
 from collections.abc import Iterable
 from dis import Instruction
 from functools import lru_cache
-from types import CodeType
-from typing import NamedTuple
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 DottedName = tuple[str, ...]  # `a.b` is ("a", "b"), and `f().b` is ("", "b").
 
@@ -33,6 +36,34 @@ def instructions(code: CodeType) -> list[Instruction]:
         elif each.opname != "EXTENDED_ARG":
             found.append(each)
     return found
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of its local ones, or none if reading them would change what its `locals()` gave."""
+    return {} if hides_variables(frame.f_code) else {**frame.f_locals}
+
+
+def release_variables(frame: FrameType) -> None:
+    """Empties the frame's cached copy of them, which would keep deleted ones alive."""
+    code = frame.f_code
+    # After a trace function, Python writes that copy back into the variables.
+    may_be_traced = frame.f_trace or running_at(code, frame.f_lasti).opname == "RESUME"
+    if _caches_variables(code) and not (may_be_traced or hides_variables(code)):
+        frame.f_locals.clear()
+
+
+@lru_cache(maxsize=256)
+def hides_variables(code: CodeType) -> bool:
+    """Whether it calls `locals()` or `vars()`, and `f_locals` would rewrite that very dict."""
+    if not _caches_variables(code) or {"locals", "vars"}.isdisjoint(code.co_names):
+        return False
+    pairs = pairwise(instructions(code))
+    called = (a.argval for a, b in pairs if a.opname == "LOAD_GLOBAL" and "CALL" in b.opname)
+    return any(name in ("locals", "vars") for name in called)
+
+
+def _caches_variables(code: CodeType) -> bool:
+    return sys.version_info < (3, 13) and bool(code.co_flags & inspect.CO_OPTIMIZED)
 
 
 def running_at(code: CodeType, offset: int) -> Instruction:

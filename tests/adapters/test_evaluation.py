@@ -350,6 +350,21 @@ def test_a_prefetcher_may_be_started_before_other_loops(room):
     assert [n for n in second if not (weight * n).backward()] == PADDED
 
 
+def test_a_dict_that_the_loops_function_took_from_locals_stays_as_it_was():
+    def run(step, rate=0.1):
+        settings = locals()
+        rate, seen = rate / 2, []
+        for n in short_rank():
+            step(n)
+            seen.append(n)
+        assert settings == {"step": step, "rate": 0.1}
+        return seen
+
+    weight = torch.ones((), requires_grad=True)
+    assert run(torch.no_grad()(lambda n: weight * n)) == REAL
+    assert run(lambda n: (weight * n).backward()) == PADDED
+
+
 def test_a_loops_header_may_collect_the_batches():
     model, weight, seen = Frozen(), torch.ones((), requires_grad=True), []
     for n in list(short_rank()):

@@ -141,3 +141,13 @@ def test_code_that_names_only_the_builtin_bytes_is_not_traced_line_by_line():
     list(NUMBERS.map(archive, executor="thread"))
     assert traced
     assert not any(traced)
+
+
+def test_a_dict_that_the_function_took_from_locals_stays_as_it_was():
+    def settings_of(n, scale=2):
+        settings = locals()
+        scale *= random.random()
+        return settings
+
+    with pytest.warns(UserWarning, match="global generator"):
+        assert list(ap.source([7]).map(settings_of)) == [{"n": 7, "scale": 2}]

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 
 from numpy import random as numpy_random
 
-from asyncpipe.engine.bytecode import DottedName, dotted_names, instructions
+from asyncpipe.engine.bytecode import DottedName, dotted_names, instructions, variables
 from asyncpipe.engine.context import Context, Memo
 from asyncpipe.engine.fields import namespace
 from asyncpipe.engine.log import warn
@@ -194,7 +194,7 @@ def _generator_in(chain: DottedName, frame: FrameType) -> str | None:
     """The global generator that a dotted name leads to. This runs none of the user's code."""
     if chain[-1] in _TENSOR_METHODS and len(chain) > 1 and _torch() is not None:
         return "torch"
-    value = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0]))
+    value = variables(frame).get(chain[0], frame.f_globals.get(chain[0]))
     for name in chain[1:]:
         if id(value) in _OWNERS and name in _DRAW_NAMES:
             return _OWNERS[id(value)]
