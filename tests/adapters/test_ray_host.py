@@ -110,6 +110,24 @@ def test_the_tests_hosts_do_not_yield_to_other_tests(cluster):
         assert list(loader) == [os.nice(0)]
 
 
+def test_origins_and_a_changed_run_are_those_of_the_callers_process(cluster):
+    def run(size, names, host, state=None, steps=None):
+        documents = ap.source([[n] * (1 + n % 5) for n in range(1, 60)]).shuffle()
+        rows = ap.mix(dict.fromkeys(names, documents)).pack(8, buffer=6, pad=0).shuffle(4)
+        with rows.batch(size).collate(to="numpy").loader(host=host) as loader:
+            if state is not None:
+                loader.load_state_dict(state, allow=("mix", "batch"))
+            seen = [(plain(batch), loader.origins) for batch in itertools.islice(loader, steps)]
+            return seen, loader.state_dict()
+
+    first, state = run(2, "ab", RayHost(), steps=5)
+    rest, _ = run(3, "abc", RayHost(), state)
+    assert first == run(2, "ab", "here", steps=5)[0]
+    assert rest == run(3, "abc", "here", state)[0]
+    given = [(each.name, each.index) for _, origins in first + rest for each in origins]
+    assert sorted(given) == list(itertools.product("abc", range(59)))
+
+
 def test_only_a_few_batches_are_ahead(cluster):
     with ap.source(range(10**6)).batch(10).loader(host=RayHost(ahead=3)) as loader:
         batches = iter(loader)
