@@ -933,9 +933,10 @@ class Pipeline(Generic[T_co]):
         """Each batch as tensors or arrays, as torch's `default_collate` makes them, or by `fn`.
 
         `pad` fills arrays and lists of numbers out to the largest, in every field or in those of a
-        dict. Labels get -100 and masks 0, unless the dict says otherwise. `lengths` adds
-        `<field>_lengths` to a dict, and elsewhere gives `(padded, lengths)`. `pad_side` and
-        `pad_to_multiple_of` apply to the first axis of sequences, and not to fixed-size fields.
+        dict. Unless the dict says otherwise, labels get -100, masks get 0, and floats get 0 in
+        place of the pad token of `input_ids`. `lengths` adds `<field>_lengths` to a dict, and
+        elsewhere gives `(padded, lengths)`. `pad_side` and `pad_to_multiple_of` apply to the first
+        axis of sequences, and not to fixed-size fields.
 
         For rows of `pack`, `cu_seqlens` adds that field and `max_seqlen`, as variable-length
         attention takes them. It takes no `pad_side` or `pad_to_multiple_of`. `mask_first_labels`

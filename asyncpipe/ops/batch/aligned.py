@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncpipe.ops.batch.collator import Collator
-from asyncpipe.ops.batch.padding import ATTENTION, IGNORED_LABEL, Fill, usual_pad
-from asyncpipe.ops.batch.token_fields import TOKENS
+from asyncpipe.ops.batch.padding import ATTENTION, IGNORED_LABEL, TOKENS, Fill, usual_pad
 
 
 class _Column(NamedTuple):

@@ -14,7 +14,7 @@ from asyncpipe.bridge.arrays import Stack, from_tensor, is_plain_tensor
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import describe, is_batch
 from asyncpipe.engine.randomness import current_call
-from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for
+from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for, fill_within
 
 _TO_PAD = "; to pad them, pass pad="
 _TO_STACK = "; pad= covers only the arrays and lists of numbers in its fields, so make it one array"
@@ -55,7 +55,7 @@ class Collator:
             return self._stack(batch, path)
         if isinstance(first, Mapping):
             require_alike(batch, path, "fields", _fields_of)
-            columns = {}
+            columns, pad = {}, fill_within(pad, first)
             for key in first:
                 column = [sample[key] for sample in batch]
                 fill = fill_for(pad, key, len(first) == 1)

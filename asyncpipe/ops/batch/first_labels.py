@@ -13,11 +13,11 @@ from asyncpipe.ops.batch.padding import (
     ATTENTION,
     IGNORED_LABEL,
     SHIFTED_BY_MODELS,
+    TOKENS,
     Fill,
     checked_fill,
     usual_pad,
 )
-from asyncpipe.ops.batch.token_fields import TOKENS
 
 _TARGETS = re.compile(r"(.*[\W_])?targets?(_ids)?", re.IGNORECASE)
 _NAME_LABELS = (

@@ -21,9 +21,8 @@ from asyncpipe.engine.traits import Flow, Resume, Traits
 from asyncpipe.engine.used import ALL, Used
 from asyncpipe.ops.batch.batching import STILL_SHARED, Banded
 from asyncpipe.ops.batch.best_fit import Span
-from asyncpipe.ops.batch.padding import Fill, checked_fill, fill_for, usual_pad
+from asyncpipe.ops.batch.padding import TOKENS, Fill, checked_fill, fill_for, usual_pad
 from asyncpipe.ops.batch.token_fields import (
-    TOKENS,
     Path,
     TokenFields,
     name_of,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 IGNORED_LABEL = -100  # The default `ignore_index` of torch's losses.
+TOKENS = "input_ids"
 ATTENTION = "attention_mask"
 # Another name may be of labels that are shifted already, or that no model shifts, as `ner_labels`.
 SHIFTED_BY_MODELS = ("labels", "label", "label_ids")
@@ -28,6 +29,7 @@ class Fill(NamedTuple):
     usual: bool = False  # Whether the value is the convention for a field of this name.
     unused: Any = 0  # The user's pad, where the convention overrode it for a sample's only field.
     doubtful: bool = False  # Whether this may be a segmentation mask, in which 0 is a class.
+    is_token: bool = False  # Whether the value is the id of another field's pad token.
 
 
 @lru_cache(256)
@@ -50,7 +52,17 @@ def fill_for(fill: Fill | None, field: Any, alone: bool = False) -> Fill | None:
         overruled = not fill.usual and (by_field or fill.value != 0)
         doubtful = overruled and _IMAGE_MASKS.fullmatch(field) is not None
         return Fill(usual, usual=True, unused=unused, doubtful=doubtful)
-    return Fill({}) if by_field else Fill(fill.value, usual=fill.usual, unused=unused)
+    if by_field:
+        return Fill({})
+    is_token = fill.is_token and TOKENS not in str(field)
+    return Fill(fill.value, usual=fill.usual, unused=unused, is_token=is_token)
+
+
+def fill_within(fill: Fill | None, sample: Mapping[Any, Any]) -> Fill | None:
+    """Beside tokens, a positive integer is their pad, and would be a wrong weight or reward."""
+    if fill is None or not isinstance(fill.value, (int, np.integer)) or fill.value <= 0:
+        return fill
+    return fill._replace(is_token=fill.is_token or any(TOKENS in str(key) for key in sample))
 
 
 def checked_fill(fill: Fill, dtype: Any, what: str, needed: bool) -> Any:
@@ -61,7 +73,7 @@ def checked_fill(fill: Fill, dtype: Any, what: str, needed: bool) -> Any:
         if fill.unused in (0, 1):
             return False
         fill = Fill(fill.unused)
-    value = fill.value
+    value = 0 if fill.is_token and "float" in name else fill.value
     if _holds(dtype, name, value) and not (needed and _rounds(dtype, value)):
         return value
     if not needed and (fill.usual or name == "bool"):

@@ -9,9 +9,8 @@ from asyncpipe.bridge.arrays import Array
 from asyncpipe.engine.context import Memo
 from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.log import logger
-from asyncpipe.ops.batch.padding import IGNORED_LABEL, usual_pad
+from asyncpipe.ops.batch.padding import IGNORED_LABEL, TOKENS, usual_pad
 
-TOKENS = "input_ids"
 MADE = ("position_ids", "segment_ids")  # `pack` makes these, unless the samples have them.
 
 Path: TypeAlias = tuple[Any, ...]  # The keys that lead to a field, through nested dicts.

@@ -19,7 +19,7 @@ from asyncpipe.engine.log import logger
 from asyncpipe.errors import StorageError
 from asyncpipe.formats.tokens import writing
 from asyncpipe.formats.tokens.headers import integer_dtype
-from asyncpipe.ops.batch.token_fields import TOKENS
+from asyncpipe.ops.batch.padding import TOKENS
 from asyncpipe.ops.tokens.names import BIN, IDX, ending_of, renamed
 from asyncpipe.ops.write import Shards, Write
 from asyncpipe.storage.faults import is_transient

@@ -154,6 +154,25 @@ def test_one_number_in_collate_makes_no_label_and_sets_no_mask(make):
     assert last == ends | pad
 
 
+@pytest.mark.parametrize("make", [list, np.float16, torch.tensor])
+@pytest.mark.parametrize(
+    ("tokens", "pad", "expected"),
+    [
+        ("input_ids", 50257, 0),
+        ("chosen_input_ids", 1, 0),
+        ("input_ids", -1, -1),
+        ("input_ids", {"input_ids": 9, "weights": 2, "rl": 2}, 2),
+        ("frames", 3, 3),
+    ],
+)
+def test_a_pad_token_becomes_no_weight_or_reward(make, tokens, pad, expected):
+    floats = [make([0.5] * n) for n in (1, 2)]
+    samples = [{tokens: [5] * len(f), "weights": f, "rl": {"rewards": f}} for f in floats]
+    batch = collated(samples, pad=pad)
+    assert batch[tokens][0, 1] == (pad[tokens] if isinstance(pad, dict) else pad)
+    assert batch["weights"][0].tolist() == batch["rl"]["rewards"][0].tolist() == [0.5, expected]
+
+
 def test_labels_are_known_in_nested_dicts_named_tuples_and_dataclasses():
     Pair = namedtuple("Pair", "ids labels")
 
