@@ -60,6 +60,7 @@ from asyncpipe.ops.order.split import Route, RouteStage, split
 from asyncpipe.ops.order.take import Pick, Skip, SkipIndexed, Take, TakeIndexed, require_fixed_cut
 from asyncpipe.ops.readers.decode import gives_batches, max_record_bytes
 from asyncpipe.ops.readers.download import Download, Downloader, Extract
+from asyncpipe.ops.readers.fetch_clips import ClipFetcher, FetchClips
 from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
@@ -385,16 +386,23 @@ class Pipeline(Generic[T_co]):
     ) -> Pipeline[Any]:
         """Each field's bytes as a value, by its extension. It runs in processes by default.
 
-        `decoders` maps a field, an extension, `"image"` or `"audio"` to a function of bytes, or to
-        None to leave them. One function takes every field that is bytes, or the one `field`.
-        Lists and nested dicts are decoded too, and a decoder that finds no bytes is an error.
+        `decoders` maps a field, an extension, `"image"`, `"audio"` or `"video"` to a function of
+        bytes, or to None to leave them. One function takes every field that is bytes, or the one
+        `field`. Lists and nested dicts are decoded too, and a decoder that finds no bytes is an
+        error. `decoders.video`, and `decoders.audio` with a span, also take files.
         """
         if options.get("batch_size") is not None:
             raise ValueError("decode() takes no batch_size. Small samples travel in chunks anyway.")
         fn = Decode(decoders, field, max_record_bytes(self._stage), gives_batches(self._stage))
         checked = check_map(fn, **{"executor": "process", **options})
-        return self._then(
-            Map(self._stage, fn, label="decode", draws=fn.may_draw, **checked), "decode"
+        above = self
+        if fn.seeks:
+            fetch = ClipFetcher(fn.for_surveys())
+            above = self._then(
+                FetchClips(self._stage, fetch, on_error=checked["on_error"]), "fetch_clips"
+            )
+        return above._then(
+            Map(above._stage, fn, label="decode", draws=fn.may_draw, **checked), "decode"
         )
 
     def write_tar(

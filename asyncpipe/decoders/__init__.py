@@ -13,11 +13,28 @@ import numpy.typing as npt
 from asyncpipe import arguments
 from asyncpipe.decoders import _arrays, _audio, _image, _text
 from asyncpipe.decoders._audio import Audio
-from asyncpipe.decoders._image.options import checked_recipe
+from asyncpipe.decoders._audio.spans import SpanDecoder
+from asyncpipe.decoders._clips import Recording
+from asyncpipe.decoders._clips.span import checked_bounds
+from asyncpipe.decoders._image.options import checked_recipe, checked_size
+from asyncpipe.decoders._video import MAX_CLIP_BYTES, Video, VideoDecoder
+from asyncpipe.decoders._video.plan import MAX_FRAMES
 from asyncpipe.engine.extras import need
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES
 
-__all__ = ["Audio", "audio", "cls", "image", "json", "npy", "npz", "pickle", "text"]
+__all__ = [
+    "Audio",
+    "Video",
+    "audio",
+    "cls",
+    "image",
+    "json",
+    "npy",
+    "npz",
+    "pickle",
+    "text",
+    "video",
+]
 
 
 @overload
@@ -85,12 +102,56 @@ def image(
 
 
 def audio(
-    sample_rate: int | None = None, *, mono: bool = False, max_bytes: int = MAX_MEMBER_BYTES
-) -> Callable[[bytes], Audio]:
-    """`(samples, sample_rate)`, in `float32`: frames by channels, or frames for one channel."""
+    sample_rate: int | None = None,
+    *,
+    mono: bool = False,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    max_bytes: int = MAX_MEMBER_BYTES,
+) -> Callable[[Any], Audio]:
+    """`(samples, sample_rate)`, in `float32`: frames by channels, or frames for one channel.
+
+    It also takes the sound of a video. `start` and `end` are seconds or, in `decode`, the names of
+    the sample's fields that hold them. With either, it seeks, and takes a `File` or a path too.
+    """
     rate = arguments.positive_or_none("sample_rate", sample_rate)
     most = arguments.integer("max_bytes", max_bytes, minimum=1)
+    if start is not None or end is not None:
+        return SpanDecoder(*checked_bounds(start, end), rate, bool(mono), most)
     return partial(_audio.decode, rate=rate, mono=bool(mono), max_bytes=most)
+
+
+def video(
+    frames: int | None = None,
+    *,
+    fps: float | None = None,
+    sample: Literal["uniform", "random", "center"] = "uniform",
+    size: int | tuple[int, int] | None = None,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    max_bytes: int = MAX_CLIP_BYTES,
+) -> Callable[[Recording], Video]:
+    """`(frames, times)`: upright RGB, `uint8` THWC, and each one's seconds from the first frame.
+
+    It takes bytes, a path or a `File`, and reads only what it needs. By default it gives every
+    frame. `frames` alone spreads so many over the video. With `sample="random"` or `"center"` they
+    are a clip of consecutive frames, or with `fps` of frames at that rate. A video that is too
+    short repeats frames. `size` is the shorter side or `(height, width)`.
+
+    `start` and `end` narrow the video to a span. They are seconds or, in `decode`, the names of the
+    sample's fields that hold them.
+
+        ap.files("s3://bucket/*.mp4").decode(ap.decoders.video(16, fps=8, sample="random"))
+    """
+    arguments.one_of("sample", sample, ("uniform", "random", "center"))
+    count = arguments.positive_or_none("frames", frames)
+    if count is None and sample != "uniform":
+        raise ValueError(f"sample={sample!r} needs the length of the clip, as in frames=16.")
+    if count is not None and count > MAX_FRAMES:
+        raise ValueError(f"frames must be at most {MAX_FRAMES:,}, not {count:,}.")
+    rate = None if fps is None else arguments.positive_number("fps", fps)
+    most = arguments.integer("max_bytes", max_bytes, minimum=1)
+    return VideoDecoder(*checked_bounds(start, end), count, rate, sample, checked_size(size), most)
 
 
 def npy() -> Callable[[bytes], npt.NDArray[Any]]:

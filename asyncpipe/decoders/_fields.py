@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,16 +12,21 @@ import numpy as np
 
 from asyncpipe import arguments
 from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
+from asyncpipe.decoders._clips import Clip, SeekingDecoder
+from asyncpipe.decoders._clips.span import Span
 from asyncpipe.decoders._draws import Draws, with_draws
 from asyncpipe.engine.fields import Field, get_field, with_field
+from asyncpipe.engine.randomness import rng
 from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats import codecs
 from asyncpipe.formats.kinds import extension_of
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, Member
 from asyncpipe.formats.signatures import wrong_kind
 from asyncpipe.storage.file import File
+from asyncpipe.storage.urls import name_of
 
 _BYTES = (bytes, bytearray, memoryview)
+_PATHS = (str, os.PathLike)
 _SCALARS = frozenset({str, int, float, bool})
 
 
@@ -62,6 +68,11 @@ class Decode:
         return [fn for fn in self._table.asked.values() if fn is not None]
 
     @property
+    def seeks(self) -> bool:
+        """Whether one of those takes files, and so needs a stage that fetches its clips."""
+        return any(isinstance(decoder, SeekingDecoder) for decoder in self.decoders)
+
+    @property
     def may_draw(self) -> bool:
         """Whether it calls code of the user's, for which the global generators must be seeded."""
         bodies = map(arguments.body_of, self.decoders)
@@ -79,8 +90,61 @@ class Decode:
 
     def for_surveys(self) -> "Decode":
         """A copy that holds none of the user's decoders, since `survey` calls none."""
-        asked = {key: None if fn is None else bytes for key, fn in self._table.asked.items()}
-        return Decode(asked, self._field, self._limit)
+        asked = {
+            key: fn if fn is None or isinstance(fn, SeekingDecoder) else bytes
+            for key, fn in self._table.asked.items()
+        }
+        return Decode(asked, self._field, self._limit, self._batches)
+
+    def files_in(self, item: Any) -> list[Any]:
+        """The `File`s and paths that its decoders will read."""
+        return [value for _, _, value in self._recordings(item) if not isinstance(value, _BYTES)]
+
+    def clips_in(self, item: Any) -> list[tuple[SeekingDecoder[Any], Clip]]:
+        """For each decoder that seeks. The videos of one sample share a draw, and so line up."""
+        clips, draws = [], dict[int | None, float]()
+        for where, decoder, value in self._recordings(item):
+            if decoder.is_random and where.row not in draws:
+                draws[where.row] = rng().random()
+            span = Span.of(decoder.start, decoder.end, partial(_time_in, item, where.row))
+            if isinstance(value, _BYTES) and is_compressed(name := where.name.lower()):
+                value = codecs.inflate(bytes(value), name, self._limit)
+            clips.append((decoder, decoder.clip_of(value, span, draws.get(where.row, 0.0))))
+        return clips
+
+    def with_clips(self, item: Any, clips: list[Clip]) -> Any:
+        """With those in place of the recordings that `clips_in` has found."""
+        left = iter(clips)
+        return self._sample(item, lambda at, x, _: next(left) if self._seeker(at, x) else x)
+
+    def _recordings(self, item: Any) -> list[tuple[_Location, SeekingDecoder[Any], Any]]:
+        found = []
+
+        def note(where: _Location, value: Any, _: Any) -> Any:
+            if (decoder := self._seeker(where, value)) is not None:
+                found.append((where, decoder, value))
+            return value
+
+        self._sample(item, note)
+        return found
+
+    def _seeker(self, where: _Location, value: Any) -> SeekingDecoder[Any] | None:
+        """The value's decoder, if that is one which seeks. Only a named field may hold a path."""
+        is_path = isinstance(value, _PATHS) and (where.strict or where.required)
+        if not (is_path or isinstance(value, (*_BYTES, File, Clip))):
+            return None
+        keys = where.keys or self._keys_by_content(where, value)
+        decoder = self._table.asked[keys[0]] if keys else None
+        return decoder if isinstance(decoder, SeekingDecoder) else None
+
+    def _keys_by_content(self, where: _Location, value: Any) -> tuple[str, ...]:
+        if not where.required:
+            return ()
+        value = value.recording if isinstance(value, Clip) else value
+        if isinstance(value, _BYTES):
+            return self._table.keys_for(extension_of(value) or "")
+        url = value.url if isinstance(value, File) else os.fspath(value)
+        return self._table.keys_for(name_of(url).lower())
 
     def survey(self, item: Any) -> dict[str, tuple[str, ...]]:
         """Maps each field that could be decoded to the user's keys that match it. Decodes nothing.
@@ -89,9 +153,9 @@ class Decode:
 
         def note(where: _Location, value: Any, _: Any) -> Any:
             keys = where.keys
-            if not keys and where.required and isinstance(value, _BYTES):
-                keys = self._table.keys_for(extension_of(value) or "")
-            if isinstance(value, (*_BYTES, File)) or (keys and _is_absent(value)):
+            if not keys and isinstance(value, (*_BYTES, Clip)):
+                keys = self._keys_by_content(where, value)
+            if isinstance(value, (*_BYTES, File, Clip)) or (keys and _is_absent(value)):
                 found[where.name] = found.get(where.name, ()) + keys
             return value
 
@@ -113,7 +177,7 @@ class Decode:
                 else self._walk(self._locate(str(name)), value, item, visit)
                 for name, value in item.items()
             }
-        if isinstance(item, (*_BYTES, File)):
+        if isinstance(item, (*_BYTES, File, Clip)) or (isinstance(item, _PATHS) and self.seeks):
             return visit(_Location("", self._everywhere, required=True), item, None)
         raise TypeError(
             f"decode() takes dicts, members or bytes, not {type(item).__name__}. Name a field=."
@@ -171,10 +235,12 @@ class Decode:
         return _Location(name, own + outer.keys, outer.required, is_named, outer.row)
 
     def _value(self, rows: dict[int | None, Draws], where: _Location, value: Any, item: Any) -> Any:
-        if not isinstance(value, _BYTES):
+        if not isinstance(value, (*_BYTES, Clip)):
             self._check_other(where, value)
             return value
         try:
+            if isinstance(value, Clip) and (decoder := self._seeker(where, value)):
+                return decoder(value)
             return self._decoded(where, value, rows.setdefault(where.row, {}))
         except FormatError as error:
             key = f" of {item['__key__']!r}" if isinstance(item, dict) and "__key__" in item else ""
@@ -186,9 +252,12 @@ class Decode:
         name, keys = where.name, where.keys
         if keys and self._table.asked[keys[0]] is None:
             return
-        if isinstance(value, File):
+        if isinstance(value, File) or not name:
             if not name:
-                raise TypeError("decode() takes bytes, not a File. Put read_bytes() before it.")
+                raise TypeError(
+                    f"decode() takes bytes, not a {type(value).__name__}. Put read_bytes() before "
+                    "it, or for a video name the decoder: decode(ap.decoders.video())."
+                )
             if where.required or keys not in ((), (EVERY_FIELD,)) or self._default(name):
                 raise TypeError(f"{name!r} is a File. Put read_bytes(field={name!r}) first.")
         elif where.strict and not _is_absent(value):
@@ -212,9 +281,9 @@ class Decode:
             data = codecs.inflate(data, name, self._limit)
         if where.required and not keys and decoder is None:
             if (extension := extension_of(data)) is None:
-                raise wrong_kind(data, "an image, a sound or an array") or FormatError(
-                    f"They start {bytes(data[:16])!r}, which is no image, sound or array. Name "
-                    "the decoder, as in decode(ap.decoders.json())."
+                raise wrong_kind(data, "an image, a sound, a video or an array") or FormatError(
+                    f"They start {bytes(data[:16])!r}, which is no image, sound, video or array. "
+                    "Name the decoder, as in decode(ap.decoders.json())."
                 )
             keys = self._table.keys_for(extension)
             decoder = asked[keys[0]] if keys else self._default(extension)
@@ -223,6 +292,15 @@ class Decode:
             arguments.discard(value)
             raise UsageError(NOT_ASYNC)
         return value
+
+
+def _time_in(item: Any, row: int | None, field: str) -> Any:
+    try:
+        value = get_field(item, field)
+    except (KeyError, AttributeError):
+        fields = f" Its fields are {list(item)}." if isinstance(item, Mapping) else ""
+        raise UsageError(f"The sample has no field {field!r} for start= or end=.{fields}") from None
+    return value if row is None else value[row]
 
 
 def _is_absent(value: Any) -> bool:

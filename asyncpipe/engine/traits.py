@@ -67,6 +67,7 @@ class FileUse(Flag):
     GIVES = auto()  # Its items are files that it has listed or made.
     READS_WHOLE = auto()  # It reads one file for each output.
     READS_RECORDS = auto()  # It gives a file's records, so several ranks can share one file.
+    READS_PARTS = auto()  # It reads parts of the files in each sample.
 
 
 _REGROUPING = (Flow.BATCH, Flow.ZIP, Flow.REGROUP, Flow.UNKNOWN)

@@ -5,7 +5,8 @@ import re
 
 _EXTENSIONS = {
     "image": "jpg jpeg jfif png ppm pgm pbm bmp gif tif tiff webp avif image img",
-    "audio": "wav flac ogg opus mp3 aif aiff audio",
+    "audio": "wav flac ogg opus mp3 aif aiff m4a aac audio",
+    "video": "mp4 m4v mov mkv webm avi flv mpg mpeg wmv ogv 3gp video",
     "text": "txt text transcript",
     "cls": "cls cls2",
     "json": "json jsn",
@@ -24,6 +25,12 @@ _BY_CONTENT = {
         "tif": rb"II[*+]\0|MM\0[*+]",
         "webp": rb"RIFF....WEBP",
         "avif": rb"....ftypavif",
+        "m4a": rb"....ftypM4[AB] ",
+        "mp4": rb"\0...ftyp(?!avis|he[iv]|m[is]f1)",
+        "mkv": rb"\x1aE\xdf\xa3",
+        "avi": rb"RIFF....AVI ",
+        "video": rb"FLV\x01|\0\0\x01\xba|\x30\x26\xb2\x75\x8e\x66",
+        "aac": rb"\xff[\xf0\xf1\xf8\xf9]",
         "wav": rb"(RIFF|RIFX|RF64|BW64)....WAVE",
         "flac": rb"fLaC",
         "ogg": rb"OggS",

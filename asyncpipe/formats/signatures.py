@@ -26,18 +26,10 @@ _UNSUPPORTED = [
     (rb"\xff\x0a.*[\x00-\x08]|\x00\x00\x00\x0cJXL ", "a JPEG XL image", _TO_IMAGE),
     (rb"v/1\x01", "an OpenEXR image", _TO_IMAGE),
     (rb".{128}DICM\x02\x00", "a DICOM image", _TO_IMAGE),
-    (rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9].*[\x00-\x08]", "M4A or AAC audio", _TO_AUDIO),
     (rb"#!AMR(?:-WB)?\n", "AMR audio", _TO_AUDIO),
-    (rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", "Windows Media video or audio", _TO_AUDIO),
     (rb"wvpk.{3}\x00", "WavPack audio", _TO_AUDIO),
     (rb"MAC .[\x0f\x10]", "APE audio", _TO_AUDIO),
-    (rb"\x0b\x77.*[\x00-\x08]", "AC-3 audio", _TO_AUDIO),
     (rb"ajkg[\x01-\x03]", "Shorten audio", _TO_AUDIO),
-    (rb"\x00\x00\x01[\xba\xb3]|(?=.*\x00)(?:G.{187}){4}", "MPEG video", _OWN),
-    (rb"FLV\x01", "Flash video", _OWN),
-    (rb"\x00.{3}ftyp", "MP4 or QuickTime video or audio", _OWN),
-    (rb"\x1aE\xdf\xa3", "WebM or Matroska video or audio", _OWN),
-    (rb"RIFF.{4}AVI ", "AVI video", _OWN),
     (rb"Rar!\x1a\x07", "a RAR archive", "Unpack it first"),
     (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", "Unpack it first"),
     (rb"\x04\x22\x4d\x18", "compressed by LZ4", "Decompress it first"),
@@ -106,6 +98,14 @@ _BINARIES: list[tuple[str, bytes, str]] = [
     ("audio", rb"fLaC[\x00\x80]", f"FLAC audio. {_DECODE}"),
     ("audio", rb"OggS\x00", f"Ogg audio. {_DECODE}"),
     ("audio", rb"ID3[\x02-\x04]\x00", f"MP3 audio. {_DECODE}"),
+    ("audio", rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9].*[\x00-\x08]", f"M4A or AAC audio. {_DECODE}"),
+    ("audio", rb"\x0b\x77.*[\x00-\x08]", f"AC-3 audio. {_DECODE}"),
+    ("video", rb"\x00.{3}ftyp(?!he[iv]|m[is]f1)", f"MP4 or QuickTime video or audio. {_DECODE}"),
+    ("video", rb"\x1aE\xdf\xa3", f"WebM or Matroska video or audio. {_DECODE}"),
+    ("video", rb"RIFF.{4}AVI ", f"AVI video. {_DECODE}"),
+    ("video", rb"\x00\x00\x01[\xba\xb3]|(?=.*\x00)(?:G.{187}){4}", f"MPEG video. {_DECODE}"),
+    ("video", rb"FLV\x01", f"Flash video. {_DECODE}"),
+    ("video", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", f"Windows Media video or audio. {_DECODE}"),
     (
         "compressed",
         rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ\x00|BZh\d1AY&SY",
@@ -151,7 +151,9 @@ def wrong_kind(data: bytes, wanted: str, *expected: str) -> FormatError | None:
         return None
     if "not support" in cause:  # Such as HEIC, for which "it is not an image" would be wrong.
         return FormatError(f"It is {cause}.")
-    if describe(data, "image", "audio", "npy") is None:  # Drop their advice to call decode().
+    if (
+        describe(data, "image", "audio", "video", "npy") is None
+    ):  # Drop their advice to call decode().
         cause = f"{cause.partition('. ')[0]}, and needs another decoder"
     return FormatError(f"It is not {wanted}: it starts {bytes(data[:16])!r}. It is {cause}.")
 

@@ -4,19 +4,22 @@ So each container is first parsed into segments that libsndfile does decode to t
 """
 
 import io
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from asyncpipe.decoders._audio import containers, flac, mp3, ogg
+from asyncpipe.decoders._audio import containers, ffmpeg, flac, mp3, ogg
+from asyncpipe.decoders._audio.limit import check_size
 from asyncpipe.decoders._audio.segment import Segment
+from asyncpipe.decoders._clips.source import source_of
+from asyncpipe.decoders._clips.span import Span
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError
-from asyncpipe.formats.signatures import wrong_kind
+from asyncpipe.formats.signatures import SIGNATURE_BYTES, wrong_kind
 
 _PARSERS: dict[bytes, Callable[[bytes], list[Segment]]] = {
     **dict.fromkeys(containers.LAYOUTS, containers.chunked),
@@ -25,7 +28,6 @@ _PARSERS: dict[bytes, Callable[[bytes], list[Segment]]] = {
     b"OggS": ogg.segments,
     b"fLaC": flac.segments,
 }
-_MP3_MARGIN = 2 * 1152  # A Xing header may count its own frame, and the decoder has a delay.
 
 
 class Audio(NamedTuple):  # Pickles in users' caches name this module, so it can't move.
@@ -34,15 +36,29 @@ class Audio(NamedTuple):  # Pickles in users' caches name this module, so it can
 
 
 def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
+    if not isinstance(data, (bytes, bytearray, memoryview, np.ndarray)):
+        raise TypeError(
+            f"Without start= or end=, this decoder takes bytes, not {type(data).__name__}. Put "
+            "read_bytes() before it."
+        )
     soundfile = need("soundfile", "Decoding audio")
     data, parts = bytes(data), []
-    try:
-        for segment in _segments(soundfile, _after_tags(data)):
+    with explained(soundfile, data):
+        if ffmpeg.takes((sound := after_tags(data))[:SIGNATURE_BYTES]):
+            with source_of(sound) as source:
+                return joined(ffmpeg.decode(source, Span(), rate, max_bytes), rate, mono)
+        for segment in segments_of(soundfile, sound):
             samples, own_rate = _read(soundfile, segment, rate, max_bytes)
             max_bytes -= int(samples.nbytes * max(1, (rate or 0) / own_rate))
-            if mono and samples.ndim > 1:
-                samples = samples.mean(axis=1)
-            parts.append(Audio(samples, own_rate))
+            parts.append((samples, own_rate))
+    return joined(parts, rate, mono)
+
+
+@contextmanager
+def explained(soundfile: Any, data: bytes) -> Iterator[None]:
+    """Turns the errors of libsndfile and of our parsers into ones that name the cause."""
+    try:
+        yield
     except EOFError as error:
         raise wrong_kind(data, "audio", "audio") or FormatError(
             f"The audio is cut short at byte {len(data)}, or damaged: {error}."
@@ -52,10 +68,9 @@ def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
             "It is not audio, is cut short or damaged, or has a codec that asyncpipe does not "
             f"support ({error.error_string}). It starts {data[:16]!r}."
         ) from None
-    return _joined(parts, rate)
 
 
-def _after_tags(data: bytes) -> bytes:
+def after_tags(data: bytes) -> bytes:
     """Strips leading ID3 tags. Taggers add them to any format, and may pad them with zeros."""
     at = 0
     while size := mp3.id3_size(data, at):
@@ -66,7 +81,7 @@ def _after_tags(data: bytes) -> bytes:
     return filled if filled[:4] in _PARSERS or mp3.starts_with_frame(filled) else data[at:]
 
 
-def _segments(soundfile: Any, data: bytes) -> list[Segment]:
+def segments_of(soundfile: Any, data: bytes) -> list[Segment]:
     if parse := _PARSERS.get(data[:4]):
         return parse(data) or [Segment(data)]
     # An MP3 may start with junk, so look for its frames only after ruling out other formats.
@@ -80,26 +95,18 @@ def _segments(soundfile: Any, data: bytes) -> list[Segment]:
 
 
 def _read(soundfile: Any, segment: Segment, rate: int | None, max_bytes: int) -> Audio:
-    _check_size(4 * (segment.frames or 0), max_bytes)
+    check_size(segment.frames or 0, 1, None, max_bytes)
     with soundfile.SoundFile(io.BytesIO(segment.data.ljust(segment.padded, b"\0"))) as file:
         frames = file.frames if segment.frames is None else segment.frames
-        _check_size(4 * frames * file.channels * max(1, (rate or 0) / file.samplerate), max_bytes)
+        check_size(frames * file.channels, file.samplerate, rate, max_bytes)
         file.seekable = lambda: False  # Or soundfile seeks after the read, which may fail.
         samples = file.read(frames, dtype="float32")
-        if len(samples) < frames - (0 if segment.exact else _MP3_MARGIN):
-            raise EOFError(f"only {len(samples):,} of its {frames:,} samples can be decoded")
+        segment.check(len(samples), frames)
         return Audio(samples, file.samplerate)
 
 
-def _check_size(size: float, max_bytes: int) -> None:
-    if size > max_bytes:
-        raise FormatError(
-            "Decoded, it is over the limit. If that is as it should be, raise "
-            "ap.decoders.audio(max_bytes=...)."
-        )
-
-
-def _joined(parts: list[Audio], rate: int | None) -> Audio:
+def joined(decoded: list[tuple[Any, int]], rate: int | None, mono: bool) -> Audio:
+    parts = [Audio(x.mean(axis=1) if mono and x.ndim > 1 else x, own) for x, own in decoded]
     kinds = {(rate or own, samples.shape[1] if samples.ndim > 1 else 1) for samples, own in parts}
     if len(kinds) > 1:
         raise FormatError(

@@ -10,13 +10,17 @@ _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _CENTRAL_SHARE = 224 / 256
 
 
+def checked_size(size: Any) -> int | tuple[int, int] | None:
+    if not isinstance(size, (tuple, list)):
+        return arguments.positive_or_none("size", size)
+    if len(size) != 2:
+        raise ValueError(f"size must be the shorter side or (height, width), not {size!r}.")
+    height, width = (arguments.integer("size", side, minimum=1) for side in size)
+    return height, width
+
+
 def checked_recipe(size: Any, crop: Any, flip: Any, scale: Any, ratio: Any, resize: Any) -> Recipe:
-    if isinstance(size, (tuple, list)):
-        if len(size) != 2:
-            raise ValueError(f"size must be the shorter side or (height, width), not {size!r}.")
-        size = tuple(arguments.integer("size", side, minimum=1) for side in size)
-    else:
-        size = arguments.positive_or_none("size", size)
+    size = checked_size(size)
     if crop is not None:
         arguments.one_of("crop", crop, ("random", "center"))
         if size is None:

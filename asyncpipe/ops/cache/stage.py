@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 from asyncpipe.engine.context import Context
@@ -21,6 +22,7 @@ from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, Manifest, damaged
 from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
 from asyncpipe.ops.cache.format_1 import lacks_origins
 from asyncpipe.ops.cache.lookup import EntryLookup, entry_names
+from asyncpipe.ops.readers.fetch_clips import FetchClips
 from asyncpipe.ops.sources.files import FileReader
 from asyncpipe.storage.drafts import LockedDraft
 from asyncpipe.storage.file import File, Storage, as_file
@@ -190,7 +192,10 @@ async def _recording_reads(
         if not stage.traits.files & ~FileUse.GIVES or _is_listed(stage.inputs[0]):
             return stage
         reader = cast(FileReader, stage)
-        fields = reader.field, reader.storage, files.put_nowait
+        files_in = partial(_file_in, reader.field)
+        if isinstance(stage, FetchClips):
+            files_in = partial(stage.fn.decode.files_in)
+        fields = files_in, reader.storage, files.put_nowait
         return stage.on_inputs(lambda above: _ReportFiles.below(above, *fields))
 
     with ctx.background() as scope:
@@ -208,18 +213,22 @@ def _is_listed(stage: Stage[Any]) -> bool:
 
 
 class _ReportFiles(Probe[T]):
-    field: Field | None
+    files_in: Callable[[Any], list[Any]]
     storage: Storage | None
     report: Callable[[File], None]
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[T]:
         async for item in ctx.input(cursor):
             with suppress(LookupError, AttributeError, TypeError):  # The reader will raise it.
-                self.report(self._file(item[0]))
+                for value in self.files_in(item[0]):
+                    self.report(self._file(value))
             yield item
 
     def _file(self, value: Any) -> File:
-        value = value if self.field is None else get_field(value, self.field)
         if not isinstance(value, File) and is_local(path := os.fspath(value)):
             return File(path)  # A relative path names another file in another directory.
         return as_file(value, self.storage)
+
+
+def _file_in(field: Field | None, sample: Any) -> list[Any]:
+    return [sample if field is None else get_field(sample, field)]

@@ -1,47 +1,67 @@
-"""Refuses images of one sample whose random crops are drawn in different stages."""
+"""Refuses random crops or clips of one sample that are drawn in different stages."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from inspect import getattr_static
 from itertools import islice
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncpipe.bridge.analysis.names import names_in
 from asyncpipe.bridge.analysis.paths import captured
 from asyncpipe.decoders import _image
 from asyncpipe.decoders._fields import Decode
+from asyncpipe.decoders._video import VideoDecoder
 from asyncpipe.engine.fields import namespace
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.errors import UsageError
+from asyncpipe.ops.readers.fetch_clips import ClipFetcher
 from asyncpipe.ops.transform.mapping import Map
+
+_Test: TypeAlias = Callable[[Any], bool]
 
 _DEEPEST, _MOST_MEMBERS = 4, 16
 
 
-def check_crops(stage: Stage[Any]) -> str | None:
-    """The name of a stage, up to this one, that crops or flips at random."""
-    names = [name for name in map(check_crops, stage.inputs) if name is not None]
+def check_crops(stage: Stage[Any]) -> None:
+    _drawing_stage(stage, _is_random_crop, "crop or flip", "a photo and its mask or target")
+    _drawing_stage(stage, _is_random_clip, "choose clips", "two videos of one scene")
+
+
+def _drawing_stage(stage: Stage[Any], draws: _Test, what: str, pair: str) -> str | None:
+    """The name of a stage, up to this one, with a decoder that `draws`."""
+    found = (_drawing_stage(above, draws, what, pair) for above in stage.inputs)
+    names = [name for name in found if name is not None]
     # The inputs of a mix or a concat are other samples, as are those of an unpaired zip.
     if stage.traits.flow is Flow.MERGE or not getattr(stage, "paired", True):
         del names[1:]
-    if isinstance(stage, Map) and _crops_at_random(stage.fn):
+    if isinstance(stage, Map) and _calls(stage.fn, draws):
         names.append(stage.name)
     if len(names) > 1:
         raise UsageError(
-            f"'{names[0]}' and '{names[1]}' both crop or flip at random. Each stage has its own "
-            "draws, so a photo and its mask or target would not line up. Give both decoders to one "
-            "decode(), after any zip(). For two views, call the decoder twice in one function. "
-            "If the images are unrelated, give the zip paired=False."
+            f"'{names[0]}' and '{names[1]}' both {what} at random. Each stage has its own "
+            f"draws, so {pair} would not line up. Give both decoders to one decode(), after any "
+            "zip(). For two views, call the decoder twice in one function. If they are unrelated, "
+            "give the zip paired=False."
         )
     return names[0] if names else None
 
 
-def _crops_at_random(fn: Any, depth: int = _DEEPEST) -> bool:
-    if type(fn) is partial and fn.func is _image.decode:
-        return bool(fn.keywords["recipe"].is_random)
-    return depth > 0 and any(_crops_at_random(each, depth - 1) for each in _called_by(fn))
+def _is_random_crop(fn: Any) -> bool:
+    return type(fn) is partial and fn.func is _image.decode and fn.keywords["recipe"].is_random
+
+
+def _is_random_clip(fn: Any) -> bool:
+    return type(fn) is VideoDecoder and fn.is_random
+
+
+def _calls(fn: Any, draws: _Test, depth: int = _DEEPEST) -> bool:
+    if draws(fn):
+        return True
+    if type(fn) is ClipFetcher:  # It draws for the `decode` that follows it.
+        return False
+    return depth > 0 and any(_calls(each, draws, depth - 1) for each in _called_by(fn))
 
 
 def _called_by(fn: Any) -> list[Any]:
