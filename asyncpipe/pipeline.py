@@ -32,6 +32,7 @@ from asyncpipe.engine.stage import Operator, Stage, StageNames
 from asyncpipe.formats.columns import Nulls, checked_nulls
 from asyncpipe.formats.csv.layout import CsvOptions
 from asyncpipe.formats.records import Member
+from asyncpipe.formats.tf_example import checked_features
 from asyncpipe.formats.writers import JsonlEncoder, TarEncoder
 from asyncpipe.ops.batch.batching import Batch, TimedBatch
 from asyncpipe.ops.batch.bucket import Bucket
@@ -62,9 +63,11 @@ from asyncpipe.ops.readers.decode import gives_batches, max_record_bytes
 from asyncpipe.ops.readers.download import Download, Downloader, Extract
 from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
 from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
+from asyncpipe.ops.readers.read_json import ReadJson
 from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
 from asyncpipe.ops.readers.read_text import ReadCsv, ReadJsonl, ReadLines
+from asyncpipe.ops.readers.read_tfrecord import ReadTfrecord
 from asyncpipe.ops.records.folder import IndexOptions
 from asyncpipe.ops.records.readers import indexed
 from asyncpipe.ops.sources.iterables import with_fixed_iterables
@@ -256,6 +259,18 @@ class Pipeline(Generic[T_co]):
         reading = self._reading(interleave, storage, on_error)
         return self._then(ReadJsonl(*reading, arguments.encoding(encoding)), "read_jsonl")
 
+    def read_json(
+        self,
+        *,
+        encoding: str | None = None,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[Any]:
+        """The elements of each file's JSON array, streamed. Any other file gives its one value."""
+        reading = self._reading(interleave, storage, on_error)
+        return self._then(ReadJson(*reading, arguments.encoding(encoding)), "read_json")
+
     def read_csv(
         self,
         *,
@@ -354,6 +369,32 @@ class Pipeline(Generic[T_co]):
         arguments.function("fn", fn, may_yield=True)
         stage: Stage[U] = ReadRecords(*self._reading(interleave, storage, on_error), fn)
         return self._then(stage, f"read_records({_name_of(fn)})", name)
+
+    def read_tfrecord(
+        self,
+        *,
+        parse: bool = True,
+        features: Mapping[str, Any] | None = None,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[Any]:
+        """Each `tf.Example` or `SequenceExample` as a dict or, with `parse=False`, as its bytes.
+
+        A feature is an `int64` or `float32` array or a list of bytes, even if it has one value.
+        `features` names the ones to keep, each with its type: `bytes`, `str`, `int` or `float` for
+        a single value, or a `list[...]` of those. Add `| None` if a record may lack it.
+
+            ap.files("train-*").read_tfrecord(features={"image/encoded": bytes, "label": int})
+        """
+        if not isinstance(parse, bool):
+            raise TypeError(f"parse must be True or False, not {parse!r}.")
+        if features is not None and not parse:
+            raise ValueError("features= is for parsed records, so leave out parse=False.")
+        reading = self._reading(interleave, storage, on_error)
+        return self._then(
+            ReadTfrecord(*reading, parse, checked_features(features)), "read_tfrecord"
+        )
 
     def index(
         self,

@@ -15,10 +15,14 @@ from asyncpipe.formats.records import BadRecord
 MAX_DEPTH = 200  # Well short of where pickling, comparing or collating the value would overflow.
 _scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 _LINE = re.compile(r"[^\s\ufeff][^\r\n]*")
-_JSONL_NAME = re.compile(r"\.(jsonl|jsonlines|[nl]djson|jl)\b", re.IGNORECASE)
+JSONL_NAME = re.compile(r"\.(jsonl|jsonlines|[nl]djson|jl)\b", re.IGNORECASE)
 _MAX_PREAMBLE_LINES = 100
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
+
+
+class JsonSyntaxError(FormatError):
+    """As opposed to valid JSON that is over a limit."""
 
 
 def parse_json(text: str) -> Any:
@@ -39,7 +43,7 @@ def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise FormatError(f"is not JSON ({error.msg}: character {error.pos + 1})") from None
+        raise JsonSyntaxError(f"is not JSON ({error.msg}: character {error.pos + 1})") from None
     except ValueError as error:  # Python's limit on the digits of an integer.
         raise FormatError(f"holds a number that is too long ({error})") from None
 
@@ -60,24 +64,22 @@ def check_json_lines(head: str, name: str, last: bool) -> bool:
             return False
         # An array on one line looks like a shard with one row. Its name decides, if it can.
         is_dump = ".json" in name.lower() or lines[0][1:].lstrip().startswith("{")
-        one_value = is_array and is_dump and not _JSONL_NAME.search(name)
+        one_value = is_array and is_dump and not JSONL_NAME.search(name)
     elif lines[0] in ("[", "{") and lines[1][0] != lines[0]:
         one_value = True
-    elif _value_end(lines[0]) <= len(lines[0]):
+    elif value_end(lines[0]) <= len(lines[0]):
         return True
     elif len(lines) < 4 and not last:
         return False
     else:
         # The first line is incomplete. It is a cut row, unless the next two lines continue it.
         text = "\n".join(lines[:3])
-        end = _value_end(text)
+        end = value_end(text)
         one_value = 0 < end <= len(text) or (end > len(text) and len(lines) > 2)
     if one_value:
         what = "one JSON array" if is_array else "a JSON object that is spread over several lines"
         raise NotJsonLines(
-            f"It is {what}, and not JSONL, which has one whole value on each line. Read it with "
-            f"read_bytes().{'flat_map' if is_array else 'map'}(json.loads), or convert it with "
-            f"jq -c '{'.[]' if is_array else '.'}'."
+            f"It is {what}, and not JSONL, which has one whole value on each line. Use read_json()."
         )
     return True
 
@@ -89,12 +91,12 @@ def _after_preamble(head: str) -> Iterator[str]:
         if line.endswith(("[", "{")) and line[0] not in "[{":
             line = line[-1]
         # `head` may end in the middle of its last line, which then need not parse.
-        if _value_end(line) >= len(line) or (line[0] in "[{" and head.rstrip().endswith(line)):
+        if value_end(line) >= len(line) or (line[0] in "[{" and head.rstrip().endswith(line)):
             return chain([line], lines)
     return iter(())
 
 
-def _value_end(text: str) -> int:
+def value_end(text: str) -> int:
     """Where the first value ends: past the end of `text` if it goes on, and 0 if it is no JSON."""
     try:
         return json.JSONDecoder().raw_decode(text)[1]

@@ -19,7 +19,7 @@ _BOMS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _QUOTED = re.compile(r'"[^"]*(?:"|$)')
-_SET_ENCODING = 'Name its encoding, such as encoding="cp1252", "cp1250" or "shift_jis".'
+SET_ENCODING = 'Name its encoding, such as encoding="cp1252", "cp1250" or "shift_jis".'
 
 
 def choose_encoding(head: bytes, given: str | None) -> str:
@@ -116,7 +116,7 @@ class LineParser:
         try:
             line = (self._preamble + data).decode(self._encoding)
         except UnicodeError as error:
-            reason = f"Line {self.number} is not {self._encoding} text ({error}). {_SET_ENCODING}"
+            reason = f"Line {self.number} is not {self._encoding} text ({error}). {SET_ENCODING}"
             return BadRecord(reason, data.decode(self._encoding, "replace"))
         return line.removeprefix("\ufeff") if self.number == 1 else line
 

@@ -119,6 +119,12 @@ _BINARIES: list[tuple[str, bytes, str]] = [
         rb"\x80(?:[\x04\x05]\x95|[\x02\x03][]}(c\x8a])",
         "a pickle. If you trust it, use read_bytes().decode(ap.decoders.pickle())",
     ),
+    # It has no magic number. This is a length, its checksum, and the start of a `tf.Example`.
+    (
+        "tfrecord",
+        rb"(?!\x00{4}).{4}\x00{4}(?!\x00{4}).{4}\n.{1,5}\n",
+        "TFRecord. Use read_tfrecord()",
+    ),
 ]
 
 

@@ -61,9 +61,9 @@ def test_one_json_value_is_not_taken_for_jsonl(file_of, name, data, what):
 
 def test_the_way_out_for_an_array_works(file_of):
     source = file_of(json.dumps(ROWS, indent=2).encode(), "a.json")
-    with pytest.raises(ap.FormatError, match=r"read_bytes\(\)\.flat_map\(json\.loads\)"):
+    with pytest.raises(ap.FormatError, match=r"Use read_json\(\)"):
         list(source.read_jsonl())
-    assert list(source.read_bytes().flat_map(json.loads)) == ROWS
+    assert list(source.read_json()) == ROWS
 
 
 @pytest.mark.parametrize(

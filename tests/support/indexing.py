@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from helpers import shard_bytes
 from sample_files import zip_bytes
+from tfrecords import example, tfrecord_bytes
 
 import asyncpipe as ap
 
@@ -49,6 +50,12 @@ FORMATS = {
         ap.Pipeline.read_archive,
     ),
     "jsonl": ("jsonl", lambda *what: b"\n".join(_texts(*what)), ap.Pipeline.read_jsonl),
+    "json": ("json", lambda *what: b"[%s]\n" % b",\n ".join(_texts(*what)), ap.Pipeline.read_json),
+    "tfrecord": (
+        "tfrecord",
+        lambda *what: tfrecord_bytes(example(text=[text]) for text in _texts(*what)),
+        ap.Pipeline.read_tfrecord,
+    ),
     "lines": ("txt", lambda *what: b"\r\n".join(_texts(*what)), ap.Pipeline.read_lines),
     "csv": ("csv", _csv, ap.Pipeline.read_csv),
     "parquet": (

@@ -28,7 +28,7 @@ from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import name_of, redact
 
 _START = (0, "", False, 0, "", "", None)
-_HEAD_SIZES = [HEAD_BYTES << shift for shift in range(0, 9, 2)]  # Up to 16 MiB.
+HEAD_SIZES = [HEAD_BYTES << shift for shift in range(0, 9, 2)]  # Up to 16 MiB.
 _MAX_HEAD_LINES = 1 << 16
 
 
@@ -55,7 +55,7 @@ class ReadText(Interleave[T]):
 
     async def inspect(self, ctx: Context, name: str, chunks: Peekable) -> tuple[str, str, Any]:
         """The file's encoding, newline and layout."""
-        _refuse_other_formats(head := await chunks.peek(HEAD_BYTES), name)
+        refuse_other_formats(head := await chunks.peek(HEAD_BYTES), name)
         encoding = choose_encoding(head, self.encoding)
         newline = choose_newline(head, encoding, self.has_quotes)
         return encoding, newline, await self.layout(ctx, name, chunks, encoding, newline)
@@ -87,7 +87,7 @@ class ReadText(Interleave[T]):
             yield unfinished, None, ""
 
 
-def _refuse_other_formats(head: bytes, name: str) -> None:
+def refuse_other_formats(head: bytes, name: str) -> None:
     kind, phrase = identify(head)
     if kind == "html":
         if not is_markup(name, head):
@@ -115,9 +115,9 @@ class ReadJsonl(ReadText[Any]):
     async def layout(
         self, ctx: Context, name: str, chunks: Peekable, encoding: str, newline: str
     ) -> None:
-        for size in _HEAD_SIZES:
+        for size in HEAD_SIZES:
             head = await chunks.peek(size)
-            last = len(head) < size or size == _HEAD_SIZES[-1]
+            last = len(head) < size or size == HEAD_SIZES[-1]
             if len(head) < size and head.count(newline.encode()) < 1:
                 chunks.raise_if_damaged()  # Or a cut first row would look like one JSON value.
             if check_json_lines(head.decode(encoding, "replace"), name, last):
@@ -146,16 +146,16 @@ class ReadCsv(ReadText[dict[str, str]]):
         def from_head(head: bytes, whole: bool) -> CsvLayout | None:
             parser = LineParser(0, 0, encoding, newline, len(head))
             lines = list(islice(chain(parser.feed(head), parser.close() if whole else ()), most))
-            cut = len(lines) == most or len(head) == _HEAD_SIZES[-1]
+            cut = len(lines) == most or len(head) == HEAD_SIZES[-1]
             layout = find_layout(lines, newline, self.options, name, whole or cut)
             if cut and layout is not None and not layout.names:
                 raise FormatError(
-                    f"It has no header within the limit of {_HEAD_SIZES[-1]:,} bytes and "
+                    f"It has no header within the limit of {HEAD_SIZES[-1]:,} bytes and "
                     f"{_MAX_HEAD_LINES:,} lines. If it is a CSV, pass names= and delimiter=."
                 )
             return layout
 
-        for size in _HEAD_SIZES:
+        for size in HEAD_SIZES:
             head = await chunks.peek(size)
             if len(head) < size and head.count(newline.encode()) < 3:
                 chunks.raise_if_damaged()  # Report a cut, and not an unclear layout.

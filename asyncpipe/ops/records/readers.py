@@ -9,14 +9,17 @@ from asyncpipe.ops.readers.read_parquet import ReadParquetColumns
 from asyncpipe.ops.records.archives import IndexedArchive, IndexedTar
 from asyncpipe.ops.records.custom import IndexedRecords
 from asyncpipe.ops.records.folder import IndexOptions
+from asyncpipe.ops.records.json_array import IndexedJson
 from asyncpipe.ops.records.parquet import IndexedParquet
 from asyncpipe.ops.records.stage import IndexedReader
 from asyncpipe.ops.records.text import IndexedCsv, IndexedJsonl, IndexedLines
+from asyncpipe.ops.records.tfrecord import IndexedTfrecord
 from asyncpipe.ops.seeded import shuffles_in
 
 _INDEXED: dict[type, Any] = {
     kind.__bases__[-1]: kind
     for kind in (
+        *(IndexedJson, IndexedTfrecord),
         *(IndexedTar, IndexedArchive, IndexedLines, IndexedJsonl),
         *(IndexedCsv, IndexedParquet, IndexedRecords),
     )
@@ -34,8 +37,9 @@ def indexed(reader: Stage[Any], options: IndexOptions) -> Stage[Any]:
         )
     if (kind := _INDEXED.get(type(reader))) is None:
         raise ValueError(
-            "index() goes straight after read_tar, read_archive, read_jsonl, read_lines, read_csv, "
-            f"read_parquet or read_records, and not after '{reader.name}'."
+            "index() goes straight after read_tar, read_archive, read_jsonl, read_json, "
+            "read_lines, read_csv, read_parquet, read_arrow, read_tfrecord or read_records, and "
+            f"not after '{reader.name}'."
         )
     _require_fixed_files(reader.inputs[0])
     settings = {field.name: getattr(reader, field.name) for field in fields(reader)}
