@@ -11,7 +11,7 @@ from asyncpipe.formats.lines import SET_ENCODING
 from asyncpipe.formats.records import MAX_OVERRUN_BYTES, BadRecord, too_large
 
 _BLANK = " \t\r\n\ufeff\x1a"  # With the byte order mark, and DOS's end mark.
-_VALUE_STARTS = ("[", "{", '"', "-", *"0123456789", "true", "false", "null")
+_VALUE_STARTS = ("[", "{", '"', "-", *"0123456789", "true", "false", "null", "NaN", "Infinity")
 _SHOWN_CHARS = 16
 
 
@@ -20,9 +20,14 @@ class NotOneJsonValue(NotJsonLines):
 
 
 def start_of_array(head: bytes, encoding: str) -> int | None:
-    """The offset of the file's `[`, or None if it begins with anything else."""
-    is_array = head.decode(encoding, "replace").lstrip(_BLANK).startswith("[")
-    return head.find("[".encode(encoding)) if is_array else None
+    """The offset of the file's `[`, or None if it begins with another value."""
+    text = head.decode(encoding, "replace").lstrip(_BLANK)[:_SHOWN_CHARS]
+    if not any(start.startswith(text[: len(start)]) for start in _VALUE_STARTS):
+        raise FormatError(
+            f"It is not JSON: it starts {text!r}. If a comment, a variable's name or other text "
+            "stands before the value, remove that."
+        )
+    return head.find("[".encode(encoding)) if text.startswith("[") else None
 
 
 def is_blank(head: bytes, encoding: str) -> bool:

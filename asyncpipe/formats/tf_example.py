@@ -145,12 +145,15 @@ class ExampleParser:
         except self._errors:
             raise _not_an_example(data) from None
         # Protobuf sets aside what it does not know, so most other messages would parse as empty.
-        size = record.ByteSize()
         record.DiscardUnknownFields()
+        known = record.SerializeToString()
+        if known != data and len(known) != self._from_bytes(data).ByteSize():
+            raise _not_an_example(data)
         plain = {entry.key: entry.value for entry in record.context.entries}
-        lists = {entry.key: entry.value.steps for entry in record.lists.entries}
+        entries = record.lists.entries if record.HasField("lists") else ()
+        lists = {entry.key: entry.value.steps for entry in entries}
         # In a message that holds Examples, a whole feature would be taken for a name.
-        if record.ByteSize() != size or "\n" in "".join(plain) or "\n" in "".join(lists):
+        if "\n" in "".join([*plain, *lists]):
             raise _not_an_example(data)
         return plain, lists
 

@@ -19,7 +19,7 @@ _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _ZLIB = Codec("zlib", (), (), zlib.decompressobj, zlib.compressobj)
 
 
-class Framing:
+class TfrecordFraming:
     def __init__(self) -> None:
         self._crc: Callable[[bytes], int] = need("google_crc32c", "TFRecord").value
 
@@ -78,7 +78,11 @@ class PlainRecords(Plain):
         seek = 0 if self.compressed else start
         async with aclosing(self.stream.chunks(seek)) as raw:
             source, name = Peekable(raw), name_of(self.stream.file.url)
-            codec = None if seek else Framing().codec_of(await source.peek(SIGNATURE_BYTES), name)
+            codec = (
+                None
+                if seek
+                else TfrecordFraming().codec_of(await source.peek(SIGNATURE_BYTES), name)
+            )
             self.compressed, at = codec is not None, seek
             async with (
                 aclosing(self._inflate(codec, source)) if codec else nullcontext(source) as got
@@ -91,7 +95,7 @@ class PlainRecords(Plain):
 class FrameParser:
     """Yields each record's data. That record spans `start` to `offset`, and has `checksum`."""
 
-    def __init__(self, framing: Framing, offset: int, limit: int) -> None:
+    def __init__(self, framing: TfrecordFraming, offset: int, limit: int) -> None:
         self.start = self.offset = self._fed = offset
         self.checksum = 0
         self._framing = framing

@@ -7,13 +7,15 @@ scouts look for headers further on. What one has found counts only once the true
 import re
 from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import NamedTuple
 
 from asyncpipe.engine.ahead import fetched_ahead
-from asyncpipe.formats.tfrecord import FOOTER_BYTES, HEADER_BYTES, Framing, stored_checksum
+from asyncpipe.formats.tfrecord import FOOTER_BYTES, HEADER_BYTES, TfrecordFraming, stored_checksum
+from asyncpipe.storage.backends.local import read_ranges
 from asyncpipe.storage.client import Stream
+from asyncpipe.storage.urls import is_local
 
 _WORTH_A_STEP = 32 << 10  # The mean size below which it is quicker to read records through.
 _FIRST_STEPS, _RECENT = 4, 16
@@ -23,7 +25,7 @@ _SEARCH_STEPS = 4  # Of half a record each.
 _LENGTHS_TOP = re.compile(rb"\0\0\0\0[^\0]")  # And the first byte of its checksum.
 
 
-class Frame(NamedTuple):
+class FrameSpan(NamedTuple):
     start: int
     size: int
     checksum: int
@@ -37,9 +39,9 @@ class FrameHeaders:
         self._head = head
         self._size = stream.size or 0
         self._most = HEADER_BYTES + limit + FOOTER_BYTES
-        self._framing = Framing()
+        self._framing = TfrecordFraming()
 
-    async def read(self) -> AsyncGenerator[Frame, None]:
+    async def read(self) -> AsyncGenerator[FrameSpan, None]:
         ctx, found = self._stream.ctx, await self._walk(0, self._size, _FIRST_STEPS)
         for frame in found.values():
             yield frame
@@ -59,7 +61,7 @@ class FrameHeaders:
                     recent.append(found[at].size)
                     at += found[at].size
 
-    async def _scout(self, starts: range, start: int) -> dict[int, Frame]:
+    async def _scout(self, starts: range, start: int) -> dict[int, FrameSpan]:
         stop, typical = min(self._size, start + starts.step), starts.step // _STEPS_PER_SCOUT
         for at in range(start, stop, typical // 2)[: _SEARCH_STEPS * (typical <= _WORTH_SCOUTS)]:
             data = await self._read(at, at + typical // 2 + HEADER_BYTES)
@@ -71,17 +73,37 @@ class FrameHeaders:
         likely = (found.start() - 4 for found in _LENGTHS_TOP.finditer(data, 4))
         return next((at for at in likely if self._framing.size_at(data, at)), None)
 
-    async def _walk(self, at: int, stop: int, steps: int) -> dict[int, Frame]:
+    async def _walk(self, at: int, stop: int, steps: int) -> dict[int, FrameSpan]:
         """The records that begin from `at` to `stop`, by their starts."""
-        found: dict[int, Frame] = {}
+        stream, found = self._stream, dict[int, FrameSpan]()
         header = await self._read(at, at + HEADER_BYTES)
-        while at < stop and len(found) < steps:
-            size = self._framing.size_at(header)
+
+        def next_seam() -> tuple[int, int] | None:
+            """The range of this record's footer and the next one's header."""
+            size = self._framing.size_at(header) if at < stop and len(found) < steps else None
             if size is None or size > min(self._most, self._size - at):
-                break
-            data = await self._read(at + size - FOOTER_BYTES, at + size + HEADER_BYTES)
-            found[at] = Frame(at, size, stored_checksum(data, FOOTER_BYTES))
-            at, header = at + size, data[FOOTER_BYTES:]
+                return None
+            return at + size - FOOTER_BYTES, min(self._size, at + size + HEADER_BYTES)
+
+        def step(seam: tuple[int, int], data: bytes) -> None:
+            nonlocal at, header
+            end = seam[0] + FOOTER_BYTES
+            found[at] = FrameSpan(at, end - at, stored_checksum(data, FOOTER_BYTES))
+            at, header = end, data[FOOTER_BYTES:]
+
+        def on_disk() -> None:
+            """All in one call of a thread. It leaves any trouble to the stream."""
+            with suppress(OSError):
+                while seam := next_seam():
+                    info, (data,) = read_ranges(stream.file.url, [seam])
+                    if info != stream.info:
+                        break
+                    step(seam, data)
+
+        if is_local(stream.file.url) and self._size > len(self._head):
+            await stream.ctx.threads.run(on_disk)
+        while seam := next_seam():
+            step(seam, await self._read(*seam))
         return found
 
     async def _read(self, start: int, end: int) -> bytes:

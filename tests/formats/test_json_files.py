@@ -186,6 +186,8 @@ def test_a_cut_in_the_compressed_stream_is_named(file_of):
         (b'[{"a": 1}, "b": 0, {"c": 2}, {"c": 3}]', [{"a": 1}], "is not JSON"),
         (b"<!DOCTYPE html><html>no</html>", [], "an HTML page"),
         (b"a,b\n1,2\n", [], "It is not JSON"),
+        (b"// Exported\n[1, 2]", [], "it starts '// Exported.*remove that"),
+        (b'{"a": 1,}', [], "It is not JSON"),
     ],
 )
 def test_damage_ends_the_file(file_of, tmp_path, data, before, message):

@@ -301,7 +301,7 @@ def test_small_records_after_large_ones_take_no_request_each(server, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_far_files_whose_data_looks_like_records(server, tmp_path, seed):
+def test_large_records_whose_data_looks_like_records(server, file_of, tmp_path, seed):
     dice, inner = random.Random(seed), tfrecord_bytes([noise(30_000)] * 20)
     sizes = [0, 40_000, 60_000, 90_000]
     records = [inner if n % 9 == 8 else noise(dice.choice(sizes[n < 4 :]), n) for n in range(90)]
@@ -310,8 +310,9 @@ def test_far_files_whose_data_looks_like_records(server, tmp_path, seed):
     data = [whole, whole + b"\n", flipped(whole, start + 1), flipped(whole, start + 99), *cuts][
         seed
     ]
-    read = partial(ap.files(server.put("a", data)).read_tfrecord, parse=False)
-    assert require_same(read, tmp_path)[0][:71] == records[:71]
+    for files in (ap.files(server.put("a", data)), file_of(data)):
+        read = partial(files.read_tfrecord, parse=False)
+        assert require_same(read, tmp_path / "i")[0][:71] == records[:71]
 
 
 def test_an_index_fits_what_is_skipped(file_of, tmp_path):
@@ -345,3 +346,13 @@ def test_only_parsing_needs_protobuf(tmp_path):
             print(error)
     """
     assert "pip install protobuf" in str(run_script(tmp_path, source, str(tmp_path / "a")))
+
+
+def test_other_features_get_another_cache_and_state(file_of, tmp_path):
+    read = file_of(tfrecord_bytes([example(a=[b"x"])] * 2)).read_tfrecord
+    for kind, value in [(bytes, b"x"), (str, "x"), (list[str], ["x"])]:
+        assert list(read(features={"a": kind}).cache(tmp_path / "cache")) == [{"a": value}] * 2
+    with read().loader() as loader, read(parse=False).loader() as other:
+        next(iter(loader))
+        with pytest.raises(ap.StateError, match="parse=False"):
+            other.load_state_dict(loader.state_dict())

@@ -9,7 +9,7 @@ from asyncpipe.formats.plain import Peekable
 from asyncpipe.formats.records import BadRecord
 from asyncpipe.formats.signatures import SIGNATURE_BYTES
 from asyncpipe.formats.tf_example import ExampleParser, FeatureType
-from asyncpipe.formats.tfrecord import FrameParser, Framing, PlainRecords
+from asyncpipe.formats.tfrecord import FrameParser, PlainRecords, TfrecordFraming
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.readers.read_archives import limit_of
 from asyncpipe.storage.client import Stream
@@ -40,7 +40,10 @@ class ReadTfrecord(Interleave[Any]):
     async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[Any]:
         offset, version, compressed = bookmark or _START
         stream = Stream(ctx, ctx.stats[self.name], file, version)
-        framing, convert = Framing(), await ctx.threads.run(self.converter)  # It may import.
+        framing, convert = (
+            TfrecordFraming(),
+            await ctx.threads.run(self.converter),
+        )  # It may import.
         plain, frames = (
             PlainRecords(stream, compressed),
             FrameParser(framing, offset, limit_of(file)),

@@ -9,7 +9,7 @@ from asyncpipe.errors import FormatError
 from asyncpipe.formats.record_index import entry
 from asyncpipe.formats.records import BadRecord
 from asyncpipe.formats.signatures import SIGNATURE_BYTES
-from asyncpipe.formats.tfrecord import FrameParser, Framing, stored_checksum
+from asyncpipe.formats.tfrecord import FrameParser, TfrecordFraming, stored_checksum
 from asyncpipe.formats.tfrecord_headers import FrameHeaders
 from asyncpipe.ops.readers.read_archives import limit_of
 from asyncpipe.ops.readers.read_tfrecord import ReadTfrecord
@@ -30,7 +30,7 @@ class IndexedTfrecord(SpanReader[Any], ReadTfrecord):
 
     async def scan(self, ctx: Context, scan: Scan) -> None:
         stream, index, head = scan.stream, scan.index, scan.head[:SIGNATURE_BYTES]
-        framing, convert, limit = Framing(), self.converter(), limit_of(stream.file)
+        framing, convert, limit = TfrecordFraming(), self.converter(), limit_of(stream.file)
         refuse_compressed(framing.codec_of(head, name_of(stream.file.url)), "Decompress it")
         framing.check_start(head)
         offset, skips = 0, self.on_error != "raise"
@@ -58,7 +58,7 @@ class IndexedTfrecord(SpanReader[Any], ReadTfrecord):
         frames.close()
 
     def parser_for(self, ctx: Context, part: Part, stream: Stream) -> Parse:
-        framing, convert = Framing(), self.converter()
+        framing, convert = TfrecordFraming(), self.converter()
 
         def parse(data: bytes, start: int, tag: int) -> Any:
             if framing.size_at(data) != len(data) or stored_checksum(data, len(data)) != tag:
