@@ -77,17 +77,14 @@ class PlainRecords(Plain):
     async def chunks(self, start: int) -> AsyncGenerator[bytes, None]:
         seek = 0 if self.compressed else start
         async with aclosing(self.stream.chunks(seek)) as raw:
-            source, name = Peekable(raw), name_of(self.stream.file.url)
-            codec = (
-                None
-                if seek
-                else TfrecordFraming().codec_of(await source.peek(SIGNATURE_BYTES), name)
-            )
+            source, codec = Peekable(raw), None
+            if not seek:
+                head = await source.peek(SIGNATURE_BYTES)
+                codec = TfrecordFraming().codec_of(head, name_of(self.stream.file.url))
             self.compressed, at = codec is not None, seek
-            async with (
-                aclosing(self._inflate(codec, source)) if codec else nullcontext(source) as got
-            ):
-                async for piece in got:
+            plain = aclosing(self._inflate(codec, source)) if codec else nullcontext(source)
+            async with plain as pieces:
+                async for piece in pieces:
                     if (at := at + len(piece)) > start:
                         yield piece[start - at :]
 

@@ -40,14 +40,9 @@ class ReadTfrecord(Interleave[Any]):
     async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[Any]:
         offset, version, compressed = bookmark or _START
         stream = Stream(ctx, ctx.stats[self.name], file, version)
-        framing, convert = (
-            TfrecordFraming(),
-            await ctx.threads.run(self.converter),
-        )  # It may import.
-        plain, frames = (
-            PlainRecords(stream, compressed),
-            FrameParser(framing, offset, limit_of(file)),
-        )
+        convert = await ctx.threads.run(self.converter)  # It may have to import protobuf.
+        plain, framing = PlainRecords(stream, compressed), TfrecordFraming()
+        frames = FrameParser(framing, offset, limit_of(file))
         async with aclosing(plain.chunks(offset)) as raw:
             chunks = Peekable(raw)
             if bookmark is None:
