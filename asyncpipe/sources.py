@@ -1,4 +1,4 @@
-"""The functions that begin a pipeline or combine several, and `read`, which needs none."""
+"""The functions that begin a pipeline or combine several, and two that need none."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, TypeVar, Unpack, overload
 import numpy as np
 
 from asyncpipe import arguments
-from asyncpipe.engine.context import current_pass
+from asyncpipe.engine.context import Context, current_pass
 from asyncpipe.engine.fields import Field
 from asyncpipe.engine.mapping.bulk import has_only_bulk_reads, read_one
 from asyncpipe.engine.mapping.concurrent_map import running_stats
@@ -25,7 +25,12 @@ from asyncpipe.ops.combine.weights import checked_names, checked_schedule, check
 from asyncpipe.ops.combine.zip import Zip, ZipIndexed
 from asyncpipe.ops.readers.read_bytes import read_slice
 from asyncpipe.ops.sources.files import Files
-from asyncpipe.ops.sources.image_folder import ImageFolder
+from asyncpipe.ops.sources.image_folder import (
+    ImageFolder,
+    checked_classes,
+    checked_extensions,
+    list_classes,
+)
 from asyncpipe.ops.sources.iterables import IterableSource
 from asyncpipe.ops.sources.lists import check_for
 from asyncpipe.ops.sources.queue_source import QueueSource
@@ -121,18 +126,47 @@ def files(
 
 
 def image_folder(
-    root: str | os.PathLike[str], *, storage: Storage | None = None
+    root: str | os.PathLike[str],
+    *,
+    extensions: str | Iterable[str] | None = None,
+    classes: Iterable[str] | Mapping[str, int] | None = None,
+    storage: Storage | None = None,
 ) -> Pipeline[dict[str, Any]]:
     """`{"image": File, "label": int, "class": str}` for each `root/<class>/**/<image>`.
 
-    The order and the labels are those of torchvision's `ImageFolder`.
+    The order and the labels are those of torchvision's `ImageFolder`. `extensions` chooses other
+    files than images, such as `["mp4", "avi"]`. With `classes`, a label is the class's position in
+    that list, and a file in any other class folder is an error.
+
+        val = ap.image_folder("val", classes=await ap.folder_classes("train"))
     """
     check_storage(storage)
+    stage = ImageFolder(
+        (_folder("image_folder", root),),
+        storage or DEFAULT_STORAGE,
+        checked_extensions(extensions),
+        checked_classes(classes),
+        name="image_folder",
+    )
+    return Pipeline(stage)
+
+
+async def folder_classes(
+    root: str | os.PathLike[str], *, storage: Storage | None = None
+) -> list[str]:
+    """The classes of `image_folder(root)`, in the order of their labels."""
+    check_storage(storage)
+    folder = _folder("folder_classes", root)
+    return await _in_a_pass(
+        lambda ctx: list_classes(ctx, running_stats(), folder, storage or DEFAULT_STORAGE)
+    )
+
+
+def _folder(call: str, root: Any) -> str:
     if not isinstance(root, (str, os.PathLike)) or root == "":
-        raise TypeError(f"image_folder() takes the path or URL of a folder, not {root!r}.")
+        raise TypeError(f"{call}() takes the path or URL of a folder, not {root!r}.")
     before, link, after = split_chain(normalise(root))
-    folder = before + link + "/" * (not link.endswith("/")) + after
-    return Pipeline(ImageFolder((folder,), storage or DEFAULT_STORAGE, name="image_folder"))
+    return before + link + "/" * (not link.endswith("/")) + after
 
 
 def tokens(
@@ -272,10 +306,7 @@ async def read(
     file = as_file(url, storage)
     start = None if start is None else arguments.integer("start", start)
     end = None if end is None else arguments.integer("end", end)
-    ctx = current_pass.get(None)
-    if ctx is None or ctx.loop is not running_loop():
-        return await _read_alone(file, start, end)
-    return await read_slice(Stream(ctx, running_stats(), file), start, end)
+    return await _in_a_pass(lambda ctx: read_slice(Stream(ctx, running_stats(), file), start, end))
 
 
 def _refuse_lookalikes(x: Any) -> None:
@@ -320,12 +351,17 @@ def _stages(call: str, pipes: tuple[Any, ...]) -> list[Stage[Any]]:
     return [pipe._stage for pipe in pipes]
 
 
-async def _read_alone(file: File, start: int | None, end: int | None) -> bytes:
-    async def read_it(_: None) -> bytes:
-        return await read(file, start, end)
+async def _in_a_pass(work: Callable[[Context], Awaitable[T]]) -> T:
+    """Runs it with the connections of the pass that has called, or else of a pass of its own."""
+    ctx = current_pass.get(None)
+    if ctx is not None and ctx.loop is running_loop():
+        return await work(ctx)
+
+    async def alone(_: None) -> T:
+        return await work(current_pass.get())
 
     try:
-        return (await source([None]).map(read_it).to_list())[0]
+        return (await source([None]).map(alone).to_list())[0]
     except Error as error:
         # They are of a pipeline that the user never made.
         error.stage = error.origin = error.item = None
