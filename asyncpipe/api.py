@@ -27,6 +27,7 @@ from asyncpipe.runtime.loader import Loader as Loader
 from asyncpipe.sources import concat as concat
 from asyncpipe.sources import files as files
 from asyncpipe.sources import folder_classes as folder_classes
+from asyncpipe.sources import hub as hub
 from asyncpipe.sources import image_folder as image_folder
 from asyncpipe.sources import mix as mix
 from asyncpipe.sources import read as read

@@ -25,6 +25,7 @@ from asyncpipe.ops.combine.weights import checked_names, checked_schedule, check
 from asyncpipe.ops.combine.zip import Zip, ZipIndexed
 from asyncpipe.ops.readers.read_bytes import read_slice
 from asyncpipe.ops.sources.files import Files
+from asyncpipe.ops.sources.hub import HubFiles, checked_name, dataset_root
 from asyncpipe.ops.sources.image_folder import (
     ImageFolder,
     checked_classes,
@@ -123,6 +124,28 @@ def files(
     patterns, several = _patterns("files", urls)
     folder = common_folder(patterns)
     return Pipeline(Files(patterns, storage or DEFAULT_STORAGE, folder, several, name="files"))
+
+
+def hub(
+    name: str,
+    config: str | None = None,
+    *,
+    split: str = "train",
+    revision: str | None = None,
+    storage: Storage | None = None,
+) -> Pipeline[File]:
+    """The files of one split of a Hugging Face dataset, by its card or the Hub's naming rules.
+
+    `revision` is a branch, a tag or a commit. A loader keeps to the commit that it first finds, and
+    its state remembers that commit. The token is the one from `hf auth login` or `HF_TOKEN`.
+
+        ap.hub("nyu-mll/glue", "mrpc", split="validation").read_parquet()
+    """
+    check_storage(storage)
+    root = dataset_root(name, None if revision is None else checked_name("revision", revision))
+    config = None if config is None else checked_name("config", config)
+    split = checked_name("split", split)
+    return Pipeline(HubFiles.of(root, config, split, storage or DEFAULT_STORAGE))
 
 
 def image_folder(

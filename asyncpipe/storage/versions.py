@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.engine.stats import StageCounters
 from asyncpipe.errors import StorageError
-from asyncpipe.storage.backends.base import Backend, Info
+from asyncpipe.storage.backends.base import Backend, Entry, Info
 from asyncpipe.storage.faults import is_transient
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing, find
@@ -86,7 +86,14 @@ async def listed_versions(
         lone_folder = len(urls) == len(patterns) == 1 and listing[0].url != urls[0]
         return [url for url in urls if not is_http(url) and (lone_folder or is_pattern(url))]
 
+    def add_known(known: Iterable[Entry]) -> None:
+        for file, (version, _) in zip(listing, known, strict=True):
+            versions.add({file.url: version})
+
     versions = ListedVersions()
+    if listing.versions is not None:
+        await ctx.threads.run(add_known, listing.versions)
+        return versions
     for url in await ctx.threads.run(folders):
         await find(ctx, stats, url, storage, lambda _: (), versions.add)
     return versions

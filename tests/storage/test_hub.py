@@ -30,19 +30,7 @@ SET = "hf://datasets/own/set"
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with Hub() as hub:
-        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"):
-            monkeypatch.delenv(name, raising=False)
-        for name, value in {
-            "ENDPOINT": hub.site.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.site.url
-            + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-            "HF_STORED_TOKENS_PATH": str(tmp_path / "stored_tokens"),
-            "AGENT_HARNESSES_PATH": str(tmp_path / "harnesses"),
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(constants, name, value, raising=False)
+        hub.stand_in(monkeypatch, tmp_path)
         yield hub
 
 

@@ -5,6 +5,7 @@ import json
 import re
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from huggingface_hub import constants
 from servers import Server
 
 TOKEN = "hf_dummy0123456789dummy"
@@ -32,6 +33,7 @@ class Hub:
         self.commits = {}
         self.renamed = {}
         self.guarded = {}  # The error's code, for repositories that need the token.
+        self.gated = set()  # Repositories whose card and listing are open, and files are not.
         self.page_size = 1000
         self.line_end = "\n"  # In LFS pointers.
         self.signature = 0  # Links with any other have expired.
@@ -45,6 +47,26 @@ class Hub:
 
     def __exit__(self, *exc_info):
         self.site.__exit__(), self.cdn.__exit__()
+
+    def stand_in(self, monkeypatch, folder):
+        """Aims huggingface_hub here, with no token, in this process and in those that it starts."""
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HF_ENDPOINT", self.site.url)
+        monkeypatch.setenv("HF_TOKEN_PATH", str(folder / "token"))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        for name, value in {
+            "ENDPOINT": self.site.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.site.url
+            + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_TOKEN_PATH": str(folder / "token"),
+            "HF_STORED_TOKENS_PATH": str(folder / "stored_tokens"),
+            "AGENT_HARNESSES_PATH": str(folder / "harnesses"),
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value, raising=False)
 
     def push(self, files, repo="datasets/own/set", branch="main"):
         commit = hashlib.sha1(b"%d" % len(self.commits)).hexdigest()
@@ -79,6 +101,8 @@ class Hub:
         if commit is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}
         path = unquote(match["path"] or "")
+        if match.re is _FILE and repo in self.gated and path != "README.md" and not has_token:
+            return 403 if "Authorization" in request.headers else 401, {"X-Error-Code": "GatedRepo"}
         if match.re is _FILE:
             return self.resolve(request, match, commit, path)
         if match["route"] == "tree":

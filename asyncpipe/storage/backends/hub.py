@@ -19,9 +19,11 @@ from yarl import URL
 
 from asyncpipe.engine.context import Context
 from asyncpipe.storage.backends.base import Backend, Info, ListPage, ListQuery
+from asyncpipe.storage.backends.commits import OptionsWithCommits
 from asyncpipe.storage.backends.filesystem import Filesystem
 from asyncpipe.storage.backends.http import Http, OpenResponse, open_session
 from asyncpipe.storage.faults import PermanentError, TransientError
+from asyncpipe.storage.urls import redact
 
 _URL = re.compile(
     r"hf://(?:(model|dataset|space|kernel)s/)?+([\w.-]+/[\w.-]+)"
@@ -29,6 +31,10 @@ _URL = re.compile(
     re.DOTALL,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_REPO_IN_ADDRESS = re.compile(
+    r"/(?:api/(?:resolve-cache/)?)?(?:models/)?((?:datasets/|spaces/)?[^/]+/[^/]+)"
+    r"/(?:resolve|revision|tree)/"
+)
 _FEW_FOLDERS = 8
 _WHOLE_TREE = "recursive=true"
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -93,6 +99,8 @@ class Hub(Http):
     ) -> None:
         super().__init__(ctx, session, proxy)
         self._commits = ctx.memo.commits
+        if isinstance(options, OptionsWithCommits):
+            self._commits |= options.commits | self._commits
         self._endpoint = fs.endpoint.rstrip("/")
         self._token = fs.token
         self._filesystem = Filesystem(ctx, "hf", options)
@@ -111,12 +119,18 @@ class Hub(Http):
         fixed = file._replace(revision=self._commit(file) or file.revision)
         return (await self._filesystem.stat(f"{fixed.root}/{file.path}")).version
 
-    async def page(self, query: ListQuery) -> ListPage:
-        folder = _HubPath.parse(query.folder)
+    async def pin(self, url: str) -> dict[str, str]:
+        """Fixes the loader's commit of its repository, and gives its entry in `memo.commits`."""
+        folder = _HubPath.parse(url)
         async with self._redirects.lock(folder.root):
             if self._commit(folder) is None:
                 about, _ = await self._call(folder, "revision", folder.revision, "", "expand=sha")
                 self._set_commit(folder, about.get("sha"))
+        return {root: commit for root, commit in self._commits.items() if root == folder.root}
+
+    async def page(self, query: ListQuery) -> ListPage:
+        await self.pin(query.folder)
+        folder = _HubPath.parse(query.folder)
         wanted = query.token or (_WHOLE_TREE if query.deep else "recursive=false")
         commit = self._commit(folder) or ""
         entries, following = await self._call(folder, "tree", commit, folder.path, wanted)
@@ -203,9 +217,18 @@ class Hub(Http):
 
     def _http_error(self, response: ClientResponse, detail: str) -> OSError:
         code, status = response.headers.get("X-Error-Code"), f"HTTP {response.status}"
+        sent = response.request_info.headers.get("Authorization", "").removeprefix("Bearer ")
         if code == "GatedRepo":
+            repo = _REPO_IN_ADDRESS.search(response.url.path)
+            page = f"at {redact(self._endpoint)}/{repo[1]}" if repo else "on the Hub"
+            if response.status == 403 and sent:
+                return PermissionError(
+                    f"{status}. The repository is gated, and the token has no access: accept its "
+                    f"terms {page}, wait for any approval, and let the token read gated "
+                    "repositories."
+                )
             return PermissionError(
-                f"{status}. The repository is gated: accept its terms on the Hub, and {_LOG_IN}."
+                f"{status}. The repository is gated: accept its terms {page}, and {_LOG_IN}."
             )
         if code == "RevisionNotFound":
             return PermanentError(
@@ -217,10 +240,14 @@ class Hub(Http):
                 f"{status}. There is no such repository, or it is private and needs a valid token: "
                 f"{_LOG_IN}. A dataset's URL begins with hf://datasets/."
             )
-        error = super()._http_error(response, detail)
+
+        def without_token(text: str) -> str:  # A proxy's or a mirror's error may quote the request.
+            return text.replace(sent, "...") if sent else text
+
+        error = super()._http_error(response, without_token(detail))
         if message := response.headers.get("X-Error-Message"):
-            error.args = (f"{message} ({error})",)
-        if response.status == 429 and "Authorization" not in response.request_info.headers:
+            error.args = (f"{without_token(message)} ({error})",)
+        if response.status == 429 and not sent:
             error.args = (f"{error}. The Hub allows more with a token: {_LOG_IN}",)
         return error
 

@@ -23,6 +23,8 @@ from asyncpipe.storage.urls import expand_braces, is_local, is_pattern, redact
 class Listing:
     """A list of files, with a hash of their URLs by which a saved state sees a change."""
 
+    versions: PackedEntries | None = None  # Each file's, in order, if it lists what can't change.
+
     def __init__(
         self, storage: Storage, partitioning: Partitioning | None = None, format_2: bool = False
     ) -> None:
@@ -137,8 +139,8 @@ async def find(
     tries, adding = partial(Tries, ctx, stats, storage, pattern, "list"), asyncio.Lock()
 
     def keep(named: Iterable[Named], versions: dict[str, str]) -> None:
-        found.add(select(named))
         on_versions(versions)
+        found.add(select(named))
 
     async def add(named: Iterable[Named], versions: dict[str, str]) -> None:
         async with adding:
