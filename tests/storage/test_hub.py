@@ -163,11 +163,14 @@ def test_kinds_of_repository_revision_and_name(hub, url, repo, branch):
 @pytest.mark.slow
 def test_the_examples_in_the_docs(hub):
     hub.push({"data/0.parquet": parquet(2)}, "datasets/owner/name")
+    card = b"---\nconfigs: [{config_name: de}]\n---"
+    hub.push({"README.md": card, "test.parquet": parquet(3)}, "datasets/owner/name", "v2")
+    hub.push({"de/train/0000.parquet": parquet(4)}, "datasets/owner/name", "refs/convert/parquet")
     page = (ROOT / "docs/hub.md").read_text().replace("https://mirror.example", hub.site.url)
     names = {"ap": ap, "token": TOKEN}
     for block in re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         exec(block, names)
-    assert len(list(names["pipe"])) == 2
+    assert [len(list(names[name])) for name in ("pipe", "train", "german", "copy")] == [2, 2, 3, 4]
     hub.guarded["datasets/owner/name"] = "GatedRepo"
     assert len(list(ap.files("hf://datasets/owner/name", storage=names["storage"]))) == 1
 

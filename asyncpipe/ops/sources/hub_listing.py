@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -174,27 +174,26 @@ class DatasetRepository:
         return await self.ctx.threads.run(pick, tree, config)
 
     def _by_rules(
-        self, tree: _Tree, folder: str, rules: Iterable[hub_rules.Rule], config: str, split: str
+        self, tree: _Tree, folder: str, rules: Sequence[hub_rules.Rule], config: str, split: str
     ) -> _Tree | None:
-        """None if no rule places any file."""
-        glob = f"{folder}**"
-        data = _Tree(
-            (0, file)
-            for file in tree
-            if hub_rules.may_be_data(file.path) and self._is_shown(file.path, glob)
-        )
-        for rule in rules:
-            splits: dict[str, None] = {}
-            files = _Tree()
-            for file in data:
-                ranks = dict(sorted(rule(file.path.removeprefix(folder)), reverse=True))
-                splits |= dict.fromkeys(ranks)
-                if split in ranks:
-                    files.add([(ranks[split], file)])
-            if splits:
-                self._require("split", split, sorted(splits), config)
-                return files
-        return None
+        """The split's files, by the first rule that places any file. None if no rule does."""
+        splits: set[str] = set()
+        files, glob = _Tree(), f"{folder}**"
+        for file in tree:
+            if not (hub_rules.may_be_data(file.path) and self._is_shown(file.path, glob)):
+                continue
+            for number, rule in enumerate(rules):
+                if not (places := sorted(rule(file.path.removeprefix(folder)))):
+                    continue
+                if number < len(rules) - 1:  # What the later rules have placed no longer counts.
+                    rules, splits, files = rules[: number + 1], set(), _Tree()
+                splits.update(name for name, _ in places)
+                files.add([(rank, file) for name, rank in places if name == split][:1])
+                break
+        if not splits:
+            return None
+        self._require("split", split, sorted(splits), config)
+        return files
 
     def _matching(self, tree: _Tree, globs: list[str]) -> _Tree:
         """In the order of the globs. A file that two of them match comes once."""

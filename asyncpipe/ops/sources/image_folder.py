@@ -48,7 +48,7 @@ class _ImageListing(Listing):
             raise StorageError(
                 f"{redact(source.root)!r} has files of {_some(list(unlisted))}, but classes= lists "
                 f"only {_some(self.classes)}. Add each folder's exact name to the end of classes=. "
-                'To leave its files out, then filter() on the field "class".'
+                'Then filter() on "class" if you do not want its files.'
             )
 
     @property
@@ -81,7 +81,7 @@ class ImageFolder(FileSource[dict[str, Any]]):
     async def list_with(
         self, ctx: Context, storage: Storage, format_2: bool = False
     ) -> _ImageListing:
-        walk = _Walk(self.root, self.extensions or _DEFAULT_EXTENSIONS, format_2)
+        walk = _ClassFolders(self.root, self.extensions or _DEFAULT_EXTENSIONS, format_2)
         found = await walk.files(ctx, ctx.stats[self.name], storage)
         await ctx.threads.run(walk.add_local_folders)
         images = await ctx.threads.run(_ImageListing, self, walk.classes, found, format_2)
@@ -100,7 +100,7 @@ class ImageFolder(FileSource[dict[str, Any]]):
 async def list_classes(
     ctx: Context, stats: StageCounters, root: str, storage: Storage
 ) -> list[str]:
-    walk = _Walk(root, ())
+    walk = _ClassFolders(root, ())
     if is_local(root):
         await Tries(ctx, stats, storage, root, "list").until_done(
             lambda _: ctx.threads.run(walk.add_local_folders)
@@ -142,7 +142,7 @@ def checked_classes(given: Any) -> tuple[str, ...] | None:
     return tuple(map(str, names))  # NumPy's strings would have another checksum.
 
 
-class _Walk:
+class _ClassFolders:
     """Finds the class folders under a root, and their files that have one of the extensions."""
 
     def __init__(self, root: str, extensions: Iterable[str], format_2: bool = False) -> None:

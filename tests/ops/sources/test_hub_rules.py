@@ -68,12 +68,12 @@ def check(hub, files, expected, config=None):
         "data/extra_1-00000-of-00001.parquet",
         "train/test.csv test/a/b.csv en_valid/c.csv validation.csv train2017/d.csv",
         "Train.csv Test.csv",
-        "train/cat/1.jpg train/dog/2.PNG train/metadata.csv train/notes.txt test/cat/3.jpg",
+        "train/cat/1.jpg train/2.jpg train/3.PNG train/metadata.csv train/a.txt test/cat/3.jpg",
         "1.wav 2.flac 3.mp3 cover.png metadata.jsonl",
         "a.parquet b.csv logo.png",
         "a.json b.jsonl c.jsonl dataset_info.json d.tsv",
         "0.tar 1.tar 0.json prepare.py",
-        "train/data-00000-of-00001.arrow train/state.json train/dataset_info.json dataset_dict.json",
+        "train/data-0.arrow train/state.json train/dataset_info.json dataset_dict.json",
         "train_test.csv train/train_0/a.csv train/a.csv",
     ],
 )
@@ -85,7 +85,20 @@ def test_the_naming_rules(hub, oracle, names):
 @pytest.mark.parametrize("seed", range(25))
 def test_the_naming_rules_on_random_trees(hub, oracle, seed):
     rng = random.Random(seed)
-    words = "train training test eval dev val valid data x pretrain Test 7".split()
+    words = [
+        "train",
+        "training",
+        "test",
+        "eval",
+        "dev",
+        "val",
+        "valid",
+        "data",
+        "x",
+        "pretrain",
+        "Test",
+        "7",
+    ]
 
     def name():
         return rng.choice("-_. 0").join(rng.choices(words, k=rng.choice([1, 1, 2, 3])))
@@ -281,7 +294,7 @@ def test_a_cut_card_is_a_format_error(hub):
 @pytest.mark.parametrize("names", ["set.py", "set.py urls.json"])
 def test_a_loading_script_is_an_error_that_names_the_way_out(hub, names, card):
     hub.push(repository(names, card))
-    with pytest.raises(ap.StorageError, match='script, set.py.*revision="refs/convert/parquet"'):
+    with pytest.raises(ap.StorageError, match=r'script, set\.py.*revision="refs/convert/parquet"'):
         paths()
 
 

@@ -95,7 +95,8 @@ def test_a_length_from_before_the_state_was_loaded_is_forgotten(hub):
     hub.push(version("old"))
     next(iter(loader := ap.hub("own/set").read_bytes().loader()))
     hub.push({"a.txt": b"new"})
-    assert len(fresh := ap.hub("own/set").read_bytes().loader()) == 1
+    fresh = ap.hub("own/set").read_bytes().loader()
+    assert len(fresh) == 1
     fresh.load_state_dict(loader.state_dict())
     assert [data[:6] for data in fresh] == [b"old a1", b"old a2"]
 
