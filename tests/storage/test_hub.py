@@ -30,19 +30,7 @@ SET = "hf://datasets/own/set"
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with Hub() as hub:
-        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"):
-            monkeypatch.delenv(name, raising=False)
-        for name, value in {
-            "ENDPOINT": hub.site.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": hub.site.url
-            + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-            "HF_STORED_TOKENS_PATH": str(tmp_path / "stored_tokens"),
-            "AGENT_HARNESSES_PATH": str(tmp_path / "harnesses"),
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_OFFLINE": False,
-        }.items():
-            monkeypatch.setattr(constants, name, value, raising=False)
+        hub.stand_in(monkeypatch, tmp_path)
         yield hub
 
 
@@ -175,11 +163,14 @@ def test_kinds_of_repository_revision_and_name(hub, url, repo, branch):
 @pytest.mark.slow
 def test_the_examples_in_the_docs(hub):
     hub.push({"data/0.parquet": parquet(2)}, "datasets/owner/name")
+    card = b"---\nconfigs: [{config_name: de}]\n---"
+    hub.push({"README.md": card, "test.parquet": parquet(3)}, "datasets/owner/name", "v2")
+    hub.push({"de/train/0000.parquet": parquet(4)}, "datasets/owner/name", "refs/convert/parquet")
     page = (ROOT / "docs/hub.md").read_text().replace("https://mirror.example", hub.site.url)
     names = {"ap": ap, "token": TOKEN}
     for block in re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         exec(block, names)
-    assert len(list(names["pipe"])) == 2
+    assert [len(list(names[name])) for name in ("pipe", "train", "german", "copy")] == [2, 2, 3, 4]
     hub.guarded["datasets/owner/name"] = "GatedRepo"
     assert len(list(ap.files("hf://datasets/owner/name", storage=names["storage"]))) == 1
 
