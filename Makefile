@@ -50,7 +50,7 @@ bench-all: bench
 		host_cost cpu_shares arrays columns random_access tokens packing; do \
 		$(PEERS)/bin/python benchmarks/$$name.py || exit; \
 	done
-	$(PEERS)/bin/python benchmarks/gpu_check.py --parts training scaling --gpu-optional
+	$(PEERS)/bin/python benchmarks/gpu_check.py --parts training scaling dali-speed --gpu-optional
 
 # It makes no environment: $(PYTHON) must have torch, and gpu-wheels gathers what else it may lack.
 gpu-check:

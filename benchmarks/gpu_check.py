@@ -1,4 +1,4 @@
-"""Runs the CUDA tests, a ResNet-50 beside DataLoader, and scaling over cores, into one report.
+"""Runs the CUDA tests, a ResNet-50 beside DataLoader, scaling over cores and DALI, into one report.
 
 It installs nothing and needs no network. Each part is a process with a time limit of its own.
 """
@@ -14,13 +14,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpu_report import PASSED, SKIPPED, Outcome, page
+from gpu_report import NO_DALI, PASSED, SKIPPED, Outcome, page
 from gpu_wheels import ROOT, WHEELS, unpack_missing
 
 TOTAL_SECONDS = 460  # With the time to stop the last part, under 8 minutes.
 MACHINE_SECONDS = 90  # The first import of torch can be slow.
 # A part's limit is its share of the time that is left, so what one doesn't use goes to the rest.
-SHARES = {"tests": 4, "training": 3, "scaling": 3}
+SHARES = {"tests": 4, "training": 3, "scaling": 3, "dali-tests": 1, "dali-speed": 1.5}
 TESTS = {
     "cuda": ["test_cuda.py"],
     "cpu": ["test_cuda.py", "test_hand_over.py", "test_gpu_guest.py"],
@@ -49,16 +49,20 @@ def environment(site: Path, scratch: Path) -> dict[str, str]:
 
 def arguments_of(part: str, args: argparse.Namespace, limit: float) -> list[str]:
     device = "cpu" if args.cpu else "cuda"
-    if part == "tests":
+    size = f"--size={'small' if args.small else 'full'}"
+    if part.endswith("tests"):
         options = ["-p", "pytest_timeout", "-p", "no:cacheprovider", "--timeout=60", "--color=no"]
-        files = [f"tests/adapters/{name}" for name in TESTS[device]]
+        names = TESTS[device] if part == "tests" else ["test_dali_cuda.py"]
+        files = [f"tests/adapters/{name}" for name in names]
         # Unlike pytest's own summary, `-v` tells what has passed even if the part is cut short.
         return ["-m", "pytest", *options, "-v", "--tb=short", "-rfE", *files]
     if part == "training":
         options = [f"--device={device}", f"--deadline={time.time() + limit}"]
         return ["benchmarks/gpu_training.py", *options, *["--small"] * args.small]
     if part == "scaling":
-        return ["benchmarks/scaling.py", f"--size={'small' if args.small else 'full'}"]
+        return ["benchmarks/scaling.py", size]
+    if part == "dali-speed":
+        return ["benchmarks/gpu_dali.py", f"--device={device}", size]
     return ["benchmarks/gpu_machine.py"]
 
 
@@ -104,10 +108,13 @@ def check(args: argparse.Namespace, scratch: Path) -> bool:
         outcomes[part] = run(arguments_of(part, args, limit), env, limit)
         return outcomes[part]
 
-    on_gpu = [] if args.cpu else [part for part in parts if part != "scaling"]
     if (machine := run_part("machine", MACHINE_SECONDS)).status != PASSED:
         parts = []
-    elif on_gpu and machine.records[0]["GPUs"] == "none":
+    elif machine.records[0]["DALI"] != "installed":
+        outcomes |= {part: Outcome(NO_DALI) for part in parts if part.startswith("dali")}
+        parts = [part for part in parts if not part.startswith("dali")]
+    on_gpu = [] if args.cpu else [part for part in parts if part != "scaling"]
+    if on_gpu and machine.records[0]["GPUs"] == "none":
         notes.insert(0, NO_GPU)
         if args.gpu_optional:
             outcomes |= {part: Outcome(SKIPPED) for part in on_gpu}
@@ -117,7 +124,7 @@ def check(args: argparse.Namespace, scratch: Path) -> bool:
         run_part(part, args.limit or share * (deadline - time.monotonic()))
     args.report.write_text(report := page(notes, outcomes))
     print(f"{report}\nThe report is in {args.report}")
-    return all(outcome.status in (PASSED, SKIPPED) for outcome in outcomes.values())
+    return all(outcome.status in (PASSED, SKIPPED, NO_DALI) for outcome in outcomes.values())
 
 
 if __name__ == "__main__":

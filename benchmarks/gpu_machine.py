@@ -1,6 +1,7 @@
 """Prints the machine's facts as JSON, and fails if the GPU check can't import what it needs."""
 
 import importlib
+import importlib.util
 import json
 import os
 import platform
@@ -8,6 +9,12 @@ import shutil
 import sys
 
 NEEDED = ("torch", "torchvision", "numpy", "PIL", "psutil", "pytest", "pytest_timeout", "asyncpipe")
+
+
+def has_dali() -> bool:
+    """Without importing it, so that a broken one fails only its own parts."""
+    return all(map(importlib.util.find_spec, ("nvidia", "nvidia.dali")))
+
 
 if __name__ == "__main__":
     try:
@@ -26,5 +33,6 @@ if __name__ == "__main__":
         "Python": platform.python_version(),
         "torch": torch.__version__,
         "torchvision": torchvision.__version__,
+        "DALI": "installed" if has_dali() else "not installed",
     }
     print(json.dumps(facts))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 PASSED, SKIPPED = "passed", "skipped"
+NO_DALI = "not run: DALI is not installed"
 LOG_LINES = 300
 _TEST = re.compile(r"^(\S+\.py)::.* (PASSED|FAILED|ERROR|SKIPPED)\b", re.MULTILINE)
 
@@ -29,9 +30,11 @@ def page(notes: list[str], outcomes: dict[str, Outcome]) -> str:
     summary = ([name, each.status, f"{each.seconds:.0f}"] for name, each in outcomes.items())
     blocks = ["# GPU check", *notes, table(["Part", "Result", "Seconds"], summary)]
     sections = {"machine": machine, "tests": tests, "training": training, "scaling": scaling}
+    sections |= {"dali-tests": tests, "dali-speed": dali_speed}
     for name, outcome in outcomes.items():
         if outcome.records or _TEST.search(outcome.output):
-            blocks += [f"## {name.capitalize()}", *sections[name](outcome)]
+            title = name.capitalize().replace("Dali-", "DALI's ")
+            blocks += [f"## {title}", *sections[name](outcome)]
     for name, outcome in outcomes.items():
         if outcome.status != PASSED and outcome.output:
             lines = [line for line in outcome.output.splitlines() if " PASSED" not in line]
@@ -89,4 +92,16 @@ def scaling(outcome: Outcome) -> list[str]:
     return [
         "Local JPEGs, decoded and resized, with no model and no GPU. Each row is one run.",
         table(["Cores", "Loader", "Images/s", "Times one core", "First batch, s"], rows),
+    ]
+
+
+def dali_speed(outcome: Outcome) -> list[str]:
+    rows = (
+        [run["cores"], run["decoder"], f"{run['rate']:,.0f}", f"{run['first']:.1f}"]
+        for run in outcome.records
+    )
+    return [
+        "Local JPEGs, cropped at random and flipped, as far as the device. There is no model, so "
+        "DALI has the GPU to itself. Each row is one run.",
+        table(["Cores", "Decoder", "Images/s", "First batch, s"], rows),
     ]

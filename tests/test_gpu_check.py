@@ -1,5 +1,6 @@
 """`make gpu-check` and `make gpu-wheels`, with everything but CUDA."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -14,6 +15,8 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="it sets CPU affinity"),
     pytest.mark.timeout(500),
 ]
+
+WITHOUT_DALI = "--parts tests training scaling"
 
 
 def make(target, *settings, **variables):
@@ -47,12 +50,13 @@ def write_wheel(folder, name, source="", padding=0):
 
 
 def results(report):
-    return dict(re.findall(r"^\| (machine|tests|training|scaling) \| ([^|]+) \|", report, re.M))
+    parts = "machine|tests|training|scaling|dali-tests|dali-speed"
+    return dict(re.findall(rf"^\| ({parts}) \| ([^|]+) \|", report, re.M))
 
 
 @pytest.mark.slow
 def test_every_part_runs_on_the_cpu(check):
-    passed, report = check("--cpu --small")
+    passed, report = check(f"--cpu --small {WITHOUT_DALI}")
     assert passed, report
     assert results(report) == dict.fromkeys(["machine", "tests", "training", "scaling"], "passed")
     assert "This ran on the CPU" in report
@@ -64,11 +68,31 @@ def test_every_part_runs_on_the_cpu(check):
         assert f"\n| {first} | DataLoader, num_workers=" in report
 
 
+@pytest.mark.slow
+def test_dalis_parts_run_on_the_cpu(check):
+    importlib.import_module("dali_graphs")  # It skips, or fails in CI, without DALI.
+    passed, report = check("--cpu --small --parts dali-tests dali-speed")
+    assert passed, report
+    assert results(report) == dict.fromkeys(["machine", "dali-tests", "dali-speed"], "passed")
+    assert re.search(r"test_dali_cuda.py \| [1-9]\d* \| 0 \| 0 \| [1-9]", report)
+    assert re.search(r"\| ap.decoders.image \| [1-9].*\n.*\| DALI .* on the CPU \| [1-9]", report)
+
+
+def test_without_dali_its_parts_are_reported_as_not_run(check, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['nvidia.dali'] = None")
+    passed, report = check("--cpu --parts dali-tests dali-speed", PYTHONPATH=str(tmp_path))
+    assert passed, report
+    assert list(results(report).values()) == ["passed", *["not run: DALI is not installed"] * 2]
+
+
 def test_with_no_gpu_it_says_so_and_fails(check):
     passed, report = check()
     assert not passed
     assert "torch finds no CUDA GPU" in report
-    assert list(results(report).values()) == ["passed", "not run", "not run", "not run"]
+    assert [each.partition(":")[0] for each in results(report).values()] == [
+        "passed",
+        *["not run"] * 5,
+    ]
 
 
 def test_the_gpu_can_be_optional(check):
@@ -77,7 +101,7 @@ def test_the_gpu_can_be_optional(check):
 
 
 def test_parts_that_run_out_of_time_still_leave_a_report(check):
-    passed, report = check("--cpu --limit 0.001")
+    passed, report = check(f"--cpu --limit 0.001 {WITHOUT_DALI}")
     assert not passed
     assert list(results(report).values()) == ["passed", *["timed out after 0 s"] * 3]
 

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import cloudpickle
 import torch
@@ -41,6 +41,17 @@ from asyncpipe.runtime.runner import Runner
 T_co = TypeVar("T_co", covariant=True)
 
 
+class LastStep(Protocol):
+    """Another library's work on each batch, as DALI's, just before the copy to the device."""
+
+    @property
+    def name(self) -> str: ...
+
+    def extend(
+        self, plan: Prefetch[Any], device: torch.device | None, ahead: int
+    ) -> Prefetch[Any]: ...
+
+
 class TorchDataset(Loader[T_co], IterableDataset[T_co]):
     """Made by `Pipeline.to_torch`. Loop over it directly: it needs no `DataLoader`."""
 
@@ -64,6 +75,7 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         rank_timeout: float | None,
         rank: int | None = None,
         world_size: int | None = None,
+        last_step: LastStep | None = None,
         **loader_options: Any,
     ) -> None:
         transfer = transfer_to(device, pin_memory, prefetch)
@@ -77,8 +89,8 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
             raise ValueError("With shard=False a rank gets all the data. Leave out the ranks.")
         runner = Runner(stage, ranks if shard else Ranks(0, 1), uneven=uneven, **loader_options)
         super().__init__(runner)
-        if transfer is not None:
-            runner.added_stages = [DEVICE]
+        added = ([last_step.name] if last_step else []) + ([DEVICE] if transfer else [])
+        runner.added_stages = added or runner.added_stages
         self._epochs = runner.epochs
         self._copies = copies = WorkerCopies(runner.epochs)
         self._lightning = lightning = LightningAdapter(runner)
@@ -87,7 +99,16 @@ class TorchDataset(Loader[T_co], IterableDataset[T_co]):
         self._lockstep = lockstep = Lockstep(self, runner, copies, lightning, steps, rank_timeout)
         converts = _gives_columns(stage) and (transfer is None or transfer.device is None)
         self._hooks = _DatasetHooks(
-            copies, lockstep, lightning, accelerate, steps, transfer, transform, converts
+            copies,
+            lockstep,
+            lightning,
+            accelerate,
+            steps,
+            transfer,
+            transform,
+            converts,
+            last_step,
+            prefetch,
         )
 
     @property
@@ -234,6 +255,8 @@ class _DatasetHooks(PassHooks):
     transfer: DeviceTransfer | None
     transform: Callable[[Any], Any] | None
     converts: bool  # Columns become tensors only here, so that a host needs no torch.
+    last_step: LastStep | None
+    prefetch: int
 
     def before_start(self) -> None:
         self.accelerate.before_pass()
@@ -250,7 +273,11 @@ class _DatasetHooks(PassHooks):
         if self.copies.worker is None:
             self.lightning.watch_pass()
         plan = self.lockstep.extend(plan)
-        return plan if self.transfer is None else self.transfer.extend(plan)
+        if self.transfer is None:
+            return self.last_step.extend(plan, None, self.prefetch) if self.last_step else plan
+        if self.last_step is not None:
+            plan = self.last_step.extend(plan, self.transfer.device, 1)
+        return self.transfer.extend(plan)
 
     def receive(self, value: Any, origin: Origin) -> Any:
         same_fetch = self.lightning.before_item()

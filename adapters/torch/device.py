@@ -138,7 +138,7 @@ class DeviceTransfer:
 
 def transfer_to(device: Any, pin: Pinning | None, prefetch: int) -> DeviceTransfer | None:
     """Checks these options of `to_torch`. None if they ask for neither a copy nor pinning."""
-    target = None if device is None else _parsed_device(device)
+    target = None if device is None else parsed_device(device)
     if pin is None:
         pin = target is not None and target.type == "cuda"
     elif not isinstance(pin, bool):
@@ -152,7 +152,7 @@ def transfer_to(device: Any, pin: Pinning | None, prefetch: int) -> DeviceTransf
     return transfer
 
 
-def _parsed_device(device: Any) -> torch.device:
+def parsed_device(device: Any) -> torch.device:
     try:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except RuntimeError as error:

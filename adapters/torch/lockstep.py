@@ -93,7 +93,8 @@ class Lockstep:
         even: EvenSteps[Any] = EvenSteps(
             plan.upstream, runner.uneven, step, self._meeting(), borrows, name=name
         )
-        runner.added_stages = [name] * (runner.uneven != "allow") + runner.added_stages[-1:]
+        if runner.uneven != "allow" and name not in runner.added_stages:
+            runner.added_stages.insert(0, name)
         return replace(plan, upstream=even)
 
     def before_workers_start(self, iterator: Any) -> None:
