@@ -152,7 +152,23 @@ def branching(files, noise=20.0):
     return images
 
 
-@pytest.mark.parametrize("graph", [augment, partial(branching, noise=9.0)], ids=["plain", "if"])
+def other_draws(files):
+    images = decode(files)
+    box = types.Constant(np.float32([[0.1, 0.1, 0.6, 0.6]]), device="cpu")
+    return {
+        "normal": fn.random.normal(shape=[3]),
+        "choice": fn.random.choice(1000),
+        "order": fn.batch_permutation(),
+        "noise": fn.noise.shot(images),
+        "box": fn.random_bbox_crop(box, bbox_layout="xyXY", scaling=[0.3, 1.0])[0],
+        "pixel": fn.segmentation.random_mask_pixel(images),
+    }
+
+
+GRAPHS = {"crops": augment, "if": partial(branching, noise=9.0), "others": other_draws}
+
+
+@pytest.mark.parametrize("graph", GRAPHS.values(), ids=GRAPHS)
 def test_random_operators_repeat_and_resume_at_every_step(graph):
     with augmented(graph=graph, seed=3) as dataset:
         _, first, states = record(dataset)
@@ -314,9 +330,9 @@ def test_a_failure_that_is_no_samples_names_the_batch():
         return arrays
 
     graph = partial(fn.python_function, function=only_alone, batch_processing=True)
-    with dali.to_torch(ap.source(FILES).batch(3), graph) as dataset:
-        with pytest.raises(ap.StageError, match=r"(?s)on the batch of 3.*not alone"):
-            list(dataset)
+    dataset = dali.to_torch(ap.source(FILES).batch(3), graph)
+    with dataset, pytest.raises(ap.StageError, match=r"(?s)on the batch of 3.*not alone"):
+        list(dataset)
 
 
 def test_the_pipelines_own_errors_keep_their_type(tmp_path):
@@ -339,9 +355,9 @@ def test_the_pipelines_own_errors_keep_their_type(tmp_path):
     ],
 )
 def test_a_batch_that_dali_cant_take_says_why(pipe, field, message):
-    with dali.to_torch(pipe, decode, field=field) as dataset:
-        with pytest.raises(ap.StageError, match=message):
-            list(dataset)
+    dataset = dali.to_torch(pipe, decode, field=field)
+    with dataset, pytest.raises(ap.StageError, match=message):
+        list(dataset)
 
 
 @pipeline_def
@@ -431,6 +447,12 @@ def test_a_missing_dali_names_the_package(tmp_path):
             print(error)
     """
     assert "nvidia-dali-cuda120" in run_script(tmp_path, source)
+
+
+def test_a_dali_whose_draws_cant_be_set_is_refused(monkeypatch):
+    monkeypatch.setattr("nvidia.dali.Pipeline.checkpoint", lambda pipeline: b"another form")
+    with augmented() as dataset, pytest.raises(ap.UsageError, match="would not be exact"):
+        list(dataset)
 
 
 @pytest.mark.parametrize("ragged", [False, True])

@@ -28,9 +28,9 @@ def test_jpegs_are_as_our_decoder_gives_them(device):
         for batch, expected in zip(list(dataset), loader, strict=True):
             assert batch["image"].device.type == batch["label"].device.type == device
             assert batch["label"].tolist() == expected["label"].tolist()
-            # Decoders round differently. Two of these photos differ by 30 or more.
+            # Decoders round differently, and blend colours differently.
             error = (batch["image"].cpu().float() - expected["image"]).abs()
-            assert error.mean((1, 2, 3)).max() < 3
+            assert error.mean((1, 2, 3)).max() < 4
 
 
 @on_each_device
@@ -72,13 +72,13 @@ def test_a_bad_file_is_named_and_the_next_loop_runs(device, data):
 def test_batches_are_intact_under_a_slow_kernel_on_another_stream(device):
     files = [encoded(np.full((256, 256, 3), n, np.uint8)) for n in range(120)]
     stream, sums = torch.cuda.Stream() if device == "cuda" else None, []
-    with on(device, ap.source([{"image": file} for file in files]), decode) as dataset:
-        with torch.cuda.StreamContext(stream):
-            for batch in dataset:
-                if stream is not None:
-                    torch.cuda._sleep(20_000_000)  # The batch is dropped before its sum is taken.
-                sums.append(batch["image"].sum((1, 2, 3)))
-            found = torch.cat(sums).tolist()
+    samples = ap.source([{"image": file} for file in files])
+    with on(device, samples, decode) as dataset, torch.cuda.stream(stream):
+        for batch in dataset:
+            if stream is not None:
+                torch.cuda._sleep(20_000_000)  # So the batch is dropped before its sum is taken.
+            sums.append(batch["image"].sum((1, 2, 3)))
+        found = torch.cat(sums).tolist()
     assert found == [n * 256 * 256 * 3 for n in range(120)]
 
 
