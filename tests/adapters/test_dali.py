@@ -451,7 +451,7 @@ def test_a_missing_dali_names_the_package(tmp_path):
 
 def test_a_dali_whose_draws_cant_be_set_is_refused(monkeypatch):
     monkeypatch.setattr("nvidia.dali.Pipeline.checkpoint", lambda pipeline: b"another form")
-    with augmented() as dataset, pytest.raises(ap.UsageError, match="would not be exact"):
+    with augmented() as dataset, pytest.raises(ap.StageError, match="would not be exact"):
         list(dataset)
 
 
