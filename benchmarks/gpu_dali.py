@@ -4,6 +4,7 @@ It prints JSON for each run. Either way the batches end up on the device, with n
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -59,7 +60,9 @@ def one_run(folder: str, device: str, size: str) -> None:
     files = ap.files(f"{folder}/*.jpg").shuffle().repeat().read_bytes()
     torch.ones(1, device=device)  # So that neither pays for starting CUDA.
     where = "GPU" if device == "cuda" else "CPU"
-    loaders = {"ap.decoders.image": ours, f"DALI {__version__}, on the {where}": dalis}
+    is_fast = all(map(importlib.util.find_spec, ("simplejpeg", "cykooz_resizer")))
+    own = "ap.decoders.image" + ("" if is_fast else ", slowed by lacking the `image` extra")
+    loaders = {own: ours, f"DALI {__version__}, on the {where}": dalis}
     for name, loader in loaders.items():
         figures = measure(loader(files, SIZES[size][0], device), size)
         cores = len(os.sched_getaffinity(0))

@@ -75,7 +75,7 @@ def test_dalis_parts_run_on_the_cpu(check):
     assert passed, report
     assert results(report) == dict.fromkeys(["machine", "dali-tests", "dali-speed"], "passed")
     assert re.search(r"test_dali_cuda.py \| [1-9]\d* \| 0 \| 0 \| [1-9]", report)
-    assert re.search(r"\| ap.decoders.image \| [1-9].*\n.*\| DALI .* on the CPU \| [1-9]", report)
+    assert re.search(r"\| ap.decoders.image.* \| [1-9].*\n.*\| DALI .* on the CPU \| [1-9]", report)
 
 
 def test_without_dali_its_parts_are_reported_as_not_run(check, tmp_path):
