@@ -61,6 +61,7 @@ from asyncpipe.ops.order.take import Pick, Skip, SkipIndexed, Take, TakeIndexed,
 from asyncpipe.ops.readers.decode import gives_batches, max_record_bytes
 from asyncpipe.ops.readers.download import Download, Downloader, Extract
 from asyncpipe.ops.readers.read_archives import ReadArchive, ReadTar
+from asyncpipe.ops.readers.read_arrow import ReadArrow, ReadArrowColumns
 from asyncpipe.ops.readers.read_bytes import BytesReader, ReadBytes
 from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
 from asyncpipe.ops.readers.read_records import ReadRecords, RecordStream
@@ -309,6 +310,43 @@ class Pipeline(Generic[T_co]):
 
             ap.files("table/").shuffle().read_parquet(batch_size=4096, shuffle=200_000)
         """
+        reading = interleave, storage, on_error
+        kinds = ReadParquet, ReadParquetColumns
+        return self._table("read_parquet", kinds, columns, batch_size, shuffle, nulls, reading)
+
+    def read_arrow(
+        self,
+        *,
+        columns: Iterable[str] | None = None,
+        batch_size: int | None = None,
+        shuffle: int | None = None,
+        nulls: Nulls = None,
+        interleave: int | None = None,
+        on_error: OnError = "raise",
+        storage: Storage | None = None,
+    ) -> Pipeline[dict[str, Any]]:
+        """The rows of Arrow IPC files and streams, such as `datasets.save_to_disk` writes.
+
+        The options are those of `read_parquet`, with a record batch in place of a row group.
+
+            ap.files("saved/train/*.arrow").read_arrow(columns=["text"])
+        """
+        reading = interleave, storage, on_error
+        kinds = ReadArrow, ReadArrowColumns
+        return self._table("read_arrow", kinds, columns, batch_size, shuffle, nulls, reading)
+
+    def _table(
+        self,
+        name: str,
+        kinds: tuple[Callable[..., Stage[Any]], Callable[..., Stage[Any]]],
+        columns: Iterable[str] | None,
+        batch_size: int | None,
+        shuffle: int | None,
+        nulls: Nulls,
+        reading: tuple[int | None, Storage | None, OnError],
+    ) -> Pipeline[dict[str, Any]]:
+        """`kinds` are a format's stages for rows and for batches of columns."""
+        interleave, storage, on_error = reading
         chosen = arguments.names("columns", columns, "names like ['text']")
         if isinstance(shuffle, bool):
             raise TypeError(
@@ -319,22 +357,19 @@ class Pipeline(Generic[T_co]):
         if size is not None:
             if buffer is not None and interleave is None:
                 interleave = _SHUFFLED_GROUPS
-            reading = self._reading(interleave, storage, on_error)
-            return self._then(
-                ReadParquetColumns(*reading, size, buffer, nulls, chosen), "read_parquet"
-            )
+            common = self._reading(interleave, storage, on_error)
+            return self._then(kinds[1](*common, size, buffer, nulls, chosen), name)
         if buffer is not None:
             raise ValueError(
                 "shuffle= is for batches of columns, so give batch_size= too. To shuffle rows, use "
-                f"read_parquet().shuffle({buffer})."
+                f"{name}().shuffle({buffer})."
             )
         if nulls is not None:
             raise ValueError(
                 "nulls= is for batches of columns, so give batch_size= too. In a row, a null is "
                 "None."
             )
-        stage = ReadParquet(*self._reading(interleave, storage, on_error), chosen)
-        return self._then(stage, "read_parquet")
+        return self._then(kinds[0](*self._reading(interleave, storage, on_error), chosen), name)
 
     def read_records(
         self,

@@ -5,8 +5,9 @@ from typing import Any
 
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
-from asyncpipe.ops.readers.read_parquet import ReadParquetColumns
+from asyncpipe.ops.readers.read_columns import ReadColumns
 from asyncpipe.ops.records.archives import IndexedArchive, IndexedTar
+from asyncpipe.ops.records.arrow import IndexedArrow
 from asyncpipe.ops.records.custom import IndexedRecords
 from asyncpipe.ops.records.folder import IndexOptions
 from asyncpipe.ops.records.parquet import IndexedParquet
@@ -18,7 +19,7 @@ _INDEXED: dict[type, Any] = {
     kind.__bases__[-1]: kind
     for kind in (
         *(IndexedTar, IndexedArchive, IndexedLines, IndexedJsonl),
-        *(IndexedCsv, IndexedParquet, IndexedRecords),
+        *(IndexedCsv, IndexedParquet, IndexedArrow, IndexedRecords),
     )
 }
 
@@ -27,10 +28,10 @@ def indexed(reader: Stage[Any], options: IndexOptions) -> Stage[Any]:
     """It keeps the reader's name and number, so errors, stats and `ap.rng()` are the stream's."""
     if isinstance(reader, IndexedReader):
         raise ValueError(f"'{reader.name}' has an index() already.")
-    if isinstance(reader, ReadParquetColumns):
+    if isinstance(reader, ReadColumns):
         raise ValueError(
             "index() is for rows, and not for batches of columns. Leave out batch_size= and put "
-            "batch() after it, or shuffle the columns with read_parquet(shuffle=)."
+            "batch() after it, or shuffle the columns with the reader's shuffle=."
         )
     if (kind := _INDEXED.get(type(reader))) is None:
         raise ValueError(
