@@ -125,6 +125,10 @@ class _Leaf:
         """`in_null` marks the values that only fill out a fixed-size list which is null."""
         if isinstance(array, self._arrow.ExtensionArray):
             array = array.storage
+        stays_coded = depth == len(self._levels) and self._dtype.hasobject
+        if isinstance(array, self._arrow.DictionaryArray) and not stays_coded:
+            # First, since an entry may itself be null.
+            return self.convert(array.dictionary_decode(), as_mask, depth, in_null)
         is_null = in_null
         if array.null_count:
             is_null = array.is_null().to_numpy(zero_copy_only=False)
@@ -139,6 +143,8 @@ class _Leaf:
             within = None if is_null is None else is_null.repeat(size)
             flat = self.convert(values, as_mask, depth + 1, within)
             return flat.reshape(count, size, *flat.shape[1:])
+        elif not count:  # An empty array need not have offsets.
+            return np.empty(0, object)
         else:
             offsets = array.offsets.to_numpy()
             values = array.values.slice(offsets[0], offsets[-1] - offsets[0])
@@ -152,8 +158,6 @@ class _Leaf:
 
     def _numbers(self, array: Any) -> Column:
         """Whatever Arrow left in a null's place is still there."""
-        if isinstance(array, self._arrow.DictionaryArray):
-            array = array.dictionary_decode()
         start, end = array.offset, array.offset + len(array)
         if start == end:
             return np.empty(0, self._dtype)
@@ -169,7 +173,11 @@ class _Leaf:
             # Each entry in use becomes one object, so a long one takes no more by being repeated.
             indices = array.indices.fill_null(0) if array.null_count else array.indices
             used = indices.dictionary_encode()
-            entries = self._objects(array.dictionary.take(used.dictionary))
+            try:
+                entries = self._objects(array.dictionary.take(used.dictionary))
+            except self._arrow.ArrowNotImplementedError:  # As for string views.
+                values = (array.dictionary[n].as_py() for n in used.dictionary.to_pylist())
+                entries = np.fromiter(values, object, len(used.dictionary))
             rows: Column = entries.take(used.indices.to_numpy())
             return rows
         if str(array.type).removeprefix("large_") in ("string", "binary"):

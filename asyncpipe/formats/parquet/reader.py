@@ -9,8 +9,16 @@ from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError, MissingPackageError
 from asyncpipe.formats.columns import NEEDS_PANDAS
 from asyncpipe.formats.parquet import sizes
-from asyncpipe.formats.parquet.sizes import BatchSizer, ColumnChunk, DecodeLimits, RowGroup
+from asyncpipe.formats.parquet.sizes import BatchSizer, ColumnChunk, RowGroup
+from asyncpipe.formats.partition_columns import PartitionColumns
 from asyncpipe.formats.records import MAX_INFLATED_BYTES, MAX_MEMBER_BYTES, too_large
+from asyncpipe.formats.row_groups import (
+    MAX_BATCH_ROWS,
+    MAX_INFLATION,
+    ROW_COPIES,
+    DecodeLimits,
+    GroupRows,
+)
 from asyncpipe.formats.seekable import Fetched, MissingRangeError, PartialFile
 from asyncpipe.storage.partitions import Partition
 
@@ -21,10 +29,9 @@ _FIRST_BATCH_ROWS = 4
 _BATCH_BYTES = 256 << 10
 _ARROW_BATCH_ROWS, _ARROW_BATCH_BYTES = 1 << 16, 4 << 20
 _WHOLE_GROUP_BYTES = 32 << 20
-_MAX_INFLATION = 100  # Data that expands by no more than this is allowed whatever the memory.
-_MOST_BY_SNAPPY = 22  # It can't expand data by more, which is well under that.
+_MOST_BY_SNAPPY = 22  # It can't expand data by more, which is well under `MAX_INFLATION`.
 _INDEX_BYTES = 8
-_ROW_COPIES = 4  # Copies of a row that exist at once, in Arrow, Python and the file's queue.
+_MOST_DECODED = 4  # For a whole group: times the limit on its stored bytes.
 _MAX_THRIFT_LIST = 1_000_000  # Arrow's own limit.
 
 
@@ -52,12 +59,11 @@ class ParquetReader:
     ) -> None:
         """`partition` has the values from folders such as `year=2024/`; a column of the same name
         in the file wins. Each of the `open_files` has its part of `memory`, which caps data that
-        expands by more than `_MAX_INFLATION`."""
+        expands by more than `MAX_INFLATION`."""
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
         self._errors = (arrow_error, OSError, ValueError, OverflowError)
         self._size = file.size
-        self._integers = partition.integers
         self._memory = max(memory, MAX_INFLATED_BYTES) // open_files
         self._least_memory = MAX_INFLATED_BYTES // open_files  # What it has on any machine.
         self._user_limit = max_bytes or 0
@@ -75,21 +81,16 @@ class ParquetReader:
             self._footer = footer = reader.metadata
             self._slack = _slack_in(footer)
             schema = reader.schema_arrow
-            own = set(schema.names)
-            self._constants = {k: value for k, value in partition.values.items() if k not in own}
-            stored = [name for name in columns or () if name not in self._constants]
+            self._partition = PartitionColumns(partition, set(schema.names), columns)
+            stored = [name for name in columns or () if name not in self._partition.values]
             self._columns = None if columns is None else stored
             self._leaves = self._leaves_in(reader)
-            if columns is not None:
-                self._constants = {k: partition.values[k] for k in columns if k in self._constants}
             paths = reader.reader.column_paths
             chosen = {paths[leaf][0] for leaf in self._leaves}
             self._padding = sum(sizes.padding_of(f.type) for f in schema if f.name in chosen)
             widths = {leaf: sizes.row_width(footer.schema.column(leaf)) for leaf in self._leaves}
             self._widths = {leaf: width for leaf, width in widths.items() if width}
             self._categories = {field.name for field in schema if hasattr(field.type, "index_type")}
-            # The column "a.b" is returned under the key "a".
-            self._order = [key for name in columns or () for key in (name, name.split(".")[0])]
             share = len(self._leaves) / max(1, footer.num_columns)
             self.groups = [
                 RowGroup(number, group.num_rows, int(share * group.total_byte_size))
@@ -150,7 +151,7 @@ class ParquetReader:
             for batch in file.iter_batches(size, [group.number], self._columns, use_threads=False):
                 shared = self.dictionary_bytes(batch)
                 row_bytes = self._row_bytes(group, batch, shared)
-                most = min(sizes.MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
+                most = min(MAX_BATCH_ROWS, 4 * size, _BATCH_BYTES // row_bytes)
                 size = self._batch_rows = max(1, most)
                 start = max(0, skip - seen)
                 while start < len(batch):
@@ -168,6 +169,18 @@ class ParquetReader:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
         except (*self._errors, MissingRangeError) as error:
             raise self._damaged(group, where, error) from error
+
+    def whole(self, group: RowGroup, fetched: Fetched, rows: int) -> GroupRows:
+        """Its first `rows`. There are more only if the rest is damaged."""
+        slices, size, limit = [], 0, _MOST_DECODED * self.limit
+        for each in self.slices(group, fetched, 0, rows):
+            slices.append(each)
+            if (size := size + each.nbytes - self.dictionary_bytes(each)) > limit:
+                what = f"Row group {group.number}, which index() holds whole once it is decoded,"
+                raise FormatError(too_large(what, limit))
+        table = need("pyarrow", "Parquet").Table.from_batches(slices)
+        whole = table.combine_chunks() if table.num_columns else table
+        return GroupRows(whole, partial(self.rows, group, fetched[0][0] if fetched else 0))
 
     def record_batches(self, group: RowGroup, fetched: Fetched) -> Iterator[Any]:
         """The group as Arrow record batches, whose sizes follow from the file alone."""
@@ -193,7 +206,7 @@ class ParquetReader:
                     file.reader.set_batch_size(sizer.batch_rows(seen, wanted))
                 elif (seen := seen + len(next(batches, ()))) > group.rows:
                     break
-                yield self._with_constants(batch)
+                yield self._partition.add_to_batch(batch)
             if seen != group.rows:
                 raise ValueError(f"it gave {seen} of its {group.rows} rows")
         except (*self._errors, MissingRangeError) as error:
@@ -226,13 +239,13 @@ class ParquetReader:
             chunk = ColumnChunk(column := schema.column(leaf), values, file.view(*span), codec)
             is_category = column.path in self._categories and chunk.is_all_indices
             (categories if is_category else chunks).append(chunk)
-        usual = _MAX_INFLATION * sum(end - start for start, end in ranges.values())
+        usual = MAX_INFLATION * sum(end - start for start, end in ranges.values())
         fixed, allowed = max(self.limit, MAX_MEMBER_BYTES), max(usual, self._user_limit)
-        for_pages, for_a_row = (max(allowed, self._memory // n) for n in (1, _ROW_COPIES))
+        for_pages, for_a_row = (max(allowed, self._memory // n) for n in (1, ROW_COPIES))
         open_bytes = sum(chunk.open_bytes for chunk in chunks + categories)
         what = f"A page of each column in row group {group.number}"
         DecodeLimits(fixed, for_pages, for_pages).check(what, open_bytes)
-        anywhere = max(allowed, self._least_memory // _ROW_COPIES)
+        anywhere = max(allowed, self._least_memory // ROW_COPIES)
         return chunks, categories, DecodeLimits(fixed, for_a_row, anywhere)
 
     def _row_bytes(self, group: RowGroup, batch: Any, shared: int) -> int:
@@ -253,31 +266,9 @@ class ParquetReader:
 
     def rows(self, group: RowGroup, offset: int, batch: Any) -> list[dict[str, Any]]:
         try:
-            rows: list[dict[str, Any]] = batch.to_pylist()
+            return self._partition.add_to_rows(batch)
         except self._errors as error:
             raise self._damaged(group, f"at byte {offset}", error) from error
-        if not self._constants:
-            return rows
-        blank = dict.fromkeys(self._keys(batch)) | self._constants
-        return [blank | row for row in rows]
-
-    def _with_constants(self, batch: Any) -> Any:
-        if not self._constants:
-            return batch
-        arrow = need("pyarrow", "Parquet")
-        arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-        for key, value in self._constants.items():
-            if key in self._integers:
-                arrays[key] = arrow.repeat(arrow.scalar(value, "int32"), len(batch))
-            else:  # As a category, so that all rows share one string.
-                arrays[key] = arrow.repeat(arrow.scalar(value, "string"), len(batch))
-                arrays[key] = arrays[key].dictionary_encode()
-        return arrow.RecordBatch.from_pydict({key: arrays[key] for key in self._keys(batch)})
-
-    def _keys(self, batch: Any) -> list[str]:
-        """In the order of `columns`. A repeated key keeps its first position."""
-        keys = [*batch.schema.names, *self._constants]
-        return list(dict.fromkeys([key for key in self._order if key in keys] + keys))
 
     def _reader(self, fetched: Fetched, **options: Any) -> Any:
         options |= {"pre_buffer": False, "page_checksum_verification": True}
@@ -298,6 +289,6 @@ class ParquetReader:
         within = [{".".join(path[: n + 1]) for n in range(len(path))} for path in paths]
         for name in self._columns:
             if not any(name in names for names in within):
-                there = [*file.schema_arrow.names, *self._constants]
+                there = [*file.schema_arrow.names, *self._partition.offered]
                 raise FormatError(f"It has no column {name!r}. Its columns are {there}.")
         return [leaf for leaf, names in enumerate(within) if not names.isdisjoint(self._columns)]

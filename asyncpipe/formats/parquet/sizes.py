@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.errors import FormatError, UsageError
 from asyncpipe.formats.parquet import pages
 from asyncpipe.formats.parquet.pages import ByteReader, Integers, ParquetPage
-from asyncpipe.formats.records import too_large
+from asyncpipe.formats.row_groups import MAX_BATCH_ROWS, DecodeLimits
 
-MAX_BATCH_ROWS = 256
 _BATCH_BYTES = 32 << 20  # A batch may take this, plus twice the size of the open pages.
 _LARGE_VALUE = 32 << 10  # Values this large come in short batches, so need no measuring.
 # The overhead of one value and of one struct, in Arrow and Python together.
@@ -38,26 +36,6 @@ class RowGroup(NamedTuple):
     number: int
     rows: int
     size: int  # An estimate of the bytes in the chosen columns.
-
-
-class DecodeLimits(NamedTuple):
-    """Limits on the bytes of one decoded row, or of the pages that are open together."""
-
-    fixed: int
-    in_memory: int  # Depends on the machine, so it must not decide which rows are skipped.
-    # Only these two decide where batches end: the bytes to stay within, and the most rows.
-    per_batch: int
-    rows: int = MAX_BATCH_ROWS
-
-    def check(self, what: str, size: int) -> None:
-        if size > self.fixed:
-            raise FormatError(too_large(what, self.fixed))
-        if size > self.in_memory:
-            raise UsageError(
-                f"{what} may take {size:,} bytes once decoded, and there is room for "
-                f"{self.in_memory:,}. Raise the loader's memory=, lower interleave=, or allow it "
-                "with storage=ap.Storage(max_record_bytes=...)."
-            )
 
 
 class _RowSpan(NamedTuple):

@@ -28,7 +28,7 @@ def arrow_threads(ctx: Context) -> Threads:
 
 @dataclass(frozen=True)
 class ArrowRows:
-    """Rows `start` to `stop` of a row group, of which nothing has been fetched yet."""
+    """Rows `start` to `stop` of a row group, which as a rule has not been fetched yet."""
 
     file: File
     group: int
@@ -39,7 +39,8 @@ class ArrowRows:
     # Gives the whole group as Arrow record batches, each decoded by a blocking `next`. Their sizes
     # must follow from the file alone, since they decide which rows are lost with a damaged one.
     fetch: Callable[[], Awaitable[Iterator[Any]]]
-    nbytes = 0  # For `estimate_size`.
+    kind: str = "Row group"  # What its format calls it.
+    nbytes: int = 0  # What has been fetched of it, for `estimate_size`.
 
 
 class OpenGroup:
@@ -113,7 +114,7 @@ class OpenGroup:
                     piece = convert(batch.slice(row - start, stop - row))
                 except convert.errors as error:
                     raise FormatError(
-                        f"Row group {self._rows.group} holds a bad value ({error})."
+                        f"{self._rows.kind} {self._rows.group} holds a bad value ({error})."
                     ) from error
                 yield piece, (row := stop)
                 del piece

@@ -6,7 +6,6 @@ a pool is a whole number of batches from several open groups, and is permuted. S
 follows from the groups' lengths alone, and a resume fills only one pool again.
 """
 
-from abc import abstractmethod
 from contextlib import aclosing
 from dataclasses import field, replace
 from itertools import accumulate
@@ -42,10 +41,9 @@ from asyncpipe.errors import StateError
 from asyncpipe.formats.columns import Columns, Nulls, as_batch, joined_rows
 from asyncpipe.ops.batch.batching import Banded
 from asyncpipe.ops.order.shard import stripes_for
-from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records, Takes, finished_files
+from asyncpipe.ops.readers.interleave import Interleave, Takes, finished_files
 from asyncpipe.ops.readers.open_groups import ArrowRows, FormCheck, OpenGroup, arrow_threads
 from asyncpipe.ops.seeded import Seeded
-from asyncpipe.storage.file import File
 
 _GROUPS_AHEAD, _BYTES_AHEAD = 4, 128 << 20
 _UNEVEN = 0.03  # How far a cut between ranks may move to meet a group's end, as a part of a share.
@@ -75,8 +73,9 @@ class _Pool(NamedTuple):
 
 
 class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
-    """A bookmark is `(groups given, version)`."""
+    """Its `records` are `ArrowRows`."""
 
+    groups_name = "row groups"
     batch_size: int
     shuffle: int | None
     nulls: Nulls
@@ -84,12 +83,6 @@ class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
     of_file: tuple[tuple[int, ...], Stripe] = field(
         default=((), WHOLE), compare=False, kw_only=True
     )
-
-    @abstractmethod
-    async def groups_in(
-        self, ctx: Context, file: File, version: str
-    ) -> tuple[list[ArrowRows], str]:
-        """The file's row groups, and its version, which must be `version` if that is not empty."""
 
     @property
     def traits(self) -> Traits:
@@ -106,7 +99,7 @@ class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
     @property
     def resume_cost(self) -> str:  # type: ignore[override]
         refills = "" if self.shuffle is None else f", and fills its buffer of {self.shuffle:,} rows"
-        return f"rereads its open row groups{refills}"
+        return f"rereads its open {self.groups_name}{refills}"
 
     def tracker(self) -> Tracker:
         return _PoolTracker()
@@ -116,17 +109,14 @@ class ReadColumns(Interleave[Any], Banded[Any], Seeded[Any]):
         takes = super().for_file(ctx, file)[1] if stripe is None else None
         return replace(self, of_file=(file[1:], stripe or WHOLE)), takes
 
-    async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[ArrowRows]:
-        given, version = bookmark or (0, "")
-        groups, version = await self.groups_in(ctx, file, version)
+    def own_groups(self, ctx: Context, groups: list[ArrowRows]) -> list[ArrowRows]:
+        """This rank's part of all of a file's groups, in the order in which it reads them."""
         numbers, stripe = self.of_file
         groups = [group for group in groups if group.stop]
         if self.shuffle is not None:
             order = Permutation(derive(self.order_key(ctx), *numbers), len(groups))
             groups = [groups[n] for n in order(np.arange(len(groups), dtype=np.uint64)).tolist()]
-        groups = _own(groups, stripe)
-        for count, group in enumerate(groups[given:], given + 1):
-            yield group, (count, version) if count < len(groups) else None, version
+        return _own(groups, stripe)
 
     async def run(self, ctx: Context, cursor: Cursor) -> Items[dict[str, Any]]:
         saved = _PoolCursor(*cursor or ())

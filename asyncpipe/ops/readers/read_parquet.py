@@ -83,6 +83,8 @@ class ReadParquet(Interleave[dict[str, Any]]):
 
 
 class ReadParquetColumns(ReadColumns):
+    """A bookmark is `(groups given, version)`."""
+
     columns: tuple[str, ...] | None
 
     @property
@@ -90,9 +92,8 @@ class ReadParquetColumns(ReadColumns):
         columns = self.columns and list(self.columns)
         return f"read_parquet(columns={columns}, interleave={self.width}, {self.options_text})"
 
-    async def groups_in(
-        self, ctx: Context, file: File, version: str
-    ) -> tuple[list[ArrowRows], str]:
+    async def records(self, ctx: Context, file: File, bookmark: Bookmark) -> Records[ArrowRows]:
+        given, version = bookmark or (0, "")
         stream = Stream(ctx, ctx.stats[self.name], file, version)
         source, parquet = await open_parquet(self, stream)
 
@@ -104,7 +105,9 @@ class ReadParquetColumns(ReadColumns):
             ArrowRows(file, group.number, first, 0, group.rows, group.size, partial(fetch, group))
             for group, first in zip(parquet.groups, firsts, strict=False)
         ]
-        return groups, stream.version
+        groups, version = self.own_groups(ctx, groups), stream.version
+        for count, group in enumerate(groups[given:], given + 1):
+            yield group, (count, version) if count < len(groups) else None, version
 
 
 async def open_parquet(

@@ -20,7 +20,9 @@ from asyncpipe.engine.sizes import attributes_of, estimate_size
 from asyncpipe.engine.stage import Remembered, Stage
 from asyncpipe.engine.traits import Runs
 from asyncpipe.ops.batch.collate import Collate
-from asyncpipe.ops.readers.read_parquet import ReadParquet, ReadParquetColumns
+from asyncpipe.ops.readers.read_arrow import ReadArrow
+from asyncpipe.ops.readers.read_columns import ReadColumns
+from asyncpipe.ops.readers.read_parquet import ReadParquet
 from asyncpipe.ops.records.stage import IndexedReader
 from asyncpipe.ops.sources.files import FileSource
 from asyncpipe.ops.sources.iterables import IterableSource
@@ -84,9 +86,9 @@ def why_it_would_differ(last: Stage[Any]) -> str | None:
         return f"'{stage_name}' reads data that this process may change, unlike a tuple's"
     if (stage_name := _gives_views(lean)) is not None:
         return f"'{stage_name}' gives views of a memory map, which a host would copy"
-    reads_parquet = any(isinstance(s, (ReadParquet, ReadParquetColumns)) for s in lean.chain())
-    if reads_parquet and _has_arrow_extensions():
-        return "this process has Arrow extension types that may change what Parquet files give"
+    tables = [s.name for s in lean.chain() if isinstance(s, (ReadParquet, ReadArrow, ReadColumns))]
+    if tables and _has_arrow_extensions():
+        return f"this process has Arrow extension types that may change what '{tables[0]}' gives"
     for stage, schemes in _stores(lean):
         if "hf" in schemes and "google.colab" in sys.modules:
             return f"'{stage}' reads the Hub, and only this process has Colab's secrets"

@@ -1,0 +1,1 @@
+"""Arrow IPC: `file` fetches record batches by their `messages`, and `decoder` decodes them."""
