@@ -9,6 +9,7 @@ import socket
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from arrow_files import arrow_bytes
 from helpers import tar_bytes, through_json
 from servers import RESET, Server
 from stores import REMOTE, on
@@ -64,6 +65,10 @@ WAYS = {
     ),
     "tar": (tar, lambda files, _: files.read_tar(**SKIP).shuffle(7).map(lambda s: int(s["cls"]))),
     "archive": (tar, lambda files, _: files.read_archive(**SKIP).map(lambda m: int(m.data))),
+    "arrow": (
+        lambda numbers: arrow_bytes([{"n": n} for n in numbers]),
+        lambda files, _: files.read_arrow(**SKIP).map(lambda row: row["n"]),
+    ),
     "parquet": (parquet, lambda files, _: files.read_parquet(**SKIP).map(lambda row: row["n"])),
     "bytes": (lines, lambda files, _: files.read_bytes(**SKIP).flat_map(ints)),
     "download": (lines, lambda files, folder: files.download(folder, **SKIP).read_jsonl()),

@@ -153,6 +153,7 @@ def test_a_file_that_cannot_seek(file_of, tmp_path, kind):
         (arrow_bytes(ROWS)[:-8] + arrow_bytes(ROWS), "several streams joined"),
         (arrow_bytes(ROWS, "file") * 2, "footer.*does not account for"),
         (arrow_bytes(pa.table([[1], [2]], ["a", "a"])), "2 columns named 'a'"),
+        (arrow_bytes([{"a": {"name": 1}}]).replace(b"name", b"\xffame"), "schema can't be read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -287,13 +288,15 @@ def test_a_small_file_that_inflates_to_gigabytes(file_of):
 
 def test_a_small_row_that_decodes_to_gigabytes(file_of):
     entries = pa.DictionaryArray.from_arrays(np.zeros(20_000, "i1"), ["x" * 100_000])
-    nulls = pa.Array.from_buffers(pa.null(), 1 << 40, [None])
+    nulls = pa.Array.from_buffers(pa.null(), (1 << 31) - 1, [None])
     for values in (entries, nulls):
         table = pa.table({"a": pa.LargeListArray.from_arrays([0, len(values)], values)})
         with pytest.raises(FormatError, match="A row in record batch 0 is over the limit"):
             list(file_of(arrow_bytes(table)).read_arrow())
-    with pytest.raises(FormatError, match="over the limit"):
-        list(file_of(arrow_bytes(pa.table({"a": nulls}))).read_arrow())
+    endless = arrow_bytes(pa.table({"a": nulls}))
+    endless = endless.replace(struct.pack("<q", len(nulls)), struct.pack("<q", 1 << 60))
+    with pytest.raises(FormatError, match="once inflated, is over the limit"):
+        list(file_of(endless).read_arrow())
 
 
 def test_rows_that_share_a_long_value_are_made_a_few_at_a_time(tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from arrow_files import arrow_bytes
 from helpers import eventually, noise, run_script, settle, tar_bytes
 from PIL import Image
 from sample_files import CODECS
@@ -258,7 +259,7 @@ def peak_growth(folder, pipes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", slow_but(["tar", "jsonl", "parquet"], ["parquet"]))
+@pytest.mark.parametrize("kind", slow_but(["tar", "jsonl", "parquet", "arrow"], ["parquet"]))
 def test_peak_memory_is_flat_in_a_files_length(tmp_path, kind):
     for name, count in (("short", 3000), ("long", 30_000)):
         texts = ({"txt": noise(4000, n).hex()} for n in range(count))
@@ -266,6 +267,8 @@ def test_peak_memory_is_flat_in_a_files_length(tmp_path, kind):
             with pq.ParquetWriter(tmp_path / name, pa.schema({"txt": pa.string()})) as writer:
                 while group := list(itertools.islice(texts, 500)):
                     writer.write_table(pa.Table.from_pylist(group))
+        elif kind == "arrow":
+            (tmp_path / name).write_bytes(arrow_bytes(list(texts), batch_rows=500))
         else:
             ap.run(getattr(ap.source(texts), f"write_{kind}")(tmp_path / name))
     pipes = f"[ap.files(name).read_{kind}() for name in ('short', 'long')]"

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from arrow_files import arrow_bytes
 from helpers import ROOT, tar_bytes, through_json
 from released_data import marked, pipelines, put_files
 
@@ -310,6 +311,8 @@ def write_files(folder, kind):
         elif kind == "tar":
             members = [(f"{name}.{field}", b"1") for name in names for field in ("a", "b")]
             path.write_bytes(tar_bytes([("README", b""), *members]))
+        elif kind == "arrow":
+            path.write_bytes(arrow_bytes(pa.table({"name": names}), batch_rows=5))
         else:
             pq.write_table(pa.table({"name": names}), path, row_group_size=5)
     return ap.files(f"{folder}/*.{kind}")
@@ -322,6 +325,7 @@ READERS = [
     ("tar", lambda files: files.read_tar()),
     ("tar", lambda files: files.read_archive()),
     ("parquet", lambda files: files.read_parquet()),
+    ("arrow", lambda files: files.read_arrow()),
 ]
 
 

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from arrow_files import arrow_bytes
 from helpers import eventually, noise, settle, shard_bytes
 from servers import CUT
 
@@ -125,6 +126,16 @@ def test_formats_that_are_read_by_ranges(server, served, cached, tmp_path):
     members = ap.files(archive, storage=storage).read_archive()
     assert [member.data for member in members] == [noise(MB // 2, n) for n in range(24)]
     assert {request.path[:2] for request in refused} >= {"/a"}
+
+
+@pytest.mark.parametrize("kind", ["stream", "file"])
+@pytest.mark.parametrize("served", [1, 3])
+def test_arrow_is_read_on_when_its_link_expires(server, kind, served):
+    blobs = [noise(100_000, n) for n in range(40)]
+    url = server.put("a", arrow_bytes(pa.table({"data": blobs}), kind, 4)) + SIGNED
+    read = ap.files(url, storage=ap.Storage(hedge=False)).read_arrow
+    expire_after(server, served)
+    assert [row["data"] for row in read()] == blobs
 
 
 def queries(seconds):

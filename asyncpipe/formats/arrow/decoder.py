@@ -237,12 +237,16 @@ class BatchDecoder:
         return self._arrow.StructArray.from_arrays(fields, names, mask=array.is_null())
 
     def _refuse_repeats(self, fields: list[Any]) -> None:
+        """Reading each name also shows one that is not UTF-8."""
         for name, count in Counter(field.name for field in fields).items():
             if count > 1:
                 raise FormatError(
                     f"It has {count} columns named {name!r}, and a dict can hold only one. Rename "
                     "them, or leave them out with columns=."
                 )
+        for kind in (_stored_as(field.type) for field in fields):
+            if self._arrow.types.is_struct(kind):
+                self._refuse_repeats(list(kind))
 
     def _layout_of(self, kind: Any) -> tuple[int, int]:
         """How many buffers a column always has, and how many of its parts have any number more."""

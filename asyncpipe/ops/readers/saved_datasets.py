@@ -16,7 +16,7 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.traits import Flow
 from asyncpipe.errors import UsageError
 from asyncpipe.ops.readers.download import Download
-from asyncpipe.ops.sources.files import Files
+from asyncpipe.ops.sources.files import Files, FileSource
 from asyncpipe.ops.sources.sequence import SequenceSource
 from asyncpipe.storage.file import File, as_file
 from asyncpipe.storage.urls import name_of, redact
@@ -55,8 +55,9 @@ class SavedDatasets:
                 folder, name = self._add(url)
                 if _SHARD.fullmatch(name):
                     shards.setdefault(folder, set()).add(name)
-            for folder, names in shards.items() if len(patterns) == 1 else ():
-                _require_all(folder, names, name_of(patterns[0]))
+            globs = [_path(each).replace("**/", "*") for each in patterns if "*" in each]
+            for folder, names in shards.items():
+                _require_all(folder, names, globs)
         self._has_seen_all = True
         self._add(file.url)
 
@@ -65,8 +66,9 @@ class SavedDatasets:
         left = list(self._reader.inputs)
         while left:
             stage = left.pop()
-            if isinstance(stage, Files) and (listing := ctx.memo.listings.get(stage.name)):
-                yield (file.url for file in listing), stage.patterns
+            if isinstance(stage, FileSource) and (listing := ctx.memo.listings.get(stage.name)):
+                patterns = stage.patterns if isinstance(stage, Files) else ()
+                yield (file.url for file in listing), patterns
             elif isinstance(stage, SequenceSource) and isinstance(stage.items, (list, tuple)):
                 paths = (each for each in stage.items if isinstance(each, (str, os.PathLike, File)))
                 yield (as_file(each, None).url for each in paths), ()
@@ -88,6 +90,11 @@ class SavedDatasets:
         if (first := self._first.setdefault(folder, name)) != name:
             _require_alike(folder, first, name)
         return folder, name
+
+
+def _path(url: str) -> str:
+    """A listing may spell the scheme and the root otherwise than its glob does."""
+    return redact(url).rpartition("://")[2].lstrip("/")
 
 
 def _passes_all(stage: Stage[Any]) -> bool:
@@ -119,12 +126,14 @@ def _require_alike(folder: str, *names: str) -> None:
         )
 
 
-def _require_all(folder: str, names: set[str], pattern: str) -> None:
-    """A shard that the glob would match, and that is not there, has been lost."""
+def _require_all(folder: str, names: set[str], globs: list[str]) -> None:
+    """A shard that a glob would match, and that is not there, has been lost."""
     count = next(iter(names)).removesuffix(".arrow").rpartition("-")[2]
-    for number in range(min(int(count), len(names) + 1)) if "*" in pattern else ():
+    for number in range(min(int(count), len(names) + 1)):
         name = f"data-{number:05}-of-{count}.arrow"
-        if name not in names and fnmatchcase(name, pattern):
+        if name not in names and any(
+            fnmatchcase(_path(f"{folder}/{name}"), each) for each in globs
+        ):
             raise UsageError(
                 f"{folder} lacks {name}, so its save or its copy did not finish. To read only "
                 "the shards that are there, give ap.files() a list of their names."

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from arrow_files import arrow_bytes
 from helpers import ROOT, collect, noise, run_script, settle, tar_bytes, through_json
 from stores import REMOTE, on, slow_but
 
@@ -56,6 +57,10 @@ FORMATS = {
         lambda files: files.read_tar().map(lambda sample: sample["txt"].decode()),
     ),
     "zip": (zipped, lambda files: files.read_archive().map(lambda member: member.data.decode())),
+    "arrow": (
+        lambda records: arrow_bytes(pa.table({"word": records}), batch_rows=150),
+        lambda files: files.read_arrow().map(lambda row: row["word"]),
+    ),
     "parquet": (parquet, lambda files: files.read_parquet().map(lambda row: row["word"])),
 }
 
@@ -181,7 +186,7 @@ def test_an_input_that_outlasts_the_others_gets_its_concurrency_back():
     assert most == 16
 
 
-@pytest.mark.parametrize("kind", slow_but(FORMATS, ["lines", "zstd", "tar", "parquet"]))
+@pytest.mark.parametrize("kind", slow_but(FORMATS, ["lines", "zstd", "tar", "parquet", "arrow"]))
 @pytest.mark.parametrize("memory", [MB, 32 * MB])
 def test_every_format_is_read_whole_and_resumes(server, tmp_path, kind, memory):
     (write, read), records = FORMATS[kind], words(400)
@@ -270,6 +275,7 @@ def slow(*values):
         slow("zstd", "ap.files('a').read_lines().map(len, executor='process')"),
         slow("tar", "ap.source([url] * 9).read_tar()"),
         slow("zip", "ap.files('a').read_archive()"),
+        slow("arrow", "ap.files([url]).read_arrow()"),
         slow("parquet", "ap.files([url]).read_parquet()"),
         slow("lines", "ap.source([url]).flat_map(lambda url: ap.files([url]).read_lines())"),
         slow("lines", "ap.mix([ap.files([url]).read_lines()] * 2)"),

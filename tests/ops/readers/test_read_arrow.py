@@ -3,6 +3,7 @@
 import gzip
 import json
 import shutil
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -150,8 +151,9 @@ def test_only_the_chosen_columns_are_fetched(server, large, options):
 @pytest.mark.parametrize("options", MODES)
 def test_a_disk_cache_serves_the_second_epoch(server, large, tmp_path, options):
     pipe = large(cache=tmp_path)(**options)
-    assert bytes_for(server, pipe)[1] > 16 * MB
-    assert bytes_for(server, pipe) == (128, 0)
+    with pipe.loader() as loader:
+        assert bytes_for(server, loader)[1] > 16 * MB
+        assert bytes_for(server, loader) == (128, 0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -186,6 +188,17 @@ def test_a_host_and_origins(file_of, options):
     assert all(numbers == records for numbers, records in pairs)
 
 
+def test_a_filter_can_change_in_the_middle_of_a_file(file_of):
+    batches = changing_dictionaries(10, replaced_every=4)
+    rows = file_of(arrow_bytes(batches, emit_dictionary_deltas=True)).read_arrow()
+    with rows.shuffle(5).loader(seed=0) as loader:
+        given, state = list(islice(loader, 11)), through_json(loader.state_dict())
+    with rows.filter(lambda row: row["n"] % 2).shuffle(5).loader(seed=0) as loader:
+        loader.load_state_dict(state, allow="filter")
+        rest = sorted(loader, key=lambda row: row["n"])
+    assert rest == [row for row in rows if row["n"] % 2 and row not in given]
+
+
 def test_a_cache_tells_the_readers_options_apart(file_of, tmp_path):
     read = file_of(arrow_bytes([{"a": 1, "b": 2}])).read_arrow
     for _ in range(2):
@@ -193,10 +206,11 @@ def test_a_cache_tells_the_readers_options_apart(file_of, tmp_path):
         assert list(read(columns=["b"]).cache(tmp_path / "cache")) == [{"b": 2}]
 
 
-def test_messages_name_this_reader(file_of, tmp_path, monkeypatch):
+def test_messages_name_this_reader(file_of, tmp_path):
     files = file_of(arrow_bytes([{"n": 1}]))
     assert "row group" not in files.read_arrow(batch_size=2, shuffle=2).graph()
     source = """
+        import sys
         sys.modules["pyarrow"] = None
         try:
             list(ap.files(sys.argv[1]).read_arrow(on_error="skip").loader(host="here"))
@@ -303,9 +317,23 @@ def test_the_ways_out(saved):
 def test_a_lost_shard(saved, tmp_path, lost):
     folder = shutil.copytree(saved / "dict/train", tmp_path / "train")
     (folder / f"data-0000{lost}-of-00003.arrow").unlink()
-    with pytest.raises(UsageError, match=f"lacks data-0000{lost}-of-00003.arrow.*a list"):
-        list(ap.files(folder / "data-*.arrow").read_arrow())
+    shards = folder / "data-*.arrow"
+    for globs in (shards, tmp_path / "**/*.arrow", [saved / "dict/test/*.arrow", shards]):
+        with pytest.raises(UsageError, match=f"lacks data-0000{lost}-of-00003.arrow.*a list"):
+            list(ap.files(globs).read_arrow())
     assert len(list(ap.files(sorted(folder.glob("*.arrow"))).read_arrow())) == 8
+
+
+def test_a_saved_dataset_on_a_store(saved, store, tmp_path):
+    paths = saved.glob("dict/*/*")
+    store.put(**{f"{path.parent.name}/{path.name}": path.read_bytes() for path in paths})
+    store.put(**{"cut/data-00000-of-00002.arrow": arrow_bytes([{"n": 0}])})
+    both = store.files("t*/data-*.arrow")
+    for files in (both, both.download(tmp_path / "copies")):
+        assert numbers_in(files.read_arrow()) == [0, *range(12)]
+    for pattern, cause in (("train/", "has no rows"), ("cut/*.arrow", "lacks data-00001")):
+        with pytest.raises(UsageError, match=cause):
+            next(iter(store.files(pattern).read_arrow()))
 
 
 def test_a_cache_file_in_the_folder_of_load_dataset(tmp_path):
