@@ -225,6 +225,22 @@ def test_an_index_beyond_a_dictionary_that_was_checked_earlier(file_of):
     assert (rows, error[0]) == ([{"a": "a"}, {"a": "b"}], FormatError)
 
 
+def test_an_index_into_a_later_addition_is_damage_in_any_order(file_of, tmp_path):
+    def batch(index, words):
+        coded = pa.DictionaryArray.from_arrays(pa.array([index], "int64"), words, safe=False)
+        return pa.record_batch({"a": pa.StructArray.from_arrays([coded], ["word"])})
+
+    words = [str(n) for n in range(12)]
+    batches = [batch(4 if n == 3 else n, words[: n + 1]) for n in range(12)]
+    read = file_of(arrow_bytes(batches, emit_dictionary_deltas=True)).read_arrow
+    with read(batch_size=12, shuffle=12, interleave=1, on_error=id).loader(seed=0) as loader:
+        for _ in range(4):
+            (found,) = loader
+            assert sorted(found["a"]["word"], key=int) == words[:3] + words[4:]
+    with pytest.raises(FormatError, match="Record batch 3"):
+        list(read().index(tmp_path / "index").sample([11, 10, 9, 8, 7, 6, 5, 4, 3]))
+
+
 def test_a_value_that_python_cannot_hold(file_of, tmp_path):
     table = pa.table({"day": pa.array([0, 1, 1 << 30, 3, 4, 5], pa.date32())})
     rows, errors = require_same(

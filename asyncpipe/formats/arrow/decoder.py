@@ -74,17 +74,49 @@ class _StreamDecoder:
         self._feed.add(schema, memoryview(b""))
         options = arrow.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         self.reader = arrow.ipc.open_stream(arrow.PythonFile(self._feed, "r"), options=options)
-        self._has: dict[int, list[int]] = {}  # The starts of each dictionary's messages.
+        self._has: dict[int, Sequence[IpcMessage]] = {}
 
     def decode(self, fetched: FetchedBatch) -> Any:
+        """Later additions to a dictionary stay in place if the batch does not point into them.
+        Or else each batch of a shuffled stream would need all the earlier ones again."""
+        batch = self._read(fetched, keeps_later=True)
+        wanted = fetched.dictionaries
+        if all(len(self._has[id]) == len(messages) for id, messages in wanted.items()):
+            return batch
+        # pyarrow does not say which id an array has. Its dictionary's length narrows that down.
+        bounds: dict[int, int] = {}
+        for id, messages in wanted.items():
+            length, own = _entries_in(self._has[id]), _entries_in(messages)
+            bounds[length] = min(own, bounds.get(length, own))
+        for array in (each for column in batch.columns for each in self._coded_in(column)):
+            indices = array.indices.drop_null().to_numpy()
+            if len(indices) and indices.max() >= bounds.get(len(array.dictionary), 0):
+                return self._read(fetched, keeps_later=False)
+        return batch
+
+    def _coded_in(self, array: Any) -> Iterator[Any]:
+        arrow, array = self._arrow, getattr(array, "storage", array)
+        if isinstance(array, arrow.DictionaryArray):
+            yield array
+            yield from self._coded_in(array.dictionary)
+        elif isinstance(array, (arrow.StructArray, arrow.UnionArray)):
+            for number in range(array.type.num_fields):
+                yield from self._coded_in(array.field(number))
+        elif array.type.num_fields:
+            yield from self._coded_in(array.values)
+
+    def _read(self, fetched: FetchedBatch, keeps_later: bool) -> Any:
         """pyarrow's reader checks no buffer, and bad offsets would crash whatever follows them."""
         new: list[IpcMessage] = []
         for id, messages in fetched.dictionaries.items():
-            starts, has = [each.header.start for each in messages], self._has.get(id, [])
-            new += messages[len(has) if starts[: len(has)] == has else 0 :]
-            self._has[id] = starts
+            has = self._has.get(id, ())
+            is_same = bool(has) and has[0].header.start == messages[0].header.start
+            kept = len(has) if is_same and (keeps_later or len(has) <= len(messages)) else 0
+            if kept < len(messages):
+                new += messages[kept:]
+                self._has[id] = messages
         for message in (*sorted(new, key=lambda each: each.header.start), fetched.message):
-            self._feed.add(*message)
+            self._feed.add(message.header, message.body)
         batch = self.reader.read_next_batch()
         batch.validate(full=bool(new) or not self._has)
         for column in batch.columns if self._has and not new else ():
@@ -167,7 +199,7 @@ class BatchDecoder:
         messages, rows = [fetched.message, *dictionaries], fetched.message.header.rows
         stored = sum(len(each.body) for each in messages)
         # A column of nulls has no bytes, however long it is.
-        inflated = max(rows // 8, sum(each.inflated_bytes() for each in messages))
+        inflated = max(rows // 8, sum(each.inflated_bytes for each in messages))
         if inflated > self.limit:
             raise FormatError(too_large_batch(f"{fetched.name} once inflated,", self.limit))
         allowed = max(MAX_INFLATION * stored, self._user_limit)
@@ -280,6 +312,10 @@ class BatchDecoder:
             if (other := plain(field)).type != field.type:
                 table = table.set_column(number, other, table.column(number).cast(other.type))
         return table
+
+
+def _entries_in(messages: Sequence[IpcMessage]) -> int:
+    return sum(each.header.rows for each in messages)
 
 
 def _stored_as(kind: Any) -> Any:

@@ -4,7 +4,8 @@ A file's footer says where its messages are. A stream has none, so each message'
 the next.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from asyncio import Lock
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -34,14 +35,18 @@ class StoredDictionary:
     """A message that sets a dictionary, or adds to the `earlier` ones."""
 
     start: int
+    base: int  # The start of the message that set it.
     earlier: "StoredDictionary | None"
     deltas: int
     size: int  # With the earlier ones.
 
-    def starts(self) -> list[int]:
-        found, each = [self.start], self
-        while each.earlier is not None:
-            found.append((each := each.earlier).start)
+    def starts(self, first: int = 0) -> list[int]:
+        """Of the messages up to this one, but for the `first` so many."""
+        found: list[int] = []
+        each: StoredDictionary | None = self
+        while each is not None and each.deltas >= first:
+            found.append(each.start)
+            each = each.earlier
         return found[::-1]
 
 
@@ -54,10 +59,10 @@ WalkStart: TypeAlias = tuple[int, int, int, tuple[int, ...]]
 def changed(dictionaries: Dictionaries, change: DictionaryChange) -> Dictionaries:
     start, size, id, is_delta = change
     if not is_delta:
-        return {**dictionaries, id: StoredDictionary(start, None, 0, size)}
+        return {**dictionaries, id: StoredDictionary(start, start, None, 0, size)}
     if (earlier := dictionaries.get(id)) is None:
         raise FormatError(f"The message at byte {start} adds to a dictionary that it lacks.")
-    added = StoredDictionary(start, earlier, earlier.deltas + 1, earlier.size + size)
+    added = StoredDictionary(start, earlier.base, earlier, earlier.deltas + 1, earlier.size + size)
     return {**dictionaries, id: added}
 
 
@@ -88,7 +93,8 @@ class ArrowFile:
         self._allocate = need("pyarrow", "Arrow").allocate_buffer
         self._prefix_bytes: int | None = None  # The same for all messages.
         self._first = 0  # Where a stream's schema ends.
-        self._held: dict[int, IpcMessage] = {}  # The latest dictionaries, by their start.
+        self._held: dict[int, list[IpcMessage]] = {}  # By id: the dictionary last used.
+        self._holding = Lock()
 
     async def open(self, decoder: Callable[[MessageHeader], BatchDecoder], seeks: bool) -> None:
         """If it is a file, or if the caller `seeks`, a source that can't is read into memory."""
@@ -129,7 +135,7 @@ class ArrowFile:
                     after = 0, number + 1, row + header.rows, ()
                 # A state can't list any number of deltas. Past that, a resume walks over the rest.
                 elif sum(each.deltas for each in dictionaries.values()) <= _MOST_SAVED_DELTAS:
-                    saved = tuple(sorted(_starts_in(dictionaries)))
+                    saved = tuple(sorted(at for d in dictionaries.values() for at in d.starts()))
                     after = header.end, number + 1, row + header.rows, saved
                 if header.rows and number >= first:
                     size = sum(end - start for start, end in self._ranges(header)[0])
@@ -163,13 +169,7 @@ class ArrowFile:
             except messages.UNREADABLE as error:
                 return BadRecord(_damaged(header.start, error))
         message = await self._with_body(source, header, ranges)
-        held, other = {}, self.source.fork()
-        for start in sorted(_starts_in(stored.dictionaries)):
-            held[start] = self._held.get(start) or await self._with_body(
-                other, await self._header(other, start, messages.DICTIONARY)
-            )
-        self._held = held
-        by_id = {id: [held[at] for at in each.starts()] for id, each in stored.dictionaries.items()}
+        by_id = {id: await self._messages_of(id, each) for id, each in stored.dictionaries.items()}
         size = len(message.body) + sum(each.size for each in stored.dictionaries.values())
         self._ctx.hold("record batch", 4 * size if header.is_compressed else size)
         return FetchedBatch(stored.number, message, by_id)
@@ -220,11 +220,23 @@ class ArrowFile:
         """Fetches a stream's dictionary now, since the source may be unable to come back."""
         after = self._with(dictionaries, header)
         if not only_headers:
-            if not header.is_delta and header.id in dictionaries:
-                gone = set(dictionaries[header.id].starts())
-                self._held = {at: each for at, each in self._held.items() if at not in gone}
-            self._held[header.start] = await self._with_body(self.source, header)
+            await self._messages_of(header.id, after[header.id], header)
         return after
+
+    async def _messages_of(
+        self, id: int, latest: StoredDictionary, header: MessageHeader | None = None
+    ) -> list[IpcMessage]:
+        """`header` is that of the `latest`, if the walk has just read it."""
+        async with self._holding:
+            held, other = self._held.get(id, []), self.source.fork()
+            held = self._held[id] = held if held and held[0].header.start == latest.base else []
+            for start in latest.starts(len(held)):
+                if header is not None and start == header.start:
+                    held.append(await self._with_body(self.source, header))
+                else:
+                    own = await self._header(other, start, messages.DICTIONARY)
+                    held.append(await self._with_body(other, own))
+            return held[: latest.deltas + 1]
 
     def _with(self, dictionaries: Dictionaries, header: MessageHeader) -> Dictionaries:
         change = header.start, header.end - header.start, header.id, header.is_delta
@@ -358,10 +370,6 @@ def _refuse_other_formats(head: bytes) -> None:
         )
     if (what := describe(head, "arrow")) is not None:
         raise FormatError(f"It is not Arrow. It is {what}.")
-
-
-def _starts_in(dictionaries: Dictionaries) -> Iterator[int]:
-    return (start for each in dictionaries.values() for start in each.starts())
 
 
 def _damaged(start: int, reason: object) -> str:

@@ -6,6 +6,8 @@ message changes. Nor does it read a header without its body.
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,10 +94,12 @@ class MessageHeader:
         return MessageHeader(other.data, self.start, self.body_start)
 
 
-class IpcMessage(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class IpcMessage:
     header: MessageHeader
     body: memoryview
 
+    @cached_property
     def inflated_bytes(self) -> int:
         """Arrow allocates what the first 8 bytes of each compressed buffer ask for."""
         if not self.header.is_compressed:

@@ -50,14 +50,14 @@ def _sizes_of(arrow: Any, array: Any) -> Sizes:
         if not isinstance(entries, np.ndarray):
             return entries
         indices = array.indices.cast("int64").fill_null(-1).to_numpy()
-        return np.where(indices < 0, _POINTER_BYTES, entries[indices])
+        return np.asarray(np.where(indices < 0, _POINTER_BYTES, entries[indices]))
     name = str(kind).partition("<")[0]
     if name in ("string_view", "binary_view"):  # A null's view may say anything.
         lengths = _numbers(array, 1, "u4", 4 * count, 4)[::4]
         return np.asarray(_OBJECT_BYTES + lengths * array.is_valid().to_numpy(zero_copy_only=False))
     width = "i8" if name.startswith("large_") else "i4"
     if name.removeprefix("large_") in ("string", "binary"):
-        return _OBJECT_BYTES + np.diff(_numbers(array, 1, width, count + 1))
+        return np.asarray(_OBJECT_BYTES + np.diff(_numbers(array, 1, width, count + 1)))
     if not kind.num_fields:
         return _OBJECT_BYTES + int(kind.byte_width)
     values = _sizes_of(arrow, array.values)

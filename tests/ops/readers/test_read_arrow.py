@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from arrow_files import KINDS, arrow_bytes, changing_dictionaries
 from helpers import check_strictly, noise, run_script, through_json
+from stores import ALL, on
 
 import asyncpipe as ap
 from asyncpipe.errors import StateError, UsageError
@@ -29,7 +30,7 @@ def test_dictionaries_are_right_after_any_resume(file_of, how, options):
     kind = "file" if how == "file" else "stream"
     data = arrow_bytes(batches, kind, emit_dictionary_deltas=how != "replaced")
     pipe = file_of(gzip.compress(data) if how == "gzip" else data).read_arrow(**options)
-    items = check_strictly(lambda on: pipe, executors=["inline"])
+    items = check_strictly(lambda _: pipe, executors=["inline"])
     words = [word for item in items for word in np.atleast_1d(item["word"])]
     expected = pa.Table.from_batches(batches)["word"].to_pylist()
     assert sorted(zip(numbers_in(items), words, strict=True)) == list(enumerate(expected))
@@ -45,6 +46,13 @@ def test_dictionaries_are_right_under_an_index(file_of, tmp_path, kind, on_error
         rows = list(read(on_error=on_error).index(tmp_path / "index").shuffle(block=block, seed=1))
         assert rows != expected
         assert sorted(rows, key=lambda row: row["n"]) == expected
+
+
+def test_shuffled_batches_fetch_each_addition_once(server):
+    data = arrow_bytes(changing_dictionaries(100), emit_dictionary_deltas=True)
+    files = ap.files(server.put("a", data), storage=ap.Storage(hedge=False))
+    assert sorted(numbers_in(files.read_arrow(batch_size=9, shuffle=9))) == list(range(300))
+    assert len(server.requests) < 150
 
 
 def test_a_state_stays_small_after_many_deltas(file_of):
@@ -72,7 +80,7 @@ def test_the_promises_hold_over_several_files_and_skips(tmp_path, options):
         (tmp_path / f"{number}.arrow").write_bytes(data)
     pipe = ap.files(tmp_path).shuffle().read_arrow(interleave=2, on_error=id, **options)
     kept = [0, 1, 2, *range(6, 11), 100, *range(200, 212), 300, 301, 302, 306, 307, 308]
-    assert sorted(numbers_in(check_strictly(lambda on: pipe, executors=["inline"]))) == kept
+    assert sorted(numbers_in(check_strictly(lambda _: pipe, executors=["inline"]))) == kept
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -82,6 +90,7 @@ def test_ranks_share_one_file(file_of, kind, options):
     assert sorted(numbers_in(ap.testing.check_pipeline(pipe, executors=()))) == list(range(48))
 
 
+@on(*ALL, quick=["http", "minio-obstore"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_any_store(store, tmp_path, kind):
     rows = [{"n": n, "blob": noise(40_000, n)} for n in range(30)]
@@ -324,6 +333,7 @@ def test_a_lost_shard(saved, tmp_path, lost):
     assert len(list(ap.files(sorted(folder.glob("*.arrow"))).read_arrow())) == 8
 
 
+@on(*ALL, quick=["memory", "minio-obstore"])
 def test_a_saved_dataset_on_a_store(saved, store, tmp_path):
     paths = saved.glob("dict/*/*")
     store.put(**{f"{path.parent.name}/{path.name}": path.read_bytes() for path in paths})
