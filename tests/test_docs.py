@@ -80,10 +80,55 @@ from tokenizers import Tokenizer, models
 Tokenizer(models.WordLevel({"a": 7}, "a")).save("tokenizer.json")
 pipe = ap.source(["a"])
 """
+TFRECORD = """
+import io, pathlib
+from PIL import Image
+from tfrecords import example, tfrecord_bytes
+Image.new("RGB", (9, 8)).save(file := io.BytesIO(), "JPEG")
+shared = {"image/encoded": [file.getvalue()], "image/class/label": [3]}
+rows = [example(**shared, **{"image/object/bbox/xmin": [0.5] * n}) for n in (1, 2)]
+pathlib.Path("data/train-00000-of-01024").write_bytes(tfrecord_bytes(rows))
+"""
+VIDEOS = """
+import os, pathlib, recordings
+os.makedirs("bucket/clips/wave")
+data = recordings.video_bytes(recordings.steady(100), sound="aac")
+pathlib.Path("bucket/clips/wave/a.mp4").write_bytes(data)
+pathlib.Path("actions.csv").write_text("path,from,to\\nbucket/clips/wave/a.mp4,1,00:00:03\\n")
+"""
 
 # For each block, by words that it alone holds: what it takes for granted, and what must then be
 # true. `_` is the value of its last expression.
 SETTINGS = {
+    "alpaca.json": (
+        "import pathlib; pathlib.Path('data/alpaca.json').write_text('[1, 2]')",
+        "list(tasks) == [1, 2]",
+    ),
+    "read_tfrecord(features=": (
+        TFRECORD,
+        "next(iter(batches))['image/object/bbox/xmin'].tolist() == [[0.5, -1], [0.5, 0.5]]",
+    ),
+    "saved/train/data": (
+        f"{OFFLINE}import datasets\n"
+        "datasets.Dataset.from_dict({'text': ['a', 'b']}).save_to_disk('saved/train')",
+        "(len(list(rows)), len(next(iter(batches))['text'])) == (2, 2)",
+    ),
+    "ap.folder_classes(": (
+        "import os, pathlib\nfor p in 'data/val/cat/1.jpg', 'data/clips/a/1.MP4':\n"
+        "    os.makedirs(os.path.dirname(p)); pathlib.Path(p).touch()\nos.mkdir('data/train/ant')",
+        "[s['label'] for s in val] == [1] and len(list(clips)) == 1",
+    ),
+    "def train_crops": ("import dali_graphs", "images.shape == (1, 3, 224, 224)"),
+    "def mirror_both": (
+        f"{OFFLINE}import pathlib; jpeg = png = pathlib.Path('data/train/cat/a.jpg').read_bytes()",
+        "batch['mask'][0].shape == (8, 9, 3)",
+    ),
+    'extensions="mp4")\nclip': (VIDEOS, "frames.shape == (1, 16, 128, 171, 3)"),
+    'ap.files("actions.csv")': (
+        VIDEOS,
+        "(next(iter(actions))['path'].times[0], len(next(iter(speech))['path'][0])) == (1, 32_000)",
+    ),
+    "def clip_and_sound": (VIDEOS, "[len(s['sound']) for s in pairs] == [32_000]"),
     "range(1000)": ("", "checkpoint['delivered'] == 16"),
     "async for batch in loader:\n        images": ("", "images.shape[1:] == (224, 224, 3)"),
     "photos = ": ("", "images.shape == (1, 224, 224, 3)"),
@@ -270,6 +315,7 @@ def places(tmp_path, server, monkeypatch):
         "~/": "",
         "9f86...": hashlib.sha256(shard).hexdigest(),
         '"cuda"': '"cuda"' if torch.cuda.is_available() else '"cpu"',
+        '"mixed"': '"mixed"' if torch.cuda.is_available() else '"cpu"',
     }
 
 

@@ -29,6 +29,11 @@ def example(name, *args, **options):
     return done.stdout.splitlines()
 
 
+def test_video_classifier(tmp_path):
+    *_, accuracy = example("video_classifier", timeout=110)[-1].split()
+    assert float(accuracy) >= 0.9
+
+
 def test_birds(tmp_path):
     Image.new("RGB", (50, 40)).save(jpeg := io.BytesIO(), "JPEG")
     paths = {n: f"00{n % 3 + 1}.Bird/{n}.jpg" for n in range(1, 10)}

@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
             "urls", nargs="+", metavar="URL", type=_url, help="a file, folder, glob or brace range"
         )
         each.add_argument("--format", choices=READERS, help="by default, from each file's name")
-        each.add_argument("--encoding", type=_encoding, help="of JSONL, CSV and lines")
+        each.add_argument("--encoding", type=_encoding, help="of JSON, CSV and lines")
         each.add_argument(
             "--option",
             dest="options",
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     indexing.add_argument("--skip", action="store_true", help='as on_error="skip"')
     indexing.add_argument("--fields", action="append", metavar="FIELD", help="as in read_tar()")
     indexing.add_argument("--match", action="append", metavar="GLOB", help="as in read_archive()")
-    indexing.add_argument("--columns", action="append", metavar="NAME", help="of Parquet or CSV")
+    indexing.add_argument("--columns", action="append", metavar="NAME", help="of a table")
     profiling.add_argument(
         "target", metavar="MODULE:PIPELINE", help="a pipeline, or a function that makes one"
     )

@@ -1,5 +1,6 @@
 """The commands that read files: `peek` and `verify`."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -7,10 +8,11 @@ from functools import partial
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from asyncpipe.decoders._fields import Decode
+from asyncpipe.cli.decoding import check, kind_of_file, preview
 from asyncpipe.engine.skips import OnError
 from asyncpipe.errors import Error, escaped
 from asyncpipe.formats import codecs
+from asyncpipe.formats.json_file import NotOneJsonValue
 from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import Member
 from asyncpipe.pipeline import Pipeline
@@ -20,15 +22,21 @@ from asyncpipe.storage.urls import name_of, redact
 
 Options: TypeAlias = list[tuple[str, Any]]
 
-READERS = ("tar", "archive", "jsonl", "csv", "parquet", "lines", "bytes")
+TEXT_READERS = ("jsonl", "json", "csv", "lines")
+READERS = ("tar", "archive", *TEXT_READERS, "parquet", "arrow", "tfrecord", "bytes")
 _BY_EXTENSION = {
     **dict.fromkeys(["tar", "tgz", "tbz2", "txz"], "tar"),
     **dict.fromkeys(["jsonl", "ndjson"], "jsonl"),
     **dict.fromkeys(["csv", "tsv"], "csv"),
+    **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
+    **dict.fromkeys(["tfrecord", "tfrecords", "tfrec"], "tfrecord"),
+    "json": "json",
     "zip": "archive",
     "parquet": "parquet",
     "txt": "lines",
 }
+
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")  # As in train.tfrecord-00000-of-00016.
 
 _PREVIEW = 60
 _MAX_FIELDS = 50
@@ -50,8 +58,7 @@ def peek(
             print(escaped(f"sample {shown} (in {redact(file.url)})"))
             problem, decoded = None, sample
             try:
-                if decode and not isinstance(sample, (str, list, int, float, type(None))):
-                    decoded = Decode(None, None, None)(sample)
+                decoded = preview(sample) if decode else sample
             except Error as error:
                 problem = error
             print(*_sample_lines(sample, decoded), sep="\n")
@@ -71,7 +78,7 @@ def verify(
     """Read and decode everything, and list the damaged files."""
     listed = list(files(urls, storage=Storage(dict(options))))
     faults: dict[str, int] = {}
-    good = 0
+    good, unchecked = 0, Counter[str]()
     reader_for = partial(reader_of, format)
     for reader, grouped in groupby(sorted(listed, key=reader_for), reader_for):
         group = list(grouped)
@@ -84,16 +91,26 @@ def verify(
             faults[url] = faults.get(url, 0) + 1
 
         samples = _samples(group, reader, encoding, note)
-        if decode and reader in ("tar", "archive", "parquet", "bytes"):
-            check = partial(_check, Decode(None, None, None))
+        if reader in TEXT_READERS:
+            samples = samples.map(lambda _: (None, ()))
+        elif decode:
             samples = samples.map(check, executor="process", on_error=note)
-        shown = bool(sys.stderr and sys.stderr.isatty())
+        else:
+            samples = samples.map(partial(check, decode=False))
+        shown, counts = bool(sys.stderr and sys.stderr.isatty()), Counter[str | None]()
         with samples.loader(max_skips=None, progress=shown) as loader:
-            counts = Counter(sample["__url__"] if reader == "tar" else "" for sample in loader)
+            for shard, fields in loader:
+                counts[shard if reader == "tar" else None] += 1
+                unchecked.update(map(kind_of_file, fields) if reader == "bytes" else fields)
         good += counts.total()
         for url in (redact(file.url) for file in group if reader == "tar"):
             if url not in counts and url not in faults:
                 print(escaped(f"Note: {url} has no WebDataset samples. Try --format archive."))
+    if unchecked:
+        names = [f"{name} ({count:,})" for name, count in sorted(unchecked.items())]
+        more = f", and {len(names) - _MAX_FIELDS:,} more" * (len(names) > _MAX_FIELDS)
+        why = "as --no-decode says" if not decode else "since they have no decoder"
+        print(escaped(f"Read but not checked, {why}: {', '.join(names[:_MAX_FIELDS])}{more}."))
     found = "no damage"
     if faults:
         found = f"{counted(sum(faults.values()), 'fault')} in {counted(len(faults), 'file')}"
@@ -104,22 +121,18 @@ def verify(
 def hint_for(error: Error) -> str:
     """The command-line flag to use, for an error whose advice names a Python argument."""
     if isinstance(error, NotJsonLines):
-        return " To read it as one JSON value here, add --format bytes."
+        return (
+            f" Here, that is --format {'jsonl' if isinstance(error, NotOneJsonValue) else 'json'}."
+        )
     if "read_archive()" in str(error):
         return " Here, that is --format archive."
     return " Here, that is --encoding." if "such as encoding=" in str(error) else ""
 
 
-def _check(decode: Decode, sample: Any) -> dict[str, Any]:
-    """Decodes a sample and returns only its URL, so the values are not sent back by the worker."""
-    decode(sample)
-    return {"__url__": sample.get("__url__") if isinstance(sample, dict) else None}
-
-
 def reader_of(format: str | None, file: File) -> str:
     if format:
         return format
-    name = name_of(file.url).lower()
+    name = _SHARD_NUMBER.sub("", name_of(file.url).lower())
     compressed = codecs.by_name(name) is not None
     stem, _, extension = name.rpartition(".")
     if compressed and extension not in _BY_EXTENSION:
@@ -133,7 +146,7 @@ def _samples(
     group: list[File], reader: str, encoding: str | None, on_error: OnError
 ) -> Pipeline[Any]:
     if reader != "bytes":
-        text = {"encoding": encoding} if reader in ("jsonl", "csv", "lines") else {}
+        text = {"encoding": encoding} if reader in TEXT_READERS else {}
         records: Pipeline[Any] = getattr(source(group), f"read_{reader}")(on_error=on_error, **text)
         return records
     named = source([{"name": name_of(file.url), "data": file} for file in group])
@@ -178,6 +191,8 @@ def counted(count: int, noun: str) -> str:
 def _preview(value: Any) -> str:
     if hasattr(value, "sample_rate"):
         return f"{_preview(value.samples)} at {value.sample_rate} Hz"
+    if hasattr(value, "times"):
+        return f"of {value.frames.shape[1:]}, with its last frame at {value.times[-1]:g} s"
     if hasattr(value, "shape"):
         return f"{value.dtype} {value.shape}"
     text = repr(value[: 2 * _PREVIEW] if isinstance(value, (bytes, str, list)) else value)

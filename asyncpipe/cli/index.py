@@ -3,17 +3,17 @@
 from itertools import groupby
 from typing import Any
 
-from asyncpipe.cli.data import Options, counted, reader_of
+from asyncpipe.cli.data import TEXT_READERS, Options, counted, reader_of
 from asyncpipe.errors import Error, escaped
 from asyncpipe.sources import files, source
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.urls import redact
 
 _TAKEN_BY = {
-    "encoding": ("jsonl", "csv", "lines"),
+    "encoding": TEXT_READERS,
     "fields": ("tar",),
     "match": ("archive",),
-    "columns": ("parquet", "csv"),
+    "columns": ("parquet", "arrow", "csv"),
 }
 
 

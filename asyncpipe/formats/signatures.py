@@ -37,7 +37,6 @@ _UNSUPPORTED = [
     (rb"\x1f\x9d", "compressed by `compress`", "Decompress it first"),
     (rb"\xd0\xcf\x11\xe0\xa1\xb1", "an .xls spreadsheet or another Office document", _TO_CSV),
     (rb"\x89HDF\r\n|MATLAB \d\.\d MAT-file", "HDF5 or MATLAB data", _OWN),
-    (rb"ARROW1\x00\x00|\xff{4}.{3}\x00.\x00{3}", "Arrow (Feather) data", _TO_PARQUET),
     (rb"Obj\x01", "Avro data", _TO_PARQUET),
     (rb"SQLite format 3\x00", "an SQLite database", "Export it as CSV"),
 ]
@@ -76,6 +75,7 @@ _TEXTS: list[tuple[str, bytes, str]] = [
 _CONTROLS = bytes([*range(9), *range(14, 32)])
 _BINARIES: list[tuple[str, bytes, str]] = [
     ("parquet", rb"PAR1\x15", "Parquet. Use read_parquet()"),
+    ("arrow", rb"ARROW1\x00\x00|\xff{4}.{3}\x00.\x00{3}", "Arrow (Feather) data. Use read_arrow()"),
     (
         "zip",
         rb"PK\x03\x04.{26}(?:\[Content_Types\]\.xml|_rels/|docProps/|xl/|mimetypeapplication/vnd)",

@@ -12,6 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import shard_bytes, tar_bytes
 from PIL import Image
+from pyarrow import feather
+from recordings import sound_bytes, steady, video_bytes
+from tfrecords import example, tfrecord_bytes
 
 
 def cli(*args, cwd=None):
@@ -154,3 +157,52 @@ def test_mistakes_are_explained(tmp_path, args, status, message):
     )
     code, output = cli(*args, cwd=tmp_path)
     assert (code, message in output) == (status, True), output
+
+
+@pytest.fixture
+def newer_formats(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"n": 1}, {"n": 2}]))
+    feather.write_feather(pa.table({"blob": [b"\1"]}), tmp_path / "b.feather", "uncompressed")
+    row = example(**{"image/encoded": [jpeg()], "id": [b"x"]})
+    (tmp_path / "c.tfrecord-00000-of-00001").write_bytes(tfrecord_bytes([row]))
+    (tmp_path / "d.MP4").write_bytes(video_bytes(steady(26), sound="aac"))
+    (tmp_path / "e.webm").write_bytes(sound_bytes("webm", "libopus", 1))
+    return tmp_path
+
+
+def test_the_commands_know_json_arrow_tfrecord_and_video(newer_formats):
+    status, output = cli("peek", newer_formats, "-n", 99)
+    assert (status, output.count("sample ")) == (0, 6)
+    assert "Video of (64, 96, 3), with its last frame at 1 s" in output
+    assert "(48000,) at 48000 Hz" in output
+    status, output = cli("index", newer_formats, "--dir", newer_formats / "index")
+    assert status == 0
+    assert all(f"for read_{name}()" in output for name in ("json", "arrow", "tfrecord"))
+
+
+def test_verify_lists_the_fields_that_it_could_not_check(newer_formats):
+    (newer_formats / "f.bin").write_bytes(b"\2")
+    (newer_formats / "g.tar").write_bytes(
+        tar_bytes([("x.pt", b"\3"), ("y.pt", b""), ("y.cls", b"1")])
+    )
+    status, output = cli("verify", newer_formats)
+    assert (status, output.splitlines()) == (
+        0,
+        [
+            "Read but not checked, since they have no decoder: *.bin (1), blob (1), id (1), pt (2).",
+            "Read 9 good samples from 7 files: no damage.",
+        ],
+    )
+    assert "cls (1), id (1), image/encoded (1)" in cli("verify", newer_formats, "--no-decode")[1]
+
+
+def test_verify_finds_damage_in_any_frame_and_in_a_field_without_an_extension(tmp_path):
+    data = video_bytes(steady(40), noise=200)
+    (tmp_path / "a.mp4").write_bytes(
+        data[: len(data) // 2] + bytes(4096) + data[len(data) // 2 :][4096:]
+    )
+    (tmp_path / "b.tfrecord").write_bytes(tfrecord_bytes([example(encoded=[jpeg()[:-99]])]))
+    (tmp_path / "c.json").write_text('{"n": 1}\n{"n": 2}\n')
+    status, output = cli("verify", tmp_path / "[ab].*")
+    assert (status, "2 faults in 2 files" in output) == (1, True)
+    assert "--format jsonl" in cli("verify", tmp_path / "c.json")[1]

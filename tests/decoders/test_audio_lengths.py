@@ -388,15 +388,16 @@ def test_max_bytes_covers_all_parts_of_a_chain():
 
 
 @pytest.mark.parametrize(
-    ("form", "codec", "name"),
-    [
-        ("adts", "aac", "AAC"),
-        ("ipod", "aac", "M4A"),
-        ("matroska", "libmp3lame", "Matroska"),
-        ("mpeg", "libmp3lame", "MPEG"),
-    ],
+    ("form", "codec"),
+    [("adts", "aac"), ("ipod", "aac"), ("matroska", "libmp3lame"), ("mpeg", "libmp3lame")],
 )
-def test_a_format_that_is_not_supported_is_named(form, codec, name):
+def test_a_tag_does_not_hide_a_format_that_ffmpeg_decodes(form, codec):
+    plain, tagged = (decode(tag + ffmpeg(form, codec)).samples for tag in (b"", ID3V2))
+    assert len(plain) == pytest.approx(len(decode(ffmpeg("wav", "pcm_s16le")).samples), abs=3000)
+    assert np.array_equal(plain, tagged)
+
+
+def test_a_format_that_is_not_supported_is_named():
     for tag in (b"", ID3V2):
-        with pytest.raises(ap.FormatError, match=f"{name}.* not support"):
-            decode(tag + ffmpeg(form, codec))
+        with pytest.raises(ap.FormatError, match=r"WavPack.* not support"):
+            decode(tag + ffmpeg("wv", "wavpack"))

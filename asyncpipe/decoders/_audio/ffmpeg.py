@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncpipe.decoders._audio.limit import check_size
 from asyncpipe.decoders._clips.container import Opened, damaged, is_matroska, is_mp4, opened
-from asyncpipe.decoders._clips.source import Source
+from asyncpipe.decoders._clips.source import Source, source_of
 from asyncpipe.decoders._clips.span import Span
 
 _OTHERS = re.compile(
@@ -34,7 +34,6 @@ def rehearse(source: Source, span: Span) -> None:
 def decode(source: Source, span: Span, rate: int | None, max_bytes: int) -> list[tuple[Any, int]]:
     """Arrays of samples, each with its rate: several if the rate or the channels change."""
     with opened(source, "audio") as file:
-        file.stream.codec_context.options = {"err_detect": "explode+crccheck"}
         blocks, count, elapsed = [], 0, 0.0
         for time, samples, own in _blocks(file, span):
             first, wanted = span.in_samples(own, time)
@@ -47,6 +46,13 @@ def decode(source: Source, span: Span, rate: int | None, max_bytes: int) -> list
         raise span.too_late(elapsed) if span.start else damaged("it has no sound to decode")
     alike = groupby(blocks, lambda block: (block[1], block[0].shape[1:]))
     return [(np.concatenate([each for each, _ in group]), own) for (own, _), group in alike]
+
+
+def check_sound(data: bytes) -> None:
+    """Decodes all of it, and keeps none."""
+    with source_of(data) as source, opened(source, "audio") as file:
+        for _ in _blocks(file, Span()):
+            pass
 
 
 def _blocks(file: Opened, span: Span) -> Iterator[tuple[float, Any, int]]:
@@ -82,6 +88,7 @@ def _position(frame: Any, first: Any, base: Any) -> int:
 
 def _packets(file: Opened, span: Span) -> tuple[Any, Iterator[Any]]:
     """Those around the span. If it had to seek for them, the recording's first frame too."""
+    file.stream.codec_context.options = {"err_detect": "explode+crccheck"}
     if not file.seeks:
         return None, file.packets()
     second = float(1 / file.stream.time_base)

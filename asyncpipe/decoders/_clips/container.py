@@ -25,6 +25,10 @@ _BOX = re.compile(rb"[a-z]{4}")
 _MATROSKA, _SEGMENT = b"\x1aE\xdf\xa3", b"\x18S\x80g"
 
 
+class NoTrackError(FormatError):
+    """The file is valid, and has no stream of the kind that was asked for."""
+
+
 class Opened(NamedTuple):
     container: Any
     stream: Any  # The first of the kind that was asked for.
@@ -99,8 +103,8 @@ def _stream_of(av: Any, container: Any, kind: str, head: bytes) -> Any:
     streams = [each for each in getattr(container.streams, kind) if not each.disposition & cover]
     if not streams or (head[4:8] == b"ftyp" and not is_mp4(head)):
         if kind == "video" and container.streams.audio:
-            raise FormatError("It has sound and no video. Decode it with ap.decoders.audio().")
-        raise wrong_kind(head, kind, "video", kind) or FormatError(f"It has no {kind} track.")
+            raise NoTrackError("It has sound and no video. Decode it with ap.decoders.audio().")
+        raise wrong_kind(head, kind, "video", kind) or NoTrackError(f"It has no {kind} track.")
     if streams[0].codec_context is None:
         raise FormatError(f"Its {kind} has a codec that FFmpeg lacks, or is damaged.")
     for other in container.streams:
