@@ -43,7 +43,7 @@ class ColumnConverter:
 
     def __init__(self, schema: Any, nulls: Nulls) -> None:
         self._arrow = need("pyarrow", "Reading columns")
-        self.errors = (self._arrow.ArrowException, ValueError, OverflowError)  # From bad values.
+        self.errors = (self._arrow.ArrowException, ValueError, ArithmeticError)  # From bad values.
         self._leaves = [leaf for field in schema for leaf in self._leaves_of(field, (), nulls)]
         self.forms = {leaf.path: leaf.form for leaf in self._leaves}
         for name in nulls if isinstance(nulls, Mapping) else ():

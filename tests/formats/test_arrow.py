@@ -339,3 +339,10 @@ def test_one_huge_record_batch(file_of, tmp_path, kind):
         with pytest.raises(FormatError, match=r"limit of 1,048,576.*smaller record batches"):
             list(pipe)
     assert sum(batch["odd"].sum() for batch in read(columns=["odd"], batch_size=count)) == count / 2
+
+
+def test_a_decimal_with_a_damaged_scale(file_of):
+    column = pa.Array.from_buffers(pa.decimal128(5, 1 << 30), 1, [None, pa.py_buffer(bytes(16))])
+    for options in ({}, {"batch_size": 1}):
+        with pytest.raises(FormatError, match="Record batch 0"):
+            list(file_of(arrow_bytes(pa.table({"a": column}))).read_arrow(**options))

@@ -62,7 +62,7 @@ class ParquetReader:
         expands by more than `MAX_INFLATION`."""
         self._open = need("pyarrow.parquet", "Parquet").ParquetFile
         arrow_error = need("pyarrow", "Parquet").ArrowException
-        self._errors = (arrow_error, OSError, ValueError, OverflowError)
+        self._errors = (arrow_error, OSError, ValueError, ArithmeticError)
         self._size = file.size
         self._memory = max(memory, MAX_INFLATED_BYTES) // open_files
         self._least_memory = MAX_INFLATED_BYTES // open_files  # What it has on any machine.
