@@ -345,7 +345,7 @@ class Pipeline(Generic[T_co]):
 
         The options are those of `read_parquet`, with a record batch in place of a row group.
 
-            ap.files("saved/train/*.arrow").read_arrow(columns=["text"])
+            ap.files("saved/train/data-*.arrow").read_arrow(columns=["text"])
         """
         reading = interleave, storage, on_error
         kinds = ReadArrow, ReadArrowColumns

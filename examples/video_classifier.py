@@ -2,8 +2,8 @@
 
 python video_classifier.py [FOLDER]
 
-FOLDER, a path or a URL, has train/<class>/*.mp4 and val/<class>/*.mp4. Without it, the program makes
-videos of a square that moves left, right, up or down, which no single frame gives away.
+FOLDER, a path or a URL, has train/<class>/*.mp4 and val/<class>/*.mp4. Without it, the program
+makes videos of a square that moves left, right, up or down, which no single frame gives away.
 """
 
 import sys

@@ -13,7 +13,7 @@ import numpy as np
 from asyncpipe import arguments
 from asyncpipe.decoders._choice import EVERY_FIELD, NOT_ASYNC, Decoders, DecoderTable, is_compressed
 from asyncpipe.decoders._clips import Clip, SeekingDecoder
-from asyncpipe.decoders._clips.span import Span
+from asyncpipe.decoders._clips.span import TimeSpan
 from asyncpipe.decoders._draws import Draws, with_draws
 from asyncpipe.engine.fields import Field, get_field, with_field
 from asyncpipe.engine.randomness import rng
@@ -106,7 +106,7 @@ class Decode:
         for where, decoder, value in self._recordings(item):
             if decoder.is_random and where.row not in draws:
                 draws[where.row] = rng().random()
-            span = Span.of(decoder.start, decoder.end, partial(_time_in, item, where.row))
+            span = TimeSpan.of(decoder.start, decoder.end, partial(_time_in, item, where.row))
             if isinstance(value, _BYTES) and is_compressed(name := where.name.lower()):
                 value = codecs.inflate(bytes(value), name, self._limit)
             clips.append((decoder, decoder.clip_of(value, span, draws.get(where.row, 0.0))))

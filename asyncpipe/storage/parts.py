@@ -10,7 +10,7 @@ from typing import TypeVar
 from asyncpipe.engine.ahead import for_each
 from asyncpipe.errors import FormatError
 from asyncpipe.storage.client import Stream
-from asyncpipe.storage.sparse import NotFetchedError, Parts, Range, joined
+from asyncpipe.storage.sparse import NotFetchedError, Range, SparseFile, joined
 
 P = TypeVar("P")
 
@@ -26,9 +26,9 @@ _REQUESTS = 16
 
 async def fetch_parts(
     stream: Stream,
-    rehearse: Callable[[Parts], P],
+    rehearse: Callable[[SparseFile], P],
     claim: Callable[[int, Callable[[], None]], Awaitable[None]] | None = None,
-) -> tuple[Parts, P | None]:
+) -> tuple[SparseFile, P | None]:
     """The parts, and what `rehearse` gave. That is None once the whole object is there.
 
     `claim` is awaited with the bytes that will be held, before each fetch.
@@ -40,7 +40,7 @@ async def fetch_parts(
     if stream.decoded or stream.size is None or not stream.seeks:
         _check_size(stream, stream.size or 0)
         return _whole(await stream.read_all(claim)), None
-    parts = Parts(stream.size)
+    parts = SparseFile(stream.size)
     parts.add(0, head)
 
     async def fetch(gap: Range) -> None:
@@ -81,8 +81,8 @@ def _requests(stream: Stream, wanted: list[Range]) -> list[Range]:
     return [(at, at + size) for at in sorted(blocks)]
 
 
-def _whole(data: bytes) -> Parts:
-    parts = Parts(len(data))
+def _whole(data: bytes) -> SparseFile:
+    parts = SparseFile(len(data))
     parts.add(0, data)
     return parts
 

@@ -19,7 +19,7 @@ class NotFetchedError(Exception):
         return self.ranges[0][1] - self.ranges[0][0]
 
 
-class Parts:
+class SparseFile:
     def __init__(self, size: int) -> None:
         self.size = size
         self.nbytes = 0

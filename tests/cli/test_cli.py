@@ -93,9 +93,10 @@ def test_verify_lists_each_damaged_file_and_no_other(folder):
     for name, data in damaged.items():
         (folder / name).write_bytes(data)
     status, output = cli("verify", folder)
-    *lines, total = output.splitlines()
+    *lines, unchecked, total = output.splitlines()
     assert sorted(line.split(": ")[0] for line in lines) == [f"{folder}/{n}" for n in damaged]
     assert (status, total.split(": ")[1]) == (1, "156 faults in 7 files.")
+    assert unchecked.endswith("no decoder: bin (1).")
     assert "5 faults in 5 files" in cli("verify", folder, "--no-decode")[1]
 
 
@@ -106,9 +107,9 @@ def test_verify_says_how_to_read_files_that_only_look_damaged(tmp_path):
     (tmp_path / "c.tar").write_bytes(tar_bytes([("README", b"")]))
     (tmp_path / "__d__.jpg").write_bytes(b"junk")
     output = cli("verify", tmp_path, "--encoding", "latin-1")[1]
-    assert all(words in output for words in ("--format bytes", "--format archive", "__d__.jpg: "))
+    assert all(words in output for words in ("--format json.", "--format archive", "__d__.jpg: "))
     assert "b.txt" not in output
-    assert cli("verify", tmp_path / "a.json.gz", "--format", "bytes")[0] == 0
+    assert cli("verify", tmp_path / "a.json.gz", "--format", "json")[0] == 0
 
 
 def test_verify_names_a_missing_shard_and_takes_a_format(server):
@@ -189,7 +190,8 @@ def test_verify_lists_the_fields_that_it_could_not_check(newer_formats):
     assert (status, output.splitlines()) == (
         0,
         [
-            "Read but not checked, since they have no decoder: *.bin (1), blob (1), id (1), pt (2).",
+            "Read but not checked, since they have no decoder: "
+            "*.bin (1), blob (1), id (1), pt (2).",
             "Read 9 good samples from 7 files: no damage.",
         ],
     )

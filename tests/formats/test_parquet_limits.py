@@ -178,7 +178,7 @@ def test_no_damage_ends_the_process_where_pages_are_looked_into(tmp_path):
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:1\nsize 9\n", "Git LFS pointer"),
         (b"<!DOCTYPE html><html>" + b" " * 100_000, "an HTML page"),
-        (b"ARROW1\0\0" + bytes(99), "Arrow .*does not support"),
+        (b"ARROW1\0\0" + bytes(99), r"Arrow .*read_arrow\(\)"),
         (b"PARE" + bytes(99) + b"PARE", "is encrypted"),
         (b"PAR1\x15" + bytes(99), "cut short"),
     ],

@@ -6,6 +6,7 @@ import struct
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from arrow_files import arrow_bytes
 from helpers import shard_bytes
 from sample_files import zip_bytes
 from tfrecords import example, tfrecord_bytes
@@ -62,6 +63,11 @@ FORMATS = {
         "parquet",
         lambda *what: parquet_bytes(rows_of(*what), 4),
         ap.Pipeline.read_parquet,
+    ),
+    "arrow": (
+        "arrow",
+        lambda *what: arrow_bytes(rows_of(*what), "stream", 4),
+        ap.Pipeline.read_arrow,
     ),
     "records": (
         "rec",

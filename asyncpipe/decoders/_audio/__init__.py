@@ -16,7 +16,7 @@ from asyncpipe.decoders._audio import containers, ffmpeg, flac, mp3, ogg
 from asyncpipe.decoders._audio.limit import check_size
 from asyncpipe.decoders._audio.segment import Segment
 from asyncpipe.decoders._clips.source import source_of
-from asyncpipe.decoders._clips.span import Span
+from asyncpipe.decoders._clips.span import TimeSpan
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, wrong_kind
@@ -46,7 +46,7 @@ def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
     with explained(soundfile, data):
         if ffmpeg.takes((sound := after_tags(data))[:SIGNATURE_BYTES]):
             with source_of(sound) as source:
-                return joined(ffmpeg.decode(source, Span(), rate, max_bytes), rate, mono)
+                return joined(ffmpeg.decode(source, TimeSpan(), rate, max_bytes), rate, mono)
         for segment in segments_of(soundfile, sound):
             samples, own_rate = _read(soundfile, segment, rate, max_bytes)
             max_bytes -= int(samples.nbytes * max(1, (rate or 0) / own_rate))

@@ -10,7 +10,7 @@ import numpy as np
 from asyncpipe.decoders._audio.limit import check_size
 from asyncpipe.decoders._clips.container import Opened, damaged, is_matroska, is_mp4, opened
 from asyncpipe.decoders._clips.source import Source, source_of
-from asyncpipe.decoders._clips.span import Span
+from asyncpipe.decoders._clips.span import TimeSpan
 
 _OTHERS = re.compile(
     rb"\xff[\xf0\xf1\xf8\xf9]|RIFF....AVI |FLV\x01|\0\0\x01\xba|(?:G.{187}){4}|\x30\x26\xb2\x75"
@@ -25,13 +25,15 @@ def takes(head: bytes) -> bool:
     return is_mp4(head) or is_matroska(head) or bool(_OTHERS.match(head))
 
 
-def rehearse(source: Source, span: Span) -> None:
+def rehearse(source: Source, span: TimeSpan) -> None:
     with opened(source, "audio") as file:
         for _ in _packets(file, span)[1]:
             pass
 
 
-def decode(source: Source, span: Span, rate: int | None, max_bytes: int) -> list[tuple[Any, int]]:
+def decode(
+    source: Source, span: TimeSpan, rate: int | None, max_bytes: int
+) -> list[tuple[Any, int]]:
     """Arrays of samples, each with its rate: several if the rate or the channels change."""
     with opened(source, "audio") as file:
         blocks, count, elapsed = [], 0, 0.0
@@ -51,11 +53,11 @@ def decode(source: Source, span: Span, rate: int | None, max_bytes: int) -> list
 def check_sound(data: bytes) -> None:
     """Decodes all of it, and keeps none."""
     with source_of(data) as source, opened(source, "audio") as file:
-        for _ in _blocks(file, Span()):
+        for _ in _blocks(file, TimeSpan()):
             pass
 
 
-def _blocks(file: Opened, span: Span) -> Iterator[tuple[float, Any, int]]:
+def _blocks(file: Opened, span: TimeSpan) -> Iterator[tuple[float, Any, int]]:
     """Each frame's seconds from the first sample, its samples and its rate.
 
     The samples are counted, as stamps may be rounded.
@@ -86,7 +88,7 @@ def _position(frame: Any, first: Any, base: Any) -> int:
     return counted if abs(counted - stated) <= slack else stated
 
 
-def _packets(file: Opened, span: Span) -> tuple[Any, Iterator[Any]]:
+def _packets(file: Opened, span: TimeSpan) -> tuple[Any, Iterator[Any]]:
     """Those around the span. If it had to seek for them, the recording's first frame too."""
     file.stream.codec_context.options = {"err_detect": "explode+crccheck"}
     if not file.seeks:

@@ -10,7 +10,7 @@ from asyncpipe.decoders._audio import Audio, ffmpeg
 from asyncpipe.decoders._audio.limit import check_size
 from asyncpipe.decoders._clips import Clip, SeekingDecoder
 from asyncpipe.decoders._clips.source import Source, source_of
-from asyncpipe.decoders._clips.span import Span
+from asyncpipe.decoders._clips.span import TimeSpan
 from asyncpipe.engine.extras import need
 from asyncpipe.formats.signatures import SIGNATURE_BYTES
 
@@ -45,7 +45,7 @@ class SpanDecoder(SeekingDecoder[Audio]):
             parts = self._by_segments(source.slice(0, source.size), clip.span)
         return _audio.joined(parts, self.rate, self.mono)
 
-    def _by_header(self, source: Source, span: Span) -> tuple[Any, int] | None:
+    def _by_header(self, source: Source, span: TimeSpan) -> tuple[Any, int] | None:
         """The span, if the file's header covers it. A file may go on beyond what that states."""
         soundfile = need("soundfile", "Decoding audio")
         if not (head := source.slice(0, 12)).startswith(_SEEKABLE):
@@ -64,7 +64,7 @@ class SpanDecoder(SeekingDecoder[Audio]):
         except soundfile.LibsndfileError:
             return None  # Reading it by segments gives the samples, or names the cause.
 
-    def _by_segments(self, data: bytes, span: Span) -> list[tuple[Any, int]]:
+    def _by_segments(self, data: bytes, span: TimeSpan) -> list[tuple[Any, int]]:
         soundfile, parts, elapsed = need("soundfile", "Decoding audio"), [], 0.0
         left = self.max_bytes
         with _audio.explained(soundfile, data):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from asyncpipe.decoders._clips.source import Source, source_of
-from asyncpipe.decoders._clips.span import Bound, Span
+from asyncpipe.decoders._clips.span import Bound, TimeSpan
 from asyncpipe.engine.randomness import rng
 from asyncpipe.errors import FormatError
 from asyncpipe.storage.file import File, as_file
-from asyncpipe.storage.sparse import NotFetchedError, Parts
+from asyncpipe.storage.sparse import NotFetchedError, SparseFile
 from asyncpipe.storage.urls import is_local, redact
 
 T = TypeVar("T")
@@ -25,9 +25,9 @@ class Clip:
     """A recording, with all that is needed to decode the wanted part of it anywhere."""
 
     recording: bytes | File
-    span: Span
+    span: TimeSpan
     draw: float  # From 0 to 1: where in the span a random clip lies.
-    parts: Parts | None = None  # What has been fetched of a remote file.
+    parts: SparseFile | None = None  # What has been fetched of a remote file.
     plan: Any = None  # What `SeekingDecoder.rehearse` gave for those.
 
     @property
@@ -51,7 +51,7 @@ class SeekingDecoder(ABC, Generic[T]):
     @abstractmethod
     def decode(self, source: Source, clip: Clip) -> T: ...
 
-    def clip_of(self, recording: Any, span: Span, draw: float) -> Clip:
+    def clip_of(self, recording: Any, span: TimeSpan, draw: float) -> Clip:
         if isinstance(recording, _BYTES):
             return Clip(bytes(recording), span, draw)
         if not isinstance(recording, (File, str, os.PathLike)):
@@ -63,7 +63,7 @@ class SeekingDecoder(ABC, Generic[T]):
     def __call__(self, recording: Recording | Clip) -> T:
         if not isinstance(clip := recording, Clip):
             draw = rng().random() if self.is_random else math.nan
-            clip = self.clip_of(recording, Span.of(self.start, self.end, None), draw)
+            clip = self.clip_of(recording, TimeSpan.of(self.start, self.end, None), draw)
         try:
             return self._fetched_and_decoded(clip)
         except FormatError as error:
@@ -89,7 +89,7 @@ class SeekingDecoder(ABC, Generic[T]):
 
         assert isinstance(clip.recording, File)
 
-        def rehearse(parts: Parts) -> Any:
+        def rehearse(parts: SparseFile) -> Any:
             if whole:
                 parts.require([(0, parts.size)])
             return self.rehearsed(clip, parts)
@@ -97,7 +97,7 @@ class SeekingDecoder(ABC, Generic[T]):
         parts, plan = with_stream(clip.recording, lambda stream: fetch_parts(stream, rehearse))
         return replace(clip, parts=parts, plan=plan)
 
-    def rehearsed(self, clip: Clip, parts: Parts) -> Any:
+    def rehearsed(self, clip: Clip, parts: SparseFile) -> Any:
         with source_of(parts) as source:
             return self.rehearse(source, clip)
 

@@ -9,14 +9,14 @@ from asyncpipe.errors import StorageError
 from asyncpipe.storage.faults import replaced
 from asyncpipe.storage.file import File
 from asyncpipe.storage.reading.local_disks import read_local_file
-from asyncpipe.storage.sparse import NotFetchedError, Parts
+from asyncpipe.storage.sparse import NotFetchedError, SparseFile
 
 
 class Source:
     """C code can't pass an exception on, so `read` keeps the first one and reports an end."""
 
     def __init__(
-        self, size: int, read_at: Callable[[int, int], bytes], parts: Parts | None = None
+        self, size: int, read_at: Callable[[int, int], bytes], parts: SparseFile | None = None
     ) -> None:
         self.size = size
         self.failure: BaseException | None = None
@@ -74,7 +74,7 @@ class Source:
 
 
 @contextmanager
-def source_of(recording: bytes | Parts | File) -> Iterator[Source]:
+def source_of(recording: bytes | SparseFile | File) -> Iterator[Source]:
     """A `File` must be a local one. A failed read overrides whatever came of it."""
     with _opened(recording) as source:
         try:
@@ -89,8 +89,8 @@ def source_of(recording: bytes | Parts | File) -> Iterator[Source]:
 
 
 @contextmanager
-def _opened(recording: bytes | Parts | File) -> Iterator[Source]:
-    if isinstance(recording, Parts):
+def _opened(recording: bytes | SparseFile | File) -> Iterator[Source]:
+    if isinstance(recording, SparseFile):
         yield Source(recording.size, recording.read, recording)
     elif isinstance(recording, bytes):
         yield Source(len(recording), lambda count, at: recording[at : at + count])

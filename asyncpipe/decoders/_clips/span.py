@@ -16,12 +16,12 @@ Bound: TypeAlias = float | str | None
 _CLOCK = re.compile(r"\d+(:[0-5]?\d){1,2}(\.\d+)?")
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     start: float = 0.0
     end: float = math.inf
 
     @classmethod
-    def of(cls, start: Bound, end: Bound, field: Callable[[str], Any] | None) -> "Span":
+    def of(cls, start: Bound, end: Bound, field: Callable[[str], Any] | None) -> "TimeSpan":
         """`field` gives a field's value. It is None if there is no sample."""
 
         def seconds(name: str, bound: Bound, default: float) -> float:

@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from asyncpipe.decoders._clips.span import Span
-from asyncpipe.decoders._video.track import MAX_REORDERING, Track, Window
+from asyncpipe.decoders._clips.span import TimeSpan
+from asyncpipe.decoders._video.track import MAX_REORDERING, PacketWindow, Track
 from asyncpipe.errors import FormatError
 
 Sample: TypeAlias = Literal["uniform", "random", "center"]
-Picks: TypeAlias = list[tuple[Window, list[int]]]  # Frames, by their places in windows.
+Picks: TypeAlias = list[tuple[PacketWindow, list[int]]]  # Frames, by their places in windows.
 
 MAX_FRAMES = 10_000_000
 _ROUNDING = 0.001  # Matroska rounds times to so many seconds.
@@ -20,7 +20,7 @@ _NEAR = 4.0  # Frames that are more seconds apart than this are found by a seek 
 
 
 @dataclass
-class Run:
+class PacketRun:
     """Packets that are decoded in one go, from a keyframe."""
 
     key: int  # The track's name for it.
@@ -34,11 +34,11 @@ class Run:
 
 class Plan(NamedTuple):
     first: int  # The stamp of the video's first frame.
-    runs: list[Run]
+    runs: list[PacketRun]
 
 
 def plan_clip(
-    track: Track, span: Span, frames: int | None, fps: float | None, sample: Sample, draw: float
+    track: Track, span: TimeSpan, frames: int | None, fps: float | None, sample: Sample, draw: float
 ) -> Plan:
     clock = _Timeline(track, span)
     where = {"uniform": 0.0, "center": 0.5, "random": draw}[sample]
@@ -56,7 +56,7 @@ def plan_clip(
 class _Timeline:
     """A span of a track. All times are in the track's units."""
 
-    def __init__(self, track: Track, span: Span) -> None:
+    def __init__(self, track: Track, span: TimeSpan) -> None:
         self._track = track
         self.second = float(1 / track.stream.time_base)
         self.first = track.window(-math.inf, -math.inf).times[0]
@@ -133,8 +133,8 @@ class _Timeline:
                 start = at
 
 
-def _runs(track: Track, picks: Picks) -> list[Run]:
-    runs: list[Run] = []
+def _runs(track: Track, picks: Picks) -> list[PacketRun]:
+    runs: list[PacketRun] = []
     for window, places in picks:
         groups: list[tuple[int, list[int]]] = []
         furthest = -2
@@ -156,13 +156,13 @@ def _runs(track: Track, picks: Picks) -> list[Run]:
     return runs
 
 
-def run_of(track: Track, window: Window, key: int, wanted: list[int]) -> Run:
+def run_of(track: Track, window: PacketWindow, key: int, wanted: list[int]) -> PacketRun:
     needed = stop = max(wanted) + 1
     if is_in_order(window.stamps[key : needed + 1]):
         later = (each for each in window.keys if each >= needed)
         stop = min(needed + MAX_REORDERING, next(later, len(window.stamps)))
     hidden = {place - key for place in window.hidden if key <= place < stop}
-    return Run(
+    return PacketRun(
         track.name_of(window, key),
         window.stamps[key:stop],
         hidden,

@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any
 
 from asyncpipe.decoders._clips.container import damaged
-from asyncpipe.decoders._video.plan import Run, is_in_order, run_of
+from asyncpipe.decoders._video.plan import PacketRun, is_in_order, run_of
 from asyncpipe.decoders._video.track import Track
 
 # Each of their packets gives one frame. With others, a packet may only repeat the frame before it.
@@ -29,7 +29,7 @@ class RunDecoder:
         checks = {} if codec == "h264" else {"err_detect": "explode"}
         decoder.options = {"max_pixels": str(_MAX_PIXELS), **checks}
 
-    def frames(self, run: Run) -> Iterator[tuple[int, Any]]:
+    def frames(self, run: PacketRun) -> Iterator[tuple[int, Any]]:
         """The stamp and the frame, for each of `run.wanted`."""
         back = 1
         while True:
@@ -39,7 +39,7 @@ class RunDecoder:
             except _FalseKeyframeError:
                 run, back = self._from_earlier(run, back), 4 * back
 
-    def _wanted(self, run: Run) -> Iterator[tuple[int, Any]]:
+    def _wanted(self, run: PacketRun) -> Iterator[tuple[int, Any]]:
         stamps, wanted, done = run.stamps, run.wanted, 0
         previous: tuple[int, Any] | None = None
         for place, frame in self._decoded(run):
@@ -70,13 +70,13 @@ class RunDecoder:
             raise damaged("a frame that it lists can't be decoded")
         return previous
 
-    def _is_false(self, run: Run, place: int, frame: Any) -> bool:
+    def _is_false(self, run: PacketRun, place: int, frame: Any) -> bool:
         """Whether the first frame that came out shows that decoding began too late."""
         if run.is_first:
             return False
         return bool(frame.is_corrupt or (0 not in run.hidden and (place or frame.pict_type != 1)))
 
-    def _decoded(self, run: Run) -> Iterator[tuple[int, Any]]:
+    def _decoded(self, run: PacketRun) -> Iterator[tuple[int, Any]]:
         """Each frame that comes out, and its place in the run."""
         decoder, stamps, wanted = self._decoder, run.stamps, set(run.wanted)
         # Then the frames come out in their true order, and take the stamps one after another.
@@ -95,7 +95,7 @@ class RunDecoder:
                 if found is not None:
                     yield found, frame
 
-    def _from_earlier(self, run: Run, frames: int) -> Run:
+    def _from_earlier(self, run: PacketRun, frames: int) -> PacketRun:
         """The same run, from a keyframe that is at least so many frames earlier."""
         if run.is_first:
             raise damaged("none of its first frames can be decoded")

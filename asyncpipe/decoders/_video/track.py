@@ -20,7 +20,7 @@ _FAR = 1 << 52
 
 
 @dataclass
-class Window:
+class PacketWindow:
     """Consecutive packets, from a keyframe on."""
 
     stamps: list[int] = field(default_factory=list)
@@ -69,10 +69,10 @@ class Track:
     def __init__(self, file: Opened) -> None:
         self.file, self.stream = file, file.stream
         self.read: list[tuple[int, int]] = []  # The bytes of the packets that a seek passed.
-        self._windows: list[Window] = []
+        self._windows: list[PacketWindow] = []
         self._first_key: int | None = None
 
-    def window(self, low: float, high: float, before: int = 0) -> Window:
+    def window(self, low: float, high: float, before: int = 0) -> PacketWindow:
         """With the frames on show from `low` to `high`, and so many before those."""
         for window in self._windows:
             if window.covers(low, high, before):
@@ -89,7 +89,7 @@ class Track:
         self._windows = [window, *self._windows[:3]]
         return window
 
-    def name_of(self, window: Window, key: int) -> int:
+    def name_of(self, window: PacketWindow, key: int) -> int:
         """What `packets` knows a keyframe by."""
         return window.stamps[key]
 
@@ -134,8 +134,8 @@ class Track:
             yield packet
 
     @staticmethod
-    def _read(packets: Iterator[Any], low: float, high: float, is_first: bool) -> Window:
-        window, later = Window(is_first=is_first), 0
+    def _read(packets: Iterator[Any], low: float, high: float, is_first: bool) -> PacketWindow:
+        window, later = PacketWindow(is_first=is_first), 0
         for packet in packets:
             window.add(packet)
             if window.stamps[0] > low and not is_first:
@@ -157,7 +157,7 @@ class ScannedTrack(Track):
         self._source, self._stack = source, stack
         self._left: Iterator[Any] = iter(())
         self._next = math.inf  # The number of the packet that `_left` gives next.
-        window, decoded_at = Window(is_first=True, is_last=True), []
+        window, decoded_at = PacketWindow(is_first=True, is_last=True), []
         for packet in self._from_the_start(file):
             window.add(packet)
             decoded_at.append(packet.dts)
@@ -175,10 +175,10 @@ class ScannedTrack(Track):
         window.sort()
         self._all = window
 
-    def window(self, low: float, high: float, before: int = 0) -> Window:
+    def window(self, low: float, high: float, before: int = 0) -> PacketWindow:
         return self._all
 
-    def name_of(self, window: Window, key: int) -> int:
+    def name_of(self, window: PacketWindow, key: int) -> int:
         return key
 
     def packets(self, name: int) -> Iterator[Any]:
@@ -199,7 +199,7 @@ class ScannedTrack(Track):
         rate = self.stream.guessed_rate or self.stream.average_rate or 25
         return max(1, round(1 / float(rate * self.stream.time_base)))
 
-    def _close_splices(self, window: Window) -> None:
+    def _close_splices(self, window: PacketWindow) -> None:
         """With B-frames, FFmpeg starts each stretch of an edit list a few frames early or late."""
         stamps, end = window.stamps, None
         starts = [b for a, b in pairwise(window.keys) if stamps[b] <= max(stamps[a:b])]
