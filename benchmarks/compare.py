@@ -48,7 +48,7 @@ def prepared(row: Row) -> Iterator[tuple[str, int]]:
     """Where the row's data is, and its checksum."""
     with tempfile.TemporaryDirectory() as folder:
         checksum = row.write(Path(folder))
-        remote = row.kind in ("http", "s3", "tar")
+        remote = row.kind in ("http", "s3", "tar", "video-http")
         with serving(Path(folder)) if remote else contextlib.nullcontext(folder) as root:
             yield root, checksum
 
@@ -117,7 +117,7 @@ def compare(row: Row, rounds: int, only: list[str] | None) -> dict[str, Any]:
     results = {
         NAMES[contender]: {
             "setting": entry["setting"],
-            "rates": [round(row.count / each["last"]) for each in entry["runs"]],
+            "rates": [round(row.count / each["last"], 1) for each in entry["runs"]],
             "first": round(statistics.median(each["first"] for each in entry["runs"]), 2),
         }
         for contender, entry in found.items()
@@ -135,7 +135,7 @@ def report(row: Row, limit: float | None, results: dict[str, Any]) -> None:
     ours = statistics.median(next(iter(results.values()))["rates"])
     for name, each in results.items():
         rates = each["rates"]
-        spread = f"({min(rates):,} to {max(rates):,})"
+        spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
         figures = f"{statistics.median(rates):9,.0f} {spread:22}{each['first']:6.2f}"
         print(f"  {name:24}{each['setting']:18}{figures}{ours / statistics.median(rates):7.2f}")
     if limit is not None:

@@ -49,7 +49,7 @@ def compared(base: Any, host: Any) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    names = [name for name, row in ROWS.items() if row.kind not in ("async", "recipe")]
+    names = [name for name, row in ROWS.items() if row.work or row.kind == "ready"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=8)
     parser.add_argument("--rows", nargs="+", choices=names, default=names)

@@ -14,7 +14,7 @@ from work_clock import Clocked, cpu_seconds
 
 # No contender's clock runs while torch, its own library or a client is being imported.
 HTTP = ["aiohttp", "fsspec.implementations.http"]
-CLIENTS = {"http": HTTP, "tar": HTTP, "s3": ["obstore", "s3fs"]}
+CLIENTS = {"http": HTTP, "tar": HTTP, "video-http": HTTP, "s3": ["obstore", "s3fs"]}
 
 
 def main(name: str, contender: str, setting: str, root: str) -> None:
@@ -35,6 +35,10 @@ def main(name: str, contender: str, setting: str, root: str) -> None:
             images, batch = batch
             assert str(images.dtype).endswith("uint8")
             assert sorted(images.shape) == sorted((len(batch), 3, CROP, CROP))
+        elif row.kind.startswith("video"):  # And its own clips, so the frames are counted.
+            assert str(batch.dtype).endswith("uint8")
+            assert sorted(batch.shape[2:]) == [3, CROP, CROP]
+            batch = [len(clip) for clip in batch]
         count += len(batch)
         total += sum(batch if type(batch) is list else batch.reshape(len(batch), -1)[:, 0].tolist())
         times.append(time.perf_counter() - started)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import videos
 from PIL import Image
 from workloads import SHARDS, WORKLOADS
 
@@ -60,7 +61,7 @@ class Ready:
 class Row:
     name: str
     title: str
-    kind: str  # recipe, local, http, s3, tar, jsonl, ready or async.
+    kind: str  # recipe, local, http, s3, tar, jsonl, ready, async, video or video-http.
     count: int
     required: float | None
     work: Callable[[Any], Any] | None = None
@@ -71,6 +72,8 @@ class Row:
     def names(self) -> list[str]:
         if self.kind == "tar":
             return [url[1:] for url in WORKLOADS[self.images].urls("")]
+        if self.kind.startswith("video"):
+            return [f"{number % videos.FILES}.mp4" for number in range(self.count)]
         if self.kind == "jsonl":
             return [f"{shard}.jsonl" for shard in range(SHARDS)]
         if self.kind == "recipe":
@@ -87,9 +90,12 @@ class Row:
         return [{"id": number, "text": text} for number, text in enumerate(texts)]
 
     def write(self, folder: Path) -> int:
-        """Returns the sum of each sample's first number, or label, by which a run is checked."""
+        """Returns the sum of each sample's first number, label or frames, which checks a run."""
         if self.kind == "recipe":
             return self._write_classes(folder)
+        if self.kind.startswith("video"):
+            videos.write([folder / name for name in self.names()[: videos.FILES]])
+            return self.count * videos.FRAMES
         if self.work is None:
             return self.count if self.kind == "ready" else sum(range(self.count))
         inputs = self.inputs()
@@ -129,6 +135,8 @@ ROWS = {
             images="huge",
             most_rounds=2,
         ),
+        Row("video", "Video clips, local", "video", 1024, 1),
+        Row("video-http", "Video clips, HTTP objects", "video-http", 1024, 2),
         Row("local", "Large JPEGs, local", "local", 4096, 1, decode_large, "large"),
         Row("http", "Large JPEGs, HTTP objects", "http", 4096, 1.2, decode_large, "large"),
         Row("tar", "Large JPEGs, tar shards", "tar", 4096, 1.1, decode_large, "large"),

@@ -11,6 +11,11 @@ RECIPES = "torchvision_", "torchvision_tensors", "spdl_decoder", "dali_", "ffcv_
 PEERS = {
     "recipe": {name: [f"{N}", f"{N + FEWER}"] for name in RECIPES} | {"ffcv_": [f"{N}"]},
     "recipe-huge": {name: [f"{N}"] for name in RECIPES},  # A run takes minutes.
+    "video": {"torchcodec_": [f"url {N}", f"url {N + FEWER}"], "decord_": [f"{N}", f"{N + FEWER}"]},
+    "video-http": {
+        "torchcodec_": [f"url {4 * N}", f"url {8 * N}", f"url {N}", f"fsspec {8 * N}"],
+        "decord_": [f"{4 * N}", f"{8 * N}"],
+    },
     "local": {
         "dataloader": [f"{N}", f"{N + FEWER}"],
         "spdl_": [f"threads {N}", f"processes {N}", f"threads {N + FEWER}"],
@@ -45,6 +50,7 @@ PEERS = {
 }
 # These need more than pip gives, and are left out where they can't be imported.
 OPTIONAL = {"spdl_decoder": "FFmpeg's shared libraries", "dali_": "Linux", "ffcv_": "FFCV"}
+OPTIONAL |= {"torchcodec_": "FFmpeg's shared libraries", "decord_": "Linux on x86-64"}
 NAMES = {
     "ours": "asyncpipe",
     "dataloader": "DataLoader",
@@ -61,4 +67,6 @@ NAMES = {
     "spdl_decoder": "SPDL, FFmpeg",
     "dali_": "DALI",
     "ffcv_": "FFCV",
+    "torchcodec_": "DataLoader, torchcodec",
+    "decord_": "DataLoader, decord",
 }

@@ -2,6 +2,7 @@ import os
 
 from async_work import FUNCTIONS, nothing
 from rows import CROP, OfMember, Ready
+from videos import CLIPS_IN_A_BATCH, FPS, FRAMES
 from workloads import BATCH, BUFFER
 
 import asyncpipe as ap
@@ -19,6 +20,9 @@ def pipeline(row, root):
         photos = ap.image_folder(root).shuffle().read_bytes(field="image")
         crops = photos.decode({"image": ap.decoders.image(size=CROP, crop="random", flip=True)})
         return crops.batch(BATCH).collate()
+    if row.kind.startswith("video"):
+        clip = ap.decoders.video(FRAMES, fps=FPS, sample="random", size=(CROP, CROP))
+        return ap.source(urls(row, root)).shuffle().decode(clip).batch(CLIPS_IN_A_BATCH).collate()
     if row.kind == "ready":
         return ap.source(Ready(row.count), concurrency=WORKERS).shuffle().batch(BATCH).collate()
     if row.kind == "s3":
@@ -39,4 +43,6 @@ def batches(row, root, setting):
     options = {} if setting == "default" else {"host": setting}
     if row.kind == "recipe":
         return ((batch["image"], batch["label"]) for batch in pipe.to_torch(**options))
+    if row.kind.startswith("video"):
+        return (batch.frames for batch in pipe.to_torch(**options))
     return pipe.loader() if row.kind == "async" else pipe.to_torch(**options)

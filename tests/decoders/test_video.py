@@ -1,14 +1,11 @@
 """Which frames `decoders.video` gives, and what they look like."""
 
-import gc
 import io
-import os
 import struct
 from fractions import Fraction
 
 import av
 import numpy as np
-import psutil
 import pytest
 from helpers import check_strictly, run_script, tar_bytes
 from hypothesis import given
@@ -415,22 +412,28 @@ def test_no_threads_start(tmp_path, samples):
 
 @pytest.mark.slow
 def test_nothing_leaks_over_10_000_clips(tmp_path):
-    (good := tmp_path / "good.mp4").write_bytes(video_bytes(steady(8), gop=2, matrix=(0, 1, -1, 0)))
+    (tmp_path / "0").write_bytes(video_bytes(steady(60), gop=2, matrix=(0, 1, -1, 0)))
+    (tmp_path / "1").write_bytes(video_bytes(steady(8), "mpegts"))
     data = video_bytes(steady(8), noise=200)
-    (bad := tmp_path / "bad.mp4").write_bytes(data[:2000] + bytes(4096) + data[6096:])
-    decoder, process = video(2, size=16), psutil.Process()
+    (tmp_path / "2").write_bytes(data[:2000] + bytes(4096) + data[6096:])
+    source = """
+        import gc, sys, psutil
+        import asyncpipe as ap
 
-    def use(count):
-        for number in range(count):
-            if number % 10:
-                decoder(good)
-            else:
-                with pytest.raises(ap.FormatError):
-                    video()(bad)
-        gc.collect()
-        return process.memory_info().rss, len(os.listdir("/dev/fd")), process.num_threads()
+        decoder, process = ap.decoders.video(2, size=16), psutil.Process()
 
-    before, after = use(500), use(10_000)
-    assert after[0] - before[0] < 4 << 20
-    assert after[1] <= before[1]
-    assert after[2] <= before[2]
+        def use(count):
+            failed = 0
+            for number in range(count):
+                try:
+                    decoder(f"{sys.argv[1]}/{number % 3}")
+                except ap.FormatError:
+                    failed += 1
+            assert failed == count // 3
+            return process.memory_info().rss >> 10, process.num_fds(), process.num_threads()
+
+        gc.disable()  # Nothing may wait for a collection either.
+        before, after = use(1500), use(10_000)
+        assert after[0] - before[0] < 2048 and after[1:] == before[1:], (before, after)
+    """
+    run_script(tmp_path, source, str(tmp_path))

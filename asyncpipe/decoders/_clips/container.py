@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from asyncpipe.decoders._clips.source import Source
@@ -42,11 +42,12 @@ class Opened(NamedTuple):
         """From the container's position on. An empty packet would end a decoder's input."""
         # There the mark only says that a counter has jumped, as it does where two were joined.
         trusts_marks = self.container.format.name != "mpegts"
-        for packet in self.container.demux(self.stream):
-            if trusts_marks and packet.is_corrupt:
-                raise damaged("a frame's data is incomplete")
-            if packet.size:
-                yield packet
+        with closing(self.container.demux(self.stream)) as packets:  # It leaks if it is dropped.
+            for packet in packets:
+                if trusts_marks and packet.is_corrupt:
+                    raise damaged("a frame's data is incomplete")
+                if packet.size:
+                    yield packet
 
 
 def is_mp4(head: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -79,7 +80,10 @@ def source_of(recording: bytes | SparseFile | File) -> Iterator[Source]:
     with _opened(recording) as source:
         try:
             yield source
-        except Exception:
+        except Exception as error:
+            # Its frames are in a cycle, which would keep a decoder's pictures until a collection.
+            for each in error, error.__context__:
+                traceback.clear_frames(each and each.__traceback__)
             source.check()
             raise
         else:
