@@ -82,8 +82,8 @@ def source_of(recording: bytes | SparseFile | File) -> Iterator[Source]:
             yield source
         except Exception as error:
             # Its frames are in a cycle, which would keep a decoder's pictures until a collection.
-            for each in error, error.__context__:
-                traceback.clear_frames(each and each.__traceback__)
+            for each in filter(None, (error, error.__context__)):
+                traceback.clear_frames(each.__traceback__)
             source.check()
             raise
         else:
