@@ -2,13 +2,18 @@
 
 import json
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, SupportsIndex
 
 from asyncpipe import arguments
 from asyncpipe.engine.hashing import blake2
 from asyncpipe.storage.partitions import Partition
 from asyncpipe.storage.urls import normalise, redact
+
+# Set while items are pickled to be stored, to leave their secrets out. A pickler's own hook would
+# miss those inside an object that pickles its parts by itself, as a pipeline does.
+REDUCER: ContextVar[Callable[[Any], tuple[Any, ...] | None]] = ContextVar("reducer")
 
 
 class Storage:
@@ -71,6 +76,14 @@ class Storage:
     def __hash__(self) -> int:
         return hash(self._identity)
 
+    def __copy__(self) -> "Storage":
+        other = object.__new__(type(self))  # Not by `__reduce_ex__`, which may give a stand-in.
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return _reduced(self) or super().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         settings = "".join(f", {name}={value!r}" for name, value in self._changed().items())
         return f"Storage(options={dict.fromkeys(self.options, '...')}{settings})"
@@ -103,6 +116,9 @@ class File:
         self.storage = storage or DEFAULT_STORAGE
         self.partition = partition
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return _reduced(self) or super().__reduce_ex__(protocol)
+
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         File.__init__(self, **state[1])  # One pickled by release 0.1.0 has no partition.
 
@@ -118,6 +134,11 @@ class File:
 
     def __repr__(self) -> str:
         return f"File({redact(self.url)!r}, size={self.size})"
+
+
+def _reduced(value: Storage | File) -> tuple[Any, ...] | None:
+    reducer = REDUCER.get(None)
+    return None if reducer is None else reducer(value)
 
 
 def check_storage(storage: Any) -> None:

@@ -30,6 +30,14 @@ _VARIABLES = {
         ["az", "abfs"], ("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_CONNECTION_STRING")
     ),
 }
+_NEXT_LINK = re.compile(r"(::(?=\w+://))")
+# A site with a password, or with a lone user over HTTP, which is often a token.
+_LOGIN = re.compile(r"\b(?:https?://|\w+://[^/\s:]*:)[^/\s]+@[^/?\s]*", re.I)
+_SECRET_PARAMETER = re.compile(
+    r"[?&](?:sig|auth|hmac|hdnts|[\w-]*(?:signature|token|secret|password|(?:api|access)[_-]?key))=",
+    re.I,
+)
+_PUBLIC_NAME = re.compile(r"endpoint(_url)?|region(_name)?|profile|project|account_name")
 _MIN_SECRET = 4  # Blanking out anything shorter would only garble the message.
 
 
@@ -82,6 +90,38 @@ def address(url: str, storage: Storage, as_released: bool = False) -> str:
     if not as_released:
         parts = [part for part in parts if not _SESSION_TOKEN.fullmatch(part)]
     return repr(("?".join([base, *parts]), sorted(settings)))
+
+
+def is_public(storage: Storage) -> bool:
+    """Whether its options are known to hold no secret. Any that is not known may be one."""
+
+    def public(name: str, value: Any) -> bool:
+        if value is None or isinstance(value, bool) or (name == "token" and value == "anon"):
+            return True
+        if name in ("headers", "params") or _SECRET_NAME.search(name):
+            return False
+        if isinstance(value, dict):
+            return all(public(str(key), member) for key, member in value.items())
+        if isinstance(value, str):
+            return bool(_PUBLIC_NAME.fullmatch(name)) and redact(value) == value
+        return isinstance(value, (int, float))
+
+    return public("", storage.options)
+
+
+def split_secrets(url: str) -> list[tuple[str, bool]]:
+    """The URL in parts, each with whether it is secret: a signed link, or a site with its login."""
+    if "://" not in url or ("@" not in url and "?" not in url):
+        return [(url, False)]
+    parts = []
+    for link in _NEXT_LINK.split(url):
+        if _SECRET_PARAMETER.search(link):
+            parts.append((link, True))
+        elif login := _LOGIN.search(link):
+            parts += (link[: login.start()], False), (login[0], True), (link[login.end() :], False)
+        else:
+            parts.append((link, False))
+    return parts
 
 
 def _scrub(text: str, url: str, storage: Storage) -> str:

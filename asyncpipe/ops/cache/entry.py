@@ -6,6 +6,7 @@ import os
 import pickle
 import struct
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -15,6 +16,7 @@ from asyncpipe.bridge.arrays import to_sparse_tensor
 from asyncpipe.bridge.transport.serialization import dump_value
 from asyncpipe.engine.items import locate
 from asyncpipe.errors import FormatError
+from asyncpipe.ops.cache.credentials import Credentials, UnheldSecretError
 from asyncpipe.storage.drafts import Draft, write_all
 
 # The version of each file or list of files that the items came from. None where it is not known.
@@ -29,23 +31,29 @@ class CacheEntry(NamedTuple):
     path: str
     skipped: int
     manifest: Manifest | None  # None if its files were never checked.
+    needs: Sequence[str] = ()  # The names of the credentials that its items refer to.
     format: int = len(_MAGICS)
 
 
 class FrameWriter:
-    def __init__(self, stage: str) -> None:
+    def __init__(self, stage: str, credentials: Credentials) -> None:
         self._stage = stage
+        self._credentials = credentials
+        self._needs: set[str] = set()
         self._size = self._count = 0
 
     def add(self, draft: Draft, pairs: list[Any]) -> None:
         self._count += len(pairs)
         head = b"" if self._size else _MAGICS[-1]
-        self._write(draft, head + _framed(_pickled(self._stage, pairs), self._count))
+        with self._credentials.naming(self._needs):
+            data = _pickled(self._stage, pairs)
+        self._write(draft, head + _framed(data, self._count))
 
     def finish(self, draft: Draft, entry: CacheEntry, replaces: bool) -> None:
         """Unless it `replaces` a stale file, one of the same name stays: it may have readers."""
         self._write(draft, _framed(pickle.dumps(entry.skipped), self._count))
-        about = zlib.compress(json.dumps([entry.skipped, entry.manifest]).encode(), 1)
+        text = json.dumps([entry.skipped, entry.manifest, sorted(self._needs)])
+        about = zlib.compress(text.encode(), 1)
         self._write(draft, _framed(about, self._count) + _OFFSET.pack(self._size))
         os.fsync(draft.descriptor)
         if replaces:
@@ -78,11 +86,12 @@ class _ItemUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read_frame(file: IO[bytes]) -> list[Any] | None:
+def read_frame(file: IO[bytes], credentials: Credentials) -> list[Any] | None:
     """The next frame's `(value, origin)` pairs, or None once the items have ended."""
     if not file.tell():
         _format_of(file)
-    pairs = _ItemUnpickler(io.BytesIO(_read_data(file))).load()
+    with credentials.resolving():
+        pairs = _ItemUnpickler(io.BytesIO(_read_data(file))).load()
     return pairs if isinstance(pairs, list) else None
 
 
@@ -131,6 +140,8 @@ def _skipped_in_format_1(file: IO[bytes]) -> int:
 def _pickled(stage: str, pairs: list[Any]) -> bytes:
     try:
         return dump_value(pairs)
+    except UnheldSecretError:
+        raise
     except Exception as error:  # Find the item to blame.
         for value, origin in pairs:
             try:

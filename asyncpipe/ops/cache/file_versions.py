@@ -18,6 +18,7 @@ from typing import Any
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import StorageError
 from asyncpipe.ops.cache.base import CacheSettings
+from asyncpipe.ops.cache.credentials import Credentials
 from asyncpipe.ops.cache.entry import Manifest
 from asyncpipe.ops.cache.fingerprinting.parts import WalkNotes
 from asyncpipe.ops.cache.key import CacheKey, in_written_order, short_hash, storage_key
@@ -43,13 +44,16 @@ _MAX_FOLDERS = 4
 
 
 class FileVersions:
-    def __init__(self, cache: CacheSettings[Any], ctx: Context, key: CacheKey) -> None:
+    def __init__(
+        self, cache: CacheSettings[Any], ctx: Context, key: CacheKey, credentials: Credentials
+    ) -> None:
         self.enabled = cache.check_files
         self.found: Manifest = {}  # What a new entry would depend on.
         self.why_unknown = "Its files are gone"  # For the warning, if a version is None.
         self.unversioned: str | None = None  # The URL of an object that has no ETag or date.
         self._ctx = ctx
         self._key = key
+        self._credentials = credentials
         self._stats = ctx.stats[cache.name]
         self._own_stages = {id(stage) for stage in in_written_order(cache)}  # Not a `join`'s table.
         self._looked_up: Manifest = {}  # Also the files that only an old entry depends on.
@@ -69,7 +73,7 @@ class FileVersions:
             await self.add(list(self._key.files.values()))
 
     async def add(self, files: Iterable[File]) -> None:
-        keyed = await self._ctx.threads.run(lambda: {_key_of(file): file for file in files})
+        keyed = await self._ctx.threads.run(lambda: {self._key_of(file): file for file in files})
         await self._look_up(keyed)
         self.found |= {key: self._looked_up[key] for key in keyed}
 
@@ -132,10 +136,16 @@ class FileVersions:
     async def _look_up_keys(self, keys: Iterable[str]) -> None:
         await self._look_up(await self._ctx.threads.run(self._files_for, keys))
 
+    def _key_of(self, file: File) -> str:
+        if is_local(file.url):
+            return f"path {file.url}"
+        shown = file.url if redact(file.url) == file.url else _url_hash(file.url)
+        return f"url {self._credentials.name_of(file.storage) or storage_key(file.storage)} {shown}"
+
     def _files_for(self, keys: Iterable[str]) -> dict[str, File]:
         """The files that a manifest's keys name, as far as today's pipeline can reach them."""
         files = {}
-        storages = {storage_key(DEFAULT_STORAGE): DEFAULT_STORAGE} | self._key.storages
+        storages = {storage_key(DEFAULT_STORAGE): [DEFAULT_STORAGE]} | self._key.storages
         for key in keys:
             kind, _, name = key.partition(" ")
             if kind == "path":
@@ -144,7 +154,7 @@ class FileVersions:
                 storage, _, name = name.partition(" ")
                 url = name if "://" in name else self._urls_by_hash.get(name)
                 if url is not None and storage in storages:
-                    files[key] = File(url, None, storages[storage])
+                    files[key] = File(url, None, storages[storage][-1])
                 elif key not in self._looked_up:
                     self.why_unknown = (
                         "It was read through links or credentials that are not at hand"
@@ -196,13 +206,6 @@ def _listing_version(listing: Listing, stamps: ListedVersions) -> tuple[str | No
 def _list_key(source: FileSource[Any]) -> str:
     addresses = [address(pattern, source.storage) for pattern in source.patterns]
     return f"list {short_hash((source.signature, addresses))}"
-
-
-def _key_of(file: File) -> str:
-    if is_local(file.url):
-        return f"path {file.url}"
-    shown = file.url if redact(file.url) == file.url else _url_hash(file.url)
-    return f"url {storage_key(file.storage)} {shown}"
 
 
 def _url_hash(url: str) -> str:

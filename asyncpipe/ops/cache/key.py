@@ -4,6 +4,7 @@ Every field of a stage, or of another of the library's dataclasses, counts unles
 with `compare=False`. That is for fields which never change an item, such as `concurrency`.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from functools import partial
@@ -28,7 +29,10 @@ class CacheKey:
         # Collected on the way, for `FileVersions` to check. They include those of a `join`'s table.
         self.sources: dict[int, FileSource[Any]] = {}
         self.files: dict[str, File] = {}
-        self.storages: dict[str, Storage] = {}
+        # By name. Those of one name have the same options, and differ in their settings.
+        self.storages: dict[str, list[Storage]] = {}
+        self.storage_names: dict[bytes, str] = {}
+        self._alike = Counter[str]()
         self.fingerprint = Fingerprint(partial(self._parts, cache), self._special, cache.owner)
         stages = list(in_written_order(cache))
         sources = [_addresses(s) or s.signature for s in stages if not s.inputs]
@@ -62,19 +66,30 @@ class CacheKey:
     def _special(self, value: Any) -> HashInputs | None:
         """The parts of one of the library's own objects. None for any other value."""
         kind = type(value)
+        name = self._add_storage(value) if issubclass(kind, Storage) else ""
         if not str(kind.__module__).startswith("asyncpipe.") or issubclass(kind, type):
             return None
         if kind is File:
             self.files[value.url] = value
             return iter([address(value.url, value.storage), HashInput("", value.storage)])
         if kind is Storage:
-            self.storages[storage_key(value)] = value
-            return iter([storage_key(value), str(value.max_record_bytes)])
+            return iter([name, str(value.max_record_bytes)])
         if kind.__name__ == "Pipeline" or isinstance(value, Stage):
             return self._parts(getattr(value, "_stage", value))
         if is_dataclass(value):
             return (HashInput("", each) for each in (kind, *dict(_settings(value)).values()))
         return None
+
+    def _add_storage(self, storage: Storage) -> str:
+        """Gives its name. Storages that differ only in secrets are numbered as they are met. The
+        hash covers the names, so in all pipelines of one key a name is used in the same places."""
+        if (name := self.storage_names.get(storage._identity)) is None:
+            key = storage_key(storage)
+            name = self.storage_names[storage._identity] = f"{key}.{self._alike[key]}"
+            self._alike[key] += 1
+        if storage not in (known := self.storages.setdefault(name, [])):
+            known.append(storage)
+        return name
 
 
 def in_written_order(last: Stage[Any]) -> Iterator[Stage[Any]]:

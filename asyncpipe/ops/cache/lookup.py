@@ -10,6 +10,7 @@ from asyncpipe.engine.items import locate
 from asyncpipe.engine.log import logger, warn
 from asyncpipe.errors import FormatError, StorageError, UsageError
 from asyncpipe.ops.cache.base import CacheSettings, variant
+from asyncpipe.ops.cache.credentials import Credentials
 from asyncpipe.ops.cache.entry import CacheEntry, load_binding, open_entry, save_binding
 from asyncpipe.ops.cache.file_versions import FileVersions
 from asyncpipe.ops.cache.format_1 import format_1_path, gave_other_items
@@ -34,7 +35,8 @@ class EntryLookup:
         self._cache = cache
         self._ctx = ctx
         self.key = CacheKey(cache, variant(cache, ctx))
-        self.versions = FileVersions(cache, ctx, self.key)
+        self.credentials = Credentials(self.key)
+        self.versions = FileVersions(cache, ctx, self.key, self.credentials)
         self.lock_path = os.path.join(cache.folder, f"{self.key.prefix}.part")
         self._names = entry_names(cache.folder)
         self._format_1 = format_1_path(cache, ctx, self._names)
@@ -115,6 +117,8 @@ class EntryLookup:
                     await lock.__aexit__()
 
     async def _fits(self, entry: CacheEntry) -> bool:
+        if entry.needs and not await self._ctx.threads.run(self.credentials.covers, entry.needs):
+            return False
         if not self._cache.check_files:
             return True
         if entry.manifest is None:

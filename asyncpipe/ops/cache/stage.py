@@ -18,6 +18,7 @@ from asyncpipe.engine.stage import LengthQuery, Probe, Stage
 from asyncpipe.engine.traits import FileUse
 from asyncpipe.errors import StorageError
 from asyncpipe.ops.cache.base import CacheSettings, skipped_above, variant
+from asyncpipe.ops.cache.credentials import Credentials, UnheldSecretError
 from asyncpipe.ops.cache.entry import CacheEntry, FrameWriter, Manifest, damaged, read_frame
 from asyncpipe.ops.cache.file_versions import CONCURRENT_LOOKUPS, FileVersions
 from asyncpipe.ops.cache.format_1 import lacks_origins
@@ -29,9 +30,15 @@ from asyncpipe.storage.file import File, Storage, as_file
 from asyncpipe.storage.urls import is_local
 
 Frames: TypeAlias = AsyncGenerator[list[Any], None]
+Found: TypeAlias = tuple[CacheEntry, Credentials]
 
 _FRAME_ITEMS = 64
 _BATCHES_AT_ONCE = 4
+_UNHELD = (
+    "Credentials are never stored, and the pipeline does not hold these for a later pass. Make the "
+    "Storage or the URL outside your function, or add the credentials below the cache, as with a "
+    "reader's storage=."
+)
 
 
 class CacheStage(CacheSettings[T]):
@@ -56,8 +63,8 @@ class CacheStage(CacheSettings[T]):
         differs = f"Stage '{self.name}' now holds other items than when the state was saved."
         replay = Replay(count, crc, differs)
         # Looked up once for each pass, however many laps it has.
-        known = ctx.once(("entry", self.name, variant(self, ctx)), list[CacheEntry])
-        frames = self._read(ctx, known[0]) if known else self._read_or_make(ctx, known)
+        known = ctx.once(("entry", self.name, variant(self, ctx)), list[Found])
+        frames = self._read(ctx, *known[0]) if known else self._read_or_make(ctx, known)
         async for frame in ctx.closing(frames):
             for value, origin in frame:
                 if replay.add(origin):
@@ -68,7 +75,7 @@ class CacheStage(CacheSettings[T]):
                     await ctx.pacer.pause()
         replay.finish()
 
-    async def _read_or_make(self, ctx: Context, known: list[CacheEntry]) -> Frames:
+    async def _read_or_make(self, ctx: Context, known: list[Found]) -> Frames:
         lookup = await ctx.threads.run(EntryLookup, self, ctx)
         await lookup.versions.add_sources()
         if (entry := await lookup.find()) is None:
@@ -81,12 +88,12 @@ class CacheStage(CacheSettings[T]):
             except Exception as error:
                 if begun or (entry := await lookup.fallback_for(error)) is None:
                     raise
+        known.append(found := (entry, lookup.credentials))
         del lookup  # It holds listings, which may be large.
-        known.append(entry)
-        async for frame in ctx.closing(self._read(ctx, entry)):
+        async for frame in ctx.closing(self._read(ctx, *found)):
             yield frame
 
-    async def _read(self, ctx: Context, entry: CacheEntry) -> Frames:
+    async def _read(self, ctx: Context, entry: CacheEntry, credentials: Credentials) -> Frames:
         _manifest_of(self, ctx).update(entry.manifest or {})
         if entry.skipped:
             ctx.stats[self.name].skipped += entry.skipped
@@ -100,14 +107,14 @@ class CacheStage(CacheSettings[T]):
             )
         with await ctx.threads.open(lambda: open(entry.path, "rb", buffering=0)) as file:
             try:
-                while (frame := await ctx.threads.run(read_frame, file)) is not None:
+                while (frame := await ctx.threads.run(read_frame, file, credentials)) is not None:
                     yield [(v, unknown.on(origin)) for v, origin in frame] if unknown else frame
             except Exception as error:
                 raise locate(damaged(entry.path, error), self.name) from error
 
-    async def _make(self, ctx: Context, lookup: EntryLookup, known: list[CacheEntry]) -> Frames:
+    async def _make(self, ctx: Context, lookup: EntryLookup, known: list[Found]) -> Frames:
         """Passes the items on, and keeps them unless another process is doing so."""
-        writer, before = FrameWriter(self.name), skipped_above(self, ctx)
+        writer, before = FrameWriter(self.name, lookup.credentials), skipped_above(self, ctx)
         async with (
             _OptionalDraft(ctx.threads, lookup.lock_path) as draft,
             _recording_reads(self.upstream, ctx, lookup.versions) as (upstream, wait_for_versions),
@@ -122,7 +129,11 @@ class CacheStage(CacheSettings[T]):
                     yield [(value, origin) for value, _, origin in waiting]
                     raise
                 frame = [(value, origin) for value, _, origin in waiting]
-                await draft.write(writer.add, frame)  # Before a later stage can change them.
+                try:
+                    await draft.write(writer.add, frame)  # Before a later stage can change them.
+                except UnheldSecretError as error:
+                    await draft.__aexit__()
+                    warn(f"Stage '{self.name}' does not keep this pass, since {error}. {_UNHELD}")
                 if ended:
                     await wait_for_versions()
                 lookup.require_versions()
@@ -130,7 +141,7 @@ class CacheStage(CacheSettings[T]):
                     _manifest_of(self, ctx).update(entry.manifest or {})
                     await draft.write(writer.finish, entry, lookup.is_stale(entry))
                     if await ctx.threads.run(os.path.exists, entry.path):
-                        known.append(entry)
+                        known.append((entry, lookup.credentials))
                         await ctx.threads.run(lookup.log_superseded, entry)
                 yield frame
 
