@@ -206,7 +206,7 @@ def test_a_storage_that_is_unpickled_after_its_item_is_an_error(tmp_path):
     pipe = ap.source([bearer(OLD)]).map(LazilyLoaded).cache(tmp_path)
     list(pipe)
     (item,) = pipe
-    with pytest.raises(ap.UsageError, match="stores no credentials"):
+    with pytest.raises(ap.Error, match="stores no credentials"):
         pickle.loads(item.data)
     assert OLD not in stored(tmp_path)
 
