@@ -256,10 +256,11 @@ class Decode:
             if not name:
                 raise TypeError(
                     f"decode() takes bytes, not a {type(value).__name__}. Put read_bytes() before "
-                    "it, or for a video name the decoder: decode(ap.decoders.video())."
+                    "it. Only ap.decoders.video(), and audio() with a span, take files."
                 )
             if where.required or keys not in ((), (EVERY_FIELD,)) or self._default(name):
-                raise TypeError(f"{name!r} is a File. Put read_bytes(field={name!r}) first.")
+                own = f" For a clip or a span, use decode({{{name!r}: decoder}})." * self.seeks
+                raise TypeError(f"{name!r} is a File. Put read_bytes(field={name!r}) first.{own}")
         elif where.strict and not _is_absent(value):
             read = f"If it is a path, put read_bytes(field={name!r}) first. " * (type(value) is str)
             raise TypeError(

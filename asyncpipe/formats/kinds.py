@@ -6,7 +6,7 @@ import re
 _EXTENSIONS = {
     "image": "jpg jpeg jfif png ppm pgm pbm bmp gif tif tiff webp avif image img",
     "audio": "wav flac ogg opus mp3 aif aiff m4a aac audio",
-    "video": "mp4 m4v mov mkv webm avi flv mpg mpeg wmv ogv 3gp video",
+    "video": "mp4 m4v mov mkv webm avi flv mpg mpeg m2ts mts 3gp video",
     "text": "txt text transcript",
     "cls": "cls cls2",
     "json": "json jsn",
@@ -29,7 +29,7 @@ _BY_CONTENT = {
         "mp4": rb"\0...ftyp(?!avis|he[iv]|m[is]f1)",
         "mkv": rb"\x1aE\xdf\xa3",
         "avi": rb"RIFF....AVI ",
-        "video": rb"FLV\x01|\0\0\x01\xba|\x30\x26\xb2\x75\x8e\x66",
+        "video": rb"FLV\x01|\0\0\x01\xba",
         "aac": rb"\xff[\xf0\xf1\xf8\xf9]",
         "wav": rb"(RIFF|RIFX|RF64|BW64)....WAVE",
         "flac": rb"fLaC",

@@ -12,6 +12,7 @@ _DECODE = "Use read_bytes().decode()"
 _OWN = "Read it with read_bytes() and a function of your own"
 _TO_IMAGE = "Convert it to JPEG or PNG, or pass your own decoder"
 _TO_AUDIO = "Convert it to FLAC, or pass your own decoder"
+_TO_MP4 = "Convert it to MP4, or pass your own decoder"
 _TO_CSV, _TO_PARQUET = "Save it as CSV", "Save it as Parquet"
 _PROLOG = rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?"
 
@@ -27,6 +28,10 @@ _UNSUPPORTED = [
     (rb"v/1\x01", "an OpenEXR image", _TO_IMAGE),
     (rb".{128}DICM\x02\x00", "a DICOM image", _TO_IMAGE),
     (rb"#!AMR(?:-WB)?\n", "AMR audio", _TO_AUDIO),
+    (rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", "Windows Media video or audio", _TO_MP4),
+    (rb"\x06\x0e\x2b\x34\x02\x05\x01\x01", "MXF video", _TO_MP4),
+    (rb"\x00\x00\x01\xb3", "bare MPEG video", _TO_MP4),
+    (rb"\x0b\x77.*[\x00-\x08]", "AC-3 audio", _TO_AUDIO),
     (rb"wvpk.{3}\x00", "WavPack audio", _TO_AUDIO),
     (rb"MAC .[\x0f\x10]", "APE audio", _TO_AUDIO),
     (rb"ajkg[\x01-\x03]", "Shorten audio", _TO_AUDIO),
@@ -99,13 +104,11 @@ _BINARIES: list[tuple[str, bytes, str]] = [
     ("audio", rb"OggS\x00", f"Ogg audio. {_DECODE}"),
     ("audio", rb"ID3[\x02-\x04]\x00", f"MP3 audio. {_DECODE}"),
     ("audio", rb"\x00.{3}ftypM4[AB] |\xff[\xf1\xf9].*[\x00-\x08]", f"M4A or AAC audio. {_DECODE}"),
-    ("audio", rb"\x0b\x77.*[\x00-\x08]", f"AC-3 audio. {_DECODE}"),
     ("video", rb"\x00.{3}ftyp(?!he[iv]|m[is]f1)", f"MP4 or QuickTime video or audio. {_DECODE}"),
     ("video", rb"\x1aE\xdf\xa3", f"WebM or Matroska video or audio. {_DECODE}"),
     ("video", rb"RIFF.{4}AVI ", f"AVI video. {_DECODE}"),
-    ("video", rb"\x00\x00\x01[\xba\xb3]|(?=.*\x00)(?:G.{187}){4}", f"MPEG video. {_DECODE}"),
+    ("video", rb"\x00\x00\x01\xba|(?=.*\x00)(?:G.{187}){4}", f"MPEG video. {_DECODE}"),
     ("video", rb"FLV\x01", f"Flash video. {_DECODE}"),
-    ("video", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", f"Windows Media video or audio. {_DECODE}"),
     (
         "compressed",
         rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ\x00|BZh\d1AY&SY",

@@ -55,7 +55,6 @@ KINDS = {
     "mpeg": {"format": "mpeg", "codec": "mpeg2video", "b_frames": 2},
     "flv": {"format": "flv"},
     "bare h264": {"format": "h264"},
-    "gif": {"format": "gif", "codec": "gif", "b_frames": 0},
 }
 
 
@@ -84,7 +83,7 @@ def test_frames_are_those_whose_times_are_reported(kind):
     whole = video()(data)
     assert (whole.frames.shape, whole.frames.dtype) == ((COUNT, HEIGHT, WIDTH, 3), np.uint8)
     check(whole, times, range(COUNT))
-    end = 2 * times[-1] - times[-2]
+    end = times[-1] + 1 / float(KINDS[kind].get("rate", RATE))
     clips = [
         (video(7), on_show(times, np.linspace(0, times[-1], 7))),
         (video(2), [0, COUNT - 1]),

@@ -53,7 +53,7 @@ def video_bytes(
         params = QUIET.get(codec, {}) | tuning.get(codec, {}) | params
         stream = container.add_stream(codec, rate=rate, options=params)
         stream.width, stream.height, stream.gop_size = WIDTH, HEIGHT, gop
-        stream.pix_fmt = {"mjpeg": "yuvj420p", "gif": "rgb8"}.get(codec, "yuv420p")
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.max_b_frames, stream.codec_context.thread_count = b_frames, 1
         is_steady = all(abs(time * rate - round(time * rate)) < 1e-6 for time in times)
         base = 1 / Fraction(rate) if is_steady else Fraction(1, 1000)

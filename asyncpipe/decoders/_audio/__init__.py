@@ -15,8 +15,6 @@ import numpy.typing as npt
 from asyncpipe.decoders._audio import containers, ffmpeg, flac, mp3, ogg
 from asyncpipe.decoders._audio.limit import check_size
 from asyncpipe.decoders._audio.segment import Segment
-from asyncpipe.decoders._clips.source import source_of
-from asyncpipe.decoders._clips.span import TimeSpan
 from asyncpipe.engine.extras import need
 from asyncpipe.errors import FormatError
 from asyncpipe.formats.signatures import SIGNATURE_BYTES, wrong_kind
@@ -45,8 +43,7 @@ def decode(data: bytes, rate: int | None, mono: bool, max_bytes: int) -> Audio:
     data, parts = bytes(data), []
     with explained(soundfile, data):
         if ffmpeg.takes((sound := after_tags(data))[:SIGNATURE_BYTES]):
-            with source_of(sound) as source:
-                return joined(ffmpeg.decode(source, TimeSpan(), rate, max_bytes), rate, mono)
+            return joined(ffmpeg.decode(sound, rate, max_bytes), rate, mono)
         for segment in segments_of(soundfile, sound):
             samples, own_rate = _read(soundfile, segment, rate, max_bytes)
             max_bytes -= int(samples.nbytes * max(1, (rate or 0) / own_rate))
@@ -96,13 +93,31 @@ def segments_of(soundfile: Any, data: bytes) -> list[Segment]:
 
 def _read(soundfile: Any, segment: Segment, rate: int | None, max_bytes: int) -> Audio:
     check_size(segment.frames or 0, 1, None, max_bytes)
-    with soundfile.SoundFile(io.BytesIO(segment.data.ljust(segment.padded, b"\0"))) as file:
+    with open_segment(soundfile, segment, max_bytes) as file:
         frames = file.frames if segment.frames is None else segment.frames
         check_size(frames * file.channels, file.samplerate, rate, max_bytes)
         file.seekable = lambda: False  # Or soundfile seeks after the read, which may fail.
         samples = file.read(frames, dtype="float32")
         segment.check(len(samples), frames)
-        return Audio(samples, file.samplerate)
+        return Audio(in_wav_order(file, samples), file.samplerate)
+
+
+def open_segment(soundfile: Any, segment: Segment, max_bytes: int) -> Any:
+    try:
+        return soundfile.SoundFile(io.BytesIO(segment.data.ljust(segment.padded, b"\0")))
+    except soundfile.LibsndfileError:
+        if not ogg.is_opus(segment.data):
+            raise
+    # libsndfile refuses the positions that `ffmpeg -ss ... -c copy` writes in an excerpt.
+    ((samples, rate),) = ffmpeg.decode(segment.data, None, max_bytes)
+    soundfile.write(plain := io.BytesIO(), samples, rate, "FLOAT", format="W64")
+    plain.seek(0)
+    return soundfile.SoundFile(plain)
+
+
+def in_wav_order(file: Any, samples: Any) -> Any:
+    order = ogg.WAV_ORDERS.get(file.channels) if file.format == "OGG" else None
+    return samples if order is None else samples.take(order, axis=1)
 
 
 def joined(decoded: list[tuple[Any, int]], rate: int | None, mono: bool) -> Audio:

@@ -1,118 +1,172 @@
 """Decodes what libsndfile can't with PyAV: AAC, M4A, and the sound of a video."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain, groupby
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from itertools import chain, groupby, islice
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from asyncpipe.decoders._audio.limit import check_size
-from asyncpipe.decoders._clips.container import Opened, damaged, is_matroska, is_mp4, opened
+from asyncpipe.decoders._clips.container import NoTrackError, Opened, is_matroska, is_mp4, opened
 from asyncpipe.decoders._clips.source import Source, source_of
 from asyncpipe.decoders._clips.span import TimeSpan
+from asyncpipe.decoders._clips.structure import damaged, is_transport_stream
+from asyncpipe.decoders._video.track import open_track
 
-_OTHERS = re.compile(
-    rb"\xff[\xf0\xf1\xf8\xf9]|RIFF....AVI |FLV\x01|\0\0\x01\xba|(?:G.{187}){4}|\x30\x26\xb2\x75"
-    rb"|\x0b\x77|OggS.{24}(?:\x80theora|fishead)",
-    re.S,
-)
+_OTHERS = re.compile(rb"\xff[\xf0\xf1\xf8\xf9]|RIFF....AVI |FLV\x01|\0\0\x01\xba", re.S)
 _RUN_UP = 0.5  # The seconds that a decoder takes to settle after a seek.
-_FAR = 1 << 52
+_FAR = 1e9
+# A frame's stated time counts if it is more seconds than this from the count of the samples.
+_JITTER, _STREAM_JITTER = 0.003, 0.1
+
+Block: TypeAlias = tuple[Any, int]  # Samples, and their rate.
+
+
+class _Clock(NamedTuple):
+    """In the container's own seconds."""
+
+    zero: float  # From which a span counts.
+    first: float  # That of the first sample, which follows any that only prime the decoder.
+    first_samples: int  # How many the first frame has.
+    is_videos: bool
 
 
 def takes(head: bytes) -> bool:
-    return is_mp4(head) or is_matroska(head) or bool(_OTHERS.match(head))
+    is_known = is_mp4(head) or is_matroska(head) or is_transport_stream(head)
+    return is_known or bool(_OTHERS.match(head))
 
 
-def rehearse(source: Source, span: TimeSpan) -> None:
-    with opened(source, "audio") as file:
-        for _ in _packets(file, span)[1]:
-            pass
-
-
-def decode(
-    source: Source, span: TimeSpan, rate: int | None, max_bytes: int
-) -> list[tuple[Any, int]]:
-    """Arrays of samples, each with its rate: several if the rate or the channels change."""
-    with opened(source, "audio") as file:
-        blocks, count, elapsed = [], 0, 0.0
-        for time, samples, own in _blocks(file, span):
-            first, wanted = span.in_samples(own, time)
-            start, stop = max(0, first), int(min(len(samples), first + wanted))
-            elapsed = time + len(samples) / own
-            if start < stop:
-                blocks.append((samples := samples[start:stop], own))
-                check_size(count := count + samples.size, own, rate, max_bytes)
-    if not blocks:
-        raise span.too_late(elapsed) if span.start else damaged("it has no sound to decode")
-    alike = groupby(blocks, lambda block: (block[1], block[0].shape[1:]))
-    return [(np.concatenate([each for each, _ in group]), own) for (own, _), group in alike]
+def decode(data: bytes, rate: int | None, max_bytes: int) -> list[Block]:
+    """All of its samples: in several arrays if the rate or the channels change."""
+    with source_of(data) as source, opened(source, "audio") as file:
+        blocks = ((samples, frame.sample_rate) for frame, samples in _frames(file, file.packets()))
+        if not (parts := _gathered(blocks, rate, max_bytes)):
+            raise damaged("it has no sound to decode")
+        return parts
 
 
 def check_sound(data: bytes) -> None:
     """Decodes all of it, and keeps none."""
     with source_of(data) as source, opened(source, "audio") as file:
-        for _ in _blocks(file, TimeSpan()):
-            pass
+        deque(_frames(file, file.packets()), 0)
 
 
-def _blocks(file: Opened, span: TimeSpan) -> Iterator[tuple[float, Any, int]]:
-    """Each frame's seconds from the first sample, its samples and its rate.
+def rehearse(source: Source, span: TimeSpan) -> None:
+    clock = _clock_of(source)
+    with opened(source, "audio") as file:
+        deque(_around(file, span, clock), 0)
 
-    The samples are counted, as stamps may be rounded.
-    """
-    origin, packets = _packets(file, span)
-    stream, time = file.stream, 0.0 if origin is None else None
+
+def decode_span(source: Source, span: TimeSpan, rate: int | None, max_bytes: int) -> list[Block]:
+    """By the times that the file states, which for a video count from its first frame."""
+    clock = _clock_of(source)
+    with opened(source, "audio") as file:
+        timed = _timed(file, _around(file, span, clock), clock)
+        return _gathered(_within(span, timed), rate, max_bytes)
+
+
+def _gathered(blocks: Iterable[Block], rate: int | None, max_bytes: int) -> list[Block]:
+    kept, count = [], 0
+    for samples, own in blocks:
+        check_size(count := count + samples.size, own, rate, max_bytes)
+        kept.append((samples, own))
+    alike = groupby(kept, lambda block: (block[1], block[0].shape[1:]))
+    return [(np.concatenate([each for each, _ in group]), own) for (own, _), group in alike]
+
+
+def _frames(file: Opened, packets: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each frame, and its samples."""
+    stream = file.stream
+    stream.codec_context.options = {"err_detect": "explode+crccheck"}
     entries = stream.index_entries if file.is_mp4 else ()
     last = entries[len(entries) - 1].pos if len(entries) > 1 else None
     for packet in chain(packets, [None]):
         for frame in stream.codec_context.decode(packet):
-            samples, rate = _samples_of(frame), frame.sample_rate
-            if time is None:
-                time = _position(frame, origin, stream.time_base) / rate
+            samples = _samples_of(frame)
             if packet is not None and last is not None and packet.pos == last and packet.duration:
                 # The encoder has padded it to a whole frame.
-                samples = samples[: round(packet.duration * stream.time_base * rate)]
-            yield time, samples, rate
-            time += len(samples) / rate
-            if time > span.end:
-                return
+                samples = samples[: round(packet.duration * stream.time_base * frame.sample_rate)]
+            yield frame, samples
 
 
-def _position(frame: Any, first: Any, base: Any) -> int:
-    """The samples before `frame`. Frames are mostly of one size, which undoes any rounding."""
-    stated = round(float((frame.pts - first.pts) * base * frame.sample_rate))
-    counted = int(first.samples + round((stated - first.samples) / frame.samples) * frame.samples)
-    slack = 2 * (base * frame.sample_rate - 1)
-    return counted if abs(counted - stated) <= slack else stated
+def _clock_of(source: Source) -> _Clock:
+    with opened(source, "audio") as file:
+        frame, _ = next(_frames(file, file.packets()), (None, None))
+        if frame is None:
+            raise damaged("it has no sound to decode")
+        first = float((frame.pts or 0) * file.stream.time_base)
+    with suppress(NoTrackError), ExitStack() as stack:
+        return _Clock(open_track(source, stack).start, first, frame.samples, True)
+    return _Clock(first, first, frame.samples, False)
 
 
-def _packets(file: Opened, span: TimeSpan) -> tuple[Any, Iterator[Any]]:
-    """Those around the span. If it had to seek for them, the recording's first frame too."""
-    file.stream.codec_context.options = {"err_detect": "explode+crccheck"}
+def _around(file: Opened, span: TimeSpan, clock: _Clock) -> Iterator[Any]:
+    """The span's packets, and a few more on each side."""
+    base, wanted = float(file.stream.time_base), clock.zero + min(span.start, _FAR) - _RUN_UP
     if not file.seeks:
-        return None, file.packets()
-    second = float(1 / file.stream.time_base)
-    length = (span.end + _RUN_UP) * second
-    if span.start <= 2 * _RUN_UP:
-        return None, _until(file.packets(), None, length)
-    decoder = file.stream.codec_context
-    # Its stamp follows any samples that only prime the decoder.
-    first = next((frame for each in file.packets() for frame in decoder.decode(each)), None)
-    if first is None:
-        raise damaged("it has no sound to decode")
-    target = first.pts + min((span.start - _RUN_UP) * second, _FAR)
-    file.container.seek(int(target), stream=file.stream)
-    return first, _until(file.packets(), first.pts, length)
-
-
-def _until(packets: Iterator[Any], origin: int | None, length: float) -> Iterator[Any]:
+        yield from file.packets()
+        return
+    # A Matroska video's index has only its own frames, and its sound lies near those.
+    by = file.container.streams.video[0] if file.chain and clock.is_videos else file.stream
+    packets, target, step = file.packets(), wanted, 1.0
+    while wanted > clock.first + _RUN_UP:
+        entries, second = by.index_entries, float(1 / by.time_base)
+        earliest = entries[0].timestamp if len(entries) else 0
+        file.container.seek(max(earliest, int(target * second)), stream=by)
+        landed = list(islice(packets := file.packets(after_seek=True), 3))
+        packets = chain(landed, packets)
+        if target * second <= earliest or (len(landed) == 3 and landed[0].pts * base <= wanted):
+            break
+        latest = entries[len(entries) - 1].timestamp / second if len(entries) else target
+        target, step = min(target, latest) - step, 2 * step
     for packet in packets:
-        origin = packet.pts if origin is None else origin
-        if packet.pts is not None and packet.pts - origin > length:
-            return
         yield packet
+        if packet.pts is not None and packet.pts * base > clock.zero + span.end + _RUN_UP:
+            return
+
+
+def _timed(file: Opened, packets: Iterator[Any], clock: _Clock) -> Iterator[tuple[float, Block]]:
+    """With each block's seconds. Samples are counted where possible, as stamps are rounded."""
+    base, time, shift = float(file.stream.time_base), clock.first, 0.0
+    jitter = _JITTER if file.seeks else _STREAM_JITTER
+    for number, (frame, samples) in enumerate(_frames(file, packets)):
+        rate = frame.sample_rate
+        stated = None if frame.pts is None else frame.pts * base + shift
+        if stated is None:
+            pass
+        elif number < 2 and file.seeks and abs(stated - clock.first) > base / 2:
+            # After a seek. A decoder trims its first frame, but the others are mostly of one size.
+            before = ((stated - clock.first) * rate - clock.first_samples) / frame.samples
+            counted = clock.first + (clock.first_samples + round(before) * frame.samples) / rate
+            time = counted if abs(counted - stated) <= 2 * (base - 1 / rate) else stated
+        elif stated < time - _RUN_UP and not file.seeks:
+            shift += time - stated  # Two streams were joined.
+        elif abs(stated - time) > jitter:
+            time = stated
+        yield time - clock.zero, (samples, rate)
+        time += len(samples) / rate
+
+
+def _within(span: TimeSpan, timed: Iterator[tuple[float, Block]]) -> Iterator[Block]:
+    """With silence in any pause, and before a sound that starts late."""
+    reached, elapsed = span.start, 0.0  # The seconds up to which it has given samples.
+    for time, (samples, rate) in timed:
+        first, count = span.in_samples(rate)
+        at, stop, given = round(time * rate), first + count, round(reached * rate)
+        if (pause := int(min(at, stop)) - given) > 0:
+            yield np.broadcast_to(np.float32(0), (pause, *samples.shape[1:])), rate
+            given += pause
+        if len(part := samples[max(0, given - at) : max(0, int(min(len(samples), stop - at)))]):
+            yield part, rate
+        given += len(part)
+        reached, elapsed = given / rate, time + len(samples) / rate
+        if given >= stop:
+            return
+    if elapsed <= span.start:
+        raise span.too_late(elapsed)
 
 
 def _samples_of(frame: Any) -> Any:

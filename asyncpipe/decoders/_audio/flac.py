@@ -4,7 +4,7 @@ libFLAC stops at the stated length, and puts silence in the place of frames that
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -32,6 +32,25 @@ def segments(data: bytes) -> list[Segment]:
     starts = [0, *(found.start() for found in _START.finditer(data, 1))]
     files = (data[start:end] for start, end in pairwise([*starts, len(data)]))
     return [segment for file in files for segment in _file(file)]
+
+
+def first_frame(read: Callable[[int, int], bytes]) -> int:
+    """Its offset, after the metadata."""
+    at, is_last = 4, False
+    while not is_last and len(header := read(at, at + 4)) == 4:
+        is_last, at = header[0] >= 0x80, at + 4 + int.from_bytes(header[1:])
+    return at
+
+
+def rises(head: bytes, probes: list[bytes]) -> bool:
+    """Whether the numbers start at 0 and rise through these pieces, as libFLAC's seeks assume."""
+    block, starts = int.from_bytes(head[8:10]), []
+    for probe in probes:
+        spans = [_frame_samples(probe, found.start(), block) for found in _SYNC.finditer(probe)]
+        stops = {span.stop for span in spans if span}  # Audio data can look like one header.
+        starts += [span.start for span in spans if span and span.start in stops]
+    first = _frame_samples(probes[0], 0, block)
+    return bool(first and not first.start) and all(a < b for a, b in pairwise(starts))
 
 
 def _file(data: bytes) -> list[Segment]:

@@ -1,8 +1,10 @@
 """Takes the sound out of an Ogg file. libsndfile stops after the first of a chain of streams, takes
 a cut one for a shorter one, and can't read FLAC in it or sound beside video."""
 
+import re
 import zlib
 from collections.abc import Iterator
+from itertools import pairwise
 
 from asyncpipe.decoders._audio import flac
 from asyncpipe.decoders._audio.segment import Segment
@@ -13,6 +15,29 @@ _FIRST_PAGE, _LAST_PAGE = 2, 4
 _FLAC = b"\x7fFLAC"
 _CODECS = (b"\x01vorbis", b"OpusHead", _FLAC)
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+# Where each of a WAV's channels is in Vorbis and Opus, which have the centre second.
+WAV_ORDERS = {
+    3: [0, 2, 1],
+    5: [0, 2, 1, 3, 4],
+    6: [0, 2, 1, 5, 3, 4],
+    7: [0, 2, 1, 6, 5, 3, 4],
+    8: [0, 2, 1, 7, 5, 6, 3, 4],
+}
+
+
+def is_opus(data: bytes) -> bool:
+    return data.startswith(_MAGIC) and _body(data[:512]).startswith(b"OpusHead")
+
+
+def rises(probes: list[bytes]) -> bool:
+    """Whether one stream's page numbers rise through these pieces of a file, from its start."""
+    if not _body(probes[0]).startswith(_CODECS[:2]):
+        return False
+    serial = re.escape(probes[0][14:18])
+    pages = re.compile(_MAGIC + rb"[\0-\7].{8}" + serial + rb"(.{4})", re.S)
+    found = [pages.findall(probe) for probe in probes]
+    numbers = [int.from_bytes(number, "little") for each in found for number in each]
+    return bool(found[-1]) and all(a < b for a, b in pairwise(numbers))
 
 
 def segments(data: bytes) -> list[Segment]:

@@ -1,18 +1,21 @@
 """Decodes a span of a recording by seeking. It gives the samples that the whole has there."""
 
-import io
 import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from asyncpipe.decoders import _audio
-from asyncpipe.decoders._audio import Audio, ffmpeg
+from asyncpipe.decoders._audio import Audio, ffmpeg, flac, ogg
 from asyncpipe.decoders._audio.limit import check_size
+from asyncpipe.decoders._audio.segment import Segment
 from asyncpipe.decoders._clips import Clip, SeekingDecoder
 from asyncpipe.decoders._clips.source import Source, source_of
 from asyncpipe.decoders._clips.span import TimeSpan
 from asyncpipe.engine.extras import need
 from asyncpipe.formats.signatures import SIGNATURE_BYTES
+from asyncpipe.storage.sparse import joined
 
 # libsndfile seeks exactly in these. An MP3 has no index, and tags or junk would move its samples.
 _SEEKABLE = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"caff", b"NIST", b"fLaC", b"OggS")
@@ -20,6 +23,7 @@ _MPEG = ("MPEG_LAYER_I", "MPEG_LAYER_II", "MPEG_LAYER_III")
 _RUN_UP = 0.5  # The seconds that a lossy decoder takes to settle after a seek.
 _VORBIS_PAGE = 255 * 4096  # The most samples in one.
 _BLOCK = 1 << 16
+_PROBES, _PROBE = 6, 32 << 10
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class SpanDecoder(SeekingDecoder[Audio]):
 
     def decode(self, source: Source, clip: Clip) -> Audio:
         if ffmpeg.takes(source.slice(0, SIGNATURE_BYTES)):
-            parts = ffmpeg.decode(source, clip.span, self.rate, self.max_bytes)
+            parts = ffmpeg.decode_span(source, clip.span, self.rate, self.max_bytes)
         elif (part := self._by_header(source, clip.span)) is not None:
             parts = [part]
         else:
@@ -48,7 +52,7 @@ class SpanDecoder(SeekingDecoder[Audio]):
     def _by_header(self, source: Source, span: TimeSpan) -> tuple[Any, int] | None:
         """The span, if the file's header covers it. A file may go on beyond what that states."""
         soundfile = need("soundfile", "Decoding audio")
-        if not (head := source.slice(0, 12)).startswith(_SEEKABLE):
+        if not (head := source.slice(0, 12)).startswith(_SEEKABLE) or not _can_seek(source):
             return None
         stated = 8 + int.from_bytes(head[4:8], "little")
         source.seek(0)
@@ -59,7 +63,7 @@ class SpanDecoder(SeekingDecoder[Audio]):
                     count = min(count, file.frames - first)
                 if not 0 < count <= file.frames - first or file.subtype in _MPEG:
                     return None
-                samples = self._read(file, first, int(count), self.max_bytes)
+                samples = self._read(file, first, int(count), self.max_bytes, True)
                 return (samples, file.samplerate) if len(samples) == count else None
         except soundfile.LibsndfileError:
             return None  # Reading it by segments gives the samples, or names the cause.
@@ -70,38 +74,62 @@ class SpanDecoder(SeekingDecoder[Audio]):
         with _audio.explained(soundfile, data):
             if ffmpeg.takes((data := _audio.after_tags(data))[:SIGNATURE_BYTES]):
                 with source_of(data) as source:
-                    return ffmpeg.decode(source, span, self.rate, left)
+                    return ffmpeg.decode_span(source, span, self.rate, left)
             for segment in _audio.segments_of(soundfile, data):
-                padded = io.BytesIO(segment.data.ljust(segment.padded, b"\0"))
-                with soundfile.SoundFile(padded) as file:
-                    frames = file.frames if segment.frames is None else segment.frames
-                    rate = file.samplerate
-                    first, count = span.in_samples(rate, elapsed)
-                    first, stop = max(0, first), int(min(frames, first + count))
-                    if first < stop:
-                        samples = self._read(file, first, stop - first, left)
-                        segment.check(first + len(samples), stop)
-                        parts.append((samples, rate))
-                        left -= samples.nbytes
-                elapsed += frames / rate
+                try:
+                    with source_of(segment.data) as source:
+                        seeks = _can_seek(source)
+                    samples, rate, frames = self._of_segment(segment, span, elapsed, left, seeks)
+                except soundfile.LibsndfileError:  # Its seeks fail in Opus with many channels.
+                    samples, rate, frames = self._of_segment(segment, span, elapsed, left, False)
+                parts += [(samples, rate)] * bool(len(samples))
+                left, elapsed = left - samples.nbytes, elapsed + frames / rate
         if not sum(len(samples) for samples, _ in parts):
             raise span.too_late(elapsed)
         return parts
 
-    def _read(self, file: Any, first: int, count: int, max_bytes: int) -> Any:
+    def _of_segment(
+        self, segment: Segment, span: TimeSpan, elapsed: float, max_bytes: int, seeks: bool
+    ) -> tuple[Any, int, int]:
+        """Its samples in the span, its rate, and how many samples it has in all."""
+        with _audio.open_segment(need("soundfile", "Decoding audio"), segment, max_bytes) as file:
+            frames = file.frames if segment.frames is None else segment.frames
+            first, count = span.in_samples(file.samplerate, elapsed)
+            first, stop = max(0, first), int(min(frames, first + count))
+            if first >= stop:
+                return np.empty(0, np.float32), file.samplerate, frames
+            samples = self._read(file, first, stop - first, max_bytes, seeks)
+            segment.check(first + len(samples), stop)
+            return samples, file.samplerate, frames
+
+    def _read(self, file: Any, first: int, count: int, max_bytes: int, seeks: bool) -> Any:
+        """Unless it `seeks`, it decodes and drops all that comes before."""
         check_size(count * file.channels, file.samplerate, self.rate, max_bytes)
         lossy = file.format in ("MP3", "OGG") or file.subtype in _MPEG
         early = min(first, math.ceil(_RUN_UP * file.samplerate)) * lossy
         if file.subtype == "VORBIS":  # libsndfile lands on the wrong sample in the last page.
             early = max(early, first - max(0, file.frames - _VORBIS_PAGE))
-        if not file.seekable():
+        if not (seeks and file.seekable()):
             early = first
         elif first - early:
             file.seek(first - early)
         file.seekable = lambda: False  # Or soundfile seeks after the read, which may fail.
         while early and (passed := len(file.read(min(early, _BLOCK), dtype="float32"))):
             early -= passed
-        return file.read(count, dtype="float32")
+        return _audio.in_wav_order(file, file.read(count, dtype="float32"))
+
+
+def _can_seek(source: Source) -> bool:
+    """libsndfile finds a place by bisection, which goes astray in excerpts and in joined files."""
+    head = source.slice(0, 64)
+    if not head.startswith((b"fLaC", b"OggS")):
+        return True
+    start = flac.first_frame(source.slice) if (is_flac := head.startswith(b"fLaC")) else 0
+    evenly = np.linspace(start, max(start, source.size - 2 * _PROBE), _PROBES, dtype=int).tolist()
+    ranges = joined([*((at, at + _PROBE) for at in evenly), (evenly[-1], source.size)], 0)
+    source.require(*ranges)
+    probes = [source.slice(*each) for each in ranges]
+    return flac.rises(head, probes) if is_flac else ogg.rises(probes)
 
 
 def _fills(file: Any, size: int) -> bool:

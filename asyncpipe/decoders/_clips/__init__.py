@@ -58,6 +58,8 @@ class SeekingDecoder(ABC, Generic[T]):
             raise TypeError(
                 f"This decoder takes bytes, an ap.File or a path, not {type(recording).__name__}."
             )
+        if isinstance(recording, str) and not recording.strip():
+            raise FormatError("Its path is empty.")
         return Clip(as_file(recording, None), span, draw)
 
     def __call__(self, recording: Recording | Clip) -> T:

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable
 from datetime import timedelta
-from decimal import Decimal
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
@@ -73,9 +72,9 @@ def _seconds_in(field: str, value: Any) -> float:
     if isinstance(value, str) and _CLOCK.fullmatch(value.strip()):
         return reduce(lambda total, part: 60 * total + float(part), value.split(":"), 0.0)
     try:
-        if arguments.is_number(value) or isinstance(value, (str, Decimal)):
+        if not isinstance(value, (bool, bytes)):
             return float(value)
-    except ValueError:
+    except (TypeError, ValueError):
         pass
     raise FormatError(
         f"Its field {field!r} holds {repr(value)[:60]}, which is not a time such as 12.5 or "

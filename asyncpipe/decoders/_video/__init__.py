@@ -59,7 +59,7 @@ class VideoDecoder(SeekingDecoder[Video]):
             track = open_track(source, stack)
             plan: Plan = clip.plan or self._plan(track, clip)
             decoder, count = RunDecoder(track), sum(len(run.wanted) for run in plan.runs)
-            stamps: list[int] = []
+            stamps: list[float] = []
             convert = previous = None
             for stamp, frame in (each for run in plan.runs for each in decoder.frames(run)):
                 source.check()

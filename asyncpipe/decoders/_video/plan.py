@@ -1,6 +1,7 @@
 """Chooses a clip's frames, and the runs of packets that must be decoded to get them."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -8,7 +9,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from asyncpipe.decoders._clips.span import TimeSpan
-from asyncpipe.decoders._video.track import MAX_REORDERING, PacketWindow, Track
+from asyncpipe.decoders._video.track import KeyName, Track
+from asyncpipe.decoders._video.window import MAX_REORDERING, PacketWindow
 from asyncpipe.errors import FormatError
 
 Sample: TypeAlias = Literal["uniform", "random", "center"]
@@ -23,8 +25,8 @@ _NEAR = 4.0  # Frames that are more seconds apart than this are found by a seek 
 class PacketRun:
     """Packets that are decoded in one go, from a keyframe."""
 
-    key: int  # The track's name for it.
-    stamps: list[int]
+    key: KeyName
+    stamps: list[float]
     hidden: set[int]
     wanted: list[int]  # Places in `stamps`, in the clip's order. One may be there several times.
     needed: int  # The packets after so many are decoded only if their stamps prove wrong.
@@ -33,7 +35,7 @@ class PacketRun:
 
 
 class Plan(NamedTuple):
-    first: int  # The stamp of the video's first frame.
+    first: float  # The stamp of the video's first frame.
     runs: list[PacketRun]
 
 
@@ -60,15 +62,17 @@ class _Timeline:
         self._track = track
         self.second = float(1 / track.stream.time_base)
         self.first = track.window(-math.inf, -math.inf).times[0]
-        tail = track.window(math.inf, math.inf, before=1).times
+        last = track.window(math.inf, math.inf, before=1)
+        tail, held = last.times, last.stated[last.shown[-1]][1]
         usual = self.second / float(track.stream.average_rate or 25)
-        self._gap = gap = (tail[-1] - tail[-2] if len(tail) > 1 else 0) or usual
+        gap = tail[-1] - tail[-2] if len(tail) > 1 else 0
+        self._gap = gap = gap if gap >= 1 else usual
         self._slack = min(_ROUNDING * self.second, gap / 4)
         self._start = self.first + span.start * self.second
-        # The last frame is shown for as long as the one before it.
-        self._stop = min(tail[-1] + gap, self.first + span.end * self.second)
-        if self._start + self._slack >= tail[-1] + gap:
-            raise span.too_late((tail[-1] + gap - self.first) / self.second)
+        end = tail[-1] + (held if held > 1 else gap)  # Some writers give the last frame no time.
+        self._stop = min(end, self.first + span.end * self.second)
+        if self._start + self._slack >= end:
+            raise span.too_late((end - self.first) / self.second)
         # The times whose frames are the span's first and last.
         self._low = self._start + self._slack
         self._high = max(self._low, self._stop - self._slack)
@@ -113,13 +117,14 @@ class _Timeline:
             start = max(self._start, self._stamp(start + self._slack))
         return self._at((start + step * np.arange(count)).tolist())
 
-    def _stamp(self, time: float) -> int:
+    def _stamp(self, time: float) -> float:
         window = self._track.window(time, time)
         return window.times[window.on_show(time)]
 
     def _at(self, times: list[float]) -> Picks:
         """The frames that are on show at these times."""
         picks = []
+        self._track.expect(times)
         for near in self._clusters([min(time + self._slack, self._high) for time in times]):
             window = self._track.window(near[0], near[-1])
             picks.append((window, [window.shown[window.on_show(time)] for time in near]))
@@ -157,11 +162,10 @@ def _runs(track: Track, picks: Picks) -> list[PacketRun]:
 
 
 def run_of(track: Track, window: PacketWindow, key: int, wanted: list[int]) -> PacketRun:
-    needed = stop = max(wanted) + 1
-    if is_in_order(window.stamps[key : needed + 1]):
-        later = (each for each in window.keys if each >= needed)
-        stop = min(needed + MAX_REORDERING, next(later, len(window.stamps)))
-    hidden = {place - key for place in window.hidden if key <= place < stop}
+    needed = max(wanted) + 1
+    at = bisect_left(window.keys, needed)
+    stop = min(needed + MAX_REORDERING, len(window.stamps), *window.keys[at : at + 1])
+    hidden = {place - key for place in range(key, stop) if place in window.hidden}
     return PacketRun(
         track.name_of(window, key),
         window.stamps[key:stop],
@@ -171,8 +175,3 @@ def run_of(track: Track, window: PacketWindow, key: int, wanted: list[int]) -> P
         max(end for _, end in window.ranges[key:stop]),
         window.is_first and not key,
     )
-
-
-def is_in_order(stamps: list[int]) -> bool:
-    """If so, the video may still have B-frames, and a container that does not know their times."""
-    return stamps == sorted(stamps)

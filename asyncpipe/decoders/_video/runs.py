@@ -1,12 +1,14 @@
 """Decodes a run of packets into the frames that are wanted from it."""
 
+import math
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
-from asyncpipe.decoders._clips.container import damaged
-from asyncpipe.decoders._video.plan import PacketRun, is_in_order, run_of
+from asyncpipe.decoders._clips.structure import damaged
+from asyncpipe.decoders._video.plan import PacketRun, run_of
 from asyncpipe.decoders._video.track import Track
+from asyncpipe.decoders._video.window import MAX_REORDERING
 
 # Each of their packets gives one frame. With others, a packet may only repeat the frame before it.
 _FRAME_FOR_PACKET = {"h264", "hevc", "av1", "vp9"}
@@ -22,14 +24,15 @@ class RunDecoder:
     def __init__(self, track: Track) -> None:
         self._track = track
         self._decoder = decoder = track.stream.codec_context
-        codec = decoder.codec.canonical_name
-        self._exact = track.file.seeks and codec in _FRAME_FOR_PACKET
-        self._skips = track.file.seeks and _can_skip(codec, decoder.extradata)
+        self._codec = codec = decoder.codec.canonical_name
+        self._tiny = min(1.0, 0.001 / float(track.stream.time_base))  # As muxers part equal stamps.
+        self._exact = track.seeks and codec in _FRAME_FOR_PACKET
+        self._skips = track.seeks and _can_skip(codec, decoder.extradata)
         # H.264 marks its damaged frames, and would take a harmless oddity after a seek for damage.
         checks = {} if codec == "h264" else {"err_detect": "explode"}
-        decoder.options = {"max_pixels": str(_MAX_PIXELS), **checks}
+        decoder.options = {"max_pixels": str(_MAX_PIXELS), "flags": "+unaligned", **checks}
 
-    def frames(self, run: PacketRun) -> Iterator[tuple[int, Any]]:
+    def frames(self, run: PacketRun) -> Iterator[tuple[float, Any]]:
         """The stamp and the frame, for each of `run.wanted`."""
         back = 1
         while True:
@@ -39,9 +42,9 @@ class RunDecoder:
             except _FalseKeyframeError:
                 run, back = self._from_earlier(run, back), 4 * back
 
-    def _wanted(self, run: PacketRun) -> Iterator[tuple[int, Any]]:
+    def _wanted(self, run: PacketRun) -> Iterator[tuple[float, Any]]:
         stamps, wanted, done = run.stamps, run.wanted, 0
-        previous: tuple[int, Any] | None = None
+        previous: tuple[float, Any] | None = None
         for place, frame in self._decoded(run):
             if stamps[place] < stamps[0]:  # It refers to the frames before the keyframe.
                 continue
@@ -65,7 +68,7 @@ class RunDecoder:
         for _ in wanted[done:]:
             yield self._repeated(previous)
 
-    def _repeated(self, previous: tuple[int, Any] | None) -> tuple[int, Any]:
+    def _repeated(self, previous: tuple[float, Any] | None) -> tuple[float, Any]:
         if previous is None or self._exact:
             raise damaged("a frame that it lists can't be decoded")
         return previous
@@ -77,23 +80,46 @@ class RunDecoder:
         return bool(frame.is_corrupt or (0 not in run.hidden and (place or frame.pict_type != 1)))
 
     def _decoded(self, run: PacketRun) -> Iterator[tuple[int, Any]]:
-        """Each frame that comes out, and its place in the run."""
-        decoder, stamps, wanted = self._decoder, run.stamps, set(run.wanted)
-        # Then the frames come out in their true order, and take the stamps one after another.
-        counted = is_in_order(stamps) and (self._exact or decoder.has_b_frames)
-        in_turn = (place for place in range(len(stamps)) if place not in run.hidden)
-        packets = islice(self._track.packets(run.key), len(stamps))
+        """Each frame that comes out, and its place in the run.
+
+        A container may lack the true times of B-frames. So unless the stamps look sound, the frames
+        take them in rising order, one after another, as they come out.
+        """
+        stamps = run.stamps
+        places = (at for at, stamp in enumerate(stamps) if stamp >= stamps[0])
+        rising = sorted((at for at in places if at not in run.hidden), key=stamps.__getitem__)
+        gaps = (stamps[b] - stamps[a] for a, b in pairwise(rising))
+        is_odd = stamps == sorted(stamps) or min(gaps, default=math.inf) <= self._tiny
+        frames = self._numbered(run, whole=is_odd or self._codec == "mpeg4")
+        if (first := next(frames, None)) is None:
+            return
+        reorders = self._decoder.has_b_frames  # Which it knows only now.
+        if not (reorders and (is_odd or self._codec == "mpeg4")):
+            yield from chain([first], frames)
+            return
+        early = [first]
+        if not run.is_first and rising[1:] and min(rising[1:]) == 1:
+            # If that packet gives no frame, it belongs before the keyframe, and the count is off.
+            while early[-1][0] != 1:
+                if len(early) > MAX_REORDERING + 1 or (later := next(frames, None)) is None:
+                    raise _FalseKeyframeError
+                early.append(later)
+        counted = (frame for at, frame in chain(early, frames) if stamps[at] >= stamps[0])
+        yield from zip(rising, counted, strict=False)
+
+    def _numbered(self, run: PacketRun, whole: bool) -> Iterator[tuple[int, Any]]:
+        """Each frame, and its packet's place. Unless `whole`, unneeded ones are left out."""
+        decoder, wanted = self._decoder, set(run.wanted)
+        packets = islice(self._track.packets(run.key), len(run.stamps) if whole else run.needed)
         if decoder.is_open:
             decoder.flush_buffers()
         for place, packet in enumerate(chain(packets, [None])):
             if packet is not None:
                 packet.pts = place  # Which the decoder hands on to the packet's frame.
                 if self._skips:
-                    decoder.skip_frame = "DEFAULT" if counted or place in wanted else "NONREF"
+                    decoder.skip_frame = "DEFAULT" if whole or place in wanted else "NONREF"
             for frame in decoder.decode(packet):
-                found = next(in_turn, None) if counted else frame.pts
-                if found is not None:
-                    yield found, frame
+                yield min(place, len(run.stamps) - 1) if frame.pts is None else frame.pts, frame
 
     def _from_earlier(self, run: PacketRun, frames: int) -> PacketRun:
         """The same run, from a keyframe that is at least so many frames earlier."""

@@ -1,76 +1,34 @@
-"""Which frames a video has, and when, from its packets alone. A header's count may be wrong.
-
-A stamp is a frame's presentation time, in the stream's time base. A packet's place in the file is
-its place in the order of decoding, which with B-frames is not the order of showing.
-"""
+"""Which frames a video has, and when, from its packets alone. A header's count may be wrong."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from itertools import accumulate, chain, dropwhile, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
-from asyncpipe.decoders._clips.container import Opened, damaged, opened
+from asyncpipe.decoders._clips.container import Opened, opened
 from asyncpipe.decoders._clips.source import Source
+from asyncpipe.decoders._clips.structure import damaged
+from asyncpipe.decoders._video.window import MAX_REORDERING, PacketWindow
 
-MAX_REORDERING = 16  # The most frames that are decoded before another and shown after it.
+KeyName: TypeAlias = tuple[int, int]  # What a track knows a keyframe by.
+
 _FAR = 1 << 52
-
-
-@dataclass
-class PacketWindow:
-    """Consecutive packets, from a keyframe on."""
-
-    stamps: list[int] = field(default_factory=list)
-    keys: list[int] = field(default_factory=list)  # The keyframes' places in `stamps`.
-    hidden: set[int] = field(default_factory=set)  # Those that an edit list leaves out.
-    ranges: list[tuple[int, int]] = field(default_factory=list)  # Each packet's bytes.
-    is_first: bool = False
-    is_last: bool = False
-    shown: list[int] = field(default_factory=list)  # The places of its frames, in order of time.
-    times: list[int] = field(default_factory=list)  # Their stamps.
-
-    def add(self, packet: Any) -> None:
-        if packet.is_keyframe:
-            self.keys.append(len(self.stamps))
-        if packet.is_discard:
-            self.hidden.add(len(self.stamps))
-        self.stamps.append(packet.pts)
-        self.ranges.append((at := packet.pos or 0, at + packet.size))
-
-    def sort(self) -> None:
-        """What is shown before the first keyframe refers to packets outside the window."""
-        stamps, hidden = self.stamps, self.hidden
-        whole = (at for at, stamp in enumerate(stamps) if stamp >= stamps[0] and at not in hidden)
-        self.shown = sorted(whole, key=stamps.__getitem__)
-        self.times = [stamps[at] for at in self.shown]
-
-    def on_show(self, time: float) -> int:
-        """That frame's place in `shown`."""
-        return max(0, bisect_right(self.times, time) - 1)
-
-    def covers(self, low: float, high: float, before: int) -> bool:
-        later = len(self.times) - bisect_right(self.times, high)
-        begins = self.is_first or bisect_right(self.times, low) > before
-        return begins and (self.is_last or later > MAX_REORDERING)
-
-    def key_for(self, place: int) -> int:
-        """The keyframe to decode it from. A frame may come after one and be shown before it."""
-        at = bisect_right(self.keys, place) - 1
-        is_leading = at > 0 and self.stamps[place] < self.stamps[self.keys[at]]
-        return self.keys[at - is_leading]
+_READ = 64 << 10
+_PALETTE_DEPTHS = (1, 2, 4, 8, 33, 34, 36, 40)
 
 
 class Track:
     """A video stream whose container has an index, so only the packets that matter are read."""
 
-    def __init__(self, file: Opened) -> None:
-        self.file, self.stream = file, file.stream
+    seeks = True
+    _is_timed = True
+
+    def __init__(self, file: Opened, source: Source) -> None:
+        self.file, self.stream, self._source = file, file.stream, source
         self.read: list[tuple[int, int]] = []  # The bytes of the packets that a seek passed.
         self._windows: list[PacketWindow] = []
-        self._first_key: int | None = None
+        self._first_key: float | None = None
 
     def window(self, low: float, high: float, before: int = 0) -> PacketWindow:
         """With the frames on show from `low` to `high`, and so many before those."""
@@ -89,18 +47,32 @@ class Track:
         self._windows = [window, *self._windows[:3]]
         return window
 
-    def name_of(self, window: PacketWindow, key: int) -> int:
-        """What `packets` knows a keyframe by."""
-        return window.stamps[key]
+    @property
+    def start(self) -> float:
+        """The seconds at which the container's clock shows the first frame."""
+        window = self.window(-math.inf, -math.inf)
+        stamp = window.stated[window.shown[0]][0] if self._is_timed else 0
+        return float(stamp * self.stream.time_base)
 
-    def packets(self, name: int) -> Iterator[Any]:
+    def expect(self, times: list[float]) -> None:
+        """Has a Matroska file's clusters for these times fetched together, and not in turn."""
+        if self.file.chain is not None and len(entries := self.stream.index_entries):
+            last, places = len(entries) - 1, map(entries.search_timestamp, map(int, times))
+            bounds = ((max(0, at), min(at + 2, last)) for at in places)
+            self._source.require(*((entries[a].pos, entries[b].pos + _READ) for a, b in bounds))
+
+    def name_of(self, window: PacketWindow, key: int) -> KeyName:
+        return window.stated[key][0], window.ranges[key][0]
+
+    def packets(self, name: KeyName) -> Iterator[Any]:
         """From that keyframe on."""
-        for packets, _ in self._seeks(name):
+        stamp, position = name
+        for packets, _ in self._seeks(stamp):
             for packet in packets:
                 self.read.append((at := packet.pos or 0, at + packet.size))
-                if packet.is_keyframe and packet.pts >= name:
-                    if packet.pts == name:
-                        return chain([packet], packets)
+                if at == position:
+                    return chain([packet], packets)
+                if at > position and packet.pts > stamp:
                     break
         raise damaged("its index does not lead to its keyframes")
 
@@ -112,7 +84,8 @@ class Track:
         target, step, landed = int(max(-_FAR, min(time, _FAR))), 1, None
         while True:
             entries = self.stream.index_entries
-            start = entries[0].timestamp if len(entries) else 0
+            keys = (entries[at] for at in range(len(entries)) if entries[at].is_keyframe)
+            start = next((each.timestamp for each in keys), 0)
             self.file.container.seek(max(target, start), stream=self.stream)
             packets = dropwhile(lambda each: not each.is_keyframe, self._timed())
             first = next(packets, None)
@@ -128,7 +101,7 @@ class Track:
             target, step = target - step, 4 * step
 
     def _timed(self) -> Iterator[Any]:
-        for packet in self.file.packets():
+        for packet in self.file.packets(after_seek=True):
             if packet.pts is None:
                 raise damaged("a frame has no time")
             yield packet
@@ -152,9 +125,12 @@ class Track:
 class ScannedTrack(Track):
     """For any other container. It is read once for the stamps, and again for the packets."""
 
+    seeks = False
+
     def __init__(self, file: Opened, source: Source, stack: ExitStack) -> None:
-        super().__init__(file)
-        self._source, self._stack = source, stack
+        source.require((0, source.size))
+        super().__init__(file, source)
+        self._stack = stack
         self._left: Iterator[Any] = iter(())
         self._next = math.inf  # The number of the packet that `_left` gives next.
         window, decoded_at = PacketWindow(is_first=True, is_last=True), []
@@ -170,24 +146,27 @@ class ScannedTrack(Track):
             self._close_splices(window)
         elif not (is_timed and goes_on):
             window.stamps = self._paced(decoded_at)
+            self._is_timed = is_timed
             if self.stream.codec_context.has_b_frames:  # A keyframe's place is then not its time.
                 del window.keys[1:]
+        if _has_palette(self.stream):  # Only the first packet may bring it.
+            del window.keys[1:]
         window.sort()
         self._all = window
 
     def window(self, low: float, high: float, before: int = 0) -> PacketWindow:
         return self._all
 
-    def name_of(self, window: PacketWindow, key: int) -> int:
-        return key
+    def name_of(self, window: PacketWindow, key: int) -> KeyName:
+        return key, 0
 
-    def packets(self, name: int) -> Iterator[Any]:
-        if name < self._next:
+    def packets(self, name: KeyName) -> Iterator[Any]:
+        if name[0] < self._next:
             again = self._stack.enter_context(opened(self._source, "video"))
             self._left, self._next = self._from_the_start(again), 0
         for packet in self._left:
             self._next += 1
-            if self._next > name:
+            if self._next > name[0]:
                 yield packet
 
     @staticmethod
@@ -210,7 +189,7 @@ class ScannedTrack(Track):
                 stamps[start:stop] = [stamp + shift for stamp in stamps[start:stop]]
                 end = max(shown) + shift
 
-    def _paced(self, decoded_at: list[int | None]) -> list[int]:
+    def _paced(self, decoded_at: list[int | None]) -> list[float]:
         """Rising stamps, with the usual gap wherever the file gives none or goes back in time."""
         usual = self._usual_gap
         gaps = (0 if a is None or b is None else b - a for a, b in pairwise(decoded_at))
@@ -224,4 +203,10 @@ def open_track(source: Source, stack: ExitStack) -> Track:
             raise damaged("it has no frames")
         if (last := entries[len(entries) - 1]).pos + last.size > source.size:
             raise damaged(f"it ends at byte {source.size}, before its last frame")
-    return Track(file) if file.seeks else ScannedTrack(file, source, stack)
+    if file.seeks and not _has_palette(file.stream):
+        return Track(file, source)
+    return ScannedTrack(file, source, stack)
+
+
+def _has_palette(stream: Any) -> bool:
+    return stream.codec_context.bits_per_coded_sample in _PALETTE_DEPTHS
