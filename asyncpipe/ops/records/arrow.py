@@ -27,12 +27,16 @@ class IndexedArrow(IndexedGroups, ReadArrow):
     group_names = "record batch", "record batches"
 
     async def recipe(self, ctx: Context) -> Callable[[File], object]:
-        """Also checks each file's name, since one that has an index already is not scanned."""
-        recipe, saved = await super().recipe(ctx), SavedDatasets(self)
+        """Also checks the files' names, since one that has an index already is not scanned."""
+        recipe, saved = await super().recipe(ctx), SavedDatasets.of(ctx, self)
+        try:
+            await saved.check_all(ctx)
+        except UsageError as error:
+            raise locate(error, self.name) from None
 
         def checked(file: File) -> object:
             try:
-                saved.check_blocking(ctx, file)
+                saved.add(file)
             except UsageError as error:
                 raise locate(error, self.name) from None
             return recipe(file)

@@ -236,7 +236,7 @@ def saved(tmp_path_factory):
     """Made in another process, since `datasets` registers extension types with Arrow."""
     folder = tmp_path_factory.mktemp("datasets")
     source = f"""
-        import os, shutil, datasets, numpy as np, PIL.Image
+        import contextlib, os, shutil, datasets, numpy as np, PIL.Image
         from datasets import Array2D, ClassLabel, Features, Image, Value
         datasets.disable_progress_bars()
         os.chdir("{folder}")
@@ -257,6 +257,13 @@ def saved(tmp_path_factory):
         datasets.load_from_disk("mapped").map(lambda n: dict(m=n), input_columns="n").shuffle()
         shutil.copytree("dict/train", "twice")
         data.save_to_disk("twice", num_shards=2)
+        write = datasets.arrow_writer.ArrowWriter.write_table
+        def write_half(self, table):
+            write(self, table[:6])
+            raise KeyboardInterrupt
+        datasets.arrow_writer.ArrowWriter.write_table = write_half
+        with contextlib.suppress(KeyboardInterrupt):
+            data.save_to_disk("interrupted")
         ours = ap.files("dict/train/data-*.arrow").read_arrow
         theirs = ap.files("all.parquet").read_parquet
         assert list(ours()) == list(theirs()) == list(ours().index("index"))
@@ -322,12 +329,47 @@ def test_the_ways_out(saved):
     assert numbers(ap.files(saved / "mapped/data-0000[01]*")) == everything[:8]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "cause", "rows"),
+    [
+        ("interrupted/data-*.arrow", "has no state.json.*interrupted", 6),
+        ("interrupted/data-0000?-of-00001.arrow", "has no state.json", 6),
+        ("interrupted", "has no state.json", 6),
+        ("twice/data-*-of-00003.arrow", "is not in the state.json.*older save", 12),
+    ],
+)
+def test_shards_that_look_whole_but_are_of_no_finished_save(saved, tmp_path, pattern, cause, rows):
+    files = ap.files(saved / pattern)
+    named = ap.files([file.url for file in files]).read_arrow(on_error="skip")
+    assert len(list(named)) == len(named.index(tmp_path).loader()) == rows
+    for source in (files, files.shuffle()):
+        pipes = [source.read_arrow(on_error="skip", **options) for options in MODES]
+        for pipe in (*pipes, pipes[0].index(tmp_path)):
+            with pipe.loader(seed=0) as loader, pytest.raises(UsageError, match=f"{cause}.*a list"):
+                next(iter(loader))
+    later = ap.concat(ap.files([saved / "dict/test/data-*.arrow"] * 20), files).read_arrow()
+    with pytest.raises(UsageError, match=cause):
+        list(later)
+
+
+@pytest.mark.parametrize("state", [b"", b'{"_data_fi', b"[]", b'{"_data_files": [1]}'])
+def test_a_damaged_state_json(saved, tmp_path, state):
+    folder = shutil.copytree(saved / "dict/train", tmp_path / "train")
+    (folder / "state.json").write_bytes(state)
+    with pytest.raises(UsageError, match=r"state\.json is damaged"):
+        list(ap.files(folder / "data-*.arrow").read_arrow())
+    assert len(list(ap.files(folder / "data-{00000..00002}-of-00003.arrow").read_arrow())) == 12
+
+
 @pytest.mark.parametrize("lost", [0, 2])
 def test_a_lost_shard(saved, tmp_path, lost):
     folder = shutil.copytree(saved / "dict/train", tmp_path / "train")
     (folder / f"data-0000{lost}-of-00003.arrow").unlink()
     shards = folder / "data-*.arrow"
-    for globs in (shards, tmp_path / "**/*.arrow", [saved / "dict/test/*.arrow", shards]):
+    for name in ("state.json", "dataset_info.json"):
+        (folder / name).unlink()
+    others = [saved / "dict/test/*.arrow", shards], tmp_path / "{train,train}/*.arrow", folder
+    for globs in (shards, tmp_path / "**/*.arrow", *others):
         with pytest.raises(UsageError, match=f"lacks data-0000{lost}-of-00003.arrow.*a list"):
             list(ap.files(globs).read_arrow())
     assert len(list(ap.files(sorted(folder.glob("*.arrow"))).read_arrow())) == 8
@@ -338,10 +380,12 @@ def test_a_saved_dataset_on_a_store(saved, store, tmp_path):
     paths = saved.glob("dict/*/*")
     store.put(**{f"{path.parent.name}/{path.name}": path.read_bytes() for path in paths})
     store.put(**{"cut/data-00000-of-00002.arrow": arrow_bytes([{"n": 0}])})
+    store.put(**{"open/data-00000-of-00001.arrow": arrow_bytes([{"n": 0}])})
     both = store.files("t*/data-*.arrow")
     for files in (both, both.download(tmp_path / "copies")):
         assert numbers_in(files.read_arrow()) == [0, *range(12)]
-    for pattern, cause in (("train/", "has no rows"), ("cut/*.arrow", "lacks data-00001")):
+    causes = {"train/": "has no rows", "cut/*.arrow": "lacks data-00001", "open/*": "no state.json"}
+    for pattern, cause in causes.items():
         with pytest.raises(UsageError, match=cause):
             next(iter(store.files(pattern).read_arrow()))
 
