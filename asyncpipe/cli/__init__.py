@@ -48,6 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--format", choices=READERS, help="by default, from each file's name")
         each.add_argument("--encoding", type=_encoding, help="of JSON, CSV and lines")
         each.add_argument(
+            "--no-parse", dest="parse", action="store_false", help="as read_tfrecord(parse=False)"
+        )
+        each.add_argument(
             "--option",
             dest="options",
             action="append",

@@ -6,21 +6,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
 from asyncpipe.cli.decoding import check, kind_of_file, preview
+from asyncpipe.cli.listing import Options, listed_files, unfinished_saves
 from asyncpipe.engine.skips import OnError
 from asyncpipe.errors import Error, escaped
 from asyncpipe.formats import codecs
 from asyncpipe.formats.json_file import NotOneJsonValue
 from asyncpipe.formats.json_text import NotJsonLines
 from asyncpipe.formats.records import Member
+from asyncpipe.formats.signatures import identify
+from asyncpipe.ops.readers.saved_datasets import BY_NAME
 from asyncpipe.pipeline import Pipeline
-from asyncpipe.sources import files, source
-from asyncpipe.storage.file import File, Storage
+from asyncpipe.sources import source
+from asyncpipe.storage.file import File
 from asyncpipe.storage.urls import name_of, redact
-
-Options: TypeAlias = list[tuple[str, Any]]
 
 TEXT_READERS = ("jsonl", "json", "csv", "lines")
 READERS = ("tar", "archive", *TEXT_READERS, "parquet", "arrow", "tfrecord", "bytes")
@@ -29,7 +30,7 @@ _BY_EXTENSION = {
     **dict.fromkeys(["jsonl", "ndjson"], "jsonl"),
     **dict.fromkeys(["csv", "tsv"], "csv"),
     **dict.fromkeys(["arrow", "arrows", "feather", "ipc"], "arrow"),
-    **dict.fromkeys(["tfrecord", "tfrecords", "tfrec"], "tfrecord"),
+    **dict.fromkeys(["tfrecord", "tfrecords", "tfrec", "record"], "tfrecord"),
     "json": "json",
     "zip": "archive",
     "parquet": "parquet",
@@ -48,12 +49,13 @@ def peek(
     encoding: str | None,
     options: Options,
     decode: bool,
+    parse: bool,
     count: int,
 ) -> int:
     """Show the first samples' fields, types and sizes."""
     shown = 0
-    for file in files(urls, storage=Storage(dict(options))):
-        samples = _samples([file], reader_of(format, file), encoding, "raise")
+    for file in listed_files(urls, options):
+        samples = _samples([file], reader := reader_of(format, file), encoding, parse, "raise")
         for sample in samples.take(count - shown):
             print(escaped(f"sample {shown} (in {redact(file.url)})"))
             problem, decoded = None, sample
@@ -64,6 +66,8 @@ def peek(
             print(*_sample_lines(sample, decoded), sep="\n")
             if problem is not None:
                 print(escaped(f"  {problem}"))
+            if reader == "bytes" and (real := _format_of(sample)):
+                print(f"  To see its records, add --format {real}.")
             shown += 1
         if shown == count:
             break
@@ -73,11 +77,20 @@ def peek(
 
 
 def verify(
-    urls: list[str], format: str | None, encoding: str | None, options: Options, decode: bool
+    urls: list[str],
+    format: str | None,
+    encoding: str | None,
+    options: Options,
+    decode: bool,
+    parse: bool,
 ) -> int:
     """Read and decode everything, and list the damaged files."""
-    listed = list(files(urls, storage=Storage(dict(options))))
+    listed = listed_files(urls, options)
     faults: dict[str, int] = {}
+    for folder, problem, is_fault in unfinished_saves(urls, listed):
+        print(escaped(problem if is_fault else f"Note: {problem.removesuffix(BY_NAME).strip()}"))
+        if is_fault:
+            faults[folder] = 1
     good, unchecked = 0, Counter[str]()
     reader_for = partial(reader_of, format)
     for reader, grouped in groupby(sorted(listed, key=reader_for), reader_for):
@@ -90,7 +103,7 @@ def verify(
                 print(escaped(f"{url}: {error.args[0]}{hint_for(error)}"), flush=True)
             faults[url] = faults.get(url, 0) + 1
 
-        samples = _samples(group, reader, encoding, note)
+        samples = _samples(group, reader, encoding, parse, note)
         if reader in TEXT_READERS:
             samples = samples.map(lambda _: (None, ()))
         elif decode:
@@ -111,6 +124,10 @@ def verify(
         more = f", and {len(names) - _MAX_FIELDS:,} more" * (len(names) > _MAX_FIELDS)
         why = "as --no-decode says" if not decode else "since they have no decoder"
         print(escaped(f"Read but not checked, {why}: {', '.join(names[:_MAX_FIELDS])}{more}."))
+        if not format and kind_of_file("") in unchecked:
+            print(
+                "If those without an extension are shards, add --format, as in --format tfrecord."
+            )
     found = "no damage"
     if faults:
         found = f"{counted(sum(faults.values()), 'fault')} in {counted(len(faults), 'file')}"
@@ -124,6 +141,8 @@ def hint_for(error: Error) -> str:
         return (
             f" Here, that is --format {'jsonl' if isinstance(error, NotOneJsonValue) else 'json'}."
         )
+    if "read_tfrecord(parse=False)" in str(error):
+        return " Here, that is --no-parse."
     if "read_archive()" in str(error):
         return " Here, that is --format archive."
     return " Here, that is --encoding." if "such as encoding=" in str(error) else ""
@@ -142,12 +161,20 @@ def reader_of(format: str | None, file: File) -> str:
     return _BY_EXTENSION.get(extension, "bytes")
 
 
+def _format_of(sample: dict[str, bytes]) -> str | None:
+    """Of a whole file whose name does not tell, such as the TFRecord shard train-00000-of-01024."""
+    (data,) = sample.values()
+    kind = identify(data)[0]
+    return kind if kind in ("tar", "parquet", "arrow", "tfrecord") else None
+
+
 def _samples(
-    group: list[File], reader: str, encoding: str | None, on_error: OnError
+    group: list[File], reader: str, encoding: str | None, parse: bool, on_error: OnError
 ) -> Pipeline[Any]:
     if reader != "bytes":
-        text = {"encoding": encoding} if reader in TEXT_READERS else {}
-        records: Pipeline[Any] = getattr(source(group), f"read_{reader}")(on_error=on_error, **text)
+        own: dict[str, Any] = {"encoding": encoding} if reader in TEXT_READERS else {}
+        own |= {"parse": parse} if reader == "tfrecord" else {}
+        records: Pipeline[Any] = getattr(source(group), f"read_{reader}")(on_error=on_error, **own)
         return records
     named = source([{"name": name_of(file.url), "data": file} for file in group])
     contents = named.read_bytes(field="data", on_error=on_error)

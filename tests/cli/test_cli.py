@@ -208,3 +208,41 @@ def test_verify_finds_damage_in_any_frame_and_in_a_field_without_an_extension(tm
     status, output = cli("verify", tmp_path / "[ab].*")
     assert (status, "2 faults in 2 files" in output) == (1, True)
     assert "--format jsonl" in cli("verify", tmp_path / "c.json")[1]
+
+
+def test_tfrecords_that_are_no_examples(tmp_path):
+    (path := tmp_path / "a.record-00000-of-00001").write_bytes(tfrecord_bytes([b"1", b"1 1"]))
+    assert "--no-parse" in cli("verify", path)[1]
+    status, output = cli("verify", path, "--no-parse")
+    assert (status, "Read 2 good samples" in output) == (0, True)
+    assert "b'1 1'" in cli("peek", path, "--no-parse")[1]
+    assert "2 records" in cli("index", path, "--no-parse", "--skip", "--dir", tmp_path / "i")[1]
+
+
+def test_a_shard_without_an_extension_gets_a_hint(tmp_path):
+    (tmp_path / "train-00000-of-00001").write_bytes(tfrecord_bytes([example(n=[1])]))
+    assert all("--format tfrecord" in cli(command, tmp_path)[1] for command in ("peek", "verify"))
+
+
+def test_the_folder_of_a_saved_dataset(tmp_path):
+    (train := tmp_path / "saved/train").mkdir(parents=True)
+    shards = [train / f"data-0000{n}-of-00002.arrow" for n in range(2)]
+    for path in shards:
+        feather.write_feather(pa.table({"text": ["a"]}), path)
+    feather.write_feather(pa.table({"indices": [1]}), train / "cache-0123456789abcdef.arrow")
+    state = {"_data_files": [{"filename": path.name} for path in shards]}
+    (train / "state.json").write_text(json.dumps(state))
+    (train.parent / "dataset_dict.json").write_text('{"splits": ["train"]}')
+    output = cli("peek", train.parent)[1]
+    assert (output.count("  text  "), output.count("\nsample ")) == (2, 2)
+    assert "Read 2 good samples from 2 files: no damage" in cli("verify", train.parent)[1]
+    output = cli("index", train.parent, "--dir", tmp_path / "index")[1]
+    assert output.splitlines()[1:] == ["Indexed 2 records in 2 files for read_arrow()."]
+    (train / "state.json").unlink()
+    for args, expected in ((["saved"], 1), (shards, 0)):  # As a shell's glob gives them.
+        status, output = cli("verify", *args, cwd=tmp_path)
+        assert (status, "has no state.json" in output) == (expected, True)
+    shards[1].unlink()
+    for command in ("verify", "index"):
+        status, output = cli(command, train)
+        assert (status, "lacks data-00001-of-00002.arrow" in output) == (1, True)
