@@ -9,6 +9,7 @@ from asyncpipe.adapters.dali.stage import DaliStep, batch_size_of, is_uncollated
 from asyncpipe.adapters.torch.dataset import TorchDataset
 from asyncpipe.adapters.torch.device import parsed_device
 from asyncpipe.engine.fields import Field
+from asyncpipe.engine.skips import OnError
 from asyncpipe.engine.stage import Stage
 
 __all__ = ["to_torch"]
@@ -21,6 +22,7 @@ def to_torch(
     field: Field | Sequence[Field] | None = None,
     ragged: bool | Field | Sequence[Field] = False,
     num_threads: int | None = None,
+    on_error: OnError = "raise",
     **options: Any,
 ) -> TorchDataset[Any]:
     """`pipe.to_torch(**options)`, with each batch run through DALI on its way to the loop.
@@ -37,19 +39,21 @@ def to_torch(
         ragged: The outputs whose samples may differ in shape, or True for all. Each arrives as a
             list of tensors.
         num_threads: DALI's threads. By default `@pipeline_def`'s, or this rank's cores.
+        on_error: As in `map`. A sample that is skipped is taken out of its batch, in every field.
     """
     if not isinstance(stage := getattr(pipe, "_stage", None), Stage):
         raise TypeError(f"dali.to_torch() takes an ap.Pipeline first, not a {type(pipe).__name__}.")
     fields = (None,) if field is None else _fields("field", field)
     if field is not None and is_uncollated(stage):
         raise ValueError("field= names a field of a collated batch. Put collate() after batch().")
+    arguments.error_policy(on_error)
     device = options.get("device")
     checked = DaliGraph(graph, fields, arguments.positive_or_none("num_threads", num_threads))
     outputs = checked.check(has_gpu=device is not None and parsed_device(device).type == "cuda")
     lists = (outputs if ragged else ()) if isinstance(ragged, bool) else _fields("ragged", ragged)
     if unknown := [name for name in lists if name not in outputs]:
         raise ValueError(f"ragged= names {unknown[0]!r}, but the graph gives {list(outputs)}.")
-    step = DaliStep(checked, frozenset(lists), batch_size_of(stage))
+    step = DaliStep(checked, frozenset(lists), batch_size_of(stage), on_error)
     dataset: TorchDataset[Any] = pipe.to_torch(**options, last_step=step)
     return dataset
 

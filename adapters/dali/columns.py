@@ -25,20 +25,26 @@ class RowError(Exception):
 
 def columns_of(batch: Any, fields: Sequence[Name]) -> list[list[Any]]:
     """For each field, an array for each sample. Bytes are not copied."""
-    columns = [
-        _column(batch if field is None else get_field(batch, field), field) for field in fields
-    ]
+    columns = [_column(values_of(batch, field), field) for field in fields]
     if len(lengths := {len(column) for column in columns}) > 1 or 0 in lengths:
         counts = ", ".join(f"{len(c)} in {_title(f)}" for f, c in zip(fields, columns, strict=True))
         raise ValueError(f"DALI needs one or more samples, as many in each field, but got {counts}")
     return columns
 
 
+def values_of(batch: Any, field: Name) -> Any:
+    values = batch if field is None else get_field(batch, field)
+    # Hugging Face's Parquet and Arrow files hold each image or sound as a struct of these two.
+    is_struct = isinstance(values, Mapping) and set(values) - {"path"} == {"bytes"}
+    return values["bytes"] if is_struct else values
+
+
 def _column(values: Any, field: Name) -> list[Any]:
     if isinstance(values, torch.Tensor):
         values = values.numpy(force=True)
-    if isinstance(values, Mapping) and field is None:
-        raise TypeError(f"the batch has the fields {list(values)}; name DALI's with field=")
+    if isinstance(values, Mapping):
+        hint = "name DALI's with field=" if field is None else "move DALI's to the top in a map()"
+        raise TypeError(f"{_title(field)} has the fields {list(values)}; {hint}")
     if not isinstance(values, (list, tuple)) and getattr(values, "ndim", 0) == 0:
         raise TypeError(
             f"{_title(field)} is a {type(values).__name__}, and not several samples; put batch() "
@@ -57,13 +63,12 @@ def _column(values: Any, field: Name) -> list[Any]:
 
 def _array(value: Any, field: Name) -> Any:
     if isinstance(value, _BYTES):
-        if isinstance(value, bytes) and _is_cut_jpeg(value):
-            raise FormatError("The JPEG is cut short.")
-        return np.frombuffer(value, np.uint8)
+        return _whole(np.frombuffer(value, np.uint8), is_file=True)
     if isinstance(value, _NUMBERS):
         array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
         if array.dtype.kind in "biuf":
-            return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+            array = np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+            return _whole(array, False) if array.dtype == np.uint8 and array.ndim == 1 else array
     hint = "read_bytes() gives a file's bytes"
     if isinstance(value, (Mapping, tuple, list)):
         hint = "put collate() after batch(), and name DALI's fields with field="
@@ -73,14 +78,19 @@ def _array(value: Any, field: Name) -> Any:
     )
 
 
-def _is_cut_jpeg(data: bytes) -> bool:
-    """DALI notices that only if it decodes on the CPU as far as the cut, which a crop may not."""
-    if not data.startswith(_JPEG_START) or data.endswith(_JPEG_END):
-        return False
+def _whole(array: Any, is_file: bool) -> Any:
+    """DALI notices a cut JPEG only if it decodes on the CPU as far as the cut. A crop may not."""
+    if array.data[:3] != _JPEG_START or array.data[-2:] == _JPEG_END:
+        return array
+    data = array.tobytes()
     at = 2  # Skip the segments before the scan, since a thumbnail among them has an end too.
     while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _JPEG_SCAN:
         at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4])
-    return data.find(_JPEG_END, at) < 0
+    # An array of other numbers may begin as a JPEG does, but would not lead to a scan.
+    is_jpeg = is_file or data[at : at + 2] == bytes([0xFF, _JPEG_SCAN])
+    if is_jpeg and data.find(_JPEG_END, at) < 0:
+        raise FormatError("The JPEG is cut short.")
+    return array
 
 
 def tensors_of(output: Any, name: Name, ragged: bool, device: torch.device | None) -> Any:

@@ -135,6 +135,14 @@ def _require_no_state(operator: Any) -> None:
         )
 
 
+def _states_of(operator: str, checkpoint: bytes) -> list[bytes]:
+    """There is none for one that DALI has merged with its twin. A checkpoint is a protobuf."""
+    name = operator.encode()
+    start = re.escape(b"\n%c%s\x12" % (min(len(name), 255), name))
+    found = re.finditer(start + b"(.)", checkpoint, re.DOTALL)
+    return [checkpoint[each.end() :][: each[1][0]] for each in found]
+
+
 class BuiltGraph:
     """A DALI pipeline for batches of up to `size`. It can't be run again after an error."""
 
@@ -143,9 +151,11 @@ class BuiltGraph:
         self._pipeline, self._inputs, self._outputs = graph.define(size, gpu)
         _built.add(self)
         try:
-            self._checkpoint = _COUNTER.split(self._pipeline.checkpoint())
-            draws = any(op._op.schema.HasRandomStateArg() for op in self._pipeline._ops)
-            if draws and len(self._checkpoint) == 1:
+            self._checkpoint = _COUNTER.split(saved := self._pipeline.checkpoint())
+            # An operator whose counter is not found would repeat its draws in every batch.
+            names = [op.name for op in self._pipeline._ops if op._op.schema.HasRandomStateArg()]
+            states = [state for name in names for state in _states_of(name, saved)]
+            if names and (len(self._checkpoint) == 1 or not all(map(_COUNTER.search, states))):
                 raise UsageError(
                     f"The random operators of DALI {nvidia_dali.__version__} can't be seeded for "
                     "each batch, so a resume would not be exact. Install DALI 2.4."

@@ -12,13 +12,20 @@ from typing import Any
 import torch
 
 from asyncpipe.adapters import gpu
-from asyncpipe.adapters.dali.columns import RowError, columns_of, tensors_of, with_outputs
+from asyncpipe.adapters.dali.columns import (
+    RowError,
+    columns_of,
+    tensors_of,
+    values_of,
+    with_outputs,
+)
 from asyncpipe.adapters.dali.graph import BuiltGraph, DaliGraph, Name, nvidia_dali
+from asyncpipe.adapters.dali.rows import UnskippableError, origin_without_row, without_row
 from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.fields import get_field
 from asyncpipe.engine.items import Cursor, Items, Origin, is_batch, locate
 from asyncpipe.engine.randomness import sample_seed
+from asyncpipe.engine.skips import OnError, Skipper
 from asyncpipe.engine.stage import Probe, Stage
 from asyncpipe.engine.traits import Flow, Traits
 from asyncpipe.errors import Error
@@ -38,6 +45,7 @@ class DaliStep:
     graph: DaliGraph
     ragged: frozenset[Name]
     batch_size: int  # A guess.
+    on_error: OnError
     name: str = "dali"
 
     def extend(self, plan: Prefetch[Any], device: torch.device | None, ahead: int) -> Prefetch[Any]:
@@ -68,24 +76,45 @@ class RunDali(Probe[Any]):
     async def run(self, ctx: Context, cursor: Cursor) -> Items[Any]:
         thread = ctx.resources.get("thread of DALI", lambda: Threads(1))
         feeder = DaliFeeder(self.step, self.device)
+        skipper = Skipper(ctx, [self], self.step.on_error)
         try:
             async for batch, position, origin in ctx.input(cursor):
                 started, seed = perf_counter(), sample_seed(ctx.key, _STAGE_NUMBER, origin)
-                try:
-                    result = await thread.run(feeder.process, batch, seed)
-                except RowError as failure:
-                    located = self._in_row(failure, batch, origin)
-                    raise located from located.__cause__
-                except Exception as error:
-                    raise locate(error, self.name, origin, batch) from error
+                batch = handed_over(batch)
+                while True:
+                    try:
+                        result = await thread.run(feeder.process, batch, seed)
+                        break
+                    except RowError as failure:
+                        batch, origin = await self._skip(skipper, failure, batch, origin)
+                    except Exception as error:
+                        raise locate(error, self.name, origin, batch) from error
+                skipper.in_a_row = 0
                 ctx.stats[self.name].busy_s += perf_counter() - started
                 yield result, position, origin
         finally:
             await thread.finish(feeder.close)
 
+    async def _skip(
+        self, skipper: Skipper, failure: RowError, batch: Any, origin: Origin
+    ) -> tuple[Any, Origin]:
+        """The batch without the sample that failed, if `on_error` allows that."""
+        fields, error = self.step.graph.fields, self._in_row(failure, batch, origin)
+        if self.step.on_error == "raise":
+            raise error from error.__cause__
+        count = len(values_of(batch, fields[0]))
+        try:
+            rest = without_row(batch, fields, failure.row, count)
+        except UnskippableError as reason:
+            advice = f"It can't be skipped, since {reason}. filter() it out before batch()."
+            error.args = (f"{error.args[0]}\n{advice}",)
+            raise error from error.__cause__
+        await skipper.skip_or_raise(error, self.name, origin)
+        return rest, origin_without_row(origin, failure.row, count)
+
     def _in_row(self, failure: RowError, batch: Any, origin: Origin) -> Error:
         row, fields = failure.row, self.step.graph.fields
-        columns = {each: batch if each is None else get_field(batch, each) for each in fields}
+        columns = {each: values_of(batch, each) for each in fields}
         count = len(columns[fields[0]])
         if isinstance(batch, Mapping) and isinstance(batch.get("__key__"), (list, tuple)):
             columns["__key__"] = batch["__key__"]
@@ -107,7 +136,7 @@ class DaliFeeder:
         self._lock = threading.RLock()  # Once the loader is closed, `close` gets another thread.
 
     def process(self, batch: Any, seed: int) -> Any:
-        batch, fields, results = handed_over(batch), self._step.graph.fields, {}
+        fields, results = self._step.graph.fields, {}
         columns = columns_of(batch, fields)
         with self._lock:
             for name, output in self._run(columns, seed).items():
@@ -135,6 +164,7 @@ class DaliFeeder:
                 try:
                     built.run([column[row : row + 1] for column in columns], seed)
                 except Exception as error:
+                    self.close()
                     raise RowError(row, error) from None
             raise
 

@@ -346,6 +346,7 @@ def test_the_pipelines_own_errors_keep_their_type(tmp_path):
     ("pipe", "field", "message"),
     [
         (PIPE, None, "name DALI's with field="),
+        (ap.source([{"a": {"b": FILES}}]), "a", r"has the fields \['b'\]"),
         (PIPE, "jpg", "no field 'jpg'"),
         (PIPE, "name", r"holds a str.*read_bytes\(\)"),
         (shuffled(2), "image", r"put batch\(\) and collate\(\)"),
@@ -385,6 +386,7 @@ def with_own_seed(files, seed=1):
         ({"field": ["image", "image"]}, "different fields"),
         ({"ragged": "boxes"}, "the graph gives"),
         ({"num_threads": 0}, "num_threads"),
+        ({"on_error": "ignore"}, "on_error"),
         ({"batch_size": 4}, "batch_size"),
     ],
 )
@@ -449,8 +451,14 @@ def test_a_missing_dali_names_the_package(tmp_path):
     assert "nvidia-dali-cuda120" in run_script(tmp_path, source)
 
 
-def test_a_dali_whose_draws_cant_be_set_is_refused(monkeypatch):
-    monkeypatch.setattr("nvidia.dali.Pipeline.checkpoint", lambda pipeline: b"another form")
+@pytest.mark.parametrize("operators", [1, 2])
+def test_a_dali_whose_draws_cant_be_set_is_refused(monkeypatch, operators):
+    from nvidia.dali import Pipeline
+
+    def in_another_form(pipeline, checkpoint=Pipeline.checkpoint):
+        return checkpoint(pipeline).replace(b"Philox", b"Others", operators)
+
+    monkeypatch.setattr(Pipeline, "checkpoint", in_another_form)
     with augmented() as dataset, pytest.raises(ap.StageError, match="would not be exact"):
         list(dataset)
 

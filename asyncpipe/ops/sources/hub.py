@@ -1,12 +1,16 @@
 """The source of the `File`s in one split of a dataset on the Hugging Face Hub."""
 
 import re
+from dataclasses import field
 from pkgutil import resolve_name
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.stage import Stage
+from asyncpipe.ops.indexed import Index
 from asyncpipe.ops.sources.files import FileSource
+from asyncpipe.ops.sources.hub_settings import readers_by_source, require_fit
 from asyncpipe.storage.file import File, Storage
 from asyncpipe.storage.listing import Listing
 from asyncpipe.storage.urls import redact
@@ -20,12 +24,13 @@ class HubFiles(FileSource[File]):
     root: str  # The URL of the repository's top folder, with a last slash.
     config: str | None
     split: str
+    verify: bool = field(default=True, compare=False)
 
     @classmethod
-    def of(cls, root: str, config: str | None, split: str, storage: Storage) -> Self:
+    def of(cls, root: str, config: str | None, split: str, storage: Storage, verify: bool) -> Self:
         # Never listed. A cache supersedes those made from the same pattern, so it names the split.
         pattern = f"{root}?{urlencode({'config': config or '', 'split': split})}"
-        return cls((pattern,), storage, root, config, split, name="hub")
+        return cls((pattern,), storage, root, config, split, verify, name="hub")
 
     @property
     def signature(self) -> str:
@@ -37,6 +42,21 @@ class HubFiles(FileSource[File]):
         repository = kind(ctx, ctx.stats[self.name], self.root, storage)
         listing: Listing = await repository.list_split(self.config, self.split)
         return listing
+
+    async def prepare(self, ctx: Context, plan: Stage[Any], dealt: bool) -> None:
+        # It makes no request, since a cache below may never need the card.
+        readers = ctx.once("readers by source", lambda: readers_by_source(plan))
+        if self.verify and self.name in readers:
+            self._readers(ctx).append(readers[self.name])
+
+    async def index(self, ctx: Context) -> Index[File]:
+        index = await super().index(ctx)
+        for reader in self._readers(ctx):
+            require_fit(reader, (await self.listing(ctx)).settings, self.root)
+        return index
+
+    def _readers(self, ctx: Context) -> list[Stage[Any]]:
+        return ctx.once(("reader of", self.name), list)
 
 
 def dataset_root(name: Any, revision: Any) -> str:

@@ -70,8 +70,9 @@ class _TooManyFilesError(Exception):
 
 
 class _SplitListing(Listing):
-    def __init__(self, storage: Storage, commits: dict[str, str]) -> None:
+    def __init__(self, storage: Storage, commits: dict[str, str], settings: dict[str, Any]) -> None:
         self._commits = commits
+        self.settings = settings  # Its config's entry in the card.
         super().__init__(storage, Partitioning(""))
         self.versions = PackedEntries()
 
@@ -94,6 +95,7 @@ class DatasetRepository:
     def __post_init__(self) -> None:
         self._name = "/".join(self.root.split("/")[3:5]).partition("@")[0]
         self._markers = NameFilter(dots=False)
+        self._settings: dict[str, Any] = {}
         self._way_out = f"To choose files yourself, give ap.files() a glob in {self.root}"
 
     async def list_split(self, config: str | None, split: str) -> Listing:
@@ -111,7 +113,7 @@ class DatasetRepository:
         return listing
 
     def _listing(self, files: Iterable[_RepoFile], commits: dict[str, str]) -> Listing:
-        listing = _SplitListing(self.storage, commits)
+        listing = _SplitListing(self.storage, commits, self._settings)
         assert listing.versions is not None
         assert listing.partitioning is not None
         for path, version, size in files:
@@ -135,7 +137,8 @@ class DatasetRepository:
             entries = hub_card.config_entries(metadata)
             defaults = hub_card.default_configs(metadata) if entries else ["default"]
             config = self._config(config, entries or defaults, defaults)
-            folder, splits = hub_card.config_of(entries.get(config, {}))
+            self._settings = entries.get(config, {})
+            folder, splits = hub_card.config_of(self._settings)
         run = self.ctx.threads.run
         if splits is not None:
             self._require("split", split, splits, config)
@@ -143,6 +146,7 @@ class DatasetRepository:
             files = await run(self._matching, await self._list(globs), globs)
         else:
             globs, files = [], await self._by_naming_rules(folder, config, split)
+        files = await run(self._without_labels, files)
         paths = (file.path for file in files)
         choose = partial(hub_rules.known_formats, globs) if entries else hub_rules.main_format
         return await run(self._keeping, files, await run(choose, paths))
@@ -218,6 +222,19 @@ class DatasetRepository:
                 f"does not have. {self._way_out}"
             )
         return files
+
+    def _without_labels(self, files: _Tree) -> _Tree:
+        """A table that describes the images, sounds or videos beside it is not one of them."""
+        table = next((file.path for file in files if hub_rules.is_labels(file.path)), None)
+        if table is None or not hub_rules.are_media(file.path for file in files):
+            return files
+        if self.ctx.memo.first_time(url := self.root + table):
+            logger.warning(
+                "ap.hub() gives the media files of %s, without their labels. For labelled samples, "
+                "begin with the rows of ap.files(%r), each of which has a file_name.",
+                *(self._name, url),
+            )
+        return _Tree(enumerate(file for file in files if not hub_rules.is_labels(file.path)))
 
     def _keeping(self, files: _Tree, is_kept: Callable[[str], bool]) -> Iterable[_RepoFile]:
         others = filter(hub_rules.may_be_data, (f.path for f in files if not is_kept(f.path)))

@@ -128,27 +128,34 @@ def known_formats(globs: Iterable[str], paths: Iterable[str]) -> Callable[[str],
 
 def main_format(paths: Iterable[str]) -> Callable[[str], bool]:
     """A test for the files in the format of the commonest extension, and those that go with it."""
+    if (winner := _main_extension(paths)) is None:
+        return lambda path: True
+    format = _FORMATS[winner]
+    kept = {"zip", *(ext for ext, each in _FORMATS.items() if each == format)}
+    if format == "video" or winner in _ALSO_VIDEO:  # The Hub files some containers under audio.
+        kept |= _ALSO_VIDEO | set(_MEDIA["video"].split())
+    return lambda path: not kept.isdisjoint(_extensions(path))
+
+
+def are_media(paths: Iterable[str]) -> bool:
+    """Whether each file is a sample, as an image is, and not a table of them."""
+    return _FORMATS.get(_main_extension(paths) or "") in _MEDIA
+
+
+def is_labels(path: str) -> bool:
+    return path.rpartition("/")[2] in _LABELS
+
+
+def _main_extension(paths: Iterable[str]) -> str | None:
     counts: Counter[tuple[bool, str]] = Counter()
     for path in paths:
-        counts.update((not _is_labels(path), ext) for ext in _extensions(path) if ext in _FORMATS)
-    if not counts:
-        return lambda path: True
+        counts.update((not is_labels(path), ext) for ext in _extensions(path) if ext in _FORMATS)
 
     def strength(key: tuple[bool, str]) -> tuple[bool, int, int, str]:
         is_data, ext = key
         return is_data, counts[key], _WINS_A_TIE.index(ext) if ext in _WINS_A_TIE else -1, ext
 
-    winner = max(counts, key=strength)[1]
-    format = _FORMATS[winner]
-    kept = {"zip", *(ext for ext, each in _FORMATS.items() if each == format)}
-    if format == "video" or winner in _ALSO_VIDEO:  # The Hub files some containers under audio.
-        kept |= _ALSO_VIDEO | set(_MEDIA["video"].split())
-    has_labels = format in _MEDIA
-    return lambda path: not kept.isdisjoint(_extensions(path)) or (has_labels and _is_labels(path))
-
-
-def _is_labels(path: str) -> bool:
-    return path.rpartition("/")[2] in _LABELS
+    return max(counts, key=strength)[1] if counts else None
 
 
 def _extensions(path: str) -> list[str]:

@@ -4,7 +4,7 @@ import os
 import re
 from array import array
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Iterable, Iterator, KeysView, Mapping
 from typing import Any
 from urllib.parse import unquote
 from zlib import crc32
@@ -135,6 +135,8 @@ def checked_classes(given: Any) -> tuple[str, ...] | None:
         if set(given.values()) != set(range(len(given))):
             raise ValueError("A dict of classes must map names to the labels 0, 1, 2 and so on.")
         given = sorted(given, key=given.__getitem__)
+    elif isinstance(given, KeysView):  # It has an order, and would be sorted as a set is.
+        given = list(given)
     if (names := arguments.names("classes", given, "the names of class folders")) is None:
         return None
     if repeated := [str(name) for name, count in Counter(names).items() if count > 1]:

@@ -22,6 +22,7 @@ from asyncpipe.storage.backends.base import Backend, Info, ListPage, ListQuery
 from asyncpipe.storage.backends.commits import OptionsWithCommits
 from asyncpipe.storage.backends.filesystem import Filesystem
 from asyncpipe.storage.backends.http import Http, OpenResponse, open_session
+from asyncpipe.storage.backends.hub_tokens import BAD_TOKEN, with_trimmed_token
 from asyncpipe.storage.faults import PermanentError, TransientError
 from asyncpipe.storage.urls import redact
 
@@ -41,6 +42,8 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Backend:
+    options = with_trimmed_token(options)
+
     def settings() -> tuple[HfFileSystem, dict[str, str]]:
         fs = HfFileSystem(**options, skip_instance_cache=True)
         site = URL(fs.endpoint)
@@ -53,6 +56,8 @@ async def connect(ctx: Context, scheme: str, options: Mapping[str, Any]) -> Back
 
 def at_commit(url: str, options: Mapping[str, Any], commits: dict[str, str]) -> str:
     """The URL with the loader's commit filled in, for huggingface_hub's filesystem. Blocks."""
+    if with_trimmed_token(options) != options:  # The archive is opened with these as they are.
+        raise PermanentError(BAD_TOKEN)
     file = _HubPath.parse(url)
     if _COMMIT.fullmatch(file.revision):
         return url

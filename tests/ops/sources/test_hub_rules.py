@@ -29,7 +29,8 @@ def paths(*args, **options):
 
 @pytest.fixture
 def oracle(hub, monkeypatch, tmp_path_factory):
-    """Each split's files. `datasets` repeats a file that two of its globs match, and we don't."""
+    """Each split's files. `datasets` repeats a file that two of its globs match, and we don't.
+    Nor do we give the labels beside media files."""
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.site.url)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
@@ -43,7 +44,9 @@ def oracle(hub, monkeypatch, tmp_path_factory):
             (folder / name).write_bytes(data)
         builder = datasets.load_dataset_builder(str(folder), config, cache_dir=cache)
         return {
-            str(split): [*dict.fromkeys(os.path.relpath(path, folder) for path in found)]
+            str(split): [
+                *dict.fromkeys(os.path.relpath(p, folder) for p in found if "/metadata." not in p)
+            ]
             for split, found in builder.config.data_files.items()
         }
 

@@ -322,6 +322,23 @@ def test_the_token_is_used_and_never_shown(hub, monkeypatch, tmp_path, caplog, s
     assert TOKEN not in repr([*shown, caplog.text])
 
 
+@pytest.mark.parametrize("token", [f"{TOKEN}\n", f"\ufeff{TOKEN}\r\n", f" {TOKEN} "])
+def test_a_token_that_was_read_from_a_file(hub, token):
+    hub.push({"a.txt": b"a"})
+    hub.guarded["datasets/own/set"] = "RepoNotFound"
+    assert list(ap.hub("own/set", storage=ap.Storage({"token": token})).read_lines()) == ["a"]
+
+
+@pytest.mark.parametrize("chain", ["", "zip://x::"])
+def test_a_token_that_no_header_can_carry_is_not_quoted(hub, chain):
+    hub.push({"a.zip": b"a"})
+    options = {"token": f"{TOKEN}\nmore"}
+    storage = ap.Storage({"hf": options} if chain else options)
+    with pytest.raises(ap.StorageError, match="a line break") as caught:
+        ap.run(ap.read(f"{chain}hf://datasets/own/set/a.zip", storage=storage))
+    assert TOKEN not in "".join(traceback.format_exception(caught.value))
+
+
 @pytest.mark.parametrize(
     "name", ["hf://datasets/own/set", "https://huggingface.co/datasets/own/set/", "own/set\n"]
 )

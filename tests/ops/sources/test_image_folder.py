@@ -173,3 +173,11 @@ def test_a_cache_of_other_options_is_not_read(tmp_path, check_files):
         pipe = ap.image_folder(root, **options).select("label")
         cached = pipe.cache(tmp_path / "cache", check_files=check_files)
         assert [each["label"] for each in cached] == labels
+
+
+def test_a_dicts_keys_keep_their_order_as_classes(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.jpg").touch()
+    pipe = ap.image_folder(tmp_path, classes={"dog": "Hund", "cat": "Katze"}.keys())
+    assert [(sample["class"], sample["label"]) for sample in pipe] == [("cat", 1), ("dog", 0)]
