@@ -124,6 +124,13 @@ def names(
     return tuple(sorted(given)) if isinstance(value, Set) else given
 
 
+def ordered_names(name: str, value: Any, example: str) -> tuple[str, ...] | None:
+    """For names whose places matter. `names` would sort a dict's keys, as it does a set."""
+    if isinstance(value, (set, frozenset)):
+        raise TypeError(f"{name} go by position, and a set has no order. Give a list of {example}.")
+    return names(name, list(value) if isinstance(value, Set) else value, example)
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, Real) or type(value).__name__ == "bool"  # NumPy's bool is no Real.
 

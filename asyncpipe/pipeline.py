@@ -299,7 +299,7 @@ class Pipeline(Generic[T_co]):
         options = CsvOptions(
             delimiter,
             arguments.names("columns", columns, "names like ['path', 'label']"),
-            arguments.names("names", names, "names like ['path', 'label']"),
+            arguments.ordered_names("names", names, "names like ['path', 'label']"),
             None if skip_lines is None else arguments.integer("skip_lines", skip_lines, minimum=0),
             None if quoted is None else bool(quoted),
         )

@@ -130,7 +130,7 @@ def _scrub(text: str, url: str, storage: Storage) -> str:
     for path, value in _leaves(storage.options):
         if isinstance(value, str) and any(n == "headers" or _SECRET_NAME.search(n) for n in path):
             # Pieces of it may be quoted alone, as from "Bearer x" or a connection string.
-            parts = (part.partition("=")[2] or part for part in re.split(r"[ ;&]", value))
+            parts = (part.partition("=")[2] or part for part in re.split(r"[\s;&]", value))
             secrets |= {value, *(part for part in parts if len(part) >= 16)}
     text = redact(text)
     for each in sorted(secrets, key=len, reverse=True):

@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import soundfile
-from recordings import sound_bytes, steady, tone, video_bytes
+from recordings import copied, sound_bytes, steady, tone, video_bytes
 
 import asyncpipe as ap
 from asyncpipe.decoders import audio
@@ -23,6 +23,11 @@ def written(format, subtype=None, channels=1, seconds=SECONDS):
     return file.getvalue()
 
 
+def excerpt(format, codec, shift=-3):
+    """The last 12 seconds of 15, with their packets as they were."""
+    return copied([(sound_bytes(format, codec, 15), shift)], format, lambda p: p.pts >= 3 * RATE)
+
+
 # Each with the most by which a span's samples may differ from the whole's.
 RECORDINGS = {
     "wav": (lambda: written("WAV", channels=2), 0),
@@ -34,8 +39,10 @@ RECORDINGS = {
     "vorbis": (lambda: written("OGG"), 1e-5),
     "opus": (lambda: written("OGG", "OPUS"), 2e-3),
     "mp3": (lambda: sound_bytes("mp3", "libmp3lame"), 1e-5),
-    "joined wav": (lambda: 3 * written("WAV", seconds=4), 0),
-    "joined flac": (lambda: 3 * written("FLAC", seconds=4), 0),
+    "joined wav": (lambda: written("WAV", seconds=7) + written("WAV", seconds=5), 0),
+    "joined flac": (lambda: written("FLAC", seconds=7) + written("FLAC", seconds=5), 0),
+    "flac excerpt": (lambda: excerpt("flac", "flac"), 0),
+    "5.1 opus": (lambda: sound_bytes("ogg", "libopus", channels=6), 5e-3),
     "joined mp3": (lambda: 3 * sound_bytes("mp3", "libmp3lame", 4), 1e-5),
     "chained ogg": (lambda: written("OGG", seconds=4) + written("OGG", seconds=8), 1e-5),
     "m4a": (lambda: sound_bytes("ipod", "aac", channels=2), 2e-3),
@@ -72,6 +79,62 @@ def test_the_whole_is_what_was_recorded_to_the_sample(kind):
     assert (samples.shape, rate) == (recorded.shape, RATE)
     errors = [np.abs(np.roll(samples, lag, 0) - recorded).mean() for lag in (-1, 0, 1)]
     assert errors[1] == min(errors) < 0.02
+
+
+def test_an_opus_excerpt_that_starts_before_zero():
+    assert len(audio()(data := excerpt("ogg", "libopus", -3.3)).samples) > 11.5 * RATE
+    assert len(audio(start=5, end=6)(data).samples) == RATE
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("ogg", "libopus"), ("ipod", "aac"), ("flac", "flac")]
+)
+def test_surround_channels_are_in_the_order_of_wav(format, codec):
+    for decoder in audio(), audio(start=0, end=1):
+        samples = decoder(sound_bytes(format, codec, 1, channels=6)).samples
+        pitches = np.abs(np.fft.rfft(samples, axis=0)).argmax(0)
+        assert (pitches[[0, 1, 2, 4, 5]] // 100).tolist() == [2, 4, 6, 10, 12]
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+@pytest.mark.parametrize(("late", "shift"), [("video", 2), ("audio", -2)])
+def test_a_videos_sound_counts_from_its_first_frame(format, late, shift):
+    """The late track's first two seconds are left out, as by `ffmpeg -ss 2 -c copy`."""
+    data = video_bytes(steady(25 * SECONDS), gop=25, b_frames=0, sound="aac")
+    whole = audio()(data).samples
+    cut = copied([(data, 0)], format, lambda p: p.stream.type != late or p.pts * p.time_base >= 2)
+    for start in 3, 7:
+        samples = audio(start=start, end=start + 0.5)(cut).samples
+        around = whole[(start + max(0, shift)) * RATE - 100 :][: len(samples) + 200]
+        assert np.correlate(around, samples).argmax() == pytest.approx(100, abs=48)
+    assert audio(end=1.9)(cut).samples.any() == (late == "video")
+
+
+def test_sound_that_is_stored_apart_from_its_frames():
+    muxing = (("max_interleave_delta", "1"),)
+    data = video_bytes(steady(25 * SECONDS), "matroska", sound="flac", muxing=muxing)
+    expected = audio()(data).samples[9 * RATE : 10 * RATE]
+    assert np.array_equal(audio(start=9, end=10)(data).samples, expected)
+
+
+def test_a_pause_in_the_stated_times_is_silence():
+    def has_sound(packet):
+        return not 4 < packet.pts * packet.time_base < 8
+
+    data = copied([(sound_bytes("matroska", "flac"), 0)], "matroska", has_sound)
+    recorded = tone(SECONDS, RATE)[:, 0]
+    assert np.array_equal(audio(start=5, end=6)(data).samples, np.zeros(RATE))
+    samples = audio(start=3, end=10)(data).samples
+    np.testing.assert_allclose(samples[:RATE], recorded[3 * RATE : 4 * RATE], atol=1e-4)
+    np.testing.assert_allclose(samples[-RATE:], recorded[9 * RATE : 10 * RATE], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["aac", "webm"])
+def test_zeros_in_place_of_sound_are_an_error(kind):
+    data = RECORDINGS[kind][0]()
+    for size in 8000, len(data) - 20_000:
+        with pytest.raises(ap.FormatError, match="damaged"):
+            audio()(data[:20_000] + bytes(size) + data[20_000 + size :])
 
 
 def test_a_span_is_resampled_and_mixed_down():

@@ -10,7 +10,17 @@ import pytest
 from helpers import check_strictly, run_script, tar_bytes
 from hypothesis import given
 from hypothesis import strategies as st
-from recordings import HEIGHT, RATE, WIDTH, numbers_of, picture, sound_bytes, steady, video_bytes
+from recordings import (
+    HEIGHT,
+    RATE,
+    WIDTH,
+    copied,
+    numbers_of,
+    picture,
+    sound_bytes,
+    steady,
+    video_bytes,
+)
 from sample_files import seeded
 
 import asyncpipe as ap
@@ -200,6 +210,50 @@ def test_b_frames_whose_container_lacks_their_times():
         check(video(1, fps=1, start=times[number])(data), times, [number])
 
 
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+def test_an_avi_with_b_frames_in_another_container(format):
+    data, times = made("avi, B-frames")
+
+    def untimed(packet):
+        packet.pts = packet.dts
+        return True
+
+    data = copied([(data, 0)], format, untimed)
+    check(video()(data), times, range(COUNT))
+    check(video(start=3, end=4)(data), times, range(75, 100))
+
+
+def test_trimmed_videos_whose_times_overlap_where_they_were_joined():
+    part = video_bytes(steady(30))
+    data = copied([(part, 0), (part, 1.08), (part, 2.2)], "mp4")
+    whole = video()(data)
+    assert numbers_of(whole.frames) == 3 * list(range(30))
+    assert (np.diff(whole.times) > 0).all()
+    for clip in drawn(video(10, sample="random"), data, 30):
+        assert set(np.diff(numbers_of(clip.frames)) % 30) == {1}
+
+
+def test_a_last_frame_that_is_held():
+    def hold(packet):
+        packet.duration *= 100 if packet.pts * packet.time_base > 0.35 else 1
+        return True
+
+    data = copied([(video_bytes(steady(10), b_frames=0), 0)], "mp4", hold)
+    assert numbers_of(video(fps=1)(data).frames) == [0, 9, 9, 9, 9]
+    assert numbers_of(video(start=3)(data).frames) == [9]
+
+
+@pytest.mark.parametrize("format", ["mov", "avi"])
+def test_a_palette_holds_for_every_clip(format):
+    palette = np.tile(np.array([255, 200, 60, 30], np.uint8), (256, 1))
+    with av.open(file := io.BytesIO(), "w", format) as container:
+        stream = container.add_stream("rawvideo", RATE, width=32, height=16, pix_fmt="pal8")
+        for _ in range(9):
+            pixels = np.zeros((16, 32), np.uint8), palette
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "pal8")))
+    assert (video(start=0.2)(file.getvalue()).frames == [200, 60, 30]).all()
+
+
 def test_joined_transport_streams_go_on_in_time():
     clip = video()(2 * video_bytes(steady(30), "mpegts"))
     assert numbers_of(clip.frames) == 2 * list(range(30))
@@ -300,6 +354,15 @@ def test_a_stretch_of_zeros_is_an_error(codec):
     for at in range(len(data) // 8, len(data) - 8000, len(data) // 8):
         with pytest.raises(ap.FormatError, match="damaged"):
             video()(data[:at] + bytes(4096) + data[at + 4096 :])
+
+
+@pytest.mark.parametrize("kind", ["fragments", "mkv", "vp9", "live vp8", "avi", "ts", "flv"])
+def test_a_hole_or_a_tail_of_zeros_is_no_shorter_video(kind):
+    data = video_bytes(**{"times": STEADY, "noise": 120} | KINDS[kind])
+    for at in (len(data) * share // 8 for share in range(1, 7)):
+        for size in 16_000, len(data) - at:
+            with pytest.raises(ap.FormatError, match="damaged"):
+                video(size=8)(data[:at] + bytes(size) + data[at + size :])
 
 
 def test_what_is_no_video_is_named(tmp_path):

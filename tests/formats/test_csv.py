@@ -214,3 +214,10 @@ def test_columns_and_names(file_of):
 def test_each_file_has_its_own_layout(store):
     store.put(a=TABLE.encode(), b="Staff\nname;id\nZoë;007\nNA;8".encode("utf-16"))
     assert list(store.files("{a,b}").read_csv()) == ROWS * 2
+
+
+def test_names_keep_the_order_of_a_dicts_keys(file_of):
+    source, types = file_of(b"Ada,36\n"), {"name": str, "age": int}
+    assert list(source.read_csv(names=types.keys())) == [{"name": "Ada", "age": "36"}]
+    with pytest.raises(TypeError, match="a set has no order"):
+        source.read_csv(names=set(types))

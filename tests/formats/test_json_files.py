@@ -253,3 +253,10 @@ def test_a_resume_fetches_only_the_rest(server):
         loader.load_state_dict(state)
         assert list(loader) == json.loads(data)[2900:]
     assert server.sent < len(data) / 10
+
+
+@pytest.mark.slow
+def test_one_value_may_be_larger_than_a_line(file_of, tmp_path):
+    source = file_of(b'{"annotations": "%s"}' % (b"a" * (70 << 20)))
+    for pipe in source.read_json(), source.read_json().index(tmp_path / "index"):
+        assert [len(value["annotations"]) for value in pipe] == [70 << 20]

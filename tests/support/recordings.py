@@ -46,7 +46,8 @@ def video_bytes(
     **options,
 ):
     """Frame n is shown at `times[n]`. `sound` names a codec, and `matrix` is (a, b, c, d)."""
-    with av.open(file := _Seekable(), "w", format, container_options=dict(muxing)) as container:
+    muxing = {"max_interleave_delta": "0", **dict(muxing)}  # The sound is encoded first.
+    with av.open(file := _Seekable(), "w", format, container_options=muxing) as container:
         params = {name.replace("_", "-"): value for name, value in options.items()}
         tuning = {"libx264": {"preset": "veryfast", "sc_threshold": "0", "b_strategy": "0"}}
         tuning["libvpx-vp9"] = tuning["libvpx"] = {"deadline": "realtime", "cpu-used": "8"}
@@ -91,6 +92,22 @@ def index_first(data, folder):
     return moved
 
 
+def copied(parts, format, keep=lambda packet: True):
+    """As `ffmpeg -c copy` joins or trims. A part is bytes, and the seconds to move it by."""
+    with av.open(file := _Seekable(), "w", format) as new:
+        streams, latest = None, {}
+        for data, shift in parts:
+            with av.open(io.BytesIO(data)) as old:
+                streams = streams or [new.add_stream_from_template(each) for each in old.streams]
+                for packet in filter(keep, (each for each in old.demux() if each.size)):
+                    ticks, number = round(shift / packet.time_base), packet.stream_index
+                    packet.dts = max(packet.dts + ticks, latest.get(number, -1e18) + 1)
+                    packet.pts, latest[number] = max(packet.pts + ticks, packet.dts), packet.dts
+                    packet.stream = streams[number]
+                    new.mux(packet)
+    return file.getvalue()
+
+
 def tone(seconds, rate, channels=1):
     """A rising tone, so that a span in the wrong place is unlike the right one."""
     time = np.arange(round(seconds * rate)) / rate
@@ -106,7 +123,7 @@ def sound_bytes(format, codec, seconds=12, rate=48_000, channels=1):
 
 
 def _add_sound(container, codec, samples, rate):
-    layout = ["mono", "stereo"][samples.shape[1] - 1]
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[samples.shape[1]]
     stream = container.add_stream(codec, rate=rate, layout=layout)
     frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
     frame.sample_rate, frame.pts = rate, 0

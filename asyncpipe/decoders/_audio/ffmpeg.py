@@ -115,6 +115,9 @@ def _around(file: Opened, span: TimeSpan, clock: _Clock) -> Iterator[Any]:
     while wanted > clock.first + _RUN_UP:
         entries, second = by.index_entries, float(1 / by.time_base)
         earliest = entries[0].timestamp if len(entries) else 0
+        if by is not file.stream and target * second <= earliest:  # It does not lie near them.
+            by, target = file.stream, wanted
+            continue
         file.container.seek(max(earliest, int(target * second)), stream=by)
         landed = list(islice(packets := file.packets(after_seek=True), 3))
         packets = chain(landed, packets)

@@ -97,6 +97,8 @@ class RunDecoder:
         if not (reorders and (is_odd or self._codec == "mpeg4")):
             yield from chain([first], frames)
             return
+        if self._codec == "mpeg4" and not run.is_first:  # A packet may hold two of its frames.
+            raise _FalseKeyframeError
         early = [first]
         if not run.is_first and rising[1:] and min(rising[1:]) == 1:
             # If that packet gives no frame, it belongs before the keyframe, and the count is off.

@@ -16,7 +16,7 @@ from asyncpipe.formats.json_file import (
 from asyncpipe.formats.json_text import JSONL_NAME
 from asyncpipe.formats.lines import HEAD_BYTES, choose_encoding
 from asyncpipe.formats.plain import Peekable, Plain
-from asyncpipe.formats.records import MAX_LINE_BYTES
+from asyncpipe.formats.records import MAX_LINE_BYTES, MAX_MEMBER_BYTES
 from asyncpipe.ops.readers.interleave import Bookmark, Interleave, Records
 from asyncpipe.ops.readers.read_text import HEAD_SIZES, refuse_other_formats
 from asyncpipe.storage.client import Stream
@@ -77,7 +77,7 @@ class ReadJson(Interleave[Any]):
         if newline in head or "\r".encode(encoding) in head:
             refuse_json_lines(head, encoding)
         if (start := start_of_array(head, encoding)) is None:
-            return encoding, WholeValueParser(encoding, _limit_of(file))
+            return encoding, WholeValueParser(encoding, _limit_of(file, MAX_MEMBER_BYTES))
         if start:
             await chunks.take(start)
         return encoding, ElementParser(start, encoding, _limit_of(file))
@@ -95,5 +95,5 @@ async def parse_slices(
     yield parser.close()
 
 
-def _limit_of(file: File) -> int:
-    return file.storage.max_record_bytes or MAX_LINE_BYTES
+def _limit_of(file: File, default: int = MAX_LINE_BYTES) -> int:
+    return file.storage.max_record_bytes or default

@@ -53,6 +53,7 @@ def test_a_clip_of_a_long_mp4_takes_its_index_and_its_own_bytes(server, tmp_path
     ("make", "decoder"),
     [
         (lambda: long_video(format="matroska"), video(4, fps=5, start=61)),
+        (lambda: long_video(format="matroska", sound="aac"), audio(start=100, end=102)),
         (lambda: long_sound("WAV"), audio(start=100, end=103)),
         (lambda: long_sound("WAV"), audio(start=238, end=243)),
         (lambda: long_sound("FLAC"), audio(start=100, end=103)),
@@ -91,6 +92,12 @@ def test_on_any_store(store):
     store.put(**{"a.mp4": (data := medium_video())})
     pipe = store.files("a.mp4").decode({"video": CLIP})
     assert plain(list(pipe)) == decoded([data], CLIP)
+
+
+def test_frames_spread_over_a_matroska_file_take_only_their_clusters(server):
+    url = server.put("long.mkv", data := long_video(format="matroska"))
+    assert decoded([url], video(6)) == plain([video(6)(data)])
+    assert server.sent < 0.6 * len(data)
 
 
 def test_a_server_that_cannot_seek(server):

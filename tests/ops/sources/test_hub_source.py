@@ -329,6 +329,16 @@ def test_a_token_that_was_read_from_a_file(hub, token):
     assert list(ap.hub("own/set", storage=ap.Storage({"token": token})).read_lines()) == ["a"]
 
 
+@pytest.mark.parametrize("url", ["simplecache::hf://datasets/own/set/a", "hf://buckets/own/set/a"])
+def test_a_token_with_a_line_break_is_not_quoted_by_another_client(hub, url):
+    hub.push({"a": b"a"})
+    options = {"token": f"{TOKEN}\n"}
+    storage = ap.Storage({"hf": options} if "::" in url else options, retries=0)
+    with pytest.raises(ap.StorageError) as caught:
+        ap.run(ap.read(url, storage=storage))
+    assert TOKEN not in "".join(traceback.format_exception(caught.value))
+
+
 @pytest.mark.parametrize("chain", ["", "zip://x::"])
 def test_a_token_that_no_header_can_carry_is_not_quoted(hub, chain):
     hub.push({"a.zip": b"a"})
