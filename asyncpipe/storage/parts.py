@@ -8,6 +8,7 @@ from itertools import count
 from typing import TypeVar
 
 from asyncpipe.engine.ahead import for_each
+from asyncpipe.engine.concurrency.threads import Threads
 from asyncpipe.errors import FormatError
 from asyncpipe.storage.client import Stream
 from asyncpipe.storage.sparse import NotFetchedError, Range, SparseFile, joined
@@ -48,6 +49,8 @@ async def fetch_parts(
             raise stream.changed()
         parts.add(gap[0], data)
 
+    # The reader gives up the GIL for each packet, so many at once would take ten times the CPU.
+    thread = stream.ctx.outermost.resources.get("rehearsals", lambda: Threads(1))
     guess, guessed_to = _FIRST_GUESS, 0
     for rounds in count():
         if parts.nbytes == parts.size:
@@ -55,7 +58,7 @@ async def fetch_parts(
         wanted = [(0, parts.size)]
         try:
             if parts.size > _WHOLE_UP_TO and rounds < _MAX_ROUNDS and stream.seeks:
-                return parts, await stream.ctx.threads.run(rehearse, parts)
+                return parts, await thread.run(rehearse, parts)
         except NotFetchedError as missed:
             wanted, start = missed.ranges, missed.ranges[0][0]
             if not missed.exact:  # A reader that goes straight on gets twice as much each time.

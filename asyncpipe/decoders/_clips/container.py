@@ -20,8 +20,7 @@ from asyncpipe.formats.signatures import SIGNATURE_BYTES, wrong_kind
 from asyncpipe.storage.sparse import NotFetchedError
 
 # Only those in which damage shows. Not playlists, with which a file could make FFmpeg open others.
-_FORMATS = "mov,matroska,avi,flv,mpegts,mpeg,h264,hevc,aac,ogg"
-_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_FORMATS = "mov,matroska,avi,flv,mpegts,mpeg,h264,hevc,aac"
 # An MP4's index says all that FFmpeg would otherwise learn by parsing and decoding.
 _MP4_OPTIONS = {"fflags": "+noparse+nofillin", "codec_whitelist": "none", "probesize": "32"}
 _MP4 = re.compile(rb"\0.{3}(?:ftyp(?!avi[fs]|he[iv]|m[is]f1)|moov|wide|free|skip)|.{4}mdat", re.S)
@@ -85,12 +84,14 @@ def opened(source: Source, kind: str) -> Iterator[Opened]:
     if not (seeks := not is_spliced(mp4_index(source)) if by_index else chain is not None):
         source.require((0, source.size))
         check_whole(source, head)
+    options = {"format_whitelist": _FORMATS + ",ogg" * (kind == "audio")}
+    options |= {"protocol_whitelist": "none"} | (_MP4_OPTIONS if by_index else {})
     container = None
     try:
         source.seek(0)
         container = av.open(
             source,
-            container_options=_OPTIONS | (_MP4_OPTIONS if by_index else {}),
+            container_options=options,
             format="mov" if by_index else None,
             metadata_errors="replace",
         )
