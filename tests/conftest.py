@@ -50,6 +50,14 @@ def _own_environment():
 
 
 @pytest.fixture(autouse=True, scope="module")
+def _own_scaler():
+    """Making a video leaves one in PyAV, on which a fork from another thread would hang."""
+    yield
+    if (frames := sys.modules.get("av.video.frame")) is not None:
+        vars(frames._thread_local).clear()
+
+
+@pytest.fixture(autouse=True, scope="module")
 def _own_filesystems():
     """A host is sent those that are registered, and some that tests register can't be pickled."""
     yield

@@ -1,10 +1,12 @@
 """The parent's handle on a worker, which starts it again if it dies."""
 
+import gc
 import os
 import pickle
 import select
 import signal
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -52,6 +54,13 @@ def _dead_socket() -> socket.socket:
     return sock
 
 
+def _pyav_scalers() -> list[Any]:
+    """PyAV keeps one for each thread. A fork frees those of the threads that it lacks, and would
+    wait for ever for each scaler's own threads."""
+    by_thread = getattr(sys.modules.get("av.video.frame"), "_thread_local", None)
+    return [each.copy() for each in gc.get_referents(by_thread) if type(each) is dict]
+
+
 @dataclass(eq=False)
 class WorkerHandle:
     context: Any  # multiprocessing's.
@@ -75,7 +84,9 @@ class WorkerHandle:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             arguments = theirs, self.setup, self.cursor, self.shared_seed
             process = self.context.Process(target=worker.main, args=arguments, daemon=True)
+            scalers = _pyav_scalers()  # This frame keeps them for as long as a fork lives.
             process.start()
+            del scalers
         self.process = process
         self.replaying = self.setup.fetcher.is_iterable and self.cursor.count > 0
         for pending in self.unanswered:

@@ -407,3 +407,19 @@ def test_persistent_workers_end_in_the_ways_that_programs_end_torchs(drop, worke
         drop(loader)
         assert not workers()
         assert list(loader) == [0, 1, 2, 3]
+
+
+def test_async_for_after_pyav_has_converted_a_frame(tmp_path):
+    source = """
+        import asyncio, av
+        import asyncpipe as ap
+
+        av.VideoFrame(640, 360, "yuv420p").reformat(320, 180, "rgb24", threads=2)
+
+        async def main():
+            loader = ap.DataLoader(range(4), 4, num_workers=1, timeout=30)
+            return [batch.tolist() async for batch in loader]
+
+        assert asyncio.run(main()) == [[0, 1, 2, 3]]
+    """
+    run_script(tmp_path, source)
